@@ -1,0 +1,91 @@
+"""What the engine takes and gives. Plain data, importable without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from treadle_types.errors import TreadleError
+from treadle_types.grammar import Node
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """Fully resolved options: defaults from the checkpoint are the caller's business."""
+
+    max_tokens: int | None = None  # None is the context that is left
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    bad_words: Sequence[str] = ()
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # how many alternatives to give beside each token's own
+    prompt_logprobs: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MediaInput:
+    """One media item, whose embedding rows replace the prompt's tokens at `positions`, in order."""
+
+    key: str  # SHA-256 of the content and of every option that changes the embedding
+    positions: Sequence[int]
+    tensors: Mapping[str, NDArray[Any]] | None = None  # None only while the caller holds `Engine.pin(key)`
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """After `tokens` generated tokens, `closing_ids` are forced, unless `closer` has appeared by then."""
+
+    tokens: int
+    closer: str
+    closing_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    prompt: Sequence[int]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    media: Sequence[MediaInput] = ()
+    grammar: Node | None = None
+    thinking_budget: ThinkingBudget | None = None
+    keep_special: frozenset[int] = frozenset()  # ids that appear in the text even under `skip_special_tokens`
+    cache_scope: str = ""  # requests share cached pages only within one scope
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token_id: int
+    logprob: float  # of the model's own distribution: before the mask, penalties and temperature
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(slots=True)
+class EngineOutput:
+    """What one choice gained in one step. A choice's last output has a `finish_reason` or an `error`."""
+
+    index: int
+    token_ids: Sequence[int] = ()
+    text: str = ""  # whole characters; what may still become a stop string is held back
+    logprobs: Sequence[TokenLogprob] = ()
+    # Under a grammar, a pair for each token: how many characters of the choice's text exist once it is decoded,
+    # and its probability among the allowed tokens (None if it was forced).
+    certainty: Sequence[tuple[int, float | None]] = ()
+    finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    error: TreadleError | None = None
+    cached_tokens: int = 0  # on the last output
+    prompt_logprobs: Sequence[float] | None = None  # on the last output

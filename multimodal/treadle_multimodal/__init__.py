@@ -1,0 +1,1 @@
+"""Loads media and prepares it for a model. Uses numpy, never torch."""

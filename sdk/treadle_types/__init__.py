@@ -1,0 +1,1 @@
+"""Plain types shared by every Treadle package. Standard library only."""

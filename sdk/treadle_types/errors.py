@@ -1,0 +1,51 @@
+"""The one error hierarchy. Every message is a single line that names the cause."""
+
+from typing import Any
+
+
+class TreadleError(Exception):
+    """Base of every error that Treadle raises on purpose."""
+
+
+class RequestError(TreadleError, ValueError):
+    """An option or message is malformed, out of range or not supported."""
+
+
+class ModelError(TreadleError):
+    """The model cannot be found, loaded or run."""
+
+
+class MediaError(TreadleError):
+    """A file cannot be read, or the model cannot take it."""
+
+
+class SchemaError(TreadleError):
+    """The schema or grammar is unusable."""
+
+
+class ContextLengthError(TreadleError):
+    """The prompt does not fit in the model's context."""
+
+
+class ServerError(TreadleError):
+    """The engine or server failed, or is overloaded; the request itself may be fine."""
+
+
+class OverloadedError(ServerError):
+    """Too many requests are waiting."""
+
+
+class OutputError(TreadleError):
+    """The answer is invalid or was cut off. `text` is what the model wrote."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
+class StepLimitError(TreadleError):
+    """An agent loop reached `max_steps`. `messages` is the conversation so far."""
+
+    def __init__(self, message: str, messages: list[Any] | None = None) -> None:
+        super().__init__(message)
+        self.messages = messages or []

@@ -1,0 +1,70 @@
+"""The grammar tree: what a turn may look like, independent of any tokenizer or matcher.
+
+Nodes are immutable and hashable, so a tree is its own cache key.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """Exactly this text, in ordinary tokens."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """A format's own text. Any part of it that the tokenizer has as an added or special token is that token."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    pattern: str
+
+
+@dataclass(frozen=True, slots=True)
+class Json:
+    """A JSON value under a JSON Schema, which is held as JSON text in its author's key order."""
+
+    schema: str
+
+
+@dataclass(frozen=True, slots=True)
+class Free:
+    """Any text, perhaps empty, that contains none of the markers in `stops`. It does not consume a stop."""
+
+    stops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A grammar in a notation of its own. `structural_tag` is xgrammar's JSON form."""
+
+    text: str
+    syntax: Literal["ebnf", "lark", "structural_tag"]
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    parts: tuple[Node, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    options: tuple[Node, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    part: Node
+    least: int = 0
+    most: int | None = None
+
+
+Node = Text | Marker | Regex | Json | Free | Source | Series | OneOf | Repeat
