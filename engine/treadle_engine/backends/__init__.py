@@ -1,0 +1,1 @@
+"""The ops that models are made of, and their implementations."""

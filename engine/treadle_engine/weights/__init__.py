@@ -1,0 +1,1 @@
+"""Reading checkpoints, quantizing their weights and caching the packed result."""

@@ -1,0 +1,84 @@
+"""Finds a checkpoint on disk or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from treadle_types.errors import ModelError
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*"]
+NESTED_FILES = ["onnx/*", "original/*", "openvino/*", "runs/*"]
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    on_hub: bool = False
+
+    @classmethod
+    def open(cls, name: str | Path, revision: str | None = None) -> Checkpoint:
+        """Fetches all but the weights, so that an unsupported model is refused before they are downloaded."""
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            if revision is not None:
+                raise ModelError(f"revision applies to hub models, and {name} is a folder")
+            checkpoint = cls(str(name), folder)
+        elif folder.exists() or folder.is_absolute() or str(name).startswith("."):
+            raise ModelError(f"{name} is not a folder; give a checkpoint's folder or its name on the hub")
+        else:
+            checkpoint = cls(str(name), _download(str(name), revision, SMALL_FILES), on_hub=True)
+        if not checkpoint.config:
+            raise ModelError(f"{name} has no config.json")
+        return checkpoint
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.json("config.json")
+
+    def json(self, file: str) -> dict[str, Any]:
+        """A JSON file of the checkpoint, or {} if there is none."""
+        try:
+            content = json.loads((self.folder / file).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, RecursionError) as error:
+            raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{file} of {self.name} is not a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        shards = self.json(WEIGHTS_INDEX).get("weight_map", {"": WEIGHTS})
+        if not isinstance(shards, dict) or any(Path(str(file)).name != file for file in shards.values()):
+            raise ModelError(f"{WEIGHTS_INDEX} of {self.name} must map weights to files in its own folder")
+        files = [self.folder / file for file in sorted(set(shards.values()))]
+        if self.on_hub and not all(file.exists() for file in files):
+            _download(self.name, self.folder.name, [file.name for file in files])
+        for file in files:
+            if not file.is_file():
+                raise ModelError(f"{self.name} has no {file.name}; only safetensors weights are read")
+        return files
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=NESTED_FILES))
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name} has no revision {revision!r}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(f"no model {name!r}: it is neither a folder nor a name on the Hugging Face hub") from error
+    except Exception as error:  # the hub's client lets its HTTP library's own errors through
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        raise ModelError(f"{name!r} is not a folder, and the Hugging Face hub did not give it: {cause}") from error
