@@ -54,6 +54,7 @@ class ThinkingBudget:
     tokens: int
     closer: str
     closing_ids: Sequence[int]
+    opener: str = ""  # when the prompt does not end inside the reasoning: nothing is forced unless this has appeared
 
 
 @dataclass(frozen=True, slots=True)
