@@ -1,0 +1,1 @@
+"""Grammars: from the tree of `treadle_types.grammar` to a `Constraint`."""
