@@ -3,6 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from treadle_types.errors import RequestError
+
 
 @dataclass(frozen=True, eq=False)
 class Media:
@@ -17,3 +19,7 @@ class Image(Media):
 
     _: KW_ONLY
     detail: Literal["auto", "low", "high"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.detail not in ("auto", "low", "high"):
+            raise RequestError(f"detail must be 'auto', 'low' or 'high', not {self.detail!r}")

@@ -1,0 +1,148 @@
+"""Fetches a URL under a policy. Every connection, a redirect's too, goes to an address that was checked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import http.client
+import io
+import ipaddress
+import socket
+import string
+import threading
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from treadle_multimodal.policy import MediaPolicy, one_line
+from treadle_types.errors import MediaError
+
+NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
+
+
+def resolve(host: str, port: int) -> list[str]:
+    return [str(found[4][0]) for found in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+
+
+def is_public(text: str) -> bool:
+    address = ipaddress.ip_address(text)
+    if isinstance(address, ipaddress.IPv6Address):
+        carried = ipaddress.IPv4Address(address.packed[-4:]) if address in NAT64 else None
+        if inner := carried or address.ipv4_mapped or address.sixtofour:
+            return is_public(str(inner))
+        if address.is_site_local:
+            return False
+    return address.is_global and not address.is_multicast and not address.is_reserved
+
+
+def download(url: str, name: str, policy: MediaPolicy) -> bytes:
+    if urlsplit(url).username is not None:
+        raise MediaError(f"cannot fetch {name}: a URL with a user name or password is not supported")
+    transport = _Transport(name, policy)
+    watchdog = threading.Timer(policy.timeout, transport.cut)  # a socket's own timeout restarts with every byte
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        data = _get(url, transport)
+    except (OSError, http.client.HTTPException) as error:
+        transport.time_left()
+        raise MediaError(f"cannot fetch {name}: {_cause(error)}") from error
+    finally:
+        watchdog.cancel()
+        transport.cut()
+    transport.time_left()  # a body of no stated length that was cut off looks whole
+    return data
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, urllib.error.HTTPError):
+        error.close()
+        return f"the server answered {error.code}"
+    if isinstance(error, http.client.InvalidURL):  # its text repeats the query
+        return "it is not a valid URL"
+    reason = getattr(error, "reason", None)
+    return one_line(reason if isinstance(reason, Exception) else error)
+
+
+def _get(url: str, transport: _Transport) -> bytes:
+    name, policy = transport.name, transport.policy
+    opener = urllib.request.OpenerDirector()  # not build_opener, which also follows ftp: and file:
+    for handler in (
+        # A proxy would resolve the name itself, unchecked.
+        urllib.request.ProxyHandler(None if policy.private_hosts is True else {}),
+        transport,
+        _Redirects(),
+        urllib.request.HTTPErrorProcessor(),
+        urllib.request.HTTPDefaultErrorHandler(),
+        urllib.request.UnknownHandler(),
+    ):
+        opener.add_handler(handler)
+    request = urllib.request.Request(quote(url, safe=string.punctuation), headers={"User-Agent": "treadle"})
+    body = io.BytesIO()
+    with opener.open(request) as response:
+        policy.check_size(response.length or 0, name)
+        while piece := response.read(1 << 20):
+            body.write(piece)
+            policy.check_size(body.tell(), name)
+        if response.length:
+            raise MediaError(f"cannot fetch {name}: the connection closed {response.length:,} bytes early")
+    return body.getvalue()
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, request: Any, response: Any, *rest: Any) -> urllib.request.Request | None:
+        response.close()  # or urllib reads its body, however large
+        return super().redirect_request(request, response, *rest)
+
+
+class _Transport(urllib.request.AbstractHTTPHandler):
+    def __init__(self, name: str, policy: MediaPolicy) -> None:
+        super().__init__()
+        self.name, self.policy = name, policy
+        self._deadline = time.monotonic() + policy.timeout
+        self._sockets: list[socket.socket] = []
+
+    http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+
+    def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        kind = http.client.HTTPSConnection if request.type == "https" else http.client.HTTPConnection
+        return self.do_open(functools.partial(self._connection, kind), request)
+
+    https_open = http_open
+
+    def time_left(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise MediaError(f"cannot fetch {self.name}: it took over the limit of {self.policy.timeout:g} s")
+        return left
+
+    def cut(self) -> None:
+        with contextlib.suppress(IndexError):  # the watchdog and the caller may both be here
+            while True:
+                with self._sockets.pop() as connection, contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def _connection(self, kind: Any, host: str, **options: Any) -> Any:
+        connection = kind(host, **options)
+        connection._create_connection = self._connect  # the Host header and the certificate still go by name
+        return connection
+
+    def _connect(self, target: tuple[str, int], *_: object) -> socket.socket:
+        host, port = target
+        if not 0 < port < 65536:
+            raise OSError(f"{port} is not a port")
+        addresses = resolve(host, port)
+        allowed = self.policy.private_hosts
+        if allowed is not True and host.lower() not in map(str.lower, allowed) and not all(map(is_public, addresses)):
+            raise MediaError(f"cannot fetch {self.name}: {host} is not a public address")
+        failure = OSError(f"{host} has no address")
+        for address in addresses:
+            try:
+                connection = socket.create_connection((address, port), self.time_left())
+            except OSError as error:
+                failure = error
+            else:
+                self._sockets.append(connection.dup())  # TLS takes the original over
+                return connection
+        raise failure

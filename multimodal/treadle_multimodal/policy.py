@@ -1,0 +1,36 @@
+"""Where media may come from, and how large it may be."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from treadle_types.errors import MediaError
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MediaPolicy:
+    """The default trusts the caller. A server narrows `files` and `private_hosts`."""
+
+    files: bool | Path = True  # any local file, none, or those under one folder
+    private_hosts: Literal[True] | frozenset[str] = True  # the hosts that may have an address that is not public
+    max_bytes: int = 384 << 20
+    max_pixels: int = 256_000_000
+    max_pages: int = 2048
+    timeout: float = 30.0  # seconds for a whole download, redirects included
+
+    def check_size(self, size: int, name: str) -> None:
+        if size > self.max_bytes:
+            raise MediaError(f"{name} is larger than the limit of {self.max_bytes:,} bytes")
+
+    def check_pixels(self, width: int, height: int, name: str) -> None:
+        if width * height > self.max_pixels:
+            raise MediaError(f"{name} is {width}x{height}, over the limit of {self.max_pixels / 1e6:g} megapixels")
+        if width * height <= 0:
+            raise MediaError(f"{name} has no pixels")
+
+
+TRUSTING = MediaPolicy()
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(getattr(error, "strerror", None) or error).split())[:200] or type(error).__name__

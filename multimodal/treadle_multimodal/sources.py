@@ -1,0 +1,129 @@
+"""The one fetcher: from anything that names or holds media to its bytes."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import re
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from treadle_multimodal.policy import TRUSTING, MediaPolicy, one_line
+from treadle_types.errors import MediaError
+
+SCHEME = re.compile(r"(data):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+
+_rewinding = threading.Lock()  # concurrent requests may share one file object
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    name: str  # how errors refer to it
+    data: bytes = field(repr=False)
+
+
+def fetch(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
+    """Reads a path, an http(s), file or data URL, bytes, a file object, a PIL image or a numpy array."""
+    name = _name(source)
+    try:
+        data = _read(source, name, policy)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise MediaError(f"cannot read {name}: {one_line(error)}") from error
+    policy.check_size(len(data), name)
+    if not data:
+        raise MediaError(f"{name} is empty")
+    return Content(name, data)
+
+
+def _scheme(source: object) -> str:
+    found = SCHEME.match(source) if isinstance(source, str) else None
+    return (found[1] or found[2]).lower() if found else ""
+
+
+def _name(source: Any) -> str:
+    if _scheme(source) == "data":
+        return "the data URL"
+    if _scheme(source):
+        source = re.sub(r"(?<=//)[^/]*@|[?#].*", "", source[:1000])  # passwords and signatures stay out of errors
+    named = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    if not isinstance(named, str | os.PathLike):
+        return f"the given {type(source).__name__}"
+    name = os.fsdecode(named)
+    name = name if len(name) <= 300 else name[:60] + "..."
+    return name if name and name.isprintable() else repr(name)
+
+
+def _read(source: Any, name: str, policy: MediaPolicy) -> bytes:
+    scheme = _scheme(source)
+    if scheme == "data":
+        return _decode_data_url(source)
+    if scheme in ("http", "https"):
+        from treadle_multimodal.download import download
+
+        return download(source, name, policy)
+    if scheme == "file" and urlsplit(source).netloc in ("", "localhost"):
+        return _read_file(Path(unquote(urlsplit(source).path)), name, policy)
+    if scheme:
+        raise MediaError(f"cannot read {name}: only http, https, data and local file URLs are supported")
+    if isinstance(source, Content):
+        return source.data
+    if isinstance(source, str | os.PathLike):
+        return _read_file(Path(os.fsdecode(source)), name, policy)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if hasattr(source, "__array_interface__") or hasattr(source, "__array__"):
+        from treadle_multimodal.pixels import to_file
+
+        return to_file(source, name, policy)
+    if hasattr(source, "read"):
+        return _read_stream(source, name, policy)
+    raise MediaError(f"{name} is not media; give a path, URL, bytes, file object, PIL image or numpy array")
+
+
+def _decode_data_url(url: str) -> bytes:
+    header, comma, body = url.partition(",")
+    if not comma:
+        raise ValueError("it has no comma before its data")
+    data = unquote_to_bytes(body)
+    if not header.lower().endswith(";base64"):
+        return data
+    digits = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+    try:
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise ValueError("it is not valid base64") from None
+
+
+def _read_file(path: Path, name: str, policy: MediaPolicy) -> bytes:
+    if policy.files is True:
+        path = path.expanduser()
+    elif policy.files is False:
+        raise MediaError(f"cannot read {name}: local files are not allowed; send an http(s) or data URL")
+    else:
+        folder = Path(policy.files).resolve()
+        path = (folder / path).resolve()
+        if not path.is_relative_to(folder) or not path.is_file():  # one answer, so that it tells nothing of the disk
+            raise MediaError(f"cannot read {name}: it is not a file under the folder allowed for media")
+    policy.check_size(path.stat().st_size, name)
+    with path.open("rb") as file:
+        return _drain(file, name, policy)
+
+
+def _read_stream(file: Any, name: str, policy: MediaPolicy) -> bytes:
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return _drain(file, name, policy)
+    with _rewinding:
+        file.seek(0)
+        return _drain(file, name, policy)
+
+
+def _drain(file: Any, name: str, policy: MediaPolicy) -> bytes:
+    data = io.BytesIO()
+    while piece := file.read(1 << 20):
+        data.write(piece.encode() if isinstance(piece, str) else piece)
+        policy.check_size(data.tell(), name)
+    return data.getvalue()
