@@ -1,9 +1,10 @@
 """The one request type. The SDK, the command and each HTTP protocol all build this."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from treadle_types.grammar import Node
 from treadle_types.media import Media
 
 
@@ -36,3 +37,61 @@ class Conversation:
     reasoning_effort: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What an answer must look like."""
+
+    node: Node  # steers sampling
+    # Gives the function from an answer's text to its value, which raises ValueError with a complaint for the model.
+    # It is made on first use, because checking a large schema is slow, and raises SchemaError for an unusable one.
+    reader: Callable[[], Callable[[str], Any]]
+    schema: Mapping[str, Any] | bool | None = None  # the JSON Schema, where the answer is JSON
+    show: bool = True  # whether to describe the shape in the prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A checked request; `treadle.intake` makes them."""
+
+    prompt: Conversation | str | tuple[int, ...]  # text and token ids get no chat template
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # those fields of `SamplingParams` that were set
+    shape: Shape | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"  # in OpenAI's form
+    parallel_tool_calls: bool = True
+    thinking_budget: int | None = None
+    system_turns: int = 0  # how many leading turns came from `system=`, and so stay out of `Reply.messages`
+    cache_scope: str = ""  # requests share cached work only within one scope
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        return self.prompt.turns if isinstance(self.prompt, Conversation) else ()
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        return self.prompt.tools if isinstance(self.prompt, Conversation) else ()
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The turns as OpenAI-style messages."""
+        from treadle.history import to_messages  # it imports this module
+
+        return to_messages(self.turns)
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, Media)]
+
+    def with_turns(self, turns: Sequence[Turn], **changes: Any) -> "Request":
+        """The same request about other turns. `changes` are other fields of the `Conversation`."""
+        assert isinstance(self.prompt, Conversation)
+        return replace(self, prompt=replace(self.prompt, turns=tuple(turns), **changes))
+
+    def with_media(self, swap: Callable[[Media], Media]) -> "Request":
+        """The same request with `swap(item)` for each media item; for instance, to fetch URLs under a policy."""
+        if not self.media:
+            return self
+        return self.with_turns(
+            [replace(t, parts=tuple(p if isinstance(p, str) else swap(p) for p in t.parts)) for t in self.turns]
+        )

@@ -1,0 +1,72 @@
+"""Schema-valid objects and well-formed tool calls from open models, on your own hardware."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from treadle_types.errors import (
+    ContextLengthError,
+    MediaError,
+    ModelError,
+    OutputError,
+    RequestError,
+    SchemaError,
+    ServerError,
+    StepLimitError,
+    TreadleError,
+)
+from treadle_types.events import Event, ToolCall
+from treadle_types.media import Image, Media
+
+__all__ = [
+    "LLM",
+    "MCP",
+    "AsyncLLM",
+    "ContextLengthError",
+    "Event",
+    "Grammar",
+    "Image",
+    "Media",
+    "MediaError",
+    "Message",
+    "ModelError",
+    "OutputError",
+    "Part",
+    "Reply",
+    "RequestError",
+    "Sampling",
+    "SchemaError",
+    "ServerError",
+    "StepLimitError",
+    "ToolCall",
+    "TreadleError",
+]
+
+if TYPE_CHECKING:
+    from treadle import testing as testing
+    from treadle.agent.mcp import MCP
+    from treadle.grammar import Grammar
+    from treadle.llm import LLM, AsyncLLM
+    from treadle.options import Message, Part, Sampling
+    from treadle.reply import Reply
+else:
+    # Imported on first use, so that `import treadle` and `treadle --help` are instant.
+    _HOMES = {
+        "LLM": "llm",
+        "AsyncLLM": "llm",
+        "MCP": "agent.mcp",
+        "Grammar": "grammar",
+        "Message": "options",
+        "Part": "options",
+        "Sampling": "options",
+        "Reply": "reply",
+    }
+
+    def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return import_module("treadle.testing")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+        return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,136 @@
+"""One request to one validated reply: show the schema, fold the stream, check the answer, and ask again."""
+
+import json
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from treadle.core.flow import Flow, Wait, aside
+from treadle.core.job import Core, Update, Usage
+from treadle.instructions import correction, with_shape_shown
+from treadle.media import is_file_object, read_once
+from treadle.reply import Draft, Reply, together
+from treadle.request import Request
+from treadle.validation import json_reader, schema_text
+from treadle_types.errors import OutputError
+from treadle_types.events import Event
+
+
+def answer(core: Core, request: Request, retries: int = 1, *, check_calls: bool = True) -> Generator[Wait, None, Reply]:
+    """The whole reply. One that is still invalid after `retries` has an `error`; an invalid strict call raises."""
+    request, shown = yield from _prepare(request)
+    drafts = yield from _drafts(core, shown)
+    usage = _usage(drafts)
+    replies = []
+    for draft in drafts:
+        reply, asked = _reply(request, draft, check_calls), shown
+        for _ in range(retries if request.turns else 0):
+            if not reply.error or reply.finish_reason == "length":  # a second try would be cut off too
+                break
+            asked = replace(asked.with_turns([*asked.turns, *correction(reply)]), sampling={**asked.sampling, "n": 1})
+            again = yield from _drafts(core, asked)
+            usage += _usage(again)
+            reply = _reply(request, again[0], check_calls)
+        if reply.error and reply.finish_reason == "tool_calls":
+            raise reply.error
+        replies.append(reply)
+    return together(replies, usage)
+
+
+def updates(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Update, Reply]:
+    """Every choice's updates as they come. An invalid answer raises `OutputError` in place of its choice's end."""
+    request, shown = yield from _prepare(request)
+    drafts = [Draft() for _ in range(request.sampling.get("n", 1))]
+    replies: dict[int, Reply] = {}
+    job = core.submit(shown)
+    wait = Wait(partial(job.when_ready, each=True))
+    try:
+        while len(replies) < len(drafts):
+            yield wait
+            for update in job.take():
+                drafts[update.index].add(update)
+                if update.end:
+                    reply = replies[update.index] = _reply(request, drafts[update.index], check_calls)
+                    if reply.error and reply.finish_reason != "length":
+                        yield replace(update, end=None)
+                        raise reply.error
+                yield update
+    finally:
+        job.cancel()
+    return together([replies[index] for index in range(len(drafts))], _usage(drafts))
+
+
+def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Event, Reply]:
+    """The first choice's events as they come."""
+    with closing(updates(core, request, check_calls=check_calls)) as flow:
+        while True:
+            try:
+                item = next(flow)
+            except StopIteration as stop:
+                reply: Reply = stop.value
+                return reply
+            if isinstance(item, Wait):
+                yield item
+            elif item.index == 0:
+                yield from item.events
+
+
+def check_schemas(request: Request) -> None:
+    """Raise `SchemaError` before any token is spent. This may be slow."""
+    if request.shape:
+        request.shape.reader()
+    for schema in _strict_tools(request).values():
+        json_reader(schema)
+
+
+def _prepare(request: Request) -> Generator[Wait, None, tuple[Request, Request]]:
+    """The request as the reply remembers it, and as the model sees it."""
+
+    def prepare() -> tuple[Request, Request]:
+        check_schemas(request)
+        kept = request.with_media(read_once)
+        return kept, with_shape_shown(kept)
+
+    if request.shape or request.tools or any(is_file_object(item) for item in request.media):
+        return (yield from aside(prepare))
+    return request, request
+
+
+def _drafts(core: Core, request: Request) -> Generator[Wait, None, list[Draft]]:
+    drafts = [Draft() for _ in range(request.sampling.get("n", 1))]
+    job = core.submit(request)
+    try:
+        while not all(draft.end for draft in drafts):
+            yield Wait(partial(job.when_ready, each=False))
+            for update in job.take():
+                drafts[update.index].add(update)
+    finally:
+        job.cancel()
+    return drafts
+
+
+def _usage(drafts: list[Draft]) -> Usage:
+    """Choices share their prompt."""
+    end = drafts[0].end
+    assert end
+    return Usage(end.prompt_tokens, sum(len(draft.token_ids) for draft in drafts), end.cached_tokens)
+
+
+def _reply(request: Request, draft: Draft, check_calls: bool) -> Reply:
+    reply: Reply[Any] = Reply(request, draft)
+    strict = _strict_tools(request) if check_calls and reply.finish_reason == "tool_calls" else {}
+    for call in reply.tool_calls:
+        if call.name in strict:
+            read = json_reader(strict[call.name])
+            try:
+                read(json.dumps(call.arguments))
+            except ValueError as complaint:  # no grammar enforces every keyword
+                reply.error = OutputError(f"the arguments of {call.name} are invalid: {complaint}", reply.text)
+    return reply
+
+
+def _strict_tools(request: Request) -> dict[str, str]:
+    functions = (tool["function"] for tool in request.tools)
+    return {f["name"]: schema_text(f["parameters"]) for f in functions if f.get("strict") and "parameters" in f}

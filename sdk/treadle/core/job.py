@@ -1,0 +1,159 @@
+"""The protocol of a core, and the mailbox that carries one request's output from its producer to its reader."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from treadle.request import Request
+from treadle_types.events import Event
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class Info:
+    backend: str
+    device: str
+    quantization: str | None
+    fallback: bool  # whether transformers' own module runs the model
+    model: str
+    max_context: int
+    format: str | None  # of reasoning and tool calls
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # those prompt tokens that were not computed again
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.cached_tokens + other.cached_tokens,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token: str
+    logprob: float
+    token_id: int
+    token_bytes: bytes  # `token` cannot show a part of a character
+    top: Sequence[Logprob] = ()  # the likeliest tokens at this place, best first
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    finish_reason: FinishReason
+    prompt_tokens: int
+    cached_tokens: int = 0
+    prompt_logprobs: Sequence[float] | None = None
+    # For each token sampled under a grammar: where it starts and ends in the answer, and its probability.
+    certainty: Sequence[tuple[int, int, float]] = ()
+
+
+@dataclass(slots=True)
+class Update:
+    """What choice `index` gained since its last update. Its last has an `end`."""
+
+    index: int
+    events: Sequence[Event] = ()
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[Logprob] = ()
+    end: End | None = None
+
+
+class Core(Protocol):
+    @property
+    def info(self) -> Info: ...
+
+    @property
+    def identity(self) -> str:
+        """Equal for two cores only if they give the same answers."""
+
+    def submit(self, request: Request) -> Job:
+        """Start a request, from any thread, without blocking. Whatever goes wrong comes out of the job."""
+
+    def close(self) -> None: ...
+
+
+class Job:
+    """A request under way.
+
+    The producer only appends. Its items become updates through `translate`, in the reader's thread, so parsing
+    never delays the model; and a reader that wants only the whole reply is not woken for each token.
+    """
+
+    def __init__(self) -> None:
+        self.translate: Callable[[list[Any]], list[Update]] = list
+        self._lock = threading.Lock()
+        self._items: list[Any] = []
+        self._error: BaseException | None = None
+        self._over = False
+        self._cancelled = False
+        self._wake: Callable[[], None] | None = None
+        self._wake_for_each = False
+        self._stop: Callable[[], None] | None = None
+
+    def put(self, item: Any, last: bool = False) -> None:
+        with self._lock:
+            self._items.append(item)
+            self._over |= last
+            if not (last or self._wake_for_each):
+                return
+            wake, self._wake = self._wake, None
+        if wake:
+            wake()
+
+    def fail(self, error: BaseException) -> None:
+        with self._lock:
+            if self._over:
+                return
+            self._error, self._over = error, True
+            wake, self._wake = self._wake, None
+        if wake:
+            wake()
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def on_cancel(self, stop: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._cancelled:
+                self._stop = stop
+                return
+        stop()
+
+    def cancel(self) -> None:
+        """Stop whatever work is left. The reader always ends with this."""
+        with self._lock:
+            self._cancelled = True
+            stop, self._stop, self._wake = self._stop, None, None
+        if stop:
+            stop()
+
+    def when_ready(self, wake: Callable[[], None], each: bool) -> None:
+        """Call `wake` once, from any thread: when the job is over or, with `each`, has anything to take."""
+        with self._lock:
+            if not (self._over or (each and self._items)):
+                self._wake, self._wake_for_each = wake, each
+                return
+        wake()
+
+    def take(self) -> list[Update]:
+        """What has arrived. The job's error is raised once everything before it has been taken."""
+        with self._lock:
+            items, self._items = self._items, []
+            if not items and self._error:
+                raise self._error
+        return self.translate(items)

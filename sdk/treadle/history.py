@@ -1,0 +1,48 @@
+"""Turns as OpenAI-style messages: JSON data, from which `treadle.intake` reads the same turns again."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.request import PastCall, Turn
+from treadle_types.media import Image, Media
+
+
+def to_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    return [_message(turn) for turn in turns]
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": turn.role}
+    match turn.parts:
+        case []:
+            message["content"] = None if turn.calls else ""
+        case [str(text)]:
+            message["content"] = text
+        case parts:
+            message["content"] = [_part(part) for part in parts]
+    optional = {
+        "reasoning": turn.reasoning,
+        "tool_calls": [_call(call) for call in turn.calls],
+        "tool_call_id": turn.call_id,
+        "name": turn.name,
+    }
+    return message | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: PastCall) -> dict[str, Any]:
+    arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _part(part: str | Media) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    from treadle.media import as_url
+
+    url = as_url(part)
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": url} | ({} if part.detail == "auto" else {"detail": part.detail})}
+    if url.startswith("data:") and not url.startswith("data:image/"):
+        return {"type": "file", "file": {"file_data": url}}
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -1,0 +1,118 @@
+"""The one validator: from a caller's arguments, or the fields of an OpenAI-style body, to a `Request`.
+
+Nothing here does I/O. A bad value raises `RequestError` (or `SchemaError`), and an unknown keyword `TypeError`.
+"""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+from treadle.intake.messages import check_text, read_turns
+from treadle.intake.sampling import read_sampling
+from treadle.intake.shapes import read_shape
+from treadle.intake.tools import read_tool_choice, read_tools
+from treadle.request import Conversation, Request, Turn
+from treadle_types.errors import RequestError
+
+__all__ = ["chat_request", "chat_settings", "text_request", "with_input"]
+
+# The thinking budget that each `reasoning_effort` stands for. Templates that know the word get it too.
+EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": None}
+_SHAPE_OPTIONS = ("schema", "regex", "choices", "grammar", "response_format")
+
+
+def chat_request(input: Any, *, cache_scope: str = "", **options: Any) -> Request:
+    """`options` are `schema` and the keys of `ChatOptions`."""
+    return with_input(chat_settings(cache_scope=cache_scope, **options), input)
+
+
+def chat_settings(
+    *,
+    system: Any = None,
+    show_schema: Any = True,
+    tools: Any = None,
+    tool_choice: Any = None,
+    parallel_tool_calls: Any = None,
+    thinking: Any = None,
+    reasoning_effort: Any = None,
+    chat_template_kwargs: Any = None,
+    continue_final_message: Any = None,
+    cache_scope: str = "",
+    **options: Any,
+) -> Request:
+    """A request that lacks only its input, for `with_input`."""
+    shapes = {name: options.pop(name, None) for name in _SHAPE_OPTIONS}
+    sampling = read_sampling(options)
+    shape = read_shape(**shapes, show=_flag("show_schema", show_schema, True))
+    functions = read_tools(tools)
+    template_kwargs = _template_kwargs(chat_template_kwargs)
+    thinking, budget = _thinking(thinking, reasoning_effort, template_kwargs)
+    continues = _flag("continue_final_message", continue_final_message, False)
+    if continues and shape:
+        raise RequestError("continue_final_message cannot be combined with a schema, regex, choices or grammar")
+    turns = () if system is None else (Turn("system", (check_text(system, "system"),)),)
+    effort = None if reasoning_effort == "none" else reasoning_effort
+    return Request(
+        Conversation(turns, functions, thinking, effort, template_kwargs, continues),
+        sampling,
+        shape,
+        read_tool_choice(tool_choice, functions),
+        _flag("parallel_tool_calls", parallel_tool_calls, True),
+        budget,
+        len(turns),
+        cache_scope,
+    )
+
+
+def with_input(settings: Request, input: Any) -> Request:
+    assert isinstance(settings.prompt, Conversation)
+    turns = read_turns(input)
+    if settings.prompt.continue_final_message and turns[-1].role != "assistant":
+        raise RequestError("continue_final_message needs the last message to be the assistant's")
+    return settings.with_turns([*settings.turns, *turns])
+
+
+def text_request(prompt: Any, *, prompt_logprobs: Any = False, cache_scope: str = "", **options: Any) -> Request:
+    """Text or token ids, with no chat template. `options` are `schema` and the keys of `GenerateOptions`."""
+    shapes = {name: options.pop(name, None) for name in _SHAPE_OPTIONS}
+    scoring = _flag("prompt_logprobs", prompt_logprobs, False)
+    sampling = read_sampling(options, scoring)
+    if isinstance(prompt, str):
+        check_text(prompt, "the prompt")
+    else:
+        ids = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping) else [None]
+        if not all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids):
+            raise RequestError("the prompt must be text or a list of token ids")
+        prompt = tuple(map(int, ids))
+    return Request(prompt, sampling, read_shape(**shapes, show=False), cache_scope=cache_scope)
+
+
+def _flag(name: str, value: Any, default: bool) -> bool:
+    if value is not None and not isinstance(value, bool):
+        raise RequestError(f"{name} must be true or false, not {value!r:.60}")
+    return default if value is None else value
+
+
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise RequestError("chat_template_kwargs must be an object")
+    return dict(value or {})
+
+
+def _thinking(thinking: Any, effort: Any, template_kwargs: Mapping[str, Any]) -> tuple[bool | None, int | None]:
+    """Whether to think, and for how many tokens at most."""
+    if effort is not None and (not isinstance(effort, str) or effort not in EFFORT_BUDGETS):
+        raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORT_BUDGETS)}, not {effort!r:.60}")
+    if thinking is not None and (not isinstance(thinking, int) or thinking < 0):
+        raise RequestError(f"thinking must be true, false or a number of tokens, not {thinking!r:.60}")
+    switch = template_kwargs.get("enable_thinking")
+    wishes = {
+        "thinking": None if thinking is None else bool(thinking),
+        "reasoning_effort": None if effort is None else effort != "none",
+        "chat_template_kwargs.enable_thinking": switch if isinstance(switch, bool) else None,
+    }
+    stated = {name: wish for name, wish in wishes.items() if wish is not None}
+    if len(set(stated.values())) > 1:
+        raise RequestError(f"{' and '.join(stated)} disagree on whether to think")
+    counted = thinking is not None and not isinstance(thinking, bool)
+    return next(iter(stated.values()), None), (thinking if counted else EFFORT_BUDGETS.get(effort or "")) or None

@@ -1,0 +1,108 @@
+"""Check sampling options, and give them the names of the engine's `SamplingParams`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from treadle.intake.messages import check_text
+from treadle.options import Sampling
+from treadle_types.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_TOP_LOGPROBS = 20
+
+_LARGEST = 2**31 - 1
+_WHOLE = {
+    "max_tokens": (1, _LARGEST),
+    "max_completion_tokens": (1, _LARGEST),
+    "min_tokens": (0, _LARGEST),
+    "n": (1, MAX_CHOICES),
+    "top_k": (-1, _LARGEST),
+    "seed": (-(2**63), 2**64 - 1),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+}
+_REAL = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+
+
+def read_sampling(options: Mapping[str, Any], prompt_logprobs: bool = False) -> dict[str, Any]:
+    for name in options:
+        if name not in Sampling.__annotations__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+    read = {name: _read(name, value) for name, value in options.items() if value is not None}
+
+    limit = read.pop("max_completion_tokens", None)
+    if limit is not None and read.setdefault("max_tokens", limit) != limit:
+        raise RequestError("max_tokens and max_completion_tokens disagree; give one")
+    if read.get("min_tokens", 0) > read.get("max_tokens", math.inf):
+        raise RequestError(f"min_tokens ({read['min_tokens']}) is above max_tokens ({read['max_tokens']})")
+    if read.get("top_k") == -1:
+        read["top_k"] = 0
+    if read.get("top_p") == 0:  # the smallest nucleus is the likeliest token
+        read |= {"top_p": 1.0, "top_k": 1}
+
+    wanted, top = read.pop("logprobs", None), read.pop("top_logprobs", None)
+    if wanted is False and top:
+        raise RequestError("top_logprobs needs logprobs to be true")
+    if wanted is not False and (wanted is not None or top):
+        read["logprobs"] = top or (0 if wanted is True else wanted)
+    if prompt_logprobs:
+        read["prompt_logprobs"] = True
+    return read
+
+
+def _read(name: str, value: Any) -> Any:
+    if name in _WHOLE:
+        return whole(name, value, *_WHOLE[name])
+    if name in _REAL:
+        return _real(name, value, *_REAL[name])
+    match name:
+        case "logprobs":
+            return value if isinstance(value, bool) else whole(name, value, 0, MAX_TOP_LOGPROBS)
+        case "stop" | "bad_words":
+            texts = tuple(check_text(text, name) for text in _list(name, [value] if isinstance(value, str) else value))
+            if "" in texts:
+                raise RequestError(f"{name} cannot hold an empty string")
+            if name == "stop" and len(texts) > MAX_STOPS:
+                raise RequestError(f"stop has {len(texts)} strings; the limit is {MAX_STOPS}")
+            return texts
+        case "stop_token_ids":
+            return tuple(whole("each of stop_token_ids", token, 0) for token in _list(name, value))
+        case "logit_bias":
+            if not isinstance(value, Mapping):
+                raise RequestError("logit_bias must map token ids to numbers")
+            return {_token(key): _real("each value of logit_bias", bias, -100, 100) for key, bias in value.items()}
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} must be true or false, not {value!r:.60}")
+    return value
+
+
+def whole(name: str, value: Any, least: int, most: int = _LARGEST) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r:.60}")
+    return int(value)
+
+
+def _real(name: str, value: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < least or not value <= most:  # NaN too
+        raise RequestError(f"{name} must be a number from {least} to {most}, not {value!r:.60}")
+    return float(value)
+
+
+def _list(name: str, value: Any) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise RequestError(f"{name} must be a list, not {value!r:.60}")
+    return value
+
+
+def _token(key: Any) -> int:
+    written = isinstance(key, str) and key.isdecimal() and len(key) <= 10  # JSON's keys are strings
+    return whole("each key of logit_bias", int(key) if written else key, 0)

@@ -1,0 +1,105 @@
+"""From `schema=`, `regex=`, `choices=`, `grammar=` or `response_format=` to a `Shape`."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from treadle.intake.messages import check_text
+from treadle.request import Shape
+from treadle.validation import json_reader, schema_text
+from treadle_types import grammar as nodes
+from treadle_types.errors import RequestError, SchemaError
+
+ANY_OBJECT = {"type": "object"}
+
+
+def read_shape(*, schema: Any, regex: Any, choices: Any, grammar: Any, response_format: Any, show: bool) -> Shape | None:
+    given = {"schema": schema, "regex": regex, "choices": choices, "grammar": grammar}
+    given["response_format"] = None if response_format == {"type": "text"} else response_format
+    names = [name for name, value in given.items() if value is not None]
+    if len(names) > 1:
+        raise RequestError(f"{' and '.join(names)} cannot be combined; give one")
+    if not names:
+        return None
+    readers = {"schema": _schema, "regex": _regex, "choices": _choices, "grammar": _grammar}
+    return readers.get(names[0], _response_format)(given[names[0]], show)
+
+
+def _schema(schema: Any, show: bool) -> Shape:
+    if isinstance(schema, Mapping | bool):
+        text = schema_text(schema)
+        return Shape(nodes.Json(text), cache(lambda: json_reader(text)), json.loads(text), show)
+    if isinstance(schema, str | bytes | list | tuple):
+        raise SchemaError(f"schema must be a JSON Schema as a dict, or a type, not a {type(schema).__name__}")
+    from treadle.intake.typed import typed  # loads pydantic
+
+    described = typed(schema)
+    return Shape(nodes.Json(described.closed), described.reader, described.schema, show)
+
+
+def _response_format(form: Any, show: bool) -> Shape:
+    match form:
+        case {"type": "json_object"}:
+            return _schema(ANY_OBJECT, show)
+        case {"type": "json_schema", "json_schema": {**wrapper}}:
+            schema = ANY_OBJECT if wrapper.get("schema") is None else wrapper["schema"]
+            if not isinstance(schema, Mapping | bool):
+                raise SchemaError("response_format.json_schema.schema must be an object")
+            if wrapper.get("description") and isinstance(schema, Mapping):
+                told = [check_text(wrapper["description"], "description"), schema.get("description")]
+                schema = {**schema, "description": " ".join(text for text in told if isinstance(text, str))}
+            return _schema(schema, show)
+        case {"type": "structural_tag"}:
+            return _grammar(form, show)
+    raise RequestError("response_format must be of type text, json_object, structural_tag, or json_schema with one")
+
+
+def _regex(pattern: Any, show: bool) -> Shape:
+    if isinstance(pattern, re.Pattern):
+        if pattern.flags != re.compile(pattern.pattern).flags:
+            raise SchemaError("a regex's flags must be written in its pattern, as in (?i)")
+        pattern = pattern.pattern
+    return _text(nodes.Regex(check_text(pattern, "regex")), f"match the pattern {pattern}", show)
+
+
+def _choices(choices: Any, show: bool) -> Shape:
+    if not isinstance(choices, list | tuple) or not choices:
+        raise SchemaError("choices must be a list of at least one string")
+    texts = dict.fromkeys(check_text(choice, "each of choices") for choice in choices)
+
+    def read(text: str) -> str:
+        if text not in texts:
+            raise ValueError("it is not one of the choices")
+        return text
+
+    return Shape(nodes.OneOf(tuple(map(nodes.Text, texts))), lambda: read, None, show)
+
+
+def _grammar(grammar: Any, show: bool) -> Shape:
+    if isinstance(grammar, Mapping):
+        source = nodes.Source(schema_text(grammar), "structural_tag")
+    elif check_text(grammar, "grammar").lstrip().startswith("{"):
+        source = nodes.Source(grammar, "structural_tag")
+    else:
+        is_ebnf = re.search(r"^[ \t]*[\w-]+\s{0,80}::=", grammar, re.MULTILINE)  # Lark's rules have a single colon
+        source = nodes.Source(grammar, "ebnf" if is_ebnf else "lark")
+    return _text(source, "follow the grammar", show)
+
+
+def _text(node: nodes.Node, demand: str, show: bool) -> Shape:
+    @cache
+    def reader() -> Callable[[str], str]:
+        from treadle.grammar import Grammar
+
+        grammar = Grammar(node)
+
+        def read(text: str) -> str:
+            if not grammar.accepts(text):  # a stop string or stop token can end it early
+                raise ValueError(f"it does not {demand}")
+            return text
+
+        return read
+
+    return Shape(node, reader, None, show)

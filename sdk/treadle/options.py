@@ -1,0 +1,87 @@
+"""The types of what callers pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
+
+from treadle_types.media import Media
+
+Part: TypeAlias = str | PurePath | Media
+Message: TypeAlias = dict[str, Any]  # OpenAI-style; its content may hold parts
+Input: TypeAlias = Part | Sequence[Part | Mapping[str, Any]]
+
+
+class ToolServer(Protocol):
+    """A source of tools: `treadle.MCP`."""
+
+    def connect(self) -> Any: ...
+
+
+Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolServer
+
+
+class Sampling(TypedDict, total=False):
+    """None leaves an option unset."""
+
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    min_tokens: int | None
+    n: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    bad_words: Sequence[str] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    logprobs: bool | int | None
+    top_logprobs: int | None
+
+
+class GenerateOptions(Sampling, total=False):
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | Mapping[str, Any] | None  # EBNF or Lark text, or a structural tag
+    response_format: Mapping[str, Any] | None  # OpenAI's
+
+
+class ChatOptions(GenerateOptions, total=False):
+    system: str | None
+    show_schema: bool
+    tools: Sequence[Tool] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking: bool | int | None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+class LoadOptions(TypedDict, total=False):
+    quantization: str | None
+    device: str
+    backend: str
+    dtype: str
+    kv_dtype: str
+    kv_cache_size: str | int
+    max_context: int | None
+    revision: str | None
+    trust_remote_code: bool
+    transcriber: str | None
+    tensor_parallel: int
+    pipeline_parallel: int
+    base_url: str | None
+    api_key: str | None
+    chat_template: str | PurePath | None  # Jinja text, or the path of a file that holds it
+    format: str | None  # of reasoning and tool calls, in place of the one detected
+    step_tokens: int
+    max_sequences: int
+    max_waiting: int
+    encoder_cache_size: str | int
