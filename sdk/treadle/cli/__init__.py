@@ -1,0 +1,44 @@
+"""The `treadle` command. Each subcommand is a module with a `run`, imported only when it is asked for."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from treadle.cli.arguments import parse
+from treadle.cli.console import COULD_NOT_START, notice
+from treadle_types.errors import TreadleError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        args = parse(argv)
+        status: int = import_module(f"treadle.cli.{args.command}").run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _drop_unwritten_output()
+        return 128 + signal.SIGPIPE
+    except TreadleError as error:
+        notice(error)
+        return COULD_NOT_START
+    except OSError as error:
+        notice(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
+        _drop_unwritten_output()
+        return COULD_NOT_START
+    return status
+
+
+def _drop_unwritten_output() -> None:
+    """Python flushes standard output again as it exits, and would report the same failure with a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

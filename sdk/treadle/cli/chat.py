@@ -1,0 +1,80 @@
+"""`treadle chat`: one streamed answer, or a conversation."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from treadle.cli import models
+from treadle.cli.console import SOME_FAILED, notice, printable
+from treadle.cli.inputs import inspect
+from treadle.intake import chat_request
+from treadle.llm import LLM
+from treadle.options import Message, Part
+from treadle_types.errors import TreadleError
+
+
+def run(args: Namespace) -> int:
+    options = {name: getattr(args, name) for name in ("system", "temperature", "max_tokens", "thinking")}
+    chat_request(args.prompt or "", **options)  # checks the options before the model loads
+    files = [inspect(name, args.detail) for name in args.attach]
+    attached: list[Part] = []
+    for file in files:
+        attached += [file.media] if file.is_picture else [file.media, "\n\n"]
+    with models.load(args, models.model_name(args, any(file.is_picture for file in files))) as llm:
+        if args.prompt is None:
+            return _converse(llm, attached, options)
+        _answer(llm, [], [*attached, args.prompt], options)
+    return 0
+
+
+def _converse(llm: LLM, attached: Sequence[Part], options: Mapping[str, Any]) -> int:
+    history: list[Message] = []
+    status = 0
+    for line in _lines():
+        try:
+            history = _answer(llm, history, [line] if history else [*attached, line], options)
+        except TreadleError as error:
+            notice(error)
+            status = SOME_FAILED
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            notice("stopped; that turn is forgotten")
+    return status
+
+
+def _lines() -> Iterator[str]:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from (line.rstrip("\r\n") for line in sys.stdin if line.strip())
+        return
+    import readline  # noqa: F401  (gives `input` editing and history)
+
+    notice("Ctrl-C stops an answer, and Ctrl-D ends the conversation")
+    try:
+        while True:
+            if (line := input("> ")).strip():
+                yield line
+    except EOFError:
+        print()
+
+
+def _answer(llm: LLM, history: list[Message], parts: list[Part], options: Mapping[str, Any]) -> list[Message]:
+    """Streams the answer to standard output and its reasoning to standard error, and gives the new history."""
+    writing: TextIO | None = None
+    try:
+        with llm.stream([*history, {"role": "user", "content": parts}], **options) as stream:
+            for event in stream:
+                if event.type == "text" or event.type == "reasoning":
+                    target = sys.stdout if event.type == "text" else sys.stderr
+                    if writing and writing is not target:
+                        print(file=writing, flush=True)
+                    writing = target
+                    print(printable(event.text) if target.isatty() else event.text, end="", file=target, flush=True)
+            reply = stream.reply
+    finally:
+        if writing:
+            print(file=writing, flush=True)
+    if reply.finish_reason == "length":
+        notice(f"the answer was cut off after {reply.usage.completion_tokens} tokens")
+    return reply.messages

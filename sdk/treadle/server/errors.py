@@ -1,0 +1,61 @@
+"""From any exception to a status and a code, and from those to OpenAI's error object."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from treadle_types import errors
+
+_STATUSES: Mapping[type[Exception], tuple[int, str | None]] = {
+    errors.ContextLengthError: (400, "context_length_exceeded"),
+    errors.SchemaError: (400, "invalid_schema"),
+    errors.MediaError: (400, "invalid_media"),
+    errors.RequestError: (400, None),
+    errors.OutputError: (422, "invalid_output"),  # not a 5xx, which clients would send again to the same end
+    errors.OverloadedError: (429, "rate_limit_exceeded"),
+    errors.TreadleError: (500, None),
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    """A failure as a client is told of it, in no protocol's shape yet."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+        self.headers = dict(_HEADERS.get(status, {}))
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, HTTPException):
+            refusal = cls(error.status_code, error.detail)
+            refusal.headers.update(error.headers or {})
+            return refusal
+        for kind, (status, code) in _STATUSES.items():
+            if isinstance(error, kind):
+                return cls(status, str(error), code)
+        logging.getLogger("treadle.server").error("a request failed", exc_info=error)
+        return cls(500, "the server failed; its log has the cause")
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    # ASCII only, so that a lone surrogate quoted from a request cannot fail the response.
+    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
+
+
+def openai_error(refusal: Refusal) -> dict[str, Any]:
+    kind = _TYPES.get(refusal.status, "invalid_request_error")
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+
+
+def openai_error_response(error: Exception) -> Response:
+    refusal = Refusal.of(error)
+    return json_response(openai_error(refusal), refusal.status, refusal.headers)

@@ -1,0 +1,71 @@
+"""What a client sends, taken in under the server's limits."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from starlette.requests import Request as HttpRequest
+
+from treadle.request import Request
+from treadle.server.errors import Refusal
+from treadle.server.settings import Settings
+from treadle_multimodal import MediaPolicy, fetch
+from treadle_types.errors import MediaError
+from treadle_types.media import Media
+
+# A parsed value costs some 30 times its text, so a body of `[],[],...` under the size limit could fill the memory.
+MAX_PUNCTUATION = 4_000_000
+
+_fetchers = ThreadPoolExecutor(32, thread_name_prefix="treadle-fetch")  # their own, as a slow host holds one long
+
+
+async def read_json(http: HttpRequest, settings: Settings) -> dict[str, Any]:
+    def check(size: int) -> None:
+        if size > settings.max_body:
+            raise Refusal(413, f"the body is larger than the limit of {settings.max_body:,} bytes", "request_too_large")
+
+    check(int(http.headers.get("content-length", 0)))
+    data = bytearray()
+    punctuation = 0
+    async for piece in http.stream():
+        check(len(data) + len(piece))
+        punctuation += len(piece) - len(piece.translate(None, b",[{"))
+        if punctuation > MAX_PUNCTUATION:
+            raise Refusal(413, f"the body has more than the limit of {MAX_PUNCTUATION:,} values", "request_too_large")
+        data += piece
+
+    too_deep = f"the body is nested deeper than the limit of {settings.max_nesting} levels"
+    try:
+        body = json.loads(data)
+    except RecursionError:
+        raise Refusal(400, too_deep) from None
+    except ValueError as error:
+        raise Refusal(400, f"the body is not JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise Refusal(400, "the body must be a JSON object")
+    if punctuation > settings.max_nesting and _deeper(body, settings.max_nesting):
+        raise Refusal(400, too_deep)
+    return body
+
+
+def _deeper(body: dict[str, Any], limit: int) -> bool:
+    level: list[Any] = [body]
+    for _ in range(limit):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return False
+    return True
+
+
+async def with_media_fetched(request: Request, policy: MediaPolicy) -> Request:
+    """The core trusts its caller, so it gets bytes and never a client's URL or path. Items share one size limit."""
+    fetched: dict[int, Media] = {}
+    total = 0
+    for item in request.media:
+        content = await asyncio.get_running_loop().run_in_executor(_fetchers, fetch, item.source, policy)
+        if (total := total + len(content.data)) > policy.max_bytes:
+            raise MediaError(f"the request's media is larger than the limit of {policy.max_bytes:,} bytes")
+        fetched[id(item)] = replace(item, source=content)
+    return request.with_media(lambda item: fetched[id(item)])
