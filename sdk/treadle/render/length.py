@@ -1,0 +1,27 @@
+"""Refuses a prompt that is too long, at a cost bounded by the context and not by the prompt."""
+
+from collections.abc import Callable, Sequence
+
+from treadle_types.errors import ContextLengthError
+
+PIECE = 16_384  # characters
+SEAM = 8  # more tokens than a cut in the text can add
+ALWAYS_COUNTED = 200_000  # characters that are quick to count exactly
+
+
+def too_long(tokens: int, limit: int, qualifier: str = "") -> ContextLengthError:
+    return ContextLengthError(f"the prompt has {qualifier}{tokens} tokens, and the model's context holds {limit}")
+
+
+def refuse_if_huge(texts: Sequence[str], limit: int, encode: Callable[[str], Sequence[int]]) -> None:
+    """Counts long texts a piece at a time, and stops as soon as they are surely past `limit`."""
+    characters = sum(map(len, texts))
+    if characters <= max(ALWAYS_COUNTED, 6 * limit):
+        return
+    tokens = read = pieces = 0
+    for text in texts:
+        for start in range(0, len(text), PIECE):
+            piece = text[start : start + PIECE]
+            tokens, read, pieces = tokens + len(encode(piece)), read + len(piece), pieces + bool(start)
+            if tokens - SEAM * pieces > limit:
+                raise too_long(tokens * characters // read, limit, "about ")

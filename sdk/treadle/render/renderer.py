@@ -1,0 +1,148 @@
+"""A conversation in, token ids and media out."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.render.draft import Draft, Message, Placeholder
+from treadle.render.length import refuse_if_huge, too_long
+from treadle.render.pictures import Pictures
+from treadle.render.prompt import Prompt
+from treadle.render.shield import MARK, Shield, broken, nonce
+from treadle.render.templates import find_templates
+from treadle.render.thinking import Choice
+from treadle.render.turns import read_parts, results_in_call_order, shielded
+from treadle.render.writer import Writer
+from treadle.request import Conversation
+from treadle_multimodal import MediaPolicy, preprocessor_for
+from treadle_parsers import Format, detect, get_format
+from treadle_types.errors import ModelError, RequestError
+
+if TYPE_CHECKING:
+    from treadle_engine.tokenizer import Tokenizer
+    from treadle_engine.weights.checkpoint import Checkpoint
+
+OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+CUT = nonce()  # shows where a message that is to be continued ends
+
+
+class Renderer:
+    """Thread-safe. A model that cannot chat is refused by `render`, not here, since it can still complete text."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        *,
+        chat_template: str | Path | None = None,
+        format: str | Format | None = None,
+        max_context: int | None = None,
+        media_policy: MediaPolicy | None = None,
+    ) -> None:
+        self._name, self._tokenizer = checkpoint.name, tokenizer
+        self._limit, self._policy = max_context or sys.maxsize, media_policy or MediaPolicy()
+        self._preprocessor = preprocessor_for(checkpoint.json)
+        templates, self._cannot_chat = [], f"{checkpoint.name} has no tokenizer, so it takes only token ids"
+        try:
+            if tokenizer is not None:
+                templates = find_templates(checkpoint, tokenizer, chat_template)
+        except ModelError as error:
+            if chat_template is not None:
+                raise
+            self._cannot_chat = str(error)
+        if format in (None, "auto", "hf"):
+            response_template = checkpoint.json("tokenizer_config.json").get("response_template")
+            format = detect(templates[-1].source if templates else "", response_template)
+        self.format = format if isinstance(format, Format) else get_format(format or "hermes")
+        self._writers = [Writer(template, self.format) for template in templates]
+
+    @property
+    def reads_effort(self) -> bool:
+        """Whether the model has a `reasoning_effort` of its own."""
+        return any(writer.thinking.effort_variable for writer in self._writers)
+
+    @cached_property
+    def _shield(self) -> Shield:
+        assert self._tokenizer is not None
+        return Shield(self._tokenizer, self.format.markers)
+
+    def render(self, conversation: Conversation) -> Prompt:
+        """Reads the conversation's files and URLs, but decodes no picture."""
+        if not self._writers:
+            raise ModelError(self._cannot_chat)
+        writer = self._writers[-1 if conversation.tools else 0]
+        pictures = Pictures(self._name, self._preprocessor, self._policy)
+        try:
+            choice = writer.thinking.choose(conversation, self._variables(conversation.template_kwargs, writer))
+            draft = self._draft(conversation, pictures, choice)
+        except RecursionError:
+            raise RequestError("a tool, a call or a template argument is nested too deeply") from None
+        if conversation.continue_final_message:
+            text, thinking = self._continued(writer, draft, choice)
+            starts_in_reasoning = thinking
+        else:
+            text, thinking, starts_in_reasoning = writer.thinking.settle(writer.write(draft, choice.variables), choice)
+        if len(text) > self._limit:
+            refuse_if_huge([text.replace(MARK, "")], self._limit, self._shield.encode)
+        token_ids = self._shield.encode(pictures.expand(text))
+        if len(token_ids) > self._limit:
+            raise too_long(len(token_ids), self._limit)
+        return Prompt(token_ids, pictures.locate(token_ids, self._shield.ids), thinking, starts_in_reasoning)
+
+    def _variables(self, given: Mapping[str, Any], writer: Writer) -> dict[str, Any]:
+        for name in given:
+            if name in OWN_VARIABLES:
+                raise RequestError(f"chat_template_kwargs cannot set {name!r}, which comes from the request")
+            if name not in writer.template.variables and name != "enable_thinking":
+                raise RequestError(f"the chat template of {self._name} does not read {name!r:.60}")
+        return {name: self._shield.data(value) for name, value in given.items()}
+
+    def _draft(self, conversation: Conversation, pictures: Pictures, choice: Choice) -> Draft:
+        if not conversation.turns:
+            raise RequestError("there are no messages")
+        if len(conversation.turns) > self._limit:
+            raise too_long(len(conversation.turns), self._limit, "at least ")
+        turns = results_in_call_order(conversation.turns)
+        parts = [read_parts(turn, pictures) for turn in turns]
+        refuse_if_huge([text for texts in parts for text in texts], self._limit, self._shield.encode)
+        messages = shielded(turns, parts, self._shield, self.format)
+        if choice.overruled_flag:
+            messages = [_without_flag(message, choice.overruled_flag) for message in messages]
+        return Draft(tuple(messages), tuple(self._shield.data(conversation.tools)))
+
+    def _continued(self, writer: Writer, draft: Draft, choice: Choice) -> tuple[str, bool]:
+        """The prompt up to the end of the final message, and whether that is inside reasoning."""
+        *earlier, final = draft.messages
+        if final.calls or (final.parts and isinstance(final.parts[-1], Placeholder)):
+            raise RequestError("continue_final_message needs a final message that ends in text")
+        if earlier and (reasoning := self._unfinished_reasoning(final)) is not None:
+            text = writer.write(draft.having(earlier), choice.variables | writer.thinking.switched_on)
+            return writer.thinking.reopen(text, reasoning), True
+        *before, last = final.parts or ("",)
+        final = replace(final, parts=(*before, f"{last}{CUT} "))
+        text, cut, after = writer.write(
+            draft.having([*earlier, final]), choice.variables, to_generate=False
+        ).rpartition(CUT)
+        if not cut:
+            raise RequestError("continue_final_message cannot be honoured: the chat template changes that message")
+        # A template that trims messages taught its model that none ends in a space.
+        return text if after.startswith(" ") else text.rstrip(), False
+
+    def _unfinished_reasoning(self, final: Message) -> str | None:
+        opener, closer = self.format.reasoning_opener.strip(), self.format.reasoning_closer.strip()
+        if final.role != "assistant" or not opener:
+            return None
+        if final.reasoning:
+            return None if final.parts else final.reasoning
+        text = final.text.lstrip()
+        return text.removeprefix(opener) if text.startswith(opener) and closer not in text else None
+
+
+def _without_flag(message: Message, flag: str) -> Message:
+    parts = (part.replace(flag, broken(flag)) if flag in part else part for part in message.parts)
+    return replace(message, parts=tuple(parts))

@@ -1,0 +1,114 @@
+"""Maps `thinking` and `reasoning_effort` to the variables that a template reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from treadle.render.draft import written
+from treadle.render.jinja import Template
+from treadle.request import Conversation
+from treadle_types.errors import RequestError
+
+if TYPE_CHECKING:
+    from treadle_parsers import Format
+
+# A variable, with its values for on and off. A template's switch is the first that changes its prompt.
+SWITCHES: tuple[tuple[str, Any, Any], ...] = (
+    ("enable_thinking", True, False),
+    ("thinking", True, False),
+    ("reasoning", True, False),
+    ("disable_reasoning", False, True),
+    ("thinking_mode", "enabled", "disabled"),
+    ("thinking_budget", -1, 0),
+    ("reasoning_effort", "high", "no_think"),
+    ("reasoning_effort", "high", "none"),
+)
+EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
+TAIL = 200  # characters at the end of a prompt that show whether reasoning is open
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    variables: dict[str, Any]  # the caller's own, and those that the choice sets
+    on: bool
+    overruled_flag: str = ""  # a word in the messages by which the template would undo the choice
+
+
+class Thinking:
+    def __init__(self, template: Template, format: Format, greeting: Callable[[Mapping[str, Any]], str]) -> None:
+        self._template, self._format = template, format
+        self._switch = next((switch for switch in SWITCHES if self._obeys(greeting, *switch)), None)
+        self.switched_on = {self._switch[0]: self._switch[1]} if self._switch else {}
+        self.effort_variable = next((name for name in EFFORT_VARIABLES if name in template.variables), None)
+        self._opened = format.opens_reasoning(greeting({})[-TAIL:])
+        if self._switch:
+            self._by_default = greeting({}) != greeting({self._switch[0]: self._switch[2]})
+        else:
+            opener = format.reasoning_opener.strip()
+            self._by_default = self._opened or bool(self.effort_variable) or bool(opener and opener in template.source)
+
+    def _obeys(self, greeting: Callable[[Mapping[str, Any]], str], name: str, on: Any, off: Any) -> bool:
+        source = self._template.source
+        if name not in self._template.variables:
+            return False
+        if isinstance(off, str) and f"'{off}'" not in source and f'"{off}"' not in source:
+            return False  # it would only print the word
+        prompts = {greeting({name: on}), greeting({name: off})}
+        return len(prompts) == 2 and all(prompts)
+
+    def choose(self, conversation: Conversation, variables: Mapping[str, Any]) -> Choice:
+        variables, effort = dict(variables), conversation.reasoning_effort
+        wishes = {"thinking": conversation.thinking, "reasoning_effort": None if effort is None else effort != "none"}
+        # Clients send this one to every model.
+        if (enabled := variables.pop("enable_thinking", None)) is not None:
+            wishes["enable_thinking"] = bool(enabled)
+        wishes = {name: wish for name, wish in wishes.items() if wish is not None}
+        if len(set(wishes.values())) > 1:
+            raise RequestError(f"{' and '.join(wishes)} disagree on whether the model should think")
+        wanted = next(iter(wishes.values()), None)
+
+        if effort not in (None, "none"):
+            if self.effort_variable is None:
+                raise RequestError("this model has no reasoning_effort; use thinking=True or a budget of tokens")
+            variables.setdefault(self.effort_variable, effort)
+        if self._switch is None:
+            return Choice(variables, self._without_switch(wanted, wishes, enabled is False))
+
+        name, on, off = self._switch
+        if wanted is not None and (variables.setdefault(name, on if wanted else off) != off) != wanted:
+            raise RequestError(f"{' and '.join(wishes)} and the template's {name} disagree")
+        has_flags = wanted is not None and "/no_think" in self._template.source
+        flag = ("/no_think" if wanted else "/think") if has_flags else ""
+        return Choice(variables, variables[name] != off if name in variables else self._by_default, flag)
+
+    def _without_switch(self, wanted: bool | None, asked_by: Mapping[str, Any], lenient: bool) -> bool:
+        if wanted and not self._by_default:
+            raise RequestError(f"this model does not think, so {' and '.join(asked_by)} cannot be honoured")
+        if wanted is False and self.effort_variable and not self._opened:
+            if not lenient:
+                raise RequestError("this model always thinks; in place of thinking=False use a low reasoning_effort")
+            return True
+        return self._by_default if wanted is None else wanted
+
+    def settle(self, text: str, choice: Choice) -> tuple[str, bool, bool]:
+        """The prompt, whether the model may think after it, and whether it starts inside its reasoning."""
+        closer, tail = self._format.reasoning_closer, text[-TAIL:]
+        opened = self._format.opens_reasoning(tail)
+        closed = bool(closer.strip()) and tail.rstrip().endswith(closer.strip())
+        if choice.on:
+            return text, not closed, opened
+        # With no switch, a model is kept from thinking by a block that is already over.
+        if opened:
+            text += closer
+        elif self._switch is None and self._by_default and not closed:
+            text += self._format.reasoning_opener + closer
+        return text, False, False
+
+    def reopen(self, text: str, reasoning: str) -> str:
+        """A prompt that goes on from unfinished `reasoning`."""
+        if self._format.opens_reasoning(text[-TAIL:]):
+            return text + (reasoning.lstrip("\n") if text.endswith("\n") else reasoning)
+        block = written(self._format.write_reasoning("\0"))
+        return text + block.partition("\0")[0] + reasoning.lstrip("\n")

@@ -1,0 +1,76 @@
+"""From the caller's turns to a shielded draft."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from treadle.render.draft import Message, Placeholder
+from treadle.render.shield import Shield
+from treadle.request import PastCall, Turn
+
+if TYPE_CHECKING:
+    from treadle.render.pictures import Pictures
+    from treadle_parsers import Format
+
+
+def results_in_call_order(turns: Sequence[Turn]) -> list[Turn]:
+    """Most templates show no call ids, so a model pairs results with calls by their order."""
+    ordered: list[Turn] = []
+    for is_result, run in groupby(turns, key=lambda turn: turn.role == "tool"):
+        calls = ordered[-1].calls if is_result and ordered else ()
+        places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda turn: places.get(turn.call_id, len(places)))
+    return ordered
+
+
+def read_parts(turn: Turn, pictures: Pictures) -> list[str]:
+    """A turn's text and placeholders. A file's text joins the text around it, on lines of its own."""
+    parts: list[str] = []
+    after_file = False
+    for part in filter(None, turn.parts):
+        read = part if isinstance(part, str) else pictures.read(part)
+        is_file = read is not part and isinstance(read, str)
+        if not isinstance(read, str):
+            parts += read
+        elif (is_file or after_file) and parts and not isinstance(parts[-1], Placeholder):
+            parts[-1] += "\n" + read
+        else:
+            parts.append(read)
+        after_file = is_file
+    return parts
+
+
+def shielded(turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: Shield, format: Format) -> list[Message]:
+    messages: list[Message] = []
+    latest: dict[str | None, PastCall] = {}  # by the id that the caller knows; some clients reuse them
+    count = 0
+    for turn, texts in zip(turns, parts, strict=True):
+        calls = []
+        for call in turn.calls:
+            call_id = shield.text(format.fit_call_id(call.id, call.name, count))
+            calls.append(PastCall(call_id, shield.text(call.name), shield.data(call.arguments, keys_are_tags=True)))
+            latest[call.id], count = calls[-1], count + 1
+        safe = [text if isinstance(text, Placeholder) else shield.text(text) for text in texts]
+        if turn.role == "assistant" and texts and not turn.reasoning:
+            safe[0] = _with_reasoning_block(texts[0], shield, format) or safe[0]
+        name = shield.text(turn.name or "")
+        message = Message(turn.role, tuple(safe), shield.text(turn.reasoning), tuple(calls), name=name)
+        if turn.role == "tool" and (answered := latest.get(turn.call_id)):
+            message = replace(message, call_id=answered.id, name=answered.name)
+        elif turn.role == "tool":
+            message = replace(message, call_id=shield.text(format.fit_call_id(turn.call_id or "", name, count)))
+        messages.append(message)
+    return messages
+
+
+def _with_reasoning_block(text: str, shield: Shield, format: Format) -> str | None:
+    """Some clients send a turn back with its reasoning block still at the front. Those two markers are the model's."""
+    opener, closer = format.reasoning_opener.strip(), format.reasoning_closer.strip()
+    if not opener or not closer or not text.lstrip().startswith(opener):
+        return None
+    space, _, rest = text.partition(opener)
+    reasoning, closed, answer = rest.partition(closer)
+    return space + opener + shield.text(reasoning) + closed + shield.text(answer)

@@ -1,0 +1,170 @@
+"""Writes a whole conversation with a template that may know only part of it.
+
+Templates drop calls, results, system turns or lists of parts without a word. So a conversation is first rehearsed with
+a tracer in place of each part, and repaired until every tracer comes out. The repairs are remembered by its shape.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from treadle.render.draft import PLAINEST, REPAIRS, Draft, Message, Placeholder, Repair, reasoning_in_text, repaired
+from treadle.render.jinja import Template
+from treadle.render.thinking import Thinking
+from treadle.request import PastCall
+from treadle_types.errors import RequestError
+
+if TYPE_CHECKING:
+    from treadle_parsers import Format
+
+TOOLS_VARIABLES = ("tools", "xml_tools", "available_tools")
+TRACER = re.compile(r'(?:\{"cut": "zq\d+)?zq\d+qz')
+PRINTED_AS_PYTHON = re.compile(r"""["']type["']: ?["'](text|image)["']|\{'key':""")
+MOST_REHEARSALS = 200
+REMEMBERED_SHAPES = 1024
+
+
+class Writer:
+    def __init__(self, template: Template, format: Format) -> None:
+        self.template, self._format = template, format
+        self._tools_variable = next((name for name in TOOLS_VARIABLES if name in template.variables), "tools")
+        self._repairs: dict[bytes, frozenset[Repair]] = {}
+        self.thinking = Thinking(template, format, self._greeting)
+        self._reads_reasoning = "reasoning_content" in template.source or self._shows_reasoning()
+
+    def write(self, draft: Draft, variables: Mapping[str, Any], *, to_generate: bool = True) -> str:
+        if not self._reads_reasoning:
+            draft = reasoning_in_text(draft, self._format)
+        repairs = self._repairs_for(draft, variables, to_generate)
+        try:
+            text = self._render(repaired(draft, repairs, self._format), variables, to_generate)
+            if all(tool["function"]["name"] in text for tool in draft.tools):
+                return text
+        except RequestError:
+            pass
+        # The shape suits the template and the content does not: a tool's schema that it cannot print, say.
+        return self._render(repaired(draft, repairs | PLAINEST, self._format), variables, to_generate)
+
+    def _render(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> str:
+        context = {**variables, "messages": draft.message_dicts(), "add_generation_prompt": to_generate}
+        if draft.tools:
+            context[self._tools_variable] = list(draft.tools)
+        return self.template.render(context)
+
+    def _greeting(self, variables: Mapping[str, Any]) -> str:
+        """The shortest prompt, or nothing if the template refuses these variables."""
+        draft = Draft((Message("user", ("Hello",)),))
+        try:
+            return self._render(draft, variables, True)
+        except RequestError:
+            return ""
+
+    def _shows_reasoning(self) -> bool:
+        """Whether the template reads a message's reasoning, at least in the turn under way."""
+        asked, call = Message("user", ("?",)), PastCall("call00001", "tool", {})
+        answered = (asked, Message("assistant", ("!",), "zq0qz"))
+        called = (asked, Message("assistant", (), "zq0qz", (call,)), Message("tool", ("!",), call_id=call.id))
+        for messages in (answered, called):
+            try:
+                if "zq0qz" in self._render(Draft(messages), self.thinking.switched_on, False):
+                    return True
+            except RequestError:
+                continue
+        return False
+
+    def _repairs_for(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> frozenset[Repair]:
+        shape = hashlib.sha256(ascii((_shape(draft), variables, to_generate)).encode()).digest()
+        if (repairs := self._repairs.get(shape)) is None:
+            if len(self._repairs) >= REMEMBERED_SHAPES:
+                self._repairs.clear()
+            repairs = self._repairs[shape] = self._search(_Rehearsal(draft, self._format), variables, to_generate)
+        return repairs
+
+    def _search(self, rehearsal: _Rehearsal, variables: Mapping[str, Any], to_generate: bool) -> frozenset[Repair]:
+        """Adds one repair at a time, always to the attempt that has lost the least."""
+        attempts: list[tuple[float, int, frozenset[Repair], Draft, str]] = []
+        tried: set[frozenset[Repair]] = set()
+
+        def candidates() -> Iterator[tuple[frozenset[Repair], Draft]]:
+            yield frozenset(), rehearsal.draft
+            frontier = list(attempts)
+            while frontier and len(attempts) < MOST_REHEARSALS:
+                *_, repairs, draft, _ = heapq.heappop(frontier)
+                for wider in (repairs | {repair} for repair in REPAIRS):
+                    if wider not in tried and (other := repaired(rehearsal.draft, wider, self._format)) != draft:
+                        yield wider, other
+                        heapq.heappush(frontier, attempts[-1])
+
+        for order, (repairs, draft) in zip(itertools.count(), candidates()):
+            tried.add(repairs)
+            try:
+                lost = rehearsal.lost(self._render(draft, variables, to_generate))
+            except RequestError as error:
+                attempts.append((float("inf"), order, repairs, draft, str(error)))
+                continue
+            if not lost:
+                return repairs
+            attempts.append((len(lost), order, repairs, draft, f"the chat template leaves out {lost[0]}"))
+        raise RequestError(min(attempts)[-1])
+
+
+def _shape(draft: Draft) -> object:
+    return bool(draft.tools), [
+        (
+            message.role,
+            [isinstance(part, Placeholder) for part in message.parts],
+            [isinstance(call.arguments, str) for call in message.calls],
+            bool(message.reasoning),
+        )
+        for message in draft.messages
+    ]
+
+
+class _Rehearsal:
+    """A draft of the same shape with a tracer for each part. Templates may drop reasoning on purpose."""
+
+    def __init__(self, draft: Draft, format: Format) -> None:
+        self._places: dict[str, str] = {}
+        self._pictures = [part for message in draft.messages for part in message.parts if isinstance(part, Placeholder)]
+        ids = (format.fit_call_id(f"call{index:05}", "tool", index) for index in itertools.count())
+        messages: list[Message] = []
+        unanswered: list[str] = []
+        for index, message in enumerate(draft.messages):
+            place = f"messages[{index}]"
+            parts = tuple(part if isinstance(part, Placeholder) else self._tracer(place) for part in message.parts)
+            calls = tuple(PastCall(next(ids), "tool", self._arguments(call, place)) for call in message.calls)
+            traced = Message(message.role, parts, "thought" if message.reasoning else "", calls)
+            if message.role == "tool":
+                traced = replace(traced, name="tool", call_id=unanswered.pop(0) if unanswered else next(ids))
+            else:
+                unanswered = [call.id for call in calls]
+            messages.append(traced)
+        self.draft = Draft(tuple(messages), (self._tool(),) if draft.tools else ())
+
+    def lost(self, text: str) -> list[str]:
+        found = set(TRACER.findall(text))
+        lost = [place for tracer, place in self._places.items() if tracer not in found]
+        if self._pictures and text.count(self._pictures[0]) != len(self._pictures):
+            lost.append("a picture")
+        return lost + ["the text of a list or an object"] * len(PRINTED_AS_PYTHON.findall(text))
+
+    def _tracer(self, place: str, start: str = "") -> str:
+        tracer = f"{start}zq{len(self._places)}qz"
+        self._places[tracer] = place
+        return tracer
+
+    def _arguments(self, call: PastCall, place: str) -> Mapping[str, Any] | str:
+        place = f"a call in {place}"
+        return self._tracer(place, '{"cut": "zq0') if isinstance(call.arguments, str) else {"key": self._tracer(place)}
+
+    def _tool(self) -> Mapping[str, Any]:
+        properties = {"key": {"type": "string", "description": "A key."}}
+        parameters = {"type": "object", "properties": properties, "required": ["key"]}
+        function = {"name": "tool", "description": self._tracer("the tools"), "parameters": parameters}
+        return {"type": "function", "function": function}
