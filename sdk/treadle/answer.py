@@ -10,12 +10,15 @@ from typing import Any
 from treadle.core.flow import Flow, Wait, aside
 from treadle.core.job import Core, Update, Usage
 from treadle.instructions import correction, with_shape_shown
-from treadle.media import is_file_object, read_once
+from treadle.media import is_volatile, settled
 from treadle.reply import Draft, Reply, together
 from treadle.request import Request
 from treadle.validation import json_reader, schema_text
 from treadle_types.errors import OutputError
 from treadle_types.events import Event
+from treadle_types.grammar import Json
+
+QUICK_SCHEMA = 4096  # characters; checking more than this would hold up an event loop
 
 
 def answer(core: Core, request: Request, retries: int = 1, *, check_calls: bool = True) -> Generator[Wait, None, Reply]:
@@ -77,25 +80,21 @@ def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Ev
                 yield from item.events
 
 
-def check_schemas(request: Request) -> None:
-    """Raise `SchemaError` before any token is spent. This may be slow."""
-    if request.shape:
-        request.shape.reader()
-    for schema in _strict_tools(request).values():
-        json_reader(schema)
-
-
 def _prepare(request: Request) -> Generator[Wait, None, tuple[Request, Request]]:
-    """The request as the reply remembers it, and as the model sees it."""
+    """The request as the reply remembers it, and as the model sees it. A bad schema is refused before any token."""
+    schemas = list(_strict_tools(request).values())
+    if request.shape and isinstance(request.shape.node, Json):
+        schemas.append(request.shape.node.schema)
 
     def prepare() -> tuple[Request, Request]:
-        check_schemas(request)
-        kept = request.with_media(read_once)
+        for schema in schemas:
+            json_reader(schema)
+        kept = request.with_media(settled)
         return kept, with_shape_shown(kept)
 
-    if request.shape or request.tools or any(is_file_object(item) for item in request.media):
+    if sum(map(len, schemas)) > QUICK_SCHEMA or any(map(is_volatile, request.media)):
         return (yield from aside(prepare))
-    return request, request
+    return prepare()
 
 
 def _drafts(core: Core, request: Request) -> Generator[Wait, None, list[Draft]]:

@@ -15,7 +15,9 @@ def confidence(text: str, certainty: Sequence[tuple[int, int, float]], is_json: 
         return {"": math.prod((probability for _, _, probability in certainty), start=1.0)}
     starts, ends = [token[0] for token in certainty], [token[1] for token in certainty]
     return {
-        pointer: math.prod((p for _, _, p in certainty[bisect_right(ends, start) : bisect_left(starts, end)]), start=1.0)
+        pointer: math.prod(
+            (p for _, _, p in certainty[bisect_right(ends, start) : bisect_left(starts, end)]), start=1.0
+        )
         for pointer, start, end in _leaves(text)
     }
 

@@ -42,7 +42,10 @@ def _part(part: str | Media) -> dict[str, Any]:
 
     url = as_url(part)
     if isinstance(part, Image):
-        return {"type": "image_url", "image_url": {"url": url} | ({} if part.detail == "auto" else {"detail": part.detail})}
+        return {
+            "type": "image_url",
+            "image_url": {"url": url} | ({} if part.detail == "auto" else {"detail": part.detail}),
+        }
     if url.startswith("data:") and not url.startswith("data:image/"):
         return {"type": "file", "file": {"file_data": url}}
     return {"type": "image_url", "image_url": {"url": url}}

@@ -33,12 +33,11 @@ class LLM:
     """A loaded model. It is thread-safe, and concurrent calls are batched."""
 
     def __init__(self, model: str | PathLike[str] | Core, **options: Unpack[LoadOptions]) -> None:
-        self._session = Session(model, options)
-        self._session.load()
+        self._session = Session(model, options, asynchronous=False)
 
     @property
     def info(self) -> Info:
-        return finish(self._session.core()).info
+        return self._session.info
 
     def chat(
         self, input: Input, *, schema: Schema[T] = None, retries: int = 1, **options: Unpack[ChatOptions]
@@ -47,7 +46,7 @@ class LLM:
         return finish(self._session.chat(input, retries, schema=schema, **options))
 
     def stream(
-        self, input: Input, *, schema: Schema[T] = None, retries: int = 0, **options: Unpack[ChatOptions]
+        self, input: Input, *, schema: Schema[T] = None, retries: int = 1, **options: Unpack[ChatOptions]
     ) -> Stream[Event, Reply[T]]:
         """The reply's events, then `.reply`. A streamed answer is never retried: an invalid one ends in an error."""
         return Stream(self._session.stream(input, retries, schema=schema, **options))
@@ -97,7 +96,7 @@ class LLM:
         input: Input,
         *,
         schema: Schema[T] = None,
-        retries: int = 0,
+        retries: int = 1,
         max_steps: int = 10,
         pause_before: Pauses = None,
         decisions: Decisions = None,
@@ -122,13 +121,12 @@ class AsyncLLM:
     """`LLM` for asyncio. The model loads on another thread; `async with`, or the first call, waits for it."""
 
     def __init__(self, model: str | PathLike[str] | Core, **options: Unpack[LoadOptions]) -> None:
-        self._session = Session(model, options)
-        self._session.load_aside()
+        self._session = Session(model, options, asynchronous=True)
 
     @property
     def info(self) -> Info:
         """Blocks if the model is still loading."""
-        return finish(self._session.core()).info
+        return self._session.info
 
     async def chat(
         self, input: Input, *, schema: Schema[T] = None, retries: int = 1, **options: Unpack[ChatOptions]
@@ -136,7 +134,7 @@ class AsyncLLM:
         return await finish_async(self._session.chat(input, retries, schema=schema, **options))
 
     def stream(
-        self, input: Input, *, schema: Schema[T] = None, retries: int = 0, **options: Unpack[ChatOptions]
+        self, input: Input, *, schema: Schema[T] = None, retries: int = 1, **options: Unpack[ChatOptions]
     ) -> AsyncStream[Event, Reply[T]]:
         return AsyncStream(self._session.stream(input, retries, schema=schema, **options))
 
@@ -184,7 +182,7 @@ class AsyncLLM:
         input: Input,
         *,
         schema: Schema[T] = None,
-        retries: int = 0,
+        retries: int = 1,
         max_steps: int = 10,
         pause_before: Pauses = None,
         decisions: Decisions = None,

@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from treadle_types.media import Media
+
+if TYPE_CHECKING:
+    from treadle.agent.mcp import MCP
+    from treadle_multimodal import MediaPolicy
 
 Part: TypeAlias = str | PurePath | Media
 Message: TypeAlias = dict[str, Any]  # OpenAI-style; its content may hold parts
 Input: TypeAlias = Part | Sequence[Part | Mapping[str, Any]]
-
-
-class ToolServer(Protocol):
-    """A source of tools: `treadle.MCP`."""
-
-    def connect(self) -> Any: ...
-
-
-Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolServer
+Tool: TypeAlias = "Callable[..., Any] | Mapping[str, Any] | MCP"
 
 
 class Sampling(TypedDict, total=False):
@@ -81,6 +77,7 @@ class LoadOptions(TypedDict, total=False):
     api_key: str | None
     chat_template: str | PurePath | None  # Jinja text, or the path of a file that holds it
     format: str | None  # of reasoning and tool calls, in place of the one detected
+    media_policy: "MediaPolicy"  # where media may come from, and how large it may be
     step_tokens: int
     max_sequences: int
     max_waiting: int

@@ -54,12 +54,13 @@ class Reply(Generic[T]):
         self.tool_calls = draft.calls
         self.finish_reason: FinishReason = draft.end.finish_reason
         self.usage = Usage(draft.end.prompt_tokens, len(draft.token_ids), draft.end.cached_tokens)
+        self.step_usage: list[Usage] = []  # after an agent loop, that of each step; `usage` is the last one's
         self.token_ids = draft.token_ids
         self.logprobs = draft.logprobs
         self.prompt_logprobs = list(draft.end.prompt_logprobs or ())
         self.error: OutputError | None = None  # why `parsed` has no value, when the model did answer
         self._others: Sequence[Reply[T]] = ()
-        self._certainty = draft.end.certainty
+        self._end = draft.end
         self._is_json = None if request.shape is None else request.shape.schema is not None
         self._value: Any = self.text
         calls = tuple(PastCall(call.id, call.name, call.arguments) for call in self.tool_calls)
@@ -69,7 +70,7 @@ class Reply(Generic[T]):
         if self.finish_reason == "length":
             cut = f"the answer was cut off after {len(self.token_ids)} tokens; raise max_tokens or shorten the prompt"
             self.error = OutputError(cut, self.text)
-        elif request.shape and not self.tool_calls:
+        elif request.shape and not self.tool_calls and (self._is_json or not draft.end.enforced):
             read = request.shape.reader()
             try:
                 self._value = read(self.text)
@@ -92,7 +93,7 @@ class Reply(Generic[T]):
         """A probability for each leaf of `parsed`, by JSON Pointer. Empty when there is no such value."""
         if self._is_json is None or self.error or self.tool_calls:
             return {}
-        return confidence(self.text, self._certainty, self._is_json)
+        return confidence(self.text, self._end.certainty, self._is_json)
 
     @cached_property
     def messages(self) -> list[Message]:

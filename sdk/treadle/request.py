@@ -61,6 +61,7 @@ class Request:
     tool_choice: str | Mapping[str, Any] = "auto"  # in OpenAI's form
     parallel_tool_calls: bool = True
     thinking_budget: int | None = None
+    budget_is_a_hint: bool = False  # it stands for a `reasoning_effort`, and shrinks to leave room for the answer
     system_turns: int = 0  # how many leading turns came from `system=`, and so stay out of `Reply.messages`
     cache_scope: str = ""  # requests share cached work only within one scope
 

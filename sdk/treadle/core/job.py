@@ -1,12 +1,12 @@
-"""The protocol of a core, and the mailbox that carries one request's output from its producer to its reader."""
+"""The protocol of a core, and what it gives."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from treadle.core.mailbox import Mailbox
 from treadle.request import Request
 from treadle_types.events import Event
 
@@ -59,6 +59,7 @@ class End:
     prompt_logprobs: Sequence[float] | None = None
     # For each token sampled under a grammar: where it starts and ends in the answer, and its probability.
     certainty: Sequence[tuple[int, int, float]] = ()
+    enforced: bool = False  # whether a grammar held the answer to its very end
 
 
 @dataclass(slots=True)
@@ -86,50 +87,26 @@ class Core(Protocol):
     def close(self) -> None: ...
 
 
-class Job:
-    """A request under way.
+class Job(Mailbox[Any]):
+    """A request under way. Its first update is empty, and means that the request was accepted.
 
     The producer only appends. Its items become updates through `translate`, in the reader's thread, so parsing
-    never delays the model; and a reader that wants only the whole reply is not woken for each token.
+    never delays the model.
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self.translate: Callable[[list[Any]], list[Update]] = list
-        self._lock = threading.Lock()
-        self._items: list[Any] = []
-        self._error: BaseException | None = None
-        self._over = False
-        self._cancelled = False
-        self._wake: Callable[[], None] | None = None
-        self._wake_for_each = False
+        self.cancelled = False
         self._stop: Callable[[], None] | None = None
 
-    def put(self, item: Any, last: bool = False) -> None:
-        with self._lock:
-            self._items.append(item)
-            self._over |= last
-            if not (last or self._wake_for_each):
-                return
-            wake, self._wake = self._wake, None
-        if wake:
-            wake()
-
-    def fail(self, error: BaseException) -> None:
-        with self._lock:
-            if self._over:
-                return
-            self._error, self._over = error, True
-            wake, self._wake = self._wake, None
-        if wake:
-            wake()
-
-    @property
-    def cancelled(self) -> bool:
-        return self._cancelled
+    def take(self) -> list[Update]:
+        items = self.drain()
+        return self.translate(items)
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
         with self._lock:
-            if not self._cancelled:
+            if not self.cancelled:
                 self._stop = stop
                 return
         stop()
@@ -137,23 +114,7 @@ class Job:
     def cancel(self) -> None:
         """Stop whatever work is left. The reader always ends with this."""
         with self._lock:
-            self._cancelled = True
+            self.cancelled = True
             stop, self._stop, self._wake = self._stop, None, None
         if stop:
             stop()
-
-    def when_ready(self, wake: Callable[[], None], each: bool) -> None:
-        """Call `wake` once, from any thread: when the job is over or, with `each`, has anything to take."""
-        with self._lock:
-            if not (self._over or (each and self._items)):
-                self._wake, self._wake_for_each = wake, each
-                return
-        wake()
-
-    def take(self) -> list[Update]:
-        """What has arrived. The job's error is raised once everything before it has been taken."""
-        with self._lock:
-            items, self._items = self._items, []
-            if not items and self._error:
-                raise self._error
-        return self.translate(items)

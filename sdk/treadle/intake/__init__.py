@@ -46,6 +46,7 @@ def chat_settings(
     shape = read_shape(**shapes, show=_flag("show_schema", show_schema, True))
     functions = read_tools(tools)
     template_kwargs = _template_kwargs(chat_template_kwargs)
+    hinted = thinking is None or isinstance(thinking, bool)
     thinking, budget = _thinking(thinking, reasoning_effort, template_kwargs)
     continues = _flag("continue_final_message", continue_final_message, False)
     if continues and shape:
@@ -58,9 +59,10 @@ def chat_settings(
         shape,
         read_tool_choice(tool_choice, functions),
         _flag("parallel_tool_calls", parallel_tool_calls, True),
-        budget,
-        len(turns),
-        cache_scope,
+        thinking_budget=budget,
+        budget_is_a_hint=hinted,
+        system_turns=len(turns),
+        cache_scope=cache_scope,
     )
 
 

@@ -15,7 +15,9 @@ from treadle_types.errors import RequestError, SchemaError
 ANY_OBJECT = {"type": "object"}
 
 
-def read_shape(*, schema: Any, regex: Any, choices: Any, grammar: Any, response_format: Any, show: bool) -> Shape | None:
+def read_shape(
+    *, schema: Any, regex: Any, choices: Any, grammar: Any, response_format: Any, show: bool
+) -> Shape | None:
     given = {"schema": schema, "regex": regex, "choices": choices, "grammar": grammar}
     given["response_format"] = None if response_format == {"type": "text"} else response_format
     names = [name for name, value in given.items() if value is not None]

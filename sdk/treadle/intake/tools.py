@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from treadle.agent.mcp import MCP
 from treadle.intake.messages import check_text
 from treadle_types.errors import RequestError
 
@@ -31,7 +32,7 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
         from treadle.agent.functions import FunctionTool  # loads pydantic
 
         tool = FunctionTool(tool).spec
-    if hasattr(tool, "connect"):
+    if isinstance(tool, MCP):
         raise RequestError(f"{where}: an MCP server's tools can be used only by run and run_stream")
     if not isinstance(tool, Mapping):
         raise RequestError(f"{where} must be a function or an OpenAI tool, not {type(tool).__name__}")

@@ -30,10 +30,13 @@ class Typed:
             self.schema = self._adapter.json_schema(schema_generator=_Untitled)
         except (PydanticUserError, PydanticUndefinedAnnotation, CoreSchemaError, TypeError) as error:
             raise SchemaError(f"{annotation!r:.80} cannot be a schema: {str(error).splitlines()[0]}") from error
-        # pydantic throws away the keys it does not know, so the model should not spend tokens on them.
-        self.closed = schema_text(_rewrite(self.schema, _close))
-        # Its own types decide what a date or a URL is; but it ignores `json_schema_extra`, and a set's repeats.
+        self.closed = schema_text(self.closed_schema())
+        # pydantic's own types decide what a date or a URL is; but it ignores `json_schema_extra`, and a set's repeats.
         self._keywords = schema_text(_rewrite(self.schema, _without_format))
+
+    def closed_schema(self) -> Any:
+        """pydantic throws away the keys that it does not know, so the model should not spend tokens on them."""
+        return _rewrite(self.schema, _close)
 
     def reader(self) -> Callable[[str], Any]:
         check = json_reader(self._keywords)

@@ -1,0 +1,1 @@
+"""`run`: the agent loop, and the tools that it calls."""

@@ -1,0 +1,36 @@
+"""Where tools run. The threads are daemons, so that a tool that hangs cannot keep the program from ending."""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_lock = threading.Lock()
+_loops: list[asyncio.AbstractEventLoop] = []
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole process, since a client made in one async tool call may be used in the next."""
+    with _lock:
+        if not _loops:
+            _loops.append(asyncio.new_event_loop())
+            threading.Thread(target=_loops[0].run_forever, name="treadle-tools", daemon=True).start()
+        return _loops[0]
+
+
+def on_thread(work: Callable[[], Result]) -> Future[Result]:
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="treadle-tool", daemon=True).start()
+    return future

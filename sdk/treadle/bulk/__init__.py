@@ -1,0 +1,1 @@
+"""`map`: many inputs, in order, with a checkpoint."""

@@ -1,0 +1,128 @@
+"""The file behind `map(checkpoint=)`.
+
+Version 1 is a header line, then a line for each success: the request's key, a CRC-32, and the reply as JSON. Lines
+are only ever appended, each in one write. A line that was torn or damaged is passed over, and its input runs again.
+"""
+
+import hashlib
+import json
+import zlib
+from dataclasses import astuple, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from treadle.core.job import End, Logprob, Usage
+from treadle.media import fetched
+from treadle.reply import Draft, Reply, together
+from treadle.request import Conversation, Request
+from treadle_types.errors import RequestError, TreadleError
+from treadle_types.events import ToolCall
+from treadle_types.media import Media
+
+_NAME = b"treadle-checkpoint "
+HEADER = _NAME + b"1\n"
+
+
+class Checkpoint:
+    def __init__(self, path: str | PathLike[str], model: str) -> None:
+        self._path, self._model = Path(path).expanduser(), model
+        self._places: dict[bytes, int] = {}
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+            self._index()
+        except OSError as error:
+            raise RequestError(f"cannot use {path} as a checkpoint: {error.strerror}") from error
+
+    def key(self, request: Request) -> bytes:
+        """A hash of the model, the options, and the content of the input. This reads its media."""
+        assert isinstance(request.prompt, Conversation)
+        chat, shape = request.prompt, request.shape
+        turns = [[t.role, t.parts, t.reasoning, t.calls, t.call_id, t.name] for t in chat.turns]
+        described = [
+            [self._model, turns, chat.tools, chat.thinking, chat.reasoning_effort, chat.continue_final_message],
+            [sorted(chat.template_kwargs.items()), sorted(request.sampling.items()), request.thinking_budget],
+            [shape and [repr(shape.node), shape.show], request.tool_choice, request.parallel_tool_calls],
+        ]
+        return hashlib.sha256(json.dumps(described, default=_describe).encode()).hexdigest().encode()
+
+    def replay(self, key: bytes, request: Request) -> Reply | None:
+        """The stored reply, if there is one and today's validators still accept it."""
+        if key not in self._places:
+            return None
+        with self._path.open("rb") as file:
+            file.seek(self._places[key])
+            record = json.loads(file.readline().split(b" ", 2)[2])
+        usage = Usage(*record["usage"])
+        choices: list[Reply] = [Reply(request, _draft(choice, usage)) for choice in record["choices"]]
+        return None if request.shape and choices[0].error else together(choices, usage)
+
+    def store(self, key: bytes, reply: Reply) -> None:
+        record = {"usage": astuple(reply.usage), "choices": [_record(choice) for choice in reply.choices]}
+        body = json.dumps(record).encode()
+        try:
+            self._append(b"%s %s %s\n" % (key, _check(key, body), body))
+        except OSError as error:
+            raise TreadleError(f"cannot write to the checkpoint {self._path}: {error.strerror}") from error
+
+    def _index(self) -> None:
+        with self._path.open("rb") as file:
+            line = file.readline(256)
+            if line != HEADER:
+                if HEADER.startswith(line):  # new, or killed while it was being made
+                    return self._append(HEADER[len(line) :])
+                kind = "a checkpoint of another version of Treadle" if line.startswith(_NAME) else "not a checkpoint"
+                raise RequestError(f"{self._path} is {kind}; it was left as it is")
+            place = len(HEADER)
+            for line in file:
+                fields = line.removesuffix(b"\n").split(b" ", 2)
+                if len(fields) == 3 and fields[1] == _check(fields[0], fields[2]):
+                    self._places[fields[0]] = place
+                place += len(line)
+        return None if line.endswith(b"\n") else self._append(b"\n")
+
+    def _append(self, data: bytes) -> None:
+        with self._path.open("ab") as file:
+            file.write(data)
+
+
+def _check(key: bytes, body: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(key + body)
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Media):
+        digest = hashlib.sha256(fetched(value).source.data).hexdigest()
+        return {"media": repr(replace(value, source=digest))}
+    return repr(value)
+
+
+def _record(reply: Reply) -> dict[str, Any]:
+    return {
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "tool_calls": [[call.name, call.arguments, call.id] for call in reply.tool_calls],
+        "finish_reason": reply.finish_reason,
+        "token_ids": reply.token_ids,
+        "logprobs": [_pack(entry) for entry in reply.logprobs],
+        "certainty": reply._end.certainty,
+        "enforced": reply._end.enforced,
+    }
+
+
+def _draft(record: dict[str, Any], usage: Usage) -> Draft:
+    end = End(
+        record["finish_reason"], usage.prompt_tokens, usage.cached_tokens, None, record["certainty"], record["enforced"]
+    )
+    calls = [ToolCall(*call) for call in record["tool_calls"]]
+    logprobs = [_unpack(*entry) for entry in record["logprobs"]]
+    return Draft([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end)
+
+
+def _pack(entry: Logprob) -> list[Any]:
+    return [entry.token, entry.logprob, entry.token_id, entry.token_bytes.hex(), [_pack(top) for top in entry.top]]
+
+
+def _unpack(token: str, logprob: float, token_id: int, spelled: str, top: list[Any]) -> Logprob:
+    return Logprob(token, logprob, token_id, bytes.fromhex(spelled), [_unpack(*entry) for entry in top] or ())

@@ -1,0 +1,183 @@
+"""Many requests at once, from one thread: inputs are taken as there is room, and results leave in their order."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from typing import Any
+
+from treadle.answer import answer
+from treadle.bulk.checkpoint import Checkpoint
+from treadle.core.flow import Flow, Wait, aside
+from treadle.core.job import Core
+from treadle.core.mailbox import Mailbox
+from treadle.intake import with_input
+from treadle.media import is_volatile, settled
+from treadle.reply import Reply
+from treadle.request import Request
+from treadle_types.errors import RequestError, TreadleError
+from treadle_types.media import Media
+
+LOOKAHEAD = 4  # times `concurrency`: how many results may wait behind a slow one
+
+_END, _NOT_YET = object(), object()
+
+
+class NotManyInputs(RequestError, TypeError):
+    """`map` was given one input, whose characters or keys it would otherwise have taken for inputs."""
+
+
+@dataclass(slots=True)
+class _Task:
+    flow: Generator[Wait, None, Reply] | None = None
+    key: bytes | None = None  # under which to store a success
+    result: Reply | TreadleError | None = None
+
+
+class Mapper:
+    def __init__(
+        self,
+        inputs: Any,
+        settings: Request,
+        *,
+        retries: int,
+        concurrency: int,
+        checkpoint: str | PathLike[str] | None,
+        progress: bool | Callable[[int, int | None], object] | None,
+        asynchronous: bool,
+    ) -> None:
+        many = isinstance(inputs, Iterable) or (asynchronous and isinstance(inputs, AsyncIterable))
+        if not many or isinstance(inputs, str | bytes | Mapping | Media):
+            raise NotManyInputs(f"map takes an iterable of inputs, not a {type(inputs).__name__}; for one, use chat")
+        if not (progress is None or isinstance(progress, bool) or callable(progress)):
+            raise RequestError("progress must be true, false or a function of (done, total)")
+        self._inputs, self._settings, self._retries, self._concurrency = inputs, settings, retries, concurrency
+        self._path, self._progress = checkpoint, progress
+        self._checkpoint: Checkpoint | None = None
+        self._woken: Mailbox[_Task | None] = Mailbox()
+        self._window: deque[_Task] = deque()
+        self._running = self._done = 0
+        self._report: Callable[[], object] = lambda: None
+
+    def results(self, core: Core) -> Flow[Reply | TreadleError, None]:
+        if self._settings.shape:  # a bad schema is the job's fault, and not each input's
+            yield from aside(self._settings.shape.reader)
+        if self._path is not None:
+            self._checkpoint = yield from aside(Checkpoint, self._path, core.identity)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._cancel)
+            self._start_progress(cleanup)
+            if isinstance(self._inputs, Iterable):
+                yield from self._pump(core, iter(self._inputs))
+            else:
+                inputs = _polled(aiter(self._inputs), partial(self._woken.put, None))
+                cleanup.callback(inputs.close)
+                yield from self._pump(core, inputs)
+
+    def _pump(self, core: Core, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
+        window, more = self._window, True
+        broken: Exception | None = None
+        while more or window:
+            for task in self._woken.drain():
+                if task:
+                    self._advance(task)
+            if window and (result := window[0].result) is not None:
+                window.popleft()
+                yield result
+                continue
+            item: Any = _NOT_YET
+            if more and self._running < self._concurrency and len(window) < LOOKAHEAD * self._concurrency:
+                try:
+                    item = next(inputs, _END)
+                except Exception as error:  # the inputs before it still get their results
+                    item, broken = _END, error
+            if item is _END:
+                more = False
+            elif item is _NOT_YET:
+                yield Wait(partial(self._woken.when_ready, each=True))
+            else:
+                yield from self._admit(core, item)
+        if broken:
+            raise broken
+
+    def _admit(self, core: Core, item: Any) -> Generator[Wait, None, None]:
+        task = _Task()
+        self._window.append(task)
+        try:
+            request = with_input(self._settings, item)
+            # Read before the next input is taken: a generator may close this file, or reuse this array.
+            if any(map(is_volatile, request.media)):
+                request = yield from aside(request.with_media, settled)
+            if store := self._checkpoint:
+                task.key = (yield from aside(store.key, request)) if request.media else store.key(request)
+                if stored := store.replay(task.key, request):
+                    return self._finish(task, stored)
+        except Exception as error:
+            return self._finish(task, _as_result(error))
+        task.flow = answer(core, request, self._retries)
+        self._running += 1
+        return self._advance(task)
+
+    def _advance(self, task: _Task) -> None:
+        assert task.flow
+        result: Reply | TreadleError
+        try:
+            next(task.flow).subscribe(partial(self._woken.put, task))
+            return
+        except StopIteration as stop:
+            reply: Reply = stop.value
+            result = reply.error if reply.error and self._settings.shape else reply
+        except Exception as error:
+            result = _as_result(error)
+        self._running -= 1
+        if self._checkpoint and task.key and isinstance(result, Reply):
+            self._checkpoint.store(task.key, result)
+        self._finish(task, result)
+
+    def _finish(self, task: _Task, result: Reply | TreadleError) -> None:
+        task.flow, task.result = None, result
+        self._done += 1
+        self._report()
+
+    def _cancel(self) -> None:
+        for task in self._window:
+            if task.flow:
+                task.flow.close()
+
+    def _start_progress(self, cleanup: ExitStack) -> None:
+        total = len(self._inputs) if isinstance(self._inputs, Sized) else None
+        if callable(progress := self._progress):
+            self._report = lambda: progress(self._done, total)
+        elif progress:
+            from tqdm.auto import tqdm
+
+            self._report = cleanup.enter_context(tqdm(total=total, unit="input")).update
+
+
+def _as_result(error: Exception) -> TreadleError:
+    if isinstance(error, TreadleError):
+        return error
+    wrapped = TreadleError(" ".join(f"{type(error).__name__}: {error}".split()))  # from a caller's validator, say
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _polled(inputs: AsyncIterator[Any], wake: Callable[[], None]) -> Generator[Any, None, None]:
+    """An async iterator as a plain one, which gives `_NOT_YET` and calls `wake` when it is worth asking again."""
+
+    async def pull() -> Any:
+        return await anext(inputs, _END)
+
+    while True:
+        coming: Future[Any] = asyncio.run_coroutine_threadsafe(pull(), asyncio.get_running_loop())
+        coming.add_done_callback(lambda _: wake())
+        try:
+            while not coming.done():
+                yield _NOT_YET
+        finally:
+            coming.cancel()
+        yield coming.result()

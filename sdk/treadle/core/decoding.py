@@ -1,0 +1,101 @@
+"""From the engine's outputs to updates. This runs in the reader's thread."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from treadle.core.job import End, Logprob, Update
+from treadle_engine.request import EngineOutput, EngineRequest
+from treadle_engine.tokenizer import Tokenizer
+from treadle_parsers import Parser
+from treadle_types.errors import OutputError
+from treadle_types.events import Event, TextEvent
+
+
+@dataclass(slots=True)
+class _Choice:
+    parser: Parser | None
+    text: list[str] = field(default_factory=list)  # as the model wrote it, markers and all
+    certainty: list[tuple[int, float | None]] = field(default_factory=list)
+
+
+class Decoder:
+    ADMITTED = EngineOutput(0)  # becomes an empty update, which tells a server that the request was accepted
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        tokenizer: Tokenizer | None,
+        new_parser: Callable[[], Parser] | None = None,
+        must_call: bool = False,
+    ) -> None:
+        sampling = request.sampling
+        self._choices = [_Choice(new_parser() if new_parser else None) for _ in range(sampling.n)]
+        self._tokenizer, self._must_call, self._prompt_tokens = tokenizer, must_call, len(request.prompt)
+        self._enforced = request.grammar is not None and not (sampling.stop or sampling.stop_token_ids)
+        self._admitted = False
+
+    def translate(self, outputs: list[EngineOutput]) -> list[Update]:
+        """One update for each choice, however many tokens it gained while the reader was away."""
+        grouped: dict[int, list[EngineOutput]] = {}
+        for output in outputs:
+            if output is not self.ADMITTED:
+                grouped.setdefault(output.index, []).append(output)
+        updates = [self._update(index, group) for index, group in grouped.items()]
+        if outputs and not self._admitted:  # a first token can overtake the notice
+            self._admitted = True
+            updates.insert(0, Update(0))
+        return updates
+
+    def _update(self, index: int, outputs: list[EngineOutput]) -> Update:
+        choice, last = self._choices[index], outputs[-1]
+        text = "".join([output.text for output in outputs])
+        choice.text.append(text)
+        token_ids: list[int] = []
+        logprobs = []
+        for output in outputs:
+            token_ids += output.token_ids
+            choice.certainty += output.certainty
+            for given in output.logprobs:
+                top = [self._logprob(*other) for other in given.top]
+                logprobs.append(self._logprob(given.token_id, given.logprob, top))
+        events: list[Event] = []
+        if text:
+            events += choice.parser.feed(text) if choice.parser else [TextEvent(text)]
+        if not last.finish_reason:
+            return Update(index, events, token_ids, logprobs)
+        events += choice.parser.finish() if choice.parser else ()
+        return Update(index, events, token_ids, logprobs, self._end(choice, last))
+
+    def _end(self, choice: _Choice, last: EngineOutput) -> End:
+        written = "".join(choice.text)
+        result = choice.parser.result if choice.parser else None
+        called, cut = bool(result and result.tool_calls), last.finish_reason == "length"
+        if self._must_call and not (called or cut):
+            raise OutputError("the model was stopped before it finished the call that tool_choice demands", written)
+        return End(
+            "length" if cut else "tool_calls" if called else "stop",
+            self._prompt_tokens,
+            last.cached_tokens,
+            last.prompt_logprobs,
+            _within(result.content if result else written, written, choice.certainty),
+            self._enforced,
+        )
+
+    def _logprob(self, token: int, logprob: float, top: Sequence[Logprob] = ()) -> Logprob:
+        spelled = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        return Logprob(spelled.decode(errors="replace"), logprob, token, spelled, top)
+
+
+def _within(answer: str, written: str, certainty: Sequence[tuple[int, float | None]]) -> list[tuple[int, int, float]]:
+    """The sampled tokens from the answer's start on, with their places in it."""
+    offset = written.rfind(answer)
+    if offset < 0:
+        return []
+    placed, start = [], 0
+    for reached, probability in certainty:
+        # A token that completes no character belongs to the next one, or to the end of the text.
+        end = max(reached, start + 1)
+        if probability is not None and end > offset:
+            placed.append((start - offset, end - offset, probability))
+        start = reached
+    return placed

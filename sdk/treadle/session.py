@@ -1,0 +1,99 @@
+"""What `LLM` and `AsyncLLM` share. Each method checks its arguments at once, and gives a flow that does the work."""
+
+import threading
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future
+from os import PathLike
+from typing import Any, TypeVar
+
+from treadle.agent.loop import Agent
+from treadle.answer import answer, events
+from treadle.bulk.mapping import Mapper
+from treadle.core.flow import Flow, Wait, until
+from treadle.core.job import Core, Info
+from treadle.core.loading import check_options, open_core
+from treadle.intake import chat_request, chat_settings, text_request
+from treadle.intake.sampling import whole
+from treadle.reply import Reply
+from treadle_types.errors import ServerError, TreadleError
+from treadle_types.events import Event
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Session:
+    def __init__(self, model: str | PathLike[str] | Core, options: Mapping[str, Any], *, asynchronous: bool) -> None:
+        check_options(options)
+        self._asynchronous, self._closed = asynchronous, False
+        self._core: Future[Core] = Future()
+        if asynchronous and isinstance(model, str | PathLike):
+            threading.Thread(target=self._load, args=(model, options), name="treadle-load", daemon=True).start()
+        else:
+            self._core.set_result(open_core(model, **options))
+
+    @property
+    def info(self) -> Info:
+        return self._core.result().info
+
+    def core(self) -> Generator[Wait, None, Core]:
+        core = yield from until(self._core)
+        if self._closed:
+            raise ServerError("the model is closed")
+        return core
+
+    def chat(self, input: Any, retries: int, /, **options: Any) -> Flow[Event, Reply]:
+        request, retries = chat_request(input, **options), whole("retries", retries, 0)
+        return self._with_core(lambda core: answer(core, request, retries))
+
+    def stream(self, input: Any, retries: int, /, **options: Any) -> Flow[Event, Reply]:
+        request = chat_request(input, **options)
+        whole("retries", retries, 0)
+        return self._with_core(lambda core: events(core, request))
+
+    def generate(self, prompt: Any, /, **options: Any) -> Flow[Event, Reply]:
+        request = text_request(prompt, **options)
+        return self._with_core(lambda core: answer(core, request, retries=0))
+
+    def map(
+        self, inputs: Any, retries: int, checkpoint: Any, progress: Any, concurrency: int, /, **options: Any
+    ) -> Flow[Reply | TreadleError, None]:
+        mapper = Mapper(
+            inputs,
+            chat_settings(**options),
+            retries=whole("retries", retries, 0),
+            concurrency=whole("concurrency", concurrency, 1),
+            checkpoint=checkpoint,
+            progress=progress,
+            asynchronous=self._asynchronous,
+        )
+        return self._with_core(mapper.results)
+
+    def run(
+        self, input: Any, retries: int, max_steps: int, pauses: Any, decisions: Any, /, streamed: bool, **options: Any
+    ) -> Flow[Event, Reply]:
+        agent = Agent(
+            input,
+            options,
+            retries=whole("retries", retries, 0),
+            max_steps=whole("max_steps", max_steps, 1),
+            pause_before=pauses,
+            decisions=decisions,
+            streamed=streamed,
+            asynchronous=self._asynchronous,
+        )
+        return self._with_core(agent.steps)
+
+    def close(self) -> None:
+        self._closed = True
+        if not self._core.exception():  # waits for a load under way
+            self._core.result().close()
+
+    def _load(self, model: str | PathLike[str], options: Mapping[str, Any]) -> None:
+        try:
+            self._core.set_result(open_core(model, **options))
+        except BaseException as error:  # raised again by whatever needs the model
+            self._core.set_exception(error)
+
+    def _with_core(self, work: Callable[[Core], Flow[Item, Result]]) -> Flow[Item, Result]:
+        return (yield from work((yield from self.core())))

@@ -1,0 +1,92 @@
+"""A stand-in for a model, for testing programs that use Treadle."""
+
+import json
+import re
+import threading
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from treadle.core.job import End, FinishReason, Info, Job, Logprob, Update
+from treadle.request import Request
+from treadle_types.errors import ModelError
+from treadle_types.events import Event, TextEvent, ToolCall, ToolCallDeltaEvent, ToolCallEvent
+
+__all__ = ["Scripted"]
+
+_WORD = re.compile(r"\s*\w+|\s*[^\w\s]+|\s+")  # what counts as a token
+
+
+class Scripted:
+    """Pass it as the `model`. It gives the script's items in turn, one for each reply.
+
+    An item is text, an object (sent as JSON), a `ToolCall`, a list of them (parallel calls, perhaps after text), or an
+    exception to raise. Validation, retries, streaming, `max_tokens` and the agent loop run as they do with a model.
+    """
+
+    info = Info("scripted", "cpu", None, fallback=False, model="scripted", max_context=2**31 - 1, format=None)
+    identity = "scripted"
+
+    def __init__(self, script: Iterable[Any]) -> None:
+        self.requests: list[Request] = []  # each has `.messages`, `.tools`, `.tool_choice` and `.sampling`
+        self._script = deque([script] if isinstance(script, str) else script)
+        self._lock = threading.Lock()
+
+    def submit(self, request: Request) -> Job:
+        job, count = Job(), request.sampling.get("n", 1)
+        with self._lock:
+            self.requests.append(request)
+            spent = ModelError(f"the script has no reply left for request {len(self.requests)}")
+            items = [self._script.popleft() if self._script else spent for _ in range(count)]
+        for item in items:
+            if isinstance(item, BaseException) or (isinstance(item, type) and issubclass(item, BaseException)):
+                job.fail(item if isinstance(item, BaseException) else item("a scripted error"))
+                return job
+        updates = [Update(0), *(update for index, item in enumerate(items) for update in _play(request, item, index))]
+        for update in updates:
+            job.put(update, last=update is updates[-1])
+        return job
+
+    def close(self) -> None:
+        """There is nothing to free."""
+
+
+def _play(request: Request, item: Any, index: int) -> Iterator[Update]:
+    reason: FinishReason = "stop"
+    room = request.sampling.get("max_tokens", float("inf"))
+    for event in _events(item, sum(len(turn.calls) for turn in request.turns)):
+        if isinstance(event, ToolCallEvent):
+            reason = "tool_calls"
+            yield Update(index, [event])
+            continue
+        if (room := room - 1) < 0:
+            reason = "length"
+            break
+        assert isinstance(event, TextEvent | ToolCallDeltaEvent)
+        spelled = event.text.encode(errors="replace")
+        token = Logprob(event.text, 0.0, zlib.crc32(spelled) >> 16, spelled)
+        yield Update(index, [event], [token.token_id], [token] if "logprobs" in request.sampling else [])
+    texts = [part for turn in request.turns for part in turn.parts if isinstance(part, str)]
+    prompt = request.prompt if isinstance(request.prompt, str | tuple) else " ".join(texts)
+    yield Update(index, end=End(reason, len(_WORD.findall(prompt) if isinstance(prompt, str) else prompt)))
+
+
+def _events(item: Any, calls_so_far: int) -> Iterator[Event]:
+    several = isinstance(item, list | tuple) and any(isinstance(part, ToolCall) for part in item)
+    for part in item if several else [item]:
+        if isinstance(part, ToolCall):
+            calls_so_far += 1
+            arguments = _as_json(part.arguments)
+            call = replace(part, arguments=json.loads(arguments), id=part.id or f"call_{calls_so_far}")
+            yield from (ToolCallDeltaEvent(call.id, call.name, word) for word in _WORD.findall(arguments))
+            yield ToolCallEvent(call)
+        else:
+            yield from map(TextEvent, _WORD.findall(part if isinstance(part, str) else _as_json(part)))
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(to_jsonable_python(value, by_alias=True), ensure_ascii=False)
