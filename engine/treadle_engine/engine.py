@@ -37,7 +37,7 @@ class Stats:
 
     forward_passes: int
     computed_tokens: int
-    generated_tokens: int
+    generated_tokens: int  # in choices that have ended; includes `forced_tokens`
     forced_tokens: int
     encoded_items: int
     preemptions: int
@@ -86,15 +86,15 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        runner, scheduler, pool = self._runner, self._runner.scheduler, self._pool
+        roster, scheduler, pool = self._runner.roster, self._runner.scheduler, self._pool
         return Stats(
-            forward_passes=runner.forward_passes,
+            forward_passes=self._runner.forward_passes,
             computed_tokens=scheduler.computed_tokens,
-            generated_tokens=runner.generated_tokens,
-            forced_tokens=runner.forced_tokens,
+            generated_tokens=roster.generated_tokens,
+            forced_tokens=roster.forced_tokens,
             encoded_items=self._embeddings.encoded,
             preemptions=scheduler.preemptions,
-            requests=len(runner.jobs),
+            requests=len(roster.jobs),
             sequences_running=len(scheduler.running),
             sequences_waiting=len(scheduler.waiting),
             pages=pool.size,
@@ -111,7 +111,7 @@ class Engine:
         """
         self._check_room()
         check_request(request, self._limits)
-        job = Job(request, on_output, self.tokenizer, self.eos_ids, self._limits)
+        job = Job(request, on_output, self._runner, self.tokenizer, self.eos_ids, self._limits)
         try:
             for item in request.media:
                 job.pins.append(self._embeddings.hold(item))
@@ -119,11 +119,11 @@ class Engine:
                 job.grammar = self._compile(request.grammar)
             with self._door:
                 self._check_room()
-                self._runner.submit(job)
+                self._runner.roster.submit(job)
         except BaseException:
             job.release()
             raise
-        return Handle(partial(self._runner.cancel, job))
+        return Handle(partial(self._runner.roster.cancel, job))
 
     def pin(self, key: str) -> Pin | None:
         """Keep a media item's embedding until `release()`. None when it is neither cached nor on its way.
@@ -146,7 +146,7 @@ class Engine:
     def _check_room(self) -> None:
         if self._closed or compute.thread.stopped:
             raise ServerError("the model is closed")
-        if len(self._runner.jobs) >= self.options.max_sequences + self.options.max_waiting:
+        if len(self._runner.roster.jobs) >= self.options.max_sequences + self.options.max_waiting:
             raise OverloadedError(f"too many requests are waiting (max_waiting is {self.options.max_waiting})")
 
     def _compile(self, grammar: Node) -> Future[Constraint]:

@@ -1,10 +1,17 @@
 """How to load a model: the keywords of `LLM` that concern the engine."""
 
+import re
 from dataclasses import dataclass
+
+from treadle_types.errors import RequestError
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
+    """Sizes and counts are checked here; the options that depend on the checkpoint are checked as it loads."""
+
     quantization: str | None = None
     device: str = "auto"
     backend: str = "auto"
@@ -16,5 +23,25 @@ class EngineOptions:
     trust_remote_code: bool = False
     step_tokens: int = 512  # the most tokens in one forward pass
     max_sequences: int = 128  # the most sequences in one forward pass
-    max_waiting: int = 4096
+    max_waiting: int = 4096  # the most requests in flight beyond `max_sequences`
     encoder_cache_size: str | int = "256MiB"
+
+    def __post_init__(self) -> None:
+        if self.kv_cache_size != "auto":
+            parse_size("kv_cache_size", self.kv_cache_size)
+        parse_size("encoder_cache_size", self.encoder_cache_size)
+        for name, least in (("step_tokens", 1), ("max_sequences", 1), ("max_waiting", 0)):
+            value = getattr(self, name)
+            if type(value) is not int or value < least:
+                raise RequestError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def parse_size(name: str, size: str | int) -> int:
+    """Bytes, from a count of them or from text such as "2GiB" (powers of 1,024) or "500 MB" (powers of 1,000)."""
+    if type(size) is int and size >= 0:
+        return size
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        return int(float(number) * (1024 if binary else 1000) ** power)
+    raise RequestError(f"{name} must be a size such as '2GiB' or a number of bytes, not {size!r}")

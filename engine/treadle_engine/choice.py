@@ -1,0 +1,154 @@
+"""The two kinds of sequence that a request puts in the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.detokenizer import Detokenizer
+from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.job import Job
+from treadle_engine.request import EngineOutput, TokenLogprob
+from treadle_engine.sampler import Sampler
+from treadle_engine.scheduler import TokenSequence
+from treadle_engine.thinking import ThinkingWatch
+from treadle_types.errors import ModelError, OutputError, SchemaError, TreadleError
+
+
+class Preamble(TokenSequence):
+    """The prompt but for its last token, run ahead of the choices: to score it, or while the grammar compiles.
+
+    The choices then find it in the prefix cache.
+    """
+
+    alternatives = 0
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.prompt[:-1], job.arrival, job.scope, job.media_marks)
+        self.job = job
+        self.targets = job.prompt  # the logits at a position score the next of these
+        if job.prompt_logprobs is not None:
+            self.logits_from = 0
+
+    def score(self, entry: TokenLogprob) -> None:
+        assert self.job.prompt_logprobs is not None
+        self.job.prompt_logprobs.append(entry.logprob)
+        self.logits_from += 1
+
+
+class Choice(TokenSequence):
+    """One answer being written: takes sampled and forced tokens, and decides where it ends."""
+
+    def __init__(self, job: Job, index: int, constraint: Constraint | None) -> None:
+        super().__init__(job.prompt.copy(), job.arrival, job.scope, job.media_marks)
+        sampling, budget = job.sampling, job.thinking_budget
+        self.job = job
+        self.index = index
+        self.targets = self.tokens
+        self.alternatives = sampling.logprobs or 0
+        if sampling.logprobs is not None:
+            self.logits_from = len(self.tokens) - 1
+        self.generated = 0
+        self.forced = 0
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self._sampler = Sampler(sampling, index, job.prompt, job.vocab_size)
+        self._detokenizer = Detokenizer(job.tokenizer, job.hidden_ids, tuple(sampling.stop), job.opens_text)
+        self._thinking = ThinkingWatch(budget, job.tokenizer) if budget and job.tokenizer else None
+        self._constraint = constraint
+        self._mask = None if constraint is None else np.empty(-(-job.vocab_size // 32), np.int32)
+        self._sent = len(self.tokens)
+        self._text = ""
+        self._logprobs: list[TokenLogprob] = []
+        self._certainty: list[tuple[int, float | None]] = []
+        if constraint is not None and constraint.is_finished():
+            self._finish("stop")
+        self._force()
+
+    def draw(self) -> Draw:
+        if self._constraint is not None and self._mask is not None:
+            self._constraint.fill_mask(self._mask)
+        return self._sampler.draw(self._banned(), self._mask)
+
+    def commit(self, drawn: Drawn) -> None:
+        if drawn.token < 0:
+            raise self._dead_end()
+        self._take(drawn.token, drawn.certainty)
+        self._force()
+
+    def score(self, entry: TokenLogprob) -> None:
+        self._logprobs.append(entry)
+        self.logits_from += 1
+
+    def take_output(self) -> EngineOutput | None:
+        """What is new. Forced tokens whose logprobs are wanted wait for the pass that computes them."""
+        if self.logits_from < len(self.tokens) - 1 or (self._sent == len(self.tokens) and not self.finish_reason):
+            return None
+        new = self.tokens[self._sent :]
+        output = EngineOutput(self.index, new, self._text, self._logprobs, self._certainty, self.finish_reason)
+        self._sent, self._text, self._logprobs, self._certainty = len(self.tokens), "", [], []
+        return output
+
+    def _banned(self) -> list[int]:
+        job = self.job
+        banned = job.bad_words.banned_after(self.tokens) if job.bad_words else []
+        if self.generated < job.sampling.min_tokens:
+            banned += job.stop_ids
+        elif job.sampling.ignore_eos:
+            banned += job.eos_ids
+        return banned
+
+    def _force(self) -> None:
+        """Append the tokens that need no sampling; the next step computes them together."""
+        while not self.finish_reason and (forced := self._forced_tokens()):
+            for token in forced:
+                self.forced += 1
+                self._take(token, None)
+                if self.finish_reason:
+                    break
+
+    def _forced_tokens(self) -> Sequence[int]:
+        if self._thinking is not None:
+            mid_character = bool(self._detokenizer.partial)
+            if closing := self._thinking.forced_tokens(self.generated, mid_character, self._constraint):
+                return closing
+        return () if self._constraint is None else self._constraint.forced_tokens()
+
+    def _take(self, token: int, certainty: float | None) -> None:
+        job, constraint, detokenizer = self.job, self._constraint, self._detokenizer
+        self.tokens.append(token)
+        self.generated += 1
+        self._sampler.record(token)
+        if self._thinking is not None:
+            self._thinking.record(token)
+        ends = token in job.stop_ids
+        if not ends or token in job.keep_special:
+            self._text += detokenizer.push(token, self.generated > job.sampling.min_tokens)
+        if constraint is not None:
+            self._certainty.append((detokenizer.characters, certainty))
+            if not ends and not constraint.accept(token):
+                raise SchemaError(f"the grammar offered token {token} and then refused it")
+            ends = ends or constraint.is_finished()
+        if ends or detokenizer.stopped:
+            self._finish("stop")
+        elif self.generated >= job.max_tokens:
+            self._finish("length")
+
+    def _finish(self, reason: Literal["stop", "length"]) -> None:
+        self.finish_reason = reason
+        self._text += self._detokenizer.finish()
+
+    def _dead_end(self) -> TreadleError:
+        """Why the backend found no token."""
+        allowed = np.ones(self.job.vocab_size, np.uint8)
+        if self._mask is not None:
+            allowed = np.unpackbits(self._mask.view(np.uint8), count=len(allowed), bitorder="little")
+            if not allowed.any():
+                return SchemaError("the grammar needs text that none of this model's tokens can write")
+        allowed[self._banned()] = 0
+        if allowed.any():
+            return ModelError("the model's logits are not numbers; its weights may be damaged, or its dtype too narrow")
+        names = [name for name in ("bad_words", "min_tokens", "ignore_eos") if getattr(self.job.sampling, name)]
+        return OutputError(f"every token that could come next is ruled out by {' and '.join(names)}")

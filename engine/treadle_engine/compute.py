@@ -1,0 +1,112 @@
+"""The one thread of a process that steps every loaded model.
+
+OpenMP keeps a team of threads for each thread that calls it, and teams that share cores slow each other badly.
+"""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+_log = logging.getLogger("treadle.engine")
+
+
+class Worker(Protocol):
+    def step(self) -> bool:
+        """Do a little work. False when there was none."""
+
+    def close(self) -> None: ...
+
+
+class ComputeThread:
+    """Runs posted calls between steps, and steps the busy workers in turn. It holds on to no idle worker."""
+
+    def __init__(self) -> None:
+        self._reset()
+        atexit.register(self._stop)
+        os.register_at_fork(after_in_child=self._reset)
+
+    def post(self, call: Callable[[], object]) -> None:
+        """Never blocks or locks, so a finalizer may call it."""
+        self._calls.put(call)
+
+    def finish(self, call: Callable[[], object]) -> None:
+        """Post a call and wait for it. On the compute thread itself, it runs once the current step is over."""
+        if self.stopped or self._thread is None:
+            call()
+            return
+        self.post(call)
+        if threading.current_thread() is not self._thread:
+            done = threading.Event()
+            self.post(done.set)
+            done.wait()
+
+    def start(self) -> None:
+        with self._starting:
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="treadle-compute", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def wake(self, worker: Worker) -> None:
+        """Step a worker until it has nothing to do. Only for posted calls and steps."""
+        self._busy[worker] = None
+
+    def _reset(self) -> None:
+        self.stopped = False
+        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._busy: dict[Worker, None] = {}
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
+
+    def _run(self) -> None:
+        while not self.stopped:
+            try:
+                self._turn()
+            except BaseException:  # workers catch their own failures; whatever is left must not strand the others
+                _log.exception("unexpected failure on the compute thread")
+        for worker in list(self._busy):
+            worker.close()
+
+    def _turn(self) -> None:
+        while not self._busy or not self._calls.empty():
+            self._calls.get()()
+            if self.stopped:
+                return
+        for worker in list(self._busy):
+            if not worker.step():
+                del self._busy[worker]
+
+    def _stop(self) -> None:
+        """At exit: a daemon thread that is frozen inside a kernel would abort the process."""
+        if self._thread is not None:
+            self.post(lambda: setattr(self, "stopped", True))
+            self._thread.join()
+        self.stopped = True
+
+
+thread = ComputeThread()
+
+
+def aside(work: Callable[[], T]) -> T:
+    """Run heavy work on a thread of its own, so that its OpenMP team ends with it and loaded models keep stepping."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    helper = threading.Thread(target=run, name="treadle-load", daemon=True)
+    helper.start()
+    helper.join()
+    return result.result()

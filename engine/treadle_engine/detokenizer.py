@@ -1,0 +1,55 @@
+"""Tokens to text as they come, in whole characters, up to a stop string."""
+
+from codecs import utf_8_decode
+from collections.abc import Collection, Sequence
+
+from treadle_engine.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """The pieces it returns join to the decode of all the tokens, cut before the first stop string.
+
+    `opens_text` says that nothing precedes the tokens; otherwise the first one keeps its leading space.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, hidden: Collection[int], stops: Sequence[str], opens_text: bool
+    ) -> None:
+        self.characters = 0  # decoded so far, held back or not
+        self.stopped = False
+        self.partial = b""  # the start of a character
+        self._tokenizer = tokenizer
+        self._hidden = hidden
+        self._opens_text = opens_text
+        self._stops = stops
+        self._initials = {stop[0] for stop in stops}
+        self._held = ""  # the start of a stop string, perhaps
+
+    def push(self, token: int, may_stop: bool = True) -> str:
+        if self._tokenizer is None or token in self._hidden:
+            return ""
+        spell = self._tokenizer.opening_bytes if self._opens_text else self._tokenizer.token_bytes
+        self._opens_text = False
+        data = self.partial + spell(token)
+        text, used = utf_8_decode(data, "replace", False)
+        self.partial = data[used:]
+        self.characters += len(text)
+        return self._release(text, may_stop) if self._stops else text
+
+    def finish(self) -> str:
+        """What was held back, now that nothing follows."""
+        return "" if self.stopped else self._held + self.partial.decode(errors="replace")
+
+    def _release(self, new: str, may_stop: bool) -> str:
+        text = self._held + new
+        if may_stop:
+            starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops]
+            if max(starts) >= 0:
+                self.stopped = True
+                return text[: min(start for start in starts if start >= 0)]
+        for safe, character in enumerate(text):
+            if character in self._initials and any(stop.startswith(text[safe:]) for stop in self._stops):
+                self._held = text[safe:]
+                return text[:safe]
+        self._held = ""
+        return text

@@ -1,0 +1,105 @@
+"""Media embeddings by content, under a byte budget. Safe on any thread."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from treadle_engine.request import MediaInput
+from treadle_types.errors import RequestError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    Tensors = Mapping[str, NDArray[Any]]
+
+
+@dataclass(slots=True)
+class _Entry:
+    key: str
+    tensors: Tensors | None  # until it is encoded
+    embedding: Tensor | None = None
+    pins: int = 0
+
+
+class Pin:
+    """Keeps an item's embedding, or the tensors that make it, from being dropped."""
+
+    def __init__(self, cache: EncoderCache, entry: _Entry) -> None:
+        self._cache = cache
+        self._entry: _Entry | None = entry
+        entry.pins += 1
+
+    def embedding(self, encode: Callable[[Tensors], Tensor]) -> Tensor:
+        """The embedding, made now if nobody needed it before. Only the compute thread calls this."""
+        cache, entry = self._cache, self._entry
+        assert entry is not None
+        if entry.embedding is None:
+            assert entry.tensors is not None
+            embedding = encode(entry.tensors)
+            with cache._lock:
+                entry.embedding, entry.tensors = embedding, None
+                cache.size += embedding.nbytes
+                cache.encoded += 1
+                cache._trim()
+        return entry.embedding
+
+    def release(self) -> None:
+        """Releasing twice is harmless."""
+        with self._cache._lock:
+            entry, self._entry = self._entry, None
+            if entry is not None:
+                entry.pins -= 1
+                self._cache._settle(entry)
+
+
+class EncoderCache:
+    """Pinned items stay whatever the budget; the others leave least recently used first."""
+
+    def __init__(self, budget: int) -> None:
+        self.size = 0
+        self.encoded = 0
+        self._budget = budget
+        self._entries: dict[str, _Entry] = {}
+        self._unpinned: OrderedDict[str, int] = OrderedDict()  # the bytes of each
+        self._lock = threading.RLock()
+
+    def pin(self, key: str) -> Pin | None:
+        with self._lock:
+            self._unpinned.pop(key, None)
+            return Pin(self, self._entries[key]) if key in self._entries else None
+
+    def hold(self, item: MediaInput) -> Pin:
+        """Pin a request's item, keeping its tensors unless an equal item came first."""
+        with self._lock:
+            if pin := self.pin(item.key):
+                return pin
+            if item.tensors is None:
+                raise RequestError("a media item has no tensors, and its embedding is not pinned")
+            self._entries[item.key] = entry = _Entry(item.key, item.tensors)
+            return Pin(self, entry)
+
+    def clear(self) -> None:
+        """Keep nothing from now on."""
+        with self._lock:
+            self._budget = 0
+            self._trim()
+
+    def _settle(self, entry: _Entry) -> None:
+        if entry.pins:
+            return
+        if entry.embedding is None:
+            del self._entries[entry.key]
+        else:
+            self._unpinned[entry.key] = entry.embedding.nbytes
+            self._trim()
+
+    def _trim(self) -> None:
+        while self.size > self._budget and self._unpinned:
+            key, size = self._unpinned.popitem(last=False)
+            del self._entries[key]
+            self.size -= size

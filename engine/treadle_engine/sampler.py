@@ -1,0 +1,80 @@
+"""The host side of sampling: turns a choice's options and history into a `Draw` for the backend."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from treadle_engine.backends.sampling import Draw
+from treadle_engine.request import SamplingParams, TokenLogprob
+from treadle_engine.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+LEAST_TEMPERATURE = 1e-5  # dividing by less overflows float32, and is greedy in all but name
+
+
+class BadWords:
+    """Bans the token that would complete a word, as the tokenizer splits it with or without a space before."""
+
+    def __init__(self, words: Sequence[str], tokenizer: Tokenizer) -> None:
+        spellings = {tuple(tokenizer.encode(text)) for word in words for text in (word, f" {word}")}
+        self._single = [spelling[0] for spelling in spellings if len(spelling) == 1]
+        self._by_last_but_one: dict[int, list[tuple[list[int], int]]] = {}
+        for *start, last in (spelling for spelling in spellings if len(spelling) > 1):
+            self._by_last_but_one.setdefault(start[-1], []).append((start, last))
+
+    def banned_after(self, tokens: list[int]) -> list[int]:
+        nearly = self._by_last_but_one.get(tokens[-1], ())
+        return self._single + [last for start, last in nearly if tokens[-len(start) :] == start]
+
+
+class Sampler:
+    """One choice's random generator and penalties, kept up to date a token at a time."""
+
+    def __init__(self, params: SamplingParams, index: int, prompt: Sequence[int], vocab_size: int) -> None:
+        greedy = params.temperature < LEAST_TEMPERATURE or params.top_p == 0
+        top_k = int(params.top_k) if 0 < params.top_k < vocab_size else 0
+        self._narrowing = (
+            (0.0, 0, 1.0, 0.0)
+            if greedy
+            else (float(params.temperature), top_k, float(params.top_p), float(params.min_p))
+        )
+        self._uniform = random.Random(None if params.seed is None else f"{params.seed} {index}").random
+        self._repetition = float(params.repetition_penalty)
+        self._presence, self._frequency = float(params.presence_penalty), float(params.frequency_penalty)
+        self._seen = set(prompt) if self._repetition != 1 else set()
+        self._repeated = list(self._seen)
+        self._bias_ids = [int(token) for token in params.logit_bias]
+        self._bias = [float(bias) for bias in params.logit_bias.values()]
+        self._penalty_slots: dict[int, int] = {}  # where in the two lists above each generated token is
+
+    def draw(self, banned: list[int], mask: NDArray[np.int32] | None) -> Draw:
+        ids, bias = self._bias_ids, self._bias
+        if banned:
+            ids, bias = ids + banned, bias + [-math.inf] * len(banned)
+        return Draw(*self._narrowing, self._uniform(), self._repetition, self._repeated, ids, bias, mask)
+
+    def record(self, token: int) -> None:
+        if self._repetition != 1 and token not in self._seen:
+            self._seen.add(token)
+            self._repeated.append(token)
+        if self._presence or self._frequency:
+            slot = self._penalty_slots.setdefault(token, len(self._bias))
+            if slot == len(self._bias):
+                self._bias_ids.append(token)
+                self._bias.append(-self._presence)
+            self._bias[slot] -= self._frequency
+
+
+def token_logprob(logprobs: Tensor, token: int, alternatives: int) -> TokenLogprob:
+    """A token's entry, from the row of log-probabilities that predicted it."""
+    if not alternatives:
+        return TokenLogprob(token, float(logprobs[token]))
+    values, ids = logprobs.topk(alternatives)
+    return TokenLogprob(token, float(logprobs[token]), tuple(zip(ids.tolist(), values.tolist(), strict=True)))

@@ -1,0 +1,43 @@
+"""Closes a reasoning block that has used up its budget."""
+
+from collections.abc import Sequence
+
+from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.request import ThinkingBudget
+from treadle_engine.tokenizer import Tokenizer
+
+MOST_CONTINUATION_BYTES = 3
+
+
+class ThinkingWatch:
+    """Follows one choice's bytes, special tokens included, so a marker is seen however it is split into tokens."""
+
+    def __init__(self, budget: ThinkingBudget, tokenizer: Tokenizer) -> None:
+        self._budget = budget
+        self._tokenizer = tokenizer
+        self._awaited = [marker.encode() for marker in (budget.opener, budget.closer) if marker]
+        self._tail = b""
+
+    def record(self, token: int) -> None:
+        if not self._awaited:
+            return
+        self._tail += self._tokenizer.token_bytes(token)
+        while self._awaited and self._awaited[0] in self._tail:
+            self._tail = self._tail.partition(self._awaited.pop(0))[2]
+        if self._awaited:
+            self._tail = self._tail[-len(self._awaited[0]) :]
+
+    def forced_tokens(self, generated: int, mid_character: bool, constraint: Constraint | None) -> Sequence[int]:
+        """The closing ids, once they are due and can be written."""
+        due = self._budget.tokens + (MOST_CONTINUATION_BYTES if mid_character else 0)
+        if len(self._awaited) != 1 or generated < due:
+            return ()
+        closing = list(self._budget.closing_ids)
+        if constraint is not None:
+            # The grammar may not allow the whitespace that usually follows the closer, or a closer just here.
+            trial = constraint.fork()
+            closing = closing[: next((at for at, token in enumerate(closing) if not trial.accept(token)), None)]
+            if self._budget.closer not in self._tokenizer.decode(closing):
+                return ()
+        self._awaited.clear()
+        return closing
