@@ -1,0 +1,42 @@
+// Compiled once for each instruction set, into the namespace TREADLE_ISA.
+//
+// The linker keeps one copy of each template instance, whichever flags it was built with. So kernels use from the
+// standard library only what always inlines, or what takes a type from this namespace.
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#if defined(TREADLE_EMULATED)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#elif defined(TREADLE_AVX2) || defined(TREADLE_AVX512)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "ops.h"
+#include "threads.h"
+
+namespace treadle::TREADLE_ISA {
+namespace {
+
+#include "simd/vector.h"
+#include "simd/convert.h"
+#include "simd/math.h"
+#include "simd/dot.h"
+
+#include "kernels/rowwise.h"
+#include "kernels/codecs.h"
+#include "kernels/inputs.h"
+#include "kernels/matmul.h"
+#include "kernels/moe.h"
+#include "kernels/rope.h"
+#include "kernels/attention.h"
+#include "kernels/sample.h"
+
+}  // namespace
+
+extern const Kernels kernels{embed, norm, linear, moe, rotary, rope, attention, encoder_attention, sample};
+
+}  // namespace treadle::TREADLE_ISA

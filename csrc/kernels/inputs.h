@@ -1,0 +1,95 @@
+// Prepares the rows of a product: converted or quantized, and laid out in the order that a tile reads them.
+#pragma once
+
+struct GroupSummary {
+  float scale;    // input = scale * quantized input
+  float sum;      // of the inputs, for the weights' offsets
+  int32_t start;  // see `Dot::start`
+};
+
+// `height` rows stored together: inputs as [block][row][kBlock], then summaries as [group][row].
+template <class C>
+struct Tile {
+  uint8_t* data;
+  Index height;
+
+  static Index row_bytes(const Matrix& m) {
+    return round_up(m.padded_inputs * sizeof(typename C::Input) + m.padded_inputs / m.group * sizeof(GroupSummary), 64);
+  }
+  typename C::Input* inputs(Index first_input, Index row) const {
+    return reinterpret_cast<typename C::Input*>(data) + first_input * height + row * kBlock;
+  }
+  GroupSummary* summaries(const Matrix& m) const { return reinterpret_cast<GroupSummary*>(inputs(m.padded_inputs, 0)); }
+};
+
+constexpr int kBlockVectors = kBlock / kLanes;
+
+template <int kDistance = 1>
+INLINE F32 rotate_lanes(F32 x) {
+  const F32 signs = (lane_numbers() & kDistance) != 0 ? splat(-1.0f) : splat(1.0f);
+  x = x * signs + permute(x, lane_numbers() ^ kDistance);
+  if constexpr (2 * kDistance < kLanes) return rotate_lanes<2 * kDistance>(x);
+  else return x;
+}
+
+// The Walsh-Hadamard transform, which spreads an outlier over its block. It multiplies lengths by 8.
+INLINE void rotate_block(F32 (&x)[kBlockVectors]) {
+  UNROLL for (int v = 0; v < kBlockVectors; v++) x[v] = rotate_lanes(x[v]);
+  UNROLL for (int distance = 1; distance < kBlockVectors; distance *= 2) {
+    UNROLL for (int v = 0; v < kBlockVectors; v++) {
+      if (v & distance) continue;
+      const F32 a = x[v], b = x[v | distance];
+      x[v] = a + b, x[v | distance] = a - b;
+    }
+  }
+}
+
+template <class C>
+GroupSummary quantize_group(const Matrix& m, const float* x, Index first, Tile<C> tile, Index row) {
+  F32 rotated[kMaxGroup / kBlock][kBlockVectors], largest = {};
+  const Index blocks = m.group / kBlock;
+  for (Index b = 0; b < blocks; b++) {
+    F32 block[kBlockVectors];
+    UNROLL for (int v = 0; v < kBlockVectors; v++) {
+      const Index at = first + b * kBlock + v * kLanes;
+      block[v] = load(x + at, m.inputs - at) * load(m.input_scale + at);
+    }
+    rotate_block(block);
+    UNROLL for (int v = 0; v < kBlockVectors; v++) largest = max(largest, abs(rotated[b][v] = block[v]));
+  }
+  const float step = (max_of(largest) + 1e-30f) / 127, inverse = 1 / step;
+  U32 sums = {};
+  for (Index b = 0; b < blocks; b++) {
+    UNROLL for (int v = 0; v < kBlockVectors; v++) {
+      const I32 quantized = nearest(rotated[b][v] * inverse);
+      C::Dot::put(tile.inputs(first + b * kBlock, row) + v * kLanes, quantized);
+      sums += U32(quantized);
+    }
+  }
+  return {step / 8, step / 8 * sum_of(I32(sums)), C::Dot::start(I32(sums), C::kZero)};
+}
+
+template <class C>
+void prepare_row(const Matrix& m, const float* x, Tile<C> tile, Index row) {
+  if constexpr (C::kQuantized) {
+    GroupSummary* summary = tile.summaries(m) + row;
+    for (Index first = 0; first < m.padded_inputs; first += m.group, summary += tile.height)
+      *summary = quantize_group(m, x, first, tile, row);
+  } else {
+    for (Index first = 0; first < m.padded_inputs; first += kBlock) {
+      UNROLL for (int at = 0; at < kBlock; at += kLanes)
+        store(tile.inputs(first, row) + at, load(x + first + at, m.inputs - first - at));
+    }
+  }
+}
+
+// Copies the one row of `from`.
+template <class C>
+void copy_row(const Matrix& m, Tile<C> from, Tile<C> to, Index row) {
+  for (Index first = 0; first < m.padded_inputs; first += kBlock)
+    std::memcpy(to.inputs(first, row), from.inputs(first, 0), kBlock * sizeof(typename C::Input));
+  if constexpr (C::kQuantized) {
+    for (Index g = 0, groups = m.padded_inputs / m.group; g < groups; g++)
+      to.summaries(m)[g * to.height + row] = from.summaries(m)[g];
+  }
+}

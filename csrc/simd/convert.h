@@ -1,0 +1,61 @@
+// Loads and stores of float vectors from and to each stored type.
+#pragma once
+
+INLINE F32 load(const float* from) { return read<F32>(from); }
+INLINE void store(float* to, F32 value) { write(to, value); }
+
+INLINE F32 load(const Bfloat* from) { return F32(convert<U32>(read<U16>(from)) << 16); }
+INLINE void store(Bfloat* to, F32 value) {
+  const U32 bits = U32(value);
+  write(to, convert<U16>((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16));
+}
+
+INLINE F32 load(const Half* from) {
+#if defined(TREADLE_AVX512)
+  return F32(_mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)));
+#elif defined(TREADLE_AVX2)
+  return F32(_mm256_cvtph_ps(read<__m128i>(from)));
+#elif defined(__aarch64__)
+  return F32(vcvt_f32_f16(read<float16x4_t>(from)));
+#else
+  const U32 bits = convert<U32>(read<U16>(from));
+  return F32(U32(F32((bits & 0x7fffu) << 13) * 0x1p112f) | (bits & 0x8000u) << 16);
+#endif
+}
+
+// Saturates: a model trained in bfloat16 may exceed float16's range.
+INLINE void store(Half* to, F32 value) {
+  value = min(splat(65504.0f), max(splat(-65504.0f), value));
+#if defined(TREADLE_AVX512)
+  write(to, _mm512_maskz_cvtps_ph(0xffff, __m512(value), _MM_FROUND_TO_NEAREST_INT));
+#elif defined(TREADLE_AVX2)
+  write(to, _mm256_cvtps_ph(__m256(value), _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  write(to, vcvt_f16_f32(float32x4_t(value)));
+#else
+  const U32 bits = U32(abs(value) * 0x1p-112f);
+  write(to, convert<U16>((bits + 0xfffu + (bits >> 13 & 1u)) >> 13 | (U32(value) >> 16 & 0x8000u)));
+#endif
+}
+
+// These two touch only the first `count` elements, which may be none or more than a vector.
+template <class T>
+INLINE F32 load(const T* from, Index count) {
+  if (count >= kLanes) [[likely]] return load(from);
+  T padded[kLanes] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+INLINE void store(float* to, F32 value, Index count) {
+  if (count >= kLanes) [[likely]] store(to, value);
+  else if (count > 0) std::memcpy(to, &value, count * sizeof(float));
+}
+
+// Calls `function(T{})` with the stored type of a float format.
+template <class Function>
+INLINE void with_float_type(Number number, const Function& function) {
+  if (number == Number::float32) function(float{});
+  else if (number == Number::float16) function(Half{});
+  else function(Bfloat{});
+}

@@ -1,0 +1,192 @@
+// Dot products of a vector of weights with one row's inputs: the only code that differs much between instruction sets.
+//
+// Each lane of weights belongs to one output. A `Dot` has:
+//   Input, Sum, Weights    the types of a prepared input, an accumulator and unpacked weights
+//   kInputs                how many inputs a lane's weights cover
+//   unpack(bytes)          a vector of stored weights, made ready; done once for all the rows of a tile
+//   add(sum, weights, x)   sum + weights . x[0 : kInputs]
+// Integer ones, whose stored weights are unsigned, also have:
+//   put(x, values)         stores quantized inputs
+//   start(sums, zero)      the accumulator's first bits, which cancel the weights' zero point; `sums` adds up to the
+//                          group's inputs, with input i in lane i % kLanes
+//   total(sum)             the accumulator as floats
+#pragma once
+
+constexpr bool kLittleEndian = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+
+INLINE I32 broadcast_word(const void* from) { return splat(read<int32_t>(from)); }
+
+struct ByteInputs {
+  using Input = int8_t;
+  INLINE static void put(Input* x, I32 values) { write(x, convert<Lanes<int8_t>::Vector>(values)); }
+};
+
+#if defined(TREADLE_AVX512) || defined(TREADLE_AVX_VNNI)
+
+struct ByteDot : ByteInputs {
+  using Sum = I32;
+  using Weights = U32;
+  static constexpr int kInputs = 4;
+  INLINE static Weights unpack(U32 bytes) { return bytes; }
+  INLINE static int32_t start(I32 sums, int zero) { return -zero * sum_of(sums); }
+  INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    // Assembly, because GCC copies every accumulator around the intrinsic.
+#if defined(TREADLE_EMULATED)
+    return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(broadcast_word(x))));
+#elif defined(TREADLE_AVX512)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast_word(x)));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(broadcast_word(x)));
+#endif
+    return sum;
+  }
+};
+
+#elif defined(TREADLE_AVX2)
+
+// Keeps the compiler from regrouping a chain of integer sums into a tree, which needs more registers than there are.
+INLINE I32 in_order(I32 sum) {
+  asm("" : "+x"(sum));
+  return sum;
+}
+
+// The byte multiply saturates on full-range bytes. Words do not, and take as many multiplies.
+struct ByteDot {
+  using Input = int16_t;
+  using Sum = I32;
+  struct Weights {
+    __m256i even, odd;
+  };
+  static constexpr int kInputs = 4;
+  INLINE static void put(Input* x, I32 values) {
+    write(x, convert<Lanes<int16_t>::Vector>(permute(values, I32{0, 2, 1, 3, 4, 6, 5, 7})));
+  }
+  INLINE static Weights unpack(U32 bytes) { return {__m256i(bytes & 0x00ff00ffu), _mm256_srli_epi16(__m256i(bytes), 8)}; }
+  INLINE static int32_t start(I32 sums, int zero) { return -zero * sum_of(sums); }
+  INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    sum = in_order(sum + Sum(_mm256_madd_epi16(weights.even, __m256i(broadcast_word(x)))));
+    return in_order(sum + Sum(_mm256_madd_epi16(weights.odd, __m256i(broadcast_word(x + 2)))));
+  }
+};
+
+// For weights under 16, sums stay in words. They may wrap on the way, but a group of 64 ends within 32 * 8 * 127.
+#define TREADLE_HAS_SMALL_BYTE_DOT
+struct SmallByteDot : ByteInputs {
+  using Sum = I32;
+  using Weights = U32;
+  INLINE static Weights unpack(U32 bytes) { return bytes; }
+  INLINE static int32_t start(I32 sums, int zero) {
+    const uint16_t low = -zero * sum_of(sums & I32{-1, -1, 0, 0, -1, -1, 0, 0});
+    const uint16_t high = -zero * sum_of(sums & I32{0, 0, -1, -1, 0, 0, -1, -1});
+    return uint32_t(high) << 16 | low;
+  }
+  INLINE static F32 total(Sum sum) { return convert<F32>(I32(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)))); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    const __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(broadcast_word(x)));
+    return in_order(Sum(_mm256_add_epi16(__m256i(sum), products)));
+  }
+};
+
+#elif defined(TREADLE_NEON)
+
+// The instruction takes two signed operands, so weights move down by 128.
+struct ByteDot : ByteInputs {
+  using Sum = I32;
+  using Weights = U32;
+  static constexpr int kInputs = 4;
+  INLINE static Weights unpack(U32 bytes) { return bytes ^ 0x80808080u; }
+  INLINE static int32_t start(I32 sums, int zero) { return (128 - zero) * sum_of(sums); }
+  INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(broadcast_word(x))));
+  }
+};
+
+#else
+
+// Floats hold a group's sum exactly, and every target multiplies them well.
+struct ByteDot {
+  using Input = float;
+  using Sum = F32;
+  struct Weights {
+    F32 parts[4];
+  };
+  static constexpr int kInputs = 4;
+  INLINE static void put(Input* x, I32 values) { store(x, convert<F32>(values)); }
+  INLINE static Weights unpack(U32 bytes) {
+    Weights weights;
+    UNROLL for (int i = 0; i < 4; i++) weights.parts[i] = convert<F32>(I32(bytes >> 8 * (kLittleEndian ? i : 3 - i) & 255u));
+    return weights;
+  }
+  INLINE static int32_t start(I32 sums, int zero) { return std::bit_cast<int32_t>(float(-zero * sum_of(sums))); }
+  INLINE static F32 total(Sum sum) { return sum; }
+  INLINE static Sum add(Sum sum, const Weights& weights, const Input* x) {
+    UNROLL for (int i = 0; i < 4; i++) sum += weights.parts[i] * x[i];
+    return sum;
+  }
+};
+
+#endif
+
+#if !defined(TREADLE_HAS_SMALL_BYTE_DOT)
+using SmallByteDot = ByteDot;
+#endif
+
+// A byte's low half goes with the first four inputs and its high half with the next four.
+struct NibbleDot : SmallByteDot {
+  struct Weights {
+    SmallByteDot::Weights low, high;
+  };
+  static constexpr int kInputs = 8;
+  INLINE static Weights unpack(U32 bytes) {
+    return {SmallByteDot::unpack(bytes & 0x0f0f0f0fu), SmallByteDot::unpack(bytes >> 4 & 0x0f0f0f0fu)};
+  }
+  INLINE static Sum add(Sum sum, const Weights& weights, const Input* x) {
+    return SmallByteDot::add(SmallByteDot::add(sum, weights.low, x), weights.high, x + 4);
+  }
+};
+
+#if defined(TREADLE_AVX512_BF16)
+
+struct BfloatDot {
+  using Input = Bfloat;
+  using Sum = F32;
+  using Weights = U32;
+  static constexpr int kInputs = 2;
+  INLINE static Weights unpack(U32 pairs) { return pairs; }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast_word(x)));
+    return sum;
+  }
+};
+
+#else
+
+struct BfloatDot {
+  using Input = float;
+  using Sum = F32;
+  struct Weights {
+    F32 first, second;
+  };
+  static constexpr int kInputs = 2;
+  INLINE static Weights unpack(U32 pairs) {
+    const F32 low = F32(pairs << 16), high = F32(pairs & 0xffff0000u);
+    return kLittleEndian ? Weights{low, high} : Weights{high, low};
+  }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    return sum + weights.first * x[0] + weights.second * x[1];
+  }
+};
+
+#endif
+
+struct FloatDot {
+  using Input = float;
+  using Sum = F32;
+  using Weights = F32;
+  static constexpr int kInputs = 1;
+  INLINE static Weights unpack(U32 floats) { return F32(floats); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) { return sum + weights * x[0]; }
+};

@@ -1,0 +1,123 @@
+"""Reads a checkpoint's tensors by name, checks their shapes, and hands matrices to a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from treadle_engine.backends.base import Backend, Matrix, Norm
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, Weight
+from treadle_engine.weights.quantize import quantize
+from treadle_engine.weights.store import PackStore
+from treadle_types.errors import ModelError
+
+STORED_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+class Loader:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, dtype: str, quantization: str | None) -> None:
+        self.backend = backend
+        self._model = checkpoint.name
+        files = checkpoint.weight_files()
+        self._store = PackStore(files)
+        self._files: dict[str, Path] = {}
+        self._stored: dict[str, tuple[str, tuple[int, ...]]] = {}
+        for file in files:
+            with self._open(file) as tensors:
+                for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                    part = tensors.get_slice(name)
+                    self._files[name], self._stored[name] = file, (part.get_dtype(), tuple(part.get_shape()))
+        sizes = {name: torch.Size(shape).numel() for name, (_, shape) in self._stored.items()}
+        largest = self._stored[max(sizes, key=sizes.__getitem__)][0] if sizes else ""
+        self.dtype = STORED_TYPES.get(largest, "float32") if dtype == "auto" else dtype
+        self._number = quantization or self.dtype
+        self.progress = tqdm(
+            total=sum(sizes.values()), desc="Loading weights", unit="", unit_scale=True, delay=2, leave=False
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def first_of(self, *names: str) -> str:
+        """Of the names that a tensor has had in published checkpoints, the one that this checkpoint uses."""
+        return next((name for name in names if name in self), names[0])
+
+    def table(self, name: str, *shape: int) -> Tensor:
+        """A tensor as stored. It maps the file, so only the rows that are read take memory."""
+        self._check(name, shape)
+        with self._open(self._files[name]) as tensors:
+            tensor: Tensor = tensors.get_tensor(name)
+        return tensor
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.table(name, size).to(self.backend.device, torch.float32, copy=True)
+
+    def norm(self, name: str, size: int, eps: float, centred: bool = False) -> Norm:
+        bias = self.vector(f"{name}.bias", size) if centred else None
+        return Norm(self.vector(f"{name}.weight", size), eps, bias, centred)
+
+    def linear(self, layers: Mapping[str, int], inputs: int, *, gated: bool = False, bias: bool = False) -> Matrix:
+        """One matrix from one or more layers that share an input, given by name with their output sizes."""
+        outputs = sum(layers.values()) // (2 if gated else 1)
+        biases = torch.cat([self.vector(f"{name}.bias", size) for name, size in layers.items()]) if bias else None
+        shapes = {f"{name}.weight": (size, inputs) for name, size in layers.items()}
+        return self.matrix(shapes, MatrixFormat(self._number, outputs, inputs, gated), biases)
+
+    def experts(self, name: str, count: int, outputs: int, inputs: int, *, gated: bool = False) -> Matrix:
+        form = MatrixFormat(self._number, outputs, inputs, gated, count)
+        return self.matrix({name: (count, form.rows, inputs)}, form)
+
+    def head(self, name: str, vocabulary: int, inputs: int) -> Matrix:
+        form = MatrixFormat(self._number, vocabulary, inputs)
+        # Rows share a large common part. It adds the same to every logit, and would only use up integer levels.
+        edit = _centre_rows if form.quantized else None
+        return self.matrix({name: (vocabulary, inputs)}, form, edit=edit)
+
+    def matrix(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        form: MatrixFormat,
+        bias: Tensor | None = None,
+        edit: Callable[[Tensor], Tensor] | None = None,
+    ) -> Matrix:
+        def load() -> Weight:
+            parts = [self.table(name, *shape).reshape(-1, form.inputs) for name, shape in shapes.items()]
+            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+            weight = edit(weight) if edit else weight
+            return quantize(weight, form) if form.quantized else weight.to(FLOAT_TYPES[form.number])
+
+        for name, shape in shapes.items():
+            self._check(name, shape)
+        # Packing floats is only a copy, so a second copy on disk would buy little.
+        shelf = partial(self._store.fetch, f"{list(shapes)} {form}") if form.quantized else None
+        matrix = self.backend.matrix(form, load, bias, shelf)
+        self.progress.update(form.experts * form.rows * form.inputs)
+        return matrix
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self:
+            raise ModelError(f"{self._model} lacks the weight {name}")
+        dtype, stored = self._stored[name]
+        if dtype not in STORED_TYPES:
+            raise ModelError(f"{name} of {self._model} is {dtype}; only float32, bfloat16 and float16 are read")
+        if stored != shape:
+            raise ModelError(f"{name} of {self._model} has shape {list(stored)}, but its config says {list(shape)}")
+
+    def _open(self, file: Path) -> Any:
+        try:
+            return safe_open(file, framework="pt")
+        except (SafetensorError, OSError) as error:
+            raise ModelError(f"{file.name} of {self._model} is damaged or cut short: {error}") from error
+
+
+def _centre_rows(weight: Tensor) -> Tensor:
+    weight = weight.to(torch.float32, copy=True)
+    return weight.sub_(weight.mean(0))

@@ -1,0 +1,249 @@
+"""Every op, on every instruction set that this CPU runs, against the reference."""
+
+import numpy as np
+import pytest
+import torch
+
+from treadle_engine.backends.base import Batch, Experts, Heads, Norm
+from treadle_engine.backends.cpu import runnable_isas
+from treadle_engine.backends.native import NativeBackend
+from treadle_engine.backends.reference import ReferenceBackend
+from treadle_engine.backends.sampling import Draw
+from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, Quantized
+from treadle_engine.weights.quantize import quantize
+
+# Relative to the result's size. Integer products round their inputs to 8 bits, and bfloat16 ones may round to 8 + 1.
+TOLERANCE = {"float32": 1e-5, "float16": 1e-5, "bfloat16": 6e-3, "int8": 2e-2, "int4": 2e-2}
+REFERENCE = ReferenceBackend()
+
+
+@pytest.fixture(params=runnable_isas())
+def backend(request):
+    return NativeBackend(request.param)
+
+
+def agree(backend, compute, tolerance=1e-5):
+    """Runs `compute` on both backends with the same random numbers, and compares each row."""
+    results = []
+    for ops in (backend, REFERENCE):
+        torch.manual_seed(0)
+        results.append(compute(ops))
+    got, expected = results
+    assert got.shape == expected.shape
+    size = expected.norm(dim=-1).clamp_min(expected.square().mean().sqrt() * expected.shape[-1] ** 0.5)
+    assert ((got - expected).norm(dim=-1) <= tolerance * size).all(), (got - expected).abs().max()
+
+
+def random_matrix(ops, form, bias=False):
+    weight = torch.randn(form.experts * form.rows, form.inputs) / form.inputs**0.5
+    stored = quantize(weight, form) if form.quantized else weight.to(FLOAT_TYPES[form.number])
+    return ops.matrix(form, lambda: stored, torch.randn(len(weight)) if bias else None)
+
+
+@pytest.mark.parametrize("number", TOLERANCE)
+@pytest.mark.parametrize(("outputs", "inputs"), [(17, 1), (33, 65), (96, 576), (50, 1000)])
+def test_linear_at_every_tile_height(backend, number, outputs, inputs):
+    def compute(ops):
+        matrix = random_matrix(ops, MatrixFormat(number, outputs, inputs))
+        results = [torch.empty(rows, outputs) for rows in [*range(15), 25, 301]]
+        for out in results:
+            ops.linear(out, torch.randn(len(out), inputs), matrix)
+        return torch.cat(results)
+
+    agree(backend, compute, TOLERANCE[number])
+
+
+@pytest.mark.parametrize("number", TOLERANCE)
+@pytest.mark.parametrize("activation", ["none", "silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_epilogue(backend, number, activation, gated):
+    def compute(ops):
+        matrix, out = random_matrix(ops, MatrixFormat(number, 75, 130, gated), bias=True), torch.randn(7, 75)
+        ops.linear(out, 3 * torch.randn(7, 130), matrix, activation, scale=0.7, accumulate=True)
+        return out
+
+    agree(backend, compute, TOLERANCE[number])
+
+
+@pytest.mark.parametrize(("number", "code"), [("int8", 0), ("int8", 255), ("int4", 0), ("int4", 15)])
+def test_integer_sums_do_not_saturate(backend, number, code):
+    def compute(ops):
+        form, scales = MatrixFormat(number, 32, 256), torch.ones(32, 1 if number == "int8" else 4).half()
+        codes = torch.full((32, 256), code, dtype=torch.uint8)
+        weight = Quantized(codes, scales, None if number == "int8" else scales * 0, torch.ones(256))
+        x, out = torch.zeros(2, 256), torch.empty(2, 32)
+        x[0, ::64], x[1, ::64] = 1, -1  # rotates to the largest input in every channel
+        ops.linear(out, x, ops.matrix(form, lambda: weight))
+        return out
+
+    agree(backend, compute)
+
+
+@pytest.mark.parametrize("number", TOLERANCE)
+@pytest.mark.parametrize(("rows", "count", "top_k"), [(0, 3, 1), (1, 32, 8), (5, 7, 7), (90, 5, 2)])
+def test_moe(backend, number, rows, count, top_k):
+    def compute(ops):
+        router = random_matrix(ops, MatrixFormat("float32", count, 70))
+        up = random_matrix(ops, MatrixFormat(number, 41, 70, True, count), bias=True)
+        down = random_matrix(ops, MatrixFormat(number, 70, 41, False, count), bias=True)
+        out = 0.1 * torch.randn(rows, 70)
+        ops.moe(out, torch.randn(rows, 70), Experts(router, up, down, top_k, "silu"), scale=0.5)
+        return out
+
+    agree(backend, compute, 1.5 * TOLERANCE[number])
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES.values())
+@pytest.mark.parametrize("width", [1, 37, 576])
+def test_embed(backend, dtype, width):
+    def compute(ops):
+        out = torch.empty(40, width)
+        ops.embed(out, torch.randn(9, width).to(dtype), torch.randint(9, (40,), dtype=torch.int32), 12.0)
+        return out
+
+    agree(backend, compute)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(0, 8), (1, 3), (40, 577)])
+def test_norm(backend, centred, rows, width):
+    def compute(ops):
+        out, bias = torch.empty(rows, width), torch.randn(width) if centred else None
+        ops.norm(out, torch.randn(rows, width) + 2, Norm(torch.randn(width), 0.1, bias, centred))
+        return out
+
+    agree(backend, compute)
+
+
+def paged_steps(ops, heads, dtype, window, steps, norms=False, rotates=True):
+    """Each step is the (start, count) of each sequence. Pages are shuffled, and hold NaN until they are written."""
+    cache = ops.kv_cache(len(steps[0]) * 80, heads, dtype).fill_(torch.nan)
+    pages = torch.randperm(len(cache), dtype=torch.int32)
+    frequencies = 100.0 ** -(torch.arange(0, heads.size, 2) / heads.size)
+    head_norms = tuple(Norm(torch.randn(heads.size), 1e-3) for _ in "qk") if norms else None
+    results = []
+    for step in steps:
+        rows = [(start + i, 80 * sequence) for sequence, (start, count) in enumerate(step) for i in range(count)]
+        batch = Batch(*torch.tensor(rows, dtype=torch.int32).T.contiguous(), pages)
+        qkv, out = torch.randn(len(rows), heads.qkv_width), torch.empty(len(rows), heads.queries * heads.size)
+        rotary = torch.empty(len(rows), heads.size) if rotates else None
+        if rotates:
+            ops.rotary(rotary, batch.positions, frequencies, 1.1)
+        ops.rope(qkv, heads, cache, batch, rotary, head_norms)
+        ops.attention(out, qkv, heads, cache, batch, heads.size**-0.5, window)
+        results.append(out)
+    return torch.cat(results)
+
+
+MIXED_STEPS = [[(0, 150), (0, 1), (0, 16)], [(150, 1), (1, 40), (16, 1)], [(151, 3), (41, 0), (17, 130)]]
+
+
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(7, 1, 72), Heads(4, 2, 128)], ids=str)
+@pytest.mark.parametrize("window", [0, 1, 23, 140])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 1e-3)])
+def test_paged_attention(backend, heads, window, dtype, tolerance):
+    agree(backend, lambda ops: paged_steps(ops, heads, dtype, window, MIXED_STEPS), tolerance)
+
+
+@pytest.mark.parametrize("window", [0, 600])
+def test_a_long_context_is_split_and_merged(backend, window):
+    steps = [[(0, 1022), (0, 3)], [(1022, 5), (3, 1)], [(1027, 1), (4, 1)]]
+    agree(backend, lambda ops: paged_steps(ops, Heads(4, 2, 24), "float32", window, steps), 2e-5)
+
+
+@pytest.mark.parametrize(("norms", "rotates"), [(True, True), (True, False), (False, False)])
+def test_head_norms_and_layers_without_rope(backend, norms, rotates):
+    agree(backend, lambda ops: paged_steps(ops, Heads(4, 2, 20), "float32", 0, MIXED_STEPS, norms, rotates), 2e-5)
+
+
+@pytest.mark.parametrize(("heads", "length"), [(Heads(3, 3, 64), 300), (Heads(4, 2, 9), 1), (Heads(2, 2, 72), 37)])
+def test_encoder_attention(backend, heads, length):
+    def compute(ops):
+        out = torch.empty(2 * length, heads.queries * heads.size)
+        ops.encoder_attention(out, torch.randn(2 * length, heads.qkv_width), heads, 0.3, length)
+        return out
+
+    agree(backend, compute)
+
+
+def random_draw(rng, vocabulary):
+    ids = rng.permutation(vocabulary)[:5].tolist()
+    return Draw(
+        temperature=rng.choice([0, 1e-4, 0.7, 1, 2]),
+        top_k=int(rng.choice([0, 0, 1, 3, 40, 10**6])),
+        top_p=rng.choice([1, 1, 0.9, 0.3, 1e-9]),
+        min_p=rng.choice([0, 0, 0.05, 1]),
+        uniform=rng.random(),
+        repetition_penalty=1.3,
+        repeated=ids,
+        bias_ids=[*ids[:2], *ids[:2]],
+        bias=rng.choice([-np.inf, 2.0, -1.0], 2 * len(ids[:2])).tolist(),
+        mask=rng.integers(-(2**31), 2**31, vocabulary // 32 + 1, dtype=np.int32) if rng.random() < 0.5 else None,
+    )
+
+
+@pytest.mark.parametrize("vocabulary", [1, 7, 128, 1001, 20_011])
+def test_sample(backend, vocabulary):
+    rng = np.random.default_rng(vocabulary)
+    logits = torch.from_numpy(4 * rng.standard_normal((150, vocabulary), np.float32))
+    logits[::3] = logits[::3].round()  # ties
+    draws = [random_draw(rng, vocabulary) for _ in logits]
+    got, expected = (ops.sample(logits.clone(), draws) for ops in (backend, REFERENCE))
+    assert [drawn.token for drawn in got] == [drawn.token for drawn in expected]
+    assert [drawn.certainty for drawn in got] == pytest.approx([drawn.certainty for drawn in expected], abs=1e-5)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_logits_that_are_not_numbers_give_no_token(backend, poison):
+    logits = torch.zeros(2, 300)
+    logits[0, 150], logits[1, 9] = poison, 1
+    assert [drawn.token for drawn in backend.sample(logits, [Draw(1.0), Draw()])] == [-1, 9]
+
+
+def test_a_recorded_step_replays_on_new_inputs_and_fewer_rows(backend):
+    torch.manual_seed(0)
+    heads, ints = Heads(2, 1, 16), lambda count: torch.zeros(count, dtype=torch.int32)
+    table, matrix = torch.randn(50, 24), random_matrix(backend, MatrixFormat("int8", heads.qkv_width, 24))
+    tokens, batch = ints(20), Batch(ints(20), ints(20), ints(4))
+    x, qkv, out = (backend.buffer(20, width) for width in (24, heads.qkv_width, 32))
+    cache = backend.kv_cache(4, heads, "float16")
+
+    def step(rows):
+        backend.embed(x[:rows], table, tokens[:rows])
+        backend.linear(qkv[:rows], x[:rows], matrix)
+        backend.rope(qkv[:rows], heads, cache, batch.first(rows), None)
+        backend.attention(out[:rows], qkv[:rows], heads, cache, batch.first(rows), 0.25)
+
+    replay = backend.record(step, 20)
+    for rows in (20, 1, 17):
+        tokens.random_(50)
+        batch.positions.copy_(torch.arange(20))
+        batch.pages.copy_(torch.randperm(4))
+        results = []
+        for run in (replay, step):
+            for buffer in (x, qkv, out, cache):
+                buffer.fill_(7)
+            run(rows)
+            results.append(out.clone())
+        assert torch.equal(*results)
+        assert (out[:rows] != 7).all()
+        assert (out[rows:] == 7).all()
+
+
+def test_wrong_shapes_and_indices_never_reach_a_kernel():
+    ops, heads, one = NativeBackend(), Heads(1, 1, 16), torch.ones(1, dtype=torch.int32)
+    matrix, cache = random_matrix(ops, MatrixFormat("int8", 8, 8)), ops.kv_cache(2, heads, "float32")
+    with pytest.raises(ValueError, match="wrong width"):
+        ops.linear(torch.empty(1, 8), torch.empty(1, 9), matrix)
+    with pytest.raises(ValueError, match="more rows"):
+        ops.linear(torch.empty(2, 8), torch.empty(1, 8), matrix)
+    with pytest.raises(TypeError):
+        ops.linear(torch.empty(2, 16)[:, ::2], torch.empty(2, 8), matrix)
+    with pytest.raises(ValueError, match="id out of range"):
+        ops.embed(torch.empty(1, 8), torch.empty(1, 8), one)
+    with pytest.raises(ValueError, match="page out of range"):
+        ops.rope(torch.empty(1, 48), heads, cache, Batch(one, one * 0, one * 2), None)
+    with pytest.raises(ValueError, match="position out of range"):
+        ops.rope(torch.empty(1, 48), heads, cache, Batch(one * 16, one * 0, one), None)
+    with pytest.raises(ValueError, match="id out of range"):
+        ops.sample(torch.zeros(1, 4), [Draw(repeated=[4])])
