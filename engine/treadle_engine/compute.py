@@ -34,6 +34,13 @@ class ComputeThread:
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._reset)
 
+    def _reset(self) -> None:
+        self.stopped = False
+        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._busy: dict[Worker, None] = {}
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
+
     def post(self, call: Callable[[], object]) -> None:
         """Never blocks or locks, so a finalizer may call it."""
         self._calls.put(call)
@@ -59,13 +66,6 @@ class ComputeThread:
     def wake(self, worker: Worker) -> None:
         """Step a worker until it has nothing to do. Only for posted calls and steps."""
         self._busy[worker] = None
-
-    def _reset(self) -> None:
-        self.stopped = False
-        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._busy: dict[Worker, None] = {}
-        self._thread: threading.Thread | None = None
-        self._starting = threading.Lock()
 
     def _run(self) -> None:
         while not self.stopped:

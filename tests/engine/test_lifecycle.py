@@ -1,0 +1,171 @@
+"""Cancelling, failing, closing and exiting leave nothing behind and hurt nobody else."""
+
+import gc
+import math
+import random
+import subprocess
+import sys
+import threading
+import tracemalloc
+import weakref
+
+import pytest
+
+from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, random_prompt, together
+from tests.tiny import tiny_checkpoint
+from treadle_engine.engine import Engine
+from treadle_types.errors import ModelError, OverloadedError, ServerError
+
+PROMPT = random_prompt(0, 40)
+LONG = {"max_tokens": 400, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_checkpoint(folder, num_hidden_layers=1)
+    return folder
+
+
+@pytest.fixture
+def engine(folder):
+    with load(folder) as engine:
+        yield engine
+
+
+def test_cancelling_frees_pages_within_a_step(engine):
+    with together():
+        call = Call(engine, PROMPT, on_output=lambda _: call.handle.cancel(), n=3, **LONG)
+    call.wait()
+    assert [answer.last.finish_reason for answer in call.answers] == ["cancelled"] * 3
+    assert engine.stats.forward_passes == 1
+    assert_idle(engine)
+
+
+def test_cancelling_before_the_start_and_after_the_end(engine):
+    with together():
+        early = Call(engine, PROMPT)
+        early.handle.cancel()
+    assert early.wait().last.finish_reason == "cancelled" and engine.stats.forward_passes == 0
+    early.handle.cancel()
+    ask(engine, PROMPT)
+    early.wait()
+
+
+def test_a_listener_that_raises_is_cancelled_alone(engine):
+    with together():
+        broken, other = Call(engine, PROMPT, on_output=lambda _: 1 / 0, **LONG), Call(engine, PROMPT, ignore_eos=True)
+    assert broken.wait().last.finish_reason == "cancelled"
+    assert len(other.wait().token_ids) == 12
+
+
+def test_a_failed_step_fails_only_its_requests_and_caches_nothing(folder, monkeypatch):
+    with load(folder) as fresh:
+        expected = ask(fresh, PROMPT).token_ids
+    with load(folder, max_sequences=1) as engine:
+
+        def fail_once(*_):
+            monkeypatch.undo()
+            raise RuntimeError("out of\nmemory")
+
+        monkeypatch.setattr(engine.model, "forward", fail_once)
+        with together():
+            unlucky, queued = Call(engine, PROMPT, n=2), Call(engine, PROMPT)
+        unlucky.wait()
+        for answer in unlucky.answers:
+            assert isinstance(answer.last.error, ServerError) and "out of memory" in str(answer.last.error)
+        assert (queued.wait().token_ids, queued.wait().last.cached_tokens) == (expected, 0)
+        assert_idle(engine)
+
+
+def test_logits_that_are_not_numbers_are_an_error(engine, monkeypatch):
+    head = engine.model.head
+    monkeypatch.setattr(engine.model, "head", lambda rows: head(rows) * math.nan)
+    with pytest.raises(ModelError, match="not numbers"):
+        ask(engine, PROMPT)
+
+
+def test_too_many_waiting_requests_are_refused(folder):
+    with load(folder, max_sequences=2, max_waiting=1) as engine:
+        with together():
+            calls = [Call(engine, PROMPT) for _ in range(3)]
+            with pytest.raises(OverloadedError, match="max_waiting"):
+                Call(engine, PROMPT)
+        assert all(call.wait().token_ids for call in calls)
+
+
+def test_closing_ends_requests_and_frees_the_model(engine):
+    model = weakref.ref(engine.model)
+    with together():
+        call = Call(engine, PROMPT, on_output=lambda _: engine.close(), **LONG)
+    assert isinstance(call.wait().last.error, ServerError)
+    engine.close()
+    assert model() is None
+    with pytest.raises(ServerError, match="closed"):
+        ask(engine, PROMPT)
+
+
+def test_an_engine_that_is_dropped_is_freed(folder, engine):
+    dropped = Engine(str(folder))
+    model = weakref.ref(dropped.model)
+    ask(dropped, PROMPT)
+    ask(engine, PROMPT)  # by now the compute thread has seen that the other has nothing to do
+    del dropped
+    gc.collect()
+    assert model() is None
+
+
+def test_one_thread_steps_every_engine_in_turn(folder, engine):
+    seen = []
+    with load(folder) as other:
+        with together():
+            calls = [
+                Call(each, PROMPT, lambda _, each=each: seen.append((each, threading.get_ident())), ignore_eos=True)
+                for each in (engine, other)
+            ]
+        for call in calls:
+            call.wait()
+    assert [each for each, _ in seen] == [engine, other] * 12
+    assert len({thread for _, thread in seen}) == 1
+
+
+def test_the_interpreter_exits_cleanly_in_the_middle_of_a_request(folder):
+    program = f"""
+import sys
+from tests.engine.driving import Call, Engine
+call = Call(Engine({str(folder)!r}), [5] * 9, n=128, max_tokens=500, ignore_eos=True)
+call.started.wait()
+assert not {{"transformers", "xgrammar", "llguidance", "jsonschema", "pydantic"}} & set(sys.modules)
+"""
+    root = __file__.rsplit("tests", 1)[0]
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE, cwd=root)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def soak(engine, rng, requests):
+    calls = []
+    for _ in range(requests):
+        prompt = random_prompt(rng.randrange(4), rng.randint(1, 60)) + random_prompt(rng.random(), rng.randint(0, 30))
+        options = {"n": rng.choice([1, 1, 3]), "logprobs": rng.choice([None, 2]), "prompt_logprobs": rng.random() < 0.1}
+        calls.append(Call(engine, prompt, max_tokens=rng.randint(1, 30), temperature=1, seed=1, **options))
+        if rng.random() < 0.2:
+            rng.choice(calls[-4:]).handle.cancel()
+        if len(calls) > 12:
+            calls[-12].wait()
+    assert all(call.wait().last.error is None for call in calls)
+    assert_idle(engine)
+
+
+def test_a_soak_leaks_no_pages_and_no_objects(folder, engine):
+    with load(folder, kv_cache_size=24 * engine.model.page_bytes, step_tokens=48) as own:
+        sizes = []
+        tracemalloc.start()
+        try:
+            for seed in range(3):
+                soak(own, random.Random(seed), 100)
+                gc.collect()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+        finally:
+            tracemalloc.stop()
+        assert own.stats.preemptions
+        assert sizes[2] - sizes[1] < 50_000  # keeping the last hundred requests would take ten times that
