@@ -134,7 +134,7 @@ class Renderer:
         return text if after.startswith(" ") else text.rstrip(), False
 
     def _unfinished_reasoning(self, final: Message) -> str | None:
-        opener, closer = self.format.reasoning_opener.strip(), self.format.reasoning_closer.strip()
+        opener, closer = self.format.reasoning_opener, self.format.reasoning_closer
         if final.role != "assistant" or not opener:
             return None
         if final.reasoning:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.render.draft import written
 from treadle.render.jinja import Template
 from treadle.request import Conversation
+from treadle_parsers import Format
 from treadle_types.errors import RequestError
-
-if TYPE_CHECKING:
-    from treadle_parsers import Format
 
 # A variable, with its values for on and off. A template's switch is the first that changes its prompt.
 SWITCHES: tuple[tuple[str, Any, Any], ...] = (
@@ -42,12 +41,18 @@ class Thinking:
         self._switch = next((switch for switch in SWITCHES if self._obeys(greeting, *switch)), None)
         self.switched_on = {self._switch[0]: self._switch[1]} if self._switch else {}
         self.effort_variable = next((name for name in EFFORT_VARIABLES if name in template.variables), None)
-        self._opened = format.opens_reasoning(greeting({})[-TAIL:])
+        usual, opener, closer = greeting({}), format.reasoning_opener, format.reasoning_closer
+        self._opened = format.opens_reasoning(usual)
+        self._empty_block = re.compile(rf"{re.escape(opener)}\s*{re.escape(closer)}(\s*)\Z" if opener else "(?!)")
+        opening, _, closing = written(format.write_reasoning("\0")).partition("\0")
         if self._switch:
-            self._by_default = greeting({}) != greeting({self._switch[0]: self._switch[2]})
+            switched_off = greeting({self._switch[0]: self._switch[2]})
+            self._by_default = usual != switched_off
+            if empty := self._empty_block.search(switched_off):  # it shows what the model puts after its reasoning
+                closing = closing.rstrip() + empty[1]
         else:
-            opener = format.reasoning_opener.strip()
             self._by_default = self._opened or bool(self.effort_variable) or bool(opener and opener in template.source)
+        self.block = opening, closing  # what the model writes around its reasoning
 
     def _obeys(self, greeting: Callable[[Mapping[str, Any]], str], name: str, on: Any, off: Any) -> bool:
         source = self._template.source
@@ -94,21 +99,19 @@ class Thinking:
 
     def settle(self, text: str, choice: Choice) -> tuple[str, bool, bool]:
         """The prompt, whether the model may think after it, and whether it starts inside its reasoning."""
-        closer, tail = self._format.reasoning_closer, text[-TAIL:]
-        opened = self._format.opens_reasoning(tail)
-        closed = bool(closer.strip()) and tail.rstrip().endswith(closer.strip())
+        opened = self._format.opens_reasoning(text[-TAIL:])
+        closed = bool(self._empty_block.search(text[-TAIL:]))
         if choice.on:
             return text, not closed, opened
         # With no switch, a model is kept from thinking by a block that is already over.
         if opened:
-            text += closer
+            text += self.block[1]
         elif self._switch is None and self._by_default and not closed:
-            text += self._format.reasoning_opener + closer
+            text += "".join(self.block)
         return text, False, False
 
     def reopen(self, text: str, reasoning: str) -> str:
         """A prompt that goes on from unfinished `reasoning`."""
-        if self._format.opens_reasoning(text[-TAIL:]):
-            return text + (reasoning.lstrip("\n") if text.endswith("\n") else reasoning)
-        block = written(self._format.write_reasoning("\0"))
-        return text + block.partition("\0")[0] + reasoning.lstrip("\n")
+        if not self._format.opens_reasoning(text[-TAIL:]):
+            text += self.block[0]
+        return text + (reasoning.removeprefix("\n") if text.endswith("\n") else reasoning)

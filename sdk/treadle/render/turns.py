@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from treadle.render.draft import Message, Placeholder
+from treadle.render.pictures import Pictures
 from treadle.render.shield import Shield
 from treadle.request import PastCall, Turn
-
-if TYPE_CHECKING:
-    from treadle.render.pictures import Pictures
-    from treadle_parsers import Format
+from treadle_parsers import Format
 
 
 def results_in_call_order(turns: Sequence[Turn]) -> list[Turn]:
@@ -68,7 +65,7 @@ def shielded(turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: Shie
 
 def _with_reasoning_block(text: str, shield: Shield, format: Format) -> str | None:
     """Some clients send a turn back with its reasoning block still at the front. Those two markers are the model's."""
-    opener, closer = format.reasoning_opener.strip(), format.reasoning_closer.strip()
+    opener, closer = format.reasoning_opener, format.reasoning_closer
     if not opener or not closer or not text.lstrip().startswith(opener):
         return None
     space, _, rest = text.partition(opener)

@@ -6,27 +6,25 @@ a tracer in place of each part, and repaired until every tracer comes out. The r
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-import heapq
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treadle.render.draft import PLAINEST, REPAIRS, Draft, Message, Placeholder, Repair, reasoning_in_text, repaired
+from treadle.render.draft import Draft, Message, Placeholder
 from treadle.render.jinja import Template
+from treadle.render.repairs import PLAINEST, Repairs, fewest_repairs, reasoning_in_text, repaired
 from treadle.render.thinking import Thinking
 from treadle.request import PastCall
+from treadle_parsers import Format
 from treadle_types.errors import RequestError
-
-if TYPE_CHECKING:
-    from treadle_parsers import Format
 
 TOOLS_VARIABLES = ("tools", "xml_tools", "available_tools")
 TRACER = re.compile(r'(?:\{"cut": "zq\d+)?zq\d+qz')
-PRINTED_AS_PYTHON = re.compile(r"""["']type["']: ?["'](text|image)["']|\{'key':""")
-MOST_REHEARSALS = 200
+MISPRINTED = re.compile(r"""["']text["']: ?["']zq|'key': 'zq""")  # parts as data, or arguments as Python
 REMEMBERED_SHAPES = 1024
 
 
@@ -34,13 +32,13 @@ class Writer:
     def __init__(self, template: Template, format: Format) -> None:
         self.template, self._format = template, format
         self._tools_variable = next((name for name in TOOLS_VARIABLES if name in template.variables), "tools")
-        self._repairs: dict[bytes, frozenset[Repair]] = {}
+        self._repairs: dict[bytes, Repairs] = {}
         self.thinking = Thinking(template, format, self._greeting)
         self._reads_reasoning = "reasoning_content" in template.source or self._shows_reasoning()
 
     def write(self, draft: Draft, variables: Mapping[str, Any], *, to_generate: bool = True) -> str:
         if not self._reads_reasoning:
-            draft = reasoning_in_text(draft, self._format)
+            draft = reasoning_in_text(draft, *self.thinking.block)
         repairs = self._repairs_for(draft, variables, to_generate)
         try:
             text = self._render(repaired(draft, repairs, self._format), variables, to_generate)
@@ -49,7 +47,7 @@ class Writer:
         except RequestError:
             pass
         # The shape suits the template and the content does not: a tool's schema that it cannot print, say.
-        return self._render(repaired(draft, repairs | PLAINEST, self._format), variables, to_generate)
+        return self._render(repaired(draft, repairs.union(PLAINEST), self._format), variables, to_generate)
 
     def _render(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> str:
         context = {**variables, "messages": draft.message_dicts(), "add_generation_prompt": to_generate}
@@ -59,11 +57,10 @@ class Writer:
 
     def _greeting(self, variables: Mapping[str, Any]) -> str:
         """The shortest prompt, or nothing if the template refuses these variables."""
-        draft = Draft((Message("user", ("Hello",)),))
-        try:
-            return self._render(draft, variables, True)
-        except RequestError:
-            return ""
+        for tools in ((), (_tool("A tool."),)):
+            with contextlib.suppress(RequestError):
+                return self._render(Draft((Message("user", ("Hello",)),), tools), variables, True)
+        return ""
 
     def _shows_reasoning(self) -> bool:
         """Whether the template reads a message's reasoning, at least in the turn under way."""
@@ -71,14 +68,12 @@ class Writer:
         answered = (asked, Message("assistant", ("!",), "zq0qz"))
         called = (asked, Message("assistant", (), "zq0qz", (call,)), Message("tool", ("!",), call_id=call.id))
         for messages in (answered, called):
-            try:
+            with contextlib.suppress(RequestError):
                 if "zq0qz" in self._render(Draft(messages), self.thinking.switched_on, False):
                     return True
-            except RequestError:
-                continue
         return False
 
-    def _repairs_for(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> frozenset[Repair]:
+    def _repairs_for(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
         shape = hashlib.sha256(ascii((_shape(draft), variables, to_generate)).encode()).digest()
         if (repairs := self._repairs.get(shape)) is None:
             if len(self._repairs) >= REMEMBERED_SHAPES:
@@ -86,32 +81,25 @@ class Writer:
             repairs = self._repairs[shape] = self._search(_Rehearsal(draft, self._format), variables, to_generate)
         return repairs
 
-    def _search(self, rehearsal: _Rehearsal, variables: Mapping[str, Any], to_generate: bool) -> frozenset[Repair]:
-        """Adds one repair at a time, always to the attempt that has lost the least."""
-        attempts: list[tuple[float, int, frozenset[Repair], Draft, str]] = []
-        tried: set[frozenset[Repair]] = set()
+    def _search(self, rehearsal: _Rehearsal, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
+        outcomes: list[tuple[Draft, str]] = []  # most repairs leave a given draft as it is
 
-        def candidates() -> Iterator[tuple[frozenset[Repair], Draft]]:
-            yield frozenset(), rehearsal.draft
-            frontier = list(attempts)
-            while frontier and len(attempts) < MOST_REHEARSALS:
-                *_, repairs, draft, _ = heapq.heappop(frontier)
-                for wider in (repairs | {repair} for repair in REPAIRS):
-                    if wider not in tried and (other := repaired(rehearsal.draft, wider, self._format)) != draft:
-                        yield wider, other
-                        heapq.heappush(frontier, attempts[-1])
-
-        for order, (repairs, draft) in zip(itertools.count(), candidates()):
-            tried.add(repairs)
+        def complaint(draft: Draft) -> str:
             try:
-                lost = rehearsal.lost(self._render(draft, variables, to_generate))
+                return rehearsal.complaint(self._render(draft, variables, to_generate))
             except RequestError as error:
-                attempts.append((float("inf"), order, repairs, draft, str(error)))
-                continue
-            if not lost:
-                return repairs
-            attempts.append((len(lost), order, repairs, draft, f"the chat template leaves out {lost[0]}"))
-        raise RequestError(min(attempts)[-1])
+                return str(error)
+
+        def suffice(repairs: Repairs) -> bool:
+            draft = repaired(rehearsal.draft, repairs, self._format)
+            known = next((outcome for tried, outcome in outcomes if tried == draft), None)
+            if known is None:
+                outcomes.append((draft, known := complaint(draft)))
+            return not known
+
+        if (repairs := fewest_repairs(suffice)) is None:
+            raise RequestError(outcomes[0][1])
+        return repairs
 
 
 def _shape(draft: Draft) -> object:
@@ -145,14 +133,17 @@ class _Rehearsal:
             else:
                 unanswered = [call.id for call in calls]
             messages.append(traced)
-        self.draft = Draft(tuple(messages), (self._tool(),) if draft.tools else ())
+        self.draft = Draft(tuple(messages), (_tool(self._tracer("the tools")),) if draft.tools else ())
 
-    def lost(self, text: str) -> list[str]:
+    def complaint(self, text: str) -> str:
+        """Empty if `text` has every part."""
         found = set(TRACER.findall(text))
         lost = [place for tracer, place in self._places.items() if tracer not in found]
         if self._pictures and text.count(self._pictures[0]) != len(self._pictures):
             lost.append("a picture")
-        return lost + ["the text of a list or an object"] * len(PRINTED_AS_PYTHON.findall(text))
+        if lost:
+            return f"the chat template leaves out {lost[0]}"
+        return "the chat template prints messages as Python data" if MISPRINTED.search(text) else ""
 
     def _tracer(self, place: str, start: str = "") -> str:
         tracer = f"{start}zq{len(self._places)}qz"
@@ -163,8 +154,8 @@ class _Rehearsal:
         place = f"a call in {place}"
         return self._tracer(place, '{"cut": "zq0') if isinstance(call.arguments, str) else {"key": self._tracer(place)}
 
-    def _tool(self) -> Mapping[str, Any]:
-        properties = {"key": {"type": "string", "description": "A key."}}
-        parameters = {"type": "object", "properties": properties, "required": ["key"]}
-        function = {"name": "tool", "description": self._tracer("the tools"), "parameters": parameters}
-        return {"type": "function", "function": function}
+
+def _tool(description: str) -> Mapping[str, Any]:
+    properties = {"key": {"type": "string", "description": "A key."}}
+    parameters = {"type": "object", "properties": properties, "required": ["key"]}
+    return {"type": "function", "function": {"name": "tool", "description": description, "parameters": parameters}}

@@ -1,0 +1,132 @@
+"""Every name here resolves to loopback, through a fake resolver, and every connection goes to the test's own server."""
+
+import contextlib
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import pytest
+
+from treadle_multimodal import MediaPolicy, download, fetch
+from treadle_types.errors import MediaError
+
+NAMED = MediaPolicy(files=False, private_hosts=frozenset({"media.test"}))
+PUBLIC_ONLY = MediaPolicy(files=False, private_hosts=frozenset())
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append((self.headers["Host"], self.path))
+        action, _, argument = self.path[1:].partition("?")
+        with contextlib.suppress(OSError):
+            self.answer(action, unquote(argument))
+
+    def answer(self, action, argument):
+        if action == "slow-header":
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nX: ")
+        else:
+            self.send_response({"to": 302, "loop": 302, "missing": 404}.get(action, 200))
+            if action in ("to", "loop"):
+                self.send_header("Location", argument or "/loop")
+            if action == "promise":
+                self.send_header("Content-Length", argument)
+            self.end_headers()
+        self.wfile.write(b"hello")
+        while action in ("endless", "slow-body", "slow-header") and not self.server.done.wait(0.02):
+            self.wfile.write(b"x" * (1 << 20 if action == "endless" else 1))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.resolved, server.done = [], [], threading.Event()
+        server.url = f"http://media.test:{server.server_port}"
+
+        def resolve(host, port):
+            assert port == server.server_port
+            server.resolved.append(host)
+            return ["127.0.0.1"]
+
+        monkeypatch.setattr(download, "resolve", resolve)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.done.set()
+        server.shutdown()
+
+
+def test_a_url_is_fetched_by_name_from_the_address_that_was_checked(server):
+    assert fetch(f"{server.url}/to?/reçu 1.txt", NAMED).data == b"hello"
+    assert server.asked[-1][0] == f"media.test:{server.server_port}"
+    assert server.resolved == ["media.test"] * 2  # once for each connection
+
+
+def test_the_default_policy_allows_a_private_address(server):
+    assert fetch(server.url).data == b"hello"
+
+
+def test_a_private_address_is_refused_before_any_connection(server):
+    with pytest.raises(MediaError, match=r"media\.test is not a public address"):
+        fetch(server.url, PUBLIC_ONLY)
+    assert not server.asked
+
+
+def test_one_private_address_among_public_ones_is_refused(server, monkeypatch):
+    monkeypatch.setattr(download, "is_public", lambda address: address == "127.0.0.1")
+    assert fetch(server.url, PUBLIC_ONLY).data == b"hello"
+    monkeypatch.setattr(download, "resolve", lambda host, port: ["127.0.0.1", "::1"])
+    with pytest.raises(MediaError, match="not a public address"):
+        fetch(server.url, PUBLIC_ONLY)
+
+
+def test_a_redirect_is_checked_again(server, tmp_path):
+    with pytest.raises(MediaError, match=r"inner\.test is not a public address"):
+        fetch(f"{server.url}/to?http://inner.test:{server.server_port}/", NAMED)
+    assert len(server.asked) == 1
+    (path := tmp_path / "private.txt").write_text("private")
+    for target in (path.as_uri(), f"ftp://127.0.0.1:{server.server_port}/"):
+        with pytest.raises(MediaError, match="cannot fetch"):
+            fetch(f"{server.url}/to?{target}", NAMED)
+
+
+def test_a_narrowed_policy_uses_no_proxy(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://proxy.test:{server.server_port}")
+    fetch(server.url, NAMED)
+    fetch(server.url)
+    assert server.resolved == ["media.test", "proxy.test"]
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("missing?signature=secret", "answered 404"),
+        ("loop", "answered 302"),
+        ("promise?99", "closed 94 bytes early"),
+        ("promise?99999999999", "larger than the limit"),
+        ("endless", "larger than the limit"),
+    ],
+)
+def test_a_bad_answer(server, path, cause):
+    with pytest.raises(MediaError, match=cause) as caught:
+        fetch(f"{server.url}/{path}", MediaPolicy(max_bytes=1 << 20))
+    assert "media.test" in str(caught.value)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("path", ["slow-body", "slow-header"])
+def test_the_time_limit_covers_a_trickle(server, path):
+    with pytest.raises(MediaError, match=r"limit of 0\.3 s"):
+        fetch(f"{server.url}/{path}", MediaPolicy(timeout=0.3))
+
+
+def test_which_addresses_are_public():
+    """Only classified; nothing connects to them."""
+    private = "127.0.0.1 10.1.2.3 192.168.0.9 169.254.0.9 100.64.0.9 0.0.0.0 224.0.1.9 :: ::1 fe80::9 fd12::9 fec0::9"
+    disguised = "::ffff:127.0.0.1 64:ff9b::7f00:1 2002:7f00:1:: ::127.0.0.1"
+    assert [address for address in f"{private} {disguised}".split() if download.is_public(address)] == []
+    assert all(map(download.is_public, ["11.22.33.44", "2a00::9", "::ffff:11.22.33.44"]))

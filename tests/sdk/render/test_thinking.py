@@ -1,0 +1,95 @@
+import pytest
+
+from tests.sdk.render.models import GRANITE, SMOLLM2, SMOLLM3, assistant, render, system, text, user
+from treadle_types.errors import RequestError
+
+HI = user("Hi")
+OFF = {"enable_thinking": False}
+
+
+def template(ending):
+    return "{% for m in messages %}{{ m.content }}{% endfor %}{% if add_generation_prompt %}" + ending + "{% endif %}"
+
+
+def state(model, *turns, **fields):
+    prompt = render(model, *turns or [HI], **fields)
+    return prompt.thinking, prompt.starts_in_reasoning
+
+
+def test_smollm3():
+    assert state(SMOLLM3) == state(SMOLLM3, thinking=True) == (True, False)
+    for off in ({"thinking": False}, {"template_kwargs": OFF}, {"reasoning_effort": "none"}):
+        assert state(SMOLLM3, **off) == (False, False)
+        assert text(SMOLLM3, HI, **off).endswith("<think>\n\n</think>\n")
+
+
+def test_a_flag_in_the_system_prompt_counts_unless_thinking_is_given():
+    assert state(SMOLLM3, system("/no_think"), HI) == (False, False)
+    assert state(SMOLLM3, system("/no_think"), HI, thinking=True) == (True, False)
+    prompt = text(SMOLLM3, system("Read docs/thinking.md"), HI, thinking=False)
+    assert "docs/thinking.md" in prompt
+    assert prompt.endswith("</think>\n")
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, GRANITE])
+def test_a_model_that_never_thinks(model):
+    assert state(model) == (False, False)
+    for off in ({"thinking": False}, {"template_kwargs": OFF}, {"reasoning_effort": "none"}):
+        assert render(model, HI, **off) == render(model, HI)
+    with pytest.raises(RequestError, match="does not think, so thinking"):
+        render(model, HI, thinking=True)
+    with pytest.raises(RequestError, match="enable_thinking"):
+        render(model, HI, template_kwargs={"enable_thinking": True})
+    with pytest.raises(RequestError, match="reasoning_effort"):
+        render(model, HI, reasoning_effort="high")
+
+
+@pytest.mark.parametrize(
+    ("condition", "by_default"),
+    [
+        ("thinking", False),
+        ("not disable_reasoning", True),
+        ("thinking_mode != 'disabled'", True),
+        ("thinking_budget != 0", True),
+        ("reasoning_effort | default('no_think') != 'no_think'", False),
+    ],
+)
+def test_other_templates_switches(condition, by_default):
+    source = template("{{ '<think>\n' if " + condition + " else '<think></think>' }}")
+    assert state(SMOLLM3, chat_template=source) == (by_default, by_default)
+    assert state(SMOLLM3, chat_template=source, thinking=True) == (True, True)
+    assert state(SMOLLM3, chat_template=source, thinking=False) == (False, False)
+    assert state(SMOLLM3, chat_template=source, template_kwargs=OFF) == (False, False)
+
+
+def test_a_block_that_is_always_opened_is_closed_to_switch_it_off():
+    source = template("<think>")
+    assert state(SMOLLM3, chat_template=source) == (True, True)
+    assert text(SMOLLM3, HI, chat_template=source, thinking=False) == "Hi<think>\n</think>\n\n"
+
+
+def test_a_model_with_an_effort_and_no_switch():
+    source = template(" effort={{ reasoning_effort }}")
+    assert text(SMOLLM3, HI, chat_template=source, reasoning_effort="low") == "Hi effort=low"
+    assert state(SMOLLM3, chat_template=source, template_kwargs=OFF) == (True, False)
+    with pytest.raises(RequestError, match="always thinks"):
+        render(SMOLLM3, HI, chat_template=source, thinking=False)
+
+
+def test_contradictions_are_refused():
+    with pytest.raises(RequestError, match="thinking and enable_thinking disagree"):
+        render(SMOLLM3, HI, thinking=True, template_kwargs=OFF)
+
+
+def test_a_users_tag_does_not_open_reasoning():
+    assert state(SMOLLM3, user("<think>"), chat_template=template("")) == (False, False)
+
+
+@pytest.mark.parametrize("final", [assistant(reasoning="First,"), assistant("<think>\nFirst,")])
+def test_continuing_unfinished_reasoning(final):
+    assert state(SMOLLM3, HI, final, continue_final_message=True) == (True, True)
+    assert text(SMOLLM3, HI, final, continue_final_message=True) == text(SMOLLM3, HI) + "<think>\nFirst,"
+
+
+def test_continuing_an_answer():
+    assert state(SMOLLM3, HI, assistant("So", reasoning="Hm."), continue_final_message=True) == (False, False)
