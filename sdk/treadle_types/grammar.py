@@ -37,9 +37,14 @@ class Json:
 
 @dataclass(frozen=True, slots=True)
 class Free:
-    """Any text, perhaps empty, that contains none of the markers in `stops`. It does not consume a stop."""
+    """Any text, perhaps empty, that contains none of the markers in `stops`. It does not consume a stop.
+
+    The whole text also matches each regex in `patterns`, and does not start with a match of the regex `unless`.
+    """
 
     stops: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    unless: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,271 @@
+"""The one form that every notation is brought to: expressions over characters and tokens.
+
+Build them only through the functions here. These simplify and share equal expressions, so `is` tells two places in a
+grammar alike, and an impossible expression is usually `NOTHING` itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from treadle_engine.grammar.limits import tick
+
+Ranges = tuple[tuple[int, int], ...]  # inclusive, sorted, not touching
+LAST_CHAR = 0x10FFFF
+
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class Expr:
+    nullable: bool  # matches the empty text
+    regular: bool  # holds no Lexeme, Rule, Tokens or Lark, so it can be (part of) one lexeme
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Literal(Expr):
+    text: str
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Chars(Expr):
+    ranges: Ranges
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Seq(Expr):
+    head: Expr  # never a Seq
+    tail: Expr
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Alt(Expr):
+    options: tuple[Expr, ...]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Rep(Expr):
+    part: Expr
+    least: int
+    most: int | None
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Both(Expr):
+    """Texts that match all of `wanted` and none of `unwanted`, which are regular."""
+
+    wanted: tuple[Expr, ...]
+    unwanted: tuple[Expr, ...]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Lexeme(Expr):
+    """A regular expression that a lexer must not join to its neighbours."""
+
+    part: Expr
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Tokens(Expr):
+    """One token out of these."""
+
+    ids: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Rule(Expr):
+    """A name for `body`, which may refer back to it. `loose` lists the keywords that the body does not enforce."""
+
+    body: Expr
+    loose: frozenset[str] = frozenset()
+    ebnf: bool = False  # may be empty or left-recursive, and is not divided into lexemes
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Lark(Expr):
+    """A grammar that the matcher reads for itself."""
+
+    text: str
+
+
+EMPTY: Expr = Literal(True, True, "")
+NOTHING: Expr = Chars(False, True, ())
+
+_E = TypeVar("_E", bound=Expr)
+# Keys hold ids, not expressions: a key that held a recursive rule would keep its own value alive.
+_shared: WeakValueDictionary[object, Expr] = WeakValueDictionary()
+
+
+def _share(key: object, fresh: Expr) -> Expr:
+    tick()
+    return _shared.setdefault(key, fresh)
+
+
+def literal(text: str) -> Expr:
+    return _share(text, Literal(False, True, text)) if text else EMPTY
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    joined: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if joined and low <= joined[-1][1] + 1:
+            joined[-1] = joined[-1][0], max(high, joined[-1][1])
+        else:
+            joined.append((low, high))
+    return tuple(joined)
+
+
+def inverse(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """The other characters. Surrogates are not characters."""
+    edges = [(-1, -1), *merged([*ranges, (0xD800, 0xDFFF)]), (LAST_CHAR + 1, 0)]
+    return tuple((a[1] + 1, b[0] - 1) for a, b in zip(edges, edges[1:], strict=False) if a[1] + 1 < b[0])  # noqa: RUF007
+
+
+def chars(ranges: Iterable[tuple[int, int]]) -> Expr:
+    tidy = merged(ranges)
+    if tidy and tidy[-1][1] >= 0xD800:
+        tidy = inverse(inverse(tidy))
+    return _share(tidy, Chars(False, True, tidy)) if tidy else NOTHING
+
+
+def one_of(characters: str) -> Expr:
+    return chars((ord(c), ord(c)) for c in characters)
+
+
+def seq(*parts: Expr) -> Expr:
+    if NOTHING in parts:
+        return NOTHING
+    tail = EMPTY
+    for part in reversed(parts):
+        if tail is EMPTY:
+            tail = part
+        elif part is not EMPTY:
+            for head in reversed(steps(part)):
+                fresh = Seq(head.nullable and tail.nullable, head.regular and tail.regular, head, tail)
+                tail = _share(("seq", id(head), id(tail)), fresh)
+    return tail
+
+
+def steps(expr: Expr) -> list[Expr]:
+    """The parts of a sequence, in order."""
+    parts = []
+    while type(expr) is Seq:
+        parts.append(expr.head)
+        expr = expr.tail
+    return [*parts, expr]
+
+
+def alt(*options: Expr) -> Expr:
+    flat = dict.fromkeys(o for option in options for o in (option.options if type(option) is Alt else (option,)))
+    flat.pop(NOTHING, None)
+    if len(flat) < 2:
+        return next(iter(flat), NOTHING)
+    fresh = Alt(any(o.nullable for o in flat), all(o.regular for o in flat), tuple(flat))
+    return _share(frozenset(map(id, flat)), fresh)
+
+
+def rep(part: Expr, least: int = 0, most: int | None = None) -> Expr:
+    if most is not None and most < least:
+        return NOTHING
+    if part.nullable:
+        least = 0
+    if most == 0 or part is EMPTY or part is NOTHING:
+        return NOTHING if least else EMPTY
+    if least == most == 1:
+        return part
+    return _share(("rep", id(part), least, most), Rep(least == 0, part.regular, part, least, most))
+
+
+def optional(*parts: Expr) -> Expr:
+    return rep(seq(*parts), 0, 1)
+
+
+ANY_CHAR = chars([(0, LAST_CHAR)])
+ANY_TEXT = rep(ANY_CHAR)
+
+
+def both(wanted: Iterable[Expr], unwanted: Iterable[Expr] = ()) -> Expr:
+    yes: dict[Expr, None] = {}
+    no = {part: None for part in unwanted if part is not NOTHING}
+    for part in wanted:
+        if type(part) is Both:
+            no.update(dict.fromkeys(part.unwanted))
+        yes.update(dict.fromkeys(part.wanted if type(part) is Both else (part,)))
+    yes.pop(ANY_TEXT, None)
+    yes = yes or {ANY_TEXT: None}
+    if NOTHING in yes or ANY_TEXT in no or not no.keys().isdisjoint(yes):
+        return NOTHING
+    nullable = all(part.nullable for part in yes) and not any(part.nullable for part in no)
+    if EMPTY in yes:
+        return EMPTY if nullable else NOTHING
+    if len(yes) == 1 and not no:
+        return next(iter(yes))
+    key = "both", frozenset(map(id, yes)), frozenset(map(id, no))
+    return _share(key, Both(nullable, True, tuple(yes), tuple(no)))
+
+
+def lexeme(*parts: Expr) -> Expr:
+    part = seq(*parts)
+    return part if part is NOTHING else _share(("lexeme", id(part)), Lexeme(part.nullable, False, part))
+
+
+def tokens(ids: Iterable[int]) -> Expr:
+    ordered = tuple(sorted(ids))
+    return _share(("tokens", ordered), Tokens(False, False, ordered)) if ordered else NOTHING
+
+
+def rule(body: Expr, loose: Iterable[str] = ()) -> Expr:
+    return body if body is NOTHING else Rule(body.nullable, False, body, frozenset(loose))
+
+
+def children(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Seq():
+            return expr.head, expr.tail
+        case Alt():
+            return expr.options
+        case Rep() | Lexeme():
+            return (expr.part,)
+        case Both():
+            return expr.wanted + expr.unwanted
+        case Rule():
+            return (expr.body,)
+    return ()
+
+
+def find(root: Expr, kind: type[_E]) -> Iterator[_E]:
+    """Each reachable expression of a kind that is not regular, once."""
+    seen, todo = {root}, [root]
+    while todo:
+        tick()
+        expr = todo.pop()
+        if isinstance(expr, kind):
+            yield expr
+        for child in children(expr):
+            if not child.regular and child not in seen:
+                seen.add(child)
+                todo.append(child)
+
+
+def endless(root: Expr) -> set[Rule]:
+    """The rules that no finite text matches, because each way through them needs another such rule."""
+
+    def ends(expr: Expr) -> bool:
+        if expr.regular or expr.nullable:
+            return expr is not NOTHING
+        if isinstance(expr, Rule):
+            return expr not in stuck
+        if isinstance(expr, Seq):
+            return all(map(ends, steps(expr)))
+        return any(map(ends, children(expr))) or not children(expr)
+
+    inner_first = list(find(root, Rule))[::-1]
+    stuck, before = set(inner_first), -1
+    while len(stuck) != before:
+        before = len(stuck)
+        for candidate in inner_first:
+            tick()
+            if candidate in stuck and ends(candidate.body):
+                stuck.remove(candidate)
+    return stuck

@@ -1,0 +1,125 @@
+"""Write an expression in the Lark notation that both matchers read."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from treadle_engine.grammar import expr as x
+from treadle_engine.grammar.derive import Deriver
+from treadle_engine.grammar.expr import EMPTY, NOTHING, Expr, Rule
+from treadle_engine.grammar.limits import tick
+from treadle_types.errors import SchemaError
+
+_MOST_STATES = 20_000
+
+
+class Written(NamedTuple):
+    text: str
+    named: dict[str, str]  # the Lark grammars that the text refers to as @name
+
+
+def write(root: Expr, lexer: bool) -> Written:
+    """For llguidance's `lexer`, lexemes become terminals. xgrammar has no lexer, and no "and" or "not"."""
+    return _Writer(lexer).write(root)
+
+
+class _Writer:
+    def __init__(self, lexer: bool) -> None:
+        self._lexer = lexer
+        self._names: dict[Expr, str] = {}
+        self._todo: list[Expr] = []
+        self._named: dict[str, str] = {}
+        self._deriver = Deriver()
+
+    def write(self, root: Expr) -> Written:
+        lines = [f"start: {self._refer(root)}"]
+        while self._todo:
+            tick()
+            expr = self._todo.pop()
+            lines.append(f"{self._names[expr]}: {self._define(expr)}")
+        return Written("\n".join(lines), self._named)
+
+    def _refer(self, expr: Expr) -> str:
+        """Each compound expression is named, so sharing is kept and the text does not nest."""
+        if isinstance(expr, x.Lexeme):
+            expr = expr.part
+        if isinstance(expr, x.Literal):
+            return _literal(expr.text)
+        if expr not in self._names:
+            self._names[expr] = ("T" if expr.regular and self._lexer else "r") + str(len(self._names))
+            self._todo.append(expr)
+        return self._names[expr]
+
+    def _series(self, expr: Expr) -> str:
+        parts = []
+        while isinstance(expr, x.Seq) and (not parts or expr not in self._names):
+            parts.append(self._refer(expr.head))
+            expr = expr.tail
+        return " ".join([*parts, self._refer(expr)])
+
+    def _define(self, expr: Expr) -> str:
+        match expr:
+            case x.Rule():
+                return self._define(expr.body)
+            case x.Chars():
+                return "/[" + "".join(_range(*pair) for pair in expr.ranges) + "]/"
+            case x.Alt():
+                return " | ".join(map(self._series, expr.options))
+            case x.Rep():
+                counts = expr.least, expr.most
+                sign = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get(counts)
+                return self._refer(expr.part) + (sign or f"{{{expr.least},{expr.most or ''}}}")
+            case x.Both() if self._lexer:
+                return " & ".join([*map(self._refer, expr.wanted), *("~" + self._refer(e) for e in expr.unwanted)])
+            case x.Both():
+                return self._refer(self._automaton(expr))
+            case x.Tokens():
+                return f"<[{','.join(map(str, expr.ids))}]>"
+            case x.Lark():
+                self._named[name := f"g{len(self._named)}"] = expr.text
+                return "@" + name
+        return self._series(expr)
+
+    def _automaton(self, start: Expr) -> Expr:
+        """A rule for each state from which the text can still be finished."""
+        moves: dict[Expr, dict[Expr, list[tuple[int, int]]]] = {}
+        sources: dict[Expr, list[Expr]] = {start: []}
+        todo = [start]
+        while todo:
+            state = todo.pop()
+            moves[state] = {}
+            for low, high, rest in self._deriver.moves(state):
+                moves[state].setdefault(rest, []).append((low, high))
+                if rest not in sources:
+                    todo.append(rest)
+                sources.setdefault(rest, []).append(state)
+            if len(moves) > _MOST_STATES:
+                raise SchemaError("a pattern, with its length limits, is too complex for a grammar")
+        todo, rules = [state for state in moves if state.nullable], dict[Expr, Rule]()
+        while todo:
+            if (state := todo.pop()) not in rules:
+                rules[state] = Rule(state.nullable, False, NOTHING)
+                todo += sources[state]
+        if start not in rules:
+            raise SchemaError("no text can satisfy a pattern in the grammar")
+        for state, rule in rules.items():
+            ways = [x.seq(x.chars(ranges), rules[rest]) for rest, ranges in moves[state].items() if rest in rules]
+            rule.body = x.alt(EMPTY if state.nullable else NOTHING, *ways)
+        return rules[start]
+
+
+def _literal(text: str) -> str:
+    # xgrammar ends a string at a NUL, and llguidance refuses a bare DEL.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if "\0" not in text else _with_nul(text)
+
+
+def _with_nul(text: str) -> str:
+    return "(" + r" /[\x00]/ ".join(map(_literal, text.split("\0"))) + ")"
+
+
+def _range(low: int, high: int) -> str:
+    def spelled(code: int) -> str:
+        return rf"\x{code:02x}" if code < 0x80 else rf"\u{code:04x}" if code < 0x10000 else rf"\U{code:08x}"
+
+    return spelled(low) if low == high else f"{spelled(low)}-{spelled(high)}"

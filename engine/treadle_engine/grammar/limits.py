@@ -1,0 +1,65 @@
+"""The limits on a grammar, and the clock that our own compiling code keeps an eye on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from treadle_types.errors import SchemaError
+
+_TURN_S = 0.0005
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    size: int = 1 << 20  # bytes of one schema, regex or grammar text
+    depth: int = 64  # schemas within schemas
+    seconds: float = 10.0
+
+    def check_size(self, text: str, what: str) -> None:
+        if len(text) > self.size or len(text.encode(errors="replace")) > self.size:
+            raise SchemaError(f"the {what} is larger than the limit of {self.size:,} bytes")
+
+    def too_slow(self) -> SchemaError:
+        return SchemaError(f"the grammar did not compile within the limit of {self.seconds:g} s")
+
+
+@dataclass(slots=True)
+class Clock:
+    limits: Limits
+    deadline: float
+    turn_ends: float
+
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+
+_clock: ContextVar[Clock | None] = ContextVar("clock", default=None)
+
+
+@contextmanager
+def compiling(limits: Limits) -> Iterator[Clock]:
+    """Run under the time limit. An inner use shares the outer one's clock."""
+    now = time.monotonic()
+    clock = _clock.get() or Clock(limits, now + limits.seconds, now + 4 * _TURN_S)
+    token = _clock.set(clock)
+    try:
+        yield clock
+    except RecursionError:
+        raise SchemaError("the grammar is nested too deeply") from None
+    finally:
+        _clock.reset(token)
+
+
+def tick() -> None:
+    """Called in every loop whose length the grammar decides."""
+    clock = _clock.get()
+    if clock is not None and (now := time.monotonic()) > clock.turn_ends:
+        if now > clock.deadline:
+            raise clock.limits.too_slow()
+        # The step loop would otherwise wait Python's whole 5 ms switch interval each time it needs the GIL back.
+        time.sleep(1e-6)
+        clock.turn_ends = time.monotonic() + _TURN_S

@@ -1,0 +1,81 @@
+"""Compile one grammar for one vocabulary, with whichever matcher enforces it exactly and soonest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from treadle_engine.grammar import lark, lexing
+from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.grammar.limits import Clock, Limits, compiling
+from treadle_engine.grammar.lower import Lowering
+from treadle_engine.grammar.memo import Memo, MemoConstraint
+from treadle_engine.grammar.vocabulary import Vocabulary
+from treadle_engine.grammar.worker import WORKERS
+from treadle_types.errors import SchemaError
+from treadle_types.grammar import Node
+
+MatcherName = Literal["llguidance", "xgrammar"]
+
+_TRUSTED_SIZE = 32_000  # of a grammar that we wrote; llguidance's own limits keep one so small to a moment
+_BYTES_A_CHARACTER = 100  # roughly, once compiled
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    matcher: MatcherName
+    unenforced: tuple[str, ...]
+    memo: Memo
+    size: int
+
+    def start(self) -> Constraint:
+        return MemoConstraint(self.memo)
+
+    def weight(self) -> int:
+        return self.size * _BYTES_A_CHARACTER + self.memo.weight()
+
+
+def build(node: Node, vocabulary: Vocabulary, limits: Limits, matcher: MatcherName | None = None) -> Program:
+    with compiling(limits) as clock:
+        lowered = Lowering(node, vocabulary, limits)
+        if matcher is not None:
+            return _build(matcher, lowered, vocabulary, clock)
+        if lowered.has_ebnf or lexing.misleads_lexer(lowered.expr):
+            return _build("xgrammar", lowered, vocabulary, clock)
+        try:
+            return _build("llguidance", lowered, vocabulary, clock)
+        except SchemaError as refusal:
+            if lowered.has_lark or clock.left() <= 0:  # Lark is llguidance's own notation, so its word stands
+                raise
+            try:
+                return _build("xgrammar", lowered, vocabulary, clock)
+            except SchemaError:
+                raise refusal from None
+
+
+def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, clock: Clock) -> Program:
+    start: Constraint
+    if matcher == "llguidance":
+        from treadle_engine.grammar import with_llguidance
+
+        written = lark.write(lexing.with_lexemes(lowered.expr), lexer=True)
+        if lowered.has_lark or len(written.text) > _TRUSTED_SIZE:
+            WORKERS[matcher].compile(matcher, written, vocabulary, clock)
+        start = with_llguidance.start(written, vocabulary)
+    else:
+        written = lark.write(lowered.expr, lexer=False)
+        serialized = WORKERS[matcher].compile(matcher, written, vocabulary, clock)
+        from treadle_engine.grammar import with_xgrammar
+
+        start = with_xgrammar.start(serialized, vocabulary)
+    memo = Memo(start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary)
+    mask = np.empty(vocabulary.words, np.int32)
+    start.fill_mask(mask)  # often the slowest mask, and the one that shows a grammar to be impossible
+    if not mask.any() and not start.is_finished():
+        raise SchemaError("no text that the model can write satisfies the grammar")
+    if memo.first is not None:
+        memo.keep_mask(memo.first, mask)
+    size = len(written.text) + sum(map(len, written.named.values()))
+    return Program(matcher, tuple(sorted(lowered.unenforced)), memo, size)

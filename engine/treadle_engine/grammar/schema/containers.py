@@ -1,0 +1,151 @@
+"""The inside of an array or object, as an automaton that passes its slots in order.
+
+A state is how many members have been written and which clauses are still open. This is what keeps `dependencies`,
+`not` and overlapping `oneOf` from multiplying into one whole object for each way to satisfy them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from treadle_engine.grammar import expr as x
+from treadle_engine.grammar.expr import EMPTY, NOTHING, Expr
+from treadle_engine.grammar.limits import tick
+from treadle_engine.grammar.schema.document import ANY
+from treadle_engine.grammar.schema.shape import Shape, Term, Terms, joined
+
+COMMA = x.lexeme(x.literal(", "))
+_MOST_WAYS = 48  # sets of open clauses at one slot
+
+Open = frozenset[int]  # indices into the shape's clauses
+_State = tuple[int, Open]
+
+
+class TooManyWaysError(Exception):
+    """The clauses cannot be followed at a fair cost."""
+
+
+class Slot(NamedTuple):
+    """A place for a member or an item."""
+
+    key: Expr
+    value: Terms
+    required: bool = False
+    closes: Sequence[tuple[int, Term]] = ()  # a clause, and a value here that satisfies it
+    absence_closes: Open = frozenset()
+
+
+class Container:
+    """`slots` come at most once each and in order; then `rest` come in any order and number."""
+
+    def __init__(self, shape: Shape, slots: list[Slot], rest: list[Slot], value: Callable[[Terms], Expr]) -> None:
+        self._shape, self._slots, self._value = shape, slots, value
+        self._rest = [slot for slot in rest if value(slot.value) is not NOTHING]
+        self._is_object = shape.kind == "object"
+        self._opener, self._closer = (x.lexeme(x.literal(c)) for c in ("{}" if self._is_object else "[]"))
+        self._extra = x.alt(*(x.seq(slot.key, value(slot.value)) for slot in self._rest))
+        self._most = None if not self._rest and (shape.most or 0) >= len(slots) else shape.most  # counting costs states
+        self._endings: dict[Open, Expr] = {}
+
+    def build(self) -> Expr:
+        clauses = frozenset(range(len(self._shape.clauses)))
+        start = 0, clauses - self._always_closed() if clauses else clauses
+        last_chance = {clause: i for i, slot in enumerate(self._slots) for clause in self._closable(slot)}
+        last_chance |= {clause: len(self._slots) for slot in self._rest for clause in self._closable(slot)}
+        layers: list[dict[_State, list[tuple[Expr, _State]]]] = []
+        states = [start]
+        for index, slot in enumerate(self._slots):
+            spent = {clause for clause in start[1] if last_chance.get(clause, -1) <= index}
+            layer = {s: [move for move in self._moves(slot, *s) if spent.isdisjoint(move[1][1])] for s in states}
+            layers.append(layer)
+            states = list(dict.fromkeys(state for moves in layer.values() for _, state in moves))
+            if len({still_open for _, still_open in states}) > _MOST_WAYS:
+                raise TooManyWaysError
+        onward = {state: self._tail(*state) for state in states}
+        for index, layer in reversed(list(enumerate(layers))):
+            following, onward = onward, {}
+            for state, moves in layer.items():
+                ways = [x.seq(text, following[target]) for text, target in moves]
+                if not self._is_object and index >= self._shape.least and not state[1]:
+                    ways.append(self._closer)
+                onward[state] = ways[0] if len(ways) == 1 else x.rule(x.alt(*ways))
+        return x.seq(self._opener, onward[start])
+
+    def _closable(self, slot: Slot) -> list[int]:
+        closable = [clause for clause, term in slot.closes if self._value(joined(slot.value, (term,))) is not NOTHING]
+        return closable if slot.required else [*closable, *slot.absence_closes]
+
+    def _implies(self, held: Terms, term: Term) -> bool:
+        return term == Term(ANY) or self._value(joined(held, (term.opposite(),))) is NOTHING
+
+    def _always_closed(self) -> set[int]:
+        closed: set[int] = set()
+        for slot in self._slots:
+            if slot.absence_closes and self._value(slot.value) is NOTHING:
+                closed |= slot.absence_closes
+            sure = (
+                c
+                for c, term in slot.closes
+                if slot.required or c in slot.absence_closes
+                if self._implies(slot.value, term)
+            )
+            closed.update(sure)
+        return closed
+
+    def _fillings(self, slot: Slot, still_open: Open) -> list[tuple[Terms, Open]]:
+        """Values for a slot, each with the clauses that it leaves open. They may overlap."""
+        fillings = [(slot.value, still_open)] if self._value(slot.value) is not NOTHING else []
+        for clause, term in slot.closes:
+            for index, (held, left) in enumerate(fillings[:]):
+                if clause not in left:
+                    continue
+                if self._implies(held, term):
+                    fillings[index] = held, left - {clause}
+                elif self._value(narrower := joined(held, (term,))) is not NOTHING:
+                    fillings.append((narrower, left - {clause}))
+            if len(fillings) > _MOST_WAYS:
+                raise TooManyWaysError
+        return fillings
+
+    def _moves(self, slot: Slot, count: int, still_open: Open) -> list[tuple[Expr, _State]]:
+        tick()
+        moves = []
+        if slot.key is not NOTHING and (self._most is None or count < self._most):
+            counted = count + 1 if self._most is not None else min(count + 1, max(self._shape.least, 1))
+            for held, left in self._fillings(slot, still_open):
+                moves.append((x.seq(COMMA if count else EMPTY, slot.key, self._value(held)), (counted, left)))
+        if self._is_object and not slot.required:
+            moves.append((EMPTY, (count, still_open - slot.absence_closes)))
+        return moves
+
+    def _tail(self, count: int, still_open: Open) -> Expr:
+        least, most = max(self._shape.least - count, 0), None if self._most is None else self._most - count
+        counted = "Properties" if self._is_object else "Items"
+        # A grammar cannot keep an unnamed key from coming twice, and the two would count as one.
+        loose = ["min" + counted] if least > 1 and (self._is_object or still_open) else []
+        if most == 0 or (most is not None and most < least):
+            return NOTHING if least or still_open else self._closer
+        if still_open:
+            loose += [] if most is None else ["max" + counted]
+            return x.rule(x.seq(COMMA if count else EMPTY, self._ending(still_open)), loose)
+        more = x.rep(x.seq(COMMA, self._extra), max(least - 1, 0), None if most is None else most - 1)
+        some = x.seq(COMMA if count else EMPTY, self._extra, more, self._closer)
+        return x.rule(some if least else x.alt(some, self._closer), loose)
+
+    def _ending(self, still_open: Open) -> Expr:
+        """One or more of the rest, which close these clauses."""
+        if still_open not in self._endings:
+            if len(self._endings) > _MOST_WAYS or len(still_open) > _MOST_WAYS:
+                raise TooManyWaysError
+            ways = []
+            for slot in self._rest:
+                for held, left in self._fillings(slot, still_open):
+                    if left != still_open:
+                        more = x.seq(x.rep(x.seq(COMMA, self._extra)), self._closer)
+                        way = x.seq(slot.key, self._value(held), x.seq(COMMA, self._ending(left)) if left else more)
+                        # The same key could come again, and replace the value that closed the clause.
+                        shaky = still_open - left if self._is_object and held != slot.value else ()
+                        ways.append(x.rule(way, (self._shape.clauses[clause].keyword for clause in shaky)))
+            self._endings[still_open] = x.rule(x.seq(x.rep(x.seq(self._extra, COMMA)), x.alt(*ways)))
+        return self._endings[still_open]

@@ -1,0 +1,230 @@
+"""From a schema to the expression of its values, laid out as json.dumps does, with one lexeme for each JSON token."""
+
+from __future__ import annotations
+
+import json
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from treadle_engine.grammar import expr as x
+from treadle_engine.grammar.derive import Deriver
+from treadle_engine.grammar.expr import ANY_TEXT, EMPTY, NOTHING, Expr, Rule
+from treadle_engine.grammar.limits import Limits, compiling
+from treadle_engine.grammar.schema import strings
+from treadle_engine.grammar.schema.containers import COMMA, Container, Slot, TooManyWaysError
+from treadle_engine.grammar.schema.document import Document
+from treadle_engine.grammar.schema.logic import Logic
+from treadle_engine.grammar.schema.numbers import number_texts
+from treadle_engine.grammar.schema.shape import (
+    Has,
+    Lacks,
+    Shape,
+    Terms,
+    item_terms,
+    member_terms,
+    named_terms,
+    terms,
+)
+from treadle_types.errors import SchemaError
+
+_MOST_NARROWINGS = 1500  # values made only to follow clauses; later clauses are left to validation
+_MOST_KEY_CLASSES = 32
+_MOST_UNIQUE = 7  # a rule for each subset
+_MOST_UNROLLED = 32
+_COLON = x.literal(": ")
+
+
+class Analysis(NamedTuple):
+    document: Document
+    expr: Expr
+    unenforced: tuple[str, ...]
+
+
+@lru_cache(32)
+def analyse(text: str, limits: Limits) -> Analysis:
+    """Needs no tokenizer, so validation and every model share the result."""
+    with compiling(limits):
+        document = Document(text, limits)
+        root, endless = terms(document.root), set[Terms]()
+        while True:
+            values = _Values(document, endless)
+            expr = values.of(root)
+            stuck = x.endless(expr) if values.recursive else ()
+            if not stuck:
+                break
+            endless |= {held for held, value in values.known.items() if value in stuck}
+        if expr is NOTHING:
+            raise SchemaError(f"no value can satisfy the schema: {values.obstacle(root, '')}")
+        loose = {keyword for rule in x.find(expr, Rule) for keyword in rule.loose}
+        if '"dependencies"' in text:  # as the author spelled it
+            loose = {"dependencies" if keyword.startswith("dependent") else keyword for keyword in loose}
+        return Analysis(document, expr, tuple(sorted(loose)))
+
+
+class _Values:
+    def __init__(self, document: Document, endless: set[Terms]) -> None:
+        self._deriver = Deriver()
+        self._logic = Logic(document, self._deriver)
+        self._endless = endless
+        self._unfinished: set[Expr] = set()
+        self._narrowings = 0
+        self.known: dict[Terms, Expr] = dict.fromkeys(endless, NOTHING)
+        self.recursive: set[Terms] = set()
+
+    def of(self, held: Terms) -> Expr:
+        """NOTHING means that no value exists, not just that none is spelled: `Container` reasons from it."""
+        known = self.known.get(held)
+        if known is not None:
+            if known in self._unfinished and held:
+                self.recursive.add(held)
+            return known
+        rule = self.known[held] = Rule(False, False, NOTHING)
+        self._unfinished.add(rule)
+        self._narrowings += len(held) > 1 and any(term.denied_by for term in held)
+        ways = []
+        for shape in self._logic.shapes(held):
+            way = self._object(shape) if shape.kind == "object" else self._other(shape)
+            ways.append(x.rule(way, shape.loose) if shape.loose else way)
+        rule.body = x.alt(*ways)
+        self._unfinished.remove(rule)
+        if held not in self.recursive and (rule.body is NOTHING or isinstance(rule.body, x.Lexeme)):
+            self.known[held] = rule.body
+        return self.known[held]
+
+    def obstacle(self, held: Terms, path: str) -> str:
+        """Why there is no value."""
+        shapes = self._logic.shapes(held)
+        for shape in shapes if len(shapes) == 1 and path.count("/") < 8 else ():
+            inner = {key: named_terms(shape, key, self._deriver) for key in shape.required}
+            inner |= {"0": item_terms(shape, 0)} if shape.kind == "array" and shape.least else {}
+            for key, needed in inner.items():
+                if needed in self._endless:
+                    return f"{path + '/' + key!r} is required, and must contain itself without end"
+                if self.of(needed) is NOTHING:
+                    return self.obstacle(needed, f"{path}/{key}")
+        keywords = ", ".join(dict.fromkeys(keyword for term in held for keyword in term.schema))
+        where = f"{path!r} is required, but" if path else "its top level"
+        return f"{where} allows nothing" + ("" if keywords == "not" else f" under {keywords}")
+
+    def _other(self, shape: Shape) -> Expr:
+        if shape.values is not None:
+            return x.lexeme(x.alt(*map(_scalar, shape.values)))
+        if shape.kind == "array":
+            return self._array(shape)
+        if shape.kind == "number":
+            texts, exact = number_texts(shape)
+            return x.lexeme(texts) if exact else x.rule(x.lexeme(texts), ["multipleOf" if shape.step else "type"])
+        if shape.language is ANY_TEXT:
+            return x.lexeme(strings.plain_string(shape.least, shape.most))
+        return x.lexeme(strings.quoted(self._language(shape)))
+
+    def _language(self, shape: Shape) -> Expr:
+        if shape.values is not None:
+            return x.alt(*map(x.literal, shape.values))
+        language = strings.sized(shape.language, shape.least, shape.most)
+        return NOTHING if self._deriver.is_empty(language) else language
+
+    def _container(self, shape: Shape, slots: list[Slot], rest: list[Slot]) -> Expr:
+        def value(held: Terms) -> Expr:
+            if self._narrowings > _MOST_NARROWINGS and held not in self.known:
+                raise TooManyWaysError
+            return self.of(held)
+
+        for slot in slots + rest:  # here, where the stack is shallowest
+            self.of(slot.value)
+        try:
+            return Container(shape, slots, rest, value).build()
+        except TooManyWaysError:
+            slots, rest = ([Slot(*slot[:3]) for slot in group] for group in (slots, rest))
+            plain = Container(shape._replace(clauses=()), slots, rest, self.of).build()
+            return x.rule(plain, (clause.keyword for clause in shape.clauses))
+
+    def _array(self, shape: Shape) -> Expr:
+        unique = shape.unique and (shape.most is None or shape.most > 1)
+        if unique and not shape.prefix and not shape.clauses:
+            options = self._logic.shapes(shape.items)
+            values = {(option.kind, value): value for option in options for value in option.values or ()}
+            if len(values) <= _MOST_UNIQUE and all(option.values and not option.loose for option in options):
+                return _distinct(list(values.values()), shape.least, shape.most)
+
+        def slot(index: int) -> Slot:
+            ways = [(c, way) for c, clause in enumerate(shape.clauses) for way in clause.ways if isinstance(way, Has)]
+            closes = [(c, way.value) for c, way in ways if isinstance(way.key, int) and way.key <= index]
+            return Slot(EMPTY, item_terms(shape, index), index < shape.least, closes)
+
+        counts = [n for n in (shape.least, shape.most or 0) if shape.clauses and n <= _MOST_UNROLLED]
+        length = max([len(shape.prefix), *counts])
+        array = self._container(shape, [slot(index) for index in range(length)], [slot(length)])
+        return x.rule(array, ["uniqueItems"]) if unique else array
+
+    def _object(self, shape: Shape) -> Expr:
+        ways = [(c, way) for c, clause in enumerate(shape.clauses) for way in clause.ways]
+        by_key: dict[object, list[tuple[int, Has | Lacks]]] = {}
+        for c, way in ways:
+            by_key.setdefault(way.key, []).append((c, way))
+        sought = [key for key in by_key if isinstance(key, Expr)]
+        names = dict.fromkeys(key for members in shape.members if members.sets_order for key in members.named)
+        names |= dict.fromkeys(key for members in shape.members for key in members.named)
+        names |= dict.fromkeys([*shape.required, *(key for key in by_key if isinstance(key, str))])
+        key_shapes = [s for s in self._logic.shapes(shape.keys) if s.kind == "string"] if shape.keys else None
+        keys = ANY_TEXT if key_shapes is None else x.alt(*map(self._language, key_shapes))
+        loose = {"propertyNames"} if any(s.loose for s in key_shapes or ()) else set()
+
+        def slot(key: Expr, value: Terms, required: bool, matched: list[Any]) -> Slot:
+            found = [pair for name in matched for pair in by_key.get(name, ())]
+            closes = [(c, way.value) for c, way in found if isinstance(way, Has)]
+            absence_closes = frozenset(c for c, way in found if isinstance(way, Lacks))
+            return Slot(x.lexeme(key), value, required, closes, absence_closes)
+
+        slots, required = [], set(shape.required)
+        for name in names:
+            allowed = keys is ANY_TEXT or self._deriver.matches(keys, name)
+            key = x.literal(json.dumps(name, ensure_ascii=False) + ": ") if allowed else NOTHING
+            matched = [name, *(language for language in sought if self._deriver.matches(language, name))]
+            slots.append(slot(key, named_terms(shape, name, self._deriver), name in required, matched))
+        rest = []
+        if (
+            any(members.patterns for members in shape.members)
+            or self.of(member_terms(shape, None, set())) is not NOTHING
+        ):
+            unnamed = x.both([keys], [x.alt(*map(x.literal, names))])
+            classes = self._key_classes(unnamed, [p for members in shape.members for p, _ in members.patterns] + sought)
+            if classes is None:
+                loose |= {"patternProperties", "additionalProperties", *(c.keyword for c in shape.clauses)}
+                classes, shape = [(unnamed, [])], shape._replace(members=(), clauses=())
+                slots = [Slot(*slot[:3]) for slot in slots]
+            for language, matched in classes:
+                value = member_terms(shape, None, set(matched))
+                rest.append(slot(x.seq(strings.quoted(language), _COLON), value, False, matched))
+        body = self._container(shape, slots, rest)
+        return x.rule(body, loose) if loose else body
+
+    def _key_classes(self, keys: Expr, languages: list[Expr]) -> list[tuple[Expr, list[Any]]] | None:
+        """The keys divided by which of the languages they are in; None if that makes too many classes."""
+        classes: list[tuple[Expr, list[Any]]] = [] if self._deriver.is_empty(keys) else [(keys, [])]
+        for language in dict.fromkeys(languages):
+            inside = [(x.both([part, language]), [*matched, language]) for part, matched in classes]
+            outside = [(x.both([part], [language]), matched) for part, matched in classes]
+            classes = [(part, matched) for part, matched in inside + outside if not self._deriver.is_empty(part)]
+            if len(classes) > _MOST_KEY_CLASSES:
+                return None
+        return classes
+
+
+def _scalar(value: Any) -> Expr:
+    text = x.literal(json.dumps(value, ensure_ascii=False))
+    return x.alt(text, x.literal(str(int(value)))) if isinstance(value, float) and value.is_integer() else text
+
+
+def _distinct(values: list[Any], least: int, most: int | None) -> Expr:
+    """An array that takes each of a few values at most once."""
+
+    @cache
+    def rest(left: frozenset[int]) -> Expr:
+        count = len(values) - len(left)
+        ways = [x.lexeme(x.literal("]"))] if count >= least else []
+        for index in left if count != most else ():
+            ways.append(x.seq(COMMA if count else EMPTY, x.lexeme(_scalar(values[index])), rest(left - {index})))
+        return x.rule(x.alt(*ways))
+
+    return x.seq(x.lexeme(x.literal("[")), rest(frozenset(range(len(values)))))

@@ -1,0 +1,85 @@
+"""llguidance as a `Constraint`: it compiles in milliseconds, and serves wherever its lexer reads the grammar right."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle_engine.grammar.lark import Written
+from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
+from treadle_types.errors import SchemaError
+
+# Its own limits on work, which keep a step short whatever the grammar. The defaults refuse large real schemas.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=4_000_000,
+    step_max_items=1_000_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
+)
+
+
+@dataclass
+class _Tokenizer:
+    """In the shape that `llguidance.TokenizerWrapper` reads."""
+
+    vocabulary: Vocabulary
+    tokens: Sequence[bytes]
+    special_token_ids: Sequence[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.vocabulary.encode(text.decode())
+
+
+def tokenizer(vocabulary: Vocabulary) -> llguidance.LLTokenizer:
+    special = [token for token, spelled in enumerate(vocabulary.spellings) if spelled.startswith(SPECIAL)]
+    wrapped = llguidance.TokenizerWrapper(_Tokenizer(vocabulary, vocabulary.spellings, special, vocabulary.size))
+    return llguidance.LLTokenizer(wrapped)
+
+
+def start(grammar: Written, vocabulary: Vocabulary) -> LlguidanceConstraint:
+    named = [{"name": name, "lark_grammar": text} for name, text in grammar.named.items()]
+    source = json.dumps({"grammars": [{"lark_grammar": grammar.text}, *named]})
+    matcher = llguidance.LLMatcher(vocabulary.built(tokenizer), source, log_level=0, limits=_LIMITS)
+    constraint = LlguidanceConstraint(matcher, vocabulary)
+    constraint.check()
+    return constraint
+
+
+class LlguidanceConstraint:
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            raise SchemaError("the grammar is unusable: " + self._matcher.get_error().strip().partition("\n")[0][:200])
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        self.check()
+        mask[:] = self._vocabulary.finish_mask(bits, self._matcher.is_accepting())
+
+    def accept(self, token: int) -> bool:
+        if self._matcher.try_consume_tokens([token]):
+            return True
+        self.check()
+        return False
+
+    def forced_tokens(self) -> Sequence[int]:
+        # It holds back the last tokens if a longer one that the grammar allows could take their place.
+        return self._matcher.compute_ff_tokens()
+
+    def is_finished(self) -> bool:
+        self.check()
+        return self._matcher.is_stopped()
+
+    def fork(self) -> LlguidanceConstraint:
+        return LlguidanceConstraint(self._matcher.deep_copy(), self._vocabulary)

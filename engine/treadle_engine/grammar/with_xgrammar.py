@@ -1,0 +1,80 @@
+"""xgrammar as a `Constraint`: slow to import and to compile, but it has no lexer, so it reads every grammar right."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xgrammar
+from numpy.typing import NDArray
+
+from treadle_engine.grammar.lark import Written
+from treadle_engine.grammar.vocabulary import Vocabulary
+from treadle_types.errors import SchemaError
+
+
+def tokenizer(vocabulary: Vocabulary) -> Any:
+    return xgrammar.TokenizerInfo(vocabulary.spellings, stop_token_ids=[vocabulary.size])
+
+
+def _in_order(vocabulary: Vocabulary) -> list[bytes]:
+    return sorted(vocabulary.spellings)
+
+
+def compile_serialized(grammar: Written, vocabulary: Vocabulary) -> str:
+    """Has no bound on its time: run it where it can be killed."""
+    compiler = xgrammar.GrammarCompiler(vocabulary.built(tokenizer), max_threads=1, cache_enabled=False)
+    try:
+        serialized: str = compiler.compile_lark(grammar.text, named_grammars=grammar.named).serialize_json()
+    except (RuntimeError, ValueError) as error:
+        cause = re.sub(r"^\[.*?\] \S+: ", "", str(error)).partition("\n")[0]
+        raise SchemaError(f"the grammar is unusable: {cause[:200]}") from None
+    return serialized
+
+
+def start(serialized: str, vocabulary: Vocabulary) -> XgrammarConstraint:
+    compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, vocabulary.built(tokenizer))
+    vocabulary.built(_in_order)
+    return XgrammarConstraint(xgrammar.GrammarMatcher(compiled), vocabulary)
+
+
+class XgrammarConstraint:
+    def __init__(self, matcher: Any, vocabulary: Vocabulary) -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+
+    def _bits(self) -> NDArray[np.int32]:
+        bits = np.empty(self._vocabulary.size // 32 + 1, np.int32)
+        self._matcher.fill_next_token_bitmask(bits)
+        return bits
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None:
+        mask[:] = self._vocabulary.finish_mask(self._bits(), self._matcher.is_completed())
+
+    def accept(self, token: int) -> bool:
+        return bool(self._vocabulary.spellings[token]) and bool(self._matcher.accept_token(token))
+
+    def forced_tokens(self) -> Sequence[int]:
+        try:
+            text = self._matcher.find_jump_forward_string()
+        except UnicodeDecodeError:  # it starts or ends inside a character
+            return ()
+        if not text:
+            return ()
+        spellings, ordered = self._vocabulary.spellings, self._vocabulary.built(_in_order)
+        ids, tail = self._vocabulary.encode(text), text.encode()
+        for index, token in enumerate(ids):
+            # From here a longer token might reach past the forced text: that choice is the model's.
+            following = bisect_right(ordered, tail)
+            if following < len(ordered) and ordered[following].startswith(tail):
+                return ids[:index]
+            tail = tail[len(spellings[token]) :]
+        return ids
+
+    def is_finished(self) -> bool:
+        return bool(self._matcher.is_completed()) and not self._vocabulary.finish_mask(self._bits(), False).any()
+
+    def fork(self) -> XgrammarConstraint:
+        return XgrammarConstraint(self._matcher.fork(), self._vocabulary)
