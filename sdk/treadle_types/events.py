@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """Two calls are equal when their names and arguments are, since ids are drawn at random."""
+
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    id: str = ""
+    id: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)

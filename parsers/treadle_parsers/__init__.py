@@ -1,0 +1,33 @@
+"""Reasoning and tool-call formats: one incremental parser, and a grammar for each turn, from declarative specs."""
+
+from treadle_parsers.detection import detect
+from treadle_parsers.encodings.bare_keys import BareKeys
+from treadle_parsers.encodings.elements import Elements
+from treadle_parsers.encodings.json_objects import JsonCall, JsonObject
+from treadle_parsers.encodings.keywords import Keywords
+from treadle_parsers.encodings.tags import Tags
+from treadle_parsers.output import Result
+from treadle_parsers.parser import Parser, parse
+from treadle_parsers.registry import all_formats, get_format
+from treadle_parsers.spec import Calls, Format
+from treadle_parsers.template import Segment
+from treadle_parsers.turn import turn_grammar
+
+__all__ = [
+    "BareKeys",
+    "Calls",
+    "Elements",
+    "Format",
+    "JsonCall",
+    "JsonObject",
+    "Keywords",
+    "Parser",
+    "Result",
+    "Segment",
+    "Tags",
+    "all_formats",
+    "detect",
+    "get_format",
+    "parse",
+    "turn_grammar",
+]

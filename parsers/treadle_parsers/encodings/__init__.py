@@ -1,0 +1,1 @@
+"""The ways in which formats write a call's arguments. Each can read, write and constrain them."""

@@ -1,0 +1,44 @@
+"""What every encoding of arguments provides."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from treadle_parsers.output import OpenCall
+from treadle_parsers.scanner import Reader, Scanner
+from treadle_parsers.schema import Schema
+from treadle_parsers.template import Segment
+from treadle_types.grammar import Node
+
+
+class Encoding(ABC):
+    holds_name: ClassVar[bool] = False  # the tool's name is inside, and not in the call's template
+
+    @abstractmethod
+    def read(self, source: Scanner, call: OpenCall, tail: str) -> Reader[None]:
+        """Read arguments into `call` as JSON text, up to the template `tail`. Raises Malformed."""
+
+    @abstractmethod
+    def grammar(self, name: str, schema: Schema) -> Node:
+        """The arguments that a tool's schema allows."""
+
+    @abstractmethod
+    def write_object(self, arguments: Mapping[str, Any]) -> list[Segment]: ...
+
+    def write(self, name: str, arguments: Mapping[str, Any] | str, index: int) -> list[Segment]:
+        return [Segment(arguments)] if isinstance(arguments, str) else self.write_object(arguments)
+
+    def templates(self) -> tuple[str, ...]:
+        """The encoding's own markers."""
+        return ()
+
+    def first_keys(self) -> tuple[str, ...]:
+        """The keys with which a call that is a JSON object may begin."""
+        return ()
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,150 @@
+"""Arguments as a tag each, holding unescaped text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from treadle_parsers import literals, template
+from treadle_parsers.encodings import values
+from treadle_parsers.encodings.base import Encoding, to_json
+from treadle_parsers.encodings.raw import RawValue
+from treadle_parsers.nodes import one_of, series
+from treadle_parsers.output import OpenCall
+from treadle_parsers.scanner import Malformed, Reader, Scanner, choice
+from treadle_parsers.schema import KINDS, Branch, Schema, kind_of
+from treadle_parsers.template import Segment
+from treadle_types.grammar import Marker, Node, Text
+
+_STRING = Schema({"type": "string"})
+_NOT_STRING = Schema({"type": [kind for kind in KINDS if kind != "string"]})
+_CDATA, _CDATA_END = "<![CDATA[", "]]>"
+
+
+@dataclass(frozen=True)
+class Tags(Encoding):
+    """Each argument is `tag`, a template with `{key}` and `{value}`. The tool's schema types the value.
+
+    With `string_type`, the tag's `{type}` does: it is that word for a string, and for JSON it is `json_type`,
+    or else the JSON type's name.
+    """
+
+    tag: str
+    _: KW_ONLY
+    framed: bool = False  # a line break on each side of the value is not part of it
+    string_type: str = ""
+    json_type: str = ""
+    cdata: bool = False  # a value may be a CDATA section
+
+    @cached_property
+    def _opener(self) -> str:
+        return template.around(self.tag, "value")[0]
+
+    @cached_property
+    def _closer(self) -> str:
+        return template.around(self.tag, "value")[1]
+
+    @property
+    def _frame(self) -> str:
+        return "\n" * self.framed
+
+    def read(self, source: Scanner, call: OpenCall, tail: str) -> Reader[None]:
+        next_tag = choice(self._opener, template.lead(template.plain(tail)))
+        comma = ""
+        while True:
+            yield from source.after_space()
+            found = yield from source.match(next_tag, consume=False)
+            if found is None:
+                raise Malformed
+            if found.which:
+                call.write("}" if comma else "{}")
+                return
+            yield from source.match(next_tag)
+            key = found.fields.get("key", "")
+            call.write(f"{comma or '{'}{to_json(key)}: ")
+            comma = ", "
+            yield from self._read_value(source, call, self._typed(call.schema.child(key), found.fields.get("type")))
+
+    def _typed(self, schema: Schema, stated: str | None) -> Schema:
+        if self.string_type:
+            return _STRING if stated in (self.string_type, None) else _NOT_STRING
+        if stated in KINDS and (stated in schema.kinds or schema.is_untyped):
+            return _STRING if stated == "string" else _NOT_STRING
+        return schema
+
+    def _read_value(self, source: Scanner, call: OpenCall, schema: Schema) -> Reader[None]:
+        yield from source.take(self._frame)
+        value = RawValue(schema, call.write, self._frame)
+        closer = choice(self._closer)
+        if self.cdata and (yield from source.match(choice(f"(? ?){_CDATA}"))):
+            ends = choice(f"{_CDATA_END} {self._closer}", _CDATA_END + _CDATA)
+            while (end := (yield from source.until(ends, value.write))) and end.which:
+                pass
+        elif "string" not in schema.kinds and (yield from self._opens_container(source, value)):
+            # Read as a literal, so that it streams and so that a closer inside one of its strings is data.
+            yield from literals.read_value(source, call.write, literals.PYTHON)
+            yield from source.after_space()
+            if not (yield from source.match(closer)):
+                raise Malformed
+            return
+        else:
+            end = yield from source.until(closer, value.write)
+        if not end:
+            raise Malformed
+        value.close()
+
+    def _opens_container(self, source: Scanner, value: RawValue) -> Reader[bool]:
+        value.write((yield from source.space()))
+        return (yield from source.peek()) in ("[", "{")
+
+    def grammar(self, name: str, schema: Schema) -> Node:
+        return values.members(schema, self._member)
+
+    def _member(self, key: str | None, schema: Schema) -> Node | None:
+        by_label: dict[str, list[Branch]] = {}
+        for branch in schema.branches:
+            by_label.setdefault(self._label(branch["type"]) if self.string_type else "", []).append(branch)
+        options = []
+        for label, branches in by_label.items():
+            types = Text(label) if label else one_of(*(Text(kind) for kind in KINDS if kind in schema.kinds))
+            opener = template.grammar(
+                self._opener, {"key": values.ANY_KEY if key is None else Text(key), "type": types}
+            )
+            options.append(series(opener, Marker(self._frame), self._value(schema, branches)))
+        return one_of(*options) if options else None
+
+    def _value(self, schema: Schema, branches: list[Branch]) -> Node:
+        """A value and its closer."""
+        closer, stop = template.grammar(self._closer), template.plain(self._closer).strip()
+        # Text that may be anything already covers every literal.
+        branches = [branch for branch in branches if values.is_any_string(branch)][:1] or branches
+        options = []
+        for branch in branches:
+            if branch["type"] == "string":
+                options.append(series(values.raw_string(branch, (stop, _CDATA)[: 1 + self.cdata], self._frame), closer))
+                if self.cdata:
+                    inside = values.raw_string(branch, (_CDATA_END,))
+                    options.append(series(Marker(_CDATA), inside, Marker(_CDATA_END), closer))
+        if others := [branch for branch in branches if branch["type"] != "string"]:
+            value = values.literal(schema, others, python=not self.string_type)
+            options.append(series(value, Marker(self._frame), closer))
+        return one_of(*options)
+
+    def _label(self, kind: str) -> str:
+        return self.string_type if kind == "string" else self.json_type or kind.replace("integer", "number")
+
+    def write_object(self, arguments: Mapping[str, Any]) -> list[Segment]:
+        segments = []
+        for key, value in arguments.items():
+            text = [Segment(value if isinstance(value, str) else to_json(value))]
+            if self.cdata and isinstance(value, str) and set(value) & set("<&\n"):
+                split = value.replace(_CDATA_END, f"]]{_CDATA_END}{_CDATA}>")
+                text = [Segment(_CDATA, True), Segment(split), Segment(_CDATA_END, True)]
+            segments += template.write(self._opener + self._frame, key=key, type=self._label(kind_of(value)))
+            segments += text + template.write(self._frame + self._closer)
+        return segments
+
+    def templates(self) -> tuple[str, ...]:
+        return (self.tag,)

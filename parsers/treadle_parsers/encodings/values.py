@@ -1,0 +1,164 @@
+"""Grammars for values in encodings that are not JSON, where a `Json` node cannot stand for the whole."""
+
+from __future__ import annotations
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from treadle_parsers.nodes import NOTHING, in_order, one_of, optional, separated, series
+from treadle_parsers.schema import Branch, Schema, kind_of, listed, mapped, other_items, tuple_items
+from treadle_types.errors import SchemaError
+from treadle_types.grammar import Free, Json, Node, Regex, Text
+
+ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]{0,63}")
+MOST_REPEATS = 3  # how often a recursive or untyped schema nests within itself; a tree cannot recurse
+_MOST_VALUES = 20_000
+_ANYTHING = r"[\s\S]*"
+_REGEX_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_BEYOND_AUTOMATA = re.compile(r"[$^]|\\[bB1-9k]|\(\?<?[=!]")
+
+# Gives the grammar of one member from its key (None for any key) and schema, or None if there can be none.
+Member = Callable[[str | None, Schema], Node | None]
+
+
+def literal(schema: Schema, branches: list[Branch], *, python: bool) -> Node:
+    """JSON under some of a schema's branches. With `python`, a lone constant may be spelled as in Python."""
+    if len(branches) < len(schema.branches):
+        schema = schema.at(branches[0] if len(branches) == 1 else {"anyOf": branches})
+    constants = {"boolean": [True, False], "null": [None]} if python else {}
+    spelled = [value for b in branches if b["type"] in constants for value in b.get("enum", constants[b["type"]])]
+    return one_of(Json(schema.text()), *(Text(repr(value)) for value in dict.fromkeys(spelled)))
+
+
+def raw_string(branch: Branch, stops: tuple[str, ...], suffix: str = "") -> Node:
+    """An unescaped string, then `suffix`, which an unconstrained string may leave out."""
+    if "enum" in branch:
+        return one_of(*(Text(value + suffix) for value in branch["enum"]))
+    patterns = []
+    if branch.get("minLength") or "maxLength" in branch:
+        patterns.append(rf"[\s\S]{{{int(branch.get('minLength', 0))},{_whole(branch.get('maxLength'))}}}")
+    if isinstance(branch.get("pattern"), str) and (anchored := _anchored(branch["pattern"])):
+        patterns.append(anchored)
+    return Free(stops, tuple(f"(?:{pattern}){re.escape(suffix)}" for pattern in patterns))
+
+
+def is_any_string(branch: Branch) -> bool:
+    return branch["type"] == "string" and not branch.keys() & {"enum", "pattern", "minLength", "maxLength"}
+
+
+def members(schema: Schema, member: Member, separator: Node = NOTHING) -> Node:
+    """A tool's arguments, a member at a time."""
+    objects = [branch for branch in schema.branches if branch["type"] == "object"]
+    options = [node for branch in objects if (node := object_members(schema, branch, member, separator)) is not None]
+    if not options:
+        raise SchemaError("a tool's parameters allow no arguments that its format can write")
+    return one_of(*options)
+
+
+def object_members(
+    schema: Schema, branch: Branch, member: Member, separator: Node, order: Callable[[Iterable[str]], list[str]] = list
+) -> Node | None:
+    """Declared members in order, then others where the schema declares none or asks for more."""
+    branch = _exactly(branch["enum"][0]) if "enum" in branch else branch
+    declared, required = mapped(branch.get("properties")), listed(branch.get("required"))
+    others = branch.get("additionalProperties", "properties" not in branch)
+    nodes = []
+    for key in order(dict.fromkeys([*declared, *required])):
+        body = declared.get(key, others or True)
+        if body is not False and (node := member(key, schema.at(body))) is not None:
+            nodes.append((node, key in required))
+        elif key in required:
+            return None
+    if others is not False and (node := member(None, schema.at(others))) is not None:
+        nodes.append((separated(node, separator), False))
+    return in_order(nodes, separator)
+
+
+class Nested(ABC):
+    """Walks a schema for an encoding that has a notation of its own at every depth."""
+
+    def __init__(self) -> None:
+        self._open: Counter[str] = Counter()
+        self._values = 0
+
+    @abstractmethod
+    def string(self, branch: Branch) -> Node: ...
+
+    @abstractmethod
+    def array(self, schema: Schema, branch: Branch) -> Node | None: ...
+
+    @abstractmethod
+    def object(self, schema: Schema, branch: Branch) -> Node | None: ...
+
+    def value(self, schema: Schema) -> Node | None:
+        self._values += 1
+        if self._values > _MOST_VALUES:
+            raise SchemaError(f"a tool's parameters unroll to more than {_MOST_VALUES} values in this format")
+        place = json.dumps(schema.body)
+        self._open[place] += 1
+        options = [self.string(branch) for branch in schema.branches if branch["type"] == "string"]
+        if scalars := [branch for branch in schema.branches if branch["type"] not in ("string", "array", "object")]:
+            options.append(literal(schema, scalars, python=False))
+        for branch in schema.branches if self._open[place] <= MOST_REPEATS else ():
+            if branch["type"] in ("array", "object"):
+                build = self.array if branch["type"] == "array" else self.object
+                shapes = [_exactly(value) for value in branch["enum"]] if "enum" in branch else [branch]
+                options += [node for shape in shapes if (node := build(schema, shape)) is not None]
+        self._open[place] -= 1
+        return one_of(*options) if options else None
+
+    def items(self, schema: Schema, branch: Branch, wrap: Callable[[Node], Node], separator: Node) -> Node | None:
+        """An array's items, each wrapped, with `separator` between them."""
+        least, most = int(branch.get("minItems", 0)), branch.get("maxItems")
+        most = None if most is None else int(most)
+        bodies = tuple_items(branch)[:most]
+        other = self.value(schema.at(other_items(branch)))
+        if other is None and least > len(bodies):
+            return None
+        if not bodies:
+            return NOTHING if other is None else separated(wrap(other), separator, least, most)
+        rest: Node = NOTHING
+        if other is not None:
+            counts = max(least - len(bodies), 0), None if most is None else most - len(bodies)
+            rest = separated(series(separator, wrap(other)), NOTHING, *counts)
+        for at in reversed(range(len(bodies))):
+            if (item := self.value(schema.at(bodies[at]))) is None:
+                return None
+            rest = series(separator if at else NOTHING, wrap(item), rest)
+            rest = rest if at < least else optional(rest)
+        return rest
+
+
+def _exactly(value: Any) -> Branch:
+    """The branch that allows only this array or object."""
+    if kind_of(value) == "array":
+        return {"prefixItems": [{"const": item} for item in value], "minItems": len(value), "items": False}
+    return {"properties": {key: {"const": item} for key, item in value.items()}, "required": list(value)}
+
+
+def _whole(number: Any) -> str:
+    return "" if number is None else str(int(number))
+
+
+def _anchored(pattern: str) -> str | None:
+    """A schema's pattern, which may match anywhere, as a regex for the whole text. None if no automaton can check it."""
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    for token in _REGEX_TOKEN.findall(pattern):
+        depth += token.startswith("(") - (token == ")")
+        if token == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(token)
+    whole = []
+    for tokens in alternatives:
+        starts, ends = tokens[:1] == ["^"], tokens[-1:] == ["$"]
+        inner = tokens[starts : len(tokens) - ends]
+        if any(_BEYOND_AUTOMATA.fullmatch(token) for token in inner):
+            return None
+        whole.append(_ANYTHING * (not starts) + "".join(inner) + _ANYTHING * (not ends))
+    return "|".join(whole)

@@ -1,0 +1,46 @@
+"""Builders that keep grammar trees small."""
+
+from treadle_types.grammar import Marker, Node, OneOf, Repeat, Series
+
+NOTHING = Series(())
+
+
+def series(*parts: Node) -> Node:
+    flat: list[Node] = []
+    for part in parts:
+        for node in part.parts if isinstance(part, Series) else (part,):
+            if isinstance(node, Marker) and flat and isinstance(flat[-1], Marker):
+                flat[-1] = Marker(flat[-1].text + node.text)
+            elif node != Marker(""):
+                flat.append(node)
+    return flat[0] if len(flat) == 1 else Series(tuple(flat))
+
+
+def one_of(*options: Node) -> Node:
+    return options[0] if len(options) == 1 else OneOf(options)
+
+
+def optional(part: Node) -> Node:
+    return Repeat(part, 0, 1)
+
+
+def separated(part: Node, separator: Node, least: int = 1, most: int | None = None) -> Node:
+    """Between `least` and `most` of `part`, with `separator` between them."""
+    if most == 0:
+        return NOTHING
+    more = Repeat(series(separator, part), max(least - 1, 0), None if most is None else most - 1)
+    some = part if most == 1 else series(part, more)
+    return some if least else optional(some)
+
+
+def in_order(members: list[tuple[Node, bool]], separator: Node) -> Node:
+    """Each (member, is required) in turn, with `separator` between those that are present."""
+    if separator == NOTHING:
+        return series(*(node if required else optional(node) for node, required in members))
+    later = [series(separator, node) if required else optional(series(separator, node)) for node, required in members]
+    for at, (node, required) in enumerate(members):
+        if required:
+            earlier = [optional(series(member, separator)) for member, _ in members[:at]]
+            return series(*earlier, node, *later[at + 1 :])
+    starts = [series(node, *later[at + 1 :]) for at, (node, _) in enumerate(members)]
+    return optional(one_of(*starts)) if members else NOTHING

@@ -1,0 +1,146 @@
+"""The grammar of a whole turn: reasoning, then calls or an answer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from treadle_parsers import template
+from treadle_parsers.nodes import NOTHING, one_of, optional, separated, series
+from treadle_parsers.registry import get_format
+from treadle_parsers.schema import Schema, tool_schemas
+from treadle_parsers.spec import Calls, Format
+from treadle_parsers.template import around
+from treadle_types.errors import RequestError
+from treadle_types.grammar import Free, Marker, Node, Regex, Text
+
+_NUMBER = Regex("[0-9]{1,4}")
+_FIELDS = {"index": _NUMBER, "ordinal": _NUMBER, "id": Regex("[A-Za-z0-9]{9}")}
+_LINE_BREAKS = Regex(r"\n{1,2}")
+
+
+def turn_grammar(
+    format: str | Format,
+    *,
+    tools: Iterable[Mapping[str, Any]] | None = None,
+    tool_choice: str | Mapping[str, Any] | None = "auto",
+    parallel_tool_calls: bool = True,
+    answer: Node | None = None,
+    thinking: bool = False,
+    starts_in_reasoning: bool = False,
+    loose: Collection[str] = (),
+) -> Node | None:
+    """What the model may write in one turn, or None when that is anything.
+
+    `tool_choice` is "auto", "required", "none", a tool's name or OpenAI's object that names one; a named tool is called
+    once. Arguments follow each tool's schema, except that the tools named in `loose` take any object. `answer`
+    constrains what the model says when it makes no call. `thinking` lets it open a reasoning block first.
+    """
+    spec = get_format(format)
+    offered = tool_schemas(tools)
+    chosen, must_call, once = _choose(offered, tool_choice)
+    if chosen and not spec.calls:
+        raise RequestError(f"format {spec.name!r} has no tool calls")
+    if not offered and answer is None:
+        return None
+    chosen = {name: Schema({"type": "object"}) if name in loose else schema for name, schema in chosen.items()}
+    runs = [_run_of_calls(style, chosen, parallel_tool_calls and not once) for style in spec.calls if chosen]
+    may_think = bool(spec.reasoning) and thinking and not starts_in_reasoning
+    options = []
+    if not must_call:
+        text = answer or _free_text(spec, has_tools=bool(offered), may_think=may_think)
+        options += _answers(spec, text, one_of(*runs) if runs and answer is None else None)
+    if runs and (must_call or answer is not None or not _follows_bare_text(spec)):
+        options += _only_calls(spec, one_of(*runs))
+    body = one_of(*options)
+    if starts_in_reasoning and spec.reasoning:
+        return series(_rest_of_reasoning(spec), body)
+    if may_think:
+        openers = (template.grammar(around(block, "text")[0].rstrip()) for block in spec.reasoning)
+        opener = series(NOTHING if spec.after_reasoning else optional(_LINE_BREAKS), one_of(*openers))
+        return series(optional(series(opener, _rest_of_reasoning(spec))), body)
+    return body
+
+
+def _choose(
+    offered: dict[str, Schema], tool_choice: str | Mapping[str, Any] | None
+) -> tuple[dict[str, Schema], bool, bool]:
+    """The tools that may be called, whether one must be, and whether only once."""
+    if tool_choice is None or tool_choice in ("auto", "none"):
+        return {} if tool_choice == "none" else offered, False, False
+    if tool_choice == "required":
+        if not offered:
+            raise RequestError("tool_choice is 'required', but there are no tools")
+        return offered, True, False
+    name = tool_choice if isinstance(tool_choice, str) else tool_choice.get("function", tool_choice).get("name")
+    if name not in offered:
+        raise RequestError(f"tool_choice names {name!r}, which is not among the tools")
+    return {name: offered[name]}, True, True
+
+
+def _run_of_calls(style: Calls, tools: dict[str, Schema], parallel: bool) -> Node:
+    # What comes before the name is shared, so that a matcher follows one path until the tools differ.
+    shared, field, named = style.head.partition("{name}")
+    calls = [
+        series(template.grammar(field + named, {**_FIELDS, "name": Text(name)}), style.arguments.grammar(name, schema))
+        for name, schema in tools.items()
+    ]
+    call = series(template.grammar(shared, _FIELDS), one_of(*calls), template.grammar(style.tail))
+    run = separated(call, template.grammar(style.between), most=None if parallel and style.parallel else 1)
+    return series(template.grammar(style.before), run, template.grammar(style.after))
+
+
+def _rest_of_reasoning(spec: Format) -> Node:
+    closers = [around(block, "text")[1] for block in spec.reasoning]
+    stops = tuple(dict.fromkeys(template.plain(closer).strip() for closer in closers))
+    # Models that share a format differ in the line breaks that they put after the block.
+    gap = template.grammar(spec.after_reasoning) if spec.after_reasoning else optional(_LINE_BREAKS)
+    return series(Free(stops), one_of(*map(Marker, stops)), gap)
+
+
+def _free_text(spec: Format, *, has_tools: bool, may_think: bool) -> Free:
+    """Text that the parser will take for nothing but content."""
+    styles = (*spec.calls, *spec.also_reads) if has_tools else ()
+    markers = [style.opener for style in styles if not style.bare and style.opener[0] != " "] + list(spec.ignored)
+    markers += [around(block, "text")[0] for block in spec.reasoning if may_think and not spec.after_reasoning]
+    stops = tuple(dict.fromkeys(filter(None, map(template.lead, markers))))
+    return Free(stops, unless=next((_start_of_bare_call(style) for style in styles if style.bare), None))
+
+
+def _start_of_bare_call(style: Calls) -> str:
+    keys = "|".join(map(re.escape, style.arguments.first_keys()))
+    start = rf'\{{\s*"(?:{keys})"' if keys else r"[A-Za-z0-9_.:/-]+\s*" + re.escape(around(style.head, "name")[1])
+    return r"\s*" + "".join(re.escape(piece) + r"\s*" for piece in template.pieces(style.before)) + start
+
+
+def _follows_bare_text(spec: Format) -> bool:
+    """Whether a turn of calls alone is already one of the turns with text, whose text is empty."""
+    return any(re.fullmatch(r"\{text\}\s*\{calls\}", turn) for turn in spec.turns)
+
+
+def _answers(spec: Format, text: Node, calls: Node | None) -> list[Node]:
+    """The turns that hold text, and with `calls`, those that go on to them."""
+    endings: dict[str, list[Node]] = {}
+    for turn in spec.turns:
+        before, after = around(turn, "text")
+        if "{text}" not in turn or ("{calls}" in turn and calls is None):
+            continue
+        after = after.lstrip() if isinstance(text, Free) else after  # free text takes the whitespace itself
+        between, last = around(after, "calls")
+        rest = series(calls, template.grammar(last)) if calls and "{calls}" in turn else NOTHING
+        endings.setdefault(before, []).append(series(template.grammar(between), rest))
+    return [series(template.grammar(before), text, _any_ending(nodes)) for before, nodes in endings.items()]
+
+
+def _any_ending(endings: list[Node]) -> Node:
+    some = [ending for ending in endings if ending != NOTHING]
+    if not some:
+        return NOTHING
+    return one_of(*some) if len(some) == len(endings) else optional(one_of(*some))
+
+
+def _only_calls(spec: Format, calls: Node) -> list[Node]:
+    turns = [turn for turn in spec.turns if "{calls}" in turn]
+    alone = [turn for turn in turns if "{text}" not in turn] or [turn.replace("{text}", "") for turn in turns]
+    return [series(template.grammar(a), calls, template.grammar(b)) for a, b in (around(t, "calls") for t in alone)]
