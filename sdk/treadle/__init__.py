@@ -44,15 +44,16 @@ __all__ = [
 if TYPE_CHECKING:
     from treadle import testing as testing
     from treadle.agent.mcp import MCP
+    from treadle.async_llm import AsyncLLM
     from treadle.grammar import Grammar
-    from treadle.llm import LLM, AsyncLLM
+    from treadle.llm import LLM
     from treadle.options import Message, Part, Sampling
     from treadle.reply import Reply
 else:
     # Imported on first use, so that `import treadle` and `treadle --help` are instant.
     _HOMES = {
         "LLM": "llm",
-        "AsyncLLM": "llm",
+        "AsyncLLM": "async_llm",
         "MCP": "agent.mcp",
         "Grammar": "grammar",
         "Message": "options",

@@ -1,6 +1,7 @@
 """The types of what callers pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from os import PathLike
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
@@ -14,6 +15,10 @@ Part: TypeAlias = str | PurePath | Media
 Message: TypeAlias = dict[str, Any]  # OpenAI-style; its content may hold parts
 Input: TypeAlias = Part | Sequence[Part | Mapping[str, Any]]
 Tool: TypeAlias = "Callable[..., Any] | Mapping[str, Any] | MCP"
+JsonSchema: TypeAlias = Mapping[str, Any] | None
+Decisions: TypeAlias = Mapping[str, bool | str] | None
+Pauses: TypeAlias = Collection[str | Callable[..., Any]] | None
+Progress: TypeAlias = bool | Callable[[int, int | None], object] | None
 
 
 class Sampling(TypedDict, total=False):
@@ -58,6 +63,26 @@ class ChatOptions(GenerateOptions, total=False):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+
+
+class CallOptions(ChatOptions, total=False):
+    retries: int
+
+
+class MapOptions(CallOptions, total=False):
+    checkpoint: str | PathLike[str] | None
+    progress: Progress
+    concurrency: int
+
+
+class RunOptions(CallOptions, total=False):
+    max_steps: int
+    pause_before: Pauses
+    decisions: Decisions
+
+
+class PlainOptions(GenerateOptions, total=False):
+    prompt_logprobs: bool
 
 
 class LoadOptions(TypedDict, total=False):

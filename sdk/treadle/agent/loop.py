@@ -32,7 +32,8 @@ class Agent:
         streamed: bool,
         asynchronous: bool,
     ) -> None:
-        self._request = chat_request(input, **{**options, "tools": None, "tool_choice": None})
+        others = {name: value for name, value in options.items() if name not in ("tools", "tool_choice")}
+        self._request = chat_request(input, **others)  # the tools are known only once their servers have answered
         if self._request.sampling.get("n", 1) != 1 or options.get("continue_final_message"):
             raise RequestError("n and continue_final_message do not apply to an agent loop")
         tools = options.get("tools") or ()
@@ -136,11 +137,12 @@ def _read_decisions(decisions: Any, turns: Sequence[Turn]) -> Mapping[str, bool 
 
 
 def _unanswered(turns: Sequence[Turn]) -> list[PastCall]:
-    answered = set()
+    answered: list[str | None] = []
     for turn in reversed(turns):
         if turn.role != "tool":
-            return [call for call in turn.calls if call.id not in answered]
-        answered.add(turn.call_id or "")
+            unnamed = sum(not call_id for call_id in answered)  # results with no id answer the calls in order
+            return [call for call in turn.calls if not call.id or call.id not in answered][unnamed:]
+        answered.append(turn.call_id)
     return []
 
 

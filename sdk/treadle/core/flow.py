@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from treadle_types.errors import RequestError
@@ -160,7 +160,7 @@ class AsyncStream(_Reader[Item, Result]):
 class _Bell:
     """Wakes a loop's waiting streams. One step feeds many streams, and costs the model's thread one system call."""
 
-    _all: WeakKeyDictionary[asyncio.AbstractEventLoop, _Bell] = WeakKeyDictionary()
+    _all: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, _Bell]] = WeakKeyDictionary()
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -35,4 +35,5 @@ def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOption
         return model
     from treadle.core.local import LocalCore  # loads torch
 
-    return LocalCore(os.fspath(model), **{name: value for name, value in options.items() if name not in _FIXED})
+    local: dict[str, Any] = {name: value for name, value in options.items() if name not in _FIXED}
+    return LocalCore(os.fspath(model), **local)

@@ -82,7 +82,9 @@ def text_request(prompt: Any, *, prompt_logprobs: Any = False, cache_scope: str 
     if isinstance(prompt, str):
         check_text(prompt, "the prompt")
     else:
-        ids = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping) else [None]
+        ids: list[Any] = (
+            list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping) else [None]
+        )
         if not all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids):
             raise RequestError("the prompt must be text or a list of token ids")
         prompt = tuple(map(int, ids))

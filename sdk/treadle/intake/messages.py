@@ -61,7 +61,7 @@ def _part(part: Any, where: str) -> str | Media:
         case {"type": "image_url", "image_url": str(url)}:
             return Image(url)
         case {"type": "image_url", "image_url": {"url": str(url)} as image}:
-            detail = image.get("detail") or "auto"
+            detail: Any = image.get("detail") or "auto"
             if detail not in ("auto", "low", "high"):
                 raise RequestError(f"{where}.image_url.detail must be auto, low or high, not {detail!r:.60}")
             return Image(url, detail=detail)

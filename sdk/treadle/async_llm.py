@@ -1,0 +1,151 @@
+"""`AsyncLLM`: the same `Session` as `LLM`, under asyncio."""
+
+import asyncio
+from collections.abc import AsyncIterable, Iterable, Sequence
+from os import PathLike
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from typing_extensions import TypeForm
+
+from treadle.core.flow import AsyncStream, finish_async
+from treadle.core.job import Core, Info
+from treadle.options import (
+    CallOptions,
+    Decisions,
+    Input,
+    JsonSchema,
+    LoadOptions,
+    MapOptions,
+    Pauses,
+    PlainOptions,
+    Progress,
+    RunOptions,
+)
+from treadle.reply import Reply
+from treadle.session import Session
+from treadle_types.errors import TreadleError
+from treadle_types.events import Event
+
+T = TypeVar("T")
+
+
+class AsyncLLM:
+    """`LLM` for asyncio. The model loads on another thread; `async with`, or the first call, waits for it."""
+
+    def __init__(self, model: str | PathLike[str] | Core, **options: Unpack[LoadOptions]) -> None:
+        self._session = Session(model, options, asynchronous=True)
+
+    @property
+    def info(self) -> Info:
+        """Blocks if the model is still loading."""
+        return self._session.info
+
+    @overload
+    async def chat(self, input: Input, *, schema: JsonSchema = None, **options: Unpack[CallOptions]) -> Reply: ...
+    @overload
+    async def chat(self, input: Input, *, schema: TypeForm[T], **options: Unpack[CallOptions]) -> Reply[T]: ...
+    async def chat(self, input: Input, *, schema: Any = None, retries: int = 1, **options: Any) -> Reply:
+        return await finish_async(self._session.chat(input, retries, schema=schema, **options))
+
+    @overload
+    def stream(
+        self, input: Input, *, schema: JsonSchema = None, **options: Unpack[CallOptions]
+    ) -> AsyncStream[Event, Reply]: ...
+    @overload
+    def stream(
+        self, input: Input, *, schema: TypeForm[T], **options: Unpack[CallOptions]
+    ) -> AsyncStream[Event, Reply[T]]: ...
+    def stream(
+        self, input: Input, *, schema: Any = None, retries: int = 1, **options: Any
+    ) -> AsyncStream[Event, Reply]:
+        return AsyncStream(self._session.stream(input, retries, schema=schema, **options))
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Input] | AsyncIterable[Input],
+        *,
+        schema: JsonSchema = None,
+        **options: Unpack[MapOptions],
+    ) -> AsyncStream[Reply | TreadleError, None]: ...
+    @overload
+    def map(
+        self, inputs: Iterable[Input] | AsyncIterable[Input], *, schema: TypeForm[T], **options: Unpack[MapOptions]
+    ) -> AsyncStream[Reply[T] | TreadleError, None]: ...
+    def map(
+        self,
+        inputs: Iterable[Input] | AsyncIterable[Input],
+        *,
+        schema: Any = None,
+        retries: int = 1,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: Progress = None,
+        concurrency: int = 32,
+        **options: Any,
+    ) -> AsyncStream[Reply | TreadleError, None]:
+        flow = self._session.map(inputs, retries, checkpoint, progress, concurrency, schema=schema, **options)
+        return AsyncStream(flow)
+
+    @overload
+    async def generate(
+        self, prompt: str | Sequence[int], *, schema: JsonSchema = None, **options: Unpack[PlainOptions]
+    ) -> Reply: ...
+    @overload
+    async def generate(
+        self, prompt: str | Sequence[int], *, schema: TypeForm[T], **options: Unpack[PlainOptions]
+    ) -> Reply[T]: ...
+    async def generate(
+        self, prompt: str | Sequence[int], *, schema: Any = None, prompt_logprobs: bool = False, **options: Any
+    ) -> Reply:
+        flow = self._session.generate(prompt, schema=schema, prompt_logprobs=prompt_logprobs, **options)
+        return await finish_async(flow)
+
+    @overload
+    async def run(self, input: Input, *, schema: JsonSchema = None, **options: Unpack[RunOptions]) -> Reply: ...
+    @overload
+    async def run(self, input: Input, *, schema: TypeForm[T], **options: Unpack[RunOptions]) -> Reply[T]: ...
+    async def run(
+        self,
+        input: Input,
+        *,
+        schema: Any = None,
+        retries: int = 1,
+        max_steps: int = 10,
+        pause_before: Pauses = None,
+        decisions: Decisions = None,
+        **options: Any,
+    ) -> Reply:
+        plan = (retries, max_steps, pause_before, decisions)
+        return await finish_async(self._session.run(input, *plan, streamed=False, schema=schema, **options))
+
+    @overload
+    def run_stream(
+        self, input: Input, *, schema: JsonSchema = None, **options: Unpack[RunOptions]
+    ) -> AsyncStream[Event, Reply]: ...
+    @overload
+    def run_stream(
+        self, input: Input, *, schema: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> AsyncStream[Event, Reply[T]]: ...
+    def run_stream(
+        self,
+        input: Input,
+        *,
+        schema: Any = None,
+        retries: int = 1,
+        max_steps: int = 10,
+        pause_before: Pauses = None,
+        decisions: Decisions = None,
+        **options: Any,
+    ) -> AsyncStream[Event, Reply]:
+        plan = (retries, max_steps, pause_before, decisions)
+        return AsyncStream(self._session.run(input, *plan, streamed=True, schema=schema, **options))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._session.close)
+
+    async def __aenter__(self) -> Self:
+        await finish_async(self._session.core())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

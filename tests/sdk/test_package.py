@@ -1,0 +1,42 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import treadle
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(treadle, name) for name in treadle.__all__)
+    assert set(treadle.__all__) <= set(dir(treadle)) and not hasattr(treadle, "Missing")
+
+
+def test_nothing_heavy_is_imported_until_a_model_loads():
+    program = """
+import sys, treadle
+assert not {"asyncio", "pydantic", "numpy"} & set(sys.modules)
+assert treadle.LLM(treadle.testing.Scripted(["hi"])).chat("x").text == "hi"
+assert not {"torch", "transformers", "xgrammar", "numpy", "PIL", "mcp", "fastapi"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_users_program_passes_mypy_strict(tmp_path):
+    pytest.importorskip("mypy")
+    # Only the SDK's own signatures are under test, and reading these would take most of a minute.
+    skipped = ["treadle_engine", "treadle_multimodal", "treadle.render", "treadle.grammar", "mcp", "tqdm"]
+    modules = ",".join(f"{name},{name}.*" for name in skipped)
+    settings = f"[mypy]\nstrict = True\nfollow_imports = silent\n[mypy-{modules}]\nfollow_imports = skip\n"
+    (tmp_path / "mypy.ini").write_text(settings)
+    checked = subprocess.run(
+        [sys.executable, "-m", "mypy", "--config-file", "mypy.ini", Path(__file__).with_name("typed_program.py")],
+        cwd=tmp_path,
+        env=os.environ | {"MYPYPATH": str(ROOT / "sdk")},
+        capture_output=True,
+        text=True,
+    )
+    assert checked.returncode == 0, checked.stdout + checked.stderr
