@@ -10,13 +10,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from treadle.answer import check_schemas
 from treadle.cli import models
 from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.inputs import InputFile, inspect, read_schema
 from treadle.cli.layouts import JsonLines, Layout, Result, Table
 from treadle.cli.output import Output, journal_path
 from treadle.cli.progress import Progress
+from treadle.grammar import validator
 from treadle.intake import chat_request
 from treadle.llm import LLM
 from treadle.reply import Reply
@@ -31,7 +31,8 @@ def run(args: Namespace) -> int:
     schema = read_schema(args.schema)
     options = {"schema": schema, "thinking": args.thinking, "max_tokens": args.max_tokens}
     prompt = PROMPT if args.prompt is None else args.prompt
-    check_schemas(chat_request(prompt, **options))
+    chat_request(prompt, **options)  # this and all else that is cheap to check comes before a model loads
+    validator(schema)
     layout = _layout(args, schema)
     with ExitStack() as stack:
         output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None

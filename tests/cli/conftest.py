@@ -1,0 +1,65 @@
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import PIL.Image
+import pytest
+
+from treadle import LLM
+from treadle.cli import main, models
+from treadle.testing import Scripted
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "shop": {"type": "string"},
+        "items": {
+            "type": "array",
+            "items": {"type": "object", "properties": {"name": {"type": "string"}, "price": {"type": "number"}}},
+        },
+    },
+    "required": ["shop"],
+}
+
+
+@dataclass
+class Ran:
+    model: Scripted
+    loads: list = field(default_factory=list)  # each model's name and keywords
+    status: int = 0
+    out: str = ""
+    err: str = ""
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    def refused(self, cause):
+        """Whether it could not start, said why in one line, and loaded no model."""
+        assert (self.status, self.out, self.loads) == (2, "", [])
+        assert self.err.count("\n") == 1 and cause in self.err, self.err
+        return True
+
+
+@pytest.fixture
+def treadle(tmp_path, monkeypatch, capsys):
+    """Runs the command with a scripted model, in a folder that holds s.json, a.txt, b.txt, c.txt and p.png."""
+    monkeypatch.chdir(tmp_path)
+    Path("s.json").write_text(json.dumps(SCHEMA))
+    for name in "abc":
+        Path(f"{name}.txt").write_text(f"Receipt {name}")
+    PIL.Image.new("RGB", (8, 8)).save("p.png")
+
+    def run(words, *script):
+        ran = Ran(Scripted(script))
+
+        def load(name, **options):
+            ran.loads.append((name, options))
+            return LLM(ran.model, **options)
+
+        monkeypatch.setattr(models, "LLM", load)
+        ran.status = main(words.split() if isinstance(words, str) else words)
+        ran.out, ran.err = capsys.readouterr()
+        return ran
+
+    return run

@@ -1,0 +1,115 @@
+"""A real server on loopback, in a thread or as the command, and a core that a test steers by hand."""
+
+import queue
+import re
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import httpx
+import openai
+
+from treadle.core import Job, Update
+from treadle.server.running import Server
+from treadle.server.settings import Settings
+from treadle.testing import Scripted
+
+HELLO = [{"role": "user", "content": "Hello"}]
+PATIENCE = 20  # seconds, after which a test has hung
+
+
+class Served:
+    def __init__(self, url, core=None):
+        self.url, self.core = url, core
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=300)
+        self.http = httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE)
+
+    def create(self, **fields):
+        return self.client.chat.completions.create(**{"model": "m", "messages": HELLO, **fields})
+
+    def post(self, **fields):
+        return self.http.post("/v1/chat/completions", json={"model": "m", "messages": HELLO, **fields})
+
+    def close(self):
+        self.client.close()
+        self.http.close()
+
+
+@contextmanager
+def serving(core, others=None, **settings):
+    """`core` answers to "m". A list is a script."""
+    core = Scripted(core) if isinstance(core, list) else core
+    server = Server({"m": core, **(others or {})}, Settings(**settings))
+    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        served = Served(f"http://127.0.0.1:{listener.getsockname()[1]}", core)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            served.http.get("/health").raise_for_status()
+            yield served
+        finally:
+            served.close()
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def serve_command(*arguments, program=("-m", "treadle")):
+    """Gives the server and its process."""
+    command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (found := re.search(r"serving .* at (http://\S+)/v1", log)):
+                line = process.stderr.readline()
+                assert line, log
+                log += line
+            served = Served(found[1])
+            yield served, process
+            served.close()
+        finally:
+            process.kill()
+
+
+class Steered:
+    """Admits each request, and leaves the rest of its job to the test."""
+
+    info = Scripted.info
+    identity = "steered"
+
+    def __init__(self):
+        self.jobs = queue.Queue()
+        self.cancelled = threading.Event()
+
+    def submit(self, request):
+        job = Job()
+        job.on_cancel(self.cancelled.set)
+        job.put(Update(0))
+        self.jobs.put(job)
+        return job
+
+    def next_job(self):
+        return self.jobs.get(timeout=PATIENCE)
+
+    def close(self):
+        pass
+
+
+class Replay(Steered):
+    """Answers every request with the same updates, and then perhaps an error."""
+
+    def __init__(self, *updates, error=None):
+        super().__init__()
+        self.updates, self.error = updates, error
+
+    def submit(self, request):
+        job = super().submit(request)
+        for update in self.updates:
+            job.put(update, last=update is self.updates[-1] and not self.error)
+        if self.error:
+            job.fail(self.error)
+        return job
