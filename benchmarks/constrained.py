@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -29,12 +30,13 @@ PAIRS = 7
 class OneStream:
     """Stands for the yardstick's HTTP client, and lets its requests through one at a time."""
 
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, **overrides: Any) -> None:
         self._llm = llm
+        self._overrides = overrides
         self._turn = threading.Lock()
 
     def chat(self, note: str, system: str, response_format: dict[str, Any], **sampling: Any) -> yardstick.Reply:
-        schema = response_format["json_schema"]["schema"]
+        schema, sampling = response_format["json_schema"]["schema"], sampling | self._overrides
         with self._turn:
             reply = self._llm.chat(note, system=system, schema=schema, thinking=False, retries=0, **sampling)
         return yardstick.Reply(reply.text, reply.usage.prompt_tokens, reply.usage.completion_tokens, 0, 0)
@@ -48,61 +50,77 @@ def no_forcing() -> Iterator[None]:
         yield
 
 
-def report_extract(label: str, core: LocalCore, seed: int) -> tuple[float, list[EngineRequest]]:
-    """Prints the workload's figures. Returns its forward passes a record, and its requests as the engine got them."""
-    engine = core.engine
-    before = engine.stats.forward_passes
-    with mock.patch.object(engine, "submit", wraps=engine.submit) as submit:
-        figures = yardstick.extract(OneStream(LLM(core)), random.Random(f"extract{seed}"))
-    passes = (engine.stats.forward_passes - before) / submit.call_count
+def extract(core: LocalCore, seed: str, **overrides: Any) -> tuple[dict[str, float], list[EngineRequest]]:
+    """The workload's figures, and its requests as the engine got them."""
+    with mock.patch.object(core.engine, "submit", wraps=core.engine.submit) as submit:
+        figures = yardstick.extract(OneStream(LLM(core), **overrides), random.Random(f"extract{seed}"))
+    return figures, [call.args[0] for call in submit.call_args_list]
+
+
+def report_passes(label: str, core: LocalCore, seed: str) -> float:
+    before = core.engine.stats.forward_passes
+    figures, requests = extract(core, seed)
+    passes = (core.engine.stats.forward_passes - before) / len(requests)
     print(
         f"{label}: {passes:.1f} forward passes a record, {figures['extract_whole']:.1%} whole, "
         f"{figures['extract_fields_right']:.1%} of fields right"
     )
-    return passes, [call.args[0] for call in submit.call_args_list]
+    return passes
 
 
 def run(engine: Engine, requests: list[EngineRequest]) -> tuple[float, list[int]]:
-    """Seconds a token, with `STREAMS` requests at a time, and each request's tokens."""
-    lengths = [0] * len(requests)
+    """The seconds that the requests take together, and how many tokens each gets."""
+    outputs: list[list[EngineOutput]] = [[] for _ in requests]
     ended = threading.Semaphore(0)
-    errors = []
 
-    def count(number: int, output: EngineOutput) -> None:
-        lengths[number] += len(output.token_ids)
-        if output.error:
-            errors.append(output.error)
+    def keep(own: list[EngineOutput], output: EngineOutput) -> None:
+        own.append(output)
         if output.finish_reason or output.error:
             ended.release()
 
     start = time.perf_counter()
+    for request, own in zip(requests, outputs, strict=True):
+        engine.submit(request, partial(keep, own))
+    for _ in requests:
+        ended.acquire()
+    seconds = time.perf_counter() - start
+    for own in outputs:
+        if own[-1].error:
+            raise own[-1].error
+    return seconds, [sum(len(output.token_ids) for output in own) for own in outputs]
+
+
+def time_pair(core: LocalCore, seed: str) -> tuple[float, float]:
+    """Seconds a token, constrained and free, on records that the grammar has not met, with the prompts cached.
+
+    Each free request has the prompt and the length of a constrained one.
+    """
+
+    def changed(request: EngineRequest, **sampling: Any) -> EngineRequest:
+        return replace(request, sampling=replace(request.sampling, **sampling))
+
+    _, requests = extract(core, seed, max_tokens=1)
+    constrained = free = tokens = 0.0
     for first in range(0, len(requests), STREAMS):
-        wave = list(enumerate(requests))[first : first + STREAMS]
-        for number, request in wave:
-            engine.submit(request, lambda output, number=number: count(number, output))
-        for _ in wave:
-            ended.acquire()
-    if errors:
-        raise errors[0]
-    return (time.perf_counter() - start) / sum(lengths), lengths
+        wave = requests[first : first + STREAMS]
+        seconds, lengths = run(core.engine, [changed(request, max_tokens=128) for request in wave])
+        twins = [
+            changed(replace(request, grammar=None), max_tokens=length, ignore_eos=True)
+            for request, length in zip(wave, lengths, strict=True)
+        ]
+        constrained += seconds
+        free += run(core.engine, twins)[0]
+        tokens += sum(lengths)
+    return constrained / tokens, free / tokens
 
 
-def report_token_cost(label: str, engine: Engine, constrained: list[EngineRequest]) -> None:
-    """Each free request has the prompt and the length of a constrained one. Both find their prompts cached."""
-    _, lengths = run(engine, constrained)
-    free = [
-        replace(request, grammar=None, sampling=replace(request.sampling, max_tokens=length, ignore_eos=True))
-        for request, length in zip(constrained, lengths, strict=True)
-    ]
-    pairs = []
-    for number in range(PAIRS):
-        order = 1 if number % 2 else -1
-        pairs.append([run(engine, requests)[0] for requests in (free, constrained)[::order]][::order])
-    extra = sorted(bound / unbound - 1 for unbound, bound in pairs)
-    free_us = statistics.median(unbound for unbound, _ in pairs) * 1e6
+def report_token_cost(core: LocalCore, seed: str) -> None:
+    pairs = [time_pair(core, f"{seed}/{number}") for number in range(PAIRS)]
+    extra = sorted(constrained / free - 1 for constrained, free in pairs)
+    free_us = statistics.median(free for _, free in pairs) * 1e6
     print(
-        f"{label}: a constrained token costs {statistics.median(extra):+.1%} against a free one's {free_us:.0f} us "
-        f"at {STREAMS} streams (median of {PAIRS} pairs, from {extra[0]:+.1%} to {extra[-1]:+.1%})"
+        f"at {STREAMS} streams, with no forcing, a constrained token costs {statistics.median(extra):+.1%} against a "
+        f"free one's {free_us:.0f} us (median of {PAIRS} pairs, from {extra[0]:+.1%} to {extra[-1]:+.1%})"
     )
 
 
@@ -110,16 +128,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantization", default="int8")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", default="0")
     args = parser.parse_args()
     with contextlib.closing(LocalCore(args.model, quantization=args.quantization)) as core:
         with no_forcing():
-            sampled, requests = report_extract("without forcing", core, args.seed)
-        forced, _ = report_extract("with forcing", core, args.seed)
+            sampled = report_passes("without forcing", core, args.seed)
+        forced = report_passes("with forcing", core, args.seed)
         print(f"forcing cuts forward passes by {1 - forced / sampled:.1%}")
         with no_forcing():
-            report_token_cost("without forcing", core.engine, requests)
-        report_token_cost("with forcing", core.engine, requests)
+            report_token_cost(core, args.seed)
 
 
 if __name__ == "__main__":
