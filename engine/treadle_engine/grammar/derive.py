@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from typing import cast
 
 from treadle_engine.grammar.expr import (
     EMPTY,
     LAST_CHAR,
     NOTHING,
     Alt,
+    Begun,
     Both,
     Chars,
     Expr,
     Lexeme,
     Literal,
+    Record,
     Rep,
     Rule,
     Seq,
@@ -25,6 +28,7 @@ from treadle_engine.grammar.expr import (
     literal,
     rep,
     seq,
+    unfold,
 )
 from treadle_engine.grammar.limits import tick
 
@@ -34,7 +38,9 @@ _SEARCHED_STATES = 2000
 class Deriver:
     """Remembers its results. A symbol is a code point, or `~token` for a token that stands for itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, strict_order: bool = True) -> None:
+        self._strict_order = strict_order  # which reading of a `Record` to follow
+        self._unfolded: dict[Expr, Expr] = {}
         self._cuts: dict[Expr, tuple[int, ...]] = {}
         self._after: dict[tuple[Expr, int], Expr] = {}
 
@@ -67,11 +73,20 @@ class Deriver:
                 return both(wanted, [self.after(part, symbol) for part in expr.unwanted])
             case Lexeme():
                 return self.after(expr.part, symbol)
-            case Rule():
-                return self.after(expr.body, symbol)
+            case Rule() | Begun():
+                return self.after(self._body(expr), symbol)
             case Tokens():
                 return EMPTY if ~symbol in expr.ids else NOTHING
         raise TypeError(type(expr).__name__)
+
+    def _body(self, expr: Rule | Begun) -> Expr:
+        if isinstance(expr, Rule) and (self._strict_order or not isinstance(expr, Record)):
+            return expr.body
+        if expr not in self._unfolded:
+            self._unfolded[expr] = (
+                unfold(expr.record, expr.written) if isinstance(expr, Begun) else unfold(cast(Record, expr))
+            )
+        return self._unfolded[expr]
 
     def cuts(self, expr: Expr) -> tuple[int, ...]:
         """Characters with no cut between them leave the same rest."""
@@ -83,6 +98,8 @@ class Deriver:
                 cuts = tuple(cut for low, high in expr.ranges for cut in (low, high + 1))
             elif isinstance(expr, Seq) and not expr.head.nullable:
                 cuts = self.cuts(expr.head)
+            elif isinstance(expr, (Rule, Begun)):
+                cuts = self.cuts(self._body(expr))
             else:
                 cuts = tuple(sorted(set[int]().union(*map(self.cuts, children(expr)))))
             self._cuts[expr] = cuts

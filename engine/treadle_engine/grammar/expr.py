@@ -83,6 +83,28 @@ class Rule(Expr):
 
 
 @dataclass(eq=False, repr=False, slots=True)
+class Record(Rule):
+    """The inside of an object, and its end. Required `members` come in order, and before each, any of the optional
+    ones listed since the last. After them may come any optional one not yet written, and `extra` any number of times.
+
+    That takes a state for each subset. `body` has everything in strict order, for a matcher that cannot keep such state.
+    """
+
+    members: tuple[Expr, ...] = ()
+    required: int = 0  # a bit for each member
+    extra: Expr | None = None
+    punctuation: tuple[Expr, ...] = ()  # the comma and the closer
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Begun(Expr):
+    """A record in which something has been written."""
+
+    record: Record
+    written: int
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Lark(Expr):
     """A grammar that the matcher reads for itself."""
 
@@ -159,6 +181,8 @@ def steps(expr: Expr) -> list[Expr]:
 def alt(*options: Expr) -> Expr:
     flat = dict.fromkeys(o for option in options for o in (option.options if type(option) is Alt else (option,)))
     flat.pop(NOTHING, None)
+    if ANY_TEXT in flat and all(option.regular for option in flat):
+        return ANY_TEXT
     if len(flat) < 2:
         return next(iter(flat), NOTHING)
     fresh = Alt(any(o.nullable for o in flat), all(o.regular for o in flat), tuple(flat))
@@ -217,6 +241,20 @@ def tokens(ids: Iterable[int]) -> Expr:
 
 def rule(body: Expr, loose: Iterable[str] = ()) -> Expr:
     return body if body is NOTHING else Rule(body.nullable, False, body, frozenset(loose))
+
+
+def unfold(record: Record, written: int | None = None) -> Expr:
+    """One more member of a record and what may follow it, or its end."""
+    (comma, closer), done = record.punctuation, written or 0
+
+    def then(member: Expr, bits: int) -> Expr:
+        rest = _share(("begun", id(record), bits), Begun(False, False, record, bits))
+        return seq(EMPTY if written is None else comma, member, rest)
+
+    missing = record.required & ~done
+    start, stop = ((done & record.required).bit_length(), (missing & -missing).bit_length()) if missing else (0, None)
+    ways = [then(m, done | 1 << i) for i, m in list(enumerate(record.members))[start:stop] if not done >> i & 1]
+    return alt(*ways) if missing else alt(closer, then(record.extra or NOTHING, done), *ways)
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:

@@ -28,17 +28,18 @@ class _Writer:
     def __init__(self, lexer: bool) -> None:
         self._lexer = lexer
         self._names: dict[Expr, str] = {}
+        self._lines: list[str] = []
         self._todo: list[Expr] = []
         self._named: dict[str, str] = {}
         self._deriver = Deriver()
 
     def write(self, root: Expr) -> Written:
-        lines = [f"start: {self._refer(root)}"]
+        self._lines.append(f"start: {self._refer(root)}")
         while self._todo:
             tick()
             expr = self._todo.pop()
-            lines.append(f"{self._names[expr]}: {self._define(expr)}")
-        return Written("\n".join(lines), self._named)
+            self._lines.append(f"{self._names[expr]}: {self._define(expr)}")
+        return Written("\n".join(self._lines), self._named)
 
     def _refer(self, expr: Expr) -> str:
         """Each compound expression is named, so sharing is kept and the text does not nest."""
@@ -60,8 +61,10 @@ class _Writer:
 
     def _define(self, expr: Expr) -> str:
         match expr:
+            case x.Record() if self._lexer:
+                return self._record(expr)
             case x.Rule():
-                return self._define(expr.body)
+                return self._series(expr.body) if isinstance(expr.body, Rule) else self._define(expr.body)
             case x.Chars():
                 return "/[" + "".join(_range(*pair) for pair in expr.ranges) + "]/"
             case x.Alt():
@@ -80,6 +83,31 @@ class _Writer:
                 self._named[name := f"g{len(self._named)}"] = expr.text
                 return "@" + name
         return self._series(expr)
+
+    def _record(self, record: x.Record) -> str:
+        """llguidance's rules take a 64-bit parameter, which here has a bit for each optional member written."""
+        name, (comma, closer) = self._names[record], map(self._refer, record.punctuation)
+        runs: list[list[tuple[str, int]]] = [[]]  # the optional members before each required one, with their bits
+        required: list[str] = []
+        for index, member in enumerate(record.members):
+            if record.required >> index & 1:
+                required.append(self._series(member))
+                runs.append([])
+            else:
+                runs[-1].append((self._series(member), index - len(required)))
+        runs[-1] = [member for run in runs for member in run]
+        for stage, run in enumerate(runs):  # rule `a` writes a member, and `b` is for just after one
+            ways = [f"{member} {name}b{stage}::set_bit({bit}) %if bit_clear({bit})" for member, bit in run]
+            after = f"{comma} {name}a{stage}::_"
+            if stage < len(required):
+                ways.append(f"{required[stage]} {name}b{stage + 1}::_")
+            else:
+                again = self._refer(x.rep(x.seq(record.punctuation[0], record.extra))) if record.extra else ""
+                after = f"{again} {closer} | {again} {after}"
+            self._lines += [f"{name}a{stage}::_ : {' | '.join(ways)}", f"{name}b{stage}::_ : {after}"]
+        if required:
+            return f"{name}a0::0"
+        return f"{closer} | {name}a0::0" + (f" | {self._series(record.extra)} {name}b0::0" if record.extra else "")
 
     def _automaton(self, start: Expr) -> Expr:
         """A rule for each state from which the text can still be finished."""

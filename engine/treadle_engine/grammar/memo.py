@@ -38,10 +38,10 @@ class Place:
 class Memo:
     """What is known about one grammar. With no expression, nothing ever is."""
 
-    def __init__(self, start: Constraint, expr: Expr | None, vocabulary: Vocabulary) -> None:
+    def __init__(self, start: Constraint, expr: Expr | None, vocabulary: Vocabulary, strict_order: bool) -> None:
         self.start, self.vocabulary = start, vocabulary
         self._markers = {token for part in find(expr or NOTHING, Tokens) for token in part.ids}
-        self._deriver = Deriver()
+        self._deriver = Deriver(strict_order)
         self._places: dict[tuple[Expr, bytes], Place] = {}
         self._masks: dict[bytes, bytes] = {}
         self._bytes = 0

@@ -70,7 +70,9 @@ def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, cloc
         from treadle_engine.grammar import with_xgrammar
 
         start = with_xgrammar.start(serialized, vocabulary)
-    memo = Memo(start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary)
+    memo = Memo(
+        start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary, matcher == "xgrammar"
+    )
     mask = np.empty(vocabulary.words, np.int32)
     start.fill_mask(mask)  # often the slowest mask, and the one that shows a grammar to be impossible
     if not mask.any() and not start.is_finished():

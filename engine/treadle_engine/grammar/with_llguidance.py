@@ -60,6 +60,8 @@ class LlguidanceConstraint:
 
     def check(self) -> None:
         if self._matcher.is_error():
+            if "NoExtension" in self._matcher.get_error():
+                raise SchemaError("no text that the model can write satisfies the grammar")
             raise SchemaError("the grammar is unusable: " + self._matcher.get_error().strip().partition("\n")[0][:200])
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:

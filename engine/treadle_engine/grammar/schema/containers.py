@@ -17,6 +17,7 @@ from treadle_engine.grammar.schema.shape import Shape, Term, Terms, joined
 
 COMMA = x.lexeme(x.literal(", "))
 _MOST_WAYS = 48  # sets of open clauses at one slot
+_MOST_OPTIONAL = 64  # bits in the parameter of a llguidance rule
 
 Open = frozenset[int]  # indices into the shape's clauses
 _State = tuple[int, Open]
@@ -70,7 +71,24 @@ class Container:
                 if not self._is_object and index >= self._shape.least and not state[1]:
                     ways.append(self._closer)
                 onward[state] = ways[0] if len(ways) == 1 else x.rule(x.alt(*ways))
-        return x.seq(self._opener, onward[start])
+        plain = self._is_object and not clauses and not self._shape.least and self._most is None
+        return x.seq(
+            self._opener, self._record(onward[start]) if plain and onward[start] is not NOTHING else onward[start]
+        )
+
+    def _record(self, ordered: Expr) -> Expr:
+        """A model that skips an optional property may come back to it. Otherwise its value would be lost, or worse,
+        be written under a misspelt key, because the right one is no longer allowed.
+        """
+        slots = [slot for slot in self._slots if slot.key is not NOTHING and self._value(slot.value) is not NOTHING]
+        required = sum(slot.required << index for index, slot in enumerate(slots))
+        if not 0 < len(slots) - required.bit_count() <= _MOST_OPTIONAL:
+            return ordered
+        members = tuple(x.seq(slot.key, self._value(slot.value)) for slot in slots)
+        extra = self._extra if self._rest else None
+        return x.Record(
+            False, False, ordered, members=members, required=required, extra=extra, punctuation=(COMMA, self._closer)
+        )
 
     def _closable(self, slot: Slot) -> list[int]:
         closable = [clause for clause, term in slot.closes if self._value(joined(slot.value, (term,))) is not NOTHING]

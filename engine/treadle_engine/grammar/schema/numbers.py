@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, lru_cache
 
@@ -17,6 +16,8 @@ from treadle_engine.grammar.schema.shape import Bound, Shape, exact
 DIGITS = 20  # on each side of the point, unless the bounds need more: any 64-bit integer, and any float's repr
 _FLOAT_DIGITS = 15  # a decimal this long survives being read as a float
 _MOST_REMAINDERS = 2500
+_LAST_PLACE = Fraction(1, 10**DIGITS)
+_SMALLEST_FLOAT, _LARGEST_FLOAT = Fraction(1, 10**323), exact(1.7e308)
 _DIGIT = x.chars([(48, 57)])
 _MINUS, _POINT = x.literal("-"), x.literal(".")
 _NOT_WHOLE = patterns.whole(r"-?(0\.0*[1-9]\d*|\d{1,9}\.0{0,5}[1-9]\d*)")
@@ -60,8 +61,9 @@ def _number_texts(low: Bound, high: Bound, step: Fraction | None, integer: bool,
 def _inward(bound: Bound, inside: float) -> Fraction:
     """The bound as a float that is itself allowed."""
     number, shut_out = bound
-    near = max(-sys.float_info.max, min(sys.float_info.max, number))
-    nearest = float(near)
+    if abs(number) == math.inf:
+        return _LARGEST_FLOAT if number > 0 else -_LARGEST_FLOAT
+    nearest = float(max(-sys.float_info.max, min(sys.float_info.max, number)))
     if (nearest == number and shut_out) or (nearest < number if inside > 0 else nearest > number):
         nearest = math.nextafter(nearest, inside)
     return exact(max(-sys.float_info.max, min(sys.float_info.max, nearest)))
@@ -71,17 +73,17 @@ def _decimals(low: Fraction, high: Fraction, largest: int, negative: bool) -> Ex
     """Texts with a point or an exponent and no sign, for numbers from `low` to `high`."""
     if low > high or (negative and high == 0):
         return NOTHING
-    ways = [_pointed(low, min(high, Fraction(largest)))]
-    # Scientific notation has one digit from 1 to 9 before the point, so its exponent gives the decade.
-    if high > 0:
-        bottom, top = max(_decade(low), -324) if low else -324, _decade(high)
-        bottom += bottom == -324  # these may round to 0
-        for power in {bottom, top} if bottom <= top else ():
-            scale = Fraction(10) ** power
-            start, end = max(low / scale, Fraction(1)), min(high / scale, 10 - Fraction(1, 10**DIGITS))
+    ways = [_pointed(low, min(high, largest + 1 - _LAST_PLACE))]
+    if high >= _SMALLEST_FLOAT:
+        # Scientific notation has one digit from 1 to 9 before the point, so its exponent gives the decade.
+        low = max(low, _SMALLEST_FLOAT)
+        bottom, top = _decade(low), _decade(high)
+        first_whole = bottom + (low > Fraction(10) ** bottom)
+        for power in {top, bottom if first_whole > bottom else top}:
+            start, end = max(low / Fraction(10) ** power, 1), min(high / Fraction(10) ** power, 10 - _LAST_PLACE)
             mantissa = x.alt(_pointed(start, end), _naturals(math.ceil(start), math.floor(end)))
             ways.append(x.seq(mantissa, _exponent(power, power)))
-        ways.append(x.seq(patterns.whole(rf"[1-9](\.\d{{1,{DIGITS}}})?"), _exponent(bottom + 1, top - 1)))
+        ways.append(x.seq(patterns.whole(rf"[1-9](\.\d{{1,{DIGITS}}})?"), _exponent(first_whole, top - 1)))
     return x.alt(*ways)
 
 
@@ -96,7 +98,7 @@ def _exponent(low: int, high: int) -> Expr:
     return x.seq(x.one_of("eE"), x.alt(up, x.seq(_MINUS, zero, _naturals(max(-high, 1), -low))))
 
 
-def _pointed(low: Fraction, high: Fraction) -> Expr:
+def _pointed(low: Fraction | int, high: Fraction) -> Expr:
     scale = 10**DIGITS
     (first, low_part), (last, high_part) = (
         divmod(math.ceil(low * scale), scale),
@@ -109,20 +111,22 @@ def _pointed(low: Fraction, high: Fraction) -> Expr:
 
     if first >= last:
         return part(first, last, low_part, high_part)
-    ways = [] if low_part == 0 else [part(first, first, low_part, scale - 1)]
-    return x.alt(*ways, part(first + len(ways), last - 1, 0, scale - 1), part(last, last, 0, high_part))
+    head = part(first, first, low_part, scale - 1) if low_part else NOTHING
+    tail = part(last, last, 0, high_part) if high_part < scale - 1 else NOTHING
+    return x.alt(head, part(first + (head is not NOTHING), last - (tail is not NOTHING), 0, scale - 1), tail)
 
 
 def _naturals(low: int, high: int) -> Expr:
-    def ways() -> Iterator[Expr]:
-        short, long = len(str(low)), len(str(high))
-        yield _between(str(low), str(high) if short == long else "9" * short)
-        if long > short:
-            full = high == 10**long - 1
-            yield x.seq(x.chars([(49, 57)]), x.rep(_DIGIT, short, long - 2 + full))
-            yield NOTHING if full else _between(str(10 ** (long - 1)), str(high))
-
-    return x.alt(*ways()) if low <= high else NOTHING
+    if low > high:
+        return NOTHING
+    short, long = len(str(low)), len(str(high))
+    if short == long:
+        return _between(str(low), str(high))
+    # Lengths that are wholly inside the range share one repeat.
+    head = NOTHING if low == 10 ** (short - 1) else _between(str(low), "9" * short)
+    tail = NOTHING if high == 10**long - 1 else _between(str(10 ** (long - 1)), str(high))
+    lengths = x.rep(_DIGIT, short - (head is NOTHING), long - 1 - (tail is not NOTHING))
+    return x.alt(head, x.seq(x.chars([(49, 57)]), lengths), tail)
 
 
 def _between(low: str, high: str, may_stop: bool = False) -> Expr:
@@ -142,9 +146,9 @@ def _between(low: str, high: str, may_stop: bool = False) -> Expr:
     first, last, zeros, nines = ord(low[0]), ord(high[0]), "0" * (width - 1), "9" * (width - 1)
     if first == last:
         return way(first, last, low[1:], high[1:])
-    return x.alt(
-        way(first, first, low[1:], nines), way(first + 1, last - 1, zeros, nines), way(last, last, zeros, high[1:])
-    )
+    head = way(first, first, low[1:], nines) if low[1:] != zeros else NOTHING
+    tail = way(last, last, zeros, high[1:]) if high[1:] != nines else NOTHING
+    return x.alt(head, way(first + (head is not NOTHING), last - (tail is not NOTHING), zeros, nines), tail)
 
 
 def _multiples(step: Fraction, width: int, integer: bool) -> Expr | None:

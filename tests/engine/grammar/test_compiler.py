@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.engine.grammar.test_tokens import SMALL, load
+from tests.engine.grammar.walking import program_of, takes
+from treadle_engine.grammar import compiler as module
+from treadle_engine.grammar.compiler import Compiler
+from treadle_engine.grammar.limits import Limits
+from treadle_engine.grammar.program import build
+from treadle_engine.grammar.vocabulary import byte_vocabulary
+from treadle_types.errors import SchemaError
+from treadle_types.grammar import Json, OneOf, Regex, Series, Source, Text
+
+
+@pytest.fixture
+def built(monkeypatch):
+    nodes = []
+    monkeypatch.setattr(module, "build", lambda node, *rest: nodes.append(node) or build(node, *rest))
+    return nodes
+
+
+def test_a_grammar_compiles_once_and_each_constraint_is_fresh(built):
+    tokenizer, vocabulary = load(SMALL)
+    compiler = Compiler(tokenizer, vocabulary.size, [2])
+    cancelled, failed = compiler.compile(Regex("yes")), compiler.compile(Json("{"))
+    cancelled.cancel()
+    first, second = (future.result() for future in [compiler.compile(Regex("yes")) for _ in range(2)])
+    assert first.accept(*tokenizer.encode("yes"))
+    assert (first.is_finished(), second.is_finished()) == (True, False)
+    assert built.count(Regex("yes")) == 1
+    assert isinstance(failed.exception(), SchemaError)
+    compiler.close()
+
+
+def test_the_cache_drops_what_was_used_longest_ago(built, monkeypatch):
+    monkeypatch.setattr(module, "_MOST_PROGRAMS", 2)
+    tokenizer, vocabulary = load(SMALL)
+    compiler = Compiler(tokenizer, vocabulary.size, [2])
+    for text in "abacab":
+        compiler.compile(Text(text)).result()
+    assert "".join(node.text for node in built) == "abcb"
+    compiler.close()
+
+
+def test_a_shared_subtree_is_keyed_once():
+    node = Text("a")
+    for _ in range(60):
+        node = OneOf((node, node))
+    assert module._digest(node, {}) != module._digest(Series((node,)), {})
+
+
+def test_our_own_compiling_stops_at_the_time_limit():
+    schema = {"oneOf": [{"properties": {f"k{i}": {"const": i}}} for i in range(3000)]}
+    with pytest.raises(SchemaError, match=r"limit of 0\.2 s"):
+        build(Json(json.dumps(schema)), byte_vocabulary(), Limits(seconds=0.2))
+
+
+def test_a_late_worker_is_killed_and_replaced():
+    slow = "start: " + " | ".join(f"/x{i}[a-z]+/" for i in range(40_000))
+    with pytest.raises(SchemaError, match=r"limit of 0\.05 s"):
+        build(Source(slow, "lark"), byte_vocabulary(), Limits(seconds=0.05))
+    assert takes(program_of(Source('start: "a"+', "lark")), "aa")
+
+
+def test_the_usual_path_imports_nothing_heavy_and_the_worker_needs_no_main_guard(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import sys\n"
+        "from treadle.grammar import Grammar\n"
+        "from treadle_types.grammar import Source\n"
+        "print(Grammar.from_schema({'type': 'null'}).accepts('null'), Grammar(Source('start: /a/', 'lark')).accepts('a'))\n"
+        "print(sorted({'torch', 'transformers', 'xgrammar', 'jsonschema', 'pydantic'} & set(sys.modules)))\n"
+    )
+    assert subprocess.check_output([sys.executable, script], text=True) == "True True\n[]\n"
