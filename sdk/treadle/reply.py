@@ -61,7 +61,7 @@ class Reply(Generic[T]):
         self.error: OutputError | None = None  # why `parsed` has no value, when the model did answer
         self._others: Sequence[Reply[T]] = ()
         self._end = draft.end
-        self._is_json = None if request.shape is None else request.shape.schema is not None
+        self._is_json = None if request.shape is None else request.shape.is_json
         self._value: Any = self.text
         calls = tuple(PastCall(call.id, call.name, call.arguments) for call in self.tool_calls)
         said = Turn("assistant", (self.text,) if self.text or not calls else (), self.reasoning, calls)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from treadle_types.grammar import Node
+from treadle_types.grammar import Json, Node
 from treadle_types.media import Media
 
 
@@ -47,8 +47,11 @@ class Shape:
     # Gives the function from an answer's text to its value, which raises ValueError with a complaint for the model.
     # It is made on first use, because checking a large schema is slow, and raises SchemaError for an unusable one.
     reader: Callable[[], Callable[[str], Any]]
-    schema: Mapping[str, Any] | bool | None = None  # the JSON Schema, where the answer is JSON
     show: bool = True  # whether to describe the shape in the prompt
+
+    @property
+    def is_json(self) -> bool:
+        return isinstance(self.node, Json)
 
 
 @dataclass(frozen=True, slots=True)

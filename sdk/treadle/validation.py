@@ -34,7 +34,7 @@ def read_json(text: str) -> Any:
 def json_reader(schema: str) -> Callable[[str], Any]:
     from treadle.grammar import validator
 
-    complain = validator(json.loads(schema))
+    complain = validator(schema)
 
     def read(text: str) -> Any:
         value = read_json(text)

@@ -1,6 +1,5 @@
 """From a request to what the engine needs: tokens, settled sampling options, a grammar and a thinking budget."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 from treadle.core.decoding import Decoder
 from treadle.render import Prompt, Renderer
 from treadle.request import Conversation, Request
+from treadle.validation import json_reader, schema_text
 from treadle_engine.engine import Engine
 from treadle_engine.request import EngineRequest, SamplingParams, ThinkingBudget
 from treadle_parsers import Parser, turn_grammar
@@ -110,15 +110,13 @@ def checkpoint_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 def _loose(tools: Sequence[Mapping[str, Any]]) -> list[str]:
     """The tools that did not ask to be strict, and whose schemas no grammar can hold: they take any object."""
     functions = (tool["function"] for tool in tools if not tool["function"].get("strict"))
-    return [f["name"] for f in functions if "parameters" in f and not _compiles(json.dumps(f["parameters"]))]
+    return [f["name"] for f in functions if "parameters" in f and not _compiles(schema_text(f["parameters"]))]
 
 
 @lru_cache(maxsize=2048)
 def _compiles(schema: str) -> bool:
-    from treadle.grammar import Grammar
-
     try:
-        Grammar.from_schema(json.loads(schema))
+        json_reader(schema)
     except SchemaError:
         return False
     return True

@@ -1,6 +1,5 @@
 """From `schema=`, `regex=`, `choices=`, `grammar=` or `response_format=` to a `Shape`."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -32,13 +31,13 @@ def read_shape(
 def _schema(schema: Any, show: bool) -> Shape:
     if isinstance(schema, Mapping | bool):
         text = schema_text(schema)
-        return Shape(nodes.Json(text), cache(lambda: json_reader(text)), json.loads(text), show)
+        return Shape(nodes.Json(text), cache(lambda: json_reader(text)), show)
     if isinstance(schema, str | bytes | list | tuple):
         raise SchemaError(f"schema must be a JSON Schema as a dict, or a type, not a {type(schema).__name__}")
     from treadle.intake.typed import typed  # loads pydantic
 
     described = typed(schema)
-    return Shape(nodes.Json(described.closed), described.reader, described.schema, show)
+    return Shape(nodes.Json(described.closed), described.reader, show)
 
 
 def _response_format(form: Any, show: bool) -> Shape:
@@ -76,7 +75,7 @@ def _choices(choices: Any, show: bool) -> Shape:
             raise ValueError("it is not one of the choices")
         return text
 
-    return Shape(nodes.OneOf(tuple(map(nodes.Text, texts))), lambda: read, None, show)
+    return Shape(nodes.OneOf(tuple(map(nodes.Text, texts))), lambda: read, show)
 
 
 def _grammar(grammar: Any, show: bool) -> Shape:
@@ -104,4 +103,4 @@ def _text(node: nodes.Node, demand: str, show: bool) -> Shape:
 
         return read
 
-    return Shape(node, reader, None, show)
+    return Shape(node, reader, show)
