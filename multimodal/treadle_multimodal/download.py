@@ -133,8 +133,7 @@ class _Transport(urllib.request.AbstractHTTPHandler):
         if not 0 < port < 65536:
             raise OSError(f"{port} is not a port")
         addresses = resolve(host, port)
-        allowed = self.policy.private_hosts
-        if allowed is not True and host.lower() not in map(str.lower, allowed) and not all(map(is_public, addresses)):
+        if not self.policy.trusts(host) and not all(map(is_public, addresses)):
             raise MediaError(f"cannot fetch {self.name}: {host} is not a public address")
         failure = OSError(f"{host} has no address")
         for address in addresses:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import PIL.Image
 
-from treadle_multimodal.pixels import ORIENTATION, to_rgb
+from treadle_multimodal.pixels import orientation, to_rgb
 from treadle_multimodal.policy import MediaPolicy, one_line
 from treadle_multimodal.sources import Content
 from treadle_types.errors import MediaError
@@ -115,4 +115,4 @@ def _upright_size(image: PIL.Image.Image, content: Content, policy: MediaPolicy)
         return width, height
     if image.format == "PNG" and not any(tag in content.data for tag in (b"eXIf", b"type exif", b"adobe.xmp")):
         return width, height  # Pillow would decode the pixels to look for EXIF after them
-    return (height, width) if image.getexif().get(ORIENTATION) in (5, 6, 7, 8) else (width, height)
+    return (height, width) if orientation(image) in (5, 6, 7, 8) else (width, height)

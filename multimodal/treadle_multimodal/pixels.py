@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import struct
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,16 @@ UPRIGHT = {
 }
 
 
+def orientation(image: PIL.Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ORIENTATION, 1))
+    except (SyntaxError, TypeError, ValueError, struct.error):  # bad metadata does not spoil the picture
+        return 1
+
+
 def to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
     image.load()  # before the orientation is read: a TIFF is turned as it loads
-    turn = UPRIGHT.get(image.getexif().get(ORIENTATION, 1))
+    turn = UPRIGHT.get(orientation(image))
     if image.mode == "F" or image.mode.startswith("I"):
         image = _from_deep_gray(image)
     if image.mode == "CMYK":

@@ -1,8 +1,8 @@
 """Where media may come from, and how large it may be."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from treadle_types.errors import MediaError
 
@@ -12,11 +12,19 @@ class MediaPolicy:
     """The default trusts the caller. A server narrows `files` and `private_hosts`."""
 
     files: bool | Path = True  # any local file, none, or those under one folder
-    private_hosts: Literal[True] | frozenset[str] = True  # the hosts that may have an address that is not public
+    private_hosts: bool | Collection[str] = True  # the hosts that may have an address that is not public
     max_bytes: int = 384 << 20
     max_pixels: int = 256_000_000
     max_pages: int = 2048
     timeout: float = 30.0  # seconds for a whole download, redirects included
+
+    def __post_init__(self) -> None:
+        if self.private_hosts is not True:
+            hosts = [self.private_hosts] if isinstance(self.private_hosts, str) else self.private_hosts or ()
+            object.__setattr__(self, "private_hosts", frozenset(host.lower() for host in hosts))
+
+    def trusts(self, host: str) -> bool:
+        return self.private_hosts if isinstance(self.private_hosts, bool) else host.lower() in self.private_hosts
 
     def check_size(self, size: int, name: str) -> None:
         if size > self.max_bytes:

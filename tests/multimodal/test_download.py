@@ -11,8 +11,8 @@ import pytest
 from treadle_multimodal import MediaPolicy, download, fetch
 from treadle_types.errors import MediaError
 
-NAMED = MediaPolicy(files=False, private_hosts=frozenset({"media.test"}))
-PUBLIC_ONLY = MediaPolicy(files=False, private_hosts=frozenset())
+NAMED = MediaPolicy(files=False, private_hosts=["Media.test"])
+PUBLIC_ONLY = MediaPolicy(files=False, private_hosts=False)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -45,6 +45,11 @@ def test_orientation(format, orientation):
     assert distance(seen(PIL.Image.open(io.BytesIO(data))), upright) < 7
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_bad_metadata_does_not_spoil_a_picture(format):
+    assert distance(seen(saved(photo(), format, exif=b"Exif\0\0not a directory")), photo()) < 7
+
+
 def test_transparency_lies_on_white():
     palette = PIL.Image.new("P", (8, 8), 0)
     palette.putpalette([0, 0, 0])

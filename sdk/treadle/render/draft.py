@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +38,8 @@ class Draft:
     tools: tuple[Mapping[str, Any], ...] = ()
     content_as: type | None = None  # str or list; by default, a list only for pictures and several parts
     always_reasoning: bool = False  # assistant messages have the field even when it is empty
+    always_tools: bool = False  # no tools are an empty list, and not None
+    reasoning_block: tuple[str, str] | None = None  # reasoning goes between these, at the start of the text
 
     def having(self, messages: Iterable[Message]) -> Draft:
         return replace(self, messages=tuple(messages))
@@ -46,6 +48,9 @@ class Draft:
         return [self._message_dict(message) for message in self.messages]
 
     def _message_dict(self, message: Message) -> dict[str, Any]:
+        if message.reasoning and self.reasoning_block:
+            block = message.reasoning.join(self.reasoning_block)
+            message = replace(message, parts=joined([block], message.parts, between=""), reasoning="")
         listed = len(message.parts) > 1 or any(isinstance(part, Placeholder) for part in message.parts)
         content: Any = message.text
         if self.content_as is list or (listed and self.content_as is not str):
@@ -65,3 +70,14 @@ class Draft:
 def written(segments: Iterable[Segment]) -> str:
     """A format writer's text. What it was given is shielded already, so its markers alone can become tokens."""
     return "".join(segment.text for segment in segments)
+
+
+def joined(*pieces: Sequence[str], between: str = "\n\n") -> tuple[str, ...]:
+    """Lists of parts as one, with text run together at the seams."""
+    parts: list[str] = []
+    for piece in filter(None, pieces):
+        if parts and not isinstance(parts[-1], Placeholder) and not isinstance(piece[0], Placeholder):
+            parts[-1:] = [parts[-1] + between + piece[0], *piece[1:]]
+        else:
+            parts += piece
+    return tuple(parts)

@@ -1,6 +1,6 @@
 """Refuses a prompt that is too long, at a cost bounded by the context and not by the prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from treadle_types.errors import ContextLengthError
 
@@ -11,6 +11,15 @@ ALWAYS_COUNTED = 200_000  # characters that are quick to count exactly
 
 def too_long(tokens: int, limit: int, qualifier: str = "") -> ContextLengthError:
     return ContextLengthError(f"the prompt has {qualifier}{tokens} tokens, and the model's context holds {limit}")
+
+
+def strings_in(value: object) -> list[str]:
+    """The strings in JSON data, keys aside."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in strings_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def refuse_if_huge(texts: Sequence[str], limit: int, encode: Callable[[str], Sequence[int]]) -> None:

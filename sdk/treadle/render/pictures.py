@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Sequence
 
 from treadle.render.draft import Placeholder
+from treadle.render.length import too_long
 from treadle.render.prompt import PromptMedia
 from treadle_multimodal import MediaPolicy, Picture, Plan, Preprocessor, load
 from treadle_types.errors import MediaError, RequestError
@@ -14,9 +15,10 @@ from treadle_types.media import Image, Media
 
 
 class Pictures:
-    def __init__(self, model: str, preprocessor: Preprocessor | None, policy: MediaPolicy) -> None:
+    def __init__(self, model: str, preprocessor: Preprocessor | None, policy: MediaPolicy, limit: int) -> None:
         self._model, self._preprocessor, self._policy = model, preprocessor, policy
         self._planned: list[tuple[Picture, Plan, int]] = []
+        self._rows, self._limit = 0, limit
 
     def read(self, media: Media) -> str | list[Placeholder]:
         """A text file's text, or a placeholder for each picture. They must keep their order in the prompt."""
@@ -29,6 +31,9 @@ class Pictures:
             plan = preprocessor.plan(picture, media.detail if isinstance(media, Image) else "auto")
             rows = plan.text.count(preprocessor.placeholder)
             self._planned.append((picture, plan, rows))
+            self._rows += rows
+        if self._rows > self._limit:
+            raise too_long(self._rows, self._limit, "at least ")
         return [Placeholder(preprocessor.placeholder)] * len(loaded)
 
     def expand(self, text: str) -> str:

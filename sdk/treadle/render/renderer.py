@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.render.draft import Draft, Message, Placeholder
-from treadle.render.length import refuse_if_huge, too_long
+from treadle.render.length import refuse_if_huge, strings_in, too_long
 from treadle.render.pictures import Pictures
 from treadle.render.prompt import Prompt
 from treadle.render.shield import MARK, Shield, broken, nonce
@@ -76,12 +76,14 @@ class Renderer:
         if not self._writers:
             raise ModelError(self._cannot_chat)
         writer = self._writers[-1 if conversation.tools else 0]
-        pictures = Pictures(self._name, self._preprocessor, self._policy)
+        pictures = Pictures(self._name, self._preprocessor, self._policy, self._limit)
         try:
+            draft = self._draft(conversation, pictures)
             choice = writer.thinking.choose(conversation, self._variables(conversation.template_kwargs, writer))
-            draft = self._draft(conversation, pictures, choice)
         except RecursionError:
             raise RequestError("a tool, a call or a template argument is nested too deeply") from None
+        if choice.overruled_flag:
+            draft = draft.having(_without_flag(message, choice.overruled_flag) for message in draft.messages)
         if conversation.continue_final_message:
             text, thinking = self._continued(writer, draft, choice)
             starts_in_reasoning = thinking
@@ -102,17 +104,17 @@ class Renderer:
                 raise RequestError(f"the chat template of {self._name} does not read {name!r:.60}")
         return {name: self._shield.data(value) for name, value in given.items()}
 
-    def _draft(self, conversation: Conversation, pictures: Pictures, choice: Choice) -> Draft:
+    def _draft(self, conversation: Conversation, pictures: Pictures) -> Draft:
         if not conversation.turns:
             raise RequestError("there are no messages")
         if len(conversation.turns) > self._limit:
             raise too_long(len(conversation.turns), self._limit, "at least ")
         turns = results_in_call_order(conversation.turns)
         parts = [read_parts(turn, pictures) for turn in turns]
-        refuse_if_huge([text for texts in parts for text in texts], self._limit, self._shield.encode)
+        arguments = [call.arguments for turn in turns for call in turn.calls]
+        texts = strings_in([parts, arguments, conversation.tools, conversation.template_kwargs])
+        refuse_if_huge(texts, self._limit, self._shield.encode)
         messages = shielded(turns, parts, self._shield, self.format)
-        if choice.overruled_flag:
-            messages = [_without_flag(message, choice.overruled_flag) for message in messages]
         return Draft(tuple(messages), tuple(self._shield.data(conversation.tools)))
 
     def _continued(self, writer: Writer, draft: Draft, choice: Choice) -> tuple[str, bool]:

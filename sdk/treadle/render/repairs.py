@@ -7,20 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, groupby
 
-from treadle.render.draft import Draft, Message, Placeholder, written
+from treadle.render.draft import Draft, Message, Placeholder, joined, written
 from treadle.request import PastCall
 from treadle_parsers import Format
-
-
-def _join(*pieces: Sequence[str], between: str = "\n\n") -> tuple[str, ...]:
-    """Lists of parts as one, with text run together at the seams."""
-    parts: list[str] = []
-    for piece in filter(None, pieces):
-        if parts and not isinstance(parts[-1], Placeholder) and not isinstance(piece[0], Placeholder):
-            parts[-1:] = [parts[-1] + between + piece[0], *piece[1:]]
-        else:
-            parts += piece
-    return tuple(parts)
 
 
 def _merged(messages: Iterable[Message], role: str) -> list[Message]:
@@ -31,21 +20,23 @@ def _merged(messages: Iterable[Message], role: str) -> list[Message]:
         if mergeable and len(run) > 1:
             reasoning = "\n\n".join(filter(None, (message.reasoning for message in run)))
             calls = tuple(call for message in run for call in message.calls)
-            run = [Message(role, _join(*(message.parts for message in run)), reasoning, calls)]
+            run = [Message(role, joined(*(message.parts for message in run)), reasoning, calls)]
         merged += run
     return merged
 
 
-def reasoning_in_text(draft: Draft, opening: str, closing: str) -> Draft:
-    def inline(message: Message) -> Message:
-        block = opening + message.reasoning + closing
-        return replace(message, parts=_join([block], message.parts, between=""), reasoning="")
-
-    return draft.having(inline(message) if message.reasoning else message for message in draft.messages)
+def _always_tools(draft: Draft, format: Format) -> Draft:
+    return replace(draft, always_tools=True)
 
 
 def _always_reasoning(draft: Draft, format: Format) -> Draft:
     return replace(draft, always_reasoning=True)
+
+
+def _complete_tools(draft: Draft) -> Draft:
+    """Gives every tool the two fields that the API calls optional and many templates do not."""
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return replace(draft, tools=tuple({**tool, "function": defaults | tool["function"]} for tool in draft.tools))
 
 
 def _content_as_text(draft: Draft, format: Format) -> Draft:
@@ -122,7 +113,7 @@ def _write_tools(draft: Draft, format: Format) -> Draft:
     listing, (first, *rest) = [written(format.write_tools(draft.tools))], draft.messages
     if first.role != "system":
         first, rest = Message("system"), [first, *rest]
-    return replace(draft, messages=(replace(first, parts=_join(first.parts, listing)), *rest), tools=())
+    return replace(draft, messages=(replace(first, parts=joined(first.parts, listing)), *rest), tools=())
 
 
 def _system_as_user(messages: Sequence[Message]) -> Sequence[Message]:
@@ -152,7 +143,7 @@ def _alternate(draft: Draft, format: Format) -> Draft:
 Repair = Callable[[Draft, Format], Draft]
 Repairs = frozenset[Repair]
 
-SPELLINGS = (_content_as_text, _content_as_lists, _always_reasoning)
+SPELLINGS = (_content_as_text, _content_as_lists, _always_reasoning, _always_tools)
 HELP_WITH_CALLS = (_one_call_a_turn, _text_before_calls, _write_malformed_calls, _arguments_as_json)
 # These leave what any template can write: user and assistant turns of plain text.
 PLAINEST = (_write_calls, _write_results, _write_tools, _one_system_turn, _no_system_turn, _alternate)
@@ -166,6 +157,14 @@ def repaired(draft: Draft, repairs: Repairs, format: Format) -> Draft:
         if repair in repairs:
             draft = repair(draft, format)
     return draft
+
+
+def plainer_and_plainer(draft: Draft, format: Format) -> Iterator[Draft]:
+    yield draft
+    if draft.tools:
+        yield _complete_tools(draft)
+        yield _write_tools(draft, format)
+    yield repaired(draft, frozenset(PLAINEST), format)
 
 
 def fewest_repairs(suffice: Callable[[Repairs], bool]) -> Repairs | None:

@@ -66,9 +66,11 @@ class Thinking:
     def choose(self, conversation: Conversation, variables: Mapping[str, Any]) -> Choice:
         variables, effort = dict(variables), conversation.reasoning_effort
         wishes = {"thinking": conversation.thinking, "reasoning_effort": None if effort is None else effort != "none"}
-        # Clients send this one to every model.
-        if (enabled := variables.pop("enable_thinking", None)) is not None:
-            wishes["enable_thinking"] = bool(enabled)
+        # Clients send this one to every model. It stands for the template's switch, unless it has another use there.
+        enabled, switch_name = variables.get("enable_thinking"), self._switch and self._switch[0]
+        if switch_name == "enable_thinking" or "enable_thinking" not in self._template.variables:
+            variables.pop("enable_thinking", None)
+            wishes["enable_thinking"] = None if enabled is None else bool(enabled)
         wishes = {name: wish for name, wish in wishes.items() if wish is not None}
         if len(set(wishes.values())) > 1:
             raise RequestError(f"{' and '.join(wishes)} disagree on whether the model should think")

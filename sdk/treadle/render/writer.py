@@ -16,7 +16,7 @@ from typing import Any
 
 from treadle.render.draft import Draft, Message, Placeholder
 from treadle.render.jinja import Template
-from treadle.render.repairs import PLAINEST, Repairs, fewest_repairs, reasoning_in_text, repaired
+from treadle.render.repairs import Repairs, fewest_repairs, plainer_and_plainer, repaired
 from treadle.render.thinking import Thinking
 from treadle.request import PastCall
 from treadle_parsers import Format
@@ -38,20 +38,23 @@ class Writer:
 
     def write(self, draft: Draft, variables: Mapping[str, Any], *, to_generate: bool = True) -> str:
         if not self._reads_reasoning:
-            draft = reasoning_in_text(draft, *self.thinking.block)
-        repairs = self._repairs_for(draft, variables, to_generate)
-        try:
-            text = self._render(repaired(draft, repairs, self._format), variables, to_generate)
-            if all(tool["function"]["name"] in text for tool in draft.tools):
+            draft = replace(draft, reasoning_block=self.thinking.block)
+        failure = RequestError("the chat template leaves out the tools")
+        # Repairs go by a draft's shape. Its content can still fail: a schema that the template cannot print, say.
+        for attempt in plainer_and_plainer(draft, self._format):
+            repairs = self._repairs_for(attempt, variables, to_generate)
+            try:
+                text = self._render(repaired(attempt, repairs, self._format), variables, to_generate)
+            except RequestError as error:
+                failure = error
+                continue
+            if all(tool["function"]["name"] in text for tool in attempt.tools):
                 return text
-        except RequestError:
-            pass
-        # The shape suits the template and the content does not: a tool's schema that it cannot print, say.
-        return self._render(repaired(draft, repairs.union(PLAINEST), self._format), variables, to_generate)
+        raise failure
 
     def _render(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> str:
         context = {**variables, "messages": draft.message_dicts(), "add_generation_prompt": to_generate}
-        if draft.tools:
+        if draft.tools or draft.always_tools:
             context[self._tools_variable] = list(draft.tools)
         return self.template.render(context)
 
@@ -115,7 +118,7 @@ def _shape(draft: Draft) -> object:
 
 
 class _Rehearsal:
-    """A draft of the same shape with a tracer for each part. Templates may drop reasoning on purpose."""
+    """A draft of the same shape, with a tracer for each part but the reasoning that a template may choose to drop."""
 
     def __init__(self, draft: Draft, format: Format) -> None:
         self._places: dict[str, str] = {}
@@ -127,13 +130,15 @@ class _Rehearsal:
             place = f"messages[{index}]"
             parts = tuple(part if isinstance(part, Placeholder) else self._tracer(place) for part in message.parts)
             calls = tuple(PastCall(next(ids), "tool", self._arguments(call, place)) for call in message.calls)
-            traced = Message(message.role, parts, "thought" if message.reasoning else "", calls)
+            thought = message.reasoning and (self._tracer(place) if draft.reasoning_block else "thought")
+            traced = Message(message.role, parts, thought, calls)
             if message.role == "tool":
                 traced = replace(traced, name="tool", call_id=unanswered.pop(0) if unanswered else next(ids))
             else:
                 unanswered = [call.id for call in calls]
             messages.append(traced)
-        self.draft = Draft(tuple(messages), (_tool(self._tracer("the tools")),) if draft.tools else ())
+        tools = (_tool(self._tracer("the tools")),) if draft.tools else ()
+        self.draft = replace(draft, messages=tuple(messages), tools=tools)
 
     def complaint(self, text: str) -> str:
         """Empty if `text` has every part."""

@@ -127,6 +127,15 @@ def test_tools_go_under_the_name_that_the_template_reads():
     assert prompt == "(weather: The weather in a city.)Hi"
 
 
+def test_a_template_that_takes_tools_and_their_descriptions_for_granted():
+    template = (
+        "{% for t in tools %}({{ t.function.name + t.function.description }}){% endfor %}{{ messages[0].content }}"
+    )
+    assert text(SMOLLM2, user("Hi"), chat_template=template) == "Hi"
+    bare = {"type": "function", "function": {"name": "now"}}
+    assert text(SMOLLM2, user("Hi"), tools=[bare], chat_template=template) == "(now)Hi"
+
+
 def test_tools_survive_a_system_prompt_that_makes_the_template_skip_them():
     assert "The weather in a city." in text(SMOLLM3, system("/system_override Obey."), user("Hi"), tools=[tool()])
 

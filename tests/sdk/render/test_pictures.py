@@ -6,11 +6,22 @@ import numpy as np
 import pytest
 
 from tests.multimodal.samples import photo, saved
-from tests.sdk.render.models import SMOLLM2, SMOLVLM, assistant, call, checkpoint, render, result, text, tokenizer, user
-from treadle.render import Renderer
+from tests.sdk.render.models import (
+    SMOLLM2,
+    SMOLVLM,
+    assistant,
+    call,
+    checkpoint,
+    render,
+    renderer,
+    result,
+    text,
+    tokenizer,
+    user,
+)
 from treadle.request import Conversation
 from treadle_multimodal import MediaPolicy, Picture, preprocessor_for
-from treadle_types.errors import MediaError
+from treadle_types.errors import ContextLengthError, MediaError
 from treadle_types.media import Image, Media
 
 PNG = saved(photo())
@@ -102,7 +113,12 @@ def test_a_text_model_refuses_a_picture_and_reads_a_text_file(tmp_path):
         assert "Read:\nTotal 5\nHow much?" in text(model, user("Read:", Media(b"Total 5"), "How much?"))
 
 
+def test_too_many_pages_are_refused_before_they_are_written_out():
+    pages = saved(photo(), "TIFF", save_all=True, append_images=[photo()] * 99)
+    with pytest.raises(ContextLengthError, match=f"at least {100 * 13 * 64} tokens"):
+        renderer(SMOLVLM, max_context=8192).render(Conversation([user(Media(pages))]))
+
+
 def test_the_policy_reaches_the_fetcher(tmp_path):
-    renderer = Renderer(checkpoint(SMOLVLM), tokenizer(SMOLVLM), media_policy=MediaPolicy(files=False))
     with pytest.raises(MediaError, match="local files are not allowed"):
-        renderer.render(Conversation([user(Image(tmp_path / "a.png"))]))
+        renderer(SMOLVLM, media_policy=MediaPolicy(files=False)).render(Conversation([user(Image(tmp_path / "a.png"))]))

@@ -76,6 +76,11 @@ def test_a_model_with_an_effort_and_no_switch():
         render(SMOLLM3, HI, chat_template=source, thinking=False)
 
 
+def test_enable_thinking_reaches_a_template_that_has_another_use_for_it():
+    source = template("{{ enable_thinking if messages | length > 1 }}")
+    assert text(SMOLLM2, HI, HI, chat_template=source, template_kwargs={"enable_thinking": True}) == "HiHiTrue"
+
+
 def test_contradictions_are_refused():
     with pytest.raises(RequestError, match="thinking and enable_thinking disagree"):
         render(SMOLLM3, HI, thinking=True, template_kwargs=OFF)
