@@ -12,6 +12,7 @@
 #include <limits>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 
 #include "ops.h"
 #include "threads.h"
@@ -24,6 +25,7 @@ namespace {
 template <class T, size_t kDimensions>
 using Array = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
 using Rows = Array<float, 2>;
+using Columns = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;  // some columns of Rows
 using Floats = Array<const float, 1>;
 using Ints = Array<const int32_t, 1>;
 using ByteRows = Array<uint8_t, 2>;
@@ -31,6 +33,12 @@ using HeadSizes = std::tuple<Index, Index, Index>;
 using BatchArrays = std::tuple<Ints, Ints, Ints>;
 
 std::mutex one_op_at_a_time;
+
+auto alone(const auto& work) {
+  nb::gil_scoped_release released;
+  std::lock_guard lock(one_op_at_a_time);
+  return work();
+}
 
 void require(bool holds, const char* complaint) {
   if (!holds) throw std::invalid_argument(complaint);
@@ -57,7 +65,10 @@ struct PackedMatrix {
 
   PackedMatrix(Number number, bool gated, Index experts, Index outputs, Index inputs, Index group,
                Array<const uint8_t, 1> packed, std::optional<Floats> scale, std::optional<Floats> biases)
-      : matrix(describe_matrix(number, gated, experts, outputs, inputs, group)), data(packed), input_scale(scale), bias(biases) {
+      : matrix(describe_matrix(number, gated, experts, outputs, inputs, group)),
+        data(packed),
+        input_scale(scale),
+        bias(biases) {
     const Index panels = experts * matrix.panels;
     const bool quantized = number == Number::int8 || number == Number::int4;
     require(Index(data.size()) == panels * matrix.panel_bytes, "packed weights have the wrong size");
@@ -76,9 +87,9 @@ class Program {
 
   void run(Index rows) {
     require(rows >= 0 && rows <= capacity_, "more rows than the buffers hold");
-    nb::gil_scoped_release released;
-    std::lock_guard lock(one_op_at_a_time);
-    for (const auto& op : ops_) op(rows);
+    alone([&] {
+      for (const auto& op : ops_) op(rows);
+    });
   }
 
   void embed(Rows out, ByteRows table, Number number, Ints ids, float scale) {
@@ -92,19 +103,23 @@ class Program {
 
   void norm(Rows out, Rows x, Floats weight, std::optional<Floats> bias, float eps, bool centred) {
     const Index width = width_of(x);
-    add(kernels_.norm, {per_row(out, width), per_row(x, width), vector(weight, width), vector(bias, width), width, eps, centred});
+    add(kernels_.norm,
+        {per_row(out, width), per_row(x, width), vector(weight, width), vector(bias, width), width, eps, centred});
   }
 
-  void linear(Rows out, Rows x, const PackedMatrix& packed, Activation activation, float scale, bool accumulate) {
+  void linear(Columns out, Rows x, const PackedMatrix& packed, Activation activation, float scale, bool accumulate) {
     const Matrix m = hold_matrix(packed, 1);
-    add(kernels_.linear, {per_row(out, m.outputs), per_row(x, m.inputs), m, activation, scale, accumulate});
+    require(out.size() == 0 || m.outputs == 1 || out.stride(1) == 1, "output columns are not adjacent");
+    add(kernels_.linear,
+        {per_row(out, m.outputs), per_row(x, m.inputs), m, activation, scale, accumulate, out.stride(0)});
   }
 
   void moe(Rows out, Rows x, const PackedMatrix& router, const PackedMatrix& up, const PackedMatrix& down,
            Activation activation, Index top_k, float scale) {
     const Index experts = router.matrix.outputs;
     require(top_k >= 1 && top_k <= experts, "top_k is out of range");
-    require(up.matrix.inputs == router.matrix.inputs && down.matrix.inputs == up.matrix.outputs, "expert sizes disagree");
+    require(up.matrix.inputs == router.matrix.inputs && down.matrix.inputs == up.matrix.outputs,
+            "expert sizes disagree");
     add(kernels_.moe, {per_row(out, down.matrix.outputs), per_row(x, up.matrix.inputs), hold_matrix(router, 1),
                        hold_matrix(up, experts), hold_matrix(down, experts), activation, top_k, scale});
   }
@@ -118,15 +133,17 @@ class Program {
             float eps, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch) {
     const Heads heads = heads_of(sizes, qkv);
     require(!angles || heads.size % 2 == 0, "rope needs an even head size");
-    add(kernels_.rope, {per_row(qkv), angles ? per_row(*angles, heads.size) : nullptr, vector(query_norm, heads.size),
-                        vector(key_norm, heads.size), eps, heads, cache_of(cache, number, heads), checked(batch, cache)});
+    add(kernels_.rope,
+        {per_row(qkv), angles ? per_row(*angles, heads.size) : nullptr, vector(query_norm, heads.size),
+         vector(key_norm, heads.size), eps, heads, cache_of(cache, number, heads), checked(batch, cache)});
   }
 
-  void attention(Rows out, Rows qkv, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch, float scale, Index window) {
+  void attention(Rows out, Rows qkv, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch, float scale,
+                 Index window) {
     const Heads heads = heads_of(sizes, qkv);
     require(window >= 0, "window is negative");
-    add(kernels_.attention, {per_row(out, heads.queries * heads.size), per_row(qkv), heads, cache_of(cache, number, heads),
-                             checked(batch, cache), scale, window});
+    add(kernels_.attention, {per_row(out, heads.queries * heads.size), per_row(qkv), heads,
+                             cache_of(cache, number, heads), checked(batch, cache), scale, window});
   }
 
   void encoder_attention(Rows out, Rows qkv, HeadSizes sizes, float scale, Index length) {
@@ -153,7 +170,7 @@ class Program {
     return hold(array);
   }
 
-  float* per_row(const Rows& array, Index width) {
+  float* per_row(const auto& array, Index width) {
     require(width > 0 && width_of(array) == width, "a buffer has the wrong width");
     return per_row(array);
   }
@@ -171,13 +188,15 @@ class Program {
 
   static Heads heads_of(HeadSizes sizes, const Rows& qkv) {
     const auto [queries, keys, size] = sizes;
-    require(keys > 0 && queries > 0 && queries <= 4096 && queries % keys == 0 && size > 0 && size <= 4096, "bad head sizes");
+    require(keys > 0 && queries > 0 && queries <= 4096 && queries % keys == 0 && size > 0 && size <= 4096,
+            "bad head sizes");
     require(width_of(qkv) == (queries + 2 * keys) * size, "qkv has the wrong width");
     return {queries, keys, size};
   }
 
   Cache cache_of(const ByteRows& pages, Number number, Heads heads) {
-    require(width_of(pages) == heads.keys * head_page_elements(heads.size) * float_bytes(number), "pages have the wrong size");
+    require(width_of(pages) == heads.keys * head_page_elements(heads.size) * float_bytes(number),
+            "pages have the wrong size");
     return {hold(pages), number};
   }
 
@@ -193,7 +212,8 @@ class Program {
         if (batch.tables[row] != table) seen = table = batch.tables[row];
         const Index end = table + batch.positions[row] / kPageTokens + 1;
         require(table >= 0 && batch.positions[row] >= 0 && end <= entries, "position out of range");
-        for (; seen < end; seen++) require(batch.pages[seen] >= 0 && batch.pages[seen] < page_count, "page out of range");
+        for (; seen < end; seen++)
+          require(batch.pages[seen] >= 0 && batch.pages[seen] < page_count, "page out of range");
       }
     });
     return batch;
@@ -213,29 +233,35 @@ using DrawFields = std::tuple<double, Index, double, double, double, float, std:
 
 Draw edit_logits(const DrawFields& fields, float* logits, Index vocabulary) {
   const auto& [temperature, top_k, top_p, min_p, uniform, penalty, repeated, bias_ids, bias, mask] = fields;
-  require(temperature >= 0 && top_p >= 0 && min_p <= 1 && uniform >= 0 && uniform < 1, "a sampling option is out of range");
-  require(bias.size() == bias_ids.size() && (!mask || Index(mask->size()) * 32 >= vocabulary), "bias or mask has the wrong size");
+  require(temperature >= 0 && top_p >= 0 && min_p <= 1 && uniform >= 0 && uniform < 1,
+          "a sampling option is out of range");
+  require(bias.size() == bias_ids.size() && (!mask || Index(mask->size()) * 32 >= vocabulary),
+          "bias or mask has the wrong size");
   const auto logit = [&](Index id) -> float& {
     require(id >= 0 && id < vocabulary, "id out of range");
     return logits[id];
   };
   for (Index id : repeated) logit(id) *= logit(id) < 0 ? penalty : 1 / penalty;
   for (size_t i = 0; i < bias.size(); i++) logit(bias_ids[i]) += bias[i];
-  return {float(std::min(temperature, 1e30)), float(top_p), float(min_p), top_k, uniform,
-          mask ? reinterpret_cast<const uint32_t*>(mask->data()) : nullptr, -1, 0};
+  return {float(std::min(temperature, 1e30)),
+          float(top_p),
+          float(min_p),
+          top_k,
+          uniform,
+          mask ? reinterpret_cast<const uint32_t*>(mask->data()) : nullptr,
+          -1,
+          0};
 }
 
-std::vector<std::pair<int32_t, float>> sample(const std::string& isa, Rows logits, const std::vector<DrawFields>& fields) {
+std::vector<std::pair<int32_t, float>> sample(const std::string& isa, Rows logits,
+                                              const std::vector<DrawFields>& fields) {
   const Kernels& kernels = kernels_for(isa);
   const Index vocabulary = width_of(logits);
   require(fields.size() == logits.shape(0), "expected one draw for each row");
   std::vector<Draw> draws;
-  for (const DrawFields& row : fields) draws.push_back(edit_logits(row, logits.data() + draws.size() * vocabulary, vocabulary));
-  {
-    nb::gil_scoped_release released;
-    std::lock_guard lock(one_op_at_a_time);
-    kernels.sample({logits.data(), vocabulary, draws.data()}, draws.size());
-  }
+  for (const DrawFields& row : fields)
+    draws.push_back(edit_logits(row, logits.data() + draws.size() * vocabulary, vocabulary));
+  alone([&] { kernels.sample({logits.data(), vocabulary, draws.data()}, draws.size()); });
   std::vector<std::pair<int32_t, float>> results;
   for (const Draw& draw : draws) results.emplace_back(draw.token, draw.certainty);
   return results;
@@ -263,7 +289,8 @@ NB_MODULE(_native, module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def(nb::init<Number, bool, Index, Index, Index, Index, Array<const uint8_t, 1>, std::optional<Floats>, std::optional<Floats>>(),
+      .def(nb::init<Number, bool, Index, Index, Index, Index, Array<const uint8_t, 1>, std::optional<Floats>,
+                    std::optional<Floats>>(),
            any, any, any, any, any, any, exact, optional, optional);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const std::string&>())
@@ -278,6 +305,12 @@ NB_MODULE(_native, module) {
       .def("encoder_attention", &Program::encoder_attention, exact, exact, any, any, any);
 
   module.def("sample", &sample);
+  module.def("read_memory", [](const std::string& isa, Array<const uint8_t, 1> data) {
+    return alone([&] { return kernels_for(isa).read_memory(data.data(), data.size()); });
+  });
+  module.def("multiply_in_cache", [](const std::string& isa, Number number) {
+    return alone([&] { return kernels_for(isa).multiply_in_cache(number); });
+  });
   module.def("set_thread_count", &set_thread_count);
   module.def("instruction_sets", [] {
     std::vector<std::pair<std::string, bool>> sets;

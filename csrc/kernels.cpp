@@ -29,14 +29,21 @@ namespace {
 #include "kernels/rowwise.h"
 #include "kernels/codecs.h"
 #include "kernels/inputs.h"
+#include "kernels/tile.h"
+#if defined(TREADLE_AMX)
+#include "simd/amx.h"
+#include "kernels/amx.h"
+#endif
 #include "kernels/matmul.h"
 #include "kernels/moe.h"
 #include "kernels/rope.h"
 #include "kernels/attention.h"
 #include "kernels/sample.h"
+#include "kernels/limits.h"
 
 }  // namespace
 
-extern const Kernels kernels{embed, norm, linear, moe, rotary, rope, attention, encoder_attention, sample};
+extern const Kernels kernels{embed,  norm,        linear,           moe, rotary, rope, attention, encoder_attention,
+                             sample, read_memory, multiply_in_cache};
 
 }  // namespace treadle::TREADLE_ISA

@@ -4,8 +4,13 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
+#endif
+#if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace treadle {
@@ -28,21 +33,45 @@ Matrix describe_matrix(Number number, bool gated, Index experts, Index outputs, 
   return m;
 }
 
-#define TREADLE_DECLARE(isa) \
-  namespace isa {            \
+#define TREADLE_DECLARE(isa)    \
+  namespace isa {               \
   extern const Kernels kernels; \
   }
-#define TREADLE_OFFER(isa, runs) Isa{#isa, (runs) ? &isa::kernels : nullptr}
+#define TREADLE_OFFER(isa, runs) \
+  Isa { #isa, (runs) ? &isa::kernels : nullptr }
 
 TREADLE_DECLARE(generic)
 
-#if defined(__x86_64__)
+#if defined(TREADLE_EMULATED)
+TREADLE_DECLARE(avx512_bf16)
+TREADLE_DECLARE(amx)
+
+const Isa* instruction_sets() {
+  static const Isa sets[] = {TREADLE_OFFER(avx512_bf16, true), TREADLE_OFFER(amx, true), {}};
+  return sets;
+}
+
+#elif defined(__x86_64__)
 TREADLE_DECLARE(avx2)
 TREADLE_DECLARE(avx_vnni)
 TREADLE_DECLARE(avx512)
 TREADLE_DECLARE(avx512_bf16)
+TREADLE_DECLARE(amx)
 
-const Isa* instruction_sets() {
+// Linux saves the tile registers only for a process that asks.
+static bool amx_granted() {
+#if defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18, kBfloatTilesAndBytes = 1 << 22 | 1 << 24 | 1 << 25;
+  unsigned a, b, c, d = 0;
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  return (d & kBfloatTilesAndBytes) == kBfloatTilesAndBytes &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+static const Isa* detect() {
   // The builtin also checks that the system saves the wider registers; older compilers lack the newer names.
   unsigned a = 0, b, c, d;
   __get_cpuid_count(7, 1, &a, &b, &c, &d);
@@ -54,20 +83,39 @@ const Isa* instruction_sets() {
                              TREADLE_OFFER(avx_vnni, has_avx2 && (a >> 4 & 1)),
                              TREADLE_OFFER(avx512, has_avx512),
                              TREADLE_OFFER(avx512_bf16, has_avx512 && (a >> 5 & 1)),
+                             TREADLE_OFFER(amx, has_avx512 && (a >> 5 & 1) && amx_granted()),
                              {}};
+  return sets;
+}
+
+// Once, because in a virtual machine each cpuid is a trip to the hypervisor.
+const Isa* instruction_sets() {
+  static const Isa* sets = detect();
   return sets;
 }
 
 #elif defined(__aarch64__)
 TREADLE_DECLARE(neon)
+TREADLE_DECLARE(neon_i8mm)
+
+#if defined(__APPLE__)
+static bool has_feature(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+}
+static bool has_dot() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+static bool has_i8mm() { return has_feature("hw.optional.arm.FEAT_I8MM") && has_feature("hw.optional.arm.FEAT_BF16"); }
+#else
+static bool has_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+static bool has_i8mm() { return getauxval(AT_HWCAP2) & HWCAP2_I8MM && getauxval(AT_HWCAP2) & HWCAP2_BF16; }
+#endif
 
 const Isa* instruction_sets() {
-#if defined(__linux__)
-  const bool has_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#else
-  const bool has_dot = true;  // every Apple processor that runs macOS
-#endif
-  static const Isa sets[] = {TREADLE_OFFER(generic, true), TREADLE_OFFER(neon, has_dot), {}};
+  static const Isa sets[] = {TREADLE_OFFER(generic, true),
+                             TREADLE_OFFER(neon, has_dot()),
+                             TREADLE_OFFER(neon_i8mm, has_dot() && has_i8mm()),
+                             {}};
   return sets;
 }
 

@@ -8,9 +8,9 @@ namespace treadle {
 
 using Index = std::ptrdiff_t;
 
-constexpr int kPanel = 32;       // weight rows stored together
-constexpr int kBlock = 64;       // inputs are padded to, and rotated in, blocks of this many
-constexpr int kMaxGroup = 256;   // the most inputs that share a quantization scale
+constexpr int kPanel = 32;      // weight rows stored together
+constexpr int kBlock = 64;      // inputs are padded to, and rotated in, blocks of this many
+constexpr int kMaxGroup = 256;  // the most inputs that share a quantization scale
 constexpr int kPageTokens = 16;
 
 enum class Number { float32, bfloat16, float16, int8, int4 };
@@ -41,6 +41,7 @@ struct Linear {
   Activation activation;
   float scale;
   bool accumulate;
+  Index out_stride = matrix.outputs;  // `out` may be some columns of a wider buffer
 };
 
 // out += scale * the top_k experts' outputs, weighted by the softmax of their router logits
@@ -151,6 +152,8 @@ struct Kernels {
   void (*attention)(const Attention&, Index rows);
   void (*encoder_attention)(const EncoderAttention&, Index rows);
   void (*sample)(const Sample&, Index rows);
+  double (*read_memory)(const uint8_t* data, Index bytes);  // returns the bytes read
+  double (*multiply_in_cache)(Number);                      // returns the operations done
 };
 
 struct Isa {

@@ -13,7 +13,8 @@ void run_tasks(Index count, void (*task)(const void* context, Index index), cons
 // Each thread starts on its own run of consecutive indices, so it reads weights as one stream.
 template <class Task>
 void parallel_for(Index count, const Task& task) {
-  run_tasks(count, [](const void* context, Index index) { (*static_cast<const Task*>(context))(index); }, &task);
+  run_tasks(
+      count, [](const void* context, Index index) { (*static_cast<const Task*>(context))(index); }, &task);
 }
 
 // The calling thread's scratch memory, aligned to a cache line. It is given back when the scope ends.

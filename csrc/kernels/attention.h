@@ -1,12 +1,12 @@
 // Tiled attention over pages, with a running softmax. A page is read once for all the query heads that share it.
 #pragma once
 
-constexpr int kQueryTile = 6;                            // queries in registers at once
-constexpr int kKeyVectors = kRegisters == 32 ? 4 : 2;    // vectors of keys or values beside them
-constexpr Index kKeyBlock = 128;                         // keys scored between two softmax updates
+constexpr int kQueryTile = 6;                          // queries in registers at once
+constexpr int kKeyVectors = kRegisters == 32 ? 4 : 2;  // vectors of keys or values beside them
+constexpr Index kKeyBlock = 128;                       // keys scored between two softmax updates
 constexpr Index kBlockPages = kKeyBlock / kPageTokens;
 constexpr Index kTaskQueries = 96;
-constexpr Index kSplitKeys = 512;                        // a few queries' long context is shared out in such parts
+constexpr Index kSplitKeys = 512;  // a few queries' long context is shared out in such parts
 
 // `tokens` consecutive rows of a sequence, for one key head's queries, against the keys from `begin` to `end`.
 struct AttentionTask {
@@ -23,7 +23,8 @@ INLINE void multiply_add(F32 (&sums)[kRows][kVectors], const float* a, Index a_s
     F32 columns[kVectors];
     UNROLL for (int v = 0; v < kVectors; v++) {
       columns[v] = load(b[v] + i * b_stride);
-      if (v * kLanes % 16 == 0) __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(b[v] + i * b_stride) + ahead), 0, 2);
+      if (v * kLanes % 16 == 0)
+        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(b[v] + i * b_stride) + ahead), 0, 2);
     }
     UNROLL for (int r = 0; r < kRows; r++) {
       UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] += columns[v] * a[r * a_stride + i];
@@ -41,8 +42,8 @@ struct KeyBlock {
     for (Index key = 0; key < count; key += kKeyVectors * kLanes) {
       F32 sums[kRows][kKeyVectors] = {};
       const T* keys[kKeyVectors];
-      UNROLL for (int v = 0; v < kKeyVectors; v++)
-        keys[v] = pages[(key + v * kLanes) / kPageTokens] + (key + v * kLanes) % kPageTokens;
+      UNROLL for (int v = 0; v < kKeyVectors; v++) keys[v] =
+          pages[(key + v * kLanes) / kPageTokens] + (key + v * kLanes) % kPageTokens;
       multiply_add(sums, queries, padded, keys, kPageTokens, size, size * kPageTokens * sizeof(T));
       UNROLL for (int r = 0; r < kRows; r++) {
         UNROLL for (int v = 0; v < kKeyVectors; v++) store(scores + r * kKeyBlock + key + v * kLanes, sums[r][v]);
@@ -78,7 +79,8 @@ struct Softmax {
     const bool whole = begin <= 0 && end >= kKeyBlock;
     for (Index c = 0; c < count; c += kLanes) {
       const I32 key = lane_numbers() + int32_t(c);
-      if (!whole) store(scores + c, (key >= int32_t(begin)) & (key < int32_t(end)) ? load(scores + c) : splat(-kInfinity));
+      if (!whole)
+        store(scores + c, (key >= int32_t(begin)) & (key < int32_t(end)) ? load(scores + c) : splat(-kInfinity));
       most = max(most, load(scores + c));
     }
     const float now = max_of(most), decay = now == largest ? 1 : exp(splat(largest - now))[0];
@@ -112,7 +114,8 @@ struct Attender {
     KeyBlock<T> block{{}, first, std::min(kKeyBlock, task.end - first), size, padded};
     const int32_t* pages = op.batch.pages + op.batch.tables[task.row];
     for (Index p = 0; p < 2 * kBlockPages; p++)
-      block.pages[p] = head_page<T>(op.cache, op.heads, pages[std::min(first + p * kPageTokens, task.end - 1) / kPageTokens], task.head);
+      block.pages[p] = head_page<T>(op.cache, op.heads,
+                                    pages[std::min(first + p * kPageTokens, task.end - 1) / kPageTokens], task.head);
     return block;
   }
 
@@ -141,13 +144,15 @@ struct Attender {
           alignas(64) float scores[kRows * kKeyBlock], decay[kRows];
           block.template score<kRows>(queries + q * padded, scores);
           for (int r = 0; r < kRows; r++) {
-            const Index begin = first_key(positions[q + r]) - first, end = std::min(block.count, positions[q + r] + 1 - first);
+            const Index begin = first_key(positions[q + r]) - first,
+                        end = std::min(block.count, positions[q + r] + 1 - first);
             decay[r] = softmax[q + r].update(scores + r * kKeyBlock, block.count, begin, end);
           }
           Index column = 0;
           for (; column + kKeyVectors * kLanes <= padded; column += kKeyVectors * kLanes)
             block.template gather<kRows, kKeyVectors>(scores, decay, totals + q * padded, column);
-          for (; column < padded; column += kLanes) block.template gather<kRows, 1>(scores, decay, totals + q * padded, column);
+          for (; column < padded; column += kLanes)
+            block.template gather<kRows, 1>(scores, decay, totals + q * padded, column);
         });
       }
     }
@@ -175,7 +180,9 @@ struct Attender {
     const Index most_tokens = std::max<Index>(1, kTaskQueries / group);
     Index partial = 0;
     for (Index row = 0, length; row < rows; row += length) {
-      for (length = 1; row + length < rows && tables[row + length] == tables[row] && positions[row + length] == positions[row] + length;) length++;
+      for (length = 1; row + length < rows && tables[row + length] == tables[row] &&
+                       positions[row + length] == positions[row] + length;)
+        length++;
       for (Index head = 0; head < op.heads.keys; head++) {
         for (Index at = row; at < row + length; at += most_tokens) {
           const Index tokens = std::min(most_tokens, row + length - at);
@@ -183,7 +190,8 @@ struct Attender {
           const Index end = causal ? positions[at] + tokens : length;
           const Index span = length <= most_tokens ? kSplitKeys : end, parts = ceil_div(end - begin, span);
           for (Index part = 0; part < parts; part++) {
-            visit(AttentionTask{at, tokens, head, begin + part * span, std::min(end, begin + (part + 1) * span), part, parts, partial});
+            visit(AttentionTask{at, tokens, head, begin + part * span, std::min(end, begin + (part + 1) * span), part,
+                                parts, partial});
             if (parts > 1) partial += tokens * group;
           }
         }
@@ -228,10 +236,12 @@ void encoder_attention(const EncoderAttention& op, Index rows) {
   const Index sequence_pages = ceil_div(op.length, kPageTokens), page_count = rows / op.length * sequence_pages;
   int32_t *positions = scratch.take<int32_t>(rows), *tables = scratch.take<int32_t>(rows);
   int32_t* pages = scratch.take<int32_t>(page_count);
-  for (Index row = 0; row < rows; row++) positions[row] = row % op.length, tables[row] = row / op.length * sequence_pages;
+  for (Index row = 0; row < rows; row++)
+    positions[row] = row % op.length, tables[row] = row / op.length * sequence_pages;
   for (Index page = 0; page < page_count; page++) pages[page] = page;
   const Batch batch{positions, tables, pages};
-  const Cache cache{scratch.take<float>(page_count * op.heads.keys * head_page_elements(op.heads.size)), Number::float32};
+  const Cache cache{scratch.take<float>(page_count * op.heads.keys * head_page_elements(op.heads.size)),
+                    Number::float32};
   rope({const_cast<float*>(op.qkv), nullptr, nullptr, nullptr, 0, op.heads, cache, batch}, rows);
   Attender<float>{{op.out, op.qkv, op.heads, cache, batch, op.scale, 0}, false}.run(rows);
 }

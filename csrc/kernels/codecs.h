@@ -9,7 +9,7 @@ struct Codec {
   static constexpr int kZero = kZeroPoint;
   static constexpr bool kQuantized = kZeroPoint != 0, kOffsets = kHasOffsets;
   static constexpr int kHeaderBytes = (kQuantized + kOffsets) * kPanel * sizeof(Half);
-  static constexpr int kLaneBytes = 4;
+  static constexpr int kLaneBytes = 4, kBlockBytes = kBlock / Dot::kInputs * kPanel * kLaneBytes;
   INLINE static auto fetch(const uint8_t* from) { return Dot::unpack(read<U32>(from)); }
 };
 
@@ -19,7 +19,7 @@ using Int8Codec = Codec<ByteDot, 128>;        // weight = scale * (code - 128)
 using Int4Codec = Codec<NibbleDot, 8, true>;  // weight = scale * (code - 8) + offset
 
 struct Float16Codec : Codec<FloatDot> {
-  static constexpr int kLaneBytes = 2;
+  static constexpr int kLaneBytes = 2, kBlockBytes = kBlock * kPanel * kLaneBytes;
   INLINE static F32 fetch(const uint8_t* from) { return load(reinterpret_cast<const Half*>(from)); }
 };
 

@@ -78,7 +78,7 @@ void prepare_row(const Matrix& m, const float* x, Tile<C> tile, Index row) {
   } else {
     for (Index first = 0; first < m.padded_inputs; first += kBlock) {
       UNROLL for (int at = 0; at < kBlock; at += kLanes)
-        store(tile.inputs(first, row) + at, load(x + first + at, m.inputs - first - at));
+          store(tile.inputs(first, row) + at, load(x + first + at, m.inputs - first - at));
     }
   }
 }

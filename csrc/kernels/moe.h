@@ -43,7 +43,8 @@ void moe(const Moe& op, Index rows) {
   float* logits = scratch.take<float>(rows * experts);
   Choice* choices = scratch.take<Choice>(slots);
   linear({logits, op.x, op.router, Activation::none, 1, false}, rows);
-  for_rows(rows, experts * op.top_k, [&](Index r) { route(logits + r * experts, experts, choices + r * op.top_k, op.top_k); });
+  for_rows(rows, experts * op.top_k,
+           [&](Index r) { route(logits + r * experts, experts, choices + r * op.top_k, op.top_k); });
 
   Index* sources = scratch.take<Index>(slots);
   Run* runs = scratch.take<Run>(experts);

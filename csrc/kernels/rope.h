@@ -24,7 +24,8 @@ void write_token(T* page, Index slot, const float* key, const float* value, Inde
     store(keys, load(key + c, size - c));
     for (Index i = 0; i < std::min<Index>(kLanes, size - c); i++) page[(c + i) * kPageTokens + slot] = keys[i];
   }
-  for (Index c = 0; c < padded; c += kLanes) store(page + size * kPageTokens + slot * padded + c, load(value + c, size - c));
+  for (Index c = 0; c < padded; c += kLanes)
+    store(page + size * kPageTokens + slot * padded + c, load(value + c, size - c));
 }
 
 template <class T>

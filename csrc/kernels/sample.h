@@ -39,8 +39,10 @@ class Sampler {
   Index end_of(Index stretch) const { return std::min(vocabulary_, (stretch + 1) * kStretch); }
 
   F32 at(Index token) const {
-    if (token + kLanes <= vocabulary_) [[likely]] return load(logits_ + token);
-    return lane_numbers() < int32_t(vocabulary_ - token) ? load(logits_ + token, vocabulary_ - token) : splat(-kInfinity);
+    if (token + kLanes <= vocabulary_) [[likely]]
+      return load(logits_ + token);
+    return lane_numbers() < int32_t(vocabulary_ - token) ? load(logits_ + token, vocabulary_ - token)
+                                                         : splat(-kInfinity);
   }
 
   F32 weights(F32 logits, float floor, float temperature) const {
@@ -92,7 +94,8 @@ class Sampler {
       const double total = total_weight(floor, draw.temperature);
       // Tokens under this weight cannot together make up the share that is cut.
       const float negligible = (1 - draw.top_p) * total / vocabulary_;
-      const Index count = collect(std::max(floor, largest_ + draw.temperature * std::min(0.0f, __builtin_logf(negligible))), found);
+      const Index count =
+          collect(std::max(floor, largest_ + draw.temperature * std::min(0.0f, __builtin_logf(negligible))), found);
       std::sort(found, found + count, descending);
       double kept = 0;
       for (Index i = 0; i < count && (i == 0 || kept < draw.top_p * total); i++)

@@ -11,7 +11,7 @@ INLINE void store(Bfloat* to, F32 value) {
 }
 
 INLINE F32 load(const Half* from) {
-#if defined(TREADLE_AVX512)
+#if defined(TREADLE_AVX512) && !defined(TREADLE_EMULATED)
   return F32(_mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)));
 #elif defined(TREADLE_AVX2)
   return F32(_mm256_cvtph_ps(read<__m128i>(from)));
@@ -26,7 +26,7 @@ INLINE F32 load(const Half* from) {
 // Saturates: a model trained in bfloat16 may exceed float16's range.
 INLINE void store(Half* to, F32 value) {
   value = min(splat(65504.0f), max(splat(-65504.0f), value));
-#if defined(TREADLE_AVX512)
+#if defined(TREADLE_AVX512) && !defined(TREADLE_EMULATED)
   write(to, _mm512_maskz_cvtps_ph(0xffff, __m512(value), _MM_FROUND_TO_NEAREST_INT));
 #elif defined(TREADLE_AVX2)
   write(to, _mm256_cvtps_ph(__m256(value), _MM_FROUND_TO_NEAREST_INT));
@@ -38,18 +38,30 @@ INLINE void store(Half* to, F32 value) {
 #endif
 }
 
-// These two touch only the first `count` elements, which may be none or more than a vector.
+// Out of line, so that the loops that rarely need them keep their registers.
 template <class T>
-INLINE F32 load(const T* from, Index count) {
-  if (count >= kLanes) [[likely]] return load(from);
+[[gnu::noinline, gnu::cold]] F32 load_partial(const T* from, Index count) {
   T padded[kLanes] = {};
   if (count > 0) std::memcpy(padded, from, count * sizeof(T));
   return load(padded);
 }
 
+[[gnu::noinline, gnu::cold]] void store_partial(float* to, F32 value, Index count) {
+  if (count > 0) std::memcpy(to, &value, count * sizeof(float));
+}
+
+// These two touch only the first `count` elements, which may be none or more than a vector.
+template <class T>
+INLINE F32 load(const T* from, Index count) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  return load_partial(from, count);
+}
+
 INLINE void store(float* to, F32 value, Index count) {
-  if (count >= kLanes) [[likely]] store(to, value);
-  else if (count > 0) std::memcpy(to, &value, count * sizeof(float));
+  if (count >= kLanes) [[likely]]
+    store(to, value);
+  else store_partial(to, value, count);
 }
 
 // Calls `function(T{})` with the stored type of a float format.

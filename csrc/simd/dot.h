@@ -33,7 +33,7 @@ struct ByteDot : ByteInputs {
   INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
     // Assembly, because GCC copies every accumulator around the intrinsic.
 #if defined(TREADLE_EMULATED)
-    return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(broadcast_word(x))));
+    sum = Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(broadcast_word(x))));
 #elif defined(TREADLE_AVX512)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast_word(x)));
 #else
@@ -62,7 +62,9 @@ struct ByteDot {
   INLINE static void put(Input* x, I32 values) {
     write(x, convert<Lanes<int16_t>::Vector>(permute(values, I32{0, 2, 1, 3, 4, 6, 5, 7})));
   }
-  INLINE static Weights unpack(U32 bytes) { return {__m256i(bytes & 0x00ff00ffu), _mm256_srli_epi16(__m256i(bytes), 8)}; }
+  INLINE static Weights unpack(U32 bytes) {
+    return {__m256i(bytes & 0x00ff00ffu), _mm256_srli_epi16(__m256i(bytes), 8)};
+  }
   INLINE static int32_t start(I32 sums, int zero) { return -zero * sum_of(sums); }
   INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
   INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
@@ -117,7 +119,8 @@ struct ByteDot {
   INLINE static void put(Input* x, I32 values) { store(x, convert<F32>(values)); }
   INLINE static Weights unpack(U32 bytes) {
     Weights weights;
-    UNROLL for (int i = 0; i < 4; i++) weights.parts[i] = convert<F32>(I32(bytes >> 8 * (kLittleEndian ? i : 3 - i) & 255u));
+    UNROLL for (int i = 0; i < 4; i++) weights.parts[i] =
+        convert<F32>(I32(bytes >> 8 * (kLittleEndian ? i : 3 - i) & 255u));
     return weights;
   }
   INLINE static int32_t start(I32 sums, int zero) { return std::bit_cast<int32_t>(float(-zero * sum_of(sums))); }
@@ -148,7 +151,7 @@ struct NibbleDot : SmallByteDot {
   }
 };
 
-#if defined(TREADLE_AVX512_BF16)
+#if defined(TREADLE_AVX512_BF16) || defined(TREADLE_NEON_I8MM)
 
 struct BfloatDot {
   using Input = Bfloat;
@@ -157,7 +160,13 @@ struct BfloatDot {
   static constexpr int kInputs = 2;
   INLINE static Weights unpack(U32 pairs) { return pairs; }
   INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+#if defined(TREADLE_EMULATED)
+    sum = Sum(_mm512_dpbf16_ps(__m512(sum), simde__m512bh(weights), simde__m512bh(broadcast_word(x))));
+#elif defined(TREADLE_AVX512_BF16)
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast_word(x)));
+#else
+    asm("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(weights), "w"(broadcast_word(x)));
+#endif
     return sum;
   }
 };

@@ -20,17 +20,26 @@ INLINE F32 times_sigmoid(F32 x, F32 of) { return x / (1.0f + exp(-of)); }
 // Abramowitz and Stegun's 7.1.26 for the error function, within 2e-7.
 INLINE F32 gelu(F32 x) {
   const F32 z = abs(x) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);
-  const F32 series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const F32 series =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const F32 tail = 0.5f * series * exp(-z * z);
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-INLINE F32 activate(F32 x, Activation activation) {
-  switch (activation) {
+template <Activation kActivation>
+INLINE F32 activate(F32 x) {
+  switch (kActivation) {
     case Activation::silu: return times_sigmoid(x, x);
     case Activation::gelu: return gelu(x);
     case Activation::gelu_tanh: return times_sigmoid(x, x * (1.59576912f + 0.07135481f * x * x));
     case Activation::relu: return max(F32{}, x);
     default: return x;
   }
+}
+
+// Calls `function.operator()<activation>()`, so that loops need not ask again.
+template <class Function>
+INLINE void with_activation(Activation activation, const Function& function) {
+  with_constant<int(Activation::relu) + 1>(
+      int(activation) + 1, [&]<int kNumber>() { function.template operator()<Activation(kNumber - 1)>(); });
 }

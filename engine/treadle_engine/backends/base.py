@@ -91,7 +91,10 @@ class Backend(Protocol):
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        """out = (or +=) scale * activation(x W' + bias). In a gated matrix, the activated gates multiply the ups."""
+        """out = (or +=) scale * activation(x W' + bias). In a gated matrix, the activated gates multiply the ups.
+
+        `out` may be a range of a buffer's columns.
+        """
 
     def moe(self, out: Tensor, x: Tensor, experts: Experts, scale: float = 1.0) -> None:
         """out += scale * the outputs of each row's top experts, weighted by the softmax of their router logits."""

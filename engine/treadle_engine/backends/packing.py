@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, Quantized, Weight, round_up
+from treadle_engine.weights.formats import MatrixFormat, Quantized, Weight, round_up
 from treadle_engine.weights.store import use_huge_pages
 
 PANEL = 32
@@ -18,11 +18,8 @@ def reserve(size: int) -> Tensor:
 
 
 def packed_size(form: MatrixFormat) -> int:
-    rows = form.experts * round_up(form.rows, PANEL)
-    if not form.quantized:
-        return rows * form.padded_inputs * FLOAT_TYPES[form.number].itemsize
-    group_bytes = form.group + 2 if form.number == "int8" else form.group // 2 + 4
-    return rows * form.padded_inputs // form.group * group_bytes + 4 * form.padded_inputs
+    groups = form.experts * round_up(form.rows, PANEL) * form.padded_inputs // form.group
+    return groups * form.group_bytes + (4 * form.padded_inputs if form.quantized else 0)
 
 
 def in_panels(rows: Tensor, form: MatrixFormat) -> Tensor:

@@ -61,4 +61,5 @@ class Decoder:
         x = space.get("normalized", len(rows), self.spec.width)
         self.ops.embed(x, stream, rows)
         self.ops.norm(x, x, self.norm)
-        self.ops.linear(logits, x, self.output, scale=self.spec.logit_scale)
+        for ids, matrix in self.output:
+            self.ops.linear(logits[:, ids], x, matrix, scale=self.spec.logit_scale)

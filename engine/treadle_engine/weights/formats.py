@@ -1,5 +1,6 @@
 """What a weight matrix is, before any backend lays it out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,6 +44,32 @@ class MatrixFormat:
         if self.number == "int4":
             return BLOCK
         return next(size for size in (256, 192, 128, BLOCK) if self.padded_inputs % size == 0)
+
+    @property
+    def group_bytes(self) -> int:
+        """A group's codes or floats, with its scale and offset."""
+        if not self.quantized:
+            return self.group * FLOAT_TYPES[self.number].itemsize
+        return self.group + 2 if self.number == "int8" else self.group // 2 + 4
+
+
+class Footprint(NamedTuple):
+    """The size of some matrices, and what one token reads and multiplies of them."""
+
+    count: int
+    stored_bytes: int
+    count_per_token: int
+    bytes_per_token: int
+
+    @classmethod
+    def of(cls, forms: Iterable[MatrixFormat], experts_per_token: int = 1) -> "Footprint":
+        totals = [0, 0, 0, 0]
+        for form in forms:
+            count, size = form.rows * form.inputs, form.rows * form.padded_inputs // form.group * form.group_bytes
+            used = min(form.experts, experts_per_token)
+            for i, amount in enumerate((form.experts * count, form.experts * size, used * count, used * size)):
+                totals[i] += amount
+        return cls(*totals)
 
 
 class Quantized(NamedTuple):

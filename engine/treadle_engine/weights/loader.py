@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from treadle_engine.backends.base import Backend, Matrix, Norm
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, Weight
+from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, Weight, round_up
 from treadle_engine.weights.quantize import quantize
 from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError
@@ -38,6 +38,7 @@ class Loader:
         sizes = {name: torch.Size(shape).numel() for name, (_, shape) in self._stored.items()}
         largest = self._stored[max(sizes, key=sizes.__getitem__)][0] if sizes else ""
         self.dtype = STORED_TYPES.get(largest, "float32") if dtype == "auto" else dtype
+        self.forms: list[MatrixFormat] = []  # of the matrices made so far
         self._number = quantization or self.dtype
         self.progress = tqdm(
             total=sum(sizes.values()), desc="Loading weights", unit="", unit_scale=True, delay=2, leave=False
@@ -75,11 +76,17 @@ class Loader:
         form = MatrixFormat(self._number, outputs, inputs, gated, count)
         return self.matrix({name: (count, form.rows, inputs)}, form)
 
-    def head(self, name: str, vocabulary: int, inputs: int) -> Matrix:
-        form = MatrixFormat(self._number, vocabulary, inputs)
-        # Rows share a large common part. It adds the same to every logit, and would only use up integer levels.
-        edit = _centre_rows if form.quantized else None
-        return self.matrix({name: (vocabulary, inputs)}, form, edit=edit)
+    def head(self, name: str, vocabulary: int, inputs: int) -> list[tuple[slice, Matrix]]:
+        """The output matrix, in parts that each give a range of token ids."""
+        # Tokenizers number tokens by frequency, so the first quarter holds nearly all of the probability.
+        common = round_up(vocabulary // 4, 32) if self._number == "int4" and vocabulary > 128 else 0
+        parts = []
+        for number, ids in (("int8", slice(0, common)), (self._number, slice(common, vocabulary))):
+            if ids.stop > ids.start:
+                form = MatrixFormat(number, ids.stop - ids.start, inputs)
+                edit = partial(_centred_rows, rows=ids) if form.quantized else None
+                parts.append((ids, self.matrix({name: (vocabulary, inputs)}, form, edit=edit)))
+        return parts
 
     def matrix(
         self,
@@ -99,6 +106,7 @@ class Loader:
         # Packing floats is only a copy, so a second copy on disk would buy little.
         shelf = partial(self._store.fetch, f"{list(shapes)} {form}") if form.quantized else None
         matrix = self.backend.matrix(form, load, bias, shelf)
+        self.forms.append(form)
         self.progress.update(form.experts * form.rows * form.inputs)
         return matrix
 
@@ -118,6 +126,7 @@ class Loader:
             raise ModelError(f"{file.name} of {self._model} is damaged or cut short: {error}") from error
 
 
-def _centre_rows(weight: Tensor) -> Tensor:
-    weight = weight.to(torch.float32, copy=True)
-    return weight.sub_(weight.mean(0))
+def _centred_rows(weight: Tensor, rows: slice) -> Tensor:
+    """A head's rows share a large common part. It adds the same to every logit, and would only use up levels."""
+    mean = torch.stack([part.sum(0, dtype=torch.float32) for part in weight.split(1024)]).sum(0) / len(weight)
+    return weight[rows].to(torch.float32, copy=True).sub_(mean)

@@ -31,15 +31,17 @@ def rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, BLOCK) @ _hadamard().to(x.device)).view(x.shape)
 
 
-def quantize(weight: Tensor, form: MatrixFormat, input_scale: Tensor | None = None) -> Quantized:
-    """`input_scale` moves magnitude from each input to its column of weights, where it is below 1."""
+def quantize(weight: Tensor, form: MatrixFormat) -> Quantized:
+    step = max(1, PIECE // form.inputs)
     # Random signs keep inputs of one sign, as after a ReLU, from piling up in one rotated channel.
-    signs = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float()
-    input_scale = signs if input_scale is None else signs * input_scale
+    input_scale = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float()
+    if form.number == "int4":
+        # Rotation spreads a large column's error too, so half of its excess, in ratio, moves to the 8-bit input.
+        energy = sum((part.float().square().sum(0) for part in weight.split(step)), torch.tensor(1e-30))
+        input_scale *= (energy / energy.mean() + 1e-3) ** 0.25
     codes = torch.empty(len(weight), form.padded_inputs, dtype=torch.uint8)
     scales = torch.empty(len(weight), form.padded_inputs // form.group, dtype=torch.float16)
     offsets = torch.empty_like(scales) if form.number == "int4" else None
-    step = max(1, PIECE // form.inputs)
     for rows in (slice(first, first + step) for first in range(0, len(weight), step)):
         groups = rotate(weight[rows].float() / input_scale).unflatten(1, (-1, form.group))
         if offsets is None:

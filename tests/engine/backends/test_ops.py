@@ -58,8 +58,8 @@ def test_linear_at_every_tile_height(backend, number, outputs, inputs):
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_epilogue(backend, number, activation, gated):
     def compute(ops):
-        matrix, out = random_matrix(ops, MatrixFormat(number, 75, 130, gated), bias=True), torch.randn(7, 75)
-        ops.linear(out, 3 * torch.randn(7, 130), matrix, activation, scale=0.7, accumulate=True)
+        matrix, out = random_matrix(ops, MatrixFormat(number, 75, 130, gated), bias=True), torch.randn(7, 99)
+        ops.linear(out[:, 3:78], 3 * torch.randn(7, 130), matrix, activation, scale=0.7, accumulate=True)
         return out
 
     agree(backend, compute, TOLERANCE[number])
@@ -237,8 +237,10 @@ def test_wrong_shapes_and_indices_never_reach_a_kernel():
         ops.linear(torch.empty(1, 8), torch.empty(1, 9), matrix)
     with pytest.raises(ValueError, match="more rows"):
         ops.linear(torch.empty(2, 8), torch.empty(1, 8), matrix)
-    with pytest.raises(TypeError):
+    with pytest.raises(ValueError, match="not adjacent"):
         ops.linear(torch.empty(2, 16)[:, ::2], torch.empty(2, 8), matrix)
+    with pytest.raises(TypeError):
+        ops.linear(torch.empty(2, 8), torch.empty(2, 16)[:, ::2], matrix)
     with pytest.raises(ValueError, match="id out of range"):
         ops.embed(torch.empty(1, 8), torch.empty(1, 8), one)
     with pytest.raises(ValueError, match="page out of range"):

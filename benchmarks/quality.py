@@ -1,0 +1,84 @@
+"""What quantization costs: perplexity and divergence against float32, on the prose of Python's own manual.
+
+python benchmarks/quality.py HuggingFaceTB/SmolLM2-135M-Instruct --peer path/to/peer.sh
+
+As llama-perplexity does, it cuts the text into windows of 512 tokens and scores the second half of each.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+
+from treadle_engine.model import Model
+from treadle_engine.options import EngineOptions
+from treadle_engine.plan import PAGE_TOKENS, Chunk, StepPlan
+from treadle_engine.tokenizer import Tokenizer
+from treadle_engine.weights.checkpoint import Checkpoint
+
+WINDOW = 512
+TEXT = "\n".join(topics[name] for name in sorted(topics))
+PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
+
+
+def log_probabilities(model: Model, windows: torch.Tensor) -> Iterator[torch.Tensor]:
+    model.allocate(WINDOW // PAGE_TOKENS)
+    for window in windows:
+        model.forward(StepPlan([Chunk(window.tolist(), 0, range(WINDOW // PAGE_TOKENS))]))
+        yield model.head(range(WINDOW // 2, WINDOW - 1)).log_softmax(-1)
+
+
+def peer_perplexity(peer: str, name: str, precision: str, windows: int) -> float:
+    server, _, weights, *_ = subprocess.check_output(["bash", peer, name, precision], text=True).split()
+    with tempfile.NamedTemporaryFile("w") as text:
+        text.write(TEXT)
+        text.flush()
+        program = Path(server).with_name("llama-perplexity")
+        command = [str(program), "-m", weights, "-f", text.name, "-c", str(WINDOW), "--chunks", str(windows)]
+        output = subprocess.check_output([*command, "--no-escape"], text=True, stderr=subprocess.STDOUT)
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output)[0])
+
+
+def measure(name: str, count: int = 16, peer: str | None = None) -> dict[str, dict[str, float]]:
+    checkpoint = Checkpoint.open(name)
+    windows = torch.tensor(Tokenizer.load(checkpoint).encode(TEXT)[: count * WINDOW]).view(count, WINDOW)
+    targets = windows[:, WINDOW // 2 + 1 :, None]
+
+    def load(**options: str) -> Model:
+        return Model(checkpoint, EngineOptions(max_sequences=WINDOW // 2, **options))
+
+    exact = list(log_probabilities(load(dtype="float32"), windows))
+    results = {}
+    for quantization in PEERS:
+        model, rise, divergence = load(quantization=quantization), 0.0, 0.0
+        for got, wanted, target in zip(log_probabilities(model, windows), exact, targets, strict=True):
+            rise += float((wanted - got).gather(1, target).mean()) / count
+            divergence += float((wanted.exp() * (wanted - got)).sum(1).mean()) / count
+        bits = 8 * model.weights.stored_bytes / model.weights.count
+        results[quantization] = {"rise": torch.e**rise - 1, "divergence": divergence, "bits": bits}
+    if peer:
+        base = peer_perplexity(peer, name, "f16", count)
+        for quantization, precision in PEERS.items():
+            results[quantization]["peer_rise"] = peer_perplexity(peer, name, precision, count) / base - 1
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument(
+        "--peer", help="a script that prints llama.cpp's server command, as benchmarks/compare.py takes"
+    )
+    args = parser.parse_args()
+    print(json.dumps(measure(args.model, args.windows, args.peer)))
+
+
+if __name__ == "__main__":
+    main()

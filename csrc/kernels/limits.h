@@ -1,0 +1,36 @@
+// Loops that do nothing but read memory, or nothing but multiply: the limits that speeds are compared with.
+#pragma once
+
+double read_memory(const uint8_t* data, Index bytes) {
+  constexpr Index kPart = 1 << 20, kStreams = 4, kLength = kPart / kStreams;
+  parallel_for(bytes / kPart, [&](Index part) {
+    U32 sums[kStreams] = {};
+    for (const uint8_t *at = data + part * kPart, *end = at + kLength; at < end; at += sizeof(U32)) {
+      UNROLL for (Index s = 0; s < kStreams; s++) sums[s] += read<U32>(at + s * kLength);
+    }
+    volatile uint32_t kept = sum_of(sums[0] + sums[1] + sums[2] + sums[3]);
+    (void)kept;
+  });
+  return bytes / kPart * kPart;
+}
+
+// The tallest tile against one block that stays in the first-level cache. Returns the operations done.
+double multiply_in_cache(Number number) {
+  constexpr Index kRounds = 2000, kInputs = kMaxGroup;
+  const Matrix m = describe_matrix(number, false, 1, kPanel, kInputs, number == Number::int4 ? kBlock : kInputs);
+  double operations = 0;
+  with_codec(number, [&]<class C>(C) {
+    constexpr Index kRows = TileUnit<C>::kRows;
+    const Index tasks = 8 * thread_count(), bytes = std::max(m.panel_bytes, kRows * Tile<C>::row_bytes(m));
+    parallel_for(tasks, [&](Index) {
+      Scratch scratch;
+      uint8_t* zeros = static_cast<uint8_t*>(std::memset(scratch.take<uint8_t>(bytes), 0, bytes));
+      alignas(64) float results[kRows][kPanel] = {};
+      const TileUnit<C> unit(kRows);
+      Prefetch prefetch{uintptr_t(zeros), 0};
+      for (Index round = 0; round < kRounds; round++) unit.multiply(m, zeros, {zeros, kRows}, results, prefetch);
+    });
+    operations = 2.0 * tasks * kRounds * kRows * kPanel * kInputs;
+  });
+  return operations;
+}
