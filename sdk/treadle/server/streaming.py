@@ -4,7 +4,7 @@ This is the path of every token, so it is bare ASGI: a wake-up, a few string joi
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import closing
 from typing import Any, Protocol, TypeVar
 
@@ -13,13 +13,17 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from treadle.answer import updates
-from treadle.core import Core, Update
+from treadle.core import Core, Info, Job, Update
 from treadle.core.flow import AsyncStream, Flow, Wait
 from treadle.reply import Reply
 from treadle.request import Request
 from treadle.server.errors import Refusal
 
 T = TypeVar("T")
+
+# Waking this thread and a client takes a core from the model, and costs far more than writing a chunk. So tokens that
+# come faster than this many seconds share a write.
+TICK = 0.025
 
 HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -81,8 +85,9 @@ def _writes(core: Core, request: Request, writer: Writer) -> Flow[str, None]:
     """Everything that has arrived goes out as one write, just before each wait."""
     # The first update says that the request was admitted. A grammar can still fail to compile until the second.
     updates_to_hold = 2 if request.shape or request.tools else 1
-    unsent = writer.begin()
-    with closing(updates(core, request)) as flow:
+    paced = _Paced(core)
+    opening, unsent = writer.begin(), ""
+    with closing(updates(paced, request)) as flow:
         try:
             while True:
                 item = next(flow)
@@ -90,9 +95,11 @@ def _writes(core: Core, request: Request, writer: Writer) -> Flow[str, None]:
                     updates_to_hold -= 1
                     unsent += writer.update(item)
                     continue
-                if unsent and updates_to_hold <= 0:
-                    yield unsent
-                    unsent = ""
+                if updates_to_hold <= 0 and (opening or unsent):
+                    yield opening + unsent
+                    if unsent:  # the opening alone starts no rest, so the first token is never late
+                        item = Wait(paced.after_rest)
+                    opening = unsent = ""
                 yield item
         except StopIteration as stop:
             unsent += writer.end(stop.value)
@@ -100,4 +107,32 @@ def _writes(core: Core, request: Request, writer: Writer) -> Flow[str, None]:
             if updates_to_hold > 0:
                 raise
             unsent += writer.fail(Refusal.of(error))
-    yield unsent
+    yield opening + unsent
+
+
+class _Paced:
+    """A core for one request, whose reader can rest between writes."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    @property
+    def info(self) -> Info:
+        return self._core.info
+
+    @property
+    def identity(self) -> str:
+        return self._core.identity
+
+    def submit(self, request: Request) -> Job:
+        self._job = self._core.submit(request)
+        return self._job
+
+    def close(self) -> None:
+        """The core is shared, and stays open."""
+
+    def after_rest(self, wake: Callable[[], None]) -> None:
+        """The job's end wakes its reader at once; a token does so from the next tick, which all streams share."""
+        loop = asyncio.get_running_loop()
+        self._job.when_ready(wake, each=False)
+        loop.call_at((loop.time() // TICK + 1) * TICK, self._job.when_ready, wake, True)
