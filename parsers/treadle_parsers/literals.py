@@ -141,9 +141,9 @@ def _read_members(source: Scanner, out: Sink, dialect: Dialect, closer: str, dep
 
 def _read_string(source: Scanner, out: Sink, dialect: Dialect, *, raw: bool) -> Reader[None]:
     quote = source.text[source.at]
+    out('"')
     closer = quote * 3 if dialect.python and (yield from source.take(quote * 3)) else quote
     source.at += closer == quote
-    out('"')
     while True:
         yield from source.run(_ORDINARY[quote], lambda text: out(escaped(text)))
         if (yield from source.take("\\")):

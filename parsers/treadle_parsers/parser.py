@@ -40,7 +40,8 @@ class Parser:
         self._calls = CallReader(spec, tool_schemas(tools), self._source, self._output, structured=structured)
         self._structured = structured
 
-        blocks = spec.reasoning if thinking or starts_in_reasoning else ()
+        # Where reasoning is a message of its own, its header can never be content.
+        blocks = spec.reasoning if thinking or starts_in_reasoning or spec.after_reasoning else ()
         self._reasoning_openers = tuple(around(block, "text")[0] for block in blocks)
         self._reasoning_closers = tuple(dict.fromkeys(around(block, "text")[1] for block in blocks))
         wrappers = (around(turn, "text")[0] for turn in spec.turns if "{text}" in turn)

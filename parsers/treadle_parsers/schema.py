@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from treadle_types.errors import RequestError
+
 KINDS = ("string", "integer", "number", "boolean", "null", "array", "object")
 _MOST_BRANCHES = 64
 _MOST_STEPS = 2048
@@ -29,8 +31,10 @@ def tool_schemas(tools: Iterable[Mapping[str, Any]] | None) -> dict[str, Schema]
     """The schema of each tool's arguments, by name, from OpenAI function tools."""
     schemas = {}
     for tool in tools or ():
-        function = tool.get("function", tool)
+        function = mapped(mapped(tool).get("function", tool))
         parameters = function.get("parameters")
+        if not isinstance(function.get("name"), str) or not isinstance(parameters, Mapping | None):
+            raise RequestError("a tool must be a function with a name, and parameters that are a JSON Schema object")
         if parameters is None:
             parameters = {"properties": {}, "additionalProperties": False}
         schemas[function["name"]] = Schema({**parameters, "type": "object"})
@@ -51,6 +55,7 @@ class Schema:
         branches = []
         for branch in self._expand(self.body, [_MOST_STEPS], 0):
             values = branch.get("enum")
+            branch = {key: value for key, value in branch.items() if key != "enum"}
             for kind in _kinds(branch):
                 if not isinstance(values, list):
                     branches.append({**branch, "type": kind})
@@ -138,13 +143,10 @@ def _child(branch: Branch, key: str | int) -> Any:
         return first[key] if key < len(first) else other_items(branch)
     if key in mapped(branch.get("properties")):
         return branch["properties"][key]
-    for pattern, body in mapped(branch.get("patternProperties")).items():
-        try:
-            if re.search(pattern, key):
-                return body
-        except re.error:
-            continue
-    return branch.get("additionalProperties", True)
+    # A caller's patterns are not run, since one could take for ever: any of them may be the one that applies.
+    others = [*mapped(branch.get("patternProperties")).values(), branch.get("additionalProperties")]
+    options = [option for option in others if isinstance(option, Mapping)]
+    return {"anyOf": options} if options else True
 
 
 def _is_a(value: object, kind: str) -> bool:

@@ -15,7 +15,7 @@ from treadle_parsers.encodings.base import Encoding
 from treadle_parsers.template import Segment, around
 from treadle_types.errors import RequestError
 
-_MARKER = re.compile(r"<[^<>\s{}]+>|\[/?[A-Z_]+\]")
+_MARKER = re.compile(r"\]<\]\w+\[>\[|<[^<>\s{}]+>|\[/?[A-Z_]+\]|｜\w+｜")
 
 
 @dataclass(frozen=True)

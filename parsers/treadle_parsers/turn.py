@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from treadle_parsers import template
+from treadle_parsers.encodings.json_objects import JsonCall
 from treadle_parsers.nodes import NOTHING, one_of, optional, separated, series
 from treadle_parsers.registry import get_format
 from treadle_parsers.schema import Schema, tool_schemas
 from treadle_parsers.spec import Calls, Format
 from treadle_parsers.template import around
-from treadle_types.errors import RequestError
+from treadle_types.errors import RequestError, SchemaError
 from treadle_types.grammar import Free, Marker, Node, Regex, Text
 
 _NUMBER = Regex("[0-9]{1,4}")
@@ -45,7 +46,11 @@ def turn_grammar(
     if not offered and answer is None:
         return None
     chosen = {name: Schema({"type": "object"}) if name in loose else schema for name, schema in chosen.items()}
-    runs = [_run_of_calls(style, chosen, parallel_tool_calls and not once) for style in spec.calls if chosen]
+    try:
+        parallel = parallel_tool_calls and not once
+        runs = [_run_of_calls(style, chosen, parallel, answer is not None) for style in spec.calls if chosen]
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise SchemaError(f"a tool's parameters are not a usable JSON Schema: {error}") from None
     may_think = bool(spec.reasoning) and thinking and not starts_in_reasoning
     options = []
     if not must_call:
@@ -79,11 +84,14 @@ def _choose(
     return {name: offered[name]}, True, True
 
 
-def _run_of_calls(style: Calls, tools: dict[str, Schema], parallel: bool) -> Node:
+def _run_of_calls(style: Calls, tools: dict[str, Schema], parallel: bool, beside_answer: bool) -> Node:
     # What comes before the name is shared, so that a matcher follows one path until the tools differ.
     shared, field, named = style.head.partition("{name}")
+    encoding = style.arguments
+    is_whole = beside_answer and style.bare and isinstance(encoding, JsonCall) and encoding.name_key
+    arguments = cast(JsonCall, encoding).whole_grammar if is_whole else encoding.grammar
     calls = [
-        series(template.grammar(field + named, {**_FIELDS, "name": Text(name)}), style.arguments.grammar(name, schema))
+        series(template.grammar(field + named, {**_FIELDS, "name": Text(name)}), arguments(name, schema))
         for name, schema in tools.items()
     ]
     call = series(template.grammar(shared, _FIELDS), one_of(*calls), template.grammar(style.tail))

@@ -107,6 +107,8 @@ def _left_out(schema: Schema, present: list[str]) -> list[str]:
 
 
 class _Grammar(values.Nested):
+    quotes_strings = False
+
     def __init__(self, prefix: str) -> None:
         super().__init__()
         self._prefix = prefix

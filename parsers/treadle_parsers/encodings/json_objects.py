@@ -85,6 +85,12 @@ class JsonCall(JsonObject):
         start = numbered if self.index_key else [Text("{")]
         return series(*start, Text(self._before_arguments(name)), Json(schema.text()), Text("}"))
 
+    def whole_grammar(self, name: str, schema: Schema) -> Node:
+        """The call as one JSON value, which a matcher can follow beside a JSON answer that begins the same way."""
+        members = {self.name_key: {"const": name}, self.arguments_keys[0]: {"$ref": "#"}}
+        call = {"type": "object", "properties": members, "required": list(members), "additionalProperties": False}
+        return Json(schema.at(call).text())
+
     def write(self, name: str, arguments: Mapping[str, Any] | str, index: int) -> list[Segment]:
         start = f'{{"{self.index_key}": "{index}", ' if self.index_key else "{"
         return [Segment(start + self._before_arguments(name)), *super().write(name, arguments, index), Segment("}")]

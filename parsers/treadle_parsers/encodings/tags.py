@@ -78,11 +78,13 @@ class Tags(Encoding):
         yield from source.take(self._frame)
         value = RawValue(schema, call.write, self._frame)
         closer = choice(self._closer)
-        if self.cdata and (yield from source.match(choice(f"(? ?){_CDATA}"))):
+        may_be_string = "string" in schema.kinds
+        space = (yield from source.space()) if self.cdata or not may_be_string else ""
+        if self.cdata and (yield from source.take(_CDATA)):
             ends = choice(f"{_CDATA_END} {self._closer}", _CDATA_END + _CDATA)
             while (end := (yield from source.until(ends, value.write))) and end.which:
                 pass
-        elif "string" not in schema.kinds and (yield from self._opens_container(source, value)):
+        elif not may_be_string and (yield from source.peek()) in ("[", "{"):
             # Read as a literal, so that it streams and so that a closer inside one of its strings is data.
             yield from literals.read_value(source, call.write, literals.PYTHON)
             yield from source.after_space()
@@ -90,14 +92,11 @@ class Tags(Encoding):
                 raise Malformed
             return
         else:
+            value.write(space)
             end = yield from source.until(closer, value.write)
         if not end:
             raise Malformed
         value.close()
-
-    def _opens_container(self, source: Scanner, value: RawValue) -> Reader[bool]:
-        value.write((yield from source.space()))
-        return (yield from source.peek()) in ("[", "{")
 
     def grammar(self, name: str, schema: Schema) -> Node:
         return values.members(schema, self._member)

@@ -7,16 +7,17 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from treadle_parsers.nodes import NOTHING, in_order, one_of, optional, separated, series
 from treadle_parsers.schema import Branch, Schema, kind_of, listed, mapped, other_items, tuple_items
 from treadle_types.errors import SchemaError
-from treadle_types.grammar import Free, Json, Node, Regex, Text
+from treadle_types.grammar import Free, Json, Marker, Node, Regex, Text
 
 ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]{0,63}")
 MOST_REPEATS = 3  # how often a recursive or untyped schema nests within itself; a tree cannot recurse
 _MOST_VALUES = 20_000
+_STRING_KEYWORDS = {"enum", "pattern", "format", "minLength", "maxLength"}
 _ANYTHING = r"[\s\S]*"
 _REGEX_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 _BEYOND_AUTOMATA = re.compile(r"[$^]|\\[bB1-9k]|\(\?<?[=!]")
@@ -36,18 +37,19 @@ def literal(schema: Schema, branches: list[Branch], *, python: bool) -> Node:
 
 def raw_string(branch: Branch, stops: tuple[str, ...], suffix: str = "") -> Node:
     """An unescaped string, then `suffix`, which an unconstrained string may leave out."""
+    if is_any_string(branch):
+        return Free(stops)
     if "enum" in branch:
         return one_of(*(Text(value + suffix) for value in branch["enum"]))
-    patterns = []
-    if branch.get("minLength") or "maxLength" in branch:
-        patterns.append(rf"[\s\S]{{{int(branch.get('minLength', 0))},{_whole(branch.get('maxLength'))}}}")
-    if isinstance(branch.get("pattern"), str) and (anchored := _anchored(branch["pattern"])):
+    most = int(branch["maxLength"]) if "maxLength" in branch else ""
+    patterns = [rf"[\s\S]{{{int(branch.get('minLength', 0))},{most}}}"]
+    if "pattern" in branch and (anchored := _anchored(branch["pattern"])):
         patterns.append(anchored)
-    return Free(stops, tuple(f"(?:{pattern}){re.escape(suffix)}" for pattern in patterns))
+    return series(Free(stops, tuple(patterns)), Marker(suffix))
 
 
 def is_any_string(branch: Branch) -> bool:
-    return branch["type"] == "string" and not branch.keys() & {"enum", "pattern", "minLength", "maxLength"}
+    return branch["type"] == "string" and not branch.keys() & _STRING_KEYWORDS
 
 
 def members(schema: Schema, member: Member, separator: Node = NOTHING) -> Node:
@@ -81,6 +83,8 @@ def object_members(
 class Nested(ABC):
     """Walks a schema for an encoding that has a notation of its own at every depth."""
 
+    quotes_strings: ClassVar[bool] = True  # if not, text that may be anything already covers every scalar
+
     def __init__(self) -> None:
         self._open: Counter[str] = Counter()
         self._values = 0
@@ -101,7 +105,8 @@ class Nested(ABC):
         place = json.dumps(schema.body)
         self._open[place] += 1
         options = [self.string(branch) for branch in schema.branches if branch["type"] == "string"]
-        if scalars := [branch for branch in schema.branches if branch["type"] not in ("string", "array", "object")]:
+        scalars = [branch for branch in schema.branches if branch["type"] not in ("string", "array", "object")]
+        if scalars and (self.quotes_strings or not any(map(is_any_string, schema.branches))):
             options.append(literal(schema, scalars, python=False))
         for branch in schema.branches if self._open[place] <= MOST_REPEATS else ():
             if branch["type"] in ("array", "object"):
@@ -138,10 +143,6 @@ def _exactly(value: Any) -> Branch:
     if kind_of(value) == "array":
         return {"prefixItems": [{"const": item} for item in value], "minItems": len(value), "items": False}
     return {"properties": {key: {"const": item} for key, item in value.items()}, "required": list(value)}
-
-
-def _whole(number: Any) -> str:
-    return "" if number is None else str(int(number))
 
 
 def _anchored(pattern: str) -> str | None:
