@@ -18,7 +18,7 @@ from treadle_engine.models.smolvlm import SmolVlmTower
 from treadle_engine.options import EngineOptions
 from treadle_engine.plan import PAGE_TOKENS, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.formats import FLOAT_TYPES, ZERO_POINTS, Footprint
+from treadle_engine.weights.formats import FLOAT_TYPES, ZERO_POINTS
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import MediaError, ModelError
 
@@ -42,10 +42,10 @@ class Model:
         loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
         with loader.progress:
             self._decoder = Decoder(loader, spec)
-            top_k = max(getattr(layer.feed_forward, "top_k", 1) for layer in spec.layers)
-            self.weights = Footprint.of(loader.forms, top_k)  # the decoder's
             tower = TOWERS.get(config.get("model_type"))
             self._tower = tower(loader, config, spec.width) if tower else None
+        loader.check_all_read()
+        self.weights = self._decoder.footprint
         self.has_encoder, self.dtype = tower is not None, loader.dtype
         self.page_bytes = sum(cache.nbytes for cache in self._new_caches(1))
 

@@ -53,11 +53,7 @@ class ReferenceBackend:
     def matrix(
         self, form: MatrixFormat, load: Callable[[], Weight], bias: Tensor | None = None, shelf: Shelf | None = None
     ) -> PlainMatrix:
-        weight = load()
-        if isinstance(weight, Tensor):
-            return PlainMatrix(form, weight.to(self.device), bias)
-        moved = Quantized._make(part if part is None else part.to(self.device) for part in weight)
-        return PlainMatrix(form, moved, bias)
+        return PlainMatrix(form, load().to(self.device), bias)
 
     def kv_cache(self, pages: int, heads: Heads, dtype: str) -> Tensor:
         shape = (pages, PAGE_TOKENS, 2 * heads.keys, heads.size)

@@ -8,6 +8,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Batch
 from treadle_engine.models.layers import Attention, Mlp, Moe, Workspace
 from treadle_engine.models.spec import DecoderSpec, LayerSpec, MoeSpec
+from treadle_engine.weights.footprint import footprint
 from treadle_engine.weights.loader import Loader
 
 
@@ -36,7 +37,10 @@ class Decoder:
         ]
         self.norm = loader.norm(f"{spec.prefix}.norm", spec.width, spec.eps)
         head = loader.first_of("lm_head.weight", embeddings) if spec.tied else "lm_head.weight"
+        layer_forms = list(loader.forms)
         self.output = loader.head(head, spec.vocabulary, spec.width)
+        top_k = max(getattr(layer.feed_forward, "top_k", 1) for layer in spec.layers)
+        self.footprint = footprint(layer_forms, loader.forms[len(layer_forms) :], top_k)
         self.frequencies = {
             rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self.ops.device)
             for rope in {layer.mixer.rope for layer in spec.layers}

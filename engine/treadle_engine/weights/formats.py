@@ -1,6 +1,5 @@
 """What a weight matrix is, before any backend lays it out."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,25 +52,6 @@ class MatrixFormat:
         return self.group + 2 if self.number == "int8" else self.group // 2 + 4
 
 
-class Footprint(NamedTuple):
-    """The size of some matrices, and what one token reads and multiplies of them."""
-
-    count: int
-    stored_bytes: int
-    count_per_token: int
-    bytes_per_token: int
-
-    @classmethod
-    def of(cls, forms: Iterable[MatrixFormat], experts_per_token: int = 1) -> "Footprint":
-        totals = [0, 0, 0, 0]
-        for form in forms:
-            count, size = form.rows * form.inputs, form.rows * form.padded_inputs // form.group * form.group_bytes
-            used = min(form.experts, experts_per_token)
-            for i, amount in enumerate((form.experts * count, form.experts * size, used * count, used * size)):
-                totals[i] += amount
-        return cls(*totals)
-
-
 class Quantized(NamedTuple):
     """x W' = rotate(x * input_scale) V', where V = scales * (codes - zero point) + offsets, group by group."""
 
@@ -79,6 +59,10 @@ class Quantized(NamedTuple):
     scales: Tensor  # float16 [rows, groups]
     offsets: Tensor | None  # float16 [rows, groups]
     input_scale: Tensor  # float32 [padded inputs]
+
+    def to(self, device: torch.device) -> "Quantized":
+        offsets = None if self.offsets is None else self.offsets.to(device)
+        return Quantized(self.codes.to(device), self.scales.to(device), offsets, self.input_scale.to(device))
 
 
 Weight = Tensor | Quantized

@@ -20,6 +20,7 @@ from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError
 
 STORED_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+DERIVED = (".inv_freq", ".position_ids")  # buffers that older checkpoints saved
 
 
 class Loader:
@@ -28,6 +29,7 @@ class Loader:
         self._model = checkpoint.name
         files = checkpoint.weight_files()
         self._store = PackStore(files)
+        self._read: set[str] = set()
         self._files: dict[str, Path] = {}
         self._stored: dict[str, tuple[str, tuple[int, ...]]] = {}
         for file in files:
@@ -99,7 +101,12 @@ class Loader:
             parts = [self.table(name, *shape).reshape(-1, form.inputs) for name, shape in shapes.items()]
             weight = torch.cat(parts) if len(parts) > 1 else parts[0]
             weight = edit(weight) if edit else weight
-            return quantize(weight, form) if form.quantized else weight.to(FLOAT_TYPES[form.number])
+            if not form.quantized:
+                return weight.to(FLOAT_TYPES[form.number])
+            quantized = quantize(weight, form)
+            if not quantized.scales.isfinite().all():
+                raise ModelError(f"{next(iter(shapes))} of {self._model} holds values that are not finite")
+            return quantized
 
         for name, shape in shapes.items():
             self._check(name, shape)
@@ -110,9 +117,16 @@ class Loader:
         self.progress.update(form.experts * form.rows * form.inputs)
         return matrix
 
+    def check_all_read(self) -> None:
+        """A weight that no layer asked for means that the config describes some other model."""
+        for name in self._files.keys() - self._read:
+            if not name.endswith(DERIVED):
+                raise ModelError(f"{self._model} has the weight {name}, for which its config has no place")
+
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self:
             raise ModelError(f"{self._model} lacks the weight {name}")
+        self._read.add(name)
         dtype, stored = self._stored[name]
         if dtype not in STORED_TYPES:
             raise ModelError(f"{name} of {self._model} is {dtype}; only float32, bfloat16 and float16 are read")

@@ -8,6 +8,7 @@ import hashlib
 import logging
 import mmap
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -35,8 +36,12 @@ def _checksum(data: Tensor) -> bytes:
 
 class PackStore:
     def __init__(self, sources: Sequence[Path]) -> None:
-        identity = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
-        self._folder = cache_folder() / f"packed-v{FORMAT_VERSION}" / _digest(repr(identity))
+        place = _digest(repr([str(file.resolve()) for file in sources]))
+        edition = _digest(repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in sources]))
+        self._folder = cache_folder() / f"packed-v{FORMAT_VERSION}" / place / edition
+        for other in self._folder.parent.glob("*"):
+            if other != self._folder:  # packed from weights that have since been overwritten
+                shutil.rmtree(other, ignore_errors=True)
         self._writable = True
 
     def fetch(self, key: str, size: int, pack: Callable[[], Tensor]) -> Tensor:

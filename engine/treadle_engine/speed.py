@@ -1,0 +1,71 @@
+"""Measures a loaded engine's speed, and the limits that this CPU sets on it."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from treadle_engine.backends import packing
+from treadle_engine.backends.cpu import choose_isa, native
+from treadle_engine.engine import Engine
+from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
+
+READ_BYTES = 1 << 30  # far more than any processor's cache
+REPEATS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    read: float  # bytes a second
+    multiply: float  # operations a second, with weights and inputs in the first-level cache
+
+
+@dataclass(frozen=True, slots=True)
+class Speeds:
+    """Tokens a second."""
+
+    decode: float  # one stream
+    prefill: float  # one long prompt
+    batch: float  # 16 streams, once their prompts are read
+
+
+def measure_limits(number: str) -> Limits:
+    """`number` is the format of the weights, such as "int8"."""
+    isa, memory = choose_isa(), packing.reserve(READ_BYTES).fill_(1)
+    best = []
+    for work in (lambda: native.read_memory(isa, memory), lambda: native.multiply_in_cache(isa, native.Number[number])):
+        rates = []
+        for _ in range(7):
+            start = time.perf_counter()
+            rates.append(work() / (time.perf_counter() - start))
+        best.append(max(rates))
+    return Limits(*best)
+
+
+def measure_speeds(engine: Engine) -> Speeds:
+    rng, short, long = random.Random(0), min(32, engine.max_context // 2), min(512, engine.max_context - 1)
+
+    def rate(streams: int, prompt: int, answer: int) -> float:
+        """Of the prompt's tokens if there is one answer token; otherwise of those after every stream's first."""
+        arrivals: SimpleQueue[tuple[float, EngineOutput]] = SimpleQueue()
+        sampling = SamplingParams(max_tokens=answer, top_k=40, seed=0, ignore_eos=True)
+        start = time.perf_counter()
+        for _ in range(streams):
+            request = EngineRequest(rng.choices(range(engine.model.vocab_size), k=prompt), sampling)
+            engine.submit(request, lambda output: arrivals.put((time.perf_counter(), output)))
+        times: list[float] = []
+        ended = 0
+        while ended < streams:
+            moment, output = arrivals.get()
+            if output.error:
+                raise output.error
+            times += [moment] * len(output.token_ids)
+            ended += output.finish_reason is not None
+        if answer == 1:
+            return prompt / (times[-1] - start)
+        return (len(times) - streams) / (times[-1] - times[streams - 1])
+
+    rate(1, 1, 2)  # brings the weights into memory
+    shapes = ((1, short, short), (1, long, 1), (16, min(8, short), short))
+    return Speeds(*(statistics.median(rate(*shape) for _ in range(REPEATS)) for shape in shapes))
