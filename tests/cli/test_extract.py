@@ -18,9 +18,9 @@ def test_a_line_for_each_file_in_order(treadle):
     assert ran.rows == [{"file": "a.txt", "data": {"shop": "Zoë"}}, {"file": "p.png", "data": {"shop": "P"}}]
     assert ran.loads == [("any", {})]
     text, picture = ran.model.requests
-    assert "Receipt a" not in text.messages[0]["content"] and text.media[0].source == Path("a.txt")
+    assert text.media[0].source == Path("a.txt")
     assert isinstance(picture.media[0], Image) and picture.media[0].detail == "low"
-    assert "Read." in picture.turns[-1].parts and picture.sampling == {"max_tokens": 50}
+    assert picture.turns[-1].parts[-1].endswith("Read.") and picture.sampling == {"max_tokens": 50}
 
 
 def test_each_bad_file_fails_alone(treadle):
@@ -98,6 +98,7 @@ def test_a_schema_saved_on_windows(treadle, encoding):
         (b'{"shop": "string", "total": "number"}', "not a JSON Schema"),
         (b"[]", "not a JSON Schema"),
         (b'{"type": "text"}', "text"),
+        (b'{"$ref": "#/$defs/absent"}', "absent"),
         (b"[" * 100_000, "nested"),
     ],
     ids=lambda value: str(value)[:30],

@@ -18,9 +18,7 @@ def run(args: Namespace) -> int:
     options = {name: getattr(args, name) for name in ("system", "temperature", "max_tokens", "thinking")}
     chat_request(args.prompt or "", **options)  # checks the options before the model loads
     files = [inspect(name, args.detail) for name in args.attach]
-    attached: list[Part] = []
-    for file in files:
-        attached += [file.media] if file.is_picture else [file.media, "\n\n"]
+    attached = [file.media for file in files]
     with models.load(args, models.model_name(args, any(file.is_picture for file in files))) as llm:
         if args.prompt is None:
             return _converse(llm, attached, options)

@@ -16,7 +16,7 @@ from treadle.cli.inputs import InputFile, inspect, read_schema
 from treadle.cli.layouts import JsonLines, Layout, Result, Table
 from treadle.cli.output import Output, journal_path
 from treadle.cli.progress import Progress
-from treadle.grammar import validator
+from treadle.grammar import Grammar
 from treadle.intake import chat_request
 from treadle.llm import LLM
 from treadle.reply import Reply
@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
     options = {"schema": schema, "thinking": args.thinking, "max_tokens": args.max_tokens}
     prompt = PROMPT if args.prompt is None else args.prompt
     chat_request(prompt, **options)  # this and all else that is cheap to check comes before a model loads
-    validator(schema)
+    Grammar.from_schema(schema)
     layout = _layout(args, schema)
     with ExitStack() as stack:
         output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None
@@ -116,7 +116,7 @@ def _outcomes(
     def replies() -> Iterator[Reply | TreadleError]:
         readable = (file for file in files if isinstance(file, InputFile))
         for pictures, alike in groupby(readable, lambda file: file.is_picture):
-            inputs = [[file.media, prompt if pictures else "\n\n" + prompt] for file in alike]
+            inputs = [(file.media, prompt) for file in alike]
             at_once = PICTURES_AT_ONCE if pictures else TEXTS_AT_ONCE
             with readers[pictures].map(inputs, progress=False, concurrency=at_once, **options) as stream:
                 yield from stream
