@@ -39,12 +39,14 @@ class Json:
 class Free:
     """Any text, perhaps empty, that contains none of the markers in `stops`. It does not consume a stop.
 
-    The whole text also matches each regex in `patterns`, and does not start with a match of the regex `unless`.
+    The whole text also matches each regex in `patterns`, does not start with a match of the regex `unless`, and has
+    the JSON Schema `format`, if that is one that a grammar can enforce.
     """
 
     stops: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
     unless: str | None = None
+    format: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import groupby
 
 from treadle_engine.grammar import expr as x
 from treadle_engine.grammar import patterns
@@ -81,4 +82,10 @@ class _Rules:
                 parts.append(self.named(word))
             else:
                 raise SchemaError(f"the EBNF rule {name[:60]!r} has an unexpected {word[:20]!r}")
-        return x.alt(*(x.seq(*parts) for parts in options))
+        return x.alt(*map(_joined, options))
+
+
+def _joined(parts: list[Expr]) -> Expr:
+    """Beside recursive rules, each run of regular parts is kept whole, which makes its masks quick."""
+    runs = [x.seq(*run) for _, run in groupby(parts, lambda part: part.regular)]
+    return x.seq(*(x.lexeme(run) if run.regular and len(runs) > 1 else run for run in runs))

@@ -231,7 +231,7 @@ def both(wanted: Iterable[Expr], unwanted: Iterable[Expr] = ()) -> Expr:
 
 def lexeme(*parts: Expr) -> Expr:
     part = seq(*parts)
-    return part if part is NOTHING else _share(("lexeme", id(part)), Lexeme(part.nullable, False, part))
+    return part if part in (EMPTY, NOTHING) else _share(("lexeme", id(part)), Lexeme(part.nullable, False, part))
 
 
 def tokens(ids: Iterable[int]) -> Expr:

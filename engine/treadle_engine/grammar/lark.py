@@ -6,12 +6,13 @@ import json
 from typing import NamedTuple
 
 from treadle_engine.grammar import expr as x
+from treadle_engine.grammar.automata import automaton, is_wide
 from treadle_engine.grammar.derive import Deriver
-from treadle_engine.grammar.expr import EMPTY, NOTHING, Expr, Rule
+from treadle_engine.grammar.expr import Expr, Rule
 from treadle_engine.grammar.limits import tick
 from treadle_types.errors import SchemaError
 
-_MOST_STATES = 20_000
+_FAST_STATES, _MOST_STATES = 1000, 20_000
 
 
 class Written(NamedTuple):
@@ -31,6 +32,7 @@ class _Writer:
         self._lines: list[str] = []
         self._todo: list[Expr] = []
         self._named: dict[str, str] = {}
+        self._automata: dict[Expr, Expr | None] = {}
         self._deriver = Deriver()
 
     def write(self, root: Expr) -> Written:
@@ -45,6 +47,13 @@ class _Writer:
         """Each compound expression is named, so sharing is kept and the text does not nest."""
         if isinstance(expr, x.Lexeme):
             expr = expr.part
+        if not self._lexer and expr.regular and not isinstance(expr, (x.Literal, x.Chars)):
+            # xgrammar works out masks ahead only within a rule: a hundred times faster, in a string, than across them.
+            if expr not in self._automata:
+                self._automata[expr] = automaton(expr, self._deriver, _FAST_STATES) if is_wide(expr) else None
+            expr = self._automata[expr] or expr
+        if isinstance(expr, x.Chars):
+            return "/[" + "".join(_range(*pair) for pair in expr.ranges) + "]/"
         if isinstance(expr, x.Literal):
             return _literal(expr.text)
         if expr not in self._names:
@@ -53,7 +62,7 @@ class _Writer:
         return self._names[expr]
 
     def _series(self, expr: Expr) -> str:
-        parts = []
+        parts: list[str] = []
         while isinstance(expr, x.Seq) and (not parts or expr not in self._names):
             parts.append(self._refer(expr.head))
             expr = expr.tail
@@ -65,8 +74,6 @@ class _Writer:
                 return self._record(expr)
             case x.Rule():
                 return self._series(expr.body) if isinstance(expr.body, Rule) else self._define(expr.body)
-            case x.Chars():
-                return "/[" + "".join(_range(*pair) for pair in expr.ranges) + "]/"
             case x.Alt():
                 return " | ".join(map(self._series, expr.options))
             case x.Rep():
@@ -76,7 +83,9 @@ class _Writer:
             case x.Both() if self._lexer:
                 return " & ".join([*map(self._refer, expr.wanted), *("~" + self._refer(e) for e in expr.unwanted)])
             case x.Both():
-                return self._refer(self._automaton(expr))
+                if (rules := automaton(expr, self._deriver, _MOST_STATES)) is None:
+                    raise SchemaError("a pattern, with its length limits, is too complex for a grammar")
+                return self._refer(rules)
             case x.Tokens():
                 return f"<[{','.join(map(str, expr.ids))}]>"
             case x.Lark():
@@ -103,38 +112,11 @@ class _Writer:
                 ways.append(f"{required[stage]} {name}b{stage + 1}::_")
             else:
                 again = self._refer(x.rep(x.seq(record.punctuation[0], record.extra))) if record.extra else ""
-                after = f"{again} {closer} | {again} {after}"
+                after = f"{again} {closer} | {again} {after} %if bit_count_lt(_, {len(run)})"
             self._lines += [f"{name}a{stage}::_ : {' | '.join(ways)}", f"{name}b{stage}::_ : {after}"]
         if required:
             return f"{name}a0::0"
         return f"{closer} | {name}a0::0" + (f" | {self._series(record.extra)} {name}b0::0" if record.extra else "")
-
-    def _automaton(self, start: Expr) -> Expr:
-        """A rule for each state from which the text can still be finished."""
-        moves: dict[Expr, dict[Expr, list[tuple[int, int]]]] = {}
-        sources: dict[Expr, list[Expr]] = {start: []}
-        todo = [start]
-        while todo:
-            state = todo.pop()
-            moves[state] = {}
-            for low, high, rest in self._deriver.moves(state):
-                moves[state].setdefault(rest, []).append((low, high))
-                if rest not in sources:
-                    todo.append(rest)
-                sources.setdefault(rest, []).append(state)
-            if len(moves) > _MOST_STATES:
-                raise SchemaError("a pattern, with its length limits, is too complex for a grammar")
-        todo, rules = [state for state in moves if state.nullable], dict[Expr, Rule]()
-        while todo:
-            if (state := todo.pop()) not in rules:
-                rules[state] = Rule(state.nullable, False, NOTHING)
-                todo += sources[state]
-        if start not in rules:
-            raise SchemaError("no text can satisfy a pattern in the grammar")
-        for state, rule in rules.items():
-            ways = [x.seq(x.chars(ranges), rules[rest]) for rest, ranges in moves[state].items() if rest in rules]
-            rule.body = x.alt(EMPTY if state.nullable else NOTHING, *ways)
-        return rules[start]
 
 
 def _literal(text: str) -> str:

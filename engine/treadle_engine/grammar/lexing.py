@@ -51,21 +51,18 @@ def with_lexemes(root: Expr) -> Expr:
             return x.rep(plain, expr.least, expr.most), ways
         return NOTHING, {(expr, EMPTY): EMPTY}
 
-    def lexeme(text: Expr) -> Expr:
-        return text if text is EMPTY else x.lexeme(text)
-
     reached = {root: Rule(False, False, EMPTY)}  # what is left -> the texts that leave it
     arrivals: dict[Expr, list[Expr]] = {root: [EMPTY]}
     todo, endings = [root], []
     while todo:
         state = todo.pop()
         plain, ways = split(state)
-        endings.append(x.seq(reached[state], lexeme(plain)))
+        endings.append(x.seq(reached[state], x.lexeme(plain)))
         for (atom, rest), text in ways.items():
             if rest not in reached:
                 reached[rest] = Rule(False, False, EMPTY)
                 todo.append(rest)
-            arrivals.setdefault(rest, []).append(x.seq(reached[state], lexeme(text), atom))
+            arrivals.setdefault(rest, []).append(x.seq(reached[state], x.lexeme(text), atom))
     for state, rule in reached.items():
         rule.body = x.alt(*arrivals[state])
     return x.alt(*endings)

@@ -7,6 +7,7 @@ from treadle_engine.grammar import expr as x
 from treadle_engine.grammar.expr import ANY_TEXT, EMPTY, NOTHING, Expr
 from treadle_engine.grammar.limits import Limits, tick
 from treadle_engine.grammar.schema.document import load_json
+from treadle_engine.grammar.schema.formats import FORMATS
 from treadle_engine.grammar.schema.values import analyse
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
@@ -58,6 +59,7 @@ class Lowering:
                 stops = x.alt(*(x.literal(self._checked(stop, "text")) for stop in node.stops if stop))
                 start = NOTHING if node.unless is None else patterns.whole(node.unless)
                 wanted = [patterns.whole(self._checked(pattern, "regex")) for pattern in node.patterns]
+                wanted += [patterns.whole(FORMATS[node.format])] if node.format in FORMATS else []
                 return x.both(wanted, [x.seq(ANY_TEXT, stops, ANY_TEXT), x.seq(start, ANY_TEXT)])
             case Source():
                 return self._source(node.syntax, self._checked(node.text, "grammar"))

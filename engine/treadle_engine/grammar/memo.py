@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.grammar.derive import Deriver
-from treadle_engine.grammar.expr import NOTHING, Expr, Tokens, find
+from treadle_engine.grammar.expr import EMPTY, NOTHING, Expr, Rep, Seq, Tokens, find, rep, seq
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
 
@@ -22,17 +22,25 @@ _MOST_BYTES = 32 << 20  # for one grammar; past it, new places go straight to th
 _PLACE_BYTES, _LINK_BYTES, _DERIVATIVE_BYTES = 500, 60, 500
 
 
-class Place:
-    __slots__ = ("bits", "by_byte", "by_token", "expr", "finished", "forced", "mask", "partial")
+class Answers:
+    """What the matcher said at a place."""
 
-    def __init__(self, expr: Expr, partial: bytes) -> None:
-        self.expr, self.partial = expr, partial  # `partial` is the start of a character
-        self.by_byte: dict[int, Place] = {}
-        self.by_token: dict[int, Place] = {}  # only tokens that the matcher allowed
+    __slots__ = ("bits", "finished", "forced", "mask")
+
+    def __init__(self) -> None:
         self.mask: NDArray[np.int32] | None = None
-        self.bits = b""
+        self.bits = b""  # the same mask, quicker to test
         self.forced: Sequence[int] | None = None
         self.finished: bool | None = None
+
+
+class Place:
+    __slots__ = ("answers", "by_byte", "by_token", "expr", "partial")
+
+    def __init__(self, expr: Expr, partial: bytes, answers: Answers) -> None:
+        self.expr, self.partial, self.answers = expr, partial, answers  # `partial` is the start of a character
+        self.by_byte: dict[int, Place] = {}
+        self.by_token: dict[int, Place] = {}  # only tokens that the matcher allowed
 
 
 class Memo:
@@ -57,8 +65,8 @@ class Memo:
                 return
             self._masks[bits] = bits
             self._bytes += len(bits)
-        place.bits = self._masks[bits]
-        place.mask = np.frombuffer(place.bits, np.int32)
+        place.answers.bits = self._masks[bits]
+        place.answers.mask = np.frombuffer(place.answers.bits, np.int32)
 
     def after(self, place: Place, token: int) -> Place | None:
         """Where a token that the matcher allows leads; None if that is not worth knowing, or not certain."""
@@ -96,7 +104,12 @@ class Memo:
     def _place(self, expr: Expr, partial: bytes) -> Place:
         place = self._places.get((expr, partial))
         if place is None:
-            place = self._places[expr, partial] = Place(expr, partial)
+            answers, reach = Answers(), self.vocabulary.longest + 1
+            head, tail = (expr.head, expr.tail) if isinstance(expr, Seq) else (expr, EMPTY)
+            if isinstance(head, Rep) and head.least == 0 and (head.most or 0) > reach:
+                # A length limit that no one token can reach makes no difference yet.
+                answers = self._place(seq(rep(head.part, 0, reach), tail), partial).answers
+            place = self._places[expr, partial] = Place(expr, partial, answers)
             self._bytes += _PLACE_BYTES
         return place
 
@@ -117,8 +130,8 @@ class MemoConstraint:
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         place = self._place
-        if place is not None and place.mask is not None:
-            mask[:] = place.mask
+        if place is not None and place.answers.mask is not None:
+            mask[:] = place.answers.mask
             return
         self._caught_up().fill_mask(mask)
         if place is not None:
@@ -132,7 +145,7 @@ class MemoConstraint:
         else:
             if not 0 <= token < memo.vocabulary.size or token in memo.vocabulary.eos_ids:
                 return False
-            if place is not None and place.bits and place.bits[token >> 3] >> (token & 7) & 1:
+            if place is not None and place.answers.bits and place.answers.bits[token >> 3] >> (token & 7) & 1:
                 self._behind.append(token)
             elif not self._caught_up().accept(token):
                 return False
@@ -142,20 +155,20 @@ class MemoConstraint:
 
     def forced_tokens(self) -> Sequence[int]:
         place = self._place
-        if place is not None and place.forced is not None:
-            return place.forced
+        if place is not None and place.answers.forced is not None:
+            return place.answers.forced
         forced = tuple(self._caught_up().forced_tokens())
         if place is not None:
-            place.forced = forced
+            place.answers.forced = forced
         return forced
 
     def is_finished(self) -> bool:
         place = self._place
         if place is None:
             return self._caught_up().is_finished()
-        if place.finished is None:
-            place.finished = place.expr.nullable and self._caught_up().is_finished()
-        return place.finished
+        if place.answers.finished is None:
+            place.answers.finished = place.expr.nullable and self._caught_up().is_finished()
+        return place.answers.finished
 
     def fork(self) -> MemoConstraint:
         twin = MemoConstraint(self._memo)

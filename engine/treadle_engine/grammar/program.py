@@ -13,7 +13,7 @@ from treadle_engine.grammar.limits import Clock, Limits, compiling
 from treadle_engine.grammar.lower import Lowering
 from treadle_engine.grammar.memo import Memo, MemoConstraint
 from treadle_engine.grammar.vocabulary import Vocabulary
-from treadle_engine.grammar.worker import WORKERS
+from treadle_engine.grammar.worker import WORKERS, matcher_module
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Node
 
@@ -56,20 +56,10 @@ def build(node: Node, vocabulary: Vocabulary, limits: Limits, matcher: MatcherNa
 
 
 def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, clock: Clock) -> Program:
-    start: Constraint
-    if matcher == "llguidance":
-        from treadle_engine.grammar import with_llguidance
-
-        written = lark.write(lexing.with_lexemes(lowered.expr), lexer=True)
-        if lowered.has_lark or len(written.text) > _TRUSTED_SIZE:
-            WORKERS[matcher].compile(matcher, written, vocabulary, clock)
-        start = with_llguidance.start(written, vocabulary)
-    else:
-        written = lark.write(lowered.expr, lexer=False)
-        serialized = WORKERS[matcher].compile(matcher, written, vocabulary, clock)
-        from treadle_engine.grammar import with_xgrammar
-
-        start = with_xgrammar.start(serialized, vocabulary)
+    written = lark.write(lexing.with_lexemes(lowered.expr), lexer=matcher == "llguidance")
+    if matcher == "xgrammar" or lowered.has_lark or len(written.text) > _TRUSTED_SIZE:
+        WORKERS[matcher].rehearse(written, vocabulary, clock)
+    start: Constraint = matcher_module(matcher).start(written, vocabulary)
     memo = Memo(
         start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary, matcher == "xgrammar"
     )

@@ -33,6 +33,7 @@ class Vocabulary:
         self.size = len(spellings)
         self.words = -(-self.size // 32)
         self.spellings = [*spellings, SPECIAL + b"<end of sequence>"]
+        self.longest = max(map(len, spellings))
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < self.size)
         for token in self.eos_ids:
             self.spellings[token] = SPECIAL + self.spellings[token].removeprefix(SPECIAL)

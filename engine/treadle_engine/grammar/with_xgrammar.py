@@ -1,4 +1,4 @@
-"""xgrammar as a `Constraint`: slow to import and to compile, but it has no lexer, so it reads every grammar right."""
+"""xgrammar as a `Constraint`: slow to import and slower at its masks, but it has no lexer, so it reads every grammar right."""
 
 from __future__ import annotations
 
@@ -24,19 +24,16 @@ def _in_order(vocabulary: Vocabulary) -> list[bytes]:
     return sorted(vocabulary.spellings)
 
 
-def compile_serialized(grammar: Written, vocabulary: Vocabulary) -> str:
-    """Has no bound on its time: run it where it can be killed."""
-    compiler = xgrammar.GrammarCompiler(vocabulary.built(tokenizer), max_threads=1, cache_enabled=False)
+def start(grammar: Written, vocabulary: Vocabulary) -> XgrammarConstraint:
+    # Working out every state's mask ahead takes seconds, for states that are mostly never reached.
+    compiler = xgrammar.GrammarCompiler(
+        vocabulary.built(tokenizer), max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
+    )
     try:
-        serialized: str = compiler.compile_lark(grammar.text, named_grammars=grammar.named).serialize_json()
+        compiled = compiler.compile_lark(grammar.text, named_grammars=dict(grammar.named))
     except (RuntimeError, ValueError) as error:
         cause = re.sub(r"^\[.*?\] \S+: ", "", str(error)).partition("\n")[0]
         raise SchemaError(f"the grammar is unusable: {cause[:200]}") from None
-    return serialized
-
-
-def start(serialized: str, vocabulary: Vocabulary) -> XgrammarConstraint:
-    compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, vocabulary.built(tokenizer))
     vocabulary.built(_in_order)
     return XgrammarConstraint(xgrammar.GrammarMatcher(compiled), vocabulary)
 

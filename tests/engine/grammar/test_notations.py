@@ -33,6 +33,7 @@ CASES = {
     "neighbours share characters": (Series((Regex("[a-z]+"), Text("ing"))), ["singing"], ["ing"]),
     "free": (after_thought(NUMBER), ["a</th</think>1", "</think>2"], ["a</think>b</think>1", "a"]),
     "free with patterns": (Free(("x",), ("(?s:.){2,3}",), r"\s*\["), ["a[", " é\n"], [" [", "ax", "a", "abcd"]),
+    "free with a format": (Free(format="ipv4"), ["10.0.0.1"], ["10.0.0.256"]),
     "calls amid text": (
         Series((Free(("<c>",)), Repeat(Series((Marker("<c>"), OBJECT, Marker("</c>"), Free(("<c>",)))), 0, 2))),
         ["<c", 'a<c>{"<c>": 1}</c>b<c>{}</c>'],

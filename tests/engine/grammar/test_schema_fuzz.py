@@ -63,6 +63,8 @@ def random_schema(rng, depth=3, inside=False):
     }
     names += rng.sample([*nested, "properties", "oneOf"], rng.randint(0, 2)) if depth else []
     schema = {name: (makers | nested)[name]() for name in names}
+    if "properties" in schema and rng.random() < 0.4:
+        schema["additionalProperties"] = False
     if "if" in schema:
         schema |= {name: beside() for name in rng.sample(["then", "else"], rng.randint(1, 2))}
     return schema

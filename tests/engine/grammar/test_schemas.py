@@ -121,6 +121,12 @@ def test_required_keys_keep_their_order_and_a_skipped_key_may_follow_once():
     assert not any(map(accepts, ["ba", "zabz", "zzab", "aba", "xab", "zay"]))
 
 
+def test_no_comma_is_allowed_once_every_key_is_written():
+    constraint = program_of(Json(json.dumps(closed(a=INT, b=INT) | {"required": []}))).start()
+    assert all(map(constraint.accept, b'{"b": 1, "a": 2'))
+    assert not constraint.accept(ord(","))
+
+
 def test_an_escaped_key_is_no_way_round_a_property():
     assert not Grammar.from_schema({"properties": {"a": INT}}).accepts('{"\\u0061": "text"}')
 
