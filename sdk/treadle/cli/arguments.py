@@ -9,6 +9,7 @@ from treadle.cli.console import UsageError
 
 PICTURE_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 TEXT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,6 +28,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("extract", "read pictures or text files into JSON that follows a schema", _extract),
         ("chat", "stream one answer, or hold a conversation", _chat),
         ("serve", "serve models over an OpenAI-compatible API", _serve),
+        ("bench", "measure a model's speed beside this machine's limits", _bench),
         ("doctor", "show what was found on this machine, and what was chosen", _doctor),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
@@ -75,6 +77,12 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--max-body-mib", type=_whole(1), default=384, metavar="N", help="largest request; default: %(default)s")
     add("--max-nesting", type=_whole(8, 512), default=256, metavar="N", help="deepest JSON; default: %(default)s")
     _model_flags(parser, remote=False)
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", help=f"a hub name or a folder; default: {BENCH_MODEL}")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _model_flags(parser)
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:

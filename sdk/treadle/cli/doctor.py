@@ -17,7 +17,7 @@ def installed(package: str) -> str:
 
 
 def run(args: Namespace) -> int:
-    from treadle_engine.backends.select import describe  # loads torch
+    from treadle_engine.backends.select import describe  # not for --version, which also comes here
 
     found = {
         **describe(),

@@ -10,10 +10,12 @@ from treadle.llm import LLM
 from treadle.options import LoadOptions
 
 
-def load_options(args: Namespace) -> dict[str, Any]:
+def load_options(args: Namespace, default_model: bool = False) -> dict[str, Any]:
     options = {name: value for name, value in vars(args).items() if name in LoadOptions.__annotations__}
     if options.get("quantization") == "none":
         options["quantization"] = None
+    elif default_model and "quantization" not in options and _runs_on_cpu(options.get("device", "auto")):
+        options["quantization"] = "int8"
     return options
 
 
@@ -25,15 +27,12 @@ def model_name(args: Namespace, pictures: bool) -> str:
 def load(args: Namespace, name: str) -> LLM:
     if sys.stderr.isatty():
         notice(f"loading {name}")
-    options = load_options(args)
-    if args.model is None and "quantization" not in options and _runs_on_cpu(options.get("device", "auto")):
-        options["quantization"] = "int8"
-    return LLM(name, **options)
+    return LLM(name, **load_options(args, default_model=args.model is None))
 
 
 def _runs_on_cpu(device: str) -> bool:
     if device == "auto":
-        from treadle_engine.backends.select import describe  # loads torch
+        from treadle_engine.backends.select import describe  # loads the extension
 
         device = str(describe()["device"])
     return device.startswith("cpu")
