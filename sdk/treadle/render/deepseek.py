@@ -131,7 +131,7 @@ def _opening(context: Mapping[str, Any], tools_text: str) -> tuple[str, Sequence
 
 def _assistant(message: Message, block: str, with_reasoning: bool) -> str:
     text = f"<think>{message.get('reasoning_content', '')}</think>" if with_reasoning else "</think>"
-    text += message["content"]
+    text += str(message["content"])
     if calls := [_invoke(**call["function"]) for call in message.get("tool_calls", ())]:
         text += "\n".join([f"\n\n<｜DSML｜{block}>", *calls, f"</｜DSML｜{block}>"])
     return text + END

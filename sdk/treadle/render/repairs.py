@@ -143,11 +143,12 @@ def _alternate(draft: Draft, format: Format) -> Draft:
 Repair = Callable[[Draft, Format], Draft]
 Repairs = frozenset[Repair]
 
-SPELLINGS = (_content_as_text, _content_as_lists, _always_reasoning, _always_tools)
+RARE_SPELLINGS = (_content_as_lists, _always_reasoning, _always_tools)
+SPELLINGS = (_content_as_text, *RARE_SPELLINGS)
 HELP_WITH_CALLS = (_one_call_a_turn, _text_before_calls, _write_malformed_calls, _arguments_as_json)
 # These leave what any template can write: user and assistant turns of plain text.
 PLAINEST = (_write_calls, _write_results, _write_tools, _one_system_turn, _no_system_turn, _alternate)
-IN_ORDER: tuple[Repair, ...] = (*SPELLINGS, *HELP_WITH_CALLS, *PLAINEST)
+IN_ORDER: tuple[Repair, ...] = (_content_as_text, *HELP_WITH_CALLS, *PLAINEST, *RARE_SPELLINGS)
 
 
 def repaired(draft: Draft, repairs: Repairs, format: Format) -> Draft:

@@ -61,7 +61,8 @@ class Shield:
             for token, token_id in self.ids.items()
             if model.token_to_id(token) == token_id and token != getattr(model, "unk_token", None)
         }
-        self._real_ids |= {self._twin.token_to_id(name): [token_id] for token_id, name in names.items()}
+        twin_ids = {token.content: twin_id for twin_id, token in self._twin.get_added_tokens_decoder().items()}
+        self._real_ids |= {twin_ids[name]: [token_id] for token_id, name in names.items()}
 
     def text(self, text: str) -> str:
         text = self._typed.sub(lambda found: broken(found[0]), text)
