@@ -57,7 +57,7 @@ def draw(receipt: dict[str, Any], rng: random.Random, font: str | None = None) -
     line(centre=receipt["shop"], size=30)
     line(centre=f"{rng.randint(2, 98)} {rng.choice(STREETS)}", size=20)
     rule()
-    line(f"Date: {receipt['date']}", right=f"{rng.randint(8, 19):02}:{rng.randrange(60):02}")
+    line(f"Date: {receipt['date']}")
     rule()
     for item in receipt["items"]:
         line(item["name"], right=f"{item['price']:.2f}")

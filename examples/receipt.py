@@ -3,7 +3,6 @@
 python examples/receipt.py [PICTURE]
 """
 
-import datetime
 import sys
 from pathlib import Path
 
@@ -19,7 +18,7 @@ class Item(BaseModel):
 
 class Receipt(BaseModel):
     shop: str
-    date: datetime.date
+    date: str
     items: list[Item]
     total: float
 
@@ -30,7 +29,7 @@ with LLM("HuggingFaceTB/SmolVLM-500M-Instruct", quantization="int8") as llm:
     reply = llm.chat([Image(picture), "Read this receipt."], schema=Receipt)
 
 receipt = reply.parsed
-print(f"{receipt.shop}, {receipt.date:%d %B %Y}")
+print(f"{receipt.shop}, {receipt.date}")
 for item in receipt.items:
     print(f"{item.name:24}{item.price:8.2f}")
 print(f"{'Total':24}{receipt.total:8.2f}")
