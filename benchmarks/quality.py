@@ -60,7 +60,7 @@ def measure(name: str, count: int = 16, peer: str | None = None) -> dict[str, di
         for got, wanted, target in zip(log_probabilities(model, windows), exact, targets, strict=True):
             rise += float((wanted - got).gather(1, target).mean()) / count
             divergence += float((wanted.exp() * (wanted - got)).sum(1).mean()) / count
-        bits = 8 * model.weights.stored_bytes / model.weights.count
+        bits = 8 * model.weights.stored_bytes / model.weights.total
         results[quantization] = {"rise": torch.e**rise - 1, "divergence": divergence, "bits": bits}
     if peer:
         base = peer_perplexity(peer, name, "f16", count)

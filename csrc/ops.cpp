@@ -43,11 +43,12 @@ Matrix describe_matrix(Number number, bool gated, Index experts, Index outputs, 
 TREADLE_DECLARE(generic)
 
 #if defined(TREADLE_EMULATED)
+TREADLE_DECLARE(avx_vnni)
 TREADLE_DECLARE(avx512_bf16)
 TREADLE_DECLARE(amx)
 
 const Isa* instruction_sets() {
-  static const Isa sets[] = {TREADLE_OFFER(avx512_bf16, true), TREADLE_OFFER(amx, true), {}};
+  static const Isa sets[] = {TREADLE_OFFER(avx_vnni, true), TREADLE_OFFER(avx512_bf16, true), TREADLE_OFFER(amx, true), {}};
   return sets;
 }
 

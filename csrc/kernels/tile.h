@@ -46,9 +46,8 @@ INLINE void add_block(typename C::Dot::Sum (&sums)[kRows][kVectors], const uint8
 #if defined(TREADLE_NEON_I8MM)
 // The same, for integers, by an instruction that takes two rows and two columns over eight inputs.
 template <class C, int kRows, int kVectors>
-requires(C::kQuantized&& kRows > 1)
-    INLINE void add_block(typename C::Dot::Sum (&sums)[kRows][kVectors], const uint8_t* weights,
-                          const typename C::Input* x, Prefetch& prefetch) {
+INLINE void add_block_in_pairs(typename C::Dot::Sum (&sums)[kRows][kVectors], const uint8_t* weights,
+                               const typename C::Input* x, Prefetch& prefetch) {
   // Two rows of four columns become two squares, and back again.
   const auto exchange = [&]() __attribute__((always_inline)) {
     UNROLL for (int r = 0; r + 1 < kRows; r += 2) {
@@ -119,7 +118,12 @@ template <class C, int kRows>
     }
     Index left = group;
     do {
-      add_block<C>(sums, panel + column * C::kLaneBytes, x, prefetch);
+#if defined(TREADLE_NEON_I8MM)
+      if constexpr (C::kQuantized && kRows > 1)
+        add_block_in_pairs<C>(sums, panel + column * C::kLaneBytes, x, prefetch);
+      else
+#endif
+        add_block<C>(sums, panel + column * C::kLaneBytes, x, prefetch);
       x += kRows * kBlock, panel += C::kBlockBytes;
     } while (left -= kBlock);
     UNROLL for (int v = 0; v < kVectors; v++) {

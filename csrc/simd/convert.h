@@ -13,7 +13,7 @@ INLINE void store(Bfloat* to, F32 value) {
 INLINE F32 load(const Half* from) {
 #if defined(TREADLE_AVX512) && !defined(TREADLE_EMULATED)
   return F32(_mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)));
-#elif defined(TREADLE_AVX2)
+#elif defined(TREADLE_AVX2) && !defined(TREADLE_EMULATED)
   return F32(_mm256_cvtph_ps(read<__m128i>(from)));
 #elif defined(__aarch64__)
   return F32(vcvt_f32_f16(read<float16x4_t>(from)));
@@ -28,7 +28,7 @@ INLINE void store(Half* to, F32 value) {
   value = min(splat(65504.0f), max(splat(-65504.0f), value));
 #if defined(TREADLE_AVX512) && !defined(TREADLE_EMULATED)
   write(to, _mm512_maskz_cvtps_ph(0xffff, __m512(value), _MM_FROUND_TO_NEAREST_INT));
-#elif defined(TREADLE_AVX2)
+#elif defined(TREADLE_AVX2) && !defined(TREADLE_EMULATED)
   write(to, _mm256_cvtps_ph(__m256(value), _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__aarch64__)
   write(to, vcvt_f16_f32(float32x4_t(value)));

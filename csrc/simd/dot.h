@@ -32,7 +32,9 @@ struct ByteDot : ByteInputs {
   INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
   INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
     // Assembly, because GCC copies every accumulator around the intrinsic.
-#if defined(TREADLE_EMULATED)
+#if defined(TREADLE_EMULATED) && defined(TREADLE_AVX_VNNI)
+    sum = Sum(_mm256_dpbusd_epi32(__m256i(sum), __m256i(weights), __m256i(broadcast_word(x))));
+#elif defined(TREADLE_EMULATED)
     sum = Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(broadcast_word(x))));
 #elif defined(TREADLE_AVX512)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast_word(x)));

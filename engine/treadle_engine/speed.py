@@ -3,7 +3,9 @@
 import random
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 
 from treadle_engine.backends import packing
@@ -33,14 +35,13 @@ class Speeds:
 def measure_limits(number: str) -> Limits:
     """`number` is the format of the weights, such as "int8"."""
     isa, memory = choose_isa(), packing.reserve(READ_BYTES).fill_(1)
-    best = []
-    for work in (lambda: native.read_memory(isa, memory), lambda: native.multiply_in_cache(isa, native.Number[number])):
-        rates = []
-        for _ in range(7):
-            start = time.perf_counter()
-            rates.append(work() / (time.perf_counter() - start))
-        best.append(max(rates))
-    return Limits(*best)
+
+    def rate(work: Callable[[], float]) -> float:
+        start = time.perf_counter()
+        return work() / (time.perf_counter() - start)
+
+    read = max(rate(partial(native.read_memory, isa, memory)) for _ in range(7))
+    return Limits(read, max(rate(partial(native.multiply_in_cache, isa, native.Number[number])) for _ in range(7)))
 
 
 def measure_speeds(engine: Engine) -> Speeds:

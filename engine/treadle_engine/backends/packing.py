@@ -28,7 +28,7 @@ def in_panels(rows: Tensor, form: MatrixFormat) -> Tensor:
     rows = rows.reshape(form.experts, halves, form.outputs, -1)
     if missing := -form.outputs % (PANEL // halves):
         rows = pad(rows, (0, 0, 0, missing))
-    return rows.unflatten(2, (-1, PANEL // halves)).transpose(1, 2).reshape(-1, PANEL, rows.shape[-1])
+    return torch.unflatten(rows, 2, (-1, PANEL // halves)).transpose(1, 2).reshape(-1, PANEL, rows.shape[-1])
 
 
 def pack(weight: Weight, form: MatrixFormat) -> Tensor:

@@ -136,7 +136,7 @@ class ReferenceBackend:
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    return qkv.unflatten(1, (-1, heads.size)).tensor_split([heads.queries, heads.queries + heads.keys], 1)
+    return torch.unflatten(qkv, 1, (-1, heads.size)).tensor_split([heads.queries, heads.queries + heads.keys], 1)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor | None) -> Tensor:

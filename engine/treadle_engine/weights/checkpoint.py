@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from treadle_types.errors import ModelError
+from treadle_types.paths import cache_folder
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*"]
 NESTED_FILES = ["onnx/*", "original/*", "openvino/*", "runs/*"]
+RECHECK_SECONDS = 24 * 3600
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -33,7 +38,7 @@ class Checkpoint:
         elif folder.exists() or folder.is_absolute() or str(name).startswith("."):
             raise ModelError(f"{name} is not a folder; give a checkpoint's folder or its name on the hub")
         else:
-            checkpoint = cls(str(name), _download(str(name), revision, SMALL_FILES), on_hub=True)
+            checkpoint = cls(str(name), _snapshot(str(name), revision), on_hub=True)
         if not checkpoint.config:
             raise ModelError(f"{name} has no config.json")
         return checkpoint
@@ -68,11 +73,34 @@ class Checkpoint:
         return files
 
 
+def _snapshot(name: str, revision: str | None) -> Path:
+    """Asks the hub at most once a day: its client and a round trip would be a large part of a start."""
+    link = cache_folder() / "hub" / quote(f"{name}@{revision or ''}", safe="")
+    with contextlib.suppress(OSError):
+        if time.time() - link.lstat().st_mtime < RECHECK_SECONDS and (link / "config.json").exists():
+            return link.readlink()
+    folder = _download(name, revision, SMALL_FILES)
+    with contextlib.suppress(OSError):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder.absolute())
+    return folder
+
+
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from tqdm import tqdm
+
+    class Hidden(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=NESTED_FILES))
+        bar: Any = Hidden if patterns is SMALL_FILES else None
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=NESTED_FILES, tqdm_class=bar
+        )
+        return Path(folder)
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
     except errors.RevisionNotFoundError as error:

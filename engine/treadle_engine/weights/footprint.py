@@ -7,7 +7,7 @@ from treadle_engine.weights.formats import MatrixFormat
 
 
 class Footprint(NamedTuple):
-    count: int
+    total: int
     stored_bytes: int
     count_per_prompt_token: int  # a prompt's tokens skip the head
     count_per_token: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -42,9 +43,10 @@ class Loader:
         self.dtype = STORED_TYPES.get(largest, "float32") if dtype == "auto" else dtype
         self.forms: list[MatrixFormat] = []  # of the matrices made so far
         self._number = quantization or self.dtype
-        self.progress = tqdm(
-            total=sum(sizes.values()), desc="Loading weights", unit="", unit_scale=True, delay=2, leave=False
-        )
+        # A log gets a line now and then, and only from a load that is really long.
+        pause = 0.5 if sys.stderr.isatty() else 15
+        bar = partial(tqdm, desc="Loading weights", unit="", unit_scale=True, leave=False)
+        self.progress = bar(total=sum(sizes.values()), delay=2 * pause, mininterval=pause)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -55,7 +55,7 @@ def quantize(weight: Tensor, form: MatrixFormat) -> Quantized:
 def rotated_values(weight: Quantized, form: MatrixFormat, rows: slice = slice(None)) -> Tensor:
     """The matrix that `Quantized` calls V."""
     levels = weight.codes[rows].float().unflatten(1, (-1, form.group)) - ZERO_POINTS[form.number]
-    values = levels * weight.scales[rows, :, None]
+    values: Tensor = levels * weight.scales[rows, :, None]
     return (values if weight.offsets is None else values + weight.offsets[rows, :, None]).flatten(1)
 
 

@@ -31,7 +31,7 @@ def use_huge_pages(memory: mmap.mmap) -> mmap.mmap:
 
 def _checksum(data: Tensor) -> bytes:
     """A sum runs at the speed of memory, where a hash would slow every start. Inverted, so that zeros fail it."""
-    return (~data.numpy().view(np.uint64).sum()).tobytes()
+    return bytes((~data.numpy().view(np.uint64).sum()).tobytes())
 
 
 class PackStore:
