@@ -73,6 +73,7 @@ NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "n": 
         ({"type": "string", "minLength": 2, "maxLength": 3}, ["a<", "é\n🌊"], ["a", "abcd"]),
         ({"type": "string", "pattern": "^a+$|z"}, ["aa", "xzx"], ["ab"]),
         ({"type": "string", "format": "date"}, ["2031-02-28"], ["soon"]),
+        ({"anyOf": [{"type": "string", "maxLength": 4}, {"type": "boolean"}]}, ["tree", True], ["trees"]),
         ({"type": "integer", "minimum": 3}, [3], [2, 3.5]),
         (
             {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},

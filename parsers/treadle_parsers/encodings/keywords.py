@@ -44,7 +44,9 @@ class Keywords(Encoding):
         call.write("}")
 
     def grammar(self, name: str, schema: Schema) -> Node:
-        def member(key: str | None, value: Schema) -> Node:
+        def member(key: str | None, value: Schema) -> Node | None:
+            if not value.branches:
+                return None
             label = values.ANY_KEY if key is None else Text(key)
             return series(label, Text("="), values.literal(value, value.branches, python=True))
 

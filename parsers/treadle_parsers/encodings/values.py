@@ -17,6 +17,7 @@ from treadle_types.grammar import Free, Json, Marker, Node, Regex, Text
 ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]{0,63}")
 MOST_REPEATS = 3  # how often a recursive or untyped schema nests within itself; a tree cannot recurse
 _MOST_VALUES = 20_000
+_CONSTANTS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 _STRING_KEYWORDS = {"enum", "pattern", "format", "minLength", "maxLength"}
 _ANYTHING = r"[\s\S]*"
 _REGEX_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
@@ -28,11 +29,15 @@ Member = Callable[[str | None, Schema], Node | None]
 
 def literal(schema: Schema, branches: list[Branch], *, python: bool) -> Node:
     """JSON under some of a schema's branches. With `python`, a lone constant may be spelled as in Python."""
-    if len(branches) < len(schema.branches):
-        schema = schema.at(branches[0] if len(branches) == 1 else {"anyOf": branches})
-    constants = {"boolean": [True, False], "null": [None]} if python else {}
-    spelled = [value for b in branches if b["type"] in constants for value in b.get("enum", constants[b["type"]])]
-    return one_of(Json(schema.text()), *(Text(repr(value)) for value in dict.fromkeys(spelled)))
+    # Constants are plain text, which a matcher can follow beside an unescaped string that begins the same way.
+    constants = [value for b in branches if b["type"] in _CONSTANTS for value in b.get("enum", _CONSTANTS[b["type"]])]
+    spellings = [*map(json.dumps, constants), *map(repr, constants if python else ())]
+    options: list[Node] = [Text(spelling) for spelling in dict.fromkeys(spellings)]
+    if others := [branch for branch in branches if branch["type"] not in _CONSTANTS]:
+        if len(others) < len(schema.branches):
+            schema = schema.at(others[0] if len(others) == 1 else {"anyOf": others})
+        options.append(Json(schema.text()))
+    return one_of(*options)
 
 
 def raw_string(branch: Branch, stops: tuple[str, ...], suffix: str = "") -> Node:
@@ -45,7 +50,7 @@ def raw_string(branch: Branch, stops: tuple[str, ...], suffix: str = "") -> Node
     patterns = [rf"[\s\S]{{{int(branch.get('minLength', 0))},{most}}}"]
     if "pattern" in branch and (anchored := _anchored(branch["pattern"])):
         patterns.append(anchored)
-    return series(Free(stops, tuple(patterns)), Marker(suffix))
+    return series(Free(stops, tuple(patterns), format=branch.get("format")), Marker(suffix))
 
 
 def is_any_string(branch: Branch) -> bool:
