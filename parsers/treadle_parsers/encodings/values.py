@@ -151,7 +151,7 @@ def _exactly(value: Any) -> Branch:
 
 
 def _anchored(pattern: str) -> str | None:
-    """A schema's pattern, which may match anywhere, as a regex for the whole text. None if no automaton can check it."""
+    """A schema's pattern, which may match anywhere, as a regex for the whole text. None if that is not regular."""
     alternatives: list[list[str]] = [[]]
     depth = 0
     for token in _REGEX_TOKEN.findall(pattern):
