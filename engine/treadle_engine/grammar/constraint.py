@@ -29,3 +29,15 @@ class Constraint(Protocol):
 
     def fork(self) -> Constraint:
         """An independent copy at the same place."""
+
+
+class Matcher(Protocol):
+    """What llguidance and xgrammar each supply: a `Constraint` less its forced tokens."""
+
+    def fill_mask(self, mask: NDArray[np.int32]) -> None: ...
+
+    def accept(self, token: int) -> bool: ...
+
+    def is_finished(self) -> bool: ...
+
+    def fork(self) -> Matcher: ...

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import cast
 
 from treadle_engine.grammar.expr import (
     EMPTY,
@@ -83,9 +82,7 @@ class Deriver:
         if isinstance(expr, Rule) and (self._strict_order or not isinstance(expr, Record)):
             return expr.body
         if expr not in self._unfolded:
-            self._unfolded[expr] = (
-                unfold(expr.record, expr.written) if isinstance(expr, Begun) else unfold(cast(Record, expr))
-            )
+            self._unfolded[expr] = unfold(expr.record, expr.written) if isinstance(expr, Begun) else unfold(expr)
         return self._unfolded[expr]
 
     def cuts(self, expr: Expr) -> tuple[int, ...]:

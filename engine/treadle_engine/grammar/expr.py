@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,8 @@ from treadle_engine.grammar.limits import tick
 
 Ranges = tuple[tuple[int, int], ...]  # inclusive, sorted, not touching
 LAST_CHAR = 0x10FFFF
+_PIECE = 256
+_UNREACHABLE = 1 << 24  # no context holds this many of anything
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -87,7 +90,7 @@ class Record(Rule):
     """The inside of an object, and its end. Required `members` come in order, and before each, any of the optional
     ones listed since the last. After them may come any optional one not yet written, and `extra` any number of times.
 
-    That takes a state for each subset. `body` has everything in strict order, for a matcher that cannot keep such state.
+    That takes a state for each subset. `body` has everything in strict order, for a matcher that cannot keep one.
     """
 
     members: tuple[Expr, ...] = ()
@@ -125,6 +128,8 @@ def _share(key: object, fresh: Expr) -> Expr:
 
 
 def literal(text: str) -> Expr:
+    if len(text) > _PIECE:  # each step through a literal copies the rest of it
+        return seq(*(literal(text[start : start + _PIECE]) for start in range(0, len(text), _PIECE)))
     return _share(text, Literal(False, True, text)) if text else EMPTY
 
 
@@ -189,11 +194,27 @@ def alt(*options: Expr) -> Expr:
     return _share(frozenset(map(id, flat)), fresh)
 
 
+def literals(texts: Iterable[str], depth: int = 8) -> Expr:
+    """Any one of these texts. Many are arranged by their beginnings, so that a character rules out most at once."""
+    distinct = list(dict.fromkeys(texts))
+    if len(distinct) < 16 or depth == 0:
+        return alt(*map(literal, distinct))
+    shared = len(commonprefix(distinct))  # noqa: RUF071
+    by_start: dict[str, list[str]] = {}
+    for text in distinct:
+        by_start.setdefault(text[shared : shared + 1], []).append(text[shared:])
+    return seq(literal(distinct[0][:shared]), alt(*(literals(group, depth - 1) for group in by_start.values())))
+
+
 def rep(part: Expr, least: int = 0, most: int | None = None) -> Expr:
     if most is not None and most < least:
         return NOTHING
     if part.nullable:
         least = 0
+    if least > _UNREACHABLE:
+        return NOTHING
+    if most is not None and most > _UNREACHABLE:
+        most = None
     if most == 0 or part is EMPTY or part is NOTHING:
         return NOTHING if least else EMPTY
     if least == most == 1:

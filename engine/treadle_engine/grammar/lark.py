@@ -18,6 +18,7 @@ _FAST_STATES, _MOST_STATES = 1000, 20_000
 class Written(NamedTuple):
     text: str
     named: dict[str, str]  # the Lark grammars that the text refers to as @name
+    intersects: bool = False  # has patterns that must hold together, which even when short can take for ever to compile
 
 
 def write(root: Expr, lexer: bool) -> Written:
@@ -33,6 +34,7 @@ class _Writer:
         self._todo: list[Expr] = []
         self._named: dict[str, str] = {}
         self._automata: dict[Expr, Expr | None] = {}
+        self._intersects = False
         self._deriver = Deriver()
 
     def write(self, root: Expr) -> Written:
@@ -41,7 +43,7 @@ class _Writer:
             tick()
             expr = self._todo.pop()
             self._lines.append(f"{self._names[expr]}: {self._define(expr)}")
-        return Written("\n".join(self._lines), self._named)
+        return Written("\n".join(self._lines), self._named, self._intersects)
 
     def _refer(self, expr: Expr) -> str:
         """Each compound expression is named, so sharing is kept and the text does not nest."""
@@ -81,6 +83,7 @@ class _Writer:
                 sign = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get(counts)
                 return self._refer(expr.part) + (sign or f"{{{expr.least},{expr.most or ''}}}")
             case x.Both() if self._lexer:
+                self._intersects |= len(expr.wanted) > 1 or not all(map(_is_plain, expr.unwanted))
                 return " & ".join([*map(self._refer, expr.wanted), *("~" + self._refer(e) for e in expr.unwanted)])
             case x.Both():
                 if (rules := automaton(expr, self._deriver, _MOST_STATES)) is None:
@@ -117,6 +120,13 @@ class _Writer:
         if required:
             return f"{name}a0::0"
         return f"{closer} | {name}a0::0" + (f" | {self._series(record.extra)} {name}b0::0" if record.extra else "")
+
+
+def _is_plain(expr: Expr) -> bool:
+    """Made of fixed texts and "anything", as stops and property names are."""
+    if isinstance(expr, (x.Seq, x.Alt)):
+        return all(map(_is_plain, x.children(expr)))
+    return expr is x.ANY_TEXT or isinstance(expr, x.Literal)
 
 
 def _literal(text: str) -> str:

@@ -62,4 +62,5 @@ def tick() -> None:
             raise clock.limits.too_slow()
         # The step loop would otherwise wait Python's whole 5 ms switch interval each time it needs the GIL back.
         time.sleep(1e-6)
-        clock.turn_ends = time.monotonic() + _TURN_S
+        woke = time.monotonic()
+        clock.turn_ends = woke + max(_TURN_S, min(3 * (woke - now), 10 * _TURN_S))  # a busy machine is slow to wake us

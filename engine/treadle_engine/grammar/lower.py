@@ -66,7 +66,9 @@ class Lowering:
             case Series():
                 return x.seq(*map(self._lower, node.parts))
             case OneOf():
-                return x.alt(*map(self._lower, node.options))
+                options = [self._lower(option) for option in node.options]
+                texts = [option.text for option in options if isinstance(option, x.Literal)]
+                return x.literals(texts) if len(texts) == len(options) else x.alt(*options)
             case Repeat():
                 return x.rep(self._lower(node.part), max(node.least, 0), node.most)
         raise SchemaError(f"a {type(node).__name__} is not a grammar")

@@ -1,7 +1,7 @@
 """Remember a matcher's answers, so that a token usually costs a few dictionary look-ups.
 
 The matchers cannot say when two sequences are at the same place. The derivative of the grammar can: it is the same
-object wherever the same text may follow, for any sequence under that grammar. The matcher still gives every answer,
+object wherever the same text may follow, for any sequence under that grammar. The matcher still gives every mask,
 once, and catches up with the sequence only when there is a new question for it.
 """
 
@@ -12,9 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.grammar.constraint import Matcher
 from treadle_engine.grammar.derive import Deriver
 from treadle_engine.grammar.expr import EMPTY, NOTHING, Expr, Rep, Seq, Tokens, find, rep, seq
+from treadle_engine.grammar.forcing import forced_tokens
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
 
@@ -23,7 +24,7 @@ _PLACE_BYTES, _LINK_BYTES, _DERIVATIVE_BYTES = 500, 60, 500
 
 
 class Answers:
-    """What the matcher said at a place."""
+    """What is known at a place."""
 
     __slots__ = ("bits", "finished", "forced", "mask")
 
@@ -46,7 +47,7 @@ class Place:
 class Memo:
     """What is known about one grammar. With no expression, nothing ever is."""
 
-    def __init__(self, start: Constraint, expr: Expr | None, vocabulary: Vocabulary, strict_order: bool) -> None:
+    def __init__(self, start: Matcher, expr: Expr | None, vocabulary: Vocabulary, strict_order: bool) -> None:
         self.start, self.vocabulary = start, vocabulary
         self._markers = {token for part in find(expr or NOTHING, Tokens) for token in part.ids}
         self._deriver = Deriver(strict_order)
@@ -67,6 +68,12 @@ class Memo:
             self._bytes += len(bits)
         place.answers.bits = self._masks[bits]
         place.answers.mask = np.frombuffer(place.answers.bits, np.int32)
+
+    def forced_tokens(self, place: Place) -> Sequence[int]:
+        try:
+            return () if place.partial else forced_tokens(place.expr, self._deriver, self._markers, self.vocabulary)
+        except RecursionError:
+            return ()
 
     def after(self, place: Place, token: int) -> Place | None:
         """Where a token that the matcher allows leads; None if that is not worth knowing, or not certain."""
@@ -118,10 +125,10 @@ class MemoConstraint:
     def __init__(self, memo: Memo) -> None:
         self._memo = memo
         self._place = memo.first  # None once the memo has lost track
-        self._matcher: Constraint | None = None
+        self._matcher: Matcher | None = None
         self._behind: list[int] = []  # tokens that the matcher has yet to see
 
-    def _caught_up(self) -> Constraint:
+    def _caught_up(self) -> Matcher:
         matcher = self._matcher = self._matcher or self._memo.start.fork()
         behind, self._behind = self._behind, []
         if not all(map(matcher.accept, behind)):
@@ -155,12 +162,11 @@ class MemoConstraint:
 
     def forced_tokens(self) -> Sequence[int]:
         place = self._place
-        if place is not None and place.answers.forced is not None:
-            return place.answers.forced
-        forced = tuple(self._caught_up().forced_tokens())
-        if place is not None:
-            place.answers.forced = forced
-        return forced
+        if place is None:
+            return ()
+        if place.answers.forced is None:
+            place.answers.forced = self._memo.forced_tokens(place)
+        return place.answers.forced
 
     def is_finished(self) -> bool:
         place = self._place

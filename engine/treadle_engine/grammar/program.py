@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from treadle_engine.grammar import lark, lexing
-from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.grammar.constraint import Constraint, Matcher
 from treadle_engine.grammar.limits import Clock, Limits, compiling
 from treadle_engine.grammar.lower import Lowering
 from treadle_engine.grammar.memo import Memo, MemoConstraint
@@ -57,9 +57,9 @@ def build(node: Node, vocabulary: Vocabulary, limits: Limits, matcher: MatcherNa
 
 def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, clock: Clock) -> Program:
     written = lark.write(lexing.with_lexemes(lowered.expr), lexer=matcher == "llguidance")
-    if matcher == "xgrammar" or lowered.has_lark or len(written.text) > _TRUSTED_SIZE:
+    if matcher == "xgrammar" or lowered.has_lark or written.intersects or len(written.text) > _TRUSTED_SIZE:
         WORKERS[matcher].rehearse(written, vocabulary, clock)
-    start: Constraint = matcher_module(matcher).start(written, vocabulary)
+    start: Matcher = matcher_module(matcher).start(written, vocabulary)
     memo = Memo(
         start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary, matcher == "xgrammar"
     )

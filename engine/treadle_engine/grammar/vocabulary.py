@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle_types.errors import SchemaError
+
 if TYPE_CHECKING:
     from treadle_engine.tokenizer import Tokenizer
 
@@ -43,6 +45,7 @@ class Vocabulary:
             "(" + ("|".join(map(re.escape, sorted(self.added, key=len)[::-1])) or "(?!)") + ")"
         )
         self._encode = encode
+        self.in_order = sorted(spelled for spelled in self.spellings if spelled and spelled[:1] != SPECIAL)
         is_eos = np.isin(np.arange(self.words * 32), list(self.eos_ids))
         self._eos_bits = np.packbits(is_eos, bitorder="little").view(np.int32)
         is_eos[self.size :] = True
@@ -75,6 +78,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Ordinary tokens that spell exactly this, split as they would be in the middle of a text."""
+        if not text:
+            return []
         wanted = text.encode()
         # SentencePiece puts a space before the first word, so let a line go first.
         for lead in ("", "\n"):
@@ -89,7 +94,9 @@ class Vocabulary:
         if len(text) > 1:
             return self.encode(text[: len(text) // 2]) + self.encode(text[len(text) // 2 :])
         by_byte: dict[bytes, int] = self.built(_single_bytes)
-        return [by_byte[piece] for byte in wanted if (piece := bytes([byte])) in by_byte]
+        if any(bytes([byte]) not in by_byte for byte in wanted):
+            raise SchemaError(f"the grammar needs {text!r}, which the model has no token for")
+        return [by_byte[bytes([byte])] for byte in wanted]
 
     def finish_mask(self, bits: NDArray[np.int32], may_end: bool) -> NDArray[np.int32]:
         mask = bits[: self.words] & self._other_bits

@@ -1,4 +1,4 @@
-"""llguidance as a `Constraint`: it compiles in milliseconds, and serves wherever its lexer reads the grammar right."""
+"""llguidance as a `Matcher`: it compiles in milliseconds, and serves wherever its lexer reads the grammar right."""
 
 from __future__ import annotations
 
@@ -29,32 +29,33 @@ _LIMITS = llguidance.LLParserLimits(
 class _Tokenizer:
     """In the shape that `llguidance.TokenizerWrapper` reads."""
 
-    vocabulary: Vocabulary
     tokens: Sequence[bytes]
     special_token_ids: Sequence[int]
     eos_token_id: int
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return self.vocabulary.encode(text.decode())
+        return []  # only forcing would tokenize
 
 
 def tokenizer(vocabulary: Vocabulary) -> llguidance.LLTokenizer:
     special = [token for token, spelled in enumerate(vocabulary.spellings) if spelled.startswith(SPECIAL)]
-    wrapped = llguidance.TokenizerWrapper(_Tokenizer(vocabulary, vocabulary.spellings, special, vocabulary.size))
+    wrapped = llguidance.TokenizerWrapper(_Tokenizer(vocabulary.spellings, special, vocabulary.size))
     return llguidance.LLTokenizer(wrapped)
 
 
-def start(grammar: Written, vocabulary: Vocabulary) -> LlguidanceConstraint:
+def start(grammar: Written, vocabulary: Vocabulary) -> LlguidanceMatcher:
     named = [{"name": name, "lark_grammar": text} for name, text in grammar.named.items()]
-    source = json.dumps({"grammars": [{"lark_grammar": grammar.text}, *named]})
+    # Its own forcing runs to the end of the forced text before any mask, and `a{999999999}` has a distant end.
+    text = '%llguidance {"no_forcing": true}\n' + grammar.text
+    source = json.dumps({"grammars": [{"lark_grammar": text}, *named]})
     matcher = llguidance.LLMatcher(vocabulary.built(tokenizer), source, log_level=0, limits=_LIMITS)
-    constraint = LlguidanceConstraint(matcher, vocabulary)
+    constraint = LlguidanceMatcher(matcher, vocabulary)
     constraint.check()
     return constraint
 
 
-class LlguidanceConstraint:
+class LlguidanceMatcher:
     def __init__(self, matcher: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
 
@@ -75,13 +76,9 @@ class LlguidanceConstraint:
         self.check()
         return False
 
-    def forced_tokens(self) -> Sequence[int]:
-        # It holds back the last tokens if a longer one that the grammar allows could take their place.
-        return self._matcher.compute_ff_tokens()
-
     def is_finished(self) -> bool:
         self.check()
         return self._matcher.is_stopped()
 
-    def fork(self) -> LlguidanceConstraint:
-        return LlguidanceConstraint(self._matcher.deep_copy(), self._vocabulary)
+    def fork(self) -> LlguidanceMatcher:
+        return LlguidanceMatcher(self._matcher.deep_copy(), self._vocabulary)

@@ -1,10 +1,8 @@
-"""xgrammar as a `Constraint`: slow to import and slower at its masks, but it has no lexer, so it reads every grammar right."""
+"""xgrammar as a `Matcher`: slow to import and to mask, but it has no lexer, so it reads every grammar right."""
 
 from __future__ import annotations
 
 import re
-from bisect import bisect_right
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +18,7 @@ def tokenizer(vocabulary: Vocabulary) -> Any:
     return xgrammar.TokenizerInfo(vocabulary.spellings, stop_token_ids=[vocabulary.size])
 
 
-def _in_order(vocabulary: Vocabulary) -> list[bytes]:
-    return sorted(vocabulary.spellings)
-
-
-def start(grammar: Written, vocabulary: Vocabulary) -> XgrammarConstraint:
+def start(grammar: Written, vocabulary: Vocabulary) -> XgrammarMatcher:
     # Working out every state's mask ahead takes seconds, for states that are mostly never reached.
     compiler = xgrammar.GrammarCompiler(
         vocabulary.built(tokenizer), max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
@@ -34,11 +28,10 @@ def start(grammar: Written, vocabulary: Vocabulary) -> XgrammarConstraint:
     except (RuntimeError, ValueError) as error:
         cause = re.sub(r"^\[.*?\] \S+: ", "", str(error)).partition("\n")[0]
         raise SchemaError(f"the grammar is unusable: {cause[:200]}") from None
-    vocabulary.built(_in_order)
-    return XgrammarConstraint(xgrammar.GrammarMatcher(compiled), vocabulary)
+    return XgrammarMatcher(xgrammar.GrammarMatcher(compiled), vocabulary)
 
 
-class XgrammarConstraint:
+class XgrammarMatcher:
     def __init__(self, matcher: Any, vocabulary: Vocabulary) -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
 
@@ -53,25 +46,8 @@ class XgrammarConstraint:
     def accept(self, token: int) -> bool:
         return bool(self._vocabulary.spellings[token]) and bool(self._matcher.accept_token(token))
 
-    def forced_tokens(self) -> Sequence[int]:
-        try:
-            text = self._matcher.find_jump_forward_string()
-        except UnicodeDecodeError:  # it starts or ends inside a character
-            return ()
-        if not text:
-            return ()
-        spellings, ordered = self._vocabulary.spellings, self._vocabulary.built(_in_order)
-        ids, tail = self._vocabulary.encode(text), text.encode()
-        for index, token in enumerate(ids):
-            # From here a longer token might reach past the forced text: that choice is the model's.
-            following = bisect_right(ordered, tail)
-            if following < len(ordered) and ordered[following].startswith(tail):
-                return ids[:index]
-            tail = tail[len(spellings[token]) :]
-        return ids
-
     def is_finished(self) -> bool:
         return bool(self._matcher.is_completed()) and not self._vocabulary.finish_mask(self._bits(), False).any()
 
-    def fork(self) -> XgrammarConstraint:
-        return XgrammarConstraint(self._matcher.fork(), self._vocabulary)
+    def fork(self) -> XgrammarMatcher:
+        return XgrammarMatcher(self._matcher.fork(), self._vocabulary)

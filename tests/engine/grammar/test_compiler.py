@@ -59,9 +59,9 @@ def test_our_own_compiling_stops_at_the_time_limit():
 
 
 def test_a_late_worker_is_killed_and_replaced():
-    slow = "start: " + " | ".join(f"/x{i}[a-z]+/" for i in range(40_000))
-    with pytest.raises(SchemaError, match=r"limit of 0\.05 s"):
-        build(Source(slow, "lark"), byte_vocabulary(), Limits(seconds=0.05))
+    slow = Regex("(?=.*a.{20}x)(?=.*b.{20}y)(?!.*c.{20})[a-z]{40}a")
+    with pytest.raises(SchemaError, match=r"limit of 0\.3 s"):
+        build(slow, byte_vocabulary(), Limits(seconds=0.3))
     assert takes(program_of(Source('start: "a"+', "lark")), "aa")
 
 
@@ -70,7 +70,8 @@ def test_the_usual_path_imports_nothing_heavy_and_the_worker_needs_no_main_guard
         "import sys\n"
         "from treadle.grammar import Grammar\n"
         "from treadle_types.grammar import Source\n"
-        "print(Grammar.from_schema({'type': 'null'}).accepts('null'), Grammar(Source('start: /a/', 'lark')).accepts('a'))\n"
+        "print(Grammar.from_schema({'type': 'null'}).accepts('null'))\n"
+        "print(Grammar(Source('start: /a/', 'lark')).accepts('a'))\n"
         "print(sorted({'torch', 'transformers', 'xgrammar', 'jsonschema', 'pydantic'} & set(sys.modules)))\n"
     )
-    assert subprocess.check_output([sys.executable, script], text=True) == "True True\n[]\n"
+    assert subprocess.check_output([sys.executable, script], text=True) == "True\nTrue\n[]\n"

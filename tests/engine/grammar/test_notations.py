@@ -39,9 +39,17 @@ CASES = {
         ["<c", 'a<c>{"<c>": 1}</c>b<c>{}</c>'],
         ["<c>", "<c>{}</c>" * 3],
     ),
-    "counted mix": (Repeat(OneOf((Text("x"), Json('{"const": []}'))), 2, 3), ["xx", "[]x", "x[][]"], ["x", "[]", "xx[]x"]),
+    "counted mix": (
+        Repeat(OneOf((Text("x"), Json('{"const": []}'))), 2, 3),
+        ["xx", "[]x", "x[][]"],
+        ["x", "[]", "xx[]x"],
+    ),
     "endless mix": (Repeat(OneOf((Text("x"), Json('{"const": []}'))), 2), ["xxx[]", "x[]", "[][]x"], ["x", "[]"]),
-    "ebnf": (after_thought(Source('root ::= w+ "g." [\\]\\n]\nw ::= [a-z]', "ebnf")), ["</think>gg.]"], ["</think>g.\n"]),
+    "ebnf": (
+        after_thought(Source('root ::= w+ "g." [\\]\\n]\nw ::= [a-z]', "ebnf")),
+        ["</think>gg.]"],
+        ["</think>g.\n"],
+    ),
     "lark": (after_thought(LARK), ["</think>a,[b,c]"], ["</think>a,"]),
     "old structural tag": (
         tag(structures=[CALL | {"schema": {"type": "integer"}}], triggers=["<f="]),
@@ -49,11 +57,18 @@ CASES = {
         ["<f=b>1</f>", "<f=a>x</f>"],
     ),
     "structural tag": (
-        tag({"type": "tags_with_separator", "separator": ";", "at_least_one": True, "tags": [CALL | {"content": {"type": "any_text"}}]}),
+        tag(
+            {
+                "type": "tags_with_separator",
+                "separator": ";",
+                "at_least_one": True,
+                "tags": [CALL | {"content": {"type": "any_text"}}],
+            }
+        ),
         ["<f=a>x</f>;<f=a></f>"],
         ["", "<f=a></f></f>"],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("matcher", [None, "xgrammar"])

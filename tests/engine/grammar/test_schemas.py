@@ -44,7 +44,8 @@ EXACT = {
     ),
     "not": ({"type": "string", "not": {"anyOf": [{"enum": ["no"]}, {"pattern": "^x"}]}}, ["n", "ax"], ["no", "xa"]),
     "if": (
-        closed(unit=TEXT, n=INT) | {"if": {"properties": {"unit": {"const": "%"}}}, "then": {"properties": {"n": {"maximum": 100}}}},
+        closed(unit=TEXT, n=INT)
+        | {"if": {"properties": {"unit": {"const": "%"}}}, "then": {"properties": {"n": {"maximum": 100}}}},
         [{"unit": "%", "n": 100}, {"unit": "kg", "n": 101}],
         [{"unit": "%", "n": 101}],
     ),
@@ -52,11 +53,19 @@ EXACT = {
     "draft 4 tuple": (DRAFT4 | {"items": [INT, TEXT], "additionalItems": False}, [[1], [1, ""]], [[""], [1, "", 1]]),
     "draft 4 ref": (DRAFT4 | {"$ref": "#/definitions/a%20b", "maximum": 1, "definitions": {"a b": INT}}, [2], [""]),
     "ref by id": (
-        {"$id": "urn:x", "prefixItems": [{"$ref": "#n"}, {"$ref": "urn:t"}], "$defs": {"n": INT | {"$anchor": "n"}, "t": TEXT | {"$id": "urn:t"}}},
+        {
+            "$id": "urn:x",
+            "prefixItems": [{"$ref": "#n"}, {"$ref": "urn:t"}],
+            "$defs": {"n": INT | {"$anchor": "n"}, "t": TEXT | {"$id": "urn:t"}},
+        },
         [[1, ""]],
         [[1, 1], ["", ""]],
     ),
-    "recursion": (closed(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}), [{"next": {"next": None}}], [{"next": {}}]),
+    "recursion": (
+        closed(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
+        [{"next": {"next": None}}],
+        [{"next": {}}],
+    ),
     "unknown format": (TEXT | {"format": "colour"}, ["anything"], [1]),
     "date": (TEXT | {"format": "date"}, ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "2024-04-31"]),
     "uri": (TEXT | {"format": "uri"}, ["https://[::1]:80/a?b#c", "urn:a:b"], ["/a", "http://a b", "a:%zz"]),
@@ -65,10 +74,14 @@ EXACT = {
     "unicode class": (TEXT | {"pattern": r"^\p{Lu}\p{Ll}+$"}, ["Émile"], ["émile"]),
     "few unique items": ({"items": {"enum": [1, "a", True]}, "uniqueItems": True}, [[True, 1], []], [[1, "a", 1]]),
     "contains": ({"contains": TEXT, "maxItems": 2}, [[1, ""]], [[1, 2], [1, 2, ""]]),
-    "names": ({"propertyNames": {"maxLength": 1}, "patternProperties": {"[ab]": INT}}, [{"a": 1, "c": ""}], [{"ab": 1}, {"b": ""}]),
+    "names": (
+        {"propertyNames": {"maxLength": 1}, "patternProperties": {"[ab]": INT}},
+        [{"a": 1, "c": ""}],
+        [{"ab": 1}, {"b": ""}],
+    ),
     "unevaluated": ({"properties": {"a": INT}, "unevaluatedProperties": False}, [{"a": 1}], [{"b": 1}]),
     "keywords as names": (closed(enum=INT, id=INT, **{"$ref": INT}), [{"enum": 1, "id": 1, "$ref": 1}], [{}]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("matcher", ["llguidance", "xgrammar"])

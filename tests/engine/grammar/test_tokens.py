@@ -112,6 +112,14 @@ def test_a_marker_that_ends_the_sequence_is_where_the_grammar_ends():
     assert takes(program_of(Series((Free((end,)), Marker(end))), None, vocabulary), tokenizer.encode("Hi"))
 
 
+def test_a_marker_is_forced_with_the_text_around_it_and_a_long_text_in_parts():
+    tokenizer, vocabulary = load(SMALL)
+    constraint = program_of(Marker("one<repo_name>two"), None, vocabulary).start()
+    assert list(constraint.forced_tokens()) == tokenizer.encode("one<repo_name>two")
+    constraint = program_of(Regex("(( word){1000}){1000000}"), None, vocabulary).start()
+    assert 0 < len(constraint.forced_tokens()) < 200
+
+
 def test_sentencepiece_forces_no_opening_space():
     pieces = ["<unk>", "▁", "▁ab", "ab", "a", "b", "\n", "c"]
     raw = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0))
@@ -139,7 +147,7 @@ def test_remembered_answers_are_the_matchers_own(matcher, room, monkeypatch):
         for _ in range(60):
             options = allowed(bare, vocabulary)
             assert options.tobytes() == allowed(remembering, vocabulary).tobytes()
-            assert tuple(bare.forced_tokens()) == remembering.forced_tokens()
+            assert all(map(bare.fork().accept, remembering.forced_tokens()))
             assert bare.is_finished() == remembering.is_finished()
             if bare.is_finished():
                 finished += 1

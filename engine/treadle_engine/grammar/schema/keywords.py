@@ -165,7 +165,7 @@ def other_scalars(scalars: dict[str, tuple[Any, ...]]) -> Iterator[Shape]:
         if not values:
             yield whole
         elif kind == "string":
-            yield Shape(kind, language=x.both([], [x.alt(*map(x.literal, values))]))
+            yield Shape(kind, language=x.both([], [x.literals(values)]))
         elif kind == "number":
             edges = [whole.low, *((value, True) for value in sorted(values)), whole.high]
             yield from (Shape(kind, low=edges[i], high=edges[i + 1]) for i in range(len(values) + 1))

@@ -80,7 +80,8 @@ def _decimals(low: Fraction, high: Fraction, largest: int, negative: bool) -> Ex
         bottom, top = _decade(low), _decade(high)
         first_whole = bottom + (low > Fraction(10) ** bottom)
         for power in {top, bottom if first_whole > bottom else top}:
-            start, end = max(low / Fraction(10) ** power, 1), min(high / Fraction(10) ** power, 10 - _LAST_PLACE)
+            scale = Fraction(10) ** power
+            start, end = max(low / scale, Fraction(1)), min(high / scale, 10 - _LAST_PLACE)
             mantissa = x.alt(_pointed(start, end), _naturals(math.ceil(start), math.floor(end)))
             ways.append(x.seq(mantissa, _exponent(power, power)))
         ways.append(x.seq(patterns.whole(rf"[1-9](\.\d{{1,{DIGITS}}})?"), _exponent(first_whole, top - 1)))
@@ -98,7 +99,7 @@ def _exponent(low: int, high: int) -> Expr:
     return x.seq(x.one_of("eE"), x.alt(up, x.seq(_MINUS, zero, _naturals(max(-high, 1), -low))))
 
 
-def _pointed(low: Fraction | int, high: Fraction) -> Expr:
+def _pointed(low: Fraction, high: Fraction) -> Expr:
     scale = 10**DIGITS
     (first, low_part), (last, high_part) = (
         divmod(math.ceil(low * scale), scale),

@@ -14,16 +14,15 @@ _MUST_ESCAPE = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 _HEX = "[0-9a-fA-F]"
 _CODE = rf"([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]){_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _ANY_SPELLING = patterns.whole(rf'[^"\\\x00-\x1f]|\\(["\\/bfnrt]|u({_CODE}))')
-_LONGEST = 1 << 24  # a longer bound is no bound: no context holds such a string
 
 
 def plain_string(least: int, most: int | None) -> Expr:
     """Any string of this many characters, each spelled in any way that JSON allows."""
-    return x.seq(_QUOTE, x.rep(_ANY_SPELLING, least, most if most is None or most < _LONGEST else None), _QUOTE)
+    return x.seq(_QUOTE, x.rep(_ANY_SPELLING, least, most), _QUOTE)
 
 
 def sized(language: Expr, least: int, most: int | None) -> Expr:
-    return x.both([language, x.rep(ANY_CHAR, least, most if most is None or most < _LONGEST else None)])
+    return x.both([language, x.rep(ANY_CHAR, least, most)])
 
 
 @lru_cache(256)

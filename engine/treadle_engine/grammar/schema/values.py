@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -108,7 +109,7 @@ class _Values:
 
     def _other(self, shape: Shape) -> Expr:
         if shape.values is not None:
-            return x.lexeme(x.alt(*map(_scalar, shape.values)))
+            return _scalars(shape.values)
         if shape.kind == "array":
             return self._array(shape)
         if shape.kind == "number":
@@ -120,7 +121,7 @@ class _Values:
 
     def _language(self, shape: Shape) -> Expr:
         if shape.values is not None:
-            return x.alt(*map(x.literal, shape.values))
+            return x.literals(shape.values)
         language = strings.sized(shape.language, shape.least, shape.most)
         return NOTHING if self._deriver.is_empty(language) else language
 
@@ -187,15 +188,15 @@ class _Values:
             any(members.patterns for members in shape.members)
             or self.of(member_terms(shape, None, set())) is not NOTHING
         ):
-            unnamed = x.both([keys], [x.alt(*map(x.literal, names))])
+            unnamed = x.both([keys], [x.literals(names)])
             classes = self._key_classes(unnamed, [p for members in shape.members for p, _ in members.patterns] + sought)
             if classes is None:
                 loose |= {"patternProperties", "additionalProperties", *(c.keyword for c in shape.clauses)}
                 classes, shape = [(unnamed, [])], shape._replace(members=(), clauses=())
                 slots = [Slot(*slot[:3]) for slot in slots]
-            for language, matched in classes:
-                value = member_terms(shape, None, set(matched))
-                rest.append(slot(x.seq(strings.quoted(language), _COLON), value, False, matched))
+            for language, inside in classes:
+                value = member_terms(shape, None, set(inside))
+                rest.append(slot(x.seq(strings.quoted(language), _COLON), value, False, inside))
         body = self._container(shape, slots, rest)
         return x.rule(body, loose) if loose else body
 
@@ -211,9 +212,9 @@ class _Values:
         return classes
 
 
-def _scalar(value: Any) -> Expr:
-    text = x.literal(json.dumps(value, ensure_ascii=False))
-    return x.alt(text, x.literal(str(int(value)))) if isinstance(value, float) and value.is_integer() else text
+def _scalars(values: Sequence[Any]) -> Expr:
+    whole = [int(value) for value in values if isinstance(value, float) and value.is_integer()]
+    return x.lexeme(x.literals(json.dumps(value, ensure_ascii=False) for value in [*values, *whole]))
 
 
 def _distinct(values: list[Any], least: int, most: int | None) -> Expr:
@@ -224,7 +225,7 @@ def _distinct(values: list[Any], least: int, most: int | None) -> Expr:
         count = len(values) - len(left)
         ways = [x.lexeme(x.literal("]"))] if count >= least else []
         for index in left if count != most else ():
-            ways.append(x.seq(COMMA if count else EMPTY, x.lexeme(_scalar(values[index])), rest(left - {index})))
+            ways.append(x.seq(COMMA if count else EMPTY, _scalars([values[index]]), rest(left - {index})))
         return x.rule(x.alt(*ways))
 
     return x.seq(x.lexeme(x.literal("[")), rest(frozenset(range(len(values)))))
