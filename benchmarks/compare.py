@@ -9,6 +9,7 @@ A ratio above 1 is in Treadle's favour.
 
 import argparse
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -35,6 +36,9 @@ TARGETS = {
     "batch_tok_per_sec": {"int8": 2, "int4": 1.5, "16-bit": 1},
     "extract_records_per_sec": {"int8": 3, "int4": 2, "16-bit": 1},
     "extract_fields_right": {"int8": 1, "int4": 1},
+    "long_prompt_tokens": {},
+    "long_prefill_tok_per_sec": {"int8": 1, "int4": 1, "16-bit": 1},
+    "long_decode_tok_per_sec": {"int8": 1, "int4": 1, "16-bit": 1},
     "image_new_s": {"int8": 2},
     "image_again_s": {},
     "image_prompt_tokens": {},
@@ -42,6 +46,18 @@ TARGETS = {
     "first_answer_s": {},
 }
 TREADLE = [sys.executable, "-m", "treadle"]
+
+
+def long(client: yardstick.Client, rng: random.Random) -> dict[str, float]:
+    """One prompt of about 8,000 tokens, then 64 sampled tokens."""
+    frame, sample = (client.chat(yardstick.prose(rng, words), max_tokens=1).prompt_tokens for words in (0, 300))
+    words = (8000 - frame) * 300 // (sample - frame)
+    reply = client.chat(yardstick.prose(rng, words), max_tokens=64, **yardstick.SAMPLED)
+    return {
+        "long_prompt_tokens": reply.prompt_tokens,
+        "long_prefill_tok_per_sec": reply.prompt_tokens / reply.first_token_s,
+        "long_decode_tok_per_sec": (reply.completion_tokens - 1) / (reply.total_s - reply.first_token_s),
+    }
 
 
 def machine_limits(source: Path) -> dict[str, float]:
@@ -66,6 +82,8 @@ def compare(model: str, precision: str, args: argparse.Namespace) -> dict:
     options = EngineOptions(quantization=None if precision == "16-bit" else precision)
     weights = Model(Checkpoint.open(name), options).weights._asdict()
     workloads = ["image"] if model == "vision" else args.workloads.split(",")
+    if "long" in workloads:
+        peer += ["-np", "4"]  # its 32,768 tokens of cache are divided evenly among its slots
     ours = [*TREADLE, "serve", name, *flags, "--port", "{port}"]
     pairs = [
         [yardstick.measure(command, name, workloads, args.seed + turn) for command in (ours, peer)]
@@ -101,11 +119,12 @@ def report(result: dict) -> None:
 
 
 def main() -> None:
+    yardstick.WORKLOADS["long"] = long
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", required=True)
     parser.add_argument("--models", default=",".join(MODELS))
     parser.add_argument("--precisions", default=",".join(PEER_PRECISIONS))
-    parser.add_argument("--workloads", default="decode,prefill,batch,extract")
+    parser.add_argument("--workloads", default="decode,prefill,batch,extract", help="or long, for 8,000 tokens")
     parser.add_argument("--pairs", type=int, default=1, help="interleaved runs of both; use 7 for a margin under 10%%")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", type=Path, help="append each result to this file as a JSON line")
