@@ -14,7 +14,7 @@ from treadle.media import is_volatile, settled
 from treadle.reply import Draft, Reply, together
 from treadle.request import Request
 from treadle.validation import json_reader, schema_text
-from treadle_types.errors import OutputError
+from treadle_types.errors import ContextLengthError, OutputError
 from treadle_types.events import Event
 from treadle_types.grammar import Json
 
@@ -33,7 +33,10 @@ def answer(core: Core, request: Request, retries: int = 1, *, check_calls: bool 
             if not reply.error or reply.finish_reason == "length":  # a second try would be cut off too
                 break
             asked = replace(asked.with_turns([*asked.turns, *correction(reply)]), sampling={**asked.sampling, "n": 1})
-            again = yield from _drafts(core, asked)
+            try:
+                again = yield from _drafts(core, asked)
+            except ContextLengthError:  # no room to ask again, so the answer's own fault stands
+                break
             usage += _usage(again)
             reply = _reply(request, again[0], check_calls)
         if reply.error and reply.finish_reason == "tool_calls":

@@ -267,3 +267,36 @@ def test_the_caller_can_answer_a_call_itself():
     reply = llm.run("Pick a colour.", **options)
     told = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "blue"}
     assert llm.run([*reply.messages, told], **options).text == "Blue it is."
+
+
+def test_a_tool_that_exits_reaches_the_caller_and_breaks_no_later_run():
+    async def leave(really: bool):
+        if really:
+            raise SystemExit(3)
+        return "stayed"
+
+    llm = LLM(Scripted([ToolCall("leave", {"really": True}), ToolCall("leave", {"really": False}), ""]))
+    with pytest.raises(SystemExit):
+        llm.run("x", tools=[leave])
+    assert results(llm.run("x", tools=[leave]).messages) == ["stayed"]
+
+
+def test_unusual_functions_are_tools_too():
+    class Counter:
+        """Count."""
+
+        async def __call__(self, step: int = Field(2, description="How far")):
+            return step
+
+    def search(query, *more, limit: float = float("inf"), **filters: int):
+        """Search.
+
+        :param query: What to find
+        """
+        return [query, str(limit), filters]
+
+    calls = [ToolCall("Counter"), ToolCall("search", {"query": "007", "year": 1999})]
+    model = Scripted([calls, ""])
+    reply = LLM(model).run("x", tools=[Counter(), search])
+    assert results(reply.messages) == ["2", '["007", "inf", {"year": 1999}]']
+    assert model.requests[0].tools[1]["function"]["parameters"]["properties"]["query"]["description"] == "What to find"

@@ -13,7 +13,17 @@ import PIL.Image
 import pytest
 from pydantic import BaseModel, Field, field_validator
 
-from treadle import LLM, AsyncLLM, Image, ModelError, OutputError, SchemaError, ServerError, ToolCall
+from treadle import (
+    LLM,
+    AsyncLLM,
+    ContextLengthError,
+    Image,
+    ModelError,
+    OutputError,
+    SchemaError,
+    ServerError,
+    ToolCall,
+)
 from treadle.testing import Scripted
 
 
@@ -276,3 +286,8 @@ def test_the_two_faces_have_the_same_methods():
         }
 
     assert methods(LLM) == methods(AsyncLLM) != {}
+
+
+def test_with_no_room_to_ask_again_the_answers_own_fault_stands():
+    reply = LLM(Scripted([BAD, ContextLengthError("too long")])).chat("x", schema=Receipt)
+    assert "above zero" in str(reply.error)

@@ -113,3 +113,24 @@ def test_a_model_loads_off_the_event_loop_and_its_error_reaches_each_call(monkey
 
     monkeypatch.setattr("treadle.session.open_core", load)
     asyncio.run(main())
+
+
+def test_another_thread_can_close_a_stream_that_is_being_read():
+    model = Held(lambda job: threading.Timer(0.02, stream.close).start())
+    stream = LLM(model).stream("x")
+    assert list(stream) == [] and model.jobs[0].cancelled
+
+
+def test_a_large_schema_is_checked_aside_while_other_requests_go_on(monkeypatch):
+    other_finished, overlapped = threading.Event(), []
+    monkeypatch.setattr("treadle.answer.json_reader", lambda schema: overlapped.append(other_finished.wait(10)))
+
+    async def main():
+        llm = AsyncLLM(Held(echo))
+        large = asyncio.create_task(llm.chat("7", schema={"enum": list(range(2000))}, show_schema=False))
+        await asyncio.sleep(0)
+        await llm.chat("small")
+        other_finished.set()
+        return (await large).parsed
+
+    assert asyncio.run(main()) == 7 and overlapped == [True]

@@ -220,3 +220,16 @@ def test_a_template_file_and_a_model_with_no_tokenizer(folder, tmp_path):
         assert len(llm.generate([3, 4], max_tokens=3, ignore_eos=True, logprobs=True).logprobs) == 3
         with pytest.raises(ModelError, match="no tokenizer"):
             llm.generate("text")
+
+
+def test_a_model_that_loves_whitespace_and_digits_still_finishes(llm):
+    tokenizer = engine_of(llm).tokenizer
+    bias = {tokenizer.encode(text)[0]: 100 for text in (" ", "\n", "\t", "7")}
+    assert "7777" in str(llm.chat("Go.", schema=tuple[int, float], logit_bias=bias, max_tokens=300).parsed)
+
+
+def test_a_model_that_may_not_call_is_not_told_to(llm):
+    def length(**options):
+        return llm.chat("Go.", max_tokens=1, **options).usage.prompt_tokens
+
+    assert length() == length(tools=[paint], tool_choice="none") < length(tools=[paint])

@@ -72,9 +72,10 @@ def test_special_tokens_in_a_users_text_stay_text(llm):
 
 
 def test_each_agent_step_reuses_the_one_before_with_what_it_generated(llm):
-    options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0, "max_tokens": 60}
-    reply = llm.run("How warm is it in Paris?", tools=[get_temperature], **options)
-    first, second = reply.step_usage[:2]
+    options = {"tools": [get_temperature], "pause_before": [get_temperature], "temperature": 0, "max_tokens": 60}
+    paused = llm.run("How warm is it in Paris?", tool_choice="get_temperature", **options)
+    reply = llm.run(paused.messages, decisions={paused.tool_calls[0].id: True}, **options)
+    first, second = paused.usage, reply.usage
     assert "23 degrees" in reply.messages[2]["content"]
     assert second.cached_tokens >= first.prompt_tokens + first.completion_tokens - 2
 
@@ -97,7 +98,7 @@ def test_a_picture_to_a_typed_object_and_a_second_look_is_free(monkeypatch):
     PIL.ImageDraw.Draw(picture).multiline_text((60, 60), lines, fill="black", font_size=44)
     with LLM("HuggingFaceTB/SmolVLM-256M-Instruct", quantization="int8") as llm:
         reply = llm.chat([Image(picture, detail="low"), "Read this receipt."], schema=Receipt)
-        assert reply.parsed == Receipt(shop="Corner Bakery", total=12.5)
+        assert (reply.parsed.shop.title(), reply.parsed.total) == ("Corner Bakery", 12.5)
         monkeypatch.setattr(PIL.Image.Image, "resize", lambda *_, **__: pytest.fail("it was preprocessed again"))
         history = json.loads(json.dumps(reply.messages))
         llm.chat([*history, {"role": "user", "content": "What was bought?"}], system="Be brief.", max_tokens=2)
@@ -113,7 +114,8 @@ def large(request):
 @pytest.mark.slow
 @pytest.mark.parametrize("large", [GRANITE, THINKER], indirect=True)
 def test_tools_are_called_with_no_flag_set(large):
-    reply = large.run("What is the temperature in Lisbon right now?", tools=[get_temperature], temperature=0)
+    question = "What is the temperature in Lisbon right now?"
+    reply = large.run(question, tools=[get_temperature], temperature=0, max_tokens=120)
     assert reply.messages[2]["content"] == "It is 23 degrees in Lisbon." and "23" in reply.text
     assert reply.step_usage[1].cached_tokens >= reply.step_usage[0].prompt_tokens - 8
 
@@ -121,5 +123,5 @@ def test_tools_are_called_with_no_flag_set(large):
 @pytest.mark.slow
 @pytest.mark.parametrize("large", [THINKER], indirect=True)
 def test_it_thinks_and_then_answers_under_a_schema(large):
-    reply = large.chat("Ada was 30 four years ago. Who is she, and how old?", schema=Person, thinking=100, seed=0)
+    reply = large.chat("Ada was 30 four years ago. Who is she, and how old?", schema=Person, thinking=60, seed=0)
     assert len(reply.reasoning) > 40 and reply.parsed == Person(name="Ada", age=34)

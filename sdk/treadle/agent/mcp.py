@@ -6,6 +6,7 @@ import asyncio
 import base64
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -109,7 +110,7 @@ class MCP:
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
             if not tools.done():  # later, it is the calls that fail, and the model is told
-                name = self._command[0] if self._command else str(self._server).partition("?")[0]
+                name = self._command[0] if self._command else re.sub(r"(?<=//)[^/]*@|\?.*", "", str(self._server))
                 failure = ServerError(f"the MCP server {name} did not start: {' '.join(str(cause).split()) or cause!r}")
                 tools.set_exception(cause if isinstance(cause, RequestError) else failure)
 

@@ -5,6 +5,7 @@ import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -18,8 +19,14 @@ def background_loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if not _loops:
             _loops.append(asyncio.new_event_loop())
-            threading.Thread(target=_loops[0].run_forever, name="treadle-tools", daemon=True).start()
+            threading.Thread(target=_keep_running, args=_loops, name="treadle-tools", daemon=True).start()
         return _loops[0]
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # a tool's own; it reaches the caller through its future
+            loop.run_forever()
 
 
 def on_thread(work: Callable[[], Result]) -> Future[Result]:

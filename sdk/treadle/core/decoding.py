@@ -27,11 +27,13 @@ class Decoder:
         tokenizer: Tokenizer | None,
         new_parser: Callable[[], Parser] | None = None,
         must_call: bool = False,
+        markers: Sequence[str] = (),
     ) -> None:
         sampling = request.sampling
         self._choices = [_Choice(new_parser() if new_parser else None) for _ in range(sampling.n)]
         self._tokenizer, self._must_call, self._prompt_tokens = tokenizer, must_call, len(request.prompt)
         self._enforced = request.grammar is not None and not (sampling.stop or sampling.stop_token_ids)
+        self._markers = markers
         self._admitted = False
 
     def translate(self, outputs: list[EngineOutput]) -> list[Update]:
@@ -77,7 +79,7 @@ class Decoder:
             self._prompt_tokens,
             last.cached_tokens,
             last.prompt_logprobs,
-            _within(result.content if result else written, written, choice.certainty),
+            _within(_start_of(result.content, written, self._markers) if result else 0, choice.certainty),
             self._enforced,
         )
 
@@ -86,11 +88,16 @@ class Decoder:
         return Logprob(spelled.decode(errors="replace"), logprob, token, spelled, top)
 
 
-def _within(answer: str, written: str, certainty: Sequence[tuple[int, float | None]]) -> list[tuple[int, int, float]]:
+def _start_of(answer: str, written: str, markers: Sequence[str]) -> int:
+    """Where the answer is in the turn. The reasoning may quote it, and a closing marker may hold its letters."""
+    body = written
+    while closer := next((m.strip() for m in markers if m.strip() and body.rstrip().endswith(m.strip())), None):
+        body = body.rstrip().removesuffix(closer)
+    return body.rfind(answer) if answer in body else written.rfind(answer)
+
+
+def _within(offset: int, certainty: Sequence[tuple[int, float | None]]) -> list[tuple[int, int, float]]:
     """The sampled tokens from the answer's start on, with their places in it."""
-    offset = written.rfind(answer)
-    if offset < 0:
-        return []
     placed, start = [], 0
     for reached, probability in certainty:
         # A token that completes no character belongs to the next one, or to the end of the text.

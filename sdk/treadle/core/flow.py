@@ -83,17 +83,25 @@ class _Reader(Generic[Item, Result]):
 class Stream(_Reader[Item, Result]):
     """Iterate over it, then read `.reply`. Leaving its `with` block, or dropping it, cancels what is left."""
 
+    def __init__(self, flow: Flow[Item, Result]) -> None:
+        super().__init__(flow)
+        self._turn = threading.RLock()  # another thread may close it
+        self._woken: SimpleQueue[None] = SimpleQueue()
+
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Item:
         try:
-            while isinstance(item := self._advance(), Wait):
-                woken: SimpleQueue[None] = SimpleQueue()
-                item.subscribe(partial(woken.put, None))
-                woken.get()
+            while True:
+                with self._turn:
+                    item = self._advance()
+                if not isinstance(item, Wait):
+                    break
+                item.subscribe(partial(self._woken.put, None))
+                self._woken.get()
         except BaseException:
-            self._close()
+            self.close()
             raise
         if item is None:
             raise StopIteration
@@ -107,13 +115,15 @@ class Stream(_Reader[Item, Result]):
         return self._outcome()
 
     def close(self) -> None:
-        self._close()
+        with self._turn:
+            self._close()
+        self._woken.put(None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close()
+        self.close()
 
 
 class AsyncStream(_Reader[Item, Result]):

@@ -40,6 +40,8 @@ class Planner:
     def _chat(self, request: Request, conversation: Conversation) -> tuple[EngineRequest, Sequence[Any], Decoder]:
         if not self._renderer.reads_effort:  # the effort is then only the budget that it stands for
             conversation = replace(conversation, reasoning_effort=None)
+        if request.tool_choice == "none":  # a model that is told to call, and then may not, writes a mangled call
+            conversation = replace(conversation, tools=())
         prompt, format = self._renderer.render(conversation), self._renderer.format
         must_call = request.tool_choice not in ("auto", "none")
         grammar = turn_grammar(
@@ -70,7 +72,7 @@ class Planner:
             thinking=prompt.thinking,
             first_call_index=sum(len(turn.calls) for turn in request.turns),
         )
-        return planned, prompt.media, Decoder(planned, self._tokenizer, new_parser, must_call)
+        return planned, prompt.media, Decoder(planned, self._tokenizer, new_parser, must_call, format.markers)
 
     def _encode(self, text: str) -> list[int]:
         if self._tokenizer is None:

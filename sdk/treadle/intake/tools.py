@@ -35,7 +35,7 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
     if isinstance(tool, MCP):
         raise RequestError(f"{where}: an MCP server's tools can be used only by run and run_stream")
     if not isinstance(tool, Mapping):
-        raise RequestError(f"{where} must be a function or an OpenAI tool, not {type(tool).__name__}")
+        raise RequestError(f"{where} must be a function, an OpenAI tool or a treadle.MCP, not {type(tool).__name__}")
     if tool.get("type", "function") != "function":
         raise RequestError(f"{where}: only tools of type function are supported, not {tool['type']!r:.60}")
     given = tool.get("function", tool)

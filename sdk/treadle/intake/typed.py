@@ -1,5 +1,6 @@
 """A Python type as a schema: pydantic describes it, and validates answers into it."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -27,7 +28,7 @@ class Typed:
     def __init__(self, annotation: Any) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            self.schema = self._adapter.json_schema(schema_generator=_Untitled)
+            self.schema = _rewrite(self._adapter.json_schema(schema_generator=_Untitled), _without_infinite_default)
         except (PydanticUserError, PydanticUndefinedAnnotation, CoreSchemaError, TypeError) as error:
             raise SchemaError(f"{annotation!r:.80} cannot be a schema: {str(error).splitlines()[0]}") from error
         self.closed = schema_text(self.closed_schema())
@@ -84,6 +85,11 @@ def _rewrite(schema: Any, change: Callable[[dict[str, Any]], None]) -> Any:
 def _close(schema: dict[str, Any]) -> None:
     if "properties" in schema:
         schema.setdefault("additionalProperties", False)
+
+
+def _without_infinite_default(schema: dict[str, Any]) -> None:
+    if isinstance(default := schema.get("default"), float) and not math.isfinite(default):  # JSON cannot write it
+        del schema["default"]
 
 
 def _without_format(schema: dict[str, Any]) -> None:
