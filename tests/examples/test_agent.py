@@ -18,7 +18,9 @@ def test_the_database_and_the_mcp_server_answer_a_scripted_model(capsys):
     calls = [ToolCall("find_order", {"order_number": 1042}), ToolCall("count_stock", {"product_code": "LAMP-7"})]
     assert runpy.run_path(str(PROGRAM))["check_order"](LLM(Scripted([*calls, report])), 1042).model_dump() == report
     printed = capsys.readouterr().out
-    assert '"product_code": "LAMP-7", "units_ordered": 12' in printed and '"units_in_stock":9' in printed.replace(" ", "")
+    assert '"product_code": "LAMP-7", "units_ordered": 12' in printed and '"units_in_stock":9' in printed.replace(
+        " ", ""
+    )
 
 
 @pytest.mark.slow
