@@ -115,7 +115,7 @@ class _Writer:
                 ways.append(f"{required[stage]} {name}b{stage + 1}::_")
             else:
                 again = self._refer(x.rep(x.seq(record.punctuation[0], record.extra))) if record.extra else ""
-                after = f"{again} {closer} | {again} {after} %if bit_count_lt(_, {len(run)})"
+                after = f"{again} {closer} | {again} {after} %if bit_count_le(_, {len(run) - 1})"
             self._lines += [f"{name}a{stage}::_ : {' | '.join(ways)}", f"{name}b{stage}::_ : {after}"]
         if required:
             return f"{name}a0::0"

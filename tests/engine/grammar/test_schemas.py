@@ -134,6 +134,19 @@ def test_required_keys_keep_their_order_and_a_skipped_key_may_follow_once():
     assert not any(map(accepts, ["ba", "zabz", "zzab", "aba", "xab", "zay"]))
 
 
+def test_sorted_properties_may_also_follow_the_order_of_required():
+    grammar = Grammar.from_schema(closed(a=INT, b=INT, c=INT) | {"required": ["c", "a", "b"]})
+    assert grammar.accepts('{"a": 1, "b": 1, "c": 1}')
+    assert grammar.accepts('{"c": 1, "a": 1, "b": 1}')
+    assert not grammar.accepts('{"b": 1, "a": 1, "c": 1}')
+
+
+@pytest.mark.parametrize("count", [63, 64, 65])
+def test_many_optional_properties(count):
+    program = program_of(Json(json.dumps({"properties": {f"p{i}": INT for i in range(count)}})), "llguidance")
+    assert takes(program, json.dumps({f"p{i}": i for i in range(count)}))
+
+
 def test_no_comma_is_allowed_once_every_key_is_written():
     constraint = program_of(Json(json.dumps(closed(a=INT, b=INT) | {"required": []}))).start()
     assert all(map(constraint.accept, b'{"b": 1, "a": 2'))

@@ -198,6 +198,12 @@ class _Values:
                 value = member_terms(shape, None, set(inside))
                 rest.append(slot(x.seq(strings.quoted(language), _COLON), value, False, inside))
         body = self._container(shape, slots, rest)
+        reordered = [name for name in names if name in required] != list(shape.required)
+        if reordered and all(list(members.named) == sorted(members.named) for members in shape.members):
+            # Some tool has probably sorted the properties, and `required` is what is left of the author's order.
+            by_name = dict(zip(names, slots, strict=True))
+            slots = [by_name[name] for name in dict.fromkeys([*shape.required, *names])]
+            body = x.alt(body, self._container(shape, slots, rest))
         return x.rule(body, loose) if loose else body
 
     def _key_classes(self, keys: Expr, languages: list[Expr]) -> list[tuple[Expr, list[Any]]] | None:
