@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+from tests.server.serving import interruptible
+
 TREADLE = [sys.executable, "-m", "treadle"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDLESS_CHAT = """
@@ -54,7 +56,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
 @pytest.mark.parametrize(("end", "status"), [("close", 141), ("interrupt", 130)])
 def test_a_closed_pipe_and_ctrl_c_end_quietly(end, status):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", ENDLESS_CHAT], **pipes) as process:
+    with interruptible([sys.executable, "-c", ENDLESS_CHAT], **pipes) as process:
         assert process.stdout.read(4) == b"word"
         if end == "close":
             process.stdout.close()

@@ -2,6 +2,7 @@
 
 import queue
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -57,11 +58,20 @@ def serving(core, others=None, **settings):
             thread.join()
 
 
+def interruptible(command, **options):
+    """A process that hears Ctrl-C even when the tests run as a background job, which would pass on its deafness."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, **options)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 @contextmanager
-def serve_command(*arguments, program=("-m", "treadle")):
+def serve_command(*arguments):
     """Gives the server and its process."""
-    command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-m", "treadle", "serve", *map(str, arguments), "--port", "0"]
+    with interruptible(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
             while not (found := re.search(r"serving .* at (http://\S+)/v1", log)):
