@@ -1,20 +1,23 @@
 """The one thread of a process that steps every loaded model.
 
-OpenMP keeps a team of threads for each thread that calls it, and teams that share cores slow each other badly.
+The native kernels' thread pool takes every core and runs one op at a time, so a second thread could only wait for it.
 """
 
 from __future__ import annotations
 
 import atexit
+import ctypes
 import logging
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+
+UNWINDING_SECONDS = 10  # work that takes longer to notice an interrupt is waiting for the network, outside any kernel
 
 _log = logging.getLogger("treadle.engine")
 
@@ -97,16 +100,31 @@ thread = ComputeThread()
 
 
 def aside(work: Callable[[], T]) -> T:
-    """Run heavy work on a thread of its own, so that its OpenMP team ends with it and loaded models keep stepping."""
+    """Run a load on a thread of its own, which Ctrl-C and the interpreter's exit interrupt.
+
+    torch keeps state for each thread: the caller's modes must not reach the model's buffers, and the OpenMP team that
+    quantizes the weights should end with the load.
+    """
     result: Future[T] = Future()
 
     def run() -> None:
         try:
             result.set_result(work())
         except BaseException as error:
-            result.set_exception(error)
+            if not result.done():
+                result.set_exception(error)
 
-    helper = threading.Thread(target=run, name="treadle-load", daemon=True)
-    helper.start()
-    helper.join()
-    return result.result()
+    def interrupt() -> None:
+        """Left to itself the load would go on unseen, and abort the process if it exited meanwhile."""
+        if loader.ident is not None and not result.done():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(loader.ident), ctypes.py_object(SystemExit))
+            wait([result], UNWINDING_SECONDS)
+
+    loader = threading.Thread(target=run, name="treadle-load", daemon=True)
+    atexit.register(interrupt)
+    try:
+        loader.start()
+        return result.result()
+    finally:
+        atexit.unregister(interrupt)
+        interrupt()

@@ -142,6 +142,40 @@ assert not {{"transformers", "xgrammar", "llguidance", "jsonschema", "pydantic"}
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("ending", ["Ctrl-C", "exit"])
+def test_a_load_that_is_cut_short_stops_and_the_interpreter_exits_cleanly(folder, ending):
+    program = f"""
+import signal, threading, torch
+from treadle_engine import model
+from treadle_engine.engine import Engine
+
+loading, unwound = threading.Event(), threading.Event()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def load_for_ever(*_):
+    try:
+        loading.set()
+        if {ending!r} == "Ctrl-C":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while True:
+            torch.ones(200, 200) @ torch.ones(200, 200)
+    finally:
+        unwound.set()
+
+model.Model = load_for_ever
+if {ending!r} == "exit":
+    threading.Thread(target=Engine, args=[{str(folder)!r}], daemon=True).start()
+    loading.wait()
+else:
+    try:
+        Engine({str(folder)!r})
+    except KeyboardInterrupt:
+        assert unwound.is_set()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def soak(engine, rng, requests):
     calls = []
     for _ in range(requests):
