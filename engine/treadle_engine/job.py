@@ -50,7 +50,8 @@ class Job:
         # A grammar cannot read on past an end-of-sequence token, so there `ignore_eos` bans it instead.
         self.eos_ids = list(eos_ids) if request.grammar is not None or not sampling.ignore_eos else []
         self.stop_ids = frozenset((*self.eos_ids, *map(int, sampling.stop_token_ids)))
-        self.bad_words = BadWords(sampling.bad_words, tokenizer) if tokenizer and sampling.bad_words else None
+        words = sampling.bad_words
+        self.bad_words = BadWords(words, tokenizer, limits.vocab_size) if tokenizer and words else None
         special = tokenizer.special_ids if tokenizer else frozenset()
         self.hidden_ids = special - request.keep_special if sampling.skip_special_tokens else frozenset()
         self.opens_text = request.grammar is None and self.prompt[-1] in special

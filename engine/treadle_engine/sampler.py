@@ -22,8 +22,14 @@ LEAST_TEMPERATURE = 1e-5  # dividing by less overflows float32, and is greedy in
 class BadWords:
     """Bans the token that would complete a word, as the tokenizer splits it with or without a space before."""
 
-    def __init__(self, words: Sequence[str], tokenizer: Tokenizer) -> None:
-        spellings = {tuple(tokenizer.encode(text)) for word in words for text in (word, f" {word}")}
+    def __init__(self, words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> None:
+        splits = [tokenizer.encode(text) for word in words for text in (word, f" {word}")]
+        # SentencePiece puts a space before a whole text, so the split without one shows only after something else.
+        lead = tokenizer.encode("\n")
+        after_lead = (tokenizer.encode(f"\n{word}") for word in words)
+        splits += [split[len(lead) :] for split in after_lead if split[: len(lead)] == lead]
+        # A tokenizer may know ids that the model lacks, and so can never write.
+        spellings = {tuple(split) for split in splits if split and split[-1] < vocab_size}
         self._single = [spelling[0] for spelling in spellings if len(spelling) == 1]
         self._by_last_but_one: dict[int, list[tuple[list[int], int]]] = {}
         for *start, last in (spelling for spelling in spellings if len(spelling) > 1):

@@ -50,7 +50,9 @@ class Tokenizer:
             elif any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
                 from transformers import AutoTokenizer
 
-                raw = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+                # With mistral-common installed, transformers would wrap that library, which has no backend tokenizer.
+                loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+                raw = loaded.backend_tokenizer
             else:
                 return None
         except Exception as error:  # `tokenizers` raises plain Exception
@@ -111,8 +113,8 @@ def _decoder_stages(decoder: dict[str, Any]) -> set[str]:
 
 
 def _add_configured_tokens(raw: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Some checkpoints list their newest added tokens only in tokenizer_config.json."""
-    listed = config.get("added_tokens_decoder") or {}
-    for token_id in sorted(listed, key=int):
-        if raw.id_to_token(int(token_id)) is None:
-            raw.add_tokens([tokenizers.AddedToken(**listed[token_id])])
+    """Some checkpoints list an added token only in tokenizer_config.json, whether or not the vocabulary has it."""
+    listed, added = config.get("added_tokens_decoder") or {}, raw.get_added_tokens_decoder()
+    for key in sorted(listed, key=int):
+        if int(key) not in added and raw.id_to_token(int(key)) in (None, listed[key]["content"]):
+            raw.add_tokens([tokenizers.AddedToken(**listed[key])])

@@ -10,6 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.tiny import TOKENIZER_SOURCE
 from treadle_engine.detokenizer import Detokenizer
+from treadle_engine.sampler import BadWords
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, RequestError
@@ -118,3 +119,19 @@ def test_a_missing_tokenizer_is_none_and_a_damaged_one_is_an_error(tmp_path):
 def test_a_lone_surrogate_is_refused(byte_level):
     with pytest.raises(RequestError, match="character 2"):
         byte_level.encode("ab\ud800")
+
+
+def test_a_word_of_the_vocabulary_that_only_the_config_calls_special_is_one_token(checkpoint, tmp_path):
+    for file in ("config.json", "tokenizer_config.json"):
+        shutil.copyfile(checkpoint.folder / file, tmp_path / file)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(checkpoint.json("tokenizer.json") | {"added_tokens": []}))
+    tokenizer = Tokenizer.load(Checkpoint.open(tmp_path))
+    assert tokenizer.encode("<|im_start|><|im_end|>") == [1, 2] and {1, 2} <= tokenizer.special_ids
+
+
+@pytest.mark.parametrize("style", ["strip", "metaspace", "no prefix"])
+@pytest.mark.parametrize("text", ["the cat", "the\ncat", 'the "cat'])
+def test_a_bad_word_is_banned_with_or_without_a_space_under_sentencepiece(style, text):
+    tokenizer = sentencepiece(style)
+    *start, last = tokenizer.encode(text)
+    assert last in BadWords(["cat"], tokenizer, 1000).banned_after(start)
