@@ -51,6 +51,24 @@ def test_rows_replace_their_positions_across_chunks_and_cached_prefixes(tiny, en
     assert engine.stats.encoded_items == 3
 
 
+def test_repeated_items_stay_right_through_chunks_and_preemption(tiny, engine, monkeypatch):
+    with load(tiny[0], step_tokens=7, kv_cache_size=9 * engine.model.page_bytes, encoder_cache_size=0) as own:
+        monkeypatch.setattr(own.model, "encode", engine.model.encode)
+        prompts = [random_prompt(seed, 64) for seed in range(3)]
+        media = [item(1, 1), item(2, 22), item(1, 45)]  # the last ends on the prompt's last token
+        with together():
+            calls = [Call(own, prompt, media=media, logprobs=0, max_tokens=40, ignore_eos=True) for prompt in prompts]
+        for prompt, answer in zip(prompts, [call.wait() for call in calls], strict=True):
+            with torch.no_grad():
+                inputs = tiny[1].get_input_embeddings()(torch.tensor([prompt + answer.token_ids[:-1]]))
+                for each in media:
+                    inputs[0, list(each.positions)] = torch.from_numpy(each.tensors["rows"])
+                expected = tiny[1](inputs_embeds=inputs).logits[0, 63:].log_softmax(-1)[range(40), answer.token_ids]
+            assert [entry.logprob for entry in answer.logprobs] == pytest.approx(expected.tolist(), abs=0.01)
+        assert own.stats.preemptions
+        assert (own.stats.encoded_items, own.stats.encoder_cache_bytes) == (2, 0)
+
+
 def test_an_item_is_encoded_once_wherever_it_sits(engine):
     assert engine.pin("1") is None
     with together():
