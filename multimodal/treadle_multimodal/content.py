@@ -24,6 +24,7 @@ BINARIES = {
     rb"....(ftyp|moov)|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75": "video or audio",
 }
 NOT_IN_TEXT = re.compile(r"[\x00-\x06\x0e-\x19]")
+PNM_HEADER = re.compile(rb"P[56]\s+\d+\s+\d+\s+255\s")  # the pixels after it can all be printable bytes
 
 
 def load(media: Media, policy: MediaPolicy = TRUSTING) -> str | list[Picture]:
@@ -57,6 +58,8 @@ def _refuse(content: Content, kinds: dict[bytes, str]) -> None:
 
 
 def _text(data: bytes) -> str | None:
+    if PNM_HEADER.match(data[:64]):
+        return None
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     reader = io.TextIOWrapper(io.BytesIO(data), encoding)
     try:

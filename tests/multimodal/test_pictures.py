@@ -136,3 +136,8 @@ def test_a_repeat_is_not_opened_again(monkeypatch):
     first = load(Media(data))
     monkeypatch.setattr(picture, "_opened", None)
     assert load(Media(bytearray(data)))[0].digest == first[0].digest
+
+
+def test_a_picture_whose_bytes_are_all_printable_is_not_text():
+    (page,) = load(Media(b"P6\n4 2\n255\n" + bytes([120, 60, 90]) * 8))
+    assert page.decode().getpixel((3, 1)) == (120, 60, 90)
