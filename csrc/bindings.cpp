@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <functional>
 #include <limits>
@@ -270,7 +272,9 @@ std::vector<std::pair<int32_t, float>> sample(const std::string& isa, Rows logit
 }  // namespace
 
 NB_MODULE(_native, module) {
-  nb::set_leak_warnings(false);  // a model may be alive when the interpreter exits
+  const auto unlock = [] { one_op_at_a_time.unlock(); };
+  pthread_atfork([] { one_op_at_a_time.lock(); }, unlock, unlock);  // or a child could inherit it locked
+  nb::set_leak_warnings(false);                                     // a model may be alive when the interpreter exits
   // A converted array would be a copy, and an op would write to the copy.
   const auto exact = nb::arg().noconvert();
   const auto optional = nb::arg().noconvert().none();

@@ -48,7 +48,8 @@ TREADLE_DECLARE(avx512_bf16)
 TREADLE_DECLARE(amx)
 
 const Isa* instruction_sets() {
-  static const Isa sets[] = {TREADLE_OFFER(avx_vnni, true), TREADLE_OFFER(avx512_bf16, true), TREADLE_OFFER(amx, true), {}};
+  static const Isa sets[] = {
+      TREADLE_OFFER(avx_vnni, true), TREADLE_OFFER(avx512_bf16, true), TREADLE_OFFER(amx, true), {}};
   return sets;
 }
 

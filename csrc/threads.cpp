@@ -1,5 +1,7 @@
 #include "threads.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -120,6 +122,9 @@ class Pool {
 
 int wanted_threads = 1;
 Pool* pool = nullptr;  // never destroyed: its threads outlive static destructors
+
+// A forked child has none of the pool's threads, so it starts its own.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
 
 // The nth live request of a thread always gets that thread's nth buffer, which only grows.
 struct Buffers {

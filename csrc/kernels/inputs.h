@@ -46,7 +46,9 @@ INLINE void rotate_block(F32 (&x)[kBlockVectors]) {
 
 template <class C>
 GroupSummary quantize_group(const Matrix& m, const float* x, Index first, Tile<C> tile, Index row) {
-  F32 rotated[kMaxGroup / kBlock][kBlockVectors], largest = {};
+  F32 rotated[kMaxGroup / kBlock][kBlockVectors];
+  I32 largest = {};  // compared as integers, among which the bits of a NaN are largest of all
+  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
   const Index blocks = m.group / kBlock;
   for (Index b = 0; b < blocks; b++) {
     F32 block[kBlockVectors];
@@ -55,9 +57,9 @@ GroupSummary quantize_group(const Matrix& m, const float* x, Index first, Tile<C
       block[v] = load(x + at, m.inputs - at) * load(m.input_scale + at);
     }
     rotate_block(block);
-    UNROLL for (int v = 0; v < kBlockVectors; v++) largest = max(largest, abs(rotated[b][v] = block[v]));
+    UNROLL for (int v = 0; v < kBlockVectors; v++) largest = larger(largest, I32(abs(rotated[b][v] = block[v])));
   }
-  const float step = (max_of(largest) + 1e-30f) / 127, inverse = 1 / step;
+  const float step = (std::bit_cast<float>(reduce(largest, larger)) + 1e-30f) / 127, inverse = 1 / step;
   U32 sums = {};
   for (Index b = 0; b < blocks; b++) {
     UNROLL for (int v = 0; v < kBlockVectors; v++) {

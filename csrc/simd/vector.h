@@ -88,7 +88,7 @@ INLINE float max_of(F32 value) {
 
 // Adding this rounds a small float to the nearest integer, which is left in the low bits.
 constexpr float kRounder = 12582912.0f;
-INLINE I32 nearest(F32 value) { return I32(value + kRounder) - I32(splat(kRounder)); }
+INLINE I32 nearest(F32 value) { return I32(U32(value + kRounder) - U32(splat(kRounder))); }
 
 // Calls `function.operator()<count>()`, for a count from 1 to kMost.
 template <int kMost, class Function>

@@ -31,16 +31,15 @@ class Decoder:
         if spec.tied:
             embeddings = loader.first_of(embeddings, "lm_head.weight")
         self.embeddings = loader.table(embeddings, spec.vocabulary, spec.width).to(self.ops.device)
+        head = loader.first_of("lm_head.weight", embeddings) if spec.tied else "lm_head.weight"
+        self.output = loader.head(head, spec.vocabulary, spec.width)  # first, so that it has first call on spare bits
         self.layers = [
             Layer(loader, f"{spec.prefix}.layers.{i}", layer, spec.width, spec.eps)
             for i, layer in enumerate(spec.layers)
         ]
         self.norm = loader.norm(f"{spec.prefix}.norm", spec.width, spec.eps)
-        head = loader.first_of("lm_head.weight", embeddings) if spec.tied else "lm_head.weight"
-        layer_forms = list(loader.forms)
-        self.output = loader.head(head, spec.vocabulary, spec.width)
         top_k = max(getattr(layer.feed_forward, "top_k", 1) for layer in spec.layers)
-        self.footprint = footprint(layer_forms, loader.forms[len(layer_forms) :], top_k)
+        self.footprint = footprint(loader.forms[len(self.output) :], loader.forms[: len(self.output)], top_k)
         self.frequencies = {
             rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self.ops.device)
             for rope in {layer.mixer.rope for layer in spec.layers}

@@ -30,7 +30,7 @@ class Attention:
         self.spec = spec
         queries, keys = spec.heads.queries * spec.heads.size, spec.heads.keys * spec.heads.size
         projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self.qkv = loader.linear(projections, width, bias=spec.qkv_bias)
+        self.qkv = loader.linear(projections, width, bias=spec.qkv_bias, delicate=True)
         self.out = loader.linear({f"{name}.o_proj": width}, queries, bias=spec.out_bias)
         self.norms = None
         if spec.head_norms:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError
 
 STORED_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+INT8_SHARE = 0.065  # of an int4 model's weights, which brings 4.5 bits a weight to just under 4.75
 DERIVED = (".inv_freq", ".position_ids")  # buffers that older checkpoints saved
 
 
@@ -41,6 +42,7 @@ class Loader:
         sizes = {name: torch.Size(shape).numel() for name, (_, shape) in self._stored.items()}
         largest = self._stored[max(sizes, key=sizes.__getitem__)][0] if sizes else ""
         self.dtype = STORED_TYPES.get(largest, "float32") if dtype == "auto" else dtype
+        self._spare_weights = INT8_SHARE * sum(sizes.values())
         self.forms: list[MatrixFormat] = []  # of the matrices made so far
         self._number = quantization or self.dtype
         # A log gets a line now and then, and only from a load that is really long.
@@ -69,12 +71,15 @@ class Loader:
         bias = self.vector(f"{name}.bias", size) if centred else None
         return Norm(self.vector(f"{name}.weight", size), eps, bias, centred)
 
-    def linear(self, layers: Mapping[str, int], inputs: int, *, gated: bool = False, bias: bool = False) -> Matrix:
+    def linear(
+        self, layers: Mapping[str, int], inputs: int, *, gated: bool = False, bias: bool = False, delicate: bool = False
+    ) -> Matrix:
         """One matrix from one or more layers that share an input, given by name with their output sizes."""
-        outputs = sum(layers.values()) // (2 if gated else 1)
+        rows = sum(layers.values())
+        number = "int8" if delicate and self._afford_int8(rows * inputs) else self._number
         biases = torch.cat([self.vector(f"{name}.bias", size) for name, size in layers.items()]) if bias else None
         shapes = {f"{name}.weight": (size, inputs) for name, size in layers.items()}
-        return self.matrix(shapes, MatrixFormat(self._number, outputs, inputs, gated), biases)
+        return self.matrix(shapes, MatrixFormat(number, rows // (2 if gated else 1), inputs, gated), biases)
 
     def experts(self, name: str, count: int, outputs: int, inputs: int, *, gated: bool = False) -> Matrix:
         form = MatrixFormat(self._number, outputs, inputs, gated, count)
@@ -83,29 +88,30 @@ class Loader:
     def head(self, name: str, vocabulary: int, inputs: int) -> list[tuple[slice, Matrix]]:
         """The output matrix, in parts that each give a range of token ids."""
         # Tokenizers number tokens by frequency, so the first quarter holds nearly all of the probability.
-        common = round_up(vocabulary // 4, 32) if self._number == "int4" and vocabulary > 128 else 0
-        parts = []
-        for number, ids in (("int8", slice(0, common)), (self._number, slice(common, vocabulary))):
-            if ids.stop > ids.start:
-                form = MatrixFormat(number, ids.stop - ids.start, inputs)
-                edit = partial(_centred_rows, rows=ids) if form.quantized else None
-                parts.append((ids, self.matrix({name: (vocabulary, inputs)}, form, edit=edit)))
-        return parts
+        common = round_up(vocabulary // 4, 32)
+        common *= common < vocabulary and self._afford_int8(common * inputs)
+        parts = [("int8", slice(0, common)), (self._number, slice(common, vocabulary))]
+        shapes = {name: (vocabulary, inputs)}
+        return [
+            (ids, self.matrix(shapes, MatrixFormat(number, ids.stop - ids.start, inputs), head_rows=ids))
+            for number, ids in parts
+            if ids.stop > ids.start
+        ]
 
     def matrix(
         self,
         shapes: Mapping[str, tuple[int, ...]],
         form: MatrixFormat,
         bias: Tensor | None = None,
-        edit: Callable[[Tensor], Tensor] | None = None,
+        head_rows: slice | None = None,
     ) -> Matrix:
         def load() -> Weight:
             parts = [self.table(name, *shape).reshape(-1, form.inputs) for name, shape in shapes.items()]
-            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-            weight = edit(weight) if edit else weight
+            weight = torch.cat(parts) if len(parts) > 1 else parts[0][head_rows or slice(None)]
             if not form.quantized:
                 return weight.to(FLOAT_TYPES[form.number])
-            quantized = quantize(weight, form)
+            # A head's large columns meet large inputs, so they have nothing to hand over.
+            quantized = quantize(weight, form, balance=head_rows is None)
             if not quantized.scales.isfinite().all():
                 raise ModelError(f"{next(iter(shapes))} of {self._model} holds values that are not finite")
             return quantized
@@ -113,7 +119,7 @@ class Loader:
         for name, shape in shapes.items():
             self._check(name, shape)
         # Packing floats is only a copy, so a second copy on disk would buy little.
-        shelf = partial(self._store.fetch, f"{list(shapes)} {form}") if form.quantized else None
+        shelf = partial(self._store.fetch, f"{list(shapes)} {form} {head_rows}") if form.quantized else None
         matrix = self.backend.matrix(form, load, bias, shelf)
         self.forms.append(form)
         self.progress.update(form.experts * form.rows * form.inputs)
@@ -124,6 +130,13 @@ class Loader:
         for name in self._files.keys() - self._read:
             if not name.endswith(DERIVED):
                 raise ModelError(f"{self._model} has the weight {name}, for which its config has no place")
+
+    def _afford_int8(self, weights: int) -> bool:
+        """In an int4 model, the first matrices that ask stay in int8, for as long as there are bits to spare."""
+        if self._number != "int4" or weights > self._spare_weights:
+            return False
+        self._spare_weights -= weights
+        return True
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self:
@@ -140,9 +153,3 @@ class Loader:
             return safe_open(file, framework="pt")
         except (SafetensorError, OSError) as error:
             raise ModelError(f"{file.name} of {self._model} is damaged or cut short: {error}") from error
-
-
-def _centred_rows(weight: Tensor, rows: slice) -> Tensor:
-    """A head's rows share a large common part. It adds the same to every logit, and would only use up levels."""
-    mean = torch.stack([part.sum(0, dtype=torch.float32) for part in weight.split(1024)]).sum(0) / len(weight)
-    return weight[rows].to(torch.float32, copy=True).sub_(mean)

@@ -31,11 +31,11 @@ def rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, BLOCK) @ _hadamard().to(x.device)).view(x.shape)
 
 
-def quantize(weight: Tensor, form: MatrixFormat) -> Quantized:
+def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quantized:
     step = max(1, PIECE // form.inputs)
     # Random signs keep inputs of one sign, as after a ReLU, from piling up in one rotated channel.
     input_scale = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float()
-    if form.number == "int4":
+    if balance and form.number == "int4":
         # Rotation spreads a large column's error too, so half of its excess, in ratio, moves to the 8-bit input.
         energy = sum((part.float().square().sum(0) for part in weight.split(step)), torch.tensor(1e-30))
         input_scale *= (energy / energy.mean() + 1e-3) ** 0.25

@@ -200,6 +200,14 @@ def test_logits_that_are_not_numbers_give_no_token(backend, poison):
     assert [drawn.token for drawn in backend.sample(logits, [Draw(1.0), Draw()])] == [-1, 9]
 
 
+@pytest.mark.parametrize("number", TOLERANCE)
+def test_an_input_that_is_not_a_number_is_not_rounded_into_one(backend, number):
+    x, out = torch.ones(2, 512), torch.empty(2, 8)
+    x[0, 3] = torch.nan
+    backend.linear(out, x, random_matrix(backend, MatrixFormat(number, 8, 512)))
+    assert out.isnan().tolist() == [[True] * 8, [False] * 8]
+
+
 def test_a_recorded_step_replays_on_new_inputs_and_fewer_rows(backend):
     torch.manual_seed(0)
     heads, ints = Heads(2, 1, 16), lambda count: torch.zeros(count, dtype=torch.int32)

@@ -87,6 +87,18 @@ def test_lower_precision_stays_close(tmp_path, backend, options, bound):
     assert bound / 30 < error < bound
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantizing_does_not_shift_the_logits(tmp_path, quantization):
+    """A shift leaves probabilities alone, but changes what the repetition penalty does."""
+    theirs = tiny_checkpoint(tmp_path)
+    theirs.lm_head.weight.data += torch.randn(96) / 4
+    theirs.save_pretrained(tmp_path)
+    ours = load(tmp_path, quantization=quantization)
+    ours.forward(StepPlan([Chunk(TOKENS[:16], 0, [0])]))
+    expected = theirs(torch.tensor([TOKENS[:16]])).logits[0].mean(1)
+    assert (ours.head(range(16)).mean(1) - expected).norm() < 0.4 * expected.norm()
+
+
 @pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
 def test_smolvlm_matches_transformers(tmp_path, family, backend):
