@@ -104,6 +104,9 @@ def test_a_picture_to_a_typed_object_and_a_second_look_is_free(monkeypatch):
         history = json.loads(json.dumps(reply.messages))
         llm.chat([*history, {"role": "user", "content": "What was bought?"}], system="Be brief.", max_tokens=2)
         assert engine_of(llm).stats.encoded_items == 1
+        monkeypatch.undo()
+        llm.chat([Image(picture, detail="low"), "Read this receipt."], cache_scope="another key", max_tokens=1)
+        assert engine_of(llm).stats.encoded_items == 2
 
 
 @pytest.fixture(scope="module")

@@ -113,6 +113,7 @@ class LocalCore:
                 self._unsubmitted.discard(job)
 
     def _submit(self, planned: EngineRequest, media: Sequence[Any], job: Job) -> None:
+        keyed = [(f"{planned.cache_scope!a} {item.key}", item) for item in media]  # scopes share no embeddings
         with ExitStack() as pins, ExitStack() as slot:
 
             def pinned(key: str) -> bool:
@@ -120,13 +121,13 @@ class LocalCore:
                     pins.callback(pin.release)
                 return pin is not None
 
-            missing = {item.key: item for item in media if not pinned(item.key)}
+            missing = {key: item for key, item in keyed if not pinned(key)}
             if missing:
                 slot.enter_context(self._preprocessing)
             if job.cancelled or self._closed:
                 return
             tensors = {key: item.tensors() for key, item in missing.items() if not pinned(key)}
-            inputs = [MediaInput(item.key, item.positions, tensors.get(item.key)) for item in media]
+            inputs = [MediaInput(key, item.positions, tensors.get(key)) for key, item in keyed]
             held = slot.pop_all()  # until the first output, by when the engine has let go of the tensors
             try:
                 handle = self.engine.submit(replace(planned, media=inputs), _relay(job, planned.sampling.n, held.close))
