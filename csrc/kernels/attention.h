@@ -80,7 +80,7 @@ struct Softmax {
     for (Index c = 0; c < count; c += kLanes) {
       const I32 key = lane_numbers() + int32_t(c);
       if (!whole)
-        store(scores + c, (key >= int32_t(begin)) & (key < int32_t(end)) ? load(scores + c) : splat(-kInfinity));
+        store(scores + c, ((key >= int32_t(begin)) & (key < int32_t(end))) ? load(scores + c) : splat(-kInfinity));
       most = max(most, load(scores + c));
     }
     const float now = max_of(most), decay = now == largest ? 1 : exp(splat(largest - now))[0];

@@ -93,7 +93,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
     class Hidden(tqdm):  # type: ignore[type-arg]
         def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*arguments, **options)
 
     try:
         bar: Any = Hidden if patterns is SMALL_FILES else None
