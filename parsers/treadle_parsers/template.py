@@ -32,7 +32,7 @@ _FIELDS = {
 }
 _SYNTAX = re.compile(r"\(\?(.*?)\?\)|\{(" + "|".join(_FIELDS) + r")\}|\{=([^}]*)\}", re.DOTALL)
 # Whitespace may come where there is some, beside a tag, and beside the brackets of a list of calls.
-_SEAMS = re.compile(r"""\s+|(?<=>)(?=[<\w])|(?<=\w)(?=<)|(?<=")(?=[<>])|(?=\[\s*\Z)|(?<=\])(?=<[|/])""")
+_SEAMS = re.compile(r"""\s+|(?<=>)(?=[<\w])|(?<=[\w`])(?=<)|(?<=")(?=[<>])|(?=\[\s*\Z)|(?<=\])(?=<[|/])""")
 
 
 @dataclass(frozen=True, slots=True)

@@ -222,3 +222,23 @@ def test_harmony_joins_messages_of_a_channel():
     text = "<|end|><|start|>assistant".join(f"<|channel|>{channel}<|message|>{body}" for channel, body in messages)
     result = read("harmony", text + "<|return|>")
     assert (result.reasoning, result.content) == ("A.\nC.", "B.\n{}")
+
+
+def test_text_that_resembles_the_element_prefix_is_a_value():
+    text = "a ]<]minimax[> [ b"
+    assert_arguments(
+        "minimax_m3", joined(get_format("minimax_m3").write_calls([ToolCall("f", {"s": text})])), {"s": text}
+    )
+
+
+def test_whitespace_may_follow_a_code_fence():
+    text = joined(get_format("deepseek_v3").write_calls([CALL])).replace("```<", "```\n<")
+    assert_arguments("deepseek_v3", text, CALL.arguments)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stray_space_anywhere_leaves_the_parser_moving(name):
+    text = joined(get_format(name).write_turn("x", [ToolCall("f", {"s": "a", "list": ["b"]}, "abcdefghi")]))
+    for at in range(len(text)):
+        result = parse(name, f"{text[:at]} {text[at:]}", TOOLS)
+        assert result.tool_calls or result.content

@@ -68,8 +68,9 @@ class Elements(Encoding):
                 yield from source.expect(closer)
                 return
         while not (yield from source.take(closer)):
-            if (yield from source.take(self.prefix)):
-                value.write(self.prefix)
+            passed = yield from source.peek()  # what stopped the search was not the closer, so it is text
+            source.at += len(passed)
+            value.write(passed)
             if not (yield from source.until(choice(self.prefix), value.write, consume=False)):
                 raise Malformed
         value.close()
