@@ -6,12 +6,13 @@ import pytest
 
 from tests.engine.grammar.test_tokens import SMALL, load
 from tests.engine.grammar.walking import program_of, takes
+from treadle import Grammar
 from treadle_engine.grammar import compiler as module
 from treadle_engine.grammar.compiler import Compiler
 from treadle_engine.grammar.limits import Limits
 from treadle_engine.grammar.program import build
 from treadle_engine.grammar.vocabulary import byte_vocabulary
-from treadle_types.errors import SchemaError
+from treadle_types.errors import RequestError, SchemaError
 from treadle_types.grammar import Json, OneOf, Regex, Series, Source, Text
 
 
@@ -75,3 +76,23 @@ def test_the_usual_path_imports_nothing_heavy_and_the_worker_needs_no_main_guard
         "print(sorted({'torch', 'transformers', 'xgrammar', 'jsonschema', 'pydantic'} & set(sys.modules)))\n"
     )
     assert subprocess.check_output([sys.executable, script], text=True) == "True\nTrue\n[]\n"
+
+
+def test_the_limits_are_set_by_the_environment(monkeypatch):
+    deep, large = {"type": "null"}, {"type": "null", "description": "x" * (1 << 20)}
+    for _ in range(70):
+        deep = {"type": "array", "items": deep}
+    for schema, variable, value in [(deep, "DEPTH", "80"), (large, "BYTES", "2000000")]:
+        with pytest.raises(SchemaError, match="limit"):
+            Grammar.from_schema(schema)
+        monkeypatch.setenv(f"TREADLE_GRAMMAR_{variable}", value)
+        assert Grammar.from_schema(schema).accepts("[[]]" if schema is deep else "null")
+    monkeypatch.setenv("TREADLE_GRAMMAR_SECONDS", "0.5")
+    assert Limits().seconds == 0.5
+
+
+@pytest.mark.parametrize("value", ["soon", "0", "-1", "nan", "inf"])
+def test_a_bad_limit_is_refused_by_name(monkeypatch, value):
+    monkeypatch.setenv("TREADLE_GRAMMAR_SECONDS", value)
+    with pytest.raises(RequestError, match="TREADLE_GRAMMAR_SECONDS"):
+        Limits()
