@@ -54,9 +54,9 @@ def _schema_text(schema: Any) -> str:
         return schema
     try:
         if not isinstance(schema, (dict, bool, list, int, float, type(None))):
-            import pydantic
+            from treadle.intake.typed import typed  # loads pydantic
 
-            schema = pydantic.TypeAdapter(schema).json_schema()
+            return typed(schema).closed
         return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     except RecursionError:
         raise SchemaError(f"the schema is nested deeper than the limit of {Limits().depth} levels") from None

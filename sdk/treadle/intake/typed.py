@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
-from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError as CoreSchemaError
 
+from treadle.intake.described import Described
 from treadle.validation import json_reader, schema_text
 from treadle_types.errors import SchemaError
 
@@ -17,18 +17,11 @@ _SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "an
 _COMPLAINTS_SHOWN = 5
 
 
-class _Untitled(GenerateJsonSchema):
-    """A title that repeats its field's name costs prompt tokens and tells the model nothing."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
 class Typed:
     def __init__(self, annotation: Any) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            self.schema = _rewrite(self._adapter.json_schema(schema_generator=_Untitled), _without_infinite_default)
+            self.schema = _rewrite(self._adapter.json_schema(schema_generator=Described), _without_infinite_default)
         except (PydanticUserError, PydanticUndefinedAnnotation, CoreSchemaError, TypeError) as error:
             raise SchemaError(f"{annotation!r:.80} cannot be a schema: {str(error).splitlines()[0]}") from error
         self.closed = schema_text(self.closed_schema())

@@ -9,7 +9,8 @@ _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,12}})?([Zz]|[+-]{_CLOCK})"
+_LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,12}})?"
+_TIME = f"{_LOCAL_TIME}([Zz]|[+-]{_CLOCK})"
 _N = r"\d{1,12}"
 _HOURS = f"T({_N}H({_N}M)?({_N}S)?|{_N}M({_N}S)?|{_N}S)"
 _DURATION = f"P(({_N}Y({_N}M)?({_N}D)?|{_N}M({_N}D)?|{_N}D)({_HOURS})?|{_HOURS}|{_N}W)"
@@ -58,6 +59,8 @@ FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[Tt]{_TIME}",
+    "time-local": _LOCAL_TIME,  # these two are OpenAPI's
+    "date-time-local": f"{_DATE}[Tt]{_LOCAL_TIME}",
     "duration": _DURATION,
     "email": _email(),
     "idn-email": _email(_WIDE),
