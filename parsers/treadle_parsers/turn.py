@@ -62,7 +62,8 @@ def turn_grammar(
     if starts_in_reasoning and spec.reasoning:
         return series(_rest_of_reasoning(spec), body)
     if may_think:
-        openers = (template.grammar(around(block, "text")[0].rstrip()) for block in spec.reasoning)
+        # With its line break: history writes one, and a turn that lacks it would miss the prefix cache.
+        openers = (template.grammar(around(block, "text")[0]) for block in spec.reasoning)
         opener = series(NOTHING if spec.after_reasoning else optional(_LINE_BREAKS), one_of(*openers))
         return series(optional(series(opener, _rest_of_reasoning(spec))), body)
     return body

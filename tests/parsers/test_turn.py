@@ -121,3 +121,9 @@ def test_a_senseless_schema_is_refused_by_the_grammar_and_harmless_to_the_parser
     if "enum" not in schema:
         with pytest.raises(SchemaError):
             Grammar(turn_grammar(name, tools=tools))
+
+
+def test_reasoning_opens_as_the_history_will_write_it():
+    grammar = Grammar(turn_grammar("hermes", tools=TOOLS, thinking=True))
+    assert grammar.accepts("<think>\nEasy.\n</think>\nYes.")
+    assert not grammar.accepts("<think>Easy.\n</think>\nYes.")
