@@ -115,7 +115,7 @@ class Pool {
   const void* context_ = nullptr;
   alignas(128) std::atomic<Index> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
-  std::atomic<bool> out_of_memory_{false};
+  std::atomic<int> out_of_memory_{false};  // not bool: on RISC-V, GCC 12 needs a library for one-byte atomics
   std::mutex mutex_;
   std::condition_variable wake_;
 };
