@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from treadle_engine.backends import packing
-from treadle_engine.backends.cpu import choose_isa, native
+from treadle_engine.backends.cpu import choose_isa, native, thread_count
 from treadle_engine.engine import Engine
 from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
 
@@ -34,6 +34,7 @@ class Speeds:
 
 def measure_limits(number: str) -> Limits:
     """`number` is the format of the weights, such as "int8"."""
+    native.set_thread_count(thread_count())
     isa, memory = choose_isa(), packing.reserve(READ_BYTES).fill_(1)
 
     def rate(work: Callable[[], float]) -> float:
