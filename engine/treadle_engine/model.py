@@ -16,7 +16,8 @@ from treadle_engine.models.families import decoder_spec
 from treadle_engine.models.layers import Workspace
 from treadle_engine.models.smolvlm import SmolVlmTower
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import PAGE_TOKENS, StepPlan
+from treadle_engine.pages import pages_for
+from treadle_engine.plan import StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.formats import FLOAT_TYPES, ZERO_POINTS
 from treadle_engine.weights.loader import Loader
@@ -53,7 +54,7 @@ class Model:
         """Makes the KV cache and the step's buffers, and records the passes over them."""
         decoder, ops = self._decoder, self.backend
         most_rows, most_sequences = self._options.step_tokens, self._options.max_sequences
-        table_entries = most_sequences * min(pages, -(-self.max_context // PAGE_TOKENS))
+        table_entries = most_sequences * min(pages, pages_for(self.max_context))
         self._tokens, self._positions, self._tables, self._pages, self._picked = host = [
             np.zeros(size, np.int32) for size in (most_rows, most_rows, most_rows, table_entries, most_sequences)
         ]
@@ -86,7 +87,7 @@ class Model:
                 cache[target] = cache[source]
         row = entry = 0
         for chunk in plan.chunks:
-            end, used = row + len(chunk.tokens), -(-(chunk.start + len(chunk.tokens)) // PAGE_TOKENS)
+            end, used = row + len(chunk.tokens), pages_for(chunk.start + len(chunk.tokens))
             self._tokens[row:end] = chunk.tokens
             self._positions[row:end] = range(chunk.start, chunk.start + end - row)
             self._tables[row:end] = entry

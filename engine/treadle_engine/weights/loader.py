@@ -89,7 +89,8 @@ class Loader:
         """The output matrix, in parts that each give a range of token ids."""
         # Tokenizers number tokens by frequency, so the first quarter holds nearly all of the probability.
         common = round_up(vocabulary // 4, 32)
-        common *= common < vocabulary and self._afford_int8(common * inputs)
+        if common >= vocabulary or not self._afford_int8(common * inputs):
+            common = 0
         parts = [("int8", slice(0, common)), (self._number, slice(common, vocabulary))]
         shapes = {name: (vocabulary, inputs)}
         return [
