@@ -1,0 +1,1 @@
+"""Documents as words with boxes, and as text laid out the way a person sees the page."""

@@ -1,0 +1,68 @@
+"""What reading a document gives, and what a reader of pictures must supply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+
+@dataclass(frozen=True, slots=True)
+class PageWord:
+    """A word and its place on the page."""
+
+    text: str
+    box: Sequence[float]  # [left, top, right, bottom], in fractions of the upright page
+    score: float = 1.0  # the reader's probability for its least certain character; 1 in a text layer
+    start: int = 0  # where it begins in its page's `text`
+
+
+@dataclass(frozen=True, slots=True)
+class PageText:
+    """One page. A text file is one page whose text has no words, since they have no boxes."""
+
+    number: int  # from 1
+    text: str
+    words: Sequence[PageWord] = ()  # in the order of `text`
+    is_recognized: bool = False  # the whole page was read from its pixels, as it has no usable text layer
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """A document that has been read."""
+
+    name: str
+    pages: Sequence[PageText]
+    notices: Sequence[str] = ()  # what could not be read, or was read in a way that deserves a look
+
+    @property
+    def text(self) -> str:
+        """What a text model is shown."""
+        if len(self.pages) == 1:
+            return self.pages[0].text
+        return "\n\n".join(f"Page {page.number}:\n{page.text}" for page in self.pages if page.text)
+
+
+@dataclass(frozen=True, slots=True)
+class Recognition:
+    """The words that a reader found in a picture, in any order."""
+
+    words: Sequence[PageWord]  # with boxes in fractions of the picture once it is turned by `quarter_turns`
+    quarter_turns: int = 0  # anticlockwise, to make the picture upright
+    skew: float = 0.0  # radians by which lines then still slope; positive when they fall to the right
+    notices: Sequence[str] = ()
+
+
+class PageReader(Protocol):
+    """Finds the words in a picture. It may be called from several threads."""
+
+    @property
+    def identity(self) -> str:
+        """Equal for two readers only if they give the same words."""
+
+    def recognize(self, picture: PIL.Image.Image) -> Recognition: ...
+
+    def close(self) -> None: ...
