@@ -22,6 +22,7 @@ __all__ = [
     "MCP",
     "AsyncLLM",
     "Audio",
+    "Contents",
     "ContextLengthError",
     "Document",
     "Embedding",
@@ -33,6 +34,8 @@ __all__ = [
     "Message",
     "ModelError",
     "OutputError",
+    "PageText",
+    "PageWord",
     "Part",
     "Ranked",
     "Reply",
@@ -47,6 +50,7 @@ __all__ = [
     "TreadleError",
     "Video",
     "Word",
+    "read",
 ]
 
 if TYPE_CHECKING:
@@ -57,6 +61,7 @@ if TYPE_CHECKING:
     from treadle.llm import LLM
     from treadle.options import Message, Part, Sampling
     from treadle.pooling import Ranked
+    from treadle.reading import Contents, PageText, PageWord, read
     from treadle.reply import Reply
     from treadle.speech import Segment, Transcript, Word
 else:
@@ -74,6 +79,10 @@ else:
         "Segment": "speech",
         "Transcript": "speech",
         "Word": "speech",
+        "read": "reading",
+        "Contents": "reading",
+        "PageText": "reading",
+        "PageWord": "reading",
     }
 
     def __getattr__(name: str) -> Any:

@@ -115,6 +115,7 @@ class LoadOptions(TypedDict, total=False):
     trust_remote_code: bool
     fallback: bool  # run it through transformers' own module
     transcriber: str | PathLike[str] | None  # a speech model that hears for this one
+    reader: str | PathLike[str]  # reads pictures and scanned pages: "auto", "none", a PP-OCR folder or a vision model
     tensor_parallel: int
     pipeline_parallel: int
     expert_parallel: bool

@@ -15,6 +15,7 @@ TEXT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SPEECH_MODEL = "openai/whisper-base"
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+READER_HELP = "reads scans: auto, none, a PP-OCR folder or a vision model; default: $TREADLE_READER, or auto"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary, add_arguments in (
         ("extract", "read files into JSON that follows a schema", _extract),
+        ("read", "print a document's text as a model is shown it", _read),
         ("chat", "stream one answer, or hold a conversation", _chat),
         ("transcribe", "turn recordings into text or subtitles", _transcribe),
         ("serve", "serve models over OpenAI's and Anthropic's APIs", _serve),
@@ -76,6 +78,20 @@ def _extract(parser: argparse.ArgumentParser) -> None:
     add("--ray", action="store_true", help="share the files out over the cluster at $RAY_ADDRESS, or this machine")
     add("--replicas", type=_whole(1), metavar="N", help="copies of the model; default: one for each GPU or machine")
     _share_flags(add)
+
+
+def _read(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a PDF, a picture or a text file")
+    add("--json", action="store_true", help="print one JSON object, with each word's box")
+    _document_flags(add)
+    add("--reader", metavar="NAME", help=READER_HELP)
+
+
+def _document_flags(add: Callable[..., object]) -> None:
+    add("--pages", metavar="RANGE", help="of documents, such as 1-3,7")
+    add("--password", help="of locked PDFs")
+    add("--encoding", metavar="NAME", help="of text files, such as cp1252; default: UTF-8")
 
 
 def _chat(parser: argparse.ArgumentParser) -> None:
@@ -188,7 +204,7 @@ def _answer_flags(parser: argparse.ArgumentParser, thinking: str | None) -> None
     add = parser.add_argument
     add("-m", "--model", help="a hub name or a folder; default: by the kind of file")
     add("--detail", choices=("auto", "low", "high"), default="auto", help="of pictures; low is much faster")
-    add("--pages", metavar="RANGE", help="of documents, such as 1-3,7")
+    _document_flags(add)
     add("--fps", type=_above_zero, metavar="N", help="video frames a second")
     add("--frames", type=_whole(1), metavar="N", help="most frames of a video")
     add("--channels", metavar="NAMES", help="hear channels apart, such as agent,customer")
@@ -222,6 +238,7 @@ def _model_flags(parser: argparse.ArgumentParser, remote: bool = True) -> None:
     add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to make those guesses")
     add("--deterministic", action="store_true", help="give the same bits whatever shares the batch")
     add("--transcriber", metavar="MODEL", help="a speech model that hears for this one")
+    add("--reader", metavar="NAME", help=READER_HELP)
     add("--tensor-parallel", type=_whole(1), metavar="N", help="split each layer over N processes")
     add("--expert-parallel", action="store_true", help="give each of those processes whole experts")
     add("--pipeline-parallel", type=_whole(1), metavar="N", help="split the layers into N stages")
