@@ -1,4 +1,8 @@
+import fcntl
 import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -25,3 +29,16 @@ def shared():
     if not folder.is_dir():
         pytest.skip("outside test data is not present in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def reader_folder():
+    """A PP-OCR model's folder: the one that TREADLE_READER names, or else the copy for tests."""
+    if (chosen := os.environ.get("TREADLE_READER")) and (Path(chosen) / "det").is_dir():
+        return Path(chosen)
+    script = Path(__file__).parents[2] / "shared/documents/reader.py"
+    if not script.is_file():
+        pytest.skip("no PP-OCR model: TREADLE_READER names none, and ../shared/documents/reader.py is not present")
+    with (Path(tempfile.gettempdir()) / f"treadle-test-reader-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # every xdist worker gets here, and only one may write the folder
+        return Path(subprocess.check_output([sys.executable, script], text=True).strip())
