@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from treadle.format_spellings import spellings_in
 from treadle.outline import outline
 from treadle.reply import Reply
 from treadle.request import PastCall, Request, Turn
@@ -62,7 +63,10 @@ def _for_schema(text: str) -> tuple[str, list[set[str]]]:
     schema = json.loads(text)
     incidental = {"additionalproperties", "true", "false", "null"}  # these vary with how it was printed
     spellings = [_words(written) - incidental for written in (text, json.dumps(schema))]
-    return outline(schema) or f"Answer in JSON that is valid under this schema:\n{text}", spellings
+    if outlined := outline(schema):
+        return outlined, spellings
+    formats = [f"Write each {format}." for format in spellings_in(schema)]
+    return "\n".join(["Answer in JSON that is valid under this schema:", text, *formats]), spellings
 
 
 def _words(text: str) -> set[str]:

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from treadle.format_spellings import spelled, spellings_in
+
 _SILENT = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "required", "discriminator"}
 _DEEPEST = 12
 
@@ -51,7 +53,7 @@ class _Outliner:
             descriptions += [description for _, description, _ in options]
             fields += [line for _, _, lines in options for line in lines]
         if "string" in kinds and "format" in rest:
-            kinds[kinds.index("string")] = rest.pop("format")
+            kinds[kinds.index("string")] = spelled(rest.pop("format"))
         if "array" in kinds and isinstance(rest.get("items"), dict) and "prefixItems" not in rest:
             kind, description, lines = self.describe(rest.pop("items"), depth + 1)
             kinds[kinds.index("array")] = "list" if kind in ("object", "any") else f"list, each {kind}"
@@ -77,12 +79,12 @@ class _Outliner:
 
 
 def _limits(keywords: dict[str, Any]) -> list[str]:
-    """The other keywords, as they stand."""
+    """The other keywords, as they stand, and the spelling of any format among them."""
     quiet = [("additionalProperties", True), ("additionalProperties", False), ("default", None)]
     limits = [f"{key} {_json(value)}" for key, value in keywords.items() if (key, value) not in quiet]
     if any('"$ref"' in limit for limit in limits):
         raise _Intricate
-    return limits
+    return limits + spellings_in(keywords)
 
 
 def _json(value: Any) -> str:

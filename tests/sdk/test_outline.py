@@ -9,9 +9,11 @@ from pydantic import BaseModel, Field
 
 from tests.sdk.test_chat import png, prompt_text
 from treadle import Image
+from treadle.format_spellings import SPELLINGS
 from treadle.instructions import with_shape_shown
 from treadle.intake import chat_request
 from treadle.outline import outline
+from treadle_engine.grammar.schema.formats import FORMATS
 
 
 class Item(BaseModel):
@@ -42,7 +44,7 @@ def test_a_schema_becomes_a_list_that_keeps_its_descriptions_and_limits():
     assert prompt_text(shown(schema=Bill)).splitlines() == [
         "A café's bill.",
         "Answer in JSON with these fields:",
-        "- day (date or null, optional)",
+        "- day (date as YYYY-MM-DD or null, optional)",
         '- paid ("card" or "cash")',
         "- items (list, maxItems 9): One line.",
         '  - name (string, pattern "^[A-Z]")',
@@ -57,6 +59,41 @@ def test_a_schema_becomes_a_list_that_keeps_its_descriptions_and_limits():
 def test_what_a_list_cannot_say_is_shown_as_the_schema_itself(schema):
     request = shown(schema=schema)
     assert request.shape.node.schema in prompt_text(request)
+
+
+def test_every_enforced_format_has_a_spelling_with_no_sample_to_copy():
+    assert SPELLINGS.keys() == FORMATS.keys()
+    assert not any(letter.isdigit() for spelling in SPELLINGS.values() for letter in spelling.replace("24-hour", ""))
+
+
+DAY = {"type": "string", "format": "date"}
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        DAY,
+        {"format": "date"},
+        {"$ref": "#/$defs/day"},
+        {"type": ["string", "null"], "format": "date"},
+        {"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/day"}}, {"type": "null"}]},
+        {"allOf": [DAY]},
+        {"type": "array", "prefixItems": [DAY, DAY]},
+        {"type": "object", "additionalProperties": DAY},
+        {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/day"}]},  # recursive, so shown as the schema itself
+    ],
+)
+def test_a_format_is_spelt_wherever_it_is(field):
+    schema = {"type": "object", "properties": {"default": field}, "$defs": {"day": DAY}}
+    assert prompt_text(shown(schema=schema)).count("date as YYYY-MM-DD") == 1
+
+
+def test_data_and_unknown_formats_are_not_spelt():
+    fields = {"a": {"type": "string", "format": "colour"}, "b": {"default": {"format": "date"}}}
+    assert outline({"properties": fields}).splitlines()[1:] == [
+        "- a (colour, optional)",
+        '- b (any, default {"format": "date"}, optional)',
+    ]
 
 
 def test_references_cannot_blow_the_text_up():
