@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from treadle_engine.candidates import candidates, likeliest
 from treadle_engine.choice import Choice
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.job import Job
-from treadle_engine.request import EngineOutput
+from treadle_engine.request import Candidate, EngineOutput
 from treadle_engine.sampler import token_logprob
 from treadle_types.errors import OutputError, TreadleError
 
@@ -34,6 +35,7 @@ class Beam(Choice):
         self.search = search
         self.total = 0.0
         self._queued: Sequence[int] = ()
+        self._next_candidates: Sequence[Candidate] | None = None
         super().__init__(search.job, 0, constraint)
 
     @property
@@ -45,9 +47,11 @@ class Beam(Choice):
 
         logprobs = logits.float().log_softmax(-1).cpu()
         if self._queued:
+            self._find_candidates(logprobs)
             return [Offer(self.total + float(logprobs[self._queued[0]]), self, self._queued[0], None, logprobs)]
         self.process(scores := logprobs.clone())
         scores = edited(scores, self.draw())
+        self._find_candidates(logprobs)
         values, tokens = scores.topk(min(most, len(scores)))
         certainties = (values - scores.logsumexp(0)).exp()
         ranked = zip(values.tolist(), tokens.tolist(), certainties.tolist(), strict=True)
@@ -58,11 +62,22 @@ class Beam(Choice):
     def after(self, offer: Offer) -> Beam:
         child = self.fork()
         child.total, child._queued = offer.total, self._queued[1:]
+        if self._next_candidates is not None:
+            child._candidates.append((self.generated, self._next_candidates))
         child._take(offer.token, offer.certainty)
         child._force()
         if self.job.sampling.logprobs is not None:
             child.score(token_logprob(offer.logprobs, offer.token, self.alternatives))
         return child
+
+    def _find_candidates(self, logprobs: Tensor) -> None:
+        """For the next token, if a plain choice would have them."""
+        wanted = self.job.reports_candidates and not self._queued
+        if self.logits_at[:1] == [len(self.tokens) - 1]:
+            wanted = True
+            del self.logits_at[0]
+        mask = None if self._queued else self._mask
+        self._next_candidates = candidates(likeliest(logprobs[None], [0])[0](), mask) if wanted else None
 
     def _force(self) -> None:
         if not self._queued and not self.finish_reason:

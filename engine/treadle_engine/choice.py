@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Literal, Self
 import numpy as np
 
 from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.candidates import PendingLikeliest, candidates
 from treadle_engine.detokenizer import Detokenizer
 from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.grammar.json_values import in_values
 from treadle_engine.job import Job
-from treadle_engine.request import EngineOutput, TokenLogprob
+from treadle_engine.request import Candidate, EngineOutput, TokenLogprob
 from treadle_engine.sampler import Sampler
 from treadle_engine.sequence import TokenSequence
 from treadle_engine.thinking import ThinkingWatch
@@ -70,9 +72,13 @@ class Choice(TokenSequence):
         self._text = ""
         self._logprobs: list[TokenLogprob] = []
         self._certainty: list[tuple[int, float | None]] = []
+        self._candidates: list[tuple[int, Sequence[Candidate]]] = []
+        self._pending_candidates: list[tuple[int, PendingLikeliest]] = []  # of forced tokens, perhaps still on a device
         if constraint is not None and constraint.is_finished():
             self._finish("stop")
         self._force()
+        if self.finish_reason:  # the grammar allows one answer only, so the model need not run
+            self.logits_at.clear()
 
     @property
     def tokens_left(self) -> int:
@@ -98,6 +104,7 @@ class Choice(TokenSequence):
         twin.retired = False
         twin.targets = twin.tokens = self.tokens.copy()
         twin._logprobs, twin._certainty = self._logprobs.copy(), self._certainty.copy()
+        twin._candidates, twin.logits_at = self._candidates.copy(), self.logits_at.copy()
         twin._sampler, twin._detokenizer = self._sampler.fork(), copy(self._detokenizer)
         twin._thinking, twin._constraint = copy(self._thinking), self._constraint and self._constraint.fork()
         return twin
@@ -107,9 +114,12 @@ class Choice(TokenSequence):
             self._constraint.fill_mask(self._mask)
         return self._sampler.draw(self._banned(), self._mask)
 
-    def commit(self, drawn: Drawn) -> None:
+    def commit(self, drawn: Drawn, likeliest: PendingLikeliest | None = None) -> None:
         if drawn.token < 0:
             raise self.dead_end()
+        if likeliest is not None:
+            self._read_pending_candidates()
+            self._candidates.append((self.generated, candidates(likeliest(), self._mask)))
         self._take(drawn.token, drawn.certainty)
         if self._constraint is not None or self._thinking is not None:
             self._force()
@@ -118,19 +128,33 @@ class Choice(TokenSequence):
         self._logprobs.append(entry)
         self.logits_from += 1
 
+    def record_forced(self, likeliest: PendingLikeliest) -> None:
+        """Take the likeliest tokens at the first of `logits_at`."""
+        index = self.logits_at.pop(0) + 1 - len(self.job.prompt)
+        self._pending_candidates.append((index, likeliest))
+
     def take_output(self) -> EngineOutput | None:
-        """What is new. Forced tokens whose logprobs are wanted wait for the pass that computes them."""
+        """What is new. It waits for the pass that computes forced tokens' logprobs, or an answer's last candidates."""
+        if self.finish_reason and self.logits_at:
+            return None
         if self.logits_from < len(self.tokens) - 1 or (self._sent == len(self.tokens) and not self.finish_reason):
             return None
         output = EngineOutput(
             self.index, self.tokens[self._sent :], self._text, self._logprobs, self._certainty, self.finish_reason
         )
         if self.finish_reason:
+            self._read_pending_candidates()
             output.prompt_logprobs, output.prompt_top = self.job.prompt_logprobs, self.job.prompt_top
             output.stop = self._detokenizer.stopped
             output.reasoning_tokens = self._thinking.reasoning_tokens if self._thinking else 0
+        if self._candidates:
+            output.candidates, self._candidates = self._candidates, []
         self._sent, self._text, self._logprobs, self._certainty = len(self.tokens), "", [], []
         return output
+
+    def _read_pending_candidates(self) -> None:
+        self._candidates += [(index, candidates(likeliest(), None)) for index, likeliest in self._pending_candidates]
+        self._pending_candidates = []
 
     def _banned(self) -> list[int]:
         job = self.job
@@ -155,7 +179,19 @@ class Choice(TokenSequence):
             mid_character = bool(self._detokenizer.partial)
             if closing := self._thinking.forced_tokens(self.generated, mid_character, self._constraint):
                 return closing
-        return () if self._constraint is None else self._constraint.forced_tokens()
+        forced = () if self._constraint is None else self._constraint.forced_tokens()
+        if forced and self.job.reports_candidates:
+            self._want_logits(forced)
+        return forced
+
+    def _want_logits(self, forced: Sequence[int]) -> None:
+        """Ask for the logits that predict those of these tokens that are part of a value."""
+        assert self.job.tokenizer is not None
+        spell, last = self.job.tokenizer.token_bytes, len(self.tokens) - 1
+        before = b"".join(map(spell, self.tokens[max(len(self.job.prompt), last - 1) :]))
+        indices = in_values(before, [spell(token) for token in forced])
+        # Before an answer's very first token, a model may want any preface.
+        self.logits_at += [last + index for index in indices if self.generated + index]
 
     def _take(self, token: int, certainty: float | None) -> None:
         job, constraint, detokenizer = self.job, self._constraint, self._detokenizer
@@ -180,6 +216,8 @@ class Choice(TokenSequence):
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self.finish_reason = reason
         self._text += self._detokenizer.finish()
+        if reason == "length" or self._constraint is None or not self._constraint.is_finished():
+            self.logits_at.clear()  # an answer that was cut short is not worth another pass
 
     def dead_end(self) -> TreadleError:
         """Why the backend found no token."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from treadle_engine import plugins
 from treadle_engine.compute import Worker
 from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.grammar.json_values import has_json
 from treadle_engine.media import PromptMedia
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.sampler import BadWords
@@ -58,6 +59,7 @@ class Job:
         self.bad_words = BadWords(words, tokenizer, limits.vocab_size) if tokenizer and words else None
         self.processors = plugins.build("logits_processors", sampling.logits_processors, tokenizer and tokenizer.raw)
         self.reads_logits = bool(self.processors) or sampling.logprobs is not None
+        self.reports_candidates = has_json(request.grammar)
         special = tokenizer.special_ids if tokenizer else frozenset()
         self.hidden_ids = special - request.keep_special if sampling.skip_special_tokens else frozenset()
         self.opens_text = request.grammar is None and not special.isdisjoint(self.prompt_ids[-1:])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from treadle_types.errors import TreadleError
 from treadle_types.grammar import Node
@@ -83,6 +83,14 @@ class TokenLogprob:
     top: Sequence[tuple[int, float]] = ()
 
 
+class Candidate(NamedTuple):
+    """A token that the model found likely at some place in its answer."""
+
+    token_id: int
+    probability: float  # of the model's own distribution: before the mask, penalties and temperature
+    allowed: bool  # by the mask; False for every candidate where the token was forced
+
+
 @dataclass(slots=True)
 class EngineOutput:
     """What one choice gained in one step. A choice's last output has a `finish_reason` or an `error`."""
@@ -101,3 +109,6 @@ class EngineOutput:
     prompt_top: Sequence[Sequence[tuple[int, float]]] = ()  # likewise: the likeliest tokens at each of those places
     stop: str | None = None  # likewise: the stop string that ended the choice
     reasoning_tokens: int = 0  # likewise, under a thinking budget: those generated up to the closer's end
+    # Under a JSON Schema, the likeliest tokens at each sampled token and at each forced token of a value, by that
+    # token's index in the choice. A forced token's come in a later output than the token itself.
+    candidates: Sequence[tuple[int, Sequence[Candidate]]] = ()

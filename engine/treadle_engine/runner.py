@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from treadle_engine.backends.sampling import Draw, Drawn
 from treadle_engine.beams import Beam
+from treadle_engine.candidates import PendingLikeliest, likeliest
 from treadle_engine.choice import Choice, Preamble
 from treadle_engine.encoder import Encoder
 from treadle_engine.encoder_cache import EncoderCache
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 Batch = list[Preamble | Choice]
 Ready = list[tuple[Choice, int]]  # each with its last row
+ForcedRows = list[tuple[Choice, int]]  # the rows that predict forced tokens of values, each with its choice
 
 
 class Apart(NamedTuple):
@@ -41,6 +43,7 @@ class Drawing(NamedTuple):
     choices: list[Choice]
     drawn: Sequence[Drawn]
     logprobs: dict[Choice, Callable[[int], TokenLogprob]]
+    likeliest: dict[int, PendingLikeliest]  # by row
 
 
 class Runner:
@@ -81,10 +84,11 @@ class Runner:
         try:
             self._forward(batch, plan)
             self._commit()  # under overlap, the draws that this pass's placeholders stand for
-            ready, apart = self._advance(batch, plan)
+            ready, apart, forced = self._advance(batch, plan)
             choices, rows, draws = self._mask(ready)
-            if choices or apart:
-                logits = self.model.head([*rows, *(row for each in apart for row in each.rows)] if apart else rows)
+            rows += [row for each in apart for row in each.rows]
+            logits = self._head(rows, forced)
+            if logits is not None:
                 self._sample(choices, self._decide(apart, logits), draws)
             if self.speculator:
                 self.speculator.propose(self.scheduler.running, (batch, plan))
@@ -117,16 +121,20 @@ class Runner:
         self._totals.forward_passes += 1
         self._totals.computed_tokens += row
 
-    def _advance(self, batch: Batch, plan: StepPlan) -> tuple[Ready, list[Apart]]:
-        """Record what the pass computed. Returns the choices that now need a token."""
+    def _advance(self, batch: Batch, plan: StepPlan) -> tuple[Ready, list[Apart], ForcedRows]:
+        """Record what the pass computed. Returns the choices that now need a token, and the rows wanted besides."""
         ready, apart = [], []
+        forced: ForcedRows = []
         end = 0
         for sequence, chunk in zip(batch, plan.chunks, strict=True):
             count = len(chunk.tokens)
             end += count
             if sequence.retired:
                 continue
-            guessed = chunk.start + count - len(sequence.tokens)
+            reached = chunk.start + count
+            if sequence.logits_at and type(sequence) is Choice:
+                forced += [(sequence, end + at - reached) for at in sequence.logits_at if at < reached]
+            guessed = reached - len(sequence.tokens)
             if guessed > 0 and isinstance(sequence, Choice):
                 apart.append(Apart(sequence, range(end - guessed - 1, end), chunk.tokens[-guessed:]))
                 continue
@@ -136,13 +144,34 @@ class Runner:
             if guessed < 0 or sequence.retired:
                 continue
             if type(sequence) is Choice:
-                ready.append((sequence, end - 1))
+                if not sequence.finish_reason:
+                    ready.append((sequence, end - 1))
             elif isinstance(sequence, Beam):
                 apart.append(Apart(sequence, range(end - 1, end), ()))
             else:
                 self.roster.retire(sequence)
                 self.roster.start_choices(sequence.job)
-        return ready, apart
+        return ready, apart, forced
+
+    def _head(self, rows: list[int], forced: ForcedRows) -> Tensor | None:
+        """The logits of `rows`. Those of forced tokens share the call if they fit, so that weights are read once."""
+        most = self.scheduler.max_sequences
+        while forced and len(rows) + len(forced) > most:
+            self._record_forced(forced[:most], self.model.head([row for _, row in forced[:most]]))
+            forced = forced[most:]
+        if not forced:
+            return self.model.head(rows) if rows else None
+        logits = self.model.head([*rows, *(row for _, row in forced)])
+        self._record_forced(forced, logits[len(rows) :])
+        return logits[: len(rows)] if rows else None
+
+    def _record_forced(self, forced: ForcedRows, logits: Tensor) -> None:
+        ending = any(choice.finish_reason for choice, _ in forced)  # such a choice has no later draw to wait for
+        for (choice, _), found in zip(forced, likeliest(logits, range(len(forced)), wait=ending), strict=True):
+            if not choice.retired:
+                choice.record_forced(found)
+                if choice.finish_reason:
+                    self.roster.deliver(choice)
 
     def _score(self, sequence: Preamble | Choice, offset: int) -> None:
         """The logprobs of tokens that were known beforehand: the prompt's, and forced ones."""
@@ -193,7 +222,10 @@ class Runner:
         known, right = len(choice.tokens), 0
         while True:
             if len(choice.tokens) == known + right:  # otherwise the grammar has forced this one
-                choice.commit(self.model.backend.sample(logits[right : right + 1], [choice.draw()])[0])
+                found = likeliest(logits, [right])[0] if choice.job.reports_candidates else None
+                choice.commit(self.model.backend.sample(logits[right : right + 1], [choice.draw()])[0], found)
+            elif choice.logits_at[:1] == [known + right - 1]:
+                choice.record_forced(likeliest(logits, [right])[0])
             if choice.finish_reason or right == len(guesses) or choice.tokens[known + right] != guesses[right]:
                 break
             right += 1
@@ -205,6 +237,8 @@ class Runner:
     def _sample(self, choices: list[Choice], logits: Tensor, draws: list[Draw]) -> None:
         if not choices:
             return
+        reporting = [row for row, choice in enumerate(choices) if choice.job.reports_candidates]
+        found = dict(zip(reporting, likeliest(logits, reporting, wait=False), strict=True))
         logprobs = {}
         for row, choice in enumerate(choices):
             if choice.job.reads_logits:
@@ -214,7 +248,7 @@ class Runner:
                     choice.process(logits[row])
                 except Exception as error:
                     self.roster.fail(choice.job, error)
-        self._drawing = Drawing(choices, self.model.backend.sample(logits, draws), logprobs)
+        self._drawing = Drawing(choices, self.model.backend.sample(logits, draws), logprobs, found)
         if not self.overlaps:
             self._commit()
             return
@@ -226,11 +260,11 @@ class Runner:
         """Take the tokens of the last `sample`, waiting for them if need be. False if they were already taken."""
         if self._drawing is None:
             return False
-        (choices, drawn, logprobs), self._drawing = self._drawing, None
+        (choices, drawn, logprobs, found), self._drawing = self._drawing, None
         for row, choice in enumerate(choices):
             if not choice.retired:
                 try:
-                    choice.commit(drawn[row])  # and appends the tokens that the grammar then forces
+                    choice.commit(drawn[row], found.get(row))  # and appends the tokens that the grammar then forces
                     if choice in logprobs:
                         choice.score(logprobs[choice](drawn[row].token))
                     self.roster.deliver(choice)

@@ -80,7 +80,7 @@ class Scheduler(Generic[S]):
                 budget = self.step_tokens - sum(self._claim(each) for each in self.running if each.priority <= priority)
             if budget <= 0:
                 break
-            limit = min(sequence.logits_from, len(sequence.tokens) - 1)
+            limit = min(sequence.logits_from, *sequence.logits_at[:1], len(sequence.tokens) - 1)
             hit = self.cache.find(sequence, limit)
             if self._is_being_computed(sequence, hit, limit):
                 continue

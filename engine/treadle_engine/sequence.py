@@ -40,7 +40,10 @@ class Inputs:
 
 
 class TokenSequence:
-    """Between steps its owner appends to `tokens`, and sets `ahead` and `logits_from`; the rest is the scheduler's."""
+    """Between steps its owner appends to `tokens`, and sets `ahead`, `logits_from` and `logits_at`.
+
+    The rest is the scheduler's.
+    """
 
     def __init__(self, tokens: list[int], inputs: Inputs | None = None, arrival: int = 0, priority: int = 0) -> None:
         self.tokens = tokens
@@ -50,6 +53,7 @@ class TokenSequence:
         self.arrival = arrival
         self.priority = priority
         self.logits_from = sys.maxsize  # positions from here on are wanted for their logits, so no cache can serve them
+        self.logits_at: list[int] = []  # and so are these; in order
         self.computed = 0
         self.cached: int | None = None  # tokens that the prefix cache gave when it first ran
 

@@ -6,24 +6,39 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
+from treadle.overrides import Token, Value
+
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|\[\s*+\]|\{\s*+\}|[\[\]{},]|[^\s\[\]{},:"]++')
 
 
 def confidence(text: str, certainty: Sequence[tuple[int, int, float]], is_json: bool) -> dict[str, float]:
-    """A leaf's probability is the product over the tokens that wrote it. `text` has been validated."""
+    """A leaf's probability is the product over the spans of `certainty` that overlap it. `text` has been validated."""
     if not is_json:
         return {"": math.prod((probability for _, _, probability in certainty), start=1.0)}
     starts, ends = [token[0] for token in certainty], [token[1] for token in certainty]
     return {
         pointer: math.prod(
-            (p for _, _, p in certainty[bisect_right(ends, start) : bisect_left(starts, end)]), start=1.0
+            # A number has no closing quote: it is the next token that says 12 and not 12.5.
+            (p for *_, p in certainty[bisect_right(ends, start) : bisect_left(starts, end + text[end - 1].isdigit())]),
+            start=1.0,
         )
-        for pointer, start, end in _leaves(text)
+        for pointer, start, end, _ in _leaves(text)
     }
 
 
-def _leaves(text: str) -> Iterator[tuple[str, int, int]]:
-    """The JSON Pointer and span of each scalar and empty container."""
+def leaf_certainty(text: str, tokens: Sequence[Token]) -> list[tuple[int, int, float]]:
+    """The span and probability of each leaf of a JSON text, counting what the mask took away."""
+    starts, ends = [token.start for token in tokens], [token.end for token in tokens]
+    certainty = []
+    for _, start, end, is_member in _leaves(text):
+        value = Value(text, start, end, is_member)
+        deciding = tokens[bisect_right(ends, value.span[0]) : bisect_left(starts, value.span[1])]
+        certainty.append((start, end, math.prod((max(0.0, value.probability(each)) for each in deciding), start=1.0)))
+    return certainty
+
+
+def _leaves(text: str) -> Iterator[tuple[str, int, int, bool]]:
+    """The JSON Pointer and span of each scalar and empty container, and whether it is an object's member."""
     path: list[int | str | None] = []  # an array's index, or an object's key; None while the key is to come
     for match in _TOKEN.finditer(text):
         token = match.group()
@@ -36,5 +51,5 @@ def _leaves(text: str) -> Iterator[tuple[str, int, int]]:
         elif path and path[-1] is None:
             path[-1] = json.loads(token).replace("~", "~0").replace("/", "~1")
         else:
-            # A number has no closing quote: it is the next token that says 12 and not 12.5.
-            yield "".join(f"/{step}" for step in path), match.start(), match.end() + token[-1].isdigit()
+            is_member = bool(path) and isinstance(path[-1], str)
+            yield "".join(f"/{step}" for step in path), match.start(), match.end(), is_member

@@ -19,6 +19,7 @@ class Answer:
     text: str = ""
     logprobs: list = field(default_factory=list)
     certainty: list = field(default_factory=list)
+    candidates: list = field(default_factory=list)
     last: object = None
 
 
@@ -41,6 +42,7 @@ class Call:
         answer.text += output.text
         answer.logprobs += output.logprobs
         answer.certainty += output.certainty
+        answer.candidates += output.candidates
         if output.finish_reason or output.error:
             answer.last = output
         self.started.set()

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+KEPT_ROWS = 16  # of the prompt's logits: a grammar's forced opening comes with the prompt, and its last rows are wanted
+
 
 class Session:
     """`generate` prepares the cache, masks and positions as the model wants them, and then hands its loop over."""
@@ -20,7 +22,9 @@ class Session:
         given = {"attention_mask": torch.ones_like(ids), "use_cache": True, **inputs}
         with torch.no_grad():
             module.generate(input_ids=ids, custom_generate=self._take_over, max_new_tokens=1, pad_token_id=0, **given)
-        narrowed = self._state.pop("logits_to_keep", None) if every_row else None
+        narrowed = self._state.pop("logits_to_keep", None)
+        if narrowed is not None and not every_row:
+            self._state["logits_to_keep"] = KEPT_ROWS
         self.logits = self._run(None)  # of the last rows that were computed
         if narrowed is not None:
             self._state["logits_to_keep"] = narrowed

@@ -89,6 +89,7 @@ class Speculator:
             for each in (running if share > 1 else ())
             if type(each) is Choice
             and each.generated
+            and not each.finish_reason
             and len(each.tokens) - each.computed < share
             and not each.job.reads_logits
         ]

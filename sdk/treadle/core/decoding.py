@@ -1,12 +1,15 @@
 """From the engine's outputs to updates. This runs in the reader's thread."""
 
+import json
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from treadle.confidence import leaf_certainty
 from treadle.core.job import End, Logprob, Update
-from treadle_engine.request import EngineOutput, EngineRequest
+from treadle.overrides import Alternative, Token
+from treadle_engine.request import Candidate, EngineOutput, EngineRequest
 from treadle_engine.tokenizer import Tokenizer
 from treadle_parsers import Parser
 from treadle_types.errors import OutputError
@@ -22,6 +25,8 @@ class _Choice:
     rewriters: Sequence[Rewriter]
     text: list[str] = field(default_factory=list)  # as the model wrote it, markers and all
     certainty: list[tuple[int, float | None]] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    candidates: dict[int, Sequence[Candidate]] = field(default_factory=dict)  # by the index of their token
 
 
 class Decoder:
@@ -64,9 +69,11 @@ class Decoder:
         for output in outputs:
             token_ids += output.token_ids
             choice.certainty += output.certainty
+            choice.candidates.update(output.candidates)
             for given in output.logprobs:
                 top = [self._logprob(*other) for other in given.top]
                 logprobs.append(self._logprob(given.token_id, given.logprob, top))
+        choice.token_ids += token_ids
         events: list[Event] = []
         if text:
             events += choice.parser.feed(text) if choice.parser else [TextEvent(text)]
@@ -83,7 +90,8 @@ class Decoder:
         called, cut = bool(result and result.tool_calls), last.finish_reason == "length"
         if self._must_call and not (called or cut):
             raise OutputError("the model was stopped before it finished the call that tool_choice demands", written)
-        certainty = _within(_start_of(result.content, written, self._markers) if result else 0, choice.certainty)
+        answer = result.content if result else written
+        certainty = self._certainty(choice, answer, _start_of(answer, written, self._markers) if result else 0)
         if choice.rewriters and certainty:  # the tokens' places are lost, so each leaf gets the whole answer's
             certainty = [(0, sys.maxsize, math.prod(probability for *_, probability in certainty))]
         return End(
@@ -97,6 +105,35 @@ class Decoder:
             reasoning_tokens=last.reasoning_tokens if result and result.reasoning else 0,
             prompt_top=[[self._logprob(*entry) for entry in top] for top in last.prompt_top],
         )
+
+    def _certainty(self, choice: _Choice, answer: str, offset: int) -> list[tuple[int, int, float]]:
+        """Spans of the answer with their probabilities: of each leaf if it is JSON, and else of each sampled token."""
+        placed = _within(offset, choice.certainty)
+        if not (choice.candidates and _is_json(answer)):
+            return [(start, end, probability) for _, start, end, probability in placed if probability is not None]
+        tokens = [
+            self._token(start, end, probability, choice.token_ids[index], choice.candidates[index])
+            for index, start, end, probability in placed
+            if index in choice.candidates
+        ]
+        return leaf_certainty(answer, tokens)
+
+    def _token(
+        self, start: int, end: int, among_allowed: float | None, token_id: int, candidates: Sequence[Candidate]
+    ) -> Token:
+        assert self._tokenizer is not None
+        among_allowed = 1.0 if among_allowed is None else among_allowed
+        # A token that is no candidate is at most as likely as the last one, and has no more than they leave.
+        listed = [candidate.probability for candidate in candidates]
+        unmasked = max(0.0, min(among_allowed, *listed, 1 - sum(listed)))
+        alternatives = []
+        for other, probability, allowed in candidates:
+            if other == token_id:
+                unmasked = probability
+            else:
+                spelled = b"" if other in self._tokenizer.special_ids else self._tokenizer.token_bytes(other)
+                alternatives.append(Alternative(spelled.decode(errors="replace"), probability, allowed))
+        return Token(start, end, among_allowed, unmasked, alternatives)
 
     def _logprob(self, token: int, logprob: float, top: Sequence[Logprob] = ()) -> Logprob:
         spelled = self._tokenizer.token_bytes(token) if self._tokenizer else b""
@@ -118,13 +155,20 @@ def _start_of(answer: str, written: str, markers: Sequence[str]) -> int:
     return body.rfind(answer) if answer in body else written.rfind(answer)
 
 
-def _within(offset: int, certainty: Sequence[tuple[int, float | None]]) -> list[tuple[int, int, float]]:
-    """The sampled tokens from the answer's start on, with their places in it."""
-    placed, start = [], 0
-    for reached, probability in certainty:
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _within(offset: int, certainty: Sequence[tuple[int, float | None]]) -> Iterator[tuple[int, int, int, float | None]]:
+    """The tokens from the answer's start on: each one's index in the turn, span in the answer, and probability."""
+    start = 0
+    for index, (reached, probability) in enumerate(certainty):
         # A token that completes no character belongs to the next one, or to the end of the text.
         end = max(reached, start + 1)
-        if probability is not None and end > offset:
-            placed.append((start - offset, end - offset, probability))
+        if end > offset:
+            yield index, start - offset, end - offset, probability
         start = reached
-    return placed

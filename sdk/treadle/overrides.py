@@ -1,0 +1,108 @@
+"""How far the model agreed with each token of a JSON value, given what it would have written with no mask.
+
+A candidate token agrees (it writes the same value, perhaps laid out otherwise), disagrees, or is mere layout before the
+value. A token's probability is that of all the candidates that agree with it, plus its share of the layout's.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_LAYOUT = " \t\r\n`"
+_NUMBER_PART = re.compile(r"[-+.\d]*(?:[eE][-+\d]*)?")
+_AFTER_NUMBER = re.compile(r"(?![ ,]\d| \Z)[\s,}\]`]")  # "1,250" and "1 250" go on
+_SCALAR_START = re.compile(r'["\d]|-\d|(?:null|true|false)\b')
+
+
+class Alternative(NamedTuple):
+    """A token that the model found likely in place of the one that was written."""
+
+    text: str  # empty for a special token, such as the end of the turn
+    probability: float
+    allowed: bool
+
+
+class Token(NamedTuple):
+    """A token of the answer, from character `start` to before `end`."""
+
+    start: int
+    end: int
+    among_allowed: float  # its probability among the tokens that the mask allowed; 1 if it was forced
+    unmasked: float  # its probability among all tokens
+    alternatives: Sequence[Alternative] = ()
+
+
+class Value:
+    """A scalar or an empty container at `text[start:end]`. `is_member` says that it follows a key."""
+
+    def __init__(self, text: str, start: int, end: int, is_member: bool) -> None:
+        self._text, self._start, self._end = text, start, end
+        self._is_number = text[end - 1].isdigit()
+        # The tokens that overlap this span decide it. The space before a value is where a model picks its type. A
+        # number has no closing quote: the next token says 12 and not 12.5, and the one after a comma 1 and not 1,250.
+        after = 0 if not self._is_number else 2 if is_member and text.startswith(",", end) else 1
+        self.span = start - (text[start - 1 : start] == " "), end + after
+
+    def probability(self, token: Token) -> float:
+        """The chance that the model, left alone, would have written what this token does of the value."""
+        if token.start > self._end:
+            return 1 - sum(other.probability for other in token.alternatives if other.text[:1].isdigit())
+        if self._text[max(token.start, 0) : self._start].strip():  # it began as punctuation, as `["` does
+            return token.among_allowed if self._text[self._start : token.end].strip('"') else 1.0
+        if token.start <= self._start and not self._text[: self._start].strip():
+            return self._opening_probability(token)
+        agreed, layout = token.unmasked, 0.0
+        for other in token.alternatives:
+            if self._is_layout(token, other):
+                layout += other.probability
+            elif self._agrees(token, other):
+                agreed += other.probability
+        return min(1.0, agreed + layout * token.among_allowed)
+
+    def _opening_probability(self, token: Token) -> float:
+        """Where the value is the whole answer, any preface is layout: only another scalar overrides it."""
+        rivals = [
+            other.probability
+            for other in token.alternatives
+            if not other.allowed and _SCALAR_START.match(other.text.lstrip()) and not self._agrees(token, other)
+        ]
+        return token.among_allowed * (1 - sum(rivals))
+
+    def _is_layout(self, token: Token, other: Alternative) -> bool:
+        if token.start > self._start or not other.text or other.text.strip(_LAYOUT):
+            return False
+        # Many tokenizers begin a number with a lone space. It is no override if a string then holds the digits.
+        begins_number = other.text == " " and token.start < self._start and not self._is_number
+        return not begins_number or (self._text[self._start] == '"' and not other.allowed)
+
+    def _agrees(self, token: Token, other: Alternative) -> bool:
+        at = max(token.start, self._start)
+        wanted = other.text.lstrip() if token.start <= self._start else other.text
+        if self._is_number:
+            return self._agrees_on_number(at, token.end, wanted)
+        if self._text[self._start : at] == '"' and self._text[at] != " ":
+            wanted = wanted.lstrip(" ")  # a word's usual token has a space before it
+        rest = self._text[at : min(self._end, at + len(wanted))]
+        if other.allowed:  # a shorter token might have gone on differently
+            return wanted.startswith(rest) and at + len(rest) >= min(token.end, self._end)
+        return bool(wanted) and wanted.lower().startswith(rest.lower())  # "USD" for "usd" is the same choice
+
+    def _agrees_on_number(self, at: int, token_end: int, wanted: str) -> bool:
+        written, number = self._text[self._start : at], self._text[self._start : self._end]
+        after = _NUMBER_PART.sub("", wanted, count=1)
+        digits = wanted.removesuffix(after)
+        if after or not wanted:
+            ends = not wanted or _AFTER_NUMBER.match(after) is not None
+            return ends and _without_trailing_zeros(written + digits) == _without_trailing_zeros(number)
+        if (
+            "." in written
+            and at >= self._end
+            and _without_trailing_zeros(written + digits) == _without_trailing_zeros(number)
+        ):
+            return True
+        return at + len(digits) >= token_end and number.startswith(written + digits)
+
+
+def _without_trailing_zeros(number: str) -> str:
+    """12.50 is 12.5, and 12.0 is 12."""
+    return number.rstrip("0").removesuffix(".") if "." in number and "e" not in number.lower() else number
