@@ -15,7 +15,7 @@ from treadle_multimodal.document.ppocr.settings import DetectorSettings, read_se
 from treadle_types.errors import ModelError
 
 STRIDE = 32  # the sides of the network's input are multiples of it
-TILE = 1536  # the longest side that is run at once, which bounds memory
+TILE = 1280  # the longest side that is run at once, which bounds memory
 TILE_OVERLAP = 64  # on each side; the output for it is taken from the neighbouring tile
 MAX_TILT = math.radians(20)  # from the page's angle, within which a short line is taken to share that angle
 
@@ -43,10 +43,12 @@ class Detector:
     def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """For each pixel, how likely it is to lie in the core of a line."""
         height, width = pixels.shape[:2]
-        probabilities = np.empty((height, width), np.float32)
+        probabilities = np.zeros((height, width), np.float32)
         for rows, kept_rows in _tiles(height):
             for columns, kept_columns in _tiles(width):
                 tile = pixels[rows, columns]
+                if (tile == tile[0, 0]).all():
+                    continue
                 padded = np.pad(tile, [(0, -tile.shape[0] % STRIDE), (0, -tile.shape[1] % STRIDE), (0, 0)], "edge")
                 output = self.network(self.settings.tensor(padded))[0, 0]
                 probabilities[rows, columns][kept_rows, kept_columns] = output[kept_rows, kept_columns]

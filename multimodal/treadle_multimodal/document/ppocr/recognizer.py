@@ -21,6 +21,7 @@ class Character:
     probability: float
     x: float  # where the network gave it, in the pixels of the line's crop
     space_probability: float  # that a space comes before it
+    runner_up: tuple[str, float] = ("", 0.0)  # the next likeliest character there, and its probability
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,10 @@ class Recognizer:
                 x = min((start + end) / 2 * width / len(best), crop.width)
                 was_spaced = np.isin(best[previous_end:start], self._spaces).any()
                 space = 1.0 if was_spaced else float(spaces[previous_end:start].max(initial=0))
-                characters.append(Character(text, float(steps[start:end, best[start]].max()), x, space))
+                peak = steps[start + steps[start:end, best[start]].argmax()]
+                probability = float(peak[best[start]])
+                peak[[0, best[start]]] = 0
+                runner_up = self._classes[peak.argmax()], float(peak.max())
+                characters.append(Character(text, probability, x, space, runner_up))
                 previous_end = end
         return LineReading(line, crop, characters)
