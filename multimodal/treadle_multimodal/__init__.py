@@ -2,7 +2,10 @@
 
 from treadle_multimodal.arrays import Rows
 from treadle_multimodal.content import Loaded, data_url, load, locate_item
-from treadle_multimodal.pdf import Page
+from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
+from treadle_multimodal.document.layout import lay_out
+from treadle_multimodal.document.pdf import Page
+from treadle_multimodal.document.reading import read_pages
 from treadle_multimodal.picture import Picture
 from treadle_multimodal.policy import MediaPolicy
 from treadle_multimodal.preprocess import Plan, Preprocessor, preprocessor_for
@@ -13,18 +16,25 @@ from treadle_multimodal.video import Clip
 __all__ = [
     "Clip",
     "Content",
+    "Contents",
     "Loaded",
     "MediaPolicy",
     "Page",
+    "PageReader",
+    "PageText",
+    "PageWord",
     "Picture",
     "Plan",
     "Preprocessor",
+    "Recognition",
     "Rows",
     "Sound",
     "data_url",
     "fetch",
+    "lay_out",
     "load",
     "locate",
     "locate_item",
     "preprocessor_for",
+    "read_pages",
 ]

@@ -9,8 +9,8 @@ import re
 from typing import Any, Literal, TypeAlias
 
 from treadle_multimodal.arrays import Rows, frames_file, read_rows, rows_file, samples_file
+from treadle_multimodal.document.pdf import read_pdf
 from treadle_multimodal.pages import chosen_pages
-from treadle_multimodal.pdf import read_pages
 from treadle_multimodal.picture import Picture, picture_format, read_pictures
 from treadle_multimodal.policy import TRUSTING, MediaPolicy
 from treadle_multimodal.sound import Sound, read_sound
@@ -75,7 +75,7 @@ def load(item: Media, policy: MediaPolicy = TRUSTING) -> Loaded:
     content = fetch(content, policy)
     pages = str(item.pages) if isinstance(item, Document) and item.pages else None
     if kind == "a PDF":
-        return read_pages(content, policy, pages)
+        return read_pdf(content, policy, pages, item.password if isinstance(item, Document) else None)
     if kind == "text":
         chosen_pages(pages, 1, content.name, policy)
         return _text(content)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -43,14 +43,20 @@ class Image(Media):
 
 @dataclass(frozen=True, eq=False)
 class Document(Media):
-    """A PDF, a scan or a text file. `pages` count from 1: a number, several, or text such as "1-3,7,10-"."""
+    """A PDF, a scan or a text file. `pages` count from 1: a number, several, or text such as "1-3,7,10-".
+
+    `password` opens an encrypted PDF.
+    """
 
     _: KW_ONLY
     pages: int | str | Iterable[int] | None = None
     detail: Detail = "auto"
+    password: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.password is not None and not (isinstance(self.password, str) and "\0" not in self.password):
+            raise RequestError("password must be a string with no null character")
         if self.pages is not None:
             object.__setattr__(self, "pages", _page_ranges(self.pages))
 

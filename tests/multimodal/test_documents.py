@@ -65,14 +65,14 @@ def test_what_was_typed_into_a_form_is_text_and_is_drawn():
 @pytest.mark.parametrize(
     ("remark", "text"),
     [
-        ("FreeText/Contents(Jane\\rRoe)", "Name: Jane\nRoe"),
+        ("FreeText/Contents(Jane\\rRoe)", "Name: | Jane\nRoe"),
         ("Text/Contents(Do not pay)", "Name:\nComment: Do not pay"),
         ("FreeText/F 2/Contents(Hidden)", "Name:"),
         ("Link/Contents(Go)", "Name:"),
     ],
 )
 def test_what_a_reader_wrote_on_a_page_is_text(remark, text):
-    extra = [f"<</Type/Annot/Rect[100 400 300 430]/Subtype/{remark}>>"]
+    extra = [f"<</Type/Annot/Rect[100 520 300 550]/Subtype/{remark}>>"]
     (page,) = load(Media(pdf("Name:", extra=extra, catalog="/Lang(en)")))
     assert page.text == text
 
@@ -90,7 +90,7 @@ def test_a_forms_answers_stand_beside_their_labels():
     listed = "[" + " ".join(f"{4 + number} 0 R" for number in range(len(fields))) + "]"
     data = pdf("Name:\nPaid\nUrgent\nCountry:\nCity\n\n\nThanks", extra=extra, catalog=f"/AcroForm<</Fields{listed}>>")
     (page,) = load(Media(data))
-    assert page.text == "Name: Zoë\n[x] Paid\n[ ] Urgent\nCountry: Peru\nCity Lima\nThanks"
+    assert page.text == "Name: Zoë\n[x] Paid\n[ ] Urgent\nCountry: | Peru\nCity\nLima\n\nThanks"
 
 
 def test_a_page_that_says_more_than_its_text_layer_is_known():

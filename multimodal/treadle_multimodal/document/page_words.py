@@ -1,0 +1,76 @@
+"""All the words of a page, which may run in several directions, and the one text that they make."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from treadle_multimodal.document.boxes import (
+    Box,
+    turned_box,
+)
+from treadle_multimodal.document.contents import PageWord
+from treadle_multimodal.document.layout import TextBuilder, lay_out
+
+
+class Word(NamedTuple):
+    text: str
+    box: Box  # in fractions of the page
+    quarter_turns: int = 0  # anticlockwise, to make it run from left to right
+    score: float = 1.0
+
+
+@dataclass
+class PageWords:
+    """What a page says, before it is laid out."""
+
+    words: list[Word] = field(default_factory=list)
+    ocr_layer: list[Word] = field(default_factory=list)  # invisible words that some other program read from a scan
+    notes: list[Word] = field(default_factory=list)  # lines with no place among the words: comments, watermarks
+
+    def to_json(self) -> str:
+        """A tenth of the objects' size, for pages that are kept."""
+        parts = self.words, self.ocr_layer, self.notes
+        rounded = [[(w.text, [round(edge, 5) for edge in w.box], w.quarter_turns) for w in part] for part in parts]
+        return json.dumps(rounded, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> PageWords:
+        return cls(*([Word(*word) for word in part] for part in json.loads(text)))
+
+    def turned(self, quarter_turns: int) -> PageWords:
+        """As on the page once that is turned anticlockwise."""
+
+        def turn(word: Word) -> Word:
+            remaining = (word.quarter_turns - quarter_turns) % 4
+            return word._replace(box=turned_box(word.box, quarter_turns), quarter_turns=remaining)
+
+        return PageWords(*([turn(word) for word in part] for part in (self.words, self.ocr_layer, self.notes)))
+
+    def laid_out(self, width: float, height: float, skew: float = 0.0) -> tuple[str, list[PageWord]]:
+        """The words of each direction as a block, the largest first, and then the notes."""
+        directions: defaultdict[int, list[PageWord]] = defaultdict(list)
+        for text, box, turns, score in self.words + self.ocr_layer:
+            directions[turns].append(PageWord(text, turned_box(box, turns), score))
+        builder = TextBuilder()
+        for turns, words in sorted(directions.items(), key=lambda item: -len(item[1])):
+            text, words = lay_out(words, *((height, width) if turns % 2 else (width, height)), skew)
+            builder.add_text("\n\n")
+            _copy(builder, text, [replace(word, box=turned_box(word.box, -turns)) for word in words])
+        for note in self.notes:
+            builder.add_text("\n")
+            found = re.finditer(r"\S+", note.text)
+            _copy(builder, note.text, [PageWord(word[0], list(note.box), start=word.start()) for word in found])
+        return builder.text, builder.words
+
+
+def _copy(builder: TextBuilder, text: str, words: Iterable[PageWord]) -> None:
+    end = 0
+    for word in words:
+        builder.add_text(text[end : word.start])
+        builder.add_word(word)
+        end = word.start + len(word.text)

@@ -1,0 +1,140 @@
+"""Reads a loaded document: its text layer where it has one, and the rest through a reader of pictures."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+
+import PIL.Image
+
+from treadle_multimodal.document.boxes import (
+    Box,
+    BoxIndex,
+    turned_box,
+)
+from treadle_multimodal.document.contents import Contents, PageReader, PageText, Recognition
+from treadle_multimodal.document.page_words import PageWords, Word
+from treadle_multimodal.document.pdf import Page
+from treadle_multimodal.memo import Memo
+from treadle_multimodal.picture import Picture
+
+WHOLE_PAGE = 0.0, 0.0, 1.0, 1.0
+RULE = re.compile(r"[-_=.·…—–~]{4,}")  # a line that is printed with characters
+BLANK = 8  # levels of grey between the lightest and the darkest pixel
+SURE = 0.5  # a reader finds doubtful letters in any logo or photo
+
+NO_READER = "{name} has {what} on page {pages}, which cannot be read without a reader"
+OLD_OCR = "{name} is a scan on page {pages}; the OCR text that came with it is used unchecked"
+NO_WORDS = "no words were found on page {pages} of {name}"
+UNDECODED = "{name} has text on page {pages} whose font does not say which letters it draws, and it could not be read"
+
+
+def read_pages(
+    name: str,
+    loaded: str | list[Picture],
+    reader: Callable[[], PageReader] | None,
+    cancelled: Callable[[], bool] = lambda: False,
+) -> Contents:
+    """The text and words of what `load` gave.
+
+    `reader` is called only if a page needs it. Without one, what is left unread is named in the notices.
+    `cancelled` is asked before each page and picture; once it is true, this raises `concurrent.futures.CancelledError`.
+    """
+    if isinstance(loaded, str):
+        return Contents(name, [PageText(1, loaded)])
+    reading = _Reading(reader, cancelled)
+    pages = [reading.page(picture) for picture in loaded]
+    notices = [notice for page in loaded if isinstance(page, Page) for notice in page.notices]
+    notices += [template.format(name=name, pages=_listed(pages)) for template, pages in reading.problems.items()]
+    return Contents(name, pages, list(dict.fromkeys(notices + reading.notices)))
+
+
+class _Reading:
+    """One document, a page at a time, so that only one picture is in memory."""
+
+    def __init__(self, reader: Callable[[], PageReader] | None, cancelled: Callable[[], bool]) -> None:
+        self._load_reader, self._cancelled = reader, cancelled
+        self._reader: PageReader | None = None
+        self._recognized = Memo(8 << 20)  # by pixels, since a letterhead is on every page
+        self.problems: defaultdict[str, list[int]] = defaultdict(list)  # the pages that each notice is about
+        self.notices: list[str] = []  # the reader's own
+
+    def page(self, picture: Picture) -> PageText:
+        self._check_cancelled()
+        number, page = picture.frame + 1, picture if isinstance(picture, Page) else None
+        words, size = page.words() if page else PageWords(), (picture.width, picture.height)
+        if page and not page.needs_reader:
+            return PageText(number, *words.laid_out(*size))
+        if self._load_reader is None:
+            self.problems[_unread(page, words)].append(number)
+            return PageText(number, *words.laid_out(*size))
+
+        is_whole = page is None or page.needs_whole_reading
+        found, written = list(self._recognitions(picture)), BoxIndex((word.box, None) for word in words.words)
+        new = [word for box, seen in found for word in _placed(seen, box) if not written.covers(word.box, 0.4)]
+        if not new:
+            if words.ocr_layer or (page and page.has_noise):
+                self.problems[OLD_OCR if words.ocr_layer else UNDECODED].append(number)
+            elif is_whole and found and not words.words:
+                self.problems[NO_WORDS].append(number)
+            return PageText(number, *words.laid_out(*size), is_recognized=is_whole)
+        merged, skew = PageWords(words.words + new, [], words.notes), 0.0
+        if len(new) > len(words.words):  # so the reader says which way is up
+            main = max((seen for _, seen in found), key=lambda seen: len(seen.words))
+            merged, skew = merged.turned(main.quarter_turns), main.skew
+            size = size[::-1] if main.quarter_turns % 2 else size
+        return PageText(number, *merged.laid_out(*size, skew), is_recognized=is_whole)
+
+    def _recognitions(self, picture: Picture) -> Iterator[tuple[Box, Recognition]]:
+        if isinstance(picture, Page) and not picture.needs_whole_reading:
+            for region in picture.regions:
+                if seen := self._recognize(picture.decode_region(region)):
+                    yield region.box, seen
+        elif seen := self._recognize(picture.decode()):
+            yield WHOLE_PAGE, seen
+
+    def _recognize(self, image: PIL.Image.Image) -> Recognition | None:
+        """Nothing for a blank picture."""
+        self._check_cancelled()
+        if all(high - low <= BLANK for low, high in image.getextrema()):  # type: ignore[misc, union-attr]
+            return None
+        key = image.size, hashlib.sha256(image.tobytes()).digest()
+        seen: Recognition | None = self._recognized.get(key)
+        if seen is None:
+            assert self._load_reader
+            self._reader = self._reader or self._load_reader()
+            seen = self._reader.recognize(image)
+            self._recognized.put(key, seen, 300 * len(seen.words))
+            self.notices += seen.notices
+        return seen
+
+    def _check_cancelled(self) -> None:
+        if self._cancelled():
+            raise CancelledError
+
+
+def _unread(page: Page | None, words: PageWords) -> str:
+    if words.ocr_layer:
+        return OLD_OCR
+    if page and page.has_noise:
+        return NO_READER.replace("{what}", "text in a font that does not say which letters it draws")
+    return NO_READER.replace("{what}", "pictures" if words.words else "only a scan or picture")
+
+
+def _placed(seen: Recognition, region: Box) -> list[Word]:
+    """A region's words, with their boxes on the page."""
+    x, y, width, height = region[0], region[1], region[2] - region[0], region[3] - region[1]
+    words = []
+    for word in seen.words:
+        if not RULE.fullmatch(word.text) and (region == WHOLE_PAGE or word.score >= SURE or len(word.text) > 2):
+            left, top, right, bottom = turned_box(word.box, -seen.quarter_turns)
+            box = x + left * width, y + top * height, x + right * width, y + bottom * height
+            words.append(Word(word.text, box, seen.quarter_turns % 4, word.score))
+    return words
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return ", ".join(map(str, numbers[:5])) + (f" and {len(numbers) - 5} more" if len(numbers) > 5 else "")

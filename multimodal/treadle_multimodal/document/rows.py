@@ -1,0 +1,211 @@
+"""Joins a page's words into cells (phrases with no wide gap in them), and cells into rows."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from treadle_multimodal.document.contents import PageWord
+
+# Distances are in heights of the text, unless they say otherwise.
+WIDE_GAP = 0.8
+WIDE_GAP_IN_CHARACTERS = 1.6  # between one space and two, in a fixed-width font
+SAME_ROW = 0.55  # between the middles of two cells
+NEIGHBOURS = 4  # the cells to the right that are tried as a cell's neighbour
+
+WORD = re.compile(r"[^\W\d_]{3}|[^\W\d_\x00-\u2e7f]")  # three letters, or one of a script that needs fewer
+AMOUNT = re.compile(r"(?<![\d.,])\d+(?:[.,' ]\d{2,3})*[.,]\d\d(?![.,]?\d)")
+
+
+@dataclass(slots=True)
+class Placed:
+    """A word in the page's own units, with the page's skew taken out."""
+
+    word: PageWord
+    left: float
+    right: float
+    middle: float
+    height: float
+
+
+@dataclass(eq=False)
+class Cell:
+    """Words from left to right, on one line."""
+
+    words: list[Placed]
+
+    def __post_init__(self) -> None:
+        self.left, self.right = self.words[0].left, max(word.right for word in self.words)
+        self.height = statistics.median_high(word.height for word in self.words)
+        self.middle = statistics.median(word.middle for word in self.words)
+
+    @cached_property
+    def text(self) -> str:
+        return " ".join(placed.word.text for placed in self.words)
+
+    @cached_property
+    def is_number(self) -> bool:
+        """A number, date or code, perhaps with a short unit."""
+        digits = sum(map(str.isdigit, self.text))
+        letters = sum(map(str.isalpha, self.text))
+        return digits > 0 and (not WORD.search(self.text) or (letters <= 3 and digits >= letters))
+
+    @cached_property
+    def is_amount(self) -> bool:
+        return self.is_number and bool(AMOUNT.search(self.text))
+
+
+@dataclass(eq=False)
+class Row:
+    """Cells from left to right."""
+
+    cells: list[Cell]
+
+    def __post_init__(self) -> None:
+        self.height = statistics.median(cell.height for cell in self.cells)
+        self.middle = statistics.fmean(cell.middle for cell in self.cells)
+
+    def gap_below(self, above: Row) -> float:
+        """The white space between two rows, in heights of the smaller."""
+        return (self.middle - above.middle - (self.height + above.height) / 2) / min(self.height, above.height)
+
+
+def find_cells(words: Sequence[PageWord], width: float, height: float, skew: float) -> list[Cell]:
+    """Each word joins its left neighbour, so a line is followed even where the paper curls."""
+    placed = sorted((_placed(word, width, height, skew) for word in words), key=lambda word: word.left)
+    band = statistics.median(word.height for word in placed)
+    chains: list[list[Placed]] = []
+    ends: defaultdict[int, dict[int, None]] = defaultdict(dict)  # the chains whose last word is in each band
+    for word in placed:
+        near = {index for level in _bands(word, band) for index in ends[level]}
+        for index in near:
+            if word.left - chains[index][-1].right > 4 * chains[index][-1].height:  # no later word is any nearer
+                for level in _bands(chains[index][-1], band):
+                    ends[level].pop(index, None)
+        fits = [index for index in sorted(near) if _continues(chains[index], word)]
+        index = min(fits, key=lambda index: abs(chains[index][-1].middle - word.middle), default=len(chains))
+        if fits:
+            for level in _bands(chains[index][-1], band):
+                ends[level].pop(index, None)
+            chains[index].append(word)
+        else:
+            chains.append([word])
+        for level in _bands(word, band):
+            ends[level][index] = None
+    _flatten(chains)
+    return [Cell(chain) for chain in chains]
+
+
+def _placed(word: PageWord, width: float, height: float, skew: float) -> Placed:
+    left, top, right, bottom = word.box
+    x, y = (left + right) / 2 * width, (top + bottom) / 2 * height
+    across, down = (right - left) * width, (bottom - top) * height
+    sin, cos = math.sin(skew), math.cos(skew)
+    x, y = x * cos + y * sin, y * cos - x * sin
+    # The box of a sloping word is larger than the word.
+    down = max(down - across * abs(sin), down / 3, height / 5000)
+    across = max(across - down * abs(sin), across / 3)
+    return Placed(word, x - across / 2, x + across / 2, y, down)
+
+
+def _bands(word: Placed | Cell, band: float) -> range:
+    return range(int((word.middle - word.height / 2) // band), int((word.middle + word.height / 2) // band) + 1)
+
+
+def _continues(chain: list[Placed], word: Placed) -> bool:
+    last = chain[-1]
+    small, large = sorted((last.height, word.height))
+    if abs(last.middle - word.middle) > large / 2 or large > 2.5 * small:
+        return False
+    character = (last.right - last.left + word.right - word.left) / (len(last.word.text) + len(word.word.text))
+    widest = max(WIDE_GAP * large, WIDE_GAP_IN_CHARACTERS * min(character, 0.65 * large))
+    return -small <= word.left - last.right <= widest
+
+
+def _flatten(chains: list[list[Placed]]) -> None:
+    """Takes out the slope that the lines near each height still have, as on paper that is not flat."""
+    slopes = sorted(
+        (statistics.fmean(word.middle for word in chain), slope, chain[-1].right - chain[0].left)
+        for chain in chains
+        if (slope := _slope(chain)) is not None
+    )
+    if len(slopes) < 3:
+        return
+    centre = (min(chain[0].left for chain in chains) + max(chain[-1].right for chain in chains)) / 2
+    for chain in chains:
+        at = bisect.bisect(slopes, (chain[0].middle,))
+        near = slopes[max(at - 3, 0) : at + 3]
+        slope = _weighted_median([(slope, length) for _, slope, length in near])
+        for word in chain:
+            word.middle -= slope * ((word.left + word.right) / 2 - centre)
+
+
+def _slope(chain: list[Placed]) -> float | None:
+    first, last = chain[0], chain[-1]
+    run = (last.left + last.right - first.left - first.right) / 2
+    if run < 4 * first.height or not 0.8 < first.height / last.height < 1.25:
+        return None
+    return (last.middle - first.middle) / run
+
+
+def _weighted_median(pairs: list[tuple[float, float]]) -> float:
+    remaining = sum(weight for _, weight in pairs) / 2
+    for value, weight in sorted(pairs):
+        if (remaining := remaining - weight) <= 0:
+            return value
+    return 0.0
+
+
+def find_rows(cells: Sequence[Cell]) -> list[Row]:
+    """From the top. The best aligned neighbours are joined first, and no row holds one cell above another."""
+    row_of = {cell: [cell] for cell in cells}
+    for left, right in _neighbours(cells):
+        larger, smaller = sorted((row_of[left], row_of[right]), key=len, reverse=True)
+        if larger is not smaller and not any(_is_stacked(cell, larger) for cell in smaller):
+            for cell in smaller:
+                bisect.insort(larger, cell, key=lambda cell: cell.left)
+                row_of[cell] = larger
+    rows = [Row(row) for cell, row in row_of.items() if cell is row[0]]
+    return sorted(rows, key=lambda row: (row.middle, row.cells[0].left))
+
+
+def _neighbours(cells: Sequence[Cell]) -> list[tuple[Cell, Cell]]:
+    band = statistics.median(cell.height for cell in cells)
+    seen: defaultdict[int, list[Cell]] = defaultdict(list)
+    pairs = []
+    for cell in sorted(cells, key=lambda cell: -cell.left):
+        levels = _bands(cell, band)
+        for other in dict.fromkeys(other for level in levels for other in seen[level][-NEIGHBOURS:]):
+            small, large = sorted((cell.height, other.height))
+            offset = abs(cell.middle - other.middle) / min(large, 1.5 * small)
+            if offset <= SAME_ROW:
+                pairs.append((offset, cell, other))
+        for level in levels:
+            seen[level].append(cell)
+    return [(left, right) for _, left, right in sorted(pairs, key=lambda pair: pair[0])]
+
+
+def _is_stacked(cell: Cell, row: list[Cell]) -> bool:
+    at = bisect.bisect(row, cell.left, key=lambda cell: cell.left)
+    return any(
+        min(cell.right, other.right) - max(cell.left, other.left) > 0.3 * min(cell.height, other.height)
+        and abs(cell.middle - other.middle) > 0.2 * cell.height
+        for other in row[max(at - 1, 0) : at + 1]
+    )
+
+
+def without_stretched_spaces(row: Row) -> Row:
+    """A justified line's spaces can be as wide as the gap between cells, but they are all the same."""
+    words = [word for cell in row.cells for word in cell.words]
+    if len(row.cells) < 2 or len(words) < 4 or 3 * sum(cell.is_number for cell in row.cells) > len(row.cells):
+        return row
+    gaps = [right.left - left.right for left, right in pairwise(words)]
+    is_prose = 2 * sum(word.word.text[0].islower() for word in words) >= len(words)
+    return Row([Cell(words)]) if is_prose and max(gaps) < min(2.5 * row.height, 3 * min(gaps)) else row

@@ -1,0 +1,52 @@
+"""What the layout needs to know of writing systems: their direction, and whether they use spaces."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+import regex
+
+T = TypeVar("T")
+
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\u30fc\uff01-\uff60]")
+RIGHT_TO_LEFT = regex.compile(r"[\p{Bidi_Class=R}\p{Bidi_Class=AL}]")
+LEFT_TO_RIGHT = regex.compile(r"\p{Bidi_Class=L}")
+
+
+def is_right_to_left(text: str) -> bool:
+    """Whether most of its letters are."""
+    count = len(RIGHT_TO_LEFT.findall(text))
+    return count > 0 and count >= len(LEFT_TO_RIGHT.findall(text))
+
+
+def in_reading_order(items: Sequence[T], text_of: Callable[[T], str], right_to_left: bool) -> list[T]:
+    """Words that are given from left to right. A run in the other direction keeps its own order."""
+    own, other = (RIGHT_TO_LEFT, LEFT_TO_RIGHT) if right_to_left else (LEFT_TO_RIGHT, RIGHT_TO_LEFT)
+    ordered = list(reversed(items) if right_to_left else items)
+    start = end = None
+    for index, text in enumerate([*map(text_of, ordered), None]):
+        if text is None or own.search(text):
+            if start is not None:
+                ordered[start:end] = ordered[start:end][::-1]
+            start = None
+        elif other.search(text):
+            start, end = index if start is None else start, index + 1
+    return ordered
+
+
+def spelt(glyphs: Sequence[str]) -> str:
+    """One word, from its glyphs as they stand from left to right. Numbers run that way in every script."""
+    if not any(map(RIGHT_TO_LEFT.search, glyphs)):
+        return "".join(glyphs)
+
+    def runs_forward(index: int) -> bool:
+        if unicodedata.bidirectional(glyphs[index][0]) in ("L", "EN", "AN"):
+            return True
+        around = glyphs[max(index - 1, 0) : index + 2 : 2] if index else ()
+        return len(around) == 2 and all(glyph[0].isalnum() and not RIGHT_TO_LEFT.search(glyph) for glyph in around)
+
+    runs = [(is_forward, [glyphs[i] for i in run]) for is_forward, run in groupby(range(len(glyphs)), runs_forward)]
+    return "".join("".join(run if is_forward else run[::-1]) for is_forward, run in reversed(runs))
