@@ -141,9 +141,9 @@ def _shared_ppocr(det_folder: Path, rec_folder: Path, _versions: object) -> Page
 
 
 def _load_vision_model(name: str) -> PageReader:
-    from treadle.reading.vision_reader import VisionReader
+    from treadle.reading.vision_reader import load_vision_reader
 
-    return VisionReader(name)
+    return load_vision_reader(name)
 
 
 class _WithNotice:

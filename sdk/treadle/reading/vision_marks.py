@@ -1,0 +1,114 @@
+"""Where a page has print, found from its pixels alone, to check what a vision model says of it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage, spatial
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
+
+MIN_CONTRAST = 25  # of 255, between ink and the shade around it
+MIN_MARK = 4  # pixels; anything smaller is dust or a full stop
+MAX_SKEW = 20  # degrees
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Connected pieces of ink of about a character's size."""
+
+    boxes: NDArray[np.float64]  # [count, 4]
+
+    @classmethod
+    def joined(cls, groups: list["Marks"]) -> "Marks":
+        return cls(np.concatenate([group.boxes for group in groups]))
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    @cached_property
+    def centres(self) -> NDArray[np.float64]:
+        return (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
+
+    @cached_property
+    def height(self) -> float:
+        """That of a usual character."""
+        return float(np.median(self.boxes[:, 3] - self.boxes[:, 1])) if len(self) else 0.0
+
+    @property
+    def bounds(self) -> Box:
+        left, top, right, bottom = *self.boxes[:, :2].min(0).tolist(), *self.boxes[:, 2:].max(0).tolist()
+        return left, top, right, bottom
+
+    def within(self, box: Box, margin: float = 0.0) -> "Marks":
+        return Marks(self.boxes[self._is_within(box, margin)])
+
+    def rows(self) -> list["Marks"]:
+        """The printed lines, from the top."""
+        order = np.argsort(self.centres[:, 1])
+        breaks = np.flatnonzero(np.diff(self.centres[order, 1]) > 0.7 * self.height) + 1
+        return [Marks(self.boxes[row]) for row in np.split(order, breaks) if len(row)]
+
+    def phrases(self) -> list["Marks"]:
+        """The runs of marks in a line that no wide gap parts."""
+        phrases = []
+        for row in self.rows():
+            boxes = row.boxes[np.argsort(row.boxes[:, 0])]
+            gaps = boxes[1:, 0] - np.maximum.accumulate(boxes[:-1, 2])
+            phrases += [Marks(run) for run in np.split(boxes, np.flatnonzero(gaps > 2 * self.height) + 1)]
+        return phrases
+
+    def uncovered(self, boxes: list[Box]) -> list["Marks"]:
+        """The phrases that these boxes miss. The boxes are not exact, so a third of a phrase stands for it."""
+        missed = []
+        for phrase in self.phrases():
+            is_covered = np.zeros(len(phrase), bool)
+            for box in boxes:
+                is_covered |= phrase._is_within(box, self.height / 2)
+            if len(phrase) >= 3 and is_covered.mean() < 1 / 3:
+                missed.append(phrase)
+        return missed
+
+    def is_sideways(self) -> bool:
+        """Whether the lines run down the picture: a character's nearest neighbour is in its own line."""
+        if len(self) < 10:
+            return False
+        nearest = spatial.KDTree(self.centres).query(self.centres, 2)[1][:, 1]
+        across, down = abs(self.centres[nearest] - self.centres).T
+        return bool((down > across).mean() > 0.6)
+
+    def skew(self) -> float:
+        """The slope, in radians, along which the marks fall into the sharpest lines."""
+
+        def sharpness(angle: float) -> float:
+            places = self.centres @ (-math.sin(angle), math.cos(angle)) / (self.height / 4)
+            counts = np.convolve(np.bincount((places - places.min()).astype(int)), (1, 2, 1))
+            return float((counts**2).sum())
+
+        if len(self) < 10:
+            return 0.0
+        best = max((math.radians(step / 4) for step in range(-4 * MAX_SKEW, 4 * MAX_SKEW + 1)), key=sharpness)
+        return best if sharpness(best) > 1.15 * sharpness(0) else 0.0
+
+    def _is_within(self, box: Box, margin: float) -> NDArray[np.bool_]:
+        low, high = np.subtract(box[:2], margin), np.add(box[2:], margin)
+        return np.asarray(((self.centres >= low) & (self.centres <= high)).all(1))
+
+
+def find_marks(picture: Image.Image) -> Marks:
+    """The print may be dark or light."""
+    gray = np.asarray(picture.convert("L"), np.float32)
+    contrast = gray - ndimage.uniform_filter(gray, max(min(picture.size) // 12, 31))
+    # Ink takes less of the page than paper does, so it lies further from their mean.
+    ink = contrast > MIN_CONTRAST if (contrast**3).sum() > 0 else contrast < -MIN_CONTRAST
+    pieces = ndimage.find_objects(ndimage.label(ink, np.ones((3, 3)))[0])
+    boxes = np.array([(x.start, y.start, x.stop, y.stop) for y, x in pieces], np.float64).reshape(-1, 4)
+    sides = np.sort(boxes[:, 2:] - boxes[:, :2], 1)
+    is_mark = sides[:, 1] >= MIN_MARK
+    if is_mark.any():
+        usual = np.median(sides[is_mark, 1])
+        is_mark &= (sides[:, 1] >= usual / 2) & (sides[:, 1] <= 8 * usual)  # not specks, rules or frames
+    return Marks(boxes[is_mark])
