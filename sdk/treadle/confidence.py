@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
-from treadle.overrides import Token, Value
+from treadle.overrides import Parent, Token, Value
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|\[\s*+\]|\{\s*+\}|[\[\]{},]|[^\s\[\]{},:"]++')
 
@@ -30,15 +30,15 @@ def leaf_certainty(text: str, tokens: Sequence[Token]) -> list[tuple[int, int, f
     """The span and probability of each leaf of a JSON text, counting what the mask took away."""
     starts, ends = [token.start for token in tokens], [token.end for token in tokens]
     certainty = []
-    for _, start, end, is_member in _leaves(text):
-        value = Value(text, start, end, is_member)
+    for _, start, end, parent in _leaves(text):
+        value = Value(text, start, end, parent)
         deciding = tokens[bisect_right(ends, value.span[0]) : bisect_left(starts, value.span[1])]
-        certainty.append((start, end, math.prod((max(0.0, value.probability(each)) for each in deciding), start=1.0)))
+        certainty.append((start, end, value.probability(deciding)))
     return certainty
 
 
-def _leaves(text: str) -> Iterator[tuple[str, int, int, bool]]:
-    """The JSON Pointer and span of each scalar and empty container, and whether it is an object's member."""
+def _leaves(text: str) -> Iterator[tuple[str, int, int, Parent]]:
+    """The JSON Pointer and span of each scalar and empty container, and what holds it."""
     path: list[int | str | None] = []  # an array's index, or an object's key; None while the key is to come
     for match in _TOKEN.finditer(text):
         token = match.group()
@@ -51,5 +51,5 @@ def _leaves(text: str) -> Iterator[tuple[str, int, int, bool]]:
         elif path and path[-1] is None:
             path[-1] = json.loads(token).replace("~", "~0").replace("/", "~1")
         else:
-            is_member = bool(path) and isinstance(path[-1], str)
-            yield "".join(f"/{step}" for step in path), match.start(), match.end(), is_member
+            parent: Parent = None if not path else "object" if isinstance(path[-1], str) else "array"
+            yield "".join(f"/{step}" for step in path), match.start(), match.end(), parent

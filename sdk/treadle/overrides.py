@@ -2,15 +2,23 @@
 
 A candidate token agrees (it writes the same value, perhaps laid out otherwise), disagrees, or is mere layout before the
 value. A token's probability is that of all the candidates that agree with it, plus its share of the layout's.
+
+A wrapper (a quote around a number, a bracket around a scalar) may hold the same value or another, such as "unknown".
+Small models want one before most prices, and then copy the digits rightly. So it counts as layout only as far as the
+model is sure of the value itself.
 """
 
+import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Parent = Literal["object", "array"] | None  # what holds a value
 
 _LAYOUT = " \t\r\n`"
 _NUMBER_PART = re.compile(r"[-+.\d]*(?:[eE][-+\d]*)?")
 _AFTER_NUMBER = re.compile(r"(?![ ,]\d| \Z)[\s,}\]`]")  # "1,250" and "1 250" go on
+_WRAPPER = re.compile(r'\s*(?:"|[{\[]\s*"?)')
 _SCALAR_START = re.compile(r'["\d]|-\d|(?:null|true|false)\b')
 
 
@@ -33,23 +41,27 @@ class Token(NamedTuple):
 
 
 class Value:
-    """A scalar or an empty container at `text[start:end]`. `is_member` says that it follows a key."""
+    """A scalar or an empty container at `text[start:end]`."""
 
-    def __init__(self, text: str, start: int, end: int, is_member: bool) -> None:
-        self._text, self._start, self._end = text, start, end
+    def __init__(self, text: str, start: int, end: int, parent: Parent) -> None:
+        self._text, self._start, self._end, self._parent = text, start, end, parent
         self._is_number = text[end - 1].isdigit()
         # The tokens that overlap this span decide it. The space before a value is where a model picks its type. A
         # number has no closing quote: the next token says 12 and not 12.5, and the one after a comma 1 and not 1,250.
-        after = 0 if not self._is_number else 2 if is_member and text.startswith(",", end) else 1
+        after = 0 if not self._is_number else 2 if parent == "object" and text.startswith(",", end) else 1
         self.span = start - (text[start - 1 : start] == " "), end + after
 
-    def probability(self, token: Token) -> float:
-        """The chance that the model, left alone, would have written what this token does of the value."""
+    def probability(self, tokens: Sequence[Token]) -> float:
+        """The chance that the model, left alone, would have written this value. `tokens` are those in `span`."""
+        unwrapped = math.prod(self._token_probability(token, 1.0) for token in tokens)
+        return max(0.0, math.prod((self._token_probability(token, unwrapped) for token in tokens), start=1.0))
+
+    def _token_probability(self, token: Token, same_if_wrapped: float) -> float:
         if token.start > self._end:
             return 1 - sum(other.probability for other in token.alternatives if other.text[:1].isdigit())
         if self._text[max(token.start, 0) : self._start].strip():  # it began as punctuation, as `["` does
             return token.among_allowed if self._text[self._start : token.end].strip('"') else 1.0
-        if token.start <= self._start and not self._text[: self._start].strip():
+        if token.start <= self._start and self._parent is None:
             return self._opening_probability(token)
         agreed, layout = token.unmasked, 0.0
         for other in token.alternatives:
@@ -57,6 +69,8 @@ class Value:
                 layout += other.probability
             elif self._agrees(token, other):
                 agreed += other.probability
+            elif self._is_wrapper(token, other):
+                layout += other.probability * same_if_wrapped
         return min(1.0, agreed + layout * token.among_allowed)
 
     def _opening_probability(self, token: Token) -> float:
@@ -74,6 +88,10 @@ class Value:
         # Many tokenizers begin a number with a lone space. It is no override if a string then holds the digits.
         begins_number = other.text == " " and token.start < self._start and not self._is_number
         return not begins_number or (self._text[self._start] == '"' and not other.allowed)
+
+    def _is_wrapper(self, token: Token, other: Alternative) -> bool:
+        is_empty = self._text[self._start] in "n[{"  # null, [] or {}
+        return not (is_empty or other.allowed or token.start > self._start) and bool(_WRAPPER.fullmatch(other.text))
 
     def _agrees(self, token: Token, other: Alternative) -> bool:
         at = max(token.start, self._start)

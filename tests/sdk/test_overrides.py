@@ -27,7 +27,8 @@ def confidence_if(answer, wanted, allowed=False):
         ('{"a":| "|*card|"}', "cheque"),
         ('{"a":| "|car|*ds|"}', '"'),
         ('{"a":|* "|x|"}', " null"),
-        ('{"a":|* |12|}', ' "'),
+        ('{"a":|* |12|}', ' "$'),
+        ('{"a":|* null|}', ' "'),
         ('{"a":|* |12|}', " null"),
         ('{"a":|* true|}', " "),
         ('{"a":| |*12|}', "$"),
@@ -95,14 +96,23 @@ def test_among_allowed_tokens_only_another_value_is_doubt(answer, wanted, expect
     assert confidence_if(answer, wanted, allowed=True) == [pytest.approx(expected)]
 
 
+@pytest.mark.parametrize("wrapper", [' "', '{"', " ["])
+@pytest.mark.parametrize(("sure", "expected"), [(1, 1), (0.5, 0.25)])
+def test_a_wrapper_counts_against_a_value_as_far_as_the_value_is_in_doubt(wrapper, sure, expected):
+    tokens = [Token(5, 6, 1, 0, [Alternative(wrapper, 1, False)]), Token(6, 7, sure, sure)]
+    assert leaf_certainty('{"a": 7}', tokens) == [(6, 7, pytest.approx(expected))]
+
+
 def test_a_real_model_is_sure_of_what_it_copied_and_not_of_what_was_bent():
-    def read(printed, shop):
+    def read(printed, total, shop):
         fields = {"shop": {"type": "string", **shop}, "date": {"type": "string", "format": "date"}}
+        fields["total"] = {"type": "number"}
         schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
-        return llm.chat(f"Shop: Old Mill Bakery\nDate: {printed}", schema=schema, max_tokens=60)
+        return llm.chat(f"Shop: Old Mill Bakery\nDate: {printed}\nTotal: {total}", schema=schema, max_tokens=60)
 
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", quantization="int8") as llm:
-        plain, bent = read("2018-01-23", {}), read("23/01/2018", {"maxLength": 8})
-    assert plain.parsed == {"shop": "Old Mill Bakery", "date": "2018-01-23"} and min(plain.confidence.values()) > 0.8
-    assert bent.confidence["/shop"] < 0.05
+        plain, bent = read("2018-01-23", "12.50", {}), read("23/01/2018", "unknown", {"maxLength": 8})
+    assert plain.parsed == {"shop": "Old Mill Bakery", "date": "2018-01-23", "total": 12.5}
+    assert min(plain.confidence.values()) > 0.8
+    assert bent.confidence["/shop"] < 0.05 and bent.confidence["/total"] < 0.3
     assert bent.parsed["date"] == "2018-01-23" or bent.confidence["/date"] < 0.05
