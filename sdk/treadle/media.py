@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from treadle_types.media import Audio, Document, Embedding, Image, Media, Video
 
 if TYPE_CHECKING:
-    from treadle_multimodal import MediaPolicy
+    from treadle_multimodal import Clip, MediaPolicy
 
 PART_TYPES = {Image: "image_url", Audio: "audio_url", Video: "video_url", Embedding: "image_embeds"}
 PICTURE_URL = re.compile(
@@ -27,6 +27,10 @@ def is_volatile(item: Media) -> bool:
     return isinstance(source, list | tuple | dict) or any(
         hasattr(source, sign) for sign in ("read", "__array_interface__", "__array__")
     )
+
+
+def wants_soundtrack(item: Media, clip: Clip) -> bool:
+    return clip.has_sound and not (isinstance(item, Video) and not item.sound)
 
 
 def fetched(item: Media, policy: MediaPolicy | None = None) -> Media:

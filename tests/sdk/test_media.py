@@ -14,14 +14,16 @@ import pytest
 import torch
 
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
+from tests.reading.documents import CountingReader
 from tests.server.serving import serve_command
 from tests.tiny import SIZES
-from treadle import LLM, Audio, Document, Embedding, Image, Media, MediaError, ModelError, RequestError, Video, speech
+from treadle import LLM, Audio, Document, Embedding, Image, Media, MediaError, ModelError, RequestError, Segment, Video
 from treadle.answer import answer
 from treadle.bulk.checkpoint import _describe
 from treadle.core.flow import finish
 from treadle.intake import chat_request
 from treadle.media import as_part, options_of
+from treadle.reading import media_reader
 from treadle.testing import Scripted
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_multimodal import MediaPolicy, Picture, fetch
@@ -67,6 +69,16 @@ def test_a_picture_seen_before_is_not_decoded_again(llm, monkeypatch):
     llm.chat([Image(data), "One question."], max_tokens=1)
     monkeypatch.setattr(Picture, "decode", None)
     llm.chat(["Another, ahead of it.", Image(bytearray(data))], max_tokens=1)
+
+
+def test_a_vision_model_needs_no_reader_and_gets_a_forms_data_and_notices(reference, shared, monkeypatch):
+    counting, awkward = CountingReader(monkeypatch), shared / "documents/awkward"
+    with LLM(reference[0]) as llm:
+        core = core_of(llm)
+        assert llm.info.sees and llm.chat([Image(PNG), awkward / "cover-and-scan.pdf"], max_tokens=1).notices == []
+        assert "480.25" in core.tokenizer.decode(core.prompt_tokens(chat_request([awkward / "xfa-form.pdf"])))
+        assert "has attachments" in llm.chat([awkward / "with-attachment.pdf"], max_tokens=1).notices[0]
+    assert counting.pages == 0
 
 
 def test_an_id_stands_for_its_content_within_one_scope(llm, tmp_path):
@@ -161,9 +173,9 @@ def test_a_transcriber_hears_each_recording_once(reference, monkeypatch):
 
     def hear(core, audio, cancelled):
         heard.append((audio.channels, audio.language))
-        return "[0:00] Hello <end_of_utterance> there."
+        return [Segment("Hello <end_of_utterance> there.", 0, 1)]
 
-    monkeypatch.setattr(speech, "timed_transcript", hear)
+    monkeypatch.setattr(media_reader, "transcribed", hear)
     sound, voiced = recording(tone()), movie(10, sound=tone())
     with LLM(reference[0], transcriber=Scripted([])) as llm:
         core = core_of(llm)
@@ -186,6 +198,7 @@ def test_a_transcriber_must_be_a_speech_model(reference):
         Image(PNG, detail="low", max_tokens=70, id="a"),
         Image(None, id="a"),
         Document(pdf("A", "B"), pages=[2]),
+        Document(pdf("A"), password="paper"),
         Media(pdf("A")),
         Media("https://example.com/report"),
         Audio((tone(), 16000), channels=["agent"], language="en"),

@@ -20,8 +20,11 @@ from tests.server.serving import PATIENCE, Steered, eventually, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, AsyncLLM, Audio, Document, Image, ModelError, RequestError, ServerError, TreadleError, Video
 from treadle.core import Update, open_core
+from treadle.core.flow import finish
 from treadle.intake import chat_request, text_request
 from treadle.pooling import pooling_request
+from treadle.reading import read_media
+from treadle.reading.media_text import ReadRequest
 from treadle.remote.requests import read_request, write_request
 from treadle.remote.wire import JOB_ROUTE
 from treadle.speech import speech_request
@@ -50,6 +53,7 @@ def server(tmp_path_factory):
     save_model(folders["ranker"], auto="AutoModelForSequenceClassification", num_labels=1)
     with ExitStack() as stack:
         sources = {**folders, "whisper": "openai/whisper-tiny"}
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv("TREADLE_READER", "none")
         cores = {name: stack.enter_context(closing(open_core(source))) for name, source in sources.items()}
         cores["listener"] = stack.enter_context(closing(open_core(folders["m"], transcriber="openai/whisper-tiny")))
         served = stack.enter_context(serving(cores["m"], cores, api_key=KEY, allow_sleep=True))
@@ -99,6 +103,7 @@ PROGRAMS = {
     "rerank": ("ranker", lambda llm: llm.rerank("cats", ["a cat", "a dog", "tax"], top_n=2)),
     "transcribe": ("whisper", lambda llm: llm.transcribe(SILENCE, language="en").to_dict()),
     "transcriber": ("listener", lambda llm: llm.transcribe(SILENCE).to_dict()),
+    "read": ("listener", lambda llm: read_media(finish(llm._session.core()), SILENCE)),
     "heard": ("listener", lambda llm: told(llm.chat([SILENCE], max_tokens=2, seed=0))),
 }
 MISTAKES = {
@@ -263,6 +268,7 @@ SAMPLES = [
     text_request(np.eye(2), choices=["a"], logit_bias={1: 1}, prompt_logprobs=True),
     speech_request(Audio(b"a", channels=["b"]), language="en", prompt="c", temperature=0.5),
     pooling_request("classify", ["a", ("b", "c"), [1]], truncate=5),
+    ReadRequest(Document(b"a", pages=1, password="b"), "scope"),
 ]
 
 

@@ -25,6 +25,7 @@ class Info:
     format: str | None  # of reasoning and tool calls
     kind: Kind = "chat"
     thinks: bool | None = None  # False if the model cannot think, and True if it always does
+    sees: bool = False  # whether the model takes pictures
 
 
 @dataclass(frozen=True, slots=True)

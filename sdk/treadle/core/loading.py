@@ -20,7 +20,7 @@ _UNUSED = {
     "expert_parallel": False,
     "placement": "local",
 }
-_FOR_CHAT_ONLY = ("transcriber", "chat_template", "format", *_UNUSED)
+_FOR_CHAT_ONLY = ("transcriber", "reader", "chat_template", "format", *_UNUSED)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -29,6 +29,10 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise TypeError(f"unexpected keyword argument {name!r}")
     if options.get("api_key") is not None and options.get("base_url") is None:
         raise RequestError("api_key is for a server; give its base_url too")
+
+
+def default_reader_name() -> str:
+    return os.environ.get("TREADLE_READER") or "auto"
 
 
 def kind_of(checkpoint: Checkpoint) -> Kind:
@@ -62,6 +66,8 @@ def _open_local(model: str, options: dict[str, Any]) -> Core:
         from treadle.core.local import LocalCore
 
         return LocalCore(model, **options)
+    if str(options.get("reader")) in ("auto", default_reader_name()):  # `serve` passes on $TREADLE_READER as given
+        del options["reader"]
     for name in _FOR_CHAT_ONLY:
         if options.pop(name, None) is not None:
             raise ModelError(f"{name} is for chat models, and {model} is not one")

@@ -8,14 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeAlias
 
 from treadle.core.decoding import Decoder
 from treadle.core.job import Core, Info, Job, Update
+from treadle.core.loading import default_reader_name
 from treadle.core.opening import Opener
 from treadle.core.planning import Planner
+from treadle.reading.media_reader import LoadedItem, MediaReader
+from treadle.reading.media_text import ReadRequest
 from treadle.render import Prompt, Renderer
 from treadle.render.templates import chosen_source
 from treadle.request import Request
@@ -25,10 +28,14 @@ from treadle_engine.request import EngineOutput, EngineRequest, MediaInput
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_multimodal import MediaPolicy, Preprocessor
 from treadle_types.errors import ModelError, OverloadedError, ServerError
-from treadle_types.media import Document, Embedding, Image
+from treadle_types.media import Document, Embedding, Image, Media
 
 PREPROCESSED_AHEAD = 4  # requests whose tensors wait for the encoder; one photo's can take 50 MB
+SCANS_AT_ONCE = 8  # requests that take turns at the reader, each holding a decoded page
 MOST_COUNTED = 1 << 20  # tokens
+
+# Prepares a job. If the rest of the work needs the reader, it is returned as another step, for the pool of scans.
+_Step: TypeAlias = Callable[[Job], "_Step | None"]
 
 log = logging.getLogger("treadle")
 
@@ -42,12 +49,18 @@ class LocalCore:
         format: str | None = None,
         media_policy: MediaPolicy | None = None,
         transcriber: str | os.PathLike[str] | Core | None = None,
+        reader: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         self._template, self._policy = None, media_policy or MediaPolicy()
         if chat_template is not None:  # before the weights, so that a wrong one is refused at once
             self._template = chosen_source(Checkpoint.open(model, revision=options.get("revision")), chat_template)
         with ExitStack() as loaded:
+            self._media_reader = MediaReader(reader, self._policy, self._transcriber if transcriber else None)
+            loaded.callback(self._media_reader.close)
+            self.reader_name = self._media_reader.reader_name
+            # The default is left out of `identity`, or it would strand the checkpoints of jobs that read no scan.
+            self._chosen_reader = None if str(reader) in ("None", "auto", default_reader_name()) else self.reader_name
             if isinstance(transcriber, str | os.PathLike):
                 transcriber = loaded.enter_context(closing(_load_transcriber(transcriber, self._policy, options)))
             self.transcriber = transcriber
@@ -61,7 +74,8 @@ class LocalCore:
                 media_policy=self._policy,
                 preprocessor=_borrowed_preprocessor(engine),
             )
-            self._planner, self._opener = Planner(engine, renderer), Opener(self._policy, transcriber)
+            sees = bool(renderer.preprocessor.placeholder)
+            self._planner, self._opener = Planner(engine, renderer), Opener(self._media_reader, sees)
             self._loaded = loaded.pop_all()
         self.tokenizer = engine.tokenizer
         backend = engine.model.backend
@@ -74,11 +88,13 @@ class LocalCore:
             max_context=engine.max_context,
             format=renderer.format.name,
             thinks=renderer.thinks,
+            sees=sees,
         )
-        # Pools apart, so that slow schemas, downloads, pictures and recordings never hold up a lighter request.
+        # Pools apart, so that slow schemas, downloads, pictures, scans and recordings never hold up a lighter request.
         self._text_workers = ThreadPoolExecutor(4, thread_name_prefix="treadle-text")
         self._tool_workers = ThreadPoolExecutor(8, thread_name_prefix="treadle-tools")
         self._media_workers = ThreadPoolExecutor(8, thread_name_prefix="treadle-media")
+        self._scan_workers = ThreadPoolExecutor(SCANS_AT_ONCE, thread_name_prefix="treadle-scan")
         self._listeners = ThreadPoolExecutor(32, thread_name_prefix="treadle-listen")
         self._preprocessing = threading.Semaphore(PREPROCESSED_AHEAD)
         self._unsubmitted: set[Job] = set()
@@ -95,7 +111,9 @@ class LocalCore:
             weights = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files if file.exists()]
         precision = [self.info.quantization, options.dtype, options.kv_dtype]
         media = [self.transcriber and self.transcriber.identity, self._policy.max_item_tokens]
-        return json.dumps([weights, precision, self._template, self.info.format, *(media if any(media) else ())])
+        reader = [{"reader": self._chosen_reader}] if self._chosen_reader else []
+        settings = [self._template, self.info.format, *(media if any(media) else ()), *reader]
+        return json.dumps([weights, precision, *settings])
 
     @property
     def memory_bytes(self) -> int:
@@ -103,20 +121,16 @@ class LocalCore:
 
     def prompt_tokens(self, request: Request) -> Sequence[int]:
         """What the engine would be given, even if that is more than the context holds. This blocks."""
-        request = self._opener.opened(request, lambda: self._closed)
+        files = self._opener.load(request, lambda: self._closed)
+        request = self._opener.opened(request, files, lambda: self._closed)
         return self._planner.prompt(request, max(2 * self.info.max_context, MOST_COUNTED)).token_ids
 
     def submit(self, request: Request) -> Job:
-        job, options = Job(), self.engine.options
-        with self._door:
-            if self._closed:
-                job.fail(ServerError("the model is closed"))
-            elif len(self._unsubmitted) >= options.max_waiting + options.max_sequences:
-                job.fail(OverloadedError(f"too many requests are waiting (max_waiting is {options.max_waiting})"))
-            else:
-                self._unsubmitted.add(job)
-                self._workers_for(request).submit(self._start, request, job)
-        return job
+        return self._admit(self._workers_for(request.media, bool(request.tools)), partial(self._load, request))
+
+    def submit_read(self, request: ReadRequest) -> Job:
+        """Read one item into words. The job's only item is a `MediaText`."""
+        return self._admit(self._workers_for([request.item]), partial(self._load_to_read, request))
 
     def sleep(self) -> None:
         self.engine.sleep()
@@ -130,29 +144,70 @@ class LocalCore:
             unsubmitted = list(self._unsubmitted)
         for job in unsubmitted:
             job.fail(ServerError("the model is closed"))
-        for workers in (self._text_workers, self._tool_workers, self._media_workers, self._listeners):
+        for workers in (
+            self._text_workers,
+            self._tool_workers,
+            self._media_workers,
+            self._scan_workers,
+            self._listeners,
+        ):
             workers.shutdown(wait=False, cancel_futures=True)
         self._loaded.close()
 
-    def _workers_for(self, request: Request) -> ThreadPoolExecutor:
-        if self.transcriber and not all(isinstance(item, Image | Document | Embedding) for item in request.media):
-            return self._listeners
-        if request.media:
-            return self._media_workers
-        return self._tool_workers if request.tools else self._text_workers
+    def _transcriber(self) -> Core:
+        assert self.transcriber
+        return self.transcriber
 
-    def _start(self, request: Request, job: Job) -> None:
+    def _workers_for(self, media: Sequence[Media], has_tools: bool = False) -> ThreadPoolExecutor:
+        if self.transcriber and not all(isinstance(item, Image | Document | Embedding) for item in media):
+            return self._listeners
+        if media:
+            return self._media_workers
+        return self._tool_workers if has_tools else self._text_workers
+
+    def _admit(self, workers: ThreadPoolExecutor, step: _Step) -> Job:
+        job, options = Job(), self.engine.options
+        with self._door:
+            if self._closed:
+                job.fail(ServerError("the model is closed"))
+            elif len(self._unsubmitted) >= options.max_waiting + options.max_sequences:
+                job.fail(OverloadedError(f"too many requests are waiting (max_waiting is {options.max_waiting})"))
+            else:
+                self._unsubmitted.add(job)
+                workers.submit(self._run, step, job)
+        return job
+
+    def _run(self, step: _Step, job: Job) -> None:
         try:
-            if not job.cancelled:
-                request = self._opener.opened(request, lambda: job.cancelled or self._closed)
-                planned, prompt, decoder = self._planner.plan(request)
-                job.translate = _noting(decoder.translate, prompt) if request.media else decoder.translate
-                self._submit(planned, prompt, job)
-        except BaseException as error:  # raised again in the reader's thread
+            if not job.cancelled and (rest := step(job)):
+                self._scan_workers.submit(self._run, rest, job)
+                return
+        except BaseException as error:  # raised again in the thread that takes the job's items
             job.fail(error)
-        finally:
-            with self._door:
-                self._unsubmitted.discard(job)
+        with self._door:
+            self._unsubmitted.discard(job)
+
+    def _is_stopped(self, job: Job) -> bool:
+        return job.cancelled or self._closed
+
+    def _load(self, request: Request, job: Job) -> _Step | None:
+        files = self._opener.load(request, partial(self._is_stopped, job))
+        start = partial(self._start, request, files)
+        return start if self._opener.needs_reader(files) else start(job)
+
+    def _load_to_read(self, request: ReadRequest, job: Job) -> _Step | None:
+        file = self._media_reader.load(request.item, request.cache_scope)
+        read = partial(self._read, file, request.cache_scope)
+        return read if self._media_reader.needs_reader(file) else read(job)
+
+    def _read(self, file: LoadedItem, cache_scope: str, job: Job) -> None:
+        job.put(self._media_reader.read_loaded(file, cache_scope, partial(self._is_stopped, job)), last=True)
+
+    def _start(self, request: Request, files: Mapping[Media, LoadedItem], job: Job) -> None:
+        request = self._opener.opened(request, files, partial(self._is_stopped, job))
+        planned, prompt, decoder = self._planner.plan(request)
+        job.translate = _noting(decoder.translate, prompt) if request.media else decoder.translate
+        self._submit(planned, prompt, job)
 
     def _submit(self, planned: EngineRequest, prompt: Prompt, job: Job) -> None:
         keyed = [(f"{planned.cache_scope!a} {item.key}", item) for item in prompt.media]  # scopes share no embeddings

@@ -1,73 +1,41 @@
-"""Reads a request's media before it is rendered: by the caller's id where that is known, and by a transcriber's ear."""
+"""Reads a request's media before it is rendered: pages and sound become words for a model that needs them so."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from treadle.core.job import Core
-from treadle.render.layout import wants_soundtrack
+from treadle.reading.media_reader import LoadedItem, MediaReader
+from treadle.reading.results import check_cancelled
+from treadle.reading.transcripts import timed_lines
 from treadle.render.prompt import Opened
 from treadle.request import Request
-from treadle_multimodal import Clip, Content, MediaPolicy, Sound, fetch, load, locate_item
-from treadle_multimodal.memo import Memo
-from treadle_types.errors import MediaError, ServerError
-from treadle_types.media import Audio, Media
-
-NAMED_BYTES, TRANSCRIPT_BYTES = 512 << 20, 16 << 20
-KEPT_WHOLE = 32 << 20  # a larger local file is remembered by its place
+from treadle_types.media import Media
 
 
 class Opener:
-    """Nothing that it remembers is shared between scopes."""
+    """It loads all of a request's items before it reads any, so that a bad file is refused before the slow work."""
 
-    def __init__(self, policy: MediaPolicy, transcriber: Core | None) -> None:
-        self._policy, self._transcriber = policy, transcriber
-        self._named, self._transcripts = Memo(NAMED_BYTES), Memo(TRANSCRIPT_BYTES)
+    def __init__(self, media_reader: MediaReader, sees: bool) -> None:
+        self._media_reader, self._sees = media_reader, sees
 
-    def opened(self, request: Request, cancelled: Callable[[], bool]) -> Request:
-        self._policy.check_items(len(request.media))
-        scope = request.cache_scope
+    def load(self, request: Request, cancelled: Callable[[], bool]) -> dict[Media, LoadedItem]:
+        self._media_reader.policy.check_items(len(request.media))
+        files = {}
+        for item in request.media:
+            check_cancelled(cancelled)
+            files[item] = self._media_reader.load(item, request.cache_scope)
+        return files
+
+    def needs_reader(self, files: Mapping[Media, LoadedItem]) -> bool:
+        return not self._sees and any(map(self._media_reader.needs_reader, files.values()))
+
+    def opened(self, request: Request, files: Mapping[Media, LoadedItem], cancelled: Callable[[], bool]) -> Request:
+        reader, scope = self._media_reader, request.cache_scope
 
         def open_item(item: Media) -> Opened:
-            if cancelled():
-                raise ServerError("the request was cancelled")
-            content = self._known(item, scope) or self._located(item)
-            loaded = load(replace(item, source=content), self._policy)
-            if item.id is not None:
-                self._named.put((scope, item.id), content, len(content.data) + len(item.id))
-            return Opened(item, content.name, loaded)
+            file, contents = files[item], None
+            if isinstance(file.loaded, list) and not self._sees and reader.reader_name != "none":
+                contents = reader.contents(file.loaded, scope, cancelled)
+            segments = reader.segments(file, scope, cancelled)
+            transcript = None if segments is None else timed_lines(segments)
+            return Opened(item, file.content.name, file.loaded, transcript, contents)
 
-        def hear(item: Any) -> Any:
-            loaded = item.loaded
-            if isinstance(loaded, Sound) or (isinstance(loaded, Clip) and wants_soundtrack(item.source, loaded)):
-                return replace(item, transcript=self._transcript(item.source, loaded.content, scope, cancelled))
-            return item
-
-        request = request.with_media(open_item)  # all of it, so that a bad file is refused before any long listening
-        return request.with_media(hear) if self._transcriber else request
-
-    def _known(self, item: Media, scope: str) -> Content | None:
-        content: Content | None = self._named.get((scope, item.id))
-        try:
-            if content:
-                content.open().close()
-        except MediaError:  # it was remembered by its place, and has gone or changed
-            return None
-        return content
-
-    def _located(self, item: Media) -> Content:
-        content = locate_item(item, self._policy)
-        is_small = content.size <= min(KEPT_WHOLE, self._policy.max_bytes)
-        return fetch(content, self._policy) if item.id is not None and is_small else content
-
-    def _transcript(self, item: Media, content: Content, scope: str, cancelled: Callable[[], bool]) -> str:
-        from treadle.speech import timed_transcript
-
-        assert self._transcriber
-        audio = Audio(content, channels=getattr(item, "channels", None), language=getattr(item, "language", None))
-        key = scope, content.digest, audio.channels, audio.language
-        text: str | None = self._transcripts.get(key)
-        if text is None:  # or each retry, agent step and later turn would hear it again
-            text = timed_transcript(self._transcriber, audio, cancelled)
-            self._transcripts.put(key, text, len(text))
-        return text
+        return request.with_media(open_item)

@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from treadle.core.job import Job, Update
+from treadle.reading.media_text import ReadRequest
 from treadle.remote.requests import AnyRequest, write_request
 from treadle.remote.transport import Transport
-from treadle.remote.wire import JOB_ROUTE, MODEL_ROUTE, Batch, Card
+from treadle.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Batch, Card
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, ServerError
 
@@ -62,6 +64,10 @@ class RemoteCore:
                 self._threads += 1
         return job
 
+    def submit_read(self, request: ReadRequest) -> Job:
+        """The file goes to the server, whose reader and transcriber read it."""
+        return self.submit(request)
+
     def sleep(self) -> None:
         self._transport.command("/sleep", self._address["model"])
 
@@ -98,7 +104,8 @@ class RemoteCore:
 
     def _run(self, request: AnyRequest, job: Job, link: Job) -> None:
         body, files = write_request(request, self._policy)
-        with closing(self._transport.post(JOB_ROUTE, {**self._address, **body}, files, link.on_cancel)) as batches:
+        route = READ_ROUTE if isinstance(request, ReadRequest) else JOB_ROUTE
+        with closing(self._transport.post(route, {**self._address, **body}, files, link.on_cancel)) as batches:
             for batch in batches:
                 for notice in _notices(batch):
                     logging.getLogger("treadle").warning("%s", notice)
@@ -113,6 +120,8 @@ def _notices(batch: Batch) -> Sequence[str]:
 def _check_options(card: Card, options: Mapping[str, Any]) -> None:
     """The server loaded the model, so a keyword can only state what is expected of it."""
     for name, wanted in options.items():
+        if name == "reader" and wanted not in (None, "auto", "none") and Path(wanted).is_dir():
+            wanted = str(Path(wanted).absolute())  # as the server names a folder
         actual = [getattr(card.info, name)] if hasattr(card.info, name) else []
         actual += [card.options[name]] if name in card.options else []
         if wanted not in (None, "auto") and wanted is not False and str(wanted) not in map(str, actual):

@@ -12,6 +12,7 @@ from treadle.intake.shapes import read_shape
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.media import fetched
 from treadle.pooling import PoolingRequest, pooling_request
+from treadle.reading.media_text import ReadRequest
 from treadle.remote import codec
 from treadle.request import Conversation, Request, Shape
 from treadle.speech import SpeechOptions, SpeechRequest, speech_request
@@ -21,7 +22,7 @@ from treadle_types import grammar as nodes
 from treadle_types.errors import RequestError
 from treadle_types.media import Media
 
-AnyRequest = Request | SpeechRequest | PoolingRequest
+AnyRequest = Request | SpeechRequest | PoolingRequest | ReadRequest
 
 # A source is bytes, never a path or a URL for the server to read.
 _SENT_AS = {
@@ -42,6 +43,8 @@ def write_request(request: AnyRequest, policy: MediaPolicy) -> tuple[dict[str, A
     sent: Any = request
     if isinstance(request, SpeechRequest):
         sent = replace(request, audio=with_bytes(request.audio))
+    elif isinstance(request, ReadRequest):
+        sent = replace(request, item=with_bytes(request.item))
     elif isinstance(request, Request):
         policy.check_items(len(request.media))
         _check_json(getattr(request.prompt, "template_kwargs", {}))
@@ -63,6 +66,8 @@ def read_request(body: Mapping[str, Any], data: memoryview) -> AnyRequest:
         request = codec.Reader(file, _SENT_AS).read(body.get("request"), AnyRequest, "request")
         if isinstance(request, Request):
             return _checked_chat(request)
+        if isinstance(request, ReadRequest):
+            return request
         given = {each.name: getattr(request, each.name) for each in fields(request)}
         if isinstance(request, PoolingRequest):
             return pooling_request(**given)

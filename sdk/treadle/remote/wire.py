@@ -12,10 +12,11 @@ from typing import Any
 
 from treadle.core.job import Info, Update
 from treadle.pooling import Pooled
+from treadle.reading.media_text import MediaText
 from treadle.remote import codec
 from treadle.speech import Heard
 
-MODEL_ROUTE, JOB_ROUTE = "/sdk/v1/model", "/sdk/v1/job"
+MODEL_ROUTE, JOB_ROUTE, READ_ROUTE = "/sdk/v1/model", "/sdk/v1/job", "/sdk/v1/read"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Card:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    items: Sequence[Update | Heard | Pooled | Card]
+    items: Sequence[Update | Heard | Pooled | MediaText | Card]
     last: bool = False
 
 

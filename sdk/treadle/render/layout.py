@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
+from treadle.media import wants_soundtrack
 from treadle.render.draft import Placeholder
 from treadle.render.length import count_up_to
 from treadle.render.prompt import Opened
 from treadle.render.tuning import Tuning
 from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Plan, Preprocessor, Rows, Sound
+from treadle_multimodal.document.contents import Contents, PageText
 from treadle_multimodal.sound import missed, read_sound
 from treadle_multimodal.video import sampled
 from treadle_types.errors import MediaError
@@ -89,6 +91,9 @@ class Layout:
         if isinstance(loaded, Clip):
             return self._video(item, loaded, opened.transcript, room)
         if isinstance(loaded, list):
+            if opened.contents is not None:
+                return self._read_text(loaded, opened.contents)
+            self._notices += [notice for page in loaded if isinstance(page, Page) for notice in page.notices]
             return self._pages(item, loaded, room) if self._family.placeholder else self._text_layer(loaded)
         self._heard.append(loaded.content)
         if opened.transcript is not None:
@@ -147,11 +152,32 @@ class Layout:
             raise MediaError(f"{name} has no text layer, as it is a scan or blank, and {self.model} {self._takes}")
         if unread := [str(page.frame + 1) for page in pages if not (page.text or page.is_blank)]:
             self._notices.append(f"{name} has no text on page {_listed(unread)}, and {self.model} cannot see it")
-        if mixed := [str(page.frame + 1) for page in pages if page.text and page.is_illustrated]:
+        if mixed := [str(page.frame + 1) for page in pages if page.text and (page.is_illustrated or page.regions)]:
             self._notices.append(f"{name} has pictures on page {_listed(mixed)}, and {self.model} gets only the text")
-        if len(pages) == 1:
-            return [pages[0].text]
-        return ["\n\n".join(f"Page {page.frame + 1}:\n{page.text}" for page in pages if page.text)]
+        if undecoded := [str(page.frame + 1) for page in pages if page.text and page.has_noise]:
+            self._notices.append(
+                f"{name} has text on page {_listed(undecoded)} in a font that does not say which letters it draws,"
+                f" and {self.model} cannot see it"
+            )
+        return [Contents(name, [PageText(page.frame + 1, page.text) for page in pages]).text]
+
+    def _read_text(self, pictures: Sequence[Picture], contents: Contents) -> Pieces:
+        """For a model that cannot see, what the text layer and the reader gave."""
+        name, is_pdf = contents.name, isinstance(pictures[0], Page)
+        if not any(page.text for page in contents.pages):
+            cause = f"no text was found in {name}" if is_pdf else f"{name} is a picture in which no text was found"
+            raise MediaError(f"{cause}, and {self.model} {self._takes}")
+        self._notices += contents.notices
+        pictured = [
+            str(page.number)
+            for page, picture in zip(contents.pages, pictures, strict=True)
+            if page.text and (page.is_recognized or (isinstance(picture, Page) and picture.is_illustrated))
+        ]
+        if pictured:
+            what = f"has pictures on page {_listed(pictured)}" if is_pdf else "is a picture"
+            hint = "; load it with fallback=True for pictures" if self._could_see else ""
+            self._notices.append(f"{name} {what}, and {self.model} gets only the text{hint}")
+        return [contents.text]
 
     @property
     def _takes(self) -> str:
@@ -242,10 +268,6 @@ class Layout:
                 return slot
         picture = "a picture of {}x{}".format(*item.size) if item.size else "every picture; give its picture's size"
         raise MediaError(f"{name} has {count:,} rows, which is not what {self.model} makes of {picture}")
-
-
-def wants_soundtrack(item: Media, clip: Clip) -> bool:
-    return clip.has_sound and not (isinstance(item, Video) and not item.sound)
 
 
 def _rows(pieces: Sequence[str | Slot]) -> int:

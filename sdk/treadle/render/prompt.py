@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle_multimodal import Loaded
+from treadle_multimodal.document.contents import Contents
 from treadle_types.media import Media
 
 
@@ -15,6 +16,7 @@ class Opened(Media):
     name: str
     loaded: Loaded
     transcript: str | None = None  # of its sound, for a model that cannot hear
+    contents: Contents | None = None  # of its pages, for a model that cannot see and has a reader
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,8 @@ from typing import Any
 from treadle.core.job import End, Info, Job, Update
 from treadle.instructions import with_shape_shown
 from treadle.pooling import Pooled
+from treadle.reading.jobs import submit_read
+from treadle.reading.media_text import ReadRequest
 from treadle.request import Request
 from treadle.server.metrics import ModelMetrics
 from treadle.server.settings import Settings
@@ -46,6 +48,10 @@ class ServedCore:
         job: Job = self.local.submit(request)
         job.observer = _Meter(self, request, job.times, started)
         return job
+
+    def submit_read(self, request: ReadRequest) -> Job:
+        """It takes no tokens, so only the route's own metrics count it."""
+        return submit_read(self.local, self._scoped(request))
 
     def prompt_tokens(self, request: Request) -> Sequence[int]:
         """What the model would read, even if that is more than its context. This blocks."""

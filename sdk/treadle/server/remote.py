@@ -1,5 +1,6 @@
 """The server's end of the remote SDK: a core's requests and items as they are, with no protocol in between."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,12 +10,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from treadle.core.flow import AsyncStream, Flow, Wait
+from treadle.core.flow import AsyncStream, Flow, Wait, finish_async
 from treadle.core.job import Core, Kind
 from treadle.pooling import PoolingRequest
+from treadle.reading import reading_flow
+from treadle.reading.media_text import ReadRequest
 from treadle.remote import ERROR_HEADER
 from treadle.remote.requests import AnyRequest, read_request
-from treadle.remote.wire import JOB_ROUTE, MODEL_ROUTE, Batch, Card, Failure, write_event
+from treadle.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Batch, Card, Failure, write_event
 from treadle.server.calls import Call
 from treadle.server.errors import Refusal
 from treadle.server.intake import parse_json
@@ -23,7 +26,7 @@ from treadle.server.pooling import check_size
 from treadle.server.settings import Settings
 from treadle.server.streaming import EventStream, after_rest
 from treadle.speech import SpeechRequest
-from treadle_types.errors import ModelError
+from treadle_types.errors import ModelError, RequestError
 
 router = APIRouter(tags=["Remote SDK"])
 
@@ -52,10 +55,9 @@ async def describe(http: Request) -> Response:
 async def run(http: Request) -> Response:
     """Run one request, for `LLM(model, base_url=)` alone."""
     call = Call.of(http)
-    data = bytearray()
-    async for piece in call.pieces():
-        data += piece
-    body, request = await call.aside(_read, data, call.settings)
+    body, request = await _receive(call)
+    if isinstance(request, ReadRequest):
+        raise RequestError(f"a ReadRequest goes to {READ_ROUTE}")
     kind: Kind | None = "pooling" if isinstance(request, PoolingRequest) else None
     if isinstance(request, SpeechRequest) and not body.get("transcriber"):
         kind = "speech"
@@ -73,7 +75,30 @@ async def run(http: Request) -> Response:
     return await EventStream(events(), _failure).begun()
 
 
-def _read(data: bytearray, settings: Settings) -> tuple[dict[str, Any], AnyRequest]:
+@router.post(READ_ROUTE, openapi_extra=json_body({"type": "object", "required": ["request"], "properties": _JOB}))
+async def read(http: Request) -> Response:
+    """Read one file into words with a chat model's reader and transcriber, for `LLM(model, base_url=)` alone."""
+    call = Call.of(http)
+    body, request = await _receive(call)
+    if not isinstance(request, ReadRequest):
+        raise RequestError(f"a {type(request).__name__} goes to {JOB_ROUTE}")
+
+    async def events() -> AsyncGenerator[str, None]:
+        _, core = await call.model(body.get("model"), "chat")
+        text = await finish_async(reading_flow(core, request.item, cache_scope=request.cache_scope))
+        yield await asyncio.to_thread(write_event, Batch([text], last=True))  # a long document has many words
+
+    return await EventStream(events(), _failure).begun()
+
+
+async def _receive(call: Call) -> tuple[dict[str, Any], AnyRequest]:
+    data = bytearray()
+    async for piece in call.pieces():
+        data += piece
+    return await call.aside(_parse, data, call.settings)
+
+
+def _parse(data: bytearray, settings: Settings) -> tuple[dict[str, Any], AnyRequest]:
     end = data.find(b"\n") + 1 or len(data)
     body = parse_json(data[:end], settings)
     request = read_request(body, memoryview(data)[end:])
@@ -101,6 +126,8 @@ def _relay(core: Core, request: AnyRequest) -> Flow[str, None]:
 def _card(core: Any, given: Any) -> Card:
     defaults: Any = getattr(getattr(core, "engine", None), "options", None)
     options = (asdict(defaults) if defaults else {}) | dict(given)
+    if hasattr(core, "reader_name"):
+        options["reader"] = core.reader_name
     helper = getattr(core, "transcriber", None)
     return Card(core.info, core.identity, json.loads(json.dumps(options, default=str)), helper and _card(helper, {}))
 

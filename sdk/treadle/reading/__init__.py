@@ -1,0 +1,20 @@
+"""The words in a file: a document's text with its boxes, or a recording's transcript with its times."""
+
+from treadle.reading.documents import read
+from treadle.reading.encodings import with_encoding
+from treadle.reading.jobs import read_media, reading_flow
+from treadle.reading.media_reader import MediaReader
+from treadle.reading.media_text import MediaText
+from treadle_multimodal.document.contents import Contents, PageText, PageWord
+
+__all__ = [
+    "Contents",
+    "MediaReader",
+    "MediaText",
+    "PageText",
+    "PageWord",
+    "read",
+    "read_media",
+    "reading_flow",
+    "with_encoding",
+]
