@@ -1,0 +1,244 @@
+"""Finds currencies by their codes, symbols and names."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+import regex
+
+from treadle.extraction.conversion import cldr, currency_names
+from treadle.extraction.conversion.characters import before, fold, simplify_spaces
+from treadle.extraction.conversion.conventions import Conventions
+from treadle.extraction.conversion.printed import Printed
+
+# Codes and symbols that are more often a word or a unit of measure, even beside a number.
+_COMMON_WORDS = frozenset("ALL BAM BOB CUP GEL KGS MAD MOP PEN RON RUB SOS TOP TRY KM FT DEN".split())
+
+_TOKEN = regex.compile(
+    r"(?<!\p{L})[A-Z]{1,3}\p{Sc}|\p{Sc}(?:[A-Z]{2}\b)?|F CFA|(?<!\p{L})[SB]/\.?(?= ?\d)|(?<=\d ?)[\p{Han}\p{Hangul}]"
+    r"|\p{Arabic}\.\p{Arabic}\b|[\p{L}\p{M}]++"
+)
+_MORE_WORDS = regex.compile(r"(?:[ -]([\p{L}\p{M}]++)){1,3}")
+_AMOUNT = r"\d(?:[\d.,']{0,20}\d)?"
+_AMOUNT_AFTER = regex.compile(
+    rf"\.? {{0,2}}(?P<apart>[:|] ?(?:\| )?)?[(−-]? ?\p{{Sc}}?(?P<amount>(?>\.?{_AMOUNT}))(?! ?%|[/:]\d)"
+)
+_AMOUNT_BEFORE = before(rf"(?<![\p{{L}}\d])(?P<amount>{_AMOUNT})(?:[.,]-{{1,2}}|-)? {{0,2}}")
+_OPENING = before(r"[(\[] ?(?:in |en )?")
+_CLOSING = regex.compile(r"\.? ?[)\]]")
+_CURRENCY_LABEL = before(
+    r"(?i)(?:currency|w[äa]hrung|devise|mon[en]da|monnaie|moeda|divisa|[vw]aluta)(?: code)?[ :|]{1,5}"
+)
+_PREPOSITION = before(r"(?i)\b(?:in|en|em) ")
+_TOTAL_LABEL = before(r"(?i)(?:total|amount|due|:)[ |]{0,3}")
+_CELL_START = before(r"(?:\A|[\n|:]) ?")
+_CELL_END = regex.compile(r"\.? ?(?:[\n|]|\Z)")
+_WORD_AFTER = regex.compile(r"[ -]\p{L}")
+_SEPARATED = regex.compile(r"[.,']\d\d")
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    """A span that stands for a currency, before one of those that it may mean is chosen."""
+
+    start: int
+    end: int
+    codes: frozenset[str]
+    strong: bool
+    """It is unlikely to be anything but a currency, so it counts as evidence about the document."""
+
+
+class _Context:
+    """What is printed around a span."""
+
+    def __init__(self, text: str, start: int, end: int) -> None:
+        after, ahead = _AMOUNT_AFTER.match(text, end), _AMOUNT_BEFORE.match(text, 0, start)
+        self.leads_price = bool(after and _SEPARATED.search(after["amount"]))
+        self.leads_in_cell = self.leads_price and not after["apart"]
+        self.follows_price = bool(ahead and _SEPARATED.search(ahead["amount"]))
+        self.follows_number = bool(ahead)
+        self.beside_price = self.leads_price or self.follows_price
+        self.beside_number = bool(ahead or (after and not after["apart"])) or self.leads_price
+        self.whole_text = len(text) <= end - start + 2 and not self.beside_number
+        self.named = self.whole_text or bool(_CURRENCY_LABEL.match(text, 0, start))
+        self.bracketed = bool(_OPENING.match(text, 0, start) and _CLOSING.match(text, end))
+        self.ends_cell = bool(_CELL_END.match(text, end))
+        self.whole_cell = self.ends_cell and bool(_CELL_START.match(text, 0, start))
+        self.after_preposition = bool(_PREPOSITION.match(text, 0, start))
+        self.is_total = self.leads_in_cell and (
+            len(text) == after.end() and not start or bool(_TOTAL_LABEL.match(text, 0, start))
+        )
+        self.before_word = bool(_WORD_AFTER.match(text, end))
+
+
+def _currencies_of(territories: Iterable[str]) -> set[str]:
+    return {code for territory in territories for code in cldr.currencies_of(territory)}
+
+
+def _home_currencies(language: str) -> set[str]:
+    return _currencies_of([cldr.home_territory(language)])
+
+
+def _sign_codes(token: str) -> frozenset[str]:
+    """Give the currencies of a sign such as "$", narrowed by any letters that begin their codes, as in "AU$"."""
+    symbols = currency_names.symbols()
+    letters, sign = regex.sub(r"\p{Sc}", "", token), regex.sub(r"\p{L}", "", token)
+    by_letters = frozenset(code for code in symbols.get(sign, ()) if letters and code.startswith(letters))
+    listed = symbols.get(token, frozenset())
+    if listed and token in cldr.own_data("en")["currency_symbols"].values():
+        return listed
+    return listed | by_letters
+
+
+@cache
+def _letter_symbols() -> dict[str, frozenset[str]]:
+    """Give the symbols that are made of letters, also in capitals and without accents, as tills and OCR have them."""
+    listed = {s: codes for s, codes in currency_names.symbols().items() if not regex.search(r"\p{Sc}", s)}
+    variants = {
+        variant: codes
+        for symbol, codes in listed.items()
+        for variant in (symbol.upper(), symbol.capitalize(), fold(symbol).capitalize())
+        if len(symbol) > 1
+    }
+    return variants | {fold(symbol): codes for symbol, codes in listed.items() if symbol.islower()} | listed
+
+
+def _code(token: str, around: _Context, expected: bool) -> bool | None:
+    """Tell whether an ISO code is a strong mention, a weak one, or (None) no currency at all."""
+    if token.upper() in _COMMON_WORDS:
+        clear = around.named or around.is_total or (around.follows_price and around.ends_cell and token != "KGS")
+        likely = expected and (around.beside_number or around.bracketed or around.whole_cell)
+        return True if token.isupper() and (clear or likely) else None
+    if around.named or around.beside_price:
+        return True
+    known = expected or cldr.is_international(token.upper())
+    if not token.isupper():
+        return True if known and around.beside_number else None
+    if known or around.bracketed or around.after_preposition:
+        return True
+    return None if around.before_word and not around.follows_number else False
+
+
+def _letter_symbol(token: str, codes: frozenset[str], around: _Context, expected: bool) -> bool | None:
+    """As `_code`, for a symbol such as "RM" or "kr"."""
+    single = len(token) == 1 and token.isascii()
+    if single:  # also a tax class, a size or a unit
+        return False if around.leads_in_cell or (expected and around.named) else None
+    if not (around.beside_number or around.bracketed or around.named):
+        return None
+    if expected:
+        return True
+    obscure = token.upper() in _COMMON_WORDS or (len(token) == 2 and not codes & currency_names.home_currencies())
+    if obscure:
+        return False if around.leads_in_cell or around.named else None
+    return around.beside_price or around.bracketed or not token.isascii()
+
+
+def _name(token: str, around: _Context, expected: bool) -> bool | None:
+    """As `_code`, for a name. Units such as "real", "won" and "mark" are common words too."""
+    if around.named or " " in token:
+        return True
+    if around.follows_number and (not around.before_word or len(token) > 5 or expected):
+        return expected or (around.follows_price and len(token) > 5)
+    if expected and (around.leads_price or around.bracketed or around.after_preposition or around.whole_cell):
+        return True
+    return (
+        False if len(token) > 4 and (token.islower() and (expected or len(token) > 5) or around.leads_in_cell) else None
+    )
+
+
+@cache
+def _first_words(language: str) -> frozenset[str]:
+    return frozenset(name.partition(" ")[0] for name in currency_names.names(language))
+
+
+def _longest_name(text: str, match: regex.Match, language: str) -> tuple[str, int]:
+    """Give the longest name that begins with a word, and its end."""
+    names, first = currency_names.names(language), fold(match[0])
+    if first not in _first_words(language):
+        return "", 0
+    more = _MORE_WORDS.match(text, match.end())
+    words, ends = [first, *map(fold, more.captures(1) if more else ())], [match.end(), *(more.ends(1) if more else ())]
+    phrases = [(" ".join(words[: count + 1]), end) for count, end in enumerate(ends)]
+    return next(((phrase, end) for phrase, end in reversed(phrases) if phrase in names), ("", 0))
+
+
+def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
+    iso_codes, letter_symbols, position = cldr.currency_territories(), _letter_symbols(), 0
+    for match in _TOKEN.finditer(text):
+        token, (start, end) = match[0], match.span()
+        if start < position:
+            continue
+        strong: bool | None = None
+        if not token.isalpha() and (sign := regex.search(r"\p{Sc}", token)):
+            if not (codes := _sign_codes(token)):
+                codes, start, end = _sign_codes(sign[0]), start + sign.start(), start + sign.end()
+            around = _Context(text, start, end)
+            # OCR and text layers give "$" for "§" and "S".
+            strong = (token != "$" or around.beside_price or around.bracketed or around.named) if codes else None
+        elif token.upper() in iso_codes:
+            codes = frozenset([token.upper()])
+            strong = _code(token, _Context(text, start, end), bool(codes & expected))
+        elif (key := token.replace(" ", "").rstrip(".")) in letter_symbols:
+            codes = letter_symbols[key]
+            strong = _letter_symbol(key, codes, _Context(text, start, end), bool(codes & expected))
+        if strong is None:
+            name, end = _longest_name(text, match, language)
+            if name:
+                codes = currency_names.names(language)[name]
+                usual = bool(codes & expected) or any(map(cldr.is_international, codes))
+                strong = _name(name if " " in name else token, _Context(text, start, end), usual)
+        if strong is not None:
+            position = end
+            yield Mention(start, end, codes, strong)
+
+
+def find_mentions(simple_text: str, conventions: Conventions) -> list[Mention]:
+    """Give the spans of a simplified text that stand for currencies, in order."""
+    expected = _currencies_of(conventions.territories) | _home_currencies(conventions.language) | conventions.currencies
+    mentions = list(_scan(simple_text, conventions.language, expected))
+    return [m if m.strong or not m.codes & expected else replace(m, strong=True) for m in mentions]
+
+
+def _choose(codes: frozenset[str], printed: str, conventions: Conventions) -> list[str]:
+    """Give the currencies that a shared symbol or name may mean in this document, likeliest first."""
+    if len(codes) == 1:
+        return list(codes)
+    ranked = sorted(sorted(codes), key=currency_names.prominence, reverse=True)
+    english = cldr.own_data("en")["currency_symbols"]
+    ranked.sort(key=lambda code: (english.get(code) != printed, not cldr.is_international(code)))
+    language = conventions.language or "en"
+    for evidence in (conventions.currencies, _currencies_of(conventions.territories)):
+        if codes & evidence:
+            return [code for code in ranked if code in evidence]
+    if codes & _home_currencies(language):
+        return [code for code in ranked if code in _home_currencies(language)]
+    spoken = _currencies_of(territory for territory, _ in cldr.official_languages().get(language, ()))
+    if cldr.is_international(ranked[0]):  # it is that one, unless the language has dollars of its own
+        return [code for code in ranked[1:] if code in spoken] + ranked[:1]
+    if english.get(ranked[0]) == printed:  # the pounds of small territories do not put "£" in doubt
+        return ranked[:1] + [code for code in ranked[1:] if code in currency_names.home_currencies()]
+    return ranked
+
+
+def find_currencies(text: str, conventions: Conventions) -> list[Printed[str]]:
+    """Give the ISO 4217 code of every currency in the text, in order."""
+    simple = simplify_spaces(text)
+    mentions = find_mentions(simple, conventions)
+    counts = Counter(mention.codes for mention in mentions if mention.strong)
+    choices: dict[tuple[frozenset[str], str], list[str]] = {}
+    found = []
+    for mention in mentions:
+        printed, key = text[mention.start : mention.end], (mention.codes, simple[mention.start : mention.end])
+        if key not in choices:
+            choices[key] = _choose(*key, conventions)
+        codes = choices[key]
+        doubt = f"{printed} may be {' or '.join(codes[:4])}" if len(codes) > 1 else ""
+        if not mention.strong and not counts[mention.codes] and len(printed) <= 3 and printed.isalpha():
+            if counts or conventions.currencies:
+                continue  # a tax class or an abbreviation, in a document whose currency is another
+            if len(printed) == 1 or not mention.codes & currency_names.home_currencies():
+                doubt = doubt or f"{printed} may be {codes[0]}, or no currency"
+        found.append(Printed(mention.start, mention.end, printed, codes[0], doubt, tuple(codes[1:])))
+    return found

@@ -1,0 +1,240 @@
+"""Finds dates, and chooses among their readings."""
+
+import calendar
+import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import regex
+
+from treadle.extraction.conversion import calendar_names
+from treadle.extraction.conversion.characters import before, fold, simplify_spaces
+from treadle.extraction.conversion.cldr import Order
+from treadle.extraction.conversion.conventions import Conventions, DateOrder
+from treadle.extraction.conversion.printed import Printed
+
+_YEARS_AHEAD = 20  # a two-digit year further ahead than this is of the last century
+
+_FULL_YEAR = r"(?:19|2[01])\d\d"
+_TIME = r"\d{1,2}:\d\d"
+_END = rf"(?:(?!\d)|(?={_TIME}))"  # OCR may fuse the time with the date
+_YEAR = rf"(?P<year>(?!19\d\d:\d\d){_FULL_YEAR}|\d\d){_END}"
+_YEAR_LAST = regex.compile(
+    rf"(?<!\d)(?P<a>\d\d?) {{0,2}}(?P<mark>[./-]) ?(?P<b>\d\d?) {{0,2}}(?P<mark2>[./-]) ?{_YEAR}"
+    rf"|(?<!\d ?)(?P<a>\d\d)(?P<mark> )(?P<b>\d\d)(?P<mark2> )(?P<year>{_FULL_YEAR})(?![.,]?\d| \d++(?!:))"
+)
+_YEAR_FIRST = regex.compile(
+    rf"(?<!\d)(?P<year>{_FULL_YEAR}) ?(?P<mark>[./-]) ?(?P<month>\d\d?) {{0,2}}(?P=mark) ?(?P<day>\d\d?){_END}"
+)
+_COMPACT = regex.compile(
+    r"(?<![\w\p{Sc}+#]|\w[/-]|\d[.,])(?P<year>199\d|20\d\d)(?P<month>\d\d)(?P<day>\d\d)(?:(?=T\d\d)|(?!\w|[.,/-]\w))"
+)
+_WITH_UNITS = [  # each part is named, as in 2023年3月5日
+    regex.compile(
+        rf"(?<!\d)(?P<year>{_FULL_YEAR}) ?[年년] ?(?P<month>\d\d?) ?[月월] ?(?P<day>\d\d?)(?!\d)(?: ?[日일号])?"
+    ),
+    regex.compile(
+        rf"(?i)(?<!\d)(?P<day>\d\d?) th(?:[áa]n)?g (?P<month>\d\d?),? (?:n[ăa]m )?(?P<year>{_FULL_YEAR})(?!\d)"
+    ),
+]
+
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|ST|ND|RD|TH|[º°ª]|\.º|(?i:er|e|ste|de|-?го|:e)\b)?"
+_NAME = r"(?P<name>\p{L}[\p{L}\p{M}']{0,20}\p{M}*+(?<!')(?:\.\p{Thai}[\p{L}\p{M}]?)?+)"
+_GAP = r"[.,]{0,2} {0,2}[/-]? ?"
+_NAMED_YEAR = rf"(?P<year>(?!19\d\d:\d\d)(?:1[6-9]|2[01])\d\d(?<!1[6-8]\d\d(?=:))|'?\d\d(?![.,:]\d| ?%)){_END}"
+_WITH_NAME = [
+    regex.compile(
+        rf"(?<!\d|\d[.,:]){_DAY}{_GAP}(?i:(?:day )?of |de |d'|ta' |ב(?=\p{{L}}))?{_NAME}{_GAP}(?i:del? |of )?\n?{_NAMED_YEAR}"
+    ),
+    regex.compile(
+        rf"(?:(?<![\p{{L}}\p{{M}}])|(?<=\p{{Ll}})(?=\p{{Lu}})){_NAME}{_GAP}\n?(?:the )?{_DAY}(?!\d){_GAP}\n?{_NAMED_YEAR}"
+    ),
+    regex.compile(rf"(?<!\d)(?P<year>{_FULL_YEAR})(?: m)?{_GAP}{_NAME}{_GAP}(?P<day>\d\d?)(?![.,:]?\d)"),
+    regex.compile(rf"(?<!\d)(?P<year>{_FULL_YEAR})\. (?:gada|g\.) (?P<day>\d\d?)\. {_NAME}"),
+]
+
+_DATE_LABEL = before(r"(?i)(?:dat[aeo]d?|datum|dt|fecha)[./-]?")
+_CODE_LABEL = before(r"(?i)(?:\b(?:v|ver|version|release|section|sort code|tel|fax|phone)|§)[.: ]{0,3}")
+_IN_LONGER_NUMBER = before(r"\d[./-]")
+_TIME_BEFORE = before(rf"{_TIME}[/-]")
+_DAY_RANGE = before(r"(?<![\w./-])\d\d?(?:/\d\d?)?-")
+_NUMBER_GOES_ON = regex.compile(rf"[./-](?!{_TIME})\d|,\d\d?(?![\d.:/-])")
+_RANGE_END = regex.compile(r"[/-](?:\d\d?([./-])\d\d?\1\d\d|\d{4}([./-])\d\d?\2\d)")
+_REST_OF_YEAR = regex.compile(r" (\d\d)(?![\d.,:/h-])")
+_WORD_BEFORE = before(r"(?<!\p{L})(\p{L}[\p{L}\p{M}-]{0,15})\.?,? {0,2}(?:\| )?(?:(?:the|den|der|le) )?")
+_WORD_AFTER = regex.compile(r",? ?\(?(\p{L}[\p{L}\p{M}-]{0,15})")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A span that is a date, before the order of its parts is chosen."""
+
+    start: int
+    end: int
+    full_year: bool
+    dates: tuple[datetime.date, ...] = ()
+    """The readings, likeliest first, if the order is not in question."""
+    separator: str = ""
+    by_order: tuple[tuple[Order, datetime.date], ...] = ()
+    """The possible readings otherwise."""
+    other_year: int | None = None
+    """The year if the digits beside it are divided in another way."""
+
+
+def _year(digits: str) -> int:
+    year = int(digits.lstrip("'"))
+    if year >= 100:
+        return year
+    return 2000 + year if 2000 + year <= datetime.date.today().year + _YEARS_AHEAD else 1900 + year
+
+
+def _date(year: int, month: int | str, day: int | str) -> datetime.date | None:
+    try:
+        return datetime.date(year, int(month), int(day))
+    except ValueError:
+        return None
+
+
+def _is_part_of_code(text: str, match: regex.Match, previous_end: int) -> bool:
+    """Tell whether digits that look like a date belong to a phone number, a version or a reference."""
+    start, end, mark = match.start(), match.end(), match["mark"]
+    full_year = len(match["year"]) == 4
+    if _NUMBER_GOES_ON.match(text, end) and not _RANGE_END.match(text, end) and not (full_year and text[end] == ","):
+        return True
+    if not full_year and (regex.match(r"\p{L}++(?!\d\d:)", text, pos=end) or _CODE_LABEL.match(text, 0, start)):
+        return True
+    if _IN_LONGER_NUMBER.match(text, 0, start):
+        in_range = previous_end == start - 1 or (mark != "-" and _DAY_RANGE.match(text, 0, start))
+        return not (in_range or _TIME_BEFORE.match(text, 0, start))
+    if _DATE_LABEL.match(text, 0, start):
+        return False
+    if start >= 2 and text[start - 1] == mark and mark in "/-" and text[start - 2].isalpha():
+        return True
+    return not full_year and text[start - 1 : start].isalpha()
+
+
+def _other_year(text: str, match: regex.Match) -> int | None:
+    year, end = match["year"], match.end()
+    if len(year) == 4 and regex.match(r":[0-5]\d(?!:\d\d:)", text, pos=end) and int(year[2:]) < 24:
+        return _year(year[:2])  # 14/03/2018:22 may be 14/03/20 at 18:22
+    rest = _REST_OF_YEAR.match(text, end) if year == "20" else None
+    return _year(year + rest[1]) if rest and 2000 + int(rest[1]) <= datetime.date.today().year else None
+
+
+def _year_last(text: str) -> Iterator[Candidate]:
+    previous_end = -2
+    for match in _YEAR_LAST.finditer(text, overlapped=True):
+        a, b, year, mark = match.group("a", "b", "year", "mark")
+        full_year, padded = len(year) == 4, len(a) == len(b) == 2
+        if match.start() < previous_end or _is_part_of_code(text, match, previous_end):
+            continue
+        if mark != match["mark2"] and not (full_year and mark == "/"):
+            continue
+        if " " in match[0] and not full_year and not (padded and (mark != "." or match[0].count(". ") == 2)):
+            continue
+        readings: dict[Order, datetime.date | None] = {
+            "DMY": _date(_year(year), b, a),
+            "MDY": _date(_year(year), a, b),
+            "YMD": _date(_year(a), b, year) if len(a) == 2 and not full_year else None,
+        }
+        if mark == "." and not full_year and not padded and not readings["DMY"]:
+            continue  # 3.14.15 is a version
+        if by_order := tuple((order, date) for order, date in readings.items() if date):
+            previous_end = match.end()
+            yield Candidate(match.start(), match.end(), full_year, (), mark, by_order, _other_year(text, match))
+
+
+def _year_first(text: str) -> Iterator[Candidate]:
+    last_plausible = datetime.date.today().year + 5
+    for pattern in (_YEAR_FIRST, _COMPACT, *_WITH_UNITS):
+        previous_end = -2
+        for match in pattern.finditer(text):
+            date = _date(int(match["year"]), match["month"], match["day"])
+            if not date or (pattern is _YEAR_FIRST and _is_part_of_code(text, match, previous_end)):
+                continue
+            if pattern is _COMPACT and (date.year > last_plausible or _CODE_LABEL.match(text, 0, match.start())):
+                continue
+            previous_end = match.end()
+            yield Candidate(match.start(), match.end(), True, (date,))
+
+
+def _with_month_name(text: str, language: str) -> Iterator[Candidate]:
+    for pattern in _WITH_NAME:
+        for match in pattern.finditer(text, overlapped=True):
+            name, year = match.group("name", "year")
+            full_year = len(year) == 4
+            if not full_year and ("\n" in match[0] or text[match.end() : match.end() + 1].isalpha()):
+                continue
+            if not full_year and text[match.start() - 1 : match.start()].isalpha():
+                continue
+            months = calendar_names.months_in(language, name)
+            # Short words between small numbers are seldom months of another language: "2 set 10".
+            if not months and len(name) > 2 and (full_year or len(name) > 4 or " " not in match[0]):
+                months = calendar_names.months_in_any_language(name)
+            if dates := tuple(filter(None, (_date(_year(year), month, match["day"]) for month in months))):
+                yield Candidate(match.start(), match.end(), full_year, dates)
+
+
+def find_candidates(simple_text: str, language: str) -> list[Candidate]:
+    """Give the dates of a simplified text in order. Of two that overlap, the one with a full year is kept."""
+    found = [*_year_first(simple_text), *_year_last(simple_text), *_with_month_name(simple_text, language)]
+    taken = bytearray(len(simple_text))
+    kept = []
+    for candidate in sorted(found, key=lambda c: (not c.full_year, c.start)):
+        if not any(taken[candidate.start : candidate.end]):
+            taken[candidate.start : candidate.end] = b"\1" * (candidate.end - candidate.start)
+            kept.append(candidate)
+    return sorted(kept, key=lambda c: c.start)
+
+
+def printed_weekday(simple_text: str, candidate: Candidate, language: str) -> int | None:
+    """Give the weekday that is printed next to a date."""
+    names = calendar_names.weekdays(language)
+    leading = _WORD_BEFORE.match(simple_text, 0, candidate.start)
+    if leading and fold(leading[1]) in names:
+        return names[fold(leading[1])]
+    trailing = _WORD_AFTER.match(simple_text, candidate.end)
+    return names.get(fold(trailing[1])) if trailing and (len(trailing[1]) > 2 or "(" in trailing[0]) else None
+
+
+def _readings(candidate: Candidate, order: DateOrder, weekday: int | None) -> list[datetime.date]:
+    """Give the readings of an all-digit date that the evidence leaves open, likeliest first."""
+    by_order = dict(candidate.by_order)
+    if order.year_first and "YMD" in by_order:
+        return [by_order["YMD"]]
+    orders: list[Order] = ["DMY", "MDY"] if order.likeliest == "DMY" else ["MDY", "DMY"]
+    dates = [by_order[name] for name in orders if name in by_order]
+    if order.settled:
+        dates = dates[:1]
+    if order.maybe_year_first and "YMD" in by_order:
+        dates.append(by_order["YMD"])
+    dates = list(dict.fromkeys(dates))
+    return [date for date in dates if date.weekday() == weekday] or dates
+
+
+def _spell(dates: list[datetime.date]) -> str:
+    with_year = len({date.year for date in dates}) > 1
+    return " or ".join(f"{d.day} {calendar.month_name[d.month]}" + (f" {d.year}" if with_year else "") for d in dates)
+
+
+def find_dates(text: str, conventions: Conventions) -> list[Printed[datetime.date]]:
+    """Give every date in the text that has a day, a month and a year, in order."""
+    simple = simplify_spaces(text)
+    found = []
+    for candidate in find_candidates(simple, conventions.language):
+        printed, doubt, dates = text[candidate.start : candidate.end], "", list(candidate.dates)
+        if candidate.by_order:
+            order = conventions.date_orders.get(candidate.separator, DateOrder())
+            dates = _readings(candidate, order, printed_weekday(simple, candidate, conventions.language))
+            if not dates:
+                continue
+            if order.given and order.likeliest not in dict(candidate.by_order):
+                first = "day" if order.likeliest == "DMY" else "month"
+                doubt = f"{printed} is read as {_spell(dates)}, though {conventions.locale} puts the {first} first"
+        other = candidate.other_year and _date(candidate.other_year, dates[0].month, dates[0].day)
+        if other and other not in dates:
+            dates.append(other)
+        if len(dates) > 1:
+            doubt = f"{printed} may be {_spell(dates)}"
+        found.append(Printed(candidate.start, candidate.end, printed, dates[0], doubt, tuple(dates[1:])))
+    return found

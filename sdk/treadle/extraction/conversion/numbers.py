@@ -1,0 +1,233 @@
+"""Finds numbers and amounts, with their signs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+import regex
+
+from treadle.extraction.conversion import cldr
+from treadle.extraction.conversion.characters import HIDDEN, NO_BREAK_SPACE, before, hide, simplify
+from treadle.extraction.conversion.conventions import Conventions
+from treadle.extraction.conversion.currencies import find_mentions
+from treadle.extraction.conversion.dates import find_dates
+from treadle.extraction.conversion.printed import Printed
+from treadle.extraction.conversion.times import times_outside
+
+_ARABIC_DECIMAL_MARK = "\u066b"
+_FRACTION = rf"[.,{_ARABIC_DECIMAL_MARK}]\d++"
+_DIGITS = rf"\d++(?:[.,'{_ARABIC_DECIMAL_MARK}]\d++)*+"
+_NUMBER = regex.compile(
+    rf"(?P<no_break>[1-9]\d{{0,2}}(?:{NO_BREAK_SPACE}\d{{3}}){{1,6}}(?:{_FRACTION})?+(?![.,]?\d))"
+    rf"|(?P<spaced>(?<![\d][/-])(?P<head>[1-9]\d{{0,2}})(?: \d{{3}}){{1,5}}(?:{_FRACTION})?+(?![.,/-]?\d))"
+    rf"|(?P<sign_as_mark>(?P<head>\d{{1,9}})\p{{Sc}}(?P<tail>\d\d)(?![.,]?\d))"
+    rf"|(?P<stray>(?P<head>\d{{1,9}}(?:[.,]\d{{3}}){{0,4}})(?:[.,] | [.,])(?P<tail>\d\d|\d{{3}}[.,]\d\d)(?![.,:/-]?\d| ?%))"
+    rf"|{_DIGITS}|(?<![\p{{L}}\d.,)])\.\d++(?![.,]\d)"
+)
+_GROUPED = regex.compile(
+    r"(?P<whole>[1-9]\d{0,2}(?P<group>[.,'])\d{3}(?:(?P=group)\d{3})*|[1-9]\d?(?:(?P<group>,)\d\d)+,\d{3})"
+    rf"(?:(?P<mark>[.,{_ARABIC_DECIMAL_MARK}])(?P<fraction>\d+))?"
+)
+_UNGROUPED = regex.compile(rf"\d*(?:{_FRACTION})?")
+_THREE_DIGITS_AFTER_MARK = regex.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_NO_CENTS = regex.compile(r"[.,]-{1,2}(?!\d)")
+_MINUS_BEFORE = before(r"(?P<minus>[−-])(?P<gap> {0,2})")
+_MINUS_AFTER = regex.compile(r"[−-](?![\d-]|\p{L}{2}|\p{Sc}| \p{Sc}?\d++(?![.,]\d))")
+_DASH_AT_END = regex.compile(r" [−-] ?(?:[\n|]|\Z)")
+_CELL_END = regex.compile(r" ?(?:[A-Z*]{1,2} ?)?(?:[\n|]|\Z)")  # a till prints the tax class after the amount
+_PREVIOUS_CHARACTER = before(r"([^ ]) {0,3}")
+_LATIN_WORD_BEFORE = before(r"\p{Latin}(?<!(?<!\p{L})[xX])")
+_WORD_AFTER = regex.compile(r"[,.]? \p{L}{3}")
+
+
+@dataclass(frozen=True, slots=True)
+class _Unsigned:
+    """A reading of some digits, before any sign around them is looked at."""
+
+    start: int
+    end: int
+    values: tuple[Decimal, ...]
+    doubt: str = ""
+
+
+def _decimal(whole: str, fraction: str | None = None) -> Decimal:
+    digits = "".join(filter(str.isdigit, whole)) or "0"
+    return Decimal(f"{digits}.{fraction}" if fraction else digits)
+
+
+def _ungrouped(digits: str) -> Decimal:
+    return _decimal(*regex.split(rf"[.,{_ARABIC_DECIMAL_MARK}]", digits))
+
+
+def shown_marks(digits: str) -> tuple[str, str]:
+    """Give the decimal mark and the group mark that an amount proves, each empty if it proves none."""
+    grouped = None if _THREE_DIGITS_AFTER_MARK.fullmatch(digits) else _GROUPED.fullmatch(digits)
+    if grouped and grouped["mark"] != grouped["group"]:
+        return grouped["mark"] or {".": ",", ",": "."}.get(grouped["group"], ""), grouped["group"]
+    cents = regex.fullmatch(r"\d+([.,])\d\d", digits)
+    return cents[1] if cents else "", ""
+
+
+def hide_dates_and_times(text: str, conventions: Conventions) -> str:
+    """Simplify a text, and overwrite its dates and times. Eight digits in a row may be a number too, and stay."""
+    dates = find_dates(text, conventions)
+    times = times_outside(text, [(date.start, date.end) for date in dates], conventions.language)
+    return hide(simplify(text), sorted((p.start, p.end) for p in (*dates, *times) if not p.text.isdecimal()))
+
+
+class _NumberReader:
+    """Reads the numbers of one text."""
+
+    def __init__(self, text: str, conventions: Conventions) -> None:
+        self.original = text
+        self.conventions = conventions
+        self.with_no_break_spaces = hide_dates_and_times(text, conventions)
+        self.text = self.with_no_break_spaces.replace(NO_BREAK_SPACE, " ")
+        mentions = find_mentions(self.text, conventions)
+        self.currency_starts = {mention.end: mention.start for mention in mentions}
+        self.currency_ends = {mention.start: mention.end for mention in mentions}
+        codes = {code for mention in mentions if mention.strong for code in mention.codes} | conventions.currencies
+        self.has_mills = any(cldr.currency_digits(code) == 3 for code in codes)
+
+    def with_currency_before(self, start: int) -> int:
+        """Give where the currency that leads up to a position starts, or else the position."""
+        gaps = (gap for gap in ("", " ", ".", ". ", "  ") if self.text.endswith(gap, 0, start))
+        return next(
+            (self.currency_starts[start - len(g)] for g in gaps if start - len(g) in self.currency_starts), start
+        )
+
+    def with_currency_after(self, end: int) -> int:
+        return self.currency_ends.get(end + self.text.startswith(" ", end), end)
+
+    def has_currency(self, start: int, end: int) -> bool:
+        return self.with_currency_before(start) < start or self.with_currency_after(end) > end
+
+    def ends_cell(self, end: int) -> bool:
+        return bool(_CELL_END.match(self.text, self.with_currency_after(end)))
+
+    def three_digits_after_mark(self, start: int, end: int) -> tuple[Decimal, ...]:
+        """Read 1.234 or 1,234."""
+        digits = self.text[start:end]
+        thousands, fraction = _decimal(digits), _ungrouped(digits)
+        if not self.conventions.decimal_mark:
+            return (fraction, thousands) if self.has_mills and digits[-4] == "." else (thousands, fraction)
+        if digits[-4] != self.conventions.decimal_mark:
+            assumed_wrongly = self.conventions.decimal_mark_assumed and self.has_mills and digits[-4] == "."
+            return (fraction, thousands) if assumed_wrongly else (thousands,)
+        looks_whole = not self.has_mills and (digits.endswith("00") or self.has_currency(start, end))
+        return (thousands, fraction) if self.conventions.decimal_mark_assumed and looks_whole else (fraction,)
+
+    def unspaced(self, start: int, end: int) -> Iterator[_Unsigned]:
+        """Read digits with points, commas or apostrophes among them."""
+        digits = self.text[start:end]
+        grouped = _GROUPED.fullmatch(digits)
+        if _THREE_DIGITS_AFTER_MARK.fullmatch(digits):
+            yield _Unsigned(start, end, self.three_digits_after_mark(start, end))
+        elif _UNGROUPED.fullmatch(digits):
+            yield _Unsigned(start, end, (_ungrouped(digits),))
+        elif grouped and grouped["mark"] != grouped["group"]:
+            yield _Unsigned(start, end, (_decimal(grouped["whole"], grouped["fraction"]),))
+        elif grouped and len(grouped["fraction"]) == 2:
+            value = _decimal(grouped["whole"], grouped["fraction"])
+            yield _Unsigned(
+                start, end, (value,), f"{digits} has one mark for thousands and decimals; it may be {value}"
+            )
+        elif "," in digits:  # a list, or a row of CSV
+            for piece in regex.finditer("[^,]+", self.text, pos=start, endpos=end):
+                yield from self.unspaced(*piece.span())
+
+    def joined_or_apart(self, match: regex.Match, value: Decimal, joined_first: bool) -> Iterator[_Unsigned]:
+        """Give both readings of digits with a space among them. The less likely one carries a doubt."""
+        tail_start = self.text.index(" ", match.end("head")) + 1
+        apart = [*self.unspaced(*match.span("head")), *self.between(tail_start, match.end())]
+        doubt = f"{self.original[match.start() : match.end()]} may be one number or two"
+        if joined_first:
+            yield _Unsigned(match.start(), match.end(), (value,))
+            yield from (_Unsigned(piece.start, piece.end, piece.values, doubt) for piece in apart)
+        else:
+            yield from apart
+            yield _Unsigned(match.start(), match.end(), (value,), doubt)
+
+    def between(self, start: int, end: int) -> Iterator[_Unsigned]:
+        for match in _NUMBER.finditer(self.with_no_break_spaces, start, end):
+            digits, start = match[0], match.start()
+            after_currency = self.with_currency_before(start) < start
+            if match["no_break"] or (match["spaced"] and self.text[match.end("head") + 1] == "0"):
+                yield _Unsigned(start, match.end(), (_ungrouped(digits),))
+            elif match["spaced"]:
+                by_space = self.conventions.groups_by_space
+                if by_space is None:
+                    by_space = "." not in digits or self.with_currency_after(match.end()) > match.end()
+                alone = len(digits) == len(self.text.strip(" -−")) and "." not in digits
+                yield from self.joined_or_apart(match, _ungrouped(digits), by_space or after_currency or alone)
+            elif match["sign_as_mark"]:
+                yield _Unsigned(start, match.end(), (_decimal(match["head"], match["tail"]),))
+            elif match["stray"]:
+                value = _decimal((match["head"] + match["tail"])[:-2], digits[-2:])
+                in_list = ", " in digits and len(match["tail"]) == 2 and self.conventions.decimal_mark != ","
+                likely = self.has_currency(*match.span()) or (self.ends_cell(match.end()) and not in_list)
+                yield from self.joined_or_apart(match, value, likely)
+            elif after_currency or not digits.isdigit() or not _LATIN_WORD_BEFORE.match(self.text, 0, start):
+                yield from self.unspaced(*match.span())
+
+    def minus_before(self, number: _Unsigned, is_amount: bool) -> tuple[int, bool] | None:
+        """Give the position of a minus in front of a number or its currency, and whether it surely is one."""
+        match = _MINUS_BEFORE.match(self.text, 0, self.with_currency_before(number.start))
+        if not match:
+            return None
+        position = match.start()
+        previous = _PREVIOUS_CHARACTER.match(self.text, 0, position)
+        character, touches = (previous[1], len(previous[0]) == 1) if previous else ("\n", False)
+        if (currency := self.with_currency_before(position)) < position:
+            in_range = regex.search(r"\d ?\Z", self.text[max(currency - 2, 0) : currency])
+            return None if in_range and (touches or match["gap"]) else (position, True)  # 5 € - 10 €
+        if character.isdigit() or character in (HIDDEN, "%"):
+            return None if touches or match["gap"] else (position, True)
+        if match["minus"] == "−":
+            return position, True
+        if touches and (character in "-/.)" or (character in ":," and match["gap"])):
+            return None
+        if not match["gap"] and not (touches and character.isalpha()):
+            return position, True
+        if not self.ends_cell(number.end):
+            return None  # an item of a list, or a dash in a sentence
+        if character in "\n|:=":
+            return (position, True) if is_amount or character != "\n" or len(self.text) == number.end else None
+        return (position, False) if is_amount else None
+
+    def signed(self, number: _Unsigned) -> Printed[Decimal]:
+        start, end, values = number.start, number.end, number.values
+        is_amount = not self.text[start:end].isdigit() or self.has_currency(start, end)
+        if no_cents := _NO_CENTS.match(self.text, end):
+            end, is_amount = no_cents.end(), True
+        outer_start, outer_end = self.with_currency_before(start), self.with_currency_after(end)
+        negated = tuple(value.copy_negate() if value else value for value in values)
+        if minus := self.minus_before(_Unsigned(start, end, values), is_amount):
+            start, values = minus[0], negated if minus[1] else negated + values
+        elif _MINUS_AFTER.match(self.text, outer_end) and (is_amount or self.stands_alone(start, outer_end + 1)):
+            end, values = outer_end + 1, negated
+        elif _MINUS_AFTER.match(self.text, end) and is_amount:
+            end, values = end + 1, negated
+        elif is_amount and _DASH_AT_END.match(self.text, outer_end):
+            values += negated
+        elif is_amount and self.text.endswith("(", 0, outer_start) and self.text.startswith(")", outer_end):
+            if _WORD_AFTER.match(self.text, outer_end + 1):
+                values += negated  # brackets in a sentence are more often an aside
+            else:
+                start, end, values = outer_start - 1, outer_end + 1, negated
+        values = tuple(dict.fromkeys(values))
+        printed = self.original[start:end]
+        doubt = f"{printed} may be {' or '.join(map(str, values))}" if len(values) > 1 else number.doubt
+        return Printed(start, end, printed, values[0], doubt, values[1:])
+
+    def stands_alone(self, start: int, end: int) -> bool:
+        return self.text[start - 1 : start] in ("", " ", "\n") and self.ends_cell(end)
+
+
+def find_numbers(text: str, conventions: Conventions) -> list[Printed[Decimal]]:
+    """Give every number in the text that is not part of a date or a time, in order.
+
+    Where digits with a space among them may be one number or two, the entries for both overlap, likeliest first.
+    """
+    reader = _NumberReader(text, conventions)
+    return [reader.signed(number) for number in reader.between(0, len(text))]
