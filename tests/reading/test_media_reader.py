@@ -9,9 +9,10 @@ import pytest
 
 from tests.multimodal.samples import movie, pdf, recording, saved, tone
 from tests.reading.documents import CountingReader, named, printed, scan
-from treadle import Audio, Document, Embedding, Image, Media, MediaError, Segment, ServerError, Video
+from treadle import Audio, Document, Embedding, Image, Media, MediaError, ModelError, Segment, ServerError, Video
 from treadle.core import open_core
 from treadle.reading import MediaReader, media_reader, read_media
+from treadle.reading.readers import LazyReader
 from treadle.reading.transcripts import timed_lines
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
@@ -82,6 +83,19 @@ def test_cancelling_stops_between_pages_and_remembers_nothing(reader, counting):
     with pytest.raises(ServerError, match="cancelled"):
         reader.read(document, cancelled=lambda: counting.pages > 0)
     assert counting.pages == 1 and all(page.text for page in reader.read(document).contents.pages)
+
+
+def test_a_text_layer_is_still_read_when_the_default_reader_cannot_be_had(monkeypatch):
+    def unavailable():
+        raise ModelError("the reader is not available")
+
+    monkeypatch.setattr(media_reader, "open_reader", lambda name: LazyReader(name, unavailable))
+    mixed = Media(pdf("Typed", b"0 0 50 50 re f"))
+    text = MediaReader("auto", MediaPolicy()).read(mixed)
+    assert "Typed" in text.contents.text and "on page 2" in text.notices[0] and "not available" in text.notices[1]
+    for name, item in (("auto", Media(scan("A"))), ("owner/chosen", mixed)):
+        with pytest.raises(ModelError, match="not available"):
+            MediaReader(name, MediaPolicy()).read(item)
 
 
 def test_a_transcriber_is_loaded_only_for_sound_and_gives_timed_segments():

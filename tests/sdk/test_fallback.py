@@ -102,7 +102,7 @@ def test_schemas_and_tools_are_enforced(gpt2):
     schema = {"type": "object", "properties": {"paid": {"type": "boolean"}, "size": {"enum": ["small", "large"]}}}
     schema |= {"required": ["paid", "size"], "additionalProperties": False}
     tool = {"type": "function", "function": {"name": "order", "parameters": schema}}
-    with LLM(str(gpt2)) as llm:
+    with LLM(str(gpt2), reader="none") as llm:
         assert llm.chat("Order.", schema=schema).parsed.keys() == {"paid", "size"}
         (call,) = llm.chat("Order.", tools=[tool], tool_choice="order", parallel_tool_calls=False).tool_calls
         assert call.arguments["size"] in ("small", "large")
@@ -231,7 +231,7 @@ def gemma4():
 def test_gemma_4_reads_on_our_layers_and_sees_through_transformers(tmp_path, monkeypatch):
     family, config, theirs = gemma4()
     model, pictures = save(tmp_path, family, config, theirs), [picture(100, 50, 1), picture(90, 160, 2)]
-    with LLM(str(tmp_path)) as llm:
+    with LLM(str(tmp_path), reader="none") as llm:
         assert not llm.info.fallback
         assert_chats_alike(llm, "Words alone.", model, their_inputs(theirs, ["Words alone."]))
         with pytest.raises(MediaError, match="fallback=True"):

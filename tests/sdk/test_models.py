@@ -34,7 +34,7 @@ def get_temperature(city: str) -> str:
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(SMALL, quantization="int8") as llm:
+    with LLM(SMALL, quantization="int8", reader="none") as llm:
         yield llm
 
 

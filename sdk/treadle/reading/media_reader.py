@@ -23,7 +23,7 @@ from treadle_multimodal.document.reading import read_pages
 from treadle_multimodal.memo import Memo
 from treadle_multimodal.picture import read_pictures
 from treadle_multimodal.sound import missed
-from treadle_types.errors import MediaError, ServerError
+from treadle_types.errors import MediaError, ModelError, ServerError
 from treadle_types.media import Audio, Media
 
 if TYPE_CHECKING:
@@ -122,7 +122,14 @@ class MediaReader:
 
         # No password is in the key, since only the right one gives `pages`.
         key = cache_scope, content.digest, tuple(page.frame for page in pages)
-        return _renamed(self._contents.get(key, read, cancelled), content.name)
+        try:
+            return _renamed(self._contents.get(key, read, cancelled), content.name)
+        except ModelError as error:
+            # On a machine that is offline, a logo must not cost a PDF its text layer.
+            if self.reader_name != "auto" or not any(isinstance(page, Page) and page.text for page in pages):
+                raise
+            layer = read_pages(content.name, pages, None)
+            return replace(layer, notices=(*layer.notices, str(error)))
 
     def segments(self, file: LoadedItem, cache_scope: str, cancelled: Callable[[], bool]) -> Sequence[Segment] | None:
         if not ((transcriber := self._transcriber) and file.has_sound):
