@@ -1,4 +1,4 @@
-"""From any pixel layout to what a person sees: upright 8-bit RGB, on white."""
+"""From any pixel layout to what a person sees: upright 8-bit RGB, with nothing transparent."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from treadle_types.errors import MediaError
 
 ORIENTATION = 0x0112
 BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # TIFF
+LIGHT, DARK = 225, 70  # levels of grey that cannot be made out on white, and on black
 UPRIGHT = {
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
     3: PIL.Image.Transpose.ROTATE_180,
@@ -43,11 +44,23 @@ def to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
         image = _from_cmyk(image)
     if image.has_transparency_data:
         layer = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
-        image = PIL.Image.new("RGB", image.size, "white")
+        image = PIL.Image.new("RGB", image.size, _background(layer))
         image.paste(layer, mask=layer)
     if image.mode != "RGB":
         image = image.convert("RGB")
     return image if turn is None else image.transpose(turn)
+
+
+def _background(layer: PIL.Image.Image) -> str:
+    """White, unless shapes would be lost on it, as the letters of a logo that was made for a dark page are."""
+    step = max(layer.size) // 2048 + 1
+    opacity, grey = (np.asarray(part)[::step, ::step] for part in (layer.getchannel("A"), layer.convert("L")))
+    is_drawn = opacity > opacity.max() // 2
+    around = np.pad(is_drawn, 1, "edge")
+    outline = grey[is_drawn & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])]
+    if not outline.size or (outline >= LIGHT).mean() < 0.25 or is_drawn.mean() > 0.9:
+        return "white"
+    return "grey" if (outline <= DARK).mean() > 0.05 else "black"
 
 
 def to_file(source: Any, name: str, policy: MediaPolicy) -> bytes:

@@ -12,14 +12,18 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from treadle_multimodal.document.rows import WIDE_GAP, WORD, Cell, Row, find_rows
+from treadle_multimodal.document.rows import LABEL, WIDE_GAP, WORD, Cell, Row, find_rows
 
 MAX_DEPTH = 8  # of blocks within blocks
 PROSE_WIDTH = 10  # in heights of the text
-LABEL = re.compile(r"[^\W\d][.)]? ?[:：]")
+SECTION_GAP = 4  # the same
+MAX_DESCRIPTION = 10  # rows between two of a table's items
+
+
+Lines = list[list[Cell]]  # one side of a gutter, with an entry for each row
 
 
 class Gutter(NamedTuple):
@@ -46,21 +50,108 @@ def find_blocks(cells: Sequence[Cell], is_right_to_left: bool, depth: int = 0) -
 
 def _splits(rows: list[Row], is_right_to_left: bool) -> list[Gutter]:
     """The gutters to split at, from the top. Where two cross the same rows, the longer is taken."""
-    found = []
+    found, tables = [], _tables(rows)
     for gutter in _gutters(rows):
         parts = list(_paragraphs(rows, gutter))
         # A running head or a page number is no part of the columns.
         body = parts[parts[0].end - parts[0].first == 1 : len(parts) - (parts[-1].end - parts[-1].first == 1)]
-        if len(body) > 1 and _is_prose(*_sides(rows, whole := gutter._replace(first=body[0].first, end=body[-1].end))):
+        if body and _is_prose(*_sides(rows, whole := gutter._replace(first=body[0].first, end=body[-1].end))):
             found.append(whole)
         else:
-            found += [part for part in parts if _parts_blocks(rows, part, is_right_to_left)]
+            for stretch in _outside_tables(rows, gutter, tables):
+                found += _between_blocks(rows, stretch, is_right_to_left)
     taken, splits = [False] * len(rows), []
-    for gutter in sorted(found, key=lambda gutter: (gutter.first - gutter.end, gutter.left)):
+    for gutter in sorted(found, key=lambda gutter: (gutter.first - gutter.end, gutter.left - gutter.right)):
         if not any(taken[gutter.first : gutter.end]):
             taken[gutter.first : gutter.end] = [True] * (gutter.end - gutter.first)
             splits.append(gutter)
     return sorted(splits, key=lambda gutter: gutter.first)
+
+
+def _tables(rows: list[Row]) -> list[int | None]:
+    """For each row of a table of numbers (an item, a heading, or a line between those), that table's first row."""
+    tables: list[int | None] = [None] * len(rows)
+    for index, row in enumerate(rows):
+        if not row.is_item:
+            continue
+        first = table = index
+        for above in range(index - 1, max(index - 1 - MAX_DESCRIPTION, -1), -1):
+            if (earlier := tables[above]) is not None:
+                if _is_same_size(row.cells[0], rows[above].cells[0]):
+                    first, table = above, earlier
+                break
+            if rows[above].is_heading:
+                first = table = above - (above > 0 and _is_upper_heading(rows[above - 1], rows[above]))
+                break
+        tables[first : index + 1] = [table] * (index + 1 - first)
+    return tables
+
+
+def _is_upper_heading(row: Row, heading: Row) -> bool:
+    has_data = any(re.search(r"[\d:：]", cell.text) for cell in row.cells)
+    return not has_data and heading.gap_below(row) < (0.4 if len(row.cells) > 1 else 0)
+
+
+def _is_same_size(one: Cell, other: Cell) -> bool:
+    return not one.words[0].is_exact or 0.88 < one.height / other.height < 1.14
+
+
+def _outside_tables(rows: list[Row], gutter: Gutter, tables: list[int | None]) -> Iterator[Gutter]:
+    """The stretches of a gutter in which it parts neither a table nor a label from its amount."""
+    across = {
+        index: (left[-1], right[0])
+        for index, (left, right) in enumerate(zip(*_sides(rows, gutter), strict=True), gutter.first)
+        if left and right and _is_level(left[-1], right[0])
+    }
+    crossed = {tables[index] for index, cells in across.items() if _is_same_size(*cells)} - {None}
+
+    def is_tied(index: int) -> bool:
+        return tables[index] in crossed or (index in across and across[index][1].is_amount)
+
+    for tied, group in groupby(range(gutter.first, gutter.end), is_tied):
+        if not tied:
+            run = list(group)
+            yield gutter._replace(first=run[0], end=run[-1] + 1)
+
+
+def _is_level(one: Cell, other: Cell) -> bool:
+    slack = 0.12 if one.words[0].is_exact and other.words[0].is_exact else 0.4
+    # Text of two sizes is level if it stands on one baseline.
+    return abs(one.middle - other.middle) <= slack * other.height + 0.3 * abs(one.height - other.height)
+
+
+def _between_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> Iterator[Gutter]:
+    """The stretches that part two blocks. One goes on across a blank line, unless labels and values follow."""
+    runs: list[list[Gutter]] = [[]]
+    passing = set()
+    for part in _paragraphs(rows, gutter):
+        if _parts_blocks(rows, part, is_right_to_left):
+            passing.add(part)
+        if runs[-1] and rows[part.first].gap_below(rows[part.first - 1]) > SECTION_GAP:
+            runs.append([])
+        if part in passing or not _may_have_values(*_sides(rows, part)[:: -1 if is_right_to_left else 1]):
+            runs[-1].append(part)
+        else:
+            runs.append([])
+    if len(runs[-1]) > 1 and gutter.end < len(rows) and rows[gutter.end].gap_below(rows[gutter.end - 1]) < 0.5:
+        last = runs[-1][-1]
+        if not all(map(any, _sides(rows, last))):
+            runs[-1].pop()  # the first lines of whatever closes the gutter
+    for run in runs:
+        if len(run) > 1 and _parts_blocks(rows, whole := run[0]._replace(end=run[-1].end), is_right_to_left):
+            yield whole
+        else:
+            yield from (part for part in run if part in passing)
+
+
+def _may_have_values(before: Lines, after: Lines) -> bool:
+    return any(
+        _is_level(one[-1], other[0])
+        and not LABEL.search(other[0].text)
+        and (one[-1].is_label or other[0].is_number or not re.search(r"[\d:：]", one[-1].text))
+        for one, other in zip(before, after, strict=True)
+        if one and other
+    )
 
 
 def _gutters(rows: list[Row]) -> Iterator[Gutter]:
@@ -115,9 +206,6 @@ def _paragraphs(rows: list[Row], gutter: Gutter) -> Iterator[Gutter]:
         yield gutter._replace(first=first, end=end)
 
 
-Lines = list[list[Cell]]  # one side of a gutter, with an entry for each row
-
-
 def _sides(rows: list[Row], gutter: Gutter) -> tuple[Lines, Lines]:
     middle, crossed = (gutter.left + gutter.right) / 2, rows[gutter.first : gutter.end]
     cuts = [(row.cells, bisect.bisect(row.cells, middle, key=lambda cell: cell.left)) for row in crossed]
@@ -139,16 +227,18 @@ def _parts_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> bo
     before, after = [line for line in before if line], [line for line in after if line]
     if min(len(before), len(after)) < 2:
         return False
-    if _share(line[0].is_number or line[0].text[0] in ":：" for line in after) >= 0.5:
+    if _share(line[0].is_number for line in after) >= 0.5:
         return False  # values
-    if _share(one[-1].text[-1] in ":：" and not LABEL.search(other[0].text) for one, other in shared) >= 0.5:
+    if _share(one[-1].is_label and not LABEL.search(other[0].text) for one, other in shared) >= 0.5:
         return False  # labels
+    if _share(line[-1].is_label for line in before) > 0.6 and not all(line[0].is_label for line in after):
+        return False
     has_amounts = _share(any(cell.is_amount for cell in line[1:] or line) for line in after) >= 0.3
     if _share(LABEL.search(line[0].text) for line in after) > 0.6:
         return not (_is_label_column(before) and all(len(line) == 1 for line in after) and len(shared) == len(before))
     if has_amounts and _share(len(line) == 2 and not line[0].is_number for line in after) < 1:
         return False  # a table
-    level = sum(abs(one[-1].middle - other[0].middle) < 0.2 * other[0].height for one, other in shared)
+    level = sum(_is_level(one[-1], other[0]) for one, other in shared)
     if level <= min(len(before), len(after)) / 2 and min(len(before), len(after)) > 2:
         return not _is_label_column(before) or _share(len(line) > 1 for line in after) > 0.5
     if has_amounts or not _is_address(before):

@@ -11,6 +11,7 @@ from treadle_multimodal.document.contents import PageWord
 from treadle_multimodal.document.rows import Cell, Placed, Row, find_cells, without_stretched_spaces
 from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, UNSPACED, in_reading_order, is_right_to_left
 from treadle_multimodal.document.tables import Line, find_table
+from treadle_multimodal.document.wrapping import with_wrapped_cells_joined
 
 PARAGRAPH_GAP = 0.9  # heights of the text, beyond the block's usual space between rows
 
@@ -48,7 +49,8 @@ def lay_out(words: Sequence[PageWord], width: float, height: float, skew: float 
     right_to_left = is_right_to_left("".join(word.text for word in words))
     builder = TextBuilder()
     for block in find_blocks(find_cells(words, width, height, skew), right_to_left):
-        for separator, line in _lines([without_stretched_spaces(row) for row in block], right_to_left):
+        rows = with_wrapped_cells_joined([without_stretched_spaces(row) for row in block])
+        for separator, line in _lines(rows, right_to_left):
             builder.add_text(separator)
             _write(builder, line, right_to_left)
     return builder.text, builder.words
@@ -60,18 +62,18 @@ def _lines(rows: list[Row], right_to_left: bool) -> Iterator[tuple[str, Line]]:
     clear = PARAGRAPH_GAP + min(max(statistics.median_low(gaps or [0]), 0), 1)
     first = 0
     while first < len(rows):
-        count, lines = find_table(rows, first, right_to_left)
-        for number, line in enumerate(lines):
+        table = find_table(rows, first, right_to_left)
+        for number, line in enumerate(table):
             yield "\n\n" if not number and (not first or gaps[first - 1] > clear) else "\n", line
-        first += count
+        first += len(table)
 
 
 def _write(builder: TextBuilder, line: Line, right_to_left: bool) -> None:
-    last = max(index for index, cells in enumerate(line) if cells)
-    for index, cells in enumerate(line[: last + 1]):
+    last = max(index for index, cell in enumerate(line) if cell)
+    for index, cell in enumerate(line[: last + 1]):
         if index:
             builder.add_text(" | " if line[index - 1] else "| ")
-        words = [word for cell in cells for word in _in_order(cell, right_to_left)]
+        words = _in_order(cell, right_to_left) if cell else []
         for before, word in zip([None, *words], words, strict=False):
             if before and _is_spaced(before, word):
                 builder.add_text(" ")
@@ -82,7 +84,7 @@ def _in_order(cell: Cell, page_is_right_to_left: bool) -> list[Placed]:
     if not RIGHT_TO_LEFT.search(cell.text):
         return cell.words
     right_to_left = page_is_right_to_left or is_right_to_left(cell.text)
-    return in_reading_order(cell.words, lambda placed: placed.word.text, right_to_left)
+    return [word for line in cell.lines for word in in_reading_order(line, lambda w: w.word.text, right_to_left)]
 
 
 def _is_spaced(before: Placed, word: Placed) -> bool:

@@ -31,10 +31,11 @@ class PageWords:
     words: list[Word] = field(default_factory=list)
     ocr_layer: list[Word] = field(default_factory=list)  # invisible words that some other program read from a scan
     notes: list[Word] = field(default_factory=list)  # lines with no place among the words: comments, watermarks
+    lost: list[Word] = field(default_factory=list)  # places where wrong letters are drawn, for want of their font
 
     def to_json(self) -> str:
         """A tenth of the objects' size, for pages that are kept."""
-        parts = self.words, self.ocr_layer, self.notes
+        parts = self.words, self.ocr_layer, self.notes, self.lost
         rounded = [[(w.text, [round(edge, 5) for edge in w.box], w.quarter_turns) for w in part] for part in parts]
         return json.dumps(rounded, separators=(",", ":"))
 
@@ -49,7 +50,9 @@ class PageWords:
             remaining = (word.quarter_turns - quarter_turns) % 4
             return word._replace(box=turned_box(word.box, quarter_turns), quarter_turns=remaining)
 
-        return PageWords(*([turn(word) for word in part] for part in (self.words, self.ocr_layer, self.notes)))
+        return PageWords(
+            *([turn(word) for word in part] for part in (self.words, self.ocr_layer, self.notes, self.lost))
+        )
 
     def laid_out(self, width: float, height: float, skew: float = 0.0) -> tuple[str, list[PageWord]]:
         """The words of each direction as a block, the largest first, and then the notes."""

@@ -50,7 +50,7 @@ class Page(Picture):
     @property
     def needs_reader(self) -> bool:
         """Whether it may show words that `text` lacks."""
-        return self.needs_whole_reading or bool(self.regions)
+        return self.needs_whole_reading or self.has_noise or bool(self.regions)
 
     def words(self) -> PageWords:
         return PageWords.from_json(self.words_json)

@@ -55,6 +55,7 @@ class Glyph:
     size: float
     angle: float
     is_noise: bool
+    is_lost: bool  # the file has neither its letter nor its shape, so any viewer draws a wrong one
     follows_gap: bool  # PDFium, which knows the font's widths, sees a space before it
 
     @property
@@ -107,11 +108,8 @@ def _glyphs(layer: Any, to_page: Any) -> Iterator[Glyph]:
         ink = placed(left.value, bottom.value, right.value, top.value)
         if not math.isfinite(sum(ink) + x.value + y.value + loose.left + loose.top + source.size + source.angle):
             continue
-        is_noise = not text.isspace() and (
-            raw.FPDFText_HasUnicodeMapError(layer, index) == 1
-            or unicodedata.category(text) in NOT_TEXT
-            or text == "\ufffd"
-        )
+        is_unmapped = text != " " and raw.FPDFText_HasUnicodeMapError(layer, index) == 1
+        is_noise = is_unmapped or unicodedata.category(text) in NOT_TEXT or text == "\ufffd"
         text = unicodedata.normalize("NFKC", text).strip() or " " if LIGATURE.match(text) else text
         sin, cos = math.sin(source.angle), math.cos(source.angle)
         x0, y0, x1, y1 = placed(loose.left, loose.bottom, loose.right, loose.top)
@@ -123,7 +121,9 @@ def _glyphs(layer: Any, to_page: Any) -> Iterator[Glyph]:
             last.text = text + last.text if RIGHT_TO_LEFT.match(text) else last.text + text
             continue
         place = middle - half, middle + half, baseline, source.size, source.angle
-        yield (last := Glyph(text, source, ink, *place, is_noise, follows_gap))
+        yield (
+            last := Glyph(text, source, ink, *place, is_noise, is_unmapped and not source.is_font_embedded, follows_gap)
+        )
         follows_gap = False
 
 
@@ -151,7 +151,10 @@ def _text_object(layer: Any, index: int, handle: Any, to_page: Any) -> TextObjec
     down = size * (matrix.a * to_page.b + matrix.b * to_page.d)
     height = abs(size * (matrix.a * matrix.d - matrix.b * matrix.c)) / (math.hypot(matrix.a, matrix.b) or 1)
     is_invisible = raw.FPDFTextObj_GetTextRenderMode(handle) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
-    is_embedded = raw.FPDFFont_GetIsEmbedded(font) == 1
+    stand_in = ctypes.c_size_t()  # the size of the font that PDFium draws with. A Type 3 font draws itself.
+    is_embedded = raw.FPDFFont_GetIsEmbedded(font) == 1 or not (
+        raw.FPDFFont_GetFontData(font, None, 0, stand_in) and stand_in.value
+    )
     return TextObject(address(handle), address(font), is_embedded, is_invisible, math.atan2(down, across), height)
 
 

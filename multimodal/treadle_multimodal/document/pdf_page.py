@@ -54,7 +54,9 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
     text = find_words(shown, size)
     if len(text.noise) > len(text.words):
         text = text._replace(words=[], slanted=[])
-    words = PageWords(text.words + annotations.words, [], text.slanted + annotations.comments)
+    words = PageWords(
+        text.words + annotations.words, [], text.slanted + annotations.comments, [Word("", box) for box in text.lost]
+    )
 
     drawings = _legible([*pictures, *annotations.stamps, *_outlines(objects, size)], size)
     if text.words:  # otherwise the whole page is read
@@ -79,8 +81,8 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
         "is_blank": is_blank,
         "is_illustrated": strokes > STROKES_A_LETTER * max(len(laid_out), 100) or covered >= ILLUSTRATED,
         "is_scan": is_scan,
-        "has_noise": bool(text.noise),
-        "needs_whole_reading": not (is_blank or text.words) and bool(regions or not words.words),
+        "has_noise": bool(text.noise or text.lost),
+        "needs_whole_reading": not (is_blank or text.words) and bool(regions or not (words.words or text.lost)),
         "regions": [(turned_box(box, turns), keeps_text) for box, keeps_text in regions],
         "quarter_turns": turns,
         "words_json": words.to_json(),
@@ -160,7 +162,7 @@ def _ocr_layer(
 ) -> list[Word]:
     """The invisible words that lie on something drawn. Any others are hidden text."""
     text = find_words([glyph for glyph in glyphs if glyph.source.is_invisible] if drawings else [], size)
-    if len(text.noise) > len(text.words) or not text.words:
+    if len(text.noise) + len(text.lost) > len(text.words) or not text.words:
         return []
     drawn, written = BoxIndex((box, None) for box in drawings), BoxIndex((word.box, None) for word in shown)
     words = [word for word in text.words if drawn.covers(word.box, 0.5) and not written.covers(word.box, 0.4)]

@@ -41,22 +41,23 @@ class Text(NamedTuple):
     words: list[Word]
     slanted: list[Word]  # whole lines
     noise: list[Box]  # words that are shown, but whose letters are not known
+    lost: list[Box]  # words of which the shapes are not known either
 
 
 def find_words(glyphs: list[Glyph], size: Size) -> Text:
-    text, found = Text([], [], []), []
+    text, found = Text([], [], [], []), []
     for line in _lines(_with_accents_joined(glyphs, size)):
         if abs(math.remainder(line[0].angle, math.pi / 2)) <= SLANT:
             found += _words(line)
         elif any(glyph.is_noise for glyph in line):
-            text.noise.append(_box(line, size))
+            (text.lost if any(glyph.is_lost for glyph in line) else text.noise).append(_box(line, size))
         elif said := " ".join("".join(" " * glyph.follows_gap + glyph.text for glyph in line).split()):
             text.slanted.append(Word(said, _box(line, size)))
     for word in _with_raised_endings_joined(found):
         if len(word) == 1 and unicodedata.category(word[0].text[0]) == "Co":
             continue  # an icon or a bullet
         if any(glyph.is_noise for glyph in word):
-            text.noise.append(_box(word, size))
+            (text.lost if any(glyph.is_lost for glyph in word) else text.noise).append(_box(word, size))
         else:
             said = unicodedata.normalize("NFC", spelt([glyph.text for glyph in word]))
             text.words.append(Word(said, _box(word, size), round(word[0].angle / (math.pi / 2)) % 4))

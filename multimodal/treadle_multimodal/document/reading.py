@@ -20,16 +20,19 @@ from treadle_multimodal.document.page_words import PageWords, Word
 from treadle_multimodal.document.pdf import Page
 from treadle_multimodal.memo import Memo
 from treadle_multimodal.picture import Picture
+from treadle_types.errors import MediaError
 
 WHOLE_PAGE = 0.0, 0.0, 1.0, 1.0
 RULE = re.compile(r"[-_=.·…—–~]{4,}")  # a line that is printed with characters
 BLANK = 8  # levels of grey between the lightest and the darkest pixel
 SURE = 0.5  # a reader finds doubtful letters in any logo or photo
 
-NO_READER = "{name} has {what} on page {pages}, which cannot be read without a reader"
+UNREAD_PAGE = "page {pages} of {name} is a scan or picture, which cannot be read without a reader"
+UNREAD_PICTURES = "{name} has pictures on page {pages}, which cannot be read without a reader"
+UNREAD_FONT = "{name} has a font on page {pages} that does not name its letters, which cannot be read without a reader"
 OLD_OCR = "{name} is a scan on page {pages}; the OCR text that came with it is used unchecked"
 NO_WORDS = "no words were found on page {pages} of {name}"
-UNDECODED = "{name} has text on page {pages} whose font does not say which letters it draws, and it could not be read"
+UNDECODED = "{name} has a font on page {pages} that does not name its letters, and its text could not be read"
 
 
 def read_pages(
@@ -47,6 +50,8 @@ def read_pages(
         return Contents(name, [PageText(1, loaded)])
     reading = _Reading(reader, cancelled)
     pages = [reading.page(picture) for picture in loaded]
+    if UNDECODED in reading.problems and not any(page.text for page in pages):
+        raise MediaError(UNDECODED.format(name=name, pages=_listed(reading.problems[UNDECODED])))
     notices = [notice for page in loaded if isinstance(page, Page) for notice in page.notices]
     notices += [template.format(name=name, pages=_listed(pages)) for template, pages in reading.problems.items()]
     return Contents(name, pages, list(dict.fromkeys(notices + reading.notices)))
@@ -73,11 +78,16 @@ class _Reading:
             return PageText(number, *words.laid_out(*size))
 
         is_whole = page is None or page.needs_whole_reading
-        found, written = list(self._recognitions(picture)), BoxIndex((word.box, None) for word in words.words)
+        found, written = (
+            list(self._recognitions(picture)),
+            BoxIndex((word.box, None) for word in words.words + words.lost),
+        )
         new = [word for box, seen in found for word in _placed(seen, box) if not written.covers(word.box, 0.4)]
+        if words.lost or (page and page.has_noise and not new):
+            self.problems[UNDECODED].append(number)
         if not new:
-            if words.ocr_layer or (page and page.has_noise):
-                self.problems[OLD_OCR if words.ocr_layer else UNDECODED].append(number)
+            if words.ocr_layer:
+                self.problems[OLD_OCR].append(number)
             elif is_whole and found and not words.words:
                 self.problems[NO_WORDS].append(number)
             return PageText(number, *words.laid_out(*size), is_recognized=is_whole)
@@ -120,8 +130,8 @@ def _unread(page: Page | None, words: PageWords) -> str:
     if words.ocr_layer:
         return OLD_OCR
     if page and page.has_noise:
-        return NO_READER.replace("{what}", "text in a font that does not say which letters it draws")
-    return NO_READER.replace("{what}", "pictures" if words.words else "only a scan or picture")
+        return UNREAD_FONT
+    return UNREAD_PICTURES if words.words else UNREAD_PAGE
 
 
 def _placed(seen: Recognition, region: Box) -> list[Word]:

@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,12 +16,16 @@ from treadle_multimodal.document.contents import PageWord
 
 # Distances are in heights of the text, unless they say otherwise.
 WIDE_GAP = 0.8
+NARROW_GAP = 0.38  # wider than a space, so it may part two cells
 WIDE_GAP_IN_CHARACTERS = 1.6  # between one space and two, in a fixed-width font
+READER_SLACK = 1.6  # a reader's boxes fit the ink, so its spaces look wider
 SAME_ROW = 0.55  # between the middles of two cells
 NEIGHBOURS = 4  # the cells to the right that are tried as a cell's neighbour
 
+COLONS = ":："
+LABEL = re.compile(r"[^\W\d][.)]? ?[:：]")
 WORD = re.compile(r"[^\W\d_]{3}|[^\W\d_\x00-\u2e7f]")  # three letters, or one of a script that needs fewer
-AMOUNT = re.compile(r"(?<![\d.,])\d+(?:[.,' ]\d{2,3})*[.,]\d\d(?![.,]?\d)")
+AMOUNT = re.compile(r"(?<![\d.,])\d+(?:[.,' ]\d{2,3})*[.,]\d\d(?:\d\d)?(?![.,]?\d)")
 
 
 @dataclass(slots=True)
@@ -34,17 +38,24 @@ class Placed:
     middle: float
     height: float
 
+    @property
+    def is_exact(self) -> bool:
+        """From a text layer. A reader's boxes are estimates."""
+        return self.word.score == 1
+
 
 @dataclass(eq=False)
 class Cell:
-    """Words from left to right, on one line."""
+    """Words from left to right, on one line unless it wraps."""
 
-    words: list[Placed]
+    lines: list[list[Placed]]
 
     def __post_init__(self) -> None:
-        self.left, self.right = self.words[0].left, max(word.right for word in self.words)
+        self.words = [word for line in self.lines for word in line]
+        self.left, self.right = min(word.left for word in self.words), max(word.right for word in self.words)
         self.height = statistics.median_high(word.height for word in self.words)
-        self.middle = statistics.median(word.middle for word in self.words)
+        self.middle = statistics.median(word.middle for word in self.lines[0])
+        self.last_middle = statistics.median(word.middle for word in self.lines[-1])
 
     @cached_property
     def text(self) -> str:
@@ -55,11 +66,20 @@ class Cell:
         """A number, date or code, perhaps with a short unit."""
         digits = sum(map(str.isdigit, self.text))
         letters = sum(map(str.isalpha, self.text))
-        return digits > 0 and (not WORD.search(self.text) or (letters <= 3 and digits >= letters))
+        has_few_letters = not WORD.search(self.text) or (letters <= 3 and digits >= letters)
+        return digits > 0 and has_few_letters and not LABEL.search(self.text)
+
+    @cached_property
+    def is_plain_number(self) -> bool:
+        return self.is_amount or (self.is_number and not self.text[0].isalpha())
 
     @cached_property
     def is_amount(self) -> bool:
         return self.is_number and bool(AMOUNT.search(self.text))
+
+    @property
+    def is_label(self) -> bool:
+        return self.text[-1] in COLONS
 
 
 @dataclass(eq=False)
@@ -71,10 +91,26 @@ class Row:
     def __post_init__(self) -> None:
         self.height = statistics.median(cell.height for cell in self.cells)
         self.middle = statistics.fmean(cell.middle for cell in self.cells)
+        self._first_middle = self._last_middle = self.middle
+        if any(len(cell.lines) > 1 for cell in self.cells):
+            self._first_middle = min(cell.middle for cell in self.cells)
+            self._last_middle = max(cell.last_middle for cell in self.cells)
 
     def gap_below(self, above: Row) -> float:
         """The white space between two rows, in heights of the smaller."""
-        return (self.middle - above.middle - (self.height + above.height) / 2) / min(self.height, above.height)
+        between = self._first_middle - above._last_middle - (self.height + above.height) / 2
+        return between / min(self.height, above.height)
+
+    @cached_property
+    def is_heading(self) -> bool:
+        """It could head a table."""
+        return len(self.cells) > 2 and not any(cell.is_number or LABEL.search(cell.text) for cell in self.cells)
+
+    @cached_property
+    def is_item(self) -> bool:
+        """It has a table's run of numbers."""
+        numbers = [cell for cell in self.cells if cell.is_number]
+        return len(self.cells) > 2 and len(numbers) > 1 and any(cell.is_amount for cell in numbers)
 
 
 def find_cells(words: Sequence[PageWord], width: float, height: float, skew: float) -> list[Cell]:
@@ -100,7 +136,45 @@ def find_cells(words: Sequence[PageWord], width: float, height: float, skew: flo
         for level in _bands(word, band):
             ends[level][index] = None
     _flatten(chains)
-    return [Cell(chain) for chain in chains]
+    rows = find_rows([Cell([chain]) for chain in chains])
+    return [cell for index in range(len(rows)) for cell in _recut(rows, index)]
+
+
+def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
+    """A row's cells, parted where a narrow gap is a column's edge, and with each colon joined to its label."""
+    near = (row for row in rows[max(index - 3, 0) : index + 4] if row is not rows[index])
+    edges = sorted(cell.left for row in near for cell in row.cells[1:])
+    pieces: list[list[Placed]] = []
+    for cell in rows[index].cells:
+        gaps = [right.left - left.right for left, right in pairwise(cell.words)]
+        if not (pieces and cell.text[0] in COLONS):
+            pieces.append([])
+        pieces[-1].append(cell.words[0])
+        narrowest = min(gaps, default=0)
+        for (left, right), gap in zip(pairwise(cell.words), gaps, strict=True):
+            slack = 0.1 * cell.height
+            aligned = bisect.bisect(edges, right.left + slack) - bisect.bisect(edges, right.left - slack)
+            is_edge = aligned >= 2 and gap > max(
+                (NARROW_GAP if left.is_exact else WIDE_GAP) * cell.height, 1.3 * narrowest
+            )
+            if (is_edge and right.word.text[0] not in COLONS) or _are_two_numbers(left, right):
+                pieces.append([])
+            pieces[-1].append(right)
+    return (Cell([piece]) for piece in pieces)
+
+
+def _are_two_numbers(left: Placed, right: Placed) -> bool:
+    """And not the groups of one, as in 1 234,56."""
+    one, other = left.word.text, right.word.text
+    if not (one[-1].isdigit() and other[0].isdigit()):
+        return False
+    if AMOUNT.fullmatch(one) and AMOUNT.fullmatch(other):
+        return True
+    gap, character = right.left - left.right, (left.right - left.left) / len(one)
+    is_fixed_width_space = abs(gap - character) < 0.03 * left.height
+    if not left.is_exact:
+        return gap > WIDE_GAP * left.height and bool(AMOUNT.fullmatch(one) or AMOUNT.fullmatch(other))
+    return gap > NARROW_GAP * left.height and not is_fixed_width_space
 
 
 def _placed(word: PageWord, width: float, height: float, skew: float) -> Placed:
@@ -126,7 +200,7 @@ def _continues(chain: list[Placed], word: Placed) -> bool:
         return False
     character = (last.right - last.left + word.right - word.left) / (len(last.word.text) + len(word.word.text))
     widest = max(WIDE_GAP * large, WIDE_GAP_IN_CHARACTERS * min(character, 0.65 * large))
-    return -small <= word.left - last.right <= widest
+    return -small <= word.left - last.right <= widest * (1 if last.is_exact else READER_SLACK)
 
 
 def _flatten(chains: list[list[Placed]]) -> None:
@@ -208,4 +282,4 @@ def without_stretched_spaces(row: Row) -> Row:
         return row
     gaps = [right.left - left.right for left, right in pairwise(words)]
     is_prose = 2 * sum(word.word.text[0].islower() for word in words) >= len(words)
-    return Row([Cell(words)]) if is_prose and max(gaps) < min(2.5 * row.height, 3 * min(gaps)) else row
+    return Row([Cell([words])]) if is_prose and max(gaps) < min(2.5 * row.height, 3 * min(gaps)) else row

@@ -7,13 +7,15 @@ import statistics
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from treadle_multimodal.document.rows import Cell, Row
+from treadle_multimodal.document.rows import LABEL, Cell, Row
 
 # In heights of the text.
 TABLE_BREAK = 3.0  # white space that ends a table
 ALIGNED = 0.5
 
-Line = list[list[Cell]]  # a line of the text: for each column, no cell, one, or the lines of a wrapped cell
+MAX_INTERRUPTION = 10  # rows of titles or descriptions between two of a table's own
+
+Line = list[Cell | None]  # a line of the text; None is an empty cell
 
 
 @dataclass(eq=False)
@@ -23,37 +25,51 @@ class Column:
     cells: dict[int, Cell] = field(default_factory=dict)  # by row
 
 
-def find_table(rows: list[Row], first: int, is_right_to_left: bool) -> tuple[int, list[Line]]:
-    """How many rows from `first` on share its columns, and their lines. Rows that are no table have no empty cells."""
+def find_table(rows: list[Row], first: int, is_right_to_left: bool) -> list[Line]:
+    """A line for each row from `first` on that shares its columns. Rows that are no table have no empty cells."""
+    step = -1 if is_right_to_left else 1
     columns: list[Column] = []
-    count = 0  # up to the last row that is in the columns
-    for number in range(len(rows) - first if len(rows[first].cells) > 2 else 0):
-        row = rows[first + number]
-        if number and (row.gap_below(rows[first + number - 1]) > TABLE_BREAK or number > count + 2):
-            break
-        if number and _starts_another(rows[first + number - 1], row):
-            break
-        if _add(columns, number, row):
-            count = number + 1
-        elif len(row.cells) > 1:  # a single cell across the columns is a title or a long description
-            break
-    rows = rows[first : first + max(count, 1)]
-    columns, step = _with_headings_joined(columns), -1 if is_right_to_left else 1
+    count = 1  # up to the last row that has values in the columns
+    if _may_start(rows, first):
+        for number in range(len(rows) - first):
+            row = rows[first + number]
+            if number and (number > count + MAX_INTERRUPTION or _ends(rows[first], rows[first + number - 1], row)):
+                break
+            if len(row.cells) == 1 and not row.cells[0].is_number and number > 1:
+                continue  # a title or a description, which may span the columns
+            if _add(columns, number, row):
+                count = number + 1
+            elif len(row.cells) > 1 and (row.is_item or row.is_heading or not _has_items_below(rows, first + number)):
+                break
+    rows, columns = rows[first : first + count], _with_headings_joined(columns)
     if not _is_table(rows, columns):
-        return len(rows), [_plain(row)[::step] for row in rows]
-    return len(rows), _lines(rows, columns[::step], step)
+        return [_plain(row, step) for row in rows]
+    return _lines(rows, columns[::step], step)
 
 
-def _plain(row: Row) -> Line:
-    return [[cell] for cell in row.cells]
+def _plain(row: Row, step: int) -> Line:
+    return [*row.cells[::step]]
 
 
-def _is_heading(row: Row) -> bool:
-    return len(row.cells) > 2 and not any(cell.is_number or cell.text[-1] in ":：" for cell in row.cells)
+def _may_start(rows: list[Row], first: int) -> bool:
+    """Two cells are more often a label and its value, unless both have only numbers below them."""
+    cells, below = rows[first].cells, rows[first + 1].cells if first + 1 < len(rows) else []
+    if len(cells) != 2:
+        return len(cells) > 2
+    under = [cell for cell in below if cell.right > cells[0].left]
+    return bool(under) and all(cell.is_number for cell in under) and not any(c.is_number or c.is_label for c in cells)
 
 
-def _starts_another(above: Row, row: Row) -> bool:
-    return row.gap_below(above) > 1 and _is_heading(row) and not _is_heading(above)
+def _ends(top: Row, above: Row, row: Row) -> bool:
+    """Whether a row is too far down, or heads another table."""
+    gap = row.gap_below(above)
+    return gap > TABLE_BREAK or (row.is_heading and (not top.is_heading or (gap > 1 and not above.is_heading)))
+
+
+def _has_items_below(rows: list[Row], index: int) -> bool:
+    return not any(cell.is_amount for cell in rows[index].cells) and any(
+        row.is_item for row in rows[index + 1 : index + 1 + MAX_INTERRUPTION]
+    )
 
 
 def _add(columns: list[Column], number: int, row: Row) -> bool:
@@ -92,15 +108,18 @@ def _with_headings_joined(columns: list[Column]) -> list[Column]:
 def _is_table(rows: list[Row], columns: list[Column]) -> bool:
     """Headings with values below them, or several full rows, in columns whose cells line up."""
     wide = [row for row in rows if len(row.cells) > 1]
-    if len(wide) < 2 or len(columns) > len(rows[0].cells) + 2 or 2 * sum(map(_has_label, wide)) >= len(wide):
+    if len(rows) < 2 or len(columns) > len(rows[0].cells) + 1 or 2 * sum(map(_has_label, wide)) > len(wide):
         return False
     if 4 * sum(map(_is_aligned, columns)) < 3 * len(columns):
         return False
-    return _is_heading(rows[0]) or sum(len(row.cells) > 2 for row in rows) >= 3
+    if rows[0].is_heading or len(rows[0].cells) == 2:
+        return True
+    full = sum(len(row.cells) >= max(len(columns) - 1, 3) for row in rows)
+    return not _has_label(rows[0]) and full >= max(0.6 * len(wide), 3)
 
 
 def _has_label(row: Row) -> bool:
-    return any(cell.text[-1] in ":：" or cell.text[0] in ":：" for cell in row.cells)
+    return any(LABEL.search(cell.text) for cell in row.cells[:-1])
 
 
 def _is_aligned(column: Column) -> bool:
@@ -116,82 +135,34 @@ def _is_aligned(column: Column) -> bool:
 
 
 def _lines(rows: list[Row], columns: list[Column], step: int) -> list[Line]:
-    grid: list[Line] = [[[c.cells[n]] if n in c.cells else [] for c in columns] for n in range(len(rows))]
+    grid: list[Line] = [[column.cells.get(number) for column in columns] for number in range(len(rows))]
     totals = _totals(rows, grid)
-    kept = _with_wrapped_cells_joined(rows[:totals], grid[:totals], columns)
     # A column that only the totals use would be empty in every line.
-    used = [index for index in range(len(columns)) if any(line[index] for _, line in kept)]
-    lines = [[line[index] for index in used] if any(line) else _plain(rows[number]) for number, line in kept]
-    return lines + [_plain(row)[::step] for row in rows[totals:]]
+    used = [
+        index for index in range(len(columns)) if any(line[index] for n, line in enumerate(grid) if n not in totals)
+    ]
+    return [
+        [line[index] for index in used] if number not in totals and any(line) else _plain(row, step)
+        for number, (row, line) in enumerate(zip(rows, grid, strict=True))
+    ]
 
 
-def _totals(rows: list[Row], grid: list[Line]) -> int:
-    """The row from which a table goes on as labels with one value each, which need no heading."""
-
-    def is_total(number: int) -> bool:
-        cells = [cell for column in grid[number] for cell in column]
-        return len(cells) < 2 or (not cells[0].is_number and (len(cells) == 2 or _has_label(rows[number])))
-
+def _totals(rows: list[Row], grid: list[Line]) -> set[int]:
+    """The rows at a table's end that are a label and its amount, and so need no heading."""
+    places = [[index for index, cell in enumerate(line) if cell] for line in grid]
     first = len(rows)
-    while first > 2 and is_total(first - 1):
+    while first > 2 and (len(cells := rows[first - 1].cells) < 2 or (len(cells) == 2 and not cells[0].is_number)):
         first -= 1
-    pairs = [number for number in range(first, len(rows)) if len(rows[number].cells) > 1]
-    places = {
-        max(index for index, column in enumerate(grid[number]) if column) for number in pairs if any(grid[number])
-    }
-    body = [line for line in grid[1:first] if sum(map(bool, line)) > 1]
-    if not pairs or len(places) > 1 or not any(line[place] for line in body for place in places):
-        return len(rows)  # the values are in several columns, so the column matters
-    for number in pairs:
-        is_set_off = rows[number].gap_below(rows[number - 1]) > rows[1].gap_below(rows[0]) + 0.5
-        if is_set_off or _has_label(rows[number]) or not grid[number][0] or len(pairs) > 2:
-            return number if all(line[place] for line in body for place in places) else len(rows)
-    return len(rows)
+    pairs = [number for number in range(first, len(rows)) if len(places[number]) == 2]
+    body = [filled for filled in places[1:first] if len(filled) > 1]
+    amounts = {i for line in grid for i, cell in enumerate(line) if cell and cell.is_amount}
+    if not (pairs and amounts and all(max(amounts) in filled for filled in body)):
+        return set()  # values are in one column or another, so the column matters
 
+    def is_set_off(number: int) -> bool:
+        is_lower = rows[number].gap_below(rows[number - 1]) > max(rows[1].gap_below(rows[0]), 0) + 0.5
+        return is_lower or _has_label(rows[number]) or not grid[number][0]
 
-def _with_wrapped_cells_joined(rows: list[Row], grid: list[Line], columns: list[Column]) -> list[tuple[int, Line]]:
-    """The lines with their first rows' numbers, once each row that only continues the cells above has joined them."""
-    full = [number for number, line in enumerate(grid) if number and _has_number(line)]
-    usual_gap = statistics.median([rows[number].gap_below(rows[number - 1]) for number in full] or [0])
-    starts = sorted(column.left for column in columns)
-
-    def continues(above: Cell, cell: Cell, gap: float) -> bool:
-        if above.is_number or gap > 0.6 or not 0.8 < cell.height / above.height < 1.25:
-            return False
-        if cell.left < above.left - ALIGNED * cell.height and cell.right < above.right - ALIGNED * cell.height:
-            return False
-        at = bisect.bisect(starts, above.left)
-        room = starts[at] - above.right if at < len(starts) else 0
-        return gap < usual_gap - 0.15 or room < cell.words[0].right - cell.left + 3 * cell.height
-
-    lines: list[tuple[int, Line]] = []
-    for number, line in enumerate(grid):
-        filled = [index for index, column in enumerate(line) if column]
-        above = lines[-1][1] if lines else []
-        gap = rows[number].gap_below(rows[number - 1]) if number else 0
-        if not (filled and any(above)):
-            lines.append((number, line))
-        elif gap < -0.2 and not any(above[index] for index in filled):  # cells centred beside a wrapped one
-            for index in filled:
-                above[index] = line[index]
-        elif (
-            not _has_number(line)
-            and len(filled) < sum(map(bool, above))
-            and not _heads_next(grid, number, filled)
-            and all(above[index] and continues(above[index][-1], line[index][0], gap) for index in filled)
-        ):
-            for index in filled:
-                above[index] += line[index]
-        else:
-            lines.append((number, line))
-    return lines
-
-
-def _has_number(line: Line) -> bool:
-    return any(cell.is_number for column in line for cell in column)
-
-
-def _heads_next(grid: list[Line], number: int, filled: list[int]) -> bool:
-    """Whether the row below holds this row's numbers, as on a receipt that gives an item two lines."""
-    below = grid[number + 1] if number + 1 < len(grid) else []
-    return _has_number(below) and all(cell.is_number for index in filled for cell in below[index])
+    is_long_list = len(pairs) > 2 and (len(body) > 1 or not rows[0].cells[0].words[0].is_exact)
+    start = next((number for number in pairs if is_long_list or is_set_off(number)), len(rows))
+    return {number for number in pairs if number >= start and places[number][-1] == max(amounts)}
