@@ -114,13 +114,13 @@ def _download_default(again: bool) -> list[Path]:
     """The hub's client asks for nothing when it has a file of a pinned commit already."""
     from treadle_engine.weights.hub import download
 
-    folders = []
+    folders = {}
     for repository, commit in DEFAULT_REPOSITORIES:
         for file in PPOCR_FILES:
             if (path := download(repository, commit, file, again)) is None:
                 raise ModelError(f"{repository} has no {file}")
-        folders.append(path.parent)
-    return folders
+            folders[repository] = path.parent
+    return list(folders.values())
 
 
 def _load_ppocr(det_folder: Path, rec_folder: Path) -> PageReader:

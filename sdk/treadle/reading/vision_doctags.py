@@ -34,6 +34,11 @@ class Element:
     content: Written
     end: int  # of its content, in all that was written
 
+    @property
+    def character_count(self) -> int:
+        """Of those that would leave ink."""
+        return len("".join(_TAG.sub("", self.content.text).split()))
+
     def words(self, marks: Marks) -> list[PageWord]:
         """With boxes in pixels."""
         if self.tag in _FIGURES:

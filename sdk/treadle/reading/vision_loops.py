@@ -11,7 +11,9 @@ from treadle.reading.vision_marks import Box, Marks
 
 MAX_PERIOD = 400  # characters
 MAX_RUN_IN_LINE = 300  # characters of one repeated piece; a rule of dashes or a row of dots is shorter
+MAX_RUN_OF_WORDS = 100
 MAX_FALSE_ELEMENTS = 4  # in a row
+NARROWEST_CHARACTER = 0.15  # in heights of the print
 
 
 def text_loop(text: str, marks: Marks, box: Box) -> int | None:
@@ -19,21 +21,27 @@ def text_loop(text: str, marks: Marks, box: Box) -> int | None:
     rows = [row.end() for row in re.finditer(rf"{ROW_END}|\n\s*", text)]
     room = int((box[3] - box[1]) / marks.height) + 2
     period, start = _repeated_tail(text)
-    if period and (len(rows) > room if rows and rows[-1] > start + period else len(text) - start > MAX_RUN_IN_LINE):
-        # One copy stays, up to the end of a row or word. Nothing shows how many more are real.
-        ends = (end.end() for end in re.compile(rf"{ROW_END}|\n").finditer(text, start + period - len(ROW_END)))
-        return next((end for end in ends if end >= start + period), start + period)
+    piece = text[start : start + period]
+    if period and rows and rows[-1] > start + period:
+        # One copy stays, to the end of its row. Nothing shows how many more are real.
+        if len(rows) > room:
+            return next(end for end in rows if end >= start + period)
+    elif period:
+        has_words = "<" not in piece and any(map(str.isalpha, piece))
+        if len(text) - start > (MAX_RUN_OF_WORDS if has_words else MAX_RUN_IN_LINE):
+            return start + period
     return rows[room - 1] if len(rows) > 2 * room else None  # rows that count upwards
 
 
 def real_elements(elements: Sequence[Element], marks: Marks) -> tuple[list[Element], bool]:
-    """Those that lie on print that no earlier one has claimed with the same text, and whether the rest are a loop."""
+    """Those that have print enough under them and repeat no earlier one there, and whether the rest are a loop."""
     real: list[Element] = []
     boxes: dict[str, list[Box]] = {}
     false_count = 0
     for element in elements:
         earlier = boxes.setdefault(element.content.text.partition("</")[0].strip(), [])
-        is_printed = len(marks.within(element.box, 2 * marks.height)) > 0
+        ink_width = marks.within(element.box, 2 * marks.height).width
+        is_printed = ink_width > NARROWEST_CHARACTER * marks.height * element.character_count
         if is_printed and not any(_overlap(element.box, box) for box in earlier):
             real.append(element)
             earlier.append(element.box)

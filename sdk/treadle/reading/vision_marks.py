@@ -40,15 +40,21 @@ class Marks:
 
     @property
     def bounds(self) -> Box:
-        left, top, right, bottom = *self.boxes[:, :2].min(0).tolist(), *self.boxes[:, 2:].max(0).tolist()
+        (left, top), (right, bottom) = self.boxes[:, :2].min(0).tolist(), self.boxes[:, 2:].max(0).tolist()
         return left, top, right, bottom
+
+    @property
+    def width(self) -> float:
+        """That of all the marks together."""
+        return float((self.boxes[:, 2] - self.boxes[:, 0]).sum())
 
     def within(self, box: Box, margin: float = 0.0) -> "Marks":
         return Marks(self.boxes[self._is_within(box, margin)])
 
     def rows(self) -> list["Marks"]:
-        """The printed lines, from the top."""
+        """The printed lines, from the top, without the dashes and dots that rules are made of."""
         order = np.argsort(self.centres[:, 1])
+        order = order[self.boxes[order, 3] - self.boxes[order, 1] >= self.height / 2]
         breaks = np.flatnonzero(np.diff(self.centres[order, 1]) > 0.7 * self.height) + 1
         return [Marks(self.boxes[row]) for row in np.split(order, breaks) if len(row)]
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import PIL.Image
-import PIL.ImageStat
 
 from treadle.answer import updates
 from treadle.core.flow import Stream
@@ -16,6 +15,7 @@ from treadle.intake import chat_request
 from treadle.reading.vision_doctags import read_elements
 from treadle.reading.vision_loops import real_elements, text_loop
 from treadle.reading.vision_marks import Box, Marks, find_marks
+from treadle.reading.vision_page import ShownPage
 from treadle.reading.vision_text import Written, place_transcript
 from treadle_multimodal.document.contents import PageWord, Recognition
 from treadle_types.errors import ModelError
@@ -29,7 +29,7 @@ MAX_PIXELS = 5_000_000  # that are searched for ink; the models see fewer
 MAX_TOKENS = 6000
 TOKENS_PER_MARK = 6  # a short table cell costs several tokens for each character
 LOOP_CHECK_TOKENS = 16
-MIN_SHARE_READ = 0.5  # characters written for each mark on the page
+MIN_SHARE_READ = 0.35  # characters written for each mark on the page; faint print has two marks a character
 
 
 @dataclass(slots=True)
@@ -76,14 +76,13 @@ class VisionReader:
         picture = picture.convert("RGB").reduce(factor)
         if not len(marks := find_marks(picture)):
             return Recognition(())
-        quarter_turns = int(marks.is_sideways())
-        page = _Page(picture, quarter_turns)
+        page = ShownPage(picture, int(marks.is_sideways()))
         attempt = self._read(page.picture, page.marks)
         if attempt.evidence < MIN_SHARE_READ * len(page.marks):  # only reading shows that a page is upside down
-            turned_page = _Page(picture, quarter_turns + 2)
+            turned_page = ShownPage(picture, page.quarter_turns + 2)
             turned = self._read(turned_page.picture, turned_page.marks)
             if turned.evidence > 1.5 * attempt.evidence:
-                page, attempt, quarter_turns = turned_page, turned, quarter_turns + 2
+                page, attempt = turned_page, turned
         if self._writes_doctags:
             self._read_missed(page, attempt)
         elif attempt.words:
@@ -91,7 +90,7 @@ class VisionReader:
         if attempt.words and sum(len(word.text) for word in attempt.words) < MIN_SHARE_READ * len(page.marks):
             attempt.notices.append("the reader wrote much less than is printed, so some text may be missing")
         words = [replace(word, box=page.fractions(word.box)) for word in attempt.words]
-        return Recognition(words, quarter_turns, page.skew, list(dict.fromkeys(attempt.notices)))
+        return Recognition(words, page.quarter_turns, page.skew, list(dict.fromkeys(attempt.notices)))
 
     def close(self) -> None:
         self._core.close()
@@ -128,23 +127,16 @@ class VisionReader:
                 attempt.covered.append(element.box)
         return attempt
 
-    def _read_missed(self, page: "_Page", attempt: _Attempt) -> None:
+    def _read_missed(self, page: ShownPage, attempt: _Attempt) -> None:
         """Shows the model, once more, the print that it gave no element for, with the rest of the page blanked."""
         missed = page.marks.uncovered(attempt.covered)
         if missed and attempt.covered:
-            rest = PIL.Image.new("RGB", page.picture.size, page.paper)
-            margin = page.marks.height / 2
-            for phrase in missed:
-                left, top, right, bottom = phrase.bounds
-                box = (max(left - margin, 0), max(top - margin, 0), right + margin, bottom + margin)
-                corners = (int(box[0]), int(box[1]), min(int(box[2]), rest.width), min(int(box[3]), rest.height))
-                rest.paste(page.picture.crop(corners), corners)
-            again = self._read(rest, Marks.joined(missed))
+            again = self._read(page.only(missed), Marks.joined(missed))
             attempt.words += again.words
             attempt.notices += again.notices
             missed = page.marks.uncovered(attempt.covered + again.covered)
         if missed:
-            top, bottom = (place / page.picture.height for place in Marks.joined(missed).bounds[1::2])
+            top, bottom = page.fractions(Marks.joined(missed).bounds)[1::2]
             attempt.notices.append(
                 f"the reader gave no text for {len(missed)} marked area{'s' * (len(missed) > 1)}, "
                 f"between {top:.0%} and {bottom:.0%} of the way down"
@@ -176,29 +168,6 @@ class VisionReader:
         is_cut = stream.reply.finish_reason == "length"
         notices = [f"the reader was stopped after {len(tokens)} tokens, so some text may be missing"] if is_cut else []
         return _scored(text, tokens), notices
-
-
-class _Page:
-    """A picture turned upright and then level, as the model is shown it."""
-
-    def __init__(self, picture: PIL.Image.Image, quarter_turns: int) -> None:
-        self.picture = picture.rotate(90 * quarter_turns, expand=True)
-        self.marks = find_marks(self.picture)
-        self.skew = self.marks.skew()
-        self.paper = tuple(PIL.ImageStat.Stat(picture).median)
-        self._upright_size = self.picture.size
-        if self.skew:
-            degrees = math.degrees(self.skew)
-            self.picture = self.picture.rotate(degrees, PIL.Image.Resampling.BICUBIC, True, fillcolor=self.paper)
-            self.marks = find_marks(self.picture)
-
-    def fractions(self, box: Sequence[float]) -> list[float]:
-        """A box in the level picture's pixels, as one in fractions of the upright picture."""
-        (width, height), cos, sin = self._upright_size, math.cos(self.skew), math.sin(self.skew)
-        corners = [(x - self.picture.width / 2, y - self.picture.height / 2) for x in box[::2] for y in box[1::2]]
-        xs = [0.5 + (x * cos - y * sin) / width for x, y in corners]
-        ys = [0.5 + (x * sin + y * cos) / height for x, y in corners]
-        return [min(max(value, 0.0), 1.0) for value in (min(xs), min(ys), max(xs), max(ys))]
 
 
 def _scored(text: str, tokens: Sequence[Logprob]) -> Written:

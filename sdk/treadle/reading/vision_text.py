@@ -46,7 +46,9 @@ def place_in_line(words: Sequence[ScoredWord], box: Box) -> list[PageWord]:
 
 def place_in_paragraph(words: Sequence[ScoredWord], box: Box, marks: Marks) -> list[PageWord]:
     """Shares the words among the lines that are printed in a box, by how much print each has."""
-    rows = [row for row in marks.within(box).rows() if len(row) > 1]
+    rows = marks.within(box).rows()
+    longest = max(map(len, rows), default=0)
+    rows = [row for row in rows if len(row) > max(longest / 8, 1)]  # not specks, or the edge of the next line
     if len(rows) < 2:
         return place_in_line(words, box)
     marks_per_character = sum(map(len, rows)) / max(sum(len(text) for text, _ in words), 1)
@@ -84,7 +86,7 @@ def place_in_table(rows: Sequence[Sequence[Sequence[ScoredWord]]], box: Box, lin
 
 def place_transcript(written: Written, marks: Marks) -> list[PageWord]:
     """Boxes for plain text, which has no places: its lines go evenly down the printed part of the page."""
-    lines = [words for line in re.finditer(r"(?m)^(?!```).+", written.text) if (words := written.words(*line.span()))]
+    lines = [written.words(*line.span()) for line in re.finditer(r"(?m)^(?!```).*\S.*", written.text)]
     if not lines:
         return []
     left, top, right, bottom = marks.bounds

@@ -99,7 +99,7 @@ class PPOCRReader:
         ink = ink_mask(downwards.crop)
         height, width = ink.shape
         cells = []
-        for start, end in runs(ink.any(0)):
+        for start, end in runs(ink.max(0)):
             if end - start >= height / 4:
                 x, y = line.point((start + end) / 2 / width, 0.5)
                 cells.append(Line(x, y, line.height, 1.4 * (end - start) / width * line.length, skew))

@@ -28,14 +28,15 @@ def split_words(reading: LineReading, size: tuple[int, int]) -> list[PageWord]:
     characters, (width, height) = reading.characters, reading.crop.size
     ink = ink_mask(reading.crop)
     top, bottom = _print_rows(ink)
-    blanks = runs(~ink[top:bottom].any(0))
+    has_ink = ink[top:bottom].max(0)
+    blanks = runs(~has_ink)
     gaps = [_widest_blank(blanks, before.x, after.x) for before, after in pairwise(characters)]
     starts = [0, *(index + 1 for index in _word_gaps(characters, gaps, bottom - top))]
 
     # A word reaches from the gap before it to the gap after it, but never far past its outer characters.
     reach = 0.7 * height
-    lefts = [_widest_blank(blanks, -width, characters[0].x, 0)[1], *(gap[1] for gap in gaps)]
-    rights = [*(gap[0] for gap in gaps), _widest_blank(blanks, characters[-1].x, 2 * width, width)[0]]
+    lefts = [int(has_ink.argmax()), *(gap[1] for gap in gaps)]
+    rights = [*(gap[0] for gap in gaps), width - int(has_ink[::-1].argmax())]
     is_wide = any(unicodedata.east_asian_width(character.text[0]) == "W" for character in characters)
     words = []
     for start, end in pairwise([*starts, len(characters)]):
@@ -78,11 +79,9 @@ def _print_rows(ink: NDArray[np.bool_]) -> tuple[int, int]:
     return round(0.2 * height), round(0.8 * height)
 
 
-def _widest_blank(
-    blanks: list[tuple[int, int]], left: float, right: float, otherwise: float | None = None
-) -> tuple[float, float]:
+def _widest_blank(blanks: list[tuple[int, int]], left: float, right: float) -> tuple[float, float]:
     """The widest stretch with no ink whose middle lies between two places; an empty one if there is none."""
-    place = (left + right) / 2 if otherwise is None else otherwise
+    place = (left + right) / 2
     between = [(start, end) for start, end in blanks if left <= (start + end) / 2 < right]
     return max(between, key=lambda blank: blank[1] - blank[0], default=(place, place))
 
