@@ -16,6 +16,7 @@ _PUNCTUATION = {
     **dict.fromkeys("\u200e\u200f\u061c\u3000", " "),  # direction marks, and the ideographic space
     **dict.fromkeys("‐‑‒–—", "-"),
     **dict.fromkeys("’‘ʼ´\u066c", "'"),  # U+066C, the Arabic thousands separator, is never a decimal mark
+    **dict.fromkeys("\u05f3\u0970", "."),  # the Hebrew and Devanagari marks of an abbreviation
     "\u060c": ",",
     "\u066a": "%",
 }

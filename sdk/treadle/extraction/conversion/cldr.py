@@ -133,12 +133,15 @@ def groups_by_space(locale: str) -> bool:
     return str(inherited(locale, "number_symbols", "latn", "group")).isspace()
 
 
-def language_convention(language: str, convention: Callable[[str], T]) -> T | None:
-    """Give the convention that a language has at home, if nearly all of its territories share it."""
+def language_convention(language: str, convention: Callable[[str], T], share: float = _AGREEMENT) -> T | None:
+    """Give the convention that a language has at home, if that share of its territories has it too.
+
+    Babel has no populations, so a territory weighs as much as the percentage of it that speaks the language.
+    """
     at_home = convention(language)
     weights = [(p, convention(f"{language}_{t}") == at_home) for t, p in official_languages().get(language, ())]
     agreeing = sum(weight for weight, agrees in weights if agrees)
-    return at_home if agreeing >= _AGREEMENT * sum(weight for weight, _ in weights) else None
+    return at_home if agreeing >= share * sum(weight for weight, _ in weights) else None
 
 
 @cache

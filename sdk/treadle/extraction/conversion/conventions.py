@@ -31,6 +31,7 @@ class Conventions:
     locale: str | None = None
     language: str = ""
     """The document's likeliest language, or empty."""
+    language_reliable: bool = False
     territories: frozenset[str] = frozenset()
     """The locale's territory, or else all that the document shows."""
     currencies: frozenset[str] = frozenset()

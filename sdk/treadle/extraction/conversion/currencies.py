@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import regex
@@ -22,7 +22,7 @@ _TOKEN = regex.compile(
 _MORE_WORDS = regex.compile(r"(?:[ -]([\p{L}\p{M}]++)){1,3}")
 _AMOUNT = r"\d(?:[\d.,']{0,20}\d)?"
 _AMOUNT_AFTER = regex.compile(
-    rf"\.? {{0,2}}(?P<apart>[:|] ?(?:\| )?)?[(−-]? ?\p{{Sc}}?(?P<amount>(?>\.?{_AMOUNT}))(?! ?%|[/:]\d)"
+    rf"\.? {{0,2}}(?P<apart>[:|] ?(?:\| )?)?[(−-]? ?\p{{Sc}}?(?P<amount>(?>\.?{_AMOUNT}))(?! ?%|[/:]\d|(?<=\p{{L}}\d{{1,3}})\p{{Latin}})"
 )
 _AMOUNT_BEFORE = before(rf"(?<![\p{{L}}\d])(?P<amount>{_AMOUNT})(?:[.,]-{{1,2}}|-)? {{0,2}}")
 _OPENING = before(r"[(\[] ?(?:in |en )?")
@@ -57,19 +57,23 @@ class _Context:
         self.leads_price = bool(after and _SEPARATED.search(after["amount"]))
         self.leads_in_cell = self.leads_price and not after["apart"]
         self.follows_price = bool(ahead and _SEPARATED.search(ahead["amount"]))
+        self.leads_number = bool(after and not after["apart"])
         self.follows_number = bool(ahead)
         self.beside_price = self.leads_price or self.follows_price
-        self.beside_number = bool(ahead or (after and not after["apart"])) or self.leads_price
+        self.beside_number = self.follows_number or self.leads_number or self.leads_price
         self.whole_text = len(text) <= end - start + 2 and not self.beside_number
         self.named = self.whole_text or bool(_CURRENCY_LABEL.match(text, 0, start))
         self.bracketed = bool(_OPENING.match(text, 0, start) and _CLOSING.match(text, end))
         self.ends_cell = bool(_CELL_END.match(text, end))
         self.whole_cell = self.ends_cell and bool(_CELL_START.match(text, 0, start))
         self.after_preposition = bool(_PREPOSITION.match(text, 0, start))
-        self.is_total = self.leads_in_cell and (
-            len(text) == after.end() and not start or bool(_TOTAL_LABEL.match(text, 0, start))
-        )
+        self.after_total = bool(_TOTAL_LABEL.match(text, 0, start))
+        self.is_total = self.leads_in_cell and (self.after_total or (start == 0 and after.end() == len(text)))
+        self.leads_count = bool(after and after["amount"].isdigit() and _WORD_AFTER.match(text, after.end()))
         self.before_word = bool(_WORD_AFTER.match(text, end))
+
+    def is_sign_of_amount(self) -> bool:
+        return self.bracketed or self.named or (self.beside_number and not self.leads_count)
 
 
 def _currencies_of(territories: Iterable[str]) -> set[str]:
@@ -98,7 +102,7 @@ def _letter_symbols() -> dict[str, frozenset[str]]:
     variants = {
         variant: codes
         for symbol, codes in listed.items()
-        for variant in (symbol.upper(), symbol.capitalize(), fold(symbol).capitalize())
+        for variant in (symbol.upper(), symbol.capitalize(), fold(symbol).upper(), fold(symbol).capitalize())
         if len(symbol) > 1
     }
     return variants | {fold(symbol): codes for symbol, codes in listed.items() if symbol.islower()} | listed
@@ -115,16 +119,20 @@ def _code(token: str, around: _Context, expected: bool) -> bool | None:
     known = expected or cldr.is_international(token.upper())
     if not token.isupper():
         return True if known and around.beside_number else None
-    if known or around.bracketed or around.after_preposition:
+    if known or around.bracketed or (not around.before_word and (around.after_preposition or around.after_total)):
         return True
-    return None if around.before_word and not around.follows_number else False
+    if around.beside_number:
+        return False
+    return False if token in currency_names.home_currencies() and not around.before_word else None
 
 
 def _letter_symbol(token: str, codes: frozenset[str], around: _Context, expected: bool) -> bool | None:
     """As `_code`, for a symbol such as "RM" or "kr"."""
     single = len(token) == 1 and token.isascii()
     if single:  # also a tax class, a size or a unit
-        return False if around.leads_in_cell or (expected and around.named) else None
+        if expected and (around.leads_number or around.named):
+            return True
+        return False if around.leads_in_cell else None
     if not (around.beside_number or around.bracketed or around.named):
         return None
     if expected:
@@ -140,12 +148,11 @@ def _name(token: str, around: _Context, expected: bool) -> bool | None:
     if around.named or " " in token:
         return True
     if around.follows_number and (not around.before_word or len(token) > 5 or expected):
-        return expected or (around.follows_price and len(token) > 5)
+        return expected or not token.isascii() or (around.follows_price and len(token) > 5)
     if expected and (around.leads_price or around.bracketed or around.after_preposition or around.whole_cell):
         return True
-    return (
-        False if len(token) > 4 and (token.islower() and (expected or len(token) > 5) or around.leads_in_cell) else None
-    )
+    spoken = token.islower() and (expected or len(token) > 5)  # "twenty dollars"
+    return False if len(token) > 4 and (spoken or around.leads_in_cell) else None
 
 
 @cache
@@ -176,7 +183,7 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
                 codes, start, end = _sign_codes(sign[0]), start + sign.start(), start + sign.end()
             around = _Context(text, start, end)
             # OCR and text layers give "$" for "§" and "S".
-            strong = (token != "$" or around.beside_price or around.bracketed or around.named) if codes else None
+            strong = (token != "$" or around.is_sign_of_amount()) if codes else None
         elif token.upper() in iso_codes:
             codes = frozenset([token.upper()])
             strong = _code(token, _Context(text, start, end), bool(codes & expected))
@@ -197,8 +204,7 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
 def find_mentions(simple_text: str, conventions: Conventions) -> list[Mention]:
     """Give the spans of a simplified text that stand for currencies, in order."""
     expected = _currencies_of(conventions.territories) | _home_currencies(conventions.language) | conventions.currencies
-    mentions = list(_scan(simple_text, conventions.language, expected))
-    return [m if m.strong or not m.codes & expected else replace(m, strong=True) for m in mentions]
+    return list(_scan(simple_text, conventions.language, expected))
 
 
 def _choose(codes: frozenset[str], printed: str, conventions: Conventions) -> list[str]:
@@ -235,10 +241,10 @@ def find_currencies(text: str, conventions: Conventions) -> list[Printed[str]]:
             choices[key] = _choose(*key, conventions)
         codes = choices[key]
         doubt = f"{printed} may be {' or '.join(codes[:4])}" if len(codes) > 1 else ""
-        if not mention.strong and not counts[mention.codes] and len(printed) <= 3 and printed.isalpha():
-            if counts or conventions.currencies:
+        if not mention.strong and not counts[mention.codes] and len(printed) <= 3:
+            if counts or (conventions.currencies and printed.isalpha()):
                 continue  # a tax class or an abbreviation, in a document whose currency is another
-            if len(printed) == 1 or not mention.codes & currency_names.home_currencies():
+            if printed.isalpha() and (len(printed) == 1 or not mention.codes & currency_names.home_currencies()):
                 doubt = doubt or f"{printed} may be {codes[0]}, or no currency"
         found.append(Printed(mention.start, mention.end, printed, codes[0], doubt, tuple(codes[1:])))
     return found

@@ -74,10 +74,10 @@ def names(language: str) -> dict[str, frozenset[str]]:
 
 @cache
 def prominence(code: str) -> tuple[bool, int, int]:
-    """Rank a currency by how much the world's languages say of it: a symbol in English, other symbols, and names."""
+    """Rank a currency by how much the world's languages say of it: a symbol in English, names, and other symbols."""
     languages = [cldr.own_data(language) for language in cldr.official_languages()]
     return (
         cldr.own_data("en")["currency_symbols"].get(code, code) != code,
-        sum(data["currency_symbols"].get(code, code) != code for data in languages),
         sum(code in data["named_currencies"] for data in languages),
+        sum(data["currency_symbols"].get(code, code) != code for data in languages),
     )

@@ -15,7 +15,9 @@ from treadle.extraction.conversion.printed import Printed
 
 _YEARS_AHEAD = 20  # a two-digit year further ahead than this is of the last century
 
-_FULL_YEAR = r"(?:19|2[01])\d\d"
+_BUDDHIST_ERA = 543  # years
+
+_FULL_YEAR = r"(?:(?:19|2[01])\d\d|25[4-9]\d)"
 _TIME = r"\d{1,2}:\d\d"
 _END = rf"(?:(?!\d)|(?={_TIME}))"  # OCR may fuse the time with the date
 _YEAR = rf"(?P<year>(?!19\d\d:\d\d){_FULL_YEAR}|\d\d){_END}"
@@ -25,6 +27,9 @@ _YEAR_LAST = regex.compile(
 )
 _YEAR_FIRST = regex.compile(
     rf"(?<!\d)(?P<year>{_FULL_YEAR}) ?(?P<mark>[./-]) ?(?P<month>\d\d?) {{0,2}}(?P=mark) ?(?P<day>\d\d?){_END}"
+)
+_SHORT_YEAR_FIRST = regex.compile(
+    r"(?<!\d)(?P<year>\d\d)(?P<mark>[./-]) ?(?P<month>\d\d?)(?P=mark) ?(?P<day>\d\d?)(?!\d)"
 )
 _COMPACT = regex.compile(
     r"(?<![\w\p{Sc}+#]|\w[/-]|\d[.,])(?P<year>199\d|20\d\d)(?P<month>\d\d)(?P<day>\d\d)(?:(?=T\d\d)|(?!\w|[.,/-]\w))"
@@ -40,15 +45,13 @@ _WITH_UNITS = [  # each part is named, as in 2023年3月5日
 
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|ST|ND|RD|TH|[º°ª]|\.º|(?i:er|e|ste|de|-?го|:e)\b)?"
 _NAME = r"(?P<name>\p{L}[\p{L}\p{M}']{0,20}\p{M}*+(?<!')(?:\.\p{Thai}[\p{L}\p{M}]?)?+)"
-_GAP = r"[.,]{0,2} {0,2}[/-]? ?"
-_NAMED_YEAR = rf"(?P<year>(?!19\d\d:\d\d)(?:1[6-9]|2[01])\d\d(?<!1[6-8]\d\d(?=:))|'?\d\d(?![.,:]\d| ?%)){_END}"
+_GAP = r"\.?(?: ?,)? {0,2}[/-]? ?"
+_OF = r"(?i:(?:day )?of |del? |d'|ta' |ב(?=\p{L})|[คพ]\.ศ\. )?"
+_NAMED_YEAR = rf"(?P<year>(?!19\d\d:\d\d){_FULL_YEAR}|1[6-8]\d\d(?!:)|'?\d\d(?![.,:]\d| ?%)){_END}"
+_WORD_START = r"(?:(?<![\p{L}\p{M}])|(?<=\p{Ll})(?=\p{Lu}))"
 _WITH_NAME = [
-    regex.compile(
-        rf"(?<!\d|\d[.,:]){_DAY}{_GAP}(?i:(?:day )?of |de |d'|ta' |ב(?=\p{{L}}))?{_NAME}{_GAP}(?i:del? |of )?\n?{_NAMED_YEAR}"
-    ),
-    regex.compile(
-        rf"(?:(?<![\p{{L}}\p{{M}}])|(?<=\p{{Ll}})(?=\p{{Lu}})){_NAME}{_GAP}\n?(?:the )?{_DAY}(?!\d){_GAP}\n?{_NAMED_YEAR}"
-    ),
+    regex.compile(rf"(?<!\d|\d[.,:]){_DAY}{_GAP}{_OF}{_NAME}{_GAP}{_OF}\n?{_NAMED_YEAR}"),
+    regex.compile(rf"{_WORD_START}{_NAME}{_GAP}\n?(?:the )?{_DAY}(?!\d){_GAP}\n?{_NAMED_YEAR}"),
     regex.compile(rf"(?<!\d)(?P<year>{_FULL_YEAR})(?: m)?{_GAP}{_NAME}{_GAP}(?P<day>\d\d?)(?![.,:]?\d)"),
     regex.compile(rf"(?<!\d)(?P<year>{_FULL_YEAR})\. (?:gada|g\.) (?P<day>\d\d?)\. {_NAME}"),
 ]
@@ -57,6 +60,7 @@ _DATE_LABEL = before(r"(?i)(?:dat[aeo]d?|datum|dt|fecha)[./-]?")
 _CODE_LABEL = before(r"(?i)(?:\b(?:v|ver|version|release|section|sort code|tel|fax|phone)|§)[.: ]{0,3}")
 _IN_LONGER_NUMBER = before(r"\d[./-]")
 _TIME_BEFORE = before(rf"{_TIME}[/-]")
+_FULL_DATE_BEFORE = before(rf"\d[./-]{_FULL_YEAR},? (?:klo?\.? )?")
 _DAY_RANGE = before(r"(?<![\w./-])\d\d?(?:/\d\d?)?-")
 _NUMBER_GOES_ON = regex.compile(rf"[./-](?!{_TIME})\d|,\d\d?(?![\d.:/-])")
 _RANGE_END = regex.compile(r"[/-](?:\d\d?([./-])\d\d?\1\d\d|\d{4}([./-])\d\d?\2\d)")
@@ -84,7 +88,7 @@ class Candidate:
 def _year(digits: str) -> int:
     year = int(digits.lstrip("'"))
     if year >= 100:
-        return year
+        return year - _BUDDHIST_ERA if year > 2500 else year
     return 2000 + year if 2000 + year <= datetime.date.today().year + _YEARS_AHEAD else 1900 + year
 
 
@@ -137,6 +141,8 @@ def _year_last(text: str) -> Iterator[Candidate]:
             "MDY": _date(_year(year), a, b),
             "YMD": _date(_year(a), b, year) if len(a) == 2 and not full_year else None,
         }
+        if mark == "." and not full_year and _FULL_DATE_BEFORE.match(text, 0, match.start()) and int(a) < 24:
+            continue  # the time in 25.12.2018 11.05.20
         if mark == "." and not full_year and not padded and not readings["DMY"]:
             continue  # 3.14.15 is a version
         if by_order := tuple((order, date) for order, date in readings.items() if date):
@@ -144,12 +150,20 @@ def _year_last(text: str) -> Iterator[Candidate]:
             yield Candidate(match.start(), match.end(), full_year, (), mark, by_order, _other_year(text, match))
 
 
+def _short_year_first(text: str) -> Iterator[Candidate]:
+    """Give dates such as 24/3/5, which can be read in no other order."""
+    for match in _SHORT_YEAR_FIRST.finditer(text):
+        date = _date(_year(match["year"]), match["month"], match["day"])
+        if date and not _is_part_of_code(text, match, -2) and not _FULL_DATE_BEFORE.match(text, 0, match.start()):
+            yield Candidate(match.start(), match.end(), False, (), match["mark"], (("YMD", date),))
+
+
 def _year_first(text: str) -> Iterator[Candidate]:
     last_plausible = datetime.date.today().year + 5
     for pattern in (_YEAR_FIRST, _COMPACT, *_WITH_UNITS):
         previous_end = -2
         for match in pattern.finditer(text):
-            date = _date(int(match["year"]), match["month"], match["day"])
+            date = _date(_year(match["year"]), match["month"], match["day"])
             if not date or (pattern is _YEAR_FIRST and _is_part_of_code(text, match, previous_end)):
                 continue
             if pattern is _COMPACT and (date.year > last_plausible or _CODE_LABEL.match(text, 0, match.start())):
@@ -158,16 +172,22 @@ def _year_first(text: str) -> Iterator[Candidate]:
             yield Candidate(match.start(), match.end(), True, (date,))
 
 
-def _with_month_name(text: str, language: str) -> Iterator[Candidate]:
+def _short_year_stands_apart(text: str, match: regex.Match) -> bool:
+    """Tell "05-MAR-23" from a piece of a code, or of "July 1 - July 31"."""
+    touches_word = text[match.start() - 1 : match.start()].isalpha() or text[match.end() : match.end() + 1].isalpha()
+    return not touches_word and "\n" not in match[0] and match[0].count("-") != 1
+
+
+def _with_month_name(text: str, conventions: Conventions) -> Iterator[Candidate]:
     for pattern in _WITH_NAME:
         for match in pattern.finditer(text, overlapped=True):
             name, year = match.group("name", "year")
             full_year = len(year) == 4
-            if not full_year and ("\n" in match[0] or text[match.end() : match.end() + 1].isalpha()):
+            if not full_year and not _short_year_stands_apart(text, match):
                 continue
-            if not full_year and text[match.start() - 1 : match.start()].isalpha():
-                continue
-            months = calendar_names.months_in(language, name)
+            months = calendar_names.months_in(conventions.language, name)
+            if months and not conventions.language_reliable and months != calendar_names.months_in("en", name):
+                months = calendar_names.months_in("en", name) or calendar_names.months_in_any_language(name) or months
             # Short words between small numbers are seldom months of another language: "2 set 10".
             if not months and len(name) > 2 and (full_year or len(name) > 4 or " " not in match[0]):
                 months = calendar_names.months_in_any_language(name)
@@ -175,9 +195,10 @@ def _with_month_name(text: str, language: str) -> Iterator[Candidate]:
                 yield Candidate(match.start(), match.end(), full_year, dates)
 
 
-def find_candidates(simple_text: str, language: str) -> list[Candidate]:
+def find_candidates(simple_text: str, conventions: Conventions) -> list[Candidate]:
     """Give the dates of a simplified text in order. Of two that overlap, the one with a full year is kept."""
-    found = [*_year_first(simple_text), *_year_last(simple_text), *_with_month_name(simple_text, language)]
+    found = [*_year_first(simple_text), *_year_last(simple_text), *_with_month_name(simple_text, conventions)]
+    found += _short_year_first(simple_text)
     taken = bytearray(len(simple_text))
     kept = []
     for candidate in sorted(found, key=lambda c: (not c.full_year, c.start)):
@@ -221,7 +242,7 @@ def find_dates(text: str, conventions: Conventions) -> list[Printed[datetime.dat
     """Give every date in the text that has a day, a month and a year, in order."""
     simple = simplify_spaces(text)
     found = []
-    for candidate in find_candidates(simple, conventions.language):
+    for candidate in find_candidates(simple, conventions):
         printed, doubt, dates = text[candidate.start : candidate.end], "", list(candidate.dates)
         if candidate.by_order:
             order = conventions.date_orders.get(candidate.separator, DateOrder())
@@ -234,6 +255,9 @@ def find_dates(text: str, conventions: Conventions) -> list[Printed[datetime.dat
         other = candidate.other_year and _date(candidate.other_year, dates[0].month, dates[0].day)
         if other and other not in dates:
             dates.append(other)
+        if conventions.language == "th" and not candidate.full_year and dates[0].year < 2000:
+            buddhist = _date(_year(f"25{dates[0]:%y}"), dates[0].month, dates[0].day)  # 67 is mostly 2567
+            dates = [buddhist, *dates] if buddhist else dates
         if len(dates) > 1:
             doubt = f"{printed} may be {_spell(dates)}"
         found.append(Printed(candidate.start, candidate.end, printed, dates[0], doubt, tuple(dates[1:])))

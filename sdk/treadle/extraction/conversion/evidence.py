@@ -17,11 +17,14 @@ from treadle.extraction.conversion.conventions import Conventions, DateOrder, ch
 from treadle.extraction.conversion.currencies import find_currencies, find_mentions
 from treadle.extraction.conversion.dates import Candidate, find_candidates, printed_weekday
 from treadle.extraction.conversion.numbers import hide_dates_and_times, shown_marks
+from treadle.extraction.conversion.printed import Printed
 from treadle.extraction.conversion.territories import find_territories
 
 T = TypeVar("T")
 
 _LANGUAGE_SAMPLE = 20_000  # characters
+# Dishes and street names can pass for the language of a receipt whose labels are English.
+_ENGLISH_LABELS = regex.compile(r"(?i)\b(?:thank|tax|cash|receipt|invoice|amount|due|qty|your|please|card)\b")
 _AMOUNT = regex.compile(r"(?<![\d.,'])\d++(?:[.,']\d++)++")
 _SPACE_GROUP = regex.compile(rf"(?<![\d.,])\d{{1,3}}(?:{NO_BREAK_SPACE}\d{{3}}(?!\d)| 0\d\d[.,]\d\d(?!\d))")
 
@@ -37,6 +40,8 @@ class _Origin:
     language_given: bool
     territories: frozenset[str]
     international_currencies: frozenset[str]
+    likely_currencies: frozenset[str]
+    """The likeliest readings of shared symbols, such as "Rs" and "kr"."""
 
     def given_convention(self, convention: Callable[[str], T]) -> T | None:
         if self.given:
@@ -66,7 +71,8 @@ def _identify_language(text: str) -> tuple[str, bool]:
         code = languages[0][1].replace("-", "_")
         code = code if localedata.exists(code) else get_global("language_aliases").get(code, "")
         if code in cldr.official_languages() or (code and reliable and not best_effort and localedata.exists(code)):
-            return code, reliable and not best_effort and languages[0][2] >= 60
+            mixed = code != "en" and len({label.lower() for label in _ENGLISH_LABELS.findall(words)}) > 1
+            return code, reliable and not best_effort and not mixed and languages[0][2] >= 60
     return "", False
 
 
@@ -85,7 +91,8 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
     usual = origin.of_territories(cldr.decimal_mark)
     if not usual and (of_language := origin.of_language(cldr.decimal_mark)):
         usual = {of_language}
-    if conventions.language in ("", "en") and not origin.territories:
+    usual = usual or {cldr.decimal_mark(cldr.main_locale(code[:2])) for code in origin.likely_currencies}
+    if origin.language in ("", "en") and not origin.likely_currencies and not origin.territories:
         usual |= origin.of_currencies(cldr.decimal_mark)
         usual = set() if usual == {","} else usual  # the euro is written in both ways
 
@@ -138,6 +145,8 @@ def _usual_order(separator: str, conventions: Conventions, origin: _Origin) -> D
     """Give the order that the notation, the language and the territories suggest."""
     of_territories = origin.of_territories(cldr.date_order)
     of_language = origin.of_language(cldr.date_order)
+    if not of_territories and origin.language and cldr.date_order(origin.language) == "YMD":
+        of_territories = {"YMD"}
     if of_language and of_language != "YMD" and (of_language in of_territories or not of_territories):
         return DateOrder(of_language, settled=True)
     hints = of_territories | origin.of_currencies(cldr.date_order)
@@ -159,26 +168,28 @@ def _date_order(
 ) -> DateOrder:
     """Give the order of dates with a separator. Each proof is an order, and whether its date has a full year."""
     given = origin.given_convention(cldr.date_order)
+    if not given and origin.language_given:  # a few small territories do not outweigh the caller; most of them do
+        given = cldr.language_convention(origin.language, cldr.date_order, share=0.4)
     if given and given != "YMD":
         return DateOrder(given, settled=True, given=True)
     proofs = list(proofs)
     proven = Counter(order for order, _ in proofs)
     year_first = bool(proven.pop("YMD", 0)) or origin.of_language(cldr.date_order) == "YMD"
     if given:
-        year_first = year_first or cldr.date_separator(origin.given) == separator
+        year_first = year_first or cldr.date_separator(origin.given or origin.language) == separator
         usual = replace(usual, maybe_year_first=True)
     if year_first or usual.maybe_year_first:  # 24/03/05 then proves nothing
         proven = Counter(order for order, full_year in proofs if full_year)
     if not proven:
         return replace(usual, year_first=year_first)
-    order = proven.most_common(1)[0][0]
+    order = max(proven, key=lambda name: (proven[name], name == usual.likeliest))
     # Three pairs of digits may be a code, and do not outweigh the territory.
     outweighed = usual.settled and usual.likeliest != order and not any(full_year for _, full_year in proofs)
     return DateOrder(order, settled=len(proven) == 1 and not outweighed, year_first=year_first)
 
 
 def _date_orders(simple: str, conventions: Conventions, origin: _Origin) -> dict[str, DateOrder]:
-    candidates = find_candidates(simple, conventions.language)
+    candidates = find_candidates(simple, conventions)
     known: set[object] = {candidate.dates[0] for candidate in candidates if len(candidate.dates) == 1}
     proven = [(c, _proven_order(simple, c, known, conventions.language)) for c in candidates if c.by_order]
     return {
@@ -192,12 +203,12 @@ def _date_orders(simple: str, conventions: Conventions, origin: _Origin) -> dict
     }
 
 
-def _currencies(simple: str, conventions: Conventions) -> tuple[frozenset[str], set[str]]:
-    """Give the currencies that are printed unambiguously, and all whose symbols can be read without doubt."""
+def _currencies(simple: str, conventions: Conventions) -> tuple[frozenset[str], list[Printed[str]]]:
+    """Give the currencies that are printed unambiguously, and the readings of all that count as evidence."""
     strong = {mention.start: mention.codes for mention in find_mentions(simple, conventions) if mention.strong}
     unambiguous = frozenset(code for codes in strong.values() if len(codes) == 1 for code in codes)
     read = find_currencies(simple, replace(conventions, currencies=unambiguous))
-    return unambiguous, {currency.value for currency in read if currency.start in strong and not currency.doubt}
+    return unambiguous, [currency for currency in read if currency.start in strong]
 
 
 def conventions_of(text: str, locale: str | None = None) -> Conventions:
@@ -207,15 +218,19 @@ def conventions_of(text: str, locale: str | None = None) -> Conventions:
     given, reliable = _given_locale(language, territory), True
     if not language:
         language, reliable = _identify_language(simple)
-    territories = {territory} if territory else find_territories(simple, language)
-    conventions = Conventions(locale and check_locale(locale), language, frozenset(territories))
+    territories = {territory} if territory else find_territories(simple, language, reliable)
+    conventions = Conventions(locale and check_locale(locale), language, reliable, frozenset(territories))
 
-    unambiguous, currencies = _currencies(simple, conventions)
+    unambiguous, read = _currencies(simple, conventions)
+    currencies = {currency.value for currency in read if not currency.doubt}
+    likely = frozenset(currency.value for currency in read if currency.doubt and "$" not in currency.text)
     international = frozenset(filter(cldr.is_international, currencies))
     if not territory:
         for code in currencies - international:  # an ISO 4217 code begins with its issuer's, if there is just one
             territories.update([code[:2]] if cldr.is_territory(code[:2]) else cldr.currency_territories()[code])
-    origin = _Origin(given, language if reliable else "", locale is not None, frozenset(territories), international)
+    origin = _Origin(
+        given, language if reliable else "", locale is not None, frozenset(territories), international, likely
+    )
     conventions = replace(conventions, territories=origin.territories, currencies=unambiguous)
     conventions = _decimal_mark(text, conventions, origin)
     return replace(conventions, date_orders=_date_orders(simple, conventions, origin))

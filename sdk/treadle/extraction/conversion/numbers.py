@@ -21,7 +21,8 @@ _NUMBER = regex.compile(
     rf"(?P<no_break>[1-9]\d{{0,2}}(?:{NO_BREAK_SPACE}\d{{3}}){{1,6}}(?:{_FRACTION})?+(?![.,]?\d))"
     rf"|(?P<spaced>(?<![\d][/-])(?P<head>[1-9]\d{{0,2}})(?: \d{{3}}){{1,5}}(?:{_FRACTION})?+(?![.,/-]?\d))"
     rf"|(?P<sign_as_mark>(?P<head>\d{{1,9}})\p{{Sc}}(?P<tail>\d\d)(?![.,]?\d))"
-    rf"|(?P<stray>(?P<head>\d{{1,9}}(?:[.,]\d{{3}}){{0,4}})(?:[.,] | [.,])(?P<tail>\d\d|\d{{3}}[.,]\d\d)(?![.,:/-]?\d| ?%))"
+    rf"|(?P<stray>(?P<head>\d{{1,9}}(?:[.,]\d{{3}}){{0,4}})(?:[.,] | [.,])"
+    rf"(?P<tail>\d\d|\d{{3}}[.,]\d\d)(?![.,:/-]?\d| ?%))"
     rf"|{_DIGITS}|(?<![\p{{L}}\d.,)])\.\d++(?![.,]\d)"
 )
 _GROUPED = regex.compile(
@@ -37,6 +38,9 @@ _DASH_AT_END = regex.compile(r" [−-] ?(?:[\n|]|\Z)")
 _CELL_END = regex.compile(r" ?(?:[A-Z*]{1,2} ?)?(?:[\n|]|\Z)")  # a till prints the tax class after the amount
 _PREVIOUS_CHARACTER = before(r"([^ ]) {0,3}")
 _LATIN_WORD_BEFORE = before(r"\p{Latin}(?<!(?<!\p{L})[xX])")
+_OPENING = before(r"\( {0,2}")
+_CLOSING = regex.compile(r"\.? {0,2}\)")
+_WORD_BEFORE = before(r"\p{L} ?")
 _WORD_AFTER = regex.compile(r"[,.]? \p{L}{3}")
 
 
@@ -152,13 +156,16 @@ class _NumberReader:
         for match in _NUMBER.finditer(self.with_no_break_spaces, start, end):
             digits, start = match[0], match.start()
             after_currency = self.with_currency_before(start) < start
-            if match["no_break"] or (match["spaced"] and self.text[match.end("head") + 1] == "0"):
+            in_code = not after_currency and _LATIN_WORD_BEFORE.match(self.text, 0, start)
+            if match["spaced"] and in_code:
+                yield from self.between(match.end("head"), match.end())
+            elif match["no_break"] or (match["spaced"] and self.text[match.end("head") + 1] == "0"):
                 yield _Unsigned(start, match.end(), (_ungrouped(digits),))
             elif match["spaced"]:
                 by_space = self.conventions.groups_by_space
                 if by_space is None:
                     by_space = "." not in digits or self.with_currency_after(match.end()) > match.end()
-                alone = len(digits) == len(self.text.strip(" -−")) and "." not in digits
+                alone = len(digits) == len(self.text) and "." not in digits
                 yield from self.joined_or_apart(match, _ungrouped(digits), by_space or after_currency or alone)
             elif match["sign_as_mark"]:
                 yield _Unsigned(start, match.end(), (_decimal(match["head"], match["tail"]),))
@@ -167,7 +174,7 @@ class _NumberReader:
                 in_list = ", " in digits and len(match["tail"]) == 2 and self.conventions.decimal_mark != ","
                 likely = self.has_currency(*match.span()) or (self.ends_cell(match.end()) and not in_list)
                 yield from self.joined_or_apart(match, value, likely)
-            elif after_currency or not digits.isdigit() or not _LATIN_WORD_BEFORE.match(self.text, 0, start):
+            elif not (in_code and digits.isdigit()):
                 yield from self.unspaced(*match.span())
 
     def minus_before(self, number: _Unsigned, is_amount: bool) -> tuple[int, bool] | None:
@@ -201,6 +208,7 @@ class _NumberReader:
         if no_cents := _NO_CENTS.match(self.text, end):
             end, is_amount = no_cents.end(), True
         outer_start, outer_end = self.with_currency_before(start), self.with_currency_after(end)
+        opening, closing = _OPENING.match(self.text, 0, outer_start), _CLOSING.match(self.text, outer_end)
         negated = tuple(value.copy_negate() if value else value for value in values)
         if minus := self.minus_before(_Unsigned(start, end, values), is_amount):
             start, values = minus[0], negated if minus[1] else negated + values
@@ -210,18 +218,24 @@ class _NumberReader:
             end, values = end + 1, negated
         elif is_amount and _DASH_AT_END.match(self.text, outer_end):
             values += negated
-        elif is_amount and self.text.endswith("(", 0, outer_start) and self.text.startswith(")", outer_end):
-            if _WORD_AFTER.match(self.text, outer_end + 1):
+        elif is_amount and opening and closing:
+            if _WORD_AFTER.match(self.text, closing.end()):
                 values += negated  # brackets in a sentence are more often an aside
             else:
-                start, end, values = outer_start - 1, outer_end + 1, negated
+                plain = self.text[start:end].isdigit() or outer_end > end
+                maybe_aside = plain and _WORD_BEFORE.match(self.text, 0, opening.start())
+                start, end, values = opening.start(), closing.end(), negated + values if maybe_aside else negated
         values = tuple(dict.fromkeys(values))
         printed = self.original[start:end]
         doubt = f"{printed} may be {' or '.join(map(str, values))}" if len(values) > 1 else number.doubt
         return Printed(start, end, printed, values[0], doubt, values[1:])
 
     def stands_alone(self, start: int, end: int) -> bool:
-        return self.text[start - 1 : start] in ("", " ", "\n") and self.ends_cell(end)
+        return (
+            self.text[start - 1 : start] in ("", " ", "\n")
+            and self.ends_cell(end)
+            and not self.text[end : end + 1].isalpha()
+        )
 
 
 def find_numbers(text: str, conventions: Conventions) -> list[Printed[Decimal]]:

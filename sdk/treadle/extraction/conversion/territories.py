@@ -13,17 +13,21 @@ from treadle.extraction.conversion.characters import fold
 
 _MAX_PHONES = 12  # each is checked against numbering plans, which is slow, and the parties' numbers come first
 _PHONE = regex.compile(
-    r"(?<![\w.,/-])(?:(?P<label>(?i:tel|phone|ph|fax|mob|call)\p{L}{0,6}(?i:\.? ?no)?[ .:|]{0,5})|(?=\(?\+|\(\d{2,4}\) ?\d|\d{3}[.-]\d{3}[.-]\d{4}))"
+    r"(?<![\w.,/-])(?:(?P<label>(?i:t[eé]l|phone|ph|fax|mob|call)\p{L}{0,6}(?i:\.? ?no)?[ .:|]{0,6})"
+    r"|(?=\(?\+|\(\d{2,4}\) ?\d|\d{3}[.-]\d{3}[.-]\d{4}))"
     r"(?P<number>\(?\+? ?\d(?:[ ().-]{0,3}\d){6,14})"
 )
+_SIGNED_AMOUNT = regex.compile(r"\+ ?\d+\.\d\d(?![\d.])")
 _DOMAIN = regex.compile(r"(?i)(?:\w@|www\.|https?://)(?:[a-z0-9-]{1,63}\.){1,5}(?P<top>[a-z]{2})(?![\w-]|\.\w)")
 _SOLD_WORLDWIDE = frozenset("ai cc co fm gg io ly me sh so to tv ws".split())
 _ACCOUNT = regex.compile(
     r"(?:IBAN[ .:|]{0,5}(?P<code>[A-Z]{2}) ?\d\d"
-    r"|\b(?i:VAT|TVA|USt|UID|IVA|BTW|MwSt|NIF|NIP)[^\n\d]{0,25}?\b(?P<code>(?!NO|ID|NR)[A-Z]{2})[UE]?[ -]?\d[\d .]{7})"
+    r"|\b(?i:VAT|TVA|USt|UID|IVA|BTW|MwSt|NIF|NIP)[^\n\d]{0,25}?\b(?P<code>(?!NO|ID|NR)[A-Z]{2})[UE]?[ -]?\d[\d .]{6})"
 )
 _BARE_IBAN = regex.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){2,7}(?: ?[A-Z\d]{1,3})?\b")
-_POSTCODE = regex.compile(r"(?<![\d.,#/-])\d{4,6}(?![.,/-]?\d)")
+_POSTCODE = regex.compile(r"(?<![\d.,#/-])\d{4,6}(?:-\d{3,4})?(?![.,/-]?\d)")
+_ADDRESS_PARTS = regex.compile(r"[,:·•]| - ")
+_POSTCODE_FIRST = regex.compile(r" ?\d{4,6} \p{L}")
 _WORDS = regex.compile(r"[\p{L}\p{M}.']+")
 _NOT_A_PLACE = regex.compile(r"\d[.,]\d\d\b|(?i:\b(?:made in|origin))")
 
@@ -39,33 +43,39 @@ def _parse_phone(number: str, territory: str | None) -> phonenumbers.PhoneNumber
         return None
 
 
-def _as_national(number: str, territory: str) -> str | None:
-    """Give a number's territory, if it is valid when dialled in this one and is grouped as is usual there."""
+def _as_national(number: str, territory: str) -> Iterator[str | None]:
+    """Give a number's territory, if it is valid when dialled in this one and is written as is usual there."""
     phone = _parse_phone(number, territory)
-    if not phone or not phonenumbers.is_possible_number(phone):
-        return None
-    usual = _digit_groups(phonenumbers.format_number(phone, phonenumbers.PhoneNumberFormat.NATIONAL))
-    printed = _digit_groups(number)
-    if len(usual) < 3 or printed not in (usual, [str(phone.country_code), *usual]):
-        return None
-    return phonenumbers.region_code_for_number(phone) if phonenumbers.is_valid_number(phone) else None
+    if phone and phonenumbers.is_valid_number(phone):
+        usual = phonenumbers.format_number(phone, phonenumbers.PhoneNumberFormat.NATIONAL)
+        groups = _digit_groups(usual)
+        spellings = [usual, usual.replace(") ", ")"), "-".join(groups), ".".join(groups)]
+        if len(groups) >= 3 and number.strip().removeprefix(f"{phone.country_code}-") in spellings:
+            yield phonenumbers.region_code_for_number(phone)
+
+
+def _as_international(number: str) -> Iterator[str | None]:
+    """Give the territory of a number whose plus was left out, if it is valid and its area code stands apart."""
+    phone = _parse_phone(f"+{number}", None)
+    if phone and phonenumbers.is_valid_number(phone):
+        usual = _digit_groups(phonenumbers.format_number(phone, phonenumbers.PhoneNumberFormat.INTERNATIONAL))
+        if _digit_groups(number)[0] in (usual[0], usual[0] + usual[1]) and len(usual) > 2:
+            yield phonenumbers.region_code_for_number(phone)
 
 
 def _phones(text: str, language: str) -> Iterator[str | None]:
     for match in islice(_PHONE.finditer(text), _MAX_PHONES):
         number = regex.sub(r"^\(?00", "+", match["number"])
-        if "+" in number:
-            phone = None if regex.match(r"\+ ?\d+\.\d\d(?![\d.])", number) else _parse_phone(number, None)
-            if phone and phonenumbers.is_possible_number(phone):
-                yield phonenumbers.region_code_for_number(phone) or phonenumbers.region_code_for_country_code(
-                    phone.country_code or 0
-                )
-        elif territory := _as_national(number, cldr.home_territory(language or "en")):
-            yield territory
-        elif match["label"] and sum(map(str.isdigit, number)) > 10:  # international, but with no plus
-            phone = _parse_phone(f"+{number}", None)
-            if phone and phonenumbers.is_valid_number(phone):
-                yield phonenumbers.region_code_for_number(phone)
+        if "+" not in number:
+            national = list(_as_national(number, cldr.home_territory(language)))
+            yield from national
+            if match["label"] and not (national and "(" in number):
+                yield from _as_international(number)
+        elif not _SIGNED_AMOUNT.match(number):
+            phone = _parse_phone(number, None)
+            if phone and phone.country_code and phonenumbers.is_possible_number(phone):
+                main_territory = phonenumbers.region_code_for_country_code(phone.country_code)
+                yield phonenumbers.region_code_for_number(phone) or main_territory
 
 
 def _domains(text: str) -> Iterator[str]:
@@ -92,21 +102,17 @@ def _territory_names(language: str) -> dict[str, str]:
     """Give the territory of each name: in a language, in English, and in the territory's own languages."""
     tables = [cldr.own_data(own)["own_territories"] for own in cldr.official_languages()]
     tables += [cldr.names(language, "territories"), cldr.names("en", "territories")]
-    names = {_key(name): code for table in tables for code, name in table.items() if cldr.is_territory(code)}
-    for alias, codes in get_global("territory_aliases").items():
-        if alias.isalpha() and len(codes) == 1 and _key(alias) == _initials(codes[0], len(alias)):
-            names[_key(alias)] = codes[0]
-    return names
+    return {_key(name): code for table in tables for code, name in table.items() if cldr.is_territory(code)}
 
 
-def _initials(territory: str, length: int) -> str:
-    """Give the initials of a name of several words, completed from the three-letter code, as people write them."""
-    words = _key(cldr.names("en", "territories").get(territory, "")).split()
-    initials = "".join(word[0] for word in words)
-    if len(words) == 2 and length == 3 and initials == territory.lower():
-        aliases = get_global("territory_aliases").items()
-        return next((a.lower() for a, codes in aliases if list(codes) == [territory] and a.startswith(territory)), "")
-    return initials if len(words) > 1 else ""
+@cache
+def _abbreviations() -> dict[str, str]:
+    """Give the territory of each code that is also the initials of its name, or begins with them: UK, US, USA."""
+    codes = {alias: codes[0] for alias, codes in get_global("territory_aliases").items() if len(codes) == 1}
+    codes |= {code: code for code in codes.values()}
+    names = cldr.names("en", "territories")
+    initials = {code: "".join(filter(str.isupper, name)) for code, name in names.items()}
+    return {short: code for short, code in codes.items() if short.isalpha() and short[:2] == initials.get(code)}
 
 
 @cache
@@ -124,23 +130,28 @@ def _addresses(text: str, language: str) -> Iterator[str | None]:
             continue
         for cell in line.split("|"):
             has_postcode = bool(_POSTCODE.search(cell))
-            for part in regex.split(r"[,:·•]| - ", cell):
+            *_, last = parts = _ADDRESS_PARTS.split(cell)
+            last_word = last.strip().rpartition(" ")[2].replace(".", "")
+            if (
+                has_postcode and (len(last_word) == 3 or last.strip() == last_word)
+            ) or line.strip() == last.strip() == last_word:
+                yield _abbreviations().get(last_word)
+            for part in parts:
                 words = _key(part).split()
                 if not words or (not has_postcode and any(map(str.isdigit, part))):
                     continue
-                after_postcode = bool(regex.match(r" ?\d{4,6} \p{L}", part))
-                if after_postcode:
+                if _POSTCODE_FIRST.match(part):
                     yield _cities().get(" ".join(words))
-                # In "Selangor Malaysia" the name ends the part. "New Jersey" and "New Mexico" are other places.
-                starts = range(max(len(words) - 4, 0), len(words)) if has_postcode else [0]
+                # A name may end the part, after a town. But New Jersey is not in Jersey.
+                starts = range(max(len(words) - 4, 0), len(words)) if has_postcode else range(1)
                 endings = (" ".join(words[i:]) for i in starts if not i or words[i - 1] != "new")
                 yield next((names[ending] for ending in endings if ending in names), None)
 
 
-def find_territories(simple_text: str, language: str) -> set[str]:
+def find_territories(simple_text: str, language: str, language_reliable: bool) -> set[str]:
     """Give the codes of the territories that a simplified text shows by other means than its currency."""
     found = [
-        *_phones(simple_text, language),
+        *_phones(simple_text, language if language_reliable else "en"),
         *_domains(simple_text),
         *_accounts(simple_text),
         *_addresses(simple_text, language),

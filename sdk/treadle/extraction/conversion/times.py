@@ -7,7 +7,7 @@ from functools import cache
 import regex
 
 from treadle.extraction.conversion import cldr
-from treadle.extraction.conversion.characters import HIDDEN, fold, hide, simplify_spaces
+from treadle.extraction.conversion.characters import HIDDEN, hide, simplify_spaces
 from treadle.extraction.conversion.conventions import Conventions
 from treadle.extraction.conversion.dates import find_dates
 from treadle.extraction.conversion.printed import Printed
@@ -25,20 +25,29 @@ _RANGE_END = regex.compile(rf"{_UNTIL}(?P<hour>\d\d?)(?:[:.]\d\d){{0,2}} ?(?P<pe
 
 @cache
 def _periods(language: str) -> dict[str, str]:
-    """Give "am" or "pm" for a language's words for them, where those are not in Latin letters."""
-    words = {cldr.inherited(language, "day_periods", "format", "abbreviated", p): p for p in ("am", "pm")}
-    return {word: period for word, period in words.items() if word and not regex.search(r"\p{Latin}", word)}
+    """Give CLDR's key, such as "pm" or "evening1", for each of a language's words for a part of the day."""
+    keys = ["am", "pm", *(part + n for part in ("morning", "afternoon", "evening", "night") for n in "12")]
+    words = {cldr.inherited(language or "en", "day_periods", "format", "abbreviated", key): key for key in keys}
+    return {simplify_spaces(word): key for word, key in words.items() if word}
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return "|".join(map(regex.escape, sorted(words, key=len, reverse=True))) or "(?!)"
 
 
 @cache
 def _pattern(language: str) -> regex.Pattern:
-    local = "|".join(map(regex.escape, _periods(language))) or "(?!)"
+    local = _any_of(_periods(language))
+    leading = _any_of(word for word in _periods(language) if not regex.search(r"\p{Latin}", word))
     # "5 am" is a number and a preposition in some languages.
     after_hour = _AM_PM if language in ("", "en") else "[AP]M\\b"
     return regex.compile(
-        rf"(?:(?P<period>{local}) ?)?(?<![\d\p{{Sc}}]|\d[:.,])(?P<hour>[01]?\d|2[0-3])(?:"
-        rf"(?:: ?|(?= : \d\d : ) : )(?P<minute>[0-5]\d)(?: ?: ?(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{{1,9}}))?)?(?!:?\d)"
-        rf"|(?:[hH]| h )(?P<minute>[0-5]\d)(?![.,]?\w)"
+        rf"(?:(?P<period>{leading}) ?)?(?<![\d\p{{Sc}}]|\d[:.,])(?P<hour>[01]?\d|2[0-3])(?:"
+        rf"(?:: ?|(?= : \d\d : ) : )(?P<minute>[0-5]\d)"
+        rf"(?:(?: ?: ?|\.)(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{{1,9}}))?)?(?!:?\d)"
+        rf"|(?:[hH]| h )(?P<minute>[0-5]\d)(?![.,]?\w)(?: min(?: (?P<second>[0-5]\d) s)?\b)?"
+        rf"|(?<={HIDDEN},? \d\d?)\.(?P<minute>[0-5]\d)\.(?P<second>[0-5]\d)(?!\.?\d)"
+        rf"|(?<=\b(?i:klo?\.?|pukul) \d\d?)\.(?P<minute>[0-5]\d)(?:\.(?P<second>[0-5]\d))?(?!\.?\d)"
         rf"|\.(?P<minute>[0-5]\d)(?:\.(?P<second>[0-5]\d))?(?=(?:{_UNTIL}\d\d?\.\d\d)? ?(?:{after_hour}|{_O_CLOCK}))"
         rf"|[時时点시](?: ?(?P<minute>[0-5]?\d)[分분])(?: ?(?P<second>[0-5]?\d)[秒초])?"
         rf"|(?= ?(?:{after_hour}|{_O_CLOCK}))"
@@ -52,7 +61,9 @@ def _hour(text: str, match: regex.Match, language: str) -> int:
         period = until["period"]  # 2:00-4:00 PM
     if not period or hour > 12:
         return hour
-    return hour % 12 + (12 if fold(_periods(language).get(period, period)).startswith("p") else 0)
+    period = _periods(language).get(period) or ("pm" if period[0] in "pP" else "am")
+    after_noon = hour % 12 > 5 if period.startswith("night") else period.startswith(("pm", "afternoon", "evening"))
+    return hour % 12 + 12 * after_noon
 
 
 def _zone(text: str, match: regex.Match) -> tuple[datetime.timezone | None, int]:
