@@ -129,6 +129,11 @@ def decimal_mark(locale: str) -> str:
     return str(inherited(locale, "number_symbols", "latn", "decimal") or ".")
 
 
+def decimal_mark_unless_apostrophes(locale: str) -> str | None:
+    """Give the decimal mark, unless thousands are marked by apostrophes: 1.234 is then seldom printed at all."""
+    return None if inherited(locale, "number_symbols", "latn", "group") in ("'", "’") else decimal_mark(locale)
+
+
 def groups_by_space(locale: str) -> bool:
     return str(inherited(locale, "number_symbols", "latn", "group")).isspace()
 
@@ -139,7 +144,8 @@ def language_convention(language: str, convention: Callable[[str], T], share: fl
     Babel has no populations, so a territory weighs as much as the percentage of it that speaks the language.
     """
     at_home = convention(language)
-    weights = [(p, convention(f"{language}_{t}") == at_home) for t, p in official_languages().get(language, ())]
+    uses = [(percent, convention(f"{language}_{t}")) for t, percent in official_languages().get(language, ())]
+    weights = [(percent, used == at_home) for percent, used in uses if used is not None]
     agreeing = sum(weight for weight, agrees in weights if agrees)
     return at_home if agreeing >= share * sum(weight for weight, _ in weights) else None
 

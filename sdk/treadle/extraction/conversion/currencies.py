@@ -22,7 +22,8 @@ _TOKEN = regex.compile(
 _MORE_WORDS = regex.compile(r"(?:[ -]([\p{L}\p{M}]++)){1,3}")
 _AMOUNT = r"\d(?:[\d.,']{0,20}\d)?"
 _AMOUNT_AFTER = regex.compile(
-    rf"\.? {{0,2}}(?P<apart>[:|] ?(?:\| )?)?[(−-]? ?\p{{Sc}}?(?P<amount>(?>\.?{_AMOUNT}))(?! ?%|[/:]\d|(?<=\p{{L}}\d{{1,3}})\p{{Latin}})"
+    rf"\.? {{0,2}}(?P<apart>[:|] ?(?:\| )?)?[(−-]? ?\p{{Sc}}?(?P<amount>(?>\.?{_AMOUNT}))"
+    r"(?! ?%|[/:]\d|(?<=\p{L}\d{1,3})\p{Latin})"  # not a rate, a date or a code
 )
 _AMOUNT_BEFORE = before(rf"(?<![\p{{L}}\d])(?P<amount>{_AMOUNT})(?:[.,]-{{1,2}}|-)? {{0,2}}")
 _OPENING = before(r"[(\[] ?(?:in |en )?")
@@ -61,7 +62,7 @@ class _Context:
         self.follows_number = bool(ahead)
         self.beside_price = self.leads_price or self.follows_price
         self.beside_number = self.follows_number or self.leads_number or self.leads_price
-        self.whole_text = len(text) <= end - start + 2 and not self.beside_number
+        self.whole_text = len(text) <= end - start + 2 and not any(map(str.isalnum, text[:start] + text[end:]))
         self.named = self.whole_text or bool(_CURRENCY_LABEL.match(text, 0, start))
         self.bracketed = bool(_OPENING.match(text, 0, start) and _CLOSING.match(text, end))
         self.ends_cell = bool(_CELL_END.match(text, end))

@@ -73,11 +73,12 @@ def names(language: str) -> dict[str, frozenset[str]]:
 
 
 @cache
-def prominence(code: str) -> tuple[bool, int, int]:
-    """Rank a currency by how much the world's languages say of it: a symbol in English, names, and other symbols."""
+def prominence(code: str) -> tuple[bool, bool, int, int]:
+    """Rank a currency by how much the world's languages say of it, since CLDR has no measure of its use."""
     languages = [cldr.own_data(language) for language in cldr.official_languages()]
     return (
         cldr.own_data("en")["currency_symbols"].get(code, code) != code,
+        code in home_currencies(),
         sum(code in data["named_currencies"] for data in languages),
         sum(data["currency_symbols"].get(code, code) != code for data in languages),
     )

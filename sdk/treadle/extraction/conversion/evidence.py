@@ -23,6 +23,7 @@ from treadle.extraction.conversion.territories import find_territories
 T = TypeVar("T")
 
 _LANGUAGE_SAMPLE = 20_000  # characters
+_MIN_LANGUAGE_SAMPLE = 40
 # Dishes and street names can pass for the language of a receipt whose labels are English.
 _ENGLISH_LABELS = regex.compile(r"(?i)\b(?:thank|tax|cash|receipt|invoice|amount|due|qty|your|please|card)\b")
 _AMOUNT = regex.compile(r"(?<![\d.,'])\d++(?:[.,']\d++)++")
@@ -40,8 +41,8 @@ class _Origin:
     language_given: bool
     territories: frozenset[str]
     international_currencies: frozenset[str]
-    likely_currencies: frozenset[str]
-    """The likeliest readings of shared symbols, such as "Rs" and "kr"."""
+    possible_currencies: frozenset[str]
+    """What shared symbols such as "Rs" and "kr" may stand for."""
 
     def given_convention(self, convention: Callable[[str], T]) -> T | None:
         if self.given:
@@ -53,6 +54,9 @@ class _Origin:
 
     def of_territories(self, convention: Callable[[str], T]) -> set[T]:
         return {convention(locale) for locale in map(cldr.main_locale, self.territories) if locale}
+
+    def of_possible_currencies(self, convention: Callable[[str], T]) -> set[T]:
+        return {convention(cldr.main_locale(code[:2])) for code in self.possible_currencies}
 
     def of_currencies(self, convention: Callable[[str], T]) -> set[T]:
         """Give what is usual where the dollar or the euro is at home. It settles nothing, but can raise a doubt."""
@@ -70,9 +74,10 @@ def _identify_language(text: str) -> tuple[str, bool]:
         reliable, _, languages = pycld2.detect(words, isPlainText=True, bestEffort=best_effort)
         code = languages[0][1].replace("-", "_")
         code = code if localedata.exists(code) else get_global("language_aliases").get(code, "")
-        if code in cldr.official_languages() or (code and reliable and not best_effort and localedata.exists(code)):
+        if code in cldr.official_languages():
+            enough = len(words) >= _MIN_LANGUAGE_SAMPLE or not regex.search(r"\p{Latin}", words)
             mixed = code != "en" and len({label.lower() for label in _ENGLISH_LABELS.findall(words)}) > 1
-            return code, reliable and not best_effort and not mixed and languages[0][2] >= 60
+            return code, reliable and enough and not best_effort and not mixed and languages[0][2] >= 60
     return "", False
 
 
@@ -89,21 +94,22 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
     shown = [shown_marks(amount) for amount in amounts]
     marks = Counter(mark for mark, _ in shown if mark).most_common()
     usual = origin.of_territories(cldr.decimal_mark)
-    if not usual and (of_language := origin.of_language(cldr.decimal_mark)):
+    if not usual and (of_language := origin.of_language(cldr.decimal_mark_unless_apostrophes)):
         usual = {of_language}
-    usual = usual or {cldr.decimal_mark(cldr.main_locale(code[:2])) for code in origin.likely_currencies}
-    if origin.language in ("", "en") and not origin.likely_currencies and not origin.territories:
+    usual = usual or origin.of_possible_currencies(cldr.decimal_mark)
+    if origin.language in ("", "en") and not origin.possible_currencies and not origin.territories:
         usual |= origin.of_currencies(cldr.decimal_mark)
         usual = set() if usual == {","} else usual  # the euro is written in both ways
 
-    by_space = origin.given_convention(cldr.groups_by_space) or origin.of_language(cldr.groups_by_space) or None
+    usually_by_space = origin.given_convention(cldr.groups_by_space) or origin.of_language(cldr.groups_by_space)
+    by_space: bool | None = usually_by_space or None
     if _SPACE_GROUP.search(visible):
         by_space = True
     elif any(group for _, group in shown):
         by_space = False
     conventions = replace(conventions, groups_by_space=by_space)
 
-    if given := origin.given_convention(cldr.decimal_mark):
+    if given := origin.given_convention(cldr.decimal_mark if origin.given else cldr.decimal_mark_unless_apostrophes):
         return replace(conventions, decimal_mark=given)
     if marks:
         (mark, count), others = marks[0], sum(count for _, count in marks[1:])
@@ -150,6 +156,8 @@ def _usual_order(separator: str, conventions: Conventions, origin: _Origin) -> D
     if of_language and of_language != "YMD" and (of_language in of_territories or not of_territories):
         return DateOrder(of_language, settled=True)
     hints = of_territories | origin.of_currencies(cldr.date_order)
+    if not of_territories:
+        hints |= origin.of_possible_currencies(cldr.date_order) & {"YMD"}
     of_notation = _order_where(cldr.date_separator, separator)
     if conventions.decimal_mark == "," and not conventions.decimal_mark_assumed:
         of_notation = of_notation or _order_where(cldr.decimal_mark, ",")
@@ -169,7 +177,7 @@ def _date_order(
     """Give the order of dates with a separator. Each proof is an order, and whether its date has a full year."""
     given = origin.given_convention(cldr.date_order)
     if not given and origin.language_given:  # a few small territories do not outweigh the caller; most of them do
-        given = cldr.language_convention(origin.language, cldr.date_order, share=0.4)
+        given = cldr.language_convention(origin.language, cldr.date_order, share=1 / 3)
     if given and given != "YMD":
         return DateOrder(given, settled=True, given=True)
     proofs = list(proofs)
@@ -223,13 +231,15 @@ def conventions_of(text: str, locale: str | None = None) -> Conventions:
 
     unambiguous, read = _currencies(simple, conventions)
     currencies = {currency.value for currency in read if not currency.doubt}
-    likely = frozenset(currency.value for currency in read if currency.doubt and "$" not in currency.text)
+    shared = [currency for currency in read if currency.doubt and not cldr.is_international(currency.value)]
+    # An English document is not taken to be from where one of a symbol's less likely currencies is used.
+    possible = frozenset(code for c in shared for code in (c.value, *(() if language == "en" else c.alternatives)))
     international = frozenset(filter(cldr.is_international, currencies))
     if not territory:
         for code in currencies - international:  # an ISO 4217 code begins with its issuer's, if there is just one
             territories.update([code[:2]] if cldr.is_territory(code[:2]) else cldr.currency_territories()[code])
     origin = _Origin(
-        given, language if reliable else "", locale is not None, frozenset(territories), international, likely
+        given, language if reliable else "", locale is not None, frozenset(territories), international, possible
     )
     conventions = replace(conventions, territories=origin.territories, currencies=unambiguous)
     conventions = _decimal_mark(text, conventions, origin)

@@ -74,9 +74,10 @@ def shown_marks(digits: str) -> tuple[str, str]:
 
 def hide_dates_and_times(text: str, conventions: Conventions) -> str:
     """Simplify a text, and overwrite its dates and times. Eight digits in a row may be a number too, and stay."""
-    dates = find_dates(text, conventions)
-    times = times_outside(text, [(date.start, date.end) for date in dates], conventions.language)
-    return hide(simplify(text), sorted((p.start, p.end) for p in (*dates, *times) if not p.text.isdecimal()))
+    dates = [(date.start, date.end) for date in find_dates(text, conventions)]
+    times = [(time.start, time.end) for time in times_outside(text, dates, conventions.language)]
+    spans = times + [(start, end) for start, end in dates if not text[start:end].isdecimal()]
+    return hide(simplify(text), sorted(spans))
 
 
 class _NumberReader:
