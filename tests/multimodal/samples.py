@@ -59,6 +59,28 @@ def pdf(*pages, trailer="", catalog="", extra=()):
     return f"{text}xref\n0 {size}\n0000000000 65535 f \n{table}{end}".encode("cp1252")
 
 
+def stream(data, entries=""):
+    return f"<<{entries}/Length {len(data)}>>stream\n{data}\nendstream"
+
+
+def with_resources(data, resources):
+    """Gives each page of `pdf` more resources. PDFium finds the objects again, though they have moved."""
+    fonts = "/Font<</F 3 0 R"
+    more = resources.replace("/Font<<", fonts) if "/Font<<" in resources else f"{fonts}>>{resources}"
+    return data.replace(f"/Resources<<{fonts}>>".encode(), f"/Resources<<{more}".encode())
+
+
+def mapped_font(glyphs, drawn=None):
+    """Objects 4 and 5 of a PDF: a font that says its glyphs are these texts, whatever is drawn. And their codes."""
+    codes = drawn or "".join(" " if glyph == " " else chr(65 + glyphs.index(glyph)) for glyph in glyphs)
+    pairs = dict(zip(codes, glyphs, strict=True))
+    entries = "".join(f"<{ord(code):02x}><{glyph.encode('utf-16-be').hex()}>" for code, glyph in pairs.items())
+    table = (
+        f"begincmap 1 begincodespacerange<00><ff>endcodespacerange {len(pairs)} beginbfchar{entries}endbfchar endcmap"
+    )
+    return ["<</Type/Font/Subtype/Type1/BaseFont/Helvetica/ToUnicode 5 0 R>>", stream(table)], codes.encode().hex()
+
+
 def locked_pdf():
     lock = f"<</Filter/Standard/V 1/R 2/P -4/O<{'ab' * 32}>/U<{'cd' * 32}>>>"
     return pdf("Secret", extra=[lock], trailer="/Encrypt 4 0 R/ID[<00><00>]")

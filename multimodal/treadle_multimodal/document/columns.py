@@ -185,6 +185,11 @@ def _gutters(rows: list[Row]) -> Iterator[Gutter]:
         for number, (left, right) in enumerate(gaps[index][1:-1], 1):
             if number not in used and right - left >= narrowest:
                 running.append(Gutter(left, right, index, index + 1))
+        if index and rows[index].gap_below(rows[index - 1]) < 0:  # two blocks whose lines are out of step
+            one, other = sorted((gaps[index - 1], gaps[index]), key=lambda gaps: gaps[0][1])
+            left, right = one[-1][0], other[0][1]
+            if right - left >= narrowest and not any(left < gutter.right <= right for gutter in running):
+                running.append(Gutter(left, right, index - 1, index + 1))
     yield from map(extended_up, running)
 
 

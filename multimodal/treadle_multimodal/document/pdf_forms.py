@@ -48,7 +48,7 @@ def read_annotations(page: Any) -> Annotations:
             else:
                 text = _string(raw.FPDFAnnot_GetStringValue, mark, b"Contents")
             if kind in (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT):
-                found.words += _placed(text, place, size) if area(box) else ()
+                found.words += _placed(text, place, _alignment(mark), size) if area(box) else ()
             elif text:
                 found.comments.append(Word(f"Comment: {text}", box))
             if kind == raw.FPDF_ANNOT_STAMP:
@@ -57,7 +57,14 @@ def read_annotations(page: Any) -> Annotations:
     return found
 
 
-def _placed(text: str, place: Box, size: tuple[float, float]) -> Iterator[Word]:
+def _alignment(mark: Any) -> float:
+    """From 0 for the left of its box to 1 for the right."""
+    quadding = ctypes.c_float()
+    raw.FPDFAnnot_GetNumberValue(mark, b"Q", quadding)
+    return quadding.value / 2 if quadding.value in (1, 2) else 0
+
+
+def _placed(text: str, place: Box, alignment: float, size: tuple[float, float]) -> Iterator[Word]:
     """About where a viewer draws the words, as PDFium does not say."""
     left, top, right, bottom = place
     if not (lines := [line.split() for line in text.splitlines() if line.strip()]):
@@ -68,10 +75,10 @@ def _placed(text: str, place: Box, size: tuple[float, float]) -> Iterator[Word]:
     for number, words in enumerate(lines):
         line = " ".join(words)
         character, y = min(height / 2, (right - left) / len(line)), top + number * height
+        x = left + alignment * (right - left - character * len(line))
         for word in re.finditer(r"\S+", line):
-            start, end = word.start() * character, word.end() * character
-            start, end = (right - end, right - start) if is_right_to_left(line) else (left + start, left + end)
-            yield Word(word[0], in_fractions((start, y, end, y + height), size))
+            start, end = (len(line) - word.end(), len(line) - word.start()) if is_right_to_left(line) else word.span()
+            yield Word(word[0], in_fractions((x + start * character, y, x + end * character, y + height), size))
 
 
 def _value(form: Any, widget: Any) -> str:

@@ -18,7 +18,6 @@ from treadle_multimodal.document.boxes import (
     Box,
 )
 from treadle_multimodal.document.pdf_objects import address, display_matrix
-from treadle_multimodal.document.scripts import RIGHT_TO_LEFT
 
 ASCENT, DESCENT = 0.8, 0.2  # of a glyph's box, in ems. Fonts' own figures are too often wrong.
 SMALLEST = 1.0  # points
@@ -117,8 +116,8 @@ def _glyphs(layer: Any, to_page: Any) -> Iterator[Glyph]:
         half = (x1 - x0 if abs(cos) > abs(sin) else y1 - y0) / 2
         baseline = (b * x.value + d * y.value + f) * cos - (a * x.value + c * y.value + e) * sin
         if last and last.source is source and last.ink == ink and abs(last.start - middle + half) < 1e-3 < half:
-            # One glyph for several letters. PDFium gives them backwards in right-to-left text.
-            last.text = text + last.text if RIGHT_TO_LEFT.match(text) else last.text + text
+            # One glyph for several letters. Some versions of PDFium give Arabic's lam and alef backwards.
+            last.text = text + last.text if text == "ل" and last.text in "اأإآ" else last.text + text
             continue
         place = middle - half, middle + half, baseline, source.size, source.angle
         yield (
@@ -187,8 +186,8 @@ def _mark_noise(glyphs: list[Glyph]) -> None:
 def _turn_if_vertical(glyphs: list[Glyph]) -> None:
     """Upright glyphs set one below the other, as in Japanese, make a line that runs down."""
     first, last = glyphs[0], glyphs[-1]
-    if last.baseline - first.baseline > first.size / 2 > abs(last.start - first.start):
-        centre = (first.start + first.end) / 2
+    if last.baseline - first.baseline > first.size / 2 > abs(last.end - first.end):
+        centre = first.end - first.size / 2
         for glyph in glyphs:
             top = glyph.baseline - ASCENT * glyph.size
             glyph.start, glyph.end, glyph.angle = top, top + glyph.size, glyph.angle + math.pi / 2

@@ -20,11 +20,12 @@ from treadle_multimodal.document.boxes import (
 )
 from treadle_multimodal.document.page_words import PageWords, Word
 from treadle_multimodal.document.pdf_forms import read_annotations
-from treadle_multimodal.document.pdf_glyphs import Glyph, read_glyphs
+from treadle_multimodal.document.pdf_glyphs import Glyph
 from treadle_multimodal.document.pdf_objects import Drawn, bounds, drawn_objects, own_matrix
 from treadle_multimodal.document.pdf_text import find_words
 from treadle_multimodal.document.pdf_visibility import Visibility
 from treadle_multimodal.policy import MediaPolicy
+from treadle_types.errors import MediaError
 
 PIXELS_PER_POINT = 200 / 72  # of a page that is drawn, and so has no resolution of its own
 LONGEST_EDGE = 4096
@@ -45,12 +46,14 @@ Size = tuple[float, float]
 def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
     """The fields of a `Page`, as JSON data."""
     size = width, height = page.get_size()
+    if not min(size) > 0:
+        raise MediaError(f"{name} has no area: its crop box is empty")
     objects = drawn_objects(page)
     covered, scale = _measure_pictures(objects, size, name, policy)
     annotations, marks = read_annotations(page), raw.FPDFPage_GetAnnotCount(page)
     pictures = [bounds(thing, size) for thing in objects if thing.kind == raw.FPDF_PAGEOBJ_IMAGE]
-    visibility, glyphs = Visibility(page, objects), read_glyphs(page)
-    shown = visibility.shown(glyphs)
+    visibility = Visibility(page, objects)
+    shown, invisible = visibility.glyphs()
     text = find_words(shown, size)
     if len(text.noise) > len(text.words):
         text = text._replace(words=[], slanted=[])
@@ -61,7 +64,7 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
     drawings = _legible([*pictures, *annotations.stamps, *_outlines(objects, size)], size)
     if text.words:  # otherwise the whole page is read
         drawings = [box for box in drawings if visibility.has_contrast(box)]
-    words.ocr_layer = _ocr_layer(glyphs, text.words, drawings, visibility, size)
+    words.ocr_layer = _ocr_layer(invisible, text.words, drawings, visibility, size)
     is_blank = not marks and not text.noise and not shown and all(t.kind == raw.FPDF_PAGEOBJ_TEXT for t in objects)
     regions = [(box, False) for box in drawings]
     if text.noise:
@@ -158,10 +161,10 @@ def _grown(box: Box, points: float, size: Size) -> Box:
 
 
 def _ocr_layer(
-    glyphs: list[Glyph], shown: list[Word], drawings: list[Box], visibility: Visibility, size: Size
+    invisible: list[Glyph], shown: list[Word], drawings: list[Box], visibility: Visibility, size: Size
 ) -> list[Word]:
     """The invisible words that lie on something drawn. Any others are hidden text."""
-    text = find_words([glyph for glyph in glyphs if glyph.source.is_invisible] if drawings else [], size)
+    text = find_words(invisible if drawings else [], size)
     if len(text.noise) + len(text.lost) > len(text.words) or not text.words:
         return []
     drawn, written = BoxIndex((box, None) for box in drawings), BoxIndex((word.box, None) for word in shown)

@@ -20,7 +20,7 @@ from treadle_multimodal.document.boxes import (
 )
 from treadle_multimodal.document.page_words import Word
 from treadle_multimodal.document.pdf_glyphs import Glyph
-from treadle_multimodal.document.scripts import spelt
+from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, is_right_to_left, spelt
 
 # Distances are in ems.
 SPACE = 0.16  # the least gap between words, beyond that between their letters
@@ -48,7 +48,11 @@ def find_words(glyphs: list[Glyph], size: Size) -> Text:
     text, found = Text([], [], [], []), []
     for line in _lines(_with_accents_joined(glyphs, size)):
         if abs(math.remainder(line[0].angle, math.pi / 2)) <= SLANT:
-            found += _words(line)
+            words = list(_words(line))
+            found += words
+            if RIGHT_TO_LEFT.search(said := "".join(glyph.text for glyph in line)):
+                for word in words:
+                    _spell(word, is_right_to_left(said))
         elif any(glyph.is_noise for glyph in line):
             (text.lost if any(glyph.is_lost for glyph in line) else text.noise).append(_box(line, size))
         elif said := " ".join("".join(" " * glyph.follows_gap + glyph.text for glyph in line).split()):
@@ -59,9 +63,16 @@ def find_words(glyphs: list[Glyph], size: Size) -> Text:
         if any(glyph.is_noise for glyph in word):
             (text.lost if any(glyph.is_lost for glyph in word) else text.noise).append(_box(word, size))
         else:
-            said = unicodedata.normalize("NFC", spelt([glyph.text for glyph in word]))
+            said = unicodedata.normalize("NFC", "".join(glyph.text for glyph in word))
             text.words.append(Word(said, _box(word, size), round(word[0].angle / (math.pi / 2)) % 4))
     return text._replace(words=_without_repeats(text.words), slanted=_without_repeats(text.slanted))
+
+
+def _spell(word: list[Glyph], line_is_right_to_left: bool) -> None:
+    """Puts the word's letters, in the order of reading, into its first glyph."""
+    said = spelt([glyph.text for glyph in word], line_is_right_to_left)
+    for glyph in word:
+        glyph.text, said = said, ""
 
 
 def _box(glyphs: list[Glyph], size: Size) -> Box:
@@ -123,7 +134,7 @@ def _continues(last: Glyph, glyph: Glyph) -> bool:
         return False
     is_slanted = abs(math.remainder(glyph.angle, math.pi / 2)) > SLANT  # its glyphs' boxes are too wide
     overlap = math.inf if is_slanted or " " in (last.text, glyph.text) else OVERLAP * glyph.size
-    if glyph.text == last.text != " " and last.end - glyph.start > (last.end - last.start) * 0.6:
+    if glyph.text == last.text != " " and last.end - glyph.start > (last.end - last.start) * 0.2:
         return True  # printed twice, which `_words` takes out
     return -overlap <= glyph.start - last.end <= glyph.size
 
@@ -140,7 +151,8 @@ def _words(line: list[Glyph]) -> Iterator[list[Glyph]]:
     follows_space = False
     for index, glyph in enumerate(line):
         if glyph.text == " " or index in leaders:
-            follows_space = True
+            has_width = glyph.end - glyph.start > 0.04 * glyph.size
+            follows_space |= has_width or _is_in_gap(glyphs[-1:], line[index + 1 : index + 2])
         elif not (glyphs and _is_overprint(glyphs[-1], glyph)):
             glyphs.append(glyph)
             spaced.append(follows_space)
@@ -153,17 +165,27 @@ def _words(line: list[Glyph]) -> Iterator[list[Glyph]]:
         _is_word_break(left, right, gap - tracking, is_spaced)
         for (left, right), gap, is_spaced in zip(pairwise(glyphs), gaps, spaced[1:], strict=True)
     ]
+    for glyph in glyphs:
+        glyph.end += tracking * glyph.size  # or the spaces would look like gaps between cells
     yield from _with_spaced_letters_joined(list(_cut(glyphs, cuts)))
 
 
+def _is_in_gap(before: list[Glyph], after: list[Glyph]) -> bool:
+    """A space of no width may stand for a gap, or only keep two letters from joining."""
+    return bool(before and after) and after[0].start - before[0].end > 0.04 * after[0].size
+
+
 def _is_overprint(last: Glyph, glyph: Glyph) -> bool:
-    return glyph.text == last.text and abs(glyph.start - last.start) < 0.4 * (last.end - last.start)
+    is_shadow = abs(glyph.baseline - last.baseline) > 0.02 * glyph.size
+    return glyph.text == last.text and abs(glyph.start - last.start) < (0.8 if is_shadow else 0.4) * (
+        last.end - last.start
+    )
 
 
 def _tracking(glyphs: list[Glyph], gaps: list[float], spaced: list[bool]) -> float:
     """The gap between the letters of a word, if the line is letter-spaced."""
     inside = [gap for gap, is_spaced in zip(gaps, spaced, strict=True) if not is_spaced]
-    if len(inside) < 3 or not 0.04 < (usual := statistics.median_low(inside)) <= WIDEST_TRACKING:
+    if len(inside) < 3 or not 0.04 < (usual := sorted(inside)[len(inside) // 4]) <= WIDEST_TRACKING:
         return 0.0
     is_words = 2 * sum(glyph.text[0].isalpha() for glyph in glyphs) >= len(glyphs)
     is_one_number = usual < 0.4 and glyphs[0].source is glyphs[-1].source  # and not a row of one-digit cells
@@ -171,8 +193,11 @@ def _tracking(glyphs: list[Glyph], gaps: list[float], spaced: list[bool]) -> flo
 
 
 def _is_word_break(left: Glyph, right: Glyph, gap: float, is_spaced: bool) -> bool:
-    if is_spaced or gap > SPACE or (right.follows_gap and gap > 0.04 and left.source.angle == left.angle):
+    least = -0.1 if left.text[-1] == "f" or right.text[0] in "fj" else 0.04  # in italics, these reach over a space
+    if is_spaced or gap > SPACE or (right.follows_gap and gap > least and left.source.angle == left.angle):
         return True
+    if gap > 0.1 and RIGHT_TO_LEFT.match(max(left.text, right.text)):
+        return True  # these scripts' spaces are narrow
     if left.text.isdigit() and right.text.isdigit() and left.source is not right.source:
         return gap > 0.08 or gap < -0.15 or not 0.8 < left.size / right.size < 1.25  # digits are never kerned
     # With no spaces to go by, a phrase is a word.

@@ -7,7 +7,6 @@ page is drawn with and without its text, and a glyph counts as shown if that cha
 from __future__ import annotations
 
 import ctypes
-from collections import defaultdict
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -22,12 +21,10 @@ from treadle_multimodal.document.boxes import (
     Box,
     BoxIndex,
     area,
-    in_fractions,
     intersection,
-    union,
 )
-from treadle_multimodal.document.pdf_glyphs import Glyph
-from treadle_multimodal.document.pdf_objects import Drawn, address, left_out, render
+from treadle_multimodal.document.pdf_glyphs import Glyph, read_glyphs
+from treadle_multimodal.document.pdf_objects import Drawn, address, bounds, left_out, render
 
 PIXELS_PER_POINT = 1.25
 LONGEST_EDGE = 2048
@@ -43,18 +40,29 @@ class Visibility:
         self._page, self._size = page, page.get_size()
         self._texts = {address(thing.handle): thing for thing in objects if thing.kind == raw.FPDF_PAGEOBJ_TEXT}
         self._scale = min(PIXELS_PER_POINT, LONGEST_EDGE / max(self._size))
+        self._passes = _passes(self._texts, self._size)
+        self._changed: dict[int, NDArray[np.bool_]] = {}
 
-    def shown(self, glyphs: list[Glyph]) -> list[Glyph]:
-        glyphs = [glyph for glyph in glyphs if not glyph.source.is_invisible and self._is_on_page(glyph)]
-        passes = _passes(glyphs, self._size)
-        changes = [self._changes(passes, number) for number in range(max(passes.values(), default=-1) + 1)]
-        shown = []
-        for glyph in glyphs:
-            if glyph.text == " " or self._within(changes[passes[glyph.source.address]], glyph.ink).any():
-                shown.append(glyph)
-            elif not glyph.source.is_font_embedded and max(glyph.text) > "\u024f" and self._has_dark_fill(glyph):
-                shown.append(glyph)  # this machine may have no font for its script
-        return shown
+    def glyphs(self) -> tuple[list[Glyph], list[Glyph]]:
+        """Those that are shown, and those that their render mode makes invisible."""
+        glyphs = read_glyphs(self._page)
+        shown = list(filter(self._is_shown, glyphs))
+        if len(shown) < len(glyphs) and len(numbers := set(self._passes.values())) > 1:
+            # PDFium leaves out a letter that stands on its like, even if the one that it keeps is the hidden one.
+            glyphs = []
+            for number in numbers:
+                with left_out(self._others(number)):
+                    glyphs += read_glyphs(self._page)
+            shown = list(filter(self._is_shown, glyphs))
+        return shown, [glyph for glyph in glyphs if glyph.source.is_invisible]
+
+    def _is_shown(self, glyph: Glyph) -> bool:
+        if glyph.source.is_invisible or not self._is_on_page(glyph):
+            return False
+        if glyph.text == " " or self._within(self._changes(self._passes[glyph.source.address]), glyph.ink).any():
+            return True
+        # This machine may have no font for its script.
+        return not glyph.source.is_font_embedded and max(glyph.text) > "\u024f" and self._has_dark_fill(glyph)
 
     def has_contrast(self, box: Box) -> bool:
         """Whether anything but the text layer is drawn in a box, which is in fractions of the page."""
@@ -76,10 +84,15 @@ class Visibility:
         with left_out(things):
             return PIL.Image.fromarray(render(self._page, (width, height), (0, 0, 1, 1)))
 
-    def _changes(self, passes: dict[int, int], number: int) -> NDArray[np.bool_]:
-        # An object with no pass is one that PDFium took for a repeat of another, and may be the one that shows.
-        drawn = self._without([thing for key, thing in self._texts.items() if passes.get(key, 0) != number])
-        return np.asarray(PIL.ImageChops.difference(drawn, self._background).convert("L")) >= FAINTEST
+    def _others(self, number: int) -> list[Drawn]:
+        return [thing for key, thing in self._texts.items() if self._passes[key] != number]
+
+    def _changes(self, number: int) -> NDArray[np.bool_]:
+        """The pixels that the text of one pass changes."""
+        if number not in self._changed:
+            difference = PIL.ImageChops.difference(self._without(self._others(number)), self._background)
+            self._changed[number] = np.asarray(difference.convert("L")) >= FAINTEST
+        return self._changed[number]
 
     def _within(self, pixels: NDArray[Any], box: Box) -> NDArray[Any]:
         left, top = max(int(box[0] * self._scale), 0), max(int(box[1] * self._scale), 0)
@@ -95,22 +108,18 @@ class Visibility:
         return alpha.value > 0 and min(red.value, green.value, blue.value) < 255 - FAINTEST
 
 
-def _passes(glyphs: list[Glyph], size: tuple[float, float]) -> dict[int, int]:
+def _passes(texts: dict[int, Drawn], size: tuple[float, float]) -> dict[int, int]:
     """The drawing in which to test each object. Objects that overlap are apart, so that neither shows for the other."""
-    inks: defaultdict[int, list[Box]] = defaultdict(list)
-    for glyph in glyphs:
-        if glyph.text != " ":
-            inks[glyph.source.address].append(glyph.ink)
     index: BoxIndex[int] = BoxIndex()
     passes = {}
-    for key, boxes in inks.items():
-        box = in_fractions(union(boxes), size)
+    for key, thing in texts.items():
+        box = bounds(thing, size)
         taken = {
             number
             for other, number in index.overlapping(box)
             if area(intersection(box, other)) > 0.1 * min(area(box), area(other))
         }
         passes[key] = next(number for number in count() if number not in taken or number == MAX_PASSES - 1)
-        if passes[key] < MAX_PASSES - 1:
+        if passes[key] < MAX_PASSES - 1 and area(box):
             index.add(box, passes[key])
     return passes

@@ -80,9 +80,9 @@ class _Reading:
         is_whole = page is None or page.needs_whole_reading
         found, written = (
             list(self._recognitions(picture)),
-            BoxIndex((word.box, None) for word in words.words + words.lost),
+            BoxIndex((word.box, word.text) for word in words.words + words.lost),
         )
-        new = [word for box, seen in found for word in _placed(seen, box) if not written.covers(word.box, 0.4)]
+        new = [word for box, seen in found for word in _placed(seen, box) if not _is_written(word, written)]
         if words.lost or (page and page.has_noise and not new):
             self.problems[UNDECODED].append(number)
         if not new:
@@ -144,6 +144,14 @@ def _placed(seen: Recognition, region: Box) -> list[Word]:
             box = x + left * width, y + top * height, x + right * width, y + bottom * height
             words.append(Word(word.text, box, seen.quarter_turns % 4, word.score))
     return words
+
+
+def _is_written(word: Word, written: BoxIndex[str]) -> bool:
+    """Whether the text layer has it already. The place of what was typed into a form is known only roughly."""
+    left, top, right, bottom = word.box
+    reach = bottom - top
+    near = written.overlapping((left - 3 * reach, top - reach / 4, right + 3 * reach, bottom + reach / 4))
+    return written.covers(word.box, 0.4) or any(text == word.text for _, text in near)
 
 
 def _listed(numbers: Sequence[int]) -> str:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from treadle_multimodal.document.contents import PageWord
 
@@ -20,12 +20,13 @@ NARROW_GAP = 0.38  # wider than a space, so it may part two cells
 WIDE_GAP_IN_CHARACTERS = 1.6  # between one space and two, in a fixed-width font
 READER_SLACK = 1.6  # a reader's boxes fit the ink, so its spaces look wider
 SAME_ROW = 0.55  # between the middles of two cells
+MAX_CHAINS = 12  # the phrases on its line that a word is tried with, so that a pile of words costs no more
 NEIGHBOURS = 4  # the cells to the right that are tried as a cell's neighbour
 
 COLONS = ":："
 LABEL = re.compile(r"[^\W\d][.)]? ?[:：]")
 WORD = re.compile(r"[^\W\d_]{3}|[^\W\d_\x00-\u2e7f]")  # three letters, or one of a script that needs fewer
-AMOUNT = re.compile(r"(?<![\d.,])\d+(?:[.,' ]\d{2,3})*[.,]\d\d(?:\d\d)?(?![.,]?\d)")
+AMOUNT = re.compile(r"(?<![\d.,])\d+(?:[.,' ]\d{3}|,\d\d(?=,))*[.,]\d\d(?:\d\d)?(?![.,]?\d)")
 
 
 @dataclass(slots=True)
@@ -120,7 +121,7 @@ def find_cells(words: Sequence[PageWord], width: float, height: float, skew: flo
     chains: list[list[Placed]] = []
     ends: defaultdict[int, dict[int, None]] = defaultdict(dict)  # the chains whose last word is in each band
     for word in placed:
-        near = {index for level in _bands(word, band) for index in ends[level]}
+        near = {index for level in _bands(word, band) for index in islice(reversed(ends[level]), MAX_CHAINS)}
         for index in near:
             if word.left - chains[index][-1].right > 4 * chains[index][-1].height:  # no later word is any nearer
                 for level in _bands(chains[index][-1], band):
@@ -147,7 +148,8 @@ def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
     pieces: list[list[Placed]] = []
     for cell in rows[index].cells:
         gaps = [right.left - left.right for left, right in pairwise(cell.words)]
-        if not (pieces and cell.text[0] in COLONS):
+        is_inside = bool(pieces) and cell.left < pieces[-1][-1].right and len(cell.words[0].word.text) < 3  # an index
+        if not (is_inside or (pieces and cell.text[0] in COLONS)):
             pieces.append([])
         pieces[-1].append(cell.words[0])
         narrowest = min(gaps, default=0)
@@ -160,7 +162,7 @@ def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
             if (is_edge and right.word.text[0] not in COLONS) or _are_two_numbers(left, right):
                 pieces.append([])
             pieces[-1].append(right)
-    return (Cell([piece]) for piece in pieces)
+    return (Cell([sorted(piece, key=lambda word: word.left)]) for piece in pieces)
 
 
 def _are_two_numbers(left: Placed, right: Placed) -> bool:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\u30fc\uff01-\uff60]")
 RIGHT_TO_LEFT = regex.compile(r"[\p{Bidi_Class=R}\p{Bidi_Class=AL}]")
 LEFT_TO_RIGHT = regex.compile(r"\p{Bidi_Class=L}")
+PUNCTUATED = regex.compile(r"([.,:;،()\[\]]*+)(.+?)([.,:;،()\[\]]*)")
+OPENING, CLOSING = str.maketrans(")]", "(["), str.maketrans("([", ")]")
 
 
 def is_right_to_left(text: str) -> bool:
@@ -37,16 +39,29 @@ def in_reading_order(items: Sequence[T], text_of: Callable[[T], str], right_to_l
     return ordered
 
 
-def spelt(glyphs: Sequence[str]) -> str:
-    """One word, from its glyphs as they stand from left to right. Numbers run that way in every script."""
-    if not any(map(RIGHT_TO_LEFT.search, glyphs)):
-        return "".join(glyphs)
+def spelt(glyphs: Sequence[str], line_is_right_to_left: bool) -> str:
+    """One word of a line that has right-to-left text, from its glyphs as they stand from left to right."""
+    word = "".join(glyphs)
+    if RIGHT_TO_LEFT.search(word):
+        runs = [
+            (is_forward, [glyphs[i] for i in run]) for is_forward, run in groupby(range(len(glyphs)), _forward(glyphs))
+        ]
+        word = "".join("".join(run if is_forward else run[::-1]) for is_forward, run in reversed(runs))
+    elif line_is_right_to_left and (found := PUNCTUATED.fullmatch(word)):
+        word = found[3][::-1] + found[2] + found[1][::-1]
+    # Files and PDFium each mirror brackets or not, so a bracket's place tells more than its code.
+    if found := PUNCTUATED.fullmatch(word):
+        word = found[1].translate(OPENING) + found[2] + found[3].translate(CLOSING)
+    return word
 
-    def runs_forward(index: int) -> bool:
+
+def _forward(glyphs: Sequence[str]) -> Callable[[int], bool]:
+    """Latin letters and numbers, with the marks inside them, run from left to right in every script."""
+
+    def is_forward(index: int) -> bool:
         if unicodedata.bidirectional(glyphs[index][0]) in ("L", "EN", "AN"):
             return True
-        around = glyphs[max(index - 1, 0) : index + 2 : 2] if index else ()
+        around = glyphs[index - 1 : index + 2 : 2] if index else ()
         return len(around) == 2 and all(glyph[0].isalnum() and not RIGHT_TO_LEFT.search(glyph) for glyph in around)
 
-    runs = [(is_forward, [glyphs[i] for i in run]) for is_forward, run in groupby(range(len(glyphs)), runs_forward)]
-    return "".join("".join(run if is_forward else run[::-1]) for is_forward, run in reversed(runs))
+    return is_forward

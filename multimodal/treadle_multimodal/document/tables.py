@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import statistics
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from treadle_multimodal.document.rows import LABEL, Cell, Row
 
@@ -74,12 +74,12 @@ def _has_items_below(rows: list[Row], index: int) -> bool:
 
 def _add(columns: list[Column], number: int, row: Row) -> bool:
     """Puts each cell in the column that it overlaps, or in a new one. Fails if a cell spans columns or shares one."""
-    places = []
+    places: list[tuple[int, int]] = []
     for cell in row.cells:
         slack = min(0.2 * cell.height, (cell.right - cell.left) / 4)
         at = bisect.bisect(columns, cell.left + slack, key=lambda column: column.right)
         to = bisect.bisect(columns, cell.right - slack, key=lambda column: column.left)
-        if to - at > 1 or (to > at and places and places[-1] == (at, to)):
+        if to - at > 1 or (places and at < max(places[-1])):
             return False
         places.append((at, to))
     for cell, (at, to) in reversed(list(zip(row.cells, places, strict=True))):
@@ -93,16 +93,23 @@ def _add(columns: list[Column], number: int, row: Row) -> bool:
 
 def _with_headings_joined(columns: list[Column]) -> list[Column]:
     """A heading on the left of a wide column need not overlap the numbers on its right. It is one column with them."""
-    pairs = sorted(pairwise(columns), key=lambda pair: (len(pair[0].cells) > 1, pair[1].left - pair[0].right))
-    joined: set[Column] = set()
+    neighbours = [(pair, _may_join(*pair)) for pair in pairwise(columns)]
     dropped: set[Column] = set()
-    for left, right in pairs:
-        is_apart = (0 in left.cells) == (0 in right.cells) or left.cells.keys() & right.cells.keys()
-        if not (is_apart or {left, right} & joined):
-            left.cells, left.right = left.cells | right.cells, right.right
-            joined |= {left, right}
-            dropped.add(right)
+    for may_join, group in groupby(neighbours, lambda entry: entry[1]):
+        pairs = [pair for pair, _ in group if may_join]
+        if len(pairs) % 2 == 0:  # one column is left over, so the nearest go first
+            pairs.sort(key=lambda pair: pair[1].left - pair[0].right)
+        joined: set[Column] = set()
+        for left, right in pairs:
+            if not {left, right} & joined:
+                left.cells, left.right = left.cells | right.cells, right.right
+                joined |= {left, right}
+                dropped.add(right)
     return [column for column in columns if column not in dropped]
+
+
+def _may_join(left: Column, right: Column) -> bool:
+    return (0 in left.cells) != (0 in right.cells) and not left.cells.keys() & right.cells.keys()
 
 
 def _is_table(rows: list[Row], columns: list[Column]) -> bool:

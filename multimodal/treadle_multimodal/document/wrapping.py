@@ -70,6 +70,9 @@ def _centred(before: list[Row], rows: list[Row], after: list[Row]) -> Row | None
         for above, below in [*product(before, rows[:1]), *product(rows[-1:], after)]
     ):
         return None  # two columns whose lines are out of step
+    if len(rows) == 3 and _is_around_item(before, rows, after):
+        upper = _stacked(rows[0], rows[1])
+        return _stacked(upper, rows[2]) if upper and len(upper.cells) == len(rows[1].cells) else None
     row = _stacked(rows[0], rows[-1])
     if row and len(rows) == 3:
         row = None if any(_under(row, cell) for cell in rows[1].cells) else _stacked(row, rows[1])
@@ -81,6 +84,18 @@ def _centred(before: list[Row], rows: list[Row], after: list[Row]) -> Row | None
     return (
         row if is_centred and reach < 0.35 * row.height and (len(rows) == 3 or row.cells[0].words[0].is_exact) else None
     )
+
+
+def _is_around_item(before: list[Row], rows: list[Row], after: list[Row]) -> bool:
+    """Whether three rows stand apart from their neighbours, and the outer two are lines of a cell of the middle one."""
+    first, item, last = rows
+    if not (item.is_item and len(first.cells) == len(last.cells) == 1):
+        return False
+    cells = _under(item, first.cells[0])
+    if cells != _under(item, last.cells[0]) or any(cell.is_number for cell in (*cells, *first.cells)):
+        return False
+    outer = [below.gap_below(above) for above, below in [*product(before, [first]), *product([last], after)]]
+    return min(outer, default=0) > max(item.gap_below(first), last.gap_below(item)) + 0.25
 
 
 def _with_headings_joined(rows: list[Row]) -> list[Row]:
