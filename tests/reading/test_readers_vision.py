@@ -98,10 +98,15 @@ def test_printed_angle_brackets_stay_and_a_pictures_class_goes():
 def test_a_dropped_line_is_shown_again_alone(monkeypatch):
     shown = []
     monkeypatch.setattr(vision_reader, "Image", lambda picture: shown.append(picture) or treadle.Image(picture))
-    recognition, rows, _ = read(PAGE, WHOLE.replace(line(LINES[2]), ""), line(LINES[2]))
+    recognition, rows, _ = read(PAGE, WHOLE.replace(line(LINES[2]), ""), element(LINES[2], (0, 0, 500, 500)))
     assert (rows, recognition.notices) == (LINES, [])
-    ink = ImageOps.invert(shown[1].convert("L")).getbbox()
-    assert ink == pytest.approx((*BOXES["Bolts"][:2], *BOXES["20.00"][2:]), abs=4)
+    left, top, right, bottom = ImageOps.invert(shown[1].convert("L")).getbbox()
+    assert (right - left, bottom - top) == pytest.approx(np.subtract(BOXES["20.00"][2:], BOXES["Bolts"][:2]), abs=4)
+
+
+def test_the_dropped_end_of_a_line_is_shown_again():
+    first = WHOLE.replace(line(LINES[2]), element("Bolts", BOXES["Bolts"]))
+    assert read(PAGE, first, element("10 20.00", (0, 0, 500, 500)))[1] == LINES
 
 
 def test_a_rule_of_dashes_is_not_missing_text():
@@ -123,7 +128,7 @@ def test_a_line_that_is_dropped_twice_is_noticed():
 
 
 def test_text_where_nothing_is_printed_is_dropped():
-    assert read(PAGE, WHOLE + element("Paid in cash", (200, 460, 400, 480)))[1] == LINES
+    assert read(PAGE, WHOLE + element("Paid in cash", (30, 425, 200, 445)))[1] == LINES  # just below a line
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def real_elements(elements: Sequence[Element], marks: Marks) -> tuple[list[Eleme
     false_count = 0
     for element in elements:
         earlier = boxes.setdefault(element.content.text.partition("</")[0].strip(), [])
-        ink_width = marks.within(element.box, 2 * marks.height).width
+        ink_width = marks.within(element.box, 3 * marks.height, marks.height / 2).width
         is_printed = ink_width > NARROWEST_CHARACTER * marks.height * element.character_count
         if is_printed and not any(_overlap(element.box, box) for box in earlier):
             real.append(element)

@@ -48,8 +48,11 @@ class Marks:
         """That of all the marks together."""
         return float((self.boxes[:, 2] - self.boxes[:, 0]).sum())
 
-    def within(self, box: Box, margin: float = 0.0) -> "Marks":
-        return Marks(self.boxes[self._is_within(box, margin)])
+    def moved(self, x: float, y: float) -> "Marks":
+        return Marks(np.add(self.boxes, (x, y, x, y)))
+
+    def within(self, box: Box, x_margin: float = 0.0, y_margin: float = 0.0) -> "Marks":
+        return Marks(self.boxes[self._is_within(box, x_margin, y_margin)])
 
     def rows(self) -> list["Marks"]:
         """The printed lines, from the top, without the dashes and dots that rules are made of."""
@@ -67,16 +70,19 @@ class Marks:
             phrases += [Marks(run) for run in np.split(boxes, np.flatnonzero(gaps > 2 * self.height) + 1)]
         return phrases
 
-    def uncovered(self, boxes: list[Box]) -> list["Marks"]:
-        """The phrases that these boxes miss. The boxes are not exact, so a third of a phrase stands for it."""
+    def uncovered(self, covers: list[tuple[Box, int]]) -> list["Marks"]:
+        """The print that is missed by these boxes, each of which comes with the number of characters read in it."""
         missed = []
         for phrase in self.phrases():
-            is_covered = np.zeros(len(phrase), bool)
-            for box in boxes:
-                is_covered |= phrase._is_within(box, self.height / 2)
-            if len(phrase) >= 3 and is_covered.mean() < 1 / 3:
-                missed.append(phrase)
-        return missed
+            is_covered, characters = np.zeros(len(phrase), bool), 0
+            for box, count in covers:
+                is_inside = phrase._is_within(box, self.height / 2, self.height / 2)
+                is_covered |= is_inside
+                characters += count * bool(is_inside.any())
+            # The boxes are not exact, so one on a part of a phrase stands for it all if it has enough characters.
+            if characters < 0.6 * len(phrase) or is_covered.mean() < 0.2:
+                missed.append(Marks(phrase.boxes[~is_covered]))
+        return [phrase for phrase in missed if len(phrase) >= 3]
 
     def is_sideways(self) -> bool:
         """Whether the lines run down the picture: a character's nearest neighbour is in its own line."""
@@ -99,7 +105,8 @@ class Marks:
         best = max((math.radians(step / 4) for step in range(-4 * MAX_SKEW, 4 * MAX_SKEW + 1)), key=sharpness)
         return best if sharpness(best) > 1.15 * sharpness(0) else 0.0
 
-    def _is_within(self, box: Box, margin: float) -> NDArray[np.bool_]:
+    def _is_within(self, box: Box, x_margin: float, y_margin: float) -> NDArray[np.bool_]:
+        margin = (x_margin, y_margin)
         low, high = np.subtract(box[:2], margin), np.add(box[2:], margin)
         return np.asarray(((self.centres >= low) & (self.centres <= high)).all(1))
 

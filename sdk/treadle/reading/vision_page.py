@@ -24,17 +24,18 @@ class ShownPage:
             box = _padded(Marks.joined(phrases), 4 * marks.height, picture)
             if (box[2] - box[0]) * (box[3] - box[1]) < picture.width * picture.height / 3:
                 left, top = box[:2]
-                picture, marks = picture.crop(box), Marks(marks.within(box).boxes - (left, top, left, top))
+                picture, marks = picture.crop(box), marks.within(box).moved(-left, -top)
         self._centre = (centre[0] - left, centre[1] - top)  # of the whole page
         self.picture, self.marks = picture, marks
 
-    def only(self, phrases: list[Marks]) -> Image.Image:
-        """The picture with all but these phrases blanked."""
+    def only(self, phrases: list[Marks]) -> tuple[Image.Image, tuple[int, int]]:
+        """The part of the picture that has these phrases, with all else blanked, and where its corner lies."""
         picture = Image.new("RGB", self.picture.size, self._paper)
         for phrase in phrases:
             box = _padded(phrase, self.marks.height / 3, picture)
             picture.paste(self.picture.crop(box), box)
-        return picture
+        box = _padded(Marks.joined(phrases), 5 * self.marks.height, picture)
+        return picture.crop(box), box[:2]
 
     def fractions(self, box: Sequence[float]) -> list[float]:
         """A box in the shown picture's pixels, as one in fractions of the upright page."""

@@ -12,7 +12,7 @@ from treadle.core.flow import Stream
 from treadle.core.job import Core, Logprob
 from treadle.core.loading import open_core
 from treadle.intake import chat_request
-from treadle.reading.vision_doctags import read_elements
+from treadle.reading.vision_doctags import Element, read_elements
 from treadle.reading.vision_loops import real_elements, text_loop
 from treadle.reading.vision_marks import Box, Marks, find_marks
 from treadle.reading.vision_page import ShownPage
@@ -37,8 +37,14 @@ class _Attempt:
     """What came of showing the model one picture. Boxes are in pixels."""
 
     words: list[PageWord] = field(default_factory=list)
-    covered: list[Box] = field(default_factory=list)
+    covered: list[tuple[Box, int]] = field(default_factory=list)  # each with its number of characters
     notices: list[str] = field(default_factory=list)
+
+    def add(self, elements: list[Element], marks: Marks) -> None:
+        for element in elements:
+            if words := element.words(marks):
+                self.words += words
+                self.covered.append((element.box, element.character_count))
 
     @property
     def evidence(self) -> float:
@@ -108,6 +114,12 @@ class VisionReader:
         return _Attempt(place_transcript(written, marks), notices=notices)
 
     def _read_doctags(self, picture: PIL.Image.Image, marks: Marks) -> _Attempt:
+        elements, notices = self._elements(picture, marks)
+        attempt = _Attempt(notices=notices)
+        attempt.add(elements, marks)
+        return attempt
+
+    def _elements(self, picture: PIL.Image.Image, marks: Marks) -> tuple[list[Element], list[str]]:
         def loop(text: str) -> int | None:
             elements = read_elements(Written(text, ()), picture.size)
             if not elements:
@@ -120,26 +132,27 @@ class VisionReader:
             return None if kept is None else last.end - len(last.content.text) + kept
 
         written, notices = self._write(picture, marks, loop)
-        attempt = _Attempt(notices=notices)
-        for element in real_elements(read_elements(written, picture.size), marks)[0]:
-            if words := element.words(marks):
-                attempt.words += words
-                attempt.covered.append(element.box)
-        return attempt
+        return real_elements(read_elements(written, picture.size), marks)[0], notices
 
     def _read_missed(self, page: ShownPage, attempt: _Attempt) -> None:
-        """Shows the model, once more, the print that it gave no element for, with the rest of the page blanked."""
+        """Shows the model, once more and alone, the print that it gave no element for."""
         missed = page.marks.uncovered(attempt.covered)
         if missed and attempt.covered:
-            again = self._read(page.only(missed), Marks.joined(missed))
-            attempt.words += again.words
-            attempt.notices += again.notices
-            missed = page.marks.uncovered(attempt.covered + again.covered)
+            picture, (left, top) = page.only(missed)
+            marks = Marks.joined(missed)
+            shown_marks = marks.moved(-left, -top)
+            elements, notices = self._elements(picture, shown_marks)
+            attempt.notices += notices
+            for element in elements:
+                # With little in the picture, the model's boxes are far too large, so they are shrunk to the print.
+                if len(inside := shown_marks.within(element.box, marks.height, marks.height / 2)):
+                    attempt.add([replace(element, box=inside.moved(left, top).bounds)], marks)
+            missed = page.marks.uncovered(attempt.covered)
         if missed:
-            top, bottom = page.fractions(Marks.joined(missed).bounds)[1::2]
+            first, last = page.fractions(Marks.joined(missed).bounds)[1::2]
             attempt.notices.append(
                 f"the reader gave no text for {len(missed)} marked area{'s' * (len(missed) > 1)}, "
-                f"between {top:.0%} and {bottom:.0%} of the way down"
+                f"between {first:.0%} and {last:.0%} of the way down"
             )
 
     def _write(
