@@ -160,6 +160,11 @@ def test_a_turned_page_is_read_upright_and_its_boxes_are_on_its_ink(rotate, turn
     assert words_of(page)[0].box[0] * page.width == pytest.approx(40 * 200 / 72, abs=1)
 
 
+def test_a_text_layer_that_slopes():
+    page = page_of(".998 .05 -.05 .998 0 0 cm " + at(60, 400, "Total") + at(350, 400, "12.00") + at(60, 386, "Paid"))
+    assert page.text == read_pages("a.pdf", [page], None).text == "Total | 12.00\nPaid"
+
+
 def test_margin_notes_and_watermarks_come_after_the_page():
     margin, watermark = at(0, 0, "Form 7", "0 1 -1 0 20 480 Tm"), at(0, 0, "NOT PAID", ".7 .7 -.7 .7 50 450 Tm", 30)
     page = page_of(watermark + margin + at(40, 500, "Total for the paper and the ink 12.00"))
@@ -184,6 +189,11 @@ def test_an_xfa_form_gives_its_data():
     note = '<note><p xmlns="http://www.w3.org/1999/xhtml">Pay <b>now</b></p></note>'
     (page,) = load(Media(xfa(f'<order no="7"><buyer><name>A &amp; B</name><vat/></buyer>{note}</order>')))
     assert page.text == "order.no: 7\nbuyer.name: A & B\norder.note: Pay now"
+
+
+def test_an_xfa_form_of_fixed_layout_keeps_its_page(caplog):
+    (page,) = load(Media(xfa("<total>5</total>").replace(b"/NeedsRendering true", b"")))
+    assert page.text == "Please wait\ntotal: 5" and not caplog.records
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import threading
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from treadle_multimodal.sources import Content
 from treadle_types.errors import MediaError
 
 _pdfium = threading.RLock()  # it is not thread-safe, even between documents
+# It advises a build that draws XFA forms, whose data is read here instead.
+logging.getLogger("pypdfium2._helpers.document").addFilter(lambda record: "XFA" not in record.getMessage())
 
 
 class Region(NamedTuple):
@@ -43,6 +46,7 @@ class Page(Picture):
     needs_whole_reading: bool = False  # it shows something, and has no text layer to trust
     regions: tuple[Region, ...] = ()
     quarter_turns: int = 0  # anticlockwise, which make a page upright whose text is drawn sideways
+    skew: float = 0.0  # radians by which the lines of its text layer then fall to the right
     notices: tuple[str, ...] = ()  # about the whole file
     words_json: str = field(default="[]", repr=False)
     password: str | None = field(default=None, repr=False)

@@ -98,7 +98,7 @@ def render(page: Any, size: tuple[int, int], region: Box | None = None) -> NDArr
         else:
             left, top, right, bottom = region
             across, down = size[0] / (right - left), size[1] / (bottom - top)
-            place = round(-left * across), round(-top * down), round(across), round(down)
-            raw.FPDF_RenderPageBitmap(sheet, page, *place, 0, RENDER_FLAGS)
+            whole_page = round(-left * across), round(-top * down), round(across), round(down)
+            raw.FPDF_RenderPageBitmap(sheet, page, *whole_page, 0, RENDER_FLAGS)
         pixels: NDArray[np.uint8] = sheet.to_numpy().copy()
     return pixels

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import statistics
 from collections import Counter
 from typing import Any
 
@@ -22,7 +23,7 @@ from treadle_multimodal.document.page_words import PageWords, Word
 from treadle_multimodal.document.pdf_forms import read_annotations
 from treadle_multimodal.document.pdf_glyphs import Glyph
 from treadle_multimodal.document.pdf_objects import Drawn, bounds, drawn_objects, own_matrix
-from treadle_multimodal.document.pdf_text import find_words
+from treadle_multimodal.document.pdf_text import SLANT, find_words
 from treadle_multimodal.document.pdf_visibility import Visibility
 from treadle_multimodal.policy import MediaPolicy
 from treadle_types.errors import MediaError
@@ -72,7 +73,8 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
 
     turns = _usual_turns(shown) if covered < 0.5 else 0
     words, (width, height) = words.turned(turns), (height, width) if turns % 2 else size
-    laid_out, _ = words.laid_out(width, height)
+    skew = _usual_skew(shown or invisible)
+    laid_out, _ = words.laid_out(width, height, skew)
     is_scan = len(objects) == 1 and scale is not None and not (marks and laid_out)
     scale = scale if scale and is_scan else max(scale or 0, PIXELS_PER_POINT)
     scale = min(scale, LONGEST_EDGE / max(width, height, 1))
@@ -88,6 +90,7 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
         "needs_whole_reading": not (is_blank or text.words) and bool(regions or not (words.words or text.lost)),
         "regions": [(turned_box(box, turns), keeps_text) for box, keeps_text in regions],
         "quarter_turns": turns,
+        "skew": skew,
         "words_json": words.to_json(),
         "has_attachment": annotations.has_attachment,
     }
@@ -170,6 +173,12 @@ def _ocr_layer(
     drawn, written = BoxIndex((box, None) for box in drawings), BoxIndex((word.box, None) for word in shown)
     words = [word for word in text.words if drawn.covers(word.box, 0.5) and not written.covers(word.box, 0.4)]
     return [word for word in words if not shown or visibility.has_contrast(word.box)]
+
+
+def _usual_skew(glyphs: list[Glyph]) -> float:
+    """The slope of the lines, as in the text layer of a page that was scanned askew."""
+    slopes = (math.remainder(glyph.angle, math.pi / 2) for glyph in glyphs)
+    return statistics.median([slope for slope in slopes if abs(slope) <= SLANT] or [0.0])
 
 
 def _usual_turns(glyphs: list[Glyph]) -> int:

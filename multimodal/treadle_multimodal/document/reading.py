@@ -71,11 +71,12 @@ class _Reading:
         self._check_cancelled()
         number, page = picture.frame + 1, picture if isinstance(picture, Page) else None
         words, size = page.words() if page else PageWords(), (picture.width, picture.height)
+        skew = page.skew if page else 0.0
         if page and not page.needs_reader:
-            return PageText(number, *words.laid_out(*size))
+            return PageText(number, *words.laid_out(*size, skew))
         if self._load_reader is None:
             self.problems[_unread(page, words)].append(number)
-            return PageText(number, *words.laid_out(*size))
+            return PageText(number, *words.laid_out(*size, skew))
 
         is_whole = page is None or page.needs_whole_reading
         found, written = (
@@ -90,8 +91,8 @@ class _Reading:
                 self.problems[OLD_OCR].append(number)
             elif is_whole and found and not words.words:
                 self.problems[NO_WORDS].append(number)
-            return PageText(number, *words.laid_out(*size), is_recognized=is_whole)
-        merged, skew = PageWords(words.words + new, [], words.notes), 0.0
+            return PageText(number, *words.laid_out(*size, skew), is_recognized=is_whole)
+        merged = PageWords(words.words + new, [], words.notes)
         if len(new) > len(words.words):  # so the reader says which way is up
             main = max((seen for _, seen in found), key=lambda seen: len(seen.words))
             merged, skew = merged.turned(main.quarter_turns), main.skew
@@ -109,7 +110,7 @@ class _Reading:
     def _recognize(self, image: PIL.Image.Image) -> Recognition | None:
         """Nothing for a blank picture."""
         self._check_cancelled()
-        if all(high - low <= BLANK for low, high in image.getextrema()):  # type: ignore[misc, union-attr]
+        if all(high - low <= BLANK for low, high in image.getextrema()):  # type: ignore[misc]
             return None
         key = image.size, hashlib.sha256(image.tobytes()).digest()
         seen: Recognition | None = self._recognized.get(key)
