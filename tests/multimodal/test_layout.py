@@ -60,6 +60,11 @@ def test_totals_under_a_table_have_no_empty_cells():
     assert text_of(grid([50, -300, -400, -500], *rows)).endswith("Ink | 1 | 2.00 | 2.00\nNet | 12.00\nTotal | 14.40")
 
 
+def test_only_a_lone_value_is_put_under_its_heading():
+    words = grid([50, 100, -400, -500], "No|Item|Qty|Sum", "1|Felt|2|9.00", "|3 cm x 4 cm", "2|Ink|1|2.00", "|||11.00")
+    assert text_of(words).splitlines()[2:] == ["3 cm x 4 cm", "2 | Ink | 1 | 2.00", "| | | 11.00"]
+
+
 def test_labels_above_their_values_are_a_table():
     words = grid([50, 250, 450], "Invoice no|Order|Date", "A-17||3 May 2024")
     assert text_of(words) == "Invoice no | Order | Date\nA-17 | | 3 May 2024"

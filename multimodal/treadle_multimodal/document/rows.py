@@ -72,7 +72,10 @@ class Cell:
 
     @cached_property
     def is_plain_number(self) -> bool:
-        return self.is_amount or (self.is_number and not self.text[0].isalpha())
+        """A quantity or an amount, and neither a code nor a size such as 3 cm x 4 cm."""
+        if not self.is_number or sum(map(str.isalpha, self.text)) > 3 or ": " in self.text:
+            return False
+        return self.is_amount or not self.text[0].isalpha()
 
     @cached_property
     def is_amount(self) -> bool:

@@ -35,7 +35,7 @@ def find_table(rows: list[Row], first: int, is_right_to_left: bool) -> list[Line
             row = rows[first + number]
             if number and (number > count + MAX_INTERRUPTION or _ends(rows[first], rows[first + number - 1], row)):
                 break
-            if len(row.cells) == 1 and not row.cells[0].is_number and number > 1:
+            if len(row.cells) == 1 and not row.cells[0].is_plain_number and number > 1:
                 continue  # a title or a description, which may span the columns
             if _add(columns, number, row):
                 count = number + 1
