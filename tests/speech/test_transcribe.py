@@ -25,7 +25,8 @@ from tests.speech.recordings import (
 )
 from treadle import LLM, AsyncLLM, Audio, MediaError, ModelError, RequestError, ServerError
 from treadle.cli import main
-from treadle.speech import Segment, Transcript, Word, timed_transcript
+from treadle.reading.transcripts import timed_lines
+from treadle.speech import Segment, Transcript, Word
 from treadle.speech.phrases import interpret
 from treadle.testing import Scripted
 from treadle_engine.speech.reading import Text
@@ -75,13 +76,13 @@ def test_a_tune_gives_nothing(llm):
     assert llm.transcribe(np.concatenate(notes)).text == ""
 
 
-def test_channels_are_heard_apart(llm, core):
+def test_channels_are_heard_apart(llm):
     left, right = arranged("train", 6, "letter")[0], arranged(4, "window", 20)[0]
     call = Audio(encoded(np.c_[left, right[: len(left)]]), channels=["agent", "customer"])
     transcript = llm.transcribe(call)
     assert [segment.channel for segment in transcript.segments] == ["agent", "customer", "agent"]
     assert close_to(" ".join(word.text for word in transcript.words if word.channel == "customer"), "window")
-    assert [line.split(": ")[0] for line in timed_transcript(core, call).splitlines()][:2] == [
+    assert [line.split(": ")[0] for line in timed_lines(transcript.segments).splitlines()][:2] == [
         "[0:00] agent",
         "[0:04] customer",
     ]

@@ -1,6 +1,6 @@
 """Speech to text. `is_speech(checkpoint)` and `SpeechCore` are in `treadle.speech.local`, which loads the engine."""
 
-from treadle.speech.flows import segments, timed_transcript, transcribe, transcribe_stream
+from treadle.speech.flows import segments, transcribe, transcribe_stream
 from treadle.speech.request import Heard, SpeechOptions, SpeechRequest, speech_request
 from treadle.speech.transcript import Segment, Transcript, Word
 
@@ -13,7 +13,6 @@ __all__ = [
     "Word",
     "segments",
     "speech_request",
-    "timed_transcript",
     "transcribe",
     "transcribe_stream",
 ]

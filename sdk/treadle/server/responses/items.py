@@ -82,6 +82,8 @@ def _part(part: Fields) -> Any:
     if kind == "input_audio":
         url = part.get("audio_url", str)
         return {"type": "audio_url", "audio_url": {"url": url}} if url else part.given
+    if part.raw("password") is not None:
+        raise part.wrong("password", "is not taken here, as input items are stored; use /v1/chat/completions")
     given = part.word("detail", ("auto", "low", "high", "original"), "auto")
     detail = cast(Detail, "high" if given == "original" else given)
     file_id = part.get("file_id", str)
