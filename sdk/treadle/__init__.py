@@ -27,6 +27,7 @@ __all__ = [
     "Document",
     "Embedding",
     "Event",
+    "Extraction",
     "Grammar",
     "Image",
     "Media",
@@ -44,12 +45,14 @@ __all__ = [
     "SchemaError",
     "Segment",
     "ServerError",
+    "Source",
     "StepLimitError",
     "ToolCall",
     "Transcript",
     "TreadleError",
     "Video",
     "Word",
+    "extract",
     "read",
 ]
 
@@ -57,6 +60,9 @@ if TYPE_CHECKING:
     from treadle import testing as testing
     from treadle.agent.mcp import MCP
     from treadle.async_llm import AsyncLLM
+    from treadle.extraction.defaults import extract
+    from treadle.extraction.record import Extraction
+    from treadle.extraction.sources import Source
     from treadle.grammar import Grammar
     from treadle.llm import LLM
     from treadle.options import Message, Part, Sampling
@@ -79,6 +85,9 @@ else:
         "Segment": "speech",
         "Transcript": "speech",
         "Word": "speech",
+        "extract": "extraction.defaults",
+        "Extraction": "extraction.record",
+        "Source": "extraction.sources",
         "read": "reading",
         "Contents": "reading",
         "PageText": "reading",

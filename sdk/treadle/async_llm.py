@@ -13,6 +13,8 @@ from treadle.core.job import Core, Info
 from treadle.options import (
     CallOptions,
     Decisions,
+    ExtractManyOptions,
+    ExtractOptions,
     Input,
     JsonSchema,
     LoadOptions,
@@ -33,6 +35,7 @@ from treadle_types.errors import TreadleError
 from treadle_types.events import Event
 
 if TYPE_CHECKING:
+    from treadle.extraction.record import Extraction
     from treadle.options import Rows
 
 T = TypeVar("T")
@@ -94,6 +97,41 @@ class AsyncLLM:
     ) -> AsyncStream[Reply | TreadleError, None]:
         flow = self._session.map(inputs, retries, checkpoint, progress, concurrency, schema=schema, **options)
         return AsyncStream(flow)
+
+    @overload
+    async def extract(
+        self, input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractOptions]
+    ) -> "Extraction[Any]": ...
+    @overload
+    async def extract(
+        self, input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractOptions]
+    ) -> "Extraction[T]": ...
+    async def extract(self, input: Input, *, schema: Any, **options: Any) -> "Extraction[Any]":
+        """A record whose values are copied from the input, with their `sources` and the flags in `review`."""
+        reply: Extraction[Any] = await finish_async(self._session.extract(input, schema=schema, **options))
+        return reply
+
+    @overload
+    def extract_many(
+        self,
+        inputs: Iterable[Input] | AsyncIterable[Input],
+        *,
+        schema: dict[str, Any],
+        **options: Unpack[ExtractManyOptions],
+    ) -> "AsyncStream[Extraction[Any] | TreadleError, None]": ...
+    @overload
+    def extract_many(
+        self,
+        inputs: Iterable[Input] | AsyncIterable[Input],
+        *,
+        schema: TypeForm[T],
+        **options: Unpack[ExtractManyOptions],
+    ) -> "AsyncStream[Extraction[T] | TreadleError, None]": ...
+    def extract_many(
+        self, inputs: Iterable[Input] | AsyncIterable[Input], *, schema: Any, **options: Any
+    ) -> "AsyncStream[Extraction[Any] | TreadleError, None]":
+        """For each input, lazily and in order, its record or the error that it met."""
+        return AsyncStream(self._session.extract_many(inputs, schema=schema, **options))
 
     @overload
     async def generate(

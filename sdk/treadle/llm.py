@@ -12,6 +12,8 @@ from treadle.core.job import Core, Info
 from treadle.options import (
     CallOptions,
     Decisions,
+    ExtractManyOptions,
+    ExtractOptions,
     Input,
     JsonSchema,
     LoadOptions,
@@ -32,6 +34,7 @@ from treadle_types.errors import TreadleError
 from treadle_types.events import Event
 
 if TYPE_CHECKING:
+    from treadle.extraction.record import Extraction
     from treadle.options import Rows
 
 T = TypeVar("T")
@@ -88,6 +91,31 @@ class LLM:
     ) -> Stream[Reply | TreadleError, None]:
         """For each input, lazily and in order, a good reply or the error that it met."""
         return Stream(self._session.map(inputs, retries, checkpoint, progress, concurrency, schema=schema, **options))
+
+    @overload
+    def extract(
+        self, input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractOptions]
+    ) -> "Extraction[Any]": ...
+    @overload
+    def extract(self, input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractOptions]) -> "Extraction[T]": ...
+    def extract(self, input: Input, *, schema: Any, **options: Any) -> "Extraction[Any]":
+        """A record whose values are copied from the input, with their `sources` and the flags in `review`."""
+        reply: Extraction[Any] = finish(self._session.extract(input, schema=schema, **options))
+        return reply
+
+    @overload
+    def extract_many(
+        self, inputs: Iterable[Input], *, schema: dict[str, Any], **options: Unpack[ExtractManyOptions]
+    ) -> "Stream[Extraction[Any] | TreadleError, None]": ...
+    @overload
+    def extract_many(
+        self, inputs: Iterable[Input], *, schema: TypeForm[T], **options: Unpack[ExtractManyOptions]
+    ) -> "Stream[Extraction[T] | TreadleError, None]": ...
+    def extract_many(
+        self, inputs: Iterable[Input], *, schema: Any, **options: Any
+    ) -> "Stream[Extraction[Any] | TreadleError, None]":
+        """For each input, lazily and in order, its record or the error that it met."""
+        return Stream(self._session.extract_many(inputs, schema=schema, **options))
 
     @overload
     def generate(self, prompt: Prompt, *, schema: JsonSchema = None, **options: Unpack[PlainOptions]) -> Reply: ...

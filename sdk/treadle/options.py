@@ -93,6 +93,26 @@ class MapOptions(CallOptions, total=False):
     concurrency: int
 
 
+class ExtractOptions(TypedDict, total=False):
+    prompt: str | None  # what the model should know beside the fields' descriptions
+    examples: Iterable[tuple[Input, Any]] | str | PathLike[str]  # inputs with their answers, or a labels file
+    locale: str | None  # how the documents write dates and numbers, such as "de-DE"
+    max_tokens: int | None
+    temperature: float | None
+    seed: int | None
+    adapter: str | None
+    priority: int | None
+    thinking: bool | int | None  # off by default
+    chat_template_kwargs: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, Any] | None
+
+
+class ExtractManyOptions(ExtractOptions, total=False):
+    checkpoint: str | PathLike[str] | None
+    progress: Progress
+    concurrency: int
+
+
 class RunOptions(CallOptions, total=False):
     max_steps: int
     pause_before: Pauses

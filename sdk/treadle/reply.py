@@ -101,6 +101,11 @@ class Reply(Generic[T]):
             return {}
         return confidence(self.text, self._end.certainty, self._is_json)
 
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether `confidence` was measured. A scripted model's is always 1."""
+        return bool(self._end.certainty)
+
     @cached_property
     def messages(self) -> list[Message]:
         """The conversation so far, this reply included, as JSON data."""

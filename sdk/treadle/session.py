@@ -10,6 +10,7 @@ from treadle import speech
 from treadle.agent.loop import Agent
 from treadle.answer import answer, events
 from treadle.bulk.mapping import Mapper
+from treadle.bulk.work import ChatWork
 from treadle.core.flow import Flow, Wait, finish, until
 from treadle.core.job import Core, Info
 from treadle.core.loading import check_options, open_core
@@ -60,16 +61,27 @@ class Session:
     def map(
         self, inputs: Any, retries: int, checkpoint: Any, progress: Any, concurrency: int, /, **options: Any
     ) -> Flow[Reply | TreadleError, None]:
-        mapper = Mapper(
-            inputs,
-            chat_settings(**options),
-            retries=whole("retries", retries, 0),
-            concurrency=whole("concurrency", concurrency, 1),
-            checkpoint=checkpoint,
-            progress=progress,
-            asynchronous=self._asynchronous,
-        )
-        return self._with_core(mapper.results)
+        settings, retries = chat_settings(**options), whole("retries", retries, 0)
+        mapper = self._mapper(inputs, checkpoint, progress, concurrency)
+        return self._with_core(lambda core: mapper.results(ChatWork(core, settings, retries)))
+
+    def extract(self, input: Any, /, **options: Any) -> Flow[Event, Any]:
+        from treadle.extraction.extractor import Extractor  # these load the locales' data
+        from treadle.extraction.models import GivenModel
+
+        extractor = Extractor(**options)
+        request = extractor.request(input)
+        return self._with_core(lambda core: extractor.extract(GivenModel(core), request))
+
+    def extract_many(
+        self, inputs: Any, /, checkpoint: Any = None, progress: Any = None, concurrency: int = 8, **options: Any
+    ) -> Flow[Any, None]:
+        from treadle.extraction.bulk import ExtractionWork
+        from treadle.extraction.extractor import Extractor
+        from treadle.extraction.models import GivenModel
+
+        extractor, mapper = Extractor(**options), self._mapper(inputs, checkpoint, progress, concurrency)
+        return self._with_core(lambda core: mapper.results(ExtractionWork(extractor, GivenModel(core))))
 
     def run(
         self, input: Any, retries: int, max_steps: int, pauses: Any, decisions: Any, /, streamed: bool, **options: Any
@@ -114,6 +126,12 @@ class Session:
             self._core.set_result(open_core(model, **options))
         except BaseException as error:  # raised again by whatever needs the model
             self._core.set_exception(error)
+
+    def _mapper(self, inputs: Any, checkpoint: Any, progress: Any, concurrency: int) -> Mapper:
+        concurrency = whole("concurrency", concurrency, 1)
+        return Mapper(
+            inputs, concurrency=concurrency, checkpoint=checkpoint, progress=progress, asynchronous=self._asynchronous
+        )
 
     def _with_core(self, work: Callable[[Core], Flow[Item, Result]]) -> Flow[Item, Result]:
         return (yield from work((yield from self.core())))

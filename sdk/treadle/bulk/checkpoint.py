@@ -7,6 +7,7 @@ are only ever appended, each in one write. A line that was torn or damaged is pa
 import hashlib
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import astuple, replace
 from os import PathLike
 from pathlib import Path
@@ -50,19 +51,15 @@ class Checkpoint:
             described.append([sorted(chat.mm_processor_kwargs.items())])
         return hashlib.sha256(json.dumps(described, default=_describe).encode()).hexdigest().encode()
 
-    def replay(self, key: bytes, request: Request) -> Reply | None:
-        """The stored reply, if there is one and today's validators still accept it."""
+    def find(self, key: bytes) -> dict[str, Any] | None:
         if key not in self._places:
             return None
         with self._path.open("rb") as file:
             file.seek(self._places[key])
-            record = json.loads(file.readline().split(b" ", 2)[2])
-        usage = Usage(*record["usage"])
-        choices: list[Reply] = [Reply(request, _draft(choice, usage)) for choice in record["choices"]]
-        return None if request.shape and choices[0].error else together(choices, usage)
+            record: dict[str, Any] = json.loads(file.readline().split(b" ", 2)[2])
+        return record
 
-    def store(self, key: bytes, reply: Reply) -> None:
-        record = {"usage": astuple(reply.usage), "choices": [_record(choice) for choice in reply.choices]}
+    def store(self, key: bytes, record: Mapping[str, Any]) -> None:
         body = json.dumps(record).encode()
         try:
             self._append(b"%s %s %s\n" % (key, _check(key, body), body))
@@ -88,6 +85,17 @@ class Checkpoint:
     def _append(self, data: bytes) -> None:
         with self._path.open("ab") as file:
             file.write(data)
+
+
+def stored_reply(reply: Reply) -> dict[str, Any]:
+    return {"usage": astuple(reply.usage), "choices": [_record(choice) for choice in reply.choices]}
+
+
+def restored_reply(request: Request, record: Mapping[str, Any]) -> Reply | None:
+    """None if today's validators no longer accept it."""
+    usage = Usage(*record["usage"])
+    choices: list[Reply] = [Reply(request, _draft(choice, usage)) for choice in record["choices"]]
+    return None if request.shape and choices[0].error else together(choices, usage)
 
 
 def _check(key: bytes, body: bytes) -> bytes:

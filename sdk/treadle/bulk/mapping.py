@@ -10,15 +10,12 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from treadle.answer import answer
 from treadle.bulk.checkpoint import Checkpoint
+from treadle.bulk.work import Work
 from treadle.core.flow import Flow, Wait, aside
-from treadle.core.job import Core
 from treadle.core.mailbox import Mailbox
-from treadle.intake import with_input
 from treadle.media import is_volatile, settled
 from treadle.reply import Reply
-from treadle.request import Request
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.media import Media
 
@@ -42,9 +39,7 @@ class Mapper:
     def __init__(
         self,
         inputs: Any,
-        settings: Request,
         *,
-        retries: int,
         concurrency: int,
         checkpoint: str | PathLike[str] | None,
         progress: bool | Callable[[int, int | None], object] | None,
@@ -55,7 +50,7 @@ class Mapper:
             raise NotManyInputs(f"map takes an iterable of inputs, not a {type(inputs).__name__}; for one, use chat")
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise RequestError("progress must be true, false or a function of (done, total)")
-        self._inputs, self._settings, self._retries, self._concurrency = inputs, settings, retries, concurrency
+        self._inputs, self._concurrency = inputs, concurrency
         self._path, self._progress = checkpoint, progress
         self._checkpoint: Checkpoint | None = None
         self._woken: Mailbox[_Task | None] = Mailbox()
@@ -63,28 +58,28 @@ class Mapper:
         self._running = self._done = 0
         self._report: Callable[[], object] = lambda: None
 
-    def results(self, core: Core) -> Flow[Reply | TreadleError, None]:
-        if self._settings.shape:  # a bad schema is the job's fault, and not each input's
-            yield from aside(self._settings.shape.reader)
+    def results(self, work: Work) -> Flow[Reply | TreadleError, None]:
+        if work.check:  # a bad schema is the job's fault, and not each input's
+            yield from aside(work.check)
         if self._path is not None:
-            self._checkpoint = yield from aside(Checkpoint, self._path, core.identity)
+            self._checkpoint = yield from aside(Checkpoint, self._path, work.identity)
         with ExitStack() as cleanup:
             cleanup.callback(self._cancel)
             self._start_progress(cleanup)
             if isinstance(self._inputs, Iterable):
-                yield from self._pump(core, iter(self._inputs))
+                yield from self._pump(work, iter(self._inputs))
             else:
                 inputs = _polled(aiter(self._inputs), partial(self._woken.put, None))
                 cleanup.callback(inputs.close)
-                yield from self._pump(core, inputs)
+                yield from self._pump(work, inputs)
 
-    def _pump(self, core: Core, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
+    def _pump(self, work: Work, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
         window, more = self._window, True
         broken: Exception | None = None
         while more or window:
             for task in self._woken.drain():
                 if task:
-                    self._advance(task)
+                    self._advance(work, task)
             if window and (result := window[0].result) is not None:
                 window.popleft()
                 yield result
@@ -100,42 +95,42 @@ class Mapper:
             elif item is _NOT_YET:
                 yield Wait(partial(self._woken.when_ready, each=True))
             else:
-                yield from self._admit(core, item)
+                yield from self._admit(work, item)
         if broken:
             raise broken
 
-    def _admit(self, core: Core, item: Any) -> Generator[Wait, None, None]:
+    def _admit(self, work: Work, item: Any) -> Generator[Wait, None, None]:
         task = _Task()
         self._window.append(task)
         try:
-            request = with_input(self._settings, item)
+            request = work.request(item)
             # Read before the next input is taken: a generator may close this file, or reuse this array.
             if any(map(is_volatile, request.media)):
                 request = yield from aside(request.with_media, settled)
             if store := self._checkpoint:
-                task.key = (yield from aside(store.key, request)) if request.media else store.key(request)
-                if stored := store.replay(task.key, request):
-                    return self._finish(task, stored)
+                described = work.described(request)
+                task.key = (yield from aside(store.key, described)) if described.media else store.key(described)
+                if (stored := store.find(task.key)) and (reply := work.restored(request, stored)):
+                    return self._finish(task, reply)
         except Exception as error:
             return self._finish(task, _as_result(error))
-        task.flow = answer(core, request, self._retries)
+        task.flow = work.run(request)
         self._running += 1
-        return self._advance(task)
+        return self._advance(work, task)
 
-    def _advance(self, task: _Task) -> None:
+    def _advance(self, work: Work, task: _Task) -> None:
         assert task.flow
         result: Reply | TreadleError
         try:
             next(task.flow).subscribe(partial(self._woken.put, task))
             return
         except StopIteration as stop:
-            reply: Reply = stop.value
-            result = reply.error if reply.error and self._settings.shape else reply
+            result = stop.value
         except Exception as error:
             result = _as_result(error)
         self._running -= 1
         if self._checkpoint and task.key and isinstance(result, Reply):
-            self._checkpoint.store(task.key, result)
+            self._checkpoint.store(task.key, work.stored(result))
         self._finish(task, result)
 
     def _finish(self, task: _Task, result: Reply | TreadleError) -> None:

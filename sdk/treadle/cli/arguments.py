@@ -9,11 +9,8 @@ from typing import Any, NoReturn
 
 from treadle.cli import environment
 from treadle.cli.console import UsageError
+from treadle.default_models import SPEECH_MODEL
 
-PICTURE_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-TEXT_MODEL = "HuggingFaceTB/SmolLM3-3B"
-VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-SPEECH_MODEL = "openai/whisper-base"
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READER_HELP = "reads scans: auto, none, a PP-OCR folder or a vision model; default: $TREADLE_READER, or auto"
 
@@ -66,8 +63,10 @@ def _extract(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a file, a folder or a quoted glob: pictures, PDFs, text, audio or video",
     )
-    add("--schema", required=True, type=Path, metavar="FILE", help="a JSON Schema")
-    add("--prompt", metavar="TEXT", help="what to ask about each file")
+    add("--schema", required=True, metavar="SCHEMA", help="a JSON Schema's file, or a Python type as module:Class")
+    add("--prompt", metavar="TEXT", help="what the model should know beside the fields' descriptions")
+    add("--locale", help="how the files write dates and numbers, such as de-DE; default: as each shows")
+    add("--examples", type=Path, metavar="LABELS", help='worked examples: JSON lines with "file" and "data"')
     add("-o", "--output", type=Path, metavar="OUT", help="write here; running again resumes, and retries failed files")
     add("--overwrite", action="store_true", help="start OUT again")
     add("--confidence", action="store_true", help="add a probability for each field")

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import BinaryIO
 
-from treadle.cli.arguments import TEXT_MODEL
 from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.models import load_options
 from treadle.cli.progress import Progress
+from treadle.default_models import TEXT_MODEL
 from treadle.server.app import create_app
 from treadle.server.batches import rows
 from treadle.server.batches.results import ID_PREFIX, Expected, Results

@@ -21,7 +21,7 @@ def run(args: Namespace) -> int:
     files = [inspect(name, find(name), args) for name in args.attach]
     attached = [file.media for file in files]
     name = models.model_name(args, {file.kind for file in files})
-    with models.load(args, name, for_sound=any(file.has_sound for file in files)) as llm:
+    with LLM(models.load(args, name, for_sound=any(file.has_sound for file in files))) as llm:
         if args.prompt is None:
             return _converse(llm, attached, options)
         _answer(llm, [], [*attached, args.prompt], options)

@@ -5,7 +5,7 @@ import platform
 from argparse import Namespace
 from importlib import metadata
 
-from treadle.cli.arguments import PICTURE_MODEL, TEXT_MODEL
+from treadle.default_models import EXTRACTION_MODEL, PICTURE_MODEL, TEXT_MODEL
 from treadle_types.errors import ModelError
 from treadle_types.paths import cache_folder
 
@@ -33,6 +33,7 @@ def run(args: Namespace) -> int:
         **describe(chosen),
         **{name: getattr(facts, name) for name in ("driver", "cuda", "rocm") if getattr(facts, name)},
         "cache": str(cache_folder()),
+        "extraction_model": EXTRACTION_MODEL,
         "picture_model": PICTURE_MODEL,
         "text_model": TEXT_MODEL,
         "platform": platform.platform(),

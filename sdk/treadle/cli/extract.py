@@ -10,27 +10,30 @@ from contextlib import ExitStack, closing, contextmanager, redirect_stdout, supp
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from treadle.cli.console import SOME_FAILED, UsageError, notice
-from treadle.cli.inputs import InputFile, check_flags, expand, find, inspect, read_schema
+from treadle.cli.inputs import InputFile, check_flags, expand, find, inspect
 from treadle.cli.layouts import JsonLines, Layout, Result, Table
 from treadle.cli.models import share_for
 from treadle.cli.output import Output, journal_path
 from treadle.cli.progress import Progress
-from treadle.cli.reader import PROMPT, Outcome, Reader, needed_models
+from treadle.cli.records import FileExtractor, Outcome
+from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cluster.connection import connected, require_ray
+from treadle.extraction.extractor import Extractor
 from treadle.grammar import Grammar
-from treadle.intake import chat_request
 from treadle_types.errors import MediaError, SchemaError, TreadleError
 
 Ask: TypeAlias = Callable[[Path | None], Generator[Outcome, None, None]]  # given a checkpoint, each file's outcome
 
 
 def run(args: Namespace) -> int:
-    schema = read_schema(args.schema)
-    options: dict[str, Any] = {"schema": schema, "thinking": args.thinking, "max_tokens": args.max_tokens}
-    chat_request(args.prompt or PROMPT, **options)  # all that is cheap to check comes before a model loads
+    given = load_schema(args.schema)
+    options = {name: getattr(args, name) for name in ("prompt", "locale", "examples", "max_tokens")}
+    options |= {"schema": given, "thinking": args.thinking or None}  # extraction's default is off, where it can be
+    Extractor(**options)  # all that is cheap to check comes before a model loads
+    schema = json_schema_of(given)
     Grammar.from_schema(schema)
     check_flags(args)
     if args.ray:
@@ -49,7 +52,7 @@ def run(args: Namespace) -> int:
             stdout.write(layout.header)
         progress = stack.enter_context(closing(Progress(len(files))))
         answers = stack.enter_context(closing(ask(checkpoint)))
-        failed = 0
+        failed = flagged = 0
         for name, file in files:
             outcome = next(answers) if isinstance(file, InputFile) else file
             if isinstance(outcome, SchemaError):
@@ -63,10 +66,14 @@ def run(args: Namespace) -> int:
                 if isinstance(outcome, TreadleError):
                     failed += 1
                     notice(outcome if name in str(outcome) else f"{name}: {outcome}")
+                else:
+                    flagged += bool(outcome["review"])
     if earlier := len(names) - len(files):
         notice(f"{len(files) - failed} done, {failed} failed, {earlier} already in {args.output}")
     elif len(files) > 1:
         notice(f"{len(files) - failed} done, {failed} failed")
+    if flagged:
+        notice(f"{flagged} to review")
     return SOME_FAILED if failed else 0
 
 
@@ -90,7 +97,11 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: Layout) -> 
         "--rows": args.rows,
         "--confidence": args.confidence,
         "transcriber": getattr(args, "transcriber", None),
-    } | {f"--{flag}": getattr(args, flag) for flag in ("pages", "fps", "frames", "channels", "language")}
+        "--reader": getattr(args, "reader", None),
+        "--examples": args.examples and hashlib.sha256(args.examples.read_bytes()).hexdigest(),
+    }
+    flags = ("pages", "fps", "frames", "channels", "language", "locale", "encoding")
+    settings |= {f"--{flag}": getattr(args, flag) for flag in flags}
     return Output(args.output, settings, layout, args.overwrite)
 
 
@@ -106,7 +117,8 @@ def _once_each(names: list[str], path: Path, output: Output) -> list[str]:
 def _own_files(args: Namespace) -> Callable[[str], bool]:
     """The schema and the results, which a folder or a pattern may hold beside the inputs."""
     own = []
-    for file in (args.schema, 1, 2, *((args.output, journal_path(args.output)) if args.output else ())):
+    outputs = (args.output, journal_path(args.output)) if args.output else ()
+    for file in (args.schema, args.examples or args.schema, 1, 2, *outputs):
         with suppress(OSError):
             own.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
 
@@ -130,8 +142,11 @@ def _inspect(name: str, args: Namespace, output: Output | None) -> InputFile | M
 
 @contextmanager
 def _here(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[Ask]:
-    with closing(Reader(args, needed_models(args, files), options)) as reader:
-        yield partial(reader, files)
+    if not files:
+        yield lambda checkpoint: (outcome for outcome in list[Outcome]())
+        return
+    with closing(FileExtractor(args, files[0], any(file.has_sound for file in files), options)) as extractor:
+        yield partial(extractor, files)
 
 
 @contextmanager
@@ -139,7 +154,7 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
     with redirect_stdout(sys.stderr), connected("--ray") as is_local:  # Ray prints news there, even as it ends
         from treadle.cluster.files import read_files
 
-        start = partial(Reader, args, needed_models(args, files), options)
+        start = partial(FileExtractor, args, has_sound=any(file.has_sound for file in files), options=options)
         with closing(read_files(files, start, share_for(args, is_local))) as outcomes:
             first = next(outcomes)  # a model that does not load must leave an earlier run's output alone
             yield lambda checkpoint: (outcome for outcome in chain([first], outcomes))
@@ -148,7 +163,4 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
 def _result(name: str, outcome: Outcome) -> Result:
     if isinstance(outcome, TreadleError):
         return Result(file=name, error=str(outcome))
-    result = Result(file=name, data=outcome.data)
-    if outcome.confidence is not None:
-        result["confidence"] = {pointer: round(value, 4) for pointer, value in outcome.confidence.items()}
-    return result
+    return cast(Result, {"file": name, **outcome})

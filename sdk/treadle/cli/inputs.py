@@ -1,7 +1,6 @@
 """The files that a command is given, checked before any model is loaded."""
 
 import glob
-import json
 import mimetypes
 import os
 import re
@@ -12,14 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.cli.console import UsageError
-from treadle.validation import read_json
+from treadle.reading.encodings import check_encoding, with_encoding
 from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Sound, load, locate
 from treadle_multimodal.content import kind_of
-from treadle_types.errors import MediaError, RequestError, SchemaError
+from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Audio, Document, Image, Media, Video
 
-# Any JSON object is a valid schema, but one with none of these says nothing about the answer.
-SHAPING = {"type", "properties", "items", "prefixItems", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "required"}
 LITTER = re.compile(r"\.|~\$|(thumbs\.db|desktop\.ini|__MACOSX)$", re.IGNORECASE)  # hidden on the system that made it
 # A file that crashes or hangs a decoder fails alone. Indexing hours of video is one step, hence the patience.
 POLICY = MediaPolicy(isolated=True, decode_timeout=600)
@@ -78,6 +75,8 @@ def find(name: str) -> Content:
 def check_flags(args: Namespace) -> None:
     try:
         Document(None, pages=args.pages)
+        if args.encoding is not None:
+            check_encoding(args.encoding)
         Video(None, fps=args.fps)
         Audio(None, channels=_channels(args))
     except RequestError as error:
@@ -90,9 +89,11 @@ def check_flags(args: Namespace) -> None:
 
 def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     """The file as an item with the flags that apply to its kind. Raises `MediaError` if no model could take it."""
+    digest, content = content.digest, with_encoding(Media(content), args.encoding, POLICY).source
     source = Path(name) if content.path else content  # a pipe can be read only once
-    paged = args.pages and kind_of(content) == "a PDF"  # which may be over the limit as a whole
-    loaded = load(Document(content, pages=args.pages) if paged else Media(content), POLICY)
+    is_pdf = kind_of(content) == "a PDF"  # which may be locked, or over the limit of pages as a whole
+    opening: dict[str, Any] = {"pages": args.pages, "password": args.password if is_pdf else None}
+    loaded = load(Document(content, **opening) if is_pdf else Media(content), POLICY)
     kind: Kind = "text"
     hearing: dict[str, Any] = {"channels": _channels(args), "language": args.language}
     if isinstance(loaded, str):
@@ -104,11 +105,11 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
         kind, media = "video", Video(source, fps=args.fps, frames=args.frames, detail=args.detail, **hearing)
     elif isinstance(loaded, list) and (len(loaded) > 1 or isinstance(loaded[0], Page)):
         kind = "text" if _reads_as_text(loaded) else "picture"
-        media = Document(source, pages=args.pages, detail=args.detail)
+        media = Document(source, detail=args.detail, **opening)
     else:
         kind, media = "picture", Image(source, detail=args.detail)
     has_sound = isinstance(loaded, Sound) or (isinstance(loaded, Clip) and loaded.has_sound)
-    return InputFile(replace(media, max_tokens=args.media_tokens), content.digest, kind, has_sound)
+    return InputFile(replace(media, max_tokens=args.media_tokens), digest, kind, has_sound)
 
 
 def _channels(args: Namespace) -> list[str] | None:
@@ -127,18 +128,3 @@ def _refuse_error_page(name: str, text: str) -> None:
         raise MediaError(f"{name} is text, not a picture")
     if re.match("audio/|video/|application/pdf", named) and re.match(r"\s*<(!doctype html|html)", text, re.IGNORECASE):
         raise MediaError(f"{name} is a web page, and not what its name says")
-
-
-def read_schema(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-        schema = read_json(data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise SchemaError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise SchemaError(f"cannot read {path}: it is not text in UTF-8") from None
-    except ValueError as error:
-        raise SchemaError(f"cannot read {path}: {error}") from None
-    if not isinstance(schema, dict) or not SHAPING & schema.keys():
-        raise SchemaError(f'{path} is not a JSON Schema, which looks like {{"type": "object", "properties": {{...}}}}')
-    return schema

@@ -7,15 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NotRequired, Protocol, TypedDict
 
 from treadle.cli.console import UsageError, notice
+from treadle.extraction.pointers import KeyPath, join_pointer, split_pointer, value_at
 
-Keys = tuple[str, ...]  # the way from an object to one of its fields
-
+UNCHECKED = "read by an earlier version of Treadle, which made no checks"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class Result(TypedDict):
     file: str
     data: NotRequired[Any]
+    sources: NotRequired[dict[str, list[dict[str, Any]]]]
+    review: NotRequired[dict[str, str]]
+    notices: NotRequired[list[str]]
+    model: NotRequired[str]
     confidence: NotRequired[dict[str, float]]
     error: NotRequired[str]
 
@@ -25,12 +29,18 @@ class Layout(Protocol):
 
     def lines(self, result: Result) -> str: ...
 
+    def without_review(self) -> "Layout":
+        """The layout of an output that was written before records had flags, so that it can be resumed."""
+
 
 class JsonLines:
     header = ""
 
     def lines(self, result: Result) -> str:
         return json.dumps(result, ensure_ascii=False) + "\n"
+
+    def without_review(self) -> Layout:
+        return self
 
 
 class Table:
@@ -40,36 +50,52 @@ class Table:
     no elements still gets one row: it would otherwise vanish from the sheet.
     """
 
-    def __init__(self, schema: Any, pointer: str, confidence: bool) -> None:
-        self._schema = schema
+    def __init__(self, schema: Any, pointer: str, confidence: bool, with_review: bool = True) -> None:
+        self._schema, self._pointer = schema, pointer
+        self._last_columns = ["error", "review", "notices"] if with_review else ["error"]
         self._confidence = confidence
-        self._array = _keys(pointer)
+        self._array = split_pointer(pointer)
         self._outer = [keys for keys in self._fields(schema) if keys != self._array]
         self._inner = self._element_fields(pointer)
         names = [".".join(keys) for keys in self._outer]
         names += [".".join(self._array + keys) or "value" for keys in self._inner]
-        names = [f"data.{name}" if name in ("file", "error") else name for name in names]
+        names = [f"data.{name}" if name in ("file", *self._last_columns) else name for name in names]
         if confidence:
             names += [f"confidence.{name}" for name in names]
-        self.header = _csv([["file", *names, "error"]])
+        self.header = _csv([["file", *names, *self._last_columns]])
+
+    def without_review(self) -> Layout:
+        return Table(self._schema, self._pointer, self._confidence, with_review=False)
 
     def lines(self, result: Result) -> str:
         data = result.get("data")
-        elements = _at(data, self._array)
+        elements = value_at(data, self._array)
         count = len(elements) if isinstance(elements, list) else 0
         rows, shown = [], set()
         for index in range(max(count, 1)):
             fields = [*self._outer, *((*self._array, str(index), *keys) for keys in self._inner)]
-            row = [_at(data, keys) for keys in fields]
+            row = [value_at(data, keys) for keys in fields]
             if self._confidence:
                 row += [_least(result.get("confidence", {}), keys) for keys in fields]
-            rows.append([result["file"], *row, result.get("error")])
+            notices = result.get("notices", [UNCHECKED] if "data" in result else [])
+            last = {"error": result.get("error"), "review": self._review(result, index), "notices": "; ".join(notices)}
+            rows.append([result["file"], *row, *(last[column] for column in self._last_columns)])
             shown.update(fields)
         if left_out := ", ".join(_unshown(data, (), shown)):
             notice(f"{result['file']}: the schema does not name {left_out}, so the table has no column for it")
         return _csv(rows)
 
-    def _element_fields(self, pointer: str) -> list[Keys]:
+    def _review(self, result: Result, index: int) -> str:
+        """The flags of one row: all but those of the array's other elements."""
+        flags = []
+        for pointer, reason in result.get("review", {}).items():
+            keys = split_pointer(pointer)
+            depth = len(self._array)
+            if not (self._inner and keys[:depth] == self._array and len(keys) > depth and keys[depth] != str(index)):
+                flags.append(f"{pointer}: {reason}" if pointer else reason)
+        return "; ".join(flags)
+
+    def _element_fields(self, pointer: str) -> list[KeyPath]:
         node = self._schema
         for key in self._array:
             node = self._properties(node).get(key)
@@ -87,7 +113,7 @@ class Table:
             return
         yield node
         if (target := node.get("$ref", "")).startswith("#") and target not in followed:
-            yield from self._forms(_at(self._schema, _keys(target[1:])), followed | {target})
+            yield from self._forms(value_at(self._schema, split_pointer(target[1:])), followed | {target})
         for keyword in ("allOf", "anyOf", "oneOf"):
             for branch in node.get(keyword, ()):
                 yield from self._forms(branch, followed)
@@ -99,7 +125,7 @@ class Table:
                 merged[name] = {"anyOf": [merged[name], child]} if name in merged else child
         return merged
 
-    def _fields(self, node: Any, keys: Keys = (), above: frozenset[int] = frozenset()) -> Iterator[Keys]:
+    def _fields(self, node: Any, keys: KeyPath = (), above: frozenset[int] = frozenset()) -> Iterator[KeyPath]:
         """Nested objects are flattened. Arrays, open objects and objects inside themselves are one cell."""
         forms = {id(form) for form in self._forms(node) if "properties" in form}
         properties = self._properties(node)
@@ -110,39 +136,22 @@ class Table:
             yield from self._fields(child, (*keys, name), above | forms)
 
 
-def _keys(pointer: str) -> Keys:
-    return tuple(key.replace("~1", "/").replace("~0", "~") for key in pointer.removeprefix("/").split("/") if key)
-
-
-def _pointer(keys: Keys) -> str:
-    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
-
-
-def _at(value: Any, keys: Keys) -> Any:
-    for key in keys:
-        if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
-            value = value[int(key)]
-        else:
-            value = value.get(key) if isinstance(value, Mapping) else None
-    return value
-
-
-def _least(confidence: Mapping[str, float], keys: Keys) -> float | None:
+def _least(confidence: Mapping[str, float], keys: KeyPath) -> float | None:
     """A cell that holds several leaves is as doubtful as the most doubtful."""
-    pointer = _pointer(keys)
+    pointer = join_pointer(keys)
     if pointer in confidence:
         return confidence[pointer]
     return min((value for leaf, value in confidence.items() if leaf.startswith(pointer + "/")), default=None)
 
 
-def _unshown(value: Any, keys: Keys, shown: set[Keys]) -> Iterator[str]:
+def _unshown(value: Any, keys: KeyPath, shown: set[KeyPath]) -> Iterator[str]:
     if keys in shown or value is None:
         return
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _unshown(child, (*keys, str(key)), shown)
     else:
-        yield f"{_pointer(keys)} ({json.dumps(value, ensure_ascii=False)})"
+        yield f"{join_pointer(keys)} ({json.dumps(value, ensure_ascii=False)})"
 
 
 def _cell(value: Any) -> str:

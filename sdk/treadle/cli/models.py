@@ -5,11 +5,12 @@ from argparse import Namespace
 from collections.abc import Collection
 from typing import Any
 
-from treadle.cli.arguments import PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL
 from treadle.cli.console import notice
 from treadle.cli.inputs import POLICY
 from treadle.cluster.shares import Share, share
-from treadle.llm import LLM
+from treadle.core.job import Core
+from treadle.core.loading import open_core
+from treadle.default_models import PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL, default_quantization
 from treadle.options import LoadOptions
 
 DEFAULTS = {"text": TEXT_MODEL, "picture": PICTURE_MODEL, "video": VIDEO_MODEL}
@@ -19,8 +20,8 @@ def load_options(args: Namespace, default_model: bool = False) -> dict[str, Any]
     options = {name: value for name, value in vars(args).items() if name in LoadOptions.__annotations__}
     options |= {name: None for name in ("quantization", "transcriber") if options.get(name) == "none"}
     chosen = "quantization" in options or "base_url" in options
-    if default_model and not chosen and _runs_on_cpu(options.get("device", "auto")):
-        options["quantization"] = "int8"
+    if default_model and not chosen and (quantization := default_quantization(options.get("device", "auto"))):
+        options["quantization"] = quantization
     return options
 
 
@@ -31,13 +32,13 @@ def model_name(args: Namespace, kinds: Collection[str]) -> str:
     return chosen if chosen is not None else DEFAULTS[widest]
 
 
-def load(args: Namespace, name: str, for_sound: bool = False) -> LLM:
+def load(args: Namespace, name: str, for_sound: bool = False) -> Core:
     if sys.stderr.isatty():
         notice(f"loading {name}")
     options = load_options(args, default_model=args.model is None)
     if for_sound and not options.keys() & {"transcriber", "base_url"} and not (args.model and _hears(name, options)):
         options["transcriber"] = SPEECH_MODEL
-    return LLM(name, media_policy=POLICY, **options)
+    return open_core(name, media_policy=POLICY, **options)
 
 
 def share_for(args: Namespace, is_local: bool) -> Share:
@@ -52,11 +53,3 @@ def _hears(name: str, options: dict[str, Any]) -> bool:
 
     preprocessor = preprocessor_for(Checkpoint.open(name, options.get("revision")).json)
     return bool(preprocessor and preprocessor.audio_placeholder)
-
-
-def _runs_on_cpu(device: str) -> bool:
-    if device == "auto":
-        from treadle_engine.backends.select import describe  # loads the extension
-
-        device = str(describe()["device"])
-    return device.startswith("cpu")

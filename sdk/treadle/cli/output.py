@@ -112,11 +112,14 @@ class Output:
             if written.strip() not in (b"", _encode(self._layout.header).strip()):
                 raise UsageError(f"{self._name} exists, with no {journal_path(self._name)} to resume by; {START_AGAIN}")
             return
-        ours = set(_encode(self._layout.header).splitlines())
+        earlier = self._layout.without_review()
+        ours = set(_encode(self._layout.header + earlier.header).splitlines())
         try:
             self._check_header(json.loads(lines[0]))
             for line in lines[1:]:
-                ours.update(self._remember(json.loads(line)).splitlines())
+                ours.update(self._remember(entry := json.loads(line)).splitlines())
+                if "review" not in entry["result"]:
+                    ours.update(_encode(earlier.lines(entry["result"])).splitlines())
         except (ValueError, LookupError, TypeError, AttributeError):
             raise UsageError(f"{journal_path(self._name)} is damaged; {START_AGAIN}") from None
         # Writing OUT anew would undo a person's corrections. Its last line may be torn, and is not judged.

@@ -11,10 +11,10 @@ from contextlib import closing
 from pathlib import Path
 
 from treadle.cli import models
-from treadle.cli.arguments import SPEECH_MODEL
 from treadle.cli.console import SOME_FAILED, UsageError, notice, printable
 from treadle.cli.output import replace_file
 from treadle.cli.progress import Progress
+from treadle.default_models import SPEECH_MODEL
 from treadle.llm import LLM
 from treadle.speech import SpeechOptions, Transcript, speech_request
 from treadle_types.errors import MediaError, ServerError, TreadleError
@@ -36,7 +36,7 @@ def run(args: Namespace) -> int:
     status = 0
     with (
         ThreadPoolExecutor(FILES_AT_ONCE) as workers,
-        models.load(args, SPEECH_MODEL if args.model is None else args.model) as llm,
+        LLM(models.load(args, SPEECH_MODEL if args.model is None else args.model)) as llm,
         closing(Progress(len(recordings))) as progress,
     ):
         for name, target, result in zip(args.files, targets, _results(workers, llm, recordings, options), strict=True):

@@ -14,7 +14,7 @@ from ray.data import DataContext, TaskPoolStrategy
 from ray.exceptions import RayError
 
 from treadle.cli.inputs import InputFile
-from treadle.cli.reader import TEXTS_AT_ONCE, Outcome, Reader
+from treadle.cli.records import FILES_AT_ONCE, FileExtractor, Outcome
 from treadle.cluster.shares import Share
 from treadle.cluster.stages import pool
 from treadle.media import fetched
@@ -24,14 +24,16 @@ from treadle_types.errors import MediaError, ServerError, TreadleError
 READERS = 2
 
 
-def read_files(files: Sequence[InputFile], start: Callable[[], Reader], each: Share) -> Generator[Outcome, None, None]:
+def read_files(
+    files: Sequence[InputFile], start: Callable[[InputFile], FileExtractor], each: Share
+) -> Generator[Outcome, None, None]:
     """A row of the dataset is a handful of files, pickled: the unit that is sent, and run again if its worker dies."""
     context = DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
-    size = min(TEXTS_AT_ONCE, math.ceil(len(files) / each.replicas))
+    size = min(FILES_AT_ONCE, math.ceil(len(files) / each.replicas))
     rows = [{"files": pickle.dumps(files[first : first + size])} for first in range(0, len(files), size)]
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     found = (
@@ -65,17 +67,18 @@ def _with_bytes(file: InputFile) -> InputFile | MediaError:
 
 
 class Worker:
-    def __init__(self, start: Callable[[], Reader], each: Share) -> None:
+    def __init__(self, start: Callable[[InputFile], FileExtractor], each: Share) -> None:
         each.take()
-        self._reader: Reader | TreadleError
-        try:
-            self._reader = start()
-        except TreadleError as error:  # Ray would wrap it in a traceback
-            self._reader = error
+        self._start = start
+        self._extractor: FileExtractor | None = None
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(self._reader, TreadleError):
-            return {"outcomes": pickle.dumps(self._reader)}
         files = pickle.loads(row["files"])
-        with contextlib.closing(self._reader([file for file in files if isinstance(file, InputFile)])) as found:
+        if not (readable := [file for file in files if isinstance(file, InputFile)]):
+            return {"outcomes": pickle.dumps(files)}
+        try:
+            self._extractor = self._extractor or self._start(readable[0])
+        except TreadleError as error:  # Ray would wrap it in a traceback
+            return {"outcomes": pickle.dumps(error)}
+        with contextlib.closing(self._extractor(readable)) as found:
             return {"outcomes": pickle.dumps([next(found) if isinstance(it, InputFile) else it for it in files])}

@@ -14,7 +14,9 @@ from treadle.server.errors import Refusal
 from treadle.server.guard import Guard
 
 # Modules of this package that have a `router`. Routes are tried in order, so the busiest come first.
-ROUTERS = "chat completions responses messages pooling remote audio batches tokenize operations docs playground".split()
+ROUTERS = (
+    "chat completions responses messages extract pooling remote audio batches tokenize operations docs playground"
+).split()
 
 
 def create_app(service: Service) -> FastAPI:

@@ -77,10 +77,11 @@ def _tool_choice(fields: Fields, tools: Toolset) -> Any:
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     """With the things that only a server knows, uploaded files and custom calls, in forms that the SDK reads."""
     lists = (name for name in ("content", "tool_calls") if isinstance(message.get(name), list))
-    return message | {name: list(map(_member, message[name])) for name in lists}
+    return message | {name: list(map(with_uploaded_file, message[name])) for name in lists}
 
 
-def _member(member: Any) -> Any:
+def with_uploaded_file(member: Any) -> Any:
+    """A content part or a tool call, in the form that the SDK reads."""
     match member:
         case {"type": "file", "file": {"file_id": str(file_id), **options}} if file_id.isprintable():
             if options.get("file_data") or options.get("file_url"):

@@ -1,0 +1,66 @@
+"""What a bulk job does with each input."""
+
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Protocol
+
+from treadle.answer import answer
+from treadle.bulk.checkpoint import restored_reply, stored_reply
+from treadle.core.flow import Wait
+from treadle.core.job import Core
+from treadle.intake import with_input
+from treadle.reply import Reply
+from treadle.request import Request
+
+
+class Work(Protocol):
+    @property
+    def identity(self) -> str:
+        """Of the models, for a checkpoint's keys."""
+
+    @property
+    def check(self) -> Callable[[], object] | None:
+        """Raises for a fault of the whole job, such as a bad schema. It may block."""
+
+    @property
+    def request(self) -> Callable[[Any], Request]:
+        """Checks one input."""
+
+    @property
+    def described(self) -> Callable[[Request], Request]:
+        """Adds all else that decides the reply, for a checkpoint's key."""
+
+    def run(self, request: Request) -> Generator[Wait, None, Reply]: ...
+
+    def stored(self, reply: Reply) -> dict[str, Any]: ...
+
+    def restored(self, request: Request, stored: Mapping[str, Any]) -> Reply | None: ...
+
+
+class ChatWork:
+    """The work of `map`."""
+
+    def __init__(self, core: Core, settings: Request, retries: int) -> None:
+        self._core, self._settings, self._retries = core, settings, retries
+        self.check = settings.shape.reader if settings.shape else None
+
+    @property
+    def identity(self) -> str:
+        return self._core.identity
+
+    def request(self, input: Any) -> Request:
+        return with_input(self._settings, input)
+
+    def described(self, request: Request) -> Request:
+        return request
+
+    def run(self, request: Request) -> Generator[Wait, None, Reply]:
+        reply = yield from answer(self._core, request, self._retries)
+        if reply.error and request.shape:
+            raise reply.error
+        return reply
+
+    def stored(self, reply: Reply) -> dict[str, Any]:
+        return stored_reply(reply)
+
+    def restored(self, request: Request, stored: Mapping[str, Any]) -> Reply | None:
+        return restored_reply(request, stored)

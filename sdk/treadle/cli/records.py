@@ -1,0 +1,64 @@
+"""Extracts `treadle extract`'s records from files, in the command's own process or in a worker of Ray's."""
+
+from argparse import Namespace
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from treadle.bulk.mapping import Mapper
+from treadle.cli import models
+from treadle.cli.inputs import POLICY, InputFile
+from treadle.core.flow import Stream, finish
+from treadle.default_models import SPEECH_MODEL
+from treadle.extraction.bulk import ExtractionWork
+from treadle.extraction.extractor import Extractor
+from treadle.extraction.models import DefaultModels, GivenModel, ModelChoice
+from treadle.extraction.record import Extraction
+from treadle_types.errors import MediaError, TreadleError
+
+# Enough to share the cost of reading the weights, and few enough that results come steadily and a crash loses little.
+FILES_AT_ONCE = 8
+
+Outcome: TypeAlias = dict[str, Any] | TreadleError  # a line without its `file`, or why there is none
+
+
+class FileExtractor:
+    """Loads the model that the first file needs at once, so that one which cannot load stops the command."""
+
+    def __init__(self, args: Namespace, first: InputFile, has_sound: bool, options: Mapping[str, Any]) -> None:
+        self._with_confidence, self._extractor = args.confidence, Extractor(**options)
+        self._models = _model_choice(args, has_sound)
+        self.close = self._models.close
+        try:
+            if args.model is None:
+                finish(self._models.core_for([finish(self._models.read(first.media))]))
+        except MediaError:  # the file fails alone, in its turn
+            pass
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, files: Sequence[InputFile], checkpoint: Path | None = None) -> Generator[Outcome, None, None]:
+        """For each file, in order."""
+        inputs = [file.media for file in files]
+        mapper = Mapper(inputs, concurrency=FILES_AT_ONCE, checkpoint=checkpoint, progress=False, asynchronous=False)
+        with Stream(mapper.results(ExtractionWork(self._extractor, self._models))) as replies:
+            for reply in replies:
+                assert isinstance(reply, Extraction | TreadleError)
+                yield reply if isinstance(reply, TreadleError) else reply.to_dict(self._with_confidence)
+
+
+def _model_choice(args: Namespace, has_sound: bool) -> ModelChoice:
+    if args.model is not None:
+        return GivenModel(models.load(args, args.model, has_sound))
+    transcriber = models.load_options(args).get("transcriber", SPEECH_MODEL)
+    # The default models get words that are read already, so they need no reader or transcriber of their own.
+    bare = Namespace(**{name: value for name, value in vars(args).items() if name not in ("reader", "transcriber")})
+    for_speech = ("model", "device", "backend", "base_url", "api_key")
+    speech = Namespace(**{name: value for name, value in vars(args).items() if name in for_speech})
+    return DefaultModels(
+        lambda name: models.load(speech if name == transcriber else bare, name),
+        POLICY,
+        getattr(args, "reader", None),
+        transcriber,
+    )

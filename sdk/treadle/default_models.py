@@ -1,0 +1,16 @@
+"""The models that are used when the caller names none."""
+
+EXTRACTION_MODEL = "ibm-granite/granite-3.3-2b-instruct"
+TEXT_MODEL = "HuggingFaceTB/SmolLM3-3B"  # for `treadle chat`
+PICTURE_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SPEECH_MODEL = "openai/whisper-base"
+
+
+def default_quantization(device: str = "auto") -> str | None:
+    """That of a model which the caller did not name."""
+    if device == "auto":
+        from treadle_engine.backends.select import describe  # loads the extension
+
+        device = str(describe()["device"])
+    return "int8" if device.startswith("cpu") else None

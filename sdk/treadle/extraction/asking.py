@@ -1,0 +1,68 @@
+"""Questions to the model about one input. They all begin alike, so the prefix cache computes the document once."""
+
+import json
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from treadle.answer import answer
+from treadle.core.flow import Wait
+from treadle.core.job import Core, Usage
+from treadle.extraction import prompts
+from treadle.intake.shapes import read_shape
+from treadle.reply import Reply
+from treadle.request import Request, Shape, Turn
+from treadle.validation import read_json, schema_text
+from treadle_types.grammar import Json
+from treadle_types.media import Media
+
+MAX_FIELD_TOKENS = 512  # for an answer about one field, unless the caller set a limit
+
+
+class Asker:
+    """`settings` has the sampling options and the turns that come before the document's `parts`."""
+
+    def __init__(self, core: Core, settings: Request, parts: Sequence[str | Media]) -> None:
+        self._core, self._settings, self._parts = core, settings, parts
+        self.usage = Usage()
+        self.notices: list[str] = []
+
+    def fill_form(self, question: str, schema: Any) -> Generator[Wait, None, Reply]:
+        """An answer under a working schema. Its values are checked later, against the user's."""
+        return self.ask(question, Shape(Json(schema_text(schema)), lambda: read_json, show=False))
+
+    def ask(self, question: str, shape: Shape, retries: int = 0) -> Generator[Wait, None, Reply]:
+        return self._answer(replace(self._about_document(question), shape=shape), retries)
+
+    def one_field(self, question: str, name: str, schema: Any) -> Generator[Wait, None, tuple[Any, float] | None]:
+        """A value under `schema` and its confidence, or None if the model gave none."""
+        shape = _shape(schema=prompts.single_field_schema(name, schema))
+        request = self._about_document(question)
+        sampling = {"max_tokens": MAX_FIELD_TOKENS, **request.sampling}
+        reply = yield from self._answer(replace(request, shape=shape, sampling=sampling), 0)
+        return None if reply.error else (reply.parsed[name], min(reply.confidence.values(), default=1.0))
+
+    def is_judged(self, field: str) -> Generator[Wait, None, bool]:
+        """Whether a field takes judgement, as a summary does, so that its value need not be printed."""
+        request = self._settings.with_turns([Turn("user", (prompts.COPIED_OR_JUDGED.format(field),))])
+        reply = yield from self._answer(replace(request, shape=_shape(choices=["copied", "judged"])), 0)
+        return reply.text == "judged"
+
+    def _about_document(self, question: str) -> Request:
+        *parts, last = self._parts
+        parts += [last + question] if isinstance(last, str) else [last, question]
+        return self._settings.with_turns([*self._settings.turns, Turn("user", tuple(parts))])
+
+    def _answer(self, request: Request, retries: int) -> Generator[Wait, None, Reply]:
+        reply = yield from answer(self._core, request, retries)
+        self.usage += reply.usage
+        self.notices += reply.notices
+        return reply
+
+
+def example_turns(parts: Sequence[str | Media], question: str, answer: Any) -> list[Turn]:
+    return [Turn("user", (*parts, question)), Turn("assistant", (json.dumps(answer, ensure_ascii=False),))]
+
+
+def _shape(schema: Any = None, choices: Any = None) -> Shape | None:
+    return read_shape(schema=schema, regex=None, choices=choices, grammar=None, response_format=None, show=False)

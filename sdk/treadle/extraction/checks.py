@@ -1,0 +1,129 @@
+"""Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
+
+from collections.abc import Generator
+
+from treadle.core.flow import Wait, aside
+from treadle.extraction import prompts
+from treadle.extraction.asking import Asker
+from treadle.extraction.grounding import Grounded, Grounder
+from treadle.extraction.values import ABSENT, Leaf, ground_leaf, placeholder
+
+# These were chosen on the tuning halves of the labelled sets; see docs/accuracy.md.
+MIN_CONFIDENCE = 0.55  # of the model in a value that had no second reading
+MIN_READER_SCORE = 0.6  # of the least certain character in a date, an amount or a code
+MAX_QUOTATIONS = 400  # past this many printed values, no grammar of them is built
+
+NOT_FOUND = "no value was found in the document"
+
+
+class Checker:
+    """`can_ask` is false for a model that gives no probabilities, such as a scripted one: it is asked only once."""
+
+    def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
+        self._asker, self._grounder, self._judged, self._can_ask = asker, grounder, judged, can_ask
+
+    def check(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        is_confirmed = False
+        if leaf.field.kind != "choice":
+            if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self._can_ask:
+                yield from self._ask_if_judged(leaf)
+            if leaf.answer is not None and not leaf.is_printed and (yield from self._is_judged(leaf)):
+                if leaf.value is ABSENT:
+                    yield from self._ask_under_own_schema(leaf)
+                return
+            if leaf.answer is not None and leaf.field.kind in ("number", "date") and not leaf.is_in_list:
+                is_confirmed = yield from self._read_again(leaf)
+            yield from self._settle_missing(leaf)
+        if leaf.value is ABSENT or leaf.reasons:
+            return
+        if leaf.grounded and leaf.grounded.doubt:
+            leaf.reasons.append(leaf.grounded.doubt)
+        elif self._is_hard_to_read(leaf):
+            leaf.reasons.append(f"{self._printed_text(leaf)} is hard to make out, and may be misread")
+        elif leaf.confidence < MIN_CONFIDENCE and not is_confirmed:
+            leaf.reasons.append("the model was unsure of this; check that it is the right value, and all of it")
+
+    def _is_judged(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        if not self._can_ask or leaf.field.kind not in ("text", "number"):
+            return False
+        if leaf.described not in self._judged:
+            self._judged[leaf.described] = yield from self._asker.is_judged(leaf.described)
+        return self._judged[leaf.described]
+
+    def _ask_if_judged(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        """A model that is told to copy may write null for a summary, which no document prints."""
+        if (yield from self._is_judged(leaf)):
+            yield from self._ask_under_own_schema(leaf)
+
+    def _read_again(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        """Has the model quote the value with its label, which it must choose first. True if both readings agree."""
+        if not self._can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
+            return False
+        quotations = yield from aside(self._grounder.quotations, leaf.field.kind)
+        if not 0 < len(quotations) <= MAX_QUOTATIONS or (leaf.may_be_absent and not leaf.is_printed):
+            return False
+        first = leaf.grounded if leaf.is_printed else None
+        if first and all(other.value == first.value for other in quotations.values()):
+            return not leaf.may_be_absent
+        second = yield from self._choose(prompts.quotation_question(leaf.described), quotations)
+        if second is None:
+            return False
+        if first is None:
+            leaf.take(second)
+            leaf.reasons.append(f"the model read {leaf.answer!r:.60}; the printed {self._printed_text(leaf)} stands in")
+        elif second.value == first.value:
+            leaf.take(second)  # of several equal values, this is the one with the field's label
+            return True
+        else:
+            yield from self._compare(leaf, first, second)
+        return False
+
+    def _compare(self, leaf: Leaf, first: Grounded, second: Grounded) -> Generator[Wait, None, None]:
+        rivals = {self._grounder.quotation(reading): reading for reading in (first, second)}
+        chosen = yield from self._choose(prompts.comparison_question(leaf.described, list(rivals)), rivals)
+        leaf.take(chosen or first)
+        leaf.reasons.append("it may be " + " or ".join(f'"{quotation}"' for quotation in rivals))
+
+    def _choose(self, question: str, quotations: dict[str, Grounded]) -> Generator[Wait, None, Grounded | None]:
+        chosen = yield from self._asker.one_field(question, "line", {"enum": list(quotations)})
+        return quotations[chosen[0]] if chosen else None
+
+    def _settle_missing(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        """For a value that is absent, is not printed, or does not fit its field."""
+        if leaf.is_printed and leaf.value is not ABSENT:
+            return
+        if leaf.answer is not None and leaf.is_printed:
+            leaf.reasons.append(f"the printed {self._printed_text(leaf)} is not a value that the schema allows here")
+            leaf.grounded = None
+        elif leaf.answer is not None:
+            leaf.reasons.append(f"the model gave {leaf.answer!r:.80}, which was not found in the document")
+            if leaf.may_be_absent and self._grounder.source_text.is_complete:
+                leaf.take(None)
+        if leaf.value is not ABSENT or leaf.may_be_absent:
+            return
+        if leaf.answer is not None and self._can_ask:
+            yield from self._ask_under_own_schema(leaf)
+        if leaf.value is ABSENT:
+            leaf.value = placeholder(leaf.field)
+            if leaf.value is ABSENT and self._can_ask:
+                yield from self._ask_under_own_schema(leaf)
+            leaf.reasons.append(f"{NOT_FOUND}, so this is only a placeholder")
+
+    def _ask_under_own_schema(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        described = leaf.described + (f" (you read {leaf.answer!r:.200})" if leaf.answer is not None else "")
+        schema = {"anyOf": list(leaf.field.forms)}
+        if given := (yield from self._asker.one_field(prompts.single_field_question(described), leaf.name, schema)):
+            leaf.answer, leaf.confidence = given
+            yield from aside(ground_leaf, leaf, self._grounder)
+            if leaf.value is ABSENT:
+                leaf.value, leaf.grounded = given[0], None
+
+    def _is_hard_to_read(self, leaf: Leaf) -> bool:
+        """One misread character spoils a date, an amount or a code, while a long text stays usable."""
+        spans = leaf.grounded.spans if leaf.grounded and leaf.field.kind != "choice" else ()
+        is_prose = leaf.field.kind == "text" and " " in str(leaf.value)
+        return not is_prose and any(self._grounder.source_text.score(span) < MIN_READER_SCORE for span in spans)
+
+    def _printed_text(self, leaf: Leaf) -> str:
+        sources = self._grounder.source_text.sources(leaf.grounded.spans if leaf.grounded else ())
+        return '"' + " ".join(source.text for source in sources)[:80] + '"'

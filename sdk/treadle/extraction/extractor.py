@@ -1,0 +1,179 @@
+"""The one path of extraction: read, ask, ground, check and validate."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import asdict, astuple, replace
+from functools import partial
+from typing import Any
+
+from treadle.answer import for_a_stranger
+from treadle.core.flow import Wait, aside
+from treadle.core.job import Core, Usage
+from treadle.extraction import prompts
+from treadle.extraction.asking import Asker, example_turns
+from treadle.extraction.checks import Checker
+from treadle.extraction.conversion import check_locale
+from treadle.extraction.examples import read_examples
+from treadle.extraction.fields import Field, UntypedField, field_tree
+from treadle.extraction.grounding import Grounder
+from treadle.extraction.inputs import read_input, show_input
+from treadle.extraction.models import ModelChoice
+from treadle.extraction.pointers import join_pointer
+from treadle.extraction.record import Extraction, Record, is_empty
+from treadle.extraction.values import ground_leaves, leaves_of, parse_answer
+from treadle.intake import chat_settings
+from treadle.intake.messages import check_text, read_turns
+from treadle.media import is_volatile, settled
+from treadle.options import ExtractOptions
+from treadle.reply import Reply
+from treadle.request import Request, Turn
+from treadle.validation import json_reader
+from treadle_types.errors import OutputError, RequestError
+from treadle_types.grammar import Json
+
+PIPELINE_VERSION = 1  # part of each checkpoint key; raise it when the same input would give another record
+
+
+class Extractor:
+    """Checks the options once, and then extracts from any number of inputs."""
+
+    def __init__(
+        self,
+        *,
+        schema: Any,
+        prompt: Any = None,
+        examples: Any = (),
+        locale: Any = None,
+        cache_scope: str = "",
+        **options: Any,
+    ) -> None:
+        if unknown := [name for name in options if name not in ExtractOptions.__annotations__]:
+            raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+        if schema is None:
+            raise RequestError("extract needs a schema")
+        settings = chat_settings(schema=schema, cache_scope=cache_scope, **options)
+        assert settings.shape and isinstance(settings.shape.node, Json)
+        self._shape, self._schema_text = settings.shape, settings.shape.node.schema
+        self._type = None if isinstance(schema, Mapping | bool) else schema
+        self._settings = replace(settings, shape=None)
+        self._prompt = "" if prompt is None else check_text(prompt, "prompt")
+        self._locale = None if locale is None else check_locale(check_text(locale, "locale"))
+        self.examples = read_examples(examples)
+        self._tree: Field | None = None
+        self._judged: dict[str, bool] = {}
+
+    def check_schema(self) -> None:
+        """Raises `SchemaError` for an unusable one. This blocks."""
+        self._shape.reader()
+        self._tree = field_tree(json.loads(self._schema_text))
+
+    def request(self, input: Any) -> Request:
+        """The input as a request, which is what a reply remembers."""
+        return self._settings.with_turns(read_turns(input))
+
+    def described(self, request: Request) -> Request:
+        """A request that differs whenever the record would, for a checkpoint's key."""
+        settings = ["extract", PIPELINE_VERSION, self._prompt, self._locale, [it.answer for it in self.examples]]
+        turns = [Turn("system", (json.dumps(settings),)), *(turn for it in self.examples for turn in it.turns)]
+        return replace(request.with_turns([*turns, *request.turns]), shape=self._shape)
+
+    def stored(self, reply: Extraction[Any]) -> dict[str, Any]:
+        return {"usage": astuple(reply.usage), "extraction": asdict(reply.record), "checks": reply.checks}
+
+    def restored(self, request: Request, stored: Mapping[str, Any]) -> Extraction[Any]:
+        """Under today's validators, which may differ from those that the record was stored under."""
+        record = replace(Record.from_json(stored["extraction"]), review=dict(stored["checks"]))
+        return self._validated(request, record, Usage(*stored["usage"]))
+
+    def extract(self, models: ModelChoice, request: Request) -> Generator[Wait, None, Extraction[Any]]:
+        if self._tree is None:
+            yield from aside(self.check_schema)
+        if any(map(is_volatile, request.media)):
+            request = yield from aside(request.with_media, settled)
+        turns = [turn for turn in request.turns if turn.role != "system"]
+        texts = yield from read_input(models, turns)
+        core = yield from models.core_for(list(texts.values()))
+        shown = yield from aside(show_input, turns, texts, core.info.sees)
+        asker = Asker(core, (yield from self._preamble(models, core, request)), shown.parts)
+        grounder = yield from aside(Grounder, shown.source_text, self._locale)
+
+        record = None
+        if self._tree is not None:
+            reply = yield from asker.fill_form(self._question(), prompts.working_schema(self._tree))
+            record = yield from self._record(core, reply, self._tree, asker, grounder)
+        if record is None:  # conditions between fields, or a recursive schema: the model writes under the user's own
+            shape = replace(self._shape, reader=partial(json_reader, self._schema_text), show=True)
+            reply = yield from asker.ask(self._prompt or "Extract the values from the document.", shape, retries=1)
+            record = yield from self._record(core, reply, UntypedField(), asker, grounder)
+        if record is None:
+            raise OutputError("the answer is invalid: it breaks the schema once its values are copied", reply.text)
+        record.notices = list(dict.fromkeys([*shown.notices, *asker.notices]))
+        if not shown.source_text.text.strip():
+            record.flag("", "no text or speech was found, so the values could not be checked")
+        if for_a_stranger.get():
+            return (yield from aside(self._validated, request, record, asker.usage))
+        return self._validated(request, record, asker.usage)
+
+    def _question(self) -> str:
+        fields = prompts.form_question(self._tree or UntypedField())
+        return f"{self._prompt}\n\n{fields}" if self._prompt else fields
+
+    def _preamble(self, models: ModelChoice, core: Core, request: Request) -> Generator[Wait, None, Request]:
+        """The options, instructions and examples that come before every document."""
+        system = [part for turn in request.turns if turn.role == "system" for part in turn.parts]
+        if not all(isinstance(part, str) for part in system):
+            raise RequestError("a system message of an input to extract from may hold only text")
+        turns = [Turn("system", ("\n\n".join([prompts.INSTRUCTIONS, *map(str, system)]),))]
+        for example in self.examples:
+            texts = yield from read_input(models, example.turns)
+            turns += example_turns(
+                show_input(example.turns, texts, core.info.sees).parts, self._question(), example.answer
+            )
+        if not self.examples and not core.info.sees:  # small vision models copy the example's values
+            document = prompts.tagged_document(prompts.EXAMPLE_DOCUMENT)
+            turns += example_turns([], document + prompts.EXAMPLE_QUESTION, prompts.EXAMPLE_ANSWER)
+        if getattr(self._settings.prompt, "thinking", None) is None and core.info.thinks is None:
+            return self._settings.with_turns(turns, thinking=False)
+        return self._settings.with_turns(turns)
+
+    def _record(
+        self, core: Core, reply: Reply, tree: Field, asker: Asker, grounder: Grounder
+    ) -> Generator[Wait, None, Record | None]:
+        """None if it is not valid under the JSON Schema."""
+        try:
+            root = parse_answer(tree, reply.parsed)
+        except ValueError:
+            return None
+        yield from aside(ground_leaves, root, grounder)
+        checker = Checker(asker, grounder, self._judged, can_ask=reply.has_probabilities)
+        for leaf in leaves_of(root):
+            leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
+            yield from checker.check(leaf)
+        record = Record(core.info.model)
+        yield from aside(record.fill, root, grounder.source_text)
+        if is_empty(root):
+            record.flag("", "none of the values was found in the document")
+        try:
+            yield from aside(json_reader(self._schema_text), json.dumps(record.data))
+        except ValueError:
+            return None
+        return record
+
+    def _validated(self, request: Request, record: Record, usage: Usage) -> Extraction[Any]:
+        checks, value = dict(record.review), record.data
+        if self._type is not None:
+            from pydantic import ValidationError
+
+            from treadle.extraction.validators import complaints, without_validators
+
+            try:
+                value = self._shape.reader()(json.dumps(record.data))
+            except ValueError as error:
+                cause = error.__cause__
+                found: Sequence[tuple[str, str]] = [("", str(error))]
+                for pointer, reason in complaints(cause, record.data) if isinstance(cause, ValidationError) else found:
+                    record.flag(pointer, reason)
+                value = without_validators(self._type, record.data)
+        return Extraction(request, record, value, usage, checks)

@@ -1,0 +1,155 @@
+"""Looks a model's answer up in the document, and takes the value from what is printed there."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time
+from decimal import Decimal, InvalidOperation
+from functools import cache, cached_property
+from typing import Any
+
+from treadle.extraction import conversion
+from treadle.extraction.conversion import Printed
+from treadle.extraction.fields import ScalarKind
+from treadle.extraction.sources import SourceText, Span, one_line
+from treadle.extraction.text_search import TextSearch, letters
+
+MAX_LABEL = 60  # characters of a line that are quoted before a value
+_FINDERS: dict[str, Callable[..., Sequence[Printed[Any]]]] = {
+    "date": conversion.find_dates,
+    "time": conversion.find_times,
+    "number": conversion.find_numbers,
+    "currency": conversion.find_currencies,
+}
+
+
+@dataclass(frozen=True)
+class Grounded:
+    """A value, and where it is printed. With no `spans`, it is the model's own and was not found."""
+
+    value: str | Decimal | date | time | datetime
+    spans: Sequence[Span] = ()
+    doubt: str = ""
+
+
+class Grounder:
+    """For one input. `near` is an offset: of several equal values, the one that is nearest after it is the source."""
+
+    def __init__(self, source_text: SourceText, locale: str | None) -> None:
+        self.source_text, self._text = source_text, source_text.text
+        self._search = TextSearch(self._text)
+        self._conventions = conversion.conventions_of(self._text, locale)
+        self.printed = cache(lambda kind: _FINDERS[kind](self._text, self._conventions))
+
+    def ground(self, kind: ScalarKind, answer: str, near: int = 0) -> Grounded | None:
+        """None if the answer holds no value of that kind."""
+        if kind in ("text", "choice"):
+            return self._text_value(answer, near)
+        return self._date_time(answer, near) if kind == "date-time" else self._converted(kind, answer, near)
+
+    def currency(self, answer: str) -> Grounded | None:
+        """The ISO code, if the whole answer is a currency's code, symbol or name."""
+        beside_amount = f"{answer.strip()} 1.00"  # short symbols count only there
+        found = [it for it in conversion.find_currencies(beside_amount, self._conventions) if it.start == 0]
+        if not found or found[0].end < len(answer.strip().rstrip(".")):
+            return None
+        printed = self.printed("currency")
+        same = [it for it in printed if it.value == found[0].value] or [
+            it for it in printed if found[0].value in it.alternatives
+        ]
+        return _from_printed(min(same, key=lambda it: bool(it.doubt))) if same else Grounded(found[0].value)
+
+    def quotations(self, kind: ScalarKind) -> dict[str, Grounded]:
+        """Each printed value of a kind, by the words that lead up to it on its line."""
+        quotations: dict[str, Grounded] = {}
+        for printed in self.printed(kind):
+            grounded = self._with_currency(_from_printed(printed))
+            quotations.setdefault(self.quotation(grounded), grounded)
+        return quotations
+
+    def quotation(self, grounded: Grounded) -> str:
+        span = grounded.spans[0]
+        start = self.source_text.line_around(span).start
+        if span.start - start > MAX_LABEL:
+            start = self._text.find(" ", span.start - MAX_LABEL, span.start) + 1 or span.start
+        return self._text[start : span.end].strip(" |")
+
+    def _text_value(self, answer: str, near: int) -> Grounded | None:
+        if not answer.strip():
+            return None
+        exact = self._search.exact(answer)
+        verbatim = [span for span in exact if self._text[span.start : span.end] == answer.strip()]
+        span = _nearest(verbatim or exact, near) if exact else self._search.similar(answer)
+        if span is None:
+            return Grounded(answer) if letters(answer) or answer not in self._text else self._symbol(answer)
+        trimmed = self._search.without_neighbours(span)
+        printed = one_line(self._text[trimmed.start : trimmed.end])
+        doubt = ""
+        if not exact and re.sub(r"\D", "", answer) != re.sub(r"\D", "", self._text[span.start : span.end]):
+            doubt = f"the model read {answer!r:.80}, and the nearest printed text is {printed!r:.80}"
+        return Grounded(printed, [trimmed], doubt)
+
+    def _symbol(self, answer: str) -> Grounded:
+        start = self._text.index(answer)
+        return Grounded(answer, [Span(start, start + len(answer))])
+
+    def _converted(self, kind: str, answer: str, near: int) -> Grounded | None:
+        readings = list(_FINDERS[kind](answer, self._conventions))
+        values = [reading.value for reading in readings[:1]]
+        if kind == "number":  # a model may write 1234.5 for "1.234,50"
+            with suppress(InvalidOperation):
+                values += [number] if (number := Decimal(answer)).is_finite() and abs(number.adjusted()) < 30 else []
+        if not values:
+            return None
+        printed = self.printed(kind)
+        tests: list[Callable[[Printed[Any]], bool]] = [
+            lambda it: bool(readings) and it.text == readings[0].text,
+            lambda it: it.value == values[0],
+            lambda it: it.value == values[-1] or values[0] in it.alternatives,
+            lambda it: kind == "number" and it.value == -values[0],  # models drop a sign that stands apart
+        ]
+        for test in tests:
+            if same := {Span(it.start, it.end): it for it in printed if test(it)}:
+                chosen = _from_printed(same[_nearest(list(same), near)])
+                return self._with_currency(chosen) if kind == "number" else chosen
+        return Grounded(values[0])
+
+    def _date_time(self, answer: str, near: int) -> Grounded | None:
+        answer = re.sub(r"(?<=\d)T(?=\d)", " ", answer)
+        day = self._converted("date", answer, near)
+        if day is None:
+            return None
+        assert isinstance(day.value, date)
+        clock = self._converted("time", answer, day.spans[0].start if day.spans else near)
+        if clock is None or not clock.spans:
+            doubt = "no time of day was found, so midnight stands in"
+            return Grounded(datetime.combine(day.value, time()), day.spans, day.doubt or doubt)
+        assert isinstance(clock.value, time)
+        spans = [*day.spans, *clock.spans] if day.spans else []
+        return Grounded(datetime.combine(day.value, clock.value), spans, day.doubt or clock.doubt)
+
+    def _with_currency(self, number: Grounded) -> Grounded:
+        """An amount's source takes in the currency beside it."""
+        start, end = number.spans[0]
+        before, after = self._currency_edges
+        if isinstance(number.value, Decimal):
+            if (found := before.get(start) or before.get(start - 1)) and "\n" not in self._text[found.end : start]:
+                start = found.start
+            elif (found := after.get(end) or after.get(end + 1)) and "\n" not in self._text[end : found.start]:
+                end = found.end
+        return replace(number, spans=[Span(start, end)])
+
+    @cached_property
+    def _currency_edges(self) -> tuple[dict[int, Printed[Any]], dict[int, Printed[Any]]]:
+        """The printed currencies by where they end, and by where they start."""
+        printed = self.printed("currency")
+        return {it.end: it for it in printed}, {it.start: it for it in printed}
+
+
+def _from_printed(printed: Printed[Any]) -> Grounded:
+    return Grounded(printed.value, [Span(printed.start, printed.end)], printed.doubt)
+
+
+def _nearest(spans: Sequence[Span], near: int) -> Span:
+    return min(spans, key=lambda span: (span.start < near, abs(span.start - near)))

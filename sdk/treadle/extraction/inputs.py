@@ -1,0 +1,78 @@
+"""An input as one model is shown it, and as the text that its values are looked up in."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from treadle.core.flow import Wait
+from treadle.extraction.models import ModelChoice
+from treadle.extraction.prompts import tagged_document
+from treadle.extraction.sources import SourceText
+from treadle.reading import MediaText
+from treadle.request import Turn
+from treadle_types.errors import MediaError, RequestError
+from treadle_types.media import Embedding, Media, Video
+
+
+@dataclass
+class ShownInput:
+    parts: list[str | Media] = field(default_factory=list)
+    source_text: SourceText = field(default_factory=SourceText)
+    notices: list[str] = field(default_factory=list)
+
+
+def read_input(models: ModelChoice, turns: Sequence[Turn]) -> Generator[Wait, None, dict[Media, MediaText]]:
+    texts = {}
+    for part in (part for turn in turns for part in turn.parts):
+        if isinstance(part, Media) and not isinstance(part, Embedding):
+            texts[part] = yield from models.read(part)
+    return texts
+
+
+def show_input(turns: Sequence[Turn], texts: Mapping[Media, MediaText], sees: bool) -> ShownInput:
+    """A model that `sees` gets pictures beside their words. Raises `MediaError` if the model would get nothing."""
+    shown, passages = ShownInput(), []
+    for turn in turns:
+        speaker = f"{turn.role}: " if len(turns) > 1 else ""
+        for part in turn.parts:
+            if isinstance(part, str):
+                passages.append(speaker + shown.source_text.add_text(part))
+            elif part in texts:
+                passages.append(_add_file(shown, part, texts[part], sees))
+            else:
+                shown.parts.append(part)
+                shown.source_text.is_complete = False
+    if text := "\n\n".join(passage for passage in passages if passage.strip()):
+        shown.parts.append(tagged_document(text))
+    if not shown.parts and texts:
+        first = next(iter(texts.values()))
+        raise MediaError("; ".join([f"no text was found in {first.name}", *first.notices]))
+    if not shown.parts:
+        raise RequestError("the input is empty: there is nothing to extract from")
+    return shown
+
+
+def _add_file(shown: ShownInput, item: Media, text: MediaText, sees: bool) -> str:
+    """Adds the item itself where the model should get it, and gives the words that must be shown beside it."""
+    shown.notices += text.notices
+    if text.contents is not None:
+        words = shown.source_text.add_contents(text.contents)
+        is_seen = sees and text.kind != "text"
+        if not words.strip():
+            shown.source_text.is_complete = False
+            shown.notices.append(f"no text was found in {text.name}")
+        if is_seen or (item.max_tokens and words.strip()):  # the renderer holds an item to its budget
+            shown.parts.append(item)
+            is_scan = any(page.is_recognized for page in text.contents.pages)
+            return words if is_seen and is_scan and not item.max_tokens else ""
+        return words
+    if text.segments is None or text.kind == "video":
+        shown.source_text.is_complete = False
+    if text.segments is None:
+        shown.parts.append(item)
+        return ""
+    if text.kind == "video" and sees:
+        silent = replace(item, sound=False) if isinstance(item, Video) else Video(item.source, id=item.id, sound=False)
+        shown.parts.append(replace(silent, max_tokens=item.max_tokens))
+    elif text.kind == "video":
+        shown.notices.append(f"the model cannot see the frames of {text.name}, and has only its soundtrack")
+    return "Transcript:\n" + shown.source_text.add_transcript(text.name, text.segments)

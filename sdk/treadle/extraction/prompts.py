@@ -1,0 +1,152 @@
+"""What the model is asked, and the schemas that it answers under. Neither is the user's schema."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.extraction.fields import Field, ListField, ObjectField, ScalarField, UnionField
+
+INSTRUCTIONS = (
+    "You fill in a form from a document, as JSON.\n"
+    "Give each value alone: no label, and nothing that merely stands beside it. Keep a value whole when it runs over "
+    "several lines. Keep its spelling, and write dates and numbers as they are printed. Write null for what the "
+    "document does not give."
+)
+
+# One worked example shows where values begin and end. It is the same for every file, so the prefix cache holds it.
+EXAMPLE_DOCUMENT = """K-2291
+HOLLOWAY GARDEN
+SUPPLIES LTD (Reg 448120)
+Unit 4, Ferry Road
+Westmere WM3 8QT
+(VAT 220 4418 07)
+Tel 01632 960114
+Ticket no. T-5521 of 17/09/21 15:42
+Twine | 2 | 3.20 | 6.40
+Trowel | 1 | 11.25 | 11.25
+Subtotal | 17.65
+Discount | 1.00
+TOTAL | 16.65
+CASH | 20.00
+CHANGE | 3.35"""
+EXAMPLE_QUESTION = """Fields:
+- shop
+- location: where the shop is
+- ticket: the ticket's number
+- day
+- amount: what the purchase cost
+- loyalty_card: the customer's card number"""
+EXAMPLE_ANSWER = {
+    "shop": "HOLLOWAY GARDEN SUPPLIES LTD",
+    "location": "Unit 4, Ferry Road, Westmere WM3 8QT",
+    "ticket": "T-5521",
+    "day": "17/09/21",
+    "amount": "16.65",
+    "loyalty_card": None,
+}
+
+COPIED_OR_JUDGED = """A clerk fills in a form from a document. Some fields are copied: their value is printed in the \
+document, like a name, an address, a code, a product or an amount. Others are judged: the clerk has to work the value \
+out, like a summary, a classification, an opinion or a count.
+
+Say whether each field is copied or judged.
+surname -> copied
+abstract: the gist in your own words -> judged
+price -> copied
+tone -> judged
+reference: the booking code -> copied
+kind: what sort of letter it is -> judged
+
+The field:
+{}
+
+Answer with one word, copied or judged."""
+
+
+def tagged_document(text: str) -> str:
+    return f"<document>\n{text}\n</document>\n\n"
+
+
+def field_line(name: str, description: str) -> str:
+    return f"{name}: {description}" if description else name
+
+
+def form_question(root: Field) -> str:
+    """The fields to fill in, a line for each."""
+    lines = _field_lines(root) or [f"- {field_line('the answer', root.description)}"]
+    opening = "Fields, for each element of a list:" if isinstance(root, ListField) else "Fields:"
+    return "\n".join([opening, *lines])
+
+
+def quotation_question(field: str) -> str:
+    return f"Quote the line of the document that gives this, with its label:\n- {field}"
+
+
+def comparison_question(field: str, quotations: Sequence[str]) -> str:
+    listed = "\n".join(f"- {quotation}" for quotation in quotations)
+    return f"These lines are in the document:\n{listed}\n\nWhich of them gives this?\n- {field}"
+
+
+def single_field_question(field: str) -> str:
+    return f"Fields:\n- {field}"
+
+
+def single_field_schema(name: str, schema: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": {name: schema}, "required": [name], "additionalProperties": False}
+
+
+def working_schema(field: Field, may_be_absent: bool = False) -> Any:
+    """Printed values are free text here, since a format or a pattern would bend them, and each may be null."""
+    schema: Any = True
+    match field:
+        case ScalarField(kind="choice"):
+            schema = {"anyOf": list(field.forms)}
+        case ScalarField():
+            # A length that the user set also keeps a weak model from running on.
+            lengths = [form.get("maxLength") for form in field.forms] if field.kind == "text" else [None]
+            schema = {"type": "string"} | ({} if None in lengths else {"maxLength": max(filter(None, [*lengths, 1]))})
+        case ListField():
+            schema = {"type": "array", "items": working_schema(field.item), **field.limits}
+        case UnionField():
+            schema = {"anyOf": [working_schema(option) for option in field.options]}
+        case ObjectField():
+            properties = {
+                name: _property_schema(child, name in field.required) for name, child in field.properties.items()
+            }
+            others = working_schema(field.values) if field.values else False
+            schema = {"type": "object", "properties": properties, "required": list(properties)}
+            schema |= {"additionalProperties": others, "propertyNames": field.key_schema}
+    return {"anyOf": [schema, {"type": "null"}]} if may_be_absent or field.nullable else schema
+
+
+def _property_schema(field: Field, is_required: bool) -> Any:
+    is_printed = isinstance(field, ScalarField) and field.kind != "choice"
+    return working_schema(field, is_printed or not (is_required or isinstance(field, ListField)))
+
+
+def _field_lines(field: Field) -> list[str]:
+    match field:
+        case ListField():
+            return _field_lines(field.item)
+        case UnionField():
+            return list(dict.fromkeys(line for option in field.options for line in _field_lines(option)))
+        case ObjectField():
+            lines = []
+            for name, child in field.properties.items():
+                lines.append(f"- {field_line(name + _hint(child), child.description)}")
+                lines += [f"  {line}" for line in _field_lines(child)]
+            return lines
+    return []
+
+
+def _hint(field: Field) -> str:
+    if isinstance(field, ListField):
+        return " (a list)" + _hint(field.item)
+    if not isinstance(field, ScalarField):
+        return ""
+    values = [value for form in field.forms for value in form.get("enum", ())]
+    if any(form.get("type") == "boolean" for form in field.forms):
+        values += [True, False]
+    limits = [f"{key} {form[key]}" for form in field.forms for key in ("minimum", "maximum") if key in form]
+    hint = ", ".join(filter(None, [" or ".join(json.dumps(value, ensure_ascii=False) for value in values), *limits]))
+    return f" ({hint})" if hint else ""

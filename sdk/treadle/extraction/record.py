@@ -1,0 +1,97 @@
+"""The finished record: valid data, with each value's sources and the reasons for a person to check it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic
+
+from treadle.core.job import End, Usage
+from treadle.extraction.pointers import KeyPath, join_pointer
+from treadle.extraction.sources import Source, SourceText
+from treadle.extraction.values import ABSENT, Container, Leaf, leaves_of
+from treadle.reply import Draft, Reply, T
+from treadle.request import Request
+
+
+@dataclass
+class Record:
+    """All that extraction found, as plain data. The mappings are keyed by JSON Pointer."""
+
+    model: str
+    data: Any = None
+    sources: dict[str, list[Source]] = field(default_factory=dict)
+    review: dict[str, str] = field(default_factory=dict)
+    confidence: dict[str, float] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    def flag(self, pointer: str, reason: str) -> None:
+        self.review[pointer] = f"{self.review[pointer]}; {reason}" if pointer in self.review else reason
+
+    def fill(self, root: Any, source_text: SourceText) -> None:
+        """Take the data, sources and flags from a checked answer."""
+        data = self._assembled(root, (), source_text)
+        self.data = None if data is ABSENT else data
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Record:
+        sources = {pointer: [Source(**source) for source in found] for pointer, found in stored["sources"].items()}
+        return cls(**{**stored, "sources": sources})
+
+    def _assembled(self, node: Any, path: KeyPath, source_text: SourceText) -> Any:
+        if isinstance(node, Leaf):
+            return self._scalar(node, join_pointer(path), source_text)
+        if not isinstance(node, Container):
+            return node
+        if path and (node.nullable or not node.is_required) and is_empty(node):
+            return None if node.nullable else ABSENT
+        if isinstance(node.children, dict):
+            members = {key: self._assembled(child, (*path, key), source_text) for key, child in node.children.items()}
+            return {key: value for key, value in members.items() if value is not ABSENT}
+        items: list[Any] = []
+        for child in node.children:
+            is_blank = isinstance(child, Container) and any(leaves_of(child)) and is_empty(child)
+            if not is_blank and (item := self._assembled(child, (*path, str(len(items))), source_text)) is not ABSENT:
+                items.append(item)
+        return items
+
+    def _scalar(self, leaf: Leaf, pointer: str, source_text: SourceText) -> Any:
+        for reason in leaf.reasons:
+            self.flag(pointer, reason)
+        if leaf.value is ABSENT and not leaf.field.nullable:
+            return ABSENT
+        self.confidence[pointer] = leaf.confidence
+        if leaf.value is ABSENT:
+            return None
+        if leaf.grounded and leaf.grounded.spans:
+            self.sources[pointer] = source_text.sources(leaf.grounded.spans)
+        return leaf.value
+
+
+def is_empty(node: Any) -> bool:
+    """Whether the model gave no value anywhere in it."""
+    return all(leaf.answer is None for leaf in leaves_of(node))
+
+
+class Extraction(Reply[T], Generic[T]):
+    """The reply of `extract`.
+
+    `data` is the record as JSON data, which is always valid under the JSON Schema. `parsed` is the same as the
+    schema's type. `sources` and `review` are keyed by JSON Pointer, where "" is the whole record.
+    """
+
+    def __init__(self, request: Request, record: Record, value: Any, usage: Usage, checks: dict[str, str]) -> None:
+        end = End("stop", usage.prompt_tokens, notices=record.notices)
+        super().__init__(request, Draft([json.dumps(record.data, ensure_ascii=False)], end=end))
+        self.record, self.usage, self._value = record, usage, value
+        self.data, self.sources, self.review, self.model = record.data, record.sources, record.review, record.model
+        self.checks = checks  # the flags that did not come from the type's validators
+        self.__dict__["confidence"] = record.confidence
+
+    def to_dict(self, with_confidence: bool = False) -> dict[str, Any]:
+        """A line of `treadle extract`, but for its `file`."""
+        line = asdict(self.record)
+        confidence = {pointer: round(value, 4) for pointer, value in self.record.confidence.items()}
+        keys = ("data", "sources", "review", "notices", "model")
+        return {key: line[key] for key in keys} | ({"confidence": confidence} if with_confidence else {})

@@ -1,0 +1,187 @@
+"""From the model's answer to the values of a record, each grounded in the document and typed as its field demands."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+from treadle.extraction.fields import Field, ListField, ObjectField, ScalarField, UnionField, UntypedField
+from treadle.extraction.grounding import Grounded, Grounder
+from treadle.extraction.pointers import KeyPath
+from treadle.extraction.prompts import field_line
+from treadle.validation import json_reader, schema_text
+
+ABSENT: Any = object()  # stands for a value that the document does not give
+_NOT_GIVEN = re.compile(r"\W*(n/?a|none|null|unknown|not (given|provided|specified|stated|available))?\W*", re.I)
+_ANY_TEXT = ScalarField("text", [{"type": "string"}])
+_ANY_NUMBER = ScalarField("number", [{"type": "number"}])
+_PLACEHOLDERS = ("", 0, "0001-01-01", "00:00:00", "00:00:00Z", "0001-01-01T00:00:00", "0001-01-01T00:00:00Z")
+
+
+@dataclass
+class Leaf:
+    """One scalar of the record."""
+
+    answer_path: KeyPath  # in the model's answer, from which empty elements of lists may later be dropped
+    field: ScalarField
+    is_required: bool
+    is_in_list: bool
+    answer: Any  # what the model wrote
+    value: Any = ABSENT  # JSON data that is valid under the field's schema
+    grounded: Grounded | None = None
+    confidence: float = 1.0
+    reasons: list[str] = field(default_factory=list)  # why a person should check it
+
+    @property
+    def name(self) -> str:
+        return ".".join(key for key in self.answer_path if not key.isdecimal()) or "answer"
+
+    @property
+    def described(self) -> str:
+        return field_line(self.name, self.field.description)
+
+    @property
+    def is_printed(self) -> bool:
+        return bool(self.grounded and self.grounded.spans)
+
+    @property
+    def may_be_absent(self) -> bool:
+        return self.field.nullable or not self.is_required
+
+    def take(self, grounded: Grounded | None) -> None:
+        """Set the value to the first spelling of `grounded` that the field's schema allows."""
+        self.grounded = grounded
+        spellings = _spellings(grounded.value) if grounded else ()
+        self.value = next((value for value in spellings if is_valid(self.field, value)), ABSENT)
+
+
+@dataclass
+class Container:
+    """An object or a list of the record. Its children are containers, leaves and None."""
+
+    children: dict[str, Any] | list[Any]
+    nullable: bool = False
+    is_required: bool = True
+
+
+def is_valid(field: ScalarField, value: Any) -> bool:
+    try:
+        json_reader(schema_text({"anyOf": list(field.forms)}))(json.dumps(value))
+    except ValueError:
+        return False
+    return True
+
+
+def placeholder(field: ScalarField) -> Any:
+    """A value that the schema allows and that nobody would take for a printed one, if there is such."""
+    return next((value for value in _PLACEHOLDERS if is_valid(field, value)), ABSENT)
+
+
+def leaves_of(node: Any) -> Iterator[Leaf]:
+    if isinstance(node, Leaf):
+        yield node
+    elif isinstance(node, Container):
+        for child in node.children.values() if isinstance(node.children, dict) else node.children:
+            yield from leaves_of(child)
+
+
+def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: bool = True, in_list: bool = False) -> Any:
+    """The answer as containers and leaves. Raises `ValueError` if it does not have the field's shape."""
+    if isinstance(field, UnionField):
+        fitting = [option for option in field.options if _fits(option, answer)]
+        field = fitting[0] if fitting else UntypedField()
+    if isinstance(field, UntypedField):
+        return _parse_untyped(answer, path, in_list)
+    if isinstance(field, ScalarField) and not isinstance(answer, dict | list):
+        return Leaf(path, field, is_required, in_list, answer)
+    if isinstance(field, ScalarField) and field.kind == "choice":
+        return Leaf(path, field, is_required, in_list, answer)
+    if isinstance(field, ListField) and isinstance(answer, list | None):
+        items = [parse_answer(field.item, item, (*path, str(i)), True, True) for i, item in enumerate(answer or ())]
+        return Container(items, field.nullable and answer is None, is_required or answer is not None)
+    if isinstance(field, ObjectField) and isinstance(answer, dict | None):
+        given = answer or {}
+        fields = dict(field.properties) | {
+            key: field.values or UntypedField() for key in given if key not in field.properties
+        }
+        children = {
+            key: parse_answer(child, given.get(key), (*path, key), key in field.required, in_list)
+            for key, child in fields.items()
+            if key in given or key in field.required
+        }
+        return Container(children, field.nullable, is_required)
+    raise ValueError(f"/{'/'.join(path)} has the wrong type")
+
+
+def ground_leaves(root: Any, grounder: Grounder) -> None:
+    """Gives each leaf the value that its answer stands for. The elements of a list are looked for in turn."""
+    near = 0
+    for leaf in leaves_of(root):
+        ground_leaf(leaf, grounder, near if leaf.is_in_list else 0)
+        if leaf.is_in_list and leaf.grounded and leaf.grounded.spans and leaf.field.kind != "choice":
+            near = leaf.grounded.spans[0].end
+
+
+def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
+    if leaf.answer is None:
+        return
+    kind, answer = leaf.field.kind, leaf.answer if isinstance(leaf.answer, str) else json.dumps(leaf.answer)
+    is_code = bool(re.fullmatch("[A-Z]{3}", answer))
+    names_currency = bool(re.search("currenc|4217", leaf.described, re.I)) and "symbol" not in leaf.described
+    if kind == "choice":
+        leaf.value = leaf.answer
+        if isinstance(leaf.answer, str):
+            leaf.grounded = (grounder.currency(answer) if is_code else None) or grounder.ground(kind, answer, near)
+        return
+    grounded = grounder.ground(kind, answer, near)
+    leaf.take(grounded)
+    may_be_currency = names_currency or leaf.value is ABSENT or (is_code and not leaf.is_printed)
+    if kind == "text" and may_be_currency and (currency := grounder.currency(answer)):
+        leaf.take(currency)
+    if _NOT_GIVEN.fullmatch(answer) and not (leaf.is_printed and any(map(str.isalnum, answer))):
+        if not (leaf.is_printed and leaf.value is not ABSENT and answer.strip() not in "-–—"):
+            leaf.answer = None
+            leaf.take(None)
+    elif leaf.value is ABSENT and leaf.field is _ANY_NUMBER:
+        leaf.value = leaf.answer
+
+
+def _parse_untyped(answer: Any, path: KeyPath, in_list: bool) -> Any:
+    if isinstance(answer, dict):
+        return Container({key: _parse_untyped(item, (*path, key), in_list) for key, item in answer.items()})
+    if isinstance(answer, list):
+        return Container([_parse_untyped(item, (*path, str(index)), True) for index, item in enumerate(answer)])
+    if answer is None:
+        return None
+    if isinstance(answer, bool):
+        return Leaf(path, ScalarField("choice", [{"type": "boolean"}]), True, in_list, answer)
+    if isinstance(answer, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", answer):
+        return Leaf(path, ScalarField("date", [{"type": "string"}]), True, in_list, answer)
+    return Leaf(path, _ANY_TEXT if isinstance(answer, str) else _ANY_NUMBER, True, in_list, answer)
+
+
+def _fits(field: Field, answer: Any) -> bool:
+    if isinstance(field, ObjectField):
+        if not (isinstance(answer, dict) and (field.values or answer.keys() == field.properties.keys())):
+            return False
+        choices = {k: f for k, f in field.properties.items() if isinstance(f, ScalarField) and f.kind == "choice"}
+        return all(answer.get(key) is None or is_valid(choice, answer[key]) for key, choice in choices.items())
+    return isinstance(answer, list) if isinstance(field, ListField) else not isinstance(answer, dict | list)
+
+
+def _spellings(value: str | Decimal | date | time | datetime) -> list[Any]:
+    if isinstance(value, str):
+        unspaced = "".join(value.split())
+        return [value, unspaced, unspaced.upper(), re.sub(r"[\W_]", "", unspaced).upper()]
+    if isinstance(value, Decimal):
+        is_whole = value == value.to_integral_value()
+        # A float has too few digits for some amounts, which a field that also takes a string then keeps.
+        numbers: list[Any] = [int(value)] if is_whole and value.as_tuple().exponent == 0 else []
+        exact = [float(value)] if Decimal(repr(float(value))) == value else []
+        return [*numbers, *exact, f"{value:f}", *([int(value)] if is_whole else [float(value)])]
+    if isinstance(value, datetime | time) and value.tzinfo:
+        return [value.isoformat(), value.replace(tzinfo=None).isoformat()]
+    return [value.isoformat()]
