@@ -3,6 +3,7 @@
 python examples/invoices.py [FOLDER]
 """
 
+import datetime
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from treadle import LLM, TreadleError
 
 class Invoice(BaseModel):
     company: str
-    date: str
+    date: datetime.date
     total: float
 
 
@@ -21,14 +22,15 @@ folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).with_name("i
 files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
 
 owed = 0.0
-with LLM("HuggingFaceTB/SmolVLM-500M-Instruct", quantization="int8") as llm:
-    inputs = [[file, "Read this invoice."] for file in files]
-    replies = llm.map(inputs, schema=Invoice, checkpoint="invoices.checkpoint", progress=True)
+with LLM("ibm-granite/granite-3.3-2b-instruct", quantization="int8") as llm:
+    replies = llm.extract_many(files, schema=Invoice, checkpoint="invoices.checkpoint", progress=True)
     for file, reply in zip(files, replies, strict=True):
         if isinstance(reply, TreadleError):  # one bad file spoils no other
             print(f"{file.name:16}not read: {reply}")
             continue
         invoice = reply.parsed
         owed += invoice.total
-        print(f"{file.name:16}{invoice.company:28}{invoice.date:12}{invoice.total:10.2f}")
+        print(f"{file.name:16}{invoice.company:28}{invoice.date!s:12}{invoice.total:10.2f}")
+        for field, reason in reply.review.items():
+            print(f"  check {field or 'the invoice'}: {reason}")
 print(f"{'Total':56}{owed:10.2f}")

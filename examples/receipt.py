@@ -1,14 +1,15 @@
-"""Read a receipt into a typed object, and say which field a person should check first.
+"""Read a receipt into a typed object, show where its date is printed, and say what a person should check.
 
 python examples/receipt.py [PICTURE]
 """
 
+import datetime
 import sys
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from treadle import LLM, Image
+import treadle
 
 
 class Item(BaseModel):
@@ -18,15 +19,13 @@ class Item(BaseModel):
 
 class Receipt(BaseModel):
     shop: str
-    date: str
+    date: datetime.date
     items: list[Item]
     total: float
 
 
-picture = sys.argv[1] if len(sys.argv) > 1 else Path(__file__).with_name("receipt.png")
-
-with LLM("HuggingFaceTB/SmolVLM-500M-Instruct", quantization="int8") as llm:
-    reply = llm.chat([Image(picture), "Read this receipt."], schema=Receipt)
+picture = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).with_name("receipt.jpg")
+reply = treadle.extract(picture, schema=Receipt)
 
 receipt = reply.parsed
 print(f"{receipt.shop}, {receipt.date}")
@@ -34,5 +33,7 @@ for item in receipt.items:
     print(f"{item.name:24}{item.price:8.2f}")
 print(f"{'Total':24}{receipt.total:8.2f}")
 
-field, confidence = min(reply.confidence.items(), key=lambda pair: pair[1])
-print(f"Least certain: {field} ({confidence:.0%})")
+for source in reply.sources.get("/date", []):
+    print(f"The date is printed as {source.text!r} on page {source.page}, at {source.box}")
+for field, reason in reply.review.items():
+    print(f"Check {field or 'the receipt'}: {reason}")

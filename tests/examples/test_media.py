@@ -21,8 +21,10 @@ def python(folder, *words):
     return done.stdout
 
 
-def test_invoices(tmp_path):
-    *lines, total = python(tmp_path, ROOT / "examples/invoices.py").splitlines()
+def test_invoices(tmp_path, reader_folder, monkeypatch):
+    monkeypatch.setenv("TREADLE_READER", str(reader_folder))
+    printed = python(tmp_path, ROOT / "examples/invoices.py").splitlines()
+    *lines, total = (line for line in printed if not line.startswith("  check "))
     assert [line.split()[-1] for line in lines] == ["412.50", "96.00"] and total.split() == ["Total", "508.50"]
     assert "Larkfield Timber" in lines[0] and (tmp_path / "invoices.checkpoint").exists()
 
@@ -37,7 +39,8 @@ def test_a_video(tmp_path):
     assert re.search("plan|build|launch", python(tmp_path, ROOT / "examples/video.py"), re.IGNORECASE)
 
 
-def test_a_receipt_gives_the_same_values_in_every_form(tmp_path):
+def test_a_receipt_gives_the_same_values_in_every_form(tmp_path, reader_folder, monkeypatch):
+    monkeypatch.setenv("TREADLE_READER", str(reader_folder))
     gray = PIL.Image.open(ROOT / "examples/receipt.png").convert("L")
     exif = PIL.Image.Exif()
     exif[0x0112] = 6
