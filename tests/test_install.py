@@ -27,7 +27,7 @@ RECEIPT = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_extracts_the_receipt(tmp_path, source):
+def test_an_installed_copy_extracts_the_receipt(tmp_path, source, reader_folder):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -47,5 +47,6 @@ def test_an_installed_copy_extracts_the_receipt(tmp_path, source):
     assert (doctor["backend"], doctor["isa"]) == ("native", runnable_isas()[-1])
     for file in ("receipt.png", "receipt.json"):
         shutil.copy(ROOT / "examples" / file, tmp_path)
-    line = run(programs / "treadle", "extract", "receipt.png", "--schema", "receipt.json")
-    assert json.loads(line) == {"file": "receipt.png", "data": RECEIPT}
+    line = run(programs / "treadle", "extract", "receipt.png", "--schema", "receipt.json", "--reader", reader_folder)
+    record = json.loads(line)
+    assert (record["file"], record["data"]) == ("receipt.png", RECEIPT) and "/total" in record["sources"]

@@ -2,10 +2,10 @@ import io
 from pathlib import Path
 
 from tests.server.serving import Replay
-from treadle import LLM, ContextLengthError
+from treadle import ContextLengthError
 from treadle.cli import main, models
-from treadle.cli.arguments import PICTURE_MODEL, TEXT_MODEL
 from treadle.core import End, Update
+from treadle.default_models import PICTURE_MODEL, TEXT_MODEL
 from treadle_types.events import ReasoningEvent, TextEvent
 
 
@@ -40,6 +40,6 @@ def test_a_cut_answer_says_so(treadle):
 
 def test_reasoning_is_not_part_of_the_result(monkeypatch, capsys):
     core = Replay(Update(0, [ReasoningEvent("Hmm."), TextEvent("Four.")], end=End("stop", 1)))
-    monkeypatch.setattr(models, "LLM", lambda name, **_: LLM(core))
+    monkeypatch.setattr(models, "open_core", lambda name, **_: core)
     assert main(["chat", "Sum?", "-m", "any"]) == 0
     assert capsys.readouterr() == ("Four.\n", "Hmm.\n")

@@ -5,22 +5,29 @@ from pathlib import Path
 import pytest
 
 from treadle import ContextLengthError, Image, SchemaError
-from treadle.cli.arguments import PICTURE_MODEL, TEXT_MODEL, parse
+from treadle.cli.arguments import parse
 from treadle.cli.models import load_options
+from treadle.default_models import EXTRACTION_MODEL, PICTURE_MODEL
 from treadle.options import LoadOptions
 
 EXTRACT = "extract --schema s.json -m any"
 
 
 def test_a_line_for_each_file_in_order(treadle):
+    Path("a.txt").write_text("Sold by Zoë")
     ran = treadle(f"{EXTRACT} a.txt p.png --prompt Read. --detail low --max-tokens 50", {"shop": "Zoë"}, {"shop": "P"})
     assert ran.status == 0
-    assert ran.rows == [{"file": "a.txt", "data": {"shop": "Zoë"}}, {"file": "p.png", "data": {"shop": "P"}}]
-    assert ran.loads == [("any", {})]
+    assert [row["file"] for row in ran.rows] == ["a.txt", "p.png"] and ran.data == [{"shop": "Zoë"}, {"shop": "P"}]
+    assert list(ran.rows[0]) == ["file", "data", "sources", "review", "notices", "model"]
+    (source,) = ran.rows[0]["sources"]["/shop"]
+    assert (source["text"], source["file"]) == ("Zoë", "a.txt")
+    assert (ran.rows[0]["review"], ran.rows[0]["notices"], ran.rows[0]["model"]) == ({}, [], "scripted")
+    assert "could not be checked" in ran.rows[1]["review"][""]
+    assert (ran.loads, ran.err) == ([("any", {})], "treadle: 2 done, 0 failed\ntreadle: 1 to review\n")
     text, picture = ran.model.requests
-    assert text.media[0].source == Path("a.txt")
+    assert "Sold by Zoë" in text.turns[-1].parts[-1]
     assert isinstance(picture.media[0], Image) and picture.media[0].detail == "low"
-    assert picture.turns[-1].parts[-1].endswith("Read.") and picture.sampling == {"max_tokens": 50}
+    assert "Read." in picture.turns[-1].parts[-1] and picture.sampling["max_tokens"] == 50
 
 
 def test_each_bad_file_fails_alone(treadle):
@@ -44,7 +51,7 @@ def test_no_model_is_loaded_for_files_that_cannot_be_read(treadle):
 
 
 def test_an_invalid_or_cut_answer_is_an_error(treadle):
-    assert "invalid" in treadle(f"{EXTRACT} a.txt", {}, {}).rows[0]["error"]
+    assert "invalid" in treadle(f"{EXTRACT} a.txt", *[{"shop": ["A"]}] * 3).rows[0]["error"]
     assert "cut off" in treadle(f"{EXTRACT} a.txt --max-tokens 2", {"shop": "A"}).rows[0]["error"]
 
 
@@ -54,17 +61,17 @@ def test_a_pipe_is_read_once(treadle):
     os.close(writer)
     ran = treadle(f"{EXTRACT} /dev/fd/{reader}", {"shop": "A"})
     os.close(reader)
-    assert ran.model.requests[0].media[0].source.data == b"Piped receipt"
+    assert "Piped receipt" in ran.model.requests[0].turns[-1].parts[-1]
 
 
 def test_each_kind_of_file_has_its_default_model_in_int8(treadle):
     ran = treadle("extract --schema s.json --device cpu p.png a.txt", {"shop": "P"}, {"shop": "A"})
     options = {"device": "cpu", "quantization": "int8"}
-    assert dict(ran.loads) == {PICTURE_MODEL: options, TEXT_MODEL: options}
+    assert dict(ran.loads) == {PICTURE_MODEL: options, EXTRACTION_MODEL: options}
     ran = treadle("extract --schema s.json --quantization none p.png", {"shop": "P"})
     assert ran.loads == [(PICTURE_MODEL, {"quantization": None})]
     assert treadle("extract --schema s.json --device cuda a.txt", {"shop": "A"}).loads == [
-        (TEXT_MODEL, {"device": "cuda"})
+        (EXTRACTION_MODEL, {"device": "cuda"})
     ]
 
 
@@ -86,7 +93,7 @@ def test_every_keyword_of_llm_is_a_flag(command):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_schema_saved_on_windows(treadle, encoding):
     Path("s.json").write_text(json.dumps({"const": "é"}, indent=1, ensure_ascii=False), encoding, newline="\r\n")
-    assert treadle(f"{EXTRACT} a.txt", '"é"').rows == [{"file": "a.txt", "data": "é"}]
+    assert treadle(f"{EXTRACT} a.txt", '"é"').data == ["é"]
 
 
 @pytest.mark.parametrize(

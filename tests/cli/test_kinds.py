@@ -4,12 +4,14 @@ import os
 import signal
 from pathlib import Path
 
+import PIL.Image
+import PIL.ImageDraw
 import pytest
 
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
 from treadle import Audio, Document, Video
 from treadle.cli import models
-from treadle.cli.arguments import PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL
+from treadle.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL
 
 A = {"shop": "A"}
 
@@ -63,12 +65,46 @@ def test_a_folder_that_holds_the_schema_and_the_output_resumes(treadle):
         (lambda: movie(10, sound=tone()), VIDEO_MODEL, True),
     ],
 )
-@pytest.mark.parametrize("command", ["extract --schema s.json misnamed.jpg", "chat Read. -a misnamed.jpg"])
-def test_defaults_go_by_the_content(treadle, command, make, model, hears):
+def test_chats_defaults_go_by_the_content(treadle, make, model, hears):
     Path("misnamed.jpg").write_bytes(make())
-    ran = treadle(f"{command} --device cpu", A)
+    ran = treadle("chat Read. -a misnamed.jpg --device cpu", A)
     options = {"device": "cpu", "quantization": "int8"} | ({"transcriber": SPEECH_MODEL} if hears else {})
     assert (ran.status, ran.loads) == (0, [(model, options)])
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: pdf("Total 5", ""), [EXTRACTION_MODEL]),
+        (lambda: pdf("Total 5", b"0 0 9 9 re f"), [EXTRACTION_MODEL]),
+        (lambda: saved(photo()), [PICTURE_MODEL]),
+        (lambda: saved(photo(), "PDF"), [PICTURE_MODEL]),
+        (lambda: recording(tone(), "mp3", "libmp3lame"), [SPEECH_MODEL, EXTRACTION_MODEL]),
+        (lambda: movie(10), [VIDEO_MODEL]),
+        (lambda: movie(10, sound=tone()), [SPEECH_MODEL, VIDEO_MODEL]),
+    ],
+)
+def test_extracts_defaults_go_by_the_content(treadle, monkeypatch, make, names):
+    monkeypatch.setattr("treadle.reading.media_reader.transcribed", lambda *_: [])
+    Path("misnamed.jpg").write_bytes(make())
+    ran = treadle("extract --schema s.json misnamed.jpg --device cpu", A)
+    assert (ran.status, ran.data) == (0, [A])
+    assert ran.loads == [(name, {"device": "cpu", "quantization": "int8"}) for name in names]
+
+
+def test_a_picture_of_a_document_is_read_and_a_photo_is_looked_at(treadle, reader_folder):
+    page = PIL.Image.new("RGB", (480, 200), "white")
+    text = "Mill Bakery\nTwo loaves of rye bread\nThank you for coming"
+    PIL.ImageDraw.Draw(page).text((20, 20), text, "black", font_size=32, spacing=20)
+    page.save("page.png")
+    photo().save("photo.png")
+    job = ["extract", "--schema", "s.json", "--reader", str(reader_folder)]
+    ran = treadle([*job, "page.png"], {"shop": "Mill Bakery"}, sees=False)
+    assert [name for name, _ in ran.loads] == [EXTRACTION_MODEL] and not ran.model.requests[0].media
+    (source,) = ran.rows[0]["sources"]["/shop"]
+    assert (source["text"], source["page"]) == ("Mill Bakery", 1) and source["box"][3] < 0.4
+    ran = treadle([*job, "photo.png"], A)
+    assert [name for name, _ in ran.loads] == [PICTURE_MODEL] and len(ran.model.requests[0].media) == 1
 
 
 def test_each_flag_reaches_its_kind(treadle, monkeypatch):

@@ -1,5 +1,6 @@
 """`extract -o`: resuming, and what survives a crash."""
 
+import csv
 import fcntl
 import json
 import shutil
@@ -8,10 +9,19 @@ from pathlib import Path
 import pytest
 
 from treadle import ServerError
+from treadle.cli.layouts import UNCHECKED
 
 JOB = "extract --schema s.json -m any -o out.jsonl"
 OUT, JOURNAL = Path("out.jsonl"), Path("out.jsonl.resume")
 A, B, C = ({"shop": name, "items": [{"name": "é\n"}, {"name": name}]} for name in "ABC")
+
+
+@pytest.fixture(autouse=True)
+def schema_with_a_line_break(treadle):
+    """A copied value never ends in one, but a choice can, and its CSV row then takes two lines."""
+    items = {"type": "array", "items": {"type": "object", "properties": {"name": {"enum": ["é\n", *"ABC"]}}}}
+    schema = {"type": "object", "properties": {"shop": {"type": "string"}, "items": items}, "required": ["shop"]}
+    Path("s.json").write_text(json.dumps(schema))
 
 
 def written():
@@ -80,10 +90,14 @@ def test_ctrl_c_keeps_what_was_done(treadle):
         ("--prompt Read.", "different prompt"),
         ("-m other", "different model"),
         ("--confidence", "different --confidence"),
+        ("--locale de-DE", "different --locale"),
+        ("--encoding cp1252", "different --encoding"),
+        ("--examples labels.jsonl", "different --examples"),
     ],
 )
 def test_a_changed_job_needs_overwrite(treadle, change, cause):
     Path("other.json").write_text('{"type": "object"}')
+    Path("labels.jsonl").write_text(json.dumps({"file": "c.txt", "data": C}))
     treadle(f"{JOB} a.txt", A)
     assert treadle(f"{JOB} b.txt {change}").refused(cause)
     assert written() == [("a.txt", A)]
@@ -124,7 +138,7 @@ def test_what_cannot_be_resumed_is_left_as_it_is(treadle, file, old, new, cause)
 def test_a_file_that_is_not_ours_is_left_as_it_is(treadle):
     shutil.copy("a.txt", OUT)
     assert treadle(f"{JOB} b.txt").refused("--overwrite")
-    assert OUT.read_text() == "Receipt a" and not JOURNAL.exists()
+    assert OUT.read_text() == "Receipt A" and not JOURNAL.exists()
 
 
 def test_overwrite_waits_until_the_model_has_loaded(treadle):
@@ -144,6 +158,8 @@ def test_two_runs_cannot_share_an_output(treadle):
 def test_a_journal_of_version_1_resumes(treadle):
     """Stored formats are promised: this text must stay readable."""
     Path("s.json").write_text('{"type": "integer"}')
+    Path("a.txt").write_text("Receipt a")
+    Path("b.txt").write_text("Receipt 2")
     JOURNAL.write_text(
         '{"format": "treadle-extract", "version": 1, "settings": '
         '{"schema": "644595857f568d17df101cbd4b9a79a42bea5c26040187875146355cfdd4eda7", '
@@ -155,3 +171,28 @@ def test_a_journal_of_version_1_resumes(treadle):
     OUT.touch()
     assert treadle(f"{JOB} a.txt b.txt", 2).status == 0
     assert written() == [("a.txt", 1), ("b.txt", 2)]
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+def test_what_the_release_wrote_resumes_whole(treadle, shared, output):
+    if not (stored := shared / "stored/01e9f75").is_dir():
+        pytest.skip("the release's outputs are not present in ../shared/stored")
+    for name in ("a.txt", "b.txt", "schema.json", output, f"{output}.resume"):
+        shutil.copyfile(stored / name, name)
+    Path("c.txt").write_text("Corner Shop\nTotal 3.25")
+    model = "-m HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8"
+    job = f"extract a.txt b.txt --schema schema.json {model} -o {output}"
+    ran = treadle(job)
+    assert (ran.status, ran.loads) == (0, []) and "2 already" in ran.err
+    ran = treadle(job.replace("b.txt", "b.txt c.txt"), {"shop": "Corner Shop", "total": "3.25"})
+    assert ran.status == 0 and "1 done, 0 failed, 2 already" in ran.err
+    if output == "out.jsonl":
+        assert OUT.read_bytes().startswith((stored / output).read_bytes())
+        assert written()[2:] == [("c.txt", {"shop": "Corner Shop", "total": 3.25})]
+    else:
+        assert list(csv.reader(Path(output).read_text().splitlines())) == [
+            ["file", "shop", "total", "error", "review", "notices"],
+            ["a.txt", "Mill Bakery", "4.5", "", "", UNCHECKED],
+            ["b.txt", "Harbour Books", "12.0", "", "", UNCHECKED],
+            ["c.txt", "Corner Shop", "3.25", "", "", ""],
+        ]

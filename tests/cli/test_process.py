@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDLESS_CHAT = """
 import sys, treadle.testing
 from treadle.cli import main, models
-models.LLM = lambda name, **_: treadle.LLM(treadle.testing.Scripted(["word " * 50_000]))
+models.open_core = lambda name, **_: treadle.testing.Scripted(["word " * 50_000])
 sys.exit(main(["chat", "Hello", "-m", "any"]))
 """
 

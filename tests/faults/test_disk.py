@@ -4,7 +4,7 @@ import logging
 import resource
 import shutil
 import sqlite3
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -110,7 +110,7 @@ def test_results_outlive_a_run_that_has_no_room_at_all(treadle):  # noqa: F811
 
 def test_transcribe_keeps_an_earlier_transcript(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(transcribe, "_results", lambda *_: iter([ServerError("a step failed")]))
-    monkeypatch.setattr(models, "load", lambda *_: nullcontext())
+    monkeypatch.setattr(models, "load", lambda *_: Scripted([]))
     (output := tmp_path / "a.json").write_text("Earlier.")
     with room_for(4):
         assert main(["transcribe", "a.wav", "-o", str(output)]) == 2

@@ -100,7 +100,9 @@ def test_extract(seer, tmp_path):
     (tmp_path / "s.json").write_text(json.dumps({"enum": ["a", "b"]}))
     for number in range(2000):
         (tmp_path / f"{number}.png").symlink_to("p.png")
-    with started([*TREADLE, "extract", "*.png", "--schema", "s.json", "-m", seer], tmp_path) as process:
+    with started(
+        [*TREADLE, "extract", "*.png", "--schema", "s.json", "-m", seer, "--reader", "none"], tmp_path
+    ) as process:
         until_it_writes(process.stdout)
         assert interrupt(process, children=0) == (130, "")
 
