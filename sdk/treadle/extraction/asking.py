@@ -44,9 +44,14 @@ class Asker:
 
     def is_judged(self, field: str) -> Generator[Wait, None, bool]:
         """Whether a field takes judgement, as a summary does, so that its value need not be printed."""
-        request = self._settings.with_turns([Turn("user", (prompts.COPIED_OR_JUDGED.format(field),))])
-        reply = yield from self._answer(replace(request, shape=_shape(choices=["copied", "judged"])), 0)
-        return reply.text == "judged"
+        choice, _ = yield from self.choose(prompts.COPIED_OR_JUDGED.format(field), ["copied", "judged"])
+        return choice == "judged"
+
+    def choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, tuple[str, float]]:
+        """One of the choices and its probability, for a question that does not need the document."""
+        request = self._settings.with_turns([Turn("user", (question,))])
+        reply = yield from self._answer(replace(request, shape=_shape(choices=choices)), 0)
+        return (choices[0], 0.0) if reply.error else (reply.text, reply.confidence.get("", 1.0))
 
     def _about_document(self, question: str) -> Request:
         *parts, last = self._parts

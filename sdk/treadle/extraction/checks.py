@@ -1,15 +1,19 @@
 """Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
 
+from collections import Counter
 from collections.abc import Generator
 
 from treadle.core.flow import Wait, aside
 from treadle.extraction import prompts
 from treadle.extraction.asking import Asker
 from treadle.extraction.grounding import Grounded, Grounder
+from treadle.extraction.rivals import difference_of, label_of, quotations_like
+from treadle.extraction.sources import one_line
 from treadle.extraction.values import ABSENT, Leaf, ground_leaf, placeholder
 
 # These were chosen on the tuning halves of the labelled sets; see docs/accuracy.md.
 MIN_CONFIDENCE = 0.55  # of the model in a value that had no second reading
+SURE_CONFIDENCE = 0.9  # above which a second reading of a date was more often wrong than the first
 MIN_READER_SCORE = 0.6  # of the least certain character in a date, an amount or a code
 MAX_QUOTATIONS = 400  # past this many printed values, no grammar of them is built
 
@@ -59,34 +63,54 @@ class Checker:
         """Has the model quote the value with its label, which it must choose first. True if both readings agree."""
         if not self._can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
             return False
+        if leaf.field.kind == "date" and leaf.is_printed and leaf.confidence >= SURE_CONFIDENCE:
+            return True
         quotations = yield from aside(self._grounder.quotations, leaf.field.kind)
-        if not 0 < len(quotations) <= MAX_QUOTATIONS or (leaf.may_be_absent and not leaf.is_printed):
-            return False
         first = leaf.grounded if leaf.is_printed else None
+        quotations = quotations_like(first, quotations)
+        if not 0 < len(quotations) <= MAX_QUOTATIONS or (leaf.may_be_absent and first is None):
+            return False
         if first and all(other.value == first.value for other in quotations.values()):
             return not leaf.may_be_absent
-        second = yield from self._choose(prompts.quotation_question(leaf.described), quotations)
-        if second is None:
+        question = prompts.quotation_question(leaf.described)
+        quoted = yield from self._asker.one_field(question, "line", {"enum": list(quotations)})
+        if quoted is None:
             return False
+        second = quotations[quoted[0]]
         if first is None:
             leaf.take(second)
             leaf.reasons.append(f"the model read {leaf.answer!r:.60}; the printed {self._printed_text(leaf)} stands in")
-        elif second.value == first.value:
-            leaf.take(second)  # of several equal values, this is the one with the field's label
+            return False
+        if second.value == first.value:
+            first = second  # of several equal values, this is the one with the field's label
+            leaf.take(second)
+        difference = yield from aside(difference_of, first, self._grounder)
+        if second is first and difference is None:
             return True
-        else:
-            yield from self._compare(leaf, first, second)
-        return False
+        yield from self._compare(leaf, [first, second, *filter(None, [difference])])
+        return True
 
-    def _compare(self, leaf: Leaf, first: Grounded, second: Grounded) -> Generator[Wait, None, None]:
-        rivals = {self._grounder.quotation(reading): reading for reading in (first, second)}
-        chosen = yield from self._choose(prompts.comparison_question(leaf.described, list(rivals)), rivals)
-        leaf.take(chosen or first)
-        leaf.reasons.append("it may be " + " or ".join(f'"{quotation}"' for quotation in rivals))
+    def _compare(self, leaf: Leaf, readings: list[Grounded]) -> Generator[Wait, None, None]:
+        """Lets the labels alone decide, since a model that sees the amounts is drawn to the largest.
 
-    def _choose(self, question: str, quotations: dict[str, Grounded]) -> Generator[Wait, None, Grounded | None]:
-        chosen = yield from self._asker.one_field(question, "line", {"enum": list(quotations)})
-        return quotations[chosen[0]] if chosen else None
+        The value is flagged unless the labels choose the first reading, or one that two readings gave.
+        """
+        labelled = {label: it for it in reversed(readings) if (label := label_of(it, self._grounder))}
+        chosen, is_decided = readings[0], False
+        if len({it.value for it in labelled.values()}) > 1 and label_of(chosen, self._grounder):
+            votes: Counter[str] = Counter()
+            for labels in (list(labelled), list(labelled)[::-1]):  # in both orders, as models favour the first
+                label, confidence = yield from self._asker.choose(
+                    prompts.label_question(leaf.described, labels), labels
+                )
+                votes[label] += confidence
+            chosen = labelled[votes.most_common(1)[0][0]]
+            is_decided = all(labelled[label].value == chosen.value for label in votes)
+        leaf.take(chosen)
+        agreeing = sum(it.value == chosen.value for it in readings)
+        if not (is_decided and (agreeing > 1 or chosen.value == readings[0].value)):
+            rivals = {it.value: one_line(self._grounder.quotation(it)) for it in (*readings, chosen)}
+            leaf.reasons.append("it may be " + " or ".join(f'"{quotation}"' for quotation in rivals.values()))
 
     def _settle_missing(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """For a value that is absent, is not printed, or does not fit its field."""
@@ -101,7 +125,7 @@ class Checker:
                 leaf.take(None)
         if leaf.value is not ABSENT or leaf.may_be_absent:
             return
-        if leaf.answer is not None and self._can_ask:
+        if leaf.answer is not None and self._can_ask and leaf.field.kind in ("text", "number"):
             yield from self._ask_under_own_schema(leaf)
         if leaf.value is ABSENT:
             leaf.value = placeholder(leaf.field)

@@ -20,9 +20,10 @@ from treadle.extraction.fields import Field, UntypedField, field_tree
 from treadle.extraction.grounding import Grounder
 from treadle.extraction.inputs import read_input, show_input
 from treadle.extraction.models import ModelChoice
-from treadle.extraction.pointers import join_pointer
+from treadle.extraction.pointers import join_pointer, value_at
 from treadle.extraction.record import Extraction, Record, is_empty
-from treadle.extraction.values import ground_leaves, leaves_of, parse_answer
+from treadle.extraction.rows import ground_leaves
+from treadle.extraction.values import leaves_of, parse_answer
 from treadle.intake import chat_settings
 from treadle.intake.messages import check_text, read_turns
 from treadle.media import is_volatile, settled
@@ -32,6 +33,7 @@ from treadle.request import Request, Turn
 from treadle.validation import json_reader
 from treadle_types.errors import OutputError, RequestError
 from treadle_types.grammar import Json
+from treadle_types.media import Media
 
 PIPELINE_VERSION = 1  # part of each checkpoint key; raise it when the same input would give another record
 
@@ -68,6 +70,10 @@ class Extractor:
         """Raises `SchemaError` for an unusable one. This blocks."""
         self._shape.reader()
         self._tree = field_tree(json.loads(self._schema_text))
+        for index, example in enumerate(self.examples):  # an open file can be read only once
+            request = self._settings.with_turns(example.turns)
+            if any(map(is_volatile, request.media)):
+                self.examples[index] = example._replace(turns=tuple(request.with_media(settled).turns))
 
     def request(self, input: Any) -> Request:
         """The input as a request, which is what a reply remembers."""
@@ -76,6 +82,7 @@ class Extractor:
     def described(self, request: Request) -> Request:
         """A request that differs whenever the record would, for a checkpoint's key."""
         settings = ["extract", PIPELINE_VERSION, self._prompt, self._locale, [it.answer for it in self.examples]]
+        settings.append([_file_name(item) for item in request.media])  # the sources name their files
         turns = [Turn("system", (json.dumps(settings),)), *(turn for it in self.examples for turn in it.turns)]
         return replace(request.with_turns([*turns, *request.turns]), shape=self._shape)
 
@@ -151,12 +158,20 @@ class Extractor:
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
             yield from checker.check(leaf)
-        record = Record(core.info.model)
-        yield from aside(record.fill, root, grounder.source_text)
+        record = yield from aside(self._filled, core.info.model, root, grounder)
+        if record is None and isinstance(tree, UntypedField):  # the answer was valid as the model wrote it
+            for leaf in leaves_of(root):
+                leaf.restore(value_at(reply.parsed, leaf.answer_path))
+            record = yield from aside(self._filled, core.info.model, root, grounder)
+        return record
+
+    def _filled(self, model: str, root: Any, grounder: Grounder) -> Record | None:
+        record = Record(model)
+        record.fill(root, grounder.source_text)
         if is_empty(root):
             record.flag("", "none of the values was found in the document")
         try:
-            yield from aside(json_reader(self._schema_text), json.dumps(record.data))
+            json_reader(self._schema_text)(json.dumps(record.data))
         except ValueError:
             return None
         return record
@@ -177,3 +192,10 @@ class Extractor:
                     record.flag(pointer, reason)
                 value = without_validators(self._type, record.data)
         return Extraction(request, record, value, usage, checks)
+
+
+def _file_name(item: Media) -> str:
+    source = item.source
+    if isinstance(source, str):
+        return "" if source.startswith("data:") else source.partition("?")[0].rpartition("/")[2]
+    return str(getattr(source, "name", ""))

@@ -56,7 +56,7 @@ class UnionField(_Described):
 
 @dataclass(frozen=True)
 class UntypedField(_Described):
-    """Any JSON. Its strings and numbers are checked against the document, and left as the model wrote them."""
+    """Any JSON. Its strings and numbers are looked up in the document, as what they appear to be."""
 
 
 Field: TypeAlias = ScalarField | ObjectField | ListField | UnionField | UntypedField

@@ -111,6 +111,9 @@ class Grounder:
         ]
         for test in tests:
             if same := {Span(it.start, it.end): it for it in printed if test(it)}:
+                if kind == "number" and near:  # its own row may spell it otherwise, as 5.00 for 5
+                    equal = {it.value for it in same.values()}
+                    same = {Span(it.start, it.end): it for it in printed if it.value in equal}
                 chosen = _from_printed(same[_nearest(list(same), near)])
                 return self._with_currency(chosen) if kind == "number" else chosen
         return Grounded(values[0])

@@ -82,9 +82,12 @@ def quotation_question(field: str) -> str:
     return f"Quote the line of the document that gives this, with its label:\n- {field}"
 
 
-def comparison_question(field: str, quotations: Sequence[str]) -> str:
-    listed = "\n".join(f"- {quotation}" for quotation in quotations)
-    return f"These lines are in the document:\n{listed}\n\nWhich of them gives this?\n- {field}"
+def label_question(field: str, labels: Sequence[str]) -> str:
+    listed = "\n".join(f"- {label}" for label in labels)
+    return (
+        f"A document prints a value beside each of these labels:\n{listed}\n\n"
+        f"Which label names this field?\n{field}\n\nAnswer with the label alone."
+    )
 
 
 def single_field_question(field: str) -> str:

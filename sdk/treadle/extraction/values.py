@@ -2,8 +2,9 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
@@ -54,8 +55,17 @@ class Leaf:
     def take(self, grounded: Grounded | None) -> None:
         """Set the value to the first spelling of `grounded` that the field's schema allows."""
         self.grounded = grounded
-        spellings = _spellings(grounded.value) if grounded else ()
+        spellings = _spellings(grounded.value) if grounded else []
+        is_code = any(form.keys() & {"pattern", "format"} for form in self.field.forms)
+        if grounded and isinstance(grounded.value, str) and not is_code:  # prose is never squeezed to fit a length
+            spellings = spellings[:1]
         self.value = next((value for value in spellings if is_valid(self.field, value)), ABSENT)
+
+    def restore(self, answer: Any) -> None:
+        """Set the value to what the model wrote, with a flag if that is not what is printed."""
+        if self.is_printed and str(self.value).casefold() != str(answer).casefold() and self.value != answer:
+            self.reasons.append(f"the model gave {answer!r:.80} for the printed {self.value!r:.80}")
+        self.value = self.answer = answer
 
 
 @dataclass
@@ -91,8 +101,10 @@ def leaves_of(node: Any) -> Iterator[Leaf]:
 def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: bool = True, in_list: bool = False) -> Any:
     """The answer as containers and leaves. Raises `ValueError` if it does not have the field's shape."""
     if isinstance(field, UnionField):
-        fitting = [option for option in field.options if _fits(option, answer)]
-        field = fitting[0] if fitting else UntypedField()
+        fitting = [option for option in field.options if answer is None or _fits(option, answer)]
+        # The option with exactly the answer's keys, before one that has further optional keys.
+        fitting.sort(key=lambda option: len(option.properties) if isinstance(option, ObjectField) else sys.maxsize)
+        field = replace(fitting[0], nullable=field.nullable) if fitting else UntypedField()
     if isinstance(field, UntypedField):
         return _parse_untyped(answer, path, in_list)
     if isinstance(field, ScalarField) and not isinstance(answer, dict | list):
@@ -101,6 +113,7 @@ def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: boo
         return Leaf(path, field, is_required, in_list, answer)
     if isinstance(field, ListField) and isinstance(answer, list | None):
         items = [parse_answer(field.item, item, (*path, str(i)), True, True) for i, item in enumerate(answer or ())]
+        items = [item for item in items if not _is_blank(item)]
         return Container(items, field.nullable and answer is None, is_required or answer is not None)
     if isinstance(field, ObjectField) and isinstance(answer, dict | None):
         given = answer or {}
@@ -112,17 +125,11 @@ def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: boo
             for key, child in fields.items()
             if key in given or key in field.required
         }
-        return Container(children, field.nullable, is_required)
+        whole = Container(children, field.nullable, is_required)
+        # An object that may be absent, and is, demands none of its fields.
+        is_absent = path and (field.nullable or not is_required) and _is_blank(whole)
+        return Container({}, field.nullable, is_required) if is_absent else whole
     raise ValueError(f"/{'/'.join(path)} has the wrong type")
-
-
-def ground_leaves(root: Any, grounder: Grounder) -> None:
-    """Gives each leaf the value that its answer stands for. The elements of a list are looked for in turn."""
-    near = 0
-    for leaf in leaves_of(root):
-        ground_leaf(leaf, grounder, near if leaf.is_in_list else 0)
-        if leaf.is_in_list and leaf.grounded and leaf.grounded.spans and leaf.field.kind != "choice":
-            near = leaf.grounded.spans[0].end
 
 
 def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
@@ -134,12 +141,19 @@ def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
     if kind == "choice":
         leaf.value = leaf.answer
         if isinstance(leaf.answer, str):
-            leaf.grounded = (grounder.currency(answer) if is_code else None) or grounder.ground(kind, answer, near)
+            currency = grounder.currency(answer) if is_code else None
+            leaf.grounded = currency if currency and currency.spans else grounder.ground(kind, answer, near)
+            if currency and names_currency and not leaf.is_printed and grounder.printed("currency"):
+                leaf.grounded = Grounded(answer, doubt=f"the model chose {answer}, and another currency is printed")
+        return
+    if kind != "text" and any(leaf.answer in form.get("enum", ()) for form in leaf.field.forms):
+        leaf.value, leaf.grounded = leaf.answer, grounder.ground("text", answer, near)  # a word in place of a number
         return
     grounded = grounder.ground(kind, answer, near)
     leaf.take(grounded)
     may_be_currency = names_currency or leaf.value is ABSENT or (is_code and not leaf.is_printed)
-    if kind == "text" and may_be_currency and (currency := grounder.currency(answer)):
+    currency = grounder.currency(answer) if kind == "text" and may_be_currency else None
+    if currency and (leaf.value is ABSENT or is_valid(leaf.field, currency.value)):  # else it wants the symbol
         leaf.take(currency)
     if _NOT_GIVEN.fullmatch(answer) and not (leaf.is_printed and any(map(str.isalnum, answer))):
         if not (leaf.is_printed and leaf.value is not ABSENT and answer.strip() not in "-–—"):
@@ -147,6 +161,12 @@ def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
             leaf.take(None)
     elif leaf.value is ABSENT and leaf.field is _ANY_NUMBER:
         leaf.value = leaf.answer
+
+
+def _is_blank(node: Any) -> bool:
+    """Whether it is an object or a list whose values are all null."""
+    answers = [leaf.answer for leaf in leaves_of(node)] if isinstance(node, Container) else []
+    return bool(answers) and all(answer is None for answer in answers)
 
 
 def _parse_untyped(answer: Any, path: KeyPath, in_list: bool) -> Any:
@@ -160,12 +180,16 @@ def _parse_untyped(answer: Any, path: KeyPath, in_list: bool) -> Any:
         return Leaf(path, ScalarField("choice", [{"type": "boolean"}]), True, in_list, answer)
     if isinstance(answer, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", answer):
         return Leaf(path, ScalarField("date", [{"type": "string"}]), True, in_list, answer)
+    if isinstance(answer, str) and re.fullmatch(r"-?(0|[1-9]\d*)\.\d\d?", answer):  # how a Decimal is written
+        return Leaf(path, ScalarField("number", [{"type": "string"}]), True, in_list, answer)
     return Leaf(path, _ANY_TEXT if isinstance(answer, str) else _ANY_NUMBER, True, in_list, answer)
 
 
 def _fits(field: Field, answer: Any) -> bool:
     if isinstance(field, ObjectField):
-        if not (isinstance(answer, dict) and (field.values or answer.keys() == field.properties.keys())):
+        if not (isinstance(answer, dict) and field.required <= answer.keys()):
+            return False
+        if not (field.values or answer.keys() <= field.properties.keys()):
             return False
         choices = {k: f for k, f in field.properties.items() if isinstance(f, ScalarField) and f.kind == "choice"}
         return all(answer.get(key) is None or is_valid(choice, answer[key]) for key, choice in choices.items())
