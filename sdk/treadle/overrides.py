@@ -87,7 +87,8 @@ class Value:
             return False
         # Many tokenizers begin a number with a lone space. It is no override if a string then holds the digits.
         begins_number = other.text == " " and token.start < self._start and not self._is_number
-        return not begins_number or (self._text[self._start] == '"' and not other.allowed)
+        is_string = self._text[self._start] == '"'
+        return not begins_number or (is_string and (not other.allowed or self._text[self._start + 1].isdigit()))
 
     def _is_wrapper(self, token: Token, other: Alternative) -> bool:
         is_empty = self._text[self._start] in "n[{"  # null, [] or {}
@@ -98,6 +99,8 @@ class Value:
         wanted = other.text.lstrip() if token.start <= self._start else other.text
         if self._is_number:
             return self._agrees_on_number(at, token.end, wanted)
+        if self._text[at : token.end] == '"' and at == self._start and wanted.isdigit() and not other.allowed:
+            return self._text.startswith(wanted, at + 1)  # it would have written the same digits, without quotes
         if self._text[self._start : at] == '"' and self._text[at] != " ":
             wanted = wanted.lstrip(" ")  # a word's usual token has a space before it
         rest = self._text[at : min(self._end, at + len(wanted))]

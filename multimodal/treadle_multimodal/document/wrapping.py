@@ -15,6 +15,7 @@ MAX_LINES = 12
 
 def with_wrapped_cells_joined(rows: list[Row]) -> list[Row]:
     rows = _with_headings_joined(_with_centred_cells_joined(rows))
+    rows = _with_first_lines_joined(rows)
     joined: list[Row] = []
     for index, row in enumerate(rows):
         after = rows[index + 1] if index + 1 < len(rows) else None
@@ -96,6 +97,26 @@ def _is_around_item(before: list[Row], rows: list[Row], after: list[Row]) -> boo
         return False
     outer = [below.gap_below(above) for above, below in [*product(before, [first]), *product([last], after)]]
     return min(outer, default=0) > max(item.gap_below(first), last.gap_below(item)) + 0.25
+
+
+def _with_first_lines_joined(rows: list[Row]) -> list[Row]:
+    """A label may stand beside the last line of its value, so that the first line is a row of its own above it."""
+    joined: list[Row] = []
+    for row in rows:
+        is_joined = len(joined) > 1 and _is_first_line(joined[-2], joined[-1], row)
+        if is_joined and (both := _stacked(joined[-1], row)):
+            joined[-1] = both
+        else:
+            joined.append(row)
+    return joined
+
+
+def _is_first_line(before: Row, line: Row, row: Row) -> bool:
+    if not (len(line.cells) == 1 and len(row.cells) == 2 and row.cells[0].is_label):
+        return False
+    first, value, gap = line.cells[0], row.cells[1], row.gap_below(line)
+    is_aligned = abs(first.left - value.left) < value.height / 4 and not LABEL.search(first.text)
+    return value.words[0].is_exact and is_aligned and gap <= LEADING and line.gap_below(before) > gap + 0.25
 
 
 def _with_headings_joined(rows: list[Row]) -> list[Row]:

@@ -44,14 +44,20 @@ class Asker:
 
     def is_judged(self, field: str) -> Generator[Wait, None, bool]:
         """Whether a field takes judgement, as a summary does, so that its value need not be printed."""
-        choice, _ = yield from self.choose(prompts.COPIED_OR_JUDGED.format(field), ["copied", "judged"])
-        return choice == "judged"
+        return (yield from self._choose(prompts.COPIED_OR_JUDGED.format(field), ["copied", "judged"])) == "judged"
 
-    def choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, tuple[str, float]]:
-        """One of the choices and its probability, for a question that does not need the document."""
+    def is_change(self, label: str) -> Generator[Wait, None, bool]:
+        """Whether a label, in whatever language, is that of the money that a customer got back."""
+        if "change" in label.casefold().split():
+            return True
+        kinds = ["change", "tax", "discount", "payment", "total"]
+        return (yield from self._choose(prompts.KIND_OF_AMOUNT.format(label), kinds)) == "change"
+
+    def _choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, str | None]:
+        """For a question that does not need the document."""
         request = self._settings.with_turns([Turn("user", (question,))])
         reply = yield from self._answer(replace(request, shape=_shape(choices=choices)), 0)
-        return (choices[0], 0.0) if reply.error else (reply.text, reply.confidence.get("", 1.0))
+        return None if reply.error else reply.text
 
     def _about_document(self, question: str) -> Request:
         *parts, last = self._parts

@@ -1,21 +1,23 @@
 """Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
 
-from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from itertools import islice
 
 from treadle.core.flow import Wait, aside
 from treadle.extraction import prompts
 from treadle.extraction.asking import Asker
 from treadle.extraction.grounding import Grounded, Grounder
-from treadle.extraction.rivals import difference_of, label_of, quotations_like
+from treadle.extraction.parties import other_name
+from treadle.extraction.payments import possible_payments
 from treadle.extraction.sources import one_line
 from treadle.extraction.values import ABSENT, Leaf, ground_leaf, placeholder
 
 # These were chosen on the tuning halves of the labelled sets; see docs/accuracy.md.
 MIN_CONFIDENCE = 0.55  # of the model in a value that had no second reading
-SURE_CONFIDENCE = 0.9  # above which a second reading of a date was more often wrong than the first
+SURE_CONFIDENCE = 0.9  # above which a second reading was more often wrong than the first
 MIN_READER_SCORE = 0.6  # of the least certain character in a date, an amount or a code
 MAX_QUOTATIONS = 400  # past this many printed values, no grammar of them is built
+MAX_PAYMENTS = 3  # that the model is asked about, since amounts in a long table add up by chance
 
 NOT_FOUND = "no value was found in the document"
 
@@ -36,7 +38,7 @@ class Checker:
                     yield from self._ask_under_own_schema(leaf)
                 return
             if leaf.answer is not None and leaf.field.kind in ("number", "date") and not leaf.is_in_list:
-                is_confirmed = yield from self._read_again(leaf)
+                is_confirmed = (yield from self._check_against_payment(leaf)) or (yield from self._read_again(leaf))
             yield from self._settle_missing(leaf)
         if leaf.value is ABSENT or leaf.reasons:
             return
@@ -46,6 +48,15 @@ class Checker:
             leaf.reasons.append(f"{self._printed_text(leaf)} is hard to make out, and may be misread")
         elif leaf.confidence < MIN_CONFIDENCE and not is_confirmed:
             leaf.reasons.append("the model was unsure of this; check that it is the right value, and all of it")
+
+    def check_party(self, leaves: Sequence[Leaf]) -> None:
+        """Where a record has one party and one address, the address should be printed under that party's name."""
+        names = [leaf for leaf in leaves if leaf.role == "party"]
+        addresses = [leaf for leaf in leaves if leaf.role == "address"]
+        if len(names) == len(addresses) == 1 and not names[0].reasons and isinstance(names[0].value, str):
+            spans = addresses[0].grounded.spans if addresses[0].grounded else ()
+            if spans and (other := other_name(self._grounder.source_text, names[0].value, spans[0])):
+                names[0].reasons.append(f'the address is printed under another name, "{other[:80]}"')
 
     def _is_judged(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         if not self._can_ask or leaf.field.kind not in ("text", "number"):
@@ -59,15 +70,29 @@ class Checker:
         if (yield from self._is_judged(leaf)):
             yield from self._ask_under_own_schema(leaf)
 
+    def _check_against_payment(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        """Models take the cash that was handed over for the total. True if the payment and change settle the value."""
+        if not (self._can_ask and leaf.role == "total" and leaf.grounded and leaf.is_printed):
+            return False
+        first = leaf.grounded
+        payments = yield from aside(lambda: list(islice(possible_payments(self._grounder), MAX_PAYMENTS)))
+        for payment in payments:
+            if (yield from self._asker.is_change(payment.change_label)):
+                if first.value in (payment.due.value, payment.paid, payment.change):
+                    leaf.take(payment.due)
+                else:
+                    self._flag_rival(leaf, first, payment.due)
+                return True
+        return False
+
     def _read_again(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         """Has the model quote the value with its label, which it must choose first. True if both readings agree."""
         if not self._can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
             return False
-        if leaf.field.kind == "date" and leaf.is_printed and leaf.confidence >= SURE_CONFIDENCE:
+        if leaf.is_printed and leaf.confidence >= SURE_CONFIDENCE:
             return True
-        quotations = yield from aside(self._grounder.quotations, leaf.field.kind)
         first = leaf.grounded if leaf.is_printed else None
-        quotations = quotations_like(first, quotations)
+        quotations = yield from aside(self._grounder.quotations, leaf.field.kind, first)
         if not 0 < len(quotations) <= MAX_QUOTATIONS or (leaf.may_be_absent and first is None):
             return False
         if first and all(other.value == first.value for other in quotations.values()):
@@ -80,37 +105,15 @@ class Checker:
         if first is None:
             leaf.take(second)
             leaf.reasons.append(f"the model read {leaf.answer!r:.60}; the printed {self._printed_text(leaf)} stands in")
-            return False
-        if second.value == first.value:
-            first = second  # of several equal values, this is the one with the field's label
-            leaf.take(second)
-        difference = yield from aside(difference_of, first, self._grounder)
-        if second is first and difference is None:
-            return True
-        yield from self._compare(leaf, [first, second, *filter(None, [difference])])
-        return True
+        elif second.value == first.value:
+            leaf.take(second)  # of several equal values, this is the one with the field's label
+        else:
+            self._flag_rival(leaf, first, second)
+        return not leaf.reasons
 
-    def _compare(self, leaf: Leaf, readings: list[Grounded]) -> Generator[Wait, None, None]:
-        """Lets the labels alone decide, since a model that sees the amounts is drawn to the largest.
-
-        The value is flagged unless the labels choose the first reading, or one that two readings gave.
-        """
-        labelled = {label: it for it in reversed(readings) if (label := label_of(it, self._grounder))}
-        chosen, is_decided = readings[0], False
-        if len({it.value for it in labelled.values()}) > 1 and label_of(chosen, self._grounder):
-            votes: Counter[str] = Counter()
-            for labels in (list(labelled), list(labelled)[::-1]):  # in both orders, as models favour the first
-                label, confidence = yield from self._asker.choose(
-                    prompts.label_question(leaf.described, labels), labels
-                )
-                votes[label] += confidence
-            chosen = labelled[votes.most_common(1)[0][0]]
-            is_decided = all(labelled[label].value == chosen.value for label in votes)
-        leaf.take(chosen)
-        agreeing = sum(it.value == chosen.value for it in readings)
-        if not (is_decided and (agreeing > 1 or chosen.value == readings[0].value)):
-            rivals = {it.value: one_line(self._grounder.quotation(it)) for it in (*readings, chosen)}
-            leaf.reasons.append("it may be " + " or ".join(f'"{quotation}"' for quotation in rivals.values()))
+    def _flag_rival(self, leaf: Leaf, *readings: Grounded) -> None:
+        quotations = (one_line(self._grounder.quotation(reading)) for reading in readings)
+        leaf.reasons.append("it may be " + " or ".join(f'"{quotation}"' for quotation in quotations))
 
     def _settle_missing(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """For a value that is absent, is not printed, or does not fit its field."""

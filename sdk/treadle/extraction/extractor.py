@@ -6,6 +6,7 @@ import json
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import asdict, astuple, replace
 from functools import partial
+from os import PathLike
 from typing import Any
 
 from treadle.answer import for_a_stranger
@@ -158,6 +159,7 @@ class Extractor:
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
             yield from checker.check(leaf)
+        checker.check_party(list(leaves_of(root)))
         record = yield from aside(self._filled, core.info.model, root, grounder)
         if record is None and isinstance(tree, UntypedField):  # the answer was valid as the model wrote it
             for leaf in leaves_of(root):
@@ -197,5 +199,5 @@ class Extractor:
 def _file_name(item: Media) -> str:
     source = item.source
     if isinstance(source, str):
-        return "" if source.startswith("data:") else source.partition("?")[0].rpartition("/")[2]
-    return str(getattr(source, "name", ""))
+        return "" if source.startswith("data:") else source.partition("?")[0]
+    return str(source if isinstance(source, PathLike) else getattr(source, "name", ""))

@@ -12,6 +12,8 @@ from typing import Any
 from treadle.extraction import conversion
 from treadle.extraction.conversion import Printed
 from treadle.extraction.fields import ScalarKind
+from treadle.extraction.parties import without_labelled_lines, without_registration
+from treadle.extraction.roles import Role
 from treadle.extraction.sources import SourceText, Span, one_line
 from treadle.extraction.text_search import TextSearch, letters
 
@@ -60,13 +62,26 @@ class Grounder:
         ]
         return _from_printed(min(same, key=lambda it: bool(it.doubt))) if same else Grounded(found[0].value)
 
-    def quotations(self, kind: ScalarKind) -> dict[str, Grounded]:
-        """Each printed value of a kind, by the words that lead up to it on its line."""
+    def amount(self, printed: Printed[Any]) -> Grounded:
+        return self._with_currency(_from_printed(printed))
+
+    def quotations(self, kind: ScalarKind, like: Grounded | None) -> dict[str, Grounded]:
+        """Each printed value of a kind, by the words that lead up to it on its line.
+
+        If `like` is an amount with decimals, then only such amounts compete with it, and no counts or codes.
+        """
         quotations: dict[str, Grounded] = {}
-        for printed in self.printed(kind):
-            grounded = self._with_currency(_from_printed(printed))
-            quotations.setdefault(self.quotation(grounded), grounded)
+        for grounded in map(self.amount, self.printed(kind)):
+            if _has_decimals(grounded) or not (like and _has_decimals(like)):
+                quotations.setdefault(self.quotation(grounded), grounded)
         return quotations
+
+    def trimmed(self, text: Grounded, role: Role | None) -> Grounded:
+        """A party's name or an address, without the numbers that are printed around it."""
+        if not text.spans or role not in ("party", "address"):
+            return text
+        span = (without_registration if role == "party" else without_labelled_lines)(self._text, text.spans[0])
+        return replace(text, value=one_line(self._text[span.start : span.end]), spans=[span])
 
     def quotation(self, grounded: Grounded) -> str:
         span = grounded.spans[0]
@@ -152,6 +167,10 @@ class Grounder:
 
 def _from_printed(printed: Printed[Any]) -> Grounded:
     return Grounded(printed.value, [Span(printed.start, printed.end)], printed.doubt)
+
+
+def _has_decimals(grounded: Grounded) -> bool:
+    return isinstance(grounded.value, Decimal) and grounded.value.as_tuple().exponent != 0
 
 
 def _nearest(spans: Sequence[Span], near: int) -> Span:

@@ -1,7 +1,6 @@
 """What the model is asked, and the schemas that it answers under. Neither is the user's schema."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from treadle.extraction.fields import Field, ListField, ObjectField, ScalarField, UnionField
@@ -62,6 +61,9 @@ The field:
 
 Answer with one word, copied or judged."""
 
+KIND_OF_AMOUNT = """A till receipt prints this label beside an amount, perhaps in another language or misspelt: "{}"
+Does it mean the change that the customer got back, a tax, a discount, a payment, or a total? Answer with one word."""
+
 
 def tagged_document(text: str) -> str:
     return f"<document>\n{text}\n</document>\n\n"
@@ -80,14 +82,6 @@ def form_question(root: Field) -> str:
 
 def quotation_question(field: str) -> str:
     return f"Quote the line of the document that gives this, with its label:\n- {field}"
-
-
-def label_question(field: str, labels: Sequence[str]) -> str:
-    listed = "\n".join(f"- {label}" for label in labels)
-    return (
-        f"A document prints a value beside each of these labels:\n{listed}\n\n"
-        f"Which label names this field?\n{field}\n\nAnswer with the label alone."
-    )
 
 
 def single_field_question(field: str) -> str:

@@ -11,7 +11,7 @@ from treadle.extraction.sources import Span
 MIN_SIMILARITY = 85  # percent of letters; below it the answer is another text, and not a careless copy
 MIN_FUZZY_LETTERS = 8  # a shorter text must match exactly
 _CODE = r"(?=(?:[^\s()]*?\d){5})"  # at least five digits
-_LABELLED_LINE = re.compile(r"\W*[^\W\d][^\d:\n]{1,24}:[^\n]*")
+LABELLED_LINE = re.compile(r"\W*[^\W\d][^\d:\n]{1,24}:[^\n]*")
 _TRAILING_CODE = re.compile(rf"(?<=\S)\s*\({_CODE}[^\s()]+\)$")
 _BRACKETS = {"(": ")", "[": "]"}
 
@@ -71,8 +71,8 @@ class TextSearch:
     def without_neighbours(self, span: Span) -> Span:
         """Without what small models copy along: last lines with labels of their own, and a code in brackets."""
         lines = self._text[span.start : span.end].split("\n")
-        if not _LABELLED_LINE.fullmatch(lines[0]):  # else the value is itself a block of labelled lines
-            while len(lines) > 1 and (_LABELLED_LINE.fullmatch(lines[-1]) or not lines[-1].strip()):
+        if not LABELLED_LINE.fullmatch(lines[0]):  # else the value is itself a block of labelled lines
+            while len(lines) > 1 and (LABELLED_LINE.fullmatch(lines[-1]) or not lines[-1].strip()):
                 lines.pop()
         kept = "\n".join(lines)
         code = _TRAILING_CODE.search(kept)

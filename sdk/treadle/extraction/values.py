@@ -13,6 +13,7 @@ from treadle.extraction.fields import Field, ListField, ObjectField, ScalarField
 from treadle.extraction.grounding import Grounded, Grounder
 from treadle.extraction.pointers import KeyPath
 from treadle.extraction.prompts import field_line
+from treadle.extraction.roles import Role, role_of
 from treadle.validation import json_reader, schema_text
 
 ABSENT: Any = object()  # stands for a value that the document does not give
@@ -43,6 +44,10 @@ class Leaf:
     @property
     def described(self) -> str:
         return field_line(self.name, self.field.description)
+
+    @property
+    def role(self) -> Role | None:
+        return None if self.is_in_list else role_of(self.name)
 
     @property
     def is_printed(self) -> bool:
@@ -150,7 +155,7 @@ def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
         leaf.value, leaf.grounded = leaf.answer, grounder.ground("text", answer, near)  # a word in place of a number
         return
     grounded = grounder.ground(kind, answer, near)
-    leaf.take(grounded)
+    leaf.take(grounder.trimmed(grounded, leaf.role) if grounded and kind == "text" else grounded)
     may_be_currency = names_currency or leaf.value is ABSENT or (is_code and not leaf.is_printed)
     currency = grounder.currency(answer) if kind == "text" and may_be_currency else None
     if currency and (leaf.value is ABSENT or is_valid(leaf.field, currency.value)):  # else it wants the symbol

@@ -1,0 +1,44 @@
+"""Finds where a bill's own arithmetic gives its total: the payment less the change."""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import pairwise
+from typing import NamedTuple
+
+from treadle.extraction.conversion import Printed
+from treadle.extraction.grounding import Grounded, Grounder
+from treadle.extraction.sources import Span, one_line
+
+MAX_ROUNDING = Decimal("0.05")  # by which a cash payment may differ from the printed total
+MAX_LINES_ABOVE = 8  # between a total and its payment
+MAX_LABEL = 60
+
+
+class Payment(NamedTuple):
+    """Three printed amounts that add up. A net amount, a total and its tax do too, so a label must decide."""
+
+    due: Grounded
+    paid: Decimal
+    change: Decimal
+    change_label: str
+
+
+def possible_payments(grounder: Grounder) -> Iterator[Payment]:
+    """Amounts that end two lines in a row, and whose difference ends a line above them."""
+    text = grounder.source_text.text
+    by_line = {text.rfind("\n", 0, number.start): number for number in grounder.printed("number")}
+    amounts = list(by_line.values())
+    for index, (paid, change) in enumerate(pairwise(amounts)):
+        difference = abs(paid.value) - abs(change.value)
+        above = [it for it in reversed(amounts[max(index - MAX_LINES_ABOVE, 0) : index]) if it.value > 0]
+        due = min(above, key=lambda it: abs(it.value - difference), default=None)
+        if due and abs(due.value - difference) <= MAX_ROUNDING and (label := _label(change, grounder)):
+            yield Payment(grounder.amount(due), abs(paid.value), abs(change.value), label)
+
+
+def _label(amount: Printed[Decimal], grounder: Grounder) -> str:
+    """The words before an amount on its line, without numbers."""
+    line = grounder.source_text.line_around(Span(amount.start, amount.end))
+    before = grounder.source_text.text[max(line.start, amount.start - MAX_LABEL) : amount.start]
+    return " ".join(word for word in one_line(before).split() if re.search(r"[^\W\d]", word)).strip(" :")
