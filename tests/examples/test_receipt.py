@@ -35,6 +35,7 @@ def python(*words):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_readmes_command():
     words = re.search(r"\.venv/bin/(treadle extract .*)", README)[1].split()
     line = json.loads(python("-m", *words))

@@ -57,7 +57,7 @@ def test_a_bad_file_fails_alone_and_a_checkpoint_keeps_the_rest(tmp_path):
     assert isinstance(first[0], MediaError) and isinstance(again[0], MediaError)
     assert [reply.to_dict(True) for reply in again[1:]] == [reply.to_dict(True) for reply in first[1:]]
     assert again[1].sources == first[1].sources != {} and "/total" in again[2].review
-    assert run([copy], [ANSWER])[0].sources["/total"][0].file == "copy.pdf"
+    assert run([copy], [ANSWER])[0].sources["/total"][0].file == str(copy)
     assert run([good], [{"total": "1"}], locale="de-DE")[0].data == {"total": 1}
 
 

@@ -80,15 +80,69 @@ def measured(schema, *script, document=BILL, **options):
         return llm.extract(document, schema=schema)
 
 
+def test_a_sure_reading_is_not_asked_for_again():
+    assert measured(TOTAL, {"total": "9.00"}).review == {}
+
+
 def test_two_readings_that_agree_need_no_person():
-    reply = measured(TOTAL, {"total": "9.00"}, {"line": "Total 9.00"})
+    reply = measured(TOTAL, {"total": "9.00"}, {"line": "Total 9.00"}, probability=0.4)
     assert (reply.data, reply.review) == ({"total": 9}, {})
 
 
 def test_two_readings_that_differ_are_flagged_with_both():
-    reply = measured(TOTAL, {"total": "2.20"}, {"line": "Total 9.00"}, {"line": "Total 9.00"})
-    assert reply.data == {"total": 9} and reply.sources["/total"][0].text == "9.00"
-    assert "2.20" in reply.review["/total"] and "9.00" in reply.review["/total"]
+    reply = measured(TOTAL, {"total": "2.20"}, {"line": "Total 9.00"}, probability=0.8)
+    assert (reply.data, reply.review) == ({"total": 2.2}, {"/total": 'it may be "Subtotal 2.20" or "Total 9.00"'})
+
+
+TILL = "Tea 4.00\nCake 3.30\nTotal 7.30\nCash 20.00\nChange 12.70"
+
+
+@pytest.mark.parametrize("answer", ["7.30", "20.00", "12.70"])
+def test_the_payment_less_the_change_is_the_total(answer):
+    reply = measured(TOTAL, {"total": answer}, document=TILL)
+    assert (reply.data, reply.review, reply.sources["/total"][0].text) == ({"total": 7.3}, {}, "7.30")
+
+
+def test_a_total_that_the_payment_contradicts_is_flagged():
+    reply = measured(TOTAL, {"total": "4.00"}, document=TILL)
+    assert (reply.data, reply.review) == ({"total": 4}, {"/total": 'it may be "Tea 4.00" or "Total 7.30"'})
+
+
+@pytest.mark.parametrize("key", ["cash", "amount_paid", "total_tendered"])
+def test_another_field_may_want_the_payment(key):
+    reply = measured(record_of(**{key: {"type": "number"}}), {key: "20.00"}, document=TILL)
+    assert (reply.data, reply.review) == ({key: 20}, {})
+
+
+@pytest.mark.parametrize(("label", "kind", "total"), [("Rückgeld", "change", 42), ("davon MwSt", "tax", 50)])
+def test_a_label_tells_change_from_tax(label, kind, total):
+    reply = measured(TOTAL, {"total": "50,00"}, kind, document=f"Betrag 42,00\nEUR 50,00\n{label} 8,00")
+    assert (reply.data, reply.review) == ({"total": total}, {})
+
+
+PARTY = record_of(company={"type": "string"}, address={"type": "string"})
+
+
+@pytest.mark.parametrize(
+    ("heading", "company", "review"),
+    [
+        ("Tea House\nMill Foods Ltd", "Mill Foods Ltd", {}),
+        ("Mill Foods\nTrading Ltd\n(Reg 448120)\nVAT no: 220441807", "Mill Foods Trading Ltd", {}),
+        ("Mill Foods Ltd\n\nRegistered office\n", "Mill Foods Ltd", {}),
+        ("Tea House\nMill Foods Ltd", "Tea House", {"/company": "Mill Foods Ltd"}),
+        ("Mill Foods\nTrading Ltd", "Mill Foods", {"/company": "Trading Ltd"}),
+    ],
+)
+def test_an_address_under_another_name_flags_the_name(heading, company, review):
+    document = f"{heading}\n4 Ferry Road\nWestmere"
+    reply = extracted(document, PARTY, {"company": company, "address": "4 Ferry Road, Westmere"})
+    assert reply.review == {key: f'the address is printed under another name, "{name}"' for key, name in review.items()}
+
+
+def test_a_name_and_an_address_lose_the_numbers_around_them():
+    document = "7 Mills Ltd 448120-K (B2)\nVAT no: 220441807\n4 Ferry Road\nWestmere 81300"
+    reply = extracted(document, PARTY, {"company": "7 Mills Ltd 448120-K (B2)", "address": document})
+    assert reply.data == {"company": "7 Mills Ltd", "address": "4 Ferry Road Westmere 81300"}
 
 
 @pytest.mark.parametrize(("verdict", "flagged"), [("judged", []), ("copied", ["/gist"])])

@@ -26,7 +26,7 @@ def test_a_source_has_its_file_page_and_box(tmp_path):
     path.write_bytes(pdf("Acme Supplies", "Total 12.50"))
     reply = extracted(path, record_of(shop=TEXT, total=NUMBER), {"shop": "Acme Supplies", "total": "12.50"})
     (shop,), (total,) = reply.sources.values()
-    assert (shop.file, shop.page, total.text, total.page) == ("bill.pdf", 1, "12.50", 2)
+    assert (shop.file, shop.page, total.text, total.page) == (str(path), 1, "12.50", 2)
     first, second = read(path).pages
     assert total.box == pytest.approx(second.words[1].box, abs=1e-4)
     assert shop.box[::2] == pytest.approx([first.words[0].box[0], first.words[1].box[2]], abs=1e-4)

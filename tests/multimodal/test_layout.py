@@ -189,3 +189,10 @@ def test_any_words_come_out_once_each(seed):
         x, y = chance.randrange(6) * 90 + chance.choice([0, 0, 20]), chance.randrange(30) * chance.choice([6, 12])
         words += phrase(x, y, chance.choice(texts), chance.choice([10, 10, 10, 0, 6, 40]), chance.choice([1.0, 0.9]))
     text_of(words, chance.choice([0, 0.1]))
+
+
+def test_a_label_beside_the_last_line_of_its_value():
+    words = grid([50, 260], "Number:|549910") + grid(
+        [50, 260], "|Old Mill Paper", "Name:|and Board Ltd", y=118, pitch=12
+    )
+    assert text_of(words) == "Number: | 549910\nName: | Old Mill Paper and Board Ltd"

@@ -35,7 +35,10 @@ def test_a_record_has_the_keys_of_a_line(server):
 
 def test_sources_have_the_filename(server):
     bill = pdf("Acme", "Total 12.50")
-    examples = [[[file_part(bill, "same.pdf")], {"total": 12.5}], [[file_part(pdf("Sum 77"), "old.pdf")], {"total": 77}]]
+    examples = [
+        [[file_part(bill, "same.pdf")], {"total": 12.5}],
+        [[file_part(pdf("Sum 77"), "old.pdf")], {"total": 77}],
+    ]
     line = post(server, input=[file_part(bill, "bill.pdf")], examples=examples).json()
     (source,) = line["sources"]["/total"]
     assert (line["file"], source["file"], source["page"], len(source["box"])) == ("bill.pdf", "bill.pdf", 2, 4)
@@ -45,7 +48,10 @@ def test_sources_have_the_filename(server):
 @pytest.mark.parametrize(
     "fields",
     [
-        *({"input": input} for input in (None, "", [], 7, {}, [{}], [7], [{"type": "file", "file": {"filename": "a"}}])),
+        *(
+            {"input": input}
+            for input in (None, "", [], 7, {}, [{}], [7], [{"type": "file", "file": {"filename": "a"}}])
+        ),
         {"input": [file_part(b"%PDF-1.4 torn", "torn.pdf")]},
         *({"schema": schema} for schema in (None, "module:Class", {"type": "thing"}, {"$ref": "#/missing"})),
         *({"examples": examples} for examples in ([[]], [[None, None]], [[{}, 1]], [[[], 1]], ["ab"])),
@@ -89,4 +95,4 @@ def test_through_base_url(server, tmp_path):
     with LLM("m", base_url=f"{server.url}/v1") as llm:
         for reply in [llm.extract(path, schema=SCHEMA), *llm.extract_many([path], schema=SCHEMA)]:
             (source,) = reply.sources["/total"]
-            assert (reply.parsed, reply.review, source.file, source.page) == ({"total": 12.5}, {}, "bill.pdf", 2)
+            assert (reply.parsed, reply.review, source.file, source.page) == ({"total": 12.5}, {}, str(path), 2)

@@ -126,12 +126,17 @@ class Grounder:
         ]
         for test in tests:
             if same := {Span(it.start, it.end): it for it in printed if test(it)}:
-                if kind == "number" and near:  # its own row may spell it otherwise, as 5.00 for 5
-                    equal = {it.value for it in same.values()}
-                    same = {Span(it.start, it.end): it for it in printed if it.value in equal}
-                chosen = _from_printed(same[_nearest(list(same), near)])
-                return self._with_currency(chosen) if kind == "number" else chosen
+                span = _nearest(list(same), near)
+                if kind == "number" and near:
+                    return self.amount(self._on_nearest_row(same[span], near))
+                return self.amount(same[span]) if kind == "number" else _from_printed(same[span])
         return Grounded(values[0])
+
+    def _on_nearest_row(self, number: Printed[Any], near: int) -> Printed[Any]:
+        """A nearer row may spell the same number otherwise, as 5.00 for 5."""
+        equal = {Span(it.start, it.end): it for it in self.printed("number") if it.value == number.value}
+        nearest = _nearest(list(equal), near)
+        return number if nearest.start <= number.start < self.source_text.line_around(nearest).end else equal[nearest]
 
     def _date_time(self, answer: str, near: int) -> Grounded | None:
         answer = re.sub(r"(?<=\d)T(?=\d)", " ", answer)

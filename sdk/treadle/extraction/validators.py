@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from contextlib import suppress
 from itertools import repeat
 from types import UnionType
@@ -12,11 +13,16 @@ from typing_extensions import is_typeddict
 
 from treadle.extraction.pointers import join_pointer
 
+_SHAPE_ERROR = re.compile(r"missing|extra_forbidden|literal_error|\w+_type")
+
 
 def complaints(error: ValidationError, data: Any) -> list[tuple[str, str]]:
     """Each of pydantic's complaints, with the JSON Pointer of the value that it is about."""
+    errors = error.errors(include_url=False)
+    # The data has the schema's shape, so a complaint about its shape is from a union's member that was not meant.
+    meant = [each for each in errors if not _SHAPE_ERROR.fullmatch(each["type"])]
     found = []
-    for each in error.errors(include_url=False):
+    for each in meant or errors:
         path, value = [], data
         for step in each["loc"]:  # it also has the names of a union's members, which are no part of the data
             if (isinstance(value, dict) and step in value) or (isinstance(value, list) and step in range(len(value))):
