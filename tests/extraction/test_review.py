@@ -156,3 +156,8 @@ def test_an_absent_object_is_not_asked_for_field_by_field():
     schema = record_of(shop={"type": "string"}, buyer={"anyOf": [buyer, {"type": "null"}]})
     reply = measured(schema, {"shop": "Acme", "buyer": None})
     assert (reply.data, reply.review) == ({"shop": "Acme", "buyer": None}, {})
+
+
+def test_an_amount_that_a_float_cannot_hold_is_flagged():
+    reply = extracted("Total 12,345,678,901,234,567.89", TOTAL, {"total": "12,345,678,901,234,567.89"})
+    assert "rounded" in reply.review["/total"]

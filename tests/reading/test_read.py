@@ -88,7 +88,7 @@ def test_the_command_prints_the_text_or_json_and_its_notices(command):
     document = pdf("Total 5", b"0 0 50 50 re f")
     contents = treadle.read(document, reader="none")
     status, out, err = command(document, "--reader", "none")
-    assert (status, out) == (0, contents.text + "\n") and "on page 2" in err
+    assert (status, out) == (0, contents.text + "\n") and "page 2 of" in err
     record = json.loads(command(document, "--reader", "none", "--json")[1])
     assert record["text"] == contents.text and [f"treadle: {notice}\n" for notice in record["notices"]] == [err]
     word = record["pages"][0]["words"][1]

@@ -44,6 +44,8 @@ class Checker:
             return
         if leaf.grounded and leaf.grounded.doubt:
             leaf.reasons.append(leaf.grounded.doubt)
+        elif leaf.is_rounded:
+            leaf.reasons.append(f"{self._printed_text(leaf)} has more digits than a float holds, and was rounded")
         elif self._is_hard_to_read(leaf):
             leaf.reasons.append(f"{self._printed_text(leaf)} is hard to make out, and may be misread")
         elif leaf.confidence < MIN_CONFIDENCE and not is_confirmed:

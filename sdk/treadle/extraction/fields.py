@@ -147,7 +147,7 @@ class _TreeBuilder:
         if type_name == "object":
             return self._object(schema, followed)
         if type_name == "array":
-            limits = {key: schema[key] for key in ("minItems", "maxItems") if key in schema}
+            limits: dict[str, Any] = {key: schema[key] for key in ("minItems", "maxItems") if key in schema}
             return ListField(self.build(schema.get("items", True), followed), limits)
         form = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
         if "enum" in form or type_name == "boolean":

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from treadle.core.flow import Wait, aside
 from treadle.core.job import Core
 from treadle.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, VIDEO_MODEL
-from treadle.reading import MediaReader, MediaText, reading_flow
+from treadle.reading import MediaReader, MediaText, reader_flow, reading_flow
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, TreadleError
 from treadle_types.media import Media
@@ -63,10 +63,9 @@ class DefaultModels:
         self._cores: dict[str, Core | TreadleError] = {}
         self._reader = MediaReader(reader, policy, (lambda: self._core(transcriber)) if transcriber else None)
         self.identity = json.dumps([EXTRACTION_MODEL, PICTURE_MODEL, VIDEO_MODEL, self._reader.reader_name])
-        self._is_closed = False
 
     def read(self, item: Media) -> Generator[Wait, None, MediaText]:
-        return aside(self._reader.read, item, "", lambda: self._is_closed)
+        return reader_flow(self._reader, item)
 
     def core_for(self, texts: Sequence[MediaText]) -> Generator[Wait, None, Core]:
         is_video = any(text.kind == "video" for text in texts)
@@ -74,7 +73,6 @@ class DefaultModels:
         return aside(self._core, VIDEO_MODEL if is_video else PICTURE_MODEL if is_photo else EXTRACTION_MODEL)
 
     def close(self) -> None:
-        self._is_closed = True
         self._reader.close()
         for core in list(self._cores.values()):
             if not isinstance(core, TreadleError):

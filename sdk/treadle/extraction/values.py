@@ -1,10 +1,11 @@
 """From the model's answer to the values of a record, each grounded in the document and typed as its field demands."""
 
+import dataclasses
 import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
@@ -35,7 +36,7 @@ class Leaf:
     value: Any = ABSENT  # JSON data that is valid under the field's schema
     grounded: Grounded | None = None
     confidence: float = 1.0
-    reasons: list[str] = field(default_factory=list)  # why a person should check it
+    reasons: list[str] = dataclasses.field(default_factory=list)  # why a person should check it
 
     @property
     def name(self) -> str:
@@ -52,6 +53,11 @@ class Leaf:
     @property
     def is_printed(self) -> bool:
         return bool(self.grounded and self.grounded.spans)
+
+    @property
+    def is_rounded(self) -> bool:
+        printed = self.grounded.value if self.grounded else None
+        return isinstance(self.value, float) and isinstance(printed, Decimal) and Decimal(repr(self.value)) != printed
 
     @property
     def may_be_absent(self) -> bool:

@@ -2,7 +2,7 @@
 
 from treadle.reading.documents import read
 from treadle.reading.encodings import with_encoding
-from treadle.reading.jobs import read_media, reading_flow
+from treadle.reading.jobs import read_media, reader_flow, reading_flow
 from treadle.reading.media_reader import MediaReader
 from treadle.reading.media_text import MediaText
 from treadle_multimodal.document.contents import Contents, PageText, PageWord
@@ -15,6 +15,7 @@ __all__ = [
     "PageWord",
     "read",
     "read_media",
+    "reader_flow",
     "reading_flow",
     "with_encoding",
 ]

@@ -37,7 +37,15 @@ def read_media(
 
 def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Generator[Wait, None, MediaText]:
     """`read_media` as a flow, which holds no thread of the caller's. Closing it stops the work."""
-    job = submit_read(core, ReadRequest(item, cache_scope))
+    return (yield from _result(submit_read(core, ReadRequest(item, cache_scope))))
+
+
+def reader_flow(reader: MediaReader, item: Media) -> Generator[Wait, None, MediaText]:
+    """The same, with a reader that belongs to no core."""
+    return (yield from _result(_start_reading(lambda: reader, ReadRequest(item))))
+
+
+def _result(job: Job) -> Generator[Wait, None, MediaText]:
     try:
         while True:
             yield Wait(partial(job.when_ready, each=False))
@@ -51,19 +59,21 @@ def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Generator
 def submit_read(core: Core, request: ReadRequest) -> Job:
     """A job whose only item is a `MediaText`."""
     submit: Callable[[ReadRequest], Job] | None = getattr(core, "submit_read", None)
-    if submit:
-        return submit(request)
+    return submit(request) if submit else _start_reading(lambda: _default_reader(default_reader_name()), request)
+
+
+def _start_reading(reader: Callable[[], MediaReader], request: ReadRequest) -> Job:
+    """On a thread of its own, since a reader that is a model needs the shared worker threads itself."""
     job = Job()
-    threading.Thread(target=_read_by_default, args=(request, job), name="treadle-read", daemon=True).start()
+
+    def read() -> None:
+        try:
+            job.put(reader().read(request.item, request.cache_scope, lambda: job.cancelled), last=True)
+        except BaseException as error:  # raised again in the caller's thread
+            job.fail(error)
+
+    threading.Thread(target=read, name="treadle-read", daemon=True).start()
     return job
-
-
-def _read_by_default(request: ReadRequest, job: Job) -> None:
-    try:
-        reader = _default_reader(default_reader_name())
-        job.put(reader.read(request.item, request.cache_scope, lambda: job.cancelled), last=True)
-    except BaseException as error:  # raised again in the caller's thread
-        job.fail(error)
 
 
 @lru_cache(maxsize=1)

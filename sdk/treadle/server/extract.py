@@ -54,7 +54,7 @@ async def extract(http: Request) -> Response:
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise fields.wrong("examples", "must be a list of [input, answer] pairs")
         examples = [(_parts(given, names), answer) for given, answer in pairs]
-        options = fields.among(_OPTIONS) | {"schema": fields.need("schema", dict)}
+        options: dict[str, Any] = fields.among(_OPTIONS) | {"schema": fields.need("schema", dict)}
         fields.finish()
         extractor = Extractor(examples=examples, **options)
         return extractor, extractor.request(_parts(input, names))
