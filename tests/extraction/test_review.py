@@ -94,7 +94,7 @@ def test_two_readings_that_differ_are_flagged_with_both():
     assert (reply.data, reply.review) == ({"total": 2.2}, {"/total": 'it may be "Subtotal 2.20" or "Total 9.00"'})
 
 
-TILL = "Tea 4.00\nCake 3.30\nTotal 7.30\nCash 20.00\nChange 12.70"
+TILL = "Tea 4.00\nCake 3.30\n" + "Total 7.30\nDiscount 0.00\n" * 3 + "Total 7.30\nCash 20.00\nChange 12.70"
 
 
 @pytest.mark.parametrize("answer", ["7.30", "20.00", "12.70"])
@@ -120,6 +120,7 @@ def test_a_label_tells_change_from_tax(label, kind, total):
     assert (reply.data, reply.review) == ({"total": total}, {})
 
 
+OVER_ADDRESS = 'it may be "{}" or "{}", which is printed over the address'
 PARTY = record_of(company={"type": "string"}, address={"type": "string"})
 
 
@@ -136,7 +137,34 @@ PARTY = record_of(company={"type": "string"}, address={"type": "string"})
 def test_an_address_under_another_name_flags_the_name(heading, company, review):
     document = f"{heading}\n4 Ferry Road\nWestmere"
     reply = extracted(document, PARTY, {"company": company, "address": "4 Ferry Road, Westmere"})
-    assert reply.review == {key: f'the address is printed under another name, "{name}"' for key, name in review.items()}
+    assert reply.review == {key: OVER_ADDRESS.format(company, name) for key, name in review.items()}
+    assert reply.data["company"] == company
+
+
+def test_a_letterhead_comes_before_small_print():
+    document = "Tea House\n4 Ferry Road\nOwned by\nMill Foods Ltd"
+    reply = extracted(document, PARTY, {"company": "Mill Foods Ltd", "address": "4 Ferry Road"})
+    assert (reply.data["company"], reply.sources["/company"][0].text) == ("Tea House", "Tea House")
+    assert reply.review == {"/company": OVER_ADDRESS.format("Mill Foods Ltd", "Tea House")}
+
+
+@pytest.mark.parametrize("answer", ["No: 4, Ferry Road, Unit 12, Westmere", "No: 4, Unit 12, Ferry Road, Westmere"])
+def test_an_address_is_copied_whole_and_in_its_printed_order(answer):
+    document = "Mill Ltd\nNo: 4\nFerry Road\nUnit 12\nWestmere"
+    reply = extracted(document, PARTY, {"company": "Mill Ltd", "address": answer})
+    assert (reply.data["address"], reply.review) == ("No: 4 Ferry Road Unit 12 Westmere", {})
+
+
+def test_a_code_that_was_cut_short_is_completed_and_flagged():
+    reply = extracted("Invoice 20441/07/B of May", record_of(number={"type": "string"}), {"number": "20441"})
+    assert reply.data == {"number": "20441/07/B"} and "part of" in reply.review["/number"]
+
+
+@pytest.mark.parametrize(("probability", "flagged"), [(0.9, []), (0.7, ["/company"]), (0.2, ["/company", "/address"])])
+def test_a_text_of_several_lines_needs_less_confidence(probability, flagged):
+    answer = {"company": "Mill Ltd", "address": "Ferry Road, Westmere"}
+    reply = measured(PARTY, answer, document="Mill Ltd\nFerry Road\nWestmere", probability=probability)
+    assert list(reply.review) == flagged
 
 
 def test_a_name_and_an_address_lose_the_numbers_around_them():

@@ -1,7 +1,6 @@
 """Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
 
 from collections.abc import Generator, Sequence
-from itertools import islice
 
 from treadle.core.flow import Wait, aside
 from treadle.extraction import prompts
@@ -10,14 +9,16 @@ from treadle.extraction.grounding import Grounded, Grounder
 from treadle.extraction.parties import other_name
 from treadle.extraction.payments import possible_payments
 from treadle.extraction.sources import one_line
-from treadle.extraction.values import ABSENT, Leaf, ground_leaf, placeholder
+from treadle.extraction.values import ABSENT, Leaf, ground_leaf, is_valid, placeholder
 
-# These were chosen on the tuning halves of the labelled sets; see docs/accuracy.md.
+# These were chosen on the labelled sets; see docs/accuracy.md.
 MIN_CONFIDENCE = 0.55  # of the model in a value that had no second reading
+MIN_CONFIDENCE_ONE_LINE = 0.85  # in a name or a code, which has one right spelling
+MIN_CONFIDENCE_LINES = 0.35  # in a text of several lines, which a model may join with any punctuation
 SURE_CONFIDENCE = 0.9  # above which a second reading was more often wrong than the first
 MIN_READER_SCORE = 0.6  # of the least certain character in a date, an amount or a code
 MAX_QUOTATIONS = 400  # past this many printed values, no grammar of them is built
-MAX_PAYMENTS = 3  # that the model is asked about, since amounts in a long table add up by chance
+MAX_PAYMENTS = 2  # that the model is asked about, since amounts in a long table add up by chance
 
 NOT_FOUND = "no value was found in the document"
 
@@ -48,17 +49,22 @@ class Checker:
             leaf.reasons.append(f"{self._printed_text(leaf)} has more digits than a float holds, and was rounded")
         elif self._is_hard_to_read(leaf):
             leaf.reasons.append(f"{self._printed_text(leaf)} is hard to make out, and may be misread")
-        elif leaf.confidence < MIN_CONFIDENCE and not is_confirmed:
+        elif leaf.confidence < self._min_confidence(leaf) and not is_confirmed:
             leaf.reasons.append("the model was unsure of this; check that it is the right value, and all of it")
 
     def check_party(self, leaves: Sequence[Leaf]) -> None:
         """Where a record has one party and one address, the address should be printed under that party's name."""
         names = [leaf for leaf in leaves if leaf.role == "party"]
         addresses = [leaf for leaf in leaves if leaf.role == "address"]
-        if len(names) == len(addresses) == 1 and not names[0].reasons and isinstance(names[0].value, str):
-            spans = addresses[0].grounded.spans if addresses[0].grounded else ()
-            if spans and (other := other_name(self._grounder.source_text, names[0].value, spans[0])):
-                names[0].reasons.append(f'the address is printed under another name, "{other[:80]}"')
+        if not (len(names) == len(addresses) == 1 and isinstance(names[0].value, str)):
+            return
+        name, text = names[0], self._grounder.source_text.text
+        if not (name.spans and addresses[0].spans and (span := other_name(text, name.value, addresses[0].spans[0]))):
+            return
+        other = Grounded(one_line(text[span.start : span.end]), [span])
+        name.reasons.append(f'it may be "{name.value}" or "{other.value}", which is printed over the address')
+        if name.spans[0].start > span.end and is_valid(name.field, other.value):  # a letterhead before small print
+            name.take(other)
 
     def _is_judged(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         if not self._can_ask or leaf.field.kind not in ("text", "number"):
@@ -77,8 +83,8 @@ class Checker:
         if not (self._can_ask and leaf.role == "total" and leaf.grounded and leaf.is_printed):
             return False
         first = leaf.grounded
-        payments = yield from aside(lambda: list(islice(possible_payments(self._grounder), MAX_PAYMENTS)))
-        for payment in payments:
+        payments = yield from aside(possible_payments, self._grounder)
+        for payment in payments[:MAX_PAYMENTS]:
             if (yield from self._asker.is_change(payment.change_label)):
                 if first.value in (payment.due.value, payment.paid, payment.change):
                     leaf.take(payment.due)
@@ -147,12 +153,19 @@ class Checker:
             if leaf.value is ABSENT:
                 leaf.value, leaf.grounded = given[0], None
 
+    def _min_confidence(self, leaf: Leaf) -> float:
+        if leaf.field.kind != "text" or not leaf.spans or leaf.names_currency:
+            return MIN_CONFIDENCE
+        if "\n" in self._grounder.source_text.text[leaf.spans[0].start : leaf.spans[0].end]:
+            return MIN_CONFIDENCE_LINES
+        return MIN_CONFIDENCE if leaf.is_in_list else MIN_CONFIDENCE_ONE_LINE
+
     def _is_hard_to_read(self, leaf: Leaf) -> bool:
         """One misread character spoils a date, an amount or a code, while a long text stays usable."""
-        spans = leaf.grounded.spans if leaf.grounded and leaf.field.kind != "choice" else ()
+        spans = leaf.spans if leaf.field.kind != "choice" else ()
         is_prose = leaf.field.kind == "text" and " " in str(leaf.value)
         return not is_prose and any(self._grounder.source_text.score(span) < MIN_READER_SCORE for span in spans)
 
     def _printed_text(self, leaf: Leaf) -> str:
-        sources = self._grounder.source_text.sources(leaf.grounded.spans if leaf.grounded else ())
+        sources = self._grounder.source_text.sources(leaf.spans)
         return '"' + " ".join(source.text for source in sources)[:80] + '"'

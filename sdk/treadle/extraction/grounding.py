@@ -12,7 +12,7 @@ from typing import Any
 from treadle.extraction import conversion
 from treadle.extraction.conversion import Printed
 from treadle.extraction.fields import ScalarKind
-from treadle.extraction.parties import without_labelled_lines, without_registration
+from treadle.extraction.parties import without_labelled_numbers, without_registration
 from treadle.extraction.roles import Role
 from treadle.extraction.sources import SourceText, Span, one_line
 from treadle.extraction.text_search import TextSearch, letters
@@ -80,7 +80,7 @@ class Grounder:
         """A party's name or an address, without the numbers that are printed around it."""
         if not text.spans or role not in ("party", "address"):
             return text
-        span = (without_registration if role == "party" else without_labelled_lines)(self._text, text.spans[0])
+        span = (without_registration if role == "party" else without_labelled_numbers)(self._text, text.spans[0])
         return replace(text, value=one_line(self._text[span.start : span.end]), spans=[span])
 
     def quotation(self, grounded: Grounded) -> str:
@@ -93,7 +93,7 @@ class Grounder:
     def _text_value(self, answer: str, near: int) -> Grounded | None:
         if not answer.strip():
             return None
-        exact = self._search.exact(answer)
+        exact = self._search.exact(answer) or self._search.reordered(answer)
         verbatim = [span for span in exact if self._text[span.start : span.end] == answer.strip()]
         span = _nearest(verbatim or exact, near) if exact else self._search.similar(answer)
         if span is None:
@@ -101,7 +101,10 @@ class Grounder:
         trimmed = self._search.without_neighbours(span)
         printed = one_line(self._text[trimmed.start : trimmed.end])
         doubt = ""
-        if not exact and re.sub(r"\D", "", answer) != re.sub(r"\D", "", self._text[span.start : span.end]):
+        if (code := self._search.whole_code(span)) != span:
+            whole = self._text[code.start : code.end]
+            return Grounded(whole, [code], f"the model read {answer!r:.80}, which is part of the printed {whole!r:.80}")
+        if not exact and _digits(answer) != _digits(self._text[span.start : span.end]):
             doubt = f"the model read {answer!r:.80}, and the nearest printed text is {printed!r:.80}"
         return Grounded(printed, [trimmed], doubt)
 
@@ -172,6 +175,10 @@ class Grounder:
 
 def _from_printed(printed: Printed[Any]) -> Grounded:
     return Grounded(printed.value, [Span(printed.start, printed.end)], printed.doubt)
+
+
+def _digits(text: str) -> list[str]:
+    return re.findall(r"\d", text)
 
 
 def _has_decimals(grounded: Grounded) -> bool:

@@ -2,12 +2,13 @@
 
 import re
 
-from treadle.extraction.sources import SourceText, Span, one_line
+from treadle.extraction.sources import Span
 from treadle.extraction.text_search import LABELLED_LINE, letters
 
 MAX_LINES_BETWEEN = 6  # of codes and labelled lines, between a name and its address
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _CODE = re.compile(r"[ (|,-]+(?=(?:[^\s()]*?\d){5})")  # the gap before a word of at least five digits
+_LABELLED_NUMBER = re.compile(r"(?<=\n)[^\w\n]*[^\W\d][^:\n]{1,11}:[ |]*\w{0,3}(?:[- +()]{0,2}\d){7}.*")
 
 
 def without_registration(text: str, span: Span) -> Span:
@@ -16,31 +17,27 @@ def without_registration(text: str, span: Span) -> Span:
     return Span(span.start, code.start()) if code and _WORD.search(text, span.start, code.start()) else span
 
 
-def without_labelled_lines(text: str, span: Span) -> Span:
-    """An address's longest run of lines that have no label, such as that of a tax number, of their own."""
+def without_labelled_numbers(text: str, span: Span) -> Span:
+    """An address's longest run of lines between those that give a tax, registration or telephone number."""
     runs, start = [], span.start
-    for line in re.compile(r"(?<=\n).+").finditer(text, span.start, span.end):
-        if LABELLED_LINE.fullmatch(line[0]):
-            runs.append(Span(start, line.start() - 1))
-            start = line.end() + 1
-    is_form = len(runs) > 1  # "Street: ...", "Town: ..."
-    return span if is_form else max([*runs, Span(start, span.end)], key=lambda run: run.end - run.start)
+    for line in _LABELLED_NUMBER.finditer(text, span.start, span.end):
+        runs.append(Span(start, line.start() - 1))
+        start = line.end() + 1
+    return max([*runs, Span(start, span.end)], key=lambda run: run.end - run.start) if runs else span
 
 
-def other_name(source_text: SourceText, name: str, address: Span) -> str | None:
+def other_name(text: str, name: str, address: Span) -> Span | None:
     """The line that heads an address, if it is not part of `name`. A shop and its owner may both be printed."""
-    text = source_text.text
-    start = source_text.line_around(address).start
-    *above, beside = text[max(start - 1000, 0) : address.start].split("\n")
-    wanted = letters(name)
-    if wanted in letters(beside + text[address.start : address.end]):
+    wanted, end = letters(name), text.rfind("\n", 0, address.start)
+    if wanted in letters(text[end + 1 : address.end]):
         return None
-    for line in map(one_line, reversed(above[-MAX_LINES_BETWEEN:])):
-        if not line:
-            return None  # the address is a block of its own
-        printed = letters(line[: without_registration(line, Span(0, len(line))).end])
-        if printed and (printed in wanted or wanted in letters(line)):
-            return None
+    for _ in range(MAX_LINES_BETWEEN):
+        whole = Span(text.rfind("\n", 0, max(end, 0)) + 1, max(end, 0))
+        line, end = text[whole.start : whole.end], whole.start - 1
+        span = without_registration(text, whole)
+        printed = text[span.start : span.end]
+        if not line or wanted in letters(line) or (letters(printed) and letters(printed) in wanted):
+            break  # an empty line makes the address a block of its own
         if len(_WORD.findall(line)) > 1 and not re.search(r"\d|^\(", line) and not LABELLED_LINE.fullmatch(line):
-            return line
+            return span
     return None

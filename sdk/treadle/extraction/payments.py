@@ -1,7 +1,6 @@
 """Finds where a bill's own arithmetic gives its total: the payment less the change."""
 
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 from itertools import pairwise
 from typing import NamedTuple
@@ -24,17 +23,20 @@ class Payment(NamedTuple):
     change_label: str
 
 
-def possible_payments(grounder: Grounder) -> Iterator[Payment]:
-    """Amounts that end two lines in a row, and whose difference ends a line above them."""
+def possible_payments(grounder: Grounder) -> list[Payment]:
+    """Amounts that end two lines in a row, and whose difference ends a line above them. The likeliest come first."""
     text = grounder.source_text.text
     by_line = {text.rfind("\n", 0, number.start): number for number in grounder.printed("number")}
-    amounts = list(by_line.values())
+    amounts, found = list(by_line.values()), []
     for index, (paid, change) in enumerate(pairwise(amounts)):
         difference = abs(paid.value) - abs(change.value)
         above = [it for it in reversed(amounts[max(index - MAX_LINES_ABOVE, 0) : index]) if it.value > 0]
         due = min(above, key=lambda it: abs(it.value - difference), default=None)
         if due and abs(due.value - difference) <= MAX_ROUNDING and (label := _label(change, grounder)):
-            yield Payment(grounder.amount(due), abs(paid.value), abs(change.value), label)
+            found.append(Payment(grounder.amount(due), abs(paid.value), abs(change.value), label))
+    # A total that is repeated around a discount of zero adds up too, and comes before the payment.
+    found.reverse()
+    return sorted(found, key=lambda payment: not payment.change)
 
 
 def _label(amount: Printed[Decimal], grounder: Grounder) -> str:

@@ -89,4 +89,4 @@ def _ground_row(anchor: Leaf, others: Sequence[Leaf], grounder: Grounder, near: 
 
 
 def _span(leaf: Leaf) -> Span:
-    return leaf.grounded.spans[0] if leaf.grounded and leaf.grounded.spans else Span(0, 0)
+    return leaf.spans[0] if leaf.spans else Span(0, 0)

@@ -10,9 +10,11 @@ from treadle.extraction.sources import Span
 
 MIN_SIMILARITY = 85  # percent of letters; below it the answer is another text, and not a careless copy
 MIN_FUZZY_LETTERS = 8  # a shorter text must match exactly
+MAX_PARTS = 12  # of an answer that is looked for part by part
 _CODE = r"(?=(?:[^\s()]*?\d){5})"  # at least five digits
 LABELLED_LINE = re.compile(r"\W*[^\W\d][^\d:\n]{1,24}:[^\n]*")
 _TRAILING_CODE = re.compile(rf"(?<=\S)\s*\({_CODE}[^\s()]+\)$")
+_FURTHER_PARTS = re.compile(r"(?:[-/][0-9A-Z]+\b)+")
 _BRACKETS = {"(": ")", "[": "]"}
 
 
@@ -67,6 +69,22 @@ class TextSearch:
         if ratio < MIN_SIMILARITY:
             return None
         return self._with_punctuation(Span(offsets[start], offsets[end - 1] + 1), answer)
+
+    def reordered(self, answer: str) -> list[Span]:
+        """The place that has the answer's parts, which commas divide, in another order and with nothing between."""
+        places = [self.exact(part) for part in answer.split(",", MAX_PARTS) if letters(part)]
+        if len(places) < 2 or not all(places):
+            return []
+        anchor = min(places, key=len)[0]
+        nearest = [min(spans, key=lambda span: abs(span.start - anchor.start)) for spans in places]
+        whole = Span(min(span.start for span in nearest), max(span.end for span in nearest))
+        return [whole] if sorted(letters(self._text[whole.start : whole.end])) == sorted(letters(answer)) else []
+
+    def whole_code(self, span: Span) -> Span:
+        """A code with the further parts that a slash or a hyphen joins to its end."""
+        is_code = re.fullmatch(rf"{_CODE}\S+", self._text[span.start : span.end])
+        rest = _FURTHER_PARTS.match(self._text, span.end) if is_code else None
+        return Span(span.start, rest.end()) if rest else span
 
     def without_neighbours(self, span: Span) -> Span:
         """Without what small models copy along: last lines with labels of their own, and a code in brackets."""

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from decimal import Decimal
@@ -15,6 +15,7 @@ from treadle.extraction.grounding import Grounded, Grounder
 from treadle.extraction.pointers import KeyPath
 from treadle.extraction.prompts import field_line
 from treadle.extraction.roles import Role, role_of
+from treadle.extraction.sources import Span
 from treadle.validation import json_reader, schema_text
 
 ABSENT: Any = object()  # stands for a value that the document does not give
@@ -51,8 +52,16 @@ class Leaf:
         return None if self.is_in_list else role_of(self.name)
 
     @property
+    def names_currency(self) -> bool:
+        return bool(re.search("currenc|4217", self.described, re.I)) and "symbol" not in self.described
+
+    @property
+    def spans(self) -> Sequence[Span]:
+        return self.grounded.spans if self.grounded else ()
+
+    @property
     def is_printed(self) -> bool:
-        return bool(self.grounded and self.grounded.spans)
+        return bool(self.spans)
 
     @property
     def is_rounded(self) -> bool:
@@ -148,13 +157,12 @@ def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
         return
     kind, answer = leaf.field.kind, leaf.answer if isinstance(leaf.answer, str) else json.dumps(leaf.answer)
     is_code = bool(re.fullmatch("[A-Z]{3}", answer))
-    names_currency = bool(re.search("currenc|4217", leaf.described, re.I)) and "symbol" not in leaf.described
     if kind == "choice":
         leaf.value = leaf.answer
         if isinstance(leaf.answer, str):
             currency = grounder.currency(answer) if is_code else None
             leaf.grounded = currency if currency and currency.spans else grounder.ground(kind, answer, near)
-            if currency and names_currency and not leaf.is_printed and grounder.printed("currency"):
+            if currency and leaf.names_currency and not leaf.is_printed and grounder.printed("currency"):
                 leaf.grounded = Grounded(answer, doubt=f"the model chose {answer}, and another currency is printed")
         return
     if kind != "text" and any(leaf.answer in form.get("enum", ()) for form in leaf.field.forms):
@@ -162,7 +170,7 @@ def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
         return
     grounded = grounder.ground(kind, answer, near)
     leaf.take(grounder.trimmed(grounded, leaf.role) if grounded and kind == "text" else grounded)
-    may_be_currency = names_currency or leaf.value is ABSENT or (is_code and not leaf.is_printed)
+    may_be_currency = leaf.names_currency or leaf.value is ABSENT or (is_code and not leaf.is_printed)
     currency = grounder.currency(answer) if kind == "text" and may_be_currency else None
     if currency and (leaf.value is ABSENT or is_valid(leaf.field, currency.value)):  # else it wants the symbol
         leaf.take(currency)
