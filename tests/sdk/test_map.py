@@ -1,6 +1,8 @@
 import asyncio
 import itertools
+import re
 import threading
+import zlib
 
 import pytest
 
@@ -163,6 +165,59 @@ def test_a_checkpoint_cut_or_damaged_anywhere_loses_only_that_record(tmp_path):
 @pytest.mark.parametrize(("content", "cause"), [("my notes\n", "not a"), ("treadle-checkpoint 2\n", "another version")])
 def test_another_file_is_never_taken_for_a_checkpoint(tmp_path, content, cause):
     (tmp_path / "job").write_text(content)
+    (tmp_path / "job").chmod(0o644)
     with pytest.raises(RequestError, match=cause):
         list(LLM(Scripted(["a"])).map(["a"], checkpoint=tmp_path / "job"))
-    assert (tmp_path / "job").read_text() == content
+    assert (tmp_path / "job").read_text() == content and (tmp_path / "job").stat().st_mode & 0o777 == 0o644
+
+
+def test_each_occurrence_of_an_input_keeps_its_own_reply(tmp_path):
+    job, names = tmp_path / "job", ["Ann", "Bo", "Cy", "Di", "Ed", "Flo"]
+    model = Held()
+
+    def finish_backwards():
+        for held, name in reversed([(model.arrivals.get(timeout=30), name) for name in names[:3]]):
+            held.text = name
+            echo(held)
+
+    threading.Thread(target=finish_backwards).start()
+    assert texts(LLM(model).map(["Invent a name."] * 3, checkpoint=job)) == names[:3]
+    assert texts(LLM(Scripted(names[3:])).map(["Invent a name."] * 6, checkpoint=job)) == names
+    assert texts(LLM(Scripted([])).map(["Invent a name."] * 6, checkpoint=job)) == names
+
+
+def test_an_occurrence_that_failed_is_the_one_that_runs_again(tmp_path):
+    list(LLM(Scripted(["Ann", ServerError("down"), "Cy"])).map(["x"] * 3, checkpoint=tmp_path / "job"))
+    assert texts(LLM(Scripted(["Bo"])).map(["x"] * 3, checkpoint=tmp_path / "job")) == ["Ann", "Bo", "Cy"]
+
+
+def test_each_occurrence_of_a_document_keeps_its_own_record(tmp_path):
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+
+    def names(count, *script):
+        llm = LLM(Scripted({"name": name} for name in script))
+        replies = llm.extract_many(
+            ["Ann, Bo and Cy"] * count, schema=schema, checkpoint=tmp_path / "job", concurrency=1
+        )
+        return [reply.data["name"] for reply in replies]
+
+    assert names(2, "Ann", "Bo") == ["Ann", "Bo"]
+    assert names(3, "Cy") == ["Ann", "Bo", "Cy"]
+
+
+def test_replies_stored_with_no_occurrence_go_to_one_input_each(tmp_path):
+    job = tmp_path / "job"
+    list(LLM(Scripted(["Ann", "Bo"])).map(["x"] * 2, checkpoint=job))
+    header, *lines = job.read_bytes().splitlines()
+    fields = [re.sub(rb'"occurrence": \d+, ', b"", line).split(b" ", 2) for line in lines]
+    job.write_bytes(b"\n".join([header, *(b"%s %08x %s" % (k, zlib.crc32(k + body), body) for k, _, body in fields)]))
+    for script in (["Cy"], []):
+        assert texts(LLM(Scripted(script)).map(["x"] * 3, checkpoint=job)) == ["Ann", "Bo", "Cy"]
+
+
+def test_a_checkpoint_is_private_to_its_owner(tmp_path):
+    job = tmp_path / "job"
+    for script in (["a"], []):
+        assert texts(LLM(Scripted(script)).map(["x"], checkpoint=job)) == ["a"]
+        assert job.stat().st_mode & 0o777 == 0o600
+        job.chmod(0o664)

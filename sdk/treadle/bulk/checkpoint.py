@@ -2,18 +2,24 @@
 
 Version 1 is a header line, then a line for each success: the request's key, a CRC-32, and the reply as JSON. Lines
 are only ever appended, each in one write. A line that was torn or damaged is passed over, and its input runs again.
+
+Equal inputs share a key, so a reply's "occurrence" says how many of them came before its own. Replies without that
+field go to the equal inputs in the order of their lines, one each.
 """
 
 import hashlib
 import json
+import re
 import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.core.job import End, Logprob, Usage
+from treadle.file_modes import OWNER_ONLY, make_private, private_opener
 from treadle.media import options_of
 from treadle.reply import Draft, Reply, together
 from treadle.request import Conversation, Request
@@ -24,15 +30,25 @@ from treadle_types.media import Image, Media
 _NAME = b"treadle-checkpoint "
 HEADER = _NAME + b"1\n"
 LARGE = 384 << 20
+_OCCURRENCE = re.compile(rb'\{"occurrence": (\d+)')  # it comes first, so that indexing parses no JSON
+
+
+class Slot(NamedTuple):
+    """Where the reply to one input is stored."""
+
+    key: bytes
+    occurrence: int  # how many equal inputs came before it in the job
 
 
 class Checkpoint:
     def __init__(self, path: str | PathLike[str], model: str) -> None:
         self._path, self._model = Path(path).expanduser(), model
-        self._places: dict[bytes, int] = {}
+        self._offsets: dict[Slot, int] = {}
+        self._unnumbered: dict[bytes, list[int]] = {}
+        self._occurrences = Counter[bytes]()
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()
+            self._path.touch(OWNER_ONLY)
             self._index()
         except OSError as error:
             raise RequestError(f"cannot use {path} as a checkpoint: {error.strerror}") from error
@@ -51,39 +67,53 @@ class Checkpoint:
             described.append([sorted(chat.mm_processor_kwargs.items())])
         return hashlib.sha256(json.dumps(described, default=_describe).encode()).hexdigest().encode()
 
-    def find(self, key: bytes) -> dict[str, Any] | None:
-        if key not in self._places:
-            return None
-        with self._path.open("rb") as file:
-            file.seek(self._places[key])
-            record: dict[str, Any] = json.loads(file.readline().split(b" ", 2)[2])
-        return record
+    def next_slot(self, key: bytes) -> Slot:
+        """Call it once for each input, in their order."""
+        self._occurrences[key] += 1
+        return Slot(key, self._occurrences[key] - 1)
 
-    def store(self, key: bytes, record: Mapping[str, Any]) -> None:
-        body = json.dumps(record).encode()
+    def find(self, slot: Slot) -> Iterator[dict[str, Any]]:
+        """The records that may be this input's, best first. None is given to two inputs."""
+        if slot in self._offsets:
+            yield self._read(self._offsets[slot])
+        while offsets := self._unnumbered.get(slot.key):
+            yield self._read(offsets.pop(0))
+
+    def store(self, slot: Slot, record: Mapping[str, Any]) -> None:
+        body = json.dumps({"occurrence": slot.occurrence, **record}).encode()
         try:
-            self._append(b"%s %s %s\n" % (key, _check(key, body), body))
+            self._append(b"%s %s %s\n" % (slot.key, _check(slot.key, body), body))
         except OSError as error:
             raise TreadleError(f"cannot write to the checkpoint {self._path}: {error.strerror}") from error
+
+    def _read(self, offset: int) -> dict[str, Any]:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            record: dict[str, Any] = json.loads(file.readline().split(b" ", 2)[2])
+        return record
 
     def _index(self) -> None:
         with self._path.open("rb") as file:
             line = file.readline(256)
-            if line != HEADER:
-                if HEADER.startswith(line):  # new, or killed while it was being made
-                    return self._append(HEADER[len(line) :])
+            if not HEADER.startswith(line):
                 kind = "a checkpoint of another version of Treadle" if line.startswith(_NAME) else "not a checkpoint"
                 raise RequestError(f"{self._path} is {kind}; it was left as it is")
-            place = len(HEADER)
+            make_private(file)
+            if line != HEADER:  # new, or killed while it was being made
+                return self._append(HEADER[len(line) :])
+            offset = len(HEADER)
             for line in file:
                 fields = line.removesuffix(b"\n").split(b" ", 2)
                 if len(fields) == 3 and fields[1] == _check(fields[0], fields[2]):
-                    self._places[fields[0]] = place
-                place += len(line)
+                    if numbered := _OCCURRENCE.match(fields[2]):
+                        self._offsets[Slot(fields[0], int(numbered[1]))] = offset
+                    else:
+                        self._unnumbered.setdefault(fields[0], []).append(offset)
+                offset += len(line)
         return None if line.endswith(b"\n") else self._append(b"\n")
 
     def _append(self, data: bytes) -> None:
-        with self._path.open("ab") as file:
+        with open(self._path, "ab", opener=private_opener) as file:
             file.write(data)
 
 

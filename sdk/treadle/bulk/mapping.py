@@ -10,7 +10,7 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from treadle.bulk.checkpoint import Checkpoint
+from treadle.bulk.checkpoint import Checkpoint, Slot
 from treadle.bulk.work import Work
 from treadle.core.flow import Flow, Wait, aside
 from treadle.core.mailbox import Mailbox
@@ -31,7 +31,7 @@ class NotManyInputs(RequestError, TypeError):
 @dataclass(slots=True)
 class _Task:
     flow: Generator[Wait, None, Reply] | None = None
-    key: bytes | None = None  # under which to store a success
+    slot: Slot | None = None  # where to store a success
     result: Reply | TreadleError | None = None
 
 
@@ -109,9 +109,11 @@ class Mapper:
                 request = yield from aside(request.with_media, settled)
             if store := self._checkpoint:
                 described = work.described(request)
-                task.key = (yield from aside(store.key, described)) if described.media else store.key(described)
-                if (stored := store.find(task.key)) and (reply := work.restored(request, stored)):
-                    return self._finish(task, reply)
+                key = (yield from aside(store.key, described)) if described.media else store.key(described)
+                task.slot = store.next_slot(key)
+                for stored in store.find(task.slot):
+                    if reply := work.restored(request, stored):
+                        return self._finish(task, reply)
         except Exception as error:
             return self._finish(task, _as_result(error))
         task.flow = work.run(request)
@@ -129,8 +131,8 @@ class Mapper:
         except Exception as error:
             result = _as_result(error)
         self._running -= 1
-        if self._checkpoint and task.key and isinstance(result, Reply):
-            self._checkpoint.store(task.key, work.stored(result))
+        if self._checkpoint and task.slot and isinstance(result, Reply):
+            self._checkpoint.store(task.slot, work.stored(result))
         self._finish(task, result)
 
     def _finish(self, task: _Task, result: Reply | TreadleError) -> None:
