@@ -1,6 +1,5 @@
 """`extract -o`: resuming, and what survives a crash."""
 
-import csv
 import fcntl
 import json
 import shutil
@@ -9,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from treadle import ServerError
-from treadle.cli.layouts import UNCHECKED
+from treadle.cli.output import Output
 
 JOB = "extract --schema s.json -m any -o out.jsonl"
-OUT, JOURNAL = Path("out.jsonl"), Path("out.jsonl.resume")
+OUT, JOURNAL, PENDING = Path("out.jsonl"), Path("out.jsonl.resume"), Path(".out.jsonl.pending")
 A, B, C = ({"shop": name, "items": [{"name": "é\n"}, {"name": name}]} for name in "ABC")
 
 
@@ -66,8 +65,10 @@ def test_a_crash_at_any_point_loses_and_doubles_nothing(treadle, rows):
     header = journal.index(b"\n") + 1
     ends = [index + 1 for index, byte in enumerate(journal) if byte == ord("\n")]
     crashes = [(cut, 0) for cut in (*range(0, len(journal), 37), header - 1, *ends)]
-    crashes += [(len(journal), cut) for cut in range(3, len(output), 7)]
+    last_rows = output.index(b"c.txt" if rows else b'{"file": "c.txt"')
+    crashes += [(len(journal), cut) for cut in range(last_rows, len(output), 7)]
     for journal_bytes, output_bytes in crashes:
+        PENDING.touch()
         JOURNAL.write_bytes(journal[:journal_bytes])
         OUT.write_bytes(output[:output_bytes])
         done = max(journal[:journal_bytes].count(b"\n") - 1, 0)
@@ -93,6 +94,13 @@ def test_ctrl_c_keeps_what_was_done(treadle):
         ("--locale de-DE", "different --locale"),
         ("--encoding cp1252", "different --encoding"),
         ("--examples labels.jsonl", "different --examples"),
+        ("--thinking on", "different --thinking"),
+        ("--thinking 64", "different --thinking"),
+        ("--detail low", "different --detail"),
+        ("--media-tokens 640", "different --media-tokens"),
+        ("--dtype float16", "different --dtype"),
+        ("--kv-dtype int8", "different --kv-dtype"),
+        ("--chat-template other.json", "different --chat-template"),
     ],
 )
 def test_a_changed_job_needs_overwrite(treadle, change, cause):
@@ -112,11 +120,117 @@ def test_a_reformatted_schema_is_the_same_job(treadle):
     assert treadle(f"{JOB} a.txt").status == 0
 
 
-def test_deleting_the_output_starts_again(treadle):
+def test_another_default_reader_is_another_job(treadle, monkeypatch):
     treadle(f"{JOB} a.txt", A)
-    OUT.unlink()
-    assert treadle(f"{JOB} a.txt --prompt Read.", B).status == 0
-    assert written() == [("a.txt", B)]
+    monkeypatch.delenv("TREADLE_READER")
+    assert treadle(f"{JOB} a.txt").refused("different $TREADLE_READER")
+
+
+def test_an_output_that_was_moved_away_is_written_again_from_its_journal(treadle):
+    treadle(f"{JOB} a.txt b.txt", A, B)
+    OUT.rename("sent.jsonl")
+    journal = JOURNAL.read_bytes()
+    assert treadle(f"{JOB} a.txt --prompt Read.").refused("different prompt")
+    assert JOURNAL.read_bytes() == journal
+    assert treadle(f"{JOB} c.txt", C).status == 0
+    assert written() == [("a.txt", A), ("b.txt", B), ("c.txt", C)]
+
+
+@pytest.mark.parametrize("content", ["My career", "My career\n"])
+def test_another_file_under_the_journals_name_is_left_as_it_is(treadle, content):
+    JOURNAL.write_text(content)
+    assert treadle(f"{JOB} a.txt").refused("damaged")
+    assert JOURNAL.read_text() == content
+
+
+EDITS = {
+    "the last row, saved with no final newline": lambda rows: b"".join(rows).replace(b"C", b"X").rstrip(),
+    "the first row deleted": lambda rows: b"".join(rows[:-3] + rows[-2:]),
+    "the last row deleted": lambda rows: b"".join(rows[:-1]),
+    "the last row deleted, with the newline before it": lambda rows: b"".join(rows[:-1]).rstrip(),
+    "a row added with no final newline": lambda rows: b"".join(rows) + b"checked",
+    "a row doubled": lambda rows: b"".join(rows + rows[-1:]),
+    "the rows sorted": lambda rows: b"".join(rows[:-3] + rows[:-4:-1]),
+}
+
+
+@pytest.mark.parametrize("output", [OUT, Path("out.csv")])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_rerun_undoes_no_edit(treadle, output, edit):
+    job = f"extract --schema s.json -m any -o {output} a.txt b.txt c.txt"
+    treadle(job, *({"shop": name} for name in "ABC"))
+    output.write_bytes(edited := EDITS[edit](output.read_bytes().splitlines(keepends=True)))
+    assert treadle(job).refused("was edited")
+    assert output.read_bytes() == edited
+
+
+@pytest.mark.parametrize("output", [OUT, Path("out.csv")])
+def test_other_line_endings_and_a_torn_row_are_no_edit(treadle, output):
+    job = f"extract --schema s.json -m any -o {output} a.txt b.txt"
+    treadle(job, A, B)
+    whole = output.read_bytes()
+    for saved in (b"\r\n".join(whole.splitlines()), whole + b"\n", whole[: whole.index(b"b.txt") + 9]):
+        output.write_bytes(saved)
+        assert treadle(job).status == 0
+        assert output.read_bytes() == whole
+
+
+def test_an_edit_made_during_the_run_stays(treadle, monkeypatch):
+    write = Output.write
+
+    def write_and_edit(self, result, sha256):
+        write(self, result, sha256)
+        OUT.write_text(OUT.read_text().replace('"shop": "A"', '"shop": "Corrected"'))
+
+    monkeypatch.setattr(Output, "write", write_and_edit)
+    ran = treadle(f"{JOB} a.txt b.txt", A, B)
+    assert ran.status == 2 and "was edited" in ran.err
+    assert written() == [("a.txt", A | {"shop": "Corrected"}), ("b.txt", B)]
+
+
+def test_a_run_killed_between_the_journal_and_the_output_resumes(treadle, monkeypatch):
+    append, left = Output._append, {}
+
+    def append_and_look(self, record):
+        append(self, record)
+        left.update({path: path.read_bytes() for path in Path().glob("*out.jsonl*")})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "_append", append_and_look)
+        treadle(f"{JOB} a.txt b.txt", A, B)
+    for path, content in left.items():
+        path.write_bytes(content)
+    assert written() == [("a.txt", A)]
+    assert treadle(f"{JOB} a.txt b.txt").status == 0
+    assert written() == [("a.txt", A), ("b.txt", B)] and not PENDING.exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "extract a.txt --schema s.json -o out.xlsx",
+        "extract a.txt --schema s.json --rows /items -o out.XLSX",
+        "extract a.txt --schema s.json -o out.tsv",
+        "extract a.txt --schema s.json -o out.csv.gz",
+        "transcribe a.wav -o out.docx",
+        "batch a.txt -o out.csv",
+    ],
+)
+def test_a_name_that_promises_another_format_is_refused(treadle, command):
+    assert treadle(command).refused("is not supported; end its name in")
+    assert not list(Path().glob("*out*"))
+
+
+def test_the_files_of_a_job_are_private_but_an_output_keeps_a_mode_that_it_was_given(treadle):
+    def modes():
+        return {path.name: path.stat().st_mode & 0o777 for path in Path().glob("*out.jsonl*")}
+
+    treadle(f"{JOB} a.txt p.png", A, KeyboardInterrupt())
+    assert modes() == {OUT.name: 0o600, JOURNAL.name: 0o600, ".out.jsonl.checkpoint": 0o600}
+    OUT.chmod(0o644)
+    JOURNAL.chmod(0o644)
+    treadle(f"{JOB} a.txt")
+    assert modes() == {OUT.name: 0o644, JOURNAL.name: 0o600}
 
 
 @pytest.mark.parametrize(
@@ -171,28 +285,4 @@ def test_a_journal_of_version_1_resumes(treadle):
     OUT.touch()
     assert treadle(f"{JOB} a.txt b.txt", 2).status == 0
     assert written() == [("a.txt", 1), ("b.txt", 2)]
-
-
-@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
-def test_what_the_release_wrote_resumes_whole(treadle, shared, output):
-    if not (stored := shared / "stored/01e9f75").is_dir():
-        pytest.skip("the release's outputs are not present in ../shared/stored")
-    for name in ("a.txt", "b.txt", "schema.json", output, f"{output}.resume"):
-        shutil.copyfile(stored / name, name)
-    Path("c.txt").write_text("Corner Shop\nTotal 3.25")
-    model = "-m HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8"
-    job = f"extract a.txt b.txt --schema schema.json {model} -o {output}"
-    ran = treadle(job)
-    assert (ran.status, ran.loads) == (0, []) and "2 already" in ran.err
-    ran = treadle(job.replace("b.txt", "b.txt c.txt"), {"shop": "Corner Shop", "total": "3.25"})
-    assert ran.status == 0 and "1 done, 0 failed, 2 already" in ran.err
-    if output == "out.jsonl":
-        assert OUT.read_bytes().startswith((stored / output).read_bytes())
-        assert written()[2:] == [("c.txt", {"shop": "Corner Shop", "total": 3.25})]
-    else:
-        assert list(csv.reader(Path(output).read_text().splitlines())) == [
-            ["file", "shop", "total", "error", "review", "notices"],
-            ["a.txt", "Mill Bakery", "4.5", "", "", UNCHECKED],
-            ["b.txt", "Harbour Books", "12.0", "", "", UNCHECKED],
-            ["c.txt", "Corner Shop", "3.25", "", "", ""],
-        ]
+    assert treadle(f"{JOB} a.txt --detail low").refused("does not say whether its rows had this --detail")

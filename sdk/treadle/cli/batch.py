@@ -12,6 +12,7 @@ from typing import BinaryIO
 from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.models import load_options
 from treadle.cli.progress import Progress
+from treadle.cli.suffixes import check_suffix
 from treadle.default_models import TEXT_MODEL
 from treadle.server.app import create_app
 from treadle.server.batches import rows
@@ -28,6 +29,7 @@ SETTINGS = Settings(media=MediaPolicy())  # the rows are the user's own, and may
 
 
 def run(args: Namespace) -> int:
+    check_suffix(args.output, [".jsonl"])
     with args.input.open("rb") as source:
         if not source.seekable():
             raise UsageError(f"{args.input} is not a regular file")

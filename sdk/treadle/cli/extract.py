@@ -16,11 +16,13 @@ from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.inputs import InputFile, check_flags, expand, find, inspect
 from treadle.cli.layouts import JsonLines, Layout, Result, Table
 from treadle.cli.models import share_for
-from treadle.cli.output import Output, journal_path
+from treadle.cli.output import READER_VARIABLE, Output, journal_path
 from treadle.cli.progress import Progress
 from treadle.cli.records import FileExtractor, Outcome
 from treadle.cli.schemas import json_schema_of, load_schema
+from treadle.cli.suffixes import check_suffix
 from treadle.cluster.connection import connected, require_ray
+from treadle.core.loading import default_reader_name
 from treadle.extraction.extractor import Extractor
 from treadle.grammar import Grammar
 from treadle_types.errors import MediaError, SchemaError, TreadleError
@@ -36,6 +38,7 @@ def run(args: Namespace) -> int:
     schema = json_schema_of(given)
     Grammar.from_schema(schema)
     check_flags(args)
+    check_suffix(args.output, (".csv", ".jsonl"))
     if args.ray:
         require_ray("--ray")
     layout, stdout = _layout(args, schema), sys.stdout
@@ -98,11 +101,23 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: Layout) -> 
         "--confidence": args.confidence,
         "transcriber": getattr(args, "transcriber", None),
         "--reader": getattr(args, "reader", None),
-        "--examples": args.examples and hashlib.sha256(args.examples.read_bytes()).hexdigest(),
+        READER_VARIABLE: None if "reader" in args else default_reader_name(),
+        "--examples": args.examples and _digest(args.examples),
+        "--thinking": "on" if args.thinking is True else args.thinking or None,
+        "--chat-template": _digest(args.chat_template) if "chat_template" in args else None,
+        "--chat-format": getattr(args, "format", None),
     }
     flags = ("pages", "fps", "frames", "channels", "language", "locale", "encoding")
     settings |= {f"--{flag}": getattr(args, flag) for flag in flags}
+    for name in ("detail", "media_tokens", "dtype", "kv_dtype", "fallback"):
+        value = getattr(args, name, None)
+        settings[f"--{name.replace('_', '-')}"] = None if value == "auto" else value
     return Output(args.output, settings, layout, args.overwrite)
+
+
+def _digest(path: Path) -> str:
+    """Of a file's content. A chat template may be given by a name, which then stands for itself."""
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
 
 
 def _once_each(names: list[str], path: Path, output: Output) -> list[str]:

@@ -14,6 +14,7 @@ from treadle.cli import models
 from treadle.cli.console import SOME_FAILED, UsageError, notice, printable
 from treadle.cli.output import replace_file
 from treadle.cli.progress import Progress
+from treadle.cli.suffixes import check_suffix
 from treadle.default_models import SPEECH_MODEL
 from treadle.llm import LLM
 from treadle.speech import SpeechOptions, Transcript, speech_request
@@ -25,6 +26,8 @@ FILES_AT_ONCE = 8  # so that short ones share a batch
 
 
 def run(args: Namespace) -> int:
+    if not args.layout:
+        check_suffix(args.output, SUFFIXES.values())
     by_suffix = {suffix: layout for layout, suffix in SUFFIXES.items()} | {".jsonl": "json"}
     layout = args.layout or by_suffix.get(args.output.suffix.lower() if args.output else "", "text")
     channels = None if args.channels is None else [name.strip() for name in args.channels.split(",")]

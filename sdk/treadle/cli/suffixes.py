@@ -1,0 +1,20 @@
+"""Refuses an output whose name promises a format that the command does not write."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from treadle.cli.console import UsageError
+
+# Endings that name a format. Any other, such as .out or .txt, promises nothing.
+FORMATS = {
+    *(".csv", ".tsv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"),
+    *(".parquet", ".arrow", ".feather", ".avro", ".orc", ".h5", ".pkl", ".pickle", ".db", ".sqlite", ".sqlite3"),
+    *(".duckdb", ".sql", ".xml", ".toml", ".html", ".htm", ".pdf", ".doc", ".docx", ".odt", ".rtf"),
+    *(".srt", ".vtt", ".ass", ".ssa", ".ttml", ".yaml", ".yml", ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
+}
+
+
+def check_suffix(output: Path | None, written: Collection[str]) -> None:
+    """`written` are the endings of the formats that the command writes."""
+    if output and not output.is_dir() and (suffix := output.suffix.lower()) in FORMATS and suffix not in written:
+        raise UsageError(f"cannot write {output}: {suffix} is not supported; end its name in {' or '.join(written)}")
