@@ -1,0 +1,106 @@
+"""What a tool returned, as the text and pictures that the model is shown."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+from treadle_types.media import Image, Media
+
+
+def result_parts(value: Any) -> list[str | Media]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    items = [Image(item) if hasattr(item, "getbands") else item for item in items]  # PIL's
+    if not any(isinstance(item, Media) for item in items):
+        return [result_text(value)]
+    return [item if isinstance(item, Media) else result_text(item) for item in items]
+
+
+def result_text(value: Any) -> str:
+    data = _jsonable(value)
+    text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    return text.encode(errors="replace").decode()  # a file name can hold lone surrogates
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(_plain(value), fallback=_unknown)
+
+
+def _plain(value: Any) -> Any:
+    """Rows and tables as dicts by column, where pydantic would drop their names or not know them."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        try:
+            return bytes(value).decode()
+        except UnicodeDecodeError:
+            return f"[{len(value)} bytes of binary data]"
+    if isinstance(value, str | type) or hasattr(type(value), "__pydantic_serializer__"):
+        return value
+    if isinstance(value, datetime) and value != value:  # pandas' missing time
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if hasattr(type(value), "_asdict") and hasattr(value, "_fields"):  # a named tuple, or SQLAlchemy's row
+        return _by_column(value._fields, value)
+    for method in ("to_dicts", "to_pylist"):  # polars' and Arrow's tables
+        if hasattr(type(value), method):
+            return _plain(getattr(value, method)())
+    if hasattr(type(value), "iterrows"):  # pandas' table, whose index is data unless it only counts the rows
+        is_labelled = any(value.index.names) or value.index.dtype.kind != "i"
+        return _plain((value.reset_index() if is_labelled else value).to_dict("records"))
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if hasattr(type(value), "keys") and hasattr(type(value), "__getitem__"):
+        return _row(value)
+    if isinstance(value, list | tuple | Iterator):  # a cursor is an iterator
+        return [_plain(item) for item in value]
+    return value
+
+
+def _row(row: Any) -> dict[Any, Any]:
+    """`sqlite3.Row` and its like."""
+    names, cells = list(row.keys()), list(row)
+    if cells == names or len(cells) != len(names):  # it iterates over its keys, as a dict does
+        cells = [row[name] for name in names]
+    return _by_column(names, cells)
+
+
+def _by_column(names: Iterable[Any], cells: Iterable[Any]) -> dict[Any, Any]:
+    """A join can repeat a column's name, and each repeat gets a number so that no cell is lost."""
+    columns: dict[Any, Any] = {}
+    for name, cell in zip(names, cells, strict=True):
+        unique, count = name, 1
+        while unique in columns:
+            unique, count = f"{name}:{count}", count + 1
+        columns[unique] = _plain(cell)
+    return columns
+
+
+def _unknown(value: Any) -> Any:
+    """An object of a type that pydantic does not know. Python's default `repr` would tell the model only an address."""
+    kind: Any = type(value)
+    if (plain := _plain(value)) is not value:
+        return plain
+    for method in ("tolist", "to_list"):  # arrays and columns, whose `str` leaves out the middle
+        if hasattr(kind, method):
+            return _plain(getattr(value, method)())
+    if kind.__str__ is not object.__str__:
+        return str(value)
+    if isinstance(value, Iterable):
+        return _plain(list(value))
+    if kind.__repr__ is not object.__repr__:
+        return repr(value)
+    names = [*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())]
+    attributes = {name: getattr(value, name) for name in names if not name.startswith("_") and hasattr(value, name)}
+    # One level only: a record's links may lead to its whole database, or to a client and its keys.
+    return {name: _shallow(item) for name, item in attributes.items()} or f"<{kind.__name__}>"
+
+
+def _shallow(value: Any) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(_plain(value), fallback=lambda other: f"<{type(other).__name__}>")
