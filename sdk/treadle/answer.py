@@ -60,10 +60,9 @@ def updates(core: Core, request: Request, *, check_calls: bool = True) -> Flow[U
     drafts = [Draft() for _ in range(request.sampling.get("n", 1))]
     replies: dict[int, Reply] = {}
     job = core.submit(shown)
-    wait = Wait(partial(job.when_ready, each=True))
     try:
         while len(replies) < len(drafts):
-            yield wait
+            yield Wait(partial(job.when_ready, each=True), _status(drafts))
             for update in job.take():
                 drafts[update.index].add(update)
                 if update.end:
@@ -125,12 +124,17 @@ def _drafts(core: Core, request: Request) -> Generator[Wait, None, list[Draft]]:
     job = core.submit(request)
     try:
         while not all(draft.end for draft in drafts):
-            yield Wait(partial(job.when_ready, each=False))
+            yield Wait(partial(job.when_ready, each=False), _status(drafts))
             for update in job.take():
                 drafts[update.index].add(update)
     finally:
         job.cancel()
     return drafts
+
+
+def _status(drafts: list[Draft]) -> str:
+    tokens = sum(len(draft.token_ids) for draft in drafts)
+    return f"{tokens} tokens written" if tokens else "reading the prompt"
 
 
 def _usage(drafts: list[Draft]) -> Usage:

@@ -13,8 +13,8 @@ from treadle.core.job import Core, Info
 from treadle.options import (
     CallOptions,
     Decisions,
+    ExtractCallOptions,
     ExtractManyOptions,
-    ExtractOptions,
     Input,
     JsonSchema,
     LoadOptions,
@@ -100,11 +100,11 @@ class AsyncLLM:
 
     @overload
     async def extract(
-        self, input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractOptions]
+        self, input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractCallOptions]
     ) -> "Extraction[Any]": ...
     @overload
     async def extract(
-        self, input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractOptions]
+        self, input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractCallOptions]
     ) -> "Extraction[T]": ...
     async def extract(self, input: Input, *, schema: Any, **options: Any) -> "Extraction[Any]":
         """A record whose values are copied from the input, with their `sources` and the flags in `review`."""
@@ -185,34 +185,55 @@ class AsyncLLM:
         plan = (retries, max_steps, pause_before, decisions)
         return AsyncStream(self._session.run(input, *plan, streamed=True, schema=schema, **options))
 
-    async def transcribe(self, audio: Any, **options: Unpack[SpeechOptions]) -> Transcript:
-        return await finish_async(self._session.transcribe(audio, False, **options))
+    async def transcribe(
+        self, audio: Any, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
+    ) -> Transcript:
+        return await finish_async(self._session.transcribe(audio, False, timeout, **options))
 
-    def transcribe_stream(self, audio: Any, **options: Unpack[SpeechOptions]) -> AsyncStream[Segment, Transcript]:
-        return AsyncStream(self._session.transcribe(audio, True, **options))
+    def transcribe_stream(
+        self, audio: Any, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
+    ) -> AsyncStream[Segment, Transcript]:
+        return AsyncStream(self._session.transcribe(audio, True, timeout, **options))
 
     @overload
     async def embed(
-        self, texts: Texts, *, per_token: Literal[False] = False, **options: Unpack[EmbedOptions]
+        self,
+        texts: Texts,
+        *,
+        per_token: Literal[False] = False,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
     ) -> "Rows": ...
     @overload
     async def embed(
-        self, texts: Texts, *, per_token: Literal[True], **options: Unpack[EmbedOptions]
+        self, texts: Texts, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[EmbedOptions]
     ) -> "list[Rows]": ...
     async def embed(self, texts: Texts, **options: Any) -> Any:
         return await finish_async(self._session.pool(pooling.embed, texts, **options))
 
     @overload
-    async def classify(self, texts: str, **options: Unpack[ScoreOptions]) -> Scores: ...  # type: ignore[overload-overlap]
+    async def classify(  # type: ignore[overload-overlap]
+        self, texts: str, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> Scores: ...
     @overload
-    async def classify(self, texts: Iterable[Text], **options: Unpack[ScoreOptions]) -> list[Scores]: ...
+    async def classify(
+        self, texts: Iterable[Text], *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[Scores]: ...
     async def classify(self, texts: Texts, **options: Any) -> Any:
         return await finish_async(self._session.pool(pooling.classify, texts, **options))
 
     async def rerank(
-        self, query: str, documents: Iterable[str], *, top_n: int | None = None, **options: Unpack[ScoreOptions]
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
     ) -> list[Ranked]:
-        return await finish_async(self._session.pool(pooling.rerank, query, documents, top_n, **options))
+        return await finish_async(
+            self._session.pool(pooling.rerank, query, documents, top_n, timeout=timeout, **options)
+        )
 
     async def sleep(self) -> None:
         await asyncio.to_thread(self._session.set_asleep, True)

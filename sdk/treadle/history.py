@@ -1,11 +1,11 @@
 """Turns as OpenAI-style messages: JSON data, from which `treadle.intake` reads the same turns again."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from treadle.media import as_part
 from treadle.request import PastCall, Turn
+from treadle.snapshots import resolved
 from treadle_types.media import Media
 
 
@@ -32,9 +32,8 @@ def _message(turn: Turn) -> dict[str, Any]:
 
 
 def _call(call: PastCall) -> dict[str, Any]:
-    arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
 
 
 def _part(part: str | Media) -> dict[str, Any]:
-    return {"type": "text", "text": part} if isinstance(part, str) else as_part(part)
+    return {"type": "text", "text": part} if isinstance(part, str) else as_part(resolved(part))

@@ -12,8 +12,8 @@ from treadle.core.job import Core, Info
 from treadle.options import (
     CallOptions,
     Decisions,
+    ExtractCallOptions,
     ExtractManyOptions,
-    ExtractOptions,
     Input,
     JsonSchema,
     LoadOptions,
@@ -94,10 +94,12 @@ class LLM:
 
     @overload
     def extract(
-        self, input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractOptions]
+        self, input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractCallOptions]
     ) -> "Extraction[Any]": ...
     @overload
-    def extract(self, input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractOptions]) -> "Extraction[T]": ...
+    def extract(
+        self, input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractCallOptions]
+    ) -> "Extraction[T]": ...
     def extract(self, input: Input, *, schema: Any, **options: Any) -> "Extraction[Any]":
         """A record whose values are copied from the input, with their `sources` and the flags in `review`."""
         reply: Extraction[Any] = finish(self._session.extract(input, schema=schema, **options))
@@ -167,35 +169,56 @@ class LLM:
         plan = (retries, max_steps, pause_before, decisions)
         return Stream(self._session.run(input, *plan, streamed=True, schema=schema, **options))
 
-    def transcribe(self, audio: Any, **options: Unpack[SpeechOptions]) -> Transcript:
+    def transcribe(self, audio: Any, *, timeout: float | None = None, **options: Unpack[SpeechOptions]) -> Transcript:
         """The words of a recording, with their times. `audio` is an `Audio`, or anything that one takes."""
-        return finish(self._session.transcribe(audio, False, **options))
+        return finish(self._session.transcribe(audio, False, timeout, **options))
 
-    def transcribe_stream(self, audio: Any, **options: Unpack[SpeechOptions]) -> Stream[Segment, Transcript]:
+    def transcribe_stream(
+        self, audio: Any, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
+    ) -> Stream[Segment, Transcript]:
         """Each segment as it is heard, then `.reply`. `audio` may also be an iterable of pieces of PCM."""
-        return Stream(self._session.transcribe(audio, True, **options))
+        return Stream(self._session.transcribe(audio, True, timeout, **options))
 
     @overload
-    def embed(self, texts: Texts, *, per_token: Literal[False] = False, **options: Unpack[EmbedOptions]) -> "Rows": ...
+    def embed(
+        self,
+        texts: Texts,
+        *,
+        per_token: Literal[False] = False,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> "Rows": ...
     @overload
-    def embed(self, texts: Texts, *, per_token: Literal[True], **options: Unpack[EmbedOptions]) -> "list[Rows]": ...
+    def embed(
+        self, texts: Texts, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> "list[Rows]": ...
     def embed(self, texts: Texts, **options: Any) -> Any:
         """A float32 row for each text or, with `per_token`, an array for each."""
         return finish(self._session.pool(pooling.embed, texts, **options))
 
     @overload
-    def classify(self, texts: str, **options: Unpack[ScoreOptions]) -> Scores: ...  # type: ignore[overload-overlap]
+    def classify(  # type: ignore[overload-overlap]
+        self, texts: str, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> Scores: ...
     @overload
-    def classify(self, texts: Iterable[Text], **options: Unpack[ScoreOptions]) -> list[Scores]: ...
+    def classify(
+        self, texts: Iterable[Text], *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[Scores]: ...
     def classify(self, texts: Texts, **options: Any) -> Any:
         """A dict from label to score for each text."""
         return finish(self._session.pool(pooling.classify, texts, **options))
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, top_n: int | None = None, **options: Unpack[ScoreOptions]
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
     ) -> list[Ranked]:
         """The documents' indices and scores, best first."""
-        return finish(self._session.pool(pooling.rerank, query, documents, top_n, **options))
+        return finish(self._session.pool(pooling.rerank, query, documents, top_n, timeout=timeout, **options))
 
     def sleep(self) -> None:
         """Wait for the calls under way, then free the model's memory until `wake()`."""

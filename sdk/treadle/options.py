@@ -85,6 +85,7 @@ class ChatOptions(GenerateOptions, total=False):
 
 class CallOptions(ChatOptions, total=False):
     retries: int
+    timeout: float | None  # seconds; in `map`, for each input
 
 
 class MapOptions(CallOptions, total=False):
@@ -107,7 +108,11 @@ class ExtractOptions(TypedDict, total=False):
     mm_processor_kwargs: Mapping[str, Any] | None
 
 
-class ExtractManyOptions(ExtractOptions, total=False):
+class ExtractCallOptions(ExtractOptions, total=False):
+    timeout: float | None  # seconds; in `extract_many`, for each input
+
+
+class ExtractManyOptions(ExtractCallOptions, total=False):
     checkpoint: str | PathLike[str] | None
     progress: Progress
     concurrency: int
@@ -121,6 +126,7 @@ class RunOptions(CallOptions, total=False):
 
 class PlainOptions(GenerateOptions, total=False):
     prompt_logprobs: bool
+    timeout: float | None  # seconds
 
 
 class LoadOptions(TypedDict, total=False):

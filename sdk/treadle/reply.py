@@ -30,6 +30,7 @@ class Draft:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     end: End | None = None
+    written_arguments: dict[str, list[str]] = field(default_factory=dict)  # the pieces of each call's JSON, by its id
 
     def add(self, update: Update) -> None:
         for event in update.events:
@@ -37,6 +38,8 @@ class Draft:
                 self.text.append(event.text)
             elif event.type == "reasoning":
                 self.reasoning.append(event.text)
+            elif event.type == "tool_call_delta":
+                self.written_arguments.setdefault(event.id, []).append(event.text)
             elif event.type == "tool_call":
                 self.calls.append(event.call)
         self.token_ids += update.token_ids
@@ -69,7 +72,10 @@ class Reply(Generic[T]):
         self._end = draft.end
         self._is_json = None if request.shape is None else request.shape.is_json
         self._value: Any = self.text
-        calls = tuple(PastCall(call.id, call.name, call.arguments) for call in self.tool_calls)
+        written = {id: "".join(pieces) for id, pieces in draft.written_arguments.items()}
+        calls = tuple(
+            PastCall(call.id, call.name, call.arguments, written.get(call.id, "")) for call in self.tool_calls
+        )
         said = Turn("assistant", (self.text,) if self.text or not calls else (), self.reasoning, calls)
         self._turns = _with_answer(request, said)
 

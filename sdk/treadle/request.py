@@ -1,6 +1,8 @@
 """The one request type. The SDK, the command and each HTTP protocol all build this."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -15,6 +17,19 @@ class PastCall:
     id: str
     name: str
     arguments: Mapping[str, Any] | str
+    written: str = field(default="", compare=False, repr=False)  # the arguments as the model wrote them, if known
+
+    @property
+    def arguments_json(self) -> str:
+        """The arguments as JSON text, with every digit that was written: a float holds only 15 or so."""
+        if isinstance(self.arguments, str):
+            return self.arguments
+        text = json.dumps(self.arguments, ensure_ascii=False)
+        with suppress(ValueError, RecursionError):
+            is_current = json.loads(self.written) == self.arguments  # the caller may have changed them since
+            if is_current and json.loads(self.written, parse_float=str) != json.loads(text, parse_float=str):
+                return self.written
+        return text
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,23 +3,31 @@
 import threading
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
+from functools import partial
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from treadle import speech
 from treadle.agent.loop import Agent
 from treadle.answer import answer, events
 from treadle.bulk.mapping import Mapper
-from treadle.bulk.work import ChatWork
+from treadle.bulk.work import ChatWork, Work
+from treadle.core.deadlines import check_timeout, with_timeout
 from treadle.core.flow import Flow, Wait, finish, until
 from treadle.core.job import Core, Info
 from treadle.core.loading import check_options, open_core
 from treadle.intake import chat_request, chat_settings, text_request
 from treadle.intake.sampling import whole
+from treadle.progress import transcription_status, with_progress, with_status
 from treadle.reply import Reply
+from treadle.request import Request
+from treadle.snapshots import with_snapshots
 from treadle_types.errors import ModelError, ServerError, TreadleError
 from treadle_types.events import Event
 from treadle_types.media import Media
+
+if TYPE_CHECKING:
+    from treadle_multimodal import MediaPolicy
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,6 +37,7 @@ class Session:
     def __init__(self, model: str | PathLike[str] | Core, options: Mapping[str, Any], *, asynchronous: bool) -> None:
         check_options(options)
         self._asynchronous, self._closed = asynchronous, False
+        self._media_policy: MediaPolicy | None = options.get("media_policy")
         self._core: Future[Core] = Future()
         if asynchronous and isinstance(model, str | PathLike):
             threading.Thread(target=self._load, args=(model, options), name="treadle-load", daemon=True).start()
@@ -40,38 +49,39 @@ class Session:
         return self._core.result().info
 
     def core(self) -> Generator[Wait, None, Core]:
-        core = yield from until(self._core)
+        core = yield from until(self._core, "loading the model")
         if self._closed:
             raise ServerError("the model is closed")
         return core
 
-    def chat(self, input: Any, retries: int, /, **options: Any) -> Flow[Event, Reply]:
+    def chat(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request, retries = chat_request(input, **options), whole("retries", retries, 0)
-        return self._with_core(lambda core: answer(core, request, retries))
+        return self._call("chat", timeout, self._reading(request, partial(answer, retries=retries)))
 
-    def stream(self, input: Any, retries: int, /, **options: Any) -> Flow[Event, Reply]:
+    def stream(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = chat_request(input, **options)
         whole("retries", retries, 0)
-        return self._with_core(lambda core: events(core, request))
+        return self._call("stream", timeout, self._reading(request, events), streams_text=True)
 
-    def generate(self, prompt: Any, /, **options: Any) -> Flow[Event, Reply]:
+    def generate(self, prompt: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = text_request(prompt, **options)
-        return self._with_core(lambda core: answer(core, request, retries=0))
+        return self._call("generate", timeout, lambda core: answer(core, request, retries=0))
 
     def map(
         self, inputs: Any, retries: int, checkpoint: Any, progress: Any, concurrency: int, /, **options: Any
     ) -> Flow[Reply | TreadleError, None]:
+        timeout = options.pop("timeout", None)
         settings, retries = chat_settings(**options), whole("retries", retries, 0)
-        mapper = self._mapper(inputs, checkpoint, progress, concurrency)
-        return self._with_core(lambda core: mapper.results(ChatWork(core, settings, retries)))
+        work = partial(ChatWork, settings=settings, retries=retries)
+        return self._bulk("map", work, inputs, checkpoint, progress, concurrency, timeout)
 
-    def extract(self, input: Any, /, **options: Any) -> Flow[Event, Any]:
+    def extract(self, input: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Any]:
         from treadle.extraction.extractor import Extractor  # these load the locales' data
         from treadle.extraction.models import GivenModel
 
         extractor = Extractor(**options)
-        request = extractor.request(input)
-        return self._with_core(lambda core: extractor.extract(GivenModel(core), request))
+        work = self._reading(extractor.request(input), lambda core, read: extractor.extract(GivenModel(core), read))
+        return self._call("extract", timeout, work)
 
     def extract_many(
         self, inputs: Any, /, checkpoint: Any = None, progress: Any = None, concurrency: int = 8, **options: Any
@@ -80,12 +90,18 @@ class Session:
         from treadle.extraction.extractor import Extractor
         from treadle.extraction.models import GivenModel
 
-        extractor, mapper = Extractor(**options), self._mapper(inputs, checkpoint, progress, concurrency)
-        return self._with_core(lambda core: mapper.results(ExtractionWork(extractor, GivenModel(core))))
+        timeout = options.pop("timeout", None)
+        extractor = Extractor(**options)
+
+        def work(core: Core) -> Work:
+            return ExtractionWork(extractor, GivenModel(core))
+
+        return self._bulk("extract_many", work, inputs, checkpoint, progress, concurrency, timeout)
 
     def run(
         self, input: Any, retries: int, max_steps: int, pauses: Any, decisions: Any, /, streamed: bool, **options: Any
     ) -> Flow[Event, Reply]:
+        timeout = check_timeout(options.pop("timeout", None))
         agent = Agent(
             input,
             options,
@@ -95,20 +111,32 @@ class Session:
             decisions=decisions,
             streamed=streamed,
             asynchronous=self._asynchronous,
+            has_timeout=timeout is not None,
         )
-        return self._with_core(agent.steps)
+        return self._call("run", timeout, lambda core: agent.steps(core, self._policy(core)), streams_text=streamed)
 
-    def transcribe(self, audio: Any, live: bool, /, **options: Any) -> Flow[speech.Segment, speech.Transcript]:
+    def transcribe(
+        self, audio: Any, live: bool, /, timeout: Any = None, **options: Any
+    ) -> Flow[speech.Segment, speech.Transcript]:
         speech.speech_request(audio if isinstance(audio, Media) else b"", **options)
         flow = speech.transcribe_stream if live else speech.transcribe
-        return self._with_core(lambda core: flow(getattr(core, "transcriber", None) or core, audio, **options))
 
-    def pool(self, call: Callable[..., Flow[Any, Result]], /, *inputs: Any, **options: Any) -> Flow[Any, Result]:
+        def work(core: Core) -> Flow[speech.Segment, speech.Transcript]:
+            return with_status(flow(getattr(core, "transcriber", None) or core, audio, **options), transcription_status)
+
+        return self._call("transcribe", timeout, work, streams_text=live)
+
+    def pool(
+        self, call: Callable[..., Flow[Any, Result]], /, *inputs: Any, timeout: Any = None, **options: Any
+    ) -> Flow[Any, Result]:
         """`call` is `embed`, `classify` or `rerank`."""
-        core = yield from self.core()
-        if core.info.kind != "pooling":
-            raise ModelError(f"{core.info.model} cannot {call.__name__}: it is a {core.info.kind} model")
-        return (yield from call(core, *inputs, **options))
+
+        def work(core: Core) -> Flow[Any, Result]:
+            if core.info.kind != "pooling":
+                raise ModelError(f"{core.info.model} cannot {call.__name__}: it is a {core.info.kind} model")
+            return call(core, *inputs, **options)
+
+        return self._call(call.__name__, timeout, work)
 
     def set_asleep(self, asleep: bool) -> None:
         core: Any = finish(self.core())
@@ -127,11 +155,44 @@ class Session:
         except BaseException as error:  # raised again by whatever needs the model
             self._core.set_exception(error)
 
-    def _mapper(self, inputs: Any, checkpoint: Any, progress: Any, concurrency: int) -> Mapper:
-        concurrency = whole("concurrency", concurrency, 1)
-        return Mapper(
-            inputs, concurrency=concurrency, checkpoint=checkpoint, progress=progress, asynchronous=self._asynchronous
+    def _policy(self, core: Core) -> "MediaPolicy | None":
+        """The model's media policy. A core that was opened elsewhere has its own."""
+        return self._media_policy or getattr(core, "_policy", None)
+
+    def _reading(
+        self, request: Request, work: Callable[[Core, Request], Flow[Event, Reply]]
+    ) -> Callable[[Core], Flow[Event, Reply]]:
+        """`work`, on the request with its files read."""
+        return lambda core: with_snapshots(request, self._policy(core), partial(work, core))
+
+    def _call(
+        self, name: str, timeout: Any, work: Callable[[Core], Flow[Item, Result]], streams_text: bool = False
+    ) -> Flow[Item, Result]:
+        flow = with_timeout(self._with_core(work), check_timeout(timeout))
+        return with_progress(flow, name, on_terminal=not self._asynchronous, streams_text=streams_text)
+
+    def _bulk(
+        self,
+        name: str,
+        work: Callable[[Core], Work],
+        inputs: Any,
+        checkpoint: Any,
+        progress: Any,
+        concurrency: int,
+        timeout: Any,
+    ) -> Flow[Reply | TreadleError, None]:
+        mapper = Mapper(
+            inputs,
+            concurrency=whole("concurrency", concurrency, 1),
+            checkpoint=checkpoint,
+            progress=progress,
+            asynchronous=self._asynchronous,
+            timeout=check_timeout(timeout),
         )
+        flow = self._with_core(lambda core: mapper.results(work(core), self._policy(core)))
+        if progress is not None:
+            return flow
+        return with_progress(with_status(flow, lambda _: mapper.count()), name, on_terminal=not self._asynchronous)
 
     def _with_core(self, work: Callable[[Core], Flow[Item, Result]]) -> Flow[Item, Result]:
         return (yield from work((yield from self.core())))

@@ -35,6 +35,10 @@ class OverloadedError(ServerError):
     """Too many requests are waiting."""
 
 
+class RequestTimeoutError(ServerError, TimeoutError):
+    """A call did not finish within its `timeout`, and was cancelled."""
+
+
 class OutputError(TreadleError):
     """The answer is invalid or was cut off. `text` is what the model wrote."""
 

@@ -21,7 +21,7 @@ def test_one_answer(treadle):
 def test_attachments_choose_the_model(treadle):
     ran = treadle("chat Compare --device cpu -a p.png -a a.txt", "Alike.")
     assert ran.loads[0][0] == PICTURE_MODEL
-    assert [item.source for item in ran.model.requests[0].media] == [Path("p.png"), Path("a.txt")]
+    assert [item.source.name for item in ran.model.requests[0].media] == ["p.png", "a.txt"]
 
 
 def test_a_conversation_remembers_and_outlives_a_failed_turn(treadle, monkeypatch):
@@ -43,3 +43,15 @@ def test_reasoning_is_not_part_of_the_result(monkeypatch, capsys):
     monkeypatch.setattr(models, "open_core", lambda name, **_: core)
     assert main(["chat", "Sum?", "-m", "any"]) == 0
     assert capsys.readouterr() == ("Four.\n", "Hmm.\n")
+
+
+def test_a_conversation_keeps_an_attachment_as_it_was(treadle, monkeypatch):
+    def lines():
+        yield "What is it?"
+        Path("a.txt").write_text("Something else")
+        yield "And now?"
+
+    monkeypatch.setattr("treadle.cli.chat._lines", lines)
+    first, second = treadle("chat -a a.txt", "A receipt.", "The same.").model.requests
+    assert first.messages[0] == second.messages[0]
+    assert second.media[0].source.data == b"Receipt A"

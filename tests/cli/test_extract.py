@@ -142,3 +142,15 @@ def test_a_schema_that_cannot_be_compiled_stops_the_run(treadle):
 )
 def test_usage_errors(treadle, words, cause):
     assert treadle(words).refused(cause)
+
+
+def test_a_decimal_is_written_with_all_its_digits(treadle, monkeypatch):
+    Path("ledger.py").write_text(
+        "import decimal, pydantic\nclass Entry(pydantic.BaseModel):\n    total: decimal.Decimal\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("a.txt").write_text("Total 12,345,678,901,234,567.89")
+    job, answer = "extract a.txt --schema ledger:Entry -m any", {"total": "12,345,678,901,234,567.89"}
+    assert treadle(job, answer).data == [{"total": "12345678901234567.89"}]
+    assert treadle(f"{job} -o out.csv", answer).status == 0
+    assert "a.txt,12345678901234567.89," in Path("out.csv").read_text()

@@ -10,6 +10,7 @@ from tests.sdk.held import Held, echo
 from tests.sdk.test_chat import BAD, GOOD, Receipt, png
 from treadle import LLM, AsyncLLM, Image, MediaError, OutputError, RequestError, SchemaError, ServerError, TreadleError
 from treadle.testing import Scripted
+from treadle_multimodal import MediaPolicy
 
 
 def texts(results):
@@ -221,3 +222,10 @@ def test_a_checkpoint_is_private_to_its_owner(tmp_path):
         assert texts(LLM(Scripted(script)).map(["x"], checkpoint=job)) == ["a"]
         assert job.stat().st_mode & 0o777 == 0o600
         job.chmod(0o664)
+
+
+def test_a_checkpoint_reads_media_under_the_models_policy(tmp_path):
+    (tmp_path / "a.png").write_bytes(png("red"))
+    llm = LLM(Scripted(["red"]), media_policy=MediaPolicy(files=False))
+    (result,) = llm.map([tmp_path / "a.png"], checkpoint=tmp_path / "job")
+    assert isinstance(result, MediaError) and "local files are not allowed" in str(result)

@@ -1,22 +1,26 @@
 """The agent loop: ask the model, run its calls, show it their results, and go round."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from treadle.agent.mcp import MCP
 from treadle.agent.toolbox import Runnable, Toolbox
 from treadle.answer import answer, events
-from treadle.core.flow import Flow, Wait, aside, until
+from treadle.core.flow import Flow, until
 from treadle.core.job import Core, End, Usage
 from treadle.history import to_messages
 from treadle.intake import chat_request
 from treadle.intake.tools import read_tool_choice, read_tools
-from treadle.media import is_volatile, settled
 from treadle.reply import Draft, Reply
 from treadle.request import PastCall, Request, Turn
+from treadle.snapshots import with_snapshots
 from treadle_types.errors import RequestError, StepLimitError
 from treadle_types.events import Event, ToolCall
+
+if TYPE_CHECKING:
+    from treadle_multimodal import MediaPolicy
 
 
 class Agent:
@@ -31,6 +35,7 @@ class Agent:
         decisions: Any,
         streamed: bool,
         asynchronous: bool,
+        has_timeout: bool,
     ) -> None:
         others = {name: value for name, value in options.items() if name not in ("tools", "tool_choice")}
         self._request = chat_request(input, **others)  # the tools are known only once their servers have answered
@@ -46,21 +51,25 @@ class Agent:
         self._pauses = {_function_tool(pause).name if callable(pause) else pause for pause in pauses}
         self._decisions = _read_decisions(decisions, self._request.turns)
         self._retries, self._max_steps, self._streamed, self._asynchronous = retries, max_steps, streamed, asynchronous
+        self._has_timeout = has_timeout
 
-    def steps(self, core: Core) -> Flow[Event, Reply]:
+    def steps(self, core: Core, policy: "MediaPolicy | None") -> Flow[Event, Reply]:
+        return with_snapshots(self._request, policy, partial(self._connected, core))
+
+    def _connected(self, core: Core, request: Request) -> Flow[Event, Reply]:
         connecting = [server._acquire() for server in self._servers]
         try:
             tools = [tool for tool in self._tools if not isinstance(tool, MCP)]
             for connection in connecting:
-                tools += yield from until(connection)
-            reply = yield from self._loop(core, *(yield from self._equip(tools)))
+                tools += yield from until(connection, "connecting to an MCP server")
+            reply = yield from self._loop(core, *self._equip(request, tools))
         finally:
             leaving = [server._release() for server in self._servers]
         for connection_left in leaving:
             yield from until(connection_left)
         return reply
 
-    def _equip(self, tools: list[Any]) -> Generator[Wait, None, tuple[Request, Toolbox]]:
+    def _equip(self, request: Request, tools: list[Any]) -> tuple[Request, Toolbox]:
         runnable: list[Runnable] = [tool for tool in tools if hasattr(tool, "bind")]
         specs = read_tools([getattr(tool, "spec", tool) for tool in tools])
         names = {spec["function"]["name"] for spec in specs}
@@ -70,11 +79,9 @@ class Agent:
             raise RequestError(
                 f"{', '.join(sorted(bare))} has no function to run; give one, or list it in pause_before"
             )
-        request = self._request.with_turns(self._request.turns, tools=specs)
-        if any(map(is_volatile, request.media)):
-            request = yield from aside(request.with_media, settled)
+        request = request.with_turns(request.turns, tools=specs)
         request = replace(request, tool_choice=read_tool_choice(self._tool_choice, specs))
-        return request, Toolbox(runnable, self._asynchronous)
+        return request, Toolbox(runnable, self._asynchronous, self._has_timeout)
 
     def _loop(self, core: Core, request: Request, toolbox: Toolbox) -> Flow[Event, Reply]:
         if _unanswered(request.turns):

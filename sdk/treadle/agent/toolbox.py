@@ -2,19 +2,24 @@
 
 import asyncio
 import inspect
-import json
+import logging
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
 from treadle.agent.mcp import ToolFailed
+from treadle.agent.results import result_parts, result_text
 from treadle.agent.threads import background_loop, on_thread
 from treadle.core.flow import Wait, aside, until
 from treadle.media import fetched
 from treadle.request import PastCall, Turn
 from treadle_types.events import ToolResultEvent
-from treadle_types.media import Image, Media
+from treadle_types.media import Media
+
+# Arguments and results are the user's data, so they are logged only at DEBUG.
+log = logging.getLogger("treadle.tools")
 
 
 class Runnable(Protocol):
@@ -29,19 +34,24 @@ class Runnable(Protocol):
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Runnable], asynchronous: bool) -> None:
+    def __init__(self, tools: Sequence[Runnable], asynchronous: bool, has_timeout: bool) -> None:
         self._tools = {tool.name: tool for tool in tools}
-        self._asynchronous = asynchronous
+        self._asynchronous, self._has_timeout = asynchronous, has_timeout
 
     def run(
         self, calls: Sequence[PastCall], refusals: Mapping[str, str], parallel: bool
     ) -> Generator[Wait | ToolResultEvent, None, list[Turn]]:
         """Yield each call's result, in the calls' order, and return the turns that hold them."""
         started: dict[int, Future[Any]] = {}
+        # A timeout can end the wait for a tool on another thread, but not a tool on this one.
+        on_this_thread = not self._asynchronous and (not parallel or (len(calls) == 1 and not self._has_timeout))
 
         def start(index: int) -> None:
-            alone = len(calls) == 1 or not parallel
-            started[index] = self._start(calls[index], refusals.get(calls[index].id), alone)
+            call, began = calls[index], time.monotonic()
+            log.info("tool call %s: %s", call.id, call.name)
+            log.debug("tool call %s has the arguments %s", call.id, call.arguments_json)
+            started[index] = self._start(call, refusals.get(call.id), on_this_thread)
+            started[index].add_done_callback(partial(_log_end, call, began))
 
         turns = []
         try:
@@ -51,6 +61,7 @@ class Toolbox:
                 if not parallel:
                     start(index)
                 event, parts = yield from self._result(call, started[index])
+                log.debug("tool call %s has the result %r", call.id, event.content)
                 turns.append(Turn("tool", parts, call_id=call.id, name=call.name))
                 yield event
         finally:
@@ -58,7 +69,7 @@ class Toolbox:
                 future.cancel()
         return turns
 
-    def _start(self, call: PastCall, refusal: str | None, alone: bool) -> Future[Any]:
+    def _start(self, call: PastCall, refusal: str | None, on_this_thread: bool) -> Future[Any]:
         future: Future[Any] = Future()
         try:
             if refusal is not None:
@@ -67,12 +78,12 @@ class Toolbox:
             if tool is None:
                 raise ToolFailed(f"there is no tool named {call.name}; the tools are {', '.join(self._tools)}")
             try:
-                work = tool.bind(call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments))
+                work = tool.bind(call.arguments_json)
             except ValueError as complaint:
                 raise ToolFailed(f"the arguments are invalid: {complaint}") from None
             if tool.is_async:
                 return self._on_loop(work())
-            if self._asynchronous or not alone:
+            if not on_this_thread:
                 return on_thread(work)
             future.set_result(work())  # in the caller's thread, where its connections were opened and Ctrl-C lands
         except Exception as error:
@@ -89,40 +100,36 @@ class Toolbox:
     def _result(
         self, call: PastCall, future: Future[Any]
     ) -> Generator[Wait, None, tuple[ToolResultEvent, Sequence[str | Media]]]:
+        status = f"running {call.name}"
         try:
-            value = yield from until(future)
+            value = yield from until(future, status, shares_terminal=True)
             if inspect.isawaitable(value):  # an async function behind a plain decorator
                 future = self._on_loop(value)
-                value = yield from until(future)
-            parts = _parts(value)
+                value = yield from until(future, status, shares_terminal=True)
+            parts = result_parts(value)
             if len(parts) == 1 and isinstance(parts[0], str):
                 return ToolResultEvent(call.id, parts[0]), parts
             # Read now: the next screenshot may be saved over this one.
             return ToolResultEvent(call.id, parts), (yield from aside(partial(_fetch_all, parts)))
         except Exception as error:
             cause = str(error) if isinstance(error, ToolFailed) else f"{type(error).__name__}: {error}"
-            text = _text(f"Error: {cause}")
+            text = result_text(f"Error: {cause}")
             return ToolResultEvent(call.id, text, is_error=True), [text]
         finally:
             future.cancel()
 
 
-def _parts(value: Any) -> list[str | Media]:
-    items = list(value) if isinstance(value, list | tuple) else [value]
-    items = [Image(item) if hasattr(item, "getbands") else item for item in items]  # PIL's
-    if not any(isinstance(item, Media) for item in items):
-        return [_text(value)]
-    return [item if isinstance(item, Media) else _text(item) for item in items]
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        from pydantic_core import to_jsonable_python
-
-        data = to_jsonable_python(value, fallback=lambda other: getattr(other, "tolist", other.__str__)())
-        value = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
-    text: str = value.encode(errors="replace").decode()  # a file name can hold lone surrogates
-    return text
+def _log_end(call: PastCall, began: float, future: Future[Any]) -> None:
+    seconds = time.monotonic() - began
+    if future.cancelled():
+        log.info("tool call %s: %s was cancelled after %.2f s", call.id, call.name, seconds)
+    elif (error := future.exception()) is None:
+        log.info("tool call %s: %s returned after %.2f s", call.id, call.name, seconds)
+    elif isinstance(error, ToolFailed):
+        log.info("tool call %s: %s was refused or failed after %.2f s", call.id, call.name, seconds)
+    else:
+        log.warning("tool call %s: %s raised %s after %.2f s", call.id, call.name, type(error).__name__, seconds)
+        log.debug("tool call %s has the traceback", call.id, exc_info=error)
 
 
 def _fetch_all(parts: Sequence[str | Media]) -> list[str | Media]:

@@ -14,9 +14,10 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.core.job import End, Logprob, Usage
 from treadle.file_modes import OWNER_ONLY, make_private, private_opener
@@ -26,6 +27,9 @@ from treadle.request import Conversation, Request
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.events import ToolCall
 from treadle_types.media import Image, Media
+
+if TYPE_CHECKING:
+    from treadle_multimodal import MediaPolicy
 
 _NAME = b"treadle-checkpoint "
 HEADER = _NAME + b"1\n"
@@ -41,8 +45,9 @@ class Slot(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, path: str | PathLike[str], model: str) -> None:
+    def __init__(self, path: str | PathLike[str], model: str, policy: "MediaPolicy | None") -> None:
         self._path, self._model = Path(path).expanduser(), model
+        self._describe = partial(_describe, policy)
         self._offsets: dict[Slot, int] = {}
         self._unnumbered: dict[bytes, list[int]] = {}
         self._occurrences = Counter[bytes]()
@@ -65,7 +70,7 @@ class Checkpoint:
         ]
         if chat.mm_processor_kwargs:
             described.append([sorted(chat.mm_processor_kwargs.items())])
-        return hashlib.sha256(json.dumps(described, default=_describe).encode()).hexdigest().encode()
+        return hashlib.sha256(json.dumps(described, default=self._describe).encode()).hexdigest().encode()
 
     def next_slot(self, key: bytes) -> Slot:
         """Call it once for each input, in their order."""
@@ -132,24 +137,26 @@ def _check(key: bytes, body: bytes) -> bytes:
     return b"%08x" % zlib.crc32(key + body)
 
 
-def _describe(value: Any) -> Any:
+def _describe(policy: "MediaPolicy | None", value: Any) -> Any:
     if not isinstance(value, Media):
         return repr(value)
-    from treadle_multimodal import load, locate_item
+    from treadle_multimodal import MediaPolicy, load, locate_item
 
     # Keywords at their defaults stay out, so that adding one strands no checkpoint; an Image's detail was always in.
     options = ({"detail": "auto"} if isinstance(value, Image) else {}) | options_of(value)
     digest = None
     if value.source is not None or value.id is None:
-        content = locate_item(value)
+        content = locate_item(value, policy := policy or MediaPolicy())
         if content.size > LARGE:  # refuses an oversized or broken file sooner than hashing it would
-            load(replace(value, source=content))
+            load(replace(value, source=content), policy)
         digest, _ = content.digest, options.pop("id", None)
     keywords = "".join(f", {name}={option!r}" for name, option in options.items())
     return {"media": f"{type(value).__name__}(source={digest!r}{keywords})"}
 
 
 def _record(reply: Reply) -> dict[str, Any]:
+    written = {call.id: [call.written] for call in reply._turns[-1].calls if call.written}
+    optional = {"notices": reply.notices, "written_arguments": written}
     return {
         "text": reply.text,
         "reasoning": reply.reasoning,
@@ -159,7 +166,7 @@ def _record(reply: Reply) -> dict[str, Any]:
         "logprobs": [_pack(entry) for entry in reply.logprobs],
         "certainty": reply._end.certainty,
         "enforced": reply._end.enforced,
-    } | ({"notices": reply.notices} if reply.notices else {})
+    } | {name: value for name, value in optional.items() if value}
 
 
 def _draft(record: dict[str, Any], usage: Usage) -> Draft:
@@ -169,7 +176,8 @@ def _draft(record: dict[str, Any], usage: Usage) -> Draft:
     end = replace(end, notices=record.get("notices", ()))
     calls = [ToolCall(*call) for call in record["tool_calls"]]
     logprobs = [_unpack(*entry) for entry in record["logprobs"]]
-    return Draft([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end)
+    written = record.get("written_arguments", {})
+    return Draft([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end, written)
 
 
 def _pack(entry: Logprob) -> list[Any]:

@@ -1,6 +1,7 @@
 """Many requests at once, from one thread: inputs are taken as there is room, and results leave in their order."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
@@ -8,16 +9,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from treadle.bulk.checkpoint import Checkpoint, Slot
 from treadle.bulk.work import Work
+from treadle.core.deadlines import with_timeout
 from treadle.core.flow import Flow, Wait, aside
 from treadle.core.mailbox import Mailbox
-from treadle.media import is_volatile, settled
 from treadle.reply import Reply
+from treadle.snapshots import Snapshots
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.media import Media
+
+if TYPE_CHECKING:
+    from treadle_multimodal import MediaPolicy
 
 LOOKAHEAD = 4  # times `concurrency`: how many results may wait behind a slow one
 
@@ -30,6 +35,8 @@ class NotManyInputs(RequestError, TypeError):
 
 @dataclass(slots=True)
 class _Task:
+    snapshots: Snapshots | None
+    wait: Wait | None = None  # what its flow is waiting for
     flow: Generator[Wait, None, Reply] | None = None
     slot: Slot | None = None  # where to store a success
     result: Reply | TreadleError | None = None
@@ -44,13 +51,16 @@ class Mapper:
         checkpoint: str | PathLike[str] | None,
         progress: bool | Callable[[int, int | None], object] | None,
         asynchronous: bool,
+        timeout: float | None = None,
     ) -> None:
         many = isinstance(inputs, Iterable) or (asynchronous and isinstance(inputs, AsyncIterable))
         if not many or isinstance(inputs, str | bytes | Mapping | Media):
             raise NotManyInputs(f"map takes an iterable of inputs, not a {type(inputs).__name__}; for one, use chat")
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise RequestError("progress must be true, false or a function of (done, total)")
-        self._inputs, self._concurrency = inputs, concurrency
+        self._inputs, self._concurrency, self._timeout = inputs, concurrency, timeout
+        self._total = len(inputs) if isinstance(inputs, Sized) else None
+        self._policy: MediaPolicy | None = None
         self._path, self._progress = checkpoint, progress
         self._checkpoint: Checkpoint | None = None
         self._woken: Mailbox[_Task | None] = Mailbox()
@@ -58,11 +68,13 @@ class Mapper:
         self._running = self._done = 0
         self._report: Callable[[], object] = lambda: None
 
-    def results(self, work: Work) -> Flow[Reply | TreadleError, None]:
+    def results(self, work: Work, policy: "MediaPolicy | None") -> Flow[Reply | TreadleError, None]:
+        """`policy` is the model's, under which the inputs' files are read."""
+        self._policy = policy
         if work.check:  # a bad schema is the job's fault, and not each input's
             yield from aside(work.check)
         if self._path is not None:
-            self._checkpoint = yield from aside(Checkpoint, self._path, work.identity)
+            self._checkpoint = yield from aside(Checkpoint, self._path, work.identity, policy)
         with ExitStack() as cleanup:
             cleanup.callback(self._cancel)
             self._start_progress(cleanup)
@@ -78,7 +90,7 @@ class Mapper:
         broken: Exception | None = None
         while more or window:
             for task in self._woken.drain():
-                if task:
+                if task and task.flow:
                     self._advance(work, task)
             if window and (result := window[0].result) is not None:
                 window.popleft()
@@ -93,20 +105,32 @@ class Mapper:
             if item is _END:
                 more = False
             elif item is _NOT_YET:
-                yield Wait(partial(self._woken.when_ready, each=True))
+                yield from self._wait(work)
             else:
                 yield from self._admit(work, item)
         if broken:
             raise broken
 
+    def _wait(self, work: Work) -> Generator[Wait, None, None]:
+        waiting = [(task, task.wait) for task in self._window if task.wait]
+        deadlines = [wait.wake_at for _, wait in waiting if wait.wake_at is not None]
+        status = waiting[0][1].status if waiting else ""
+        yield Wait(partial(self._woken.when_ready, each=True), status, min(deadlines, default=None))
+        now = time.monotonic()
+        for index, (task, wait) in enumerate(waiting):
+            if index == 0 or (wait.wake_at is not None and wait.wake_at <= now):  # the first, for a fresh status
+                self._advance(work, task)
+
+    def count(self) -> str:
+        return f"{self._done} done" if self._total is None else f"{self._done} of {self._total} done"
+
     def _admit(self, work: Work, item: Any) -> Generator[Wait, None, None]:
-        task = _Task()
+        snapshots = Snapshots(self._policy)
+        task = _Task(snapshots)
         self._window.append(task)
         try:
-            request = work.request(item)
-            # Read before the next input is taken: a generator may close this file, or reuse this array.
-            if any(map(is_volatile, request.media)):
-                request = yield from aside(request.with_media, settled)
+            # Read before the next input is taken: a generator may close or overwrite this file, or reuse this array.
+            request = yield from with_timeout(snapshots.take(work.request(item)), self._timeout)
             if store := self._checkpoint:
                 described = work.described(request)
                 key = (yield from aside(store.key, described)) if described.media else store.key(described)
@@ -116,7 +140,7 @@ class Mapper:
                         return self._finish(task, reply)
         except Exception as error:
             return self._finish(task, _as_result(error))
-        task.flow = work.run(request)
+        task.flow = cast(Generator[Wait, None, Reply], with_timeout(work.run(request), self._timeout))
         self._running += 1
         return self._advance(work, task)
 
@@ -124,7 +148,8 @@ class Mapper:
         assert task.flow
         result: Reply | TreadleError
         try:
-            next(task.flow).subscribe(partial(self._woken.put, task))
+            task.wait = next(task.flow)
+            task.wait.subscribe(partial(self._woken.put, task))
             return
         except StopIteration as stop:
             result = stop.value
@@ -136,7 +161,9 @@ class Mapper:
         self._finish(task, result)
 
     def _finish(self, task: _Task, result: Reply | TreadleError) -> None:
-        task.flow, task.result = None, result
+        if task.snapshots and isinstance(result, Reply):
+            task.snapshots.attach(result)
+        task.flow, task.wait, task.snapshots, task.result = None, None, None, result
         self._done += 1
         self._report()
 
@@ -146,13 +173,12 @@ class Mapper:
                 task.flow.close()
 
     def _start_progress(self, cleanup: ExitStack) -> None:
-        total = len(self._inputs) if isinstance(self._inputs, Sized) else None
         if callable(progress := self._progress):
-            self._report = lambda: progress(self._done, total)
+            self._report = lambda: progress(self._done, self._total)
         elif progress:
             from tqdm.auto import tqdm
 
-            self._report = cleanup.enter_context(tqdm(total=total, unit="input")).update
+            self._report = cleanup.enter_context(tqdm(total=self._total, unit="input")).update
 
 
 def _as_result(error: Exception) -> TreadleError:

@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logging.getLogger("treadle").handlers = [_Notices()]
+    logging.getLogger("treadle.progress").setLevel(logging.INFO)
     try:
         args = parse(argv)
         status: int = import_module(f"treadle.cli.{args.command}").run(args)

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TextIO
 
 from treadle.cli import models
@@ -11,7 +12,10 @@ from treadle.cli.inputs import check_flags, find, inspect
 from treadle.intake import chat_request
 from treadle.llm import LLM
 from treadle.options import Message, Part
+from treadle.snapshots import MAX_COPY_BYTES
+from treadle_multimodal import fetch, locate_item
 from treadle_types.errors import TreadleError
+from treadle_types.media import Media
 
 
 def run(args: Namespace) -> int:
@@ -19,13 +23,19 @@ def run(args: Namespace) -> int:
     chat_request(args.prompt or "", **options)  # checks the options before the model loads
     check_flags(args)
     files = [inspect(name, find(name), args) for name in args.attach]
-    attached = [file.media for file in files]
+    attached = [_as_it_is_now(file.media) for file in files]
     name = models.model_name(args, {file.kind for file in files})
     with LLM(models.load(args, name, for_sound=any(file.has_sound for file in files))) as llm:
         if args.prompt is None:
             return _converse(llm, attached, options)
         _answer(llm, [], [*attached, args.prompt], options)
     return 0
+
+
+def _as_it_is_now(item: Media) -> Media:
+    """Every turn has the attachments again, and must not see a file that was saved over meanwhile."""
+    content = locate_item(item)
+    return replace(item, source=fetch(content) if content.size <= MAX_COPY_BYTES else content)
 
 
 def _converse(llm: LLM, attached: Sequence[Part], options: Mapping[str, Any]) -> int:

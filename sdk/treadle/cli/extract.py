@@ -27,7 +27,8 @@ from treadle.extraction.extractor import Extractor
 from treadle.grammar import Grammar
 from treadle_types.errors import MediaError, SchemaError, TreadleError
 
-Ask: TypeAlias = Callable[[Path | None], Generator[Outcome, None, None]]  # given a checkpoint, each file's outcome
+# Given a checkpoint and a function that takes the status of the file under way, each file's outcome.
+Ask: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator[Outcome, None, None]]
 
 
 def run(args: Namespace) -> int:
@@ -54,7 +55,7 @@ def run(args: Namespace) -> int:
         if not output:
             stdout.write(layout.header)
         progress = stack.enter_context(closing(Progress(len(files))))
-        answers = stack.enter_context(closing(ask(checkpoint)))
+        answers = stack.enter_context(closing(ask(checkpoint, progress.set_status)))
         failed = flagged = 0
         for name, file in files:
             outcome = next(answers) if isinstance(file, InputFile) else file
@@ -158,7 +159,7 @@ def _inspect(name: str, args: Namespace, output: Output | None) -> InputFile | M
 @contextmanager
 def _here(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[Ask]:
     if not files:
-        yield lambda checkpoint: (outcome for outcome in list[Outcome]())
+        yield lambda checkpoint, on_status: (outcome for outcome in list[Outcome]())
         return
     with closing(FileExtractor(args, files[0], any(file.has_sound for file in files), options)) as extractor:
         yield partial(extractor, files)
@@ -172,7 +173,7 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
         start = partial(FileExtractor, args, has_sound=any(file.has_sound for file in files), options=options)
         with closing(read_files(files, start, share_for(args, is_local))) as outcomes:
             first = next(outcomes)  # a model that does not load must leave an earlier run's output alone
-            yield lambda checkpoint: (outcome for outcome in chain([first], outcomes))
+            yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
 
 
 def _result(name: str, outcome: Outcome) -> Result:

@@ -1,36 +1,58 @@
 """Progress through a list of files: a bar on a terminal, and an occasional line in a log."""
 
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from treadle.cli.console import notice
-
-SECONDS_BETWEEN_LINES = 10
+from treadle import progress
+from treadle.cli.console import notice, printable
 
 
 class Progress:
+    """It has a thread of its own, so that one slow file does not silence it."""
+
     def __init__(self, total: int, unit: str = "file") -> None:
         self._total, self._unit = total, unit
-        self._done = 0
-        self._reported = time.monotonic()
+        self._done, self._status = 0, ""
+        self._started = self._logged = time.monotonic()
         self._bar = tqdm(total=total, unit=unit, file=sys.stderr, leave=False, disable=None, smoothing=0)
+        self._printing, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_fresh, name="treadle-progress", daemon=True)
+        self._thread.start()
+
+    def set_status(self, status: str) -> None:
+        """What is happening to the file under way."""
+        self._status = status
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Counts one file, and keeps the bar out of the way of what is printed about it."""
-        self._bar.clear()
-        yield
-        self._done += 1
-        self._bar.update()
-        self._bar.refresh()
-        now = time.monotonic()
-        if self._bar.disable and self._done < self._total and now - self._reported > SECONDS_BETWEEN_LINES:
-            self._reported = now
-            notice(f"{self._done} of {self._total} {self._unit}s")
+        with self._printing:
+            self._bar.clear()
+            yield
+            self._done, self._status = self._done + 1, ""
+            self._bar.update()
+            self._show()
 
     def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
         self._bar.close()
+
+    def _keep_fresh(self) -> None:
+        while not self._closed.wait(progress.REFRESH_SECONDS):
+            with self._printing:
+                self._show()
+
+    def _show(self) -> None:
+        now = time.monotonic()
+        if not self._bar.disable:
+            self._bar.set_postfix_str(printable(self._status))
+        elif self._done < self._total and now - self._logged > progress.SECONDS_BETWEEN_LOG_LINES:
+            self._logged = now
+            status = f"; {self._status}" if self._status else ""
+            notice(f"{self._done} of {self._total} {self._unit}s{status} [{progress.clock(now - self._started)}]")

@@ -2,7 +2,6 @@
 
 import json
 from argparse import Namespace
-from contextlib import closing
 from typing import Any
 
 from treadle.cli.console import SOME_FAILED, UsageError, notice, printable
@@ -21,12 +20,12 @@ def run(args: Namespace) -> int:
         check_encoding(args.encoding)
     except RequestError as error:
         raise UsageError(f"--{error}") from None
-    with closing(MediaReader(args.reader, POLICY)) as reader:
-        try:
-            contents = read_document(reader, as_document(find(args.file), args.pages, args.password), args.encoding)
-        except MediaError as error:
-            notice(error)
-            return SOME_FAILED
+    try:
+        document = as_document(find(args.file), args.pages, args.password)
+        contents = read_document(MediaReader(args.reader, POLICY), document, args.encoding)
+    except MediaError as error:
+        notice(error)
+        return SOME_FAILED
     for message in contents.notices:
         notice(message)
     print(_as_json(contents) if args.json else printable(contents.text).removesuffix("\n"))

@@ -1,7 +1,7 @@
 """Extracts `treadle extract`'s records from files, in the command's own process or in a worker of Ray's."""
 
 from argparse import Namespace
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from treadle.extraction.bulk import ExtractionWork
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.models import DefaultModels, GivenModel, ModelChoice
 from treadle.extraction.record import Extraction
+from treadle.progress import with_listener, with_progress
 from treadle_types.errors import MediaError, TreadleError
 
 # Enough to share the cost of reading the weights, and few enough that results come steadily and a crash loses little.
@@ -31,18 +32,25 @@ class FileExtractor:
         self.close = self._models.close
         try:
             if args.model is None:
-                finish(self._models.core_for([finish(self._models.read(first.media))]))
+                text = finish(with_progress(self._models.read(first.media), "reading the first file"))
+                finish(self._models.core_for([text]))
         except MediaError:  # the file fails alone, in its turn
             pass
         except BaseException:
             self.close()
             raise
 
-    def __call__(self, files: Sequence[InputFile], checkpoint: Path | None = None) -> Generator[Outcome, None, None]:
+    def __call__(
+        self,
+        files: Sequence[InputFile],
+        checkpoint: Path | None = None,
+        on_status: Callable[[str], object] = lambda status: None,
+    ) -> Generator[Outcome, None, None]:
         """For each file, in order."""
         inputs = [file.media for file in files]
         mapper = Mapper(inputs, concurrency=FILES_AT_ONCE, checkpoint=checkpoint, progress=False, asynchronous=False)
-        with Stream(mapper.results(ExtractionWork(self._extractor, self._models))) as replies:
+        flow = mapper.results(ExtractionWork(self._extractor, self._models), POLICY)
+        with Stream(with_listener(flow, on_status)) as replies:
             for reply in replies:
                 assert isinstance(reply, Extraction | TreadleError)
                 yield reply if isinstance(reply, TreadleError) else reply.to_dict(self._with_confidence)

@@ -15,9 +15,11 @@ from treadle.cli.console import SOME_FAILED, UsageError, notice, printable
 from treadle.cli.output import replace_file
 from treadle.cli.progress import Progress
 from treadle.cli.suffixes import check_suffix
+from treadle.core.flow import finish
+from treadle.core.job import Core
 from treadle.default_models import SPEECH_MODEL
-from treadle.llm import LLM
-from treadle.speech import SpeechOptions, Transcript, speech_request
+from treadle.progress import transcription_status, with_listener, with_status
+from treadle.speech import SpeechOptions, Transcript, speech_request, transcribe
 from treadle_types.errors import MediaError, ServerError, TreadleError
 from treadle_types.media import Audio
 
@@ -39,10 +41,11 @@ def run(args: Namespace) -> int:
     status = 0
     with (
         ThreadPoolExecutor(FILES_AT_ONCE) as workers,
-        LLM(models.load(args, SPEECH_MODEL if args.model is None else args.model)) as llm,
+        closing(models.load(args, SPEECH_MODEL if args.model is None else args.model)) as core,
         closing(Progress(len(recordings))) as progress,
     ):
-        for name, target, result in zip(args.files, targets, _results(workers, llm, recordings, options), strict=True):
+        results = _results(workers, core, recordings, options, progress)
+        for name, target, result in zip(args.files, targets, results, strict=True):
             with progress.step():
                 if isinstance(result, TreadleError):
                     status = SOME_FAILED
@@ -89,21 +92,28 @@ def _targets(names: Sequence[str], output: Path | None, layout: str) -> list[Pat
 
 
 def _results(
-    workers: ThreadPoolExecutor, llm: LLM, recordings: Sequence[Audio], options: SpeechOptions
+    workers: ThreadPoolExecutor, core: Core, recordings: Sequence[Audio], options: SpeechOptions, progress: Progress
 ) -> Iterator[Transcript | TreadleError]:
-    def hear(audio: Audio) -> Transcript | TreadleError:
+    given = 0  # results so far, and so the index of the one whose status is shown
+
+    def hear(index: int, audio: Audio) -> Transcript | TreadleError:
+        flow = with_status(
+            transcribe(getattr(core, "transcriber", None) or core, audio, **options), transcription_status
+        )
         try:
-            return llm.transcribe(audio, **options)
+            return finish(with_listener(flow, lambda status: progress.set_status(status) if index == given else None))
         except (MediaError, ServerError) as error:
             return error
 
     coming: deque[Future[Transcript | TreadleError]] = deque()
-    for audio in recordings:
-        coming.append(workers.submit(hear, audio))
+    for index, audio in enumerate(recordings):
+        coming.append(workers.submit(hear, index, audio))
         if len(coming) == FILES_AT_ONCE:
             yield coming.popleft().result()
+            given += 1
     while coming:
         yield coming.popleft().result()
+        given += 1
 
 
 def _laid_out(name: str, result: Transcript | TreadleError, layout: str, titled: bool) -> str:

@@ -2,22 +2,24 @@
 
 A flow is a generator that never blocks. It yields a `Wait` when it cannot go on, yields anything else to hand it to
 its reader, and returns its result. Closing it, as Ctrl-C or a cancelled task does, runs its `finally` blocks, and
-those cancel its work.
+those cancel its work. A flow may be resumed before what it waits for is ready, and then yields a `Wait` again.
 """
 
 from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, ClassVar, Generic, Self, TypeVar
 from weakref import WeakKeyDictionary
 
+from treadle.core.mailbox import Mailbox
 from treadle_types.errors import RequestError
 
 Item = TypeVar("Item")
@@ -27,6 +29,16 @@ Result = TypeVar("Result")
 @dataclass(slots=True)
 class Wait:
     subscribe: Callable[[Callable[[], None]], object]  # arranges one call of its argument, from any thread
+    status: str = ""  # how far the work has come, for a display of progress
+    wake_at: float | None = None  # a `time.monotonic()` at which to resume the flow in any case
+    shares_terminal: bool = False  # whether the caller's own code is running, which may print or prompt
+
+    def no_later_than(self, moment: float) -> Wait:
+        return self if self.wake_at is not None and self.wake_at <= moment else replace(self, wake_at=moment)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self.wake_at is None else min(max(self.wake_at - time.monotonic(), 0), threading.TIMEOUT_MAX)
 
 
 Flow = Generator[Item | Wait, None, Result]
@@ -34,9 +46,14 @@ Flow = Generator[Item | Wait, None, Result]
 _workers = ThreadPoolExecutor(8, thread_name_prefix="treadle-io")
 
 
-def until(future: Future[Result]) -> Generator[Wait, None, Result]:
+def until(future: Future[Result], status: str = "", shares_terminal: bool = False) -> Generator[Wait, None, Result]:
     if not future.done():
-        yield Wait(lambda wake: future.add_done_callback(lambda _: wake()))
+        done: Mailbox[None] = Mailbox()
+        future.add_done_callback(lambda _: done.put(None, last=True))
+        while True:
+            yield Wait(partial(done.when_ready, each=False), status, shares_terminal=shares_terminal)
+            if future.done():
+                break
     return future.result()
 
 
@@ -99,7 +116,8 @@ class Stream(_Reader[Item, Result]):
                 if not isinstance(item, Wait):
                     break
                 item.subscribe(partial(self._woken.put, None))
-                self._woken.get()
+                with suppress(Empty):
+                    self._woken.get(timeout=item.seconds_left)
         except BaseException:
             self.close()
             raise
@@ -139,8 +157,15 @@ class AsyncStream(_Reader[Item, Result]):
             while isinstance(item := self._advance(), Wait):
                 loop = asyncio.get_running_loop()
                 self._waiting = loop.create_future()
-                item.subscribe(partial(_Bell.of(loop).ring, self._waiting))
-                await self._waiting
+                wake = partial(_Bell.of(loop).ring, self._waiting)
+                item.subscribe(wake)
+                seconds = item.seconds_left
+                timer = None if seconds is None else loop.call_later(seconds, wake)
+                try:
+                    await self._waiting
+                finally:
+                    if timer:
+                        timer.cancel()
         except BaseException:
             self._close()
             raise

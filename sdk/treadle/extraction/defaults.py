@@ -1,31 +1,37 @@
 """`treadle.extract`, which needs no model of the caller's."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
 
-from treadle.core.flow import finish
+from treadle.core.deadlines import check_timeout, with_timeout
+from treadle.core.flow import Flow, finish
 from treadle.core.job import Core
 from treadle.core.loading import open_core
 from treadle.default_models import default_quantization
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.models import DefaultModels
 from treadle.extraction.record import Extraction
-from treadle.options import ExtractOptions, Input
+from treadle.options import ExtractCallOptions, Input
+from treadle.progress import with_progress
+from treadle.snapshots import with_snapshots
 from treadle_multimodal import MediaPolicy
 
 T = TypeVar("T")
 
 
 @overload
-def extract(input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractOptions]) -> Extraction[Any]: ...
+def extract(input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractCallOptions]) -> Extraction[Any]: ...
 @overload
-def extract(input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractOptions]) -> Extraction[T]: ...
-def extract(input: Input, *, schema: Any, **options: Any) -> Extraction[Any]:
+def extract(input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractCallOptions]) -> Extraction[T]: ...
+def extract(input: Input, *, schema: Any, timeout: float | None = None, **options: Any) -> Extraction[Any]:
     """As `LLM.extract`, with the default models. Each is loaded when an input first needs it, and stays loaded."""
-    extractor = Extractor(schema=schema, **options)
-    return finish(extractor.extract(_default_models(), extractor.request(input)))
+    extractor, seconds = Extractor(schema=schema, **options), check_timeout(timeout)
+    flow: Flow[Any, Extraction[Any]] = with_snapshots(
+        extractor.request(input), MediaPolicy(), partial(extractor.extract, _default_models())
+    )
+    return finish(with_progress(with_timeout(flow, seconds), "extract"))
 
 
 @cache

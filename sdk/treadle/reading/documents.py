@@ -1,13 +1,19 @@
 """`treadle.read`."""
 
+import threading
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+from treadle.agent.threads import on_thread
+from treadle.core.deadlines import check_timeout, with_timeout
+from treadle.core.flow import finish, until
+from treadle.progress import with_progress
 from treadle.reading.encodings import with_encoding
 from treadle.reading.media_reader import MediaReader
+from treadle.reading.media_text import MediaText
 from treadle_multimodal import MediaPolicy
 from treadle_multimodal.document.contents import Contents
 from treadle_types.errors import MediaError, RequestError
@@ -21,6 +27,7 @@ def read(
     password: str | None = None,
     encoding: str | None = None,
     reader: str | PathLike[str] = "auto",
+    timeout: float | None = None,
 ) -> Contents:
     """Read a PDF, a picture or a text file, and give its text as a text model is shown it, with a box for each word.
 
@@ -31,14 +38,16 @@ def read(
         encoding: That of a text file, such as "cp1252". By default UTF-8, or UTF-16 with a byte-order mark.
         reader: What reads pictures and scanned pages: "auto" ($TREADLE_READER, or else the default reader), a folder
             with a PP-OCR model, a vision model's name or folder, or "none". It is loaded only if a page needs it.
+        timeout: The most seconds to wait. By default there is no limit.
 
     Raises:
         MediaError: The file is missing, damaged, locked, over a limit, or a recording or video.
         RequestError: An argument is not valid.
         ModelError: The reader cannot be loaded.
+        RequestTimeoutError: It took longer than `timeout`.
     """
-    with closing(MediaReader(reader, MediaPolicy())) as media_reader:
-        return read_document(media_reader, as_document(source, pages, password), encoding)
+    document, seconds = as_document(source, pages, password), check_timeout(timeout)
+    return read_document(MediaReader(reader, MediaPolicy()), document, encoding, seconds)
 
 
 def as_document(source: Any, pages: int | str | Iterable[int] | None, password: str | None) -> Document:
@@ -50,8 +59,20 @@ def as_document(source: Any, pages: int | str | Iterable[int] | None, password: 
     return Document(source.source if isinstance(source, Media) else source, pages=pages, password=password)
 
 
-def read_document(media_reader: MediaReader, document: Document, encoding: str | None) -> Contents:
-    text = media_reader.read(with_encoding(document, encoding, media_reader.policy))
+def read_document(
+    media_reader: MediaReader, document: Document, encoding: str | None, timeout: float | None = None
+) -> Contents:
+    """Reads on another thread, which closes `media_reader`. After a timeout or Ctrl-C, it stops at the next page."""
+    stopped = threading.Event()
+
+    def work() -> MediaText:
+        with closing(media_reader):
+            return media_reader.read(with_encoding(document, encoding, media_reader.policy), "", stopped.is_set)
+
+    try:
+        text = finish(with_progress(with_timeout(until(on_thread(work), "reading pages"), timeout), "read"))
+    finally:
+        stopped.set()
     if text.contents is None:  # an animation, which passes for a picture until it is opened
         raise MediaError(f"{text.name} is a video, not a document")
     return text.contents

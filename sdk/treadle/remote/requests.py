@@ -50,7 +50,9 @@ def write_request(request: AnyRequest, policy: MediaPolicy) -> tuple[dict[str, A
         _check_json(getattr(request.prompt, "template_kwargs", {}))
         keywords: Any = request.shape and _shape_keywords(request.shape)
         rows: Any = None if request.prompt_embeddings is None else request.prompt_embeddings.astype("<f4").tobytes()
-        sent = replace(request.with_media(with_bytes), shape=keywords, prompt_embeddings=rows)
+        sent = replace(
+            _without_written_arguments(request).with_media(with_bytes), shape=keywords, prompt_embeddings=rows
+        )
     files: dict[bytes, int] = {}
     written = codec.write(sent, lambda data: files.setdefault(data, len(files)))
     return {"request": written, "sizes": list(map(len, files))}, list(files)
@@ -75,6 +77,12 @@ def read_request(body: Mapping[str, Any], data: memoryview) -> AnyRequest:
         return replace(speech_request(request.audio, **options), likely_language=language_code(request.likely_language))
     except (codec.Mismatch, TypeError) as error:  # the second is intake's, for an unknown keyword
         raise RequestError(f"the server cannot read the request: {error!s:.200}") from None
+
+
+def _without_written_arguments(request: Request) -> Request:
+    """Only tools need them, and those run here."""
+    turns = [replace(turn, calls=tuple(replace(call, written="") for call in turn.calls)) for turn in request.turns]
+    return request.with_turns(turns) if turns else request
 
 
 def _split(sizes: Any, data: memoryview) -> list[bytes]:
