@@ -73,12 +73,14 @@ def test_the_checkpoint_of_a_map(tmp_path):
         return LLM(Scripted(answers)).map(list("abcd"), checkpoint=path, concurrency=1)
 
     list(run(tmp_path / "whole", list("ABCD")))
-    for size in range(0, (tmp_path / "whole").stat().st_size - 1, 41):
+    whole = (tmp_path / "whole").read_bytes()
+    for size in range(0, len(whole) - 1, 41):
         path, got = tmp_path / str(size), []
         with room_for(size), pytest.raises(TreadleError, match=f"{size}.*{FULL}"):
             for reply in run(path, list("ABCD")):
                 got.append(reply.text)
-        assert [reply.text for reply in run(path, list("ABCD")[len(got) :])] == list("ABCD")
+        stored = len(got) + (whole[size - 1 : size + 1] == b"}\n")  # a record that lacks only its newline is sound
+        assert [reply.text for reply in run(path, list("ABCD")[stored:])] == list("ABCD")
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])

@@ -47,7 +47,7 @@ class Slot(NamedTuple):
 class Checkpoint:
     def __init__(self, path: str | PathLike[str], model: str, policy: "MediaPolicy | None") -> None:
         self._path, self._model = Path(path).expanduser(), model
-        self._describe = partial(_describe, policy)
+        self._describe = partial(_describe, policy=policy)
         self._offsets: dict[Slot, int] = {}
         self._unnumbered: dict[bytes, list[int]] = {}
         self._occurrences = Counter[bytes]()
@@ -137,7 +137,7 @@ def _check(key: bytes, body: bytes) -> bytes:
     return b"%08x" % zlib.crc32(key + body)
 
 
-def _describe(policy: "MediaPolicy | None", value: Any) -> Any:
+def _describe(value: Any, policy: "MediaPolicy | None" = None) -> Any:
     if not isinstance(value, Media):
         return repr(value)
     from treadle_multimodal import MediaPolicy, load, locate_item
