@@ -2,18 +2,25 @@
 
 Version 1 is a header line, then a line for each success: the request's key, a CRC-32, and the reply as JSON. Lines
 are only ever appended, each in one write. A line that was torn or damaged is passed over, and its input runs again.
+
+Equal inputs share a key, so a reply's "occurrence" says how many of them came before its own. Replies without that
+field go to the equal inputs in the order of their lines, one each.
 """
 
 import hashlib
 import json
+import re
 import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.core.job import End, Logprob, Usage
+from treadle.file_modes import OWNER_ONLY, make_private, private_opener
 from treadle.media import options_of
 from treadle.reply import Draft, Reply, together
 from treadle.request import Conversation, Request
@@ -21,18 +28,32 @@ from treadle_types.errors import RequestError, TreadleError
 from treadle_types.events import ToolCall
 from treadle_types.media import Image, Media
 
+if TYPE_CHECKING:
+    from treadle_multimodal import MediaPolicy
+
 _NAME = b"treadle-checkpoint "
 HEADER = _NAME + b"1\n"
 LARGE = 384 << 20
+_OCCURRENCE = re.compile(rb'\{"occurrence": (\d+)')  # it comes first, so that indexing parses no JSON
+
+
+class Slot(NamedTuple):
+    """Where the reply to one input is stored."""
+
+    key: bytes
+    occurrence: int  # how many equal inputs came before it in the job
 
 
 class Checkpoint:
-    def __init__(self, path: str | PathLike[str], model: str) -> None:
+    def __init__(self, path: str | PathLike[str], model: str, policy: "MediaPolicy | None") -> None:
         self._path, self._model = Path(path).expanduser(), model
-        self._places: dict[bytes, int] = {}
+        self._describe = partial(_describe, policy=policy)
+        self._offsets: dict[Slot, int] = {}
+        self._unnumbered: dict[bytes, list[int]] = {}
+        self._occurrences = Counter[bytes]()
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()
+            self._path.touch(OWNER_ONLY)
             self._index()
         except OSError as error:
             raise RequestError(f"cannot use {path} as a checkpoint: {error.strerror}") from error
@@ -49,41 +70,55 @@ class Checkpoint:
         ]
         if chat.mm_processor_kwargs:
             described.append([sorted(chat.mm_processor_kwargs.items())])
-        return hashlib.sha256(json.dumps(described, default=_describe).encode()).hexdigest().encode()
+        return hashlib.sha256(json.dumps(described, default=self._describe).encode()).hexdigest().encode()
 
-    def find(self, key: bytes) -> dict[str, Any] | None:
-        if key not in self._places:
-            return None
-        with self._path.open("rb") as file:
-            file.seek(self._places[key])
-            record: dict[str, Any] = json.loads(file.readline().split(b" ", 2)[2])
-        return record
+    def next_slot(self, key: bytes) -> Slot:
+        """Call it once for each input, in their order."""
+        self._occurrences[key] += 1
+        return Slot(key, self._occurrences[key] - 1)
 
-    def store(self, key: bytes, record: Mapping[str, Any]) -> None:
-        body = json.dumps(record).encode()
+    def find(self, slot: Slot) -> Iterator[dict[str, Any]]:
+        """The records that may be this input's, best first. None is given to two inputs."""
+        if slot in self._offsets:
+            yield self._read(self._offsets[slot])
+        while offsets := self._unnumbered.get(slot.key):
+            yield self._read(offsets.pop(0))
+
+    def store(self, slot: Slot, record: Mapping[str, Any]) -> None:
+        body = json.dumps({"occurrence": slot.occurrence, **record}).encode()
         try:
-            self._append(b"%s %s %s\n" % (key, _check(key, body), body))
+            self._append(b"%s %s %s\n" % (slot.key, _check(slot.key, body), body))
         except OSError as error:
             raise TreadleError(f"cannot write to the checkpoint {self._path}: {error.strerror}") from error
+
+    def _read(self, offset: int) -> dict[str, Any]:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            record: dict[str, Any] = json.loads(file.readline().split(b" ", 2)[2])
+        return record
 
     def _index(self) -> None:
         with self._path.open("rb") as file:
             line = file.readline(256)
-            if line != HEADER:
-                if HEADER.startswith(line):  # new, or killed while it was being made
-                    return self._append(HEADER[len(line) :])
+            if not HEADER.startswith(line):
                 kind = "a checkpoint of another version of Treadle" if line.startswith(_NAME) else "not a checkpoint"
                 raise RequestError(f"{self._path} is {kind}; it was left as it is")
-            place = len(HEADER)
+            make_private(file)
+            if line != HEADER:  # new, or killed while it was being made
+                return self._append(HEADER[len(line) :])
+            offset = len(HEADER)
             for line in file:
                 fields = line.removesuffix(b"\n").split(b" ", 2)
                 if len(fields) == 3 and fields[1] == _check(fields[0], fields[2]):
-                    self._places[fields[0]] = place
-                place += len(line)
+                    if numbered := _OCCURRENCE.match(fields[2]):
+                        self._offsets[Slot(fields[0], int(numbered[1]))] = offset
+                    else:
+                        self._unnumbered.setdefault(fields[0], []).append(offset)
+                offset += len(line)
         return None if line.endswith(b"\n") else self._append(b"\n")
 
     def _append(self, data: bytes) -> None:
-        with self._path.open("ab") as file:
+        with open(self._path, "ab", opener=private_opener) as file:
             file.write(data)
 
 
@@ -102,24 +137,26 @@ def _check(key: bytes, body: bytes) -> bytes:
     return b"%08x" % zlib.crc32(key + body)
 
 
-def _describe(value: Any) -> Any:
+def _describe(value: Any, policy: "MediaPolicy | None" = None) -> Any:
     if not isinstance(value, Media):
         return repr(value)
-    from treadle_multimodal import load, locate_item
+    from treadle_multimodal import MediaPolicy, load, locate_item
 
     # Keywords at their defaults stay out, so that adding one strands no checkpoint; an Image's detail was always in.
     options = ({"detail": "auto"} if isinstance(value, Image) else {}) | options_of(value)
     digest = None
     if value.source is not None or value.id is None:
-        content = locate_item(value)
+        content = locate_item(value, policy := policy or MediaPolicy())
         if content.size > LARGE:  # refuses an oversized or broken file sooner than hashing it would
-            load(replace(value, source=content))
+            load(replace(value, source=content), policy)
         digest, _ = content.digest, options.pop("id", None)
     keywords = "".join(f", {name}={option!r}" for name, option in options.items())
     return {"media": f"{type(value).__name__}(source={digest!r}{keywords})"}
 
 
 def _record(reply: Reply) -> dict[str, Any]:
+    written = {call.id: [call.written] for call in reply._turns[-1].calls if call.written}
+    optional = {"notices": reply.notices, "written_arguments": written}
     return {
         "text": reply.text,
         "reasoning": reply.reasoning,
@@ -129,7 +166,7 @@ def _record(reply: Reply) -> dict[str, Any]:
         "logprobs": [_pack(entry) for entry in reply.logprobs],
         "certainty": reply._end.certainty,
         "enforced": reply._end.enforced,
-    } | ({"notices": reply.notices} if reply.notices else {})
+    } | {name: value for name, value in optional.items() if value}
 
 
 def _draft(record: dict[str, Any], usage: Usage) -> Draft:
@@ -139,7 +176,8 @@ def _draft(record: dict[str, Any], usage: Usage) -> Draft:
     end = replace(end, notices=record.get("notices", ()))
     calls = [ToolCall(*call) for call in record["tool_calls"]]
     logprobs = [_unpack(*entry) for entry in record["logprobs"]]
-    return Draft([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end)
+    written = record.get("written_arguments", {})
+    return Draft([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end, written)
 
 
 def _pack(entry: Logprob) -> list[Any]:

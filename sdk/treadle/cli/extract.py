@@ -16,16 +16,19 @@ from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.inputs import InputFile, check_flags, expand, find, inspect
 from treadle.cli.layouts import JsonLines, Layout, Result, Table
 from treadle.cli.models import share_for
-from treadle.cli.output import Output, journal_path
+from treadle.cli.output import READER_VARIABLE, Output, journal_path
 from treadle.cli.progress import Progress
 from treadle.cli.records import FileExtractor, Outcome
 from treadle.cli.schemas import json_schema_of, load_schema
+from treadle.cli.suffixes import check_suffix
 from treadle.cluster.connection import connected, require_ray
+from treadle.core.loading import default_reader_name
 from treadle.extraction.extractor import Extractor
 from treadle.grammar import Grammar
 from treadle_types.errors import MediaError, SchemaError, TreadleError
 
-Ask: TypeAlias = Callable[[Path | None], Generator[Outcome, None, None]]  # given a checkpoint, each file's outcome
+# Given a checkpoint and a function that takes the status of the file under way, each file's outcome.
+Ask: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator[Outcome, None, None]]
 
 
 def run(args: Namespace) -> int:
@@ -36,6 +39,7 @@ def run(args: Namespace) -> int:
     schema = json_schema_of(given)
     Grammar.from_schema(schema)
     check_flags(args)
+    check_suffix(args.output, (".csv", ".jsonl"))
     if args.ray:
         require_ray("--ray")
     layout, stdout = _layout(args, schema), sys.stdout
@@ -51,7 +55,7 @@ def run(args: Namespace) -> int:
         if not output:
             stdout.write(layout.header)
         progress = stack.enter_context(closing(Progress(len(files))))
-        answers = stack.enter_context(closing(ask(checkpoint)))
+        answers = stack.enter_context(closing(ask(checkpoint, progress.set_status)))
         failed = flagged = 0
         for name, file in files:
             outcome = next(answers) if isinstance(file, InputFile) else file
@@ -98,11 +102,23 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: Layout) -> 
         "--confidence": args.confidence,
         "transcriber": getattr(args, "transcriber", None),
         "--reader": getattr(args, "reader", None),
-        "--examples": args.examples and hashlib.sha256(args.examples.read_bytes()).hexdigest(),
+        READER_VARIABLE: None if "reader" in args else default_reader_name(),
+        "--examples": args.examples and _digest(args.examples),
+        "--thinking": "on" if args.thinking is True else args.thinking or None,
+        "--chat-template": _digest(args.chat_template) if "chat_template" in args else None,
+        "--chat-format": getattr(args, "format", None),
     }
     flags = ("pages", "fps", "frames", "channels", "language", "locale", "encoding")
     settings |= {f"--{flag}": getattr(args, flag) for flag in flags}
+    for name in ("detail", "media_tokens", "dtype", "kv_dtype", "fallback"):
+        value = getattr(args, name, None)
+        settings[f"--{name.replace('_', '-')}"] = None if value == "auto" else value
     return Output(args.output, settings, layout, args.overwrite)
+
+
+def _digest(path: Path) -> str:
+    """Of a file's content. A chat template may be given by a name, which then stands for itself."""
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
 
 
 def _once_each(names: list[str], path: Path, output: Output) -> list[str]:
@@ -143,7 +159,7 @@ def _inspect(name: str, args: Namespace, output: Output | None) -> InputFile | M
 @contextmanager
 def _here(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[Ask]:
     if not files:
-        yield lambda checkpoint: (outcome for outcome in list[Outcome]())
+        yield lambda checkpoint, on_status: (outcome for outcome in list[Outcome]())
         return
     with closing(FileExtractor(args, files[0], any(file.has_sound for file in files), options)) as extractor:
         yield partial(extractor, files)
@@ -157,7 +173,7 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
         start = partial(FileExtractor, args, has_sound=any(file.has_sound for file in files), options=options)
         with closing(read_files(files, start, share_for(args, is_local))) as outcomes:
             first = next(outcomes)  # a model that does not load must leave an earlier run's output alone
-            yield lambda checkpoint: (outcome for outcome in chain([first], outcomes))
+            yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
 
 
 def _result(name: str, outcome: Outcome) -> Result:
