@@ -18,7 +18,9 @@ FROM python:3.12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
 RUN useradd --create-home --home-dir /data --uid 1000 treadle
 COPY --from=build /opt/treadle /opt/treadle
-ENV PATH=/opt/treadle/bin:$PATH TREADLE_HOST=0.0.0.0 TREADLE_PORT=8000 TREADLE_LOG_LEVEL=info
+ENV PATH=/opt/treadle/bin:$PATH TREADLE_PORT=8000 TREADLE_LOG_LEVEL=info
+# A published port reaches only a server that listens on every interface, so it does not start without a key.
+ENV TREADLE_HOST=0.0.0.0 TREADLE_REQUIRE_API_KEY=1
 USER treadle
 WORKDIR /data
 # Checkpoints, packed weights, files and batches.

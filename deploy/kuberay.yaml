@@ -23,6 +23,8 @@ spec:
       rayStartParams:
         num-cpus: "0" # no model runs here
       template:
+        metadata:
+          labels: {app: treadle}
         spec:
           securityContext:
             fsGroup: 1000
@@ -53,6 +55,8 @@ spec:
         maxReplicas: 8
         rayStartParams: {}
         template:
+          metadata:
+            labels: {app: treadle}
           spec:
             terminationGracePeriodSeconds: 60
             containers:
@@ -70,3 +74,23 @@ spec:
   accessModes: [ReadWriteOnce]
   resources:
     requests: {storage: 20Gi}
+---
+# Ray's own ports run code for anyone who reaches them, and the API key covers only the server's.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: treadle
+spec:
+  podSelector:
+    matchLabels: {app: treadle}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]
+    - from:
+        - podSelector:
+            matchLabels: {app: treadle}
+    - from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+      ports: [{port: 8265}]

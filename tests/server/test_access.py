@@ -1,6 +1,8 @@
 """The key and the rule on other sites, on every route that there is."""
 
 import re
+import socket
+from pathlib import Path
 
 import pytest
 from websockets.exceptions import InvalidStatus
@@ -8,6 +10,9 @@ from websockets.sync.client import connect
 
 from tests.server.serving import HELLO, serving
 from treadle import LLM, TreadleError
+from treadle.cli.arguments import parse
+from treadle.cli.console import UsageError
+from treadle.cli.serve import settings_of
 
 KEY = {"Authorization": "Bearer sesame"}
 BROWSER = {"User-Agent": "Mozilla/5.0"}
@@ -78,19 +83,45 @@ def test_counting_tokens_has_the_keys_scope_too(server, monkeypatch):
     assert scopes == [server.core.requests[-1].cache_scope] * 4 and all(scopes)
 
 
-def test_a_page_under_a_name_that_anyone_could_point_here_may_only_chat():
-    with serving(["ok"] * 3) as server:
-        for host, status in (("rebound.example", 403), ("localhost:1", 200), ("[::1]:1", 200)):
-            headers = {"Host": host, "Origin": f"http://{host}"}
-            assert server.http.get("/metrics", headers=headers).status_code == status
-            assert server.http.get("/v1/models", headers=headers).status_code == 200
-            assert server.http.post("/v1/chat/completions", json={"messages": HELLO}, headers=headers).is_success
-            for path in ("/v1/files", "/v1/batches"):  # its GET has no Origin
-                assert server.http.get(path, headers={"Host": host} | BROWSER).status_code == status
-        assert server.http.get("/v1/files", headers={"Host": "proxy.example"}).status_code == 200
-    for settings in ({"api_key": "sesame"}, {"origins": frozenset(["https://proxy.example"])}):
-        with serving([], **settings) as server:
-            assert server.http.get("/v1/files", headers={"Host": "proxy.example"} | BROWSER | KEY).status_code == 200
+def test_with_no_key_no_route_answers_to_another_sites_name():
+    with serving([]) as server:
+        host = f"rebound.example:{server.http.base_url.port}"
+        for headers in ({}, BROWSER, {"Origin": f"http://{host}"}):  # a page's own GET has no Origin
+            for method, path in [*every_route(server), ("get", "/health")]:
+                response = server.http.request(method, path, headers={"Host": host} | headers)
+                assert response.status_code == 403 and f"--allow-origin http://{host}" in response.text, path
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+            with pytest.raises(InvalidStatus, match="403"), connect(f"ws://{host}/v1/realtime", sock=connection):
+                pass
+
+
+def test_the_names_that_a_server_with_no_key_answers_to():
+    with serving([], host="box.example", origins=frozenset(["https://proxy.example"])) as server:
+
+        def answered(hosts, headers):
+            get = server.http.get
+            return [host for host in hosts if get("/v1/models", headers={"Host": host} | headers).is_success]
+
+        own = ["127.0.0.1", "[::1]:1", "10.1.2.3:80", "LocalHost.:1", "a.localhost", "box.example:1", "proxy.example"]
+        others = ["localhost.example", "127.0.0.1.example", "a.example@localhost", "a.proxy.example", "[::1", ""]
+        assert answered([*own, *others, "treadle:8000"], BROWSER) == own
+        assert answered([*own, *others, "treadle:8000"], {}) == [*own, "treadle:8000"]
+
+
+def test_with_a_key_any_name_will_do(server):
+    assert server.http.get("/v1/files", headers={"Host": "proxy.example"} | BROWSER | KEY).status_code == 200
+
+
+def test_the_docker_image_does_not_start_without_a_key(monkeypatch):
+    dockerfile = (Path(__file__).parents[2] / "Dockerfile").read_text()
+    for name, value in re.findall(r"(TREADLE_\w+)=(\S+)", " ".join(re.findall(r"^ENV .*", dockerfile, re.MULTILINE))):
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("TREADLE_API_KEY", raising=False)
+    with pytest.raises(UsageError, match="set TREADLE_API_KEY"):
+        settings_of(parse(["serve", "m"]))
+    assert settings_of(parse(["serve", "m", "--api-key", "sesame"])).keys == ["sesame"]
+    monkeypatch.setenv("TREADLE_REQUIRE_API_KEY", "0")
+    assert not settings_of(parse(["serve", "m"])).keys
 
 
 def test_a_site_that_is_allowed():

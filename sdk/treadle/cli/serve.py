@@ -1,6 +1,7 @@
 """`treadle serve`: check the flags, take the port, load the models, and answer until stopped."""
 
 import ipaddress
+import os
 import socket
 from argparse import Namespace
 from contextlib import ExitStack
@@ -49,6 +50,10 @@ def run(args: Namespace) -> int:
 def settings_of(args: Namespace) -> Settings:
     if not all(key.strip() for key in args.keys):
         raise UsageError("the API key is empty")  # an unset shell variable must not open the server
+    if not args.keys and os.environ.get("TREADLE_REQUIRE_API_KEY", "").lower() not in ("", "0", "false", "no", "off"):
+        raise UsageError(  # the Docker image sets it, as it listens on every interface
+            "this server needs an API key: set TREADLE_API_KEY, or TREADLE_REQUIRE_API_KEY=0 to let anyone use it"
+        )
     if args.media_folder and not args.media_folder.is_dir():
         raise UsageError(f"--media-folder {args.media_folder} is not a folder")
     media = MediaPolicy(
@@ -65,6 +70,7 @@ def settings_of(args: Namespace) -> Settings:
     )
     return Settings(
         api_key=[key.strip() for key in args.keys],
+        host=args.host,
         origins=frozenset(origin.rstrip("/").lower() for origin in args.allow_origin),
         adapters={name: source or name for name, _, source in (given.partition("=") for given in args.adapter)},
         max_body=media.max_bytes,

@@ -100,6 +100,7 @@ class Front:
         async with AsyncExitStack() as stack:
             body, name, inboxes = b"", None, None
             with suppress(Refusal):  # the replica refuses it too, with no need of what follows the headers
+                access.check_host(Headers(scope=scope), self._settings)
                 owner = access.owner(scope, Headers(scope=scope), self._settings)
                 if scope["type"] == "websocket":
                     inboxes = await self._listen(scope, receive, stack)

@@ -1,12 +1,12 @@
-"""Who may call: the API key, and the sites whose web pages may."""
+"""Who may call: the API key, the names that the server answers to, and the sites whose web pages may call it."""
 
 import base64
 import hashlib
 import ipaddress
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
@@ -15,25 +15,30 @@ from treadle.server.errors import Refusal
 from treadle.server.settings import Settings
 
 KEY_SUBPROTOCOL = "openai-insecure-api-key."  # a browser's websocket can send no header of its own
-_STORE_ROUTES = ("/v1/files", "/v1/batches")
-_ROUTES_BY_ANY_NAME = ("/v1/chat/completions", "/v1/models")  # pages behind a proxy rely on these; they store nothing
+_HOST_AND_PORT = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 
 
-def check_site(scope: Scope, headers: Headers, settings: Settings) -> None:
+def check_host(headers: Headers, settings: Settings) -> None:
+    """Stops DNS rebinding: a site can point its own name at this machine, and its pages then count as same-origin.
+
+    A server with a key answers to any name, since such a page does not have the key.
+    """
+    if settings.keys or (host := headers.get("host")) is None:
+        return
+    name = _host_name(host)
+    listed = {_host_name(origin.partition("://")[2]) for origin in settings.origins} | {_host_name(settings.host)}
+    from_browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/")
+    is_service_name = "." not in name and not from_browser  # as in Docker Compose; no public site has such a name
+    if not (name and (name in listed or _is_address_or_localhost(name) or is_service_name)):
+        cure = f"give it --api-key, or --allow-origin http://{host:.200}"
+        raise Refusal(403, f"a server with no key does not answer to this host name; {cure}", "host_not_allowed")
+
+
+def check_origin(headers: Headers, settings: Settings) -> None:
     """Without CORS headers a web page cannot read an answer, but a form or a websocket would still get work done."""
     origin = headers.get("origin")
-    if origin is None and _is_a_page_reading_the_store(scope, headers):  # its own GET has no Origin
-        origins = (f"{scheme}://{headers['host'].lower()}" for scheme in ("http", "https"))
-        origin = f"http://{headers['host']}" if settings.origins.isdisjoint(origins) else None
-    if origin is None or origin in settings.origins:
-        return
-    if origin.partition("://")[2] != headers.get("host"):
+    if origin is not None and origin not in settings.origins and origin.partition("://")[2] != headers.get("host"):
         raise Refusal(403, "requests from other sites' web pages are not allowed; --allow-origin names exceptions")
-    # Any site can point a name of its own at this machine. With no key, nothing else would stop its page.
-    if not (settings.keys or _is_nobodys_name(origin) or scope["path"].startswith(_ROUTES_BY_ANY_NAME)):
-        raise Refusal(
-            403, f"for a web page to use this route, give the server --api-key or --allow-origin {origin:.200}"
-        )
 
 
 def owner(scope: Scope, headers: Headers, settings: Settings) -> str:
@@ -63,16 +68,14 @@ def _offered(scope: Scope, headers: Headers) -> Iterator[bytes]:
             yield name.removeprefix(KEY_SUBPROTOCOL).encode(errors="replace")
 
 
-def _is_a_page_reading_the_store(scope: Scope, headers: Headers) -> bool:
-    """Programs rightly call a server by any name, and so may a browser one that is not on loopback."""
-    address, _ = scope.get("server") or ("", 0)
-    from_a_browser = headers.get("user-agent", "").startswith("Mozilla/") and "host" in headers
-    return from_a_browser and address.startswith(("127.", "::1")) and scope["path"].startswith(_STORE_ROUTES)
+def _host_name(host: str) -> str:
+    """The name or address without its port, or "" if it is malformed."""
+    found = _HOST_AND_PORT.fullmatch(host.lower())
+    return (found[1] or found[2]) if found else ""
 
 
-def _is_nobodys_name(origin: str) -> bool:
+def _is_address_or_localhost(name: str) -> bool:
     try:
-        host = urlsplit(origin).hostname or ""
-        return host == "localhost" or host.endswith(".localhost") or bool(ipaddress.ip_address(host))
+        return name == "localhost" or name.endswith(".localhost") or bool(ipaddress.ip_address(name))
     except ValueError:
         return False

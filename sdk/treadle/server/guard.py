@@ -65,8 +65,10 @@ class Guard:
     def _admit(self, call: Call, scope: Scope, headers: Headers, line: "_Line") -> None:
         if "treadle.inner" in scope:  # a row of a batch, whose sender was admitted with the batch
             call.owner, call.priority = scope["treadle.inner"]
-        elif scope["path"] != "/health":
-            access.check_site(scope, headers, call.settings)
+            return
+        access.check_host(headers, call.settings)
+        if scope["path"] != "/health":
+            access.check_origin(headers, call.settings)
             call.owner = access.owner(scope, headers, call.settings)
             if self._service.draining and scope["path"] != "/metrics":
                 raise Refusal(503, "the server is shutting down", "shutting_down")

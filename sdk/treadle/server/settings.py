@@ -11,6 +11,7 @@ from treadle_types.paths import cache_folder
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     api_key: str | Sequence[str] | None = field(default=None, repr=False)  # each of several has caches of its own
+    host: str = "127.0.0.1"  # the address or name that the server was told to listen on
     origins: frozenset[str] = frozenset()  # other sites whose web pages may call the server
     adapters: Mapping[str, str] = field(default_factory=dict)  # from the name that requests give to its source
     max_body: int = 384 << 20
