@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fcntl import LOCK_EX, LOCK_NB, flock
 from pathlib import Path
@@ -68,6 +69,8 @@ class Results:
             self._file.close()
 
     def _locked(self, path: Path) -> BinaryIO:
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)  # it holds answers
         file = path.open("a+b")
         try:
             flock(file, LOCK_EX | LOCK_NB)

@@ -7,20 +7,21 @@ import sqlite3
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from fcntl import LOCK_EX, flock
 from pathlib import Path
 from sqlite3 import Connection
 from typing import ClassVar, Concatenate, ParamSpec, TypeVar
 
 from treadle.server.calls import Service
+from treadle.server.store import erasure
 from treadle.server.store.roll import Roll
 from treadle_types.errors import ServerError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 BUSY_SECONDS = 30  # how long to wait for another process's transaction
 
 # A `key` orders a table's rows and joins them; an `id` is what clients see. `body` and `result` are JSON.
@@ -61,6 +62,8 @@ CREATE TRIGGER drop_unused_item AFTER DELETE ON response_items
 WHEN NOT EXISTS (SELECT 1 FROM response_items WHERE item = old.item)
 BEGIN DELETE FROM items WHERE key = old.item; END;
 """
+# What brings a store from each version to the next. Version 1 did not erase what it deleted, so a VACUUM is due.
+_MIGRATIONS = (_TABLES, f"{erasure.TABLES} INSERT INTO erasure VALUES (1, 0);")
 
 
 class Database:
@@ -76,6 +79,7 @@ class Database:
         self.roll = Roll(folder / "workers")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="treadle-store")
         self._connection: Connection | None = None
+        self._log_has_deleted_rows = True  # an earlier process may have died before it emptied the log
 
     @classmethod
     def of(cls, service: Service) -> Database:
@@ -109,26 +113,47 @@ class Database:
                 weakref.finalize(self, self._connection.close).atexit = False  # the thread may be using it then
             with self._connection as connection:
                 connection.execute(begin)
-                return work(connection)
+                before = erasure.pending(connection)
+                result = work(connection)
+                has_deleted = erasure.pending(connection) > before
+            self._erase(connection, has_deleted)
+            return result
         except (sqlite3.Error, OSError) as error:
             raise ServerError(f"the server's store cannot be used: {getattr(error, 'strerror', error)}") from error
+
+    def _erase(self, connection: Connection, has_deleted: bool) -> None:
+        """What cannot be done now is tried after each later transaction, and the batch worker runs one every second."""
+        if erasure.vacuum_if_due(connection, self.path) or has_deleted:
+            self._log_has_deleted_rows = True
+        if self._log_has_deleted_rows:
+            self._log_has_deleted_rows = not erasure.empty_log(connection, erasure.LOG_WAIT_MS if has_deleted else 0)
 
 
 def _connect(path: Path) -> Connection:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds prompts
     with ExitStack() as unless_ready, path.with_suffix(".lock").open("w") as lock:
         flock(lock, LOCK_EX)  # SQLite does not wait for a process that is changing the journal's mode
+        _make_private(path)
         connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         unless_ready.enter_context(closing(connection))
         (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version not in (0, VERSION):
+        if not 0 <= version <= VERSION:
             raise ServerError(f"the server's store is of version {version}, and this Treadle reads version {VERSION}")
         if version == 0:
-            connection.executescript(
-                "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
-                f"BEGIN; {_TABLES} PRAGMA user_version = {VERSION}; COMMIT"
-            )
-        connection.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL")
+            connection.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL")
+        if steps := "".join(_MIGRATIONS[version:]):
+            connection.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {VERSION}; COMMIT")
+        # FAST leaves free pages alone, since they are cut off anyway. ON would need as much free disk as it deletes.
+        connection.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST")
         connection.row_factory = sqlite3.Row
         unless_ready.pop_all()
     return connection
+
+
+def _make_private(path: Path) -> None:
+    """SQLite gives the files that it makes later the mode of the database's own."""
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
+    for suffix in (".sqlite", ".sqlite-wal", ".sqlite-shm", ".lock"):
+        with suppress(FileNotFoundError, PermissionError):  # another user's file, or a disk that has no modes
+            path.with_suffix(suffix).chmod(0o600)

@@ -13,7 +13,7 @@ class Roll:
     def enrol(self, worker: str) -> None:
         """Until `resign`, or the end of this process."""
         if worker not in self._locks:
-            self.folder.mkdir(exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
             lock = (self.folder / worker).open("w")
             flock(lock, LOCK_EX)
             self._locks[worker] = lock
