@@ -8,6 +8,7 @@ import http.client
 import io
 import ipaddress
 import socket
+import ssl
 import string
 import threading
 import time
@@ -16,7 +17,7 @@ import urllib.request
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from treadle_multimodal.policy import MediaPolicy, one_line
+from treadle_multimodal.policy import MediaPolicy, PrivateAddressError, one_line
 from treadle_types.errors import MediaError
 
 NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
@@ -107,8 +108,8 @@ class _Transport(urllib.request.AbstractHTTPHandler):
     http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
 
     def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        kind = http.client.HTTPSConnection if request.type == "https" else http.client.HTTPConnection
-        return self.do_open(functools.partial(self._connection, kind), request)
+        kind = _HTTPSConnection if request.type == "https" else _HTTPConnection
+        return self.do_open(functools.partial(kind, transport=self), request)
 
     https_open = http_open
 
@@ -123,18 +124,16 @@ class _Transport(urllib.request.AbstractHTTPHandler):
                 with self._sockets.pop() as connection, contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
 
-    def _connection(self, kind: Any, host: str, **options: Any) -> Any:
-        connection = kind(host, **options)
-        connection._create_connection = self._connect  # the Host header and the certificate still go by name
-        return connection
+    def watch(self, connection: socket.socket) -> None:
+        """Keeps a duplicate for `cut`, as TLS and the response take the original over."""
+        self._sockets.append(socket.fromfd(connection.fileno(), connection.family, connection.type))
 
-    def _connect(self, target: tuple[str, int], *_: object) -> socket.socket:
-        host, port = target
+    def connect(self, host: str, port: int) -> socket.socket:
         if not 0 < port < 65536:
             raise OSError(f"{port} is not a port")
         addresses = resolve(host, port)
         if not self.policy.trusts(host) and not all(map(is_public, addresses)):
-            raise MediaError(f"cannot fetch {self.name}: {host} is not a public address")
+            raise PrivateAddressError(f"cannot fetch {self.name}: {host} is not a public address")
         failure = OSError(f"{host} has no address")
         for address in addresses:
             try:
@@ -142,6 +141,36 @@ class _Transport(urllib.request.AbstractHTTPHandler):
             except OSError as error:
                 failure = error
             else:
-                self._sockets.append(connection.dup())  # TLS takes the original over
+                self.watch(connection)
                 return connection
         raise failure
+
+
+class _HTTPConnection(http.client.HTTPConnection):
+    """Connects to an address that was checked. The Host header still has the name."""
+
+    def __init__(self, host: str, *, transport: _Transport, **_: Any) -> None:
+        super().__init__(host)
+        self._transport = transport
+
+    def connect(self) -> None:
+        self.sock = self._transport.connect(self.host, self.port)
+
+
+class _HTTPSConnection(http.client.HTTPSConnection):
+    """The same over TLS. The certificate is checked against the name."""
+
+    def __init__(self, host: str, *, transport: _Transport, **_: Any) -> None:
+        self._transport, self._tls, self._is_proxied = transport, ssl.create_default_context(), False
+        super().__init__(host, timeout=transport.time_left(), context=self._tls)
+
+    def set_tunnel(self, *arguments: Any, **options: Any) -> None:
+        self._is_proxied = True
+        super().set_tunnel(*arguments, **options)
+
+    def connect(self) -> None:
+        if self._is_proxied:  # only under a policy that allows every address
+            super().connect()
+            self._transport.watch(self.sock)
+        else:
+            self.sock = self._tls.wrap_socket(self._transport.connect(self.host, self.port), server_hostname=self.host)

@@ -1,18 +1,25 @@
 """Where media may come from, and how large it may be."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle_types.errors import MediaError
 
 
+class PrivateAddressError(MediaError):
+    """A host has an address that is not public, and the policy does not allow it one."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MediaPolicy:
-    """The default trusts the caller. A server narrows `files` and `private_hosts`."""
+    """Where `files` or `private_hosts` is None, the program's own objects may name any, and message dictionaries none.
 
-    files: bool | Path = True  # any local file, none, or those under one folder
-    private_hosts: bool | Collection[str] = True  # the hosts that may have an address that is not public
+    Any other value holds for both.
+    """
+
+    files: bool | Path | None = None  # any local file, none, or those under one folder
+    private_hosts: bool | Collection[str] | None = None  # the hosts that may have an address that is not public
     max_bytes: int = 384 << 20  # of a file in memory; local audio and video are read in place
     max_pixels: int = 256_000_000
     max_pages: int = 2048  # pages or video frames decoded from one file
@@ -24,12 +31,18 @@ class MediaPolicy:
     decode_timeout: float = 60.0  # seconds that such a subprocess gets for one page, frame or stretch of sound
 
     def __post_init__(self) -> None:
-        if self.private_hosts is not True:
+        if self.private_hosts is not True and self.private_hosts is not None:
             hosts = [self.private_hosts] if isinstance(self.private_hosts, str) else self.private_hosts or ()
             object.__setattr__(self, "private_hosts", frozenset(host.lower() for host in hosts))
 
+    def for_source(self, trusted: bool) -> "MediaPolicy":
+        """The same policy, with each None decided."""
+        files = trusted if self.files is None else self.files
+        return replace(self, files=files, private_hosts=trusted if self.private_hosts is None else self.private_hosts)
+
     def trusts(self, host: str) -> bool:
-        return self.private_hosts if isinstance(self.private_hosts, bool) else host.lower() in self.private_hosts
+        hosts = self.private_hosts
+        return host.lower() in hosts if isinstance(hosts, Collection) else hosts is True
 
     def check_size(self, size: int, name: str) -> None:
         if size > self.max_bytes:

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from treadle_multimodal.policy import TRUSTING, MediaPolicy, one_line
+from treadle_multimodal.policy import TRUSTING, MediaPolicy, PrivateAddressError, one_line
 from treadle_types.errors import MediaError
+from treadle_types.media import UntrustedSource
 
 SCHEME = re.compile(r"(data):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 LONG = 64 << 20  # bytes of a local file, above which it is hashed again only if its stamp has changed
@@ -70,9 +71,21 @@ _remembered_digest = lru_cache(maxsize=256)(_digest)
 
 def locate(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
     """Like `fetch`, but a regular local file is left where it is, whatever its size."""
-    name = _name(source)
+    name, is_trusted = _name(source), not isinstance(source, UntrustedSource)
+    if not is_trusted and policy.files is None and _scheme(source) in ("", "file"):
+        raise MediaError(
+            f"cannot read {name}: a message dictionary may not name a local file; "
+            "give a Path or a treadle.Media in its place, or allow a folder with MediaPolicy(files=)"
+        )
     try:
-        found = _read(source, name, policy)
+        found = _read(source, name, policy.for_source(is_trusted))
+    except PrivateAddressError as error:
+        if policy.private_hosts is not None:
+            raise MediaError(str(error)) from None
+        raise MediaError(
+            f"{error}, which a message dictionary may not name; "
+            "give a treadle.Media in its place, or allow the host with MediaPolicy(private_hosts=)"
+        ) from None
     except (OSError, ValueError, RuntimeError) as error:
         raise MediaError(f"cannot read {name}: {one_line(error)}") from error
     content = found if isinstance(found, Content) else Content(name, found)
@@ -94,7 +107,7 @@ def fetch(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
 
 def _stamp(path: Path) -> tuple[int, ...]:
     status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ino
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino  # `cp -p` keeps the mtime
 
 
 def _scheme(source: object) -> str:
@@ -167,7 +180,7 @@ def _decode_data_url(url: str) -> bytes:
 def _read_file(path: Path, name: str, policy: MediaPolicy) -> bytes | Content:
     if policy.files is True:
         path = path.expanduser()
-    elif policy.files is False:
+    elif not policy.files:
         raise MediaError(f"cannot read {name}: local files are not allowed; send an http(s) or data URL")
     else:
         folder = Path(policy.files).resolve()

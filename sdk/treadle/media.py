@@ -6,7 +6,7 @@ import re
 from dataclasses import MISSING, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from treadle_types.media import Audio, Document, Embedding, Image, Media, Video
+from treadle_types.media import Audio, Document, Embedding, Image, Media, TrustedSource, UntrustedSource, Video
 
 if TYPE_CHECKING:
     from treadle_multimodal import Clip, MediaPolicy
@@ -55,13 +55,16 @@ def options_of(item: Media) -> dict[str, Any]:
 
 
 def as_url(item: Media) -> str:
-    if is_url(item) or (isinstance(item.source, str) and item.source.startswith("data:")):
-        return str(item.source)
+    source = item.source
+    if isinstance(source, UntrustedSource) or (isinstance(source, str) and source.startswith("data:")):
+        return str(source)
+    if is_url(item):
+        return TrustedSource(source)
     from treadle_multimodal import MediaPolicy, data_url, fetch, locate_item
 
     content = locate_item(item)
     if content.path and content.size > MediaPolicy().max_bytes:  # a long recording, which is read in place
-        return content.path.as_uri()
+        return TrustedSource(content.path.as_uri())
     return data_url(fetch(content))
 
 

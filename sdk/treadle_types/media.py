@@ -12,11 +12,22 @@ from treadle_types.errors import RequestError
 Detail = Literal["auto", "low", "high"]
 
 
+class UntrustedSource(str):
+    """A URL or path from a message dictionary, which may be anyone's JSON.
+
+    It reaches local files and private addresses only where a `MediaPolicy` allows them explicitly.
+    """
+
+
+class TrustedSource(str):
+    """The URL of one of the program's own `Media`, as written into `Reply.messages`. JSON makes it a plain string."""
+
+
 @dataclass(frozen=True, eq=False)
 class Media:
     """A path, URL, bytes, file object or in-memory object, typed by its content when it is used.
 
-    `id` is the caller's own name for the content. While the model remembers it, the source is not read again.
+    `id` is the caller's own name for the content. While the model remembers it, the source may be None.
     `max_tokens` is the most that the item may take of the prompt: pictures shrink to fit, and words are never cut.
     """
 

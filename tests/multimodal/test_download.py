@@ -1,7 +1,11 @@
 """Every name here resolves to loopback, through a fake resolver, and every connection goes to the test's own server."""
 
 import contextlib
+import datetime
+import http.client
 import os
+import socket
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -10,6 +14,7 @@ import pytest
 
 from treadle_multimodal import MediaPolicy, download, fetch
 from treadle_types.errors import MediaError
+from treadle_types.media import UntrustedSource
 
 NAMED = MediaPolicy(files=False, private_hosts=["Media.test"])
 PUBLIC_ONLY = MediaPolicy(files=False, private_hosts=False)
@@ -21,6 +26,12 @@ class Handler(BaseHTTPRequestHandler):
         action, _, argument = self.path[1:].partition("?")
         with contextlib.suppress(OSError):
             self.answer(action, unquote(argument))
+
+    def do_CONNECT(self):
+        """As a proxy, whose tunnel ends at this same server."""
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        with self.server.tls.wrap_socket(self.connection.dup(), server_side=True) as tunnel:
+            Handler(tunnel, self.client_address, self.server)
 
     def answer(self, action, argument):
         if action == "slow-header":
@@ -74,6 +85,60 @@ def test_a_private_address_is_refused_before_any_connection(server):
     with pytest.raises(MediaError, match=r"media\.test is not a public address"):
         fetch(server.url, PUBLIC_ONLY)
     assert not server.asked
+
+
+def test_the_check_needs_no_private_hook_of_the_standard_library(server, monkeypatch):
+    def connect(self):
+        self.sock = socket.create_connection((self.host, self.port))
+
+    monkeypatch.setattr(http.client.HTTPConnection, "connect", connect)
+    for scheme in ("http", "https"):
+        with pytest.raises(MediaError, match="not a public address"):
+            fetch(f"{scheme}://127.0.0.1:{server.server_port}/", PUBLIC_ONLY)
+    assert not server.asked
+
+
+def test_an_untrusted_url_is_checked_at_each_redirect_and_uses_no_proxy(server, monkeypatch):
+    verdicts = iter([True, False])
+    monkeypatch.setattr(download, "is_public", lambda address: next(verdicts))
+    monkeypatch.setenv("http_proxy", f"http://proxy.test:{server.server_port}")
+    with pytest.raises(MediaError, match=r"inner\.test is not a public address.*private_hosts"):
+        fetch(UntrustedSource(f"{server.url}/to?http://inner.test:{server.server_port}/"))
+    assert server.resolved == ["media.test", "inner.test"] and len(server.asked) == 1
+
+
+@pytest.fixture
+def tls(tmp_path, monkeypatch):
+    """A server's context, with a certificate for media.test that clients trust."""
+    x509 = pytest.importorskip("cryptography.x509")
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    key, name = Ed25519PrivateKey.generate(), x509.Name.from_rfc4514_string("CN=media.test")
+    dates = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
+    certificate = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("media.test")]), False).sign(key, None)
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (path := tmp_path / "certificate.pem").write_bytes(secret + certificate.public_bytes(pem))
+    monkeypatch.setenv("SSL_CERT_FILE", str(path))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context
+
+
+def test_a_certificate_is_checked_against_the_name(server, tls):
+    server.get_request = lambda: (tls.wrap_socket(server.socket.accept()[0], server_side=True), None)
+    assert fetch(f"https://media.test:{server.server_port}/", NAMED).data == b"hello"
+    with pytest.raises(MediaError, match="certificate verify failed"):
+        fetch(f"https://other.test:{server.server_port}/")
+
+
+def test_https_through_a_proxy(server, tls, monkeypatch):
+    server.tls = tls
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{server.server_port}")
+    assert fetch("https://media.test/a").data == b"hello"
+    assert server.asked == [("media.test", "/a")]
 
 
 def test_one_private_address_among_public_ones_is_refused(server, monkeypatch):

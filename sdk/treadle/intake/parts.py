@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from treadle_types.errors import RequestError
-from treadle_types.media import Audio, Document, Embedding, Image, Media, Video
+from treadle_types.media import Audio, Document, Embedding, Image, Media, TrustedSource, UntrustedSource, Video
 
 # A part's type: its item, and the fields that may hold a URL and bare base64.
 PARTS: dict[str, tuple[type[Media], str, str]] = {
@@ -37,6 +37,8 @@ def read_media(part: Mapping[str, Any], where: str) -> Media:
         raise RequestError(f"{where} is not well-formed: it needs {data_field or url_field}, as a string")
     if data is not None and not data.startswith("data:"):
         source = f"data:application/octet-stream;base64,{data}"
+    if source is not None and not (source.startswith("data:") or isinstance(source, TrustedSource)):
+        source = UntrustedSource(source)
     if item is Audio and body.get("format") == "pcm16":
         options.setdefault("rate", PCM_RATE)
     if options.get("detail") in ("original", ""):

@@ -57,7 +57,8 @@ async def with_media(request: Request, call: Call) -> Request:
         elif source is None:  # known by its id alone
             continue
         else:
-            content = await asyncio.get_running_loop().run_in_executor(_fetchers, fetch, source, policy)
+            # As a plain string: every source here is a client's, and the server's policy is written for those.
+            content = await asyncio.get_running_loop().run_in_executor(_fetchers, fetch, str(source), policy)
             count(len(content.data), in_the_body=source.startswith("data:"))
         read[item] = replace(item, source=content)
     return request.with_media(lambda item: read.get(item, item))
