@@ -41,6 +41,21 @@ def test_every_form_of_input(served, embedder, form):
     np.testing.assert_array_equal(vector, embedder.embed("one two"))
 
 
+@pytest.mark.parametrize("ids", [[9906, 1917], [[9906, 1917]], [[101, 2028, 102], [101, 1917]], ["one", [1917, 102]]])
+def test_another_tokenizers_ids_are_refused_with_the_cure(served, ids):
+    """LangChain's OpenAIEmbeddings sends "Hello world" as [[9906, 1917]]."""
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False") as refused:
+        served.client.embeddings.create(model="m", input=ids)
+    assert refused.value.code == "unknown_tokenizer"
+
+
+def test_ids_without_special_tokens_are_taken_when_said_to_be_the_models(served, embedder):
+    (item,) = post(served, "/v1/embeddings", model="m", input=[2028, 2048], tokenizer="model")["data"]
+    np.testing.assert_allclose(item["embedding"], embedder.embed([[2028, 2048]])[0], atol=1e-6)
+    other = served.http.post("/v1/embeddings", json={"model": "m", "input": [2028], "tokenizer": "cl100k_base"})
+    assert (other.status_code, other.json()["error"]["param"]) == (400, "tokenizer")
+
+
 def test_per_token_output(served, embedder):
     expected = embedder.embed(["one", "one two"], per_token=True, prompt_name="query")
     options = {"per_token": True, "prompt_name": "query"}

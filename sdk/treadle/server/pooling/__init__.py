@@ -10,6 +10,7 @@ from treadle.core.flow import finish_async
 from treadle.pooling import Pooled, PoolingRequest, pooled
 from treadle.server.calls import Call
 from treadle.server.common.fields import Fields
+from treadle.server.common.prompts import tokenizer_of
 from treadle.server.openapi import json_body
 from treadle.server.pooling import fields, replies
 from treadle.server.pooling.fields import check_size
@@ -48,6 +49,8 @@ async def _respond(
     body = Fields(await call.json()).given
     request = await call.aside(read, body, call.settings.max_inputs)
     name, core = await call.model(body.get("model"), "pooling")
+    if request.task == "embed" and "tokenizer" not in body and not all(isinstance(it, str) for it in request.inputs):
+        fields.check_token_ids(request, tokenizer_of(core))
     result = await finish_async(pooled(core, request))
     asked = replies.Asked(call.id, name, body, request)
     quick = len(result.values) < QUICK_BYTES

@@ -5,11 +5,14 @@ from typing import Any
 
 from treadle.intake.sampling import whole
 from treadle.pooling import PoolingRequest, pooling_request
+from treadle.pooling.inputs import special_frame
 from treadle.server.common.fields import Fields
 from treadle.server.errors import Refusal
 from treadle.server.settings import Settings
+from treadle_engine.tokenizer import Tokenizer
 
 MAX_PER_TOKEN_INPUTS = 64  # each can give a vector for every token of the context
+OPENAI_VOCABULARY = 100_277  # of cl100k_base, the tokenizer of its embedding models
 
 _TEXT, _FLAG, _COUNT = {"type": "string"}, {"type": "boolean"}, {"type": "integer", "minimum": 1}
 _IDS = {"type": "array", "items": {"type": "integer", "minimum": 0}}
@@ -34,6 +37,7 @@ EMBEDDINGS = _schema(
     input=_INPUT,
     dimensions=_COUNT,
     encoding_format={"enum": ["float", "base64"]},
+    tokenizer={"enum": ["model"], "description": "Says that token ids in `input` are the model's own."},
     per_token=_FLAG,
     prompt_name=_TEXT,
     prompt=_TEXT,
@@ -53,10 +57,31 @@ def read_embeddings(body: dict[str, Any], most: int) -> PoolingRequest:
     options = _options(body, EMBEDDINGS)
     if body.get("encoding_format", "float") not in ("float", "base64"):
         raise Refusal(400, "encoding_format must be 'float' or 'base64'", param="encoding_format")
+    Fields(body).word("tokenizer", ["model"], "model")
     options |= {name: body.get(name) for name in ("dimensions", "per_token", "prompt_name", "prompt")}
     inputs = _inputs(body["input"])
     _check_count(inputs, most, body.get("per_token") is True)
     return pooling_request("embed", inputs, **options)
+
+
+def check_token_ids(request: PoolingRequest, tokenizer: Tokenizer) -> None:
+    """On OpenAI's route, ids are usually those of OpenAI's tokenizer, which mean other words to any other model.
+
+    So they are taken only between the model's own special tokens, if no text of OpenAI's is likely to have those.
+    """
+    before, _, after, _ = special_frame(tokenizer, 1)
+    is_distinctive = bool(before and after) or any(token >= OPENAI_VOCABULARY for token in (*before, *after))
+    for index, ids in enumerate(request.inputs):
+        if isinstance(ids, str):
+            continue
+        if not (is_distinctive and [*ids[: len(before)], *ids[len(ids) - len(after) :]] == [*before, *after]):
+            raise Refusal(
+                400,
+                f"input {index} is token ids that may be another tokenizer's. Send text: LangChain's OpenAIEmbeddings "
+                'does so with check_embedding_ctx_length=False. If they are the model\'s own, add "tokenizer": "model"',
+                "unknown_tokenizer",
+                "input",
+            )
 
 
 def read_classify(body: dict[str, Any], most: int) -> PoolingRequest:
