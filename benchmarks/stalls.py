@@ -50,6 +50,7 @@ def disturbances(size):
     bodies = {
         "a picture in the body": picture,
         "a million values": HELLO | {"metadata": [[n] for n in range(1_000_000)]},
+        "300,000 messages": HELLO | {"messages": HELLO["messages"] * 300_000},
         "a schema of 12,000 patterns": HELLO | schema,
         "a short schema that never compiles": HELLO | {"structured_outputs": {"json": short}},
     }

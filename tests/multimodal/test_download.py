@@ -117,7 +117,9 @@ def tls(tmp_path, monkeypatch):
     key, name = Ed25519PrivateKey.generate(), x509.Name.from_rfc4514_string("CN=media.test")
     dates = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
-    certificate = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("media.test")]), False).sign(key, None)
+    certificate = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("media.test")]), False).sign(
+        key, None
+    )
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     (path := tmp_path / "certificate.pem").write_bytes(secret + certificate.public_bytes(pem))

@@ -3,6 +3,7 @@
 import re
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from websockets.exceptions import InvalidStatus
@@ -91,8 +92,7 @@ def test_with_no_key_no_route_answers_to_another_sites_name():
                 response = server.http.request(method, path, headers={"Host": host} | headers)
                 assert response.status_code == 403 and f"--allow-origin http://{host}" in response.text, path
         with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
-            with pytest.raises(InvalidStatus, match="403"), connect(f"ws://{host}/v1/realtime", sock=connection):
-                pass
+            assert handshake(SimpleNamespace(url=f"http://{host}"), sock=connection) == 403
 
 
 def test_the_names_that_a_server_with_no_key_answers_to():

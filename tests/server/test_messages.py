@@ -275,3 +275,11 @@ def test_refused_by_name():
         for fields, named in cases:
             response = server.http.post(PATH, json=ASKED | fields)
             assert (response.status_code, named in response.json()["error"]["message"]) == (400, True), response.text
+
+
+def test_models_have_every_field_that_the_client_requires():
+    with serving([]) as server, anthropic.Anthropic(base_url=server.url, api_key="unused") as client:
+        for card in (*server.http.get("/v1/models").json()["data"], server.http.get("/v1/models/m").json()):
+            assert anthropic.types.ModelInfo.model_validate(card).lifecycle == "active"
+        assert [model.id for model in client.models.list(lifecycle=["deprecated", "active"])] == ["m"]
+        assert list(client.models.list(lifecycle=["retired"])) == []

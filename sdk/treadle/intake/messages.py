@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from treadle.intake.parts import PARTS, read_media
+from treadle.pacing import pace
 from treadle.request import PastCall, Turn
 from treadle_types.errors import RequestError
 from treadle_types.media import Media
@@ -50,6 +51,7 @@ def read_parts(content: Any, where: str) -> tuple[str | Media, ...]:
 
 
 def _part(part: Any, where: str) -> str | Media:
+    pace()
     match part:
         case str():
             return check_text(part, where)
@@ -68,6 +70,7 @@ def _part(part: Any, where: str) -> str | Media:
 
 
 def _turn(message: Any, where: str) -> Turn:
+    pace()
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be a message with a role; parts go in a message's content")
     given = message.get("role")
@@ -97,6 +100,7 @@ def _turn(message: Any, where: str) -> Turn:
 
 
 def _call(call: Any, where: str) -> PastCall:
+    pace()
     match call:
         case {"function": {"name": name} as function}:
             identifier = check_text(call.get("id") or "", f"{where}.id")

@@ -14,6 +14,7 @@ from starlette.datastructures import FormData
 from starlette.requests import HTTPConnection, Request
 
 from treadle.core.job import Kind
+from treadle.pacing import paced
 from treadle.server.errors import Refusal
 from treadle.server.intake import parse_json
 from treadle.server.metering import ServedCore
@@ -100,8 +101,13 @@ class Call:
         return form
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Work whose time grows with the body: at once if that is small, and otherwise on another thread."""
-        return work(*arguments) if self._body_bytes <= QUICK_BODY else await asyncio.to_thread(work, *arguments)
+        """Work whose time grows with the body: at once if that is small, and otherwise paced, on another thread."""
+
+        def paced_work() -> T:
+            with paced(lambda: len(self.service.calls)):
+                return work(*arguments)
+
+        return work(*arguments) if self._body_bytes <= QUICK_BODY else await asyncio.to_thread(paced_work)
 
     async def model(self, name: Any, kind: Kind | None = None) -> tuple[str, ServedCore]:
         """The model that a client named, loaded if need be. With no name, the only one of its kind."""

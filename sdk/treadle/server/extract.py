@@ -12,6 +12,7 @@ from treadle.request import Request as ChatRequest
 from treadle.server.calls import Call
 from treadle.server.chat.fields import with_uploaded_file
 from treadle.server.common.fields import Fields
+from treadle.server.common.length import check_message_count
 from treadle.server.common.prompts import with_media
 from treadle.server.common.schemas import BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, either, list_of, record
 from treadle.server.errors import json_response
@@ -53,6 +54,7 @@ async def extract(http: Request) -> Response:
         pairs = fields.get("examples", list) or []  # never a path, which would name a file on the server
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise fields.wrong("examples", "must be a list of [input, answer] pairs")
+        check_message_count([{"content": given} for given in (input, *(pair[0] for pair in pairs))], core.info)
         examples = [(_parts(given, names), answer) for given, answer in pairs]
         options = fields.among(_OPTIONS) | {"schema": fields.need("schema", dict)}
         fields.finish()

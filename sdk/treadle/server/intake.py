@@ -1,9 +1,11 @@
 """The JSON that a client sends, taken in under the server's limits."""
 
 import json
-from json import scanner
+import re
+from contextlib import suppress
 from typing import Any
 
+from treadle.pacing import pace
 from treadle.server.errors import Refusal
 from treadle.server.settings import Settings
 
@@ -11,10 +13,13 @@ from treadle.server.settings import Settings
 MAX_PUNCTUATION = 4_000_000
 SLICE = 1 << 20
 
-# The parser in C holds the GIL to the end, and every stream with it. The one in Python is slower, and shares it.
+# `json.loads` holds the GIL to the end, and every stream with it. So in a body of more values than this, it gets only
+# the lists and objects that fit in a window, and Python walks through the larger ones.
 QUICK_VALUES = 100_000
-_INTERRUPTIBLE: Any = json.JSONDecoder()
-_INTERRUPTIBLE.scan_once = scanner.py_make_scanner(_INTERRUPTIBLE)  # type: ignore[attr-defined]
+WINDOW = 2048  # characters
+
+_DECODER = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"[^ \t\n\r]")
 
 
 def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
@@ -27,7 +32,7 @@ def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         data.clear()
-        body = (_INTERRUPTIBLE.decode if punctuation > QUICK_VALUES else json.loads)(text)
+        body = (_parse_by_windows if punctuation > QUICK_VALUES else json.loads)(text)
     except RecursionError:
         raise Refusal(400, too_deep) from None
     except ValueError as error:
@@ -39,10 +44,75 @@ def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
     return body
 
 
+def _parse_by_windows(text: str) -> Any:
+    value, end = _value(text, _skip_space(text, 0))
+    if (end := _skip_space(text, end)) < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
+
+
+def _value(text: str, start: int) -> tuple[Any, int]:
+    """The value that begins at `start`, and where it ends."""
+    pace()
+    if not text.startswith(("[", "{"), start):
+        return _DECODER.raw_decode(text, start)
+    with suppress(ValueError):
+        value, size = _DECODER.raw_decode(text[start : start + WINDOW])
+        return value, start + size
+    is_list, place = text[start] == "[", _skip_space(text, start + 1)
+    members: Any = [] if is_list else {}
+    next_window = place
+    while not text.startswith("]" if is_list else "}", place):
+        place = _skip_mark(",", text, place) if members else place
+        run: list[Any] = []
+        if is_list and place >= next_window:  # a window that fails is not tried again for each of its members
+            next_window = place + WINDOW
+            run, place = _run_of_members(text, place)
+        if run:
+            members += run
+            next_window = place
+        elif is_list:
+            value, place = _value(text, place)
+            members.append(value)
+        elif text.startswith('"', place):
+            name, place = _DECODER.raw_decode(text, place)
+            members[name], place = _value(text, _skip_mark(":", text, _skip_space(text, place)))
+        else:
+            raise json.JSONDecodeError("Expecting property name enclosed in double quotes", text, place)
+        place = _skip_space(text, place)
+    return members, place + 1
+
+
+def _run_of_members(text: str, start: int) -> tuple[list[Any], int]:
+    """The members of a list that fit in a window, and where they end. There are none if the cut falls inside one."""
+    pace(check_now=True)
+    closer = {"{": "}", "[": "]", '"': '"'}.get(text[start : start + 1], "")
+    if (cut := text.rfind(f"{closer},", start, start + WINDOW)) > start:
+        with suppress(ValueError):
+            return json.loads(f"[{text[start : cut + len(closer)]}]"), cut + len(closer)
+    return [], start
+
+
+def _skip_mark(mark: str, text: str, place: int) -> int:
+    if not text.startswith(mark, place):
+        raise json.JSONDecodeError(f"Expecting {mark!r} delimiter", text, place)
+    return _skip_space(text, place + 1)
+
+
+def _skip_space(text: str, place: int) -> int:
+    found = _NOT_SPACE.search(text, place)
+    return found.start() if found else len(text)
+
+
 def _deeper(body: dict[str, Any], limit: int) -> bool:
     level: list[Any] = [body]
     for _ in range(limit):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        children: list[Any] = []
+        for node in level:
+            pace()
+            for child in node.values() if type(node) is dict else node:
+                if type(child) is dict or type(child) is list:
+                    children.append(child)
+        if not (level := children):
             return False
     return True

@@ -38,11 +38,10 @@ async def metrics(http: Request) -> Response:
 async def models(http: Request) -> Response:
     """Every model, loaded or not, as both OpenAI and Anthropic list them."""
     service = Call.of(http).service
-    names = service.models.names
-    cards = [_card(service, name) for name in names]
-    return json_response(
-        {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
-    )
+    stages = [value for name, value in http.query_params.multi_items() if name in ("lifecycle", "lifecycle[]")]
+    names = service.models.names if not stages or "active" in ",".join(stages).split(",") else []
+    cards, (first, last) = [_card(service, name) for name in names], (names[0], names[-1]) if names else (None, None)
+    return json_response({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
 
 
 @router.get("/v1/models/{name:path}")
@@ -103,6 +102,7 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "owned_by": "treadle",
         "type": "model",
         "display_name": name,
+        "lifecycle": "active",
         "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
         **dict.fromkeys(("max_model_len", "max_input_tokens"), entry.info and entry.info.max_context),
         "kind": entry.listing.kind,

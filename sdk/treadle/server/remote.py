@@ -19,11 +19,11 @@ from treadle.remote import ERROR_HEADER
 from treadle.remote.requests import AnyRequest, read_request
 from treadle.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Batch, Card, Failure, write_event
 from treadle.server.calls import Call
+from treadle.server.common.length import ALWAYS_TAKEN, check_message_count, has_more_than
 from treadle.server.errors import Refusal
 from treadle.server.intake import parse_json
 from treadle.server.openapi import json_body
 from treadle.server.pooling import check_size
-from treadle.server.settings import Settings
 from treadle.server.streaming import EventStream, after_rest
 from treadle.speech import SpeechRequest
 from treadle_types.errors import ModelError, RequestError
@@ -95,15 +95,15 @@ async def _receive(call: Call) -> tuple[dict[str, Any], AnyRequest]:
     data = bytearray()
     async for piece in call.pieces():
         data += piece
-    return await call.aside(_parse, data, call.settings)
-
-
-def _parse(data: bytearray, settings: Settings) -> tuple[dict[str, Any], AnyRequest]:
     end = data.find(b"\n") + 1 or len(data)
-    body = parse_json(data[:end], settings)
-    request = read_request(body, memoryview(data)[end:])
+    body = await call.aside(parse_json, data[:end], call.settings)
+    match body:
+        case {"request": {"prompt": {"turns": turns}}} if await call.aside(has_more_than, ALWAYS_TAKEN, turns):
+            _, core = await call.model(body.get("model"), "chat")
+            await call.aside(check_message_count, turns, core.info)
+    request = await call.aside(read_request, body, memoryview(data)[end:])
     if isinstance(request, PoolingRequest):
-        check_size(request, settings)
+        check_size(request, call.settings)
     return body, request
 
 

@@ -27,7 +27,7 @@ async def tokenize(http: Request) -> Response:
     with_strings = fields.flag("return_token_strs")
     _, core = await call.model(fields.raw("model"), "chat" if "messages" in fields.given else None)
     if "messages" in fields.given:
-        request, _ = await call.aside(read_request, fields)
+        request, _ = await call.aside(read_request, fields, core.info)
         tokens = list(await asyncio.to_thread(core.prompt_tokens, await with_media(request, call)))
     else:
         text, with_special = fields.need("prompt", str), fields.flag("add_special_tokens", True)

@@ -26,7 +26,7 @@ async def create_chat_completion(http: Request) -> Response:
     fields = Fields(await call.json())
     model, core = await call.model(fields.raw("model"), "chat")
     streamed, with_usage = read_streaming(fields)
-    request, tools = await call.aside(read_request, fields)
+    request, tools = await call.aside(read_request, fields, core.info)
     await tools.compile_grammars()
     request = await with_media(request, call)
     if streamed:

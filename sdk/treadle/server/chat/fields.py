@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from treadle.core import Info
 from treadle.intake import chat_request
 from treadle.intake.parts import read_media
+from treadle.pacing import pace
 from treadle.request import Request
 from treadle.server.common.fields import Fields
+from treadle.server.common.length import check_message_count
 from treadle.server.common.options import OPENAI_HINTS, PROMPTING, SAMPLING, read_constraint
 from treadle.server.common.prompts import Uploaded
 from treadle.server.common.tools import Origin, Toolset, custom_arguments
@@ -25,13 +28,15 @@ WITHOUT_EFFECT = {*OPENAI_HINTS, "metadata", "store", "prediction"}
 KNOWN = SAME_AS_THE_SDK | READ_HERE | WITHOUT_EFFECT
 
 
-def read_request(fields: Fields) -> tuple[Request, Toolset]:
+def read_request(fields: Fields, info: Info) -> tuple[Request, Toolset]:
+    check_message_count(fields.raw("messages"), info)
     options = fields.among(SAME_AS_THE_SDK) | read_constraint(fields)
     fields.only("modalities", ["text"])
     fields.only("verbosity", "medium")
     fields.only("echo", False)
     fields.only("add_special_tokens", False)  # the template writes them
     fields.only("add_generation_prompt", not options.get("continue_final_message"))
+    fields.inner("prompt_cache_options").only("prewarm", False)
     fields.finish(KNOWN)
 
     messages = fields.raw("messages")
@@ -76,12 +81,14 @@ def _tool_choice(fields: Fields, tools: Toolset) -> Any:
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     """With the things that only a server knows, uploaded files and custom calls, in forms that the SDK reads."""
+    pace()
     lists = (name for name in ("content", "tool_calls") if isinstance(message.get(name), list))
     return message | {name: list(map(with_uploaded_file, message[name])) for name in lists}
 
 
 def with_uploaded_file(member: Any) -> Any:
     """A content part or a tool call, in the form that the SDK reads."""
+    pace()
     match member:
         case {"type": "file", "file": {"file_id": str(file_id), **options}} if file_id.isprintable():
             if options.get("file_data") or options.get("file_url"):

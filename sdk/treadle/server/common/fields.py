@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from treadle.intake.messages import check_text
 from treadle.intake.sampling import whole
+from treadle.pacing import pace
 from treadle.server.errors import Refusal
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ class Fields:
     """One object of a request. A null member is absent. `where` is the object's path, for errors."""
 
     def __init__(self, value: Any, where: str = "") -> None:
+        pace()
         if not isinstance(value, dict):
             raise Refusal(400, f"{where} must be an object, not {value!r:.60}", param=where)
         self.where = where

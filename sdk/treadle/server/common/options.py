@@ -12,7 +12,7 @@ SAMPLING = {*Sampling.__annotations__, "priority"}
 PROMPTING = {"show_schema", "chat_template_kwargs", "mm_processor_kwargs"}
 # For the protocols whose own fields set the length, and that have no way to give several choices.
 EXTRAS = (SAMPLING | PROMPTING) - {"n", "logprobs", "top_logprobs", "max_tokens", "max_completion_tokens"}
-# Bookkeeping and speed hints for OpenAI's own service. None of them can change an answer.
+# Bookkeeping and speed hints for OpenAI's own service. Only `prompt_cache_options.prewarm` changes an answer.
 OPENAI_HINTS = {
     *("user", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),

@@ -41,6 +41,7 @@ def read_completion(fields: Fields, core: ServedCore) -> Asked:
     prompts = _prompts(fields)
     fields.only("best_of", options.get("n", 1))
     fields.only("suffix", "")
+    fields.inner("prompt_cache_options").only("prewarm", False)
     fields.finish(OPENAI_HINTS)
 
     first = text_request(prompts[0], **options)

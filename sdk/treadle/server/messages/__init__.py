@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from treadle.server.calls import Call
 from treadle.server.common.fields import Fields
+from treadle.server.common.prefill import prefill
 from treadle.server.common.prompts import with_media
 from treadle.server.common.replies import whole_reply
 from treadle.server.errors import json_response
@@ -33,8 +34,9 @@ async def create_message(http: Request) -> Response:
     request = await with_media(asked.request, call)
     if streamed:
         return await EventStream.open(core, request, EventWriter(model, asked), ping)
-    reply = await whole_reply(core, request)
-    return json_response(message(model, asked, reply) if limit else unanswered(model, reply))
+    if limit == 0:
+        return json_response(unanswered(model, await prefill(core, request)))
+    return json_response(message(model, asked, await whole_reply(core, request)))
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=json_body(COUNTED))

@@ -8,6 +8,7 @@ from treadle.core import Info
 from treadle.intake import chat_request
 from treadle.request import Request
 from treadle.server.common.fields import Fields
+from treadle.server.common.length import check_message_count
 from treadle.server.common.options import EXTRAS, read_constraint, thinking_allowed
 from treadle.server.messages.content import blocks_in, referenced_tools, to_messages
 
@@ -25,6 +26,7 @@ class Asked:
 
 
 def read_message(fields: Fields, info: Info) -> Asked:
+    check_message_count(fields.raw("messages"), info)
     messages, output, thinking = to_messages(fields), fields.inner("output_config"), fields.inner("thinking")
     directives, limit = [m for m in fields.each("messages") if m.raw("role") == "system"], fields.count("max_tokens", 0)
     efforts = [

@@ -24,9 +24,8 @@ def message(model: str, asked: Asked, reply: Reply) -> dict[str, Any]:
 
 
 def unanswered(model: str, reply: Reply) -> dict[str, Any]:
-    """For `max_tokens: 0`, which only fills the cache. The one token that the engine must give is left out."""
-    usage = Usage(reply.usage.prompt_tokens, 0, reply.usage.cached_tokens)
-    return _empty(model, usage) | {"stop_reason": "max_tokens"}
+    """For `max_tokens: 0`, which only fills the cache."""
+    return _empty(model, reply.usage) | {"stop_reason": "max_tokens"}
 
 
 def no_threads(request_id: str) -> dict[str, Any]:

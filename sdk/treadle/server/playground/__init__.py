@@ -34,7 +34,7 @@ async def run(http: Request) -> Response:
     fields = Fields(await call.json())
     _, core = await call.model(fields.raw("model"), "chat")
     read_streaming(fields)
-    request, tools = await call.aside(read_request, fields)
+    request, tools = await call.aside(read_request, fields, core.info)
     await tools.compile_grammars()
     return await EventStream.open(core, await with_media(request, call), PageWriter())
 

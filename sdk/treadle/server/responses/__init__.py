@@ -11,6 +11,8 @@ from treadle.core import Core
 from treadle.core.flow import AsyncStream
 from treadle.server.calls import Call
 from treadle.server.common.fields import Fields
+from treadle.server.common.length import check_message_count
+from treadle.server.common.prefill import prefill
 from treadle.server.common.prompts import with_media
 from treadle.server.common.replies import whole_reply
 from treadle.server.errors import Refusal, json_response
@@ -41,7 +43,10 @@ async def create_response(http: Request) -> Response:
         writer = EventWriter(output)
         events = _events(call, core, output, items, writer)
         return await EventStream(events, writer.fail, writer.begin(), writer.heartbeat).begun()
-    response = output.whole(await whole_reply(core, asked.request))
+    if asked.prewarms:
+        response = output.finished(await prefill(core, asked.request))
+    else:
+        response = output.whole(await whole_reply(core, asked.request))
     await _store(call, output, items)
     return json_response(response)
 
@@ -95,6 +100,7 @@ async def list_input_items(
 
 
 async def _read(fields: Fields, call: Call, core: ServedCore) -> tuple[Asked, list[Item]]:
+    await call.aside(check_message_count, fields.raw("input"), core.info)
     items, conversation = await read_items(fields, call)
     asked = await call.aside(read_response, fields, conversation, core.info)
     await asked.tools.compile_grammars()
@@ -107,9 +113,12 @@ async def _read(fields: Fields, call: Call, core: ServedCore) -> tuple[Asked, li
 async def _events(
     call: Call, core: Core, output: Output, items: list[Item], writer: EventWriter
 ) -> AsyncGenerator[str]:
-    async with AsyncStream(writes(core, output.asked.request, writer)) as texts:
-        async for text in texts:
-            yield text
+    if output.asked.prewarms:
+        output.finished(await prefill(core, output.asked.request))
+    else:
+        async with AsyncStream(writes(core, output.asked.request, writer)) as texts:
+            async for text in texts:
+                yield text
     if output.response["status"] != "failed":
         await _store(call, output, items)
         yield writer.last()

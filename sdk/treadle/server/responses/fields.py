@@ -35,6 +35,7 @@ class Asked:
     repeated: dict[str, Any]
     summarizes: bool
     seals: bool
+    prewarms: bool  # only the prompt is computed, and there is no answer
 
 
 def read_response(fields: Fields, items: Sequence[Fields], info: Info) -> Asked:
@@ -81,7 +82,8 @@ def read_response(fields: Fields, items: Sequence[Fields], info: Info) -> Asked:
             message.pop("reasoning", None)
     _refuse_the_rest(fields, reasoning, text)
     request = chat_request(messages, tools=tools.functions, tool_choice=choice, **options)
-    return Asked(request, tools, repeated, summary != "none", _SEALED in include)
+    prewarms = fields.inner("prompt_cache_options").flag("prewarm")
+    return Asked(request, tools, repeated, summary != "none", _SEALED in include, prewarms)
 
 
 def _refuse_the_rest(fields: Fields, reasoning: Fields, text: Fields) -> None:

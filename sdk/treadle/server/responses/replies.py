@@ -71,7 +71,7 @@ class Output:
         return item | {"status": "incomplete" if cut else "completed"}
 
     def finished(self, reply: Reply) -> dict[str, Any]:
-        if reply.finish_reason == "length":
+        if reply.finish_reason == "length" and not self.asked.prewarms:
             self.response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             self.response |= {"status": "completed", "completed_at": int(time.time())}

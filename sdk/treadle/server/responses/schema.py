@@ -37,6 +37,7 @@ BODY = record(
     instructions=STRING,
     previous_response_id=STRING,
     store=BOOLEAN,
+    prompt_cache_options=record(prewarm=BOOLEAN),
     tools=list_of(either(*_TOOLS, _NAMESPACE)),
     tool_choice=either(word("auto", "none", "required"), OBJECT),
     parallel_tool_calls=BOOLEAN,

@@ -19,7 +19,7 @@ MAX_VACUUM_BYTES = 1 << 30  # rewriting more would hold up the store's requests 
 _EVENTS = ("DELETE ON responses", "DELETE ON chunks", "DELETE ON batch_rows", "UPDATE OF name ON files")
 # `pending` counts the rows deleted since the last VACUUM.
 TABLES = "CREATE TABLE erasure (pending INTEGER NOT NULL, vacuumed_at REAL NOT NULL);" + "".join(
-    f"CREATE TRIGGER count_erased_{event.split()[-1]} AFTER {event} BEGIN UPDATE erasure SET pending = pending + 1; END;"
+    f"CREATE TRIGGER erased_{event.split()[-1]} AFTER {event} BEGIN UPDATE erasure SET pending = pending + 1; END;"
     for event in _EVENTS
 )
 
