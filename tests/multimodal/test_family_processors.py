@@ -124,6 +124,14 @@ def test_a_long_strip_makes_small_tensors(name, pair):
     assert pair[0].tensors(strip, pair[0].plan(strip, "auto"))["pixels"].nbytes < 10 << 20
 
 
+def test_llava_sees_the_ends_of_a_long_picture():
+    ours, pixels = configured("llava"), np.zeros((400, 100, 3), np.uint8)
+    pixels[:40] = pixels[-40:] = 255
+    (receipt,) = load(Image(pixels))
+    middle_column = ours.tensors(receipt, ours.plan(receipt, "auto"))["pixels"][0, 0, :, 112]
+    assert min(middle_column[5], middle_column[-5]) > 1 > -1 > middle_column[112]
+
+
 @pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", "gemma3", "llava"])
 @pytest.mark.parametrize(
     "settings", [{"image_std": 0}, {"image_mean": [1, 2]}, {"resample": 9}, {"rescale_factor": "x"}]

@@ -81,7 +81,9 @@ def test_parsing_by_windows_gives_the_same_values(value, window, indent):
             intake.parse_json(bytearray(text[: len(text) // 2]), Settings())
 
 
-@pytest.mark.parametrize("text", ["[1,]", "[,1]", "[1 2]", "[1,,2]", "[1, ,2]", '{"a":1,}', '{"a" 1}', "{1:2}", '{"a":}', "[1}", "1}{"])
+@pytest.mark.parametrize(
+    "text", ["[1,]", "[,1]", "[1 2]", "[1,,2]", "[1, ,2]", '{"a":1,}', '{"a" 1}', "{1:2}", '{"a":}', "[1}", "1}{"]
+)
 def test_parsing_by_windows_is_as_strict(text, monkeypatch):
     monkeypatch.setattr(intake, "QUICK_VALUES", 0)
     with pytest.raises(Refusal, match="not JSON"):

@@ -1,4 +1,4 @@
-"""LLaVA sees one square: the middle of a picture, or all of it where the checkpoint pads or stretches it."""
+"""LLaVA sees one square. A picture is padded or stretched to it; only detail "high" crops, where transformers does."""
 
 from __future__ import annotations
 
@@ -41,25 +41,26 @@ class Llava(Preprocessor):
             colours = HALVES if kind.startswith("Siglip") else CLIP_COLOURS
             settings = colours | {"resample": PIL.Image.Resampling.BICUBIC} | settings
             self._painter = Painter(settings)
-            self._padding = None
-            if kind.startswith("Llava") and settings.get("do_pad"):
-                self._padding = tuple(int(mean * 255) for mean in np.broadcast_to(settings["image_mean"], 3))
+            self._padding = tuple(int(mean * 255) for mean in np.broadcast_to(settings["image_mean"], 3))
+            self._always_pads = bool(kind.startswith("Llava") and settings.get("do_pad"))
             edges = settings.get("size", {"shortest_edge": side})
             edges = present(edges) if isinstance(edges, dict) else {"shortest_edge": edges}
             self._shortest = size(edges, "shortest_edge") if "shortest_edge" in edges else 0
             self._stretched = size(edges, "width", side), size(edges, "height", side)
             if min(self._resized(1, 1)) < side:
                 raise ValueError("size is smaller than the tower's image_size")
-        self._plan = Plan(self.placeholder * rows, (), "llava")
+        self._unpadded = Plan(self.placeholder * rows, (), "llava")
+        self._padded = Plan(self.placeholder * rows, (), "llava padded")
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
-        return self._plan
+        would_crop = bool(self._shortest) and picture.width != picture.height
+        return self._padded if self._always_pads or (would_crop and detail != "high") else self._unpadded
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
         """`pixels` is float32 [1, 3, size, size], normalized."""
         side, own = self._side, (picture.width, picture.height)
         image = picture.decode(at_least=self._resized(*own))
-        if self._padding:
+        if plan == self._padded:
             image = _squared(image, self._padding)
             own = image.size
         elif self._shortest and max(own) > LONGEST_STRIP * min(own):  # the whole of it, resized, would be huge

@@ -56,7 +56,7 @@ async def extract(http: Request) -> Response:
             raise fields.wrong("examples", "must be a list of [input, answer] pairs")
         check_message_count([{"content": given} for given in (input, *(pair[0] for pair in pairs))], core.info)
         examples = [(_parts(given, names), answer) for given, answer in pairs]
-        options = fields.among(_OPTIONS) | {"schema": fields.need("schema", dict)}
+        options: dict[str, Any] = fields.among(_OPTIONS) | {"schema": fields.need("schema", dict)}
         fields.finish()
         extractor = Extractor(examples=examples, **options)
         return extractor, extractor.request(_parts(input, names))
