@@ -66,7 +66,7 @@ class Recording:
 
 def open_audio(source: Any, policy: MediaPolicy = TRUSTING, rate: int | None = None) -> Recording:
     """Takes any source of an `Audio`, a video included. A file on disk is never read into memory."""
-    if isinstance(source, io.BufferedReader) and policy.files is True:
+    if isinstance(source, io.BufferedReader) and policy.for_source(trusted=True).files is True:
         with suppress(OSError, ValueError, AttributeError):
             if isinstance(source.name, str) and os.path.samestat(os.fstat(source.fileno()), os.lstat(source.name)):
                 source = source.name

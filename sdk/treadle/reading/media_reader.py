@@ -83,7 +83,7 @@ class MediaReader:
 
     def load(self, item: Media, cache_scope: str) -> LoadedItem:
         """The quick part of `read`, which refuses a bad file."""
-        content = self._remembered(item, cache_scope) or self._located(item)
+        content = self._content(item, cache_scope)
         loaded = load(replace(item, source=content), self.policy)
         if item.id is not None:
             self._named.put((cache_scope, item.id), content, len(content.data) + len(item.id))
@@ -138,6 +138,18 @@ class MediaReader:
         audio = Audio(file.content, channels=getattr(item, "channels", None), language=getattr(item, "language", None))
         key = cache_scope, file.content.digest, audio.channels, audio.language
         return self._transcripts.get(key, lambda: transcribed(transcriber(), audio, cancelled), cancelled)
+
+    def _content(self, item: Media, cache_scope: str) -> Content:
+        """The source decides. The id stands in only for no source, or for the same file once it has been deleted."""
+        if item.source is None:
+            return self._remembered(item, cache_scope) or self._located(item)
+        try:
+            return self._located(item)
+        except MediaError as error:
+            content = self._remembered(item, cache_scope) if isinstance(error.__cause__, FileNotFoundError) else None
+            if content and content.name == str(item.source):
+                return content
+            raise
 
     def _remembered(self, item: Media, cache_scope: str) -> Content | None:
         content: Content | None = self._named.get((cache_scope, item.id))
