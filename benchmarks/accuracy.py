@@ -79,9 +79,9 @@ def cells(fields: list[ScoredField]) -> list[str]:
     return [str(len(fields)), *(f"{sum(passed) / len(passed):.1%}" if passed else "-" for passed in tests)]
 
 
-def extract(files: Path, schema: Path, flags: list[str]) -> tuple[list[Any], str]:
+def extract(files: list[Path], schema: Path, flags: list[str]) -> tuple[list[Any], str]:
     """The command's lines, and its seconds for each file, with the loading of its models."""
-    command = [sys.executable, "-m", "treadle", "extract", str(files), "--schema", str(schema), *flags]
+    command = [sys.executable, "-m", "treadle", "extract", *map(str, files), "--schema", str(schema), *flags]
     start = time.perf_counter()
     done = subprocess.run(command, stdout=subprocess.PIPE)
     seconds, results = time.perf_counter() - start, json_lines(done.stdout)
@@ -116,7 +116,7 @@ def main() -> None:
     print_row([*HEADER, "Seconds a file"])
     print("|---" * (len(HEADER) + 1) + "|")
     for name, schema in SETS.items():
-        results, seconds = (saved[name], "-") if saved else extract(args.folder / name, args.folder / schema, flags)
+        results, seconds = (saved[name], "-") if saved else extract([args.folder / name], args.folder / schema, flags)
         for part, lines in PARTS.items():
             print_row([name, part, *cells(score(labels[name][lines], results)), seconds if part == "all" else "-"])
 

@@ -28,3 +28,10 @@ def test_the_table_counts_each_half(tmp_path, monkeypatch, capsys):
         "| receipts | held out | 2 | 0.0% | 50.0% | 50.0% | - | - |",
         "| receipts | all | 6 | 50.0% | 16.7% | 33.3% | 50.0% | - |",
     ]
+
+
+def test_a_line_item_needs_its_name_and_amount_and_counts_once():
+    tea = {"description": "Green tea", "amount": 2.0}
+    given = [tea | {"description": "B1 GREEN TEA"}, tea, tea | {"amount": 2.01}, tea | {"description": "Cake"}]
+    assert right_items(given, [tea]) == [0]
+    assert right_items(given, [tea] * 4) == [0, 1]
