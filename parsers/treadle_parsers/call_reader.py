@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 
 from treadle_parsers import template
 from treadle_parsers.output import OpenCall, Output
@@ -32,6 +33,13 @@ class CallReader:
         if at_start and self._bare and not self._output.content.parts:
             return (yield from self._read_bare(self._bare))
         return ""
+
+    def try_calls(self, source: Scanner) -> Reader[bool]:
+        """Whether a whole call of an offered tool starts where `source` is. Nothing goes to the output."""
+        trial = copy(self)
+        trial._source, trial._output = source, Output(lambda name, index: "")
+        yield from trial.read(at_start=False)
+        return any(call.name in self._tools for call in trial._output.calls)
 
     def _read_marked(self, styles: list[Calls]) -> Reader[str | None]:
         """Read calls of styles that share an opener. Each call counts as soon as its arguments are whole."""

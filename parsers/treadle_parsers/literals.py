@@ -79,10 +79,7 @@ def read_value(source: Scanner, out: Sink, dialect: Dialect, depth: int = 0) -> 
     elif first == '"' or (first == "'" and dialect.python):
         yield from _read_string(source, out, dialect, raw=False)
     elif dialect.quote and (yield from source.take(dialect.quote)):
-        out('"')
-        if not (yield from source.until(choice(dialect.quote), lambda text: out(escaped(text)))):
-            raise Malformed
-        out('"')
+        yield from _read_marked_string(source, out, dialect.quote)
     else:
         word = yield from source.run(_SCALAR)
         if dialect.python and word in ("r", "u") and (yield from source.peek()) in _ORDINARY:
@@ -137,6 +134,28 @@ def _read_members(source: Scanner, out: Sink, dialect: Dialect, closer: str, dep
         yield from read_value(source, out, dialect, depth)
         comma = ", "
     out("}" if closer == "}" else "]")
+
+
+def _read_marked_string(source: Scanner, out: Sink, quote: str) -> Reader[None]:
+    """Unescaped text, which a quote marker ends only where the list or object goes on after it."""
+    has_quote, last = False, ""
+
+    def write(text: str) -> None:
+        nonlocal last
+        last = text.rstrip()[-1:] or last
+        out(escaped(text))
+
+    out('"')
+    while (yield from source.until(choice(quote), write)):
+        space = yield from source.space()
+        if (yield from source.peek()) in ("", ",", ":", "]", "}"):
+            out('"')
+            return
+        if has_quote and last == ":":  # two members with no comma between them, which must not pass for one
+            break
+        has_quote = True
+        write(quote + space)
+    raise Malformed
 
 
 def _read_string(source: Scanner, out: Sink, dialect: Dialect, *, raw: bool) -> Reader[None]:

@@ -1,5 +1,7 @@
 """Builders that keep grammar trees small."""
 
+import re
+
 from treadle_types.grammar import Marker, Node, OneOf, Repeat, Series
 
 NOTHING = Series(())
@@ -44,3 +46,8 @@ def in_order(members: list[tuple[Node, bool]], separator: Node) -> Node:
             return series(*earlier, node, *later[at + 1 :])
     starts = [series(node, *later[at + 1 :]) for at, (node, _) in enumerate(members)]
     return optional(one_of(*starts)) if members else NOTHING
+
+
+def regex_literal(text: str) -> str:
+    """Unlike `re.escape`, this writes only the escapes that ECMA-262 has too."""
+    return re.sub(r"[\\^$.*+?()\[\]{}|]", r"\\\g<0>", text)

@@ -8,6 +8,7 @@ from typing import Any
 from treadle_parsers import template
 from treadle_parsers.call_reader import CallReader
 from treadle_parsers.output import Output, Result
+from treadle_parsers.reasoning_reader import ReasoningReader
 from treadle_parsers.registry import get_format
 from treadle_parsers.scanner import Reader, Scanner, choice
 from treadle_parsers.schema import tool_schemas
@@ -47,6 +48,9 @@ class Parser:
         wrappers = (around(turn, "text")[0] for turn in spec.turns if "{text}" in turn)
         self._content_openers = tuple(dict.fromkeys(opener for opener in wrappers if not template.is_blank(opener)))
         self._ignored = spec.ignored
+        self._reasoning = ReasoningReader(
+            spec, self._reasoning_closers, self._calls, self._source, self._output.reasoning
+        )
         self._reader = self._read_turn(starts_in_reasoning and bool(blocks))
 
     def feed(self, piece: str) -> list[Event]:
@@ -55,9 +59,9 @@ class Parser:
         next(self._reader, None)
         return self._output.drain()
 
-    def finish(self) -> list[Event]:
-        """The output has ended."""
-        self._source.ended = True
+    def finish(self, *, cut_off: bool = False) -> list[Event]:
+        """The output has ended. If a token limit `cut_off` its reasoning, a call in there is only a draft."""
+        self._source.ended, self._reasoning.cut_off = True, cut_off
         return self.feed("")
 
     @property
@@ -74,7 +78,7 @@ class Parser:
         if in_reasoning:
             yield from source.space()
             yield from source.match(choice(*self._reasoning_openers))
-            yield from self._read_reasoning()
+            yield from self._reasoning.read()
         while True:
             space = yield from source.space()
             if after_marker:
@@ -83,7 +87,7 @@ class Parser:
             if found := (yield from source.match(openers)):
                 content.interrupt()
                 if found.which < len(self._reasoning_openers):
-                    yield from self._read_reasoning()
+                    yield from self._reasoning.read()
                 continue
             unread = yield from self._calls.read()
             if unread is None:
@@ -99,12 +103,6 @@ class Parser:
         if self._structured:
             return space.lstrip("\n")
         return space.rpartition("\n")[2] if "\n" in space else ""
-
-    def _read_reasoning(self) -> Reader[None]:
-        reasoning = self._output.reasoning
-        yield from self._source.space()
-        yield from self._source.until(choice(*self._reasoning_closers), reasoning.write)
-        reasoning.interrupt()
 
     def _read_content(self) -> Reader[bool]:
         """Read content up to a marker that ends it. False at the end of the output."""

@@ -75,6 +75,37 @@ class Scanner:
         kept, self._kept = self._kept or [], None
         return "".join(kept) + self.text[self._kept_from : self.at]
 
+    def look_ahead(self, read: Callable[[Scanner], Reader[T]]) -> Reader[tuple[T, str]]:
+        """What a reader finds from here, and the text that it reads to find it. This scanner does not move."""
+        ahead = Scanner()
+        ahead.text, ahead.at, ahead.ended = self.text, self.at, self.ended
+        reader, arrived = read(ahead), list[str]()
+        while True:
+            try:
+                next(reader)
+            except StopIteration as stop:
+                if arrived:
+                    self.text = "".join([self.text, *arrived])
+                return stop.value, self.text[self.at : len(self.text) - len(ahead.text) + ahead.at]
+            # What arrives is set aside, since joining it piece by piece would take quadratic time.
+            waiting, self.text = self.text[self.at :], self.text[: self.at]
+            arrived.append(waiting)
+            yield
+            ahead.add(self.text[self.at :])
+            ahead.ended = self.ended
+            arrived.append(self.text[self.at :])
+            self.text = self.text[: self.at]
+
+    def put_back(self, text: str) -> None:
+        """Make text that was read the next to be read."""
+        self.add("")
+        self.text = text + self.text
+
+    def advance(self, length: int) -> str:
+        """Move past characters that have arrived, and give them."""
+        self.at += length
+        return self.text[self.at - length : self.at]
+
     def peek(self, length: int = 1) -> Reader[str]:
         """The next characters; fewer only at the end."""
         while len(self.text) - self.at < length and not self.ended:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from treadle_parsers import template
 from treadle_parsers.encodings.json_objects import JsonCall
-from treadle_parsers.nodes import NOTHING, one_of, optional, separated, series
+from treadle_parsers.nodes import NOTHING, one_of, optional, regex_literal, separated, series
 from treadle_parsers.registry import get_format
 from treadle_parsers.schema import Schema, tool_schemas
 from treadle_parsers.spec import Calls, Format
 from treadle_parsers.template import around
 from treadle_types.errors import RequestError, SchemaError
-from treadle_types.grammar import Free, Marker, Node, Regex, Text
+from treadle_types.grammar import Free, Marker, Node, OneOf, Regex, Repeat, Series, Text
 
 _NUMBER = Regex("[0-9]{1,4}")
 _FIELDS = {"index": _NUMBER, "ordinal": _NUMBER, "id": Regex("[A-Za-z0-9]{9}")}
+_AFTER_MENTION = r"""(?:(?: [A-Za-z(]|</|[.,;:!?)'"`])[\s\S]*)?"""  # prose goes on so after a marker, and no call does
 _LINE_BREAKS = Regex(r"\n{1,2}")
 
 
@@ -60,12 +62,12 @@ def turn_grammar(
         options += _only_calls(spec, one_of(*runs))
     body = one_of(*options)
     if starts_in_reasoning and spec.reasoning:
-        return series(_rest_of_reasoning(spec), body)
+        return _rest_of_turn(spec, body, runs)
     if may_think:
         # With its line break: history writes one, and a turn that lacks it would miss the prefix cache.
         openers = (template.grammar(around(block, "text")[0]) for block in spec.reasoning)
         opener = series(NOTHING if spec.after_reasoning else optional(_LINE_BREAKS), one_of(*openers))
-        return series(optional(series(opener, _rest_of_reasoning(spec))), body)
+        return one_of(series(opener, _rest_of_turn(spec, body, runs)), body)
     return body
 
 
@@ -92,7 +94,7 @@ def _run_of_calls(style: Calls, tools: dict[str, Schema], parallel: bool, beside
     is_whole = beside_answer and style.bare and isinstance(encoding, JsonCall) and encoding.name_key
     arguments = cast(JsonCall, encoding).whole_grammar if is_whole else encoding.grammar
     calls = [
-        series(template.grammar(field + named, {**_FIELDS, "name": Text(name)}), arguments(name, schema))
+        series(template.grammar(field + named, {**_FIELDS, "name": Text(name)}), arguments(name, schema, style.tail))
         for name, schema in tools.items()
     ]
     call = series(template.grammar(shared, _FIELDS), one_of(*calls), template.grammar(style.tail))
@@ -100,12 +102,37 @@ def _run_of_calls(style: Calls, tools: dict[str, Schema], parallel: bool, beside
     return series(template.grammar(style.before), run, template.grammar(style.after))
 
 
-def _rest_of_reasoning(spec: Format) -> Node:
+def _rest_of_turn(spec: Format, body: Node, runs: list[Node]) -> Node:
+    """From inside the reasoning on. Some models go straight from there to their calls, and may then stop."""
     closers = [around(block, "text")[1] for block in spec.reasoning]
     stops = tuple(dict.fromkeys(template.plain(closer).strip() for closer in closers))
     # Models that share a format differ in the line breaks that they put after the block.
     gap = template.grammar(spec.after_reasoning) if spec.after_reasoning else optional(_LINE_BREAKS)
-    return series(Free(stops), one_of(*map(Marker, stops)), gap)
+    closed = series(one_of(*map(Marker, stops)), gap, body)
+    leads = tuple(dict.fromkeys(template.lead(style.opener) for style in spec.calls))
+    if not runs or spec.after_reasoning or not all(leads) or any(style.bare for style in spec.calls):
+        return series(Free(stops), closed)
+    mention = series(one_of(*map(Marker, leads)), Free(stops + leads, (_AFTER_MENTION,)))
+    # A thinking budget forces the closer wherever the grammar takes it, which must not be inside an argument.
+    calls = _with_stops(one_of(*runs), stops, {})
+    after_draft = Free(stops, unless=rf"\s*(?:{'|'.join(map(regex_literal, leads))})")
+    unclosed = series(calls, optional(series(after_draft, closed)))
+    return series(Free(stops + leads), Repeat(mention, 0, None), one_of(closed, unclosed))
+
+
+def _with_stops(node: Node, stops: tuple[str, ...], done: dict[int, Node]) -> Node:
+    """The same tree, with none of `stops` in its free text."""
+    if id(node) not in done:
+        match node:
+            case Free():
+                done[id(node)] = replace(node, stops=node.stops + stops)
+            case Series():
+                done[id(node)] = Series(tuple(_with_stops(part, stops, done) for part in node.parts))
+            case OneOf():
+                done[id(node)] = OneOf(tuple(_with_stops(option, stops, done) for option in node.options))
+            case Repeat():
+                done[id(node)] = replace(node, part=_with_stops(node.part, stops, done))
+    return done.get(id(node), node)
 
 
 def _free_text(spec: Format, *, has_tools: bool, may_think: bool) -> Free:

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+from treadle_engine.grammar.vocabulary import Vocabulary
 from treadle_parsers import Parser, all_formats
 
 # Model-written examples of each format, not recordings of real generations.
@@ -44,3 +45,16 @@ def stream(format, pieces, **options):
             assert json.loads("".join(delta.text for delta in deltas)) == call.arguments
             assert {delta.name for delta in deltas} == {call.name}
     return result
+
+
+def marker_vocabulary(markers):
+    """A vocabulary of bytes and of `markers`, added as tokens that are not special, and its tokenizer."""
+    added = {marker: 256 + index for index, marker in enumerate(markers)}
+    spellings = [*(bytes([byte]) for byte in range(255)), b"<eos>", *map(str.encode, added)]
+    vocabulary = Vocabulary(spellings, added, [255], lambda text: list(text.encode()))
+
+    def encode(text):
+        parts = vocabulary.split_marker(text)
+        return [token for part in parts for token in (part.encode() if isinstance(part, str) else [part])]
+
+    return vocabulary, encode

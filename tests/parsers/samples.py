@@ -108,10 +108,15 @@ def walk(node, rng, text):
             schema = json.loads(node.schema)
             return json.dumps(random_value(schema, schema, rng, text), ensure_ascii=False)
         case Free():
-            while not _allows(node, drawn := text()):
+            # A pattern may ask for some text anywhere, which chance would never give.
+            wanted = [re.fullmatch(r"\[\\s\\S\]\*(.*)\[\\s\\S\]\*", pattern) for pattern in node.patterns]
+            start = "".join(found[1].replace("\\", "") for found in wanted if found)
+            while not _allows(node, drawn := start + text()):
                 pass
             return drawn
 
 
 def _allows(free, text):
+    if not all(re.fullmatch(pattern, text) for pattern in free.patterns):
+        return False
     return not any(stop in text for stop in free.stops) and not (free.unless and re.match(free.unless, text))

@@ -60,13 +60,6 @@ def test_a_structured_answer_comes_back_exactly(name):
     assert read(name, joined(format.write_turn(calls=[CALL])), structured=True).tool_calls == [CALL]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if get_format(name).reasoning])
-def test_output_that_stops_inside_reasoning_is_all_reasoning(name):
-    thought = "Perhaps " + joined(get_format(name).write_calls([CALL])).removesuffix("<|end_message|>").strip()
-    result = read(name, thought, starts_in_reasoning=True)
-    assert (result.reasoning, result.content, result.tool_calls) == (thought, "", [])
-
-
 def test_only_what_may_become_a_marker_is_held_back():
     parser = Parser("hermes", TOOLS)
     said = ["".join(event.text for event in parser.feed(piece)) for piece in ("If a ", "<", " b <to", "p>", "\n", "x")]

@@ -29,7 +29,7 @@ class BareKeys(Encoding):
             raise Malformed
         yield from literals.read_value(source, call.write, literals.Dialect(python=True, quote=self.quote))
 
-    def grammar(self, name: str, schema: Schema) -> Node:
+    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
         if (node := _Grammar(self.quote).value(schema)) is None:
             raise SchemaError(f"the parameters of tool {name!r} allow no arguments that its format can write")
         return node

@@ -22,8 +22,8 @@ class Encoding(ABC):
         """Read arguments into `call` as JSON text, up to the template `tail`. Raises Malformed."""
 
     @abstractmethod
-    def grammar(self, name: str, schema: Schema) -> Node:
-        """The arguments that a tool's schema allows."""
+    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+        """The arguments that a tool's schema allows, up to the template `tail`."""
 
     @abstractmethod
     def write_object(self, arguments: Mapping[str, Any]) -> list[Segment]: ...

@@ -67,15 +67,25 @@ class Elements(Encoding):
                 yield from self._read_children(source, out, schema, is_array, depth + 1)
                 yield from source.expect(closer)
                 return
-        while not (yield from source.take(closer)):
-            passed = yield from source.peek()  # what stopped the search was not the closer, so it is text
-            source.at += len(passed)
-            value.write(passed)
-            if not (yield from source.until(choice(self.prefix), value.write, consume=False)):
-                raise Malformed
-        value.close()
+        has_closer = False
+        while (yield from source.until(choice(self.prefix), value.write, consume=False)):
+            if (yield from source.take(closer)):
+                # It ends the value only where another tag comes next, which at the top cannot be the same one.
+                space = yield from source.space()
+                is_repeated, _ = yield from source.look_ahead(lambda ahead: ahead.take(closer))
+                at_tag = yield from source.match(choice(self.prefix), consume=False)
+                if at_tag and (depth or not is_repeated):
+                    value.close()
+                    return
+                has_closer = True
+                value.write(closer + space)
+            elif has_closer:  # two members with something between them, which must not pass for one
+                break
+            else:
+                value.write(source.advance(1))
+        raise Malformed
 
-    def grammar(self, name: str, schema: Schema) -> Node:
+    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
         if (node := _Grammar(self.prefix).value(schema)) is None:
             raise SchemaError(f"the parameters of tool {name!r} allow no arguments that its format can write")
         return node

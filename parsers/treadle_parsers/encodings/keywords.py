@@ -43,7 +43,7 @@ class Keywords(Encoding):
                 yield from source.expect(",")
         call.write("}")
 
-    def grammar(self, name: str, schema: Schema) -> Node:
+    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
         def member(key: str | None, value: Schema) -> Node | None:
             if not value.branches:
                 return None

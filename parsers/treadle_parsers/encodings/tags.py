@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from treadle_parsers import literals, template
 from treadle_parsers.encodings import values
 from treadle_parsers.encodings.base import Encoding, to_json
 from treadle_parsers.encodings.raw import RawValue
-from treadle_parsers.nodes import one_of, series
+from treadle_parsers.encodings.tag_text import TagText, tail_markers
+from treadle_parsers.nodes import one_of, regex_literal, series
 from treadle_parsers.output import OpenCall
 from treadle_parsers.scanner import Malformed, Reader, Scanner, choice
-from treadle_parsers.schema import KINDS, Branch, Schema, kind_of
+from treadle_parsers.schema import KINDS, Branch, Schema, kind_of, listed, mapped
 from treadle_parsers.template import Segment
-from treadle_types.grammar import Marker, Node, Text
+from treadle_types.grammar import Free, Marker, Node, Repeat, Text
 
 _STRING = Schema({"type": "string"})
 _NOT_STRING = Schema({"type": [kind for kind in KINDS if kind != "string"]})
@@ -52,6 +53,8 @@ class Tags(Encoding):
 
     def read(self, source: Scanner, call: OpenCall, tail: str) -> Reader[None]:
         next_tag = choice(self._opener, template.lead(template.plain(tail)))
+        awaited = _declared_keys(call.schema)
+        text = TagText(self._opener, self._closer, tail, awaited)
         comma = ""
         while True:
             yield from source.after_space()
@@ -65,7 +68,9 @@ class Tags(Encoding):
             key = found.fields.get("key", "")
             call.write(f"{comma or '{'}{to_json(key)}: ")
             comma = ", "
-            yield from self._read_value(source, call, self._typed(call.schema.child(key), found.fields.get("type")))
+            awaited.discard(key)
+            schema = self._typed(call.schema.child(key), found.fields.get("type"))
+            yield from self._read_value(source, call, schema, text)
 
     def _typed(self, schema: Schema, stated: str | None) -> Schema:
         if self.string_type:
@@ -74,7 +79,7 @@ class Tags(Encoding):
             return _STRING if stated == "string" else _NOT_STRING
         return schema
 
-    def _read_value(self, source: Scanner, call: OpenCall, schema: Schema) -> Reader[None]:
+    def _read_value(self, source: Scanner, call: OpenCall, schema: Schema, text: TagText) -> Reader[None]:
         yield from source.take(self._frame)
         value = RawValue(schema, call.write, self._frame)
         closer = choice(self._closer)
@@ -84,6 +89,8 @@ class Tags(Encoding):
             ends = choice(f"{_CDATA_END} {self._closer}", _CDATA_END + _CDATA)
             while (end := (yield from source.until(ends, value.write))) and end.which:
                 pass
+            if not end:
+                raise Malformed
         elif not may_be_string and (yield from source.peek()) in ("[", "{"):
             # Read as a literal, so that it streams and so that a closer inside one of its strings is data.
             yield from literals.read_value(source, call.write, literals.PYTHON)
@@ -93,15 +100,40 @@ class Tags(Encoding):
             return
         else:
             value.write(space)
-            end = yield from source.until(closer, value.write)
-        if not end:
-            raise Malformed
+            if may_be_string:
+                yield from text.read(source, value.write)
+            elif not (yield from source.until(closer, value.write)):
+                raise Malformed
         value.close()
 
-    def grammar(self, name: str, schema: Schema) -> Node:
-        return values.members(schema, self._member)
+    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+        return values.members(schema, partial(self._member, partial(self._string, _closed_keys(schema), tail)))
 
-    def _member(self, key: str | None, schema: Schema) -> Node | None:
+    def _string(self, keys: list[str], tail: str, branch: Branch) -> Node:
+        """Text that may hold the closer wherever `TagText` would not take it for the end. `keys` are all the tool's."""
+        stop, opener = template.plain(self._closer).strip(), template.lead(self._opener)
+        if self.cdata or not opener:
+            return values.raw_string(branch, (stop, _CDATA)[: 1 + self.cdata], self._frame)
+
+        def call_goes_on(next_opener: str) -> str:
+            return rf"\s*(?:{'|'.join([next_opener, *map(regex_literal, tail_markers(tail))])})"
+
+        any_opener = regex_literal(opener)
+        if not values.is_any_string(branch):
+            unless = rf"[\s\S]*{regex_literal(stop)}{call_goes_on(any_opener)}"
+            return values.raw_string(branch, (), self._frame, unless)
+        # The closer is a marker here too, since a matcher takes a token that is one for nothing else.
+        later = series(Marker(stop), Free((stop,), unless=call_goes_on(any_opener)))
+        plain = series(Free((stop,)), Repeat(later, 0, None))
+        before_key, after_key = template.around(self._opener, "key")
+        if not keys or before_key != opener:
+            return plain
+        # As in an XML file: a tag that the text opened may be followed by another that is none of the tool's.
+        own_opener = f"{any_opener}(?:{'|'.join(map(regex_literal, keys))}){regex_literal(after_key[:1])}"
+        later = series(Marker(stop), Free((stop,), unless=call_goes_on(own_opener)))
+        return one_of(plain, series(Free((stop,), (rf"[\s\S]*{any_opener}[\s\S]*",)), Repeat(later, 1, None)))
+
+    def _member(self, string: Callable[[Branch], Node], key: str | None, schema: Schema) -> Node | None:
         by_label: dict[str, list[Branch]] = {}
         for branch in schema.branches:
             by_label.setdefault(self._label(branch["type"]) if self.string_type else "", []).append(branch)
@@ -111,18 +143,18 @@ class Tags(Encoding):
             opener = template.grammar(
                 self._opener, {"key": values.ANY_KEY if key is None else Text(key), "type": types}
             )
-            options.append(series(opener, Marker(self._frame), self._value(schema, branches)))
+            options.append(series(opener, Marker(self._frame), self._value(schema, branches, string)))
         return one_of(*options) if options else None
 
-    def _value(self, schema: Schema, branches: list[Branch]) -> Node:
+    def _value(self, schema: Schema, branches: list[Branch], string: Callable[[Branch], Node]) -> Node:
         """A value and its closer."""
-        closer, stop = template.grammar(self._closer), template.plain(self._closer).strip()
+        closer = template.grammar(self._closer)
         # Text that may be anything already covers every literal.
         branches = [branch for branch in branches if values.is_any_string(branch)][:1] or branches
         options = []
         for branch in branches:
             if branch["type"] == "string":
-                options.append(series(values.raw_string(branch, (stop, _CDATA)[: 1 + self.cdata], self._frame), closer))
+                options.append(series(string(branch), closer))
                 if self.cdata:
                     inside = values.raw_string(branch, (_CDATA_END,))
                     options.append(series(Marker(_CDATA), inside, Marker(_CDATA_END), closer))
@@ -147,3 +179,14 @@ class Tags(Encoding):
 
     def templates(self) -> tuple[str, ...]:
         return (self.tag,)
+
+
+def _declared_keys(schema: Schema) -> set[str]:
+    names = ((*mapped(branch.get("properties")), *listed(branch.get("required"))) for branch in schema.branches)
+    return {key for keys in names for key in keys if isinstance(key, str)}
+
+
+def _closed_keys(schema: Schema) -> list[str]:
+    """The declared keys, if the grammar allows no others."""
+    takes_others = (branch.get("additionalProperties", "properties" not in branch) for branch in schema.branches)
+    return sorted(_declared_keys(schema)) if all(others is False for others in takes_others) else []

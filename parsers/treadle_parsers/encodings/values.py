@@ -40,17 +40,17 @@ def literal(schema: Schema, branches: list[Branch], *, python: bool) -> Node:
     return one_of(*options)
 
 
-def raw_string(branch: Branch, stops: tuple[str, ...], suffix: str = "") -> Node:
+def raw_string(branch: Branch, stops: tuple[str, ...], suffix: str = "", unless: str | None = None) -> Node:
     """An unescaped string, then `suffix`, which an unconstrained string may leave out."""
     if is_any_string(branch):
-        return Free(stops)
+        return Free(stops, unless=unless)
     if "enum" in branch:
         return one_of(*(Text(value + suffix) for value in branch["enum"]))
     most = int(branch["maxLength"]) if "maxLength" in branch else ""
     patterns = [rf"[\s\S]{{{int(branch.get('minLength', 0))},{most}}}"]
     if "pattern" in branch and (anchored := _anchored(branch["pattern"])):
         patterns.append(anchored)
-    return series(Free(stops, tuple(patterns), format=branch.get("format")), Marker(suffix))
+    return series(Free(stops, tuple(patterns), unless, branch.get("format")), Marker(suffix))
 
 
 def is_any_string(branch: Branch) -> bool:

@@ -79,7 +79,7 @@ class Decoder:
             events += choice.parser.feed(text) if choice.parser else [TextEvent(text)]
         ends = last.finish_reason is not None
         if ends and choice.parser:
-            events += choice.parser.finish()
+            events += choice.parser.finish(cut_off=last.finish_reason == "length")
         for rewrite in choice.rewriters:
             events = _rewritten(events, rewrite, ends)
         return Update(index, events, token_ids, logprobs, self._end(choice, last) if ends else None)
