@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle_engine.grammar.limits import Limits
+from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json, Node
 
@@ -23,7 +24,7 @@ class Grammar:
     @classmethod
     def from_schema(cls, schema: Any) -> Grammar:
         """From a JSON Schema, or a type that pydantic knows. Raises `SchemaError` if it is unusable."""
-        return cls(Json(_schema_text(schema)))
+        return cls(Json(_schema_text(spell_checked(schema))))
 
     @property
     def unenforced(self) -> list[str]:
@@ -46,7 +47,7 @@ def validator(schema: Any) -> Callable[[Any], str | None]:
     """The final validation: a function that gives a one-line complaint about a value, or None if it is valid."""
     from treadle_engine.grammar.schema import validation
 
-    return validation.validator(_schema_text(schema), Limits())
+    return validation.validator(_schema_text(spell_checked(schema)), Limits())
 
 
 def _schema_text(schema: Any) -> str:

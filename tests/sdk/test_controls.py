@@ -8,7 +8,8 @@ import torch
 
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
-from treadle.core.planning import _compiles, _last, _loose
+from treadle.core.planning import _last
+from treadle.core.tool_schemas import enforceable_tools
 from treadle.intake import chat_request, text_request
 from treadle.intake.sampling import read_sampling
 from treadle.render.prompt import Prompt, PromptMedia
@@ -107,15 +108,17 @@ def test_the_environment_moves_the_limits(llm, monkeypatch):
         llm.generate(IDS, n=3)
 
 
-def test_tools_that_compile_too_slowly_take_any_object_and_share_one_time_limit(monkeypatch):
+def test_tools_that_compile_too_slowly_share_one_time_limit(monkeypatch):
     monkeypatch.setenv("TREADLE_GRAMMAR_SECONDS", "0.2")
     slow = {"patternProperties": {f"(a|b)*a(a|b){{{n}}}": {"type": "integer"} for n in range(10, 30)}}
     tools = [{"function": {"name": f"f{n}", "parameters": slow | {"title": str(n)}}} for n in range(40)]
     quick = {"function": {"name": "quick", "parameters": {"type": "object"}}}
-    assert _loose([quick]) == []
-    _compiles.cache_clear()
-    assert _loose([*tools, quick]) == [f"f{n}" for n in range(40)]
-    assert _compiles.cache_info().currsize == 2  # the quick one, and the only one that had the time to show itself slow
+    assert enforceable_tools([quick]) == [quick]
+    *others, last = enforceable_tools([*tools, quick])
+    assert last == quick and not any("patternProperties" in tool["function"]["parameters"] for tool in others)
+    monkeypatch.setattr("treadle.core.tool_schemas.json_reader", lambda text: None)
+    # Only the first had the time to show itself slow, so only that is remembered.
+    assert enforceable_tools(tools)[1:] == tools[1:] and enforceable_tools(tools[:1]) != tools[:1]
 
 
 def test_references_that_double_the_work_cannot_hang_validation(monkeypatch):

@@ -144,6 +144,9 @@ def test_a_stop_string_cannot_pass_off_half_an_answer(llm):
 def test_a_tool_whose_schema_is_unusable_fails_only_if_it_is_strict(llm):
     function = {"name": "odd", "parameters": {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}}
     assert llm.chat("Go.", tools=[{"function": function}], max_tokens=2).token_ids
+    rest = {"properties": {"a": {"enum": [7], "$ref": "#/nowhere"}}, "required": ["a"], "additionalProperties": False}
+    reply = llm.chat("Go.", tools=[{"function": {"name": "odd", "parameters": rest}}], tool_choice="odd", max_tokens=99)
+    assert reply.tool_calls[0].arguments == {"a": 7}
     with pytest.raises(SchemaError):
         llm.chat("Go.", tools=[{"function": function | {"strict": True}}], max_tokens=2)
 

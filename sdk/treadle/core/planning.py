@@ -1,23 +1,20 @@
 """From a request to what the engine needs: tokens, settled sampling options, a grammar and a thinking budget."""
 
 import math
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from treadle.core.decoding import Decoder, Rewriters
+from treadle.core.tool_schemas import enforceable_tools
 from treadle.render import Prompt, Renderer
 from treadle.request import Conversation, Request
-from treadle.validation import json_reader, schema_text
 from treadle_engine import plugins
 from treadle_engine.engine import Engine
-from treadle_engine.grammar.limits import Limits, compiling
 from treadle_engine.request import EngineRequest, SamplingParams, ThinkingBudget
 from treadle_parsers import Parser, turn_grammar
-from treadle_types.errors import ContextLengthError, ModelError, RequestError, SchemaError
+from treadle_types.errors import ContextLengthError, ModelError, RequestError
 from treadle_types.grammar import Node, Source
 
 ANSWER_ROOM = 2048  # tokens that thinking leaves for the answer, or half the limit if that is less
@@ -68,15 +65,15 @@ class Planner:
     def _chat(self, request: Request, prompt: Prompt, rewriters: Rewriters) -> tuple[EngineRequest, Prompt, Decoder]:
         format = self._renderer.format
         must_call = request.tool_choice not in ("auto", "none")
+        tools = enforceable_tools(request.tools)
         grammar = turn_grammar(
             format,
-            tools=request.tools,
+            tools=tools,
             tool_choice=request.tool_choice,
             parallel_tool_calls=request.parallel_tool_calls,
             answer=request.shape.node if request.shape else None,
             thinking=prompt.thinking,
             starts_in_reasoning=prompt.starts_in_reasoning,
-            loose=_loose(request.tools),
         )
         sampling = self._sampling(request, greedy=(request.shape is not None or must_call) and not prompt.thinking)
         planned = replace(
@@ -87,7 +84,7 @@ class Planner:
         new_parser = partial(
             Parser,
             format,
-            tools=None if request.tool_choice == "none" else request.tools,
+            tools=None if request.tool_choice == "none" else tools,
             starts_in_reasoning=prompt.starts_in_reasoning,
             structured=request.shape is not None,
             thinking=prompt.thinking,
@@ -170,31 +167,3 @@ def checkpoint_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     if defaults.get("top_k") == -1:
         defaults["top_k"] = 0
     return defaults | ({"temperature": 0.0} if config.get("do_sample") is False else {})
-
-
-def _loose(tools: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The tools that did not ask to be strict, and whose schemas no grammar can hold in time: they take any object.
-
-    They share one time limit. Each is sure of an equal part of it besides, so a slow one does not spoil the others.
-    """
-    functions = [tool["function"] for tool in tools if not tool["function"].get("strict")]
-    loose, limits, start = [], Limits(), time.monotonic()
-    for function in (each for each in functions if "parameters" in each):
-        seconds = max(start + limits.seconds - time.monotonic(), limits.seconds / len(functions))
-        with suppress(TimeoutError), compiling(replace(limits, seconds=seconds)):
-            if _compiles(schema_text(function["parameters"])):
-                continue
-        loose.append(function["name"])
-    return loose
-
-
-@lru_cache(maxsize=2048)
-def _compiles(schema: str) -> bool:
-    with compiling(limits := Limits()) as clock:
-        try:
-            json_reader(schema)
-        except SchemaError:
-            if clock.left() < 0 and clock.limits.seconds < limits.seconds / 2:
-                raise TimeoutError from None  # the other tools' fault, which must not be remembered
-            return False
-    return True

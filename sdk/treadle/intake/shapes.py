@@ -1,5 +1,6 @@
 """From `schema=`, `regex=`, `choices=`, `grammar=` or `response_format=` to a `Shape`."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -8,6 +9,7 @@ from typing import Any
 from treadle.intake.messages import check_text
 from treadle.request import Shape
 from treadle.validation import json_reader, schema_text
+from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types import grammar as nodes
 from treadle_types.errors import RequestError, SchemaError
 
@@ -30,7 +32,7 @@ def read_shape(
 
 def _schema(schema: Any, show: bool) -> Shape:
     if isinstance(schema, Mapping | bool):
-        text = schema_text(schema)
+        text = schema_text(spell_checked(schema if isinstance(schema, bool) else dict(schema)))
         return Shape(nodes.Json(text), cache(lambda: json_reader(text)), show)
     if isinstance(schema, str | bytes | list | tuple):
         raise SchemaError(f"schema must be a JSON Schema as a dict, or a type, not a {type(schema).__name__}")
@@ -48,6 +50,7 @@ def _response_format(form: Any, show: bool) -> Shape:
             schema = ANY_OBJECT if wrapper.get("schema") is None else wrapper["schema"]
             if not isinstance(schema, Mapping | bool):
                 raise SchemaError("response_format.json_schema.schema must be an object")
+            schema = spell_checked(schema)  # before a description can make it look like a schema
             if wrapper.get("description") and isinstance(schema, Mapping):
                 told = [check_text(wrapper["description"], "description"), schema.get("description")]
                 schema = {**schema, "description": " ".join(text for text in told if isinstance(text, str))}
@@ -80,13 +83,30 @@ def _choices(choices: Any, show: bool) -> Shape:
 
 def _grammar(grammar: Any, show: bool) -> Shape:
     if isinstance(grammar, Mapping):
-        source = nodes.Source(schema_text(grammar), "structural_tag")
+        source = nodes.Source(_checked_tag(schema_text(grammar)), "structural_tag")
     elif check_text(grammar, "grammar").lstrip().startswith("{"):
-        source = nodes.Source(grammar, "structural_tag")
+        source = nodes.Source(_checked_tag(grammar), "structural_tag")
     else:
         is_ebnf = re.search(r"^[ \t]*[\w-]+\s{0,80}::=", grammar, re.MULTILINE)  # Lark's rules have a single colon
         source = nodes.Source(grammar, "ebnf" if is_ebnf else "lark")
     return _text(source, "follow the grammar", show)
+
+
+def _checked_tag(text: str) -> str:
+    """A structural tag, with the spelling of its schemas checked."""
+
+    def checked(part: Any) -> Any:
+        if isinstance(part, list):
+            return [checked(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        return {key: (spell_checked if key in ("schema", "json_schema") else checked)(part[key]) for key in part}
+
+    try:
+        tag = json.loads(text)
+        return text if (corrected := checked(tag)) == tag else schema_text(corrected)
+    except (json.JSONDecodeError, RecursionError):
+        return text  # the compiler says what is wrong with it
 
 
 def _text(node: nodes.Node, demand: str, show: bool) -> Shape:

@@ -6,7 +6,8 @@ from typing import Any
 
 from treadle.agent.mcp import MCP
 from treadle.intake.messages import check_text
-from treadle_types.errors import RequestError
+from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_types.errors import RequestError, SchemaError
 from treadle_types.settings import most_tools
 
 
@@ -52,6 +53,11 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{where} is not JSON data: {error}") from None
     check_text(written, where)
+    if "parameters" in function:
+        try:
+            function["parameters"] = spell_checked(function["parameters"])
+        except SchemaError as error:
+            raise SchemaError(f"tool {function['name']!r:.60}: {error}") from None
     return function
 
 

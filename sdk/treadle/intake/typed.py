@@ -10,6 +10,7 @@ from pydantic_core import SchemaError as CoreSchemaError
 
 from treadle.intake.described import Described
 from treadle.validation import json_reader, schema_text
+from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types.errors import SchemaError
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs")
@@ -21,9 +22,10 @@ class Typed:
     def __init__(self, annotation: Any) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            self.schema = _rewrite(self._adapter.json_schema(schema_generator=Described), _without_infinite_default)
+            schema = _rewrite(self._adapter.json_schema(schema_generator=Described), _without_infinite_default)
         except (PydanticUserError, PydanticUndefinedAnnotation, CoreSchemaError, TypeError) as error:
             raise SchemaError(f"{annotation!r:.80} cannot be a schema: {str(error).splitlines()[0]}") from error
+        self.schema = spell_checked(_rewrite(schema, _mark_pydantic_keys))
         self.closed = schema_text(self.closed_schema())
         # pydantic's own types decide what a date or a URL is; but it ignores `json_schema_extra`, and a set's repeats.
         self._keywords = schema_text(_rewrite(self.schema, _without_format))
@@ -83,6 +85,12 @@ def _close(schema: dict[str, Any]) -> None:
 def _without_infinite_default(schema: dict[str, Any]) -> None:
     if isinstance(default := schema.get("default"), float) and not math.isfinite(default):  # JSON cannot write it
         del schema["default"]
+
+
+def _mark_pydantic_keys(schema: dict[str, Any]) -> None:
+    """A rule that holds after a validator keeps pydantic's name, which is no misspelling: pydantic checks it."""
+    if "multiple_of" in schema:
+        schema["x-multiple-of"] = schema.pop("multiple_of")
 
 
 def _without_format(schema: dict[str, Any]) -> None:

@@ -91,7 +91,12 @@ class Document:
             raise SchemaError(f"the schema is nested deeper than the limit of {self._limits.depth} levels")
         schema = Schema()
         alone = self._ref_hides_siblings and "$ref" in raw
-        for keyword, value in [("$ref", raw["$ref"])] if alone else _modern(raw, where):
+        for written in ["$ref"] if alone else list(raw):
+            self._read_keyword(raw, written, schema, where, depth)
+        return self._shared.setdefault(_signature(schema.items()), schema)
+
+    def _read_keyword(self, raw: dict[str, Any], written: str, schema: Schema, where: str, depth: int) -> None:
+        for keyword, value in _modern(raw, written, where):
             at = f"{where}/{keyword}"
             if keyword in _ONE:
                 value = self._read(value, at, depth + 1)
@@ -110,7 +115,6 @@ class Document:
             if keyword in schema:  # two old spellings of one keyword
                 keyword, value = "allOf", [*schema.get("allOf", ()), *_conjuncts(keyword, value)]
             schema[keyword] = value
-        return self._shared.setdefault(_signature(schema.items()), schema)
 
     def _refer(self, holder: dict[str, Any], keyword: str, where: str) -> str:
         ref = holder[keyword]
@@ -176,21 +180,21 @@ class Document:
             cleared.add(schema)
 
 
-def _modern(raw: dict[str, Any], where: str) -> Iterator[tuple[str, Any]]:
-    for keyword, value in raw.items():
-        if keyword == "items" and isinstance(value, list):
-            yield "prefixItems", value
-            yield "items", raw.get("additionalItems", True)
-        elif keyword == "const":
-            yield "enum", [value]
-        elif keyword == "dependencies":
-            pairs = _items(value, f"{where}/{keyword}")
-            yield "dependentRequired", {key: item for key, item in pairs if isinstance(item, list)}
-            yield "dependentSchemas", {key: item for key, item in pairs if not isinstance(item, list)}
-        elif keyword in ("minimum", "maximum") and raw.get(strict := "exclusive" + keyword.title()) is True:
-            yield strict, value
-        elif not (keyword in ("exclusiveMinimum", "exclusiveMaximum") and isinstance(value, bool)):
-            yield keyword, value
+def _modern(raw: dict[str, Any], keyword: str, where: str) -> Iterator[tuple[str, Any]]:
+    value = raw[keyword]
+    if keyword == "items" and isinstance(value, list):
+        yield "prefixItems", value
+        yield "items", raw.get("additionalItems", True)
+    elif keyword == "const":
+        yield "enum", [value]
+    elif keyword == "dependencies":
+        pairs = _items(value, f"{where}/{keyword}")
+        yield "dependentRequired", {key: item for key, item in pairs if isinstance(item, list)}
+        yield "dependentSchemas", {key: item for key, item in pairs if not isinstance(item, list)}
+    elif keyword in ("minimum", "maximum") and raw.get(strict := "exclusive" + keyword.title()) is True:
+        yield strict, value
+    elif not (keyword in ("exclusiveMinimum", "exclusiveMaximum") and isinstance(value, bool)):
+        yield keyword, value
 
 
 def _plain(keyword: str, value: Any, at: str) -> Any:
