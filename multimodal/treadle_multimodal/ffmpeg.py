@@ -15,21 +15,25 @@ from treadle_types.errors import MediaError
 SLACK = 0.3  # seconds by which codecs' delays and rounding make honest clocks disagree
 UNKNOWN_SIZES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # as written by programs that cannot seek
 MOST_BOXES = 1 << 17  # of an MP4 file that are looked at: a day of two-second fragments
+ASF_MARK = b"\x30\x26\xb2\x75"  # WMA and WMV
 MOST_GAPS = 1 << 16
 TRANSPORT_PACKETS = (188, 0), (192, 4), (204, 0)  # of the kinds of MPEG-TS: the bytes, and the place of the first mark
 
+Pieces = list[range | bytes]  # ranges of a file, and bytes to go between them
+
 
 @contextlib.contextmanager
-def opened(content: Content) -> Iterator[Any]:
+def opened(content: Content, pieces: Pieces | None = None) -> Iterator[Any]:
+    """With `pieces`, FFmpeg reads those in place of the whole file."""
     import av
 
     try:
         with content.open() as file:
             _check_whole(content, file)
-            file.seek(0)
+            view = _Spliced(file, pieces or [range(content.size)])
             # A playlist must not make FFmpeg open other files or addresses, nor a name decide the format.
             options = {"protocol_whitelist": "none"}
-            with av.open(_Nameless(file), "r", options=options, metadata_errors="ignore") as container:
+            with av.open(view, "r", options=options, metadata_errors="ignore") as container:
                 yield container
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = f"damaged, truncated or not a recording of a known format: {one_line(error)}"
@@ -45,15 +49,33 @@ def demuxed(container: Any, *streams: Any) -> Iterator[Any]:
     yield from container.demux(*streams)
 
 
-class _Nameless:
-    def __init__(self, file: BinaryIO) -> None:
-        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+class _Spliced:
+    """Pieces that read as one file, which has no name."""
+
+    def __init__(self, file: BinaryIO, pieces: Pieces) -> None:
+        self._file, self._pieces, self._at = file, pieces, 0
+
+    def read(self, count: int) -> bytes:
+        at = self._at
+        for piece in self._pieces:
+            if wanted := piece[at : at + count]:
+                if isinstance(wanted, range):
+                    self._file.seek(wanted.start)
+                    wanted = self._file.read(len(wanted))
+                self._at += len(wanted)
+                return wanted
+            at = max(at - len(piece), 0)
+        return b""
+
+    def tell(self) -> int:
+        return self._at
 
     def seek(self, offset: int, whence: int) -> int:
-        try:
-            return self._seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # a damaged offset; PyAV would print the exception
+        at = offset + (0, self._at, sum(map(len, self._pieces)))[whence]
+        if not 0 <= at < 1 << 62:  # a damaged offset; PyAV would print an exception
             return -1
+        self._at = at
+        return at
 
 
 def _check_whole(content: Content, file: BinaryIO) -> None:
@@ -70,19 +92,19 @@ def _check_whole(content: Content, file: BinaryIO) -> None:
             if file.read(1) in b"G":  # and not a recorder's padding
                 raise MediaError(f"{name} is truncated: it ends in the middle of a packet")
     if (stated := _mp4_size(file) if head[4:8] == b"ftyp" else _matroska_size(head)) <= size:
-        stated = _header_size(head)
+        stated = header_size(head)
         if stated <= size + 64 or any(stated in sizes for sizes in UNKNOWN_SIZES):  # some count the header twice
             return
     raise MediaError(f"{name} is truncated: it has {size:,} of its {stated:,} bytes")
 
 
-def _header_size(head: bytes) -> int:
+def header_size(head: bytes) -> int:
     """The bytes that the file says it has, or 0."""
     if head[:4] + head[8:11] in (b"RIFFWAV", b"RIFFAVI", b"FORMAIF"):
         layout, at = "<I" if head.startswith(b"RIFF") else ">I", 4
     elif head.startswith((b"RF64", b"riff")):  # the two kinds of WAV that can pass 4 GiB
         layout, at = "<q", 20 if head.startswith(b"RF64") else 16
-    elif head.startswith(b"\x30\x26\xb2\x75") and (at := head[:-48].find(b"\xa1\xdc\xab\x8c")) > 0:  # WMA and WMV
+    elif head.startswith(ASF_MARK) and (at := head[:-48].find(b"\xa1\xdc\xab\x8c")) > 0:
         layout, at = "<q", at + 40
     elif head.startswith(b"caff") and (at := head[:-12].find(b"data")) > 0:
         layout, at = ">q", at + 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +36,12 @@ class Sound:
             samples[filled : filled + len(piece)] = piece
             filled += len(piece)
         return samples
+
+    def speakers(self, names: Sequence[str]) -> dict[int, str | None]:
+        """As `Recording.speakers` gives them."""
+        from treadle_multimodal.audio import open_audio
+
+        return open_audio(self.content, self.policy).speakers(names)
 
 
 def read_sound(content: Content, policy: MediaPolicy) -> Sound:

@@ -16,6 +16,8 @@ SAID = {
     "train": "We are going to take the train on Monday morning.",
     "window": "Please close the window before you leave the office.",
     "letter": "I would like to write a letter to my family.",
+    "tell": "Tell me!",
+    "hold": "Please hold the line.",
     "spanish": "Buenos días, mi familia vive en una casa muy grande y tenemos un perro.",
 }
 

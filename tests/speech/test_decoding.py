@@ -113,6 +113,51 @@ def test_recordings_joined_end_to_end_may_differ():
     assert heard_between(open_audio(first + second).samples(RATE)) == pytest.approx((1, 5), abs=0.3)
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_every_recording_of_a_joined_file_is_heard(kind):
+    recording = open_audio(encoded(silence(2), *FORMATS[kind]) + encoded(MARKED, *FORMATS[kind]))
+    samples = recording.samples(RATE)
+    assert (recording.duration, len(samples) / RATE) == pytest.approx((5, 5), abs=0.2)
+    assert heard_between(samples[int(2.5 * RATE) :]) == pytest.approx((0.5, 1.5), abs=0.15)
+
+
+def test_joined_recordings_of_other_forms_have_their_true_length():
+    for first, second in ((FORMATS["wav"], FORMATS["telephone"]), (FORMATS["aac"], ("adts", "aac", 22050))):
+        data = encoded(MARKED, *first) + encoded(np.c_[MARKED, MARKED], *second)
+        recording = open_audio(data)
+        assert (recording.duration, *heard_between(recording.samples(RATE))) == pytest.approx((6, 1, 5), abs=0.3)
+    with pytest.raises(MediaError, match="truncated"):
+        open_audio(encoded(MARKED) + encoded(MARKED)[:50_000])
+
+
+@pytest.mark.parametrize("kind", ["wav", "w64", "caf", "aiff", "au", "rf64"])
+def test_sound_past_the_length_in_the_header_is_heard(kind):
+    form, options = FORMATS.get(kind, FORMATS["wav"]), {"rf64": "always"} if kind == "rf64" else {}
+    short, whole = encoded(MARKED[:RATE], *form, **options), encoded(MARKED, *form, **options)
+    header = len(whole) - (len(whole) - len(short)) * 3 // 2
+    recording = open_audio(stale := short[:header] + whole[header:])
+    assert (recording.duration, *heard_between(recording.samples(RATE))) == pytest.approx((3, 1, 2), abs=0.06)
+    with pytest.raises(MediaError, match="longer than the limit"):
+        open_audio(stale, MediaPolicy(max_seconds=2))
+
+
+def test_what_describes_a_recording_is_not_heard_as_its_sound():
+    text = b"words " * 2000
+    for end in (b"LIST" + struct.pack("<I", len(text)) + text, b"ID3\x03\0\0" + text, bytes(100)):
+        assert len(open_audio(encoded(MARKED) + end).samples(RATE)) == len(MARKED)
+
+
+@pytest.mark.parametrize("kind", ["wav", "mp3", "opus"])
+def test_channels_with_the_same_sound_are_one_speaker(kind):
+    def speakers(left, right):
+        return open_audio(encoded(np.c_[left, right], *FORMATS[kind])).speakers(["a", "b"])
+
+    one, other = clip("train")[:32000], clip("window")[:32000]
+    assert speakers(one, one) == speakers(one, -0.8 * one) == {0: None}
+    assert speakers(one, other) == speakers(np.r_[one, one], np.r_[one, other]) == {0: "a", 1: "b"}
+    assert speakers(one / 10, one) == {1: "b"}
+
+
 def test_channels_come_apart_and_do_not_cancel():
     six = np.zeros((len(MARKED), 6), np.float32)
     six[:, 4] = MARKED

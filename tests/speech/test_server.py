@@ -11,7 +11,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.server.serving import serving
-from tests.speech.recordings import CLIPS, arranged, clip, close_to, encoded, pcm, silence
+from tests.speech.recordings import CLIPS, arranged, clip, close_to, encoded, noise, pcm, silence
 from treadle.core import open_core
 from treadle.testing import Scripted
 from treadle_multimodal.audio import open_audio
@@ -49,6 +49,24 @@ def test_speakers_are_channels(transcribe):
     call = transcribe(encoded(np.c_[left[: len(right)], right]), response_format="diarized_json")
     TranscriptionDiarized.model_validate(call.to_dict())
     assert [segment.speaker for segment in call.segments] == ["A", "B"]
+
+
+def test_identical_channels_are_not_two_speakers(transcribe):
+    twice = encoded(np.c_[clip("train"), clip("train")])
+    for fields in ({}, {"known_speaker_names": ["agent", "customer"]}):
+        with pytest.raises(openai.BadRequestError, match="hold the same sound"):
+            transcribe(twice, response_format="diarized_json", **fields)
+
+
+@pytest.mark.parametrize("layout", ["json", "verbose_json"])
+def test_notices_reach_the_client(transcribe, layout):
+    data = bytearray(encoded(noise(8, 0.01), "mp4", "aac"))
+    data[9000:10000] = b"\xff" * 1000
+    file = ("call.m4a", bytes(data))
+    (notice,) = transcribe(file, response_format=layout).notices
+    assert notice.startswith("call.m4a is damaged")
+    assert list(transcribe(file, response_format=layout, stream=True))[-1].notices == [notice]
+    assert "notices" not in transcribe(encoded(silence(1)), response_format=layout).to_dict()
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

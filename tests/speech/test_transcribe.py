@@ -5,6 +5,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,6 +57,34 @@ def test_nothing_is_lost_past_thirty_seconds_even_when_it_repeats(llm):
     with llm.transcribe_stream(encoded(samples, "mp3", "libmp3lame", 44100)) as stream:
         assert list(stream) == list(stream.reply.segments)
     assert close_to(stream.reply.text, *names)
+
+
+@pytest.mark.parametrize(("name", "word", "times", "pause"), [("tell", "tell", 12, 0.25), ("hold", "please", 10, 0.5)])
+def test_a_phrase_that_is_really_repeated_is_kept_each_time(llm, name, word, times, pause):
+    samples, _ = arranged(*[name, pause] * times)
+    assert words(llm.transcribe(samples, language="en").text).count(word) == times
+
+
+def test_sound_past_a_stale_header_is_transcribed(llm):
+    first, both = encoded(clip("train")), encoded(arranged("train", 0.5, "window")[0])
+    assert close_to(llm.transcribe(first + both[len(first) :]).text, "train", "window")
+
+
+def test_identical_channels_are_heard_once_and_given_to_no_speaker(llm):
+    transcript = llm.transcribe(Audio(encoded(np.c_[clip("train"), clip("train")]), channels=["agent", "customer"]))
+    assert close_to(transcript.text, "train") and {segment.channel for segment in transcript.segments} == {None}
+    assert len(transcript.notices) == 1 and "same sound in channels 1 and 2" in transcript.to_dict()["notices"][0]
+
+
+def test_a_prompt_that_is_cut_short_leaves_a_notice(llm):
+    assert llm.transcribe(silence(1), prompt="Monday").notices == ()
+    assert "the last 223 tokens" in llm.transcribe(silence(1), prompt="Monday " * 300).notices[0]
+
+
+def test_a_model_that_cannot_translate_refuses_to(llm, core, monkeypatch):
+    monkeypatch.setattr(core.engine, "checkpoint", SimpleNamespace(name="openai/whisper-large-v3-turbo"))
+    with pytest.raises(RequestError, match="not trained to translate"):
+        llm.transcribe(clip("spanish"), translate=True)
 
 
 def test_silence_and_noise_give_nothing(llm):
@@ -177,7 +206,7 @@ def test_what_the_model_skips_or_loops_on_is_heard_again(core):
 
     def outcome(starts, ending="stop", splits=0):
         text = Text(tokens, [-0.1] * len(tokens), starts, "en", 0.0, ending)
-        segments, parts = interpret(window, text, None, vocabulary, splits)
+        segments, parts, _ = interpret(window, text, None, vocabulary, splits)
         return [[word.text for word in segment.words] for segment in segments], [len(part) for part in parts]
 
     sentences = [["Hello", "there,", "Mr.", "Li."], ["Yes,", "I", "said", "世界", "人!"]]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle_multimodal.audio.parts import split_parts
 from treadle_multimodal.audio.samples import MOST_CHANNELS, RATES, Samples
-from treadle_multimodal.ffmpeg import SLACK, demuxed, opened
+from treadle_multimodal.ffmpeg import SLACK, Pieces, demuxed, opened
 from treadle_multimodal.policy import MediaPolicy
 from treadle_multimodal.sources import Content
 from treadle_types.errors import MediaError
@@ -17,6 +19,7 @@ from treadle_types.errors import MediaError
 BLOCK_VALUES = 1 << 17
 MOST_DAMAGE = 0.2  # the share of a recording that may be replaced by silence
 AAC_HEADER = 7  # bytes before each frame of a bare stream, which give its size
+AAC_RATES = 96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350  # by their codes
 STATES_LENGTH = ("flac", "mov", "matroska", "wv", "tta", "ape")  # other formats' lengths are estimates
 
 
@@ -28,10 +31,21 @@ class Header(NamedTuple):
 
 def read_header(content: Content, policy: MediaPolicy) -> Iterator[Header]:
     """Nothing if the file has no sound. Packets are counted but not decoded, so a bad file is refused at once."""
+    parts = split_parts(content)
+    if (header := _part_header(content, parts[0], policy)) is None:
+        return
+    for part in parts[1:]:
+        if later := _part_header(content, part, policy):
+            header = header._replace(duration=header.duration + later.duration)
+            policy.check_seconds(header.duration - SLACK, content.name)
+    yield header
+
+
+def _part_header(content: Content, part: Pieces | None, policy: MediaPolicy) -> Header | None:
     name = content.name
-    with _opened(content) as (container, stream):
+    with _opened(content, part) as (container, stream):
         if stream is None:
-            return
+            return None
         rate, channels = stream.codec_context.sample_rate, stream.codec_context.channels
         if rate not in RATES or not 0 < channels <= MOST_CHANNELS:
             raise MediaError(
@@ -39,17 +53,23 @@ def read_header(content: Content, policy: MediaPolicy) -> Iterator[Header]:
             )
         stated = _stated_length(container, stream, content)
         policy.check_seconds(stated - SLACK, name)
-        if stream.codec_context.name.startswith("pcm_") and container.format.name in ("wav", "aiff", "au"):
+        if stream.codec_context.name.startswith("pcm_") and container.format.name == "wav" and part is None:
             duration = float((stream.duration or 0) * stream.time_base)
         else:
             duration = 0
         duration = duration or _counted_length(container, stream, name, policy)
+        is_joined_flac = container.format.name == "flac" and 0 < stated < duration - SLACK
+    if is_joined_flac:  # the packets at a join have no true length
+        duration = (
+            sum(len(item) for item in decode(content, Header(0, rate, channels), policy) if not isinstance(item, str))
+            / rate
+        )
     policy.check_seconds(duration - SLACK, name)
     if duration < stated - SLACK:
         raise MediaError(f"{name} is truncated: it holds {duration:.1f} of its {stated:.1f} seconds")
     if duration <= 0:
         raise MediaError(f"{name} is empty or truncated: it holds no sound")
-    yield Header(duration, rate, channels)
+    return Header(duration, rate, channels)
 
 
 def decode(content: Content, header: Header, policy: MediaPolicy) -> Iterator[Samples | str]:
@@ -61,21 +81,22 @@ def decode(content: Content, header: Header, policy: MediaPolicy) -> Iterator[Sa
     pending: list[Samples] = []
     notices: list[str] = []
     given = held = 0
-    with _opened(content) as (container, stream):
-        for time, samples in _frames(container, stream, name, header, notices):
-            gap = round(time * header.rate) - given - held
-            gap = gap if gap > SLACK / 2 * header.rate else 0
-            policy.check_seconds((given + held + gap + len(samples)) / header.rate - 2 * SLACK, name)
-            silence = (np.zeros((min(size, gap - at), header.channels), np.float32) for at in range(0, gap, size))
-            for pieces in (silence, [samples]):
-                for piece in pieces:
+    for part in split_parts(content):
+        with _opened(content, part) as (container, stream):
+            start = given + held
+            for time, samples in _frames(container, stream, name, header, notices) if stream else ():
+                gap = start + round(time * header.rate) - given - held
+                gap = gap if gap > SLACK / 2 * header.rate else 0
+                policy.check_seconds((given + held + gap + len(samples)) / header.rate - 2 * SLACK, name)
+                silence = (np.zeros((min(size, gap - at), header.channels), np.float32) for at in range(0, gap, size))
+                for piece in chain(silence, [samples]):
                     pending.append(piece)
                     if (held := held + len(piece)) >= size:
                         yield _joined(pending)
                         pending, given, held = [], given + held, 0
     if pending:
         yield _joined(pending)
-    yield from notices
+    yield from dict.fromkeys(notices)
 
 
 def _joined(pieces: list[Samples]) -> Samples:
@@ -89,6 +110,8 @@ def _frames(
 
     origin = (container.start_time or 0) / av.time_base
     layout, form, converter = stream.codec_context.layout, None, None
+    if layout.nb_channels != header.channels:  # a later part of a joined file
+        layout = av.AudioLayout(f"{header.channels}c")
     packets = damaged = 0
     for packet in demuxed(container, stream):
         packets += packet.size > 0
@@ -116,8 +139,8 @@ def _frames(
 
 
 @contextlib.contextmanager
-def _opened(content: Content) -> Iterator[tuple[Any, Any]]:
-    with opened(content) as container:
+def _opened(content: Content, part: Pieces | None) -> Iterator[tuple[Any, Any]]:
+    with opened(content, part) as container:
         stream = container.streams.best("audio") or next(iter(container.streams.audio), None)
         if stream is not None and stream.codec_context is None:
             raise MediaError(f"{content.name} holds sound in a codec that cannot be decoded")
@@ -137,8 +160,14 @@ def _stated_length(container: Any, stream: Any, content: Content) -> float:
 
 def _counted_length(container: Any, stream: Any, name: str, policy: MediaPolicy) -> float:
     ticks, end, tick, last = 0, 0, float(stream.time_base), None
+    first_rate = 0
     for packet in demuxed(container, stream):
         length, last = packet.duration or 0, packet if packet.size else last
+        if container.format.name == "aac" and packet.size > AAC_HEADER:
+            # Streams that were joined may differ in rate, and FFmpeg times every frame by the first.
+            rate = AAC_RATES[min(bytes(packet)[2] >> 2 & 15, len(AAC_RATES) - 1)]
+            first_rate = first_rate or rate
+            length = length * first_rate / rate
         ticks, end = ticks + length, max(end, (packet.pts or 0) + length)
         policy.check_seconds(ticks * tick - SLACK, name)
     if container.format.name == "aac" and last is not None:

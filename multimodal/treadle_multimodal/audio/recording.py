@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from treadle_multimodal.audio import container
+from treadle_multimodal.audio.channels import compare_channels, same_sound
 from treadle_multimodal.audio.container import Header
 from treadle_multimodal.audio.samples import Resampler, Samples, mixed
 from treadle_multimodal.content import locate_item
@@ -32,6 +33,7 @@ class Recording:
     content: Content
     header: Header
     policy: MediaPolicy = field(repr=False)
+    notices: list[str] = field(default_factory=list, compare=False)  # what has been missed in reading it so far
 
     @property
     def name(self) -> str:
@@ -53,8 +55,7 @@ class Recording:
         with closing(cast(Generator[Any, None, None], items)):
             for item in items:
                 if isinstance(item, str):
-                    log.warning("%s %s", self.name, item)
-                    note_missed(self.content, item)
+                    self._note(item)
                 else:
                     yield resample(item if apart else mixed(item)[:, None])
         yield resample(np.zeros((0, channels), np.float32), last=True)
@@ -62,6 +63,25 @@ class Recording:
     def samples(self, rate: int) -> Samples:
         """All of it, in one channel."""
         return np.concatenate([block[:, 0] for block in self.blocks(rate)])
+
+    def channel_groups(self) -> list[list[int]]:
+        """For each distinct sound, the channels that hold it."""
+        return survey(compare_channels, self.content, self.policy, self.header)
+
+    def speakers(self, names: Sequence[str]) -> dict[int, str | None]:
+        """The channels to hear, each with its name. Of several with the same sound, one is heard, and has no name."""
+        heard: dict[int, str | None] = {}
+        for first, *copies in self.channel_groups():
+            heard[first] = None if copies else names[first]
+            if copies:
+                self._note(same_sound([first, *copies]))
+        return heard
+
+    def _note(self, words: str) -> None:
+        if (notice := f"{self.name} {words}") not in self.notices:
+            self.notices.append(notice)
+            log.warning("%s", notice)
+            note_missed(self.content, words)
 
 
 def open_audio(source: Any, policy: MediaPolicy = TRUSTING, rate: int | None = None) -> Recording:

@@ -242,9 +242,12 @@ class Layout:
             self._notices.append(f"{self.model} hears {sound.content.name} itself, and takes no language for it")
         if names and len(names) != sound.channels:
             raise MediaError(f"{sound.content.name} has {sound.channels} channels, and {len(names)} are named")
-        pieces: Pieces = [] if names else [self._sound(sound)]
-        for channel, name in enumerate(names or ()):
-            pieces += [f"{name}:", self._sound(replace(sound, channel=channel))]
+        if not names:
+            return [self._sound(sound)]
+        pieces: Pieces = []
+        for channel, name in sound.speakers(names).items():
+            pieces += [f"{name}:"] if name else []
+            pieces.append(self._sound(replace(sound, channel=channel)))
         return pieces
 
     def _sound(self, sound: Sound) -> Slot:

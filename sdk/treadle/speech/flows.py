@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Generator, Iterator
+from collections.abc import AsyncIterable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,13 @@ def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
                 yield from item.segments
     finally:
         flow.close()
-    return Transcript(sorted(found, key=lambda segment: segment.start), heard.language, heard.duration)
+    return assembled(found, heard)
+
+
+def assembled(found: Iterable[Segment], last: Heard) -> Transcript:
+    """The transcript of a job's segments and its last item."""
+    ordered = sorted(found, key=lambda segment: segment.start)
+    return Transcript(ordered, last.language, last.duration, tuple(last.notices))
 
 
 def hearings(core: Core, request: SpeechRequest) -> Generator[Heard | Wait, None, None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncIterable, Generator, Iterable, Iterator
+from collections.abc import AsyncIterable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
@@ -33,6 +33,7 @@ class Conversation:
     def __init__(self, settings: SpeechRequest) -> None:
         self.settings = settings
         self.language = settings.language
+        self.notices: Sequence[str] = ()
 
     def hear(self, core: Core, turn: Turn) -> Flow[Segment, None]:
         audio = Audio(to_wav(turn.samples, SAMPLE_RATE))
@@ -44,6 +45,7 @@ class Conversation:
                     yield item
                     continue
                 yield from (moved(segment, turn.start, turn.end) for segment in item.segments)
+                self.notices = item.notices or self.notices
                 if item.language and item.duration >= TELLING_SECONDS:
                     self.language = item.language
 
@@ -63,7 +65,8 @@ def listen(
                     if isinstance(item, Segment):
                         segments.append(item)
                     yield item
-    return Transcript(segments, conversation.language or next((each.language for each in segments), None), turn)
+    language = conversation.language or next((each.language for each in segments), None)
+    return Transcript(segments, language, turn, tuple(conversation.notices))
 
 
 class _Source:

@@ -7,6 +7,7 @@ import re
 import statistics
 import unicodedata
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ REPETITIVE = 2.4  # and theirs of a loop: the ratio by which the text compresses
 DOUBTED = 0.2  # clear speech has a probability of silence well under this
 SHORTEST_HALVED, SHORTEST_PART = 200, 40  # frames
 WORD_FRAMES, TOKEN_FRAMES = 60, 10  # of voice that a word may take, and more for each of its tokens
+DRAWN_OUT, JITTER = 1.7, 5  # a repeated word may take so many times its usual length, and so many frames more
 MOST_SPLITS = 3  # for voice that has no words, which may be music
 PAUSE = 12  # frames of silence that no word spans
 SLIP = 25  # frames by which alignment may miss the edge of a pause
@@ -37,19 +39,38 @@ class _Spelled(NamedTuple):
     spoken: int  # where its tokens stop, but for the punctuation after it
 
 
+class Outcome(NamedTuple):
+    segments: list[Segment]
+    unheard: list[Window]  # the parts in which to hear the window again, if the model lost its place
+    repeats: bool = False  # whether it seems to hold one phrase again and again
+
+
 def interpret(
-    window: Window, text: Text, channel: str | None, vocabulary: Vocabulary, splits: int
-) -> tuple[list[Segment], list[Window]]:
-    """A window's segments or else, if the model lost its place, the parts in which to hear it again."""
+    window: Window, text: Text, channel: str | None, vocabulary: Vocabulary, splits: int, in_repetition: bool = False
+) -> Outcome:
+    """`splits` is how often the sound has been cut up, and `in_repetition` whether a larger part of it repeated."""
     spelled = _words(text.tokens, vocabulary)
-    wordless = _wordless(window, text, spelled)
+    wordless, loops = _wordless(window, text, spelled), text.ending == "loop"
     unlikely = statistics.fmean(text.logprobs) < UNLIKELY
-    if text.no_speech > NO_SPEECH and (unlikely or splits or text.ending == "loop"):
-        return [], []
-    if text.no_speech > DOUBTED and unlikely and wordless:  # a guess or two at music or noise
-        return [], []
-    if cut := _cut(window, text, spelled, wordless if splits < MOST_SPLITS else None):
-        return [], [part for side in (window[:cut], window[cut:]) if len(part := side.trimmed())]
+    # The model takes a phrase that is said again and again for no speech, as it does music. Shorter parts tell the
+    # two apart, and a loop from either: what was really said is found again in each.
+    repeats = loops or (_repeats(spelled) and (in_repetition or not unlikely))
+    if not repeats:
+        if text.no_speech > NO_SPEECH and (unlikely or (splits and not in_repetition)):
+            return Outcome([], [])
+        if text.no_speech > DOUBTED and unlikely and wordless:  # a guess or two at music or noise
+            return Outcome([], [])
+    if repeats or in_repetition:
+        is_miscounted = text.ending != "stop" or wordless or _hides_a_turn(window, text, spelled)
+        cut = _middle_pause(window) if is_miscounted and len(window) > 2 * SHORTEST_PART else 0
+        cut = cut or _cut(window, text, spelled, None)
+    else:
+        cut = _cut(window, text, spelled, wordless if splits < MOST_SPLITS else None)
+    if cut:
+        parts = [part for side in (window[:cut], window[cut:]) if len(part := side.trimmed())]
+        return Outcome([], parts, repeats or in_repetition)
+    if text.no_speech > NO_SPEECH and loops and unlikely:
+        return Outcome([], [])
     words = []
     for (word, places, _), (start, end) in zip(spelled, _spans(window, text, spelled), strict=True):
         probability = math.exp(statistics.fmean(text.logprobs[places.start : places.stop]))
@@ -63,7 +84,7 @@ def interpret(
             logprobs = [_logprob(text.tokens[at], text.logprobs[at], vocabulary) for at in places]
             times = words[some.start].start, words[some.stop - 1].end
             segments.append(Segment(written, *times, channel, words[some], text.language, logprobs, text.no_speech))
-    return segments, []
+    return Outcome(segments, [])
 
 
 def _wordless(window: Window, text: Text, words: Sequence[_Spelled]) -> range | None:
@@ -76,6 +97,28 @@ def _wordless(window: Window, text: Text, words: Sequence[_Spelled]) -> range | 
     return None
 
 
+def _bare(word: _Spelled) -> str:
+    return "".join(filter(str.isalnum, word.text)).casefold()
+
+
+def _repeats(words: Sequence[_Spelled]) -> bool:
+    """Whether the words are mostly the same few."""
+    return bool(words) and len(words) >= 2 * len(set(map(_bare, words)))
+
+
+def _hides_a_turn(window: Window, text: Text, words: Sequence[_Spelled]) -> bool:
+    """Whether a word takes far longer than it does elsewhere, since a turn of its phrase was skipped."""
+    starts = [text.starts[word.places.start] for word in words]
+    lengths = defaultdict(list)
+    for word, start, end in zip(words, starts, [*starts[1:], len(window)], strict=False):
+        lengths[_bare(word)].append(int(window.voiced[start:end].sum()))
+    return any(max(frames) > DRAWN_OUT * statistics.median_low(frames) + JITTER for frames in lengths.values())
+
+
+def _middle_pause(window: Window) -> int:
+    return quietest(window.powers, len(window) // 3, 2 * len(window) // 3)
+
+
 def _cut(window: Window, text: Text, words: Sequence[_Spelled], wordless: range | None) -> int:
     """Less sound leaves less room to loop or skip, and what was really said twice comes out twice again."""
     written, size = "".join(word.text for word in words).encode(), len(window)
@@ -83,7 +126,7 @@ def _cut(window: Window, text: Text, words: Sequence[_Spelled], wordless: range 
         return 0
     unspoken = sum(text.starts[word.places.stop] - text.starts[word.places.start] < 2 for word in words)
     if text.ending != "stop" or (unspoken > 2 and len(written) > REPETITIVE * len(zlib.compress(written))):
-        return quietest(window.powers, size // 3, 2 * size // 3)
+        return _middle_pause(window)
     if wordless is None:
         return 0
     # Before what was skipped, so that a window begins with it; or after, if this one did.

@@ -50,6 +50,7 @@ class Heard:
     segments: Sequence[Segment] = ()
     language: str | None = None  # the most spoken so far
     last: bool = False
+    notices: Sequence[str] = ()  # of the whole recording, in the last item
 
 
 def speech_request(audio: Any, **options: Any) -> SpeechRequest:

@@ -41,6 +41,7 @@ class Transcript:
     segments: Sequence[Segment]  # by their starts
     language: str | None  # a code such as "en"; None if none was given and nothing was said
     duration: float
+    notices: Sequence[str] = ()  # what was not heard as it is in the file, such as a damaged part
 
     @property
     def text(self) -> str:
@@ -81,6 +82,7 @@ class Transcript:
             "duration": self.duration,
             "segments": [timed(segment) for segment in self.segments],
             "words": [timed(word) | {"probability": word.probability} for word in self.words],
+            "notices": list(self.notices),
         }
 
     def _cues(self) -> list[Segment]:

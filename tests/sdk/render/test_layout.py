@@ -157,6 +157,13 @@ def test_sound_that_was_left_out_is_told_under_each_name(tmp_path):
     assert again.notices() == ["the given bytes has 2 sound tracks, and only track 1 is heard"]
 
 
+def test_a_family_hears_identical_channels_once_and_under_no_name():
+    family = Renderer(checkpoint(SMOLVLM), tokenizer(SMOLVLM), preprocessor=SeesAndHears(None))
+    prompt = family.render(Conversation([user(Audio(recording([tone(3), tone(3)]), channels=["agent", "customer"]))]))
+    assert rows(prompt) == [3] and "agent" not in tokenizer(SMOLVLM).decode(prompt.token_ids)
+    assert "same sound" in prompt.notices()[0]
+
+
 def test_a_family_gets_timed_frames_soundtracks_and_channels_apart():
     family = Renderer(checkpoint(SMOLVLM), tokenizer(SMOLVLM), preprocessor=SeesAndHears(None))
     call = Audio(recording([tone(3), tone(3) * 0]), channels=["agent", "customer"], language="de")

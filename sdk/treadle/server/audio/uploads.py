@@ -24,7 +24,7 @@ from treadle.server.common.replies import data_event, error_event
 from treadle.server.errors import Refusal, json_response
 from treadle.server.streaming import EventStream
 from treadle.speech import Segment, SpeechRequest, Transcript, segments
-from treadle.speech.flows import hearings
+from treadle.speech.flows import assembled, hearings
 from treadle.speech.languages import NAMES
 from treadle.speech.transcript import join, separator
 from treadle_multimodal import Content, locate
@@ -68,8 +68,8 @@ async def answer(http: Request, translate: bool) -> Response:
     call.service.models.resolve(fields.get("model"), "speech")
     content = await _kept(call, fields.get("file"))
     speakers = strings(fields, "known_speaker_names")
-    if layout.format == "diarized_json" and not speakers:
-        speakers = await asyncio.to_thread(_speakers, content, call)
+    if layout.format == "diarized_json":
+        speakers = await asyncio.to_thread(_speakers, content, speakers, call)
     request = replace(request, audio=replace(request.audio, source=content, channels=speakers or None))
     _, core = await call.model(fields.get("model"), "speech")
     if layout.streamed:
@@ -140,13 +140,16 @@ async def _kept(call: Call, upload: UploadFile | None) -> Content:
     return replace(locate(kept.name), name=name[:200])
 
 
-def _speakers(content: Content, call: Call) -> list[str]:
+def _speakers(content: Content, names: list[str], call: Call) -> list[str]:
+    """A name for each channel. Every segment must have a speaker, so a file that cannot tell them apart is refused."""
     from treadle_multimodal.audio import open_audio
 
-    if not 2 <= (count := open_audio(content, call.settings.media).channels) <= len(string.ascii_uppercase):
-        message = f"diarized_json tells speakers apart by their channels, and {content.name} has {count}"
-        raise Refusal(400, message, param="response_format")
-    return list(string.ascii_uppercase[:count])
+    recording, rule = open_audio(content, call.settings.media), "diarized_json tells speakers apart by their channels"
+    if not names and not 2 <= recording.channels <= len(string.ascii_uppercase):
+        raise Refusal(400, f"{rule}, and {content.name} has {recording.channels}", param="response_format")
+    if any(len(group) > 1 for group in recording.channel_groups()):
+        raise Refusal(400, f"{rule}, and those of {content.name} hold the same sound", param="response_format")
+    return names or list(string.ascii_uppercase[: recording.channels])
 
 
 def _whole(transcript: Transcript, request: SpeechRequest, layout: Layout) -> Response:
@@ -163,6 +166,8 @@ def _plain(transcript: Transcript, layout: Layout) -> str:
 def _object(transcript: Transcript, request: SpeechRequest, layout: Layout) -> dict[str, Any]:
     found = transcript.segments
     body = {"text": transcript.text} | logprobs(found, layout.logprobs)
+    if transcript.notices:
+        body["notices"] = list(transcript.notices)
     if layout.format not in ("verbose_json", "diarized_json"):
         return body | languages(found)
     body |= {"task": "translate" if request.translate else "transcribe", "duration": transcript.duration}
@@ -222,7 +227,7 @@ def _events(core: Core, request: SpeechRequest, layout: Layout) -> Flow[str, Non
                 found.append(segment)
                 sent += delta
             if heard.last:
-                whole = Transcript(sorted(found, key=lambda segment: segment.start), heard.language, heard.duration)
+                whole = assembled(found, heard)
                 text = sent or (
                     _plain(whole, layout) if layout.format == "vtt" else join([s.text for s in whole.segments])
                 )

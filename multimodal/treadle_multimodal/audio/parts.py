@@ -1,0 +1,145 @@
+"""Finds the sound that lies past the end that a file's header states, where FFmpeg would stop.
+
+A recorder that dies leaves an old length in its header, and `cat` leaves one header after another.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import BinaryIO, NamedTuple
+
+from treadle_multimodal.ffmpeg import ASF_MARK, MOST_BOXES, UNKNOWN_SIZES, Pieces, header_size
+from treadle_multimodal.sources import Content
+from treadle_types.errors import MediaError
+
+MOST_PARTS = 4096
+LEAST_SOUND = 1024  # bytes; fewer are taken for padding
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
+_CHUNK_NAME = re.compile(rb"[A-Za-z0-9_][ -~]{3}")
+
+
+class _Layout(NamedTuple):
+    """Of a format that is a series of chunks, each with a name and a size."""
+
+    first: int  # the place of the first chunk
+    name_bytes: int
+    size: str  # as `struct` spells it
+    sound: bytes  # the name of the chunk that holds it
+    alignment: int
+    counts_head: bool = False  # a size includes the name and itself
+
+    @property
+    def head(self) -> int:
+        return self.name_bytes + struct.calcsize(self.size)
+
+
+_WAV, _AIFF = _Layout(12, 4, "<I", b"data", 2), _Layout(12, 4, ">I", b"SSND", 2)
+_LAYOUTS = {
+    rb"(RIFF|RF64)....WAVE": _WAV,
+    rb"FORM....AIF[FC]": _AIFF,
+    rb"riff\x2e\x91\xcf\x11": _Layout(40, 16, "<Q", b"data", 8, counts_head=True),
+    rb"caff\0\x01": _Layout(8, 4, ">Q", b"data", 1),
+}
+_RF64_SIZE = 28  # the place of the sound's size, which is too large for its chunk's head
+
+
+def split_parts(content: Content) -> list[Pieces | None]:
+    """Each recording in the file, as the pieces of a file that states its true length. None is the file as it is."""
+    parts: list[Pieces | None] = []
+    start = 0
+    with content.open() as file:
+        walker = _Walker(file, content)
+        while start < content.size:
+            if len(parts) == MOST_PARTS:
+                raise MediaError(f"{content.name} joins more than the limit of {MOST_PARTS:,} recordings")
+            pieces, start = walker.part(start)
+            parts.append(pieces)
+    return [None] if parts in ([], [[range(content.size)]]) else parts
+
+
+class _Walker:
+    def __init__(self, file: BinaryIO, content: Content) -> None:
+        self._file, self._size, self._name = file, content.size, content.name
+        self._chunks_left = MOST_BOXES
+
+    def part(self, start: int) -> tuple[Pieces, int]:
+        """The recording that starts here, and where the next does."""
+        head, end = self._read(start, 8192), self._size
+        if layout := _layout_of(head):
+            return self._chunked_part(start, layout)
+        if head[4:8] == b"ftyp":
+            end = self._next_mp4(start)
+        elif head.startswith(ASF_MARK) and (size := header_size(head)) > 0:
+            end = start + size if self._read(start + size, 4) == ASF_MARK else end
+        return [range(start, end)], end
+
+    def _chunked_part(self, start: int, layout: _Layout) -> tuple[Pieces, int]:
+        as_it_is: tuple[Pieces, int] = [range(start, self._size)], self._size
+        at = start + layout.first
+        while (length := self._chunk_length(at, layout)) and self._read(at, 4) != layout.sound:
+            at += length + -length % layout.alignment
+        if self._read(at, 4) != layout.sound:
+            return as_it_is
+        place, form = at + layout.name_bytes, layout.size
+        if self._read(start, 4) == b"RF64":
+            place, form = start + _RF64_SIZE, "<Q"
+        stated = self._number(place, form)
+        end = at + stated + (0 if layout.counts_head else layout.head)
+        if end > self._size:
+            if start and not any(stated in sizes for sizes in UNKNOWN_SIZES):
+                raise MediaError(f"{self._name} is truncated: it has {self._size:,} of its {end:,} bytes")
+            return as_it_is
+        rest = end
+        while following := self._next_chunk(rest, start, layout):
+            rest, length = following
+            if not length:
+                return [range(start, rest)], rest
+            rest += length
+        extra = self._size - rest
+        if extra < LEAST_SOUND or any(self._read(rest + padding, 8).startswith(_TAGS) for padding in (0, 1)):
+            return as_it_is
+        size = struct.pack(form, min(stated + extra, 256 ** struct.calcsize(form) - 1))
+        return [range(start, place), size, range(place + len(size), end), range(rest, self._size)], self._size
+
+    def _next_chunk(self, end: int, start: int, layout: _Layout) -> tuple[int, int] | None:
+        """The place and length of the chunk after `end`, padded or not. Another recording has a length of 0."""
+        for at in (end + (start - end) % layout.alignment, end):
+            if _layout_of(self._read(at, 12)):
+                return at, 0
+            if length := self._chunk_length(at, layout):
+                return at, length
+        return None
+
+    def _chunk_length(self, at: int, layout: _Layout) -> int:
+        """With its head; 0 if no chunk that fits in the file starts here."""
+        self._chunks_left -= 1
+        if self._chunks_left < 0 or not _CHUNK_NAME.fullmatch(self._read(at, 4)):
+            return 0
+        length = self._number(at + layout.name_bytes, layout.size) + (0 if layout.counts_head else layout.head)
+        return length if layout.head <= length <= self._size - at else 0
+
+    def _next_mp4(self, at: int) -> int:
+        kinds: set[bytes] = set()
+        while self._chunks_left > 0:
+            self._chunks_left -= 1
+            size, kind = self._number(at, ">I"), self._read(at + 4, 4)
+            if kind == b"ftyp" and {b"moov", b"mdat"} <= kinds:
+                return at
+            if (size := self._number(at + 8, ">Q") if size == 1 else size) < 8 or not kind.isalnum():
+                break
+            kinds.add(kind)
+            at += size
+        return self._size
+
+    def _number(self, at: int, form: str) -> int:
+        width = struct.calcsize(form)
+        return int(struct.unpack(form, self._read(at, width).ljust(width, b"\0"))[0])
+
+    def _read(self, at: int, count: int) -> bytes:
+        self._file.seek(min(at, self._size))
+        return self._file.read(count)
+
+
+def _layout_of(head: bytes) -> _Layout | None:
+    return next((layout for mark, layout in _LAYOUTS.items() if re.match(mark, head, re.DOTALL)), None)
