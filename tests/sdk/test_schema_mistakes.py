@@ -75,6 +75,8 @@ def test_a_map_of_names_is_refused(schema):
     "schema",
     [
         {},
+        {"format": "date"},
+        TEXT | {"format": "date", "widget": "text"},
         {"description": "Anything.", "x-type": "string"},
         INT | {"min": 1, "note": "a", "cost": 3, "form": "slider", "multiple": False, "_uniqueItems": True},
         {"type": "object", "javaType": "Object", "self": {"vendor": "acme", "format": "jsonschema"}},
@@ -123,6 +125,7 @@ def test_a_published_schema_is_read_as_it_was_meant(caplog):
     assert grammar.accepts('{"name": "Ada"}') and not grammar.accepts("{}")
     assert "did you mean 'required'" in caplog.text and "requried" in schema
     assert read_tools([tool(schema)])[0]["function"]["parameters"]["required"] == ["name"]
+    assert spell_checked(MISTAKES[0][0], published=True) == PERSON | {"required": ["name"]}
 
 
 def test_every_real_schema_is_accepted(shared):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from treadle_engine.grammar.limits import Limits, tick
@@ -21,10 +22,10 @@ _RESTING_ON = {
     "prefixItems": ("items",),
 }
 _NEGATING = ("not", "if", "oneOf")  # allowing more inside these may allow less outside
-_BOUNDS = ("enum", "const", "pattern", "format", "multipleOf", "minimum", "maximum", "exclusiveMinimum")
-_BOUNDS += ("exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_COSTLY = ("pattern", "patternProperties", "propertyNames", "multipleOf", "uniqueItems", "contains", "allOf")
-_COSTLY += ("dependencies", "dependentSchemas", "dependentRequired", *_NEGATING)
+_BOUNDS = {"enum", "const", "pattern", "format", "multipleOf", "minimum", "maximum", "exclusiveMinimum"}
+_BOUNDS |= {"exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
+_COSTLY = {"pattern", "patternProperties", "propertyNames", "multipleOf", "uniqueItems", "contains", "allOf"}
+_COSTLY |= {"dependencies", "dependentSchemas", "dependentRequired", *_NEGATING}
 
 
 def usable_part(text: str, limits: Limits, *, only_cheap: bool = False) -> tuple[str, list[str]]:
@@ -42,7 +43,7 @@ def usable_part(text: str, limits: Limits, *, only_cheap: bool = False) -> tuple
 class _LenientDocument(Document):
     """Edits its source as it reads it."""
 
-    def __init__(self, text: str, limits: Limits, unwanted: tuple[str, ...]) -> None:
+    def __init__(self, text: str, limits: Limits, unwanted: Collection[str]) -> None:
         self.left_out: list[str] = []
         self._unwanted = unwanted
         self._references = 0

@@ -21,8 +21,8 @@ TYPE_NAMES = {
     **{"decimal": "number", "bool": "boolean", "list": "array", "tuple": "array", "dict": "object", "none": "null"},
 }
 
-_ONE = ("items", "additionalItems", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else")
-_ONE += ("unevaluatedItems", "unevaluatedProperties")
+_ONE = {"items", "additionalItems", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"}
+_ONE |= {"unevaluatedItems", "unevaluatedProperties"}
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _DEFINITIONS = ("$defs", "definitions")
@@ -30,7 +30,7 @@ _NUMBERS = [edge + what for edge in ("min", "max") for what in ("imum", "Length"
 _NUMBERS += ["exclusiveMinimum", "exclusiveMaximum", "multipleOf"]
 # The keywords that assert something, each with the kinds of value that it takes.
 _RULES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(_ONE, (dict, bool)),
+    **dict.fromkeys(sorted(_ONE), (dict, bool)),
     **dict.fromkeys((*_LISTS, "enum", "required"), (list,)),
     **dict.fromkeys((*_MAPS, "dependentRequired"), (dict,)),
     **dict.fromkeys(_NUMBERS, (int, float)),
@@ -44,11 +44,12 @@ _TOO_SHORT = ("if", "not", "then", "else")  # ordinary words are a letter away f
 _LONG = 10  # letters, from which a keyword is known with two of them wrong
 
 
-def spell_checked(schema: Any) -> Any:
+def spell_checked(schema: Any, *, published: bool = False) -> Any:
     """The schema, or a `SchemaError` that says what was probably meant.
 
     Published schemas have such slips too, and their users may not be free to edit them. So one that has a `$schema`, or
     a `title` and a sound top level, is not refused: a corrected copy is returned, and the corrections are logged.
+    `published` says the same of any other, such as that of an MCP server's tool.
     """
     if not isinstance(schema, dict):
         return schema
@@ -56,10 +57,10 @@ def spell_checked(schema: Any) -> Any:
     try:
         corrected = _corrected(schema, "#", mistakes)
     except RecursionError:
-        raise SchemaError("the schema is nested too deeply") from None
+        return schema  # the compiler names the limit on depth
     if not mistakes:
         return schema
-    if "$schema" not in schema and ("title" not in schema or list(schema) != list(corrected)):
+    if not (published or "$schema" in schema or ("title" in schema and list(schema) == list(corrected))):
         raise SchemaError(mistakes[0])
     log.warning("%s Read that way (corrections in all: %d)", mistakes[0], len(mistakes))
     return corrected
@@ -79,7 +80,9 @@ def _corrected(schema: Any, where: str, mistakes: list[str], is_definition: bool
     # Among definitions, a map of names is a group of them.
     if not is_definition and (fields := _bare_fields(fixed, is_root=where == "#")):
         name = next(iter(fields))
-        meant = json.dumps({"type": "object", "properties": {name[:60]: _outline(fields[name])}}, ensure_ascii=False)
+        meant = json.dumps(
+            {"type": "object", "properties": {str(name)[:60]: _outline(fields[name])}}, ensure_ascii=False
+        )
         mistakes.append(f"the schema's {where[-160:]!r} is a map of names, not a JSON Schema; did you mean {meant}?")
         rest = {key: value for key, value in fixed.items() if key not in fields}
         fixed = {**rest, "type": "object", "properties": {key: _as_schema(value) for key, value in fields.items()}}
@@ -97,8 +100,8 @@ def _corrected(schema: Any, where: str, mistakes: list[str], is_definition: bool
 def _bare_fields(schema: dict[str, Any], is_root: bool) -> dict[str, Any]:
     """The members that are fields of an object, written where its keywords belong."""
     unknown = {key: value for key, value in schema.items() if _is_unknown(key)}
-    rules = {key for key, value in schema.items() if key in _RULES and not _names_type(value)}
-    if is_root and "type" not in schema and all(map(_names_type, schema.values())):
+    rules = {key for key, value in schema.items() if key in _RULES and not _is_type_name(value)}
+    if is_root and not schema.keys() & _RULES.keys() and all(map(_suggests_type, schema.values())):
         return schema
     if not unknown or rules - {"type", "required", "additionalProperties"}:
         return {}
@@ -108,7 +111,7 @@ def _bare_fields(schema: dict[str, Any], is_root: bool) -> dict[str, Any]:
         return {key: value for key, value in typed.items() if kind or not isinstance(value, str)}
     is_example = is_root and "$schema" not in schema  # or a map of names to descriptions
     if kind is None and (typed or is_example):
-        return {key: value for key, value in schema.items() if key in unknown or _names_type(value)}
+        return {key: value for key, value in schema.items() if key in unknown or _suggests_type(value)}
     # A field may be named "type".
     return {**typed, "type": kind} if is_root and typed == unknown else {}
 
@@ -117,16 +120,20 @@ def _is_unknown(key: object) -> bool:
     return isinstance(key, str) and not (key in _RULES or key in _ANNOTATIONS or key.startswith(_VENDOR_PREFIXES))
 
 
-def _names_type(value: Any) -> bool:
-    return isinstance(value, str) and (value.lower() in TYPE_NAMES or value in ("date", "datetime", "time"))
+def _is_type_name(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() in TYPE_NAMES
+
+
+def _suggests_type(value: Any) -> bool:
+    return _is_type_name(value) or value in ("date", "datetime", "time")
 
 
 def _describes_field(value: Any) -> bool:
     if isinstance(value, list):
         return len(value) == 1 and _describes_field(value[0])
     if isinstance(value, dict):
-        return _names_type(value.get("type")) or "$ref" in value or any(map(_describes_field, value.values()))
-    return _names_type(value)
+        return _suggests_type(value.get("type")) or "$ref" in value or any(map(_describes_field, value.values()))
+    return _suggests_type(value)
 
 
 def _as_schema(field: Any) -> Any:
@@ -150,7 +157,9 @@ def _likely_keyword(key: Any, value: Any) -> str | None:
     letters = key.lower().replace("_", "").replace("-", "").replace(" ", "")
     for spelling in (letters, *_with_a_letter_less(letters)):
         for keyword in _keywords_by_spelling().get(spelling, ()):
-            suits = type(value) in _RULES[keyword] and (keyword != "type" or type(value) is list or _names_type(value))
+            suits = type(value) in _RULES[keyword] and (
+                keyword != "type" or type(value) is list or _suggests_type(value)
+            )
             if suits and (keyword != "const" or letters.startswith("con")):
                 return keyword
     return "const" if letters == "constant" else None
