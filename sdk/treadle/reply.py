@@ -76,6 +76,7 @@ class Reply(Generic[T]):
         calls = tuple(
             PastCall(call.id, call.name, call.arguments, written.get(call.id, "")) for call in self.tool_calls
         )
+        self.arguments_json = [call.arguments_json for call in calls]  # of each tool call, with every digit
         said = Turn("assistant", (self.text,) if self.text or not calls else (), self.reasoning, calls)
         self._turns = _with_answer(request, said)
 
@@ -137,6 +138,7 @@ def _with_answer(request: Request, said: Turn) -> Sequence[Turn]:
         *turns, begun = turns
         parts = (*begun.parts, *said.parts)
         whole = ("".join(map(str, parts)),) if all(isinstance(part, str) for part in parts) else parts
+        self.arguments_json = [call.arguments_json for call in calls]  # of each tool call, with every digit
         said = Turn("assistant", whole, begun.reasoning + said.reasoning, (*begun.calls, *said.calls))
     return (*turns, said)
 

@@ -4,6 +4,7 @@ import json
 import sys
 
 from benchmarks import accuracy
+from benchmarks.line_items import right_items
 
 
 def test_the_table_counts_each_half(tmp_path, monkeypatch, capsys):

@@ -64,7 +64,7 @@ def test_a_remembered_result_has_the_name_that_it_is_asked_for_by():
     reader = MediaReader("none", MediaPolicy())
     first, second = (reader.read(Media(named(PICTURE, name))) for name in ("a", r"b\1.png"))
     assert second.name == second.contents.name == r"b\1.png"
-    assert list(second.notices) == [r"b\1.png" + first.notices[0].removeprefix("a")]
+    assert list(second.notices) == [first.notices[0].replace("of a is", r"of b\1.png is")] != list(first.notices)
 
 
 def test_threads_share_their_work_and_read_one_page_at_a_time(reader, counting):
@@ -92,7 +92,7 @@ def test_a_text_layer_is_still_read_when_the_default_reader_cannot_be_had(monkey
     monkeypatch.setattr(media_reader, "open_reader", lambda name: LazyReader(name, unavailable))
     mixed = Media(pdf("Typed", b"0 0 50 50 re f"))
     text = MediaReader("auto", MediaPolicy()).read(mixed)
-    assert "Typed" in text.contents.text and "on page 2" in text.notices[0] and "not available" in text.notices[1]
+    assert "Typed" in text.contents.text and "page 2 of" in text.notices[0] and "not available" in text.notices[1]
     for name, item in (("auto", Media(scan("A"))), ("owner/chosen", mixed)):
         with pytest.raises(ModelError, match="not available"):
             MediaReader(name, MediaPolicy()).read(item)

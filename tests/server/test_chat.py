@@ -13,7 +13,7 @@ from tests.server.serving import HELLO, Replay, serving
 from treadle import SchemaError, ServerError, ToolCall
 from treadle.core import End, Logprob, Update
 from treadle.testing import Scripted
-from treadle_types.events import ReasoningEvent, TextEvent, ToolCallEvent
+from treadle_types.events import ReasoningEvent, TextEvent, ToolCallDeltaEvent, ToolCallEvent
 
 AWKWARD = 'Zoë said "hi"\n\ndata: [DONE]\n\n\u2028 \\ 🧵'
 DISTINCT = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
@@ -301,3 +301,11 @@ def test_strict_beside_a_function_and_a_slash_after_the_route():
         body = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}, "strict": True}]}
         server.http.post("/v1/chat/completions/", json=body, follow_redirects=True).raise_for_status()
         assert server.core.requests[0].tools[0]["function"]["strict"] is True
+
+
+def test_a_whole_call_keeps_every_digit_of_its_arguments():
+    written = '{"amount": 12345678901234567.89}'
+    events = [ToolCallDeltaEvent("c", "pay", written), ToolCallEvent(ToolCall("pay", json.loads(written), "c"))]
+    with serving(Replay(Update(0, events, [1], end=End("tool_calls", 1)))) as server:
+        message = server.create(tools=[{"type": "function", "function": {"name": "pay"}}]).choices[0].message
+    assert message.tool_calls[0].function.arguments == written

@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from treadle.agent.threads import background_loop
 from treadle.validation import json_reader, read_json, schema_text
+from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types.errors import RequestError, SchemaError, ServerError
 from treadle_types.media import Image, Media
 
@@ -140,9 +141,9 @@ class RemoteTool:
     is_async = True
 
     def __init__(self, client: Any, tool: Any) -> None:
-        self._client, self._schema = client, tool.input_schema
+        self._client, self._schema = client, spell_checked(tool.input_schema, published=True)
         self.name: str = tool.name
-        function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+        function = {"name": tool.name, "description": tool.description or "", "parameters": self._schema}
         self.spec = {"type": "function", "function": function}
 
     def bind(self, arguments: str) -> Callable[[], Any]:

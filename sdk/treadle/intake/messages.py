@@ -104,7 +104,9 @@ def _call(call: Any, where: str) -> PastCall:
     match call:
         case {"function": {"name": name} as function}:
             identifier = check_text(call.get("id") or "", f"{where}.id")
-            return PastCall(identifier, check_text(name, f"{where}.name"), _arguments(function.get("arguments"), where))
+            given = function.get("arguments")
+            written = given if isinstance(given, str) else ""
+            return PastCall(identifier, check_text(name, f"{where}.name"), _arguments(given, where), written)
     raise RequestError(f"{where} must have a function with a name")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError as CoreSchemaError
 
+from treadle.decimals import DecimalFields
 from treadle.intake.described import Described
 from treadle.validation import json_reader, schema_text
 from treadle_engine.grammar.schema.spelling import spell_checked
@@ -29,6 +30,7 @@ class Typed:
         self.closed = schema_text(self.closed_schema())
         # pydantic's own types decide what a date or a URL is; but it ignores `json_schema_extra`, and a set's repeats.
         self._keywords = schema_text(_rewrite(self.schema, _without_format))
+        self._decimals = DecimalFields(self._adapter)
 
     def closed_schema(self) -> Any:
         """pydantic throws away the keys that it does not know, so the model should not spend tokens on them."""
@@ -39,7 +41,7 @@ class Typed:
 
         def read(text: str) -> Any:
             try:
-                value = self._adapter.validate_json(text)
+                value = self._adapter.validate_json(self._decimals.quoted(text))
             except ValidationError as error:
                 raise ValueError(_complaint(error)) from error
             check(text)

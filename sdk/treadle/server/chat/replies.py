@@ -113,14 +113,15 @@ def _message(reply: Reply, tools: Toolset) -> dict[str, Any]:
     if reply.reasoning:
         message["reasoning"] = message["reasoning_content"] = reply.reasoning  # clients read one or the other
     if reply.tool_calls:
-        message["tool_calls"] = [_whole_call(call, tools) for call in reply.tool_calls]
+        written = zip(reply.tool_calls, reply.arguments_json, strict=True)
+        message["tool_calls"] = [_whole_call(call, arguments, tools) for call, arguments in written]
     return message
 
 
-def _whole_call(call: ToolCall, tools: Toolset) -> dict[str, Any]:
+def _whole_call(call: ToolCall, arguments: str, tools: Toolset) -> dict[str, Any]:
     tools.check(call)
     custom = tools.origin(call.name).custom
-    return _call(call.id, call.name, call.arguments["input"] if custom else arguments_text(call), custom)
+    return _call(call.id, call.name, call.arguments["input"] if custom else arguments, custom)
 
 
 def _call(call_id: str, name: str, text: str, custom: bool) -> dict[str, Any]:

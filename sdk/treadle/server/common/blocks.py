@@ -31,7 +31,8 @@ def arguments_text(call: ToolCall) -> str:
 
 def blocks_of(reply: Reply) -> list[Block]:
     prose = [Block("reasoning", [reply.reasoning]), Block("text", [reply.text])]
-    calls = [Block("call", [arguments_text(call)], call.id, call.name) for call in reply.tool_calls]
+    written = zip(reply.tool_calls, reply.arguments_json, strict=True)
+    calls = [Block("call", [arguments], call.id, call.name) for call, arguments in written]
     return [block for block in prose if block.text] + calls
 
 
