@@ -138,7 +138,6 @@ def _with_answer(request: Request, said: Turn) -> Sequence[Turn]:
         *turns, begun = turns
         parts = (*begun.parts, *said.parts)
         whole = ("".join(map(str, parts)),) if all(isinstance(part, str) for part in parts) else parts
-        self.arguments_json = [call.arguments_json for call in calls]  # of each tool call, with every digit
         said = Turn("assistant", whole, begun.reasoning + said.reasoning, (*begun.calls, *said.calls))
     return (*turns, said)
 
