@@ -1,6 +1,7 @@
 """Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
 
 from collections.abc import Generator, Sequence
+from decimal import Decimal
 
 from treadle.core.flow import Wait, aside
 from treadle.extraction import prompts
@@ -8,6 +9,7 @@ from treadle.extraction.asking import Asker
 from treadle.extraction.grounding import Grounded, Grounder
 from treadle.extraction.parties import other_name
 from treadle.extraction.payments import possible_payments
+from treadle.extraction.roles import is_buyers
 from treadle.extraction.sources import one_line
 from treadle.extraction.values import ABSENT, Leaf, ground_leaf, is_valid, placeholder
 
@@ -58,6 +60,8 @@ class Checker:
         addresses = [leaf for leaf in leaves if leaf.role == "address"]
         if not (len(names) == len(addresses) == 1 and isinstance(names[0].value, str)):
             return
+        if is_buyers(names[0].name) != is_buyers(addresses[0].name):
+            return
         name, text = names[0], self._grounder.source_text.text
         if not (name.spans and addresses[0].spans and (span := other_name(text, name.value, addresses[0].spans[0]))):
             return
@@ -83,10 +87,13 @@ class Checker:
         if not (self._can_ask and leaf.role == "total" and leaf.grounded and leaf.is_printed):
             return False
         first = leaf.grounded
+        if not isinstance(first.value, Decimal) or first.value < 0:  # a refund has no change
+            return False
         payments = yield from aside(possible_payments, self._grounder)
         for payment in payments[:MAX_PAYMENTS]:
             if (yield from self._asker.is_change(payment.change_label)):
-                if first.value in (payment.due.value, payment.paid, payment.change):
+                is_payment = first.value == payment.paid and not payment.is_paid_printed_above
+                if is_payment or first.value in (payment.due.value, payment.change):
                     leaf.take(payment.due)
                 else:
                     self._flag_rival(leaf, first, payment.due)

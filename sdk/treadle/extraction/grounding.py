@@ -1,13 +1,15 @@
 """Looks a model's answer up in the document, and takes the value from what is printed there."""
 
 import re
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.extraction import conversion
 from treadle.extraction.conversion import Printed
@@ -18,6 +20,7 @@ from treadle.extraction.sources import SourceText, Span, one_line
 from treadle.extraction.text_search import TextSearch, letters
 
 MAX_LABEL = 60  # characters of a line that are quoted before a value
+_Placed = TypeVar("_Placed", Span, Printed[Any])
 _FINDERS: dict[str, Callable[..., Sequence[Printed[Any]]]] = {
     "date": conversion.find_dates,
     "time": conversion.find_times,
@@ -43,6 +46,7 @@ class Grounder:
         self._search = TextSearch(self._text)
         self._conventions = conversion.conventions_of(self._text, locale)
         self.printed = cache(lambda kind: _FINDERS[kind](self._text, self._conventions))
+        self._index = cache(self._indexed)
 
     def ground(self, kind: ScalarKind, answer: str, near: int = 0) -> Grounded | None:
         """None if the answer holds no value of that kind."""
@@ -93,9 +97,8 @@ class Grounder:
     def _text_value(self, answer: str, near: int) -> Grounded | None:
         if not answer.strip():
             return None
-        exact = self._search.exact(answer) or self._search.reordered(answer)
-        verbatim = [span for span in exact if self._text[span.start : span.end] == answer.strip()]
-        span = _nearest(verbatim or exact, near) if exact else self._search.similar(answer)
+        exact = self._search.best_places(answer)
+        span = _nearest(exact, near) if exact else self._search.similar(answer)
         if span is None:
             return Grounded(answer) if letters(answer) or answer not in self._text else self._symbol(answer)
         trimmed = self._search.without_neighbours(span)
@@ -120,26 +123,35 @@ class Grounder:
                 values += [number] if (number := Decimal(answer)).is_finite() and abs(number.adjusted()) < 30 else []
         if not values:
             return None
-        printed = self.printed(kind)
-        tests: list[Callable[[Printed[Any]], bool]] = [
-            lambda it: bool(readings) and it.text == readings[0].text,
-            lambda it: it.value == values[0],
-            lambda it: it.value == values[-1] or values[0] in it.alternatives,
-            lambda it: kind == "number" and it.value == -values[0],  # models drop a sign that stands apart
-        ]
-        for test in tests:
-            if same := {Span(it.start, it.end): it for it in printed if test(it)}:
-                span = _nearest(list(same), near)
-                if kind == "number" and near:
-                    return self.amount(self._on_nearest_row(same[span], near))
-                return self.amount(same[span]) if kind == "number" else _from_printed(same[span])
-        return Grounded(values[0])
+        keys = [("text", reading.text) for reading in readings[:1]]
+        keys += [("value", values[0]), ("value", values[-1]), ("alternative", values[0])]
+        if kind == "number":  # models drop a sign that stands apart
+            keys.append(("value", -values[0]))
+        same = next(filter(None, map(self._index(kind).get, keys)), None)
+        if same is None:
+            return Grounded(values[0])
+        found = _nearest(same, near)
+        if kind == "number":
+            grounded = self.amount(self._on_nearest_row(found, near) if near else found)
+        else:
+            grounded = _from_printed(found)
+        if kind != "time" and len({reading.value for reading in readings}) > 1:
+            return replace(grounded, doubt=f"the model read {answer!r:.80}, which has more than one {kind}")
+        return grounded
+
+    def _indexed(self, kind: str) -> dict[tuple[str, Any], list[Printed[Any]]]:
+        """The printed values of a kind in order, by their text, their value and their other readings."""
+        index = defaultdict(list)
+        for it in sorted(self.printed(kind), key=lambda it: it.start):
+            for key in [("text", it.text), ("value", it.value), *(("alternative", other) for other in it.alternatives)]:
+                index[key].append(it)
+        return index
 
     def _on_nearest_row(self, number: Printed[Any], near: int) -> Printed[Any]:
         """A nearer row may spell the same number otherwise, as 5.00 for 5."""
-        equal = {Span(it.start, it.end): it for it in self.printed("number") if it.value == number.value}
-        nearest = _nearest(list(equal), near)
-        return number if nearest.start <= number.start < self.source_text.line_around(nearest).end else equal[nearest]
+        nearest = _nearest(self._index("number")["value", number.value], near)
+        line = self.source_text.line_around(Span(nearest.start, nearest.end))
+        return number if nearest.start <= number.start < line.end else nearest
 
     def _date_time(self, answer: str, near: int) -> Grounded | None:
         answer = re.sub(r"(?<=\d)T(?=\d)", " ", answer)
@@ -178,12 +190,13 @@ def _from_printed(printed: Printed[Any]) -> Grounded:
 
 
 def _digits(text: str) -> list[str]:
-    return re.findall(r"\d", text)
+    return re.findall(r"\d", letters(text))
 
 
 def _has_decimals(grounded: Grounded) -> bool:
     return isinstance(grounded.value, Decimal) and grounded.value.as_tuple().exponent != 0
 
 
-def _nearest(spans: Sequence[Span], near: int) -> Span:
-    return min(spans, key=lambda span: (span.start < near, abs(span.start - near)))
+def _nearest(places: Sequence[_Placed], near: int) -> _Placed:
+    """Of places that are in order, the first from `near` on, or else the last."""
+    return places[min(bisect_left(places, near, key=lambda place: place.start), len(places) - 1)]

@@ -11,6 +11,7 @@ from treadle.extraction.sources import Span, one_line
 
 MAX_ROUNDING = Decimal("0.05")  # by which a cash payment may differ from the printed total
 MAX_LINES_ABOVE = 8  # between a total and its payment
+MAX_PARTS = 3  # of a payment that is split, as between a card and cash
 MAX_LABEL = 60
 
 
@@ -21,6 +22,7 @@ class Payment(NamedTuple):
     paid: Decimal
     change: Decimal
     change_label: str
+    is_paid_printed_above: bool  # then a model that gives that amount may not mean the payment
 
 
 def possible_payments(grounder: Grounder) -> list[Payment]:
@@ -30,13 +32,25 @@ def possible_payments(grounder: Grounder) -> list[Payment]:
     amounts, found = list(by_line.values()), []
     for index, (paid, change) in enumerate(pairwise(amounts)):
         difference = abs(paid.value) - abs(change.value)
+        if _is_split(difference, [it.value for it in amounts[max(index - MAX_PARTS, 0) : index]]):
+            continue
         above = [it for it in reversed(amounts[max(index - MAX_LINES_ABOVE, 0) : index]) if it.value > 0]
         due = min(above, key=lambda it: abs(it.value - difference), default=None)
         if due and abs(due.value - difference) <= MAX_ROUNDING and (label := _label(change, grounder)):
-            found.append(Payment(grounder.amount(due), abs(paid.value), abs(change.value), label))
+            is_above = any(it.value == abs(paid.value) and it.start < due.start for it in above)
+            found.append(Payment(grounder.amount(due), abs(paid.value), abs(change.value), label, is_above))
     # A total that is repeated around a discount of zero adds up too, and comes before the payment.
     found.reverse()
     return sorted(found, key=lambda payment: not payment.change)
+
+
+def _is_split(last_part: Decimal, above: list[Decimal]) -> bool:
+    """Whether the amounts just above are a total and the other parts of its payment."""
+    return any(
+        total == last_part + sum(parts) and min(last_part, *parts) > MAX_ROUNDING
+        for index, total in enumerate(above)
+        if (parts := above[index + 1 :])
+    )
 
 
 def _label(amount: Printed[Decimal], grounder: Grounder) -> str:

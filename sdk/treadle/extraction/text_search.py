@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from functools import cached_property
+from functools import cache, cached_property
 
 from rapidfuzz import fuzz
 
@@ -11,21 +11,38 @@ from treadle.extraction.sources import Span
 MIN_SIMILARITY = 85  # percent of letters; below it the answer is another text, and not a careless copy
 MIN_FUZZY_LETTERS = 8  # a shorter text must match exactly
 MAX_PARTS = 12  # of an answer that is looked for part by part
+MAX_PREFIX = 40  # characters of a code before the part that the model gave
 _CODE = r"(?=(?:[^\s()]*?\d){5})"  # at least five digits
 LABELLED_LINE = re.compile(r"\W*[^\W\d][^\d:\n]{1,24}:[^\n]*")
 _TRAILING_CODE = re.compile(rf"(?<=\S)\s*\({_CODE}[^\s()]+\)$")
-_FURTHER_PARTS = re.compile(r"(?:[-/][0-9A-Z]+\b)+")
+_DATE = r"\d\d?(?:\.\d\d?\.\d\d|[-/]\d\d?[-/]\d{4})"
+_FURTHER_PARTS = re.compile(rf"(?:[-/](?!{_DATE})[0-9A-Z]+\b)+")
+_EARLIER_PARTS = re.compile(rf"(?<![\w/-])(?<!\d\.)(?!{_DATE}|N[OR]-)(?:(?:[A-Z]{{1,4}}\d*|\d+)[-/])+\Z")
+_CONTACT = re.compile(r"@|www\.|https?:|(?:[-+ ()./]{0,2}\d){7}", re.I)
+_POSTAL_LABEL = re.compile(r"[^:\n]*(?:post|\b(?:zip|cep|box)\b)[^:\n]*:", re.I)  # postcodes can be as long
+_UNSPACED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR", "HALFWIDTH")
 _BRACKETS = {"(": ")", "[": "]"}
 
 
 def letters(text: str) -> str:
-    """Letters and digits alone, without case or accents."""
-    return "".join(char for char in unicodedata.normalize("NFKD", text).casefold() if char.isalnum())
+    """Letters and digits alone, without case or accents, and with the digits of every script as 0 to 9."""
+    folded = unicodedata.normalize("NFKD", text).casefold()
+    return "".join(str(unicodedata.decimal(char, char)) for char in folded if char.isalnum())
+
+
+def is_contact_line(line: str) -> bool:
+    """Whether it has a label and then a telephone, tax or registration number, or an internet address."""
+    return bool(LABELLED_LINE.fullmatch(line) and _CONTACT.search(line)) and not is_postal_line(line)
+
+
+def is_postal_line(line: str) -> bool:
+    return bool(_POSTAL_LABEL.match(line))
 
 
 class TextSearch:
     def __init__(self, text: str) -> None:
         self._text = text
+        self.best_places = cache(self._best_places)  # the rows of a list repeat their values
 
     @cached_property
     def _index(self) -> tuple[str, list[int]]:
@@ -33,6 +50,12 @@ class TextSearch:
         folded = {char: letters(char) for char in set(self._text)}
         offsets = [offset for offset, char in enumerate(self._text) for _ in folded[char]]
         return "".join(folded[char] for char in self._text), offsets
+
+    def _best_places(self, answer: str) -> list[Span]:
+        """The places that have the answer, in order. Those where it stands alone, and as spelt, displace others."""
+        spans = self.exact(answer) or self.reordered(answer)
+        spans = [span for span in spans if self.whole_code(span) == span and not self._splits_number(span)] or spans
+        return [span for span in spans if self._text[span.start : span.end] == answer.strip()] or spans
 
     def exact(self, answer: str) -> list[Span]:
         """Each place that has the answer's letters as whole words."""
@@ -81,16 +104,18 @@ class TextSearch:
         return [whole] if sorted(letters(self._text[whole.start : whole.end])) == sorted(letters(answer)) else []
 
     def whole_code(self, span: Span) -> Span:
-        """A code with the further parts that a slash or a hyphen joins to its end."""
-        is_code = re.fullmatch(rf"{_CODE}\S+", self._text[span.start : span.end])
-        rest = _FURTHER_PARTS.match(self._text, span.end) if is_code else None
-        return Span(span.start, rest.end()) if rest else span
+        """A code with the further parts that a slash or a hyphen joins to it, unless they are a date."""
+        if not re.fullmatch(rf"{_CODE}\S+|[A-Z]+[-/]?\d\S+", self._text[span.start : span.end]):
+            return span
+        before = _EARLIER_PARTS.search(self._text, max(span.start - MAX_PREFIX, 0), span.start)
+        after = _FURTHER_PARTS.match(self._text, span.end)
+        return Span(before.start() if before else span.start, after.end() if after else span.end)
 
     def without_neighbours(self, span: Span) -> Span:
-        """Without what small models copy along: last lines with labels of their own, and a code in brackets."""
+        """Without what small models copy along: last lines of contact details, and a code in brackets."""
         lines = self._text[span.start : span.end].split("\n")
         if not LABELLED_LINE.fullmatch(lines[0]):  # else the value is itself a block of labelled lines
-            while len(lines) > 1 and (LABELLED_LINE.fullmatch(lines[-1]) or not lines[-1].strip()):
+            while len(lines) > 1 and (is_contact_line(lines[-1]) or not lines[-1].strip()):
                 lines.pop()
         kept = "\n".join(lines)
         code = _TRAILING_CODE.search(kept)
@@ -101,13 +126,19 @@ class TextSearch:
     def _splits_word(self, offset: int) -> bool:
         """Whether letters, or digits, stand on both sides. Scripts without spaces have no such boundary."""
         pair = self._text[max(offset - 1, 0) : offset + 1]
-        if offset == 0 or len(pair) < 2 or any(unicodedata.east_asian_width(char) == "W" for char in pair):
+        if offset == 0 or len(pair) < 2 or any(map(_is_unspaced, pair)):
             return False
         return pair.isalpha() or pair.isdigit()
+
+    def _splits_number(self, span: Span) -> bool:
+        edges = (self._text[max(span.start - 2, 0) : span.start + 1], self._text[span.end - 1 : span.end + 2])
+        return any(re.fullmatch(r"\d[.,]\d", edge) for edge in edges)
 
     def _with_punctuation(self, span: Span, answer: str) -> Span:
         """With the marks that the answer has around its letters, and the bracket that closes one inside."""
         text, (start, end) = self._text, span
+        while end < len(text) and unicodedata.category(unicodedata.normalize("NFKD", text[end])[0]).startswith("M"):
+            end += 1  # an accent or a vowel sign belongs to the last letter
         before = re.match(r"\W*", answer.strip())
         after = re.search(r"\W{0,8}$", answer.strip())
         while before and start and not text[start - 1].isspace() and text[start - 1] in before[0]:
@@ -118,3 +149,9 @@ class TextSearch:
             if text.count(opening, start, end) > text.count(closing, start, end) and text.startswith(closing, end):
                 end += 1
         return Span(start, end)
+
+
+def _is_unspaced(char: str) -> bool:
+    if char.isdigit():
+        return False
+    return unicodedata.east_asian_width(char) == "W" or unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS)
