@@ -68,3 +68,13 @@ def test_async():
             return [*many, await llm.extract("Total 12.50", schema=SCHEMA)]
 
     assert [(reply.parsed, reply.review) for reply in asyncio.run(main())] == [({"total": 12.5}, {})] * 3
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"), [("\n", "has no examples"), ('{"file": "gone.txt", "data": {}}', "line 1 .* 'gone.txt'")]
+)
+def test_a_labels_file_that_gives_no_example_is_refused(tmp_path, labels, cause):
+    path = tmp_path / "labels.jsonl"
+    path.write_text(labels)
+    with pytest.raises(RequestError, match=cause):
+        extracted("Acme", record_of(shop={"type": "string"}), examples=path)

@@ -136,3 +136,34 @@ def test_the_work_on_a_list_grows_with_its_rows(monkeypatch):
         return len(spans)
 
     assert work(80) < 5 * work(20)
+
+
+def test_a_number_with_spaces_is_one_value():
+    reply = extracted("Total 1 234,56 €", record_of(total=NUMBER), {"total": "1 234,56"})
+    assert (reply.data, reply.review) == ({"total": 1234.56}, {})
+
+
+@pytest.mark.parametrize("printed", ["$1.2 million", "1.5 lakh", "1.5万円", "45K", "2,5 Mio. €"])
+def test_an_amount_with_a_multiplier_is_flagged(printed):
+    reply = extracted(f"Total {printed}", record_of(total=NUMBER), {"total": printed})
+    assert "not multiplied" in reply.review["/total"]
+
+
+@pytest.mark.parametrize("printed", ["5.00 €", "£ 5.00", "20 %"])
+def test_a_text_keeps_the_symbol_beside_its_number(printed):
+    assert texts(f"Price {printed} each", value=printed).data == {"value": printed}
+
+
+@pytest.mark.parametrize("printed", ["Invoice No: A-20441", "发票号码：A-20441"])
+def test_a_code_loses_its_label(printed):
+    reply = texts(printed, invoice_number=printed, heading=printed)
+    assert (reply.data, reply.review) == ({"invoice_number": "A-20441", "heading": printed}, {})
+
+
+@pytest.mark.parametrize(
+    ("format", "answer", "value"),
+    [("date-time", "27/11/24 15:42", "2024-11-27T15:42:00Z"), ("time", "15:42", "15:42:00Z")],
+)
+def test_a_local_time_is_kept_and_flagged_where_the_schema_demands_a_zone(format, answer, value):
+    reply = extracted("Sold 27/11/24 15:42", record_of(when=TEXT | {"format": format}), {"when": answer})
+    assert reply.data == {"when": value} and "UTC stands in" in reply.review["/when"]

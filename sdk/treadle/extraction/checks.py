@@ -47,6 +47,8 @@ class Checker:
             return
         if leaf.grounded and leaf.grounded.doubt:
             leaf.reasons.append(leaf.grounded.doubt)
+        elif leaf.is_zone_assumed:
+            leaf.reasons.append("no time zone is printed and the schema demands one, so UTC stands in")
         elif leaf.is_rounded:
             leaf.reasons.append(f"{self._printed_text(leaf)} has more digits than a float holds, and was rounded")
         elif self._is_hard_to_read(leaf):

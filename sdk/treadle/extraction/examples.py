@@ -42,4 +42,8 @@ def _labels(path: Path) -> list[tuple[Path, Any]]:
                 pairs.append((path.parent / label["file"], label["data"]))
             except (ValueError, LookupError, TypeError):
                 raise RequestError(f'line {number} of {path} is not JSON in UTF-8 with "file" and "data"') from None
+            if not os.path.exists(pairs[-1][0]):  # noqa: PTH110 (it takes any name without raising)
+                raise RequestError(f"line {number} of {path} names {label['file']!r}, which does not exist")
+    if not pairs:
+        raise RequestError(f"{path} has no examples")
     return pairs

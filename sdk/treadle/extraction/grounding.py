@@ -20,6 +20,11 @@ from treadle.extraction.sources import SourceText, Span, one_line
 from treadle.extraction.text_search import TextSearch, letters
 
 MAX_LABEL = 60  # characters of a line that are quoted before a value
+_MULTIPLIER = re.compile(
+    r"[万萬億亿만억]|[千천](?=[円元원])|(?:[kKM]|bn|rb|jt)\b"
+    r"| ?(?i:thousand|[mb]ill?i[oóaõ]\w+|mio|mrd|lakhs?|crores?|ribu|juta)\b"
+)
+_LABEL_OF_CODE = re.compile(r"[^\d:：\n]{2,30}(?:: |：) *(?:\| )?(?=\S*\d\S*$)")
 _Placed = TypeVar("_Placed", Span, Printed[Any])
 _FINDERS: dict[str, Callable[..., Sequence[Printed[Any]]]] = {
     "date": conversion.find_dates,
@@ -67,7 +72,11 @@ class Grounder:
         return _from_printed(min(same, key=lambda it: bool(it.doubt))) if same else Grounded(found[0].value)
 
     def amount(self, printed: Printed[Any]) -> Grounded:
-        return self._with_currency(_from_printed(printed))
+        number = _from_printed(printed)
+        if multiplier := _MULTIPLIER.match(self._text, printed.end):
+            doubt = f'{printed.text} is followed by "{multiplier[0].strip()}", and was not multiplied'
+            number = replace(number, doubt=doubt)
+        return self._with_currency(number)
 
     def quotations(self, kind: ScalarKind, like: Grounded | None) -> dict[str, Grounded]:
         """Each printed value of a kind, by the words that lead up to it on its line.
@@ -81,10 +90,14 @@ class Grounder:
         return quotations
 
     def trimmed(self, text: Grounded, role: Role | None) -> Grounded:
-        """A party's name or an address, without the numbers that are printed around it."""
-        if not text.spans or role not in ("party", "address"):
+        """A party's name or an address without the numbers that are printed around it, or a code without its label."""
+        if not text.spans or role in (None, "total"):
             return text
-        span = (without_registration if role == "party" else without_labelled_numbers)(self._text, text.spans[0])
+        span = text.spans[0]
+        if role != "code":
+            span = (without_registration if role == "party" else without_labelled_numbers)(self._text, span)
+        elif label := _LABEL_OF_CODE.match(self._text, span.start, span.end):
+            span = Span(label.end(), span.end)
         return replace(text, value=one_line(self._text[span.start : span.end]), spans=[span])
 
     def quotation(self, grounded: Grounded) -> str:
@@ -135,7 +148,8 @@ class Grounder:
             grounded = self.amount(self._on_nearest_row(found, near) if near else found)
         else:
             grounded = _from_printed(found)
-        if kind != "time" and len({reading.value for reading in readings}) > 1:
+        # The parts of a number with spaces are readings too, and they overlap it.
+        if kind != "time" and any(it.start >= readings[0].end and it.value != values[0] for it in readings):
             return replace(grounded, doubt=f"the model read {answer!r:.80}, which has more than one {kind}")
         return grounded
 

@@ -1,14 +1,15 @@
-"""What a field stands for, as its key says. Some checks hold only for a bill's total, a party's name or an address."""
+"""What a field stands for, as its key says. Some checks hold only for a bill's total, a name, an address or a code."""
 
 import re
 from typing import Literal
 
-Role = Literal["total", "party", "address"]
+Role = Literal["total", "party", "address", "code"]
 
 _BUYERS = {"buyer", "customer"}
 _PARTIES = set("company firm business seller vendor supplier merchant shop store issuer".split()) | _BUYERS
 _DESTINATIONS = {"billing", "shipping"}
 _TOTALS = {"total", "amount", "payable"}  # not "due", which is what remains after a payment
+_CODES = {"number", "no", "id", "reference", "code"}
 _BESIDE_TOTAL = set("grand final gross to pay price cost sum invoice receipt bill order purchase".split())
 
 
@@ -19,6 +20,8 @@ def role_of(name: str) -> Role | None:
         return "total"
     if words & _PARTIES and words <= _PARTIES | {"name"}:
         return "party"
+    if last & _CODES:
+        return "code"
     return "address" if "address" in last and last <= _PARTIES | _DESTINATIONS | {"address", "postal"} else None
 
 

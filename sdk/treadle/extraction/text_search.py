@@ -145,10 +145,20 @@ class TextSearch:
             start -= 1
         while after and end < len(text) and not text[end].isspace() and text[end] in after[0]:
             end += 1
+        if before and _is_unit(before[0]) and text.endswith(before[0], 0, start):
+            start -= len(before[0])
+        if after and _is_unit(after[0]) and text.startswith(after[0], end):
+            end += len(after[0])
         for opening, closing in _BRACKETS.items():
             if text.count(opening, start, end) > text.count(closing, start, end) and text.startswith(closing, end):
                 end += 1
         return Span(start, end)
+
+
+def _is_unit(marks: str) -> bool:
+    """Whether it is a currency's symbol or a percent sign, with the space that parts it from its number."""
+    symbol = marks.strip()
+    return len(marks) == 2 and len(symbol) == 1 and (symbol == "%" or unicodedata.category(symbol) == "Sc")
 
 
 def _is_unspaced(char: str) -> bool:

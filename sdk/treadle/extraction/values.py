@@ -69,6 +69,11 @@ class Leaf:
         return isinstance(self.value, float) and isinstance(printed, Decimal) and Decimal(repr(self.value)) != printed
 
     @property
+    def is_zone_assumed(self) -> bool:
+        printed = self.grounded.value if self.grounded else None
+        return isinstance(printed, datetime | time) and not printed.tzinfo and str(self.value).endswith("Z")
+
+    @property
     def may_be_absent(self) -> bool:
         return self.field.nullable or not self.is_required
 
@@ -227,4 +232,4 @@ def _spellings(value: str | Decimal | date | time | datetime) -> list[Any]:
         return [*numbers, *exact, f"{value:f}", *([int(value)] if is_whole else [float(value)])]
     if isinstance(value, datetime | time) and value.tzinfo:
         return [value.isoformat(), value.replace(tzinfo=None).isoformat()]
-    return [value.isoformat()]
+    return [value.isoformat(), *([f"{value.isoformat()}Z"] if isinstance(value, datetime | time) else [])]
