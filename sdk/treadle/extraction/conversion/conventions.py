@@ -34,6 +34,8 @@ class Conventions:
     language_reliable: bool = False
     territories: frozenset[str] = frozenset()
     """The locale's territory, or else all that the document shows."""
+    mentioned_territories: frozenset[str] = frozenset()
+    """Those that are named anywhere, perhaps as goods are. They can only put a shared symbol in doubt."""
     currencies: frozenset[str] = frozenset()
     """Those that the document prints in a way that can mean no other."""
     date_orders: Mapping[str, DateOrder] = field(default_factory=dict)

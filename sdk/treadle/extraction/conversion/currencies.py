@@ -36,6 +36,7 @@ _TOTAL_LABEL = before(r"(?i)(?:total|amount|due|:)[ |]{0,3}")
 _CELL_START = before(r"(?:\A|[\n|:]) ?")
 _CELL_END = regex.compile(r"\.? ?(?:[\n|]|\Z)")
 _WORD_AFTER = regex.compile(r"[ -]\p{L}")
+_RANGE_START = before(r"(?<!\p{L})\p{L}{2}\.? ?- ?")
 _SEPARATED = regex.compile(r"[.,']\d\d")
 
 
@@ -71,6 +72,7 @@ class _Context:
         self.after_total = bool(_TOTAL_LABEL.match(text, 0, start))
         self.is_total = self.leads_in_cell and (self.after_total or (start == 0 and after.end() == len(text)))
         self.leads_count = bool(after and after["amount"].isdigit() and _WORD_AFTER.match(text, after.end()))
+        self.ends_range = bool(_RANGE_START.match(text, 0, start))
         self.before_word = bool(_WORD_AFTER.match(text, end))
 
     def is_sign_of_amount(self) -> bool:
@@ -129,6 +131,9 @@ def _code(token: str, around: _Context, expected: bool) -> bool | None:
 
 def _letter_symbol(token: str, codes: frozenset[str], around: _Context, expected: bool) -> bool | None:
     """As `_code`, for a symbol such as "RM" or "kr"."""
+    if token.capitalize() == currency_names.FRANC_SYMBOL:  # also a weekday, and the start of an account number
+        is_price = around.beside_price or around.named or (around.beside_number and not token.isupper())
+        return expected if is_price and not around.ends_range else None
     single = len(token) == 1 and token.isascii()
     if single:  # also a tax class, a size or a unit
         if expected and (around.leads_number or around.named):
@@ -188,6 +193,9 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
         elif token.upper() in iso_codes:
             codes = frozenset([token.upper()])
             strong = _code(token, _Context(text, start, end), bool(codes & expected))
+        elif code := currency_names.OTHER_CODES.get(token.upper()):
+            codes = frozenset([code])
+            strong = _code(code, _Context(text, start, end), code in expected)
         elif (key := token.replace(" ", "").rstrip(".")) in letter_symbols:
             codes = letter_symbols[key]
             strong = _letter_symbol(key, codes, _Context(text, start, end), bool(codes & expected))
@@ -219,11 +227,15 @@ def _choose(codes: frozenset[str], printed: str, conventions: Conventions) -> li
     for evidence in (conventions.currencies, _currencies_of(conventions.territories)):
         if codes & evidence:
             return [code for code in ranked if code in evidence]
-    if codes & _home_currencies(language):
-        return [code for code in ranked if code in _home_currencies(language)]
+    mentioned = [code for code in ranked if code in _currencies_of(conventions.mentioned_territories)]
+    if at_home := [code for code in ranked if code in _home_currencies(language)]:
+        return list(dict.fromkeys(at_home + mentioned))
     spoken = _currencies_of(territory for territory, _ in cldr.official_languages().get(language, ()))
+    if printed.capitalize() == currency_names.FRANC_SYMBOL:
+        rivals = [code for code in ranked if code in spoken and language != "en"]
+        return list(dict.fromkeys([currency_names.USUAL_FRANC, *mentioned, *rivals]))
     if cldr.is_international(ranked[0]):  # it is that one, unless the language has dollars of its own
-        return [code for code in ranked[1:] if code in spoken] + ranked[:1]
+        return list(dict.fromkeys([code for code in ranked[1:] if code in spoken] + ranked[:1] + mentioned))
     if english.get(ranked[0]) == printed:  # the pounds of small territories do not put "£" in doubt
         return ranked[:1] + [code for code in ranked[1:] if code in currency_names.home_currencies()]
     return ranked

@@ -11,6 +11,10 @@ from treadle.extraction.conversion.characters import fold, simplify_spaces
 
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
 
+# Common in trade, and not in CLDR.
+OTHER_CODES = {"RMB": "CNY", "SFR": "CHF"}
+FRANC_SYMBOL, USUAL_FRANC = "Fr", "CHF"
+
 
 def symbol_key(symbol: str) -> str:
     return simplify_spaces(symbol).replace(" ", "").replace("\u200b", "").rstrip(".")
@@ -44,6 +48,7 @@ def symbols() -> dict[str, frozenset[str]]:
         units = Counter(map(_english_unit, codes))
         if symbol.isalpha():
             codes.update(code for code in cldr.currency_territories() if units[_english_unit(code)] > 1)
+    local[FRANC_SYMBOL] = {code for code in cldr.currency_territories() if _english_unit(code) == "franc"}
     return {s: frozenset(codes) for s, codes in (foreign | local).items() if s not in cldr.currency_territories()}
 
 

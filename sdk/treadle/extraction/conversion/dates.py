@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import regex
 
-from treadle.extraction.conversion import calendar_names
+from treadle.extraction.conversion import calendar_names, cldr, eras
 from treadle.extraction.conversion.characters import before, fold, simplify_spaces
 from treadle.extraction.conversion.cldr import Order
 from treadle.extraction.conversion.conventions import Conventions, DateOrder
@@ -83,6 +83,7 @@ class Candidate:
     """The possible readings otherwise."""
     other_year: int | None = None
     """The year if the digits beside it are divided in another way."""
+    is_era_assumed: bool = False
 
 
 def _year(digits: str) -> int:
@@ -195,10 +196,16 @@ def _with_month_name(text: str, conventions: Conventions) -> Iterator[Candidate]
                 yield Candidate(match.start(), match.end(), full_year, dates)
 
 
+def _with_era(text: str, language: str) -> Iterator[Candidate]:
+    for start, end, date, is_assumed in eras.find_era_dates(text, language):
+        if not _CODE_LABEL.match(text, 0, start):
+            yield Candidate(start, end, True, (date,), is_era_assumed=is_assumed)
+
+
 def find_candidates(simple_text: str, conventions: Conventions) -> list[Candidate]:
     """Give the dates of a simplified text in order. Of two that overlap, the one with a full year is kept."""
     found = [*_year_first(simple_text), *_year_last(simple_text), *_with_month_name(simple_text, conventions)]
-    found += _short_year_first(simple_text)
+    found += [*_short_year_first(simple_text), *_with_era(simple_text, conventions.language)]
     taken = bytearray(len(simple_text))
     kept = []
     for candidate in sorted(found, key=lambda c: (not c.full_year, c.start)):
@@ -233,6 +240,21 @@ def _readings(candidate: Candidate, order: DateOrder, weekday: int | None) -> li
     return [date for date in dates if date.weekday() == weekday] or dates
 
 
+def _with_unnamed_era(dates: list[datetime.date], conventions: Conventions) -> list[datetime.date]:
+    """Add the reading of a two-digit year in the era that the document's language or territory counts by."""
+    first = dates[0]
+    locales = [conventions.language, *map(cldr.main_locale, conventions.territories)]
+    languages = {locale.partition("_")[0] for locale in locales}
+    readings: list[datetime.date | None] = [*dates]
+    if "th" in languages and first.year < 2000:
+        readings.insert(0, _date(_year(f"25{first:%y}"), first.month, first.day))  # 67 is mostly 2567
+    elif first.year < 2000 and any(locale.startswith("zh_Hant") for locale in locales):
+        readings.append(_date(eras.MINGUO.year(first.year % 100) or 0, first.month, first.day))
+    elif "ja" in languages and (year := eras.REIWA.year(first.year % 100)):
+        readings.append(_date(year, first.month, first.day))
+    return list(dict.fromkeys(filter(None, readings)))
+
+
 def _spell(dates: list[datetime.date]) -> str:
     with_year = len({date.year for date in dates}) > 1
     return " or ".join(f"{d.day} {calendar.month_name[d.month]}" + (f" {d.year}" if with_year else "") for d in dates)
@@ -255,9 +277,10 @@ def find_dates(text: str, conventions: Conventions) -> list[Printed[datetime.dat
         other = candidate.other_year and _date(candidate.other_year, dates[0].month, dates[0].day)
         if other and other not in dates:
             dates.append(other)
-        if conventions.language == "th" and not candidate.full_year and dates[0].year < 2000:
-            buddhist = _date(_year(f"25{dates[0]:%y}"), dates[0].month, dates[0].day)  # 67 is mostly 2567
-            dates = [buddhist, *dates] if buddhist else dates
+        if not candidate.full_year:
+            dates = _with_unnamed_era(dates, conventions)
+        if candidate.is_era_assumed:
+            doubt = f"{printed} may be a date of {dates[0].year} in the Minguo calendar, or no date"
         if len(dates) > 1:
             doubt = f"{printed} may be {_spell(dates)}"
         found.append(Printed(candidate.start, candidate.end, printed, dates[0], doubt, tuple(dates[1:])))

@@ -16,9 +16,9 @@ from treadle.extraction.conversion.characters import NO_BREAK_SPACE, simplify_sp
 from treadle.extraction.conversion.conventions import Conventions, DateOrder, check_locale, split_locale
 from treadle.extraction.conversion.currencies import find_currencies, find_mentions
 from treadle.extraction.conversion.dates import Candidate, find_candidates, printed_weekday
-from treadle.extraction.conversion.numbers import hide_dates_and_times, shown_marks
+from treadle.extraction.conversion.numbers import has_three_decimals, hide_dates_and_times, shown_marks
 from treadle.extraction.conversion.printed import Printed
-from treadle.extraction.conversion.territories import find_territories
+from treadle.extraction.conversion.territories import find_territories, mentioned_territories
 
 T = TypeVar("T")
 
@@ -91,7 +91,8 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
     """Add how numbers are written."""
     visible = hide_dates_and_times(text, conventions)
     amounts = _AMOUNT.findall(visible)
-    shown = [shown_marks(amount) for amount in amounts]
+    three_decimals = has_three_decimals(conventions.currencies, conventions.territories)
+    shown = [shown_marks(amount, three_decimals) for amount in amounts]
     marks = Counter(mark for mark, _ in shown if mark).most_common()
     usual = origin.of_territories(cldr.decimal_mark)
     if not usual and (of_language := origin.of_language(cldr.decimal_mark_unless_apostrophes)):
@@ -120,7 +121,7 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
         return replace(conventions, decimal_mark=mark, decimal_mark_assumed=weak)
     # Several of 25.000 and 7.500, and no cents anywhere, are prices in a currency of large numbers.
     round_marks = Counter(a[-4] for a in set(amounts) if regex.fullmatch(r"[1-9]\d{0,2}[.,]\d00", a)).most_common()
-    if len(round_marks) == 1 and round_marks[0][1] >= 3:
+    if len(round_marks) == 1 and round_marks[0][1] >= 3 and not three_decimals:
         usual = {"," if round_marks[0][0] == "." else "."}
     return replace(conventions, decimal_mark=usual.pop() if len(usual) == 1 else "", decimal_mark_assumed=True)
 
@@ -243,4 +244,5 @@ def conventions_of(text: str, locale: str | None = None) -> Conventions:
     )
     conventions = replace(conventions, territories=origin.territories, currencies=unambiguous)
     conventions = _decimal_mark(text, conventions, origin)
-    return replace(conventions, date_orders=_date_orders(simple, conventions, origin))
+    mentioned = frozenset(mentioned_territories(simple, language))
+    return replace(conventions, date_orders=_date_orders(simple, conventions, origin), mentioned_territories=mentioned)

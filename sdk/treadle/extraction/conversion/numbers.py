@@ -1,6 +1,6 @@
 """Finds numbers and amounts, with their signs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -33,6 +33,8 @@ _UNGROUPED = regex.compile(rf"\d*(?:{_FRACTION})?")
 _THREE_DIGITS_AFTER_MARK = regex.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _NO_CENTS = regex.compile(r"[.,]-{1,2}(?!\d)")
 _MINUS_BEFORE = before(r"(?P<minus>[−-])(?P<gap> {0,2})")
+_TRIANGLE_BEFORE = before(r"[▲△] ?")
+_CREDIT_OR_DEBIT = regex.compile(r" ?(?:\| )?\(?(?:(?i:cr|dr)|DB)\b(?!\.? ?\p{L}{2})")
 _MINUS_AFTER = regex.compile(r"[−-](?![\d-]|\p{L}{2}|\p{Sc}| \p{Sc}?\d++(?![.,]\d))")
 _DASH_AT_END = regex.compile(r" [−-] ?(?:[\n|]|\Z)")
 _CELL_END = regex.compile(r" ?(?:[A-Z*]{1,2} ?)?(?:[\n|]|\Z)")  # a till prints the tax class after the amount
@@ -63,12 +65,20 @@ def _ungrouped(digits: str) -> Decimal:
     return _decimal(*regex.split(rf"[.,{_ARABIC_DECIMAL_MARK}]", digits))
 
 
-def shown_marks(digits: str) -> tuple[str, str]:
+def has_three_decimals(currencies: Iterable[str], territories: Iterable[str] = ()) -> bool:
+    """Tell whether one of the currencies, or with none of them a territory's own, is divided into thousandths."""
+    codes = list(currencies) or [code for territory in territories for code in cldr.currencies_of(territory)]
+    return any(cldr.currency_digits(code) == 3 for code in codes)
+
+
+def shown_marks(digits: str, three_decimals: bool) -> tuple[str, str]:
     """Give the decimal mark and the group mark that an amount proves, each empty if it proves none."""
     grouped = None if _THREE_DIGITS_AFTER_MARK.fullmatch(digits) else _GROUPED.fullmatch(digits)
     if grouped and grouped["mark"] != grouped["group"]:
         return grouped["mark"] or {".": ",", ",": "."}.get(grouped["group"], ""), grouped["group"]
     cents = regex.fullmatch(r"\d+([.,])\d\d", digits)
+    if three_decimals and not cents:
+        cents = regex.fullmatch(r"(?:0|[1-9]\d{3,})([.,])\d{3}", digits)
     return cents[1] if cents else "", ""
 
 
@@ -92,7 +102,8 @@ class _NumberReader:
         self.currency_starts = {mention.end: mention.start for mention in mentions}
         self.currency_ends = {mention.start: mention.end for mention in mentions}
         codes = {code for mention in mentions if mention.strong for code in mention.codes} | conventions.currencies
-        self.has_mills = any(cldr.currency_digits(code) == 3 for code in codes)
+        self.has_mills = has_three_decimals(codes, conventions.territories)
+        self.codes_by_edge = {edge: mention.codes for mention in mentions for edge in (mention.start, mention.end)}
 
     def with_currency_before(self, start: int) -> int:
         """Give where the currency that leads up to a position starts, or else the position."""
@@ -114,12 +125,14 @@ class _NumberReader:
         """Read 1.234 or 1,234."""
         digits = self.text[start:end]
         thousands, fraction = _decimal(digits), _ungrouped(digits)
+        edges = {self.with_currency_before(start), self.with_currency_after(end)} - {start, end}
+        beside = [code for edge in edges for code in self.codes_by_edge[edge]]
+        has_mills = has_three_decimals(beside) if beside else self.has_mills
         if not self.conventions.decimal_mark:
-            return (fraction, thousands) if self.has_mills and digits[-4] == "." else (thousands, fraction)
+            return (fraction, thousands) if has_mills else (thousands, fraction)
         if digits[-4] != self.conventions.decimal_mark:
-            assumed_wrongly = self.conventions.decimal_mark_assumed and self.has_mills and digits[-4] == "."
-            return (fraction, thousands) if assumed_wrongly else (thousands,)
-        looks_whole = not self.has_mills and (digits.endswith("00") or self.has_currency(start, end))
+            return (fraction, thousands) if self.conventions.decimal_mark_assumed and has_mills else (thousands,)
+        looks_whole = not has_mills and (digits.endswith("00") or self.has_currency(start, end))
         return (thousands, fraction) if self.conventions.decimal_mark_assumed and looks_whole else (fraction,)
 
     def unspaced(self, start: int, end: int) -> Iterator[_Unsigned]:
@@ -212,13 +225,21 @@ class _NumberReader:
         opening, closing = _OPENING.match(self.text, 0, outer_start), _CLOSING.match(self.text, outer_end)
         negated = tuple(value.copy_negate() if value else value for value in values)
         if minus := self.minus_before(_Unsigned(start, end, values), is_amount):
-            start, values = minus[0], negated if minus[1] else negated + values
+            if not minus[1] and self.text[minus[0] + 1] == " ":
+                values += negated  # a dash that stands apart mostly parts a label from its amount
+            else:
+                start, values = minus[0], negated if minus[1] else negated + values
+        elif triangle := _TRIANGLE_BEFORE.match(self.text, 0, outer_start):
+            is_minus = self.conventions.language == "ja"  # in other languages it may mark a rise
+            start, values = triangle.start(), negated if is_minus else negated + values
         elif _MINUS_AFTER.match(self.text, outer_end) and (is_amount or self.stands_alone(start, outer_end + 1)):
             end, values = outer_end + 1, negated
         elif _MINUS_AFTER.match(self.text, end) and is_amount:
             end, values = end + 1, negated
         elif is_amount and _DASH_AT_END.match(self.text, outer_end):
             values += negated
+        elif _CREDIT_OR_DEBIT.match(self.text, outer_end):
+            values += negated  # which of the two is negative depends on whose account it is
         elif is_amount and opening and closing:
             if _WORD_AFTER.match(self.text, closing.end()):
                 values += negated  # brackets in a sentence are more often an aside

@@ -29,7 +29,9 @@ _POSTCODE = regex.compile(r"(?<![\d.,#/-])\d{4,6}(?:-\d{3,4})?(?![.,/-]?\d)")
 _ADDRESS_PARTS = regex.compile(r"[,:·•]| - ")
 _POSTCODE_FIRST = regex.compile(r" ?\d{4,6} \p{L}")
 _WORDS = regex.compile(r"[\p{L}\p{M}.']+")
-_NOT_A_PLACE = regex.compile(r"\d[.,]\d\d\b|(?i:\b(?:made in|origin))")
+_AMOUNT = regex.compile(r"\d[.,]\d\d\b")
+_ORIGIN_OF_GOODS = regex.compile(r"(?i)\b(?:made in|origin)")
+_MAX_NAME_WORDS = 4
 
 
 def _digit_groups(number: str) -> list[str]:
@@ -122,11 +124,38 @@ def _cities() -> dict[str, str]:
     return {_key(zone.rpartition("/")[2].replace("_", " ")): code for zone, code in zones if "/" in zone}
 
 
+def _named(line: str, names: dict[str, str]) -> Iterator[tuple[int, str]]:
+    """Give the territory of each of the names in a line, with the number of words before it."""
+    words = _key(line).split()
+    for start in range(len(words)):
+        if not start or words[start - 1] != "new":
+            phrases = (" ".join(words[start : start + count]) for count in range(1, _MAX_NAME_WORDS + 1))
+            yield from ((start, names[phrase]) for phrase in phrases if phrase in names)
+
+
+def _after_own_city(line: str, language: str) -> Iterator[str]:
+    """Give the territories that closely follow one of their cities, which is an address wherever it stands."""
+    cities = set(_named(line, _cities()))
+    for start, code in _named(line, _territory_names(language)) if cities else ():
+        if any((start - distance, code) in cities for distance in range(1, _MAX_NAME_WORDS + 1)):
+            yield code
+
+
+def mentioned_territories(simple_text: str, language: str) -> set[str]:
+    """Give the territories whose name or large city is printed anywhere, but as the origin of goods."""
+    lines = [line for line in set(simple_text.splitlines()) if not _ORIGIN_OF_GOODS.search(line)]
+    tables = (_territory_names(language), _cities())
+    return {code for line in lines for names in tables for _, code in _named(line, names)}
+
+
 def _addresses(text: str, language: str) -> Iterator[str | None]:
     """Give the territories that are named where an address has them, and not as goods are: "Turkey 5.99"."""
     names = _territory_names(language)
     for line in text.splitlines():
-        if _NOT_A_PLACE.search(line):
+        if _ORIGIN_OF_GOODS.search(line):
+            continue
+        yield from _after_own_city(line, language)
+        if _AMOUNT.search(line):
             continue
         for cell in line.split("|"):
             has_postcode = bool(_POSTCODE.search(cell))
@@ -143,7 +172,7 @@ def _addresses(text: str, language: str) -> Iterator[str | None]:
                 if _POSTCODE_FIRST.match(part):
                     yield _cities().get(" ".join(words))
                 # A name may end the part, after a town. But New Jersey is not in Jersey.
-                starts = range(max(len(words) - 4, 0), len(words)) if has_postcode else range(1)
+                starts = range(max(len(words) - _MAX_NAME_WORDS, 0), len(words)) if has_postcode else range(1)
                 endings = (" ".join(words[i:]) for i in starts if not i or words[i - 1] != "new")
                 yield next((names[ending] for ending in endings if ending in names), None)
 
