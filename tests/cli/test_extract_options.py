@@ -103,6 +103,17 @@ def test_examples_come_before_the_document_and_are_no_source(treadle):
     assert ran.rows[0]["sources"] == {} and "not found" in ran.rows[0]["review"]["/shop"]
 
 
+def test_a_password_and_an_encoding_apply_to_examples(treadle):
+    shutil.copyfile(Path(__file__).parents[1] / "multimodal/awkward/locked.pdf", "locked.pdf")
+    Path("one.txt").write_bytes("Магазин".encode("koi8-r"))
+    labels = [json.dumps({"file": name, "data": {"shop": "B"}}) for name in ("one.txt", "locked.pdf")]
+    Path("labels.jsonl").write_text("\n".join(labels))
+    flags = "--examples labels.jsonl --encoding koi8-r --password paper"
+    ran = treadle(f"{EXTRACT} a.txt {flags}", {"shop": "A"}, sees=False)
+    _, text, _, locked, *_ = ("".join(turn.parts) for turn in ran.model.requests[0].turns)
+    assert "Магазин" in text and read("locked.pdf", password="paper").pages[0].words[0].text in locked
+
+
 def test_an_empty_page_and_a_damaged_file_fail_alone(treadle):
     Path("blank.pdf").write_bytes(pdf(""))
     Path("cut.pdf").write_bytes(pdf("Total 5")[:40])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 from treadle.cli.console import SOME_FAILED, UsageError, notice
-from treadle.cli.inputs import InputFile, check_flags, expand, find, inspect
+from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
 from treadle.cli.layouts import JsonLines, Layout, Result, Table
 from treadle.cli.models import share_for
 from treadle.cli.output import READER_VARIABLE, Output, journal_path
@@ -23,6 +23,7 @@ from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cli.suffixes import check_suffix
 from treadle.cluster.connection import connected, require_ray
 from treadle.core.loading import default_reader_name
+from treadle.extraction.examples import read_labels
 from treadle.extraction.extractor import Extractor
 from treadle.grammar import Grammar
 from treadle_types.errors import MediaError, SchemaError, TreadleError
@@ -39,6 +40,8 @@ def run(args: Namespace) -> int:
     schema = json_schema_of(given)
     Grammar.from_schema(schema)
     check_flags(args)
+    if args.examples and (args.encoding or args.password):
+        options["examples"] = [(example_item(path, args), answer) for path, answer in read_labels(args.examples)]
     check_suffix(args.output, (".csv", ".jsonl"))
     if args.ray:
         require_ray("--ray")

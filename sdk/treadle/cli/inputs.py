@@ -112,6 +112,13 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     return InputFile(replace(media, max_tokens=args.media_tokens), digest, kind, has_sound)
 
 
+def example_item(path: Path, args: Namespace) -> Media:
+    """An example's file with the flags that it may need to be opened. Others, such as `--pages`, are for the inputs."""
+    if kind_of(locate(path)) == "a PDF":
+        return Document(path, password=args.password)
+    return with_encoding(Media(path), args.encoding, POLICY)
+
+
 def _channels(args: Namespace) -> list[str] | None:
     return None if args.channels is None else [name.strip() for name in args.channels.split(",")]
 

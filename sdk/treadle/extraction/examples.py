@@ -19,7 +19,7 @@ class Example(NamedTuple):
 
 
 def read_examples(examples: Any) -> list[Example]:
-    pairs = _labels(Path(examples)) if isinstance(examples, str | os.PathLike) else examples or ()
+    pairs = read_labels(Path(examples)) if isinstance(examples, str | os.PathLike) else examples or ()
     pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise RequestError("examples must be a list of (input, answer) pairs, or the path of a labels file")
@@ -29,7 +29,8 @@ def read_examples(examples: Any) -> list[Example]:
         raise RequestError(f"an example's answer is not JSON data: {error}") from None
 
 
-def _labels(path: Path) -> list[tuple[Path, Any]]:
+def read_labels(path: Path) -> list[tuple[Path, Any]]:
+    """Each file that a labels file names, and its answer."""
     try:
         lines = path.read_bytes().splitlines()
     except OSError as error:
