@@ -167,3 +167,76 @@ def test_a_code_loses_its_label(printed):
 def test_a_local_time_is_kept_and_flagged_where_the_schema_demands_a_zone(format, answer, value):
     reply = extracted("Sold 27/11/24 15:42", record_of(when=TEXT | {"format": format}), {"when": answer})
     assert reply.data == {"when": value} and "UTC stands in" in reply.review["/when"]
+
+
+@pytest.mark.parametrize(
+    ("printed", "answer"),
+    [
+        ("1.23", "123"),
+        ("1.23", "23"),
+        ("123", "1.23"),
+        ("1 23", "123"),
+        ("27/11/24", "271124"),
+        ("123,456.78", "12345678"),
+        ("1234 | 5678", "12345678"),
+        ("A\n12", "A12"),
+    ],
+)
+def test_a_code_whose_characters_are_printed_only_by_chance_is_flagged(printed, answer):
+    assert "the model read" in texts(f"Tea {printed}", number=answer).review["/number"]
+
+
+@pytest.mark.parametrize("printed", ["INV-2024-001", "123 45", "12.345.678/0001-95", "A-12"])
+def test_a_code_may_be_copied_without_its_punctuation(printed):
+    reply = texts(f"Invoice {printed}", number="".join(filter(str.isalnum, printed)))
+    assert (reply.data, reply.review) == ({"number": printed}, {})
+
+
+@pytest.mark.parametrize(
+    ("key", "description", "value"),
+    [
+        ("amount", "cash handed over", 20),
+        ("amount", "The amount that the customer tendered", 20),
+        ("amount", "Gegebenes Bargeld", 20),
+        ("total", "The total, before tax", 20),
+        ("amount", "Amount", 7.3),
+        ("amount", "The total that was paid", 7.3),
+        ("total", "Final amount including tax, not the cash handed over", 7.3),
+        ("total", "The tax-inclusive total of the cash receipt", 7.3),
+    ],
+)
+def test_a_description_can_say_that_a_field_is_not_the_total(key, description, value):
+    reply = measured("Total 7.30\nCash 20.00\nChange 12.70", key, "20.00", NUMBER | {"description": description})
+    assert (reply.data, reply.review) == ({key: value}, {})
+
+
+@pytest.mark.parametrize(
+    ("description", "value"),
+    [("The name, with its registration number", "Mill Ltd 448120 K"), ("Name without registration number", "Mill Ltd")],
+)
+def test_a_description_can_ask_for_what_a_name_would_lose(description, value):
+    schema = record_of(company=TEXT | {"description": description})
+    assert extracted("Mill Ltd 448120 K", schema, {"company": "Mill Ltd 448120 K"}).data == {"company": value}
+
+
+def test_a_description_can_say_that_a_company_is_the_buyer():
+    schema = record_of(company=TEXT | {"description": "The customer's company"}, address=TEXT)
+    answer = {"company": "Oak Ltd", "address": "4 Ferry Road"}
+    reply = extracted("Mill Ltd\n4 Ferry Road\nOak Ltd", schema, answer)
+    assert (reply.data, reply.review) == (answer, {})
+
+
+@pytest.mark.parametrize(
+    ("printed", "answer", "code", "is_flagged"),
+    [("Fr. 5.00", "CHF", "CHF", False), ("Fr. 5.00", "Fr.", "CHF", False), ("¥5.00", "RMB", "CNY", True)],
+)
+def test_a_currency_is_matched_to_its_abbreviation(printed, answer, code, is_flagged):
+    reply = texts(f"Total {printed}", currency=answer)
+    assert (reply.data, bool(reply.review), list(reply.sources)) == ({"currency": code}, is_flagged, ["/currency"])
+
+
+@pytest.mark.parametrize("printed", ["令和6年11月27日", "R6.11.27", "27/11/2567", "民國113年11月27日"])
+@pytest.mark.parametrize("answer", ["{}", "2024-11-27"])
+def test_a_year_of_an_era_is_converted(printed, answer):
+    reply = extracted(printed, record_of(date=DATE), {"date": answer.format(printed)})
+    assert (reply.data, reply.review) == ({"date": "2024-11-27"}, {})

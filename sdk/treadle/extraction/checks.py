@@ -9,7 +9,6 @@ from treadle.extraction.asking import Asker
 from treadle.extraction.grounding import Grounded, Grounder
 from treadle.extraction.parties import other_name
 from treadle.extraction.payments import possible_payments
-from treadle.extraction.roles import is_buyers
 from treadle.extraction.sources import one_line
 from treadle.extraction.values import ABSENT, Leaf, ground_leaf, is_valid, placeholder
 
@@ -62,7 +61,7 @@ class Checker:
         addresses = [leaf for leaf in leaves if leaf.role == "address"]
         if not (len(names) == len(addresses) == 1 and isinstance(names[0].value, str)):
             return
-        if is_buyers(names[0].name) != is_buyers(addresses[0].name):
+        if names[0].is_buyers != addresses[0].is_buyers:
             return
         name, text = names[0], self._grounder.source_text.text
         if not (name.spans and addresses[0].spans and (span := other_name(text, name.value, addresses[0].spans[0]))):
@@ -165,7 +164,7 @@ class Checker:
     def _min_confidence(self, leaf: Leaf) -> float:
         if leaf.field.kind != "text" or not leaf.spans or leaf.names_currency:
             return MIN_CONFIDENCE
-        if "\n" in self._grounder.source_text.text[leaf.spans[0].start : leaf.spans[0].end]:
+        if "\n" in self._grounder.source_text.text[leaf.spans[0].start : leaf.spans[-1].end]:
             return MIN_CONFIDENCE_LINES
         return MIN_CONFIDENCE if leaf.is_in_list else MIN_CONFIDENCE_ONE_LINE
 

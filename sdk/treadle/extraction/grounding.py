@@ -12,7 +12,9 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from treadle.extraction import conversion
+from treadle.extraction.columns import find_in_column, without_contact_details, without_labelled_column
 from treadle.extraction.conversion import Printed
+from treadle.extraction.conversion.cldr import is_international
 from treadle.extraction.fields import ScalarKind
 from treadle.extraction.parties import without_labelled_numbers, without_registration
 from treadle.extraction.roles import Role
@@ -51,6 +53,7 @@ class Grounder:
         self._search = TextSearch(self._text)
         self._conventions = conversion.conventions_of(self._text, locale)
         self.printed = cache(lambda kind: _FINDERS[kind](self._text, self._conventions))
+        self._in_column = cache(lambda answer: find_in_column(self._text, self._search, answer))
         self._index = cache(self._indexed)
 
     def ground(self, kind: ScalarKind, answer: str, near: int = 0) -> Grounded | None:
@@ -69,7 +72,11 @@ class Grounder:
         same = [it for it in printed if it.value == found[0].value] or [
             it for it in printed if found[0].value in it.alternatives
         ]
-        return _from_printed(min(same, key=lambda it: bool(it.doubt))) if same else Grounded(found[0].value)
+        if not same:
+            return Grounded(found[0].value)
+        grounded = _from_printed(min(same, key=lambda it: bool(it.doubt)))
+        # The model may choose among a shared symbol's readings, though it says "USD" for any dollar.
+        return grounded if is_international(found[0].value) else replace(grounded, value=found[0].value)
 
     def amount(self, printed: Printed[Any]) -> Grounded:
         number = _from_printed(printed)
@@ -91,9 +98,11 @@ class Grounder:
 
     def trimmed(self, text: Grounded, role: Role | None) -> Grounded:
         """A party's name or an address without the numbers that are printed around it, or a code without its label."""
-        if not text.spans or role in (None, "total"):
+        if len(text.spans) != 1 or role in (None, "total"):
             return text
         span = text.spans[0]
+        if role == "address" and (parts := without_labelled_column(self._text, span)) != [span]:
+            return replace(self._joined(parts), doubt=text.doubt)
         if role != "code":
             span = (without_registration if role == "party" else without_labelled_numbers)(self._text, span)
         elif label := _LABEL_OF_CODE.match(self._text, span.start, span.end):
@@ -111,6 +120,8 @@ class Grounder:
         if not answer.strip():
             return None
         exact = self._search.best_places(answer)
+        if not exact and (places := self._in_column(answer)):
+            return self._joined(next((parts for parts in places if parts[0].start >= near), places[-1]))
         span = _nearest(exact, near) if exact else self._search.similar(answer)
         if span is None:
             return Grounded(answer) if letters(answer) or answer not in self._text else self._symbol(answer)
@@ -120,9 +131,14 @@ class Grounder:
         if (code := self._search.whole_code(span)) != span:
             whole = self._text[code.start : code.end]
             return Grounded(whole, [code], f"the model read {answer!r:.80}, which is part of the printed {whole!r:.80}")
-        if not exact and _digits(answer) != _digits(self._text[span.start : span.end]):
+        has_other_digits = not exact and _digits(answer) != _digits(self._text[span.start : span.end])
+        if has_other_digits or self._search.is_other_number(span, answer):
             doubt = f"the model read {answer!r:.80}, and the nearest printed text is {printed!r:.80}"
         return Grounded(printed, [trimmed], doubt)
+
+    def _joined(self, parts: Sequence[Span]) -> Grounded:
+        parts = without_contact_details(self._text, parts)
+        return Grounded(one_line(" ".join(self._text[start:end] for start, end in parts)), parts)
 
     def _symbol(self, answer: str) -> Grounded:
         start = self._text.index(answer)

@@ -1,4 +1,4 @@
-"""What a field stands for, as its key says. Some checks hold only for a bill's total, a name, an address or a code."""
+"""What a field stands for, by its key and description. Some checks are only for a total, name, address or code."""
 
 import re
 from typing import Literal
@@ -11,10 +11,50 @@ _DESTINATIONS = {"billing", "shipping"}
 _TOTALS = {"total", "amount", "payable"}  # not "due", which is what remains after a payment
 _CODES = {"number", "no", "id", "reference", "code"}
 _BESIDE_TOTAL = set("grand final gross to pay price cost sum invoice receipt bill order purchase".split())
+_CONTACTS = set("phone telephone tel fax email web website url registration tax vat".split())
+_OTHER_MEANINGS: dict[Role, set[str]] = {  # words by which a description asks for something else
+    "total": set(
+        "cash tender tendered handed given gave received change tax taxes vat gst net subtotal sub tip gratuity "
+        "discount deposit fee shipping balance remaining outstanding refund unit quantity count".split()
+    ),
+    "party": _CONTACTS | {"number", "id", "code", "address"},
+    "address": _CONTACTS | {"ip", "wallet"},
+    "code": {"label", "line"},
+}
+_MEANS_TOTAL = {"total", "amount", "payable", "due", "pay", "sum", "price", "cost", "charged", "owed"}
+_ADDITION = r"\b(?:including|includes?|incl|with|plus)\b"
+_NOT_ASKED_FOR = re.compile(
+    r"\b(?:not|never|rather than|instead of)\b[^.;]*|\b\w+[ -]inclu(?:ded|sive)\b"
+    r"|\b(?:tax|cash)(?= (?:invoice|receipt|bill))"
+)
+_END_OF_SUBJECT = re.compile(
+    rf"[,.;:(]|{_ADDITION}|\b(?:inclusive|after|before|without|excluding|excl|above|below|under|near|(?:on|of|from) "
+    r"(?:the|this) (?:\w+ )?(?:receipt|invoice|bill))\b"
+)
+_NET = re.compile(r"\b(?:before|without|excluding|excl|ex|pre|not including)\W+(?:\w+ )?(?:tax|vat|gst|tip|discount)")
 
 
-def role_of(name: str) -> Role | None:
-    """`name` is the keys that lead to the field, joined by dots. A key such as `total_tax` has no role."""
+def role_of(name: str, description: str) -> Role | None:
+    """`name` is the keys that lead to the field, joined by dots. The description can take a role away, not give one."""
+    role, subject = _role_of_key(name), _words(_subject(description))
+    if role is None or _words(description) <= _words(name):
+        return role
+    if role == "total":
+        is_vague = "total" not in _words(name) and not subject & _MEANS_TOTAL
+        if is_vague or _NET.search(re.sub(r"\bnot (?!including)[^.;]*", "", description.lower())):
+            return None
+    else:  # what the role would cut off may be asked for
+        subject |= _words(" ".join(re.findall(f"{_ADDITION}[^.;]*", _NOT_ASKED_FOR.sub("", description.lower()))))
+    return None if subject & _OTHER_MEANINGS[role] else role
+
+
+def _subject(description: str) -> str:
+    """What a description asks for, without its qualifications: "the total" in "The total, with tax"."""
+    return _END_OF_SUBJECT.split(_NOT_ASKED_FOR.sub("", description.lower()))[0]
+
+
+def _role_of_key(name: str) -> Role | None:
+    """A key such as `total_tax` has no role."""
     words, last = _words(name), _words(name.rpartition(".")[2])
     if words & _TOTALS and words <= _TOTALS | _BESIDE_TOTAL:
         return "total"
@@ -25,9 +65,10 @@ def role_of(name: str) -> Role | None:
     return "address" if "address" in last and last <= _PARTIES | _DESTINATIONS | {"address", "postal"} else None
 
 
-def is_buyers(name: str) -> bool:
+def is_buyers(name: str, description: str) -> bool:
     """Whether a name's or an address's field is about who buys, and not who sells."""
-    return bool(_words(name) & (_BUYERS | _DESTINATIONS | {"client", "recipient", "to"}))
+    words = _words(name) | _words(_subject(description).partition(" to ")[0])
+    return bool(words & (_BUYERS | _DESTINATIONS | {"client", "recipient", "to"}))
 
 
 def _words(name: str) -> set[str]:

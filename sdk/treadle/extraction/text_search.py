@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import cache, cached_property
 
 from rapidfuzz import fuzz
@@ -21,6 +22,9 @@ _EARLIER_PARTS = re.compile(rf"(?<![\w/-])(?<!\d\.)(?!{_DATE}|N[OR]-)(?:(?:[A-Z]
 _CONTACT = re.compile(r"@|www\.|https?:|(?:[-+ ()./]{0,2}\d){7}", re.I)
 _POSTAL_LABEL = re.compile(r"[^:\n]*(?:post|\b(?:zip|cep|box)\b)[^:\n]*:", re.I)  # postcodes can be as long
 _UNSPACED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR", "HALFWIDTH")
+_AMOUNT = re.compile(r"\d+(?:[.,']\d{2,3})*[.,]\d\d|\d{1,3}(?:,\d{3})+")
+_DIGIT_GAP = re.compile(r"(?<=\d)[\W_]*(?=\d)")
+MIN_SPACED_DIGITS, MIN_DOTTED_DIGITS = 5, 8  # of a code that is the same with and without such marks
 _BRACKETS = {"(": ")", "[": "]"}
 
 
@@ -54,6 +58,7 @@ class TextSearch:
     def _best_places(self, answer: str) -> list[Span]:
         """The places that have the answer, in order. Those where it stands alone, and as spelt, displace others."""
         spans = self.exact(answer) or self.reordered(answer)
+        spans = [span for span in spans if not self.is_other_number(span, answer)] or spans
         spans = [span for span in spans if self.whole_code(span) == span and not self._splits_number(span)] or spans
         return [span for span in spans if self._text[span.start : span.end] == answer.strip()] or spans
 
@@ -102,6 +107,31 @@ class TextSearch:
         nearest = [min(spans, key=lambda span: abs(span.start - anchor.start)) for spans in places]
         whole = Span(min(span.start for span in nearest), max(span.end for span in nearest))
         return [whole] if sorted(letters(self._text[whole.start : whole.end])) == sorted(letters(answer)) else []
+
+    def is_other_number(self, span: Span, answer: str) -> bool:
+        """Whether the answer's characters are there only by chance, as those of 123 and of 23 are in 1.23."""
+        printed = self._text[span.start : span.end]
+        if printed.isdecimal() and self._splits_number(span):
+            before = re.search(r"[\d.,]*\Z", self._text[max(span.start - MAX_PREFIX, 0) : span.start])
+            after = re.match(r"[\d.,]*", self._text[span.end : span.end + MAX_PREFIX])
+            if before and after and _AMOUNT.fullmatch((before[0] + printed + after[0]).strip(".,")):
+                return True
+        digits = sum(map(str.isdecimal, answer))
+        if digits and answer.isascii() and answer.isalnum() and re.search(r"[|\n]", printed):
+            return True
+        gaps = zip(_DIGIT_GAP.findall(printed), _DIGIT_GAP.findall(answer), strict=False)
+        marks = "".join(here + there for here, there in gaps if bool(here) != bool(there))
+        if not marks:
+            return False
+        if re.search("[.,:/]", marks) and (digits < MIN_DOTTED_DIGITS or _AMOUNT.fullmatch(printed)):
+            return True
+        return digits < MIN_SPACED_DIGITS
+
+    def starts(self, answer: str) -> Iterator[int]:
+        """The offset of each word that begins as the answer does."""
+        haystack, offsets = self._index
+        found = re.finditer(f"(?={re.escape(letters(answer)[:2])}).", haystack)
+        return (offsets[it.start()] for it in found if not self._splits_word(offsets[it.start()]))
 
     def whole_code(self, span: Span) -> Span:
         """A code with the further parts that a slash or a hyphen joins to it, unless they are a date."""

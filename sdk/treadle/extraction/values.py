@@ -14,7 +14,7 @@ from treadle.extraction.fields import Field, ListField, ObjectField, ScalarField
 from treadle.extraction.grounding import Grounded, Grounder
 from treadle.extraction.pointers import KeyPath
 from treadle.extraction.prompts import field_line
-from treadle.extraction.roles import Role, role_of
+from treadle.extraction.roles import Role, is_buyers, role_of
 from treadle.extraction.sources import Span
 from treadle.validation import json_reader, schema_text
 
@@ -49,7 +49,11 @@ class Leaf:
 
     @property
     def role(self) -> Role | None:
-        return None if self.is_in_list else role_of(self.name)
+        return None if self.is_in_list else role_of(self.name, self.field.description)
+
+    @property
+    def is_buyers(self) -> bool:
+        return is_buyers(self.name, self.field.description)
 
     @property
     def names_currency(self) -> bool:
