@@ -70,6 +70,10 @@ class Beam(Choice):
             child.score(token_logprob(offer.logprobs, offer.token, self.alternatives))
         return child
 
+    def fill_mask(self) -> None:
+        if not self._queued:
+            super().fill_mask()
+
     def _find_candidates(self, logprobs: Tensor) -> None:
         """For the next token, if a plain choice would have them."""
         wanted = self.job.reports_candidates and not self._queued
@@ -114,6 +118,8 @@ class BeamSearch:
         self._finished = sorted(self._finished, key=lambda beam: -beam.merit)[: self._width]
         if self.beams and len(self._finished) == self._width and self.beams[0].merit <= self._finished[-1].merit:
             self.beams = []
+        for beam in self.beams:
+            beam.fill_mask()
 
     def outputs(self) -> list[EngineOutput]:
         wanted = self.job.sampling.n

@@ -31,7 +31,7 @@ class Preamble(TokenSequence):
     """
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job.prompt[: job.preamble_length], job.inputs, job.arrival, job.priority)
+        super().__init__(job.prompt[: job.preamble_length], job.inputs, job.arrival, job.priority, job.width)
         self.job = job
         self.retired = False
         self.alternatives = job.sampling.logprobs or 0
@@ -51,7 +51,7 @@ class Choice(TokenSequence):
     """One answer being written: takes sampled and forced tokens, and decides where it ends."""
 
     def __init__(self, job: Job, index: int, constraint: Constraint | None) -> None:
-        super().__init__(job.prompt.copy(), job.inputs, job.arrival, job.priority)
+        super().__init__(job.prompt.copy(), job.inputs, job.arrival, job.priority, job.width)
         sampling, budget = job.sampling, job.thinking_budget
         self.job = job
         self.index = index
@@ -68,6 +68,7 @@ class Choice(TokenSequence):
         self._thinking = ThinkingWatch(budget, job.tokenizer) if budget and job.tokenizer else None
         self._constraint = constraint
         self._mask = None if constraint is None else np.empty(-(-job.vocab_size // 32), np.int32)
+        self._mask_position = 0  # the count of tokens that `_mask` was filled after
         self._sent = len(self.tokens)
         self._text = ""
         self._logprobs: list[TokenLogprob] = []
@@ -107,11 +108,17 @@ class Choice(TokenSequence):
         twin._candidates, twin.logits_at = self._candidates.copy(), self.logits_at.copy()
         twin._sampler, twin._detokenizer = self._sampler.fork(), copy(self._detokenizer)
         twin._thinking, twin._constraint = copy(self._thinking), self._constraint and self._constraint.fork()
+        twin._mask, twin._mask_position = copy(self._mask), 0
         return twin
 
-    def draw(self) -> Draw:
-        if self._constraint is not None and self._mask is not None:
+    def fill_mask(self) -> None:
+        """Work out which tokens the grammar allows next, unless that has been done."""
+        if self._constraint is not None and self._mask is not None and self._mask_position != len(self.tokens):
             self._constraint.fill_mask(self._mask)
+            self._mask_position = len(self.tokens)
+
+    def draw(self) -> Draw:
+        self.fill_mask()
         return self._sampler.draw(self._banned(), self._mask)
 
     def commit(self, drawn: Drawn, likeliest: PendingLikeliest | None = None) -> None:
@@ -159,6 +166,8 @@ class Choice(TokenSequence):
     def _banned(self) -> list[int]:
         job = self.job
         banned = job.bad_words.banned_after(self.tokens) if job.bad_words else []
+        if not self.generated:
+            banned += job.suppressed.at_start
         if self.generated < job.sampling.min_tokens:
             banned += job.stop_ids
         elif job.sampling.ignore_eos:
@@ -230,4 +239,5 @@ class Choice(TokenSequence):
         if allowed.any():
             return ModelError("the model's logits are not numbers; its weights may be damaged, or its dtype too narrow")
         names = [name for name in ("bad_words", "min_tokens", "ignore_eos") if getattr(self.job.sampling, name)]
+        names += ["the checkpoint's generation config"] * any(self.job.suppressed)
         return OutputError(f"every token that could come next is ruled out by {' and '.join(names)}")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from treadle_engine import compute, plugins
 from treadle_engine.encoder_cache import EncoderCache, Pin
+from treadle_engine.generation_config import suppressed_tokens
 from treadle_engine.job import Job
 from treadle_engine.loading import load, with_platform_defaults
 from treadle_engine.options import EngineOptions, parse_size
@@ -22,7 +23,8 @@ from treadle_engine.stats import Stats, Totals
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.validation import check_request
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_types.errors import OverloadedError, RequestError, ServerError
+from treadle_types.errors import ModelError, OverloadedError, RequestError, ServerError
+from treadle_types.forks import OwningProcess
 from treadle_types.grammar import Node
 
 if TYPE_CHECKING:
@@ -44,12 +46,15 @@ class Engine:
     def __init__(self, model: str, options: EngineOptions | None = None) -> None:
         self.options = options = with_platform_defaults(options or EngineOptions())
         self.checkpoint = Checkpoint.open(model, revision=options.revision)
-        self.tokenizer = Tokenizer.load(self.checkpoint)
+        self.tokenizer = Tokenizer.load(self.checkpoint, options.trust_remote_code)
         self._embedding_budget = parse_size("encoder_cache_size", options.encoder_cache_size)
         self._embeddings = EncoderCache(self._embedding_budget)
         self._totals = Totals()
         self._earlier_preemptions = 0
+        self._process = OwningProcess()
+        self._fingerprints: list[str] = []
         self._load()
+        self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size)
         self.max_context = self._limits.max_context
         self.eos_ids = _eos_ids(self.checkpoint, self.tokenizer, self._limits.vocab_size)
         self.asleep = False
@@ -100,13 +105,13 @@ class Engine:
 
         `on_output` runs on the compute thread and must be quick. Each of the `n` choices gets exactly one last output.
         """
+        self._process.check()
         self._recover()
         self._check_room()
         runner = self._runner
         check_request(request, self._limits)
-        job = Job(
-            request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, self._adapter(request.adapter)
-        )
+        adapter = self._adapter(request.adapter)
+        job = Job(request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, adapter, self._suppressed)
         try:
             job.media.hold(self._embeddings, runner.model.backend.device)
             if request.grammar is not None:
@@ -130,6 +135,7 @@ class Engine:
 
     def sleep(self) -> None:
         """Let the requests in flight finish, and free the weights and caches. New ones are refused until `wake`."""
+        self._process.check()
         with self._switch:
             with self._door:
                 self.asleep = True
@@ -139,6 +145,7 @@ class Engine:
 
     def wake(self) -> None:
         """Read the weights again. If that fails, the engine stays asleep."""
+        self._process.check()
         with self._switch:
             if self.asleep and not self._closed:
                 preemptions = self._runner.scheduler.preemptions
@@ -152,12 +159,17 @@ class Engine:
 
     def close(self) -> None:
         """End the requests in flight with an error, and free the weights and caches."""
+        if not self._process.is_current:
+            return
         with self._door:
             self._closed = True
         self._unload()
 
     def _load(self) -> None:
+        if self._fingerprints and self._fingerprints != self.checkpoint.fingerprints():
+            raise ModelError(f"the weights of {self.checkpoint.name} have changed since it was loaded; load it anew")
         loaded = compute.aside(partial(load, self.checkpoint, self.tokenizer, self.options))
+        self._fingerprints = self.checkpoint.fingerprints()
         self.fallback, self._limits = loaded.fallback, loaded.limits
         self._runner = Runner(loaded, self._embeddings, self._totals)
 

@@ -10,14 +10,18 @@ from typing import TYPE_CHECKING
 
 from treadle_engine import plugins
 from treadle_engine.compute import Worker
+from treadle_engine.generation_config import Suppressed
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.grammar.json_values import has_json
+from treadle_engine.grammar.nodes import nodes
+from treadle_engine.grammar_threads import GrammarWork
 from treadle_engine.media import PromptMedia
 from treadle_engine.request import EngineOutput, EngineRequest
-from treadle_engine.sampler import BadWords
+from treadle_engine.sampler import BadWords, word_splits
 from treadle_engine.sequence import Inputs
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.validation import Limits
+from treadle_types.grammar import Source
 
 if TYPE_CHECKING:
     from treadle_engine.choice import Choice, Preamble
@@ -37,6 +41,7 @@ class Job:
         eos_ids: Sequence[int],
         limits: Limits,
         adapter: int = 0,
+        suppressed: Suppressed | None = None,
     ) -> None:
         self.arrival, self.priority = next(_arrivals), request.priority
         self.queued_since: float | None = monotonic()  # until its first step
@@ -55,8 +60,11 @@ class Job:
         # A grammar cannot read on past an end-of-sequence token, so there `ignore_eos` bans it instead.
         self.eos_ids = list(eos_ids) if request.grammar is not None or not sampling.ignore_eos else []
         self.stop_ids = frozenset((*self.eos_ids, *map(int, sampling.stop_token_ids)))
-        words = sampling.bad_words
-        self.bad_words = BadWords(words, tokenizer, limits.vocab_size) if tokenizer and words else None
+        self.suppressed = suppressed or Suppressed()
+        words = set(self.suppressed.sequences)
+        if tokenizer and sampling.bad_words:
+            words |= word_splits(sampling.bad_words, tokenizer, limits.vocab_size)
+        self.bad_words = BadWords(words) if words else None
         self.processors = plugins.build("logits_processors", sampling.logits_processors, tokenizer and tokenizer.raw)
         self.reads_logits = bool(self.processors) or sampling.logprobs is not None
         self.reports_candidates = has_json(request.grammar)
@@ -73,6 +81,10 @@ class Job:
         last = len(self.prompt) - 1
         self.preamble_length = last + 1 if 0 < last == limits.short_context else inputs.around(last)[1]
         self.grammar: Future[Constraint] | None = None
+        # Any other grammar goes to llguidance, which limits its work on a mask, or is one that we wrote.
+        unbounded = any(isinstance(node, Source) and node.syntax != "lark" for node in nodes(request.grammar))
+        self.grammar_work = None if request.grammar is None else GrammarWork(unbounded)
+        self.width = max(sampling.n, sampling.beam_width)
 
         self.sequences: list[Preamble | Choice] = []  # those in the scheduler
         self.unfinished = set(range(sampling.n))
@@ -81,9 +93,15 @@ class Job:
         self.prompt_logprobs: list[float] | None = [] if sampling.prompt_logprobs else None
         self.prompt_top: list[Sequence[tuple[int, float]]] = []
 
+    @property
+    def has_slow_grammar(self) -> bool:
+        return self.grammar_work is not None and self.grammar_work.in_background
+
     def release(self) -> None:
         """Let go of the media and the grammar."""
         self.media.release()
+        if self.grammar_work:
+            self.grammar_work.close()
         grammar, self.grammar = self.grammar, None
         if grammar is not None:
             grammar.cancel()

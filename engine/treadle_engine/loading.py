@@ -149,7 +149,7 @@ def _draft_model(name: str, target: Model, tokenizer: Tokenizer | None, options:
     from treadle_engine.model import Model
 
     checkpoint = Checkpoint.open(name)
-    if tokenizer and (own := Tokenizer.load(checkpoint)):
+    if tokenizer and (own := Tokenizer.load(checkpoint, options.trust_remote_code)):
         words, own_words = (each.raw.get_vocab(with_added_tokens=False) for each in (tokenizer, own))
         if any(own_words.get(word) != token for word, token in words.items() if word not in tokenizer.added):
             raise ModelError(f"the draft model {name} has another tokenizer than the model")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import resource
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +27,17 @@ AUTO_SHARE = 0.5  # of the memory that is available once the weights are loaded
 DEVICE_SHARE = 0.85  # likewise, of an accelerator's own, once a trial has also taken its working memory
 IDLE_BYTES = 512 << 20
 IDLE_TOKENS = 8192
+
+# The shell's flag, the limit that it sets, and the figure in /proc/self/status that counts against it.
+ULIMITS = (("-v", resource.RLIMIT_AS, "VmSize:"), ("-d", resource.RLIMIT_DATA, "VmData:"))
+SIGNS = ("out of memory", "_ALLOC_FAILED", "can't allocate memory", "OUT_OF_DEVICE_MEMORY", "bad_alloc")
+SIGNS_UNDER_ULIMIT = (
+    "can't start new thread",
+    "failed to map",
+    "cannot map",
+    "Cannot allocate",
+    "temporarily unavailable",
+)
 
 Stage = Literal["loading", "step", "media"]
 REMEDIES = {
@@ -93,12 +106,17 @@ def free_memory(platform: platforms.Platform) -> int:
 
 def explain(error: BaseException, stage: Stage) -> BaseException:
     """The error itself, unless it says that memory ran out. Drivers and their libraries each have their own words."""
-    signs = ("out of memory", "_ALLOC_FAILED", "can't allocate memory", "OUT_OF_DEVICE_MEMORY")
-    if isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    limits = [
+        f"`ulimit {flag}`" for flag, limit, _ in ULIMITS if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY
+    ]
+    signs = SIGNS + (SIGNS_UNDER_ULIMIT if limits else ())
+    if (
+        isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError | ImportError | OSError) and any(sign in str(error) for sign in signs))
     ):
         kind, remedy = REMEDIES[stage]
-        return kind(f"the device ran out of memory {remedy}")
+        return kind(f"the device ran out of memory {remedy}" + (f"; or raise {' and '.join(limits)}" if limits else ""))
     return error
 
 
@@ -106,18 +124,26 @@ def explain(error: BaseException, stage: Stage) -> BaseException:
 def explained(stage: Stage) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
+    except (MemoryError, RuntimeError, ImportError, OSError) as error:
         if (better := explain(error, stage)) is error:
             raise
         raise better from error
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that this process could still take: the least that the machine and its control groups leave."""
+    """Bytes that this process could still take: the least that the machine, its control groups and `ulimit` leave."""
     machine = _figures(root / "proc/meminfo")
     if "MemAvailable:" not in machine:  # macOS, which keeps little memory free and gives much back on demand
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    return max(0, min([machine["MemAvailable:"] * 1024, *_cgroup_headrooms(root)]))
+    return max(0, min([machine["MemAvailable:"] * 1024, *_cgroup_headrooms(root), *_ulimit_headrooms(root)]))
+
+
+def _ulimit_headrooms(root: Path) -> Iterator[int]:
+    """These limits count memory that is only reserved, as the KV cache and threads' stacks are."""
+    used = _figures(root / "proc/self/status")
+    for _, limit, figure in ULIMITS:
+        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            yield allowed - used.get(figure, 0) * 1024
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:
@@ -139,7 +165,8 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
 
 
 def _figures(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
+    lines = map(str.split, _read(path).splitlines())
+    return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
 
 
 def _read(path: Path) -> str:

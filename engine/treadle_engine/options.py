@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from os import PathLike
 
-from treadle_types.errors import RequestError
+from treadle_types.errors import ModelError, RequestError
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 
@@ -66,6 +66,16 @@ class EngineOptions:
             raise RequestError(f"placement must be 'local' or 'ray', not {self.placement!r:.60}")
         if self.placement == "ray" and self.tensor_parallel * self.pipeline_parallel == 1:
             raise RequestError("placement='ray' needs tensor_parallel or pipeline_parallel of at least 2")
+
+    def refuse_chat_options(self, model: str, kind: str) -> None:
+        """For a model of another kind, which has nothing to do with them."""
+        given = {
+            "draft_model": self.draft_model is not None,
+            "speculation": self.speculation not in ("auto", "off"),
+            "encoder_cache_size": self.encoder_cache_size != EngineOptions().encoder_cache_size,
+        }
+        for name in filter(given.get, given):
+            raise ModelError(f"{name} does not apply to {model}, which is a {kind} model")
 
 
 def parse_size(name: str, size: str | int) -> int:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -100,9 +101,29 @@ class Roster:
         """A beam has its logits. It leaves its pages to the prefix cache, where those that go on from it find them."""
         beam.search.offer(beam, logits)
         self.retire(beam)
-        if not beam.job.sequences:
-            beam.search.advance()
-            self._search(beam.search)
+        job, search = beam.job, beam.search
+        if job.sequences:
+            return
+        if job.grammar_work and job.grammar_work.in_background:
+            job.grammar_work.add(search.advance, partial(self.after_grammar_work, job, partial(self._search, search)))
+            job.grammar_work.start()
+        else:
+            with job.grammar_work or nullcontext():
+                search.advance()
+            self._search(search)
+
+    def after_grammar_work(self, job: Job, then: Callable[[], None], error: BaseException | None) -> None:
+        """Go on with a request whose grammar has been worked on in the background, unless it has ended meanwhile."""
+        if job not in self.jobs:
+            return
+        if error:
+            self.fail(job, error)
+            return
+        try:
+            then()
+        except BaseException as failure:
+            self.fail(job, failure)
+        compute.thread.wake(job.worker)
 
     def _search(self, search: BeamSearch) -> None:
         for beam in search.beams:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle_engine.backends.sampling import Draw, Drawn
@@ -11,13 +13,14 @@ from treadle_engine.candidates import PendingLikeliest, likeliest
 from treadle_engine.choice import Choice, Preamble
 from treadle_engine.encoder import Encoder
 from treadle_engine.encoder_cache import EncoderCache
+from treadle_engine.grammar_threads import GrammarWork, start_all
 from treadle_engine.loading import Loaded, unload
 from treadle_engine.memory import explain
 from treadle_engine.plan import StepPlan
 from treadle_engine.request import TokenLogprob
 from treadle_engine.roster import Roster
 from treadle_engine.sampler import token_logprob
-from treadle_engine.scheduler import Scheduler
+from treadle_engine.scheduler import WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR, Scheduler
 from treadle_engine.stats import Totals
 from treadle_types.errors import ServerError
 
@@ -50,7 +53,10 @@ class Runner:
     """A request that fails in one stage gives up its pages and drops out of the later stages; the others go on."""
 
     def __init__(self, loaded: Loaded, embeddings: EncoderCache, totals: Totals) -> None:
-        self.scheduler: Scheduler[Preamble | Choice] = Scheduler(loaded.cache, loaded.step_tokens, loaded.max_sequences)
+        ratio = WIDTH_RATIO if loaded.model.backend.device.type == "cpu" else WIDTH_RATIO_ON_ACCELERATOR
+        self.scheduler: Scheduler[Preamble | Choice] = Scheduler(
+            loaded.cache, loaded.step_tokens, loaded.max_sequences, ratio
+        )
         self.roster = Roster(self.scheduler, totals)
         self.speculator, self.ranks = loaded.speculator, loaded.ranks
         self.overlaps = loaded.model.backend.overlaps and self.speculator is None  # guessing needs the last token
@@ -83,7 +89,7 @@ class Runner:
             return self._commit()
         try:
             self._forward(batch, plan)
-            self._commit()  # under overlap, the draws that this pass's placeholders stand for
+            self._commit(batch)  # under overlap, the draws that this pass's placeholders stand for
             ready, apart, forced = self._advance(batch, plan)
             choices, rows, draws = self._mask(ready)
             rows += [row for each in apart for row in each.rows]
@@ -189,7 +195,8 @@ class Runner:
         choices, rows, draws = [], [], []
         for choice, row in ready:
             try:
-                draws.append(choice.draw())
+                with choice.job.grammar_work or nullcontext():
+                    draws.append(choice.draw())
                 choices.append(choice)
                 rows.append(row)
             except Exception as error:
@@ -208,7 +215,8 @@ class Runner:
                 if isinstance(choice, Beam) and not choice.retired:
                     self.roster.branch(choice, part[0])
                 elif not choice.retired:
-                    self._verify(choice, guesses, part)
+                    with choice.job.grammar_work or nullcontext():
+                        self._verify(choice, guesses, part)
             except Exception as error:
                 self.roster.fail(choice.job, error)
         return others
@@ -253,24 +261,59 @@ class Runner:
             self._commit()
             return
         for row, choice in enumerate(choices):
-            if choice.tokens_left > 1:
+            if choice.tokens_left > 1 and not choice.job.has_slow_grammar:
                 choice.ahead = (-1 - row,)
 
-    def _commit(self) -> bool:
-        """Take the tokens of the last `sample`, waiting for them if need be. False if they were already taken."""
+    def _commit(self, in_pass: Sequence[Preamble | Choice] = ()) -> bool:
+        """Take the tokens of the last `sample`, waiting for them if need be. False if they were already taken.
+
+        The sequences `in_pass` have just been computed further, and need their tokens at once.
+        """
         if self._drawing is None:
             return False
         (choices, drawn, logprobs, found), self._drawing = self._drawing, None
+        in_background: set[GrammarWork] = set()
         for row, choice in enumerate(choices):
             if not choice.retired:
                 try:
-                    choice.commit(drawn[row], found.get(row))  # and appends the tokens that the grammar then forces
-                    if choice in logprobs:
-                        choice.score(logprobs[choice](drawn[row].token))
-                    self.roster.deliver(choice)
+                    work = choice.job.grammar_work
+                    entry = logprobs[choice](drawn[row].token) if choice in logprobs and drawn[row].token >= 0 else None
+                    if work and work.in_background and choice not in in_pass:
+                        self._commit_in_background(work, choice, drawn[row], found.get(row), entry)
+                        in_background.add(work)
+                        continue
+                    with work or nullcontext():
+                        choice.commit(drawn[row], found.get(row))  # and appends the tokens that the grammar then forces
+                    self._deliver(choice, entry)
                 except BaseException as error:
                     self._fail([choice], error)
+        start_all(in_background)
         return True
+
+    def _commit_in_background(
+        self,
+        work: GrammarWork,
+        choice: Choice,
+        drawn: Drawn,
+        found: PendingLikeliest | None,
+        entry: TokenLogprob | None,
+    ) -> None:
+        """The choice sits out the steps that run until its token is taken and its next mask is ready."""
+        on_host = found().copy if found else None
+
+        def advance() -> None:
+            choice.commit(drawn, on_host)
+            if not choice.finish_reason:
+                choice.fill_mask()
+
+        choice.paused = True
+        work.add(advance, partial(self.roster.after_grammar_work, choice.job, partial(self._deliver, choice, entry)))
+
+    def _deliver(self, choice: Choice, entry: TokenLogprob | None) -> None:
+        choice.paused = False
+        if entry:
+            choice.score(entry)
+        self.roster.deliver(choice)
 
     def _fail(self, batch: Batch, error: BaseException) -> None:
         for sequence in batch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
@@ -20,17 +20,21 @@ if TYPE_CHECKING:
 LEAST_TEMPERATURE = 1e-5  # dividing by less overflows float32, and is greedy in all but name
 
 
-class BadWords:
-    """Bans the token that would complete a word, as the tokenizer splits it with or without a space before."""
+def word_splits(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> set[tuple[int, ...]]:
+    """The words' tokens, as the tokenizer splits them with or without a space before."""
+    splits = [tokenizer.encode(text) for word in words for text in (word, f" {word}")]
+    # SentencePiece puts a space before a whole text, so the split without one shows only after something else.
+    lead = tokenizer.encode("\n")
+    after_lead = (tokenizer.encode(f"\n{word}") for word in words)
+    splits += [split[len(lead) :] for split in after_lead if split[: len(lead)] == lead]
+    # A tokenizer may know ids that the model lacks, and so can never write.
+    return {tuple(split) for split in splits if split and split[-1] < vocab_size}
 
-    def __init__(self, words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> None:
-        splits = [tokenizer.encode(text) for word in words for text in (word, f" {word}")]
-        # SentencePiece puts a space before a whole text, so the split without one shows only after something else.
-        lead = tokenizer.encode("\n")
-        after_lead = (tokenizer.encode(f"\n{word}") for word in words)
-        splits += [split[len(lead) :] for split in after_lead if split[: len(lead)] == lead]
-        # A tokenizer may know ids that the model lacks, and so can never write.
-        spellings = {tuple(split) for split in splits if split and split[-1] < vocab_size}
+
+class BadWords:
+    """Bans the token that would complete one of these sequences of tokens."""
+
+    def __init__(self, spellings: Collection[tuple[int, ...]]) -> None:
         self._single = [spelling[0] for spelling in spellings if len(spelling) == 1]
         self._by_last_but_one: dict[int, list[tuple[list[int], int]]] = {}
         for *start, last in (spelling for spelling in spellings if len(spelling) > 1):

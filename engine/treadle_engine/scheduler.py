@@ -4,7 +4,9 @@ A sequence has tokens known and tokens computed, and a step closes some of that 
 guesses and resuming after preemption differ only in how wide the gap is.
 """
 
-from bisect import insort
+from bisect import bisect_right, insort
+from collections import Counter
+from heapq import nsmallest
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -13,6 +15,10 @@ from treadle_engine.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.sequence import TokenSequence
 
 FAIR_SHARES = 4  # a sequence takes at most this part of a step until the others are served
+# A request advances at most this many times the sequences of the narrowest one. More rows would slow each step.
+WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR = 4, 32
+
+_QUEUE_ORDER = attrgetter("priority", "arrival")
 
 S = TypeVar("S", bound=TokenSequence)
 
@@ -20,7 +26,7 @@ S = TypeVar("S", bound=TokenSequence)
 class Scheduler(Generic[S]):
     """Each sequence must fit in the cache by itself, and each span in a step; then all of a priority get their turn."""
 
-    def __init__(self, cache: Cache, step_tokens: int, max_sequences: int) -> None:
+    def __init__(self, cache: Cache, step_tokens: int, max_sequences: int, width_ratio: int = WIDTH_RATIO) -> None:
         self.cache = cache
         self.step_tokens = step_tokens
         self.max_sequences = min(max_sequences, step_tokens)
@@ -29,9 +35,14 @@ class Scheduler(Generic[S]):
         self.blocked = False  # whether the last plan met a media item that is not yet encoded
         self.preemptions = 0
         self._share = max(1, step_tokens // FAIR_SHARES)
+        self._width_ratio = width_ratio
+        self._requests: Counter[tuple[int, int, int]] = Counter()  # sequences, by priority, arrival and width
+        self._wide_sequences = 0  # those whose request has several
+        self._limits: dict[int, int] = {}  # by priority, the most sequences that one request may have in this step
 
     def add(self, sequence: S) -> None:
-        insort(self.waiting, sequence, key=attrgetter("priority", "arrival"))
+        insort(self.waiting, sequence, key=_QUEUE_ORDER)
+        self._count(sequence, 1)
 
     def remove(self, sequence: S) -> None:
         if sequence.pages:
@@ -39,10 +50,12 @@ class Scheduler(Generic[S]):
             self.cache.release(sequence)
         else:
             self.waiting.remove(sequence)
+        self._count(sequence, -1)
 
     def schedule(self) -> tuple[list[S], StepPlan]:
         """The next step's plan, and the sequence of each of its chunks. `cache.advance` records what came of it."""
         self.blocked = False
+        self._limits = self._find_limits()
         self._grow()
         if self.waiting:
             self._admit()
@@ -55,13 +68,68 @@ class Scheduler(Generic[S]):
             sequence.ahead = ()
         return list(ends), plan
 
+    def _count(self, sequence: S, change: int) -> None:
+        request = sequence.priority, sequence.arrival, sequence.width
+        self._requests[request] += change
+        if not self._requests[request]:
+            del self._requests[request]
+        self._wide_sequences += change * (sequence.width > 1)
+
+    def _find_limits(self) -> dict[int, int]:
+        """So that a request with many choices or beams leaves room and time to those that are at least as urgent."""
+        limits: dict[int, int] = {}
+        narrowest = self.max_sequences
+        for count, (priority, _, width) in enumerate(sorted(self._requests) if self._wide_sequences else (), 1):
+            narrowest = min(narrowest, width)
+            if count > 1:
+                limits[priority] = max(1, min(max(self._width_ratio * narrowest, count), self.max_sequences // 2))
+        return limits
+
+    def _surplus(self) -> list[S]:
+        """The running sequences that are over their request's limit. They keep their pages until those are needed."""
+        if not self._limits:
+            return []
+        requests: dict[int, list[S]] = {}
+        for sequence in self.running:
+            if sequence.width > self._limits.get(sequence.priority, sequence.width):
+                requests.setdefault(sequence.arrival, []).append(sequence)
+        # Those that are behind go first, so a request's sequences take turns.
+        kept = {
+            sequence
+            for own in requests.values()
+            for sequence in nsmallest(self._limits[own[0].priority], own, key=attrgetter("paused", "computed"))
+        }
+        return [sequence for own in requests.values() for sequence in own if sequence not in kept]
+
+    def _displaceable(self, priority: int) -> S | None:
+        """The running sequence that gives way to one of this priority."""
+        if self.running and self.running[-1].priority > priority:
+            return self.running[-1]
+        return next((each for each in reversed(self._surplus()) if each.priority == priority), None)
+
+    def _next_in_line(self) -> list[S]:
+        """The first waiting sequences, but for those that would be over their request's limit."""
+        if not self._limits:
+            return self.waiting[: self.max_sequences]
+        held = Counter(each.arrival for each in self.running)
+        found: list[S] = []
+        start = 0
+        while start < len(self.waiting) and len(found) < self.max_sequences:
+            first = self.waiting[start]
+            end = bisect_right(self.waiting, _QUEUE_ORDER(first), start, key=_QUEUE_ORDER)
+            allowed = max(0, self._limits.get(first.priority, self.max_sequences) - held[first.arrival])
+            found += self.waiting[start : min(end, start + allowed)]
+            start = end
+        return found
+
     def _grow(self) -> None:
         """Give each running sequence room for its new tokens, at the cost of the last in line if need be."""
-        for sequence in [each for each in self.running if len(each.tokens) + len(each.ahead) > each.room]:
+        growing = [each for each in self.running if len(each.tokens) + len(each.ahead) > each.room and not each.paused]
+        for sequence in growing:
             if sequence.pages and not sequence.long and len(sequence.tokens) > self.cache.short_context:
                 self._preempt(sequence)
             while sequence.pages and not self.cache.grow(sequence):
-                self._preempt(self.running[-1])
+                self._preempt(self._displaceable(self.running[-1].priority) or self.running[-1])
 
     def _preempt(self, sequence: S) -> None:
         self.remove(sequence)
@@ -71,24 +139,31 @@ class Scheduler(Generic[S]):
     def _admit(self) -> None:
         """Start waiting sequences in order, while the step has tokens for them, displacing those of less priority."""
         priority, budget = None, 0
-        for sequence in self.waiting[: self.max_sequences]:
+        for sequence in self._next_in_line():
             full = len(self.running) == self.max_sequences
-            if full and self.running[-1].priority <= sequence.priority:
+            if full and not self._displaceable(sequence.priority):
                 break
+            if sequence.paused:
+                continue
             if sequence.priority != priority:
-                priority = sequence.priority
-                budget = self.step_tokens - sum(self._claim(each) for each in self.running if each.priority <= priority)
+                priority, surplus = sequence.priority, set(self._surplus())
+                ahead = (each for each in self.running if each.priority <= priority and each not in surplus)
+                budget = self.step_tokens - sum(map(self._claim, ahead))
             if budget <= 0:
                 break
             limit = min(sequence.logits_from, *sequence.logits_at[:1], len(sequence.tokens) - 1)
             hit = self.cache.find(sequence, limit)
             if self._is_being_computed(sequence, hit, limit):
                 continue
-            while full or not self.cache.place(sequence, hit):
-                if not self.running or self.running[-1].priority <= priority:
-                    return  # later, smaller ones must not starve it
-                self._preempt(self.running[-1])
+            while not (placed := not full and self.cache.place(sequence, hit)) and (
+                displaced := self._displaceable(sequence.priority)
+            ):
+                self._preempt(displaced)
                 full, hit = False, self.cache.find(sequence, limit)
+            if not placed:
+                if sequence.width > 1 and any(each.arrival == sequence.arrival for each in self.running):
+                    continue
+                return  # later, smaller ones must not starve it
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=attrgetter("priority"))
             budget -= self._claim(sequence)
@@ -112,7 +187,7 @@ class Scheduler(Generic[S]):
             (hit.known < end and shares(other, hit.known, end))
             or any(hit.length < stop <= hit.known and shares(other, hit.length, stop) for stop in other.stops)
             for other in self.running
-            if other.priority <= sequence.priority
+            if other.priority <= sequence.priority and not other.paused
         )
 
     def _allot(self) -> dict[S, int]:
@@ -120,7 +195,10 @@ class Scheduler(Generic[S]):
         ends: dict[S, int] = {}
         wide: list[tuple[S, int]] = []
         budget, streaming = self.step_tokens, False
+        surplus = set(self._surplus())
         for sequence in self.running:
+            if sequence.paused or sequence in surplus:
+                continue
             start = sequence.computed
             if len(sequence.tokens) + len(sequence.ahead) == start + 1 and budget and not sequence.inputs.missing:
                 ends[sequence], budget, streaming = start + 1, budget - 1, True  # the usual case, made quick
@@ -142,6 +220,8 @@ class Scheduler(Generic[S]):
 
     def _reach(self, sequence: S) -> int:
         """How far a sequence could get in a step with no budget."""
+        if sequence.paused:
+            return sequence.computed
         total = len(sequence.tokens) + len(sequence.ahead)
         end = sequence.inputs.encoded_until(sequence.computed, total)
         if end < total:

@@ -40,18 +40,22 @@ class Inputs:
 
 
 class TokenSequence:
-    """Between steps its owner appends to `tokens`, and sets `ahead`, `logits_from` and `logits_at`.
+    """Between steps its owner appends to `tokens`, and sets `ahead`, `paused`, `logits_from` and `logits_at`.
 
     The rest is the scheduler's.
     """
 
-    def __init__(self, tokens: list[int], inputs: Inputs | None = None, arrival: int = 0, priority: int = 0) -> None:
+    def __init__(
+        self, tokens: list[int], inputs: Inputs | None = None, arrival: int = 0, priority: int = 0, width: int = 1
+    ) -> None:
         self.tokens = tokens
         # For the next step only, tokens to compute beyond the known ones: guesses, or `-1 - i` for row i's draw.
         self.ahead: Sequence[int] = ()
         self.inputs = inputs or Inputs()
         self.arrival = arrival
         self.priority = priority
+        self.width = width  # how many sequences its request has at most; they share one `arrival`
+        self.paused = False  # another thread is appending its next tokens
         self.logits_from = sys.maxsize  # positions from here on are wanted for their logits, so no cache can serve them
         self.logits_at: list[int] = []  # and so are these; in order
         self.computed = 0

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
-from treadle_engine.backends import packing
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
 from treadle_engine.engine import Engine
 from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
+from treadle_engine.weights.reading import reserve
 
 READ_BYTES = 1 << 30  # far more than any processor's cache
 REPEATS = 3
@@ -35,7 +35,7 @@ class Speeds:
 def measure_limits(number: str) -> Limits:
     """`number` is the format of the weights, such as "int8"."""
     native.set_thread_count(thread_count())
-    isa, memory = choose_isa(), packing.reserve(READ_BYTES).fill_(1)
+    isa, memory = choose_isa(), reserve(READ_BYTES).fill_(1)
 
     def rate(work: Callable[[], float]) -> float:
         start = time.perf_counter()

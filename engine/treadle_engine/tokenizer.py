@@ -42,21 +42,25 @@ class Tokenizer:
         }
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> Tokenizer | None:
+    def load(cls, checkpoint: Checkpoint, trust_remote_code: bool = False) -> Tokenizer | None:
         """None when the checkpoint has no tokenizer files."""
         folder = checkpoint.folder
         try:
-            if (folder / "tokenizer.json").is_file():
+            config = checkpoint.json("tokenizer_config.json")
+            has_code, raw = bool(config.get("auto_map")), None
+            if has_code and trust_remote_code is True:
+                raw = _through_transformers(checkpoint, trusted=True)
+            if raw is None and (folder / "tokenizer.json").is_file():
                 raw = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-                _add_configured_tokens(raw, checkpoint.json("tokenizer_config.json"))
-            elif any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
-                from transformers import AutoTokenizer
-
-                # With mistral-common installed, transformers would wrap that library, which has no backend tokenizer.
-                loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-                raw = loaded.backend_tokenizer
-            else:
-                return None
+                _add_configured_tokens(raw, config)
+            elif has_code and trust_remote_code is not True:
+                raise ValueError("it has code of its own; allow that with trust_remote_code=True")
+            elif not has_code:
+                if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+                    return None
+                raw = _through_transformers(checkpoint, trusted=False)
+            if raw is None:
+                raise ValueError("it is written in Python alone, and Treadle needs one that `tokenizers` can run")
         except Exception as error:  # `tokenizers` raises plain Exception
             cause = " ".join(str(error).split())
             raise ModelError(f"cannot read the tokenizer of {checkpoint.name}: {cause}") from error
@@ -108,6 +112,17 @@ class Tokenizer:
         # Decoders treat the first token apart, so let another go first.
         after_another: str = self.raw.decoder.decode(["a", piece])
         return after_another[1:].encode()
+
+
+def _through_transformers(checkpoint: Checkpoint, trusted: bool) -> tokenizers.Tokenizer | None:
+    from transformers import AutoTokenizer
+
+    # By name, transformers fetches a hub model's code too. Its folder is named after the commit.
+    by_name = checkpoint.on_hub and trusted
+    where, revision = (checkpoint.name, checkpoint.folder.name) if by_name else (checkpoint.folder, None)
+    # With mistral-common installed, transformers would wrap that library, which has no backend tokenizer.
+    loaded = AutoTokenizer.from_pretrained(where, revision=revision, trust_remote_code=trusted, mistral_format=False)
+    return getattr(loaded, "backend_tokenizer", None)
 
 
 def _decoder_stages(decoder: dict[str, Any]) -> set[str]:

@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.tiny import TOKENIZER_SOURCE
 from treadle_engine.detokenizer import Detokenizer
-from treadle_engine.sampler import BadWords
+from treadle_engine.sampler import BadWords, word_splits
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, RequestError
@@ -134,4 +134,4 @@ def test_a_word_of_the_vocabulary_that_only_the_config_calls_special_is_one_toke
 def test_a_bad_word_is_banned_with_or_without_a_space_under_sentencepiece(style, text):
     tokenizer = sentencepiece(style)
     *start, last = tokenizer.encode(text)
-    assert last in BadWords(["cat"], tokenizer, 1000).banned_after(start)
+    assert last in BadWords(word_splits(["cat"], tokenizer, 1000)).banned_after(start)

@@ -25,6 +25,7 @@ from treadle_engine.backends.cpu import choose_isa, native, thread_count
 from treadle_engine.backends.sampling import Draw, Drawn
 from treadle_engine.plan import PAGE_TOKENS
 from treadle_engine.weights.formats import BYTE_TYPES, FLOAT_TYPES, Coding, MatrixFormat, Weight, round_up
+from treadle_engine.weights.reading import reserve
 
 NUMBERS = {dtype: native.Number[name] for name, dtype in (FLOAT_TYPES | BYTE_TYPES).items()}
 
@@ -206,7 +207,7 @@ def _cache(pages: int, heads: int, width: int, dtype: str) -> Tensor:
 
 def _reserve(dtype: torch.dtype, *shape: int) -> Tensor:
     count = math.prod(shape)
-    return packing.reserve(max(count, 1) * dtype.itemsize).view(dtype)[:count].view(shape)
+    return reserve(max(count, 1) * dtype.itemsize).view(dtype)[:count].view(shape)
 
 
 def _untyped(tensor: Tensor) -> tuple[Tensor, object]:

@@ -1,20 +1,13 @@
 """Lays a matrix out for the native kernels. docs/kernels.md describes the layout."""
 
-import mmap
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from treadle_engine.weights.formats import Coded, MatrixFormat, Quantized, Weight, round_up
-from treadle_engine.weights.store import use_huge_pages
+from treadle_engine.weights.reading import reserve
 
 PANEL = 32
-
-
-def reserve(size: int) -> Tensor:
-    """Zeroed bytes that take memory only once written, and go straight back to the system when dropped."""
-    return torch.frombuffer(use_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)), dtype=torch.uint8)
 
 
 def packed_size(form: MatrixFormat) -> int:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,6 +19,10 @@ from treadle_types.errors import ModelError, TreadleError
 log = logging.getLogger("treadle")
 
 SEEING, READING = "AutoModelForImageTextToText", "AutoModelForCausalLM"
+# Without these, a weight's codes would be taken for its values.
+_QUANTIZATION_PART = re.compile(
+    r"((weight|proj)_(global_)?scale(s|_inv|_2)?|weight_zero_point|\.(scales|qzeros|SCB|absmax))$"
+)
 
 
 class Source:
@@ -77,14 +83,23 @@ class Source:
             raise ModelError(
                 f"{name} of {self._checkpoint.name} has shape {list(stored)}, but its config says {list(wanted)}"
             )
-        if unused := sorted(report["unexpected_keys"]):
+        unused = sorted(report["unexpected_keys"])
+        for name in filter(_QUANTIZATION_PART.search, unused):
+            raise ModelError(
+                f"{self._checkpoint.name} is quantized in a way that transformers does not apply: it ignores {name}"
+            )
+        if unused:
             log.warning(
                 "transformers leaves %d weights of %s unused, such as %s", len(unused), self._checkpoint.name, unused[0]
             )
         if not module.can_generate():
             raise ModelError(f"{type(module).__name__}, the module of {self._checkpoint.name}, cannot generate text")
         module.generation_config = transformers.GenerationConfig()  # choosing tokens is the engine's business
-        return module.to(device).eval()
+        module = module.to(device).eval()
+        for tensor in chain(module.parameters(), module.buffers()):
+            if tensor.is_cpu:  # transformers leaves it mapped, so it would change when its file is overwritten
+                tensor.data = tensor.data.clone()
+        return module
 
 
 def one_line(error: Exception) -> str:

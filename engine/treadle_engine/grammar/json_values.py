@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from treadle_types.grammar import Json, Node, OneOf, Repeat, Series
+from treadle_engine.grammar.nodes import nodes
+from treadle_types.grammar import Json, Node
 
 _KEY = rb'(?:[^"\\]|\\.)*+":'
 _NOT_A_VALUE = re.compile(
@@ -21,20 +22,7 @@ _NUMBER_THEN_COMMA = re.compile(rb"\d,?\Z")
 
 def has_json(grammar: Node | None) -> bool:
     """Whether a grammar holds a value under a JSON Schema."""
-    waiting, seen = [grammar], set()
-    while waiting:
-        node = waiting.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        match node:
-            case Json():
-                return True
-            case Series(parts) | OneOf(parts):
-                waiting += parts
-            case Repeat(part):
-                waiting.append(part)
-    return False
+    return any(isinstance(node, Json) for node in nodes(grammar))
 
 
 def in_values(before: bytes, forced: Sequence[bytes]) -> list[int]:

@@ -56,8 +56,9 @@ def start(grammar: Written, vocabulary: Vocabulary) -> LlguidanceMatcher:
 
 
 class LlguidanceMatcher:
-    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: Vocabulary, bits: bytes | None = None) -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
+        self._known_bits = bits  # so that a grammar's first mask is computed once for all who fork it
 
     def check(self) -> None:
         if self._matcher.is_error():
@@ -66,11 +67,13 @@ class LlguidanceMatcher:
             raise SchemaError("the grammar is unusable: " + self._matcher.get_error().strip().partition("\n")[0][:200])
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        self._known_bits = self._known_bits or self._matcher.compute_bitmask()
+        bits = np.frombuffer(self._known_bits, np.int32)
         self.check()
         mask[:] = self._vocabulary.finish_mask(bits, self._matcher.is_accepting())
 
     def accept(self, token: int) -> bool:
+        self._known_bits = None
         if self._matcher.try_consume_tokens([token]):
             return True
         self.check()
@@ -81,4 +84,4 @@ class LlguidanceMatcher:
         return self._matcher.is_stopped()
 
     def fork(self) -> LlguidanceMatcher:
-        return LlguidanceMatcher(self._matcher.deep_copy(), self._vocabulary)
+        return LlguidanceMatcher(self._matcher.deep_copy(), self._vocabulary, self._known_bits)

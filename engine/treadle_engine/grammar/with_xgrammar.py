@@ -32,22 +32,26 @@ def start(grammar: Written, vocabulary: Vocabulary) -> XgrammarMatcher:
 
 
 class XgrammarMatcher:
-    def __init__(self, matcher: Any, vocabulary: Vocabulary) -> None:
-        self._matcher, self._vocabulary = matcher, vocabulary
+    def __init__(self, matcher: Any, vocabulary: Vocabulary, bits: NDArray[np.int32] | None = None) -> None:
+        self._matcher, self._vocabulary, self._known_bits = matcher, vocabulary, bits
 
     def _bits(self) -> NDArray[np.int32]:
-        bits = np.empty(self._vocabulary.size // 32 + 1, np.int32)
-        self._matcher.fill_next_token_bitmask(bits)
-        return bits
+        """Kept until the next token, so that a grammar's first mask is computed once for all who fork it."""
+        if self._known_bits is None:
+            bits = np.empty(self._vocabulary.size // 32 + 1, np.int32)
+            self._matcher.fill_next_token_bitmask(bits)
+            self._known_bits = bits
+        return self._known_bits
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         mask[:] = self._vocabulary.finish_mask(self._bits(), self._matcher.is_completed())
 
     def accept(self, token: int) -> bool:
+        self._known_bits = None
         return bool(self._vocabulary.spellings[token]) and bool(self._matcher.accept_token(token))
 
     def is_finished(self) -> bool:
         return bool(self._matcher.is_completed()) and not self._vocabulary.finish_mask(self._bits(), False).any()
 
     def fork(self) -> XgrammarMatcher:
-        return XgrammarMatcher(self._matcher.fork(), self._vocabulary)
+        return XgrammarMatcher(self._matcher.fork(), self._vocabulary, self._known_bits)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import sys
 from contextlib import suppress
 from threading import Lock, Timer
@@ -33,6 +34,10 @@ class Worker:
 
     def __init__(self, matcher: str) -> None:
         self._matcher = matcher
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
         self._lock = Lock()
         self._child: Child | None = None
         self._holds: Vocabulary | None = None

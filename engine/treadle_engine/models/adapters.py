@@ -18,6 +18,7 @@ from treadle_engine.models.config import Config
 from treadle_engine.models.layers import Projection
 from treadle_engine.models.parts import Parts
 from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.fingerprints import fingerprint
 from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, round_up
 from treadle_engine.weights.tensors import Tensors
 from treadle_types.errors import ModelError, RequestError
@@ -78,7 +79,7 @@ class Adapters:
         try:
             checkpoint = Checkpoint.open(name, described_by="adapter_config.json")
             files = checkpoint.file("adapter_model.safetensors"), checkpoint.file("adapter_config.json")
-            key = tuple((file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+            key = tuple((file.resolve(), fingerprint(file)) for file in files)
             with self._lock:
                 if key not in self._numbers:
                     self._adapters.append(self._read(Config(checkpoint.json(files[1].name)), Tensors(name, files[:1])))
@@ -116,7 +117,7 @@ class Adapters:
                 # Rows of other adapters multiply these by zero, which must give zero.
                 if not (down.float().abs().max() < LARGEST and up.float().abs().max() * scale < LARGEST):
                     raise ModelError(f"{module} holds values that are not finite, or far too large")
-                layers[layer] = down.clone(), up.clone(), scale
+                layers[layer] = down, up, scale
             # Training on text leaves a tower's share of an adapter at zero.
             elif (match and int(match[2]) in self._elsewhere) or not tensors.claim(up_name, None)().any():
                 tensors.claimed |= {name, up_name}

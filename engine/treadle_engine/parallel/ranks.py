@@ -8,11 +8,17 @@ from typing import Any
 
 from treadle_engine.parallel.launch import FAILED, Launched
 from treadle_types.errors import ModelError, ServerError, TreadleError
+from treadle_types.forks import OwningProcess
 
 STEP_SECONDS = 600.0  # for which ranks may be silent in a step
 POLL_SECONDS = 0.2  # a load is interrupted only between Python's instructions
 DYING_SECONDS = 0.2  # from a rank's sockets closing to its status being known
 QUEUED_BYTES = 4096  # a socket takes so much at once, on any system
+
+
+def _stop(launched: Launched, process: OwningProcess) -> None:
+    if process.is_current:  # a forked child's exit must leave its parent's ranks alone
+        launched.stop()
 
 
 class Ranks:
@@ -24,7 +30,7 @@ class Ranks:
         self._failure: TreadleError | None = None
         self._closed = False
         self._lock, self._failing = threading.Lock(), threading.Lock()
-        self._stop = weakref.finalize(self, launched.stop)
+        self._stop = weakref.finalize(self, _stop, launched, OwningProcess())
         self.last: dict[str, list[Any]] = {}  # the latest answers to each method
         self._methods: list[str] = []  # of the calls that are not yet answered
 

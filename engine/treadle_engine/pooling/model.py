@@ -38,6 +38,9 @@ class PoolingModel:
 
             self.trunk: Trunk
             if config.get("model_type") in ENCODERS:
+                for name in ("kv_cache_size", "kv_dtype"):
+                    if getattr(options, name) != "auto":
+                        raise ModelError(f"{name} does not apply to {checkpoint.name}, an encoder with no KV cache")
                 spec = bert_spec(config)
                 length = _length(spec.max_context, recipe, options)
                 self.backend = open_backend(options)

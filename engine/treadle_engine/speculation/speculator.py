@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -88,13 +89,15 @@ class Speculator:
             each
             for each in (running if share > 1 else ())
             if type(each) is Choice
+            and not (each.paused or each.job.has_slow_grammar)
             and each.generated
             and not each.finish_reason
             and len(each.tokens) - each.computed < share
             and not each.job.reads_logits
         ]
         for choice, guesses in self.drafter.draft(choices, _price(share, count, self.row_cost), last):
-            choice.ahead = choice.allowed(guesses[: choice.tokens_left - 1])
+            with choice.job.grammar_work or nullcontext():
+                choice.ahead = choice.allowed(guesses[: choice.tokens_left - 1])
 
 
 @cache

@@ -26,6 +26,7 @@ log = logging.getLogger("treadle.engine")
 class SpeechEngine:
     def __init__(self, model: str, options: EngineOptions) -> None:
         self.options = options
+        options.refuse_chat_options(model, "speech")
         self.checkpoint = Checkpoint.open(model, revision=options.revision)
         if self.checkpoint.config.get("model_type") != "whisper":
             raise ModelError(f"{model} is not a speech model; use a Whisper, such as openai/whisper-base")
@@ -34,7 +35,9 @@ class SpeechEngine:
         self.backend_name, self.device = whisper.backend.name, str(whisper.backend.device)
         self.bands, self.frames = whisper.encoder.bands, whisper.encoder.positions
         self.max_context = whisper.decoder.positions
-        self.vocabulary = Vocabulary(self.checkpoint, whisper.decoder.vocabulary, self.max_context)
+        self.vocabulary = Vocabulary(
+            self.checkpoint, whisper.decoder.vocabulary, self.max_context, options.trust_remote_code
+        )
         self.memory_bytes = whisper.weight_bytes + whisper.slots * whisper.slot_bytes
         self._runner = Runner(whisper)
         compute.thread.start()

@@ -18,8 +18,8 @@ log = logging.getLogger("treadle")
 class Vocabulary:
     """Text comes first, then `end`, and then the other markers."""
 
-    def __init__(self, checkpoint: Checkpoint, size: int, positions: int) -> None:
-        if (tokenizer := Tokenizer.load(checkpoint)) is None:
+    def __init__(self, checkpoint: Checkpoint, size: int, positions: int, trust_remote_code: bool = False) -> None:
+        if (tokenizer := Tokenizer.load(checkpoint, trust_remote_code)) is None:
             raise ModelError(f"{checkpoint.name} has no tokenizer")
         self.tokenizer, self._model, self._most_prompt = tokenizer, checkpoint.name, max(positions // 2 - 1, 1)
         markers = {text[2:-2]: token for text, token in tokenizer.added.items() if text.startswith("<|")}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle_engine.weights import hub
+from treadle_engine.weights.fingerprints import fingerprint
 from treadle_types.errors import ModelError
 
 WEIGHTS = "model.safetensors"
@@ -81,6 +82,13 @@ class Checkpoint:
             raise ModelError(f"{self.name} has no {missing[0]}; only safetensors weights are read")
         return [self.folder / name for name in sorted(set(names))]
 
+    def fingerprints(self) -> list[str]:
+        """Of its weights, as they now are on disk."""
+        try:
+            return [fingerprint(file) for file in self.weight_files()]
+        except OSError as error:
+            raise ModelError(f"cannot read the weights of {self.name}: {error}") from error
+
     def _has(self, relative: str) -> bool:
         path = self.folder / relative
         if self.on_hub and not hub.is_whole(path):
@@ -95,6 +103,8 @@ def _gguf_file(name: str, revision: str | None) -> Path:
         raise ModelError(f"revision applies to hub models, and {name} is a file")
     if not path.is_file() and len(parts) == 3 and not name.startswith((".", "/", "~")):
         path = hub.download("/".join(parts[:2]), revision, parts[2]) or path
+        if path.is_file() and not hub.is_whole(path):
+            hub.download("/".join(parts[:2]), revision, parts[2], again=True)
     if not path.is_file():
         raise ModelError(f"no file {name}; give its path, or owner/repository/file.gguf on the hub")
     return path

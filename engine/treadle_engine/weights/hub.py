@@ -11,12 +11,15 @@ from urllib.parse import quote
 
 from safetensors import SafetensorError, safe_open
 
+from treadle_engine.progress import ProgressBar
+from treadle_engine.weights.fingerprints import fingerprint, published_sha256
 from treadle_types.errors import ModelError
 from treadle_types.paths import cache_folder
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*"]
 NESTED_FILES = ["onnx/*", "original/*", "openvino/*", "runs/*"]
 RECHECK_SECONDS = 24 * 3600
+LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 log = logging.getLogger("treadle")
 
@@ -28,10 +31,11 @@ def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], ob
     """
     link, known = cache_folder() / "hub" / quote(f"{name}@{revision or ''}", safe=""), None
     with suppress(OSError):
-        if (link / "config.json").exists():
+        if (link / "config.json").exists() and link.readlink().is_relative_to(_hub_cache()):
             known = link.readlink()
             if time.time() - link.lstat().st_mtime < RECHECK_SECONDS:
                 return _mended(name, known)
+    known = known or _cached_snapshot(name, revision)
     in_use = known if known and any(known.glob("*.safetensors")) else None
     try:
         folder = _mended(name, _small_files(name, revision))
@@ -52,15 +56,22 @@ def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], ob
 
 def download(name: str, revision: str | None, file: str, again: bool = False) -> Path | None:
     """None if there is no such file. On the caller's thread, since Ctrl-C would have to wait for the client's own."""
+
+    class Bar(ProgressBar):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"desc": f"Downloading {file}", "disable": False})
+
     failure = f"cannot download {file} of {name}"
     with _asking(name, revision, failure) as client, suppress(client.errors.RemoteEntryNotFoundError):
-        return Path(client.hf_hub_download(name, file, revision=revision, force_download=again))
+        return Path(client.hf_hub_download(name, file, revision=revision, force_download=again, tqdm_class=Bar))
     return None
 
 
 def is_whole(path: Path) -> bool:
-    """Whether a file is there and, as far as a glance can tell, was not cut short or overwritten."""
+    """Whether a file is there and undamaged. Weights are held to the hub's hash after each write."""
     try:
+        if path.suffix in (".safetensors", ".gguf") and (published := published_sha256(path)):
+            return fingerprint(path) == published
         if path.suffix == ".safetensors":
             with safe_open(path, "numpy"):
                 return True
@@ -73,6 +84,24 @@ def is_whole(path: Path) -> bool:
         return False
 
 
+def _client() -> Any:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # the client reads it when first imported
+    import huggingface_hub.constants  # this much is quick; the rest is imported when used
+
+    return huggingface_hub
+
+
+def _hub_cache() -> Path:
+    return Path(_client().constants.HF_HUB_CACHE).expanduser().resolve()
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """What any program has put in the hub's cache. The client refuses it offline over any missing file."""
+    with _asking(name, revision, f"cannot look for {name} in the hub's cache") as client:
+        found = client.try_to_load_from_cache(name, "config.json", _hub_cache(), revision)
+    return Path(found).parent if isinstance(found, str) else None
+
+
 def _mended(name: str, folder: Path) -> Path:
     for file in folder.glob("*.json"):
         if not is_whole(file):
@@ -82,10 +111,8 @@ def _mended(name: str, folder: Path) -> Path:
 
 
 def _small_files(name: str, revision: str | None) -> Path:
-    from tqdm import tqdm
-
-    class Hidden(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+    class Hidden(ProgressBar):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
             options["disable"] = True
             super().__init__(*arguments, **options)
 
@@ -103,17 +130,24 @@ def _small_files(name: str, revision: str | None) -> Path:
 
 @contextmanager
 def _asking(name: str, revision: str | None, failure: str) -> Iterator[Any]:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # the client reads it when first imported
-    import huggingface_hub
+    huggingface_hub = _client()
     from huggingface_hub import errors
 
     try:
         yield huggingface_hub
     except errors.GatedRepoError as error:
-        raise ModelError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
+        raise ModelError(f"{name} is gated: accept its terms on the hub, then {LOG_IN}") from error
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"{name} has no revision {revision!r}") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+    except errors.HFValidationError as error:
         raise ModelError(f"no model {name!r}: it is neither a folder nor a name on the Hugging Face hub") from error
+    except errors.RepositoryNotFoundError as error:  # the hub gives a private model and a missing one the same answer
+        raise ModelError(
+            f"no model {name!r}: it is neither a folder nor a name that the Hugging Face hub shows; "
+            f"if it is private, {LOG_IN}"
+        ) from error
     except Exception as error:  # the client lets its HTTP library's own errors through
-        raise ModelError(f"{failure}: {' '.join(str(error.__cause__ or error).split())[:200]}") from error
+        cause = error.__cause__ or error
+        if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):
+            raise ModelError(f"the Hugging Face hub refused access to {name}; {LOG_IN}") from error
+        raise ModelError(f"{failure}: {' '.join(str(cause).split())[:200]}") from error

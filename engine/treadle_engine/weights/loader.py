@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from treadle_engine.backends.base import Backend, Matrix, Norm
+from treadle_engine.progress import progress_bar
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Weight, round_up
 from treadle_engine.weights.published import SafetensorsSource
 from treadle_engine.weights.quantize import quantize, quantize_fp8
 from treadle_engine.weights.rows import Rows, join
-from treadle_engine.weights.source import Source, Stored
+from treadle_engine.weights.source import RawRows, Source, Stored
 from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError
 
 INT8_SHARE = 0.065  # of an int4 model's weights, which brings 4.5 bits a weight to just under 4.75
+LARGE_TABLE_BYTES = 32 << 20  # a smaller table is simply kept in memory
 
 
 class Loader:
@@ -33,17 +33,14 @@ class Loader:
         if quantization and source.method:
             raise ModelError(f"{checkpoint.name} is already quantized ({source.method}); leave quantization unset")
         self.quantization = quantization or source.method
-        self._store = PackStore(source.files)
+        self._store = PackStore(source.files, source.settings)
         self._skipped: tuple[str, ...] = ()
         self.dtype = backend.adopt(dtype, source.dtype)
         self.unread_by_others: set[str] | None = None  # if other processes load some of the model
         self.spare_weights = INT8_SHARE * source.count
         self.forms: list[MatrixFormat] = []  # of the matrices made so far
         self.number = quantization or self.dtype
-        # A log gets a line now and then, and only from a load that is really long.
-        pause = 0.5 if sys.stderr.isatty() else 15
-        bar = partial(tqdm, desc="Loading weights", unit="", unit_scale=True, leave=False)
-        self.progress = bar(total=source.count, delay=2 * pause, mininterval=pause)
+        self.progress = progress_bar("Loading weights", source.count)
 
     def __contains__(self, name: str) -> bool:
         return name in self._source
@@ -61,7 +58,11 @@ class Loader:
         self._skipped += prefixes
 
     def table(self, name: str, *shape: int) -> Tensor:
-        """A tensor as stored. It maps the file, so only the rows that are read take memory."""
+        """A tensor as stored. Of a large one, only the rows that are read take memory."""
+        if len(shape) == 2 and self.backend.device.type == "cpu":
+            stored = self._source.matrix(name, shape, shape[1])
+            if stored.raw and not stored.coding:
+                return stored.raw.values(self._kept_rows(name, shape[0], stored.raw))
         return self._source.floats(name, shape)
 
     def embeddings(self, name: str, rows: int, width: int) -> Tensor | Callable[[Sequence[int]], Tensor]:
@@ -69,12 +70,13 @@ class Loader:
         stored = self._source.matrix(name, (rows, width), width)
         if stored.coding is None:
             return self.table(name, rows, width).to(self.backend.device)
-        if stored.look_up and self.backend.device.type == "cpu":
-            return stored.look_up
+        if (raw := stored.raw) and self.backend.device.type == "cpu":
+            kept, values = self._kept_rows(name, rows, raw), raw.values
+            return lambda ids: values(kept[list(ids)])
         return self.floats(Rows(name, (rows, width))).to(self.backend.device, FLOAT_TYPES[self.dtype])
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        return self.table(name, *shape).to(self.backend.device, torch.float32, copy=True)
+        return self._source.floats(name, shape).to(self.backend.device, torch.float32, copy=True)
 
     def norm(self, name: str, size: int, eps: float, centred: bool = False) -> Norm:
         bias = self.vector(self.first_of(f"{name}.bias", f"{name}.beta"), size) if centred else None
@@ -209,6 +211,7 @@ class Loader:
             if isinstance(weight, Tensor):
                 if not form.quantized and not form.coding:
                     return weight.to(FLOAT_TYPES[form.number])
+                self.progress.set_description_str("Quantizing weights", refresh=False)
                 floats = weight.to(self.backend.device)
                 weight = quantize_fp8(floats) if form.coding else quantize(floats, form, balance)
             if not all(part.isfinite().all() for part in (weight.scales, weight.offsets) if part is not None):
@@ -240,6 +243,13 @@ class Loader:
         if rows.transposed and stored.coding:
             raise ModelError(f"{rows.name} of {self._model} is quantized along its outputs, which is not supported")
         return stored
+
+    def _kept_rows(self, name: str, rows: int, raw: RawRows) -> Tensor:
+        """A large table is mapped from a copy of our own, since the checkpoint may be overwritten later."""
+        size = rows * raw.row_bytes
+        if size < LARGE_TABLE_BYTES:
+            return raw.read()
+        return self._store.fetch(f"table {name}", size, lambda: raw.read().flatten(), sparse=True).view(rows, -1)
 
     def _afford_int8(self, weights: int) -> bool:
         """In an int4 model, the first matrices that ask stay in int8, for as long as there are bits to spare."""

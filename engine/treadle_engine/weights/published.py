@@ -9,9 +9,9 @@ from torch import Tensor
 
 from treadle_engine.models.config import Config
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.formats import BLOCK, Coded, Coding, round_up
-from treadle_engine.weights.source import Shape, Stored
-from treadle_engine.weights.tensors import FLOATS, SMALL, Tensors
+from treadle_engine.weights.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
+from treadle_engine.weights.source import RawRows, Shape, Stored
+from treadle_engine.weights.tensors import FLOATS, Tensors
 from treadle_types.errors import ModelError
 
 METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt")
@@ -46,6 +46,7 @@ class SafetensorsSource:
             self.method = _method(self._config)
         if all(dtype in FLOATS for dtype, shape in tensors.stored.values() if len(shape) > 1):
             self.method = None  # and so is the description in config.json
+        self.settings = repr([checkpoint.config, self._config.values])
         floats = [(math.prod(shape), dtype) for dtype, shape in tensors.stored.values() if dtype in FLOATS]
         self.dtype = FLOATS[max(floats, default=(0, "F32"))[1]]
         self.count = sum(
@@ -60,13 +61,12 @@ class SafetensorsSource:
         return self._tensors.stored.get(name, ("", ()))[1]
 
     def floats(self, name: str, shape: Shape) -> Tensor:
-        read = self._tensors.claim(name, shape)
-        return self._tensors.alone(name) if math.prod(shape) > SMALL else read().clone()
+        return self._tensors.claim(name, shape)()
 
     def finish(self) -> list[str]:
         names = sorted(self._tensors.stored.keys() - self._tensors.claimed)
         unread = [name for name in names if not (name.endswith(NEEDLESS) or self._is_blank_bias(name))]
-        self._tensors.unmap()
+        self._tensors.close()
         return unread
 
     def _is_blank_bias(self, name: str) -> bool:
@@ -86,7 +86,9 @@ class SafetensorsSource:
         scale = f"{name}_scale_inv" if f"{name}_scale_inv" in tensors else f"{name}_scale"
         if dtype in FLOATS or scale not in tensors:
             floats = tensors.claim(stored, shape)
-            return Stored(lambda: floats().reshape(-1, inputs))
+            number = FLOAT_TYPES[FLOATS[dtype]]
+            raw = RawRows(lambda: floats().view(torch.uint8), inputs * number.itemsize, lambda rows: rows.view(number))
+            return Stored(lambda: floats().reshape(-1, inputs), raw=raw)
         if dtype == "U8":
             nibbles = tensors.claim(stored, (*shape[:-1], inputs // 2), ["U8"])
             return self._scaled(name, scale, shape, "fp4", 4, lambda: _unpack(nibbles(), 4))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from treadle_engine.weights.formats import BLOCK, ZERO_POINTS, Coded, MatrixFormat, Quantized
+from treadle_engine.weights.threads import map_pieces
 
 PIECE = 1 << 17  # weights handled at once: each pass over them stays in the processor's cache
 INT4_REFITS = 3
@@ -32,38 +33,46 @@ def rotate(x: Tensor) -> Tensor:
 
 
 def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quantized:
-    step = _rows_at_once(weight)
+    pieces = _pieces(weight)
     # Random signs keep inputs of one sign, as after a ReLU, from piling up in one rotated channel.
     input_scale = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float().to(weight.device)
     if balance and form.number == "int4":
         # Rotation spreads a large column's error too, so half of its excess, in ratio, moves to the 8-bit input.
-        energy = sum((part.float().square().sum(0) for part in weight.split(step)), input_scale.new_tensor(1e-30))
+        energies = map_pieces(lambda rows: weight[rows].float().square().sum(0), pieces, weight.device)
+        energy = sum(energies, input_scale.new_tensor(1e-30))
         input_scale *= (energy / energy.mean() + 1e-3) ** 0.25
     codes = weight.new_empty(len(weight), form.padded_inputs, dtype=torch.uint8)
     scales = weight.new_empty(len(weight), form.padded_inputs // form.group, dtype=torch.float16)
     offsets = torch.empty_like(scales) if form.number == "int4" else None
-    for rows in (slice(first, first + step) for first in range(0, len(weight), step)):
+
+    def round_piece(rows: slice) -> None:
         groups = rotate(weight[rows].float() / input_scale).unflatten(1, (-1, form.group))
         if offsets is None:
             levels, scales[rows] = _round_int8(groups)
         else:
             levels, scales[rows], offsets[rows] = _fit_int4(groups)
         codes[rows] = levels.add_(ZERO_POINTS[form.number]).flatten(1).to(torch.int16)
+
+    map_pieces(round_piece, pieces, weight.device)
     return Quantized(codes, scales, offsets, pad(input_scale, (0, form.padded_inputs - form.inputs)))
 
 
 def quantize_fp8(weight: Tensor) -> Coded:
     """One scale a row. An E4M3 number keeps its precision beside an outlier, so nothing is rotated."""
     codes = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
-    scales = weight.abs().amax(1, keepdim=True).float() / 448 + 1e-30
-    step = _rows_at_once(weight)
-    for part, scale, out in zip(weight.split(step), scales.split(step), codes.split(step), strict=True):
-        out.copy_((part / scale).clamp_(-448, 448))
+    scales = weight.new_empty(len(weight), 1, dtype=torch.float32)
+
+    def round_piece(rows: slice) -> None:
+        scales[rows] = weight[rows].abs().amax(1, keepdim=True).float() / 448 + 1e-30
+        codes[rows].copy_((weight[rows] / scales[rows]).clamp_(-448, 448))
+
+    map_pieces(round_piece, _pieces(weight), weight.device)
     return Coded(codes.view(torch.uint8), scales)
 
 
-def _rows_at_once(weight: Tensor) -> int:
-    return max(1, (PIECE if weight.is_cpu else PIECE << 8) // weight.shape[1])
+def _pieces(weight: Tensor) -> list[slice]:
+    step = max(1, (PIECE if weight.is_cpu else PIECE << 8) // weight.shape[1])
+    return [slice(first, first + step) for first in range(0, len(weight), step)]
 
 
 def rotated_values(weight: Quantized, form: MatrixFormat, rows: slice = slice(None)) -> Tensor:

@@ -1,6 +1,6 @@
 """What the loader asks of a checkpoint's weights, whichever kind of file holds them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -11,13 +11,21 @@ from treadle_engine.weights.formats import Coded, Coding
 Shape = tuple[int, ...]
 
 
+class RawRows(NamedTuple):
+    """A matrix whose file holds each row's bytes together, so that rows can be looked up without the others."""
+
+    read: Callable[[], Tensor]  # [rows, row_bytes] of uint8
+    row_bytes: int
+    values: Callable[[Tensor], Tensor]  # of some of those rows
+
+
 class Stored(NamedTuple):
     """A matrix whose shape has been checked, and which is read only if need be."""
 
     read: Callable[[], Tensor | Coded]  # all its leading axes become rows
     coding: Coding | None = None
     order: bytes = b""  # differs between matrices that order their inputs differently
-    look_up: Callable[[Sequence[int]], Tensor] | None = None  # some rows' values, without reading the others
+    raw: RawRows | None = None
 
 
 class Source(Protocol):
@@ -25,6 +33,7 @@ class Source(Protocol):
 
     files: list[Path]
     dtype: str  # of most of its floats
+    settings: str  # what decides, beside the files, how they are read
     method: str | None  # by which it was quantized
     count: int  # about how many weights it has
 

@@ -1,10 +1,11 @@
-"""Packed matrices on disk, one file each, mapped into memory.
+"""Packed matrices and large tables on disk, one file each, mapped into memory.
 
-A file is the packed bytes, then an 8-byte checksum. A missing or damaged one is rebuilt.
+A file is the bytes, then an 8-byte checksum. It is never written in place, and a missing or damaged one is rebuilt.
 """
 
 import contextlib
 import hashlib
+import json
 import logging
 import mmap
 import os
@@ -12,81 +13,114 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
+from treadle_engine.weights.fingerprints import CHUNK_BYTES, fingerprint
+from treadle_engine.weights.reading import use_huge_pages
 from treadle_types.paths import cache_folder
 
-FORMAT_VERSION = 1  # raise it with any change to the layout or to how weights are quantized
+FORMAT_VERSION = 2  # raise it with any change to the layout or to how weights are quantized
 ABANDONED_SECONDS = 3600
+ORPHANED_SECONDS = 7 * 24 * 3600
+SOURCES = "sources.json"
 log = logging.getLogger("treadle")
 
 
-def use_huge_pages(memory: mmap.mmap) -> mmap.mmap:
-    with contextlib.suppress(AttributeError, OSError):  # only advice, and only some systems take it
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
-def _checksum(data: Tensor) -> bytes:
-    """A sum runs at the speed of memory, where a hash would slow every start. Inverted, so that zeros fail it."""
-    return bytes((~data.numpy().view(np.uint64).sum()).tobytes())
-
-
 class PackStore:
-    def __init__(self, sources: Sequence[Path]) -> None:
-        place = _digest(repr([str(file.resolve()) for file in sources]))
-        edition = _digest(repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in sources]))
-        self._folder = cache_folder() / f"packed-v{FORMAT_VERSION}" / place / edition
-        for other in self._folder.parent.glob("*"):
-            if other != self._folder:  # packed from weights that have since been overwritten
-                shutil.rmtree(other, ignore_errors=True)
-        for partial in self._folder.glob("*.partial"):  # left by a process that was killed
-            with contextlib.suppress(OSError):
-                if time.time() - partial.stat().st_mtime > ABANDONED_SECONDS:
-                    partial.unlink()
+    def __init__(self, sources: Sequence[Path], settings: str) -> None:
+        """`settings` is whatever else decides what the sources' bytes mean."""
+        self._sources = [str(file.resolve()) for file in sources]
+        self._version = _digest(repr([*map(fingerprint, sources), settings]))
         self._writable = True
 
-    def fetch(self, key: str, size: int, pack: Callable[[], Tensor]) -> Tensor:
-        """The `size` bytes stored under `key`, or else those that `pack` makes."""
+    def fetch(self, key: str, size: int, pack: Callable[[], Tensor], sparse: bool = False) -> Tensor:
+        """The `size` bytes stored under `key`, or else those that `pack` makes.
+
+        If `sparse`, few of them will be read, and only those take memory.
+        """
         path = self._folder / _digest(key)
-        stored = _read(path, size)
+        stored = _read(path, size, sparse)
         if stored is not None:
             return stored
         data = pack()
         if self._writable:
             try:
                 _write(path, data)
+                (self._folder.parent / SOURCES).write_text(json.dumps(self._sources))
             except OSError as error:
                 self._writable = False
-                log.warning("quantized weights are not being cached in %s: %s", self._folder, error.strerror)
-        return data
+                log.warning("weights are not being cached in %s: %s", self._folder, error.strerror)
+        stored = _read(path, size, sparse) if sparse else None
+        return data if stored is None else stored
+
+    @cached_property
+    def _folder(self) -> Path:
+        place = cache_folder() / f"packed-v{FORMAT_VERSION}" / _digest(repr(self._sources))
+        with contextlib.suppress(OSError):
+            os.utime(place)  # marks it as in use
+        for other in place.glob("*/"):
+            if other.name != self._version:  # packed from weights that have since been overwritten
+                shutil.rmtree(other, ignore_errors=True)
+        for partial in place.glob("*/*.partial"):  # left by a process that was killed
+            with contextlib.suppress(OSError):
+                if _age(partial) > ABANDONED_SECONDS:
+                    partial.unlink()
+        _remove_orphans()
+        return place / self._version
+
+
+def _remove_orphans() -> None:
+    """Packs whose checkpoint is gone. They get a week, in case it is only out of this process's sight."""
+    for place in cache_folder().glob("packed-v*/*/"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if _age(place) > ORPHANED_SECONDS:
+                listed = place / SOURCES
+                if not listed.exists() or not all(Path(file).exists() for file in json.loads(listed.read_text())):
+                    shutil.rmtree(place)
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _read(path: Path, size: int) -> Tensor | None:
+def _checksum(path: Path) -> xxhash.xxh3_64:
+    """It covers the file's name too, so that one pack cannot pass for another."""
+    return xxhash.xxh3_64(f"{path.parent.name}/{path.name}".encode())
+
+
+def _read(path: Path, size: int, sparse: bool) -> Tensor | None:
+    checksum = _checksum(path)
     try:
         with path.open("rb") as file:
-            memory = use_huge_pages(mmap.mmap(file.fileno(), size + 8, access=mmap.ACCESS_COPY))
+            memory = mmap.mmap(file.fileno(), size + 8, access=mmap.ACCESS_COPY)
+            if sparse:  # reading through the mapping would make all of it resident
+                for start in range(0, size, CHUNK_BYTES):
+                    checksum.update(file.read(min(CHUNK_BYTES, size - start)))
+            else:
+                checksum.update(memoryview(use_huge_pages(memory))[:size])
     except (OSError, ValueError):
         return None
-    data = torch.frombuffer(memory, dtype=torch.uint8, count=size)
-    return data if memory[size:] == _checksum(data) else None
+    return torch.frombuffer(memory, dtype=torch.uint8, count=size) if memory[size:] == checksum.digest() else None
 
 
 def _write(path: Path, data: Tensor) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    checksum = _checksum(path)
+    checksum.update(data.numpy().data)
     descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data.numpy().data)
-            file.write(_checksum(data))
+            file.write(checksum.digest())
         Path(partial).replace(path)
     finally:
         Path(partial).unlink(missing_ok=True)

@@ -1,20 +1,22 @@
 """A checkpoint's safetensors files, with each tensor's type and shape checked before it is read."""
 
-import math
+import json
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from treadle_engine.weights.reading import WeightFile
 from treadle_engine.weights.source import Shape
 from treadle_types.errors import ModelError
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-SMALL = 1 << 16  # elements
-REMAP_BYTES = 32 << 20
+_INTEGERS = {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
+_TORCH_NAMES = FLOATS | _INTEGERS | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+_LENGTH_BYTES = 8  # a file begins with the length of its header
 
 
 class Tensors:
@@ -22,14 +24,12 @@ class Tensors:
         self.owner = owner
         self.stored: dict[str, tuple[str, Shape]] = {}
         self.claimed: set[str] = set()
-        self._files: dict[str, Path] = {}
-        self._mapped: dict[Path, Any] = {}
-        self._bytes_mapped = 0
+        self._readers: dict[str, Callable[[], Tensor]] = {}
         for file in files:
-            tensors = self._map(file)
-            for name in tensors.keys():  # noqa: SIM118 (not a dict)
-                part = tensors.get_slice(name)
-                self._files[name], self.stored[name] = file, (part.get_dtype(), tuple(part.get_shape()))
+            try:
+                self._add(file)
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"{file.name} of {owner} is damaged or cut short: {error}") from error
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
@@ -50,29 +50,20 @@ class Tensors:
         return partial(self.read, name)
 
     def read(self, name: str) -> Tensor:
-        """A tensor maps its file, and what was read of a mapping stays in memory until all its tensors are gone."""
-        large = math.prod(self.stored[name][1]) > SMALL
-        if large and self._bytes_mapped > REMAP_BYTES:
-            self.unmap()
-        tensor: Tensor = self._map(self._files[name]).get_tensor(name)
-        self._bytes_mapped += tensor.nbytes
-        return tensor
+        dtype, shape = self.stored[name]
+        return self._readers[name]().view(getattr(torch, _TORCH_NAMES[dtype])).view(shape)
 
-    def alone(self, name: str) -> Tensor:
-        """A claimed tensor on a mapping of its own, for one that is kept."""
-        self.unmap()
-        tensor = self.read(name)
-        self.unmap()
-        return tensor
+    def close(self) -> None:
+        self._readers.clear()
 
-    def unmap(self) -> None:
-        self._mapped.clear()
-        self._bytes_mapped = 0
-
-    def _map(self, file: Path) -> Any:
-        if file not in self._mapped:
-            try:
-                self._mapped[file] = safe_open(file, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise ModelError(f"{file.name} of {self.owner} is damaged or cut short: {error}") from error
-        return self._mapped[file]
+    def _add(self, path: Path) -> None:
+        """The library checks the header. It gives no offsets, and its own reads take three times as long."""
+        file = WeightFile(path, self.owner)
+        with safe_open(path, "numpy") as checked:
+            names = checked.keys()
+        length = int.from_bytes(file.read(0, _LENGTH_BYTES).numpy().tobytes(), "little")
+        header = json.loads(file.read(_LENGTH_BYTES, length).numpy().tobytes())
+        for name in names:
+            start, end = header[name]["data_offsets"]
+            self.stored[name] = header[name]["dtype"], tuple(header[name]["shape"])
+            self._readers[name] = partial(file.read, _LENGTH_BYTES + length + start, end - start)

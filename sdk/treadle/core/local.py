@@ -28,6 +28,7 @@ from treadle_engine.request import EngineOutput, EngineRequest, MediaInput
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_multimodal import MediaPolicy, Preprocessor
 from treadle_types.errors import ModelError, OverloadedError, ServerError
+from treadle_types.forks import OwningProcess
 from treadle_types.media import Document, Embedding, Image, Media
 
 PREPROCESSED_AHEAD = 4  # requests whose tensors wait for the encoder; one photo's can take 50 MB
@@ -100,20 +101,17 @@ class LocalCore:
         self._unsubmitted: set[Job] = set()
         self._door = threading.Lock()
         self._closed = False
+        self._process = OwningProcess()
+        self._weights_identity = _weights_identity(engine.checkpoint)  # now, while the files are those that were loaded
 
     @cached_property
     def identity(self) -> str:
-        checkpoint, options = self.engine.checkpoint, self.engine.options
-        if checkpoint.on_hub:
-            weights: Any = [checkpoint.name, checkpoint.folder.name]  # the folder is named after the commit
-        else:
-            files = [*checkpoint.weight_files(), *map(checkpoint.folder.joinpath, _SETTINGS_FILES)]
-            weights = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files if file.exists()]
+        options = self.engine.options
         precision = [self.info.quantization, options.dtype, options.kv_dtype]
         media = [self.transcriber and self.transcriber.identity, self._policy.max_item_tokens]
         reader = [{"reader": self._chosen_reader}] if self._chosen_reader else []
         settings = [self._template, self.info.format, *(media if any(media) else ()), *reader]
-        return json.dumps([weights, precision, *settings])
+        return json.dumps([self._weights_identity, precision, *settings])
 
     @property
     def memory_bytes(self) -> int:
@@ -121,6 +119,7 @@ class LocalCore:
 
     def prompt_tokens(self, request: Request) -> Sequence[int]:
         """What the engine would be given, even if that is more than the context holds. This blocks."""
+        self._process.check()
         files = self._opener.load(request, lambda: self._closed)
         request = self._opener.opened(request, files, lambda: self._closed)
         return self._planner.prompt(request, max(2 * self.info.max_context, MOST_COUNTED)).token_ids
@@ -139,6 +138,8 @@ class LocalCore:
         self.engine.wake()
 
     def close(self) -> None:
+        if not self._process.is_current:
+            return
         with self._door:
             self._closed = True
             unsubmitted = list(self._unsubmitted)
@@ -166,6 +167,7 @@ class LocalCore:
         return self._tool_workers if has_tools else self._text_workers
 
     def _admit(self, workers: ThreadPoolExecutor, step: _Step) -> Job:
+        self._process.check()
         job, options = Job(), self.engine.options
         with self._door:
             if self._closed:
@@ -238,6 +240,13 @@ class LocalCore:
 
 
 _SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+def _weights_identity(checkpoint: Checkpoint) -> list[Any]:
+    if checkpoint.on_hub:
+        return [checkpoint.name, checkpoint.folder.name]  # the folder is named after the commit
+    files = [*checkpoint.weight_files(), *map(checkpoint.folder.joinpath, _SETTINGS_FILES)]
+    return [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files if file.exists()]
 
 
 def _load_transcriber(model: str | os.PathLike[str], policy: MediaPolicy, options: Mapping[str, Any]) -> Core:

@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from treadle_engine.pooling.trunk import Rows, Tokens
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, OverloadedError, RequestError, ServerError
+from treadle_types.forks import OwningProcess
 
 if TYPE_CHECKING:
     from treadle_engine.pooling.model import PoolingModel
@@ -38,12 +39,13 @@ SCORES: dict[str, Callable[[Rows], Rows]] = {
 class PoolingCore:
     def __init__(self, model: str, *, media_policy: object = None, **options: Any) -> None:
         self._options = EngineOptions(**options)
+        self._options.refuse_chat_options(model, "pooling")
         self._checkpoint = checkpoint = Checkpoint.open(model, revision=self._options.revision)
         self._recipe = recipe = read_recipe(checkpoint)
         if recipe.rank_activation not in SCORES:
             raise ModelError(f"scores through the activation {recipe.rank_activation} are not supported")
         loaded = compute.aside(partial(_load, checkpoint, recipe, self._options))
-        if (tokenizer := Tokenizer.load(checkpoint)) is None:
+        if (tokenizer := Tokenizer.load(checkpoint, self._options.trust_remote_code)) is None:
             raise ModelError(f"{model} has no tokenizer")
         trunk, backend = loaded.trunk, loaded.backend
         self.tokenizer, self.memory_bytes = tokenizer, loaded.memory_bytes
@@ -65,14 +67,16 @@ class PoolingCore:
         self._jobs: set[Job] = set()
         self._door = threading.Lock()
         self._closed = False
+        self._process = OwningProcess()
+        self.identity = self._identity()  # now, while the files are those that were loaded
 
-    @cached_property
-    def identity(self) -> str:
+    def _identity(self) -> str:
         files = sorted(file for file in self._checkpoint.folder.glob("*") if file.suffix in (".json", ".safetensors"))
         stamps = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
         return json.dumps([stamps, self._options.quantization, self._options.dtype, self.info.max_context])
 
     def submit(self, request: Any) -> Job:
+        self._process.check()
         job, options = Job(), self._options
         with self._door:
             if self._closed or compute.thread.stopped:
@@ -85,6 +89,8 @@ class PoolingCore:
         return job
 
     def close(self) -> None:
+        if not self._process.is_current:
+            return
         with self._door:
             self._closed = True
         for job in self._jobs.copy():

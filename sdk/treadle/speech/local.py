@@ -3,7 +3,6 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import Any
 
 from treadle.core.job import Info, Job
@@ -12,6 +11,7 @@ from treadle_engine.options import EngineOptions
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, OverloadedError, ServerError
+from treadle_types.forks import OwningProcess
 
 RECORDINGS_AT_ONCE = 32
 
@@ -43,9 +43,10 @@ class SpeechCore:
         self._jobs: set[Job] = set()
         self._door = threading.Lock()
         self._closed = False
+        self._process = OwningProcess()
+        self.identity = self._identity()  # now, while the files are those that were loaded
 
-    @cached_property
-    def identity(self) -> str:
+    def _identity(self) -> str:
         checkpoint, options = self.engine.checkpoint, self.engine.options
         weights: Any = [checkpoint.name, checkpoint.folder.name]  # on the hub, the folder is named after the commit
         if not checkpoint.on_hub:
@@ -57,6 +58,7 @@ class SpeechCore:
         return self.engine.memory_bytes
 
     def submit(self, request: Any) -> Job:
+        self._process.check()
         job, most_waiting = Job(), self.engine.options.max_waiting
         with self._door:
             if not isinstance(request, SpeechRequest):
@@ -71,6 +73,8 @@ class SpeechCore:
         return job
 
     def close(self) -> None:
+        if not self._process.is_current:
+            return
         with self._door:
             self._closed = True
             jobs = list(self._jobs)

@@ -37,7 +37,7 @@ def logits(folder, **options):
 
 
 def packs(folder):
-    return sorted(file for file in (folder.parent / "cache").rglob("*") if file.is_file())
+    return sorted(file for file in (folder.parent / "cache").glob("packed-*/*/*/*"))
 
 
 def refusal(folder, **options):

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from treadle_engine.weights.fingerprints import fingerprint
 from treadle_engine.weights.gguf.layout import Entry, model_config, tensor_table
 from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
@@ -17,9 +18,7 @@ TABLE = "tensors.json"
 
 
 def unpack_header(file: Path) -> Path:
-    status = file.stat()
-    identity = hashlib.sha256(repr((str(file.resolve()), status.st_size, status.st_mtime_ns)).encode())
-    folder = cache_folder() / f"gguf-v{FORMAT_VERSION}" / identity.hexdigest()[:32]
+    folder = cache_folder() / f"gguf-v{FORMAT_VERSION}" / fingerprint(file)[:32]
     if (folder / _checksum(folder)).exists():
         return folder
     files = _describe(file)

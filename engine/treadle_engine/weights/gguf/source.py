@@ -1,12 +1,9 @@
 """A GGUF file's tensors, under transformers' names and in its order of rows."""
 
 import math
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -14,7 +11,8 @@ from treadle_engine.weights.formats import FLOAT_TYPES, Coded
 from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.header import TABLE
 from treadle_engine.weights.gguf.layout import Entry
-from treadle_engine.weights.source import Shape, Stored
+from treadle_engine.weights.reading import WeightFile
+from treadle_engine.weights.source import RawRows, Shape, Stored
 from treadle_engine.weights.tensors import FLOATS
 from treadle_types.errors import ModelError
 
@@ -22,6 +20,7 @@ from treadle_types.errors import ModelError
 class GgufSource:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.files, self._model = checkpoint.weight_files(), checkpoint.name
+        self._file, self.settings = WeightFile(self.files[0], self._model), ""
         self._entries = {name: Entry(*entry) for name, entry in checkpoint.json(TABLE).items()}
         self._claimed: set[str] = set()
         kinds = {entry.kind for entry in self._entries.values()}
@@ -50,19 +49,13 @@ class GgufSource:
 
     def matrix(self, name: str, shape: Shape, inputs: int) -> Stored:
         entry = self._claim(name, shape)
-        if entry.kind in FLOATS:
-            return Stored(partial(self._read, entry))
-        block = BLOCKS[entry.kind]
+        block = BLOCKS.get(entry.kind)
 
-        def look_up(ids: Sequence[int]) -> Tensor:
-            size = self._row_bytes(entry)
-            with self.files[0].open("rb") as file:  # a mapping would bring in each row's neighbours too
-                rows = [os.pread(file.fileno(), size, entry.offset + row * size) for row in ids]
-            return block.read(torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).view(-1, size)).values(
-                block.coding
-            )
+        def values(rows: Tensor) -> Tensor:
+            return block.read(rows).values(block.coding) if block else rows.view(FLOAT_TYPES[FLOATS[entry.kind]])
 
-        return Stored(partial(self._read, entry), block.coding, look_up=look_up)
+        raw = RawRows(partial(self._raw_rows, entry), self._row_bytes(entry), values)
+        return Stored(partial(self._read, entry), block.coding if block else None, raw=raw)
 
     def _claim(self, name: str, shape: Shape) -> Entry:
         if name not in self:
@@ -78,12 +71,12 @@ class GgufSource:
             return entry.shape[-1] * FLOAT_TYPES[FLOATS[entry.kind]].itemsize
         return entry.shape[-1] // BLOCKS[entry.kind].weights * BLOCKS[entry.kind].size
 
-    def _read(self, entry: Entry) -> Tensor | Coded:
+    def _raw_rows(self, entry: Entry) -> Tensor:
         size = self._row_bytes(entry)
-        mapped = np.memmap(
-            self.files[0], np.uint8, "c", entry.offset + entry.skipped * size, (math.prod(entry.shape[:-1]), size)
-        )
-        rows = torch.from_numpy(mapped)
+        return self._file.read(entry.offset + entry.skipped * size, math.prod(entry.shape[:-1]) * size).view(-1, size)
+
+    def _read(self, entry: Entry) -> Tensor | Coded:
+        rows = self._raw_rows(entry)
         if entry.kind in FLOATS:
             rows = rows.view(FLOAT_TYPES[FLOATS[entry.kind]])
         if entry.paired_heads:

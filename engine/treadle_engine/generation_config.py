@@ -1,0 +1,56 @@
+"""The tokens that a checkpoint's generation config rules out. Its sampling options are the SDK's to apply."""
+
+import logging
+from typing import Any, NamedTuple
+
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_types.errors import ModelError
+
+# Settings that change what transformers writes, and that we have nothing for, each with the value that turns it off.
+_NOT_APPLIED: dict[str, object] = {
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+}
+
+log = logging.getLogger("treadle")
+
+
+class Suppressed(NamedTuple):
+    sequences: tuple[tuple[int, ...], ...] = ()  # the last token of each is banned after the others
+    at_start: tuple[int, ...] = ()  # banned as an answer's first token
+
+
+def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> Suppressed:
+    """As in transformers, config.json stands in for a generation config that is missing."""
+    config = checkpoint.json("generation_config.json") or checkpoint.config
+    if unused := [name for name, off in _NOT_APPLIED.items() if config.get(name) not in (None, off, [])]:
+        log.warning("%s of the generation config of %s will not be applied", ", ".join(unused), checkpoint.name)
+
+    def listed(name: str, value: Any, kind: type) -> list[Any]:
+        if value is not None and (not isinstance(value, list) or any(type(each) is not kind for each in value)):
+            raise ModelError(f"{name} in the generation config of {checkpoint.name} must list token ids")
+        return value or []
+
+    always, first = (listed(name, config.get(name), int) for name in ("suppress_tokens", "begin_suppress_tokens"))
+    words = [listed("bad_words_ids", word, int) for word in listed("bad_words_ids", config.get("bad_words_ids"), list)]
+    ends = config.get("eos_token_id")
+    # transformers lets no bad word keep an answer from ending.
+    words = [word for word in words if word not in ([end] for end in (ends if isinstance(ends, list) else [ends]))]
+    sequences = [*((token,) for token in always), *map(tuple, words)]
+    known = range(vocab_size)
+    return Suppressed(
+        tuple(ids for ids in sequences if ids and ids[-1] in known), tuple(token for token in first if token in known)
+    )

@@ -1,0 +1,67 @@
+"""Tells whether a file has changed, without reading it at every start."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from treadle_engine.progress import progress_bar
+from treadle_types.paths import cache_folder
+
+CHUNK_BYTES = 1 << 20
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+_known: dict[tuple[Path, "Stamp"], str] = {}  # for a process whose cache folder cannot be written
+
+
+class Stamp(NamedTuple):
+    """Differs after any write. Copying tools can set the time of modification, but not the time of change."""
+
+    size: int
+    modified: int
+    changed: int
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def fingerprint(file: Path) -> str:
+    """A hash of the contents, which is computed again only when the stamp changes."""
+    real, stamp = file.resolve(), Stamp.of(file.stat())
+    if (real, stamp) in _known:
+        return _known[real, stamp]
+    record = cache_folder() / "fingerprints-v1" / hashlib.sha256(bytes(real)).hexdigest()[:32]
+    try:
+        recorded_stamp, found, _ = record.read_text().split("\n")  # a record that was cut short has fewer lines
+    except (OSError, ValueError):
+        recorded_stamp = found = ""
+    if recorded_stamp != repr(stamp):
+        found = _hash(real, hashlib.sha256() if published_sha256(file) else xxhash.xxh3_128())
+        with suppress(OSError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(f"{stamp!r}\n{found}\n")
+    _known[real, stamp] = found
+    return found
+
+
+def published_sha256(file: Path) -> str | None:
+    """The hash that the hub gave for a large file, which its cache keeps as the name that the file links to."""
+    with suppress(OSError):
+        target = file.readlink()
+        if target.parent.name == "blobs" and _SHA256.fullmatch(target.name):
+            return target.name
+    return None
+
+
+def _hash(file: Path, digest: Any) -> str:
+    with file.open("rb") as opened, progress_bar("Checking weights", file.stat().st_size, "B") as bar:
+        while chunk := opened.read(CHUNK_BYTES):
+            digest.update(chunk)
+            bar.update(len(chunk))
+    return str(digest.hexdigest())

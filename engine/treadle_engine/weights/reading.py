@@ -1,0 +1,51 @@
+"""Reads weights into the process's own memory. A mapped checkpoint would change, or fault, when it is overwritten."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle_engine.weights.fingerprints import Stamp
+from treadle_types.errors import ModelError
+
+HUGE_PAGE_BYTES = 2 << 20
+
+
+def use_huge_pages(memory: mmap.mmap) -> mmap.mmap:
+    with contextlib.suppress(AttributeError, OSError):  # only advice, and only some systems take it
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def reserve(size: int) -> Tensor:
+    """Zeroed bytes that take memory only once written, and go straight back to the system when dropped."""
+    return torch.frombuffer(use_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)), dtype=torch.uint8)
+
+
+class WeightFile:
+    """One version of a file. Reading after it has changed is a `ModelError`."""
+
+    def __init__(self, path: Path, owner: str) -> None:
+        self._path, self._owner = path, owner
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = Stamp.of(os.fstat(self._descriptor))
+
+    def read(self, offset: int, size: int) -> Tensor:
+        # Whole huge pages fill about three times as fast as what malloc gives.
+        large = size >= HUGE_PAGE_BYTES // 2
+        data = (
+            reserve(size + -size % HUGE_PAGE_BYTES)[:size]
+            if large
+            else torch.empty(size, dtype=torch.uint8, device="cpu")
+        )
+        rest = data.numpy().data
+        while rest and (count := os.preadv(self._descriptor, [rest[: 1 << 30]], offset + size - len(rest))):
+            rest = rest[count:]
+        if rest or Stamp.of(os.fstat(self._descriptor)) != self._stamp:
+            raise ModelError(f"{self._path.name} of {self._owner} changed while it was being read; load it again")
+        return data
