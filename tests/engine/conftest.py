@@ -4,6 +4,14 @@ from importlib.util import find_spec
 
 import pytest
 
+from treadle_engine import grammar_threads
+
+
+@pytest.fixture(autouse=True)
+def steps_that_follow_no_clock(monkeypatch):
+    """A grammar that seems slow on a busy machine would change which sequences share a step."""
+    monkeypatch.setattr(grammar_threads, "SLOW_SECONDS", float("inf"))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():

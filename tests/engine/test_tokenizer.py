@@ -3,12 +3,14 @@
 import json
 import random
 import shutil
+import sys
 
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from tests.tiny import TOKENIZER_SOURCE
+from tests.engine.driving import load
+from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
 from treadle_engine.detokenizer import Detokenizer
 from treadle_engine.sampler import BadWords, word_splits
 from treadle_engine.tokenizer import Tokenizer
@@ -135,3 +137,42 @@ def test_a_bad_word_is_banned_with_or_without_a_space_under_sentencepiece(style,
     tokenizer = sentencepiece(style)
     *start, last = tokenizer.encode(text)
     assert last in BadWords(word_splits(["cat"], tokenizer, 1000)).banned_after(start)
+
+
+def test_a_checkpoint_with_only_a_sentencepiece_model_is_read(tmp_path):
+    import sentencepiece
+
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        options = {"model_type": "bpe", "vocab_size": 290, "byte_fallback": True, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS[:2] * 9), model_writer=file, hard_vocab_limit=False, **options
+        )
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    theirs = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    assert Tokenizer.load(Checkpoint.open(tmp_path)).encode("the cat sat") == theirs.encode("the cat sat")
+
+
+OWN_CODE = """
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+class Own(PreTrainedTokenizerFast):
+    def __init__(self, *arguments, **options):
+        raw = Tokenizer(models.WordLevel({"?": 0, "own": 7}, "?"))
+        raw.pre_tokenizer = pre_tokenizers.Whitespace()
+        super().__init__(tokenizer_object=raw)
+"""
+
+
+def test_a_tokenizers_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    tiny_checkpoint(folder := tmp_path / "model", num_hidden_layers=1)
+    (folder / "own.py").write_text(OWN_CODE)
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match="trust_remote_code=True"):
+        load(folder)
+    with load(folder, trust_remote_code=True) as engine:
+        assert engine.tokenizer.encode("own word") == [7, 0]

@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.revisions, self.latest = {}, None
         self.broken, self.slow = set(), set()  # files of which it sends half, and then hangs up or trickles
         self.unheld = None  # a commit that it calls the latest and cannot list, as a mirror may
+        self.refusal = None  # a status and headers with which it answers everything
         self.asked, self.sent = [], []
         self.trickling, self.closing = threading.Event(), threading.Event()
 
@@ -34,7 +35,9 @@ class Handler(BaseHTTPRequestHandler):
         hub.asked.append(self.path)
         commit = next((part for part in parts if part in hub.revisions), hub.latest)
         files = hub.revisions[commit]
-        if "tree" in parts and hub.unheld in parts:
+        if hub.refusal:
+            self.answer(b"", status=hub.refusal[0], **hub.refusal[1])
+        elif "tree" in parts and hub.unheld in parts:
             self.answer(b"", status=404)
         elif "tree" in parts:
             listed = [
@@ -45,7 +48,8 @@ class Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in files]
             self.answer(json.dumps({"id": NAME, "sha": hub.unheld or commit, "siblings": siblings}).encode())
         elif (name := parts[-1]) in files:
-            self.answer(files[name], name, **{"X-Repo-Commit": commit, "ETag": f'"{tag(files[name])}"'})
+            etag = hashlib.sha256(files[name]).hexdigest() if name.endswith(".safetensors") else tag(files[name])
+            self.answer(files[name], name, **{"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
         else:
             self.answer(b"", status=404, **{"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
 

@@ -1,6 +1,7 @@
 """A model's download that breaks off or is interrupted, through the hub's real client."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from tests.faults.hub import NAME, running_hub
 from tests.server.serving import PATIENCE, interruptible
 from tests.tiny import tiny_checkpoint
 from treadle import ModelError
+from treadle_engine import progress
 from treadle_engine.weights import hub as fetching
 from treadle_engine.weights.checkpoint import Checkpoint
 
@@ -91,6 +93,53 @@ def test_a_damaged_file_in_the_hubs_cache_is_fetched_again(hub, damage):
         (folder / name).write_bytes(damage((folder / name).read_bytes()))
     hub.sent.clear()
     assert torch.equal(logits(NAME), expected) and hub.sent == damaged
+
+
+def test_changed_bytes_inside_a_cached_tensor_are_fetched_again(hub):
+    expected, file = logits(NAME), Checkpoint.open(NAME).folder / hub.shards[0]
+    file.chmod(0o644)
+    file.write_bytes(file.read_bytes()[:-4096] + bytes(4096))
+    hub.sent.clear()
+    assert torch.equal(logits(NAME), expected) and hub.sent == hub.shards[:1]
+
+
+def test_the_model_follows_the_hubs_cache_to_a_new_place(hub, tmp_path, monkeypatch):
+    expected = logits(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "elsewhere"))
+    assert Checkpoint.open(NAME).folder.is_relative_to(tmp_path / "elsewhere") and torch.equal(logits(NAME), expected)
+
+
+@pytest.mark.parametrize("outage", ["offline", "failing"])
+def test_a_model_that_another_program_cached_loads_without_the_hub(hub, sharded, tmp_path, monkeypatch, outage):
+    shutil.copytree(sharded, folder := tmp_path / "fuller")
+    (folder / "trainer_state.json").write_text("{}")
+    hub.publish(folder)
+    huggingface_hub.snapshot_download(NAME, ignore_patterns="trainer_state.json")
+    hub.refusal = 500, {}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    assert torch.equal(logits(NAME), logits(sharded))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (401, {"X-Error-Code": "RepoNotFound"}),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}),
+        (403, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", [NAME, f"{NAME}/tiny.gguf"])
+def test_a_private_model_asks_for_a_login(hub, refusal, name):
+    hub.refusal = refusal
+    with pytest.raises(ModelError, match="hf auth login"):
+        Checkpoint.open(name)
+
+
+def test_a_download_shows_progress_in_a_log(hub, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_INTERVAL_SECONDS", 0)
+    logits(NAME)
+    assert f"Downloading {hub.shards[0]}: 100%" in capsys.readouterr().err
 
 
 def test_an_index_that_is_left_over_from_other_weights_is_passed_over(hub, sharded, tmp_path):

@@ -1,6 +1,7 @@
 """Tells whether a file has changed, without reading it at every start."""
 
 import hashlib
+import json
 import os
 import re
 from contextlib import suppress
@@ -34,20 +35,20 @@ class Stamp(NamedTuple):
 def fingerprint(file: Path) -> str:
     """A hash of the contents, which is computed again only when the stamp changes."""
     real, stamp = file.resolve(), Stamp.of(file.stat())
-    if (real, stamp) in _known:
-        return _known[real, stamp]
     record = cache_folder() / "fingerprints-v1" / hashlib.sha256(bytes(real)).hexdigest()[:32]
+    with suppress(OSError, ValueError):
+        recorded_stamp, found = json.loads(record.read_bytes())
+        if recorded_stamp == list(stamp):
+            return str(found)
+    if (real, stamp) not in _known:
+        _known[real, stamp] = _hash(real, hashlib.sha256() if published_sha256(file) else xxhash.xxh3_128())
     try:
-        recorded_stamp, found, _ = record.read_text().split("\n")  # a record that was cut short has fewer lines
-    except (OSError, ValueError):
-        recorded_stamp = found = ""
-    if recorded_stamp != repr(stamp):
-        found = _hash(real, hashlib.sha256() if published_sha256(file) else xxhash.xxh3_128())
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps([stamp, _known[real, stamp]]))  # if cut short it is no JSON, and so is ignored
+    except OSError:
         with suppress(OSError):
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(f"{stamp!r}\n{found}\n")
-    _known[real, stamp] = found
-    return found
+            record.unlink()
+    return _known[real, stamp]
 
 
 def published_sha256(file: Path) -> str | None:

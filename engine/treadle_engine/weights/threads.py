@@ -4,7 +4,7 @@ torch's own threads spin at the end of every operation. Quantizing is thousands 
 process holds a core, nearly all the time would go on spinning.
 """
 
-import threading
+import ctypes
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -17,17 +17,14 @@ Result = TypeVar("Result")
 
 MOST_THREADS = 4  # more would wait for the GIL between operations
 
-_setting = threading.Lock()
-
 
 def _use_one_torch_thread() -> None:
-    """torch sets the count for the calling thread and for all later ones, so another thread sets the latter back."""
-    with _setting:
-        default = torch.get_num_threads()
-        torch.set_num_threads(1)
-        restorer = threading.Thread(target=torch.set_num_threads, args=[default])
-        restorer.start()
-        restorer.join()
+    """For the calling thread alone. `torch.set_num_threads` would also apply to every thread that starts later."""
+    torch.get_num_threads()  # torch sets up a thread when it is first asked, which would undo what follows
+    library = ctypes.CDLL(torch._C.__file__)
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+        if setter := getattr(library, name, None):
+            setter(1)
 
 
 _pool = ThreadPool(min(torch.get_num_threads(), MOST_THREADS), "treadle-quantize", _use_one_torch_thread)

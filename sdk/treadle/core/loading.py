@@ -52,7 +52,10 @@ def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOption
     given: dict[str, Any] = {name: value for name, value in options.items() if (name, value) not in _UNUSED.items()}
     base_url, api_key = given.pop("base_url", None), given.pop("api_key", None)
     if base_url is None:
-        return _open_local(os.fspath(model), given)
+        from treadle_engine import memory
+
+        with memory.explained("loading"):  # under `ulimit`, even an import or a new thread can fail
+            return _open_local(os.fspath(model), given)
     from treadle.remote.core import open_remote
 
     return open_remote(os.fspath(model), base_url, api_key or os.environ.get("TREADLE_API_KEY"), **given)

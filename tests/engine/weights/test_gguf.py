@@ -8,6 +8,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer as RawTokenizer
 
+from tests.engine import driving
 from tests.engine.models.test_families import TOKENS, load, our_logprobs, their_logprobs
 from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
 from treadle import LLM
@@ -129,6 +130,14 @@ def test_a_file_matches_its_own_values(tmp_path, family, architecture, kind_of, 
     expected = their_logprobs(theirs, TOKENS)
     assert (our_logprobs(load(file, dtype="float32"), TOKENS) - expected).abs().max() < 1e-2
     assert (our_logprobs(load(file), TOKENS) - expected).abs().median() < 0.04
+
+
+def test_a_loaded_model_outlives_its_file(tmp_path):
+    write(file := tmp_path / "tiny.gguf", tiny_checkpoint(tmp_path, **SIZES), "llama", lambda name: "Q8_0")
+    with driving.load(file) as engine:
+        expected = driving.ask(engine, [5, 6, 7]).token_ids
+        file.write_bytes(b"")
+        assert driving.ask(engine, [5, 6, 7]).token_ids == expected
 
 
 def test_bad_files_are_refused_by_name_and_a_damaged_cache_is_rebuilt(tmp_path):
