@@ -13,6 +13,8 @@ LOG_INTERVAL_SECONDS = 10.0
 class ProgressBar(tqdm):  # type: ignore[type-arg]
     """A bar on a terminal, and a whole line now and then in a log. Quick work shows nothing."""
 
+    monitor_interval = 0  # every update reads the clock, so tqdm needs no thread to watch the bar
+
     def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
         """`name` is for the hub's client, which passes one."""
         self._on_terminal = sys.stderr is not None and sys.stderr.isatty()

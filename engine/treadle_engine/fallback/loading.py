@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from treadle_engine.options import EngineOptions
+from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, TreadleError
 
@@ -108,14 +109,13 @@ def one_line(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Without transformers' bars and reports, which would stand in the way of a one-line error."""
+    """Without transformers' reports, and with our bars for its own, so that nothing hides a one-line error."""
     theirs: Any = transformers.utils.logging
-    level, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
+    level = theirs.get_verbosity()
     theirs.set_verbosity_error()
-    theirs.disable_progress_bar()
+    hook = theirs.set_tqdm_hook(lambda _, arguments, options: ProgressBar(*arguments, **options))
     try:
         yield
     finally:
         theirs.set_verbosity(level)
-        if bars:
-            theirs.enable_progress_bar()
+        theirs.set_tqdm_hook(hook)

@@ -59,7 +59,12 @@ def download(name: str, revision: str | None, file: str, again: bool = False) ->
 
     class Bar(ProgressBar):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"desc": f"Downloading {file}", "disable": False})
+            options.pop("disable", None)  # the client would show nothing in a log
+            if "position" not in options:  # otherwise it is one of Xet's two bars, which their own labels tell apart
+                options["desc"] = f"Downloading {file}"
+            if _client().utils.are_progress_bars_disabled():
+                options["disable"] = True
+            super().__init__(*arguments, **options)
 
     failure = f"cannot download {file} of {name}"
     with _asking(name, revision, failure) as client, suppress(client.errors.RemoteEntryNotFoundError):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.engine.driving import load
 from tests.engine.weights.test_loading import logits
 from tests.tiny import tiny_checkpoint
 from treadle_engine import progress
@@ -35,3 +36,10 @@ def test_only_a_long_load_shows_progress(tmp_path, monkeypatch, capsys, terminal
     shown = capsys.readouterr().err
     assert "Loading weights" in shown and ("\r" in shown) == terminal
     assert terminal or "\nQuantizing weights: " in shown
+
+
+def test_a_load_through_transformers_shows_progress(tmp_path, monkeypatch, capsys):
+    tiny_checkpoint(tmp_path, num_hidden_layers=1)
+    monkeypatch.setattr(progress, "LOG_INTERVAL_SECONDS", 0)
+    with load(tmp_path, fallback=True):
+        assert "Loading weights" in capsys.readouterr().err
