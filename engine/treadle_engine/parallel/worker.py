@@ -54,7 +54,7 @@ class Shard(Model):
         self._describe(spec, options)
         loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
         loader.progress.total = (loader.progress.total or 0) // (split.ranks * split.stages)
-        loader.progress.disable |= split.group.place.rank > 0
+        loader.progress.disable = loader.progress.disable or split.group.place.rank > 0
         with loader.progress:
             self._load_decoder(loader, spec, True, split)
         self.token_ranges = [ids for ids, _ in self._decoder.output]
