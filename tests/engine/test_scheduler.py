@@ -159,6 +159,13 @@ class Machine(RuleBasedStateMachine):
                 sequence.logits_from = random.randrange(len(tokens))
             self.history.append(sequence.tokens)
 
+    @rule(length=st.integers(1, 40), width=st.integers(2, 9), priority=st.sampled_from([0, 0, 1]))
+    def arrive_with_many_choices(self, length, width, priority):
+        self.bench.arrivals += 1
+        for _ in range(width):
+            tokens = [1] * min(length, self.capacity)
+            self.bench.scheduler.add(TokenSequence(tokens, Inputs(), self.bench.arrivals, priority, width))
+
     @precondition(lambda self: self.live)
     @rule(random=st.randoms(use_true_random=True), steps=st.integers(1, 20))
     def step(self, random, steps):
