@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 import transformers
 
 from treadle_engine.options import EngineOptions
+from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, TreadleError
 
 log = logging.getLogger("treadle")
 
 SEEING, READING = "AutoModelForImageTextToText", "AutoModelForCausalLM"
+# Without these, a weight's codes would be taken for its values.
+_QUANTIZATION_PART = re.compile(
+    r"((weight|proj)_(global_)?scale(s|_inv|_2)?|weight_zero_point|\.(scales|qzeros|SCB|absmax))$"
+)
 
 
 class Source:
@@ -77,14 +84,23 @@ class Source:
             raise ModelError(
                 f"{name} of {self._checkpoint.name} has shape {list(stored)}, but its config says {list(wanted)}"
             )
-        if unused := sorted(report["unexpected_keys"]):
+        unused = sorted(report["unexpected_keys"])
+        for name in filter(_QUANTIZATION_PART.search, unused):
+            raise ModelError(
+                f"{self._checkpoint.name} is quantized in a way that transformers does not apply: it ignores {name}"
+            )
+        if unused:
             log.warning(
                 "transformers leaves %d weights of %s unused, such as %s", len(unused), self._checkpoint.name, unused[0]
             )
         if not module.can_generate():
             raise ModelError(f"{type(module).__name__}, the module of {self._checkpoint.name}, cannot generate text")
         module.generation_config = transformers.GenerationConfig()  # choosing tokens is the engine's business
-        return module.to(device).eval()
+        module = module.to(device).eval()
+        for tensor in chain(module.parameters(), module.buffers()):
+            if tensor.is_cpu:  # transformers leaves it mapped, so it would change when its file is overwritten
+                tensor.data = tensor.data.clone()
+        return module
 
 
 def one_line(error: Exception) -> str:
@@ -93,14 +109,13 @@ def one_line(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Without transformers' bars and reports, which would stand in the way of a one-line error."""
+    """Without transformers' reports, and with our bars for its own, so that nothing hides a one-line error."""
     theirs: Any = transformers.utils.logging
-    level, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
+    level = theirs.get_verbosity()
     theirs.set_verbosity_error()
-    theirs.disable_progress_bar()
+    hook = theirs.set_tqdm_hook(lambda _, arguments, options: ProgressBar(*arguments, **options))
     try:
         yield
     finally:
         theirs.set_verbosity(level)
-        if bars:
-            theirs.enable_progress_bar()
+        theirs.set_tqdm_hook(hook)
