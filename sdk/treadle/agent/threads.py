@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ Result = TypeVar("Result")
 
 _lock = threading.Lock()
 _loops: list[asyncio.AbstractEventLoop] = []
+os.register_at_fork(after_in_child=_loops.clear)  # the loop's thread is not copied
 
 
 def background_loop() -> asyncio.AbstractEventLoop:

@@ -11,7 +11,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +21,7 @@ from weakref import WeakKeyDictionary
 
 from treadle.core.mailbox import Mailbox
 from treadle_types.errors import RequestError
+from treadle_types.threads import ThreadPool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,7 +44,7 @@ class Wait:
 
 Flow = Generator[Item | Wait, None, Result]
 
-_workers = ThreadPoolExecutor(8, thread_name_prefix="treadle-io")
+_workers = ThreadPool(8, "treadle-io")
 
 
 def until(future: Future[Result], status: str = "", shares_terminal: bool = False) -> Generator[Wait, None, Result]:

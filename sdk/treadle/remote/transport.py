@@ -15,6 +15,7 @@ from treadle.remote import ERROR_HEADER
 from treadle.remote.wire import Batch, Failure, read_event
 from treadle_types import errors
 from treadle_types.errors import RequestError, ServerError, TreadleError
+from treadle_types.forks import OwningProcess
 
 CONNECT_SECONDS = 10
 SILENT_SECONDS = 120  # a server that is alive sends a heartbeat far more often
@@ -40,6 +41,7 @@ class Transport:
         self._prefix = quote(url.path.rstrip("/").removesuffix("/v1"), "/%")  # OpenAI's clients take it with /v1
         self._key = {"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
         self._idle: deque[tuple[float, HTTPConnection]] = deque()
+        self._process = OwningProcess()
 
     def post(
         self, route: str, body: Mapping[str, Any], files: Sequence[bytes], on_cut: Callable[[Callable[[], None]], None]
@@ -91,6 +93,8 @@ class Transport:
                 self._idle.pop()[1].close()
 
     def _connect(self) -> HTTPConnection:
+        if not self._process.is_current:  # on its parent's connections, a forked child could get the parent's answers
+            self._idle, self._process = deque(), OwningProcess()
         with suppress(IndexError):
             while True:
                 since, connection = self._idle.pop()
