@@ -31,7 +31,6 @@ class Checker:
         self._asker, self._grounder, self._judged, self._can_ask = asker, grounder, judged, can_ask
 
     def check(self, leaf: Leaf) -> Generator[Wait, None, None]:
-        is_confirmed = False
         if leaf.field.kind != "choice":
             if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self._can_ask:
                 yield from self._ask_if_judged(leaf)
@@ -40,7 +39,8 @@ class Checker:
                     yield from self._ask_under_own_schema(leaf)
                 return
             if leaf.answer is not None and leaf.field.kind in ("number", "date") and not leaf.is_in_list:
-                is_confirmed = (yield from self._check_against_payment(leaf)) or (yield from self._read_again(leaf))
+                is_settled = yield from self._check_against_payment(leaf)
+                leaf.is_confirmed = is_settled or (yield from self._read_again(leaf))
             yield from self._settle_missing(leaf)
         if leaf.value is ABSENT or leaf.reasons:
             return
@@ -52,7 +52,7 @@ class Checker:
             leaf.reasons.append(f"{self._printed_text(leaf)} has more digits than a float holds, and was rounded")
         elif self._is_hard_to_read(leaf):
             leaf.reasons.append(f"{self._printed_text(leaf)} is hard to make out, and may be misread")
-        elif leaf.confidence < self._min_confidence(leaf) and not is_confirmed:
+        elif leaf.confidence < self._min_confidence(leaf) and not leaf.is_confirmed:
             leaf.reasons.append("the model was unsure of this; check that it is the right value, and all of it")
 
     def check_party(self, leaves: Sequence[Leaf]) -> None:

@@ -20,11 +20,13 @@ from treadle.extraction.examples import read_examples
 from treadle.extraction.fields import Field, UntypedField, field_tree
 from treadle.extraction.grounding import Grounder
 from treadle.extraction.inputs import read_input, show_input
+from treadle.extraction.line_items import check_line_items
 from treadle.extraction.models import ModelChoice
 from treadle.extraction.pointers import join_pointer, value_at
 from treadle.extraction.record import Extraction, Record, is_empty
 from treadle.extraction.rows import ground_leaves
 from treadle.extraction.values import leaves_of, parse_answer
+from treadle.extraction.worked_examples import worked_example
 from treadle.intake import chat_settings
 from treadle.intake.messages import check_text, read_turns
 from treadle.media import is_volatile, settled
@@ -140,8 +142,8 @@ class Extractor:
                 show_input(example.turns, texts, core.info.sees).parts, self._question(), example.answer
             )
         if not self.examples and not core.info.sees:  # small vision models copy the example's values
-            document = prompts.tagged_document(prompts.EXAMPLE_DOCUMENT)
-            turns += example_turns([], document + prompts.EXAMPLE_QUESTION, prompts.EXAMPLE_ANSWER)
+            document, question, answer = worked_example(self._tree)
+            turns += example_turns([], prompts.tagged_document(document) + question, answer)
         if getattr(self._settings.prompt, "thinking", None) is None and core.info.thinks is None:
             return self._settings.with_turns(turns, thinking=False)
         return self._settings.with_turns(turns)
@@ -155,6 +157,7 @@ class Extractor:
         except ValueError:
             return None
         yield from aside(ground_leaves, root, grounder)
+        yield from aside(check_line_items, root, grounder)
         checker = Checker(asker, grounder, self._judged, can_ask=reply.has_probabilities)
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)

@@ -12,38 +12,6 @@ INSTRUCTIONS = (
     "document does not give."
 )
 
-# One worked example shows where values begin and end. It is the same for every file, so the prefix cache holds it.
-EXAMPLE_DOCUMENT = """K-2291
-HOLLOWAY GARDEN
-SUPPLIES LTD (Reg 448120)
-Unit 4, Ferry Road
-Westmere WM3 8QT
-(VAT 220 4418 07)
-Tel 01632 960114
-Ticket no. T-5521 of 17/09/21 15:42
-Twine | 2 | 3.20 | 6.40
-Trowel | 1 | 11.25 | 11.25
-Subtotal | 17.65
-Discount | 1.00
-TOTAL | 16.65
-CASH | 20.00
-CHANGE | 3.35"""
-EXAMPLE_QUESTION = """Fields:
-- shop
-- location: where the shop is
-- ticket: the ticket's number
-- day
-- amount: what the purchase cost
-- loyalty_card: the customer's card number"""
-EXAMPLE_ANSWER = {
-    "shop": "HOLLOWAY GARDEN SUPPLIES LTD",
-    "location": "Unit 4, Ferry Road, Westmere WM3 8QT",
-    "ticket": "T-5521",
-    "day": "17/09/21",
-    "amount": "16.65",
-    "loyalty_card": None,
-}
-
 COPIED_OR_JUDGED = """A clerk fills in a form from a document. Some fields are copied: their value is printed in the \
 document, like a name, an address, a code, a product or an amount. Others are judged: the clerk has to work the value \
 out, like a summary, a classification, an opinion or a count.

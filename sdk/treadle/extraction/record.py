@@ -44,6 +44,8 @@ class Record:
             return self._scalar(node, join_pointer(path), source_text)
         if not isinstance(node, Container):
             return node
+        for reason in node.reasons:
+            self.flag(join_pointer(path), reason)
         if path and (node.nullable or not node.is_required) and is_empty(node):
             return None if node.nullable else ABSENT
         if isinstance(node.children, dict):

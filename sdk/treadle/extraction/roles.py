@@ -11,6 +11,8 @@ _DESTINATIONS = {"billing", "shipping"}
 _TOTALS = {"total", "amount", "payable"}  # not "due", which is what remains after a payment
 _CODES = {"number", "no", "id", "reference", "code"}
 _BESIDE_TOTAL = set("grand final gross to pay price cost sum invoice receipt bill order purchase".split())
+_LINE_TOTALS = {"amount", "total", "subtotal", "sum"}
+_NO_LINE_TOTAL = set("unit each per single quantity count number many much pieces weight tax vat discount".split())
 _CONTACTS = set("phone telephone tel fax email web website url registration tax vat".split())
 _OTHER_MEANINGS: dict[Role, set[str]] = {  # words by which a description asks for something else
     "total": set(
@@ -46,6 +48,13 @@ def role_of(name: str, description: str) -> Role | None:
     else:  # what the role would cut off may be asked for
         subject |= _words(" ".join(re.findall(f"{_ADDITION}[^.;]*", _NOT_ASKED_FOR.sub("", description.lower()))))
     return None if subject & _OTHER_MEANINGS[role] else role
+
+
+def is_line_total(key: str, description: str) -> bool:
+    """Whether a field of a list's element is the total of its line."""
+    words = _words(key)
+    is_total = bool(words & _LINE_TOTALS) and words <= _LINE_TOTALS | {"line", "item", "net", "price"}
+    return is_total and not _words(_subject(description)) & _NO_LINE_TOTAL
 
 
 def _subject(description: str) -> str:

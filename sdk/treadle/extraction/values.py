@@ -37,6 +37,7 @@ class Leaf:
     value: Any = ABSENT  # JSON data that is valid under the field's schema
     grounded: Grounded | None = None
     confidence: float = 1.0
+    is_confirmed: bool = False  # by arithmetic or a second reading, so that low confidence needs no flag
     reasons: list[str] = dataclasses.field(default_factory=list)  # why a person should check it
 
     @property
@@ -104,6 +105,7 @@ class Container:
     children: dict[str, Any] | list[Any]
     nullable: bool = False
     is_required: bool = True
+    reasons: list[str] = dataclasses.field(default_factory=list)  # why a person should check it
 
 
 def is_valid(field: ScalarField, value: Any) -> bool:
