@@ -189,3 +189,11 @@ def test_an_absent_object_is_not_asked_for_field_by_field():
 def test_an_amount_that_a_float_cannot_hold_is_flagged():
     reply = extracted("Total 12,345,678,901,234,567.89", TOTAL, {"total": "12,345,678,901,234,567.89"})
     assert "rounded" in reply.review["/total"]
+
+
+@pytest.mark.parametrize("line", ["Ref 20441-A", "Invoice 20441"])
+def test_a_code_that_is_also_part_of_a_longer_one_is_chosen_again_and_flagged(line):
+    schema, document = record_of(number={"type": "string"}), "Ref 20441-A\nInvoice 20441"
+    reply = measured(schema, {"number": "20441"}, {"line": line}, document=document)
+    assert reply.data == {"number": line.split()[1]}
+    assert reply.review == {"/number": 'it may be "Invoice 20441" or "Ref 20441-A"'}

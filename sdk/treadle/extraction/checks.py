@@ -1,6 +1,6 @@
 """Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from decimal import Decimal
 
 from treadle.core.flow import Wait, aside
@@ -41,6 +41,7 @@ class Checker:
             if leaf.answer is not None and leaf.field.kind in ("number", "date") and not leaf.is_in_list:
                 is_settled = yield from self._check_against_payment(leaf)
                 leaf.is_confirmed = is_settled or (yield from self._read_again(leaf))
+            yield from self._check_against_longer_code(leaf)
             yield from self._settle_missing(leaf)
         if leaf.value is ABSENT or leaf.reasons:
             return
@@ -101,6 +102,24 @@ class Checker:
                 return True
         return False
 
+    def _check_against_longer_code(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        """The model may have stopped early in a longer code. It chooses again, with the label of each."""
+        first = leaf.grounded
+        if not (leaf.role == "code" and first and first.spans and isinstance(first.value, str)):
+            return
+        longer = yield from aside(self._grounder.longer_code, first.value)
+        if longer is None or not is_valid(leaf.field, longer.value):
+            return
+        self._flag_rival(leaf, first, longer)
+        if self._can_ask:
+            quotations = {self._grounder.quotation(code): code for code in (first, longer)}
+            leaf.take((yield from self._quoted(leaf, quotations)) or first)
+
+    def _quoted(self, leaf: Leaf, quotations: Mapping[str, Grounded]) -> Generator[Wait, None, Grounded | None]:
+        question = prompts.quotation_question(leaf.described)
+        quoted = yield from self._asker.one_field(question, "line", {"enum": list(quotations)})
+        return quotations[quoted[0]] if quoted else None
+
     def _read_again(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         """Has the model quote the value with its label, which it must choose first. True if both readings agree."""
         if not self._can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
@@ -113,11 +132,9 @@ class Checker:
             return False
         if first and all(other.value == first.value for other in quotations.values()):
             return not leaf.may_be_absent
-        question = prompts.quotation_question(leaf.described)
-        quoted = yield from self._asker.one_field(question, "line", {"enum": list(quotations)})
-        if quoted is None:
+        second = yield from self._quoted(leaf, quotations)
+        if second is None:
             return False
-        second = quotations[quoted[0]]
         if first is None:
             leaf.take(second)
             leaf.reasons.append(f"the model read {leaf.answer!r:.60}; the printed {self._printed_text(leaf)} stands in")

@@ -116,6 +116,13 @@ class Grounder:
             start = self._text.find(" ", span.start - MAX_LABEL, span.start) + 1 or span.start
         return self._text[start : span.end].strip(" |")
 
+    def longer_code(self, code: str) -> Grounded | None:
+        """A code that is printed elsewhere, and of which this one is a part."""
+        for span in self._search.exact(code):
+            if (whole := self._search.whole_code(span)) != span:
+                return Grounded(self._text[whole.start : whole.end], [whole])
+        return None
+
     def _text_value(self, answer: str, near: int) -> Grounded | None:
         if not answer.strip():
             return None
