@@ -9,7 +9,7 @@ import statistics
 import time
 from queue import SimpleQueue
 
-from treadle_engine.engine import Engine
+from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineRequest, SamplingParams
 from treadle_types.grammar import Source

@@ -20,7 +20,7 @@ from pathlib import Path
 import quality
 import yardstick
 
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
 from treadle_engine.weights.checkpoint import Checkpoint
 

@@ -18,9 +18,9 @@ from unittest import mock
 import yardstick
 
 from treadle import LLM
-from treadle.core.local import LocalCore
-from treadle_engine.choice import Choice
-from treadle_engine.engine import Engine
+from treadle.cores.chat.local import LocalCore
+from treadle_engine.generation.choice import Choice
+from treadle_engine.generation.engine import Engine
 from treadle_engine.request import EngineOutput, EngineRequest
 
 STREAMS = 16

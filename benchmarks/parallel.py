@@ -14,12 +14,12 @@ from pathlib import Path
 import torch
 import torch.multiprocessing
 
-from treadle_engine.engine import Engine
+from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
-from treadle_engine.parallel.backends import NativeRank
-from treadle_engine.parallel.group import Group, join
 from treadle_engine.parallel.launch import SHARED_BYTES, LocalRanks, Place
 from treadle_engine.parallel.model import SplitModel
+from treadle_engine.sharding.backends import NativeRank
+from treadle_engine.sharding.group import Group, join
 from treadle_engine.speed import measure_speeds
 
 SIZES = ((1, 576), (1, 4096), (16, 4096), (512, 4096))

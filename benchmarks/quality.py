@@ -16,9 +16,9 @@ from pydoc_data.topics import topics
 
 import torch
 
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import PAGE_TOKENS, Chunk, StepPlan
+from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 

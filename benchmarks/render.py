@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 
 from treadle.render import Renderer
-from treadle.request import Conversation, PastCall, Turn
+from treadle.types.request import Conversation, PastCall, Turn
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ContextLengthError

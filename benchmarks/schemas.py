@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.grammar import Grammar, validator
+from treadle.structured.grammar import Grammar, validator
 from treadle_engine.grammar.compiler import Compiler
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from treadle import LLM
-from treadle.core.local import LocalCore
+from treadle.cores.chat.local import LocalCore
 
 PROSE = [
     "Write a short story about a lighthouse keeper.",

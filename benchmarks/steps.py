@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import PAGE_TOKENS, Chunk, StepPlan
+from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
 
 SHAPES = "1x1@64,16x1@128,8x4@160,1x512@0,1x512@512"

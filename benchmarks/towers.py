@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
 from treadle_engine.weights.checkpoint import Checkpoint
 

@@ -11,7 +11,7 @@ import pytest
 from tests.server.serving import serving
 from treadle import LLM
 from treadle.cli import main, models
-from treadle.cli.layouts import UNCHECKED
+from treadle.cli.output.layouts import UNCHECKED
 from treadle.testing import Scripted
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

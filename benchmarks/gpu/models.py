@@ -15,10 +15,10 @@ import torch
 from rig import MODELS, Rig
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from treadle_engine.engine import Engine
-from treadle_engine.memory import free_memory
+from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
+from treadle_engine.runtime.memory import free_memory
 
 REQUESTS, PROMPT, ANSWER = 256, 256, 128
 QUANTIZATIONS = {"Qwen3-8B": ("int4", "fp8")}

@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle_engine.backends.base import Batch, Experts, Heads, Matrix, Norm
 from treadle_engine.backends.sampling import Draw
-from treadle_engine.weights.formats import Coding, MatrixFormat
-from treadle_engine.weights.quantize import quantize, quantize_fp8
+from treadle_engine.quantization.formats import Coding, MatrixFormat
+from treadle_engine.quantization.quantize import quantize, quantize_fp8
 
 Result = tuple[str, float, float, float, float]  # a name, our seconds, torch's, the bytes and the operations
 ATTENTIONS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)

@@ -1,17 +1,17 @@
 """Fetches media, types it by its content, and turns it into a model's input."""
 
 from treadle_multimodal.arrays import Rows
+from treadle_multimodal.audio.sound import Sound
 from treadle_multimodal.content import Loaded, data_url, load, locate_item
 from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
-from treadle_multimodal.document.layout import lay_out
-from treadle_multimodal.document.pdf import Page
+from treadle_multimodal.document.layout.page import lay_out
+from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.document.reading import read_pages
-from treadle_multimodal.picture import Picture
-from treadle_multimodal.policy import MediaPolicy
+from treadle_multimodal.image.picture import Picture
+from treadle_multimodal.io.policy import MediaPolicy
+from treadle_multimodal.io.sources import Content, fetch, locate
 from treadle_multimodal.preprocess import Plan, Preprocessor, preprocessor_for
-from treadle_multimodal.sound import Sound
-from treadle_multimodal.sources import Content, fetch, locate
-from treadle_multimodal.video import Clip
+from treadle_multimodal.video.frames import Clip
 
 __all__ = [
     "Clip",

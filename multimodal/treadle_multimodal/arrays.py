@@ -12,9 +12,9 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from treadle_multimodal.picture import read_pictures
-from treadle_multimodal.policy import MediaPolicy, one_line
-from treadle_multimodal.sources import Content, fetch
+from treadle_multimodal.image.picture import read_pictures
+from treadle_multimodal.io.policy import MediaPolicy, one_line
+from treadle_multimodal.io.sources import Content, fetch
 from treadle_types.errors import MediaError
 
 

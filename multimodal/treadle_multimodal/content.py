@@ -9,13 +9,13 @@ import re
 from typing import Any, Literal, TypeAlias
 
 from treadle_multimodal.arrays import Rows, frames_file, read_rows, rows_file, samples_file
-from treadle_multimodal.document.pdf import read_pdf
-from treadle_multimodal.pages import chosen_pages
-from treadle_multimodal.picture import Picture, picture_format, read_pictures
-from treadle_multimodal.policy import TRUSTING, MediaPolicy
-from treadle_multimodal.sound import Sound, read_sound
-from treadle_multimodal.sources import Content, fetch, locate
-from treadle_multimodal.video import Clip, read_clip
+from treadle_multimodal.audio.sound import Sound, read_sound
+from treadle_multimodal.document.pages import chosen_pages
+from treadle_multimodal.document.pdf.file import read_pdf
+from treadle_multimodal.image.picture import Picture, picture_format, read_pictures
+from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
+from treadle_multimodal.io.sources import Content, fetch, locate
+from treadle_multimodal.video.frames import Clip, read_clip
 from treadle_types.errors import MediaError
 from treadle_types.media import Audio, Document, Embedding, Image, Media, Video
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from treadle_multimodal.picture import Picture
-    from treadle_multimodal.sound import Sound
-    from treadle_multimodal.video import Clip
+    from treadle_multimodal.audio.sound import Sound
+    from treadle_multimodal.image.picture import Picture
+    from treadle_multimodal.video.frames import Clip
 
 ReadJson = Callable[[str], dict[str, Any]]  # a checkpoint's JSON file by name, {} if it has none
 Tensors = dict[str, NDArray[Any]]

@@ -6,11 +6,11 @@ from treadle_parsers.encodings.elements import Elements
 from treadle_parsers.encodings.json_objects import JsonCall, JsonObject
 from treadle_parsers.encodings.keywords import Keywords
 from treadle_parsers.encodings.tags import Tags
-from treadle_parsers.output import Result
-from treadle_parsers.parser import Parser, parse
+from treadle_parsers.reading.parser import Parser, parse
 from treadle_parsers.registry import all_formats, get_format
 from treadle_parsers.spec import Calls, Format
-from treadle_parsers.template import Segment
+from treadle_parsers.syntax.output import Result
+from treadle_parsers.syntax.template import Segment
 from treadle_parsers.turn import turn_grammar
 
 __all__ = [

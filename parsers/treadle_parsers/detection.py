@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from treadle_parsers.parser import parse
+from treadle_parsers.reading.parser import parse
 from treadle_parsers.registry import all_formats
 from treadle_parsers.response_template import from_response_template
 from treadle_parsers.spec import Format

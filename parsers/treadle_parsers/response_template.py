@@ -11,8 +11,8 @@ from treadle_parsers.encodings.base import Encoding
 from treadle_parsers.encodings.json_objects import JsonCall, JsonObject
 from treadle_parsers.encodings.keywords import Keywords
 from treadle_parsers.encodings.tags import Tags
-from treadle_parsers.schema import mapped
 from treadle_parsers.spec import Calls, Format
+from treadle_parsers.syntax.schema import mapped
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TOKEN = re.compile(r"(\(\?P?<\w+>|\(\?:|\\.|\[\^?(?:\\.|[^\]\\])*\]|.)(?:([*+?]|\{[\d,]+\})[?+]?)?", re.DOTALL)

@@ -10,9 +10,10 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
-from treadle_parsers import template, writers
+from treadle_parsers import writers
 from treadle_parsers.encodings.base import Encoding
-from treadle_parsers.template import Segment, around
+from treadle_parsers.syntax import template
+from treadle_parsers.syntax.template import Segment, around
 from treadle_types.errors import RequestError
 
 _MARKER = re.compile(r"\]<\]\w+\[>\[|<[^<>\s{}]+>|\[/?[A-Z_]+\]|｜\w+｜")

@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from treadle_parsers import template
 from treadle_parsers.encodings.json_objects import JsonCall
-from treadle_parsers.nodes import NOTHING, one_of, optional, regex_literal, separated, series
 from treadle_parsers.registry import get_format
-from treadle_parsers.schema import Schema, tool_schemas
 from treadle_parsers.spec import Calls, Format
-from treadle_parsers.template import around
+from treadle_parsers.syntax import template
+from treadle_parsers.syntax.nodes import NOTHING, one_of, optional, regex_literal, separated, series
+from treadle_parsers.syntax.schema import Schema, tool_schemas
+from treadle_parsers.syntax.template import around
 from treadle_types.errors import RequestError, SchemaError
 from treadle_types.grammar import Free, Marker, Node, OneOf, Regex, Repeat, Series, Text
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treadle_parsers import template
-from treadle_parsers.template import Segment
+from treadle_parsers.syntax import template
+from treadle_parsers.syntax.template import Segment
 from treadle_types.errors import RequestError
 from treadle_types.events import ToolCall
 

@@ -60,40 +60,40 @@ __all__ = [
 
 if TYPE_CHECKING:
     from treadle import testing as testing
-    from treadle.agent.mcp import MCP
     from treadle.async_llm import AsyncLLM
+    from treadle.cores.pooling import Ranked
+    from treadle.cores.reading import Contents, PageText, PageWord, read
+    from treadle.cores.speech import Segment, Transcript, Word
     from treadle.extraction.defaults import extract
     from treadle.extraction.record import Extraction
     from treadle.extraction.sources import Source
-    from treadle.grammar import Grammar
     from treadle.llm import LLM
-    from treadle.options import Message, Part, Sampling
-    from treadle.pooling import Ranked
-    from treadle.reading import Contents, PageText, PageWord, read
-    from treadle.reply import Reply
-    from treadle.speech import Segment, Transcript, Word
+    from treadle.structured.grammar import Grammar
+    from treadle.tools.mcp import MCP
+    from treadle.types.options import Message, Part, Sampling
+    from treadle.types.reply import Reply
 else:
     # Imported on first use, so that `import treadle` and `treadle --help` are instant.
     _HOMES = {
         "LLM": "llm",
         "AsyncLLM": "async_llm",
-        "MCP": "agent.mcp",
-        "Grammar": "grammar",
-        "Message": "options",
-        "Part": "options",
-        "Sampling": "options",
-        "Reply": "reply",
-        "Ranked": "pooling",
-        "Segment": "speech",
-        "Transcript": "speech",
-        "Word": "speech",
+        "MCP": "tools.mcp",
+        "Grammar": "structured.grammar",
+        "Message": "types.options",
+        "Part": "types.options",
+        "Sampling": "types.options",
+        "Reply": "types.reply",
+        "Ranked": "cores.pooling",
+        "Segment": "cores.speech",
+        "Transcript": "cores.speech",
+        "Word": "cores.speech",
         "extract": "extraction.defaults",
         "Extraction": "extraction.record",
         "Source": "extraction.sources",
-        "read": "reading",
-        "Contents": "reading",
-        "PageText": "reading",
-        "PageWord": "reading",
+        "read": "cores.reading",
+        "Contents": "cores.reading",
+        "PageText": "cores.reading",
+        "PageWord": "cores.reading",
     }
 
     def __getattr__(name: str) -> Any:

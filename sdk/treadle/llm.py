@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
 
-from treadle import pooling
-from treadle.core.flow import Stream, finish
-from treadle.core.job import Core, Info
-from treadle.options import (
+from treadle.concurrency.flow import Stream, finish
+from treadle.cores import pooling
+from treadle.cores.pooling import EmbedOptions, Ranked, ScoreOptions, Text
+from treadle.cores.speech import Segment, SpeechOptions, Transcript
+from treadle.session import Session
+from treadle.types.job import Core, Info
+from treadle.types.options import (
     CallOptions,
     Decisions,
     ExtractCallOptions,
@@ -26,16 +29,13 @@ from treadle.options import (
     Scores,
     Texts,
 )
-from treadle.pooling import EmbedOptions, Ranked, ScoreOptions, Text
-from treadle.reply import Reply
-from treadle.session import Session
-from treadle.speech import Segment, SpeechOptions, Transcript
+from treadle.types.reply import Reply
 from treadle_types.errors import TreadleError
 from treadle_types.events import Event
 
 if TYPE_CHECKING:
     from treadle.extraction.record import Extraction
-    from treadle.options import Rows
+    from treadle.types.options import Rows
 
 T = TypeVar("T")
 

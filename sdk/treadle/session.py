@@ -7,21 +7,21 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from treadle import speech
 from treadle.agent.loop import Agent
-from treadle.answer import answer, events
 from treadle.bulk.mapping import Mapper
 from treadle.bulk.work import ChatWork, Work
-from treadle.core.deadlines import check_timeout, with_timeout
-from treadle.core.flow import Flow, Wait, finish, until
-from treadle.core.job import Core, Info
-from treadle.core.loading import check_options, open_core
+from treadle.concurrency.deadlines import check_timeout, with_timeout
+from treadle.concurrency.flow import Flow, Wait, finish, until
+from treadle.concurrency.progress import transcription_status, with_progress, with_status
+from treadle.cores import speech
+from treadle.cores.loading import check_options, open_core
 from treadle.intake import chat_request, chat_settings, text_request
 from treadle.intake.sampling import whole
-from treadle.progress import transcription_status, with_progress, with_status
-from treadle.reply import Reply
-from treadle.request import Request
-from treadle.snapshots import with_snapshots
+from treadle.structured.answer import answer, events
+from treadle.types.job import Core, Info
+from treadle.types.reply import Reply
+from treadle.types.request import Request
+from treadle.types.snapshots import with_snapshots
 from treadle_types.errors import ModelError, ServerError, TreadleError
 from treadle_types.events import Event
 from treadle_types.media import Media

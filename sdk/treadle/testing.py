@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from treadle.core.job import End, FinishReason, Info, Job, Logprob, Update
-from treadle.request import Request
+from treadle.types.job import End, FinishReason, Info, Job, Logprob, Update
+from treadle.types.request import Request
 from treadle_types.errors import ModelError
 from treadle_types.events import Event, TextEvent, ToolCall, ToolCallDeltaEvent, ToolCallEvent
 

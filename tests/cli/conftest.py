@@ -6,7 +6,7 @@ import PIL.Image
 import pytest
 
 from treadle.cli import main, models, records
-from treadle.core.loading import open_core
+from treadle.cores.loading import open_core
 from treadle.testing import Scripted
 
 SCHEMA = {

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from treadle import ModelError, ServerError
-from treadle.cli import batch, main
+from treadle.cli import main
+from treadle.cli.commands import batch
 from treadle.testing import Scripted
 
 OUT = Path("out.jsonl")

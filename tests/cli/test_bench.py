@@ -3,7 +3,8 @@ import json
 import pytest
 
 from tests.tiny import tiny_checkpoint
-from treadle.cli import bench, main
+from treadle.cli import main
+from treadle.cli.commands import bench
 from treadle_engine.speed import Limits, Speeds
 
 

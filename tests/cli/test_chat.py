@@ -4,8 +4,8 @@ from pathlib import Path
 from tests.server.serving import Replay
 from treadle import ContextLengthError
 from treadle.cli import main, models
-from treadle.core import End, Update
-from treadle.default_models import PICTURE_MODEL, TEXT_MODEL
+from treadle.cores import End, Update
+from treadle.cores.default_models import PICTURE_MODEL, TEXT_MODEL
 from treadle_types.events import ReasoningEvent, TextEvent
 
 
@@ -51,7 +51,7 @@ def test_a_conversation_keeps_an_attachment_as_it_was(treadle, monkeypatch):
         Path("a.txt").write_text("Something else")
         yield "And now?"
 
-    monkeypatch.setattr("treadle.cli.chat._lines", lines)
+    monkeypatch.setattr("treadle.cli.commands.chat._lines", lines)
     first, second = treadle("chat -a a.txt", "A receipt.", "The same.").model.requests
     assert first.messages[0] == second.messages[0]
     assert second.media[0].source.data == b"Receipt A"

@@ -7,8 +7,8 @@ import pytest
 from treadle import ContextLengthError, Image, SchemaError
 from treadle.cli.arguments import parse
 from treadle.cli.models import load_options
-from treadle.default_models import EXTRACTION_MODEL, PICTURE_MODEL
-from treadle.options import LoadOptions
+from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL
+from treadle.types.options import LoadOptions
 
 EXTRACT = "extract --schema s.json -m any"
 

@@ -4,8 +4,8 @@ import pytest
 
 from treadle.cli.arguments import parse
 from treadle.cli.models import load_options
-from treadle.options import LoadOptions
-from treadle_engine.model import CHOICES
+from treadle.types.options import LoadOptions
+from treadle_engine.models.model import CHOICES
 from treadle_engine.options import SPECULATIONS
 
 

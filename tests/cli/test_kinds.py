@@ -11,7 +11,7 @@ import pytest
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
 from treadle import Audio, Document, Video
 from treadle.cli import models
-from treadle.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL
+from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL
 
 A = {"shop": "A"}
 
@@ -85,7 +85,7 @@ def test_chats_defaults_go_by_the_content(treadle, make, model, hears):
     ],
 )
 def test_extracts_defaults_go_by_the_content(treadle, monkeypatch, make, names):
-    monkeypatch.setattr("treadle.reading.media_reader.transcribed", lambda *_: [])
+    monkeypatch.setattr("treadle.cores.reading.media_reader.transcribed", lambda *_: [])
     Path("misnamed.jpg").write_bytes(make())
     ran = treadle("extract --schema s.json misnamed.jpg --device cpu", A)
     assert (ran.status, ran.data) == (0, [A])
@@ -131,6 +131,6 @@ def crash(content, policy):
 
 
 def test_a_file_that_crashes_its_decoder_fails_alone(treadle, monkeypatch):
-    monkeypatch.setattr("treadle_multimodal.picture._headers", crash)
+    monkeypatch.setattr("treadle_multimodal.image.picture._headers", crash)
     ran = treadle("extract --schema s.json -m any p.png a.txt", A)
     assert (ran.status, ran.rows[0]["error"], ran.rows[1]["data"]) == (1, "p.png crashed its decoder", A)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from treadle import ServerError
-from treadle.cli.output import Output
+from treadle.cli.output.files import Output
 
 JOB = "extract --schema s.json -m any -o out.jsonl"
 OUT, JOURNAL, PENDING = Path("out.jsonl"), Path("out.jsonl.resume"), Path(".out.jsonl.pending")

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from treadle import progress
 from treadle.cli import console
-from treadle.core import Job
+from treadle.concurrency import progress
+from treadle.cores import Job
 from treadle.testing import Scripted
 
 

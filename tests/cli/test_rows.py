@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from treadle.cli.layouts import Table
+from treadle.cli.output.layouts import Table
 
 ROWS = "extract --schema s.json -m any --rows /items"
 LAST = ["error", "review", "notices"]

@@ -19,14 +19,14 @@ from tests.server.serving import HELLO, eventually, serving
 from treadle import Image, RequestError, TreadleError
 from treadle.cli import main
 from treadle.cli.arguments import parse
-from treadle.cluster.affinity import conversation
-from treadle.cluster.failures import last_words
-from treadle.cluster.gathering import gathered
+from treadle.cluster.serve.affinity import conversation
+from treadle.cluster.serve.failures import last_words
+from treadle.cluster.serve.gathering import gathered
 from treadle.cluster.shares import Share, share
+from treadle.cores.remote.requests import write_request
+from treadle.cores.remote.wire import JOB_ROUTE, Failure, read_event
 from treadle.intake import chat_request
-from treadle.remote.requests import write_request
-from treadle.remote.wire import JOB_ROUTE, Failure, read_event
-from treadle.server.errors import Refusal
+from treadle.server.http.errors import Refusal
 from treadle.server.store import Database, responses
 from treadle_multimodal import MediaPolicy
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from treadle_engine import grammar_threads
+from treadle_engine.generation.tokens import grammar_threads
 
 
 @pytest.fixture(autouse=True)

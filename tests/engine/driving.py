@@ -5,10 +5,10 @@ import random
 import threading
 from dataclasses import dataclass, field
 
-from treadle_engine import compute
-from treadle_engine.engine import Engine
+from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineRequest, SamplingParams
+from treadle_engine.runtime import compute
 
 PATIENCE = 120
 

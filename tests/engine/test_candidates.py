@@ -9,7 +9,7 @@ import torch
 from tests.engine.driving import Call, ask, assert_idle, load, together
 from tests.engine.test_overlap import load_overlapping
 from tests.tiny import tiny_checkpoint
-from treadle_engine import candidates
+from treadle_engine.generation.tokens import candidates
 from treadle_engine.grammar.json_values import in_values
 from treadle_types.grammar import Json, Regex
 

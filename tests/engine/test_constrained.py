@@ -10,8 +10,8 @@ import torch
 
 from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, together
 from tests.tiny import tiny_checkpoint
-from treadle_engine import compute
 from treadle_engine.request import ThinkingBudget
+from treadle_engine.runtime import compute
 from treadle_types.errors import OutputError, SchemaError
 from treadle_types.grammar import Free, Json, Marker, OneOf, Regex, Series, Text
 

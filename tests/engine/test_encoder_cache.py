@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def engine(tiny, monkeypatch):
-    from treadle_engine import model
+    from treadle_engine.models import model
 
     class Seeing(model.Model):
         def __init__(self, *arguments):

@@ -6,9 +6,9 @@ import pytest
 
 from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, together
 from tests.tiny import tiny_checkpoint
-from treadle_engine import grammar_threads
-from treadle_engine.grammar.memo import MemoConstraint
-from treadle_engine.scheduler import WIDTH_RATIO
+from treadle_engine.generation.tokens import grammar_threads
+from treadle_engine.grammar.matchers.memo import MemoConstraint
+from treadle_engine.scheduling.scheduler import WIDTH_RATIO
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json, Source
 

@@ -13,8 +13,8 @@ import pytest
 
 from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, random_prompt, together
 from tests.tiny import tiny_checkpoint
-from treadle_engine import compute
-from treadle_engine.engine import Engine
+from treadle_engine.generation.engine import Engine
+from treadle_engine.runtime import compute
 from treadle_types.errors import ModelError, OverloadedError, ServerError
 
 PROMPT = random_prompt(0, 40)
@@ -206,7 +206,7 @@ def test_a_load_that_is_cut_short_stops_and_the_interpreter_exits_cleanly(folder
     program = f"""
 import signal, threading, torch
 from treadle_engine import model
-from treadle_engine.engine import Engine
+from treadle_engine.generation.engine import Engine
 
 loading, unwound = threading.Event(), threading.Event()
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,8 +7,8 @@ import pytest
 from tests.engine.driving import Call, ask, assert_idle, load, together
 from tests.engine.test_constrained import FORM, PROMPT, budget
 from tests.tiny import tiny_checkpoint
-from treadle_engine import model
-from treadle_engine.choice import Choice
+from treadle_engine.generation.choice import Choice
+from treadle_engine.models import model
 from treadle_types.errors import ServerError
 from treadle_types.grammar import Regex
 

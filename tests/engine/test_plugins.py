@@ -11,7 +11,7 @@ import torch
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
 from treadle_engine import plugins
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_types.errors import OutputError, RequestError, ServerError
 
 GREEDY = {"temperature": 0, "max_tokens": 10, "ignore_eos": True}

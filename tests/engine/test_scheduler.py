@@ -4,13 +4,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from treadle_engine.cache import Cache
-from treadle_engine.pages import PagePool, SlotPool, pages_for
-from treadle_engine.plan import PAGE_TOKENS
-from treadle_engine.scheduler import Scheduler
-from treadle_engine.sequence import Inputs, TokenSequence
-from treadle_engine.states import States
-from treadle_engine.windows import Windows
+from treadle_engine.scheduling.cache_manager import Cache
+from treadle_engine.scheduling.pages import PagePool, SlotPool, pages_for
+from treadle_engine.scheduling.plan import PAGE_TOKENS
+from treadle_engine.scheduling.recurrent_state import States
+from treadle_engine.scheduling.scheduler import Scheduler
+from treadle_engine.scheduling.sequence import Inputs, TokenSequence
+from treadle_engine.scheduling.sliding_window import Windows
 
 
 class Pages:

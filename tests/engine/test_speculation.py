@@ -14,11 +14,11 @@ from tests.engine.models.test_families import load as load_model
 from tests.engine.test_caches import build
 from tests.engine.test_constrained import PROMPT, budget
 from tests.tiny import tiny_checkpoint
-from treadle_engine.choice import Choice
+from treadle_engine.generation.choice import Choice
+from treadle_engine.generation.speculation.lookup import Echo
+from treadle_engine.generation.speculation.speculator import ROW_COST, Price
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import Chunk, StepPlan
-from treadle_engine.speculation.lookup import Echo
-from treadle_engine.speculation.speculator import ROW_COST, Price
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import ModelError, RequestError
 from treadle_types.grammar import Json, Regex
 

@@ -11,8 +11,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.engine.driving import load
 from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
-from treadle_engine.detokenizer import Detokenizer
-from treadle_engine.sampler import BadWords, word_splits
+from treadle_engine.generation.tokens.detokenizer import Detokenizer
+from treadle_engine.generation.tokens.sampler import BadWords, word_splits
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, RequestError

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from treadle import LLM
-from treadle.core import Job
+from treadle.cores import Job
 from treadle.testing import Scripted, _play
 
 

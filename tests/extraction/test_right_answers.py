@@ -4,8 +4,8 @@ import pytest
 
 from tests.extraction.scripts import Measured, extracted, record_of
 from treadle import LLM
-from treadle.extraction import grounding
-from treadle.extraction.text_search import TextSearch
+from treadle.extraction.grounding import grounder as grounding
+from treadle.extraction.grounding.text_search import TextSearch
 
 TEXT, NUMBER, DATE = {"type": "string"}, {"type": "number"}, {"type": "string", "format": "date"}
 

@@ -5,12 +5,12 @@ import pytest
 from tests.extraction.scripts import extracted, record_of
 from tests.multimodal.samples import pdf, recording, tone
 from treadle import Audio, read
-from treadle.core.flow import finish
+from treadle.concurrency.flow import finish
+from treadle.cores.reading import MediaText
+from treadle.cores.speech import Segment
+from treadle.cores.speech.transcript import Word
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.models import GivenModel
-from treadle.reading import MediaText
-from treadle.speech import Segment
-from treadle.speech.transcript import Word
 from treadle.testing import Scripted
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}

@@ -19,8 +19,9 @@ from tests.server.serving import Steered, eventually, serving
 from tests.server.test_batches import finish, results, row, start, until
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, ServerError, TreadleError
-from treadle.cli import main, models, transcribe
-from treadle.server.batches import worker
+from treadle.cli import main, models
+from treadle.cli.commands import transcribe
+from treadle.server.api.batches import worker
 from treadle.server.store import files
 from treadle.testing import Scripted
 

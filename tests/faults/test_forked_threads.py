@@ -5,8 +5,8 @@ import sys
 
 PROGRAM = """
 import asyncio, os, signal, time
-from treadle.agent.threads import background_loop
-from treadle.core.flow import aside, finish
+from treadle.concurrency.threads import background_loop
+from treadle.concurrency.flow import aside, finish
 
 def work():
     asyncio.run_coroutine_threadsafe(asyncio.sleep(0), background_loop()).result()

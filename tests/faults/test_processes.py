@@ -35,7 +35,7 @@ LIMITED = """
 import resource, sys
 import psutil
 from treadle import LLM, ModelError
-import treadle.core.local, treadle_engine.model, treadle_engine.backends.native
+import treadle.cores.chat.local, treadle_engine.models.model, treadle_engine.backends.native
 
 used = psutil.Process().memory_info()
 limit, taken = (resource.RLIMIT_AS, used.vms) if sys.argv[2] == "-v" else (resource.RLIMIT_DATA, used.data)

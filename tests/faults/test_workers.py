@@ -15,8 +15,8 @@ from tests.multimodal.samples import saved
 from tests.server.serving import PATIENCE, eventually, serving
 from tests.tiny_media import picture
 from treadle import LLM, Image, MediaError, SchemaError, ServerError
-from treadle.core import Job, open_core
-from treadle_engine.scheduler import Scheduler
+from treadle.cores import Job, open_core
+from treadle_engine.scheduling.scheduler import Scheduler
 
 SHORT = {"max_tokens": 5, "temperature": 0}
 

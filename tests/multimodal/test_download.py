@@ -12,7 +12,8 @@ from urllib.parse import unquote
 
 import pytest
 
-from treadle_multimodal import MediaPolicy, download, fetch
+from treadle_multimodal import MediaPolicy, fetch
+from treadle_multimodal.io import download
 from treadle_types.errors import MediaError
 from treadle_types.media import UntrustedSource
 

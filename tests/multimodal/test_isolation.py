@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
-from treadle_multimodal import Clip, MediaPolicy, Sound, isolation, load
-from treadle_multimodal.isolation import decoded
+from treadle_multimodal import Clip, MediaPolicy, Sound, load
+from treadle_multimodal.io import isolation
+from treadle_multimodal.io.isolation import decoded
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
 

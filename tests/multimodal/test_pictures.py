@@ -9,7 +9,8 @@ import pillow_heif
 import pytest
 
 from tests.multimodal.samples import distance, photo, saved, seen
-from treadle_multimodal import MediaPolicy, load, picture
+from treadle_multimodal import MediaPolicy, load
+from treadle_multimodal.image import picture
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
 

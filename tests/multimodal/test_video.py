@@ -8,8 +8,8 @@ import pytest
 
 from tests.multimodal.samples import distance, movie, number_of, numbered, photo, recording, saved, tone
 from treadle_multimodal import MediaPolicy, Sound, load
-from treadle_multimodal import movie as reader
-from treadle_multimodal.video import sampled
+from treadle_multimodal.video import movie as reader
+from treadle_multimodal.video.frames import sampled
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Media, Video
 

@@ -5,7 +5,7 @@ import re
 
 from tests.parsers.helpers import tool
 from treadle_parsers import BareKeys, Tags
-from treadle_parsers.template import around, plain
+from treadle_parsers.syntax.template import around, plain
 from treadle_types.grammar import Free, Json, Marker, OneOf, Regex, Repeat, Series, Text
 
 NASTY = [

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.grammar.walking import program_of, takes
 from tests.parsers.helpers import NAMES, exact, joined, marker_vocabulary, random_pieces, stream, tool
 from treadle_parsers import BareKeys, Elements, Parser, Tags, get_format, parse, turn_grammar
-from treadle_parsers.template import around, plain
+from treadle_parsers.syntax.template import around, plain
 from treadle_types.events import ToolCall
 
 TEXT = {"type": "string"}

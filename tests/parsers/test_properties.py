@@ -8,7 +8,7 @@ import pytest
 
 from tests.parsers.helpers import CASES, NAMES, exact, joined, random_pieces, stream
 from tests.parsers.samples import NASTY, nasty_text, random_tool, random_value, walk
-from treadle.grammar import Grammar
+from treadle.structured.grammar import Grammar
 from treadle_parsers import get_format, parse, turn_grammar
 from treadle_types.events import ToolCall
 

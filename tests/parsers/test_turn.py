@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.grammar.walking import program_of, takes
 from tests.parsers.helpers import NAMES, joined, tool
-from treadle.grammar import Grammar
+from treadle.structured.grammar import Grammar
 from treadle_parsers import get_format, parse, turn_grammar
 from treadle_types.errors import RequestError, SchemaError
 from treadle_types.events import ToolCall

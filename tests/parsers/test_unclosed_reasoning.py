@@ -6,9 +6,10 @@ import pytest
 
 from tests.engine.grammar.walking import program_of, takes
 from tests.parsers.helpers import NAMES, exact, joined, marker_vocabulary, random_pieces, stream, tool
-from treadle.core.decoding import Decoder
+from treadle.cores.chat.decoding import Decoder
 from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
-from treadle_parsers import Parser, get_format, parse, template, turn_grammar
+from treadle_parsers import Parser, get_format, parse, turn_grammar
+from treadle_parsers.syntax import template
 from treadle_types.events import ToolCall
 
 TOOLS = [tool("f", {"s": {"type": "string"}, "n": {"type": "integer"}})]

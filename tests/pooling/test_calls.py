@@ -11,11 +11,11 @@ import pytest
 
 from tests.pooling.checkpoints import TEXTS, pooling, save_model, save_modules, write
 from treadle import LLM, AsyncLLM
-from treadle.pooling import pooling_request
-from treadle.pooling.local import PoolingCore
+from treadle.cores.pooling import pooling_request
+from treadle.cores.pooling.local import PoolingCore
 from treadle.testing import Scripted
-from treadle_engine import compute
 from treadle_engine.pooling.head import Head
+from treadle_engine.runtime import compute
 from treadle_types.errors import ContextLengthError, ModelError, OverloadedError, RequestError, ServerError
 
 WORDS = "one two three four five six seven eight "

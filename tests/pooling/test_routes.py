@@ -9,7 +9,7 @@ import pytest
 from tests.pooling.checkpoints import TEXTS
 from tests.server.serving import serving
 from treadle import LLM
-from treadle.core import open_core
+from treadle.cores import open_core
 from treadle.testing import Scripted
 
 

@@ -8,8 +8,8 @@ import PIL.ImageDraw
 import PIL.ImageFont
 
 from tests.multimodal.samples import saved
-from treadle.reading import media_reader
-from treadle.reading.readers import LazyReader
+from treadle.cores.reading import media_reader
+from treadle.cores.reading.readers import LazyReader
 from treadle_multimodal.document.contents import PageWord, Recognition
 
 

@@ -10,10 +10,10 @@ import pytest
 from tests.multimodal.samples import movie, pdf, recording, saved, tone
 from tests.reading.documents import CountingReader, named, printed, scan
 from treadle import Audio, Document, Embedding, Image, Media, MediaError, ModelError, Segment, ServerError, Video
-from treadle.core import open_core
-from treadle.reading import MediaReader, media_reader, read_media
-from treadle.reading.readers import LazyReader
-from treadle.reading.transcripts import timed_lines
+from treadle.cores import open_core
+from treadle.cores.reading import MediaReader, media_reader, read_media
+from treadle.cores.reading.readers import LazyReader
+from treadle.cores.reading.transcripts import timed_lines
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
 

@@ -13,9 +13,9 @@ from huggingface_hub import constants, file_download
 from tests.faults.hub import running_hub
 from tests.multimodal.test_ppocr import drawn
 from treadle import ModelError, ServerError
-from treadle.reading import readers
-from treadle.reading.readers import DEFAULT_REPOSITORIES, FALLBACK_MODEL, LazyReader, open_reader
-from treadle.reading.vision_reader import VisionReader
+from treadle.cores.reading import readers
+from treadle.cores.reading.readers import DEFAULT_REPOSITORIES, FALLBACK_MODEL, LazyReader, open_reader
+from treadle.cores.reading.vision.reader import VisionReader
 from treadle.testing import Scripted
 
 PAGE = drawn(["MILL 42"], (160, 80))[0]

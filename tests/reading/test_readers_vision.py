@@ -13,12 +13,12 @@ from PIL import Image, ImageOps
 import treadle
 from tests.multimodal.test_ppocr import LINES, drawn
 from tests.tiny_media import built
-from treadle.core.job import Job
-from treadle.reading import vision_reader
-from treadle.reading.readers import FALLBACK_MODEL, open_reader
-from treadle.reading.vision_reader import VisionReader
+from treadle.cores.reading.readers import FALLBACK_MODEL, open_reader
+from treadle.cores.reading.vision import reader as vision_reader
+from treadle.cores.reading.vision.reader import VisionReader
 from treadle.testing import Scripted
-from treadle_multimodal.document.layout import lay_out
+from treadle.types.job import Job
+from treadle_multimodal.document.layout.page import lay_out
 
 SIZE = (500, 500)  # so that a location is a pixel
 PAGE, BOXES = drawn(size=SIZE, spacing=120)

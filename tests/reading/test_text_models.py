@@ -14,14 +14,14 @@ from tests.reading.documents import CountingReader, named, printed, scan
 from tests.server.serving import PATIENCE, eventually, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, Document, Image, Media, MediaError, ModelError, ServerError
-from treadle.core import open_core
-from treadle.core.local import SCANS_AT_ONCE
+from treadle.cores import open_core
+from treadle.cores.chat.local import SCANS_AT_ONCE
+from treadle.cores.reading import read_media
+from treadle.cores.reading.jobs import submit_read
+from treadle.cores.reading.media_text import ReadRequest
+from treadle.cores.remote.wire import JOB_ROUTE, READ_ROUTE
 from treadle.intake import chat_request
-from treadle.reading import read_media
-from treadle.reading.jobs import submit_read
-from treadle.reading.media_text import ReadRequest
-from treadle.remote.wire import JOB_ROUTE, READ_ROUTE
-from treadle.server.catalog import catalog
+from treadle.server.registry.catalog import catalog
 from treadle.server.settings import Settings
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import OverloadedError

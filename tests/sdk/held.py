@@ -2,7 +2,7 @@
 
 import queue
 
-from treadle.core import End, Job, Update
+from treadle.cores import End, Job, Update
 from treadle.testing import Scripted
 from treadle_types.events import TextEvent
 

@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 
 from tests.sdk.test_chat import BAD, GOOD, Receipt, png
 from treadle import LLM, AsyncLLM, Image, RequestError, SchemaError, StepLimitError, ToolCall
-from treadle.agent.functions import FunctionTool
 from treadle.testing import Scripted
+from treadle.tools.functions import FunctionTool
 
 
 def add(a: int, b: int = 1) -> int:

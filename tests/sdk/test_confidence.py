@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.confidence import confidence
+from treadle.types.confidence import confidence
 
 
 def placed(*tokens):

@@ -8,12 +8,12 @@ import torch
 
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
-from treadle.core.planning import _last
-from treadle.core.tool_schemas import enforceable_tools
+from treadle.cores.chat.planning import _last
+from treadle.cores.chat.tool_schemas import enforceable_tools
 from treadle.intake import chat_request, text_request
 from treadle.intake.sampling import read_sampling
 from treadle.render.prompt import Prompt, PromptMedia
-from treadle.validation import json_reader
+from treadle.structured.validation import json_reader
 from treadle_types.errors import ContextLengthError, RequestError, ServerError
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
@@ -116,7 +116,7 @@ def test_tools_that_compile_too_slowly_share_one_time_limit(monkeypatch):
     assert enforceable_tools([quick]) == [quick]
     *others, last = enforceable_tools([*tools, quick])
     assert last == quick and not any("patternProperties" in tool["function"]["parameters"] for tool in others)
-    monkeypatch.setattr("treadle.core.tool_schemas.json_reader", lambda text: None)
+    monkeypatch.setattr("treadle.cores.chat.tool_schemas.json_reader", lambda text: None)
     # Only the first had the time to show itself slow, so only that is remembered.
     assert enforceable_tools(tools)[1:] == tools[1:] and enforceable_tools(tools[:1]) != tools[:1]
 

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from treadle.core.decoding import Decoder
+from treadle.cores.chat.decoding import Decoder
 from treadle.intake import chat_request
-from treadle.reply import Draft, Reply
+from treadle.types.reply import Draft, Reply
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_parsers import Parser, get_format
 from treadle_types.events import ToolCall

@@ -123,7 +123,9 @@ def test_another_thread_can_close_a_stream_that_is_being_read():
 
 def test_a_large_schema_is_checked_aside_while_other_requests_go_on(monkeypatch):
     other_finished, overlapped = threading.Event(), []
-    monkeypatch.setattr("treadle.answer.json_reader", lambda schema: overlapped.append(other_finished.wait(10)))
+    monkeypatch.setattr(
+        "treadle.structured.answer.json_reader", lambda schema: overlapped.append(other_finished.wait(10))
+    )
 
     async def main():
         llm = AsyncLLM(Held(echo))

@@ -8,8 +8,9 @@ import weakref
 import pytest
 
 from tests.sdk.test_chat import BAD, GOOD, Receipt, png
-from treadle import LLM, AsyncLLM, Image, MediaError, StepLimitError, ToolCall, snapshots
+from treadle import LLM, AsyncLLM, Image, MediaError, StepLimitError, ToolCall
 from treadle.testing import Scripted
+from treadle.types import snapshots
 from treadle_multimodal import MediaPolicy
 
 RED, BLUE = png("red"), png("blue")

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import LLM, AsyncLLM, Image, Media, RequestError, Sampling, TreadleError
-from treadle.history import to_messages
 from treadle.intake import chat_request, text_request
-from treadle.options import ChatOptions, LoadOptions
-from treadle.request import PastCall
 from treadle.testing import Scripted
+from treadle.types.history import to_messages
+from treadle.types.options import ChatOptions, LoadOptions
+from treadle.types.request import PastCall
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import SamplingParams
 

@@ -18,13 +18,13 @@ from tests.reading.documents import CountingReader
 from tests.server.serving import serve_command
 from tests.tiny import SIZES
 from treadle import LLM, Audio, Document, Embedding, Image, Media, MediaError, ModelError, RequestError, Segment, Video
-from treadle.answer import answer
 from treadle.bulk.checkpoint import _describe
-from treadle.core.flow import finish
+from treadle.concurrency.flow import finish
+from treadle.cores.reading import media_reader
 from treadle.intake import chat_request
-from treadle.media import as_part, options_of
-from treadle.reading import media_reader
+from treadle.structured.answer import answer
 from treadle.testing import Scripted
+from treadle.types.media import as_part, options_of
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_multimodal import MediaPolicy, Picture, fetch
 

@@ -24,7 +24,7 @@ from tests.tiny_media import (
 )
 from treadle import LLM, Audio, Image, Video
 from treadle.render import Renderer
-from treadle.request import Conversation, Turn
+from treadle.types.request import Conversation, Turn
 from treadle_engine.request import MediaInput
 from treadle_engine.weights.checkpoint import Checkpoint
 

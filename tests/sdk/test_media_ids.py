@@ -7,7 +7,7 @@ import pytest
 from tests.server.serving import serving
 from tests.tiny import tiny_checkpoint
 from treadle import Media, MediaError
-from treadle.core import open_core
+from treadle.cores import open_core
 from treadle.intake import chat_request
 
 

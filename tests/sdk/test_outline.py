@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field
 
 from tests.sdk.test_chat import png, prompt_text
 from treadle import Image
-from treadle.format_spellings import SPELLINGS
-from treadle.instructions import with_shape_shown
 from treadle.intake import chat_request
-from treadle.outline import outline
+from treadle.structured.format_spellings import SPELLINGS
+from treadle.structured.instructions import with_shape_shown
+from treadle.structured.outline import outline
 from treadle_engine.grammar.schema.formats import FORMATS
 
 

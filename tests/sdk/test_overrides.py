@@ -3,8 +3,8 @@
 import pytest
 
 from treadle import LLM
-from treadle.confidence import confidence, leaf_certainty
-from treadle.overrides import Alternative, Token
+from treadle.types.confidence import confidence, leaf_certainty
+from treadle.types.overrides import Alternative, Token
 
 
 def confidence_if(answer, wanted, allowed=False):

@@ -28,7 +28,7 @@ assert not {"torch", "transformers", "xgrammar", "numpy", "PIL", "mcp", "fastapi
 def test_a_users_program_passes_mypy_strict(tmp_path):
     pytest.importorskip("mypy")
     # Only the SDK's own signatures are under test, and reading these would take most of a minute.
-    skipped = ["treadle_engine", "treadle_multimodal", "treadle.render", "treadle.grammar", "mcp", "tqdm"]
+    skipped = ["treadle_engine", "treadle_multimodal", "treadle.render", "treadle.structured.grammar", "mcp", "tqdm"]
     modules = ",".join(f"{name},{name}.*" for name in skipped)
     settings = f"[mypy]\nstrict = True\nfollow_imports = silent\n[mypy-{modules}]\nfollow_imports = skip\n"
     (tmp_path / "mypy.ini").write_text(settings)

@@ -19,15 +19,15 @@ from tests.pooling.checkpoints import pooling, save_model, save_modules
 from tests.server.serving import PATIENCE, Steered, eventually, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, AsyncLLM, Audio, Document, Image, ModelError, RequestError, ServerError, TreadleError, Video
-from treadle.core import Update, open_core
-from treadle.core.flow import finish
+from treadle.concurrency.flow import finish
+from treadle.cores import Update, open_core
+from treadle.cores.pooling import pooling_request
+from treadle.cores.reading import read_media
+from treadle.cores.reading.media_text import ReadRequest
+from treadle.cores.remote.requests import read_request, write_request
+from treadle.cores.remote.wire import JOB_ROUTE
+from treadle.cores.speech import speech_request
 from treadle.intake import chat_request, text_request
-from treadle.pooling import pooling_request
-from treadle.reading import read_media
-from treadle.reading.media_text import ReadRequest
-from treadle.remote.requests import read_request, write_request
-from treadle.remote.wire import JOB_ROUTE
-from treadle.speech import speech_request
 from treadle_multimodal import MediaPolicy
 from treadle_types.events import TextEvent
 

@@ -8,9 +8,9 @@ import pytest
 from tests.sdk import test_agent, test_chat, test_map
 from tests.server.serving import serving
 from treadle import session
-from treadle.core import open_core
-from treadle.server.metrics import ModelMetrics
-from treadle.server.models import entry_for
+from treadle.cores import open_core
+from treadle.server.registry.metrics import ModelMetrics
+from treadle.server.registry.models import entry_for
 from treadle.testing import Scripted
 
 # These look at objects that do not cross a connection: a script's own exception, a media source, a `Held` job.
@@ -47,7 +47,7 @@ def behind_a_server(server, monkeypatch):
         opened.append(open_core(name, base_url=server.url, **options))
         return opened[-1]
 
-    monkeypatch.setattr("treadle.remote.core.CONNECTIONS", 1)  # a script answers in order of arrival
+    monkeypatch.setattr("treadle.cores.remote.core.CONNECTIONS", 1)  # a script answers in order of arrival
     monkeypatch.setattr(session, "open_core", open_remotely)
     monkeypatch.setattr(models.metrics, "of", lambda name: ModelMetrics(models.metrics, "m"))
     yield

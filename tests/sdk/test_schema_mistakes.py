@@ -9,7 +9,7 @@ import pytest
 
 from tests.server.serving import serving
 from treadle import LLM, Grammar, SchemaError
-from treadle.core.tool_schemas import enforceable_tools
+from treadle.cores.chat.tool_schemas import enforceable_tools
 from treadle.intake.tools import read_tools
 from treadle.testing import Scripted
 from treadle_engine.grammar.schema.spelling import spell_checked

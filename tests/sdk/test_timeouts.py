@@ -15,11 +15,12 @@ import treadle
 from tests.sdk.held import Held, echo, say
 from tests.sdk.test_chat import Receipt
 from tests.server.serving import Steered, serving
-from treadle import LLM, AsyncLLM, RequestError, RequestTimeoutError, ServerError, ToolCall, progress
-from treadle.core import Job
+from treadle import LLM, AsyncLLM, RequestError, RequestTimeoutError, ServerError, ToolCall
+from treadle.concurrency import progress
+from treadle.cores import Job
+from treadle.cores.reading import MediaReader
 from treadle.extraction import defaults
 from treadle.extraction.models import GivenModel
-from treadle.reading import MediaReader
 from treadle.testing import Scripted
 
 SOON = 0.02

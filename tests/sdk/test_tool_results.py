@@ -11,7 +11,7 @@ from types import MappingProxyType
 import pytest
 
 from treadle import LLM, ToolCall
-from treadle.core import End, Job, Update
+from treadle.cores import End, Job, Update
 from treadle.testing import Scripted
 from treadle_types.events import ToolCallDeltaEvent, ToolCallEvent
 

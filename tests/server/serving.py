@@ -16,7 +16,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from treadle.core import Job, Update
+from treadle.cores import Job, Update
 from treadle.server.running import Server
 from treadle.server.settings import Settings
 from treadle.testing import Scripted

@@ -12,9 +12,9 @@ import pytest
 from openai.types import Batch, FileObject
 
 from tests.server.serving import PATIENCE, Replay, Steered, serving
-from treadle.core import End, Update
-from treadle.server import batches
-from treadle.server.batches import rows, worker
+from treadle.cores import End, Update
+from treadle.server.api import batches
+from treadle.server.api.batches import rows, worker
 from treadle.server.settings import Settings
 from treadle.server.store import files
 from treadle.testing import Scripted

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from tests.server.serving import HELLO, Replay, serving
 from treadle import SchemaError, ServerError, ToolCall
-from treadle.core import End, Logprob, Update
+from treadle.cores import End, Logprob, Update
 from treadle.testing import Scripted
 from treadle_types.events import ReasoningEvent, TextEvent, ToolCallDeltaEvent, ToolCallEvent
 

@@ -7,7 +7,7 @@ from operator import getitem
 import pytest
 
 from tests.server.serving import Replay, serving
-from treadle.core import End, Update
+from treadle.cores import End, Update
 from treadle_types.events import TextEvent
 
 COMMAND = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}

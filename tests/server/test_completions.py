@@ -6,7 +6,7 @@ from openai.types import Completion
 
 from tests.server.serving import PATIENCE, Steered, serving
 from treadle import ContextLengthError, ServerError
-from treadle.core import Update
+from treadle.cores import Update
 from treadle_types.events import TextEvent
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of the whole route

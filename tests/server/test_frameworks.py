@@ -13,7 +13,7 @@ import pytest
 
 from tests.server.serving import serving
 from treadle import ToolCall
-from treadle.core import Job
+from treadle.cores import Job
 from treadle.testing import Scripted
 from treadle_types.events import ReasoningEvent
 

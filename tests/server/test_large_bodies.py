@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.server.serving import HELLO, Steered, serving
-from treadle import LLM, ContextLengthError, pacing
-from treadle.server import intake
-from treadle.server.common.length import ALWAYS_TAKEN
-from treadle.server.errors import Refusal
+from treadle import LLM, ContextLengthError
+from treadle.concurrency import pacing
+from treadle.server.api.common.length import ALWAYS_TAKEN
+from treadle.server.http import bodies as intake
+from treadle.server.http.errors import Refusal
 from treadle.server.settings import Settings
 from treadle.testing import Scripted
 

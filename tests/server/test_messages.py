@@ -13,8 +13,8 @@ from pydantic import BaseModel, TypeAdapter
 
 from tests.server.serving import HELLO, Replay, Steered, serving
 from treadle import ContextLengthError, ServerError, ToolCall
-from treadle.core import End, Update
-from treadle.server import streaming
+from treadle.cores import End, Update
+from treadle.server.http import streaming
 from treadle.testing import Scripted
 from treadle_types.errors import OverloadedError
 from treadle_types.events import ReasoningEvent, TextEvent

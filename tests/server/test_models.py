@@ -9,10 +9,10 @@ import pytest
 from tests.server.serving import PATIENCE, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, ModelError
-from treadle.server import models as module
-from treadle.server.catalog import Listing, catalog
-from treadle.server.errors import Refusal
-from treadle.server.models import Models
+from treadle.server.http.errors import Refusal
+from treadle.server.registry import models as module
+from treadle.server.registry.catalog import Listing, catalog
+from treadle.server.registry.models import Models
 from treadle.server.settings import Settings
 from treadle.testing import Scripted
 from treadle_types.errors import OverloadedError

@@ -13,8 +13,8 @@ from tests.pooling.checkpoints import pooling, save_model, save_modules
 from tests.server.serving import serving
 from tests.tiny import tiny_checkpoint
 from treadle import MediaError
-from treadle.core import open_core
-from treadle_multimodal import download
+from treadle.cores import open_core
+from treadle_multimodal.io import download
 
 MODELS = {"audio": "speech", "embeddings": "embedder", "rerank": "scorer", "classify": "scorer"}
 

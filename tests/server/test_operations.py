@@ -18,9 +18,9 @@ from tests.tiny import tiny_checkpoint
 from treadle import SchemaError, ServerError, ToolCall
 from treadle.cli.arguments import parse
 from treadle.cli.console import UsageError
-from treadle.core import End, Update, open_core
-from treadle.server import logs
-from treadle_engine import compute
+from treadle.cores import End, Update, open_core
+from treadle.server.http import logs
+from treadle_engine.runtime import compute
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 ENDLESS = {"stream": True, "max_tokens": 30_000, "extra_body": {"ignore_eos": True}}
@@ -100,7 +100,7 @@ def test_a_dropped_connection_frees_its_work_within_a_step(real):
 def test_a_trace_shows_the_steps(real):
     with real.create(**ENDLESS):
         trace = real.http.post("/profile", params={"seconds": 0.3}, timeout=120).json()
-    assert any("treadle_engine/runner.py" in event.get("name", "") for event in trace["traceEvents"])
+    assert any("treadle_engine/generation/runner.py" in event.get("name", "") for event in trace["traceEvents"])
     assert real.http.post("/profile", params={"seconds": 31}).status_code == 400
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.server.serving import Steered, serving
 from tests.speech.recordings import CLIPS
-from treadle.core import End, Update, open_core
+from treadle.cores import End, Update, open_core
 from treadle_types.errors import MediaError
 from treadle_types.events import ReasoningEvent, TextEvent, ToolCall
 

@@ -5,7 +5,7 @@ from openai.types.responses import Response
 
 from tests.server.serving import serving
 from tests.tiny import tiny_checkpoint
-from treadle.core import open_core
+from treadle.cores import open_core
 
 PREWARM = {"prompt_cache_options": {"prewarm": True}}
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}

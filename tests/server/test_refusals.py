@@ -14,9 +14,9 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from tests.server.serving import HELLO, PATIENCE, Steered, serving
-from treadle.core import End, Update
-from treadle.server import intake
-from treadle.server.chat.fields import KNOWN
+from treadle.cores import End, Update
+from treadle.server.api.chat.fields import KNOWN
+from treadle.server.http import bodies as intake
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
 from treadle_types import errors

@@ -14,9 +14,9 @@ from pydantic import BaseModel, TypeAdapter
 
 from tests.server.serving import Replay, Steered, serving
 from treadle import ContextLengthError, ServerError, ToolCall
-from treadle.core import End, Logprob, Update
-from treadle.server import streaming
-from treadle.server.common.tools import CustomInput
+from treadle.cores import End, Logprob, Update
+from treadle.server.api.common.tools import CustomInput
+from treadle.server.http import streaming
 from treadle.testing import Scripted
 from treadle_types.events import ReasoningEvent, TextEvent
 
@@ -211,7 +211,7 @@ def test_references_cannot_make_a_conversation_larger_than_a_body():
 
 
 def test_nor_give_it_more_values(monkeypatch):
-    monkeypatch.setattr("treadle.server.responses.conversation.MAX_PUNCTUATION", 500)
+    monkeypatch.setattr("treadle.server.api.responses.conversation.MAX_PUNCTUATION", 500)
     with serving(["ok", "ok"]) as server:
         whole(server, input=[{"id": "msg_1", "role": "user", "content": "Hello", "added": [[]] * 100}])
         assert "500 values" in post(server, input=[{"id": "msg_1"}] * 3).text

@@ -13,7 +13,7 @@ from contextlib import closing
 import pytest
 
 from tests.server.serving import eventually, serving
-from treadle.server.batches.results import Results
+from treadle.server.api.batches.results import Results
 from treadle.server.store import Database, responses
 
 

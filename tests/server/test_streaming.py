@@ -9,9 +9,11 @@ from contextlib import contextmanager
 import pytest
 
 from tests.server.serving import HELLO, PATIENCE, Steered, eventually, serving
-from treadle import SchemaError, answer
-from treadle.core import Update
-from treadle.server import calls, guard, streaming
+from treadle import SchemaError
+from treadle.cores import Update
+from treadle.server import calls, guard
+from treadle.server.http import streaming
+from treadle.structured import answer
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
 from treadle_types.events import TextEvent

@@ -1,7 +1,7 @@
 import pytest
 
 from treadle import LLM
-from treadle.core import open_core
+from treadle.cores import open_core
 
 
 @pytest.fixture(scope="package")

@@ -12,7 +12,7 @@ from websockets.sync.client import connect
 
 from tests.server.serving import serving
 from tests.speech.recordings import CLIPS, arranged, clip, close_to, encoded, noise, pcm, silence
-from treadle.core import open_core
+from treadle.cores import open_core
 from treadle.testing import Scripted
 from treadle_multimodal.audio import open_audio
 

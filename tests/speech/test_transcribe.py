@@ -26,9 +26,9 @@ from tests.speech.recordings import (
 )
 from treadle import LLM, AsyncLLM, Audio, MediaError, ModelError, RequestError, ServerError
 from treadle.cli import main
-from treadle.reading.transcripts import timed_lines
-from treadle.speech import Segment, Transcript, Word
-from treadle.speech.phrases import interpret
+from treadle.cores.reading.transcripts import timed_lines
+from treadle.cores.speech import Segment, Transcript, Word
+from treadle.cores.speech.phrases import interpret
 from treadle.testing import Scripted
 from treadle_engine.speech.reading import Text
 from treadle_multimodal.audio import open_audio

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from treadle_engine.backends.sampling import Draw, Drawn
-from treadle_engine.weights.formats import MatrixFormat, Weight
+from treadle_engine.quantization.formats import MatrixFormat, Weight
 
 # "clamped_silu" is gpt-oss's: quick_gelu of at most 7, and in a gated matrix the ups become clamp(up, -7, 7) + 1.
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "quick_gelu", "sigmoid", "tanh", "clamped_silu"]

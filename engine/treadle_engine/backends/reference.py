@@ -22,9 +22,9 @@ from treadle_engine.backends.base import (
     Step,
 )
 from treadle_engine.backends.sampling import Draw, Drawn
-from treadle_engine.plan import PAGE_TOKENS
-from treadle_engine.weights.formats import BYTE_TYPES, FLOAT_TYPES, Coded, MatrixFormat, Quantized, Weight
-from treadle_engine.weights.quantize import rotate, rotated_values
+from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coded, MatrixFormat, Quantized, Weight
+from treadle_engine.quantization.quantize import rotate, rotated_values
+from treadle_engine.scheduling.plan import PAGE_TOKENS
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,

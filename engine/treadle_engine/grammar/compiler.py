@@ -90,7 +90,7 @@ class Compiler:
 
 
 def _prepare(tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]) -> Vocabulary:
-    from treadle_engine.grammar import with_llguidance
+    from treadle_engine.grammar.matchers import with_llguidance
 
     vocabulary = Vocabulary.of(tokenizer, vocab_size, eos_ids)
     vocabulary.built(with_llguidance.tokenizer)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from itertools import groupby
 
-from treadle_engine.grammar import expr as x
-from treadle_engine.grammar import patterns
-from treadle_engine.grammar.expr import NOTHING, Expr, Rule
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions import patterns
+from treadle_engine.grammar.expressions.expr import NOTHING, Expr, Rule
 from treadle_engine.grammar.limits import tick
 from treadle_types.errors import SchemaError
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from treadle_types.children import check_not_exiting
 from treadle_types.errors import SchemaError
-from treadle_types.settings import setting
+from treadle_types.system.children import check_not_exiting
+from treadle_types.system.settings import setting
 
 _TURN_S = 0.0005
 

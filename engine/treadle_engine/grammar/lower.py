@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from treadle_engine.grammar import ebnf, patterns, tags
-from treadle_engine.grammar import expr as x
-from treadle_engine.grammar.expr import ANY_TEXT, EMPTY, NOTHING, Expr
+from treadle_engine.grammar import ebnf, tags
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions import patterns
+from treadle_engine.grammar.expressions.expr import ANY_TEXT, EMPTY, NOTHING, Expr
 from treadle_engine.grammar.limits import Limits, tick
 from treadle_engine.grammar.schema.document import load_json
 from treadle_engine.grammar.schema.formats import FORMATS

@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from treadle_engine.grammar import lark, lexing
 from treadle_engine.grammar.constraint import Constraint, Matcher
 from treadle_engine.grammar.limits import Clock, Limits, compiling
 from treadle_engine.grammar.lower import Lowering
-from treadle_engine.grammar.memo import Memo, MemoConstraint
+from treadle_engine.grammar.matchers import lark, lexing
+from treadle_engine.grammar.matchers.memo import Memo, MemoConstraint
+from treadle_engine.grammar.matchers.worker import WORKERS, matcher_module
 from treadle_engine.grammar.vocabulary import Vocabulary
-from treadle_engine.grammar.worker import WORKERS, matcher_module
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Node
 

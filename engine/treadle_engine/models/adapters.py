@@ -15,11 +15,11 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Backend, Matrix
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Projection
-from treadle_engine.models.parts import Parts
+from treadle_engine.models.layers.base import Projection
+from treadle_engine.models.layers.parts import Parts
+from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, round_up
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.fingerprints import fingerprint
-from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, round_up
 from treadle_engine.weights.tensors import Tensors
 from treadle_types.errors import ModelError, RequestError
 

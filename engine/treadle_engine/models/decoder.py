@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from treadle_engine.backends.base import Matrix, Norm
-from treadle_engine.models.attention import Attention, LatentAttention
-from treadle_engine.models.feed_forward import GatedMlp, Moe, SandwichedMoe
-from treadle_engine.models.layers import Pass, Workspace
-from treadle_engine.models.parts import Parts
-from treadle_engine.models.recurrent import Recurrent
+from treadle_engine.models.footprint import footprint
+from treadle_engine.models.layers.attention import Attention, LatentAttention
+from treadle_engine.models.layers.base import Pass, Workspace
+from treadle_engine.models.layers.feed_forward import GatedMlp, Moe, SandwichedMoe
+from treadle_engine.models.layers.parts import Parts
+from treadle_engine.models.layers.recurrent import Recurrent
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LatentSpec, LayerSpec, MoeSpec
-from treadle_engine.parallel.split import WHOLE, Split
-from treadle_engine.weights.footprint import footprint
+from treadle_engine.sharding.split import WHOLE, Split
 from treadle_engine.weights.loader import Loader
 
 # Where checkpoints keep the decoder: alone, inside a multimodal model, or saved without a head.

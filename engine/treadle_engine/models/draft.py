@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from treadle_engine.models.decoder import Decoder, Layer
-from treadle_engine.models.layers import Pass
+from treadle_engine.models.layers.base import Pass
 from treadle_engine.models.spec import RecurrentSpec
 from treadle_types.errors import ModelError
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle_engine.backends.base import Batch
-from treadle_engine.pages import pages_for
-from treadle_engine.plan import Chunk
+from treadle_engine.scheduling.pages import pages_for
+from treadle_engine.scheduling.plan import Chunk
 
 
 class Inputs:

@@ -13,8 +13,8 @@ from treadle_engine.models.adapters import Stack
 from treadle_engine.models.decoder import Decoder
 from treadle_engine.models.draft import DraftHead
 from treadle_engine.models.inputs import Inputs, first
-from treadle_engine.models.layers import Pass, Workspace
-from treadle_engine.plan import StepPlan
+from treadle_engine.models.layers.base import Pass, Workspace
+from treadle_engine.scheduling.plan import StepPlan
 
 Embeddings = Sequence[tuple[Sequence[int], Tensor]]  # rows of a step, and what replaces their tokens' embeddings
 

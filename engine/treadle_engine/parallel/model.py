@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from treadle_engine.backends.select import choose
-from treadle_engine.model import Model
 from treadle_engine.models.config import Unsupported
+from treadle_engine.models.footprint import Footprint
+from treadle_engine.models.model import Model
 from treadle_engine.models.passes import Embeddings
 from treadle_engine.models.spec import DecoderSpec, MoeSpec
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel.launch import Crew, Launched, LocalRanks
 from treadle_engine.parallel.ranks import Ranks
-from treadle_engine.parallel.split import WHOLE, Split
 from treadle_engine.parallel.worker import Holding, Logits
-from treadle_engine.plan import StepPlan
+from treadle_engine.scheduling.plan import StepPlan
+from treadle_engine.sharding.split import WHOLE, Split
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.footprint import Footprint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError, RequestError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle_engine.parallel.launch import FAILED, Launched
 from treadle_types.errors import ModelError, ServerError, TreadleError
-from treadle_types.forks import OwningProcess
+from treadle_types.system.forks import OwningProcess
 
 STEP_SECONDS = 600.0  # for which ranks may be silent in a step
 POLL_SECONDS = 0.2  # a load is interrupted only between Python's instructions

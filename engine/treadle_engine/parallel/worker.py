@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle_engine.backends.select import choose
-from treadle_engine.memory import explain, free_memory
-from treadle_engine.model import Model
+from treadle_engine.models.footprint import Footprint
+from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.options import EngineOptions
-from treadle_engine.parallel.backends import open_rank_backend
-from treadle_engine.parallel.group import Group
 from treadle_engine.parallel.launch import FAILED, Place
-from treadle_engine.parallel.split import Split
-from treadle_engine.plan import StepPlan
+from treadle_engine.runtime.memory import explain, free_memory
+from treadle_engine.scheduling.plan import StepPlan
+from treadle_engine.sharding.backends import open_rank_backend
+from treadle_engine.sharding.group import Group
+from treadle_engine.sharding.split import Split
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.footprint import Footprint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import RequestError, ServerError, TreadleError
 

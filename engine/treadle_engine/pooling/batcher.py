@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from treadle_engine import compute, memory
 from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.trunk import Rows, Tokens
+from treadle_engine.runtime import compute, memory
 from treadle_types.errors import ServerError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Workspace
+from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames
 from treadle_engine.pooling.mpnet import BiasedLayer, distance_bias
 from treadle_engine.pooling.trunk import Rows, Tokens

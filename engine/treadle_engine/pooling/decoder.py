@@ -4,11 +4,11 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions, parse_size
-from treadle_engine.pages import pages_for
-from treadle_engine.plan import Chunk, StepPlan
 from treadle_engine.pooling.trunk import Rows, Tokens
+from treadle_engine.scheduling.pages import pages_for
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import RequestError
 
 

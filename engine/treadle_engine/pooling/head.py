@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle_engine.pooling.recipe import LayerNorm, Recipe, Stage, Verdict
 from treadle_engine.pooling.trunk import Rows, Tokens
-from treadle_engine.weights.formats import MatrixFormat
+from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 

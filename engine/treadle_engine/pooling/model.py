@@ -4,16 +4,16 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
 
-from treadle_engine import memory
-from treadle_engine.model import Model, check_choices, open_backend
 from treadle_engine.models.config import Config
 from treadle_engine.models.families import FAMILIES, decoder_spec
+from treadle_engine.models.model import Model, check_choices, open_backend
 from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.bert import Bert, bert_spec
 from treadle_engine.pooling.decoder import DecoderTrunk
 from treadle_engine.pooling.head import Head
 from treadle_engine.pooling.recipe import ENCODERS, Recipe, Verdict
 from treadle_engine.pooling.trunk import Rows, Tokens, Trunk
+from treadle_engine.runtime import memory
 from treadle_engine.weights.checkpoint import WEIGHTS, Checkpoint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Batch, Heads, Matrix
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Mlp, Workspace
-from treadle_engine.speech.encoder import EPS
+from treadle_engine.models.layers.base import Mlp, Workspace
+from treadle_engine.models.towers.whisper_encoder import EPS
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle_engine import compute, memory
 from treadle_engine.options import EngineOptions
+from treadle_engine.runtime import compute, memory
 from treadle_engine.speech.alignment import first_frames
 from treadle_engine.speech.reading import Reading, Task, Text
 from treadle_engine.speech.vocabulary import Vocabulary

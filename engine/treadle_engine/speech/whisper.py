@@ -8,15 +8,15 @@ import torch
 from numpy.typing import NDArray
 
 from treadle_engine.backends.base import Batch
-from treadle_engine.memory import warm_up
-from treadle_engine.model import check_choices, open_backend
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Workspace
+from treadle_engine.models.layers.base import Workspace
+from treadle_engine.models.model import check_choices, open_backend
+from treadle_engine.models.towers.whisper_encoder import AudioEncoder
 from treadle_engine.options import EngineOptions, parse_size
-from treadle_engine.pages import pages_for
-from treadle_engine.plan import PAGE_TOKENS
+from treadle_engine.runtime.memory import warm_up
+from treadle_engine.scheduling.pages import pages_for
+from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.speech.decoder import TextDecoder
-from treadle_engine.speech.encoder import AudioEncoder
 from treadle_engine.speech.reading import MOST_BEAMS
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import Loader

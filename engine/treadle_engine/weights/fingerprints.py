@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from treadle_engine.progress import progress_bar
-from treadle_types.paths import cache_folder
+from treadle_types.system.paths import cache_folder
 
 CHUNK_BYTES = 1 << 20
 _SHA256 = re.compile("[0-9a-f]{64}")

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.fingerprints import fingerprint, published_sha256
 from treadle_types.errors import ModelError
-from treadle_types.paths import cache_folder
+from treadle_types.system.paths import cache_folder
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*"]
 NESTED_FILES = ["onnx/*", "original/*", "openvino/*", "runs/*"]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Backend, Matrix, Norm
 from treadle_engine.progress import progress_bar
+from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Weight, round_up
+from treadle_engine.quantization.quantize import quantize, quantize_fp8
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Weight, round_up
 from treadle_engine.weights.published import SafetensorsSource
-from treadle_engine.weights.quantize import quantize, quantize_fp8
 from treadle_engine.weights.rows import Rows, join
 from treadle_engine.weights.source import RawRows, Source, Stored
 from treadle_engine.weights.store import PackStore

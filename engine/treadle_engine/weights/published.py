@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from treadle_engine.models.config import Config
+from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
 from treadle_engine.weights.source import RawRows, Shape, Stored
 from treadle_engine.weights.tensors import FLOATS, Tensors
 from treadle_types.errors import ModelError

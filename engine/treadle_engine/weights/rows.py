@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from treadle_engine.weights.formats import BLOCK, Coded, Coding, round_up
+from treadle_engine.quantization.formats import BLOCK, Coded, Coding, round_up
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from treadle_engine.weights.formats import Coded, Coding
+from treadle_engine.quantization.formats import Coded, Coding
 
 Shape = tuple[int, ...]
 

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from treadle_engine.weights.fingerprints import CHUNK_BYTES, fingerprint
 from treadle_engine.weights.reading import use_huge_pages
-from treadle_types.paths import cache_folder
+from treadle_types.system.paths import cache_folder
 
 FORMAT_VERSION = 2  # raise it with any change to the layout or to how weights are quantized
 ABANDONED_SECONDS = 3600

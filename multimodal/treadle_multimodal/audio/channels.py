@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from treadle_multimodal.audio.container import Header, decode
-from treadle_multimodal.policy import MediaPolicy
-from treadle_multimodal.sources import Content
+from treadle_multimodal.io.policy import MediaPolicy
+from treadle_multimodal.io.sources import Content
 
 SAME = 0.98  # the share of one channel's energy that another explains, if they differ only by gain and a lossy codec
 UNRELATED, AUDIBLE = 0.5, 1e-4  # a share, and a mean square, at which two channels plainly differ

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from treadle_multimodal.audio.samples import Samples
-from treadle_types.paths import cache_folder
+from treadle_types.system.paths import cache_folder
 
 SAMPLE_RATE, SPAN, HOP = 16000, 400, 160
 

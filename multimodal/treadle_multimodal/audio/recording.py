@@ -16,12 +16,12 @@ from treadle_multimodal.audio import container
 from treadle_multimodal.audio.channels import compare_channels, same_sound
 from treadle_multimodal.audio.container import Header
 from treadle_multimodal.audio.samples import Resampler, Samples, mixed
+from treadle_multimodal.audio.sound import note_missed
 from treadle_multimodal.content import locate_item
-from treadle_multimodal.isolation import decoded
-from treadle_multimodal.memo import survey
-from treadle_multimodal.policy import TRUSTING, MediaPolicy
-from treadle_multimodal.sound import note_missed
-from treadle_multimodal.sources import Content
+from treadle_multimodal.io.isolation import decoded
+from treadle_multimodal.io.memo import survey
+from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
+from treadle_multimodal.io.sources import Content
 from treadle_types.errors import MediaError
 from treadle_types.media import Audio
 

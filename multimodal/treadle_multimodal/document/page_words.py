@@ -14,7 +14,7 @@ from treadle_multimodal.document.boxes import (
     turned_box,
 )
 from treadle_multimodal.document.contents import PageWord
-from treadle_multimodal.document.layout import TextBuilder, lay_out
+from treadle_multimodal.document.layout.page import TextBuilder, lay_out
 
 
 class Word(NamedTuple):

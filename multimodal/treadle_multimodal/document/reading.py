@@ -17,9 +17,9 @@ from treadle_multimodal.document.boxes import (
 )
 from treadle_multimodal.document.contents import Contents, PageReader, PageText, Recognition
 from treadle_multimodal.document.page_words import PageWords, Word
-from treadle_multimodal.document.pdf import Page
-from treadle_multimodal.memo import Memo
-from treadle_multimodal.picture import Picture
+from treadle_multimodal.document.pdf.file import Page
+from treadle_multimodal.image.picture import Picture
+from treadle_multimodal.io.memo import Memo
 from treadle_types.errors import MediaError
 
 WHOLE_PAGE = 0.0, 0.0, 1.0, 1.0

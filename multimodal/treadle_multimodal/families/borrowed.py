@@ -11,7 +11,7 @@ import PIL.Image
 from treadle_multimodal.preprocess import Plan, Preprocessor, Tensors
 
 if TYPE_CHECKING:
-    from treadle_multimodal.picture import Picture
+    from treadle_multimodal.image.picture import Picture
 
 LONGEST_EDGES = {"low": 448, "auto": 2048, "high": 4096}
 SMALLEST_EDGE = 56

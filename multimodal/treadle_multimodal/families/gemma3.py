@@ -19,7 +19,7 @@ from treadle_multimodal.families.settings import (
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 if TYPE_CHECKING:
-    from treadle_multimodal.picture import Picture
+    from treadle_multimodal.image.picture import Picture
 
 
 class Gemma3(Preprocessor):

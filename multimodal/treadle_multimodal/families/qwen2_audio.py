@@ -12,7 +12,7 @@ from treadle_multimodal.families.settings import present, read_settings, reading
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 if TYPE_CHECKING:
-    from treadle_multimodal.sound import Sound
+    from treadle_multimodal.audio.sound import Sound
 
 BETWEEN = "<|audio_eos|><|audio_bos|>"
 FEWEST_FRAMES = 3  # that give a token

@@ -27,8 +27,8 @@ from treadle_multimodal.families.settings import (
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 if TYPE_CHECKING:
-    from treadle_multimodal.picture import Picture
-    from treadle_multimodal.video import Clip
+    from treadle_multimodal.image.picture import Picture
+    from treadle_multimodal.video.frames import Clip
 
 IMAGE, VIDEO, OPENER, CLOSER = "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"
 # The most tokens at each detail. Published settings let a phone's photo take 15,000, and a short video far more.

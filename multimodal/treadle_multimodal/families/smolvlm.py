@@ -13,7 +13,7 @@ from treadle_multimodal.families.settings import LONGEST_EDGE, Painter, read_set
 from treadle_multimodal.preprocess import Plan, ReadJson, Tensors
 
 if TYPE_CHECKING:
-    from treadle_multimodal.video import Clip
+    from treadle_multimodal.video.frames import Clip
 
 UNITS = [
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),

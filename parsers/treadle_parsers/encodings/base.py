@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from treadle_parsers.output import OpenCall
-from treadle_parsers.scanner import Reader, Scanner
-from treadle_parsers.schema import Schema
-from treadle_parsers.template import Segment
+from treadle_parsers.syntax.output import OpenCall
+from treadle_parsers.syntax.scanner import Reader, Scanner
+from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Node
 
 

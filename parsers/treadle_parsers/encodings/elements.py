@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle_parsers import literals, template
 from treadle_parsers.encodings import values
 from treadle_parsers.encodings.base import Encoding, to_json
 from treadle_parsers.encodings.raw import RawValue
-from treadle_parsers.nodes import NOTHING, optional, series
-from treadle_parsers.output import OpenCall
-from treadle_parsers.scanner import Malformed, Reader, Scanner, Sink, choice
-from treadle_parsers.schema import Branch, Schema, listed
-from treadle_parsers.template import Segment
+from treadle_parsers.syntax import literals, template
+from treadle_parsers.syntax.nodes import NOTHING, optional, series
+from treadle_parsers.syntax.output import OpenCall
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, choice
+from treadle_parsers.syntax.schema import Branch, Schema, listed
+from treadle_parsers.syntax.template import Segment
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Marker, Node, Text
 

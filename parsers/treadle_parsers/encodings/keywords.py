@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle_parsers import literals
 from treadle_parsers.encodings import values
 from treadle_parsers.encodings.base import Encoding, to_json
-from treadle_parsers.nodes import series
-from treadle_parsers.output import OpenCall
-from treadle_parsers.scanner import Malformed, Reader, Scanner
-from treadle_parsers.schema import Schema
-from treadle_parsers.template import Segment
+from treadle_parsers.syntax import literals
+from treadle_parsers.syntax.nodes import series
+from treadle_parsers.syntax.output import OpenCall
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner
+from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Node, Text
 
 _KEY = re.compile(r"""[^\s=,()\[\]{}"']*""")

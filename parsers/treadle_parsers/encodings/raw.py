@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from treadle_parsers import literals
-from treadle_parsers.scanner import Sink
-from treadle_parsers.schema import Schema
+from treadle_parsers.syntax import literals
+from treadle_parsers.syntax.scanner import Sink
+from treadle_parsers.syntax.schema import Schema
 
 _SCALAR_SO_FAR = re.compile(r"[\w.+-]*")
 

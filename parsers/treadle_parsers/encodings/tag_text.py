@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from treadle_parsers import template
-from treadle_parsers.scanner import Malformed, Reader, Scanner, Sink, choice
+from treadle_parsers.syntax import template
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, choice
 
 
 class TagText:

@@ -7,16 +7,16 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from treadle_parsers import literals, template
 from treadle_parsers.encodings import values
 from treadle_parsers.encodings.base import Encoding, to_json
 from treadle_parsers.encodings.raw import RawValue
 from treadle_parsers.encodings.tag_text import TagText, tail_markers
-from treadle_parsers.nodes import one_of, regex_literal, series
-from treadle_parsers.output import OpenCall
-from treadle_parsers.scanner import Malformed, Reader, Scanner, choice
-from treadle_parsers.schema import KINDS, Branch, Schema, kind_of, listed, mapped
-from treadle_parsers.template import Segment
+from treadle_parsers.syntax import literals, template
+from treadle_parsers.syntax.nodes import one_of, regex_literal, series
+from treadle_parsers.syntax.output import OpenCall
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, choice
+from treadle_parsers.syntax.schema import KINDS, Branch, Schema, kind_of, listed, mapped
+from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Free, Marker, Node, Repeat, Text
 
 _STRING = Schema({"type": "string"})

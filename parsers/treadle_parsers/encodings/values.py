@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from treadle_parsers.nodes import NOTHING, in_order, one_of, optional, separated, series
-from treadle_parsers.schema import Branch, Schema, kind_of, listed, mapped, other_items, tuple_items
+from treadle_parsers.syntax.nodes import NOTHING, in_order, one_of, optional, separated, series
+from treadle_parsers.syntax.schema import Branch, Schema, kind_of, listed, mapped, other_items, tuple_items
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Free, Json, Marker, Node, Regex, Text
 

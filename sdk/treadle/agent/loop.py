@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from treadle.agent.mcp import MCP
 from treadle.agent.toolbox import Runnable, Toolbox
-from treadle.answer import answer, events
-from treadle.core.flow import Flow, until
-from treadle.core.job import Core, End, Usage
-from treadle.history import to_messages
+from treadle.concurrency.flow import Flow, until
 from treadle.intake import chat_request
 from treadle.intake.tools import read_tool_choice, read_tools
-from treadle.reply import Draft, Reply
-from treadle.request import PastCall, Request, Turn
-from treadle.snapshots import with_snapshots
+from treadle.structured.answer import answer, events
+from treadle.tools.mcp import MCP
+from treadle.types.history import to_messages
+from treadle.types.job import Core, End, Usage
+from treadle.types.reply import Draft, Reply
+from treadle.types.request import PastCall, Request, Turn
+from treadle.types.snapshots import with_snapshots
 from treadle_types.errors import RequestError, StepLimitError
 from treadle_types.events import Event, ToolCall
 
@@ -128,7 +128,7 @@ class Agent:
 
 
 def _function_tool(function: Any) -> Runnable:
-    from treadle.agent.functions import FunctionTool  # loads pydantic
+    from treadle.tools.functions import FunctionTool  # loads pydantic
 
     return FunctionTool(function)
 

@@ -9,12 +9,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
-from treadle.agent.mcp import ToolFailed
-from treadle.agent.results import result_parts, result_text
-from treadle.agent.threads import background_loop, on_thread
-from treadle.core.flow import Wait, aside, until
-from treadle.media import fetched
-from treadle.request import PastCall, Turn
+from treadle.concurrency.flow import Wait, aside, until
+from treadle.concurrency.threads import background_loop, on_thread
+from treadle.tools.mcp import ToolFailed
+from treadle.tools.results import result_parts, result_text
+from treadle.types.media import fetched
+from treadle.types.request import PastCall, Turn
 from treadle_types.events import ToolResultEvent
 from treadle_types.media import Media
 

@@ -19,14 +19,14 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.core.job import End, Logprob, Usage
-from treadle.file_modes import OWNER_ONLY, make_private, private_opener
-from treadle.media import options_of
-from treadle.reply import Draft, Reply, together
-from treadle.request import Conversation, Request
+from treadle.types.job import End, Logprob, Usage
+from treadle.types.media import options_of
+from treadle.types.reply import Draft, Reply, together
+from treadle.types.request import Conversation, Request
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.events import ToolCall
 from treadle_types.media import Image, Media
+from treadle_types.system.file_modes import OWNER_ONLY, make_private, private_opener
 
 if TYPE_CHECKING:
     from treadle_multimodal import MediaPolicy

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from treadle.bulk.checkpoint import Checkpoint, Slot
 from treadle.bulk.work import Work
-from treadle.core.deadlines import with_timeout
-from treadle.core.flow import Flow, Wait, aside
-from treadle.core.mailbox import Mailbox
-from treadle.reply import Reply
-from treadle.snapshots import Snapshots
+from treadle.concurrency.deadlines import with_timeout
+from treadle.concurrency.flow import Flow, Wait, aside
+from treadle.concurrency.mailbox import Mailbox
+from treadle.types.reply import Reply
+from treadle.types.snapshots import Snapshots
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.media import Media
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, Protocol
 
-from treadle.answer import answer
 from treadle.bulk.checkpoint import restored_reply, stored_reply
-from treadle.core.flow import Wait
-from treadle.core.job import Core
+from treadle.concurrency.flow import Wait
 from treadle.intake import with_input
-from treadle.reply import Reply
-from treadle.request import Request
+from treadle.structured.answer import answer
+from treadle.types.job import Core
+from treadle.types.reply import Reply
+from treadle.types.request import Request
 
 
 class Work(Protocol):

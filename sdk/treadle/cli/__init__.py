@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("treadle.progress").setLevel(logging.INFO)
     try:
         args = parse(argv)
-        status: int = import_module(f"treadle.cli.{args.command}").run(args)
+        status: int = import_module(f"treadle.cli.commands.{args.command}").run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from treadle.cli import environment
 from treadle.cli.console import UsageError
-from treadle.default_models import SPEECH_MODEL
+from treadle.cores.default_models import SPEECH_MODEL
 
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READER_HELP = "reads scans: auto, none, a PP-OCR folder or a vision model; default: $TREADLE_READER, or auto"
@@ -40,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
     args = parser.parse_args(argv)
     if args.version:
-        from treadle.cli.doctor import installed
+        from treadle.cli.commands.doctor import installed
 
         print("treadle", installed("treadle"))
         parser.exit()

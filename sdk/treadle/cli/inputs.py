@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.cli.console import UsageError
-from treadle.reading.encodings import check_encoding, with_encoding
+from treadle.cores.reading.encodings import check_encoding, with_encoding
 from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Sound, load, locate
 from treadle_multimodal.content import kind_of
 from treadle_types.errors import MediaError, RequestError
@@ -82,7 +82,7 @@ def check_flags(args: Namespace) -> None:
     except RequestError as error:
         raise UsageError(f"--{error}") from None
     if args.language is not None:
-        from treadle.speech import speech_request
+        from treadle.cores.speech import speech_request
 
         speech_request(b"", language=args.language)
 

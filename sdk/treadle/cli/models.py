@@ -8,10 +8,10 @@ from typing import Any
 from treadle.cli.console import notice
 from treadle.cli.inputs import POLICY
 from treadle.cluster.shares import Share, share
-from treadle.core.job import Core
-from treadle.core.loading import open_core
-from treadle.default_models import PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL, default_quantization
-from treadle.options import LoadOptions
+from treadle.cores.default_models import PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL, default_quantization
+from treadle.cores.loading import open_core
+from treadle.types.job import Core
+from treadle.types.options import LoadOptions
 
 DEFAULTS = {"text": TEXT_MODEL, "picture": PICTURE_MODEL, "video": VIDEO_MODEL}
 

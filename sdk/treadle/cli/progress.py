@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from treadle import progress
 from treadle.cli.console import notice, printable
+from treadle.concurrency import progress
 
 
 class Progress:

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 from treadle.bulk.mapping import Mapper
 from treadle.cli import models
 from treadle.cli.inputs import POLICY, InputFile
-from treadle.core.flow import Stream, finish
-from treadle.default_models import SPEECH_MODEL
+from treadle.concurrency.flow import Stream, finish
+from treadle.concurrency.progress import with_listener, with_progress
+from treadle.cores.default_models import SPEECH_MODEL
 from treadle.extraction.bulk import ExtractionWork
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.models import DefaultModels, GivenModel, ModelChoice
 from treadle.extraction.record import Extraction
-from treadle.progress import with_listener, with_progress
 from treadle_types.errors import MediaError, TreadleError
 
 # Enough to share the cost of reading the weights, and few enough that results come steadily and a crash loses little.

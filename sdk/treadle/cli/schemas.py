@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from treadle.validation import read_json
+from treadle.structured.validation import read_json
 from treadle_types.errors import SchemaError
 
 # Any JSON object is a valid schema, but one with none of these says nothing about the answer.
@@ -30,7 +30,7 @@ def load_schema(name: str) -> Any:
 def json_schema_of(schema: Any) -> Any:
     if isinstance(schema, dict):
         return schema
-    from treadle.intake.typed import typed  # loads pydantic
+    from treadle.structured.typed import typed  # loads pydantic
 
     return typed(schema).schema
 

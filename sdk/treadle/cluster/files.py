@@ -17,7 +17,7 @@ from treadle.cli.inputs import InputFile
 from treadle.cli.records import FILES_AT_ONCE, FileExtractor, Outcome
 from treadle.cluster.shares import Share
 from treadle.cluster.stages import pool
-from treadle.media import fetched
+from treadle.types.media import fetched
 from treadle_multimodal import MediaPolicy, locate_item
 from treadle_types.errors import MediaError, ServerError, TreadleError
 

@@ -16,12 +16,12 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from treadle.cli.arguments import parse
+from treadle.cli.commands.serve import settings_of
 from treadle.cli.models import load_options, share_for
-from treadle.cli.serve import settings_of
-from treadle.cluster.front import Ingress
-from treadle.cluster.replica import Replica
-from treadle.cluster.store import Store
-from treadle.server.catalog import catalog
+from treadle.cluster.serve.front import Ingress
+from treadle.cluster.serve.replica import Replica
+from treadle.cluster.serve.store import Store
+from treadle.server.registry.catalog import catalog
 from treadle_engine.options import EngineOptions
 from treadle_types.errors import RequestError, ServerError
 

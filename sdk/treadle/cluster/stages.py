@@ -11,11 +11,11 @@ import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
 from treadle.cluster.shares import Share, share
-from treadle.core.loading import check_options
+from treadle.cores.loading import check_options
+from treadle.cores.speech import speech_request
 from treadle.intake import chat_request
 from treadle.llm import LLM
-from treadle.options import LoadOptions
-from treadle.speech import speech_request
+from treadle.types.options import LoadOptions
 from treadle_types.errors import MediaError, RequestError, ServerError, TreadleError
 from treadle_types.media import Audio, Media
 

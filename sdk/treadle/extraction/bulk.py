@@ -3,12 +3,12 @@
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from treadle.core.flow import Wait
+from treadle.concurrency.flow import Wait
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.models import ModelChoice
 from treadle.extraction.record import Extraction
-from treadle.reply import Reply
-from treadle.request import Request
+from treadle.types.reply import Reply
+from treadle.types.request import Request
 
 
 class ExtractionWork:

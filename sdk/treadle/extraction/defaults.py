@@ -5,17 +5,17 @@ from typing import Any, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
 
-from treadle.core.deadlines import check_timeout, with_timeout
-from treadle.core.flow import Flow, finish
-from treadle.core.job import Core
-from treadle.core.loading import open_core
-from treadle.default_models import default_quantization
+from treadle.concurrency.deadlines import check_timeout, with_timeout
+from treadle.concurrency.flow import Flow, finish
+from treadle.concurrency.progress import with_progress
+from treadle.cores.default_models import default_quantization
+from treadle.cores.loading import open_core
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.models import DefaultModels
 from treadle.extraction.record import Extraction
-from treadle.options import ExtractCallOptions, Input
-from treadle.progress import with_progress
-from treadle.snapshots import with_snapshots
+from treadle.types.job import Core
+from treadle.types.options import ExtractCallOptions, Input
+from treadle.types.snapshots import with_snapshots
 from treadle_multimodal import MediaPolicy
 
 T = TypeVar("T")

@@ -9,31 +9,31 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from treadle.answer import for_a_stranger
-from treadle.core.flow import Wait, aside
-from treadle.core.job import Core, Usage
-from treadle.extraction import prompts
-from treadle.extraction.asking import Asker, example_turns
-from treadle.extraction.checks import Checker
+from treadle.concurrency.flow import Wait, aside
+from treadle.extraction.checks.checker import Checker
+from treadle.extraction.checks.line_items import check_line_items
 from treadle.extraction.conversion import check_locale
-from treadle.extraction.examples import read_examples
-from treadle.extraction.fields import Field, UntypedField, field_tree
-from treadle.extraction.grounding import Grounder
+from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.inputs import read_input, show_input
-from treadle.extraction.line_items import check_line_items
 from treadle.extraction.models import ModelChoice
-from treadle.extraction.pointers import join_pointer, value_at
+from treadle.extraction.prompting import prompts
+from treadle.extraction.prompting.asking import Asker, example_turns
+from treadle.extraction.prompting.examples import read_examples
+from treadle.extraction.prompting.worked_examples import worked_example
 from treadle.extraction.record import Extraction, Record, is_empty
 from treadle.extraction.rows import ground_leaves
+from treadle.extraction.schema.fields import Field, UntypedField, field_tree
+from treadle.extraction.schema.pointers import join_pointer, value_at
 from treadle.extraction.values import leaves_of, parse_answer
-from treadle.extraction.worked_examples import worked_example
 from treadle.intake import chat_settings
 from treadle.intake.messages import check_text, read_turns
-from treadle.media import is_volatile, settled
-from treadle.options import ExtractOptions
-from treadle.reply import Reply
-from treadle.request import Request, Turn
-from treadle.validation import json_reader
+from treadle.structured.answer import for_a_stranger
+from treadle.structured.validation import json_reader
+from treadle.types.job import Core, Usage
+from treadle.types.media import is_volatile, settled
+from treadle.types.options import ExtractOptions
+from treadle.types.reply import Reply
+from treadle.types.request import Request, Turn
 from treadle_types.errors import OutputError, RequestError
 from treadle_types.grammar import Json
 from treadle_types.media import Media
@@ -186,7 +186,7 @@ class Extractor:
         if self._type is not None:
             from pydantic import ValidationError
 
-            from treadle.extraction.validators import complaints, without_validators
+            from treadle.extraction.checks.validators import complaints, without_validators
 
             try:
                 value = self._shape.reader()(json.dumps(record.data))

@@ -3,12 +3,12 @@
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from treadle.core.flow import Wait
+from treadle.concurrency.flow import Wait
+from treadle.cores.reading import MediaText
 from treadle.extraction.models import ModelChoice
-from treadle.extraction.prompts import tagged_document
+from treadle.extraction.prompting.prompts import tagged_document
 from treadle.extraction.sources import SourceText
-from treadle.reading import MediaText
-from treadle.request import Turn
+from treadle.types.request import Turn
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Embedding, Media, Video
 

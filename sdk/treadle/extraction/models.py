@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
-from treadle.core.flow import Wait, aside
-from treadle.core.job import Core
-from treadle.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, VIDEO_MODEL
-from treadle.reading import MediaReader, MediaText, reader_flow, reading_flow
+from treadle.concurrency.flow import Wait, aside
+from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, VIDEO_MODEL
+from treadle.cores.reading import MediaReader, MediaText, reader_flow, reading_flow
+from treadle.types.job import Core
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, TreadleError
 from treadle_types.media import Media

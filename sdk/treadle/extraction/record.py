@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Generic
 
-from treadle.core.job import End, Usage
-from treadle.extraction.pointers import KeyPath, join_pointer
+from treadle.extraction.schema.pointers import KeyPath, join_pointer
 from treadle.extraction.sources import Source, SourceText
 from treadle.extraction.values import ABSENT, Container, Leaf, leaves_of
-from treadle.reply import Draft, Reply, T
-from treadle.request import Request
+from treadle.types.job import End, Usage
+from treadle.types.reply import Draft, Reply, T
+from treadle.types.request import Request
 
 
 @dataclass

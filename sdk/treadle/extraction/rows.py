@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from treadle.extraction.grounding import Grounder
+from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.sources import Span
 from treadle.extraction.values import Container, Leaf, ground_leaf
 

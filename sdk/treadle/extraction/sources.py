@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from treadle.reading import Contents
-    from treadle.speech import Segment
+    from treadle.cores.reading import Contents
+    from treadle.cores.speech import Segment
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ class SourceText:
         return contents.text
 
     def add_transcript(self, name: str, segments: Sequence[Segment]) -> str:
-        from treadle.reading.transcripts import timed_lines
+        from treadle.cores.reading.transcripts import timed_lines
 
         offset = len(self.text)
         for segment in segments:

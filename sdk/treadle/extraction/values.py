@@ -10,13 +10,13 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-from treadle.extraction.fields import Field, ListField, ObjectField, ScalarField, UnionField, UntypedField
-from treadle.extraction.grounding import Grounded, Grounder
-from treadle.extraction.pointers import KeyPath
-from treadle.extraction.prompts import field_line
-from treadle.extraction.roles import Role, is_buyers, role_of
+from treadle.extraction.grounding.grounder import Grounded, Grounder
+from treadle.extraction.prompting.prompts import field_line
+from treadle.extraction.schema.fields import Field, ListField, ObjectField, ScalarField, UnionField, UntypedField
+from treadle.extraction.schema.pointers import KeyPath
+from treadle.extraction.schema.roles import Role, is_buyers, role_of
 from treadle.extraction.sources import Span
-from treadle.validation import json_reader, schema_text
+from treadle.structured.validation import json_reader, schema_text
 
 ABSENT: Any = object()  # stands for a value that the document does not give
 _NOT_GIVEN = re.compile(r"\W*(n/?a|none|null|unknown|not (given|provided|specified|stated|available))?\W*", re.I)

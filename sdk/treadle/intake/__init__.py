@@ -12,7 +12,7 @@ from treadle.intake.messages import check_text, read_turns
 from treadle.intake.sampling import read_sampling, whole
 from treadle.intake.shapes import read_shape
 from treadle.intake.tools import read_tool_choice, read_tools
-from treadle.request import Conversation, Request, Turn
+from treadle.types.request import Conversation, Request, Turn
 from treadle_types.errors import RequestError
 
 __all__ = ["chat_request", "chat_settings", "text_request", "with_input"]

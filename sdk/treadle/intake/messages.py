@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Literal
 
+from treadle.concurrency.pacing import pace
 from treadle.intake.parts import PARTS, read_media
-from treadle.pacing import pace
-from treadle.request import PastCall, Turn
+from treadle.types.request import PastCall, Turn
 from treadle_types.errors import RequestError
 from treadle_types.media import Media
 

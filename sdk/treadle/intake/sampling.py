@@ -9,9 +9,9 @@ from os import PathLike, fspath
 from typing import Any
 
 from treadle.intake.messages import check_text
-from treadle.options import Sampling
+from treadle.types.options import Sampling
 from treadle_types.errors import RequestError
-from treadle_types.settings import most_choices, most_stops
+from treadle_types.system.settings import most_choices, most_stops
 
 MAX_TOP_LOGPROBS = 20
 

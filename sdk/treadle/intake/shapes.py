@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from treadle.intake.messages import check_text
-from treadle.request import Shape
-from treadle.validation import json_reader, schema_text
+from treadle.structured.validation import json_reader, schema_text
+from treadle.types.request import Shape
 from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types import grammar as nodes
 from treadle_types.errors import RequestError, SchemaError
@@ -36,7 +36,7 @@ def _schema(schema: Any, show: bool) -> Shape:
         return Shape(nodes.Json(text), cache(lambda: json_reader(text)), show)
     if isinstance(schema, str | bytes | list | tuple):
         raise SchemaError(f"schema must be a JSON Schema as a dict, or a type, not a {type(schema).__name__}")
-    from treadle.intake.typed import typed  # loads pydantic
+    from treadle.structured.typed import typed  # loads pydantic
 
     described = typed(schema)
     return Shape(nodes.Json(described.closed), described.reader, show)
@@ -112,7 +112,7 @@ def _checked_tag(text: str) -> str:
 def _text(node: nodes.Node, demand: str, show: bool) -> Shape:
     @cache
     def reader() -> Callable[[str], str]:
-        from treadle.grammar import Grammar
+        from treadle.structured.grammar import Grammar
 
         grammar = Grammar(node)
 

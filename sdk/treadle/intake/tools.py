@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.agent.mcp import MCP
 from treadle.intake.messages import check_text
+from treadle.tools.mcp import MCP
 from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types.errors import RequestError, SchemaError
-from treadle_types.settings import most_tools
+from treadle_types.system.settings import most_tools
 
 
 def read_tools(tools: Any) -> tuple[Mapping[str, Any], ...]:
@@ -29,7 +29,7 @@ def read_tools(tools: Any) -> tuple[Mapping[str, Any], ...]:
 
 def _function(tool: Any, where: str) -> dict[str, Any]:
     if callable(tool):
-        from treadle.agent.functions import FunctionTool  # loads pydantic
+        from treadle.tools.functions import FunctionTool  # loads pydantic
 
         tool = FunctionTool(tool).spec
     if isinstance(tool, MCP):

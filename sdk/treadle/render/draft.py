@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.request import PastCall
+from treadle.types.request import PastCall
 from treadle_parsers import Segment
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.render.draft import Draft, Message, Placeholder
-from treadle.render.layout import Layout
 from treadle.render.length import refuse_if_huge, strings_in, too_long
-from treadle.render.placing import Placer
+from treadle.render.media.layout import Layout
+from treadle.render.media.placing import Placer
+from treadle.render.media.tuning import read_tuning
 from treadle.render.prompt import Prompt
 from treadle.render.shield import MARK, Shield, broken, nonce
-from treadle.render.templates import find_templates
+from treadle.render.templates.discovery import find_templates
 from treadle.render.thinking import Choice
-from treadle.render.tuning import read_tuning
 from treadle.render.turns import read_parts, results_in_call_order, shielded
 from treadle.render.writer import Writer
-from treadle.request import Conversation
+from treadle.types.request import Conversation
 from treadle_multimodal import MediaPolicy, Preprocessor, preprocessor_for
 from treadle_parsers import Format, detect, get_format
 from treadle_types.errors import ModelError, RequestError

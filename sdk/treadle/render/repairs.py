@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import combinations, groupby
 
 from treadle.render.draft import Draft, Message, Placeholder, joined, written
-from treadle.request import PastCall
+from treadle.types.request import PastCall
 from treadle_parsers import Format
 
 

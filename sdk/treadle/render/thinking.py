@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.render.draft import written
-from treadle.render.jinja import Template
-from treadle.request import Conversation
+from treadle.render.templates.jinja import Template
+from treadle.types.request import Conversation
 from treadle_parsers import Format
 from treadle_types.errors import RequestError
 

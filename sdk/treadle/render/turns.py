@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from treadle.render.draft import Message, Placeholder
-from treadle.render.placing import Placer
+from treadle.render.media.placing import Placer
 from treadle.render.shield import Shield
-from treadle.request import PastCall, Turn
+from treadle.types.request import PastCall, Turn
 from treadle_parsers import Format
 
 

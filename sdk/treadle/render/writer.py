@@ -16,10 +16,10 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.render.draft import Draft, Message, Placeholder
-from treadle.render.jinja import Template
 from treadle.render.repairs import Repairs, fewest_repairs, plainer_and_plainer, repaired
+from treadle.render.templates.jinja import Template
 from treadle.render.thinking import Thinking
-from treadle.request import PastCall
+from treadle.types.request import PastCall
 from treadle_parsers import Format
 from treadle_types.errors import RequestError
 

@@ -1,4 +1,4 @@
-"""The HTTP server. A protocol is a package that translates to and from `treadle.core`, and holds no logic.
+"""The HTTP server. A protocol is a package that translates to and from `treadle.cores`, and holds no logic.
 
 It exposes one `router`, which `app.py` lists:
 

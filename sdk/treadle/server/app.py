@@ -1,28 +1,38 @@
 """The routers, and the guard in front of them."""
 
 from functools import cache, partial
-from importlib import import_module
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from treadle.server.api import (
+    audio,
+    batches,
+    chat,
+    completions,
+    extract,
+    messages,
+    operations,
+    pooling,
+    remote,
+    responses,
+    tokenize,
+)
 from treadle.server.calls import Service
-from treadle.server.docs import specification
-from treadle.server.errors import Refusal
 from treadle.server.guard import Guard
+from treadle.server.http.errors import Refusal
+from treadle.server.pages import docs, playground
 
-# Modules of this package that have a `router`. Routes are tried in order, so the busiest come first.
-ROUTERS = (
-    "chat completions responses messages extract pooling remote audio batches tokenize operations docs playground"
-).split()
+# Routes are tried in order, so the busiest come first.
+_API_MODULES = (chat, completions, responses, messages, extract, pooling, remote, audio, batches, tokenize, operations)
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Treadle", version="1", docs_url=None, redoc_url=None)
     app.state.service = service
-    app.openapi = cache(partial(specification, app, keyed=bool(service.settings.keys)))  # type: ignore[method-assign]
+    app.openapi = cache(partial(docs.specification, app, keyed=bool(service.settings.keys)))  # type: ignore[method-assign]
     app.add_middleware(Guard, service=service)
     if origins := service.settings.origins:  # outside the guard, as a preflight request carries no key
         anything = ["*"]
@@ -35,8 +45,8 @@ def create_app(service: Service) -> FastAPI:
         )
     app.add_exception_handler(HTTPException, _pass_on)
     app.add_exception_handler(RequestValidationError, _pass_on)
-    for name in ROUTERS:
-        app.include_router(import_module(f"treadle.server.{name}").router)
+    for module in (*_API_MODULES, docs, playground):
+        app.include_router(module.router)
     return app
 
 

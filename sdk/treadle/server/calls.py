@@ -13,13 +13,13 @@ from starlette.applications import Starlette
 from starlette.datastructures import FormData
 from starlette.requests import HTTPConnection, Request
 
-from treadle.core.job import Kind
-from treadle.pacing import paced
-from treadle.server.errors import Refusal
-from treadle.server.intake import parse_json
-from treadle.server.metering import ServedCore
-from treadle.server.models import Models
+from treadle.concurrency.pacing import paced
+from treadle.server.http.bodies import parse_json
+from treadle.server.http.errors import Refusal
+from treadle.server.registry.metering import ServedCore
+from treadle.server.registry.models import Models
 from treadle.server.settings import Settings
+from treadle.types.job import Kind
 from treadle_types.errors import OverloadedError
 
 T = TypeVar("T")

@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
-from treadle.answer import for_a_stranger
-from treadle.server import access, logs
 from treadle.server.calls import Call, Service
-from treadle.server.errors import Refusal, anthropic_error, json_response, openai_error
+from treadle.server.http import access, logs
+from treadle.server.http.errors import Refusal, anthropic_error, json_response, openai_error
+from treadle.structured.answer import for_a_stranger
 
 CLIENT_HAS_GONE = 499  # nginx's status for it; only logs and metrics see it
 BODY_PAUSE = 60.0  # the most seconds between two pieces of a body

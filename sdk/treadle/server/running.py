@@ -14,11 +14,11 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from treadle.core import Core
+from treadle.cores import Core
 from treadle.server.app import create_app
 from treadle.server.calls import Service
-from treadle.server.catalog import Listing
-from treadle.server.models import Models
+from treadle.server.registry.catalog import Listing
+from treadle.server.registry.models import Models
 from treadle.server.settings import Settings
 
 MAX_SOCKET_MESSAGE = 16 << 20

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from treadle_multimodal import MediaPolicy
-from treadle_types.paths import cache_folder
+from treadle_types.system.paths import cache_folder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -21,7 +21,7 @@ from treadle_engine.backends.sampling import Draw
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import OPTIONS, Device
 from treadle_engine.platforms import builtin
-from treadle_engine.weights.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
+from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
 
 DENSE = Heads(32, 8, 128)
 FP8, W8A8, FP8_BLOCKS = Coding("fp8", 8, 4096), Coding("integer", 8, 4096), Coding("fp8", 8, 128)

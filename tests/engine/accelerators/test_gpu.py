@@ -9,11 +9,11 @@ import torch
 from tests.engine.models.test_families import CASES, TOKENS, their_logprobs
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
-from treadle_engine import memory
 from treadle_engine.backends.sampling import Draw
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.runtime import memory
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError
 

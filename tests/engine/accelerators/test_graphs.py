@@ -8,15 +8,16 @@ import torch
 from tests.engine.accelerators.graphs import with_graphs
 from tests.engine.models.test_families import CASES, TOKENS, their_logprobs
 from tests.tiny import tiny_checkpoint
-from treadle_engine import memory, platforms
+from treadle_engine import platforms
 from treadle_engine.backends import select
 from treadle_engine.backends.base import Batch, Heads
 from treadle_engine.backends.sampling import Draw
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import buckets
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.runtime import memory
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.usefixtures("interpreter")

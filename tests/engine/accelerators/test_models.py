@@ -11,7 +11,7 @@ from tests.tiny import tiny_checkpoint
 from tests.tiny_media import built
 from treadle import LLM
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.speech.whisper import Whisper
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError

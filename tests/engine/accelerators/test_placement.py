@@ -11,8 +11,8 @@ from tests.tiny import tiny_checkpoint
 from tests.tiny_media import built
 from treadle_engine.backends import select
 from treadle_engine.backends.triton.device import Device
-from treadle_engine.plan import Chunk, StepPlan
 from treadle_engine.platforms import builtin
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 
 FAMILIES = ["gemma4-small", "gemma4-moe", "gpt_oss", "deepseek_v3", "qwen3_next", "granite4", "phi4-long"]
 

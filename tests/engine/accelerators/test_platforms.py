@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from treadle.cli import doctor
-from treadle_engine import memory, platforms
+from treadle.cli.commands import doctor
+from treadle_engine import platforms
 from treadle_engine.backends import reference
 from treadle_engine.backends.select import choose, describe, select_backend
 from treadle_engine.platforms import builtin, diagnosis
 from treadle_engine.platforms.diagnosis import Facts
+from treadle_engine.runtime import memory
 from treadle_types.errors import MediaError, ModelError, ServerError
 
 

@@ -17,7 +17,7 @@ from treadle_engine.backends.triton import tiles
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import Device
 from treadle_engine.platforms import builtin
-from treadle_engine.weights.formats import FLOAT_TYPES, Coding, MatrixFormat
+from treadle_engine.quantization.formats import FLOAT_TYPES, Coding, MatrixFormat
 from treadle_types.errors import ModelError
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -11,8 +11,8 @@ from tests.engine.backends.accelerated import triton_backend
 from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, Routing
 from treadle_engine.backends.reference import ACTIVATIONS, ReferenceBackend
 from treadle_engine.backends.sampling import Draw
-from treadle_engine.weights.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
-from treadle_engine.weights.quantize import quantize
+from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
+from treadle_engine.quantization.quantize import quantize
 
 ISAS = []
 if find_spec("treadle_engine._native"):  # a card is also tested from a checkout in which nothing was built

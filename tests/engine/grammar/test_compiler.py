@@ -84,7 +84,7 @@ def test_a_late_worker_is_killed_and_replaced():
 def test_the_usual_path_imports_nothing_heavy_and_the_worker_needs_no_main_guard(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import sys\n"
-        "from treadle.grammar import Grammar\n"
+        "from treadle.structured.grammar import Grammar\n"
         "from treadle_types.grammar import Source\n"
         "print(Grammar.from_schema({'type': 'null'}).accepts('null'))\n"
         "print(Grammar(Source('start: /a/', 'lark')).accepts('a'))\n"

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.engine.grammar.walking import program_of, takes, wander
-from treadle.grammar import Grammar
+from treadle.structured.grammar import Grammar
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Free, Json, Marker, OneOf, Regex, Repeat, Series, Source, Text
 

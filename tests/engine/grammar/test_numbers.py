@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from tests.engine.grammar.walking import program_of, takes, wander
-from treadle.grammar import Grammar
+from treadle.structured.grammar import Grammar
 from treadle_types.grammar import Json
 
 EDGES = [0, 1, -1, 9, 10, 99, 100, 255, -128, 0.1, 0.05, -0.5, 1.5, 99.99, 1e-7, 1e-30, 2**63 - 1, 1e21, -1e100]

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from tests.engine.grammar.walking import program_of, takes, wander
-from treadle.grammar import validator
+from treadle.structured.grammar import validator
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json
 

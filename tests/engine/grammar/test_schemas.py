@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.schemas import verdict
 from tests.engine.grammar.walking import program_of, takes, wander
-from treadle.grammar import Grammar, validator
+from treadle.structured.grammar import Grammar, validator
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json
 

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from tests.engine.grammar.walking import allowed, program_of, takes
-from treadle_engine.grammar import memo
+from treadle_engine.grammar.matchers import memo
 from treadle_engine.grammar.vocabulary import Vocabulary
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint

@@ -13,7 +13,7 @@ from tests.tiny import tiny_checkpoint
 from tests.tiny_media import gemma3, save
 from treadle import LLM
 from treadle_engine.models.adapters import STACKED
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import RequestError
 
 PATTERNS = {"use_rslora": True, "rank_pattern": {"v_proj": 3}, "alpha_pattern": {r"layers\.1\..*q_proj": 2}}

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.models.test_families import CASES, TOKENS, load
 from tests.tiny import randomize_vectors, tiny_checkpoint
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import ModelError
 
 DEEPSEEK = {"mtp_block.": "", "post_norm": "shared_head.norm"}

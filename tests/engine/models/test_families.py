@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.backends.accelerated import triton_backend
 from tests.tiny import tiny_checkpoint
-from treadle_engine.model import Model
 from treadle_engine.models.config import Config
 from treadle_engine.models.families import decoder_spec
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError
 

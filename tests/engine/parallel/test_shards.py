@@ -18,12 +18,12 @@ from tests.engine.weights.test_gguf import SIZES, mixed, write
 from tests.engine.weights.test_published import SCHEMES, SPARSE, WIDE, awq, compress, gptq, rewrite
 from tests.tiny import tiny_checkpoint
 from treadle_engine import platforms
-from treadle_engine.memory import available_memory
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel import worker
 from treadle_engine.parallel.launch import LocalRanks, Place
 from treadle_engine.parallel.model import SplitModel
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.runtime.memory import available_memory
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, RequestError
 

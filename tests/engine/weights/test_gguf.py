@@ -13,9 +13,9 @@ from tests.engine.models.test_families import TOKENS, load, our_logprobs, their_
 from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
 from treadle import LLM
 from treadle_engine.backends.packing import packed_size
+from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.formats import MatrixFormat
 from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError

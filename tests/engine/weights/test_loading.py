@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.tiny import tiny_checkpoint
 from treadle_engine.backends.cpu import choose_isa, runnable_isas
-from treadle_engine.model import Model
+from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
-from treadle_engine.plan import Chunk, StepPlan
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.weights import loader
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError

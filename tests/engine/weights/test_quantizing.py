@@ -10,8 +10,8 @@ from tests.engine.driving import load
 from tests.engine.weights.test_loading import logits
 from tests.tiny import tiny_checkpoint
 from treadle_engine import progress
-from treadle_engine.weights import quantize
-from treadle_engine.weights.formats import MatrixFormat
+from treadle_engine.quantization import quantize
+from treadle_engine.quantization.formats import MatrixFormat
 
 
 @pytest.mark.parametrize("number", ["int8", "int4"])

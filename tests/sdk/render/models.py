@@ -5,7 +5,7 @@ import shutil
 from functools import cache
 
 from treadle.render import Renderer
-from treadle.request import Conversation, PastCall, Turn
+from treadle.types.request import Conversation, PastCall, Turn
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 

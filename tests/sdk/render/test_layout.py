@@ -8,7 +8,7 @@ from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
 from tests.sdk.render.models import SMOLLM2, SMOLVLM, checkpoint, render, renderer, text, tokenizer, user
 from treadle.render import Renderer
 from treadle.render.prompt import Opened
-from treadle.request import Conversation
+from treadle.types.request import Conversation
 from treadle_multimodal import MediaPolicy, Plan, Preprocessor, Sound, load
 from treadle_types.errors import ContextLengthError, MediaError, RequestError
 from treadle_types.media import Audio, Document, Image, Media, Video

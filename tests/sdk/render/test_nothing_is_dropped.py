@@ -17,7 +17,7 @@ from tests.sdk.render.models import (
     tool,
     user,
 )
-from treadle.request import PastCall
+from treadle.types.request import PastCall
 from treadle_types.errors import RequestError
 from treadle_types.events import ToolCall
 

@@ -19,7 +19,7 @@ from tests.sdk.render.models import (
     tokenizer,
     user,
 )
-from treadle.request import Conversation
+from treadle.types.request import Conversation
 from treadle_multimodal import MediaPolicy, Picture, preprocessor_for
 from treadle_types.errors import ContextLengthError, MediaError
 from treadle_types.media import Document, Image, Media

@@ -7,8 +7,8 @@ import pytest
 from tests.sdk.render.models import SMOLLM2, assistant, call, checkpoint, folder_with, render, tokenizer, tool, user
 from treadle.render import Renderer
 from treadle.render.shield import Shield
-from treadle.render.templates import chosen_source
-from treadle.request import Conversation
+from treadle.render.templates.discovery import chosen_source
+from treadle.types.request import Conversation
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 
 

@@ -19,7 +19,7 @@ from tests.sdk.render.models import (
     user,
 )
 from treadle.render.shield import Shield
-from treadle.request import PastCall
+from treadle.types.request import PastCall
 from treadle_engine.tokenizer import Tokenizer
 from treadle_types.errors import RequestError
 from treadle_types.media import Media

@@ -22,7 +22,7 @@ from tests.sdk.render.models import (
 )
 from tests.sdk.render.test_nothing_is_dropped import ELSEWHERE, EVERYTHING, IN_ORDER
 from treadle.render import Renderer
-from treadle.request import Conversation
+from treadle.types.request import Conversation
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, RequestError

@@ -12,8 +12,8 @@ from treadle_engine.backends.triton.device import Device, expect, strided
 from treadle_engine.backends.triton.kernels import attention as kernels
 from treadle_engine.backends.triton.matrices import FP8_TYPES, LARGEST
 from treadle_engine.backends.triton.tiles import Tile, power_of_two
-from treadle_engine.plan import PAGE_TOKENS
-from treadle_engine.weights.formats import FLOAT_TYPES
+from treadle_engine.quantization.formats import FLOAT_TYPES
+from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_types.errors import ModelError
 
 assert PAGE_TOKENS == 16, "the kernels are written for pages of 16"

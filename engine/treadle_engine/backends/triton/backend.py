@@ -27,7 +27,7 @@ from treadle_engine.backends.triton.products import Epilogue, Products
 from treadle_engine.backends.triton.sampler import MOST_ROWS, Sampler
 from treadle_engine.backends.triton.tiles import power_of_two
 from treadle_engine.platforms import Platform
-from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat, Weight
+from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, Weight
 from treadle_types.errors import ModelError
 
 

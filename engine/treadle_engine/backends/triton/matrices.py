@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from treadle_engine.platforms import Platform
-from treadle_engine.weights.formats import Coded, Coding, MatrixFormat, Quantized, Weight, round_up
+from treadle_engine.quantization.formats import Coded, Coding, MatrixFormat, Quantized, Weight, round_up
 
 FP8_TYPES = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240}

@@ -13,8 +13,8 @@ from treadle_engine.backends.triton.device import Device, expect, strided
 from treadle_engine.backends.triton.kernels import matmul, routing
 from treadle_engine.backends.triton.matrices import LARGEST, DeviceMatrix
 from treadle_engine.backends.triton.tiles import power_of_two
-from treadle_engine.weights.formats import BLOCK, round_up
-from treadle_engine.weights.quantize import rotate
+from treadle_engine.quantization.formats import BLOCK, round_up
+from treadle_engine.quantization.quantize import rotate
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 

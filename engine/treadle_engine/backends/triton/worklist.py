@@ -8,8 +8,8 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Batch
 from treadle_engine.backends.triton.device import Device, Ints, host, identity
-from treadle_engine.plan import PAGE_TOKENS
-from treadle_engine.weights.formats import round_up
+from treadle_engine.quantization.formats import round_up
+from treadle_engine.scheduling.plan import PAGE_TOKENS
 
 SHORT_RUN = 8  # a sequence with no more rows than this is attended to row by row
 SMALLEST_SHARE = 128  # keys

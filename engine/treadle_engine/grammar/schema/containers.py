@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from treadle_engine.grammar import expr as x
-from treadle_engine.grammar.expr import EMPTY, NOTHING, Expr
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr
 from treadle_engine.grammar.limits import tick
 from treadle_engine.grammar.schema.document import ANY
-from treadle_engine.grammar.schema.shape import Shape, Term, Terms, joined
+from treadle_engine.grammar.schema.shapes.shape import Shape, Term, Terms, joined
 
 COMMA = x.lexeme(x.literal(", "))
 _MOST_WAYS = 48  # sets of open clauses at one slot

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote, urldefrag, urljoin
 
-from treadle_engine.grammar import patterns
+from treadle_engine.grammar.expressions import patterns
 from treadle_engine.grammar.limits import Limits, tick
 from treadle_engine.grammar.schema.formats import FORMATS, VALIDATED_FORMATS
 from treadle_types.errors import SchemaError

@@ -7,11 +7,11 @@ import sys
 from fractions import Fraction
 from functools import cache, lru_cache
 
-from treadle_engine.grammar import expr as x
-from treadle_engine.grammar import patterns
-from treadle_engine.grammar.derive import Deriver
-from treadle_engine.grammar.expr import EMPTY, NOTHING, Expr
-from treadle_engine.grammar.schema.shape import Bound, Shape, exact
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions import patterns
+from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr
+from treadle_engine.grammar.schema.shapes.shape import Bound, Shape, exact
 
 DIGITS = 20  # on each side of the point, unless the bounds need more: any 64-bit integer, and any float's repr
 _FLOAT_DIGITS = 15  # a decimal this long survives being read as a float

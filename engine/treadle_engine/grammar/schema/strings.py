@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from functools import lru_cache
 
-from treadle_engine.grammar import expr as x
-from treadle_engine.grammar import patterns
-from treadle_engine.grammar.expr import ANY_CHAR, Expr
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions import patterns
+from treadle_engine.grammar.expressions.expr import ANY_CHAR, Expr
 
 _QUOTE = x.literal('"')
 _MUST_ESCAPE = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))

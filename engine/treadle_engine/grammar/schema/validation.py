@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from treadle_engine.grammar import patterns
-from treadle_engine.grammar.derive import Deriver
+from treadle_engine.grammar.expressions import patterns
+from treadle_engine.grammar.expressions.derive import Deriver
 from treadle_engine.grammar.limits import Limits, compiling, tick
 from treadle_engine.grammar.schema.document import NONE
 from treadle_engine.grammar.schema.formats import FORMATS
-from treadle_engine.grammar.schema.shape import exact
+from treadle_engine.grammar.schema.shapes.shape import exact
 from treadle_engine.grammar.schema.values import analyse
 from treadle_types.errors import SchemaError
 

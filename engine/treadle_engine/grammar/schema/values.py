@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from treadle_engine.grammar import expr as x
-from treadle_engine.grammar.derive import Deriver
-from treadle_engine.grammar.expr import ANY_TEXT, EMPTY, NOTHING, Expr, Rule
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.expr import ANY_TEXT, EMPTY, NOTHING, Expr, Rule
 from treadle_engine.grammar.limits import Limits, compiling
 from treadle_engine.grammar.schema import strings
 from treadle_engine.grammar.schema.containers import COMMA, Container, Slot, TooManyWaysError
 from treadle_engine.grammar.schema.document import Document
-from treadle_engine.grammar.schema.logic import Logic
 from treadle_engine.grammar.schema.numbers import number_texts
-from treadle_engine.grammar.schema.shape import (
+from treadle_engine.grammar.schema.shapes.logic import Logic
+from treadle_engine.grammar.schema.shapes.shape import (
     Has,
     Lacks,
     Shape,

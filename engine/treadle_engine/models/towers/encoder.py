@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle_engine.backends.base import Activation, Heads, Matrix
-from treadle_engine.models.layers import Mlp, Workspace
+from treadle_engine.models.layers.base import Mlp, Workspace
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 

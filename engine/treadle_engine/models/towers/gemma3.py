@@ -4,11 +4,11 @@ import math
 
 from treadle_engine.backends.base import Norm
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Workspace
+from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, Tensors
 from treadle_engine.models.towers.parts import find_prefix, new_rows, with_defaults
 from treadle_engine.models.towers.vit import SIGLIP, Vit
-from treadle_engine.weights.formats import FLOAT_TYPES, MatrixFormat
+from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 

@@ -3,7 +3,7 @@
 import torch
 
 from treadle_engine.models.config import Config, Unsupported
-from treadle_engine.models.layers import Workspace
+from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, Tensors
 from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_rows, with_defaults
 from treadle_engine.models.towers.vit import CLIP, SIGLIP, Vit

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Matrix
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Workspace
-from treadle_engine.weights.formats import MatrixFormat
+from treadle_engine.models.layers.base import Workspace
+from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 

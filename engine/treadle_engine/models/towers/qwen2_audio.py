@@ -6,7 +6,7 @@ import torch
 from treadle_engine.models.config import Config
 from treadle_engine.models.towers import Encoding, Tensors
 from treadle_engine.models.towers.parts import find_prefix, new_rows, with_defaults
-from treadle_engine.speech.encoder import AudioEncoder
+from treadle_engine.models.towers.whisper_encoder import AudioEncoder
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import MediaError
 

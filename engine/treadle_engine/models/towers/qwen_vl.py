@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Workspace
+from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, Tensors
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, row_blocks, sequence_starts
 from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_rows, patch_matrix, upload

@@ -1,7 +1,7 @@
 """SmolVLM's tower: SigLIP for each tile or frame, then a projection of neighbouring patches to one token."""
 
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Workspace
+from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, Tensors
 from treadle_engine.models.towers.parts import new_rows, with_defaults
 from treadle_engine.models.towers.vit import SIGLIP, Vit

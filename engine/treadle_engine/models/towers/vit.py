@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle_engine.models.config import Config
-from treadle_engine.models.layers import Workspace
+from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Tensors
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, sequence_starts
 from treadle_engine.models.towers.parts import find_prefix, patch_matrix, upload

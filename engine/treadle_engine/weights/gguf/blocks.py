@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treadle_engine.weights.formats import Coded, Coding
+from treadle_engine.quantization.formats import Coded, Coding
 
 Pieces = tuple[Tensor, Tensor, Tensor | None]  # weight = scale * code + least, where there is a least
 

@@ -11,7 +11,7 @@ from treadle_engine.weights.fingerprints import fingerprint
 from treadle_engine.weights.gguf.layout import Entry, model_config, tensor_table
 from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
-from treadle_types.paths import cache_folder
+from treadle_types.system.paths import cache_folder
 
 FORMAT_VERSION = 2  # raise it with any change to what the folder holds
 TABLE = "tensors.json"

@@ -6,8 +6,8 @@ from functools import partial
 
 from torch import Tensor
 
+from treadle_engine.quantization.formats import FLOAT_TYPES, Coded
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.formats import FLOAT_TYPES, Coded
 from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.header import TABLE
 from treadle_engine.weights.gguf.layout import Entry

@@ -4,10 +4,10 @@
 string that quotes it, under those conventions.
 """
 
-from treadle.extraction.conversion.conventions import Conventions, check_locale
 from treadle.extraction.conversion.currencies import find_currencies
 from treadle.extraction.conversion.dates import find_dates
 from treadle.extraction.conversion.evidence import conventions_of
+from treadle.extraction.conversion.locales.conventions import Conventions, check_locale
 from treadle.extraction.conversion.numbers import find_numbers
 from treadle.extraction.conversion.printed import Printed
 from treadle.extraction.conversion.times import find_times

@@ -7,9 +7,9 @@ from functools import cache
 
 import regex
 
-from treadle.extraction.conversion import cldr, currency_names
-from treadle.extraction.conversion.characters import before, fold, simplify_spaces
-from treadle.extraction.conversion.conventions import Conventions
+from treadle.extraction.conversion.locales import cldr, currency_names
+from treadle.extraction.conversion.locales.characters import before, fold, simplify_spaces
+from treadle.extraction.conversion.locales.conventions import Conventions
 from treadle.extraction.conversion.printed import Printed
 
 # Codes and symbols that are more often a word or a unit of measure, even beside a number.

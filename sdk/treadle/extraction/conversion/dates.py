@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import regex
 
-from treadle.extraction.conversion import calendar_names, cldr, eras
-from treadle.extraction.conversion.characters import before, fold, simplify_spaces
-from treadle.extraction.conversion.cldr import Order
-from treadle.extraction.conversion.conventions import Conventions, DateOrder
+from treadle.extraction.conversion.locales import calendar_names, cldr, eras
+from treadle.extraction.conversion.locales.characters import before, fold, simplify_spaces
+from treadle.extraction.conversion.locales.cldr import Order
+from treadle.extraction.conversion.locales.conventions import Conventions, DateOrder
 from treadle.extraction.conversion.printed import Printed
 
 _YEARS_AHEAD = 20  # a two-digit year further ahead than this is of the last century

@@ -11,14 +11,14 @@ import regex
 from babel import localedata
 from babel.core import get_global
 
-from treadle.extraction.conversion import cldr
-from treadle.extraction.conversion.characters import NO_BREAK_SPACE, simplify_spaces
-from treadle.extraction.conversion.conventions import Conventions, DateOrder, check_locale, split_locale
 from treadle.extraction.conversion.currencies import find_currencies, find_mentions
 from treadle.extraction.conversion.dates import Candidate, find_candidates, printed_weekday
+from treadle.extraction.conversion.locales import cldr
+from treadle.extraction.conversion.locales.characters import NO_BREAK_SPACE, simplify_spaces
+from treadle.extraction.conversion.locales.conventions import Conventions, DateOrder, check_locale, split_locale
+from treadle.extraction.conversion.locales.territories import find_territories, mentioned_territories
 from treadle.extraction.conversion.numbers import has_three_decimals, hide_dates_and_times, shown_marks
 from treadle.extraction.conversion.printed import Printed
-from treadle.extraction.conversion.territories import find_territories, mentioned_territories
 
 T = TypeVar("T")
 

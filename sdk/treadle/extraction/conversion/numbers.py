@@ -6,11 +6,11 @@ from decimal import Decimal
 
 import regex
 
-from treadle.extraction.conversion import cldr
-from treadle.extraction.conversion.characters import HIDDEN, NO_BREAK_SPACE, before, hide, simplify
-from treadle.extraction.conversion.conventions import Conventions
 from treadle.extraction.conversion.currencies import find_mentions
 from treadle.extraction.conversion.dates import find_dates
+from treadle.extraction.conversion.locales import cldr
+from treadle.extraction.conversion.locales.characters import HIDDEN, NO_BREAK_SPACE, before, hide, simplify
+from treadle.extraction.conversion.locales.conventions import Conventions
 from treadle.extraction.conversion.printed import Printed
 from treadle.extraction.conversion.times import times_outside
 

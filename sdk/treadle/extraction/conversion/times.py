@@ -6,10 +6,10 @@ from functools import cache
 
 import regex
 
-from treadle.extraction.conversion import cldr
-from treadle.extraction.conversion.characters import HIDDEN, hide, simplify_spaces
-from treadle.extraction.conversion.conventions import Conventions
 from treadle.extraction.conversion.dates import find_dates
+from treadle.extraction.conversion.locales import cldr
+from treadle.extraction.conversion.locales.characters import HIDDEN, hide, simplify_spaces
+from treadle.extraction.conversion.locales.conventions import Conventions
 from treadle.extraction.conversion.printed import Printed
 
 _AM_PM = r"(?i:[ap](?:\. ?m\b\.?|m\b))"

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.common.replies import compact
-from treadle.server.errors import Refusal
+from treadle.server.api.common.replies import compact
+from treadle.server.http.errors import Refusal
 from treadle.server.store import files
 from treadle.server.store.files import File
 from treadle.server.store.pages import Page

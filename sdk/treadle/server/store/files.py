@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.common.replies import new_id
-from treadle.server.errors import Refusal
+from treadle.server.api.common.replies import new_id
+from treadle.server.http.errors import Refusal
 from treadle.server.store.database import Database
 from treadle.server.store.pages import Page
 from treadle_types.errors import ServerError

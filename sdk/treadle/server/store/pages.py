@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.errors import Refusal
+from treadle.server.http.errors import Refusal
 
 
 @dataclass(frozen=True, slots=True)

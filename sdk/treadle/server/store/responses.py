@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.common.replies import compact
-from treadle.server.errors import Refusal
+from treadle.server.api.common.replies import compact
+from treadle.server.http.errors import Refusal
 
 KEPT_SECONDS = 30 * 24 * 60 * 60
 

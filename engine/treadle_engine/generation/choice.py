@@ -1,0 +1,243 @@
+"""The two kinds of sequence that a request puts in the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Literal, Self
+
+import numpy as np
+
+from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.generation.job import Job
+from treadle_engine.generation.tokens.candidates import PendingLikeliest, candidates
+from treadle_engine.generation.tokens.detokenizer import Detokenizer
+from treadle_engine.generation.tokens.sampler import Sampler
+from treadle_engine.generation.tokens.thinking import ThinkingWatch
+from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.grammar.json_values import in_values
+from treadle_engine.request import Candidate, EngineOutput, TokenLogprob
+from treadle_engine.scheduling.sequence import TokenSequence
+from treadle_types.errors import ModelError, OutputError, SchemaError, TreadleError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Preamble(TokenSequence):
+    """The prompt but for its last token, run ahead of the choices: to score it, or while the grammar compiles.
+
+    The choices then find it in the prefix cache.
+    """
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.prompt[: job.preamble_length], job.inputs, job.arrival, job.priority, job.width)
+        self.job = job
+        self.retired = False
+        self.alternatives = job.sampling.logprobs or 0
+        self.targets = job.prompt  # the logits at a position score the next of these
+        if job.prompt_logprobs is not None:
+            self.logits_from = 0
+
+    def score(self, entry: TokenLogprob) -> None:
+        assert self.job.prompt_logprobs is not None
+        self.job.prompt_logprobs.append(entry.logprob)
+        if self.alternatives:
+            self.job.prompt_top.append(entry.top)
+        self.logits_from += 1
+
+
+class Choice(TokenSequence):
+    """One answer being written: takes sampled and forced tokens, and decides where it ends."""
+
+    def __init__(self, job: Job, index: int, constraint: Constraint | None) -> None:
+        super().__init__(job.prompt.copy(), job.inputs, job.arrival, job.priority, job.width)
+        sampling, budget = job.sampling, job.thinking_budget
+        self.job = job
+        self.index = index
+        self.retired = False
+        self.targets = self.tokens
+        self.alternatives = sampling.logprobs or 0
+        if sampling.logprobs is not None:
+            self.logits_from = len(self.tokens) - 1
+        self.generated = 0
+        self.forced = 0
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self._sampler = Sampler(sampling, index, job.prompt_ids, job.vocab_size)
+        self._detokenizer = Detokenizer(job.tokenizer, job.hidden_ids, tuple(sampling.stop), job.opens_text)
+        self._thinking = ThinkingWatch(budget, job.tokenizer) if budget and job.tokenizer else None
+        self._constraint = constraint
+        self._mask = None if constraint is None else np.empty(-(-job.vocab_size // 32), np.int32)
+        self._mask_position = 0  # the count of tokens that `_mask` was filled after
+        self._sent = len(self.tokens)
+        self._text = ""
+        self._logprobs: list[TokenLogprob] = []
+        self._certainty: list[tuple[int, float | None]] = []
+        self._candidates: list[tuple[int, Sequence[Candidate]]] = []
+        self._pending_candidates: list[tuple[int, PendingLikeliest]] = []  # of forced tokens, perhaps still on a device
+        if constraint is not None and constraint.is_finished():
+            self._finish("stop")
+        self._force()
+        if self.finish_reason:  # the grammar allows one answer only, so the model need not run
+            self.logits_at.clear()
+
+    @property
+    def tokens_left(self) -> int:
+        return self.job.max_tokens - self.generated
+
+    def process(self, logits: Tensor) -> None:
+        for processor in self.job.processors:
+            processor(self.tokens[len(self.job.prompt) :], logits)
+
+    def allowed(self, guesses: Sequence[int]) -> Sequence[int]:
+        """Those guesses that come before the first one that the grammar refuses."""
+        if self._constraint is None or not guesses:
+            return guesses
+        trial = self._constraint.fork()
+        try:
+            return guesses[: next((at for at, token in enumerate(guesses) if not trial.accept(token)), None)]
+        except SchemaError:  # a limit, on a path that the answer may never take
+            return ()
+
+    def fork(self) -> Self:
+        """An independent copy of a choice that is not in the scheduler."""
+        twin = copy(self)
+        twin.retired = False
+        twin.targets = twin.tokens = self.tokens.copy()
+        twin._logprobs, twin._certainty = self._logprobs.copy(), self._certainty.copy()
+        twin._candidates, twin.logits_at = self._candidates.copy(), self.logits_at.copy()
+        twin._sampler, twin._detokenizer = self._sampler.fork(), copy(self._detokenizer)
+        twin._thinking, twin._constraint = copy(self._thinking), self._constraint and self._constraint.fork()
+        twin._mask, twin._mask_position = copy(self._mask), 0
+        return twin
+
+    def fill_mask(self) -> None:
+        """Work out which tokens the grammar allows next, unless that has been done."""
+        if self._constraint is not None and self._mask is not None and self._mask_position != len(self.tokens):
+            self._constraint.fill_mask(self._mask)
+            self._mask_position = len(self.tokens)
+
+    def draw(self) -> Draw:
+        self.fill_mask()
+        return self._sampler.draw(self._banned(), self._mask)
+
+    def commit(self, drawn: Drawn, likeliest: PendingLikeliest | None = None) -> None:
+        if drawn.token < 0:
+            raise self.dead_end()
+        if likeliest is not None:
+            self._read_pending_candidates()
+            self._candidates.append((self.generated, candidates(likeliest(), self._mask)))
+        self._take(drawn.token, drawn.certainty)
+        if self._constraint is not None or self._thinking is not None:
+            self._force()
+
+    def score(self, entry: TokenLogprob) -> None:
+        self._logprobs.append(entry)
+        self.logits_from += 1
+
+    def record_forced(self, likeliest: PendingLikeliest) -> None:
+        """Take the likeliest tokens at the first of `logits_at`."""
+        index = self.logits_at.pop(0) + 1 - len(self.job.prompt)
+        self._pending_candidates.append((index, likeliest))
+
+    def take_output(self) -> EngineOutput | None:
+        """What is new. It waits for the pass that computes forced tokens' logprobs, or an answer's last candidates."""
+        if self.finish_reason and self.logits_at:
+            return None
+        if self.logits_from < len(self.tokens) - 1 or (self._sent == len(self.tokens) and not self.finish_reason):
+            return None
+        output = EngineOutput(
+            self.index, self.tokens[self._sent :], self._text, self._logprobs, self._certainty, self.finish_reason
+        )
+        if self.finish_reason:
+            self._read_pending_candidates()
+            output.prompt_logprobs, output.prompt_top = self.job.prompt_logprobs, self.job.prompt_top
+            output.stop = self._detokenizer.stopped
+            output.reasoning_tokens = self._thinking.reasoning_tokens if self._thinking else 0
+        if self._candidates:
+            output.candidates, self._candidates = self._candidates, []
+        self._sent, self._text, self._logprobs, self._certainty = len(self.tokens), "", [], []
+        return output
+
+    def _read_pending_candidates(self) -> None:
+        self._candidates += [(index, candidates(likeliest(), None)) for index, likeliest in self._pending_candidates]
+        self._pending_candidates = []
+
+    def _banned(self) -> list[int]:
+        job = self.job
+        banned = job.bad_words.banned_after(self.tokens) if job.bad_words else []
+        if not self.generated:
+            banned += job.suppressed.at_start
+        if self.generated < job.sampling.min_tokens:
+            banned += job.stop_ids
+        elif job.sampling.ignore_eos:
+            banned += job.eos_ids
+        return banned
+
+    def _force(self) -> None:
+        """Append the tokens that need no sampling; the next step computes them together."""
+        while not self.finish_reason and (forced := self._forced_tokens()):
+            for token in forced:
+                self.forced += 1
+                self._take(token, None)
+                if self.finish_reason:
+                    break
+
+    def _forced_tokens(self) -> Sequence[int]:
+        if self._thinking is not None:
+            mid_character = bool(self._detokenizer.partial)
+            if closing := self._thinking.forced_tokens(self.generated, mid_character, self._constraint):
+                return closing
+        forced = () if self._constraint is None else self._constraint.forced_tokens()
+        if forced and self.job.reports_candidates:
+            self._want_logits(forced)
+        return forced
+
+    def _want_logits(self, forced: Sequence[int]) -> None:
+        """Ask for the logits that predict those of these tokens that are part of a value."""
+        assert self.job.tokenizer is not None
+        spell, last = self.job.tokenizer.token_bytes, len(self.tokens) - 1
+        before = b"".join(map(spell, self.tokens[max(len(self.job.prompt), last - 1) :]))
+        indices = in_values(before, [spell(token) for token in forced])
+        # Before an answer's very first token, a model may want any preface.
+        self.logits_at += [last + index for index in indices if self.generated + index]
+
+    def _take(self, token: int, certainty: float | None) -> None:
+        job, constraint, detokenizer = self.job, self._constraint, self._detokenizer
+        self.tokens.append(token)
+        self.generated += 1
+        self._sampler.record(token)
+        if self._thinking is not None:
+            self._thinking.record(token)
+        ends = token in job.stop_ids
+        if not ends or token in job.keep_special:
+            self._text += detokenizer.push(token, self.generated > job.sampling.min_tokens)
+        if constraint is not None:
+            self._certainty.append((detokenizer.characters, certainty))
+            if not ends and not constraint.accept(token):
+                raise SchemaError(f"the grammar offered token {token} and then refused it")
+            ends = ends or constraint.is_finished()
+        if ends or detokenizer.stopped:
+            self._finish("stop")
+        elif self.generated >= job.max_tokens:
+            self._finish("length")
+
+    def _finish(self, reason: Literal["stop", "length"]) -> None:
+        self.finish_reason = reason
+        self._text += self._detokenizer.finish()
+        if reason == "length" or self._constraint is None or not self._constraint.is_finished():
+            self.logits_at.clear()  # an answer that was cut short is not worth another pass
+
+    def dead_end(self) -> TreadleError:
+        """Why the backend found no token."""
+        allowed = np.ones(self.job.vocab_size, np.uint8)
+        if self._mask is not None:
+            allowed = np.unpackbits(self._mask.view(np.uint8), count=len(allowed), bitorder="little")
+            if not allowed.any():
+                return SchemaError("the grammar needs text that none of this model's tokens can write")
+        allowed[self._banned()] = 0
+        if allowed.any():
+            return ModelError("the model's logits are not numbers; its weights may be damaged, or its dtype too narrow")
+        names = [name for name in ("bad_words", "min_tokens", "ignore_eos") if getattr(self.job.sampling, name)]
+        names += ["the checkpoint's generation config"] * any(self.job.suppressed)
+        return OutputError(f"every token that could come next is ruled out by {' and '.join(names)}")

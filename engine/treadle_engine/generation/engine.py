@@ -1,0 +1,242 @@
+"""A loaded model that takes requests from any thread."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from treadle_engine import plugins
+from treadle_engine.generation.job import Job
+from treadle_engine.generation.loading import load, with_platform_defaults
+from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
+from treadle_engine.generation.runner import Runner
+from treadle_engine.generation.stats import Stats, Totals
+from treadle_engine.generation.tokens.generation_config import suppressed_tokens
+from treadle_engine.generation.validation import check_request
+from treadle_engine.options import EngineOptions, parse_size
+from treadle_engine.request import EngineOutput, EngineRequest
+from treadle_engine.runtime import compute
+from treadle_engine.tokenizer import Tokenizer
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_types.errors import ModelError, OverloadedError, RequestError, ServerError
+from treadle_types.grammar import Node
+from treadle_types.system.forks import OwningProcess
+
+if TYPE_CHECKING:
+    from treadle_engine.grammar.compiler import Compiler
+    from treadle_engine.grammar.constraint import Constraint
+    from treadle_engine.models.model import Model
+
+DRAIN_POLL_SECONDS = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    """`cancel()` ends the request's unfinished choices before the next step. It is safe at any time, on any thread."""
+
+    cancel: Callable[[], None]
+
+
+class Engine:
+    def __init__(self, model: str, options: EngineOptions | None = None) -> None:
+        self.options = options = with_platform_defaults(options or EngineOptions())
+        self.checkpoint = Checkpoint.open(model, revision=options.revision)
+        self.tokenizer = Tokenizer.load(self.checkpoint, options.trust_remote_code)
+        self._embedding_budget = parse_size("encoder_cache_size", options.encoder_cache_size)
+        self._embeddings = EncoderCache(self._embedding_budget)
+        self._totals = Totals()
+        self._earlier_preemptions = 0
+        self._process = OwningProcess()
+        self._fingerprints: list[str] = []
+        self._load()
+        self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size)
+        self.max_context = self._limits.max_context
+        self.eos_ids = _eos_ids(self.checkpoint, self.tokenizer, self._limits.vocab_size)
+        self.asleep = False
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
+        self._door = threading.RLock()
+        self._switch = threading.Lock()  # between sleeping and waking
+        self._closed = False
+
+    @property
+    def model(self) -> Model:
+        return self._runner.model
+
+    @property
+    def stats(self) -> Stats:
+        scheduler = self._runner.scheduler
+        pool, windows, states = scheduler.cache.pool, scheduler.cache.windows, scheduler.cache.states
+        return Stats(
+            **asdict(self._totals),
+            encoded_items=self._embeddings.encoded,
+            reused_items=self._embeddings.reused,
+            preemptions=self._earlier_preemptions + scheduler.preemptions,
+            requests=len(self._runner.roster.jobs),
+            sequences_running=len(scheduler.running),
+            sequences_waiting=len(scheduler.waiting),
+            pages=pool.size,
+            pages_free=pool.available,
+            pages_cached=0 if self.asleep else pool.idle,
+            window_pages_held=windows.pool.size - windows.pool.available if windows else 0,
+            slots_held=states.pool.size - states.pool.available if states else 0,
+            encoder_cache_bytes=self._embeddings.size,
+        )
+
+    @property
+    def memory_bytes(self) -> int:
+        """The weights, and as much of the caches as has been written."""
+        return self._runner.memory_bytes + self._embeddings.size
+
+    @property
+    def expert_tokens(self) -> list[tuple[int, int, int, int]]:
+        """A rank, a layer, one of that rank's experts, and the tokens that the expert has had since loading."""
+        with suppress(ServerError):  # closed or asleep
+            return [] if self.fallback else self.model.expert_tokens()
+        return []
+
+    def submit(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> Handle:
+        """Check a request, raising here if it is bad, and queue it.
+
+        `on_output` runs on the compute thread and must be quick. Each of the `n` choices gets exactly one last output.
+        """
+        self._process.check()
+        self._recover()
+        self._check_room()
+        runner = self._runner
+        check_request(request, self._limits)
+        adapter = self._adapter(request.adapter)
+        job = Job(request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, adapter, self._suppressed)
+        try:
+            job.media.hold(self._embeddings, runner.model.backend.device)
+            if request.grammar is not None:
+                job.grammar = self._compile(request.grammar)
+            with self._door:
+                self._check_room()
+                if runner is not self._runner:
+                    raise ServerError("the model slept while the request was being prepared")
+                runner.roster.submit(job)
+        except BaseException:
+            job.release()
+            raise
+        return Handle(partial(runner.roster.cancel, job))
+
+    def pin(self, key: str) -> Pin | None:
+        """Keep a media item's embedding until `release()`. None when it is neither cached nor on its way.
+
+        A submitted request holds its own pins, so the caller's may be released as soon as `submit` returns.
+        """
+        return self._embeddings.pin(key)
+
+    def sleep(self) -> None:
+        """Let the requests in flight finish, and free the weights and caches. New ones are refused until `wake`."""
+        self._process.check()
+        with self._switch:
+            with self._door:
+                self.asleep = True
+            while self._runner.roster.jobs:
+                time.sleep(DRAIN_POLL_SECONDS)
+            self._unload()
+
+    def wake(self) -> None:
+        """Read the weights again. If that fails, the engine stays asleep."""
+        self._process.check()
+        with self._switch:
+            if self.asleep and not self._closed:
+                preemptions = self._runner.scheduler.preemptions
+                self._load()
+                self._earlier_preemptions += preemptions
+                self._embeddings.resize(self._embedding_budget)
+                self.asleep = False
+            if self._closed:  # perhaps meanwhile
+                self._unload()
+                raise ServerError("the model is closed")
+
+    def close(self) -> None:
+        """End the requests in flight with an error, and free the weights and caches."""
+        if not self._process.is_current:
+            return
+        with self._door:
+            self._closed = True
+        self._unload()
+
+    def _load(self) -> None:
+        if self._fingerprints and self._fingerprints != self.checkpoint.fingerprints():
+            raise ModelError(f"the weights of {self.checkpoint.name} have changed since it was loaded; load it anew")
+        loaded = compute.aside(partial(load, self.checkpoint, self.tokenizer, self.options))
+        self._fingerprints = self.checkpoint.fingerprints()
+        self.fallback, self._limits = loaded.fallback, loaded.limits
+        self._runner = Runner(loaded, self._embeddings, self._totals)
+
+    def _is_broken(self) -> bool:
+        ranks = self._runner.ranks
+        return bool(self._runner.roster.closed or (ranks and ranks.lost)) and not (self.asleep or self._closed)
+
+    def _recover(self) -> None:
+        """Loads the model again if it lost a process or its bookkeeping. The old one's requests fail by themselves."""
+        if not self._is_broken():
+            return
+        with self._switch:
+            runner = self._runner
+            if self._is_broken():
+                self._load()
+                self._earlier_preemptions += runner.scheduler.preemptions
+                if self._closed:  # meanwhile
+                    self._unload()
+
+    def _unload(self) -> None:
+        self._embeddings.resize(0)
+        compute.thread.finish(self._runner.close)
+        with self._compiler_lock:
+            compiler, self._compiler = self._compiler, None
+        if compiler is not None:
+            compiler.close()
+
+    def _check_room(self) -> None:
+        if self._closed or compute.thread.stopped:
+            raise ServerError("the model is closed")
+        if self.asleep:
+            raise ServerError("the model is asleep; wake it first")
+        if len(self._runner.roster.jobs) >= self.options.max_sequences + self.options.max_waiting:
+            raise OverloadedError(f"too many requests are waiting (max_waiting is {self.options.max_waiting})")
+
+    def _adapter(self, name: str | None) -> int:
+        if name is None:
+            return 0
+        if self.fallback:
+            raise RequestError(f"adapter does not apply to {self.checkpoint.name}, which runs through transformers")
+        return self.model.adapter(plugins.resolve_adapter(name))
+
+    def _compile(self, grammar: Node) -> Future[Constraint]:
+        with self._compiler_lock:
+            self._check_room()
+            if self._compiler is None:
+                from treadle_engine.grammar.compiler import Compiler
+
+                assert self.tokenizer is not None
+                self._compiler = Compiler(self.tokenizer, self._limits.vocab_size, self.eos_ids)
+            compiler = self._compiler
+        return compiler.compile(grammar)
+
+
+def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
+    """Every token that any of the checkpoint's files calls the end. They often disagree, and each is meant."""
+    found: list[object] = []
+    config = checkpoint.config
+    for source in (checkpoint.json("generation_config.json"), config, config.get("text_config") or {}):
+        named = source.get("eos_token_id")
+        found += named if isinstance(named, list) else [named]
+    if tokenizer is not None:
+        for file in ("tokenizer_config.json", "special_tokens_map.json"):
+            named = checkpoint.json(file).get("eos_token")
+            text = named.get("content") if isinstance(named, dict) else named
+            if isinstance(text, str):
+                found.append(tokenizer.raw.token_to_id(text))
+                break
+    return tuple(dict.fromkeys(token for token in found if isinstance(token, int) and 0 <= token < vocab_size))

@@ -1,0 +1,107 @@
+"""A request in flight: what its choices share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from treadle_engine import plugins
+from treadle_engine.generation.media.rows import PromptMedia
+from treadle_engine.generation.tokens.generation_config import Suppressed
+from treadle_engine.generation.tokens.grammar_threads import GrammarWork
+from treadle_engine.generation.tokens.sampler import BadWords, word_splits
+from treadle_engine.generation.validation import Limits
+from treadle_engine.grammar.constraint import Constraint
+from treadle_engine.grammar.json_values import has_json
+from treadle_engine.grammar.nodes import nodes
+from treadle_engine.request import EngineOutput, EngineRequest
+from treadle_engine.runtime.compute import Worker
+from treadle_engine.scheduling.sequence import Inputs
+from treadle_engine.tokenizer import Tokenizer
+from treadle_types.grammar import Source
+
+if TYPE_CHECKING:
+    from treadle_engine.generation.choice import Choice, Preamble
+
+_arrivals = itertools.count()
+
+
+class Job:
+    """Built in the caller's thread from a checked request; from then on only the compute thread touches it."""
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        on_output: Callable[[EngineOutput], None],
+        worker: Worker,
+        tokenizer: Tokenizer | None,
+        eos_ids: Sequence[int],
+        limits: Limits,
+        adapter: int = 0,
+        suppressed: Suppressed | None = None,
+    ) -> None:
+        self.arrival, self.priority = next(_arrivals), request.priority
+        self.queued_since: float | None = monotonic()  # until its first step
+        self.on_output = on_output
+        self.worker = worker
+        self.tokenizer = tokenizer
+        self.vocab_size = limits.vocab_size
+        self.sampling = sampling = request.sampling
+        self.thinking_budget = request.thinking_budget
+        self.keep_special = request.keep_special
+        self.prompt = list(map(int, request.prompt))
+        self.prompt_ids = self.prompt if request.prompt_embeddings is None else []  # those that mean something
+        room = min(limits.max_context, limits.cache_tokens) - len(self.prompt)
+        self.max_tokens = min(sampling.max_tokens or room, room)
+
+        # A grammar cannot read on past an end-of-sequence token, so there `ignore_eos` bans it instead.
+        self.eos_ids = list(eos_ids) if request.grammar is not None or not sampling.ignore_eos else []
+        self.stop_ids = frozenset((*self.eos_ids, *map(int, sampling.stop_token_ids)))
+        self.suppressed = suppressed or Suppressed()
+        words = set(self.suppressed.sequences)
+        if tokenizer and sampling.bad_words:
+            words |= word_splits(sampling.bad_words, tokenizer, limits.vocab_size)
+        self.bad_words = BadWords(words) if words else None
+        self.processors = plugins.build("logits_processors", sampling.logits_processors, tokenizer and tokenizer.raw)
+        self.reads_logits = bool(self.processors) or sampling.logprobs is not None
+        self.reports_candidates = has_json(request.grammar)
+        special = tokenizer.special_ids if tokenizer else frozenset()
+        self.hidden_ids = special - request.keep_special if sampling.skip_special_tokens else frozenset()
+        self.opens_text = request.grammar is None and not special.isdisjoint(self.prompt_ids[-1:])
+
+        self.inputs = inputs = Inputs(ascii((request.cache_scope, request.adapter, adapter)), adapter=adapter)
+        if request.rope_positions is not None:
+            inputs.rope_positions = request.rope_positions.tolist()
+            inputs.rope_shift = int(request.rope_positions.max()) + 1 - len(self.prompt)
+        self.media = PromptMedia(request, inputs, limits.bidirectional_media)
+        # The last token is left to the choices, unless the others would be computed differently without it.
+        last = len(self.prompt) - 1
+        self.preamble_length = last + 1 if 0 < last == limits.short_context else inputs.around(last)[1]
+        self.grammar: Future[Constraint] | None = None
+        # Any other grammar goes to llguidance, which limits its work on a mask, or is one that we wrote.
+        unbounded = any(isinstance(node, Source) and node.syntax != "lark" for node in nodes(request.grammar))
+        self.grammar_work = None if request.grammar is None else GrammarWork(unbounded)
+        self.width = max(sampling.n, sampling.beam_width)
+
+        self.sequences: list[Preamble | Choice] = []  # those in the scheduler
+        self.unfinished = set(range(sampling.n))
+        self.started = False  # whether its choices exist yet
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[float] | None = [] if sampling.prompt_logprobs else None
+        self.prompt_top: list[Sequence[tuple[int, float]]] = []
+
+    @property
+    def has_slow_grammar(self) -> bool:
+        return self.grammar_work is not None and self.grammar_work.in_background
+
+    def release(self) -> None:
+        """Let go of the media and the grammar."""
+        self.media.release()
+        if self.grammar_work:
+            self.grammar_work.close()
+        grammar, self.grammar = self.grammar, None
+        if grammar is not None:
+            grammar.cancel()

@@ -1,0 +1,162 @@
+"""Loads a model with its cache and its means of speculating, and gives their memory back."""
+
+from __future__ import annotations
+
+import gc
+from dataclasses import dataclass, replace
+from os import fspath
+from typing import TYPE_CHECKING, cast
+
+from treadle_engine import platforms
+from treadle_engine.backends.select import choose
+from treadle_engine.generation.speculation.draft_head import DraftHead
+from treadle_engine.generation.speculation.draft_model import DraftModel
+from treadle_engine.generation.speculation.lookup import Lookup
+from treadle_engine.generation.speculation.speculator import Drafter, Speculator
+from treadle_engine.generation.validation import Limits
+from treadle_engine.options import Default, EngineOptions
+from treadle_engine.runtime import memory
+from treadle_engine.runtime.cache_layout import IDLE_SLOTS, Layout
+from treadle_engine.scheduling.cache_manager import Cache
+from treadle_engine.scheduling.pages import PagePool, SlotPool, pages_for
+from treadle_engine.scheduling.recurrent_state import States
+from treadle_engine.scheduling.scheduler import Scheduler
+from treadle_engine.scheduling.sliding_window import Windows
+from treadle_engine.tokenizer import Tokenizer
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_types.errors import ModelError
+
+if TYPE_CHECKING:
+    from torch import device
+
+    from treadle_engine.models.model import Model
+    from treadle_engine.parallel.ranks import Ranks
+
+DRAFT_CACHE_BYTES = 512 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    model: Model
+    cache: Cache
+    limits: Limits
+    step_tokens: int
+    max_sequences: int
+    speculator: Speculator | None = None
+    fallback: bool = False  # transformers' own module runs the model
+    ranks: Ranks | None = None  # the processes of a split model
+
+
+def with_platform_defaults(options: EngineOptions) -> EngineOptions:
+    platform = choose(options.backend, options.device)
+    step_tokens, max_sequences = options.step_tokens, options.max_sequences
+    return replace(
+        options,
+        step_tokens=platform.step_tokens if isinstance(step_tokens, Default) else step_tokens,
+        max_sequences=platform.max_sequences if isinstance(max_sequences, Default) else max_sequences,
+    )
+
+
+def load(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> Loaded:
+    from treadle_engine.models.config import Unsupported
+    from treadle_engine.models.model import Model
+
+    with memory.explained("loading"):
+        if options.fallback:
+            return _load_fallback(checkpoint, tokenizer, options, "fallback=True was given")
+        if options.tensor_parallel * options.pipeline_parallel > 1:
+            return _load_split(checkpoint, tokenizer, options)
+        try:
+            model = Model(checkpoint, options)
+        except Unsupported as reason:
+            return _load_fallback(checkpoint, tokenizer, options, str(reason))
+        return _equip(model, checkpoint, tokenizer, options)
+
+
+def _load_split(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> Loaded:
+    from treadle_engine.parallel.model import SplitModel
+
+    model = SplitModel(checkpoint, options)
+    try:
+        return replace(_equip(cast("Model", model), checkpoint, tokenizer, options), ranks=model.ranks)
+    except BaseException:
+        model.ranks.close()
+        raise
+
+
+def _equip(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> Loaded:
+    from treadle_engine.models.config import Config
+    from treadle_engine.models.families import decoder_spec
+
+    drafter = _drafter(model, tokenizer, options)  # first, since the model's cache may take what memory is left
+    layout = memory.fit(model, options)
+    limits = Limits(
+        model.vocab_size,
+        model.max_context,
+        layout.longest,
+        tokenizer is not None,
+        model.has_encoder,
+        model.width,
+        model.embedding_width,
+        model.bidirectional_media,
+        options.step_tokens,
+        model.short_context,
+        decoder_spec(Config(checkpoint.config)).layer_inputs is not None,
+    )
+    speculator = Speculator(drafter, model, min(options.max_sequences, options.step_tokens)) if drafter else None
+    return Loaded(model, _cache(model, layout, options), limits, options.step_tokens, options.max_sequences, speculator)
+
+
+def unload(place: device) -> None:
+    gc.collect()  # so that a reference cycle does not keep gigabytes for later
+    platforms.find(str(place)).release_memory()
+
+
+def _load_fallback(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions, reason: str) -> Loaded:
+    """It has one sequence's cache, its own, which can be neither shared nor rolled back."""
+    from treadle_engine.models.fallback.model import FallbackModel
+
+    if options.draft_model is not None or options.speculation not in ("auto", "off"):
+        raise ModelError(f"speculation does not apply to {checkpoint.name}, which runs through transformers")
+    model = FallbackModel(checkpoint, options, reason)
+    context = model.max_context
+    limits = Limits(model.vocab_size, context, context, tokenizer is not None, model.has_encoder)
+    return Loaded(
+        cast("Model", model), Cache(PagePool(pages_for(context)), reuses=False), limits, context, 1, None, True
+    )
+
+
+def _cache(model: Model, layout: Layout, options: EngineOptions) -> Cache:
+    windows = states = None
+    if layout.window_pages is not None:
+        windows = Windows(PagePool(layout.window_pages, layout.idle_limit), model.window, options.step_tokens)
+    if layout.slots:
+        idle_slots = layout.idle_limit and max(IDLE_SLOTS, layout.idle_limit * model.page_bytes // model.state_bytes)
+        states = States(SlotPool(layout.slots, idle_slots))
+    return Cache(PagePool(layout.pages, layout.idle_limit), windows, states, model.short_context)
+
+
+def _drafter(target: Model, tokenizer: Tokenizer | None, options: EngineOptions) -> Drafter | None:
+    """Unasked, lookup runs only where it costs nothing: not in place of overlap, nor where it needs snapshots."""
+    if options.draft_model is not None:
+        return _draft_model(fspath(options.draft_model), target, tokenizer, options)
+    if options.speculation == "head":
+        return DraftHead(target)
+    is_free = not (target.backend.overlaps or target.state_bytes)
+    return Lookup() if options.speculation == "lookup" or (options.speculation == "auto" and is_free) else None
+
+
+def _draft_model(name: str, target: Model, tokenizer: Tokenizer | None, options: EngineOptions) -> DraftModel:
+    from treadle_engine.models.model import Model
+
+    checkpoint = Checkpoint.open(name)
+    if tokenizer and (own := Tokenizer.load(checkpoint, options.trust_remote_code)):
+        words, own_words = (each.raw.get_vocab(with_added_tokens=False) for each in (tokenizer, own))
+        if any(own_words.get(word) != token for word, token in words.items() if word not in tokenizer.added):
+            raise ModelError(f"the draft model {name} has another tokenizer than the model")
+    options = replace(options, max_context=None, kv_cache_size=DRAFT_CACHE_BYTES)
+    model = Model(checkpoint, options)
+    layout = memory.fit(model, options)
+    longest = min(layout.longest, model.max_context)
+    cache = _cache(model, layout, options)
+    return DraftModel(model, Scheduler(cache, options.step_tokens, options.max_sequences), longest, target)

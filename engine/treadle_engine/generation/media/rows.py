@@ -1,0 +1,99 @@
+"""The rows of a prompt that are embeddings and not tokens."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
+from treadle_engine.request import EngineRequest, MediaInput
+from treadle_engine.scheduling.sequence import Inputs, Span
+from treadle_types.errors import MediaError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@dataclass(slots=True)
+class _Item:
+    positions: list[int]
+    pin: Pin | None = None
+    rows: Tensor | None = None
+
+
+class PromptMedia:
+    """Describes the items to the scheduler through `inputs`, and keeps that up to date as they are encoded."""
+
+    def __init__(self, request: EngineRequest, inputs: Inputs, bidirectional: bool) -> None:
+        self._inputs = inputs
+        self._given = list(request.media)
+        self._items = [_Item(list(map(int, item.positions))) for item in request.media]
+        if bidirectional:
+            inputs.spans = sorted(span for item in self._items for span in runs(item.positions))
+        marks: dict[int, int] = {}
+        for given, item in zip(self._given, self._items, strict=True):
+            turned = b"" if request.rope_positions is None else request.rope_positions[item.positions].tobytes()
+            marks.update(zip(item.positions, itertools.count(_mark(given.key.encode() + turned) << 32, -1)))
+        if request.prompt_embeddings is not None:  # marked row by row, so that prompts share their common start
+            rows = np.asarray(request.prompt_embeddings, np.float32)
+            marks.update(enumerate(_mark(row.tobytes()) for row in rows))
+            self._given.append(MediaInput("", (), embedding=rows))
+            self._items.append(_Item(list(range(len(rows)))))
+        inputs.marks = marks
+        self.end = max(marks, default=-1) + 1
+
+    def hold(self, cache: EncoderCache, device: torch.device) -> None:
+        import torch
+
+        for given, item in zip(self._given, self._items, strict=True):
+            if given.embedding is None:
+                item.pin = cache.hold(given)
+            else:
+                item.rows = torch.from_numpy(np.array(given.embedding, np.float32)).to(device)
+        self._given = []  # the cache keeps tensors only until they are encoded
+        self.collect()
+
+    def collect(self) -> bool:
+        """Take the embeddings that have been made since the last call. True if there were any."""
+        for item in self._items:
+            if item.rows is None and item.pin and (rows := item.pin.embedding) is not None:
+                if len(rows) != len(item.positions):
+                    raise MediaError(f"a media item has {len(rows)} rows for {len(item.positions)} prompt positions")
+                item.rows = rows
+        before = len(self._inputs.missing)
+        self._inputs.missing = [item.positions for item in self._items if item.rows is None]
+        return len(self._inputs.missing) < before
+
+    def wanted(self, start: int) -> Pin | None:
+        """The first item that must be encoded for the prompt to be computed from `start` on."""
+        return next((item.pin for item in self._items if item.rows is None and item.positions[-1] >= start), None)
+
+    def rows(self, start: int, end: int, first_row: int) -> Iterator[tuple[list[int], Tensor]]:
+        """For a chunk that begins at a step's `first_row`: rows of the step, with what replaces their tokens."""
+        for item in self._items:
+            low, high = bisect_left(item.positions, start), bisect_left(item.positions, end)
+            if low < high:
+                assert item.rows is not None
+                yield [first_row + position - start for position in item.positions[low:high]], item.rows[low:high]
+
+    def release(self) -> None:
+        while self._items:
+            if pin := self._items.pop().pin:
+                pin.release()
+
+
+def runs(positions: Sequence[int]) -> Iterator[Span]:
+    for _, group in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
+        run = [position for _, position in group]
+        yield run[0], run[-1] + 1
+
+
+def _mark(content: bytes) -> int:
+    return -1 - int.from_bytes(hashlib.sha256(content).digest())

@@ -1,0 +1,75 @@
+"""Guesses with a smaller model that has the same tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, repeat, takewhile
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from treadle_engine.backends.sampling import Draw
+from treadle_engine.generation.choice import Choice
+from treadle_engine.generation.speculation.speculator import Pass, Price, Record
+from treadle_engine.scheduling.scheduler import Scheduler
+from treadle_engine.scheduling.sequence import Inputs, TokenSequence
+
+if TYPE_CHECKING:
+    from treadle_engine.models.model import Model
+
+OVERHEAD = 0.03  # of a pass, as a share of the large model's
+
+
+class DraftModel:
+    """Holds no pages between steps: each draft finds the last one's work in the small model's own prefix cache."""
+
+    def __init__(self, model: Model, scheduler: Scheduler[TokenSequence], longest: int, target: Model) -> None:
+        self.model = model
+        self.cost = OVERHEAD + model.weights.bytes_per_token / target.weights.bytes_per_token
+        self._scheduler, self._longest = scheduler, longest
+        self._vocab_size = min(model.vocab_size, target.vocab_size)
+        self._records: WeakKeyDictionary[Choice, Record] = WeakKeyDictionary()
+
+    def draft(self, choices: Sequence[Choice], price: Price, last: Pass) -> Iterator[tuple[Choice, Sequence[int]]]:
+        drafts: dict[Choice, TokenSequence] = {}
+        wanted: dict[TokenSequence, int] = {}
+        for choice in choices:
+            odds = self._records.setdefault(choice, Record()).odds(choice.tokens)
+            count = min(price.worthwhile(repeat(odds), self.cost), choice.tokens_left - 1)
+            if count and len(choice.tokens) + count <= self._longest:
+                tokens = [token if token < self._vocab_size else 0 for token in choice.tokens]  # it may lack some
+                drafts[choice] = draft = TokenSequence(tokens, Inputs(choice.inputs.scope))
+                wanted[draft] = len(draft.tokens) + count
+                self._scheduler.add(draft)
+        if drafts:
+            self._write(wanted)
+        for choice, draft in drafts.items():
+            record = self._records[choice]
+            record.start = len(choice.tokens)
+            record.guesses = list(takewhile(lambda token: token < self._vocab_size, draft.tokens[record.start :]))
+            yield choice, record.guesses
+
+    def _write(self, wanted: dict[TokenSequence, int]) -> None:
+        """Extend each sequence to its wanted length. A long prompt is caught up with over several steps."""
+        scheduler, model = self._scheduler, self.model
+        try:
+            for _ in range(1 + max(length - len(draft.tokens) for draft, length in wanted.items())):
+                batch, plan = scheduler.schedule()
+                if not batch:
+                    break
+                model.forward(plan)
+                counts = [len(chunk.tokens) for chunk in plan.chunks]
+                ready = {}
+                for draft, count, end in zip(batch, counts, accumulate(counts), strict=True):
+                    scheduler.cache.advance(draft, count)
+                    if draft.computed == len(draft.tokens):
+                        ready[draft] = end - 1
+                if not ready:
+                    break
+                drawn = model.backend.sample(model.head(list(ready.values())), [Draw()] * len(ready))
+                for draft, pick in zip(ready, drawn, strict=True):
+                    draft.tokens.append(max(pick.token, 0))
+                    if len(draft.tokens) == wanted[draft]:
+                        scheduler.remove(draft)
+        finally:
+            for draft in scheduler.running + scheduler.waiting:
+                scheduler.remove(draft)

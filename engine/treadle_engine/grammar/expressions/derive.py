@@ -1,0 +1,133 @@
+"""What is left of an expression after a character (its Brzozowski derivative), and the questions that answers."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from treadle_engine.grammar.expressions.expr import (
+    EMPTY,
+    LAST_CHAR,
+    NOTHING,
+    Alt,
+    Begun,
+    Both,
+    Chars,
+    Expr,
+    Lexeme,
+    Literal,
+    Record,
+    Rep,
+    Rule,
+    Seq,
+    Tokens,
+    alt,
+    both,
+    children,
+    literal,
+    rep,
+    seq,
+    unfold,
+)
+from treadle_engine.grammar.limits import tick
+
+_SEARCHED_STATES = 2000
+
+
+class Deriver:
+    """Remembers its results. A symbol is a code point, or `~token` for a token that stands for itself."""
+
+    def __init__(self, strict_order: bool = True) -> None:
+        self._strict_order = strict_order  # which reading of a `Record` to follow
+        self._unfolded: dict[Expr, Expr] = {}
+        self._cuts: dict[Expr, tuple[int, ...]] = {}
+        self._after: dict[tuple[Expr, int], Expr] = {}
+
+    def __len__(self) -> int:
+        return len(self._after)
+
+    def after(self, expr: Expr, symbol: int) -> Expr:
+        key = expr, (bisect_right(self.cuts(expr), symbol) if symbol >= 0 else symbol)
+        rest = self._after.get(key)
+        if rest is None:
+            rest = self._after[key] = self._derive(expr, symbol)
+        return rest
+
+    def _derive(self, expr: Expr, symbol: int) -> Expr:
+        match expr:
+            case Seq():
+                rest = seq(self.after(expr.head, symbol), expr.tail)
+                return alt(rest, self.after(expr.tail, symbol)) if expr.head.nullable else rest
+            case Literal():
+                return literal(expr.text[1:]) if expr.text and ord(expr.text[0]) == symbol else NOTHING
+            case Chars():
+                return EMPTY if bisect_right(self.cuts(expr), symbol) % 2 else NOTHING
+            case Alt():
+                return alt(*[self.after(option, symbol) for option in expr.options])
+            case Rep():
+                again = rep(expr.part, max(expr.least - 1, 0), None if expr.most is None else expr.most - 1)
+                return seq(self.after(expr.part, symbol), again)
+            case Both():
+                wanted = [self.after(part, symbol) for part in expr.wanted]
+                return both(wanted, [self.after(part, symbol) for part in expr.unwanted])
+            case Lexeme():
+                return self.after(expr.part, symbol)
+            case Rule() | Begun():
+                return self.after(self._body(expr), symbol)
+            case Tokens():
+                return EMPTY if ~symbol in expr.ids else NOTHING
+        raise TypeError(type(expr).__name__)
+
+    def _body(self, expr: Rule | Begun) -> Expr:
+        if isinstance(expr, Rule) and (self._strict_order or not isinstance(expr, Record)):
+            return expr.body
+        if expr not in self._unfolded:
+            self._unfolded[expr] = unfold(expr.record, expr.written) if isinstance(expr, Begun) else unfold(expr)
+        return self._unfolded[expr]
+
+    def cuts(self, expr: Expr) -> tuple[int, ...]:
+        """Characters with no cut between them leave the same rest."""
+        cuts = self._cuts.get(expr)
+        if cuts is None:
+            if isinstance(expr, Literal):
+                cuts = (ord(expr.text[0]), ord(expr.text[0]) + 1) if expr.text else ()
+            elif isinstance(expr, Chars):
+                cuts = tuple(cut for low, high in expr.ranges for cut in (low, high + 1))
+            elif isinstance(expr, Seq) and not expr.head.nullable:
+                cuts = self.cuts(expr.head)
+            elif isinstance(expr, (Rule, Begun)):
+                cuts = self.cuts(self._body(expr))
+            else:
+                cuts = tuple(sorted(set[int]().union(*map(self.cuts, children(expr)))))
+            self._cuts[expr] = cuts
+        return cuts
+
+    def moves(self, expr: Expr) -> Iterator[tuple[int, int, Expr]]:
+        """Each range of characters that may come first, with what it leaves."""
+        tick()
+        cuts = self.cuts(expr)
+        for low, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+            if low <= LAST_CHAR and (rest := self.after(expr, low)) is not NOTHING:
+                yield low, end - 1, rest
+
+    def matches(self, expr: Expr, text: str) -> bool:
+        for character in text:
+            tick()
+            code = ord(character)
+            expr = self.after(expr, 0xFFFD if 0xD800 <= code <= 0xDFFF else code)
+            if expr is NOTHING:
+                return False
+        return expr.nullable
+
+    def is_empty(self, expr: Expr) -> bool:
+        """True if no text matches a regular expression; False if one does, or the search grew too long."""
+        seen, todo = {expr}, [expr]
+        while todo:
+            state = todo.pop()
+            if state.nullable or len(seen) > _SEARCHED_STATES:
+                return False
+            for _, _, rest in self.moves(state):
+                if rest not in seen:
+                    seen.add(rest)
+                    todo.append(rest)
+        return True

@@ -1,0 +1,1 @@
+"""The sets of JSON values that a schema allows."""

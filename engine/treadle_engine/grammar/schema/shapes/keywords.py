@@ -1,0 +1,173 @@
+"""The shapes that one schema's own keywords allow, and those that they shut out. Applicators are `logic`'s."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions import patterns
+from treadle_engine.grammar.expressions.expr import ANY_TEXT, Expr
+from treadle_engine.grammar.schema.document import ANY, NONE, Schema
+from treadle_engine.grammar.schema.formats import FORMATS
+from treadle_engine.grammar.schema.shapes.shape import WHOLE, Clause, Has, Lacks, Members, Shape, Term, exact, terms
+
+_COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
+_KINDS = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
+_KINDS |= {list: "array", dict: "object"}
+
+
+def allowed(schema: Schema) -> list[Shape]:
+    """By every keyword but `enum`."""
+    shapes = (_own(schema, kind) for kind in _kinds(schema))
+    return [WHOLE[shape.kind] if shape == WHOLE[shape.kind] else shape for shape in shapes]
+
+
+def _kinds(schema: Schema) -> list[str]:
+    return list(dict.fromkeys("number" if name == "integer" else name for name in schema.get("type", WHOLE)))
+
+
+def _own(schema: Schema, kind: str) -> Shape:
+    get = schema.get
+    if kind == "number":
+        low = max(
+            (get("minimum", -math.inf), False), (get("exclusiveMinimum", -math.inf), "exclusiveMinimum" in schema)
+        )
+        strict = get("exclusiveMaximum", math.inf) <= get("maximum", math.inf) and "exclusiveMaximum" in schema
+        high = schema["exclusiveMaximum"] if strict else get("maximum", math.inf), strict
+        step = exact(schema["multipleOf"]) if "multipleOf" in schema else None
+        return Shape(kind, low=low, high=high, step=step, integer="number" not in get("type", WHOLE))
+    if kind not in _COUNTED:
+        return WHOLE[kind]
+    least, most = get("min" + _COUNTED[kind], 0), get("max" + _COUNTED[kind])
+    if kind == "string":
+        languages = {
+            keyword: _language(keyword, get(keyword)) for keyword in ("pattern", "format") if keyword in schema
+        }
+        language = x.both(filter(None, languages.values())) if languages else ANY_TEXT
+        loose = frozenset(keyword for keyword, found in languages.items() if found is None)
+        return Shape(kind, language=language, least=least, most=most, loose=loose)
+    return (_array if kind == "array" else _object)(schema, Shape(kind, least=least, most=most))
+
+
+def _language(keyword: str, value: Any) -> Expr | None:
+    if keyword == "format":
+        return patterns.whole(FORMATS[value]) if value in FORMATS else None
+    try:
+        return patterns.anywhere(value)
+    except patterns.NotRegularError:
+        return None
+
+
+def _array(schema: Schema, shape: Shape) -> Shape:
+    if "contains" in schema:
+        wanted = schema.get("minContains", 1)
+        clause = Clause((Has(0, Term(schema["contains"])),), "contains")
+        loose = {"minContains"} if wanted > 1 else set()
+        loose |= schema.keys() & {"maxContains"}
+        shape = shape._replace(clauses=(clause,) if wanted else (), loose=frozenset(loose))
+    prefix = tuple(map(terms, schema.get("prefixItems", ())))
+    return shape._replace(prefix=prefix, items=terms(schema.get("items", ANY)), unique="uniqueItems" in schema)
+
+
+def _object(schema: Schema, shape: Shape) -> Shape:
+    found = [(_language("pattern", pattern), value) for pattern, value in schema.get("patternProperties", {}).items()]
+    known = tuple((language, value) for language, value in found if language is not None)
+    members = Members(schema.get("properties", {}), known, schema.get("additionalProperties", ANY))
+    loose: frozenset[str] = frozenset()
+    if len(known) < len(found):  # no telling which keys are additional
+        members = members._replace(other=ANY)
+        loose = frozenset(schema.keys() & {"patternProperties", "additionalProperties"})
+    needs = [(key, name) for key, names in schema.get("dependentRequired", {}).items() for name in names]
+    return shape._replace(
+        members=() if members == Members({}) else (members,),
+        required=tuple(dict.fromkeys(schema.get("required", ()))),
+        keys=terms(schema.get("propertyNames", ANY)),
+        clauses=tuple(Clause((Lacks(key), Has(name)), "dependentRequired") for key, name in needs),
+        loose=loose,
+    )
+
+
+def denied(schema: Schema, keyword: str) -> Iterator[Shape]:
+    """The values that break some keyword other than `enum`. Where that cannot be said, more, with `keyword` loose."""
+    kinds = _kinds(schema)
+    yield from (WHOLE[kind] for kind in WHOLE if kind not in kinds)
+    for kind in kinds:
+        own = _own(schema, kind)
+        if own.loose or own.step or own.unique or own.keys:
+            yield Shape(kind, loose=frozenset({keyword}))
+            continue
+        if own.least:
+            yield Shape(kind, most=own.least - 1)
+        if own.most is not None:
+            yield Shape(kind, least=own.most + 1)
+        if own.language is not ANY_TEXT:
+            yield Shape(kind, language=x.both([], [own.language]))
+        if own.integer:
+            yield Shape(kind, fractional=True)
+        if own.low[0] > -math.inf:
+            yield Shape(kind, high=(own.low[0], not own.low[1]))
+        if own.high[0] < math.inf:
+            yield Shape(kind, low=(own.high[0], not own.high[1]))
+        if kind == "array":
+            yield from _denied_array(schema, keyword)
+        if kind == "object":
+            yield from _denied_object(schema, own, keyword)
+
+
+def _denied_array(schema: Schema, keyword: str) -> Iterator[Shape]:
+    prefix = schema.get("prefixItems", ())
+    for index, item in enumerate(prefix):
+        if item is not ANY:
+            yield Shape("array", least=index + 1, prefix=((),) * index + ((Term(item, keyword),),))
+    if schema.get("items", ANY) is not ANY:
+        clause = Clause((Has(len(prefix), Term(schema["items"], keyword)),), keyword)
+        yield Shape("array", prefix=((),) * len(prefix), clauses=(clause,))
+    if "contains" in schema and schema.get("minContains", 1):
+        yield Shape("array", items=(Term(schema["contains"], keyword),))
+
+
+def _denied_object(schema: Schema, own: Shape, keyword: str) -> Iterator[Shape]:
+    ways: list[Has | Lacks] = [Lacks(key) for key in own.required]
+    for members in own.members:
+        held: list[tuple[str | Expr, Schema]] = [*members.named.items(), *members.patterns]
+        if members.other is not ANY:
+            covered = x.alt(*map(x.literal, members.named), *(pattern for pattern, _ in members.patterns))
+            held.append((x.both([], [covered]), members.other))
+        ways += [Has(key, Term(ANY) if v is NONE else Term(v, keyword)) for key, v in held if v is not ANY]
+    if ways:
+        yield Shape("object", clauses=(Clause(tuple(ways), keyword),))
+    for key, names in schema.get("dependentRequired", {}).items():
+        if names:
+            yield Shape("object", required=(key,), clauses=(Clause(tuple(map(Lacks, names)), keyword),))
+
+
+def split_enum(values: list[Any]) -> tuple[dict[str, tuple[Any, ...]], list[Schema]]:
+    """The scalars by kind, and a schema for each array and object."""
+    by_kind: dict[str, list[Any]] = {}
+    for value in values:
+        by_kind.setdefault(_KINDS[type(value)], []).append(value)
+    compound = []
+    for items in by_kind.pop("array", ()):
+        prefix = [Schema(enum=[item]) for item in items]
+        compound.append(Schema(type=["array"], prefixItems=prefix, minItems=len(items), maxItems=len(items)))
+    for members in by_kind.pop("object", ()):
+        named = {key: Schema(enum=[value]) for key, value in members.items()}
+        compound.append(Schema(type=["object"], properties=named, required=list(named), additionalProperties=NONE))
+    return {kind: tuple(dict.fromkeys(found)) for kind, found in by_kind.items()}, compound
+
+
+def other_scalars(scalars: dict[str, tuple[Any, ...]]) -> Iterator[Shape]:
+    """Every value but these."""
+    for kind, whole in WHOLE.items():
+        values = scalars.get(kind)
+        if not values:
+            yield whole
+        elif kind == "string":
+            yield Shape(kind, language=x.both([], [x.literals(values)]))
+        elif kind == "number":
+            edges = [whole.low, *((value, True) for value in sorted(values)), whole.high]
+            yield from (Shape(kind, low=edges[i], high=edges[i + 1]) for i in range(len(values) + 1))
+        elif rest := tuple(value for value in whole.values or () if value not in values):
+            yield Shape(kind, rest)

@@ -1,0 +1,180 @@
+"""Resolve `$ref`, `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies into a plain list of shapes.
+
+Negation is pushed down to single keywords before anything is given up, so giving up only ever allows more, and the
+shape that allows more names the keyword. What is claimed to be enforced therefore is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.schema.document import ANY, NONE, Document, Schema
+from treadle_engine.grammar.schema.shapes import keywords
+from treadle_engine.grammar.schema.shapes.shape import (
+    EVERYTHING,
+    Members,
+    Shape,
+    Term,
+    Terms,
+    loosened,
+    meet,
+    named_terms,
+    terms,
+    union,
+)
+
+_MOST_SHAPES = 64  # of a product; a longer list that the author wrote out is kept
+_UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
+_APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
+
+
+class _InProgressError(Exception):
+    """A look inside a property came back to the schema being expanded."""
+
+
+class Logic:
+    def __init__(self, document: Document, deriver: Deriver) -> None:
+        self._targets, self._deriver = document.targets, deriver
+        self._known: dict[Term, list[Shape] | None] = {Term(ANY): EVERYTHING, Term(NONE): []}
+
+    def shapes(self, held: Terms) -> list[Shape]:
+        if any(term.denied_by and term.opposite() in held for term in held):
+            return []
+        return self._all((term.denied_by or "allOf", self._expand(term)) for term in held)
+
+    def _expand(self, term: Term) -> list[Shape]:
+        if term not in self._known:
+            self._known[term] = None
+            try:
+                self._known[term] = self._deny(*term) if term.denied_by else self._affirm(term.schema)
+            except _InProgressError:
+                del self._known[term]
+                raise
+        if (shapes := self._known[term]) is None:
+            raise _InProgressError
+        return shapes
+
+    def _all(self, parts: Iterable[tuple[str, list[Shape]]]) -> list[Shape]:
+        shapes = EVERYTHING
+        for keyword, part in parts:
+            most = _MOST_SHAPES + len(shapes) + len(part)
+            met = meet(shapes, part, self._deriver) if len(shapes) * len(part) < 64 * most else None
+            if met is not None and len(met) > max(len(shapes), len(part), 8):
+                met = [shape for shape in met if not self._vacant(shape)]
+            shapes = (
+                loosened(shapes, keyword) if met is None or len(met) > max(most - len(shapes), len(shapes)) else met
+            )
+        return shapes
+
+    def _affirm(self, schema: Schema) -> list[Shape]:
+        parts = []
+        own = keywords.allowed(schema)
+        if "properties" not in schema:
+            parts.append(("type", own))
+        for keyword, value in schema.items():  # in the author's order, which becomes that of the properties
+            if keyword == "properties":
+                parts.append((keyword, own))
+            elif keyword == "$ref":
+                parts.append((keyword, self._expand(Term(self._targets[value]))))
+            elif keyword == "allOf":
+                parts += [(keyword, self._expand(Term(part))) for part in value]
+            elif keyword == "anyOf":
+                parts.append((keyword, union((s for part in value for s in self._expand(Term(part))), keyword)))
+            elif keyword == "oneOf":
+                parts.append((keyword, self._exactly_one(value, own)))
+            elif keyword == "enum":
+                scalars, compound = keywords.split_enum(value)
+                listed = [Shape(kind, values) for kind, values in scalars.items()]
+                parts.append((keyword, listed + [s for part in compound for s in keywords.allowed(part)]))
+        if "not" in schema:
+            parts.append(("not", self._expand(Term(schema["not"], "not"))))
+        for keyword, condition, then, otherwise in _conditionals(schema):
+            parts.append((keyword, self._choose(keyword, condition, Term(then), Term(otherwise))))
+        shapes = self._all(parts)
+        return [self._unevaluated(schema, shape) for shape in shapes] if schema.keys() & _UNEVALUATED else shapes
+
+    def _deny(self, schema: Schema, blame: str) -> list[Shape]:
+        if schema.keys() & _UNEVALUATED:
+            return loosened(EVERYTHING, blame)
+        found = list(keywords.denied(schema, blame))
+        for part in [self._targets[schema["$ref"]]] if "$ref" in schema else ():
+            found += self._expand(Term(part, blame))
+        for part in schema.get("allOf", ()):
+            found += self._expand(Term(part, blame))
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema:
+                found += self.shapes(tuple(Term(part, blame) for part in schema[keyword]))
+        for index, part in enumerate(schema.get("oneOf", ())):
+            for other in schema["oneOf"][:index]:
+                found += [s for s in self.shapes((Term(other), Term(part))) if not self._vacant(s)]
+        if "not" in schema:
+            found += self._expand(Term(schema["not"]))
+        if "enum" in schema:
+            scalars, compound = keywords.split_enum(schema["enum"])
+            others = [list(keywords.other_scalars(scalars)), *(self._expand(Term(part, blame)) for part in compound)]
+            found += self._all((blame, shapes) for shapes in others)
+        for _, condition, then, otherwise in _conditionals(schema):
+            found += self._choose(blame, condition, Term(then, blame), Term(otherwise, blame))
+        return union(found, blame)
+
+    def _choose(self, keyword: str, condition: Schema, then: Term, otherwise: Term) -> list[Shape]:
+        # A condition only looks at properties: it has no say in their order.
+        met = [_unordered(shape) for shape in self.shapes((Term(condition), then))]
+        return union(met + [_unordered(shape) for shape in self.shapes((Term(condition, keyword), otherwise))], keyword)
+
+    def _exactly_one(self, branches: list[Schema], context: list[Shape]) -> list[Shape]:
+        """Each branch, less whichever others it may overlap."""
+        expanded = [self._expand(Term(branch)) for branch in branches]
+        rivals: list[list[Schema]] = [[] for _ in branches]
+        for i, shapes in enumerate(expanded):
+            within = meet(context, shapes, self._deriver)
+            for j in range(i):
+                if not all(map(self._vacant, meet(within, expanded[j], self._deriver))):
+                    rivals[i].append(branches[j])
+                    rivals[j].append(branches[i])
+        alone = (
+            (Term(b), *(Term(rival, "oneOf") for rival in others)) for b, others in zip(branches, rivals, strict=True)
+        )
+        return union((shape for held in alone for shape in self.shapes(held)), "oneOf")
+
+    def _vacant(self, shape: Shape, depth: int = 2) -> bool:
+        """True if some required property plainly has no possible value, as when two tags of a union meet."""
+        for key in shape.required if depth else ():
+            held = named_terms(shape, key, self._deriver)
+            try:
+                if (len(held) > 1 or held == terms(NONE)) and all(
+                    self._vacant(s, depth - 1) for s in self.shapes(held)
+                ):
+                    return True
+            except _InProgressError:
+                continue
+        return False
+
+    def _unevaluated(self, schema: Schema, shape: Shape) -> Shape:
+        """Exact for a schema with no applicators. Otherwise it holds for what this shape leaves unevaluated."""
+        keyword = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}.get(shape.kind, "")
+        if schema.get(keyword, ANY) is ANY or ("additionalProperties" if shape.kind == "object" else "items") in schema:
+            return shape
+        if schema.keys() & (_APPLICATORS | {"contains", "enum", "not"}):
+            shape = loosened([shape], keyword)[0]
+        if shape.kind == "array":
+            return shape if shape.items or shape.clauses else shape._replace(items=terms(schema[keyword]))
+        if any(members.other is not ANY for members in shape.members) or "patternProperties" in shape.loose:
+            return loosened([shape], keyword)[0]
+        named = {key: ANY for members in shape.members for key in members.named}
+        patterns = tuple((pattern, ANY) for members in shape.members for pattern, _ in members.patterns)
+        return shape._replace(members=(*shape.members, Members(named, patterns, schema[keyword], False)))
+
+
+def _conditionals(schema: Schema) -> Iterator[tuple[str, Schema, Schema, Schema]]:
+    if "if" in schema and ("then" in schema or "else" in schema):
+        yield "if", schema["if"], schema.get("then", ANY), schema.get("else", ANY)
+    for key, then in schema.get("dependentSchemas", {}).items():
+        yield "dependentSchemas", Schema(type=["object"], required=[key]), then, ANY
+
+
+def _unordered(shape: Shape) -> Shape:
+    return (
+        shape._replace(members=tuple(m._replace(sets_order=False) for m in shape.members)) if shape.members else shape
+    )

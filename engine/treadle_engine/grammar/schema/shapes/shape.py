@@ -1,0 +1,207 @@
+"""A shape is a set of JSON values of one kind. A schema allows a list of them; this is the algebra of such lists.
+
+What a shape asks of its items and members stays unexpanded, as terms, so recursive schemas need no special care.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.expr import ANY_TEXT, Expr
+from treadle_engine.grammar.limits import tick
+from treadle_engine.grammar.schema.document import ANY, Schema
+
+
+class Term(NamedTuple):
+    """A schema, or its opposite if `denied_by` names the keyword that asks for that."""
+
+    schema: Schema
+    denied_by: str = ""
+
+    def opposite(self, keyword: str = "not") -> Term:
+        return Term(self.schema, "" if self.denied_by else keyword)
+
+
+Terms = tuple[Term, ...]  # all of them hold
+
+
+def terms(schema: Schema) -> Terms:
+    return () if schema is ANY else (Term(schema),)
+
+
+def joined(first: Terms, second: Terms) -> Terms:
+    return tuple(dict.fromkeys(first + second)) if first and second else first or second
+
+
+class Members(NamedTuple):
+    """One schema's `properties`, `patternProperties` and `additionalProperties`."""
+
+    named: dict[str, Schema]
+    patterns: tuple[tuple[Expr, Schema], ...] = ()
+    other: Schema = ANY
+    sets_order: bool = True
+
+
+class Has(NamedTuple):
+    """There is a member with this key or a key in this language (or an item from this index on), under `value`."""
+
+    key: str | Expr | int
+    value: Term = Term(ANY)
+
+
+class Lacks(NamedTuple):
+    key: str
+
+
+class Clause(NamedTuple):
+    """At least one of `ways` holds. `keyword` is what goes unenforced if the clause is given up."""
+
+    ways: tuple[Has | Lacks, ...]
+    keyword: str
+
+
+Bound = tuple[float, bool]  # a number, and whether it is itself shut out
+
+
+class Shape(NamedTuple):
+    kind: str
+    values: tuple[Any, ...] | None = None  # scalars: only these
+    language: Expr = ANY_TEXT  # strings
+    low: Bound = (-math.inf, False)  # numbers
+    high: Bound = (math.inf, False)
+    step: Fraction | None = None
+    integer: bool = False
+    fractional: bool = False
+    least: int = 0  # characters, items or members
+    most: int | None = None
+    prefix: tuple[Terms, ...] = ()  # arrays
+    items: Terms = ()
+    unique: bool = False
+    members: tuple[Members, ...] = ()  # objects
+    required: tuple[str, ...] = ()
+    keys: Terms = ()
+    clauses: tuple[Clause, ...] = ()  # arrays and objects
+    loose: frozenset[str] = frozenset()  # keywords that the shape lets too much through for
+
+
+WHOLE = {
+    "object": Shape("object"),
+    "array": Shape("array"),
+    "string": Shape("string"),
+    "number": Shape("number"),
+    "boolean": Shape("boolean", (True, False)),
+    "null": Shape("null", (None,)),
+}
+EVERYTHING = list(WHOLE.values())
+
+
+def exact(number: float) -> Fraction:
+    """The decimal that the author wrote, not the binary fraction nearest to it."""
+    return Fraction(repr(number))
+
+
+def loosened(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
+    return [shape._replace(loose=shape.loose | {keyword}) for shape in shapes]
+
+
+def meet(first: list[Shape], second: list[Shape], deriver: Deriver) -> list[Shape]:
+    """The values in both lists. The first list's properties come first."""
+    if first is EVERYTHING or second is EVERYTHING:
+        return second if first is EVERYTHING else first
+    pairs = (_meet(a, b, deriver) for a in first for b in second if a.kind == b.kind)
+    return [shape for shape in pairs if shape is not None]
+
+
+def _meet(a: Shape, b: Shape, deriver: Deriver) -> Shape | None:
+    tick()
+    if a is WHOLE[a.kind] or b is WHOLE[a.kind]:
+        return b if a is WHOLE[a.kind] else a
+    values = b.values if a.values is None else a.values
+    if a.values is not None and b.values is not None:
+        allowed = set(b.values)
+        values = tuple(value for value in a.values if value in allowed)
+    step = a.step or b.step
+    if a.step and b.step:
+        step = Fraction(math.lcm(a.step.numerator, b.step.numerator), math.gcd(a.step.denominator, b.step.denominator))
+    shape = Shape(
+        a.kind,
+        values,
+        x.both([a.language, b.language]) if a.kind == "string" else ANY_TEXT,
+        max(a.low, b.low),
+        min(a.high, b.high, key=lambda bound: (bound[0], not bound[1])),
+        step,
+        a.integer or b.integer,
+        a.fractional or b.fractional,
+        max(a.least, b.least),
+        min((most for most in (a.most, b.most) if most is not None), default=None),
+        tuple(joined(item_terms(a, i), item_terms(b, i)) for i in range(max(len(a.prefix), len(b.prefix)))),
+        joined(a.items, b.items),
+        a.unique or b.unique,
+        a.members + b.members,
+        tuple(dict.fromkeys(a.required + b.required)),
+        joined(a.keys, b.keys),
+        tuple(dict.fromkeys(a.clauses + b.clauses)),
+        a.loose | b.loose,
+    )
+    if values is not None:
+        kept = tuple(value for value in values if _holds(shape, value, deriver))
+        return Shape(a.kind, kept, loose=shape.loose) if kept else None
+    crossed = shape.low[0] > shape.high[0] or (shape.most is not None and shape.least > shape.most)
+    return None if crossed or (shape.integer and shape.fractional) or shape.language is x.NOTHING else shape
+
+
+def _holds(shape: Shape, value: Any, deriver: Deriver) -> bool:
+    if shape.kind == "string":
+        fits = shape.least <= len(value) and (shape.most is None or len(value) <= shape.most)
+        return fits and (shape.language is ANY_TEXT or deriver.matches(shape.language, value))
+    if shape.kind != "number":
+        return True
+    (low, above), (high, below) = shape.low, shape.high
+    if value < low or value > high or (above and value == low) or (below and value == high):
+        return False
+    return not (shape.fractional if value % 1 == 0 else shape.integer) and not (
+        shape.step and exact(value) % shape.step
+    )
+
+
+def union(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
+    """The same values in fewer shapes. Objects that each ask for one thing become one object that asks for any."""
+    listed = list(shapes)
+    whole = {shape.kind for shape in listed if shape == WHOLE[shape.kind]}
+    kept = [WHOLE[kind] for kind in WHOLE if kind in whole]
+    ways: list[Has | Lacks] = []
+    for shape in listed:
+        if shape.kind in whole:
+            continue
+        if len(shape.clauses) == 1 and shape == Shape("object", clauses=shape.clauses):
+            ways += shape.clauses[0].ways
+        elif len(shape.required) == 1 and shape == Shape("object", required=shape.required):
+            ways.append(Has(shape.required[0]))
+        else:
+            kept.append(shape)
+    return [*kept, Shape("object", clauses=(Clause(tuple(dict.fromkeys(ways)), keyword),))] if ways else kept
+
+
+def item_terms(shape: Shape, index: int) -> Terms:
+    return shape.prefix[index] if index < len(shape.prefix) else shape.items
+
+
+def member_terms(shape: Shape, key: str | None, matched: set[Expr]) -> Terms:
+    """What holds for the value of a key (None for one that is not named) that matches exactly these patterns."""
+    found: Terms = ()
+    for members in shape.members:
+        schemas = [members.named[key]] if key in members.named else []
+        schemas += [schema for pattern, schema in members.patterns if pattern in matched]
+        for schema in schemas or [members.other]:
+            found = joined(found, terms(schema))
+    return found
+
+
+def named_terms(shape: Shape, key: str, deriver: Deriver) -> Terms:
+    matched = {pattern for members in shape.members for pattern, _ in members.patterns if deriver.matches(pattern, key)}
+    return member_terms(shape, key, matched)

@@ -1,0 +1,123 @@
+"""A stand-in for `Model`. The engine gives it one sequence at a time, whose first chunk is all that is known of it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.select import select_backend
+from treadle_engine.models.fallback.loading import Source
+from treadle_engine.models.fallback.session import Session
+from treadle_engine.models.footprint import Footprint
+from treadle_engine.options import EngineOptions
+from treadle_engine.quantization.formats import FLOAT_TYPES
+from treadle_engine.scheduling.plan import StepPlan
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_types.errors import MediaError, ModelError
+
+log = logging.getLogger("treadle")
+
+CHOICES = {
+    "quantization": (None,),
+    "backend": ("auto", "reference"),
+    "dtype": ("auto", *FLOAT_TYPES),
+    "kv_dtype": ("auto",),
+}
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+UNSTATED_CONTEXT = 8192  # for models with no positions to run out of
+
+
+class Sampler:
+    """All that the engine asks of a backend, once transformers computes the logits."""
+
+    name, overlaps = "transformers", False
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.device = select_backend(options.backend, options.device).device
+        self._host = select_backend(options.backend, "cpu")
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sequence[Drawn]:
+        return self._host.sample(logits, draws)
+
+
+class FallbackModel:
+    fallback, quantization, bidirectional_media = True, None, False
+    page_bytes = 1024  # pages only count tokens here: the cache is transformers' own
+    window = window_page_bytes = state_bytes = short_context = width = embedding_width = 0
+
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
+        source = Source(checkpoint, options, reason)
+        for name, choices in CHOICES.items():
+            if (value := getattr(options, name)) not in choices:
+                raise ModelError(
+                    f"{name}={value!r} does not apply to {checkpoint.name}, which runs through transformers"
+                )
+        self.max_context = _context(source.config.get_text_config(decoder=True), options.max_context)
+        self.backend = Sampler(options)
+        self._module = source.module(options.dtype, self.backend.device)
+        self.dtype = str(self._module.dtype).removeprefix("torch.")
+        self.has_encoder, self.pictures = source.sees, None
+        if source.sees:
+            from treadle_engine.models.fallback.pictures import Pictures
+
+            self.pictures = Pictures(source)
+        self.vocab_size = Session(self._module, [0], {}).logits.shape[-1]  # configs and heads often disagree
+        self._session: Session | None = None
+        self._prompt: tuple[Sequence[int], dict[str, Any]] = ((), {})
+        self._rows = 0
+        log.warning("%s runs through transformers, a sequence at a time and more slowly: %s", checkpoint.name, reason)
+
+    @property
+    def weights(self) -> Footprint:
+        parameters = list(self._module.parameters())
+        count, size = sum(weight.numel() for weight in parameters), sum(weight.nbytes for weight in parameters)
+        return Footprint(count, size, count, count, size)
+
+    def allocate(self, pages: int, window_pages: int | None = None, slots: int = 0) -> None:
+        pass
+
+    def encode(self, tensors: Mapping[str, NDArray[Any]]) -> Generator[None, None, Tensor]:
+        if self.pictures is None or "bytes" not in tensors:
+            raise MediaError("a model that runs through transformers takes no media but pictures, as `bytes`")
+        yield from ()
+        return torch.from_numpy(tensors["bytes"])
+
+    def forward(self, plan: StepPlan, embeddings: Sequence[tuple[Sequence[int], Tensor]] = ()) -> None:
+        (chunk,) = plan.chunks
+        self._rows = len(chunk.tokens)
+        if chunk.start:
+            assert self._session is not None and self._session.length == chunk.start
+            self._prompt = ((), {})
+            self._session.extend(chunk.tokens)
+            return
+        self._session, inputs = None, {}
+        if embeddings and self.pictures:
+            for name, value in self.pictures.inputs(chunk.tokens, embeddings).items():
+                inputs[name] = self._placed(value) if isinstance(value, Tensor) else value
+        self._prompt = chunk.tokens, inputs
+        self._session = Session(self._module, *self._prompt)
+
+    def head(self, rows: Sequence[int]) -> Tensor:
+        assert self._session is not None
+        if min(rows) < self._rows - len(self._session.logits):  # seldom wanted, and large, so made only now
+            self._session = Session(self._module, *self._prompt, every_row=True)
+        return self._session.logits[[row - self._rows for row in rows]].to("cpu", torch.float32)
+
+    def _placed(self, value: Tensor) -> Tensor:
+        return value.to(self.backend.device, self._module.dtype if value.is_floating_point() else value.dtype)
+
+
+def _context(config: Any, wanted: int | None) -> int:
+    stated = (getattr(config, key, None) for key in CONTEXT_KEYS)
+    most = next((size for size in stated if type(size) is int and size > 1), None)
+    if wanted is None:
+        return most or UNSTATED_CONTEXT
+    if type(wanted) is not int or not 2 <= wanted <= (most or 1 << 30):
+        raise ModelError(f"max_context must be from 2 to this model's {most or 1 << 30}, not {wanted!r}")
+    return wanted

@@ -1,0 +1,32 @@
+"""How large a decoder's matrices are, and how much of them one token uses."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle_engine.quantization.formats import MatrixFormat
+
+
+class Footprint(NamedTuple):
+    total: int
+    stored_bytes: int
+    count_per_prompt_token: int  # a prompt's tokens skip the head
+    count_per_token: int
+    bytes_per_token: int
+
+
+def footprint(layers: Sequence[MatrixFormat], head: Sequence[MatrixFormat], experts_per_token: int) -> Footprint:
+    def count(forms: Sequence[MatrixFormat], experts: int) -> int:
+        return sum(min(form.experts, experts) * form.rows * form.inputs for form in forms)
+
+    def size(experts: int) -> int:
+        return sum(min(f.experts, experts) * f.rows * f.row_bytes for f in everything)
+
+    everything = [*layers, *head]
+    every_expert = max(form.experts for form in everything)
+    return Footprint(
+        count(everything, every_expert),
+        size(every_expert),
+        count(layers, experts_per_token),
+        count(everything, experts_per_token),
+        size(experts_per_token),
+    )

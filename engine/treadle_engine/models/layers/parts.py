@@ -1,0 +1,69 @@
+"""Reads a decoder's weights by name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from torch import Tensor
+
+from treadle_engine.backends.base import Norm
+from treadle_engine.models.layers.base import Projection
+from treadle_engine.models.spec import DecoderSpec
+from treadle_engine.sharding.projections import Spread, Summed
+from treadle_engine.sharding.split import WHOLE, Split
+from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.rows import Rows
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The weights whose names start with `prefix`."""
+
+    loader: Loader
+    spec: DecoderSpec
+    prefix: str
+    projections: list[Projection] = field(default_factory=list)  # all that were made, for adapters to find
+    split: Split = WHOLE
+
+    def __truediv__(self, name: object) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.loader
+
+    def within(self, weight: str, *names: str) -> Self:
+        """Of the names that a module has had, the one under which this checkpoint has `weight`."""
+        return self / next((name for name in names if f"{name}.{weight}" in self), names[0])
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self.loader.vector(self.prefix + name, *shape)
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return Norm(self.vector(f"{name}.weight", size or self.spec.width) + self.spec.norm_offset, self.spec.eps)
+
+    def rows(self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None) -> Rows:
+        return Rows.of(self.prefix + layer, outputs, inputs or self.spec.width, picked)
+
+    def projection(self, *rows: Rows, gated: bool = False, bias: bool = False, delicate: bool = False) -> Projection:
+        self.projections.append(Projection(self.loader, rows, gated=gated, bias=bias, delicate=delicate))
+        return self.projections[-1]
+
+    def summed(self, rows: Rows, columns: range, bias: bool = False, unit: int = 16) -> Projection | Summed | Spread:
+        """A projection of which this rank has the inputs `columns`. Every rank's start at a multiple of `unit`."""
+        if self.split.ranks == 1 or not self.split.group:
+            return self.projection(rows, bias=bias)
+        if (coding := self.loader.coding(rows)) and (coding.ordered or unit % 16):  # its groups cannot be cut
+            return self.spread(rows, bias=bias, columns=columns)
+        return Summed(self.split.group, self.projection(rows.only_columns(columns), bias=bias and self.split.rank == 0))
+
+    def spread(self, rows: Rows, bias: bool = False, columns: range | None = None) -> Projection | Spread:
+        """A projection whose outputs every rank needs in full."""
+        if self.split.ranks == 1 or not self.split.group:
+            return self.projection(rows, bias=bias)
+        own = self.split.columns(rows.count)
+        return Spread(self.split.group, self.projection(rows.only(own), bias=bias), rows.count, own, columns)
+
+
+def from_each(count: int, stride: int, start: int, size: int) -> list[int]:
+    """`size` rows from `start` on, out of each of `count` runs of `stride` rows."""
+    return [run * stride + row for run in range(count) for row in range(start, start + size)]

@@ -1,0 +1,176 @@
+"""A loaded model: turns step plans into the contents of fixed buffers, and replays recorded passes over them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from treadle_engine.backends.base import Backend
+from treadle_engine.backends.select import select_backend
+from treadle_engine.models.adapters import Adapters
+from treadle_engine.models.config import Config
+from treadle_engine.models.decoder import Decoder, Layer
+from treadle_engine.models.draft import DraftHead
+from treadle_engine.models.families import decoder_spec
+from treadle_engine.models.inputs import Inputs
+from treadle_engine.models.layers.feed_forward import Moe
+from treadle_engine.models.passes import Embeddings, Passes
+from treadle_engine.models.spec import DecoderSpec
+from treadle_engine.models.towers import Encoding, Tensors, load_tower
+from treadle_engine.options import EngineOptions
+from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, ZERO_POINTS
+from treadle_engine.scheduling.pages import pages_for
+from treadle_engine.scheduling.plan import StepPlan
+from treadle_engine.sharding.split import WHOLE, Split
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.loader import Loader
+from treadle_types.errors import MediaError, ModelError
+
+CHOICES = {
+    "quantization": (None, *ZERO_POINTS, "fp8"),
+    "dtype": ("auto", *FLOAT_TYPES),
+    "kv_dtype": ("auto", *BYTE_TYPES),
+}
+
+
+def check_choices(options: EngineOptions) -> None:
+    for name, choices in CHOICES.items():
+        if (value := getattr(options, name)) not in choices:
+            raise ModelError(f"{name}={value!r} is not supported; use {' or '.join(map(repr, choices))}")
+
+
+def open_backend(options: EngineOptions) -> Backend:
+    backend = select_backend(options.backend, options.device)
+    if not options.deterministic:
+        return backend
+    if backend.name != "native":
+        raise ModelError(f"deterministic=True needs the native backend, not {backend.name!r}")
+    from treadle_engine.backends.native import NativeBackend
+
+    return NativeBackend(invariant=True)
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, head: bool = True) -> None:
+        check_choices(options)
+        config = Config(checkpoint.config)
+        spec = decoder_spec(config)
+        self._describe(spec, options)
+        self.backend = open_backend(options)
+        loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
+        with loader.progress:
+            self._load_decoder(loader, spec, head)
+            self._tower = load_tower(loader, config, spec.width)
+        loader.check_all_read()
+        self.has_encoder = self._tower is not None
+        self.embedding_width = spec.width * (1 + (self._tower.added_layers if self._tower else 0))
+
+    def _describe(self, spec: DecoderSpec, options: EngineOptions) -> None:
+        self.max_context = spec.max_context if options.max_context is None else options.max_context
+        if type(self.max_context) is not int or not 2 <= self.max_context <= spec.max_context:
+            raise ModelError(f"max_context must be from 2 to this model's {spec.max_context}, not {self.max_context!r}")
+        self.vocab_size, self.width, self._options = spec.vocabulary, spec.width, options
+        self.bidirectional_media = spec.bidirectional_media
+
+    def _load_decoder(self, loader: Loader, spec: DecoderSpec, head: bool, split: Split = WHOLE) -> None:
+        self._decoder = decoder = Decoder(loader, spec, head, split)
+        self._draft = DraftHead(decoder) if self._options.speculation == "head" and split.last_stage else None
+        self._layers = [*decoder.layers, *([self._draft.layer] if self._draft else [])]
+        self.weights, self.dtype, self.quantization = decoder.footprint, loader.dtype, loader.quantization
+        self.window = max(layer.window for layer in decoder.layers)
+        self.short_context = max((rope.short_context for rope in decoder.frequencies), default=0)
+        self._adapters = Adapters(self.backend, self.dtype, decoder.parts)
+        self._passes: Passes | None = None
+
+        sizes = dict.fromkeys(("full", "window", "state"), 0)
+        for layer in self._layers:
+            sizes[layer.keeps] += sum(cache.nbytes for cache in self._new_cache(layer, 1))
+        self.page_bytes = max(sizes["full"] + sizes["window"], 64)  # with no attention, pages only name prefixes
+        self.window_page_bytes, self.state_bytes = sizes["window"], sizes["state"]
+
+    def allocate(self, pages: int, window_pages: int | None = None, slots: int = 0) -> None:
+        """Makes the caches and the step's buffers, in place of any before. By default windowed layers use `pages`."""
+        self._passes = None
+        counts = {"full": pages, "window": window_pages or pages, "state": max(slots, 1)}
+        try:
+            caches = {layer.index: self._new_cache(layer, counts[layer.keeps]) for layer in self._layers}
+        except (OSError, RuntimeError, OverflowError) as error:
+            raise ModelError(
+                f"no room for {pages * self.page_bytes >> 20} MiB of cache; lower kv_cache_size"
+            ) from error
+        options = self._options
+        inputs = Inputs(
+            options.step_tokens,
+            options.max_sequences * min(pages, pages_for(self.max_context)),
+            axes=max((len(rope.frequencies) for rope in self._decoder.frequencies), default=1),
+            windows=self.window > 0 and window_pages is not None,
+            spans=self.bidirectional_media,
+            slots=self.state_bytes > 0,
+        )
+        self._passes = Passes(
+            self._decoder, inputs, caches, options.max_sequences, self.embedding_width - self.width, self._draft
+        )
+
+    def largest_media(self) -> Tensors | None:
+        return self._tower.largest() if self._tower else None
+
+    def encode(self, tensors: Tensors) -> Encoding:
+        """Yields between slices of work, and returns one media item's embedding rows."""
+        if self._tower is None:
+            raise MediaError("this model reads only text")
+        return self._tower(tensors)
+
+    def adapter(self, name: str) -> int:
+        """The number by which a chunk asks for the LoRA adapter in this folder or on the hub. Safe on any thread."""
+        return self._adapters.number(name)
+
+    def forward(self, plan: StepPlan, embeddings: Embeddings = ()) -> None:
+        """Runs the plan's rows through every layer."""
+        passes = self._allocated
+        if plan.copies or plan.window_copies or plan.state_copies:
+            passes.copy(plan)
+        rows = passes.inputs.fill(plan.chunks)
+        passes.embed(rows, embeddings)
+        if any(chunk.adapter for chunk in plan.chunks):
+            stack = self._adapters.stack({chunk.adapter for chunk in plan.chunks} - {0})
+            passes.inputs.adapters[:rows] = [stack.places[chunk.adapter] for chunk in plan.chunks for _ in chunk.tokens]
+            passes.adapted(stack)(rows)
+        else:
+            passes.transform(rows)
+
+    def head(self, rows: Sequence[int]) -> Tensor:
+        """The logits of these rows of the last forward pass, valid until the next call."""
+        return self._allocated.logits(rows)
+
+    def hidden(self, rows: Sequence[int]) -> Tensor:
+        """Likewise, their final normalized states."""
+        return self._allocated.hidden(rows)
+
+    def draft(self, following: Sequence[int], rows: Sequence[int]) -> Tensor:
+        """Runs the draft head over the last pass, given the token after each of its rows.
+
+        Gives for these rows the logits of the token after that one, in the buffer that `head` uses.
+        """
+        return self._allocated.draft(following, rows)
+
+    def expert_counts(self) -> Tensor | None:
+        """How many tokens each expert of each sparse layer has had."""
+        counts = [moe.counts for _, moe in self._sparse_layers()]
+        return torch.stack(counts) if counts else None
+
+    def expert_tokens(self) -> list[tuple[int, int, int, int]]:
+        """The same as a rank, a layer, an expert and its count. Safe on any thread."""
+        layers = self._sparse_layers()
+        return [(0, index, expert, count) for index, moe in layers for expert, count in enumerate(moe.counts.tolist())]
+
+    def _sparse_layers(self) -> list[tuple[int, Moe]]:
+        return [(one.index, one.feed_forward) for one in self._decoder.layers if isinstance(one.feed_forward, Moe)]
+
+    @property
+    def _allocated(self) -> Passes:
+        assert self._passes, "allocate comes first"
+        return self._passes
+
+    def _new_cache(self, layer: Layer, count: int) -> list[Tensor]:
+        dtype = self.dtype if self._options.kv_dtype == "auto" else self._options.kv_dtype
+        return layer.mixer.new_cache(self.backend, count, dtype)

@@ -1,0 +1,79 @@
+"""Whisper's encoder, which audio towers share: two convolutions, then transformer layers."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle_engine.backends.base import Matrix
+from treadle_engine.models.config import Config
+from treadle_engine.models.layers.base import Workspace
+from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, sequence_starts
+from treadle_engine.quantization.formats import MatrixFormat
+from treadle_engine.weights.loader import Loader
+
+EPS = 1e-5
+TAPS = 3
+NAMES = LayerNames(
+    attention_norm="self_attn_layer_norm",
+    mlp_norm="final_layer_norm",
+    up=("fc1",),
+    down="fc2",
+    unbiased=("self_attn.k_proj",),
+)
+
+
+class AudioEncoder:
+    def __init__(self, loader: Loader, prefix: str, config: Config) -> None:
+        self.ops = loader.backend
+        self.width = width = config.size("d_model")
+        self.bands = config.size("num_mel_bins", 80, most=512)
+        self.positions = config.size("max_source_positions", 1500, most=1 << 14)
+        heads, hidden = config.size("encoder_attention_heads", most=4096), config.size("encoder_ffn_dim")
+        spec = EncoderSpec(NAMES, width, heads, hidden, config.activation("activation_function", "gelu"), EPS)
+        self._widening = _convolution(loader, f"{prefix}.conv1", width, self.bands)
+        self._halving = _convolution(loader, f"{prefix}.conv2", width, width)
+        self._places = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(self.ops.device)
+        count = config.size("encoder_layers", most=4096)
+        self.layers = [EncoderLayer(loader, f"{prefix}.layers.{i}", spec) for i in range(count)]
+        self.norm = loader.norm(f"{prefix}.layer_norm", width, EPS, centred=True)
+        self._rows = torch.arange(self.positions, dtype=torch.int32)
+        self._taps = (2 * self._rows[:, None] + torch.arange(TAPS, dtype=torch.int32)).flatten()
+
+    def workspace(self) -> Workspace:
+        return Workspace(self.ops, TAPS * self.positions)
+
+    def encode(self, space: Workspace, mel: NDArray[Any], rows: int | None = None) -> Generator[None, None, Tensor]:
+        """From [2 * positions, bands] to the last layer's output, before `norm`. Later rows than `rows` are unseen."""
+        ops, frames = self.ops, 2 * self.positions
+        # A convolution is a product with each frame's neighbours laid beside it.
+        spans = sliding_window_view(np.pad(mel, ((1, 1), (0, 0))), TAPS, axis=0).transpose(0, 2, 1)
+        spread = torch.from_numpy(np.ascontiguousarray(spans, np.float32).reshape(frames, -1))
+        widened = space.get("widened", frames + 1, self.width)
+        widened[0].zero_()
+        ops.linear(widened[1:], spread.to(widened), self._widening, "gelu")
+        neighbours = space.get("neighbours", TAPS * self.positions, self.width)
+        ops.embed(neighbours, widened, self._taps)
+        stream = space.get("stream", self.positions, self.width)
+        ops.embed(stream, self._places, self._rows)
+        ops.linear(stream, neighbours.view(self.positions, -1), self._halving, "gelu", accumulate=True)
+        yield
+        stream = stream[:rows]
+        starts = sequence_starts([len(stream)])
+        for layer in self.layers:
+            yield from layer.slices(space, stream, starts)
+        return stream
+
+
+def _convolution(loader: Loader, name: str, outputs: int, inputs: int) -> Matrix:
+    weight = loader.table(f"{name}.weight", outputs, inputs, TAPS)
+    return loader.computed(
+        name,
+        MatrixFormat(loader.dtype, outputs, TAPS * inputs),
+        lambda: weight.transpose(1, 2).reshape(outputs, -1),
+        loader.vector(f"{name}.bias", outputs),
+    )

@@ -1,0 +1,1 @@
+"""The formats of weight matrices, and quantizing to them."""

@@ -1,0 +1,103 @@
+"""Quantizes a matrix on load, with no calibration data.
+
+A few outlier channels are what makes integer products lose quality. So both sides of the product are rotated, which
+leaves it unchanged and spreads each outlier over a block, and only then rounded.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from treadle_engine.quantization.formats import BLOCK, ZERO_POINTS, Coded, MatrixFormat, Quantized
+from treadle_engine.quantization.threads import map_pieces
+
+PIECE = 1 << 17  # weights handled at once: each pass over them stays in the processor's cache
+INT4_REFITS = 3
+SMALLEST_SCALE = 2.0**-24  # float16's
+
+
+@cache
+def _hadamard() -> Tensor:
+    index = np.arange(BLOCK)
+    return torch.from_numpy((-1.0) ** np.bitwise_count(index[:, None] & index) / BLOCK**0.5).float()
+
+
+def rotate(x: Tensor) -> Tensor:
+    """The Walsh-Hadamard transform of each block of each row, padded with zeros. It is its own inverse."""
+    if x.shape[1] % BLOCK:
+        x = pad(x, (0, -x.shape[1] % BLOCK))
+    return (x.reshape(-1, BLOCK) @ _hadamard().to(x.device)).view(x.shape)
+
+
+def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quantized:
+    pieces = _pieces(weight)
+    # Random signs keep inputs of one sign, as after a ReLU, from piling up in one rotated channel.
+    input_scale = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float().to(weight.device)
+    if balance and form.number == "int4":
+        # Rotation spreads a large column's error too, so half of its excess, in ratio, moves to the 8-bit input.
+        energies = map_pieces(lambda rows: weight[rows].float().square().sum(0), pieces, weight.device)
+        energy = sum(energies, input_scale.new_tensor(1e-30))
+        input_scale *= (energy / energy.mean() + 1e-3) ** 0.25
+    codes = weight.new_empty(len(weight), form.padded_inputs, dtype=torch.uint8)
+    scales = weight.new_empty(len(weight), form.padded_inputs // form.group, dtype=torch.float16)
+    offsets = torch.empty_like(scales) if form.number == "int4" else None
+
+    def round_piece(rows: slice) -> None:
+        groups = rotate(weight[rows].float() / input_scale).unflatten(1, (-1, form.group))
+        if offsets is None:
+            levels, scales[rows] = _round_int8(groups)
+        else:
+            levels, scales[rows], offsets[rows] = _fit_int4(groups)
+        codes[rows] = levels.add_(ZERO_POINTS[form.number]).flatten(1).to(torch.int16)
+
+    map_pieces(round_piece, pieces, weight.device)
+    return Quantized(codes, scales, offsets, pad(input_scale, (0, form.padded_inputs - form.inputs)))
+
+
+def quantize_fp8(weight: Tensor) -> Coded:
+    """One scale a row. An E4M3 number keeps its precision beside an outlier, so nothing is rotated."""
+    codes = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
+    scales = weight.new_empty(len(weight), 1, dtype=torch.float32)
+
+    def round_piece(rows: slice) -> None:
+        scales[rows] = weight[rows].abs().amax(1, keepdim=True).float() / 448 + 1e-30
+        codes[rows].copy_((weight[rows] / scales[rows]).clamp_(-448, 448))
+
+    map_pieces(round_piece, _pieces(weight), weight.device)
+    return Coded(codes.view(torch.uint8), scales)
+
+
+def _pieces(weight: Tensor) -> list[slice]:
+    step = max(1, (PIECE if weight.is_cpu else PIECE << 8) // weight.shape[1])
+    return [slice(first, first + step) for first in range(0, len(weight), step)]
+
+
+def rotated_values(weight: Quantized, form: MatrixFormat, rows: slice = slice(None)) -> Tensor:
+    """The matrix that `Quantized` calls V."""
+    levels = weight.codes[rows].float().unflatten(1, (-1, form.group)) - ZERO_POINTS[form.number]
+    values: Tensor = levels * weight.scales[rows, :, None]
+    return (values if weight.offsets is None else values + weight.offsets[rows, :, None]).flatten(1)
+
+
+def _round_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scale = (groups.abs().amax(-1, keepdim=True) / 127 + SMALLEST_SCALE).half()
+    return groups.div_(scale.float()).round_().clamp_(-127, 127), scale[..., 0]
+
+
+def _fit_int4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Alternates between rounding to levels and a least-squares line through them."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    mean = groups.mean(-1, keepdim=True)
+    scale = (high - low) / 15.6 + SMALLEST_SCALE
+    offset = (high + low + scale) / 2
+    for _ in range(INT4_REFITS):
+        levels = (groups - offset).div_(scale).round_().clamp_(-8, 7)
+        centre = levels.mean(-1, keepdim=True)
+        levels -= centre
+        spread = (levels * levels).sum(-1, keepdim=True).clamp_min(1e-6)
+        scale = ((levels * groups).sum(-1, keepdim=True) / spread).clamp_min(SMALLEST_SCALE).half().float()
+        offset = (mean - scale * centre).half().float()
+    return groups.sub_(offset).div_(scale).round_().clamp_(-8, 7), scale[..., 0], offset[..., 0]

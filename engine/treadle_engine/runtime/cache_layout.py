@@ -1,0 +1,43 @@
+"""Divides the cache's memory between full layers, windowed layers and recurrent states."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from treadle_engine.options import EngineOptions
+from treadle_engine.scheduling.pages import pages_for
+from treadle_engine.scheduling.plan import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    from treadle_engine.models.model import Model
+
+LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
+IDLE_SLOTS = 8
+
+
+class Layout(NamedTuple):
+    pages: int
+    window_pages: int | None  # None when windowed layers share `pages`
+    slots: int
+    idle_limit: int | None  # pages that may lie idle in the prefix cache before fresh memory stops being touched
+    longest: int  # tokens in one sequence
+
+
+def lay_out(model: Model, options: EngineOptions, pages: int, idle_limit: int) -> Layout:
+    """`pages` is the budget, in pages that every layer has."""
+    idle, slots = (idle_limit if idle_limit < pages else None), 0
+    if model.state_bytes:
+        affordable = pages * model.page_bytes // 2 // model.state_bytes
+        slots = max(LEAST_SLOTS, min(affordable, 2 * options.max_sequences + IDLE_SLOTS))
+        pages -= min(pages // 2, -(-slots * model.state_bytes // model.page_bytes))
+    context = pages_for(model.max_context)
+    in_sight = pages_for(model.window + options.step_tokens) + 1  # the most that one sequence holds
+    if not model.window or in_sight >= min(context, pages):
+        return Layout(pages, None, slots, idle, pages * PAGE_TOKENS)
+    window_pages = min(pages, options.max_sequences * in_sight + idle_limit)
+    if pages < context:  # memory is short, so give up some room for short sequences to let long ones fit
+        window_pages = min(window_pages, max(in_sight, pages // 2))
+    left = pages * model.page_bytes - window_pages * model.window_page_bytes
+    full_bytes = max(1, model.page_bytes - model.window_page_bytes)
+    pages = min(left // full_bytes, max(pages, options.max_sequences * context))
+    return Layout(pages, window_pages, slots, idle, pages * PAGE_TOKENS)

@@ -1,0 +1,231 @@
+"""Decides which tokens each step computes. No tensors and no phases.
+
+A sequence has tokens known and tokens computed, and a step closes some of that gap. Prefill, decode, forced tokens,
+guesses and resuming after preemption differ only in how wide the gap is.
+"""
+
+from bisect import bisect_right, insort
+from collections import Counter
+from heapq import nsmallest
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from treadle_engine.scheduling.cache_manager import Cache, Hit
+from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
+from treadle_engine.scheduling.sequence import TokenSequence
+
+FAIR_SHARES = 4  # a sequence takes at most this part of a step until the others are served
+# A request advances at most this many times the sequences of the narrowest one. More rows would slow each step.
+WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR = 4, 32
+
+_QUEUE_ORDER = attrgetter("priority", "arrival")
+
+S = TypeVar("S", bound=TokenSequence)
+
+
+class Scheduler(Generic[S]):
+    """Each sequence must fit in the cache by itself, and each span in a step; then all of a priority get their turn."""
+
+    def __init__(self, cache: Cache, step_tokens: int, max_sequences: int, width_ratio: int = WIDTH_RATIO) -> None:
+        self.cache = cache
+        self.step_tokens = step_tokens
+        self.max_sequences = min(max_sequences, step_tokens)
+        self.running: list[S] = []  # by priority, and then in order of admission
+        self.waiting: list[S] = []  # by priority, and then in order of arrival
+        self.blocked = False  # whether the last plan met a media item that is not yet encoded
+        self.preemptions = 0
+        self._share = max(1, step_tokens // FAIR_SHARES)
+        self._width_ratio = width_ratio
+        self._requests: Counter[tuple[int, int, int]] = Counter()  # sequences, by priority, arrival and width
+        self._wide_sequences = 0  # those whose request has several
+        self._limits: dict[int, int] = {}  # by priority, the most sequences that one request may have in this step
+
+    def add(self, sequence: S) -> None:
+        insort(self.waiting, sequence, key=_QUEUE_ORDER)
+        self._count(sequence, 1)
+
+    def remove(self, sequence: S) -> None:
+        if sequence.pages:
+            self.running.remove(sequence)
+            self.cache.release(sequence)
+        else:
+            self.waiting.remove(sequence)
+        self._count(sequence, -1)
+
+    def schedule(self) -> tuple[list[S], StepPlan]:
+        """The next step's plan, and the sequence of each of its chunks. `cache.advance` records what came of it."""
+        self.blocked = False
+        self._limits = self._find_limits()
+        self._grow()
+        if self.waiting:
+            self._admit()
+        ends = self._allot()
+        chunks: list[Chunk] = []
+        plan = StepPlan(chunks)
+        for sequence in self.running:
+            if end := ends.get(sequence):
+                chunks.append(self.cache.chunk(sequence, end, plan))
+            sequence.ahead = ()
+        return list(ends), plan
+
+    def _count(self, sequence: S, change: int) -> None:
+        request = sequence.priority, sequence.arrival, sequence.width
+        self._requests[request] += change
+        if not self._requests[request]:
+            del self._requests[request]
+        self._wide_sequences += change * (sequence.width > 1)
+
+    def _find_limits(self) -> dict[int, int]:
+        """So that a request with many choices or beams leaves room and time to those that are at least as urgent."""
+        limits: dict[int, int] = {}
+        narrowest = self.max_sequences
+        for count, (priority, _, width) in enumerate(sorted(self._requests) if self._wide_sequences else (), 1):
+            narrowest = min(narrowest, width)
+            if count > 1:
+                limits[priority] = max(1, min(max(self._width_ratio * narrowest, count), self.max_sequences // 2))
+        return limits
+
+    def _surplus(self) -> list[S]:
+        """The running sequences that are over their request's limit. They keep their pages until those are needed."""
+        if not self._limits:
+            return []
+        requests: dict[int, list[S]] = {}
+        for sequence in self.running:
+            if sequence.width > self._limits.get(sequence.priority, sequence.width):
+                requests.setdefault(sequence.arrival, []).append(sequence)
+        # Those that are behind go first, so a request's sequences take turns.
+        kept = {
+            sequence
+            for own in requests.values()
+            for sequence in nsmallest(self._limits[own[0].priority], own, key=attrgetter("paused", "computed"))
+        }
+        return [sequence for own in requests.values() for sequence in own if sequence not in kept]
+
+    def _displaceable(self, priority: int) -> S | None:
+        """The running sequence that gives way to one of this priority."""
+        if self.running and self.running[-1].priority > priority:
+            return self.running[-1]
+        return next((each for each in reversed(self._surplus()) if each.priority == priority), None)
+
+    def _next_in_line(self) -> list[S]:
+        """The first waiting sequences, but for those that would be over their request's limit."""
+        if not self._limits:
+            return self.waiting[: self.max_sequences]
+        held = Counter(each.arrival for each in self.running)
+        found: list[S] = []
+        start = 0
+        while start < len(self.waiting) and len(found) < self.max_sequences:
+            first = self.waiting[start]
+            end = bisect_right(self.waiting, _QUEUE_ORDER(first), start, key=_QUEUE_ORDER)
+            allowed = max(0, self._limits.get(first.priority, self.max_sequences) - held[first.arrival])
+            found += self.waiting[start : min(end, start + allowed)]
+            start = end
+        return found
+
+    def _grow(self) -> None:
+        """Give each running sequence room for its new tokens, at the cost of the last in line if need be."""
+        growing = [each for each in self.running if len(each.tokens) + len(each.ahead) > each.room and not each.paused]
+        for sequence in growing:
+            if sequence.pages and not sequence.long and len(sequence.tokens) > self.cache.short_context:
+                self._preempt(sequence)
+            while sequence.pages and not self.cache.grow(sequence):
+                self._preempt(self._displaceable(self.running[-1].priority) or self.running[-1])
+
+    def _preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+        self.preemptions += 1
+
+    def _admit(self) -> None:
+        """Start waiting sequences in order, while the step has tokens for them, displacing those of less priority."""
+        priority, budget = None, 0
+        for sequence in self._next_in_line():
+            full = len(self.running) == self.max_sequences
+            if full and not self._displaceable(sequence.priority):
+                break
+            if sequence.paused:
+                continue
+            if sequence.priority != priority:
+                priority, surplus = sequence.priority, set(self._surplus())
+                ahead = (each for each in self.running if each.priority <= priority and each not in surplus)
+                budget = self.step_tokens - sum(map(self._claim, ahead))
+            if budget <= 0:
+                break
+            limit = min(sequence.logits_from, *sequence.logits_at[:1], len(sequence.tokens) - 1)
+            hit = self.cache.find(sequence, limit)
+            if self._is_being_computed(sequence, hit, limit):
+                continue
+            while not (placed := not full and self.cache.place(sequence, hit)) and (
+                displaced := self._displaceable(sequence.priority)
+            ):
+                self._preempt(displaced)
+                full, hit = False, self.cache.find(sequence, limit)
+            if not placed:
+                if sequence.width > 1 and any(each.arrival == sequence.arrival for each in self.running):
+                    continue
+                return  # later, smaller ones must not starve it
+            self.waiting.remove(sequence)
+            insort(self.running, sequence, key=attrgetter("priority"))
+            budget -= self._claim(sequence)
+
+    def _claim(self, sequence: S) -> int:
+        return min(self._reach(sequence) - sequence.computed, self._share)
+
+    def _is_being_computed(self, sequence: S, hit: Hit, limit: int) -> bool:
+        """Whether a running sequence is about to cache more of this one's tokens, so that it pays to wait."""
+
+        def shares(other: S, start: int, end: int) -> bool:
+            return (
+                other.computed < end
+                and (other.inputs.scope, other.long) == (sequence.inputs.scope, sequence.long)
+                and other.content(start, end) == sequence.content(start, end)
+                and other.content(0, start) == sequence.content(0, start)
+            )
+
+        end = min(hit.known + PAGE_TOKENS, limit)
+        return self.cache.reuses and any(
+            (hit.known < end and shares(other, hit.known, end))
+            or any(hit.length < stop <= hit.known and shares(other, hit.length, stop) for stop in other.stops)
+            for other in self.running
+            if other.priority <= sequence.priority and not other.paused
+        )
+
+    def _allot(self) -> dict[S, int]:
+        """Where each chunk ends. First all get the least they can use, then their shares, and then what is left."""
+        ends: dict[S, int] = {}
+        wide: list[tuple[S, int]] = []
+        budget, streaming = self.step_tokens, False
+        surplus = set(self._surplus())
+        for sequence in self.running:
+            if sequence.paused or sequence in surplus:
+                continue
+            start = sequence.computed
+            if len(sequence.tokens) + len(sequence.ahead) == start + 1 and budget and not sequence.inputs.missing:
+                ends[sequence], budget, streaming = start + 1, budget - 1, True  # the usual case, made quick
+                continue
+            least, most = sequence.inputs.around(start + 1)[1], self._reach(sequence)
+            if least <= most and least - start <= budget:
+                ends[sequence] = least
+                budget -= least - start
+                streaming = streaming or most - start <= self._share
+                if least < most:
+                    wide.append((sequence, most))
+        for share in (self._share,) if streaming else (self._share, self.step_tokens):
+            for sequence, most in wide:
+                end = sequence.inputs.around(min(most, sequence.computed + share, ends[sequence] + budget))[0]
+                if end > ends[sequence]:
+                    budget -= end - ends[sequence]
+                    ends[sequence] = end
+        return ends
+
+    def _reach(self, sequence: S) -> int:
+        """How far a sequence could get in a step with no budget."""
+        if sequence.paused:
+            return sequence.computed
+        total = len(sequence.tokens) + len(sequence.ahead)
+        end = sequence.inputs.encoded_until(sequence.computed, total)
+        if end < total:
+            self.blocked = True
+            if not self.cache.reuses:  # such a model takes a prompt only whole
+                return sequence.computed
+        return min(end, sequence.stops[0]) if sequence.stops else end

@@ -1,0 +1,71 @@
+"""The backends as ranks use them: a recorded pass can hold exchanges with other ranks."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from treadle_engine.backends.base import Backend, Step
+from treadle_engine.backends.cpu import native
+from treadle_engine.backends.native import NativeBackend
+from treadle_engine.backends.reference import ReferenceBackend
+from treadle_engine.options import EngineOptions
+from treadle_engine.platforms import Platform
+
+
+class RankBackend(Backend, Protocol):
+    """Its buffers start as zeros, which `Spread` and `SlicedExperts` rely on."""
+
+    def between_ops(self, call: Step, rows: int) -> None:
+        """Makes a Python call at this point of a pass, with the number of rows in it."""
+
+
+class NativeRank(NativeBackend):
+    def __init__(self, invariant: bool = False) -> None:
+        super().__init__(invariant=invariant)
+        self._steps: list[Step] = []
+
+    def record(self, step: Step, most_rows: int) -> Step:
+        steps = self._steps = []
+        self._begin()
+        try:
+            step(most_rows)
+        finally:
+            self._recording = None
+
+        def replay(rows: int) -> None:
+            for part in steps:
+                part(rows)
+
+        return replay
+
+    def between_ops(self, call: Step, rows: int) -> None:
+        if self._recording is None:
+            call(rows)
+        else:
+            self._steps.append(call)
+            self._begin()
+
+    def all_reduce(self, out: Tensor, x: Tensor, memory: Tensor, rank: int, ranks: int, accumulate: bool) -> None:
+        self._call("all_reduce", out, x, memory, rank, ranks, accumulate)
+
+    def _begin(self) -> None:
+        self._recording = native.Program(self.isa, self._invariant)
+        self._steps.append(self._recording.run)
+
+
+class ReferenceRank(ReferenceBackend):
+    def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
+        return super().buffer(rows, width, precise).zero_()
+
+    def between_ops(self, call: Step, rows: int) -> None:
+        call(rows)
+
+
+def open_rank_backend(platform: Platform, options: EngineOptions) -> RankBackend:
+    if platform.backend == "native":
+        return NativeRank(options.deterministic)
+    if platform.backend == "reference":
+        return ReferenceRank(platform.device)
+    from treadle_engine.sharding.triton_rank import TritonRank
+
+    return TritonRank(platform, only_sums=options.pipeline_parallel == 1 and not options.expert_parallel)

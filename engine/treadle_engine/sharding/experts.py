@@ -1,0 +1,82 @@
+"""A mixture of experts over the ranks of a stage: each holds a slice of every expert, or some experts whole."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from treadle_engine.backends.base import Backend, Experts, Routing
+from treadle_engine.backends.reference import route
+from treadle_engine.models.layers.base import Pass
+from treadle_engine.quantization.formats import MatrixFormat
+from treadle_engine.sharding.split import Split
+
+if TYPE_CHECKING:
+    from treadle_engine.sharding.group import Group
+
+
+class SlicedExperts:
+    """Every rank routes every row in the same way, so their results only need adding."""
+
+    def __init__(self, group: Group, experts: Experts, counts: Tensor) -> None:
+        self._group, self._experts, self._counts = group, experts, counts
+
+    def __call__(self, step: Pass, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:
+        partial = step.buffer("partial", x.shape[1])
+        step.ops.blend(partial, step.buffer("zeros", x.shape[1]))
+        step.ops.moe(partial, x, self._experts, scale, router_input, self._counts)
+        self._group.all_reduce(out, partial, accumulate=True)
+
+
+class WholeExperts:
+    """Each rank routes its share of the rows, sends each to its experts' ranks, and combines what comes back."""
+
+    def __init__(self, ops: Backend, split: Split, experts: Experts, total: int, counts: Tensor) -> None:
+        assert split.group
+        self._ops, self._split, self._group, self._experts = ops, split, split.group, experts
+        self._total, self._counts = total, counts
+        self._held = [len(replace(split, rank=rank).share(total, "experts")) for rank in range(split.ranks)]
+        # Rows arrive already routed. A router that only repeats its input lets `moe` take them where they belong.
+        one_hot = torch.eye(len(counts))
+        self._one_hot = one_hot.to(ops.device)
+        repeat = ops.matrix(MatrixFormat("float32", len(counts), len(counts)), lambda: one_hot)
+        self._local = experts._replace(router=repeat, top_k=1, routing=Routing())
+
+    def __call__(self, step: Pass, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:
+        partial, routed = step.buffer("partial", x.shape[1]), x if router_input is None else router_input
+
+        def mix(rows: int) -> None:
+            rank, ranks = self._split.rank, self._split.ranks
+            own = slice(rank * rows // ranks, (rank + 1) * rows // ranks)
+            partial[:rows] = 0
+            self._counts += self.exchange(partial[own], x[own], routed[own], scale)
+
+        self._group.backend.between_ops(mix, len(x))
+        self._group.all_reduce(out, partial, accumulate=True)
+
+    def exchange(self, out: Tensor, x: Tensor, router_input: Tensor, scale: float) -> Tensor:
+        """Dispatch, the experts and combine, added to `out`. Gives the number of rows that each local expert got."""
+        group, experts, ranks, held = self._group, self._experts, self._split.ranks, len(self._counts)
+        logits = x.new_empty(len(x), self._total, dtype=torch.float32)
+        if len(x):
+            self._ops.linear(logits, router_input, experts.router)
+        chosen, weights = route(logits, experts.top_k, experts.routing)
+        by_expert = chosen.flatten().argsort(stable=True)
+
+        leaving = torch.bincount(chosen.flatten(), minlength=self._total)
+        arriving = group.all_to_all(leaving, self._held, [held] * ranks)  # from each rank, for each local expert
+        sent = [int(part.sum()) for part in torch.split(leaving, self._held)]
+        received = arriving.view(ranks, held).sum(1).tolist()
+        rows = group.all_to_all(x[by_expert // experts.top_k], sent, received)
+
+        results = torch.zeros_like(rows)
+        if len(rows):
+            targets = self._one_hot.to(rows.dtype).repeat(ranks, 1).repeat_interleave(arriving, 0)
+            self._ops.moe(results, rows, self._local, scale, targets)
+        returned = x.new_empty(len(by_expert), x.shape[1])
+        returned[by_expert] = group.all_to_all(results, received, sent)
+        out += (returned.view(*weights.shape, x.shape[1]) * weights[..., None]).sum(1)
+        return arriving.view(ranks, held).sum(0)

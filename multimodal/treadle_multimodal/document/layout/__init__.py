@@ -1,0 +1,1 @@
+"""From words with boxes to text in reading order, with rows, columns and tables."""

@@ -1,0 +1,93 @@
+"""Lays out words with boxes as the text that a person would read from the page, in few tokens."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from treadle_multimodal.document.contents import PageWord
+from treadle_multimodal.document.layout.columns import find_blocks
+from treadle_multimodal.document.layout.rows import Cell, Placed, Row, find_cells, without_stretched_spaces
+from treadle_multimodal.document.layout.tables import Line, find_table
+from treadle_multimodal.document.layout.wrapping import with_wrapped_cells_joined
+from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, UNSPACED, in_reading_order, is_right_to_left
+
+PARAGRAPH_GAP = 0.9  # heights of the text, beyond the block's usual space between rows
+
+
+class TextBuilder:
+    """A page's text as it grows, and where each word is in it."""
+
+    def __init__(self) -> None:
+        self.words: list[PageWord] = []
+        self._pieces: list[str] = []
+        self._length = 0
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def add_text(self, text: str) -> None:
+        """Line breaks before the first word are left out."""
+        text = text if self._length else text.lstrip("\n")
+        self._pieces.append(text)
+        self._length += len(text)
+
+    def add_word(self, word: PageWord) -> None:
+        self.words.append(PageWord(word.text, word.box, word.score, self._length))
+        self.add_text(word.text)
+
+
+def lay_out(words: Sequence[PageWord], width: float, height: float, skew: float = 0.0) -> tuple[str, list[PageWord]]:
+    """The page's text, and its words in that order, each with its `start`.
+
+    `width` and `height` are the page's, in any unit. `skew` is in radians, positive when lines fall to the right.
+    """
+    if not (words := [word for word in words if word.text.strip()]):
+        return "", []
+    right_to_left = is_right_to_left("".join(word.text for word in words))
+    builder = TextBuilder()
+    for block in find_blocks(find_cells(words, width, height, skew), right_to_left):
+        rows = with_wrapped_cells_joined([without_stretched_spaces(row) for row in block])
+        for separator, line in _lines(rows, right_to_left):
+            builder.add_text(separator)
+            _write(builder, line, right_to_left)
+    return builder.text, builder.words
+
+
+def _lines(rows: list[Row], right_to_left: bool) -> Iterator[tuple[str, Line]]:
+    """Each line of a block, after the line breaks that go before it."""
+    gaps = [below.gap_below(above) for above, below in pairwise(rows)]
+    clear = PARAGRAPH_GAP + min(max(statistics.median_low(gaps or [0]), 0), 1)
+    first = 0
+    while first < len(rows):
+        table = find_table(rows, first, right_to_left)
+        for number, line in enumerate(table):
+            yield "\n\n" if not number and (not first or gaps[first - 1] > clear) else "\n", line
+        first += len(table)
+
+
+def _write(builder: TextBuilder, line: Line, right_to_left: bool) -> None:
+    last = max(index for index, cell in enumerate(line) if cell)
+    for index, cell in enumerate(line[: last + 1]):
+        if index:
+            builder.add_text(" | " if line[index - 1] else "| ")
+        words = _in_order(cell, right_to_left) if cell else []
+        for before, word in zip([None, *words], words, strict=False):
+            if before and _is_spaced(before, word):
+                builder.add_text(" ")
+            builder.add_word(word.word)
+
+
+def _in_order(cell: Cell, page_is_right_to_left: bool) -> list[Placed]:
+    if not RIGHT_TO_LEFT.search(cell.text):
+        return cell.words
+    right_to_left = page_is_right_to_left or is_right_to_left(cell.text)
+    return [word for line in cell.lines for word in in_reading_order(line, lambda w: w.word.text, right_to_left)]
+
+
+def _is_spaced(before: Placed, word: Placed) -> bool:
+    """Chinese and Japanese have a space only where the page shows one."""
+    unspaced = [bool(UNSPACED.match(character)) for character in (before.word.text[-1], word.word.text[0])]
+    return not any(unspaced) or word.left - before.right > (0.45 if all(unspaced) else 0.2) * word.height

@@ -1,0 +1,1 @@
+"""Pictures: their headers and their pixels."""

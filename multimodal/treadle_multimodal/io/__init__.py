@@ -1,0 +1,1 @@
+"""Getting a file's bytes under a policy, and decoding them in a subprocess."""

@@ -1,0 +1,138 @@
+"""Opens a recording with FFmpeg, which reads most formats as far as they go and says nothing of what is missing."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from treadle_multimodal.io.policy import one_line
+from treadle_multimodal.io.sources import Content
+from treadle_types.errors import MediaError
+
+SLACK = 0.3  # seconds by which codecs' delays and rounding make honest clocks disagree
+UNKNOWN_SIZES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # as written by programs that cannot seek
+MOST_BOXES = 1 << 17  # of an MP4 file that are looked at: a day of two-second fragments
+ASF_MARK = b"\x30\x26\xb2\x75"  # WMA and WMV
+MOST_GAPS = 1 << 16
+TRANSPORT_PACKETS = (188, 0), (192, 4), (204, 0)  # of the kinds of MPEG-TS: the bytes, and the place of the first mark
+
+Pieces = list[range | bytes]  # ranges of a file, and bytes to go between them
+
+
+@contextlib.contextmanager
+def opened(content: Content, pieces: Pieces | None = None) -> Iterator[Any]:
+    """With `pieces`, FFmpeg reads those in place of the whole file."""
+    import av
+
+    try:
+        with content.open() as file:
+            _check_whole(content, file)
+            view = _Spliced(file, pieces or [range(content.size)])
+            # A playlist must not make FFmpeg open other files or addresses, nor a name decide the format.
+            options = {"protocol_whitelist": "none"}
+            with av.open(view, "r", options=options, metadata_errors="ignore") as container:
+                yield container
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = f"damaged, truncated or not a recording of a known format: {one_line(error)}"
+        raise MediaError(f"{content.name} is {cause}") from error
+
+
+def demuxed(container: Any, *streams: Any) -> Iterator[Any]:
+    """The packets. FFmpeg asks to be called again after each stretch of a transport stream in which it finds none."""
+    for _ in range(MOST_GAPS):
+        with contextlib.suppress(BlockingIOError):
+            yield from container.demux(*streams)
+            return
+    yield from container.demux(*streams)
+
+
+class _Spliced:
+    """Pieces that read as one file, which has no name."""
+
+    def __init__(self, file: BinaryIO, pieces: Pieces) -> None:
+        self._file, self._pieces, self._at = file, pieces, 0
+
+    def read(self, count: int) -> bytes:
+        at = self._at
+        for piece in self._pieces:
+            if wanted := piece[at : at + count]:
+                if isinstance(wanted, range):
+                    self._file.seek(wanted.start)
+                    wanted = self._file.read(len(wanted))
+                self._at += len(wanted)
+                return wanted
+            at = max(at - len(piece), 0)
+        return b""
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int) -> int:
+        at = offset + (0, self._at, sum(map(len, self._pieces)))[whence]
+        if not 0 <= at < 1 << 62:  # a damaged offset; PyAV would print an exception
+            return -1
+        self._at = at
+        return at
+
+
+def _check_whole(content: Content, file: BinaryIO) -> None:
+    name, size, head = content.name, content.size, content.head.ljust(32, b"\0")
+    if head.startswith(b"OggS"):
+        file.seek(max(0, size - 65536))
+        tail = file.read()
+        page = tail[max(0, tail.rfind(b"OggS\0")) :].ljust(27, b"\0")
+        if len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
+            raise MediaError(f"{name} is truncated: it ends in the middle of a page")
+    for packet, mark in TRANSPORT_PACKETS:
+        if head[mark::packet].startswith(b"G" * 5) and (rest := size % packet):
+            file.seek(size - rest + mark)
+            if file.read(1) in b"G":  # and not a recorder's padding
+                raise MediaError(f"{name} is truncated: it ends in the middle of a packet")
+    if (stated := _mp4_size(file) if head[4:8] == b"ftyp" else _matroska_size(head)) <= size:
+        stated = header_size(head)
+        if stated <= size + 64 or any(stated in sizes for sizes in UNKNOWN_SIZES):  # some count the header twice
+            return
+    raise MediaError(f"{name} is truncated: it has {size:,} of its {stated:,} bytes")
+
+
+def header_size(head: bytes) -> int:
+    """The bytes that the file says it has, or 0."""
+    if head[:4] + head[8:11] in (b"RIFFWAV", b"RIFFAVI", b"FORMAIF"):
+        layout, at = "<I" if head.startswith(b"RIFF") else ">I", 4
+    elif head.startswith((b"RF64", b"riff")):  # the two kinds of WAV that can pass 4 GiB
+        layout, at = "<q", 20 if head.startswith(b"RF64") else 16
+    elif head.startswith(ASF_MARK) and (at := head[:-48].find(b"\xa1\xdc\xab\x8c")) > 0:
+        layout, at = "<q", at + 40
+    elif head.startswith(b"caff") and (at := head[:-12].find(b"data")) > 0:
+        layout, at = ">q", at + 4
+    elif head.startswith(b".snd"):
+        layout, at = ">I", 8
+    else:
+        return 0
+    return int(struct.unpack_from(layout, head, at)[0])
+
+
+def _matroska_size(head: bytes) -> int:
+    """0 for another format, or for a live recording, which could not know."""
+    if not (found := re.match(rb"\x1a\x45\xdf\xa3.{1,64}?\x18\x53\x80\x67(.{8})", head, re.DOTALL)):
+        return 0
+    length = min(9 - found[1][0].bit_length(), 8)  # a number's leading zeros count its bytes
+    unknown = (1 << 7 * length) - 1
+    size = int.from_bytes(found[1][:length]) & unknown
+    return 0 if size == unknown else found.start(1) + length + size
+
+
+def _mp4_size(file: BinaryIO) -> int:
+    """Where the last box of frames or of their index ends. Cameras append data of their own after it."""
+    end = needed = 0
+    for _ in range(MOST_BOXES):
+        file.seek(end)
+        size, kind, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
+        if not 8 <= (size := long_size if size == 1 else size) < 1 << 42 or not kind.isalnum():
+            break
+        end += size
+        needed = end if kind in (b"mdat", b"moov", b"moof") else needed
+    return needed

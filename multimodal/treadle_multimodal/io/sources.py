@@ -1,0 +1,209 @@
+"""The one fetcher: from anything that names or holds media to its bytes."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import os
+import re
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from treadle_multimodal.io.policy import TRUSTING, MediaPolicy, PrivateAddressError, one_line
+from treadle_types.errors import MediaError
+from treadle_types.media import UntrustedSource
+
+SCHEME = re.compile(r"(data):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+LONG = 64 << 20  # bytes of a local file, above which it is hashed again only if its stamp has changed
+SLICE, URL_SAFE = 1 << 20, bytes.maketrans(b"-_", b"+/")
+
+_rewinding = threading.Lock()  # concurrent requests may share one file object
+
+
+@dataclass(frozen=True)
+class Content:
+    """A file's bytes, or the place of a local file that has not been read."""
+
+    name: str  # how errors refer to it
+    data: bytes = field(default=b"", repr=False)
+    path: Path | None = None
+    stamp: tuple[int, ...] = ()  # of that file, which must not change between its hash and its decoding
+
+    def open(self) -> BinaryIO:
+        if self.path is None:
+            return io.BytesIO(self.data)
+        try:
+            if _stamp(self.path) != self.stamp:
+                raise MediaError(f"{self.name} changed while it was being read")
+            return self.path.open("rb")
+        except OSError as error:
+            raise MediaError(f"cannot read {self.name}: {one_line(error)}") from error
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0] if self.path else len(self.data)
+
+    @cached_property
+    def head(self) -> bytes:
+        with self.open() as file:
+            return file.read(8192)
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of the whole file."""
+        if self.path is None:
+            return hashlib.sha256(self.data).hexdigest()
+        return _remembered_digest(self) if self.size > LONG else _digest(self)
+
+
+def _digest(content: Content) -> str:
+    with content.open() as file:
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
+
+
+_remembered_digest = lru_cache(maxsize=256)(_digest)
+
+
+def locate(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
+    """Like `fetch`, but a regular local file is left where it is, whatever its size."""
+    name, is_trusted = _name(source), not isinstance(source, UntrustedSource)
+    if not is_trusted and policy.files is None and _scheme(source) in ("", "file"):
+        raise MediaError(
+            f"cannot read {name}: a message dictionary may not name a local file; "
+            "give a Path or a treadle.Media in its place, or allow a folder with MediaPolicy(files=)"
+        )
+    try:
+        found = _read(source, name, policy.for_source(is_trusted))
+    except PrivateAddressError as error:
+        if policy.private_hosts is not None:
+            raise MediaError(str(error)) from None
+        raise MediaError(
+            f"{error}, which a message dictionary may not name; "
+            "give a treadle.Media in its place, or allow the host with MediaPolicy(private_hosts=)"
+        ) from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise MediaError(f"cannot read {name}: {one_line(error)}") from error
+    content = found if isinstance(found, Content) else Content(name, found)
+    policy.check_size(len(content.data), name)
+    if not content.size:
+        raise MediaError(f"{name} is empty")
+    return content
+
+
+def fetch(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
+    """Reads a path, an http(s), file or data URL, bytes, a file object, a PIL image or a numpy array."""
+    content = locate(source, policy)
+    if content.path is None:
+        return content
+    policy.check_size(content.size, content.name)
+    with content.open() as file:
+        return Content(content.name, file.read(content.size))
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino  # `cp -p` keeps the mtime
+
+
+def _scheme(source: object) -> str:
+    found = SCHEME.match(source) if isinstance(source, str) else None
+    return (found[1] or found[2]).lower() if found else ""
+
+
+def _name(source: Any) -> str:
+    if _scheme(source) == "data":
+        return "the data URL"
+    if _scheme(source):
+        source = re.sub(r"(?<=//)[^/]*@|[?#].*", "", source[:1000])  # passwords and signatures stay out of errors
+    named = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    if not isinstance(named, str | os.PathLike):
+        return f"the given {type(source).__name__}"
+    name = os.fsdecode(named)
+    name = name if len(name) <= 300 else name[:60] + "..."
+    return name if name and name.isprintable() else repr(name)
+
+
+def _read(source: Any, name: str, policy: MediaPolicy) -> bytes | Content:
+    scheme = _scheme(source)
+    if scheme == "data":
+        return _decode_data_url(source)
+    if scheme in ("http", "https"):
+        from treadle_multimodal.io.download import download
+
+        return download(source, name, policy)
+    if scheme == "file" and urlsplit(source).netloc in ("", "localhost"):
+        return _read_file(Path(unquote(urlsplit(source).path)), name, policy)
+    if scheme:
+        raise MediaError(f"cannot read {name}: only http, https, data and local file URLs are supported")
+    if isinstance(source, Content):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _read_file(Path(os.fsdecode(source)), name, policy)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if hasattr(source, "__array_interface__") or hasattr(source, "__array__"):
+        from treadle_multimodal.image.pixels import to_file
+
+        return to_file(source, name, policy)
+    if hasattr(source, "read"):
+        return _read_stream(source, name, policy)
+    raise MediaError(f"{name} is not media; give a path, URL, bytes, file object, PIL image or numpy array")
+
+
+def _decode_data_url(url: str) -> bytes:
+    if (start := url.find(",") + 1) == 0:
+        raise ValueError("it has no comma before its data")
+    if url[max(start - 8, 0) : start].lower() != ";base64,":
+        return unquote_to_bytes(url[start:])
+    data, digits = io.BytesIO(), b""
+    while start < len(url):  # a slice at a time, as each call holds the GIL
+        end = start + SLICE
+        end = escape if (escape := url.find("%", end - 2, end)) >= 0 else end
+        digits += unquote_to_bytes(url[start:end]).translate(URL_SAFE, b" \t\r\n")
+        if end >= len(url):
+            digits = digits.rstrip(b"=")
+            digits += b"=" * (-len(digits) % 4)
+        whole, start = len(digits) if end >= len(url) else max(len(digits) // 4 * 4 - 4, 0), end
+        try:
+            data.write(base64.b64decode(digits[:whole], validate=True))
+        except ValueError:
+            raise ValueError("it is not valid base64") from None
+        digits = digits[whole:]
+    return data.getvalue()
+
+
+def _read_file(path: Path, name: str, policy: MediaPolicy) -> bytes | Content:
+    if policy.files is True:
+        path = path.expanduser()
+    elif not policy.files:
+        raise MediaError(f"cannot read {name}: local files are not allowed; send an http(s) or data URL")
+    else:
+        folder = Path(policy.files).resolve()
+        path = (folder / path).resolve()
+        if not path.is_relative_to(folder) or not path.is_file():  # one answer, so that it tells nothing of the disk
+            raise MediaError(f"cannot read {name}: it is not a file under the folder allowed for media")
+    if path.is_file() and (stamp := _stamp(path))[0]:  # a pipe has no size, and can be read only once
+        return Content(name, path=path.absolute(), stamp=stamp)
+    with path.open("rb") as file:
+        return _drain(file, name, policy)
+
+
+def _read_stream(file: Any, name: str, policy: MediaPolicy) -> bytes:
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return _drain(file, name, policy)
+    with _rewinding:
+        file.seek(0)
+        return _drain(file, name, policy)
+
+
+def _drain(file: Any, name: str, policy: MediaPolicy) -> bytes:
+    data = io.BytesIO()
+    while piece := file.read(1 << 20):
+        data.write(piece.encode() if isinstance(piece, str) else piece)
+        policy.check_size(data.tell(), name)
+    return data.getvalue()

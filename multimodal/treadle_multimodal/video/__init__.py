@@ -1,0 +1,1 @@
+"""Videos and animations, as chosen frames with their times."""

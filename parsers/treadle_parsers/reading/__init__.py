@@ -1,0 +1,1 @@
+"""Reads a model's output in any format, as it arrives."""

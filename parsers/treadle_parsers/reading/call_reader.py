@@ -1,0 +1,135 @@
+"""Reads a run of calls in any format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import copy
+
+from treadle_parsers.spec import Calls, Format
+from treadle_parsers.syntax import template
+from treadle_parsers.syntax.output import OpenCall, Output
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, choice
+from treadle_parsers.syntax.schema import Schema
+
+
+class CallReader:
+    def __init__(
+        self, format: Format, tools: Mapping[str, Schema], source: Scanner, output: Output, *, structured: bool
+    ) -> None:
+        styles = (*format.also_reads, *format.calls) if tools else ()
+        self._marked = [style for style in styles if not style.bare]
+        self._bare = next((style for style in styles if style.bare), None)
+        self.openers = tuple(style.opener for style in self._marked)
+        self._tools, self._source, self._output, self._structured = tools, source, output, structured
+
+    def read(self, *, at_start: bool = True) -> Reader[str | None]:
+        """Read the calls that start here. None if there were some, or else the text that was read and is no call.
+
+        Reading goes on from where it failed and never goes back, which keeps it linear.
+        """
+        if found := (yield from self._source.match(choice(*self.openers), consume=False)):
+            opener = self.openers[found.which]
+            return (yield from self._read_marked([style for style in self._marked if style.opener == opener]))
+        if at_start and self._bare and not self._output.content.parts:
+            return (yield from self._read_bare(self._bare))
+        return ""
+
+    def try_calls(self, source: Scanner) -> Reader[bool]:
+        """Whether a whole call of an offered tool starts where `source` is. Nothing goes to the output."""
+        trial = copy(self)
+        trial._source, trial._output = source, Output(lambda name, index: "")
+        yield from trial.read(at_start=False)
+        return any(call.name in self._tools for call in trial._output.calls)
+
+    def _read_marked(self, styles: list[Calls]) -> Reader[str | None]:
+        """Read calls of styles that share an opener. Each call counts as soon as its arguments are whole."""
+        source, output, outer = self._source, self._output, styles[0]
+        calls_before = len(output.calls)
+        source.keep()
+        try:
+            yield from self._take(outer.before)
+            while True:
+                call = OpenCall(output, self._tools, len(output.calls), bare=False, quiet=False)
+                style = yield from self._read_call(styles, call)
+                output.add_call(call.close())
+                output.content.interrupt()
+                yield from self._skip(style.tail)
+                more = yield from self._another(outer)
+                source.keep()
+                if not more:
+                    break
+            yield from self._skip(outer.after)
+        except Malformed:
+            if (text := source.kept()).strip() or len(output.calls) == calls_before:
+                output.malformed.append(text)
+                return text
+        source.kept()
+        return None
+
+    def _read_bare(self, style: Calls) -> Reader[str | None]:
+        """Read calls that no marker opens. They count only if they are all that the answer holds."""
+        source, output = self._source, self._output
+        calls: list[OpenCall] = []
+        source.keep()
+        try:
+            yield from self._take(style.before)
+            while not calls or (yield from self._another(style)):
+                call = OpenCall(output, self._tools, len(output.calls) + len(calls), bare=True, quiet=self._structured)
+                calls.append(call)
+                yield from self._read_call([style], call)
+                yield from self._take(style.tail)
+                if self._structured and not call.is_offered:
+                    raise Malformed
+            yield from self._take(style.after)
+            if (yield from source.after_space()):
+                raise Malformed
+        except Malformed:
+            text = source.kept()
+            if not self._structured and any(call.is_offered for call in calls):
+                output.malformed.append(text)
+            return text
+        source.kept()
+        for call in calls:
+            output.add_call(call.close())
+        return None
+
+    def _read_call(self, styles: list[Calls], call: OpenCall) -> Reader[Calls]:
+        style = styles[0]
+        if style.head.strip():
+            yield from self._source.after_space()
+            head = yield from self._source.match(choice(*(style.head for style in styles)))
+            if not head:
+                raise Malformed
+            style = styles[head.which]
+            if not style.arguments.holds_name:
+                call.set_name(head.fields.get("name"))
+        yield from style.arguments.read(self._source, call, style.tail)
+        return style
+
+    def _another(self, style: Calls) -> Reader[bool]:
+        """Move past a separator, and say whether a call must follow. A call with an opener of its own need not."""
+        source = self._source
+        if not (style.before.strip() or style.bare):
+            return False
+        separator, closer = style.between.strip(), template.lead(style.after)
+        yield from source.after_space()
+        separated = bool(separator) and (yield from source.take(separator))
+        if not (yield from source.after_space()):
+            return False
+        if not closer:
+            return separated
+        return not ((yield from source.match(choice(closer), consume=False)) or source.ends_within(closer))
+
+    def _take(self, marker: str) -> Reader[None]:
+        if marker.strip():
+            yield from self._source.after_space()
+            if not (yield from self._source.match(choice(marker))):
+                raise Malformed
+
+    def _skip(self, closer: str) -> Reader[None]:
+        """Move past as much of a closer as the model wrote, even if the output ends partway through it."""
+        source = self._source
+        for piece in template.pieces(template.plain(closer)):
+            yield from source.after_space()
+            if not (yield from source.take(piece)) and source.ends_within(piece):
+                source.at = len(source.text)

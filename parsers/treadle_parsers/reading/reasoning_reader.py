@@ -1,0 +1,71 @@
+"""Reads a reasoning block, which a model may leave for a call without closing it."""
+
+from __future__ import annotations
+
+from treadle_parsers.reading.call_reader import CallReader
+from treadle_parsers.spec import Format
+from treadle_parsers.syntax import template
+from treadle_parsers.syntax.output import Prose
+from treadle_parsers.syntax.scanner import Reader, Scanner, choice
+
+_REREAD = 64  # characters at the end of a failed call, in which a marker may have begun
+
+
+class ReasoningReader:
+    """A call in a block that is closed was a draft. In one that is never closed, the first call ends the reasoning."""
+
+    def __init__(
+        self, format: Format, closers: tuple[str, ...], calls: CallReader, source: Scanner, out: Prose
+    ) -> None:
+        self._has_messages = bool(format.after_reasoning)
+        # The markers that may come before a call: those that start a message, or open an answer.
+        wrappers = (template.around(turn, "text")[0] for turn in format.turns if "{text}" in turn and "{calls}" in turn)
+        headers = format.ignored if self._has_messages else tuple(each for each in wrappers if template.lead(each))
+        self.cut_off = False  # the output was ended by a limit, so the block might yet have been closed
+        openers = tuple(opener for opener in calls.openers if template.lead(opener))
+        self._closers, self._openers, self._headers = choice(*closers), choice(*openers), choice(*headers)
+        self._stops = choice(*closers, *openers, *(headers if openers else ()))
+        self._calls, self._source, self._out = calls, source, out
+
+    def read(self) -> Reader[None]:
+        source = self._source
+        held: list[str] = []  # from the first whole call on
+
+        def write(text: str) -> None:
+            (held.append if held else self._out.write)(text)
+
+        yield from source.space()
+        closed = None
+        while (yield from source.until(self._stops, write, consume=False)):
+            if closed := (yield from source.match(self._closers)):
+                break
+            is_call, text = yield from source.look_ahead(self._try_calls)
+            if is_call and self._has_messages and self._headers.at_end.match(text):
+                break  # a message of its own is no draft
+            closer = self._closers.at_end.search(text)
+            if is_call and not (closer and self._has_call(text[closer.end() :])):
+                held.append(source.advance(len(text)))
+            else:
+                write(source.advance(max(1, min(len(text) - _REREAD, closer.start() if closer else len(text)))))
+        if closed or self.cut_off:
+            self._out.write("".join(held))
+        elif held:
+            source.put_back("".join(held))
+        self._out.interrupt()
+
+    def _try_calls(self, source: Scanner) -> Reader[bool]:
+        while (yield from source.match(self._headers)):
+            yield from source.space()
+        return (yield from self._calls.try_calls(source))
+
+    def _has_call(self, text: str) -> bool:
+        """True for the text after a closer means that the closer was no part of an argument: a draft was left open."""
+        if not (opener := self._openers.at_end.search(text)):
+            return False
+        source = Scanner()
+        source.text, source.at, source.ended = text, opener.start(), True
+        try:
+            next(self._calls.try_calls(source))
+        except StopIteration as stop:
+            return bool(stop.value)
+        return False

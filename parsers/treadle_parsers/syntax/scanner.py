@@ -1,0 +1,185 @@
+"""Reading text that arrives in pieces.
+
+A reader is a generator that yields when it needs more text. No step here decides until more text could not change
+the decision, so every reader built from them gives the same result for every split.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from typing import TypeVar
+
+from treadle_parsers.syntax import template
+
+T = TypeVar("T")
+Reader = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Malformed(Exception):
+    """The text is not what the format allows here. It never leaves the parser."""
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    which: int  # the position of the template that matched
+    fields: dict[str, str]
+
+
+class Choice:
+    """Templates to look for. Where several match at one place, the first wins."""
+
+    def __init__(self, templates: tuple[str, ...]) -> None:
+        whole, open_ended = [], []
+        groups = (f"f{number}" for number in count())
+        for which, text in enumerate(templates):
+            whole.append(f"(?P<t{which}>{template.regex(text, groups, unfinished=False)})")
+            open_ended += [template.regex(text, groups, unfinished=True), whole[-1]]
+        starts = {template.lead(text)[:1] for text in templates}
+        quickly = "(?=[" + re.escape("".join(sorted(starts))) + "])" if starts and "" not in starts else ""
+        self.at_end = re.compile(f"{quickly}(?:{'|'.join(whole) or '(?!)'})")
+        self.so_far = re.compile(f"{quickly}(?:{'|'.join(open_ended) or '(?!)'})")
+
+
+@lru_cache(maxsize=1024)
+def choice(*templates: str) -> Choice:
+    return Choice(templates)
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.ended = False
+        self._kept: list[str] | None = None
+        self._kept_from = 0
+
+    def add(self, piece: str) -> None:
+        if self._kept is not None:
+            self._kept.append(self.text[self._kept_from : self.at])
+        self.text = self.text[self.at :] + piece
+        self.at = self._kept_from = 0
+
+    def keep(self) -> None:
+        """Start to record what is read."""
+        self._kept, self._kept_from = [], self.at
+
+    def kept(self) -> str:
+        """Stop recording, and give what was read since `keep`."""
+        kept, self._kept = self._kept or [], None
+        return "".join(kept) + self.text[self._kept_from : self.at]
+
+    def look_ahead(self, read: Callable[[Scanner], Reader[T]]) -> Reader[tuple[T, str]]:
+        """What a reader finds from here, and the text that it reads to find it. This scanner does not move."""
+        ahead = Scanner()
+        ahead.text, ahead.at, ahead.ended = self.text, self.at, self.ended
+        reader, arrived = read(ahead), list[str]()
+        while True:
+            try:
+                next(reader)
+            except StopIteration as stop:
+                if arrived:
+                    self.text = "".join([self.text, *arrived])
+                return stop.value, self.text[self.at : len(self.text) - len(ahead.text) + ahead.at]
+            # What arrives is set aside, since joining it piece by piece would take quadratic time.
+            waiting, self.text = self.text[self.at :], self.text[: self.at]
+            arrived.append(waiting)
+            yield
+            ahead.add(self.text[self.at :])
+            ahead.ended = self.ended
+            arrived.append(self.text[self.at :])
+            self.text = self.text[: self.at]
+
+    def put_back(self, text: str) -> None:
+        """Make text that was read the next to be read."""
+        self.add("")
+        self.text = text + self.text
+
+    def advance(self, length: int) -> str:
+        """Move past characters that have arrived, and give them."""
+        self.at += length
+        return self.text[self.at - length : self.at]
+
+    def peek(self, length: int = 1) -> Reader[str]:
+        """The next characters; fewer only at the end."""
+        while len(self.text) - self.at < length and not self.ended:
+            yield
+        return self.text[self.at : self.at + length]
+
+    def take(self, literal: str) -> Reader[bool]:
+        """Move past exactly this text, if it is next."""
+        while not self.text.startswith(literal, self.at):
+            if self.ended or not literal.startswith(self.text[self.at : self.at + len(literal)]):
+                return False
+            yield
+        self.at += len(literal)
+        return True
+
+    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reader[str]:
+        """Move past a run of a character class (a pattern like `[a-z]*`), which goes to `sink` or is returned."""
+        parts: list[str] = []
+        while True:
+            found = characters.match(self.text, self.at)
+            if found and found.end() > self.at:
+                (sink or parts.append)(found.group())
+                self.at = found.end()
+            if self.at < len(self.text) or self.ended:
+                return "".join(parts)
+            yield
+
+    def space(self) -> Reader[str]:
+        return self.run(_SPACE)
+
+    def after_space(self) -> Reader[str]:
+        """Move past whitespace, and peek at the next character."""
+        if self.at == len(self.text) or self.text[self.at].isspace():
+            yield from self.run(_SPACE)
+        return self.text[self.at : self.at + 1]
+
+    def ends_within(self, literal: str) -> bool:
+        """Whether the text has ended before all of this literal could come."""
+        return self.ended and literal.startswith(self.text[self.at : self.at + len(literal) + 1])
+
+    def expect(self, literal: str) -> Reader[None]:
+        yield from self.after_space()
+        if not (yield from self.take(literal)):
+            raise Malformed
+
+    def match(self, among: Choice, *, consume: bool = True) -> Reader[Found | None]:
+        """Move past one of the templates, if one is next."""
+        while True:
+            if self.at < len(self.text) or self.ended:
+                found = (among.at_end if self.ended else among.so_far).match(self.text, self.at)
+                if found is None:
+                    return None
+                if found.lastgroup:
+                    self.at = found.end() if consume else self.at
+                    return _describe(found)
+            yield
+
+    def until(self, among: Choice, sink: Sink, *, consume: bool = True) -> Reader[Found | None]:
+        """Send text to `sink` up to one of the templates, and move past it. None if the text ends first."""
+        while True:
+            found = (among.at_end if self.ended else among.so_far).search(self.text, self.at)
+            stop = found.start() if found else len(self.text)
+            if stop > self.at:
+                sink(self.text[self.at : stop])
+                self.at = stop
+            if found and found.lastgroup:
+                self.at = found.end() if consume else self.at
+                return _describe(found)
+            if self.ended:
+                return None
+            yield
+
+
+def _describe(found: re.Match[str]) -> Found:
+    groups = found.groupdict().items()
+    fields = {group.partition("_")[2]: text.strip() for group, text in groups if text and "_" in group}
+    return Found(int((found.lastgroup or "")[1:]), fields)

@@ -1,0 +1,154 @@
+"""The notation in which formats are written, and its three readings: a regex, a grammar and text.
+
+A template is literal text with
+
+- `{name}`, `{key}`, `{type}`, `{id}`, `{index}` (from 0) and `{ordinal}` (from 1): short fields;
+- `{=word}`: any word, written as `word`;
+- `(?...?)`: a part that a model may add, and that is never written.
+
+Whitespace around markers is written as it stands and is not significant when read.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from treadle_parsers.syntax.nodes import optional, series
+from treadle_types.grammar import Marker, Node
+
+# Every field is bounded, so text that is held back as a possible marker is too.
+_SPACE = r"\s{0,512}+"
+_WORD = r"[\w./+-]"
+_FIELDS = {
+    "name": (r"""[^\s<>"'(){}\[\],;=`]""", "{1,256}"),
+    "key": (r'[^<>"\n]', "{1,256}+"),
+    "type": (r'[^<>"\n]', "{1,64}+"),
+    "id": (r"[\w:.-]", "{1,128}+"),
+    "index": (r"\d", "{1,9}+"),
+    "ordinal": (r"\d", "{1,9}+"),
+}
+_SYNTAX = re.compile(r"\(\?(.*?)\?\)|\{(" + "|".join(_FIELDS) + r")\}|\{=([^}]*)\}", re.DOTALL)
+# Whitespace may come where there is some, beside a tag, and beside the brackets of a list of calls.
+_SEAMS = re.compile(r"""\s+|(?<=>)(?=[<\w])|(?<=[\w`])(?=<)|(?<=")(?=[<>])|(?=\[\s*\Z)|(?<=\])(?=<[|/])""")
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A piece of written text. Only a marker, which is the format's own text, may become special tokens."""
+
+    text: str
+    is_marker: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Field:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Word:
+    usual: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Optional:
+    template: str
+
+
+@cache
+def _parts(template: str) -> tuple[str | _Field | _Word | _Optional, ...]:
+    parts: list[str | _Field | _Word | _Optional] = []
+    at = 0
+    for found in _SYNTAX.finditer(template):
+        inner, field, word = found.groups()
+        parts.append(template[at : found.start()])
+        parts.append(_Field(field) if field else _Word(word) if word is not None else _Optional(inner))
+        at = found.end()
+    return tuple(part for part in (*parts, template[at:]) if part != "")
+
+
+def around(template: str, hole: str) -> tuple[str, str]:
+    """The templates before and after `{hole}`."""
+    before, _, after = template.partition("{" + hole + "}")
+    return before, after
+
+
+def pieces(literal: str) -> list[str]:
+    """The runs of a literal between which whitespace may come and go."""
+    return [piece for piece in _SEAMS.split(literal) if piece]
+
+
+def is_blank(template: str) -> bool:
+    """Whether the template may match no text at all."""
+    return all(isinstance(part, _Optional) or (isinstance(part, str) and part.isspace()) for part in _parts(template))
+
+
+def lead(template: str) -> str:
+    """The literal text by which a template is first known; empty if it starts with a field."""
+    parts = _parts(template.strip())
+    if not parts or not isinstance(parts[0], str):
+        return ""
+    first = pieces(parts[0])[0]
+    return first if first.endswith((">", "]")) else parts[0].rstrip()
+
+
+def write(template: str, **fields: object) -> list[Segment]:
+    segments = []
+    for part in _parts(template):
+        if isinstance(part, _Field):
+            segments.append(Segment(str(fields[part.name])))
+        elif not isinstance(part, _Optional):
+            segments.append(Segment(part if isinstance(part, str) else part.usual, True))
+    return segments
+
+
+def plain(template: str) -> str:
+    """The usual text of a template that has no fields."""
+    return "".join(segment.text for segment in write(template))
+
+
+def grammar(template: str, fields: Mapping[str, Node] | None = None) -> Node:
+    nodes = []
+    for part in _parts(template):
+        if isinstance(part, _Field):
+            nodes.append((fields or {})[part.name])
+        elif isinstance(part, _Optional):
+            nodes.append(optional(grammar(part.template, fields)))
+        else:
+            nodes.append(Marker(part if isinstance(part, str) else part.usual))
+    return series(*nodes)
+
+
+def regex(template: str, groups: Iterator[str], *, unfinished: bool) -> str:
+    """A regex for the template, whose fields are groups named by the next of `groups`, "_" and the field.
+
+    With `unfinished`, a regex for text that runs to the end of the input and that more input could make a match.
+    """
+    if is_blank(template):
+        return "(?!)"  # a reader that matched nothing would never move on
+    steps = _steps(template, groups, unfinished)
+    if not unfinished:
+        return "".join(steps)
+    if isinstance(_parts(template.rstrip())[-1], str):
+        steps.pop()  # with its last character, it would be finished
+    return "".join(steps) + r"\Z"
+
+
+def _steps(template: str, groups: Iterator[str], unfinished: bool) -> list[str]:
+    """One regex for each character, field and gap. When `unfinished`, each also matches at the end of the input."""
+    or_end = r"|\Z" if unfinished else ""
+    units: list[list[str]] = []
+    for part in _parts(template):
+        if isinstance(part, str):
+            units += [[f"(?:{re.escape(char)}{or_end})" for char in piece] for piece in pieces(part)]
+        elif isinstance(part, _Word):
+            units.append([f"(?:{_WORD}{{1,64}}+{or_end})"])
+        elif isinstance(part, _Field):
+            label = "?:" if unfinished else f"?P<{next(groups)}_{part.name}>"
+            units.append([f"({label}{''.join(_FIELDS[part.name])}{or_end})"])
+        elif inner := _steps(part.template, groups, unfinished):
+            units.append([f"(?:{''.join(inner)})?"])
+    return [step for unit in units for step in (_SPACE, *unit)][1:]

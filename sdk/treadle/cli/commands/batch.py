@@ -1,0 +1,117 @@
+"""`treadle batch`: each row of a file goes through the server's own routes, with no socket."""
+
+import asyncio
+import hashlib
+import json
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import closing
+from typing import BinaryIO
+
+from treadle.cli.console import SOME_FAILED, UsageError, notice
+from treadle.cli.models import load_options
+from treadle.cli.output.suffixes import check_suffix
+from treadle.cli.progress import Progress
+from treadle.cores.default_models import TEXT_MODEL
+from treadle.server.api.batches import rows
+from treadle.server.api.batches.results import ID_PREFIX, Expected, Results
+from treadle.server.api.batches.rows import Line, Row
+from treadle.server.app import create_app
+from treadle.server.calls import Service
+from treadle.server.registry.catalog import catalog
+from treadle.server.registry.models import Models
+from treadle.server.settings import Settings
+from treadle_multimodal import MediaPolicy
+from treadle_types.errors import ModelError
+
+SETTINGS = Settings(media=MediaPolicy())  # the rows are the user's own, and may name local files
+
+
+def run(args: Namespace) -> int:
+    check_suffix(args.output, [".jsonl"])
+    with args.input.open("rb") as source:
+        if not source.seekable():
+            raise UsageError(f"{args.input} is not a regular file")
+        if args.output.exists() and args.output.samefile(args.input):
+            raise UsageError(f"{args.output} is the input; choose another -o")
+        lines = list(rows.scan(source, SETTINGS))
+        if lines and all(line.fault for line in lines):
+            raise UsageError(f"{args.input} has no request in OpenAI's batch format; {_fault(lines[0])}")
+        expected = [_expected(source, line, args) for line in lines]
+        with closing(Results(args.output, expected, args.overwrite)) as results:
+            due = {place: line for place, line in enumerate(lines) if place not in results.done}
+            models = _models(args, [line for line in due.values() if not line.fault])
+            results.begin()
+            failed = asyncio.run(_answer_all(source, due, results, models, args))
+    earlier = f", {len(lines) - len(due)} already in {args.output}" if len(due) < len(lines) else ""
+    notice(f"{len(due) - failed} done, {failed} failed{earlier}")
+    return SOME_FAILED if failed else 0
+
+
+async def _answer_all(source: BinaryIO, due: dict[int, Line], results: Results, models: Models, args: Namespace) -> int:
+    """How many rows failed."""
+    app, waiting, failures = create_app(Service(SETTINGS, models)), iter(due.items()), []
+
+    async def work(progress: Progress) -> None:
+        for place, line in waiting:
+            if line.fault:
+                result = rows.failure(line.custom_id, line.fault.code, _fault(line))
+            else:
+                result = await rows.send(app, _row(source, line), _model(line, args))
+            with progress.step():
+                results.add(place, result)
+                if error := result["error"]:
+                    failures.append(place)
+                    notice(error["message"] if line.fault else f"{line.custom_id}: {error['message']}")
+
+    try:
+        with closing(Progress(len(due), "row")) as progress:
+            await asyncio.gather(*(work(progress) for _ in range(min(args.concurrency, len(due)))))
+    finally:
+        await models.close()
+    return len(failures)
+
+
+def _models(args: Namespace, lines: Sequence[Line]) -> Models:
+    """The rows of a model that cannot be found fail alone, unless no row could run."""
+    names = dict.fromkeys(filter(None, (_model(line, args) for line in lines)))
+    defaulted = args.model is None and all(line.model is None for line in lines)
+    options = load_options(args, default_model=bool(names) and defaulted)
+    found, errors = list[str](), list[ModelError]()
+    for name in names:
+        try:
+            found += catalog([name], options, SETTINGS)
+        except ModelError as error:
+            errors.append(error)
+    if errors and not found:
+        raise errors[0] if args.model else ModelError(f"{errors[0]}; -m names a model to use in place of the rows' own")
+    for missing in errors:
+        notice(missing)
+    models = Models(catalog(found, options, SETTINGS), SETTINGS)
+    models.preload()
+    return models
+
+
+def _model(line: Line, args: Namespace) -> str | None:
+    if line.model is None and rows.ENDPOINTS[line.url] == "chat":
+        return str(args.model or TEXT_MODEL)
+    return args.model or line.model
+
+
+def _row(source: BinaryIO, line: Line) -> Row:
+    return rows.read_row(os.pread(source.fileno(), line.size, line.start), SETTINGS)
+
+
+def _expected(source: BinaryIO, line: Line, args: Namespace) -> Expected:
+    asked: list[object] = [line.number]
+    if not line.fault:
+        row = _row(source, line)
+        loading = [getattr(args, name, None) for name in ("revision", "quantization")]
+        asked = [row.custom_id, row.url, args.model or line.model, {**row.body, "model": None}, loading]
+    digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
+    return Expected(None if line.fault else line.custom_id, ID_PREFIX + digest[:24])
+
+
+def _fault(line: Line) -> str:
+    return f"line {line.number}: {line.fault}"

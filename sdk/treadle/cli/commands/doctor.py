@@ -1,0 +1,48 @@
+"""`treadle doctor`: what was found on this machine, what was chosen, and why a GPU is not used."""
+
+import json
+import platform
+from argparse import Namespace
+from importlib import metadata
+
+from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, TEXT_MODEL
+from treadle_types.errors import ModelError
+from treadle_types.system.paths import cache_folder
+
+PACKAGES = ("treadle", "torch", "triton", "transformers", "llguidance", "xgrammar")
+
+
+def installed(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def run(args: Namespace) -> int:
+    from treadle_engine.backends.select import choose, describe  # not for --version, which also comes here
+    from treadle_engine.platforms import diagnosis
+
+    facts, problems = diagnosis.gather(), []
+    try:
+        chosen = choose()
+    except ModelError as error:  # a card that torch counts and then cannot open
+        chosen, problems = choose(device="cpu"), [f"{error.__cause__ or error}".strip().partition("\n")[0]]
+    problems += diagnosis.problems(facts, chosen)
+    found = {
+        **describe(chosen),
+        **{name: getattr(facts, name) for name in ("driver", "cuda", "rocm") if getattr(facts, name)},
+        "cache": str(cache_folder()),
+        "extraction_model": EXTRACTION_MODEL,
+        "picture_model": PICTURE_MODEL,
+        "text_model": TEXT_MODEL,
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        **{package: installed(package) for package in PACKAGES},
+    }
+    if args.json:
+        print(json.dumps(found | {"problems": problems}))
+        return 0
+    for name, value in [*found.items(), *(("problem", problem) for problem in problems)]:
+        print(f"{name.replace('_', ' '):15}{', '.join(value) if isinstance(value, list | tuple) else value}")
+    return 0

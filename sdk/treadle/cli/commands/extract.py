@@ -1,0 +1,185 @@
+"""`treadle extract`: a schema-valid object from each file."""
+
+import hashlib
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeAlias, cast
+
+from treadle.cli.console import SOME_FAILED, UsageError, notice
+from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
+from treadle.cli.models import share_for
+from treadle.cli.output.files import READER_VARIABLE, Output, journal_path
+from treadle.cli.output.layouts import JsonLines, Layout, Result, Table
+from treadle.cli.output.suffixes import check_suffix
+from treadle.cli.progress import Progress
+from treadle.cli.records import FileExtractor, Outcome
+from treadle.cli.schemas import json_schema_of, load_schema
+from treadle.cluster.connection import connected, require_ray
+from treadle.cores.loading import default_reader_name
+from treadle.extraction.extractor import Extractor
+from treadle.extraction.prompting.examples import read_labels
+from treadle.structured.grammar import Grammar
+from treadle_types.errors import MediaError, SchemaError, TreadleError
+
+# Given a checkpoint and a function that takes the status of the file under way, each file's outcome.
+Ask: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator[Outcome, None, None]]
+
+
+def run(args: Namespace) -> int:
+    given = load_schema(args.schema)
+    options = {name: getattr(args, name) for name in ("prompt", "locale", "examples", "max_tokens")}
+    options |= {"schema": given, "thinking": args.thinking or None}  # extraction's default is off, where it can be
+    Extractor(**options)  # all that is cheap to check comes before a model loads
+    schema = json_schema_of(given)
+    Grammar.from_schema(schema)
+    check_flags(args)
+    if args.examples and (args.encoding or args.password):
+        options["examples"] = [(example_item(path, args), answer) for path, answer in read_labels(args.examples)]
+    check_suffix(args.output, (".csv", ".jsonl"))
+    if args.ray:
+        require_ray("--ray")
+    layout, stdout = _layout(args, schema), sys.stdout
+    with ExitStack() as stack:
+        output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None
+        names = expand(args.files, _own_files(args))
+        names = _once_each(names, args.output, output) if output else names
+        files = [(name, file) for name in names if (file := _inspect(name, args, output))]
+        readable = [file for _, file in files if isinstance(file, InputFile)]
+        ask = stack.enter_context((_on_ray if args.ray and readable else _here)(args, readable, options))
+
+        checkpoint = stack.enter_context(output.writing()) if output else None
+        if not output:
+            stdout.write(layout.header)
+        progress = stack.enter_context(closing(Progress(len(files))))
+        answers = stack.enter_context(closing(ask(checkpoint, progress.set_status)))
+        failed = flagged = 0
+        for name, file in files:
+            outcome = next(answers) if isinstance(file, InputFile) else file
+            if isinstance(outcome, SchemaError):
+                raise outcome  # every other file would meet it too
+            with progress.step():
+                result = _result(name, outcome)
+                if output:
+                    output.write(result, file.sha256 if isinstance(file, InputFile) else "")
+                else:
+                    print(layout.lines(result), end="", file=stdout, flush=True)
+                if isinstance(outcome, TreadleError):
+                    failed += 1
+                    notice(outcome if name in str(outcome) else f"{name}: {outcome}")
+                else:
+                    flagged += bool(outcome["review"])
+    if earlier := len(names) - len(files):
+        notice(f"{len(files) - failed} done, {failed} failed, {earlier} already in {args.output}")
+    elif len(files) > 1:
+        notice(f"{len(files) - failed} done, {failed} failed")
+    if flagged:
+        notice(f"{flagged} to review")
+    return SOME_FAILED if failed else 0
+
+
+def _layout(args: Namespace, schema: Mapping[str, Any]) -> Layout:
+    if args.rows is not None or (args.output and args.output.suffix.lower() == ".csv"):
+        return Table(schema, args.rows or "", args.confidence)
+    return JsonLines()
+
+
+def _open_output(args: Namespace, schema: Mapping[str, Any], layout: Layout) -> Output:
+    path = args.output.resolve()
+    if not journal_path(path).exists() and any(Path(name).resolve() == path for name in (args.schema, *args.files)):
+        raise UsageError(f"{args.output} is an input; choose another -o")
+    # What the user gave, and not the defaults that stood in, so that an upgrade does not strand a half-done job.
+    settings = {
+        "schema": hashlib.sha256(json.dumps(schema).encode()).hexdigest(),
+        "prompt": args.prompt,
+        "model": args.model,
+        "revision": getattr(args, "revision", None),
+        "quantization": getattr(args, "quantization", None),
+        "--rows": args.rows,
+        "--confidence": args.confidence,
+        "transcriber": getattr(args, "transcriber", None),
+        "--reader": getattr(args, "reader", None),
+        READER_VARIABLE: None if "reader" in args else default_reader_name(),
+        "--examples": args.examples and _digest(args.examples),
+        "--thinking": "on" if args.thinking is True else args.thinking or None,
+        "--chat-template": _digest(args.chat_template) if "chat_template" in args else None,
+        "--chat-format": getattr(args, "format", None),
+    }
+    flags = ("pages", "fps", "frames", "channels", "language", "locale", "encoding")
+    settings |= {f"--{flag}": getattr(args, flag) for flag in flags}
+    for name in ("detail", "media_tokens", "dtype", "kv_dtype", "fallback"):
+        value = getattr(args, name, None)
+        settings[f"--{name.replace('_', '-')}"] = None if value == "auto" else value
+    return Output(args.output, settings, layout, args.overwrite)
+
+
+def _digest(path: Path) -> str:
+    """Of a file's content. A chat template may be given by a name, which then stands for itself."""
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
+
+
+def _once_each(names: list[str], path: Path, output: Output) -> list[str]:
+    """Without repeats, and without the output's own files, which `*` matches on a second run."""
+    own = {output.key(str(path)), output.key(str(journal_path(path)))}
+    first: dict[str, str] = {}
+    for name in names:
+        first.setdefault(output.key(name), name)
+    return [name for key, name in first.items() if key not in own]
+
+
+def _own_files(args: Namespace) -> Callable[[str], bool]:
+    """The schema and the results, which a folder or a pattern may hold beside the inputs."""
+    own = []
+    outputs = (args.output, journal_path(args.output)) if args.output else ()
+    for file in (args.schema, args.examples or args.schema, 1, 2, *outputs):
+        with suppress(OSError):
+            own.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
+
+    def is_own(name: str) -> bool:
+        with suppress(OSError, ValueError):
+            found = Path(name).stat()
+            return any(os.path.samestat(found, status) for status in own)
+        return False
+
+    return is_own
+
+
+def _inspect(name: str, args: Namespace, output: Output | None) -> InputFile | MediaError | None:
+    """None for a file that is done already."""
+    try:
+        content = find(name)
+        return None if output and output.has(name, lambda: content.digest) else inspect(name, content, args)
+    except MediaError as error:
+        return MediaError(str(error))  # without the traceback, which holds the file's bytes
+
+
+@contextmanager
+def _here(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[Ask]:
+    if not files:
+        yield lambda checkpoint, on_status: (outcome for outcome in list[Outcome]())
+        return
+    with closing(FileExtractor(args, files[0], any(file.has_sound for file in files), options)) as extractor:
+        yield partial(extractor, files)
+
+
+@contextmanager
+def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[Ask]:
+    with redirect_stdout(sys.stderr), connected("--ray") as is_local:  # Ray prints news there, even as it ends
+        from treadle.cluster.files import read_files
+
+        start = partial(FileExtractor, args, has_sound=any(file.has_sound for file in files), options=options)
+        with closing(read_files(files, start, share_for(args, is_local))) as outcomes:
+            first = next(outcomes)  # a model that does not load must leave an earlier run's output alone
+            yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
+
+
+def _result(name: str, outcome: Outcome) -> Result:
+    if isinstance(outcome, TreadleError):
+        return Result(file=name, error=str(outcome))
+    return cast(Result, {"file": name, **outcome})

@@ -1,0 +1,229 @@
+"""The file of `extract -o`, which survives being killed at any moment.
+
+The truth is an append-only journal beside it, OUT.resume: a header line with the format's version and the
+job's settings, then a line for each finished file, of which the last for a file counts. OUT is only a view
+of the journal, written anew on opening and closing and appended to between, so no row is lost or doubled.
+
+Writing OUT anew would undo a person's changes, so it is first compared with the journal. The empty file .OUT.pending
+exists while the journal is a result ahead of OUT, which tells rows that a crash kept out from rows that were deleted.
+"""
+
+import codecs
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypedDict
+
+from treadle.cli.console import UsageError
+from treadle.cli.output.layouts import Layout, Result, Table
+from treadle_types.system.file_modes import OWNER_ONLY, make_private, private_opener
+
+FORMAT, VERSION = "treadle-extract", 1
+START_AGAIN = "pass --overwrite to start again, or choose another -o"
+READER_VARIABLE = "$TREADLE_READER"  # a setting that counts only in a journal that records it
+HEADER_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
+
+
+class Entry(TypedDict):
+    key: str  # the file's path from OUT's folder, so that its spelling and the working folder do not matter
+    sha256: str
+    result: Result
+
+
+def journal_path(output: Path) -> Path:
+    return output.with_name(output.name + ".resume")
+
+
+class Output:
+    """Opening checks and changes nothing; only `writing` touches an earlier run's work."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any], layout: Layout, overwrite: bool) -> None:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a regular file; leave out -o to write to standard output")
+        if not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+        self._name = path
+        self._path = path.resolve()
+        self._header = {"format": FORMAT, "version": VERSION, "settings": dict(settings)}
+        self._layout = layout
+        self._entries: dict[str, Entry] = {}
+        self._rows: dict[str, bytes] = {}
+        self._versions: dict[str, list[bytes]] = {}  # each file's rows, in every form in which OUT may hold them
+        self._last_key: str | None = None
+        self._pending = self._path.with_name(f".{self._path.name}.pending")
+        self._sound_bytes = 0  # of the journal, up to a line that a crash tore
+        self._journal = self._lock_journal()
+        try:
+            if not overwrite:
+                self._resume()
+        except BaseException:
+            self.close()
+            raise
+
+    def has(self, file: str, sha256: Callable[[], str]) -> bool:
+        """Whether this file, with this content, has already succeeded."""
+        entry = self._entries.get(self.key(file))
+        return entry is not None and "error" not in entry["result"] and entry["sha256"] == sha256()
+
+    def key(self, file: str) -> str:
+        path = Path(file)
+        return os.path.relpath(path.parent.resolve() / path.name, self._path.parent)
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Gives `map` a checkpoint, for the answers that are ready before their turn. It goes when the run ends."""
+        checkpoint = self._path.with_name(f".{self._path.name}.checkpoint")
+        if self._sound_bytes:
+            self._check_unedited()  # again, since a model may have taken minutes to load
+        make_private(self._journal)
+        self._publish()
+        self._pending.unlink(missing_ok=True)
+        self._journal.truncate(self._sound_bytes)
+        if not self._sound_bytes:
+            checkpoint.unlink(missing_ok=True)
+            self._append(self._header)
+        try:
+            yield checkpoint
+        finally:
+            self._check_unedited()
+            self._publish()
+        checkpoint.unlink(missing_ok=True)
+
+    def write(self, result: Result, sha256: str) -> None:
+        entry = Entry(key=self.key(result["file"]), sha256=sha256, result=result)
+        replaces = entry["key"] in self._entries
+        if replaces and not sha256 and "data" in self._entries[entry["key"]]["result"]:
+            return  # a file that can no longer be read keeps what was read from it
+        self._pending.touch(OWNER_ONLY)
+        self._append(entry)
+        rows = self._remember(entry)
+        # A retried file's rows take their old place on closing, and an OUT that was moved away is then written whole.
+        if not replaces and self._path.exists():
+            with self._path.open("ab") as output:
+                _write_through(output, rows)
+        self._pending.unlink()
+
+    def close(self) -> None:
+        if not os.fstat(self._journal.fileno()).st_size:
+            journal_path(self._path).unlink(missing_ok=True)
+        self._journal.close()
+
+    def _lock_journal(self) -> BinaryIO:
+        journal = open(journal_path(self._path), "a+b", opener=private_opener)  # noqa: SIM115
+        try:
+            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.fstat(journal.fileno()).st_nlink:  # the run that held it has just removed it
+                raise BlockingIOError
+        except BlockingIOError:
+            journal.close()
+            raise UsageError(f"another run is writing {self._name}") from None
+        return journal
+
+    def _resume(self) -> None:
+        self._journal.seek(0)
+        lines = list(self._journal)
+        torn = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
+        if not lines and HEADER_START.startswith(torn[: len(HEADER_START)]):
+            if self._written().strip() not in (b"", _encode(self._layout.header).strip()):
+                raise UsageError(f"{self._name} exists, with no {journal_path(self._name)} to resume by; {START_AGAIN}")
+            return
+        earlier = self._layout.without_review()
+        try:
+            self._check_header(json.loads(lines[0]))
+            for line in lines[1:]:
+                self._remember(entry := json.loads(line))
+                if "review" not in entry["result"]:
+                    self._versions[entry["key"]].append(_encode(earlier.lines(entry["result"])))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise UsageError(f"{journal_path(self._name)} is damaged; {START_AGAIN}") from None
+        self._check_unedited()
+        self._sound_bytes = sum(map(len, lines))
+
+    def _check_header(self, header: Any) -> None:
+        if (header["format"], header["version"]) != (FORMAT, VERSION):
+            raise UsageError(f"{journal_path(self._name)} is from another version of Treadle; {START_AGAIN}")
+        settings: Any = self._header["settings"]
+        recorded = {READER_VARIABLE: settings.get(READER_VARIABLE)} | header["settings"]
+        changed = [name for name, value in settings.items() if recorded.get(name) != value]
+        if different := [name for name in changed if name in recorded]:
+            raise UsageError(f"{self._name} was made with a different {' and '.join(different)}; {START_AGAIN}")
+        if changed:
+            flags = " and ".join(changed)
+            raise UsageError(
+                f"{journal_path(self._name)} does not say whether its rows had this {flags}; {START_AGAIN}"
+            )
+
+    def _written(self) -> bytes:
+        return self._path.read_bytes().removeprefix(codecs.BOM_UTF8) if self._path.exists() else b""
+
+    def _check_unedited(self) -> None:
+        if (written := self._written()) and not self._matches_journal(written):
+            cure = "move it away to have it written again from the results as they were read"
+            raise UsageError(
+                f"{self._name} was edited after it was written, and is left as it is; {cure}, {START_AGAIN}"
+            )
+
+    def _matches_journal(self, written: bytes) -> bool:
+        """Whether OUT has each file's rows in their order and nothing else, or was only cut short by a crash."""
+        text, position = _normalized(written), 0
+        headers = [_encode(layout.header) for layout in (self._layout.without_review(), self._layout)]
+        for key, versions in [(None, headers), *self._versions.items()]:
+            candidates = [_normalized(rows) for rows in versions]
+            if lengths := [len(rows) for rows in candidates if text.startswith(rows, position)]:
+                position += max(lengths)
+                continue
+            if not any(rows.startswith(text[position:-1]) for rows in candidates):
+                return False
+            if key == self._last_key and self._pending.exists():
+                return True
+            is_torn = key is None or self._layout.ends_mid_row(written.decode(errors="replace"))
+            return is_torn and not written.endswith(b"\n")
+        return position == len(text)
+
+    def _remember(self, entry: Entry) -> bytes:
+        key = self._last_key = entry["key"]
+        self._entries[key] = entry
+        rows = self._rows[key] = _encode(self._layout.lines(entry["result"]))
+        self._versions.setdefault(key, []).append(rows)
+        return rows
+
+    def _append(self, record: Mapping[str, Any]) -> None:
+        _write_through(self._journal, json.dumps(record).encode() + b"\n")
+
+    def _publish(self) -> None:
+        content = _encode(self._layout.header) + b"".join(self._rows.values())
+        if isinstance(self._layout, Table) and not content.isascii():
+            content = codecs.BOM_UTF8 + content  # without it, Excel reads the file in a legacy code page
+        replace_file(self._path, content)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """In one step, so that a crash or a full disk leaves what it held. It keeps its mode, and a new one is private."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with open(draft, "wb", opener=private_opener) as output:
+            if path.exists():
+                shutil.copymode(path, draft)
+            _write_through(output, content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_through(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _normalized(text: bytes) -> bytes:
+    """Without the differences that an editor makes by only saving: line endings and blank lines."""
+    return b"".join(line + b"\n" for line in text.splitlines() if line)
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # a file's name need not be valid UTF-8

@@ -1,0 +1,77 @@
+"""The server's store on a cluster: one process has the database, and the replicas send it their transactions."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from treadle.server.http.errors import Refusal
+from treadle.server.store import Database
+from treadle.server.store.database import BUSY_SECONDS
+from treadle_types.errors import ServerError
+
+T = TypeVar("T")
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self._database = Database(folder)
+        self._actors: dict[str, str] = {}  # the name of each batch worker's replica
+
+    async def transact(self, begin: str, work: Callable[[Connection], Any]) -> tuple[Any, Any]:
+        """The result, or what to raise: Ray would turn an exception into one of its own."""
+        try:
+            return await self._database.transact(begin, work), None
+        except Refusal as refusal:
+            return None, (Refusal, refusal.status, str(refusal), refusal.code, refusal.param)
+        except ServerError as error:
+            return None, (ServerError, str(error))
+
+    async def exists(self) -> bool:
+        return await self._database.exists()
+
+    async def enrol(self, worker: str, actor: str) -> None:
+        """This process holds the workers' places on the roll, for as long as Ray has their replicas."""
+        self._actors[worker] = actor
+        await self._database.enrol(worker)
+
+    async def check_health(self) -> None:
+        """Ray Serve calls this every few seconds."""
+        for worker, actor in list(self._actors.items()):
+            try:
+                await asyncio.to_thread(ray.get_actor, actor)
+            except ValueError:
+                del self._actors[worker]
+                self._database.roll.resign(worker)
+
+
+class RemoteDatabase(Database):
+    def __init__(self, folder: Path, store: DeploymentHandle) -> None:
+        super().__init__(folder)
+        self._store, self._actor = store, ray.get_runtime_context().get_actor_name()
+
+    async def transact(self, begin: str, work: Callable[[Connection], T]) -> T:
+        result: T
+        result, failure = await self._call("transact", begin, work)
+        if failure:
+            raise failure[0](*failure[1:])
+        return result
+
+    async def exists(self) -> bool:
+        return bool(await self._call("exists"))
+
+    async def enrol(self, worker: str) -> None:
+        await self._call("enrol", worker, self._actor)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            async with asyncio.timeout(2 * BUSY_SECONDS):
+                return await getattr(self._store, method).remote(*arguments)
+        except (RayError, RayServeException, TimeoutError) as error:
+            raise ServerError("the server's store cannot be reached; send the request again") from error

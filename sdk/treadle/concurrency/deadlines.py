@@ -1,0 +1,39 @@
+"""`timeout=`: ends a flow that takes too long."""
+
+import math
+import time
+from contextlib import closing
+from numbers import Real
+from typing import Any
+
+from treadle.concurrency.flow import Flow, Item, Result, Wait
+from treadle_types.errors import RequestError, RequestTimeoutError
+
+
+def check_timeout(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
+        raise RequestError(f"timeout must be a number of seconds above 0, not {timeout!r:.60}")
+    return None if math.isinf(timeout) else float(timeout)
+
+
+def with_timeout(flow: Flow[Item, Result], seconds: float | None) -> Flow[Item, Result]:
+    """The same flow, which is closed and raises `RequestTimeoutError` if it waits past `seconds` from its start."""
+    if seconds is None:
+        return (yield from flow)
+    deadline = time.monotonic() + seconds
+    with closing(flow):
+        while True:
+            try:
+                item = next(flow)
+            except StopIteration as stop:
+                result: Result = stop.value
+                return result
+            if not isinstance(item, Wait):
+                yield item
+            elif time.monotonic() < deadline:
+                yield item.no_later_than(deadline)
+            else:
+                status = f" ({item.status})" if item.status else ""
+                raise RequestTimeoutError(f"the call did not finish within its timeout of {seconds:g} s{status}")

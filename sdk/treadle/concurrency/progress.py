@@ -1,0 +1,111 @@
+"""Shows how a long call is getting on: a status line on a terminal, and a line now and then in the log."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from treadle.concurrency.flow import Flow, Item, Result, Wait
+
+if TYPE_CHECKING:
+    from treadle.cores.speech import Segment
+
+REFRESH_SECONDS = 1.0
+SECONDS_BEFORE_STATUS_LINE = 3.0
+SECONDS_BETWEEN_LOG_LINES = 10.0
+
+log = logging.getLogger("treadle.progress")
+
+
+def with_progress(
+    flow: Flow[Item, Result], name: str, *, on_terminal: bool = True, streams_text: bool = False
+) -> Flow[Item, Result]:
+    """The same flow, whose status is shown under `name`.
+
+    The line is on the terminal only while the main thread waits, so it never mixes with what the caller prints.
+    With `streams_text` it is not drawn after the first item, since the caller may have left a line unfinished.
+    """
+    started = logged = time.monotonic()
+    may_draw = on_terminal and threading.current_thread() is threading.main_thread()
+
+    def show(wait: Wait, items: int) -> AbstractContextManager[Any]:
+        nonlocal logged
+        now = time.monotonic()
+        if now - started < SECONDS_BEFORE_STATUS_LINE:
+            return nullcontext()
+        line = f"{name}: {wait.status or 'working'} [{clock(now - started)}]"
+        if may_draw and not wait.shares_terminal and not (streams_text and items) and _is_terminal():
+            return _status_line(line)
+        if now - logged >= SECONDS_BETWEEN_LOG_LINES and not (streams_text and items):
+            logged = now
+            log.info("%s", line)
+        return nullcontext()
+
+    return (yield from _refreshed(flow, show))
+
+
+def with_listener(flow: Flow[Item, Result], listener: Callable[[str], object]) -> Flow[Item, Result]:
+    """The same flow, which gives its status to `listener` at least once a second."""
+    return _refreshed(flow, lambda wait, items: nullcontext(listener(wait.status)))
+
+
+def with_status(flow: Flow[Item, Result], describe: Callable[[Item | None], str]) -> Flow[Item, Result]:
+    """The same flow, whose status is `describe` of the last item that it gave."""
+    last: Item | None = None
+    with closing(flow):
+        while True:
+            try:
+                item = next(flow)
+            except StopIteration as stop:
+                result: Result = stop.value
+                return result
+            if isinstance(item, Wait):
+                yield replace(item, status=describe(last))
+            else:
+                last = item
+                yield item
+
+
+def transcription_status(last: "Segment | None") -> str:
+    return f"transcribed up to {clock(last.end)}" if last else "transcribing"
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes}:{rest:02}"
+
+
+def _refreshed(
+    flow: Flow[Item, Result], show: Callable[[Wait, int], AbstractContextManager[Any]]
+) -> Flow[Item, Result]:
+    """Wakes the flow every second for a fresh status. `show` gets each wait and the number of items before it."""
+    items = 0
+    with closing(flow):
+        while True:
+            try:
+                item = next(flow)
+            except StopIteration as stop:
+                result: Result = stop.value
+                return result
+            if isinstance(item, Wait):
+                with show(item, items):
+                    yield item.no_later_than(time.monotonic() + REFRESH_SECONDS)
+            else:
+                items += 1
+                yield item
+
+
+def _is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+@contextmanager
+def _status_line(line: str) -> Iterator[None]:
+    from tqdm import tqdm  # it keeps the line clear of other bars, and obeys TQDM_DISABLE
+
+    with tqdm(desc=line, bar_format="{desc}", leave=False):
+        yield

@@ -1,0 +1,1 @@
+"""A chat model in this process, as a core."""

@@ -1,0 +1,61 @@
+"""The schemas that a grammar holds tools to. A tool that is not strict is held to as much of its own as is usable."""
+
+import json
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from treadle.structured.validation import json_reader, schema_text
+from treadle_engine.grammar.limits import Limits, compiling
+from treadle_engine.grammar.schema.lenient import usable_part
+from treadle_types.errors import SchemaError
+
+log = logging.getLogger("treadle")
+
+_ANY_OBJECT = '{"type": "object"}'
+
+
+def enforceable_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The tools with those schemas. They share a time limit, and each is sure of an equal part of it besides."""
+    limits, start = Limits(), time.monotonic()
+    enforceable = []
+    for tool in tools:
+        function = tool["function"]
+        if "parameters" in function and not function.get("strict"):
+            name, text = function["name"], schema_text(function["parameters"])
+            for only_cheap in (False, True):
+                seconds = max(start + limits.seconds - time.monotonic(), limits.seconds / len(tools))
+                usable = None
+                with suppress(TimeoutError), compiling(replace(limits, seconds=seconds)):
+                    usable = _usable_schema(name, text, only_cheap)
+                if usable:
+                    break
+            else:
+                log.warning("tool %r takes any object: no grammar can hold its schema", name)
+            if usable != text:
+                tool = {**tool, "function": {**function, "parameters": json.loads(usable or _ANY_OBJECT)}}
+        enforceable.append(tool)
+    return enforceable
+
+
+@lru_cache(maxsize=2048)
+def _usable_schema(name: str, text: str, only_cheap: bool) -> str | None:
+    with compiling(limits := Limits()) as clock:
+        if not only_cheap:
+            with suppress(SchemaError):
+                json_reader(text)
+                return text
+        try:
+            usable, left_out = usable_part(text, limits, only_cheap=only_cheap)
+            json_reader(usable)
+        except (SchemaError, RecursionError):
+            if clock.left() < 0 and clock.limits.seconds < limits.seconds / 2:
+                raise TimeoutError from None  # the other tools' fault, which must not be remembered
+            return None
+    if left_out:
+        log.warning("tool %r is held to its schema less what is unusable: %.400s", name, ", ".join(left_out))
+    return usable

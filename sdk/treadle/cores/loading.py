@@ -1,0 +1,80 @@
+"""From a model's name and the keywords of `LLM` to a core."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Unpack
+
+from treadle.types.job import Core, Kind
+from treadle.types.options import LoadOptions
+from treadle_types.errors import ModelError, RequestError
+
+if TYPE_CHECKING:
+    from treadle_engine.weights.checkpoint import Checkpoint
+
+_UNUSED = {
+    "fallback": False,
+    "tensor_parallel": 1,
+    "pipeline_parallel": 1,
+    "expert_parallel": False,
+    "placement": "local",
+}
+_FOR_CHAT_ONLY = ("transcriber", "reader", "chat_template", "format", *_UNUSED)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for name in options:
+        if name not in LoadOptions.__annotations__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+    if options.get("api_key") is not None and options.get("base_url") is None:
+        raise RequestError("api_key is for a server; give its base_url too")
+
+
+def default_reader_name() -> str:
+    return os.environ.get("TREADLE_READER") or "auto"
+
+
+def kind_of(checkpoint: Checkpoint) -> Kind:
+    from treadle.cores.pooling.local import is_pooling
+    from treadle.cores.speech.local import is_speech
+
+    return "speech" if is_speech(checkpoint) else "pooling" if is_pooling(checkpoint) else "chat"
+
+
+def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOptions]) -> Core:
+    """Load a model, or find it on a server. This blocks."""
+    check_options(options)
+    if not isinstance(model, str | os.PathLike):
+        if not hasattr(model, "submit"):
+            raise TypeError(f"model must be a hub name, a folder or a Scripted, not {type(model).__name__}")
+        return model
+    given: dict[str, Any] = {name: value for name, value in options.items() if (name, value) not in _UNUSED.items()}
+    base_url, api_key = given.pop("base_url", None), given.pop("api_key", None)
+    if base_url is None:
+        from treadle_engine.runtime import memory
+
+        with memory.explained("loading"):  # under `ulimit`, even an import or a new thread can fail
+            return _open_local(os.fspath(model), given)
+    from treadle.cores.remote.core import open_remote
+
+    return open_remote(os.fspath(model), base_url, api_key or os.environ.get("TREADLE_API_KEY"), **given)
+
+
+def _open_local(model: str, options: dict[str, Any]) -> Core:
+    from treadle_engine.weights.checkpoint import Checkpoint
+
+    kind = kind_of(Checkpoint.open(model, revision=options.get("revision")))
+    if kind == "chat":
+        from treadle.cores.chat.local import LocalCore
+
+        return LocalCore(model, **options)
+    if str(options.get("reader")) in ("auto", default_reader_name()):  # `serve` passes on $TREADLE_READER as given
+        del options["reader"]
+    for name in _FOR_CHAT_ONLY:
+        if options.pop(name, None) is not None:
+            raise ModelError(f"{name} is for chat models, and {model} is not one")
+    from treadle.cores.pooling.local import PoolingCore
+    from treadle.cores.speech.local import SpeechCore
+
+    return SpeechCore(model, **options) if kind == "speech" else PoolingCore(model, **options)

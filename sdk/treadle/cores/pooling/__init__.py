@@ -1,0 +1,21 @@
+"""Embeddings, reranking and classification: one pass of a model over each input, and no generation.
+
+`is_pooling(checkpoint)` and `PoolingCore` are in `treadle.cores.pooling.local`, which loads the engine.
+"""
+
+from treadle.cores.pooling.flows import Ranked, classify, embed, pooled, rerank
+from treadle.cores.pooling.request import EmbedOptions, Pooled, PoolingRequest, ScoreOptions, Text, pooling_request
+
+__all__ = [
+    "EmbedOptions",
+    "Pooled",
+    "PoolingRequest",
+    "Ranked",
+    "ScoreOptions",
+    "Text",
+    "classify",
+    "embed",
+    "pooled",
+    "pooling_request",
+    "rerank",
+]

@@ -1,0 +1,62 @@
+"""`embed`, `classify` and `rerank`, over any core."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+from treadle.concurrency.flow import Wait
+from treadle.cores.pooling.request import Pooled, PoolingRequest, Text, pooling_request
+from treadle.intake.sampling import whole
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    index: int  # in the documents as they were given
+    score: float
+
+
+def pooled(core: Any, request: PoolingRequest) -> Generator[Wait, None, Pooled]:
+    job = core.submit(request)
+    try:
+        while not (results := job.take()):
+            yield Wait(partial(job.when_ready, each=False))
+    finally:
+        job.cancel()
+    result: Pooled = results[-1]
+    return result
+
+
+def embed(core: Any, texts: str | Iterable[Text], **options: Any) -> Generator[Wait, None, Any]:
+    """A float32 row for each text or, with `per_token`, a list of arrays. A lone string gives its own result."""
+    request = pooling_request("embed", [texts] if isinstance(texts, str) else texts, **options)
+    result = yield from pooled(core, request)
+    rows: Any = result.array
+    if request.per_token:
+        rows = [rows[start:end] for start, end in pairwise(accumulate(result.tokens, initial=0))]
+    return rows[0] if isinstance(texts, str) else rows
+
+
+def classify(core: Any, texts: str | Iterable[Text], **options: Any) -> Generator[Wait, None, Any]:
+    """A dict from label to score for each text. A lone string gives its own dict."""
+    request = pooling_request("classify", [texts] if isinstance(texts, str) else texts, **options)
+    result = yield from pooled(core, request)
+    scores = [dict(zip(result.labels, row, strict=True)) for row in result.array.tolist()]
+    return scores[0] if isinstance(texts, str) else scores
+
+
+def rerank(
+    core: Any, query: str, documents: Iterable[str], top_n: int | None = None, **options: Any
+) -> Generator[Wait, None, list[Ranked]]:
+    request = pooling_request("rerank", documents, query, **options)
+    most = None if top_n is None else whole("top_n", top_n, 1)
+    return ranking((yield from pooled(core, request)))[:most]
+
+
+def ranking(result: Pooled) -> list[Ranked]:
+    """Best first; equal scores keep their order."""
+    scored = (Ranked(index, score) for index, (score,) in enumerate(result.array.tolist()))
+    return sorted(scored, key=lambda ranked: -ranked.score)

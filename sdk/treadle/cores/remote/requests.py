@@ -1,0 +1,148 @@
+"""A request as a body, and a body as a request. The second trusts nothing, and checks all as the SDK's intake does."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from types import NoneType
+from typing import Any
+
+from treadle.cores.pooling import PoolingRequest, pooling_request
+from treadle.cores.reading.media_text import ReadRequest
+from treadle.cores.remote import codec
+from treadle.cores.speech import SpeechOptions, SpeechRequest, speech_request
+from treadle.cores.speech.languages import language_code
+from treadle.intake import text_request
+from treadle.intake.sampling import read_sampling, whole
+from treadle.intake.shapes import read_shape
+from treadle.intake.tools import read_tool_choice, read_tools
+from treadle.types.media import fetched
+from treadle.types.request import Conversation, Request, Shape
+from treadle_multimodal import Content, MediaPolicy
+from treadle_types import grammar as nodes
+from treadle_types.errors import RequestError
+from treadle_types.media import Media
+
+AnyRequest = Request | SpeechRequest | PoolingRequest | ReadRequest
+
+# A source is bytes, never a path or a URL for the server to read.
+_SENT_AS = {
+    "source": Content | None,
+    "path": NoneType,
+    "pages": str | None,
+    "shape": Mapping[str, Any] | None,  # the keyword that makes it
+    "prompt_embeddings": bytes | None,  # little-endian float32
+}
+
+
+def write_request(request: AnyRequest, policy: MediaPolicy) -> tuple[dict[str, Any], list[bytes]]:
+    """The JSON, and the files that follow it. This reads the media."""
+
+    def with_bytes(item: Media) -> Any:
+        return item if item.source is None else fetched(item, policy)
+
+    sent: Any = request
+    if isinstance(request, SpeechRequest):
+        sent = replace(request, audio=with_bytes(request.audio))
+    elif isinstance(request, ReadRequest):
+        sent = replace(request, item=with_bytes(request.item))
+    elif isinstance(request, Request):
+        policy.check_items(len(request.media))
+        _check_json(getattr(request.prompt, "template_kwargs", {}))
+        keywords: Any = request.shape and _shape_keywords(request.shape)
+        rows: Any = None if request.prompt_embeddings is None else request.prompt_embeddings.astype("<f4").tobytes()
+        sent = replace(
+            _without_written_arguments(request).with_media(with_bytes), shape=keywords, prompt_embeddings=rows
+        )
+    files: dict[bytes, int] = {}
+    written = codec.write(sent, lambda data: files.setdefault(data, len(files)))
+    return {"request": written, "sizes": list(map(len, files))}, list(files)
+
+
+def read_request(body: Mapping[str, Any], data: memoryview) -> AnyRequest:
+    files = _split(body.get("sizes", []), data)
+
+    def file(index: Any) -> bytes:
+        return files[whole("a file's index", index, 0, len(files) - 1)]
+
+    try:
+        request = codec.Reader(file, _SENT_AS).read(body.get("request"), AnyRequest, "request")
+        if isinstance(request, Request):
+            return _checked_chat(request)
+        if isinstance(request, ReadRequest):
+            return request
+        given = {each.name: getattr(request, each.name) for each in fields(request)}
+        if isinstance(request, PoolingRequest):
+            return pooling_request(**given)
+        options = {name: value for name, value in given.items() if name in SpeechOptions.__annotations__}
+        return replace(speech_request(request.audio, **options), likely_language=language_code(request.likely_language))
+    except (codec.Mismatch, TypeError) as error:  # the second is intake's, for an unknown keyword
+        raise RequestError(f"the server cannot read the request: {error!s:.200}") from None
+
+
+def _without_written_arguments(request: Request) -> Request:
+    """Only tools need them, and those run here."""
+    turns = [replace(turn, calls=tuple(replace(call, written="") for call in turn.calls)) for turn in request.turns]
+    return request.with_turns(turns) if turns else request
+
+
+def _split(sizes: Any, data: memoryview) -> list[bytes]:
+    if not isinstance(sizes, list) or sum(whole("each of sizes", size, 1, len(data)) for size in sizes) != len(data):
+        raise RequestError("sizes must list the lengths of the files that follow")
+    files, start = [], 0
+    for size in sizes:
+        files.append(data[start : start + size].tobytes())
+        start += size
+    return files
+
+
+def _checked_chat(request: Request) -> Request:
+    options = dict(request.sampling)
+    sampling = read_sampling(options, options.pop("prompt_logprobs", False) is True)
+    prompt = request.prompt
+    if isinstance(prompt, Conversation):
+        prompt = replace(prompt, tools=read_tools(prompt.tools))
+        if not prompt.turns or (prompt.continue_final_message and prompt.turns[-1].role != "assistant"):
+            raise RequestError("the conversation is empty, or has no message of the assistant's to continue")
+    if request.thinking_budget is not None:
+        whole("thinking", request.thinking_budget, 1, 2**63)
+    whole("priority", request.priority, -(2**31))
+    if request.prompt_embeddings is not None:
+        request = replace(request, prompt_embeddings=_rows(request.prompt_embeddings, prompt))
+    keywords: Any = request.shape
+    shape = None if keywords is None else _shape(**keywords)
+    tool_choice = read_tool_choice(request.tool_choice, getattr(prompt, "tools", ()))
+    return replace(request, prompt=prompt, sampling=sampling, shape=shape, tool_choice=tool_choice)
+
+
+def _rows(data: Any, prompt: Any) -> Any:
+    import numpy as np
+
+    if not (isinstance(prompt, tuple) and prompt) or len(data) % (4 * len(prompt)):
+        raise RequestError("prompt_embeddings must have a row for each token of the prompt")
+    return text_request(np.frombuffer(data, "<f4").reshape(len(prompt), -1)).prompt_embeddings
+
+
+def _shape_keywords(shape: Shape) -> dict[str, Any]:
+    match shape.node:
+        case nodes.Json(schema):
+            return {"schema": json.loads(schema)}
+        case nodes.Regex(pattern):
+            return {"regex": pattern}
+        case nodes.Source(text):
+            return {"grammar": text}
+        case nodes.OneOf(options):
+            return {"choices": [option.text for option in options if isinstance(option, nodes.Text)]}
+    raise AssertionError(f"intake makes no shape of {shape.node!r:.60}")
+
+
+def _shape(schema: Any = None, regex: Any = None, choices: Any = None, grammar: Any = None) -> Shape | None:
+    if not isinstance(schema, dict | bool | None):
+        raise RequestError("schema must be a JSON Schema")
+    return read_shape(schema=schema, regex=regex, choices=choices, grammar=grammar, response_format=None, show=False)
+
+
+def _check_json(template_kwargs: Mapping[str, Any]) -> None:
+    try:
+        json.dumps(dict(template_kwargs))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"with base_url, chat_template_kwargs must be JSON data: {error}") from None

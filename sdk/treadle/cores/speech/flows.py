@@ -1,0 +1,71 @@
+"""`transcribe` and its streams, over any core."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Generator, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from treadle.concurrency.flow import Flow, Wait
+from treadle.cores.speech.request import Heard, SpeechRequest, speech_request
+from treadle.cores.speech.transcript import Segment, Transcript
+from treadle.types.job import Core
+from treadle_types.errors import ModelError
+
+
+def transcribe(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcript]:
+    """Yields each segment as it is heard."""
+    return segments(core, speech_request(audio, **options))
+
+
+def transcribe_stream(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcript]:
+    """The same, and for pieces of PCM too, which are taken as they arrive."""
+    pieces = isinstance(audio, list) and all(hasattr(piece, "__len__") for piece in audio)
+    if not (pieces or isinstance(audio, Iterator | AsyncIterable)) or hasattr(audio, "read"):
+        return transcribe(core, audio, **options)
+    from treadle.cores.speech.live import listen
+
+    return listen(core, audio, speech_request(b"", **options))
+
+
+def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
+    found: list[Segment] = []
+    flow = hearings(core, request)
+    try:
+        for item in flow:
+            if isinstance(item, Wait):
+                yield item
+            else:
+                found += item.segments
+                heard = item
+                yield from item.segments
+    finally:
+        flow.close()
+    return assembled(found, heard)
+
+
+def assembled(found: Iterable[Segment], last: Heard) -> Transcript:
+    """The transcript of a job's segments and its last item."""
+    ordered = sorted(found, key=lambda segment: segment.start)
+    return Transcript(ordered, last.language, last.duration, tuple(last.notices))
+
+
+def hearings(core: Core, request: SpeechRequest) -> Generator[Heard | Wait, None, None]:
+    """The items of a request's job, as they come."""
+    check_hears(core)
+    job: Any = core.submit(request)
+    try:
+        while True:
+            if not (items := job.take()):
+                yield Wait(partial(job.when_ready, each=True))
+            for heard in items:
+                yield heard
+                if heard.last:
+                    return
+    finally:
+        job.cancel()
+
+
+def check_hears(core: Core) -> None:
+    if core.info.kind != "speech":
+        raise ModelError(f"{core.info.model} is not a speech model; transcribe with one such as openai/whisper-base")

@@ -1,0 +1,131 @@
+"""One request's recording: cut into windows, a few of them at the model at a time, and their segments in order."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from concurrent.futures import Future
+from contextlib import closing
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.cores.speech.phrases import interpret
+from treadle.cores.speech.request import Heard, SpeechRequest
+from treadle.cores.speech.transcript import moved
+from treadle.types.job import Job
+from treadle_engine.speech.engine import SpeechEngine
+from treadle_engine.speech.reading import Task, Text
+from treadle_multimodal import MediaPolicy
+from treadle_multimodal.audio import SAMPLE_RATE, Samples, log_mel, open_audio
+from treadle_multimodal.audio.samples import OVERSHOOT
+from treadle_multimodal.audio.voice import FRAME
+from treadle_multimodal.audio.windows import Cutter, Window
+from treadle_types.errors import MediaError, RequestError
+
+WINDOWS_AHEAD = 8  # enough for a full batch; it bounds a request's memory
+CANNOT_TRANSLATE = "whisper-large-v3-turbo"  # asked to, it answers in the language that was spoken
+LIKELY_SECONDS = 10.0  # the weight of `likely_language`
+FAINT = 0.1  # a window whose peak is lower is raised to this
+# The model learnt from microphones, and mishears what is more silent than any: synthesized, gated or filtered sound.
+HISS = 0.01  # of a window's loudness
+
+
+@cache
+def _hiss(frames: int) -> Samples:
+    return np.random.default_rng(0).standard_normal(frames * FRAME, np.float32)
+
+
+class _Pending(NamedTuple):
+    window: Window
+    channel: str | None
+    text: Future[Text]
+    splits: int  # how often its sound has been cut up to be heard again
+    in_repetition: bool = False  # a larger part of it seemed to hold one phrase again and again
+
+
+class Hearing:
+    def __init__(self, engine: SpeechEngine, request: SpeechRequest, job: Job) -> None:
+        for language in (request.language, *request.languages):
+            engine.vocabulary.check(language, request.translate)
+        if request.translate and (name := engine.checkpoint.name).rstrip("/").endswith(CANNOT_TRANSLATE):
+            raise RequestError(f"{name} was not trained to translate; use one such as openai/whisper-large-v3")
+        self._engine, self._request, self._job = engine, request, job
+        votes = {request.likely_language: LIKELY_SECONDS} if request.likely_language else {}
+        opening = engine.vocabulary.opening(request.prompt)
+        self._notices: list[str] = []
+        shown = len(opening) - 2  # the others are the marks before and after the prompt
+        if request.prompt.strip() and shown < len(engine.vocabulary.tokenizer.encode(" " + request.prompt.strip())):
+            self._notices.append(f"only the last {shown} tokens of the prompt fit")
+        self._task = Task(
+            opening, request.translate, request.temperature, request.beams, request.priority, request.languages, votes
+        )
+        self._pending: deque[_Pending] = deque()
+        self._spoken: Counter[str | None] = Counter({request.language: 0})  # frames of each language
+        self._duration = 0.0
+
+    def run(self, policy: MediaPolicy) -> None:
+        """Blocks until the job has had its last item."""
+        self._job.on_cancel(self._stop)
+        try:
+            self._read(policy)
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._task.cancelled = True
+
+    def _read(self, policy: MediaPolicy) -> None:
+        audio = self._request.audio
+        recording = open_audio(audio.source, policy, audio.rate)
+        if audio.channels and len(audio.channels) != recording.channels:
+            has = "one channel" if recording.channels == 1 else f"{recording.channels} channels"
+            raise MediaError(f"{recording.name} has {has}, but channels names {len(audio.channels)}")
+        self._duration = round(recording.duration, 3)
+        self._job.put(Heard(self._duration))
+        names = recording.speakers(audio.channels) if audio.channels else {0: None}
+        cutters = [Cutter(self._engine.frames, self._request.voice_detection) for _ in names]
+
+        def feed(block: Samples, last: bool = False) -> None:
+            for (channel, name), cutter in zip(names.items(), cutters, strict=True):
+                for window in cutter.feed(block[:, channel], last):
+                    self._settle(WINDOWS_AHEAD - 1)
+                    self._pending.append(self._submit(window, name, self._request.language))
+
+        with closing(recording.blocks(SAMPLE_RATE, apart=bool(audio.channels))) as blocks:
+            for block in blocks:
+                if self._task.cancelled:
+                    return
+                feed(block)
+        feed(np.zeros((0, recording.channels), np.float32), last=True)
+        self._settle(0)
+        language = self._spoken.most_common(1)[0][0]
+        self._job.put(
+            Heard(self._duration, (), language, last=True, notices=self._notices + recording.notices), last=True
+        )
+
+    def _submit(
+        self, window: Window, channel: str | None, language: str | None, splits: int = 0, repeats: bool = False
+    ) -> _Pending:
+        samples = window.frames.ravel()
+        if 0 < (peak := float(np.abs(samples).max())) < FAINT:
+            samples = samples * np.float32(FAINT / peak)
+        elif peak > OVERSHOOT:
+            samples = samples / np.float32(peak)
+        samples = samples + HISS * samples.std() * _hiss(self._engine.frames)[: len(samples)]
+        mel = log_mel(samples, self._engine.bands, 2 * self._engine.frames)
+        return _Pending(window, channel, self._engine.submit(self._task, mel, len(window), language), splits, repeats)
+
+    def _settle(self, most_pending: int) -> None:
+        while len(self._pending) > most_pending or (self._pending and self._pending[0].text.done()):
+            window, channel, future, splits, in_repetition = self._pending.popleft()
+            text = future.result()
+            segments, unheard, repeats = interpret(
+                window, text, channel, self._engine.vocabulary, splits, in_repetition
+            )
+            again = [self._submit(part, channel, text.language, splits + 1, repeats) for part in unheard]
+            self._pending.extendleft(reversed(again))
+            if segments:
+                self._spoken[text.language] += len(window)
+                segments = [moved(segment, 0, self._duration) for segment in segments]
+                self._job.put(Heard(self._duration, segments, self._spoken.most_common(1)[0][0]))

@@ -1,0 +1,129 @@
+"""Transcribes sound as it arrives, a turn of speech at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from treadle.concurrency.flow import Flow, Wait
+from treadle.concurrency.mailbox import Mailbox
+from treadle.cores.speech.flows import check_hears, hearings
+from treadle.cores.speech.request import SpeechRequest
+from treadle.cores.speech.transcript import Segment, Transcript, moved
+from treadle.types.job import Core
+from treadle_multimodal.audio import SAMPLE_RATE, to_wav
+from treadle_multimodal.audio.samples import RATES, USUAL_RATE, Pcm, as_floats, mixed
+from treadle_multimodal.audio.turns import Turn, Turns
+from treadle_types.errors import RequestError
+from treadle_types.media import Audio
+
+TURNS_AHEAD = 16  # after which a source that outruns the model is left to wait
+TELLING_SECONDS = 2.0  # a shorter turn says little about a conversation's language
+
+
+class Conversation:
+    """Turns that share their settings. One that is too short to show its language takes that of the others."""
+
+    def __init__(self, settings: SpeechRequest) -> None:
+        self.settings = settings
+        self.language = settings.language
+        self.notices: Sequence[str] = ()
+
+    def hear(self, core: Core, turn: Turn) -> Flow[Segment, None]:
+        audio = Audio(to_wav(turn.samples, SAMPLE_RATE))
+        # Someone is waiting for it, so it goes before recordings.
+        urgent = replace(self.settings, priority=max(self.settings.priority - 1, -(2**31)))
+        with closing(hearings(core, replace(urgent, audio=audio, likely_language=self.language))) as items:
+            for item in items:
+                if isinstance(item, Wait):
+                    yield item
+                    continue
+                yield from (moved(segment, turn.start, turn.end) for segment in item.segments)
+                self.notices = item.notices or self.notices
+                if item.language and item.duration >= TELLING_SECONDS:
+                    self.language = item.language
+
+
+def listen(
+    core: Core, pieces: Iterable[Any] | AsyncIterable[Any], settings: SpeechRequest
+) -> Flow[Segment, Transcript]:
+    check_hears(core)
+    if (rate := settings.audio.rate or USUAL_RATE) not in RATES:
+        raise RequestError(f"rate must be from 1,000 to 768,000, not {rate}")
+    conversation = Conversation(settings)
+    segments: list[Segment] = []
+    with closing(_Source(pieces, rate)) as source:
+        while not isinstance(turn := (yield from source.next()), float):
+            with closing(conversation.hear(core, turn)) as items:
+                for item in items:
+                    if isinstance(item, Segment):
+                        segments.append(item)
+                    yield item
+    language = conversation.language or next((each.language for each in segments), None)
+    return Transcript(segments, language, turn, tuple(conversation.notices))
+
+
+class _Source:
+    """Reads on its own thread, so that a microphone never waits for the model or for the transcript's reader."""
+
+    def __init__(self, pieces: Iterable[Any] | AsyncIterable[Any], rate: int) -> None:
+        self._turns: Mailbox[Turn | float] = Mailbox()
+        self._ready: list[Turn | float] = []
+        self._room = threading.Semaphore(TURNS_AHEAD)
+        self._coming: Future[Any] = Future()
+        self._closed = False
+        if not isinstance(pieces, Iterable):
+            try:
+                pieces = self._awaited(pieces, asyncio.get_running_loop())
+            except RuntimeError:
+                raise RequestError("an async iterable of samples needs AsyncLLM") from None
+        threading.Thread(target=self._read, args=(pieces, rate), name="treadle-listen", daemon=True).start()
+
+    def next(self) -> Generator[Wait, None, Turn | float]:
+        """A turn or, at the end, the seconds that were read."""
+        while not self._ready:
+            self._ready = self._turns.drain()
+            if not self._ready:
+                yield Wait(partial(self._turns.when_ready, each=True))
+        self._room.release()
+        return self._ready.pop(0)
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.release()
+        self._coming.cancel()
+
+    def _read(self, pieces: Iterable[Any], rate: int) -> None:
+        try:
+            pcm, turns, count = Pcm(), Turns(rate), 0
+            for piece in pieces:
+                samples = pcm(piece) if isinstance(piece, bytes | bytearray | memoryview) else mixed(as_floats(piece))
+                count += len(samples)
+                for event in turns.feed(samples):
+                    if isinstance(event, Turn) and not self._closed and self._room.acquire():
+                        self._turns.put(event)
+                if self._closed:
+                    return
+            if len((last := turns.take()).samples):
+                self._turns.put(last)
+            self._turns.put(round(count / rate, 3), last=True)
+        except BaseException as error:  # raised again in the reader's thread
+            self._turns.fail(error)
+
+    def _awaited(self, pieces: AsyncIterable[Any], loop: asyncio.AbstractEventLoop) -> Iterator[Any]:
+        iterator, end = aiter(pieces), object()
+
+        async def pull() -> Any:
+            return await anext(iterator, end)
+
+        while not self._closed:
+            self._coming = asyncio.run_coroutine_threadsafe(pull(), loop)
+            if (piece := self._coming.result()) is end:
+                return
+            yield piece

@@ -1,0 +1,201 @@
+"""From the tokens of a window to timed words and segments, and to the parts of it that must be heard again."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+import unicodedata
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.cores.speech.transcript import Segment, Word, is_unspaced
+from treadle.types.job import Logprob
+from treadle_engine.speech.reading import Text
+from treadle_engine.speech.vocabulary import Vocabulary
+from treadle_multimodal.audio.voice import quietest, runs
+from treadle_multimodal.audio.windows import Window
+
+NO_SPEECH, UNLIKELY = 0.6, -1.0  # Whisper's authors' marks of silence: its probability, and the text's mean logprob
+REPETITIVE = 2.4  # and theirs of a loop: the ratio by which the text compresses
+DOUBTED = 0.2  # clear speech has a probability of silence well under this
+SHORTEST_HALVED, SHORTEST_PART = 200, 40  # frames
+WORD_FRAMES, TOKEN_FRAMES = 60, 10  # of voice that a word may take, and more for each of its tokens
+DRAWN_OUT, JITTER = 1.7, 5  # a repeated word may take so many times its usual length, and so many frames more
+MOST_SPLITS = 3  # for voice that has no words, which may be music
+PAUSE = 12  # frames of silence that no word spans
+SLIP = 25  # frames by which alignment may miss the edge of a pause
+LONGEST_PAUSE, LONGEST_SEGMENT = 1.5, 15.0  # seconds
+SENTENCE_END = re.compile(r"""(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.?!。？！؟।…]["'”»」)]*$""")
+
+
+class _Spelled(NamedTuple):
+    text: str  # with the space before it
+    places: range  # in the window's tokens
+    spoken: int  # where its tokens stop, but for the punctuation after it
+
+
+class Outcome(NamedTuple):
+    segments: list[Segment]
+    unheard: list[Window]  # the parts in which to hear the window again, if the model lost its place
+    repeats: bool = False  # whether it seems to hold one phrase again and again
+
+
+def interpret(
+    window: Window, text: Text, channel: str | None, vocabulary: Vocabulary, splits: int, in_repetition: bool = False
+) -> Outcome:
+    """`splits` is how often the sound has been cut up, and `in_repetition` whether a larger part of it repeated."""
+    spelled = _words(text.tokens, vocabulary)
+    wordless, loops = _wordless(window, text, spelled), text.ending == "loop"
+    unlikely = statistics.fmean(text.logprobs) < UNLIKELY
+    # The model takes a phrase that is said again and again for no speech, as it does music. Shorter parts tell the
+    # two apart, and a loop from either: what was really said is found again in each.
+    repeats = loops or (_repeats(spelled) and (in_repetition or not unlikely))
+    if not repeats:
+        if text.no_speech > NO_SPEECH and (unlikely or (splits and not in_repetition)):
+            return Outcome([], [])
+        if text.no_speech > DOUBTED and unlikely and wordless:  # a guess or two at music or noise
+            return Outcome([], [])
+    if repeats or in_repetition:
+        is_miscounted = text.ending != "stop" or wordless or _hides_a_turn(window, text, spelled)
+        cut = _middle_pause(window) if is_miscounted and len(window) > 2 * SHORTEST_PART else 0
+        cut = cut or _cut(window, text, spelled, None)
+    else:
+        cut = _cut(window, text, spelled, wordless if splits < MOST_SPLITS else None)
+    if cut:
+        parts = [part for side in (window[:cut], window[cut:]) if len(part := side.trimmed())]
+        return Outcome([], parts, repeats or in_repetition)
+    if text.no_speech > NO_SPEECH and loops and unlikely:
+        return Outcome([], [])
+    words = []
+    for (word, places, _), (start, end) in zip(spelled, _spans(window, text, spelled), strict=True):
+        probability = math.exp(statistics.fmean(text.logprobs[places.start : places.stop]))
+        words.append(Word(word.strip(), *window.seconds(start, end), channel, round(probability, 4)))
+    segments = []
+    for some in _sentences(words):
+        places = range(spelled[some.start].places.start, spelled[some.stop - 1].places.stop)
+        written = " ".join("".join(word.text for word in spelled[some]).split())
+        start, end = text.starts[places.start], text.starts[places.stop]
+        if any(map(str.isalnum, written)) and window.voiced[max(0, start - PAUSE) : end + PAUSE].any():
+            logprobs = [_logprob(text.tokens[at], text.logprobs[at], vocabulary) for at in places]
+            times = words[some.start].start, words[some.stop - 1].end
+            segments.append(Segment(written, *times, channel, words[some], text.language, logprobs, text.no_speech))
+    return Outcome(segments, [])
+
+
+def _wordless(window: Window, text: Text, words: Sequence[_Spelled]) -> range | None:
+    """The frames of a word that has too many, since alignment gives skipped speech to a word beside it."""
+    for word in words:
+        start = text.starts[word.places.start]
+        end = len(window) if word is words[-1] else text.starts[word.places.stop]
+        if window.voiced[start:end].sum() > WORD_FRAMES + TOKEN_FRAMES * len(word.places):
+            return range(start, end)
+    return None
+
+
+def _bare(word: _Spelled) -> str:
+    return "".join(filter(str.isalnum, word.text)).casefold()
+
+
+def _repeats(words: Sequence[_Spelled]) -> bool:
+    """Whether the words are mostly the same few."""
+    return bool(words) and len(words) >= 2 * len(set(map(_bare, words)))
+
+
+def _hides_a_turn(window: Window, text: Text, words: Sequence[_Spelled]) -> bool:
+    """Whether a word takes far longer than it does elsewhere, since a turn of its phrase was skipped."""
+    starts = [text.starts[word.places.start] for word in words]
+    lengths = defaultdict(list)
+    for word, start, end in zip(words, starts, [*starts[1:], len(window)], strict=False):
+        lengths[_bare(word)].append(int(window.voiced[start:end].sum()))
+    return any(max(frames) > DRAWN_OUT * statistics.median_low(frames) + JITTER for frames in lengths.values())
+
+
+def _middle_pause(window: Window) -> int:
+    return quietest(window.powers, len(window) // 3, 2 * len(window) // 3)
+
+
+def _cut(window: Window, text: Text, words: Sequence[_Spelled], wordless: range | None) -> int:
+    """Less sound leaves less room to loop or skip, and what was really said twice comes out twice again."""
+    written, size = "".join(word.text for word in words).encode(), len(window)
+    if size < SHORTEST_HALVED:
+        return 0
+    unspoken = sum(text.starts[word.places.stop] - text.starts[word.places.start] < 2 for word in words)
+    if text.ending != "stop" or (unspoken > 2 and len(written) > REPETITIVE * len(zlib.compress(written))):
+        return _middle_pause(window)
+    if wordless is None:
+        return 0
+    # Before what was skipped, so that a window begins with it; or after, if this one did.
+    middle = wordless[len(wordless) // 2]
+    ends = (wordless.start, middle) if wordless.start else (middle, wordless.stop)
+    first, last = (min(max(frame, SHORTEST_PART), size - SHORTEST_PART) for frame in ends)
+    return quietest(window.powers, first, last)
+
+
+def _sentences(words: Sequence[Word]) -> Iterator[slice]:
+    first = 0
+    for stop, word in enumerate(words, 1):
+        if stop == len(words) or SENTENCE_END.search(word.text) or words[stop].start - word.end > LONGEST_PAUSE:
+            yield from _shortened(words, first, stop)
+            first = stop
+
+
+def _shortened(words: Sequence[Word], first: int, stop: int) -> Iterator[slice]:
+    if stop - first < 4 or words[stop - 1].end - words[first].start <= LONGEST_SEGMENT:
+        yield slice(first, stop)
+        return
+    quarter = (stop - first) // 4
+    cut = max(range(first + quarter, stop - quarter), key=lambda at: words[at].start - words[at - 1].end)
+    yield from _shortened(words, first, cut)
+    yield from _shortened(words, cut, stop)
+
+
+def _logprob(token: int, logprob: float, vocabulary: Vocabulary) -> Logprob:
+    spelled = vocabulary.tokenizer.token_bytes(token)
+    return Logprob(spelled.decode(errors="replace"), logprob, token, spelled)
+
+
+def _words(tokens: Sequence[int], vocabulary: Vocabulary) -> list[_Spelled]:
+    """A word begins at a space or, where a script has none, at each whole character. Punctuation joins a word."""
+    words: list[_Spelled] = []
+    first, held = 0, b""
+    for at, token in enumerate(tokens):
+        held += vocabulary.tokenizer.token_bytes(token)
+        if held.decode(errors="replace").endswith("\ufffd") and at + 1 < len(tokens):
+            continue
+        piece = held.decode(errors="ignore")
+        spoken = at + 1
+        if words and not _begins_word(words[-1].text, piece):
+            before = words.pop()
+            spoken = spoken if any(map(str.isalnum, piece)) else before.spoken
+            piece, first = before.text + piece, before.places.start
+        words.append(_Spelled(piece, range(first, at + 1), spoken))
+        first, held = at + 1, b""
+    return words
+
+
+def _begins_word(before: str, piece: str) -> bool:
+    if not any(map(str.isalnum, before)) or not piece:
+        return False
+    if piece[0].isspace():
+        return piece.strip() not in ("", *"?!:;,.%»")
+    return unicodedata.category(piece[0])[0] in "LN" and (is_unspaced(piece[0]) or is_unspaced(before[-1]))
+
+
+def _spans(window: Window, text: Text, words: Sequence[_Spelled]) -> Iterator[tuple[int, int]]:
+    """Alignment gives every frame to some token, pauses too. So each word is put in one stretch of voice."""
+    stretches = np.array(runs(window.voiced, bridged=PAUSE) or [(0, len(window))])
+    homes = [-1]
+    for word in words:
+        shared = np.diff(stretches.clip(text.starts[word.places.start], text.starts[word.spoken]))[:, 0]
+        following = min(int(np.searchsorted(stretches[:, 1], text.starts[word.places.start])), len(stretches) - 1)
+        homes.append(max(homes[-1], int(shared.argmax() if shared.any() else following)))
+    for word, before, home, after in zip(words, homes, homes[1:], [*homes[2:], -1], strict=False):
+        first, last = stretches[home].tolist()
+        start = text.starts[word.places.start] - SLIP * (home != before)
+        end = text.starts[word.places.stop] + SLIP * (home != after)
+        yield min(max(start, first), last - 1), min(max(end, first + 1), last)

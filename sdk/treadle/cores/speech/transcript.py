@@ -1,0 +1,133 @@
+"""What a speech model gives."""
+
+from __future__ import annotations
+
+import html
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from treadle.types.job import Logprob
+
+CUE_CHARACTERS, CUE_SECONDS = 84, 7.0  # two lines of a subtitle, and as long as one should stay
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    text: str
+    start: float  # seconds
+    end: float
+    channel: str | None = None  # its name, if the channels were heard apart
+    probability: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A sentence or a phrase."""
+
+    text: str
+    start: float
+    end: float
+    channel: str | None = None
+    words: Sequence[Word] = field(default=(), repr=False)
+    language: str | None = None
+    logprobs: Sequence[Logprob] = field(default=(), repr=False)  # one for each token
+    no_speech: float = field(default=0.0, repr=False)  # the model's probability that nothing was said around here
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    segments: Sequence[Segment]  # by their starts
+    language: str | None  # a code such as "en"; None if none was given and nothing was said
+    duration: float
+    notices: Sequence[str] = ()  # what was not heard as it is in the file, such as a damaged part
+
+    @property
+    def text(self) -> str:
+        return join([segment.text for segment in self.segments])
+
+    @property
+    def words(self) -> list[Word]:
+        return sorted((word for segment in self.segments for word in segment.words), key=lambda word: word.start)
+
+    def __str__(self) -> str:
+        """`.text`; with named channels, a labelled line for each turn."""
+        turns = itertools.groupby(self.segments, lambda segment: segment.channel)
+        return "\n".join(_label(name) + join([segment.text for segment in turn]) for name, turn in turns)
+
+    def srt(self, first: int = 1) -> str:
+        return "".join(
+            f"{number}\n{_clock(cue.start, ',')} --> {_clock(cue.end, ',')}\n"
+            f"{(_label(cue.channel) + cue.text).replace('-->', '->')}\n\n"
+            for number, cue in enumerate(self._cues(), first)
+        )
+
+    def vtt(self) -> str:
+        return "WEBVTT\n\n" + "".join(
+            f"{_clock(cue.start, '.')} --> {_clock(cue.end, '.')}\n"
+            f"{f'<v {html.escape(cue.channel, False)}>' if cue.channel else ''}{html.escape(cue.text, False)}\n\n"
+            for cue in self._cues()
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `treadle transcribe --format json` prints it."""
+
+        def timed(part: Word | Segment) -> dict[str, Any]:
+            return {"text": part.text, "start": part.start, "end": part.end, "channel": part.channel}
+
+        return {
+            "text": self.text,
+            "language": self.language,
+            "duration": self.duration,
+            "segments": [timed(segment) for segment in self.segments],
+            "words": [timed(word) | {"probability": word.probability} for word in self.words],
+            "notices": list(self.notices),
+        }
+
+    def _cues(self) -> list[Segment]:
+        return sorted((cue for segment in self.segments for cue in _cut(segment)), key=lambda cue: cue.start)
+
+
+def moved(segment: Segment, offset: float, latest: float) -> Segment:
+    """So many seconds later, and no later than `latest`."""
+
+    def times(part: Word | Segment) -> dict[str, Any]:
+        return {name: round(min(getattr(part, name) + offset, latest), 3) for name in ("start", "end")}
+
+    return replace(segment, **times(segment), words=[replace(word, **times(word)) for word in segment.words])
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether its script is written without spaces: Thai, Lao, Tibetan, Burmese, Khmer, Chinese or Japanese."""
+    ranges = ("\u0e00\u109f", "\u1780\u17ff", "\u3000\u30ff", "\u3400\u9fff", "\uff00\uffef")
+    return any(first <= character <= last for first, last in map(tuple, ranges))
+
+
+def separator(before: str, after: str) -> str:
+    return "" if not before or not after or (is_unspaced(before[-1]) and is_unspaced(after[0])) else " "
+
+
+def join(texts: Sequence[str]) -> str:
+    return "".join(separator(before, text) + text for before, text in zip(["", *texts], texts, strict=False))
+
+
+def _cut(segment: Segment) -> Iterator[Segment]:
+    """A segment in nearly even parts that are short enough to read."""
+    words, parts = segment.words, max(len(segment.text) / CUE_CHARACTERS, (segment.end - segment.start) / CUE_SECONDS)
+    count = min(int(parts) + 1, len(words))
+    if count <= 1:
+        yield segment
+        return
+    for part in range(count):
+        some = words[len(words) * part // count : len(words) * (part + 1) // count]
+        yield Segment(join([word.text for word in some]), some[0].start, some[-1].end, segment.channel)
+
+
+def _label(channel: str | None) -> str:
+    return f"{channel}: " if channel else ""
+
+
+def _clock(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"

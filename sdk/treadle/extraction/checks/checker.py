@@ -1,0 +1,196 @@
+"""Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
+
+from collections.abc import Generator, Mapping, Sequence
+from decimal import Decimal
+
+from treadle.concurrency.flow import Wait, aside
+from treadle.extraction.checks.payments import possible_payments
+from treadle.extraction.grounding.grounder import Grounded, Grounder
+from treadle.extraction.grounding.parties import other_name
+from treadle.extraction.prompting import prompts
+from treadle.extraction.prompting.asking import Asker
+from treadle.extraction.sources import one_line
+from treadle.extraction.values import ABSENT, Leaf, ground_leaf, is_valid, placeholder
+
+# These were chosen on the labelled sets; see docs/accuracy.md.
+MIN_CONFIDENCE = 0.55  # of the model in a value that had no second reading
+MIN_CONFIDENCE_ONE_LINE = 0.85  # in a name or a code, which has one right spelling
+MIN_CONFIDENCE_LINES = 0.35  # in a text of several lines, which a model may join with any punctuation
+SURE_CONFIDENCE = 0.9  # above which a second reading was more often wrong than the first
+MIN_READER_SCORE = 0.6  # of the least certain character in a date, an amount or a code
+MAX_QUOTATIONS = 400  # past this many printed values, no grammar of them is built
+MAX_PAYMENTS = 2  # that the model is asked about, since amounts in a long table add up by chance
+
+NOT_FOUND = "no value was found in the document"
+
+
+class Checker:
+    """`can_ask` is false for a model that gives no probabilities, such as a scripted one: it is asked only once."""
+
+    def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
+        self._asker, self._grounder, self._judged, self._can_ask = asker, grounder, judged, can_ask
+
+    def check(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        if leaf.field.kind != "choice":
+            if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self._can_ask:
+                yield from self._ask_if_judged(leaf)
+            if leaf.answer is not None and not leaf.is_printed and (yield from self._is_judged(leaf)):
+                if leaf.value is ABSENT:
+                    yield from self._ask_under_own_schema(leaf)
+                return
+            if leaf.answer is not None and leaf.field.kind in ("number", "date") and not leaf.is_in_list:
+                is_settled = yield from self._check_against_payment(leaf)
+                leaf.is_confirmed = is_settled or (yield from self._read_again(leaf))
+            yield from self._check_against_longer_code(leaf)
+            yield from self._settle_missing(leaf)
+        if leaf.value is ABSENT or leaf.reasons:
+            return
+        if leaf.grounded and leaf.grounded.doubt:
+            leaf.reasons.append(leaf.grounded.doubt)
+        elif leaf.is_zone_assumed:
+            leaf.reasons.append("no time zone is printed and the schema demands one, so UTC stands in")
+        elif leaf.is_rounded:
+            leaf.reasons.append(f"{self._printed_text(leaf)} has more digits than a float holds, and was rounded")
+        elif self._is_hard_to_read(leaf):
+            leaf.reasons.append(f"{self._printed_text(leaf)} is hard to make out, and may be misread")
+        elif leaf.confidence < self._min_confidence(leaf) and not leaf.is_confirmed:
+            leaf.reasons.append("the model was unsure of this; check that it is the right value, and all of it")
+
+    def check_party(self, leaves: Sequence[Leaf]) -> None:
+        """Where a record has one party and one address, the address should be printed under that party's name."""
+        names = [leaf for leaf in leaves if leaf.role == "party"]
+        addresses = [leaf for leaf in leaves if leaf.role == "address"]
+        if not (len(names) == len(addresses) == 1 and isinstance(names[0].value, str)):
+            return
+        if names[0].is_buyers != addresses[0].is_buyers:
+            return
+        name, text = names[0], self._grounder.source_text.text
+        if not (name.spans and addresses[0].spans and (span := other_name(text, name.value, addresses[0].spans[0]))):
+            return
+        other = Grounded(one_line(text[span.start : span.end]), [span])
+        name.reasons.append(f'it may be "{name.value}" or "{other.value}", which is printed over the address')
+        if name.spans[0].start > span.end and is_valid(name.field, other.value):  # a letterhead before small print
+            name.take(other)
+
+    def _is_judged(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        if not self._can_ask or leaf.field.kind not in ("text", "number"):
+            return False
+        if leaf.described not in self._judged:
+            self._judged[leaf.described] = yield from self._asker.is_judged(leaf.described)
+        return self._judged[leaf.described]
+
+    def _ask_if_judged(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        """A model that is told to copy may write null for a summary, which no document prints."""
+        if (yield from self._is_judged(leaf)):
+            yield from self._ask_under_own_schema(leaf)
+
+    def _check_against_payment(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        """Models take the cash that was handed over for the total. True if the payment and change settle the value."""
+        if not (self._can_ask and leaf.role == "total" and leaf.grounded and leaf.is_printed):
+            return False
+        first = leaf.grounded
+        if not isinstance(first.value, Decimal) or first.value < 0:  # a refund has no change
+            return False
+        payments = yield from aside(possible_payments, self._grounder)
+        for payment in payments[:MAX_PAYMENTS]:
+            if (yield from self._asker.is_change(payment.change_label)):
+                is_payment = first.value == payment.paid and not payment.is_paid_printed_above
+                if is_payment or first.value in (payment.due.value, payment.change):
+                    leaf.take(payment.due)
+                else:
+                    self._flag_rival(leaf, first, payment.due)
+                return True
+        return False
+
+    def _check_against_longer_code(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        """The model may have stopped early in a longer code. It chooses again, with the label of each."""
+        first = leaf.grounded
+        if not (leaf.role == "code" and first and first.spans and isinstance(first.value, str)):
+            return
+        longer = yield from aside(self._grounder.longer_code, first.value)
+        if longer is None or not is_valid(leaf.field, longer.value):
+            return
+        self._flag_rival(leaf, first, longer)
+        if self._can_ask:
+            quotations = {self._grounder.quotation(code): code for code in (first, longer)}
+            leaf.take((yield from self._quoted(leaf, quotations)) or first)
+
+    def _quoted(self, leaf: Leaf, quotations: Mapping[str, Grounded]) -> Generator[Wait, None, Grounded | None]:
+        question = prompts.quotation_question(leaf.described)
+        quoted = yield from self._asker.one_field(question, "line", {"enum": list(quotations)})
+        return quotations[quoted[0]] if quoted else None
+
+    def _read_again(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        """Has the model quote the value with its label, which it must choose first. True if both readings agree."""
+        if not self._can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
+            return False
+        if leaf.is_printed and leaf.confidence >= SURE_CONFIDENCE:
+            return True
+        first = leaf.grounded if leaf.is_printed else None
+        quotations = yield from aside(self._grounder.quotations, leaf.field.kind, first)
+        if not 0 < len(quotations) <= MAX_QUOTATIONS or (leaf.may_be_absent and first is None):
+            return False
+        if first and all(other.value == first.value for other in quotations.values()):
+            return not leaf.may_be_absent
+        second = yield from self._quoted(leaf, quotations)
+        if second is None:
+            return False
+        if first is None:
+            leaf.take(second)
+            leaf.reasons.append(f"the model read {leaf.answer!r:.60}; the printed {self._printed_text(leaf)} stands in")
+        elif second.value == first.value:
+            leaf.take(second)  # of several equal values, this is the one with the field's label
+        else:
+            self._flag_rival(leaf, first, second)
+        return not leaf.reasons
+
+    def _flag_rival(self, leaf: Leaf, *readings: Grounded) -> None:
+        quotations = (one_line(self._grounder.quotation(reading)) for reading in readings)
+        leaf.reasons.append("it may be " + " or ".join(f'"{quotation}"' for quotation in quotations))
+
+    def _settle_missing(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        """For a value that is absent, is not printed, or does not fit its field."""
+        if leaf.is_printed and leaf.value is not ABSENT:
+            return
+        if leaf.answer is not None and leaf.is_printed:
+            leaf.reasons.append(f"the printed {self._printed_text(leaf)} is not a value that the schema allows here")
+            leaf.grounded = None
+        elif leaf.answer is not None:
+            leaf.reasons.append(f"the model gave {leaf.answer!r:.80}, which was not found in the document")
+            if leaf.may_be_absent and self._grounder.source_text.is_complete:
+                leaf.take(None)
+        if leaf.value is not ABSENT or leaf.may_be_absent:
+            return
+        if leaf.answer is not None and self._can_ask and leaf.field.kind in ("text", "number"):
+            yield from self._ask_under_own_schema(leaf)
+        if leaf.value is ABSENT:
+            leaf.value = placeholder(leaf.field)
+            if leaf.value is ABSENT and self._can_ask:
+                yield from self._ask_under_own_schema(leaf)
+            leaf.reasons.append(f"{NOT_FOUND}, so this is only a placeholder")
+
+    def _ask_under_own_schema(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        described = leaf.described + (f" (you read {leaf.answer!r:.200})" if leaf.answer is not None else "")
+        schema = {"anyOf": list(leaf.field.forms)}
+        if given := (yield from self._asker.one_field(prompts.single_field_question(described), leaf.name, schema)):
+            leaf.answer, leaf.confidence = given
+            yield from aside(ground_leaf, leaf, self._grounder)
+            if leaf.value is ABSENT:
+                leaf.value, leaf.grounded = given[0], None
+
+    def _min_confidence(self, leaf: Leaf) -> float:
+        if leaf.field.kind != "text" or not leaf.spans or leaf.names_currency:
+            return MIN_CONFIDENCE
+        if "\n" in self._grounder.source_text.text[leaf.spans[0].start : leaf.spans[-1].end]:
+            return MIN_CONFIDENCE_LINES
+        return MIN_CONFIDENCE if leaf.is_in_list else MIN_CONFIDENCE_ONE_LINE
+
+    def _is_hard_to_read(self, leaf: Leaf) -> bool:
+        """One misread character spoils a date, an amount or a code, while a long text stays usable."""
+        spans = leaf.spans if leaf.field.kind != "choice" else ()
+        is_prose = leaf.field.kind == "text" and " " in str(leaf.value)
+        return not is_prose and any(self._grounder.source_text.score(span) < MIN_READER_SCORE for span in spans)
+
+    def _printed_text(self, leaf: Leaf) -> str:
+        sources = self._grounder.source_text.sources(leaf.spans)
+        return '"' + " ".join(source.text for source in sources)[:80] + '"'

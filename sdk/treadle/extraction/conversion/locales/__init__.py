@@ -1,0 +1,1 @@
+"""How each locale writes dates, numbers and currencies."""

@@ -1,0 +1,1 @@
+"""Finds a model's answers in the document's text."""

@@ -1,0 +1,79 @@
+"""Questions to the model about one input. They all begin alike, so the prefix cache computes the document once."""
+
+import json
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from treadle.concurrency.flow import Wait
+from treadle.extraction.prompting import prompts
+from treadle.intake.shapes import read_shape
+from treadle.structured.answer import answer
+from treadle.structured.validation import read_json, schema_text
+from treadle.types.job import Core, Usage
+from treadle.types.reply import Reply
+from treadle.types.request import Request, Shape, Turn
+from treadle_types.grammar import Json
+from treadle_types.media import Media
+
+MAX_FIELD_TOKENS = 512  # for an answer about one field, unless the caller set a limit
+
+
+class Asker:
+    """`settings` has the sampling options and the turns that come before the document's `parts`."""
+
+    def __init__(self, core: Core, settings: Request, parts: Sequence[str | Media]) -> None:
+        self._core, self._settings, self._parts = core, settings, parts
+        self.usage = Usage()
+        self.notices: list[str] = []
+
+    def fill_form(self, question: str, schema: Any) -> Generator[Wait, None, Reply]:
+        """An answer under a working schema. Its values are checked later, against the user's."""
+        return self.ask(question, Shape(Json(schema_text(schema)), lambda: read_json, show=False))
+
+    def ask(self, question: str, shape: Shape, retries: int = 0) -> Generator[Wait, None, Reply]:
+        return self._answer(replace(self._about_document(question), shape=shape), retries)
+
+    def one_field(self, question: str, name: str, schema: Any) -> Generator[Wait, None, tuple[Any, float] | None]:
+        """A value under `schema` and its confidence, or None if the model gave none."""
+        shape = _shape(schema=prompts.single_field_schema(name, schema))
+        request = self._about_document(question)
+        sampling = {"max_tokens": MAX_FIELD_TOKENS, **request.sampling}
+        reply = yield from self._answer(replace(request, shape=shape, sampling=sampling), 0)
+        return None if reply.error else (reply.parsed[name], min(reply.confidence.values(), default=1.0))
+
+    def is_judged(self, field: str) -> Generator[Wait, None, bool]:
+        """Whether a field takes judgement, as a summary does, so that its value need not be printed."""
+        return (yield from self._choose(prompts.COPIED_OR_JUDGED.format(field), ["copied", "judged"])) == "judged"
+
+    def is_change(self, label: str) -> Generator[Wait, None, bool]:
+        """Whether a label, in whatever language, is that of the money that a customer got back."""
+        if "change" in label.casefold().split():
+            return True
+        kinds = ["change", "tax", "discount", "payment", "total"]
+        return (yield from self._choose(prompts.KIND_OF_AMOUNT.format(label), kinds)) == "change"
+
+    def _choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, str | None]:
+        """For a question that does not need the document."""
+        request = self._settings.with_turns([Turn("user", (question,))])
+        reply = yield from self._answer(replace(request, shape=_shape(choices=choices)), 0)
+        return None if reply.error else reply.text
+
+    def _about_document(self, question: str) -> Request:
+        *parts, last = self._parts
+        parts += [last + question] if isinstance(last, str) else [last, question]
+        return self._settings.with_turns([*self._settings.turns, Turn("user", tuple(parts))])
+
+    def _answer(self, request: Request, retries: int) -> Generator[Wait, None, Reply]:
+        reply = yield from answer(self._core, request, retries)
+        self.usage += reply.usage
+        self.notices += reply.notices
+        return reply
+
+
+def example_turns(parts: Sequence[str | Media], question: str, answer: Any) -> list[Turn]:
+    return [Turn("user", (*parts, question)), Turn("assistant", (json.dumps(answer, ensure_ascii=False),))]
+
+
+def _shape(schema: Any = None, choices: Any = None) -> Shape | None:
+    return read_shape(schema=schema, regex=None, choices=choices, grammar=None, response_format=None, show=False)

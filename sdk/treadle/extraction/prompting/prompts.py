@@ -1,0 +1,117 @@
+"""What the model is asked, and the schemas that it answers under. Neither is the user's schema."""
+
+import json
+from typing import Any
+
+from treadle.extraction.schema.fields import Field, ListField, ObjectField, ScalarField, UnionField
+
+INSTRUCTIONS = (
+    "You fill in a form from a document, as JSON.\n"
+    "Give each value alone: no label, and nothing that merely stands beside it. Keep a value whole when it runs over "
+    "several lines. Keep its spelling, and write dates and numbers as they are printed. Write null for what the "
+    "document does not give."
+)
+
+COPIED_OR_JUDGED = """A clerk fills in a form from a document. Some fields are copied: their value is printed in the \
+document, like a name, an address, a code, a product or an amount. Others are judged: the clerk has to work the value \
+out, like a summary, a classification, an opinion or a count.
+
+Say whether each field is copied or judged.
+surname -> copied
+abstract: the gist in your own words -> judged
+price -> copied
+tone -> judged
+reference: the booking code -> copied
+kind: what sort of letter it is -> judged
+
+The field:
+{}
+
+Answer with one word, copied or judged."""
+
+KIND_OF_AMOUNT = """A till receipt prints this label beside an amount, perhaps in another language or misspelt: "{}"
+Does it mean the change that the customer got back, a tax, a discount, a payment, or a total? Answer with one word."""
+
+
+def tagged_document(text: str) -> str:
+    return f"<document>\n{text}\n</document>\n\n"
+
+
+def field_line(name: str, description: str) -> str:
+    return f"{name}: {description}" if description else name
+
+
+def form_question(root: Field) -> str:
+    """The fields to fill in, a line for each."""
+    lines = _field_lines(root) or [f"- {field_line('the answer', root.description)}"]
+    opening = "Fields, for each element of a list:" if isinstance(root, ListField) else "Fields:"
+    return "\n".join([opening, *lines])
+
+
+def quotation_question(field: str) -> str:
+    return f"Quote the line of the document that gives this, with its label:\n- {field}"
+
+
+def single_field_question(field: str) -> str:
+    return f"Fields:\n- {field}"
+
+
+def single_field_schema(name: str, schema: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": {name: schema}, "required": [name], "additionalProperties": False}
+
+
+def working_schema(field: Field, may_be_absent: bool = False) -> Any:
+    """Printed values are free text here, since a format or a pattern would bend them, and each may be null."""
+    schema: Any = True
+    match field:
+        case ScalarField(kind="choice"):
+            schema = {"anyOf": list(field.forms)}
+        case ScalarField():
+            # A length that the user set also keeps a weak model from running on.
+            lengths = [form.get("maxLength") for form in field.forms] if field.kind == "text" else [None]
+            schema = {"type": "string"} | ({} if None in lengths else {"maxLength": max(filter(None, [*lengths, 1]))})
+        case ListField():
+            schema = {"type": "array", "items": working_schema(field.item), **field.limits}
+        case UnionField():
+            schema = {"anyOf": [working_schema(option) for option in field.options]}
+        case ObjectField():
+            properties = {
+                name: _property_schema(child, name in field.required) for name, child in field.properties.items()
+            }
+            others = working_schema(field.values) if field.values else False
+            schema = {"type": "object", "properties": properties, "required": list(properties)}
+            schema |= {"additionalProperties": others, "propertyNames": field.key_schema}
+    return {"anyOf": [schema, {"type": "null"}]} if may_be_absent or field.nullable else schema
+
+
+def _property_schema(field: Field, is_required: bool) -> Any:
+    is_printed = isinstance(field, ScalarField) and field.kind != "choice"
+    return working_schema(field, is_printed or not (is_required or isinstance(field, ListField)))
+
+
+def _field_lines(field: Field) -> list[str]:
+    match field:
+        case ListField():
+            return _field_lines(field.item)
+        case UnionField():
+            return list(dict.fromkeys(line for option in field.options for line in _field_lines(option)))
+        case ObjectField():
+            lines = []
+            for name, child in field.properties.items():
+                lines.append(f"- {field_line(name + _hint(child), child.description)}")
+                lines += [f"  {line}" for line in _field_lines(child)]
+            return lines
+    return []
+
+
+def _hint(field: Field) -> str:
+    if isinstance(field, ListField):
+        return " (a list)" + _hint(field.item)
+    if not isinstance(field, ScalarField):
+        return ""
+    values = [value for form in field.forms for value in form.get("enum", ())]
+    if any(form.get("type") == "boolean" for form in field.forms):
+        values += [True, False]
+    limits = [f"{key} {form[key]}" for form in field.forms for key in ("minimum", "maximum") if key in form]
+    hint = ", ".join(filter(None, [" or ".join(json.dumps(value, ensure_ascii=False) for value in values), *limits]))
+    return f" ({hint})" if hint else ""

@@ -1,0 +1,1 @@
+"""The user's schema, as fields with kinds and roles."""

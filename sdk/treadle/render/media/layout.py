@@ -1,0 +1,281 @@
+"""How one model is shown each kind of item, within a budget of tokens. What it cannot be shown is said."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+from treadle.render.draft import Placeholder
+from treadle.render.length import count_up_to
+from treadle.render.media.tuning import Tuning
+from treadle.render.prompt import Opened
+from treadle.types.media import wants_soundtrack
+from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Plan, Preprocessor, Rows, Sound
+from treadle_multimodal.audio.sound import missed, read_sound
+from treadle_multimodal.document.contents import Contents, PageText
+from treadle_multimodal.video.frames import sampled
+from treadle_types.errors import MediaError
+from treadle_types.media import Embedding, Media, Video
+
+CHARACTERS_A_TOKEN = 3  # a cautious guess, to share the context between pages' pictures and their text
+GIVE_A_TRANSCRIBER = "give it a transcriber, such as openai/whisper-base"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What stands in the prompt for one embedding."""
+
+    placeholder: Placeholder
+    plan: Plan
+    identity: str  # of the content
+    tensors: Callable[[], Mapping[str, Any]]
+    embedding: Any = None
+
+    @property
+    def token(self) -> str:
+        return self.plan.token or str(self.placeholder)
+
+    @cached_property
+    def rows(self) -> int:
+        return self.plan.text.count(self.token)
+
+
+Pieces: TypeAlias = list[str | Slot]
+Encode: TypeAlias = Callable[[str], Sequence[int]]
+
+
+class Layout:
+    """For one prompt. `room` is what a document or video may take when its caller set no budget."""
+
+    def __init__(
+        self,
+        model: str,
+        preprocessor: Preprocessor,
+        policy: MediaPolicy,
+        tuning: Tuning,
+        encode: Encode,
+        could_see: bool,
+    ) -> None:
+        self.model, self.policy, self._family, self._tuning = model, policy, preprocessor, tuning
+        self._encode, self._could_see = encode, could_see
+        self._notices: list[str] = []
+        self._clips: list[Clip] = []
+        self._heard: list[Content] = []
+
+    def notices(self) -> list[str]:
+        """Whole only once the frames and sounds are decoded."""
+        damage = [
+            f"{clip.content.name} is damaged near {_listed([f'{time:.2f}' for time in times])} s;"
+            " the nearest good frames stand in"
+            for clip in self._clips
+            if (times := clip.damaged())
+        ]
+        unheard = [notice for content in self._heard for notice in missed(content)]
+        return list(dict.fromkeys(self._notices + damage + unheard))
+
+    def pieces(self, opened: Opened, room: int) -> Pieces:
+        pieces = self._pieces(opened, room)
+        if (budget := self._budget(opened.source)) and (tokens := self._tokens(pieces, budget)) > budget:
+            raise MediaError(f"{opened.name} takes at least {tokens:,} tokens, over its budget of {budget:,}")
+        return pieces
+
+    def _pieces(self, opened: Opened, room: int) -> Pieces:
+        """As much as fits in the item's budget, or else the least there is."""
+        item, loaded = opened.source, opened.loaded
+        if isinstance(loaded, str):
+            return [loaded]
+        if isinstance(loaded, Rows):
+            return [self._ready(item, loaded)]
+        if isinstance(loaded, Clip):
+            return self._video(item, loaded, opened.transcript, room)
+        if isinstance(loaded, list):
+            if opened.contents is not None:
+                return self._read_text(loaded, opened.contents)
+            self._notices += [notice for page in loaded if isinstance(page, Page) for notice in page.notices]
+            return self._pages(item, loaded, room) if self._family.placeholder else self._text_layer(loaded)
+        self._heard.append(loaded.content)
+        if opened.transcript is not None:
+            return [f"Transcript of the recording:\n{opened.transcript}"]
+        if not self._family.audio_placeholder:
+            raise MediaError(f"{opened.name} is audio, and {self.model} cannot hear; {GIVE_A_TRANSCRIBER}")
+        return self._channels(item, loaded)
+
+    def _budget(self, item: Media) -> int | None:
+        return min(filter(None, (item.max_tokens, self.policy.max_item_tokens)), default=None)
+
+    def _tokens(self, pieces: Sequence[str | Slot], budget: int) -> int:
+        return _rows(pieces) + count_up_to(budget, [p for p in pieces if isinstance(p, str)], self._encode)
+
+    def _pages(self, item: Media, pages: list[Picture], room: int) -> Pieces:
+        name, detail, budget = pages[0].content.name, self._tuning.detail(item), self._budget(item)
+        texts = [f"Text of page {p.frame + 1}:\n{p.text}\n" if isinstance(p, Page) and p.text else "" for p in pages]
+        is_typed = all(isinstance(page, Page) and (page.text or page.is_blank) for page in pages) and any(texts)
+        if budget:
+            words, least = self._tokens(texts, budget), _rows(self._pictures(pages, detail, 1))
+            if is_typed and words <= budget < words + least:
+                return self._text_alone(pages)
+            if least <= budget < words + least:
+                self._notices.append(f"{name} is shown without its text layer, which would not fit in its budget")
+                texts, words, is_typed = [""] * len(pages), 0, False
+            budget = max(budget - words, 1)
+        slots = self._pictures(pages, detail, budget)
+        room -= sum(map(len, texts)) // CHARACTERS_A_TOKEN
+        if len(pages) > 1 and detail == "auto" and _rows(slots) > room:
+            slots = self._pictures(pages, detail, max(room, 1))
+            if is_typed and _rows(slots) > room:
+                return self._text_alone(pages)
+            self._notices.append(f"the {len(pages)} pages of {name} are shown in less detail, to fit in the context")
+        return [piece for pair in zip(slots, texts, strict=True) for piece in pair if piece]
+
+    def _text_alone(self, pages: list[Picture]) -> Pieces:
+        self._notices.append(
+            f"{pages[0].content.name} is read by its text alone, as pictures of its pages would not fit"
+        )
+        return self._text_layer(pages)
+
+    def _pictures(self, pictures: Sequence[Picture], detail: str, budget: int | None) -> list[Slot]:
+        family, each = self._family, budget and max(budget // len(pictures), 1)
+        slots = []
+        for picture in map(self._tuning.capped, pictures):
+            plan = family.plan(picture, detail, each)
+            identity = f"{picture.content.digest} {picture.frame} {picture.width}x{picture.height}"
+            slots.append(Slot(Placeholder(family.placeholder), plan, identity, partial(family.tensors, picture, plan)))
+        return slots
+
+    def _text_layer(self, pictures: Sequence[Picture]) -> Pieces:
+        name, pages = pictures[0].content.name, [page for page in pictures if isinstance(page, Page)]
+        if not pages:
+            raise MediaError(f"{name} is a picture, and {self.model} {self._takes}")
+        if not any(page.text for page in pages):
+            raise MediaError(f"{name} has no text layer, as it is a scan or blank, and {self.model} {self._takes}")
+        if unread := [str(page.frame + 1) for page in pages if not (page.text or page.is_blank)]:
+            self._notices.append(f"{name} has no text on page {_listed(unread)}, and {self.model} cannot see it")
+        if mixed := [str(page.frame + 1) for page in pages if page.text and (page.is_illustrated or page.regions)]:
+            self._notices.append(f"{name} has pictures on page {_listed(mixed)}, and {self.model} gets only the text")
+        if undecoded := [str(page.frame + 1) for page in pages if page.text and page.has_noise]:
+            self._notices.append(
+                f"{name} has text on page {_listed(undecoded)} in a font that does not say which letters it draws,"
+                f" and {self.model} cannot see it"
+            )
+        return [Contents(name, [PageText(page.frame + 1, page.text) for page in pages]).text]
+
+    def _read_text(self, pictures: Sequence[Picture], contents: Contents) -> Pieces:
+        """For a model that cannot see, what the text layer and the reader gave."""
+        name, is_pdf = contents.name, isinstance(pictures[0], Page)
+        if not any(page.text for page in contents.pages):
+            cause = f"no text was found in {name}" if is_pdf else f"{name} is a picture in which no text was found"
+            raise MediaError(f"{cause}, and {self.model} {self._takes}")
+        self._notices += contents.notices
+        pictured = [
+            str(page.number)
+            for page, picture in zip(contents.pages, pictures, strict=True)
+            if page.text and (page.is_recognized or (isinstance(picture, Page) and picture.is_illustrated))
+        ]
+        if pictured:
+            what = f"has pictures on page {_listed(pictured)}" if is_pdf else "is a picture"
+            hint = "; load it with fallback=True for pictures" if self._could_see else ""
+            self._notices.append(f"{name} {what}, and {self.model} gets only the text{hint}")
+        return [contents.text]
+
+    @property
+    def _takes(self) -> str:
+        if self._could_see:
+            return "takes only text on Treadle's own layers; load it with fallback=True for pictures"
+        return "takes only text and audio" if self._family.audio_placeholder else "takes only text"
+
+    def _video(self, item: Media, clip: Clip, transcript: str | None, room: int) -> Pieces:
+        name, family = clip.content.name, self._family
+        heard: Pieces = [] if transcript is None else [f"Transcript of the soundtrack:\n{transcript}"]
+        if transcript is None and wants_soundtrack(item, clip):
+            if family.audio_placeholder:
+                heard = self._channels(item, read_sound(clip.content, self.policy))
+            else:
+                self._notices.append(f"{self.model} cannot hear the soundtrack of {name}; {GIVE_A_TRANSCRIBER}")
+        if heard:
+            self._heard.append(clip.content)
+        if family.placeholder or family.video_placeholder:
+            if budget := self._budget(item):
+                budget = max(budget - self._tokens(heard, budget), 1)
+            room -= _rows(heard) + len(transcript or "") // CHARACTERS_A_TOKEN
+            return self._frames(item, clip, budget, room) + heard
+        if not heard:
+            hint = f"; to use its soundtrack, {GIVE_A_TRANSCRIBER}" if clip.has_sound else ""
+            raise MediaError(f"{name} is a video, and {self.model} {self._takes}{hint}")
+        self._notices.append(f"{self.model} cannot see the frames of {name}, and has only its soundtrack")
+        return heard
+
+    def _frames(self, item: Media, whole: Clip, budget: int | None, room: int) -> Pieces:
+        fps, frames = self._tuning.sampling(item)
+        clip = sampled(self._tuning.capped(whole), fps, frames, self._family.fps, self._family.most_frames)
+        if isinstance(item, Video) and item.distinct:
+            clip = clip.distinct()
+        # Frames that the caller asked for yield to the caller's budget, but not to the context.
+        budgets = budget, None if fps or frames else max(room, 1)
+        budget, chosen = min(filter(None, budgets), default=None), clip
+        pieces = self._clip(clip, self._tuning.detail(item), budget)
+        while budget and (tokens := self._tokens(pieces, budget)) > budget and len(clip.times) > 1:
+            clip = chosen.spread(max(len(clip.times) * budget // tokens, 1))
+            pieces = self._clip(clip, self._tuning.detail(item), budget)
+        if clip is not chosen:
+            shown = f"{len(clip.times)} of the {len(chosen.times)} frames chosen from {clip.content.name}"
+            self._notices.append(f"only {shown} fit in {'its budget' if budget == budgets[0] else 'the context'}")
+        self._clips.append(clip)
+        return pieces
+
+    def _clip(self, clip: Clip, detail: str, budget: int | None) -> Pieces:
+        family = self._family
+        if not family.video_placeholder:
+            labels = [f"Frame at {int(time // 60)}:{time % 60:04.1f}:" for time in clip.times]
+            budget = budget and max(budget - self._tokens(labels, budget), 1)
+            slots = self._pictures(clip.pictures(), "high" if detail == "high" else "low", budget)
+            return [piece for pair in zip(labels, slots, strict=True) for piece in pair]
+        plan = family.plan_video(clip, detail, budget)
+        placeholder = Placeholder(family.video_placeholder, "text" if family.video_as_text else "video")
+        identity = f"{clip.content.digest} {clip.times} {clip.width}x{clip.height}"
+        return [Slot(placeholder, plan, identity, partial(family.video_tensors, clip, plan))]
+
+    def _channels(self, item: Media, sound: Sound) -> Pieces:
+        names = getattr(item, "channels", None)
+        if getattr(item, "language", None):
+            self._notices.append(f"{self.model} hears {sound.content.name} itself, and takes no language for it")
+        if names and len(names) != sound.channels:
+            raise MediaError(f"{sound.content.name} has {sound.channels} channels, and {len(names)} are named")
+        if not names:
+            return [self._sound(sound)]
+        pieces: Pieces = []
+        for channel, name in sound.speakers(names).items():
+            pieces += [f"{name}:"] if name else []
+            pieces.append(self._sound(replace(sound, channel=channel)))
+        return pieces
+
+    def _sound(self, sound: Sound) -> Slot:
+        family, plan = self._family, self._family.plan_audio(sound)
+        placeholder, identity = (
+            Placeholder(family.audio_placeholder, "audio"),
+            f"{sound.content.digest} {sound.channel}",
+        )
+        return Slot(placeholder, plan, identity, partial(family.audio_tensors, sound, plan))
+
+    def _ready(self, item: Embedding, rows: Rows) -> Slot:
+        """Finds the layout that has as many rows. With no size given, it must be the same for any shape."""
+        family, name, count = self._family, rows.content.name, len(rows.values)
+        if not family.placeholder:
+            raise MediaError(f"{name} stands for a picture, and {self.model} {self._takes}")
+        sizes = [tuple(item.size)] if item.size else [(1024, 1024), (1536, 512)]
+        for detail in ("high", "auto", "low") if item.detail == "auto" else (item.detail,):
+            plans = [family.plan(Picture(Content(name), 0, width, height), detail) for width, height in sizes]
+            slot = Slot(Placeholder(family.placeholder), plans[0], f"rows {rows.content.digest}", dict, rows.values)
+            if slot.rows == count and all(plan.text == slot.plan.text for plan in plans):
+                return slot
+        picture = "a picture of {}x{}".format(*item.size) if item.size else "every picture; give its picture's size"
+        raise MediaError(f"{name} has {count:,} rows, which is not what {self.model} makes of {picture}")
+
+
+def _rows(pieces: Sequence[str | Slot]) -> int:
+    return sum(piece.rows for piece in pieces if isinstance(piece, Slot))
+
+
+def _listed(words: Sequence[str]) -> str:
+    return ", ".join(words[:5]) + (f" and {len(words) - 5} more" if len(words) > 5 else "")

@@ -1,0 +1,1 @@
+"""Chat templates: finding a checkpoint's own, and running each kind."""

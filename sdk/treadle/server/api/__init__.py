@@ -1,0 +1,1 @@
+"""The routes, with a package or module for each protocol."""

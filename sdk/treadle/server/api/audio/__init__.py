@@ -1,0 +1,27 @@
+"""OpenAI's transcriptions, translations and realtime transcription."""
+
+from fastapi import APIRouter, Request, Response, WebSocket
+
+from treadle.server.api.audio import uploads
+from treadle.server.http.openapi import form_body
+
+router = APIRouter(tags=["Audio"])
+
+
+@router.post("/v1/audio/transcriptions", openapi_extra=form_body(uploads.FORM))
+async def transcriptions(http: Request) -> Response:
+    """A recording's words, in its own language."""
+    return await uploads.answer(http, translate=False)
+
+
+@router.post("/v1/audio/translations", openapi_extra=form_body(uploads.FORM))
+async def translations(http: Request) -> Response:
+    """A recording's words, in English."""
+    return await uploads.answer(http, translate=True)
+
+
+@router.websocket("/v1/realtime")
+async def realtime(socket: WebSocket) -> None:
+    from treadle.server.api.audio.realtime import Connection
+
+    await Connection(socket).serve()

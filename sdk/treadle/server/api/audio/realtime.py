@@ -1,0 +1,188 @@
+"""/v1/realtime: PCM in over a websocket, and a transcript for each turn out."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+from contextlib import suppress
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from treadle.concurrency.flow import AsyncStream
+from treadle.cores.speech import Segment, SpeechRequest
+from treadle.cores.speech.live import Conversation
+from treadle.cores.speech.transcript import separator
+from treadle.server.api.audio.fields import hinted_request, languages, logprobs
+from treadle.server.api.audio.session import Session
+from treadle.server.api.common.replies import new_id
+from treadle.server.calls import Call
+from treadle.server.http.bodies import parse_json
+from treadle.server.http.errors import Refusal, openai_error
+from treadle_multimodal.audio.samples import Pcm
+from treadle_multimodal.audio.turns import Started, Turn, Turns
+from treadle_multimodal.audio.voice import RISE
+
+MOST_APPENDED = 15 << 20  # bytes in one event
+MOST_HELD_SECONDS = 600.0
+LEAST_COMMITTED_SECONDS = 0.1
+TURNS_AHEAD = 4  # after which the socket is not read until the model catches up
+AT_ONCE = 1 << 16  # bytes; anything larger is worked on aside, in such pieces
+
+TRANSCRIPTION = "conversation.item.input_audio_transcription"
+
+
+class Connection:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket, self._call = socket, Call.of(socket)
+        self._models = self._call.service.models
+        self._offered = socket.scope.get("subprotocols") or ()
+        self._beta = (
+            "realtime=v1" in socket.headers.get("openai-beta", "") or "openai-beta.realtime-v1" in self._offered
+        )
+        self._session = Session(new_id("sess_"), socket.query_params.get("model") or None)
+        self._request = hinted_request(b"", {})
+        self._pcm, self._turns = Pcm(), Turns(self._session.rate)
+        self._queue: asyncio.Queue[tuple[str, Turn, Session, SpeechRequest]] = asyncio.Queue(TURNS_AHEAD)
+        self._item = new_id("item_")  # that the sound now arriving will become
+        self._previous: str | None = None
+
+    async def serve(self) -> None:
+        if self._session.model is not None:
+            self._models.resolve(self._session.model, "speech")
+        with suppress(Refusal):  # with several to choose from, the session must name one later
+            self._session = Session(self._session.id, self._models.resolve(self._session.model, "speech"))
+        await self._socket.accept("realtime" if "realtime" in self._offered else None)
+        transcribing = self._beta and self._socket.query_params.get("intent") == "transcription"
+        await self._show("transcription_session.created" if transcribing else "session.created", self._beta)
+        tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._transcribe())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _receive(self) -> None:
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            data = bytearray(message.get("bytes") or (message.get("text") or "").encode())
+            event: dict[str, Any] = {}
+            try:
+                if len(data) > AT_ONCE:
+                    event = await asyncio.to_thread(parse_json, data, self._call.settings)
+                else:
+                    event = parse_json(data, self._call.settings)
+                await self._obey(event)
+            except WebSocketDisconnect:
+                return
+            except Exception as error:
+                cause = event["event_id"] if isinstance(event.get("event_id"), str) else None
+                await self._send("error", error=openai_error(Refusal.of(error))["error"] | {"event_id": cause})
+
+    async def _obey(self, event: dict[str, Any]) -> None:
+        match kind := event.get("type"):
+            case "input_audio_buffer.append":
+                await self._append(event.get("audio"))
+            case "input_audio_buffer.commit":
+                if self._turns.held_seconds < LEAST_COMMITTED_SECONDS:
+                    message = f"the buffer holds less than {1000 * LEAST_COMMITTED_SECONDS:g} ms of audio"
+                    raise Refusal(400, message, "input_audio_buffer_commit_empty")
+                await self._commit(self._turns.take())
+            case "input_audio_buffer.clear":
+                self._turns.take()
+                self._pcm, self._item = Pcm(self._session.encoding), new_id("item_")
+                await self._send("input_audio_buffer.cleared")
+            case "session.update" | "transcription_session.update":
+                self._configure(self._session.updated(event.get("session")))
+                await self._show(f"{kind}d", self._beta or kind != "session.update")
+            case _:
+                message = (
+                    f"the event type {kind!r:.60} is not supported: this server's realtime sessions only transcribe"
+                )
+                raise Refusal(400, message, "invalid_value", "type")
+
+    def _configure(self, session: Session) -> None:
+        if session.model is not None:
+            self._models.resolve(session.model, "speech")
+        self._request = hinted_request(b"", session.hints)
+        if (session.encoding, session.rate) != (self._session.encoding, self._session.rate):
+            self._pcm = Pcm(session.encoding)
+            self._turns.set_rate(session.rate)
+        self._session, self._turns.silence = session, None
+        if detection := session.detection:
+            self._turns.silence = detection["silence_duration_ms"] / 1000
+            self._turns.prefix = detection["prefix_padding_ms"] / 1000
+            self._turns.rise = RISE * 4 ** (detection["threshold"] - 0.5)
+
+    async def _append(self, text: Any) -> None:
+        try:
+            data = base64.b64decode(text, validate=True)
+        except (TypeError, ValueError):
+            raise Refusal(400, "audio must be base64 text", "invalid_value", "audio") from None
+        if len(data) > MOST_APPENDED:
+            raise Refusal(400, f"audio is larger than the limit of {MOST_APPENDED:,} bytes", "invalid_value", "audio")
+        most = min(MOST_HELD_SECONDS, self._call.settings.media.max_seconds)
+        seconds = self._turns.held_seconds + len(data) / self._pcm.width / self._session.rate
+        if self._session.detection is None and seconds > most:
+            raise Refusal(400, f"the buffer would pass its limit of {most:g} seconds; commit it first", param="audio")
+        for start in range(0, len(data), AT_ONCE):
+            found = self._turns.feed(self._pcm(data[start : start + AT_ONCE]))
+            for event in await asyncio.to_thread(list, found) if len(data) > AT_ONCE else list(found):
+                if isinstance(event, Started):
+                    await self._tell("speech_started", audio_start_ms=round(1000 * event.start))
+                else:
+                    await self._tell("speech_stopped", audio_end_ms=round(1000 * event.end))
+                    await self._commit(event)
+
+    async def _commit(self, turn: Turn) -> None:
+        await self._tell("committed", previous_item_id=self._previous)
+        content = [{"type": "input_audio", "transcript": None}]
+        item = {"id": self._item, "object": "realtime.item", "type": "message", "status": "completed", "role": "user"}
+        for stage in ("created",) if self._beta else ("added", "done"):
+            await self._send(
+                f"conversation.item.{stage}", previous_item_id=self._previous, item=item | {"content": content}
+            )
+        self._previous, self._item = self._item, new_id("item_")
+        await self._queue.put((self._previous, turn, self._session, self._request))
+
+    async def _transcribe(self) -> None:
+        conversation = Conversation(self._request)
+        while True:
+            item, turn, session, conversation.settings = await self._queue.get()
+            try:
+                await self._hear(conversation, item, turn, session)
+            except WebSocketDisconnect:
+                return
+            except Exception as error:
+                await self._send(
+                    f"{TRANSCRIPTION}.failed", item_id=item, content_index=0, **openai_error(Refusal.of(error))
+                )
+
+    async def _hear(self, conversation: Conversation, item: str, turn: Turn, session: Session) -> None:
+        found: list[Segment] = []
+        text, part = "", {"item_id": item, "content_index": 0}
+        # Held for the turn only, so that an idle socket keeps no model in memory.
+        model = self._models.use(self._models.resolve(session.model, "speech"), self._call.owner, self._call.priority)
+        async with model as core, AsyncStream(conversation.hear(core, turn)) as segments:
+            async for segment in segments:
+                delta = separator(text, segment.text) + segment.text
+                text += delta
+                found.append(segment)
+                await self._send(f"{TRANSCRIPTION}.delta", **part, delta=delta, **logprobs([segment], session.logprobs))
+        usage = {"type": "duration", "seconds": round(turn.end - turn.start, 3)}
+        more = languages(found) | logprobs(found, session.logprobs)
+        await self._send(f"{TRANSCRIPTION}.completed", **part, transcript=text, usage=usage, **more)
+
+    async def _show(self, kind: str, beta: bool) -> None:
+        await self._send(kind, session=self._session.shown(beta))
+
+    async def _tell(self, what: str, **fields: Any) -> None:
+        await self._send(f"input_audio_buffer.{what}", item_id=self._item, **fields)
+
+    async def _send(self, kind: str, **fields: Any) -> None:
+        try:
+            await self._socket.send_text(json.dumps({"type": kind, "event_id": new_id("event_"), **fields}))
+        except RuntimeError as error:  # the other task has seen the socket close
+            raise WebSocketDisconnect from error

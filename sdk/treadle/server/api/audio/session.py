@@ -1,0 +1,109 @@
+"""A realtime session's settings, in the nested shape of the protocol and in the flat one of its beta."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from treadle.server.api.audio.fields import HINTS, strings
+from treadle.server.http.errors import Refusal
+from treadle_multimodal.audio.samples import Encoding
+
+LOGPROBS = "item.input_audio_transcription.logprobs"
+ENCODINGS: dict[str, Encoding] = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
+DETECTION = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 300, "silence_duration_ms": 500}
+MOST = {"threshold": 1, "prefix_padding_ms": 10_000, "silence_duration_ms": 10_000}
+BETA_NAMES = {
+    "input_audio_format": "format",
+    "input_audio_transcription": "transcription",
+    "input_audio_noise_reduction": "noise_reduction",
+    "turn_detection": "turn_detection",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    id: str
+    model: str | None
+    encoding: Encoding = "pcm16"
+    rate: int = 24000
+    hints: Mapping[str, Any] = field(default_factory=dict)
+    detection: Mapping[str, Any] | None = field(default_factory=DETECTION.copy)
+    logprobs: bool = False
+
+    def updated(self, given: Any) -> Session:
+        """What is not given stays as it is."""
+        given = _fields(given, "session", ("type", "id", "object", "model", "audio", "include", *BETA_NAMES))
+        if given.get("type") not in (None, "transcription", "realtime"):
+            raise Refusal(400, "session.type must be 'transcription'", param="session.type")
+        audio = _fields(given.get("audio"), "session.audio", ("input",))
+        heard = _fields(audio.get("input"), "session.audio.input", BETA_NAMES.values())
+        heard |= {name: given[flat] for flat, name in BETA_NAMES.items() if flat in given}
+        if heard.get("noise_reduction") is not None:
+            message = "noise_reduction is not supported: the model hears the sound as it is sent; leave it out"
+            raise Refusal(400, message, "unsupported_parameter", "session.audio.input.noise_reduction")
+        hints = _fields(heard.get("transcription"), "transcription", ("model", *HINTS))
+        model = hints.pop("model", None) or given.get("model") or self.model
+        cleared = {"language": None, "languages": None} if hints.keys() & {"language", "languages"} else {}
+        session = replace(self, model=model, hints={**self.hints, **cleared, **hints})
+        if "include" in given:
+            session = replace(session, logprobs=bool(strings(given, "include", [LOGPROBS])))
+        if heard.get("format") is not None:
+            encoding, rate = _format(heard["format"])
+            session = replace(session, encoding=encoding, rate=rate)
+        if "turn_detection" in heard:
+            session = replace(session, detection=_detection(heard["turn_detection"], self.detection))
+        return session
+
+    def shown(self, beta: bool) -> dict[str, Any]:
+        kind = next(name for name, encoding in ENCODINGS.items() if encoding == self.encoding)
+        nested = {"type": kind} | ({"rate": self.rate} if self.encoding == "pcm16" else {})
+        heard = {
+            "format": self.encoding if beta else nested,
+            "transcription": {"model": self.model, **self.hints},
+            "noise_reduction": None,
+            "turn_detection": self.detection,
+        }
+        common = {"id": self.id, "object": "realtime.transcription_session", "include": [LOGPROBS] * self.logprobs}
+        if beta:
+            return common | {flat: heard[name] for flat, name in BETA_NAMES.items()}
+        return common | {"type": "transcription", "audio": {"input": heard}}
+
+
+def _fields(value: Any, name: str, known: Collection[str]) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise Refusal(400, f"{name} must be an object", param=name)
+    for key, given in (value or {}).items():
+        if key not in known and given is not None:
+            message = (
+                f"{name}.{key:.60} is not supported by this server's sessions, which only transcribe; leave it out"
+            )
+            raise Refusal(400, message, "unsupported_parameter", f"{name}.{key:.60}")
+    return {key: given for key, given in (value or {}).items() if key in known}
+
+
+def _format(given: Any) -> tuple[Encoding, int]:
+    given = _fields({"type": given} if isinstance(given, str) else given, "format", ("type", "rate"))
+    kind = given.get("type") or "audio/pcm"
+    encoding = next((encoding for name, encoding in ENCODINGS.items() if kind in (name, encoding)), None)
+    if encoding is None:
+        raise Refusal(400, f"format must be one of {', '.join(ENCODINGS)}, not {kind!r:.60}", param="format")
+    rate = given.get("rate") or (24000 if encoding == "pcm16" else 8000)
+    if type(rate) is not int or not 8000 <= rate <= 192_000:
+        raise Refusal(400, f"format.rate must be from 8000 to 192000, not {rate!r:.60}", param="format.rate")
+    return encoding, rate
+
+
+def _detection(given: Any, before: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if isinstance(given, dict) and (kind := given.get("type", "server_vad")) != "server_vad":
+        raise Refusal(400, f"turn_detection.type must be 'server_vad', not {kind!r:.60}", param="turn_detection.type")
+    given = _fields(given, "turn_detection", (*DETECTION, "create_response", "interrupt_response"))
+    detection = dict(before or DETECTION) | {name: given[name] for name in MOST if given.get(name) is not None}
+    for name, most in MOST.items():
+        value: Any = detection[name]
+        if type(value) not in (int, float) or not 0 <= value <= most:
+            raise Refusal(400, f"turn_detection.{name} must be from 0 to {most}", param=f"turn_detection.{name}")
+    return detection

@@ -1,0 +1,132 @@
+"""OpenAI's files and batches."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
+from tempfile import TemporaryFile
+from typing import Annotated, Any
+
+from fastapi import APIRouter, FastAPI, Query, Request, Response
+
+from treadle.server.api.batches import uploads
+from treadle.server.api.batches.rows import ENDPOINTS, Line, scan
+from treadle.server.api.batches.worker import Worker, usage_of
+from treadle.server.api.common.fields import Fields, read_metadata
+from treadle.server.api.common.replies import new_id
+from treadle.server.api.common.schemas import INTEGER, OBJECT, STRING, record, word
+from treadle.server.calls import Call
+from treadle.server.http.errors import Refusal, json_response
+from treadle.server.http.openapi import json_body
+from treadle.server.store import Database, batches, files
+from treadle.server.store.batches import Place
+from treadle.server.store.pages import Page
+
+MAX_ROWS = 50_000
+MAX_FAULTS_LISTED = 100
+
+BODY = record(
+    *("input_file_id", "endpoint"),
+    input_file_id=STRING,
+    endpoint=word(*ENDPOINTS),
+    completion_window=word("24h"),
+    metadata=OBJECT,
+    output_expires_after=record(anchor=word("created_at"), seconds=INTEGER),
+)
+_TIMES = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expires", "expired")
+
+
+@asynccontextmanager
+async def _working(app: FastAPI) -> AsyncIterator[None]:
+    worker = app.state.batch_worker = Worker(app)
+    task = asyncio.create_task(worker.run())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+router = APIRouter(tags=["OpenAI"], lifespan=_working)
+router.include_router(uploads.router)
+
+
+@router.post("/v1/batches", openapi_extra=json_body(BODY))
+async def create_batch(http: Request) -> Response:
+    """Start a batch. One whose file is malformed has the status `failed`, and lists the lines at fault."""
+    call = Call.of(http)
+    fields, database = Fields(await call.json()), Database.of(call.service)
+    batch: dict[str, Any] = {
+        "id": new_id("batch_"),
+        "object": "batch",
+        "endpoint": fields.word("endpoint", ENDPOINTS),
+        "input_file_id": fields.need("input_file_id", str),
+        "completion_window": fields.word("completion_window", ["24h"], "24h"),
+        "metadata": read_metadata(fields) or None,
+        "usage": usage_of({}),
+        **dict.fromkeys(["output_file_id", "error_file_id", *(f"{time}_at" for time in _TIMES)]),
+    }
+    seconds = uploads.read_expiry(fields.inner("output_expires_after"))
+    fields.finish()
+    file = await database.read(files.find, call.owner, batch["input_file_id"])
+    if file.purpose != "batch":
+        raise fields.wrong("input_file_id", f"names a file whose purpose is {file.purpose}; it must be batch")
+    with TemporaryFile() as copy:
+        async for chunk in files.chunks(database, file):
+            copy.write(chunk)
+        copy.seek(0)
+        lines = await asyncio.to_thread(lambda: list(islice(scan(copy, call.settings), MAX_ROWS + 1)))
+    faults = _faults(lines, batch["endpoint"])
+    places = [] if faults else await asyncio.to_thread(lambda: [_place(line, call) for line in lines])
+    models = {place.model for place in places}
+    batch["model"] = models.pop() if len(models) == 1 else None
+    batch["errors"] = {"object": "list", "data": faults} if faults else None
+    batch["request_counts"] = {"total": len(places), "completed": 0, "failed": 0}
+    created = await database.write(batches.create, call.owner, batch, places, seconds)
+    http.app.state.batch_worker.wake()
+    return json_response(created)
+
+
+@router.get("/v1/batches")
+async def list_batches(
+    http: Request, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> Response:
+    """The batches of this API key, the newest first."""
+    call = Call.of(http)
+    return json_response(await Database.of(call.service).read(batches.listed, call.owner, Page(after, limit)))
+
+
+@router.get("/v1/batches/{batch_id}")
+async def get_batch(http: Request, batch_id: str) -> Response:
+    """A batch's status and counts."""
+    call = Call.of(http)
+    return json_response(await Database.of(call.service).read(batches.find, call.owner, batch_id))
+
+
+@router.post("/v1/batches/{batch_id}/cancel")
+async def cancel_batch(http: Request, batch_id: str) -> Response:
+    """Stop a batch. The rows that are done stay in its output."""
+    call = Call.of(http)
+    batch = await Database.of(call.service).write(batches.cancel, call.owner, batch_id)
+    http.app.state.batch_worker.wake()
+    return json_response(batch)
+
+
+def _faults(lines: list[Line], endpoint: str) -> list[dict[str, Any]]:
+    if not lines:
+        return [{"code": "empty_file", "message": "the file has no rows", "line": None, "param": None}]
+    if len(lines) > MAX_ROWS:
+        message = f"the file has more rows than the limit of {MAX_ROWS:,}"
+        return [{"code": "too_many_tasks", "message": message, "line": None, "param": None}]
+    elsewhere = Refusal(400, f"url must be the batch's endpoint, {endpoint}", "url_mismatch", "url")
+    faults = ((line.number, line.fault or elsewhere) for line in lines if line.url != endpoint)
+    listed = islice(faults, MAX_FAULTS_LISTED)
+    return [{"code": fault.code, "message": str(fault), "line": line, "param": fault.param} for line, fault in listed]
+
+
+def _place(line: Line, call: Call) -> Place:
+    assert line.custom_id
+    model = None
+    with suppress(Refusal):  # the row then fails alone, when it is sent
+        model = call.service.models.resolve(line.model, ENDPOINTS[line.url])
+    return Place(line.custom_id, line.start, line.size, model)

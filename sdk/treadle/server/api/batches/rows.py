@@ -1,0 +1,139 @@
+"""OpenAI's batch file format, and sending one of its rows. The server and `treadle batch` both rest on this."""
+
+import asyncio
+import codecs
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from starlette.types import ASGIApp, Message
+
+from treadle.server.api.common.fields import Fields
+from treadle.server.api.common.replies import compact, new_id
+from treadle.server.http.bodies import parse_json
+from treadle.server.http.errors import Refusal
+from treadle.server.settings import Settings
+from treadle.types.job import Kind
+from treadle_types.errors import RequestError
+
+ENDPOINTS: Mapping[str, Kind] = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "chat",
+    "/v1/responses": "chat",
+    "/v1/embeddings": "pooling",
+    "/v1/rerank": "pooling",
+}
+MAX_CUSTOM_ID = 512  # characters
+PRIORITY = 1_000_000  # after every request that someone is waiting for
+OVERLOAD_PAUSE = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    custom_id: str
+    url: str
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """Where a row is in its file, and enough of it to plan by. One with a `fault` cannot be sent."""
+
+    number: int
+    start: int
+    size: int
+    custom_id: str | None = None
+    url: str = ""
+    model: str | None = None  # empty if it is not a name
+    fault: Refusal | None = None
+
+
+def scan(file: BinaryIO, settings: Settings) -> Iterator[Line]:
+    """Each line that is not blank. This blocks."""
+    end, seen = 0, dict[str | None, int]()
+    for number, data in enumerate(file, 1):
+        start, end = end, end + len(data)
+        if not data.removeprefix(codecs.BOM_UTF8).strip():
+            continue
+        fields, custom_id = None, None
+        try:
+            fields = _fields(data, settings)
+            custom_id = _custom_id(fields)
+            if (first := seen.setdefault(custom_id, number)) != number:
+                raise Refusal(400, f"custom_id is the same as on line {first}", "duplicate_custom_id", "custom_id")
+            row = _row(fields)
+            model = row.body.get("model")  # every line is kept, so none may keep a parsed value of any size
+            yield Line(number, start, len(data), custom_id, row.url, model if isinstance(model, str | None) else "")
+        except (Refusal, RequestError) as error:
+            fault = Refusal.of(error)
+            code = fault.code or ("invalid_json_line" if fields is None else "invalid_request")
+            # A new one, as the first's traceback holds the whole line.
+            yield Line(number, start, len(data), custom_id, fault=Refusal(400, str(fault), code, fault.param))
+
+
+def read_row(data: bytes, settings: Settings) -> Row:
+    return _row(_fields(data, settings))
+
+
+def _fields(data: bytes, settings: Settings) -> Fields:
+    if b"\0" in data:
+        raise Refusal(400, "the line is not UTF-8 text")
+    try:
+        return Fields(parse_json(bytearray(data.rstrip()), settings))
+    except Refusal as refusal:
+        raise Refusal(400, str(refusal).replace("the body", "the line", 1), refusal.code) from None
+
+
+def _custom_id(fields: Fields) -> str:
+    if not 0 < len(custom_id := fields.need("custom_id", str)) <= MAX_CUSTOM_ID:
+        raise fields.wrong("custom_id", f"must have from 1 to {MAX_CUSTOM_ID} characters")
+    return custom_id
+
+
+def _row(fields: Fields) -> Row:
+    fields.word("method", ["POST"], "POST")
+    row = Row(_custom_id(fields), fields.word("url", ENDPOINTS), fields.need("body", dict))
+    fields.finish()
+    return row
+
+
+async def send(app: ASGIApp, row: Row, model: str | None, owner: str = "") -> dict[str, Any]:
+    """The row's line of output. It goes through the app like any request, but waits out an overload."""
+    if row.body.get("stream"):
+        return failure(row.custom_id, "unsupported_parameter", "a row of a batch cannot be streamed; leave out stream")
+    data = json.dumps(row.body | ({"model": model} if model else {})).encode()
+    while (response := await _post(app, row.url, data, owner))["status_code"] in (429, 503):
+        await asyncio.sleep(OVERLOAD_PAUSE)
+    error = None
+    if response["status_code"] != 200:
+        refusal = response["body"]["error"]
+        error = {"code": refusal["code"] or refusal["type"], "message": refusal["message"]}
+    return {"id": new_id("batch_req_"), "custom_id": row.custom_id, "response": response, "error": error}
+
+
+def failure(custom_id: str | None, code: str | None, message: str) -> dict[str, Any]:
+    """The line of output for a row that was never sent."""
+    error = {"code": code, "message": message}
+    return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": None, "error": error}
+
+
+def written(result: Mapping[str, Any]) -> str:
+    return compact(result) + "\n"
+
+
+async def _post(app: ASGIApp, path: str, data: bytes, owner: str) -> dict[str, Any]:
+    unread: list[Message] = [{"type": "http.request", "body": data}]
+    sent: list[Message] = []
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await asyncio.Future()  # this client never goes
+
+    async def take(message: Message) -> None:
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+    await app(scope | {"treadle.inner": (owner, PRIORITY)}, receive, take)
+    head, *pieces = sent
+    body = json.loads(b"".join(piece.get("body", b"") for piece in pieces))
+    return {"status_code": head["status"], "request_id": dict(head["headers"])[b"x-request-id"].decode(), "body": body}

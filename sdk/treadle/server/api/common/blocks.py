@@ -1,0 +1,110 @@
+"""A reply as a row of blocks, which is how Responses and Anthropic's Messages both lay it out."""
+
+import base64
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from treadle.cores import Update
+from treadle.types.reply import Reply
+from treadle_types.events import Event, ToolCall
+
+_SEAL = "treadle1"  # with its version; the whole is base64, which some clients insist on
+
+
+@dataclass(slots=True)
+class Block:
+    kind: Literal["reasoning", "text", "call"]
+    pieces: list[str] = field(default_factory=list)  # of the text, or of a call's arguments as JSON
+    id: str = ""
+    name: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def blocks_of(reply: Reply) -> list[Block]:
+    prose = [Block("reasoning", [reply.reasoning]), Block("text", [reply.text])]
+    written = zip(reply.tool_calls, reply.arguments_json, strict=True)
+    calls = [Block("call", [arguments], call.id, call.name) for call, arguments in written]
+    return [block for block in prose if block.text] + calls
+
+
+class BlockWriter(ABC):
+    """A block closes only when the next opens or the reply ends, so none closes on a call that is then refused."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self._open: Block | None = None
+        self._calls: set[str] = set()
+
+    @abstractmethod
+    def opened(self, block: Block) -> str: ...
+
+    @abstractmethod
+    def grown(self, block: Block, piece: str) -> str: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> str: ...
+
+    def update(self, update: Update) -> str:
+        return "".join([self._write_event(event) for event in update.events])
+
+    def _write_event(self, event: Event) -> str:
+        if event.type == "text" or event.type == "reasoning":
+            return self.write(event.type, event.text)
+        if event.type == "tool_call_delta":
+            return self.write("call", event.text, event.id, event.name)
+        if event.type == "tool_call" and event.call.id not in self._calls:
+            return self.write("call", arguments_text(event.call), event.call.id, event.call.name)
+        return ""
+
+    def write(self, kind: Literal["reasoning", "text", "call"], piece: str, id: str = "", name: str = "") -> str:
+        block, written = self._open, ""
+        if block is None or block.kind != kind or block.id != id:
+            written = self.close()
+            block = self._open = Block(kind, [], id, name)
+            self.blocks.append(block)
+            self._calls.add(id)
+            written += self.opened(block)
+        block.pieces.append(piece)
+        return written + self.grown(block, piece) if piece else written
+
+    def close(self) -> str:
+        block, self._open = self._open, None
+        return self.closed(block) if block else ""
+
+
+def sealed(reasoning: str) -> str:
+    """Reasoning as the opaque string that clients send back, sometimes without the text. It is not encrypted."""
+    return _SEAL + base64.b64encode(reasoning.encode(errors="replace")).decode()
+
+
+def unsealed(seal: str | None) -> str:
+    """Empty for another service's, which only its own models could read."""
+    if not (seal and seal.startswith(_SEAL)):
+        return ""
+    try:
+        return base64.b64decode(seal.removeprefix(_SEAL), validate=True).decode()
+    except ValueError:
+        return ""
+
+
+def assistant_turn(messages: list[dict[str, Any]], *, reasoning: bool = False) -> dict[str, Any]:
+    """The message that the assistant's next block belongs to. Reasoning after anything else starts a new one."""
+    last = messages[-1] if messages else {}
+    if last.get("role") != "assistant" or (reasoning and (last["content"] or last["tool_calls"])):
+        messages.append({"role": "assistant", "content": [], "reasoning": "", "tool_calls": []})
+    return messages[-1]
+
+
+def add_reasoning(messages: list[dict[str, Any]], reasoning: str) -> None:
+    if reasoning:
+        turn = assistant_turn(messages, reasoning=True)
+        turn["reasoning"] += "\n\n" * bool(turn["reasoning"]) + reasoning

@@ -1,0 +1,79 @@
+"""A request's media, made ready for a core, and its tokens."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from treadle.server.calls import Call
+from treadle.server.http.errors import Refusal
+from treadle.server.registry.metering import ServedCore
+from treadle.server.store import Database, files
+from treadle.types.request import Request
+from treadle_multimodal import Content, fetch
+from treadle_types.errors import MediaError
+from treadle_types.media import Media
+
+if TYPE_CHECKING:
+    from treadle_engine.tokenizer import Tokenizer
+
+MAX_TOKENIZED = 4 << 20  # characters; a tokenizer takes some hundred times as much memory as its text
+
+_fetchers = ThreadPoolExecutor(32, thread_name_prefix="treadle-fetch")  # their own, as a slow host holds one long
+
+
+@dataclass(frozen=True, slots=True)
+class Uploaded:
+    """Stands as a media item's source until `with_media` reads it from the store."""
+
+    file_id: str
+
+
+def data_url(data: str) -> str:
+    """Clients send a file as bare base64 or as a data URL. Its type is told from its content."""
+    return data if data.startswith("data:") else f"data:application/octet-stream;base64,{data}"
+
+
+async def with_media(request: Request, call: Call) -> Request:
+    """The core trusts its caller, so it gets bytes and never a client's URL or path. Items share one size limit."""
+    policy, read, total = call.settings.media, dict[Media, Media](), 0
+
+    def count(size: int, in_the_body: bool = False) -> None:
+        nonlocal total
+        if (total := total + size) > policy.max_bytes:
+            raise MediaError(f"the request's media is larger than the limit of {policy.max_bytes:,} bytes")
+        if not in_the_body:
+            call.hold(size)
+
+    policy.check_items(len(request.media))
+    for item in request.media:
+        if isinstance(source := item.source, Uploaded):
+            database = Database.of(call.service)
+            file = await database.read(files.find, call.owner, source.file_id)
+            count(file.size)
+            content = Content(file.id, b"".join([chunk async for chunk in files.chunks(database, file)]))
+        elif source is None:  # known by its id alone
+            continue
+        else:
+            # As a plain string: every source here is a client's, and the server's policy is written for those.
+            content = await asyncio.get_running_loop().run_in_executor(_fetchers, fetch, str(source), policy)
+            count(len(content.data), in_the_body=source.startswith("data:"))
+        read[item] = replace(item, source=content)
+    return request.with_media(lambda item: read.get(item, item))
+
+
+def tokenizer_of(core: ServedCore) -> Tokenizer:
+    tokenizer: Tokenizer | None = getattr(core.local, "tokenizer", None)
+    if tokenizer is None:
+        raise Refusal(400, f"{core.info.model} has no tokenizer", param="model")
+    return tokenizer
+
+
+def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    """This blocks. Unlike `Tokenizer.encode` it lets other threads run, as a text may be far past the context."""
+    if len(text) > MAX_TOKENIZED:
+        raise Refusal(400, f"the prompt is longer than the limit of {MAX_TOKENIZED:,} characters", param="prompt")
+    ids: list[int] = tokenizer.raw.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return ids

@@ -1,0 +1,117 @@
+"""OpenAI's custom and namespace tools, as the plain functions that models are trained to call."""
+
+import asyncio
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.server.api.common.fields import Fields
+from treadle.structured.grammar import Grammar
+from treadle_types.errors import OutputError, RequestError
+from treadle_types.events import ToolCall
+from treadle_types.grammar import Node, Regex, Source
+from treadle_types.system.settings import most_tools
+
+_INPUT_OPENS = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+# As much of a JSON string as can be decoded: no escape or surrogate pair is cut.
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u(?![dD][89abAB])\w{4})*+')
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+    grammar: Node | None = None
+
+
+def model_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name.lstrip('_')}" if namespace else name
+
+
+def custom_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+class Toolset:
+    """A custom tool is a function of one string. A tool in a namespace has that before its name."""
+
+    def __init__(self) -> None:
+        self.functions: list[Any] = []  # for `treadle.intake`
+        self._origins: dict[str, Origin] = {}
+        self._grammars: dict[str, Grammar] = {}
+        self._limit = most_tools()
+
+    def add_function(self, function: dict[str, Any], origin: Origin) -> None:
+        if len(self.functions) >= self._limit:
+            raise RequestError(f"there are more tools than the limit of {self._limit}")
+        name = model_name(origin.name, origin.namespace)
+        self.functions.append({"type": "function", "function": {**function, "name": name}})
+        self._origins[name] = origin
+
+    def add_custom(self, name: str, namespace: str | None, description: str, grammar: Fields | None) -> None:
+        text, node = {"type": "string", "description": "The tool's whole input, as plain text."}, None
+        if grammar:
+            syntax, definition = grammar.word("syntax", ("lark", "regex")), grammar.need("definition", str)
+            grammar.finish()
+            if syntax == "regex":
+                text["pattern"] = f"^(?:{definition})$"
+            else:
+                text["description"] += f" It must follow this Lark grammar:\n{definition}"
+            node = Regex(definition) if syntax == "regex" else Source(definition, "lark")
+        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        function = {"description": description or None, "parameters": parameters | {"additionalProperties": False}}
+        self.add_function(function, Origin(name, namespace, custom=True, grammar=node))
+
+    def narrow(self, names: Iterable[str]) -> None:
+        """For `allowed_tools`. A namespace's name stands for all of its tools."""
+        allowed = set(names)
+        if unknown := allowed - self._origins.keys() - {origin.namespace for origin in self._origins.values()}:
+            raise RequestError(f"tool_choice allows {min(unknown)!r:.60}, which is not among the tools")
+        kept = [name for name, origin in self._origins.items() if name in allowed or origin.namespace in allowed]
+        self.functions = [tool for tool in self.functions if tool["function"]["name"] in kept]
+
+    def known_as(self, name: str, namespace: str | None) -> str:
+        """The model's name for a tool that `tool_choice` names, perhaps without its namespace."""
+        alike = [known for known, origin in self._origins.items() if origin.name == name]
+        return alike[0] if len(alike) == 1 and not namespace else model_name(name, namespace)
+
+    def origin(self, name: str) -> Origin:
+        return self._origins.get(name) or Origin(name)
+
+    async def compile_grammars(self) -> None:
+        for name, origin in self._origins.items():
+            if origin.grammar:
+                self._grammars[name] = await asyncio.to_thread(Grammar, origin.grammar)
+
+    def check(self, call: ToolCall) -> None:
+        """No Lark grammar can steer the inside of a JSON string, so a custom tool's input is checked afterwards."""
+        origin, text = self.origin(call.name), call.arguments.get("input")
+        if origin.custom and not isinstance(text, str):
+            raise OutputError(f"the model called {origin.name} without its input")
+        if call.name in self._grammars and not self._grammars[call.name].accepts(str(text)):
+            raise OutputError(f"the input that the model wrote for {origin.name} does not follow the tool's grammar")
+
+
+class CustomInput:
+    """A custom tool's input, from the pieces of its function's arguments."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._open = False
+
+    def feed(self, piece: str) -> str:
+        self._held += piece
+        if not self._open:
+            if not (opening := _INPUT_OPENS.match(self._held)):
+                return ""
+            self._held, self._open = self._held[opening.end() :], True
+        whole = _WHOLE_CHARACTERS.match(self._held)
+        assert whole
+        self._held = self._held[whole.end() :]
+        text: str = json.loads(f'"{whole[0]}"', strict=False)
+        return text

@@ -1,0 +1,108 @@
+"""OpenAI's completions: text or token ids with no chat template, and the scores that evaluation harnesses ask for."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+
+from treadle.concurrency.flow import AsyncStream
+from treadle.cores import Core, Usage
+from treadle.server.api.common import schemas
+from treadle.server.api.common.fields import Fields
+from treadle.server.api.common.options import read_streaming
+from treadle.server.api.common.replies import completion_usage, data_event, error_event, new_id, whole_reply
+from treadle.server.api.common.schemas import BOOLEAN, INTEGER, STRING, either, list_of, record
+from treadle.server.api.completions.fields import check_scores, read_completion
+from treadle.server.api.completions.replies import Echo, Prompt
+from treadle.server.calls import Call
+from treadle.server.http.errors import json_response
+from treadle.server.http.openapi import json_body
+from treadle.server.http.streaming import EventStream, writes
+
+T = TypeVar("T")
+
+BODY = record(
+    "prompt",
+    prompt=either(STRING, list_of(STRING), list_of(INTEGER), list_of(list_of(INTEGER))),
+    echo=BOOLEAN,
+    logprobs=INTEGER,
+    add_special_tokens=BOOLEAN,
+    return_tokens_as_token_ids=BOOLEAN,
+    **schemas.SAMPLING,
+    **schemas.COMPLETING,
+)
+
+router = APIRouter(tags=["OpenAI"])
+
+
+@router.post("/v1/completions", openapi_extra=json_body(BODY))
+async def create_completion(http: Request) -> Response:
+    """Continue or score prompts."""
+    call = Call.of(http)
+    fields = Fields(await call.json())
+    model, core = await call.model(fields.raw("model"), "chat")
+    streamed, with_usage = read_streaming(fields)
+    asked = await call.aside(read_completion, fields, core)
+    echoes = [Echo()] * len(asked.requests)
+    if asked.echo:
+        echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, asked.logprobs) for each in asked.requests])
+        check_scores(asked, sum(len(echo.tokens) for echo in echoes))
+    envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": model}
+    prompts = [Prompt(place, asked, echo, envelope) for place, echo in enumerate(echoes)]
+    if streamed:
+        return await EventStream(_chunks(core, prompts, envelope if with_usage else None), error_event).begun()
+    replies = await _all(whole_reply(core, prompt.request) for prompt in prompts)
+
+    def completion() -> Response:
+        choices = [choice for prompt, reply in zip(prompts, replies, strict=True) for choice in prompt.whole(reply)]
+        return json_response({**envelope, "choices": choices, "usage": _usage(prompts)})
+
+    return await asyncio.to_thread(completion) if asked.logprobs else completion()
+
+
+async def _chunks(core: Core, prompts: Sequence[Prompt], envelope: dict[str, Any] | None) -> AsyncGenerator[str]:
+    """With an envelope, the usage comes last."""
+    streams = [AsyncStream(writes(core, prompt.request, prompt)) for prompt in prompts]
+    async with aclosing(_merged(streams)) as texts:
+        async for text in texts:
+            yield text
+    usage = data_event({**envelope, "choices": [], "usage": _usage(prompts)}) if envelope else ""
+    yield usage + "data: [DONE]\n\n"
+
+
+async def _merged(streams: Sequence[AsyncStream[str, None]]) -> AsyncGenerator[str]:
+    """The first text waits for every stream's, so that a fault in any prompt still gets a status."""
+    reading: dict[asyncio.Future[str | None], AsyncStream[str, None]] = {}
+    try:
+        yield "".join(await _all(anext(stream) for stream in streams))
+        if len(streams) == 1:  # the usual case needs no tasks
+            async for only in streams[0]:
+                yield only
+            return
+        due = list(streams)
+        while reading := reading | {asyncio.ensure_future(anext(stream, None)): stream for stream in due}:
+            done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
+            texts = {reading.pop(future): future.result() for future in done}
+            due = [stream for stream, text in texts.items() if text is not None]
+            yield "".join(filter(None, texts.values()))
+    finally:
+        for stream in streams:
+            await stream.aclose()
+        await asyncio.gather(*reading, return_exceptions=True)
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the rest."""
+    tasks = list(map(asyncio.ensure_future, work))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _usage(prompts: Sequence[Prompt]) -> dict[str, Any]:
+    return completion_usage(sum((prompt.usage for prompt in prompts), Usage()))

@@ -1,0 +1,117 @@
+"""From a prompt's updates to the choices of a completion. A whole choice is one update that holds everything."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.cores import End, Logprob, Update, Usage
+from treadle.server.api.common.prompts import tokenizer_of
+from treadle.server.api.common.replies import LEAST_LOGPROB, data_event
+from treadle.server.api.completions.fields import Asked
+from treadle.server.http.errors import Refusal
+from treadle.server.registry.metering import ServedCore
+from treadle.types.reply import Reply
+from treadle.types.request import Request
+from treadle_types.events import TextEvent
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    text: str = ""
+    tokens: Sequence[Logprob] = ()  # not yet scored
+
+    @classmethod
+    def of(cls, request: Request, core: ServedCore, with_tokens: bool) -> "Echo":
+        """The prompt as the model reads it, so that offsets count its special tokens too. This blocks."""
+        if isinstance(request.prompt, str) and not with_tokens:
+            return cls(request.prompt)
+        tokenizer, ids = tokenizer_of(core), core.prompt_tokens(request)
+        if len(ids) > core.info.max_context or not all(0 <= token < 2**31 for token in ids):
+            return cls()  # the model will say what is wrong with it
+        spelled = [*map(tokenizer.opening_bytes, ids[:1]), *map(tokenizer.token_bytes, ids[1:])]
+        tokens = [Logprob("", 0.0, token, piece) for token, piece in zip(ids, spelled, strict=True)]
+        return cls(b"".join(spelled).decode(errors="replace"), tokens if with_tokens else ())
+
+    def scored(self, end: End) -> list[Logprob]:
+        tops = end.prompt_top or [()] * len(self.tokens[1:])
+        rest = zip(self.tokens[1:], end.prompt_logprobs or (), tops, strict=True)
+        return [self.tokens[0], *(replace(token, logprob=logprob, top=top) for token, logprob, top in rest)]
+
+
+class Choice:
+    def __init__(self, index: int, asked: Asked, echo: Echo) -> None:
+        self._index, self._asked, self._echo = index, asked, echo
+        self._texts: list[str] = [echo.text]
+        self._tokens: list[Logprob] = []
+        self._decoder, self._offset = _Decoder("replace"), 0
+
+    def add(self, update: Update) -> dict[str, Any] | None:
+        """What there is to send. A prompt's scores come with the end, so a choice that echoes them waits for that."""
+        asked, end = self._asked, update.end
+        if asked.generates:
+            self._texts += [event.text for event in update.events if event.type == "text"]
+            self._tokens += update.logprobs
+        if not end and (self._echo.tokens or not (update.events or update.logprobs)):
+            return None
+        text, tokens = "".join(self._texts), self._tokens
+        self._texts, self._tokens = [], []
+        logprobs = None
+        if asked.logprobs:
+            logprobs = self._logprobs([*(self._echo.scored(end) if end and self._echo.tokens else ()), *tokens])
+        reason = end and (end.finish_reason if asked.generates else "length")
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs(self, tokens: Sequence[Logprob]) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token in tokens:
+            top: dict[str, float] = {}
+            for other in (*token.top, token):  # two tokens may be spelt alike, and the likelier stands for both
+                top.setdefault(self._spelling(other), max(LEAST_LOGPROB, other.logprob))
+            columns["tokens"].append(self._spelling(token))
+            columns["token_logprobs"].append(max(LEAST_LOGPROB, token.logprob))
+            columns["top_logprobs"].append(top)
+            columns["text_offset"].append(self._offset)
+            self._offset += len(self._decoder.decode(token.token_bytes))
+        if self._echo.tokens:  # nothing comes before the first
+            columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
+        return columns
+
+    def _spelling(self, token: Logprob) -> str:
+        if self._asked.ids_as_tokens:
+            return f"token_id:{token.token_id}"
+        try:
+            return token.token_bytes.decode()
+        except UnicodeDecodeError:  # a part of a character, written as OpenAI does
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token_bytes)
+
+
+class Prompt:
+    """The choices and usage of one prompt. As a stream's writer, it leaves the opening and the end to the route."""
+
+    def __init__(self, place: int, asked: Asked, echo: Echo, envelope: dict[str, Any]) -> None:
+        self.request, self.usage = asked.requests[place], Usage()
+        self._asked, self._envelope = asked, envelope
+        count = asked.choices_each
+        self._choices = [Choice(place * count + index, asked, echo) for index in range(count)]
+
+    def whole(self, reply: Reply) -> list[Any]:
+        self.end(reply)
+        updates = [Update(0, [TextEvent(each.text)], (), each.logprobs, each._end) for each in reply.choices]
+        return [choice.add(update) for choice, update in zip(self._choices, updates, strict=True)]
+
+    def begin(self) -> str:
+        return ""
+
+    def update(self, update: Update) -> str:
+        choice = self._choices[update.index].add(update)
+        return data_event({**self._envelope, "choices": [choice]}) if choice else ""
+
+    def end(self, reply: Reply) -> str:
+        self.usage = reply.usage if self._asked.generates else replace(reply.usage, completion_tokens=0)
+        return ""
+
+    def fail(self, refusal: Refusal) -> str:
+        raise refusal  # it ends the other prompts' streams too

@@ -1,0 +1,122 @@
+"""From a reply to a message, and from updates to its events."""
+
+import json
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
+
+from treadle.cores import Update, Usage
+from treadle.server.api.common.blocks import Block, BlockWriter, blocks_of, sealed
+from treadle.server.api.common.replies import compact, new_id, notices
+from treadle.server.api.messages.fields import Asked
+from treadle.server.http.errors import Refusal, anthropic_error
+from treadle.types.reply import Reply
+
+_DELTAS = {
+    "text": '"type":"text_delta","text"',
+    "reasoning": '"type":"thinking_delta","thinking"',
+    "call": '"type":"input_json_delta","partial_json"',
+}
+
+
+def message(model: str, asked: Asked, reply: Reply) -> dict[str, Any]:
+    content = [_content(block, asked) for block in blocks_of(reply)]
+    return _empty(model, reply.usage) | {"content": content, **_stop(asked, reply), **notices(reply)}
+
+
+def unanswered(model: str, reply: Reply) -> dict[str, Any]:
+    """For `max_tokens: 0`, which only fills the cache."""
+    return _empty(model, reply.usage) | {"stop_reason": "max_tokens"}
+
+
+def no_threads(request_id: str) -> dict[str, Any]:
+    """Given these details, the client's tool runner goes on by sending whole conversations."""
+    body = anthropic_error(Refusal(400, "thread is not supported; send the whole conversation"))
+    body["error"]["details"] = {"error_code": "thread_unsupported_request"}
+    return body | {"request_id": request_id}
+
+
+def ping() -> str:
+    return _event("ping")
+
+
+class EventWriter(BlockWriter):
+    def __init__(self, model: str, asked: Asked) -> None:
+        super().__init__()
+        self._model, self._asked = model, asked
+        self._prompt_tokens = 0
+
+    def begin(self) -> str:
+        """How much of the prompt was cached is known only at the end, whose usage replaces this."""
+        return _event("message_start", message=_empty(self._model, Usage(self._prompt_tokens))) + ping()
+
+    def update(self, update: Update) -> str:
+        self._prompt_tokens += update.prompt_tokens
+        return super().update(update)
+
+    def opened(self, block: Block) -> str:
+        return _event("content_block_start", index=len(self.blocks) - 1, content_block=_content(block, self._asked))
+
+    def grown(self, block: Block, piece: str) -> str:
+        if block.kind == "reasoning" and not self._asked.shows_thinking:
+            return ""
+        return self._delta(_DELTAS[block.kind], piece)
+
+    def closed(self, block: Block) -> str:
+        signed = (
+            self._delta('"type":"signature_delta","signature"', sealed(block.text)) if block.kind == "reasoning" else ""
+        )
+        return signed + _event("content_block_stop", index=len(self.blocks) - 1)
+
+    def end(self, reply: Reply) -> str:
+        last = _event("message_delta", delta=_stop(self._asked, reply), usage=_usage(reply.usage), **notices(reply))
+        return self.close() + last + _event("message_stop")
+
+    def fail(self, refusal: Refusal) -> str:
+        return _event("error", error=anthropic_error(refusal)["error"])
+
+    def _delta(self, opening: str, piece: str) -> str:
+        members = f'"index":{len(self.blocks) - 1},"delta":{{{opening}:{quoted(piece)}}}'
+        return f'event: content_block_delta\ndata: {{"type":"content_block_delta",{members}}}\n\n'
+
+
+def _event(kind: str, **members: Any) -> str:
+    return f"event: {kind}\ndata: {compact({'type': kind, **members})}\n\n"
+
+
+def _empty(model: str, usage: Usage) -> dict[str, Any]:
+    named = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+    return named | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+
+
+def _content(block: Block, asked: Asked) -> dict[str, Any]:
+    text = block.text
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    if block.kind == "reasoning":
+        return {
+            "type": "thinking",
+            "thinking": text if asked.shows_thinking else "",
+            "signature": text and sealed(text),
+        }
+    return {"type": "tool_use", "id": block.id, "name": block.name, "input": json.loads(text or "{}")}
+
+
+def _stop(asked: Asked, reply: Reply) -> dict[str, Any]:
+    sequence = reply._end.stop if reply.finish_reason == "stop" else None
+    if reply.finish_reason == "length":
+        at_limit = len(reply.token_ids) >= asked.request.sampling["max_tokens"]
+        reason = "max_tokens" if at_limit else "model_context_window_exceeded"
+    else:
+        reason = "tool_use" if reply.finish_reason == "tool_calls" else "stop_sequence" if sequence else "end_turn"
+    return {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    """Here the three counts of input add up to the prompt."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,110 @@
+"""The routes that are about the server itself."""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from treadle.server.api import profiling
+from treadle.server.calls import Call, Service
+from treadle.server.http.errors import Refusal, json_response
+from treadle.server.registry.models import Entry
+from treadle_engine.runtime import compute
+
+router = APIRouter(tags=["Operations"])
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health")
+async def health(http: Request) -> Response:
+    """200 while the server can answer; 503 while it drains, or when one step has run for too long."""
+    service = Call.of(http).service
+    if service.draining:
+        return json_response({"status": "draining"}, 503)
+    if compute.thread.stopped or compute.thread.stalled_for() > service.settings.stuck_seconds:
+        return json_response({"status": "stuck"}, 503)
+    return json_response({"status": "ok"})
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(http: Request) -> Response:
+    """Prometheus metrics."""
+    return Response(generate_latest(Call.of(http).service.models.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/models")
+async def models(http: Request) -> Response:
+    """Every model, loaded or not, as both OpenAI and Anthropic list them."""
+    service = Call.of(http).service
+    stages = [value for name, value in http.query_params.multi_items() if name in ("lifecycle", "lifecycle[]")]
+    names = service.models.names if not stages or "active" in ",".join(stages).split(",") else []
+    cards, (first, last) = [_card(service, name) for name in names], (names[0], names[-1]) if names else (None, None)
+    return json_response({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(http: Request, name: str) -> Response:
+    """One model."""
+    service = Call.of(http).service
+    return json_response(_card(service, service.models.resolve(name)))
+
+
+@router.post("/profile")
+async def profile(http: Request, seconds: Annotated[float, Query(gt=0, le=profiling.MAX_SECONDS)] = 1) -> Response:
+    """A torch profiler trace of the next seconds, for Perfetto. Needs `--allow-profile`."""
+    _require(Call.of(http).settings.allow_profile, "--allow-profile")
+    return Response(await profiling.trace(seconds), media_type="application/json")
+
+
+@router.post("/sleep")
+async def sleep(http: Request, model: str | None = None) -> Response:
+    """Free the memory of one chat model, or of all, until `/wake_up`. Needs `--allow-sleep`."""
+    for entry in _sleepers(http, model):
+        await asyncio.to_thread(entry.core.sleep)
+    return await is_sleeping(http, model)
+
+
+@router.post("/wake_up")
+async def wake_up(http: Request, model: str | None = None) -> Response:
+    """Undo `/sleep`. Needs `--allow-sleep`."""
+    for entry in _sleepers(http, model):
+        await asyncio.to_thread(entry.core.wake)
+    return await is_sleeping(http, model)
+
+
+@router.get("/is_sleeping")
+async def is_sleeping(http: Request, model: str | None = None) -> Response:
+    """Whether the model, or any model, is asleep. Needs `--allow-sleep`."""
+    return json_response({"is_sleeping": any(entry.asleep for entry in _sleepers(http, model))})
+
+
+def _sleepers(http: Request, name: str | None) -> list[Entry]:
+    service = Call.of(http).service
+    _require(service.settings.allow_sleep, "--allow-sleep")
+    names = service.models.names if name is None else [service.models.resolve(name, "chat")]
+    entries = (service.models.entries[name] for name in names)
+    return [entry for entry in entries if entry.engine]
+
+
+def _require(enabled: bool, flag: str) -> None:
+    if not enabled:
+        raise Refusal(403, f"this route is off; start the server with {flag}", "route_disabled")
+
+
+def _card(service: Service, name: str) -> dict[str, Any]:
+    entry = service.models.entries[name]
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "treadle",
+        "type": "model",
+        "display_name": name,
+        "lifecycle": "active",
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+        **dict.fromkeys(("max_model_len", "max_input_tokens"), entry.info and entry.info.max_context),
+        "kind": entry.listing.kind,
+        "loaded": entry.core is not None,
+    }

@@ -1,0 +1,58 @@
+"""From a pooled result to each route's body."""
+
+import time
+from base64 import b64encode
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from treadle.cores.pooling import Pooled, PoolingRequest
+from treadle.cores.pooling.flows import ranking as ranked
+
+
+class Asked(NamedTuple):
+    id: str
+    model: str
+    body: dict[str, Any]
+    request: PoolingRequest
+
+
+def embeddings(asked: Asked, result: Pooled) -> bytes:
+    vectors: Any = result.array
+    if asked.request.per_token:
+        vectors = [vectors[start:end] for start, end in pairwise(accumulate(result.tokens, initial=0))]
+
+    def item(index: int, vector: Any) -> dict[str, Any]:
+        packed = asked.body.get("encoding_format") == "base64"
+        values = b64encode(vector.astype("<f4").tobytes()).decode() if packed else vector.tolist()
+        shape = {"shape": vector.shape} if asked.request.per_token else {}
+        return {"object": "embedding", "index": index, "embedding": values, **shape}
+
+    return _body(asked, result, "data", (item(*numbered) for numbered in enumerate(vectors)))
+
+
+def classes(asked: Asked, result: Pooled) -> bytes:
+    labels = result.labels
+    items = (
+        {"index": index, "label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(labels)}
+        for index, row in enumerate(result.array)
+    )
+    return _body(asked, result, "data", items, labels=labels)
+
+
+def ranking(asked: Asked, result: Pooled) -> bytes:
+    texts = asked.request.inputs if asked.body.get("return_documents", True) else None
+    items = (
+        {"index": one.index, "relevance_score": one.score} | ({"document": {"text": texts[one.index]}} if texts else {})
+        for one in ranked(result)[: asked.body.get("top_n") or None]
+    )
+    return _body(asked, result, "results", items)
+
+
+def _body(asked: Asked, result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
+    """Items are written one by one: a single call would keep the interpreter from every other stream for seconds."""
+    usage = {"prompt_tokens": sum(result.tokens), "total_tokens": sum(result.tokens)}
+    head = {"id": asked.id, "object": "list", "created": int(time.time()), "model": asked.model, "usage": usage}
+    return b'%s,"%s":[%s]}' % (to_json(head | more)[:-1], key.encode(), b",".join(map(to_json, items)))

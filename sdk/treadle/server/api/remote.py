@@ -1,0 +1,136 @@
+"""The server's end of the remote SDK: a core's requests and items as they are, with no protocol in between."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from treadle.concurrency.flow import AsyncStream, Flow, Wait, finish_async
+from treadle.cores.pooling import PoolingRequest
+from treadle.cores.reading import reading_flow
+from treadle.cores.reading.media_text import ReadRequest
+from treadle.cores.remote import ERROR_HEADER
+from treadle.cores.remote.requests import AnyRequest, read_request
+from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Batch, Card, Failure, write_event
+from treadle.cores.speech import SpeechRequest
+from treadle.server.api.common.length import ALWAYS_TAKEN, check_message_count, has_more_than
+from treadle.server.api.pooling import check_size
+from treadle.server.calls import Call
+from treadle.server.http.bodies import parse_json
+from treadle.server.http.errors import Refusal
+from treadle.server.http.openapi import json_body
+from treadle.server.http.streaming import EventStream, after_rest
+from treadle.types.job import Core, Kind
+from treadle_types.errors import ModelError, RequestError
+
+router = APIRouter(tags=["Remote SDK"])
+
+_MODEL = {"model": {"type": "string"}}
+_JOB = {**_MODEL, "request": {"type": "object"}, "sizes": {"type": "array", "items": {"type": "integer"}}}
+
+
+@router.post(MODEL_ROUTE, openapi_extra=json_body({"type": "object", "properties": _MODEL}))
+async def describe(http: Request) -> Response:
+    """Load a model and describe it, for `LLM(model, base_url=)` alone."""
+    call = Call.of(http)
+    body = await call.json()
+
+    async def events() -> AsyncGenerator[str, None]:  # a stream, for its heartbeats during a long load
+        models = call.service.models
+        entry = models.entries[models.resolve(body.get("model"))]
+        if not entry.asleep:  # its caller may have come to wake it
+            await call.model(entry.name)
+        card = _card(entry.core, entry.listing.options)
+        yield write_event(Batch([card], last=True))
+
+    return await EventStream(events(), _failure).begun()
+
+
+@router.post(JOB_ROUTE, openapi_extra=json_body({"type": "object", "required": ["request"], "properties": _JOB}))
+async def run(http: Request) -> Response:
+    """Run one request, for `LLM(model, base_url=)` alone."""
+    call = Call.of(http)
+    body, request = await _receive(call)
+    if isinstance(request, ReadRequest):
+        raise RequestError(f"a ReadRequest goes to {READ_ROUTE}")
+    kind: Kind | None = "pooling" if isinstance(request, PoolingRequest) else None
+    if isinstance(request, SpeechRequest) and not body.get("transcriber"):
+        kind = "speech"
+
+    async def events() -> AsyncGenerator[str, None]:
+        _, core = await call.model(body.get("model"), kind)
+        if body.get("transcriber"):
+            if not isinstance(request, SpeechRequest) or getattr(core.local, "transcriber", None) is None:
+                raise ModelError(f"{core.info.model} has no transcriber for this request")
+            core = core.beside(core.local.transcriber)
+        async with aclosing(AsyncStream(_relay(core, request))) as texts:
+            async for text in texts:
+                yield text
+
+    return await EventStream(events(), _failure).begun()
+
+
+@router.post(READ_ROUTE, openapi_extra=json_body({"type": "object", "required": ["request"], "properties": _JOB}))
+async def read(http: Request) -> Response:
+    """Read one file into words with a chat model's reader and transcriber, for `LLM(model, base_url=)` alone."""
+    call = Call.of(http)
+    body, request = await _receive(call)
+    if not isinstance(request, ReadRequest):
+        raise RequestError(f"a {type(request).__name__} goes to {JOB_ROUTE}")
+
+    async def events() -> AsyncGenerator[str, None]:
+        _, core = await call.model(body.get("model"), "chat")
+        text = await finish_async(reading_flow(core, request.item, cache_scope=request.cache_scope))
+        yield await asyncio.to_thread(write_event, Batch([text], last=True))  # a long document has many words
+
+    return await EventStream(events(), _failure).begun()
+
+
+async def _receive(call: Call) -> tuple[dict[str, Any], AnyRequest]:
+    data = bytearray()
+    async for piece in call.pieces():
+        data += piece
+    end = data.find(b"\n") + 1 or len(data)
+    body = await call.aside(parse_json, data[:end], call.settings)
+    match body:
+        case {"request": {"prompt": {"turns": turns}}} if await call.aside(has_more_than, ALWAYS_TAKEN, turns):
+            _, core = await call.model(body.get("model"), "chat")
+            await call.aside(check_message_count, turns, core.info)
+    request = await call.aside(read_request, body, memoryview(data)[end:])
+    if isinstance(request, PoolingRequest):
+        check_size(request, call.settings)
+    return body, request
+
+
+def _relay(core: Core, request: AnyRequest) -> Flow[str, None]:
+    job = core.submit(request)
+    try:
+        wait = Wait(partial(job.when_ready, each=True))
+        last = False
+        while not last:
+            yield wait
+            items, last = job.take(), job.exhausted
+            if items or last:
+                yield write_event(Batch(items, last))
+            resting = len(job.times) > 1  # admission alone starts no rest, so the first token is never late
+            wait = Wait(partial(after_rest, job) if resting else partial(job.when_ready, each=True))
+    finally:
+        job.cancel()
+
+
+def _card(core: Any, given: Any) -> Card:
+    defaults: Any = getattr(getattr(core, "engine", None), "options", None)
+    options = (asdict(defaults) if defaults else {}) | dict(given)
+    if hasattr(core, "reader_name"):
+        options["reader"] = core.reader_name
+    helper = getattr(core, "transcriber", None)
+    return Card(core.info, core.identity, json.loads(json.dumps(options, default=str)), helper and _card(helper, {}))
+
+
+def _failure(refusal: Refusal) -> str:
+    return write_event(Failure(refusal.headers.get(ERROR_HEADER, ""), str(refusal)))

@@ -1,0 +1,129 @@
+"""OpenAI's Responses, streamed and stored."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+
+from treadle.concurrency.flow import AsyncStream
+from treadle.cores import Core
+from treadle.server.api.common.fields import Fields
+from treadle.server.api.common.length import check_message_count
+from treadle.server.api.common.prefill import prefill
+from treadle.server.api.common.prompts import with_media
+from treadle.server.api.common.replies import whole_reply
+from treadle.server.api.responses.conversation import read_items, truncated
+from treadle.server.api.responses.fields import Asked, read_response
+from treadle.server.api.responses.replies import EventWriter, Output
+from treadle.server.api.responses.schema import BODY
+from treadle.server.calls import Call
+from treadle.server.http.errors import Refusal, json_response
+from treadle.server.http.openapi import json_body
+from treadle.server.http.streaming import EventStream, writes
+from treadle.server.registry.metering import ServedCore
+from treadle.server.store import Database, responses
+from treadle.server.store.pages import Page
+from treadle.server.store.responses import Item
+
+router = APIRouter(tags=["OpenAI"])
+
+
+@router.post("/v1/responses", openapi_extra=json_body(BODY))
+async def create_response(http: Request) -> Response:
+    """Answer a conversation, and store the response unless `store` is false."""
+    call = Call.of(http)
+    fields = Fields(await call.json())
+    model, core = await call.model(fields.raw("model"), "chat")
+    streamed = fields.flag("stream")
+    asked, items = await _read(fields, call, core)
+    output = Output(model, asked)
+    if streamed:
+        writer = EventWriter(output)
+        events = _events(call, core, output, items, writer)
+        return await EventStream(events, writer.fail, writer.begin(), writer.heartbeat).begun()
+    if asked.prewarms:
+        response = output.finished(await prefill(core, asked.request))
+    else:
+        response = output.whole(await whole_reply(core, asked.request))
+    await _store(call, output, items)
+    return json_response(response)
+
+
+@router.post("/v1/responses/input_tokens", openapi_extra=json_body(BODY))
+async def count_input_tokens(http: Request) -> Response:
+    """Count the tokens of the prompt that a response would have."""
+    call = Call.of(http)
+    fields = Fields(await call.json())
+    _, core = await call.model(fields.raw("model"), "chat")
+    asked, _ = await _read(fields, call, core)
+    count = len(await asyncio.to_thread(core.prompt_tokens, asked.request))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+
+@router.get("/v1/responses/{response_id}")
+async def get_response(http: Request, response_id: str, stream: bool = False) -> Response:
+    """A stored response."""
+    call = Call.of(http)
+    if stream:
+        raise Refusal(400, "a stored response cannot be streamed again", "unsupported_parameter", "stream")
+    body = await Database.of(call.service).read(responses.body, call.owner, response_id)
+    return Response(body, media_type="application/json")
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(http: Request, response_id: str) -> Response:
+    """Delete a stored response. Those that follow from it keep their conversation."""
+    call = Call.of(http)
+    await Database.of(call.service).write(responses.delete, call.owner, response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+@router.get("/v1/responses/{response_id}/input_items")
+async def list_input_items(
+    http: Request,
+    response_id: str,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> Response:
+    """The conversation that a stored response answered."""
+    call, page = Call.of(http), Page(after, limit, order)
+    items = await Database.of(call.service).read(responses.items, call.owner, response_id, with_output=False)
+    bodies = [item.body for item in (items if order == "asc" else reversed(items))]
+    if after is not None:
+        if not (places := [place for place, body in enumerate(bodies) if body["id"] == after]):
+            raise page.lost()
+        bodies = bodies[places[-1] + 1 :]
+    return json_response(page.listing(bodies))
+
+
+async def _read(fields: Fields, call: Call, core: ServedCore) -> tuple[Asked, list[Item]]:
+    await call.aside(check_message_count, fields.raw("input"), core.info)
+    items, conversation = await read_items(fields, call)
+    asked = await call.aside(read_response, fields, conversation, core.info)
+    await asked.tools.compile_grammars()
+    request = await with_media(asked.request, call)
+    if asked.repeated["truncation"] == "auto":
+        request = await asyncio.to_thread(truncated, request, core)
+    return replace(asked, request=request), items
+
+
+async def _events(
+    call: Call, core: Core, output: Output, items: list[Item], writer: EventWriter
+) -> AsyncGenerator[str]:
+    if output.asked.prewarms:
+        output.finished(await prefill(core, output.asked.request))
+    else:
+        async with AsyncStream(writes(core, output.asked.request, writer)) as texts:
+            async for text in texts:
+                yield text
+    if output.response["status"] != "failed":
+        await _store(call, output, items)
+        yield writer.last()
+
+
+async def _store(call: Call, output: Output, items: list[Item]) -> None:
+    if output.response["store"]:
+        await Database.of(call.service).write(responses.save, call.owner, output.response, items)

@@ -1,0 +1,73 @@
+"""A response's whole conversation: what is stored of it, and as much as fits in the context."""
+
+import sys
+from bisect import bisect_left
+from itertools import chain
+from sqlite3 import Connection
+
+from treadle.server.api.common.fields import Fields
+from treadle.server.api.responses.items import in_full, is_reference
+from treadle.server.calls import Call
+from treadle.server.http.bodies import MAX_PUNCTUATION
+from treadle.server.http.errors import Refusal
+from treadle.server.registry.metering import ServedCore
+from treadle.server.store import Database, responses
+from treadle.server.store.responses import Item
+from treadle.types.request import Request
+from treadle_types.errors import ContextLengthError
+
+ANSWER_ROOM = 4  # truncation leaves the answer its limit, up to one part in this many of the context
+
+
+async def read_items(fields: Fields, call: Call) -> tuple[list[Item], list[Fields]]:
+    """The items, as they are stored and as they are read."""
+    previous = fields.get("previous_response_id", str)
+
+    def given() -> list[Item | str]:
+        """A string is a reference."""
+        if isinstance(text := fields.raw("input"), str):
+            return [Item(in_full(Fields({"role": "user", "content": text})))]
+        return [item.need("id", str) if is_reference(item) else Item(in_full(item)) for item in fields.each("input")]
+
+    own = await call.aside(given)
+    items = [item for item in own if isinstance(item, Item)]
+    if previous is not None or len(items) < len(own):
+        items = await Database.of(call.service).read(_completed, call.owner, previous, own, call.settings.max_body)
+        call.hold(sum(item.size for item in items))
+    first = len(items) - len(own)
+    return items, await call.aside(lambda: [Fields(item.body, f"input[{n - first}]") for n, item in enumerate(items)])
+
+
+def _completed(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:
+    try:
+        earlier = [] if previous is None else responses.items(db, owner, previous, with_output=True)
+    except Refusal as missing:
+        raise Refusal(404, str(missing), "previous_response_not_found", "previous_response_id") from None
+    found, size, values = [], 0, 0
+    for item in chain(earlier, (responses.item(db, owner, it) if isinstance(it, str) else it for it in own)):
+        size, values = size + item.size, values + item.values
+        if size > limit or values > MAX_PUNCTUATION:
+            passed = f"{limit:,} bytes" if size > limit else f"{MAX_PUNCTUATION:,} values"
+            raise Refusal(413, f"the stored conversation is larger than the limit of {passed}", "request_too_large")
+        found.append(item)
+    return found
+
+
+def truncated(request: Request, core: ServedCore) -> Request:
+    """Without its oldest turns, if it would not fit. System turns stay, and no result loses its call. This blocks."""
+    turns, context = request.turns, core.info.max_context
+    room = context - min(request.sampling.get("max_tokens", sys.maxsize), max(context // ANSWER_ROOM, 1))
+
+    def starting_at(start: int) -> Request:
+        return request.with_turns([turn for n, turn in enumerate(turns) if n >= start or turn.role == "system"])
+
+    def fits(start: int) -> bool:
+        try:
+            return len(core.prompt_tokens(starting_at(start))) <= room
+        except ContextLengthError:
+            return False
+
+    starts = [n for n, turn in enumerate(turns) if turn.role == "user"]
+    if not starts or fits(0):
+        return request
+    return starting_at(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])

@@ -1,0 +1,118 @@
+"""The JSON that a client sends, taken in under the server's limits."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from treadle.concurrency.pacing import pace
+from treadle.server.http.errors import Refusal
+from treadle.server.settings import Settings
+
+# A parsed value costs some 30 times its text, so a body of `[],[],...` under the size limit could fill the memory.
+MAX_PUNCTUATION = 4_000_000
+SLICE = 1 << 20
+
+# `json.loads` holds the GIL to the end, and every stream with it. So in a body of more values than this, it gets only
+# the lists and objects that fit in a window, and Python walks through the larger ones.
+QUICK_VALUES = 100_000
+WINDOW = 2048  # characters
+
+_DECODER = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"[^ \t\n\r]")
+
+
+def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
+    """Empties `data`, so that a large body is not held twice."""
+    pieces = (data[start : start + SLICE] for start in range(0, len(data), SLICE))  # other threads run in between
+    punctuation = sum(len(piece) - len(piece.translate(None, b",[{")) for piece in pieces)
+    if punctuation > MAX_PUNCTUATION:
+        raise Refusal(413, f"the body has more than the limit of {MAX_PUNCTUATION:,} values", "request_too_large")
+    too_deep = f"the body is nested deeper than the limit of {settings.max_nesting} levels"
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        data.clear()
+        body = (_parse_by_windows if punctuation > QUICK_VALUES else json.loads)(text)
+    except RecursionError:
+        raise Refusal(400, too_deep) from None
+    except ValueError as error:
+        raise Refusal(400, f"the body is not JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise Refusal(400, "the body must be a JSON object")
+    if punctuation > settings.max_nesting and _deeper(body, settings.max_nesting):
+        raise Refusal(400, too_deep)
+    return body
+
+
+def _parse_by_windows(text: str) -> Any:
+    value, end = _value(text, _skip_space(text, 0))
+    if (end := _skip_space(text, end)) < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
+
+
+def _value(text: str, start: int) -> tuple[Any, int]:
+    """The value that begins at `start`, and where it ends."""
+    pace()
+    if not text.startswith(("[", "{"), start):
+        return _DECODER.raw_decode(text, start)
+    with suppress(ValueError):
+        value, size = _DECODER.raw_decode(text[start : start + WINDOW])
+        return value, start + size
+    is_list, place = text[start] == "[", _skip_space(text, start + 1)
+    members: Any = [] if is_list else {}
+    next_window = place
+    while not text.startswith("]" if is_list else "}", place):
+        place = _skip_mark(",", text, place) if members else place
+        run: list[Any] = []
+        if is_list and place >= next_window:  # a window that fails is not tried again for each of its members
+            next_window = place + WINDOW
+            run, place = _run_of_members(text, place)
+        if run:
+            members += run
+            next_window = place
+        elif is_list:
+            value, place = _value(text, place)
+            members.append(value)
+        elif text.startswith('"', place):
+            name, place = _DECODER.raw_decode(text, place)
+            members[name], place = _value(text, _skip_mark(":", text, _skip_space(text, place)))
+        else:
+            raise json.JSONDecodeError("Expecting property name enclosed in double quotes", text, place)
+        place = _skip_space(text, place)
+    return members, place + 1
+
+
+def _run_of_members(text: str, start: int) -> tuple[list[Any], int]:
+    """The members of a list that fit in a window, and where they end. There are none if the cut falls inside one."""
+    pace(check_now=True)
+    closer = {"{": "}", "[": "]", '"': '"'}.get(text[start : start + 1], "")
+    if (cut := text.rfind(f"{closer},", start, start + WINDOW)) > start:
+        with suppress(ValueError):
+            return json.loads(f"[{text[start : cut + len(closer)]}]"), cut + len(closer)
+    return [], start
+
+
+def _skip_mark(mark: str, text: str, place: int) -> int:
+    if not text.startswith(mark, place):
+        raise json.JSONDecodeError(f"Expecting {mark!r} delimiter", text, place)
+    return _skip_space(text, place + 1)
+
+
+def _skip_space(text: str, place: int) -> int:
+    found = _NOT_SPACE.search(text, place)
+    return found.start() if found else len(text)
+
+
+def _deeper(body: dict[str, Any], limit: int) -> bool:
+    level: list[Any] = [body]
+    for _ in range(limit):
+        children: list[Any] = []
+        for node in level:
+            pace()
+            for child in node.values() if type(node) is dict else node:
+                if type(child) is dict or type(child) is list:
+                    children.append(child)
+        if not (level := children):
+            return False
+    return True

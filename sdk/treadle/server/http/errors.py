@@ -1,0 +1,74 @@
+"""From any exception to a status and a code, and from those to each protocol's error object."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from treadle.cores.remote import ERROR_HEADER
+from treadle_types import errors
+
+_STATUSES: Mapping[type[Exception], tuple[int, str | None]] = {
+    errors.ContextLengthError: (400, "context_length_exceeded"),
+    errors.SchemaError: (400, "invalid_schema"),
+    errors.MediaError: (400, "invalid_media"),
+    errors.RequestError: (400, None),
+    errors.ModelError: (400, None),  # it cannot do what was asked; one that cannot load is a 500
+    errors.OutputError: (422, "invalid_output"),  # not a 5xx, which clients would send again to the same end
+    errors.OverloadedError: (429, "rate_limit_exceeded"),
+    errors.TreadleError: (500, None),
+}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    """A failure as a client is told of it, in no protocol's shape yet."""
+
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None, raised: type | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+        self.headers = dict(_HEADERS.get(status, {}))
+        if raised:
+            self.headers[ERROR_HEADER] = raised.__name__
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, HTTPException):
+            refusal = cls(error.status_code, error.detail)
+            refusal.headers.update(error.headers or {})
+            return refusal
+        for kind, (status, code) in _STATUSES.items():
+            if isinstance(error, kind):
+                return cls(status, str(error), code, raised=type(error))
+        logging.getLogger("treadle.server").error("a request failed", exc_info=error)
+        return cls(500, "the server failed; its log has the cause")
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    # ASCII only, so that a lone surrogate quoted from a request cannot fail the response.
+    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
+
+
+def openai_error(refusal: Refusal) -> dict[str, Any]:
+    kind = _OPENAI_TYPES.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+
+
+def anthropic_error(refusal: Refusal) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error")
+    message = str(refusal)
+    if refusal.code == "context_length_exceeded":  # agents start to compact on these words, and read the numbers
+        if numbers := re.match(r"\D*(\d+) tokens\D+(\d+)", message):
+            message = f"{numbers[1]} tokens > {numbers[2]} maximum"
+        message = f"prompt is too long: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}

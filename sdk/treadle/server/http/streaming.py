@@ -1,0 +1,184 @@
+"""Server-sent events for any protocol.
+
+This is the path of every token, so it is bare ASGI: a wake-up, a few string joins and one write.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import closing
+from functools import cache, partial
+from typing import ClassVar, Protocol, Self
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from treadle.concurrency.flow import AsyncStream, Flow, Wait
+from treadle.cores import Core, Info, Job, Update
+from treadle.server.http.errors import Refusal
+from treadle.structured.answer import updates
+from treadle.types.reply import Reply
+from treadle.types.request import Request
+
+# Waking this thread and a client takes a core from the model, and costs far more than writing a chunk. So tokens that
+# come within one tick share a write, and the tick grows with the streams, to keep that cost near 1% of the time.
+TICK, TICK_FOR_EACH_STREAM, LONGEST_TICK = 0.025, 0.0125, 0.2
+HEARTBEAT = 10.0  # the longest silence, in seconds
+HOLD = 12.0  # how long the status waits for the request to prove good: longer than a grammar may take to compile
+
+HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
+]
+
+
+class Writer(Protocol):
+    """One protocol's events for one request, as text. An update may give none."""
+
+    def begin(self) -> str: ...
+    def update(self, update: Update) -> str: ...
+    def end(self, reply: Reply) -> str | Generator[Wait, None, str]: ...
+    def fail(self, refusal: Refusal) -> str: ...
+
+
+Texts = AsyncGenerator[str, None] | AsyncStream[str, None]
+
+
+def comment() -> str:
+    return ": waiting\n\n"
+
+
+class EventStream(Response):
+    """Sends `opening`, then each text, and a heartbeat whenever it has been silent. An error ends it with `fail`."""
+
+    under_way: ClassVar[set["EventStream"]] = set()
+
+    def __init__(
+        self, texts: Texts, fail: Callable[[Refusal], str], opening: str = "", heartbeat: Callable[[], str] = comment
+    ) -> None:
+        self.background = None
+        self._texts, self._fail, self._opening, self._heartbeat = texts, fail, opening, heartbeat
+        self._first: asyncio.Future[str] | None = None
+        self._silent = False
+
+    @classmethod
+    async def open(
+        cls, core: Core, request: Request, writer: Writer, heartbeat: Callable[[], str] = comment
+    ) -> "EventStream":
+        """One request's stream. Raises what is wrong with the request itself, while it can still have a status."""
+        opening = cache(writer.begin)  # written once the first update is known, or when the stream cannot wait for it
+        stream = await cls(AsyncStream(writes(core, request, writer, opening)), writer.fail, "", heartbeat).begun()
+        stream._opening = opening() + stream._opening
+        return stream
+
+    async def begun(self) -> Self:
+        """Wait a while for the first text, which may be empty, so that an error before it is raised here."""
+        first = self._first = asyncio.ensure_future(anext(self._texts, ""))
+        try:
+            await asyncio.wait([first], timeout=HOLD)
+        except BaseException:
+            first.cancel()
+            raise
+        if first.done():
+            self._opening, self._first = self._opening + first.result(), None
+        return self
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        beating = None
+
+        def write(text: str) -> Awaitable[None]:
+            self._silent = False
+            return send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        self.under_way.add(self)
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": HEADERS})
+            await write(self._opening)
+            beating = asyncio.ensure_future(self._beat(write))
+            try:
+                if self._first:
+                    await write(await self._first)
+                async for text in self._texts:
+                    await write(text)
+            except Exception as error:
+                refusal = scope["treadle.call"].refusal = Refusal.of(error)
+                await write(self._fail(refusal))
+            beating.cancel()
+            await send({"type": "http.response.body"})
+        finally:
+            self.under_way.discard(self)
+            if beating:
+                beating.cancel()
+            if self._first and self._first.cancel():
+                await asyncio.wait([self._first])
+            await self._texts.aclose()
+
+    async def _beat(self, write: Callable[[str], Awaitable[None]]) -> None:
+        while True:
+            self._silent = True
+            await asyncio.sleep(HEARTBEAT / 2)
+            if self._silent:
+                await write(self._heartbeat())
+
+
+def writes(core: Core, request: Request, writer: Writer, on_update: Callable[[], object] = str) -> Flow[str, None]:
+    """The writer's text for updates and the end. All that has arrived goes out as one write, before each wait."""
+    # The first update says that the request was admitted. A grammar can still fail to compile until the second.
+    updates_to_hold = 2 if request.shape or request.tools else 1
+    watched, unsent, begun = _Watched(core), "", False
+    with closing(updates(watched, request)) as flow:
+        try:
+            while True:
+                item = next(flow)
+                if not isinstance(item, Wait):
+                    updates_to_hold -= 1
+                    unsent += writer.update(item)
+                    on_update()
+                    continue
+                if updates_to_hold <= 0 and (unsent or not begun):
+                    yield unsent
+                    if unsent:  # admission alone starts no rest, so the first token is never late
+                        item = Wait(partial(after_rest, watched.job))
+                    unsent, begun = "", True
+                yield item
+        except StopIteration as stop:
+            reply = stop.value
+        except Exception:
+            if updates_to_hold <= 0:
+                yield unsent
+            raise
+    ending = writer.end(reply)
+    if not isinstance(ending, str):
+        yield unsent
+        unsent, ending = "", (yield from ending)
+    yield unsent + ending
+
+
+class _Watched:
+    """A core for one request, which keeps its job."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    @property
+    def info(self) -> Info:
+        return self._core.info
+
+    @property
+    def identity(self) -> str:
+        return self._core.identity
+
+    def submit(self, request: Request) -> Job:
+        self.job = self._core.submit(request)
+        return self.job
+
+    def close(self) -> None:
+        """The core is shared, and stays open."""
+
+
+def after_rest(job: Job, wake: Callable[[], None]) -> None:
+    """The job's end wakes its reader at once; a token does so from the next tick, which all streams share."""
+    loop = asyncio.get_running_loop()
+    job.when_ready(wake, each=False)
+    tick = min(max(TICK, len(EventStream.under_way) * TICK_FOR_EACH_STREAM), LONGEST_TICK)
+    loop.call_at((loop.time() // tick + 1) * tick, job.when_ready, wake, True)

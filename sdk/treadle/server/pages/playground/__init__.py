@@ -1,0 +1,58 @@
+"""The playground: one page, and the stream that it reads."""
+
+import hashlib
+from base64 import b64encode
+from functools import cache
+from importlib.resources import files
+
+from fastapi import APIRouter, Request, Response
+
+from treadle.server.api.chat.fields import read_request
+from treadle.server.api.common.fields import Fields
+from treadle.server.api.common.options import read_streaming
+from treadle.server.api.common.prompts import with_media
+from treadle.server.calls import Call
+from treadle.server.http.streaming import EventStream
+from treadle.server.pages.playground.events import PageWriter
+
+SCRIPTS = ("examples.js", "snippets.js", "result.js", "form.js", "run.js")  # they share one scope
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def page(http: Request) -> Response:
+    html, policy = _assembled(keyed=bool(Call.of(http).settings.keys))
+    headers = {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+    return Response(html, headers=headers, media_type="text/html")
+
+
+@router.post("/playground/run")
+async def run(http: Request) -> Response:
+    """Takes the body of a chat completion. Its events are the page's own, and may change with it."""
+    call = Call.of(http)
+    fields = Fields(await call.json())
+    _, core = await call.model(fields.raw("model"), "chat")
+    read_streaming(fields)
+    request, tools = await call.aside(read_request, fields, core.info)
+    await tools.compile_grammars()
+    return await EventStream.open(core, await with_media(request, call), PageWriter())
+
+
+@cache
+def _assembled(keyed: bool) -> tuple[str, str]:
+    """The page with its style and script inline, and a policy that lets nothing else run or load."""
+
+    def read(name: str) -> str:
+        return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+    def source(text: str) -> str:
+        return f"'sha256-{b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+    style, script = read("style.css"), "\n".join(map(read, SCRIPTS))
+    policy = (
+        f"default-src 'none'; script-src {source(script)}; style-src {source(style)}; connect-src 'self'; "
+        "img-src blob: data:; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    )
+    return read("page.html").format(style=style, script=script, keyed=str(keyed).lower()), policy

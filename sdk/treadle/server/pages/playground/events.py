@@ -1,0 +1,29 @@
+"""A reply as the page reads it: the SDK's events, a count of tokens, and what only the whole reply knows."""
+
+from dataclasses import asdict
+from typing import Any
+
+from treadle.cores import Update
+from treadle.server.api.common.replies import data_event
+from treadle.server.http.errors import Refusal
+from treadle.types.reply import Reply
+
+
+class PageWriter:
+    def begin(self) -> str:
+        return ""
+
+    def update(self, update: Update) -> str:
+        if update.index or not (update.events or update.token_ids):
+            return ""
+        return _event("update", events=list(map(asdict, update.events)), tokens=len(update.token_ids))
+
+    def end(self, reply: Reply) -> str:
+        return _event("end", finish_reason=reply.finish_reason, usage=asdict(reply.usage), confidence=reply.confidence)
+
+    def fail(self, refusal: Refusal) -> str:
+        return _event("error", message=str(refusal))
+
+
+def _event(kind: str, **fields: Any) -> str:
+    return data_event({"type": kind, **fields})

@@ -1,0 +1,56 @@
+"""From the names and loading options that the operator gave to models that can be loaded at any time."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from treadle.cores.loading import check_options, kind_of, open_core
+from treadle.server.settings import Settings
+from treadle.types.job import Core, Kind
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_types.errors import ModelError
+
+# Beside a chat model, the other options are taken to be about it alone.
+FOR_EVERY_KIND = {"quantization", "device", "backend", "dtype", "revision", "trust_remote_code", "max_waiting"}
+CACHE_SHARE = 0.5  # of what a model's weights leave of the budget: the most that its KV cache may grow to
+
+_BITS = {"int4": 5, "int8": 9, "fp8": 9, "float32": 32, "bfloat16": 16, "float16": 16}  # scales included
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    kind: Kind
+    load: Callable[[], Core]
+    size: int = 0  # bytes of weights, estimated before any load
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings) -> dict[str, Listing]:
+    """Finds each checkpoint, so that a wrong name is reported at once."""
+    check_options(options)
+    checkpoints = {name: Checkpoint.open(name, revision=options.get("revision")) for name in names}
+    kinds = {name: kind_of(checkpoint) for name, checkpoint in checkpoints.items()}
+    # Cores are given bytes, and decode them where that can be killed.
+    policy = replace(settings.media, files=False, private_hosts=frozenset(), isolated=True)
+    listings = {}
+    for name, checkpoint in checkpoints.items():
+        beside_chat = kinds[name] != "chat" and "chat" in kinds.values()
+        own = {key: value for key, value in options.items() if key in FOR_EVERY_KIND or not beside_chat}
+        size = 0
+        if (budget := settings.memory_budget) is not None:
+            if (size := _weight_bytes(checkpoint, own)) >= budget:
+                raise ModelError(f"{name} needs about {size >> 20:,} MiB, over --memory-budget ({budget >> 20:,} MiB)")
+            if kinds[name] == "chat" and own.get("kv_cache_size", "auto") == "auto":
+                own["kv_cache_size"] = int((budget - size) * CACHE_SHARE)
+        listings[name] = Listing(kinds[name], partial(open_core, name, media_policy=policy, **own), size, own)
+    return listings
+
+
+def _weight_bytes(checkpoint: Checkpoint, options: Mapping[str, Any]) -> int:
+    stored = sum(file.stat().st_size for file in checkpoint.weight_files())
+    config = checkpoint.config
+    bits = _BITS.get(options.get("quantization") or options.get("dtype", "auto"))
+    if bits is None or "quantization_config" in config:
+        return stored
+    return stored * bits // _BITS.get(str(config.get("dtype") or config.get("torch_dtype")), 32)

@@ -1,0 +1,99 @@
+"""A Python type as a schema: pydantic describes it, and validates answers into it."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import SchemaError as CoreSchemaError
+
+from treadle.structured.decimals import DecimalFields
+from treadle.structured.described import Described
+from treadle.structured.validation import json_reader, schema_text
+from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_types.errors import SchemaError
+
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf")
+_COMPLAINTS_SHOWN = 5
+
+
+class Typed:
+    def __init__(self, annotation: Any) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+            schema = _rewrite(self._adapter.json_schema(schema_generator=Described), _without_infinite_default)
+        except (PydanticUserError, PydanticUndefinedAnnotation, CoreSchemaError, TypeError) as error:
+            raise SchemaError(f"{annotation!r:.80} cannot be a schema: {str(error).splitlines()[0]}") from error
+        self.schema = spell_checked(_rewrite(schema, _mark_pydantic_keys))
+        self.closed = schema_text(self.closed_schema())
+        # pydantic's own types decide what a date or a URL is; but it ignores `json_schema_extra`, and a set's repeats.
+        self._keywords = schema_text(_rewrite(self.schema, _without_format))
+        self._decimals = DecimalFields(self._adapter)
+
+    def closed_schema(self) -> Any:
+        """pydantic throws away the keys that it does not know, so the model should not spend tokens on them."""
+        return _rewrite(self.schema, _close)
+
+    def reader(self) -> Callable[[str], Any]:
+        check = json_reader(self._keywords)
+
+        def read(text: str) -> Any:
+            try:
+                value = self._adapter.validate_json(self._decimals.quoted(text))
+            except ValidationError as error:
+                raise ValueError(_complaint(error)) from error
+            check(text)
+            return value
+
+        return read
+
+
+def typed(annotation: Any) -> Typed:
+    # Only classes are cached: Literal["a", "b"] equals Literal["b", "a"], and Annotated may not hash.
+    return _cached(annotation) if isinstance(annotation, type) else Typed(annotation)
+
+
+_cached: Callable[[type], Typed] = lru_cache(maxsize=256)(Typed)
+
+
+def _complaint(error: ValidationError) -> str:
+    found = error.errors(include_url=False)[:_COMPLAINTS_SHOWN]
+    lines = (f"/{'/'.join(map(str, e['loc']))}: {e['msg']}" if e["loc"] else e["msg"] for e in found)
+    return " ".join("; ".join(lines).split())
+
+
+def _rewrite(schema: Any, change: Callable[[dict[str, Any]], None]) -> Any:
+    """A copy of one of pydantic's schemas, with `change` applied to it and to each schema within."""
+    if isinstance(schema, list):
+        return [_rewrite(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key in copy.keys() & _MAPS_OF_SCHEMAS:
+        copy[key] = {name: _rewrite(item, change) for name, item in copy[key].items()}
+    for key in copy.keys() & _SCHEMAS:
+        copy[key] = _rewrite(copy[key], change)
+    change(copy)
+    return copy
+
+
+def _close(schema: dict[str, Any]) -> None:
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+
+
+def _without_infinite_default(schema: dict[str, Any]) -> None:
+    if isinstance(default := schema.get("default"), float) and not math.isfinite(default):  # JSON cannot write it
+        del schema["default"]
+
+
+def _mark_pydantic_keys(schema: dict[str, Any]) -> None:
+    """A rule that holds after a validator keeps pydantic's name, which is no misspelling: pydantic checks it."""
+    if "multiple_of" in schema:
+        schema["x-multiple-of"] = schema.pop("multiple_of")
+
+
+def _without_format(schema: dict[str, Any]) -> None:
+    schema.pop("format", None)

@@ -1,0 +1,60 @@
+"""The final check of JSON that a model wrote. A complaint is a ValueError, worded so that the model can act on it."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from treadle_types.errors import SchemaError
+
+
+def schema_text(schema: Mapping[str, Any] | bool) -> str:
+    try:
+        text = json.dumps(schema if isinstance(schema, bool) else dict(schema), ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except RecursionError:
+        raise SchemaError("the schema is nested too deeply") from None
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"the schema is not JSON data: {error}") from None
+    return text
+
+
+def read_json(text: str) -> Any:
+    """Stricter than `json.loads`, which would keep the last of two equal keys and make 1e999 infinite."""
+    try:
+        return json.loads(text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+@lru_cache(maxsize=640)  # more than one request's tools, or each turn would compile them all again
+def json_reader(schema: str) -> Callable[[str], Any]:
+    from treadle.structured.grammar import validator
+
+    complain = validator(schema)
+
+    def read(text: str) -> Any:
+        value = read_json(text)
+        if complaint := complain(value):
+            raise ValueError(complaint)
+        return value
+
+    return read
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in value:
+            raise ValueError(f"the key {key!r} appears twice")
+        value[key] = item
+    return value
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number

@@ -1,0 +1,176 @@
+"""The tools of an MCP server, through the `mcp` package."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, Self
+
+from treadle.concurrency.threads import background_loop
+from treadle.structured.validation import json_reader, read_json, schema_text
+from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_types.errors import RequestError, SchemaError, ServerError
+from treadle_types.media import Image, Media
+
+
+class ToolFailed(Exception):
+    """A server's own report of a failed call, which the model gets as it stands."""
+
+
+class MCP:
+    """An MCP server, to list among `tools`.
+
+    `server` is a command as a list, a URL, or whatever else `mcp.Client` takes. Each `run` connects and disconnects;
+    inside `with` or `async with`, runs share one connection. `only` names the tools to offer, and `timeout` is in
+    seconds for each request.
+    """
+
+    def __init__(
+        self,
+        server: Sequence[str | os.PathLike[str]] | object,
+        *,
+        env: Mapping[str, str] | None = None,
+        only: Collection[str] | None = None,
+        timeout: float | None = 300,
+    ) -> None:
+        if find_spec("mcp") is None:
+            raise RequestError("MCP servers need the mcp package: pip install 'treadle[mcp]'")
+        self._command = [os.fspath(word) for word in server] if isinstance(server, list | tuple) else None
+        if self._command == [] or (isinstance(server, str) and not server.startswith(("http://", "https://"))):
+            raise RequestError(f"an MCP server is a URL, or a command as a list of words, not {server!r:.80}")
+        if env is not None and not self._command:
+            raise RequestError("env applies only to an MCP server that is given as a command")
+        self._server, self._env, self._timeout = server, env, timeout
+        self._only = [only] if isinstance(only, str) else only
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> Self:
+        try:
+            self._acquire().result()
+        except BaseException:
+            self._release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release().result()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await asyncio.shield(asyncio.wrap_future(self._acquire()))
+        except BaseException:
+            self._release()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.wrap_future(self._release())
+
+    def _acquire(self) -> Future[list[RemoteTool]]:
+        """Connect, unless someone has. Follow it with `_release`, even if it fails."""
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._tools: Future[list[RemoteTool]] = Future()
+                self._leave: Future[None] = Future()
+                self._left = asyncio.run_coroutine_threadsafe(self._hold(self._tools, self._leave), background_loop())
+            return self._tools
+
+    def _release(self) -> Future[None]:
+        """Done when this user has nothing more to wait for."""
+        with self._lock:
+            self._users -= 1
+            if self._users:
+                done: Future[None] = Future()
+                done.set_result(None)
+                return done
+            if self._tools.done():
+                self._leave.set_result(None)
+            else:
+                self._left.cancel()
+            return self._left
+
+    async def _hold(self, tools: Future[list[RemoteTool]], leave: Future[None]) -> None:
+        """A client must be entered and left by one task."""
+        try:
+            async with self._client() as client:
+                tools.set_result(await self._list(client))
+                await asyncio.shield(asyncio.wrap_future(leave))
+        except Exception as error:
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            if not tools.done():  # later, it is the calls that fail, and the model is told
+                name = self._command[0] if self._command else re.sub(r"(?<=//)[^/]*@|\?.*", "", str(self._server))
+                failure = ServerError(f"the MCP server {name} did not start: {' '.join(str(cause).split()) or cause!r}")
+                tools.set_exception(cause if isinstance(cause, RequestError) else failure)
+
+    def _client(self) -> Any:
+        import mcp
+
+        server: Any = self._server
+        if self._command:
+            env = None if self._env is None else dict(self._env)
+            command = mcp.StdioServerParameters(command=self._command[0], args=self._command[1:], env=env)
+            server = mcp.stdio_client(command, errlog=sys.__stderr__ or sys.stderr)  # a notebook's is not a real file
+        return mcp.Client(server, read_timeout_seconds=self._timeout)
+
+    async def _list(self, client: Any) -> list[RemoteTool]:
+        page = await client.list_tools()
+        listed, seen = list(page.tools), {None}
+        while page.next_cursor not in seen:
+            seen.add(page.next_cursor)
+            page = await client.list_tools(cursor=page.next_cursor)
+            listed += page.tools
+        if unknown := set(self._only or ()) - {tool.name for tool in listed}:
+            raise RequestError(f"the MCP server has no tool named {', '.join(sorted(unknown))}")
+        return [RemoteTool(client, tool) for tool in listed if self._only is None or tool.name in self._only]
+
+
+class RemoteTool:
+    is_async = True
+
+    def __init__(self, client: Any, tool: Any) -> None:
+        self._client, self._schema = client, spell_checked(tool.input_schema, published=True)
+        self.name: str = tool.name
+        function = {"name": tool.name, "description": tool.description or "", "parameters": self._schema}
+        self.spec = {"type": "function", "function": function}
+
+    def bind(self, arguments: str) -> Callable[[], Any]:
+        try:
+            read = json_reader(schema_text(self._schema))
+        except SchemaError:  # the server is then the only judge of its arguments
+            read = read_json
+        return partial(self._call, read(arguments))
+
+    async def _call(self, arguments: dict[str, Any]) -> Any:
+        calling = asyncio.run_coroutine_threadsafe(self._client.call_tool(self.name, arguments), background_loop())
+        result = await asyncio.wrap_future(calling)
+        parts = [_part(block) for block in result.content]
+        if not parts and result.structured_content is not None:
+            parts = [json.dumps(result.structured_content, ensure_ascii=False)]
+        text = "\n".join(part for part in parts if isinstance(part, str))
+        if result.is_error:
+            raise ToolFailed(text)
+        return parts if any(isinstance(part, Media) for part in parts) else text
+
+
+def _part(block: Any) -> str | Media:
+    item = block.resource if block.type == "resource" else block
+    if isinstance(text := getattr(item, "text", None), str):
+        return text
+    if block.type == "resource_link":
+        return str(block.model_dump_json(exclude_none=True, by_alias=True))
+    if (item.mime_type or "").startswith("image/"):
+        return Image(base64.b64decode(item.data if block.type == "image" else item.blob))
+    return f"[The tool also returned {item.mime_type or block.type} data, which cannot be shown.]"

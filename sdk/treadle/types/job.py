@@ -1,0 +1,152 @@
+"""The protocol of a core, and what it gives."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from treadle.concurrency.mailbox import Mailbox
+from treadle_types.events import Event
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+Kind = Literal["chat", "speech", "pooling"]
+
+
+@dataclass(frozen=True, slots=True)
+class Info:
+    backend: str
+    device: str
+    quantization: str | None
+    fallback: bool  # whether transformers' own module runs the model
+    model: str
+    max_context: int
+    format: str | None  # of reasoning and tool calls
+    kind: Kind = "chat"
+    thinks: bool | None = None  # False if the model cannot think, and True if it always does
+    sees: bool = False  # whether the model takes pictures
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # those prompt tokens that were not computed again
+    reasoning_tokens: int = 0  # those completion tokens that were thinking
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token: str
+    logprob: float
+    token_id: int
+    token_bytes: bytes  # `token` cannot show a part of a character
+    top: Sequence[Logprob] = ()  # the likeliest tokens at this place, best first
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    finish_reason: FinishReason
+    prompt_tokens: int
+    cached_tokens: int = 0
+    prompt_logprobs: Sequence[float] | None = None
+    # For each token sampled under a grammar: where it starts and ends in the answer, and its probability.
+    certainty: Sequence[tuple[int, int, float]] = ()
+    enforced: bool = False  # whether a grammar held the answer to its very end
+    stop: str | None = None  # the stop string that ended it
+    notices: Sequence[str] = ()  # what the model was not shown of the media, such as a soundtrack
+    reasoning_tokens: int = 0
+    prompt_top: Sequence[Sequence[Logprob]] = ()  # the likeliest tokens at each place of `prompt_logprobs`
+
+
+@dataclass(slots=True)
+class Update:
+    """What choice `index` gained since its last update. Its last has an `end`."""
+
+    index: int
+    events: Sequence[Event] = ()
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[Logprob] = ()
+    end: End | None = None
+    prompt_tokens: int = 0  # on a job's first update
+
+
+class Core(Protocol):
+    @property
+    def info(self) -> Info: ...
+
+    @property
+    def identity(self) -> str:
+        """Equal for two cores only if they give the same answers."""
+
+    def submit(self, request: Any) -> Job:
+        """Start a request of the model's kind, from any thread, without blocking. Failures come out of the job."""
+
+    def close(self) -> None: ...
+
+
+class Observer(Protocol):
+    """Told in the reader's thread what the reader takes, and of the job's end."""
+
+    def took(self, updates: Sequence[Any]) -> None: ...
+    def ended(self, error: BaseException | None, finished: bool) -> None: ...
+
+
+class Job(Mailbox[Any]):
+    """A request under way. Its first update is empty, and means that the request was accepted.
+
+    The producer only appends. Its items become updates through `translate`, in the reader's thread, so parsing
+    never delays the model.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.translate: Callable[[list[Any]], list[Update]] = list
+        self.cancelled = False
+        self.observer: Observer | None = None
+        self.times: list[float] = []  # when each item came
+        self._stop: Callable[[], None] | None = None
+
+    def put(self, item: Any, last: bool = False, timed: bool = True) -> None:
+        if timed:
+            self.times.append(time.perf_counter())
+        super().put(item, last)
+
+    def take(self) -> list[Update]:
+        items = self.drain()
+        updates = self.translate(items)
+        if self.observer:
+            self.observer.took(updates)
+        return updates
+
+    def on_cancel(self, stop: Callable[[], None]) -> None:
+        with self._lock:
+            if not self.cancelled:
+                self._stop = stop
+                return
+        stop()
+
+    def cancel(self) -> None:
+        """Stop whatever work is left. The reader always ends with this."""
+        with self._lock:
+            self.cancelled = True
+            stop, self._stop, self._wake = self._stop, None, None
+            observer, self.observer = self.observer, None
+            error, finished = self._error, self._over
+        if stop:
+            stop()
+        if observer:
+            observer.ended(error, finished)

@@ -1,0 +1,149 @@
+"""A whole reply, and the fold of a stream that makes one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from treadle.types.confidence import confidence
+from treadle.types.history import to_messages
+from treadle.types.job import End, FinishReason, Logprob, Update, Usage
+from treadle.types.options import Message
+from treadle.types.request import PastCall, Request, Turn
+from treadle_types.errors import OutputError
+from treadle_types.events import ToolCall
+
+T = TypeVar("T", covariant=True, default=Any)
+
+
+@dataclass(slots=True)
+class Draft:
+    """One choice's stream so far."""
+
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    end: End | None = None
+    written_arguments: dict[str, list[str]] = field(default_factory=dict)  # the pieces of each call's JSON, by its id
+
+    def add(self, update: Update) -> None:
+        for event in update.events:
+            if event.type == "text":
+                self.text.append(event.text)
+            elif event.type == "reasoning":
+                self.reasoning.append(event.text)
+            elif event.type == "tool_call_delta":
+                self.written_arguments.setdefault(event.id, []).append(event.text)
+            elif event.type == "tool_call":
+                self.calls.append(event.call)
+        self.token_ids += update.token_ids
+        self.logprobs += update.logprobs
+        self.end = update.end
+
+    @property
+    def usage(self) -> Usage:
+        assert self.end
+        return Usage(self.end.prompt_tokens, len(self.token_ids), self.end.cached_tokens, self.end.reasoning_tokens)
+
+
+class Reply(Generic[T]):
+    """What the model answered. `T` is the type of `parsed`."""
+
+    def __init__(self, request: Request, draft: Draft) -> None:
+        assert draft.end
+        self.text = "".join(draft.text)
+        self.reasoning = "".join(draft.reasoning)
+        self.tool_calls = draft.calls
+        self.finish_reason: FinishReason = draft.end.finish_reason
+        self.usage = draft.usage
+        self.step_usage: list[Usage] = []  # after an agent loop, that of each step; `usage` is the last one's
+        self.token_ids = draft.token_ids
+        self.logprobs = draft.logprobs
+        self.prompt_logprobs = list(draft.end.prompt_logprobs or ())
+        self.notices = list(draft.end.notices)  # what the model was not shown of the media
+        self.error: OutputError | None = None  # why `parsed` has no value, when the model did answer
+        self._others: Sequence[Reply[T]] = ()
+        self._end = draft.end
+        self._is_json = None if request.shape is None else request.shape.is_json
+        self._value: Any = self.text
+        written = {id: "".join(pieces) for id, pieces in draft.written_arguments.items()}
+        calls = tuple(
+            PastCall(call.id, call.name, call.arguments, written.get(call.id, "")) for call in self.tool_calls
+        )
+        self.arguments_json = [call.arguments_json for call in calls]  # of each tool call, with every digit
+        said = Turn("assistant", (self.text,) if self.text or not calls else (), self.reasoning, calls)
+        self._turns = _with_answer(request, said)
+
+        if self.finish_reason == "length":
+            cut = f"the answer was cut off after {len(self.token_ids)} tokens; raise max_tokens or shorten the prompt"
+            self.error = OutputError(cut, self.text)
+        elif request.shape and not self.tool_calls and (self._is_json or not draft.end.enforced):
+            read = request.shape.reader()
+            try:
+                self._value = read(self.text)
+            except ValueError as complaint:
+                self.error = OutputError(f"the answer is invalid: {complaint}", self.text)
+
+    @property
+    def parsed(self) -> T:
+        """The answer as a value that is valid under the schema; with no schema, the text."""
+        if self.error:
+            raise OutputError(str(self.error), self.text)
+        if self.tool_calls:
+            names = ", ".join(call.name for call in self.tool_calls)
+            raise OutputError(f"there is no answer yet: the model called {names}", self.text)
+        value: T = self._value
+        return value
+
+    @cached_property
+    def confidence(self) -> dict[str, float]:
+        """A probability for each leaf of `parsed`, by JSON Pointer. Empty when there is no such value."""
+        if self._is_json is None or self.error or self.tool_calls:
+            return {}
+        return confidence(self.text, self._end.certainty, self._is_json)
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether `confidence` was measured. A scripted model's is always 1."""
+        return bool(self._end.certainty)
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """The conversation so far, this reply included, as JSON data."""
+        return to_messages(self._turns)
+
+    @property
+    def choices(self) -> list[Reply[T]]:
+        return [self, *self._others]
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        calls = f", tool_calls={self.tool_calls!r}" if self.tool_calls else ""
+        return f"Reply(text={self.text!r}{calls}, finish_reason={self.finish_reason!r})"
+
+
+def _with_answer(request: Request, said: Turn) -> Sequence[Turn]:
+    turns = request.turns[request.system_turns :]
+    if not turns:
+        return (Turn("user", (request.prompt,)), said) if isinstance(request.prompt, str) else (said,)
+    if getattr(request.prompt, "continue_final_message", False):
+        *turns, begun = turns
+        parts = (*begun.parts, *said.parts)
+        whole = ("".join(map(str, parts)),) if all(isinstance(part, str) for part in parts) else parts
+        said = Turn("assistant", whole, begun.reasoning + said.reasoning, (*begun.calls, *said.calls))
+    return (*turns, said)
+
+
+def together(choices: Sequence[Reply[T]], usage: Usage) -> Reply[T]:
+    """The first choice, standing for them all."""
+    first, *first._others = choices
+    first.usage = usage
+    return first

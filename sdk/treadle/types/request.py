@@ -1,0 +1,119 @@
+"""The one request type. The SDK, the command and each HTTP protocol all build this."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from treadle_types.grammar import Json, Node
+from treadle_types.media import Media
+
+
+@dataclass(frozen=True, slots=True)
+class PastCall:
+    """A call in the history. Arguments that were not a JSON object stay as the text they were."""
+
+    id: str
+    name: str
+    arguments: Mapping[str, Any] | str
+    written: str = field(default="", compare=False, repr=False)  # the arguments as the model wrote them, if known
+
+    @property
+    def arguments_json(self) -> str:
+        """The arguments as JSON text, with every digit that was written: a float holds only 15 or so."""
+        if isinstance(self.arguments, str):
+            return self.arguments
+        text = json.dumps(self.arguments, ensure_ascii=False)
+        with suppress(ValueError, RecursionError):
+            is_current = json.loads(self.written) == self.arguments  # the caller may have changed them since
+            if is_current and json.loads(self.written, parse_float=str) != json.loads(text, parse_float=str):
+                return self.written
+        return text
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: Sequence[str | Media] = ()
+    reasoning: str = ""
+    calls: Sequence[PastCall] = ()
+    call_id: str | None = None  # the call that a tool turn answers
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Everything that decides the prompt."""
+
+    turns: Sequence[Turn]
+    tools: Sequence[Mapping[str, Any]] = ()  # OpenAI function tools
+    thinking: bool | None = None  # None is the model's own default
+    reasoning_effort: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What an answer must look like."""
+
+    node: Node  # steers sampling
+    # Gives the function from an answer's text to its value, which raises ValueError with a complaint for the model.
+    # It is made on first use, because checking a large schema is slow, and raises SchemaError for an unusable one.
+    reader: Callable[[], Callable[[str], Any]]
+    show: bool = True  # whether to describe the shape in the prompt
+
+    @property
+    def is_json(self) -> bool:
+        return isinstance(self.node, Json)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A checked request; `treadle.intake` makes them."""
+
+    prompt: Conversation | str | tuple[int, ...]  # text and token ids get no chat template
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # those keys of `Sampling` that were set, as checked
+    shape: Shape | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"  # in OpenAI's form
+    parallel_tool_calls: bool = True
+    thinking_budget: int | None = None
+    budget_is_a_hint: bool = False  # it stands for a `reasoning_effort`, and shrinks to leave room for the answer
+    system_turns: int = 0  # how many leading turns came from `system=`, and so stay out of `Reply.messages`
+    cache_scope: str = ""  # requests share cached work only within one scope
+    priority: int = 0  # lower goes first
+    prompt_embeddings: Any = None  # float32 [tokens, width]; `prompt` is then as many zeros
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        return self.prompt.turns if isinstance(self.prompt, Conversation) else ()
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        return self.prompt.tools if isinstance(self.prompt, Conversation) else ()
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The turns as OpenAI-style messages."""
+        from treadle.types.history import to_messages  # it imports this module
+
+        return to_messages(self.turns)
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, Media)]
+
+    def with_turns(self, turns: Sequence[Turn], **changes: Any) -> "Request":
+        """The same request about other turns. `changes` are other fields of the `Conversation`."""
+        assert isinstance(self.prompt, Conversation)
+        return replace(self, prompt=replace(self.prompt, turns=tuple(turns), **changes))
+
+    def with_media(self, swap: Callable[[Media], Media]) -> "Request":
+        """The same request with `swap(item)` for each media item; for instance, to fetch URLs under a policy."""
+        if not self.media:
+            return self
+        return self.with_turns(
+            [replace(t, parts=tuple(p if isinstance(p, str) else swap(p) for p in t.parts)) for t in self.turns]
+        )
