@@ -12,13 +12,13 @@ from queue import SimpleQueue
 from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineRequest, SamplingParams
-from treadle_types.grammar import Source
+from treadle_types.grammar import GrammarText
 
 LONG = {"max_tokens": 2000, "ignore_eos": True, "seed": 0}
 HEAVY = {
     "n=128": ({"n": 128}, None),
-    "an ambiguous Lark grammar": ({}, Source("start: s\ns: s s | /[a-z ]/", "lark")),
-    "an ambiguous EBNF grammar": ({}, Source("root ::= s\ns ::= s s | [a-z ]", "ebnf")),
+    "an ambiguous Lark grammar": ({}, GrammarText("start: s\ns: s s | /[a-z ]/", "lark")),
+    "an ambiguous EBNF grammar": ({}, GrammarText("root ::= s\ns ::= s s | [a-z ]", "ebnf")),
 }
 HEAD_START_SECONDS = 3
 

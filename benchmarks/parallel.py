@@ -16,7 +16,7 @@ import torch.multiprocessing
 
 from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
-from treadle_engine.parallel.launch import SHARED_BYTES, LocalRanks, Place
+from treadle_engine.parallel.launch import SHARED_BYTES, LocalRanks, RankInfo
 from treadle_engine.parallel.model import SplitModel
 from treadle_engine.sharding.backends import NativeRank
 from treadle_engine.sharding.group import Group, join
@@ -29,7 +29,7 @@ WAYS = ({}, {"tensor_parallel": 2}, {"pipeline_parallel": 2}, {"tensor_parallel"
 def time_sums(rank: int, folder: str) -> None:
     os.environ.update(TREADLE_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    place = Place(rank, 2, 2, f"file://{folder}/store", os.open(f"{folder}/shared", os.O_RDWR))
+    place = RankInfo(rank, 2, 2, f"file://{folder}/store", os.open(f"{folder}/shared", os.O_RDWR))
     stage, backend = join(place), NativeRank()
     group = Group(place, backend)
     for rows, width in SIZES:

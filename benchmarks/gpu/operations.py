@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle_engine.backends.base import Batch, Experts, Heads, Matrix, Norm
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.quantization.formats import Coding, MatrixFormat
 from treadle_engine.quantization.quantize import quantize, quantize_fp8
 
@@ -187,8 +187,8 @@ def sampling(rig: Rig) -> Iterator[Result]:
     for rows in (1, rig.size(256)):
         logits = 3 * rig.random(rows, rig.size(151_936)).float()
         for name, draw, theirs in (
-            ("greedy", Draw(), partial(logits.argmax, -1)),
-            ("top-k and top-p", Draw(0.7, 20, 0.95, uniform=0.5), partial(with_torch, logits)),
+            ("greedy", SampleInput(), partial(logits.argmax, -1)),
+            ("top-k and top-p", SampleInput(0.7, 20, 0.95, uniform=0.5), partial(with_torch, logits)),
         ):
             ours = eager_seconds(rig, partial(rig.ops.sample, logits, [draw] * rows))
             yield f"sampling, {name}, {rows} rows", ours, eager_seconds(rig, theirs), logits.nbytes, 0

@@ -18,7 +18,7 @@ REPEATS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class HardwareLimits:
     read: float  # bytes a second
     multiply: float  # operations a second, with weights and inputs in the first-level cache
 
@@ -32,7 +32,7 @@ class Speeds:
     batch: float  # 16 streams, once their prompts are read
 
 
-def measure_limits(number: str) -> Limits:
+def measure_limits(number: str) -> HardwareLimits:
     """`number` is the format of the weights, such as "int8"."""
     native.set_thread_count(thread_count())
     isa, memory = choose_isa(), reserve(READ_BYTES).fill_(1)
@@ -42,7 +42,9 @@ def measure_limits(number: str) -> Limits:
         return work() / (time.perf_counter() - start)
 
     read = max(rate(partial(native.read_memory, isa, memory)) for _ in range(7))
-    return Limits(read, max(rate(partial(native.multiply_in_cache, isa, native.Number[number])) for _ in range(7)))
+    return HardwareLimits(
+        read, max(rate(partial(native.multiply_in_cache, isa, native.Number[number])) for _ in range(7))
+    )
 
 
 def measure_speeds(engine: Engine) -> Speeds:

@@ -1,6 +1,6 @@
 """Fetches media, types it by its content, and turns it into a model's input."""
 
-from treadle_multimodal.arrays import Rows
+from treadle_multimodal.arrays import EmbeddingRows
 from treadle_multimodal.audio.sound import Sound
 from treadle_multimodal.content import Loaded, data_url, load, locate_item
 from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
@@ -17,6 +17,7 @@ __all__ = [
     "Clip",
     "Content",
     "Contents",
+    "EmbeddingRows",
     "Loaded",
     "MediaPolicy",
     "Page",
@@ -27,7 +28,6 @@ __all__ = [
     "Plan",
     "Preprocessor",
     "Recognition",
-    "Rows",
     "Sound",
     "data_url",
     "fetch",

@@ -19,7 +19,7 @@ from treadle_types.errors import MediaError
 
 
 @dataclass(frozen=True)
-class Rows:
+class EmbeddingRows:
     """A ready embedding."""
 
     content: Content = field(repr=False)
@@ -36,7 +36,7 @@ def rows_file(source: Any) -> Content:
     return Content("the given embedding", file.getvalue())
 
 
-def read_rows(content: Content) -> Rows:
+def read_rows(content: Content) -> EmbeddingRows:
     """Not np.load, which would allocate whatever shape the header claims."""
     file = io.BytesIO(content.data)
     npy: Any = np.lib.format
@@ -54,7 +54,7 @@ def read_rows(content: Content) -> Rows:
     rows = values.reshape(shape, order="F" if by_columns else "C").reshape(-1, shape[-1]).astype(np.float32, "C")
     if not np.isfinite(rows).all():
         raise MediaError(f"{content.name} has values that are not finite")
-    return Rows(content, rows)
+    return EmbeddingRows(content, rows)
 
 
 def samples_file(name: str, source: Any, rate: int | None) -> Content:

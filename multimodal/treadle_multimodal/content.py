@@ -8,7 +8,7 @@ import io
 import re
 from typing import Any, Literal, TypeAlias
 
-from treadle_multimodal.arrays import Rows, frames_file, read_rows, rows_file, samples_file
+from treadle_multimodal.arrays import EmbeddingRows, frames_file, read_rows, rows_file, samples_file
 from treadle_multimodal.audio.sound import Sound, read_sound
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.document.pdf.file import read_pdf
@@ -19,7 +19,7 @@ from treadle_multimodal.video.frames import Clip, read_clip
 from treadle_types.errors import MediaError
 from treadle_types.media import Audio, Document, Embedding, Image, Media, Video
 
-Loaded: TypeAlias = str | list[Picture] | Clip | Sound | Rows
+Loaded: TypeAlias = str | list[Picture] | Clip | Sound | EmbeddingRows
 Kind = Literal["text", "a PDF", "a picture", "audio", "video", "unknown"]  # "video" is a container that may hold some
 
 PDF = rb"(\xef\xbb\xbf)?\s*%PDF-\d"

@@ -20,16 +20,16 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 _MOST_ALTERNATIVES = 32
 
 
-class Unsupported(ValueError):
+class UnsupportedTemplate(ValueError):
     """The template says something that a format cannot."""
 
 
 def from_response_template(description: Mapping[str, Any]) -> Format:
     if description.get("version", 1) != 1:
-        raise Unsupported(f"version {description['version']!r}")
+        raise UnsupportedTemplate(f"version {description['version']!r}")
     fields = {name: mapped(field) for name, field in mapped(description.get("fields")).items()}
     if unknown := sorted(fields.keys() - {*_REASONING_FIELDS, "content", "tool_calls"}):
-        raise Unsupported(f"the field {unknown[0]!r}")
+        raise UnsupportedTemplate(f"the field {unknown[0]!r}")
     reasoning = tuple(
         opener + "{text}" + closer
         for name in _REASONING_FIELDS
@@ -71,7 +71,7 @@ def _calls(field: Mapping[str, Any]) -> tuple[Calls, ...]:
             else:
                 styles.append(Calls(opener + "{arguments}" + closer, call))
         else:
-            raise Unsupported(f"calls of content {kind!r} whose name is not in their opener")
+            raise UnsupportedTemplate(f"calls of content {kind!r} whose name is not in their opener")
     return tuple(styles)
 
 
@@ -79,21 +79,21 @@ def _encoding(kind: str, options: Mapping[str, Any], closer: str) -> Encoding:
     if kind == "json":
         quotes = options.get("string_delims")
         if quotes and (len(quotes) > 1 or quotes[0][0] != quotes[0][1]):
-            raise Unsupported("strings with several delimiters")
+            raise UnsupportedTemplate("strings with several delimiters")
         return BareKeys(quotes[0][0]) if quotes else JsonObject()
     if kind != "xml-inline" or options.get("merge_duplicates") or not closer.strip():
-        raise Unsupported(f"arguments of content {kind!r}")
+        raise UnsupportedTemplate(f"arguments of content {kind!r}")
     by = mapped(options.get("value_parser_by"))
     groups = {"key": "{key}", "value": "{value}", by.get("group", ""): "{type}"}
     before, value, after = _templates(options.get("tag_pattern", ""), groups)[0].partition("{value}")
     if not value or "{key}" not in before or not after.strip():
-        raise Unsupported("a tag_pattern that is not a key and then a closed value")
+        raise UnsupportedTemplate("a tag_pattern that is not a key and then a closed value")
     tag = before.rstrip() + value + after.lstrip()
     if not by:
         return Tags(tag, framed=before != before.rstrip())
     words = {mapped(parser).get("name", "text"): word for word, parser in mapped(by.get("parsers")).items()}
     if "text" not in words:
-        raise Unsupported("a value_parser_by that names no word for strings")
+        raise UnsupportedTemplate("a value_parser_by that names no word for strings")
     return Tags(tag, string_type=words["text"], json_type=words.get("json", ""))
 
 
@@ -126,10 +126,10 @@ def _templates(pattern: str, groups: Mapping[str, str]) -> list[str]:
                 options = [""] if inside_field else [_literal(token, repeat)]
                 repeat = repeat if repeat == "?" else ""
             if repeat not in ("", "?") and not inside_field:
-                raise Unsupported(f"the pattern {pattern!r}")
+                raise UnsupportedTemplate(f"the pattern {pattern!r}")
             current = list(dict.fromkeys(a + b for a in current for b in options + [""] * (repeat == "?")))
             if len(done + current) > _MOST_ALTERNATIVES:
-                raise Unsupported(f"the pattern {pattern!r}")
+                raise UnsupportedTemplate(f"the pattern {pattern!r}")
         return done + current, ""
 
     return list(dict.fromkeys(text.strip("\0").replace("\0", "\n") for text in alternatives(False)[0]))
@@ -147,5 +147,5 @@ def _literal(token: str, repeat: str) -> str:
         return "{=json}"
     is_escape = token.startswith("\\") and (token[1] in _ESCAPES or not token[1].isalnum())
     if repeat not in ("", "?") or token in (".", "?") or (len(token) > 1 and not is_escape):
-        raise Unsupported(f"{token + repeat!r} in a pattern")
+        raise UnsupportedTemplate(f"{token + repeat!r} in a pattern")
     return _ESCAPES.get(token[1], token[1]) if is_escape else token

@@ -122,11 +122,13 @@ class Format:
         digest = hashlib.sha256(id.encode(errors="replace")).hexdigest()
         return self.call_id.format(name=name, index=index, nine=digest[:9])
 
-    def write_turn(self, text: str = "", calls: Sequence[writers.Call] = (), reasoning: str = "") -> list[Segment]:
+    def write_turn(
+        self, text: str = "", calls: Sequence[writers.HistoryCall] = (), reasoning: str = ""
+    ) -> list[Segment]:
         """An assistant's message as the model would have written it."""
         return writers.turn(self, text, calls, reasoning)
 
-    def write_calls(self, calls: Sequence[writers.Call]) -> list[Segment]:
+    def write_calls(self, calls: Sequence[writers.HistoryCall]) -> list[Segment]:
         """Past calls. Arguments that are text, not an object, are written as they stand."""
         return writers.run_of_calls(self, calls)
 

@@ -12,7 +12,7 @@ from treadle_parsers.registry import get_format
 from treadle_parsers.spec import Calls, Format
 from treadle_parsers.syntax import template
 from treadle_parsers.syntax.nodes import NOTHING, one_of, optional, regex_literal, separated, series
-from treadle_parsers.syntax.schema import Schema, tool_schemas
+from treadle_parsers.syntax.schema import SchemaView, tool_schemas
 from treadle_parsers.syntax.template import around
 from treadle_types.errors import RequestError, SchemaError
 from treadle_types.grammar import Free, Marker, Node, OneOf, Regex, Repeat, Series, Text
@@ -47,7 +47,7 @@ def turn_grammar(
         raise RequestError(f"format {spec.name!r} has no tool calls")
     if not offered and answer is None:
         return None
-    chosen = {name: Schema({"type": "object"}) if name in loose else schema for name, schema in chosen.items()}
+    chosen = {name: SchemaView({"type": "object"}) if name in loose else schema for name, schema in chosen.items()}
     try:
         parallel = parallel_tool_calls and not once
         runs = [_run_of_calls(style, chosen, parallel, answer is not None) for style in spec.calls if chosen]
@@ -72,8 +72,8 @@ def turn_grammar(
 
 
 def _choose(
-    offered: dict[str, Schema], tool_choice: str | Mapping[str, Any] | None
-) -> tuple[dict[str, Schema], bool, bool]:
+    offered: dict[str, SchemaView], tool_choice: str | Mapping[str, Any] | None
+) -> tuple[dict[str, SchemaView], bool, bool]:
     """The tools that may be called, whether one must be, and whether only once."""
     if tool_choice is None or tool_choice in ("auto", "none"):
         return {} if tool_choice == "none" else offered, False, False
@@ -87,7 +87,7 @@ def _choose(
     return {name: offered[name]}, True, True
 
 
-def _run_of_calls(style: Calls, tools: dict[str, Schema], parallel: bool, beside_answer: bool) -> Node:
+def _run_of_calls(style: Calls, tools: dict[str, SchemaView], parallel: bool, beside_answer: bool) -> Node:
     # What comes before the name is shared, so that a matcher follows one path until the tools differ.
     shared, field, named = style.head.partition("{name}")
     encoding = style.arguments

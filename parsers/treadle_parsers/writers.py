@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from treadle_parsers.spec import Format
 
 
-class Call(Protocol):
+class HistoryCall(Protocol):
     @property
     def id(self) -> str: ...
     @property
@@ -34,7 +34,7 @@ def filled(text: str, holes: Mapping[str, list[Segment]], **fields: object) -> l
     return _joined(segments)
 
 
-def turn(format: Format, text: str, calls: Sequence[Call], thought: str) -> list[Segment]:
+def turn(format: Format, text: str, calls: Sequence[HistoryCall], thought: str) -> list[Segment]:
     wanted = (bool(text) or not calls, bool(calls))
     layout = next(
         (layout for layout in format.turns if ("{text}" in layout, "{calls}" in layout) == wanted),
@@ -50,7 +50,7 @@ def reasoning(format: Format, text: str) -> list[Segment]:
     return filled(format.reasoning[0] + format.after_reasoning, {"text": [Segment(text)]})
 
 
-def run_of_calls(format: Format, calls: Sequence[Call]) -> list[Segment]:
+def run_of_calls(format: Format, calls: Sequence[HistoryCall]) -> list[Segment]:
     if not calls:
         return []
     if not format.calls:

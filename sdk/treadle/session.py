@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from treadle.agent.loop import Agent
 from treadle.bulk.mapping import Mapper
-from treadle.bulk.work import ChatWork, Work
+from treadle.bulk.work import BulkWork, ChatWork
 from treadle.concurrency.deadlines import check_timeout, with_timeout
 from treadle.concurrency.flow import Flow, Wait, finish, until
 from treadle.concurrency.progress import transcription_status, with_progress, with_status
 from treadle.cores import speech
 from treadle.cores.loading import check_options, open_core
 from treadle.intake import chat_request, chat_settings, text_request
-from treadle.intake.sampling import whole
+from treadle.intake.sampling import check_int
 from treadle.structured.answer import answer, events
 from treadle.types.job import Core, Info
 from treadle.types.reply import Reply
@@ -55,12 +55,12 @@ class Session:
         return core
 
     def chat(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
-        request, retries = chat_request(input, **options), whole("retries", retries, 0)
+        request, retries = chat_request(input, **options), check_int("retries", retries, 0)
         return self._call("chat", timeout, self._reading(request, partial(answer, retries=retries)))
 
     def stream(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = chat_request(input, **options)
-        whole("retries", retries, 0)
+        check_int("retries", retries, 0)
         return self._call("stream", timeout, self._reading(request, events), streams_text=True)
 
     def generate(self, prompt: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
@@ -71,7 +71,7 @@ class Session:
         self, inputs: Any, retries: int, checkpoint: Any, progress: Any, concurrency: int, /, **options: Any
     ) -> Flow[Reply | TreadleError, None]:
         timeout = options.pop("timeout", None)
-        settings, retries = chat_settings(**options), whole("retries", retries, 0)
+        settings, retries = chat_settings(**options), check_int("retries", retries, 0)
         work = partial(ChatWork, settings=settings, retries=retries)
         return self._bulk("map", work, inputs, checkpoint, progress, concurrency, timeout)
 
@@ -93,7 +93,7 @@ class Session:
         timeout = options.pop("timeout", None)
         extractor = Extractor(**options)
 
-        def work(core: Core) -> Work:
+        def work(core: Core) -> BulkWork:
             return ExtractionWork(extractor, GivenModel(core))
 
         return self._bulk("extract_many", work, inputs, checkpoint, progress, concurrency, timeout)
@@ -105,8 +105,8 @@ class Session:
         agent = Agent(
             input,
             options,
-            retries=whole("retries", retries, 0),
-            max_steps=whole("max_steps", max_steps, 1),
+            retries=check_int("retries", retries, 0),
+            max_steps=check_int("max_steps", max_steps, 1),
             pause_before=pauses,
             decisions=decisions,
             streamed=streamed,
@@ -174,7 +174,7 @@ class Session:
     def _bulk(
         self,
         name: str,
-        work: Callable[[Core], Work],
+        work: Callable[[Core], BulkWork],
         inputs: Any,
         checkpoint: Any,
         progress: Any,
@@ -183,7 +183,7 @@ class Session:
     ) -> Flow[Reply | TreadleError, None]:
         mapper = Mapper(
             inputs,
-            concurrency=whole("concurrency", concurrency, 1),
+            concurrency=check_int("concurrency", concurrency, 1),
             checkpoint=checkpoint,
             progress=progress,
             asynchronous=self._asynchronous,

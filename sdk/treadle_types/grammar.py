@@ -50,7 +50,7 @@ class Free:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class GrammarText:
     """A grammar in a notation of its own. `structural_tag` is xgrammar's JSON form."""
 
     text: str
@@ -74,4 +74,4 @@ class Repeat:
     most: int | None = None
 
 
-Node = Text | Marker | Regex | Json | Free | Source | Series | OneOf | Repeat
+Node = Text | Marker | Regex | Json | Free | GrammarText | Series | OneOf | Repeat

@@ -5,7 +5,7 @@ import pytest
 from tests.tiny import tiny_checkpoint
 from treadle.cli import main
 from treadle.cli.commands import bench
-from treadle_engine.speed import Limits, Speeds
+from treadle_engine.speed import HardwareLimits, Speeds
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def test_it_measures_a_model(folder, capsys):
 def test_shares_follow_from_the_models_size(folder, capsys, monkeypatch):
     name, model = folder
     monkeypatch.setattr(bench, "measure_speeds", lambda engine: Speeds(decode=10, prefill=100, batch=50))
-    monkeypatch.setattr(bench, "measure_limits", lambda number: Limits(read=1e9, multiply=2e9))
+    monkeypatch.setattr(bench, "measure_limits", lambda number: HardwareLimits(read=1e9, multiply=2e9))
     assert main(["bench", "-m", name, "--json"]) == 0
     layers = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
     everything = layers + model.lm_head.weight.numel()

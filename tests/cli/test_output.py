@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from treadle import ServerError
-from treadle.cli.output.files import Output
+from treadle.cli.output.files import OutputFile
 
 JOB = "extract --schema s.json -m any -o out.jsonl"
 OUT, JOURNAL, PENDING = Path("out.jsonl"), Path("out.jsonl.resume"), Path(".out.jsonl.pending")
@@ -176,27 +176,27 @@ def test_other_line_endings_and_a_torn_row_are_no_edit(treadle, output):
 
 
 def test_an_edit_made_during_the_run_stays(treadle, monkeypatch):
-    write = Output.write
+    write = OutputFile.write
 
     def write_and_edit(self, result, sha256):
         write(self, result, sha256)
         OUT.write_text(OUT.read_text().replace('"shop": "A"', '"shop": "Corrected"'))
 
-    monkeypatch.setattr(Output, "write", write_and_edit)
+    monkeypatch.setattr(OutputFile, "write", write_and_edit)
     ran = treadle(f"{JOB} a.txt b.txt", A, B)
     assert ran.status == 2 and "was edited" in ran.err
     assert written() == [("a.txt", A | {"shop": "Corrected"}), ("b.txt", B)]
 
 
 def test_a_run_killed_between_the_journal_and_the_output_resumes(treadle, monkeypatch):
-    append, left = Output._append, {}
+    append, left = OutputFile._append, {}
 
     def append_and_look(self, record):
         append(self, record)
         left.update({path: path.read_bytes() for path in Path().glob("*out.jsonl*")})
 
     with monkeypatch.context() as patch:
-        patch.setattr(Output, "_append", append_and_look)
+        patch.setattr(OutputFile, "_append", append_and_look)
         treadle(f"{JOB} a.txt b.txt", A, B)
     for path, content in left.items():
         path.write_bytes(content)

@@ -26,11 +26,11 @@ from treadle.cluster.shares import Share, share
 from treadle.cores.remote.requests import write_request
 from treadle.cores.remote.wire import JOB_ROUTE, Failure, read_event
 from treadle.intake import chat_request
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.store import Database, responses
 from treadle_multimodal import MediaPolicy
 
-CHAT, LOST = "/v1/chat/completions", Refusal(503, "it has died", "replica_lost")
+CHAT, LOST = "/v1/chat/completions", HttpError(503, "it has died", "replica_lost")
 LATER = [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
 
 

@@ -10,10 +10,10 @@ from treadle_engine.generation.tokens import grammar_threads
 from treadle_engine.grammar.matchers.memo import MemoConstraint
 from treadle_engine.scheduling.scheduler import WIDTH_RATIO
 from treadle_types.errors import SchemaError
-from treadle_types.grammar import Json, Source
+from treadle_types.grammar import GrammarText, Json
 
-LARK = Source("start: s\ns: s s | /[a-z ]/", "lark")
-EBNF = Source('root ::= [a-z ]+ "."', "ebnf")
+LARK = GrammarText("start: s\ns: s s | /[a-z ]/", "lark")
+EBNF = GrammarText('root ::= [a-z ]+ "."', "ebnf")
 RECORD = Json('{"properties": {"name": {"type": "string", "maxLength": 9}, "age": {"type": "integer"}}}')
 
 

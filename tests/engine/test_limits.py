@@ -5,13 +5,13 @@ import math
 import numpy as np
 import pytest
 
-from treadle_engine.generation.validation import Limits, check_request
+from treadle_engine.generation.validation import RequestLimits, check_request
 from treadle_engine.options import EngineOptions, parse_size
 from treadle_engine.request import EngineRequest, MediaInput, SamplingParams
 from treadle_engine.runtime.memory import available_memory, plan_pages
 from treadle_types.errors import ContextLengthError, RequestError
 
-LIMITS = Limits(vocab_size=100, max_context=64, cache_tokens=32, has_tokenizer=True, has_encoder=True)
+LIMITS = RequestLimits(vocab_size=100, max_context=64, cache_tokens=32, has_tokenizer=True, has_encoder=True)
 BAD_SAMPLING = {
     "temperature": [-0.1, math.nan, math.inf, "1", None, True],
     "top_p": [1.1, -1, math.nan],

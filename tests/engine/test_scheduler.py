@@ -9,7 +9,7 @@ from treadle_engine.scheduling.pages import PagePool, SlotPool, pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.scheduling.recurrent_state import States
 from treadle_engine.scheduling.scheduler import Scheduler
-from treadle_engine.scheduling.sequence import Inputs, TokenSequence
+from treadle_engine.scheduling.sequence import SequenceInputs, TokenSequence
 from treadle_engine.scheduling.sliding_window import Windows
 
 
@@ -48,7 +48,7 @@ class Bench:
 
     def add(self, tokens, priority=0, **inputs):
         self.arrivals += 1
-        sequence = TokenSequence(list(tokens), Inputs(**inputs), self.arrivals, priority)
+        sequence = TokenSequence(list(tokens), SequenceInputs(**inputs), self.arrivals, priority)
         self.scheduler.add(sequence)
         return sequence
 
@@ -164,7 +164,7 @@ class Machine(RuleBasedStateMachine):
         self.bench.arrivals += 1
         for _ in range(width):
             tokens = [1] * min(length, self.capacity)
-            self.bench.scheduler.add(TokenSequence(tokens, Inputs(), self.bench.arrivals, priority, width))
+            self.bench.scheduler.add(TokenSequence(tokens, SequenceInputs(), self.bench.arrivals, priority, width))
 
     @precondition(lambda self: self.live)
     @rule(random=st.randoms(use_true_random=True), steps=st.integers(1, 20))

@@ -15,7 +15,7 @@ from tests.engine.test_caches import build
 from tests.engine.test_constrained import PROMPT, budget
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.choice import Choice
-from treadle_engine.generation.speculation.lookup import Echo
+from treadle_engine.generation.speculation.lookup import NgramMatcher
 from treadle_engine.generation.speculation.speculator import ROW_COST, Price
 from treadle_engine.options import EngineOptions
 from treadle_engine.scheduling.plan import Chunk, StepPlan
@@ -99,7 +99,7 @@ def test_lookup_saves_passes_on_repetition_and_guesses_little_in_noise(tiny):
 
 def guesses_along(tokens, start):
     """How many tokens lookup would guess at each place, and whether the first would be right."""
-    echo, made = Echo(), []
+    echo, made = NgramMatcher(), []
     for known in range(start, len(tokens)):
         echo.follow(tokens[:known])
         count = echo.length and Price(15, ROW_COST).worthwhile(echo.odds())

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
 from treadle_multimodal.document.ppocr import PPOCRReader
-from treadle_multimodal.document.ppocr.lines import Line
+from treadle_multimodal.document.ppocr.lines import TextLine
 from treadle_multimodal.document.ppocr.noise import without_noise
 from treadle_multimodal.document.ppocr.recognizer import Character, LineReading
 from treadle_multimodal.document.ppocr.words import split_words
@@ -112,7 +112,7 @@ def test_a_sideways_note_on_an_upright_page(reader, degrees):
 
 def test_a_column_of_digits_that_was_found_as_one_line_is_read_by_rows(reader):
     page, _ = drawn(["2", "4", "3", "5"], (80, 160), spacing=26)
-    readings = reader._read_tall(page, Line(37, 85, 112, 24, math.pi / 2), 0.0)
+    readings = reader._read_tall(page, TextLine(37, 85, 112, 24, math.pi / 2), 0.0)
     assert [[character.text for character in one.characters] for one in readings] == [["2"], ["4"], ["3"], ["5"]]
 
 
@@ -176,7 +176,7 @@ def reading(text, probability=1.0, gaps=None, spaces=None, runners_up=None):
         runner_up = (runners_up or {}).get(index, ("", 0.0))
         characters.append(Character(letter, probability, x + 5, (spaces or {}).get(index, 0.0), runner_up))
         x += 10
-    return LineReading(Line(200, 24, 400, 48, 0), crop, characters)
+    return LineReading(TextLine(200, 24, 400, 48, 0), crop, characters)
 
 
 @pytest.mark.parametrize(

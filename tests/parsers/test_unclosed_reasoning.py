@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.grammar.walking import program_of, takes
 from tests.parsers.helpers import NAMES, exact, joined, marker_vocabulary, random_pieces, stream, tool
-from treadle.cores.chat.decoding import Decoder
+from treadle.cores.chat.decoding import OutputDecoder
 from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
 from treadle_parsers import Parser, get_format, parse, turn_grammar
 from treadle_parsers.syntax import template
@@ -74,7 +74,7 @@ def test_reasoning_that_names_a_marker_goes_on_streaming():
     ("ending", "finish_reason", "calls"), [("stop", "tool_calls", [CALL]), ("length", "length", [])]
 )
 def test_a_call_in_reasoning_that_a_limit_cut_off_is_a_draft(ending, finish_reason, calls):
-    decoder = Decoder(EngineRequest([1], SamplingParams()), None, lambda: Parser("hermes", TOOLS, True))
+    decoder = OutputDecoder(EngineRequest([1], SamplingParams()), None, lambda: Parser("hermes", TOOLS, True))
     output = EngineOutput(0)
     output.text, output.finish_reason = "Perhaps" + written("hermes", CALL), ending
     update = decoder.translate([output])[-1]

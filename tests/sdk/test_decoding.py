@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from treadle.cores.chat.decoding import Decoder
+from treadle.cores.chat.decoding import OutputDecoder
 from treadle.intake import chat_request
-from treadle.types.reply import Draft, Reply
+from treadle.types.reply import Reply, ReplyBuilder
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_parsers import Parser, get_format
 from treadle_types.events import ToolCall
@@ -17,13 +17,13 @@ def decode(format, text, batch, doubts=(), **options):
     """The reply and its events, when each character is a token and the reader takes `batch` of them at a time."""
     request = chat_request("x", **options)
     parser = partial(Parser, format, request.tools, structured=request.shape is not None)
-    decoder = Decoder(EngineRequest([1], grammar=Free()), None, parser, markers=get_format(format).markers)
+    decoder = OutputDecoder(EngineRequest([1], grammar=Free()), None, parser, markers=get_format(format).markers)
     outputs = [
         EngineOutput(0, [at], letter, certainty=[(at + 1, 0.5 if at in doubts else 1.0)])
         for at, letter in enumerate(text)
     ]
     outputs.append(EngineOutput(0, finish_reason="stop"))
-    draft, events = Draft(), []
+    draft, events = ReplyBuilder(), []
     for start in range(0, len(outputs), batch):
         for update in decoder.translate(outputs[start : start + batch]):
             draft.add(update)

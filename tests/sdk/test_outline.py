@@ -11,7 +11,7 @@ from tests.sdk.test_chat import png, prompt_text
 from treadle import Image
 from treadle.intake import chat_request
 from treadle.structured.format_spellings import SPELLINGS
-from treadle.structured.instructions import with_shape_shown
+from treadle.structured.instructions import with_format_instructions
 from treadle.structured.outline import outline
 from treadle_engine.grammar.schema.formats import FORMATS
 
@@ -37,7 +37,7 @@ class Tree(BaseModel):
 
 
 def shown(input="Read.", **options):
-    return with_shape_shown(chat_request(input, **options))
+    return with_format_instructions(chat_request(input, **options))
 
 
 def test_a_schema_becomes_a_list_that_keeps_its_descriptions_and_limits():

@@ -14,7 +14,7 @@ from treadle import LLM, ContextLengthError
 from treadle.concurrency import pacing
 from treadle.server.api.common.length import ALWAYS_TAKEN
 from treadle.server.http import bodies as intake
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
 from treadle.testing import Scripted
 
@@ -78,7 +78,7 @@ def test_parsing_by_windows_gives_the_same_values(value, window, indent):
         patch.setattr(intake, "QUICK_VALUES", 0)
         patch.setattr(intake, "WINDOW", window)
         assert intake.parse_json(bytearray(text), Settings()) == {"value": value}
-        with pytest.raises(Refusal, match="not JSON"):
+        with pytest.raises(HttpError, match="not JSON"):
             intake.parse_json(bytearray(text[: len(text) // 2]), Settings())
 
 
@@ -87,7 +87,7 @@ def test_parsing_by_windows_gives_the_same_values(value, window, indent):
 )
 def test_parsing_by_windows_is_as_strict(text, monkeypatch):
     monkeypatch.setattr(intake, "QUICK_VALUES", 0)
-    with pytest.raises(Refusal, match="not JSON"):
+    with pytest.raises(HttpError, match="not JSON"):
         intake.parse_json(bytearray(f'{{"value": {text}}}'.encode()), Settings())
 
 

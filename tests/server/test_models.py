@@ -9,7 +9,7 @@ import pytest
 from tests.server.serving import PATIENCE, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, ModelError
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.registry import models as module
 from treadle.server.registry.catalog import Listing, catalog
 from treadle.server.registry.models import Models
@@ -120,7 +120,7 @@ def test_a_failed_load_is_tried_again():
     async def test():
         shelf = Shelf(None)
         shelf.broken = True
-        with pytest.raises(Refusal, match="damaged"):
+        with pytest.raises(HttpError, match="damaged"):
             await shelf.use("a")
         shelf.broken = False
         await shelf.use("a")

@@ -30,7 +30,7 @@ from treadle.cores.reading.transcripts import timed_lines
 from treadle.cores.speech import Segment, Transcript, Word
 from treadle.cores.speech.phrases import interpret
 from treadle.testing import Scripted
-from treadle_engine.speech.reading import Text
+from treadle_engine.speech.reading import WindowText
 from treadle_multimodal.audio import open_audio
 from treadle_multimodal.audio.windows import Window
 
@@ -205,7 +205,7 @@ def test_what_the_model_skips_or_loops_on_is_heard_again(core):
     even = np.linspace(0, 400, len(tokens) + 1).astype(int).tolist()
 
     def outcome(starts, ending="stop", splits=0):
-        text = Text(tokens, [-0.1] * len(tokens), starts, "en", 0.0, ending)
+        text = WindowText(tokens, [-0.1] * len(tokens), starts, "en", 0.0, ending)
         segments, parts, _ = interpret(window, text, None, vocabulary, splits)
         return [[word.text for word in segment.words] for segment in segments], [len(part) for part in parts]
 

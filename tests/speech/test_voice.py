@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.speech.recordings import RATE, arranged, noise, silence, tone
-from treadle_multimodal.audio.turns import Started, Turn, Turns
+from treadle_multimodal.audio.turns import SpeechTurn, Started, Turns
 from treadle_multimodal.audio.windows import Cutter
 
 NAMES = ("train", "window", "letter", "spanish")
@@ -64,7 +64,7 @@ def test_turns_hold_their_speech_and_little_else(hiss):
     samples, spans = arranged("train", 1.5, "window", 20, "letter", 3)
     turns = Turns(RATE)
     events = list(turns.feed(samples + noise(len(samples) / RATE, hiss)))
-    assert [type(event) for event in events] == [Started, Turn] * 3 and turns.held_seconds < 1
+    assert [type(event) for event in events] == [Started, SpeechTurn] * 3 and turns.held_seconds < 1
     for turn, (start, end) in zip(events[1::2], spans, strict=True):
         assert start - 0.5 <= turn.start <= start and end - 0.2 < turn.end < end + 0.7
 
@@ -73,6 +73,6 @@ def test_a_turn_that_never_pauses_is_cut_with_nothing_lost():
     samples, _ = arranged(*NAMES * 5)
     turns = Turns(RATE)
     turns.silence = 5
-    found = [*(event for event in turns.feed(samples) if isinstance(event, Turn)), turns.take()]
+    found = [*(event for event in turns.feed(samples) if isinstance(event, SpeechTurn)), turns.take()]
     assert len(found) > 2 and max(len(turn.samples) for turn in found) <= 30 * RATE
     assert np.array_equal(np.concatenate([turn.samples for turn in found])[: len(samples)], samples)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import MatrixFormat, Weight
 
 # "clamped_silu" is gpt-oss's: quick_gelu of at most 7, and in a gated matrix the ups become clamp(up, -7, 7) + 1.
@@ -272,5 +272,5 @@ class Backend(Protocol):
         `state` is float32 [slots, value_heads * key_size * value_size], and counts as zero at position 0.
         """
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sequence[Drawn]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         """A token for each row. It may overwrite the logits, and cannot be recorded."""

@@ -22,7 +22,7 @@ from treadle_engine.backends.base import (
     Step,
 )
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
-from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coding, MatrixFormat, Weight, round_up
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.weights.reading import reserve
@@ -188,8 +188,8 @@ class NativeBackend:
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
         self._call("scan", out, qkv, gates, rule, state, batch)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sequence[Drawn]:
-        return [Drawn(*drawn) for drawn in native.sample(self.isa, logits, draws)]
+    def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
+        return [SampleOutput(*drawn) for drawn in native.sample(self.isa, logits, draws)]
 
     def _call(self, op: str, out: Tensor, *arguments: object) -> None:
         program = self._recording or native.Program(self.isa, self._invariant)

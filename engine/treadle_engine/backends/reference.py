@@ -21,7 +21,7 @@ from treadle_engine.backends.base import (
     Shelf,
     Step,
 )
-from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coded, MatrixFormat, Quantized, Weight
 from treadle_engine.quantization.quantize import rotate, rotated_values
 from treadle_engine.scheduling.plan import PAGE_TOKENS
@@ -255,7 +255,7 @@ class ReferenceBackend:
                 y = (queries[row, :, None] @ memory)[:, 0]
                 out[row] = (y if rule.skip is None else y + rule.skip[:, None] * values[row]).flatten()
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sequence[Drawn]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return [_draw(edited(row, draw), draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
 
     def _cache(self, pages: int, parts: Sequence[int], dtype: str) -> Tensor:
@@ -354,7 +354,7 @@ def _attend(
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
 
 
-def edited(logits: Tensor, draw: Draw) -> Tensor:
+def edited(logits: Tensor, draw: SampleInput) -> Tensor:
     repeated = torch.tensor(draw.repeated, dtype=torch.long)
     seen = logits[repeated]
     logits[repeated] = torch.where(seen < 0, seen * draw.repetition_penalty, seen / draw.repetition_penalty)
@@ -365,9 +365,9 @@ def edited(logits: Tensor, draw: Draw) -> Tensor:
     return logits.double()
 
 
-def _draw(logits: Tensor, draw: Draw) -> Drawn:
+def _draw(logits: Tensor, draw: SampleInput) -> SampleOutput:
     if not logits.max().isfinite():
-        return Drawn(-1, 0.0)
+        return SampleOutput(-1, 0.0)
     if draw.temperature == 0:
         token = int(logits.argmax())
     else:
@@ -380,4 +380,4 @@ def _draw(logits: Tensor, draw: Draw) -> Drawn:
         weights[weights < draw.min_p] = 0
         reached = weights.cumsum(0)
         token = int((reached <= draw.uniform * reached[-1]).sum())
-    return Drawn(token, 0.0 if draw.mask is None else float(logits.softmax(0)[token]))
+    return SampleOutput(token, 0.0 if draw.mask is None else float(logits.softmax(0)[token]))

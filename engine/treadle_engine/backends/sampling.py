@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Draw(NamedTuple):
+class SampleInput(NamedTuple):
     """How to pick a token from one row of logits.
 
     In order: the logits of `repeated` are divided by `repetition_penalty` (multiplied, if negative); `bias` is added
@@ -27,6 +27,6 @@ class Draw(NamedTuple):
     mask: NDArray[np.int32] | None = None  # bit t % 32 of word t // 32 allows token t; covers the whole row
 
 
-class Drawn(NamedTuple):
+class SampleOutput(NamedTuple):
     token: int  # -1 if no token is left, or the logits are not numbers
     certainty: float  # under a mask, the token's probability among those allowed, at temperature 1; otherwise 0

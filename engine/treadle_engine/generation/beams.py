@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle_engine.generation.choice import Choice
-from treadle_engine.generation.job import Job
+from treadle_engine.generation.job import RequestState
 from treadle_engine.generation.tokens.candidates import candidates, likeliest
 from treadle_engine.generation.tokens.sampler import token_logprob
 from treadle_engine.grammar.constraint import Constraint
@@ -91,7 +91,7 @@ class Beam(Choice):
 class BeamSearch:
     """Once each of `beams` has made its offers, `advance` replaces them. The search is over when there are none."""
 
-    def __init__(self, job: Job, constraint: Constraint | None) -> None:
+    def __init__(self, job: RequestState, constraint: Constraint | None) -> None:
         self.job = job
         self._width = job.sampling.beam_width
         root = Beam(self, constraint)

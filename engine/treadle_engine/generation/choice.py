@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
-from treadle_engine.backends.sampling import Draw, Drawn
-from treadle_engine.generation.job import Job
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
+from treadle_engine.generation.job import RequestState
 from treadle_engine.generation.tokens.candidates import PendingLikeliest, candidates
 from treadle_engine.generation.tokens.detokenizer import Detokenizer
 from treadle_engine.generation.tokens.sampler import Sampler
@@ -30,7 +30,7 @@ class Preamble(TokenSequence):
     The choices then find it in the prefix cache.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RequestState) -> None:
         super().__init__(job.prompt[: job.preamble_length], job.inputs, job.arrival, job.priority, job.width)
         self.job = job
         self.retired = False
@@ -50,7 +50,7 @@ class Preamble(TokenSequence):
 class Choice(TokenSequence):
     """One answer being written: takes sampled and forced tokens, and decides where it ends."""
 
-    def __init__(self, job: Job, index: int, constraint: Constraint | None) -> None:
+    def __init__(self, job: RequestState, index: int, constraint: Constraint | None) -> None:
         super().__init__(job.prompt.copy(), job.inputs, job.arrival, job.priority, job.width)
         sampling, budget = job.sampling, job.thinking_budget
         self.job = job
@@ -117,11 +117,11 @@ class Choice(TokenSequence):
             self._constraint.fill_mask(self._mask)
             self._mask_position = len(self.tokens)
 
-    def draw(self) -> Draw:
+    def draw(self) -> SampleInput:
         self.fill_mask()
         return self._sampler.draw(self._banned(), self._mask)
 
-    def commit(self, drawn: Drawn, likeliest: PendingLikeliest | None = None) -> None:
+    def commit(self, drawn: SampleOutput, likeliest: PendingLikeliest | None = None) -> None:
         if drawn.token < 0:
             raise self.dead_end()
         if likeliest is not None:

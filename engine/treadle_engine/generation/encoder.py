@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import TYPE_CHECKING, NamedTuple
 
-from treadle_engine.generation.media.encoder_cache import EncoderCache, Entry
-from treadle_engine.generation.request_tracker import Roster
+from treadle_engine.generation.media.encoder_cache import CachedEmbedding, EncoderCache
+from treadle_engine.generation.request_tracker import RequestTracker
 from treadle_engine.runtime import compute
 from treadle_engine.runtime.memory import explain
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class _Work(NamedTuple):
-    entry: Entry
+    entry: CachedEmbedding
     slices: Generator[None, None, Tensor]
 
 
@@ -27,7 +27,7 @@ class Encoder:
     It encodes one item at a time, and only those that a running sequence did not find in the prefix cache.
     """
 
-    def __init__(self, roster: Roster, cache: EncoderCache) -> None:
+    def __init__(self, roster: RequestTracker, cache: EncoderCache) -> None:
         self._roster, self._cache = roster, cache
         self._model: Model | None = None
         self._work: _Work | None = None
@@ -60,7 +60,7 @@ class Encoder:
     def close(self) -> None:
         self._model = self._work = None
 
-    def _next(self) -> Entry | None:
+    def _next(self) -> CachedEmbedding | None:
         """Hands finished items to the sequences that wait for them, and returns the item to encode next."""
         first = None
         for sequence in self._roster.scheduler.running.copy():

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle_engine import plugins
-from treadle_engine.generation.job import Job
+from treadle_engine.generation.job import RequestState
 from treadle_engine.generation.loading import load, with_platform_defaults
 from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
 from treadle_engine.generation.runner import Runner
@@ -112,7 +112,9 @@ class Engine:
         runner = self._runner
         check_request(request, self._limits)
         adapter = self._adapter(request.adapter)
-        job = Job(request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, adapter, self._suppressed)
+        job = RequestState(
+            request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, adapter, self._suppressed
+        )
         try:
             job.media.hold(self._embeddings, runner.model.backend.device)
             if request.grammar is not None:

@@ -9,19 +9,19 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from treadle_engine import plugins
-from treadle_engine.generation.media.rows import PromptMedia
+from treadle_engine.generation.media.rows import MediaRows
 from treadle_engine.generation.tokens.generation_config import Suppressed
 from treadle_engine.generation.tokens.grammar_threads import GrammarWork
 from treadle_engine.generation.tokens.sampler import BadWords, word_splits
-from treadle_engine.generation.validation import Limits
+from treadle_engine.generation.validation import RequestLimits
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.grammar.json_values import has_json
 from treadle_engine.grammar.nodes import nodes
 from treadle_engine.request import EngineOutput, EngineRequest
-from treadle_engine.runtime.compute import Worker
-from treadle_engine.scheduling.sequence import Inputs
+from treadle_engine.runtime.compute import Steppable
+from treadle_engine.scheduling.sequence import SequenceInputs
 from treadle_engine.tokenizer import Tokenizer
-from treadle_types.grammar import Source
+from treadle_types.grammar import GrammarText
 
 if TYPE_CHECKING:
     from treadle_engine.generation.choice import Choice, Preamble
@@ -29,17 +29,17 @@ if TYPE_CHECKING:
 _arrivals = itertools.count()
 
 
-class Job:
+class RequestState:
     """Built in the caller's thread from a checked request; from then on only the compute thread touches it."""
 
     def __init__(
         self,
         request: EngineRequest,
         on_output: Callable[[EngineOutput], None],
-        worker: Worker,
+        worker: Steppable,
         tokenizer: Tokenizer | None,
         eos_ids: Sequence[int],
-        limits: Limits,
+        limits: RequestLimits,
         adapter: int = 0,
         suppressed: Suppressed | None = None,
     ) -> None:
@@ -72,17 +72,17 @@ class Job:
         self.hidden_ids = special - request.keep_special if sampling.skip_special_tokens else frozenset()
         self.opens_text = request.grammar is None and not special.isdisjoint(self.prompt_ids[-1:])
 
-        self.inputs = inputs = Inputs(ascii((request.cache_scope, request.adapter, adapter)), adapter=adapter)
+        self.inputs = inputs = SequenceInputs(ascii((request.cache_scope, request.adapter, adapter)), adapter=adapter)
         if request.rope_positions is not None:
             inputs.rope_positions = request.rope_positions.tolist()
             inputs.rope_shift = int(request.rope_positions.max()) + 1 - len(self.prompt)
-        self.media = PromptMedia(request, inputs, limits.bidirectional_media)
+        self.media = MediaRows(request, inputs, limits.bidirectional_media)
         # The last token is left to the choices, unless the others would be computed differently without it.
         last = len(self.prompt) - 1
         self.preamble_length = last + 1 if 0 < last == limits.short_context else inputs.around(last)[1]
         self.grammar: Future[Constraint] | None = None
         # Any other grammar goes to llguidance, which limits its work on a mask, or is one that we wrote.
-        unbounded = any(isinstance(node, Source) and node.syntax != "lark" for node in nodes(request.grammar))
+        unbounded = any(isinstance(node, GrammarText) and node.syntax != "lark" for node in nodes(request.grammar))
         self.grammar_work = None if request.grammar is None else GrammarWork(unbounded)
         self.width = max(sampling.n, sampling.beam_width)
 

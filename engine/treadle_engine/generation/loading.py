@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, cast
 
 from treadle_engine import platforms
 from treadle_engine.backends.select import choose
-from treadle_engine.generation.speculation.draft_head import DraftHead
+from treadle_engine.generation.speculation.draft_head import HeadProposer
 from treadle_engine.generation.speculation.draft_model import DraftModel
 from treadle_engine.generation.speculation.lookup import Lookup
 from treadle_engine.generation.speculation.speculator import Drafter, Speculator
-from treadle_engine.generation.validation import Limits
+from treadle_engine.generation.validation import RequestLimits
 from treadle_engine.options import Default, EngineOptions
 from treadle_engine.runtime import memory
-from treadle_engine.runtime.cache_layout import IDLE_SLOTS, Layout
+from treadle_engine.runtime.cache_layout import IDLE_SLOTS, CacheLayout
 from treadle_engine.scheduling.cache_manager import Cache
 from treadle_engine.scheduling.pages import PagePool, SlotPool, pages_for
 from treadle_engine.scheduling.recurrent_state import States
@@ -39,7 +39,7 @@ DRAFT_CACHE_BYTES = 512 << 20
 class Loaded:
     model: Model
     cache: Cache
-    limits: Limits
+    limits: RequestLimits
     step_tokens: int
     max_sequences: int
     speculator: Speculator | None = None
@@ -90,7 +90,7 @@ def _equip(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None, op
 
     drafter = _drafter(model, tokenizer, options)  # first, since the model's cache may take what memory is left
     layout = memory.fit(model, options)
-    limits = Limits(
+    limits = RequestLimits(
         model.vocab_size,
         model.max_context,
         layout.longest,
@@ -120,13 +120,13 @@ def _load_fallback(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options:
         raise ModelError(f"speculation does not apply to {checkpoint.name}, which runs through transformers")
     model = FallbackModel(checkpoint, options, reason)
     context = model.max_context
-    limits = Limits(model.vocab_size, context, context, tokenizer is not None, model.has_encoder)
+    limits = RequestLimits(model.vocab_size, context, context, tokenizer is not None, model.has_encoder)
     return Loaded(
         cast("Model", model), Cache(PagePool(pages_for(context)), reuses=False), limits, context, 1, None, True
     )
 
 
-def _cache(model: Model, layout: Layout, options: EngineOptions) -> Cache:
+def _cache(model: Model, layout: CacheLayout, options: EngineOptions) -> Cache:
     windows = states = None
     if layout.window_pages is not None:
         windows = Windows(PagePool(layout.window_pages, layout.idle_limit), model.window, options.step_tokens)
@@ -141,7 +141,7 @@ def _drafter(target: Model, tokenizer: Tokenizer | None, options: EngineOptions)
     if options.draft_model is not None:
         return _draft_model(fspath(options.draft_model), target, tokenizer, options)
     if options.speculation == "head":
-        return DraftHead(target)
+        return HeadProposer(target)
     is_free = not (target.backend.overlaps or target.state_bytes)
     return Lookup() if options.speculation == "lookup" or (options.speculation == "auto" and is_free) else None
 

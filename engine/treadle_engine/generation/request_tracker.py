@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from treadle_engine.generation.beams import Beam, BeamSearch
 from treadle_engine.generation.choice import Choice, Preamble
-from treadle_engine.generation.job import Job
+from treadle_engine.generation.job import RequestState
 from treadle_engine.generation.stats import Totals
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.request import EngineOutput
@@ -24,20 +24,20 @@ if TYPE_CHECKING:
 _log = logging.getLogger("treadle.engine")
 
 
-class Roster:
+class RequestTracker:
     """The requests in flight on one model. All but `submit` and `cancel` runs on the compute thread."""
 
     def __init__(self, scheduler: Scheduler[Preamble | Choice], totals: Totals) -> None:
         self.scheduler, self.totals = scheduler, totals
-        self.jobs: set[Job] = set()
+        self.jobs: set[RequestState] = set()
         self.closed = False
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: RequestState) -> None:
         compute.thread.start()
         self.jobs.add(job)
         compute.thread.post(partial(self._start, job))
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: RequestState) -> None:
         compute.thread.post(partial(self._end, job, None))
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class Roster:
         for job in list(self.jobs):
             self._end(job, ServerError("the model was closed before the request finished"))
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: RequestState) -> None:
         if self.closed:  # since it was submitted
             self.close()
         if job not in self.jobs:
@@ -70,7 +70,7 @@ class Roster:
         totals.cached_tokens += job.cached_tokens
         job.queued_since = None
 
-    def start_choices(self, job: Job) -> None:
+    def start_choices(self, job: RequestState) -> None:
         """Once the grammar is compiled and the prompt is scored, whichever comes last."""
         grammar, scores = job.grammar, job.prompt_logprobs
         if job.started or job not in self.jobs or (grammar is not None and not grammar.done()):
@@ -89,7 +89,7 @@ class Roster:
         except BaseException as error:  # a panic in a matcher's Rust is no Exception
             self.fail(job, error)
 
-    def _sample(self, job: Job, constraint: Constraint | None) -> None:
+    def _sample(self, job: RequestState, constraint: Constraint | None) -> None:
         forks = [None if constraint is None else constraint.fork() for _ in range(1, job.sampling.n)]
         choices = [Choice(job, index, own) for index, own in enumerate([constraint, *forks])]
         for choice in choices:
@@ -112,7 +112,7 @@ class Roster:
                 search.advance()
             self._search(search)
 
-    def after_grammar_work(self, job: Job, then: Callable[[], None], error: BaseException | None) -> None:
+    def after_grammar_work(self, job: RequestState, then: Callable[[], None], error: BaseException | None) -> None:
         """Go on with a request whose grammar has been worked on in the background, unless it has ended meanwhile."""
         if job not in self.jobs:
             return
@@ -159,7 +159,7 @@ class Roster:
                 self._conclude(choice.job, output)
             self._send(choice.job, output)
 
-    def _conclude(self, job: Job, last: EngineOutput) -> None:
+    def _conclude(self, job: RequestState, last: EngineOutput) -> None:
         """Comes before a last output is sent, so that whoever gets it finds everything freed."""
         last.cached_tokens = job.cached_tokens
         job.unfinished.remove(last.index)
@@ -167,20 +167,20 @@ class Roster:
             job.release()
             self.jobs.remove(job)
 
-    def _send(self, job: Job, output: EngineOutput) -> None:
+    def _send(self, job: RequestState, output: EngineOutput) -> None:
         try:
             job.on_output(output)
         except BaseException:
             _log.warning("an output callback failed", exc_info=True)
             self.cancel(job)  # nobody is listening
 
-    def fail(self, job: Job, error: BaseException) -> None:
+    def fail(self, job: RequestState, error: BaseException) -> None:
         _log.debug("a request failed", exc_info=error)
         if not isinstance(error, TreadleError):
             error = ServerError(f"the engine failed: {type(error).__name__}: {' '.join(str(error).split())}")
         self._end(job, error.with_traceback(None))
 
-    def _end(self, job: Job, error: TreadleError | None) -> None:
+    def _end(self, job: RequestState, error: TreadleError | None) -> None:
         """End a request's unfinished choices with an error, or as cancelled."""
         for sequence in job.sequences.copy():
             self.retire(sequence)

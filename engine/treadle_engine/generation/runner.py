@@ -7,13 +7,13 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.generation.beams import Beam
 from treadle_engine.generation.choice import Choice, Preamble
 from treadle_engine.generation.encoder import Encoder
 from treadle_engine.generation.loading import Loaded, unload
 from treadle_engine.generation.media.encoder_cache import EncoderCache
-from treadle_engine.generation.request_tracker import Roster
+from treadle_engine.generation.request_tracker import RequestTracker
 from treadle_engine.generation.stats import Totals
 from treadle_engine.generation.tokens.candidates import PendingLikeliest, likeliest
 from treadle_engine.generation.tokens.grammar_threads import GrammarWork, start_all
@@ -44,7 +44,7 @@ class Apart(NamedTuple):
 
 class Drawing(NamedTuple):
     choices: list[Choice]
-    drawn: Sequence[Drawn]
+    drawn: Sequence[SampleOutput]
     logprobs: dict[Choice, Callable[[int], TokenLogprob]]
     likeliest: dict[int, PendingLikeliest]  # by row
 
@@ -57,7 +57,7 @@ class Runner:
         self.scheduler: Scheduler[Preamble | Choice] = Scheduler(
             loaded.cache, loaded.step_tokens, loaded.max_sequences, ratio
         )
-        self.roster = Roster(self.scheduler, totals)
+        self.roster = RequestTracker(self.scheduler, totals)
         self.speculator, self.ranks = loaded.speculator, loaded.ranks
         self.overlaps = loaded.model.backend.overlaps and self.speculator is None  # guessing needs the last token
         self._totals = totals
@@ -191,7 +191,7 @@ class Runner:
         if type(sequence) is Choice:
             self.roster.deliver(sequence)
 
-    def _mask(self, ready: Ready) -> tuple[list[Choice], list[int], list[Draw]]:
+    def _mask(self, ready: Ready) -> tuple[list[Choice], list[int], list[SampleInput]]:
         choices, rows, draws = [], [], []
         for choice, row in ready:
             try:
@@ -242,7 +242,7 @@ class Runner:
         self._totals.accepted_tokens += right
         self.roster.deliver(choice)
 
-    def _sample(self, choices: list[Choice], logits: Tensor, draws: list[Draw]) -> None:
+    def _sample(self, choices: list[Choice], logits: Tensor, draws: list[SampleInput]) -> None:
         if not choices:
             return
         reporting = [row for row, choice in enumerate(choices) if choice.job.reports_candidates]
@@ -294,7 +294,7 @@ class Runner:
         self,
         work: GrammarWork,
         choice: Choice,
-        drawn: Drawn,
+        drawn: SampleOutput,
         found: PendingLikeliest | None,
         entry: TokenLogprob | None,
     ) -> None:

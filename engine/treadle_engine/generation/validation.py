@@ -14,7 +14,7 @@ import numpy as np
 from treadle_engine.generation.media.rows import runs
 from treadle_engine.request import EngineRequest, MediaInput, SamplingParams
 from treadle_types.errors import ContextLengthError, MediaError, RequestError
-from treadle_types.system.settings import most_choices, most_stops
+from treadle_types.system.settings import max_choices, max_stops
 
 MAX_BAD_WORDS = 4096
 MAX_TOP_LOGPROBS = 1024
@@ -32,7 +32,7 @@ _NUMBER_RANGES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class RequestLimits:
     vocab_size: int
     max_context: int
     cache_tokens: int
@@ -46,7 +46,7 @@ class Limits:
     layers_read_tokens: bool = False
 
 
-def check_request(request: EngineRequest, limits: Limits) -> None:
+def check_request(request: EngineRequest, limits: RequestLimits) -> None:
     sampling, budget, length = request.sampling, request.thinking_budget, len(request.prompt)
     check_sampling(sampling, limits.vocab_size)
     if length == 0:
@@ -79,7 +79,7 @@ def check_request(request: EngineRequest, limits: Limits) -> None:
     _check_inputs(request, limits)
 
 
-def _check_inputs(request: EngineRequest, limits: Limits) -> None:
+def _check_inputs(request: EngineRequest, limits: RequestLimits) -> None:
     length, rope = len(request.prompt), request.rope_positions
     if rope is not None and (
         rope.shape != (length, 3) or rope.dtype != np.int32 or not 0 <= rope.min() <= rope.max() < 2**30
@@ -118,8 +118,8 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
     for name in ("ignore_eos", "skip_special_tokens", "prompt_logprobs"):
         if not isinstance(value := getattr(sampling, name), bool):
             raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}")
-    _check_whole("n", sampling.n, 1, most_choices())
-    _check_whole("beam_width", sampling.beam_width, 1, most_choices())
+    _check_whole("n", sampling.n, 1, max_choices())
+    _check_whole("beam_width", sampling.beam_width, 1, max_choices())
     if 1 < sampling.beam_width < sampling.n:
         raise RequestError(f"n ({sampling.n}) is more than beam_width ({sampling.beam_width})")
     _check_whole("top_k", sampling.top_k, -1)
@@ -132,7 +132,7 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         _check_whole("seed", sampling.seed, -(2**63), 2**64 - 1)
     if sampling.logprobs is not None:
         _check_whole("logprobs", sampling.logprobs, 0, min(MAX_TOP_LOGPROBS, vocab_size))
-    _check_strings("stop", sampling.stop, most_stops())
+    _check_strings("stop", sampling.stop, max_stops())
     _check_strings("bad_words", sampling.bad_words, MAX_BAD_WORDS)
     _check_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     processors = sampling.logits_processors

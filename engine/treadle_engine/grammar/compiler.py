@@ -11,7 +11,7 @@ from threading import Lock
 from typing import TYPE_CHECKING
 
 from treadle_engine.grammar.constraint import Constraint
-from treadle_engine.grammar.limits import Limits
+from treadle_engine.grammar.limits import GrammarLimits
 from treadle_engine.grammar.program import Program, build
 from treadle_engine.grammar.vocabulary import Vocabulary
 from treadle_types.errors import SchemaError, ServerError
@@ -31,10 +31,10 @@ class Compiler:
         vocab_size: int,
         eos_ids: Iterable[int],
         *,
-        limits: Limits | None = None,
+        limits: GrammarLimits | None = None,
         cache_bytes: int = 128 << 20,
     ) -> None:
-        self._limits, self._cache_bytes = limits or Limits(), cache_bytes
+        self._limits, self._cache_bytes = limits or GrammarLimits(), cache_bytes
         self._threads = ThreadPoolExecutor(_THREADS, "treadle-grammar")
         self._vocabulary = self._threads.submit(_prepare, tokenizer, vocab_size, tuple(eos_ids))
         self._lock = Lock()

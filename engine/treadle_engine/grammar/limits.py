@@ -16,7 +16,7 @@ _TURN_S = 0.0005
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class GrammarLimits:
     """The bytes of one schema, regex or grammar text, the levels of schemas within schemas, and the time to compile."""
 
     size: int = field(default_factory=lambda: setting("TREADLE_GRAMMAR_BYTES", 1 << 20))
@@ -33,7 +33,7 @@ class Limits:
 
 @dataclass(slots=True)
 class Clock:
-    limits: Limits
+    limits: GrammarLimits
     deadline: float
     turn_ends: float
 
@@ -45,7 +45,7 @@ _clock: ContextVar[Clock | None] = ContextVar("clock", default=None)
 
 
 @contextmanager
-def compiling(limits: Limits) -> Iterator[Clock]:
+def compiling(limits: GrammarLimits) -> Iterator[Clock]:
     """Run under the time limit. An inner use shares the outer one's clock."""
     now = time.monotonic()
     clock = _clock.get() or Clock(limits, now + limits.seconds, now + 4 * _TURN_S)

@@ -6,19 +6,19 @@ from treadle_engine.grammar import ebnf, tags
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions import patterns
 from treadle_engine.grammar.expressions.expr import ANY_TEXT, EMPTY, NOTHING, Expr
-from treadle_engine.grammar.limits import Limits, tick
+from treadle_engine.grammar.limits import GrammarLimits, tick
 from treadle_engine.grammar.schema.document import load_json
 from treadle_engine.grammar.schema.formats import FORMATS
 from treadle_engine.grammar.schema.values import analyse
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
-from treadle_types.grammar import Free, Json, Marker, Node, OneOf, Regex, Repeat, Series, Source, Text
+from treadle_types.grammar import Free, GrammarText, Json, Marker, Node, OneOf, Regex, Repeat, Series, Text
 
 
 class Lowering:
     """`expr` joins regular text and atoms: `Tokens`, `Lark`, and a `Rule` for each JSON value or recursive EBNF."""
 
-    def __init__(self, node: Node, vocabulary: Vocabulary, limits: Limits) -> None:
+    def __init__(self, node: Node, vocabulary: Vocabulary, limits: GrammarLimits) -> None:
         self._vocabulary, self._limits = vocabulary, limits
         self._known: dict[int, tuple[Node, Expr]] = {}
         self._json: dict[str, Expr] = {}
@@ -62,7 +62,7 @@ class Lowering:
                 wanted = [patterns.whole(self._checked(pattern, "regex")) for pattern in node.patterns]
                 wanted += [patterns.whole(FORMATS[node.format])] if node.format in FORMATS else []
                 return x.both(wanted, [x.seq(ANY_TEXT, stops, ANY_TEXT), x.seq(start, ANY_TEXT)])
-            case Source():
+            case GrammarText():
                 return self._source(node.syntax, self._checked(node.text, "grammar"))
             case Series():
                 return x.seq(*map(self._lower, node.parts))

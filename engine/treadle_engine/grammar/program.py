@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from treadle_engine.grammar.constraint import Constraint, Matcher
-from treadle_engine.grammar.limits import Clock, Limits, compiling
+from treadle_engine.grammar.limits import Clock, GrammarLimits, compiling
 from treadle_engine.grammar.lower import Lowering
 from treadle_engine.grammar.matchers import lark, lexing
-from treadle_engine.grammar.matchers.memo import Memo, MemoConstraint
+from treadle_engine.grammar.matchers.memo import MaskCache, MemoConstraint
 from treadle_engine.grammar.matchers.worker import WORKERS, matcher_module
 from treadle_engine.grammar.vocabulary import Vocabulary
 from treadle_types.errors import SchemaError
@@ -27,7 +27,7 @@ _BYTES_A_CHARACTER = 100  # roughly, once compiled
 class Program:
     matcher: MatcherName
     unenforced: tuple[str, ...]
-    memo: Memo
+    memo: MaskCache
     size: int
 
     def start(self) -> Constraint:
@@ -37,7 +37,7 @@ class Program:
         return self.size * _BYTES_A_CHARACTER + self.memo.weight()
 
 
-def build(node: Node, vocabulary: Vocabulary, limits: Limits, matcher: MatcherName | None = None) -> Program:
+def build(node: Node, vocabulary: Vocabulary, limits: GrammarLimits, matcher: MatcherName | None = None) -> Program:
     with compiling(limits) as clock:
         lowered = Lowering(node, vocabulary, limits)
         if matcher is not None:
@@ -60,7 +60,7 @@ def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, cloc
     if matcher == "xgrammar" or lowered.has_lark or written.intersects or len(written.text) > _TRUSTED_SIZE:
         WORKERS[matcher].rehearse(written, vocabulary, clock)
     start: Matcher = matcher_module(matcher).start(written, vocabulary)
-    memo = Memo(
+    memo = MaskCache(
         start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary, matcher == "xgrammar"
     )
     mask = np.empty(vocabulary.words, np.int32)

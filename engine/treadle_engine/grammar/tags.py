@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle_types.errors import SchemaError
-from treadle_types.grammar import Free, Json, Marker, Node, OneOf, Regex, Repeat, Series, Source
+from treadle_types.grammar import Free, GrammarText, Json, Marker, Node, OneOf, Regex, Repeat, Series
 
 _COUNTS = {"optional": (0, 1), "star": (0, None), "plus": (1, None)}
 _REQUIRED = object()
@@ -78,7 +78,7 @@ class _Fields:
             case "regex":
                 return Regex(take("pattern", str))
             case "grammar":
-                return Source(take("grammar", str), "lark" if take("syntax", str, "") == "lark" else "ebnf")
+                return GrammarText(take("grammar", str), "lark" if take("syntax", str, "") == "lark" else "ebnf")
             case "sequence" | "or":
                 elements = tuple(self.inner(element, ends) for element in take("elements", list))
                 return OneOf(elements) if kind == "or" else Series(elements)

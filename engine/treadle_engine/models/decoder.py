@@ -22,7 +22,7 @@ PREFIXES = ("model.", "model.language_model.", "language_model.model.", "model.t
 HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
 
-class Block(NamedTuple):
+class ResidualBlock(NamedTuple):
     """stream += after(inner(before(stream)))"""
 
     before: Norm | None
@@ -73,13 +73,13 @@ class Layer:
             self.feed_forward = GatedMlp(parts, spec.feed_forward)
 
         first, second = parts.norm("input_layernorm"), parts.norm("post_attention_layernorm")
-        self.blocks = [Block(first, self.mixer), Block(second, self.feed_forward)]
+        self.blocks = [ResidualBlock(first, self.mixer), ResidualBlock(second, self.feed_forward)]
         if parts.spec.sandwich:
             third, fourth = parts.norm("pre_feedforward_layernorm"), parts.norm("post_feedforward_layernorm")
-            self.blocks = [Block(first, self.mixer, second), Block(third, self.feed_forward, fourth)]
+            self.blocks = [ResidualBlock(first, self.mixer, second), ResidualBlock(third, self.feed_forward, fourth)]
         if parts.spec.layer_inputs:
             inner = LayerInput(parts, parts.spec.layer_inputs[1], index)
-            self.blocks.append(Block(None, inner, parts.norm("post_per_layer_input_norm")))
+            self.blocks.append(ResidualBlock(None, inner, parts.norm("post_per_layer_input_norm")))
         self.gain = float(parts.vector("layer_scalar", 1)) if parts.spec.scaled_layers else 1.0
 
     def __call__(self, step: Pass, stream: Tensor, scale: float) -> None:

@@ -12,7 +12,7 @@ from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import Chunk
 
 
-class Inputs:
+class InputBuffers:
     """A buffer that the model has no use for is None, and costs a step nothing."""
 
     def __init__(self, rows: int, entries: int, *, axes: int, windows: bool, spans: bool, slots: bool) -> None:

@@ -12,7 +12,7 @@ from treadle_engine.models.config import Config
 from treadle_engine.models.decoder import Decoder, Layer
 from treadle_engine.models.draft import DraftHead
 from treadle_engine.models.families import decoder_spec
-from treadle_engine.models.inputs import Inputs
+from treadle_engine.models.inputs import InputBuffers
 from treadle_engine.models.layers.feed_forward import Moe
 from treadle_engine.models.passes import Embeddings, Passes
 from treadle_engine.models.spec import DecoderSpec
@@ -99,7 +99,7 @@ class Model:
                 f"no room for {pages * self.page_bytes >> 20} MiB of cache; lower kv_cache_size"
             ) from error
         options = self._options
-        inputs = Inputs(
+        inputs = InputBuffers(
             options.step_tokens,
             options.max_sequences * min(pages, pages_for(self.max_context)),
             axes=max((len(rope.frequencies) for rope in self._decoder.frequencies), default=1),

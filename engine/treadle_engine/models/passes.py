@@ -12,7 +12,7 @@ from treadle_engine.backends.base import Norm, Step
 from treadle_engine.models.adapters import Stack
 from treadle_engine.models.decoder import Decoder
 from treadle_engine.models.draft import DraftHead
-from treadle_engine.models.inputs import Inputs, first
+from treadle_engine.models.inputs import InputBuffers, first
 from treadle_engine.models.layers.base import Pass, Workspace
 from treadle_engine.scheduling.plan import StepPlan
 
@@ -23,7 +23,7 @@ class Passes:
     def __init__(
         self,
         decoder: Decoder,
-        inputs: Inputs,
+        inputs: InputBuffers,
         caches: Mapping[int, Sequence[Tensor]],
         most_sequences: int,
         added_width: int,

@@ -32,7 +32,7 @@ class Crew(NamedTuple):
     device: str = "cpu"  # the first rank's; on accelerators the others take the following ones
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     """What one rank is told as it starts."""
 
     rank: int
@@ -127,9 +127,9 @@ class LocalRanks:
                 seat = found[site.neighbours.index(rank)]
                 if kind != "cpu":  # which node is nearest to a device is not known
                     seat = seat._replace(cpus=None)
-                self._start(Place(rank, crew.world, crew.per_stage, site.meeting, shared, device), seat, site)
+                self._start(RankInfo(rank, crew.world, crew.per_stage, site.meeting, shared, device), seat, site)
 
-    def _start(self, place: Place, seat: Seat, site: Site) -> None:
+    def _start(self, place: RankInfo, seat: Seat, site: Site) -> None:
         ours, theirs = socket.socketpair()
         for limit in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             ours.setsockopt(socket.SOL_SOCKET, limit, struct.pack("ll", TRANSFER_SECONDS, 0))

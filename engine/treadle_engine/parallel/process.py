@@ -23,10 +23,10 @@ def main() -> None:
     if cpus:
         os.sched_setaffinity(0, cpus)
     threading.Thread(target=follow_parent, daemon=True).start()
-    from treadle_engine.parallel.launch import Place
+    from treadle_engine.parallel.launch import RankInfo
     from treadle_engine.parallel.worker import serve
 
-    serve(Connection(descriptor), Place(*place))
+    serve(Connection(descriptor), RankInfo(*place))
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # gloo's own shutdown would wait for ranks that may be gone
 

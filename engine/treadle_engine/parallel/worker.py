@@ -20,7 +20,7 @@ from treadle_engine.models.footprint import Footprint
 from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.options import EngineOptions
-from treadle_engine.parallel.launch import FAILED, Place
+from treadle_engine.parallel.launch import FAILED, RankInfo
 from treadle_engine.runtime.memory import explain, free_memory
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.backends import open_rank_backend
@@ -77,10 +77,10 @@ class Shard(Model):
                 moe.counts.zero_()
 
 
-class Worker:
+class RankWorker:
     """Its methods are the calls of `SplitModel`."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: RankInfo) -> None:
         self._place = place
 
     def load(self, checkpoint: Checkpoint, options: EngineOptions, spec: DecoderSpec, backend: str) -> Holding:
@@ -132,9 +132,9 @@ class Worker:
         return [(ids, np.ascontiguousarray(logits[:, ids].numpy(force=True))) for ids in self._shard.token_ranges]
 
 
-def serve(connection: Connection, place: Place) -> None:
+def serve(connection: Connection, place: RankInfo) -> None:
     """Answers calls until the connection closes. Only the process that started this one is at its other end."""
-    worker = Worker(place)
+    worker = RankWorker(place)
     messages = _messages(connection)
     with contextlib.suppress(OSError):
         for message in _read_ahead(messages) if place.world > place.per_stage else messages:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle_engine.options import EngineOptions
-from treadle_engine.pooling.trunk import Rows, Tokens
+from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.runtime import compute, memory
 from treadle_types.errors import ServerError
 
@@ -21,10 +21,10 @@ _log = logging.getLogger("treadle.engine")
 
 
 @dataclass(eq=False, slots=True)
-class Work:
+class PoolingTask:
     """One request, of at least one input. Its callbacks run on the compute thread; at most one of them is called."""
 
-    inputs: Sequence[Tokens]
+    inputs: Sequence[PoolingInput]
     on_result: Callable[[list[Rows]], None]
     on_error: Callable[[Exception], None]
     per_token: bool = False
@@ -46,12 +46,12 @@ class Batcher:
     def __init__(self, model: PoolingModel, options: EngineOptions) -> None:
         self._model: PoolingModel | None = model
         self._options = options
-        self._waiting: deque[Work] = deque()
-        self._batch: list[Work] = []  # the owner of each input under way
+        self._waiting: deque[PoolingTask] = deque()
+        self._batch: list[PoolingTask] = []  # the owner of each input under way
         self._pass: Iterator[None] = iter(())
         self.forward_passes = self.computed_tokens = 0
 
-    def submit(self, work: Work) -> None:
+    def submit(self, work: PoolingTask) -> None:
         compute.thread.start()
         compute.thread.post(partial(self._admit, work))
 
@@ -77,20 +77,20 @@ class Batcher:
             work.fail(ServerError("the model is closed"))
         self._model, self._pass, self._batch, self._waiting = None, iter(()), [], deque()
 
-    def _admit(self, work: Work) -> None:
+    def _admit(self, work: PoolingTask) -> None:
         if self._model is None:
             work.fail(ServerError("the model is closed"))
         else:
             self._waiting.append(work)
             compute.thread.wake(self)
 
-    def _take(self) -> tuple[list[Work], list[Tokens]]:
+    def _take(self) -> tuple[list[PoolingTask], list[PoolingInput]]:
         """Requests take turns, an input each, so that a large one never holds up a small one."""
         live = [work for work in self._waiting if not work.over]
         urgent = min((work.priority for work in live), default=0)
         turns = deque(work for work in live if work.priority == urgent)
-        owners: list[Work] = []
-        inputs: list[Tokens] = []
+        owners: list[PoolingTask] = []
+        inputs: list[PoolingInput] = []
         room = self._options.step_tokens
         while turns and len(inputs) < self._options.max_sequences:
             tokens = turns[0].inputs[turns[0].taken]
@@ -105,7 +105,7 @@ class Batcher:
         self._waiting = turns + deque(work for work in live if work.priority != urgent)
         return owners, inputs
 
-    def _run(self, inputs: list[Tokens]) -> Iterator[None]:
+    def _run(self, inputs: list[PoolingInput]) -> Iterator[None]:
         assert self._model
         states, rows = yield from self._model.run(inputs)
         self.forward_passes += 1

@@ -11,7 +11,7 @@ from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames
 from treadle_engine.pooling.mpnet import BiasedLayer, distance_bias
-from treadle_engine.pooling.trunk import Rows, Tokens
+from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 
@@ -116,7 +116,7 @@ class Bert:
             for layer in self._layers
         ]
 
-    def states(self, batch: Sequence[Tokens]) -> Generator[None, None, Rows]:
+    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Rows]:
         rows = self._fill(batch)
         stream = self._stream[:rows]
         for which, (table, indices) in enumerate(zip(self._tables, self._indices, strict=False)):
@@ -133,7 +133,7 @@ class Bert:
     def _transform(self, layer: EncoderLayer, rows: int) -> None:
         layer(self._space, self._stream[:rows], self._starts[:rows])
 
-    def _fill(self, batch: Sequence[Tokens]) -> int:
+    def _fill(self, batch: Sequence[PoolingInput]) -> int:
         words, positions, types, starts = self._host
         row, padding = 0, self._spec.padding
         for ids, second, _ in batch:

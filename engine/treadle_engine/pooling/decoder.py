@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions, parse_size
-from treadle_engine.pooling.trunk import Rows, Tokens
+from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import RequestError
@@ -24,7 +24,7 @@ class DecoderTrunk:
             raise RequestError(f"this model needs a kv_cache_size of {needed:,} bytes; raise it, or lower max_context")
         model.allocate(pages, slots=options.max_sequences)
 
-    def states(self, batch: Sequence[Tokens]) -> Generator[None, None, Rows]:
+    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Rows]:
         states = np.empty((sum(len(tokens.ids) for tokens in batch), self.width), np.float32)
         for start in range(0, len(states), self._step_tokens):  # only a lone input takes several steps
             chunks, page = [], 0

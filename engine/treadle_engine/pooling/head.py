@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle_engine.pooling.recipe import LayerNorm, Recipe, Stage, Verdict
-from treadle_engine.pooling.trunk import Rows, Tokens
+from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
@@ -30,7 +30,7 @@ class Head:
         for stage in recipe.stages:
             self._add(stage, loader_of(stage.folder), most_inputs)
 
-    def __call__(self, batch: Sequence[Tokens], states: Sequence[Rows]) -> Rows:
+    def __call__(self, batch: Sequence[PoolingInput], states: Sequence[Rows]) -> Rows:
         pooled = np.array([self._pool(*one) for one in zip(batch, states, strict=True)], np.float32)
         rows, count = torch.from_numpy(pooled), len(batch)
         for op, out, x in self._stages:
@@ -55,7 +55,7 @@ class Head:
             op = partial(ops.linear, matrix=matrix, activation=stage.activation)
         self._stages.append((op, ops.buffer(most_inputs, self.width), ops.buffer(most_inputs, inputs)))
 
-    def _pool(self, tokens: Tokens, states: Rows) -> Rows:
+    def _pool(self, tokens: PoolingInput, states: Rows) -> Rows:
         end = len(states)
         while end > 1 and tokens.ids[end - 1] == self._recipe.padding:
             end -= 1

@@ -12,7 +12,7 @@ from treadle_engine.pooling.bert import Bert, bert_spec
 from treadle_engine.pooling.decoder import DecoderTrunk
 from treadle_engine.pooling.head import Head
 from treadle_engine.pooling.recipe import ENCODERS, Recipe, Verdict
-from treadle_engine.pooling.trunk import Rows, Tokens, Trunk
+from treadle_engine.pooling.trunk import PoolingInput, Rows, Trunk
 from treadle_engine.runtime import memory
 from treadle_engine.weights.checkpoint import WEIGHTS, Checkpoint
 from treadle_engine.weights.loader import Loader
@@ -56,7 +56,7 @@ class PoolingModel:
         files = (file for part in loaders for file in (checkpoint.folder / part).glob("*.safetensors"))
         self.memory_bytes = sum(file.stat().st_size for file in files)
 
-    def run(self, batch: Sequence[Tokens]) -> Generator[None, None, tuple[list[Rows], Rows]]:
+    def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[list[Rows], Rows]]:
         """Each input's states, valid until the next call, and its row of the result."""
         packed = yield from self.trunk.states(batch)
         bounds = accumulate((len(tokens.ids) for tokens in batch), initial=0)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Rows: TypeAlias = NDArray[np.float32]
 
 
-class Tokens(NamedTuple):
+class PoolingInput(NamedTuple):
     """One input, as the model reads it."""
 
     ids: NDArray[np.int32]
@@ -22,7 +22,7 @@ class Trunk(Protocol):
     vocabulary: int
     max_context: int
 
-    def states(self, batch: Sequence[Tokens]) -> Generator[None, None, Rows]:
+    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Rows]:
         """Every token's state, end to end, valid until the next call. It pauses after each slice of work.
 
         A batch has at most `max_sequences` inputs, and at most `step_tokens` tokens unless it is one input.

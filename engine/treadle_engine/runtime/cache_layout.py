@@ -15,7 +15,7 @@ LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 IDLE_SLOTS = 8
 
 
-class Layout(NamedTuple):
+class CacheLayout(NamedTuple):
     pages: int
     window_pages: int | None  # None when windowed layers share `pages`
     slots: int
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     longest: int  # tokens in one sequence
 
 
-def lay_out(model: Model, options: EngineOptions, pages: int, idle_limit: int) -> Layout:
+def lay_out(model: Model, options: EngineOptions, pages: int, idle_limit: int) -> CacheLayout:
     """`pages` is the budget, in pages that every layer has."""
     idle, slots = (idle_limit if idle_limit < pages else None), 0
     if model.state_bytes:
@@ -33,11 +33,11 @@ def lay_out(model: Model, options: EngineOptions, pages: int, idle_limit: int) -
     context = pages_for(model.max_context)
     in_sight = pages_for(model.window + options.step_tokens) + 1  # the most that one sequence holds
     if not model.window or in_sight >= min(context, pages):
-        return Layout(pages, None, slots, idle, pages * PAGE_TOKENS)
+        return CacheLayout(pages, None, slots, idle, pages * PAGE_TOKENS)
     window_pages = min(pages, options.max_sequences * in_sight + idle_limit)
     if pages < context:  # memory is short, so give up some room for short sequences to let long ones fit
         window_pages = min(window_pages, max(in_sight, pages // 2))
     left = pages * model.page_bytes - window_pages * model.window_page_bytes
     full_bytes = max(1, model.page_bytes - model.window_page_bytes)
     pages = min(left // full_bytes, max(pages, options.max_sequences * context))
-    return Layout(pages, window_pages, slots, idle, pages * PAGE_TOKENS)
+    return CacheLayout(pages, window_pages, slots, idle, pages * PAGE_TOKENS)

@@ -23,7 +23,7 @@ UNWINDING_SECONDS = 10  # work that takes longer to notice an interrupt is waiti
 _log = logging.getLogger("treadle.engine")
 
 
-class Worker(Protocol):
+class Steppable(Protocol):
     def step(self) -> bool:
         """Do a little work. False when there was none."""
 
@@ -42,7 +42,7 @@ class ComputeThread:
         self.stopped = False
         self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.began: float | None = None  # when the step or call under way did
-        self._busy: dict[Worker, float] = {}  # the seconds that each has had
+        self._busy: dict[Steppable, float] = {}  # the seconds that each has had
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 
@@ -68,7 +68,7 @@ class ComputeThread:
                 thread.start()
                 self._thread = thread
 
-    def wake(self, worker: Worker) -> None:
+    def wake(self, worker: Steppable) -> None:
         """Step a worker until it has nothing to do. Only for posted calls and steps."""
         if worker not in self._busy:  # time spent idle earns no credit
             self._busy[worker] = min(self._busy.values(), default=0.0)

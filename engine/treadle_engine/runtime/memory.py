@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 from treadle_engine import platforms
 from treadle_engine.options import EngineOptions, parse_size
-from treadle_engine.runtime.cache_layout import Layout, lay_out
+from treadle_engine.runtime.cache_layout import CacheLayout, lay_out
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_types.errors import MediaError, ModelError, RequestError, ServerError
@@ -50,7 +50,7 @@ REMEDIES = {
 }
 
 
-def fit(model: Model, options: EngineOptions) -> Layout:
+def fit(model: Model, options: EngineOptions) -> CacheLayout:
     """Sizes and allocates the model's caches. On an accelerator its steps are then compiled and captured."""
     platform = platforms.find(str(model.backend.device))
     free = getattr(model, "free_memory", partial(free_memory, platform))  # a split model's is wherever its ranks are

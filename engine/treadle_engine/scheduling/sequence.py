@@ -11,7 +11,7 @@ Span = tuple[int, int]
 
 
 @dataclass(slots=True)
-class Inputs:
+class SequenceInputs:
     """All but the tokens that decides what a sequence computes. A request's sequences share one."""
 
     scope: str = ""  # sequences share cached work only within one scope
@@ -46,12 +46,17 @@ class TokenSequence:
     """
 
     def __init__(
-        self, tokens: list[int], inputs: Inputs | None = None, arrival: int = 0, priority: int = 0, width: int = 1
+        self,
+        tokens: list[int],
+        inputs: SequenceInputs | None = None,
+        arrival: int = 0,
+        priority: int = 0,
+        width: int = 1,
     ) -> None:
         self.tokens = tokens
         # For the next step only, tokens to compute beyond the known ones: guesses, or `-1 - i` for row i's draw.
         self.ahead: Sequence[int] = ()
-        self.inputs = inputs or Inputs()
+        self.inputs = inputs or SequenceInputs()
         self.arrival = arrival
         self.priority = priority
         self.width = width  # how many sequences its request has at most; they share one `arrival`

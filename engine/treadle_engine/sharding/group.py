@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle_engine.parallel.launch import Place
+from treadle_engine.parallel.launch import RankInfo
 from treadle_engine.sharding.backends import NativeRank, RankBackend
 
 PATIENCE = timedelta(hours=1)  # the process that started the ranks gives up long before
 
 
 @cache
-def join(place: Place) -> dist.ProcessGroup:
+def join(place: RankInfo) -> dist.ProcessGroup:
     """Waits for the other ranks, and gives the group of this one's stage."""
     library = dist.get_default_backend_for_device(place.device)  # gloo, NCCL, or another maker's own
     dist.init_process_group(library, place.meeting, PATIENCE, place.world, place.rank)
@@ -25,7 +25,7 @@ def join(place: Place) -> dist.ProcessGroup:
 
 
 class Group:
-    def __init__(self, place: Place, backend: RankBackend) -> None:
+    def __init__(self, place: RankInfo, backend: RankBackend) -> None:
         self.place, self._stage, self.backend = place, join(place), backend
         self._memory = None
         if place.shared is not None:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from treadle_engine.options import EngineOptions
 from treadle_engine.runtime import compute, memory
 from treadle_engine.speech.alignment import first_frames
-from treadle_engine.speech.reading import Reading, Task, Text
-from treadle_engine.speech.vocabulary import Vocabulary
+from treadle_engine.speech.reading import Task, WindowDecode, WindowText
+from treadle_engine.speech.vocabulary import SpeechVocabulary
 from treadle_engine.speech.whisper import Steps, Whisper
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, ServerError, TreadleError
@@ -35,20 +35,20 @@ class SpeechEngine:
         self.backend_name, self.device = whisper.backend.name, str(whisper.backend.device)
         self.bands, self.frames = whisper.encoder.bands, whisper.encoder.positions
         self.max_context = whisper.decoder.positions
-        self.vocabulary = Vocabulary(
+        self.vocabulary = SpeechVocabulary(
             self.checkpoint, whisper.decoder.vocabulary, self.max_context, options.trust_remote_code
         )
         self.memory_bytes = whisper.weight_bytes + whisper.slots * whisper.slot_bytes
-        self._runner = Runner(whisper)
+        self._runner = SpeechRunner(whisper)
         compute.thread.start()
 
-    def submit(self, task: Task, mel: NDArray[Any], frames: int, language: str | None) -> Future[Text]:
+    def submit(self, task: Task, mel: NDArray[Any], frames: int, language: str | None) -> Future[WindowText]:
         """`mel` is [2 * self.frames, bands], and its first `2 * frames` rows are sound. `task.cancelled` stops it."""
         if mel.shape != (2 * self.frames, self.bands) or not 0 < frames <= self.frames:
             raise ValueError(f"a window of shape {mel.shape} with {frames} frames does not fit this model")
         if compute.thread.stopped:
             raise ServerError("the model is closed")
-        reading = Reading(self.vocabulary, task, mel, frames, language, self.max_context)
+        reading = WindowDecode(self.vocabulary, task, mel, frames, language, self.max_context)
         compute.thread.post(partial(self._runner.add, reading))
         return reading.result
 
@@ -56,17 +56,17 @@ class SpeechEngine:
         compute.thread.finish(self._runner.close)
 
 
-class Runner:
+class SpeechRunner:
     """Encodes windows while there are slots for them, and otherwise decodes. Only the compute thread touches it."""
 
     def __init__(self, model: Whisper) -> None:
         self._model: Whisper | None = model
         self._free = set(range(model.slots))
-        self._waiting: dict[Task, deque[Reading]] = {}  # tasks take turns, so a long recording holds nobody up
-        self._encoding: tuple[Reading, Iterator[None]] | None = None
-        self._decoding: list[Reading] = []
+        self._waiting: dict[Task, deque[WindowDecode]] = {}  # tasks take turns, so a long recording holds nobody up
+        self._encoding: tuple[WindowDecode, Iterator[None]] | None = None
+        self._decoding: list[WindowDecode] = []
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: WindowDecode) -> None:
         self._waiting.setdefault(reading.task, deque()).append(reading)
         if self._model is None:
             self.close()
@@ -95,7 +95,7 @@ class Runner:
         self._fail(self._all(), ServerError("the model is closed"))
         self._model = None
 
-    def _all(self) -> list[Reading]:
+    def _all(self) -> list[WindowDecode]:
         encoding = [self._encoding[0]] if self._encoding else []
         return [*self._decoding, *encoding, *(reading for queue in self._waiting.values() for reading in queue)]
 
@@ -141,13 +141,13 @@ class Runner:
                 self._remove(reading)
                 reading.result.set_result(text)
 
-    def _fail(self, readings: list[Reading], error: TreadleError) -> None:
+    def _fail(self, readings: list[WindowDecode], error: TreadleError) -> None:
         for reading in readings:
             if not reading.result.done():
                 self._remove(reading)
                 reading.result.set_exception(error)
 
-    def _remove(self, reading: Reading) -> None:
+    def _remove(self, reading: WindowDecode) -> None:
         if reading.slot < 0:
             self._waiting[reading.task].remove(reading)
             if not self._waiting[reading.task]:

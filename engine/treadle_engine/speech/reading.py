@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_engine.speech.vocabulary import Vocabulary
+from treadle_engine.speech.vocabulary import SpeechVocabulary
 from treadle_types.errors import ModelError
 
 Ending = Literal["stop", "length", "loop"]
@@ -44,7 +44,7 @@ class Task:
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class WindowText:
     tokens: Sequence[int]
     logprobs: Sequence[float]
     starts: Sequence[int]  # the frame at which each token was spoken, and at which the last one ended
@@ -53,30 +53,30 @@ class Text:
     ending: Ending  # after a loop, `tokens` keeps its first turn only
 
 
-class Draft(NamedTuple):
+class WindowHypothesis(NamedTuple):
     score: float = 0.0
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
     lineage: tuple[int, ...] = ()  # for each token, which of that step's drafts it followed
 
 
-class Reading:
+class WindowDecode:
     def __init__(
-        self, vocabulary: Vocabulary, task: Task, mel: NDArray[Any], frames: int, language: str | None, room: int
+        self, vocabulary: SpeechVocabulary, task: Task, mel: NDArray[Any], frames: int, language: str | None, room: int
     ) -> None:
         self.task, self.frames = task, frames
         self.mel: NDArray[Any] | None = mel
-        self.result: Future[Text] = Future()
+        self.result: Future[WindowText] = Future()
         self.slot, self.computed = -1, 0
         # What the next step reads: for each draft, which of the last step's it continues, and with what tokens.
         self.pending: list[tuple[int, Sequence[int]]] = [(0, task.opening)]
         self.ending: Ending | None = None
-        self.best = Draft()
+        self.best = WindowHypothesis()
         self.first_position = -1  # of the step that chose the first token
         self._vocabulary, self._language, self._room = vocabulary, language, room
         self._no_speech: float | None = None
-        self._drafts, self._finished = [Draft()], list[Draft]()
-        self._reached: dict[tuple[int, ...], Draft] = {}  # the latest best draft with each ending
+        self._drafts, self._finished = [WindowHypothesis()], list[WindowHypothesis]()
+        self._reached: dict[tuple[int, ...], WindowHypothesis] = {}  # the latest best draft with each ending
 
     def advance(self, logits: NDArray[np.float32]) -> None:
         """Takes a row of logits for each entry of `pending`, and overwrites them."""
@@ -93,11 +93,13 @@ class Reading:
         self.pending = [(draft.lineage[-1], draft.tokens[-1:]) for draft in self._drafts]
         self._conclude()
 
-    def text(self, starts: Sequence[int]) -> Text:
+    def text(self, starts: Sequence[int]) -> WindowText:
         assert self.ending and self._language and self._no_speech is not None
         count = len(self.best.tokens) - (self.ending == "stop")
         tokens, logprobs = self.best.tokens[:count], self.best.logprobs[:count]
-        return Text(tokens, logprobs, [*starts, self.frames][: count + 1], self._language, self._no_speech, self.ending)
+        return WindowText(
+            tokens, logprobs, [*starts, self.frames][: count + 1], self._language, self._no_speech, self.ending
+        )
 
     def _identify(self, logits: NDArray[np.float32]) -> str:
         """A doubtful window takes the language of those before it."""
@@ -114,7 +116,7 @@ class Reading:
             self._language = max(heard, key=scores.__getitem__)
         return self._language
 
-    def _extend(self, at: int, logits: NDArray[np.float32]) -> list[Draft]:
+    def _extend(self, at: int, logits: NDArray[np.float32]) -> list[WindowHypothesis]:
         draft, vocabulary = self._drafts[at], self._vocabulary
         logits = logits[: vocabulary.end + bool(draft.tokens)]  # the first token is text
         logits[vocabulary.suppressed] = -np.inf
@@ -128,12 +130,14 @@ class Reading:
             if len(tokens) > self.task.beams:
                 tokens = tokens[np.argpartition(logits[tokens], -self.task.beams)[-self.task.beams :]]
         return [
-            Draft(draft.score + logprob, (*draft.tokens, token), (*draft.logprobs, logprob), (*draft.lineage, at))
+            WindowHypothesis(
+                draft.score + logprob, (*draft.tokens, token), (*draft.logprobs, logprob), (*draft.lineage, at)
+            )
             for token, logprob in zip(tokens.tolist(), (logits[tokens] - total).tolist(), strict=True)
         ]
 
-    def _select(self, drafts: list[Draft]) -> list[Draft]:
-        kept: list[Draft] = []
+    def _select(self, drafts: list[WindowHypothesis]) -> list[WindowHypothesis]:
+        kept: list[WindowHypothesis] = []
         for draft in sorted(drafts, reverse=True):
             if kept and (len(kept) == self.task.beams or draft.score < kept[0].score - BEHIND):
                 break
@@ -155,7 +159,10 @@ class Reading:
             self.ending, self.best = "stop", max(self._finished, key=lambda draft: draft.score / len(draft.tokens))
         elif turn:
             # The step that began the second turn shows where the first one ended.
-            self.ending, self.best = "loop", Draft(0, tokens[:turn], self.best.logprobs, self.best.lineage[: turn + 1])
+            self.ending, self.best = (
+                "loop",
+                WindowHypothesis(0, tokens[:turn], self.best.logprobs, self.best.lineage[: turn + 1]),
+            )
         elif full:
             self.ending = "length"
 

@@ -15,7 +15,7 @@ MULTILINGUAL_SIZE = 51865  # the English-only models have one token fewer
 log = logging.getLogger("treadle")
 
 
-class Vocabulary:
+class SpeechVocabulary:
     """Text comes first, then `end`, and then the other markers."""
 
     def __init__(self, checkpoint: Checkpoint, size: int, positions: int, trust_remote_code: bool = False) -> None:

@@ -17,7 +17,7 @@ from treadle_engine.quantization.quantize import quantize, quantize_fp8
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.published import SafetensorsSource
 from treadle_engine.weights.rows import Rows, join
-from treadle_engine.weights.source import RawRows, Source, Stored
+from treadle_engine.weights.source import RawRows, Stored, WeightSource
 from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError
 
@@ -259,7 +259,7 @@ class Loader:
         return True
 
 
-def _open(checkpoint: Checkpoint) -> Source:
+def _open(checkpoint: Checkpoint) -> WeightSource:
     if checkpoint.gguf is None:
         return SafetensorsSource(checkpoint)
     from treadle_engine.weights.gguf.source import GgufSource

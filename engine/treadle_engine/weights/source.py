@@ -28,7 +28,7 @@ class Stored(NamedTuple):
     raw: RawRows | None = None
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Names are those of transformers' checkpoints. Whatever is missing or of another shape is a ModelError."""
 
     files: list[Path]

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_multimodal.io.memo import Memo
+from treadle_multimodal.io.memo import ContentCache
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
 from treadle_multimodal.io.sources import Content
 
-_missed = Memo(1 << 20)  # by content alone, so it holds no caller's name for a file
+_missed = ContentCache(1 << 20)  # by content alone, so it holds no caller's name for a file
 
 
 @dataclass(frozen=True)

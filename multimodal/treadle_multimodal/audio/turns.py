@@ -28,7 +28,7 @@ class Started:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class SpeechTurn:
     start: float
     samples: Samples  # at 16 kHz
 
@@ -62,7 +62,7 @@ class Turns:
         self._held += self._resample(np.zeros(0, np.float32), last=True).tobytes()
         self._rate, self._resample = rate, Resampler(rate, SAMPLE_RATE)
 
-    def feed(self, samples: Samples) -> Iterator[Started | Turn]:
+    def feed(self, samples: Samples) -> Iterator[Started | SpeechTurn]:
         self._held += self._resample(samples).tobytes()
         while self._measured + STEP <= self._first + len(self._held) // (4 * FRAME):
             new = band_powers(self._samples(self._measured, self._measured + STEP).reshape(-1, FRAME))
@@ -71,7 +71,7 @@ class Turns:
             if self.silence is not None and self._measured >= STEP + LAG:
                 yield from self._judge(round(self.silence * FRAMES_A_SECOND))
 
-    def take(self) -> Turn:
+    def take(self) -> SpeechTurn:
         """All that is held, whether or not a turn has ended."""
         self.set_rate(self._rate)
         self._held += bytes(-len(self._held) % (4 * FRAME))
@@ -79,7 +79,7 @@ class Turns:
         self.speaking = False
         return self._cut(self._measured)
 
-    def _judge(self, silence: int) -> Iterator[Started | Turn]:
+    def _judge(self, silence: int) -> Iterator[Started | SpeechTurn]:
         now = self._measured - LAG
         voice = voiced(self._powers[-2 * SURROUNDINGS - LAG :], self.rise)[-STEP - LAG : -LAG]
         heard = [frame for frame in (now - STEP + voice.nonzero()[0]).tolist() if frame >= self._first]
@@ -104,9 +104,9 @@ class Turns:
             self._held[4 * FRAME * (start - self._first) : 4 * FRAME * (end - self._first)], np.float32
         )
 
-    def _cut(self, end: int) -> Turn:
+    def _cut(self, end: int) -> SpeechTurn:
         end = max(end, self._first)
-        turn = Turn(self._first / FRAMES_A_SECOND, self._samples(self._first, end))
+        turn = SpeechTurn(self._first / FRAMES_A_SECOND, self._samples(self._first, end))
         del self._held[: 4 * FRAME * (end - self._first)]
         self._first = end
         return turn

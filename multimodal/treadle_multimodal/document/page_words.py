@@ -17,7 +17,7 @@ from treadle_multimodal.document.contents import PageWord
 from treadle_multimodal.document.layout.page import TextBuilder, lay_out
 
 
-class Word(NamedTuple):
+class PlacedWord(NamedTuple):
     text: str
     box: Box  # in fractions of the page
     quarter_turns: int = 0  # anticlockwise, to make it run from left to right
@@ -28,10 +28,12 @@ class Word(NamedTuple):
 class PageWords:
     """What a page says, before it is laid out."""
 
-    words: list[Word] = field(default_factory=list)
-    ocr_layer: list[Word] = field(default_factory=list)  # invisible words that some other program read from a scan
-    notes: list[Word] = field(default_factory=list)  # lines with no place among the words: comments, watermarks
-    lost: list[Word] = field(default_factory=list)  # places where wrong letters are drawn, for want of their font
+    words: list[PlacedWord] = field(default_factory=list)
+    ocr_layer: list[PlacedWord] = field(
+        default_factory=list
+    )  # invisible words that some other program read from a scan
+    notes: list[PlacedWord] = field(default_factory=list)  # lines with no place among the words: comments, watermarks
+    lost: list[PlacedWord] = field(default_factory=list)  # places where wrong letters are drawn, for want of their font
 
     def to_json(self) -> str:
         """A tenth of the objects' size, for pages that are kept."""
@@ -41,12 +43,12 @@ class PageWords:
 
     @classmethod
     def from_json(cls, text: str) -> PageWords:
-        return cls(*([Word(*word) for word in part] for part in json.loads(text)))
+        return cls(*([PlacedWord(*word) for word in part] for part in json.loads(text)))
 
     def turned(self, quarter_turns: int) -> PageWords:
         """As on the page once that is turned anticlockwise."""
 
-        def turn(word: Word) -> Word:
+        def turn(word: PlacedWord) -> PlacedWord:
             remaining = (word.quarter_turns - quarter_turns) % 4
             return word._replace(box=turned_box(word.box, quarter_turns), quarter_turns=remaining)
 

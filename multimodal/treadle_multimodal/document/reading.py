@@ -16,10 +16,10 @@ from treadle_multimodal.document.boxes import (
     turned_box,
 )
 from treadle_multimodal.document.contents import Contents, PageReader, PageText, Recognition
-from treadle_multimodal.document.page_words import PageWords, Word
+from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.image.picture import Picture
-from treadle_multimodal.io.memo import Memo
+from treadle_multimodal.io.memo import ContentCache
 from treadle_types.errors import MediaError
 
 WHOLE_PAGE = 0.0, 0.0, 1.0, 1.0
@@ -63,7 +63,7 @@ class _Reading:
     def __init__(self, reader: Callable[[], PageReader] | None, cancelled: Callable[[], bool]) -> None:
         self._load_reader, self._cancelled = reader, cancelled
         self._reader: PageReader | None = None
-        self._recognized = Memo(8 << 20)  # by pixels, since a letterhead is on every page
+        self._recognized = ContentCache(8 << 20)  # by pixels, since a letterhead is on every page
         self.problems: defaultdict[str, list[int]] = defaultdict(list)  # the pages that each notice is about
         self.notices: list[str] = []  # the reader's own
 
@@ -135,7 +135,7 @@ def _unread(page: Page | None, words: PageWords) -> str:
     return UNREAD_PICTURES if words.words else UNREAD_PAGE
 
 
-def _placed(seen: Recognition, region: Box) -> list[Word]:
+def _placed(seen: Recognition, region: Box) -> list[PlacedWord]:
     """A region's words, with their boxes on the page."""
     x, y, width, height = region[0], region[1], region[2] - region[0], region[3] - region[1]
     words = []
@@ -143,11 +143,11 @@ def _placed(seen: Recognition, region: Box) -> list[Word]:
         if not RULE.fullmatch(word.text) and (region == WHOLE_PAGE or word.score >= SURE or len(word.text) > 2):
             left, top, right, bottom = turned_box(word.box, -seen.quarter_turns)
             box = x + left * width, y + top * height, x + right * width, y + bottom * height
-            words.append(Word(word.text, box, seen.quarter_turns % 4, word.score))
+            words.append(PlacedWord(word.text, box, seen.quarter_turns % 4, word.score))
     return words
 
 
-def _is_written(word: Word, written: BoxIndex[str]) -> bool:
+def _is_written(word: PlacedWord, written: BoxIndex[str]) -> bool:
     """Whether the text layer has it already. The place of what was typed into a form is known only roughly."""
     left, top, right, bottom = word.box
     reach = bottom - top

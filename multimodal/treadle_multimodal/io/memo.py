@@ -15,7 +15,7 @@ from treadle_multimodal.io.policy import MediaPolicy
 from treadle_multimodal.io.sources import Content
 
 
-class Memo:
+class ContentCache:
     """Values under a budget of bytes; the least recently used leave first."""
 
     def __init__(self, budget: int, most_entries: int = sys.maxsize) -> None:
@@ -39,7 +39,7 @@ class Memo:
                 self._room += self._entries.popitem(last=False)[1][1]
 
 
-_surveys = Memo(32 << 20, most_entries=1024)  # four prompts' worth; a header is quick to read again
+_surveys = ContentCache(32 << 20, most_entries=1024)  # four prompts' worth; a header is quick to read again
 
 
 def survey(reader: Callable[..., Iterable[Any]], content: Content, policy: MediaPolicy, *args: Hashable) -> list[Any]:

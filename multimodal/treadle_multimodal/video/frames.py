@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from treadle_multimodal.image.picture import Picture, Size, picture_format
 from treadle_multimodal.io.isolation import decoded
-from treadle_multimodal.io.memo import Memo, survey
+from treadle_multimodal.io.memo import ContentCache, survey
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
 from treadle_multimodal.io.sources import Content
 from treadle_types.errors import MediaError
@@ -23,7 +23,7 @@ INSTANT = 1e-4  # seconds; times closer than this are the same
 LARGE = 1_000_000  # pixels, above which frames are scaled down as they are decoded
 THUMBNAIL, NOISE = (128, 128), 16  # frames are alike if, at this size, no pixel differs by more than this
 
-_damage = Memo(4 << 20)  # the frames that could not be decoded, by file and time
+_damage = ContentCache(4 << 20)  # the frames that could not be decoded, by file and time
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from treadle_parsers.syntax import literals
 from treadle_parsers.syntax.nodes import series
 from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner
-from treadle_parsers.syntax.schema import Branch, Schema
+from treadle_parsers.syntax.schema import Branch, SchemaView
 from treadle_parsers.syntax.template import Segment
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Marker, Node, Text
@@ -29,7 +29,7 @@ class BareKeys(Encoding):
             raise Malformed
         yield from literals.read_value(source, call.write, literals.Dialect(python=True, quote=self.quote))
 
-    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+    def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
         if (node := _Grammar(self.quote).value(schema)) is None:
             raise SchemaError(f"the parameters of tool {name!r} allow no arguments that its format can write")
         return node
@@ -73,15 +73,15 @@ class _Grammar(values.Nested):
     def string(self, branch: Branch) -> Node:
         return series(Marker(self._quote), values.raw_string(branch, (self._quote,)), Marker(self._quote))
 
-    def array(self, schema: Schema, branch: Branch) -> Node | None:
+    def array(self, schema: SchemaView, branch: Branch) -> Node | None:
         items = self.items(schema, branch, lambda item: item, Text(","))
         return None if items is None else series(Text("["), items, Text("]"))
 
-    def object(self, schema: Schema, branch: Branch) -> Node | None:
+    def object(self, schema: SchemaView, branch: Branch) -> Node | None:
         members = values.object_members(schema, branch, self._member, Text(","), _sorted)
         return None if members is None else series(Text("{"), members, Text("}"))
 
-    def _member(self, key: str | None, schema: Schema) -> Node | None:
+    def _member(self, key: str | None, schema: SchemaView) -> Node | None:
         if (value := self.value(schema)) is None:
             return None
         if key is None:

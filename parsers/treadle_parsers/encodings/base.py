@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Reader, Scanner
-from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.schema import SchemaView
 from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Node
 
@@ -22,7 +22,7 @@ class Encoding(ABC):
         """Read arguments into `call` as JSON text, up to the template `tail`. Raises Malformed."""
 
     @abstractmethod
-    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+    def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
         """The arguments that a tool's schema allows, up to the template `tail`."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from treadle_parsers.syntax import literals, template
 from treadle_parsers.syntax.nodes import NOTHING, optional, series
 from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, choice
-from treadle_parsers.syntax.schema import Branch, Schema, listed
+from treadle_parsers.syntax.schema import Branch, SchemaView, listed
 from treadle_parsers.syntax.template import Segment
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Marker, Node, Text
@@ -33,7 +33,9 @@ class Elements(Encoding):
     def read(self, source: Scanner, call: OpenCall, tail: str) -> Reader[None]:
         return self._read_children(source, call.write, call.schema, is_array=False, depth=0)
 
-    def _read_children(self, source: Scanner, out: Sink, schema: Schema, is_array: bool, depth: int) -> Reader[None]:
+    def _read_children(
+        self, source: Scanner, out: Sink, schema: SchemaView, is_array: bool, depth: int
+    ) -> Reader[None]:
         """Read elements up to a closing tag."""
         if depth >= literals.MOST_DEPTH:
             raise Malformed
@@ -55,7 +57,7 @@ class Elements(Encoding):
         nulls = [] if is_array else [f"{to_json(key)}: null" for key in _left_out(schema, keys)]
         out(", " * bool(keys and nulls) + ", ".join(nulls) + ("]" if is_array else "}"))
 
-    def _read_value(self, source: Scanner, out: Sink, schema: Schema, key: str, depth: int) -> Reader[None]:
+    def _read_value(self, source: Scanner, out: Sink, schema: SchemaView, key: str, depth: int) -> Reader[None]:
         closer = f"{self.prefix}</{key}>"
         value = RawValue(schema, out)
         containers = [kind for kind in ("array", "object") if kind in schema.kinds]
@@ -85,7 +87,7 @@ class Elements(Encoding):
                 value.write(source.advance(1))
         raise Malformed
 
-    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+    def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
         if (node := _Grammar(self.prefix).value(schema)) is None:
             raise SchemaError(f"the parameters of tool {name!r} allow no arguments that its format can write")
         return node
@@ -107,7 +109,7 @@ class Elements(Encoding):
         return (self.prefix,)
 
 
-def _left_out(schema: Schema, present: list[str]) -> list[str]:
+def _left_out(schema: SchemaView, present: list[str]) -> list[str]:
     """Required members that are missing and may be null."""
     required = [listed(branch.get("required")) for branch in schema.branches if branch["type"] == "object"]
     always = (
@@ -127,13 +129,13 @@ class _Grammar(values.Nested):
     def string(self, branch: Branch) -> Node:
         return values.raw_string(branch, (self._prefix,))
 
-    def array(self, schema: Schema, branch: Branch) -> Node | None:
+    def array(self, schema: SchemaView, branch: Branch) -> Node | None:
         return self.items(schema, branch, lambda item: self._element(Text(_ITEM), item), NOTHING)
 
-    def object(self, schema: Schema, branch: Branch) -> Node | None:
+    def object(self, schema: SchemaView, branch: Branch) -> Node | None:
         return values.object_members(schema, branch, self._member, NOTHING)
 
-    def _member(self, key: str | None, schema: Schema) -> Node | None:
+    def _member(self, key: str | None, schema: SchemaView) -> Node | None:
         if (value := self.value(schema)) is None:
             return None
         element = self._element(values.ANY_KEY if key is None else Text(key), value)

@@ -13,7 +13,7 @@ from treadle_parsers.syntax.literals import JSON
 from treadle_parsers.syntax.nodes import series
 from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner
-from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.schema import SchemaView
 from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Json, Node, Regex, Text
 
@@ -29,7 +29,7 @@ class JsonObject(Encoding):
             raise Malformed
         yield from literals.read_value(source, call.write, JSON)
 
-    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+    def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
         return Json(schema.text())
 
     def write_object(self, arguments: Mapping[str, Any]) -> list[Segment]:
@@ -80,12 +80,12 @@ class JsonCall(JsonObject):
             raise Malformed
         call.write(text)
 
-    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+    def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
         numbered = [Text(f'{{"{self.index_key}": "'), Regex("[0-9]{1,4}"), Text('", ')]
         start = numbered if self.index_key else [Text("{")]
         return series(*start, Text(self._before_arguments(name)), Json(schema.text()), Text("}"))
 
-    def whole_grammar(self, name: str, schema: Schema, tail: str) -> Node:
+    def whole_grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
         """The call as one JSON value, which a matcher can follow beside a JSON answer that begins the same way."""
         members = {self.name_key: {"const": name}, self.arguments_keys[0]: {"$ref": "#"}}
         call = {"type": "object", "properties": members, "required": list(members), "additionalProperties": False}

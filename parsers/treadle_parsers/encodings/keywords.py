@@ -13,7 +13,7 @@ from treadle_parsers.syntax import literals
 from treadle_parsers.syntax.nodes import series
 from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner
-from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.schema import SchemaView
 from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Node, Text
 
@@ -43,8 +43,8 @@ class Keywords(Encoding):
                 yield from source.expect(",")
         call.write("}")
 
-    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
-        def member(key: str | None, value: Schema) -> Node | None:
+    def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
+        def member(key: str | None, value: SchemaView) -> Node | None:
             if not value.branches:
                 return None
             label = values.ANY_KEY if key is None else Text(key)

@@ -6,7 +6,7 @@ import re
 
 from treadle_parsers.syntax import literals
 from treadle_parsers.syntax.scanner import Sink
-from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.schema import SchemaView
 
 _SCALAR_SO_FAR = re.compile(r"[\w.+-]*")
 
@@ -18,7 +18,7 @@ class RawValue:
     With a `frame`, one such character is dropped from the end.
     """
 
-    def __init__(self, schema: Schema, out: Sink, frame: str = "") -> None:
+    def __init__(self, schema: SchemaView, out: Sink, frame: str = "") -> None:
         self._schema, self._out, self._frame = schema, out, frame
         self._may_be_string = "string" in schema.kinds
         self._held: list[str] = []

@@ -15,12 +15,12 @@ from treadle_parsers.syntax import literals, template
 from treadle_parsers.syntax.nodes import one_of, regex_literal, series
 from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, choice
-from treadle_parsers.syntax.schema import KINDS, Branch, Schema, kind_of, listed, mapped
+from treadle_parsers.syntax.schema import KINDS, Branch, SchemaView, kind_of, listed, mapped
 from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Free, Marker, Node, Repeat, Text
 
-_STRING = Schema({"type": "string"})
-_NOT_STRING = Schema({"type": [kind for kind in KINDS if kind != "string"]})
+_STRING = SchemaView({"type": "string"})
+_NOT_STRING = SchemaView({"type": [kind for kind in KINDS if kind != "string"]})
 _CDATA, _CDATA_END = "<![CDATA[", "]]>"
 
 
@@ -72,14 +72,14 @@ class Tags(Encoding):
             schema = self._typed(call.schema.child(key), found.fields.get("type"))
             yield from self._read_value(source, call, schema, text)
 
-    def _typed(self, schema: Schema, stated: str | None) -> Schema:
+    def _typed(self, schema: SchemaView, stated: str | None) -> SchemaView:
         if self.string_type:
             return _STRING if stated in (self.string_type, None) else _NOT_STRING
         if stated in KINDS and (stated in schema.kinds or schema.is_untyped):
             return _STRING if stated == "string" else _NOT_STRING
         return schema
 
-    def _read_value(self, source: Scanner, call: OpenCall, schema: Schema, text: TagText) -> Reader[None]:
+    def _read_value(self, source: Scanner, call: OpenCall, schema: SchemaView, text: TagText) -> Reader[None]:
         yield from source.take(self._frame)
         value = RawValue(schema, call.write, self._frame)
         closer = choice(self._closer)
@@ -106,7 +106,7 @@ class Tags(Encoding):
                 raise Malformed
         value.close()
 
-    def grammar(self, name: str, schema: Schema, tail: str) -> Node:
+    def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
         return values.members(schema, partial(self._member, partial(self._string, _closed_keys(schema), tail)))
 
     def _string(self, keys: list[str], tail: str, branch: Branch) -> Node:
@@ -133,7 +133,7 @@ class Tags(Encoding):
         later = series(Marker(stop), Free((stop,), unless=call_goes_on(own_opener)))
         return one_of(plain, series(Free((stop,), (rf"[\s\S]*{any_opener}[\s\S]*",)), Repeat(later, 1, None)))
 
-    def _member(self, string: Callable[[Branch], Node], key: str | None, schema: Schema) -> Node | None:
+    def _member(self, string: Callable[[Branch], Node], key: str | None, schema: SchemaView) -> Node | None:
         by_label: dict[str, list[Branch]] = {}
         for branch in schema.branches:
             by_label.setdefault(self._label(branch["type"]) if self.string_type else "", []).append(branch)
@@ -146,7 +146,7 @@ class Tags(Encoding):
             options.append(series(opener, Marker(self._frame), self._value(schema, branches, string)))
         return one_of(*options) if options else None
 
-    def _value(self, schema: Schema, branches: list[Branch], string: Callable[[Branch], Node]) -> Node:
+    def _value(self, schema: SchemaView, branches: list[Branch], string: Callable[[Branch], Node]) -> Node:
         """A value and its closer."""
         closer = template.grammar(self._closer)
         # Text that may be anything already covers every literal.
@@ -181,12 +181,12 @@ class Tags(Encoding):
         return (self.tag,)
 
 
-def _declared_keys(schema: Schema) -> set[str]:
+def _declared_keys(schema: SchemaView) -> set[str]:
     names = ((*mapped(branch.get("properties")), *listed(branch.get("required"))) for branch in schema.branches)
     return {key for keys in names for key in keys if isinstance(key, str)}
 
 
-def _closed_keys(schema: Schema) -> list[str]:
+def _closed_keys(schema: SchemaView) -> list[str]:
     """The declared keys, if the grammar allows no others."""
     takes_others = (branch.get("additionalProperties", "properties" not in branch) for branch in schema.branches)
     return sorted(_declared_keys(schema)) if all(others is False for others in takes_others) else []

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from treadle_parsers.syntax.nodes import NOTHING, in_order, one_of, optional, separated, series
-from treadle_parsers.syntax.schema import Branch, Schema, kind_of, listed, mapped, other_items, tuple_items
+from treadle_parsers.syntax.schema import Branch, SchemaView, kind_of, listed, mapped, other_items, tuple_items
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Free, Json, Marker, Node, Regex, Text
 
@@ -24,10 +24,10 @@ _REGEX_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL
 _BEYOND_AUTOMATA = re.compile(r"[$^]|\\[bB1-9k]|\(\?<?[=!]")
 
 # Gives the grammar of one member from its key (None for any key) and schema, or None if there can be none.
-Member = Callable[[str | None, Schema], Node | None]
+Member = Callable[[str | None, SchemaView], Node | None]
 
 
-def literal(schema: Schema, branches: list[Branch], *, python: bool) -> Node:
+def literal(schema: SchemaView, branches: list[Branch], *, python: bool) -> Node:
     """JSON under some of a schema's branches. With `python`, a lone constant may be spelled as in Python."""
     # Constants are plain text, which a matcher can follow beside an unescaped string that begins the same way.
     constants = [value for b in branches if b["type"] in _CONSTANTS for value in b.get("enum", _CONSTANTS[b["type"]])]
@@ -57,7 +57,7 @@ def is_any_string(branch: Branch) -> bool:
     return branch["type"] == "string" and not branch.keys() & _STRING_KEYWORDS
 
 
-def members(schema: Schema, member: Member, separator: Node = NOTHING) -> Node:
+def members(schema: SchemaView, member: Member, separator: Node = NOTHING) -> Node:
     """A tool's arguments, a member at a time."""
     objects = [branch for branch in schema.branches if branch["type"] == "object"]
     options = [node for branch in objects if (node := object_members(schema, branch, member, separator)) is not None]
@@ -67,7 +67,11 @@ def members(schema: Schema, member: Member, separator: Node = NOTHING) -> Node:
 
 
 def object_members(
-    schema: Schema, branch: Branch, member: Member, separator: Node, order: Callable[[Iterable[str]], list[str]] = list
+    schema: SchemaView,
+    branch: Branch,
+    member: Member,
+    separator: Node,
+    order: Callable[[Iterable[str]], list[str]] = list,
 ) -> Node | None:
     """Declared members in order, then others where the schema declares none or asks for more."""
     branch = _exactly(branch["enum"][0]) if "enum" in branch else branch
@@ -98,12 +102,12 @@ class Nested(ABC):
     def string(self, branch: Branch) -> Node: ...
 
     @abstractmethod
-    def array(self, schema: Schema, branch: Branch) -> Node | None: ...
+    def array(self, schema: SchemaView, branch: Branch) -> Node | None: ...
 
     @abstractmethod
-    def object(self, schema: Schema, branch: Branch) -> Node | None: ...
+    def object(self, schema: SchemaView, branch: Branch) -> Node | None: ...
 
-    def value(self, schema: Schema) -> Node | None:
+    def value(self, schema: SchemaView) -> Node | None:
         self._values += 1
         if self._values > _MOST_VALUES:
             raise SchemaError(f"a tool's parameters unroll to more than {_MOST_VALUES} values in this format")
@@ -121,7 +125,7 @@ class Nested(ABC):
         self._open[place] -= 1
         return one_of(*options) if options else None
 
-    def items(self, schema: Schema, branch: Branch, wrap: Callable[[Node], Node], separator: Node) -> Node | None:
+    def items(self, schema: SchemaView, branch: Branch, wrap: Callable[[Node], Node], separator: Node) -> Node | None:
         """An array's items, each wrapped, with `separator` between them."""
         least, most = int(branch.get("minItems", 0)), branch.get("maxItems")
         most = None if most is None else int(most)

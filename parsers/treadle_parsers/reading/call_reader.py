@@ -7,14 +7,20 @@ from copy import copy
 
 from treadle_parsers.spec import Calls, Format
 from treadle_parsers.syntax import template
-from treadle_parsers.syntax.output import OpenCall, Output
+from treadle_parsers.syntax.output import OpenCall, OutputCollector
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, choice
-from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.schema import SchemaView
 
 
 class CallReader:
     def __init__(
-        self, format: Format, tools: Mapping[str, Schema], source: Scanner, output: Output, *, structured: bool
+        self,
+        format: Format,
+        tools: Mapping[str, SchemaView],
+        source: Scanner,
+        output: OutputCollector,
+        *,
+        structured: bool,
     ) -> None:
         styles = (*format.also_reads, *format.calls) if tools else ()
         self._marked = [style for style in styles if not style.bare]
@@ -37,7 +43,7 @@ class CallReader:
     def try_calls(self, source: Scanner) -> Reader[bool]:
         """Whether a whole call of an offered tool starts where `source` is. Nothing goes to the output."""
         trial = copy(self)
-        trial._source, trial._output = source, Output(lambda name, index: "")
+        trial._source, trial._output = source, OutputCollector(lambda name, index: "")
         yield from trial.read(at_start=False)
         return any(call.name in self._tools for call in trial._output.calls)
 

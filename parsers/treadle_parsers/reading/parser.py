@@ -10,7 +10,7 @@ from treadle_parsers.reading.reasoning_reader import ReasoningReader
 from treadle_parsers.registry import get_format
 from treadle_parsers.spec import Format
 from treadle_parsers.syntax import template
-from treadle_parsers.syntax.output import Output, Result
+from treadle_parsers.syntax.output import OutputCollector, Result
 from treadle_parsers.syntax.scanner import Reader, Scanner, choice
 from treadle_parsers.syntax.schema import tool_schemas
 from treadle_parsers.syntax.template import around
@@ -37,7 +37,7 @@ class Parser:
     ) -> None:
         spec = get_format(format)
         self._source = Scanner()
-        self._output = Output(lambda name, index: spec.new_call_id(name, first_call_index + index))
+        self._output = OutputCollector(lambda name, index: spec.new_call_id(name, first_call_index + index))
         self._calls = CallReader(spec, tool_schemas(tools), self._source, self._output, structured=structured)
         self._structured = structured
 

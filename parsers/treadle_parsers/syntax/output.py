@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from treadle_parsers.syntax.scanner import Malformed
-from treadle_parsers.syntax.schema import Schema
+from treadle_parsers.syntax.schema import SchemaView
 from treadle_types.events import Event, ReasoningEvent, TextEvent, ToolCall, ToolCallDeltaEvent, ToolCallEvent
 
 
@@ -53,7 +53,7 @@ class Prose:
         self._breaks, self._interrupted = 0, True
 
 
-class Output:
+class OutputCollector:
     def __init__(self, new_id: Callable[[str, int], str]) -> None:
         self.content = Prose(lambda text: self.emit(TextEvent(text)))
         self.reasoning = Prose(lambda text: self.emit(ReasoningEvent(text)))
@@ -95,10 +95,12 @@ class Output:
 class OpenCall:
     """A call that is being read. An encoding names it and writes its arguments as JSON text, in either order."""
 
-    def __init__(self, output: Output, tools: Mapping[str, Schema], index: int, *, bare: bool, quiet: bool) -> None:
+    def __init__(
+        self, output: OutputCollector, tools: Mapping[str, SchemaView], index: int, *, bare: bool, quiet: bool
+    ) -> None:
         self.name = ""
         self.id = ""
-        self.schema = Schema()
+        self.schema = SchemaView()
         self.bare = bare  # no marker opened it, so it may yet turn out to be text
         self._output, self._tools, self._index, self._quiet = output, tools, index, quiet
         self._parts: list[str] = []

@@ -32,7 +32,7 @@ class Found:
     fields: dict[str, str]
 
 
-class Choice:
+class TemplateSet:
     """Templates to look for. Where several match at one place, the first wins."""
 
     def __init__(self, templates: tuple[str, ...]) -> None:
@@ -48,8 +48,8 @@ class Choice:
 
 
 @lru_cache(maxsize=1024)
-def choice(*templates: str) -> Choice:
-    return Choice(templates)
+def choice(*templates: str) -> TemplateSet:
+    return TemplateSet(templates)
 
 
 class Scanner:
@@ -151,7 +151,7 @@ class Scanner:
         if not (yield from self.take(literal)):
             raise Malformed
 
-    def match(self, among: Choice, *, consume: bool = True) -> Reader[Found | None]:
+    def match(self, among: TemplateSet, *, consume: bool = True) -> Reader[Found | None]:
         """Move past one of the templates, if one is next."""
         while True:
             if self.at < len(self.text) or self.ended:
@@ -163,7 +163,7 @@ class Scanner:
                     return _describe(found)
             yield
 
-    def until(self, among: Choice, sink: Sink, *, consume: bool = True) -> Reader[Found | None]:
+    def until(self, among: TemplateSet, sink: Sink, *, consume: bool = True) -> Reader[Found | None]:
         """Send text to `sink` up to one of the templates, and move past it. None if the text ends first."""
         while True:
             found = (among.at_end if self.ended else among.so_far).search(self.text, self.at)

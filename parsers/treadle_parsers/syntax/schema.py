@@ -27,7 +27,7 @@ def kind_of(value: object) -> str:
     return next((kind for type_, kind in kinds if isinstance(value, type_)), "null")
 
 
-def tool_schemas(tools: Iterable[Mapping[str, Any]] | None) -> dict[str, Schema]:
+def tool_schemas(tools: Iterable[Mapping[str, Any]] | None) -> dict[str, SchemaView]:
     """The schema of each tool's arguments, by name, from OpenAI function tools."""
     schemas = {}
     for tool in tools or ():
@@ -37,17 +37,17 @@ def tool_schemas(tools: Iterable[Mapping[str, Any]] | None) -> dict[str, Schema]
             raise RequestError("a tool must be a function with a name, and parameters that are a JSON Schema object")
         if parameters is None:
             parameters = {"properties": {}, "additionalProperties": False}
-        schemas[function["name"]] = Schema({**parameters, "type": "object"})
+        schemas[function["name"]] = SchemaView({**parameters, "type": "object"})
     return schemas
 
 
-class Schema:
+class SchemaView:
     """A place in a schema, which knows the root that its `$ref`s point into."""
 
     def __init__(self, body: Any = True, root: Any = None) -> None:
         self.body = body
         self.root = body if root is None else root
-        self._children: dict[str | int, Schema] = {}
+        self._children: dict[str | int, SchemaView] = {}
 
     @cached_property
     def branches(self) -> list[Branch]:
@@ -71,7 +71,7 @@ class Schema:
     def is_untyped(self) -> bool:
         return len(self.kinds) in (0, len(KINDS))
 
-    def child(self, key: str | int) -> Schema:
+    def child(self, key: str | int) -> SchemaView:
         """The schema of an object's member or an array's item, in whichever branches describe it."""
         if isinstance(key, int):
             key = min(key, max((len(tuple_items(branch)) for branch in self.branches), default=0))
@@ -82,8 +82,8 @@ class Schema:
             self._children[key] = self.at(options[0] if len(options) == 1 else {"anyOf": options} if options else True)
         return self._children[key]
 
-    def at(self, body: Any) -> Schema:
-        return Schema(body, self.root)
+    def at(self, body: Any) -> SchemaView:
+        return SchemaView(body, self.root)
 
     def text(self) -> str:
         """This place as a schema that stands alone."""

@@ -13,7 +13,7 @@ from treadle.structured.answer import answer, events
 from treadle.tools.mcp import MCP
 from treadle.types.history import to_messages
 from treadle.types.job import Core, End, Usage
-from treadle.types.reply import Draft, Reply
+from treadle.types.reply import Reply, ReplyBuilder
 from treadle.types.request import PastCall, Request, Turn
 from treadle.types.snapshots import with_snapshots
 from treadle_types.errors import RequestError, StepLimitError
@@ -160,6 +160,6 @@ def _free_to_answer(request: Request) -> Request:
 
 def _paused(request: Request, waiting: Sequence[PastCall]) -> Reply:
     calls = [ToolCall(c.name, {} if isinstance(c.arguments, str) else dict(c.arguments), c.id) for c in waiting]
-    reply: Reply[Any] = Reply(request, Draft(calls=calls, end=End("tool_calls", 0)))
+    reply: Reply[Any] = Reply(request, ReplyBuilder(calls=calls, end=End("tool_calls", 0)))
     reply._turns = request.turns[request.system_turns :]
     return reply

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
-from treadle.concurrency.flow import Wait, aside, until
+from treadle.concurrency.flow import Wait, in_thread, until
 from treadle.concurrency.threads import background_loop, on_thread
 from treadle.tools.mcp import ToolFailed
 from treadle.tools.results import result_parts, result_text
@@ -110,7 +110,7 @@ class Toolbox:
             if len(parts) == 1 and isinstance(parts[0], str):
                 return ToolResultEvent(call.id, parts[0]), parts
             # Read now: the next screenshot may be saved over this one.
-            return ToolResultEvent(call.id, parts), (yield from aside(partial(_fetch_all, parts)))
+            return ToolResultEvent(call.id, parts), (yield from in_thread(partial(_fetch_all, parts)))
         except Exception as error:
             cause = str(error) if isinstance(error, ToolFailed) else f"{type(error).__name__}: {error}"
             text = result_text(f"Error: {cause}")

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.types.job import End, Logprob, Usage
 from treadle.types.media import options_of
-from treadle.types.reply import Draft, Reply, together
+from treadle.types.reply import Reply, ReplyBuilder, merge_choices
 from treadle.types.request import Conversation, Request
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.events import ToolCall
@@ -37,18 +37,18 @@ LARGE = 384 << 20
 _OCCURRENCE = re.compile(rb'\{"occurrence": (\d+)')  # it comes first, so that indexing parses no JSON
 
 
-class Slot(NamedTuple):
+class ReplyKey(NamedTuple):
     """Where the reply to one input is stored."""
 
     key: bytes
     occurrence: int  # how many equal inputs came before it in the job
 
 
-class Checkpoint:
+class MapCheckpoint:
     def __init__(self, path: str | PathLike[str], model: str, policy: "MediaPolicy | None") -> None:
         self._path, self._model = Path(path).expanduser(), model
         self._describe = partial(_describe, policy=policy)
-        self._offsets: dict[Slot, int] = {}
+        self._offsets: dict[ReplyKey, int] = {}
         self._unnumbered: dict[bytes, list[int]] = {}
         self._occurrences = Counter[bytes]()
         try:
@@ -72,19 +72,19 @@ class Checkpoint:
             described.append([sorted(chat.mm_processor_kwargs.items())])
         return hashlib.sha256(json.dumps(described, default=self._describe).encode()).hexdigest().encode()
 
-    def next_slot(self, key: bytes) -> Slot:
+    def next_slot(self, key: bytes) -> ReplyKey:
         """Call it once for each input, in their order."""
         self._occurrences[key] += 1
-        return Slot(key, self._occurrences[key] - 1)
+        return ReplyKey(key, self._occurrences[key] - 1)
 
-    def find(self, slot: Slot) -> Iterator[dict[str, Any]]:
+    def find(self, slot: ReplyKey) -> Iterator[dict[str, Any]]:
         """The records that may be this input's, best first. None is given to two inputs."""
         if slot in self._offsets:
             yield self._read(self._offsets[slot])
         while offsets := self._unnumbered.get(slot.key):
             yield self._read(offsets.pop(0))
 
-    def store(self, slot: Slot, record: Mapping[str, Any]) -> None:
+    def store(self, slot: ReplyKey, record: Mapping[str, Any]) -> None:
         body = json.dumps({"occurrence": slot.occurrence, **record}).encode()
         try:
             self._append(b"%s %s %s\n" % (slot.key, _check(slot.key, body), body))
@@ -111,7 +111,7 @@ class Checkpoint:
                 fields = line.removesuffix(b"\n").split(b" ", 2)
                 if len(fields) == 3 and fields[1] == _check(fields[0], fields[2]):
                     if numbered := _OCCURRENCE.match(fields[2]):
-                        self._offsets[Slot(fields[0], int(numbered[1]))] = offset
+                        self._offsets[ReplyKey(fields[0], int(numbered[1]))] = offset
                     else:
                         self._unnumbered.setdefault(fields[0], []).append(offset)
                 offset += len(line)
@@ -130,7 +130,7 @@ def restored_reply(request: Request, record: Mapping[str, Any]) -> Reply | None:
     """None if today's validators no longer accept it."""
     usage = Usage(*record["usage"])
     choices: list[Reply] = [Reply(request, _draft(choice, usage)) for choice in record["choices"]]
-    return None if request.shape and choices[0].error else together(choices, usage)
+    return None if request.shape and choices[0].error else merge_choices(choices, usage)
 
 
 def _check(key: bytes, body: bytes) -> bytes:
@@ -169,7 +169,7 @@ def _record(reply: Reply) -> dict[str, Any]:
     } | {name: value for name, value in optional.items() if value}
 
 
-def _draft(record: dict[str, Any], usage: Usage) -> Draft:
+def _draft(record: dict[str, Any], usage: Usage) -> ReplyBuilder:
     end = End(
         record["finish_reason"], usage.prompt_tokens, usage.cached_tokens, None, record["certainty"], record["enforced"]
     )
@@ -177,7 +177,7 @@ def _draft(record: dict[str, Any], usage: Usage) -> Draft:
     calls = [ToolCall(*call) for call in record["tool_calls"]]
     logprobs = [_unpack(*entry) for entry in record["logprobs"]]
     written = record.get("written_arguments", {})
-    return Draft([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end, written)
+    return ReplyBuilder([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end, written)
 
 
 def _pack(entry: Logprob) -> list[Any]:

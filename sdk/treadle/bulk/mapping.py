@@ -11,10 +11,10 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, cast
 
-from treadle.bulk.checkpoint import Checkpoint, Slot
-from treadle.bulk.work import Work
+from treadle.bulk.checkpoint import MapCheckpoint, ReplyKey
+from treadle.bulk.work import BulkWork
 from treadle.concurrency.deadlines import with_timeout
-from treadle.concurrency.flow import Flow, Wait, aside
+from treadle.concurrency.flow import Flow, Wait, in_thread
 from treadle.concurrency.mailbox import Mailbox
 from treadle.types.reply import Reply
 from treadle.types.snapshots import Snapshots
@@ -38,7 +38,7 @@ class _Task:
     snapshots: Snapshots | None
     wait: Wait | None = None  # what its flow is waiting for
     flow: Generator[Wait, None, Reply] | None = None
-    slot: Slot | None = None  # where to store a success
+    slot: ReplyKey | None = None  # where to store a success
     result: Reply | TreadleError | None = None
 
 
@@ -62,19 +62,19 @@ class Mapper:
         self._total = len(inputs) if isinstance(inputs, Sized) else None
         self._policy: MediaPolicy | None = None
         self._path, self._progress = checkpoint, progress
-        self._checkpoint: Checkpoint | None = None
+        self._checkpoint: MapCheckpoint | None = None
         self._woken: Mailbox[_Task | None] = Mailbox()
         self._window: deque[_Task] = deque()
         self._running = self._done = 0
         self._report: Callable[[], object] = lambda: None
 
-    def results(self, work: Work, policy: "MediaPolicy | None") -> Flow[Reply | TreadleError, None]:
+    def results(self, work: BulkWork, policy: "MediaPolicy | None") -> Flow[Reply | TreadleError, None]:
         """`policy` is the model's, under which the inputs' files are read."""
         self._policy = policy
         if work.check:  # a bad schema is the job's fault, and not each input's
-            yield from aside(work.check)
+            yield from in_thread(work.check)
         if self._path is not None:
-            self._checkpoint = yield from aside(Checkpoint, self._path, work.identity, policy)
+            self._checkpoint = yield from in_thread(MapCheckpoint, self._path, work.identity, policy)
         with ExitStack() as cleanup:
             cleanup.callback(self._cancel)
             self._start_progress(cleanup)
@@ -85,7 +85,7 @@ class Mapper:
                 cleanup.callback(inputs.close)
                 yield from self._pump(work, inputs)
 
-    def _pump(self, work: Work, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
+    def _pump(self, work: BulkWork, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
         window, more = self._window, True
         broken: Exception | None = None
         while more or window:
@@ -111,7 +111,7 @@ class Mapper:
         if broken:
             raise broken
 
-    def _wait(self, work: Work) -> Generator[Wait, None, None]:
+    def _wait(self, work: BulkWork) -> Generator[Wait, None, None]:
         waiting = [(task, task.wait) for task in self._window if task.wait]
         deadlines = [wait.wake_at for _, wait in waiting if wait.wake_at is not None]
         status = waiting[0][1].status if waiting else ""
@@ -124,7 +124,7 @@ class Mapper:
     def count(self) -> str:
         return f"{self._done} done" if self._total is None else f"{self._done} of {self._total} done"
 
-    def _admit(self, work: Work, item: Any) -> Generator[Wait, None, None]:
+    def _admit(self, work: BulkWork, item: Any) -> Generator[Wait, None, None]:
         snapshots = Snapshots(self._policy)
         task = _Task(snapshots)
         self._window.append(task)
@@ -133,7 +133,7 @@ class Mapper:
             request = yield from with_timeout(snapshots.take(work.request(item)), self._timeout)
             if store := self._checkpoint:
                 described = work.described(request)
-                key = (yield from aside(store.key, described)) if described.media else store.key(described)
+                key = (yield from in_thread(store.key, described)) if described.media else store.key(described)
                 task.slot = store.next_slot(key)
                 for stored in store.find(task.slot):
                     if reply := work.restored(request, stored):
@@ -144,7 +144,7 @@ class Mapper:
         self._running += 1
         return self._advance(work, task)
 
-    def _advance(self, work: Work, task: _Task) -> None:
+    def _advance(self, work: BulkWork, task: _Task) -> None:
         assert task.flow
         result: Reply | TreadleError
         try:

@@ -12,7 +12,7 @@ from treadle.types.reply import Reply
 from treadle.types.request import Request
 
 
-class Work(Protocol):
+class BulkWork(Protocol):
     @property
     def identity(self) -> str:
         """Of the models, for a checkpoint's keys."""

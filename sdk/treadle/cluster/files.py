@@ -39,7 +39,9 @@ def read_files(
     found = (
         ray.data.from_items(rows, override_num_blocks=len(rows))
         .map(_pack, fn_args=[Path.cwd()], compute=TaskPoolStrategy(READERS), num_cpus=0, label_selector=here)
-        .map(Worker, fn_constructor_args=[start, each], **pool(replace(each, replicas=min(each.replicas, len(rows)))))
+        .map(
+            FileWorker, fn_constructor_args=[start, each], **pool(replace(each, replicas=min(each.replicas, len(rows))))
+        )
     )
     try:
         for batch in found.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -66,7 +68,7 @@ def _with_bytes(file: InputFile) -> InputFile | MediaError:
         return error
 
 
-class Worker:
+class FileWorker:
     def __init__(self, start: Callable[[InputFile], FileExtractor], each: Share) -> None:
         each.take()
         self._start = start

@@ -98,13 +98,13 @@ def _staged(
         each = share(loading, *sizes, spare=1)  # for the tasks that read and write the dataset
         given = (model, loading, each, columns, work)
         return dataset.map_batches(
-            Model, batch_size=ROWS_AT_ONCE, batch_format="pyarrow", fn_constructor_args=given, **pool(each)
+            StageModel, batch_size=ROWS_AT_ONCE, batch_format="pyarrow", fn_constructor_args=given, **pool(each)
         )
 
     return stage, options
 
 
-class Model:
+class StageModel:
     def __init__(self, model: str, loading: Mapping[str, Any], each: Share, columns: list[str], work: Work) -> None:
         each.take()
         self._llm, self._columns, self._work = LLM(model, **loading), columns, work

@@ -58,7 +58,7 @@ def until(future: Future[Result], status: str = "", shares_terminal: bool = Fals
     return future.result()
 
 
-def aside(work: Callable[..., Result], *arguments: Any) -> Generator[Wait, None, Result]:
+def in_thread(work: Callable[..., Result], *arguments: Any) -> Generator[Wait, None, Result]:
     """Do blocking work on another thread."""
     future = _workers.submit(work, *arguments)
     try:

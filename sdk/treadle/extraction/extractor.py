@@ -9,7 +9,7 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from treadle.concurrency.flow import Wait, aside
+from treadle.concurrency.flow import Wait, in_thread
 from treadle.extraction.checks.checker import Checker
 from treadle.extraction.checks.line_items import check_line_items
 from treadle.extraction.conversion import check_locale
@@ -30,7 +30,7 @@ from treadle.intake.messages import check_text, read_turns
 from treadle.structured.answer import for_a_stranger
 from treadle.structured.validation import json_reader
 from treadle.types.job import Core, Usage
-from treadle.types.media import is_volatile, settled
+from treadle.types.media import is_volatile, snapshot_if_mutable
 from treadle.types.options import ExtractOptions
 from treadle.types.reply import Reply
 from treadle.types.request import Request, Turn
@@ -76,7 +76,7 @@ class Extractor:
         for index, example in enumerate(self.examples):  # an open file can be read only once
             request = self._settings.with_turns(example.turns)
             if any(map(is_volatile, request.media)):
-                self.examples[index] = example._replace(turns=tuple(request.with_media(settled).turns))
+                self.examples[index] = example._replace(turns=tuple(request.with_media(snapshot_if_mutable).turns))
 
     def request(self, input: Any) -> Request:
         """The input as a request, which is what a reply remembers."""
@@ -99,15 +99,15 @@ class Extractor:
 
     def extract(self, models: ModelChoice, request: Request) -> Generator[Wait, None, Extraction[Any]]:
         if self._tree is None:
-            yield from aside(self.check_schema)
+            yield from in_thread(self.check_schema)
         if any(map(is_volatile, request.media)):
-            request = yield from aside(request.with_media, settled)
+            request = yield from in_thread(request.with_media, snapshot_if_mutable)
         turns = [turn for turn in request.turns if turn.role != "system"]
         texts = yield from read_input(models, turns)
         core = yield from models.core_for(list(texts.values()))
-        shown = yield from aside(show_input, turns, texts, core.info.sees)
+        shown = yield from in_thread(show_input, turns, texts, core.info.sees)
         asker = Asker(core, (yield from self._preamble(models, core, request)), shown.parts)
-        grounder = yield from aside(Grounder, shown.source_text, self._locale)
+        grounder = yield from in_thread(Grounder, shown.source_text, self._locale)
 
         record = None
         if self._tree is not None:
@@ -123,7 +123,7 @@ class Extractor:
         if not shown.source_text.text.strip():
             record.flag("", "no text or speech was found, so the values could not be checked")
         if for_a_stranger.get():
-            return (yield from aside(self._validated, request, record, asker.usage))
+            return (yield from in_thread(self._validated, request, record, asker.usage))
         return self._validated(request, record, asker.usage)
 
     def _question(self) -> str:
@@ -156,18 +156,18 @@ class Extractor:
             root = parse_answer(tree, reply.parsed)
         except ValueError:
             return None
-        yield from aside(ground_leaves, root, grounder)
-        yield from aside(check_line_items, root, grounder)
+        yield from in_thread(ground_leaves, root, grounder)
+        yield from in_thread(check_line_items, root, grounder)
         checker = Checker(asker, grounder, self._judged, can_ask=reply.has_probabilities)
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
             yield from checker.check(leaf)
         checker.check_party(list(leaves_of(root)))
-        record = yield from aside(self._filled, core.info.model, root, grounder)
+        record = yield from in_thread(self._filled, core.info.model, root, grounder)
         if record is None and isinstance(tree, UntypedField):  # the answer was valid as the model wrote it
             for leaf in leaves_of(root):
                 leaf.restore(value_at(reply.parsed, leaf.answer_path))
-            record = yield from aside(self._filled, core.info.model, root, grounder)
+            record = yield from in_thread(self._filled, core.info.model, root, grounder)
         return record
 
     def _filled(self, model: str, root: Any, grounder: Grounder) -> Record | None:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
-from treadle.concurrency.flow import Wait, aside
+from treadle.concurrency.flow import Wait, in_thread
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, VIDEO_MODEL
 from treadle.cores.reading import MediaReader, MediaText, reader_flow, reading_flow
 from treadle.types.job import Core
@@ -70,7 +70,7 @@ class DefaultModels:
     def core_for(self, texts: Sequence[MediaText]) -> Generator[Wait, None, Core]:
         is_video = any(text.kind == "video" for text in texts)
         is_photo = bool(texts) and all(map(_is_photo, texts))
-        return aside(self._core, VIDEO_MODEL if is_video else PICTURE_MODEL if is_photo else EXTRACTION_MODEL)
+        return in_thread(self._core, VIDEO_MODEL if is_video else PICTURE_MODEL if is_photo else EXTRACTION_MODEL)
 
     def close(self) -> None:
         self._reader.close()

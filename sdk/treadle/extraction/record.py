@@ -9,9 +9,9 @@ from typing import Any, Generic
 
 from treadle.extraction.schema.pointers import KeyPath, join_pointer
 from treadle.extraction.sources import Source, SourceText
-from treadle.extraction.values import ABSENT, Container, Leaf, leaves_of
+from treadle.extraction.values import ABSENT, Branch, Leaf, leaves_of
 from treadle.types.job import End, Usage
-from treadle.types.reply import Draft, Reply, T
+from treadle.types.reply import Reply, ReplyBuilder, T
 from treadle.types.request import Request
 
 
@@ -42,7 +42,7 @@ class Record:
     def _assembled(self, node: Any, path: KeyPath, source_text: SourceText) -> Any:
         if isinstance(node, Leaf):
             return self._scalar(node, join_pointer(path), source_text)
-        if not isinstance(node, Container):
+        if not isinstance(node, Branch):
             return node
         for reason in node.reasons:
             self.flag(join_pointer(path), reason)
@@ -53,7 +53,7 @@ class Record:
             return {key: value for key, value in members.items() if value is not ABSENT}
         items: list[Any] = []
         for child in node.children:
-            is_blank = isinstance(child, Container) and any(leaves_of(child)) and is_empty(child)
+            is_blank = isinstance(child, Branch) and any(leaves_of(child)) and is_empty(child)
             if not is_blank and (item := self._assembled(child, (*path, str(len(items))), source_text)) is not ABSENT:
                 items.append(item)
         return items
@@ -85,7 +85,7 @@ class Extraction(Reply[T], Generic[T]):
 
     def __init__(self, request: Request, record: Record, value: Any, usage: Usage, checks: dict[str, str]) -> None:
         end = End("stop", usage.prompt_tokens, notices=record.notices)
-        super().__init__(request, Draft([json.dumps(record.data, ensure_ascii=False)], end=end))
+        super().__init__(request, ReplyBuilder([json.dumps(record.data, ensure_ascii=False)], end=end))
         self.record, self.usage, self._value = record, usage, value
         self.data, self.sources, self.review, self.model = record.data, record.sources, record.review, record.model
         self.checks = checks  # the flags that did not come from the type's validators

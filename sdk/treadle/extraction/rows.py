@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.sources import Span
-from treadle.extraction.values import Container, Leaf, ground_leaf
+from treadle.extraction.values import Branch, Leaf, ground_leaf
 
 MAX_ROWS_TRIED = 4  # for one element, whose name may also stand in a heading or in other rows
 
@@ -21,12 +21,12 @@ def ground_leaves(node: Any, grounder: Grounder, near: int = 0) -> None:
                 position = _ground_element(element, grounder, position)
 
 
-def _members(node: Any) -> Iterator[Leaf | Container]:
+def _members(node: Any) -> Iterator[Leaf | Branch]:
     """The leaves and lists in a node, without what is inside the lists."""
-    if isinstance(node, Container) and isinstance(node.children, dict):
+    if isinstance(node, Branch) and isinstance(node.children, dict):
         for child in node.children.values():
             yield from _members(child)
-    elif isinstance(node, Leaf | Container):
+    elif isinstance(node, Leaf | Branch):
         yield node
 
 
@@ -45,7 +45,7 @@ def _ground_element(element: Any, grounder: Grounder, near: int) -> int:
         others = [it for it in members if isinstance(it, Leaf) and it is not anchor and it.is_printed]
         end = _ground_best_row(anchor, others, grounder, near)
     for member in members:
-        if isinstance(member, Container):
+        if isinstance(member, Branch):
             for child in member.children:
                 end = _ground_element(child, grounder, end)
     return end

@@ -99,7 +99,7 @@ class Leaf:
 
 
 @dataclass
-class Container:
+class Branch:
     """An object or a list of the record. Its children are containers, leaves and None."""
 
     children: dict[str, Any] | list[Any]
@@ -124,7 +124,7 @@ def placeholder(field: ScalarField) -> Any:
 def leaves_of(node: Any) -> Iterator[Leaf]:
     if isinstance(node, Leaf):
         yield node
-    elif isinstance(node, Container):
+    elif isinstance(node, Branch):
         for child in node.children.values() if isinstance(node.children, dict) else node.children:
             yield from leaves_of(child)
 
@@ -145,7 +145,7 @@ def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: boo
     if isinstance(field, ListField) and isinstance(answer, list | None):
         items = [parse_answer(field.item, item, (*path, str(i)), True, True) for i, item in enumerate(answer or ())]
         items = [item for item in items if not _is_blank(item)]
-        return Container(items, field.nullable and answer is None, is_required or answer is not None)
+        return Branch(items, field.nullable and answer is None, is_required or answer is not None)
     if isinstance(field, ObjectField) and isinstance(answer, dict | None):
         given = answer or {}
         fields = dict(field.properties) | {
@@ -156,10 +156,10 @@ def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: boo
             for key, child in fields.items()
             if key in given or key in field.required
         }
-        whole = Container(children, field.nullable, is_required)
+        whole = Branch(children, field.nullable, is_required)
         # An object that may be absent, and is, demands none of its fields.
         is_absent = path and (field.nullable or not is_required) and _is_blank(whole)
-        return Container({}, field.nullable, is_required) if is_absent else whole
+        return Branch({}, field.nullable, is_required) if is_absent else whole
     raise ValueError(f"/{'/'.join(path)} has the wrong type")
 
 
@@ -195,15 +195,15 @@ def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
 
 def _is_blank(node: Any) -> bool:
     """Whether it is an object or a list whose values are all null."""
-    answers = [leaf.answer for leaf in leaves_of(node)] if isinstance(node, Container) else []
+    answers = [leaf.answer for leaf in leaves_of(node)] if isinstance(node, Branch) else []
     return bool(answers) and all(answer is None for answer in answers)
 
 
 def _parse_untyped(answer: Any, path: KeyPath, in_list: bool) -> Any:
     if isinstance(answer, dict):
-        return Container({key: _parse_untyped(item, (*path, key), in_list) for key, item in answer.items()})
+        return Branch({key: _parse_untyped(item, (*path, key), in_list) for key, item in answer.items()})
     if isinstance(answer, list):
-        return Container([_parse_untyped(item, (*path, str(index)), True) for index, item in enumerate(answer)])
+        return Branch([_parse_untyped(item, (*path, str(index)), True) for index, item in enumerate(answer)])
     if answer is None:
         return None
     if isinstance(answer, bool):

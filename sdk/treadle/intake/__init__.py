@@ -9,8 +9,8 @@ from numbers import Integral
 from typing import Any
 
 from treadle.intake.messages import check_text, read_turns
-from treadle.intake.sampling import read_sampling, whole
-from treadle.intake.shapes import read_shape
+from treadle.intake.sampling import check_int, read_sampling
+from treadle.intake.shapes import read_answer_format
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.types.request import Conversation, Request, Turn
 from treadle_types.errors import RequestError
@@ -46,7 +46,7 @@ def chat_settings(
     """A request that lacks only its input, for `with_input`."""
     shapes = {name: options.pop(name, None) for name in _SHAPE_OPTIONS}
     sampling = read_sampling(options)
-    shape = read_shape(**shapes, show=_flag("show_schema", show_schema, True))
+    shape = read_answer_format(**shapes, show=_flag("show_schema", show_schema, True))
     functions = read_tools(tools)
     template_kwargs = _object("chat_template_kwargs", chat_template_kwargs)
     hinted = thinking is None or isinstance(thinking, bool)
@@ -98,7 +98,7 @@ def text_request(
         if not all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids):
             raise RequestError("the prompt must be text or a list of token ids")
         prompt = tuple(map(int, ids))
-    shape = read_shape(**shapes, show=False)
+    shape = read_answer_format(**shapes, show=False)
     return Request(
         prompt, sampling, shape, cache_scope=cache_scope, priority=_priority(priority), prompt_embeddings=embeddings
     )
@@ -126,7 +126,7 @@ def _flag(name: str, value: Any, default: bool) -> bool:
 
 
 def _priority(value: Any) -> int:
-    return 0 if value is None else whole("priority", value, -(2**31))
+    return 0 if value is None else check_int("priority", value, -(2**31))
 
 
 def _object(name: str, value: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from treadle.intake.messages import check_text
 from treadle.types.options import Sampling
 from treadle_types.errors import RequestError
-from treadle_types.system.settings import most_choices, most_stops
+from treadle_types.system.settings import max_choices, max_stops
 
 MAX_TOP_LOGPROBS = 20
 
@@ -81,12 +81,12 @@ def _check_beams(read: Mapping[str, Any]) -> None:
 
 def _read(name: str, value: Any) -> Any:
     if name in _WHOLE:
-        return whole(name, value, *_WHOLE[name])
+        return check_int(name, value, *_WHOLE[name])
     if name in _REAL:
         return _real(name, value, *_REAL[name])
     match name:
         case "n" | "beam_width":
-            return whole(name, value, 1, most_choices())
+            return check_int(name, value, 1, max_choices())
         case "adapter":
             if not check_text(value := fspath(value) if isinstance(value, PathLike) else value, name):
                 raise RequestError("adapter cannot be an empty string")
@@ -94,16 +94,16 @@ def _read(name: str, value: Any) -> Any:
         case "logits_processors" | "input_processors" | "output_processors":
             return _plug_ins(name, value)
         case "logprobs":
-            return value if isinstance(value, bool) else whole(name, value, 0, MAX_TOP_LOGPROBS)
+            return value if isinstance(value, bool) else check_int(name, value, 0, MAX_TOP_LOGPROBS)
         case "stop" | "bad_words":
             texts = tuple(check_text(text, name) for text in _list(name, [value] if isinstance(value, str) else value))
             if "" in texts:
                 raise RequestError(f"{name} cannot hold an empty string")
-            if name == "stop" and len(texts) > most_stops():
-                raise RequestError(f"stop has {len(texts)} strings; the limit is {most_stops()}")
+            if name == "stop" and len(texts) > max_stops():
+                raise RequestError(f"stop has {len(texts)} strings; the limit is {max_stops()}")
             return texts
         case "stop_token_ids":
-            return tuple(whole("each of stop_token_ids", token, 0) for token in _list(name, value))
+            return tuple(check_int("each of stop_token_ids", token, 0) for token in _list(name, value))
         case "logit_bias":
             if not isinstance(value, Mapping):
                 raise RequestError("logit_bias must map token ids to numbers")
@@ -113,7 +113,7 @@ def _read(name: str, value: Any) -> Any:
     return value
 
 
-def whole(name: str, value: Any, least: int, most: int = _LARGEST) -> int:
+def check_int(name: str, value: Any, least: int, most: int = _LARGEST) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r:.60}")
     return int(value)
@@ -142,4 +142,4 @@ def _plug_ins(name: str, value: Any) -> dict[str, dict[str, Any]]:
 
 def _token(key: Any) -> int:
     written = isinstance(key, str) and key.isdecimal() and len(key) <= 10  # JSON's keys are strings
-    return whole("each key of logit_bias", int(key) if written else key, 0)
+    return check_int("each key of logit_bias", int(key) if written else key, 0)

@@ -1,4 +1,4 @@
-"""From `schema=`, `regex=`, `choices=`, `grammar=` or `response_format=` to a `Shape`."""
+"""From `schema=`, `regex=`, `choices=`, `grammar=` or `response_format=` to a `AnswerFormat`."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.intake.messages import check_text
 from treadle.structured.validation import json_reader, schema_text
-from treadle.types.request import Shape
+from treadle.types.request import AnswerFormat
 from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types import grammar as nodes
 from treadle_types.errors import RequestError, SchemaError
@@ -16,9 +16,9 @@ from treadle_types.errors import RequestError, SchemaError
 ANY_OBJECT = {"type": "object"}
 
 
-def read_shape(
+def read_answer_format(
     *, schema: Any, regex: Any, choices: Any, grammar: Any, response_format: Any, show: bool
-) -> Shape | None:
+) -> AnswerFormat | None:
     given = {"schema": schema, "regex": regex, "choices": choices, "grammar": grammar}
     given["response_format"] = None if response_format == {"type": "text"} else response_format
     names = [name for name, value in given.items() if value is not None]
@@ -30,19 +30,19 @@ def read_shape(
     return readers.get(names[0], _response_format)(given[names[0]], show)
 
 
-def _schema(schema: Any, show: bool) -> Shape:
+def _schema(schema: Any, show: bool) -> AnswerFormat:
     if isinstance(schema, Mapping | bool):
         text = schema_text(spell_checked(schema if isinstance(schema, bool) else dict(schema)))
-        return Shape(nodes.Json(text), cache(lambda: json_reader(text)), show)
+        return AnswerFormat(nodes.Json(text), cache(lambda: json_reader(text)), show)
     if isinstance(schema, str | bytes | list | tuple):
         raise SchemaError(f"schema must be a JSON Schema as a dict, or a type, not a {type(schema).__name__}")
     from treadle.structured.typed import typed  # loads pydantic
 
     described = typed(schema)
-    return Shape(nodes.Json(described.closed), described.reader, show)
+    return AnswerFormat(nodes.Json(described.closed), described.reader, show)
 
 
-def _response_format(form: Any, show: bool) -> Shape:
+def _response_format(form: Any, show: bool) -> AnswerFormat:
     match form:
         case {"type": "json_object"}:
             return _schema(ANY_OBJECT, show)
@@ -60,7 +60,7 @@ def _response_format(form: Any, show: bool) -> Shape:
     raise RequestError("response_format must be of type text, json_object, structural_tag, or json_schema with one")
 
 
-def _regex(pattern: Any, show: bool) -> Shape:
+def _regex(pattern: Any, show: bool) -> AnswerFormat:
     if isinstance(pattern, re.Pattern):
         if pattern.flags != re.compile(pattern.pattern).flags:
             raise SchemaError("a regex's flags must be written in its pattern, as in (?i)")
@@ -68,7 +68,7 @@ def _regex(pattern: Any, show: bool) -> Shape:
     return _text(nodes.Regex(check_text(pattern, "regex")), f"match the pattern {pattern}", show)
 
 
-def _choices(choices: Any, show: bool) -> Shape:
+def _choices(choices: Any, show: bool) -> AnswerFormat:
     if not isinstance(choices, list | tuple) or not choices:
         raise SchemaError("choices must be a list of at least one string")
     texts = dict.fromkeys(check_text(choice, "each of choices") for choice in choices)
@@ -78,17 +78,17 @@ def _choices(choices: Any, show: bool) -> Shape:
             raise ValueError("it is not one of the choices")
         return text
 
-    return Shape(nodes.OneOf(tuple(map(nodes.Text, texts))), lambda: read, show)
+    return AnswerFormat(nodes.OneOf(tuple(map(nodes.Text, texts))), lambda: read, show)
 
 
-def _grammar(grammar: Any, show: bool) -> Shape:
+def _grammar(grammar: Any, show: bool) -> AnswerFormat:
     if isinstance(grammar, Mapping):
-        source = nodes.Source(_checked_tag(schema_text(grammar)), "structural_tag")
+        source = nodes.GrammarText(_checked_tag(schema_text(grammar)), "structural_tag")
     elif check_text(grammar, "grammar").lstrip().startswith("{"):
-        source = nodes.Source(_checked_tag(grammar), "structural_tag")
+        source = nodes.GrammarText(_checked_tag(grammar), "structural_tag")
     else:
         is_ebnf = re.search(r"^[ \t]*[\w-]+\s{0,80}::=", grammar, re.MULTILINE)  # Lark's rules have a single colon
-        source = nodes.Source(grammar, "ebnf" if is_ebnf else "lark")
+        source = nodes.GrammarText(grammar, "ebnf" if is_ebnf else "lark")
     return _text(source, "follow the grammar", show)
 
 
@@ -109,7 +109,7 @@ def _checked_tag(text: str) -> str:
         return text  # the compiler says what is wrong with it
 
 
-def _text(node: nodes.Node, demand: str, show: bool) -> Shape:
+def _text(node: nodes.Node, demand: str, show: bool) -> AnswerFormat:
     @cache
     def reader() -> Callable[[str], str]:
         from treadle.structured.grammar import Grammar
@@ -123,4 +123,4 @@ def _text(node: nodes.Node, demand: str, show: bool) -> Shape:
 
         return read
 
-    return Shape(node, reader, show)
+    return AnswerFormat(node, reader, show)

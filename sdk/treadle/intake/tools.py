@@ -8,7 +8,7 @@ from treadle.intake.messages import check_text
 from treadle.tools.mcp import MCP
 from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types.errors import RequestError, SchemaError
-from treadle_types.system.settings import most_tools
+from treadle_types.system.settings import max_tools
 
 
 def read_tools(tools: Any) -> tuple[Mapping[str, Any], ...]:
@@ -16,8 +16,8 @@ def read_tools(tools: Any) -> tuple[Mapping[str, Any], ...]:
         return ()
     if not isinstance(tools, list | tuple):
         raise RequestError(f"tools must be a list, not {type(tools).__name__}")
-    if len(tools) > most_tools():
-        raise RequestError(f"there are {len(tools)} tools; the limit is {most_tools()}")
+    if len(tools) > max_tools():
+        raise RequestError(f"there are {len(tools)} tools; the limit is {max_tools()}")
     named: dict[str, Mapping[str, Any]] = {}
     for index, tool in enumerate(tools):
         function = _function(tool, f"tools[{index}]")

@@ -45,7 +45,7 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class PromptDraft:
     messages: tuple[Message, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     content_as: type | None = None  # str or list; by default, a list only for pictures and several parts
@@ -53,7 +53,7 @@ class Draft:
     always_tools: bool = False  # no tools are an empty list, and not None
     reasoning_block: tuple[str, str] | None = None  # reasoning goes between these, at the start of the text
 
-    def having(self, messages: Iterable[Message]) -> Draft:
+    def having(self, messages: Iterable[Message]) -> PromptDraft:
         return replace(self, messages=tuple(messages))
 
     def message_dicts(self) -> list[dict[str, Any]]:

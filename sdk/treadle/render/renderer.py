@@ -9,17 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.render.draft import Draft, Message, Placeholder
+from treadle.render.draft import Message, Placeholder, PromptDraft
 from treadle.render.length import refuse_if_huge, strings_in, too_long
-from treadle.render.media.layout import Layout
+from treadle.render.media.layout import MediaLayout
 from treadle.render.media.placing import Placer
 from treadle.render.media.tuning import read_tuning
 from treadle.render.prompt import Prompt
 from treadle.render.shield import MARK, Shield, broken, nonce
 from treadle.render.templates.discovery import find_templates
-from treadle.render.thinking import Choice
+from treadle.render.thinking import ThinkingChoice
 from treadle.render.turns import read_parts, results_in_call_order, shielded
-from treadle.render.writer import Writer
+from treadle.render.writer import ConversationWriter
 from treadle.types.request import Conversation
 from treadle_multimodal import MediaPolicy, Preprocessor, preprocessor_for
 from treadle_parsers import Format, detect, get_format
@@ -63,7 +63,7 @@ class Renderer:
             response_template = checkpoint.json("tokenizer_config.json").get("response_template")
             format = detect(templates[-1].source if templates else "", response_template)
         self.format = format if isinstance(format, Format) else get_format(format or "hermes")
-        self._writers = [Writer(template, self.format) for template in templates]
+        self._writers = [ConversationWriter(template, self.format) for template in templates]
 
     @property
     def reads_effort(self) -> bool:
@@ -87,7 +87,7 @@ class Renderer:
         writer = self._writers[-1 if conversation.tools else 0]
         limit = limit or self._context
         tuning = read_tuning(conversation.mm_processor_kwargs)
-        layout = Layout(self._name, self.preprocessor, self._policy, tuning, self._encode_text, self._could_see)
+        layout = MediaLayout(self._name, self.preprocessor, self._policy, tuning, self._encode_text, self._could_see)
         items = sum(not isinstance(part, str) for turn in conversation.turns for part in turn.parts)
         placer = Placer(layout, self._context, limit, items)
         try:
@@ -115,7 +115,7 @@ class Renderer:
     def _encode_text(self, text: str) -> list[int]:
         return self._shield.encode(self._shield.text(text))
 
-    def _variables(self, given: Mapping[str, Any], writer: Writer) -> dict[str, Any]:
+    def _variables(self, given: Mapping[str, Any], writer: ConversationWriter) -> dict[str, Any]:
         for name in given:
             if name in OWN_VARIABLES:
                 raise RequestError(f"chat_template_kwargs cannot set {name!r}, which comes from the request")
@@ -123,7 +123,7 @@ class Renderer:
                 raise RequestError(f"the chat template of {self._name} does not read {name!r:.60}")
         return {name: self._shield.data(value) for name, value in given.items()}
 
-    def _draft(self, conversation: Conversation, placer: Placer, limit: int) -> Draft:
+    def _draft(self, conversation: Conversation, placer: Placer, limit: int) -> PromptDraft:
         if not conversation.turns:
             raise RequestError("there are no messages")
         if len(conversation.turns) > limit:
@@ -134,9 +134,9 @@ class Renderer:
         texts = strings_in([parts, arguments, conversation.tools, conversation.template_kwargs])
         refuse_if_huge(texts, limit, self._shield.encode)
         messages = shielded(turns, parts, self._shield, self.format)
-        return Draft(tuple(messages), tuple(self._shield.data(conversation.tools)))
+        return PromptDraft(tuple(messages), tuple(self._shield.data(conversation.tools)))
 
-    def _continued(self, writer: Writer, draft: Draft, choice: Choice) -> tuple[str, bool]:
+    def _continued(self, writer: ConversationWriter, draft: PromptDraft, choice: ThinkingChoice) -> tuple[str, bool]:
         """The prompt up to the end of the final message, and whether that is inside reasoning."""
         *earlier, final = draft.messages
         if final.calls or (final.parts and isinstance(final.parts[-1], Placeholder)):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, groupby
 
-from treadle.render.draft import Draft, Message, Placeholder, joined, written
+from treadle.render.draft import Message, Placeholder, PromptDraft, joined, written
 from treadle.types.request import PastCall
 from treadle_parsers import Format
 
@@ -25,29 +25,29 @@ def _merged(messages: Iterable[Message], role: str) -> list[Message]:
     return merged
 
 
-def _always_tools(draft: Draft, format: Format) -> Draft:
+def _always_tools(draft: PromptDraft, format: Format) -> PromptDraft:
     return replace(draft, always_tools=True)
 
 
-def _always_reasoning(draft: Draft, format: Format) -> Draft:
+def _always_reasoning(draft: PromptDraft, format: Format) -> PromptDraft:
     return replace(draft, always_reasoning=True)
 
 
-def _complete_tools(draft: Draft) -> Draft:
+def _complete_tools(draft: PromptDraft) -> PromptDraft:
     """Gives every tool the two fields that the API calls optional and many templates do not."""
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return replace(draft, tools=tuple({**tool, "function": defaults | tool["function"]} for tool in draft.tools))
 
 
-def _content_as_text(draft: Draft, format: Format) -> Draft:
+def _content_as_text(draft: PromptDraft, format: Format) -> PromptDraft:
     return replace(draft, content_as=str)
 
 
-def _content_as_lists(draft: Draft, format: Format) -> Draft:
+def _content_as_lists(draft: PromptDraft, format: Format) -> PromptDraft:
     return replace(draft, content_as=list)
 
 
-def _one_call_a_turn(draft: Draft, format: Format) -> Draft:
+def _one_call_a_turn(draft: PromptDraft, format: Format) -> PromptDraft:
     """Parallel calls in a row, each followed by its result."""
     messages: list[Message] = []
     waiting: list[PastCall] = []
@@ -59,7 +59,7 @@ def _one_call_a_turn(draft: Draft, format: Format) -> Draft:
     return draft.having([*messages, *(Message("assistant", calls=(call,)) for call in waiting)])
 
 
-def _text_before_calls(draft: Draft, format: Format) -> Draft:
+def _text_before_calls(draft: PromptDraft, format: Format) -> PromptDraft:
     messages: list[Message] = []
     for message in draft.messages:
         apart = message.calls and message.parts
@@ -76,18 +76,18 @@ def _calls_in_text(message: Message, format: Format) -> Message:
     return replace(message, parts=(*earlier, written(format.write_turn(last, message.calls))), calls=())
 
 
-def _write_malformed_calls(draft: Draft, format: Format) -> Draft:
+def _write_malformed_calls(draft: PromptDraft, format: Format) -> PromptDraft:
     return draft.having(
         _calls_in_text(message, format) if any(isinstance(call.arguments, str) for call in message.calls) else message
         for message in draft.messages
     )
 
 
-def _write_calls(draft: Draft, format: Format) -> Draft:
+def _write_calls(draft: PromptDraft, format: Format) -> PromptDraft:
     return draft.having(_calls_in_text(message, format) for message in draft.messages)
 
 
-def _arguments_as_json(draft: Draft, format: Format) -> Draft:
+def _arguments_as_json(draft: PromptDraft, format: Format) -> PromptDraft:
     def serialized(call: PastCall) -> PastCall:
         if isinstance(call.arguments, str):
             return call
@@ -96,7 +96,7 @@ def _arguments_as_json(draft: Draft, format: Format) -> Draft:
     return draft.having(replace(message, calls=tuple(map(serialized, message.calls))) for message in draft.messages)
 
 
-def _write_results(draft: Draft, format: Format) -> Draft:
+def _write_results(draft: PromptDraft, format: Format) -> PromptDraft:
     def result(message: Message) -> Message:
         pictures = [part for part in message.parts if isinstance(part, Placeholder)]
         text = "\n".join(part for part in message.parts if not isinstance(part, Placeholder))
@@ -107,7 +107,7 @@ def _write_results(draft: Draft, format: Format) -> Draft:
     return draft.having(_merged((result(m) if m.role == "tool" else m for m in draft.messages), "user"))
 
 
-def _write_tools(draft: Draft, format: Format) -> Draft:
+def _write_tools(draft: PromptDraft, format: Format) -> PromptDraft:
     if not draft.tools:
         return draft
     listing, (first, *rest) = [written(format.write_tools(draft.tools))], draft.messages
@@ -122,17 +122,17 @@ def _system_as_user(messages: Sequence[Message]) -> Sequence[Message]:
     return _merged((replace(m, role="user") if m.role == "system" else m for m in messages), "user")
 
 
-def _one_system_turn(draft: Draft, format: Format) -> Draft:
+def _one_system_turn(draft: PromptDraft, format: Format) -> PromptDraft:
     """Later system turns stay where they are, as the user's, so that the prompt before them does not change."""
     first, *rest = _merged(draft.messages, "system")
     return draft.having([first, *_system_as_user(rest)])
 
 
-def _no_system_turn(draft: Draft, format: Format) -> Draft:
+def _no_system_turn(draft: PromptDraft, format: Format) -> PromptDraft:
     return draft.having(_system_as_user(draft.messages))
 
 
-def _alternate(draft: Draft, format: Format) -> Draft:
+def _alternate(draft: PromptDraft, format: Format) -> PromptDraft:
     messages = _merged(_merged(draft.messages, "user"), "assistant")
     start = int(messages[0].role == "system")
     if start == len(messages) or messages[start].role != "user":
@@ -140,7 +140,7 @@ def _alternate(draft: Draft, format: Format) -> Draft:
     return draft.having(messages)
 
 
-Repair = Callable[[Draft, Format], Draft]
+Repair = Callable[[PromptDraft, Format], PromptDraft]
 Repairs = frozenset[Repair]
 
 RARE_SPELLINGS = (_content_as_lists, _always_reasoning, _always_tools)
@@ -151,7 +151,7 @@ PLAINEST = (_write_calls, _write_results, _write_tools, _one_system_turn, _no_sy
 IN_ORDER: tuple[Repair, ...] = (_content_as_text, *HELP_WITH_CALLS, *PLAINEST, *RARE_SPELLINGS)
 
 
-def repaired(draft: Draft, repairs: Repairs, format: Format) -> Draft:
+def repaired(draft: PromptDraft, repairs: Repairs, format: Format) -> PromptDraft:
     if _write_calls in repairs:
         repairs -= {_arguments_as_json}  # the format's writer takes text for a malformed call
     for repair in IN_ORDER:
@@ -160,7 +160,7 @@ def repaired(draft: Draft, repairs: Repairs, format: Format) -> Draft:
     return draft
 
 
-def plainer_and_plainer(draft: Draft, format: Format) -> Iterator[Draft]:
+def plainer_and_plainer(draft: PromptDraft, format: Format) -> Iterator[PromptDraft]:
     yield draft
     if draft.tools:
         yield _complete_tools(draft)

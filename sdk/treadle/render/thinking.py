@@ -29,7 +29,7 @@ TAIL = 200  # characters at the end of a prompt that show whether reasoning is o
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class ThinkingChoice:
     variables: dict[str, Any]  # the caller's own, and those that the choice sets
     on: bool
     overruled_flag: str = ""  # a word in the messages by which the template would undo the choice
@@ -70,7 +70,7 @@ class Thinking:
         prompts = {greeting({name: on}), greeting({name: off})}
         return len(prompts) == 2 and all(prompts)
 
-    def choose(self, conversation: Conversation, variables: Mapping[str, Any]) -> Choice:
+    def choose(self, conversation: Conversation, variables: Mapping[str, Any]) -> ThinkingChoice:
         variables, effort = dict(variables), conversation.reasoning_effort
         wishes = {"thinking": conversation.thinking, "reasoning_effort": None if effort is None else effort != "none"}
         # Clients send this one to every model. It stands for the template's switch, unless it has another use there.
@@ -88,14 +88,14 @@ class Thinking:
                 raise RequestError("this model has no reasoning_effort; use thinking=True or a budget of tokens")
             variables.setdefault(self.effort_variable, effort)
         if self._switch is None:
-            return Choice(variables, self._without_switch(wanted, wishes, enabled is False))
+            return ThinkingChoice(variables, self._without_switch(wanted, wishes, enabled is False))
 
         name, on, off = self._switch
         if wanted is not None and (variables.setdefault(name, on if wanted else off) != off) != wanted:
             raise RequestError(f"{' and '.join(wishes)} and the template's {name} disagree")
         has_flags = wanted is not None and "/no_think" in self._template.source
         flag = ("/no_think" if wanted else "/think") if has_flags else ""
-        return Choice(variables, variables[name] != off if name in variables else self._by_default, flag)
+        return ThinkingChoice(variables, variables[name] != off if name in variables else self._by_default, flag)
 
     def _without_switch(self, wanted: bool | None, asked_by: Mapping[str, Any], lenient: bool) -> bool:
         if wanted and not self._by_default:
@@ -106,7 +106,7 @@ class Thinking:
             return True
         return self._by_default if wanted is None else wanted
 
-    def settle(self, text: str, choice: Choice) -> tuple[str, bool, bool]:
+    def settle(self, text: str, choice: ThinkingChoice) -> tuple[str, bool, bool]:
         """The prompt, whether the model may think after it, and whether it starts inside its reasoning."""
         opened = self._format.opens_reasoning(text[-TAIL:])
         closed = bool(self._empty_block.search(text[-TAIL:]))

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from treadle.render.draft import Draft, Message, Placeholder
+from treadle.render.draft import Message, Placeholder, PromptDraft
 from treadle.render.repairs import Repairs, fewest_repairs, plainer_and_plainer, repaired
 from treadle.render.templates.jinja import Template
 from treadle.render.thinking import Thinking
@@ -29,7 +29,7 @@ MISPRINTED = re.compile(r"""["']text["']: ?["']zq|'key': 'zq""")  # parts as dat
 REMEMBERED_SHAPES = 1024
 
 
-class Writer:
+class ConversationWriter:
     def __init__(self, template: Template, format: Format) -> None:
         self.template, self._format = template, format
         self._tools_variable = next((name for name in TOOLS_VARIABLES if name in template.variables), "tools")
@@ -37,7 +37,7 @@ class Writer:
         self.thinking = Thinking(template, format, self._greeting)
         self._reads_reasoning = "reasoning_content" in template.source or self._shows_reasoning()
 
-    def write(self, draft: Draft, variables: Mapping[str, Any], *, to_generate: bool = True) -> str:
+    def write(self, draft: PromptDraft, variables: Mapping[str, Any], *, to_generate: bool = True) -> str:
         if not self._reads_reasoning:
             draft = replace(draft, reasoning_block=self.thinking.block)
         failure = RequestError("the chat template leaves out the tools")
@@ -53,7 +53,7 @@ class Writer:
                 return text
         raise failure
 
-    def _render(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> str:
+    def _render(self, draft: PromptDraft, variables: Mapping[str, Any], to_generate: bool) -> str:
         context = {**variables, "messages": draft.message_dicts(), "add_generation_prompt": to_generate}
         if draft.tools or draft.always_tools:
             context[self._tools_variable] = list(draft.tools)
@@ -63,7 +63,7 @@ class Writer:
         """The shortest prompt, or nothing if the template refuses these variables."""
         for tools in ((), (_tool("A tool."),)):
             with contextlib.suppress(RequestError):
-                return self._render(Draft((Message("user", ("Hello",)),), tools), variables, True)
+                return self._render(PromptDraft((Message("user", ("Hello",)),), tools), variables, True)
         return ""
 
     def _shows_reasoning(self) -> bool:
@@ -73,11 +73,11 @@ class Writer:
         called = (asked, Message("assistant", (), "zq0qz", (call,)), Message("tool", ("!",), call_id=call.id))
         for messages in (answered, called):
             with contextlib.suppress(RequestError):
-                if "zq0qz" in self._render(Draft(messages), self.thinking.switched_on, False):
+                if "zq0qz" in self._render(PromptDraft(messages), self.thinking.switched_on, False):
                     return True
         return False
 
-    def _repairs_for(self, draft: Draft, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
+    def _repairs_for(self, draft: PromptDraft, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
         shape = hashlib.sha256(ascii((_shape(draft), variables, to_generate)).encode()).digest()
         if (repairs := self._repairs.get(shape)) is None:
             if len(self._repairs) >= REMEMBERED_SHAPES:
@@ -86,9 +86,9 @@ class Writer:
         return repairs
 
     def _search(self, rehearsal: _Rehearsal, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
-        outcomes: list[tuple[Draft, str]] = []  # most repairs leave a given draft as it is
+        outcomes: list[tuple[PromptDraft, str]] = []  # most repairs leave a given draft as it is
 
-        def complaint(draft: Draft) -> str:
+        def complaint(draft: PromptDraft) -> str:
             try:
                 return rehearsal.complaint(self._render(draft, variables, to_generate))
             except RequestError as error:
@@ -106,7 +106,7 @@ class Writer:
         return repairs
 
 
-def _shape(draft: Draft) -> object:
+def _shape(draft: PromptDraft) -> object:
     return bool(draft.tools), [
         (
             message.role,
@@ -121,7 +121,7 @@ def _shape(draft: Draft) -> object:
 class _Rehearsal:
     """A draft of the same shape, with a tracer for each part but the reasoning that a template may choose to drop."""
 
-    def __init__(self, draft: Draft, format: Format) -> None:
+    def __init__(self, draft: PromptDraft, format: Format) -> None:
         self._places: dict[str, str] = {}
         self._media = Counter(p for message in draft.messages for p in message.parts if isinstance(p, Placeholder))
         ids = (format.fit_call_id(f"call{index:05}", "tool", index) for index in itertools.count())

@@ -22,7 +22,7 @@ from treadle.server.api import (
 )
 from treadle.server.calls import Service
 from treadle.server.guard import Guard
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.pages import docs, playground
 
 # Routes are tried in order, so the busiest come first.
@@ -54,7 +54,7 @@ async def _pass_on(http: Request, error: Exception) -> Response:
     """To the guard, which knows each protocol's shape."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        raise Refusal(400, f"{first['loc'][-1]}: {first['msg']}", param=str(first["loc"][-1]))
+        raise HttpError(400, f"{first['loc'][-1]}: {first['msg']}", param=str(first["loc"][-1]))
     if isinstance(error, HTTPException) and error.status_code == 404:
-        raise Refusal(404, f"this server has no route {http.scope['path']!r:.200}; /docs lists those that it has")
-    raise Refusal.of(error)
+        raise HttpError(404, f"this server has no route {http.scope['path']!r:.200}; /docs lists those that it has")
+    raise HttpError.of(error)

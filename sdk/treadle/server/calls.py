@@ -15,7 +15,7 @@ from starlette.requests import HTTPConnection, Request
 
 from treadle.concurrency.pacing import paced
 from treadle.server.http.bodies import parse_json
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.models import Models
 from treadle.server.settings import Settings
@@ -55,7 +55,7 @@ class Call:
         self.service, self.settings, self.id = service, service.settings, request_id
         self.owner = ""  # stands for the API key, and scopes whatever is stored or cached
         self.priority = 0
-        self.refusal: Refusal | None = None
+        self.refusal: HttpError | None = None
         self.cores: list[ServedCore] = []
         self.held = AsyncExitStack()
         self.held.callback(self._let_go)
@@ -92,11 +92,11 @@ class Call:
         """A multipart body. Its large files are spooled to disk."""
         assert isinstance(self._http, Request)
         if not self._http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise Refusal(400, "the body must be multipart/form-data")
+            raise HttpError(400, "the body must be multipart/form-data")
         try:
             form = await self._http.form(max_files=MAX_FORM_FILES, max_fields=MAX_FORM_FIELDS, max_part_size=QUICK_BODY)
         except (ValueError, LookupError) as error:
-            raise Refusal(400, f"the body is not a well-formed multipart form: {error!s:.200}") from None
+            raise HttpError(400, f"the body is not a well-formed multipart form: {error!s:.200}") from None
         self.held.push_async_callback(form.close)
         return form
 

@@ -15,7 +15,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from treadle.server.calls import Call, Service
 from treadle.server.http import access, logs
-from treadle.server.http.errors import Refusal, anthropic_error, json_response, openai_error
+from treadle.server.http.errors import HttpError, anthropic_error, json_response, openai_error
 from treadle.structured.answer import for_a_stranger
 
 CLIENT_HAS_GONE = 499  # nginx's status for it; only logs and metrics see it
@@ -53,7 +53,7 @@ class Guard:
         except (ClientDisconnect, WebSocketDisconnect):
             line.dropped = True
         except Exception as error:
-            call.refusal = Refusal.of(error)
+            call.refusal = HttpError.of(error)
             if not line.status:  # otherwise the connection is closed, which the client can tell
                 await _response(call, call.refusal, scope, headers)(scope, receive, line.send)
         finally:
@@ -71,7 +71,7 @@ class Guard:
             access.check_origin(headers, call.settings)
             call.owner = access.owner(scope, headers, call.settings)
             if self._service.draining and scope["path"] != "/metrics":
-                raise Refusal(503, "the server is shutting down", "shutting_down")
+                raise HttpError(503, "the server is shutting down", "shutting_down")
             call.priority = _priority(headers)
             line.check_size(int(headers.get("content-length", 0)))
 
@@ -89,7 +89,7 @@ class _Line:
 
     def check_size(self, size: int) -> None:
         if size > (limit := self._call.settings.max_body):
-            raise Refusal(413, f"the body is larger than the limit of {limit:,} bytes", "request_too_large")
+            raise HttpError(413, f"the body is larger than the limit of {limit:,} bytes", "request_too_large")
 
     async def receive(self) -> Message:
         if self._gone:
@@ -98,7 +98,7 @@ class _Line:
             async with asyncio.timeout(None if self.status else BODY_PAUSE):
                 message = await self._receive()
         except TimeoutError:
-            raise Refusal(408, f"no more of the body came within the limit of {BODY_PAUSE:g} s") from None
+            raise HttpError(408, f"no more of the body came within the limit of {BODY_PAUSE:g} s") from None
         if message["type"] == "http.request":
             self._size += len(message.get("body", b""))
             self.check_size(self._size)
@@ -131,11 +131,11 @@ class _Line:
 def _priority(headers: Headers) -> int:
     text = headers.get("x-priority", "0")
     if not re.fullmatch(r"-?[0-9]{1,9}", text):
-        raise Refusal(400, f"the X-Priority header must be a whole number, not {text!r:.60}")
+        raise HttpError(400, f"the X-Priority header must be a whole number, not {text!r:.60}")
     return int(text)
 
 
-def _response(call: Call, refusal: Refusal, scope: Scope, headers: Headers) -> ASGIApp:
+def _response(call: Call, refusal: HttpError, scope: Scope, headers: Headers) -> ASGIApp:
     body: dict[str, Any] = openai_error(refusal)
     if scope["path"].startswith("/v1/messages") or "anthropic-version" in headers:
         body = anthropic_error(refusal) | {"request_id": call.id}

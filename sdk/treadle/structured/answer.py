@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from treadle.concurrency.flow import Flow, Wait, aside
-from treadle.structured.instructions import correction, with_shape_shown
+from treadle.concurrency.flow import Flow, Wait, in_thread
+from treadle.structured.instructions import correction, with_format_instructions
 from treadle.structured.validation import json_reader, schema_text
 from treadle.types.job import Core, Update, Usage
-from treadle.types.media import is_volatile, settled
-from treadle.types.reply import Draft, Reply, together
+from treadle.types.media import is_volatile, snapshot_if_mutable
+from treadle.types.reply import Reply, ReplyBuilder, merge_choices
 from treadle.types.request import Request
-from treadle_engine.grammar.limits import Limits, compiling
+from treadle_engine.grammar.limits import GrammarLimits, compiling
 from treadle_types.errors import ContextLengthError, OutputError
 from treadle_types.events import Event
 from treadle_types.grammar import Json
@@ -51,13 +51,13 @@ def answer(core: Core, request: Request, retries: int = 1, *, check_calls: bool 
         if reply.error and reply.finish_reason == "tool_calls":
             raise reply.error
         replies.append(reply)
-    return together(replies, usage)
+    return merge_choices(replies, usage)
 
 
 def updates(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Update, Reply]:
     """Every choice's updates as they come. An invalid answer raises `OutputError` in place of its choice's end."""
     request, shown = yield from _prepare(request)
-    drafts = [Draft() for _ in range(request.sampling.get("n", 1))]
+    drafts = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     replies: dict[int, Reply] = {}
     job = core.submit(shown)
     try:
@@ -73,7 +73,7 @@ def updates(core: Core, request: Request, *, check_calls: bool = True) -> Flow[U
                 yield update
     finally:
         job.cancel()
-    return together([replies[index] for index in range(len(drafts))], _usage(drafts))
+    return merge_choices([replies[index] for index in range(len(drafts))], _usage(drafts))
 
 
 def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Event, Reply]:
@@ -96,16 +96,16 @@ def _prepare(request: Request) -> Generator[Wait, None, tuple[Request, Request]]
     schemas = _schemas(request)
 
     def prepare() -> tuple[Request, Request]:
-        with compiling(Limits()) if len(schemas) > 1 else nullcontext():  # one allowance of time for them all
+        with compiling(GrammarLimits()) if len(schemas) > 1 else nullcontext():  # one allowance of time for them all
             for schema in schemas:
                 json_reader(schema)
                 _seen(schema).set()
-        kept = request.with_media(settled)
-        return kept, with_shape_shown(kept)
+        kept = request.with_media(snapshot_if_mutable)
+        return kept, with_format_instructions(kept)
 
     unknown = for_a_stranger.get() and not all(_seen(schema).is_set() for schema in schemas)
     if unknown or sum(map(len, schemas)) > QUICK_SCHEMA or any(map(is_volatile, request.media)):
-        return (yield from aside(prepare))
+        return (yield from in_thread(prepare))
     return prepare()
 
 
@@ -119,8 +119,8 @@ def _seen(schema: str) -> threading.Event:
     return threading.Event()
 
 
-def _drafts(core: Core, request: Request) -> Generator[Wait, None, list[Draft]]:
-    drafts = [Draft() for _ in range(request.sampling.get("n", 1))]
+def _drafts(core: Core, request: Request) -> Generator[Wait, None, list[ReplyBuilder]]:
+    drafts = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     job = core.submit(request)
     try:
         while not all(draft.end for draft in drafts):
@@ -132,29 +132,29 @@ def _drafts(core: Core, request: Request) -> Generator[Wait, None, list[Draft]]:
     return drafts
 
 
-def _status(drafts: list[Draft]) -> str:
+def _status(drafts: list[ReplyBuilder]) -> str:
     tokens = sum(len(draft.token_ids) for draft in drafts)
     return f"{tokens} tokens written" if tokens else "reading the prompt"
 
 
-def _usage(drafts: list[Draft]) -> Usage:
+def _usage(drafts: list[ReplyBuilder]) -> Usage:
     """Choices share their prompt."""
     first = drafts[0].usage
     total = sum((draft.usage for draft in drafts), Usage())
     return replace(total, prompt_tokens=first.prompt_tokens, cached_tokens=first.cached_tokens)
 
 
-def _checked(request: Request, draft: Draft, check_calls: bool) -> Generator[Wait, None, Reply]:
+def _checked(request: Request, draft: ReplyBuilder, check_calls: bool) -> Generator[Wait, None, Reply]:
     if for_a_stranger.get() and (request.shape or draft.calls):
         assert draft.end
         unenforced = request.shape and not request.shape.is_json and not draft.end.enforced
         long = draft.calls or sum(map(len, draft.text)) > QUICK_SCHEMA
         if unenforced or long or any(len(s) > QUICK_SCHEMA or _MAY_BE_SLOW.search(s) for s in _schemas(request)):
-            return (yield from aside(_reply, request, draft, check_calls))
+            return (yield from in_thread(_reply, request, draft, check_calls))
     return _reply(request, draft, check_calls)
 
 
-def _reply(request: Request, draft: Draft, check_calls: bool) -> Reply:
+def _reply(request: Request, draft: ReplyBuilder, check_calls: bool) -> Reply:
     reply: Reply[Any] = Reply(request, draft)
     strict = _strict_tools(request) if check_calls and reply.finish_reason == "tool_calls" else {}
     for call in reply.tool_calls:

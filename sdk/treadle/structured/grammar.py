@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from treadle_engine.grammar.limits import Limits
+from treadle_engine.grammar.limits import GrammarLimits
 from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json, Node
@@ -19,7 +19,7 @@ class Grammar:
         from treadle_engine.grammar.program import build
         from treadle_engine.grammar.vocabulary import byte_vocabulary
 
-        self._program = build(node, byte_vocabulary(), Limits())
+        self._program = build(node, byte_vocabulary(), GrammarLimits())
 
     @classmethod
     def from_schema(cls, schema: Any) -> Grammar:
@@ -47,7 +47,7 @@ def validator(schema: Any) -> Callable[[Any], str | None]:
     """The final validation: a function that gives a one-line complaint about a value, or None if it is valid."""
     from treadle_engine.grammar.schema import validation
 
-    return validation.validator(_schema_text(spell_checked(schema)), Limits())
+    return validation.validator(_schema_text(spell_checked(schema)), GrammarLimits())
 
 
 def _schema_text(schema: Any) -> str:
@@ -60,6 +60,6 @@ def _schema_text(schema: Any) -> str:
             return typed(schema).closed
         return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     except RecursionError:
-        raise SchemaError(f"the schema is nested deeper than the limit of {Limits().depth} levels") from None
+        raise SchemaError(f"the schema is nested deeper than the limit of {GrammarLimits().depth} levels") from None
     except (TypeError, ValueError, NameError, RuntimeError) as error:
         raise SchemaError("the schema cannot be read: " + str(error).partition("\n")[0]) from None

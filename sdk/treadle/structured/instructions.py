@@ -15,7 +15,7 @@ from treadle_types.grammar import Json, Node, OneOf, Regex, Text
 SEARCHED = 2 << 20  # characters of a message in which to look for the schema; twice the largest schema
 
 
-def with_shape_shown(request: Request) -> Request:
+def with_format_instructions(request: Request) -> Request:
     """A grammar constrains a model but tells it nothing: names and descriptions work only if it reads them.
 
     The text goes in the last user turn, after its media and ahead of its words. Small models do best with it there,

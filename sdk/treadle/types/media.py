@@ -43,7 +43,7 @@ def fetched(item: Media, policy: MediaPolicy | None = None) -> Media:
     return replace(item, source=fetch(locate_item(item, policy), policy))
 
 
-def settled(item: Media) -> Media:
+def snapshot_if_mutable(item: Media) -> Media:
     return fetched(item) if is_volatile(item) else item
 
 

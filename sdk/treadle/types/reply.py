@@ -21,7 +21,7 @@ T = TypeVar("T", covariant=True, default=Any)
 
 
 @dataclass(slots=True)
-class Draft:
+class ReplyBuilder:
     """One choice's stream so far."""
 
     text: list[str] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Draft:
 class Reply(Generic[T]):
     """What the model answered. `T` is the type of `parsed`."""
 
-    def __init__(self, request: Request, draft: Draft) -> None:
+    def __init__(self, request: Request, draft: ReplyBuilder) -> None:
         assert draft.end
         self.text = "".join(draft.text)
         self.reasoning = "".join(draft.reasoning)
@@ -142,7 +142,7 @@ def _with_answer(request: Request, said: Turn) -> Sequence[Turn]:
     return (*turns, said)
 
 
-def together(choices: Sequence[Reply[T]], usage: Usage) -> Reply[T]:
+def merge_choices(choices: Sequence[Reply[T]], usage: Usage) -> Reply[T]:
     """The first choice, standing for them all."""
     first, *first._others = choices
     first.usage = usage

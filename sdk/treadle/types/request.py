@@ -56,7 +56,7 @@ class Conversation:
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class AnswerFormat:
     """What an answer must look like."""
 
     node: Node  # steers sampling
@@ -76,7 +76,7 @@ class Request:
 
     prompt: Conversation | str | tuple[int, ...]  # text and token ids get no chat template
     sampling: Mapping[str, Any] = field(default_factory=dict)  # those keys of `Sampling` that were set, as checked
-    shape: Shape | None = None
+    shape: AnswerFormat | None = None
     tool_choice: str | Mapping[str, Any] = "auto"  # in OpenAI's form
     parallel_tool_calls: bool = True
     thinking_budget: int | None = None

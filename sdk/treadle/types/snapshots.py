@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
-from treadle.concurrency.flow import Flow, Item, Wait, aside
+from treadle.concurrency.flow import Flow, Item, Wait, in_thread
 from treadle.types.media import fetched, is_volatile
 from treadle.types.request import Request, Turn
 from treadle_types.errors import MediaError
@@ -103,7 +103,7 @@ class Snapshots:
         """The request with the content of every source that the caller could change or close."""
         if not any(_is_local_file(item) or _is_mutable(item) for item in request.media):
             return request
-        return (yield from aside(self._take_all, request))
+        return (yield from in_thread(self._take_all, request))
 
     def attach(self, reply: AnyReply) -> AnyReply:
         """Makes the reply's history hold snapshots, whose memory can be freed, in place of the bytes."""

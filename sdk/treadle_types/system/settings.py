@@ -19,13 +19,13 @@ def setting(variable: str, default: Number) -> Number:
     raise RequestError(f"{variable} must be a {kind} above 0, not {text!r}")
 
 
-def most_choices() -> int:
+def max_choices() -> int:
     return setting("TREADLE_MAX_CHOICES", 128)
 
 
-def most_stops() -> int:
+def max_stops() -> int:
     return setting("TREADLE_MAX_STOPS", 64)
 
 
-def most_tools() -> int:
+def max_tools() -> int:
     return setting("TREADLE_MAX_TOOLS", 512)

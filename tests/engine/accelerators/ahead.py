@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, Routing
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import OPTIONS, Device
 from treadle_engine.platforms import builtin
@@ -137,7 +137,7 @@ def every_kernel(ops):
     moe(ops, "int8", 1)
     latent(ops, "bfloat16", "bfloat16", 1)
     recurrent(ops, delta=True)
-    ops.sample(blank(1, 151_936), [Draw(0.7, 20, 0.9, repeated=[1], mask=np.zeros(4748, np.int32))])
+    ops.sample(blank(1, 151_936), [SampleInput(0.7, 20, 0.9, repeated=[1], mask=np.zeros(4748, np.int32))])
 
 
 def every_variant(ops):

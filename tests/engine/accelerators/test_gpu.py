@@ -9,7 +9,7 @@ import torch
 from tests.engine.models.test_families import CASES, TOKENS, their_logprobs
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
 from treadle_engine.runtime import memory
@@ -44,7 +44,7 @@ def test_steps_queue_up_without_a_wait_and_give_what_transformers_does(tmp_path,
         for step in range(8):
             fed = [([-1 - i], 19 + step) if step else (prompt, 0) for i, prompt in enumerate(prompts)]
             model.forward(StepPlan([Chunk(*part, [2 * i, 2 * i + 1], slot=i) for i, part in enumerate(fed)]))
-            results.append(model.backend.sample(model.head([0, 1, 2] if step else [19, 39, 59]), [Draw()] * 3))
+            results.append(model.backend.sample(model.head([0, 1, 2] if step else [19, 39, 59]), [SampleInput()] * 3))
     for i, prompt in enumerate(prompts):
         tokens = [result[i].token for result in results]
         logits = theirs(torch.tensor([prompt + tokens])).logits[0, 19:-1]

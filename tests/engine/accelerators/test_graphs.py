@@ -11,7 +11,7 @@ from tests.tiny import tiny_checkpoint
 from treadle_engine import platforms
 from treadle_engine.backends import select
 from treadle_engine.backends.base import Batch, Heads
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import buckets
 from treadle_engine.models.model import Model
@@ -84,7 +84,7 @@ def test_the_next_step_takes_its_tokens_without_a_wait(platform):
     results = []
     for tokens in ([7, 3], [2, 8]):
         logits = torch.cat([torch.eye(9)[tokens], torch.full((1, 9), torch.nan)])
-        results.append(ops.sample(logits, [Draw()] * 3))
+        results.append(ops.sample(logits, [SampleInput()] * 3))
         embed(4)
         assert out.flatten().tolist() == [tokens[1], 5, tokens[0], 0]
     assert platform.runtime.waits == 0

@@ -11,7 +11,7 @@ from tests.engine.backends import test_ops as shared
 from tests.engine.backends.accelerated import triton_backend
 from tests.engine.backends.test_ops import agree, random_matrix
 from treadle_engine.backends.base import Batch, Experts, Heads
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.backends.select import choose
 from treadle_engine.backends.triton import tiles
 from treadle_engine.backends.triton.backend import TritonBackend
@@ -154,7 +154,7 @@ def test_wrong_shapes_and_indices_never_reach_a_kernel(launched):
         ("id out of range", lambda: ops.embed(torch.empty(1, 8), torch.empty(1, 8), one)),
         ("page out of range", lambda: ops.rope(torch.empty(1, 48), heads, cache, Batch(one, one * 0, one * 2), None)),
         ("position out of", lambda: ops.rope(torch.empty(1, 48), heads, cache, Batch(one * 16, one * 0, one), None)),
-        ("id out of range", lambda: ops.sample(torch.zeros(1, 4), [Draw(repeated=[4])])),
+        ("id out of range", lambda: ops.sample(torch.zeros(1, 4), [SampleInput(repeated=[4])])),
     ):
         with pytest.raises(ValueError, match=message):
             call()

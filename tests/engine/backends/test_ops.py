@@ -10,7 +10,7 @@ import torch
 from tests.engine.backends.accelerated import triton_backend
 from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, Routing
 from treadle_engine.backends.reference import ACTIVATIONS, ReferenceBackend
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
 from treadle_engine.quantization.quantize import quantize
 
@@ -391,7 +391,7 @@ def test_scan(backend, delta, sizes):
 
 def random_draw(rng, vocabulary):
     ids = rng.permutation(vocabulary)[:5].tolist()
-    return Draw(
+    return SampleInput(
         temperature=rng.choice([0, 1e-4, 0.7, 1, 2]),
         top_k=int(rng.choice([0, 0, 1, 3, 40, 10**6])),
         top_p=rng.choice([1, 1, 0.9, 0.3, 1e-9]),
@@ -420,7 +420,7 @@ def test_sample(backend, vocabulary):
 def test_logits_that_are_not_numbers_give_no_token(backend, poison):
     logits = torch.zeros(2, 300)
     logits[0, 150], logits[1, 9] = poison, 1
-    assert [drawn.token for drawn in backend.sample(logits, [Draw(1.0), Draw()])] == [-1, 9]
+    assert [drawn.token for drawn in backend.sample(logits, [SampleInput(1.0), SampleInput()])] == [-1, 9]
 
 
 @pytest.mark.parametrize("number", TOLERANCE)
@@ -479,4 +479,4 @@ def test_wrong_shapes_and_indices_never_reach_a_kernel():
     with pytest.raises(ValueError, match="position out of range"):
         ops.rope(torch.empty(1, 48), heads, cache, Batch(one * 16, one * 0, one), None)
     with pytest.raises(ValueError, match="id out of range"):
-        ops.sample(torch.zeros(1, 4), [Draw(repeated=[4])])
+        ops.sample(torch.zeros(1, 4), [SampleInput(repeated=[4])])

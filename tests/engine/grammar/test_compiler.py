@@ -12,11 +12,11 @@ from tests.engine.grammar.walking import program_of, takes
 from treadle import Grammar
 from treadle_engine.grammar import compiler as module
 from treadle_engine.grammar.compiler import Compiler
-from treadle_engine.grammar.limits import Limits
+from treadle_engine.grammar.limits import GrammarLimits
 from treadle_engine.grammar.program import build
 from treadle_engine.grammar.vocabulary import byte_vocabulary
 from treadle_types.errors import RequestError, SchemaError
-from treadle_types.grammar import Json, OneOf, Regex, Series, Source, Text
+from treadle_types.grammar import GrammarText, Json, OneOf, Regex, Series, Text
 
 
 @pytest.fixture
@@ -71,14 +71,14 @@ def test_a_shared_subtree_is_keyed_once():
 def test_our_own_compiling_stops_at_the_time_limit():
     schema = {"oneOf": [{"properties": {f"k{i}": {"const": i}}} for i in range(3000)]}
     with pytest.raises(SchemaError, match=r"limit of 0\.2 s"):
-        build(Json(json.dumps(schema)), byte_vocabulary(), Limits(seconds=0.2))
+        build(Json(json.dumps(schema)), byte_vocabulary(), GrammarLimits(seconds=0.2))
 
 
 def test_a_late_worker_is_killed_and_replaced():
     slow = Regex("(?=.*a.{20}x)(?=.*b.{20}y)(?!.*c.{20})[a-z]{40}a")
     with pytest.raises(SchemaError, match=r"limit of 0\.3 s"):
-        build(slow, byte_vocabulary(), Limits(seconds=0.3))
-    assert takes(program_of(Source('start: "a"+', "lark")), "aa")
+        build(slow, byte_vocabulary(), GrammarLimits(seconds=0.3))
+    assert takes(program_of(GrammarText('start: "a"+', "lark")), "aa")
 
 
 def test_the_usual_path_imports_nothing_heavy_and_the_worker_needs_no_main_guard(tmp_path):
@@ -103,11 +103,11 @@ def test_the_limits_are_set_by_the_environment(monkeypatch):
         monkeypatch.setenv(f"TREADLE_GRAMMAR_{variable}", value)
         assert Grammar.from_schema(schema).accepts("[[]]" if schema is deep else "null")
     monkeypatch.setenv("TREADLE_GRAMMAR_SECONDS", "0.5")
-    assert Limits().seconds == 0.5
+    assert GrammarLimits().seconds == 0.5
 
 
 @pytest.mark.parametrize("value", ["soon", "0", "-1", "nan", "inf"])
 def test_a_bad_limit_is_refused_by_name(monkeypatch, value):
     monkeypatch.setenv("TREADLE_GRAMMAR_SECONDS", value)
     with pytest.raises(RequestError, match="TREADLE_GRAMMAR_SECONDS"):
-        Limits()
+        GrammarLimits()

@@ -10,16 +10,18 @@ import pytest
 from tests.engine.grammar.walking import program_of, takes, wander
 from treadle.structured.grammar import Grammar
 from treadle_types.errors import SchemaError
-from treadle_types.grammar import Free, Json, Marker, OneOf, Regex, Repeat, Series, Source, Text
+from treadle_types.grammar import Free, GrammarText, Json, Marker, OneOf, Regex, Repeat, Series, Text
 
 NUMBER, OBJECT = Json('{"type": "integer"}'), Json('{"type": "object"}')
 SUMS = 'root ::= sum  # left-recursive\nsum ::= sum "+" term\n  | term\nterm ::= [0-9]{1,2} | "(" sum ")"'
-LARK = Source('start: item ("," item)*\nitem: WORD | "[" start "]"\nWORD: /[a-z]+/', "lark")
+LARK = GrammarText('start: item ("," item)*\nitem: WORD | "[" start "]"\nWORD: /[a-z]+/', "lark")
 CALL = {"begin": "<f=a>", "end": "</f>"}
 
 
 def tag(inner=None, **fields):
-    return Source(json.dumps({"type": "structural_tag", **({"format": inner} if inner else fields)}), "structural_tag")
+    return GrammarText(
+        json.dumps({"type": "structural_tag", **({"format": inner} if inner else fields)}), "structural_tag"
+    )
 
 
 def after_thought(node):
@@ -46,7 +48,7 @@ CASES = {
     ),
     "endless mix": (Repeat(OneOf((Text("x"), Json('{"const": []}'))), 2), ["xxx[]", "x[]", "[][]x"], ["x", "[]"]),
     "ebnf": (
-        after_thought(Source('root ::= w+ "g." [\\]\\n]\nw ::= [a-z]', "ebnf")),
+        after_thought(GrammarText('root ::= w+ "g." [\\]\\n]\nw ::= [a-z]', "ebnf")),
         ["</think>gg.]"],
         ["</think>g.\n"],
     ),
@@ -84,7 +86,7 @@ def test_both_matchers_read_a_tree_alike(name, matcher):
 @pytest.mark.parametrize(
     ("node", "good", "bad"),
     [
-        (after_thought(Source(SUMS, "ebnf")), ["</think>(1+22)+3"], ["</think>(1"]),
+        (after_thought(GrammarText(SUMS, "ebnf")), ["</think>(1+22)+3"], ["</think>(1"]),
         (OneOf((Series((Text('{"name": '), NUMBER, Text("};"))), OBJECT)), ['{"name": 1};', '{"nap": 1}'], ["{};"]),
         (Series((NUMBER, Text("0."))), ["10."], ["1."]),
     ],
@@ -120,10 +122,10 @@ def test_patterns_search_as_re_does(seed):
         (Regex("(" * 5000), "nested too deeply"),
         (Regex("(?=a)b"), "no text"),
         (OneOf(()), "no text"),
-        (Source("root ::= other", "ebnf"), "no rule 'other'"),
-        (Source('root ::= "a" root', "ebnf"), "no text"),
-        (Source('root ::= "a', "ebnf"), "unexpected"),
-        (Source("start: other", "lark"), "other"),
+        (GrammarText("root ::= other", "ebnf"), "no rule 'other'"),
+        (GrammarText('root ::= "a" root', "ebnf"), "no text"),
+        (GrammarText('root ::= "a', "ebnf"), "unexpected"),
+        (GrammarText("start: other", "lark"), "other"),
         (tag({"type": "any_text", "max_tokens": 0}), "'max_tokens' is not supported"),
         (tag({"type": "sequence", "elements": [1]}), "must be an object"),
     ],

@@ -20,7 +20,7 @@ from tests.tiny import tiny_checkpoint
 from treadle_engine import platforms
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel import worker
-from treadle_engine.parallel.launch import LocalRanks, Place
+from treadle_engine.parallel.launch import LocalRanks, RankInfo
 from treadle_engine.parallel.model import SplitModel
 from treadle_engine.runtime.memory import available_memory
 from treadle_engine.scheduling.plan import Chunk, StepPlan
@@ -179,7 +179,7 @@ def test_stages_are_sent_large_chunks_without_waiting_for_the_one_before(tmp_pat
 def test_a_stage_whose_answer_is_unread_still_takes_the_next_call(monkeypatch):
     monkeypatch.setattr(worker, "Worker", lambda _: SimpleNamespace(echo=bytes))
     (ours, theirs), large = Pipe(), bytes(4 << 20)
-    stage = threading.Thread(target=worker.serve, args=(theirs, Place(0, 2, 1, "")), daemon=True)
+    stage = threading.Thread(target=worker.serve, args=(theirs, RankInfo(0, 2, 1, "")), daemon=True)
     calls = [pickle.dumps(("echo", [large]))] * 2
     sender = threading.Thread(target=lambda: list(map(ours.send_bytes, calls)), daemon=True)
     stage.start()

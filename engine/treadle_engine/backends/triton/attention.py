@@ -50,7 +50,7 @@ def destination(device: Device, cache: Tensor | None, batch: Batch | None, width
     }
 
 
-class Shape(NamedTuple):
+class AttentionShape(NamedTuple):
     heads: Heads
     extra: int = 0  # with these columns of rope beside it, a key is a latent and so its own value
 
@@ -88,7 +88,7 @@ def paged(
     device: Device,
     out: Tensor,
     queries: Tensor,
-    shape: Shape,
+    shape: AttentionShape,
     cache: Tensor,
     batch: Batch,
     scale: float,
@@ -132,7 +132,7 @@ def packed(device: Device, out: Tensor, qkv: Tensor, heads: Heads, scale: float,
     expect(qkv, len(starts), heads.qkv_width)
     if not len(out):
         return
-    shape = Shape(heads)
+    shape = AttentionShape(heads)
     tile = shape.tile(device, 128, qkv, qkv)
     bounds, items = worklist.packed(device, starts, shape.tokens(tile))
     keys, values = qkv[:, heads.queries * heads.size :].chunk(2, 1)

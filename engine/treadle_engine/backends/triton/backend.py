@@ -18,13 +18,13 @@ from treadle_engine.backends.base import (
     Shelf,
     Step,
 )
-from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import attention, tiles, worklist
 from treadle_engine.backends.triton.device import Device, Ints, Replay, expect, host, identity, strided
 from treadle_engine.backends.triton.kernels import recurrent, rope, rowwise
 from treadle_engine.backends.triton.matrices import DeviceMatrix, lay_out
 from treadle_engine.backends.triton.products import Epilogue, Products
-from treadle_engine.backends.triton.sampler import MOST_ROWS, Sampler
+from treadle_engine.backends.triton.sampler import MOST_ROWS, TritonSampler
 from treadle_engine.backends.triton.tiles import power_of_two
 from treadle_engine.platforms import Platform
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, Weight
@@ -40,7 +40,7 @@ class TritonBackend:
         self._queue = queue or Device(platform)
         self.device = self._queue.place
         self._dtype = torch.float32
-        self._products, self._sampler = Products(self._queue), Sampler(self._queue)
+        self._products, self._sampler = Products(self._queue), TritonSampler(self._queue)
         self._steps: WeakKeyDictionary[Replay, None] = WeakKeyDictionary()  # in order, as ranks warm up together
 
     def adopt(self, asked: str, stored: str) -> str:
@@ -191,7 +191,7 @@ class TritonBackend:
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> None:
-        attention.paged(self._queue, out, qkv, attention.Shape(heads), cache, batch, scale, window, sinks)
+        attention.paged(self._queue, out, qkv, attention.AttentionShape(heads), cache, batch, scale, window, sinks)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         attention.packed(self._queue, out, qkv, heads, scale, starts)
@@ -228,7 +228,7 @@ class TritonBackend:
     def latent_attention(
         self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        shape = attention.Shape(Heads(latent.heads, 1, latent.rank), latent.turned)
+        shape = attention.AttentionShape(Heads(latent.heads, 1, latent.rank), latent.turned)
         attention.paged(self._queue, out, queries, shape, cache, batch, scale)
 
     def causal_conv(
@@ -258,7 +258,7 @@ class TritonBackend:
             num_stages=1,
         )
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sequence[Drawn]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return self._sampler(logits, draws)
 
     def _rowwise(self, kernel: object, out: Tensor, *arguments: object) -> None:

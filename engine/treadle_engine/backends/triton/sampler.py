@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import tiles
 from treadle_engine.backends.triton.device import Device, Ints, strided
 from treadle_engine.backends.triton.kernels import sampling as kernels
@@ -22,7 +22,7 @@ MOST_ROWS = 1 << 16
 CHUNK = 128
 
 
-class Pending(Sequence[Drawn]):
+class Pending(Sequence[SampleOutput]):
     def __init__(self, rows: int, wait: Callable[[], NDArray[Any]]) -> None:
         self._rows, self._wait = rows, wait
 
@@ -33,17 +33,17 @@ class Pending(Sequence[Drawn]):
         return self._drawn[index]
 
     @cached_property
-    def _drawn(self) -> list[Drawn]:
+    def _drawn(self) -> list[SampleOutput]:
         found = self._wait()
-        return list(map(Drawn, found[:, 0].tolist(), found.view(np.float32)[:, 1].tolist()))
+        return list(map(SampleOutput, found[:, 0].tolist(), found.view(np.float32)[:, 1].tolist()))
 
 
-class Sampler:
+class TritonSampler:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.drawn = device.empty(torch.int32, MOST_ROWS, 2).zero_()  # graphs hold its address
 
-    def __call__(self, logits: Tensor, draws: Sequence[Draw]) -> Sequence[Drawn]:
+    def __call__(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         device, (rows, vocabulary) = self._device, logits.shape
         if rows != len(draws) or rows > MOST_ROWS:
             raise ValueError(f"each of at most {MOST_ROWS} rows needs a draw")
@@ -75,10 +75,10 @@ class Sampler:
 
     def warm_up(self, vocabulary: int) -> None:
         mask = np.full(-(-vocabulary // 32), -1, np.int32)
-        for draw in (Draw(), Draw(1.0, top_p=0.5, repeated=[0], bias_ids=[0], bias=[1.0], mask=mask)):
+        for draw in (SampleInput(), SampleInput(1.0, top_p=0.5, repeated=[0], bias_ids=[0], bias=[1.0], mask=mask)):
             self(self._device.empty(torch.float32, 1, vocabulary).zero_(), [draw])
 
-    def _edit(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def _edit(self, logits: Tensor, draws: Sequence[SampleInput]) -> None:
         repeats, biases = [], []
         for row, draw in enumerate(draws):
             if len(draw.repeated):
@@ -96,7 +96,7 @@ class Sampler:
                 self._device.launch(kernels.edit, (-(-len(edits) // 512),), *arguments)
 
 
-def _settings(draw: Draw, vocabulary: int, masks: list[Ints]) -> tuple[float, ...]:
+def _settings(draw: SampleInput, vocabulary: int, masks: list[Ints]) -> tuple[float, ...]:
     """A row of the kernels' `settings`. The draw's mask joins `masks`."""
     mask = -1
     if draw.mask is not None:

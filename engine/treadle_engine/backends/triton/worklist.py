@@ -15,7 +15,7 @@ SHORT_RUN = 8  # a sequence with no more rows than this is attended to row by ro
 SMALLEST_SHARE = 128  # keys
 
 
-class Work(NamedTuple):
+class AttentionWork(NamedTuple):
     """An item of `tiles` or `shares` is a first row, a count of rows, a page table, and the keys' start and end."""
 
     bounds: Tensor  # each row's first and last visible position
@@ -71,7 +71,7 @@ def runs(device: Device, batch: Batch, state_slots: int) -> Tensor:
     return device.feed(("runs", identity(*batch)), len(tables), 1 + 4 * len(tables), fill)
 
 
-def paged(device: Device, batch: Batch, window: int, tile_rows: int, wanted_shares: int) -> Work:
+def paged(device: Device, batch: Batch, window: int, tile_rows: int, wanted_shares: int) -> AttentionWork:
     """`tile_rows` is 0 if all rows go one by one. Those that do have at most `wanted_shares` more shares than rows."""
     positions, tables = host(batch.positions), host(batch.tables)
     reaches, rows = positions if batch.reach is None else host(batch.reach), len(positions)
@@ -97,7 +97,7 @@ def paged(device: Device, batch: Batch, window: int, tile_rows: int, wanted_shar
         )
 
     key = ("paged", identity(*batch[:4]), window, tile_rows, wanted_shares)
-    return Work(*device.feed(key, rows, sum(sizes), fill).split(sizes))
+    return AttentionWork(*device.feed(key, rows, sum(sizes), fill).split(sizes))
 
 
 def packed(device: Device, starts: Tensor, tile_rows: int) -> tuple[Tensor, ...]:

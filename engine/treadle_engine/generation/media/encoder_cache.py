@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class Entry:
+class CachedEmbedding:
     key: str
     tensors: Tensors | None  # until it is encoded
     embedding: Tensor | None = None
@@ -29,13 +29,13 @@ class Entry:
 class Pin:
     """Keeps an item's embedding, or the tensors that make it, from being dropped."""
 
-    def __init__(self, cache: EncoderCache, entry: Entry) -> None:
+    def __init__(self, cache: EncoderCache, entry: CachedEmbedding) -> None:
         self._cache = cache
-        self._entry: Entry | None = entry
+        self._entry: CachedEmbedding | None = entry
         entry.pins += 1
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> CachedEmbedding:
         assert self._entry is not None
         return self._entry
 
@@ -60,7 +60,7 @@ class EncoderCache:
         self.encoded = 0
         self.reused = 0
         self._budget = budget
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, CachedEmbedding] = {}
         self._unpinned: OrderedDict[str, int] = OrderedDict()  # the bytes of each
         self._lock = threading.RLock()
 
@@ -77,10 +77,10 @@ class EncoderCache:
                 return pin
             if item.tensors is None:
                 raise RequestError("a media item has no tensors, and its embedding is not pinned")
-            self._entries[item.key] = entry = Entry(item.key, item.tensors)
+            self._entries[item.key] = entry = CachedEmbedding(item.key, item.tensors)
             return Pin(self, entry)
 
-    def store(self, entry: Entry, embedding: Tensor) -> None:
+    def store(self, entry: CachedEmbedding, embedding: Tensor) -> None:
         with self._lock:
             self.encoded += 1
             if entry.pins:  # otherwise it was dropped while it was being encoded
@@ -93,7 +93,7 @@ class EncoderCache:
             self._budget = budget
             self._trim()
 
-    def _settle(self, entry: Entry) -> None:
+    def _settle(self, entry: CachedEmbedding) -> None:
         if entry.pins:
             return
         if entry.embedding is None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
 from treadle_engine.request import EngineRequest, MediaInput
-from treadle_engine.scheduling.sequence import Inputs, Span
+from treadle_engine.scheduling.sequence import SequenceInputs, Span
 from treadle_types.errors import MediaError
 
 if TYPE_CHECKING:
@@ -28,10 +28,10 @@ class _Item:
     rows: Tensor | None = None
 
 
-class PromptMedia:
+class MediaRows:
     """Describes the items to the scheduler through `inputs`, and keeps that up to date as they are encoded."""
 
-    def __init__(self, request: EngineRequest, inputs: Inputs, bidirectional: bool) -> None:
+    def __init__(self, request: EngineRequest, inputs: SequenceInputs, bidirectional: bool) -> None:
         self._inputs = inputs
         self._given = list(request.media)
         self._items = [_Item(list(map(int, item.positions))) for item in request.media]

@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.generation.choice import Choice
-from treadle_engine.generation.speculation.speculator import Pass, Price, Record
+from treadle_engine.generation.speculation.speculator import AcceptanceRate, Pass, Price
 
 if TYPE_CHECKING:
     from treadle_engine.models.model import Model
 
 
-class DraftHead:
+class HeadProposer:
     """The layer has a cache of its own in the same pages, so it reads every row of every pass, guess or no guess."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._records: WeakKeyDictionary[Choice, Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Choice, AcceptanceRate] = WeakKeyDictionary()
 
     def draft(self, choices: Sequence[Choice], price: Price, last: Pass) -> Iterator[tuple[Choice, Sequence[int]]]:
         following: list[int] = []
@@ -33,8 +33,8 @@ class DraftHead:
         logits = self._model.draft(following, list(rows.values()))
         if not rows:
             return
-        for choice, pick in zip(rows, self._model.backend.sample(logits, [Draw()] * len(rows)), strict=True):
-            record = self._records.setdefault(choice, Record())
+        for choice, pick in zip(rows, self._model.backend.sample(logits, [SampleInput()] * len(rows)), strict=True):
+            record = self._records.setdefault(choice, AcceptanceRate())
             odds = record.odds(choice.tokens)
             record.start, record.guesses = len(choice.tokens), [max(pick.token, 0)]
             if price.worthwhile([odds]):

@@ -7,11 +7,11 @@ from itertools import accumulate, repeat, takewhile
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.generation.choice import Choice
-from treadle_engine.generation.speculation.speculator import Pass, Price, Record
+from treadle_engine.generation.speculation.speculator import AcceptanceRate, Pass, Price
 from treadle_engine.scheduling.scheduler import Scheduler
-from treadle_engine.scheduling.sequence import Inputs, TokenSequence
+from treadle_engine.scheduling.sequence import SequenceInputs, TokenSequence
 
 if TYPE_CHECKING:
     from treadle_engine.models.model import Model
@@ -27,17 +27,17 @@ class DraftModel:
         self.cost = OVERHEAD + model.weights.bytes_per_token / target.weights.bytes_per_token
         self._scheduler, self._longest = scheduler, longest
         self._vocab_size = min(model.vocab_size, target.vocab_size)
-        self._records: WeakKeyDictionary[Choice, Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Choice, AcceptanceRate] = WeakKeyDictionary()
 
     def draft(self, choices: Sequence[Choice], price: Price, last: Pass) -> Iterator[tuple[Choice, Sequence[int]]]:
         drafts: dict[Choice, TokenSequence] = {}
         wanted: dict[TokenSequence, int] = {}
         for choice in choices:
-            odds = self._records.setdefault(choice, Record()).odds(choice.tokens)
+            odds = self._records.setdefault(choice, AcceptanceRate()).odds(choice.tokens)
             count = min(price.worthwhile(repeat(odds), self.cost), choice.tokens_left - 1)
             if count and len(choice.tokens) + count <= self._longest:
                 tokens = [token if token < self._vocab_size else 0 for token in choice.tokens]  # it may lack some
-                drafts[choice] = draft = TokenSequence(tokens, Inputs(choice.inputs.scope))
+                drafts[choice] = draft = TokenSequence(tokens, SequenceInputs(choice.inputs.scope))
                 wanted[draft] = len(draft.tokens) + count
                 self._scheduler.add(draft)
         if drafts:
@@ -65,7 +65,7 @@ class DraftModel:
                         ready[draft] = end - 1
                 if not ready:
                     break
-                drawn = model.backend.sample(model.head(list(ready.values())), [Draw()] * len(ready))
+                drawn = model.backend.sample(model.head(list(ready.values())), [SampleInput()] * len(ready))
                 for draft, pick in zip(ready, drawn, strict=True):
                     draft.tokens.append(max(pick.token, 0))
                     if len(draft.tokens) == wanted[draft]:

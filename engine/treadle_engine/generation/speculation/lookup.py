@@ -12,7 +12,7 @@ FIRST_DOUBT, LEAST_DOUBT = 4.0, 0.3
 LEARNING_RATE = 0.3
 
 
-class Echo:
+class NgramMatcher:
     """Follows the longest earlier match of one sequence's end.
 
     A match of `length` tokens goes on with probability length / (length + doubt). The doubt is learned from every
@@ -51,11 +51,11 @@ class Echo:
 
 class Lookup:
     def __init__(self) -> None:
-        self._echoes: WeakKeyDictionary[Choice, Echo] = WeakKeyDictionary()
+        self._echoes: WeakKeyDictionary[Choice, NgramMatcher] = WeakKeyDictionary()
 
     def draft(self, choices: Sequence[Choice], price: Price, last: Pass) -> Iterator[tuple[Choice, Sequence[int]]]:
         for choice in choices:
-            echo = self._echoes.get(choice) or self._echoes.setdefault(choice, Echo())
+            echo = self._echoes.get(choice) or self._echoes.setdefault(choice, NgramMatcher())
             echo.follow(choice.tokens)
             if echo.length and (count := price.worthwhile(echo.odds())):
                 following = choice.tokens[echo.source : echo.source + count]

@@ -47,7 +47,7 @@ class Price(NamedTuple):
 
 
 @dataclass(slots=True)
-class Record:
+class AcceptanceRate:
     """How often one choice's guesses have been right of late."""
 
     right: float = 0.0

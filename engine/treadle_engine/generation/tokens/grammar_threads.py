@@ -9,7 +9,7 @@ from functools import partial
 from time import thread_time
 from types import TracebackType
 
-from treadle_engine.grammar.limits import Limits, compiling
+from treadle_engine.grammar.limits import GrammarLimits, compiling
 from treadle_engine.runtime import compute
 from treadle_types.system.threads import ThreadPool
 
@@ -70,7 +70,7 @@ class GrammarWork:
         while tasks and not self._closed:
             (work, then), began, failure = tasks.popleft(), thread_time(), None
             try:
-                with compiling(Limits()):  # under a clock, our own Python code gives up the GIL often
+                with compiling(GrammarLimits()):  # under a clock, our own Python code gives up the GIL often
                     work()
             except BaseException as error:  # a panic in a matcher's Rust is no Exception
                 failure = error

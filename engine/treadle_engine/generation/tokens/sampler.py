@@ -1,4 +1,4 @@
-"""The host side of sampling: turns a choice's options and history into a `Draw` for the backend."""
+"""The host side of sampling: turns a choice's options and history into a `SampleInput` for the backend."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
-from treadle_engine.backends.sampling import Draw
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.request import SamplingParams, TokenLogprob
 from treadle_engine.tokenizer import Tokenizer
 
@@ -65,11 +65,11 @@ class Sampler:
         self._bias = [float(bias) for bias in params.logit_bias.values()]
         self._penalty_slots: dict[int, int] = {}  # where in the two lists above each generated token is
 
-    def draw(self, banned: list[int], mask: NDArray[np.int32] | None) -> Draw:
+    def draw(self, banned: list[int], mask: NDArray[np.int32] | None) -> SampleInput:
         ids, bias = self._bias_ids, self._bias
         if banned:
             ids, bias = ids + banned, bias + [-math.inf] * len(banned)
-        return Draw._make((*self._narrowing, self._uniform(), self._repetition, self._repeated, ids, bias, mask))
+        return SampleInput._make((*self._narrowing, self._uniform(), self._repetition, self._repeated, ids, bias, mask))
 
     def fork(self) -> Sampler:
         """A copy with penalties of its own, for a beam, which draws nothing at random."""

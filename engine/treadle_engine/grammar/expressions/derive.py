@@ -16,11 +16,11 @@ from treadle_engine.grammar.expressions.expr import (
     Expr,
     Lexeme,
     Literal,
-    Record,
+    ObjectMembers,
     Rep,
     Rule,
     Seq,
-    Tokens,
+    TokenSet,
     alt,
     both,
     children,
@@ -38,7 +38,7 @@ class Deriver:
     """Remembers its results. A symbol is a code point, or `~token` for a token that stands for itself."""
 
     def __init__(self, strict_order: bool = True) -> None:
-        self._strict_order = strict_order  # which reading of a `Record` to follow
+        self._strict_order = strict_order  # which reading of a `ObjectMembers` to follow
         self._unfolded: dict[Expr, Expr] = {}
         self._cuts: dict[Expr, tuple[int, ...]] = {}
         self._after: dict[tuple[Expr, int], Expr] = {}
@@ -74,12 +74,12 @@ class Deriver:
                 return self.after(expr.part, symbol)
             case Rule() | Begun():
                 return self.after(self._body(expr), symbol)
-            case Tokens():
+            case TokenSet():
                 return EMPTY if ~symbol in expr.ids else NOTHING
         raise TypeError(type(expr).__name__)
 
     def _body(self, expr: Rule | Begun) -> Expr:
-        if isinstance(expr, Rule) and (self._strict_order or not isinstance(expr, Record)):
+        if isinstance(expr, Rule) and (self._strict_order or not isinstance(expr, ObjectMembers)):
             return expr.body
         if expr not in self._unfolded:
             self._unfolded[expr] = unfold(expr.record, expr.written) if isinstance(expr, Begun) else unfold(expr)

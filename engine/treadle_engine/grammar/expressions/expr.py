@@ -70,7 +70,7 @@ class Lexeme(Expr):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Tokens(Expr):
+class TokenSet(Expr):
     """One token out of these."""
 
     ids: tuple[int, ...]
@@ -86,7 +86,7 @@ class Rule(Expr):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Record(Rule):
+class ObjectMembers(Rule):
     """The inside of an object, and its end. Required `members` come in order, and before each, any of the optional
     ones listed since the last. After them may come any optional one not yet written, and `extra` any number of times.
 
@@ -103,7 +103,7 @@ class Record(Rule):
 class Begun(Expr):
     """A record in which something has been written."""
 
-    record: Record
+    record: ObjectMembers
     written: int
 
 
@@ -257,14 +257,14 @@ def lexeme(*parts: Expr) -> Expr:
 
 def tokens(ids: Iterable[int]) -> Expr:
     ordered = tuple(sorted(ids))
-    return _share(("tokens", ordered), Tokens(False, False, ordered)) if ordered else NOTHING
+    return _share(("tokens", ordered), TokenSet(False, False, ordered)) if ordered else NOTHING
 
 
 def rule(body: Expr, loose: Iterable[str] = ()) -> Expr:
     return body if body is NOTHING else Rule(body.nullable, False, body, frozenset(loose))
 
 
-def unfold(record: Record, written: int | None = None) -> Expr:
+def unfold(record: ObjectMembers, written: int | None = None) -> Expr:
     """One more member of a record and what may follow it, or its end."""
     (comma, closer), done = record.punctuation, written or 0
 

@@ -15,13 +15,13 @@ from treadle_types.errors import SchemaError
 _FAST_STATES, _MOST_STATES = 1000, 20_000
 
 
-class Written(NamedTuple):
+class LarkGrammar(NamedTuple):
     text: str
     named: dict[str, str]  # the Lark grammars that the text refers to as @name
     intersects: bool = False  # has patterns that must hold together, which even when short can take for ever to compile
 
 
-def write(root: Expr, lexer: bool) -> Written:
+def write(root: Expr, lexer: bool) -> LarkGrammar:
     """For llguidance's `lexer`, lexemes become terminals. xgrammar has no lexer, and no "and" or "not"."""
     return _Writer(lexer).write(root)
 
@@ -37,13 +37,13 @@ class _Writer:
         self._intersects = False
         self._deriver = Deriver()
 
-    def write(self, root: Expr) -> Written:
+    def write(self, root: Expr) -> LarkGrammar:
         self._lines.append(f"start: {self._refer(root)}")
         while self._todo:
             tick()
             expr = self._todo.pop()
             self._lines.append(f"{self._names[expr]}: {self._define(expr)}")
-        return Written("\n".join(self._lines), self._named, self._intersects)
+        return LarkGrammar("\n".join(self._lines), self._named, self._intersects)
 
     def _refer(self, expr: Expr) -> str:
         """Each compound expression is named, so sharing is kept and the text does not nest."""
@@ -72,7 +72,7 @@ class _Writer:
 
     def _define(self, expr: Expr) -> str:
         match expr:
-            case x.Record() if self._lexer:
+            case x.ObjectMembers() if self._lexer:
                 return self._record(expr)
             case x.Rule():
                 return self._series(expr.body) if isinstance(expr.body, Rule) else self._define(expr.body)
@@ -89,14 +89,14 @@ class _Writer:
                 if (rules := automaton(expr, self._deriver, _MOST_STATES)) is None:
                     raise SchemaError("a pattern, with its length limits, is too complex for a grammar")
                 return self._refer(rules)
-            case x.Tokens():
+            case x.TokenSet():
                 return f"<[{','.join(map(str, expr.ids))}]>"
             case x.Lark():
                 self._named[name := f"g{len(self._named)}"] = expr.text
                 return "@" + name
         return self._series(expr)
 
-    def _record(self, record: x.Record) -> str:
+    def _record(self, record: x.ObjectMembers) -> str:
         """llguidance's rules take a 64-bit parameter, which here has a bit for each optional member written."""
         name, (comma, closer) = self._names[record], map(self._refer, record.punctuation)
         runs: list[list[tuple[str, int]]] = [[]]  # the optional members before each required one, with their bits

@@ -12,7 +12,7 @@ from functools import cache
 
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions.derive import Deriver
-from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Alt, Expr, Lark, Rep, Rule, Seq, Tokens
+from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Alt, Expr, Lark, Rep, Rule, Seq, TokenSet
 from treadle_engine.grammar.limits import tick
 
 _CHECKED_STATES = 2000
@@ -104,7 +104,7 @@ def misleads_lexer(root: Expr) -> bool:
 
     @cache
     def front(expr: Expr) -> frozenset[Expr]:
-        if expr.regular or isinstance(expr, (Rule, Lark, Tokens)):
+        if expr.regular or isinstance(expr, (Rule, Lark, TokenSet)):
             return frozenset(() if expr.regular else (expr,))
         parts = (expr.head,) if isinstance(expr, Seq) and not expr.head.nullable else x.children(expr)
         return frozenset().union(*map(front, parts))
@@ -126,7 +126,7 @@ def misleads_lexer(root: Expr) -> bool:
             is_number = not starts.isdisjoint(b"-0123456789")
             if is_number and any(outside.after(after, code) is not NOTHING for code in b"0123456789.eE"):
                 return True
-            onward += [after, *(outside.after(state, ~atom.ids[0]) for atom in atoms if isinstance(atom, Tokens))]
+            onward += [after, *(outside.after(state, ~atom.ids[0]) for atom in atoms if isinstance(atom, TokenSet))]
         for rest in onward:
             if not rest.regular and rest not in seen:
                 seen.add(rest)

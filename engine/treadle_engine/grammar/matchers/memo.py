@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from treadle_engine.grammar.constraint import Matcher
 from treadle_engine.grammar.expressions.derive import Deriver
-from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr, Rep, Seq, Tokens, find, rep, seq
+from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr, Rep, Seq, TokenSet, find, rep, seq
 from treadle_engine.grammar.matchers.forcing import forced_tokens
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
@@ -36,23 +36,23 @@ class Answers:
         self.finished: bool | None = None
 
 
-class Place:
+class CachedState:
     __slots__ = ("answers", "by_byte", "by_token", "expr", "partial")
 
     def __init__(self, expr: Expr, partial: bytes, answers: Answers) -> None:
         self.expr, self.partial, self.answers = expr, partial, answers  # `partial` is the start of a character
-        self.by_byte: dict[int, Place] = {}
-        self.by_token: dict[int, Place] = {}  # only tokens that the matcher allowed
+        self.by_byte: dict[int, CachedState] = {}
+        self.by_token: dict[int, CachedState] = {}  # only tokens that the matcher allowed
 
 
-class Memo:
+class MaskCache:
     """What is known about one grammar. With no expression, nothing ever is."""
 
     def __init__(self, start: Matcher, expr: Expr | None, vocabulary: Vocabulary, strict_order: bool) -> None:
         self.start, self.vocabulary = start, vocabulary
-        self._markers = {token for part in find(expr or NOTHING, Tokens) for token in part.ids}
+        self._markers = {token for part in find(expr or NOTHING, TokenSet) for token in part.ids}
         self._deriver = Deriver(strict_order)
-        self._places: dict[tuple[Expr, bytes], Place] = {}
+        self._places: dict[tuple[Expr, bytes], CachedState] = {}
         self._starts: dict[tuple[Expr, int, int], bytes] = {}
         self._masks: dict[bytes, bytes] = {}
         self._bytes = 0
@@ -61,7 +61,7 @@ class Memo:
     def weight(self) -> int:
         return self._bytes + _DERIVATIVE_BYTES * len(self._deriver)
 
-    def keep_mask(self, place: Place, mask: NDArray[np.int32]) -> None:
+    def keep_mask(self, place: CachedState, mask: NDArray[np.int32]) -> None:
         bits = mask.tobytes()
         if bits not in self._masks:
             if self.weight() > _MOST_BYTES:
@@ -71,13 +71,13 @@ class Memo:
         place.answers.bits = self._masks[bits]
         place.answers.mask = np.frombuffer(place.answers.bits, np.int32)
 
-    def forced_tokens(self, place: Place) -> Sequence[int]:
+    def forced_tokens(self, place: CachedState) -> Sequence[int]:
         try:
             return () if place.partial else forced_tokens(place.expr, self._deriver, self._markers, self.vocabulary)
         except RecursionError:
             return ()
 
-    def after(self, place: Place, token: int) -> Place | None:
+    def after(self, place: CachedState, token: int) -> CachedState | None:
         """Where a token that the matcher allows leads; None if that is not worth knowing, or not certain."""
         spelled = self.vocabulary.spellings[token]
         try:
@@ -92,7 +92,7 @@ class Memo:
             self._bytes += _LINK_BYTES
         return reached
 
-    def _after_bytes(self, place: Place, spelled: bytes) -> Place | None:
+    def _after_bytes(self, place: CachedState, spelled: bytes) -> CachedState | None:
         for byte in spelled:
             following = place.by_byte.get(byte) or self._step(place, byte)
             if following is None:
@@ -100,7 +100,7 @@ class Memo:
             place = following
         return place
 
-    def _step(self, place: Place, byte: int) -> Place | None:
+    def _step(self, place: CachedState, byte: int) -> CachedState | None:
         expr, partial = place.expr, place.partial + bytes([byte])
         length = 1 if partial[0] < 0xC0 else 2 if partial[0] < 0xE0 else 3 if partial[0] < 0xF0 else 4
         if len(partial) < length:
@@ -125,7 +125,7 @@ class Memo:
             return partial
         return self._starts.setdefault((expr, between, missing), partial)
 
-    def _place(self, expr: Expr, partial: bytes) -> Place:
+    def _place(self, expr: Expr, partial: bytes) -> CachedState:
         place = self._places.get((expr, partial))
         if place is None:
             answers, reach = Answers(), self.vocabulary.longest + 1
@@ -133,13 +133,13 @@ class Memo:
             if isinstance(head, Rep) and head.least == 0 and (head.most or 0) > reach:
                 # A length limit that no one token can reach makes no difference yet.
                 answers = self._place(seq(rep(head.part, 0, reach), tail), partial).answers
-            place = self._places[expr, partial] = Place(expr, partial, answers)
+            place = self._places[expr, partial] = CachedState(expr, partial, answers)
             self._bytes += _PLACE_BYTES
         return place
 
 
 class MemoConstraint:
-    def __init__(self, memo: Memo) -> None:
+    def __init__(self, memo: MaskCache) -> None:
         self._memo = memo
         self._place = memo.first  # None once the memo has lost track
         self._matcher: Matcher | None = None

@@ -10,7 +10,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_engine.grammar.matchers.lark import Written
+from treadle_engine.grammar.matchers.lark import LarkGrammar
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
 
@@ -44,7 +44,7 @@ def tokenizer(vocabulary: Vocabulary) -> llguidance.LLTokenizer:
     return llguidance.LLTokenizer(wrapped)
 
 
-def start(grammar: Written, vocabulary: Vocabulary) -> LlguidanceMatcher:
+def start(grammar: LarkGrammar, vocabulary: Vocabulary) -> LlguidanceMatcher:
     named = [{"name": name, "lark_grammar": text} for name, text in grammar.named.items()]
     # Its own forcing runs to the end of the forced text before any mask, and `a{999999999}` has a distant end.
     text = '%llguidance {"no_forcing": true}\n' + grammar.text

@@ -9,7 +9,7 @@ import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
-from treadle_engine.grammar.matchers.lark import Written
+from treadle_engine.grammar.matchers.lark import LarkGrammar
 from treadle_engine.grammar.vocabulary import Vocabulary
 from treadle_types.errors import SchemaError
 
@@ -18,7 +18,7 @@ def tokenizer(vocabulary: Vocabulary) -> Any:
     return xgrammar.TokenizerInfo(vocabulary.spellings, stop_token_ids=[vocabulary.size])
 
 
-def start(grammar: Written, vocabulary: Vocabulary) -> XgrammarMatcher:
+def start(grammar: LarkGrammar, vocabulary: Vocabulary) -> XgrammarMatcher:
     # Working out every state's mask ahead takes seconds, for states that are mostly never reached.
     compiler = xgrammar.GrammarCompiler(
         vocabulary.built(tokenizer), max_threads=1, cache_enabled=False, enable_dynamic_compilation=True

@@ -16,7 +16,7 @@ from types import ModuleType
 import numpy as np
 
 from treadle_engine.grammar.limits import Clock
-from treadle_engine.grammar.matchers.lark import Written
+from treadle_engine.grammar.matchers.lark import LarkGrammar
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
 from treadle_types.system.children import Child, answer_channel, later
@@ -29,7 +29,7 @@ def matcher_module(matcher: str) -> ModuleType:
     return importlib.import_module(f"treadle_engine.grammar.matchers.with_{matcher}")
 
 
-class Worker:
+class CompileProcess:
     """Starts when first needed, does one job at a time, and ends when idle."""
 
     def __init__(self, matcher: str) -> None:
@@ -43,7 +43,7 @@ class Worker:
         self._holds: Vocabulary | None = None
         self._idle: Timer | None = None
 
-    def rehearse(self, grammar: Written, vocabulary: Vocabulary, clock: Clock) -> None:
+    def rehearse(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: Clock) -> None:
         """If this returns, it is safe to compile the grammar in this process."""
         seconds = clock.left()
         with self._lock:
@@ -98,7 +98,7 @@ def serve(matcher: str) -> None:
                 vocabulary = Vocabulary([*map(bytes.fromhex, message["spellings"])], {}, (), lambda _: [])
                 vocabulary.built(matcher_module(matcher).tokenizer)
             else:
-                constraint = matcher_module(matcher).start(Written(**message), vocabulary)
+                constraint = matcher_module(matcher).start(LarkGrammar(**message), vocabulary)
                 constraint.fill_mask(np.empty(vocabulary.words, np.int32))
         except (SchemaError, ImportError) as error:
             answer = str(error)
@@ -106,4 +106,4 @@ def serve(matcher: str) -> None:
         answers.flush()
 
 
-WORKERS = {matcher: Worker(matcher) for matcher in ("llguidance", "xgrammar")}
+WORKERS = {matcher: CompileProcess(matcher) for matcher in ("llguidance", "xgrammar")}

@@ -86,7 +86,7 @@ class Container:
             return ordered
         members = tuple(x.seq(slot.key, self._value(slot.value)) for slot in slots)
         extra = self._extra if self._rest else None
-        return x.Record(
+        return x.ObjectMembers(
             False, False, ordered, members=members, required=required, extra=extra, punctuation=(COMMA, self._closer)
         )
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from urllib.parse import unquote, urldefrag, urljoin
 
 from treadle_engine.grammar.expressions import patterns
-from treadle_engine.grammar.limits import Limits, tick
+from treadle_engine.grammar.limits import GrammarLimits, tick
 from treadle_engine.grammar.schema.formats import FORMATS, VALIDATED_FORMATS
 from treadle_types.errors import SchemaError
 
@@ -39,7 +39,7 @@ ANY = Schema()
 NONE = Schema({"not": ANY})
 
 
-def load_json(text: str, what: str, limits: Limits) -> Any:
+def load_json(text: str, what: str, limits: GrammarLimits) -> Any:
     def finite(number: str) -> float:
         if not math.isfinite(value := float(number)):
             raise ValueError(f"{number[:20]} is not a finite number")
@@ -57,10 +57,10 @@ def load_json(text: str, what: str, limits: Limits) -> Any:
     return value
 
 
-class Document:
+class SchemaDocument:
     """`root`, and the `targets` of its references, each of which is now `#/$defs/<number>`."""
 
-    def __init__(self, text: str, limits: Limits) -> None:
+    def __init__(self, text: str, limits: GrammarLimits) -> None:
         self._limits = limits
         self._source = load_json(text, "schema", limits)
         draft = str(self._source.get("$schema")) if isinstance(self._source, dict) else ""

@@ -10,8 +10,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from treadle_engine.grammar.limits import Limits, tick
-from treadle_engine.grammar.schema.document import Document, Schema, load_json
+from treadle_engine.grammar.limits import GrammarLimits, tick
+from treadle_engine.grammar.schema.document import Schema, SchemaDocument, load_json
 from treadle_engine.grammar.schema.spelling import TYPE_NAMES
 from treadle_engine.grammar.schema.values import analyse
 from treadle_types.errors import SchemaError
@@ -28,7 +28,7 @@ _COSTLY = {"pattern", "patternProperties", "propertyNames", "multipleOf", "uniqu
 _COSTLY |= {"dependencies", "dependentSchemas", "dependentRequired", *_NEGATING}
 
 
-def usable_part(text: str, limits: Limits, *, only_cheap: bool = False) -> tuple[str, list[str]]:
+def usable_part(text: str, limits: GrammarLimits, *, only_cheap: bool = False) -> tuple[str, list[str]]:
     """The schema less each keyword that is malformed or cannot be met, and the places of those.
 
     `only_cheap` is for a schema that is still unusable: it also loses the keywords that combine or take long.
@@ -40,10 +40,10 @@ def usable_part(text: str, limits: Limits, *, only_cheap: bool = False) -> tuple
     return json.dumps(document.source, ensure_ascii=False), document.left_out
 
 
-class _LenientDocument(Document):
+class _LenientDocument(SchemaDocument):
     """Edits its source as it reads it."""
 
-    def __init__(self, text: str, limits: Limits, unwanted: Collection[str]) -> None:
+    def __init__(self, text: str, limits: GrammarLimits, unwanted: Collection[str]) -> None:
         self.left_out: list[str] = []
         self._unwanted = unwanted
         self._references = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle_engine.grammar.expressions import patterns
 from treadle_engine.grammar.expressions.derive import Deriver
-from treadle_engine.grammar.limits import Limits, compiling, tick
+from treadle_engine.grammar.limits import GrammarLimits, compiling, tick
 from treadle_engine.grammar.schema.document import NONE
 from treadle_engine.grammar.schema.formats import FORMATS
 from treadle_engine.grammar.schema.shapes.shape import exact
@@ -19,7 +19,7 @@ from treadle_types.errors import SchemaError
 _SEARCH_S = 1.0
 
 
-def validator(text: str, limits: Limits) -> Callable[[Any], str | None]:
+def validator(text: str, limits: GrammarLimits) -> Callable[[Any], str | None]:
     from jsonschema.exceptions import best_match
     from referencing import Registry
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions.derive import Deriver
 from treadle_engine.grammar.expressions.expr import ANY_TEXT, EMPTY, NOTHING, Expr, Rule
-from treadle_engine.grammar.limits import Limits, compiling
+from treadle_engine.grammar.limits import GrammarLimits, compiling
 from treadle_engine.grammar.schema import strings
 from treadle_engine.grammar.schema.containers import COMMA, Container, Slot, TooManyWaysError
-from treadle_engine.grammar.schema.document import Document
+from treadle_engine.grammar.schema.document import SchemaDocument
 from treadle_engine.grammar.schema.numbers import number_texts
 from treadle_engine.grammar.schema.shapes.logic import Logic
 from treadle_engine.grammar.schema.shapes.shape import (
@@ -36,16 +36,16 @@ _COLON = x.literal(": ")
 
 
 class Analysis(NamedTuple):
-    document: Document
+    document: SchemaDocument
     expr: Expr
     unenforced: tuple[str, ...]
 
 
 @lru_cache(32)
-def analyse(text: str, limits: Limits) -> Analysis:
+def analyse(text: str, limits: GrammarLimits) -> Analysis:
     """Needs no tokenizer, so validation and every model share the result."""
     with compiling(limits):
-        document = Document(text, limits)
+        document = SchemaDocument(text, limits)
         root, endless = terms(document.root), set[Terms]()
         while True:
             values = _Values(document, endless)
@@ -63,7 +63,7 @@ def analyse(text: str, limits: Limits) -> Analysis:
 
 
 class _Values:
-    def __init__(self, document: Document, endless: set[Terms]) -> None:
+    def __init__(self, document: SchemaDocument, endless: set[Terms]) -> None:
         self._deriver = Deriver()
         self._logic = Logic(document, self._deriver)
         self._endless = endless

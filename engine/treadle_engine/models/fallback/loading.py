@@ -26,7 +26,7 @@ _QUANTIZATION_PART = re.compile(
 )
 
 
-class Source:
+class FallbackSource:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
         """Refuses what transformers cannot run either, before any weight is downloaded."""
         if checkpoint.gguf:

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle_engine.backends.sampling import Draw, Drawn
+from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.select import select_backend
-from treadle_engine.models.fallback.loading import Source
-from treadle_engine.models.fallback.session import Session
+from treadle_engine.models.fallback.loading import FallbackSource
+from treadle_engine.models.fallback.session import FallbackSequence
 from treadle_engine.models.footprint import Footprint
 from treadle_engine.options import EngineOptions
 from treadle_engine.quantization.formats import FLOAT_TYPES
@@ -33,7 +33,7 @@ CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 UNSTATED_CONTEXT = 8192  # for models with no positions to run out of
 
 
-class Sampler:
+class SamplingBackend:
     """All that the engine asks of a backend, once transformers computes the logits."""
 
     name, overlaps = "transformers", False
@@ -42,7 +42,7 @@ class Sampler:
         self.device = select_backend(options.backend, options.device).device
         self._host = select_backend(options.backend, "cpu")
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sequence[Drawn]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return self._host.sample(logits, draws)
 
 
@@ -52,14 +52,14 @@ class FallbackModel:
     window = window_page_bytes = state_bytes = short_context = width = embedding_width = 0
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
-        source = Source(checkpoint, options, reason)
+        source = FallbackSource(checkpoint, options, reason)
         for name, choices in CHOICES.items():
             if (value := getattr(options, name)) not in choices:
                 raise ModelError(
                     f"{name}={value!r} does not apply to {checkpoint.name}, which runs through transformers"
                 )
         self.max_context = _context(source.config.get_text_config(decoder=True), options.max_context)
-        self.backend = Sampler(options)
+        self.backend = SamplingBackend(options)
         self._module = source.module(options.dtype, self.backend.device)
         self.dtype = str(self._module.dtype).removeprefix("torch.")
         self.has_encoder, self.pictures = source.sees, None
@@ -67,8 +67,8 @@ class FallbackModel:
             from treadle_engine.models.fallback.pictures import Pictures
 
             self.pictures = Pictures(source)
-        self.vocab_size = Session(self._module, [0], {}).logits.shape[-1]  # configs and heads often disagree
-        self._session: Session | None = None
+        self.vocab_size = FallbackSequence(self._module, [0], {}).logits.shape[-1]  # configs and heads often disagree
+        self._session: FallbackSequence | None = None
         self._prompt: tuple[Sequence[int], dict[str, Any]] = ((), {})
         self._rows = 0
         log.warning("%s runs through transformers, a sequence at a time and more slowly: %s", checkpoint.name, reason)
@@ -101,12 +101,12 @@ class FallbackModel:
             for name, value in self.pictures.inputs(chunk.tokens, embeddings).items():
                 inputs[name] = self._placed(value) if isinstance(value, Tensor) else value
         self._prompt = chunk.tokens, inputs
-        self._session = Session(self._module, *self._prompt)
+        self._session = FallbackSequence(self._module, *self._prompt)
 
     def head(self, rows: Sequence[int]) -> Tensor:
         assert self._session is not None
         if min(rows) < self._rows - len(self._session.logits):  # seldom wanted, and large, so made only now
-            self._session = Session(self._module, *self._prompt, every_row=True)
+            self._session = FallbackSequence(self._module, *self._prompt, every_row=True)
         return self._session.logits[[row - self._rows for row in rows]].to("cpu", torch.float32)
 
     def _placed(self, value: Tensor) -> Tensor:

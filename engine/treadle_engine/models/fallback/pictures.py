@@ -18,7 +18,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from treadle_engine.models.fallback.loading import Source, one_line
+from treadle_engine.models.fallback.loading import FallbackSource, one_line
 from treadle_types.errors import MediaError, ModelError
 
 FILLER = " and "  # stands for the text around pictures
@@ -27,7 +27,7 @@ FILLER = " and "  # stands for the text around pictures
 class Pictures:
     """Safe on any thread. A model whose processor cannot be loaded still reads text."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FallbackSource) -> None:
         self._lock = threading.Lock()
         self.placeholder, self._refusal = "", "transformers' processor for this model has no token for pictures"
         self.expansion = lru_cache(1024)(self._expansion)

@@ -9,7 +9,7 @@ from torch import Tensor
 KEPT_ROWS = 16  # of the prompt's logits: a grammar's forced opening comes with the prompt, and its last rows are wanted
 
 
-class Session:
+class FallbackSequence:
     """`generate` prepares the cache, masks and positions as the model wants them, and then hands its loop over."""
 
     _module: Any

@@ -11,7 +11,7 @@ from treadle_engine.quantization.formats import Coded, Coding
 Pieces = tuple[Tensor, Tensor, Tensor | None]  # weight = scale * code + least, where there is a least
 
 
-class Block(NamedTuple):
+class BlockFormat(NamedTuple):
     weights: int
     size: int
     coding: Coding
@@ -61,12 +61,12 @@ def _q6_k(blocks: Tensor) -> Pieces:
 
 
 BLOCKS = {
-    "Q4_0": Block(32, 18, Coding("integer", 4, 32), lambda blocks: _small(blocks, 4, False)),
-    "Q4_1": Block(32, 20, Coding("integer", 4, 32, True), lambda blocks: _small(blocks, 4, True)),
-    "Q5_0": Block(32, 22, Coding("integer", 5, 32), lambda blocks: _small(blocks, 5, False)),
-    "Q5_1": Block(32, 24, Coding("integer", 5, 32, True), lambda blocks: _small(blocks, 5, True)),
-    "Q8_0": Block(32, 34, Coding("integer", 8, 32), _q8_0),
-    "Q4_K": Block(256, 144, Coding("integer", 4, 32, True), lambda blocks: _k(blocks, 4)),
-    "Q5_K": Block(256, 176, Coding("integer", 5, 32, True), lambda blocks: _k(blocks, 5)),
-    "Q6_K": Block(256, 210, Coding("integer", 6, 16), _q6_k),
+    "Q4_0": BlockFormat(32, 18, Coding("integer", 4, 32), lambda blocks: _small(blocks, 4, False)),
+    "Q4_1": BlockFormat(32, 20, Coding("integer", 4, 32, True), lambda blocks: _small(blocks, 4, True)),
+    "Q5_0": BlockFormat(32, 22, Coding("integer", 5, 32), lambda blocks: _small(blocks, 5, False)),
+    "Q5_1": BlockFormat(32, 24, Coding("integer", 5, 32, True), lambda blocks: _small(blocks, 5, True)),
+    "Q8_0": BlockFormat(32, 34, Coding("integer", 8, 32), _q8_0),
+    "Q4_K": BlockFormat(256, 144, Coding("integer", 4, 32, True), lambda blocks: _k(blocks, 4)),
+    "Q5_K": BlockFormat(256, 176, Coding("integer", 5, 32, True), lambda blocks: _k(blocks, 5)),
+    "Q6_K": BlockFormat(256, 210, Coding("integer", 6, 16), _q6_k),
 }

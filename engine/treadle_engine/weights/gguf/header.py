@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle_engine.weights.fingerprints import fingerprint
-from treadle_engine.weights.gguf.layout import Entry, model_config, tensor_table
+from treadle_engine.weights.gguf.layout import TensorMapping, model_config, tensor_table
 from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
 from treadle_types.system.paths import cache_folder
@@ -50,7 +50,7 @@ def _describe(file: Path) -> dict[str, Any]:
         if fields.get("split.count", 1) > 1 or reader.byte_order != "I":
             raise ModelError(f"{file.name} is big-endian, or one of several parts; merge parts with llama-gguf-split")
         tensors = {
-            one.name: Entry(one.tensor_type.name, [int(size) for size in one.shape[::-1]], int(one.data_offset))
+            one.name: TensorMapping(one.tensor_type.name, [int(size) for size in one.shape[::-1]], int(one.data_offset))
             for one in reader.tensors
         }
         factors = {one.name: one.data.tolist() for one in reader.tensors if one.name.startswith("rope_")}

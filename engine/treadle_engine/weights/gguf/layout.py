@@ -70,7 +70,7 @@ DIFFERENCES = {
 }
 
 
-class Entry(NamedTuple):
+class TensorMapping(NamedTuple):
     kind: str
     shape: list[int]
     offset: int  # in the file
@@ -80,7 +80,7 @@ class Entry(NamedTuple):
 
 
 def model_config(
-    fields: Mapping[str, Any], tensors: Mapping[str, Entry], factors: Mapping[str, list[float]]
+    fields: Mapping[str, Any], tensors: Mapping[str, TensorMapping], factors: Mapping[str, list[float]]
 ) -> dict[str, Any]:
     architecture = str(fields.get("general.architecture"))
     if architecture not in ARCHITECTURES:
@@ -120,7 +120,7 @@ def model_config(
     }
 
 
-def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> dict[str, Entry]:
+def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> dict[str, TensorMapping]:
     """A name that is not known stays as it is, and is refused for having no place."""
     kind, table = config["model_type"], {}
     inner = INNER | DIFFERENCES.get(kind, {})

@@ -10,7 +10,7 @@ from treadle_engine.quantization.formats import FLOAT_TYPES, Coded
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.header import TABLE
-from treadle_engine.weights.gguf.layout import Entry
+from treadle_engine.weights.gguf.layout import TensorMapping
 from treadle_engine.weights.reading import WeightFile
 from treadle_engine.weights.source import RawRows, Shape, Stored
 from treadle_engine.weights.tensors import FLOATS
@@ -21,7 +21,7 @@ class GgufSource:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.files, self._model = checkpoint.weight_files(), checkpoint.name
         self._file, self.settings = WeightFile(self.files[0], self._model), ""
-        self._entries = {name: Entry(*entry) for name, entry in checkpoint.json(TABLE).items()}
+        self._entries = {name: TensorMapping(*entry) for name, entry in checkpoint.json(TABLE).items()}
         self._claimed: set[str] = set()
         kinds = {entry.kind for entry in self._entries.values()}
         if others := kinds - BLOCKS.keys() - FLOATS.keys():
@@ -57,7 +57,7 @@ class GgufSource:
         raw = RawRows(partial(self._raw_rows, entry), self._row_bytes(entry), values)
         return Stored(partial(self._read, entry), block.coding if block else None, raw=raw)
 
-    def _claim(self, name: str, shape: Shape) -> Entry:
+    def _claim(self, name: str, shape: Shape) -> TensorMapping:
         if name not in self:
             raise ModelError(f"{self._model} lacks the weight {name}")
         entry = self._entries[name]
@@ -66,16 +66,16 @@ class GgufSource:
         self._claimed.add(name)
         return entry
 
-    def _row_bytes(self, entry: Entry) -> int:
+    def _row_bytes(self, entry: TensorMapping) -> int:
         if entry.kind in FLOATS:
             return entry.shape[-1] * FLOAT_TYPES[FLOATS[entry.kind]].itemsize
         return entry.shape[-1] // BLOCKS[entry.kind].weights * BLOCKS[entry.kind].size
 
-    def _raw_rows(self, entry: Entry) -> Tensor:
+    def _raw_rows(self, entry: TensorMapping) -> Tensor:
         size = self._row_bytes(entry)
         return self._file.read(entry.offset + entry.skipped * size, math.prod(entry.shape[:-1]) * size).view(-1, size)
 
-    def _read(self, entry: Entry) -> Tensor | Coded:
+    def _read(self, entry: TensorMapping) -> Tensor | Coded:
         rows = self._raw_rows(entry)
         if entry.kind in FLOATS:
             rows = rows.view(FLOAT_TYPES[FLOATS[entry.kind]])

@@ -15,7 +15,7 @@ import PIL.Image
 from treadle_multimodal.document.boxes import (
     Box,
 )
-from treadle_multimodal.document.page_words import PageWords, Word
+from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.image.picture import Picture, Size
 from treadle_multimodal.io.isolation import decoded
@@ -130,7 +130,7 @@ def _with_xfa_data(described: dict[str, Any], document: Any, name: str, policy: 
     if is_stand_in and not lines:
         raise MediaError(f"{name} is an XFA form with no data in it, and its pages cannot be drawn; print it to a PDF")
     words = PageWords() if is_stand_in else PageWords.from_json(described["words_json"])
-    words.notes += [Word(line, (0, 0, 1, 1)) for line in lines]
+    words.notes += [PlacedWord(line, (0, 0, 1, 1)) for line in lines]
     text, _ = words.laid_out(described["width"], described["height"])
     changed = {"text": text, "words_json": words.to_json(), "is_blank": described["is_blank"] and not lines}
     return changed | ({"regions": [], "needs_whole_reading": False, "has_noise": False} if is_stand_in else {})

@@ -16,7 +16,7 @@ from treadle_multimodal.document.boxes import (
     area,
     in_fractions,
 )
-from treadle_multimodal.document.page_words import Word
+from treadle_multimodal.document.page_words import PlacedWord
 from treadle_multimodal.document.pdf.objects import display_matrix
 from treadle_multimodal.document.scripts import is_right_to_left
 
@@ -27,8 +27,8 @@ LINE_HEIGHT = 11.0  # points, where the box has room
 
 @dataclass
 class Annotations:
-    words: list[Word] = field(default_factory=list)
-    comments: list[Word] = field(default_factory=list)
+    words: list[PlacedWord] = field(default_factory=list)
+    comments: list[PlacedWord] = field(default_factory=list)
     stamps: list[Box] = field(default_factory=list)  # pictures or drawings, which may have words in them
     has_attachment: bool = False
 
@@ -50,7 +50,7 @@ def read_annotations(page: Any) -> Annotations:
             if kind in (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT):
                 found.words += _placed(text, place, _alignment(mark), size) if area(box) else ()
             elif text:
-                found.comments.append(Word(f"Comment: {text}", box))
+                found.comments.append(PlacedWord(f"Comment: {text}", box))
             if kind == raw.FPDF_ANNOT_STAMP:
                 found.stamps.append(box)
         raw.FPDFPage_CloseAnnot(mark)
@@ -64,7 +64,7 @@ def _alignment(mark: Any) -> float:
     return quadding.value / 2 if quadding.value in (1, 2) else 0
 
 
-def _placed(text: str, place: Box, alignment: float, size: tuple[float, float]) -> Iterator[Word]:
+def _placed(text: str, place: Box, alignment: float, size: tuple[float, float]) -> Iterator[PlacedWord]:
     """About where a viewer draws the words, as PDFium does not say."""
     left, top, right, bottom = place
     if not (lines := [line.split() for line in text.splitlines() if line.strip()]):
@@ -78,7 +78,7 @@ def _placed(text: str, place: Box, alignment: float, size: tuple[float, float]) 
         x = left + alignment * (right - left - character * len(line))
         for word in re.finditer(r"\S+", line):
             start, end = (len(line) - word.end(), len(line) - word.start()) if is_right_to_left(line) else word.span()
-            yield Word(word[0], in_fractions((x + start * character, y, x + end * character, y + height), size))
+            yield PlacedWord(word[0], in_fractions((x + start * character, y, x + end * character, y + height), size))
 
 
 def _value(form: Any, widget: Any) -> str:

@@ -20,7 +20,7 @@ from treadle_multimodal.document.boxes import (
 RENDER_FLAGS = raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER
 
 
-class Drawn(NamedTuple):
+class PageObject(NamedTuple):
     """A page object: some text, a path, a picture or a shading."""
 
     handle: Any
@@ -47,16 +47,16 @@ def display_matrix(page: Any) -> Any:
     )
 
 
-def drawn_objects(page: Any) -> list[Drawn]:
+def drawn_objects(page: Any) -> list[PageObject]:
     """In the order of drawing, with groups opened."""
 
-    def walk(handles: Iterable[Any], to_page: Any) -> Iterator[Drawn]:
+    def walk(handles: Iterable[Any], to_page: Any) -> Iterator[PageObject]:
         for handle in handles:
             if (kind := raw.FPDFPageObj_GetType(handle)) == raw.FPDF_PAGEOBJ_FORM:
                 inside = (raw.FPDFFormObj_GetObject(handle, i) for i in range(raw.FPDFFormObj_CountObjects(handle)))
                 yield from walk(inside, own_matrix(handle).multiply(to_page))
             else:
-                yield Drawn(handle, kind, to_page)
+                yield PageObject(handle, kind, to_page)
 
     handles = (raw.FPDFPage_GetObject(page, index) for index in range(raw.FPDFPage_CountObjects(page)))
     return list(walk(handles, display_matrix(page)))
@@ -68,14 +68,14 @@ def own_matrix(handle: Any) -> Any:
     return pypdfium2.PdfMatrix.from_raw(matrix)
 
 
-def bounds(thing: Drawn, size: tuple[float, float]) -> Box:
+def bounds(thing: PageObject, size: tuple[float, float]) -> Box:
     edges = [ctypes.c_float() for _ in range(4)]
     raw.FPDFPageObj_GetBounds(thing.handle, *edges)
     return in_fractions(thing.to_page.on_rect(*(edge.value for edge in edges)), size)
 
 
 @contextlib.contextmanager
-def left_out(things: list[Drawn]) -> Iterator[None]:
+def left_out(things: list[PageObject]) -> Iterator[None]:
     for thing in things:
         raw.FPDFPageObj_SetIsActive(thing.handle, False)
     try:

@@ -19,10 +19,10 @@ from treadle_multimodal.document.boxes import (
     turned_box,
     union,
 )
-from treadle_multimodal.document.page_words import PageWords, Word
+from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pdf.forms import read_annotations
 from treadle_multimodal.document.pdf.glyphs import Glyph
-from treadle_multimodal.document.pdf.objects import Drawn, bounds, drawn_objects, own_matrix
+from treadle_multimodal.document.pdf.objects import PageObject, bounds, drawn_objects, own_matrix
 from treadle_multimodal.document.pdf.text import SLANT, find_words
 from treadle_multimodal.document.pdf.visibility import Visibility
 from treadle_multimodal.io.policy import MediaPolicy
@@ -59,7 +59,10 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
     if len(text.noise) > len(text.words):
         text = text._replace(words=[], slanted=[])
     words = PageWords(
-        text.words + annotations.words, [], text.slanted + annotations.comments, [Word("", box) for box in text.lost]
+        text.words + annotations.words,
+        [],
+        text.slanted + annotations.comments,
+        [PlacedWord("", box) for box in text.lost],
     )
 
     drawings = _legible([*pictures, *annotations.stamps, *_outlines(objects, size)], size)
@@ -96,7 +99,9 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
     }
 
 
-def _measure_pictures(objects: list[Drawn], size: Size, name: str, policy: MediaPolicy) -> tuple[float, float | None]:
+def _measure_pictures(
+    objects: list[PageObject], size: Size, name: str, policy: MediaPolicy
+) -> tuple[float, float | None]:
     """The share of the page under pictures, and the pixels per point of one that fills it."""
     page_area, covered, scale = max(size[0] * size[1], 1), 0.0, None
     across, down = ctypes.c_uint(), ctypes.c_uint()
@@ -111,7 +116,7 @@ def _measure_pictures(objects: list[Drawn], size: Size, name: str, policy: Media
     return covered, scale
 
 
-def _outlines(objects: list[Drawn], size: Size) -> list[Box]:
+def _outlines(objects: list[PageObject], size: Size) -> list[Box]:
     """Where filled curves stand close together, as letters do that were turned into shapes."""
     fill, stroke = ctypes.c_int(), ctypes.c_int()
     shapes = []
@@ -126,7 +131,7 @@ def _outlines(objects: list[Drawn], size: Size) -> list[Box]:
     return [_grown(box, NEAR, size) for box, count in _clusters(shapes, size) if count >= OUTLINE_SEGMENTS]
 
 
-def _is_rectangles(path: Drawn, count: int) -> bool:
+def _is_rectangles(path: PageObject, count: int) -> bool:
     segments = (raw.FPDFPath_GetPathSegment(path.handle, index) for index in range(min(count, 200)))
     kinds = Counter(map(raw.FPDFPathSegment_GetType, segments))
     return not kinds[raw.FPDF_SEGMENT_BEZIERTO] and kinds[raw.FPDF_SEGMENT_LINETO] <= 4 * kinds[raw.FPDF_SEGMENT_MOVETO]
@@ -164,8 +169,8 @@ def _grown(box: Box, points: float, size: Size) -> Box:
 
 
 def _ocr_layer(
-    invisible: list[Glyph], shown: list[Word], drawings: list[Box], visibility: Visibility, size: Size
-) -> list[Word]:
+    invisible: list[Glyph], shown: list[PlacedWord], drawings: list[Box], visibility: Visibility, size: Size
+) -> list[PlacedWord]:
     """The invisible words that lie on something drawn. Any others are hidden text."""
     text = find_words(invisible if drawings else [], size)
     if len(text.noise) + len(text.lost) > len(text.words) or not text.words:

@@ -18,7 +18,7 @@ from treadle_multimodal.document.boxes import (
     share_inside,
     union,
 )
-from treadle_multimodal.document.page_words import Word
+from treadle_multimodal.document.page_words import PlacedWord
 from treadle_multimodal.document.pdf.glyphs import Glyph
 from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, is_right_to_left, spelt
 
@@ -37,15 +37,15 @@ T = TypeVar("T")
 Size = tuple[float, float]
 
 
-class Text(NamedTuple):
-    words: list[Word]
-    slanted: list[Word]  # whole lines
+class TextLayer(NamedTuple):
+    words: list[PlacedWord]
+    slanted: list[PlacedWord]  # whole lines
     noise: list[Box]  # words that are shown, but whose letters are not known
     lost: list[Box]  # words of which the shapes are not known either
 
 
-def find_words(glyphs: list[Glyph], size: Size) -> Text:
-    text, found = Text([], [], [], []), []
+def find_words(glyphs: list[Glyph], size: Size) -> TextLayer:
+    text, found = TextLayer([], [], [], []), []
     for line in _lines(_with_accents_joined(glyphs, size)):
         if abs(math.remainder(line[0].angle, math.pi / 2)) <= SLANT:
             words = list(_words(line))
@@ -56,7 +56,7 @@ def find_words(glyphs: list[Glyph], size: Size) -> Text:
         elif any(glyph.is_noise for glyph in line):
             (text.lost if any(glyph.is_lost for glyph in line) else text.noise).append(_box(line, size))
         elif said := " ".join("".join(" " * glyph.follows_gap + glyph.text for glyph in line).split()):
-            text.slanted.append(Word(said, _box(line, size)))
+            text.slanted.append(PlacedWord(said, _box(line, size)))
     for word in _with_raised_endings_joined(found):
         if len(word) == 1 and unicodedata.category(word[0].text[0]) == "Co":
             continue  # an icon or a bullet
@@ -64,7 +64,7 @@ def find_words(glyphs: list[Glyph], size: Size) -> Text:
             (text.lost if any(glyph.is_lost for glyph in word) else text.noise).append(_box(word, size))
         else:
             said = unicodedata.normalize("NFC", "".join(glyph.text for glyph in word))
-            text.words.append(Word(said, _box(word, size), round(word[0].angle / (math.pi / 2)) % 4))
+            text.words.append(PlacedWord(said, _box(word, size), round(word[0].angle / (math.pi / 2)) % 4))
     return text._replace(words=_without_repeats(text.words), slanted=_without_repeats(text.slanted))
 
 
@@ -235,9 +235,9 @@ def _with_raised_endings_joined(words: list[list[Glyph]]) -> list[list[Glyph]]:
     return kept
 
 
-def _without_repeats(words: list[Word]) -> list[Word]:
+def _without_repeats(words: list[PlacedWord]) -> list[PlacedWord]:
     """Text is printed twice, a little apart, to make it bold or to give it a shadow."""
-    index: BoxIndex[Word] = BoxIndex()
+    index: BoxIndex[PlacedWord] = BoxIndex()
     kept = []
     for word in sorted(words, key=lambda word: -len(word.text)):
         near = index.overlapping(word.box)

@@ -24,7 +24,7 @@ from treadle_multimodal.document.boxes import (
     intersection,
 )
 from treadle_multimodal.document.pdf.glyphs import Glyph, read_glyphs
-from treadle_multimodal.document.pdf.objects import Drawn, address, bounds, left_out, render
+from treadle_multimodal.document.pdf.objects import PageObject, address, bounds, left_out, render
 
 PIXELS_PER_POINT = 1.25
 LONGEST_EDGE = 2048
@@ -36,7 +36,7 @@ MAX_PASSES = 6
 class Visibility:
     """Answers from one page's pixels."""
 
-    def __init__(self, page: Any, objects: list[Drawn]) -> None:
+    def __init__(self, page: Any, objects: list[PageObject]) -> None:
         self._page, self._size = page, page.get_size()
         self._texts = {address(thing.handle): thing for thing in objects if thing.kind == raw.FPDF_PAGEOBJ_TEXT}
         self._scale = min(PIXELS_PER_POINT, LONGEST_EDGE / max(self._size))
@@ -79,12 +79,12 @@ class Visibility:
     def _grey_background(self) -> NDArray[np.uint8]:
         return np.asarray(self._background.convert("L"))
 
-    def _without(self, things: list[Drawn]) -> PIL.Image.Image:
+    def _without(self, things: list[PageObject]) -> PIL.Image.Image:
         width, height = (max(round(length * self._scale), 1) for length in self._size)
         with left_out(things):
             return PIL.Image.fromarray(render(self._page, (width, height), (0, 0, 1, 1)))
 
-    def _others(self, number: int) -> list[Drawn]:
+    def _others(self, number: int) -> list[PageObject]:
         return [thing for key, thing in self._texts.items() if self._passes[key] != number]
 
     def _changes(self, number: int) -> NDArray[np.bool_]:
@@ -108,7 +108,7 @@ class Visibility:
         return alpha.value > 0 and min(red.value, green.value, blue.value) < 255 - FAINTEST
 
 
-def _passes(texts: dict[int, Drawn], size: tuple[float, float]) -> dict[int, int]:
+def _passes(texts: dict[int, PageObject], size: tuple[float, float]) -> dict[int, int]:
     """The drawing in which to test each object. Objects that overlap are apart, so that neither shows for the other."""
     index: BoxIndex[int] = BoxIndex()
     passes = {}

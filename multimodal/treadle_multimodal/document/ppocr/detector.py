@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from treadle_multimodal.document.ppocr.lines import Line, page_angle
+from treadle_multimodal.document.ppocr.lines import TextLine, page_angle
 from treadle_multimodal.document.ppocr.network import Network
 from treadle_multimodal.document.ppocr.settings import DetectorSettings, read_settings
 from treadle_types.errors import ModelError
@@ -29,14 +29,16 @@ class Detector:
         if self.network(np.zeros((1, 3, STRIDE, STRIDE), np.float32)).shape != (1, 1, STRIDE, STRIDE):
             raise ModelError(f"{self.network.path} is not a PP-OCR text detector")
 
-    def find_lines(self, picture: Image.Image, region: Region, scale: float) -> list[Line]:
+    def find_lines(self, picture: Image.Image, region: Region, scale: float) -> list[TextLine]:
         """The lines in a region of an RGB picture, which is shown to the network at `scale` times its size."""
         left, top, right, bottom = region
         size = (max(round((right - left) * scale), 1), max(round((bottom - top) * scale), 1))
         pixels = np.asarray(picture.resize(size, Image.Resampling.BILINEAR, region))
         x_scale, y_scale = size[0] / (right - left), size[1] / (bottom - top)
         return [
-            Line(left + line.x / x_scale, top + line.y / y_scale, line.length / scale, line.height / scale, line.angle)
+            TextLine(
+                left + line.x / x_scale, top + line.y / y_scale, line.length / scale, line.height / scale, line.angle
+            )
             for line in self._lines(self._probabilities(pixels))
         ]
 
@@ -54,7 +56,7 @@ class Detector:
                 probabilities[rows, columns][kept_rows, kept_columns] = output[kept_rows, kept_columns]
         return probabilities
 
-    def _lines(self, probabilities: NDArray[np.float32]) -> list[Line]:
+    def _lines(self, probabilities: NDArray[np.float32]) -> list[TextLine]:
         labels, _ = ndimage.label(probabilities > self.settings.thresh, np.ones((3, 3)))
         cores = []
         for label, (rows, columns) in enumerate(ndimage.find_objects(labels), 1):
@@ -93,11 +95,11 @@ def _principal_angle(points: NDArray[np.float64]) -> float:
     return (0.5 * math.atan2(2 * xy, xx - yy) + math.pi / 4) % math.pi - math.pi / 4
 
 
-def _rectangle(points: NDArray[np.float64], angle: float) -> Line:
+def _rectangle(points: NDArray[np.float64], angle: float) -> TextLine:
     """The least rectangle at this angle that holds the pixels."""
     axes = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
     projected = axes @ points
     low, high = projected.min(1), projected.max(1)
     x, y = ((low + high) / 2 @ axes).tolist()
     length, height = (high - low).tolist()
-    return Line(x, y, length, height, angle)
+    return TextLine(x, y, length, height, angle)

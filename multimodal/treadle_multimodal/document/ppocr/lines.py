@@ -11,7 +11,7 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class TextLine:
     """A rectangle at any angle, in a picture's pixels."""
 
     x: float  # of its centre
@@ -24,7 +24,7 @@ class Line:
     def is_vertical(self) -> bool:
         return abs(math.sin(self.angle)) > abs(math.cos(self.angle))
 
-    def reversed(self) -> "Line":
+    def reversed(self) -> "TextLine":
         """The same rectangle, read from its other end."""
         return replace(self, angle=self.angle + math.pi)
 
@@ -75,7 +75,7 @@ def weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
     return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
 
 
-def page_angle(lines: Sequence[Line]) -> float:
+def page_angle(lines: Sequence[TextLine]) -> float:
     """The angle of most of the text: within 45 degrees of either 0 or 90."""
     long = [line for line in lines if line.length >= 2 * line.height]
     vertical = [line for line in long if line.is_vertical]

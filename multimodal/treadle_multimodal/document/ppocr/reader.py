@@ -12,7 +12,7 @@ from PIL import Image
 from treadle_multimodal.document.contents import Recognition
 from treadle_multimodal.document.ppocr.detector import Detector
 from treadle_multimodal.document.ppocr.ink import ink_mask, runs
-from treadle_multimodal.document.ppocr.lines import Line, page_angle
+from treadle_multimodal.document.ppocr.lines import TextLine, page_angle
 from treadle_multimodal.document.ppocr.network import thread_count
 from treadle_multimodal.document.ppocr.noise import without_noise
 from treadle_multimodal.document.ppocr.recognizer import LineReading, Recognizer
@@ -52,7 +52,7 @@ class PPOCRReader:
             skew = page_angle([line for line in lines if not line.is_vertical])
             usual_height = median([min(line.height, line.length) for line in lines] or [0])
 
-            def read(line: Line) -> list[LineReading]:
+            def read(line: TextLine) -> list[LineReading]:
                 if line.is_vertical or line.height > 1.5 * max(line.length, usual_height):
                     return self._read_tall(picture, line, skew)
                 return [known.get(line) or self._recognizer.read(picture, line)]
@@ -72,8 +72,8 @@ class PPOCRReader:
         """Nothing runs between calls, and the networks are freed with the reader."""
 
     def _orientation(
-        self, picture: Image.Image, lines: list[Line], pool: Executor
-    ) -> tuple[int, dict[Line, LineReading]]:
+        self, picture: Image.Image, lines: list[TextLine], pool: Executor
+    ) -> tuple[int, dict[TextLine, LineReading]]:
         """The quarter turns that make the picture upright, and the lines that were read to find out.
 
         The lines' shapes tell sideways from level, and the recognizer tells which end they start at.
@@ -90,7 +90,7 @@ class PPOCRReader:
             is_reversed = _evidence(backwards) > 1.2 * _evidence(forwards) + 1
         return is_sideways + 2 * is_reversed, dict(zip(trial, forwards, strict=True))
 
-    def _read_tall(self, picture: Image.Image, line: Line, skew: float) -> list[LineReading]:
+    def _read_tall(self, picture: Image.Image, line: TextLine, skew: float) -> list[LineReading]:
         """A tall region is a line printed sideways, either way, or a column of short cells that the detector joined."""
         if not line.is_vertical:
             line = replace(line, length=line.height, height=line.length, angle=line.angle + math.pi / 2)
@@ -102,7 +102,7 @@ class PPOCRReader:
         for start, end in runs(ink.max(0)):
             if end - start >= height / 4:
                 x, y = line.point((start + end) / 2 / width, 0.5)
-                cells.append(Line(x, y, line.height, 1.4 * (end - start) / width * line.length, skew))
+                cells.append(TextLine(x, y, line.height, 1.4 * (end - start) / width * line.length, skew))
         choices = [[read(cell) for cell in cells], [downwards], [read(line.reversed())]]
         return max(choices, key=_evidence)
 

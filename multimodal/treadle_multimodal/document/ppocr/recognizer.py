@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from treadle_multimodal.document.ppocr.lines import Line
+from treadle_multimodal.document.ppocr.lines import TextLine
 from treadle_multimodal.document.ppocr.network import Network
 from treadle_multimodal.document.ppocr.settings import RecognizerSettings, read_settings
 from treadle_types.errors import ModelError
@@ -26,7 +26,7 @@ class Character:
 
 @dataclass(frozen=True, slots=True)
 class LineReading:
-    line: Line
+    line: TextLine
     crop: Image.Image
     characters: list[Character]  # without the spaces
 
@@ -52,7 +52,7 @@ class Recognizer:
         self._classes = ["", *listed, " "][: shape[2]]
         self._spaces = [index for index, text in enumerate(self._classes) if text.isspace()]
 
-    def read(self, picture: Image.Image, line: Line) -> LineReading:
+    def read(self, picture: Image.Image, line: TextLine) -> LineReading:
         crop = line.crop(picture, self.height, MAX_WIDTH)
         tensor = self.settings.tensor(np.asarray(crop))
         width = max(crop.width + -crop.width % 8, MIN_WIDTH)

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from treadle_multimodal.document.ppocr.detector import Detector, Region
-from treadle_multimodal.document.ppocr.lines import Line
+from treadle_multimodal.document.ppocr.lines import TextLine
 
 FIRST_PASS_PIXELS = 700_000
 FIRST_PASS_SHORT_SIDE = 480  # at least, so that a long receipt is not shrunk to a thread
@@ -17,7 +17,7 @@ GOOD_LINE_HEIGHT = 20
 MIN_CONTRAST = 6  # of 255, between neighbouring pixels
 
 
-def find_lines(detector: Detector, picture: Image.Image) -> list[Line]:
+def find_lines(detector: Detector, picture: Image.Image) -> list[TextLine]:
     """One pass for most pictures, and a second, closer one where the print is small."""
     if (region := _marked_region(picture)) is None:
         return []

@@ -42,7 +42,7 @@ class LineShape(pydantic.BaseModel):
     image_shape: tuple[Annotated[int, Field(ge=3, le=3)], Annotated[int, Field(ge=16, le=256)], int] = (3, 48, 320)
 
 
-class Settings(pydantic.BaseModel):
+class ModelSettings(pydantic.BaseModel):
     """The fields of `PostProcess`, and the steps of `PreProcess` by name."""
 
     decoding: Decoding = Field(Decoding(), alias="DecodeImage")
@@ -58,7 +58,7 @@ class Settings(pydantic.BaseModel):
         return tensor[None]
 
 
-class DetectorSettings(Settings):
+class DetectorSettings(ModelSettings):
     name: Literal["DBPostProcess"]
     thresh: Probability = 0.3  # above which a pixel is text
     box_thresh: Probability = 0.6  # the mean that a region needs
@@ -66,14 +66,14 @@ class DetectorSettings(Settings):
     max_candidates: pydantic.PositiveInt = 1000
 
 
-class RecognizerSettings(Settings):
+class RecognizerSettings(ModelSettings):
     name: Literal["CTCLabelDecode"]
     character_dict: list[str] = Field(min_length=1)
     line: LineShape = Field(LineShape(), alias="RecResizeImg")
     normalization: Normalization = Field(Normalization(mean=(0.5,) * 3, std=(0.5,) * 3), alias="NormalizeImage")
 
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=ModelSettings)
 
 
 def read_settings(folder: Path, kind: type[S]) -> S:

@@ -16,7 +16,7 @@ from treadle.cli.progress import Progress
 from treadle.cores.default_models import TEXT_MODEL
 from treadle.server.api.batches import rows
 from treadle.server.api.batches.results import ID_PREFIX, Expected, Results
-from treadle.server.api.batches.rows import Line, Row
+from treadle.server.api.batches.rows import BatchRow, RowLocation
 from treadle.server.app import create_app
 from treadle.server.calls import Service
 from treadle.server.registry.catalog import catalog
@@ -49,7 +49,9 @@ def run(args: Namespace) -> int:
     return SOME_FAILED if failed else 0
 
 
-async def _answer_all(source: BinaryIO, due: dict[int, Line], results: Results, models: Models, args: Namespace) -> int:
+async def _answer_all(
+    source: BinaryIO, due: dict[int, RowLocation], results: Results, models: Models, args: Namespace
+) -> int:
     """How many rows failed."""
     app, waiting, failures = create_app(Service(SETTINGS, models)), iter(due.items()), []
 
@@ -73,7 +75,7 @@ async def _answer_all(source: BinaryIO, due: dict[int, Line], results: Results, 
     return len(failures)
 
 
-def _models(args: Namespace, lines: Sequence[Line]) -> Models:
+def _models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
     """The rows of a model that cannot be found fail alone, unless no row could run."""
     names = dict.fromkeys(filter(None, (_model(line, args) for line in lines)))
     defaulted = args.model is None and all(line.model is None for line in lines)
@@ -93,17 +95,17 @@ def _models(args: Namespace, lines: Sequence[Line]) -> Models:
     return models
 
 
-def _model(line: Line, args: Namespace) -> str | None:
+def _model(line: RowLocation, args: Namespace) -> str | None:
     if line.model is None and rows.ENDPOINTS[line.url] == "chat":
         return str(args.model or TEXT_MODEL)
     return args.model or line.model
 
 
-def _row(source: BinaryIO, line: Line) -> Row:
+def _row(source: BinaryIO, line: RowLocation) -> BatchRow:
     return rows.read_row(os.pread(source.fileno(), line.size, line.start), SETTINGS)
 
 
-def _expected(source: BinaryIO, line: Line, args: Namespace) -> Expected:
+def _expected(source: BinaryIO, line: RowLocation, args: Namespace) -> Expected:
     asked: list[object] = [line.number]
     if not line.fault:
         row = _row(source, line)
@@ -113,5 +115,5 @@ def _expected(source: BinaryIO, line: Line, args: Namespace) -> Expected:
     return Expected(None if line.fault else line.custom_id, ID_PREFIX + digest[:24])
 
 
-def _fault(line: Line) -> str:
+def _fault(line: RowLocation) -> str:
     return f"line {line.number}: {line.fault}"

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias, cast
 from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
 from treadle.cli.models import share_for
-from treadle.cli.output.files import READER_VARIABLE, Output, journal_path
-from treadle.cli.output.layouts import JsonLines, Layout, Result, Table
+from treadle.cli.output.files import READER_VARIABLE, OutputFile, journal_path
+from treadle.cli.output.layouts import FileResult, JsonLines, OutputLayout, Table
 from treadle.cli.output.suffixes import check_suffix
 from treadle.cli.progress import Progress
 from treadle.cli.records import FileExtractor, Outcome
@@ -84,13 +84,13 @@ def run(args: Namespace) -> int:
     return SOME_FAILED if failed else 0
 
 
-def _layout(args: Namespace, schema: Mapping[str, Any]) -> Layout:
+def _layout(args: Namespace, schema: Mapping[str, Any]) -> OutputLayout:
     if args.rows is not None or (args.output and args.output.suffix.lower() == ".csv"):
         return Table(schema, args.rows or "", args.confidence)
     return JsonLines()
 
 
-def _open_output(args: Namespace, schema: Mapping[str, Any], layout: Layout) -> Output:
+def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayout) -> OutputFile:
     path = args.output.resolve()
     if not journal_path(path).exists() and any(Path(name).resolve() == path for name in (args.schema, *args.files)):
         raise UsageError(f"{args.output} is an input; choose another -o")
@@ -116,7 +116,7 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: Layout) -> 
     for name in ("detail", "media_tokens", "dtype", "kv_dtype", "fallback"):
         value = getattr(args, name, None)
         settings[f"--{name.replace('_', '-')}"] = None if value == "auto" else value
-    return Output(args.output, settings, layout, args.overwrite)
+    return OutputFile(args.output, settings, layout, args.overwrite)
 
 
 def _digest(path: Path) -> str:
@@ -124,7 +124,7 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
 
 
-def _once_each(names: list[str], path: Path, output: Output) -> list[str]:
+def _once_each(names: list[str], path: Path, output: OutputFile) -> list[str]:
     """Without repeats, and without the output's own files, which `*` matches on a second run."""
     own = {output.key(str(path)), output.key(str(journal_path(path)))}
     first: dict[str, str] = {}
@@ -150,7 +150,7 @@ def _own_files(args: Namespace) -> Callable[[str], bool]:
     return is_own
 
 
-def _inspect(name: str, args: Namespace, output: Output | None) -> InputFile | MediaError | None:
+def _inspect(name: str, args: Namespace, output: OutputFile | None) -> InputFile | MediaError | None:
     """None for a file that is done already."""
     try:
         content = find(name)
@@ -179,7 +179,7 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
             yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
 
 
-def _result(name: str, outcome: Outcome) -> Result:
+def _result(name: str, outcome: Outcome) -> FileResult:
     if isinstance(outcome, TreadleError):
-        return Result(file=name, error=str(outcome))
-    return cast(Result, {"file": name, **outcome})
+        return FileResult(file=name, error=str(outcome))
+    return cast(FileResult, {"file": name, **outcome})

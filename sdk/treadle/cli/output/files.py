@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypedDict
 
 from treadle.cli.console import UsageError
-from treadle.cli.output.layouts import Layout, Result, Table
+from treadle.cli.output.layouts import FileResult, OutputLayout, Table
 from treadle_types.system.file_modes import OWNER_ONLY, make_private, private_opener
 
 FORMAT, VERSION = "treadle-extract", 1
@@ -28,20 +28,20 @@ READER_VARIABLE = "$TREADLE_READER"  # a setting that counts only in a journal t
 HEADER_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
 
 
-class Entry(TypedDict):
+class JournalEntry(TypedDict):
     key: str  # the file's path from OUT's folder, so that its spelling and the working folder do not matter
     sha256: str
-    result: Result
+    result: FileResult
 
 
 def journal_path(output: Path) -> Path:
     return output.with_name(output.name + ".resume")
 
 
-class Output:
+class OutputFile:
     """Opening checks and changes nothing; only `writing` touches an earlier run's work."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], layout: Layout, overwrite: bool) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, Any], layout: OutputLayout, overwrite: bool) -> None:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a regular file; leave out -o to write to standard output")
         if not path.parent.is_dir():
@@ -50,7 +50,7 @@ class Output:
         self._path = path.resolve()
         self._header = {"format": FORMAT, "version": VERSION, "settings": dict(settings)}
         self._layout = layout
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, JournalEntry] = {}
         self._rows: dict[str, bytes] = {}
         self._versions: dict[str, list[bytes]] = {}  # each file's rows, in every form in which OUT may hold them
         self._last_key: str | None = None
@@ -93,8 +93,8 @@ class Output:
             self._publish()
         checkpoint.unlink(missing_ok=True)
 
-    def write(self, result: Result, sha256: str) -> None:
-        entry = Entry(key=self.key(result["file"]), sha256=sha256, result=result)
+    def write(self, result: FileResult, sha256: str) -> None:
+        entry = JournalEntry(key=self.key(result["file"]), sha256=sha256, result=result)
         replaces = entry["key"] in self._entries
         if replaces and not sha256 and "data" in self._entries[entry["key"]]["result"]:
             return  # a file that can no longer be read keeps what was read from it
@@ -184,7 +184,7 @@ class Output:
             return is_torn and not written.endswith(b"\n")
         return position == len(text)
 
-    def _remember(self, entry: Entry) -> bytes:
+    def _remember(self, entry: JournalEntry) -> bytes:
         key = self._last_key = entry["key"]
         self._entries[key] = entry
         rows = self._rows[key] = _encode(self._layout.lines(entry["result"]))

@@ -14,7 +14,7 @@ UNCHECKED = "read by an earlier version of Treadle, which made no checks"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-class Result(TypedDict):
+class FileResult(TypedDict):
     file: str
     data: NotRequired[Any]
     sources: NotRequired[dict[str, list[dict[str, Any]]]]
@@ -25,22 +25,22 @@ class Result(TypedDict):
     error: NotRequired[str]
 
 
-class Layout(Protocol):
+class OutputLayout(Protocol):
     header: str
 
-    def lines(self, result: Result) -> str: ...
+    def lines(self, result: FileResult) -> str: ...
 
     def ends_mid_row(self, text: str) -> bool:
         """Whether the last row of an output is malformed, as a crash leaves it and an edit does not."""
 
-    def without_review(self) -> "Layout":
+    def without_review(self) -> "OutputLayout":
         """The layout of an output that was written before records had flags, so that it can be resumed."""
 
 
 class JsonLines:
     header = ""
 
-    def lines(self, result: Result) -> str:
+    def lines(self, result: FileResult) -> str:
         return json.dumps(result, ensure_ascii=False) + "\n"
 
     def ends_mid_row(self, text: str) -> bool:
@@ -50,7 +50,7 @@ class JsonLines:
             return True
         return False
 
-    def without_review(self) -> Layout:
+    def without_review(self) -> OutputLayout:
         return self
 
 
@@ -81,10 +81,10 @@ class Table:
         rows = re.sub(r'"[^"]*"', "", text).strip().split("\n")  # without the quoted cells' commas and line breaks
         return rows[-1].count(",") < rows[0].count(",")
 
-    def without_review(self) -> Layout:
+    def without_review(self) -> OutputLayout:
         return Table(self._schema, self._pointer, self._confidence, with_review=False)
 
-    def lines(self, result: Result) -> str:
+    def lines(self, result: FileResult) -> str:
         data = result.get("data")
         elements = value_at(data, self._array)
         count = len(elements) if isinstance(elements, list) else 0
@@ -102,7 +102,7 @@ class Table:
             notice(f"{result['file']}: the schema does not name {left_out}, so the table has no column for it")
         return _csv(rows)
 
-    def _review(self, result: Result, index: int) -> str:
+    def _review(self, result: FileResult, index: int) -> str:
         """The flags of one row: all but those of the array's other elements."""
         flags = []
         for pointer, reason in result.get("review", {}).items():

@@ -6,12 +6,12 @@ from starlette.types import Message, Scope
 
 from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, Failure, write_event
 from treadle.server.api.common.replies import compact, error_event
-from treadle.server.http.errors import Refusal, anthropic_error, json_response, openai_error
+from treadle.server.http.errors import HttpError, anthropic_error, json_response, openai_error
 
 TRY_AGAIN_LATER = 1013  # a websocket's closing code
 
 
-def last_words(refusal: Refusal, scope: Scope, head: Message | None) -> list[Message]:
+def last_words(refusal: HttpError, scope: Scope, head: Message | None) -> list[Message]:
     """`head` is the message that began the answer. With no words, the connection is closed, which a client can tell."""
     path, error = scope["path"], openai_error(refusal)
     anthropic = path.startswith("/v1/messages") or b"anthropic-version" in dict(scope["headers"])

@@ -27,7 +27,7 @@ from treadle.server.api.common.replies import new_id
 from treadle.server.calls import QUICK_BODY
 from treadle.server.http import access
 from treadle.server.http.bodies import parse_json
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
 from treadle.server.store import responses
 from treadle_types.errors import OverloadedError, ServerError, TreadleError
@@ -79,7 +79,7 @@ class Front:
                     await send(message)
         except ClientDisconnect:
             return
-        except (RayError, RayServeException, TimeoutError, Refusal) as error:
+        except (RayError, RayServeException, TimeoutError, HttpError) as error:
             for message in last_words(_shutting_down() if limit.expired() else self._refusal(error), scope, head):
                 await send(message)
         finally:
@@ -99,7 +99,7 @@ class Front:
             return
         async with AsyncExitStack() as stack:
             body, name, inboxes = b"", None, None
-            with suppress(Refusal):  # the replica refuses it too, with no need of what follows the headers
+            with suppress(HttpError):  # the replica refuses it too, with no need of what follows the headers
                 access.check_host(Headers(scope=scope), self._settings)
                 owner = access.owner(scope, Headers(scope=scope), self._settings)
                 if scope["type"] == "websocket":
@@ -155,18 +155,20 @@ class Front:
         stack.callback(asyncio.create_task(carry()).cancel)
         return self._inboxes
 
-    def _refusal(self, error: Exception) -> Refusal:
+    def _refusal(self, error: Exception) -> HttpError:
         if isinstance(error, BackPressureError):
             limit = self._settings.max_waiting
-            return Refusal.of(OverloadedError(f"too many requests are waiting for a replica (max_waiting is {limit})"))
+            return HttpError.of(
+                OverloadedError(f"too many requests are waiting for a replica (max_waiting is {limit})")
+            )
         if isinstance(error, RayError) and not isinstance(error, RayTaskError):
             _log.warning("a request was lost with its replica")
             message = "the replica that had this request has died; send it again"
-            return Refusal(503, message, "replica_lost", raised=ServerError)
+            return HttpError(503, message, "replica_lost", raised=ServerError)
         if isinstance(error, TimeoutError | DeploymentUnavailableError):
-            return Refusal(503, "no replica is ready to take this request", "no_replica", raised=ServerError)
-        return Refusal.of(error)
+            return HttpError(503, "no replica is ready to take this request", "no_replica", raised=ServerError)
+        return HttpError.of(error)
 
 
-def _shutting_down() -> Refusal:
-    return Refusal(503, "the server is shutting down", "shutting_down", raised=ServerError)
+def _shutting_down() -> HttpError:
+    return HttpError(503, "the server is shutting down", "shutting_down", raised=ServerError)

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.store import Database
 from treadle.server.store.database import BUSY_SECONDS
 from treadle_types.errors import ServerError
@@ -28,8 +28,8 @@ class Store:
         """The result, or what to raise: Ray would turn an exception into one of its own."""
         try:
             return await self._database.transact(begin, work), None
-        except Refusal as refusal:
-            return None, (Refusal, refusal.status, str(refusal), refusal.code, refusal.param)
+        except HttpError as refusal:
+            return None, (HttpError, refusal.status, str(refusal), refusal.code, refusal.param)
         except ServerError as error:
             return None, (ServerError, str(error))
 

@@ -29,7 +29,7 @@ class _Choice:
     candidates: dict[int, Sequence[Candidate]] = field(default_factory=dict)  # by the index of their token
 
 
-class Decoder:
+class OutputDecoder:
     ADMITTED = EngineOutput(0)  # becomes an empty update, which tells a server that the request was accepted
 
     def __init__(

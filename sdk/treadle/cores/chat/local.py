@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
-from treadle.cores.chat.decoding import Decoder
+from treadle.cores.chat.decoding import OutputDecoder
 from treadle.cores.chat.opening import Opener
 from treadle.cores.chat.planning import Planner
 from treadle.cores.loading import default_reader_name
@@ -236,7 +236,7 @@ class LocalCore:
                 held.close()
                 raise
             job.on_cancel(handle.cancel)
-            job.put(Decoder.ADMITTED)
+            job.put(OutputDecoder.ADMITTED)
 
 
 _SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from treadle.cores.chat.decoding import Decoder, Rewriters
+from treadle.cores.chat.decoding import OutputDecoder, Rewriters
 from treadle.cores.chat.tool_schemas import enforceable_tools
 from treadle.render import Prompt, Renderer
 from treadle.types.request import Conversation, Request
@@ -15,7 +15,7 @@ from treadle_engine.generation.engine import Engine
 from treadle_engine.request import EngineRequest, SamplingParams, ThinkingBudget
 from treadle_parsers import Parser, turn_grammar
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
-from treadle_types.grammar import Node, Source
+from treadle_types.grammar import GrammarText, Node
 
 ANSWER_ROOM = 2048  # tokens that thinking leaves for the answer, or half the limit if that is less
 LONGEST_TOKEN = 256  # characters; with it, a text too long for the context is refused without tokenizing it
@@ -30,7 +30,7 @@ class Planner:
         added, markers = engine.tokenizer.added if engine.tokenizer else {}, renderer.format.markers
         self._marker_ids = frozenset(token for text, token in added.items() if any(text in mark for mark in markers))
 
-    def plan(self, request: Request) -> tuple[EngineRequest, Prompt, Decoder]:
+    def plan(self, request: Request) -> tuple[EngineRequest, Prompt, OutputDecoder]:
         """The engine's request, the prompt whose media is still to be added to it, and the reader of its output."""
         prompt = self.prompt(request)
         if request.prompt_embeddings is not None:
@@ -40,7 +40,7 @@ class Planner:
             return self._chat(request, prompt, rewriters)
         sampling = self._sampling(request, greedy=request.shape is not None)
         planned = _engine_request(request, prompt, sampling, request.shape.node if request.shape else None)
-        return planned, prompt, Decoder(planned, self._tokenizer, rewriters=rewriters)
+        return planned, prompt, OutputDecoder(planned, self._tokenizer, rewriters=rewriters)
 
     def prompt(self, request: Request, limit: int | None = None) -> Prompt:
         """What the model will read. `limit` stands in for the context, as the length past which it is refused."""
@@ -62,7 +62,9 @@ class Planner:
             conversation = replace(conversation, tools=())
         return self._renderer.render(conversation, limit=limit)
 
-    def _chat(self, request: Request, prompt: Prompt, rewriters: Rewriters) -> tuple[EngineRequest, Prompt, Decoder]:
+    def _chat(
+        self, request: Request, prompt: Prompt, rewriters: Rewriters
+    ) -> tuple[EngineRequest, Prompt, OutputDecoder]:
         format = self._renderer.format
         must_call = request.tool_choice not in ("auto", "none")
         tools = enforceable_tools(request.tools)
@@ -90,7 +92,11 @@ class Planner:
             thinking=prompt.thinking,
             first_call_index=sum(len(turn.calls) for turn in request.turns),
         )
-        return planned, prompt, Decoder(planned, self._tokenizer, new_parser, must_call, format.markers, rewriters)
+        return (
+            planned,
+            prompt,
+            OutputDecoder(planned, self._tokenizer, new_parser, must_call, format.markers, rewriters),
+        )
 
     def _encode(self, text: str, limit: int | None) -> list[int]:
         if self._tokenizer is None:
@@ -101,7 +107,7 @@ class Planner:
 
     def _sampling(self, request: Request, greedy: bool) -> SamplingParams:
         implied: dict[str, Any] = {"temperature": 0.0} if greedy else {}
-        if request.shape and isinstance(request.shape.node, Source):  # a grammar may name special tokens
+        if request.shape and isinstance(request.shape.node, GrammarText):  # a grammar may name special tokens
             implied["skip_special_tokens"] = False
         given = {name: value for name, value in request.sampling.items() if name not in _NOT_FOR_SAMPLING}
         return SamplingParams(**{**self._defaults, **implied, **given})

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from treadle.structured.validation import json_reader, schema_text
-from treadle_engine.grammar.limits import Limits, compiling
+from treadle_engine.grammar.limits import GrammarLimits, compiling
 from treadle_engine.grammar.schema.lenient import usable_part
 from treadle_types.errors import SchemaError
 
@@ -21,7 +21,7 @@ _ANY_OBJECT = '{"type": "object"}'
 
 def enforceable_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """The tools with those schemas. They share a time limit, and each is sure of an equal part of it besides."""
-    limits, start = Limits(), time.monotonic()
+    limits, start = GrammarLimits(), time.monotonic()
     enforceable = []
     for tool in tools:
         function = tool["function"]
@@ -44,7 +44,7 @@ def enforceable_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, A
 
 @lru_cache(maxsize=2048)
 def _usable_schema(name: str, text: str, only_cheap: bool) -> str | None:
-    with compiling(limits := Limits()) as clock:
+    with compiling(limits := GrammarLimits()) as clock:
         if not only_cheap:
             with suppress(SchemaError):
                 json_reader(text)

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.concurrency.flow import Wait
 from treadle.cores.pooling.request import Pooled, PoolingRequest, Text, pooling_request
-from treadle.intake.sampling import whole
+from treadle.intake.sampling import check_int
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ def rerank(
     core: Any, query: str, documents: Iterable[str], top_n: int | None = None, **options: Any
 ) -> Generator[Wait, None, list[Ranked]]:
     request = pooling_request("rerank", documents, query, **options)
-    most = None if top_n is None else whole("top_n", top_n, 1)
+    most = None if top_n is None else check_int("top_n", top_n, 1)
     return ranking((yield from pooled(core, request)))[:most]
 
 

@@ -10,7 +10,7 @@ from treadle.cores.pooling.request import Text
 from treadle.cores.pooling.texts import SEAM, Encoded, TextEncoder
 from treadle.render.templates.discovery import find_templates
 from treadle_engine.pooling.recipe import Recipe
-from treadle_engine.pooling.trunk import Tokens
+from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
@@ -27,7 +27,7 @@ class Frame(NamedTuple):
     typed: bool = False  # whether the second text has a token type of its own
 
 
-class Reader:
+class InputTokenizer:
     def __init__(
         self, checkpoint: Checkpoint, tokenizer: Tokenizer, recipe: Recipe, max_context: int, vocabulary: int
     ) -> None:
@@ -38,7 +38,7 @@ class Reader:
 
     def read(
         self, inputs: Sequence[Text], prompt: str, truncate: bool | int, what: str, query: str | None = None
-    ) -> Iterator[Tokens]:
+    ) -> Iterator[PoolingInput]:
         """With a `query`, each input is paired with it. `what` names an input in errors."""
         limit = self._max_context if isinstance(truncate, bool) else min(truncate, self._max_context)
         (lead,) = self._texts.encode([("", prompt)]) if prompt else [Encoded("", [])]
@@ -83,7 +83,7 @@ class Reader:
         context = {"add_generation_prompt": False, **self._recipe.template, "messages": messages}
         return shield.encode(self._template.render(context))
 
-    def _fit(self, parts: list[Encoded], frame: Frame, limit: int, truncate: bool, name: str) -> Tokens:
+    def _fit(self, parts: list[Encoded], frame: Frame, limit: int, truncate: bool, name: str) -> PoolingInput:
         first, second = parts[0].ids, parts[1].ids if parts[1:] else []
         special = len(frame.before) + len(frame.between) + len(frame.after)
         if (count := special + len(first) + len(second)) > limit:
@@ -104,7 +104,7 @@ class Reader:
             raise RequestError(f"{name} is empty")
         if min(ids) < 0 or max(ids) >= self._vocabulary:
             raise RequestError(f"{name} has a token id outside the model's range of 0 to {self._vocabulary - 1}")
-        return Tokens(np.array(ids, np.int32), len(ids) - len(second) - len(frame.after) if frame.typed else None)
+        return PoolingInput(np.array(ids, np.int32), len(ids) - len(second) - len(frame.after) if frame.typed else None)
 
 
 def _texts(item: Text, prompt: str) -> list[tuple[str, str]]:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.cores.pooling.inputs import Reader
+from treadle.cores.pooling.inputs import InputTokenizer
 from treadle.cores.pooling.request import Pooled, PoolingRequest
 from treadle.types.job import Info, Job
 from treadle_engine.options import EngineOptions
-from treadle_engine.pooling.batcher import Batcher, Work
+from treadle_engine.pooling.batcher import Batcher, PoolingTask
 from treadle_engine.pooling.recipe import Recipe, is_pooling, read_recipe
-from treadle_engine.pooling.trunk import Rows, Tokens
+from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.runtime import compute
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -49,7 +49,7 @@ class PoolingCore:
             raise ModelError(f"{model} has no tokenizer")
         trunk, backend = loaded.trunk, loaded.backend
         self.tokenizer, self.memory_bytes = tokenizer, loaded.memory_bytes
-        self._reader = Reader(checkpoint, tokenizer, recipe, trunk.max_context, trunk.vocabulary)
+        self._reader = InputTokenizer(checkpoint, tokenizer, recipe, trunk.max_context, trunk.vocabulary)
         self._token_width, self._width = trunk.width, loaded.head.width
         self.batcher = Batcher(loaded, self._options)
         self.tasks = ("classify" if recipe.labels else "embed", *(["rerank"] if len(recipe.labels) < 2 else []))
@@ -111,7 +111,7 @@ class PoolingCore:
         finish = partial(self._finish, request, job, [len(tokens.ids) for tokens in inputs])
         if not inputs:
             return finish([np.empty((0, self._width), np.float32)])
-        work = Work(inputs, finish, partial(self._fail, job), request.per_token, request.priority)
+        work = PoolingTask(inputs, finish, partial(self._fail, job), request.per_token, request.priority)
 
         def cancel() -> None:
             work.cancel()
@@ -132,7 +132,7 @@ class PoolingCore:
             known = ", ".join(self._recipe.prompts)
             raise RequestError(f"{name} has no prompt named {request.prompt_name!r:.60}; it has {known}")
 
-    def _read(self, request: PoolingRequest) -> Iterator[Tokens]:
+    def _read(self, request: PoolingRequest) -> Iterator[PoolingInput]:
         prompts, default = self._recipe.prompts, self._recipe.default_prompt
         read = partial(self._reader.read, truncate=request.truncate)
         if request.query is None:

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from treadle.intake.messages import check_text
-from treadle.intake.sampling import whole
+from treadle.intake.sampling import check_int
 from treadle_types.errors import RequestError
 
 if TYPE_CHECKING:
@@ -90,9 +90,9 @@ def _option(name: str, value: Any) -> Any:
     if name in ("prompt", "prompt_name"):
         return check_text(value, name)
     if name == "priority":
-        return whole(name, value, -(2**31))
+        return check_int(name, value, -(2**31))
     if name == "dimensions" or (name == "truncate" and value is not True):
-        return whole(name, value, 1)
+        return check_int(name, value, 1)
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be true or false, not {value!r:.60}")
     return value

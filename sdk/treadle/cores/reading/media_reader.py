@@ -17,12 +17,24 @@ from treadle.cores.reading.transcripts import transcribed
 from treadle.cores.speech import Segment
 from treadle.types.job import Core
 from treadle.types.media import wants_soundtrack
-from treadle_multimodal import Clip, Content, Loaded, MediaPolicy, Page, Picture, Rows, Sound, fetch, load, locate_item
+from treadle_multimodal import (
+    Clip,
+    Content,
+    EmbeddingRows,
+    Loaded,
+    MediaPolicy,
+    Page,
+    Picture,
+    Sound,
+    fetch,
+    load,
+    locate_item,
+)
 from treadle_multimodal.audio.sound import missed
 from treadle_multimodal.document.contents import Contents, PageReader, Recognition
 from treadle_multimodal.document.reading import read_pages
 from treadle_multimodal.image.picture import read_pictures
-from treadle_multimodal.io.memo import Memo
+from treadle_multimodal.io.memo import ContentCache
 from treadle_types.errors import MediaError, ModelError, ServerError
 from treadle_types.media import Audio, Media
 
@@ -65,7 +77,7 @@ class MediaReader:
     ) -> None:
         self.policy, self._transcriber = policy, transcriber
         self._load_reader = open_reader(reader)
-        self._named = Memo(NAMED_BYTES)
+        self._named = ContentCache(NAMED_BYTES)
         self._contents = ResultCache(CONTENTS_BYTES, _contents_bytes)
         self._transcripts = ResultCache(TRANSCRIPT_BYTES, _transcript_bytes)
 
@@ -92,7 +104,7 @@ class MediaReader:
     def read_loaded(self, file: LoadedItem, cache_scope: str, cancelled: Callable[[], bool]) -> MediaText:
         """The slow part of `read`."""
         name, loaded = file.content.name, file.loaded
-        if isinstance(loaded, Rows):
+        if isinstance(loaded, EmbeddingRows):
             raise MediaError(f"{name} is an embedding, which has no words to read")
         if isinstance(loaded, Sound | Clip):
             segments = self.segments(file, cache_scope, cancelled)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from treadle_multimodal.io.memo import Memo
+from treadle_multimodal.io.memo import ContentCache
 from treadle_types.errors import ServerError
 
 Result = TypeVar("Result")
@@ -20,7 +20,7 @@ def check_cancelled(cancelled: Callable[[], bool]) -> None:
 
 class ResultCache(Generic[Result]):
     def __init__(self, budget: int, size_of: Callable[[Result], int]) -> None:
-        self._memo, self._size_of = Memo(budget), size_of
+        self._memo, self._size_of = ContentCache(budget), size_of
         self._making: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
 

@@ -8,6 +8,8 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 TAG = "$"  # the key that names a dataclass
+# A class's tag is its name, except for these. Tags and field names are the protocol, so a test pins them.
+_TAGS = {"ModelCard": "Card", "TranscriptUpdate": "Heard", "UpdateBatch": "Batch"}
 
 _SCALARS = frozenset({str, int, float, bool, NoneType})
 
@@ -25,7 +27,7 @@ def write(value: Any, put: Callable[[bytes], Any]) -> Any:
     kind: Any = type(value)
     if is_dataclass(value):
         members = ((name, getattr(value, name), default) for name, default in _defaults(kind).items())
-        return {TAG: kind.__name__} | {name: write(item, put) for name, item, default in members if item != default}
+        return {TAG: _tag(kind)} | {name: write(item, put) for name, item, default in members if item != default}
     if isinstance(value, Mapping):
         return {key: write(item, put) for key, item in value.items()}
     if isinstance(value, bytes):
@@ -33,7 +35,7 @@ def write(value: Any, put: Callable[[bytes], Any]) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-class Reader:
+class WireReader:
     """`get` undoes `put`. `hints` replaces the types of fields by name. A `lenient` one passes over unknown fields."""
 
     def __init__(self, get: Callable[[Any], bytes], hints: Mapping[str, Any], lenient: bool = False) -> None:
@@ -88,6 +90,10 @@ class Reader:
         return kind(**{name: self.read(data[name], self._hints.get(name) or _hint(kind, name), name) for name in given})
 
 
+def _tag(kind: type) -> str:
+    return _TAGS.get(kind.__name__, kind.__name__)
+
+
 def _encodes(text: str) -> bool:
     try:
         return bool(text.encode())
@@ -119,4 +125,4 @@ def _named(hint: Any) -> dict[str, type]:
     """The dataclass and its subclasses, by name."""
     if not (isinstance(hint, type) and is_dataclass(hint)):
         return {}
-    return {kind.__name__: kind for kind in (*hint.__subclasses__(), hint)}
+    return {_tag(kind): kind for kind in (*hint.__subclasses__(), hint)}

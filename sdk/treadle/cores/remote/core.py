@@ -14,7 +14,7 @@ from typing import Any
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.cores.remote.requests import AnyRequest, write_request
 from treadle.cores.remote.transport import Transport
-from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Batch, Card
+from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, ModelCard, UpdateBatch
 from treadle.types.job import Job, Update
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, ServerError
@@ -29,7 +29,7 @@ def open_remote(
     try:
         (batch,) = transport.post(MODEL_ROUTE, {"model": model}, (), lambda cut: None)
         (card,) = batch.items
-        assert isinstance(card, Card)
+        assert isinstance(card, ModelCard)
         _check_options(card, options)
     except BaseException:
         transport.close()
@@ -38,7 +38,7 @@ def open_remote(
 
 
 class RemoteCore:
-    def __init__(self, transport: Transport, address: Mapping[str, Any], card: Card, policy: MediaPolicy) -> None:
+    def __init__(self, transport: Transport, address: Mapping[str, Any], card: ModelCard, policy: MediaPolicy) -> None:
         self.info, self.identity = card.info, card.identity
         self._transport, self._address, self._policy = transport, address, policy
         helper = card.transcriber
@@ -112,12 +112,12 @@ class RemoteCore:
                 job.put(batch.items, last=batch.last)
 
 
-def _notices(batch: Batch) -> Sequence[str]:
+def _notices(batch: UpdateBatch) -> Sequence[str]:
     ends = (item.end for item in batch.items if isinstance(item, Update) and item.index == 0 and item.end)
     return [notice for end in ends for notice in end.notices]
 
 
-def _check_options(card: Card, options: Mapping[str, Any]) -> None:
+def _check_options(card: ModelCard, options: Mapping[str, Any]) -> None:
     """The server loaded the model, so a keyword can only state what is expected of it."""
     for name, wanted in options.items():
         if name == "reader" and wanted not in (None, "auto", "none") and Path(wanted).is_dir():

@@ -12,11 +12,11 @@ from treadle.cores.remote import codec
 from treadle.cores.speech import SpeechOptions, SpeechRequest, speech_request
 from treadle.cores.speech.languages import language_code
 from treadle.intake import text_request
-from treadle.intake.sampling import read_sampling, whole
-from treadle.intake.shapes import read_shape
+from treadle.intake.sampling import check_int, read_sampling
+from treadle.intake.shapes import read_answer_format
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.types.media import fetched
-from treadle.types.request import Conversation, Request, Shape
+from treadle.types.request import AnswerFormat, Conversation, Request
 from treadle_multimodal import Content, MediaPolicy
 from treadle_types import grammar as nodes
 from treadle_types.errors import RequestError
@@ -62,10 +62,10 @@ def read_request(body: Mapping[str, Any], data: memoryview) -> AnyRequest:
     files = _split(body.get("sizes", []), data)
 
     def file(index: Any) -> bytes:
-        return files[whole("a file's index", index, 0, len(files) - 1)]
+        return files[check_int("a file's index", index, 0, len(files) - 1)]
 
     try:
-        request = codec.Reader(file, _SENT_AS).read(body.get("request"), AnyRequest, "request")
+        request = codec.WireReader(file, _SENT_AS).read(body.get("request"), AnyRequest, "request")
         if isinstance(request, Request):
             return _checked_chat(request)
         if isinstance(request, ReadRequest):
@@ -86,7 +86,9 @@ def _without_written_arguments(request: Request) -> Request:
 
 
 def _split(sizes: Any, data: memoryview) -> list[bytes]:
-    if not isinstance(sizes, list) or sum(whole("each of sizes", size, 1, len(data)) for size in sizes) != len(data):
+    if not isinstance(sizes, list) or sum(check_int("each of sizes", size, 1, len(data)) for size in sizes) != len(
+        data
+    ):
         raise RequestError("sizes must list the lengths of the files that follow")
     files, start = [], 0
     for size in sizes:
@@ -104,8 +106,8 @@ def _checked_chat(request: Request) -> Request:
         if not prompt.turns or (prompt.continue_final_message and prompt.turns[-1].role != "assistant"):
             raise RequestError("the conversation is empty, or has no message of the assistant's to continue")
     if request.thinking_budget is not None:
-        whole("thinking", request.thinking_budget, 1, 2**63)
-    whole("priority", request.priority, -(2**31))
+        check_int("thinking", request.thinking_budget, 1, 2**63)
+    check_int("priority", request.priority, -(2**31))
     if request.prompt_embeddings is not None:
         request = replace(request, prompt_embeddings=_rows(request.prompt_embeddings, prompt))
     keywords: Any = request.shape
@@ -122,23 +124,25 @@ def _rows(data: Any, prompt: Any) -> Any:
     return text_request(np.frombuffer(data, "<f4").reshape(len(prompt), -1)).prompt_embeddings
 
 
-def _shape_keywords(shape: Shape) -> dict[str, Any]:
+def _shape_keywords(shape: AnswerFormat) -> dict[str, Any]:
     match shape.node:
         case nodes.Json(schema):
             return {"schema": json.loads(schema)}
         case nodes.Regex(pattern):
             return {"regex": pattern}
-        case nodes.Source(text):
+        case nodes.GrammarText(text):
             return {"grammar": text}
         case nodes.OneOf(options):
             return {"choices": [option.text for option in options if isinstance(option, nodes.Text)]}
     raise AssertionError(f"intake makes no shape of {shape.node!r:.60}")
 
 
-def _shape(schema: Any = None, regex: Any = None, choices: Any = None, grammar: Any = None) -> Shape | None:
+def _shape(schema: Any = None, regex: Any = None, choices: Any = None, grammar: Any = None) -> AnswerFormat | None:
     if not isinstance(schema, dict | bool | None):
         raise RequestError("schema must be a JSON Schema")
-    return read_shape(schema=schema, regex=regex, choices=choices, grammar=grammar, response_format=None, show=False)
+    return read_answer_format(
+        schema=schema, regex=regex, choices=choices, grammar=grammar, response_format=None, show=False
+    )
 
 
 def _check_json(template_kwargs: Mapping[str, Any]) -> None:

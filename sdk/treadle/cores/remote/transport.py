@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from treadle.cores.remote import ERROR_HEADER
-from treadle.cores.remote.wire import Batch, Failure, read_event
+from treadle.cores.remote.wire import Failure, UpdateBatch, read_event
 from treadle_types import errors
 from treadle_types.errors import RequestError, ServerError, TreadleError
 from treadle_types.system.forks import OwningProcess
@@ -45,7 +45,7 @@ class Transport:
 
     def post(
         self, route: str, body: Mapping[str, Any], files: Sequence[bytes], on_cut: Callable[[Callable[[], None]], None]
-    ) -> Generator[Batch, None, None]:
+    ) -> Generator[UpdateBatch, None, None]:
         """The answer's batches. `on_cut` is given a function that drops the connection, and so ends the work."""
         line = json.dumps(body, separators=(",", ":")).encode() + b"\n"
         headers = {"Content-Type": "application/octet-stream" if files else "application/json", **self._key}
@@ -106,7 +106,7 @@ class Transport:
         connection.sock.settimeout(SILENT_SECONDS)
         return connection
 
-    def _batches(self, response: HTTPResponse) -> Iterator[Batch]:
+    def _batches(self, response: HTTPResponse) -> Iterator[UpdateBatch]:
         if response.status != 200:
             raise self._refusal(response)
         for line in response:

@@ -1,7 +1,7 @@
 """Version 1 of what passes between the remote core and the server.
 
 A request's body is a line of JSON, followed by the bytes of its media, whose sizes that line lists. The answer is
-server-sent events: `Batch` objects, the last marked so, or a `Failure`.
+server-sent events: `UpdateBatch` objects, the last marked so, or a `Failure`.
 """
 
 import base64
@@ -13,23 +13,23 @@ from typing import Any
 from treadle.cores.pooling import Pooled
 from treadle.cores.reading.media_text import MediaText
 from treadle.cores.remote import codec
-from treadle.cores.speech import Heard
+from treadle.cores.speech import TranscriptUpdate
 from treadle.types.job import Info, Update
 
 MODEL_ROUTE, JOB_ROUTE, READ_ROUTE = "/sdk/v1/model", "/sdk/v1/job", "/sdk/v1/read"
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class ModelCard:
     info: Info
     identity: str
     options: Mapping[str, Any] = field(default_factory=dict)  # the keywords of `LLM` that it was loaded with
-    transcriber: "Card | None" = None
+    transcriber: "ModelCard | None" = None
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
-    items: Sequence[Update | Heard | Pooled | MediaText | Card]
+class UpdateBatch:
+    items: Sequence[Update | TranscriptUpdate | Pooled | MediaText | ModelCard]
     last: bool = False
 
 
@@ -39,14 +39,16 @@ class Failure:
     message: str
 
 
-_reader = codec.Reader(base64.b64decode, {}, lenient=True)
+_reader = codec.WireReader(base64.b64decode, {}, lenient=True)
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def write_event(event: Batch | Failure) -> str:
+def write_event(event: UpdateBatch | Failure) -> str:
     return f"data: {_compact(codec.write(event, lambda data: base64.b64encode(data).decode()))}\n\n"
 
 
-def read_event(line: bytes) -> Batch | Failure:
-    event: Batch | Failure = _reader.read(json.loads(line.removeprefix(b"data: ")), Batch | Failure, "an event")
+def read_event(line: bytes) -> UpdateBatch | Failure:
+    event: UpdateBatch | Failure = _reader.read(
+        json.loads(line.removeprefix(b"data: ")), UpdateBatch | Failure, "an event"
+    )
     return event

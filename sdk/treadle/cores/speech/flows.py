@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from treadle.concurrency.flow import Flow, Wait
-from treadle.cores.speech.request import Heard, SpeechRequest, speech_request
+from treadle.cores.speech.request import SpeechRequest, TranscriptUpdate, speech_request
 from treadle.cores.speech.transcript import Segment, Transcript
 from treadle.types.job import Core
 from treadle_types.errors import ModelError
@@ -30,7 +30,7 @@ def transcribe_stream(core: Core, audio: Any, **options: Any) -> Flow[Segment, T
 
 def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
     found: list[Segment] = []
-    flow = hearings(core, request)
+    flow = transcript_updates(core, request)
     try:
         for item in flow:
             if isinstance(item, Wait):
@@ -41,16 +41,16 @@ def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
                 yield from item.segments
     finally:
         flow.close()
-    return assembled(found, heard)
+    return build_transcript(found, heard)
 
 
-def assembled(found: Iterable[Segment], last: Heard) -> Transcript:
+def build_transcript(found: Iterable[Segment], last: TranscriptUpdate) -> Transcript:
     """The transcript of a job's segments and its last item."""
     ordered = sorted(found, key=lambda segment: segment.start)
     return Transcript(ordered, last.language, last.duration, tuple(last.notices))
 
 
-def hearings(core: Core, request: SpeechRequest) -> Generator[Heard | Wait, None, None]:
+def transcript_updates(core: Core, request: SpeechRequest) -> Generator[TranscriptUpdate | Wait, None, None]:
     """The items of a request's job, as they come."""
     check_hears(core)
     job: Any = core.submit(request)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.cores.speech.phrases import interpret
-from treadle.cores.speech.request import Heard, SpeechRequest
+from treadle.cores.speech.request import SpeechRequest, TranscriptUpdate
 from treadle.cores.speech.transcript import moved
 from treadle.types.job import Job
 from treadle_engine.speech.engine import SpeechEngine
-from treadle_engine.speech.reading import Task, Text
+from treadle_engine.speech.reading import Task, WindowText
 from treadle_multimodal import MediaPolicy
 from treadle_multimodal.audio import SAMPLE_RATE, Samples, log_mel, open_audio
 from treadle_multimodal.audio.samples import OVERSHOOT
@@ -39,12 +39,12 @@ def _hiss(frames: int) -> Samples:
 class _Pending(NamedTuple):
     window: Window
     channel: str | None
-    text: Future[Text]
+    text: Future[WindowText]
     splits: int  # how often its sound has been cut up to be heard again
     in_repetition: bool = False  # a larger part of it seemed to hold one phrase again and again
 
 
-class Hearing:
+class Transcription:
     def __init__(self, engine: SpeechEngine, request: SpeechRequest, job: Job) -> None:
         for language in (request.language, *request.languages):
             engine.vocabulary.check(language, request.translate)
@@ -82,7 +82,7 @@ class Hearing:
             has = "one channel" if recording.channels == 1 else f"{recording.channels} channels"
             raise MediaError(f"{recording.name} has {has}, but channels names {len(audio.channels)}")
         self._duration = round(recording.duration, 3)
-        self._job.put(Heard(self._duration))
+        self._job.put(TranscriptUpdate(self._duration))
         names = recording.speakers(audio.channels) if audio.channels else {0: None}
         cutters = [Cutter(self._engine.frames, self._request.voice_detection) for _ in names]
 
@@ -101,7 +101,8 @@ class Hearing:
         self._settle(0)
         language = self._spoken.most_common(1)[0][0]
         self._job.put(
-            Heard(self._duration, (), language, last=True, notices=self._notices + recording.notices), last=True
+            TranscriptUpdate(self._duration, (), language, last=True, notices=self._notices + recording.notices),
+            last=True,
         )
 
     def _submit(
@@ -128,4 +129,4 @@ class Hearing:
             if segments:
                 self._spoken[text.language] += len(window)
                 segments = [moved(segment, 0, self._duration) for segment in segments]
-                self._job.put(Heard(self._duration, segments, self._spoken.most_common(1)[0][0]))
+                self._job.put(TranscriptUpdate(self._duration, segments, self._spoken.most_common(1)[0][0]))

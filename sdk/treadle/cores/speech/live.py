@@ -13,13 +13,13 @@ from typing import Any
 
 from treadle.concurrency.flow import Flow, Wait
 from treadle.concurrency.mailbox import Mailbox
-from treadle.cores.speech.flows import check_hears, hearings
+from treadle.cores.speech.flows import check_hears, transcript_updates
 from treadle.cores.speech.request import SpeechRequest
 from treadle.cores.speech.transcript import Segment, Transcript, moved
 from treadle.types.job import Core
 from treadle_multimodal.audio import SAMPLE_RATE, to_wav
 from treadle_multimodal.audio.samples import RATES, USUAL_RATE, Pcm, as_floats, mixed
-from treadle_multimodal.audio.turns import Turn, Turns
+from treadle_multimodal.audio.turns import SpeechTurn, Turns
 from treadle_types.errors import RequestError
 from treadle_types.media import Audio
 
@@ -27,7 +27,7 @@ TURNS_AHEAD = 16  # after which a source that outruns the model is left to wait
 TELLING_SECONDS = 2.0  # a shorter turn says little about a conversation's language
 
 
-class Conversation:
+class LiveTranscriber:
     """Turns that share their settings. One that is too short to show its language takes that of the others."""
 
     def __init__(self, settings: SpeechRequest) -> None:
@@ -35,11 +35,11 @@ class Conversation:
         self.language = settings.language
         self.notices: Sequence[str] = ()
 
-    def hear(self, core: Core, turn: Turn) -> Flow[Segment, None]:
+    def hear(self, core: Core, turn: SpeechTurn) -> Flow[Segment, None]:
         audio = Audio(to_wav(turn.samples, SAMPLE_RATE))
         # Someone is waiting for it, so it goes before recordings.
         urgent = replace(self.settings, priority=max(self.settings.priority - 1, -(2**31)))
-        with closing(hearings(core, replace(urgent, audio=audio, likely_language=self.language))) as items:
+        with closing(transcript_updates(core, replace(urgent, audio=audio, likely_language=self.language))) as items:
             for item in items:
                 if isinstance(item, Wait):
                     yield item
@@ -56,7 +56,7 @@ def listen(
     check_hears(core)
     if (rate := settings.audio.rate or USUAL_RATE) not in RATES:
         raise RequestError(f"rate must be from 1,000 to 768,000, not {rate}")
-    conversation = Conversation(settings)
+    conversation = LiveTranscriber(settings)
     segments: list[Segment] = []
     with closing(_Source(pieces, rate)) as source:
         while not isinstance(turn := (yield from source.next()), float):
@@ -73,8 +73,8 @@ class _Source:
     """Reads on its own thread, so that a microphone never waits for the model or for the transcript's reader."""
 
     def __init__(self, pieces: Iterable[Any] | AsyncIterable[Any], rate: int) -> None:
-        self._turns: Mailbox[Turn | float] = Mailbox()
-        self._ready: list[Turn | float] = []
+        self._turns: Mailbox[SpeechTurn | float] = Mailbox()
+        self._ready: list[SpeechTurn | float] = []
         self._room = threading.Semaphore(TURNS_AHEAD)
         self._coming: Future[Any] = Future()
         self._closed = False
@@ -85,7 +85,7 @@ class _Source:
                 raise RequestError("an async iterable of samples needs AsyncLLM") from None
         threading.Thread(target=self._read, args=(pieces, rate), name="treadle-listen", daemon=True).start()
 
-    def next(self) -> Generator[Wait, None, Turn | float]:
+    def next(self) -> Generator[Wait, None, SpeechTurn | float]:
         """A turn or, at the end, the seconds that were read."""
         while not self._ready:
             self._ready = self._turns.drain()
@@ -106,7 +106,7 @@ class _Source:
                 samples = pcm(piece) if isinstance(piece, bytes | bytearray | memoryview) else mixed(as_floats(piece))
                 count += len(samples)
                 for event in turns.feed(samples):
-                    if isinstance(event, Turn) and not self._closed and self._room.acquire():
+                    if isinstance(event, SpeechTurn) and not self._closed and self._room.acquire():
                         self._turns.put(event)
                 if self._closed:
                     return

@@ -84,11 +84,11 @@ class SpeechCore:
         self.engine.close()
 
     def _run(self, request: SpeechRequest, job: Job) -> None:
-        from treadle.cores.speech.hearing import Hearing
+        from treadle.cores.speech.hearing import Transcription
 
         try:
             if not job.cancelled:
-                Hearing(self.engine, request, job).run(self._policy)
+                Transcription(self.engine, request, job).run(self._policy)
         except BaseException as error:  # raised again in the reader's thread
             job.fail(error)
         finally:

@@ -15,8 +15,8 @@ import numpy as np
 
 from treadle.cores.speech.transcript import Segment, Word, is_unspaced
 from treadle.types.job import Logprob
-from treadle_engine.speech.reading import Text
-from treadle_engine.speech.vocabulary import Vocabulary
+from treadle_engine.speech.reading import WindowText
+from treadle_engine.speech.vocabulary import SpeechVocabulary
 from treadle_multimodal.audio.voice import quietest, runs
 from treadle_multimodal.audio.windows import Window
 
@@ -46,7 +46,12 @@ class Outcome(NamedTuple):
 
 
 def interpret(
-    window: Window, text: Text, channel: str | None, vocabulary: Vocabulary, splits: int, in_repetition: bool = False
+    window: Window,
+    text: WindowText,
+    channel: str | None,
+    vocabulary: SpeechVocabulary,
+    splits: int,
+    in_repetition: bool = False,
 ) -> Outcome:
     """`splits` is how often the sound has been cut up, and `in_repetition` whether a larger part of it repeated."""
     spelled = _words(text.tokens, vocabulary)
@@ -87,7 +92,7 @@ def interpret(
     return Outcome(segments, [])
 
 
-def _wordless(window: Window, text: Text, words: Sequence[_Spelled]) -> range | None:
+def _wordless(window: Window, text: WindowText, words: Sequence[_Spelled]) -> range | None:
     """The frames of a word that has too many, since alignment gives skipped speech to a word beside it."""
     for word in words:
         start = text.starts[word.places.start]
@@ -106,7 +111,7 @@ def _repeats(words: Sequence[_Spelled]) -> bool:
     return bool(words) and len(words) >= 2 * len(set(map(_bare, words)))
 
 
-def _hides_a_turn(window: Window, text: Text, words: Sequence[_Spelled]) -> bool:
+def _hides_a_turn(window: Window, text: WindowText, words: Sequence[_Spelled]) -> bool:
     """Whether a word takes far longer than it does elsewhere, since a turn of its phrase was skipped."""
     starts = [text.starts[word.places.start] for word in words]
     lengths = defaultdict(list)
@@ -119,7 +124,7 @@ def _middle_pause(window: Window) -> int:
     return quietest(window.powers, len(window) // 3, 2 * len(window) // 3)
 
 
-def _cut(window: Window, text: Text, words: Sequence[_Spelled], wordless: range | None) -> int:
+def _cut(window: Window, text: WindowText, words: Sequence[_Spelled], wordless: range | None) -> int:
     """Less sound leaves less room to loop or skip, and what was really said twice comes out twice again."""
     written, size = "".join(word.text for word in words).encode(), len(window)
     if size < SHORTEST_HALVED:
@@ -154,12 +159,12 @@ def _shortened(words: Sequence[Word], first: int, stop: int) -> Iterator[slice]:
     yield from _shortened(words, cut, stop)
 
 
-def _logprob(token: int, logprob: float, vocabulary: Vocabulary) -> Logprob:
+def _logprob(token: int, logprob: float, vocabulary: SpeechVocabulary) -> Logprob:
     spelled = vocabulary.tokenizer.token_bytes(token)
     return Logprob(spelled.decode(errors="replace"), logprob, token, spelled)
 
 
-def _words(tokens: Sequence[int], vocabulary: Vocabulary) -> list[_Spelled]:
+def _words(tokens: Sequence[int], vocabulary: SpeechVocabulary) -> list[_Spelled]:
     """A word begins at a space or, where a script has none, at each whole character. Punctuation joins a word."""
     words: list[_Spelled] = []
     first, held = 0, b""
@@ -186,7 +191,7 @@ def _begins_word(before: str, piece: str) -> bool:
     return unicodedata.category(piece[0])[0] in "LN" and (is_unspaced(piece[0]) or is_unspaced(before[-1]))
 
 
-def _spans(window: Window, text: Text, words: Sequence[_Spelled]) -> Iterator[tuple[int, int]]:
+def _spans(window: Window, text: WindowText, words: Sequence[_Spelled]) -> Iterator[tuple[int, int]]:
     """Alignment gives every frame to some token, pauses too. So each word is put in one stretch of voice."""
     stretches = np.array(runs(window.voiced, bridged=PAUSE) or [(0, len(window))])
     homes = [-1]

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from treadle.cores.speech.languages import language_code
 from treadle.cores.speech.transcript import Segment
 from treadle.intake.messages import check_text
-from treadle.intake.sampling import whole
+from treadle.intake.sampling import check_int
 from treadle_types.errors import RequestError
 from treadle_types.media import Audio, Media
 
@@ -43,7 +43,7 @@ class SpeechRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Heard:
+class TranscriptUpdate:
     """An item of a speech job. The first has no segments, and means that the recording was accepted."""
 
     duration: float
@@ -70,8 +70,8 @@ def speech_request(audio: Any, **options: Any) -> SpeechRequest:
     temperature = given.get("temperature", 0)
     if isinstance(temperature, bool) or not isinstance(temperature, int | float) or not 0 <= temperature <= 1:
         raise RequestError(f"temperature must be a number from 0 to 1, not {temperature!r:.60}")
-    if whole("beams", given.get("beams", 1), 1) > MOST_BEAMS:
+    if check_int("beams", given.get("beams", 1), 1) > MOST_BEAMS:
         raise RequestError(f"beams must be from 1 to {MOST_BEAMS}, not {given['beams']}")
-    given["priority"] = whole("priority", given.get("priority", 0), -(2**31))
+    given["priority"] = check_int("priority", given.get("priority", 0), -(2**31))
     given["language"] = language_code(given.get("language", audio.language))
     return SpeechRequest(audio, **given)

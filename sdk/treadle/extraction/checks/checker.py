@@ -3,7 +3,7 @@
 from collections.abc import Generator, Mapping, Sequence
 from decimal import Decimal
 
-from treadle.concurrency.flow import Wait, aside
+from treadle.concurrency.flow import Wait, in_thread
 from treadle.extraction.checks.payments import possible_payments
 from treadle.extraction.grounding.grounder import Grounded, Grounder
 from treadle.extraction.grounding.parties import other_name
@@ -91,7 +91,7 @@ class Checker:
         first = leaf.grounded
         if not isinstance(first.value, Decimal) or first.value < 0:  # a refund has no change
             return False
-        payments = yield from aside(possible_payments, self._grounder)
+        payments = yield from in_thread(possible_payments, self._grounder)
         for payment in payments[:MAX_PAYMENTS]:
             if (yield from self._asker.is_change(payment.change_label)):
                 is_payment = first.value == payment.paid and not payment.is_paid_printed_above
@@ -107,7 +107,7 @@ class Checker:
         first = leaf.grounded
         if not (leaf.role == "code" and first and first.spans and isinstance(first.value, str)):
             return
-        longer = yield from aside(self._grounder.longer_code, first.value)
+        longer = yield from in_thread(self._grounder.longer_code, first.value)
         if longer is None or not is_valid(leaf.field, longer.value):
             return
         self._flag_rival(leaf, first, longer)
@@ -127,7 +127,7 @@ class Checker:
         if leaf.is_printed and leaf.confidence >= SURE_CONFIDENCE:
             return True
         first = leaf.grounded if leaf.is_printed else None
-        quotations = yield from aside(self._grounder.quotations, leaf.field.kind, first)
+        quotations = yield from in_thread(self._grounder.quotations, leaf.field.kind, first)
         if not 0 < len(quotations) <= MAX_QUOTATIONS or (leaf.may_be_absent and first is None):
             return False
         if first and all(other.value == first.value for other in quotations.values()):
@@ -174,7 +174,7 @@ class Checker:
         schema = {"anyOf": list(leaf.field.forms)}
         if given := (yield from self._asker.one_field(prompts.single_field_question(described), leaf.name, schema)):
             leaf.answer, leaf.confidence = given
-            yield from aside(ground_leaf, leaf, self._grounder)
+            yield from in_thread(ground_leaf, leaf, self._grounder)
             if leaf.value is ABSENT:
                 leaf.value, leaf.grounded = given[0], None
 

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.extraction.conversion import Printed
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.schema.roles import is_line_total
-from treadle.extraction.values import Container, Leaf
+from treadle.extraction.values import Branch, Leaf
 
 MAX_NUMBERS_IN_ROW = 12
 CENT = Decimal("0.01")
@@ -19,7 +19,7 @@ Number = Printed[Decimal]
 
 def check_line_items(node: Any, grounder: Grounder) -> None:
     """Corrects a line's total where the model gave its quantity or price, and flags a list that does not add up."""
-    if not isinstance(node, Container):
+    if not isinstance(node, Branch):
         return
     for child in node.children.values() if isinstance(node.children, dict) else node.children:
         check_line_items(child, grounder)
@@ -41,7 +41,7 @@ def check_line_items(node: Any, grounder: Grounder) -> None:
 
 
 def _line_totals(element: Any) -> Iterator[Leaf]:
-    if isinstance(element, Container) and isinstance(element.children, dict):
+    if isinstance(element, Branch) and isinstance(element.children, dict):
         for key, leaf in element.children.items():
             if isinstance(leaf, Leaf) and leaf.field.kind == "number" and is_line_total(key, leaf.field.description):
                 yield leaf

@@ -70,7 +70,7 @@ _WORD_AFTER = regex.compile(r",? ?\(?(\p{L}[\p{L}\p{M}-]{0,15})")
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
+class DateCandidate:
     """A span that is a date, before the order of its parts is chosen."""
 
     start: int
@@ -126,7 +126,7 @@ def _other_year(text: str, match: regex.Match) -> int | None:
     return _year(year + rest[1]) if rest and 2000 + int(rest[1]) <= datetime.date.today().year else None
 
 
-def _year_last(text: str) -> Iterator[Candidate]:
+def _year_last(text: str) -> Iterator[DateCandidate]:
     previous_end = -2
     for match in _YEAR_LAST.finditer(text, overlapped=True):
         a, b, year, mark = match.group("a", "b", "year", "mark")
@@ -148,18 +148,18 @@ def _year_last(text: str) -> Iterator[Candidate]:
             continue  # 3.14.15 is a version
         if by_order := tuple((order, date) for order, date in readings.items() if date):
             previous_end = match.end()
-            yield Candidate(match.start(), match.end(), full_year, (), mark, by_order, _other_year(text, match))
+            yield DateCandidate(match.start(), match.end(), full_year, (), mark, by_order, _other_year(text, match))
 
 
-def _short_year_first(text: str) -> Iterator[Candidate]:
+def _short_year_first(text: str) -> Iterator[DateCandidate]:
     """Give dates such as 24/3/5, which can be read in no other order."""
     for match in _SHORT_YEAR_FIRST.finditer(text):
         date = _date(_year(match["year"]), match["month"], match["day"])
         if date and not _is_part_of_code(text, match, -2) and not _FULL_DATE_BEFORE.match(text, 0, match.start()):
-            yield Candidate(match.start(), match.end(), False, (), match["mark"], (("YMD", date),))
+            yield DateCandidate(match.start(), match.end(), False, (), match["mark"], (("YMD", date),))
 
 
-def _year_first(text: str) -> Iterator[Candidate]:
+def _year_first(text: str) -> Iterator[DateCandidate]:
     last_plausible = datetime.date.today().year + 5
     for pattern in (_YEAR_FIRST, _COMPACT, *_WITH_UNITS):
         previous_end = -2
@@ -170,7 +170,7 @@ def _year_first(text: str) -> Iterator[Candidate]:
             if pattern is _COMPACT and (date.year > last_plausible or _CODE_LABEL.match(text, 0, match.start())):
                 continue
             previous_end = match.end()
-            yield Candidate(match.start(), match.end(), True, (date,))
+            yield DateCandidate(match.start(), match.end(), True, (date,))
 
 
 def _short_year_stands_apart(text: str, match: regex.Match) -> bool:
@@ -179,7 +179,7 @@ def _short_year_stands_apart(text: str, match: regex.Match) -> bool:
     return not touches_word and "\n" not in match[0] and match[0].count("-") != 1
 
 
-def _with_month_name(text: str, conventions: Conventions) -> Iterator[Candidate]:
+def _with_month_name(text: str, conventions: Conventions) -> Iterator[DateCandidate]:
     for pattern in _WITH_NAME:
         for match in pattern.finditer(text, overlapped=True):
             name, year = match.group("name", "year")
@@ -193,16 +193,16 @@ def _with_month_name(text: str, conventions: Conventions) -> Iterator[Candidate]
             if not months and len(name) > 2 and (full_year or len(name) > 4 or " " not in match[0]):
                 months = calendar_names.months_in_any_language(name)
             if dates := tuple(filter(None, (_date(_year(year), month, match["day"]) for month in months))):
-                yield Candidate(match.start(), match.end(), full_year, dates)
+                yield DateCandidate(match.start(), match.end(), full_year, dates)
 
 
-def _with_era(text: str, language: str) -> Iterator[Candidate]:
+def _with_era(text: str, language: str) -> Iterator[DateCandidate]:
     for start, end, date, is_assumed in eras.find_era_dates(text, language):
         if not _CODE_LABEL.match(text, 0, start):
-            yield Candidate(start, end, True, (date,), is_era_assumed=is_assumed)
+            yield DateCandidate(start, end, True, (date,), is_era_assumed=is_assumed)
 
 
-def find_candidates(simple_text: str, conventions: Conventions) -> list[Candidate]:
+def find_candidates(simple_text: str, conventions: Conventions) -> list[DateCandidate]:
     """Give the dates of a simplified text in order. Of two that overlap, the one with a full year is kept."""
     found = [*_year_first(simple_text), *_year_last(simple_text), *_with_month_name(simple_text, conventions)]
     found += [*_short_year_first(simple_text), *_with_era(simple_text, conventions.language)]
@@ -215,7 +215,7 @@ def find_candidates(simple_text: str, conventions: Conventions) -> list[Candidat
     return sorted(kept, key=lambda c: c.start)
 
 
-def printed_weekday(simple_text: str, candidate: Candidate, language: str) -> int | None:
+def printed_weekday(simple_text: str, candidate: DateCandidate, language: str) -> int | None:
     """Give the weekday that is printed next to a date."""
     names = calendar_names.weekdays(language)
     leading = _WORD_BEFORE.match(simple_text, 0, candidate.start)
@@ -225,7 +225,7 @@ def printed_weekday(simple_text: str, candidate: Candidate, language: str) -> in
     return names.get(fold(trailing[1])) if trailing and (len(trailing[1]) > 2 or "(" in trailing[0]) else None
 
 
-def _readings(candidate: Candidate, order: DateOrder, weekday: int | None) -> list[datetime.date]:
+def _readings(candidate: DateCandidate, order: DateOrder, weekday: int | None) -> list[datetime.date]:
     """Give the readings of an all-digit date that the evidence leaves open, likeliest first."""
     by_order = dict(candidate.by_order)
     if order.year_first and "YMD" in by_order:

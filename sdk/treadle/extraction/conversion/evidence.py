@@ -12,7 +12,7 @@ from babel import localedata
 from babel.core import get_global
 
 from treadle.extraction.conversion.currencies import find_currencies, find_mentions
-from treadle.extraction.conversion.dates import Candidate, find_candidates, printed_weekday
+from treadle.extraction.conversion.dates import DateCandidate, find_candidates, printed_weekday
 from treadle.extraction.conversion.locales import cldr
 from treadle.extraction.conversion.locales.characters import NO_BREAK_SPACE, simplify_spaces
 from treadle.extraction.conversion.locales.conventions import Conventions, DateOrder, check_locale, split_locale
@@ -126,7 +126,7 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
     return replace(conventions, decimal_mark=usual.pop() if len(usual) == 1 else "", decimal_mark_assumed=True)
 
 
-def _proven_order(text: str, candidate: Candidate, known: set[object], language: str) -> cldr.Order | None:
+def _proven_order(text: str, candidate: DateCandidate, known: set[object], language: str) -> cldr.Order | None:
     """Give the one order that a date can be in: by its digits, by the same day spelt elsewhere, or by its weekday."""
     readings = dict(candidate.by_order)
     year_last = {order: date for order, date in readings.items() if order != "YMD"}

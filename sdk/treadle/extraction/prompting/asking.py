@@ -7,12 +7,12 @@ from typing import Any
 
 from treadle.concurrency.flow import Wait
 from treadle.extraction.prompting import prompts
-from treadle.intake.shapes import read_shape
+from treadle.intake.shapes import read_answer_format
 from treadle.structured.answer import answer
 from treadle.structured.validation import read_json, schema_text
 from treadle.types.job import Core, Usage
 from treadle.types.reply import Reply
-from treadle.types.request import Request, Shape, Turn
+from treadle.types.request import AnswerFormat, Request, Turn
 from treadle_types.grammar import Json
 from treadle_types.media import Media
 
@@ -29,9 +29,9 @@ class Asker:
 
     def fill_form(self, question: str, schema: Any) -> Generator[Wait, None, Reply]:
         """An answer under a working schema. Its values are checked later, against the user's."""
-        return self.ask(question, Shape(Json(schema_text(schema)), lambda: read_json, show=False))
+        return self.ask(question, AnswerFormat(Json(schema_text(schema)), lambda: read_json, show=False))
 
-    def ask(self, question: str, shape: Shape, retries: int = 0) -> Generator[Wait, None, Reply]:
+    def ask(self, question: str, shape: AnswerFormat, retries: int = 0) -> Generator[Wait, None, Reply]:
         return self._answer(replace(self._about_document(question), shape=shape), retries)
 
     def one_field(self, question: str, name: str, schema: Any) -> Generator[Wait, None, tuple[Any, float] | None]:
@@ -75,5 +75,7 @@ def example_turns(parts: Sequence[str | Media], question: str, answer: Any) -> l
     return [Turn("user", (*parts, question)), Turn("assistant", (json.dumps(answer, ensure_ascii=False),))]
 
 
-def _shape(schema: Any = None, choices: Any = None) -> Shape | None:
-    return read_shape(schema=schema, regex=None, choices=choices, grammar=None, response_format=None, show=False)
+def _shape(schema: Any = None, choices: Any = None) -> AnswerFormat | None:
+    return read_answer_format(
+        schema=schema, regex=None, choices=choices, grammar=None, response_format=None, show=False
+    )

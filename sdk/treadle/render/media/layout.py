@@ -12,7 +12,7 @@ from treadle.render.length import count_up_to
 from treadle.render.media.tuning import Tuning
 from treadle.render.prompt import Opened
 from treadle.types.media import wants_soundtrack
-from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Plan, Preprocessor, Rows, Sound
+from treadle_multimodal import Clip, Content, EmbeddingRows, MediaPolicy, Page, Picture, Plan, Preprocessor, Sound
 from treadle_multimodal.audio.sound import missed, read_sound
 from treadle_multimodal.document.contents import Contents, PageText
 from treadle_multimodal.video.frames import sampled
@@ -24,7 +24,7 @@ GIVE_A_TRANSCRIBER = "give it a transcriber, such as openai/whisper-base"
 
 
 @dataclass(frozen=True)
-class Slot:
+class PromptSlot:
     """What stands in the prompt for one embedding."""
 
     placeholder: Placeholder
@@ -42,11 +42,11 @@ class Slot:
         return self.plan.text.count(self.token)
 
 
-Pieces: TypeAlias = list[str | Slot]
+Pieces: TypeAlias = list[str | PromptSlot]
 Encode: TypeAlias = Callable[[str], Sequence[int]]
 
 
-class Layout:
+class MediaLayout:
     """For one prompt. `room` is what a document or video may take when its caller set no budget."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Layout:
         item, loaded = opened.source, opened.loaded
         if isinstance(loaded, str):
             return [loaded]
-        if isinstance(loaded, Rows):
+        if isinstance(loaded, EmbeddingRows):
             return [self._ready(item, loaded)]
         if isinstance(loaded, Clip):
             return self._video(item, loaded, opened.transcript, room)
@@ -105,7 +105,7 @@ class Layout:
     def _budget(self, item: Media) -> int | None:
         return min(filter(None, (item.max_tokens, self.policy.max_item_tokens)), default=None)
 
-    def _tokens(self, pieces: Sequence[str | Slot], budget: int) -> int:
+    def _tokens(self, pieces: Sequence[str | PromptSlot], budget: int) -> int:
         return _rows(pieces) + count_up_to(budget, [p for p in pieces if isinstance(p, str)], self._encode)
 
     def _pages(self, item: Media, pages: list[Picture], room: int) -> Pieces:
@@ -135,13 +135,15 @@ class Layout:
         )
         return self._text_layer(pages)
 
-    def _pictures(self, pictures: Sequence[Picture], detail: str, budget: int | None) -> list[Slot]:
+    def _pictures(self, pictures: Sequence[Picture], detail: str, budget: int | None) -> list[PromptSlot]:
         family, each = self._family, budget and max(budget // len(pictures), 1)
         slots = []
         for picture in map(self._tuning.capped, pictures):
             plan = family.plan(picture, detail, each)
             identity = f"{picture.content.digest} {picture.frame} {picture.width}x{picture.height}"
-            slots.append(Slot(Placeholder(family.placeholder), plan, identity, partial(family.tensors, picture, plan)))
+            slots.append(
+                PromptSlot(Placeholder(family.placeholder), plan, identity, partial(family.tensors, picture, plan))
+            )
         return slots
 
     def _text_layer(self, pictures: Sequence[Picture]) -> Pieces:
@@ -234,7 +236,7 @@ class Layout:
         plan = family.plan_video(clip, detail, budget)
         placeholder = Placeholder(family.video_placeholder, "text" if family.video_as_text else "video")
         identity = f"{clip.content.digest} {clip.times} {clip.width}x{clip.height}"
-        return [Slot(placeholder, plan, identity, partial(family.video_tensors, clip, plan))]
+        return [PromptSlot(placeholder, plan, identity, partial(family.video_tensors, clip, plan))]
 
     def _channels(self, item: Media, sound: Sound) -> Pieces:
         names = getattr(item, "channels", None)
@@ -250,15 +252,15 @@ class Layout:
             pieces.append(self._sound(replace(sound, channel=channel)))
         return pieces
 
-    def _sound(self, sound: Sound) -> Slot:
+    def _sound(self, sound: Sound) -> PromptSlot:
         family, plan = self._family, self._family.plan_audio(sound)
         placeholder, identity = (
             Placeholder(family.audio_placeholder, "audio"),
             f"{sound.content.digest} {sound.channel}",
         )
-        return Slot(placeholder, plan, identity, partial(family.audio_tensors, sound, plan))
+        return PromptSlot(placeholder, plan, identity, partial(family.audio_tensors, sound, plan))
 
-    def _ready(self, item: Embedding, rows: Rows) -> Slot:
+    def _ready(self, item: Embedding, rows: EmbeddingRows) -> PromptSlot:
         """Finds the layout that has as many rows. With no size given, it must be the same for any shape."""
         family, name, count = self._family, rows.content.name, len(rows.values)
         if not family.placeholder:
@@ -266,15 +268,17 @@ class Layout:
         sizes = [tuple(item.size)] if item.size else [(1024, 1024), (1536, 512)]
         for detail in ("high", "auto", "low") if item.detail == "auto" else (item.detail,):
             plans = [family.plan(Picture(Content(name), 0, width, height), detail) for width, height in sizes]
-            slot = Slot(Placeholder(family.placeholder), plans[0], f"rows {rows.content.digest}", dict, rows.values)
+            slot = PromptSlot(
+                Placeholder(family.placeholder), plans[0], f"rows {rows.content.digest}", dict, rows.values
+            )
             if slot.rows == count and all(plan.text == slot.plan.text for plan in plans):
                 return slot
         picture = "a picture of {}x{}".format(*item.size) if item.size else "every picture; give its picture's size"
         raise MediaError(f"{name} has {count:,} rows, which is not what {self.model} makes of {picture}")
 
 
-def _rows(pieces: Sequence[str | Slot]) -> int:
-    return sum(piece.rows for piece in pieces if isinstance(piece, Slot))
+def _rows(pieces: Sequence[str | PromptSlot]) -> int:
+    return sum(piece.rows for piece in pieces if isinstance(piece, PromptSlot))
 
 
 def _listed(words: Sequence[str]) -> str:

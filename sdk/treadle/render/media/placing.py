@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from treadle.render.draft import Placeholder
 from treadle.render.length import too_long
-from treadle.render.media.layout import Layout, Slot
+from treadle.render.media.layout import MediaLayout, PromptSlot
 from treadle.render.prompt import Opened, PromptMedia
 from treadle_multimodal import Plan, load, locate_item
 from treadle_types.errors import MediaError, RequestError
@@ -19,10 +19,10 @@ SHARE = 0.75  # of the context that is left, to which a long document or video i
 
 
 class Placer:
-    def __init__(self, layout: Layout, context: int, limit: int, items: int) -> None:
+    def __init__(self, layout: MediaLayout, context: int, limit: int, items: int) -> None:
         layout.policy.check_items(items)
         self._layout, self._context, self._limit, self._items = layout, context, limit, items
-        self._slots: list[Slot] = []
+        self._slots: list[PromptSlot] = []
         self._rows = 0
 
     def read(self, media: Media) -> list[str]:
@@ -32,12 +32,12 @@ class Placer:
             media = Opened(media, content.name, load(replace(media, source=content), self._layout.policy))
         pieces = self._layout.pieces(media, room=int((self._context - self._rows) * SHARE / self._items))
         self._items -= 1
-        slots = [piece for piece in pieces if isinstance(piece, Slot)]
+        slots = [piece for piece in pieces if isinstance(piece, PromptSlot)]
         self._slots += slots
         self._rows += sum(slot.rows for slot in slots)
         if self._rows > self._limit:
             raise too_long(self._rows, self._limit, "at least ")
-        return [piece.placeholder if isinstance(piece, Slot) else piece for piece in pieces]
+        return [piece.placeholder if isinstance(piece, PromptSlot) else piece for piece in pieces]
 
     def expand(self, text: str) -> str:
         if not self._slots:

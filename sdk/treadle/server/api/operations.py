@@ -9,8 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from treadle.server.api import profiling
 from treadle.server.calls import Call, Service
-from treadle.server.http.errors import Refusal, json_response
-from treadle.server.registry.models import Entry
+from treadle.server.http.errors import HttpError, json_response
+from treadle.server.registry.models import ServedModel
 from treadle_engine.runtime import compute
 
 router = APIRouter(tags=["Operations"])
@@ -80,7 +80,7 @@ async def is_sleeping(http: Request, model: str | None = None) -> Response:
     return json_response({"is_sleeping": any(entry.asleep for entry in _sleepers(http, model))})
 
 
-def _sleepers(http: Request, name: str | None) -> list[Entry]:
+def _sleepers(http: Request, name: str | None) -> list[ServedModel]:
     service = Call.of(http).service
     _require(service.settings.allow_sleep, "--allow-sleep")
     names = service.models.names if name is None else [service.models.resolve(name, "chat")]
@@ -90,7 +90,7 @@ def _sleepers(http: Request, name: str | None) -> list[Entry]:
 
 def _require(enabled: bool, flag: str) -> None:
     if not enabled:
-        raise Refusal(403, f"this route is off; start the server with {flag}", "route_disabled")
+        raise HttpError(403, f"this route is off; start the server with {flag}", "route_disabled")
 
 
 def _card(service: Service, name: str) -> dict[str, Any]:

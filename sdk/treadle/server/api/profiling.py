@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle_engine.runtime import compute
 
 MAX_SECONDS = 30
@@ -18,7 +18,7 @@ _profiler = threading.Lock()  # a process has one
 
 async def trace(seconds: float) -> bytes:
     if not _profiler.acquire(blocking=False):
-        raise Refusal(409, "a trace is already being taken")
+        raise HttpError(409, "a trace is already being taken")
     # Shielded, so that a client that leaves cannot leave the profiler on.
     return await asyncio.shield(asyncio.to_thread(_trace, seconds))
 

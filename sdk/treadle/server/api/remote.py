@@ -16,13 +16,13 @@ from treadle.cores.reading import reading_flow
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.cores.remote import ERROR_HEADER
 from treadle.cores.remote.requests import AnyRequest, read_request
-from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Batch, Card, Failure, write_event
+from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, ModelCard, UpdateBatch, write_event
 from treadle.cores.speech import SpeechRequest
 from treadle.server.api.common.length import ALWAYS_TAKEN, check_message_count, has_more_than
 from treadle.server.api.pooling import check_size
 from treadle.server.calls import Call
 from treadle.server.http.bodies import parse_json
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream, after_rest
 from treadle.types.job import Core, Kind
@@ -46,7 +46,7 @@ async def describe(http: Request) -> Response:
         if not entry.asleep:  # its caller may have come to wake it
             await call.model(entry.name)
         card = _card(entry.core, entry.listing.options)
-        yield write_event(Batch([card], last=True))
+        yield write_event(UpdateBatch([card], last=True))
 
     return await EventStream(events(), _failure).begun()
 
@@ -86,7 +86,7 @@ async def read(http: Request) -> Response:
     async def events() -> AsyncGenerator[str, None]:
         _, core = await call.model(body.get("model"), "chat")
         text = await finish_async(reading_flow(core, request.item, cache_scope=request.cache_scope))
-        yield await asyncio.to_thread(write_event, Batch([text], last=True))  # a long document has many words
+        yield await asyncio.to_thread(write_event, UpdateBatch([text], last=True))  # a long document has many words
 
     return await EventStream(events(), _failure).begun()
 
@@ -116,21 +116,23 @@ def _relay(core: Core, request: AnyRequest) -> Flow[str, None]:
             yield wait
             items, last = job.take(), job.exhausted
             if items or last:
-                yield write_event(Batch(items, last))
+                yield write_event(UpdateBatch(items, last))
             resting = len(job.times) > 1  # admission alone starts no rest, so the first token is never late
             wait = Wait(partial(after_rest, job) if resting else partial(job.when_ready, each=True))
     finally:
         job.cancel()
 
 
-def _card(core: Any, given: Any) -> Card:
+def _card(core: Any, given: Any) -> ModelCard:
     defaults: Any = getattr(getattr(core, "engine", None), "options", None)
     options = (asdict(defaults) if defaults else {}) | dict(given)
     if hasattr(core, "reader_name"):
         options["reader"] = core.reader_name
     helper = getattr(core, "transcriber", None)
-    return Card(core.info, core.identity, json.loads(json.dumps(options, default=str)), helper and _card(helper, {}))
+    return ModelCard(
+        core.info, core.identity, json.loads(json.dumps(options, default=str)), helper and _card(helper, {})
+    )
 
 
-def _failure(refusal: Refusal) -> str:
+def _failure(refusal: HttpError) -> str:
     return write_event(Failure(refusal.headers.get(ERROR_HEADER, ""), str(refusal)))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
 
 KEY_SUBPROTOCOL = "openai-insecure-api-key."  # a browser's websocket can send no header of its own
@@ -31,14 +31,14 @@ def check_host(headers: Headers, settings: Settings) -> None:
     is_service_name = "." not in name and not from_browser  # as in Docker Compose; no public site has such a name
     if not (name and (name in listed or _is_address_or_localhost(name) or is_service_name)):
         cure = f"give it --api-key, or --allow-origin http://{host:.200}"
-        raise Refusal(403, f"a server with no key does not answer to this host name; {cure}", "host_not_allowed")
+        raise HttpError(403, f"a server with no key does not answer to this host name; {cure}", "host_not_allowed")
 
 
 def check_origin(headers: Headers, settings: Settings) -> None:
     """Without CORS headers a web page cannot read an answer, but a form or a websocket would still get work done."""
     origin = headers.get("origin")
     if origin is not None and origin not in settings.origins and origin.partition("://")[2] != headers.get("host"):
-        raise Refusal(403, "requests from other sites' web pages are not allowed; --allow-origin names exceptions")
+        raise HttpError(403, "requests from other sites' web pages are not allowed; --allow-origin names exceptions")
 
 
 def owner(scope: Scope, headers: Headers, settings: Settings) -> str:
@@ -49,7 +49,9 @@ def owner(scope: Scope, headers: Headers, settings: Settings) -> str:
         for key in settings.keys:
             if secrets.compare_digest(given.strip(), key.encode()):
                 return hashlib.sha256(b"treadle owner " + key.encode()).hexdigest()[:32]
-    refusal = Refusal(401, "send the server's API key as `Authorization: Bearer KEY` or `X-Api-Key`", "invalid_api_key")
+    refusal = HttpError(
+        401, "send the server's API key as `Authorization: Bearer KEY` or `X-Api-Key`", "invalid_api_key"
+    )
     if "text/html" in headers.get("accept", ""):  # a browser then asks for the key, as a password
         refusal.headers["WWW-Authenticate"] = 'Basic realm="Treadle: the password is the API key", charset="UTF-8"'
     raise refusal

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from treadle.concurrency.pacing import pace
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
 
 # A parsed value costs some 30 times its text, so a body of `[],[],...` under the size limit could fill the memory.
@@ -27,20 +27,20 @@ def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
     pieces = (data[start : start + SLICE] for start in range(0, len(data), SLICE))  # other threads run in between
     punctuation = sum(len(piece) - len(piece.translate(None, b",[{")) for piece in pieces)
     if punctuation > MAX_PUNCTUATION:
-        raise Refusal(413, f"the body has more than the limit of {MAX_PUNCTUATION:,} values", "request_too_large")
+        raise HttpError(413, f"the body has more than the limit of {MAX_PUNCTUATION:,} values", "request_too_large")
     too_deep = f"the body is nested deeper than the limit of {settings.max_nesting} levels"
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         data.clear()
         body = (_parse_by_windows if punctuation > QUICK_VALUES else json.loads)(text)
     except RecursionError:
-        raise Refusal(400, too_deep) from None
+        raise HttpError(400, too_deep) from None
     except ValueError as error:
-        raise Refusal(400, f"the body is not JSON: {error}") from None
+        raise HttpError(400, f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):
-        raise Refusal(400, "the body must be a JSON object")
+        raise HttpError(400, "the body must be a JSON object")
     if punctuation > settings.max_nesting and _deeper(body, settings.max_nesting):
-        raise Refusal(400, too_deep)
+        raise HttpError(400, too_deep)
     return body
 
 

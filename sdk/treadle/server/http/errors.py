@@ -27,7 +27,7 @@ _ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_l
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """A failure as a client is told of it, in no protocol's shape yet."""
 
     def __init__(
@@ -40,8 +40,8 @@ class Refusal(Exception):
             self.headers[ERROR_HEADER] = raised.__name__
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception) -> "HttpError":
+        if isinstance(error, HttpError):
             return error
         if isinstance(error, HTTPException):
             refusal = cls(error.status_code, error.detail)
@@ -59,12 +59,12 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
     return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
 
 
-def openai_error(refusal: Refusal) -> dict[str, Any]:
+def openai_error(refusal: HttpError) -> dict[str, Any]:
     kind = _OPENAI_TYPES.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
     return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
 
-def anthropic_error(refusal: Refusal) -> dict[str, Any]:
+def anthropic_error(refusal: HttpError) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error")
     message = str(refusal)
     if refusal.code == "context_length_exceeded":  # agents start to compact on these words, and read the numbers

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from treadle.concurrency.flow import AsyncStream, Flow, Wait
 from treadle.cores import Core, Info, Job, Update
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.structured.answer import updates
 from treadle.types.reply import Reply
 from treadle.types.request import Request
@@ -32,13 +32,13 @@ HEADERS = [
 ]
 
 
-class Writer(Protocol):
+class EventWriter(Protocol):
     """One protocol's events for one request, as text. An update may give none."""
 
     def begin(self) -> str: ...
     def update(self, update: Update) -> str: ...
     def end(self, reply: Reply) -> str | Generator[Wait, None, str]: ...
-    def fail(self, refusal: Refusal) -> str: ...
+    def fail(self, refusal: HttpError) -> str: ...
 
 
 Texts = AsyncGenerator[str, None] | AsyncStream[str, None]
@@ -54,7 +54,7 @@ class EventStream(Response):
     under_way: ClassVar[set["EventStream"]] = set()
 
     def __init__(
-        self, texts: Texts, fail: Callable[[Refusal], str], opening: str = "", heartbeat: Callable[[], str] = comment
+        self, texts: Texts, fail: Callable[[HttpError], str], opening: str = "", heartbeat: Callable[[], str] = comment
     ) -> None:
         self.background = None
         self._texts, self._fail, self._opening, self._heartbeat = texts, fail, opening, heartbeat
@@ -63,7 +63,7 @@ class EventStream(Response):
 
     @classmethod
     async def open(
-        cls, core: Core, request: Request, writer: Writer, heartbeat: Callable[[], str] = comment
+        cls, core: Core, request: Request, writer: EventWriter, heartbeat: Callable[[], str] = comment
     ) -> "EventStream":
         """One request's stream. Raises what is wrong with the request itself, while it can still have a status."""
         opening = cache(writer.begin)  # written once the first update is known, or when the stream cannot wait for it
@@ -101,7 +101,7 @@ class EventStream(Response):
                 async for text in self._texts:
                     await write(text)
             except Exception as error:
-                refusal = scope["treadle.call"].refusal = Refusal.of(error)
+                refusal = scope["treadle.call"].refusal = HttpError.of(error)
                 await write(self._fail(refusal))
             beating.cancel()
             await send({"type": "http.response.body"})
@@ -121,7 +121,7 @@ class EventStream(Response):
                 await write(self._heartbeat())
 
 
-def writes(core: Core, request: Request, writer: Writer, on_update: Callable[[], object] = str) -> Flow[str, None]:
+def writes(core: Core, request: Request, writer: EventWriter, on_update: Callable[[], object] = str) -> Flow[str, None]:
     """The writer's text for updates and the end. All that has arrived goes out as one write, before each wait."""
     # The first update says that the request was admitted. A grammar can still fail to compile until the second.
     updates_to_hold = 2 if request.shape or request.tools else 1

@@ -11,7 +11,7 @@ from treadle.cores.reading.jobs import submit_read
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.server.registry.metrics import ModelMetrics
 from treadle.server.settings import Settings
-from treadle.structured.instructions import with_shape_shown
+from treadle.structured.instructions import with_format_instructions
 from treadle.types.job import End, Info, Job, Update
 from treadle.types.request import Request
 from treadle_types.errors import OverloadedError, RequestError, SchemaError
@@ -55,7 +55,7 @@ class ServedCore:
 
     def prompt_tokens(self, request: Request) -> Sequence[int]:
         """What the model would read, even if that is more than its context. This blocks."""
-        tokens: Sequence[int] = self.local.prompt_tokens(self._scoped(with_shape_shown(request)))
+        tokens: Sequence[int] = self.local.prompt_tokens(self._scoped(with_format_instructions(request)))
         return tokens
 
     def beside(self, helper: Any) -> "ServedCore":

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 if TYPE_CHECKING:
-    from treadle.server.registry.models import Entry
+    from treadle.server.registry.models import ServedModel
 
 Outcomes = Literal["requests", "parser", "grammar"]
 
@@ -38,7 +38,7 @@ _TOTALS = (
 
 
 class Metrics:
-    def __init__(self, entries: Collection[Entry]) -> None:
+    def __init__(self, entries: Collection[ServedModel]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(_State(entries))
@@ -87,7 +87,7 @@ class ModelMetrics:
 class _State(Collector):
     """What is read from the models at each scrape."""
 
-    def __init__(self, entries: Collection[Entry]) -> None:
+    def __init__(self, entries: Collection[ServedModel]) -> None:
         self._entries = entries
 
     def collect(self) -> Iterator[Metric]:

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.registry.catalog import Listing
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.metrics import Metrics
@@ -28,7 +28,7 @@ _log = logging.getLogger("treadle.server")
 
 
 @dataclass(eq=False)
-class Entry:
+class ServedModel:
     name: str
     listing: Listing
     core: Any = None
@@ -77,14 +77,14 @@ class Models:
             return fitting[0]
         if isinstance(name, str) and name not in self.entries:
             message = f"no model {name!r:.200}; this server has {', '.join(self.entries)}"
-            raise Refusal(404, message, "model_not_found", "model")
+            raise HttpError(404, message, "model_not_found", "model")
         if kind and not fitting:
-            raise Refusal(400, f"this needs {_CALLED[kind]}, and the server has none", param="model")
+            raise HttpError(400, f"this needs {_CALLED[kind]}, and the server has none", param="model")
         if not isinstance(name, str):
-            raise Refusal(400, f"model must be one of {', '.join(fitting)}", param="model")
+            raise HttpError(400, f"model must be one of {', '.join(fitting)}", param="model")
         if name not in fitting:
             message = f"{name} is {_CALLED[self.entries[name].listing.kind]}; this needs {' or '.join(fitting)}"
-            raise Refusal(400, message, param="model")
+            raise HttpError(400, message, param="model")
         return name
 
     @asynccontextmanager
@@ -97,7 +97,7 @@ class Models:
             entry.users += 1
         try:
             if entry.asleep:
-                raise Refusal(503, f"{name} is asleep", "model_asleep", raised=ServerError)
+                raise HttpError(503, f"{name} is asleep", "model_asleep", raised=ServerError)
             yield ServedCore(entry.core, self.metrics.of(name), self._settings, owner, priority)
         finally:
             self._release(entry)
@@ -117,14 +117,14 @@ class Models:
                     entry.core = None
                     await asyncio.to_thread(core.close)
 
-    def _release(self, entry: Entry) -> None:
+    def _release(self, entry: ServedModel) -> None:
         entry.users -= 1
         entry.used = time.monotonic()
         self._released.set()
         if self._excess() > 0 and self._trimming is None and not self._closed:
             self._trimming = asyncio.create_task(self._trim())
 
-    async def _wait_for(self, entry: Entry) -> None:
+    async def _wait_for(self, entry: ServedModel) -> None:
         """Until the load makes the caller a user."""
         if len(entry.waiting) > (limit := self._settings.max_waiting):
             raise OverloadedError(f"too many requests are waiting for {entry.name} to load (max_waiting is {limit})")
@@ -140,7 +140,7 @@ class Models:
         finally:
             entry.waiting.discard(loaded)
 
-    async def _load(self, entry: Entry) -> None:
+    async def _load(self, entry: ServedModel) -> None:
         async with self._turn:
             failure = None
             try:
@@ -157,16 +157,16 @@ class Models:
                     entry.users += 1
                     waiter.set_result(None)
 
-    async def _open(self, entry: Entry) -> Core:
+    async def _open(self, entry: ServedModel) -> Core:
         if self._closed:
             raise ServerError("the model is closed")
         try:
             return await asyncio.to_thread(entry.listing.load)
         except TreadleError as error:
             _log.error("a model did not load", extra={"fields": {"model": entry.name, "error": str(error)}})
-            raise Refusal(500, str(error), "model_not_loaded", raised=type(error)) from None
+            raise HttpError(500, str(error), "model_not_loaded", raised=type(error)) from None
 
-    def _install(self, entry: Entry, core: Core) -> None:
+    def _install(self, entry: ServedModel, core: Core) -> None:
         entry.core, entry.info, entry.used = core, core.info, time.monotonic()
         entry.fresh_size = max(entry.listing.size, _memory_bytes(core))
         entry.uncounted = entry.fresh_size - _memory_bytes(core)
@@ -177,11 +177,11 @@ class Models:
         budget = self._settings.memory_budget
         return -1 if budget is None else sum(entry.size for entry in self.entries.values()) + more - budget
 
-    def _next_to_go(self) -> list[Entry]:
+    def _next_to_go(self) -> list[ServedModel]:
         loaded = [entry for entry in self.entries.values() if entry.core is not None]
         return sorted(loaded, key=lambda entry: (entry.users > 0, entry.used))
 
-    async def _make_room(self, needed: Entry) -> None:
+    async def _make_room(self, needed: ServedModel) -> None:
         while self._excess(needed.fresh_size or needed.listing.size) > 0 and (loaded := self._next_to_go()):
             going = loaded[0]
             going.leaving = True
@@ -207,16 +207,16 @@ class Models:
         finally:
             self._trimming = None
 
-    async def _unload(self, entry: Entry) -> None:
+    async def _unload(self, entry: ServedModel) -> None:
         cores, entry.core = [entry.core], None
         await asyncio.to_thread(_free, cores)
         _log.info("unloaded", extra={"fields": {"model": entry.name}})
 
 
-def entry_for(name: str, model: Listing | Core) -> Entry:
+def entry_for(name: str, model: Listing | Core) -> ServedModel:
     if isinstance(model, Listing):
-        return Entry(name, model)
-    return Entry(name, Listing(model.info.kind, lambda: model), model, model.info)
+        return ServedModel(name, model)
+    return ServedModel(name, Listing(model.info.kind, lambda: model), model, model.info)
 
 
 def _memory_bytes(core: Any) -> int:

@@ -11,14 +11,14 @@ from sqlite3 import Connection, Row
 from typing import Any
 
 from treadle.server.api.common.replies import compact
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.store import files
 from treadle.server.store.files import File
-from treadle.server.store.pages import Page
+from treadle.server.store.pages import PageQuery
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class PendingRow:
     """A request in a batch's input file. It waits for a server that has its `model`, if it names one that any had."""
 
     custom_id: str
@@ -40,7 +40,7 @@ class Claim:
 
 
 def create(
-    db: Connection, owner: str, body: dict[str, Any], places: Sequence[Place], output_seconds: int | None
+    db: Connection, owner: str, body: dict[str, Any], places: Sequence[PendingRow], output_seconds: int | None
 ) -> dict[str, Any]:
     """With no places, the batch has failed, and `body` says why."""
     status, now = "in_progress" if places else "failed", int(time.time())
@@ -57,7 +57,7 @@ def find(db: Connection, owner: str, batch_id: str) -> dict[str, Any]:
     return _described(_find(db, owner, batch_id))
 
 
-def listed(db: Connection, owner: str, page: Page) -> dict[str, Any]:
+def listed(db: Connection, owner: str, page: PageQuery) -> dict[str, Any]:
     return page.listing([_described(row) for row in page.select(db, "batches", "TRUE", {"owner": owner})])
 
 
@@ -66,7 +66,7 @@ def cancel(db: Connection, owner: str, batch_id: str) -> dict[str, Any]:
     if batch["status"] == "in_progress":
         _move(db, batch, "cancelling")
     elif batch["status"] not in ("cancelling", "cancelled"):
-        raise Refusal(409, f"the batch is {batch['status']}, and so cannot be cancelled", "batch_not_cancellable")
+        raise HttpError(409, f"the batch is {batch['status']}, and so cannot be cancelled", "batch_not_cancellable")
     return find(db, owner, batch_id)
 
 
@@ -147,7 +147,7 @@ def _sum(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
 def _find(db: Connection, owner: str, batch_id: str) -> Row:
     row: Row | None = db.execute("SELECT * FROM batches WHERE id = ? AND owner = ?", (batch_id, owner)).fetchone()
     if row is None:
-        raise Refusal(404, f"there is no batch {batch_id!r:.100}", "batch_not_found", "batch_id")
+        raise HttpError(404, f"there is no batch {batch_id!r:.100}", "batch_not_found", "batch_id")
     return row
 
 

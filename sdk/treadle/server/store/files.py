@@ -11,9 +11,9 @@ from sqlite3 import Connection, Row
 from typing import Any
 
 from treadle.server.api.common.replies import new_id
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.store.database import Database
-from treadle.server.store.pages import Page
+from treadle.server.store.pages import PageQuery
 from treadle_types.errors import ServerError
 
 CHUNK = 256 << 10  # bytes in each chunk but a file's last; part of the stored format
@@ -82,11 +82,11 @@ def publish(db: Connection, file: File, seconds: int | None) -> File:
 def find(db: Connection, owner: str, file_id: str) -> File:
     query = f"SELECT * FROM files WHERE id = :id AND owner = :owner AND {_SEEN}"
     if not (row := db.execute(query, {"id": file_id, "owner": owner, "now": time.time()}).fetchone()):
-        raise Refusal(404, f"there is no file {file_id!r:.100}", "file_not_found", "file_id")
+        raise HttpError(404, f"there is no file {file_id!r:.100}", "file_not_found", "file_id")
     return File.of(row)
 
 
-def listed(db: Connection, owner: str, purpose: str | None, page: Page) -> dict[str, Any]:
+def listed(db: Connection, owner: str, purpose: str | None, page: PageQuery) -> dict[str, Any]:
     values = {"owner": owner, "purpose": purpose, "now": time.time()}
     rows = page.select(db, "files", f"{_SEEN} AND (:purpose IS NULL OR purpose = :purpose)", values)
     return page.listing([File.of(row).described() for row in rows])
@@ -97,7 +97,7 @@ def read(db: Connection, key: int, start: int, size: int) -> bytes:
     found = db.execute(query, (key, start // CHUNK, (start + size - 1) // CHUNK))
     data = b"".join(row["data"] for row in found)[start % CHUNK :][:size]
     if len(data) < size:
-        raise Refusal(404, "the file was deleted while it was being read", "file_not_found")
+        raise HttpError(404, "the file was deleted while it was being read", "file_not_found")
     return data
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
+class PageQuery:
     after: str | None
     limit: int
     order: str = "desc"
@@ -25,8 +25,8 @@ class Page:
         query = f"SELECT * FROM {table} WHERE owner = :owner AND {condition} ORDER BY key {direction}"
         return db.execute(f"{query} LIMIT {self.limit + 1}", values).fetchall()
 
-    def lost(self) -> Refusal:
-        return Refusal(400, f"after names {self.after!r:.100}, which is not in this list", param="after")
+    def lost(self) -> HttpError:
+        return HttpError(400, f"after names {self.after!r:.100}, which is not in this list", param="after")
 
     def listing(self, found: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         data = found[: self.limit]

@@ -8,7 +8,7 @@ from sqlite3 import Connection, Row
 from typing import Any
 
 from treadle.server.api.common.replies import compact
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 
 KEPT_SECONDS = 30 * 24 * 60 * 60
 
@@ -61,7 +61,7 @@ def opening(db: Connection, owner: str, response_id: str) -> list[dict[str, Any]
 def item(db: Connection, owner: str, item_id: str) -> Item:
     query = "SELECT key, body FROM items WHERE id = ? AND owner = ? ORDER BY key DESC"
     if not (row := db.execute(query, (item_id, owner)).fetchone()):
-        raise Refusal(404, f"there is no stored item {item_id!r:.100}", "item_not_found", "input")
+        raise HttpError(404, f"there is no stored item {item_id!r:.100}", "item_not_found", "input")
     return Item.of(row)
 
 
@@ -77,5 +77,5 @@ def _find(db: Connection, owner: str, response_id: str) -> Row:
     query = "SELECT * FROM responses WHERE id = ? AND owner = ? AND expires_at > ?"
     row: Row | None = db.execute(query, (response_id, owner, time.time())).fetchone()
     if row is None:
-        raise Refusal(404, f"there is no stored response {response_id!r:.100}", "response_not_found")
+        raise HttpError(404, f"there is no stored response {response_id!r:.100}", "response_not_found")
     return row

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO
 
 
-class Roll:
+class WorkerRegistry:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._locks: dict[str, IO[str]] = {}

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from treadle_engine.grammar.expressions.derive import Deriver
-from treadle_engine.grammar.schema.document import ANY, NONE, Document, Schema
+from treadle_engine.grammar.schema.document import ANY, NONE, Schema, SchemaDocument
 from treadle_engine.grammar.schema.shapes import keywords
 from treadle_engine.grammar.schema.shapes.shape import (
     EVERYTHING,
@@ -34,7 +34,7 @@ class _InProgressError(Exception):
 
 
 class Logic:
-    def __init__(self, document: Document, deriver: Deriver) -> None:
+    def __init__(self, document: SchemaDocument, deriver: Deriver) -> None:
         self._targets, self._deriver = document.targets, deriver
         self._known: dict[Term, list[Shape] | None] = {Term(ANY): EVERYTHING, Term(NONE): []}
 

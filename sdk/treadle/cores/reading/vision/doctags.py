@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from treadle.cores.reading.vision.marks import Box, Marks
-from treadle.cores.reading.vision.text import ScoredWord, Written, place_in_paragraph, place_in_table
+from treadle.cores.reading.vision.text import ScoredText, ScoredWord, place_in_paragraph, place_in_table
 from treadle_multimodal.document.contents import PageWord
 
 GRID = 500  # locations run from 0 to this, across and down
@@ -31,7 +31,7 @@ class Element:
 
     tag: str
     box: Box
-    content: Written
+    content: ScoredText
     end: int  # of its content, in all that was written
 
     @property
@@ -59,7 +59,7 @@ class Element:
         return place_in_table(table, self.box, 1.5 * marks.height)
 
 
-def read_elements(written: Written, size: tuple[int, int]) -> list[Element]:
+def read_elements(written: ScoredText, size: tuple[int, int]) -> list[Element]:
     """The elements of a picture of this size. The text may stop anywhere."""
     text = re.sub(r"(?:<\w+>(?:<loc_\d+>){1,3})?(?:</?\w*)?\Z", "", written.text, count=1)  # an unfinished opening
     openings = list(_OPENING.finditer(text))

@@ -13,7 +13,7 @@ from treadle.cores.reading.vision.doctags import Element, read_elements
 from treadle.cores.reading.vision.loops import real_elements, text_loop
 from treadle.cores.reading.vision.marks import Box, Marks, find_marks
 from treadle.cores.reading.vision.page import ShownPage
-from treadle.cores.reading.vision.text import Written, place_transcript
+from treadle.cores.reading.vision.text import ScoredText, place_transcript
 from treadle.intake import chat_request
 from treadle.structured.answer import updates
 from treadle.types.job import Core, Logprob
@@ -121,7 +121,7 @@ class VisionReader:
 
     def _elements(self, picture: PIL.Image.Image, marks: Marks) -> tuple[list[Element], list[str]]:
         def loop(text: str) -> int | None:
-            elements = read_elements(Written(text, ()), picture.size)
+            elements = read_elements(ScoredText(text, ()), picture.size)
             if not elements:
                 return text_loop(text, marks, marks.bounds)
             real, is_looping = real_elements(elements[:-1], marks)
@@ -157,7 +157,7 @@ class VisionReader:
 
     def _write(
         self, picture: PIL.Image.Image, marks: Marks, loop: Callable[[str], int | None]
-    ) -> tuple[Written, list[str]]:
+    ) -> tuple[ScoredText, list[str]]:
         """The model's answer and notices. `loop` gives how much of a text to keep, once the text is a loop."""
         request = chat_request(
             [Image(picture), DOCTAGS_PROMPT if self._writes_doctags else TRANSCRIPT_PROMPT],
@@ -183,7 +183,7 @@ class VisionReader:
         return _scored(text, tokens), notices
 
 
-def _scored(text: str, tokens: Sequence[Logprob]) -> Written:
+def _scored(text: str, tokens: Sequence[Logprob]) -> ScoredText:
     """The tokens may spell more than the text has, such as reasoning, so each character is looked up among them."""
     spelt = b"".join(token.token_bytes for token in tokens)
     by_byte = [math.exp(token.logprob) for token in tokens for _ in token.token_bytes]
@@ -194,4 +194,4 @@ def _scored(text: str, tokens: Sequence[Logprob]) -> Written:
         if found >= 0:
             at = found + len(character.encode())
         probabilities.append(min(by_byte[found:at]) if found >= 0 else 0.0)
-    return Written(text, probabilities)
+    return ScoredText(text, probabilities)

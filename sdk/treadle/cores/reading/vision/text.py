@@ -14,14 +14,14 @@ ScoredWord = tuple[str, float]
 
 
 @dataclass(frozen=True, slots=True)
-class Written:
+class ScoredText:
     """Text, with the probability of the token that each character came in."""
 
     text: str
     probabilities: Sequence[float]
 
-    def __getitem__(self, part: slice) -> "Written":
-        return Written(self.text[part], self.probabilities[part])
+    def __getitem__(self, part: slice) -> "ScoredText":
+        return ScoredText(self.text[part], self.probabilities[part])
 
     def words(self, start: int = 0, end: int | None = None) -> list[ScoredWord]:
         found = re.compile(r"\S+").finditer(self.text, start, len(self.text) if end is None else end)
@@ -84,7 +84,7 @@ def place_in_table(rows: Sequence[Sequence[Sequence[ScoredWord]]], box: Box, lin
     return words
 
 
-def place_transcript(written: Written, marks: Marks) -> list[PageWord]:
+def place_transcript(written: ScoredText, marks: Marks) -> list[PageWord]:
     """Boxes for plain text, which has no places: its lines go evenly down the printed part of the page."""
     lines = [written.words(*line.span()) for line in re.finditer(r"(?m)^(?!```).*\S.*", written.text)]
     if not lines:

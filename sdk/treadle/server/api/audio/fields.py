@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.cores.speech import Segment, SpeechRequest, speech_request
 from treadle.cores.speech.languages import language_code
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 
 HINTS = ("language", "languages", "prompt", "keywords")
 
@@ -14,7 +14,7 @@ HINTS = ("language", "languages", "prompt", "keywords")
 def hinted_request(audio: Any, hints: Mapping[str, Any], **options: Any) -> SpeechRequest:
     languages, keywords = (strings(hints, name) for name in ("languages", "keywords"))
     if languages and hints.get("language"):
-        raise Refusal(400, "give language or languages, not both", param="languages")
+        raise HttpError(400, "give language or languages, not both", param="languages")
     prompt = hints.get("prompt")
     if keywords and isinstance(prompt, str | None):  # Whisper takes them as a prompt
         prompt = f"{prompt or ''} {', '.join(keywords)}."
@@ -25,10 +25,10 @@ def hinted_request(audio: Any, hints: Mapping[str, Any], **options: Any) -> Spee
 def strings(fields: Mapping[str, Any], name: str, allowed: Sequence[str] = ()) -> list[str]:
     values = fields.get(name) or []
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
-        raise Refusal(400, f"{name} must be a list of strings", param=name)
+        raise HttpError(400, f"{name} must be a list of strings", param=name)
     for value in values:
         if allowed and value not in allowed:
-            raise Refusal(400, f"{name} may hold {' or '.join(allowed)}, not {value!r:.60}", param=name)
+            raise HttpError(400, f"{name} may hold {' or '.join(allowed)}, not {value!r:.60}", param=name)
     return values
 
 

@@ -12,16 +12,16 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from treadle.concurrency.flow import AsyncStream
 from treadle.cores.speech import Segment, SpeechRequest
-from treadle.cores.speech.live import Conversation
+from treadle.cores.speech.live import LiveTranscriber
 from treadle.cores.speech.transcript import separator
 from treadle.server.api.audio.fields import hinted_request, languages, logprobs
-from treadle.server.api.audio.session import Session
+from treadle.server.api.audio.session import RealtimeSession
 from treadle.server.api.common.replies import new_id
 from treadle.server.calls import Call
 from treadle.server.http.bodies import parse_json
-from treadle.server.http.errors import Refusal, openai_error
+from treadle.server.http.errors import HttpError, openai_error
 from treadle_multimodal.audio.samples import Pcm
-from treadle_multimodal.audio.turns import Started, Turn, Turns
+from treadle_multimodal.audio.turns import SpeechTurn, Started, Turns
 from treadle_multimodal.audio.voice import RISE
 
 MOST_APPENDED = 15 << 20  # bytes in one event
@@ -41,18 +41,18 @@ class Connection:
         self._beta = (
             "realtime=v1" in socket.headers.get("openai-beta", "") or "openai-beta.realtime-v1" in self._offered
         )
-        self._session = Session(new_id("sess_"), socket.query_params.get("model") or None)
+        self._session = RealtimeSession(new_id("sess_"), socket.query_params.get("model") or None)
         self._request = hinted_request(b"", {})
         self._pcm, self._turns = Pcm(), Turns(self._session.rate)
-        self._queue: asyncio.Queue[tuple[str, Turn, Session, SpeechRequest]] = asyncio.Queue(TURNS_AHEAD)
+        self._queue: asyncio.Queue[tuple[str, SpeechTurn, RealtimeSession, SpeechRequest]] = asyncio.Queue(TURNS_AHEAD)
         self._item = new_id("item_")  # that the sound now arriving will become
         self._previous: str | None = None
 
     async def serve(self) -> None:
         if self._session.model is not None:
             self._models.resolve(self._session.model, "speech")
-        with suppress(Refusal):  # with several to choose from, the session must name one later
-            self._session = Session(self._session.id, self._models.resolve(self._session.model, "speech"))
+        with suppress(HttpError):  # with several to choose from, the session must name one later
+            self._session = RealtimeSession(self._session.id, self._models.resolve(self._session.model, "speech"))
         await self._socket.accept("realtime" if "realtime" in self._offered else None)
         transcribing = self._beta and self._socket.query_params.get("intent") == "transcription"
         await self._show("transcription_session.created" if transcribing else "session.created", self._beta)
@@ -79,7 +79,7 @@ class Connection:
                 return
             except Exception as error:
                 cause = event["event_id"] if isinstance(event.get("event_id"), str) else None
-                await self._send("error", error=openai_error(Refusal.of(error))["error"] | {"event_id": cause})
+                await self._send("error", error=openai_error(HttpError.of(error))["error"] | {"event_id": cause})
 
     async def _obey(self, event: dict[str, Any]) -> None:
         match kind := event.get("type"):
@@ -88,7 +88,7 @@ class Connection:
             case "input_audio_buffer.commit":
                 if self._turns.held_seconds < LEAST_COMMITTED_SECONDS:
                     message = f"the buffer holds less than {1000 * LEAST_COMMITTED_SECONDS:g} ms of audio"
-                    raise Refusal(400, message, "input_audio_buffer_commit_empty")
+                    raise HttpError(400, message, "input_audio_buffer_commit_empty")
                 await self._commit(self._turns.take())
             case "input_audio_buffer.clear":
                 self._turns.take()
@@ -101,9 +101,9 @@ class Connection:
                 message = (
                     f"the event type {kind!r:.60} is not supported: this server's realtime sessions only transcribe"
                 )
-                raise Refusal(400, message, "invalid_value", "type")
+                raise HttpError(400, message, "invalid_value", "type")
 
-    def _configure(self, session: Session) -> None:
+    def _configure(self, session: RealtimeSession) -> None:
         if session.model is not None:
             self._models.resolve(session.model, "speech")
         self._request = hinted_request(b"", session.hints)
@@ -120,13 +120,13 @@ class Connection:
         try:
             data = base64.b64decode(text, validate=True)
         except (TypeError, ValueError):
-            raise Refusal(400, "audio must be base64 text", "invalid_value", "audio") from None
+            raise HttpError(400, "audio must be base64 text", "invalid_value", "audio") from None
         if len(data) > MOST_APPENDED:
-            raise Refusal(400, f"audio is larger than the limit of {MOST_APPENDED:,} bytes", "invalid_value", "audio")
+            raise HttpError(400, f"audio is larger than the limit of {MOST_APPENDED:,} bytes", "invalid_value", "audio")
         most = min(MOST_HELD_SECONDS, self._call.settings.media.max_seconds)
         seconds = self._turns.held_seconds + len(data) / self._pcm.width / self._session.rate
         if self._session.detection is None and seconds > most:
-            raise Refusal(400, f"the buffer would pass its limit of {most:g} seconds; commit it first", param="audio")
+            raise HttpError(400, f"the buffer would pass its limit of {most:g} seconds; commit it first", param="audio")
         for start in range(0, len(data), AT_ONCE):
             found = self._turns.feed(self._pcm(data[start : start + AT_ONCE]))
             for event in await asyncio.to_thread(list, found) if len(data) > AT_ONCE else list(found):
@@ -136,7 +136,7 @@ class Connection:
                     await self._tell("speech_stopped", audio_end_ms=round(1000 * event.end))
                     await self._commit(event)
 
-    async def _commit(self, turn: Turn) -> None:
+    async def _commit(self, turn: SpeechTurn) -> None:
         await self._tell("committed", previous_item_id=self._previous)
         content = [{"type": "input_audio", "transcript": None}]
         item = {"id": self._item, "object": "realtime.item", "type": "message", "status": "completed", "role": "user"}
@@ -148,7 +148,7 @@ class Connection:
         await self._queue.put((self._previous, turn, self._session, self._request))
 
     async def _transcribe(self) -> None:
-        conversation = Conversation(self._request)
+        conversation = LiveTranscriber(self._request)
         while True:
             item, turn, session, conversation.settings = await self._queue.get()
             try:
@@ -157,10 +157,10 @@ class Connection:
                 return
             except Exception as error:
                 await self._send(
-                    f"{TRANSCRIPTION}.failed", item_id=item, content_index=0, **openai_error(Refusal.of(error))
+                    f"{TRANSCRIPTION}.failed", item_id=item, content_index=0, **openai_error(HttpError.of(error))
                 )
 
-    async def _hear(self, conversation: Conversation, item: str, turn: Turn, session: Session) -> None:
+    async def _hear(self, conversation: LiveTranscriber, item: str, turn: SpeechTurn, session: RealtimeSession) -> None:
         found: list[Segment] = []
         text, part = "", {"item_id": item, "content_index": 0}
         # Held for the turn only, so that an idle socket keeps no model in memory.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle.server.api.audio.fields import HINTS, strings
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle_multimodal.audio.samples import Encoding
 
 LOGPROBS = "item.input_audio_transcription.logprobs"
@@ -23,7 +23,7 @@ BETA_NAMES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Session:
+class RealtimeSession:
     id: str
     model: str | None
     encoding: Encoding = "pcm16"
@@ -32,17 +32,17 @@ class Session:
     detection: Mapping[str, Any] | None = field(default_factory=DETECTION.copy)
     logprobs: bool = False
 
-    def updated(self, given: Any) -> Session:
+    def updated(self, given: Any) -> RealtimeSession:
         """What is not given stays as it is."""
         given = _fields(given, "session", ("type", "id", "object", "model", "audio", "include", *BETA_NAMES))
         if given.get("type") not in (None, "transcription", "realtime"):
-            raise Refusal(400, "session.type must be 'transcription'", param="session.type")
+            raise HttpError(400, "session.type must be 'transcription'", param="session.type")
         audio = _fields(given.get("audio"), "session.audio", ("input",))
         heard = _fields(audio.get("input"), "session.audio.input", BETA_NAMES.values())
         heard |= {name: given[flat] for flat, name in BETA_NAMES.items() if flat in given}
         if heard.get("noise_reduction") is not None:
             message = "noise_reduction is not supported: the model hears the sound as it is sent; leave it out"
-            raise Refusal(400, message, "unsupported_parameter", "session.audio.input.noise_reduction")
+            raise HttpError(400, message, "unsupported_parameter", "session.audio.input.noise_reduction")
         hints = _fields(heard.get("transcription"), "transcription", ("model", *HINTS))
         model = hints.pop("model", None) or given.get("model") or self.model
         cleared = {"language": None, "languages": None} if hints.keys() & {"language", "languages"} else {}
@@ -73,13 +73,13 @@ class Session:
 
 def _fields(value: Any, name: str, known: Collection[str]) -> dict[str, Any]:
     if not isinstance(value, dict | None):
-        raise Refusal(400, f"{name} must be an object", param=name)
+        raise HttpError(400, f"{name} must be an object", param=name)
     for key, given in (value or {}).items():
         if key not in known and given is not None:
             message = (
                 f"{name}.{key:.60} is not supported by this server's sessions, which only transcribe; leave it out"
             )
-            raise Refusal(400, message, "unsupported_parameter", f"{name}.{key:.60}")
+            raise HttpError(400, message, "unsupported_parameter", f"{name}.{key:.60}")
     return {key: given for key, given in (value or {}).items() if key in known}
 
 
@@ -88,10 +88,10 @@ def _format(given: Any) -> tuple[Encoding, int]:
     kind = given.get("type") or "audio/pcm"
     encoding = next((encoding for name, encoding in ENCODINGS.items() if kind in (name, encoding)), None)
     if encoding is None:
-        raise Refusal(400, f"format must be one of {', '.join(ENCODINGS)}, not {kind!r:.60}", param="format")
+        raise HttpError(400, f"format must be one of {', '.join(ENCODINGS)}, not {kind!r:.60}", param="format")
     rate = given.get("rate") or (24000 if encoding == "pcm16" else 8000)
     if type(rate) is not int or not 8000 <= rate <= 192_000:
-        raise Refusal(400, f"format.rate must be from 8000 to 192000, not {rate!r:.60}", param="format.rate")
+        raise HttpError(400, f"format.rate must be from 8000 to 192000, not {rate!r:.60}", param="format.rate")
     return encoding, rate
 
 
@@ -99,11 +99,11 @@ def _detection(given: Any, before: Mapping[str, Any] | None) -> dict[str, Any] |
     if given is None:
         return None
     if isinstance(given, dict) and (kind := given.get("type", "server_vad")) != "server_vad":
-        raise Refusal(400, f"turn_detection.type must be 'server_vad', not {kind!r:.60}", param="turn_detection.type")
+        raise HttpError(400, f"turn_detection.type must be 'server_vad', not {kind!r:.60}", param="turn_detection.type")
     given = _fields(given, "turn_detection", (*DETECTION, "create_response", "interrupt_response"))
     detection = dict(before or DETECTION) | {name: given[name] for name in MOST if given.get(name) is not None}
     for name, most in MOST.items():
         value: Any = detection[name]
         if type(value) not in (int, float) or not 0 <= value <= most:
-            raise Refusal(400, f"turn_detection.{name} must be from 0 to {most}", param=f"turn_detection.{name}")
+            raise HttpError(400, f"turn_detection.{name} must be from 0 to {most}", param=f"turn_detection.{name}")
     return detection

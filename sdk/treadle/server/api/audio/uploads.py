@@ -19,13 +19,13 @@ from starlette.responses import PlainTextResponse, Response
 from treadle.concurrency.flow import AsyncStream, Flow, Wait, finish_async
 from treadle.cores import Core
 from treadle.cores.speech import Segment, SpeechRequest, Transcript, segments
-from treadle.cores.speech.flows import assembled, hearings
+from treadle.cores.speech.flows import build_transcript, transcript_updates
 from treadle.cores.speech.languages import NAMES
 from treadle.cores.speech.transcript import join, separator
 from treadle.server.api.audio.fields import hinted_request, languages, logprobs, strings
 from treadle.server.api.common.replies import data_event, error_event
 from treadle.server.calls import Call
-from treadle.server.http.errors import Refusal, json_response
+from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.streaming import EventStream
 from treadle_multimodal import Content, locate
 from treadle_types.errors import MediaError
@@ -53,7 +53,7 @@ FORM = {"type": "object", "properties": _FIELDS, "required": ["file"]}
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class TranscriptFormat:
     format: str
     granularities: list[str]
     logprobs: bool
@@ -85,18 +85,18 @@ def _fields(form: FormData) -> dict[str, Any]:
         if (name, value) == ("chunking_strategy[type]", "server_vad") or value == "":
             continue
         if name not in _FIELDS and f"{name}[]" not in _FIELDS:
-            raise Refusal(400, f"{name:.60} is not supported", "unsupported_parameter", name[:60])
+            raise HttpError(400, f"{name:.60} is not supported", "unsupported_parameter", name[:60])
         if isinstance(value, str) == (name == "file"):
-            raise Refusal(400, f"{name} must be {'an uploaded file' if name == 'file' else 'text'}", param=name)
+            raise HttpError(400, f"{name} must be {'an uploaded file' if name == 'file' else 'text'}", param=name)
         if name in _FIELDS and name in fields:
-            raise Refusal(400, f"{name} is given twice", param=name)
+            raise HttpError(400, f"{name} is given twice", param=name)
         fields[name] = value if name in _FIELDS else [*fields.get(name, ()), value]
     return fields
 
 
-def _layout(fields: Mapping[str, Any]) -> Layout:
+def _layout(fields: Mapping[str, Any]) -> TranscriptFormat:
     _choice(fields, "chunking_strategy", ("auto", "server_vad"))
-    layout = Layout(
+    layout = TranscriptFormat(
         _choice(fields, "response_format", FORMATS),
         strings(fields, "timestamp_granularities", GRANULARITIES) or ["segment"],
         bool(strings(fields, "include", ["logprobs"])),
@@ -108,14 +108,14 @@ def _layout(fields: Mapping[str, Any]) -> Layout:
         ("known_speaker_names", "known_speaker_names" in fields, ["diarized_json"]),
     ):
         if used and layout.format not in formats:
-            raise Refusal(400, f"{name} needs a response_format of {' or '.join(formats)}", param=name)
+            raise HttpError(400, f"{name} needs a response_format of {' or '.join(formats)}", param=name)
     return layout
 
 
 def _choice(fields: Mapping[str, Any], name: str, choices: tuple[str, ...]) -> str:
     value: str = fields.get(name, choices[0]).lower()
     if value not in choices:
-        raise Refusal(400, f"{name} must be one of {', '.join(choices)}, not {value!r:.60}", param=name)
+        raise HttpError(400, f"{name} must be one of {', '.join(choices)}, not {value!r:.60}", param=name)
     return value
 
 
@@ -129,7 +129,7 @@ def _number(text: str | None) -> float | str | None:
 async def _kept(call: Call, upload: UploadFile | None) -> Content:
     """The upload as a file with a path, which a decoding process can open."""
     if upload is None:
-        raise Refusal(400, "file is missing", param="file")
+        raise HttpError(400, "file is missing", param="file")
     name = upload.filename if upload.filename and upload.filename.isprintable() else "the upload"
     if not upload.size:
         raise MediaError(f"{name:.200} is empty")
@@ -146,24 +146,24 @@ def _speakers(content: Content, names: list[str], call: Call) -> list[str]:
 
     recording, rule = open_audio(content, call.settings.media), "diarized_json tells speakers apart by their channels"
     if not names and not 2 <= recording.channels <= len(string.ascii_uppercase):
-        raise Refusal(400, f"{rule}, and {content.name} has {recording.channels}", param="response_format")
+        raise HttpError(400, f"{rule}, and {content.name} has {recording.channels}", param="response_format")
     if any(len(group) > 1 for group in recording.channel_groups()):
-        raise Refusal(400, f"{rule}, and those of {content.name} hold the same sound", param="response_format")
+        raise HttpError(400, f"{rule}, and those of {content.name} hold the same sound", param="response_format")
     return names or list(string.ascii_uppercase[: recording.channels])
 
 
-def _whole(transcript: Transcript, request: SpeechRequest, layout: Layout) -> Response:
+def _whole(transcript: Transcript, request: SpeechRequest, layout: TranscriptFormat) -> Response:
     if layout.format in ("text", "srt", "vtt"):
         return PlainTextResponse(_plain(transcript, layout))
     usage = {"usage": {"type": "duration", "seconds": math.ceil(transcript.duration)}}
     return json_response(_object(transcript, request, layout) | usage)
 
 
-def _plain(transcript: Transcript, layout: Layout) -> str:
+def _plain(transcript: Transcript, layout: TranscriptFormat) -> str:
     return {"srt": transcript.srt, "vtt": transcript.vtt}.get(layout.format, lambda: f"{transcript.text}\n")()
 
 
-def _object(transcript: Transcript, request: SpeechRequest, layout: Layout) -> dict[str, Any]:
+def _object(transcript: Transcript, request: SpeechRequest, layout: TranscriptFormat) -> dict[str, Any]:
     found = transcript.segments
     body = {"text": transcript.text} | logprobs(found, layout.logprobs)
     if transcript.notices:
@@ -202,11 +202,11 @@ def _spoken(number: int, segment: Segment) -> dict[str, Any]:
     return {"type": "transcript.text.segment", "id": f"seg_{number}", **told}
 
 
-def _events(core: Core, request: SpeechRequest, layout: Layout) -> Flow[str, None]:
+def _events(core: Core, request: SpeechRequest, layout: TranscriptFormat) -> Flow[str, None]:
     """The deltas add up to the last event's text, which for subtitles is the whole file."""
     found: list[Segment] = []
     sent = ""
-    with closing(hearings(core, request)) as items:
+    with closing(transcript_updates(core, request)) as items:
         for heard in items:
             if isinstance(heard, Wait):
                 yield heard
@@ -227,7 +227,7 @@ def _events(core: Core, request: SpeechRequest, layout: Layout) -> Flow[str, Non
                 found.append(segment)
                 sent += delta
             if heard.last:
-                whole = assembled(found, heard)
+                whole = build_transcript(found, heard)
                 text = sent or (
                     _plain(whole, layout) if layout.format == "vtt" else join([s.text for s in whole.segments])
                 )
@@ -235,7 +235,7 @@ def _events(core: Core, request: SpeechRequest, layout: Layout) -> Flow[str, Non
             yield "".join(map(data_event, events)) + ("data: [DONE]\n\n" if heard.last else "")
 
 
-def _more_subtitles(segment: Segment, sent: str, layout: Layout) -> str:
+def _more_subtitles(segment: Segment, sent: str, layout: TranscriptFormat) -> str:
     part = Transcript([segment], None, segment.end)
     if layout.format == "srt":
         return part.srt(first=sent.count("\n\n") + 1)

@@ -10,17 +10,17 @@ from typing import Annotated, Any
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 
 from treadle.server.api.batches import uploads
-from treadle.server.api.batches.rows import ENDPOINTS, Line, scan
-from treadle.server.api.batches.worker import Worker, usage_of
+from treadle.server.api.batches.rows import ENDPOINTS, RowLocation, scan
+from treadle.server.api.batches.worker import BatchWorker, usage_of
 from treadle.server.api.common.fields import Fields, read_metadata
 from treadle.server.api.common.replies import new_id
 from treadle.server.api.common.schemas import INTEGER, OBJECT, STRING, record, word
 from treadle.server.calls import Call
-from treadle.server.http.errors import Refusal, json_response
+from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.store import Database, batches, files
-from treadle.server.store.batches import Place
-from treadle.server.store.pages import Page
+from treadle.server.store.batches import PendingRow
+from treadle.server.store.pages import PageQuery
 
 MAX_ROWS = 50_000
 MAX_FAULTS_LISTED = 100
@@ -38,7 +38,7 @@ _TIMES = ("in_progress", "finalizing", "completed", "failed", "cancelling", "can
 
 @asynccontextmanager
 async def _working(app: FastAPI) -> AsyncIterator[None]:
-    worker = app.state.batch_worker = Worker(app)
+    worker = app.state.batch_worker = BatchWorker(app)
     task = asyncio.create_task(worker.run())
     try:
         yield
@@ -93,7 +93,7 @@ async def list_batches(
 ) -> Response:
     """The batches of this API key, the newest first."""
     call = Call.of(http)
-    return json_response(await Database.of(call.service).read(batches.listed, call.owner, Page(after, limit)))
+    return json_response(await Database.of(call.service).read(batches.listed, call.owner, PageQuery(after, limit)))
 
 
 @router.get("/v1/batches/{batch_id}")
@@ -112,21 +112,21 @@ async def cancel_batch(http: Request, batch_id: str) -> Response:
     return json_response(batch)
 
 
-def _faults(lines: list[Line], endpoint: str) -> list[dict[str, Any]]:
+def _faults(lines: list[RowLocation], endpoint: str) -> list[dict[str, Any]]:
     if not lines:
         return [{"code": "empty_file", "message": "the file has no rows", "line": None, "param": None}]
     if len(lines) > MAX_ROWS:
         message = f"the file has more rows than the limit of {MAX_ROWS:,}"
         return [{"code": "too_many_tasks", "message": message, "line": None, "param": None}]
-    elsewhere = Refusal(400, f"url must be the batch's endpoint, {endpoint}", "url_mismatch", "url")
+    elsewhere = HttpError(400, f"url must be the batch's endpoint, {endpoint}", "url_mismatch", "url")
     faults = ((line.number, line.fault or elsewhere) for line in lines if line.url != endpoint)
     listed = islice(faults, MAX_FAULTS_LISTED)
     return [{"code": fault.code, "message": str(fault), "line": line, "param": fault.param} for line, fault in listed]
 
 
-def _place(line: Line, call: Call) -> Place:
+def _place(line: RowLocation, call: Call) -> PendingRow:
     assert line.custom_id
     model = None
-    with suppress(Refusal):  # the row then fails alone, when it is sent
+    with suppress(HttpError):  # the row then fails alone, when it is sent
         model = call.service.models.resolve(line.model, ENDPOINTS[line.url])
-    return Place(line.custom_id, line.start, line.size, model)
+    return PendingRow(line.custom_id, line.start, line.size, model)

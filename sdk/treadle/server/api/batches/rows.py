@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message
 from treadle.server.api.common.fields import Fields
 from treadle.server.api.common.replies import compact, new_id
 from treadle.server.http.bodies import parse_json
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
 from treadle.types.job import Kind
 from treadle_types.errors import RequestError
@@ -30,14 +30,14 @@ OVERLOAD_PAUSE = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class BatchRow:
     custom_id: str
     url: str
     body: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class RowLocation:
     """Where a row is in its file, and enough of it to plan by. One with a `fault` cannot be sent."""
 
     number: int
@@ -46,10 +46,10 @@ class Line:
     custom_id: str | None = None
     url: str = ""
     model: str | None = None  # empty if it is not a name
-    fault: Refusal | None = None
+    fault: HttpError | None = None
 
 
-def scan(file: BinaryIO, settings: Settings) -> Iterator[Line]:
+def scan(file: BinaryIO, settings: Settings) -> Iterator[RowLocation]:
     """Each line that is not blank. This blocks."""
     end, seen = 0, dict[str | None, int]()
     for number, data in enumerate(file, 1):
@@ -61,28 +61,30 @@ def scan(file: BinaryIO, settings: Settings) -> Iterator[Line]:
             fields = _fields(data, settings)
             custom_id = _custom_id(fields)
             if (first := seen.setdefault(custom_id, number)) != number:
-                raise Refusal(400, f"custom_id is the same as on line {first}", "duplicate_custom_id", "custom_id")
+                raise HttpError(400, f"custom_id is the same as on line {first}", "duplicate_custom_id", "custom_id")
             row = _row(fields)
             model = row.body.get("model")  # every line is kept, so none may keep a parsed value of any size
-            yield Line(number, start, len(data), custom_id, row.url, model if isinstance(model, str | None) else "")
-        except (Refusal, RequestError) as error:
-            fault = Refusal.of(error)
+            yield RowLocation(
+                number, start, len(data), custom_id, row.url, model if isinstance(model, str | None) else ""
+            )
+        except (HttpError, RequestError) as error:
+            fault = HttpError.of(error)
             code = fault.code or ("invalid_json_line" if fields is None else "invalid_request")
             # A new one, as the first's traceback holds the whole line.
-            yield Line(number, start, len(data), custom_id, fault=Refusal(400, str(fault), code, fault.param))
+            yield RowLocation(number, start, len(data), custom_id, fault=HttpError(400, str(fault), code, fault.param))
 
 
-def read_row(data: bytes, settings: Settings) -> Row:
+def read_row(data: bytes, settings: Settings) -> BatchRow:
     return _row(_fields(data, settings))
 
 
 def _fields(data: bytes, settings: Settings) -> Fields:
     if b"\0" in data:
-        raise Refusal(400, "the line is not UTF-8 text")
+        raise HttpError(400, "the line is not UTF-8 text")
     try:
         return Fields(parse_json(bytearray(data.rstrip()), settings))
-    except Refusal as refusal:
-        raise Refusal(400, str(refusal).replace("the body", "the line", 1), refusal.code) from None
+    except HttpError as refusal:
+        raise HttpError(400, str(refusal).replace("the body", "the line", 1), refusal.code) from None
 
 
 def _custom_id(fields: Fields) -> str:
@@ -91,14 +93,14 @@ def _custom_id(fields: Fields) -> str:
     return custom_id
 
 
-def _row(fields: Fields) -> Row:
+def _row(fields: Fields) -> BatchRow:
     fields.word("method", ["POST"], "POST")
-    row = Row(_custom_id(fields), fields.word("url", ENDPOINTS), fields.need("body", dict))
+    row = BatchRow(_custom_id(fields), fields.word("url", ENDPOINTS), fields.need("body", dict))
     fields.finish()
     return row
 
 
-async def send(app: ASGIApp, row: Row, model: str | None, owner: str = "") -> dict[str, Any]:
+async def send(app: ASGIApp, row: BatchRow, model: str | None, owner: str = "") -> dict[str, Any]:
     """The row's line of output. It goes through the app like any request, but waits out an overload."""
     if row.body.get("stream"):
         return failure(row.custom_id, "unsupported_parameter", "a row of a batch cannot be streamed; leave out stream")

@@ -10,10 +10,10 @@ from starlette.responses import StreamingResponse
 from treadle.server.api.common.fields import Fields
 from treadle.server.api.common.schemas import INTEGER, record, word
 from treadle.server.calls import Call
-from treadle.server.http.errors import Refusal, json_response
+from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import form_body
 from treadle.server.store import Database, files
-from treadle.server.store.pages import Page
+from treadle.server.store.pages import PageQuery
 
 PURPOSES = ("batch", "user_data", "vision", "assistants")
 LONGEST_NAME = 1024
@@ -23,7 +23,7 @@ _FORM = {"purpose": word(*PURPOSES), "expires_after[anchor]": word("created_at")
 
 async def _not_anthropics(http: Request) -> None:
     if "anthropic-version" in http.headers:  # its routes have the same paths, and other shapes
-        raise Refusal(404, "Anthropic's files are not supported; upload with OpenAI's client, and give that file_id")
+        raise HttpError(404, "Anthropic's files are not supported; upload with OpenAI's client, and give that file_id")
 
 
 router = APIRouter(dependencies=[Depends(_not_anthropics)])
@@ -38,7 +38,7 @@ async def create_file(http: Request) -> Response:
     call = Call.of(http)
     form, database = await call.form(), Database.of(call.service)
     if not isinstance(upload := form.get("file"), UploadFile):
-        raise Refusal(400, "file is required, as an uploaded file", "missing_required_parameter", "file")
+        raise HttpError(400, "file is required, as an uploaded file", "missing_required_parameter", "file")
     fields = _fields(form)
     purpose, seconds = fields.word("purpose", PURPOSES), read_expiry(fields.inner("expires_after"))
     fields.finish(["file"])
@@ -56,7 +56,7 @@ async def list_files(
     purpose: str | None = None,
 ) -> Response:
     """The files of this API key."""
-    call, page = Call.of(http), Page(after, limit, order)
+    call, page = Call.of(http), PageQuery(after, limit, order)
     return json_response(await Database.of(call.service).read(files.listed, call.owner, purpose, page))
 
 

@@ -18,7 +18,7 @@ from starlette.applications import Starlette
 from treadle.server.api.batches import rows
 from treadle.server.api.common.replies import new_id
 from treadle.server.calls import Service
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.store import Database, batches, files, responses, roll
 from treadle.server.store.batches import Claim
 
@@ -32,7 +32,7 @@ RESULTS_A_READ = 16
 _log = logging.getLogger("treadle.server")
 
 
-class Worker:
+class BatchWorker:
     def __init__(self, app: Starlette) -> None:
         self._app, self._service = app, Service.of(app)
         self._database = Database.of(self._service)
@@ -103,7 +103,7 @@ class Worker:
             data = await self._database.read(files.read, claim.input, claim.start, claim.size)
             row = await asyncio.to_thread(rows.read_row, data, self._service.settings)
             result = await rows.send(self._app, row, claim.model, claim.owner)
-        except Refusal as refusal:  # the process that took the batch had other limits
+        except HttpError as refusal:  # the process that took the batch had other limits
             result = rows.failure(claim.custom_id, refusal.code, str(refusal))
         finally:
             self._bytes -= claim.size

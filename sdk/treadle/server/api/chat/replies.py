@@ -17,7 +17,7 @@ from treadle.server.api.common.replies import (
     notices,
 )
 from treadle.server.api.common.tools import CustomInput, Toolset
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.types.reply import Reply
 from treadle.types.request import Request
 from treadle_types.events import Event, ToolCall
@@ -70,7 +70,7 @@ class ChunkWriter:
         usage = {**self._envelope, "choices": [], "usage": completion_usage(reply.usage)}
         return (data_event(usage) if self._with_usage else "") + "data: [DONE]\n\n"
 
-    def fail(self, refusal: Refusal) -> str:
+    def fail(self, refusal: HttpError) -> str:
         return error_event(refusal)
 
     def _chunk(

@@ -14,7 +14,7 @@ _SEAL = "treadle1"  # with its version; the whole is base64, which some clients 
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     pieces: list[str] = field(default_factory=list)  # of the text, or of a call's arguments as JSON
     id: str = ""
@@ -29,10 +29,10 @@ def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
-def blocks_of(reply: Reply) -> list[Block]:
-    prose = [Block("reasoning", [reply.reasoning]), Block("text", [reply.text])]
+def blocks_of(reply: Reply) -> list[ContentBlock]:
+    prose = [ContentBlock("reasoning", [reply.reasoning]), ContentBlock("text", [reply.text])]
     written = zip(reply.tool_calls, reply.arguments_json, strict=True)
-    calls = [Block("call", [arguments], call.id, call.name) for call, arguments in written]
+    calls = [ContentBlock("call", [arguments], call.id, call.name) for call, arguments in written]
     return [block for block in prose if block.text] + calls
 
 
@@ -40,18 +40,18 @@ class BlockWriter(ABC):
     """A block closes only when the next opens or the reply ends, so none closes on a call that is then refused."""
 
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
-        self._open: Block | None = None
+        self.blocks: list[ContentBlock] = []
+        self._open: ContentBlock | None = None
         self._calls: set[str] = set()
 
     @abstractmethod
-    def opened(self, block: Block) -> str: ...
+    def opened(self, block: ContentBlock) -> str: ...
 
     @abstractmethod
-    def grown(self, block: Block, piece: str) -> str: ...
+    def grown(self, block: ContentBlock, piece: str) -> str: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> str: ...
+    def closed(self, block: ContentBlock) -> str: ...
 
     def update(self, update: Update) -> str:
         return "".join([self._write_event(event) for event in update.events])
@@ -69,7 +69,7 @@ class BlockWriter(ABC):
         block, written = self._open, ""
         if block is None or block.kind != kind or block.id != id:
             written = self.close()
-            block = self._open = Block(kind, [], id, name)
+            block = self._open = ContentBlock(kind, [], id, name)
             self.blocks.append(block)
             self._calls.add(id)
             written += self.opened(block)

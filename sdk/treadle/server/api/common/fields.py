@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from treadle.concurrency.pacing import pace
 from treadle.intake.messages import check_text
-from treadle.intake.sampling import whole
-from treadle.server.http.errors import Refusal
+from treadle.intake.sampling import check_int
+from treadle.server.http.errors import HttpError
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Fields:
     def __init__(self, value: Any, where: str = "") -> None:
         pace()
         if not isinstance(value, dict):
-            raise Refusal(400, f"{where} must be an object, not {value!r:.60}", param=where)
+            raise HttpError(400, f"{where} must be an object, not {value!r:.60}", param=where)
         self.where = where
         self.given: dict[str, Any] = {name: member for name, member in value.items() if member is not None}
         self._unread = dict.fromkeys(self.given)
@@ -55,7 +55,7 @@ class Fields:
 
     def count(self, name: str, least: int, most: int = 2**31 - 1) -> int | None:
         value = self.raw(name)
-        return None if value is None else whole(self.path(name), value, least, most)
+        return None if value is None else check_int(self.path(name), value, least, most)
 
     def word(self, name: str, words: Collection[str], default: str | None = None) -> str:
         """One of `words`. It is required unless there is a default."""
@@ -85,10 +85,10 @@ class Fields:
     def path(self, name: str) -> str:
         return f"{self.where}.{name:.100}".removeprefix(".")
 
-    def wrong(self, name: str, complaint: str, code: str | None = None) -> Refusal:
-        return Refusal(400, f"{self.path(name)} {complaint}", code, self.path(name))
+    def wrong(self, name: str, complaint: str, code: str | None = None) -> HttpError:
+        return HttpError(400, f"{self.path(name)} {complaint}", code, self.path(name))
 
-    def unsupported(self, name: str) -> Refusal:
+    def unsupported(self, name: str) -> HttpError:
         shown = name if name.isprintable() else ascii(name)
         return self.wrong(shown, "is not supported; leave it out", "unsupported_parameter")
 

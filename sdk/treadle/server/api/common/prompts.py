@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from treadle.server.calls import Call
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.store import Database, files
 from treadle.types.request import Request
@@ -67,13 +67,13 @@ async def with_media(request: Request, call: Call) -> Request:
 def tokenizer_of(core: ServedCore) -> Tokenizer:
     tokenizer: Tokenizer | None = getattr(core.local, "tokenizer", None)
     if tokenizer is None:
-        raise Refusal(400, f"{core.info.model} has no tokenizer", param="model")
+        raise HttpError(400, f"{core.info.model} has no tokenizer", param="model")
     return tokenizer
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     """This blocks. Unlike `Tokenizer.encode` it lets other threads run, as a text may be far past the context."""
     if len(text) > MAX_TOKENIZED:
-        raise Refusal(400, f"the prompt is longer than the limit of {MAX_TOKENIZED:,} characters", param="prompt")
+        raise HttpError(400, f"the prompt is longer than the limit of {MAX_TOKENIZED:,} characters", param="prompt")
     ids: list[int] = tokenizer.raw.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.concurrency.flow import finish_async
 from treadle.cores import Core, Logprob, Usage
-from treadle.server.http.errors import Refusal, openai_error
+from treadle.server.http.errors import HttpError, openai_error
 from treadle.structured.answer import answer
 from treadle.types.reply import Reply
 from treadle.types.request import Request
@@ -24,7 +24,7 @@ def data_event(value: Any) -> str:
     return f"data: {compact(value)}\n\n"
 
 
-def error_event(refusal: Refusal) -> str:
+def error_event(refusal: HttpError) -> str:
     """How OpenAI's streams of unnamed events end when they fail."""
     return data_event(openai_error(refusal))
 

@@ -11,8 +11,8 @@ from treadle.server.api.common.fields import Fields
 from treadle.structured.grammar import Grammar
 from treadle_types.errors import OutputError, RequestError
 from treadle_types.events import ToolCall
-from treadle_types.grammar import Node, Regex, Source
-from treadle_types.system.settings import most_tools
+from treadle_types.grammar import GrammarText, Node, Regex
+from treadle_types.system.settings import max_tools
 
 _INPUT_OPENS = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # As much of a JSON string as can be decoded: no escape or surrogate pair is cut.
@@ -44,7 +44,7 @@ class Toolset:
         self.functions: list[Any] = []  # for `treadle.intake`
         self._origins: dict[str, Origin] = {}
         self._grammars: dict[str, Grammar] = {}
-        self._limit = most_tools()
+        self._limit = max_tools()
 
     def add_function(self, function: dict[str, Any], origin: Origin) -> None:
         if len(self.functions) >= self._limit:
@@ -62,7 +62,7 @@ class Toolset:
                 text["pattern"] = f"^(?:{definition})$"
             else:
                 text["description"] += f" It must follow this Lark grammar:\n{definition}"
-            node = Regex(definition) if syntax == "regex" else Source(definition, "lark")
+            node = Regex(definition) if syntax == "regex" else GrammarText(definition, "lark")
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
         function = {"description": description or None, "parameters": parameters | {"additionalProperties": False}}
         self.add_function(function, Origin(name, namespace, custom=True, grammar=node))

@@ -16,7 +16,7 @@ from treadle.server.api.common.options import read_streaming
 from treadle.server.api.common.replies import completion_usage, data_event, error_event, new_id, whole_reply
 from treadle.server.api.common.schemas import BOOLEAN, INTEGER, STRING, either, list_of, record
 from treadle.server.api.completions.fields import check_scores, read_completion
-from treadle.server.api.completions.replies import Echo, Prompt
+from treadle.server.api.completions.replies import Echo, PromptChoices
 from treadle.server.calls import Call
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
@@ -51,7 +51,7 @@ async def create_completion(http: Request) -> Response:
         echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, asked.logprobs) for each in asked.requests])
         check_scores(asked, sum(len(echo.tokens) for echo in echoes))
     envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": model}
-    prompts = [Prompt(place, asked, echo, envelope) for place, echo in enumerate(echoes)]
+    prompts = [PromptChoices(place, asked, echo, envelope) for place, echo in enumerate(echoes)]
     if streamed:
         return await EventStream(_chunks(core, prompts, envelope if with_usage else None), error_event).begun()
     replies = await _all(whole_reply(core, prompt.request) for prompt in prompts)
@@ -63,7 +63,7 @@ async def create_completion(http: Request) -> Response:
     return await asyncio.to_thread(completion) if asked.logprobs else completion()
 
 
-async def _chunks(core: Core, prompts: Sequence[Prompt], envelope: dict[str, Any] | None) -> AsyncGenerator[str]:
+async def _chunks(core: Core, prompts: Sequence[PromptChoices], envelope: dict[str, Any] | None) -> AsyncGenerator[str]:
     """With an envelope, the usage comes last."""
     streams = [AsyncStream(writes(core, prompt.request, prompt)) for prompt in prompts]
     async with aclosing(_merged(streams)) as texts:
@@ -104,5 +104,5 @@ async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             task.cancel()
 
 
-def _usage(prompts: Sequence[Prompt]) -> dict[str, Any]:
+def _usage(prompts: Sequence[PromptChoices]) -> dict[str, Any]:
     return completion_usage(sum((prompt.usage for prompt in prompts), Usage()))

@@ -18,7 +18,7 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
+class ParsedCompletion:
     requests: list[Request]
     echo: bool
     logprobs: bool
@@ -31,7 +31,7 @@ class Asked:
         return count
 
 
-def read_completion(fields: Fields, core: ServedCore) -> Asked:
+def read_completion(fields: Fields, core: ServedCore) -> ParsedCompletion:
     """This may tokenize, and so blocks."""
     echo, top, limit = fields.flag("echo"), fields.count("logprobs", 0, MAX_TOP_LOGPROBS), fields.count("max_tokens", 0)
     options = fields.among({*SAMPLING, "response_format"} - {"top_logprobs", "max_completion_tokens"})
@@ -53,10 +53,10 @@ def read_completion(fields: Fields, core: ServedCore) -> Asked:
         raise fields.wrong("echo", "needs prompts of text or token ids, not of embeddings")
     if not with_special:
         requests = [_tokenized(request, core) for request in requests]
-    return Asked(requests, echo, top is not None, limit != 0, ids_as_tokens)
+    return ParsedCompletion(requests, echo, top is not None, limit != 0, ids_as_tokens)
 
 
-def check_scores(asked: Asked, echoed_tokens: int) -> None:
+def check_scores(asked: ParsedCompletion, echoed_tokens: int) -> None:
     """Every choice repeats its prompt's scores, so a small request could ask for a huge reply."""
     if echoed_tokens * asked.choices_each * (asked.requests[0].sampling.get("logprobs", 0) + 1) > MAX_SCORES:
         raise RequestError(f"echo, logprobs and n ask for more scores than the limit of {MAX_SCORES:,}")

@@ -8,8 +8,8 @@ from typing import Any
 from treadle.cores import End, Logprob, Update, Usage
 from treadle.server.api.common.prompts import tokenizer_of
 from treadle.server.api.common.replies import LEAST_LOGPROB, data_event
-from treadle.server.api.completions.fields import Asked
-from treadle.server.http.errors import Refusal
+from treadle.server.api.completions.fields import ParsedCompletion
+from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.types.reply import Reply
 from treadle.types.request import Request
@@ -41,8 +41,8 @@ class Echo:
         return [self.tokens[0], *(replace(token, logprob=logprob, top=top) for token, logprob, top in rest)]
 
 
-class Choice:
-    def __init__(self, index: int, asked: Asked, echo: Echo) -> None:
+class CompletionChoice:
+    def __init__(self, index: int, asked: ParsedCompletion, echo: Echo) -> None:
         self._index, self._asked, self._echo = index, asked, echo
         self._texts: list[str] = [echo.text]
         self._tokens: list[Logprob] = []
@@ -88,14 +88,14 @@ class Choice:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token_bytes)
 
 
-class Prompt:
+class PromptChoices:
     """The choices and usage of one prompt. As a stream's writer, it leaves the opening and the end to the route."""
 
-    def __init__(self, place: int, asked: Asked, echo: Echo, envelope: dict[str, Any]) -> None:
+    def __init__(self, place: int, asked: ParsedCompletion, echo: Echo, envelope: dict[str, Any]) -> None:
         self.request, self.usage = asked.requests[place], Usage()
         self._asked, self._envelope = asked, envelope
         count = asked.choices_each
-        self._choices = [Choice(place * count + index, asked, echo) for index in range(count)]
+        self._choices = [CompletionChoice(place * count + index, asked, echo) for index in range(count)]
 
     def whole(self, reply: Reply) -> list[Any]:
         self.end(reply)
@@ -113,5 +113,5 @@ class Prompt:
         self.usage = reply.usage if self._asked.generates else replace(reply.usage, completion_tokens=0)
         return ""
 
-    def fail(self, refusal: Refusal) -> str:
+    def fail(self, refusal: HttpError) -> str:
         raise refusal  # it ends the other prompts' streams too

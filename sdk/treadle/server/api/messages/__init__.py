@@ -9,7 +9,7 @@ from treadle.server.api.common.prefill import prefill
 from treadle.server.api.common.prompts import with_media
 from treadle.server.api.common.replies import whole_reply
 from treadle.server.api.messages.fields import read_message
-from treadle.server.api.messages.replies import EventWriter, message, no_threads, ping, unanswered
+from treadle.server.api.messages.replies import MessageEventWriter, message, no_threads, ping, unanswered
 from treadle.server.api.messages.schema import BODY, COUNTED
 from treadle.server.calls import Call
 from treadle.server.http.errors import json_response
@@ -33,7 +33,7 @@ async def create_message(http: Request) -> Response:
     asked = await call.aside(read_message, fields, core.info)
     request = await with_media(asked.request, call)
     if streamed:
-        return await EventStream.open(core, request, EventWriter(model, asked), ping)
+        return await EventStream.open(core, request, MessageEventWriter(model, asked), ping)
     if limit == 0:
         return json_response(unanswered(model, await prefill(core, request)))
     return json_response(message(model, asked, await whole_reply(core, request)))

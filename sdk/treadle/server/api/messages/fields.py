@@ -20,12 +20,12 @@ _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
+class ParsedMessages:
     request: Request
     shows_thinking: bool
 
 
-def read_message(fields: Fields, info: Info) -> Asked:
+def read_message(fields: Fields, info: Info) -> ParsedMessages:
     check_message_count(fields.raw("messages"), info)
     messages, output, thinking = to_messages(fields), fields.inner("output_config"), fields.inner("thinking")
     directives, limit = [m for m in fields.each("messages") if m.raw("role") == "system"], fields.count("max_tokens", 0)
@@ -43,7 +43,7 @@ def read_message(fields: Fields, info: Info) -> Asked:
     output.finish()
     fields.finish(_WITHOUT_EFFECT)
     prefilled = bool(messages) and messages[-1]["role"] == "assistant"
-    return Asked(chat_request(messages, continue_final_message=prefilled, **options), shown)
+    return ParsedMessages(chat_request(messages, continue_final_message=prefilled, **options), shown)
 
 
 def _thinking(thinking: Fields, effort: str | None, info: Info, template_may_decide: bool) -> dict[str, Any]:

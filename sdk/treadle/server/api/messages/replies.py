@@ -5,10 +5,10 @@ from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from treadle.cores import Update, Usage
-from treadle.server.api.common.blocks import Block, BlockWriter, blocks_of, sealed
+from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, sealed
 from treadle.server.api.common.replies import compact, new_id, notices
-from treadle.server.api.messages.fields import Asked
-from treadle.server.http.errors import Refusal, anthropic_error
+from treadle.server.api.messages.fields import ParsedMessages
+from treadle.server.http.errors import HttpError, anthropic_error
 from treadle.types.reply import Reply
 
 _DELTAS = {
@@ -18,7 +18,7 @@ _DELTAS = {
 }
 
 
-def message(model: str, asked: Asked, reply: Reply) -> dict[str, Any]:
+def message(model: str, asked: ParsedMessages, reply: Reply) -> dict[str, Any]:
     content = [_content(block, asked) for block in blocks_of(reply)]
     return _empty(model, reply.usage) | {"content": content, **_stop(asked, reply), **notices(reply)}
 
@@ -30,7 +30,7 @@ def unanswered(model: str, reply: Reply) -> dict[str, Any]:
 
 def no_threads(request_id: str) -> dict[str, Any]:
     """Given these details, the client's tool runner goes on by sending whole conversations."""
-    body = anthropic_error(Refusal(400, "thread is not supported; send the whole conversation"))
+    body = anthropic_error(HttpError(400, "thread is not supported; send the whole conversation"))
     body["error"]["details"] = {"error_code": "thread_unsupported_request"}
     return body | {"request_id": request_id}
 
@@ -39,8 +39,8 @@ def ping() -> str:
     return _event("ping")
 
 
-class EventWriter(BlockWriter):
-    def __init__(self, model: str, asked: Asked) -> None:
+class MessageEventWriter(BlockWriter):
+    def __init__(self, model: str, asked: ParsedMessages) -> None:
         super().__init__()
         self._model, self._asked = model, asked
         self._prompt_tokens = 0
@@ -53,15 +53,15 @@ class EventWriter(BlockWriter):
         self._prompt_tokens += update.prompt_tokens
         return super().update(update)
 
-    def opened(self, block: Block) -> str:
+    def opened(self, block: ContentBlock) -> str:
         return _event("content_block_start", index=len(self.blocks) - 1, content_block=_content(block, self._asked))
 
-    def grown(self, block: Block, piece: str) -> str:
+    def grown(self, block: ContentBlock, piece: str) -> str:
         if block.kind == "reasoning" and not self._asked.shows_thinking:
             return ""
         return self._delta(_DELTAS[block.kind], piece)
 
-    def closed(self, block: Block) -> str:
+    def closed(self, block: ContentBlock) -> str:
         signed = (
             self._delta('"type":"signature_delta","signature"', sealed(block.text)) if block.kind == "reasoning" else ""
         )
@@ -71,7 +71,7 @@ class EventWriter(BlockWriter):
         last = _event("message_delta", delta=_stop(self._asked, reply), usage=_usage(reply.usage), **notices(reply))
         return self.close() + last + _event("message_stop")
 
-    def fail(self, refusal: Refusal) -> str:
+    def fail(self, refusal: HttpError) -> str:
         return _event("error", error=anthropic_error(refusal)["error"])
 
     def _delta(self, opening: str, piece: str) -> str:
@@ -88,7 +88,7 @@ def _empty(model: str, usage: Usage) -> dict[str, Any]:
     return named | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
 
 
-def _content(block: Block, asked: Asked) -> dict[str, Any]:
+def _content(block: ContentBlock, asked: ParsedMessages) -> dict[str, Any]:
     text = block.text
     if block.kind == "text":
         return {"type": "text", "text": text}
@@ -101,7 +101,7 @@ def _content(block: Block, asked: Asked) -> dict[str, Any]:
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": json.loads(text or "{}")}
 
 
-def _stop(asked: Asked, reply: Reply) -> dict[str, Any]:
+def _stop(asked: ParsedMessages, reply: Reply) -> dict[str, Any]:
     sequence = reply._end.stop if reply.finish_reason == "stop" else None
     if reply.finish_reason == "length":
         at_limit = len(reply.token_ids) >= asked.request.sampling["max_tokens"]

@@ -43,7 +43,7 @@ async def classify(http: Request) -> Response:
 async def _respond(
     http: Request,
     read: Callable[[dict[str, Any], int], PoolingRequest],
-    write: Callable[[replies.Asked, Pooled], bytes],
+    write: Callable[[replies.ParsedPooling, Pooled], bytes],
 ) -> Response:
     call = Call.of(http)
     body = Fields(await call.json()).given
@@ -52,7 +52,7 @@ async def _respond(
     if request.task == "embed" and "tokenizer" not in body and not all(isinstance(it, str) for it in request.inputs):
         fields.check_token_ids(request, tokenizer_of(core))
     result = await finish_async(pooled(core, request))
-    asked = replies.Asked(call.id, name, body, request)
+    asked = replies.ParsedPooling(call.id, name, body, request)
     quick = len(result.values) < QUICK_BYTES
     content = write(asked, result) if quick else await asyncio.to_thread(write, asked, result)
     return Response(content, media_type="application/json")

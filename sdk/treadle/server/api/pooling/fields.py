@@ -5,9 +5,9 @@ from typing import Any
 
 from treadle.cores.pooling import PoolingRequest, pooling_request
 from treadle.cores.pooling.inputs import special_frame
-from treadle.intake.sampling import whole
+from treadle.intake.sampling import check_int
 from treadle.server.api.common.fields import Fields
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
 from treadle_engine.tokenizer import Tokenizer
 
@@ -56,7 +56,7 @@ CLASSIFY = _schema("input", input=_INPUT)
 def read_embeddings(body: dict[str, Any], most: int) -> PoolingRequest:
     options = _options(body, EMBEDDINGS)
     if body.get("encoding_format", "float") not in ("float", "base64"):
-        raise Refusal(400, "encoding_format must be 'float' or 'base64'", param="encoding_format")
+        raise HttpError(400, "encoding_format must be 'float' or 'base64'", param="encoding_format")
     Fields(body).word("tokenizer", ["model"], "model")
     options |= {name: body.get(name) for name in ("dimensions", "per_token", "prompt_name", "prompt")}
     inputs = _inputs(body["input"])
@@ -75,7 +75,7 @@ def check_token_ids(request: PoolingRequest, tokenizer: Tokenizer) -> None:
         if isinstance(ids, str):
             continue
         if not (is_distinctive and [*ids[: len(before)], *ids[len(ids) - len(after) :]] == [*before, *after]):
-            raise Refusal(
+            raise HttpError(
                 400,
                 f"input {index} is token ids that may be another tokenizer's. Send text: LangChain's OpenAIEmbeddings "
                 'does so with check_embedding_ctx_length=False. If they are the model\'s own, add "tokenizer": "model"',
@@ -92,9 +92,9 @@ def read_classify(body: dict[str, Any], most: int) -> PoolingRequest:
 
 def read_rerank(body: dict[str, Any], most: int) -> PoolingRequest:
     options, documents = _options(body, RERANK), body["documents"]
-    whole("top_n", body.get("top_n", 0), 0)
+    check_int("top_n", body.get("top_n", 0), 0)
     if not isinstance(documents, list):
-        raise Refusal(400, "documents must be a list of strings, or of objects with only a text", param="documents")
+        raise HttpError(400, "documents must be a list of strings, or of objects with only a text", param="documents")
     _check_count(documents, most)
     texts = [item["text"] if isinstance(item, dict) and item.keys() == {"text"} else item for item in documents]
     return pooling_request("rerank", texts, body["query"], **options)
@@ -107,14 +107,14 @@ def check_size(request: PoolingRequest, settings: Settings) -> None:
 def _check_count(inputs: Sized, most: int, per_token: bool = False) -> None:
     if len(inputs) > (limit := min(most, MAX_PER_TOKEN_INPUTS) if per_token else most):
         kind = " with per_token" if per_token else ""
-        raise Refusal(400, f"the request has {len(inputs):,} inputs; the limit{kind} is {limit:,}", "too_many_inputs")
+        raise HttpError(400, f"the request has {len(inputs):,} inputs; the limit{kind} is {limit:,}", "too_many_inputs")
 
 
 def _inputs(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [value]
     if not isinstance(value, list) or not value:
-        raise Refusal(400, "input must be a string, token ids, or a list of one or more of either", param="input")
+        raise HttpError(400, "input must be a string, token ids, or a list of one or more of either", param="input")
     return [value] if isinstance(value[0], int) else value
 
 
@@ -130,9 +130,9 @@ def _options(body: dict[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
     normalize = body.get("normalize")
     if body.get("use_activation") is False:
         if normalize:
-            raise Refusal(400, "normalize and use_activation disagree; give one", param="normalize")
+            raise HttpError(400, "normalize and use_activation disagree; give one", param="normalize")
         normalize = False
     kept = body.get("truncate_prompt_tokens")
     if kept is not None:
-        kept = True if kept == -1 else whole("truncate_prompt_tokens, unless it is -1,", kept, 1)
+        kept = True if kept == -1 else check_int("truncate_prompt_tokens, unless it is -1,", kept, 1)
     return {"truncate": kept, "normalize": normalize, "priority": body.get("priority")}

@@ -12,14 +12,14 @@ from treadle.cores.pooling import Pooled, PoolingRequest
 from treadle.cores.pooling.flows import ranking as ranked
 
 
-class Asked(NamedTuple):
+class ParsedPooling(NamedTuple):
     id: str
     model: str
     body: dict[str, Any]
     request: PoolingRequest
 
 
-def embeddings(asked: Asked, result: Pooled) -> bytes:
+def embeddings(asked: ParsedPooling, result: Pooled) -> bytes:
     vectors: Any = result.array
     if asked.request.per_token:
         vectors = [vectors[start:end] for start, end in pairwise(accumulate(result.tokens, initial=0))]
@@ -33,7 +33,7 @@ def embeddings(asked: Asked, result: Pooled) -> bytes:
     return _body(asked, result, "data", (item(*numbered) for numbered in enumerate(vectors)))
 
 
-def classes(asked: Asked, result: Pooled) -> bytes:
+def classes(asked: ParsedPooling, result: Pooled) -> bytes:
     labels = result.labels
     items = (
         {"index": index, "label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(labels)}
@@ -42,7 +42,7 @@ def classes(asked: Asked, result: Pooled) -> bytes:
     return _body(asked, result, "data", items, labels=labels)
 
 
-def ranking(asked: Asked, result: Pooled) -> bytes:
+def ranking(asked: ParsedPooling, result: Pooled) -> bytes:
     texts = asked.request.inputs if asked.body.get("return_documents", True) else None
     items = (
         {"index": one.index, "relevance_score": one.score} | ({"document": {"text": texts[one.index]}} if texts else {})
@@ -51,7 +51,7 @@ def ranking(asked: Asked, result: Pooled) -> bytes:
     return _body(asked, result, "results", items)
 
 
-def _body(asked: Asked, result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
+def _body(asked: ParsedPooling, result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
     """Items are written one by one: a single call would keep the interpreter from every other stream for seconds."""
     usage = {"prompt_tokens": sum(result.tokens), "total_tokens": sum(result.tokens)}
     head = {"id": asked.id, "object": "list", "created": int(time.time()), "model": asked.model, "usage": usage}

@@ -15,16 +15,16 @@ from treadle.server.api.common.prefill import prefill
 from treadle.server.api.common.prompts import with_media
 from treadle.server.api.common.replies import whole_reply
 from treadle.server.api.responses.conversation import read_items, truncated
-from treadle.server.api.responses.fields import Asked, read_response
-from treadle.server.api.responses.replies import EventWriter, Output
+from treadle.server.api.responses.fields import ParsedResponse, read_response
+from treadle.server.api.responses.replies import ResponseBuilder, ResponseEventWriter
 from treadle.server.api.responses.schema import BODY
 from treadle.server.calls import Call
-from treadle.server.http.errors import Refusal, json_response
+from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream, writes
 from treadle.server.registry.metering import ServedCore
 from treadle.server.store import Database, responses
-from treadle.server.store.pages import Page
+from treadle.server.store.pages import PageQuery
 from treadle.server.store.responses import Item
 
 router = APIRouter(tags=["OpenAI"])
@@ -38,9 +38,9 @@ async def create_response(http: Request) -> Response:
     model, core = await call.model(fields.raw("model"), "chat")
     streamed = fields.flag("stream")
     asked, items = await _read(fields, call, core)
-    output = Output(model, asked)
+    output = ResponseBuilder(model, asked)
     if streamed:
-        writer = EventWriter(output)
+        writer = ResponseEventWriter(output)
         events = _events(call, core, output, items, writer)
         return await EventStream(events, writer.fail, writer.begin(), writer.heartbeat).begun()
     if asked.prewarms:
@@ -67,7 +67,7 @@ async def get_response(http: Request, response_id: str, stream: bool = False) ->
     """A stored response."""
     call = Call.of(http)
     if stream:
-        raise Refusal(400, "a stored response cannot be streamed again", "unsupported_parameter", "stream")
+        raise HttpError(400, "a stored response cannot be streamed again", "unsupported_parameter", "stream")
     body = await Database.of(call.service).read(responses.body, call.owner, response_id)
     return Response(body, media_type="application/json")
 
@@ -89,7 +89,7 @@ async def list_input_items(
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     """The conversation that a stored response answered."""
-    call, page = Call.of(http), Page(after, limit, order)
+    call, page = Call.of(http), PageQuery(after, limit, order)
     items = await Database.of(call.service).read(responses.items, call.owner, response_id, with_output=False)
     bodies = [item.body for item in (items if order == "asc" else reversed(items))]
     if after is not None:
@@ -99,7 +99,7 @@ async def list_input_items(
     return json_response(page.listing(bodies))
 
 
-async def _read(fields: Fields, call: Call, core: ServedCore) -> tuple[Asked, list[Item]]:
+async def _read(fields: Fields, call: Call, core: ServedCore) -> tuple[ParsedResponse, list[Item]]:
     await call.aside(check_message_count, fields.raw("input"), core.info)
     items, conversation = await read_items(fields, call)
     asked = await call.aside(read_response, fields, conversation, core.info)
@@ -111,7 +111,7 @@ async def _read(fields: Fields, call: Call, core: ServedCore) -> tuple[Asked, li
 
 
 async def _events(
-    call: Call, core: Core, output: Output, items: list[Item], writer: EventWriter
+    call: Call, core: Core, output: ResponseBuilder, items: list[Item], writer: ResponseEventWriter
 ) -> AsyncGenerator[str]:
     if output.asked.prewarms:
         output.finished(await prefill(core, output.asked.request))
@@ -124,6 +124,6 @@ async def _events(
         yield writer.last()
 
 
-async def _store(call: Call, output: Output, items: list[Item]) -> None:
+async def _store(call: Call, output: ResponseBuilder, items: list[Item]) -> None:
     if output.response["store"]:
         await Database.of(call.service).write(responses.save, call.owner, output.response, items)

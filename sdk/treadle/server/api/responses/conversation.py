@@ -9,7 +9,7 @@ from treadle.server.api.common.fields import Fields
 from treadle.server.api.responses.items import in_full, is_reference
 from treadle.server.calls import Call
 from treadle.server.http.bodies import MAX_PUNCTUATION
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.store import Database, responses
 from treadle.server.store.responses import Item
@@ -41,14 +41,14 @@ async def read_items(fields: Fields, call: Call) -> tuple[list[Item], list[Field
 def _completed(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:
     try:
         earlier = [] if previous is None else responses.items(db, owner, previous, with_output=True)
-    except Refusal as missing:
-        raise Refusal(404, str(missing), "previous_response_not_found", "previous_response_id") from None
+    except HttpError as missing:
+        raise HttpError(404, str(missing), "previous_response_not_found", "previous_response_id") from None
     found, size, values = [], 0, 0
     for item in chain(earlier, (responses.item(db, owner, it) if isinstance(it, str) else it for it in own)):
         size, values = size + item.size, values + item.values
         if size > limit or values > MAX_PUNCTUATION:
             passed = f"{limit:,} bytes" if size > limit else f"{MAX_PUNCTUATION:,} values"
-            raise Refusal(413, f"the stored conversation is larger than the limit of {passed}", "request_too_large")
+            raise HttpError(413, f"the stored conversation is larger than the limit of {passed}", "request_too_large")
         found.append(item)
     return found
 

@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = {*OPENAI_HINTS, "client_metadata", "storage_routing", "max_too
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
+class ParsedResponse:
     request: Request
     tools: Toolset
     repeated: dict[str, Any]
@@ -38,7 +38,7 @@ class Asked:
     prewarms: bool  # only the prompt is computed, and there is no answer
 
 
-def read_response(fields: Fields, items: Sequence[Fields], info: Info) -> Asked:
+def read_response(fields: Fields, items: Sequence[Fields], info: Info) -> ParsedResponse:
     """`items` is the whole conversation, with what was stored of it."""
     tools, offered = Toolset(), []
     for source in (fields, *(item for item in items if item.raw("type") == "additional_tools")):
@@ -83,7 +83,7 @@ def read_response(fields: Fields, items: Sequence[Fields], info: Info) -> Asked:
     _refuse_the_rest(fields, reasoning, text)
     request = chat_request(messages, tools=tools.functions, tool_choice=choice, **options)
     prewarms = fields.inner("prompt_cache_options").flag("prewarm")
-    return Asked(request, tools, repeated, summary != "none", _SEALED in include, prewarms)
+    return ParsedResponse(request, tools, repeated, summary != "none", _SEALED in include, prewarms)
 
 
 def _refuse_the_rest(fields: Fields, reasoning: Fields, text: Fields) -> None:

@@ -7,19 +7,19 @@ from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from treadle.cores import Logprob, Update, Usage
-from treadle.server.api.common.blocks import Block, BlockWriter, blocks_of, sealed
+from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, sealed
 from treadle.server.api.common.replies import compact, logprob_entry, new_id, notices
 from treadle.server.api.common.tools import CustomInput
-from treadle.server.api.responses.fields import Asked
+from treadle.server.api.responses.fields import ParsedResponse
 from treadle.server.api.responses.items import ID_PREFIXES
-from treadle.server.http.errors import Refusal, openai_error
+from treadle.server.http.errors import HttpError, openai_error
 from treadle.types.reply import Reply
 
 
-class Output:
+class ResponseBuilder:
     """A response as it grows."""
 
-    def __init__(self, model: str, asked: Asked) -> None:
+    def __init__(self, model: str, asked: ParsedResponse) -> None:
         self.asked = asked
         self.items: list[dict[str, Any]] = []
         self.response: dict[str, Any] = {
@@ -34,13 +34,13 @@ class Output:
             self.asked.tools.check(call)
         blocks, logprobs = blocks_of(reply), reply.logprobs[reply.usage.reasoning_tokens :]
         if lacks_an_answer(reply):
-            blocks.append(Block("text"))
+            blocks.append(ContentBlock("text"))
         for block in blocks:
             cut = reply.finish_reason == "length" and block is blocks[-1]
             self.items.append(self.filled(self.empty(block), block, cut, logprobs))
         return self.finished(reply)
 
-    def empty(self, block: Block) -> dict[str, Any]:
+    def empty(self, block: ContentBlock) -> dict[str, Any]:
         if block.kind == "reasoning":
             item: dict[str, Any] = {"type": "reasoning", "summary": [], "content": []}
         elif block.kind == "text":
@@ -53,7 +53,9 @@ class Output:
             item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         return {"id": new_id(ID_PREFIXES[item["type"]]), **item, "status": "in_progress"}
 
-    def filled(self, item: dict[str, Any], block: Block, cut: bool, logprobs: Sequence[Logprob]) -> dict[str, Any]:
+    def filled(
+        self, item: dict[str, Any], block: ContentBlock, cut: bool, logprobs: Sequence[Logprob]
+    ) -> dict[str, Any]:
         text = block.text
         match item["type"]:
             case "reasoning":
@@ -79,10 +81,10 @@ class Output:
         return self.response
 
 
-class EventWriter(BlockWriter):
+class ResponseEventWriter(BlockWriter):
     """It leaves the last event to `last`, so that the response can be stored before its client hears that it is."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: ResponseBuilder) -> None:
         super().__init__()
         self._output, self._sent, self._cut = output, 0, False
         self._item: dict[str, Any] = {}
@@ -115,7 +117,7 @@ class EventWriter(BlockWriter):
     def last(self) -> str:
         return self._snapshot(self._output.response["status"])
 
-    def fail(self, refusal: Refusal) -> str:
+    def fail(self, refusal: HttpError) -> str:
         """The error is both flat, as the client's type has it, and nested, which makes the client raise."""
         error = openai_error(refusal)["error"]
         code = refusal.code if refusal.code in ("context_length_exceeded", "rate_limit_exceeded") else None
@@ -124,7 +126,7 @@ class EventWriter(BlockWriter):
         flat = {name: error[name] for name in ("code", "message", "param")}
         return self._event("error", _members(**flat, error=error)) + self.last()
 
-    def opened(self, block: Block) -> str:
+    def opened(self, block: ContentBlock) -> str:
         self._item = item = self._output.empty(block)
         self._custom, self._logprobs, index = CustomInput(), [], len(self._output.items)
         self._place = _members(item_id=item["id"], output_index=index)
@@ -138,7 +140,7 @@ class EventWriter(BlockWriter):
                 text += self._about("reasoning_summary_part.added", summary_index=0, part=part)
         return text
 
-    def grown(self, block: Block, piece: str) -> str:
+    def grown(self, block: ContentBlock, piece: str) -> str:
         tokens, self._unsent = self._unsent, []
         match self._item["type"]:
             case "message":
@@ -154,7 +156,7 @@ class EventWriter(BlockWriter):
                 return self._delta("function_call_arguments", piece)
         return self._delta("custom_tool_call_input", piece) if (piece := self._custom.feed(piece)) else ""
 
-    def closed(self, block: Block) -> str:
+    def closed(self, block: ContentBlock) -> str:
         item = self._output.filled(self._item, block, self._cut, self._logprobs + self._unsent)
         if block.kind == "call":
             kind, member = ("function_call", "arguments") if "arguments" in item else ("custom_tool_call", "input")

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.cores import Update
 from treadle.server.api.common.replies import data_event
-from treadle.server.http.errors import Refusal
+from treadle.server.http.errors import HttpError
 from treadle.types.reply import Reply
 
 
@@ -21,7 +21,7 @@ class PageWriter:
     def end(self, reply: Reply) -> str:
         return _event("end", finish_reason=reply.finish_reason, usage=asdict(reply.usage), confidence=reply.confidence)
 
-    def fail(self, refusal: Refusal) -> str:
+    def fail(self, refusal: HttpError) -> str:
         return _event("error", message=str(refusal))
 
 
