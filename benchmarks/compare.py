@@ -1,9 +1,9 @@
 """Runs the yardstick on Treadle and on llama.cpp, one after the other, and prints the ratios beside their targets.
 
-python benchmarks/compare.py --peer ../shared/bench/peer.sh
+python benchmarks/compare.py
 
-`--peer` is a script that takes a model and a precision (f16, Q8_0, Q4_0), builds llama.cpp for this CPU if need be,
-and prints the command that serves that model. `limits.c` beside it measures the machine.
+peer/llama_cpp.sh builds llama.cpp for this CPU, with CMake, and converts each model.
+peer/limits.c measures the machine.
 A ratio above 1 is in Treadle's favour.
 """
 
@@ -30,6 +30,7 @@ MODELS = {
     "3B": "HuggingFaceTB/SmolLM3-3B",
     "vision": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
+PEER_FOLDER = Path(__file__).with_name("peer")
 PEER_PRECISIONS = {"int8": "Q8_0", "int4": "Q4_0", "16-bit": "f16"}
 TARGETS = {
     "decode_tok_per_sec": {"int8": 1.25, "int4": 1.25, "16-bit": 1},
@@ -90,7 +91,7 @@ def compare(model: str, precision: str, args: argparse.Namespace) -> dict:
         [yardstick.measure(command, name, workloads, args.seed + turn) for command in (ours, peer)]
         for turn in range(args.pairs)
     ]
-    machine = {**machine_limits(Path(args.peer).with_name("limits.c")), "import_torch_s": import_torch_seconds()}
+    machine = {**machine_limits(PEER_FOLDER / "limits.c"), "import_torch_s": import_torch_seconds()}
     return {"model": model, "precision": precision, "pairs": pairs, "weights": weights, "machine": machine}
 
 
@@ -131,7 +132,7 @@ def report_perplexity(model: str, args: argparse.Namespace) -> None:
 def main() -> None:
     yardstick.WORKLOADS["long"] = long
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peer", required=True)
+    parser.add_argument("--peer", default=str(PEER_FOLDER / "llama_cpp.sh"), help="a script that does as this one")
     parser.add_argument("--models", default=",".join(MODELS))
     parser.add_argument("--precisions", default=",".join(PEER_PRECISIONS))
     parser.add_argument("--workloads", default="decode,prefill,batch,extract", help="or long, for 8,000 tokens")

@@ -1,6 +1,6 @@
 """What quantization costs: perplexity and divergence against float32, on the prose of Python's own manual.
 
-python benchmarks/quality.py HuggingFaceTB/SmolLM2-135M-Instruct --peer path/to/peer.sh
+python benchmarks/quality.py HuggingFaceTB/SmolLM2-135M-Instruct --peer benchmarks/peer/llama_cpp.sh
 
 As llama-perplexity does, it cuts the text into windows of 512 tokens and scores the second half of each.
 """
