@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.tiny import randomize_vectors
 from tests.tiny_media import (
@@ -136,6 +136,30 @@ def changed(source, folder, **config):
 def test_a_config_that_does_not_fit_is_a_model_error(gpt2, tmp_path, config, cause):
     with pytest.raises(ModelError, match=cause):
         LLM(changed(gpt2, tmp_path, **config))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8])
+@pytest.mark.parametrize("scale", ["scale", "scale_weight", "weight_scaler", None])
+@pytest.mark.parametrize("config", [{}, {"quantization_config": {"quant_method": "unheard_of"}}])
+def test_quantized_weights_with_no_quantizer_are_refused_whatever_their_scales_are_called(
+    gpt2, tmp_path, dtype, scale, config
+):
+    changed(gpt2, tmp_path, **config)
+    weights, layer = load_file(gpt2 / "model.safetensors"), "transformer.h.0.mlp.c_fc"
+    weights[f"{layer}.weight"] = (weights[f"{layer}.weight"] * 100).to(dtype)
+    weights |= {f"{layer}.{scale}": torch.tensor(0.01)} if scale else {}
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ModelError, match=rf"quantized in a way.*{layer}\.weight is stored as"):
+        LLM(str(tmp_path))
+
+
+def test_integer_masks_and_positions_are_not_taken_for_quantized_weights(gpt2, tmp_path):
+    changed(gpt2, tmp_path)
+    buffers = {"h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.uint8), "position_ids": torch.arange(8)[None]}
+    weights = load_file(gpt2 / "model.safetensors") | {f"transformer.{name}": one for name, one in buffers.items()}
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with LLM(str(tmp_path)) as llm:
+        assert_generates_alike(llm, transformers.AutoModelForCausalLM.from_pretrained(gpt2), PROMPT)
 
 
 def test_pickled_weights_are_not_read(gpt2, tmp_path):

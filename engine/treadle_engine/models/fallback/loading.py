@@ -11,10 +11,14 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.auto import AutoHfQuantizer
 
+from treadle_engine.models.config import Config
 from treadle_engine.options import EngineOptions
 from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.published import NEEDLESS
+from treadle_engine.weights.tensors import FLOATS, Tensors
 from treadle_types.errors import ModelError, TreadleError
 
 log = logging.getLogger("treadle")
@@ -85,10 +89,7 @@ class FallbackSource:
                 f"{name} of {self._checkpoint.name} has shape {list(stored)}, but its config says {list(wanted)}"
             )
         unused = sorted(report["unexpected_keys"])
-        for name in filter(_QUANTIZATION_PART.search, unused):
-            raise ModelError(
-                f"{self._checkpoint.name} is quantized in a way that transformers does not apply: it ignores {name}"
-            )
+        self._check_quantized_weights(module, set(unused))
         if unused:
             log.warning(
                 "transformers leaves %d weights of %s unused, such as %s", len(unused), self._checkpoint.name, unused[0]
@@ -101,6 +102,41 @@ class FallbackSource:
             if tensor.is_cpu:  # transformers leaves it mapped, so it would change when its file is overwritten
                 tensor.data = tensor.data.clone()
         return module
+
+    def _check_quantized_weights(self, module: Any, unused: set[str]) -> None:
+        """Refuses FP8 or integer weights that transformers has cast to floats without their scales."""
+        name = self._checkpoint.name
+        stored = Tensors(name, self._checkpoint.weight_files()).stored
+        # transformers renames tensors as it loads them, but keeps the last part. The rank tells a bias from a mask.
+        floats = {(_leaf(key), value.ndim) for key, value in module.named_parameters() if value.is_floating_point()}
+        coded = [
+            key
+            for key, (dtype, shape) in stored.items()
+            if dtype not in (*FLOATS, "F64")
+            and key not in unused
+            and (dtype.startswith("F") or _leaf(key) == "weight" or (_leaf(key), len(shape)) in floats)
+        ]
+        if coded and not self._has_quantizer:
+            raise ModelError(
+                f"{name} is quantized in a way that transformers does not apply: {coded[0]} is stored as "
+                f"{stored[coded[0]][0]}, and config.json has no quantization_config that it knows"
+            )
+        layers = {key.rpartition(".")[0] for key in coded}
+        for key in sorted(unused):
+            if _QUANTIZATION_PART.search(key) or (key.rpartition(".")[0] in layers and not key.endswith(NEEDLESS)):
+                raise ModelError(f"{name} is quantized in a way that transformers does not apply: it ignores {key}")
+
+    @property
+    def _has_quantizer(self) -> bool:
+        """Asks the config, since a module that was dequantized on load keeps no sign of its quantizer."""
+        configs = Config(self._checkpoint.config), Config(self._checkpoint.config).section("text_config")
+        described = next(filter(None, (config.get("quantization_config") for config in configs)), None)
+        with _quiet():
+            return bool(described and AutoHfQuantizer.supports_quant_method(described))  # type: ignore[no-untyped-call]
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def one_line(error: Exception) -> str:
