@@ -22,10 +22,10 @@ from treadle_engine.backends.base import (
     Step,
 )
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
+from treadle_engine.backends.host_memory import reserve
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coding, MatrixFormat, Weight, round_up
 from treadle_engine.scheduling.plan import PAGE_TOKENS
-from treadle_engine.weights.reading import reserve
 
 NUMBERS = {dtype: native.Number[name] for name, dtype in (FLOAT_TYPES | BYTE_TYPES).items()}
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from treadle_engine.backends.host_memory import reserve
 from treadle_engine.quantization.formats import Coded, MatrixFormat, Quantized, Weight, round_up
-from treadle_engine.weights.reading import reserve
 
 PANEL = 32
 

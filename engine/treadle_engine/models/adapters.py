@@ -17,6 +17,7 @@ from treadle_engine.backends.base import Backend, Matrix
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Projection
 from treadle_engine.models.layers.parts import Parts
+from treadle_engine.models.layers.stages import stage_layers
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, round_up
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.fingerprints import fingerprint
@@ -65,9 +66,7 @@ class Stack:
 class Adapters:
     def __init__(self, backend: Backend, dtype: str, parts: Parts) -> None:
         self._backend, self._dtype, self._prefix, self._projections = backend, dtype, parts.prefix, parts.projections
-        self._elsewhere = set(range(len(parts.spec.layers))) - set(
-            parts.split.layers(parts.spec)
-        )  # other stages' layers
+        self._elsewhere = set(range(len(parts.spec.layers))) - set(stage_layers(parts.spec, parts.split))
         self._numbers: dict[object, int] = {}
         self._adapters: list[Adapter] = []
         self._recent: dict[int, None] = {}

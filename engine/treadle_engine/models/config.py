@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from treadle_engine.backends.base import Activation
+from treadle_engine.weights.checkpoint import JsonSection
 from treadle_types.errors import ModelError
 
 EXTREME = 1e20  # numbers are used as float32, and multiplied
@@ -24,17 +24,8 @@ class Unsupported(ModelError):
     """A sound checkpoint that our own layers cannot run, and transformers' may."""
 
 
-class Config:
+class Config(JsonSection):
     """A key that is absent or null takes the default; with no default, that is an error."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
-
-    def section(self, key: str) -> Config:
-        return Config(self._checked(key, {}, isinstance(self.get(key, {}), dict), "an object"))
 
     def size(self, key: str, default: int | None = None, most: int = 1 << 22) -> int:
         value = self.get(key, default)
@@ -68,8 +59,3 @@ class Config:
         if name not in ACTIVATIONS:
             raise Unsupported(f"{key} in config.json must be one of {', '.join(ACTIVATIONS)}, not {name!r:.80}")
         return ACTIVATIONS[name]
-
-    def _checked(self, key: str, default: Any, valid: bool, expected: str) -> Any:
-        if not valid:
-            raise ModelError(f"{key} in config.json must be {expected}, not {self.values.get(key)!r:.80}")
-        return self.get(key, default)

@@ -13,6 +13,7 @@ from treadle_engine.models.layers.base import Pass, Workspace
 from treadle_engine.models.layers.feed_forward import GatedMlp, Moe, SandwichedMoe
 from treadle_engine.models.layers.parts import Parts
 from treadle_engine.models.layers.recurrent import Recurrent
+from treadle_engine.models.layers.stages import stage_layers
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LatentSpec, LayerSpec, MoeSpec
 from treadle_engine.sharding.split import WHOLE, Split
 from treadle_engine.weights.loader import Loader
@@ -105,7 +106,7 @@ class Decoder:
         else:
             loader.skip(*HEADS, "score.")
         loader.spare_weights /= split.ranks * split.stages
-        self.layers = [Layer(parts / "layers" / i, spec.layers[i], i) for i in split.layers(spec)]
+        self.layers = [Layer(parts / "layers" / i, spec.layers[i], i) for i in stage_layers(spec, split)]
         self.norm = parts.norm("norm")
         self.head_norm = self.norm._replace(weight=self.norm.weight / (spec.logit_cap or 1))
         if spec.layer_inputs:

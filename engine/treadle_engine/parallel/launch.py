@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 
 from treadle_engine.backends.cpu import thread_count
 from treadle_engine.parallel.placement import Seat, numa_nodes, seats
+from treadle_engine.sharding.rank import RankInfo
 
 SHARED_BYTES = 2 << 20  # for each rank; a larger sum takes several rounds
 TRANSFER_SECONDS = 60  # for which a rank may stop reading or writing in the middle of a message
@@ -30,17 +31,6 @@ class Crew(NamedTuple):
     world: int  # how many ranks there are
     per_stage: int
     device: str = "cpu"  # the first rank's; on accelerators the others take the following ones
-
-
-class RankInfo(NamedTuple):
-    """What one rank is told as it starts."""
-
-    rank: int
-    world: int  # how many ranks there are
-    per_stage: int
-    meeting: str  # torch.distributed's `init_method`
-    shared: int | None = None  # the descriptor of memory that the ranks of this stage share, if they do
-    device: str = "cpu"
 
 
 class Site(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from treadle_engine.backends.select import choose
 from treadle_engine.models.config import Unsupported
 from treadle_engine.models.footprint import Footprint
+from treadle_engine.models.layers.stages import stage_layers
 from treadle_engine.models.model import Model
 from treadle_engine.models.passes import Embeddings
 from treadle_engine.models.spec import DecoderSpec, MoeSpec
@@ -146,7 +147,7 @@ def _check_options(name: str, options: EngineOptions) -> None:
 def _check_model(spec: DecoderSpec, options: EngineOptions) -> None:
     """What can be refused before any process starts."""
     split = Split(ranks=options.tensor_parallel, stages=options.pipeline_parallel)
-    split.layers(spec)
+    stage_layers(spec, split)
     for layer in spec.layers:
         if heads := getattr(layer.mixer, "heads", None):
             split.heads(heads, 0)

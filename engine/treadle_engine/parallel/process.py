@@ -23,8 +23,8 @@ def main() -> None:
     if cpus:
         os.sched_setaffinity(0, cpus)
     threading.Thread(target=follow_parent, daemon=True).start()
-    from treadle_engine.parallel.launch import RankInfo
     from treadle_engine.parallel.worker import serve
+    from treadle_engine.sharding.rank import RankInfo
 
     serve(Connection(descriptor), RankInfo(*place))
     shutil.rmtree(folder, ignore_errors=True)

@@ -20,11 +20,12 @@ from treadle_engine.models.footprint import Footprint
 from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.options import EngineOptions
-from treadle_engine.parallel.launch import FAILED, RankInfo
+from treadle_engine.parallel.launch import FAILED
 from treadle_engine.runtime.memory import explain, free_memory
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.backends import open_rank_backend
 from treadle_engine.sharding.group import Group
+from treadle_engine.sharding.rank import RankInfo
 from treadle_engine.sharding.split import Split
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import Loader

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle_engine.parallel.launch import RankInfo
 from treadle_engine.sharding.backends import NativeRank, RankBackend
+from treadle_engine.sharding.rank import RankInfo
 
 PATIENCE = timedelta(hours=1)  # the process that started the ranks gives up long before
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-from treadle_engine.models.spec import DecoderSpec, LayerSpec
 from treadle_types.errors import ModelError
 
 if TYPE_CHECKING:
@@ -66,23 +64,6 @@ class Split:
             return self.share(count, "experts"), range(width)
         return range(count), self.columns(width)
 
-    def layers(self, spec: DecoderSpec) -> range:
-        """Stages hold about as many weights each, the last one counting the head."""
-        count = len(spec.layers)
-        borrowed = [(getattr(layer.mixer, "borrows", None), index) for index, layer in enumerate(spec.layers)]
-        cuts = [at for at in range(1, count) if not any(one is not None and one < at <= by for one, by in borrowed)]
-        if self.stages > len(cuts) + 1:
-            raise ModelError(
-                f"pipeline_parallel={self.stages} is more than the {len(cuts) + 1} stages that this model allows"
-            )
-        before = list(accumulate((_rough_rows(layer, spec.width) for layer in spec.layers), initial=0))
-        edges = [0]
-        for stage in range(1, self.stages):
-            wanted = (before[-1] + spec.vocabulary) * stage / self.stages
-            free = [at for at in cuts[: len(cuts) - (self.stages - 1 - stage)] if at > edges[-1]]
-            edges.append(min((abs(before[at] - wanted), at) for at in free)[1])
-        return range(*list(pairwise([*edges, count]))[self.stage])
-
 
 WHOLE = Split()
 
@@ -90,7 +71,3 @@ WHOLE = Split()
 def spanning(items: range, size: int, offset: int = 0) -> range:
     """The rows or columns of these items, which have `size` each and start at `offset`."""
     return range(offset + items.start * size, offset + items.stop * size)
-
-
-def _rough_rows(layer: LayerSpec, width: int) -> int:
-    return 3 * (width + layer.feed_forward.width * int(getattr(layer.feed_forward, "experts", 1)))

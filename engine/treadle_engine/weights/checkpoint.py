@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from treadle_engine.weights import hub
 from treadle_engine.weights.fingerprints import fingerprint
@@ -14,6 +15,24 @@ from treadle_types.errors import ModelError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+class JsonSection:
+    """One object of a checkpoint's config.json. A key that is absent or null takes the default."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def section(self, key: str) -> Self:
+        return type(self)(self._checked(key, {}, isinstance(self.get(key, {}), dict), "an object"))
+
+    def _checked(self, key: str, default: Any, valid: bool, expected: str) -> Any:
+        if not valid:
+            raise ModelError(f"{key} in config.json must be {expected}, not {self.values.get(key)!r:.80}")
+        return self.get(key, default)
 
 
 @dataclass(frozen=True)

@@ -262,6 +262,7 @@ class Loader:
 def _open(checkpoint: Checkpoint) -> WeightSource:
     if checkpoint.gguf is None:
         return SafetensorsSource(checkpoint)
+    from treadle_engine.weights.gguf.header import TABLE
     from treadle_engine.weights.gguf.source import GgufSource
 
-    return GgufSource(checkpoint)
+    return GgufSource(checkpoint.name, checkpoint.gguf, checkpoint.json(TABLE))

@@ -7,9 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from treadle_engine.models.config import Config
 from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
-from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.checkpoint import Checkpoint, JsonSection
 from treadle_engine.weights.source import RawRows, Shape, Stored
 from treadle_engine.weights.tensors import FLOATS, Tensors
 from treadle_types.errors import ModelError
@@ -231,25 +230,25 @@ class SafetensorsSource:
         return {tuple(value) if isinstance(value, list) else value for value in values if isinstance(value, int | list)}
 
 
-def _description(checkpoint: Checkpoint) -> Config:
-    whole = Config(checkpoint.config)
+def _description(checkpoint: Checkpoint) -> JsonSection:
+    whole = JsonSection(checkpoint.config)
     for config in (whole, whole.section("text_config")):
         for key in ("quantization_config", "compression_config"):
             if values := config.section(key).values:
                 if values.get("quant_method") == "auto-round":  # it writes others' formats
                     values = {**values, **AUTO_ROUND.get(str(values.get("packing_format")), {})}
-                return Config({"quant_method": values.get("quant_library"), **values})
-    return Config({})
+                return JsonSection({"quant_method": values.get("quant_library"), **values})
+    return JsonSection({})
 
 
-def _side_description(checkpoint: Checkpoint) -> Config:
+def _side_description(checkpoint: Checkpoint) -> JsonSection:
     for file, method in SIDE_FILES.items():
         if values := checkpoint.json(file):
-            return Config({"quant_method": method, "bits": values.get("w_bit"), **values})
-    return Config({})
+            return JsonSection({"quant_method": method, "bits": values.get("w_bit"), **values})
+    return JsonSection({})
 
 
-def _method(config: Config) -> str | None:
+def _method(config: JsonSection) -> str | None:
     if not config.values:
         return None
     method = str(config.get("quant_method")).lower()

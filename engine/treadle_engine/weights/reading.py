@@ -1,7 +1,5 @@
 """Reads weights into the process's own memory. A mapped checkpoint would change, or fault, when it is overwritten."""
 
-import contextlib
-import mmap
 import os
 import weakref
 from pathlib import Path
@@ -9,21 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from treadle_engine.backends.host_memory import reserve
 from treadle_engine.weights.fingerprints import Stamp
 from treadle_types.errors import ModelError
 
 HUGE_PAGE_BYTES = 2 << 20
-
-
-def use_huge_pages(memory: mmap.mmap) -> mmap.mmap:
-    with contextlib.suppress(AttributeError, OSError):  # only advice, and only some systems take it
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
-def reserve(size: int) -> Tensor:
-    """Zeroed bytes that take memory only once written, and go straight back to the system when dropped."""
-    return torch.frombuffer(use_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)), dtype=torch.uint8)
 
 
 class WeightFile:

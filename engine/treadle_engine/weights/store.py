@@ -20,8 +20,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from treadle_engine.backends.host_memory import use_huge_pages
 from treadle_engine.weights.fingerprints import CHUNK_BYTES, fingerprint
-from treadle_engine.weights.reading import use_huge_pages
 from treadle_types.system.paths import cache_folder
 
 FORMAT_VERSION = 2  # raise it with any change to the layout or to how weights are quantized

@@ -20,10 +20,11 @@ from tests.tiny import tiny_checkpoint
 from treadle_engine import platforms
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel import worker
-from treadle_engine.parallel.launch import LocalRanks, RankInfo
+from treadle_engine.parallel.launch import LocalRanks
 from treadle_engine.parallel.model import SplitModel
 from treadle_engine.runtime.memory import available_memory
 from treadle_engine.scheduling.plan import Chunk, StepPlan
+from treadle_engine.sharding.rank import RankInfo
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, RequestError
 

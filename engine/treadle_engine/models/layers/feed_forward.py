@@ -5,10 +5,10 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Experts, Matrix, Norm
 from treadle_engine.models.layers.base import Pass
+from treadle_engine.models.layers.parallel_experts import SlicedExperts, WholeExperts
 from treadle_engine.models.layers.parts import Parts
 from treadle_engine.models.spec import MlpSpec, MoeSpec
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.sharding.experts import SlicedExperts, WholeExperts
 from treadle_engine.sharding.split import spanning
 from treadle_engine.weights.rows import Rows
 

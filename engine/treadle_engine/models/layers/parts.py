@@ -8,8 +8,8 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Norm
 from treadle_engine.models.layers.base import Projection
+from treadle_engine.models.layers.parallel_linear import Spread, Summed
 from treadle_engine.models.spec import DecoderSpec
-from treadle_engine.sharding.projections import Spread, Summed
 from treadle_engine.sharding.split import WHOLE, Split
 from treadle_engine.weights.loader import Loader
 from treadle_engine.weights.rows import Rows

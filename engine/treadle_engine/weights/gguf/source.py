@@ -1,15 +1,15 @@
 """A GGUF file's tensors, under transformers' names and in its order of rows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from treadle_engine.quantization.formats import FLOAT_TYPES, Coded
-from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.blocks import BLOCKS
-from treadle_engine.weights.gguf.header import TABLE
 from treadle_engine.weights.gguf.layout import TensorMapping
 from treadle_engine.weights.reading import WeightFile
 from treadle_engine.weights.source import RawRows, Shape, Stored
@@ -18,10 +18,11 @@ from treadle_types.errors import ModelError
 
 
 class GgufSource:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.files, self._model = checkpoint.weight_files(), checkpoint.name
+    def __init__(self, model: str, file: Path, table: Mapping[str, Any]) -> None:
+        """`table` is the list of tensors that `unpack_header` wrote."""
+        self.files, self._model = [file], model
         self._file, self.settings = WeightFile(self.files[0], self._model), ""
-        self._entries = {name: TensorMapping(*entry) for name, entry in checkpoint.json(TABLE).items()}
+        self._entries = {name: TensorMapping(*entry) for name, entry in table.items()}
         self._claimed: set[str] = set()
         kinds = {entry.kind for entry in self._entries.values()}
         if others := kinds - BLOCKS.keys() - FLOATS.keys():
