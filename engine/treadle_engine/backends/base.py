@@ -17,21 +17,23 @@ from treadle_engine.quantization.formats import MatrixFormat, Weight
 
 # "clamped_silu" is gpt-oss's: quick_gelu of at most 7, and in a gated matrix the ups become clamp(up, -7, 7) + 1.
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "quick_gelu", "sigmoid", "tanh", "clamped_silu"]
-Matrix = Any  # whatever the backend's own `matrix` returns
-Shelf = Callable[[int, Callable[[], Tensor]], Tensor]  # (size, pack) -> those bytes, from disk if they are there
-Step = Callable[[int], None]  # computes the first so many rows of its buffers
+Matrix = Any  # a packed weight, opaque outside the backend whose `matrix` made it
+PackCache = Callable[[int, Callable[[], Tensor]], Tensor]  # (size, pack) -> packed bytes, from disk if they are there
+Step = Callable[[int], None]  # given n, computes the first n rows of its buffers
 
 
 class Norm(NamedTuple):
-    weight: Tensor
+    """The parameters of an RMSNorm or a LayerNorm."""
+
+    weight: Tensor  # float32 [width]
     eps: float
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # float32 [width]
     centred: bool = False  # LayerNorm, not RMSNorm
-    group: int = 0  # if not 0, every so many columns are normalized apart
+    group: int = 0  # if not 0, each group of this many columns is normalized separately
 
 
 class Heads(NamedTuple):
-    """A row of `qkv` holds the query heads, the key heads and then the value heads."""
+    """Attention's head counts and head size. A row of `qkv` holds the query, key and then value heads."""
 
     queries: int
     keys: int
@@ -43,16 +45,18 @@ class Heads(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Row r is token `positions[r]` of the sequence whose page table starts at `pages[tables[r]]`.
+    """Where each row of a step lies in the paged cache.
+
+    Row r is token `positions[r]` of the sequence whose page table starts at `pages[tables[r]]`.
 
     A sequence's rows are consecutive, and share their entry of `tables` with no other sequence.
     """
 
-    positions: Tensor
-    tables: Tensor
-    pages: Tensor
-    reach: Tensor | None = None  # the last position that each row sees, if not its own; never less than the row before
-    slots: Tensor | None = None  # where each row's sequence keeps its recurrent state
+    positions: Tensor  # int32 [rows]
+    tables: Tensor  # int32 [rows], offsets into `pages`
+    pages: Tensor  # int32 [entries], all the sequences' page tables end to end
+    reach: Tensor | None = None  # int32 [rows], non-decreasing: the last position that a row sees, if not its own
+    slots: Tensor | None = None  # int32 [rows], the slot of each row's recurrent state
 
     def first(self, rows: int) -> Batch:
         reach, slots = (None if column is None else column[:rows] for column in (self.reach, self.slots))
@@ -60,47 +64,61 @@ class Batch(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """An expert's score is the softmax or the sigmoid of its logit. The chosen experts' scores are their weights."""
+    """How a router chooses and weights experts.
+
+    An expert's score is the softmax or the sigmoid of its logit. The chosen experts' scores are their weights.
+    """
 
     sigmoid: bool = False
     normalize: bool = True  # the weights are divided by their sum
     groups: int = 1  # of consecutive experts; a group's score is its best one, or with `sigmoid` its best two added
     top_groups: int = 1  # only these groups' experts can be chosen
-    bias: Tensor | None = None  # added to the scores for choosing, but not for weighting
-    scales: Tensor | None = None  # each expert's weight is multiplied by its own, last of all
+    bias: Tensor | None = None  # [experts], added to the scores for choosing but not for weighting
+    scales: Tensor | None = None  # [experts], multiplies each expert's weight last of all
 
 
 class Experts(NamedTuple):
-    router: Matrix
-    up: Matrix  # gated
-    down: Matrix
+    """The weights of one mixture-of-experts layer."""
+
+    router: Matrix  # [experts, hidden]
+    up: Matrix  # [experts, 2 * intermediate, hidden], gated
+    down: Matrix  # [experts, hidden, intermediate]
     top_k: int
     activation: Activation
     routing: Routing = Routing()
 
 
 class Latent(NamedTuple):
-    """Latent attention. A token is cached as `rank` latent columns and `turned` columns with rope, for all heads."""
+    """The sizes of multi-head latent attention (MLA).
+
+    A token is cached as `rank` latent columns and `rope_dim` rotary columns, which all heads share.
+    """
 
     heads: int
     rank: int
-    turned: int
+    rope_dim: int
 
     @property
     def size(self) -> int:
-        return self.rank + self.turned
+        return self.rank + self.rope_dim
 
 
 class LatentWeights(NamedTuple):
-    down: Matrix  # x -> the compressed query, then the latent, then the key's turned columns
+    """The projections that come before latent attention."""
+
+    down: Matrix  # x -> the compressed query, then the latent, then the key's rotary columns
     query_norm: Norm | None
-    query_up: Matrix | None  # -> each head's plain columns, then each head's turned ones; if None, `down` gave those
+    query_up: (
+        Matrix | None
+    )  # -> each head's non-rotary columns, then each head's rotary ones; if None, `down` gave those
     latent_norm: Norm
-    absorb: Matrix  # an expert for each head, from its plain columns to `rank`
+    absorb: Matrix  # an expert for each head, from its non-rotary columns to `rank`
 
 
 class Recurrence(NamedTuple):
-    """Each value head has a state S of [key_size, value_size], and consecutive ones share a query and key head.
+    """The sizes and parameters of a linear recurrence: Mamba-2's selective scan, or the gated delta rule.
+
+    Each value head has a state S of [key_size, value_size], and consecutive ones share a query and key head.
 
     For each token, with step = softplus(gate + bias): S = exp(rate * step) * S, then S += key (x) update, and the
     result is query S.
@@ -113,26 +131,32 @@ class Recurrence(NamedTuple):
     value_heads: int
     key_size: int
     value_size: int
-    rates: Tensor  # these three have an entry for each value head
+    rates: Tensor  # these three are [value_heads]
     bias: Tensor
     skip: Tensor | None
 
 
 class Backend(Protocol):
+    """The ops that a device must supply. Unless an op says otherwise, `out` and `x` are [rows, width]."""
+
     name: str
     device: torch.device
-    overlaps: bool  # ops return before the device has run them, and so does `sample` until its result is read
+    overlaps: bool  # asynchronous: ops return before the device has run them, and `sample` waits only when read
 
-    def adopt(self, asked: str, stored: str) -> str:
+    def resolve_dtype(self, asked: str, stored: str) -> str:
         """The model's dtype, from the `dtype` option and the checkpoint's own."""
 
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
-        """Room for activations: float32 if `precise`, and otherwise perhaps of the model's dtype."""
+        """Allocates [rows, width] for activations: float32 if `precise`, and otherwise perhaps of the model's dtype."""
 
     def matrix(
-        self, form: MatrixFormat, load: Callable[[], Weight], bias: Tensor | None = None, shelf: Shelf | None = None
+        self,
+        form: MatrixFormat,
+        load: Callable[[], Weight],
+        bias: Tensor | None = None,
+        pack_cache: PackCache | None = None,
     ) -> Matrix:
-        """A weight laid out for `linear` or `moe`. `load` is not called if the shelf has the packed bytes."""
+        """Packs a weight for `linear` or `moe`. `load` is not called if `pack_cache` has the packed bytes."""
 
     def kv_cache(self, pages: int, heads: Heads, dtype: str) -> Tensor:
         """One layer's cache, indexed first by page. The layout is the backend's own.
@@ -141,9 +165,9 @@ class Backend(Protocol):
         """
 
     def latent_cache(self, pages: int, latent: Latent, dtype: str) -> Tensor:
-        """Likewise. "int8" and "fp8" scale a token's latent and its turned columns apart."""
+        """Like `kv_cache`, for latent attention. "int8" and "fp8" scale the latent and rotary columns separately."""
 
-    def record(self, step: Step, most_rows: int) -> Step:
+    def record(self, step: Step, max_rows: int) -> Step:
         """A faster equivalent of `step`, which must call nothing but ops, each on the first `rows` rows of buffers.
 
         The buffers' later rows may be overwritten; caches and states are touched only by those `rows`.
@@ -152,7 +176,8 @@ class Backend(Protocol):
     def embed(self, out: Tensor, table: Tensor, ids: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
         """out = (or +=) scale * table[ids]. If `overlaps`, the id -1 - i is the token of row i of the last `sample`."""
 
-    def norm(self, out: Tensor, x: Tensor, norm: Norm, accumulate: bool = False) -> None: ...
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, accumulate: bool = False) -> None:
+        """out = (or +=) the norm of each row of `x`."""
 
     def blend(
         self,
@@ -184,7 +209,7 @@ class Backend(Protocol):
         """
 
     def linear_by_head(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        """Each of the matrix's experts takes its own equal share of the columns of `x` to its share of `out`."""
+        """Multiplies each head by its own matrix: x [rows, heads * inputs] to out [rows, heads * outputs]."""
 
     def moe(
         self,
@@ -217,8 +242,8 @@ class Backend(Protocol):
     ) -> None:
         """Normalizes and rotates each query and key head in place, and writes keys and values to the cache, if any.
 
-        As many of a head's first columns turn as `rotary` has. `norms` are the queries', the keys' and perhaps the
-        values', with one `eps`.
+        `qkv` is [rows, qkv_width]. `rotary` is [rows, rope_dim], and a head's first rope_dim columns are rotated.
+        `norms` are the queries', the keys' and perhaps the values', with one `eps`.
         """
 
     def attention(
@@ -234,12 +259,13 @@ class Backend(Protocol):
     ) -> None:
         """Each query attends to its sequence's cached tokens up to its reach.
 
+        `qkv` is [rows, qkv_width], and `out` is [rows, query heads * head size].
         If `window` is not 0, it sees only `window - 1` tokens before its own, and pages before those are not read.
-        `sinks` has for each query head one more score, whose value is zero.
+        `sinks` is [query heads]: one more score for each, whose value is zero.
         """
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
-        """Sequences lie end to end, row r's beginning at row `starts[r]`. A sequence's tokens all see each other."""
+        """Bidirectional attention within sequences packed end to end. Row r's sequence begins at row `starts[r]`."""
 
     def latent_prepare(
         self,
@@ -251,12 +277,15 @@ class Backend(Protocol):
         batch: Batch,
         rotary: Tensor,
     ) -> None:
-        """From hidden states to the cache, and to `queries`: each head's absorbed columns and then its turned ones."""
+        """Projects hidden states, writes their latents to the cache, and fills `queries`.
+
+        `queries` is [rows, heads * (rank + rope_dim)]: each head's absorbed columns and then its rotary ones.
+        """
 
     def latent_attention(
         self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        """Causal attention whose keys are the cached tokens, and whose values are their latents."""
+        """Causal attention with cached tokens as keys and their latents as values. `out` is [rows, heads * rank]."""
 
     def causal_conv(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
@@ -267,10 +296,12 @@ class Backend(Protocol):
         """
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
-        """A row of `gates` has each value head's gate and then, under the delta rule, each one's second gate.
+        """Advances each sequence's recurrent state over its rows, as `Recurrence` defines.
+
+        A row of `gates` has each value head's gate and then, under the delta rule, each one's second gate.
 
         `state` is float32 [slots, value_heads * key_size * value_size], and counts as zero at position 0.
         """
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
-        """A token for each row. It may overwrite the logits, and cannot be recorded."""
+        """Draws a token from each row of `logits` [rows, vocabulary]. It may overwrite them, and cannot be recorded."""

@@ -1,4 +1,4 @@
-"""What the native kernels will use of this CPU. Imports no torch."""
+"""Chooses the instruction set and the thread count of the native kernels. Imports no torch."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ __all__ = ["choose_isa", "native", "runnable_isas", "thread_count"]
 
 
 def runnable_isas() -> list[str]:
-    """Worst first."""
+    """The instruction sets that this CPU runs, slowest first."""
     return [name for name, runs in native.instruction_sets() if runs]
 
 

@@ -14,5 +14,5 @@ def use_huge_pages(memory: mmap.mmap) -> mmap.mmap:
 
 
 def reserve(size: int) -> Tensor:
-    """Zeroed bytes that take memory only once written, and go straight back to the system when dropped."""
+    """Allocates `size` zeroed bytes, which take memory only once written and are unmapped when dropped."""
     return torch.frombuffer(use_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)), dtype=torch.uint8)

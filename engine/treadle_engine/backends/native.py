@@ -17,8 +17,8 @@ from treadle_engine.backends.base import (
     LatentWeights,
     Matrix,
     Norm,
+    PackCache,
     Recurrence,
-    Shelf,
     Step,
 )
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
@@ -31,6 +31,8 @@ NUMBERS = {dtype: native.Number[name] for name, dtype in (FLOAT_TYPES | BYTE_TYP
 
 
 class NativeBackend:
+    """The CPU backend. Each op is added to a C++ program, which runs at once unless it is being recorded."""
+
     name = "native"
     overlaps = False
 
@@ -44,19 +46,25 @@ class NativeBackend:
         self._recording: Any = None
         native.set_thread_count(thread_count())
 
-    def adopt(self, asked: str, stored: str) -> str:
+    def resolve_dtype(self, asked: str, stored: str) -> str:
         return stored if asked == "auto" else asked
 
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
-        return _reserve(torch.float32, rows, width)
+        return _zeros(torch.float32, rows, width)
 
     def matrix(
-        self, form: MatrixFormat, load: Callable[[], Weight], bias: Tensor | None = None, shelf: Shelf | None = None
+        self,
+        form: MatrixFormat,
+        load: Callable[[], Weight],
+        bias: Tensor | None = None,
+        pack_cache: PackCache | None = None,
     ) -> Matrix:
         def pack() -> Tensor:
             return packing.pack(load(), form)
 
-        panels, input_scale, order = packing.split(shelf(packing.packed_size(form), pack) if shelf else pack(), form)
+        panels, input_scale, order = packing.split(
+            pack_cache(packing.packed_size(form), pack) if pack_cache else pack(), form
+        )
         if bias is not None:
             bias = packing.in_panels(bias[:, None], form).flatten()
         number, coding = form.number, form.coding or Coding("integer", 0, 0)
@@ -72,17 +80,17 @@ class NativeBackend:
     def latent_cache(self, pages: int, latent: Latent, dtype: str) -> Tensor:
         return _cache(pages, 1, round_up(latent.size, 16), dtype)
 
-    def record(self, step: Step, most_rows: int) -> Step:
+    def record(self, step: Step, max_rows: int) -> Step:
         self._recording = program = native.Program(self.isa, self._invariant)
         try:
-            step(most_rows)
+            step(max_rows)
         finally:
             self._recording = None
         replay: Step = program.run
         return replay
 
     def embed(self, out: Tensor, table: Tensor, ids: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
-        self._call("embed", out, *_untyped(table), ids, scale, accumulate)
+        self._call("embed", out, *_as_bytes(table), ids, scale, accumulate)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, accumulate: bool = False) -> None:
         self._call("norm", out, x, norm.weight, norm.bias, norm.eps, norm.centred, norm.group, accumulate)
@@ -142,7 +150,7 @@ class NativeBackend:
         norms: Sequence[Norm] | None = None,
     ) -> None:
         weights = [*(norm.weight for norm in norms or ()), None, None, None][:3]
-        pages = (None, native.Number.float32) if cache is None else _untyped(cache)
+        pages = (None, native.Number.float32) if cache is None else _as_bytes(cache)
         self._call("rope", qkv, rotary, *weights, norms[0].eps if norms else 0.0, heads, *pages, batch)
 
     def attention(
@@ -156,7 +164,7 @@ class NativeBackend:
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> None:
-        self._call("attention", out, qkv, heads, *_untyped(cache), batch, scale, window, sinks)
+        self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, scale, window, sinks)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         self._call("encoder_attention", out, qkv, heads, scale, starts)
@@ -173,12 +181,12 @@ class NativeBackend:
     ) -> None:
         down, query_norm, query_up, latent_norm, absorb = weights
         norms = (query_norm.weight if query_norm else None, latent_norm.weight, latent_norm.eps)
-        self._call("latent_prepare", queries, x, down, query_up, absorb, *norms, rotary, *_untyped(cache), batch)
+        self._call("latent_prepare", queries, x, down, query_up, absorb, *norms, rotary, *_as_bytes(cache), batch)
 
     def latent_attention(
         self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        self._call("latent_attention", out, queries, latent, *_untyped(cache), batch, scale)
+        self._call("latent_attention", out, queries, latent, *_as_bytes(cache), batch, scale)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
@@ -199,16 +207,17 @@ class NativeBackend:
 
 
 def _cache(pages: int, heads: int, width: int, dtype: str) -> Tensor:
+    """One layer's cache, [pages, heads * PAGE_TOKENS * width], with room for scales if it is quantized."""
     if dtype in BYTE_TYPES:
-        return _reserve(BYTE_TYPES[dtype], pages, heads * PAGE_TOKENS * (width + 8))  # with two float32 scales
+        return _zeros(BYTE_TYPES[dtype], pages, heads * PAGE_TOKENS * (width + 8))  # with two float32 scales
     # Of the two 16-bit formats, float16 keeps three more bits of each key.
-    return _reserve(torch.float32 if dtype == "float32" else torch.float16, pages, heads * PAGE_TOKENS * width)
+    return _zeros(torch.float32 if dtype == "float32" else torch.float16, pages, heads * PAGE_TOKENS * width)
 
 
-def _reserve(dtype: torch.dtype, *shape: int) -> Tensor:
+def _zeros(dtype: torch.dtype, *shape: int) -> Tensor:
     count = math.prod(shape)
     return reserve(max(count, 1) * dtype.itemsize).view(dtype)[:count].view(shape)
 
 
-def _untyped(tensor: Tensor) -> tuple[Tensor, object]:
+def _as_bytes(tensor: Tensor) -> tuple[Tensor, object]:
     return tensor.view(torch.uint8), NUMBERS[tensor.dtype]

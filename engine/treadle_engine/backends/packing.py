@@ -7,10 +7,11 @@ from torch.nn.functional import pad
 from treadle_engine.backends.host_memory import reserve
 from treadle_engine.quantization.formats import Coded, MatrixFormat, Quantized, Weight, round_up
 
-PANEL = 32
+PANEL = 32  # output rows that a kernel computes together
 
 
 def packed_size(form: MatrixFormat) -> int:
+    """The bytes that `pack` returns for a matrix of this format."""
     if form.coding and form.coding.ordered:
         return _panel_bytes(form) + 4 * round_up(form.experts * form.inputs, 2)
     return _panel_bytes(form) + (4 * form.padded_inputs if form.quantized else 0)
@@ -30,6 +31,7 @@ def in_panels(rows: Tensor, form: MatrixFormat) -> Tensor:
 
 
 def pack(weight: Weight, form: MatrixFormat) -> Tensor:
+    """The weight in the kernels' layout, as uint8 [packed_size]."""
     data = reserve(packed_size(form))
     if isinstance(weight, Quantized):
         _pack_quantized(data, weight, form)
@@ -46,7 +48,7 @@ def pack(weight: Weight, form: MatrixFormat) -> Tensor:
 
 
 def split(data: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The panels, the input scale and the inputs' order in packed bytes."""
+    """Views of packed bytes: the panels, the input scale [padded inputs] and the inputs' order [experts * inputs]."""
     panels, rest = data.tensor_split([_panel_bytes(form)])
     if form.coding and form.coding.ordered:
         return panels, None, rest.view(torch.int32)[: form.experts * form.inputs]

@@ -16,9 +16,9 @@ from treadle_engine.backends.base import (
     Latent,
     LatentWeights,
     Norm,
+    PackCache,
     Recurrence,
     Routing,
-    Shelf,
     Step,
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
@@ -40,6 +40,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class PlainMatrix(NamedTuple):
+    """A weight as the reference backend keeps it: as it was loaded, with no packing."""
+
     form: MatrixFormat
     weight: Weight
     bias: Tensor | None
@@ -73,14 +75,18 @@ class ReferenceBackend:
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
 
-    def adopt(self, asked: str, stored: str) -> str:
+    def resolve_dtype(self, asked: str, stored: str) -> str:
         return stored if asked == "auto" else asked
 
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
         return torch.empty(rows, width, dtype=torch.float32, device=self.device)
 
     def matrix(
-        self, form: MatrixFormat, load: Callable[[], Weight], bias: Tensor | None = None, shelf: Shelf | None = None
+        self,
+        form: MatrixFormat,
+        load: Callable[[], Weight],
+        bias: Tensor | None = None,
+        pack_cache: PackCache | None = None,
     ) -> PlainMatrix:
         return PlainMatrix(form, load().to(self.device), bias)
 
@@ -88,20 +94,20 @@ class ReferenceBackend:
         return self._cache(pages, [heads.size] * 2 * heads.keys, dtype)
 
     def latent_cache(self, pages: int, latent: Latent, dtype: str) -> Tensor:
-        return self._cache(pages, [latent.rank, latent.turned], dtype)
+        return self._cache(pages, [latent.rank, latent.rope_dim], dtype)
 
-    def record(self, step: Step, most_rows: int) -> Step:
+    def record(self, step: Step, max_rows: int) -> Step:
         return step
 
     def embed(self, out: Tensor, table: Tensor, ids: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
-        _put(out, table[ids].float() * scale, accumulate)
+        _store(out, table[ids].float() * scale, accumulate)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, accumulate: bool = False) -> None:
         x = torch.unflatten(x, -1, (-1, norm.group or x.shape[-1]))
         if norm.centred:
             x = x - x.mean(-1, keepdim=True)
         x = (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)).flatten(-2) * norm.weight
-        _put(out, x if norm.bias is None else x + norm.bias, accumulate)
+        _store(out, x if norm.bias is None else x + norm.bias, accumulate)
 
     def blend(
         self,
@@ -112,7 +118,7 @@ class ReferenceBackend:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        _put(out, scale * (x if gate is None else x * ACTIVATIONS[activation](gate)), accumulate)
+        _store(out, scale * (x if gate is None else x * ACTIVATIONS[activation](gate)), accumulate)
 
     def linear(
         self,
@@ -124,7 +130,7 @@ class ReferenceBackend:
         accumulate: bool = False,
     ) -> None:
         apart = out.shape[1] != matrix.form.outputs
-        _put(out, scale * (matrix.product(x) if apart else matrix.apply(x, activation)), accumulate)
+        _store(out, scale * (matrix.product(x) if apart else matrix.apply(x, activation)), accumulate)
 
     def linear_by_head(self, out: Tensor, x: Tensor, matrix: PlainMatrix) -> None:
         shares = x.split(matrix.form.inputs, 1)
@@ -166,8 +172,8 @@ class ReferenceBackend:
         for x, norm in zip((queries, keys, values), norms or (), strict=False):
             self.norm(x, x, norm)
         if rotary is not None:
-            _turn(queries, rotary)
-            _turn(keys, rotary)
+            _apply_rope(queries, rotary)
+            _apply_rope(keys, rotary)
         if cache is not None and batch is not None:
             _write(cache, batch, [*keys.unbind(1), *values.unbind(1)])
 
@@ -202,25 +208,25 @@ class ReferenceBackend:
         batch: Batch,
         rotary: Tensor,
     ) -> None:
-        query, compressed, key = weights.down.apply(x).tensor_split([-latent.size, -latent.turned], 1)
+        query, compressed, key = weights.down.apply(x).tensor_split([-latent.size, -latent.rope_dim], 1)
         if weights.query_up is not None and weights.query_norm is not None:
             self.norm(query, query, weights.query_norm)
             query = weights.query_up.apply(query)
-        plain, turned = query.tensor_split([-latent.heads * latent.turned], 1)
+        plain, rope_dim = query.tensor_split([-latent.heads * latent.rope_dim], 1)
         absorbed = query.new_empty(len(x), latent.heads * latent.rank)
         self.linear_by_head(absorbed, plain, weights.absorb)
-        absorbed, turned = (torch.unflatten(part, 1, (latent.heads, -1)) for part in (absorbed, turned))
+        absorbed, rope_dim = (torch.unflatten(part, 1, (latent.heads, -1)) for part in (absorbed, rope_dim))
         self.norm(compressed, compressed, weights.latent_norm)
-        _turn(turned, rotary)
-        _turn(key[:, None], rotary)
-        queries.copy_(torch.cat([absorbed, turned], 2).flatten(1))
+        _apply_rope(rope_dim, rotary)
+        _apply_rope(key[:, None], rotary)
+        queries.copy_(torch.cat([absorbed, rope_dim], 2).flatten(1))
         _write(cache, batch, [compressed, key])
 
     def latent_attention(
         self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
     ) -> None:
         queries = torch.unflatten(queries, 1, (latent.heads, -1))
-        for rows, parts, visible in _contexts(cache, batch, [latent.rank, latent.turned]):
+        for rows, parts, visible in _contexts(cache, batch, [latent.rank, latent.rope_dim]):
             out[rows] = _attend(queries[rows], torch.cat(parts, 1)[:, None], parts[0][:, None], scale, visible)
 
     def causal_conv(
@@ -265,7 +271,7 @@ class ReferenceBackend:
 
 
 def route(logits: Tensor, top_k: int, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Each row's chosen experts, and their weights."""
+    """Each row's chosen experts and their weights, both [rows, top_k], from logits [rows, experts]."""
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     ranked = scores if routing.bias is None else scores + routing.bias
     if routing.top_groups < routing.groups:
@@ -279,7 +285,7 @@ def route(logits: Tensor, top_k: int, routing: Routing) -> tuple[Tensor, Tensor]
     return chosen, weights if routing.scales is None else weights * routing.scales[chosen]
 
 
-def _put(out: Tensor, values: Tensor, accumulate: bool) -> None:
+def _store(out: Tensor, values: Tensor, accumulate: bool) -> None:
     out.copy_(out + values if accumulate else values)
 
 
@@ -287,13 +293,14 @@ def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     return torch.unflatten(qkv, 1, (-1, heads.size)).tensor_split([heads.queries, heads.queries + heads.keys], 1)
 
 
-def _turn(heads: Tensor, rotary: Tensor) -> None:
+def _apply_rope(heads: Tensor, rotary: Tensor) -> None:
     x = heads[..., : rotary.shape[1]]
     (cos, sin), (a, b) = rotary[:, None].chunk(2, -1), x.chunk(2, -1)
     x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
 
 
 def _runs(labels: Tensor) -> Iterator[slice]:
+    """The rows of each run of equal labels."""
     end = 0
     for count in labels.unique_consecutive(return_counts=True)[1].tolist():
         yield slice(end, end := end + count)
@@ -321,7 +328,7 @@ def _write(cache: Tensor, batch: Batch, parts: Sequence[Tensor]) -> None:
 def _contexts(
     cache: Tensor, batch: Batch, sizes: list[int], window: int = 0
 ) -> Iterator[tuple[slice, list[Tensor], Tensor]]:
-    """For each sequence: its rows, the parts of the cached tokens that any of them sees, and which sees which."""
+    """Yields each sequence's rows, the cached tokens that any of them sees, and the attention mask."""
     for rows in _runs(batch.tables):
         positions = batch.positions[rows, None]
         reach = positions if batch.reach is None else batch.reach[rows, None]
@@ -355,6 +362,7 @@ def _attend(
 
 
 def edited(logits: Tensor, draw: SampleInput) -> Tensor:
+    """One row of logits [vocabulary] after the repetition penalty, the biases and the mask."""
     repeated = torch.tensor(draw.repeated, dtype=torch.long)
     seen = logits[repeated]
     logits[repeated] = torch.where(seen < 0, seen * draw.repetition_penalty, seen / draw.repetition_penalty)

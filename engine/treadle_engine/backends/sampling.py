@@ -28,5 +28,7 @@ class SampleInput(NamedTuple):
 
 
 class SampleOutput(NamedTuple):
+    """The token drawn from one row of logits."""
+
     token: int  # -1 if no token is left, or the logits are not numbers
     certainty: float  # under a mask, the token's probability among those allowed, at temperature 1; otherwise 0

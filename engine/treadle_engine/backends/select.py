@@ -19,7 +19,7 @@ log = logging.getLogger("treadle")
 
 
 def choose(name: str = "auto", device: str = "auto") -> Platform:
-    """The platform for these two options, with the backend that will run on it."""
+    """Resolves the `backend` and `device` options to a platform, or raises `ModelError`."""
     if name not in ("auto", "native", "triton", "reference"):
         raise ModelError(f"backend must be 'auto', 'native', 'triton' or 'reference', not {name!r}")
     platform = platforms.find("cpu" if (name, device) == ("native", "auto") else str(device))
@@ -43,6 +43,7 @@ def choose(name: str = "auto", device: str = "auto") -> Platform:
 
 
 def select_backend(name: str = "auto", device: str = "auto") -> Backend:
+    """Creates the backend for the `backend` and `device` options, or raises `ModelError`."""
     platform = choose(name, device)
     if platform.backend == "native":
         from treadle_engine.backends.native import NativeBackend

@@ -21,10 +21,12 @@ if TYPE_CHECKING:
     from treadle_engine.tokenizer import Tokenizer
 
 _THREADS = 4  # so that a few slow grammars hold up no others
-_MOST_PROGRAMS = 256
+_MAX_PROGRAMS = 256
 
 
 class Compiler:
+    """Compiles grammars on background threads, and keeps the recent ones in an LRU cache."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -41,7 +43,7 @@ class Compiler:
         self._programs: OrderedDict[bytes, Future[Program]] = OrderedDict()
 
     def compile(self, node: Node) -> Future[Constraint]:
-        """A fresh constraint, or a `SchemaError`. Done at once if the grammar has been seen."""
+        """A future of a fresh constraint, or of a `SchemaError`. It is done at once if the grammar is cached."""
         result: Future[Constraint] = Future()
 
         def deliver(program: Future[Program]) -> None:
@@ -74,14 +76,14 @@ class Compiler:
             with self._lock:  # a failure is not kept: it may have been the machine that was slow
                 self._programs.pop(key, None)
             raise
-        # A future never lets go of its callbacks, and through them of the requests that waited, with their media.
+        # Cache a new future: the old one's callbacks would keep the waiting requests and their media alive.
         kept: Future[Program] = Future()
         kept.set_result(program)
         with self._lock:
             done = {old: p.result().weight() for old, p in self._programs.items() if p.done() and not p.cancelled()}
             total = sum(done.values()) + program.weight()
             for old, weight in done.items():
-                if total > self._cache_bytes or len(self._programs) > _MOST_PROGRAMS:
+                if total > self._cache_bytes or len(self._programs) > _MAX_PROGRAMS:
                     del self._programs[old]
                     total -= weight
             if key in self._programs:  # unless it has been closed
@@ -98,7 +100,7 @@ def _prepare(tokenizer: Tokenizer, vocab_size: int, eos_ids: tuple[int, ...]) ->
 
 
 def _digest(part: object, known: dict[int, bytes]) -> bytes:
-    """Unlike `hash` and `==`, this visits a subtree once however often it is shared."""
+    """A hash of a grammar tree. Unlike `hash` and `==`, it visits a shared subtree only once."""
     if id(part) not in known:
         if dataclasses.is_dataclass(part) or isinstance(part, tuple):
             inner = part if isinstance(part, tuple) else [getattr(part, f.name) for f in dataclasses.fields(part)]

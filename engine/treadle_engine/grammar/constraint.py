@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 
 class Constraint(Protocol):
-    """One sequence's place in a compiled grammar. A method that fails raises `SchemaError`."""
+    """One sequence's state in a compiled grammar. A method that fails raises `SchemaError`."""
 
     def fill_mask(self, mask: NDArray[np.int32]) -> None:
         """Set bit t % 32 of word t // 32 for each token allowed next, and clear the rest.
@@ -28,7 +28,7 @@ class Constraint(Protocol):
         """True when the text is complete and nothing but the end of the sequence may follow."""
 
     def fork(self) -> Constraint:
-        """An independent copy at the same place."""
+        """An independent copy in the same state."""
 
 
 class Matcher(Protocol):

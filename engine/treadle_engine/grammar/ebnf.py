@@ -65,8 +65,8 @@ class _Rules:
             elif parts and word in _SIGNS:
                 parts[-1] = x.rep(parts[-1], *_SIGNS[word])
             elif parts and (count := _COUNT.fullmatch(word)):
-                most = count[3] if count[2] else count[1]
-                parts[-1] = x.rep(parts[-1], int(count[1]), int(most) if most else None)
+                maximum = count[3] if count[2] else count[1]
+                parts[-1] = x.rep(parts[-1], int(count[1]), int(maximum) if maximum else None)
             elif word == "(":
                 parts.append(self._options(words, name))
                 if not words:

@@ -1,4 +1,4 @@
-"""Which forced tokens may belong to a JSON value. Only those are worth a row of logits."""
+"""Finds the forced tokens that may belong to a JSON value, since only those need logits for confidence."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The limits on a grammar, and the clock that our own compiling code keeps an eye on."""
+"""The size, depth and time limits on compiling a grammar."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from treadle_types.errors import SchemaError
 from treadle_types.system.children import check_not_exiting
 from treadle_types.system.settings import setting
 
-_TURN_S = 0.0005
+_TIME_SLICE_S = 0.0005
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +33,11 @@ class GrammarLimits:
 
 @dataclass(slots=True)
 class Clock:
+    """The deadline of one compilation, and when it must next release the GIL."""
+
     limits: GrammarLimits
     deadline: float
-    turn_ends: float
+    slice_ends: float
 
     def left(self) -> float:
         return self.deadline - time.monotonic()
@@ -48,7 +50,7 @@ _clock: ContextVar[Clock | None] = ContextVar("clock", default=None)
 def compiling(limits: GrammarLimits) -> Iterator[Clock]:
     """Run under the time limit. An inner use shares the outer one's clock."""
     now = time.monotonic()
-    clock = _clock.get() or Clock(limits, now + limits.seconds, now + 4 * _TURN_S)
+    clock = _clock.get() or Clock(limits, now + limits.seconds, now + 4 * _TIME_SLICE_S)
     token = _clock.set(clock)
     try:
         yield clock
@@ -59,13 +61,15 @@ def compiling(limits: GrammarLimits) -> Iterator[Clock]:
 
 
 def tick() -> None:
-    """Called in every loop whose length the grammar decides."""
+    """Enforces the deadline and briefly releases the GIL. Call it in every loop whose length the grammar decides."""
     clock = _clock.get()
-    if clock is not None and (now := time.monotonic()) > clock.turn_ends:
+    if clock is not None and (now := time.monotonic()) > clock.slice_ends:
         if now > clock.deadline:
             raise clock.limits.too_slow()
         check_not_exiting()
         # The step loop would otherwise wait Python's whole 5 ms switch interval each time it needs the GIL back.
         time.sleep(1e-6)
         woke = time.monotonic()
-        clock.turn_ends = woke + max(_TURN_S, min(3 * (woke - now), 10 * _TURN_S))  # a busy machine is slow to wake us
+        clock.slice_ends = woke + max(
+            _TIME_SLICE_S, min(3 * (woke - now), 10 * _TIME_SLICE_S)
+        )  # a busy machine is slow to wake us

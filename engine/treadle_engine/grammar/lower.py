@@ -1,4 +1,4 @@
-"""From the grammar tree to an expression, for one vocabulary."""
+"""Lowers a grammar tree to an expression, for one vocabulary."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from treadle_types.grammar import Free, GrammarText, Json, Marker, Node, OneOf, 
 
 
 class Lowering:
-    """`expr` joins regular text and atoms: `Tokens`, `Lark`, and a `Rule` for each JSON value or recursive EBNF."""
+    """A grammar as `expr`: regular text and atoms (`TokenSet`, `Lark`, and a `Rule` for JSON or recursive EBNF)."""
 
     def __init__(self, node: Node, vocabulary: Vocabulary, limits: GrammarLimits) -> None:
         self._vocabulary, self._limits = vocabulary, limits
@@ -31,7 +31,7 @@ class Lowering:
     def _lower(self, node: Node) -> Expr:
         if id(node) not in self._known:
             tick()
-            self._known[id(node)] = node, self._fresh(node)
+            self._known[id(node)] = node, self._lower_uncached(node)
         return self._known[id(node)][1]
 
     def _checked(self, text: str, what: str) -> str:
@@ -42,7 +42,7 @@ class Lowering:
             raise SchemaError(f"the {what} holds a lone surrogate") from None
         return text
 
-    def _fresh(self, node: Node) -> Expr:
+    def _lower_uncached(self, node: Node) -> Expr:
         match node:
             case Text():
                 return x.literal(self._checked(node.text, "text"))

@@ -19,12 +19,14 @@ from treadle_types.grammar import Node
 
 MatcherName = Literal["llguidance", "xgrammar"]
 
-_TRUSTED_SIZE = 32_000  # of a grammar that we wrote; llguidance's own limits keep one so small to a moment
-_BYTES_A_CHARACTER = 100  # roughly, once compiled
+_TRUSTED_SIZE = 32_000  # characters of generated Lark that compile quickly enough to need no trial in a subprocess
+_BYTES_PER_CHARACTER = 100  # roughly, once compiled
 
 
 @dataclass(frozen=True, slots=True)
 class Program:
+    """A compiled grammar. `unenforced` lists the schema keywords that only validation checks."""
+
     matcher: MatcherName
     unenforced: tuple[str, ...]
     memo: MaskCache
@@ -34,20 +36,22 @@ class Program:
         return MemoConstraint(self.memo)
 
     def weight(self) -> int:
-        return self.size * _BYTES_A_CHARACTER + self.memo.weight()
+        """Roughly the bytes of memory that it holds."""
+        return self.size * _BYTES_PER_CHARACTER + self.memo.weight()
 
 
 def build(node: Node, vocabulary: Vocabulary, limits: GrammarLimits, matcher: MatcherName | None = None) -> Program:
+    """Compiles with llguidance, or with xgrammar where llguidance would misread or refuses the grammar."""
     with compiling(limits) as clock:
         lowered = Lowering(node, vocabulary, limits)
         if matcher is not None:
             return _build(matcher, lowered, vocabulary, clock)
-        if lowered.has_ebnf or lexing.misleads_lexer(lowered.expr):
+        if lowered.has_ebnf or lexing.is_ambiguous_for_lexer(lowered.expr):
             return _build("xgrammar", lowered, vocabulary, clock)
         try:
             return _build("llguidance", lowered, vocabulary, clock)
         except SchemaError as refusal:
-            if lowered.has_lark or clock.left() <= 0:  # Lark is llguidance's own notation, so its word stands
+            if lowered.has_lark or clock.left() <= 0:  # xgrammar is no fallback for a user's Lark
                 raise
             try:
                 return _build("xgrammar", lowered, vocabulary, clock)
@@ -58,7 +62,7 @@ def build(node: Node, vocabulary: Vocabulary, limits: GrammarLimits, matcher: Ma
 def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, clock: Clock) -> Program:
     written = lark.write(lexing.with_lexemes(lowered.expr), lexer=matcher == "llguidance")
     if matcher == "xgrammar" or lowered.has_lark or written.intersects or len(written.text) > _TRUSTED_SIZE:
-        WORKERS[matcher].rehearse(written, vocabulary, clock)
+        WORKERS[matcher].trial_compile(written, vocabulary, clock)
     start: Matcher = matcher_module(matcher).start(written, vocabulary)
     memo = MaskCache(
         start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary, matcher == "xgrammar"

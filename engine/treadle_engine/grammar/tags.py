@@ -73,8 +73,10 @@ class _Fields:
                     raise SchemaError(f"the structural tag's style {style[:60]!r} is not supported")
                 return Json(json.dumps(take("json_schema", (dict, bool))))
             case "any_text":
-                most = take("max_chars", int, None)
-                return Free(self._texts("excludes", []) + ends, () if most is None else (f"[^]{{0,{max(most, 0)}}}",))
+                maximum = take("max_chars", int, None)
+                return Free(
+                    self._texts("excludes", []) + ends, () if maximum is None else (f"[^]{{0,{max(maximum, 0)}}}",)
+                )
             case "regex":
                 return Regex(take("pattern", str))
             case "grammar":
@@ -83,8 +85,8 @@ class _Fields:
                 elements = tuple(self.inner(element, ends) for element in take("elements", list))
                 return OneOf(elements) if kind == "or" else Series(elements)
             case "optional" | "star" | "plus" | "repeat":
-                least, most = _COUNTS.get(kind) or (take("min", int), take("max", int))
-                return Repeat(self.inner(take("content", dict), ends), least, None if most == -1 else most)
+                minimum, maximum = _COUNTS.get(kind) or (take("min", int), take("max", int))
+                return Repeat(self.inner(take("content", dict), ends), minimum, None if maximum == -1 else maximum)
             case "tag":
                 begin, end = self._text(take("begin", (str, dict))), take("end", (str, list, dict))
                 closers = tuple(map(self._text, end if isinstance(end, list) else [end]))
@@ -92,7 +94,7 @@ class _Fields:
                 return Series((Marker(begin), content, OneOf(tuple(map(Marker, closers)))))
             case "tags_with_separator":
                 tag = OneOf(tuple(self.inner(raw, ends) for raw in take("tags", list)))
-                more = Repeat(Series((Marker(take("separator", str)), tag)), 0, self._most_further())
+                more = Repeat(Series((Marker(take("separator", str)), tag)), 0, self._max_further_tags())
                 return Repeat(Series((tag, more)), int(take("at_least_one", bool, False)), 1)
             case "triggered_tags":
                 return self._triggered("triggers", "excludes", ends)
@@ -102,7 +104,7 @@ class _Fields:
                 return self._dispatch("excludes" if kind == "dispatch" else "exclude_tokens", ends)
         raise SchemaError(f"the structural tag format {kind[:60]!r} is not supported")
 
-    def _most_further(self) -> int | None:
+    def _max_further_tags(self) -> int | None:
         return 0 if self.take("stop_after_first", bool, False) else None
 
     def _triggered(self, triggers_field: str, excludes_field: str, ends: tuple[str, ...]) -> Node:
@@ -111,7 +113,7 @@ class _Fields:
         if not all(self._text(raw.get("begin")).startswith(triggers) for raw in raws):
             raise SchemaError("each of a structural tag's tags must begin with one of its triggers")
         free = Free(triggers + self._texts(excludes_field, []) + ends)
-        once = self._most_further() == 0
+        once = self._max_further_tags() == 0
         onward = tag if once else Series((tag, free, Repeat(Series((tag, free)))))
         return onward if self.take("at_least_one", bool, False) else Series((free, Repeat(onward, 0, 1)))
 

@@ -21,8 +21,10 @@ SPECIAL = b"\xff"  # llguidance's mark for a token that is not text; no UTF-8 ho
 
 
 class Vocabulary:
-    """`spellings` has one token more than the model. The matchers take it for the end of the sequence, and
-    `finish_mask` puts the model's own in its place, however many they are.
+    """The bytes of each token.
+
+    `spellings` has one token more than the model. The matchers take it as the end of the sequence, and `finish_mask`
+    replaces it with the model's own end-of-sequence tokens.
     """
 
     def __init__(
@@ -66,7 +68,7 @@ class Vocabulary:
         return cls(spellings, tokenizer.added, eos_ids, tokenizer.encode)
 
     def built(self, build: Callable[[Vocabulary], Any]) -> Any:
-        """`build(self)`, made once."""
+        """Returns `build(self)`, computed once and cached."""
         if build not in self._built:
             with self._lock:
                 if build not in self._built:
@@ -99,6 +101,7 @@ class Vocabulary:
         return [by_byte[bytes([byte])] for byte in wanted]
 
     def finish_mask(self, bits: NDArray[np.int32], may_end: bool) -> NDArray[np.int32]:
+        """Turns a matcher's bits into the model's mask [words], allowing end-of-sequence tokens if `may_end`."""
         mask = bits[: self.words] & self._other_bits
         return mask | self._eos_bits if may_end else mask
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Backend, Matrix
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Projection
-from treadle_engine.models.layers.parts import Parts
+from treadle_engine.models.layers.parts import WeightScope
 from treadle_engine.models.layers.stages import stage_layers
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, round_up
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -24,11 +24,11 @@ from treadle_engine.weights.fingerprints import fingerprint
 from treadle_engine.weights.tensors import Tensors
 from treadle_types.errors import ModelError, RequestError
 
-STACKED = 8  # adapters kept ready, unless one step needs more
-MOST_RANK = 1024
-LARGEST = torch.finfo(torch.float16).max
+MAX_STACKED = 8  # adapters kept ready, unless one step needs more
+MAX_LORA_RANK = 1024
+FLOAT16_MAX = torch.finfo(torch.float16).max
 # Options that change what an adapter computes, in ways that are not done here.
-REFUSED = (
+UNSUPPORTED_OPTIONS = (
     "use_dora",
     "lora_bias",
     "modules_to_save",
@@ -42,7 +42,7 @@ REFUSED = (
     "use_bdlora",
 )
 # The others, such as PiSSA, also change the base model's weights, which the adapter's file does not hold.
-HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+SUPPORTED_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _DECODER_WEIGHT = re.compile(
     r"(?:(?:base_model|model|language_model|text_model)\.)*(layers\.(\d{1,9})\..+)\.lora_A\.weight"
 )
@@ -50,31 +50,35 @@ _DECODER_WEIGHT = re.compile(
 
 @dataclass(frozen=True)
 class Adapter:
-    """By the name of the layer that each changes: its A, its B, and what to multiply by."""
+    """One LoRA adapter. `layers` maps a layer's name to its A [rank, inputs], B [outputs, rank] and scale."""
 
     layers: Mapping[str, tuple[Tensor, Tensor, float]]
-    width: int  # the ranks of one projection's layers together, at most. Even, as bfloat16 is summed in pairs
+    width: int  # the largest total rank in any fused projection. Even, as bfloat16 is summed in pairs
 
 
 @dataclass(frozen=True)
-class Stack:
+class AdapterStack:
+    """Several adapters, concatenated along their ranks."""
+
     places: Mapping[int, int]  # each adapter's row of `masks`; row 0, of no adapter, is all zeros
-    masks: Tensor
-    matrices: Mapping[Projection, tuple[Matrix, Matrix]]
+    masks: Tensor  # [adapters + 1, total rank], 1 in an adapter's own columns
+    matrices: Mapping[Projection, tuple[Matrix, Matrix]]  # A [total rank, inputs] and B [outputs, total rank]
 
 
 class Adapters:
-    def __init__(self, backend: Backend, dtype: str, parts: Parts) -> None:
+    """Loads a model's adapters, and keeps the recently used ones stacked."""
+
+    def __init__(self, backend: Backend, dtype: str, parts: WeightScope) -> None:
         self._backend, self._dtype, self._prefix, self._projections = backend, dtype, parts.prefix, parts.projections
-        self._elsewhere = set(range(len(parts.spec.layers))) - set(stage_layers(parts.spec, parts.split))
+        self._other_stages_layers = set(range(len(parts.spec.layers))) - set(stage_layers(parts.spec, parts.split))
         self._numbers: dict[object, int] = {}
         self._adapters: list[Adapter] = []
         self._recent: dict[int, None] = {}
-        self._stack: Stack | None = None
+        self._stack: AdapterStack | None = None
         self._lock = threading.Lock()
 
     def number(self, name: str) -> int:
-        """From 1. A file that has been saved again is another adapter."""
+        """Loads an adapter if it is new, and returns its id, from 1. One that was saved again gets a new id."""
         try:
             checkpoint = Checkpoint.open(name, described_by="adapter_config.json")
             files = checkpoint.file("adapter_model.safetensors"), checkpoint.file("adapter_config.json")
@@ -87,21 +91,22 @@ class Adapters:
         except ModelError as error:
             raise RequestError(f"adapter {name!r} cannot be used: {error}") from error
 
-    def stack(self, wanted: set[int]) -> Stack:
+    def stack(self, wanted: set[int]) -> AdapterStack:
+        """A stack that holds at least the `wanted` adapters."""
         for number in wanted:
             self._recent.pop(number, None)
             self._recent[number] = None
         if self._stack is None or not wanted <= self._stack.places.keys():
-            self._recent = dict.fromkeys(list(self._recent)[-max(STACKED, len(wanted)) :])
+            self._recent = dict.fromkeys(list(self._recent)[-max(MAX_STACKED, len(wanted)) :])
             self._stack = self._build(list(self._recent))
         return self._stack
 
     def _read(self, config: Config, tensors: Tensors) -> Adapter:
         if config.get("peft_type", "LORA") != "LORA":
             raise ModelError(f"its peft_type is {config.get('peft_type')!r:.40}, and only LORA is supported")
-        for option in filter(config.get, REFUSED):
+        for option in filter(config.get, UNSUPPORTED_OPTIONS):
             raise ModelError(f"{option} is not supported")
-        if str(start := config.get("init_lora_weights", True)).lower() not in HARMLESS_STARTS:
+        if str(start := config.get("init_lora_weights", True)).lower() not in SUPPORTED_INITS:
             raise ModelError(f"init_lora_weights={start!r:.40} is not supported; save it converted to plain LoRA")
         shapes = {part.layer: part.shape for projection in self._projections for part in projection.parts}
         layers = {}
@@ -109,21 +114,21 @@ class Adapters:
             match, up_name = _DECODER_WEIGHT.fullmatch(name), name.replace("lora_A", "lora_B")
             if match and (layer := self._prefix + match[1]) in shapes:
                 module = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-                rank = _setting(config, "r", "rank_pattern", module).size("r", 8, MOST_RANK)
+                rank = _setting(config, "r", "rank_pattern", module).size("r", 8, MAX_LORA_RANK)
                 alpha = _setting(config, "lora_alpha", "alpha_pattern", module).number("lora_alpha", 8)
                 scale, (outputs, inputs) = alpha / (rank**0.5 if config.flag("use_rslora") else rank), shapes[layer]
                 down, up = tensors.claim(name, (rank, inputs))(), tensors.claim(up_name, (outputs, rank))()
                 # Rows of other adapters multiply these by zero, which must give zero.
-                if not (down.float().abs().max() < LARGEST and up.float().abs().max() * scale < LARGEST):
+                if not (down.float().abs().max() < FLOAT16_MAX and up.float().abs().max() * scale < FLOAT16_MAX):
                     raise ModelError(f"{module} holds values that are not finite, or far too large")
                 layers[layer] = down, up, scale
             # Training on text leaves a tower's share of an adapter at zero.
-            elif (match and int(match[2]) in self._elsewhere) or not tensors.claim(up_name, None)().any():
+            elif (match and int(match[2]) in self._other_stages_layers) or not tensors.claim(up_name, None)().any():
                 tensors.claimed |= {name, up_name}
             else:
-                raise _misplaced(name)
+                raise _unsupported_layer(name)
         for name in sorted(tensors.stored.keys() - tensors.claimed):
-            raise _misplaced(name)
+            raise _unsupported_layer(name)
         if not tensors.claimed:
             raise ModelError("it has no weights")
         ranks = (
@@ -131,7 +136,7 @@ class Adapters:
         )
         return Adapter(layers, round_up(max(1, *ranks), 2))
 
-    def _build(self, numbers: list[int]) -> Stack:
+    def _build(self, numbers: list[int]) -> AdapterStack:
         adapters = [self._adapters[number - 1] for number in numbers]
         owners = torch.repeat_interleave(torch.tensor([adapter.width for adapter in adapters])) + 1
         matrices = {}
@@ -140,7 +145,7 @@ class Adapters:
                 downs, ups = zip(*map(partial(_fused, projection), adapters), strict=True)
                 matrices[projection] = self._matrix(torch.cat(downs)), self._matrix(torch.cat(ups, 1))
         masks = (torch.arange(len(numbers) + 1)[:, None] == owners).float().to(self._backend.device)
-        return Stack({number: place for place, number in enumerate([0, *numbers])}, masks, matrices)
+        return AdapterStack({number: place for place, number in enumerate([0, *numbers])}, masks, matrices)
 
     def _matrix(self, weight: Tensor) -> Matrix:
         form = MatrixFormat(self._dtype, len(weight), weight.shape[1])
@@ -148,24 +153,25 @@ class Adapters:
 
 
 def _fused(projection: Projection, adapter: Adapter) -> tuple[Tensor, Tensor]:
+    """An adapter's A [width, inputs] and block-diagonal B [rows, width] for the layers of one fused projection."""
     downs, ups = torch.zeros(adapter.width, projection.inputs), torch.zeros(projection.rows, adapter.width)
     row = column = 0
     for part in projection.parts:
         if part.layer in adapter.layers:
             down, up, scale = adapter.layers[part.layer]
             downs[column : column + len(down)] = down[:, part.columns] if part.columns else down
-            ups[row : row + part.count, column : column + len(down)] = part.pick_entries(up).float() * scale
+            ups[row : row + part.count, column : column + len(down)] = part.select_rows(up).float() * scale
             column += len(down)
         row += part.count
     return downs, ups
 
 
-def _misplaced(name: str) -> ModelError:
+def _unsupported_layer(name: str) -> ModelError:
     return ModelError(f"{name} changes a part that takes no adapter; attention, recurrent and dense MLP layers do")
 
 
 def _setting(config: Config, key: str, exceptions: str, module: str) -> Config:
-    """`key` as it is for this module: the first pattern among the `exceptions` that matches overrules the config."""
+    """The config from which to read `key` for this module: the first matching pattern in `exceptions` overrides it."""
     import regex  # slow to import, and unlike `re` it takes a time limit
 
     patterns = config.section(exceptions).values

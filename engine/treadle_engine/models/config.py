@@ -21,13 +21,17 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class Unsupported(ModelError):
-    """A sound checkpoint that our own layers cannot run, and transformers' may."""
+    """A valid checkpoint that our own layers cannot run. The engine then tries the transformers fallback."""
 
 
 class Config(JsonSection):
-    """A key that is absent or null takes the default; with no default, that is an error."""
+    """Typed readers of config.json's values, which raise `ModelError` for a bad one.
+
+    A key that is absent or null takes the default; with no default, that is an error.
+    """
 
     def size(self, key: str, default: int | None = None, most: int = 1 << 22) -> int:
+        """An integer from 1 to `most`."""
         value = self.get(key, default)
         return int(self._checked(key, default, type(value) is int and 0 < value <= most, f"from 1 to {most}"))
 
@@ -42,6 +46,7 @@ class Config(JsonSection):
         return list(self._checked(key, default, valid, f"a list of {length or 'some'} numbers"))
 
     def number(self, key: str, default: float | None = None) -> float:
+        """A positive float."""
         value = self.get(key, default)
         valid = type(value) in (int, float) and 1 / EXTREME < value < EXTREME
         return float(self._checked(key, default, valid, "a positive number of ordinary size"))
@@ -50,6 +55,7 @@ class Config(JsonSection):
         return bool(self.get(key, default))
 
     def per_layer(self, key: str, default: list[Any]) -> list[Any]:
+        """A list with an entry for each layer, as `default` has."""
         value = self.get(key, default)
         valid = isinstance(value, list) and len(value) >= len(default)
         return list(self._checked(key, default, valid, "a list with an entry for each layer"))[: len(default)]

@@ -5,13 +5,16 @@ from dataclasses import replace
 from torch import Tensor
 
 from treadle_engine.models.decoder import Decoder, Layer
-from treadle_engine.models.layers.base import Pass
+from treadle_engine.models.layers.base import ForwardContext
 from treadle_engine.models.spec import RecurrentSpec
 from treadle_types.errors import ModelError
 
 
 class DraftHead:
-    """DeepSeek and GLM store it as a last layer, and Qwen under `mtp`. It shares the embeddings and the output."""
+    """The multi-token prediction (MTP) layer, which shares the decoder's embeddings and output head.
+
+    DeepSeek and GLM store it as one more layer, and Qwen under `mtp`.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, spec, count = decoder, decoder.spec, len(decoder.spec.layers)
@@ -28,14 +31,17 @@ class DraftHead:
         self._join = parts.projection(parts.rows(names[2], spec.width, 2 * spec.width))
         self.layer, self.norm = Layer(layer, attending[-1], count), parts.norm(names[3])
 
-    def __call__(self, step: Pass, out: Tensor) -> None:
-        """Reads the stream and the rotary buffers of the pass just run. `out` starts as the next tokens' embeddings."""
-        ops, width = step.ops, self._decoder.spec.width
-        x, both = step.buffer("normalized", width), step.buffer("embedding and state", 2 * width)
+    def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
+        """Turns `out` [rows, width] from the next tokens' embeddings into the draft's hidden states.
+
+        It reads the residual stream and the rotary buffers of the pass just run.
+        """
+        ops, width = ctx.ops, self._decoder.spec.width
+        x, both = ctx.buffer("normalized", width), ctx.buffer("embedding and state", 2 * width)
         ops.norm(x, out, self._norms[0])
         ops.blend(both[:, :width], x)
-        ops.norm(x, step.buffer("stream", width), self._decoder.norm)
+        ops.norm(x, ctx.buffer("stream", width), self._decoder.norm)
         ops.norm(x, x, self._norms[1])
         ops.blend(both[:, width:], x)
-        self._join(step, out, both)
-        self.layer(step, out, self._decoder.spec.residual_scale)
+        self._join(ctx, out, both)
+        self.layer(ctx, out, self._decoder.spec.residual_scale)

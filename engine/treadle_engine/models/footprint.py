@@ -7,7 +7,9 @@ from treadle_engine.quantization.formats import MatrixFormat
 
 
 class Footprint(NamedTuple):
-    total: int
+    """Counts of parameters and bytes, from which speed is estimated."""
+
+    total: int  # parameters
     stored_bytes: int
     count_per_prompt_token: int  # a prompt's tokens skip the head
     count_per_token: int

@@ -13,19 +13,19 @@ from treadle_engine.scheduling.plan import Chunk
 
 
 class InputBuffers:
-    """A buffer that the model has no use for is None, and costs a step nothing."""
+    """The int32 inputs of a step, on the host. A buffer that the model does not need is None."""
 
     def __init__(self, rows: int, entries: int, *, axes: int, windows: bool, spans: bool, slots: bool) -> None:
-        self.tokens, self.positions, self.tables, self.adapters = (_indices(rows) for _ in range(4))
-        self.pages = _indices(entries)
-        self.window_pages = _indices(entries) if windows else None
-        self.reach = _indices(rows) if spans else None
-        self.slots = _indices(rows) if slots else None
-        self.axes = _indices(rows, axes) if axes > 1 else None
+        self.tokens, self.positions, self.tables, self.adapters = (_indices(rows) for _ in range(4))  # each [rows]
+        self.pages = _indices(entries)  # page tables, end to end
+        self.window_pages = _indices(entries) if windows else None  # the same for sliding-window layers
+        self.reach = _indices(rows) if spans else None  # the last position that each row attends to
+        self.slots = _indices(rows) if slots else None  # each row's recurrent state
+        self.axes = _indices(rows, axes) if axes > 1 else None  # positions for multi-axis rope
 
     def batch(self, rows: int, windowed: bool = False) -> Batch:
         pages = self.window_pages if windowed and self.window_pages is not None else self.pages
-        columns = (first(column, rows) for column in (self.reach, self.slots))
+        columns = (first_rows(column, rows) for column in (self.reach, self.slots))
         return Batch(
             torch.from_numpy(self.positions[:rows]),
             torch.from_numpy(self.tables[:rows]),
@@ -34,7 +34,7 @@ class InputBuffers:
         )
 
     def fill(self, chunks: Sequence[Chunk]) -> int:
-        """Returns the number of rows."""
+        """Writes a step's chunks into the buffers, and returns the number of rows."""
         row = entry = 0
         extras = any(column is not None for column in (self.window_pages, self.reach, self.slots, self.axes))
         for chunk in chunks:
@@ -59,13 +59,13 @@ class InputBuffers:
                 self.reach[rows][(positions >= start) & (positions < end)] = min(end - 1, positions[-1])
         if self.slots is not None:
             self.slots[rows] = chunk.slot
-        if self.axes is not None and self.axes.shape[1] == 2:  # short sequences, and long ones
+        if self.axes is not None and self.axes.shape[1] == 2:  # LongRoPE: short and long sequences
             self.axes[rows] = positions[:, None] * [not chunk.long, chunk.long]
         elif self.axes is not None:
             self.axes[rows] = positions[:, None] if chunk.rope_positions is None else chunk.rope_positions
 
 
-def first(column: NDArray[np.int32] | None, rows: int) -> Tensor | None:
+def first_rows(column: NDArray[np.int32] | None, rows: int) -> Tensor | None:
     return None if column is None else torch.from_numpy(column[:rows])
 
 

@@ -14,14 +14,14 @@ from treadle_engine.models.draft import DraftHead
 from treadle_engine.models.families import decoder_spec
 from treadle_engine.models.inputs import InputBuffers
 from treadle_engine.models.layers.feed_forward import Moe
-from treadle_engine.models.passes import Embeddings, Passes
+from treadle_engine.models.passes import Embeddings, RecordedPasses
 from treadle_engine.models.spec import DecoderSpec
-from treadle_engine.models.towers import Encoding, Tensors, load_tower
+from treadle_engine.models.towers import Encoding, MediaTensors, load_tower
 from treadle_engine.options import EngineOptions
 from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, ZERO_POINTS
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import StepPlan
-from treadle_engine.sharding.split import WHOLE, Split
+from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import MediaError, ModelError
@@ -34,12 +34,14 @@ CHOICES = {
 
 
 def check_choices(options: EngineOptions) -> None:
+    """Raises `ModelError` for an unknown `quantization`, `dtype` or `kv_dtype`."""
     for name, choices in CHOICES.items():
         if (value := getattr(options, name)) not in choices:
             raise ModelError(f"{name}={value!r} is not supported; use {' or '.join(map(repr, choices))}")
 
 
 def open_backend(options: EngineOptions) -> Backend:
+    """Creates the backend that the options ask for."""
     backend = select_backend(options.backend, options.device)
     if not options.deterministic:
         return backend
@@ -51,11 +53,17 @@ def open_backend(options: EngineOptions) -> Backend:
 
 
 class Model:
+    """A checkpoint's decoder, media tower and caches on one backend.
+
+    The engine calls `allocate` once. In each step it calls `forward` with a plan, and then `head` for the logits of the
+    rows that it will sample from.
+    """
+
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, head: bool = True) -> None:
         check_choices(options)
         config = Config(checkpoint.config)
         spec = decoder_spec(config)
-        self._describe(spec, options)
+        self._set_limits(spec, options)
         self.backend = open_backend(options)
         loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
         with loader.progress:
@@ -65,14 +73,14 @@ class Model:
         self.has_encoder = self._tower is not None
         self.embedding_width = spec.width * (1 + (self._tower.added_layers if self._tower else 0))
 
-    def _describe(self, spec: DecoderSpec, options: EngineOptions) -> None:
+    def _set_limits(self, spec: DecoderSpec, options: EngineOptions) -> None:
         self.max_context = spec.max_context if options.max_context is None else options.max_context
         if type(self.max_context) is not int or not 2 <= self.max_context <= spec.max_context:
             raise ModelError(f"max_context must be from 2 to this model's {spec.max_context}, not {self.max_context!r}")
         self.vocab_size, self.width, self._options = spec.vocabulary, spec.width, options
         self.bidirectional_media = spec.bidirectional_media
 
-    def _load_decoder(self, loader: Loader, spec: DecoderSpec, head: bool, split: Split = WHOLE) -> None:
+    def _load_decoder(self, loader: Loader, spec: DecoderSpec, head: bool, split: ShardSpec = UNSHARDED) -> None:
         self._decoder = decoder = Decoder(loader, spec, head, split)
         self._draft = DraftHead(decoder) if self._options.speculation == "head" and split.last_stage else None
         self._layers = [*decoder.layers, *([self._draft.layer] if self._draft else [])]
@@ -80,20 +88,20 @@ class Model:
         self.window = max(layer.window for layer in decoder.layers)
         self.short_context = max((rope.short_context for rope in decoder.frequencies), default=0)
         self._adapters = Adapters(self.backend, self.dtype, decoder.parts)
-        self._passes: Passes | None = None
+        self._passes: RecordedPasses | None = None
 
         sizes = dict.fromkeys(("full", "window", "state"), 0)
         for layer in self._layers:
-            sizes[layer.keeps] += sum(cache.nbytes for cache in self._new_cache(layer, 1))
-        self.page_bytes = max(sizes["full"] + sizes["window"], 64)  # with no attention, pages only name prefixes
+            sizes[layer.cache_kind] += sum(cache.nbytes for cache in self._new_cache(layer, 1))
+        self.page_bytes = max(sizes["full"] + sizes["window"], 64)  # never 0: pages also key the prefix cache
         self.window_page_bytes, self.state_bytes = sizes["window"], sizes["state"]
 
     def allocate(self, pages: int, window_pages: int | None = None, slots: int = 0) -> None:
-        """Makes the caches and the step's buffers, in place of any before. By default windowed layers use `pages`."""
+        """Allocates the caches and step buffers, replacing any before. By default windowed layers also get `pages`."""
         self._passes = None
         counts = {"full": pages, "window": window_pages or pages, "state": max(slots, 1)}
         try:
-            caches = {layer.index: self._new_cache(layer, counts[layer.keeps]) for layer in self._layers}
+            caches = {layer.index: self._new_cache(layer, counts[layer.cache_kind]) for layer in self._layers}
         except (OSError, RuntimeError, OverflowError) as error:
             raise ModelError(
                 f"no room for {pages * self.page_bytes >> 20} MiB of cache; lower kv_cache_size"
@@ -107,21 +115,22 @@ class Model:
             spans=self.bidirectional_media,
             slots=self.state_bytes > 0,
         )
-        self._passes = Passes(
+        self._passes = RecordedPasses(
             self._decoder, inputs, caches, options.max_sequences, self.embedding_width - self.width, self._draft
         )
 
-    def largest_media(self) -> Tensors | None:
+    def largest_media(self) -> MediaTensors | None:
+        """Blank input of the largest default size, for measuring the tower's working memory."""
         return self._tower.largest() if self._tower else None
 
-    def encode(self, tensors: Tensors) -> Encoding:
-        """Yields between slices of work, and returns one media item's embedding rows."""
+    def encode(self, tensors: MediaTensors) -> Encoding:
+        """Runs the tower on one media item. Yields between slices of work, and returns [tokens, embedding_width]."""
         if self._tower is None:
             raise MediaError("this model reads only text")
         return self._tower(tensors)
 
     def adapter(self, name: str) -> int:
-        """The number by which a chunk asks for the LoRA adapter in this folder or on the hub. Safe on any thread."""
+        """Loads a LoRA adapter from a folder or the hub, and returns its id for chunks. Safe on any thread."""
         return self._adapters.number(name)
 
     def forward(self, plan: StepPlan, embeddings: Embeddings = ()) -> None:
@@ -139,11 +148,11 @@ class Model:
             passes.transform(rows)
 
     def head(self, rows: Sequence[int]) -> Tensor:
-        """The logits of these rows of the last forward pass, valid until the next call."""
+        """The logits [len(rows), vocabulary] of these rows of the last forward pass, valid until the next call."""
         return self._allocated.logits(rows)
 
     def hidden(self, rows: Sequence[int]) -> Tensor:
-        """Likewise, their final normalized states."""
+        """The final normalized states [len(rows), width] of these rows, valid until the next call."""
         return self._allocated.hidden(rows)
 
     def draft(self, following: Sequence[int], rows: Sequence[int]) -> Tensor:
@@ -154,12 +163,12 @@ class Model:
         return self._allocated.draft(following, rows)
 
     def expert_counts(self) -> Tensor | None:
-        """How many tokens each expert of each sparse layer has had."""
+        """How many tokens each expert has been routed, as [sparse layers, experts]."""
         counts = [moe.counts for _, moe in self._sparse_layers()]
         return torch.stack(counts) if counts else None
 
     def expert_tokens(self) -> list[tuple[int, int, int, int]]:
-        """The same as a rank, a layer, an expert and its count. Safe on any thread."""
+        """`expert_counts` as (rank, layer, expert, count) tuples. Safe on any thread."""
         layers = self._sparse_layers()
         return [(0, index, expert, count) for index, moe in layers for expert, count in enumerate(moe.counts.tolist())]
 
@@ -167,7 +176,7 @@ class Model:
         return [(one.index, one.feed_forward) for one in self._decoder.layers if isinstance(one.feed_forward, Moe)]
 
     @property
-    def _allocated(self) -> Passes:
+    def _allocated(self) -> RecordedPasses:
         assert self._passes, "allocate comes first"
         return self._passes
 

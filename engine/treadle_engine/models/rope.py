@@ -1,4 +1,4 @@
-"""Rotary frequencies, with the scalings that stretch them over a longer context."""
+"""Computes rotary (RoPE) frequencies, with the scalings that extend them to a longer context."""
 
 import math
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from treadle_engine.models.config import EXTREME, Config, Unsupported
 from treadle_types.errors import ModelError
 
 # Within the model's own context, "dynamic" changes nothing.
-PLAIN = ("default", "mrope", "dynamic")
-STRETCHED = ("linear", "llama3", "yarn", "longrope", "proportional")
+UNSCALED_TYPES = ("default", "mrope", "dynamic")
+SCALED_TYPES = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """`frequencies` has a row for each axis of a token's position: one, or time, height and width.
+    """The inverse frequencies of one rotary embedding.
 
-    With a `short_context` there are two: a sequence up to that length lies along the first, a longer one along the
-    second.
+    `frequencies` is [axes, rope_dim / 2]. A position has one axis, or three (time, height and width). LongRoPE has two:
+    the first for sequences of up to `short_context` tokens, and the second for longer ones.
     """
 
     frequencies: tuple[tuple[float, ...], ...]
@@ -42,43 +42,49 @@ def rope_kind(config: Config) -> object:
 
 
 def longest_context(config: Config) -> int:
-    """Model cards have users add YaRN to a config, and leave its `max_position_embeddings` alone."""
+    """The most tokens that a sequence may have.
+
+    Model cards tell users to add YaRN to a config and leave `max_position_embeddings` alone, so YaRN's factor counts
+    too.
+    """
     trained, context = _contexts(config)
     factor = rope_section(config).number("factor", 1) if rope_kind(config) == "yarn" else 0
     return max(context, min(int(trained * factor), 1 << 30))
 
 
-def read_rope(config: Config, head_size: int, default_theta: float, share: float = 1) -> Rope:
-    """`share` is how much of a head turns, unless the config says."""
+def read_rope(config: Config, head_size: int, default_theta: float, rotary_fraction: float = 1) -> Rope:
+    """The rotary embedding that a config describes. `rotary_fraction` is the default `partial_rotary_factor`."""
     rope = rope_section(config)
     kind = rope_kind(config)
-    if kind not in PLAIN + STRETCHED:
-        raise Unsupported(f"rope scaling {kind!r:.40} is not supported; {', '.join(STRETCHED)} are")
+    if kind not in UNSCALED_TYPES + SCALED_TYPES:
+        raise Unsupported(f"rope scaling {kind!r:.40} is not supported; {', '.join(SCALED_TYPES)} are")
     theta = rope.number("rope_theta", config.number("rope_theta", default_theta))
     if theta <= 1:
         raise ModelError(f"rope_theta in config.json must be over 1, not {theta}")
-    turned = int(head_size * rope.number("partial_rotary_factor", config.number("partial_rotary_factor", share)))
-    size = head_size if kind == "proportional" else turned
-    if size % 2 or not 0 < turned <= head_size:
+    rope_dim = int(
+        head_size * rope.number("partial_rotary_factor", config.number("partial_rotary_factor", rotary_fraction))
+    )
+    size = head_size if kind == "proportional" else rope_dim
+    if size % 2 or not 0 < rope_dim <= head_size:
         raise ModelError("head_dim times partial_rotary_factor in config.json must be an even part of a head")
     frequencies = theta ** -(np.arange(0, size, 2) / size)
-    if kind in PLAIN:
+    if kind in UNSCALED_TYPES:
         return _rope([frequencies])
     if kind == "proportional":
-        return _rope([frequencies * (np.arange(size // 2) < turned // 2) / rope.number("factor", 1)])
+        return _rope([frequencies * (np.arange(size // 2) < rope_dim // 2) / rope.number("factor", 1)])
 
     trained, context = _contexts(config)
     if kind == "longrope":
         return _long_rope(rope, frequencies, trained, context)
     factor, scale = rope.number("factor", context / trained if kind == "yarn" else None), 1.0
-    stretched: NDArray[np.float64] | float = 1.0  # for each frequency, the share that is slowed by `factor`
+    interpolated: NDArray[np.float64] | float = 1.0  # for each frequency, how much of it is scaled
     if kind == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         turns = trained * frequencies / (2 * math.pi)
-        stretched = np.clip((high - turns) / max(high - low, 1e-9), 0, 1)
+        interpolated = np.clip((high - turns) / max(high - low, 1e-9), 0, 1)
     elif kind == "yarn":
-        stretched, scale = _yarn(rope, size, theta, trained, factor)
-    return _rope([frequencies * (1 - stretched + stretched / factor)], scale)
+        interpolated, scale = _yarn(rope, size, theta, trained, factor)
+    return _rope([frequencies * (1 - interpolated + interpolated / factor)], scale)
 
 
 def with_axes(rope: Rope, config: Config, sections: list[int], interleaved: bool) -> Rope:
@@ -99,7 +105,7 @@ def yarn_gain(factor: float, strength: float) -> float:
 
 
 def _contexts(config: Config) -> tuple[int, int]:
-    """The context before it was stretched, and as stated."""
+    """The context length that the model was trained at, and the one that the config states."""
     context, key = config.size("max_position_embeddings", 2048, most=1 << 30), "original_max_position_embeddings"
     return config.size(key, rope_section(config).size(key, context, most=1 << 30), most=1 << 30), context
 
@@ -119,15 +125,15 @@ def _long_rope(rope: Config, frequencies: NDArray[np.float64], trained: int, con
 
 
 def _yarn(rope: Config, size: int, theta: float, trained: int, factor: float) -> tuple[NDArray[np.float64], float]:
-    def pair_that_turns(times: float) -> float:
+    def index_for_rotations(times: float) -> float:
         return size / 2 * math.log(trained / (2 * math.pi * times), theta)
 
-    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    first, last = index_for_rotations(rope.number("beta_fast", 32)), index_for_rotations(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
     scale = yarn_gain(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         scale = yarn_gain(factor, rope.number("mscale")) / yarn_gain(factor, rope.number("mscale_all_dim"))
-    stretched = np.clip((np.arange(size // 2) - first) / (last - first or 1e-3), 0, 1)
-    return stretched, rope.number("attention_factor", scale)
+    interpolated = np.clip((np.arange(size // 2) - first) / (last - first or 1e-3), 0, 1)
+    return interpolated, rope.number("attention_factor", scale)

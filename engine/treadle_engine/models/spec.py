@@ -1,4 +1,4 @@
-"""What tells one decoder from another. A family is a function from a config to these."""
+"""Describes a decoder's architecture. A model family is a function from a config to a `DecoderSpec`."""
 
 from dataclasses import dataclass
 
@@ -8,27 +8,31 @@ from treadle_engine.models.rope import Rope
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
+    """Multi-head or grouped-query attention."""
+
     heads: Heads
-    scale: float
+    scale: float  # multiplies the scores, usually head size ** -0.5
     rope: Rope | None
-    window: int = 0
-    head_norms: bool = False
+    window: int = 0  # the sliding window in tokens, or 0 for full attention
+    head_norms: bool = False  # RMSNorm on each query and key head
     qkv_bias: bool = False
     out_bias: bool = False
-    sinks: bool = False
+    sinks: bool = False  # a learned attention sink for each query head
     gated: bool = False  # each query head has a gate beside it, whose sigmoid multiplies the head's result
-    value_norm: bool = False  # without a weight
-    keys_are_values: bool = False
-    borrows: int | None = None  # the layer whose keys and values it reads, having none of its own
+    value_norm: bool = False  # RMSNorm without a weight on each value head
+    keys_are_values: bool = False  # `k_proj` gives the values too
+    borrows: int | None = None  # the layer whose KV cache it shares, having none of its own
 
 
 @dataclass(frozen=True, slots=True)
 class LatentSpec:
+    """Multi-head latent attention (MLA), as in DeepSeek."""
+
     latent: Latent
     scale: float
     rope: Rope
     query_rank: int  # 0: queries come straight from the hidden state
-    plain: int  # a head's query and key columns without rope
+    nope_dim: int  # a head's query and key columns without rope
     value_size: int
     interleaved: bool  # the stored rope columns pair up as neighbours, not as halves
     bias: bool = False
@@ -38,18 +42,20 @@ class LatentSpec:
 class RecurrentSpec:
     """A causal convolution, and then the gated delta rule or Mamba-2's selective scan."""
 
-    delta: bool
+    delta: bool  # the gated delta rule, not Mamba-2
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
-    taps: int
+    taps: int  # the convolution's kernel size
     conv_bias: bool = False
     bias: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class MlpSpec:
+    """A gated MLP. `width` is its intermediate size."""
+
     width: int
     activation: Activation
     bias: bool = False
@@ -57,6 +63,8 @@ class MlpSpec:
 
 @dataclass(frozen=True, slots=True)
 class MoeSpec:
+    """A mixture of gated MLPs. `width` is one expert's intermediate size."""
+
     width: int
     activation: Activation
     experts: int
@@ -65,7 +73,7 @@ class MoeSpec:
     scale: float = 1.0
     bias: bool = False
     interleaved: bool = False  # the stored gates and ups alternate
-    shared: MlpSpec | None = None  # which every token goes through
+    shared: MlpSpec | None = None  # the shared expert, which every token goes through
     shared_gate: bool = False
 
 
@@ -74,25 +82,29 @@ MixerSpec = AttentionSpec | LatentSpec | RecurrentSpec
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
+    """One layer. Its mixer is the block that mixes tokens: attention or a recurrence."""
+
     mixer: MixerSpec
     feed_forward: MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True, slots=True)
 class DecoderSpec:
+    """A whole decoder: its sizes, its layers, and how it differs from Llama's."""
+
     vocabulary: int
     width: int
     layers: tuple[LayerSpec, ...]
     max_context: int
     eps: float
-    tied: bool
+    tied: bool  # the output head shares the embeddings' weight
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     norm_offset: float = 0.0  # added to the stored weights of norms
-    sandwich: bool = False  # each block's result is normalized too, and media rows are not scaled as tokens are
-    scaled_layers: bool = False  # each layer ends by multiplying the stream by a stored number
+    sandwich: bool = False  # as in Gemma: a norm after each block too, and media rows are not scaled
+    scaled_layers: bool = False  # each layer ends by multiplying the residual by a stored scalar
     layer_inputs: tuple[int, int] | None = None  # the vocabulary and width of a further embedding for each layer
     bidirectional_media: bool = False
-    unused: tuple[str, ...] = ()  # how the names start of weights that a checkpoint may have besides
+    unused: tuple[str, ...] = ()  # prefixes of weights that a checkpoint may have and we skip

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from treadle_engine.backends.cpu import thread_count
-from treadle_engine.parallel.placement import Seat, numa_nodes, seats
+from treadle_engine.parallel.placement import CpuAffinity, assign_cpus, numa_nodes
 from treadle_engine.sharding.rank import RankInfo
 
 SHARED_BYTES = 2 << 20  # for each rank; a larger sum takes several rounds
@@ -25,51 +25,53 @@ FAILED = b"!"  # starts the answer of a rank whose call raised; a pickle never d
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class Crew(NamedTuple):
-    """The ranks of one model, numbered stage by stage."""
+class WorldConfig(NamedTuple):
+    """How many ranks a model has, numbered stage by stage, and on which devices."""
 
-    world: int  # how many ranks there are
-    per_stage: int
+    world: int  # the world size
+    ranks_per_stage: int
     device: str = "cpu"  # the first rank's; on accelerators the others take the following ones
 
 
-class Site(NamedTuple):
-    """Those of a crew's ranks that one process starts."""
+class HostConfig(NamedTuple):
+    """The ranks that one launcher process starts, and what they share."""
 
     ranks: range
-    neighbours: list[int]  # all that are on the same machine, these included
-    folder: Path  # which they remove as they end
-    meeting: str
+    local_ranks: list[int]  # every rank on this machine, these included
+    folder: Path  # temporary; the ranks remove it when they exit
+    init_method: str
     environment: Mapping[str, str]
 
 
-class Launched(Protocol):
-    """Ranks that each run `worker.serve`."""
+class RankProcesses(Protocol):
+    """Running ranks, local or on Ray, each of which runs `worker.serve`."""
 
     def send(self, message: bytes) -> None:
-        """To every rank."""
+        """Sends a message to every rank."""
 
     def receive(self, seconds: float) -> list[bytes] | None:
-        """Every rank's next answer, or a failure alone, as the others may be waiting for that rank. None if not yet."""
+        """Every rank's next answer, or None after `seconds`. A failure comes alone, as the others may be blocked."""
 
     def ended(self) -> str | None:
-        """Which rank has ended and how, if one has."""
+        """Describes a rank that has exited, or returns None."""
 
     def stop(self) -> None:
         """Ends them all, whatever they are doing."""
 
 
 class LocalRanks:
-    """Fresh interpreters, which import nothing of the caller's, so a script needs no `__main__` guard."""
+    """Ranks in fresh interpreters. They import nothing of the caller's, so a script needs no `__main__` guard."""
 
-    def __init__(self, crew: Crew, site: Site | None = None) -> None:
+    def __init__(self, world_config: WorldConfig, host_config: HostConfig | None = None) -> None:
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self._connections: list[Connection] = []
         self._answers: dict[object, bytes] = {}
-        self._folder = folder = site.folder if site else new_folder()
-        everyone = range(crew.world)
+        self._folder = folder = host_config.folder if host_config else new_folder()
+        everyone = range(world_config.world)
         try:
-            self._start_all(crew, site or Site(everyone, list(everyone), folder, f"file://{folder}/store", {}))
+            self._start_all(
+                world_config, host_config or HostConfig(everyone, list(everyone), folder, f"file://{folder}/store", {})
+            )
         except BaseException:
             self.stop()
             raise
@@ -104,43 +106,53 @@ class LocalRanks:
             process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _start_all(self, crew: Crew, site: Site) -> None:
-        here = len(site.neighbours)
-        found = seats(here, min(here, crew.per_stage), thread_count(), numa_nodes())
-        kind, _, first = crew.device.partition(":")
+    def _start_all(self, world_config: WorldConfig, host_config: HostConfig) -> None:
+        here = len(host_config.local_ranks)
+        found = assign_cpus(here, min(here, world_config.ranks_per_stage), thread_count(), numa_nodes())
+        kind, _, first = world_config.device.partition(":")
         shared = None
         with ExitStack() as files:
-            for index, rank in enumerate(site.ranks):
-                if kind == "cpu" and len(site.ranks) >= crew.per_stage > 1 and rank % crew.per_stage == 0:
-                    shared = _shared_memory(files, crew.per_stage * SHARED_BYTES)
+            for index, rank in enumerate(host_config.ranks):
+                if (
+                    kind == "cpu"
+                    and len(host_config.ranks) >= world_config.ranks_per_stage > 1
+                    and rank % world_config.ranks_per_stage == 0
+                ):
+                    shared = _shared_memory(files, world_config.ranks_per_stage * SHARED_BYTES)
                 device = kind if kind == "cpu" else f"{kind}:{int(first or 0) + index}"
-                seat = found[site.neighbours.index(rank)]
+                affinity = found[host_config.local_ranks.index(rank)]
                 if kind != "cpu":  # which node is nearest to a device is not known
-                    seat = seat._replace(cpus=None)
-                self._start(RankInfo(rank, crew.world, crew.per_stage, site.meeting, shared, device), seat, site)
+                    affinity = affinity._replace(cpus=None)
+                self._start(
+                    RankInfo(
+                        rank, world_config.world, world_config.ranks_per_stage, host_config.init_method, shared, device
+                    ),
+                    affinity,
+                    host_config,
+                )
 
-    def _start(self, place: RankInfo, seat: Seat, site: Site) -> None:
+    def _start(self, rank_info: RankInfo, affinity: CpuAffinity, host_config: HostConfig) -> None:
         ours, theirs = socket.socketpair()
         for limit in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             ours.setsockopt(socket.SOL_SOCKET, limit, struct.pack("ll", TRANSFER_SECONDS, 0))
         for end in (ours, theirs):
             end.setblocking(True)  # whatever default timeout the caller has set
         self._connections.append(Connection(ours.detach()))
-        settings = [os.getpid(), str(self._folder), sorted(seat.cpus or ()), theirs.fileno(), place]
+        settings = [os.getpid(), str(self._folder), sorted(affinity.cpus or ()), theirs.fileno(), rank_info]
         environment = {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path))),
             "GLOO_SOCKET_IFNAME": LOOPBACK,
             "NCCL_SOCKET_IFNAME": LOOPBACK,
-            "TREADLE_THREADS": str(seat.threads),
-            "OMP_NUM_THREADS": str(seat.threads),
+            "TREADLE_THREADS": str(affinity.threads),
+            "OMP_NUM_THREADS": str(affinity.threads),
         }
         with theirs:
-            self.processes[place.rank] = subprocess.Popen(
+            self.processes[rank_info.rank] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "treadle_engine.parallel.process", json.dumps(settings)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *([] if place.shared is None else [place.shared])],
-                env={**os.environ, **environment, **site.environment},
+                pass_fds=[theirs.fileno(), *([] if rank_info.shared is None else [rank_info.shared])],
+                env={**os.environ, **environment, **host_config.environment},
                 start_new_session=True,  # Ctrl-C is the caller's to handle, and it may go on using the model
             )
 
@@ -150,7 +162,7 @@ def new_folder() -> Path:
 
 
 def _shared_memory(files: ExitStack, size: int) -> int:
-    """It has no name, so nothing can leave it behind."""
+    """The descriptor of an unnamed file of `size` bytes, which no crash can leave behind."""
     file = files.enter_context(tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None))  # noqa: SIM115
     file.write(bytes(size))  # a full disk is an error now, and not a crash later
     file.flush()

@@ -16,21 +16,26 @@ from treadle_engine.models.model import Model
 from treadle_engine.models.passes import Embeddings
 from treadle_engine.models.spec import DecoderSpec, MoeSpec
 from treadle_engine.options import EngineOptions
-from treadle_engine.parallel.launch import Crew, Launched, LocalRanks
+from treadle_engine.parallel.launch import LocalRanks, RankProcesses, WorldConfig
 from treadle_engine.parallel.ranks import Ranks
-from treadle_engine.parallel.worker import Holding, Logits
+from treadle_engine.parallel.worker import Logits, ShardInfo
 from treadle_engine.scheduling.plan import StepPlan
-from treadle_engine.sharding.split import WHOLE, Split
+from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError, RequestError
 
-MOST_RANKS = 64
+MAX_RANKS = 64
 
 
 class SplitModel(Model):
+    """A `Model` that forwards its calls to rank processes, for tensor, pipeline and expert parallelism."""
+
     def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, launch: Callable[[Crew], Launched] | None = None
+        self,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        launch: Callable[[WorldConfig], RankProcesses] | None = None,
     ) -> None:
         name = "tensor_parallel" if options.tensor_parallel > 1 else "pipeline_parallel"
         _check_options(name, options)
@@ -51,13 +56,14 @@ class SplitModel(Model):
     def allocate(self, pages: int, window_pages: int | None = None, slots: int = 0) -> None:
         self.ranks.call("allocate", self.embedding_width, pages, window_pages, slots)
         self.ranks.loading = False
+        # [max_sequences, vocabulary].
         self._logits = torch.empty(self._options.max_sequences, self.vocab_size, dtype=torch.float32)
 
     def free_memory(self) -> int:
-        """As if the model were whole: the ranks that have least room for their part of each page set the limit."""
+        """The bytes available for whole pages, as limited by the ranks with least room for their part of each."""
         free, needed = dict[object, int](), dict[object, int]()
-        for (where, size), holding in zip(self.ranks.call("free_memory"), self.holdings, strict=True):
-            free[where], needed[where] = size, needed.get(where, 0) + holding.page_bytes
+        for (where, size), shard_info in zip(self.ranks.call("free_memory"), self.shard_infos, strict=True):
+            free[where], needed[where] = size, needed.get(where, 0) + shard_info.page_bytes
         return min(free[where] * self.page_bytes // needed[where] for where in free)
 
     def adapter(self, name: str) -> int:
@@ -77,42 +83,43 @@ class SplitModel(Model):
         wanted = {chunk.adapter for chunk in plan.chunks}
         adapters = {number: own for own, number in list(self._numbers.items()) if number in wanted}
         rows = [(places, values.float().numpy(force=True)) for places, values in embeddings]
-        self.ranks.call("forward", plan, rows, adapters, ahead=self._options.pipeline_parallel - 1)
+        self.ranks.call("forward", plan, rows, adapters, max_pending=self._options.pipeline_parallel - 1)
 
     def head(self, rows: Sequence[int]) -> Tensor:
-        return self._joined(self.ranks.call("head", rows), len(rows))
+        return self._gather_logits(self.ranks.call("head", rows), len(rows))
 
     def draft(self, following: Sequence[int], rows: Sequence[int]) -> Tensor:
-        return self._joined(self.ranks.call("draft", following, rows), len(rows))
+        return self._gather_logits(self.ranks.call("draft", following, rows), len(rows))
 
     def expert_tokens(self) -> list[tuple[int, int, int, int]]:
         counts = self.ranks.last.get("forward")
         return [
             (rank, layer, expert, int(counts[rank][row, column]) if counts else 0)
-            for rank, holding in enumerate(self.holdings)
-            for row, (layer, experts) in enumerate(holding.experts)
+            for rank, shard_info in enumerate(self.shard_infos)
+            for row, (layer, experts) in enumerate(shard_info.experts)
             for column, expert in enumerate(experts)
         ]
 
-    def _load_decoder(self, loader: Loader, spec: DecoderSpec, head: bool, split: Split = WHOLE) -> None:
+    def _load_decoder(self, loader: Loader, spec: DecoderSpec, head: bool, split: ShardSpec = UNSHARDED) -> None:
         options = self._options
         _check_model(spec, options)
         self.backend.overlaps = False  # the ranks cannot read a token that is still on this process's device
         total = options.tensor_parallel * options.pipeline_parallel
         try:
-            launched = self._launch(Crew(total, options.tensor_parallel, str(self.backend.device)))
+            launched = self._launch(WorldConfig(total, options.tensor_parallel, str(self.backend.device)))
         except OSError as error:
             raise ModelError(f"the processes for {self._checkpoint.name} could not be started: {error}") from error
         self.ranks = Ranks(launched, self._checkpoint.name)
-        self.holdings: list[Holding] = self.ranks.call("load", self._checkpoint, options, spec, self.backend.name)
-        weights, pages, window_pages, states, windows, contexts, _, unread = zip(*self.holdings, strict=True)
+        self.shard_infos: list[ShardInfo] = self.ranks.call("load", self._checkpoint, options, spec, self.backend.name)
+        weights, pages, window_pages, states, windows, contexts, _, unread = zip(*self.shard_infos, strict=True)
         self.weights = Footprint(*map(sum, zip(*weights, strict=True)))
         self.page_bytes, self.window_page_bytes, self.state_bytes = sum(pages), sum(window_pages), sum(states)
         self.window, self.short_context = max(windows), max(contexts)
         self.dtype, self.quantization = loader.dtype, loader.quantization
-        loader.unread_by_others = set.intersection(*unread)
+        loader.unread_by_all_ranks = set.intersection(*unread)
 
-    def _joined(self, answers: Sequence[Logits], rows: int) -> Tensor:
+    def _gather_logits(self, answers: Sequence[Logits], rows: int) -> Tensor:
+        """Joins the ranks' ranges of the vocabulary into logits [rows, vocabulary]."""
         logits = self._logits.numpy()
         for parts in answers:
             for ids, columns in parts:
@@ -120,16 +127,16 @@ class SplitModel(Model):
         return self._logits[:rows].to(self.backend.device)
 
 
-def _on_ray(crew: Crew) -> Launched:
+def _on_ray(world_config: WorldConfig) -> RankProcesses:
     from treadle_engine.parallel.on_ray import RayRanks
 
-    return RayRanks(crew)
+    return RayRanks(world_config)
 
 
 def _check_options(name: str, options: EngineOptions) -> None:
     platform, total = choose(options.backend, options.device), options.tensor_parallel * options.pipeline_parallel
-    if total > MOST_RANKS:
-        raise ModelError(f"tensor_parallel times pipeline_parallel must be at most {MOST_RANKS}")
+    if total > MAX_RANKS:
+        raise ModelError(f"tensor_parallel times pipeline_parallel must be at most {MAX_RANKS}")
     if options.placement == "ray" and not find_spec("ray"):
         raise ModelError("placement='ray' needs Ray: install treadle[ray]")
     if platform.device != "cpu":
@@ -145,8 +152,8 @@ def _check_options(name: str, options: EngineOptions) -> None:
 
 
 def _check_model(spec: DecoderSpec, options: EngineOptions) -> None:
-    """What can be refused before any process starts."""
-    split = Split(ranks=options.tensor_parallel, stages=options.pipeline_parallel)
+    """Refuses a model that cannot be divided as asked, before any process starts."""
+    split = ShardSpec(ranks=options.tensor_parallel, stages=options.pipeline_parallel)
     stage_layers(spec, split)
     for layer in spec.layers:
         if heads := getattr(layer.mixer, "heads", None):

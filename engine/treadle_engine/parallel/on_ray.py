@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from treadle_engine.parallel.launch import FAILED, Crew, LocalRanks, Site, new_folder
+from treadle_engine.parallel.launch import FAILED, HostConfig, LocalRanks, WorldConfig, new_folder
 from treadle_types.errors import ModelError, ServerError
 
 PLACING_SECONDS = 300  # an autoscaler may have machines to start
@@ -26,8 +26,8 @@ RESOURCES = {"cuda": "GPU", "xpu": "GPU", "npu": "NPU"}  # Ray's names for devic
 log = logging.getLogger("treadle")
 
 
-class Host:
-    """The actor. Its ranks end when it does, and it ends with the process that made it."""
+class RankActor:
+    """The Ray actor that starts one machine's ranks. They exit with it, and it with the process that made it."""
 
     def __init__(self) -> None:
         self._address, self._folder = str(ray.util.get_node_ip_address()), new_folder()
@@ -39,14 +39,14 @@ class Host:
         return folder.is_dir()
 
     def free_port(self) -> str:
-        family, _, _, _, place = socket.getaddrinfo(address := self._address, 0)[0]
+        family, _, _, _, rank_info = socket.getaddrinfo(address := self._address, 0)[0]
         with socket.socket(family) as probe:
-            probe.bind(place)
+            probe.bind(rank_info)
             return f"tcp://{f'[{address}]' if ':' in address else address}:{probe.getsockname()[1]}"
 
-    def start(self, crew: Crew, ranks: range, neighbours: list[int], meeting: str) -> None:
-        environment = {} if len(neighbours) == crew.world else _interfaces(self._address)
-        self._ranks = LocalRanks(crew, Site(ranks, neighbours, self._folder, meeting, environment))
+    def start(self, world_config: WorldConfig, ranks: range, local_ranks: list[int], init_method: str) -> None:
+        environment = {} if len(local_ranks) == world_config.world else _interfaces(self._address)
+        self._ranks = LocalRanks(world_config, HostConfig(ranks, local_ranks, self._folder, init_method, environment))
 
     def exchange(self, message: bytes) -> list[bytes]:
         self._ranks.send(message)
@@ -64,9 +64,11 @@ class Host:
 
 
 class RayRanks:
-    def __init__(self, crew: Crew) -> None:
+    """`RankProcesses` in a placement group of a Ray cluster."""
+
+    def __init__(self, world_config: WorldConfig) -> None:
         _connect()
-        kind = crew.device.partition(":")[0]
+        kind = world_config.device.partition(":")[0]
         if kind != "cpu" and kind not in RESOURCES:
             raise ModelError(f"placement='ray' cannot reserve devices of the kind {kind!r}")
         self._hosts: list[Any] = []
@@ -74,15 +76,20 @@ class RayRanks:
         self._calls: deque[list[Any]] = deque()
         needs = ["CPU", *([RESOURCES[kind]] if kind in RESOURCES else [])]  # one of each for a rank
         room = [min(node["Resources"].get(name, 0) for name in needs) for node in ray.nodes() if node["Alive"]]
-        stages = crew.world // crew.per_stage
+        stages = world_config.world // world_config.ranks_per_stage
         # A stage's ranks talk in every layer, so they stay together if they can. Stages go apart, for the memory.
-        together = sum(most // crew.per_stage for most in room) >= stages or sum(room) < crew.world
-        size = crew.per_stage if together else 1
+        together = (
+            sum(capacity // world_config.ranks_per_stage for capacity in room) >= stages
+            or sum(room) < world_config.world
+        )
+        size = world_config.ranks_per_stage if together else 1
         bundle = dict.fromkeys(needs, size)
-        self._group = ray.util.placement_group([bundle] * (crew.world // size), "SPREAD" if together else "PACK")
+        self._group = ray.util.placement_group(
+            [bundle] * (world_config.world // size), "SPREAD" if together else "PACK"
+        )
         try:
-            self._await_room(f"{crew.world // size} x {bundle}")
-            self._start(crew._replace(device=kind), size, bundle)
+            self._await_placement(f"{world_config.world // size} x {bundle}")
+            self._start(world_config._replace(device=kind), size, bundle)
         except BaseException as error:
             self.stop()
             if isinstance(error, ray.exceptions.RayError):
@@ -128,36 +135,36 @@ class RayRanks:
                     ray.kill(host)
                 ray.util.remove_placement_group(self._group)
 
-    def _await_room(self, wanted: str) -> None:
-        if _arrives([ready := self._group.ready()], QUIET_SECONDS):
+    def _await_placement(self, wanted: str) -> None:
+        if _wait_for([ready := self._group.ready()], QUIET_SECONDS):
             return
         log.warning("waiting for the Ray cluster to have %s free", wanted)
-        if not _arrives([ready], PLACING_SECONDS):
+        if not _wait_for([ready], PLACING_SECONDS):
             raise ModelError(f"placement='ray' needs {wanted} free, and waited {PLACING_SECONDS} seconds for that")
 
-    def _start(self, crew: Crew, size: int, bundle: dict[str, int]) -> None:
-        actor: Any = ray.remote(concurrency_groups={"watching": 2})(Host)
+    def _start(self, world_config: WorldConfig, size: int, bundle: dict[str, int]) -> None:
+        actor: Any = ray.remote(concurrency_groups={"watching": 2})(RankActor)
         others = dict(bundle)
         counts = {"num_cpus": others.pop("CPU"), "num_gpus": others.pop("GPU", 0), "resources": others}
-        shares = [range(first, first + size) for first in range(0, crew.world, size)]
+        shares = [range(first, first + size) for first in range(0, world_config.world, size)]
         for index in range(len(shares)):
             where = PlacementGroupSchedulingStrategy(self._group, index)
             self._hosts.append(actor.options(scheduling_strategy=where, **counts).remote())
         addresses, folders = zip(*_results([host.describe.remote() for host in self._hosts]), strict=True)
-        meeting = f"file://{folders[0]}/store"
+        init_method = f"file://{folders[0]}/store"
         if not all(_results([host.sees.remote(folders[0]) for host in self._hosts])):
-            [meeting] = _results([self._hosts[0].free_port.remote()])
+            [init_method] = _results([self._hosts[0].free_port.remote()])
         starts = []
         for host, ranks, address in zip(self._hosts, shares, addresses, strict=True):
-            neighbours = [rank for rank in range(crew.world) if addresses[rank // size] == address]
-            starts.append(host.start.remote(crew, ranks, neighbours, meeting))
+            local_ranks = [rank for rank in range(world_config.world) if addresses[rank // size] == address]
+            starts.append(host.start.remote(world_config, ranks, local_ranks, init_method))
         _results(starts)
         for host, ranks in zip(self._hosts, shares, strict=True):
             self._watches[host.watch.options(concurrency_group="watching").remote()] = ranks
 
 
 def _connect() -> None:
-    """Neither starts a cluster nor searches for one: Ray waits many minutes for one that it finds but cannot reach."""
+    """Joins the cluster at RAY_ADDRESS. It does not search, as Ray waits minutes for a cluster that it cannot reach."""
     if ray.is_initialized():
         return
     if not (address := os.environ.get("RAY_ADDRESS")):
@@ -168,8 +175,8 @@ def _connect() -> None:
         raise ModelError(f"the Ray cluster at RAY_ADDRESS={address} cannot be joined: {_cause(error)}") from error
 
 
-def _arrives(calls: list[Any], seconds: float) -> bool:
-    """In short waits, between which a load can be interrupted."""
+def _wait_for(calls: list[Any], seconds: float) -> bool:
+    """Whether the calls finish within `seconds`. It polls, so that a load can be interrupted."""
     deadline = time.monotonic() + seconds
     while ray.wait(calls, num_returns=len(calls), timeout=POLL_SECONDS)[1]:
         if time.monotonic() > deadline:
@@ -178,7 +185,7 @@ def _arrives(calls: list[Any], seconds: float) -> bool:
 
 
 def _results(calls: list[Any]) -> list[Any]:
-    if not _arrives(calls, PLACING_SECONDS):
+    if not _wait_for(calls, PLACING_SECONDS):
         raise ModelError(f"Ray did not start the ranks within {PLACING_SECONDS} seconds")
     return list(ray.get(calls))
 
@@ -189,7 +196,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _interfaces(address: str) -> dict[str, str]:
-    """Left to itself gloo listens where the host's name points, which is often loopback."""
+    """Variables that bind gloo and NCCL to this address's interface. By default gloo often picks loopback."""
     import psutil  # Ray brings it
 
     names = [name for name, entries in psutil.net_if_addrs().items() if any(one.address == address for one in entries)]

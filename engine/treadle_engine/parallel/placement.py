@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Seat(NamedTuple):
+class CpuAffinity(NamedTuple):
+    """The processors and the thread count of one rank."""
+
     cpus: frozenset[int] | None  # None leaves it to the system
     threads: int
 
@@ -20,21 +22,21 @@ def numa_nodes(root: Path = Path("/sys/devices/system/node")) -> list[frozenset[
     return [node for node in nodes if node]
 
 
-def seats(count: int, per_stage: int, threads: int, nodes: Sequence[frozenset[int]]) -> list[Seat]:
-    """A stage's ranks work at once, so they divide the nodes and the threads. Stages mostly take turns, and share.
+def assign_cpus(count: int, ranks_per_stage: int, threads: int, nodes: Sequence[frozenset[int]]) -> list[CpuAffinity]:
+    """Divides the NUMA nodes and threads among a stage's ranks. Stages mostly run in turn, so they share them.
 
     A rank binds itself before it loads anything, and Linux gives it memory from the node that it runs on.
     """
-    each = max(1, threads // per_stage)
+    each = max(1, threads // ranks_per_stage)
     if len(nodes) < 2:
-        return [Seat(None, each)] * count
+        return [CpuAffinity(None, each)] * count
     bound = []
     for rank in range(count):
         first = rank * len(nodes) // count
         bound.append(frozenset[int]().union(*nodes[first : max(first + 1, (rank + 1) * len(nodes) // count)]))
     found = []
     for rank, cpus in enumerate(bound):
-        start = rank - rank % per_stage
-        own = threads * len(cpus) // sum(map(len, nodes)) // bound[start : start + per_stage].count(cpus)
-        found.append(Seat(cpus, max(1, own)))
+        start = rank - rank % ranks_per_stage
+        own = threads * len(cpus) // sum(map(len, nodes)) // bound[start : start + ranks_per_stage].count(cpus)
+        found.append(CpuAffinity(cpus, max(1, own)))
     return found

@@ -12,9 +12,9 @@ WATCH_SECONDS = 0.2
 
 
 def main() -> None:
-    parent, folder, cpus, descriptor, place = json.loads(sys.argv[1])
+    parent, folder, cpus, descriptor, rank_info = json.loads(sys.argv[1])
 
-    def follow_parent() -> None:
+    def exit_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(WATCH_SECONDS)
         shutil.rmtree(folder, ignore_errors=True)
@@ -22,11 +22,11 @@ def main() -> None:
 
     if cpus:
         os.sched_setaffinity(0, cpus)
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     from treadle_engine.parallel.worker import serve
     from treadle_engine.sharding.rank import RankInfo
 
-    serve(Connection(descriptor), RankInfo(*place))
+    serve(Connection(descriptor), RankInfo(*rank_info))
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # gloo's own shutdown would wait for ranks that may be gone
 

@@ -6,25 +6,25 @@ import time
 import weakref
 from typing import Any
 
-from treadle_engine.parallel.launch import FAILED, Launched
+from treadle_engine.parallel.launch import FAILED, RankProcesses
 from treadle_types.errors import ModelError, ServerError, TreadleError
 from treadle_types.system.forks import OwningProcess
 
-STEP_SECONDS = 600.0  # for which ranks may be silent in a step
+STEP_SECONDS = 600.0  # the longest wait for a step's answer
 POLL_SECONDS = 0.2  # a load is interrupted only between Python's instructions
-DYING_SECONDS = 0.2  # from a rank's sockets closing to its status being known
+EXIT_STATUS_SECONDS = 0.2  # from a rank's sockets closing to its status being known
 QUEUED_BYTES = 4096  # a socket takes so much at once, on any system
 
 
-def _stop(launched: Launched, process: OwningProcess) -> None:
+def _stop(launched: RankProcesses, process: OwningProcess) -> None:
     if process.is_current:  # a forked child's exit must leave its parent's ranks alone
         launched.stop()
 
 
 class Ranks:
-    """Every rank answers every call, in order. Safe on any thread."""
+    """Makes remote calls to a model's ranks, each of which answers every call in order. Safe on any thread."""
 
-    def __init__(self, launched: Launched, model: str) -> None:
+    def __init__(self, launched: RankProcesses, model: str) -> None:
         self.launched, self._model = launched, model
         self.loading = True
         self._failure: TreadleError | None = None
@@ -36,28 +36,31 @@ class Ranks:
 
     @property
     def lost(self) -> bool:
-        """If so, the survivors have been ended, and their memory is free for the next load."""
+        """Whether a rank has failed. If so, the others have been stopped and their memory is free."""
         if not self._closed and (self._failure or self.launched.ended()):
             self._fail(EOFError())
             return True
         return False
 
-    def call(self, method: str, *arguments: object, ahead: int | None = None) -> list[Any]:
-        """Each rank's answer. With `ahead`, gives none: the call is sent once at most so many are unanswered."""
+    def call(self, method: str, *arguments: object, max_pending: int | None = None) -> list[Any]:
+        """Calls a method of every `RankWorker`, and returns their answers.
+
+        With `max_pending`, it waits until at most that many calls are unanswered, sends this one, and returns [].
+        """
         message = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
         with self._lock:
             if self._failure:
                 raise self._fail(self._failure)
             try:
-                if ahead is not None:  # above 0 only for a pipeline, whose ranks read while they work
-                    self._settle(ahead)
-                elif len(message) > QUEUED_BYTES:  # of the others, only an idle one is sure to read it
-                    self._settle(0)
+                if max_pending is not None:  # above 0 only for a pipeline, whose ranks read while they work
+                    self._drain(max_pending)
+                elif len(message) > QUEUED_BYTES:  # a busy rank may not read it, and the send would block
+                    self._drain(0)
                 self.launched.send(message)
                 self._methods.append(method)
-                if ahead is not None:
+                if max_pending is not None:
                     return []
-                self._settle(0)
+                self._drain(0)
                 return self.last.pop(method)
             except BaseException as error:
                 failure = self._fail(error)
@@ -69,7 +72,7 @@ class Ranks:
         self._closed = True
         self._stop()
 
-    def _settle(self, left: int) -> None:
+    def _drain(self, left: int) -> None:
         while len(self._methods) > left:
             self.last[self._methods.pop(0)] = self._answers()
 
@@ -83,17 +86,17 @@ class Ranks:
         return [pickle.loads(answer) for answer in answers]
 
     def _fail(self, error: BaseException) -> TreadleError:
-        """Gives a copy of the first failure, with a traceback of its own."""
+        """Stops the ranks, and returns a fresh copy of the first failure."""
         with self._failing:
             self._failure = self._failure or self._explain(error)
             self._stop()
         return type(self._failure)(*self._failure.args)
 
     def _explain(self, error: BaseException) -> TreadleError:
-        """A rank that has ended is the cause, though another may be first to complain."""
+        """The error for the caller. A rank that exited is named as the cause, even if another failed first."""
         if self._closed:
             return ServerError("the model is closed or asleep")
-        time.sleep(DYING_SECONDS)
+        time.sleep(EXIT_STATUS_SECONDS)
         ended = self.launched.ended()
         if self.loading and isinstance(error, ModelError) and not ended:
             return error

@@ -26,17 +26,17 @@ from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.backends import open_rank_backend
 from treadle_engine.sharding.group import Group
 from treadle_engine.sharding.rank import RankInfo
-from treadle_engine.sharding.split import Split
+from treadle_engine.sharding.split import ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import RequestError, ServerError, TreadleError
 
 Floats = NDArray[np.float32]
-Logits = list[tuple[slice, Floats]]  # ranges of token ids, and their columns
+Logits = list[tuple[slice, Floats]]  # ranges of token ids, and their logits [rows, len(range)]
 
 
-class Holding(NamedTuple):
-    """What a rank has loaded."""
+class ShardInfo(NamedTuple):
+    """The sizes of what one rank has loaded."""
 
     weights: Footprint
     page_bytes: int
@@ -45,29 +45,31 @@ class Holding(NamedTuple):
     window: int
     short_context: int
     experts: list[tuple[int, range]]  # each sparse layer, and the experts whose tokens this rank counts
-    unread: set[str]
+    unread: set[str]  # the checkpoint's weights that it did not load
 
 
 class Shard(Model):
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, spec: DecoderSpec, split: Split) -> None:
+    """The part of a decoder that one rank holds."""
+
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, spec: DecoderSpec, split: ShardSpec) -> None:
         assert split.group
         self.backend, self._tower = split.group.backend, None
-        self._describe(spec, options)
+        self._set_limits(spec, options)
         loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
         loader.progress.total = (loader.progress.total or 0) // (split.ranks * split.stages)
-        loader.progress.disable = loader.progress.disable or split.group.place.rank > 0
+        loader.progress.disable = loader.progress.disable or split.group.rank_info.rank > 0
         with loader.progress:
             self._load_decoder(loader, spec, True, split)
         self.token_ranges = [ids for ids, _ in self._decoder.output]
-        counted = split.whole_experts or split.rank == 0  # or else rank 0 has the same counts
-        self.holding = Holding(
+        counted = split.expert_parallel or split.rank == 0  # or else rank 0 has the same counts
+        self.shard_info = ShardInfo(
             self.weights,
             self.page_bytes,
             self.window_page_bytes,
             self.state_bytes,
             self.window,
             self.short_context,
-            [(index, moe.held) for index, moe in self._sparse_layers() if counted],
+            [(index, moe.local_experts) for index, moe in self._sparse_layers() if counted],
             set(loader.finish()),
         )
 
@@ -79,33 +81,35 @@ class Shard(Model):
 
 
 class RankWorker:
-    """Its methods are the calls of `SplitModel`."""
+    """Answers the calls that `SplitModel` makes through `Ranks`."""
 
-    def __init__(self, place: RankInfo) -> None:
-        self._place = place
+    def __init__(self, rank_info: RankInfo) -> None:
+        self._rank_info = rank_info
 
-    def load(self, checkpoint: Checkpoint, options: EngineOptions, spec: DecoderSpec, backend: str) -> Holding:
-        self._platform = platform = choose(backend, self._place.device)
+    def load(self, checkpoint: Checkpoint, options: EngineOptions, spec: DecoderSpec, backend: str) -> ShardInfo:
+        self._platform = platform = choose(backend, self._rank_info.device)
         if platform.runtime:
             platform.runtime.set_device(platform.device)  # collectives use the current one
-        group = Group(self._place, open_rank_backend(platform, options))
+        group = Group(self._rank_info, open_rank_backend(platform, options))
         if not checkpoint.folder.is_dir():  # this is another machine, with a cache of its own
             revision = checkpoint.folder.name if checkpoint.on_hub else options.revision
             checkpoint = Checkpoint.open(checkpoint.name, revision)
-        stage, rank = divmod(self._place.rank, options.tensor_parallel)
-        split = Split(rank, options.tensor_parallel, stage, options.pipeline_parallel, options.expert_parallel, group)
+        stage, rank = divmod(self._rank_info.rank, options.tensor_parallel)
+        split = ShardSpec(
+            rank, options.tensor_parallel, stage, options.pipeline_parallel, options.expert_parallel, group
+        )
         self._shard = Shard(checkpoint, options, spec, split)
-        return self._shard.holding
+        return self._shard.shard_info
 
     def allocate(self, embedding_width: int, pages: int, window_pages: int | None, slots: int) -> None:
         self._shard.embedding_width = embedding_width
         self._shard.allocate(pages, window_pages, slots)
-        self._shard.warm_up(largest_only=pages == 1)  # which is only the trial that finds the working memory
+        self._shard.warm_up(largest_only=pages == 1)  # one page means the trial that measures working memory
 
     def free_memory(self) -> tuple[str | int, int]:
         """A name for the memory that holds this rank's caches, the same in ranks that share it, and its free bytes."""
         is_own = self._platform.runtime and not self._platform.unified_memory
-        return self._place.rank if is_own else socket.gethostname(), free_memory(self._platform)
+        return self._rank_info.rank if is_own else socket.gethostname(), free_memory(self._platform)
 
     def adapter(self, name: str) -> int | RequestError:
         try:
@@ -118,32 +122,32 @@ class RankWorker:
     ) -> NDArray[np.int64] | None:
         """`adapters` has every rank's own number for each in the plan. Gives the experts' counts."""
         for chunk in plan.chunks:
-            chunk.adapter = chunk.adapter and adapters[chunk.adapter][self._place.rank]
+            chunk.adapter = chunk.adapter and adapters[chunk.adapter][self._rank_info.rank]
         self._shard.forward(plan, [(rows, torch.from_numpy(values)) for rows, values in embeddings])
-        counts = self._shard.expert_counts() if self._shard.holding.experts else None
+        counts = self._shard.expert_counts() if self._shard.shard_info.experts else None
         return None if counts is None else counts.numpy(force=True)
 
     def head(self, rows: Sequence[int]) -> Logits:
-        return self._own(self._shard.head(rows)) if self._shard.token_ranges else []
+        return self._local_logits(self._shard.head(rows)) if self._shard.token_ranges else []
 
     def draft(self, following: Sequence[int], rows: Sequence[int]) -> Logits:
-        return self._own(self._shard.draft(following, rows)) if self._shard.token_ranges else []
+        return self._local_logits(self._shard.draft(following, rows)) if self._shard.token_ranges else []
 
-    def _own(self, logits: Tensor) -> Logits:
+    def _local_logits(self, logits: Tensor) -> Logits:
         return [(ids, np.ascontiguousarray(logits[:, ids].numpy(force=True))) for ids in self._shard.token_ranges]
 
 
-def serve(connection: Connection, place: RankInfo) -> None:
+def serve(connection: Connection, rank_info: RankInfo) -> None:
     """Answers calls until the connection closes. Only the process that started this one is at its other end."""
-    worker = RankWorker(place)
+    worker = RankWorker(rank_info)
     messages = _messages(connection)
     with contextlib.suppress(OSError):
-        for message in _read_ahead(messages) if place.world > place.per_stage else messages:
+        for message in _read_ahead(messages) if rank_info.world > rank_info.ranks_per_stage else messages:
             method, arguments = pickle.loads(message)
             try:
                 answer = pickle.dumps(getattr(worker, method)(*arguments), pickle.HIGHEST_PROTOCOL)
             except Exception as error:
-                answer = FAILED + pickle.dumps(_explained(error, place.rank, method))
+                answer = FAILED + pickle.dumps(_as_treadle_error(error, rank_info.rank, method))
             connection.send_bytes(answer)
 
 
@@ -154,7 +158,7 @@ def _messages(connection: Connection) -> Iterator[bytes]:
 
 
 def _read_ahead(messages: Iterator[bytes]) -> Iterator[bytes]:
-    """A stage is sent its next chunks while it works, and they may be more than a socket holds."""
+    """Reads messages on a thread, since a busy stage is sent more chunks than a socket holds."""
     queue: SimpleQueue[bytes] = SimpleQueue()
 
     def read() -> None:
@@ -168,7 +172,7 @@ def _read_ahead(messages: Iterator[bytes]) -> Iterator[bytes]:
     return iter(queue.get, b"")
 
 
-def _explained(error: Exception, rank: int, method: str) -> TreadleError:
+def _as_treadle_error(error: Exception, rank: int, method: str) -> TreadleError:
     known = explain(error, "loading" if method in ("load", "allocate") else "step")
     if isinstance(known, TreadleError):
         return known

@@ -11,6 +11,8 @@ CAPTURING = threading.RLock()
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Platform:
+    """A device and its capabilities."""
+
     name: str  # for people, like `card` and `architecture`
     device: str  # torch's name for it
     card: str = ""

@@ -49,7 +49,7 @@ def find_cuda(device: str) -> Platform | None:
     card = torch.cuda.get_device_properties(index)
     platform = amd(card.gcnArchName.split(":")[0]) if torch.version.hip else nvidia(10 * card.major + card.minor)
     return replace(
-        _placed(platform, "cuda", index, card),
+        _on_device(platform, "cuda", index, card),
         processors=card.multi_processor_count,
         unified_memory=bool(card.is_integrated),
     )
@@ -60,7 +60,7 @@ def find_xpu(device: str) -> Platform | None:
         return None
     card = torch.xpu.get_device_properties(index)
     return replace(
-        _placed(_GPU, "xpu", index, card),
+        _on_device(_GPU, "xpu", index, card),
         name="xpu",
         processors=card.gpu_subslice_count,
         shared_memory=getattr(card, "local_mem_size", 64 * KIB),  # older versions of torch lack these two
@@ -78,7 +78,7 @@ def find_ascend(device: str) -> Platform | None:
     card = vars(torch)["npu"].get_device_properties(index)
     cores = getattr(card, "cube_core_num", 20)
     # The port allows a program 96 KiB for all of its tensors, and not only for those that it loads.
-    return replace(_placed(_GPU, "npu", index, card), name="ascend", processors=cores, shared_memory=48 * KIB)
+    return replace(_on_device(_GPU, "npu", index, card), name="ascend", processors=cores, shared_memory=48 * KIB)
 
 
 def other(device: str) -> Platform:
@@ -103,7 +103,7 @@ def _index(device: str, kind: str) -> int | None:
     return int(number) if number.isdecimal() and int(number) < runtime.device_count() else None
 
 
-def _placed(platform: Platform, kind: str, index: int, card: Any) -> Platform:
+def _on_device(platform: Platform, kind: str, index: int, card: Any) -> Platform:
     platform = replace(platform, device=f"{kind}:{index}", card=card.name, runtime=getattr(torch, kind))
     if platform.backend == "triton" and not find_spec("triton"):
         return replace(platform, backend="reference", obstacle="Triton is not installed")

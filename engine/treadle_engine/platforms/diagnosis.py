@@ -19,6 +19,8 @@ HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Facts:
+    """What the machine, its driver and torch report about GPUs."""
+
     vendors: frozenset[str] = frozenset()  # of the cards on the bus
     driver: str = ""  # NVIDIA's version
     cuda: str = ""  # the version that torch was built for
@@ -51,7 +53,7 @@ def gather(root: Path = Path("/")) -> Facts:
 
 
 def problems(facts: Facts, chosen: Platform) -> list[str]:
-    """A sentence for each, with its remedy."""
+    """A sentence for each problem found, with its remedy."""
     return list(_unused(facts) if chosen.device == "cpu" else _unfit(facts, chosen))
 
 

@@ -1,4 +1,4 @@
-"""What a weight matrix is, before any backend lays it out."""
+"""Describes weight matrices and their quantization, independently of any backend's layout."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -19,18 +19,21 @@ def round_up(value: int, multiple: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Coding:
-    """How a matrix is stored that keeps the codes it was published with. See `Coded`."""
+    """The format of a matrix that was already quantized in its checkpoint. `Coded` holds the data."""
 
     levels: Literal["integer", "fp4", "fp8"]  # a code stands for code - 2 ** (bits - 1), an E2M1 or an E4M3 number
     bits: int  # 4, 5, 6 or 8
     group: int  # how many inputs share a scale: a multiple of 16. The last group may be short
-    offsets: bool = False
-    ordered: bool = False
+    offsets: bool = False  # each group has an offset as well as a scale
+    ordered: bool = False  # the inputs are permuted (GPTQ's act-order)
 
 
 @dataclass(frozen=True, slots=True)
 class MatrixFormat:
-    """A matrix has `experts * rows` rows. If gated, an expert's rows are its gates and then its ups."""
+    """A matrix's shape, [experts * rows, inputs], and its number format.
+
+    If gated, an expert's rows are its gates and then its ups. The `repr` is part of the pack cache's key.
+    """
 
     number: str  # a key of FLOAT_TYPES or ZERO_POINTS
     outputs: int
@@ -74,7 +77,10 @@ class MatrixFormat:
 
 
 class Quantized(NamedTuple):
-    """x W' = rotate(x * input_scale) V', where V = scales * (codes - zero point) + offsets, group by group."""
+    """A matrix that was quantized on load.
+
+    x W' = rotate(x * input_scale) V', where V = scales * (codes - zero point) + offsets, group by group.
+    """
 
     codes: Tensor  # uint8 [rows, padded inputs]
     scales: Tensor  # float16 [rows, groups]
@@ -87,11 +93,14 @@ class Quantized(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """x W' = x[:, order] V', where V = scales * the codes' levels + offsets, group by group. Nothing is rotated."""
+    """A matrix that keeps the codes of its checkpoint.
+
+    x W' = x[:, order] V', where V = scales * the codes' levels + offsets, group by group. Nothing is rotated.
+    """
 
     codes: Tensor  # uint8 [rows, inputs]
     scales: Tensor  # float32 [rows, groups]
-    offsets: Tensor | None = None  # likewise
+    offsets: Tensor | None = None  # float32 [rows, groups]
     order: Tensor | None = None  # int32 [experts, inputs]
 
     def to(self, device: torch.device) -> "Coded":
@@ -99,7 +108,7 @@ class Coded(NamedTuple):
         return Coded(self.codes.to(device), self.scales.to(device), offsets, order)
 
     def values(self, coding: Coding, rows: slice = slice(None)) -> Tensor:
-        """Rows of V."""
+        """Dequantizes rows of V, as float32 [rows, inputs]."""
         codes = self.codes[rows]
         if coding.levels == "integer":
             levels = codes.float() - 2 ** (coding.bits - 1)

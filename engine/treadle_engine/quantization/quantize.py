@@ -33,6 +33,7 @@ def rotate(x: Tensor) -> Tensor:
 
 
 def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quantized:
+    """Quantizes `weight` [rows, inputs] to int8 or int4. `balance` evens out int4's columns first."""
     pieces = _pieces(weight)
     # Random signs keep inputs of one sign, as after a ReLU, from piling up in one rotated channel.
     input_scale = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float().to(weight.device)
@@ -76,13 +77,14 @@ def _pieces(weight: Tensor) -> list[slice]:
 
 
 def rotated_values(weight: Quantized, form: MatrixFormat, rows: slice = slice(None)) -> Tensor:
-    """The matrix that `Quantized` calls V."""
+    """Dequantizes rows of the matrix that `Quantized` calls V, as float32 [rows, padded inputs]."""
     levels = weight.codes[rows].float().unflatten(1, (-1, form.group)) - ZERO_POINTS[form.number]
     values: Tensor = levels * weight.scales[rows, :, None]
     return (values if weight.offsets is None else values + weight.offsets[rows, :, None]).flatten(1)
 
 
 def _round_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds `groups` [rows, groups, group size] symmetrically. Returns levels, and scales [rows, groups]."""
     scale = (groups.abs().amax(-1, keepdim=True) / 127 + SMALLEST_SCALE).half()
     return groups.div_(scale.float()).round_().clamp_(-127, 127), scale[..., 0]
 

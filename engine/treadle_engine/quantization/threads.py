@@ -15,11 +15,11 @@ from treadle_types.system.threads import ThreadPool
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
-MOST_THREADS = 4  # more would wait for the GIL between operations
+MAX_THREADS = 4  # more would wait for the GIL between operations
 
 
 def _use_one_torch_thread() -> None:
-    """For the calling thread alone. `torch.set_num_threads` would also apply to every thread that starts later."""
+    """Limits torch to one thread for the caller alone. `torch.set_num_threads` would affect later threads too."""
     torch.get_num_threads()  # torch sets up a thread when it is first asked, which would undo what follows
     library = ctypes.CDLL(torch._C.__file__)
     for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
@@ -27,7 +27,7 @@ def _use_one_torch_thread() -> None:
             setter(1)
 
 
-_pool = ThreadPool(min(torch.get_num_threads(), MOST_THREADS), "treadle-quantize", _use_one_torch_thread)
+_pool = ThreadPool(min(torch.get_num_threads(), MAX_THREADS), "treadle-quantize", _use_one_torch_thread)
 
 
 def map_pieces(work: Callable[[Piece], Result], pieces: Iterable[Piece], device: torch.device) -> list[Result]:

@@ -1,4 +1,4 @@
-"""The backends as ranks use them: a recorded pass can hold exchanges with other ranks."""
+"""Backends for ranks, whose recorded passes can include collectives."""
 
 from typing import Protocol
 
@@ -13,22 +13,24 @@ from treadle_engine.platforms import Platform
 
 
 class RankBackend(Backend, Protocol):
-    """Its buffers start as zeros, which `Spread` and `SlicedExperts` rely on."""
+    """A backend that can call Python within a pass. Its buffers start as zeros, which the parallel layers rely on."""
 
-    def between_ops(self, call: Step, rows: int) -> None:
+    def host_call(self, call: Step, rows: int) -> None:
         """Makes a Python call at this point of a pass, with the number of rows in it."""
 
 
 class NativeRank(NativeBackend):
+    """Records a pass as C++ programs with Python calls between them."""
+
     def __init__(self, invariant: bool = False) -> None:
         super().__init__(invariant=invariant)
         self._steps: list[Step] = []
 
-    def record(self, step: Step, most_rows: int) -> Step:
+    def record(self, step: Step, max_rows: int) -> Step:
         steps = self._steps = []
         self._begin()
         try:
-            step(most_rows)
+            step(max_rows)
         finally:
             self._recording = None
 
@@ -38,7 +40,7 @@ class NativeRank(NativeBackend):
 
         return replay
 
-    def between_ops(self, call: Step, rows: int) -> None:
+    def host_call(self, call: Step, rows: int) -> None:
         if self._recording is None:
             call(rows)
         else:
@@ -57,7 +59,7 @@ class ReferenceRank(ReferenceBackend):
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
         return super().buffer(rows, width, precise).zero_()
 
-    def between_ops(self, call: Step, rows: int) -> None:
+    def host_call(self, call: Step, rows: int) -> None:
         call(rows)
 
 
@@ -68,4 +70,4 @@ def open_rank_backend(platform: Platform, options: EngineOptions) -> RankBackend
         return ReferenceRank(platform.device)
     from treadle_engine.sharding.triton_rank import TritonRank
 
-    return TritonRank(platform, only_sums=options.pipeline_parallel == 1 and not options.expert_parallel)
+    return TritonRank(platform, only_all_reduce=options.pipeline_parallel == 1 and not options.expert_parallel)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 
 class RankInfo(NamedTuple):
-    """What one rank is told as it starts."""
+    """What a rank is told when it starts."""
 
     rank: int
-    world: int  # how many ranks there are
-    per_stage: int
-    meeting: str  # torch.distributed's `init_method`
+    world: int  # the world size
+    ranks_per_stage: int
+    init_method: str  # where torch.distributed's ranks meet
     shared: int | None = None  # the descriptor of memory that the ranks of this stage share, if they do
     device: str = "cpu"

@@ -11,63 +11,68 @@ if TYPE_CHECKING:
     from treadle_engine.backends.base import Heads
     from treadle_engine.sharding.group import Group
 
-# Columns are dealt out in the largest of these that leaves the shares even: quantized weights are padded to 64 inputs,
+# Columns are divided in the largest of these units that keeps shares even. Quantized weights are padded to 64 inputs,
 # and published codes can be cut at any 16.
 UNITS = (256, 128, 64, 32, 16)
-UNEVEN_BY = 16  # at worst one unit in so many
+MIN_UNITS_PER_RANK = 16  # so that shares differ by at most one part in this many
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
-    """This process is `rank` of the `ranks` that split each layer of `stage`. By default it holds everything."""
+class ShardSpec:
+    """This process's place in the model: `rank` of `ranks` in tensor parallelism, in `stage` of `stages`."""
 
     rank: int = 0
     ranks: int = 1
     stage: int = 0
     stages: int = 1
-    whole_experts: bool = False
+    expert_parallel: bool = False
     group: Group | None = None
 
     @property
     def last_stage(self) -> bool:
         return self.stage == self.stages - 1
 
-    def share(self, count: int, what: str, turn: int = 0) -> range:
-        """Where shares are uneven, `turn` moves the larger ones on to other ranks."""
+    def share(self, count: int, what: str, rotation: int = 0) -> range:
+        """This rank's range of `count` items. `rotation` varies which ranks get the larger of uneven shares."""
         if count < self.ranks:
             raise ModelError(f"tensor_parallel={self.ranks} is more than this model's {count} {what}")
-        place = (self.rank + turn) % self.ranks
-        return range(place * count // self.ranks, (place + 1) * count // self.ranks)
+        position = (self.rank + rotation) % self.ranks
+        return range(position * count // self.ranks, (position + 1) * count // self.ranks)
 
     def columns(self, count: int) -> range:
-        even = (unit for unit in UNITS if count % (unit * self.ranks) == 0 or count >= unit * self.ranks * UNEVEN_BY)
+        """This rank's range of a layer's `count` columns."""
+        even = (
+            unit
+            for unit in UNITS
+            if count % (unit * self.ranks) == 0 or count >= unit * self.ranks * MIN_UNITS_PER_RANK
+        )
         unit = next(even, UNITS[-1] if count >= UNITS[-1] * self.ranks else 1)
-        own = spanning(self.share(-(-count // unit), "columns in one layer"), unit)
+        own = scale_range(self.share(-(-count // unit), "columns in one layer"), unit)
         return range(own.start, min(own.stop, count))
 
-    def heads(self, heads: Heads, turn: int) -> tuple[range, range]:
-        """Query heads, and the key heads that they read. With too few key heads, several ranks hold each."""
+    def heads(self, heads: Heads, rotation: int) -> tuple[range, range]:
+        """This rank's query heads and KV heads. With fewer KV heads than ranks, each is replicated."""
         each = heads.queries // heads.keys
         if heads.keys >= self.ranks:
-            keys = self.share(heads.keys, "key heads", turn)
-            return spanning(keys, each), keys
+            keys = self.share(heads.keys, "key heads", rotation)
+            return scale_range(keys, each), keys
         self.share(heads.queries, "attention heads")
-        place = (self.rank + turn) % self.ranks
-        key = place * heads.keys // self.ranks
+        position = (self.rank + rotation) % self.ranks
+        key = position * heads.keys // self.ranks
         holders = [other for other in range(self.ranks) if other * heads.keys // self.ranks == key]
-        own = Split(holders.index(place), len(holders)).share(each, "query heads to a key head")
+        own = ShardSpec(holders.index(position), len(holders)).share(each, "query heads to a key head")
         return range(key * each + own.start, key * each + own.stop), range(key, key + 1)
 
     def experts(self, count: int, width: int) -> tuple[range, range]:
-        """Experts, and the hidden columns of each."""
-        if self.whole_experts:
+        """This rank's experts, and its intermediate columns of each."""
+        if self.expert_parallel:
             return self.share(count, "experts"), range(width)
         return range(count), self.columns(width)
 
 
-WHOLE = Split()
+UNSHARDED = ShardSpec()
 
 
-def spanning(items: range, size: int, offset: int = 0) -> range:
+def scale_range(items: range, size: int, offset: int = 0) -> range:
     """The rows or columns of these items, which have `size` each and start at `offset`."""
     return range(offset + items.start * size, offset + items.stop * size)

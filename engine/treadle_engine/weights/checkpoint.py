@@ -37,6 +37,8 @@ class JsonSection:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files: a folder, a hub snapshot or a GGUF file."""
+
     name: str
     folder: Path
     on_hub: bool = False
@@ -102,7 +104,7 @@ class Checkpoint:
         return [self.folder / name for name in sorted(set(names))]
 
     def fingerprints(self) -> list[str]:
-        """Of its weights, as they now are on disk."""
+        """A hash of each weight file as it now is on disk."""
         try:
             return [fingerprint(file) for file in self.weight_files()]
         except OSError as error:

@@ -16,11 +16,11 @@ from treadle_types.system.paths import cache_folder
 CHUNK_BYTES = 1 << 20
 _SHA256 = re.compile("[0-9a-f]{64}")
 
-_known: dict[tuple[Path, "Stamp"], str] = {}  # for a process whose cache folder cannot be written
+_known: dict[tuple[Path, "FileStamp"], str] = {}  # for a process whose cache folder cannot be written
 
 
-class Stamp(NamedTuple):
-    """Differs after any write. Copying tools can set the time of modification, but not the time of change."""
+class FileStamp(NamedTuple):
+    """File metadata that differs after any write. Copying tools can set mtime, but not ctime."""
 
     size: int
     modified: int
@@ -28,13 +28,13 @@ class Stamp(NamedTuple):
     inode: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
+    def of(cls, status: os.stat_result) -> "FileStamp":
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def fingerprint(file: Path) -> str:
     """A hash of the contents, which is computed again only when the stamp changes."""
-    real, stamp = file.resolve(), Stamp.of(file.stat())
+    real, stamp = file.resolve(), FileStamp.of(file.stat())
     record = cache_folder() / "fingerprints-v1" / hashlib.sha256(bytes(real)).hexdigest()[:32]
     with suppress(OSError, ValueError):
         recorded_stamp, found = json.loads(record.read_bytes())

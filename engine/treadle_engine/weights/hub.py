@@ -34,11 +34,11 @@ def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], ob
         if (link / "config.json").exists() and link.readlink().is_relative_to(_hub_cache()):
             known = link.readlink()
             if time.time() - link.lstat().st_mtime < RECHECK_SECONDS:
-                return _mended(name, known)
+                return _repaired(name, known)
     known = known or _cached_snapshot(name, revision)
     in_use = known if known and any(known.glob("*.safetensors")) else None
     try:
-        folder = _mended(name, _small_files(name, revision))
+        folder = _repaired(name, _small_files(name, revision))
         if in_use and folder != in_use:
             fetch_weights(folder)
     except ModelError as error:
@@ -55,7 +55,10 @@ def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], ob
 
 
 def download(name: str, revision: str | None, file: str, again: bool = False) -> Path | None:
-    """None if there is no such file. On the caller's thread, since Ctrl-C would have to wait for the client's own."""
+    """Downloads one file, and returns its path, or None if the hub has no such file.
+
+    It runs on the caller's thread, since Ctrl-C would have to wait for the client's own threads.
+    """
 
     class Bar(ProgressBar):
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -67,13 +70,13 @@ def download(name: str, revision: str | None, file: str, again: bool = False) ->
             super().__init__(*arguments, **options)
 
     failure = f"cannot download {file} of {name}"
-    with _asking(name, revision, failure) as client, suppress(client.errors.RemoteEntryNotFoundError):
+    with _hub_errors(name, revision, failure) as client, suppress(client.errors.RemoteEntryNotFoundError):
         return Path(client.hf_hub_download(name, file, revision=revision, force_download=again, tqdm_class=Bar))
     return None
 
 
 def is_whole(path: Path) -> bool:
-    """Whether a file is there and undamaged. Weights are held to the hub's hash after each write."""
+    """Whether a file exists and is undamaged. Weights are checked against the hub's hash whenever they change."""
     try:
         if path.suffix in (".safetensors", ".gguf") and (published := published_sha256(path)):
             return fingerprint(path) == published
@@ -101,13 +104,13 @@ def _hub_cache() -> Path:
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
-    """What any program has put in the hub's cache. The client refuses it offline over any missing file."""
-    with _asking(name, revision, f"cannot look for {name} in the hub's cache") as client:
+    """The snapshot in the hub's cache, found without the client, which offline refuses one that lacks any file."""
+    with _hub_errors(name, revision, f"cannot look for {name} in the hub's cache") as client:
         found = client.try_to_load_from_cache(name, "config.json", _hub_cache(), revision)
     return Path(found).parent if isinstance(found, str) else None
 
 
-def _mended(name: str, folder: Path) -> Path:
+def _repaired(name: str, folder: Path) -> Path:
     for file in folder.glob("*.json"):
         if not is_whole(file):
             with suppress(ModelError):  # if the file is needed, its reader will name it
@@ -121,7 +124,7 @@ def _small_files(name: str, revision: str | None) -> Path:
             options["disable"] = True
             super().__init__(*arguments, **options)
 
-    with _asking(name, revision, f"{name!r} is not a folder, and the Hugging Face hub did not give it") as client:
+    with _hub_errors(name, revision, f"{name!r} is not a folder, and the Hugging Face hub did not give it") as client:
         options = {"allow_patterns": SMALL_FILES, "ignore_patterns": NESTED_FILES, "tqdm_class": Hidden}
         try:
             return Path(client.snapshot_download(name, revision=revision, **options))
@@ -134,7 +137,7 @@ def _small_files(name: str, revision: str | None) -> Path:
 
 
 @contextmanager
-def _asking(name: str, revision: str | None, failure: str) -> Iterator[Any]:
+def _hub_errors(name: str, revision: str | None, failure: str) -> Iterator[Any]:
     huggingface_hub = _client()
     from huggingface_hub import errors
 

@@ -17,7 +17,7 @@ from treadle_engine.quantization.quantize import quantize, quantize_fp8
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.published import SafetensorsSource
 from treadle_engine.weights.rows import Rows, join
-from treadle_engine.weights.source import RawRows, Stored, WeightSource
+from treadle_engine.weights.source import RawRows, StoredMatrix, WeightSource
 from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError
 
@@ -26,6 +26,8 @@ LARGE_TABLE_BYTES = 32 << 20  # a smaller table is simply kept in memory
 
 
 class Loader:
+    """Turns named checkpoint tensors into a backend's matrices and norms, quantizing them if asked."""
+
     def __init__(self, checkpoint: Checkpoint, backend: Backend, dtype: str, quantization: str | None) -> None:
         self.backend = backend
         self._model = checkpoint.name
@@ -35,26 +37,26 @@ class Loader:
         self.quantization = quantization or source.method
         self._store = PackStore(source.files, source.settings)
         self._skipped: tuple[str, ...] = ()
-        self.dtype = backend.adopt(dtype, source.dtype)
-        self.unread_by_others: set[str] | None = None  # if other processes load some of the model
-        self.spare_weights = INT8_SHARE * source.count
+        self.dtype = backend.resolve_dtype(dtype, source.dtype)
+        self.unread_by_all_ranks: set[str] | None = None  # if other processes load some of the model
+        self.int8_budget = INT8_SHARE * source.count  # weights that may still stay in int8
         self.forms: list[MatrixFormat] = []  # of the matrices made so far
-        self.number = quantization or self.dtype
+        self.number = quantization or self.dtype  # the format of new matrices: a float type, "int8", "int4" or "fp8"
         self.progress = progress_bar("Loading weights", source.count)
 
     def __contains__(self, name: str) -> bool:
         return name in self._source
 
     def first_of(self, *names: str) -> str:
-        """Of the names that a tensor has had in published checkpoints, the one that this checkpoint uses."""
+        """The first of these names that the checkpoint has, or else the first."""
         return next((name for name in names if name in self), names[0])
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """As stored; empty if there is no tensor of just that name."""
+        """A tensor's stored shape, or () if there is none of exactly that name."""
         return self._source.shape(name)
 
     def skip(self, *prefixes: str) -> None:
-        """Weights whose names start so may go unread."""
+        """Lets weights with these prefixes go unread without an error."""
         self._skipped += prefixes
 
     def table(self, name: str, *shape: int) -> Tensor:
@@ -62,7 +64,7 @@ class Loader:
         if len(shape) == 2 and self.backend.device.type == "cpu":
             stored = self._source.matrix(name, shape, shape[1])
             if stored.raw and not stored.coding:
-                return stored.raw.values(self._kept_rows(name, shape[0], stored.raw))
+                return stored.raw.values(self._cached_rows(name, shape[0], stored.raw))
         return self._source.floats(name, shape)
 
     def embeddings(self, name: str, rows: int, width: int) -> Tensor | Callable[[Sequence[int]], Tensor]:
@@ -71,11 +73,12 @@ class Loader:
         if stored.coding is None:
             return self.table(name, rows, width).to(self.backend.device)
         if (raw := stored.raw) and self.backend.device.type == "cpu":
-            kept, values = self._kept_rows(name, rows, raw), raw.values
+            kept, values = self._cached_rows(name, rows, raw), raw.values
             return lambda ids: values(kept[list(ids)])
         return self.floats(Rows(name, (rows, width))).to(self.backend.device, FLOAT_TYPES[self.dtype])
 
     def vector(self, name: str, *shape: int) -> Tensor:
+        """A small tensor as float32 on the device."""
         return self._source.floats(name, shape).to(self.backend.device, torch.float32, copy=True)
 
     def norm(self, name: str, size: int, eps: float, centred: bool = False) -> Norm:
@@ -83,7 +86,7 @@ class Loader:
         return Norm(self.vector(self.first_of(f"{name}.weight", f"{name}.gamma"), size), eps, bias, centred)
 
     def floats(self, rows: Rows) -> Tensor:
-        """A matrix's values, however it is stored."""
+        """A matrix as float32 [rows, inputs], dequantized if need be."""
         stored = self._stored(rows)
         weight = rows.pick(stored.read())
         if not isinstance(weight, Coded):
@@ -93,13 +96,13 @@ class Loader:
         return values if weight.order is None else values[:, weight.order[0].argsort()]
 
     def biases(self, parts: Sequence[Rows], bias: bool | Collection[str]) -> Tensor | None:
-        """`bias` may name the layers that have one; the others get zeros."""
+        """The parts' biases, end to end. If `bias` names the layers that have one, the others get zeros."""
         if not bias:
             return None
         zeros = partial(torch.zeros, device=self.backend.device)
         return torch.cat(
             [
-                part.pick_entries(self.vector(f"{part.layer}.bias", part.shape[0]))
+                part.select_rows(self.vector(f"{part.layer}.bias", part.shape[0]))
                 if bias is True or part.layer in bias
                 else zeros(part.count)
                 for part in parts
@@ -107,11 +110,11 @@ class Loader:
         )
 
     def coding(self, rows: Rows) -> Coding | None:
-        """How they were published, unless as floats."""
+        """How these rows are quantized in the checkpoint, or None if they are floats."""
         return self._stored(rows).coding
 
-    def joinable(self, parts: Sequence[Rows]) -> bool:
-        """Whether they are stored so alike that they can be one matrix."""
+    def can_fuse(self, parts: Sequence[Rows]) -> bool:
+        """Whether the parts are quantized alike, so that they can be one matrix."""
         stored = [self._stored(part) for part in parts]
         return len({(one.coding and replace(one.coding, offsets=False), one.order) for one in stored}) == 1
 
@@ -122,14 +125,17 @@ class Loader:
         *,
         gated: bool = False,
         bias: bool | Collection[str] = False,
-        delicate: bool = False,
+        prefer_int8: bool = False,
     ) -> Matrix:
-        """One matrix from one or more layers that share an input, given by name with their output sizes."""
+        """Fuses layers that share an input into one matrix. `layers` may map their names to their output sizes.
+
+        `prefer_int8` keeps a sensitive matrix in int8 in an int4 model, while the budget lasts.
+        """
         parts = (
             [Rows.of(name, size, inputs) for name, size in layers.items()] if isinstance(layers, Mapping) else layers
         )
         rows = sum(part.count for part in parts)
-        number = "int8" if delicate and self._afford_int8(rows * inputs) else self.number
+        number = "int8" if prefer_int8 and self._take_int8_budget(rows * inputs) else self.number
         return self.matrix(
             parts, MatrixFormat(number, rows // (2 if gated else 1), inputs, gated), self.biases(parts, bias)
         )
@@ -146,12 +152,12 @@ class Loader:
             return [(slice(0, vocabulary), self.computed(name, form, lambda: table))]
         # Tokenizers number tokens by frequency, so the first quarter holds nearly all of the probability.
         common = round_up(vocabulary // 4, 32)
-        if common >= vocabulary or not self._afford_int8(common * inputs):
+        if common >= vocabulary or not self._take_int8_budget(common * inputs):
             common = 0
         parts = [("int8", range(common)), (self.number, range(common, vocabulary))]
         parts = [(number, ids[rank * len(ids) // ranks : (rank + 1) * len(ids) // ranks]) for number, ids in parts]
         return [
-            # A head's large columns meet large inputs, so they have nothing to hand over.
+            # No balancing: a head's large columns meet large inputs, so moving scale between them gains nothing.
             (
                 slice(ids.start, ids.stop),
                 self.matrix(
@@ -169,7 +175,7 @@ class Loader:
         bias: Tensor | None = None,
         balance: bool = True,
     ) -> Matrix:
-        """The parts' rows, end to end. Published codes are kept, and floats become `form.number`."""
+        """Packs the parts' rows, end to end. Quantized weights keep their codes, and floats become `form.number`."""
         if isinstance(parts, Mapping):
             parts = [Rows(name, shape, inputs=form.inputs) for name, shape in parts.items()]
         stored = [self._stored(part) for part in parts]
@@ -219,43 +225,45 @@ class Loader:
             return weight
 
         # Packing floats is only a copy, so a second copy on disk would buy little.
-        shelf = partial(self._store.fetch, f"{key} {form} {form.coding}") if form.quantized or form.coding else None
-        matrix = self.backend.matrix(form, load, bias, shelf)
+        pack_cache = (
+            partial(self._store.fetch, f"{key} {form} {form.coding}") if form.quantized or form.coding else None
+        )
+        matrix = self.backend.matrix(form, load, bias, pack_cache)
         self.forms.append(form)
         self.progress.update(form.experts * form.rows * form.inputs)
         return matrix
 
     def check_all_read(self) -> None:
-        """A weight that no layer asked for means that the config describes some other model."""
+        """Raises `ModelError` for a weight that no layer read, as the config then describes some other model."""
         for name in self.finish():
-            if self.unread_by_others is None or name in self.unread_by_others:
+            if self.unread_by_all_ranks is None or name in self.unread_by_all_ranks:
                 raise ModelError(f"{self._model} has the weight {name}, for which its config has no place")
 
     def finish(self) -> list[str]:
-        """Lets go of the files. Gives the weights that were neither read nor skipped."""
+        """Closes the files, and returns the names of the weights that were neither read nor skipped."""
         unread = [name for name in self._source.finish() if not name.startswith(self._skipped)]
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # or glibc keeps what packing used
             trim(0)
         return unread
 
-    def _stored(self, rows: Rows) -> Stored:
+    def _stored(self, rows: Rows) -> StoredMatrix:
         stored = self._source.matrix(rows.name, rows.shape, rows.inputs or rows.shape[-1])
         if rows.transposed and stored.coding:
             raise ModelError(f"{rows.name} of {self._model} is quantized along its outputs, which is not supported")
         return stored
 
-    def _kept_rows(self, name: str, rows: int, raw: RawRows) -> Tensor:
-        """A large table is mapped from a copy of our own, since the checkpoint may be overwritten later."""
+    def _cached_rows(self, name: str, rows: int, raw: RawRows) -> Tensor:
+        """A table's bytes [rows, row_bytes]. A large one is mapped from our own copy, which nobody overwrites."""
         size = rows * raw.row_bytes
         if size < LARGE_TABLE_BYTES:
             return raw.read()
         return self._store.fetch(f"table {name}", size, lambda: raw.read().flatten(), sparse=True).view(rows, -1)
 
-    def _afford_int8(self, weights: int) -> bool:
-        """In an int4 model, the first matrices that ask stay in int8, for as long as there are bits to spare."""
-        if self.number != "int4" or weights > self.spare_weights:
+    def _take_int8_budget(self, weights: int) -> bool:
+        """Takes `weights` from an int4 model's int8 budget, and says whether there was enough."""
+        if self.number != "int4" or weights > self.int8_budget:
             return False
-        self.spare_weights -= weights
+        self.int8_budget -= weights
         return True
 
 

@@ -1,4 +1,4 @@
-"""Safetensors checkpoints, plain or quantized. A matrix's format is told by the tensors that stand for it."""
+"""Reads safetensors checkpoints, plain or quantized. A matrix's format is told from its tensors' names and types."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
 from treadle_engine.weights.checkpoint import Checkpoint, JsonSection
-from treadle_engine.weights.source import RawRows, Shape, Stored
+from treadle_engine.weights.source import RawRows, Shape, StoredMatrix
 from treadle_engine.weights.tensors import FLOATS, Tensors
 from treadle_types.errors import ModelError
 
@@ -17,10 +17,10 @@ METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt")
 SCALE_TYPES = (*FLOATS, "F8_E4M3", "F8_E8M0", "U8")
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of eight neighbouring outputs
 # Activations and caches are scaled as they come, so scales that were calibrated for them are not needed.
-CALIBRATED = (".input_scale", ".input_zero_point", ".input_global_scale", ".activation_scale", ".output_scale")
+ACTIVATION_SCALES = (".input_scale", ".input_zero_point", ".input_global_scale", ".activation_scale", ".output_scale")
 CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")
 DERIVED = (".inv_freq", ".position_ids", ".weight_shape")  # they follow from the config
-NEEDLESS = CALIBRATED + CACHE_SCALES + DERIVED
+IGNORED_SUFFIXES = ACTIVATION_SCALES + CACHE_SCALES + DERIVED
 # Where tools describe their work when config.json does not.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 AUTO_ROUND = {
@@ -32,19 +32,21 @@ AUTO_ROUND = {
 
 
 class SafetensorsSource:
+    """A `WeightSource` for floats, GPTQ, AWQ, compressed-tensors, FP8, MXFP4 and ModelOpt."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._config = _description(checkpoint)
+        self._config = _quantization_config(checkpoint)
         self.method = _method(self._config)  # before the weights are downloaded
         if odd := self._scheme_values("num_bits") - {4, 8, 16}:
             raise ModelError(f"weights of {odd.pop()} bits are not supported; those of 4 and 8 are")
         self.files = checkpoint.weight_files()
         self._tensors = tensors = Tensors(checkpoint.name, self.files)
-        # Such a file alone proves nothing: it is often copied along with weights that have been made floats again.
+        # A side file counts only beside quantized tensors, as it is often copied along with dequantized weights.
         if self.method is None and any(name.endswith((".qweight", ".weight_scale")) for name in tensors.stored):
-            self._config = _side_description(checkpoint)
+            self._config = _side_file_config(checkpoint)
             self.method = _method(self._config)
         if all(dtype in FLOATS for dtype, shape in tensors.stored.values() if len(shape) > 1):
-            self.method = None  # and so is the description in config.json
+            self.method = None  # the same goes for a stale description in config.json
         self.settings = repr([checkpoint.config, self._config.values])
         floats = [(math.prod(shape), dtype) for dtype, shape in tensors.stored.values() if dtype in FLOATS]
         self.dtype = FLOATS[max(floats, default=(0, "F32"))[1]]
@@ -64,16 +66,16 @@ class SafetensorsSource:
 
     def finish(self) -> list[str]:
         names = sorted(self._tensors.stored.keys() - self._tensors.claimed)
-        unread = [name for name in names if not (name.endswith(NEEDLESS) or self._is_blank_bias(name))]
+        unread = [name for name in names if not (name.endswith(IGNORED_SUFFIXES) or self._is_blank_bias(name))]
         self._tensors.close()
         return unread
 
     def _is_blank_bias(self, name: str) -> bool:
-        """AutoGPTQ gives zeros to each layer that had no bias."""
+        """Whether this is one of the all-zero biases that AutoGPTQ adds to layers that had none."""
         quantized = name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in self._tensors
         return quantized and self._tensors.describe(name)[0] in FLOATS and not self._tensors.read(name).any()
 
-    def matrix(self, name: str, shape: Shape, inputs: int) -> Stored:
+    def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix:
         tensors, layer = self._tensors, name.removesuffix(".weight")
         if f"{layer}.qweight" in tensors and len(shape) == 2:
             return self._awq(layer, *shape) if self.method == "awq" else self._gptq(layer, *shape)
@@ -87,7 +89,7 @@ class SafetensorsSource:
             floats = tensors.claim(stored, shape)
             number = FLOAT_TYPES[FLOATS[dtype]]
             raw = RawRows(lambda: floats().view(torch.uint8), inputs * number.itemsize, lambda rows: rows.view(number))
-            return Stored(lambda: floats().reshape(-1, inputs), raw=raw)
+            return StoredMatrix(lambda: floats().reshape(-1, inputs), raw=raw)
         if dtype == "U8":
             nibbles = tensors.claim(stored, (*shape[:-1], inputs // 2), ["U8"])
             return self._scaled(name, scale, shape, "fp4", 4, lambda: _unpack(nibbles(), 4))
@@ -101,7 +103,7 @@ class SafetensorsSource:
         bits = 4 if self._scheme_values("num_bits") == {4} else 8
         return self._scaled(name, scale, shape, "integer", bits, lambda: codes().view(torch.uint8) + (1 << bits - 1))
 
-    def _gptq(self, layer: str, rows: int, inputs: int) -> Stored:
+    def _gptq(self, layer: str, rows: int, inputs: int) -> StoredMatrix:
         # A config's `dynamic` rules may give some layers the other width.
         bits = 8 if self._tensors.describe(f"{layer}.qweight")[1][:1] == (inputs // 4,) else 4
         words = self._tensors.claim(f"{layer}.qweight", (inputs * bits // 32, rows), ["I32"])
@@ -112,7 +114,7 @@ class SafetensorsSource:
         zeros, order = _unpack(zeros, bits).T, self._order(f"{layer}.g_idx", inputs, group)
         return self._stored(layer, "integer", bits, group, lambda: _unpack(words().T, bits), scales, zeros, order)
 
-    def _awq(self, layer: str, rows: int, inputs: int) -> Stored:
+    def _awq(self, layer: str, rows: int, inputs: int) -> StoredMatrix:
         def in_order(words: Tensor) -> Tensor:
             return torch.unflatten(_unpack(words, 4), 1, (-1, 8))[..., AWQ_ORDER].flatten(1).T
 
@@ -137,13 +139,13 @@ class SafetensorsSource:
         levels: Literal["integer", "fp4", "fp8"],
         bits: int,
         codes: Callable[[], Tensor],
-    ) -> Stored:
+    ) -> StoredMatrix:
         """Codes with a scale for the tensor, for each row, or for each group or block."""
         tensors, (*stack, rows, inputs) = self._tensors, shape
         found = tensors.describe(scale)[1]
         *_, bands, columns = (1, 1, *found) if len(found) > 1 else (math.prod(found), 1)
         groups, group = self._groups((columns,), inputs)
-        band = self._share(bands, rows)
+        band = self._part_size(bands, rows)
         read = tensors.claim(scale, (*stack, -(-rows // band), groups) if len(found) > 1 else None, SCALE_TYPES)
         if -(-rows // band) * groups * math.prod(stack) != math.prod(found):
             raise ModelError(f"{scale} of {tensors.owner} has shape {list(found)}, which does not fit its weight")
@@ -180,7 +182,7 @@ class SafetensorsSource:
         scales: Callable[[], Tensor],
         zeros: Tensor | None,
         order: Tensor | None = None,
-    ) -> Stored:
+    ) -> StoredMatrix:
         centre = 1 << bits - 1
         if zeros is not None and (zeros == centre).all():
             zeros = None
@@ -199,10 +201,10 @@ class SafetensorsSource:
             )
 
         coding = Coding(levels, bits, group, zeros is not None, order is not None)
-        return Stored(read, coding, b"" if order is None else order.numpy().tobytes())
+        return StoredMatrix(read, coding, b"" if order is None else order.numpy().tobytes())
 
     def _order(self, name: str, inputs: int, group: int) -> Tensor | None:
-        """With act-order, a list gives each input's group. Sorted by it, the inputs of a group are neighbours."""
+        """The inputs sorted by group [inputs], for act-order checkpoints. None if they are in order already."""
         if name not in self._tensors:
             return None
         labels = self._tensors.claim(name, (inputs,), ["I32", "I64"])()
@@ -213,10 +215,10 @@ class SafetensorsSource:
 
     def _groups(self, count: Shape, inputs: int) -> tuple[int, int]:
         """How many groups a row must have, if it claims to have `count`, and their size."""
-        size = self._share(math.prod(count), inputs)
+        size = self._part_size(math.prod(count), inputs)
         return -(-inputs // size), size if size < inputs else round_up(inputs, BLOCK)
 
-    def _share(self, count: int, total: int) -> int:
+    def _part_size(self, count: int, total: int) -> int:
         """The size of `count` parts of `total`. Only the config can tell where the last part is short."""
         named = [self._config.get(key) for key in ("group_size", "q_group_size", "weight_block_size")]
         named += [*self._scheme_values("group_size"), *self._scheme_values("block_structure")]
@@ -230,7 +232,7 @@ class SafetensorsSource:
         return {tuple(value) if isinstance(value, list) else value for value in values if isinstance(value, int | list)}
 
 
-def _description(checkpoint: Checkpoint) -> JsonSection:
+def _quantization_config(checkpoint: Checkpoint) -> JsonSection:
     whole = JsonSection(checkpoint.config)
     for config in (whole, whole.section("text_config")):
         for key in ("quantization_config", "compression_config"):
@@ -241,7 +243,7 @@ def _description(checkpoint: Checkpoint) -> JsonSection:
     return JsonSection({})
 
 
-def _side_description(checkpoint: Checkpoint) -> JsonSection:
+def _side_file_config(checkpoint: Checkpoint) -> JsonSection:
     for file, method in SIDE_FILES.items():
         if values := checkpoint.json(file):
             return JsonSection({"quant_method": method, "bits": values.get("w_bit"), **values})
@@ -267,6 +269,6 @@ def _method(config: JsonSection) -> str | None:
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    """Codes along the last axis, lowest bits first."""
+    """Unpacks words into uint8 codes along the last axis, lowest bits first."""
     codes = words.contiguous().view(torch.uint8)
     return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(-2)

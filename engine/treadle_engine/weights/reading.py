@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle_engine.backends.host_memory import reserve
-from treadle_engine.weights.fingerprints import Stamp
+from treadle_engine.weights.fingerprints import FileStamp
 from treadle_types.errors import ModelError
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -21,7 +21,7 @@ class WeightFile:
         self._path, self._owner = path, owner
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = Stamp.of(os.fstat(self._descriptor))
+        self._stamp = FileStamp.of(os.fstat(self._descriptor))
 
     def read(self, offset: int, size: int) -> Tensor:
         # Whole huge pages fill about three times as fast as what malloc gives.
@@ -34,6 +34,6 @@ class WeightFile:
         rest = data.numpy().data
         while rest and (count := os.preadv(self._descriptor, [rest[: 1 << 30]], offset + size - len(rest))):
             rest = rest[count:]
-        if rest or Stamp.of(os.fstat(self._descriptor)) != self._stamp:
+        if rest or FileStamp.of(os.fstat(self._descriptor)) != self._stamp:
             raise ModelError(f"{self._path.name} of {self._owner} changed while it was being read; load it again")
         return data

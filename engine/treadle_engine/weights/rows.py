@@ -42,25 +42,28 @@ class Rows:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """What tells it from the other choices of a checkpoint's weights."""
+        """Identifies this selection in the pack cache."""
         return self.name, self.picked, *((self.columns, self.experts) if self.columns or self.experts else ())
 
     def only(self, *runs: range) -> Rows:
-        """Some of these rows, given in order."""
+        """Narrows the selection to these ranges of it, which are in order."""
         picked = range(self.shape[-1 if self.transposed else -2]) if self.picked is None else self.picked
         if sum(map(len, runs)) == len(picked):
             return self
         parts = [picked[run.start : run.stop] for run in runs]
         return replace(self, picked=parts[0] if len(parts) == 1 else [row for part in parts for row in part])
 
-    def only_columns(self, columns: range) -> Rows:
+    def with_columns(self, columns: range) -> Rows:
         return self if len(columns) == self.width else replace(self, columns=columns)
 
-    def only_experts(self, experts: range) -> Rows:
+    def with_experts(self, experts: range) -> Rows:
         return self if len(experts) == self.shape[0] else replace(self, experts=experts)
 
     def coding_of_columns(self, stored: Coding) -> Coding | None:
-        """Where `columns` start within a group, smaller groups repeat its scale. None if the codes cannot be cut."""
+        """The coding of the selected columns, or None if the codes cannot be cut there.
+
+        Where `columns` start within a group, smaller groups repeat its scale.
+        """
         if not (columns := self.columns):
             return stored
         group = math.gcd(stored.group, columns.start)
@@ -69,22 +72,22 @@ class Rows:
         return None if stored.ordered or group % 16 else replace(stored, group=group)
 
     def pick(self, weight: Tensor | Coded, coding: Coding | None = None) -> Tensor | Coded:
-        """From the whole tensor as [rows, inputs]. With `columns`, codes need the coding that they are stored in."""
+        """Cuts the selection from the whole weight [rows, inputs]. Cutting codes by column needs their `coding`."""
         columns = slice(self.columns.start, self.columns.stop) if self.columns else slice(None)
         if not isinstance(weight, Coded):
-            weight = self.pick_entries(weight.view(self.shape).mT.flatten(0, -2) if self.transposed else weight)
+            weight = self.select_rows(weight.view(self.shape).mT.flatten(0, -2) if self.transposed else weight)
             return weight[:, columns].contiguous() if self.columns else weight
         groups: slice | list[int] = slice(None)
         if self.columns:
             cut = coding and self.coding_of_columns(coding)
             assert coding and cut
             groups = [column // coding.group for column in self.columns[:: cut.group]]
-        offsets = None if weight.offsets is None else self.pick_entries(weight.offsets)[:, groups]
-        codes, scales = self.pick_entries(weight.codes)[:, columns], self.pick_entries(weight.scales)[:, groups]
+        offsets = None if weight.offsets is None else self.select_rows(weight.offsets)[:, groups]
+        codes, scales = self.select_rows(weight.codes)[:, columns], self.select_rows(weight.scales)[:, groups]
         return Coded(codes, scales, offsets, weight.order)
 
-    def pick_entries(self, values: Tensor) -> Tensor:
-        """From anything that has an entry for each row."""
+    def select_rows(self, values: Tensor) -> Tensor:
+        """Applies the selection to anything with an entry for each row, such as a bias or scales."""
         if (picked := self.picked) is None and not self.experts:
             return values
         stack = torch.unflatten(values, 0, (math.prod(self.shape[:-2]), -1))
@@ -98,7 +101,7 @@ class Rows:
 
 
 def join(weights: Sequence[Tensor | Coded], experts: int) -> Tensor | Coded:
-    """All are floats, or all have one coding but for offsets and order. Each expert has as many of them."""
+    """Concatenates weights by row. All are floats, or share a coding but for offsets and order."""
     coded = [weight for weight in weights if isinstance(weight, Coded)]
     if not coded:
         floats = [weight for weight in weights if isinstance(weight, Tensor)]

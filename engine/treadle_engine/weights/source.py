@@ -16,25 +16,25 @@ class RawRows(NamedTuple):
 
     read: Callable[[], Tensor]  # [rows, row_bytes] of uint8
     row_bytes: int
-    values: Callable[[Tensor], Tensor]  # of some of those rows
+    values: Callable[[Tensor], Tensor]  # decodes some of those rows to [rows, inputs]
 
 
-class Stored(NamedTuple):
+class StoredMatrix(NamedTuple):
     """A matrix whose shape has been checked, and which is read only if need be."""
 
-    read: Callable[[], Tensor | Coded]  # all its leading axes become rows
+    read: Callable[[], Tensor | Coded]  # [rows, inputs], with all leading axes flattened into rows
     coding: Coding | None = None
     order: bytes = b""  # differs between matrices that order their inputs differently
     raw: RawRows | None = None
 
 
 class WeightSource(Protocol):
-    """Names are those of transformers' checkpoints. Whatever is missing or of another shape is a ModelError."""
+    """A checkpoint's tensors, under transformers' names. A missing tensor or a wrong shape is a `ModelError`."""
 
     files: list[Path]
     dtype: str  # of most of its floats
-    settings: str  # what decides, beside the files, how they are read
-    method: str | None  # by which it was quantized
+    settings: str  # whatever else decides how the files are read; part of the pack cache's key
+    method: str | None  # the quantization method, if any
     count: int  # about how many weights it has
 
     def __contains__(self, name: str) -> bool: ...
@@ -43,7 +43,7 @@ class WeightSource(Protocol):
 
     def floats(self, name: str, shape: Shape) -> Tensor: ...
 
-    def matrix(self, name: str, shape: Shape, inputs: int) -> Stored: ...
+    def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix: ...
 
     def finish(self) -> Iterable[str]:
-        """Lets go of the files. Gives the names that were never asked for."""
+        """Closes the files, and returns the names that were never asked for."""

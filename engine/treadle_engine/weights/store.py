@@ -32,6 +32,8 @@ log = logging.getLogger("treadle")
 
 
 class PackStore:
+    """The disk cache of one checkpoint's packed matrices, emptied when the checkpoint changes."""
+
     def __init__(self, sources: Sequence[Path], settings: str) -> None:
         """`settings` is whatever else decides what the sources' bytes mean."""
         self._sources = [str(file.resolve()) for file in sources]
@@ -75,7 +77,7 @@ class PackStore:
 
 
 def _remove_orphans() -> None:
-    """Packs whose checkpoint is gone. They get a week, in case it is only out of this process's sight."""
+    """Deletes packs whose checkpoint is gone, after a week in case it is only unmounted."""
     for place in cache_folder().glob("packed-v*/*/"):
         with contextlib.suppress(OSError, ValueError, TypeError):
             if _age(place) > ORPHANED_SECONDS:

@@ -20,9 +20,11 @@ _LENGTH_BYTES = 8  # a file begins with the length of its header
 
 
 class Tensors:
+    """Reads tensors from safetensors files by name, and tracks which have been used."""
+
     def __init__(self, owner: str, files: Iterable[Path]) -> None:
         self.owner = owner
-        self.stored: dict[str, tuple[str, Shape]] = {}
+        self.stored: dict[str, tuple[str, Shape]] = {}  # dtype and shape, by name
         self.claimed: set[str] = set()
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for file in files:
@@ -40,7 +42,7 @@ class Tensors:
         return self.stored[name]
 
     def claim(self, name: str, shape: Shape | None, dtypes: Collection[str] = FLOATS) -> Callable[[], Tensor]:
-        """Checks a tensor and counts it as used. Returns what reads it."""
+        """Checks a tensor's dtype and shape, marks it as used, and returns a function that reads it."""
         dtype, stored = self.describe(name)
         self.claimed.add(name)
         if dtype not in dtypes:
@@ -57,7 +59,7 @@ class Tensors:
         self._readers.clear()
 
     def _add(self, path: Path) -> None:
-        """The library checks the header. It gives no offsets, and its own reads take three times as long."""
+        """Indexes a file. safetensors only validates the header: it gives no offsets, and reads three times slower."""
         file = WeightFile(path, self.owner)
         with safe_open(path, "numpy") as checked:
             names = checked.keys()

@@ -123,7 +123,7 @@ def recurrent(ops, delta):
 
 
 def every_kernel(ops):
-    ops.adopt("bfloat16", "bfloat16")
+    ops.resolve_dtype("bfloat16", "bfloat16")
     x, batch = ops.buffer(64, 4096), prompt(64)
     ops.embed(x, ops.buffer(151_936, 4096), batch.tables)
     ops.norm(x, x, Norm(blank(4096), 1e-6))
@@ -157,7 +157,7 @@ def every_variant(ops):
     latent(ops, "bfloat16", "int8", 64, heads=128)
     recurrent(ops, delta=False)
     for dtype in ("float16", "float32"):
-        ops.adopt(dtype, dtype)
+        ops.resolve_dtype(dtype, dtype)
         attention(ops, Heads(9, 3, 64), dtype)
         linear(ops, "int4", 1)
 

@@ -24,7 +24,7 @@ def rounded(values):
 
 
 def teach(monkeypatch):
-    builder, adopt = InterpreterBuilder, TritonBackend.adopt
+    builder, resolve_dtype = InterpreterBuilder, TritonBackend.resolve_dtype
     cast, convert, binary, dot = builder.cast_impl, builder.create_fp_to_fp, builder.binary_op, builder.create_dot
 
     def casting(self, source, target):
@@ -46,11 +46,11 @@ def teach(monkeypatch):
     def adopting(self, asked, stored):
         with monkeypatch.context() as patch:
             patch.setattr(self, "platform", replace(self.platform, interpreted=False))
-            return adopt(self, asked, stored)
+            return resolve_dtype(self, asked, stored)
 
     monkeypatch.setattr(builder, "cast_impl", casting)
     monkeypatch.setattr(builder, "create_fp_to_fp", converting)
     monkeypatch.setattr(builder, "binary_op", computing)
     monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
     monkeypatch.setattr(builder, "get_bf16", lambda self, value: rounded(np.array([value])), raising=False)
-    monkeypatch.setattr(TritonBackend, "adopt", adopting)
+    monkeypatch.setattr(TritonBackend, "resolve_dtype", adopting)

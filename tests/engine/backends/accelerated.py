@@ -17,7 +17,7 @@ def triton_backend(dtype="float32", **capabilities):
     from treadle_engine.backends.triton.backend import TritonBackend
 
     backend = TritonBackend(replace(choose("triton"), **capabilities))
-    backend.adopt(dtype, dtype)
+    backend.resolve_dtype(dtype, dtype)
     return backend if backend.device.type == "cpu" else Shuttle(backend)
 
 
@@ -29,7 +29,7 @@ class Shuttle:
     def __init__(self, backend):
         self._backend = backend
 
-    def record(self, step, most_rows):
+    def record(self, step, max_rows):
         return step
 
     def __getattr__(self, name):

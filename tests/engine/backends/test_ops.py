@@ -330,7 +330,7 @@ def test_encoder_attention(backend, heads, lengths):
 )
 def test_latent_attention(backend, latent, query_rank, number, dtype, tolerance):
     def compute(ops):
-        query_width = latent.heads * (20 + latent.turned)
+        query_width = latent.heads * (20 + latent.rope_dim)
         weights = LatentWeights(
             random_matrix(ops, MatrixFormat(number, (query_rank or query_width) + latent.size, 70), bias=True),
             Norm(torch.randn(query_rank), 1e-6) if query_rank else None,
@@ -340,13 +340,13 @@ def test_latent_attention(backend, latent, query_rank, number, dtype, tolerance)
         )
         cache, frequencies, results = (
             poisoned(ops.latent_cache(240, latent, dtype)),
-            torch.rand(latent.turned // 2) / 9,
+            torch.rand(latent.rope_dim // 2) / 9,
             [],
         )
         for rows, batch in batches(MIXED_STEPS):
             rotary, queries, out = (
                 torch.empty(rows, width)
-                for width in (latent.turned, latent.heads * latent.size, latent.heads * latent.rank)
+                for width in (latent.rope_dim, latent.heads * latent.size, latent.heads * latent.rank)
             )
             ops.rotary(rotary, batch.positions, frequencies)
             ops.latent_prepare(queries, torch.randn(rows, 70), latent, weights, cache, batch, rotary)

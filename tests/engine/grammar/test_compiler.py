@@ -40,7 +40,7 @@ def test_a_grammar_compiles_once_and_each_constraint_is_fresh(built):
 
 
 def test_the_cache_drops_what_was_used_longest_ago(built, monkeypatch):
-    monkeypatch.setattr(module, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(module, "_MAX_PROGRAMS", 2)
     tokenizer, vocabulary = load(SMALL)
     compiler = Compiler(tokenizer, vocabulary.size, [2])
     for text in "abacab":
@@ -85,9 +85,9 @@ def test_the_usual_path_imports_nothing_heavy_and_the_worker_needs_no_main_guard
     (script := tmp_path / "script.py").write_text(
         "import sys\n"
         "from treadle.structured.grammar import Grammar\n"
-        "from treadle_types.grammar import Source\n"
+        "from treadle_types.grammar import GrammarText\n"
         "print(Grammar.from_schema({'type': 'null'}).accepts('null'))\n"
-        "print(Grammar(Source('start: /a/', 'lark')).accepts('a'))\n"
+        "print(Grammar(GrammarText('start: /a/', 'lark')).accepts('a'))\n"
         "print(sorted({'torch', 'transformers', 'xgrammar', 'jsonschema', 'pydantic'} & set(sys.modules)))\n"
     )
     assert subprocess.check_output([sys.executable, script], text=True) == "True\nTrue\n[]\n"

@@ -130,7 +130,7 @@ def test_sentencepiece_forces_no_opening_space():
 
 @pytest.mark.parametrize(("matcher", "room"), [("llguidance", 1 << 25), ("llguidance", 60_000), ("xgrammar", 1 << 25)])
 def test_remembered_answers_are_the_matchers_own(matcher, room, monkeypatch):
-    monkeypatch.setattr(memo, "_MOST_BYTES", room)
+    monkeypatch.setattr(memo, "_MAX_BYTES", room)
     tokenizer, vocabulary = load(SMALL)
     closer = OneOf((Marker("<repo_name>"), Marker("</think>")))
     program = program_of(

@@ -262,7 +262,7 @@ def test_ranks_take_the_nodes_that_this_process_may_use(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4, 12)))
     low, high = nodes = placement.numa_nodes(tmp_path)
     assert nodes == [{4, 5, 6, 7}, {8, 9, 10, 11}]
-    assert placement.seats(2, 2, 8, nodes) == placement.seats(2, 1, 8, nodes) == [(low, 4), (high, 4)]
-    assert placement.seats(4, 4, 8, nodes) == [(low, 2), (low, 2), (high, 2), (high, 2)]
-    assert placement.seats(2, 2, 16, [low, high, {12}, {13}]) == [(low | high, 12), ({12, 13}, 3)]
-    assert placement.seats(2, 2, 8, [low]) == [(None, 4)] * 2
+    assert placement.assign_cpus(2, 2, 8, nodes) == placement.assign_cpus(2, 1, 8, nodes) == [(low, 4), (high, 4)]
+    assert placement.assign_cpus(4, 4, 8, nodes) == [(low, 2), (low, 2), (high, 2), (high, 2)]
+    assert placement.assign_cpus(2, 2, 16, [low, high, {12}, {13}]) == [(low | high, 12), ({12, 13}, 3)]
+    assert placement.assign_cpus(2, 2, 8, [low]) == [(None, 4)] * 2

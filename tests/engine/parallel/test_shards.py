@@ -49,8 +49,8 @@ def load():
     started = []
 
     @functools.cache
-    def launch(crew):
-        started.append(KeptRanks(crew))
+    def launch(world_config):
+        started.append(KeptRanks(world_config))
         return started[-1]
 
     def load(folder, launch=launch, **options):
@@ -128,7 +128,7 @@ def test_each_rank_holds_about_half_and_packs_its_own(tmp_path, load, way):
     expected = their_logprobs(tiny_checkpoint(tmp_path, "qwen3_moe", **SPARSE, head_dim=64), TOKENS)
     whole = load_whole(tmp_path, quantization="int8").weights.stored_bytes
     ours = load(tmp_path, quantization="int8", **WAYS[way])
-    assert all(0.45 < holding.weights.stored_bytes / whole < 0.56 for holding in ours.holdings)
+    assert all(0.45 < shard_info.weights.stored_bytes / whole < 0.56 for shard_info in ours.shard_infos)
     first = our_logprobs(ours, TOKENS)
     assert (first - expected).abs().median() < 0.05
     assert torch.equal(first, our_logprobs(load(tmp_path, quantization="int8", **WAYS[way]), TOKENS))  # from the packs
@@ -178,7 +178,7 @@ def test_stages_are_sent_large_chunks_without_waiting_for_the_one_before(tmp_pat
 
 
 def test_a_stage_whose_answer_is_unread_still_takes_the_next_call(monkeypatch):
-    monkeypatch.setattr(worker, "Worker", lambda _: SimpleNamespace(echo=bytes))
+    monkeypatch.setattr(worker, "RankWorker", lambda _: SimpleNamespace(echo=bytes))
     (ours, theirs), large = Pipe(), bytes(4 << 20)
     stage = threading.Thread(target=worker.serve, args=(theirs, RankInfo(0, 2, 1, "")), daemon=True)
     calls = [pickle.dumps(("echo", [large]))] * 2

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Batch, Heads
 from treadle_engine.backends.triton import tiles, worklist
-from treadle_engine.backends.triton.device import Device, expect, strided
+from treadle_engine.backends.triton.device import Device, check_shape, strided
 from treadle_engine.backends.triton.kernels import attention as kernels
-from treadle_engine.backends.triton.matrices import FP8_TYPES, LARGEST
+from treadle_engine.backends.triton.matrices import FP8_TYPES, MAX_VALUES
 from treadle_engine.backends.triton.tiles import Tile, power_of_two
 from treadle_engine.quantization.formats import FLOAT_TYPES
 from treadle_engine.scheduling.plan import PAGE_TOKENS
@@ -18,12 +18,12 @@ from treadle_types.errors import ModelError
 
 assert PAGE_TOKENS == 16, "the kernels are written for pages of 16"
 
-ONE_BY_ONE = 8  # in a step with no more rows than this, no tiles are launched
-PROGRAMS_A_PROCESSOR = 8  # for rows that go one by one: enough that the last to end leave little idle
+MAX_UNTILED_ROWS = 8  # in a step with no more rows than this, no tiles are launched
+PROGRAMS_PER_PROCESSOR = 8  # for rows that go one by one: enough that the last to end leave little idle
 
 
 def new_cache(device: Device, pages: int, width: int, parts: int, dtype: str) -> Tensor:
-    """For tokens of `width` columns, which in bytes have a scale for each of their `parts`."""
+    """Allocates [pages, PAGE_TOKENS * width]. An 8-bit cache adds a float32 scale for each of a token's `parts`."""
     if dtype in FLOAT_TYPES:
         return device.empty(FLOAT_TYPES[dtype], pages, PAGE_TOKENS * width)
     if dtype == "int8":
@@ -46,13 +46,13 @@ def destination(device: Device, cache: Tensor | None, batch: Batch | None, width
         "scales": scales_of(cache, width),
         "page_stride": cache.stride(0),
         "slots": worklist.slots(device, batch, len(cache)),
-        "MOST": LARGEST.get(cache.dtype, 0),
+        "MOST": MAX_VALUES.get(cache.dtype, 0),
     }
 
 
 class AttentionShape(NamedTuple):
     heads: Heads
-    extra: int = 0  # with these columns of rope beside it, a key is a latent and so its own value
+    extra: int = 0  # for latent attention, the rotary columns beside the latent, which is both key and value
 
     @property
     def group(self) -> int:
@@ -66,7 +66,7 @@ class AttentionShape(NamedTuple):
         return max(1, tile.rows // self.group)
 
     def programs(self, tile: Tile) -> int:
-        """For each item of work."""
+        """The programs to launch for each item of work."""
         return self.heads.keys * -(-self.group // tile.rows)
 
     def constants(self, tile: Tile) -> dict[str, int]:
@@ -95,21 +95,21 @@ def paged(
     window: int = 0,
     sinks: Tensor | None = None,
 ) -> None:
-    """Prompts go in tiles of rows. A lone row's keys are split among programs, whose results are then merged."""
+    """Launches paged attention: prompts in tiles of rows, and single rows split along their keys and then merged."""
     heads, rows, scale = shape.heads, len(out), scale * math.log2(math.e)
-    expect(out, len(batch.positions), heads.queries * heads.size)
+    check_shape(out, len(batch.positions), heads.queries * heads.size)
     if not rows:
         return
     wide = shape.tile(device, 128, queries, cache)
     narrow = shape.tile(device, min(power_of_two(shape.group, 16), 64), queries, cache)
-    wanted = -(-PROGRAMS_A_PROCESSOR * device.platform.processors // shape.programs(narrow))
-    work = worklist.paged(device, batch, window, shape.tokens(wide) if rows > ONE_BY_ONE else 0, wanted)
+    wanted = -(-PROGRAMS_PER_PROCESSOR * device.platform.processors // shape.programs(narrow))
+    work = worklist.paged(device, batch, window, shape.tokens(wide) if rows > MAX_UNTILED_ROWS else 0, wanted)
 
     scales = scales_of(cache, heads.keys * (heads.size + (shape.extra or heads.size)))
     value_scales = None if scales is None else scales[:, PAGE_TOKENS * heads.keys :]
     stored = cache, cache[:, PAGE_TOKENS * heads.keys * heads.size :], scales, value_scales, cache.stride(0)
     sources = *strided(queries), *stored, worklist.page_tables(device, batch, len(cache))
-    if rows > ONE_BY_ONE:
+    if rows > MAX_UNTILED_ROWS:
         grid = shape.programs(wide), -(-rows // shape.tokens(wide)) + 2
         arguments = *strided(out), *sources, work.tiles, work.bounds, sinks, None, scale
         device.launch(kernels.attend, grid, *arguments, **shape.constants(wide))
@@ -128,8 +128,9 @@ def paged(
 
 
 def packed(device: Device, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
-    expect(out, len(starts), heads.queries * heads.size)
-    expect(qkv, len(starts), heads.qkv_width)
+    """Launches an encoder's attention over sequences packed end to end."""
+    check_shape(out, len(starts), heads.queries * heads.size)
+    check_shape(qkv, len(starts), heads.qkv_width)
     if not len(out):
         return
     shape = AttentionShape(heads)

@@ -14,17 +14,17 @@ from treadle_engine.backends.base import (
     Latent,
     LatentWeights,
     Norm,
+    PackCache,
     Recurrence,
-    Shelf,
     Step,
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import attention, tiles, worklist
-from treadle_engine.backends.triton.device import Device, Ints, Replay, expect, host, identity, strided
+from treadle_engine.backends.triton.device import Device, Ints, Replay, address_key, check_shape, host, strided
 from treadle_engine.backends.triton.kernels import recurrent, rope, rowwise
 from treadle_engine.backends.triton.matrices import DeviceMatrix, lay_out
-from treadle_engine.backends.triton.products import Epilogue, Products
-from treadle_engine.backends.triton.sampler import MOST_ROWS, TritonSampler
+from treadle_engine.backends.triton.products import Epilogue, Matmuls
+from treadle_engine.backends.triton.sampler import MAX_ROWS, TritonSampler
 from treadle_engine.backends.triton.tiles import power_of_two
 from treadle_engine.platforms import Platform
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, Weight
@@ -40,10 +40,10 @@ class TritonBackend:
         self._queue = queue or Device(platform)
         self.device = self._queue.place
         self._dtype = torch.float32
-        self._products, self._sampler = Products(self._queue), TritonSampler(self._queue)
+        self._products, self._sampler = Matmuls(self._queue), TritonSampler(self._queue)
         self._steps: WeakKeyDictionary[Replay, None] = WeakKeyDictionary()  # in order, as ranks warm up together
 
-    def adopt(self, asked: str, stored: str) -> str:
+    def resolve_dtype(self, asked: str, stored: str) -> str:
         dtype = stored if asked == "auto" else asked
         if dtype == "bfloat16" and self.platform.interpreted:
             if asked != "auto":
@@ -56,9 +56,13 @@ class TritonBackend:
         return self._queue.empty(torch.float32 if precise else self._dtype, rows, width)
 
     def matrix(
-        self, form: MatrixFormat, load: Callable[[], Weight], bias: Tensor | None = None, shelf: Shelf | None = None
+        self,
+        form: MatrixFormat,
+        load: Callable[[], Weight],
+        bias: Tensor | None = None,
+        pack_cache: PackCache | None = None,
     ) -> DeviceMatrix:
-        """The shelf is not used: a device quantizes as fast as a disk reads."""
+        """Packs a weight on the device. `pack_cache` is unused, as a device quantizes as fast as a disk reads."""
         return lay_out(self.platform, self._dtype, form, load(), bias)
 
     def kv_cache(self, pages: int, heads: Heads, dtype: str) -> Tensor:
@@ -67,8 +71,8 @@ class TritonBackend:
     def latent_cache(self, pages: int, latent: Latent, dtype: str) -> Tensor:
         return attention.new_cache(self._queue, pages, latent.size, 2, dtype)
 
-    def record(self, step: Step, most_rows: int) -> Step:
-        self._steps[replay := Replay(self._queue, step, most_rows)] = None
+    def record(self, step: Step, max_rows: int) -> Step:
+        self._steps[replay := Replay(self._queue, step, max_rows)] = None
         return replay
 
     def warm_up(self, vocabulary: int, largest_only: bool = False) -> None:
@@ -80,17 +84,17 @@ class TritonBackend:
 
     def embed(self, out: Tensor, table: Tensor, ids: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
         (rows, width), tokens, entries = out.shape, host(ids), len(table)
-        expect(table, 0, width)
+        check_shape(table, 0, width)
 
-        def fill(live: int) -> Ints:
-            return worklist.padded(worklist.within(tokens[:live], -MOST_ROWS, entries, "id"), rows, 0)
+        def fill(live_rows: int) -> Ints:
+            return worklist.padded(worklist.check_range(tokens[:live_rows], -MAX_ROWS, entries, "id"), rows, 0)
 
-        sources = *strided(table), self._queue.feed(("ids", identity(ids)), rows, rows, fill), self._sampler.drawn
+        sources = *strided(table), self._queue.feed(("ids", address_key(ids)), rows, rows, fill), self._sampler.drawn
         self._rowwise(rowwise.embed, out, *sources, rows, width, entries, float(scale), accumulate)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, accumulate: bool = False) -> None:
         (rows, width), group = out.shape, norm.group or out.shape[1]
-        expect(x, rows, width)
+        check_shape(x, rows, width)
         tile = tiles.whole_rows(self.platform, group)
         arguments = *strided(out), *strided(x), norm.weight, norm.bias, rows, group, float(norm.eps), norm.centred
         grid = -(-rows // tile.rows), width // group
@@ -105,7 +109,7 @@ class TritonBackend:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        expect(x, *out.shape)
+        check_shape(x, *out.shape)
         flags = gate is not None and gate.shape[1] == 1, activation, accumulate
         self._rowwise(rowwise.blend, out, *strided(x), *strided(gate), *out.shape, float(scale), *flags)
 
@@ -147,9 +151,9 @@ class TritonBackend:
     def rotary(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> None:
         rows, count, values = len(out), frequencies.shape[-1], host(positions)
         axes = 1 if positions.ndim == 1 else positions.shape[1]
-        expect(out, len(positions), 2 * count)
-        key = "positions", identity(positions)
-        fed = self._queue.feed(key, rows, rows * axes, lambda live: worklist.padded(values[:live], rows, 0))
+        check_shape(out, len(positions), 2 * count)
+        key = "positions", address_key(positions)
+        fed = self._queue.feed(key, rows, rows * axes, lambda live_rows: worklist.padded(values[:live_rows], rows, 0))
         tile = tiles.flat(self.platform, count)
         arguments = *strided(out), fed, frequencies.contiguous(), rows, count, float(scale), axes
         self._queue.launch(rowwise.rotary, tile.grid(rows, count), *arguments, **tile.constants)
@@ -163,7 +167,7 @@ class TritonBackend:
         rotary: Tensor | None,
         norms: Sequence[Norm] | None = None,
     ) -> None:
-        expect(qkv, 0, heads.qkv_width)
+        check_shape(qkv, 0, heads.qkv_width)
         tile = tiles.whole_rows(self.platform, heads.size)
         weights = [*(norm.weight for norm in norms or ()), None, None, None][:3]
         self._queue.launch(
@@ -212,13 +216,19 @@ class TritonBackend:
         if weights.query_up is not None and weights.query_norm is not None:
             self.norm(small := query, query, weights.query_norm)
             self.linear(query := self.buffer(rows, weights.query_up.form.outputs), small, weights.query_up)
-        plain, turned = query.tensor_split([-latent.heads * latent.turned], 1)
+        plain, rope_dim = query.tensor_split([-latent.heads * latent.rope_dim], 1)
         absorbed = queries.view(-1, latent.size)[:, : latent.rank]
         self._products.linear(absorbed, plain.reshape(-1, weights.absorb.form.inputs), weights.absorb, Epilogue())
         self._queue.launch(
             rope.latent,
             (rows,),
-            *(*strided(queries), *strided(turned), *strided(compressed), *strided(rotary), weights.latent_norm.weight),
+            *(
+                *strided(queries),
+                *strided(rope_dim),
+                *strided(compressed),
+                *strided(rotary),
+                weights.latent_norm.weight,
+            ),
             eps=float(weights.latent_norm.eps),
             **dict(zip(("HEADS", "RANK", "TURNED"), latent, strict=True)),
             **dict(zip(("HEAD_TILE", "RANK_TILE", "TURNED_TILE"), map(power_of_two, latent), strict=True)),
@@ -228,15 +238,15 @@ class TritonBackend:
     def latent_attention(
         self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        shape = attention.AttentionShape(Heads(latent.heads, 1, latent.rank), latent.turned)
+        shape = attention.AttentionShape(Heads(latent.heads, 1, latent.rank), latent.rope_dim)
         attention.paged(self._queue, out, queries, shape, cache, batch, scale)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
     ) -> None:
         taps, width = weight.shape
-        expect(out, len(batch.positions), width)
-        expect(state, 0, (taps - 1) * width)
+        check_shape(out, len(batch.positions), width)
+        check_shape(state, 0, (taps - 1) * width)
         x = x.clone() if x.data_ptr() == out.data_ptr() else x  # a row is read again after its result is written
         tile = tiles.Tile(power_of_two(taps, 16), tiles.elements(self.platform) // 16)
         arguments = *strided(out), *strided(x), weight.contiguous(), bias, *strided(state)
@@ -245,8 +255,8 @@ class TritonBackend:
         self._queue.launch(recurrent.convolve, grid, *arguments, runs, width, taps, **tile.constants)
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
-        expect(out, len(batch.positions), rule.value_heads * rule.value_size)
-        expect(state, 0, rule.value_heads * rule.key_size * rule.value_size)
+        check_shape(out, len(batch.positions), rule.value_heads * rule.value_size)
+        check_shape(state, 0, rule.value_heads * rule.key_size * rule.value_size)
         columns = 128 if self.platform.interpreted else 32
         self._queue.launch(
             recurrent.scan,

@@ -28,16 +28,16 @@ Feeds = dict[Hashable, tuple[Tensor, Fill]]
 OPTIONS = {"enable_fp_fusion": True}  # Triton's default for it differs by version
 
 
-def buckets(most_rows: int) -> list[int]:
-    """The numbers of rows that get a graph. Up to 128 or so, more rows cost little; later ones are close together."""
+def buckets(max_rows: int) -> list[int]:
+    """The row counts that get a CUDA graph. They are sparse up to about 128, where padding costs little."""
     sizes = [1, 2, 4, 8, 16]
-    while sizes[-1] < most_rows:
+    while sizes[-1] < max_rows:
         sizes.append(sizes[-1] + max(16, 1 << sizes[-1].bit_length() - (2 if sizes[-1] < 128 else 3)))
-    return [*(size for size in sizes if size < most_rows), most_rows]
+    return [*(size for size in sizes if size < max_rows), max_rows]
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
-    """A matrix as the kernels take it."""
+    """A matrix as the kernels take it: the tensor and its row stride."""
     if tensor is None:
         return None, 0
     if tensor.shape[1] > 1 and tensor.stride(1) != 1:
@@ -45,31 +45,33 @@ def strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     return tensor, tensor.stride(0)
 
 
-def expect(tensor: Tensor, rows: int, width: int) -> None:
-    """A kernel that strays outside a tensor takes every model on the device down with it."""
+def check_shape(tensor: Tensor, rows: int, width: int) -> None:
+    """Checks a kernel's argument, as an access out of bounds would break every model on the device."""
     if len(tensor) < rows or tensor.shape[1] != width:
         raise ValueError(f"a tensor of {list(tensor.shape)} has the wrong width or too few rows for {[rows, width]}")
 
 
 def host(indices: Tensor) -> Ints:
-    """The same memory, so a feed sees what the caller writes there later."""
+    """A NumPy view of an index tensor, so that a feed sees what the caller writes there later."""
     return indices.numpy(force=True)
 
 
-def identity(*tensors: Tensor | None) -> Hashable:
+def address_key(*tensors: Tensor | None) -> Hashable:
     return tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
 
 
 @dataclass(slots=True)
 class _Pass:
-    """One run of a step's Python."""
+    """The state of one Python run of a step."""
 
-    live: int
-    mirrors: dict[Hashable, Tensor] | None = None  # with graphs: the feeds' tensors, which all buckets share
+    live_rows: int  # rows that are not padding
+    static_feeds: dict[Hashable, Tensor] | None = None  # with graphs: the feeds' tensors, which all buckets share
     feeds: Feeds = field(default_factory=dict)
 
 
 class Device:
+    """Launches kernels and transfers on one accelerator, asynchronously."""
+
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         self.place = torch.device(platform.device)
@@ -79,7 +81,7 @@ class Device:
         self._first_graph: Any = None  # keeps the pool alive
 
     def select(self) -> None:
-        """Triton launches on the thread's current device, and one thread steps the models of every device."""
+        """Makes this the thread's current device, since one thread steps the models of every device."""
         if self._runtime is not None:
             self._runtime.set_device(self.place)
 
@@ -97,14 +99,14 @@ class Device:
             kernel[grid](*arguments, **constants, **OPTIONS)
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """The caller may overwrite `array` at once. torch lends out a pinned block again only when its copy is done."""
+        """Starts a copy to the device through pinned memory. The caller may overwrite `array` at once."""
         self.select()
         source = torch.from_numpy(array)
         target = self.empty(source.dtype, *source.shape) if into is None else into[: len(source)]
         return target.copy_(source if self.place.type == "cpu" else source.pin_memory(), non_blocking=True)
 
     def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
-        """Starts a copy to the host, and gives the function that waits for it: for it alone, not for later work."""
+        """Starts a copy to the host, and returns a function that waits for that copy and not for later work."""
         copy = tensor.to("cpu", non_blocking=True, copy=True)
         if self._runtime is None:
             return copy.numpy
@@ -123,12 +125,12 @@ class Device:
         if (current := self._pass) is None:
             return self.upload(fill(rows))
         if (key := (key, size)) not in current.feeds:
-            if current.mirrors is None:
+            if current.static_feeds is None:
                 tensor = self.upload(fill(rows))
             else:
-                if key not in current.mirrors:
-                    current.mirrors[key] = self.empty(torch.int32, size)
-                self.upload(fill(current.live), tensor := current.mirrors[key])
+                if key not in current.static_feeds:
+                    current.static_feeds[key] = self.empty(torch.int32, size)
+                self.upload(fill(current.live_rows), tensor := current.static_feeds[key])
             current.feeds[key] = tensor, fill
         return current.feeds[key][0]
 
@@ -140,7 +142,7 @@ class Device:
             self._pass = outer
 
     def capture(self, work: Callable[[], None]) -> Any:
-        """A graph of `work`, which does not run. `torch.cuda.graph` would first wait for the device."""
+        """Captures `work` as a graph without running it. Unlike `torch.cuda.graph`, it does not wait for the device."""
         self._capture_stream = self._capture_stream or self._runtime.Stream()
         # Nothing that a graph allocates outlives its run, so all of them can share their memory, in any order.
         pool = None if self._first_graph is None else self._first_graph.pool()
@@ -162,12 +164,12 @@ class Device:
 
 
 class Replay:
-    """A recorded step. With graphs, its first run in a bucket is a plain one, which compiles what the capture needs."""
+    """A recorded step. With graphs, each bucket's first run is eager, to compile its kernels, and is then captured."""
 
-    def __init__(self, device: Device, step: Step, most_rows: int) -> None:
-        self._device, self._step, self._buckets = device, step, buckets(most_rows)
+    def __init__(self, device: Device, step: Step, max_rows: int) -> None:
+        self._device, self._step, self._buckets = device, step, buckets(max_rows)
         self._graphs: dict[int, tuple[Any, Feeds]] = {}
-        self._mirrors: dict[Hashable, Tensor] = {}
+        self._static_feeds: dict[Hashable, Tensor] = {}
 
     def __call__(self, rows: int) -> None:
         if rows > self._buckets[-1]:
@@ -185,16 +187,16 @@ class Replay:
         else:
             self._device.run(self._step, self._buckets[-1], _Pass(0, {}))
 
-    def _run(self, bucket: int, live: int) -> None:
+    def _run(self, bucket: int, live_rows: int) -> None:
         device = self._device
         device.select()
         if bucket in self._graphs:
             graph, feeds = self._graphs[bucket]
             for tensor, fill in feeds.values():
-                device.upload(fill(live), tensor)
+                device.upload(fill(live_rows), tensor)
             graph.replay()
             return
-        current = _Pass(live, self._mirrors)
+        current = _Pass(live_rows, self._static_feeds)
         device.run(self._step, bucket, current)
         with CAPTURING:
             self._graphs[bucket] = device.capture(lambda: device.run(self._step, bucket, current)), current.feeds

@@ -17,23 +17,25 @@ from treadle_engine.platforms import Platform
 from treadle_engine.quantization.formats import Coded, Coding, MatrixFormat, Quantized, Weight, round_up
 
 FP8_TYPES = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
-LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240}
+MAX_VALUES = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240}
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceMatrix:
+    """A packed matrix on the device."""
+
     form: MatrixFormat
-    words: Tensor
-    bias: Tensor | None
+    words: Tensor  # floats [experts * rows, inputs], or codes [experts, slabs, rows, words]
+    bias: Tensor | None  # float32 [experts * rows]
     operand: torch.dtype  # what the inputs are multiplied as
     code: str = "float"  # a case of the kernels' `decode`
-    planes: int = 1
-    plane: int = 0
+    planes: int = 1  # in a slab
+    plane: int = 0  # inputs in a plane
     headers: Tensor | None = None  # int32 [experts, slabs * header words, rows padded to 16]
     terms: int = 0  # in a header, for each plane. With none, the only header is the row's one scale
     kept: torch.dtype = torch.float32  # the terms' type
-    input_scale: Tensor | None = None  # if the inputs are rotated
-    order: Tensor | None = None
+    input_scale: Tensor | None = None  # float32 [padded inputs], if the inputs are rotated
+    order: Tensor | None = None  # int64 [experts, inputs], if the inputs are permuted
 
     @property
     def depth(self) -> int:
@@ -44,13 +46,13 @@ class DeviceMatrix:
 def lay_out(
     platform: Platform, dtype: torch.dtype, form: MatrixFormat, weight: Weight, bias: Tensor | None
 ) -> DeviceMatrix:
-    """`dtype` is the model's."""
+    """Packs a weight on the device. `dtype` is the model's."""
     place = torch.device(platform.device)
     weight = weight.to(place)
-    bias = None if bias is None else _alternating(bias.to(place, torch.float32)[:, None], form).flatten()
+    bias = None if bias is None else _interleave_gates(bias.to(place, torch.float32)[:, None], form).flatten()
     if isinstance(weight, Tensor):
         operand = torch.float32 if dtype == torch.float32 else weight.dtype
-        return DeviceMatrix(form, _alternating(weight, form).flatten(0, 1).contiguous(), bias, operand)
+        return DeviceMatrix(form, _interleave_gates(weight, form).flatten(0, 1).contiguous(), bias, operand)
 
     coding = form.coding or Coding("integer", 4 if form.number == "int4" else 8, form.group)
     inputs, planes = weight.codes.shape[1], 4 if coding.bits == 4 else 1
@@ -69,8 +71,8 @@ def lay_out(
             kept = headers.dtype if operand.itemsize == 1 else dtype
     if operand == torch.float8_e4m3fnuz:
         headers = headers * 2
-    headers = _alternating(headers.to(kept).flatten(1).view(torch.int32), form).transpose(1, 2)
-    slabs = torch.unflatten(_alternating(words, form), 2, (depth // (planes * plane), -1))
+    headers = _interleave_gates(headers.to(kept).flatten(1).view(torch.int32), form).transpose(1, 2)
+    slabs = torch.unflatten(_interleave_gates(words, form), 2, (depth // (planes * plane), -1))
     return DeviceMatrix(
         form,
         slabs.transpose(1, 2).contiguous(),
@@ -88,7 +90,7 @@ def lay_out(
 
 
 def _operand(platform: Platform, dtype: torch.dtype, coding: Coding, group: int, rotated: bool) -> torch.dtype:
-    """Inputs are rounded to bytes if they are rotated, or if the format was made for it."""
+    """The dtype in which inputs are multiplied: 8 bits if they are rotated, or if the format was made for that."""
     if rotated:
         return torch.int8 if coding.bits == 8 or platform.fast_integers else dtype
     if dtype != torch.float32 and coding.bits == 8 and not coding.offsets:
@@ -111,6 +113,6 @@ def _words(codes: Tensor, coding: Coding, operand: torch.dtype, plane: int) -> t
     return ("byte", codes.view(operand)) if operand.itemsize == 1 else ("fp8 bits", codes.view(torch.int8))
 
 
-def _alternating(rows: Tensor, form: MatrixFormat) -> Tensor:
+def _interleave_gates(rows: Tensor, form: MatrixFormat) -> Tensor:
     """[experts * rows, width] -> [experts, rows, width]"""
     return rows.reshape(form.experts, -1, form.outputs, rows.shape[1]).transpose(1, 2).flatten(1, 2)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Activation, Experts
 from treadle_engine.backends.triton import tiles
-from treadle_engine.backends.triton.device import Device, expect, strided
+from treadle_engine.backends.triton.device import Device, check_shape, strided
 from treadle_engine.backends.triton.kernels import matmul, routing
-from treadle_engine.backends.triton.matrices import LARGEST, DeviceMatrix
+from treadle_engine.backends.triton.matrices import MAX_VALUES, DeviceMatrix
 from treadle_engine.backends.triton.tiles import power_of_two
 from treadle_engine.quantization.formats import BLOCK, round_up
 from treadle_engine.quantization.quantize import rotate
@@ -20,6 +20,8 @@ TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: 
 
 
 class Epilogue(NamedTuple):
+    """What a product's kernel does to its result before storing it."""
+
     gated: bool = False
     activation: Activation = "none"
     scale: float = 1.0
@@ -31,23 +33,25 @@ class Epilogue(NamedTuple):
         return {"scale": float(self.scale), **flags}
 
 
-class Pairs(NamedTuple):
+class ExpertAssignment(NamedTuple):
     """Which expert each row of a product's result is for."""
 
-    chosen: Tensor
-    order: Tensor  # the rows, expert by expert
-    counts: Tensor  # the rows of each expert
+    chosen: Tensor  # int32 [rows * top_k], each row's expert
+    order: Tensor  # int32 [rows * top_k], the rows sorted by expert
+    counts: Tensor  # int32 [experts], the number of rows of each
 
 
-class Products:
+class Matmuls:
+    """Chooses and launches the kernel for each matrix product."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._hadamard = rotate(torch.eye(BLOCK)).to(device.place)
 
     def linear(self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue) -> None:
-        """Row r goes through expert r % experts."""
-        expect(x, len(out), matrix.form.inputs)
-        expect(out, len(out), matrix.form.rows // (2 if epilogue.gated else 1))
+        """Multiplies x [rows, inputs] into out [rows, outputs]. In a stack of experts, row r uses r % experts."""
+        check_shape(x, len(out), matrix.form.inputs)
+        check_shape(out, len(out), matrix.form.rows // (2 if epilogue.gated else 1))
         if not len(out):
             return
         x = x[: len(out)].clone() if x.data_ptr() == out.data_ptr() else x[: len(out)]
@@ -68,17 +72,17 @@ class Products:
     ) -> None:
         device, (rows, width), top_k, rule = self._device, out.shape, experts.top_k, experts.routing
         count = experts.router.form.outputs
-        expect(x, rows, experts.up.form.inputs)
-        expect(out, rows, experts.down.form.outputs)
+        check_shape(x, rows, experts.up.form.inputs)
+        check_shape(out, rows, experts.down.form.outputs)
         if not rows:
             return
         logits, weights = device.empty(torch.float32, rows, count), device.empty(torch.float32, rows, top_k)
-        pairs = Pairs(*(device.empty(torch.int32, size) for size in (rows * top_k, rows * top_k, count)))
-        live = device.feed("live", rows, 1, lambda live: np.array([live], np.int32))
+        pairs = ExpertAssignment(*(device.empty(torch.int32, size) for size in (rows * top_k, rows * top_k, count)))
+        live_rows = device.feed("live", rows, 1, lambda live_rows: np.array([live_rows], np.int32))
         self.linear(logits, router_input, experts.router, Epilogue())
 
         tile = tiles.whole_rows(device.platform, count)
-        arguments = pairs.chosen, weights, logits, rule.bias, rule.scales, live, rows, count, top_k
+        arguments = pairs.chosen, weights, logits, rule.bias, rule.scales, live_rows, rows, count, top_k
         choosing = rule.sigmoid, rule.normalize, rule.groups, rule.top_groups, power_of_two(top_k)
         device.launch(routing.route, tile.grid(rows, 1), *arguments, *choosing, **tile.constants)
         device.launch(routing.permute, (count,), pairs.order, pairs.counts, totals, pairs.chosen, rows * top_k, 1024)
@@ -88,19 +92,19 @@ class Products:
         self._multiply(hidden, x[:rows], experts.up, Epilogue(experts.up.form.gated, experts.activation), pairs)
         self._multiply(results, hidden, experts.down, Epilogue(), pairs)
         tile = tiles.flat(device.platform, width)
-        combining = *strided(out), results, weights, live, width, float(scale), top_k
+        combining = *strided(out), results, weights, live_rows, width, float(scale), top_k
         device.launch(routing.combine, tile.grid(rows, width), *combining, **tile.constants)
 
     def _multiply(
-        self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue, pairs: Pairs | None = None
+        self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue, pairs: ExpertAssignment | None = None
     ) -> None:
         device, form, rows = self._device, matrix.form, len(out)
         if matrix.order is not None:
             expert = pairs.chosen if pairs else torch.arange(rows, device=device.place) % form.experts
             x = x.repeat_interleave(rows // len(x), 0).gather(1, matrix.order[expert])
         x, x_scales, x_sums = self._prepare(x, matrix)
-        if 2 * rows <= form.experts + 1 and device.platform.subnormals and _suits_lone_rows(matrix, x):
-            self._multiply_lone(out, x, matrix, epilogue, pairs)
+        if 2 * rows <= form.experts + 1 and device.platform.subnormals and _suits_gemv(matrix, x):
+            self._gemv(out, x, matrix, epilogue, pairs)
             return
 
         each = -(-rows // form.experts)
@@ -136,8 +140,8 @@ class Products:
         if splits > 1:
             self._finish(out, target.view(splits, rows, -1), matrix, epilogue)
 
-    def _multiply_lone(
-        self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue, pairs: Pairs | None
+    def _gemv(
+        self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue, pairs: ExpertAssignment | None
     ) -> None:
         width, slabs = matrix.form.rows, matrix.words.shape[1]
         tile = tiles.lone_product(self._device.platform, slabs, matrix.plane)
@@ -166,7 +170,7 @@ class Products:
         sums = device.empty(torch.float32, *spans) if in_bytes and matrix.terms == 2 else None
         tile = tiles.flat(device.platform, max(matrix.depth, BLOCK), 1 if matrix.terms else 4)
         sources = *strided(x), matrix.input_scale, self._hadamard, *x.shape, matrix.depth
-        rounding = matrix.plane if matrix.terms else 0, LARGEST.get(matrix.operand, 0)
+        rounding = matrix.plane if matrix.terms else 0, MAX_VALUES.get(matrix.operand, 0)
         device.launch(
             matmul.prepare, tile.grid(*ready.shape), ready, scales, sums, *sources, *rounding, **tile.constants
         )
@@ -180,6 +184,6 @@ class Products:
         self._device.launch(matmul.finish, tile.grid(rows, width), *arguments, **constants)
 
 
-def _suits_lone_rows(matrix: DeviceMatrix, x: Tensor) -> bool:
+def _suits_gemv(matrix: DeviceMatrix, x: Tensor) -> bool:
     pairable = x.itemsize == 2 and x.shape[1] == matrix.depth and x.stride(0) % 2 == x.storage_offset() % 2 == 0
     return matrix.code == "int4" and matrix.terms > 0 and matrix.form.rows % 16 == 0 and pairable

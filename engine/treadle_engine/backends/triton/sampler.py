@@ -16,13 +16,15 @@ from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import tiles
 from treadle_engine.backends.triton.device import Device, Ints, strided
 from treadle_engine.backends.triton.kernels import sampling as kernels
-from treadle_engine.backends.triton.worklist import within
+from treadle_engine.backends.triton.worklist import check_range
 
-MOST_ROWS = 1 << 16
+MAX_ROWS = 1 << 16
 CHUNK = 128
 
 
-class Pending(Sequence[SampleOutput]):
+class PendingSamples(Sequence[SampleOutput]):
+    """Sampled tokens that are still on the device. Reading one waits for them."""
+
     def __init__(self, rows: int, wait: Callable[[], NDArray[Any]]) -> None:
         self._rows, self._wait = rows, wait
 
@@ -41,12 +43,13 @@ class Pending(Sequence[SampleOutput]):
 class TritonSampler:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.drawn = device.empty(torch.int32, MOST_ROWS, 2).zero_()  # graphs hold its address
+        # [MAX_ROWS, 2], never reallocated, as graphs hold its address.
+        self.drawn = device.empty(torch.int32, MAX_ROWS, 2).zero_()
 
     def __call__(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         device, (rows, vocabulary) = self._device, logits.shape
-        if rows != len(draws) or rows > MOST_ROWS:
-            raise ValueError(f"each of at most {MOST_ROWS} rows needs a draw")
+        if rows != len(draws) or rows > MAX_ROWS:
+            raise ValueError(f"each of at most {MAX_ROWS} rows needs a draw")
         if not rows:
             return []
         logits = logits.float()
@@ -71,7 +74,7 @@ class TritonSampler:
             device.launch(kernels.narrow, (rows,), limits, lists, *read, *sizes, num_warps=8, num_stages=1)
             device.launch(kernels.take_survey, grid, *read, None, limits, vocabulary, chunks, at_once)
         device.launch(kernels.pick, (rows,), self.drawn, *read, limits, vocabulary, chunks, every_chunk)
-        return Pending(rows, device.download(self.drawn[:rows]))
+        return PendingSamples(rows, device.download(self.drawn[:rows]))
 
     def warm_up(self, vocabulary: int) -> None:
         mask = np.full(-(-vocabulary // 32), -1, np.int32)
@@ -91,7 +94,7 @@ class TritonSampler:
         for repeated, parts in ((True, repeats), (False, biases)):
             if parts:
                 edits = np.concatenate(parts)
-                within(edits[:, 1], 0, logits.shape[1], "id")
+                check_range(edits[:, 1], 0, logits.shape[1], "id")
                 arguments = *strided(logits), self._device.upload(edits), len(edits), repeated, 512
                 self._device.launch(kernels.edit, (-(-len(edits) // 512),), *arguments)
 

@@ -6,6 +6,8 @@ from treadle_engine.platforms import Platform
 
 
 class Tile(NamedTuple):
+    """The block of the result that one program computes, and its launch options."""
+
     rows: int
     columns: int
     warps: int = 4
@@ -23,26 +25,28 @@ class Tile(NamedTuple):
         return {"ROWS": self.rows, "COLUMNS": self.columns, **self.options}
 
 
-def power_of_two(least: int, floor: int = 1) -> int:
-    return max(floor, 1 << (least - 1).bit_length())
+def power_of_two(minimum: int, floor: int = 1) -> int:
+    return max(floor, 1 << (minimum - 1).bit_length())
 
 
 def elements(platform: Platform) -> int:
-    """In a tile of an op that only reads and writes. The interpreter's cost is by the program, not by the element."""
+    """The elements in a tile of a memory-bound op. It is large for the interpreter, whose cost is per program."""
     return 16384 if platform.interpreted else 1024
 
 
 def _buffers(platform: Platform, stages: int) -> int:
-    """Of two stages the second waits in registers, except where two is the most and there is room for both."""
+    """The shared-memory buffers that `stages` pipeline stages need. Of two, the second usually waits in registers."""
     return 1 if stages == 2 and (platform.stages > 2 or platform.shared_memory <= 64 << 10) else stages
 
 
 def flat(platform: Platform, width: int, times: int = 1) -> Tile:
+    """The tile of an elementwise op."""
     columns = min(power_of_two(width, 16), times * elements(platform))
     return Tile(times * elements(platform) // columns, columns)
 
 
 def whole_rows(platform: Platform, width: int) -> Tile:
+    """The tile of an op that reduces over each row."""
     columns = power_of_two(width, 16)
     return Tile(max(1, elements(platform) // columns), columns, 4 if columns < 4096 else 8)
 
@@ -58,13 +62,13 @@ def attention(platform: Platform, rows: int, size: int, extra: int, query_bytes:
         rows = min(rows, max(16, 16384 // size))  # the results must fit in registers
         keys = 128 if rows == 128 and not converted and platform.shared_memory > 192 << 10 else 64
 
-    def room(buffers: int) -> int:
+    def shared_bytes(buffers: int) -> int:
         spare = {1: 0, 2: 8192}.get(buffers, 2048)  # for barriers, and for padding against bank conflicts
         key_bytes = (size + (extra or size)) * (buffers * cache_bytes + converted)
         return rows * (size + extra) * query_bytes + keys * key_bytes + spare
 
     stages = min(platform.stages, 3)
-    while room(_buffers(platform, stages)) > platform.shared_memory:
+    while shared_bytes(_buffers(platform, stages)) > platform.shared_memory:
         if keys > 32 and 2 * keys >= rows:
             keys //= 2
         elif rows > 16:
@@ -86,8 +90,8 @@ def product(platform: Platform, rows: int, slab: int, input_bytes: int, weight_b
         return Tile(16 if rows <= 16 else 32, 32, 4, 1 if slab > 64 else 2)
     rows = min(power_of_two(rows, 16), 128)
     columns, stages = 64 if rows <= 32 else 128, platform.stages
-    room = 0.85 * platform.shared_memory  # scales and the epilogue take the rest
-    while _buffers(platform, stages) * slab * (rows * input_bytes + columns * weight_bytes) > room:
+    shared_bytes = 0.85 * platform.shared_memory  # scales and the epilogue take the rest
+    while _buffers(platform, stages) * slab * (rows * input_bytes + columns * weight_bytes) > shared_bytes:
         if stages > (2 if slab >= 256 else 3):
             stages -= 1
         elif rows > 32:
@@ -100,13 +104,13 @@ def product(platform: Platform, rows: int, slab: int, input_bytes: int, weight_b
 
 
 def lone_product(platform: Platform, slabs: int, plane: int) -> Tile:
-    """Slabs by outputs. A thread reads 16 bytes of each output's row."""
+    """The tile, slabs by outputs, of a matrix-vector product. A thread reads 16 bytes of each output's row."""
     at_once = min(power_of_two(slabs), 1024 // plane)
     return Tile(at_once, 16 if platform.interpreted else 8, max(1, at_once * plane // 256))
 
 
 def splits(platform: Platform, programs: int, slabs: int) -> int:
-    """Into how many parts to cut a product's inputs, so that a few tokens still keep every processor reading."""
+    """The split-K factor of a product, so that a few tokens still keep every processor busy."""
     count = 1
     while count < 8 and programs * count < 2 * platform.processors and slabs >= 4 * count:
         count *= 2

@@ -7,21 +7,25 @@ import numpy as np
 from torch import Tensor
 
 from treadle_engine.backends.base import Batch
-from treadle_engine.backends.triton.device import Device, Ints, host, identity
+from treadle_engine.backends.triton.device import Device, Ints, address_key, host
 from treadle_engine.quantization.formats import round_up
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 
 SHORT_RUN = 8  # a sequence with no more rows than this is attended to row by row
-SMALLEST_SHARE = 128  # keys
+MIN_SPLIT_KEYS = 128  # keys
 
 
 class AttentionWork(NamedTuple):
-    """An item of `tiles` or `shares` is a first row, a count of rows, a page table, and the keys' start and end."""
+    """The int32 work lists of paged attention.
 
-    bounds: Tensor  # each row's first and last visible position
-    tiles: Tensor  # rows of a prompt, with all of their keys
-    shares: Tensor  # one row, with a share of its keys
-    merges: Tensor  # such a row, its first share and the count of them
+    Each list but `bounds` is a count and then its items. An item of `tiles` or `shares` is a first row, a count of
+    rows, a page table, and the keys' start and end.
+    """
+
+    bounds: Tensor  # [rows, 2]: the first and last visible position
+    tiles: Tensor  # 5 entries an item: rows of a prompt, with all of their keys
+    shares: Tensor  # 5 entries an item: one row, with a share of its keys
+    merges: Tensor  # 3 entries an item: such a row, its first share and its count of shares
 
 
 def padded(values: Ints, rows: int, filler: int) -> Ints:
@@ -30,73 +34,84 @@ def padded(values: Ints, rows: int, filler: int) -> Ints:
     return result.ravel()
 
 
-def within(values: Ints, low: int, end: int, name: str) -> Ints:
+def check_range(values: Ints, low: int, end: int, name: str) -> Ints:
     if len(values) and not low <= values.min() <= values.max() < end:
         raise ValueError(f"{name} out of range")
     return values
 
 
 def slots(device: Device, batch: Batch, cache_pages: int) -> Tensor:
-    """Where in the cache each row is written."""
+    """The cache slot of each row, int32 [rows], with -1 for padding."""
     positions, tables, pages = map(host, batch[:3])
 
-    def fill(live: int) -> Ints:
-        entries = within(tables[:live] + positions[:live] // PAGE_TOKENS, 0, len(pages), "position")
-        found = within(pages[entries], 0, cache_pages, "page") * PAGE_TOKENS + positions[:live] % PAGE_TOKENS
+    def fill(live_rows: int) -> Ints:
+        entries = check_range(tables[:live_rows] + positions[:live_rows] // PAGE_TOKENS, 0, len(pages), "position")
+        found = check_range(pages[entries], 0, cache_pages, "page") * PAGE_TOKENS + positions[:live_rows] % PAGE_TOKENS
         return padded(found, len(positions), -1)
 
-    return device.feed(("slots", identity(*batch[:3])), len(positions), len(positions), fill)
+    return device.feed(("slots", address_key(*batch[:3])), len(positions), len(positions), fill)
 
 
 def page_tables(device: Device, batch: Batch, cache_pages: int) -> Tensor:
     """As much of `batch.pages` as the rows reach. Entries that no row sees may hold anything, and are made harmless."""
     reach, tables, pages = host(batch.positions if batch.reach is None else batch.reach), *map(host, batch[1:3])
 
-    def fill(live: int) -> Ints:
-        used = within(tables[:live] + reach[:live] // PAGE_TOKENS, 0, len(pages), "position").max(initial=0) + 1
+    def fill(live_rows: int) -> Ints:
+        used = (
+            check_range(tables[:live_rows] + reach[:live_rows] // PAGE_TOKENS, 0, len(pages), "position").max(initial=0)
+            + 1
+        )
         clipped: Ints = pages[:used].clip(0, cache_pages - 1)
         return clipped
 
-    return device.feed(("pages", identity(*batch[:4]), cache_pages), len(tables), len(pages), fill)
+    return device.feed(("pages", address_key(*batch[:4]), cache_pages), len(tables), len(pages), fill)
 
 
 def runs(device: Device, batch: Batch, state_slots: int) -> Tensor:
+    """A count, then for each sequence its first row, its row count, its state slot and its first position."""
     assert batch.slots is not None
     positions, tables, kept = host(batch.positions), host(batch.tables), host(batch.slots)
 
-    def fill(live: int) -> Ints:
-        firsts, counts = _runs(tables[:live])
-        return _listed(firsts, counts, within(kept[firsts], 0, state_slots, "slot"), positions[firsts])
+    def fill(live_rows: int) -> Ints:
+        firsts, counts = _runs(tables[:live_rows])
+        return _count_and_items(firsts, counts, check_range(kept[firsts], 0, state_slots, "slot"), positions[firsts])
 
-    return device.feed(("runs", identity(*batch)), len(tables), 1 + 4 * len(tables), fill)
+    return device.feed(("runs", address_key(*batch)), len(tables), 1 + 4 * len(tables), fill)
 
 
 def paged(device: Device, batch: Batch, window: int, tile_rows: int, wanted_shares: int) -> AttentionWork:
-    """`tile_rows` is 0 if all rows go one by one. Those that do have at most `wanted_shares` more shares than rows."""
+    """Plans paged attention: long runs of rows become tiles, and single rows are split along their keys.
+
+    `tile_rows` is 0 if no rows are tiled. Untiled rows have at most `wanted_shares` more shares than there are rows.
+    """
     positions, tables = host(batch.positions), host(batch.tables)
     reaches, rows = positions if batch.reach is None else host(batch.reach), len(positions)
-    most_tiles = rows // tile_rows + rows // SHORT_RUN if tile_rows else 0
-    sizes = [round_up(size, 4) for size in (2 * rows, 1 + 5 * most_tiles, 1 + 5 * (rows + wanted_shares), 1 + 3 * rows)]
+    max_tiles = rows // tile_rows + rows // SHORT_RUN if tile_rows else 0
+    sizes = [round_up(size, 4) for size in (2 * rows, 1 + 5 * max_tiles, 1 + 5 * (rows + wanted_shares), 1 + 3 * rows)]
 
-    def fill(live: int) -> Ints:
-        reach = reaches[:live]
-        low = np.maximum(positions[:live] + 1 - window, 0) if window else np.zeros_like(reach)
-        firsts, counts = _runs(tables[:live])
+    def fill(live_rows: int) -> Ints:
+        reach = reaches[:live_rows]
+        low = np.maximum(positions[:live_rows] + 1 - window, 0) if window else np.zeros_like(reach)
+        firsts, counts = _runs(tables[:live_rows])
         long = counts > (SHORT_RUN if tile_rows else rows)
         tiles = _tiles(firsts[long], counts[long], tile_rows or 1, tables, low, reach)
 
         alone = np.flatnonzero(np.repeat(~long, counts)).astype(np.int32)
         lengths = reach[alone] + 1 - low[alone]
-        size = round_up(max(SMALLEST_SHARE, -(-int(lengths.sum()) // wanted_shares)), 64)
+        size = round_up(max(MIN_SPLIT_KEYS, -(-int(lengths.sum()) // wanted_shares)), 64)
         owner, offset, parts = _cut(lengths, size)
         row = alone[owner]
         start = low[row] + offset
-        shares = _listed(row, np.ones_like(row), tables[row], start, np.minimum(start + size, reach[row] + 1))
-        return _joined(
-            sizes, np.stack([low, reach], 1).ravel(), tiles, shares, _listed(alone, parts.cumsum() - parts, parts)
+        shares = _count_and_items(row, np.ones_like(row), tables[row], start, np.minimum(start + size, reach[row] + 1))
+        return _concatenate_padded(
+            sizes,
+            np.stack([low, reach], 1).ravel(),
+            tiles,
+            shares,
+            _count_and_items(alone, parts.cumsum() - parts, parts),
         )
 
-    key = ("paged", identity(*batch[:4]), window, tile_rows, wanted_shares)
+    key = ("paged", address_key(*batch[:4]), window, tile_rows, wanted_shares)
     return AttentionWork(*device.feed(key, rows, sum(sizes), fill).split(sizes))
 
 
@@ -105,12 +120,14 @@ def packed(device: Device, starts: Tensor, tile_rows: int) -> tuple[Tensor, ...]
     labels, rows = host(starts), len(starts)
     sizes = [round_up(2 * rows, 4), 1 + 5 * rows]
 
-    def fill(live: int) -> Ints:
-        firsts, counts = _runs(labels[:live])
+    def fill(live_rows: int) -> Ints:
+        firsts, counts = _runs(labels[:live_rows])
         low, reach = np.repeat(firsts, counts), np.repeat(firsts + counts - 1, counts)
-        return _joined(sizes, np.stack([low, reach], 1).ravel(), _tiles(firsts, counts, tile_rows, low, low, reach))
+        return _concatenate_padded(
+            sizes, np.stack([low, reach], 1).ravel(), _tiles(firsts, counts, tile_rows, low, low, reach)
+        )
 
-    return device.feed(("packed", identity(starts), tile_rows), rows, sum(sizes), fill).split_with_sizes(sizes)
+    return device.feed(("packed", address_key(starts), tile_rows), rows, sum(sizes), fill).split_with_sizes(sizes)
 
 
 def _runs(labels: Ints) -> tuple[Ints, Ints]:
@@ -120,7 +137,7 @@ def _runs(labels: Ints) -> tuple[Ints, Ints]:
 
 
 def _cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
-    """For each piece of at most `size`, whose it is and where in that it begins; then the pieces of each length."""
+    """Cuts lengths into pieces of at most `size`. Returns each piece's owner and offset, and each owner's count."""
     pieces = -(-lengths // size)
     owner = np.repeat(np.arange(len(lengths), dtype=np.int32), pieces)
     return owner, (np.arange(len(owner)) - (pieces.cumsum() - pieces)[owner]) * size, pieces
@@ -131,14 +148,14 @@ def _tiles(firsts: Ints, counts: Ints, tile_rows: int, tables: Ints, low: Ints, 
     first, count = firsts[owner] + offset, np.minimum(counts[owner] - offset, tile_rows)
     start, end = low[first], reach[first + count - 1] + 1
     longest_first = np.argsort(start - end, kind="stable")  # so that the last to start are quick to end
-    return _listed(*(field[longest_first] for field in (first, count, tables[first], start, end)))
+    return _count_and_items(*(field[longest_first] for field in (first, count, tables[first], start, end)))
 
 
-def _listed(*fields: Ints) -> Ints:
+def _count_and_items(*fields: Ints) -> Ints:
     return np.concatenate([[len(fields[0])], np.stack(fields, 1).ravel()], dtype=np.int32)
 
 
-def _joined(sizes: list[int], *sections: Ints) -> Ints:
+def _concatenate_padded(sizes: list[int], *sections: Ints) -> Ints:
     result = np.zeros(sum(sizes), np.int32)
     for start, section in zip(accumulate(sizes, initial=0), sections, strict=False):
         result[start : start + len(section)] = section

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle_engine.grammar.expressions import expr as x
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr, Rule
 from treadle_types.errors import SchemaError
 
@@ -20,8 +20,8 @@ def is_wide(expr: Expr) -> bool:
     return False
 
 
-def automaton(start: Expr, deriver: Deriver, most: int) -> Rule | None:
-    """A rule for each state from which the text can still be finished; None if there are more than `most`."""
+def automaton(start: Expr, deriver: Derivatives, maximum: int) -> Rule | None:
+    """A rule for each state from which the text can still be finished; None if there are more than `maximum`."""
     moves: dict[Expr, dict[Expr, list[tuple[int, int]]]] = {}
     sources: dict[Expr, list[Expr]] = {start: []}
     todo = [start]
@@ -33,7 +33,7 @@ def automaton(start: Expr, deriver: Deriver, most: int) -> Rule | None:
             if rest not in sources:
                 todo.append(rest)
             sources.setdefault(rest, []).append(state)
-        if len(moves) > most:
+        if len(moves) > maximum:
             return None
     todo, rules = [state for state in moves if state.nullable], dict[Expr, Rule]()
     while todo:

@@ -1,4 +1,4 @@
-"""What is left of an expression after a character (its Brzozowski derivative), and the questions that answers."""
+"""Brzozowski derivatives: the expression that is left to match after a character."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from treadle_engine.grammar.expressions.expr import (
     LAST_CHAR,
     NOTHING,
     Alt,
-    Begun,
     Both,
     Chars,
     Expr,
     Lexeme,
     Literal,
     ObjectMembers,
+    PartialObject,
     Rep,
     Rule,
     Seq,
@@ -34,11 +34,11 @@ from treadle_engine.grammar.limits import tick
 _SEARCHED_STATES = 2000
 
 
-class Deriver:
-    """Remembers its results. A symbol is a code point, or `~token` for a token that stands for itself."""
+class Derivatives:
+    """Computes and caches derivatives. A symbol is a code point, or `~token` for a token matched by its id."""
 
     def __init__(self, strict_order: bool = True) -> None:
-        self._strict_order = strict_order  # which reading of a `ObjectMembers` to follow
+        self._strict_order = strict_order  # whether an object's members must come in the schema's order
         self._unfolded: dict[Expr, Expr] = {}
         self._cuts: dict[Expr, tuple[int, ...]] = {}
         self._after: dict[tuple[Expr, int], Expr] = {}
@@ -65,28 +65,30 @@ class Deriver:
             case Alt():
                 return alt(*[self.after(option, symbol) for option in expr.options])
             case Rep():
-                again = rep(expr.part, max(expr.least - 1, 0), None if expr.most is None else expr.most - 1)
+                again = rep(expr.part, max(expr.minimum - 1, 0), None if expr.maximum is None else expr.maximum - 1)
                 return seq(self.after(expr.part, symbol), again)
             case Both():
                 wanted = [self.after(part, symbol) for part in expr.wanted]
                 return both(wanted, [self.after(part, symbol) for part in expr.unwanted])
             case Lexeme():
                 return self.after(expr.part, symbol)
-            case Rule() | Begun():
+            case Rule() | PartialObject():
                 return self.after(self._body(expr), symbol)
             case TokenSet():
                 return EMPTY if ~symbol in expr.ids else NOTHING
         raise TypeError(type(expr).__name__)
 
-    def _body(self, expr: Rule | Begun) -> Expr:
+    def _body(self, expr: Rule | PartialObject) -> Expr:
         if isinstance(expr, Rule) and (self._strict_order or not isinstance(expr, ObjectMembers)):
             return expr.body
         if expr not in self._unfolded:
-            self._unfolded[expr] = unfold(expr.record, expr.written) if isinstance(expr, Begun) else unfold(expr)
+            self._unfolded[expr] = (
+                unfold(expr.record, expr.written) if isinstance(expr, PartialObject) else unfold(expr)
+            )
         return self._unfolded[expr]
 
     def cuts(self, expr: Expr) -> tuple[int, ...]:
-        """Characters with no cut between them leave the same rest."""
+        """Code points that divide the characters into ranges, within each of which the derivative is the same."""
         cuts = self._cuts.get(expr)
         if cuts is None:
             if isinstance(expr, Literal):
@@ -95,7 +97,7 @@ class Deriver:
                 cuts = tuple(cut for low, high in expr.ranges for cut in (low, high + 1))
             elif isinstance(expr, Seq) and not expr.head.nullable:
                 cuts = self.cuts(expr.head)
-            elif isinstance(expr, (Rule, Begun)):
+            elif isinstance(expr, (Rule, PartialObject)):
                 cuts = self.cuts(self._body(expr))
             else:
                 cuts = tuple(sorted(set[int]().union(*map(self.cuts, children(expr)))))
@@ -103,7 +105,7 @@ class Deriver:
         return cuts
 
     def moves(self, expr: Expr) -> Iterator[tuple[int, int, Expr]]:
-        """Each range of characters that may come first, with what it leaves."""
+        """Yields each range of characters that may come first, with its derivative."""
         tick()
         cuts = self.cuts(expr)
         for low, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007

@@ -23,7 +23,7 @@ _UNREACHABLE = 1 << 24  # no context holds this many of anything
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Expr:
     nullable: bool  # matches the empty text
-    regular: bool  # holds no Lexeme, Rule, Tokens or Lark, so it can be (part of) one lexeme
+    regular: bool  # holds no Lexeme, Rule, TokenSet or Lark, so it can be (part of) one lexeme
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -49,9 +49,11 @@ class Alt(Expr):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Rep(Expr):
+    """`part`, repeated from `minimum` to `maximum` times."""
+
     part: Expr
-    least: int
-    most: int | None
+    minimum: int
+    maximum: int | None
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -100,8 +102,8 @@ class ObjectMembers(Rule):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Begun(Expr):
-    """A record in which something has been written."""
+class PartialObject(Expr):
+    """An object in which some members have been written. `written` has a bit for each."""
 
     record: ObjectMembers
     written: int
@@ -206,20 +208,20 @@ def literals(texts: Iterable[str], depth: int = 8) -> Expr:
     return seq(literal(distinct[0][:shared]), alt(*(literals(group, depth - 1) for group in by_start.values())))
 
 
-def rep(part: Expr, least: int = 0, most: int | None = None) -> Expr:
-    if most is not None and most < least:
+def rep(part: Expr, minimum: int = 0, maximum: int | None = None) -> Expr:
+    if maximum is not None and maximum < minimum:
         return NOTHING
     if part.nullable:
-        least = 0
-    if least > _UNREACHABLE:
+        minimum = 0
+    if minimum > _UNREACHABLE:
         return NOTHING
-    if most is not None and most > _UNREACHABLE:
-        most = None
-    if most == 0 or part is EMPTY or part is NOTHING:
-        return NOTHING if least else EMPTY
-    if least == most == 1:
+    if maximum is not None and maximum > _UNREACHABLE:
+        maximum = None
+    if maximum == 0 or part is EMPTY or part is NOTHING:
+        return NOTHING if minimum else EMPTY
+    if minimum == maximum == 1:
         return part
-    return _share(("rep", id(part), least, most), Rep(least == 0, part.regular, part, least, most))
+    return _share(("rep", id(part), minimum, maximum), Rep(minimum == 0, part.regular, part, minimum, maximum))
 
 
 def optional(*parts: Expr) -> Expr:
@@ -265,11 +267,11 @@ def rule(body: Expr, loose: Iterable[str] = ()) -> Expr:
 
 
 def unfold(record: ObjectMembers, written: int | None = None) -> Expr:
-    """One more member of a record and what may follow it, or its end."""
+    """Expands an object by one step: its next member and what may follow that, or its end."""
     (comma, closer), done = record.punctuation, written or 0
 
     def then(member: Expr, bits: int) -> Expr:
-        rest = _share(("begun", id(record), bits), Begun(False, False, record, bits))
+        rest = _share(("begun", id(record), bits), PartialObject(False, False, record, bits))
         return seq(EMPTY if written is None else comma, member, rest)
 
     missing = record.required & ~done

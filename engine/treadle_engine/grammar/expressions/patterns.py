@@ -138,18 +138,18 @@ class _Parser:
         if count is None:
             return item
         sign, exact, low, high = count.groups()
-        least = int(exact or low or sign == "+")
-        most = 1 if sign == "?" else int(exact or high) if exact or high else None
-        if most is not None and most < least:
+        minimum = int(exact or low or sign == "+")
+        maximum = 1 if sign == "?" else int(exact or high) if exact or high else None
+        if maximum is not None and maximum < minimum:
             raise self._error("a count that runs backwards")
         if self._take("+"):
             raise self._unsupported("a possessive count")
         self._take("?")  # laziness does not change what matches
         if isinstance(item, Expr):
-            return x.rep(item, least, most)
-        if most != 1:
+            return x.rep(item, minimum, maximum)
+        if maximum != 1:
             raise self._unsupported("a repeated assertion")
-        return item if least else _Group([[item], []])
+        return item if minimum else _Group([[item], []])
 
     def _atom(self) -> _Item:
         character = self._next()

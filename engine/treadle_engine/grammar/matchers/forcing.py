@@ -5,17 +5,19 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import NOTHING, Expr
 from treadle_engine.grammar.vocabulary import Vocabulary
 
-_MOST_CHARACTERS = 512  # at one go, so that a step stays short
+_MAX_CHARACTERS = 512  # at one go, so that a step stays short
 
 
-def forced_tokens(expr: Expr, deriver: Deriver, markers: Collection[int], vocabulary: Vocabulary) -> tuple[int, ...]:
+def forced_tokens(
+    expr: Expr, deriver: Derivatives, markers: Collection[int], vocabulary: Vocabulary
+) -> tuple[int, ...]:
     forced: list[int] = []
     text = ""
-    for _ in range(_MOST_CHARACTERS):
+    for _ in range(_MAX_CHARACTERS):
         moves = [*deriver.moves(expr)]
         moves += [(~token, ~token, rest) for token in markers if (rest := deriver.after(expr, ~token)) is not NOTHING]
         if expr.nullable or len(moves) != 1 or moves[0][0] != moves[0][1]:
@@ -35,7 +37,7 @@ def forced_tokens(expr: Expr, deriver: Deriver, markers: Collection[int], vocabu
     return tuple(forced)
 
 
-def _may_reach_past(start: bytes, expr: Expr, deriver: Deriver, in_order: list[bytes]) -> bool:
+def _may_reach_past(start: bytes, expr: Expr, deriver: Derivatives, in_order: list[bytes]) -> bool:
     """Whether some token is `start` and then text that `expr` may begin with."""
     index = bisect_right(in_order, start)
     while index < len(in_order) and (spelled := in_order[index]).startswith(start):

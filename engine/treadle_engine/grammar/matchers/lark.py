@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions.automata import automaton, is_wide
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import Expr, Rule
 from treadle_engine.grammar.limits import tick
 from treadle_types.errors import SchemaError
 
-_FAST_STATES, _MOST_STATES = 1000, 20_000
+_FAST_STATES, _MAX_STATES = 1000, 20_000
 
 
 class LarkGrammar(NamedTuple):
@@ -35,7 +35,7 @@ class _Writer:
         self._named: dict[str, str] = {}
         self._automata: dict[Expr, Expr | None] = {}
         self._intersects = False
-        self._deriver = Deriver()
+        self._deriver = Derivatives()
 
     def write(self, root: Expr) -> LarkGrammar:
         self._lines.append(f"start: {self._refer(root)}")
@@ -79,14 +79,14 @@ class _Writer:
             case x.Alt():
                 return " | ".join(map(self._series, expr.options))
             case x.Rep():
-                counts = expr.least, expr.most
+                counts = expr.minimum, expr.maximum
                 sign = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get(counts)
-                return self._refer(expr.part) + (sign or f"{{{expr.least},{expr.most or ''}}}")
+                return self._refer(expr.part) + (sign or f"{{{expr.minimum},{expr.maximum or ''}}}")
             case x.Both() if self._lexer:
                 self._intersects |= len(expr.wanted) > 1 or not all(map(_is_plain, expr.unwanted))
                 return " & ".join([*map(self._refer, expr.wanted), *("~" + self._refer(e) for e in expr.unwanted)])
             case x.Both():
-                if (rules := automaton(expr, self._deriver, _MOST_STATES)) is None:
+                if (rules := automaton(expr, self._deriver, _MAX_STATES)) is None:
                     raise SchemaError("a pattern, with its length limits, is too complex for a grammar")
                 return self._refer(rules)
             case x.TokenSet():

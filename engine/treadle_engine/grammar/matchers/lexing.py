@@ -11,26 +11,26 @@ from collections import deque
 from functools import cache
 
 from treadle_engine.grammar.expressions import expr as x
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Alt, Expr, Lark, Rep, Rule, Seq, TokenSet
 from treadle_engine.grammar.limits import tick
 
 _CHECKED_STATES = 2000
 _WIDE_LOOP = 24
 _ANY_VALUE = -(1 << 40)  # the symbol that stands for a whole JSON value or Lark grammar
-_Ways = dict[tuple[Expr, Expr], Expr]  # (an atom, what follows it) -> the text before it
+_Paths = dict[tuple[Expr, Expr], Expr]  # (an atom, what follows it) -> the text before it
 
 
 def with_lexemes(root: Expr) -> Expr:
     """The same language, as left-recursive rules, which an Earley parser follows in constant time a step."""
 
     @cache
-    def split(expr: Expr) -> tuple[Expr, _Ways]:
+    def split(expr: Expr) -> tuple[Expr, _Paths]:
         """The texts of `expr` that hold no atom, and the ways to its first atom."""
         tick()
         if expr.regular:
             return expr, {}
-        ways: _Ways = {}
+        ways: _Paths = {}
 
         def add(before: Expr, part: Expr, after: Expr) -> Expr:
             plain, inner = split(part)
@@ -51,10 +51,10 @@ def with_lexemes(root: Expr) -> Expr:
             return (plain if plain is NOTHING else add(plain, expr, EMPTY)), ways
         if isinstance(expr, Rep):
             plain = split(expr.part)[0]
-            for done in range((expr.most or max(expr.least, 1)) if plain is not NOTHING else 1):
-                after = x.rep(expr.part, max(expr.least - done - 1, 0), expr.most and expr.most - done - 1)
-                add(x.rep(plain, done, done if expr.most else None), expr.part, after)
-            return x.rep(plain, expr.least, expr.most), ways
+            for done in range((expr.maximum or max(expr.minimum, 1)) if plain is not NOTHING else 1):
+                after = x.rep(expr.part, max(expr.minimum - done - 1, 0), expr.maximum and expr.maximum - done - 1)
+                add(x.rep(plain, done, done if expr.maximum else None), expr.part, after)
+            return x.rep(plain, expr.minimum, expr.maximum), ways
         return NOTHING, {(expr, EMPTY): EMPTY}
 
     @cache
@@ -81,7 +81,7 @@ def with_lexemes(root: Expr) -> Expr:
     return x.alt(*endings)
 
 
-class _Outside(Deriver):
+class _Outside(Derivatives):
     """Steps over JSON values, not into them."""
 
     def cuts(self, expr: Expr) -> tuple[int, ...]:
@@ -93,14 +93,14 @@ class _Outside(Deriver):
         return super()._derive(expr, symbol)
 
 
-def misleads_lexer(root: Expr) -> bool:
-    """True if one character could either belong to a JSON value or to the text beside it, so one reading is lost.
+def is_ambiguous_for_lexer(root: Expr) -> bool:
+    """Whether a character could belong either to a JSON value or to the text beside it, which the lexer misreads.
 
-    A lost reading only ever blocks text, so a grammar too large to search to the end is given the benefit of the doubt.
+    A misreading only ever blocks text, so a grammar too large to search to the end counts as unambiguous.
     """
     if next(x.find(root, Rule), None) is None:
         return False
-    outside, inside = _Outside(), Deriver()
+    outside, inside = _Outside(), Derivatives()
 
     @cache
     def front(expr: Expr) -> frozenset[Expr]:

@@ -43,8 +43,8 @@ class CompileProcess:
         self._holds: Vocabulary | None = None
         self._idle: Timer | None = None
 
-    def rehearse(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: Clock) -> None:
-        """If this returns, it is safe to compile the grammar in this process."""
+    def trial_compile(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: Clock) -> None:
+        """Compiles the grammar in the subprocess. If this returns, it is safe to compile in this process too."""
         seconds = clock.left()
         with self._lock:
             if self._idle:

@@ -16,8 +16,8 @@ from treadle_engine.grammar.schema.document import ANY
 from treadle_engine.grammar.schema.shapes.shape import Shape, Term, Terms, joined
 
 COMMA = x.lexeme(x.literal(", "))
-_MOST_WAYS = 48  # sets of open clauses at one slot
-_MOST_OPTIONAL = 64  # bits in the parameter of a llguidance rule
+_MAX_WAYS = 48  # sets of open clauses at one slot
+_MAX_OPTIONAL = 64  # bits in the parameter of a llguidance rule
 
 Open = frozenset[int]  # indices into the shape's clauses
 _State = tuple[int, Open]
@@ -46,7 +46,9 @@ class Container:
         self._is_object = shape.kind == "object"
         self._opener, self._closer = (x.lexeme(x.literal(c)) for c in ("{}" if self._is_object else "[]"))
         self._extra = x.alt(*(x.seq(slot.key, value(slot.value)) for slot in self._rest))
-        self._most = None if not self._rest and (shape.most or 0) >= len(slots) else shape.most  # counting costs states
+        self._maximum = (
+            None if not self._rest and (shape.maximum or 0) >= len(slots) else shape.maximum
+        )  # counting costs states
         self._endings: dict[Open, Expr] = {}
 
     def build(self) -> Expr:
@@ -61,28 +63,30 @@ class Container:
             layer = {s: [move for move in self._moves(slot, *s) if spent.isdisjoint(move[1][1])] for s in states}
             layers.append(layer)
             states = list(dict.fromkeys(state for moves in layer.values() for _, state in moves))
-            if len({still_open for _, still_open in states}) > _MOST_WAYS:
+            if len({still_open for _, still_open in states}) > _MAX_WAYS:
                 raise TooManyWaysError
         onward = {state: self._tail(*state) for state in states}
         for index, layer in reversed(list(enumerate(layers))):
             following, onward = onward, {}
             for state, moves in layer.items():
                 ways = [x.seq(text, following[target]) for text, target in moves]
-                if not self._is_object and index >= self._shape.least and not state[1]:
+                if not self._is_object and index >= self._shape.minimum and not state[1]:
                     ways.append(self._closer)
                 onward[state] = ways[0] if len(ways) == 1 else x.rule(x.alt(*ways))
-        plain = self._is_object and not clauses and not self._shape.least and self._most is None
+        plain = self._is_object and not clauses and not self._shape.minimum and self._maximum is None
         return x.seq(
             self._opener, self._record(onward[start]) if plain and onward[start] is not NOTHING else onward[start]
         )
 
     def _record(self, ordered: Expr) -> Expr:
-        """A model that skips an optional property may come back to it. Otherwise its value would be lost, or worse,
-        be written under a misspelt key, because the right one is no longer allowed.
+        """Lets optional properties come out of order.
+
+        A model that skips one may come back to it. Its value would otherwise be lost, or be written under a misspelt
+        key.
         """
         slots = [slot for slot in self._slots if slot.key is not NOTHING and self._value(slot.value) is not NOTHING]
         required = sum(slot.required << index for index, slot in enumerate(slots))
-        if not 0 < len(slots) - required.bit_count() <= _MOST_OPTIONAL:
+        if not 0 < len(slots) - required.bit_count() <= _MAX_OPTIONAL:
             return ordered
         members = tuple(x.seq(slot.key, self._value(slot.value)) for slot in slots)
         extra = self._extra if self._rest else None
@@ -94,8 +98,8 @@ class Container:
         closable = [clause for clause, term in slot.closes if self._value(joined(slot.value, (term,))) is not NOTHING]
         return closable if slot.required else [*closable, *slot.absence_closes]
 
-    def _implies(self, held: Terms, term: Term) -> bool:
-        return term == Term(ANY) or self._value(joined(held, (term.opposite(),))) is NOTHING
+    def _implies(self, all_terms: Terms, term: Term) -> bool:
+        return term == Term(ANY) or self._value(joined(all_terms, (term.opposite(),))) is NOTHING
 
     def _always_closed(self) -> set[int]:
         closed: set[int] = set()
@@ -115,55 +119,57 @@ class Container:
         """Values for a slot, each with the clauses that it leaves open. They may overlap."""
         fillings = [(slot.value, still_open)] if self._value(slot.value) is not NOTHING else []
         for clause, term in slot.closes:
-            for index, (held, left) in enumerate(fillings[:]):
+            for index, (all_terms, left) in enumerate(fillings[:]):
                 if clause not in left:
                     continue
-                if self._implies(held, term):
-                    fillings[index] = held, left - {clause}
-                elif self._value(narrower := joined(held, (term,))) is not NOTHING:
+                if self._implies(all_terms, term):
+                    fillings[index] = all_terms, left - {clause}
+                elif self._value(narrower := joined(all_terms, (term,))) is not NOTHING:
                     fillings.append((narrower, left - {clause}))
-            if len(fillings) > _MOST_WAYS:
+            if len(fillings) > _MAX_WAYS:
                 raise TooManyWaysError
         return fillings
 
     def _moves(self, slot: Slot, count: int, still_open: Open) -> list[tuple[Expr, _State]]:
         tick()
         moves = []
-        if slot.key is not NOTHING and (self._most is None or count < self._most):
-            counted = count + 1 if self._most is not None else min(count + 1, max(self._shape.least, 1))
-            for held, left in self._fillings(slot, still_open):
-                moves.append((x.seq(COMMA if count else EMPTY, slot.key, self._value(held)), (counted, left)))
+        if slot.key is not NOTHING and (self._maximum is None or count < self._maximum):
+            counted = count + 1 if self._maximum is not None else min(count + 1, max(self._shape.minimum, 1))
+            for all_terms, left in self._fillings(slot, still_open):
+                moves.append((x.seq(COMMA if count else EMPTY, slot.key, self._value(all_terms)), (counted, left)))
         if self._is_object and not slot.required:
             moves.append((EMPTY, (count, still_open - slot.absence_closes)))
         return moves
 
     def _tail(self, count: int, still_open: Open) -> Expr:
-        least, most = max(self._shape.least - count, 0), None if self._most is None else self._most - count
+        minimum, maximum = max(self._shape.minimum - count, 0), None if self._maximum is None else self._maximum - count
         counted = "Properties" if self._is_object else "Items"
         # A grammar cannot keep an unnamed key from coming twice, and the two would count as one.
-        loose = ["min" + counted] if least > 1 and (self._is_object or still_open) else []
-        if most == 0 or (most is not None and most < least):
-            return NOTHING if least or still_open else self._closer
+        loose = ["min" + counted] if minimum > 1 and (self._is_object or still_open) else []
+        if maximum == 0 or (maximum is not None and maximum < minimum):
+            return NOTHING if minimum or still_open else self._closer
         if still_open:
-            loose += [] if most is None else ["max" + counted]
+            loose += [] if maximum is None else ["max" + counted]
             return x.rule(x.seq(COMMA if count else EMPTY, self._ending(still_open)), loose)
-        more = x.rep(x.seq(COMMA, self._extra), max(least - 1, 0), None if most is None else most - 1)
+        more = x.rep(x.seq(COMMA, self._extra), max(minimum - 1, 0), None if maximum is None else maximum - 1)
         some = x.seq(COMMA if count else EMPTY, self._extra, more, self._closer)
-        return x.rule(some if least else x.alt(some, self._closer), loose)
+        return x.rule(some if minimum else x.alt(some, self._closer), loose)
 
     def _ending(self, still_open: Open) -> Expr:
         """One or more of the rest, which close these clauses."""
         if still_open not in self._endings:
-            if len(self._endings) > _MOST_WAYS or len(still_open) > _MOST_WAYS:
+            if len(self._endings) > _MAX_WAYS or len(still_open) > _MAX_WAYS:
                 raise TooManyWaysError
             ways = []
             for slot in self._rest:
-                for held, left in self._fillings(slot, still_open):
+                for all_terms, left in self._fillings(slot, still_open):
                     if left != still_open:
                         more = x.seq(x.rep(x.seq(COMMA, self._extra)), self._closer)
-                        way = x.seq(slot.key, self._value(held), x.seq(COMMA, self._ending(left)) if left else more)
+                        way = x.seq(
+                            slot.key, self._value(all_terms), x.seq(COMMA, self._ending(left)) if left else more
+                        )
                         # The same key could come again, and replace the value that closed the clause.
-                        shaky = still_open - left if self._is_object and held != slot.value else ()
+                        shaky = still_open - left if self._is_object and all_terms != slot.value else ()
                         ways.append(x.rule(way, (self._shape.clauses[clause].keyword for clause in shaky)))
             self._endings[still_open] = x.rule(x.seq(x.rep(x.seq(self._extra, COMMA)), x.alt(*ways)))
         return self._endings[still_open]

@@ -96,7 +96,7 @@ class SchemaDocument:
         return self._shared.setdefault(_signature(schema.items()), schema)
 
     def _read_keyword(self, raw: dict[str, Any], written: str, schema: Schema, where: str, depth: int) -> None:
-        for keyword, value in _modern(raw, written, where):
+        for keyword, value in _as_draft_2020(raw, written, where):
             at = f"{where}/{keyword}"
             if keyword in _ONE:
                 value = self._read(value, at, depth + 1)
@@ -180,7 +180,7 @@ class SchemaDocument:
             cleared.add(schema)
 
 
-def _modern(raw: dict[str, Any], keyword: str, where: str) -> Iterator[tuple[str, Any]]:
+def _as_draft_2020(raw: dict[str, Any], keyword: str, where: str) -> Iterator[tuple[str, Any]]:
     value = raw[keyword]
     if keyword == "items" and isinstance(value, list):
         yield "prefixItems", value

@@ -22,8 +22,8 @@ _POINTER = "(/([^~/]|~[01])*)*"
 
 
 def _ipv6() -> str:
-    def before(most: int) -> str:
-        return f"(({_H}:){{0,{most - 1}}}{_H})?::" if most else "::"
+    def before(maximum: int) -> str:
+        return f"(({_H}:){{0,{maximum - 1}}}{_H})?::" if maximum else "::"
 
     last_two = f"({_H}:{_H}|{_IPV4})"
     shortened = [f"{before(n)}({_H}:){{{5 - n}}}{last_two}" for n in range(6)]

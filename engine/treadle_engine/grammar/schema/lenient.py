@@ -16,7 +16,7 @@ from treadle_engine.grammar.schema.spelling import TYPE_NAMES
 from treadle_engine.grammar.schema.values import analyse
 from treadle_types.errors import SchemaError
 
-_RESTING_ON = {
+_DEPENDENT_KEYWORDS = {
     "properties": ("additionalProperties",),
     "patternProperties": ("additionalProperties",),
     "prefixItems": ("items",),
@@ -112,7 +112,7 @@ class _LenientDocument(SchemaDocument):
         self._leave_out(raw, keyword, where)
 
     def _leave_out(self, raw: dict[str, Any], keyword: str, where: str) -> None:
-        for each in (keyword, *_RESTING_ON.get(keyword, ())):
+        for each in (keyword, *_DEPENDENT_KEYWORDS.get(keyword, ())):
             if each in raw:
                 del raw[each]
                 self.left_out.append(f"{where}/{each}")

@@ -9,13 +9,13 @@ from functools import cache, lru_cache
 
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions import patterns
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr
 from treadle_engine.grammar.schema.shapes.shape import Bound, Shape, exact
 
 DIGITS = 20  # on each side of the point, unless the bounds need more: any 64-bit integer, and any float's repr
 _FLOAT_DIGITS = 15  # a decimal this long survives being read as a float
-_MOST_REMAINDERS = 2500
+_MAX_REMAINDERS = 2500
 _LAST_PLACE = Fraction(1, 10**DIGITS)
 _SMALLEST_FLOAT, _LARGEST_FLOAT = Fraction(1, 10**323), exact(1.7e308)
 _DIGIT = x.chars([(48, 57)])
@@ -52,7 +52,7 @@ def _number_texts(low: Bound, high: Bound, step: Fraction | None, integer: bool,
         if multiples is None:
             return narrowed, False
         narrowed = x.both([narrowed, x.seq(x.optional(_MINUS), multiples)])
-    if not Deriver().is_empty(narrowed):
+    if not Derivatives().is_empty(narrowed):
         return narrowed, True
     # There may be such numbers with more digits than a float holds.
     return (NOTHING, True) if integer or (step and reach < 10**6) or low[0] == high[0] else (texts, False)
@@ -106,9 +106,9 @@ def _pointed(low: Fraction, high: Fraction) -> Expr:
         divmod(math.floor(high * scale), scale),
     )
 
-    def part(least: int, most: int, start: int, end: int) -> Expr:
+    def part(minimum: int, maximum: int, start: int, end: int) -> Expr:
         digits = _between(f"{start:0{DIGITS}}", f"{end:0{DIGITS}}", True) if start <= end else NOTHING
-        return x.seq(_naturals(least, most), _POINT, digits)
+        return x.seq(_naturals(minimum, maximum), _POINT, digits)
 
     if first >= last:
         return part(first, last, low_part, high_part)
@@ -161,7 +161,7 @@ def _multiples(step: Fraction, width: int, integer: bool) -> Expr | None:
     width = width if integer else min(width, _FLOAT_DIGITS - places)
     if (
         sum(min(modulus // math.gcd(modulus, 10**n), 10 ** (width + places - n)) for n in range(width + places))
-        > _MOST_REMAINDERS
+        > _MAX_REMAINDERS
     ):
         return None
     zeros = x.rep(x.literal("0"), 0, DIGITS)

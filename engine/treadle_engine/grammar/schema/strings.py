@@ -16,13 +16,13 @@ _CODE = rf"([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]){_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\
 _ANY_SPELLING = patterns.whole(rf'[^"\\\x00-\x1f]|\\(["\\/bfnrt]|u({_CODE}))')
 
 
-def plain_string(least: int, most: int | None) -> Expr:
+def plain_string(minimum: int, maximum: int | None) -> Expr:
     """Any string of this many characters, each spelled in any way that JSON allows."""
-    return x.seq(_QUOTE, x.rep(_ANY_SPELLING, least, most), _QUOTE)
+    return x.seq(_QUOTE, x.rep(_ANY_SPELLING, minimum, maximum), _QUOTE)
 
 
-def sized(language: Expr, least: int, most: int | None) -> Expr:
-    return x.both([language, x.rep(ANY_CHAR, least, most)])
+def sized(language: Expr, minimum: int, maximum: int | None) -> Expr:
+    return x.both([language, x.rep(ANY_CHAR, minimum, maximum)])
 
 
 @lru_cache(256)
@@ -44,7 +44,7 @@ def _spelled(expr: Expr, known: dict[Expr, Expr]) -> Expr:
             case x.Alt():
                 known[expr] = x.alt(*parts)
             case x.Rep():
-                known[expr] = x.rep(parts[0], expr.least, expr.most)
+                known[expr] = x.rep(parts[0], expr.minimum, expr.maximum)
             case x.Both():
                 known[expr] = x.both(parts[: len(expr.wanted)], parts[len(expr.wanted) :])
     return known[expr]

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from treadle_engine.grammar.expressions import patterns
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.limits import GrammarLimits, compiling, tick
 from treadle_engine.grammar.schema.document import NONE
 from treadle_engine.grammar.schema.formats import FORMATS
@@ -27,7 +27,7 @@ def validator(text: str, limits: GrammarLimits) -> Callable[[Any], str | None]:
     targets = {name.rpartition("/")[2]: target for name, target in document.targets.items()}
     checker = _validator_class()({**document.root, "$defs": targets}, registry=Registry())
 
-    def complain(value: Any) -> str | None:
+    def first_error(value: Any) -> str | None:
         try:
             with compiling(limits):
                 error = best_match(checker.iter_errors(value))
@@ -40,12 +40,12 @@ def validator(text: str, limits: GrammarLimits) -> Callable[[Any], str | None]:
         message = message if len(message) < 300 else f"{message[:140]} ... {message[-140:]}"
         return f"{' '.join(where.splitlines())}: {message}" if where else message
 
-    return complain
+    return first_error
 
 
 def _search(pattern: str, text: str) -> bool:
     try:
-        return Deriver().matches(patterns.anywhere(pattern), text)
+        return Derivatives().matches(patterns.anywhere(pattern), text)
     except patterns.NotRegularError:
         import regex
 
@@ -54,7 +54,7 @@ def _search(pattern: str, text: str) -> bool:
 
 def _has_format(name: str, text: str) -> bool:
     if name in FORMATS:
-        return Deriver().matches(patterns.whole(FORMATS[name]), text)
+        return Derivatives().matches(patterns.whole(FORMATS[name]), text)
     try:
         patterns.whole(text)
     except SchemaError as error:

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from treadle_engine.grammar.expressions import expr as x
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import ANY_TEXT, EMPTY, NOTHING, Expr, Rule
 from treadle_engine.grammar.limits import GrammarLimits, compiling
 from treadle_engine.grammar.schema import strings
@@ -28,10 +28,10 @@ from treadle_engine.grammar.schema.shapes.shape import (
 )
 from treadle_types.errors import SchemaError
 
-_MOST_NARROWINGS = 1500  # values made only to follow clauses; later clauses are left to validation
-_MOST_KEY_CLASSES = 32
-_MOST_UNIQUE = 7  # a rule for each subset
-_MOST_UNROLLED = 32
+_MAX_NARROWINGS = 1500  # values made only to follow clauses; later clauses are left to validation
+_MAX_KEY_CLASSES = 32
+_MAX_UNIQUE = 7  # a rule for each subset
+_MAX_UNROLLED = 32
 _COLON = x.literal(": ")
 
 
@@ -43,7 +43,7 @@ class Analysis(NamedTuple):
 
 @lru_cache(32)
 def analyse(text: str, limits: GrammarLimits) -> Analysis:
-    """Needs no tokenizer, so validation and every model share the result."""
+    """A schema's expression and unenforced keywords. It needs no tokenizer, so all models share the result."""
     with compiling(limits):
         document = SchemaDocument(text, limits)
         root, endless = terms(document.root), set[Terms]()
@@ -53,7 +53,7 @@ def analyse(text: str, limits: GrammarLimits) -> Analysis:
             stuck = x.endless(expr) if values.recursive else ()
             if not stuck:
                 break
-            endless |= {held for held, value in values.known.items() if value in stuck}
+            endless |= {all_terms for all_terms, value in values.known.items() if value in stuck}
         if expr is NOTHING:
             raise SchemaError(f"no value can satisfy the schema: {values.obstacle(root, '')}")
         loose = {keyword for rule in x.find(expr, Rule) for keyword in rule.loose}
@@ -64,7 +64,7 @@ def analyse(text: str, limits: GrammarLimits) -> Analysis:
 
 class _Values:
     def __init__(self, document: SchemaDocument, endless: set[Terms]) -> None:
-        self._deriver = Deriver()
+        self._deriver = Derivatives()
         self._logic = Logic(document, self._deriver)
         self._endless = endless
         self._unfinished: set[Expr] = set()
@@ -72,38 +72,38 @@ class _Values:
         self.known: dict[Terms, Expr] = dict.fromkeys(endless, NOTHING)
         self.recursive: set[Terms] = set()
 
-    def of(self, held: Terms) -> Expr:
-        """NOTHING means that no value exists, not just that none is spelled: `Container` reasons from it."""
-        known = self.known.get(held)
+    def of(self, all_terms: Terms) -> Expr:
+        """The expression of the values that satisfy the terms. NOTHING must mean that there are none at all."""
+        known = self.known.get(all_terms)
         if known is not None:
-            if known in self._unfinished and held:
-                self.recursive.add(held)
+            if known in self._unfinished and all_terms:
+                self.recursive.add(all_terms)
             return known
-        rule = self.known[held] = Rule(False, False, NOTHING)
+        rule = self.known[all_terms] = Rule(False, False, NOTHING)
         self._unfinished.add(rule)
-        self._narrowings += len(held) > 1 and any(term.denied_by for term in held)
+        self._narrowings += len(all_terms) > 1 and any(term.denied_by for term in all_terms)
         ways = []
-        for shape in self._logic.shapes(held):
+        for shape in self._logic.shapes(all_terms):
             way = self._object(shape) if shape.kind == "object" else self._other(shape)
             ways.append(x.rule(way, shape.loose) if shape.loose else way)
         rule.body = x.alt(*ways)
         self._unfinished.remove(rule)
-        if held not in self.recursive and (rule.body is NOTHING or isinstance(rule.body, x.Lexeme)):
-            self.known[held] = rule.body
-        return self.known[held]
+        if all_terms not in self.recursive and (rule.body is NOTHING or isinstance(rule.body, x.Lexeme)):
+            self.known[all_terms] = rule.body
+        return self.known[all_terms]
 
-    def obstacle(self, held: Terms, path: str) -> str:
-        """Why there is no value."""
-        shapes = self._logic.shapes(held)
+    def obstacle(self, all_terms: Terms, path: str) -> str:
+        """Explains why no value satisfies the terms."""
+        shapes = self._logic.shapes(all_terms)
         for shape in shapes if len(shapes) == 1 and path.count("/") < 8 else ():
             inner = {key: named_terms(shape, key, self._deriver) for key in shape.required}
-            inner |= {"0": item_terms(shape, 0)} if shape.kind == "array" and shape.least else {}
+            inner |= {"0": item_terms(shape, 0)} if shape.kind == "array" and shape.minimum else {}
             for key, needed in inner.items():
                 if needed in self._endless:
                     return f"{path + '/' + key!r} is required, and must contain itself without end"
                 if self.of(needed) is NOTHING:
                     return self.obstacle(needed, f"{path}/{key}")
-        keywords = ", ".join(dict.fromkeys(keyword for term in held for keyword in term.schema))
+        keywords = ", ".join(dict.fromkeys(keyword for term in all_terms for keyword in term.schema))
         where = f"{path!r} is required, but" if path else "its top level"
         return f"{where} allows nothing" + ("" if keywords == "not" else f" under {keywords}")
 
@@ -116,20 +116,20 @@ class _Values:
             texts, exact = number_texts(shape)
             return x.lexeme(texts) if exact else x.rule(x.lexeme(texts), ["multipleOf" if shape.step else "type"])
         if shape.language is ANY_TEXT:
-            return x.lexeme(strings.plain_string(shape.least, shape.most))
+            return x.lexeme(strings.plain_string(shape.minimum, shape.maximum))
         return x.lexeme(strings.quoted(self._language(shape)))
 
     def _language(self, shape: Shape) -> Expr:
         if shape.values is not None:
             return x.literals(shape.values)
-        language = strings.sized(shape.language, shape.least, shape.most)
+        language = strings.sized(shape.language, shape.minimum, shape.maximum)
         return NOTHING if self._deriver.is_empty(language) else language
 
     def _container(self, shape: Shape, slots: list[Slot], rest: list[Slot]) -> Expr:
-        def value(held: Terms) -> Expr:
-            if self._narrowings > _MOST_NARROWINGS and held not in self.known:
+        def value(all_terms: Terms) -> Expr:
+            if self._narrowings > _MAX_NARROWINGS and all_terms not in self.known:
                 raise TooManyWaysError
-            return self.of(held)
+            return self.of(all_terms)
 
         for slot in slots + rest:  # here, where the stack is shallowest
             self.of(slot.value)
@@ -141,19 +141,19 @@ class _Values:
             return x.rule(plain, (clause.keyword for clause in shape.clauses))
 
     def _array(self, shape: Shape) -> Expr:
-        unique = shape.unique and (shape.most is None or shape.most > 1)
+        unique = shape.unique and (shape.maximum is None or shape.maximum > 1)
         if unique and not shape.prefix and not shape.clauses:
             options = self._logic.shapes(shape.items)
             values = {(option.kind, value): value for option in options for value in option.values or ()}
-            if len(values) <= _MOST_UNIQUE and all(option.values and not option.loose for option in options):
-                return _distinct(list(values.values()), shape.least, shape.most)
+            if len(values) <= _MAX_UNIQUE and all(option.values and not option.loose for option in options):
+                return _distinct(list(values.values()), shape.minimum, shape.maximum)
 
         def slot(index: int) -> Slot:
             ways = [(c, way) for c, clause in enumerate(shape.clauses) for way in clause.ways if isinstance(way, Has)]
             closes = [(c, way.value) for c, way in ways if isinstance(way.key, int) and way.key <= index]
-            return Slot(EMPTY, item_terms(shape, index), index < shape.least, closes)
+            return Slot(EMPTY, item_terms(shape, index), index < shape.minimum, closes)
 
-        counts = [n for n in (shape.least, shape.most or 0) if shape.clauses and n <= _MOST_UNROLLED]
+        counts = [n for n in (shape.minimum, shape.maximum or 0) if shape.clauses and n <= _MAX_UNROLLED]
         length = max([len(shape.prefix), *counts])
         array = self._container(shape, [slot(index) for index in range(length)], [slot(length)])
         return x.rule(array, ["uniqueItems"]) if unique else array
@@ -213,7 +213,7 @@ class _Values:
             inside = [(x.both([part, language]), [*matched, language]) for part, matched in classes]
             outside = [(x.both([part], [language]), matched) for part, matched in classes]
             classes = [(part, matched) for part, matched in inside + outside if not self._deriver.is_empty(part)]
-            if len(classes) > _MOST_KEY_CLASSES:
+            if len(classes) > _MAX_KEY_CLASSES:
                 return None
         return classes
 
@@ -223,14 +223,14 @@ def _scalars(values: Sequence[Any]) -> Expr:
     return x.lexeme(x.literals(json.dumps(value, ensure_ascii=False) for value in [*values, *whole]))
 
 
-def _distinct(values: list[Any], least: int, most: int | None) -> Expr:
+def _distinct(values: list[Any], minimum: int, maximum: int | None) -> Expr:
     """An array that takes each of a few values at most once."""
 
     @cache
     def rest(left: frozenset[int]) -> Expr:
         count = len(values) - len(left)
-        ways = [x.lexeme(x.literal("]"))] if count >= least else []
-        for index in left if count != most else ():
+        ways = [x.lexeme(x.literal("]"))] if count >= minimum else []
+        for index in left if count != maximum else ():
             ways.append(x.seq(COMMA if count else EMPTY, _scalars([values[index]]), rest(left - {index})))
         return x.rule(x.alt(*ways))
 

@@ -17,13 +17,13 @@ from treadle_engine.models.config import Config
 from treadle_engine.options import EngineOptions
 from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.published import NEEDLESS
+from treadle_engine.weights.published import IGNORED_SUFFIXES
 from treadle_engine.weights.tensors import FLOATS, Tensors
 from treadle_types.errors import ModelError, TreadleError
 
 log = logging.getLogger("treadle")
 
-SEEING, READING = "AutoModelForImageTextToText", "AutoModelForCausalLM"
+VISION_LANGUAGE, CAUSAL_LM = "AutoModelForImageTextToText", "AutoModelForCausalLM"
 # Without these, a weight's codes would be taken for its values.
 _QUANTIZATION_PART = re.compile(
     r"((weight|proj)_(global_)?scale(s|_inv|_2)?|weight_zero_point|\.(scales|qzeros|SCB|absmax))$"
@@ -31,6 +31,8 @@ _QUANTIZATION_PART = re.compile(
 
 
 class FallbackSource:
+    """Loads a checkpoint's config, module and processor through transformers."""
+
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
         """Refuses what transformers cannot run either, before any weight is downloaded."""
         if checkpoint.gguf:
@@ -47,15 +49,16 @@ class FallbackSource:
             raise ModelError(f"{reason}, and transformers {transformers.__version__} does not know it either")
         self.config = self.load(transformers.AutoConfig)
         known = {
-            SEEING: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-            READING: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+            VISION_LANGUAGE: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+            CAUSAL_LM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         }
         kinds = [kind for kind in known if type(self.config) in known[kind] or (self._trusted and kind in remote)]
         if not kinds or self.config.is_encoder_decoder:
             raise ModelError(f"{reason}, and it is neither a causal nor a vision-language model of transformers")
-        self._kind, self.sees = kinds[0], kinds[0] == SEEING
+        self._kind, self.has_vision = kinds[0], kinds[0] == VISION_LANGUAGE
 
     def load(self, loader: Any, **options: Any) -> Any:
+        """Calls `loader.from_pretrained`, and turns its errors into `ModelError`."""
         checkpoint = self._checkpoint
         # By name, transformers fetches a hub model's code too. Its folder is named after the commit.
         by_name = checkpoint.on_hub and self._trusted
@@ -78,6 +81,7 @@ class FallbackSource:
             raise ModelError(f"transformers cannot load {checkpoint.name}: {cause}") from error
 
     def module(self, dtype: str, device: torch.device) -> Any:
+        """Loads the weights, and refuses any that transformers would invent or misread."""
         self._checkpoint.weight_files()
         options = {"config": self.config, "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
         module, report = self.load(getattr(transformers, self._kind), ignore_mismatched_sizes=True, **options)
@@ -96,7 +100,7 @@ class FallbackSource:
             )
         if not module.can_generate():
             raise ModelError(f"{type(module).__name__}, the module of {self._checkpoint.name}, cannot generate text")
-        module.generation_config = transformers.GenerationConfig()  # choosing tokens is the engine's business
+        module.generation_config = transformers.GenerationConfig()  # the engine does the sampling
         module = module.to(device).eval()
         for tensor in chain(module.parameters(), module.buffers()):
             if tensor.is_cpu:  # transformers leaves it mapped, so it would change when its file is overwritten
@@ -123,7 +127,9 @@ class FallbackSource:
             )
         layers = {key.rpartition(".")[0] for key in coded}
         for key in sorted(unused):
-            if _QUANTIZATION_PART.search(key) or (key.rpartition(".")[0] in layers and not key.endswith(NEEDLESS)):
+            if _QUANTIZATION_PART.search(key) or (
+                key.rpartition(".")[0] in layers and not key.endswith(IGNORED_SUFFIXES)
+            ):
                 raise ModelError(f"{name} is quantized in a way that transformers does not apply: it ignores {key}")
 
     @property
@@ -132,7 +138,7 @@ class FallbackSource:
         configs = Config(self._checkpoint.config), Config(self._checkpoint.config).section("text_config")
         described = next(filter(None, (config.get("quantization_config") for config in configs)), None)
         with _quiet():
-            return bool(described and AutoHfQuantizer.supports_quant_method(described))  # type: ignore[no-untyped-call]
+            return bool(described and AutoHfQuantizer.supports_quant_method(described))
 
 
 def _leaf(name: str) -> str:
@@ -145,13 +151,13 @@ def one_line(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Without transformers' reports, and with our bars for its own, so that nothing hides a one-line error."""
-    theirs: Any = transformers.utils.logging
-    level = theirs.get_verbosity()
-    theirs.set_verbosity_error()
-    hook = theirs.set_tqdm_hook(lambda _, arguments, options: ProgressBar(*arguments, **options))
+    """Silences transformers' reports and swaps its progress bars for ours, so that nothing hides a one-line error."""
+    their_logging: Any = transformers.utils.logging
+    level = their_logging.get_verbosity()
+    their_logging.set_verbosity_error()
+    hook = their_logging.set_tqdm_hook(lambda _, arguments, options: ProgressBar(*arguments, **options))
     try:
         yield
     finally:
-        theirs.set_verbosity(level)
-        theirs.set_tqdm_hook(hook)
+        their_logging.set_verbosity(level)
+        their_logging.set_tqdm_hook(hook)

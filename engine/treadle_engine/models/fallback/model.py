@@ -1,4 +1,4 @@
-"""A stand-in for `Model`. The engine gives it one sequence at a time, whose first chunk is all that is known of it."""
+"""Runs a transformers module behind the interface of `Model`, one sequence at a time."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ class SamplingBackend:
 
 
 class FallbackModel:
+    """A model for architectures that have no family. A sequence's first chunk must hold its whole prompt."""
+
     fallback, quantization, bidirectional_media = True, None, False
     page_bytes = 1024  # pages only count tokens here: the cache is transformers' own
     window = window_page_bytes = state_bytes = short_context = width = embedding_width = 0
@@ -58,17 +60,17 @@ class FallbackModel:
                 raise ModelError(
                     f"{name}={value!r} does not apply to {checkpoint.name}, which runs through transformers"
                 )
-        self.max_context = _context(source.config.get_text_config(decoder=True), options.max_context)
+        self.max_context = _context_length(source.config.get_text_config(decoder=True), options.max_context)
         self.backend = SamplingBackend(options)
         self._module = source.module(options.dtype, self.backend.device)
         self.dtype = str(self._module.dtype).removeprefix("torch.")
-        self.has_encoder, self.pictures = source.sees, None
-        if source.sees:
+        self.has_encoder, self.pictures = source.has_vision, None
+        if source.has_vision:
             from treadle_engine.models.fallback.pictures import Pictures
 
             self.pictures = Pictures(source)
         self.vocab_size = FallbackSequence(self._module, [0], {}).logits.shape[-1]  # configs and heads often disagree
-        self._session: FallbackSequence | None = None
+        self._sequence: FallbackSequence | None = None
         self._prompt: tuple[Sequence[int], dict[str, Any]] = ((), {})
         self._rows = 0
         log.warning("%s runs through transformers, a sequence at a time and more slowly: %s", checkpoint.name, reason)
@@ -92,32 +94,32 @@ class FallbackModel:
         (chunk,) = plan.chunks
         self._rows = len(chunk.tokens)
         if chunk.start:
-            assert self._session is not None and self._session.length == chunk.start
+            assert self._sequence is not None and self._sequence.length == chunk.start
             self._prompt = ((), {})
-            self._session.extend(chunk.tokens)
+            self._sequence.extend(chunk.tokens)
             return
-        self._session, inputs = None, {}
+        self._sequence, inputs = None, {}
         if embeddings and self.pictures:
             for name, value in self.pictures.inputs(chunk.tokens, embeddings).items():
-                inputs[name] = self._placed(value) if isinstance(value, Tensor) else value
+                inputs[name] = self._to_device(value) if isinstance(value, Tensor) else value
         self._prompt = chunk.tokens, inputs
-        self._session = FallbackSequence(self._module, *self._prompt)
+        self._sequence = FallbackSequence(self._module, *self._prompt)
 
     def head(self, rows: Sequence[int]) -> Tensor:
-        assert self._session is not None
-        if min(rows) < self._rows - len(self._session.logits):  # seldom wanted, and large, so made only now
-            self._session = FallbackSequence(self._module, *self._prompt, every_row=True)
-        return self._session.logits[[row - self._rows for row in rows]].to("cpu", torch.float32)
+        assert self._sequence is not None
+        if min(rows) < self._rows - len(self._sequence.logits):  # seldom wanted, and large, so made only now
+            self._sequence = FallbackSequence(self._module, *self._prompt, every_row=True)
+        return self._sequence.logits[[row - self._rows for row in rows]].to("cpu", torch.float32)
 
-    def _placed(self, value: Tensor) -> Tensor:
+    def _to_device(self, value: Tensor) -> Tensor:
         return value.to(self.backend.device, self._module.dtype if value.is_floating_point() else value.dtype)
 
 
-def _context(config: Any, wanted: int | None) -> int:
+def _context_length(config: Any, wanted: int | None) -> int:
     stated = (getattr(config, key, None) for key in CONTEXT_KEYS)
-    most = next((size for size in stated if type(size) is int and size > 1), None)
+    stated_limit = next((size for size in stated if type(size) is int and size > 1), None)
     if wanted is None:
-        return most or UNSTATED_CONTEXT
-    if type(wanted) is not int or not 2 <= wanted <= (most or 1 << 30):
-        raise ModelError(f"max_context must be from 2 to this model's {most or 1 << 30}, not {wanted!r}")
+        return stated_limit or UNSTATED_CONTEXT
+    if type(wanted) is not int or not 2 <= wanted <= (stated_limit or 1 << 30):
+        raise ModelError(f"max_context must be from 2 to this model's {stated_limit or 1 << 30}, not {wanted!r}")
     return wanted

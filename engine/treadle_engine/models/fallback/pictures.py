@@ -66,13 +66,13 @@ class Pictures:
         for unwanted in ("text_replacement_offsets", "labels"):
             found.pop(unwanted, None)
         probe = found.pop("input_ids")
-        counterparts = self._counterparts(prompt, probe[0].tolist(), {prompt[places[0]] for places, _ in pictures})
+        counterparts = self._probe_indices(prompt, probe[0].tolist(), {prompt[places[0]] for places, _ in pictures})
         for name, value in found.items():
             if isinstance(value, Tensor) and value.shape[:2] == probe.shape and ("mask" in name or "type" in name):
                 found[name] = value[:, counterparts]
         return found
 
-    def _counterparts(self, prompt: Sequence[int], probe: Sequence[int], filling: set[int]) -> list[int]:
+    def _probe_indices(self, prompt: Sequence[int], probe: Sequence[int], filling: set[int]) -> list[int]:
         """For each token of the prompt, one in the probe that is of its kind and follows as many pictures' rows."""
 
         def kinds(tokens: Sequence[int]) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""One sequence in transformers' module and cache, advanced from outside."""
+"""Advances one sequence through a transformers module and its cache, a step at a time."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-KEPT_ROWS = 16  # of the prompt's logits: a grammar's forced opening comes with the prompt, and its last rows are wanted
+KEPT_ROWS = 16  # logits kept from the end of the prompt, which may hold tokens that a grammar forced
 
 
 class FallbackSequence:
-    """`generate` prepares the cache, masks and positions as the model wants them, and then hands its loop over."""
+    """One sequence's state. `generate` builds its cache, masks and positions, and the engine then runs the loop."""
 
     _module: Any
     _ids: Tensor
@@ -21,16 +21,18 @@ class FallbackSequence:
         self.length = len(prompt)
         given = {"attention_mask": torch.ones_like(ids), "use_cache": True, **inputs}
         with torch.no_grad():
-            module.generate(input_ids=ids, custom_generate=self._take_over, max_new_tokens=1, pad_token_id=0, **given)
+            module.generate(
+                input_ids=ids, custom_generate=self._capture_state, max_new_tokens=1, pad_token_id=0, **given
+            )
         narrowed = self._state.pop("logits_to_keep", None)
         if narrowed is not None and not every_row:
             self._state["logits_to_keep"] = KEPT_ROWS
-        self.logits = self._run(None)  # of the last rows that were computed
+        self.logits = self._run(None)  # [rows, vocabulary], for the last rows computed
         if narrowed is not None:
             self._state["logits_to_keep"] = narrowed
 
     def extend(self, tokens: Sequence[int]) -> None:
-        """A token at a time, which is all that some recurrent caches take."""
+        """Runs the tokens one at a time, since some recurrent caches take no more."""
         rows = []
         for token in tokens:
             self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], 1)
@@ -38,7 +40,7 @@ class FallbackSequence:
         self.length += len(tokens)
         self.logits = torch.stack(rows)
 
-    def _take_over(
+    def _capture_state(
         self,
         module: Any,
         input_ids: Tensor,

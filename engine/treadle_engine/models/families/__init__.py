@@ -1,4 +1,8 @@
-"""Each supported decoder family, as its differences from Llama. Defaults are those of transformers' configs."""
+"""The registry of decoder families, each written as its differences from Llama.
+
+To add one, write a function from a `Config` to a `DecoderSpec` (see `dense.py`), and list it in `FAMILIES` under its
+`model_type`. Keys that its config may leave out go in `defaults.py`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +33,8 @@ def nested(default: str, *, bidirectional: bool = False, unused: tuple[str, ...]
 
 
 def multimodal_rope(plain: Family, theta: float, sections: list[int], interleaved: bool = True) -> Family:
+    """The family `plain`, with rope over time, height and width (M-RoPE)."""
+
     def family(config: Config) -> DecoderSpec:
         spec = plain(Config({"rope_theta": theta, **config.values}))
         ropes = [layer.mixer.rope for layer in spec.layers if isinstance(layer.mixer, AttentionSpec)]
@@ -84,6 +90,7 @@ FAMILIES: dict[str, Family] = {
 
 
 def decoder_spec(config: Config) -> DecoderSpec:
+    """The spec of the family that `model_type` names, built in or from a plug-in. Raises `Unsupported` if none."""
     kind = str(config.get("model_type"))
     family = FAMILIES.get(kind) or plugins.find("models", kind)
     if family is None:

@@ -1,6 +1,6 @@
-"""What transformers takes a key to be that a config leaves out, as a `text_config` often does.
+"""transformers' default for each key that a config may leave out, as a `text_config` often does.
 
-A family's own function has the defaults that it shares with the families built on it.
+Defaults that a family shares with those built on it are in its own function.
 """
 
 from typing import Any

@@ -10,21 +10,28 @@ from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, Ml
 from treadle_types.errors import ModelError
 
 
-def attention(config: Config, theta: float = 10_000, head_size: int | None = None, turned: float = 1) -> AttentionSpec:
+def attention(
+    config: Config, theta: float = 10_000, head_size: int | None = None, rotary_fraction: float = 1
+) -> AttentionSpec:
+    """Llama's attention. The arguments are defaults for keys that the config lacks."""
     queries = config.size("num_attention_heads", most=4096)
     size = config.size("head_dim", head_size or config.size("hidden_size") // queries, most=4096)
     heads = Heads(queries, config.size("num_key_value_heads", queries), size)
     if heads.queries % heads.keys:
         raise ModelError("num_attention_heads in config.json must be a multiple of num_key_value_heads")
     bias = config.flag("attention_bias")
-    return AttentionSpec(heads, size**-0.5, read_rope(config, size, theta, turned), qkv_bias=bias, out_bias=bias)
+    return AttentionSpec(
+        heads, size**-0.5, read_rope(config, size, theta, rotary_fraction), qkv_bias=bias, out_bias=bias
+    )
 
 
 def mlp(config: Config, key: str = "intermediate_size") -> MlpSpec:
+    """Llama's gated MLP, whose intermediate size is under `key`."""
     return MlpSpec(config.size(key), config.activation("hidden_act", "silu"), config.flag("mlp_bias"))
 
 
 def stack(config: Config, layer: LayerSpec, tied: bool = False) -> DecoderSpec:
+    """A decoder that repeats `layer`, with the sizes that all families name alike."""
     return DecoderSpec(
         vocabulary=config.size("vocab_size"),
         width=config.size("hidden_size"),
@@ -36,6 +43,7 @@ def stack(config: Config, layer: LayerSpec, tied: bool = False) -> DecoderSpec:
 
 
 def llama(config: Config, *, theta: float = 10_000, head_size: int | None = None, tied: bool = False) -> DecoderSpec:
+    """Llama's decoder, from which most families start. The keywords are defaults for keys that the config lacks."""
     return stack(config, LayerSpec(attention(config, theta, head_size), mlp(config)), tied)
 
 

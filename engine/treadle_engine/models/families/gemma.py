@@ -12,12 +12,12 @@ from treadle_types.errors import ModelError
 
 
 def gemma3(config: Config) -> DecoderSpec:
-    config = _completed(config)
+    config = _checked_config(config)
     local = {"rope_theta": config.number("rope_local_base_freq", 1e4)}
-    distant = {"rope_theta": config.number("rope_theta", 1e6), **config.section("rope_scaling").values}
+    global_rope = {"rope_theta": config.number("rope_theta", 1e6), **config.section("rope_scaling").values}
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
     mixers = {
-        slides: replace(_attention(config, slides, local if slides else distant), scale=scale)
+        slides: replace(_attention(config, slides, local if slides else global_rope), scale=scale)
         for slides in (False, True)
     }
     return replace(
@@ -26,21 +26,23 @@ def gemma3(config: Config) -> DecoderSpec:
 
 
 def gemma4(config: Config) -> DecoderSpec:
-    config = _completed(config)
-    sliding, twins = [*_sliding(config)[:-1], False], config.flag("attention_k_eq_v")
-    own = len(sliding) - config.count("num_kv_shared_layers", 0)
-    lenders = {slides: i for i, slides in enumerate(sliding[: max(own, 0)])}
-    if len(lenders) < len(set(sliding)):
+    config = _checked_config(config)
+    sliding, keys_are_values = [*_sliding(config)[:-1], False], config.flag("attention_k_eq_v")
+    own_cache_layers = len(sliding) - config.count("num_kv_shared_layers", 0)
+    kv_source = {slides: i for i, slides in enumerate(sliding[: max(own_cache_layers, 0)])}
+    if len(kv_source) < len(set(sliding)):
         raise ModelError("num_kv_shared_layers in config.json leaves some layers no keys to share")
-    distant = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    global_rope = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
     layers = []
     for i, slides in enumerate(sliding):
         sized = Config({**config.values, **_layer_sizes(config, i, slides)})
-        mixer = _attention(sized, slides, {"rope_theta": 1e4} if slides else distant)
-        borrows = lenders[slides] if i >= own else None
-        mixer = replace(mixer, scale=1.0, value_norm=True, keys_are_values=twins and not slides, borrows=borrows)
+        mixer = _attention(sized, slides, {"rope_theta": 1e4} if slides else global_rope)
+        borrows = kv_source[slides] if i >= own_cache_layers else None
+        mixer = replace(
+            mixer, scale=1.0, value_norm=True, keys_are_values=keys_are_values and not slides, borrows=borrows
+        )
         dense = mlp(config)
-        if i >= own and config.flag("use_double_wide_mlp"):
+        if i >= own_cache_layers and config.flag("use_double_wide_mlp"):
             dense = replace(dense, width=2 * dense.width)
         feed_forward: MlpSpec | MoeSpec = dense
         if config.flag("enable_moe_block"):
@@ -53,7 +55,7 @@ def gemma4(config: Config) -> DecoderSpec:
     return replace(spec, scaled_layers=True, layer_inputs=inputs if inputs[1] else None)
 
 
-def _completed(config: Config) -> Config:
+def _checked_config(config: Config) -> Config:
     if config.get("attn_logit_softcapping") or config.get("use_bidirectional_attention") in (True, "all"):
         raise Unsupported("attn_logit_softcapping and use_bidirectional_attention are not supported")
     activation = config.get("hidden_activation", "gelu_pytorch_tanh")

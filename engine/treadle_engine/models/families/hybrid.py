@@ -12,7 +12,7 @@ from treadle_types.errors import ModelError
 
 
 def qwen3_5(config: Config, feed_forward: MlpSpec | MoeSpec | None = None) -> DecoderSpec:
-    mixer = replace(attention(config, head_size=256, turned=0.25), head_norms=True, gated=True)
+    mixer = replace(attention(config, head_size=256, rotary_fraction=0.25), head_norms=True, gated=True)
     spec = replace(stack(config, LayerSpec(mixer, feed_forward or mlp(config))), norm_offset=1.0, unused=("mtp.",))
     sizes = {
         "num_key_heads": 16,

@@ -71,7 +71,7 @@ def gpt_oss(config: Config) -> DecoderSpec:
 
 
 def glm4_moe(config: Config) -> DecoderSpec:
-    mixer = replace(attention(config, turned=0.5), head_norms=config.flag("use_qk_norm"), out_bias=False)
+    mixer = replace(attention(config, rotary_fraction=0.5), head_norms=config.flag("use_qk_norm"), out_bias=False)
     spec = replace(stack(config, LayerSpec(mixer, mlp(config))), eps=config.number("rms_norm_eps", 1e-5))
     return _with_grouped_experts(spec, config, Routing(sigmoid=True, normalize=config.flag("norm_topk_prob", True)))
 
@@ -102,15 +102,17 @@ def _latent(config: Config, interleaved: bool) -> DecoderSpec:
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
     }
-    heads, rank, turned, plain, value_size = (config.size(key, default, most=4096) for key, default in sizes.items())
-    scale, scaling = (plain + turned) ** -0.5, rope_section(config)
+    heads, rank, rope_dim, nope_dim, value_size = (
+        config.size(key, default, most=4096) for key, default in sizes.items()
+    )
+    scale, scaling = (nope_dim + rope_dim) ** -0.5, rope_section(config)
     if scaling.get("mscale_all_dim") and scaling.get("factor"):
         scale *= yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
     query_rank = config.size("q_lora_rank", 1536) if config.values.get("q_lora_rank", 1536) else 0
-    rope, bias = read_rope(config, turned, 10_000), config.flag("attention_bias")
-    if rope.width != turned:
+    rope, bias = read_rope(config, rope_dim, 10_000), config.flag("attention_bias")
+    if rope.width != rope_dim:
         raise ModelError("partial_rotary_factor in config.json does not apply to latent attention")
-    mixer = LatentSpec(Latent(heads, rank, turned), scale, rope, query_rank, plain, value_size, interleaved, bias)
+    mixer = LatentSpec(Latent(heads, rank, rope_dim), scale, rope, query_rank, nope_dim, value_size, interleaved, bias)
     return stack(config, LayerSpec(mixer, mlp(config)))
 
 

@@ -14,39 +14,39 @@ from treadle_engine.weights.rows import Rows
 
 
 class Workspace:
-    """Buffers by name and width, made on first use and then fixed, so that every layer and step shares them."""
+    """Activation buffers of [max_rows, width], allocated on first use and shared by every layer and step."""
 
-    def __init__(self, backend: Backend, most_rows: int) -> None:
-        self.backend, self.most_rows = backend, most_rows
+    def __init__(self, backend: Backend, max_rows: int) -> None:
+        self.backend, self.max_rows = backend, max_rows
         self._buffers: dict[tuple[object, int], Tensor] = {}
 
     def get(self, name: object, rows: int, width: int, precise: bool = False) -> Tensor:
         if (name, width) not in self._buffers:
-            self._buffers[name, width] = self.backend.buffer(self.most_rows, width, precise)
+            self._buffers[name, width] = self.backend.buffer(self.max_rows, width, precise)
         return self._buffers[name, width][:rows]
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One forward pass over the rows of `batch`."""
+class ForwardContext:
+    """What every layer needs in one forward pass over the rows of `batch`."""
 
-    space: Workspace
+    workspace: Workspace
     batch: Batch
-    window_batch: Batch  # with the windowed layers' pages
-    caches: Mapping[int, Sequence[Tensor]]  # each layer's
-    adapters: Mapping[Projection, tuple[Matrix, Matrix]] = field(default_factory=dict)  # their A's and their B's
-    adapter_mask: Tensor | None = None  # 1 in the columns of each row's own adapter
+    window_batch: Batch  # the same rows, with the sliding-window layers' page tables
+    caches: Mapping[int, Sequence[Tensor]]  # by layer index
+    adapters: Mapping[Projection, tuple[Matrix, Matrix]] = field(default_factory=dict)  # stacked LoRA A and B
+    adapter_mask: Tensor | None = None  # [rows, total rank], 1 in the columns of each row's own adapter
 
     @property
     def ops(self) -> Backend:
-        return self.space.backend
+        return self.workspace.backend
 
     def buffer(self, name: object, width: int, precise: bool = False) -> Tensor:
-        return self.space.get(name, len(self.batch.positions), width, precise)
+        return self.workspace.get(name, len(self.batch.positions), width, precise)
 
 
 class Projection:
-    """Linear layers that share an input. They are one matrix, unless they were published in different formats."""
+    """Linear layers that share an input, fused into one matrix unless they are quantized differently."""
 
     def __init__(
         self,
@@ -55,44 +55,47 @@ class Projection:
         *,
         gated: bool = False,
         bias: bool | Collection[str] = False,
-        delicate: bool = False,
+        prefer_int8: bool = False,
     ) -> None:
         self.parts, self.gated, self.inputs = parts, gated, parts[0].width
-        whole = loader.joinable(parts)
+        whole = loader.can_fuse(parts)
         groups = [parts] if whole else [[part] for part in parts]
         *starts, self.rows = accumulate((sum(part.count for part in group) for group in groups), initial=0)
         self.matrices = [
-            (slice(start, end), loader.linear(group, self.inputs, gated=gated and whole, bias=bias, delicate=delicate))
+            (
+                slice(start, end),
+                loader.linear(group, self.inputs, gated=gated and whole, bias=bias, prefer_int8=prefer_int8),
+            )
             for group, start, end in zip(groups, starts, [*starts[1:], self.rows], strict=True)
         ]
 
     def __call__(
         self,
-        step: Pass,
+        ctx: ForwardContext,
         out: Tensor,
         x: Tensor,
         scale: float = 1.0,
         accumulate: bool = False,
         activation: Activation = "none",
     ) -> None:
-        """`activation` is for the gates."""
-        if len(self.matrices) == 1 and self not in step.adapters:
-            step.ops.linear(out, x, self.matrices[0][1], activation, scale, accumulate)
+        """Maps x [rows, inputs] to out [rows, outputs]. `activation` applies to the gates of a gated projection."""
+        if len(self.matrices) == 1 and self not in ctx.adapters:
+            ctx.ops.linear(out, x, self.matrices[0][1], activation, scale, accumulate)
         elif self.gated:
-            both = step.buffer("gates and ups", self.rows)
-            self._sum(step, both, x, 1.0, False)
-            step.ops.blend(out, both[:, self.rows // 2 :], both[:, : self.rows // 2], activation, scale, accumulate)
+            both = ctx.buffer("gates and ups", self.rows)
+            self._sum(ctx, both, x, 1.0, False)
+            ctx.ops.blend(out, both[:, self.rows // 2 :], both[:, : self.rows // 2], activation, scale, accumulate)
         else:
-            self._sum(step, out, x, scale, accumulate)
+            self._sum(ctx, out, x, scale, accumulate)
 
-    def _sum(self, step: Pass, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:
+    def _sum(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:
         for columns, matrix in self.matrices:
-            step.ops.linear(out[:, columns], x, matrix, scale=scale, accumulate=accumulate)
-        if self in step.adapters and step.adapter_mask is not None:
-            (down, up), low = step.adapters[self], step.buffer("low rank", step.adapter_mask.shape[1])
-            step.ops.linear(low, x, down)
-            step.ops.blend(low, low, step.adapter_mask)
-            step.ops.linear(out, low, up, scale=scale, accumulate=True)
+            ctx.ops.linear(out[:, columns], x, matrix, scale=scale, accumulate=accumulate)
+        if self in ctx.adapters and ctx.adapter_mask is not None:
+            (down, up), low = ctx.adapters[self], ctx.buffer("low rank", ctx.adapter_mask.shape[1])
+            ctx.ops.linear(low, x, down)
+            ctx.ops.blend(low, low, ctx.adapter_mask)
+            ctx.ops.linear(out, low, up, scale=scale, accumulate=True)
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ class Mlp:
     width: int
     activation: Activation
 
-    def __call__(self, space: Workspace, stream: Tensor, x: Tensor) -> None:
-        hidden = space.get("hidden", len(x), self.width)
-        space.backend.linear(hidden, x, self.up, self.activation)
-        space.backend.linear(stream, hidden, self.down, accumulate=True)
+    def __call__(self, workspace: Workspace, residual: Tensor, x: Tensor) -> None:
+        hidden = workspace.get("hidden", len(x), self.width)
+        workspace.backend.linear(hidden, x, self.up, self.activation)
+        workspace.backend.linear(residual, hidden, self.down, accumulate=True)

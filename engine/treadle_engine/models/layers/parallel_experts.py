@@ -10,73 +10,74 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Backend, Experts, Routing
 from treadle_engine.backends.reference import route
-from treadle_engine.models.layers.base import Pass
+from treadle_engine.models.layers.base import ForwardContext
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.sharding.split import Split
+from treadle_engine.sharding.split import ShardSpec
 
 if TYPE_CHECKING:
     from treadle_engine.sharding.group import Group
 
 
-class SlicedExperts:
-    """Every rank routes every row in the same way, so their results only need adding."""
+class TensorParallelMoe:
+    """Each rank holds a slice of every expert. All route alike, so an all-reduce adds their results."""
 
     def __init__(self, group: Group, experts: Experts, counts: Tensor) -> None:
         self._group, self._experts, self._counts = group, experts, counts
 
-    def __call__(self, step: Pass, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:
-        partial = step.buffer("partial", x.shape[1])
-        step.ops.blend(partial, step.buffer("zeros", x.shape[1]))
-        step.ops.moe(partial, x, self._experts, scale, router_input, self._counts)
+    def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:
+        partial = ctx.buffer("partial", x.shape[1])
+        ctx.ops.blend(partial, ctx.buffer("zeros", x.shape[1]))
+        ctx.ops.moe(partial, x, self._experts, scale, router_input, self._counts)
         self._group.all_reduce(out, partial, accumulate=True)
 
 
-class WholeExperts:
-    """Each rank routes its share of the rows, sends each to its experts' ranks, and combines what comes back."""
+class ExpertParallelMoe:
+    """Each rank holds whole experts. It routes its share of the rows, dispatches them, and combines the results."""
 
-    def __init__(self, ops: Backend, split: Split, experts: Experts, total: int, counts: Tensor) -> None:
+    def __init__(self, ops: Backend, split: ShardSpec, experts: Experts, total: int, counts: Tensor) -> None:
         assert split.group
         self._ops, self._split, self._group, self._experts = ops, split, split.group, experts
         self._total, self._counts = total, counts
-        self._held = [len(replace(split, rank=rank).share(total, "experts")) for rank in range(split.ranks)]
-        # Rows arrive already routed. A router that only repeats its input lets `moe` take them where they belong.
+        self._experts_per_rank = [len(replace(split, rank=rank).share(total, "experts")) for rank in range(split.ranks)]
+        # Rows arrive already routed, so an identity router over one-hot inputs sends each to its expert.
         one_hot = torch.eye(len(counts))
         self._one_hot = one_hot.to(ops.device)
         repeat = ops.matrix(MatrixFormat("float32", len(counts), len(counts)), lambda: one_hot)
         self._local = experts._replace(router=repeat, top_k=1, routing=Routing())
 
-    def __call__(self, step: Pass, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:
-        partial, routed = step.buffer("partial", x.shape[1]), x if router_input is None else router_input
+    def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:
+        partial, routed = ctx.buffer("partial", x.shape[1]), x if router_input is None else router_input
 
         def mix(rows: int) -> None:
             rank, ranks = self._split.rank, self._split.ranks
-            own = slice(rank * rows // ranks, (rank + 1) * rows // ranks)
+            local_rows = slice(rank * rows // ranks, (rank + 1) * rows // ranks)
             partial[:rows] = 0
-            self._counts += self.exchange(partial[own], x[own], routed[own], scale)
+            self._counts += self.exchange(partial[local_rows], x[local_rows], routed[local_rows], scale)
 
-        self._group.backend.between_ops(mix, len(x))
+        self._group.backend.host_call(mix, len(x))
         self._group.all_reduce(out, partial, accumulate=True)
 
     def exchange(self, out: Tensor, x: Tensor, router_input: Tensor, scale: float) -> Tensor:
-        """Dispatch, the experts and combine, added to `out`. Gives the number of rows that each local expert got."""
-        group, experts, ranks, held = self._group, self._experts, self._split.ranks, len(self._counts)
+        """Adds the experts' output to `out` [rows, width]. Returns each local expert's count of rows."""
+        group, experts, ranks, local_count = self._group, self._experts, self._split.ranks, len(self._counts)
         logits = x.new_empty(len(x), self._total, dtype=torch.float32)
         if len(x):
             self._ops.linear(logits, router_input, experts.router)
         chosen, weights = route(logits, experts.top_k, experts.routing)
         by_expert = chosen.flatten().argsort(stable=True)
 
-        leaving = torch.bincount(chosen.flatten(), minlength=self._total)
-        arriving = group.all_to_all(leaving, self._held, [held] * ranks)  # from each rank, for each local expert
-        sent = [int(part.sum()) for part in torch.split(leaving, self._held)]
-        received = arriving.view(ranks, held).sum(1).tolist()
+        send_counts = torch.bincount(chosen.flatten(), minlength=self._total)
+        # [ranks * local experts].
+        receive_counts = group.all_to_all(send_counts, self._experts_per_rank, [local_count] * ranks)
+        sent = [int(part.sum()) for part in torch.split(send_counts, self._experts_per_rank)]
+        received = receive_counts.view(ranks, local_count).sum(1).tolist()
         rows = group.all_to_all(x[by_expert // experts.top_k], sent, received)
 
         results = torch.zeros_like(rows)
         if len(rows):
-            targets = self._one_hot.to(rows.dtype).repeat(ranks, 1).repeat_interleave(arriving, 0)
+            targets = self._one_hot.to(rows.dtype).repeat(ranks, 1).repeat_interleave(receive_counts, 0)
             self._ops.moe(results, rows, self._local, scale, targets)
         returned = x.new_empty(len(by_expert), x.shape[1])
         returned[by_expert] = group.all_to_all(results, received, sent)
         out += (returned.view(*weights.shape, x.shape[1]) * weights[..., None]).sum(1)
-        return arriving.view(ranks, held).sum(0)
+        return receive_counts.view(ranks, local_count).sum(0)

@@ -1,4 +1,4 @@
-"""Linear layers of which each rank holds a part. To their callers they are whole."""
+"""Tensor-parallel linear layers. Each rank holds part of the weight, and the caller gets the whole result."""
 
 from __future__ import annotations
 
@@ -6,43 +6,47 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle_engine.models.layers.base import Pass, Projection
+from treadle_engine.models.layers.base import ForwardContext, Projection
 
 if TYPE_CHECKING:
     from treadle_engine.sharding.group import Group
 
 
-class Summed:
-    """Each rank has some of the inputs, and the matrix's columns for those."""
+class RowParallelLinear:
+    """Each rank multiplies its share of the inputs, and an all-reduce adds the results."""
 
-    def __init__(self, group: Group, own: Projection) -> None:
-        self._group, self._own, self.rows, self.inputs = group, own, own.rows, own.inputs
+    def __init__(self, group: Group, local: Projection) -> None:
+        self._group, self._local, self.rows, self.inputs = group, local, local.rows, local.inputs
 
-    def __call__(self, step: Pass, out: Tensor, x: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
-        self._own(step, partial := step.buffer("partial", self.rows), x, scale)
+    def __call__(
+        self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> None:
+        self._local(ctx, partial := ctx.buffer("partial", self.rows), x, scale)
         self._group.all_reduce(out, partial, accumulate)
 
 
-class Spread:
-    """Each rank makes some of the outputs. If it has only the inputs `columns`, it gathers the others first.
+class ColumnParallelLinear:
+    """Each rank computes some outputs. If it has only the inputs `columns`, it gathers the others first.
 
     Gathering is a sum of buffers that are zero outside each rank's own columns.
     """
 
-    def __init__(self, group: Group, own: Projection, rows: int, outputs: range, columns: range | None) -> None:
-        self._group, self._own, self._outputs, self._columns = group, own, outputs, columns
-        self.rows, self.inputs = rows, len(columns) if columns else own.inputs
+    def __init__(self, group: Group, local: Projection, rows: int, outputs: range, columns: range | None) -> None:
+        self._group, self._local, self._outputs, self._columns = group, local, outputs, columns
+        self.rows, self.inputs = rows, len(columns) if columns else local.inputs
 
-    def __call__(self, step: Pass, out: Tensor, x: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
+    def __call__(
+        self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> None:
         if self._columns:
-            padded, own = _padded(step, self._columns, self._own.inputs)
-            step.ops.blend(own, x)
-            self._group.all_reduce(x := step.buffer("gathered", self._own.inputs), padded)
-        padded, own = _padded(step, self._outputs, self.rows)
-        self._own(step, own, x, scale)
+            padded, local = _padded(ctx, self._columns, self._local.inputs)
+            ctx.ops.blend(local, x)
+            self._group.all_reduce(x := ctx.buffer("gathered", self._local.inputs), padded)
+        padded, local = _padded(ctx, self._outputs, self.rows)
+        self._local(ctx, local, x, scale)
         self._group.all_reduce(out, padded, accumulate)
 
 
-def _padded(step: Pass, columns: range, width: int) -> tuple[Tensor, Tensor]:
-    padded = step.buffer(("zero but for", columns), width)
+def _padded(ctx: ForwardContext, columns: range, width: int) -> tuple[Tensor, Tensor]:
+    padded = ctx.buffer(("zero outside", columns), width)
     return padded, padded[:, columns.start : columns.stop]

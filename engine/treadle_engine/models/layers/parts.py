@@ -8,22 +8,22 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Norm
 from treadle_engine.models.layers.base import Projection
-from treadle_engine.models.layers.parallel_linear import Spread, Summed
+from treadle_engine.models.layers.parallel_linear import ColumnParallelLinear, RowParallelLinear
 from treadle_engine.models.spec import DecoderSpec
-from treadle_engine.sharding.split import WHOLE, Split
+from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.loader import Loader
 from treadle_engine.weights.rows import Rows
 
 
 @dataclass(frozen=True)
-class Parts:
-    """The weights whose names start with `prefix`."""
+class WeightScope:
+    """The weights whose names start with `prefix`. `scope / "mlp"` is the scope of a submodule."""
 
     loader: Loader
     spec: DecoderSpec
     prefix: str
     projections: list[Projection] = field(default_factory=list)  # all that were made, for adapters to find
-    split: Split = WHOLE
+    split: ShardSpec = UNSHARDED
 
     def __truediv__(self, name: object) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -32,7 +32,7 @@ class Parts:
         return self.prefix + name in self.loader
 
     def within(self, weight: str, *names: str) -> Self:
-        """Of the names that a module has had, the one under which this checkpoint has `weight`."""
+        """The first of the submodules `names` that has `weight`, since checkpoints name the same module differently."""
         return self / next((name for name in names if f"{name}.{weight}" in self), names[0])
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -42,28 +42,38 @@ class Parts:
         return Norm(self.vector(f"{name}.weight", size or self.spec.width) + self.spec.norm_offset, self.spec.eps)
 
     def rows(self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None) -> Rows:
+        """Names a linear layer's weight [outputs, inputs]. By default `inputs` is the hidden size."""
         return Rows.of(self.prefix + layer, outputs, inputs or self.spec.width, picked)
 
-    def projection(self, *rows: Rows, gated: bool = False, bias: bool = False, delicate: bool = False) -> Projection:
-        self.projections.append(Projection(self.loader, rows, gated=gated, bias=bias, delicate=delicate))
+    def projection(self, *rows: Rows, gated: bool = False, bias: bool = False, prefer_int8: bool = False) -> Projection:
+        self.projections.append(Projection(self.loader, rows, gated=gated, bias=bias, prefer_int8=prefer_int8))
         return self.projections[-1]
 
-    def summed(self, rows: Rows, columns: range, bias: bool = False, unit: int = 16) -> Projection | Summed | Spread:
-        """A projection of which this rank has the inputs `columns`. Every rank's start at a multiple of `unit`."""
+    def row_parallel(
+        self, rows: Rows, columns: range, bias: bool = False, unit: int = 16
+    ) -> Projection | RowParallelLinear | ColumnParallelLinear:
+        """A projection of which this rank has the inputs `columns`, starting at a multiple of `unit`."""
         if self.split.ranks == 1 or not self.split.group:
             return self.projection(rows, bias=bias)
-        if (coding := self.loader.coding(rows)) and (coding.ordered or unit % 16):  # its groups cannot be cut
-            return self.spread(rows, bias=bias, columns=columns)
-        return Summed(self.split.group, self.projection(rows.only_columns(columns), bias=bias and self.split.rank == 0))
+        # Its quantization groups cannot be split.
+        if (coding := self.loader.coding(rows)) and (coding.ordered or unit % 16):
+            return self.column_parallel(rows, bias=bias, columns=columns)
+        return RowParallelLinear(
+            self.split.group, self.projection(rows.with_columns(columns), bias=bias and self.split.rank == 0)
+        )
 
-    def spread(self, rows: Rows, bias: bool = False, columns: range | None = None) -> Projection | Spread:
-        """A projection whose outputs every rank needs in full."""
+    def column_parallel(
+        self, rows: Rows, bias: bool = False, columns: range | None = None
+    ) -> Projection | ColumnParallelLinear:
+        """A projection whose outputs are divided among the ranks, and then gathered by all of them."""
         if self.split.ranks == 1 or not self.split.group:
             return self.projection(rows, bias=bias)
         own = self.split.columns(rows.count)
-        return Spread(self.split.group, self.projection(rows.only(own), bias=bias), rows.count, own, columns)
+        return ColumnParallelLinear(
+            self.split.group, self.projection(rows.only(own), bias=bias), rows.count, own, columns
+        )
 
 
-def from_each(count: int, stride: int, start: int, size: int) -> list[int]:
+def strided_rows(count: int, stride: int, start: int, size: int) -> list[int]:
     """`size` rows from `start` on, out of each of `count` runs of `stride` rows."""
     return [run * stride + row for run in range(count) for row in range(start, start + size)]

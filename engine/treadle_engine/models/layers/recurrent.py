@@ -3,29 +3,32 @@
 from torch import Tensor
 
 from treadle_engine.backends.base import Backend, Norm, Recurrence
-from treadle_engine.models.layers.base import Pass
-from treadle_engine.models.layers.parts import Parts, from_each
+from treadle_engine.models.layers.base import ForwardContext
+from treadle_engine.models.layers.parts import WeightScope, strided_rows
 from treadle_engine.models.spec import RecurrentSpec
 from treadle_engine.weights.rows import Rows
 
 
 class Recurrent:
-    def __init__(self, layer: Parts, spec: RecurrentSpec, index: int) -> None:
+    """A gated delta network or Mamba-2 layer, over all heads."""
+
+    def __init__(self, layer: WeightScope, spec: RecurrentSpec, index: int) -> None:
         self.spec, self.index = spec, index
         parts, heads = layer / ("linear_attn" if spec.delta else "mamba"), spec.value_heads
         keys, values = spec.key_heads * spec.key_size, heads * spec.value_size
         channels = list(range(2 * keys + values))
         if spec.delta:
-            qkv, result_gates, gates = _delta_rows(parts, spec)
+            qkv, output_gates, gates = _delta_rows(parts, spec)
             weight, group = parts.vector("norm.weight", spec.value_size).repeat(heads), spec.value_size
         else:  # stored as the result's gates, then values, keys and queries, then the steps' gates
             channels = channels[values + keys :] + channels[values : values + keys] + channels[:values]
             total = values + len(channels) + heads
             picks = ([values + at for at in channels], range(values), range(total - heads, total))
-            qkv, result_gates, gates = ([parts.rows("in_proj", total, picked=picked)] for picked in picks)
+            qkv, output_gates, gates = ([parts.rows("in_proj", total, picked=picked)] for picked in picks)
             weight, group = parts.vector("norm.weight", values), values // spec.key_heads
-        self.qkv, self.result_gates = (parts.spread(rows, spec.bias) for (rows,) in (qkv, result_gates))
-        self.gates = parts.projection(*gates, bias=spec.bias, delicate=True)
+        self.qkv, self.output_gates = (parts.column_parallel(rows, spec.bias) for (rows,) in (qkv, output_gates))
+        self.gates = parts.projection(*gates, bias=spec.bias, prefer_int8=True)
+        # [kernel size, channels].
         self.taps = parts.vector("conv1d.weight", len(channels), 1, spec.taps)[channels, 0].T.contiguous()
         self.conv_bias = parts.vector("conv1d.bias", len(channels))[channels] if spec.conv_bias else None
         rates, skip = -parts.vector("A_log", heads).exp(), None if spec.delta else parts.vector("D", heads)
@@ -33,31 +36,33 @@ class Recurrent:
             spec.key_heads, heads, spec.key_size, spec.value_size, rates, parts.vector("dt_bias", heads), skip
         )
         self.norm = Norm(weight, layer.spec.eps, group=group)
-        self.out = parts.spread(parts.rows("out_proj", layer.spec.width, values), spec.bias)
+        self.out = parts.column_parallel(parts.rows("out_proj", layer.spec.width, values), spec.bias)
 
     def new_cache(self, ops: Backend, count: int, dtype: str) -> list[Tensor]:
+        """The convolution's state [count, (taps - 1) * channels], and the scan's [count, values * key_size]."""
         widths = ((self.spec.taps - 1) * self.qkv.rows, self.out.inputs * self.spec.key_size)
         return [ops.buffer(count, width, precise=True) for width in widths]
 
-    def __call__(self, step: Pass, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:
-        ops, (recent, state) = step.ops, step.caches[self.index]
-        raw, qkv = step.buffer("raw", self.qkv.rows), step.buffer("qkv", self.qkv.rows)
-        mixed, result_gates = step.buffer("mixed", self.out.inputs), step.buffer("gates", self.out.inputs)
-        gates = step.buffer("steps", self.gates.rows, precise=True)
-        self.qkv(step, raw, x)
-        self.result_gates(step, result_gates, x)
-        self.gates(step, gates, x)
-        ops.causal_conv(qkv, raw, self.taps, self.conv_bias, recent, step.batch)
-        ops.scan(mixed, qkv, gates, self.rule, state, step.batch)
+    def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:
+        ops, (conv_state, state) = ctx.ops, ctx.caches[self.index]
+        conv_input, qkv = ctx.buffer("raw", self.qkv.rows), ctx.buffer("qkv", self.qkv.rows)
+        scanned, output_gates = ctx.buffer("mixed", self.out.inputs), ctx.buffer("gates", self.out.inputs)
+        gates = ctx.buffer("steps", self.gates.rows, precise=True)
+        self.qkv(ctx, conv_input, x)
+        self.output_gates(ctx, output_gates, x)
+        self.gates(ctx, gates, x)
+        ops.causal_conv(qkv, conv_input, self.taps, self.conv_bias, conv_state, ctx.batch)
+        ops.scan(scanned, qkv, gates, self.rule, state, ctx.batch)
         if self.spec.delta:
-            ops.norm(mixed, mixed, self.norm)
-        ops.blend(mixed, mixed, result_gates, "silu")
+            ops.norm(scanned, scanned, self.norm)
+        ops.blend(scanned, scanned, output_gates, "silu")
         if not self.spec.delta:
-            ops.norm(mixed, mixed, self.norm)
-        self.out(step, out, mixed, scale, accumulate)
+            ops.norm(scanned, scanned, self.norm)
+        self.out(ctx, out, scanned, scale, accumulate)
 
 
-def _delta_rows(parts: Parts, spec: RecurrentSpec) -> tuple[list[Rows], list[Rows], list[Rows]]:
+def _delta_rows(parts: WeightScope, spec: RecurrentSpec) -> tuple[list[Rows], list[Rows], list[Rows]]:
+    """The stored rows of the qkv projection, of the output gates, and of the decay and update gates."""
     groups, heads, key = spec.key_heads, spec.value_heads, spec.key_size
     values = heads * spec.value_size
     if "in_proj_qkv.weight" in parts:
@@ -69,16 +74,16 @@ def _delta_rows(parts: Parts, spec: RecurrentSpec) -> tuple[list[Rows], list[Row
     qkv = [
         row
         for start, size in ((0, key), (key, key), (2 * key, value))
-        for row in from_each(groups, stride, start, size)
+        for row in strided_rows(groups, stride, start, size)
     ]
     return (
         [parts.rows("in_proj_qkvz", groups * stride, picked=qkv)],
-        [parts.rows("in_proj_qkvz", groups * stride, picked=from_each(groups, stride, stride - value, value))],
+        [parts.rows("in_proj_qkvz", groups * stride, picked=strided_rows(groups, stride, stride - value, value))],
         [
             parts.rows(
                 "in_proj_ba",
                 2 * heads,
-                picked=from_each(groups, 2 * each, each, each) + from_each(groups, 2 * each, 0, each),
+                picked=strided_rows(groups, 2 * each, each, each) + strided_rows(groups, 2 * each, 0, each),
             )
         ],
     )

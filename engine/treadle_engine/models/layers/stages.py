@@ -3,27 +3,29 @@
 from itertools import accumulate, pairwise
 
 from treadle_engine.models.spec import DecoderSpec, LayerSpec
-from treadle_engine.sharding.split import Split
+from treadle_engine.sharding.split import ShardSpec
 from treadle_types.errors import ModelError
 
 
-def stage_layers(spec: DecoderSpec, split: Split) -> range:
+def stage_layers(spec: DecoderSpec, split: ShardSpec) -> range:
     """The layers of this pipeline stage. Stages hold about as many weights each, the last one counting the head."""
     count = len(spec.layers)
     borrowed = [(getattr(layer.mixer, "borrows", None), index) for index, layer in enumerate(spec.layers)]
+    # A layer must be in the same stage as the one whose KV cache it shares.
     cuts = [at for at in range(1, count) if not any(one is not None and one < at <= by for one, by in borrowed)]
     if split.stages > len(cuts) + 1:
         raise ModelError(
             f"pipeline_parallel={split.stages} is more than the {len(cuts) + 1} stages that this model allows"
         )
-    before = list(accumulate((_rough_rows(layer, spec.width) for layer in spec.layers), initial=0))
+    cost_before = list(accumulate((_layer_cost(layer, spec.width) for layer in spec.layers), initial=0))
     edges = [0]
     for stage in range(1, split.stages):
-        wanted = (before[-1] + spec.vocabulary) * stage / split.stages
+        wanted = (cost_before[-1] + spec.vocabulary) * stage / split.stages
         free = [at for at in cuts[: len(cuts) - (split.stages - 1 - stage)] if at > edges[-1]]
-        edges.append(min((abs(before[at] - wanted), at) for at in free)[1])
+        edges.append(min((abs(cost_before[at] - wanted), at) for at in free)[1])
     return range(*list(pairwise([*edges, count]))[split.stage])
 
 
-def _rough_rows(layer: LayerSpec, width: int) -> int:
+def _layer_cost(layer: LayerSpec, width: int) -> int:
+    """Roughly a layer's parameters, divided by the hidden size."""
     return 3 * (width + layer.feed_forward.width * int(getattr(layer.feed_forward, "experts", 1)))

@@ -1,4 +1,4 @@
-"""Towers turn a picture's, a video's or a sound's tensors into rows that stand in the prompt like tokens."""
+"""Vision and audio encoders (towers), which turn a media item's tensors into embeddings for the prompt."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle_engine.models.config import Config
 from treadle_engine.weights.loader import Loader
 
-Tensors = Mapping[str, NDArray[Any]]
+MediaTensors = Mapping[str, NDArray[Any]]
 Encoding = Generator[None, None, Tensor]
 
 # config.json's model_type: the module in this package, and the class, which takes `load_tower`'s arguments.
@@ -29,12 +29,14 @@ TOWERS = {
 
 
 class Tower(Protocol):
-    added_layers: int
+    """A media encoder with its projector into the decoder's width."""
 
-    def largest(self) -> Tensors:
+    added_layers: int  # how many of the decoder's first layers it also adds to (DeepStack)
+
+    def largest(self) -> MediaTensors:
         """Blank tensors that need as much working memory as any item does by default."""
 
-    def __call__(self, tensors: Tensors) -> Encoding:
+    def __call__(self, tensors: MediaTensors) -> Encoding:
         """Yields after each slice of work, so that other requests go on, and returns the rows.
 
         They are [n, text width * (1 + added_layers)]: the embeddings, then what to add after each of the decoder's
@@ -43,7 +45,7 @@ class Tower(Protocol):
 
 
 def load_tower(loader: Loader, config: Config, text_width: int) -> Tower | None:
-    """None for a model that reads only text."""
+    """Loads the tower that `model_type` names, or returns None for a model that reads only text."""
     if (entry := TOWERS.get(str(config.get("model_type")))) is None:
         return None
     tower: Tower = getattr(importlib.import_module(f"{__name__}.{entry[0]}"), entry[1])(loader, config, text_width)

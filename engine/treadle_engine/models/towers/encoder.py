@@ -14,7 +14,7 @@ from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 
 SLICE_WORK = 8 << 30  # multiply-adds between pauses: tens of milliseconds on a CPU
-ACCELERATION = 1024  # an accelerator would finish such a slice sooner than the next could be launched
+ACCELERATOR_SPEEDUP = 1024  # an accelerator would finish such a slice sooner than the next could be launched
 ROW_TILE = 256  # with fewer rows than this, a product is bound by reading its weights
 
 
@@ -33,6 +33,8 @@ class LayerNames:
 
 @dataclass(frozen=True)
 class EncoderSpec:
+    """The sizes and options of an encoder's layers. `hidden` is the MLP's intermediate size."""
+
     names: LayerNames
     width: int
     heads: int
@@ -49,17 +51,20 @@ def sequence_starts(lengths: Sequence[int]) -> Tensor:
     return (counts.cumsum(0) - counts).repeat_interleave(counts).int()
 
 
-def slice_work(space: Workspace) -> int:
-    return SLICE_WORK * (ACCELERATION if space.backend.overlaps else 1)
+def slice_work(workspace: Workspace) -> int:
+    """The multiply-adds to run before yielding to other requests."""
+    return SLICE_WORK * (ACCELERATOR_SPEEDUP if workspace.backend.overlaps else 1)
 
 
-def row_blocks(space: Workspace, rows: int, weights: int) -> Iterator[slice]:
-    """Even parts of the rows, each about a slice of work when multiplied by so many weights."""
-    count = max(1, min(round(rows * weights / slice_work(space)), rows // ROW_TILE))
+def row_blocks(workspace: Workspace, rows: int, weights: int) -> Iterator[slice]:
+    """Divides the rows evenly, so that each block times a matrix of `weights` entries is about one slice of work."""
+    count = max(1, min(round(rows * weights / slice_work(workspace)), rows // ROW_TILE))
     return (slice(rows * i // count, rows * (i + 1) // count) for i in range(count))
 
 
 class EncoderLayer:
+    """Bidirectional self-attention and an MLP."""
+
     def __init__(self, loader: Loader, name: str, spec: EncoderSpec) -> None:
         names, width = spec.names, spec.width
         if width % spec.heads:
@@ -77,58 +82,63 @@ class EncoderLayer:
         up = linear(names.up, spec.hidden, width, gated=len(names.up) == 2)
         self.mlp = Mlp(up, linear([names.down], width, spec.hidden), spec.hidden, spec.activation)
 
-    def __call__(self, space: Workspace, stream: Tensor, starts: Tensor, rotary: Tensor | None = None) -> None:
-        """Transforms `stream` in place, by ops alone, so it can be recorded. `starts` is from `sequence_starts`."""
-        mixed, qkv = space.get("mixed", *stream.shape), space.get("qkv", len(stream), self.heads.qkv_width)
-        self._project(space, qkv, stream, rotary)
-        space.backend.encoder_attention(mixed, qkv, self.heads, self.heads.size**-0.5, starts)
-        self._combine(space, stream, mixed)
+    def __call__(self, workspace: Workspace, residual: Tensor, starts: Tensor, rotary: Tensor | None = None) -> None:
+        """Updates `residual` [rows, width] in place, by ops alone so it can be recorded. See `sequence_starts`."""
+        attended, qkv = (
+            workspace.get("mixed", *residual.shape),
+            workspace.get("qkv", len(residual), self.heads.qkv_width),
+        )
+        self._project(workspace, qkv, residual, rotary)
+        workspace.backend.encoder_attention(attended, qkv, self.heads, self.heads.size**-0.5, starts)
+        self._combine(workspace, residual, attended)
 
-    def slices(self, space: Workspace, stream: Tensor, starts: Tensor, rotary: Tensor | None = None) -> Iterator[None]:
-        """The same, pausing after each slice of work, however many rows there are."""
-        (rows, width), spec = stream.shape, self.spec
-        mixed, qkv = space.get("mixed", rows, width), space.get("qkv", rows, self.heads.qkv_width)
-        for block in row_blocks(space, rows, 3 * width**2):
-            self._project(space, qkv[block], stream[block], None if rotary is None else rotary[block])
+    def slices(
+        self, workspace: Workspace, residual: Tensor, starts: Tensor, rotary: Tensor | None = None
+    ) -> Iterator[None]:
+        """Like calling the layer, but yields after each slice of work."""
+        (rows, width), spec = residual.shape, self.spec
+        attended, qkv = workspace.get("mixed", rows, width), workspace.get("qkv", rows, self.heads.qkv_width)
+        for block in row_blocks(workspace, rows, 3 * width**2):
+            self._project(workspace, qkv[block], residual[block], None if rotary is None else rotary[block])
             yield
-        yield from self._attend(space, mixed, qkv, starts)
-        for block in row_blocks(space, rows, width * (width + spec.hidden * (1 + len(spec.names.up)))):
-            self._combine(space, stream[block], mixed[block])
+        yield from self._attend(workspace, attended, qkv, starts)
+        for block in row_blocks(workspace, rows, width * (width + spec.hidden * (1 + len(spec.names.up)))):
+            self._combine(workspace, residual[block], attended[block])
             yield
 
-    def _project(self, space: Workspace, qkv: Tensor, stream: Tensor, rotary: Tensor | None) -> None:
-        ops, x = space.backend, stream
+    def _project(self, workspace: Workspace, qkv: Tensor, residual: Tensor, rotary: Tensor | None) -> None:
+        ops, x = workspace.backend, residual
         if not self.spec.post_norm:
-            ops.norm(x := space.get("normalized", *stream.shape), stream, self.attention_norm)
+            ops.norm(x := workspace.get("normalized", *residual.shape), residual, self.attention_norm)
         ops.linear(qkv, x, self.qkv)
         if rotary is not None:
             ops.rope(qkv, self.heads, None, None, rotary)
 
-    def _attend(self, space: Workspace, mixed: Tensor, qkv: Tensor, starts: Tensor) -> Iterator[None]:
+    def _attend(self, workspace: Workspace, attended: Tensor, qkv: Tensor, starts: Tensor) -> Iterator[None]:
         """Attention grows with the square of a sequence, so a long one is taken a few heads at a time."""
-        ops, rows, (count, _, size) = space.backend, len(qkv), self.heads
+        ops, rows, (count, _, size) = workspace.backend, len(qkv), self.heads
         pairs = rows**2 - 2 * int(starts.sum())
-        if 2 * pairs * count * size <= slice_work(space):
-            ops.encoder_attention(mixed, qkv, self.heads, size**-0.5, starts)
+        if 2 * pairs * count * size <= slice_work(workspace):
+            ops.encoder_attention(attended, qkv, self.heads, size**-0.5, starts)
             yield
             return
-        most = max(1, slice_work(space) // (2 * pairs * size))
-        step = next(divisor for divisor in range(most, 0, -1) if count % divisor == 0)
-        some, out = space.get("some qkv", rows, 3 * step * size), space.get("some mixed", rows, step * size)
+        max_heads = max(1, slice_work(workspace) // (2 * pairs * size))
+        step = next(divisor for divisor in range(max_heads, 0, -1) if count % divisor == 0)
+        some, out = workspace.get("some qkv", rows, 3 * step * size), workspace.get("some mixed", rows, step * size)
         for first in range(0, count * size, step * size):
             columns = slice(first, first + step * size)
             some.view(rows, 3, -1).copy_(qkv.view(rows, 3, -1)[..., columns])
             ops.encoder_attention(out, some, Heads(step, step, size), size**-0.5, starts)
-            mixed[:, columns] = out
+            attended[:, columns] = out
             yield
 
-    def _combine(self, space: Workspace, stream: Tensor, mixed: Tensor) -> None:
-        ops, x = space.backend, space.get("normalized", *stream.shape)
-        ops.linear(stream, mixed, self.out, accumulate=True)
+    def _combine(self, workspace: Workspace, residual: Tensor, attended: Tensor) -> None:
+        ops, x = workspace.backend, workspace.get("normalized", *residual.shape)
+        ops.linear(residual, attended, self.out, accumulate=True)
         if self.spec.post_norm:
-            ops.norm(x, stream, self.attention_norm)
-            self.mlp(space, x, x)
-            ops.norm(stream, x, self.mlp_norm)
+            ops.norm(x, residual, self.attention_norm)
+            self.mlp(workspace, x, x)
+            ops.norm(residual, x, self.mlp_norm)
         else:
-            ops.norm(x, stream, self.mlp_norm)
-            self.mlp(space, stream, x)
+            ops.norm(x, residual, self.mlp_norm)
+            self.mlp(workspace, residual, x)

@@ -5,8 +5,8 @@ import math
 from treadle_engine.backends.base import Norm
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
-from treadle_engine.models.towers import Encoding, Tensors
-from treadle_engine.models.towers.parts import find_prefix, new_rows, with_defaults
+from treadle_engine.models.towers import Encoding, MediaTensors
+from treadle_engine.models.towers.parts import find_prefix, new_output, with_defaults
 from treadle_engine.models.towers.vit import SIGLIP, Vit
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat
 from treadle_engine.weights.loader import Loader
@@ -30,18 +30,18 @@ class Gemma3Tower:
         weight = loader.table(f"{name}.{PROJECTION}", vit.width, text_width).T.to(FLOAT_TYPES[loader.dtype])
         self.projection = self.ops.matrix(MatrixFormat(loader.dtype, text_width, vit.width), weight.contiguous)
 
-    def largest(self) -> Tensors:
+    def largest(self) -> MediaTensors:
         return self.vit.blank()
 
-    def __call__(self, tensors: Tensors) -> Encoding:
+    def __call__(self, tensors: MediaTensors) -> Encoding:
         """`pixels` is [tiles, 3, size, size], normalized: the picture, and any crops of it."""
         tiles, cells, kernel = self.vit.tiles(tensors), self.cells, self.vit.side // self.cells
-        space = Workspace(self.ops, self.vit.rows)
-        tokens = new_rows(space, len(tiles), cells**2, self.text_width)
+        workspace = Workspace(self.ops, self.vit.rows)
+        tokens = new_output(workspace, len(tiles), cells**2, self.text_width)
         for tile, out in zip(tiles, tokens, strict=True):
-            stream = self.vit.embed(space, tile)
-            yield from self.vit.transform(space, stream)
-            pooled = stream.view(cells, kernel, cells, kernel, -1).mean((1, 3)).flatten(0, 1)
+            residual = self.vit.embed(workspace, tile)
+            yield from self.vit.transform(workspace, residual)
+            pooled = residual.view(cells, kernel, cells, kernel, -1).mean((1, 3)).flatten(0, 1)
             self.ops.norm(pooled, pooled, self.norm)
             self.ops.linear(out, pooled, self.projection)
         return tokens.flatten(0, 1)

@@ -4,8 +4,8 @@ import torch
 
 from treadle_engine.models.config import Config, Unsupported
 from treadle_engine.models.layers.base import Workspace
-from treadle_engine.models.towers import Encoding, Tensors
-from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_rows, with_defaults
+from treadle_engine.models.towers import Encoding, MediaTensors
+from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_output, with_defaults
 from treadle_engine.models.towers.vit import CLIP, SIGLIP, Vit
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
@@ -35,22 +35,22 @@ class LlavaTower:
         self.down = loader.linear({f"{name}.linear_2": text_width}, text_width, bias=bias)
         self.activation = config.activation("projector_hidden_act", "gelu")
 
-    def largest(self) -> Tensors:
+    def largest(self) -> MediaTensors:
         return self.vit.blank()
 
-    def __call__(self, tensors: Tensors) -> Encoding:
+    def __call__(self, tensors: MediaTensors) -> Encoding:
         """`pixels` is [tiles, 3, size, size], normalized."""
         vit, tiles = self.vit, self.vit.tiles(tensors)
-        space = Workspace(self.ops, vit.rows)
-        tokens = new_rows(space, len(tiles), vit.rows - self.first_row, self.text_width)
+        workspace = Workspace(self.ops, vit.rows)
+        tokens = new_output(workspace, len(tiles), vit.rows - self.first_row, self.text_width)
         for tile, out in zip(tiles, tokens, strict=True):
-            stream, tapped = vit.embed(space, tile), {}
+            residual, tapped = vit.embed(workspace, tile), {}
             for depth in range(len(vit.layers) + 1):
                 if depth:
-                    yield from vit.layers[depth - 1].slices(space, stream, vit.starts)
+                    yield from vit.layers[depth - 1].slices(workspace, residual, vit.starts)
                 if depth in self.taps:
-                    tapped[depth] = stream[self.first_row :].clone()
-            hidden = space.get("hidden", *out.shape)
+                    tapped[depth] = residual[self.first_row :].clone()
+            hidden = workspace.get("hidden", *out.shape)
             self.ops.linear(hidden, torch.cat([tapped[tap] for tap in self.taps], 1), self.up, self.activation)
             self.ops.linear(out, hidden, self.down)
         return tokens.flatten(0, 1)

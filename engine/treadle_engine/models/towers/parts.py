@@ -1,4 +1,4 @@
-"""Small things that several towers need."""
+"""Helpers that several towers share."""
 
 import math
 from typing import Any
@@ -16,12 +16,12 @@ from treadle_types.errors import ModelError
 
 
 def find_prefix(loader: Loader, weight: str, *prefixes: str) -> str:
-    """Of the prefixes that a module has had in published checkpoints, the one under which `weight` is found."""
+    """The first of `prefixes` under which the checkpoint has `weight`."""
     return loader.first_of(*(f"{prefix}.{weight}" for prefix in prefixes)).removesuffix(f".{weight}")
 
 
 def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:
-    """Published configs leave out whatever equals the default of transformers' class."""
+    """Fills in the defaults of transformers' class, which published configs leave out."""
     return Config(defaults | {key: value for key, value in config.values.items() if value is not None})
 
 
@@ -40,10 +40,11 @@ def patch_matrix(loader: Loader, name: str, width: int, kernel: tuple[int, ...],
     return loader.matrix({f"{name}.weight": (width, *kernel)}, form, biases)
 
 
-def upload(space: Workspace, name: str, rows: NDArray[Any]) -> Tensor:
-    return space.get(name, *rows.shape).copy_(torch.from_numpy(rows if rows.flags.writeable else rows.copy()))
+def upload(workspace: Workspace, name: str, rows: NDArray[Any]) -> Tensor:
+    """Copies `rows` [n, width] into the workspace's buffer of this name."""
+    return workspace.get(name, *rows.shape).copy_(torch.from_numpy(rows if rows.flags.writeable else rows.copy()))
 
 
-def new_rows(space: Workspace, *shape: int) -> Tensor:
-    """Room for a result, which outlives the workspace."""
-    return space.get("sample", 0, 1).new_empty(shape)
+def new_output(workspace: Workspace, *shape: int) -> Tensor:
+    """Allocates a result of the workspace's dtype and device, which outlives the workspace."""
+    return workspace.get("sample", 0, 1).new_empty(shape)

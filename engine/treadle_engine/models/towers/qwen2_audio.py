@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from treadle_engine.models.config import Config
-from treadle_engine.models.towers import Encoding, Tensors
-from treadle_engine.models.towers.parts import find_prefix, new_rows, with_defaults
+from treadle_engine.models.towers import Encoding, MediaTensors
+from treadle_engine.models.towers.parts import find_prefix, new_output, with_defaults
 from treadle_engine.models.towers.whisper_encoder import AudioEncoder
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import MediaError
@@ -31,22 +31,22 @@ class Qwen2AudioTower:
         name = find_prefix(loader, "linear.weight", "multi_modal_projector", "model.multi_modal_projector")
         self.projection = loader.linear({f"{name}.linear": text_width}, self.encoder.width, bias=True)
 
-    def largest(self) -> Tensors:
+    def largest(self) -> MediaTensors:
         return {"mel": np.zeros((1, *self.window), np.float32), "frames": np.array(self.window[:1])}
 
-    def __call__(self, tensors: Tensors) -> Encoding:
+    def __call__(self, tensors: MediaTensors) -> Encoding:
         """`mel` is [windows, frames, bands], and `frames` says how many in each window are not padding."""
         mel, frames = tensors.get("mel"), tensors.get("frames")
         if mel is None or frames is None or mel.shape[1:] != self.window or frames.shape != mel.shape[:1]:
             raise MediaError(f"this model's sounds are `mel`, in windows of shape {list(self.window)}, and `frames`")
         if not all(3 <= count <= self.window[0] for count in frames):
             raise MediaError(f"a window of sound has from 3 to {self.window[0]} `frames`")
-        rows, space = [(int(count) + 1) // 2 for count in frames], self.encoder.workspace()
+        rows, workspace = [(int(count) + 1) // 2 for count in frames], self.encoder.workspace()
         counts = [count // 2 for count in rows]
-        tokens = new_rows(space, sum(counts), self.text_width)
-        for window, heard, out in zip(mel, rows, torch.split(tokens, counts), strict=True):
-            stream = yield from self.encoder.encode(space, window, heard)
-            pooled = stream[: 2 * len(out)].view(len(out), 2, -1).mean(1)
+        tokens = new_output(workspace, sum(counts), self.text_width)
+        for window, valid_rows, out in zip(mel, rows, torch.split(tokens, counts), strict=True):
+            residual = yield from self.encoder.encode(workspace, window, valid_rows)
+            pooled = residual[: 2 * len(out)].view(len(out), 2, -1).mean(1)
             self.ops.norm(pooled, pooled, self.encoder.norm)
             self.ops.linear(out, pooled, self.projection)
         return tokens

@@ -16,14 +16,14 @@ from torch.nn import functional
 
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
-from treadle_engine.models.towers import Encoding, Tensors
+from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, row_blocks, sequence_starts
-from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_rows, patch_matrix, upload
+from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_output, patch_matrix, upload
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import MediaError, ModelError
 
 EPS = 1e-6
-USUAL_TOKENS = 2560  # the most in a picture at the default detail
+DEFAULT_MAX_TOKENS = 2560  # the most in a picture at the default detail
 NAMES_2 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.fc1",), "mlp.fc2")
 NAMES_2_5 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 NAMES_3 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.linear_fc1",), "mlp.linear_fc2")
@@ -39,13 +39,13 @@ class Merger:
         self.up = loader.linear({f"{name}.{parts[1]}": cell}, cell, bias=True)
         self.down = loader.linear({f"{name}.{parts[2]}": outputs}, cell, bias=True)
 
-    def __call__(self, space: Workspace, out: Tensor, stream: Tensor) -> Iterator[None]:
-        cells = stream.view(-1, self.cell)
-        for block in row_blocks(space, len(cells), self.cell * (self.cell + out.shape[1])):
+    def __call__(self, workspace: Workspace, out: Tensor, residual: Tensor) -> Iterator[None]:
+        cells = residual.view(-1, self.cell)
+        for block in row_blocks(workspace, len(cells), self.cell * (self.cell + out.shape[1])):
             x, hidden = torch.empty_like(cells[block]), torch.empty_like(cells[block])
-            space.backend.norm(x.view(-1, self.norm_width), cells[block].view(-1, self.norm_width), self.norm)
-            space.backend.linear(hidden, x, self.up, "gelu")
-            space.backend.linear(out[block], hidden, self.down)
+            workspace.backend.norm(x.view(-1, self.norm_width), cells[block].view(-1, self.norm_width), self.norm)
+            workspace.backend.linear(hidden, x, self.up, "gelu")
+            workspace.backend.linear(out[block], hidden, self.down)
             yield
 
 
@@ -54,21 +54,26 @@ class QwenTower:
         kind, vision = str(config.get("model_type")), config.section("vision_config")
         name = find_prefix(loader, "patch_embed.proj.weight", "model.visual", "visual")
         self.ops, self.text_width, self.spec = loader.backend, text_width, _spec(kind, vision)
-        width, third = self.spec.width, self.spec.names is NAMES_3
-        self.patch, self.merge = vision.size("patch_size", 16 if third else 14), vision.size("spatial_merge_size", 2)
-        self.frames, depth = vision.size("temporal_patch_size", 2), vision.size("depth", 27 if third else 32, most=4096)
+        width, is_qwen3 = self.spec.width, self.spec.names is NAMES_3
+        self.patch, self.merge = vision.size("patch_size", 16 if is_qwen3 else 14), vision.size("spatial_merge_size", 2)
+        self.frames, depth = (
+            vision.size("temporal_patch_size", 2),
+            vision.size("depth", 27 if is_qwen3 else 32, most=4096),
+        )
         size, theta = width // self.spec.heads, vision.section("rope_parameters").number("rope_theta", 10_000)
         if size % 4:
             raise ModelError("the heads in vision_config must be a multiple of four wide")
         self.frequencies = 1 / theta ** (torch.arange(0, size // 2, 2) / (size // 2))
 
         kernel = (3, self.frames, self.patch, self.patch)
-        self.patches = patch_matrix(loader, f"{name}.patch_embed.proj", width, kernel, bias=third)
-        self.places = None
-        if third:
+        self.patches = patch_matrix(loader, f"{name}.patch_embed.proj", width, kernel, bias=is_qwen3)
+        self.position_embeddings = None
+        if is_qwen3:
             side = math.isqrt(vision.size("num_position_embeddings", 2304))
-            places = loader.table(f"{name}.pos_embed.weight", side**2, width).to(self.ops.device, torch.float32)
-            self.places = places.T.reshape(1, width, side, side).clone()
+            position_embeddings = loader.table(f"{name}.pos_embed.weight", side**2, width).to(
+                self.ops.device, torch.float32
+            )
+            self.position_embeddings = position_embeddings.T.reshape(1, width, side, side).clone()
         self.layers = [EncoderLayer(loader, f"{name}.blocks.{i}", self.spec) for i in range(depth)]
 
         self.window, self.unwindowed = 0, list(range(depth))
@@ -86,11 +91,11 @@ class QwenTower:
         self.taps = {layer: mergers[taps.index(layer)] for layer in range(depth) if layer in taps}
         self.added_layers = len(self.taps)
 
-    def largest(self) -> Tensors:
-        side = math.isqrt(USUAL_TOKENS) * self.patch * self.merge
+    def largest(self) -> MediaTensors:
+        side = math.isqrt(DEFAULT_MAX_TOKENS) * self.patch * self.merge
         return {"pixels": np.zeros((1, 3, side, side), np.float32)}
 
-    def __call__(self, tensors: Tensors) -> Encoding:
+    def __call__(self, tensors: MediaTensors) -> Encoding:
         """`pixels` is [frames, 3, height, width], normalized. The last frame is repeated to fill its pair."""
         pixels, edge = tensors.get("pixels"), self.patch * self.merge
         if pixels is None or pixels.ndim != 4 or pixels.shape[1] != 3 or not pixels.size:
@@ -99,43 +104,47 @@ class QwenTower:
             raise MediaError(f"the height and width of `pixels` must be multiples of {edge}")
         shape = pixels.shape[2] // self.patch, pixels.shape[3] // self.patch
         rows, columns, windows = _patch_order(*shape, self.merge, self.window)
-        space = Workspace(self.ops, len(rows))
+        workspace = Workspace(self.ops, len(rows))
         angles = torch.cat([torch.from_numpy(axis)[:, None] * self.frequencies for axis in (rows, columns)], 1)
         rotary = torch.cat([angles.cos(), angles.sin()], 1).to(self.ops.device)
         whole, windowed = sequence_starts([len(rows)]), sequence_starts(windows)
-        places: Tensor | None = None
-        if self.places is not None:
-            places = functional.interpolate(self.places, shape, mode="bilinear", align_corners=True)[0]
-            places = places.permute(1, 2, 0)[rows, columns]
+        position_embeddings: Tensor | None = None
+        if self.position_embeddings is not None:
+            position_embeddings = functional.interpolate(
+                self.position_embeddings, shape, mode="bilinear", align_corners=True
+            )[0]
+            position_embeddings = position_embeddings.permute(1, 2, 0)[rows, columns]
         corners = slice(None, None, self.merge**2)
         in_reading_order = torch.from_numpy(np.lexsort((columns[corners], rows[corners])))
 
         # No attention crosses from one pair of frames to the next, so each is encoded alone.
         pairs = range(0, len(pixels), self.frames)
-        tokens = new_rows(space, len(pairs), len(in_reading_order), self.text_width * (1 + self.added_layers))
+        tokens = new_output(workspace, len(pairs), len(in_reading_order), self.text_width * (1 + self.added_layers))
         for first, result in zip(pairs, tokens, strict=True):
-            stream = space.get("stream", len(rows), self.spec.width, precise=True)
-            yield from self._embed(space, stream, pixels[first : first + self.frames], rows, columns)
-            if places is not None:
-                stream += places
+            residual = workspace.get("stream", len(rows), self.spec.width, precise=True)
+            yield from self._embed(workspace, residual, pixels[first : first + self.frames], rows, columns)
+            if position_embeddings is not None:
+                residual += position_embeddings
             last, *added = result.tensor_split(1 + self.added_layers, 1)
             for number, layer in enumerate(self.layers):
-                yield from layer.slices(space, stream, whole if number in self.unwindowed else windowed, rotary)
+                yield from layer.slices(workspace, residual, whole if number in self.unwindowed else windowed, rotary)
                 if number in self.taps:
-                    yield from self.taps[number](space, added.pop(0), stream)
-            yield from self.merger(space, last, stream)
+                    yield from self.taps[number](workspace, added.pop(0), residual)
+            yield from self.merger(workspace, last, residual)
             result.copy_(result[in_reading_order])
         return tokens.flatten(0, 1)
 
     def _embed(
-        self, space: Workspace, stream: Tensor, frames: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any]
+        self, workspace: Workspace, residual: Tensor, frames: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any]
     ) -> Iterator[None]:
         count, _, height, _ = frames.shape
         grid = frames.reshape(count, 3, height // self.patch, self.patch, -1, self.patch).transpose(2, 4, 1, 0, 3, 5)
         filled = np.minimum(np.arange(self.frames), count - 1)
-        for block in row_blocks(space, len(stream), self.spec.width * 3 * self.frames * self.patch**2):
+        for block in row_blocks(workspace, len(residual), self.spec.width * 3 * self.frames * self.patch**2):
             patches = grid[rows[block], columns[block]][:, :, filled]
-            self.ops.linear(stream[block], upload(space, "patches", patches.reshape(len(patches), -1)), self.patches)
+            self.ops.linear(
+                residual[block], upload(workspace, "patches", patches.reshape(len(patches), -1)), self.patches
+            )
             yield
 
 

@@ -2,8 +2,8 @@
 
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
-from treadle_engine.models.towers import Encoding, Tensors
-from treadle_engine.models.towers.parts import new_rows, with_defaults
+from treadle_engine.models.towers import Encoding, MediaTensors
+from treadle_engine.models.towers.parts import new_output, with_defaults
 from treadle_engine.models.towers.vit import SIGLIP, Vit
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
@@ -22,17 +22,17 @@ class SmolVlmTower:
         inputs = self.vit.width * self.merge**2
         self.projection = loader.linear({"model.connector.modality_projection.proj": text_width}, inputs)
 
-    def largest(self) -> Tensors:
+    def largest(self) -> MediaTensors:
         return self.vit.blank()
 
-    def __call__(self, tensors: Tensors) -> Encoding:
+    def __call__(self, tensors: MediaTensors) -> Encoding:
         """`pixels` is [tiles, 3, size, size], normalized. Gives each tile's tokens, end to end."""
         tiles, cells = self.vit.tiles(tensors), self.vit.side // self.merge
-        space = Workspace(self.ops, self.vit.rows)
-        tokens = new_rows(space, len(tiles), cells**2, self.text_width)
+        workspace = Workspace(self.ops, self.vit.rows)
+        tokens = new_output(workspace, len(tiles), cells**2, self.text_width)
         for tile, out in zip(tiles, tokens, strict=True):
-            stream = self.vit.embed(space, tile)
-            yield from self.vit.transform(space, stream)
-            merged = stream.view(cells, self.merge, cells, -1).transpose(1, 2).reshape(cells**2, -1)
+            residual = self.vit.embed(workspace, tile)
+            yield from self.vit.transform(workspace, residual)
+            merged = residual.view(cells, self.merge, cells, -1).transpose(1, 2).reshape(cells**2, -1)
             self.ops.linear(out, merged, self.projection)
         return tokens.flatten(0, 1)

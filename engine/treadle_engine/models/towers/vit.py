@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
-from treadle_engine.models.towers import Tensors
+from treadle_engine.models.towers import MediaTensors
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, sequence_starts
 from treadle_engine.models.towers.parts import find_prefix, patch_matrix, upload
 from treadle_engine.weights.loader import Loader
@@ -31,6 +31,8 @@ PREFIXES = [f"{outer}vision_tower{inner}" for outer in ("", "model.") for inner 
 
 
 class Vit:
+    """A vision transformer. `rows` counts a tile's patches, and CLIP's class token."""
+
     def __init__(self, loader: Loader, vision: Config, clip: bool = False, depth: int | None = None) -> None:
         """`vision` has its defaults filled in. With a `depth`, later layers are not loaded."""
         name = find_prefix(loader, "embeddings.patch_embedding.weight", *PREFIXES, "model.vision_model")
@@ -43,11 +45,11 @@ class Vit:
 
         kernel = (3, self.patch, self.patch)
         self._patches = patch_matrix(loader, f"{name}.embeddings.patch_embedding", width, kernel, bias=not clip)
-        places = loader.table(f"{name}.embeddings.position_embedding.weight", self.rows, width)
-        self._places = places.to(loader.backend.device, torch.float32, copy=True)
+        position_embeddings = loader.table(f"{name}.embeddings.position_embedding.weight", self.rows, width)
+        self._position_embeddings = position_embeddings.to(loader.backend.device, torch.float32, copy=True)
         self._first_norm = loader.norm(f"{name}.pre_layrnorm", width, self.eps, centred=True) if clip else None
         if clip:
-            self._places[0] += loader.vector(f"{name}.embeddings.class_embedding", width)
+            self._position_embeddings[0] += loader.vector(f"{name}.embeddings.class_embedding", width)
 
         heads, hidden = vision.size("num_attention_heads", most=4096), vision.size("intermediate_size")
         spec = EncoderSpec(LayerNames(), width, heads, hidden, vision.activation("hidden_act", ""), self.eps)
@@ -58,28 +60,28 @@ class Vit:
         for unused in ("head", *(f"encoder.layers.{i}" for i in range(len(used), stored))):
             loader.skip(f"{name}.{unused}.")
 
-    def tiles(self, tensors: Tensors) -> NDArray[Any]:
+    def tiles(self, tensors: MediaTensors) -> NDArray[Any]:
         pixels = tensors.get("pixels")
         if pixels is None or pixels.shape[1:] != (3, self.tile, self.tile):
             raise MediaError(f"this model's pictures are `pixels` of shape [tiles, 3, {self.tile}, {self.tile}]")
         return pixels
 
-    def blank(self) -> Tensors:
+    def blank(self) -> MediaTensors:
         return {"pixels": np.zeros((1, 3, self.tile, self.tile), np.float32)}
 
-    def embed(self, space: Workspace, tile: NDArray[Any]) -> Tensor:
-        """The residual stream before the first layer."""
+    def embed(self, workspace: Workspace, tile: NDArray[Any]) -> Tensor:
+        """Embeds a tile [3, size, size] as the residual stream [rows, width]."""
         side, patch = self.side, self.patch
         patches = tile[:, : side * patch, : side * patch].reshape(3, side, patch, side, patch).transpose(1, 3, 0, 2, 4)
-        stream = space.get("stream", self.rows, self.width, precise=True).copy_(self._places)
-        x = upload(space, "patches", patches.reshape(side**2, -1))
-        space.backend.linear(stream[-(side**2) :], x, self._patches, accumulate=True)
+        residual = workspace.get("stream", self.rows, self.width, precise=True).copy_(self._position_embeddings)
+        x = upload(workspace, "patches", patches.reshape(side**2, -1))
+        workspace.backend.linear(residual[-(side**2) :], x, self._patches, accumulate=True)
         if self._first_norm:
-            space.backend.norm(stream, stream, self._first_norm)
-        return stream
+            workspace.backend.norm(residual, residual, self._first_norm)
+        return residual
 
-    def transform(self, space: Workspace, stream: Tensor) -> Iterator[None]:
+    def transform(self, workspace: Workspace, residual: Tensor) -> Iterator[None]:
         """Every layer, and the last norm."""
         for layer in self.layers:
-            yield from layer.slices(space, stream, self.starts)
-        space.backend.norm(stream, stream, self._last_norm)
+            yield from layer.slices(workspace, residual, self.starts)
+        workspace.backend.norm(residual, residual, self._last_norm)

@@ -35,9 +35,11 @@ class AudioEncoder:
         self.positions = config.size("max_source_positions", 1500, most=1 << 14)
         heads, hidden = config.size("encoder_attention_heads", most=4096), config.size("encoder_ffn_dim")
         spec = EncoderSpec(NAMES, width, heads, hidden, config.activation("activation_function", "gelu"), EPS)
-        self._widening = _convolution(loader, f"{prefix}.conv1", width, self.bands)
-        self._halving = _convolution(loader, f"{prefix}.conv2", width, width)
-        self._places = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(self.ops.device)
+        self._conv1 = _convolution(loader, f"{prefix}.conv1", width, self.bands)
+        self._conv2 = _convolution(loader, f"{prefix}.conv2", width, width)
+        self._position_embeddings = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(
+            self.ops.device
+        )
         count = config.size("encoder_layers", most=4096)
         self.layers = [EncoderLayer(loader, f"{prefix}.layers.{i}", spec) for i in range(count)]
         self.norm = loader.norm(f"{prefix}.layer_norm", width, EPS, centred=True)
@@ -47,26 +49,26 @@ class AudioEncoder:
     def workspace(self) -> Workspace:
         return Workspace(self.ops, TAPS * self.positions)
 
-    def encode(self, space: Workspace, mel: NDArray[Any], rows: int | None = None) -> Generator[None, None, Tensor]:
-        """From [2 * positions, bands] to the last layer's output, before `norm`. Later rows than `rows` are unseen."""
+    def encode(self, workspace: Workspace, mel: NDArray[Any], rows: int | None = None) -> Generator[None, None, Tensor]:
+        """Encodes `mel` [2 * positions, bands] as [rows, width], before `norm`. Positions past `rows` are left out."""
         ops, frames = self.ops, 2 * self.positions
         # A convolution is a product with each frame's neighbours laid beside it.
         spans = sliding_window_view(np.pad(mel, ((1, 1), (0, 0))), TAPS, axis=0).transpose(0, 2, 1)
         spread = torch.from_numpy(np.ascontiguousarray(spans, np.float32).reshape(frames, -1))
-        widened = space.get("widened", frames + 1, self.width)
+        widened = workspace.get("widened", frames + 1, self.width)
         widened[0].zero_()
-        ops.linear(widened[1:], spread.to(widened), self._widening, "gelu")
-        neighbours = space.get("neighbours", TAPS * self.positions, self.width)
+        ops.linear(widened[1:], spread.to(widened), self._conv1, "gelu")
+        neighbours = workspace.get("neighbours", TAPS * self.positions, self.width)
         ops.embed(neighbours, widened, self._taps)
-        stream = space.get("stream", self.positions, self.width)
-        ops.embed(stream, self._places, self._rows)
-        ops.linear(stream, neighbours.view(self.positions, -1), self._halving, "gelu", accumulate=True)
+        residual = workspace.get("stream", self.positions, self.width)
+        ops.embed(residual, self._position_embeddings, self._rows)
+        ops.linear(residual, neighbours.view(self.positions, -1), self._conv2, "gelu", accumulate=True)
         yield
-        stream = stream[:rows]
-        starts = sequence_starts([len(stream)])
+        residual = residual[:rows]
+        starts = sequence_starts([len(residual)])
         for layer in self.layers:
-            yield from layer.slices(space, stream, starts)
-        return stream
+            yield from layer.slices(workspace, residual, starts)
+        return residual
 
 
 def _convolution(loader: Loader, name: str, outputs: int, inputs: int) -> Matrix:

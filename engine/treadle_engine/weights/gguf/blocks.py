@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle_engine.quantization.formats import Coded, Coding
 
-Pieces = tuple[Tensor, Tensor, Tensor | None]  # weight = scale * code + least, where there is a least
+Pieces = tuple[Tensor, Tensor, Tensor | None]  # weight = scale * code + minimum, if there is one
 
 
 class BlockFormat(NamedTuple):
@@ -18,8 +18,8 @@ class BlockFormat(NamedTuple):
     take_apart: Callable[[Tensor], Pieces]
 
     def read(self, rows: Tensor) -> Coded:
-        codes, scales, least = self.take_apart(rows.reshape(-1, self.size))
-        offsets = None if least is None else (least + scales * (1 << self.coding.bits - 1)).view(len(rows), -1)
+        codes, scales, minimum = self.take_apart(rows.reshape(-1, self.size))
+        offsets = None if minimum is None else (minimum + scales * (1 << self.coding.bits - 1)).view(len(rows), -1)
         return Coded(codes.reshape(len(rows), -1), scales.reshape(len(rows), -1), offsets)
 
 
@@ -33,11 +33,11 @@ def _fields(data: Tensor, run: int, bits: int) -> Tensor:
     return (torch.unflatten(data, 1, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(1)
 
 
-def _small(blocks: Tensor, bits: int, has_least: bool) -> Pieces:
+def _small(blocks: Tensor, bits: int, has_minimum: bool) -> Pieces:
     codes = _fields(blocks[:, -16:], 16, 4)
     if bits == 5:
         codes |= _fields(blocks[:, -20:-16], 1, 1) << 4
-    return codes, _half(blocks, 0), _half(blocks, 2) if has_least else None
+    return codes, _half(blocks, 0), _half(blocks, 2) if has_minimum else None
 
 
 def _q8_0(blocks: Tensor) -> Pieces:
@@ -45,14 +45,14 @@ def _q8_0(blocks: Tensor) -> Pieces:
 
 
 def _k(blocks: Tensor, bits: int) -> Pieces:
-    """Eight groups have a 6-bit scale and a 6-bit least each, in twelve bytes."""
+    """Eight groups have a 6-bit scale and a 6-bit minimum each, in twelve bytes."""
     first, second, shared = blocks[:, 4:16].chunk(3, 1)
     scales = torch.cat([first & 63, shared & 15 | first >> 6 << 4], 1)
-    least = torch.cat([second & 63, shared >> 4 | second >> 6 << 4], 1)
+    minimum = torch.cat([second & 63, shared >> 4 | second >> 6 << 4], 1)
     codes = _fields(blocks[:, -128:], 32, 4)
     if bits == 5:
         codes |= _fields(blocks[:, 16:48], 32, 1) << 4
-    return codes, _half(blocks, 0) * scales, -_half(blocks, 2) * least
+    return codes, _half(blocks, 0) * scales, -_half(blocks, 2) * minimum
 
 
 def _q6_k(blocks: Tensor) -> Pieces:

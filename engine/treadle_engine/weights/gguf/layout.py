@@ -18,7 +18,13 @@ ARCHITECTURES = {
     "phi3": "phi3",
     "gemma3": "gemma3_text",
 }
-PAIRED = ("llama", "mixtral", "smollm3", "granite", "granitemoe")  # their converter makes rope's pairs neighbours
+INTERLEAVED_ROPE = (
+    "llama",
+    "mixtral",
+    "smollm3",
+    "granite",
+    "granitemoe",
+)  # their converter makes rope's pairs neighbours
 SIZES = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -49,8 +55,8 @@ SCALING = {
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
 }
-OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-INNER = {
+MODEL_TENSORS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+LAYER_TENSORS = {
     "attn_norm": "input_layernorm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
@@ -71,12 +77,14 @@ DIFFERENCES = {
 
 
 class TensorMapping(NamedTuple):
+    """Where a tensor lies in the file, and how the converter changed it."""
+
     kind: str
     shape: list[int]
     offset: int  # in the file
-    skipped: int = 0  # rows, of the experts before this one
+    skipped_rows: int = 0  # rows, of the experts before this one
     paired_heads: int = 0
-    raised: bool = False  # a norm's weight to which the converter added 1
+    plus_one: bool = False  # a norm's weight to which the converter added 1
 
 
 def model_config(
@@ -121,20 +129,26 @@ def model_config(
 
 
 def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> dict[str, TensorMapping]:
-    """A name that is not known stays as it is, and is refused for having no place."""
+    """The tensors by transformers' names. An unknown name is kept, so that the loader refuses it as unread."""
     kind, table = config["model_type"], {}
-    inner = INNER | DIFFERENCES.get(kind, {})
-    heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]} if kind in PAIRED else {}
+    inner = LAYER_TENSORS | DIFFERENCES.get(kind, {})
+    heads = (
+        {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
+        if kind in INTERLEAVED_ROPE
+        else {}
+    )
     for name, entry in tensors.items():
         match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
         layer, part, suffix = match.groups() if match else (None, name, "")
-        entry = entry._replace(paired_heads=heads.get(part, 0), raised=kind == "gemma3_text" and part.endswith("norm"))
-        if layer is None and part in OUTER:
-            table[f"{OUTER[part]}.{suffix}"] = entry
+        entry = entry._replace(
+            paired_heads=heads.get(part, 0), plus_one=kind == "gemma3_text" and part.endswith("norm")
+        )
+        if layer is None and part in MODEL_TENSORS:
+            table[f"{MODEL_TENSORS[part]}.{suffix}"] = entry
         elif layer is not None and part in inner and part.endswith("_exps"):
             count, *shape = entry.shape
             for expert in range(min(count, 4097)):
-                one = entry._replace(shape=shape, skipped=expert * math.prod(shape[:-1]))
+                one = entry._replace(shape=shape, skipped_rows=expert * math.prod(shape[:-1]))
                 table[f"model.layers.{layer}.{inner[part].format(expert)}.{suffix}"] = one
         elif layer is not None and part in inner:
             table[f"model.layers.{layer}.{inner[part]}.{suffix}"] = entry

@@ -12,7 +12,7 @@ from treadle_engine.quantization.formats import FLOAT_TYPES, Coded
 from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.layout import TensorMapping
 from treadle_engine.weights.reading import WeightFile
-from treadle_engine.weights.source import RawRows, Shape, Stored
+from treadle_engine.weights.source import RawRows, Shape, StoredMatrix
 from treadle_engine.weights.tensors import FLOATS
 from treadle_types.errors import ModelError
 
@@ -46,9 +46,9 @@ class GgufSource:
         entry = self._claim(name, shape)
         weight = self._read(entry)
         values = weight.values(BLOCKS[entry.kind].coding) if isinstance(weight, Coded) else weight
-        return (values.float() - 1 if entry.raised else values).view(shape)
+        return (values.float() - 1 if entry.plus_one else values).view(shape)
 
-    def matrix(self, name: str, shape: Shape, inputs: int) -> Stored:
+    def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix:
         entry = self._claim(name, shape)
         block = BLOCKS.get(entry.kind)
 
@@ -56,7 +56,7 @@ class GgufSource:
             return block.read(rows).values(block.coding) if block else rows.view(FLOAT_TYPES[FLOATS[entry.kind]])
 
         raw = RawRows(partial(self._raw_rows, entry), self._row_bytes(entry), values)
-        return Stored(partial(self._read, entry), block.coding if block else None, raw=raw)
+        return StoredMatrix(partial(self._read, entry), block.coding if block else None, raw=raw)
 
     def _claim(self, name: str, shape: Shape) -> TensorMapping:
         if name not in self:
@@ -74,7 +74,9 @@ class GgufSource:
 
     def _raw_rows(self, entry: TensorMapping) -> Tensor:
         size = self._row_bytes(entry)
-        return self._file.read(entry.offset + entry.skipped * size, math.prod(entry.shape[:-1]) * size).view(-1, size)
+        return self._file.read(entry.offset + entry.skipped_rows * size, math.prod(entry.shape[:-1]) * size).view(
+            -1, size
+        )
 
     def _read(self, entry: TensorMapping) -> Tensor | Coded:
         rows = self._raw_rows(entry)

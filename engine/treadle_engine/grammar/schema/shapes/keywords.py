@@ -11,7 +11,17 @@ from treadle_engine.grammar.expressions import patterns
 from treadle_engine.grammar.expressions.expr import ANY_TEXT, Expr
 from treadle_engine.grammar.schema.document import ANY, NONE, Schema
 from treadle_engine.grammar.schema.formats import FORMATS
-from treadle_engine.grammar.schema.shapes.shape import WHOLE, Clause, Has, Lacks, Members, Shape, Term, exact, terms
+from treadle_engine.grammar.schema.shapes.shape import (
+    ANY_OF_KIND,
+    Clause,
+    Has,
+    Lacks,
+    Members,
+    Shape,
+    Term,
+    exact,
+    terms,
+)
 
 _COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
 _KINDS = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
@@ -21,11 +31,11 @@ _KINDS |= {list: "array", dict: "object"}
 def allowed(schema: Schema) -> list[Shape]:
     """By every keyword but `enum`."""
     shapes = (_own(schema, kind) for kind in _kinds(schema))
-    return [WHOLE[shape.kind] if shape == WHOLE[shape.kind] else shape for shape in shapes]
+    return [ANY_OF_KIND[shape.kind] if shape == ANY_OF_KIND[shape.kind] else shape for shape in shapes]
 
 
 def _kinds(schema: Schema) -> list[str]:
-    return list(dict.fromkeys("number" if name == "integer" else name for name in schema.get("type", WHOLE)))
+    return list(dict.fromkeys("number" if name == "integer" else name for name in schema.get("type", ANY_OF_KIND)))
 
 
 def _own(schema: Schema, kind: str) -> Shape:
@@ -37,18 +47,18 @@ def _own(schema: Schema, kind: str) -> Shape:
         strict = get("exclusiveMaximum", math.inf) <= get("maximum", math.inf) and "exclusiveMaximum" in schema
         high = schema["exclusiveMaximum"] if strict else get("maximum", math.inf), strict
         step = exact(schema["multipleOf"]) if "multipleOf" in schema else None
-        return Shape(kind, low=low, high=high, step=step, integer="number" not in get("type", WHOLE))
+        return Shape(kind, low=low, high=high, step=step, integer="number" not in get("type", ANY_OF_KIND))
     if kind not in _COUNTED:
-        return WHOLE[kind]
-    least, most = get("min" + _COUNTED[kind], 0), get("max" + _COUNTED[kind])
+        return ANY_OF_KIND[kind]
+    minimum, maximum = get("min" + _COUNTED[kind], 0), get("max" + _COUNTED[kind])
     if kind == "string":
         languages = {
             keyword: _language(keyword, get(keyword)) for keyword in ("pattern", "format") if keyword in schema
         }
         language = x.both(filter(None, languages.values())) if languages else ANY_TEXT
         loose = frozenset(keyword for keyword, found in languages.items() if found is None)
-        return Shape(kind, language=language, least=least, most=most, loose=loose)
-    return (_array if kind == "array" else _object)(schema, Shape(kind, least=least, most=most))
+        return Shape(kind, language=language, minimum=minimum, maximum=maximum, loose=loose)
+    return (_array if kind == "array" else _object)(schema, Shape(kind, minimum=minimum, maximum=maximum))
 
 
 def _language(keyword: str, value: Any) -> Expr | None:
@@ -92,16 +102,16 @@ def _object(schema: Schema, shape: Shape) -> Shape:
 def denied(schema: Schema, keyword: str) -> Iterator[Shape]:
     """The values that break some keyword other than `enum`. Where that cannot be said, more, with `keyword` loose."""
     kinds = _kinds(schema)
-    yield from (WHOLE[kind] for kind in WHOLE if kind not in kinds)
+    yield from (ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind not in kinds)
     for kind in kinds:
         own = _own(schema, kind)
         if own.loose or own.step or own.unique or own.keys:
             yield Shape(kind, loose=frozenset({keyword}))
             continue
-        if own.least:
-            yield Shape(kind, most=own.least - 1)
-        if own.most is not None:
-            yield Shape(kind, least=own.most + 1)
+        if own.minimum:
+            yield Shape(kind, maximum=own.minimum - 1)
+        if own.maximum is not None:
+            yield Shape(kind, minimum=own.maximum + 1)
         if own.language is not ANY_TEXT:
             yield Shape(kind, language=x.both([], [own.language]))
         if own.integer:
@@ -120,7 +130,7 @@ def _denied_array(schema: Schema, keyword: str) -> Iterator[Shape]:
     prefix = schema.get("prefixItems", ())
     for index, item in enumerate(prefix):
         if item is not ANY:
-            yield Shape("array", least=index + 1, prefix=((),) * index + ((Term(item, keyword),),))
+            yield Shape("array", minimum=index + 1, prefix=((),) * index + ((Term(item, keyword),),))
     if schema.get("items", ANY) is not ANY:
         clause = Clause((Has(len(prefix), Term(schema["items"], keyword)),), keyword)
         yield Shape("array", prefix=((),) * len(prefix), clauses=(clause,))
@@ -131,11 +141,11 @@ def _denied_array(schema: Schema, keyword: str) -> Iterator[Shape]:
 def _denied_object(schema: Schema, own: Shape, keyword: str) -> Iterator[Shape]:
     ways: list[Has | Lacks] = [Lacks(key) for key in own.required]
     for members in own.members:
-        held: list[tuple[str | Expr, Schema]] = [*members.named.items(), *members.patterns]
+        all_terms: list[tuple[str | Expr, Schema]] = [*members.named.items(), *members.patterns]
         if members.other is not ANY:
             covered = x.alt(*map(x.literal, members.named), *(pattern for pattern, _ in members.patterns))
-            held.append((x.both([], [covered]), members.other))
-        ways += [Has(key, Term(ANY) if v is NONE else Term(v, keyword)) for key, v in held if v is not ANY]
+            all_terms.append((x.both([], [covered]), members.other))
+        ways += [Has(key, Term(ANY) if v is NONE else Term(v, keyword)) for key, v in all_terms if v is not ANY]
     if ways:
         yield Shape("object", clauses=(Clause(tuple(ways), keyword),))
     for key, names in schema.get("dependentRequired", {}).items():
@@ -160,7 +170,7 @@ def split_enum(values: list[Any]) -> tuple[dict[str, tuple[Any, ...]], list[Sche
 
 def other_scalars(scalars: dict[str, tuple[Any, ...]]) -> Iterator[Shape]:
     """Every value but these."""
-    for kind, whole in WHOLE.items():
+    for kind, whole in ANY_OF_KIND.items():
         values = scalars.get(kind)
         if not values:
             yield whole

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.schema.document import ANY, NONE, Schema, SchemaDocument
 from treadle_engine.grammar.schema.shapes import keywords
 from treadle_engine.grammar.schema.shapes.shape import (
@@ -17,14 +17,14 @@ from treadle_engine.grammar.schema.shapes.shape import (
     Shape,
     Term,
     Terms,
+    intersect,
     loosened,
-    meet,
     named_terms,
     terms,
     union,
 )
 
-_MOST_SHAPES = 64  # of a product; a longer list that the author wrote out is kept
+_MAX_SHAPES = 64  # of a product; a longer list that the author wrote out is kept
 _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 
@@ -34,20 +34,20 @@ class _InProgressError(Exception):
 
 
 class Logic:
-    def __init__(self, document: SchemaDocument, deriver: Deriver) -> None:
+    def __init__(self, document: SchemaDocument, deriver: Derivatives) -> None:
         self._targets, self._deriver = document.targets, deriver
         self._known: dict[Term, list[Shape] | None] = {Term(ANY): EVERYTHING, Term(NONE): []}
 
-    def shapes(self, held: Terms) -> list[Shape]:
-        if any(term.denied_by and term.opposite() in held for term in held):
+    def shapes(self, all_terms: Terms) -> list[Shape]:
+        if any(term.denied_by and term.opposite() in all_terms for term in all_terms):
             return []
-        return self._all((term.denied_by or "allOf", self._expand(term)) for term in held)
+        return self._all((term.denied_by or "allOf", self._expand(term)) for term in all_terms)
 
     def _expand(self, term: Term) -> list[Shape]:
         if term not in self._known:
             self._known[term] = None
             try:
-                self._known[term] = self._deny(*term) if term.denied_by else self._affirm(term.schema)
+                self._known[term] = self._denied_shapes(*term) if term.denied_by else self._allowed_shapes(term.schema)
             except _InProgressError:
                 del self._known[term]
                 raise
@@ -58,16 +58,16 @@ class Logic:
     def _all(self, parts: Iterable[tuple[str, list[Shape]]]) -> list[Shape]:
         shapes = EVERYTHING
         for keyword, part in parts:
-            most = _MOST_SHAPES + len(shapes) + len(part)
-            met = meet(shapes, part, self._deriver) if len(shapes) * len(part) < 64 * most else None
+            maximum = _MAX_SHAPES + len(shapes) + len(part)
+            met = intersect(shapes, part, self._deriver) if len(shapes) * len(part) < 64 * maximum else None
             if met is not None and len(met) > max(len(shapes), len(part), 8):
-                met = [shape for shape in met if not self._vacant(shape)]
+                met = [shape for shape in met if not self._is_empty(shape)]
             shapes = (
-                loosened(shapes, keyword) if met is None or len(met) > max(most - len(shapes), len(shapes)) else met
+                loosened(shapes, keyword) if met is None or len(met) > max(maximum - len(shapes), len(shapes)) else met
             )
         return shapes
 
-    def _affirm(self, schema: Schema) -> list[Shape]:
+    def _allowed_shapes(self, schema: Schema) -> list[Shape]:
         parts = []
         own = keywords.allowed(schema)
         if "properties" not in schema:
@@ -94,7 +94,7 @@ class Logic:
         shapes = self._all(parts)
         return [self._unevaluated(schema, shape) for shape in shapes] if schema.keys() & _UNEVALUATED else shapes
 
-    def _deny(self, schema: Schema, blame: str) -> list[Shape]:
+    def _denied_shapes(self, schema: Schema, blame: str) -> list[Shape]:
         if schema.keys() & _UNEVALUATED:
             return loosened(EVERYTHING, blame)
         found = list(keywords.denied(schema, blame))
@@ -107,7 +107,7 @@ class Logic:
                 found += self.shapes(tuple(Term(part, blame) for part in schema[keyword]))
         for index, part in enumerate(schema.get("oneOf", ())):
             for other in schema["oneOf"][:index]:
-                found += [s for s in self.shapes((Term(other), Term(part))) if not self._vacant(s)]
+                found += [s for s in self.shapes((Term(other), Term(part))) if not self._is_empty(s)]
         if "not" in schema:
             found += self._expand(Term(schema["not"]))
         if "enum" in schema:
@@ -128,23 +128,23 @@ class Logic:
         expanded = [self._expand(Term(branch)) for branch in branches]
         rivals: list[list[Schema]] = [[] for _ in branches]
         for i, shapes in enumerate(expanded):
-            within = meet(context, shapes, self._deriver)
+            within = intersect(context, shapes, self._deriver)
             for j in range(i):
-                if not all(map(self._vacant, meet(within, expanded[j], self._deriver))):
+                if not all(map(self._is_empty, intersect(within, expanded[j], self._deriver))):
                     rivals[i].append(branches[j])
                     rivals[j].append(branches[i])
         alone = (
             (Term(b), *(Term(rival, "oneOf") for rival in others)) for b, others in zip(branches, rivals, strict=True)
         )
-        return union((shape for held in alone for shape in self.shapes(held)), "oneOf")
+        return union((shape for all_terms in alone for shape in self.shapes(all_terms)), "oneOf")
 
-    def _vacant(self, shape: Shape, depth: int = 2) -> bool:
+    def _is_empty(self, shape: Shape, depth: int = 2) -> bool:
         """True if some required property plainly has no possible value, as when two tags of a union meet."""
         for key in shape.required if depth else ():
-            held = named_terms(shape, key, self._deriver)
+            all_terms = named_terms(shape, key, self._deriver)
             try:
-                if (len(held) > 1 or held == terms(NONE)) and all(
-                    self._vacant(s, depth - 1) for s in self.shapes(held)
+                if (len(all_terms) > 1 or all_terms == terms(NONE)) and all(
+                    self._is_empty(s, depth - 1) for s in self.shapes(all_terms)
                 ):
                     return True
             except _InProgressError:

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from treadle_engine.grammar.expressions import expr as x
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import ANY_TEXT, Expr
 from treadle_engine.grammar.limits import tick
 from treadle_engine.grammar.schema.document import ANY, Schema
@@ -65,10 +65,12 @@ class Clause(NamedTuple):
     keyword: str
 
 
-Bound = tuple[float, bool]  # a number, and whether it is itself shut out
+Bound = tuple[float, bool]  # a number, and whether the bound is exclusive
 
 
 class Shape(NamedTuple):
+    """Constraints on JSON values of one kind. Each field applies only to the kinds noted beside it."""
+
     kind: str
     values: tuple[Any, ...] | None = None  # scalars: only these
     language: Expr = ANY_TEXT  # strings
@@ -77,8 +79,8 @@ class Shape(NamedTuple):
     step: Fraction | None = None
     integer: bool = False
     fractional: bool = False
-    least: int = 0  # characters, items or members
-    most: int | None = None
+    minimum: int = 0  # characters, items or members
+    maximum: int | None = None
     prefix: tuple[Terms, ...] = ()  # arrays
     items: Terms = ()
     unique: bool = False
@@ -86,10 +88,10 @@ class Shape(NamedTuple):
     required: tuple[str, ...] = ()
     keys: Terms = ()
     clauses: tuple[Clause, ...] = ()  # arrays and objects
-    loose: frozenset[str] = frozenset()  # keywords that the shape lets too much through for
+    loose: frozenset[str] = frozenset()  # keywords that this shape does not fully enforce
 
 
-WHOLE = {
+ANY_OF_KIND = {
     "object": Shape("object"),
     "array": Shape("array"),
     "string": Shape("string"),
@@ -97,7 +99,7 @@ WHOLE = {
     "boolean": Shape("boolean", (True, False)),
     "null": Shape("null", (None,)),
 }
-EVERYTHING = list(WHOLE.values())
+EVERYTHING = list(ANY_OF_KIND.values())
 
 
 def exact(number: float) -> Fraction:
@@ -109,18 +111,18 @@ def loosened(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
     return [shape._replace(loose=shape.loose | {keyword}) for shape in shapes]
 
 
-def meet(first: list[Shape], second: list[Shape], deriver: Deriver) -> list[Shape]:
+def intersect(first: list[Shape], second: list[Shape], deriver: Derivatives) -> list[Shape]:
     """The values in both lists. The first list's properties come first."""
     if first is EVERYTHING or second is EVERYTHING:
         return second if first is EVERYTHING else first
-    pairs = (_meet(a, b, deriver) for a in first for b in second if a.kind == b.kind)
+    pairs = (_intersect(a, b, deriver) for a in first for b in second if a.kind == b.kind)
     return [shape for shape in pairs if shape is not None]
 
 
-def _meet(a: Shape, b: Shape, deriver: Deriver) -> Shape | None:
+def _intersect(a: Shape, b: Shape, deriver: Derivatives) -> Shape | None:
     tick()
-    if a is WHOLE[a.kind] or b is WHOLE[a.kind]:
-        return b if a is WHOLE[a.kind] else a
+    if a is ANY_OF_KIND[a.kind] or b is ANY_OF_KIND[a.kind]:
+        return b if a is ANY_OF_KIND[a.kind] else a
     values = b.values if a.values is None else a.values
     if a.values is not None and b.values is not None:
         allowed = set(b.values)
@@ -137,8 +139,8 @@ def _meet(a: Shape, b: Shape, deriver: Deriver) -> Shape | None:
         step,
         a.integer or b.integer,
         a.fractional or b.fractional,
-        max(a.least, b.least),
-        min((most for most in (a.most, b.most) if most is not None), default=None),
+        max(a.minimum, b.minimum),
+        min((maximum for maximum in (a.maximum, b.maximum) if maximum is not None), default=None),
         tuple(joined(item_terms(a, i), item_terms(b, i)) for i in range(max(len(a.prefix), len(b.prefix)))),
         joined(a.items, b.items),
         a.unique or b.unique,
@@ -151,13 +153,13 @@ def _meet(a: Shape, b: Shape, deriver: Deriver) -> Shape | None:
     if values is not None:
         kept = tuple(value for value in values if _holds(shape, value, deriver))
         return Shape(a.kind, kept, loose=shape.loose) if kept else None
-    crossed = shape.low[0] > shape.high[0] or (shape.most is not None and shape.least > shape.most)
+    crossed = shape.low[0] > shape.high[0] or (shape.maximum is not None and shape.minimum > shape.maximum)
     return None if crossed or (shape.integer and shape.fractional) or shape.language is x.NOTHING else shape
 
 
-def _holds(shape: Shape, value: Any, deriver: Deriver) -> bool:
+def _holds(shape: Shape, value: Any, deriver: Derivatives) -> bool:
     if shape.kind == "string":
-        fits = shape.least <= len(value) and (shape.most is None or len(value) <= shape.most)
+        fits = shape.minimum <= len(value) and (shape.maximum is None or len(value) <= shape.maximum)
         return fits and (shape.language is ANY_TEXT or deriver.matches(shape.language, value))
     if shape.kind != "number":
         return True
@@ -172,8 +174,8 @@ def _holds(shape: Shape, value: Any, deriver: Deriver) -> bool:
 def union(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
     """The same values in fewer shapes. Objects that each ask for one thing become one object that asks for any."""
     listed = list(shapes)
-    whole = {shape.kind for shape in listed if shape == WHOLE[shape.kind]}
-    kept = [WHOLE[kind] for kind in WHOLE if kind in whole]
+    whole = {shape.kind for shape in listed if shape == ANY_OF_KIND[shape.kind]}
+    kept = [ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind in whole]
     ways: list[Has | Lacks] = []
     for shape in listed:
         if shape.kind in whole:
@@ -202,6 +204,6 @@ def member_terms(shape: Shape, key: str | None, matched: set[Expr]) -> Terms:
     return found
 
 
-def named_terms(shape: Shape, key: str, deriver: Deriver) -> Terms:
+def named_terms(shape: Shape, key: str, deriver: Derivatives) -> Terms:
     matched = {pattern for members in shape.members for pattern, _ in members.patterns if deriver.matches(pattern, key)}
     return member_terms(shape, key, matched)
