@@ -8,6 +8,7 @@ from torch import Tensor
 
 
 def use_huge_pages(memory: mmap.mmap) -> mmap.mmap:
+    """Asks for huge pages behind a mapping, and returns it."""
     with contextlib.suppress(AttributeError, OSError):  # only advice, and only some systems take it
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

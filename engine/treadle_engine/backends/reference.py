@@ -69,6 +69,8 @@ class PlainMatrix(NamedTuple):
 
 
 class ReferenceBackend:
+    """A slow `Backend` that runs wherever torch does. `Backend` documents the ops."""
+
     name = "reference"
     overlaps = False
 

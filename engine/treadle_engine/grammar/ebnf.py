@@ -31,8 +31,8 @@ def parse(text: str) -> Expr:
         bodies[words[start]] = words[start + 2 : end][::-1]
     rules = _Rules(bodies, set())
     root = rules.named("root")
-    while not root.regular and (stuck := x.endless(root)):
-        rules = _Rules(bodies, rules.endless | {name for name, rule in rules.known.items() if rule in stuck})
+    while not root.regular and (non_terminating := x.endless(root)):
+        rules = _Rules(bodies, rules.endless | {name for name, rule in rules.known.items() if rule in non_terminating})
         root = rules.named("root")
     return root
 

@@ -14,6 +14,7 @@ _REQUIRED = object()
 
 
 def read(tag: Any, token_text: Callable[[int], str]) -> Node:
+    """Converts a parsed structural tag to a grammar tree. `token_text` spells a token id."""
     fields = _Fields(tag, token_text)
     fields.take("type", str, "")
     if "structures" in fields.left:

@@ -17,6 +17,8 @@ class Footprint(NamedTuple):
 
 
 def footprint(layers: Sequence[MatrixFormat], head: Sequence[MatrixFormat], experts_per_token: int) -> Footprint:
+    """Totals the formats of the layers' matrices and of the head's."""
+
     def count(forms: Sequence[MatrixFormat], experts: int) -> int:
         return sum(min(form.experts, experts) * form.rows * form.inputs for form in forms)
 

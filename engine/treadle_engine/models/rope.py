@@ -32,6 +32,7 @@ class Rope:
 
 
 def rope_section(config: Config) -> Config:
+    """The object in config.json that holds rope's settings."""
     # transformers 4 wrote `rope_theta` and `rope_scaling`; 5 gathers both in `rope_parameters`.
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
@@ -101,6 +102,7 @@ def with_axes(rope: Rope, config: Config, sections: list[int], interleaved: bool
 
 
 def yarn_gain(factor: float, strength: float) -> float:
+    """YaRN's attention scale (mscale) for a context `factor` times as long."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 

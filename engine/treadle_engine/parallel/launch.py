@@ -158,6 +158,7 @@ class LocalRanks:
 
 
 def new_folder() -> Path:
+    """A temporary folder for the file through which ranks find each other."""
     return Path(tempfile.mkdtemp(prefix="treadle-ranks-"))
 
 

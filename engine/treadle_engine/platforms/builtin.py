@@ -18,6 +18,7 @@ _GPU = Platform(name="", device="", backend="triton", step_tokens=2048, max_sequ
 
 
 def nvidia(capability: int) -> Platform:
+    """The capabilities of an NVIDIA card, by compute capability (90 for sm_90)."""
     shared = NVIDIA_SHARED_KIB.get(capability, 99)
     platform = replace(
         _GPU,
@@ -34,6 +35,7 @@ def nvidia(capability: int) -> Platform:
 
 
 def amd(architecture: str) -> Platform:
+    """The capabilities of an AMD card, by architecture (such as "gfx942")."""
     platform = replace(_GPU, name="rocm", architecture=architecture, graphs=True, subnormals=True)
     if architecture.startswith("gfx94"):
         return replace(platform, fp8="e4m3fnuz")

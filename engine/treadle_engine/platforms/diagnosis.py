@@ -31,6 +31,7 @@ class Facts:
 
 
 def gather(root: Path = Path("/")) -> Facts:
+    """Collects the facts from the system's files under `root`, and from torch."""
     import torch
 
     cards = [

@@ -31,4 +31,5 @@ _pool = ThreadPool(min(torch.get_num_threads(), MAX_THREADS), "treadle-quantize"
 
 
 def map_pieces(work: Callable[[Piece], Result], pieces: Iterable[Piece], device: torch.device) -> list[Result]:
+    """Applies `work` to each piece: on the thread pool for the CPU, and in turn for an accelerator."""
     return list(_pool.map(work, pieces) if device.type == "cpu" else map(work, pieces))

@@ -64,6 +64,7 @@ class ReferenceRank(ReferenceBackend):
 
 
 def open_rank_backend(platform: Platform, options: EngineOptions) -> RankBackend:
+    """Creates the rank's version of the platform's backend."""
     if platform.backend == "native":
         return NativeRank(options.deterministic)
     if platform.backend == "reference":

@@ -114,8 +114,8 @@ def test_what_is_not_enforced_is_named_and_validated(schema, keyword, bad, compl
 
 
 def test_a_keyword_that_cannot_be_reached_is_not_named():
-    loose = {"uniqueItems": True}
-    assert Grammar.from_schema(INT | loose | {"$defs": {"unused": loose}}).unenforced == []
+    unenforced = {"uniqueItems": True}
+    assert Grammar.from_schema(INT | unenforced | {"$defs": {"unused": unenforced}}).unenforced == []
 
 
 def test_the_layout_leaves_no_choice_of_whitespace():

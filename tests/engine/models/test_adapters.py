@@ -12,7 +12,7 @@ from tests.engine.weights.test_published import WIDE, awq, rewrite
 from tests.tiny import tiny_checkpoint
 from tests.tiny_media import gemma3, save
 from treadle import LLM
-from treadle_engine.models.adapters import STACKED
+from treadle_engine.models.adapters import MAX_STACKED
 from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import RequestError
 
@@ -51,9 +51,9 @@ def test_many_adapters_share_a_batch_over_a_quantized_base(tmp_path):
     tiny_checkpoint(tmp_path, **WIDE)
     base = rewrite(tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 64}, awq)
     ours, tokens = load(tmp_path, dtype="float32"), TOKENS[:9]
-    ours.allocate(STACKED + 3)
+    ours.allocate(MAX_STACKED + 3)
     expected = {0: their_logprobs(base, tokens)}
-    for rank in range(1, STACKED + 3):
+    for rank in range(1, MAX_STACKED + 3):
         theirs = adapted(base, tmp_path / str(rank), "all-linear" if rank % 2 else ["k_proj", "down_proj"], r=rank)
         expected[ours.adapter(str(tmp_path / str(rank)))] = their_logprobs(theirs, tokens)
     for numbers in ([2, 0, 1], list(expected), [1], [3, 3]):

@@ -34,6 +34,7 @@ def new_cache(device: Device, pages: int, width: int, parts: int, dtype: str) ->
 
 
 def scales_of(cache: Tensor, width: int) -> Tensor | None:
+    """A view of an 8-bit cache's float32 scales, [pages, PAGE_TOKENS * parts]. None for a cache of floats."""
     return cache.view(torch.float32)[:, PAGE_TOKENS * width // 4 :] if cache.itemsize == 1 else None
 
 
@@ -51,6 +52,8 @@ def destination(device: Device, cache: Tensor | None, batch: Batch | None, width
 
 
 class AttentionShape(NamedTuple):
+    """The head sizes from which attention's tiles and kernel constants follow."""
+
     heads: Heads
     extra: int = 0  # for latent attention, the rotary columns beside the latent, which is both key and value
 

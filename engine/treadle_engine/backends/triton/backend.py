@@ -32,6 +32,8 @@ from treadle_types.errors import ModelError
 
 
 class TritonBackend:
+    """The accelerator backend. Ops queue kernels and return at once. `Backend` documents them."""
+
     name = "triton"
     overlaps = True
 

@@ -57,6 +57,7 @@ def host(indices: Tensor) -> Ints:
 
 
 def address_key(*tensors: Tensor | None) -> Hashable:
+    """A key that identifies tensors by their memory, under which ops share a feed."""
     return tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
 
 

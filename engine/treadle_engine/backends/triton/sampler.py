@@ -41,6 +41,8 @@ class PendingSamples(Sequence[SampleOutput]):
 
 
 class TritonSampler:
+    """Samples from logits [rows, vocabulary] without waiting for the device."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         # [MAX_ROWS, 2], never reallocated, as graphs hold its address.

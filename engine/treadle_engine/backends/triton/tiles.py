@@ -26,6 +26,7 @@ class Tile(NamedTuple):
 
 
 def power_of_two(minimum: int, floor: int = 1) -> int:
+    """The smallest power of two that is at least `minimum`, or `floor` if that is larger."""
     return max(floor, 1 << (minimum - 1).bit_length())
 
 

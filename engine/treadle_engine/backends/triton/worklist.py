@@ -29,6 +29,7 @@ class AttentionWork(NamedTuple):
 
 
 def padded(values: Ints, rows: int, filler: int) -> Ints:
+    """Pads `values` to `rows` rows with `filler`, and flattens them."""
     result = np.full((rows, *values.shape[1:]), filler, np.int32)
     result[: len(values)] = values
     return result.ravel()

@@ -20,7 +20,7 @@ def is_wide(expr: Expr) -> bool:
     return False
 
 
-def automaton(start: Expr, deriver: Derivatives, maximum: int) -> Rule | None:
+def automaton(start: Expr, derivatives: Derivatives, maximum: int) -> Rule | None:
     """A rule for each state from which the text can still be finished; None if there are more than `maximum`."""
     moves: dict[Expr, dict[Expr, list[tuple[int, int]]]] = {}
     sources: dict[Expr, list[Expr]] = {start: []}
@@ -28,7 +28,7 @@ def automaton(start: Expr, deriver: Derivatives, maximum: int) -> Rule | None:
     while todo:
         state = todo.pop()
         moves[state] = {}
-        for low, high, rest in deriver.moves(state):
+        for low, high, rest in derivatives.moves(state):
             moves[state].setdefault(rest, []).append((low, high))
             if rest not in sources:
                 todo.append(rest)
@@ -44,6 +44,8 @@ def automaton(start: Expr, deriver: Derivatives, maximum: int) -> Rule | None:
         raise SchemaError("no text can satisfy a pattern in the grammar")
     for state, rule in rules.items():
         onward = {rest: ranges for rest, ranges in moves[state].items() if rest in rules}
-        ways = [x.seq(x.chars(ranges), rest if rest is EMPTY else rules[rest]) for rest, ranges in onward.items()]
-        rule.body = x.alt(EMPTY if state.nullable else NOTHING, *ways)
+        alternatives = [
+            x.seq(x.chars(ranges), rest if rest is EMPTY else rules[rest]) for rest, ranges in onward.items()
+        ]
+        rule.body = x.alt(EMPTY if state.nullable else NOTHING, *alternatives)
     return rules[start]

@@ -22,28 +22,38 @@ _UNREACHABLE = 1 << 24  # no context holds this many of anything
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Expr:
+    """A node of an expression. Nodes are compared by identity."""
+
     nullable: bool  # matches the empty text
     regular: bool  # holds no Lexeme, Rule, TokenSet or Lark, so it can be (part of) one lexeme
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Literal(Expr):
+    """Exactly this text."""
+
     text: str
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Chars(Expr):
+    """One character in these ranges of code points."""
+
     ranges: Ranges
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Seq(Expr):
+    """`head` and then `tail`."""
+
     head: Expr  # never a Seq
     tail: Expr
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Alt(Expr):
+    """Any one of the options."""
+
     options: tuple[Expr, ...]
 
 
@@ -80,10 +90,10 @@ class TokenSet(Expr):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Rule(Expr):
-    """A name for `body`, which may refer back to it. `loose` lists the keywords that the body does not enforce."""
+    """A name for `body`, which may refer back to it. `unenforced` lists the keywords that the body does not enforce."""
 
     body: Expr
-    loose: frozenset[str] = frozenset()
+    unenforced: frozenset[str] = frozenset()
     ebnf: bool = False  # may be empty or left-recursive, and is not divided into lexemes
 
 
@@ -125,6 +135,7 @@ _shared: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 
 
 def _share(key: object, fresh: Expr) -> Expr:
+    """Interns an expression, so that equal ones are the same object."""
     tick()
     return _shared.setdefault(key, fresh)
 
@@ -136,6 +147,7 @@ def literal(text: str) -> Expr:
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Sorts ranges, and joins those that overlap or touch."""
     joined: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if joined and low <= joined[-1][1] + 1:
@@ -233,6 +245,7 @@ ANY_TEXT = rep(ANY_CHAR)
 
 
 def both(wanted: Iterable[Expr], unwanted: Iterable[Expr] = ()) -> Expr:
+    """The texts that match all of `wanted` and none of `unwanted`."""
     yes: dict[Expr, None] = {}
     no = {part: None for part in unwanted if part is not NOTHING}
     for part in wanted:
@@ -262,8 +275,9 @@ def tokens(ids: Iterable[int]) -> Expr:
     return _share(("tokens", ordered), TokenSet(False, False, ordered)) if ordered else NOTHING
 
 
-def rule(body: Expr, loose: Iterable[str] = ()) -> Expr:
-    return body if body is NOTHING else Rule(body.nullable, False, body, frozenset(loose))
+def rule(body: Expr, unenforced: Iterable[str] = ()) -> Expr:
+    """Wraps `body` in a rule, to be written once and to record the keywords that it does not enforce."""
+    return body if body is NOTHING else Rule(body.nullable, False, body, frozenset(unenforced))
 
 
 def unfold(record: ObjectMembers, written: int | None = None) -> Expr:
@@ -276,8 +290,8 @@ def unfold(record: ObjectMembers, written: int | None = None) -> Expr:
 
     missing = record.required & ~done
     start, stop = ((done & record.required).bit_length(), (missing & -missing).bit_length()) if missing else (0, None)
-    ways = [then(m, done | 1 << i) for i, m in list(enumerate(record.members))[start:stop] if not done >> i & 1]
-    return alt(*ways) if missing else alt(closer, then(record.extra or NOTHING, done), *ways)
+    alternatives = [then(m, done | 1 << i) for i, m in list(enumerate(record.members))[start:stop] if not done >> i & 1]
+    return alt(*alternatives) if missing else alt(closer, then(record.extra or NOTHING, done), *alternatives)
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:
@@ -316,17 +330,17 @@ def endless(root: Expr) -> set[Rule]:
         if expr.regular or expr.nullable:
             return expr is not NOTHING
         if isinstance(expr, Rule):
-            return expr not in stuck
+            return expr not in non_terminating
         if isinstance(expr, Seq):
             return all(map(ends, steps(expr)))
         return any(map(ends, children(expr))) or not children(expr)
 
     inner_first = list(find(root, Rule))[::-1]
-    stuck, before = set(inner_first), -1
-    while len(stuck) != before:
-        before = len(stuck)
+    non_terminating, before = set(inner_first), -1
+    while len(non_terminating) != before:
+        before = len(non_terminating)
         for candidate in inner_first:
             tick()
-            if candidate in stuck and ends(candidate.body):
-                stuck.remove(candidate)
-    return stuck
+            if candidate in non_terminating and ends(candidate.body):
+                non_terminating.remove(candidate)
+    return non_terminating

@@ -57,16 +57,16 @@ def _bind(item: _Item, rest: Expr, at_start: bool) -> Expr:
         return x.seq(item, rest)
     if isinstance(item, str):
         return x.both([EMPTY, rest]) if item == "$" else rest if at_start else NOTHING
-    ways = []
+    alternatives = []
     for option in item.options:
-        way = ANY_TEXT if item.look else rest
+        alternative = ANY_TEXT if item.look else rest
         lead = next((i for i, part in enumerate(option) if not _is_assertion(part)), len(option))
         if at_start and any(map(_has_caret, option[lead + 1 :])):
             raise NotRegularError("a ^ in the middle of a pattern cannot be enforced")
         for index in reversed(range(len(option))):
-            way = _bind(option[index], way, at_start and index <= lead)
-        ways.append(way)
-    found = x.alt(*ways)
+            alternative = _bind(option[index], alternative, at_start and index <= lead)
+        alternatives.append(alternative)
+    found = x.alt(*alternatives)
     return x.both([rest], [found]) if item.look == "!" else x.both([rest, found]) if item.look else found
 
 

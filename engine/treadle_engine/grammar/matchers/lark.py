@@ -16,6 +16,8 @@ _FAST_STATES, _MAX_STATES = 1000, 20_000
 
 
 class LarkGrammar(NamedTuple):
+    """A grammar as the matchers' compilers take it."""
+
     text: str
     named: dict[str, str]  # the Lark grammars that the text refers to as @name
     intersects: bool = False  # has patterns that must hold together, which even when short can take for ever to compile
@@ -35,7 +37,7 @@ class _Writer:
         self._named: dict[str, str] = {}
         self._automata: dict[Expr, Expr | None] = {}
         self._intersects = False
-        self._deriver = Derivatives()
+        self._derivatives = Derivatives()
 
     def write(self, root: Expr) -> LarkGrammar:
         self._lines.append(f"start: {self._refer(root)}")
@@ -52,7 +54,7 @@ class _Writer:
         if not self._lexer and expr.regular and not isinstance(expr, (x.Literal, x.Chars)):
             # xgrammar works out masks ahead only within a rule: a hundred times faster, in a string, than across them.
             if expr not in self._automata:
-                self._automata[expr] = automaton(expr, self._deriver, _FAST_STATES) if is_wide(expr) else None
+                self._automata[expr] = automaton(expr, self._derivatives, _FAST_STATES) if is_wide(expr) else None
             expr = self._automata[expr] or expr
         if isinstance(expr, x.Chars):
             return "/[" + "".join(_range(*pair) for pair in expr.ranges) + "]/"
@@ -86,7 +88,7 @@ class _Writer:
                 self._intersects |= len(expr.wanted) > 1 or not all(map(_is_plain, expr.unwanted))
                 return " & ".join([*map(self._refer, expr.wanted), *("~" + self._refer(e) for e in expr.unwanted)])
             case x.Both():
-                if (rules := automaton(expr, self._deriver, _MAX_STATES)) is None:
+                if (rules := automaton(expr, self._derivatives, _MAX_STATES)) is None:
                     raise SchemaError("a pattern, with its length limits, is too complex for a grammar")
                 return self._refer(rules)
             case x.TokenSet():
@@ -109,14 +111,14 @@ class _Writer:
                 runs[-1].append((self._series(member), index - len(required)))
         runs[-1] = [member for run in runs for member in run]
         for stage, run in enumerate(runs):  # rule `a` writes a member, and `b` is for just after one
-            ways = [f"{member} {name}b{stage}::set_bit({bit}) %if bit_clear({bit})" for member, bit in run]
+            alternatives = [f"{member} {name}b{stage}::set_bit({bit}) %if bit_clear({bit})" for member, bit in run]
             after = f"{comma} {name}a{stage}::_"
             if stage < len(required):
-                ways.append(f"{required[stage]} {name}b{stage + 1}::_")
+                alternatives.append(f"{required[stage]} {name}b{stage + 1}::_")
             else:
                 again = self._refer(x.rep(x.seq(record.punctuation[0], record.extra))) if record.extra else ""
                 after = f"{again} {closer} | {again} {after} %if bit_count_le(_, {len(run) - 1})"
-            self._lines += [f"{name}a{stage}::_ : {' | '.join(ways)}", f"{name}b{stage}::_ : {after}"]
+            self._lines += [f"{name}a{stage}::_ : {' | '.join(alternatives)}", f"{name}b{stage}::_ : {after}"]
         if required:
             return f"{name}a0::0"
         return f"{closer} | {name}a0::0" + (f" | {self._series(record.extra)} {name}b0::0" if record.extra else "")

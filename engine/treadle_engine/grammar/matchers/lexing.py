@@ -30,31 +30,31 @@ def with_lexemes(root: Expr) -> Expr:
         tick()
         if expr.regular:
             return expr, {}
-        ways: _Paths = {}
+        paths: _Paths = {}
 
         def add(before: Expr, part: Expr, after: Expr) -> Expr:
             plain, inner = split(part)
             for (atom, rest), text in inner.items():
                 key = atom, x.seq(rest, after)
-                ways[key] = x.alt(ways.get(key, NOTHING), x.seq(before, text))
+                paths[key] = x.alt(paths.get(key, NOTHING), x.seq(before, text))
             return x.seq(before, plain)
 
         if isinstance(expr, Alt):
-            return x.alt(*[add(EMPTY, option, EMPTY) for option in expr.options]), ways
+            return x.alt(*[add(EMPTY, option, EMPTY) for option in expr.options]), paths
         if isinstance(expr, Seq):
             plain = EMPTY
             while isinstance(expr, Seq) and not expr.regular and plain is not NOTHING:
                 head, plain, expr = expr.head, add(plain, expr.head, expr.tail), expr.tail
                 if isinstance(head, x.Literal) and plain is not NOTHING and opens_wide_loop(expr):
-                    ways[EMPTY, expr] = x.alt(ways.get((EMPTY, expr), NOTHING), plain)
-                    return NOTHING, ways
-            return (plain if plain is NOTHING else add(plain, expr, EMPTY)), ways
+                    paths[EMPTY, expr] = x.alt(paths.get((EMPTY, expr), NOTHING), plain)
+                    return NOTHING, paths
+            return (plain if plain is NOTHING else add(plain, expr, EMPTY)), paths
         if isinstance(expr, Rep):
             plain = split(expr.part)[0]
             for done in range((expr.maximum or max(expr.minimum, 1)) if plain is not NOTHING else 1):
                 after = x.rep(expr.part, max(expr.minimum - done - 1, 0), expr.maximum and expr.maximum - done - 1)
                 add(x.rep(plain, done, done if expr.maximum else None), expr.part, after)
-            return x.rep(plain, expr.minimum, expr.maximum), ways
+            return x.rep(plain, expr.minimum, expr.maximum), paths
         return NOTHING, {(expr, EMPTY): EMPTY}
 
     @cache
@@ -69,9 +69,9 @@ def with_lexemes(root: Expr) -> Expr:
     todo, endings = [root], []
     while todo:
         state = todo.pop()
-        plain, ways = split(state)
+        plain, paths = split(state)
         endings.append(x.seq(reached[state], x.lexeme(plain)))
-        for (atom, rest), text in ways.items():
+        for (atom, rest), text in paths.items():
             if rest not in reached:
                 reached[rest] = Rule(False, False, EMPTY)
                 todo.append(rest)
@@ -81,7 +81,7 @@ def with_lexemes(root: Expr) -> Expr:
     return x.alt(*endings)
 
 
-class _Outside(Derivatives):
+class _OpaqueValueDerivatives(Derivatives):
     """Steps over JSON values, not into them."""
 
     def cuts(self, expr: Expr) -> tuple[int, ...]:
@@ -100,14 +100,14 @@ def is_ambiguous_for_lexer(root: Expr) -> bool:
     """
     if next(x.find(root, Rule), None) is None:
         return False
-    outside, inside = _Outside(), Derivatives()
+    outside, inside = _OpaqueValueDerivatives(), Derivatives()
 
     @cache
-    def front(expr: Expr) -> frozenset[Expr]:
+    def first_atoms(expr: Expr) -> frozenset[Expr]:
         if expr.regular or isinstance(expr, (Rule, Lark, TokenSet)):
             return frozenset(() if expr.regular else (expr,))
         parts = (expr.head,) if isinstance(expr, Seq) and not expr.head.nullable else x.children(expr)
-        return frozenset().union(*map(front, parts))
+        return frozenset().union(*map(first_atoms, parts))
 
     @cache
     def openers(value: Expr) -> set[int]:
@@ -116,7 +116,7 @@ def is_ambiguous_for_lexer(root: Expr) -> bool:
     seen, todo = {root}, deque([root])
     while todo and len(seen) < _CHECKED_STATES:
         state = todo.popleft()
-        atoms = front(state)
+        atoms = first_atoms(state)
         onward = [rest for _, _, rest in outside.moves(state)]
         if atoms:
             starts = {code for atom in atoms if isinstance(atom, Rule) for code in openers(atom)}

@@ -53,7 +53,7 @@ class MaskCache:
     def __init__(self, start: Matcher, expr: Expr | None, vocabulary: Vocabulary, strict_order: bool) -> None:
         self.start, self.vocabulary = start, vocabulary
         self._markers = {token for part in find(expr or NOTHING, TokenSet) for token in part.ids}
-        self._deriver = Derivatives(strict_order)
+        self._derivatives = Derivatives(strict_order)
         self._states: dict[tuple[Expr, bytes], CachedState] = {}
         self._starts: dict[tuple[Expr, int, int], bytes] = {}
         self._masks: dict[bytes, bytes] = {}
@@ -61,7 +61,7 @@ class MaskCache:
         self.first = None if expr is None else self._state(expr, b"")
 
     def weight(self) -> int:
-        return self._bytes + _DERIVATIVE_BYTES * len(self._deriver)
+        return self._bytes + _DERIVATIVE_BYTES * len(self._derivatives)
 
     def keep_mask(self, state: CachedState, mask: NDArray[np.int32]) -> None:
         bits = mask.tobytes()
@@ -75,7 +75,7 @@ class MaskCache:
 
     def forced_tokens(self, state: CachedState) -> Sequence[int]:
         try:
-            return () if state.partial else forced_tokens(state.expr, self._deriver, self._markers, self.vocabulary)
+            return () if state.partial else forced_tokens(state.expr, self._derivatives, self._markers, self.vocabulary)
         except RecursionError:
             return ()
 
@@ -84,7 +84,7 @@ class MaskCache:
         spelled = self.vocabulary.spellings[token]
         try:
             reached = None if spelled.startswith(SPECIAL) else self._after_bytes(state, spelled)
-            if token in self._markers and (rest := self._deriver.after(state.expr, ~token)) is not NOTHING:
+            if token in self._markers and (rest := self._derivatives.after(state.expr, ~token)) is not NOTHING:
                 as_text_too = reached is not None or self.weight() > _MAX_BYTES
                 reached = None if as_text_too else self._state(rest, b"")
         except RecursionError:
@@ -108,7 +108,7 @@ class MaskCache:
         if len(partial) < length:
             partial = self._canonical_prefix(expr, partial, length - len(partial))
         else:
-            expr, partial = self._deriver.after(expr, ord(partial.decode(errors="replace")[0])), b""
+            expr, partial = self._derivatives.after(expr, ord(partial.decode(errors="replace")[0])), b""
         if expr is NOTHING or self.weight() > _MAX_BYTES:
             return None
         self._bytes += _LINK_BYTES
@@ -121,7 +121,7 @@ class MaskCache:
             low, high = (ord((partial + ending * missing).decode()) for ending in (b"\x80", b"\xbf"))
         except UnicodeDecodeError:  # not every ending fits this start
             return partial
-        cuts = self._deriver.cuts(expr)
+        cuts = self._derivatives.cuts(expr)
         between = bisect_right(cuts, low)
         if between != bisect_right(cuts, high):
             return partial

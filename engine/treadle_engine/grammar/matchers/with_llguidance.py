@@ -45,6 +45,7 @@ def tokenizer(vocabulary: Vocabulary) -> llguidance.LLTokenizer:
 
 
 def start(grammar: LarkGrammar, vocabulary: Vocabulary) -> LlguidanceMatcher:
+    """Compiles the grammar, and returns a matcher at its start."""
     named = [{"name": name, "lark_grammar": text} for name, text in grammar.named.items()]
     # Its own forcing runs to the end of the forced text before any mask, and `a{999999999}` has a distant end.
     text = '%llguidance {"no_forcing": true}\n' + grammar.text

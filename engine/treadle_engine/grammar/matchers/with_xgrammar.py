@@ -19,6 +19,7 @@ def tokenizer(vocabulary: Vocabulary) -> Any:
 
 
 def start(grammar: LarkGrammar, vocabulary: Vocabulary) -> XgrammarMatcher:
+    """Compiles the grammar, and returns a matcher at its start."""
     # Working out every state's mask ahead takes seconds, for states that are mostly never reached.
     compiler = xgrammar.GrammarCompiler(
         vocabulary.built(tokenizer), max_threads=1, cache_enabled=False, enable_dynamic_compilation=True

@@ -90,6 +90,7 @@ class CompileProcess:
 
 
 def serve(matcher: str) -> None:
+    """The subprocess's loop: compiles each grammar that arrives on standard input."""
     answers = answer_channel()
     for message in map(json.loads, sys.stdin.buffer):
         answer = ""

@@ -40,6 +40,8 @@ NONE = Schema({"not": ANY})
 
 
 def load_json(text: str, what: str, limits: GrammarLimits) -> Any:
+    """Parses JSON within the size limit, or raises a `SchemaError` that names `what`."""
+
     def finite(number: str) -> float:
         if not math.isfinite(value := float(number)):
             raise ValueError(f"{number[:20]} is not a finite number")

@@ -73,7 +73,7 @@ def _decimals(low: Fraction, high: Fraction, largest: int, negative: bool) -> Ex
     """Texts with a point or an exponent and no sign, for numbers from `low` to `high`."""
     if low > high or (negative and high == 0):
         return NOTHING
-    ways = [_pointed(low, min(high, largest + 1 - _LAST_PLACE))]
+    alternatives = [_pointed(low, min(high, largest + 1 - _LAST_PLACE))]
     if high >= _SMALLEST_FLOAT:
         # Scientific notation has one digit from 1 to 9 before the point, so its exponent gives the decade.
         low = max(low, _SMALLEST_FLOAT)
@@ -83,9 +83,9 @@ def _decimals(low: Fraction, high: Fraction, largest: int, negative: bool) -> Ex
             scale = Fraction(10) ** power
             start, end = max(low / scale, Fraction(1)), min(high / scale, 10 - _LAST_PLACE)
             mantissa = x.alt(_pointed(start, end), _naturals(math.ceil(start), math.floor(end)))
-            ways.append(x.seq(mantissa, _exponent(power, power)))
-        ways.append(x.seq(patterns.whole(rf"[1-9](\.\d{{1,{DIGITS}}})?"), _exponent(first_whole, top - 1)))
-    return x.alt(*ways)
+            alternatives.append(x.seq(mantissa, _exponent(power, power)))
+        alternatives.append(x.seq(patterns.whole(rf"[1-9](\.\d{{1,{DIGITS}}})?"), _exponent(first_whole, top - 1)))
+    return x.alt(*alternatives)
 
 
 def _decade(number: Fraction) -> int:
@@ -138,7 +138,7 @@ def _between(low: str, high: str, may_stop: bool = False) -> Expr:
     if not high.strip("0"):
         return x.rep(x.literal("0"), 1 if may_stop else width, width)
 
-    def way(first: int, last: int, start: str, end: str) -> Expr:
+    def alternative(first: int, last: int, start: str, end: str) -> Expr:
         if first > last:
             return NOTHING
         rest = _between(start, end, may_stop)
@@ -146,10 +146,10 @@ def _between(low: str, high: str, may_stop: bool = False) -> Expr:
 
     first, last, zeros, nines = ord(low[0]), ord(high[0]), "0" * (width - 1), "9" * (width - 1)
     if first == last:
-        return way(first, last, low[1:], high[1:])
-    head = way(first, first, low[1:], nines) if low[1:] != zeros else NOTHING
-    tail = way(last, last, zeros, high[1:]) if high[1:] != nines else NOTHING
-    return x.alt(head, way(first + (head is not NOTHING), last - (tail is not NOTHING), zeros, nines), tail)
+        return alternative(first, last, low[1:], high[1:])
+    head = alternative(first, first, low[1:], nines) if low[1:] != zeros else NOTHING
+    tail = alternative(last, last, zeros, high[1:]) if high[1:] != nines else NOTHING
+    return x.alt(head, alternative(first + (head is not NOTHING), last - (tail is not NOTHING), zeros, nines), tail)
 
 
 def _multiples(step: Fraction, width: int, integer: bool) -> Expr | None:

@@ -22,6 +22,7 @@ def plain_string(minimum: int, maximum: int | None) -> Expr:
 
 
 def sized(language: Expr, minimum: int, maximum: int | None) -> Expr:
+    """The texts of `language` whose length is within the bounds."""
     return x.both([language, x.rep(ANY_CHAR, minimum, maximum)])
 
 

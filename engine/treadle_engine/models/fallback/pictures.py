@@ -25,7 +25,7 @@ FILLER = " and "  # stands for the text around pictures
 
 
 class Pictures:
-    """Safe on any thread. A model whose processor cannot be loaded still reads text."""
+    """Wraps a model's processor. Safe on any thread. If it cannot be loaded, the model still reads text."""
 
     def __init__(self, source: FallbackSource) -> None:
         self._lock = threading.Lock()
@@ -62,11 +62,11 @@ class Pictures:
         """The module's arguments for a prompt, given where each picture's rows are and its bytes."""
         pictures = sorted(pictures, key=lambda picture: picture[0][0])
         text = FILLER + (self.placeholder + FILLER) * len(pictures)
-        found = self._process([_unpacked(rows) for _, rows in pictures], text)
+        found = self._process([_to_image(rows) for _, rows in pictures], text)
         for unwanted in ("text_replacement_offsets", "labels"):
             found.pop(unwanted, None)
         probe = found.pop("input_ids")
-        counterparts = self._probe_indices(prompt, probe[0].tolist(), {prompt[places[0]] for places, _ in pictures})
+        counterparts = self._probe_indices(prompt, probe[0].tolist(), {prompt[rows_at[0]] for rows_at, _ in pictures})
         for name, value in found.items():
             if isinstance(value, Tensor) and value.shape[:2] == probe.shape and ("mask" in name or "type" in name):
                 found[name] = value[:, counterparts]
@@ -79,8 +79,8 @@ class Pictures:
             rows = np.cumsum([token in filling for token in tokens]).tolist()
             return [(row, token if token in self._added else -1) for row, token in zip(rows, tokens, strict=True)]
 
-        places = {kind: place for place, kind in enumerate(kinds(probe))}
-        return [places.get(kind, places.get((kind[0], -1), 0)) for kind in kinds(prompt)]
+        index_of = {kind: index for index, kind in enumerate(kinds(probe))}
+        return [index_of.get(kind, index_of.get((kind[0], -1), 0)) for kind in kinds(prompt)]
 
     def _process(self, images: list[PIL.Image.Image], text: str) -> dict[str, Any]:
         options = {"add_special_tokens": False, "return_tensors": "pt", "return_text_replacement_offsets": True}
@@ -91,7 +91,7 @@ class Pictures:
             raise MediaError(f"transformers' processor refused a picture: {one_line(error)}") from error
 
 
-def _unpacked(rows: Tensor) -> PIL.Image.Image:
+def _to_image(rows: Tensor) -> PIL.Image.Image:
     if rows.dtype != torch.uint8:
         raise MediaError("a model that runs through transformers takes pictures, and not their embeddings")
     data = rows.cpu().numpy().ravel()

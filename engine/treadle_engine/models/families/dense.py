@@ -86,6 +86,7 @@ def granite(config: Config) -> DecoderSpec:
 
 
 def qwen_window(config: Config) -> object:
+    """The sliding window's size, or a falsy value if it is switched off."""
     return config.flag("use_sliding_window") and config.values.get("sliding_window", 4096)
 
 

@@ -13,6 +13,7 @@ from treadle_types.errors import ModelError
 
 
 def moe(config: Config, width: str = "intermediate_size", **changes: Any) -> MoeSpec:
+    """A mixture of gated MLPs, whose intermediate size is under the key `width`. `changes` are `MoeSpec` fields."""
     count_key = next((key for key in ("n_routed_experts", "num_experts") if config.get(key)), "num_local_experts")
     experts, expert = config.size(count_key, 8, most=4096), mlp(config, width)
     top_k = config.size("top_k_experts" if config.get("top_k_experts") else "num_experts_per_tok", 2, most=experts)
@@ -35,6 +36,7 @@ def qwen_moe(config: Config, normalize: bool, shared: bool = False) -> MoeSpec:
 
 
 def with_qwen_experts(spec: DecoderSpec, config: Config, experts: MoeSpec) -> DecoderSpec:
+    """Puts `experts` in the layers that `decoder_sparse_step` and `mlp_only_layers` make sparse."""
     every, dense = config.size("decoder_sparse_step", 1), config.numbers("mlp_only_layers", default=[])
     return with_layers(
         spec, [i not in dense and (i + 1) % every == 0 for i in range(len(spec.layers))], feed_forward=experts
@@ -95,6 +97,7 @@ def glm4_moe_lite(config: Config) -> DecoderSpec:
 
 
 def _latent(config: Config, interleaved: bool) -> DecoderSpec:
+    """A dense decoder with latent attention."""
     sizes = {
         "num_attention_heads": None,
         "kv_lora_rank": 512,
@@ -117,6 +120,7 @@ def _latent(config: Config, interleaved: bool) -> DecoderSpec:
 
 
 def _with_grouped_experts(spec: DecoderSpec, config: Config, routing: Routing, grouped: bool = True) -> DecoderSpec:
+    """Gives all but the first few layers DeepSeek's experts: routed by group, beside a shared one."""
     experts = moe(config, "moe_intermediate_size", scale=config.number("routed_scaling_factor", 1))
     groups = config.size("n_group", 1) if grouped else 1
     top_groups = config.size("topk_group", groups, most=groups) if grouped else 1

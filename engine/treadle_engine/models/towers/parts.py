@@ -26,6 +26,7 @@ def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:
 
 
 def layer_numbers(config: Config, key: str, default: list[int] | int) -> list[int]:
+    """A config value that is one layer index or a list of them, as a list."""
     value = config.get(key, default)
     numbers = value if isinstance(value, list) else [value]
     if any(type(number) is not int for number in numbers):

@@ -28,6 +28,8 @@ NAMES = LayerNames(
 
 
 class AudioEncoder:
+    """Encodes one window of log-mel frames, with a row for every two frames."""
+
     def __init__(self, loader: Loader, prefix: str, config: Config) -> None:
         self.ops = loader.backend
         self.width = width = config.size("d_model")

@@ -12,6 +12,8 @@ Pieces = tuple[Tensor, Tensor, Tensor | None]  # weight = scale * code + minimum
 
 
 class BlockFormat(NamedTuple):
+    """One GGUF quantization type: the `weights` and the bytes (`size`) of a block, and how to unpack it."""
+
     weights: int
     size: int
     coding: Coding

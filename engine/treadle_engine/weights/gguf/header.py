@@ -18,6 +18,7 @@ TABLE = "tensors.json"
 
 
 def unpack_header(file: Path) -> Path:
+    """The cache folder with this file's config, tokenizer and tensor table, written if it is missing."""
     folder = cache_folder() / f"gguf-v{FORMAT_VERSION}" / fingerprint(file)[:32]
     if (folder / _checksum(folder)).exists():
         return folder

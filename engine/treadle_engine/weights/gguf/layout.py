@@ -90,6 +90,7 @@ class TensorMapping(NamedTuple):
 def model_config(
     fields: Mapping[str, Any], tensors: Mapping[str, TensorMapping], factors: Mapping[str, list[float]]
 ) -> dict[str, Any]:
+    """The config.json that transformers would have for the model in this header."""
     architecture = str(fields.get("general.architecture"))
     if architecture not in ARCHITECTURES:
         raise ModelError(

@@ -18,6 +18,8 @@ from treadle_types.errors import ModelError
 
 
 class GgufSource:
+    """A `WeightSource` for one GGUF file."""
+
     def __init__(self, model: str, file: Path, table: Mapping[str, Any]) -> None:
         """`table` is the list of tensors that `unpack_header` wrote."""
         self.files, self._model = [file], model

@@ -42,6 +42,7 @@ SAMPLING = {
 
 
 def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The contents of the tokenizer's JSON files, by file name."""
     own = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
     if "tokens" not in own:
         return {}

@@ -51,7 +51,7 @@ def _sweep(
             key_scale = tl.load(key_scales + scale_at, key < end, 0.0)[None, :]
             value_scale = tl.load(value_scales + scale_at, key < end, 0.0)[None, :]
             scores *= key_scale
-        if EXTRA > 0:  # a latent is its own value, and where values would be lie the key's turned columns
+        if EXTRA > 0:  # a latent is its own value, and where values would be lie the key's rotary columns
             turned = _columns(values + base + token * EXTRA, inside, 0, EXTRA, EXTRA_TILE).to(query.dtype)
             more = tl.dot(extra, tl.trans(turned), input_precision="ieee")
             if key_scales is not None:

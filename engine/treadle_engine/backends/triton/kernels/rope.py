@@ -79,7 +79,7 @@ def latent(
     HEADS: tl.constexpr, RANK: tl.constexpr, TURNED: tl.constexpr, MOST: tl.constexpr,
     HEAD_TILE: tl.constexpr, RANK_TILE: tl.constexpr, TURNED_TILE: tl.constexpr,
 ):
-    """One token: turns its queries into place, and caches its normalized latent and its turned key."""
+    """One token: applies rope to its queries, and caches its normalized latent and its rotary key."""
     row = tl.program_id(0).to(tl.int64)
     compressed += row * stride
     angles = rotary + row * rotary_stride

@@ -56,8 +56,8 @@ def _own(schema: Schema, kind: str) -> Shape:
             keyword: _language(keyword, get(keyword)) for keyword in ("pattern", "format") if keyword in schema
         }
         language = x.both(filter(None, languages.values())) if languages else ANY_TEXT
-        loose = frozenset(keyword for keyword, found in languages.items() if found is None)
-        return Shape(kind, language=language, minimum=minimum, maximum=maximum, loose=loose)
+        unenforced = frozenset(keyword for keyword, found in languages.items() if found is None)
+        return Shape(kind, language=language, minimum=minimum, maximum=maximum, unenforced=unenforced)
     return (_array if kind == "array" else _object)(schema, Shape(kind, minimum=minimum, maximum=maximum))
 
 
@@ -74,9 +74,9 @@ def _array(schema: Schema, shape: Shape) -> Shape:
     if "contains" in schema:
         wanted = schema.get("minContains", 1)
         clause = Clause((Has(0, Term(schema["contains"])),), "contains")
-        loose = {"minContains"} if wanted > 1 else set()
-        loose |= schema.keys() & {"maxContains"}
-        shape = shape._replace(clauses=(clause,) if wanted else (), loose=frozenset(loose))
+        unenforced = {"minContains"} if wanted > 1 else set()
+        unenforced |= schema.keys() & {"maxContains"}
+        shape = shape._replace(clauses=(clause,) if wanted else (), unenforced=frozenset(unenforced))
     prefix = tuple(map(terms, schema.get("prefixItems", ())))
     return shape._replace(prefix=prefix, items=terms(schema.get("items", ANY)), unique="uniqueItems" in schema)
 
@@ -85,17 +85,17 @@ def _object(schema: Schema, shape: Shape) -> Shape:
     found = [(_language("pattern", pattern), value) for pattern, value in schema.get("patternProperties", {}).items()]
     known = tuple((language, value) for language, value in found if language is not None)
     members = Members(schema.get("properties", {}), known, schema.get("additionalProperties", ANY))
-    loose: frozenset[str] = frozenset()
+    unenforced: frozenset[str] = frozenset()
     if len(known) < len(found):  # no telling which keys are additional
         members = members._replace(other=ANY)
-        loose = frozenset(schema.keys() & {"patternProperties", "additionalProperties"})
+        unenforced = frozenset(schema.keys() & {"patternProperties", "additionalProperties"})
     needs = [(key, name) for key, names in schema.get("dependentRequired", {}).items() for name in names]
     return shape._replace(
         members=() if members == Members({}) else (members,),
         required=tuple(dict.fromkeys(schema.get("required", ()))),
         keys=terms(schema.get("propertyNames", ANY)),
         clauses=tuple(Clause((Lacks(key), Has(name)), "dependentRequired") for key, name in needs),
-        loose=loose,
+        unenforced=unenforced,
     )
 
 
@@ -105,8 +105,8 @@ def denied(schema: Schema, keyword: str) -> Iterator[Shape]:
     yield from (ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind not in kinds)
     for kind in kinds:
         own = _own(schema, kind)
-        if own.loose or own.step or own.unique or own.keys:
-            yield Shape(kind, loose=frozenset({keyword}))
+        if own.unenforced or own.step or own.unique or own.keys:
+            yield Shape(kind, unenforced=frozenset({keyword}))
             continue
         if own.minimum:
             yield Shape(kind, maximum=own.minimum - 1)
@@ -139,15 +139,15 @@ def _denied_array(schema: Schema, keyword: str) -> Iterator[Shape]:
 
 
 def _denied_object(schema: Schema, own: Shape, keyword: str) -> Iterator[Shape]:
-    ways: list[Has | Lacks] = [Lacks(key) for key in own.required]
+    alternatives: list[Has | Lacks] = [Lacks(key) for key in own.required]
     for members in own.members:
         all_terms: list[tuple[str | Expr, Schema]] = [*members.named.items(), *members.patterns]
         if members.other is not ANY:
             covered = x.alt(*map(x.literal, members.named), *(pattern for pattern, _ in members.patterns))
             all_terms.append((x.both([], [covered]), members.other))
-        ways += [Has(key, Term(ANY) if v is NONE else Term(v, keyword)) for key, v in all_terms if v is not ANY]
-    if ways:
-        yield Shape("object", clauses=(Clause(tuple(ways), keyword),))
+        alternatives += [Has(key, Term(ANY) if v is NONE else Term(v, keyword)) for key, v in all_terms if v is not ANY]
+    if alternatives:
+        yield Shape("object", clauses=(Clause(tuple(alternatives), keyword),))
     for key, names in schema.get("dependentRequired", {}).items():
         if names:
             yield Shape("object", required=(key,), clauses=(Clause(tuple(map(Lacks, names)), keyword),))

@@ -18,10 +18,10 @@ from treadle_engine.grammar.schema.shapes.shape import (
     Term,
     Terms,
     intersect,
-    loosened,
     named_terms,
     terms,
     union,
+    with_unenforced,
 )
 
 _MAX_SHAPES = 64  # of a product; a longer list that the author wrote out is kept
@@ -34,8 +34,10 @@ class _InProgressError(Exception):
 
 
 class Logic:
-    def __init__(self, document: SchemaDocument, deriver: Derivatives) -> None:
-        self._targets, self._deriver = document.targets, deriver
+    """Expands the schemas of one document into shapes."""
+
+    def __init__(self, document: SchemaDocument, derivatives: Derivatives) -> None:
+        self._targets, self._derivatives = document.targets, derivatives
         self._known: dict[Term, list[Shape] | None] = {Term(ANY): EVERYTHING, Term(NONE): []}
 
     def shapes(self, all_terms: Terms) -> list[Shape]:
@@ -59,11 +61,13 @@ class Logic:
         shapes = EVERYTHING
         for keyword, part in parts:
             maximum = _MAX_SHAPES + len(shapes) + len(part)
-            met = intersect(shapes, part, self._deriver) if len(shapes) * len(part) < 64 * maximum else None
+            met = intersect(shapes, part, self._derivatives) if len(shapes) * len(part) < 64 * maximum else None
             if met is not None and len(met) > max(len(shapes), len(part), 8):
                 met = [shape for shape in met if not self._is_empty(shape)]
             shapes = (
-                loosened(shapes, keyword) if met is None or len(met) > max(maximum - len(shapes), len(shapes)) else met
+                with_unenforced(shapes, keyword)
+                if met is None or len(met) > max(maximum - len(shapes), len(shapes))
+                else met
             )
         return shapes
 
@@ -96,7 +100,7 @@ class Logic:
 
     def _denied_shapes(self, schema: Schema, blame: str) -> list[Shape]:
         if schema.keys() & _UNEVALUATED:
-            return loosened(EVERYTHING, blame)
+            return with_unenforced(EVERYTHING, blame)
         found = list(keywords.denied(schema, blame))
         for part in [self._targets[schema["$ref"]]] if "$ref" in schema else ():
             found += self._expand(Term(part, blame))
@@ -128,9 +132,9 @@ class Logic:
         expanded = [self._expand(Term(branch)) for branch in branches]
         rivals: list[list[Schema]] = [[] for _ in branches]
         for i, shapes in enumerate(expanded):
-            within = intersect(context, shapes, self._deriver)
+            within = intersect(context, shapes, self._derivatives)
             for j in range(i):
-                if not all(map(self._is_empty, intersect(within, expanded[j], self._deriver))):
+                if not all(map(self._is_empty, intersect(within, expanded[j], self._derivatives))):
                     rivals[i].append(branches[j])
                     rivals[j].append(branches[i])
         alone = (
@@ -141,7 +145,7 @@ class Logic:
     def _is_empty(self, shape: Shape, depth: int = 2) -> bool:
         """True if some required property plainly has no possible value, as when two tags of a union meet."""
         for key in shape.required if depth else ():
-            all_terms = named_terms(shape, key, self._deriver)
+            all_terms = named_terms(shape, key, self._derivatives)
             try:
                 if (len(all_terms) > 1 or all_terms == terms(NONE)) and all(
                     self._is_empty(s, depth - 1) for s in self.shapes(all_terms)
@@ -157,11 +161,11 @@ class Logic:
         if schema.get(keyword, ANY) is ANY or ("additionalProperties" if shape.kind == "object" else "items") in schema:
             return shape
         if schema.keys() & (_APPLICATORS | {"contains", "enum", "not"}):
-            shape = loosened([shape], keyword)[0]
+            shape = with_unenforced([shape], keyword)[0]
         if shape.kind == "array":
             return shape if shape.items or shape.clauses else shape._replace(items=terms(schema[keyword]))
-        if any(members.other is not ANY for members in shape.members) or "patternProperties" in shape.loose:
-            return loosened([shape], keyword)[0]
+        if any(members.other is not ANY for members in shape.members) or "patternProperties" in shape.unenforced:
+            return with_unenforced([shape], keyword)[0]
         named = {key: ANY for members in shape.members for key in members.named}
         patterns = tuple((pattern, ANY) for members in shape.members for pattern, _ in members.patterns)
         return shape._replace(members=(*shape.members, Members(named, patterns, schema[keyword], False)))

@@ -35,6 +35,7 @@ def terms(schema: Schema) -> Terms:
 
 
 def joined(first: Terms, second: Terms) -> Terms:
+    """The conjunction of two sets of terms."""
     return tuple(dict.fromkeys(first + second)) if first and second else first or second
 
 
@@ -55,13 +56,15 @@ class Has(NamedTuple):
 
 
 class Lacks(NamedTuple):
+    """There is no member with this key."""
+
     key: str
 
 
 class Clause(NamedTuple):
-    """At least one of `ways` holds. `keyword` is what goes unenforced if the clause is given up."""
+    """At least one of `alternatives` holds. `keyword` is what goes unenforced if the clause is given up."""
 
-    ways: tuple[Has | Lacks, ...]
+    alternatives: tuple[Has | Lacks, ...]
     keyword: str
 
 
@@ -88,7 +91,7 @@ class Shape(NamedTuple):
     required: tuple[str, ...] = ()
     keys: Terms = ()
     clauses: tuple[Clause, ...] = ()  # arrays and objects
-    loose: frozenset[str] = frozenset()  # keywords that this shape does not fully enforce
+    unenforced: frozenset[str] = frozenset()  # keywords that this shape does not fully enforce
 
 
 ANY_OF_KIND = {
@@ -107,19 +110,20 @@ def exact(number: float) -> Fraction:
     return Fraction(repr(number))
 
 
-def loosened(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
-    return [shape._replace(loose=shape.loose | {keyword}) for shape in shapes]
+def with_unenforced(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
+    """The shapes, each marked as not enforcing `keyword`."""
+    return [shape._replace(unenforced=shape.unenforced | {keyword}) for shape in shapes]
 
 
-def intersect(first: list[Shape], second: list[Shape], deriver: Derivatives) -> list[Shape]:
+def intersect(first: list[Shape], second: list[Shape], derivatives: Derivatives) -> list[Shape]:
     """The values in both lists. The first list's properties come first."""
     if first is EVERYTHING or second is EVERYTHING:
         return second if first is EVERYTHING else first
-    pairs = (_intersect(a, b, deriver) for a in first for b in second if a.kind == b.kind)
+    pairs = (_intersect(a, b, derivatives) for a in first for b in second if a.kind == b.kind)
     return [shape for shape in pairs if shape is not None]
 
 
-def _intersect(a: Shape, b: Shape, deriver: Derivatives) -> Shape | None:
+def _intersect(a: Shape, b: Shape, derivatives: Derivatives) -> Shape | None:
     tick()
     if a is ANY_OF_KIND[a.kind] or b is ANY_OF_KIND[a.kind]:
         return b if a is ANY_OF_KIND[a.kind] else a
@@ -148,19 +152,19 @@ def _intersect(a: Shape, b: Shape, deriver: Derivatives) -> Shape | None:
         tuple(dict.fromkeys(a.required + b.required)),
         joined(a.keys, b.keys),
         tuple(dict.fromkeys(a.clauses + b.clauses)),
-        a.loose | b.loose,
+        a.unenforced | b.unenforced,
     )
     if values is not None:
-        kept = tuple(value for value in values if _holds(shape, value, deriver))
-        return Shape(a.kind, kept, loose=shape.loose) if kept else None
+        kept = tuple(value for value in values if _holds(shape, value, derivatives))
+        return Shape(a.kind, kept, unenforced=shape.unenforced) if kept else None
     crossed = shape.low[0] > shape.high[0] or (shape.maximum is not None and shape.minimum > shape.maximum)
     return None if crossed or (shape.integer and shape.fractional) or shape.language is x.NOTHING else shape
 
 
-def _holds(shape: Shape, value: Any, deriver: Derivatives) -> bool:
+def _holds(shape: Shape, value: Any, derivatives: Derivatives) -> bool:
     if shape.kind == "string":
         fits = shape.minimum <= len(value) and (shape.maximum is None or len(value) <= shape.maximum)
-        return fits and (shape.language is ANY_TEXT or deriver.matches(shape.language, value))
+        return fits and (shape.language is ANY_TEXT or derivatives.matches(shape.language, value))
     if shape.kind != "number":
         return True
     (low, above), (high, below) = shape.low, shape.high
@@ -176,20 +180,25 @@ def union(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
     listed = list(shapes)
     whole = {shape.kind for shape in listed if shape == ANY_OF_KIND[shape.kind]}
     kept = [ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind in whole]
-    ways: list[Has | Lacks] = []
+    alternatives: list[Has | Lacks] = []
     for shape in listed:
         if shape.kind in whole:
             continue
         if len(shape.clauses) == 1 and shape == Shape("object", clauses=shape.clauses):
-            ways += shape.clauses[0].ways
+            alternatives += shape.clauses[0].alternatives
         elif len(shape.required) == 1 and shape == Shape("object", required=shape.required):
-            ways.append(Has(shape.required[0]))
+            alternatives.append(Has(shape.required[0]))
         else:
             kept.append(shape)
-    return [*kept, Shape("object", clauses=(Clause(tuple(dict.fromkeys(ways)), keyword),))] if ways else kept
+    return (
+        [*kept, Shape("object", clauses=(Clause(tuple(dict.fromkeys(alternatives)), keyword),))]
+        if alternatives
+        else kept
+    )
 
 
 def item_terms(shape: Shape, index: int) -> Terms:
+    """What holds for an array's item at this index."""
     return shape.prefix[index] if index < len(shape.prefix) else shape.items
 
 
@@ -204,6 +213,9 @@ def member_terms(shape: Shape, key: str | None, matched: set[Expr]) -> Terms:
     return found
 
 
-def named_terms(shape: Shape, key: str, deriver: Derivatives) -> Terms:
-    matched = {pattern for members in shape.members for pattern, _ in members.patterns if deriver.matches(pattern, key)}
+def named_terms(shape: Shape, key: str, derivatives: Derivatives) -> Terms:
+    """What holds for the value of this key."""
+    matched = {
+        pattern for members in shape.members for pattern, _ in members.patterns if derivatives.matches(pattern, key)
+    }
     return member_terms(shape, key, matched)
