@@ -108,9 +108,8 @@ class LatentWeights(NamedTuple):
 
     down: Matrix  # x -> the compressed query, then the latent, then the key's rotary columns
     query_norm: Norm | None
-    query_up: (
-        Matrix | None
-    )  # -> each head's non-rotary columns, then each head's rotary ones; if None, `down` gave those
+    # Gives all heads' non-rotary columns, then their rotary ones. If None, `down` gave those.
+    query_up: Matrix | None
     latent_norm: Norm
     absorb: Matrix  # an expert for each head, from its non-rotary columns to `rank`
 

@@ -70,6 +70,5 @@ def tick() -> None:
         # The step loop would otherwise wait Python's whole 5 ms switch interval each time it needs the GIL back.
         time.sleep(1e-6)
         woke = time.monotonic()
-        clock.slice_ends = woke + max(
-            _TIME_SLICE_S, min(3 * (woke - now), 10 * _TIME_SLICE_S)
-        )  # a busy machine is slow to wake us
+        # A busy machine is slow to wake us, so the slice grows with the wait.
+        clock.slice_ends = woke + max(_TIME_SLICE_S, min(3 * (woke - now), 10 * _TIME_SLICE_S))

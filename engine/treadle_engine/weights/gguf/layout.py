@@ -18,13 +18,8 @@ ARCHITECTURES = {
     "phi3": "phi3",
     "gemma3": "gemma3_text",
 }
-INTERLEAVED_ROPE = (
-    "llama",
-    "mixtral",
-    "smollm3",
-    "granite",
-    "granitemoe",
-)  # their converter makes rope's pairs neighbours
+# The converter of these makes rope's pairs neighbours.
+INTERLEAVED_ROPE = ("llama", "mixtral", "smollm3", "granite", "granitemoe")
 SIZES = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
