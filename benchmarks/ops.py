@@ -13,12 +13,12 @@ import torch
 
 from treadle_engine.backends.base import Batch, Matrix, Recurrence
 from treadle_engine.backends.cpu import thread_count
+from treadle_engine.backends.host_memory import reserve
 from treadle_engine.backends.native import NativeBackend
 from treadle_engine.backends.packing import pack, packed_size
 from treadle_engine.quantization.formats import Coded, MatrixFormat
 from treadle_engine.quantization.quantize import quantize
 from treadle_engine.weights.gguf.blocks import BLOCKS
-from treadle_engine.weights.reading import reserve
 
 WIDTH, COPIES = 2048, 96  # far more weights than the caches hold
 

@@ -16,10 +16,11 @@ import torch.multiprocessing
 
 from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
-from treadle_engine.parallel.launch import SHARED_BYTES, LocalRanks, RankInfo
+from treadle_engine.parallel.launch import SHARED_BYTES, LocalRanks
 from treadle_engine.parallel.model import SplitModel
 from treadle_engine.sharding.backends import NativeRank
 from treadle_engine.sharding.group import Group, join
+from treadle_engine.sharding.rank import RankInfo
 from treadle_engine.speed import measure_speeds
 
 SIZES = ((1, 576), (1, 4096), (16, 4096), (512, 4096))
@@ -70,7 +71,7 @@ def main() -> None:
             speeds, model, sparse = measure_speeds(engine), engine.model, bool(engine.expert_tokens)
             weights, pids = [model.weights], [os.getpid()]
             if isinstance(model, SplitModel) and isinstance(model.ranks.launched, LocalRanks):
-                weights = [holding.weights for holding in model.holdings]
+                weights = [holding.weights for holding in model.shard_infos]
                 pids = [process.pid for process in model.ranks.launched.processes.values()]
             print(
                 f"{', '.join(way) or 'one process'}: weights {[one.stored_bytes >> 20 for one in weights]} MiB, "

@@ -24,7 +24,7 @@ class Rig:
     def __init__(self, toy: bool, bandwidth: float | None, tflops: float | None) -> None:
         self.toy, self.platform = toy, choose("triton")
         self.ops = TritonBackend(self.platform)
-        self.number = self.ops.adopt("auto", "bfloat16")
+        self.number = self.ops.resolve_dtype("auto", "bfloat16")
         self.device, self.dtype = self.ops.device, self.ops.buffer(1, 1).dtype
         x = self.random(side := self.size(8192), side)
         self.flops = 1e12 * tflops if tflops else 2 * side**3 / self.seconds(lambda: x @ x)

@@ -9,9 +9,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
+from treadle_engine.backends.host_memory import reserve
 from treadle_engine.generation.engine import Engine
 from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
-from treadle_engine.weights.reading import reserve
 
 READ_BYTES = 1 << 30  # far more than any processor's cache
 REPEATS = 3

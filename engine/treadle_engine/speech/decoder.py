@@ -79,7 +79,7 @@ class TextDecoder:
 
     def head(self, space: Workspace, logits: Tensor, rows: Tensor) -> None:
         x = space.get("normalized", len(rows), self.width)
-        self.ops.embed(x, space.get("stream", space.most_rows, self.width), rows)
+        self.ops.embed(x, space.get("stream", space.max_rows, self.width), rows)
         self.ops.norm(x, x, self._norm)
         for ids, matrix in self._output:
             self.ops.linear(logits[:, ids], x, matrix)
