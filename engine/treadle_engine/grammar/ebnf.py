@@ -31,8 +31,8 @@ def parse(text: str) -> Expr:
         bodies[words[start]] = words[start + 2 : end][::-1]
     rules = _Rules(bodies, set())
     root = rules.named("root")
-    while not root.regular and (stuck := x.endless(root)):
-        rules = _Rules(bodies, rules.endless | {name for name, rule in rules.known.items() if rule in stuck})
+    while not root.regular and (non_terminating := x.endless(root)):
+        rules = _Rules(bodies, rules.endless | {name for name, rule in rules.known.items() if rule in non_terminating})
         root = rules.named("root")
     return root
 
@@ -65,8 +65,8 @@ class _Rules:
             elif parts and word in _SIGNS:
                 parts[-1] = x.rep(parts[-1], *_SIGNS[word])
             elif parts and (count := _COUNT.fullmatch(word)):
-                most = count[3] if count[2] else count[1]
-                parts[-1] = x.rep(parts[-1], int(count[1]), int(most) if most else None)
+                maximum = count[3] if count[2] else count[1]
+                parts[-1] = x.rep(parts[-1], int(count[1]), int(maximum) if maximum else None)
             elif word == "(":
                 parts.append(self._options(words, name))
                 if not words:

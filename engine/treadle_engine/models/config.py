@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from treadle_engine.backends.base import Activation
+from treadle_engine.weights.checkpoint import JsonSection
 from treadle_types.errors import ModelError
 
 EXTREME = 1e20  # numbers are used as float32, and multiplied
@@ -21,22 +21,17 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class Unsupported(ModelError):
-    """A sound checkpoint that our own layers cannot run, and transformers' may."""
+    """A valid checkpoint that our own layers cannot run. The engine then tries the transformers fallback."""
 
 
-class Config:
-    """A key that is absent or null takes the default; with no default, that is an error."""
+class Config(JsonSection):
+    """Typed readers of config.json's values, which raise `ModelError` for a bad one.
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
-
-    def section(self, key: str) -> Config:
-        return Config(self._checked(key, {}, isinstance(self.get(key, {}), dict), "an object"))
+    A key that is absent or null takes the default; with no default, that is an error.
+    """
 
     def size(self, key: str, default: int | None = None, most: int = 1 << 22) -> int:
+        """An integer from 1 to `most`."""
         value = self.get(key, default)
         return int(self._checked(key, default, type(value) is int and 0 < value <= most, f"from 1 to {most}"))
 
@@ -51,6 +46,7 @@ class Config:
         return list(self._checked(key, default, valid, f"a list of {length or 'some'} numbers"))
 
     def number(self, key: str, default: float | None = None) -> float:
+        """A positive float."""
         value = self.get(key, default)
         valid = type(value) in (int, float) and 1 / EXTREME < value < EXTREME
         return float(self._checked(key, default, valid, "a positive number of ordinary size"))
@@ -59,6 +55,7 @@ class Config:
         return bool(self.get(key, default))
 
     def per_layer(self, key: str, default: list[Any]) -> list[Any]:
+        """A list with an entry for each layer, as `default` has."""
         value = self.get(key, default)
         valid = isinstance(value, list) and len(value) >= len(default)
         return list(self._checked(key, default, valid, "a list with an entry for each layer"))[: len(default)]
@@ -68,8 +65,3 @@ class Config:
         if name not in ACTIVATIONS:
             raise Unsupported(f"{key} in config.json must be one of {', '.join(ACTIVATIONS)}, not {name!r:.80}")
         return ACTIVATIONS[name]
-
-    def _checked(self, key: str, default: Any, valid: bool, expected: str) -> Any:
-        if not valid:
-            raise ModelError(f"{key} in config.json must be {expected}, not {self.values.get(key)!r:.80}")
-        return self.get(key, default)

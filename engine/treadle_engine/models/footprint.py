@@ -7,7 +7,9 @@ from treadle_engine.quantization.formats import MatrixFormat
 
 
 class Footprint(NamedTuple):
-    total: int
+    """Counts of parameters and bytes, from which speed is estimated."""
+
+    total: int  # parameters
     stored_bytes: int
     count_per_prompt_token: int  # a prompt's tokens skip the head
     count_per_token: int
@@ -15,6 +17,8 @@ class Footprint(NamedTuple):
 
 
 def footprint(layers: Sequence[MatrixFormat], head: Sequence[MatrixFormat], experts_per_token: int) -> Footprint:
+    """Totals the formats of the layers' matrices and of the head's."""
+
     def count(forms: Sequence[MatrixFormat], experts: int) -> int:
         return sum(min(form.experts, experts) * form.rows * form.inputs for form in forms)
 

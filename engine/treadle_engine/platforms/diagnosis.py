@@ -19,6 +19,8 @@ HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Facts:
+    """What the machine, its driver and torch report about GPUs."""
+
     vendors: frozenset[str] = frozenset()  # of the cards on the bus
     driver: str = ""  # NVIDIA's version
     cuda: str = ""  # the version that torch was built for
@@ -29,6 +31,7 @@ class Facts:
 
 
 def gather(root: Path = Path("/")) -> Facts:
+    """Collects the facts from the system's files under `root`, and from torch."""
     import torch
 
     cards = [
@@ -51,7 +54,7 @@ def gather(root: Path = Path("/")) -> Facts:
 
 
 def problems(facts: Facts, chosen: Platform) -> list[str]:
-    """A sentence for each, with its remedy."""
+    """A sentence for each problem found, with its remedy."""
     return list(_unused(facts) if chosen.device == "cpu" else _unfit(facts, chosen))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle_engine.grammar.expressions import expr as x
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr, Rule
 from treadle_types.errors import SchemaError
 
@@ -20,20 +20,20 @@ def is_wide(expr: Expr) -> bool:
     return False
 
 
-def automaton(start: Expr, deriver: Deriver, most: int) -> Rule | None:
-    """A rule for each state from which the text can still be finished; None if there are more than `most`."""
+def automaton(start: Expr, derivatives: Derivatives, maximum: int) -> Rule | None:
+    """A rule for each state from which the text can still be finished; None if there are more than `maximum`."""
     moves: dict[Expr, dict[Expr, list[tuple[int, int]]]] = {}
     sources: dict[Expr, list[Expr]] = {start: []}
     todo = [start]
     while todo:
         state = todo.pop()
         moves[state] = {}
-        for low, high, rest in deriver.moves(state):
+        for low, high, rest in derivatives.moves(state):
             moves[state].setdefault(rest, []).append((low, high))
             if rest not in sources:
                 todo.append(rest)
             sources.setdefault(rest, []).append(state)
-        if len(moves) > most:
+        if len(moves) > maximum:
             return None
     todo, rules = [state for state in moves if state.nullable], dict[Expr, Rule]()
     while todo:
@@ -44,6 +44,8 @@ def automaton(start: Expr, deriver: Deriver, most: int) -> Rule | None:
         raise SchemaError("no text can satisfy a pattern in the grammar")
     for state, rule in rules.items():
         onward = {rest: ranges for rest, ranges in moves[state].items() if rest in rules}
-        ways = [x.seq(x.chars(ranges), rest if rest is EMPTY else rules[rest]) for rest, ranges in onward.items()]
-        rule.body = x.alt(EMPTY if state.nullable else NOTHING, *ways)
+        alternatives = [
+            x.seq(x.chars(ranges), rest if rest is EMPTY else rules[rest]) for rest, ranges in onward.items()
+        ]
+        rule.body = x.alt(EMPTY if state.nullable else NOTHING, *alternatives)
     return rules[start]

@@ -43,8 +43,8 @@ class CompileProcess:
         self._holds: Vocabulary | None = None
         self._idle: Timer | None = None
 
-    def rehearse(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: Clock) -> None:
-        """If this returns, it is safe to compile the grammar in this process."""
+    def trial_compile(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: Clock) -> None:
+        """Compiles the grammar in the subprocess. If this returns, it is safe to compile in this process too."""
         seconds = clock.left()
         with self._lock:
             if self._idle:
@@ -90,6 +90,7 @@ class CompileProcess:
 
 
 def serve(matcher: str) -> None:
+    """The subprocess's loop: compiles each grammar that arrives on standard input."""
     answers = answer_channel()
     for message in map(json.loads, sys.stdin.buffer):
         answer = ""

@@ -9,13 +9,13 @@ from functools import cache, lru_cache
 
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions import patterns
-from treadle_engine.grammar.expressions.derive import Deriver
+from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr
 from treadle_engine.grammar.schema.shapes.shape import Bound, Shape, exact
 
 DIGITS = 20  # on each side of the point, unless the bounds need more: any 64-bit integer, and any float's repr
 _FLOAT_DIGITS = 15  # a decimal this long survives being read as a float
-_MOST_REMAINDERS = 2500
+_MAX_REMAINDERS = 2500
 _LAST_PLACE = Fraction(1, 10**DIGITS)
 _SMALLEST_FLOAT, _LARGEST_FLOAT = Fraction(1, 10**323), exact(1.7e308)
 _DIGIT = x.chars([(48, 57)])
@@ -52,7 +52,7 @@ def _number_texts(low: Bound, high: Bound, step: Fraction | None, integer: bool,
         if multiples is None:
             return narrowed, False
         narrowed = x.both([narrowed, x.seq(x.optional(_MINUS), multiples)])
-    if not Deriver().is_empty(narrowed):
+    if not Derivatives().is_empty(narrowed):
         return narrowed, True
     # There may be such numbers with more digits than a float holds.
     return (NOTHING, True) if integer or (step and reach < 10**6) or low[0] == high[0] else (texts, False)
@@ -73,7 +73,7 @@ def _decimals(low: Fraction, high: Fraction, largest: int, negative: bool) -> Ex
     """Texts with a point or an exponent and no sign, for numbers from `low` to `high`."""
     if low > high or (negative and high == 0):
         return NOTHING
-    ways = [_pointed(low, min(high, largest + 1 - _LAST_PLACE))]
+    alternatives = [_pointed(low, min(high, largest + 1 - _LAST_PLACE))]
     if high >= _SMALLEST_FLOAT:
         # Scientific notation has one digit from 1 to 9 before the point, so its exponent gives the decade.
         low = max(low, _SMALLEST_FLOAT)
@@ -83,9 +83,9 @@ def _decimals(low: Fraction, high: Fraction, largest: int, negative: bool) -> Ex
             scale = Fraction(10) ** power
             start, end = max(low / scale, Fraction(1)), min(high / scale, 10 - _LAST_PLACE)
             mantissa = x.alt(_pointed(start, end), _naturals(math.ceil(start), math.floor(end)))
-            ways.append(x.seq(mantissa, _exponent(power, power)))
-        ways.append(x.seq(patterns.whole(rf"[1-9](\.\d{{1,{DIGITS}}})?"), _exponent(first_whole, top - 1)))
-    return x.alt(*ways)
+            alternatives.append(x.seq(mantissa, _exponent(power, power)))
+        alternatives.append(x.seq(patterns.whole(rf"[1-9](\.\d{{1,{DIGITS}}})?"), _exponent(first_whole, top - 1)))
+    return x.alt(*alternatives)
 
 
 def _decade(number: Fraction) -> int:
@@ -106,9 +106,9 @@ def _pointed(low: Fraction, high: Fraction) -> Expr:
         divmod(math.floor(high * scale), scale),
     )
 
-    def part(least: int, most: int, start: int, end: int) -> Expr:
+    def part(minimum: int, maximum: int, start: int, end: int) -> Expr:
         digits = _between(f"{start:0{DIGITS}}", f"{end:0{DIGITS}}", True) if start <= end else NOTHING
-        return x.seq(_naturals(least, most), _POINT, digits)
+        return x.seq(_naturals(minimum, maximum), _POINT, digits)
 
     if first >= last:
         return part(first, last, low_part, high_part)
@@ -138,7 +138,7 @@ def _between(low: str, high: str, may_stop: bool = False) -> Expr:
     if not high.strip("0"):
         return x.rep(x.literal("0"), 1 if may_stop else width, width)
 
-    def way(first: int, last: int, start: str, end: str) -> Expr:
+    def alternative(first: int, last: int, start: str, end: str) -> Expr:
         if first > last:
             return NOTHING
         rest = _between(start, end, may_stop)
@@ -146,10 +146,10 @@ def _between(low: str, high: str, may_stop: bool = False) -> Expr:
 
     first, last, zeros, nines = ord(low[0]), ord(high[0]), "0" * (width - 1), "9" * (width - 1)
     if first == last:
-        return way(first, last, low[1:], high[1:])
-    head = way(first, first, low[1:], nines) if low[1:] != zeros else NOTHING
-    tail = way(last, last, zeros, high[1:]) if high[1:] != nines else NOTHING
-    return x.alt(head, way(first + (head is not NOTHING), last - (tail is not NOTHING), zeros, nines), tail)
+        return alternative(first, last, low[1:], high[1:])
+    head = alternative(first, first, low[1:], nines) if low[1:] != zeros else NOTHING
+    tail = alternative(last, last, zeros, high[1:]) if high[1:] != nines else NOTHING
+    return x.alt(head, alternative(first + (head is not NOTHING), last - (tail is not NOTHING), zeros, nines), tail)
 
 
 def _multiples(step: Fraction, width: int, integer: bool) -> Expr | None:
@@ -161,7 +161,7 @@ def _multiples(step: Fraction, width: int, integer: bool) -> Expr | None:
     width = width if integer else min(width, _FLOAT_DIGITS - places)
     if (
         sum(min(modulus // math.gcd(modulus, 10**n), 10 ** (width + places - n)) for n in range(width + places))
-        > _MOST_REMAINDERS
+        > _MAX_REMAINDERS
     ):
         return None
     zeros = x.rep(x.literal("0"), 0, DIGITS)

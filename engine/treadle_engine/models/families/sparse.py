@@ -13,6 +13,7 @@ from treadle_types.errors import ModelError
 
 
 def moe(config: Config, width: str = "intermediate_size", **changes: Any) -> MoeSpec:
+    """A mixture of gated MLPs, whose intermediate size is under the key `width`. `changes` are `MoeSpec` fields."""
     count_key = next((key for key in ("n_routed_experts", "num_experts") if config.get(key)), "num_local_experts")
     experts, expert = config.size(count_key, 8, most=4096), mlp(config, width)
     top_k = config.size("top_k_experts" if config.get("top_k_experts") else "num_experts_per_tok", 2, most=experts)
@@ -35,6 +36,7 @@ def qwen_moe(config: Config, normalize: bool, shared: bool = False) -> MoeSpec:
 
 
 def with_qwen_experts(spec: DecoderSpec, config: Config, experts: MoeSpec) -> DecoderSpec:
+    """Puts `experts` in the layers that `decoder_sparse_step` and `mlp_only_layers` make sparse."""
     every, dense = config.size("decoder_sparse_step", 1), config.numbers("mlp_only_layers", default=[])
     return with_layers(
         spec, [i not in dense and (i + 1) % every == 0 for i in range(len(spec.layers))], feed_forward=experts
@@ -71,7 +73,7 @@ def gpt_oss(config: Config) -> DecoderSpec:
 
 
 def glm4_moe(config: Config) -> DecoderSpec:
-    mixer = replace(attention(config, turned=0.5), head_norms=config.flag("use_qk_norm"), out_bias=False)
+    mixer = replace(attention(config, rotary_fraction=0.5), head_norms=config.flag("use_qk_norm"), out_bias=False)
     spec = replace(stack(config, LayerSpec(mixer, mlp(config))), eps=config.number("rms_norm_eps", 1e-5))
     return _with_grouped_experts(spec, config, Routing(sigmoid=True, normalize=config.flag("norm_topk_prob", True)))
 
@@ -95,6 +97,7 @@ def glm4_moe_lite(config: Config) -> DecoderSpec:
 
 
 def _latent(config: Config, interleaved: bool) -> DecoderSpec:
+    """A dense decoder with latent attention."""
     sizes = {
         "num_attention_heads": None,
         "kv_lora_rank": 512,
@@ -102,19 +105,22 @@ def _latent(config: Config, interleaved: bool) -> DecoderSpec:
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
     }
-    heads, rank, turned, plain, value_size = (config.size(key, default, most=4096) for key, default in sizes.items())
-    scale, scaling = (plain + turned) ** -0.5, rope_section(config)
+    heads, rank, rope_dim, nope_dim, value_size = (
+        config.size(key, default, most=4096) for key, default in sizes.items()
+    )
+    scale, scaling = (nope_dim + rope_dim) ** -0.5, rope_section(config)
     if scaling.get("mscale_all_dim") and scaling.get("factor"):
         scale *= yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
     query_rank = config.size("q_lora_rank", 1536) if config.values.get("q_lora_rank", 1536) else 0
-    rope, bias = read_rope(config, turned, 10_000), config.flag("attention_bias")
-    if rope.width != turned:
+    rope, bias = read_rope(config, rope_dim, 10_000), config.flag("attention_bias")
+    if rope.width != rope_dim:
         raise ModelError("partial_rotary_factor in config.json does not apply to latent attention")
-    mixer = LatentSpec(Latent(heads, rank, turned), scale, rope, query_rank, plain, value_size, interleaved, bias)
+    mixer = LatentSpec(Latent(heads, rank, rope_dim), scale, rope, query_rank, nope_dim, value_size, interleaved, bias)
     return stack(config, LayerSpec(mixer, mlp(config)))
 
 
 def _with_grouped_experts(spec: DecoderSpec, config: Config, routing: Routing, grouped: bool = True) -> DecoderSpec:
+    """Gives all but the first few layers DeepSeek's experts: routed by group, beside a shared one."""
     experts = moe(config, "moe_intermediate_size", scale=config.number("routed_scaling_factor", 1))
     groups = config.size("n_group", 1) if grouped else 1
     top_groups = config.size("topk_group", groups, most=groups) if grouped else 1
