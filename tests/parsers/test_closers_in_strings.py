@@ -70,6 +70,33 @@ def test_two_arguments_with_the_wrong_thing_between_them_are_not_read_as_one(nam
     assert (result.tool_calls, len(result.malformed)) == ([], 1)
 
 
+@pytest.mark.parametrize("layout", ["End with:\n{end}\nand stop.", "a{end}", "a{end} as in {call} and so on"])
+@pytest.mark.parametrize("others", [{}, {"t": "next"}])
+@pytest.mark.parametrize("name", UNESCAPED)
+def test_a_string_that_holds_the_end_of_a_call_never_gives_a_cut_argument(name, others, layout):
+    call = turn(name, {"s": "VALUE"})
+    arguments = {"s": layout.format(end=call.partition("VALUE")[2], call=call), **others}
+    text = turn(name, arguments)
+    result = parse(name, text, TOOLS)
+    assert [call.arguments for call in result.tool_calls] == ([] if result.malformed else [arguments])
+    for pieces in (text, random_pieces(text, random.Random(0))):
+        assert stream(name, pieces, tools=TOOLS) == result
+
+
+@pytest.mark.parametrize("name", UNESCAPED)
+def test_text_between_calls_and_a_repeated_last_marker_spoil_no_call(name):
+    first, second = turn(name, {"s": "one"}), turn(name, {"s": "two"})
+    text = f"{first}\nA {closer_of(name)} ends it. Next:\n{second}{second[second.rindex('<') :]}"
+    assert [call.arguments for call in parse(name, text, TOOLS).tool_calls] == [{"s": "one"}, {"s": "two"}]
+
+
+@pytest.mark.parametrize("name", UNESCAPED)
+def test_a_call_is_given_as_soon_as_the_next_one_opens(name):
+    parser = Parser(name, TOOLS)
+    parser.feed(turn(name, {"s": "one"}, {"s": "two"}).partition("two")[0])
+    assert [call.arguments for call in parser.result.tool_calls] == [{"s": "one"}]
+
+
 def test_text_after_a_closer_goes_on_streaming():
     events = Parser("qwen3_coder", TOOLS).feed("<tool_call>\n<function=f>\n<parameter=s>\na </parameter> b")
     assert "".join(event.text for event in events) == '{"s": "a </parameter> b'

@@ -53,6 +53,9 @@ class BareKeys(Encoding):
     def templates(self) -> tuple[str, ...]:
         return (self.quote,)
 
+    def last_closer(self) -> str:
+        return "}"
+
 
 def _sorted(keys: Iterable[str]) -> list[str]:
     """The order in which Gemma's templates put keys, and so the one that it has learned."""

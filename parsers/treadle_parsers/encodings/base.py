@@ -35,6 +35,10 @@ class Encoding(ABC):
         """The encoding's own markers."""
         return ()
 
+    def last_closer(self) -> str:
+        """A template for the end of the last argument, if strings are unescaped and so may hold it. Otherwise empty."""
+        return ""
+
     def first_keys(self) -> tuple[str, ...]:
         """The keys with which a call that is a JSON object may begin."""
         return ()

@@ -108,6 +108,9 @@ class Elements(Encoding):
     def templates(self) -> tuple[str, ...]:
         return (self.prefix,)
 
+    def last_closer(self) -> str:
+        return self.prefix + "</{key}>"
+
 
 def _left_out(schema: SchemaView, present: list[str]) -> list[str]:
     """Required members that are missing and may be null."""

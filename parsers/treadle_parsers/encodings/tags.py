@@ -180,6 +180,9 @@ class Tags(Encoding):
     def templates(self) -> tuple[str, ...]:
         return (self.tag,)
 
+    def last_closer(self) -> str:
+        return template.plain(self._closer).strip()
+
 
 def _declared_keys(schema: SchemaView) -> set[str]:
     names = ((*mapped(branch.get("properties")), *listed(branch.get("required"))) for branch in schema.branches)

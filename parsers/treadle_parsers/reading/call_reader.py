@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import copy
+from functools import partial
 
 from treadle_parsers.spec import Calls, Format
 from treadle_parsers.syntax import template
 from treadle_parsers.syntax.output import OpenCall, OutputCollector
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, choice
 from treadle_parsers.syntax.schema import SchemaView
+
+_MAX_LOOKAHEAD_MARKERS = 256  # bounds the search for a second end of a call, so that parsing stays linear
 
 
 class CallReader:
@@ -27,6 +30,7 @@ class CallReader:
         self._bare = next((style for style in styles if style.bare), None)
         self.openers = tuple(style.opener for style in self._marked)
         self._tools, self._source, self._output, self._structured = tools, source, output, structured
+        self._ignored, self._is_trial = format.ignored, False
 
     def read(self, *, at_start: bool = True) -> Reader[str | None]:
         """Read the calls that start here. None if there were some, or else the text that was read and is no call.
@@ -43,12 +47,12 @@ class CallReader:
     def try_calls(self, source: Scanner) -> Reader[bool]:
         """Whether a whole call of an offered tool starts where `source` is. Nothing goes to the output."""
         trial = copy(self)
-        trial._source, trial._output = source, OutputCollector(lambda name, index: "")
+        trial._source, trial._output, trial._is_trial = source, OutputCollector(lambda name, index: ""), True
         yield from trial.read(at_start=False)
         return any(call.name in self._tools for call in trial._output.calls)
 
     def _read_marked(self, styles: list[Calls]) -> Reader[str | None]:
-        """Read calls of styles that share an opener. Each call counts as soon as its arguments are whole."""
+        """Read calls of styles that share an opener. Each counts as soon as its arguments are known to be whole."""
         source, output, outer = self._source, self._output, styles[0]
         calls_before = len(output.calls)
         source.keep()
@@ -57,20 +61,47 @@ class CallReader:
             while True:
                 call = OpenCall(output, self._tools, len(output.calls), bare=False, quiet=False)
                 style = yield from self._read_call(styles, call)
+                if style.arguments.last_closer() and not self._is_trial:
+                    ends_again, text = yield from source.look_ahead(partial(self._find_second_end, style))
+                    if ends_again:  # the first end was inside a string, which has been cut there
+                        source.advance(len(text))
+                        raise Malformed
                 output.add_call(call.close())
                 output.content.interrupt()
-                yield from self._skip(style.tail)
+                yield from _skip(source, style.tail)
                 more = yield from self._another(outer)
                 source.keep()
                 if not more:
                     break
-            yield from self._skip(outer.after)
+            yield from _skip(source, outer.after)
         except Malformed:
             if (text := source.kept()).strip() or len(output.calls) == calls_before:
                 output.malformed.append(text)
                 return text
         source.kept()
         return None
+
+    def _find_second_end(self, style: Calls, source: Scanner) -> Reader[bool]:
+        """From the end of a call's arguments, move past a later such end that belongs to no call, if there is one.
+
+        The search stops at a call that follows directly, so that parallel calls still stream one by one.
+        """
+        heads, tail = [each.head for each in self._marked], template.lead(template.plain(style.tail))
+        yield from _skip(source, style.tail)
+        separators = choice(style.between, style.after, *self._ignored)
+        while (yield from source.after_space()) and (yield from source.match(separators)):
+            pass
+        if not tail or (yield from source.match(choice(*self.openers, *heads))):
+            return False
+        empty_calls = [f"{head} {tail}" for head in heads]
+        markers, open_calls = choice(f"{style.arguments.last_closer()} {tail}", *empty_calls, *heads), 0
+        for _ in range(_MAX_LOOKAHEAD_MARKERS):
+            if not (found := (yield from source.until(markers, lambda text: None))):
+                break
+            open_calls += -1 if found.which == 0 else found.which > len(empty_calls)
+            if open_calls < 0:
+                return True
+        return False
 
     def _read_bare(self, style: Calls) -> Reader[str | None]:
         """Read calls that no marker opens. They count only if they are all that the answer holds."""
@@ -132,10 +163,10 @@ class CallReader:
             if not (yield from self._source.match(choice(marker))):
                 raise Malformed
 
-    def _skip(self, closer: str) -> Reader[None]:
-        """Move past as much of a closer as the model wrote, even if the output ends partway through it."""
-        source = self._source
-        for piece in template.pieces(template.plain(closer)):
-            yield from source.after_space()
-            if not (yield from source.take(piece)) and source.ends_within(piece):
-                source.at = len(source.text)
+
+def _skip(source: Scanner, closer: str) -> Reader[None]:
+    """Move past as much of a closer as the model wrote, even if the output ends partway through it."""
+    for piece in template.pieces(template.plain(closer)):
+        yield from source.after_space()
+        if not (yield from source.take(piece)) and source.ends_within(piece):
+            source.at = len(source.text)
