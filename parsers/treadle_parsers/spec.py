@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-from treadle_parsers import writers
 from treadle_parsers.encodings.base import Encoding
 from treadle_parsers.syntax import template
-from treadle_parsers.syntax.template import Segment, around
+from treadle_parsers.syntax.template import Segment, around, fill, merge_segments
 from treadle_types.errors import RequestError
+from treadle_types.events import ToolCall
 
 _MARKER = re.compile(r"\]<\]\w+\[>\[|<[^<>\s{}]+>|\[/?[A-Z_]+\]|｜\w+｜")
+
+
+class HistoryCall(Protocol):
+    """A tool call from earlier in the conversation."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def arguments(self) -> Mapping[str, Any] | str: ...
 
 
 @dataclass(frozen=True)
@@ -122,22 +134,53 @@ class Format:
         digest = hashlib.sha256(id.encode(errors="replace")).hexdigest()
         return self.call_id.format(name=name, index=index, nine=digest[:9])
 
-    def write_turn(
-        self, text: str = "", calls: Sequence[writers.HistoryCall] = (), reasoning: str = ""
-    ) -> list[Segment]:
+    def write_turn(self, text: str = "", calls: Sequence[HistoryCall] = (), reasoning: str = "") -> list[Segment]:
         """An assistant's message as the model would have written it."""
-        return writers.turn(self, text, calls, reasoning)
+        wanted = (bool(text) or not calls, bool(calls))
+        layout = next(
+            (layout for layout in self.turns if ("{text}" in layout, "{calls}" in layout) == wanted),
+            next((layout for layout in self.turns if "{text}" in layout and "{calls}" in layout), "{text}\n{calls}"),
+        )
+        body = fill(layout, {"text": [Segment(text)], "calls": self.write_calls(calls)})
+        return merge_segments((self.write_reasoning(reasoning) if reasoning else []) + body)
 
-    def write_calls(self, calls: Sequence[writers.HistoryCall]) -> list[Segment]:
+    def write_calls(self, calls: Sequence[HistoryCall]) -> list[Segment]:
         """Past calls. Arguments that are text, not an object, are written as they stand."""
-        return writers.run_of_calls(self, calls)
+        if not calls:
+            return []
+        if not self.calls:
+            raise RequestError(f"format {self.name!r} has no tool calls")
+        style = self.calls[0]
+        segments = template.write(style.before)
+        for index, call in enumerate(calls):
+            arguments = style.arguments.write(call.name, call.arguments, index)
+            segments += template.write(style.between if index else "")
+            numbered = self.call_id.endswith(":{index}") and re.search(r":([0-9]+)$", call.id)
+            fields = {
+                "name": call.name,
+                "id": call.id,
+                "index": numbered[1] if numbered else index,
+                "ordinal": index + 1,
+            }
+            segments += fill(style.call, {"arguments": arguments}, **fields)
+        return merge_segments(segments + template.write(style.after))
 
     def write_reasoning(self, text: str) -> list[Segment]:
-        return writers.reasoning(self, text)
+        if not self.reasoning:
+            return [Segment(text + "\n\n")]
+        return fill(self.reasoning[0] + self.after_reasoning, {"text": [Segment(text)]})
 
     def write_result(self, text: str, name: str = "", call_id: str = "") -> list[Segment]:
-        return writers.filled(self.result, {"text": [Segment(text)]}, name=name, id=call_id)
+        return fill(self.result, {"text": [Segment(text)]}, name=name, id=call_id)
 
     def write_tools(self, tools: Iterable[Mapping[str, Any]]) -> list[Segment]:
         """System-prompt text that lists the tools and shows how to call one."""
-        return writers.tool_list(self, tools)
+        listing = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        example = self.write_calls([ToolCall("tool_name", {"argument_name": "value"})])
+        return merge_segments(
+            [
+                Segment(f"You can call these tools, whose arguments follow a JSON Schema:\n\n{listing}\n\n"),
+                Segment("To call a tool, reply in this form:\n"),
+                *example,
+            ]
+        )

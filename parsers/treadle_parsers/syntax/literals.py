@@ -7,13 +7,13 @@ import math
 import re
 import unicodedata
 from dataclasses import dataclass
-from json.encoder import encode_basestring
 
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, choice
 
 MOST_DEPTH = 100
 MOST_SCALAR = 400  # characters of a number
 
+_encode_json = json.JSONEncoder(ensure_ascii=False).encode  # json.dumps would build an encoder for each call
 _SCALAR = re.compile(r"[\w.+-]*")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _PYTHON_FLOAT = re.compile(r"[+-]?(?:(?:[0-9_]+\.[0-9_]*|\.[0-9_]+)(?:[eE][+-]?[0-9]+)?|[0-9_]+[eE][+-]?[0-9]+)")
@@ -39,7 +39,7 @@ PYTHON = Dialect(python=True)
 
 def escaped(text: str) -> str:
     """Text as the inside of a JSON string."""
-    return encode_basestring(text)[1:-1]
+    return _encode_json(text)[1:-1]
 
 
 def scalar(word: str, *, python: bool) -> str | None:

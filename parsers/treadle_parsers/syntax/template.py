@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 
 from treadle_parsers.syntax.nodes import optional, series
 from treadle_types.grammar import Marker, Node
@@ -103,6 +104,20 @@ def write(template: str, **fields: object) -> list[Segment]:
         elif not isinstance(part, _Optional):
             segments.append(Segment(part if isinstance(part, str) else part.usual, True))
     return segments
+
+
+def fill(text: str, holes: Mapping[str, list[Segment]], **fields: object) -> list[Segment]:
+    """Writes a template, with the given segments in place of each `{hole}`."""
+    segments = []
+    for at, part in enumerate(re.split(r"\{(" + "|".join(holes) + r")\}", text)):
+        segments += holes[part] if at % 2 else write(part, **fields)
+    return merge_segments(segments)
+
+
+def merge_segments(segments: list[Segment]) -> list[Segment]:
+    """Drops empty segments, and joins neighbours of the same kind."""
+    runs = groupby((segment for segment in segments if segment.text), lambda segment: segment.is_marker)
+    return [Segment("".join(segment.text for segment in run), is_marker) for is_marker, run in runs]
 
 
 def plain(template: str) -> str:
