@@ -7,10 +7,12 @@ from treadle_multimodal.document.contents import Contents, PageReader, PageText,
 from treadle_multimodal.document.layout.page import lay_out
 from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.document.reading import read_pages
+from treadle_multimodal.families import preprocessor_for
 from treadle_multimodal.image.picture import Picture
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.io.sources import Content, fetch, locate
-from treadle_multimodal.preprocess import Plan, Preprocessor, preprocessor_for
+from treadle_multimodal.preprocess import Plan, Preprocessor
+from treadle_multimodal.sources import fetch, locate
 from treadle_multimodal.video.frames import Clip
 
 __all__ = [

@@ -13,8 +13,9 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from treadle_multimodal.image.picture import read_pictures
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import MediaPolicy, one_line
-from treadle_multimodal.io.sources import Content, fetch
+from treadle_multimodal.sources import fetch
 from treadle_types.errors import MediaError
 
 
@@ -55,12 +56,6 @@ def read_rows(content: Content) -> EmbeddingRows:
     if not np.isfinite(rows).all():
         raise MediaError(f"{content.name} has values that are not finite")
     return EmbeddingRows(content, rows)
-
-
-def samples_file(name: str, source: Any, rate: int | None) -> Content:
-    from treadle_multimodal.audio import to_wav
-
-    return Content(name, to_wav(source, rate))
 
 
 def frames_file(source: Any, fps: float, policy: MediaPolicy) -> Content:

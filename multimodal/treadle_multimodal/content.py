@@ -8,13 +8,16 @@ import io
 import re
 from typing import Any, Literal, TypeAlias
 
-from treadle_multimodal.arrays import EmbeddingRows, frames_file, read_rows, rows_file, samples_file
+from treadle_multimodal.arrays import EmbeddingRows, frames_file, read_rows, rows_file
+from treadle_multimodal.audio.recording import locate_audio
 from treadle_multimodal.audio.sound import Sound, read_sound
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.document.pdf.file import read_pdf
 from treadle_multimodal.image.picture import Picture, picture_format, read_pictures
+from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
-from treadle_multimodal.io.sources import Content, fetch, locate
+from treadle_multimodal.sources import fetch, is_array, locate
 from treadle_multimodal.video.frames import Clip, read_clip
 from treadle_types.errors import MediaError
 from treadle_types.media import Audio, Document, Embedding, Image, Media, Video
@@ -26,11 +29,6 @@ PDF = rb"(\xef\xbb\xbf)?\s*%PDF-\d"
 # The first kinds can be all ASCII, so they are looked for before text; a text file can begin like the others.
 UNREAD_TEXTS = {rb"\{\\rtf": "an RTF document", rb"%!PS": "a PostScript document"}
 UNREAD_BINARIES = {rb"PK\x03\x04": "an office document or zip archive", rb"\xd0\xcf\x11\xe0": "an office document"}
-AUDIO = rb"(RIFF|RF64)....WAVE|FORM....AIF|fLaC|ID3|#!AMR|caff|\.snd|\xff[\xe2\xe3\xf0-\xf3\xf8-\xfb]"
-VIDEO = (
-    rb"....(ftyp|moov|mdat|wide|free)|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|OggS|RIFF....AVI |FLV\x01|nut/|YUV4MPEG2 W"
-    rb"|\0\0\x01[\xb3\xba]|G.{187}G.{187}G"
-)
 NOT_IN_TEXT = re.compile(r"[\x00-\x06\x0e-\x19]")
 PRINTABLE_PIXELS = rb"P[56]\s+\d+\s+\d+\s+255\s|YUV4MPEG2 W\d"  # what follows these headers can pass for text
 TAKES: dict[type[Media], tuple[str, tuple[Kind, ...]]] = {
@@ -46,17 +44,13 @@ def locate_item(item: Media, policy: MediaPolicy = TRUSTING) -> Content:
     source: Any = item.source
     if source is None and item.id is not None:
         raise MediaError(f"no media with the id {item.id!r:.80} is remembered; give its source again")
-    in_memory = isinstance(source, list | tuple | dict) or hasattr(source, "__array__")
-    if in_memory and isinstance(item, Video):
+    if isinstance(item, Audio):
+        return locate_audio(source, policy, item.rate)
+    if isinstance(item, Video) and is_array(source):
         source = frames_file(source, item.fps or 1, policy)
-    elif in_memory and isinstance(item, Embedding):
+    elif isinstance(item, Embedding) and is_array(source):
         source = rows_file(source)
-    elif in_memory and isinstance(item, Audio):
-        source = samples_file("the given samples", source, item.rate)
-    content = locate(source, policy)
-    if isinstance(item, Audio) and item.rate and not re.match(AUDIO + b"|" + VIDEO, content.head, re.DOTALL):
-        return samples_file(content.name, fetch(content, policy).data, item.rate)  # bare PCM
-    return content
+    return locate(source, policy)
 
 
 def load(item: Media, policy: MediaPolicy = TRUSTING) -> Loaded:
@@ -96,9 +90,9 @@ def kind_of(content: Content) -> Kind:
     if picture_format(head):
         return "a picture"
     _refuse(content, UNREAD_BINARIES)
-    if re.match(AUDIO, head, re.DOTALL):
+    if re.match(AUDIO_SIGNATURE, head, re.DOTALL):
         return "audio"
-    if re.match(VIDEO, head, re.DOTALL):
+    if re.match(VIDEO_SIGNATURE, head, re.DOTALL):
         return "video"
     return "a PDF" if b"%PDF-" in head[:1024] else "unknown"  # mail programs and servers leave things before it
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -72,13 +71,3 @@ class Preprocessor:
     def rope_positions(self, length: int, placed: Sequence[tuple[Plan, Sequence[int]]]) -> NDArray[np.int32] | None:
         """[length, 3] for a model with several position axes. `placed` has each item's plan and where its rows are."""
         return None
-
-
-def preprocessor_for(read_json: ReadJson) -> Preprocessor | None:
-    """None for a model that takes only text."""
-    from treadle_multimodal.families import PREPROCESSORS
-
-    if (entry := PREPROCESSORS.get(str(read_json("config.json").get("model_type")))) is None:
-        return None
-    preprocessor: Preprocessor = getattr(importlib.import_module(entry[0]), entry[1])(read_json)
-    return preprocessor

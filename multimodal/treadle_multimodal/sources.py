@@ -3,70 +3,24 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import io
 import os
 import re
 import threading
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
+from treadle_multimodal.image.pixels import to_file
+from treadle_multimodal.io.content import Content, file_stamp
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy, PrivateAddressError, one_line
 from treadle_types.errors import MediaError
 from treadle_types.media import UntrustedSource
 
 SCHEME = re.compile(r"(data):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-LONG = 64 << 20  # bytes of a local file, above which it is hashed again only if its stamp has changed
 SLICE, URL_SAFE = 1 << 20, bytes.maketrans(b"-_", b"+/")
 
 _rewinding = threading.Lock()  # concurrent requests may share one file object
-
-
-@dataclass(frozen=True)
-class Content:
-    """A file's bytes, or the place of a local file that has not been read."""
-
-    name: str  # how errors refer to it
-    data: bytes = field(default=b"", repr=False)
-    path: Path | None = None
-    stamp: tuple[int, ...] = ()  # of that file, which must not change between its hash and its decoding
-
-    def open(self) -> BinaryIO:
-        if self.path is None:
-            return io.BytesIO(self.data)
-        try:
-            if _stamp(self.path) != self.stamp:
-                raise MediaError(f"{self.name} changed while it was being read")
-            return self.path.open("rb")
-        except OSError as error:
-            raise MediaError(f"cannot read {self.name}: {one_line(error)}") from error
-
-    @property
-    def size(self) -> int:
-        return self.stamp[0] if self.path else len(self.data)
-
-    @cached_property
-    def head(self) -> bytes:
-        with self.open() as file:
-            return file.read(8192)
-
-    @cached_property
-    def digest(self) -> str:
-        """The SHA-256 of the whole file."""
-        if self.path is None:
-            return hashlib.sha256(self.data).hexdigest()
-        return _remembered_digest(self) if self.size > LONG else _digest(self)
-
-
-def _digest(content: Content) -> str:
-    with content.open() as file:
-        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
-
-
-_remembered_digest = lru_cache(maxsize=256)(_digest)
 
 
 def locate(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
@@ -105,9 +59,9 @@ def fetch(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
         return Content(content.name, file.read(content.size))
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino  # `cp -p` keeps the mtime
+def is_array(source: object) -> bool:
+    """Whether a source holds samples, frames or rows in memory, and is not a file."""
+    return isinstance(source, list | tuple | dict) or hasattr(source, "__array__")
 
 
 def _scheme(source: object) -> str:
@@ -147,8 +101,6 @@ def _read(source: Any, name: str, policy: MediaPolicy) -> bytes | Content:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if hasattr(source, "__array_interface__") or hasattr(source, "__array__"):
-        from treadle_multimodal.image.pixels import to_file
-
         return to_file(source, name, policy)
     if hasattr(source, "read"):
         return _read_stream(source, name, policy)
@@ -187,7 +139,7 @@ def _read_file(path: Path, name: str, policy: MediaPolicy) -> bytes | Content:
         path = (folder / path).resolve()
         if not path.is_relative_to(folder) or not path.is_file():  # one answer, so that it tells nothing of the disk
             raise MediaError(f"cannot read {name}: it is not a file under the folder allowed for media")
-    if path.is_file() and (stamp := _stamp(path))[0]:  # a pipe has no size, and can be read only once
+    if path.is_file() and (stamp := file_stamp(path))[0]:  # a pipe has no size, and can be read only once
         return Content(name, path=path.absolute(), stamp=stamp)
     with path.open("rb") as file:
         return _drain(file, name, policy)

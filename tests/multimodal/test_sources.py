@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from tests.multimodal.samples import distance, photo, saved, seen
-from treadle_multimodal import MediaPolicy, data_url, fetch, load
-from treadle_multimodal.io import sources
+from treadle_multimodal import MediaPolicy, data_url, fetch, load, sources
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Image, Media
 

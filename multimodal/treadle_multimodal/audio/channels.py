@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle_multimodal.audio.container import Header, decode
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.io.sources import Content
 
 # Squared correlations. Copies differ only by gain and by a lossy codec's noise, which is uneven over time.
 MIN_FILE_CORRELATION, MIN_WINDOW_CORRELATION = 0.98, 0.9
@@ -59,7 +59,8 @@ def _window_products(content: Content, policy: MediaPolicy, header: Header) -> I
 
 
 def _squared_correlation(products: NDArray[np.float64]) -> NDArray[np.float64]:
-    return products**2 / np.maximum(np.outer(products.diagonal(), products.diagonal()), 1e-30)
+    energies = products.diagonal()
+    return np.asarray(products**2 / np.maximum(np.outer(energies, energies), 1e-30))
 
 
 def same_sound(channels: Sequence[int]) -> str:

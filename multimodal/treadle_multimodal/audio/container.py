@@ -11,9 +11,9 @@ import numpy as np
 
 from treadle_multimodal.audio.parts import split_parts
 from treadle_multimodal.audio.samples import MOST_CHANNELS, RATES, Samples
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import SLACK, Pieces, demuxed, opened
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.io.sources import Content
 from treadle_types.errors import MediaError
 
 BLOCK_VALUES = 1 << 17

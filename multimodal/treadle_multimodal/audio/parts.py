@@ -9,8 +9,8 @@ import re
 import struct
 from typing import BinaryIO, NamedTuple
 
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import ASF_MARK, MOST_BOXES, UNKNOWN_SIZES, Pieces, header_size
-from treadle_multimodal.io.sources import Content
 from treadle_types.errors import MediaError
 
 MOST_PARTS = 4096

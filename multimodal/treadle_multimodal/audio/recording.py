@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import os
+import re
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -15,17 +16,18 @@ import numpy as np
 from treadle_multimodal.audio import container
 from treadle_multimodal.audio.channels import compare_channels, same_sound
 from treadle_multimodal.audio.container import Header
-from treadle_multimodal.audio.samples import Resampler, Samples, mixed
-from treadle_multimodal.audio.sound import note_missed
-from treadle_multimodal.content import locate_item
+from treadle_multimodal.audio.samples import Resampler, Samples, mixed, to_wav
+from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
 from treadle_multimodal.io.isolation import decoded
-from treadle_multimodal.io.memo import survey
+from treadle_multimodal.io.memo import ContentCache, survey
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
-from treadle_multimodal.io.sources import Content
+from treadle_multimodal.sources import fetch, is_array, locate
 from treadle_types.errors import MediaError
 from treadle_types.media import Audio
 
 log = logging.getLogger("treadle")
+notices_by_digest = ContentCache(1 << 20)  # without file names, which belong to the caller that gave them
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,18 @@ class Recording:
         if (notice := f"{self.name} {words}") not in self.notices:
             self.notices.append(notice)
             log.warning("%s", notice)
-            note_missed(self.content, words)
+            digest = self.content.digest
+            notices_by_digest.put(digest, {*(notices_by_digest.get(digest) or ()), words})
+
+
+def locate_audio(source: Any, policy: MediaPolicy, rate: int | None) -> Content:
+    """Like `locate`, but an array of samples, or headerless PCM with a `rate`, becomes a WAV file."""
+    if is_array(source):
+        source = Content("the given samples", to_wav(source, rate))
+    content = locate(source, policy)
+    if rate and not re.match(AUDIO_SIGNATURE + b"|" + VIDEO_SIGNATURE, content.head, re.DOTALL):
+        return Content(content.name, to_wav(fetch(content, policy).data, rate))
+    return content
 
 
 def open_audio(source: Any, policy: MediaPolicy = TRUSTING, rate: int | None = None) -> Recording:
@@ -90,7 +103,7 @@ def open_audio(source: Any, policy: MediaPolicy = TRUSTING, rate: int | None = N
         with suppress(OSError, ValueError, AttributeError):
             if isinstance(source.name, str) and os.path.samestat(os.fstat(source.fileno()), os.lstat(source.name)):
                 source = source.name
-    content = locate_item(Audio(source, rate=rate), policy)
+    content = locate_audio(source, policy, Audio(source, rate=rate).rate)  # Audio validates the rate
     if not (headers := survey(container.read_header, content, policy)):
         raise MediaError(f"{content.name} has no sound")
     return Recording(content, Header(*headers[0]), policy)

@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_multimodal.io.memo import ContentCache
+from treadle_multimodal.audio.recording import notices_by_digest, open_audio
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
-from treadle_multimodal.io.sources import Content
-
-_missed = ContentCache(1 << 20)  # by content alone, so it holds no caller's name for a file
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,6 @@ class Sound:
 
     def samples(self, rate: int) -> NDArray[np.float32]:
         """Mono, and exactly `length(rate)` of them."""
-        from treadle_multimodal.audio import open_audio
-
         samples, filled = np.zeros(self.length(rate), np.float32), 0
         for block in open_audio(self.content, self.policy).blocks(rate, apart=self.channel is not None):
             piece = block[: len(samples) - filled, self.channel or 0]
@@ -39,22 +35,14 @@ class Sound:
 
     def speakers(self, names: Sequence[str]) -> dict[int, str | None]:
         """As `Recording.speakers` gives them."""
-        from treadle_multimodal.audio import open_audio
-
         return open_audio(self.content, self.policy).speakers(names)
 
 
 def read_sound(content: Content, policy: MediaPolicy) -> Sound:
-    from treadle_multimodal.audio import open_audio
-
     recording = open_audio(content, policy)
     return Sound(content, recording.duration, recording.channels, policy=policy)
 
 
-def note_missed(content: Content, words: str) -> None:
-    _missed.put(content.digest, {*(_missed.get(content.digest) or ()), words})
-
-
 def missed(content: Content) -> list[str]:
     """What was left out of a file's sound when it was decoded, now or for a transcript or embedding that is cached."""
-    return [f"{content.name} {words}" for words in sorted(_missed.get(content.digest) or ())]
+    return [f"{content.name} {words}" for words in sorted(notices_by_digest.get(content.digest) or ())]

@@ -1,5 +1,9 @@
 """Each model family's preprocessor, held to transformers' processor by tests."""
 
+import importlib
+
+from treadle_multimodal.preprocess import Preprocessor, ReadJson
+
 _QWEN_2 = (f"{__name__}.qwen_vl", "Qwen2Vl")
 _QWEN_3 = (f"{__name__}.qwen_vl", "Qwen3Vl")
 
@@ -17,3 +21,11 @@ PREPROCESSORS = {
     "llava": (f"{__name__}.llava", "Llava"),
     "qwen2_audio": (f"{__name__}.qwen2_audio", "Qwen2Audio"),
 }
+
+
+def preprocessor_for(read_json: ReadJson) -> Preprocessor | None:
+    """None for a model that takes only text."""
+    if (entry := PREPROCESSORS.get(str(read_json("config.json").get("model_type")))) is None:
+        return None
+    preprocessor: Preprocessor = getattr(importlib.import_module(entry[0]), entry[1])(read_json)
+    return preprocessor

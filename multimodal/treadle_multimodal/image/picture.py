@@ -16,10 +16,10 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from treadle_multimodal.image.pixels import orientation, to_rgb
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.isolation import decoded
 from treadle_multimodal.io.memo import survey
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy, one_line
-from treadle_multimodal.io.sources import Content
 from treadle_types.errors import MediaError
 
 Size = tuple[int, int]  # width, height

@@ -8,8 +8,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import one_line
-from treadle_multimodal.io.sources import Content
 from treadle_types.errors import MediaError
 
 SLACK = 0.3  # seconds by which codecs' delays and rounding make honest clocks disagree
@@ -18,6 +18,13 @@ MOST_BOXES = 1 << 17  # of an MP4 file that are looked at: a day of two-second f
 ASF_MARK = b"\x30\x26\xb2\x75"  # WMA and WMV
 MOST_GAPS = 1 << 16
 TRANSPORT_PACKETS = (188, 0), (192, 4), (204, 0)  # of the kinds of MPEG-TS: the bytes, and the place of the first mark
+
+# The first bytes of audio files, and of containers that may hold video. FFmpeg knows other formats too.
+AUDIO_SIGNATURE = rb"(RIFF|RF64)....WAVE|FORM....AIF|fLaC|ID3|#!AMR|caff|\.snd|\xff[\xe2\xe3\xf0-\xf3\xf8-\xfb]"
+VIDEO_SIGNATURE = (
+    rb"....(ftyp|moov|mdat|wide|free)|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|OggS|RIFF....AVI |FLV\x01|nut/|YUV4MPEG2 W"
+    rb"|\0\0\x01[\xb3\xba]|G.{187}G.{187}G"
+)
 
 Pieces = list[range | bytes]  # ranges of a file, and bytes to go between them
 

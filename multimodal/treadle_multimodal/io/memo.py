@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.isolation import decoded
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.io.sources import Content
 
 
 class ContentCache:

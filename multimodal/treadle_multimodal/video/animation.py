@@ -11,9 +11,9 @@ import PIL.ImageSequence
 
 from treadle_multimodal.image.picture import Size, opened, upright_size
 from treadle_multimodal.image.pixels import to_rgb
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.io.sources import Content
-from treadle_multimodal.video.frames import INSTANT
+from treadle_multimodal.video.timing import INSTANT
 from treadle_types.errors import MediaError
 
 USUAL_MILLISECONDS = 100  # as browsers show a frame that gives no delay

@@ -13,13 +13,13 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from treadle_multimodal.image.picture import Picture, Size, picture_format
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.isolation import decoded
 from treadle_multimodal.io.memo import ContentCache, survey
 from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
-from treadle_multimodal.io.sources import Content
+from treadle_multimodal.video.timing import INSTANT
 from treadle_types.errors import MediaError
 
-INSTANT = 1e-4  # seconds; times closer than this are the same
 LARGE = 1_000_000  # pixels, above which frames are scaled down as they are decoded
 THUMBNAIL, NOISE = (128, 128), 16  # frames are alike if, at this size, no pixel differs by more than this
 

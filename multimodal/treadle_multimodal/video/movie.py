@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from treadle_multimodal.image.picture import Size
 from treadle_multimodal.image.pixels import to_rgb
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import SLACK, demuxed, opened
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.io.sources import Content
-from treadle_multimodal.video.frames import INSTANT
+from treadle_multimodal.video.timing import INSTANT
 from treadle_types.errors import MediaError
 
 UNSEALED = ("mpegts", "mpeg")  # broadcast formats, which are meant to be cut anywhere and state no length

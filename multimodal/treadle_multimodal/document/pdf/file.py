@@ -18,14 +18,14 @@ from treadle_multimodal.document.boxes import (
 from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.image.picture import Picture, Size
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.isolation import decoded
 from treadle_multimodal.io.memo import survey
 from treadle_multimodal.io.policy import MediaPolicy, one_line
-from treadle_multimodal.io.sources import Content
 from treadle_types.errors import MediaError
 
 _pdfium = threading.RLock()  # it is not thread-safe, even between documents
-# It advises a build that draws XFA forms, whose data is read here instead.
+# pypdfium2 advises a build that draws XFA forms, but their data is read here. A test pins the logger's private name.
 logging.getLogger("pypdfium2._helpers.document").addFilter(lambda record: "XFA" not in record.getMessage())
 
 
