@@ -1,4 +1,8 @@
-"""Fetches media, types it by its content, and turns it into a model's input."""
+"""Fetches media, detects its type from its bytes, and turns it into a model's input.
+
+From the bottom up: `io` (bytes, limits, isolated decoders), `image`, `sources` (paths and URLs to bytes), `audio`,
+`video` and `document`, then `content` (`load`, the entry point) and `families` (each model's preprocessor).
+"""
 
 from treadle_multimodal.arrays import EmbeddingRows
 from treadle_multimodal.audio.sound import Sound

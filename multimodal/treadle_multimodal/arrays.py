@@ -1,4 +1,4 @@
-"""Embeddings, samples and video frames in memory, to files and back, so that everything downstream deals in bytes."""
+"""Converts in-memory embeddings and video frames to files, so that later steps handle only bytes."""
 
 from __future__ import annotations
 
@@ -21,13 +21,14 @@ from treadle_types.errors import MediaError
 
 @dataclass(frozen=True)
 class EmbeddingRows:
-    """A ready embedding."""
+    """A precomputed embedding, given in place of a picture."""
 
     content: Content = field(repr=False)
     values: NDArray[np.float32] = field(repr=False)  # [rows, width]
 
 
-def rows_file(source: Any) -> Content:
+def embedding_to_npy(source: Any) -> Content:
+    """Saves an array or a tensor as a float32 .npy file."""
     file = io.BytesIO()
     try:
         tensor = source.detach().float().cpu() if hasattr(source, "detach") else source  # numpy has no bfloat16
@@ -37,14 +38,14 @@ def rows_file(source: Any) -> Content:
     return Content("the given embedding", file.getvalue())
 
 
-def read_rows(content: Content) -> EmbeddingRows:
-    """Not np.load, which would allocate whatever shape the header claims."""
+def read_embedding(content: Content) -> EmbeddingRows:
+    """Reads a .npy file of floats. It avoids np.load, which would allocate whatever shape the header claims."""
     file = io.BytesIO(content.data)
     npy: Any = np.lib.format
     try:
         major, _ = npy.read_magic(file)
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, by_columns, dtype = read_header(file)
+        shape, fortran_order, dtype = read_header(file)
         if dtype.kind != "f" or len(shape) < 2 or min(shape) <= 0:
             raise ValueError(f"it is {dtype}{list(shape)}")
         values = np.frombuffer(content.data, dtype, math.prod(shape), file.tell())
@@ -52,14 +53,14 @@ def read_rows(content: Content) -> EmbeddingRows:
         raise MediaError(
             f"{content.name} is not a whole .npy file of [rows, width] floats: {one_line(error)}"
         ) from error
-    rows = values.reshape(shape, order="F" if by_columns else "C").reshape(-1, shape[-1]).astype(np.float32, "C")
+    rows = values.reshape(shape, order="F" if fortran_order else "C").reshape(-1, shape[-1]).astype(np.float32, "C")
     if not np.isfinite(rows).all():
         raise MediaError(f"{content.name} has values that are not finite")
     return EmbeddingRows(content, rows)
 
 
-def frames_file(source: Any, fps: float, policy: MediaPolicy) -> Content:
-    """Pictures, or an array of them, as a lossless video at the size of the first."""
+def frames_to_video(source: Any, fps: float, policy: MediaPolicy) -> Content:
+    """Encodes pictures, or a [frames, height, width, 3] array, as a lossless video at the first frame's size."""
     import av
 
     name, file = "the given frames", io.BytesIO()
@@ -70,7 +71,7 @@ def frames_file(source: Any, fps: float, policy: MediaPolicy) -> Content:
         stream: Any = container.add_stream("rawvideo", rate)
         stream.pix_fmt = "rgb24"
         for count, item in enumerate(source):
-            image = _picture(item, policy)
+            image = _decode_frame(item, policy)
             if not count:
                 stream.width, stream.height = image.size
             frame = av.VideoFrame.from_ndarray(np.asarray(image.resize((stream.width, stream.height))), "rgb24")
@@ -80,7 +81,7 @@ def frames_file(source: Any, fps: float, policy: MediaPolicy) -> Content:
     return Content(name, file.getvalue())
 
 
-def _picture(source: Any, policy: MediaPolicy) -> PIL.Image.Image:
+def _decode_frame(source: Any, policy: MediaPolicy) -> PIL.Image.Image:
     content = fetch(source, policy)
     if len(pictures := read_pictures(content, policy)) != 1:
         raise MediaError(f"{content.name} is not one picture, as a frame must be")

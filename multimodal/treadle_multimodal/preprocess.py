@@ -1,4 +1,4 @@
-"""What a model family's preprocessor provides, and which family has which."""
+"""The interface of a model family's preprocessor, which turns media into prompt text and tensors."""
 
 from __future__ import annotations
 
@@ -23,18 +23,20 @@ AUTO_ENLARGEMENT = 2.0
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """How one item appears in a prompt. It is computed from the item's size, without decoding."""
+
     text: str  # takes the placeholder's place in the prompt, with one `token` for each row of the embedding
-    grid: tuple[int, ...]
+    grid: tuple[int, ...]  # the family's own layout, such as (rows, columns) of tiles
     options: str  # all else that decides the tensors, for the cache key
-    token: str = ""  # when it is not the placeholder itself
+    token: str = ""  # the token that the embedding's rows replace, if that is not the placeholder
 
 
 class Preprocessor:
-    """A family overrides the placeholder, the plan and the tensors of each kind of item that its model takes.
+    """The base of all preprocessors. A family overrides the placeholder, plan and tensors of each kind it takes.
 
-    A plan is cheap: it decodes nothing. `detail` is "high" for transformers' own layout, "low" for a small one, and
-    "auto" for the first without blowing up a small picture. With a `budget` of rows, a plan is the largest that fits,
-    or else the smallest there is.
+    `detail` is "high" for transformers' own layout, "low" for a small one, and "auto" for "high" without much enlarging
+    of small pictures. `budget` is a number of embedding rows: the plan is the largest that fits, or else the smallest
+    possible.
     """
 
     # What the chat template writes for an item. Without a video's, its frames are shown as pictures with their times.
@@ -49,25 +51,29 @@ class Preprocessor:
         pass
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
+        """Chooses a picture's layout, without decoding it."""
         raise NotImplementedError
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
+        """Decodes a picture into the vision tower's inputs, by name."""
         raise NotImplementedError
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
-        """The frames are chosen already. If this plan is over the budget, it is asked for again with fewer."""
+        """Chooses the layout of sampled frames. If it is over the budget, the caller retries with fewer frames."""
         raise NotImplementedError
 
     def video_tensors(self, clip: Clip, plan: Plan) -> Tensors:
+        """Decodes a clip's frames into the vision tower's inputs, by name."""
         raise NotImplementedError
 
     def plan_audio(self, sound: Sound) -> Plan:
-        """For the whole of a sound, of any length."""
+        """Chooses the layout of a whole sound, of any length."""
         raise NotImplementedError
 
     def audio_tensors(self, sound: Sound, plan: Plan) -> Tensors:
+        """Decodes a sound into the audio tower's inputs, by name."""
         raise NotImplementedError
 
     def rope_positions(self, length: int, placed: Sequence[tuple[Plan, Sequence[int]]]) -> NDArray[np.int32] | None:
-        """[length, 3] for a model with several position axes. `placed` has each item's plan and where its rows are."""
+        """Returns [length, 3] M-RoPE positions, or None. `placed` has each item's plan and its rows' positions."""
         return None

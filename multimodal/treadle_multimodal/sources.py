@@ -1,4 +1,4 @@
-"""The one fetcher: from anything that names or holds media to its bytes."""
+"""Resolves a path, URL, file object or in-memory image to its bytes, under a `MediaPolicy`."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from treadle_multimodal.image.pixels import to_file
+from treadle_multimodal.image.pixels import image_to_bmp
 from treadle_multimodal.io.content import Content, file_stamp
-from treadle_multimodal.io.policy import TRUSTING, MediaPolicy, PrivateAddressError, one_line
+from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy, PrivateAddressError, one_line
 from treadle_types.errors import MediaError
 from treadle_types.media import UntrustedSource
 
 SCHEME = re.compile(r"(data):|([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 SLICE, URL_SAFE = 1 << 20, bytes.maketrans(b"-_", b"+/")
 
-_rewinding = threading.Lock()  # concurrent requests may share one file object
+_seek_lock = threading.Lock()  # concurrent requests may share one file object
 
 
-def locate(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
-    """Like `fetch`, but a regular local file is left where it is, whatever its size."""
-    name, is_trusted = _name(source), not isinstance(source, UntrustedSource)
+def locate(source: Any, policy: MediaPolicy = DEFAULT_POLICY) -> Content:
+    """Resolves a source as `fetch` does, but leaves a regular local file on disk, whatever its size."""
+    name, is_trusted = _display_name(source), not isinstance(source, UntrustedSource)
     if not is_trusted and policy.files is None and _scheme(source) in ("", "file"):
         raise MediaError(
             f"cannot read {name}: a message dictionary may not name a local file; "
@@ -49,8 +49,11 @@ def locate(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
     return content
 
 
-def fetch(source: Any, policy: MediaPolicy = TRUSTING) -> Content:
-    """Reads a path, an http(s), file or data URL, bytes, a file object, a PIL image or a numpy array."""
+def fetch(source: Any, policy: MediaPolicy = DEFAULT_POLICY) -> Content:
+    """Reads a path, an http(s), file or data URL, bytes, a file object, a PIL image or a numpy array into memory.
+
+    Raises `MediaError` if the source is unreadable, empty, too large, or not allowed by `policy`.
+    """
     content = locate(source, policy)
     if content.path is None:
         return content
@@ -69,7 +72,7 @@ def _scheme(source: object) -> str:
     return (found[1] or found[2]).lower() if found else ""
 
 
-def _name(source: Any) -> str:
+def _display_name(source: Any) -> str:
     if _scheme(source) == "data":
         return "the data URL"
     if _scheme(source):
@@ -101,7 +104,7 @@ def _read(source: Any, name: str, policy: MediaPolicy) -> bytes | Content:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if hasattr(source, "__array_interface__") or hasattr(source, "__array__"):
-        return to_file(source, name, policy)
+        return image_to_bmp(source, name, policy)
     if hasattr(source, "read"):
         return _read_stream(source, name, policy)
     raise MediaError(f"{name} is not media; give a path, URL, bytes, file object, PIL image or numpy array")
@@ -137,23 +140,23 @@ def _read_file(path: Path, name: str, policy: MediaPolicy) -> bytes | Content:
     else:
         folder = Path(policy.files).resolve()
         path = (folder / path).resolve()
-        if not path.is_relative_to(folder) or not path.is_file():  # one answer, so that it tells nothing of the disk
+        if not path.is_relative_to(folder) or not path.is_file():  # one error, which hides what exists
             raise MediaError(f"cannot read {name}: it is not a file under the folder allowed for media")
     if path.is_file() and (stamp := file_stamp(path))[0]:  # a pipe has no size, and can be read only once
         return Content(name, path=path.absolute(), stamp=stamp)
     with path.open("rb") as file:
-        return _drain(file, name, policy)
+        return _read_all(file, name, policy)
 
 
 def _read_stream(file: Any, name: str, policy: MediaPolicy) -> bytes:
     if not (hasattr(file, "seekable") and file.seekable()):
-        return _drain(file, name, policy)
-    with _rewinding:
+        return _read_all(file, name, policy)
+    with _seek_lock:
         file.seek(0)
-        return _drain(file, name, policy)
+        return _read_all(file, name, policy)
 
 
-def _drain(file: Any, name: str, policy: MediaPolicy) -> bytes:
+def _read_all(file: Any, name: str, policy: MediaPolicy) -> bytes:
     data = io.BytesIO()
     while piece := file.read(1 << 20):
         data.write(piece.encode() if isinstance(piece, str) else piece)

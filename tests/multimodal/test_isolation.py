@@ -12,7 +12,7 @@ import pytest
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
 from treadle_multimodal import Clip, MediaPolicy, Sound, load
 from treadle_multimodal.io import isolation
-from treadle_multimodal.io.isolation import decoded
+from treadle_multimodal.io.isolation import run_decoder
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
 
@@ -24,7 +24,7 @@ def process_id():
 
 
 def worker():
-    (found,) = decoded(ISOLATED, "a.png", process_id)
+    (found,) = run_decoder(ISOLATED, "a.png", process_id)
     return found
 
 
@@ -55,11 +55,11 @@ def test_a_bad_file_is_named_and_its_worker_is_kept():
     ],
 )
 def test_a_crash_or_a_hang_fails_alone_and_the_worker_is_replaced(call, cause):
-    other = decoded(ISOLATED, "b.png", range, 3)
+    other = run_decoder(ISOLATED, "b.png", range, 3)
     assert next(other) == 0
     doomed = worker()
     with pytest.raises(MediaError, match=f"a.png .*{cause}"):
-        list(decoded(MediaPolicy(isolated=True, decode_timeout=0.5), "a.png", *call))
+        list(run_decoder(MediaPolicy(isolated=True, decode_timeout=0.5), "a.png", *call))
     assert list(other) == [1, 2] and worker() != doomed
     with pytest.raises(ProcessLookupError):
         os.kill(doomed, 0)
@@ -74,7 +74,7 @@ def test_a_worker_that_died_while_idle_costs_no_request():
 
 def test_a_worker_cannot_take_all_the_memory():
     with pytest.raises(MediaError, match=r"cannot decode a\.png: MemoryError"):
-        list(decoded(MediaPolicy(isolated=True, max_pixels=1, max_bytes=1), "a.png", bytes, 2 << 30))
+        list(run_decoder(MediaPolicy(isolated=True, max_pixels=1, max_bytes=1), "a.png", bytes, 2 << 30))
 
 
 def test_a_program_needs_no_main_guard(tmp_path):

@@ -144,7 +144,7 @@ def test_the_pixel_limit_is_read_from_the_header():
 def test_a_repeat_is_not_opened_again(monkeypatch):
     data = saved(photo(seed=9))
     first = load(Media(data))
-    monkeypatch.setattr(picture, "opened", None)
+    monkeypatch.setattr(picture, "open_image", None)
     assert load(Media(bytearray(data)))[0].content.digest == first[0].content.digest
 
 

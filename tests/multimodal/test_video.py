@@ -9,7 +9,7 @@ import pytest
 from tests.multimodal.samples import distance, movie, number_of, numbered, photo, recording, saved, tone
 from treadle_multimodal import MediaPolicy, Sound, load
 from treadle_multimodal.video import movie as reader
-from treadle_multimodal.video.frames import sampled
+from treadle_multimodal.video.frames import sample_frames
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Media, Video
 
@@ -28,7 +28,7 @@ KINDS = [
 
 
 def sample(source, fps=None, frames=None, **policy):
-    return sampled(load(Video(source, fps=fps), MediaPolicy(**policy)), fps, frames, 1.0, 64)
+    return sample_frames(load(Video(source, fps=fps), MediaPolicy(**policy)), fps, frames, 1.0, 64)
 
 
 def shown(clip):

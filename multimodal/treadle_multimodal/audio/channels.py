@@ -63,7 +63,7 @@ def _squared_correlation(products: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(products**2 / np.maximum(np.outer(energies, energies), 1e-30))
 
 
-def same_sound(channels: Sequence[int]) -> str:
-    """A notice, in words to follow the file's name."""
+def duplicate_channels_notice(channels: Sequence[int]) -> str:
+    """Returns the notice for channels that are copies, worded to follow the file's name."""
     numbers = " and ".join(str(channel + 1) for channel in channels)
     return f"has the same sound in channels {numbers}, so it is heard once and given to no speaker"

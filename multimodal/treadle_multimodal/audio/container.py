@@ -1,4 +1,4 @@
-"""Reads the sound of any file that FFmpeg knows, and tells a whole file from a part of one."""
+"""Decodes the audio of any file that FFmpeg knows, and detects truncation."""
 
 from __future__ import annotations
 
@@ -10,62 +10,64 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle_multimodal.audio.parts import split_parts
-from treadle_multimodal.audio.samples import MOST_CHANNELS, RATES, Samples
+from treadle_multimodal.audio.samples import MAX_CHANNELS, RATES, Samples
 from treadle_multimodal.io.content import Content
-from treadle_multimodal.io.ffmpeg import SLACK, Pieces, demuxed, opened
+from treadle_multimodal.io.ffmpeg import DURATION_TOLERANCE, Pieces, demux, open_container
 from treadle_multimodal.io.policy import MediaPolicy
 from treadle_types.errors import MediaError
 
 BLOCK_VALUES = 1 << 17
-MOST_DAMAGE = 0.2  # the share of a recording that may be replaced by silence
+MAX_DAMAGED_SHARE = 0.2  # the share of a recording that may be replaced by silence
 AAC_HEADER = 7  # bytes before each frame of a bare stream, which give its size
 AAC_RATES = 96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350  # by their codes
-STATES_LENGTH = ("flac", "mov", "matroska", "wv", "tta", "ape")  # other formats' lengths are estimates
+EXACT_DURATION_FORMATS = ("flac", "mov", "matroska", "wv", "tta", "ape")  # other formats' lengths are estimates
 
 
 class Header(NamedTuple):
+    """A recording's duration in seconds, its sample rate and its number of channels."""
+
     duration: float
     rate: int
     channels: int
 
 
 def read_header(content: Content, policy: MediaPolicy) -> Iterator[Header]:
-    """Nothing if the file has no sound. Packets are counted but not decoded, so a bad file is refused at once."""
+    """Yields the header, or nothing if there is no audio. Packets are counted but not decoded, which is quick."""
     parts = split_parts(content)
     if (header := _part_header(content, parts[0], policy)) is None:
         return
     for part in parts[1:]:
         if later := _part_header(content, part, policy):
             header = header._replace(duration=header.duration + later.duration)
-            policy.check_seconds(header.duration - SLACK, content.name)
+            policy.check_seconds(header.duration - DURATION_TOLERANCE, content.name)
     yield header
 
 
 def _part_header(content: Content, part: Pieces | None, policy: MediaPolicy) -> Header | None:
     name = content.name
-    with _opened(content, part) as (container, stream):
+    with _open_audio_stream(content, part) as (container, stream):
         if stream is None:
             return None
         rate, channels = stream.codec_context.sample_rate, stream.codec_context.channels
-        if rate not in RATES or not 0 < channels <= MOST_CHANNELS:
+        if rate not in RATES or not 0 < channels <= MAX_CHANNELS:
             raise MediaError(
                 f"{name} is damaged, truncated or not supported: it has {channels} channels at {rate:,} Hz"
             )
-        stated = _stated_length(container, stream, content)
-        policy.check_seconds(stated - SLACK, name)
+        stated = _declared_duration(container, stream, content)
+        policy.check_seconds(stated - DURATION_TOLERANCE, name)
         if stream.codec_context.name.startswith("pcm_") and container.format.name == "wav" and part is None:
             duration = float((stream.duration or 0) * stream.time_base)
         else:
             duration = 0
-        duration = duration or _counted_length(container, stream, name, policy)
-        is_joined_flac = container.format.name == "flac" and 0 < stated < duration - SLACK
+        duration = duration or _measured_duration(container, stream, name, policy)
+        is_joined_flac = container.format.name == "flac" and 0 < stated < duration - DURATION_TOLERANCE
     if is_joined_flac:  # the packets at a join have no true length
         duration = (
             sum(len(item) for item in decode(content, Header(0, rate, channels), policy) if not isinstance(item, str))
             / rate
         )
-    policy.check_seconds(duration - SLACK, name)
-    if duration < stated - SLACK:
+    policy.check_seconds(duration - DURATION_TOLERANCE, name)
+    if duration < stated - DURATION_TOLERANCE:
         raise MediaError(f"{name} is truncated: it holds {duration:.1f} of its {stated:.1f} seconds")
     if duration <= 0:
         raise MediaError(f"{name} is empty or truncated: it holds no sound")
@@ -73,39 +75,42 @@ def _part_header(content: Content, part: Pieces | None, policy: MediaPolicy) -> 
 
 
 def decode(content: Content, header: Header, policy: MediaPolicy) -> Iterator[Samples | str]:
-    """Blocks of [time, channels], then what was missed, in words to follow the file's name.
+    """Yields float32 [samples, channels] blocks, and then notices, each worded to follow the file's name.
 
-    Gaps and damaged packets become silence, so times stay true.
+    Gaps and damaged packets become silence, so that timestamps stay correct.
     """
     name, size = content.name, BLOCK_VALUES // header.channels
     pending: list[Samples] = []
     notices: list[str] = []
-    given = held = 0
+    yielded = buffered = 0
     for part in split_parts(content):
-        with _opened(content, part) as (container, stream):
-            start = given + held
+        with _open_audio_stream(content, part) as (container, stream):
+            start = yielded + buffered
             for time, samples in _frames(container, stream, name, header, notices) if stream else ():
-                gap = start + round(time * header.rate) - given - held
-                gap = gap if gap > SLACK / 2 * header.rate else 0
-                policy.check_seconds((given + held + gap + len(samples)) / header.rate - 2 * SLACK, name)
+                gap = start + round(time * header.rate) - yielded - buffered
+                gap = gap if gap > DURATION_TOLERANCE / 2 * header.rate else 0
+                policy.check_seconds(
+                    (yielded + buffered + gap + len(samples)) / header.rate - 2 * DURATION_TOLERANCE, name
+                )
                 silence = (np.zeros((min(size, gap - at), header.channels), np.float32) for at in range(0, gap, size))
                 for piece in chain(silence, [samples]):
                     pending.append(piece)
-                    if (held := held + len(piece)) >= size:
-                        yield _joined(pending)
-                        pending, given, held = [], given + held, 0
+                    if (buffered := buffered + len(piece)) >= size:
+                        yield _concatenate(pending)
+                        pending, yielded, buffered = [], yielded + buffered, 0
     if pending:
-        yield _joined(pending)
+        yield _concatenate(pending)
     yield from dict.fromkeys(notices)
 
 
-def _joined(pieces: list[Samples]) -> Samples:
+def _concatenate(pieces: list[Samples]) -> Samples:
     return np.nan_to_num(np.concatenate(pieces), copy=False, posinf=0, neginf=0).clip(-1e6, 1e6)
 
 
 def _frames(
     container: Any, stream: Any, name: str, header: Header, notices: list[str]
 ) -> Iterator[tuple[float, Samples]]:
+    """Yields each frame's time and its [samples, channels] values, and appends to `notices`."""
     import av
 
     origin = (container.start_time or 0) / av.time_base
@@ -113,7 +118,7 @@ def _frames(
     if layout.nb_channels != header.channels:  # a later part of a joined file
         layout = av.AudioLayout(f"{header.channels}c")
     packets = damaged = 0
-    for packet in demuxed(container, stream):
+    for packet in demux(container, stream):
         packets += packet.size > 0
         try:
             frames = packet.decode()
@@ -130,7 +135,7 @@ def _frames(
                 plane: Any = converted.planes[0]
                 values = np.frombuffer(plane, np.float32, converted.samples * header.channels)
                 yield time, values.reshape(-1, header.channels)
-    if damaged > MOST_DAMAGE * packets:
+    if damaged > MAX_DAMAGED_SHARE * packets:
         raise MediaError(f"{name} is damaged: {damaged:,} of its {packets:,} packets cannot be decoded")
     if damaged:
         notices.append(f"is damaged: {damaged:,} of its {packets:,} packets were taken as silence")
@@ -139,18 +144,18 @@ def _frames(
 
 
 @contextlib.contextmanager
-def _opened(content: Content, part: Pieces | None) -> Iterator[tuple[Any, Any]]:
-    with opened(content, part) as container:
+def _open_audio_stream(content: Content, part: Pieces | None) -> Iterator[tuple[Any, Any]]:
+    with open_container(content, part) as container:
         stream = container.streams.best("audio") or next(iter(container.streams.audio), None)
         if stream is not None and stream.codec_context is None:
             raise MediaError(f"{content.name} holds sound in a codec that cannot be decoded")
         yield container, stream
 
 
-def _stated_length(container: Any, stream: Any, content: Content) -> float:
+def _declared_duration(container: Any, stream: Any, content: Content) -> float:
     """The seconds of sound that the file says it has, or 0."""
     kind = container.format.name.split(",")[0]
-    if kind not in STATES_LENGTH and not (kind == "mp3" and _counts_its_frames(content)):
+    if kind not in EXACT_DURATION_FORMATS and not (kind == "mp3" and _has_frame_count(content)):
         return 0
     if stream.duration:
         return float(stream.duration * stream.time_base)
@@ -158,10 +163,10 @@ def _stated_length(container: Any, stream: Any, content: Content) -> float:
     return float(container.duration - max(0, container.start_time or 0)) / 1e6 if alone else 0
 
 
-def _counted_length(container: Any, stream: Any, name: str, policy: MediaPolicy) -> float:
+def _measured_duration(container: Any, stream: Any, name: str, policy: MediaPolicy) -> float:
     ticks, end, tick, last = 0, 0, float(stream.time_base), None
     first_rate = 0
-    for packet in demuxed(container, stream):
+    for packet in demux(container, stream):
         length, last = packet.duration or 0, packet if packet.size else last
         if container.format.name == "aac" and packet.size > AAC_HEADER:
             # Streams that were joined may differ in rate, and FFmpeg times every frame by the first.
@@ -169,7 +174,7 @@ def _counted_length(container: Any, stream: Any, name: str, policy: MediaPolicy)
             first_rate = first_rate or rate
             length = length * first_rate / rate
         ticks, end = ticks + length, max(end, (packet.pts or 0) + length)
-        policy.check_seconds(ticks * tick - SLACK, name)
+        policy.check_seconds(ticks * tick - DURATION_TOLERANCE, name)
     if container.format.name == "aac" and last is not None:
         stated, left = int.from_bytes(bytes(last)[3:6]) >> 5 & 0x1FFF, container.size - last.pos
         if left < stated or 0 < left - stated <= AAC_HEADER:
@@ -177,7 +182,7 @@ def _counted_length(container: Any, stream: Any, name: str, policy: MediaPolicy)
     return max(ticks * tick, end * tick - (container.start_time or 0) / 1e6)
 
 
-def _counts_its_frames(mp3: Content) -> bool:
+def _has_frame_count(mp3: Content) -> bool:
     tag = mp3.head[:10]
     with mp3.open() as file:
         file.seek(10 + sum(byte << 7 * i for i, byte in enumerate(tag[:5:-1])) if tag.startswith(b"ID3") else 0)

@@ -10,86 +10,86 @@ import struct
 from typing import BinaryIO, NamedTuple
 
 from treadle_multimodal.io.content import Content
-from treadle_multimodal.io.ffmpeg import ASF_MARK, MOST_BOXES, UNKNOWN_SIZES, Pieces, header_size
+from treadle_multimodal.io.ffmpeg import ASF_SIGNATURE, MAX_MP4_BOXES, UNKNOWN_SIZES, Pieces, declared_size
 from treadle_types.errors import MediaError
 
-MOST_PARTS = 4096
-LEAST_SOUND = 1024  # bytes; fewer are taken for padding
+MAX_PARTS = 4096
+MIN_AUDIO_BYTES = 1024  # bytes; fewer are taken for padding
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _CHUNK_NAME = re.compile(rb"[A-Za-z0-9_][ -~]{3}")
 
 
-class _Layout(NamedTuple):
-    """Of a format that is a series of chunks, each with a name and a size."""
+class _ChunkLayout(NamedTuple):
+    """Describes a format that is a series of chunks, each with a name and a size."""
 
-    first: int  # the place of the first chunk
+    first: int  # the offset of the first chunk
     name_bytes: int
     size: str  # as `struct` spells it
     sound: bytes  # the name of the chunk that holds it
     alignment: int
-    counts_head: bool = False  # a size includes the name and itself
+    size_includes_header: bool = False  # a size includes the name and itself
 
     @property
     def head(self) -> int:
         return self.name_bytes + struct.calcsize(self.size)
 
 
-_WAV, _AIFF = _Layout(12, 4, "<I", b"data", 2), _Layout(12, 4, ">I", b"SSND", 2)
+_WAV, _AIFF = _ChunkLayout(12, 4, "<I", b"data", 2), _ChunkLayout(12, 4, ">I", b"SSND", 2)
 _LAYOUTS = {
     rb"(RIFF|RF64)....WAVE": _WAV,
     rb"FORM....AIF[FC]": _AIFF,
-    rb"riff\x2e\x91\xcf\x11": _Layout(40, 16, "<Q", b"data", 8, counts_head=True),
-    rb"caff\0\x01": _Layout(8, 4, ">Q", b"data", 1),
+    rb"riff\x2e\x91\xcf\x11": _ChunkLayout(40, 16, "<Q", b"data", 8, size_includes_header=True),
+    rb"caff\0\x01": _ChunkLayout(8, 4, ">Q", b"data", 1),
 }
-_RF64_SIZE = 28  # the place of the sound's size, which is too large for its chunk's head
+_RF64_SIZE = 28  # the offset of the data size, which is too large for its chunk's header
 
 
 def split_parts(content: Content) -> list[Pieces | None]:
-    """Each recording in the file, as the pieces of a file that states its true length. None is the file as it is."""
+    """Splits a file into its recordings, each as pieces with a corrected header. None means the file unchanged."""
     parts: list[Pieces | None] = []
     start = 0
     with content.open() as file:
-        walker = _Walker(file, content)
+        walker = _PartFinder(file, content)
         while start < content.size:
-            if len(parts) == MOST_PARTS:
-                raise MediaError(f"{content.name} joins more than the limit of {MOST_PARTS:,} recordings")
+            if len(parts) == MAX_PARTS:
+                raise MediaError(f"{content.name} joins more than the limit of {MAX_PARTS:,} recordings")
             pieces, start = walker.part(start)
             parts.append(pieces)
     return [None] if parts in ([], [[range(content.size)]]) else parts
 
 
-class _Walker:
+class _PartFinder:
     def __init__(self, file: BinaryIO, content: Content) -> None:
         self._file, self._size, self._name = file, content.size, content.name
-        self._chunks_left = MOST_BOXES
+        self._chunks_left = MAX_MP4_BOXES
 
     def part(self, start: int) -> tuple[Pieces, int]:
-        """The recording that starts here, and where the next does."""
+        """Returns the pieces of the recording at `start`, and the offset of the next one."""
         head, end = self._read(start, 8192), self._size
         if layout := _layout_of(head):
             return self._chunked_part(start, layout)
         if head[4:8] == b"ftyp":
             end = self._next_mp4(start)
-        elif head.startswith(ASF_MARK) and (size := header_size(head)) > 0:
-            end = start + size if self._read(start + size, 4) == ASF_MARK else end
+        elif head.startswith(ASF_SIGNATURE) and (size := declared_size(head)) > 0:
+            end = start + size if self._read(start + size, 4) == ASF_SIGNATURE else end
         return [range(start, end)], end
 
-    def _chunked_part(self, start: int, layout: _Layout) -> tuple[Pieces, int]:
-        as_it_is: tuple[Pieces, int] = [range(start, self._size)], self._size
+    def _chunked_part(self, start: int, layout: _ChunkLayout) -> tuple[Pieces, int]:
+        unchanged: tuple[Pieces, int] = [range(start, self._size)], self._size
         at = start + layout.first
         while (length := self._chunk_length(at, layout)) and self._read(at, 4) != layout.sound:
             at += length + -length % layout.alignment
         if self._read(at, 4) != layout.sound:
-            return as_it_is
-        place, form = at + layout.name_bytes, layout.size
+            return unchanged
+        offset, form = at + layout.name_bytes, layout.size
         if self._read(start, 4) == b"RF64":
-            place, form = start + _RF64_SIZE, "<Q"
-        stated = self._number(place, form)
-        end = at + stated + (0 if layout.counts_head else layout.head)
+            offset, form = start + _RF64_SIZE, "<Q"
+        stated = self._number(offset, form)
+        end = at + stated + (0 if layout.size_includes_header else layout.head)
         if end > self._size:
             if start and not any(stated in sizes for sizes in UNKNOWN_SIZES):
                 raise MediaError(f"{self._name} is truncated: it has {self._size:,} of its {end:,} bytes")
-            return as_it_is
+            return unchanged
         rest = end
         while following := self._next_chunk(rest, start, layout):
             rest, length = following
@@ -97,12 +97,12 @@ class _Walker:
                 return [range(start, rest)], rest
             rest += length
         extra = self._size - rest
-        if extra < LEAST_SOUND or any(self._read(rest + padding, 8).startswith(_TAGS) for padding in (0, 1)):
-            return as_it_is
+        if extra < MIN_AUDIO_BYTES or any(self._read(rest + padding, 8).startswith(_TAGS) for padding in (0, 1)):
+            return unchanged
         size = struct.pack(form, min(stated + extra, 256 ** struct.calcsize(form) - 1))
-        return [range(start, place), size, range(place + len(size), end), range(rest, self._size)], self._size
+        return [range(start, offset), size, range(offset + len(size), end), range(rest, self._size)], self._size
 
-    def _next_chunk(self, end: int, start: int, layout: _Layout) -> tuple[int, int] | None:
+    def _next_chunk(self, end: int, start: int, layout: _ChunkLayout) -> tuple[int, int] | None:
         """The place and length of the chunk after `end`, padded or not. Another recording has a length of 0."""
         for at in (end + (start - end) % layout.alignment, end):
             if _layout_of(self._read(at, 12)):
@@ -111,12 +111,12 @@ class _Walker:
                 return at, length
         return None
 
-    def _chunk_length(self, at: int, layout: _Layout) -> int:
-        """With its head; 0 if no chunk that fits in the file starts here."""
+    def _chunk_length(self, at: int, layout: _ChunkLayout) -> int:
+        """Returns the length of the chunk at `at`, header included, or 0 if no valid chunk starts there."""
         self._chunks_left -= 1
         if self._chunks_left < 0 or not _CHUNK_NAME.fullmatch(self._read(at, 4)):
             return 0
-        length = self._number(at + layout.name_bytes, layout.size) + (0 if layout.counts_head else layout.head)
+        length = self._number(at + layout.name_bytes, layout.size) + (0 if layout.size_includes_header else layout.head)
         return length if layout.head <= length <= self._size - at else 0
 
     def _next_mp4(self, at: int) -> int:
@@ -141,5 +141,5 @@ class _Walker:
         return self._file.read(count)
 
 
-def _layout_of(head: bytes) -> _Layout | None:
+def _layout_of(head: bytes) -> _ChunkLayout | None:
     return next((layout for mark, layout in _LAYOUTS.items() if re.match(mark, head, re.DOTALL)), None)

@@ -13,13 +13,13 @@ Samples: TypeAlias = NDArray[np.float32]  # from -1 to 1
 Encoding: TypeAlias = Literal["pcm16", "g711_ulaw", "g711_alaw"]
 
 RATES = range(1000, 768_001)
-MOST_CHANNELS = 64
-OVERSHOOT = 16  # floats that run higher were never scaled to 1
+MAX_CHANNELS = 64
+OVERSHOOT = 16  # floats above this are taken for unscaled integer samples
 USUAL_RATE = 16000  # of an array that comes with none
 
 
 def to_wav(source: Any, rate: int | None = None) -> bytes:
-    """Samples in memory as a file."""
+    """Encodes samples as a float32 WAV file. It takes an array, PCM bytes, a pair with a rate, or a datasets row."""
     if isinstance(source, Mapping):
         source, rate = source.get("array"), rate or source.get("sampling_rate")
     elif isinstance(source, tuple) and len(source) == 2 and np.isscalar(source[0]) != np.isscalar(source[1]):
@@ -38,7 +38,7 @@ def to_wav(source: Any, rate: int | None = None) -> bytes:
 
 
 def as_floats(source: Any, is_whole: bool = False) -> Samples:
-    """[time, channels] from floats, integers or the bytes of 16-bit PCM. The longer axis is time."""
+    """Converts floats, integers or 16-bit PCM bytes to [samples, channels]. The longer axis is taken for time."""
     try:
         raw = isinstance(source, bytes | bytearray | memoryview)
         array = np.frombuffer(source, "<i2") if raw else np.asarray(source)
@@ -47,8 +47,8 @@ def as_floats(source: Any, is_whole: bool = False) -> Samples:
     if array.dtype.kind not in "fiu" or array.ndim not in (1, 2) or (array.ndim == 2 and not array.size):
         raise MediaError(f"the given samples must be numbers in one or two dimensions, not {array.dtype}{array.shape}")
     array = array[:, None] if array.ndim == 1 else array.T if array.shape[0] < array.shape[1] else array
-    if array.shape[1] > MOST_CHANNELS:
-        raise MediaError(f"the given samples have more than the limit of {MOST_CHANNELS} channels")
+    if array.shape[1] > MAX_CHANNELS:
+        raise MediaError(f"the given samples have more than the limit of {MAX_CHANNELS} channels")
     samples: Samples = np.nan_to_num(array.astype(np.float32), copy=False, posinf=0, neginf=0)
     kind, bits = array.dtype.kind, 8 * array.dtype.itemsize
     if kind == "u" or (kind == "i" and bits <= (16 if is_whole else 32)):
@@ -61,14 +61,14 @@ def as_floats(source: Any, is_whole: bool = False) -> Samples:
 
 
 def mixed(samples: Samples) -> Samples:
-    """One channel from [time, channels]. Where they would cancel, as a miswired pair does, the loudest stands alone."""
+    """Mixes [samples, channels] to [samples]. If the channels would cancel out, the loudest is used alone."""
     channels = samples.shape[1]
     if channels == 1:
         return samples[:, 0]
-    apart = np.ascontiguousarray(samples.T)
-    mix: Samples = apart.mean(0)
-    energies = np.square(apart).sum(1)
-    return mix if np.square(mix).sum() * channels >= 0.1 * energies.mean() else apart[energies.argmax()]
+    by_channel = np.ascontiguousarray(samples.T)
+    mix: Samples = by_channel.mean(0)
+    energies = np.square(by_channel).sum(1)
+    return mix if np.square(mix).sum() * channels >= 0.1 * energies.mean() else by_channel[energies.argmax()]
 
 
 class Pcm:
@@ -76,7 +76,7 @@ class Pcm:
 
     def __init__(self, encoding: Encoding = "pcm16") -> None:
         self.width = 2 if encoding == "pcm16" else 1
-        self._odd = b""
+        self._leftover = b""
         # A telephone's byte is a sign, three bits of exponent and four of fraction, some of them inverted.
         code = np.arange(256) ^ (0xFF if encoding == "g711_ulaw" else 0xD5)
         exponent, fraction = code >> 4 & 7, code & 15
@@ -89,18 +89,20 @@ class Pcm:
     def __call__(self, piece: bytes | bytearray | memoryview) -> Samples:
         if self.width == 1:
             return self._levels[np.frombuffer(piece, np.uint8)]
-        data = self._odd + bytes(piece)
-        self._odd = data[len(data) // 2 * 2 :]
+        data = self._leftover + bytes(piece)
+        self._leftover = data[len(data) // 2 * 2 :]
         return as_floats(data[: len(data) // 2 * 2])[:, 0]
 
 
 class Resampler:
-    """librosa's resampling (`soxr_hq`), on the library beneath it, which alone can carry on from block to block."""
+    """Resamples a stream block by block with soxr, matching librosa's `soxr_hq`, which cannot stream."""
 
-    def __init__(self, rate: int, wanted: int, channels: int = 1) -> None:
+    def __init__(self, rate: int, target_rate: int, channels: int = 1) -> None:
         import soxr
 
-        self._stream = None if rate == wanted else soxr.ResampleStream(rate, wanted, channels, "float32", "HQ")
+        self._stream = (
+            None if rate == target_rate else soxr.ResampleStream(rate, target_rate, channels, "float32", "HQ")
+        )
 
     def __call__(self, samples: Samples, last: bool = False) -> Samples:
         if self._stream is None:

@@ -1,4 +1,4 @@
-"""A recording, as a model with an audio tower takes it."""
+"""Audio as the input of a model with an audio tower."""
 
 from __future__ import annotations
 
@@ -8,24 +8,26 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_multimodal.audio.recording import notices_by_digest, open_audio
+from treadle_multimodal.audio.recording import decode_notices, open_audio
 from treadle_multimodal.io.content import Content
-from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
+from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy
 
 
 @dataclass(frozen=True)
 class Sound:
+    """One channel of a recording, or the mix of all, not yet decoded."""
+
     content: Content = field(repr=False)
     duration: float
     channels: int = 1
-    channel: int | None = None  # the one to hear; None is the mix of all
-    policy: MediaPolicy = field(default=TRUSTING, repr=False)
+    channel: int | None = None  # the channel to use; None mixes them all
+    policy: MediaPolicy = field(default=DEFAULT_POLICY, repr=False)
 
     def length(self, rate: int) -> int:
         return max(round(self.duration * rate), 1)
 
     def samples(self, rate: int) -> NDArray[np.float32]:
-        """Mono, and exactly `length(rate)` of them."""
+        """Decodes exactly `length(rate)` mono samples."""
         samples, filled = np.zeros(self.length(rate), np.float32), 0
         for block in open_audio(self.content, self.policy).blocks(rate, apart=self.channel is not None):
             piece = block[: len(samples) - filled, self.channel or 0]
@@ -34,7 +36,7 @@ class Sound:
         return samples
 
     def speakers(self, names: Sequence[str]) -> dict[int, str | None]:
-        """As `Recording.speakers` gives them."""
+        """Maps each channel to use to its speaker's name; see `Recording.speakers`."""
         return open_audio(self.content, self.policy).speakers(names)
 
 
@@ -44,5 +46,5 @@ def read_sound(content: Content, policy: MediaPolicy) -> Sound:
 
 
 def missed(content: Content) -> list[str]:
-    """What was left out of a file's sound when it was decoded, now or for a transcript or embedding that is cached."""
-    return [f"{content.name} {words}" for words in sorted(notices_by_digest.get(content.digest) or ())]
+    """Returns the notices from decoding a file's audio, in this request or an earlier one whose result is cached."""
+    return [f"{content.name} {words}" for words in sorted(decode_notices.get(content.digest) or ())]

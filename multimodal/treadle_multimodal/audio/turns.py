@@ -1,4 +1,4 @@
-"""Finds the turns of speech in sound that is still arriving."""
+"""Detects turns of speech in live audio."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,26 +9,30 @@ from treadle_multimodal.audio.mel import SAMPLE_RATE
 from treadle_multimodal.audio.samples import Resampler, Samples
 from treadle_multimodal.audio.voice import (
     FRAME,
-    FRAMES_A_SECOND,
-    LAG,
+    FRAMES_PER_SECOND,
+    LOOKAHEAD_FRAMES,
+    NOISE_FLOOR_FRAMES,
     RISE,
-    SURROUNDINGS,
     band_powers,
     quietest,
     voiced,
 )
 
-STEP = 5  # frames judged at a time
-LONGEST = 28 * FRAMES_A_SECOND  # a turn that goes on is cut at its best pause
+STEP_FRAMES = 5  # classified at a time
+MAX_TURN_FRAMES = 28 * FRAMES_PER_SECOND  # a turn that goes on is cut at its best pause
 
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """The event that speech has begun."""
+
     start: float  # seconds since the first sample
 
 
 @dataclass(frozen=True, slots=True)
 class SpeechTurn:
+    """The audio of one finished turn, and the second at which it starts."""
+
     start: float
     samples: Samples  # at 16 kHz
 
@@ -38,7 +42,7 @@ class SpeechTurn:
 
 
 class Turns:
-    """The same turns however the samples arrive. Its settings may change between two feeds."""
+    """Splits a stream into turns, independently of its chunk sizes. Settings may change between calls of `feed`."""
 
     def __init__(self, rate: int) -> None:
         self.silence: float | None = 0.5  # seconds that end a turn; with None, only `take` does
@@ -46,67 +50,69 @@ class Turns:
         self.rise = RISE
         self.speaking = False
         self._rate, self._resample = rate, Resampler(rate, SAMPLE_RATE)
-        self._held = bytearray()  # float32 samples from frame `_first` on
-        self._powers = band_powers(np.zeros((0, FRAME), np.float32))  # of the frames before `_measured`
+        self._buffer = bytearray()  # float32 samples from frame `_first` on
+        self._powers = band_powers(np.zeros((0, FRAME), np.float32))  # [frames, bands], up to `_measured`
         self._first = self._measured = self._last_voice = 0
 
     @property
     def held_seconds(self) -> float:
-        return len(self._held) / 4 / SAMPLE_RATE
+        return len(self._buffer) / 4 / SAMPLE_RATE
 
     @property
     def seconds(self) -> float:
-        return self._first / FRAMES_A_SECOND + self.held_seconds
+        return self._first / FRAMES_PER_SECOND + self.held_seconds
 
     def set_rate(self, rate: int) -> None:
-        self._held += self._resample(np.zeros(0, np.float32), last=True).tobytes()
+        self._buffer += self._resample(np.zeros(0, np.float32), last=True).tobytes()
         self._rate, self._resample = rate, Resampler(rate, SAMPLE_RATE)
 
     def feed(self, samples: Samples) -> Iterator[Started | SpeechTurn]:
-        self._held += self._resample(samples).tobytes()
-        while self._measured + STEP <= self._first + len(self._held) // (4 * FRAME):
-            new = band_powers(self._samples(self._measured, self._measured + STEP).reshape(-1, FRAME))
-            self._powers = np.concatenate([self._powers[-LONGEST:], new])
-            self._measured += STEP
-            if self.silence is not None and self._measured >= STEP + LAG:
-                yield from self._judge(round(self.silence * FRAMES_A_SECOND))
+        self._buffer += self._resample(samples).tobytes()
+        while self._measured + STEP_FRAMES <= self._first + len(self._buffer) // (4 * FRAME):
+            new = band_powers(self._samples(self._measured, self._measured + STEP_FRAMES).reshape(-1, FRAME))
+            self._powers = np.concatenate([self._powers[-MAX_TURN_FRAMES:], new])
+            self._measured += STEP_FRAMES
+            if self.silence is not None and self._measured >= STEP_FRAMES + LOOKAHEAD_FRAMES:
+                yield from self._detect(round(self.silence * FRAMES_PER_SECOND))
 
     def take(self) -> SpeechTurn:
-        """All that is held, whether or not a turn has ended."""
+        """Ends the turn now, and returns all the buffered audio."""
         self.set_rate(self._rate)
-        self._held += bytes(-len(self._held) % (4 * FRAME))
-        self._measured = self._first + len(self._held) // (4 * FRAME)
+        self._buffer += bytes(-len(self._buffer) % (4 * FRAME))
+        self._measured = self._first + len(self._buffer) // (4 * FRAME)
         self.speaking = False
         return self._cut(self._measured)
 
-    def _judge(self, silence: int) -> Iterator[Started | SpeechTurn]:
-        now = self._measured - LAG
-        voice = voiced(self._powers[-2 * SURROUNDINGS - LAG :], self.rise)[-STEP - LAG : -LAG]
-        heard = [frame for frame in (now - STEP + voice.nonzero()[0]).tolist() if frame >= self._first]
+    def _detect(self, silence: int) -> Iterator[Started | SpeechTurn]:
+        now = self._measured - LOOKAHEAD_FRAMES
+        voice = voiced(self._powers[-2 * NOISE_FLOOR_FRAMES - LOOKAHEAD_FRAMES :], self.rise)[
+            -STEP_FRAMES - LOOKAHEAD_FRAMES : -LOOKAHEAD_FRAMES
+        ]
+        voiced_frames = [frame for frame in (now - STEP_FRAMES + voice.nonzero()[0]).tolist() if frame >= self._first]
         if not self.speaking:
             # At first there is nothing to tell speech from, and it may have begun at once.
-            onset = (heard or [now])[0] if now > SURROUNDINGS // 2 else 0
-            self._cut(onset - round(self.prefix * FRAMES_A_SECOND))
-            if heard:
+            onset = (voiced_frames or [now])[0] if now > NOISE_FLOOR_FRAMES // 2 else 0
+            self._cut(onset - round(self.prefix * FRAMES_PER_SECOND))
+            if voiced_frames:
                 self.speaking = True
-                yield Started(self._first / FRAMES_A_SECOND)
-        self._last_voice = heard[-1] + 1 if heard else self._last_voice
+                yield Started(self._first / FRAMES_PER_SECOND)
+        self._last_voice = voiced_frames[-1] + 1 if voiced_frames else self._last_voice
         if self.speaking and now - self._last_voice >= max(silence, 1):
             self.speaking = False
             yield self._cut(self._last_voice + silence)
-        elif self.speaking and now - self._first >= LONGEST:
-            recent = self._powers[-LONGEST // 2 :]
-            yield self._cut(self._measured - len(recent) + quietest(recent, 0, len(recent) - LAG))
-            yield Started(self._first / FRAMES_A_SECOND)
+        elif self.speaking and now - self._first >= MAX_TURN_FRAMES:
+            recent = self._powers[-MAX_TURN_FRAMES // 2 :]
+            yield self._cut(self._measured - len(recent) + quietest(recent, 0, len(recent) - LOOKAHEAD_FRAMES))
+            yield Started(self._first / FRAMES_PER_SECOND)
 
     def _samples(self, start: int, end: int) -> Samples:
         return np.frombuffer(
-            self._held[4 * FRAME * (start - self._first) : 4 * FRAME * (end - self._first)], np.float32
+            self._buffer[4 * FRAME * (start - self._first) : 4 * FRAME * (end - self._first)], np.float32
         )
 
     def _cut(self, end: int) -> SpeechTurn:
         end = max(end, self._first)
-        turn = SpeechTurn(self._first / FRAMES_A_SECOND, self._samples(self._first, end))
-        del self._held[: 4 * FRAME * (end - self._first)]
+        turn = SpeechTurn(self._first / FRAMES_PER_SECOND, self._samples(self._first, end))
+        del self._buffer[: 4 * FRAME * (end - self._first)]
         self._first = end
         return turn

@@ -1,4 +1,4 @@
-"""Finds speech by how it moves: within a second it rises well above the sound around it, and falls again.
+"""Voice activity detection: speech rises well above the noise floor and falls again within a second.
 
 Silence, hiss, hum and long tones do not, however loud they are. Music does, and is left to the model to judge.
 """
@@ -13,39 +13,42 @@ from treadle_multimodal.audio.samples import Samples
 
 Flags: TypeAlias = NDArray[np.bool_]
 
-FRAME, FRAMES_A_SECOND = 320, 50  # at 16 kHz; a frame here is one of Whisper's encoder
+FRAME, FRAMES_PER_SECOND = 320, 50  # at 16 kHz; a frame here is one of Whisper's encoder
 BAND_EDGES = (3, 10, 18, 28, 42, 58, 80)  # in bins of 50 Hz
 INAUDIBLE = 10 ** (-86 / 10)  # of full scale: about the last bit of 16
-RISE = 5.5  # decibels above the surroundings
-SURROUNDINGS = 51  # frames
-SHORTEST = 7  # frames; smoothing draws a click out to one fewer
-LAG = SHORTEST + 2  # frames that must follow one before it can be called voiced
+RISE = 5.5  # above the noise floor
+NOISE_FLOOR_FRAMES = 51
+MIN_SPEECH_FRAMES = 7  # frames; smoothing draws a click out to one fewer
+LOOKAHEAD_FRAMES = MIN_SPEECH_FRAMES + 2  # frames that must follow one before it can be called voiced
 
-_TAPER = (np.hanning(FRAME + 1)[:-1] / (FRAME * 0.433)).astype(np.float32)  # so that bins add up to the mean square
+_HANN_WINDOW = (np.hanning(FRAME + 1)[:-1] / (FRAME * 0.433)).astype(
+    np.float32
+)  # so that bins add up to the mean square
 
 
 def band_powers(frames: Samples) -> Samples:
-    """[frames, bands] from [frames, FRAME]."""
-    spectrum = np.fft.rfft((frames - frames.mean(1, keepdims=True)) * _TAPER)[:, : BAND_EDGES[-1]]
+    """Returns the [frames, bands] power of [frames, samples] audio."""
+    spectrum = np.fft.rfft((frames - frames.mean(1, keepdims=True)) * _HANN_WINDOW)[:, : BAND_EDGES[-1]]
     power = spectrum.real**2 + spectrum.imag**2
     leakage = 1e-4 * power.sum(1, keepdims=True)  # what a loud hum spills into the other bands wavers
     return np.asarray(np.add.reduceat(power, BAND_EDGES[:-1], axis=1) + leakage + INAUDIBLE, np.float32)
 
 
 def voiced(powers: Samples, rise: float = RISE) -> Flags:
-    if len(powers) < SHORTEST:
+    """Returns [frames] flags for the frames of [frames, bands] powers that hold speech."""
+    if len(powers) < MIN_SPEECH_FRAMES:
         return np.zeros(len(powers), bool)
     levels = 10 * np.log10(sliding_window_view(np.pad(powers, ((2, 2), (0, 0)), "reflect"), 5, axis=0).mean(-1))
     # The highest level that lasts a whole second around each frame.
-    span = min(SURROUNDINGS, len(levels))
+    span = min(NOISE_FLOOR_FRAMES, len(levels))
     lows = sliding_window_view(levels, span, axis=0).min(-1)
-    ground = sliding_window_view(np.pad(lows, ((span - 1,) * 2, (0, 0)), "edge"), span, axis=0).max(-1)
-    risen = (levels - ground > rise).any(1)
-    return widen(~widen(~risen, SHORTEST // 2), 1)
+    noise_floor = sliding_window_view(np.pad(lows, ((span - 1,) * 2, (0, 0)), "edge"), span, axis=0).max(-1)
+    risen = (levels - noise_floor > rise).any(1)
+    return dilate(~dilate(~risen, MIN_SPEECH_FRAMES // 2), 1)
 
 
-def widen(flags: Flags, frames: int) -> Flags:
-    """True within so many frames of a true one."""
+def dilate(flags: Flags, frames: int) -> Flags:
+    """Sets every flag within `frames` of one that is set."""
     counts = np.cumsum(np.pad(flags, (frames + 1, frames)))
     return counts[2 * frames + 1 :] > counts[: len(flags)]
 
@@ -58,13 +61,13 @@ def runs(flags: Flags, bridged: int = 0) -> list[tuple[int, int]]:
 
 
 def quietest(powers: Samples, first: int, last: int, lateness: float = 0.0) -> int:
-    """The middle of the best pause from frame `first` to `last`. The last is favoured by `lateness` of their range."""
+    """Returns the middle of the best pause from frame `first` to `last`. `lateness` biases the choice to the end."""
     levels = 10 * np.log10(powers.sum(1))
     levels = np.maximum(levels, levels.max() - 45)
-    scores = (_blurred(levels, 2) + 2 * _blurred(levels, 15))[first : last + 1]
+    scores = (_smooth(levels, 2) + 2 * _smooth(levels, 15))[first : last + 1]
     return first + int(np.argmin(scores - np.linspace(0, lateness * np.ptp(scores), len(scores))))
 
 
-def _blurred(levels: Samples, frames: int) -> Samples:
+def _smooth(levels: Samples, frames: int) -> Samples:
     bell = np.hanning(2 * frames + 3)[1:-1]
     return np.convolve(np.pad(levels, frames, "edge"), bell / bell.sum(), "valid").astype(np.float32)

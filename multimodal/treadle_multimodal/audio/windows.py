@@ -11,21 +11,23 @@ from numpy.typing import NDArray
 from treadle_multimodal.audio.samples import Samples
 from treadle_multimodal.audio.voice import (
     FRAME,
-    FRAMES_A_SECOND,
-    LAG,
-    SURROUNDINGS,
+    FRAMES_PER_SECOND,
+    LOOKAHEAD_FRAMES,
+    NOISE_FLOOR_FRAMES,
     Flags,
     band_powers,
+    dilate,
     quietest,
     voiced,
-    widen,
 )
 
 LONG_SILENCE, MARGIN = 100, 25  # frames: the shortest silence that is left out, and what is kept of each of its ends
-CONTEXT = LONG_SILENCE + SURROUNDINGS + LAG  # frames on either side that decide a frame's fate
+CONTEXT = (
+    LONG_SILENCE + NOISE_FLOOR_FRAMES + LOOKAHEAD_FRAMES
+)  # frames on either side that decide whether a frame is kept
 STRIDE = 1000  # frames decided at a time
 LEAD = 40  # frames kept before the first voice of a window
-LATENESS = 0.1  # a full window costs no more than a short one
+LATENESS = 0.1  # prefers late cuts, since a full window costs no more than a short one
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +35,9 @@ class Window:
     """Frames of a recording, not all of them consecutive."""
 
     frames: Samples  # [frames, FRAME]
-    powers: Samples
-    voiced: Flags
-    places: NDArray[np.int64]  # each frame's number in the recording
+    powers: Samples  # [frames, bands]
+    voiced: Flags  # [frames]
+    places: NDArray[np.int64]  # [frames]: each one's index in the recording
 
     @classmethod
     def of(cls, samples: Samples, first: int = 0) -> Window:
@@ -55,26 +57,26 @@ class Window:
         """Where in the recording the frames from `start` up to `end` lie."""
         start = min(start, len(self) - 1)
         last = min(max(end - 1, start), len(self) - 1)
-        return int(self.places[start]) / FRAMES_A_SECOND, (int(self.places[last]) + 1) / FRAMES_A_SECOND
+        return int(self.places[start]) / FRAMES_PER_SECOND, (int(self.places[last]) + 1) / FRAMES_PER_SECOND
 
     def trimmed(self) -> Window:
-        """From a little before its first voice; empty if it has none."""
+        """Drops the frames up to shortly before the first speech. The result is empty if there is no speech."""
         return self[max(0, int(self.voiced.argmax()) - LEAD) :] if self.voiced.any() else self[:0]
 
 
 class Cutter:
-    """Gives the same windows however its samples arrive."""
+    """Splits a stream into windows of at most `frames`, independently of its chunk sizes."""
 
     def __init__(self, frames: int, detect_voice: bool = True) -> None:
         self._size, self._detect = frames, detect_voice
-        self._loose = np.zeros(0, np.float32)  # less than a frame
-        self._recent = self._speech = Window.of(self._loose)
+        self._leftover = np.zeros(0, np.float32)  # less than a frame
+        self._recent = self._speech = Window.of(self._leftover)
         self._decided = self._count = 0  # frames of `_recent` that are only context; frames in all
 
     def feed(self, samples: Samples, last: bool = False) -> Iterator[Window]:
-        samples = np.concatenate([self._loose, samples])
+        samples = np.concatenate([self._leftover, samples])
         samples = np.pad(samples, (0, -len(samples) % FRAME if last else 0))
-        whole, self._loose = np.split(samples, [len(samples) // FRAME * FRAME])
+        whole, self._leftover = np.split(samples, [len(samples) // FRAME * FRAME])
         self._recent += Window.of(whole, self._count)
         self._count += len(whole) // FRAME
         while len(self._recent) >= self._decided + STRIDE + CONTEXT:
@@ -96,8 +98,8 @@ class Cutter:
         recent, new = self._recent[: end + CONTEXT], slice(self._decided, end)
         if self._detect:
             voice = voiced(recent.powers)
-            near = widen(np.pad(voice, LONG_SILENCE), LONG_SILENCE // 2)
-            kept = ~widen(~near, LONG_SILENCE // 2 - MARGIN)[LONG_SILENCE:-LONG_SILENCE]
+            near = dilate(np.pad(voice, LONG_SILENCE), LONG_SILENCE // 2)
+            kept = ~dilate(~near, LONG_SILENCE // 2 - MARGIN)[LONG_SILENCE:-LONG_SILENCE]
             self._speech += Window(recent.frames, recent.powers, voice, recent.places)[new][kept[new]]
         else:
             self._speech += recent[new]

@@ -29,14 +29,12 @@ class PageWords:
     """What a page says, before it is laid out."""
 
     words: list[PlacedWord] = field(default_factory=list)
-    ocr_layer: list[PlacedWord] = field(
-        default_factory=list
-    )  # invisible words that some other program read from a scan
+    ocr_layer: list[PlacedWord] = field(default_factory=list)  # invisible words from another program's OCR
     notes: list[PlacedWord] = field(default_factory=list)  # lines with no place among the words: comments, watermarks
     lost: list[PlacedWord] = field(default_factory=list)  # places where wrong letters are drawn, for want of their font
 
     def to_json(self) -> str:
-        """A tenth of the objects' size, for pages that are kept."""
+        """Serializes the words, which then take a tenth of the memory in a cached page."""
         parts = self.words, self.ocr_layer, self.notes, self.lost
         rounded = [[(w.text, [round(edge, 5) for edge in w.box], w.quarter_turns) for w in part] for part in parts]
         return json.dumps(rounded, separators=(",", ":"))
@@ -46,7 +44,7 @@ class PageWords:
         return cls(*([PlacedWord(*word) for word in part] for part in json.loads(text)))
 
     def turned(self, quarter_turns: int) -> PageWords:
-        """As on the page once that is turned anticlockwise."""
+        """Returns the words as they lie once the page is turned anticlockwise."""
 
         def turn(word: PlacedWord) -> PlacedWord:
             remaining = (word.quarter_turns - quarter_turns) % 4

@@ -5,7 +5,7 @@ from treadle_types.errors import MediaError
 
 
 def chosen_pages(ranges: str | None, count: int, name: str, policy: MediaPolicy) -> list[int]:
-    """From 0, in the order given and once each. A range may run past the last page, but may not start there."""
+    """Parses page ranges into unique indices from 0, in order. A range may end past the last page, but not start."""
     chosen: dict[int, None] = {}
     for piece in dict.fromkeys((ranges or "1-").split(",")):
         first, dash, last = piece.partition("-")

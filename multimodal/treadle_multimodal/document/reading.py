@@ -24,8 +24,8 @@ from treadle_types.errors import MediaError
 
 WHOLE_PAGE = 0.0, 0.0, 1.0, 1.0
 RULE = re.compile(r"[-_=.·…—–~]{4,}")  # a line that is printed with characters
-BLANK = 8  # levels of grey between the lightest and the darkest pixel
-SURE = 0.5  # a reader finds doubtful letters in any logo or photo
+MAX_BLANK_CONTRAST = 8  # levels of grey between the lightest and the darkest pixel
+MIN_REGION_SCORE = 0.5  # a reader finds doubtful letters in any logo or photo
 
 UNREAD_PAGE = "page {pages} of {name} is a scan or picture, which cannot be read without a reader"
 UNREAD_PICTURES = "{name} has pictures on page {pages}, which cannot be read without a reader"
@@ -48,7 +48,7 @@ def read_pages(
     """
     if isinstance(loaded, str):
         return Contents(name, [PageText(1, loaded)])
-    reading = _Reading(reader, cancelled)
+    reading = _DocumentReader(reader, cancelled)
     pages = [reading.page(picture) for picture in loaded]
     if UNDECODED in reading.problems and not any(page.text for page in pages):
         raise MediaError(UNDECODED.format(name=name, pages=_listed(reading.problems[UNDECODED])))
@@ -57,7 +57,7 @@ def read_pages(
     return Contents(name, pages, list(dict.fromkeys(notices + reading.notices)))
 
 
-class _Reading:
+class _DocumentReader:
     """One document, a page at a time, so that only one picture is in memory."""
 
     def __init__(self, reader: Callable[[], PageReader] | None, cancelled: Callable[[], bool]) -> None:
@@ -75,7 +75,7 @@ class _Reading:
         if page and not page.needs_reader:
             return PageText(number, *words.laid_out(*size, skew))
         if self._load_reader is None:
-            self.problems[_unread(page, words)].append(number)
+            self.problems[_unread_notice(page, words)].append(number)
             return PageText(number, *words.laid_out(*size, skew))
 
         is_whole = page is None or page.needs_whole_reading
@@ -83,7 +83,12 @@ class _Reading:
             list(self._recognitions(picture)),
             BoxIndex((word.box, word.text) for word in words.words + words.lost),
         )
-        new = [word for box, seen in found for word in _placed(seen, box) if not _is_written(word, written)]
+        new = [
+            word
+            for box, recognition in found
+            for word in _placed(recognition, box)
+            if not _is_in_text_layer(word, written)
+        ]
         if words.lost or (page and page.has_noise and not new):
             self.problems[UNDECODED].append(number)
         if not new:
@@ -94,7 +99,7 @@ class _Reading:
             return PageText(number, *words.laid_out(*size, skew), is_recognized=is_whole)
         merged = PageWords(words.words + new, [], words.notes)
         if len(new) > len(words.words):  # so the reader says which way is up
-            main = max((seen for _, seen in found), key=lambda seen: len(seen.words))
+            main = max((recognition for _, recognition in found), key=lambda recognition: len(recognition.words))
             merged, skew = merged.turned(main.quarter_turns), main.skew
             size = size[::-1] if main.quarter_turns % 2 else size
         return PageText(number, *merged.laid_out(*size, skew), is_recognized=is_whole)
@@ -102,32 +107,32 @@ class _Reading:
     def _recognitions(self, picture: Picture) -> Iterator[tuple[Box, Recognition]]:
         if isinstance(picture, Page) and not picture.needs_whole_reading:
             for region in picture.regions:
-                if seen := self._recognize(picture.decode_region(region)):
-                    yield region.box, seen
-        elif seen := self._recognize(picture.decode()):
-            yield WHOLE_PAGE, seen
+                if recognition := self._recognize(picture.decode_region(region)):
+                    yield region.box, recognition
+        elif recognition := self._recognize(picture.decode()):
+            yield WHOLE_PAGE, recognition
 
     def _recognize(self, image: PIL.Image.Image) -> Recognition | None:
-        """Nothing for a blank picture."""
+        """Runs the reader on a picture, with a cache. Returns None for a blank one."""
         self._check_cancelled()
-        if all(high - low <= BLANK for low, high in image.getextrema()):  # type: ignore[misc]
+        if all(high - low <= MAX_BLANK_CONTRAST for low, high in image.getextrema()):  # type: ignore[misc]
             return None
         key = image.size, hashlib.sha256(image.tobytes()).digest()
-        seen: Recognition | None = self._recognized.get(key)
-        if seen is None:
+        recognition: Recognition | None = self._recognized.get(key)
+        if recognition is None:
             assert self._load_reader
             self._reader = self._reader or self._load_reader()
-            seen = self._reader.recognize(image)
-            self._recognized.put(key, seen, 300 * len(seen.words))
-            self.notices += seen.notices
-        return seen
+            recognition = self._reader.recognize(image)
+            self._recognized.put(key, recognition, 300 * len(recognition.words))
+            self.notices += recognition.notices
+        return recognition
 
     def _check_cancelled(self) -> None:
         if self._cancelled():
             raise CancelledError
 
 
-def _unread(page: Page | None, words: PageWords) -> str:
+def _unread_notice(page: Page | None, words: PageWords) -> str:
     if words.ocr_layer:
         return OLD_OCR
     if page and page.has_noise:
@@ -135,19 +140,21 @@ def _unread(page: Page | None, words: PageWords) -> str:
     return UNREAD_PICTURES if words.words else UNREAD_PAGE
 
 
-def _placed(seen: Recognition, region: Box) -> list[PlacedWord]:
+def _placed(recognition: Recognition, region: Box) -> list[PlacedWord]:
     """A region's words, with their boxes on the page."""
     x, y, width, height = region[0], region[1], region[2] - region[0], region[3] - region[1]
     words = []
-    for word in seen.words:
-        if not RULE.fullmatch(word.text) and (region == WHOLE_PAGE or word.score >= SURE or len(word.text) > 2):
-            left, top, right, bottom = turned_box(word.box, -seen.quarter_turns)
+    for word in recognition.words:
+        if not RULE.fullmatch(word.text) and (
+            region == WHOLE_PAGE or word.score >= MIN_REGION_SCORE or len(word.text) > 2
+        ):
+            left, top, right, bottom = turned_box(word.box, -recognition.quarter_turns)
             box = x + left * width, y + top * height, x + right * width, y + bottom * height
-            words.append(PlacedWord(word.text, box, seen.quarter_turns % 4, word.score))
+            words.append(PlacedWord(word.text, box, recognition.quarter_turns % 4, word.score))
     return words
 
 
-def _is_written(word: PlacedWord, written: BoxIndex[str]) -> bool:
+def _is_in_text_layer(word: PlacedWord, written: BoxIndex[str]) -> bool:
     """Whether the text layer has it already. The place of what was typed into a form is known only roughly."""
     left, top, right, bottom = word.box
     reach = bottom - top

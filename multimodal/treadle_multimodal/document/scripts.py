@@ -19,7 +19,7 @@ OPENING, CLOSING = str.maketrans(")]", "(["), str.maketrans("([", ")]")
 
 
 def is_right_to_left(text: str) -> bool:
-    """Whether most of its letters are."""
+    """Whether most of the text's letters are in a right-to-left script."""
     count = len(RIGHT_TO_LEFT.findall(text))
     return count > 0 and count >= len(LEFT_TO_RIGHT.findall(text))
 
@@ -39,7 +39,7 @@ def in_reading_order(items: Sequence[T], text_of: Callable[[T], str], right_to_l
     return ordered
 
 
-def spelt(glyphs: Sequence[str], line_is_right_to_left: bool) -> str:
+def spell_word(glyphs: Sequence[str], line_is_right_to_left: bool) -> str:
     """One word of a line that has right-to-left text, from its glyphs as they stand from left to right."""
     word = "".join(glyphs)
     if RIGHT_TO_LEFT.search(word):

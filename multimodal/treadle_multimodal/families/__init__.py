@@ -24,7 +24,7 @@ PREPROCESSORS = {
 
 
 def preprocessor_for(read_json: ReadJson) -> Preprocessor | None:
-    """None for a model that takes only text."""
+    """Builds the preprocessor for a checkpoint's `model_type`. Returns None for a model that takes only text."""
     if (entry := PREPROCESSORS.get(str(read_json("config.json").get("model_type")))) is None:
         return None
     preprocessor: Preprocessor = getattr(importlib.import_module(entry[0]), entry[1])(read_json)

@@ -1,4 +1,4 @@
-"""For a model that runs through transformers, whose own processor decides what a picture becomes."""
+"""Preprocessing for a model that runs through transformers, whose own processor makes the tensors."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Processor(Protocol):
 
 
 class Borrowed(Preprocessor):
-    """Only the size of a picture can be chosen here, and that is a plan's grid."""
+    """Chooses only a picture's size, which is the plan's grid, and passes on its raw pixels."""
 
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
@@ -45,7 +45,7 @@ class Borrowed(Preprocessor):
                 return best
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
-        """`bytes` has the width and height as int32 and then RGB, spread over a row for each of the plan's."""
+        """`bytes` is uint8 [rows, n]: the width and height as int32, then RGB, padded to fill the plan's rows."""
         size, rows = (plan.grid[0], plan.grid[1]), plan.text.count(plan.token)
         image = picture.decode(at_least=size).resize(size, PIL.Image.Resampling.LANCZOS)
         data = np.concatenate([np.array(size, np.int32).view(np.uint8), np.asarray(image).ravel()])

@@ -11,21 +11,21 @@ import PIL.Image
 
 from treadle_multimodal import preprocess
 from treadle_multimodal.families.settings import (
-    HALVES,
     LONGEST_EDGE,
-    Painter,
-    present,
+    STANDARD_MEAN_STD,
+    PixelNormalizer,
     read_settings,
-    reading_settings,
-    size,
+    read_size,
+    settings_errors,
+    without_nulls,
 )
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 if TYPE_CHECKING:
     from treadle_multimodal.image.picture import Picture
 
-EDGE = "<fake_token_around_image>"
-DEFAULTS = HALVES | {"resample": PIL.Image.Resampling.LANCZOS}
+IMAGE_BOUNDARY = "<fake_token_around_image>"
+DEFAULTS = STANDARD_MEAN_STD | {"resample": PIL.Image.Resampling.LANCZOS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,50 +37,55 @@ class Idefics3(Preprocessor):
     placeholder = "<image>"
 
     def __init__(self, read_json: ReadJson) -> None:
-        with reading_settings():
-            config, settings = present(read_json("config.json")), read_settings(read_json, "image_processor")
+        with settings_errors():
+            config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
             vision = config.get("vision_config", {})
-            self._tile = size(settings.get("max_image_size", {}), "longest_edge", vision.get("image_size", 364))
-            self._rows = (self._tile // size(vision, "patch_size", 32)) ** 2 // size(config, "scale_factor", 2) ** 2
-            self._longest = size(settings.get("size", {}), "longest_edge", 4 * self._tile, most=1 << 20)
+            self._tile = read_size(settings.get("max_image_size", {}), "longest_edge", vision.get("image_size", 364))
+            self._tokens_per_tile = (self._tile // read_size(vision, "patch_size", 32)) ** 2 // read_size(
+                config, "scale_factor", 2
+            ) ** 2
+            self._longest = read_size(settings.get("size", {}), "longest_edge", 4 * self._tile, maximum=1 << 20)
             self._resizes = bool(settings.get("do_resize", True))
             self._splits = bool(settings.get("do_image_splitting", True))
-            self._painter = Painter(DEFAULTS | settings)
-            if not self._rows:
+            self._normalizer = PixelNormalizer(DEFAULTS | settings)
+            if not self._tokens_per_tile:
                 raise ValueError("a tile is too small to give a token")
-        self._whole = f"{EDGE}<global-img>{self.placeholder * self._rows}{EDGE}"
+        self._global_image_text = (
+            f"{IMAGE_BOUNDARY}<global-img>{self.placeholder * self._tokens_per_tile}{IMAGE_BOUNDARY}"
+        )
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         own = picture.width, picture.height
-        scaled = scale(*own, self._longest) if self._resizes else own
+        scaled = fit_longest_edge(*own, self._longest) if self._resizes else own
         if detail == "auto":
             enough = math.ceil(preprocess.AUTO_ENLARGEMENT * max(own) / self._tile) * self._tile
-            scaled = scale(*own, enough) if enough < max(scaled) else scaled
+            scaled = fit_longest_edge(*own, enough) if enough < max(scaled) else scaled
         rows, columns = self._grid(*scaled) if self._splits and detail != "low" else (0, 0)
         for across in range(max(rows, columns) - 1, 0, -1):
-            if budget is None or (rows * columns + 1) * self._rows <= budget:
+            if budget is None or (rows * columns + 1) * self._tokens_per_tile <= budget:
                 break
-            scaled = scale(*own, across * self._tile)
+            scaled = fit_longest_edge(*own, across * self._tile)
             rows, columns = self._grid(*scaled)
-        tile = self.placeholder * self._rows
+        tile = self.placeholder * self._tokens_per_tile
         lines = [
-            "".join(f"{EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) for row in range(rows)
+            "".join(f"{IMAGE_BOUNDARY}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
         ]
         tiles = "\n".join(lines) + "\n\n" if lines else ""
-        return TiledPlan(tiles + self._whole, (rows, columns), f"idefics3 {scaled}", scaled=scaled)
+        return TiledPlan(tiles + self._global_image_text, (rows, columns), f"idefics3 {scaled}", scaled=scaled)
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
         """`pixels` is float32 [tiles, 3, size, size], normalized."""
         assert isinstance(plan, TiledPlan)
-        (rows, columns), side, painter = plan.grid, self._tile, self._painter
+        (rows, columns), side, normalizer = plan.grid, self._tile, self._normalizer
         pixels = np.empty((rows * columns + 1, 3, side, side), np.float32)
         # The models were trained on pictures resized in these steps, so one resize would not do.
-        image = picture.decode(at_least=plan.scaled).resize(plan.scaled, painter.filter)
+        image = picture.decode(at_least=plan.scaled).resize(plan.scaled, normalizer.filter)
         if rows:
-            image = image.resize((columns * side, rows * side), painter.filter)
+            image = image.resize((columns * side, rows * side), normalizer.filter)
             for out, (row, column) in zip(pixels, np.ndindex(rows, columns), strict=False):
-                painter.draw(out, image.crop((column * side, row * side, (column + 1) * side, (row + 1) * side)))
-        painter.draw(pixels[-1], image)
+                normalizer.write(out, image.crop((column * side, row * side, (column + 1) * side, (row + 1) * side)))
+        normalizer.write(pixels[-1], image)
         return {"pixels": pixels}
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
@@ -89,7 +94,7 @@ class Idefics3(Preprocessor):
         return (rows, columns) if rows * columns > 1 else (0, 0)
 
 
-def scale(width: int, height: int, longest: int) -> tuple[int, int]:
+def fit_longest_edge(width: int, height: int, longest: int) -> tuple[int, int]:
     """The size with this longest edge, and the other one even."""
     wide = width >= height
     width, height = _with_longest(width, height, longest)

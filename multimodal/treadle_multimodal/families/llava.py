@@ -8,45 +8,45 @@ import numpy as np
 import PIL.Image
 
 from treadle_multimodal.families.settings import (
-    CLIP_COLOURS,
-    HALVES,
+    CLIP_MEAN_STD,
     LONGEST_EDGE,
-    Painter,
-    present,
+    STANDARD_MEAN_STD,
+    PixelNormalizer,
     read_settings,
-    reading_settings,
-    size,
-    token_named,
+    read_size,
+    settings_errors,
+    special_token,
+    without_nulls,
 )
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 if TYPE_CHECKING:
     from treadle_multimodal.image.picture import Picture
 
-LONGEST_STRIP = 64  # times its width
+MAX_ASPECT_RATIO = 64
 
 
 class Llava(Preprocessor):
     def __init__(self, read_json: ReadJson) -> None:
-        self.placeholder = token_named(read_json, "image_token", "<image>")
-        with reading_settings():
-            config, settings = present(read_json("config.json")), read_settings(read_json, "image_processor")
+        self.placeholder = special_token(read_json, "image_token", "<image>")
+        with settings_errors():
+            config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
             vision = config.get("vision_config", {})
             clip = vision.get("model_type", "clip_vision_model") == "clip_vision_model"
-            self._side = side = size(vision, "image_size", 224)
-            rows = (side // size(vision, "patch_size", 32 if clip else 16)) ** 2 + clip
+            self._side = side = read_size(vision, "image_size", 224)
+            rows = (side // read_size(vision, "patch_size", 32 if clip else 16)) ** 2 + clip
             rows -= config.get("vision_feature_select_strategy", "default") == "default"
 
             kind = str(settings.get("image_processor_type", "CLIP" if clip else "Siglip"))
-            colours = HALVES if kind.startswith("Siglip") else CLIP_COLOURS
+            colours = STANDARD_MEAN_STD if kind.startswith("Siglip") else CLIP_MEAN_STD
             settings = colours | {"resample": PIL.Image.Resampling.BICUBIC} | settings
-            self._painter = Painter(settings)
+            self._normalizer = PixelNormalizer(settings)
             self._padding = tuple(int(mean * 255) for mean in np.broadcast_to(settings["image_mean"], 3))
             self._always_pads = bool(kind.startswith("Llava") and settings.get("do_pad"))
             edges = settings.get("size", {"shortest_edge": side})
-            edges = present(edges) if isinstance(edges, dict) else {"shortest_edge": edges}
-            self._shortest = size(edges, "shortest_edge") if "shortest_edge" in edges else 0
-            self._stretched = size(edges, "width", side), size(edges, "height", side)
+            edges = without_nulls(edges) if isinstance(edges, dict) else {"shortest_edge": edges}
+            self._shortest = read_size(edges, "shortest_edge") if "shortest_edge" in edges else 0
+            self._stretched = read_size(edges, "width", side), read_size(edges, "height", side)
             if min(self._resized(1, 1)) < side:
                 raise ValueError("size is smaller than the tower's image_size")
         self._unpadded = Plan(self.placeholder * rows, (), "llava")
@@ -61,13 +61,15 @@ class Llava(Preprocessor):
         side, own = self._side, (picture.width, picture.height)
         image = picture.decode(at_least=self._resized(*own))
         if plan == self._padded:
-            image = _squared(image, self._padding)
+            image = _pad_to_square(image, self._padding)
             own = image.size
-        elif self._shortest and max(own) > LONGEST_STRIP * min(own):  # the whole of it, resized, would be huge
-            image = _middle(image, *(min(edge, LONGEST_STRIP * min(image.size)) for edge in image.size))
+        elif self._shortest and max(own) > MAX_ASPECT_RATIO * min(own):  # the whole of it, resized, would be huge
+            image = _center_crop(image, *(min(edge, MAX_ASPECT_RATIO * min(image.size)) for edge in image.size))
             own = image.size
         pixels = np.empty((1, 3, side, side), np.float32)
-        self._painter.draw(pixels[0], _middle(image.resize(self._resized(*own), self._painter.filter), side, side))
+        self._normalizer.write(
+            pixels[0], _center_crop(image.resize(self._resized(*own), self._normalizer.filter), side, side)
+        )
         return {"pixels": pixels}
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
@@ -77,12 +79,12 @@ class Llava(Preprocessor):
         return (self._shortest, longest) if width <= height else (longest, self._shortest)
 
 
-def _middle(image: PIL.Image.Image, width: int, height: int) -> PIL.Image.Image:
+def _center_crop(image: PIL.Image.Image, width: int, height: int) -> PIL.Image.Image:
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))
 
 
-def _squared(image: PIL.Image.Image, colour: tuple[int, ...]) -> PIL.Image.Image:
+def _pad_to_square(image: PIL.Image.Image, colour: tuple[int, ...]) -> PIL.Image.Image:
     image = image.reduce(-(-max(image.size) // LONGEST_EDGE))
     side = max(image.size)
     square = PIL.Image.new("RGB", (side, side), colour)

@@ -15,14 +15,14 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from treadle_multimodal.families.settings import (
-    CLIP_COLOURS,
-    HALVES,
-    Painter,
+    CLIP_MEAN_STD,
+    STANDARD_MEAN_STD,
+    PixelNormalizer,
     Settings,
-    present,
     read_settings,
-    reading_settings,
-    size,
+    read_size,
+    settings_errors,
+    without_nulls,
 )
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
@@ -35,34 +35,34 @@ IMAGE, VIDEO, OPENER, CLOSER = "<|image_pad|>", "<|video_pad|>", "<|vision_start
 PICTURE_TOKENS = {"low": 256, "auto": 2560}
 FRAME_TOKENS = {"low": 64, "auto": 768}
 VIDEO_TOKENS = {"low": 4096, "auto": 12288}
-MOST_FRAMES = 128
+MAX_FRAMES = 128
 
 
 @dataclass(frozen=True, slots=True)
 class TimedPlan(Plan):
-    """For a video whose rows are one run, so that only their positions tell the time."""
+    """A plan for a video with no timestamps in its text. `ticks` are its positions on the time axis."""
 
     ticks: tuple[int, ...] = ()
 
 
-class Sizer:
-    """One of the checkpoint's two sets of settings: for pictures, or for videos."""
+class SmartResizer:
+    """transformers' `smart_resize` under one set of settings: the checkpoint's for pictures, or for videos."""
 
-    def __init__(self, settings: Settings, cell: int, least: int, most: int) -> None:
-        self.cell, self.painter = cell, Painter({"resample": PIL.Image.Resampling.BICUBIC} | settings)
-        edges = present(settings.get("size")) | settings
-        self.least = size(edges, "min_pixels", edges.get("shortest_edge", least), most=1 << 40)
-        self.most = size(edges, "max_pixels", edges.get("longest_edge", most), most=1 << 40)
+    def __init__(self, settings: Settings, cell: int, minimum: int, maximum: int) -> None:
+        self.cell, self.normalizer = cell, PixelNormalizer({"resample": PIL.Image.Resampling.BICUBIC} | settings)
+        edges = without_nulls(settings.get("size")) | settings
+        self.minimum = read_size(edges, "min_pixels", edges.get("shortest_edge", minimum), maximum=1 << 40)
+        self.maximum = read_size(edges, "max_pixels", edges.get("longest_edge", maximum), maximum=1 << 40)
 
     def cells(self, width: int, height: int, limit: float, frames: int = 1) -> tuple[int, int]:
-        """Rows and columns, near the picture's own size. The settings' bounds are on the pixels of all `frames`."""
+        """Returns the rows and columns of merged patches. The settings bound the pixels of all `frames` together."""
         cell, area = self.cell, frames * height * width
         rows, columns = round(height / cell), round(width / cell)
-        if frames * rows * columns * cell**2 > self.most:
-            shrink = math.sqrt(area / self.most)
+        if frames * rows * columns * cell**2 > self.maximum:
+            shrink = math.sqrt(area / self.maximum)
             rows, columns = math.floor(height / shrink / cell), math.floor(width / shrink / cell)
-        elif frames * rows * columns * cell**2 < self.least:
-            grow = math.sqrt(self.least / area)
+        elif frames * rows * columns * cell**2 < self.minimum:
+            grow = math.sqrt(self.minimum / area)
             rows, columns = math.ceil(height * grow / cell), math.ceil(width * grow / cell)
         if max(rows, 1) * max(columns, 1) > limit:
             rows, columns = (int(min(math.sqrt(limit * ratio), limit)) for ratio in (height / width, width / height))
@@ -75,38 +75,38 @@ class Sizer:
         """`pixels` is float32 [frames, 3, height, width], normalized."""
         pixels = np.empty((count, 3, *self.pixels(plan)[::-1]), np.float32)
         for out, frame in zip(pixels, frames, strict=True):
-            self.painter.draw(out, frame)
+            self.normalizer.write(out, frame)
         return {"pixels": pixels}
 
 
 class Qwen2Vl(Preprocessor):
     placeholder, video_placeholder = IMAGE, VIDEO
-    _patch, _video_colours, _video_pixels = 14, CLIP_COLOURS, (128 * 28**2, 768 * 28**2)
+    _patch, _video_colours, _video_pixels = 14, CLIP_MEAN_STD, (128 * 28**2, 768 * 28**2)
 
     def __init__(self, read_json: ReadJson) -> None:
-        with reading_settings():
+        with settings_errors():
             config = read_json("config.json")
-            vision = present(config.get("vision_config"))
-            cell = size(vision, "patch_size", self._patch) * size(vision, "spatial_merge_size", 2)
-            self._pair = size(vision, "temporal_patch_size", 2)
+            vision = without_nulls(config.get("vision_config"))
+            cell = read_size(vision, "patch_size", self._patch) * read_size(vision, "spatial_merge_size", 2)
+            self._temporal_patch_size = read_size(vision, "temporal_patch_size", 2)
             timed = config.get("model_type") == "qwen2_5_vl"
-            self._ticks_a_second = float(vision.get("tokens_per_second", 4)) if timed else None
-            stills, videos = (read_settings(read_json, part) for part in ("image_processor", "video_processor"))
-            self._stills = Sizer(CLIP_COLOURS | stills, cell, 56**2, 1280 * 28**2)
-            self._videos = Sizer(self._video_colours | videos, cell, *self._video_pixels)
+            self._tokens_per_second = float(vision.get("tokens_per_second", 4)) if timed else None
+            images, videos = (read_settings(read_json, part) for part in ("image_processor", "video_processor"))
+            self._images = SmartResizer(CLIP_MEAN_STD | images, cell, 56**2, 1280 * 28**2)
+            self._videos = SmartResizer(self._video_colours | videos, cell, *self._video_pixels)
             self.fps = float(videos.get("fps", 2))
-            self.most_frames = min(size(videos, "max_frames", MOST_FRAMES, most=1 << 20), MOST_FRAMES)
+            self.most_frames = min(read_size(videos, "max_frames", MAX_FRAMES, maximum=1 << 20), MAX_FRAMES)
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         limit = min(PICTURE_TOKENS.get(detail, math.inf), budget or math.inf)
-        rows, columns = self._stills.cells(picture.width, picture.height, limit)
+        rows, columns = self._images.cells(picture.width, picture.height, limit)
         return Plan(IMAGE * (rows * columns), (1, rows, columns), "qwen")
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
-        return self._stills.tensors([picture.decode(at_least=self._stills.pixels(plan))], 1, plan)
+        return self._images.tensors([picture.decode(at_least=self._images.pixels(plan))], 1, plan)
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
-        pairs = -(-len(clip.times) // self._pair)
+        pairs = -(-len(clip.times) // self._temporal_patch_size)
         rows, columns = self._videos.cells(clip.width, clip.height, _frame_limit(detail, budget, pairs))
         text = VIDEO * (pairs * rows * columns)
         return TimedPlan(text, (pairs, rows, columns), "qwen video", ticks=self._ticks(clip, pairs))
@@ -115,7 +115,7 @@ class Qwen2Vl(Preprocessor):
         return self._videos.tensors(clip.frames(at_least=self._videos.pixels(plan)), len(clip.times), plan)
 
     def rope_positions(self, length: int, placed: Sequence[tuple[Plan, Sequence[int]]]) -> NDArray[np.int32] | None:
-        """Text counts on along all three axes, from just past the highest position before it."""
+        """Returns [length, 3] positions. Text advances on all three axes, from past the highest position before it."""
         if not placed:
             return None
         positions, done, following = np.empty((length, 3), np.int32), 0, 0
@@ -131,26 +131,31 @@ class Qwen2Vl(Preprocessor):
         return positions
 
     def _ticks(self, clip: Clip, pairs: int) -> tuple[int, ...]:
-        if self._ticks_a_second is None:
+        if self._tokens_per_second is None:
             return tuple(range(pairs))
         times, gaps = np.asarray(clip.times), np.diff(clip.times)
         if len(gaps) and gaps.max() > 2.01 * gaps.min():  # more than rounding to whole frames explains
-            ticks = (times[:: self._pair] - times[0]) * self._ticks_a_second
+            ticks = (times[:: self._temporal_patch_size] - times[0]) * self._tokens_per_second
         else:  # in float32, as transformers does, since the result is rounded down
-            step = np.float32(self._pair * clip.duration / len(times)) * np.float32(self._ticks_a_second)
+            step = np.float32(self._temporal_patch_size * clip.duration / len(times)) * np.float32(
+                self._tokens_per_second
+            )
             ticks = np.arange(pairs, dtype=np.float32) * step
         return tuple(map(int, ticks))
 
 
 class Qwen3Vl(Qwen2Vl):
-    """Each pair of frames stands like a picture, after its time in words."""
+    """Writes each pair of frames like a picture, after a timestamp in text."""
 
     video_placeholder = OPENER + VIDEO + CLOSER
-    _patch, _video_colours, _video_pixels = 16, HALVES, (128 * 32**2, 768 * 32**2)
+    _patch, _video_colours, _video_pixels = 16, STANDARD_MEAN_STD, (128 * 32**2, 768 * 32**2)
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
-        times = [*clip.times, *[clip.times[-1]] * (-len(clip.times) % self._pair)]
-        middles = [(times[first] + times[first + self._pair - 1]) / 2 for first in range(0, len(times), self._pair)]
+        times = [*clip.times, *[clip.times[-1]] * (-len(clip.times) % self._temporal_patch_size)]
+        middles = [
+            (times[first] + times[first + self._temporal_patch_size - 1]) / 2
+            for first in range(0, len(times), self._temporal_patch_size)
+        ]
         grow = max(self._videos.cell / min(clip.width, clip.height), 1)
         width, height = int(clip.width * grow), int(clip.height * grow)
         rows, columns = self._videos.cells(width, height, _frame_limit(detail, budget, len(middles)), len(times))

@@ -1,4 +1,4 @@
-"""A checkpoint's settings for media, which are outside input, and the steps that every family takes alike."""
+"""Validates a checkpoint's preprocessor settings, and resizes and normalizes pictures by them."""
 
 from __future__ import annotations
 
@@ -16,32 +16,33 @@ from treadle_types.errors import ModelError
 Settings = dict[str, Any]
 
 LONGEST_EDGE = 4096
-HALVES: Settings = {"image_mean": 0.5, "image_std": 0.5}
-CLIP_COLOURS: Settings = {
+STANDARD_MEAN_STD: Settings = {"image_mean": 0.5, "image_std": 0.5}
+CLIP_MEAN_STD: Settings = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
 
 
 def read_settings(read_json: ReadJson, part: str) -> Settings:
-    """transformers 5 nests each part in the processor's file; earlier versions gave it a file of its own."""
+    """Reads one part's settings: from processor_config.json in transformers 5, or else from the part's own file."""
     own = read_json("video_preprocessor_config.json") if part == "video_processor" else {}
-    return present(read_json("processor_config.json").get(part) or own or read_json("preprocessor_config.json"))
+    return without_nulls(read_json("processor_config.json").get(part) or own or read_json("preprocessor_config.json"))
 
 
-def present(settings: Settings | None) -> Settings:
-    """A null stands for the default."""
+def without_nulls(settings: Settings | None) -> Settings:
+    """Drops null settings, so that their defaults apply."""
     return {key: value for key, value in (settings or {}).items() if value is not None}
 
 
-def size(settings: Settings, key: str, default: Any = None, most: int = LONGEST_EDGE) -> int:
+def read_size(settings: Settings, key: str, default: Any = None, maximum: int = LONGEST_EDGE) -> int:
+    """Reads a positive integer setting. Raises ValueError if it is missing or out of range."""
     value = settings.get(key, default)
-    if type(value) is not int or not 0 < value <= most:
-        raise ValueError(f"{key} must be from 1 to {most}, not {value!r:.40}")
+    if type(value) is not int or not 0 < value <= maximum:
+        raise ValueError(f"{key} must be from 1 to {maximum}, not {value!r:.40}")
     return value
 
 
-def token_named(read_json: ReadJson, name: str, default: str) -> str:
+def special_token(read_json: ReadJson, name: str, default: str) -> str:
     """The text of a token that the tokenizer or the processor names, such as `image_token`."""
     tokenizer = read_json("tokenizer_config.json")
     for source in (tokenizer, tokenizer.get("extra_special_tokens"), read_json("processor_config.json")):
@@ -52,15 +53,16 @@ def token_named(read_json: ReadJson, name: str, default: str) -> str:
 
 
 @contextlib.contextmanager
-def reading_settings() -> Iterator[None]:
+def settings_errors() -> Iterator[None]:
+    """Turns errors from unusable settings into `ModelError`."""
     try:
         yield
     except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
         raise ModelError(f"the checkpoint's media settings are unusable: {error}") from error
 
 
-class Painter:
-    """Resizes with the checkpoint's filter, and turns bytes into the values that its model was trained on."""
+class PixelNormalizer:
+    """Resizes with the checkpoint's filter, and rescales and normalizes pixels as in training."""
 
     def __init__(self, settings: Settings) -> None:
         self.filter = PIL.Image.Resampling(settings["resample"])
@@ -71,12 +73,12 @@ class Painter:
             if settings.get("do_normalize", True):
                 levels -= np.reshape(settings["image_mean"], (-1, 1))
                 levels /= np.reshape(settings["image_std"], (-1, 1))
-            self._levels = levels.astype(np.float32)
+            self._levels = levels.astype(np.float32)  # [3, 256]: a lookup table for each channel
         if not np.isfinite(self._levels).all():
             raise ValueError("image_mean and image_std give values that are not finite")
 
-    def draw(self, out: NDArray[np.float32], image: PIL.Image.Image) -> None:
-        """Stretches the image over `out`, which is [3, height, width]."""
+    def write(self, out: NDArray[np.float32], image: PIL.Image.Image) -> None:
+        """Resizes and normalizes the image into `out`, which is [3, height, width]."""
         pixels = np.asarray(image.resize((out.shape[2], out.shape[1]), self.filter))
         for channel, levels in enumerate(self._levels):
             levels.take(pixels[..., channel], out=out[channel], mode="clip")

@@ -8,8 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle_multimodal.families.idefics3 import DEFAULTS, Idefics3, scale
-from treadle_multimodal.families.settings import LONGEST_EDGE, Painter, read_settings, reading_settings, size
+from treadle_multimodal.families.idefics3 import DEFAULTS, Idefics3, fit_longest_edge
+from treadle_multimodal.families.settings import (
+    LONGEST_EDGE,
+    PixelNormalizer,
+    read_settings,
+    read_size,
+    settings_errors,
+)
 from treadle_multimodal.preprocess import Plan, ReadJson, Tensors
 
 if TYPE_CHECKING:
@@ -28,28 +34,28 @@ class SmolVlm(Idefics3):
 
     def __init__(self, read_json: ReadJson) -> None:
         super().__init__(read_json)
-        with reading_settings():
+        with settings_errors():
             settings = read_settings(read_json, "video_processor")
             sampling = settings.get("video_sampling", {})
             self.fps = float(sampling.get("fps", settings.get("fps", 1)))
-            self.most_frames = size(sampling, "max_frames", settings.get("num_frames", 64))
+            self.most_frames = read_size(sampling, "max_frames", settings.get("num_frames", 64))
             edges = settings.get("size") or sampling.get("video_size", {})
-            self._frame_edge = min(size(edges, "longest_edge", self._longest, most=1 << 20), LONGEST_EDGE)
-            self._frame_painter = Painter(DEFAULTS | settings)
+            self._frame_edge = min(read_size(edges, "longest_edge", self._longest, maximum=1 << 20), LONGEST_EDGE)
+            self._frame_normalizer = PixelNormalizer(DEFAULTS | settings)
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
         count, duration = in_words(len(clip.times)), timedelta(seconds=int(clip.duration))
         text = f"You are provided the following series of {count} frames from a {duration} [H:MM:SS] video.\n"
         for minutes, seconds in (divmod(int(time), 60) for time in clip.times):
-            text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._whole}"
-        grid = len(clip.times), *scale(clip.width, clip.height, self._frame_edge)
+            text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._global_image_text}"
+        grid = len(clip.times), *fit_longest_edge(clip.width, clip.height, self._frame_edge)
         return Plan(text + "\n\n", grid, "smolvlm video", self.placeholder)
 
     def video_tensors(self, clip: Clip, plan: Plan) -> Tensors:
-        (count, width, height), painter = plan.grid, self._frame_painter
+        (count, width, height), normalizer = plan.grid, self._frame_normalizer
         pixels = np.empty((count, 3, self._tile, self._tile), np.float32)
         for out, frame in zip(pixels, clip.frames(at_least=(width, height)), strict=True):
-            painter.draw(out, frame.resize((width, height), painter.filter))
+            normalizer.write(out, frame.resize((width, height), normalizer.filter))
         return {"pixels": pixels}
 
 

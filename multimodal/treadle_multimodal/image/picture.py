@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from treadle_multimodal.image.pixels import orientation, to_rgb
 from treadle_multimodal.io.content import Content
-from treadle_multimodal.io.isolation import decoded
-from treadle_multimodal.io.memo import survey
-from treadle_multimodal.io.policy import TRUSTING, MediaPolicy, one_line
+from treadle_multimodal.io.isolation import run_decoder
+from treadle_multimodal.io.memo import cached_probe
+from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy, one_line
 from treadle_types.errors import MediaError
 
 Size = tuple[int, int]  # width, height
@@ -38,11 +38,11 @@ FORMATS = {
     "AVIF": (rb"....ftyp(avi[fs]|m[is]f1.{4,16}avi[fs])", "PIL.AvifImagePlugin"),
     "HEIF": (rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", "pi_heif.HeifImagePlugin"),
 }
-PAGED = ("TIFF", "HEIF")
+MULTI_PAGE_FORMATS = ("TIFF", "HEIF")
 SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag and its flags
 RESOLUTIONS = 282, 283  # TIFF tags
-LARGE = 4_000_000  # pixels; a smaller picture gains little by shortcuts, so it keeps transformers' exact values
-NEARLY = 0.95  # of the size asked for will do: half a phone's 4,032 pixels is just short of a usual 2,048
+FAST_DECODE_MIN_PIXELS = 4_000_000  # a smaller picture gains little, so it keeps transformers' exact values
+SIZE_TOLERANCE = 0.95  # of the requested size: half a phone's 4,032 pixels is just short of the usual 2,048
 
 
 @dataclass(frozen=True)
@@ -53,30 +53,35 @@ class Picture:
     frame: int
     width: int
     height: int
-    policy: MediaPolicy = field(default=TRUSTING, repr=False)
+    policy: MediaPolicy = field(default=DEFAULT_POLICY, repr=False)
 
     def decode(self, at_least: Size | None = None) -> PIL.Image.Image:
-        """Upright RGB. A caller that will resize it says to what, and may be given a smaller picture, sooner."""
+        """Decodes to upright RGB. With `at_least`, a large picture may be decoded faster, down to about that size."""
         shrink = 1.0
-        if at_least and self.width * self.height > LARGE:
-            shrink = min(self.width / at_least[0], self.height / at_least[1]) / NEARLY
-        (pixels,) = decoded(self.policy, self.content.name, _pixels, self.content, self.frame, max(int(shrink), 1))
+        if at_least and self.width * self.height > FAST_DECODE_MIN_PIXELS:
+            shrink = min(self.width / at_least[0], self.height / at_least[1]) / SIZE_TOLERANCE
+        (pixels,) = run_decoder(
+            self.policy, self.content.name, _decode_pixels, self.content, self.frame, max(int(shrink), 1)
+        )
         return PIL.Image.fromarray(pixels)
 
 
 def picture_format(data: bytes) -> str | None:
+    """Returns Pillow's name for the format that the bytes start with, or None."""
     return next((name for name, (signature, _) in FORMATS.items() if re.match(signature, data[:64], re.DOTALL)), None)
 
 
 def read_pictures(content: Content, policy: MediaPolicy) -> list[Picture]:
-    """Nothing for an animation."""
+    """Reads the size of each page of a picture file. Returns an empty list for an animation."""
     return [
-        Picture(content, frame, width, height, policy) for frame, width, height in survey(_headers, content, policy)
+        Picture(content, frame, width, height, policy)
+        for frame, width, height in cached_probe(_read_sizes, content, policy)
     ]
 
 
 @contextlib.contextmanager
-def opened(content: Content) -> Iterator[PIL.Image.Image]:
+def open_image(content: Content) -> Iterator[PIL.Image.Image]:
+    """Opens a picture with Pillow, and turns any error of its decoder into a `MediaError`."""
     if (kind := picture_format(content.data)) is None:
         raise MediaError(f"{content.name} is not a picture of a known format")
     importlib.import_module(FORMATS[kind][1])
@@ -91,12 +96,12 @@ def opened(content: Content) -> Iterator[PIL.Image.Image]:
         raise MediaError(f"{content.name} is a damaged or truncated {kind} file: {one_line(error)}") from error
 
 
-def _pixels(content: Content, frame: int, shrink: int) -> Iterator[NDArray[Any]]:
-    with opened(content) as image:
+def _decode_pixels(content: Content, frame: int, shrink: int) -> Iterator[NDArray[Any]]:
+    with open_image(content) as image:
         if frame != image.tell():
             image.seek(frame)
         width, height = image.size
-        # Pillow has a lower limit of its own, for the whole process. It yields only to a picture that passed ours.
+        # Pillow has a lower limit of its own, for the whole process. This picture has passed the policy's.
         if width * height > (PIL.Image.MAX_IMAGE_PIXELS or float("inf")):
             PIL.Image.MAX_IMAGE_PIXELS = width * height
         if shrink > 1 and image.format in ("JPEG", "MPO"):
@@ -109,15 +114,15 @@ def _pixels(content: Content, frame: int, shrink: int) -> Iterator[NDArray[Any]]
         yield np.asarray(upright.reduce(shrink // 2) if shrink >= 4 else upright)
 
 
-def _headers(content: Content, policy: MediaPolicy) -> Iterator[tuple[int, int, int]]:
-    with opened(content) as image:
-        for frame in _frames(image, content.name, policy):
+def _read_sizes(content: Content, policy: MediaPolicy) -> Iterator[tuple[int, int, int]]:
+    with open_image(content) as image:
+        for frame in _seek_pages(image, content.name, policy):
             yield frame, *upright_size(image, content, policy)
 
 
-def _frames(image: PIL.Image.Image, name: str, policy: MediaPolicy) -> Iterator[int]:
+def _seek_pages(image: PIL.Image.Image, name: str, policy: MediaPolicy) -> Iterator[int]:
     """Moves `image` to each page in turn."""
-    if image.format not in PAGED:
+    if image.format not in MULTI_PAGE_FORMATS:
         # A phone's JPEG may hold previews and depth maps (MPO); its first frame is the photo.
         if image.format == "MPO" or not getattr(image, "is_animated", False):
             yield 0
@@ -141,6 +146,7 @@ def _is_fax(image: PIL.Image.Image) -> bool:
 
 
 def upright_size(image: PIL.Image.Image, content: Content, policy: MediaPolicy) -> Size:
+    """Returns the size after EXIF rotation, checked against the policy's limit."""
     width, height = image.width, image.height * (2 if _is_fax(image) else 1)
     policy.check_pixels(width, height, content.name)
     if image.format == "TIFF":  # its reader gives the upright size already

@@ -1,4 +1,4 @@
-"""From any pixel layout to what a person sees: upright 8-bit RGB, with nothing transparent."""
+"""Converts any pixel format to upright, opaque 8-bit RGB."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from treadle_types.errors import MediaError
 ORIENTATION = 0x0112
 BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # TIFF
 LIGHT, DARK = 225, 70  # levels of grey that cannot be made out on white, and on black
-UPRIGHT = {
+EXIF_TRANSPOSES = {
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
     3: PIL.Image.Transpose.ROTATE_180,
     4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,10 +36,11 @@ def orientation(image: PIL.Image.Image) -> int:
 
 
 def to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Applies the EXIF orientation, flattens transparency and converts to 8-bit RGB."""
     image.load()  # before the orientation is read: a TIFF is turned as it loads
-    turn = UPRIGHT.get(orientation(image))
+    turn = EXIF_TRANSPOSES.get(orientation(image))
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _from_deep_gray(image)
+        image = _from_high_depth_gray(image)
     if image.mode == "CMYK":
         image = _from_cmyk(image)
     if image.has_transparency_data:
@@ -52,7 +53,7 @@ def to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _background(layer: PIL.Image.Image) -> str:
-    """White, unless shapes would be lost on it, as the letters of a logo that was made for a dark page are."""
+    """Chooses the colour behind transparent pixels: white, unless light shapes would vanish on it."""
     step = max(layer.size) // 2048 + 1
     opacity, grey = (np.asarray(part)[::step, ::step] for part in (layer.getchannel("A"), layer.convert("L")))
     is_drawn = opacity > opacity.max() // 2
@@ -63,8 +64,8 @@ def _background(layer: PIL.Image.Image) -> str:
     return "grey" if (outline <= DARK).mean() > 0.05 else "black"
 
 
-def to_file(source: Any, name: str, policy: MediaPolicy) -> bytes:
-    """A PIL image or an array as an uncompressed file, so that everything downstream deals in bytes."""
+def image_to_bmp(source: Any, name: str, policy: MediaPolicy) -> bytes:
+    """Saves a PIL image or an array as an uncompressed BMP, so that later steps handle only bytes."""
     image = source if isinstance(source, PIL.Image.Image) else _from_array(np.asarray(source), name, policy)
     policy.check_pixels(*image.size, name)
     if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -82,10 +83,10 @@ def _from_array(array: NDArray[Any], name: str, policy: MediaPolicy) -> PIL.Imag
     if array.dtype.kind not in "buif" or array.ndim not in (2, 3) or array.shape[2:] not in ((), (2,), (3,), (4,)):
         raise MediaError(f"{name} is {array.dtype}{list(array.shape)}; a picture is numbers, [height, width, 1 to 4]")
     policy.check_pixels(array.shape[1], array.shape[0], name)
-    return PIL.Image.fromarray(array if array.dtype == np.uint8 else _to_bytes(array, _white(array)))
+    return PIL.Image.fromarray(array if array.dtype == np.uint8 else _to_uint8(array, _white_level(array)))
 
 
-def _white(values: NDArray[Any]) -> int:
+def _white_level(values: NDArray[Any]) -> int:
     """The value of white. Types that do not fix it get the smallest usual range that holds their values."""
     if values.dtype.kind == "u" and values.dtype.itemsize == 2:
         return 65535
@@ -97,16 +98,16 @@ def _white(values: NDArray[Any]) -> int:
     return next(white for white in (255, 65535, 2**31 - 1, 2**32 - 1) if high < white + 1)
 
 
-def _to_bytes(values: NDArray[Any], white: int) -> NDArray[np.uint8]:
+def _to_uint8(values: NDArray[Any], white: int) -> NDArray[np.uint8]:
     scaled = values.astype(np.float32)
     scaled *= 255 / white
     return np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
 
 
-def _from_deep_gray(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+def _from_high_depth_gray(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Scales grey levels to 8 bits. Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    gray = _to_bytes(values, 4095 if tags.get(BITS_PER_SAMPLE) == (12,) else _white(values))
+    gray = _to_uint8(values, 4095 if tags.get(BITS_PER_SAMPLE) == (12,) else _white_level(values))
     if tags.get(PHOTOMETRIC) == WHITE_IS_ZERO:
         gray = 255 - gray
     if "transparency" in image.info:

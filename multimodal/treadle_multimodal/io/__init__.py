@@ -1,1 +1,1 @@
-"""Getting a file's bytes under a policy, and decoding them in a subprocess."""
+"""File contents, the policy that limits them, downloads, and running decoders in a subprocess."""

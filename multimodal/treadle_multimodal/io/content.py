@@ -12,19 +12,20 @@ from typing import BinaryIO, cast
 from treadle_multimodal.io.policy import one_line
 from treadle_types.errors import MediaError
 
-LONG = 64 << 20  # bytes of a local file, above which it is hashed again only if its stamp has changed
+DIGEST_CACHE_MIN_BYTES = 64 << 20  # a larger local file is hashed again only if its stamp has changed
 
 
 @dataclass(frozen=True)
 class Content:
-    """A file's bytes, or the place of a local file that has not been read."""
+    """A file's bytes, or the path of a local file that has not been read."""
 
     name: str  # how errors refer to it
     data: bytes = field(default=b"", repr=False)
     path: Path | None = None
-    stamp: tuple[int, ...] = ()  # of that file, which must not change between its hash and its decoding
+    stamp: tuple[int, ...] = ()  # `file_stamp(path)`, to detect a change between hashing and decoding
 
     def open(self) -> BinaryIO:
+        """Opens the bytes for reading. Raises `MediaError` if a local file has changed since it was located."""
         if self.path is None:
             return io.BytesIO(self.data)
         try:
@@ -48,7 +49,7 @@ class Content:
         """The SHA-256 of the whole file."""
         if self.path is None:
             return hashlib.sha256(self.data).hexdigest()
-        return _remembered_digest(self) if self.size > LONG else _digest(self)
+        return _cached_digest(self) if self.size > DIGEST_CACHE_MIN_BYTES else _digest(self)
 
 
 def _digest(content: Content) -> str:
@@ -56,9 +57,10 @@ def _digest(content: Content) -> str:
         return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
 
 
-_remembered_digest = lru_cache(maxsize=256)(_digest)
+_cached_digest = lru_cache(maxsize=256)(_digest)
 
 
 def file_stamp(path: Path) -> tuple[int, ...]:
+    """Returns values that change when the file does. The first is its size."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino  # `cp -p` keeps the mtime

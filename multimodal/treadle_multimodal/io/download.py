@@ -28,6 +28,7 @@ def resolve(host: str, port: int) -> list[str]:
 
 
 def is_public(text: str) -> bool:
+    """Whether an IP address is globally routable, looking through IPv4 addresses embedded in IPv6."""
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv6Address):
         carried = ipaddress.IPv4Address(address.packed[-4:]) if address in NAT64 else None
@@ -39,25 +40,26 @@ def is_public(text: str) -> bool:
 
 
 def download(url: str, name: str, policy: MediaPolicy) -> bytes:
+    """Returns a URL's body. Raises `MediaError`, which calls the file `name`, on a failure or a broken limit."""
     if urlsplit(url).username is not None:
         raise MediaError(f"cannot fetch {name}: a URL with a user name or password is not supported")
     transport = _Transport(name, policy)
-    watchdog = threading.Timer(policy.timeout, transport.cut)  # a socket's own timeout restarts with every byte
+    watchdog = threading.Timer(policy.timeout, transport.abort)  # a socket's own timeout restarts with every byte
     watchdog.daemon = True
     watchdog.start()
     try:
         data = _get(url, transport)
     except (OSError, http.client.HTTPException) as error:
         transport.time_left()
-        raise MediaError(f"cannot fetch {name}: {_cause(error)}") from error
+        raise MediaError(f"cannot fetch {name}: {_describe_error(error)}") from error
     finally:
         watchdog.cancel()
-        transport.cut()
+        transport.abort()
     transport.time_left()  # a body of no stated length that was cut off looks whole
     return data
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, urllib.error.HTTPError):
         error.close()
         return f"the server answered {error.code}"
@@ -99,6 +101,8 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 
 
 class _Transport(urllib.request.AbstractHTTPHandler):
+    """Opens one download's connections, checking each address and enforcing one deadline over all of them."""
+
     def __init__(self, name: str, policy: MediaPolicy) -> None:
         super().__init__()
         self.name, self.policy = name, policy
@@ -118,14 +122,14 @@ class _Transport(urllib.request.AbstractHTTPHandler):
             raise MediaError(f"cannot fetch {self.name}: it took over the limit of {self.policy.timeout:g} s")
         return left
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         with contextlib.suppress(IndexError):  # the watchdog and the caller may both be here
             while True:
                 with self._sockets.pop() as connection, contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
 
     def watch(self, connection: socket.socket) -> None:
-        """Keeps a duplicate for `cut`, as TLS and the response take the original over."""
+        """Keeps a duplicate of the socket for `abort`, since TLS and the response take over the original."""
         self._sockets.append(socket.fromfd(connection.fileno(), connection.family, connection.type))
 
     def connect(self, host: str, port: int) -> socket.socket:
@@ -158,7 +162,7 @@ class _HTTPConnection(http.client.HTTPConnection):
 
 
 class _HTTPSConnection(http.client.HTTPSConnection):
-    """The same over TLS. The certificate is checked against the name."""
+    """Connects over TLS to an address that was checked. The certificate is verified against the host name."""
 
     def __init__(self, host: str, *, transport: _Transport, **_: Any) -> None:
         self._transport, self._tls, self._is_proxied = transport, ssl.create_default_context(), False

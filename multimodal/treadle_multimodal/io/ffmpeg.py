@@ -1,4 +1,4 @@
-"""Opens a recording with FFmpeg, which reads most formats as far as they go and says nothing of what is missing."""
+"""Opens audio and video with FFmpeg, and detects truncation, which FFmpeg does not report."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import one_line
 from treadle_types.errors import MediaError
 
-SLACK = 0.3  # seconds by which codecs' delays and rounding make honest clocks disagree
+DURATION_TOLERANCE = 0.3  # seconds by which codec delay and rounding can shift a valid file's duration
 UNKNOWN_SIZES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # as written by programs that cannot seek
-MOST_BOXES = 1 << 17  # of an MP4 file that are looked at: a day of two-second fragments
-ASF_MARK = b"\x30\x26\xb2\x75"  # WMA and WMV
-MOST_GAPS = 1 << 16
-TRANSPORT_PACKETS = (188, 0), (192, 4), (204, 0)  # of the kinds of MPEG-TS: the bytes, and the place of the first mark
+MAX_MP4_BOXES = 1 << 17  # enough for a day of two-second fragments
+ASF_SIGNATURE = b"\x30\x26\xb2\x75"  # WMA and WMV
+MAX_DEMUX_RETRIES = 1 << 16
+TRANSPORT_PACKETS = (188, 0), (192, 4), (204, 0)  # MPEG-TS variants: packet size, offset of the sync byte
 
 # The first bytes of audio files, and of containers that may hold video. FFmpeg knows other formats too.
 AUDIO_SIGNATURE = rb"(RIFF|RF64)....WAVE|FORM....AIF|fLaC|ID3|#!AMR|caff|\.snd|\xff[\xe2\xe3\xf0-\xf3\xf8-\xfb]"
@@ -30,14 +30,14 @@ Pieces = list[range | bytes]  # ranges of a file, and bytes to go between them
 
 
 @contextlib.contextmanager
-def opened(content: Content, pieces: Pieces | None = None) -> Iterator[Any]:
-    """With `pieces`, FFmpeg reads those in place of the whole file."""
+def open_container(content: Content, pieces: Pieces | None = None) -> Iterator[Any]:
+    """Opens a PyAV container. With `pieces`, FFmpeg reads those in place of the whole file."""
     import av
 
     try:
         with content.open() as file:
-            _check_whole(content, file)
-            view = _Spliced(file, pieces or [range(content.size)])
+            _check_not_truncated(content, file)
+            view = _SplicedFile(file, pieces or [range(content.size)])
             # A playlist must not make FFmpeg open other files or addresses, nor a name decide the format.
             options = {"protocol_whitelist": "none"}
             with av.open(view, "r", options=options, metadata_errors="ignore") as container:
@@ -47,17 +47,17 @@ def opened(content: Content, pieces: Pieces | None = None) -> Iterator[Any]:
         raise MediaError(f"{content.name} is {cause}") from error
 
 
-def demuxed(container: Any, *streams: Any) -> Iterator[Any]:
-    """The packets. FFmpeg asks to be called again after each stretch of a transport stream in which it finds none."""
-    for _ in range(MOST_GAPS):
+def demux(container: Any, *streams: Any) -> Iterator[Any]:
+    """Yields packets, retrying whenever FFmpeg finds none in a stretch of a transport stream."""
+    for _ in range(MAX_DEMUX_RETRIES):
         with contextlib.suppress(BlockingIOError):
             yield from container.demux(*streams)
             return
     yield from container.demux(*streams)
 
 
-class _Spliced:
-    """Pieces that read as one file, which has no name."""
+class _SplicedFile:
+    """A nameless file object that reads a list of pieces as one file."""
 
     def __init__(self, file: BinaryIO, pieces: Pieces) -> None:
         self._file, self._pieces, self._at = file, pieces, 0
@@ -85,7 +85,7 @@ class _Spliced:
         return at
 
 
-def _check_whole(content: Content, file: BinaryIO) -> None:
+def _check_not_truncated(content: Content, file: BinaryIO) -> None:
     name, size, head = content.name, content.size, content.head.ljust(32, b"\0")
     if head.startswith(b"OggS"):
         file.seek(max(0, size - 65536))
@@ -99,19 +99,19 @@ def _check_whole(content: Content, file: BinaryIO) -> None:
             if file.read(1) in b"G":  # and not a recorder's padding
                 raise MediaError(f"{name} is truncated: it ends in the middle of a packet")
     if (stated := _mp4_size(file) if head[4:8] == b"ftyp" else _matroska_size(head)) <= size:
-        stated = header_size(head)
+        stated = declared_size(head)
         if stated <= size + 64 or any(stated in sizes for sizes in UNKNOWN_SIZES):  # some count the header twice
             return
     raise MediaError(f"{name} is truncated: it has {size:,} of its {stated:,} bytes")
 
 
-def header_size(head: bytes) -> int:
-    """The bytes that the file says it has, or 0."""
+def declared_size(head: bytes) -> int:
+    """Returns the file size that the header declares, or 0."""
     if head[:4] + head[8:11] in (b"RIFFWAV", b"RIFFAVI", b"FORMAIF"):
         layout, at = "<I" if head.startswith(b"RIFF") else ">I", 4
     elif head.startswith((b"RF64", b"riff")):  # the two kinds of WAV that can pass 4 GiB
         layout, at = "<q", 20 if head.startswith(b"RF64") else 16
-    elif head.startswith(ASF_MARK) and (at := head[:-48].find(b"\xa1\xdc\xab\x8c")) > 0:
+    elif head.startswith(ASF_SIGNATURE) and (at := head[:-48].find(b"\xa1\xdc\xab\x8c")) > 0:
         layout, at = "<q", at + 40
     elif head.startswith(b"caff") and (at := head[:-12].find(b"data")) > 0:
         layout, at = ">q", at + 4
@@ -123,7 +123,7 @@ def header_size(head: bytes) -> int:
 
 
 def _matroska_size(head: bytes) -> int:
-    """0 for another format, or for a live recording, which could not know."""
+    """Returns the size that a Matroska header declares; 0 for a live recording or another format."""
     if not (found := re.match(rb"\x1a\x45\xdf\xa3.{1,64}?\x18\x53\x80\x67(.{8})", head, re.DOTALL)):
         return 0
     length = min(9 - found[1][0].bit_length(), 8)  # a number's leading zeros count its bytes
@@ -135,7 +135,7 @@ def _matroska_size(head: bytes) -> int:
 def _mp4_size(file: BinaryIO) -> int:
     """Where the last box of frames or of their index ends. Cameras append data of their own after it."""
     end = needed = 0
-    for _ in range(MOST_BOXES):
+    for _ in range(MAX_MP4_BOXES):
         file.seek(end)
         size, kind, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
         if not 8 <= (size := long_size if size == 1 else size) < 1 << 42 or not kind.isalnum():

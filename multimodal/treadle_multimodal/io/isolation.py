@@ -1,7 +1,7 @@
-"""Runs decoders where a hang or a crash on outside input costs one request and not the server.
+"""Runs decoders in subprocesses, so that a hang or a crash costs one request and not the server.
 
-A worker is sent a pickled call, which is ours, and answers in JSON and raw arrays, because what has read outside input
-is not trusted.
+A call is sent as a pickle. Results come back as JSON and raw arrays, never as pickles, because a process that has
+parsed untrusted input may be compromised.
 """
 
 from __future__ import annotations
@@ -21,39 +21,42 @@ from treadle_multimodal.io.policy import MediaPolicy, one_line
 from treadle_types.errors import MediaError
 from treadle_types.system.children import Child, answer_channel
 
-KEPT_IDLE = 4
+MAX_IDLE_WORKERS = 4
 START_SECONDS = 60.0
 
-_idle: list[_Worker] = []
+_idle: list[_DecoderProcess] = []
 
 
-def decoded(policy: MediaPolicy, name: str, decoder: Callable[..., Iterable[Any]], *args: Any) -> Iterator[Any]:
-    """What `decoder(*args)` yields, as it is asked for. That is a module's function, and yields JSON data or arrays."""
+def run_decoder(policy: MediaPolicy, name: str, decoder: Callable[..., Iterable[Any]], *args: Any) -> Iterator[Any]:
+    """Lazily yields the items of `decoder(*args)`, from a subprocess if the policy is `isolated`.
+
+    `decoder` must be a module-level function that yields JSON data or arrays. `name` is the file's name in errors.
+    """
     if not policy.isolated:
         yield from decoder(*args)
         return
-    worker = _take()
+    worker = _acquire_worker()
     try:
         yield from worker.run(policy, name, decoder, args)
     finally:
-        if worker.is_free and len(_idle) < KEPT_IDLE:
+        if worker.is_free and len(_idle) < MAX_IDLE_WORKERS:
             _idle.append(worker)
         else:
             worker.stop()
 
 
-def _take() -> _Worker:
+def _acquire_worker() -> _DecoderProcess:
     while True:
         try:
             worker = _idle.pop()
         except IndexError:
-            return _Worker()
+            return _DecoderProcess()
         if worker.process.poll() is None:
             return worker
         worker.stop()
 
 
-class _Worker(Child):
+class _DecoderProcess(Child):
     def __init__(self) -> None:
         super().__init__(__name__)
         self.is_free = self._has_started = False
@@ -62,13 +65,13 @@ class _Worker(Child):
         assert self.process.stdin
         self.is_free = False
         if not self._has_started:
-            with self._watched(START_SECONDS, name):
+            with self._deadline(START_SECONDS, name):
                 self._has_started = bool(self._read())
-        with self._watched(policy.decode_timeout, name):
+        with self._deadline(policy.decode_timeout, name):
             pickle.dump((policy, name, decoder, args), self.process.stdin)
             self.process.stdin.flush()
         while True:
-            with self._watched(policy.decode_timeout, name):
+            with self._deadline(policy.decode_timeout, name):
                 kind, value = self._read()
             if kind != "item":
                 break
@@ -87,13 +90,13 @@ class _Worker(Child):
         return "item", np.frombuffer(memoryview(data)[: answers.readinto(data)], dtype).reshape(shape)
 
     @contextlib.contextmanager
-    def _watched(self, seconds: float, name: str) -> Iterator[None]:
-        with self.killed_after(seconds) as late:
+    def _deadline(self, seconds: float, name: str) -> Iterator[None]:
+        with self.killed_after(seconds) as timed_out:
             try:
                 yield
             except (OSError, ValueError, TypeError) as error:
                 slow = f"took longer to decode than the limit of {seconds:g} s"
-                raise MediaError(f"{name} {slow if late.is_set() else 'crashed its decoder'}") from error
+                raise MediaError(f"{name} {slow if timed_out.is_set() else 'crashed its decoder'}") from error
 
 
 def _send(answers: BinaryIO, kind: str, value: Any = None) -> None:
@@ -105,7 +108,7 @@ def _send(answers: BinaryIO, kind: str, value: Any = None) -> None:
     answers.flush()
 
 
-def _answer(answers: BinaryIO, policy: MediaPolicy, name: str, decoder: Any, args: Any) -> None:
+def _handle_call(answers: BinaryIO, policy: MediaPolicy, name: str, decoder: Any, args: Any) -> None:
     memory = (1 << 30) + 2 * policy.max_bytes + 16 * policy.max_pixels
     with contextlib.suppress(ValueError):  # the system's own limit is lower
         resource.setrlimit(resource.RLIMIT_DATA, (memory, resource.getrlimit(resource.RLIMIT_DATA)[1]))
@@ -120,8 +123,9 @@ def _answer(answers: BinaryIO, policy: MediaPolicy, name: str, decoder: Any, arg
 
 
 def serve() -> None:
+    """The subprocess's main loop."""
     answers = answer_channel()
     _send(answers, "ready")
     with contextlib.suppress(EOFError):
         while True:
-            _answer(answers, *pickle.load(sys.stdin.buffer))
+            _handle_call(answers, *pickle.load(sys.stdin.buffer))

@@ -13,9 +13,10 @@ class PrivateAddressError(MediaError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MediaPolicy:
-    """Where `files` or `private_hosts` is None, the program's own objects may name any, and message dictionaries none.
+    """Where media may come from, and the limits on its size.
 
-    Any other value holds for both.
+    Where `files` or `private_hosts` is None, the program's own objects may name any file or host, and message
+    dictionaries may name none. Any other value applies to both. The `check_` methods raise `MediaError`.
     """
 
     files: bool | Path | None = None  # any local file, none, or those under one folder
@@ -36,11 +37,12 @@ class MediaPolicy:
             object.__setattr__(self, "private_hosts", frozenset(host.lower() for host in hosts))
 
     def for_source(self, trusted: bool) -> "MediaPolicy":
-        """The same policy, with each None decided."""
+        """Returns the policy with each None resolved for a trusted or an untrusted source."""
         files = trusted if self.files is None else self.files
         return replace(self, files=files, private_hosts=trusted if self.private_hosts is None else self.private_hosts)
 
     def trusts(self, host: str) -> bool:
+        """Whether a host may have a private address."""
         hosts = self.private_hosts
         return host.lower() in hosts if isinstance(hosts, Collection) else hosts is True
 
@@ -63,8 +65,9 @@ class MediaPolicy:
             raise MediaError(f"{name} has no pixels")
 
 
-TRUSTING = MediaPolicy()
+DEFAULT_POLICY = MediaPolicy()
 
 
 def one_line(error: BaseException) -> str:
+    """Returns an error's message as one short line."""
     return " ".join(str(getattr(error, "strerror", None) or error).split())[:200] or type(error).__name__

@@ -1,4 +1,4 @@
-"""Animated GIF, WebP, PNG and AVIF, read as `movie` reads video. Each frame is drawn over those before it."""
+"""Animated GIF, WebP, PNG and AVIF, with the same `index` and `frames` as `movie`."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ import numpy as np
 import PIL.Image
 import PIL.ImageSequence
 
-from treadle_multimodal.image.picture import Size, opened, upright_size
+from treadle_multimodal.image.picture import Size, open_image, upright_size
 from treadle_multimodal.image.pixels import to_rgb
 from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.video.timing import INSTANT
+from treadle_multimodal.video.timing import TIME_EPSILON
 from treadle_types.errors import MediaError
 
-USUAL_MILLISECONDS = 100  # as browsers show a frame that gives no delay
+DEFAULT_FRAME_MILLISECONDS = 100  # as browsers show a frame that gives no delay
 
 
 def index(content: Content, policy: MediaPolicy) -> Iterator[Any]:
-    with opened(content) as image:
+    """Yields the header, the time of each frame, and no key frames: each frame is drawn over those before it."""
+    with open_image(content) as image:
         width, height = upright_size(image, content, policy)
         if getattr(image, "n_frames", 1) > policy.max_pages:
             raise MediaError(f"{content.name} has more than the limit of {policy.max_pages:,} frames")
@@ -33,12 +34,13 @@ def index(content: Content, policy: MediaPolicy) -> Iterator[Any]:
 
 
 def frames(
-    content: Content, policy: MediaPolicy, times: Sequence[float], starts: Sequence[float], size: Size
+    content: Content, policy: MediaPolicy, times: Sequence[float], keyframes: Sequence[float], size: Size
 ) -> Iterator[Any]:
-    with opened(content) as image:
+    """Yields uint8 [height, width, 3] pixels for each of `times`."""
+    with open_image(content) as image:
         spans = _spans(image, content, policy)
         for time in times:
-            next(start for start, _ in spans if start > time - INSTANT)
+            next(start for start, _ in spans if start > time - TIME_EPSILON)
             yield np.asarray(to_rgb(image).resize(size, PIL.Image.Resampling.BOX))
 
 
@@ -48,6 +50,6 @@ def _spans(image: PIL.Image.Image, content: Content, policy: MediaPolicy) -> Ite
     for frame in PIL.ImageSequence.Iterator(image):
         policy.check_pixels(*frame.size, content.name)
         frame.load()
-        end = start + (frame.info.get("duration") or USUAL_MILLISECONDS) / 1000
+        end = start + (frame.info.get("duration") or DEFAULT_FRAME_MILLISECONDS) / 1000
         yield start, end
         start = end

@@ -18,48 +18,48 @@ from numpy.typing import NDArray
 from treadle_multimodal.image.picture import Size
 from treadle_multimodal.image.pixels import to_rgb
 from treadle_multimodal.io.content import Content
-from treadle_multimodal.io.ffmpeg import SLACK, demuxed, opened
+from treadle_multimodal.io.ffmpeg import DURATION_TOLERANCE, demux, open_container
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.video.timing import INSTANT
+from treadle_multimodal.video.timing import TIME_EPSILON
 from treadle_types.errors import MediaError
 
-UNSEALED = ("mpegts", "mpeg")  # broadcast formats, which are meant to be cut anywhere and state no length
-MOST_FRAMES = 1 << 24  # in the index: three days at 60 a second
-TRIES = 300  # packets in which to find a first frame that decodes
+BROADCAST_FORMATS = ("mpegts", "mpeg")  # broadcast formats, which are meant to be cut anywhere and state no length
+MAX_INDEX_FRAMES = 1 << 24  # in the index: three days at 60 a second
+MAX_PROBE_PACKETS = 300  # packets in which to find a first frame that decodes
 
 
 def index(content: Content, policy: MediaPolicy) -> Iterator[Any]:
-    """The header, the time of each frame, and the times of the key frames. Nothing, if there is only sound."""
-    with _opened(content, policy) as (container, stream):
+    """Yields the header, the time of each frame, and the times of the key frames. Yields nothing for sound alone."""
+    with _open_video(content, policy) as (container, stream):
         if stream is None:
             return
         if stream.codec_context.width:
             policy.check_pixels(stream.codec_context.width, stream.codec_context.height, content.name)
         kinds: set[str] = set()
-        times, starts, duration = _timeline(container, stream, content.name, kinds)
-    with _opened(content, policy) as (container, stream):
-        packets = itertools.islice(container.demux(stream), TRIES)
+        times, keyframes, duration = _timeline(container, stream, content.name, kinds)
+    with _open_video(content, policy) as (container, stream):
+        packets = itertools.islice(container.demux(stream), MAX_PROBE_PACKETS)
         if (frame := next((f for _, f in _decode(packets) if f), None)) is None:
             raise MediaError(f"{content.name} is damaged: its frames cannot be decoded")
         width, height = round(frame.width * min(max(stream.sample_aspect_ratio or 1, 0.25), 4)), frame.height
-        width, height = (height, width) if _turn(frame)[0] else (width, height)
+        width, height = (height, width) if _display_transform(frame)[0] else (width, height)
     policy.check_pixels(width, height, content.name)
     yield {"width": width, "height": height, "duration": duration, "has_sound": "audio" in kinds}
     yield times
-    yield starts
+    yield keyframes
 
 
 def frames(
-    content: Content, policy: MediaPolicy, times: Sequence[float], starts: Sequence[float], size: Size
+    content: Content, policy: MediaPolicy, times: Sequence[float], keyframes: Sequence[float], size: Size
 ) -> Iterator[Any]:
-    """Upright pixels for each time. A frame that stands in for a damaged one, or follows one, is announced first."""
-    with _opened(content, policy) as (container, stream):
-        cursor = _Cursor(container, stream, starts)
+    """Yields upright uint8 [height, width, 3] pixels for each time, after `{"damaged": time}` if it met damage."""
+    with _open_video(content, policy) as (container, stream):
+        cursor = _FrameCursor(container, stream, keyframes)
         for time in times:
             if (found := cursor.nearest(time)) is None:
                 raise MediaError(f"{content.name} is damaged: its frames cannot be decoded")
-            if abs(found[0] - time) > INSTANT or cursor.faults:
-                cursor.faults = 0
+            if abs(found[0] - time) > TIME_EPSILON or cursor.decode_errors:
+                cursor.decode_errors = 0
                 yield {"damaged": time}
             yield _upright(found[1], size)
 
@@ -67,79 +67,82 @@ def frames(
 def _timeline(
     container: Any, stream: Any, name: str, kinds: set[str]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
-    """Adds to `kinds` those of the tracks that hold anything: a recorder with no microphone leaves one empty."""
-    origin, tick, period = _origin(container), float(stream.time_base), _period(stream)
-    times, starts = array("d"), array("d")
-    is_stamped, is_cut, end, own_end = True, False, 0.0, 0.0
+    """Returns the frames' times, the key frames' times and the duration, from the packets.
+
+    Adds to `kinds` the type of each track that has data, since a recorder with no microphone leaves one empty.
+    """
+    origin, tick, period = _start_time(container), float(stream.time_base), _frame_duration(stream)
+    times, keyframes = array("d"), array("d")
+    has_pts, is_truncated, end, video_end = True, False, 0.0, 0.0
     for packet in _packets(container):
         if not packet.size:
             continue
-        is_cut, stamp = packet.is_corrupt, packet.dts if packet.pts is None else packet.pts
+        is_truncated, stamp = packet.is_corrupt, packet.dts if packet.pts is None else packet.pts
         until = float((stamp + (packet.duration or 0)) * packet.time_base) - origin if stamp is not None else 0
         end = max(end, until)
         kinds.add(packet.stream.type)
         if packet.stream_index != stream.index:
             continue
-        is_stamped, own_end = is_stamped and packet.pts is not None, max(own_end, until)
+        has_pts, video_end = has_pts and packet.pts is not None, max(video_end, until)
         time = (stamp or 0) * tick - origin
         if packet.is_keyframe:
-            starts.append(time)
+            keyframes.append(time)
         if not packet.is_discard:  # an edit list has cut it out
             times.append(time)
-        if len(times) > MOST_FRAMES:
-            raise MediaError(f"{name} has more than the limit of {MOST_FRAMES:,} frames")
+        if len(times) > MAX_INDEX_FRAMES:
+            raise MediaError(f"{name} has more than the limit of {MAX_INDEX_FRAMES:,} frames")
     if not times:
         raise MediaError(f"{name} is empty or truncated: it holds no frames")
     kind = container.format.name
     if kind == "avi" and stream.codec_context.has_b_frames:  # its stamps are in the order of decoding
-        is_stamped = False
-    if kind in UNSEALED:
-        return _listed(times, starts, is_stamped, period, own_end)
+        has_pts = False
+    if kind in BROADCAST_FORMATS:
+        return _sorted_timeline(times, keyframes, has_pts, period, video_end)
     # Some formats count their length from zero, and some from their first packet.
     stated = (container.duration or 0) / av.time_base - max(origin, 0) if end else 0
-    if end < stated - SLACK - np.diff(np.sort(times)).max(initial=period):
+    if end < stated - DURATION_TOLERANCE - np.diff(np.sort(times)).max(initial=period):
         raise MediaError(f"{name} is truncated: it holds {end:.1f} of its {stated:.1f} seconds")
-    if is_cut:
+    if is_truncated:
         raise MediaError(f"{name} is truncated: it ends in the middle of a frame")
-    return _listed(times, starts, is_stamped, period, own_end)
+    return _sorted_timeline(times, keyframes, has_pts, period, video_end)
 
 
-def _listed(
-    times: Sequence[float], starts: Sequence[float], is_stamped: bool, period: float, end: float
+def _sorted_timeline(
+    times: Sequence[float], keyframes: Sequence[float], has_pts: bool, period: float, end: float
 ) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
-    if not is_stamped:  # such frames can only be counted from the start
+    if not has_pts:  # such frames can only be counted from the start
         return np.arange(len(times)) * period, np.zeros(0), len(times) * period
     ordered = np.unique(times)
     return (
         ordered,
-        np.unique([ordered[0], *starts]),
-        end if end > ordered[-1] + INSTANT else float(ordered[-1] + period),
+        np.unique([ordered[0], *keyframes]),
+        end if end > ordered[-1] + TIME_EPSILON else float(ordered[-1] + period),
     )
 
 
-class _Cursor:
+class _FrameCursor:
     """Goes forward through the frames, and seeks where that skips some."""
 
     _behind: tuple[float, Any] | None
     _ahead: tuple[float, Any] | None
 
-    def __init__(self, container: Any, stream: Any, starts: Sequence[float]) -> None:
-        self._container, self._stream, self._starts = container, stream, starts
-        self._origin, self.faults = _origin(container), 0
+    def __init__(self, container: Any, stream: Any, keyframes: Sequence[float]) -> None:
+        self._container, self._stream, self._starts = container, stream, keyframes
+        self._origin, self.decode_errors = _start_time(container), 0
         # After a seek in an MPEG program stream, stamps are a frame out until the next key frame.
-        self._run_up = container.format.name == "mpeg"
+        self._preroll = container.format.name == "mpeg"
         self._restart()
 
     def nearest(self, time: float) -> tuple[float, Any] | None:
-        place = bisect.bisect(self._starts, time + INSTANT) - 1 - self._run_up
+        place = bisect.bisect(self._starts, time + TIME_EPSILON) - 1 - self._preroll
         back = 0
-        while place > 0 and (back or not self._ahead or self._starts[place] > self._ahead[0] + INSTANT):
+        while place > 0 and (back or not self._ahead or self._starts[place] > self._ahead[0] + TIME_EPSILON):
             self._seek(self._starts[place - back] if back < place else -math.inf)
             # A seek can overshoot, and a key frame can be damaged.
-            if back >= place or (self._ahead and self._ahead[0] <= time + INSTANT):
+            if back >= place or (self._ahead and self._ahead[0] <= time + TIME_EPSILON):
                 break
             back = 2 * back + 1
-        while self._ahead and self._ahead[0] < time - INSTANT:
+        while self._ahead and self._ahead[0] < time - TIME_EPSILON:
             self._behind, self._ahead = self._ahead, next(self._frames, None)
         return min(filter(None, (self._behind, self._ahead)), key=lambda found: abs(found[0] - time), default=None)
 
@@ -155,11 +158,11 @@ class _Cursor:
         self._ahead = next(self._frames, None)
 
     def _timed(self) -> Iterator[tuple[float, Any]]:
-        tick, period = float(self._stream.time_base), _period(self._stream)
+        tick, period = float(self._stream.time_base), _frame_duration(self._stream)
         first, count = math.inf, 0
         for packet, frame in _decode(_packets(self._container, self._stream)):
             if frame is None:
-                self.faults += (packet.pts or 0) > first  # just after a seek, frames may lack what they refer to
+                self.decode_errors += (packet.pts or 0) > first  # just after a seek, frames may lack what they refer to
                 count += 1
             elif not self._starts:
                 yield count * period, frame
@@ -170,9 +173,9 @@ class _Cursor:
 
 
 def _packets(container: Any, *streams: Any) -> Iterator[Any]:
-    """As far as they can be read."""
+    """Yields packets up to the first that cannot be read."""
     with contextlib.suppress(av.FFmpegError, IndexError):  # PyAV's IndexError is for a stream that appears midway
-        yield from demuxed(container, *streams)
+        yield from demux(container, *streams)
 
 
 def _decode(packets: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
@@ -187,15 +190,15 @@ def _decode(packets: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
         yield from ((packet, None if frame is None or frame.is_corrupt else frame) for frame in decoded)
 
 
-def _origin(container: Any) -> float:
+def _start_time(container: Any) -> float:
     return float((container.start_time or 0) / av.time_base)
 
 
-def _period(stream: Any) -> float:
+def _frame_duration(stream: Any) -> float:
     return 1 / float(stream.guessed_rate or stream.average_rate or 25)
 
 
-def _turn(frame: Any) -> tuple[bool, bool, bool]:
+def _display_transform(frame: Any) -> tuple[bool, bool, bool]:
     """By the display matrix: whether to swap the axes, and then to mirror left to right, and top to bottom."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return False, False, False
@@ -204,7 +207,7 @@ def _turn(frame: Any) -> tuple[bool, bool, bool]:
 
 
 def _upright(frame: Any, size: Size) -> NDArray[np.uint8]:
-    swap, mirror, flip = _turn(frame)
+    swap, mirror, flip = _display_transform(frame)
     width, height = size[::-1] if swap else size
     scaling = {} if (width, height) == (frame.width, frame.height) else {"interpolation": "AREA"}
     is_layer = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
@@ -215,8 +218,8 @@ def _upright(frame: Any, size: Size) -> NDArray[np.uint8]:
 
 
 @contextlib.contextmanager
-def _opened(content: Content, policy: MediaPolicy) -> Iterator[tuple[Any, Any]]:
-    with opened(content) as container:
+def _open_video(content: Content, policy: MediaPolicy) -> Iterator[tuple[Any, Any]]:
+    with open_container(content) as container:
         moving = (s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic)
         stream: Any = max(moving, key=lambda s: bool(s.disposition & av.stream.Disposition.default), default=None)
         if container.format.name.endswith("_pipe") or container.format.name in ("tty", "bin", "image2", "ico"):
@@ -225,6 +228,6 @@ def _opened(content: Content, policy: MediaPolicy) -> Iterator[tuple[Any, Any]]:
             if stream.codec_context is None:
                 raise MediaError(f"{content.name} holds video in a codec that cannot be decoded")
             # A damaged frame must fail rather than be smeared over.
-            most = str(min(policy.max_pixels, 2**31 - 1))
-            stream.codec_context.options = {"max_pixels": most, "err_detect": "explode"}
+            max_pixels = str(min(policy.max_pixels, 2**31 - 1))
+            stream.codec_context.options = {"max_pixels": max_pixels, "err_detect": "explode"}
         yield container, stream

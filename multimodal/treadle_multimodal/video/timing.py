@@ -1,3 +1,3 @@
 """The precision to which frames' times are compared."""
 
-INSTANT = 1e-4  # seconds; times closer than this are the same
+TIME_EPSILON = 1e-4  # seconds; times closer than this are the same

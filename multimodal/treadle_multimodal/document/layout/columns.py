@@ -125,7 +125,7 @@ def _between_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> 
     runs: list[list[Gutter]] = [[]]
     passing = set()
     for part in _paragraphs(rows, gutter):
-        if _parts_blocks(rows, part, is_right_to_left):
+        if _separates_blocks(rows, part, is_right_to_left):
             passing.add(part)
         if runs[-1] and rows[part.first].gap_below(rows[part.first - 1]) > SECTION_GAP:
             runs.append([])
@@ -138,7 +138,7 @@ def _between_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> 
         if not all(map(any, _sides(rows, last))):
             runs[-1].pop()  # the first lines of whatever closes the gutter
     for run in runs:
-        if len(run) > 1 and _parts_blocks(rows, whole := run[0]._replace(end=run[-1].end), is_right_to_left):
+        if len(run) > 1 and _separates_blocks(rows, whole := run[0]._replace(end=run[-1].end), is_right_to_left):
             yield whole
         else:
             yield from (part for part in run if part in passing)
@@ -221,7 +221,7 @@ def _share(facts: Iterable[object]) -> float:
     return statistics.fmean([bool(fact) for fact in facts] or [0])
 
 
-def _parts_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> bool:
+def _separates_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> bool:
     """Whether the two sides are independent of each other."""
     before, after = _sides(rows, gutter)
     if _is_prose(before, after):

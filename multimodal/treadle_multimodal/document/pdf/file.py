@@ -19,8 +19,8 @@ from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.image.picture import Picture, Size
 from treadle_multimodal.io.content import Content
-from treadle_multimodal.io.isolation import decoded
-from treadle_multimodal.io.memo import survey
+from treadle_multimodal.io.isolation import run_decoder
+from treadle_multimodal.io.memo import cached_probe
 from treadle_multimodal.io.policy import MediaPolicy, one_line
 from treadle_types.errors import MediaError
 
@@ -73,12 +73,12 @@ class Page(Picture):
 
     def _rendered(self, size: Size, region: Region | None) -> PIL.Image.Image:
         page = self.content, self.password, self.frame, self.quarter_turns
-        (pixels,) = decoded(self.policy, self.content.name, _pixels, *page, size, region)
+        (pixels,) = run_decoder(self.policy, self.content.name, _pixels, *page, size, region)
         return PIL.Image.fromarray(pixels)
 
 
 def read_pdf(content: Content, policy: MediaPolicy, pages: str | None, password: str | None) -> list[Picture]:
-    *described, attachments = survey(_pages, content, policy, pages, password)
+    *described, attachments = cached_probe(_pages, content, policy, pages, password)
     notices: tuple[str, ...] = ()
     if attachments is not None:
         names = ", ".join(f"{name!r:.60}" for name in attachments[:5]) + (", ..." if len(attachments) > 5 else "")

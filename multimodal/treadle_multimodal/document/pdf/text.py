@@ -20,7 +20,7 @@ from treadle_multimodal.document.boxes import (
 )
 from treadle_multimodal.document.page_words import PlacedWord
 from treadle_multimodal.document.pdf.glyphs import Glyph
-from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, is_right_to_left, spelt
+from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, is_right_to_left, spell_word
 
 # Distances are in ems.
 SPACE = 0.16  # the least gap between words, beyond that between their letters
@@ -70,7 +70,7 @@ def find_words(glyphs: list[Glyph], size: Size) -> TextLayer:
 
 def _spell(word: list[Glyph], line_is_right_to_left: bool) -> None:
     """Puts the word's letters, in the order of reading, into its first glyph."""
-    said = spelt([glyph.text for glyph in word], line_is_right_to_left)
+    said = spell_word([glyph.text for glyph in word], line_is_right_to_left)
     for glyph in word:
         glyph.text, said = said, ""
 
