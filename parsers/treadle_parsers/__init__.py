@@ -1,4 +1,8 @@
-"""Reasoning and tool-call formats: one incremental parser, and a grammar for each turn, from declarative specs."""
+"""Reasoning and tool-call formats: one incremental parser, and a grammar for each turn, from declarative specs.
+
+`spec` defines a `Format`, and `formats` lists the built-in ones. `reading` parses output in a format, and `turn` builds
+its grammar. `encodings` has the ways to write a call's arguments, and `syntax` the pieces under all of them.
+"""
 
 from treadle_parsers.detection import detect
 from treadle_parsers.encodings.bare_keys import BareKeys

@@ -1,4 +1,4 @@
-"""Finds a format by its name, or from a checkpoint's templates."""
+"""Finds a format by its name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ ENTRY_POINTS = "treadle.formats"
 
 @cache
 def all_formats() -> tuple[Format, ...]:
-    """Installed packages' formats, which win, and then the built-in ones."""
+    """Returns the formats of installed plugins, which take precedence, and then the built-in ones."""
     added = []
     for entry in entry_points(group=ENTRY_POINTS):
         try:
@@ -28,7 +28,7 @@ def all_formats() -> tuple[Format, ...]:
 
 
 def get_format(name: str | Format) -> Format:
-    """The format with this name or alias."""
+    """Returns the format with this name or alias. Raises `RequestError` if there is none."""
     if isinstance(name, Format):
         return name
     for format in (*all_formats(), *VARIANTS):

@@ -12,12 +12,12 @@ from treadle_parsers.encodings.json_objects import JsonCall, JsonObject
 from treadle_parsers.encodings.keywords import Keywords
 from treadle_parsers.encodings.tags import Tags
 from treadle_parsers.spec import Calls, Format
-from treadle_parsers.syntax.schema import mapped
+from treadle_parsers.syntax.schema import as_mapping
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TOKEN = re.compile(r"(\(\?P?<\w+>|\(\?:|\\.|\[\^?(?:\\.|[^\]\\])*\]|.)(?:([*+?]|\{[\d,]+\})[?+]?)?", re.DOTALL)
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
-_MOST_ALTERNATIVES = 32
+_MAX_ALTERNATIVES = 32
 
 
 class UnsupportedTemplate(ValueError):
@@ -25,9 +25,10 @@ class UnsupportedTemplate(ValueError):
 
 
 def from_response_template(description: Mapping[str, Any]) -> Format:
+    """Builds the format. Raises `UnsupportedTemplate` for a feature that no format can express."""
     if description.get("version", 1) != 1:
         raise UnsupportedTemplate(f"version {description['version']!r}")
-    fields = {name: mapped(field) for name, field in mapped(description.get("fields")).items()}
+    fields = {name: as_mapping(field) for name, field in as_mapping(description.get("fields")).items()}
     if unknown := sorted(fields.keys() - {*_REASONING_FIELDS, "content", "tool_calls"}):
         raise UnsupportedTemplate(f"the field {unknown[0]!r}")
     reasoning = tuple(
@@ -51,10 +52,10 @@ def from_response_template(description: Mapping[str, Any]) -> Format:
 
 
 def _calls(field: Mapping[str, Any]) -> tuple[Calls, ...]:
-    transform = mapped(field.get("transform"))
+    transform = as_mapping(field.get("transform"))
     function = transform.get("function", transform)
-    name, arguments = (str(mapped(function).get(part, "")).strip("{}") for part in ("name", "arguments"))
-    kind, options = field.get("content", "text"), mapped(field.get("content_args"))
+    name, arguments = (str(as_mapping(function).get(part, "")).strip("{}") for part in ("name", "arguments"))
+    kind, options = field.get("content", "text"), as_mapping(field.get("content_args"))
     closer = _anchors(field, "close")[0]
     styles = []
     for opener in _anchors(field, "open", {name: "{name}"}):
@@ -83,7 +84,7 @@ def _encoding(kind: str, options: Mapping[str, Any], closer: str) -> Encoding:
         return BareKeys(quotes[0][0]) if quotes else JsonObject()
     if kind != "xml-inline" or options.get("merge_duplicates") or not closer.strip():
         raise UnsupportedTemplate(f"arguments of content {kind!r}")
-    by = mapped(options.get("value_parser_by"))
+    by = as_mapping(options.get("value_parser_by"))
     groups = {"key": "{key}", "value": "{value}", by.get("group", ""): "{type}"}
     before, value, after = _templates(options.get("tag_pattern", ""), groups)[0].partition("{value}")
     if not value or "{key}" not in before or not after.strip():
@@ -91,7 +92,7 @@ def _encoding(kind: str, options: Mapping[str, Any], closer: str) -> Encoding:
     tag = before.rstrip() + value + after.lstrip()
     if not by:
         return Tags(tag, framed=before != before.rstrip())
-    words = {mapped(parser).get("name", "text"): word for word, parser in mapped(by.get("parsers")).items()}
+    words = {as_mapping(parser).get("name", "text"): word for word, parser in as_mapping(by.get("parsers")).items()}
     if "text" not in words:
         raise UnsupportedTemplate("a value_parser_by that names no word for strings")
     return Tags(tag, string_type=words["text"], json_type=words.get("json", ""))
@@ -128,7 +129,7 @@ def _templates(pattern: str, groups: Mapping[str, str]) -> list[str]:
             if repeat not in ("", "?") and not inside_field:
                 raise UnsupportedTemplate(f"the pattern {pattern!r}")
             current = list(dict.fromkeys(a + b for a in current for b in options + [""] * (repeat == "?")))
-            if len(done + current) > _MOST_ALTERNATIVES:
+            if len(done + current) > _MAX_ALTERNATIVES:
                 raise UnsupportedTemplate(f"the pattern {pattern!r}")
         return done + current, ""
 

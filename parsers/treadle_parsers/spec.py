@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from treadle_parsers.encodings.base import Encoding
 from treadle_parsers.syntax import template
-from treadle_parsers.syntax.template import Segment, around, fill, merge_segments
+from treadle_parsers.syntax.template import Segment, fill, merge_segments, split_at
 from treadle_types.errors import RequestError
 from treadle_types.events import ToolCall
 
@@ -51,23 +51,23 @@ class Calls:
 
     @cached_property
     def before(self) -> str:
-        return around(self.block, "calls")[0]
+        return split_at(self.block, "calls")[0]
 
     @cached_property
     def after(self) -> str:
-        return around(self.block, "calls")[1]
+        return split_at(self.block, "calls")[1]
 
     @cached_property
     def head(self) -> str:
-        return around(self.call, "arguments")[0]
+        return split_at(self.call, "arguments")[0]
 
     @cached_property
     def tail(self) -> str:
-        return around(self.call, "arguments")[1]
+        return split_at(self.call, "arguments")[1]
 
     @cached_property
     def opener(self) -> str:
-        """What shows that calls have begun."""
+        """The template that marks the start of the calls."""
         return self.before if self.before.strip() else self.head
 
 
@@ -92,7 +92,9 @@ class Format:
     hints: tuple[tuple[str, ...], ...] = ()  # a chat template has all the texts of one hint, and none marked "!"
 
     def __post_init__(self) -> None:
-        if not all(around(block, "text")[0].strip() and around(block, "text")[1].strip() for block in self.reasoning):
+        if not all(
+            split_at(block, "text")[0].strip() and split_at(block, "text")[1].strip() for block in self.reasoning
+        ):
             raise RequestError(f"format {self.name!r}: reasoning must be {{text}} between two markers")
         if not any("{text}" in turn and "{calls}" not in turn for turn in self.turns):
             raise RequestError(f"format {self.name!r}: one of the turns must hold {{text}} and no {{calls}}")
@@ -107,17 +109,17 @@ class Format:
 
     @property
     def reasoning_opener(self) -> str:
-        """Empty when the format has no reasoning."""
-        return template.plain(around(self.reasoning[0], "text")[0]).strip() if self.reasoning else ""
+        """The text that opens reasoning. It is empty if the format has none."""
+        return template.plain_text(split_at(self.reasoning[0], "text")[0]).strip() if self.reasoning else ""
 
     @property
     def reasoning_closer(self) -> str:
         """The text that ends reasoning, which is what a thinking budget forces."""
-        return template.plain(around(self.reasoning[0], "text")[1]).strip() if self.reasoning else ""
+        return template.plain_text(split_at(self.reasoning[0], "text")[1]).strip() if self.reasoning else ""
 
     def opens_reasoning(self, prompt: str) -> bool:
         """Whether a prompt ends by opening a reasoning block."""
-        openers = tuple(template.plain(around(block, "text")[0]).strip() for block in self.reasoning)
+        openers = tuple(template.plain_text(split_at(block, "text")[0]).strip() for block in self.reasoning)
         return prompt.rstrip().endswith(openers)
 
     def new_call_id(self, name: str, index: int) -> str:
@@ -135,7 +137,7 @@ class Format:
         return self.call_id.format(name=name, index=index, nine=digest[:9])
 
     def write_turn(self, text: str = "", calls: Sequence[HistoryCall] = (), reasoning: str = "") -> list[Segment]:
-        """An assistant's message as the model would have written it."""
+        """Writes an assistant's message as the model would have written it."""
         wanted = (bool(text) or not calls, bool(calls))
         layout = next(
             (layout for layout in self.turns if ("{text}" in layout, "{calls}" in layout) == wanted),
@@ -145,7 +147,7 @@ class Format:
         return merge_segments((self.write_reasoning(reasoning) if reasoning else []) + body)
 
     def write_calls(self, calls: Sequence[HistoryCall]) -> list[Segment]:
-        """Past calls. Arguments that are text, not an object, are written as they stand."""
+        """Writes past calls. Arguments that are a string, not an object, are written unchanged."""
         if not calls:
             return []
         if not self.calls:
@@ -166,15 +168,17 @@ class Format:
         return merge_segments(segments + template.write(style.after))
 
     def write_reasoning(self, text: str) -> list[Segment]:
+        """Writes a reasoning block, or a plain paragraph if the format has none."""
         if not self.reasoning:
             return [Segment(text + "\n\n")]
         return fill(self.reasoning[0] + self.after_reasoning, {"text": [Segment(text)]})
 
     def write_result(self, text: str, name: str = "", call_id: str = "") -> list[Segment]:
+        """Writes a tool's result."""
         return fill(self.result, {"text": [Segment(text)]}, name=name, id=call_id)
 
     def write_tools(self, tools: Iterable[Mapping[str, Any]]) -> list[Segment]:
-        """System-prompt text that lists the tools and shows how to call one."""
+        """Writes system-prompt text that lists the tools and shows how to call one."""
         listing = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         example = self.write_calls([ToolCall("tool_name", {"argument_name": "value"})])
         return merge_segments(

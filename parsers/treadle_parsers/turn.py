@@ -13,13 +13,13 @@ from treadle_parsers.spec import Calls, Format
 from treadle_parsers.syntax import template
 from treadle_parsers.syntax.nodes import NOTHING, one_of, optional, regex_literal, separated, series
 from treadle_parsers.syntax.schema import SchemaView, tool_schemas
-from treadle_parsers.syntax.template import around
+from treadle_parsers.syntax.template import split_at
 from treadle_types.errors import RequestError, SchemaError
 from treadle_types.grammar import Free, Marker, Node, OneOf, Regex, Repeat, Series, Text
 
 _NUMBER = Regex("[0-9]{1,4}")
 _FIELDS = {"index": _NUMBER, "ordinal": _NUMBER, "id": Regex("[A-Za-z0-9]{9}")}
-_AFTER_MENTION = r"""(?:(?: [A-Za-z(]|</|[.,;:!?)'"`])[\s\S]*)?"""  # prose goes on so after a marker, and no call does
+_AFTER_MENTION = r"""(?:(?: [A-Za-z(]|</|[.,;:!?)'"`])[\s\S]*)?"""  # follows a marker in prose, never in a call
 _LINE_BREAKS = Regex(r"\n{1,2}")
 
 
@@ -34,7 +34,7 @@ def turn_grammar(
     starts_in_reasoning: bool = False,
     loose: Collection[str] = (),
 ) -> Node | None:
-    """What the model may write in one turn, or None when that is anything.
+    """Builds the grammar of what the model may write in one turn. Returns None if there is no constraint.
 
     `tool_choice` is "auto", "required", "none", a tool's name or OpenAI's object that names one; a named tool is called
     once. Arguments follow each tool's schema, except that the tools named in `loose` take any object. `answer`
@@ -42,7 +42,7 @@ def turn_grammar(
     """
     spec = get_format(format)
     offered = tool_schemas(tools)
-    chosen, must_call, once = _choose(offered, tool_choice)
+    chosen, must_call, once = _resolve_tool_choice(offered, tool_choice)
     if chosen and not spec.calls:
         raise RequestError(f"format {spec.name!r} has no tool calls")
     if not offered and answer is None:
@@ -50,7 +50,7 @@ def turn_grammar(
     chosen = {name: SchemaView({"type": "object"}) if name in loose else schema for name, schema in chosen.items()}
     try:
         parallel = parallel_tool_calls and not once
-        runs = [_run_of_calls(style, chosen, parallel, answer is not None) for style in spec.calls if chosen]
+        runs = [_calls_grammar(style, chosen, parallel, answer is not None) for style in spec.calls if chosen]
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise SchemaError(f"a tool's parameters are not a usable JSON Schema: {error}") from None
     may_think = bool(spec.reasoning) and thinking and not starts_in_reasoning
@@ -62,16 +62,16 @@ def turn_grammar(
         options += _only_calls(spec, one_of(*runs))
     body = one_of(*options)
     if starts_in_reasoning and spec.reasoning:
-        return _rest_of_turn(spec, body, runs)
+        return _from_inside_reasoning(spec, body, runs)
     if may_think:
         # With its line break: history writes one, and a turn that lacks it would miss the prefix cache.
-        openers = (template.grammar(around(block, "text")[0]) for block in spec.reasoning)
+        openers = (template.grammar(split_at(block, "text")[0]) for block in spec.reasoning)
         opener = series(NOTHING if spec.after_reasoning else optional(_LINE_BREAKS), one_of(*openers))
-        return one_of(series(opener, _rest_of_turn(spec, body, runs)), body)
+        return one_of(series(opener, _from_inside_reasoning(spec, body, runs)), body)
     return body
 
 
-def _choose(
+def _resolve_tool_choice(
     offered: dict[str, SchemaView], tool_choice: str | Mapping[str, Any] | None
 ) -> tuple[dict[str, SchemaView], bool, bool]:
     """The tools that may be called, whether one must be, and whether only once."""
@@ -87,7 +87,7 @@ def _choose(
     return {name: offered[name]}, True, True
 
 
-def _run_of_calls(style: Calls, tools: dict[str, SchemaView], parallel: bool, beside_answer: bool) -> Node:
+def _calls_grammar(style: Calls, tools: dict[str, SchemaView], parallel: bool, beside_answer: bool) -> Node:
     # What comes before the name is shared, so that a matcher follows one path until the tools differ.
     shared, field, named = style.head.partition("{name}")
     encoding = style.arguments
@@ -98,18 +98,18 @@ def _run_of_calls(style: Calls, tools: dict[str, SchemaView], parallel: bool, be
         for name, schema in tools.items()
     ]
     call = series(template.grammar(shared, _FIELDS), one_of(*calls), template.grammar(style.tail))
-    run = separated(call, template.grammar(style.between), most=None if parallel and style.parallel else 1)
+    run = separated(call, template.grammar(style.between), maximum=None if parallel and style.parallel else 1)
     return series(template.grammar(style.before), run, template.grammar(style.after))
 
 
-def _rest_of_turn(spec: Format, body: Node, runs: list[Node]) -> Node:
-    """From inside the reasoning on. Some models go straight from there to their calls, and may then stop."""
-    closers = [around(block, "text")[1] for block in spec.reasoning]
-    stops = tuple(dict.fromkeys(template.plain(closer).strip() for closer in closers))
+def _from_inside_reasoning(spec: Format, body: Node, runs: list[Node]) -> Node:
+    """The grammar from inside a reasoning block on. Some models go straight to their calls without closing it."""
+    closers = [split_at(block, "text")[1] for block in spec.reasoning]
+    stops = tuple(dict.fromkeys(template.plain_text(closer).strip() for closer in closers))
     # Models that share a format differ in the line breaks that they put after the block.
     gap = template.grammar(spec.after_reasoning) if spec.after_reasoning else optional(_LINE_BREAKS)
     closed = series(one_of(*map(Marker, stops)), gap, body)
-    leads = tuple(dict.fromkeys(template.lead(style.opener) for style in spec.calls))
+    leads = tuple(dict.fromkeys(template.leading_literal(style.opener) for style in spec.calls))
     if not runs or spec.after_reasoning or not all(leads) or any(style.bare for style in spec.calls):
         return series(Free(stops), closed)
     mention = series(one_of(*map(Marker, leads)), Free(stops + leads, (_AFTER_MENTION,)))
@@ -136,17 +136,17 @@ def _with_stops(node: Node, stops: tuple[str, ...], done: dict[int, Node]) -> No
 
 
 def _free_text(spec: Format, *, has_tools: bool, may_think: bool) -> Free:
-    """Text that the parser will take for nothing but content."""
+    """The grammar of text that the parser can only read as content."""
     styles = (*spec.calls, *spec.also_reads) if has_tools else ()
     markers = [style.opener for style in styles if not style.bare and style.opener[0] != " "] + list(spec.ignored)
-    markers += [around(block, "text")[0] for block in spec.reasoning if may_think and not spec.after_reasoning]
-    stops = tuple(dict.fromkeys(filter(None, map(template.lead, markers))))
+    markers += [split_at(block, "text")[0] for block in spec.reasoning if may_think and not spec.after_reasoning]
+    stops = tuple(dict.fromkeys(filter(None, map(template.leading_literal, markers))))
     return Free(stops, unless=next((_start_of_bare_call(style) for style in styles if style.bare), None))
 
 
 def _start_of_bare_call(style: Calls) -> str:
     keys = "|".join(map(re.escape, style.arguments.first_keys()))
-    start = rf'\{{\s*"(?:{keys})"' if keys else r"[A-Za-z0-9_.:/-]+\s*" + re.escape(around(style.head, "name")[1])
+    start = rf'\{{\s*"(?:{keys})"' if keys else r"[A-Za-z0-9_.:/-]+\s*" + re.escape(split_at(style.head, "name")[1])
     return r"\s*" + "".join(re.escape(piece) + r"\s*" for piece in template.pieces(style.before)) + start
 
 
@@ -159,11 +159,11 @@ def _answers(spec: Format, text: Node, calls: Node | None) -> list[Node]:
     """The turns that hold text, and with `calls`, those that go on to them."""
     endings: dict[str, list[Node]] = {}
     for turn in spec.turns:
-        before, after = around(turn, "text")
+        before, after = split_at(turn, "text")
         if "{text}" not in turn or ("{calls}" in turn and calls is None):
             continue
         after = after.lstrip() if isinstance(text, Free) else after  # free text takes the whitespace itself
-        between, last = around(after, "calls")
+        between, last = split_at(after, "calls")
         rest = series(calls, template.grammar(last)) if calls and "{calls}" in turn else NOTHING
         endings.setdefault(before, []).append(series(template.grammar(between), rest))
     return [series(template.grammar(before), text, _any_ending(nodes)) for before, nodes in endings.items()]
@@ -179,4 +179,4 @@ def _any_ending(endings: list[Node]) -> Node:
 def _only_calls(spec: Format, calls: Node) -> list[Node]:
     turns = [turn for turn in spec.turns if "{calls}" in turn]
     alone = [turn for turn in turns if "{text}" not in turn] or [turn.replace("{text}", "") for turn in turns]
-    return [series(template.grammar(a), calls, template.grammar(b)) for a, b in (around(t, "calls") for t in alone)]
+    return [series(template.grammar(a), calls, template.grammar(b)) for a, b in (split_at(t, "calls") for t in alone)]

@@ -5,7 +5,7 @@ import re
 
 from tests.parsers.helpers import tool
 from treadle_parsers import BareKeys, Tags
-from treadle_parsers.syntax.template import around, plain
+from treadle_parsers.syntax.template import plain_text, split_at
 from treadle_types.grammar import Free, Json, Marker, OneOf, Regex, Repeat, Series, Text
 
 NASTY = [
@@ -21,7 +21,7 @@ def nasty_text(format, rng):
     encoding = format.calls[0].arguments
     text = "".join(rng.choice(rng.choice([NASTY, NASTY, format.markers or NASTY])) for _ in range(rng.randrange(5)))
     if isinstance(encoding, Tags) and not encoding.cdata:
-        closer = plain(around(encoding.tag, "value")[1]).strip()
+        closer = plain_text(split_at(encoding.tag, "value")[1]).strip()
     else:
         closer = encoding.quote if isinstance(encoding, BareKeys) else getattr(encoding, "prefix", "\0")
     return text if closer not in text else nasty_text(format, rng)

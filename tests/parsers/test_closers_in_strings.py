@@ -7,7 +7,7 @@ import pytest
 from tests.engine.grammar.walking import program_of, takes
 from tests.parsers.helpers import NAMES, exact, joined, marker_vocabulary, random_pieces, stream, tool
 from treadle_parsers import BareKeys, Elements, Parser, Tags, get_format, parse, turn_grammar
-from treadle_parsers.syntax.template import around, plain
+from treadle_parsers.syntax.template import plain_text, split_at
 from treadle_types.events import ToolCall
 
 TEXT = {"type": "string"}
@@ -19,7 +19,7 @@ TAGGED = [name for name in NAMES if isinstance(get_format(name).calls[0].argumen
 def closer_of(name):
     match encoding := get_format(name).calls[0].arguments:
         case Tags():
-            return plain(around(encoding.tag, "value")[1]).strip()
+            return plain_text(split_at(encoding.tag, "value")[1]).strip()
         case BareKeys():
             return encoding.quote
     return encoding.prefix + "</s>"

@@ -89,7 +89,7 @@ def test_the_grammar_lets_reasoning_end_in_valid_calls(name, as_tokens):
     vocabulary, encode = marker_vocabulary(format.markers if as_tokens else ())
     program = program_of(turn_grammar(name, tools=TOOLS, starts_in_reasoning=True), vocabulary=vocabulary)
     call, wrong = (joined(format.write_calls([each])) for each in (CALL, ToolCall("f", {"n": "x"})))
-    mention = f"Use {template.lead(format.calls[0].opener)} tags. "
+    mention = f"Use {template.leading_literal(format.calls[0].opener)} tags. "
     closed = format.reasoning_closer + joined(format.write_turn("Hi."))
     for text in (call, mention + call, mention + closed, f"{call}\nNo.{closed}"):
         assert takes(program, encode("Hm. " + text)), text

@@ -68,7 +68,7 @@ def _key(key: str, quote: str) -> list[Segment]:
     return [Segment(quote, True), Segment(key), Segment(quote, True), Segment(":")]
 
 
-class _Grammar(values.Nested):
+class _Grammar(values.NestedGrammar):
     def __init__(self, quote: str) -> None:
         super().__init__()
         self._quote = quote

@@ -15,6 +15,8 @@ from treadle_types.grammar import Node
 
 
 class Encoding(ABC):
+    """A way to write a call's arguments, with its parser, its grammar and its writer."""
+
     holds_name: ClassVar[bool] = False  # the tool's name is inside, and not in the call's template
 
     @abstractmethod
@@ -29,6 +31,7 @@ class Encoding(ABC):
     def write_object(self, arguments: Mapping[str, Any]) -> list[Segment]: ...
 
     def write(self, name: str, arguments: Mapping[str, Any] | str, index: int) -> list[Segment]:
+        """Writes the arguments of call number `index`. A string is written unchanged."""
         return [Segment(arguments)] if isinstance(arguments, str) else self.write_object(arguments)
 
     def templates(self) -> tuple[str, ...]:

@@ -12,8 +12,8 @@ from treadle_parsers.encodings.raw import RawValue
 from treadle_parsers.syntax import literals, template
 from treadle_parsers.syntax.nodes import NOTHING, optional, series
 from treadle_parsers.syntax.output import OpenCall
-from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, choice
-from treadle_parsers.syntax.schema import Branch, SchemaView, listed
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, template_set
+from treadle_parsers.syntax.schema import Branch, SchemaView, as_list
 from treadle_parsers.syntax.template import Segment
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Marker, Node, Text
@@ -37,11 +37,11 @@ class Elements(Encoding):
         self, source: Scanner, out: Sink, schema: SchemaView, is_array: bool, depth: int
     ) -> Reader[None]:
         """Read elements up to a closing tag."""
-        if depth >= literals.MOST_DEPTH:
+        if depth >= literals.MAX_DEPTH:
             raise Malformed
         out("[" if is_array else "{")
         keys: list[str] = []
-        tags = choice(self.prefix + "</", self.prefix + "<{key}>")
+        tags = template_set(self.prefix + "</", self.prefix + "<{key}>")
         while True:
             yield from source.after_space()
             found = yield from source.match(tags, consume=False)
@@ -54,7 +54,7 @@ class Elements(Encoding):
             out(", " * bool(keys) + ("" if is_array else to_json(key) + ": "))
             yield from self._read_value(source, out, schema.child(len(keys) if is_array else key), key, depth)
             keys.append(key)
-        nulls = [] if is_array else [f"{to_json(key)}: null" for key in _left_out(schema, keys)]
+        nulls = [] if is_array else [f"{to_json(key)}: null" for key in _missing_nullable_keys(schema, keys)]
         out(", " * bool(keys and nulls) + ", ".join(nulls) + ("]" if is_array else "}"))
 
     def _read_value(self, source: Scanner, out: Sink, schema: SchemaView, key: str, depth: int) -> Reader[None]:
@@ -63,19 +63,19 @@ class Elements(Encoding):
         containers = [kind for kind in ("array", "object") if kind in schema.kinds]
         if containers:
             value.write((yield from source.space()))
-            found = yield from source.match(choice(self.prefix + "</", self.prefix + "<{key}>"), consume=False)
+            found = yield from source.match(template_set(self.prefix + "</", self.prefix + "<{key}>"), consume=False)
             if found and (found.which or "string" not in schema.kinds):
                 is_array = "array" in containers and (found.fields.get("key", _ITEM) == _ITEM or len(containers) == 1)
                 yield from self._read_children(source, out, schema, is_array, depth + 1)
                 yield from source.expect(closer)
                 return
         has_closer = False
-        while (yield from source.until(choice(self.prefix), value.write, consume=False)):
+        while (yield from source.until(template_set(self.prefix), value.write, consume=False)):
             if (yield from source.take(closer)):
                 # It ends the value only where another tag comes next, which at the top cannot be the same one.
                 space = yield from source.space()
                 is_repeated, _ = yield from source.look_ahead(lambda ahead: ahead.take(closer))
-                at_tag = yield from source.match(choice(self.prefix), consume=False)
+                at_tag = yield from source.match(template_set(self.prefix), consume=False)
                 if at_tag and (depth or not is_repeated):
                     value.close()
                     return
@@ -112,9 +112,9 @@ class Elements(Encoding):
         return self.prefix + "</{key}>"
 
 
-def _left_out(schema: SchemaView, present: list[str]) -> list[str]:
+def _missing_nullable_keys(schema: SchemaView, present: list[str]) -> list[str]:
     """Required members that are missing and may be null."""
-    required = [listed(branch.get("required")) for branch in schema.branches if branch["type"] == "object"]
+    required = [as_list(branch.get("required")) for branch in schema.branches if branch["type"] == "object"]
     always = (
         [key for key in required[0] if isinstance(key, str) and all(key in r for r in required)] if required else []
     )
@@ -122,7 +122,7 @@ def _left_out(schema: SchemaView, present: list[str]) -> list[str]:
     return [key for key in missing if "null" in schema.child(key).kinds and not schema.child(key).is_untyped]
 
 
-class _Grammar(values.Nested):
+class _Grammar(values.NestedGrammar):
     quotes_strings = False
 
     def __init__(self, prefix: str) -> None:

@@ -17,7 +17,7 @@ from treadle_parsers.syntax.schema import SchemaView
 from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Json, Node, Regex, Text
 
-_LABELS = ("type", "id")  # members that say nothing of the call
+_METADATA_KEYS = ("type", "id")  # members that say nothing of the call
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class JsonCall(JsonObject):
     def read(self, source: Scanner, call: OpenCall, tail: str) -> Reader[None]:
         yield from source.expect("{")
         first, has_arguments = True, False
-        while (yield from literals.another(source, "}", first=first, trailing_comma=False)):
+        while (yield from literals.next_member(source, "}", first=first, trailing_comma=False)):
             first = False
             key = yield from literals.read_key(source, JSON)
             if self.name_key is None:
@@ -60,11 +60,11 @@ class JsonCall(JsonObject):
                 has_arguments = True
                 yield from self._read_arguments(source, call)
             elif key == self.name_key:
-                call.set_name((yield from _read_whole(source)))
-            elif call.bare and key not in _LABELS:
+                call.set_name((yield from _read_json(source)))
+            elif call.bare and key not in _METADATA_KEYS:
                 raise Malformed
             else:
-                yield from _read_whole(source)
+                yield from _read_json(source)
         if not call.name or (call.bare and not has_arguments):
             raise Malformed
         call.write("" if has_arguments else "{}")
@@ -74,7 +74,7 @@ class JsonCall(JsonObject):
             yield from super().read(source, call, "")
             return
         # Models also write null, or the object inside a string as OpenAI's API does.
-        value = yield from _read_whole(source)
+        value = yield from _read_json(source)
         text = "{}" if value is None else literals.convert(value, JSON) if isinstance(value, str) else None
         if not text or not text.startswith("{"):
             raise Malformed
@@ -96,14 +96,14 @@ class JsonCall(JsonObject):
         return [Segment(start + self._before_arguments(name)), *super().write(name, arguments, index), Segment("}")]
 
     def first_keys(self) -> tuple[str, ...]:
-        return (self.name_key, *self.arguments_keys, *_LABELS) if self.name_key else ()
+        return (self.name_key, *self.arguments_keys, *_METADATA_KEYS) if self.name_key else ()
 
     def _before_arguments(self, name: str) -> str:
         members = {self.name_key: name, self.arguments_keys[0]: 0} if self.name_key else {name: 0}
         return to_json(members).removeprefix("{").removesuffix("0}")
 
 
-def _read_whole(source: Scanner) -> Reader[Any]:
+def _read_json(source: Scanner) -> Reader[Any]:
     parts: list[str] = []
     yield from literals.read_value(source, parts.append, JSON)
     return json.loads("".join(parts))

@@ -32,22 +32,22 @@ class RawValue:
             self._frame_waits = text.endswith(self._frame)
             text = text.removesuffix(self._frame)
         if self._streaming:
-            self._out(literals.escaped(text))
+            self._out(literals.json_escape(text))
         elif text:
             self._held.append(text)
             self._length += len(text)
             if self._may_be_string and not self._may_be_literal():
                 self._streaming = True
-                self._out('"' + literals.escaped("".join(self._held)))
+                self._out('"' + literals.json_escape("".join(self._held)))
 
     def close(self) -> None:
         text = "".join(self._held)
-        self._out('"' if self._streaming else self._as_literal(text) or f'"{literals.escaped(text)}"')
+        self._out('"' if self._streaming else self._as_literal(text) or f'"{literals.json_escape(text)}"')
 
     def _may_be_literal(self) -> bool:
         if kind := {"[": "array", "{": "object"}.get(self._held[0][0]):
             return kind in self._schema.kinds
-        if self._length > literals.MOST_SCALAR or not self._schema.kinds - {"string", "array", "object"}:
+        if self._length > literals.MAX_SCALAR_LENGTH or not self._schema.kinds - {"string", "array", "object"}:
             return False
         return bool(_SCALAR_SO_FAR.fullmatch(self._held[-1]))
 

@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from treadle_parsers.syntax import template
-from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, choice
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, template_set
 
 
 class TagText:
-    """A closer ends the text only where the call goes on after it: with another argument, or with its `tail`.
+    """Reads a string argument. A closer ends it only if another argument or the call's `tail` follows.
 
-    Even there it is text if it closes a tag that the text opened, and a later closer is left over to end the argument.
+    Even then, the closer is text if it closes a tag that the text opened and a later closer can end the argument.
     `awaited` are the keys that the tool declares and the call has not yet given.
     """
 
     def __init__(self, opener: str, closer: str, tail: str, awaited: Collection[str]) -> None:
-        self._tags, self._opener, self._closer = choice(closer, opener), choice(opener), choice(closer)
+        self._tags, self._opener, self._closer = (
+            template_set(closer, opener),
+            template_set(opener),
+            template_set(closer),
+        )
         self._tail = tail_markers(tail)
         self._awaited = awaited
 
@@ -45,13 +49,13 @@ class TagText:
         raise Malformed
 
     def _what_follows(self, source: Scanner) -> Reader[str]:
-        """After this closer: an "argument" that is awaited, something else that a "call" may hold, or "text"."""
+        """Classifies what follows this closer: an awaited "argument", another part of a "call", or "text"."""
         yield from source.match(self._closer)
         if not (yield from source.after_space()):
             return "call"
         if found := (yield from source.match(self._opener)):
             return "argument" if found.fields.get("key") in self._awaited else "call"
-        if not (found := (yield from source.match(choice(*self._tail)))):
+        if not (found := (yield from source.match(template_set(*self._tail)))):
             return "text"
         if found.which == 0 and len(self._tail) > 1 and (yield from source.after_space()) not in ("", self._tail[1][0]):
             return "text"
@@ -70,6 +74,6 @@ class TagText:
 
 def tail_markers(tail: str) -> list[str]:
     """The markers that end a call, the first of which ends its arguments."""
-    plain = template.plain(tail).strip()
-    first = template.lead(plain)
+    plain = template.plain_text(tail).strip()
+    first = template.leading_literal(plain)
     return [first, *template.pieces(plain.removeprefix(first))] if first else []

@@ -14,13 +14,13 @@ from treadle_parsers.encodings.tag_text import TagText, tail_markers
 from treadle_parsers.syntax import literals, template
 from treadle_parsers.syntax.nodes import one_of, regex_literal, series
 from treadle_parsers.syntax.output import OpenCall
-from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, choice
-from treadle_parsers.syntax.schema import KINDS, Branch, SchemaView, kind_of, listed, mapped
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, template_set
+from treadle_parsers.syntax.schema import JSON_TYPES, Branch, SchemaView, as_list, as_mapping, json_type_of
 from treadle_parsers.syntax.template import Segment
 from treadle_types.grammar import Free, Marker, Node, Repeat, Text
 
 _STRING = SchemaView({"type": "string"})
-_NOT_STRING = SchemaView({"type": [kind for kind in KINDS if kind != "string"]})
+_NOT_STRING = SchemaView({"type": [kind for kind in JSON_TYPES if kind != "string"]})
 _CDATA, _CDATA_END = "<![CDATA[", "]]>"
 
 
@@ -41,18 +41,18 @@ class Tags(Encoding):
 
     @cached_property
     def _opener(self) -> str:
-        return template.around(self.tag, "value")[0]
+        return template.split_at(self.tag, "value")[0]
 
     @cached_property
     def _closer(self) -> str:
-        return template.around(self.tag, "value")[1]
+        return template.split_at(self.tag, "value")[1]
 
     @property
     def _frame(self) -> str:
         return "\n" * self.framed
 
     def read(self, source: Scanner, call: OpenCall, tail: str) -> Reader[None]:
-        next_tag = choice(self._opener, template.lead(template.plain(tail)))
+        next_tag = template_set(self._opener, template.leading_literal(template.plain_text(tail)))
         awaited = _declared_keys(call.schema)
         text = TagText(self._opener, self._closer, tail, awaited)
         comma = ""
@@ -75,18 +75,18 @@ class Tags(Encoding):
     def _typed(self, schema: SchemaView, stated: str | None) -> SchemaView:
         if self.string_type:
             return _STRING if stated in (self.string_type, None) else _NOT_STRING
-        if stated in KINDS and (stated in schema.kinds or schema.is_untyped):
+        if stated in JSON_TYPES and (stated in schema.kinds or schema.is_untyped):
             return _STRING if stated == "string" else _NOT_STRING
         return schema
 
     def _read_value(self, source: Scanner, call: OpenCall, schema: SchemaView, text: TagText) -> Reader[None]:
         yield from source.take(self._frame)
         value = RawValue(schema, call.write, self._frame)
-        closer = choice(self._closer)
+        closer = template_set(self._closer)
         may_be_string = "string" in schema.kinds
         space = (yield from source.space()) if self.cdata or not may_be_string else ""
         if self.cdata and (yield from source.take(_CDATA)):
-            ends = choice(f"{_CDATA_END} {self._closer}", _CDATA_END + _CDATA)
+            ends = template_set(f"{_CDATA_END} {self._closer}", _CDATA_END + _CDATA)
             while (end := (yield from source.until(ends, value.write))) and end.which:
                 pass
             if not end:
@@ -111,7 +111,7 @@ class Tags(Encoding):
 
     def _string(self, keys: list[str], tail: str, branch: Branch) -> Node:
         """Text that may hold the closer wherever `TagText` would not take it for the end. `keys` are all the tool's."""
-        stop, opener = template.plain(self._closer).strip(), template.lead(self._opener)
+        stop, opener = template.plain_text(self._closer).strip(), template.leading_literal(self._opener)
         if self.cdata or not opener:
             return values.raw_string(branch, (stop, _CDATA)[: 1 + self.cdata], self._frame)
 
@@ -125,7 +125,7 @@ class Tags(Encoding):
         # The closer is a marker here too, since a matcher takes a token that is one for nothing else.
         later = series(Marker(stop), Free((stop,), unless=call_goes_on(any_opener)))
         plain = series(Free((stop,)), Repeat(later, 0, None))
-        before_key, after_key = template.around(self._opener, "key")
+        before_key, after_key = template.split_at(self._opener, "key")
         if not keys or before_key != opener:
             return plain
         # As in an XML file: a tag that the text opened may be followed by another that is none of the tool's.
@@ -139,7 +139,7 @@ class Tags(Encoding):
             by_label.setdefault(self._label(branch["type"]) if self.string_type else "", []).append(branch)
         options = []
         for label, branches in by_label.items():
-            types = Text(label) if label else one_of(*(Text(kind) for kind in KINDS if kind in schema.kinds))
+            types = Text(label) if label else one_of(*(Text(kind) for kind in JSON_TYPES if kind in schema.kinds))
             opener = template.grammar(
                 self._opener, {"key": values.ANY_KEY if key is None else Text(key), "type": types}
             )
@@ -173,7 +173,7 @@ class Tags(Encoding):
             if self.cdata and isinstance(value, str) and set(value) & set("<&\n"):
                 split = value.replace(_CDATA_END, f"]]{_CDATA_END}{_CDATA}>")
                 text = [Segment(_CDATA, True), Segment(split), Segment(_CDATA_END, True)]
-            segments += template.write(self._opener + self._frame, key=key, type=self._label(kind_of(value)))
+            segments += template.write(self._opener + self._frame, key=key, type=self._label(json_type_of(value)))
             segments += text + template.write(self._frame + self._closer)
         return segments
 
@@ -181,11 +181,11 @@ class Tags(Encoding):
         return (self.tag,)
 
     def last_closer(self) -> str:
-        return template.plain(self._closer).strip()
+        return template.plain_text(self._closer).strip()
 
 
 def _declared_keys(schema: SchemaView) -> set[str]:
-    names = ((*mapped(branch.get("properties")), *listed(branch.get("required"))) for branch in schema.branches)
+    names = ((*as_mapping(branch.get("properties")), *as_list(branch.get("required"))) for branch in schema.branches)
     return {key for keys in names for key in keys if isinstance(key, str)}
 
 

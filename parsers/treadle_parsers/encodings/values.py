@@ -10,18 +10,26 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from treadle_parsers.syntax.nodes import NOTHING, in_order, one_of, optional, separated, series
-from treadle_parsers.syntax.schema import Branch, SchemaView, kind_of, listed, mapped, other_items, tuple_items
+from treadle_parsers.syntax.schema import (
+    Branch,
+    SchemaView,
+    as_list,
+    as_mapping,
+    json_type_of,
+    other_items,
+    tuple_items,
+)
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Free, Json, Marker, Node, Regex, Text
 
 ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]{0,63}")
-MOST_REPEATS = 3  # how often a recursive or untyped schema nests within itself; a tree cannot recurse
-_MOST_VALUES = 20_000
+MAX_RECURSION = 3  # how often a recursive or untyped schema nests within itself; a tree cannot recurse
+_MAX_VALUES = 20_000
 _CONSTANTS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 _STRING_KEYWORDS = {"enum", "pattern", "format", "minLength", "maxLength"}
 _ANYTHING = r"[\s\S]*"
 _REGEX_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
-_BEYOND_AUTOMATA = re.compile(r"[$^]|\\[bB1-9k]|\(\?<?[=!]")
+_NON_REGULAR = re.compile(r"[$^]|\\[bB1-9k]|\(\?<?[=!]")
 
 # Gives the grammar of one member from its key (None for any key) and schema, or None if there can be none.
 Member = Callable[[str | None, SchemaView], Node | None]
@@ -46,8 +54,8 @@ def raw_string(branch: Branch, stops: tuple[str, ...], suffix: str = "", unless:
         return Free(stops, unless=unless)
     if "enum" in branch:
         return one_of(*(Text(value + suffix) for value in branch["enum"]))
-    most = int(branch["maxLength"]) if "maxLength" in branch else ""
-    patterns = [rf"[\s\S]{{{int(branch.get('minLength', 0))},{most}}}"]
+    maximum = int(branch["maxLength"]) if "maxLength" in branch else ""
+    patterns = [rf"[\s\S]{{{int(branch.get('minLength', 0))},{maximum}}}"]
     if "pattern" in branch and (anchored := _anchored(branch["pattern"])):
         patterns.append(anchored)
     return series(Free(stops, tuple(patterns), unless, branch.get("format")), Marker(suffix))
@@ -74,8 +82,8 @@ def object_members(
     order: Callable[[Iterable[str]], list[str]] = list,
 ) -> Node | None:
     """Declared members in order, then others where the schema declares none or asks for more."""
-    branch = _exactly(branch["enum"][0]) if "enum" in branch else branch
-    declared, required = mapped(branch.get("properties")), listed(branch.get("required"))
+    branch = _const_branch(branch["enum"][0]) if "enum" in branch else branch
+    declared, required = as_mapping(branch.get("properties")), as_list(branch.get("required"))
     others = branch.get("additionalProperties", "properties" not in branch)
     nodes = []
     for key in order(dict.fromkeys([*declared, *required])):
@@ -89,7 +97,7 @@ def object_members(
     return in_order(nodes, separator)
 
 
-class Nested(ABC):
+class NestedGrammar(ABC):
     """Walks a schema for an encoding that has a notation of its own at every depth."""
 
     quotes_strings: ClassVar[bool] = True  # if not, text that may be anything already covers every scalar
@@ -109,47 +117,47 @@ class Nested(ABC):
 
     def value(self, schema: SchemaView) -> Node | None:
         self._values += 1
-        if self._values > _MOST_VALUES:
-            raise SchemaError(f"a tool's parameters unroll to more than {_MOST_VALUES} values in this format")
+        if self._values > _MAX_VALUES:
+            raise SchemaError(f"a tool's parameters unroll to more than {_MAX_VALUES} values in this format")
         place = json.dumps(schema.body)
         self._open[place] += 1
         options = [self.string(branch) for branch in schema.branches if branch["type"] == "string"]
         scalars = [branch for branch in schema.branches if branch["type"] not in ("string", "array", "object")]
         if scalars and (self.quotes_strings or not any(map(is_any_string, schema.branches))):
             options.append(literal(schema, scalars, python=False))
-        for branch in schema.branches if self._open[place] <= MOST_REPEATS else ():
+        for branch in schema.branches if self._open[place] <= MAX_RECURSION else ():
             if branch["type"] in ("array", "object"):
                 build = self.array if branch["type"] == "array" else self.object
-                shapes = [_exactly(value) for value in branch["enum"]] if "enum" in branch else [branch]
+                shapes = [_const_branch(value) for value in branch["enum"]] if "enum" in branch else [branch]
                 options += [node for shape in shapes if (node := build(schema, shape)) is not None]
         self._open[place] -= 1
         return one_of(*options) if options else None
 
     def items(self, schema: SchemaView, branch: Branch, wrap: Callable[[Node], Node], separator: Node) -> Node | None:
         """An array's items, each wrapped, with `separator` between them."""
-        least, most = int(branch.get("minItems", 0)), branch.get("maxItems")
-        most = None if most is None else int(most)
-        bodies = tuple_items(branch)[:most]
+        minimum, maximum = int(branch.get("minItems", 0)), branch.get("maxItems")
+        maximum = None if maximum is None else int(maximum)
+        bodies = tuple_items(branch)[:maximum]
         other = self.value(schema.at(other_items(branch)))
-        if other is None and least > len(bodies):
+        if other is None and minimum > len(bodies):
             return None
         if not bodies:
-            return NOTHING if other is None else separated(wrap(other), separator, least, most)
+            return NOTHING if other is None else separated(wrap(other), separator, minimum, maximum)
         rest: Node = NOTHING
         if other is not None:
-            counts = max(least - len(bodies), 0), None if most is None else most - len(bodies)
+            counts = max(minimum - len(bodies), 0), None if maximum is None else maximum - len(bodies)
             rest = separated(series(separator, wrap(other)), NOTHING, *counts)
         for at in reversed(range(len(bodies))):
             if (item := self.value(schema.at(bodies[at]))) is None:
                 return None
             rest = series(separator if at else NOTHING, wrap(item), rest)
-            rest = rest if at < least else optional(rest)
+            rest = rest if at < minimum else optional(rest)
         return rest
 
 
-def _exactly(value: Any) -> Branch:
+def _const_branch(value: Any) -> Branch:
     """The branch that allows only this array or object."""
-    if kind_of(value) == "array":
+    if json_type_of(value) == "array":
         return {"prefixItems": [{"const": item} for item in value], "minItems": len(value), "items": False}
     return {"properties": {key: {"const": item} for key, item in value.items()}, "required": list(value)}
 
@@ -168,7 +176,7 @@ def _anchored(pattern: str) -> str | None:
     for tokens in alternatives:
         starts, ends = tokens[:1] == ["^"], tokens[-1:] == ["$"]
         inner = tokens[starts : len(tokens) - ends]
-        if any(_BEYOND_AUTOMATA.fullmatch(token) for token in inner):
+        if any(_NON_REGULAR.fullmatch(token) for token in inner):
             return None
         whole.append(_ANYTHING * (not starts) + "".join(inner) + _ANYTHING * (not ends))
     return "|".join(whole)

@@ -7,7 +7,7 @@ THINK = ("<think>\n{text}\n</think>\n\n",)
 TIGHT_THINK = ("<think>{text}</think>",)
 NEW_LINE = ("{text}", "{text}\n{calls}", "{calls}")
 NEW_PARAGRAPH = ("{text}", "{text}\n\n{calls}", "(?\n\n?){calls}")
-ONE_OR_THE_OTHER = ("{text}", "{calls}")
+TEXT_OR_CALLS = ("{text}", "{calls}")
 
 
 def invokes(block: str, space: str = "", framed: bool = False) -> Calls:

@@ -1,7 +1,7 @@
 """Formats whose arguments are JSON."""
 
 from treadle_parsers.encodings.json_objects import JsonCall, JsonObject
-from treadle_parsers.formats.common import NEW_LINE, NEW_PARAGRAPH, ONE_OR_THE_OTHER, THINK, TIGHT_THINK
+from treadle_parsers.formats.common import NEW_LINE, NEW_PARAGRAPH, TEXT_OR_CALLS, THINK, TIGHT_THINK
 from treadle_parsers.spec import Calls, Format
 
 HERMES_CALLS = Calls("<tool_call>\n{arguments}\n</tool_call>", JsonCall(), between="\n")
@@ -197,7 +197,7 @@ FORMATS = (
             Calls("{arguments}", LLAMA_CALL, between="; ", bare=True),
             Calls("{arguments}", LLAMA_CALL, between="; ", block="<|python_tag|>{calls}"),
         ),
-        turns=ONE_OR_THE_OTHER,
+        turns=TEXT_OR_CALLS,
         result="{text}",
         aliases=("llama4_json",),
         hints=(("<|start_header_id|>ipython", "!<tool_call>"),),
@@ -205,7 +205,7 @@ FORMATS = (
     Format(
         "xlam",
         (Calls("{arguments}", JsonCall(), block="[{calls}]", between=", ", bare=True),),
-        turns=ONE_OR_THE_OTHER,
+        turns=TEXT_OR_CALLS,
         result="{text}",
         hints=(("make calls in a single JSON array",),),
     ),

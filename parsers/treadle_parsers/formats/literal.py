@@ -2,7 +2,7 @@
 
 from treadle_parsers.encodings.bare_keys import BareKeys
 from treadle_parsers.encodings.keywords import Keywords
-from treadle_parsers.formats.common import NEW_LINE, ONE_OR_THE_OTHER, THINK, TIGHT_THINK
+from treadle_parsers.formats.common import NEW_LINE, TEXT_OR_CALLS, THINK, TIGHT_THINK
 from treadle_parsers.spec import Calls, Format
 
 
@@ -42,7 +42,7 @@ FORMATS = (
     Format(
         "pythonic",
         (_python_list("[{calls}]", bare=True), _python_list("<|python_start|>[{calls}]<|python_end|>")),
-        turns=ONE_OR_THE_OTHER,
+        turns=TEXT_OR_CALLS,
         result="{text}",
         aliases=("llama4_pythonic",),
         hints=(("<|python_start|>",), ("[func_name1(",)),

@@ -9,13 +9,15 @@ from functools import partial
 from treadle_parsers.spec import Calls, Format
 from treadle_parsers.syntax import template
 from treadle_parsers.syntax.output import OpenCall, OutputCollector
-from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, choice
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, template_set
 from treadle_parsers.syntax.schema import SchemaView
 
 _MAX_LOOKAHEAD_MARKERS = 256  # bounds the search for a second end of a call, so that parsing stays linear
 
 
 class CallReader:
+    """Reads calls from a scanner into an `OutputCollector`. Without tools, it recognizes none."""
+
     def __init__(
         self,
         format: Format,
@@ -33,11 +35,11 @@ class CallReader:
         self._ignored, self._is_trial = format.ignored, False
 
     def read(self, *, at_start: bool = True) -> Reader[str | None]:
-        """Read the calls that start here. None if there were some, or else the text that was read and is no call.
+        """Reads the calls that start here. Returns None on success, or else the text consumed, which is content.
 
-        Reading goes on from where it failed and never goes back, which keeps it linear.
+        After a failure, reading continues without backtracking, which keeps it linear.
         """
-        if found := (yield from self._source.match(choice(*self.openers), consume=False)):
+        if found := (yield from self._source.match(template_set(*self.openers), consume=False)):
             opener = self.openers[found.which]
             return (yield from self._read_marked([style for style in self._marked if style.opener == opener]))
         if at_start and self._bare and not self._output.content.parts:
@@ -55,7 +57,7 @@ class CallReader:
         """Read calls of styles that share an opener. Each counts as soon as its arguments are known to be whole."""
         source, output, outer = self._source, self._output, styles[0]
         calls_before = len(output.calls)
-        source.keep()
+        source.start_recording()
         try:
             yield from self._take(outer.before)
             while True:
@@ -69,16 +71,16 @@ class CallReader:
                 output.add_call(call.close())
                 output.content.interrupt()
                 yield from _skip(source, style.tail)
-                more = yield from self._another(outer)
-                source.keep()
+                more = yield from self._next_call_follows(outer)
+                source.start_recording()
                 if not more:
                     break
             yield from _skip(source, outer.after)
         except Malformed:
-            if (text := source.kept()).strip() or len(output.calls) == calls_before:
+            if (text := source.stop_recording()).strip() or len(output.calls) == calls_before:
                 output.malformed.append(text)
                 return text
-        source.kept()
+        source.stop_recording()
         return None
 
     def _find_second_end(self, style: Calls, source: Scanner) -> Reader[bool]:
@@ -86,15 +88,15 @@ class CallReader:
 
         The search stops at a call that follows directly, so that parallel calls still stream one by one.
         """
-        heads, tail = [each.head for each in self._marked], template.lead(template.plain(style.tail))
+        heads, tail = [each.head for each in self._marked], template.leading_literal(template.plain_text(style.tail))
         yield from _skip(source, style.tail)
-        separators = choice(style.between, style.after, *self._ignored)
+        separators = template_set(style.between, style.after, *self._ignored)
         while (yield from source.after_space()) and (yield from source.match(separators)):
             pass
-        if not tail or (yield from source.match(choice(*self.openers, *heads))):
+        if not tail or (yield from source.match(template_set(*self.openers, *heads))):
             return False
         empty_calls = [f"{head} {tail}" for head in heads]
-        markers, open_calls = choice(f"{style.arguments.last_closer()} {tail}", *empty_calls, *heads), 0
+        markers, open_calls = template_set(f"{style.arguments.last_closer()} {tail}", *empty_calls, *heads), 0
         for _ in range(_MAX_LOOKAHEAD_MARKERS):
             if not (found := (yield from source.until(markers, lambda text: None))):
                 break
@@ -107,10 +109,10 @@ class CallReader:
         """Read calls that no marker opens. They count only if they are all that the answer holds."""
         source, output = self._source, self._output
         calls: list[OpenCall] = []
-        source.keep()
+        source.start_recording()
         try:
             yield from self._take(style.before)
-            while not calls or (yield from self._another(style)):
+            while not calls or (yield from self._next_call_follows(style)):
                 call = OpenCall(output, self._tools, len(output.calls) + len(calls), bare=True, quiet=self._structured)
                 calls.append(call)
                 yield from self._read_call([style], call)
@@ -121,11 +123,11 @@ class CallReader:
             if (yield from source.after_space()):
                 raise Malformed
         except Malformed:
-            text = source.kept()
+            text = source.stop_recording()
             if not self._structured and any(call.is_offered for call in calls):
                 output.malformed.append(text)
             return text
-        source.kept()
+        source.stop_recording()
         for call in calls:
             output.add_call(call.close())
         return None
@@ -134,7 +136,7 @@ class CallReader:
         style = styles[0]
         if style.head.strip():
             yield from self._source.after_space()
-            head = yield from self._source.match(choice(*(style.head for style in styles)))
+            head = yield from self._source.match(template_set(*(style.head for style in styles)))
             if not head:
                 raise Malformed
             style = styles[head.which]
@@ -143,30 +145,30 @@ class CallReader:
         yield from style.arguments.read(self._source, call, style.tail)
         return style
 
-    def _another(self, style: Calls) -> Reader[bool]:
+    def _next_call_follows(self, style: Calls) -> Reader[bool]:
         """Move past a separator, and say whether a call must follow. A call with an opener of its own need not."""
         source = self._source
         if not (style.before.strip() or style.bare):
             return False
-        separator, closer = style.between.strip(), template.lead(style.after)
+        separator, closer = style.between.strip(), template.leading_literal(style.after)
         yield from source.after_space()
         separated = bool(separator) and (yield from source.take(separator))
         if not (yield from source.after_space()):
             return False
         if not closer:
             return separated
-        return not ((yield from source.match(choice(closer), consume=False)) or source.ends_within(closer))
+        return not ((yield from source.match(template_set(closer), consume=False)) or source.ends_within(closer))
 
     def _take(self, marker: str) -> Reader[None]:
         if marker.strip():
             yield from self._source.after_space()
-            if not (yield from self._source.match(choice(marker))):
+            if not (yield from self._source.match(template_set(marker))):
                 raise Malformed
 
 
 def _skip(source: Scanner, closer: str) -> Reader[None]:
     """Move past as much of a closer as the model wrote, even if the output ends partway through it."""
-    for piece in template.pieces(template.plain(closer)):
+    for piece in template.pieces(template.plain_text(closer)):
         yield from source.after_space()
         if not (yield from source.take(piece)) and source.ends_within(piece):
             source.at = len(source.text)

@@ -1,4 +1,4 @@
-"""The one incremental parser."""
+"""The incremental parser, which serves every format."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from treadle_parsers.registry import get_format
 from treadle_parsers.spec import Format
 from treadle_parsers.syntax import template
 from treadle_parsers.syntax.output import OutputCollector, Result
-from treadle_parsers.syntax.scanner import Reader, Scanner, choice
+from treadle_parsers.syntax.scanner import Reader, Scanner, template_set
 from treadle_parsers.syntax.schema import tool_schemas
-from treadle_parsers.syntax.template import around
+from treadle_parsers.syntax.template import split_at
 from treadle_types.events import Event
 
 
@@ -43,9 +43,9 @@ class Parser:
 
         # Where reasoning is a message of its own, its header can never be content.
         blocks = spec.reasoning if thinking or starts_in_reasoning or spec.after_reasoning else ()
-        self._reasoning_openers = tuple(around(block, "text")[0] for block in blocks)
-        self._reasoning_closers = tuple(dict.fromkeys(around(block, "text")[1] for block in blocks))
-        wrappers = (around(turn, "text")[0] for turn in spec.turns if "{text}" in turn)
+        self._reasoning_openers = tuple(split_at(block, "text")[0] for block in blocks)
+        self._reasoning_closers = tuple(dict.fromkeys(split_at(block, "text")[1] for block in blocks))
+        wrappers = (split_at(turn, "text")[0] for turn in spec.turns if "{text}" in turn)
         self._content_openers = tuple(dict.fromkeys(opener for opener in wrappers if not template.is_blank(opener)))
         self._ignored = spec.ignored
         self._reasoning = ReasoningReader(
@@ -60,24 +60,28 @@ class Parser:
         return self._output.drain()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:
-        """The output has ended. If a token limit `cut_off` its reasoning, a call in there is only a draft."""
+        """Ends the output and returns the last events. `cut_off` says that a token limit ended it.
+
+        A call inside reasoning that was cut off stays reasoning.
+        """
         self._source.ended, self._reasoning.cut_off = True, cut_off
         return self.feed("")
 
     @property
     def result(self) -> Result:
+        """All that has been parsed so far."""
         return self._output.result()
 
     def _read_turn(self, in_reasoning: bool) -> Reader[None]:
-        """Each round starts at the beginning or just after a marker, the only places where a block may open."""
+        """Reads the turn. Each pass starts at the beginning or after a marker, where alone a block may open."""
         source, content = self._source, self._output.content
         # A prompt that closed its own reasoning can make the model repeat the closer. Plain phrases are content.
         stray = tuple(closer for closer in self._reasoning_closers if closer.lstrip().startswith(("<", "[")))
-        openers = choice(*self._reasoning_openers, *self._content_openers, *self._ignored, *stray)
+        openers = template_set(*self._reasoning_openers, *self._content_openers, *self._ignored, *stray)
         after_marker = in_reasoning
         if in_reasoning:
             yield from source.space()
-            yield from source.match(choice(*self._reasoning_openers))
+            yield from source.match(template_set(*self._reasoning_openers))
             yield from self._reasoning.read()
         while True:
             space = yield from source.space()
@@ -108,8 +112,10 @@ class Parser:
         """Read content up to a marker that ends it. False at the end of the output."""
         content = self._output.content
         # An opener that starts with a space or a name is a message's header, and cannot interrupt text.
-        openers = tuple(opener for opener in self._calls.openers if template.lead(opener) and opener[0] != " ")
-        stops = choice(*self._ignored, *openers)
+        openers = tuple(
+            opener for opener in self._calls.openers if template.leading_literal(opener) and opener[0] != " "
+        )
+        stops = template_set(*self._ignored, *openers)
         write = content.write if self._ignored or openers else content.write_exactly
         while found := (yield from self._source.until(stops, write, consume=False)):
             if found.which < len(self._ignored):
@@ -122,13 +128,13 @@ class Parser:
 
     def _read_answer(self) -> Reader[bool]:
         """Read a structured answer, in which only the markers at the very end are the format's."""
-        source, content, closers = self._source, self._output.content, choice(*self._ignored)
+        source, content, closers = self._source, self._output.content, template_set(*self._ignored)
         write = content.write if self._ignored else content.write_exactly
         while (yield from source.until(closers, write, consume=False)):
-            source.keep()
+            source.start_recording()
             while (yield from source.match(closers)):
                 yield from source.space()
-            text = source.kept()
+            text = source.stop_recording()
             if (yield from source.peek()):
                 write(text)
             else:

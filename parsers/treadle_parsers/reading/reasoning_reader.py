@@ -5,26 +5,34 @@ from __future__ import annotations
 from treadle_parsers.reading.call_reader import CallReader
 from treadle_parsers.spec import Format
 from treadle_parsers.syntax import template
-from treadle_parsers.syntax.output import Prose
-from treadle_parsers.syntax.scanner import Reader, Scanner, choice
+from treadle_parsers.syntax.output import TextStream
+from treadle_parsers.syntax.scanner import Reader, Scanner, template_set
 
 _REREAD = 64  # characters at the end of a failed call, in which a marker may have begun
 
 
 class ReasoningReader:
-    """A call in a block that is closed was a draft. In one that is never closed, the first call ends the reasoning."""
+    """Reads reasoning. A call inside a closed block is reasoning; in an unclosed block, the first call ends it."""
 
     def __init__(
-        self, format: Format, closers: tuple[str, ...], calls: CallReader, source: Scanner, out: Prose
+        self, format: Format, closers: tuple[str, ...], calls: CallReader, source: Scanner, out: TextStream
     ) -> None:
         self._has_messages = bool(format.after_reasoning)
         # The markers that may come before a call: those that start a message, or open an answer.
-        wrappers = (template.around(turn, "text")[0] for turn in format.turns if "{text}" in turn and "{calls}" in turn)
-        headers = format.ignored if self._has_messages else tuple(each for each in wrappers if template.lead(each))
+        wrappers = (
+            template.split_at(turn, "text")[0] for turn in format.turns if "{text}" in turn and "{calls}" in turn
+        )
+        headers = (
+            format.ignored if self._has_messages else tuple(each for each in wrappers if template.leading_literal(each))
+        )
         self.cut_off = False  # the output was ended by a limit, so the block might yet have been closed
-        openers = tuple(opener for opener in calls.openers if template.lead(opener))
-        self._closers, self._openers, self._headers = choice(*closers), choice(*openers), choice(*headers)
-        self._stops = choice(*closers, *openers, *(headers if openers else ()))
+        openers = tuple(opener for opener in calls.openers if template.leading_literal(opener))
+        self._closers, self._openers, self._headers = (
+            template_set(*closers),
+            template_set(*openers),
+            template_set(*headers),
+        )
+        self._stops = template_set(*closers, *openers, *(headers if openers else ()))
         self._calls, self._source, self._out = calls, source, out
 
     def read(self) -> Reader[None]:
@@ -59,7 +67,7 @@ class ReasoningReader:
         return (yield from self._calls.try_calls(source))
 
     def _has_call(self, text: str) -> bool:
-        """True for the text after a closer means that the closer was no part of an argument: a draft was left open."""
+        """Whether the text holds a whole call. After a closer, that shows the closer was not inside an argument."""
         if not (opener := self._openers.at_end.search(text)):
             return False
         source = Scanner()

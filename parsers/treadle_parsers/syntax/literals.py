@@ -8,10 +8,10 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
-from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, choice
+from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, template_set
 
-MOST_DEPTH = 100
-MOST_SCALAR = 400  # characters of a number
+MAX_DEPTH = 100
+MAX_SCALAR_LENGTH = 400  # characters of a number
 
 _encode_json = json.JSONEncoder(ensure_ascii=False).encode  # json.dumps would build an encoder for each call
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -29,6 +29,8 @@ _PYTHON_ESCAPES = {**_JSON_ESCAPES, "'": "'", "a": "\a", "v": "\v", "\n": ""}
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
+    """The syntax that a literal may use beyond JSON."""
+
     python: bool = False  # also Python's quotes, escapes, tuples, constants and trailing commas
     quote: str = ""  # a marker around unescaped strings; keys are then bare
 
@@ -37,14 +39,14 @@ JSON = Dialect()
 PYTHON = Dialect(python=True)
 
 
-def escaped(text: str) -> str:
+def json_escape(text: str) -> str:
     """Text as the inside of a JSON string."""
     return _encode_json(text)[1:-1]
 
 
 def scalar(word: str, *, python: bool) -> str | None:
     """A number or constant as JSON text, or None if the word is neither."""
-    if len(word) > MOST_SCALAR or not word.isascii():
+    if len(word) > MAX_SCALAR_LENGTH or not word.isascii():
         return None
     if _JSON_SCALAR.fullmatch(word):
         return word if word in _CONSTANTS or math.isfinite(float(word)) else None
@@ -70,9 +72,10 @@ def convert(text: str, dialect: Dialect) -> str | None:
 
 
 def read_value(source: Scanner, out: Sink, dialect: Dialect, depth: int = 0) -> Reader[None]:
+    """Reads one value and streams it to `out` as JSON text. Raises `Malformed`."""
     first = yield from source.after_space()
     if first == "{" or first == "[" or (first == "(" and dialect.python):
-        if depth >= MOST_DEPTH:
+        if depth >= MAX_DEPTH:
             raise Malformed
         source.at += 1
         yield from _read_members(source, out, dialect, {"{": "}", "[": "]", "(": ")"}[first], depth + 1)
@@ -108,8 +111,8 @@ def read_key(source: Scanner, dialect: Dialect) -> Reader[str]:
     return key
 
 
-def another(source: Scanner, closer: str, *, first: bool, trailing_comma: bool) -> Reader[bool]:
-    """Move past the comma before another member of a list, or past its closer."""
+def next_member(source: Scanner, closer: str, *, first: bool, trailing_comma: bool) -> Reader[bool]:
+    """Moves past a comma or the closing bracket, and returns whether another member follows."""
     char = yield from source.after_space()
     if not first and char != closer:
         if char != ",":
@@ -126,11 +129,11 @@ def another(source: Scanner, closer: str, *, first: bool, trailing_comma: bool) 
 def _read_members(source: Scanner, out: Sink, dialect: Dialect, closer: str, depth: int) -> Reader[None]:
     out("{" if closer == "}" else "[")
     comma = ""
-    while (yield from another(source, closer, first=not comma, trailing_comma=dialect.python)):
+    while (yield from next_member(source, closer, first=not comma, trailing_comma=dialect.python)):
         out(comma)
         if closer == "}":
             key = yield from read_key(source, dialect)
-            out(f'"{escaped(key)}": ')
+            out(f'"{json_escape(key)}": ')
         yield from read_value(source, out, dialect, depth)
         comma = ", "
     out("}" if closer == "}" else "]")
@@ -143,10 +146,10 @@ def _read_marked_string(source: Scanner, out: Sink, quote: str) -> Reader[None]:
     def write(text: str) -> None:
         nonlocal last
         last = text.rstrip()[-1:] or last
-        out(escaped(text))
+        out(json_escape(text))
 
     out('"')
-    while (yield from source.until(choice(quote), write)):
+    while (yield from source.until(template_set(quote), write)):
         space = yield from source.space()
         if (yield from source.peek()) in ("", ",", ":", "]", "}"):
             out('"')
@@ -164,16 +167,16 @@ def _read_string(source: Scanner, out: Sink, dialect: Dialect, *, raw: bool) -> 
     closer = quote * 3 if dialect.python and (yield from source.take(quote * 3)) else quote
     source.at += closer == quote
     while True:
-        yield from source.run(_ORDINARY[quote], lambda text: out(escaped(text)))
+        yield from source.run(_ORDINARY[quote], lambda text: out(json_escape(text)))
         if (yield from source.take("\\")):
             letter = yield from source.peek()
             source.at += len(letter)
-            out(escaped("\\" + letter) if raw else (yield from _read_escape(source, letter, dialect)))
+            out(json_escape("\\" + letter) if raw else (yield from _read_escape(source, letter, dialect)))
         elif (yield from source.take(closer)):
             out('"')
             return
         elif (yield from source.take(quote)):
-            out(escaped(quote))
+            out(json_escape(quote))
         else:
             raise Malformed
 
@@ -182,7 +185,7 @@ def _read_escape(source: Scanner, letter: str, dialect: Dialect) -> Reader[str]:
     """The JSON text for the escape that starts with this letter."""
     simple = _PYTHON_ESCAPES if dialect.python else _JSON_ESCAPES
     if letter in simple:
-        return escaped(simple[letter])
+        return json_escape(simple[letter])
     if not letter or (letter != "u" and not dialect.python):
         raise Malformed
     if width := {"x": 2, "u": 4, "U": 8}.get(letter):
@@ -191,16 +194,16 @@ def _read_escape(source: Scanner, letter: str, dialect: Dialect) -> Reader[str]:
             raise Malformed
         source.at += width
         code = int(digits, 16)
-        return f"\\u{code:04x}" if 0xD800 <= code <= 0xDFFF else escaped(chr(code))  # halves pair up when loaded
+        return f"\\u{code:04x}" if 0xD800 <= code <= 0xDFFF else json_escape(chr(code))  # halves pair up when loaded
     if letter in "01234567":
         octal = _OCTAL.findall(letter + (yield from source.peek(2)))[0]
         source.at += len(octal) - 1
-        return escaped(chr(int(octal, 8)))
+        return json_escape(chr(int(octal, 8)))
     if letter == "N" and (yield from source.take("{")):
         name = yield from source.run(_CHARACTER_NAME)
         yield from source.expect("}")
         try:
-            return escaped(unicodedata.lookup(name))
+            return json_escape(unicodedata.lookup(name))
         except KeyError:
             raise Malformed from None
-    return escaped("\\" + letter)
+    return json_escape("\\" + letter)

@@ -26,13 +26,13 @@ def optional(part: Node) -> Node:
     return Repeat(part, 0, 1)
 
 
-def separated(part: Node, separator: Node, least: int = 1, most: int | None = None) -> Node:
-    """Between `least` and `most` of `part`, with `separator` between them."""
-    if most == 0:
+def separated(part: Node, separator: Node, minimum: int = 1, maximum: int | None = None) -> Node:
+    """Between `minimum` and `maximum` of `part`, with `separator` between them."""
+    if maximum == 0:
         return NOTHING
-    more = Repeat(series(separator, part), max(least - 1, 0), None if most is None else most - 1)
-    some = part if most == 1 else series(part, more)
-    return some if least else optional(some)
+    more = Repeat(series(separator, part), max(minimum - 1, 0), None if maximum is None else maximum - 1)
+    some = part if maximum == 1 else series(part, more)
+    return some if minimum else optional(some)
 
 
 def in_order(members: list[tuple[Node, bool]], separator: Node) -> Node:

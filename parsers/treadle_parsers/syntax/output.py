@@ -13,7 +13,7 @@ from treadle_types.events import Event, ReasoningEvent, TextEvent, ToolCall, Too
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The fold of a parser's events.
+    """A parsed output, built from the same events that a stream gives.
 
     A call that is malformed or cut off stays in `content`, and `malformed` has it as far as it could be read.
     """
@@ -24,8 +24,8 @@ class Result:
     malformed: list[str] = field(default_factory=list)
 
 
-class Prose:
-    """Content or reasoning. Line breaks next to a marker are the marker's, so they wait to see what follows."""
+class TextStream:
+    """Collects content or reasoning. Trailing line breaks are held back, and dropped if a marker follows."""
 
     def __init__(self, emit: Callable[[str], None]) -> None:
         self.parts: list[str] = []
@@ -49,14 +49,16 @@ class Prose:
             self._emit(text)
 
     def interrupt(self) -> None:
-        """A marker came."""
+        """Records that a marker came, which drops the line breaks that were held back."""
         self._breaks, self._interrupted = 0, True
 
 
 class OutputCollector:
+    """Queues events until they are drained, merging consecutive deltas of one call."""
+
     def __init__(self, new_id: Callable[[str, int], str]) -> None:
-        self.content = Prose(lambda text: self.emit(TextEvent(text)))
-        self.reasoning = Prose(lambda text: self.emit(ReasoningEvent(text)))
+        self.content = TextStream(lambda text: self.emit(TextEvent(text)))
+        self.reasoning = TextStream(lambda text: self.emit(ReasoningEvent(text)))
         self.calls: list[ToolCall] = []
         self.malformed: list[str] = []
         self.new_id = new_id

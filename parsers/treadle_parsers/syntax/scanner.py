@@ -1,7 +1,7 @@
-"""Reading text that arrives in pieces.
+"""Scans text that arrives in pieces.
 
-A reader is a generator that yields when it needs more text. No step here decides until more text could not change
-the decision, so every reader built from them gives the same result for every split.
+A reader is a generator that yields when it needs more text. No step here decides until more text could not change the
+decision, so every reader built from them gives the same result for every split.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Malformed(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class TemplateMatch:
     which: int  # the position of the template that matched
     fields: dict[str, str]
 
@@ -41,42 +41,44 @@ class TemplateSet:
         for which, text in enumerate(templates):
             whole.append(f"(?P<t{which}>{template.regex(text, groups, unfinished=False)})")
             open_ended += [template.regex(text, groups, unfinished=True), whole[-1]]
-        starts = {template.lead(text)[:1] for text in templates}
-        quickly = "(?=[" + re.escape("".join(sorted(starts))) + "])" if starts and "" not in starts else ""
-        self.at_end = re.compile(f"{quickly}(?:{'|'.join(whole) or '(?!)'})")
-        self.so_far = re.compile(f"{quickly}(?:{'|'.join(open_ended) or '(?!)'})")
+        starts = {template.leading_literal(text)[:1] for text in templates}
+        first_character = "(?=[" + re.escape("".join(sorted(starts))) + "])" if starts and "" not in starts else ""
+        self.at_end = re.compile(f"{first_character}(?:{'|'.join(whole) or '(?!)'})")
+        self.so_far = re.compile(f"{first_character}(?:{'|'.join(open_ended) or '(?!)'})")
 
 
 @lru_cache(maxsize=1024)
-def choice(*templates: str) -> TemplateSet:
+def template_set(*templates: str) -> TemplateSet:
     return TemplateSet(templates)
 
 
 class Scanner:
+    """A cursor over streamed text. Methods that return a `Reader` yield until enough text has arrived."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
         self.ended = False
-        self._kept: list[str] | None = None
-        self._kept_from = 0
+        self._recorded: list[str] | None = None
+        self._recorded_from = 0
 
     def add(self, piece: str) -> None:
-        if self._kept is not None:
-            self._kept.append(self.text[self._kept_from : self.at])
+        if self._recorded is not None:
+            self._recorded.append(self.text[self._recorded_from : self.at])
         self.text = self.text[self.at :] + piece
-        self.at = self._kept_from = 0
+        self.at = self._recorded_from = 0
 
-    def keep(self) -> None:
+    def start_recording(self) -> None:
         """Start to record what is read."""
-        self._kept, self._kept_from = [], self.at
+        self._recorded, self._recorded_from = [], self.at
 
-    def kept(self) -> str:
-        """Stop recording, and give what was read since `keep`."""
-        kept, self._kept = self._kept or [], None
-        return "".join(kept) + self.text[self._kept_from : self.at]
+    def stop_recording(self) -> str:
+        """Stop recording, and give what was read since `start_recording`."""
+        recorded, self._recorded = self._recorded or [], None
+        return "".join(recorded) + self.text[self._recorded_from : self.at]
 
     def look_ahead(self, read: Callable[[Scanner], Reader[T]]) -> Reader[tuple[T, str]]:
-        """What a reader finds from here, and the text that it reads to find it. This scanner does not move."""
+        """Runs a reader from here without moving. Returns its result, and the text that it consumed."""
         ahead = Scanner()
         ahead.text, ahead.at, ahead.ended = self.text, self.at, self.ended
         reader, arrived = read(ahead), list[str]()
@@ -107,7 +109,7 @@ class Scanner:
         return self.text[self.at - length : self.at]
 
     def peek(self, length: int = 1) -> Reader[str]:
-        """The next characters; fewer only at the end."""
+        """Returns the next characters without moving; fewer only at the end of the text."""
         while len(self.text) - self.at < length and not self.ended:
             yield
         return self.text[self.at : self.at + length]
@@ -151,7 +153,7 @@ class Scanner:
         if not (yield from self.take(literal)):
             raise Malformed
 
-    def match(self, among: TemplateSet, *, consume: bool = True) -> Reader[Found | None]:
+    def match(self, among: TemplateSet, *, consume: bool = True) -> Reader[TemplateMatch | None]:
         """Move past one of the templates, if one is next."""
         while True:
             if self.at < len(self.text) or self.ended:
@@ -163,7 +165,7 @@ class Scanner:
                     return _describe(found)
             yield
 
-    def until(self, among: TemplateSet, sink: Sink, *, consume: bool = True) -> Reader[Found | None]:
+    def until(self, among: TemplateSet, sink: Sink, *, consume: bool = True) -> Reader[TemplateMatch | None]:
         """Send text to `sink` up to one of the templates, and move past it. None if the text ends first."""
         while True:
             found = (among.at_end if self.ended else among.so_far).search(self.text, self.at)
@@ -179,7 +181,7 @@ class Scanner:
             yield
 
 
-def _describe(found: re.Match[str]) -> Found:
+def _describe(found: re.Match[str]) -> TemplateMatch:
     groups = found.groupdict().items()
     fields = {group.partition("_")[2]: text.strip() for group, text in groups if text and "_" in group}
-    return Found(int((found.lastgroup or "")[1:]), fields)
+    return TemplateMatch(int((found.lastgroup or "")[1:]), fields)

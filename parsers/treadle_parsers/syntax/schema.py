@@ -11,16 +11,16 @@ from urllib.parse import unquote
 
 from treadle_types.errors import RequestError
 
-KINDS = ("string", "integer", "number", "boolean", "null", "array", "object")
-_MOST_BRANCHES = 64
-_MOST_STEPS = 2048
-_DATA = ("const", "enum", "default", "examples")
+JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_MAX_BRANCHES = 64
+_MAX_STEPS = 2048
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 Branch = dict[str, Any]
 
 
-def kind_of(value: object) -> str:
+def json_type_of(value: object) -> str:
     if isinstance(value, bool):
         return "boolean"
     kinds = ((str, "string"), (int, "integer"), (float, "number"), (Mapping, "object"), (list | tuple, "array"))
@@ -31,7 +31,7 @@ def tool_schemas(tools: Iterable[Mapping[str, Any]] | None) -> dict[str, SchemaV
     """The schema of each tool's arguments, by name, from OpenAI function tools."""
     schemas = {}
     for tool in tools or ():
-        function = mapped(mapped(tool).get("function", tool))
+        function = as_mapping(as_mapping(tool).get("function", tool))
         parameters = function.get("parameters")
         if not isinstance(function.get("name"), str) or not isinstance(parameters, Mapping | None):
             raise RequestError("a tool must be a function with a name, and parameters that are a JSON Schema object")
@@ -42,7 +42,7 @@ def tool_schemas(tools: Iterable[Mapping[str, Any]] | None) -> dict[str, SchemaV
 
 
 class SchemaView:
-    """A place in a schema, which knows the root that its `$ref`s point into."""
+    """A subschema, together with the root schema that its `$ref`s point into."""
 
     def __init__(self, body: Any = True, root: Any = None) -> None:
         self.body = body
@@ -53,7 +53,7 @@ class SchemaView:
     def branches(self) -> list[Branch]:
         """The alternatives that the schema allows, with no `$ref`, union or `allOf` at the top, and one `type` each."""
         branches = []
-        for branch in self._expand(self.body, [_MOST_STEPS], 0):
+        for branch in self._expand(self.body, [_MAX_STEPS], 0):
             values = branch.get("enum")
             branch = {key: value for key, value in branch.items() if key != "enum"}
             for kind in _kinds(branch):
@@ -69,7 +69,7 @@ class SchemaView:
 
     @property
     def is_untyped(self) -> bool:
-        return len(self.kinds) in (0, len(KINDS))
+        return len(self.kinds) in (0, len(JSON_TYPES))
 
     def child(self, key: str | int) -> SchemaView:
         """The schema of an object's member or an array's item, in whichever branches describe it."""
@@ -86,7 +86,7 @@ class SchemaView:
         return SchemaView(body, self.root)
 
     def text(self) -> str:
-        """This place as a schema that stands alone."""
+        """Serializes the subschema as a standalone JSON Schema."""
         text = json.dumps(self.body if isinstance(self.body, Mapping) else {})
         if self.body is self.root or '"$ref"' not in text:
             return text
@@ -100,14 +100,14 @@ class SchemaView:
         own = {key: value for key, value in body.items() if key not in ("$ref", "allOf", "anyOf", "oneOf", "const")}
         if "const" in body:
             own["enum"] = [body["const"]]
-        demands = [[part] for part in listed(body.get("allOf"))]
-        demands += [options for key in ("anyOf", "oneOf") if (options := listed(body.get(key)))]
+        demands = [[part] for part in as_list(body.get("allOf"))]
+        demands += [options for key in ("anyOf", "oneOf") if (options := as_list(body.get(key)))]
         if "$ref" in body:
             demands.append([self._follow(body["$ref"])])
         branches = [own]
         for options in demands:
             choices = [branch for option in options for branch in self._expand(option, steps, depth + 1)]
-            branches = [_merge(branch, other) for branch in branches for other in choices][:_MOST_BRANCHES]
+            branches = [_merge(branch, other) for branch in branches for other in choices][:_MAX_BRANCHES]
         return [*branches, {"type": "null"}] if body.get("nullable") is True else branches
 
     def _follow(self, reference: Any) -> Any:
@@ -117,20 +117,20 @@ class SchemaView:
         for step in unquote(reference).split("/")[1:]:
             if isinstance(place, list):
                 place = {str(index): item for index, item in enumerate(place)}
-            place = mapped(place).get(step.replace("~1", "/").replace("~0", "~"), True)
+            place = as_mapping(place).get(step.replace("~1", "/").replace("~0", "~"), True)
         return place
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []
 
 
-def mapped(value: Any) -> Mapping[str, Any]:
+def as_mapping(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
 def tuple_items(branch: Branch) -> list[Any]:
-    return listed(branch.get("prefixItems")) or listed(branch.get("items"))
+    return as_list(branch.get("prefixItems")) or as_list(branch.get("items"))
 
 
 def other_items(branch: Branch) -> Any:
@@ -141,29 +141,33 @@ def _child(branch: Branch, key: str | int) -> Any:
     if isinstance(key, int):
         first = tuple_items(branch)
         return first[key] if key < len(first) else other_items(branch)
-    if key in mapped(branch.get("properties")):
+    if key in as_mapping(branch.get("properties")):
         return branch["properties"][key]
     # A caller's patterns are not run, since one could take for ever: any of them may be the one that applies.
-    others = [*mapped(branch.get("patternProperties")).values(), branch.get("additionalProperties")]
+    others = [*as_mapping(branch.get("patternProperties")).values(), branch.get("additionalProperties")]
     options = [option for option in others if isinstance(option, Mapping)]
     return {"anyOf": options} if options else True
 
 
 def _is_a(value: object, kind: str) -> bool:
-    return kind_of(value) == kind or (kind == "number" and kind_of(value) == "integer")
+    return json_type_of(value) == kind or (kind == "number" and json_type_of(value) == "integer")
 
 
 def _kinds(branch: Branch) -> list[str]:
     declared = branch.get("type")
     if declared is None:
         hint = "object" if "properties" in branch else "array" if "items" in branch else None
-        return [hint] if hint else list(KINDS)
-    names = listed(declared) if not isinstance(declared, str) else [declared]
-    return [kind for kind in KINDS if kind in names] if all(name in KINDS for name in names) else list(KINDS)
+        return [hint] if hint else list(JSON_TYPES)
+    names = as_list(declared) if not isinstance(declared, str) else [declared]
+    return (
+        [kind for kind in JSON_TYPES if kind in names]
+        if all(name in JSON_TYPES for name in names)
+        else list(JSON_TYPES)
+    )
 
 
 def _merge(one: Branch, other: Branch) -> Branch:
-    """A branch that meets both."""
+    """Returns the intersection of two branches."""
     merged = {**one, **other}
     for key in one.keys() & other.keys():
         a, b = one[key], other[key]
@@ -171,11 +175,11 @@ def _merge(one: Branch, other: Branch) -> Branch:
             both = [{*kinds, "integer"} if "number" in kinds else set(kinds) for kinds in (_kinds(one), _kinds(other))]
             merged[key] = sorted(both[0] & both[1])
         elif key == "required":
-            merged[key] = listed(a) + listed(b)
+            merged[key] = as_list(a) + as_list(b)
         elif key == "enum":
-            merged[key] = [value for value in listed(a) if value in listed(b)]
+            merged[key] = [value for value in as_list(a) if value in as_list(b)]
         elif key == "properties":
-            a, b = mapped(a), mapped(b)
+            a, b = as_mapping(a), as_mapping(b)
             merged[key] = {**a, **b, **{name: {"allOf": [a[name], b[name]]} for name in a if name in b}}
         elif key == "items" and isinstance(a, Mapping) and isinstance(b, Mapping):
             merged[key] = {"allOf": [a, b]}
@@ -197,5 +201,5 @@ def _rebased(body: Any) -> Any:
         elif key in _NAMED_SCHEMAS and isinstance(value, Mapping):
             moved[key] = {name: _rebased(item) for name, item in value.items()}  # type: ignore[assignment]
         else:
-            moved[key] = value if key in _DATA else _rebased(value)
+            moved[key] = value if key in _DATA_KEYWORDS else _rebased(value)
     return moved

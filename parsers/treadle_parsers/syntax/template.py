@@ -1,13 +1,4 @@
-"""The notation in which formats are written, and its three readings: a regex, a grammar and text.
-
-A template is literal text with
-
-- `{name}`, `{key}`, `{type}`, `{id}`, `{index}` (from 0) and `{ordinal}` (from 1): short fields;
-- `{=word}`: any word, written as `word`;
-- `(?...?)`: a part that a model may add, and that is never written.
-
-Whitespace around markers is written as it stands and is not significant when read.
-"""
+"""The template notation of formats, and its conversion to a regex, a grammar or text."""
 
 from __future__ import annotations
 
@@ -33,7 +24,7 @@ _FIELDS = {
 }
 _SYNTAX = re.compile(r"\(\?(.*?)\?\)|\{(" + "|".join(_FIELDS) + r")\}|\{=([^}]*)\}", re.DOTALL)
 # Whitespace may come where there is some, beside a tag, and beside the brackets of a list of calls.
-_SEAMS = re.compile(r"""\s+|(?<=>)(?=[<\w])|(?<=[\w`])(?=<)|(?<=")(?=[<>])|(?=\[\s*\Z)|(?<=\])(?=<[|/])""")
+_WHITESPACE_POINTS = re.compile(r"""\s+|(?<=>)(?=[<\w])|(?<=[\w`])(?=<)|(?<=")(?=[<>])|(?=\[\s*\Z)|(?<=\])(?=<[|/])""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,15 +62,15 @@ def _parts(template: str) -> tuple[str | _Field | _Word | _Optional, ...]:
     return tuple(part for part in (*parts, template[at:]) if part != "")
 
 
-def around(template: str, hole: str) -> tuple[str, str]:
+def split_at(template: str, hole: str) -> tuple[str, str]:
     """The templates before and after `{hole}`."""
     before, _, after = template.partition("{" + hole + "}")
     return before, after
 
 
 def pieces(literal: str) -> list[str]:
-    """The runs of a literal between which whitespace may come and go."""
-    return [piece for piece in _SEAMS.split(literal) if piece]
+    """Splits a literal at the points where whitespace is optional."""
+    return [piece for piece in _WHITESPACE_POINTS.split(literal) if piece]
 
 
 def is_blank(template: str) -> bool:
@@ -87,8 +78,8 @@ def is_blank(template: str) -> bool:
     return all(isinstance(part, _Optional) or (isinstance(part, str) and part.isspace()) for part in _parts(template))
 
 
-def lead(template: str) -> str:
-    """The literal text by which a template is first known; empty if it starts with a field."""
+def leading_literal(template: str) -> str:
+    """Returns the literal text that a template starts with; empty if it starts with a field."""
     parts = _parts(template.strip())
     if not parts or not isinstance(parts[0], str):
         return ""
@@ -97,6 +88,7 @@ def lead(template: str) -> str:
 
 
 def write(template: str, **fields: object) -> list[Segment]:
+    """Writes a template with its fields filled in."""
     segments = []
     for part in _parts(template):
         if isinstance(part, _Field):
@@ -120,12 +112,13 @@ def merge_segments(segments: list[Segment]) -> list[Segment]:
     return [Segment("".join(segment.text for segment in run), is_marker) for is_marker, run in runs]
 
 
-def plain(template: str) -> str:
+def plain_text(template: str) -> str:
     """The usual text of a template that has no fields."""
     return "".join(segment.text for segment in write(template))
 
 
 def grammar(template: str, fields: Mapping[str, Node] | None = None) -> Node:
+    """Converts a template to a grammar, with the given nodes for its fields."""
     nodes = []
     for part in _parts(template):
         if isinstance(part, _Field):

@@ -1,4 +1,8 @@
-"""From a conversation to a model's prompt."""
+"""Turns a conversation into a model's prompt.
+
+`renderer` is the entry point. `turns` escapes the messages (`shield`) into a `draft`, `writer` runs the chat template
+(`templates`) with any `repairs` that it needs, and `media` expands the placeholders of pictures and audio.
+"""
 
 from treadle.render.prompt import Prompt, PromptMedia
 from treadle.render.renderer import Renderer

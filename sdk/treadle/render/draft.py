@@ -1,4 +1,4 @@
-"""A conversation on its way to a template."""
+"""The intermediate form of a conversation, which is adapted before a chat template renders it."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ class Placeholder(str):
         return placeholder
 
     def part(self) -> dict[str, str]:
-        """Templates tell audio by one field or another."""
+        """Returns the content part for a template. Audio has two fields, since templates differ in which they test."""
         others = {"text": {"text": str(self)}, "audio": {"audio": "", "audio_url": ""}}
         return {"type": self.kind} | others.get(self.kind, {})
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """A turn whose text is shielded."""
+    """One message, with its text already escaped by `Shield`."""
 
     role: str
     parts: tuple[str, ...] = ()
@@ -46,6 +46,8 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class PromptDraft:
+    """Messages and tools, with the options that decide how a template receives them."""
+
     messages: tuple[Message, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     content_as: type | None = None  # str or list; by default, a list only for pictures and several parts
@@ -53,7 +55,7 @@ class PromptDraft:
     always_tools: bool = False  # no tools are an empty list, and not None
     reasoning_block: tuple[str, str] | None = None  # reasoning goes between these, at the start of the text
 
-    def having(self, messages: Iterable[Message]) -> PromptDraft:
+    def with_messages(self, messages: Iterable[Message]) -> PromptDraft:
         return replace(self, messages=tuple(messages))
 
     def message_dicts(self) -> list[dict[str, Any]]:
@@ -62,7 +64,7 @@ class PromptDraft:
     def _message_dict(self, message: Message) -> dict[str, Any]:
         if message.reasoning and self.reasoning_block:
             block = message.reasoning.join(self.reasoning_block)
-            message = replace(message, parts=joined([block], message.parts, between=""), reasoning="")
+            message = replace(message, parts=join_parts([block], message.parts, between=""), reasoning="")
         listed = len(message.parts) > 1 or any(isinstance(part, Placeholder) for part in message.parts)
         content: Any = message.text
         if self.content_as is list or (listed and self.content_as is not str):
@@ -79,13 +81,13 @@ class PromptDraft:
         return fields
 
 
-def written(segments: Iterable[Segment]) -> str:
-    """A format writer's text. What it was given is shielded already, so its markers alone can become tokens."""
+def segments_text(segments: Iterable[Segment]) -> str:
+    """Joins a format's segments. Their text is already escaped, so only the markers can become control tokens."""
     return "".join(segment.text for segment in segments)
 
 
-def joined(*pieces: Sequence[str], between: str = "\n\n") -> tuple[str, ...]:
-    """Lists of parts as one, with text run together at the seams."""
+def join_parts(*pieces: Sequence[str], between: str = "\n\n") -> tuple[str, ...]:
+    """Concatenates lists of parts, merging adjacent text with `between`."""
     parts: list[str] = []
     for piece in filter(None, pieces):
         if parts and not isinstance(parts[-1], Placeholder) and not isinstance(piece[0], Placeholder):

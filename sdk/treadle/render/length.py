@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from treadle_types.errors import ContextLengthError
 
-PIECE = 16_384  # characters
-SEAM = 8  # more tokens than a cut in the text can add
-ALWAYS_COUNTED = 200_000  # characters that are quick to count exactly
+CHUNK_CHARACTERS = 16_384  # characters
+MAX_TOKENS_PER_CUT = 8  # more tokens than a cut in the text can add
+EXACT_COUNT_CHARACTERS = 200_000  # characters that are quick to count exactly
 
 
-def too_long(tokens: int, limit: int, qualifier: str = "") -> ContextLengthError:
+def context_length_error(tokens: int, limit: int, qualifier: str = "") -> ContextLengthError:
     return ContextLengthError(f"the prompt has {qualifier}{tokens} tokens, and the model's context holds {limit}")
 
 
@@ -22,24 +22,26 @@ def strings_in(value: object) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def count_up_to(most: int, texts: Sequence[str], encode: Callable[[str], Sequence[int]]) -> int:
-    """The tokens of the texts, or of as much of them as passes `most`."""
+def count_up_to(maximum: int, texts: Sequence[str], encode: Callable[[str], Sequence[int]]) -> int:
+    """Counts the texts' tokens, stopping once the count passes `maximum`."""
     tokens = 0
-    for piece in (text[start : start + PIECE] for text in texts for start in range(0, len(text), PIECE)):
-        if (tokens := tokens + len(encode(piece))) > most:
+    for piece in (
+        text[start : start + CHUNK_CHARACTERS] for text in texts for start in range(0, len(text), CHUNK_CHARACTERS)
+    ):
+        if (tokens := tokens + len(encode(piece))) > maximum:
             break
     return tokens
 
 
-def refuse_if_huge(texts: Sequence[str], limit: int, encode: Callable[[str], Sequence[int]]) -> None:
-    """Counts long texts a piece at a time, and stops as soon as they are surely past `limit`."""
+def check_length_early(texts: Sequence[str], limit: int, encode: Callable[[str], Sequence[int]]) -> None:
+    """Raises `ContextLengthError` as soon as long texts are surely past `limit`, without tokenizing them all."""
     characters = sum(map(len, texts))
-    if characters <= max(ALWAYS_COUNTED, 6 * limit):
+    if characters <= max(EXACT_COUNT_CHARACTERS, 6 * limit):
         return
     tokens = read = pieces = 0
     for text in texts:
-        for start in range(0, len(text), PIECE):
-            piece = text[start : start + PIECE]
+        for start in range(0, len(text), CHUNK_CHARACTERS):
+            piece = text[start : start + CHUNK_CHARACTERS]
             tokens, read, pieces = tokens + len(encode(piece)), read + len(piece), pieces + bool(start)
-            if tokens - SEAM * pieces > limit:
-                raise too_long(tokens * characters // read, limit, "about ")
+            if tokens - MAX_TOKENS_PER_CUT * pieces > limit:
+                raise context_length_error(tokens * characters // read, limit, "about ")

@@ -1,4 +1,4 @@
-"""A conversation in, token ids and media out."""
+"""Renders a conversation to token ids and media."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.render.draft import Message, Placeholder, PromptDraft
-from treadle.render.length import refuse_if_huge, strings_in, too_long
+from treadle.render.length import check_length_early, context_length_error, strings_in
 from treadle.render.media.layout import MediaLayout
-from treadle.render.media.placing import Placer
-from treadle.render.media.tuning import read_tuning
+from treadle.render.media.placing import MediaPlacer
+from treadle.render.media.tuning import parse_processor_options
 from treadle.render.prompt import Prompt
-from treadle.render.shield import MARK, Shield, broken, nonce
+from treadle.render.shield import ESCAPE_MARK, Shield, escape_word, nonce
 from treadle.render.templates.discovery import find_templates
 from treadle.render.thinking import ThinkingChoice
-from treadle.render.turns import read_parts, results_in_call_order, shielded
+from treadle.render.turns import escape_turns, read_parts, results_in_call_order
 from treadle.render.writer import ConversationWriter
 from treadle.types.request import Conversation
 from treadle_multimodal import MediaPolicy, Preprocessor, preprocessor_for
@@ -29,12 +29,15 @@ if TYPE_CHECKING:
     from treadle_engine.tokenizer import Tokenizer
     from treadle_engine.weights.checkpoint import Checkpoint
 
-OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
-CUT = nonce()  # shows where a message that is to be continued ends
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+CONTINUE_MARK = nonce()  # shows where a message that is to be continued ends
 
 
 class Renderer:
-    """Thread-safe. A model that cannot chat is refused by `render`, not here, since it can still complete text."""
+    """Renders conversations for one model. It is thread-safe.
+
+    A model with no chat template fails in `render`, not in the constructor, since it can still complete text.
+    """
 
     def __init__(
         self,
@@ -50,15 +53,17 @@ class Renderer:
         self._name, self._tokenizer = checkpoint.name, tokenizer
         self._context, self._policy = max_context or sys.maxsize, media_policy or MediaPolicy()
         self.preprocessor = preprocessor or preprocessor_for(checkpoint.json) or Preprocessor(checkpoint.json)
-        self._could_see = preprocessor is None and bool(checkpoint.config.get("vision_config"))  # through transformers
-        templates, self._cannot_chat = [], f"{checkpoint.name} has no tokenizer, so it takes only token ids"
+        self._has_fallback_vision = preprocessor is None and bool(
+            checkpoint.config.get("vision_config")
+        )  # through transformers
+        templates, self._chat_error = [], f"{checkpoint.name} has no tokenizer, so it takes only token ids"
         try:
             if tokenizer is not None:
                 templates = find_templates(checkpoint, tokenizer, chat_template)
         except ModelError as error:
             if chat_template is not None:
                 raise
-            self._cannot_chat = str(error)
+            self._chat_error = str(error)
         if format in (None, "auto", "hf"):
             response_template = checkpoint.json("tokenizer_config.json").get("response_template")
             format = detect(templates[-1].source if templates else "", response_template)
@@ -72,8 +77,8 @@ class Renderer:
 
     @property
     def thinks(self) -> bool | None:
-        """False if the model cannot think, and True if it always does."""
-        return self._writers[0].thinking.is_fixed_at if self._writers else False
+        """False if the model cannot think, True if it always does, and None if the caller may choose."""
+        return self._writers[0].thinking.fixed_value if self._writers else False
 
     @cached_property
     def _shield(self) -> Shield:
@@ -81,32 +86,40 @@ class Renderer:
         return Shield(self._tokenizer, self.format.markers)
 
     def render(self, conversation: Conversation, limit: int | None = None) -> Prompt:
-        """Reads the conversation's files and URLs, but decodes no picture. `limit` is by default the context."""
+        """Renders a conversation to a prompt of at most `limit` tokens, by default the model's context.
+
+        It reads the conversation's files and URLs, but decodes no picture. Raises `RequestError` for a conversation
+        that the template cannot write, `ContextLengthError`, `MediaError`, or `ModelError` if the model cannot chat.
+        """
         if not self._writers:
-            raise ModelError(self._cannot_chat)
+            raise ModelError(self._chat_error)
         writer = self._writers[-1 if conversation.tools else 0]
         limit = limit or self._context
-        tuning = read_tuning(conversation.mm_processor_kwargs)
-        layout = MediaLayout(self._name, self.preprocessor, self._policy, tuning, self._encode_text, self._could_see)
+        tuning = parse_processor_options(conversation.mm_processor_kwargs)
+        layout = MediaLayout(
+            self._name, self.preprocessor, self._policy, tuning, self._encode_text, self._has_fallback_vision
+        )
         items = sum(not isinstance(part, str) for turn in conversation.turns for part in turn.parts)
-        placer = Placer(layout, self._context, limit, items)
+        placer = MediaPlacer(layout, self._context, limit, items)
         try:
             draft = self._draft(conversation, placer, limit)
             choice = writer.thinking.choose(conversation, self._variables(conversation.template_kwargs, writer))
         except RecursionError:
             raise RequestError("a tool, a call or a template argument is nested too deeply") from None
         if choice.overruled_flag:
-            draft = draft.having(_without_flag(message, choice.overruled_flag) for message in draft.messages)
+            draft = draft.with_messages(_without_flag(message, choice.overruled_flag) for message in draft.messages)
         if conversation.continue_final_message:
-            text, thinking = self._continued(writer, draft, choice)
+            text, thinking = self._render_continuation(writer, draft, choice)
             starts_in_reasoning = thinking
         else:
-            text, thinking, starts_in_reasoning = writer.thinking.settle(writer.write(draft, choice.variables), choice)
+            text, thinking, starts_in_reasoning = writer.thinking.finish_prompt(
+                writer.write(draft, choice.variables), choice
+            )
         if len(text) > limit:
-            refuse_if_huge([text.replace(MARK, "")], limit, self._shield.encode)
+            check_length_early([text.replace(ESCAPE_MARK, "")], limit, self._shield.encode)
         token_ids = self._shield.encode(placer.expand(text))
         if len(token_ids) > limit:
-            raise too_long(len(token_ids), limit)
+            raise context_length_error(len(token_ids), limit)
         located = placer.locate(token_ids, self._shield.ids)
         placed = [(plan, item.positions) for plan, item in located]
         axes = self.preprocessor.rope_positions(len(token_ids), placed) if placed else None
@@ -117,38 +130,40 @@ class Renderer:
 
     def _variables(self, given: Mapping[str, Any], writer: ConversationWriter) -> dict[str, Any]:
         for name in given:
-            if name in OWN_VARIABLES:
+            if name in RESERVED_VARIABLES:
                 raise RequestError(f"chat_template_kwargs cannot set {name!r}, which comes from the request")
             if name not in writer.template.variables and name != "enable_thinking":
                 raise RequestError(f"the chat template of {self._name} does not read {name!r:.60}")
         return {name: self._shield.data(value) for name, value in given.items()}
 
-    def _draft(self, conversation: Conversation, placer: Placer, limit: int) -> PromptDraft:
+    def _draft(self, conversation: Conversation, placer: MediaPlacer, limit: int) -> PromptDraft:
         if not conversation.turns:
             raise RequestError("there are no messages")
         if len(conversation.turns) > limit:
-            raise too_long(len(conversation.turns), limit, "at least ")
+            raise context_length_error(len(conversation.turns), limit, "at least ")
         turns = results_in_call_order(conversation.turns)
         parts = [read_parts(turn, placer) for turn in turns]
         arguments = [call.arguments for turn in turns for call in turn.calls]
         texts = strings_in([parts, arguments, conversation.tools, conversation.template_kwargs])
-        refuse_if_huge(texts, limit, self._shield.encode)
-        messages = shielded(turns, parts, self._shield, self.format)
+        check_length_early(texts, limit, self._shield.encode)
+        messages = escape_turns(turns, parts, self._shield, self.format)
         return PromptDraft(tuple(messages), tuple(self._shield.data(conversation.tools)))
 
-    def _continued(self, writer: ConversationWriter, draft: PromptDraft, choice: ThinkingChoice) -> tuple[str, bool]:
+    def _render_continuation(
+        self, writer: ConversationWriter, draft: PromptDraft, choice: ThinkingChoice
+    ) -> tuple[str, bool]:
         """The prompt up to the end of the final message, and whether that is inside reasoning."""
         *earlier, final = draft.messages
         if final.calls or (final.parts and isinstance(final.parts[-1], Placeholder)):
             raise RequestError("continue_final_message needs a final message that ends in text")
         if earlier and (reasoning := self._unfinished_reasoning(final)) is not None:
-            text = writer.write(draft.having(earlier), choice.variables | writer.thinking.switched_on)
+            text = writer.write(draft.with_messages(earlier), choice.variables | writer.thinking.switched_on)
             return writer.thinking.reopen(text, reasoning), True
         *before, last = final.parts or ("",)
-        final = replace(final, parts=(*before, f"{last}{CUT} "))
+        final = replace(final, parts=(*before, f"{last}{CONTINUE_MARK} "))
         text, cut, after = writer.write(
-            draft.having([*earlier, final]), choice.variables, to_generate=False
-        ).rpartition(CUT)
+            draft.with_messages([*earlier, final]), choice.variables, to_generate=False
+        ).rpartition(CONTINUE_MARK)
         if not cut:
             raise RequestError("continue_final_message cannot be honoured: the chat template changes that message")
         # A template that trims messages taught its model that none ends in a space.
@@ -165,5 +180,5 @@ class Renderer:
 
 
 def _without_flag(message: Message, flag: str) -> Message:
-    parts = (part.replace(flag, broken(flag)) if flag in part else part for part in message.parts)
+    parts = (part.replace(flag, escape_word(flag)) if flag in part else part for part in message.parts)
     return replace(message, parts=tuple(parts))

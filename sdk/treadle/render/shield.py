@@ -26,52 +26,60 @@ HTML = re.compile(r"</?(table|caption|t(head|body|foot|[rhd])|h[1-6]|blockquote|
 
 
 def nonce() -> str:
-    """A word that no input has. Yi syllables are printable and caseless, so `repr` and `upper` leave them alone."""
+    """Returns a random word that no input has. It uses Yi syllables, which `repr` and `upper` leave unchanged."""
     return "".join(chr(0xA000 + secrets.randbelow(1024)) for _ in range(5))
 
 
-MARK, _ALIAS = nonce(), nonce()
+ESCAPE_MARK, _ALIAS = nonce(), nonce()
 
 
-def broken(word: str) -> str:
-    """`word` as it will reach the model, in a spelling that a template does not recognize."""
-    return "".join(character + MARK for character in word)
+def escape_word(word: str) -> str:
+    """Escapes a word so that a template does not recognize it. The model still receives it unchanged."""
+    return "".join(character + ESCAPE_MARK for character in word)
 
 
 class Shield:
+    """Escapes users' text before templating, and tokenizes the rendered prompt. `ids` has the control tokens."""
+
     def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
         added = tokenizer.raw.get_added_tokens_decoder()
         self.ids: dict[str, int] = {
             token.content: token_id for token_id, token in added.items() if _is_control(token, markers)
         }
         self._brackets = [bracket for bracket in BRACKETS if any(bracket in token for token in self.ids)]
-        self._typed = re.compile(_any_of(self.ids))
-        self._unmarked = re.compile(_any_of(self.ids, f"(?!{MARK})"))
+        self._control_token = re.compile(_any_of(self.ids))
+        self._unescaped_token = re.compile(_any_of(self.ids, f"(?!{ESCAPE_MARK})"))
         self._aliases = {token: f"{_ALIAS}{token_id};" for token, token_id in self.ids.items()}
 
         # The same tokenizer (the vocabulary is shared, not copied), but it knows control tokens only by their aliases.
-        self._twin = tokenizers.Tokenizer(tokenizer.raw.model)
-        self._twin.normalizer, self._twin.pre_tokenizer = tokenizer.raw.normalizer, tokenizer.raw.pre_tokenizer
+        self._alias_tokenizer = tokenizers.Tokenizer(tokenizer.raw.model)
+        self._alias_tokenizer.normalizer, self._alias_tokenizer.pre_tokenizer = (
+            tokenizer.raw.normalizer,
+            tokenizer.raw.pre_tokenizer,
+        )
         names = {token_id: self._aliases.get(token.content, token.content) for token_id, token in added.items()}
-        self._twin.add_tokens([_renamed(added[token_id], name) for token_id, name in names.items()])
+        self._alias_tokenizer.add_tokens([_renamed(added[token_id], name) for token_id, name in names.items()])
         # A vocabulary that holds a control token as a word can reach it from plain text; it is spelled out instead.
-        model = self._twin.model
+        model = self._alias_tokenizer.model
         self._real_ids: dict[int, list[int]] = {
             token_id: [piece.id for letter in token for piece in model.tokenize(letter)]
             for token, token_id in self.ids.items()
             if model.token_to_id(token) == token_id and token != getattr(model, "unk_token", None)
         }
-        twin_ids = {token.content: twin_id for twin_id, token in self._twin.get_added_tokens_decoder().items()}
-        self._real_ids |= {twin_ids[name]: [token_id] for token_id, name in names.items()}
+        alias_ids = {
+            token.content: alias_id for alias_id, token in self._alias_tokenizer.get_added_tokens_decoder().items()
+        }
+        self._real_ids |= {alias_ids[name]: [token_id] for token_id, name in names.items()}
 
     def text(self, text: str) -> str:
-        text = self._typed.sub(lambda found: broken(found[0]), text)
+        """Escapes one string."""
+        text = self._control_token.sub(lambda found: escape_word(found[0]), text)
         for bracket in self._brackets:
-            text = text.replace(bracket, bracket + MARK)
+            text = text.replace(bracket, bracket + ESCAPE_MARK)
         return text
 
     def data(self, value: Any, *, keys_are_tags: bool = False) -> Any:
-        """A shielded copy of JSON data. Some formats write an argument's name between brackets of their own."""
+        """Returns an escaped copy of JSON data. `keys_are_tags` is for formats that write keys in brackets."""
         if isinstance(value, str):
             return self.text(str.__str__(value))
         if value is None or isinstance(value, bool):
@@ -86,16 +94,17 @@ class Shield:
         raise RequestError(f"a chat template takes only JSON data, not {type(value).__name__}")
 
     def _tag(self, key: Any) -> Any:
-        return broken(key) if f"<{key}>" in self.ids or f"</{key}>" in self.ids else self.data(key)
+        return escape_word(key) if f"<{key}>" in self.ids or f"</{key}>" in self.ids else self.data(key)
 
     def encode(self, text: str) -> list[int]:
-        text = self._unmarked.sub(lambda found: self._aliases[found[0]], text).replace(MARK, "")
+        """Tokenizes a rendered prompt. Only unescaped control tokens become their ids."""
+        text = self._unescaped_token.sub(lambda found: self._aliases[found[0]], text).replace(ESCAPE_MARK, "")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("the messages hold a lone surrogate, which is not text") from None
         ids: list[int] = []
-        for token_id in self._twin.encode_batch_fast([text])[0].ids:  # the batch call lets other threads run
+        for token_id in self._alias_tokenizer.encode_batch_fast([text])[0].ids:  # the batch call lets other threads run
             ids += self._real_ids.get(token_id) or (token_id,)
         return ids
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.render.draft import written
+from treadle.render.draft import segments_text
 from treadle.render.templates.jinja import Template
 from treadle.types.request import Conversation
 from treadle_parsers import Format
@@ -25,28 +25,32 @@ SWITCHES: tuple[tuple[str, Any, Any], ...] = (
     ("reasoning_effort", "high", "none"),
 )
 EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
-TAIL = 200  # characters at the end of a prompt that show whether reasoning is open
+TAIL_CHARACTERS = 200  # characters at the end of a prompt that show whether reasoning is open
 
 
 @dataclass(frozen=True, slots=True)
 class ThinkingChoice:
+    """Whether the model thinks in one request, and the template variables that say so."""
+
     variables: dict[str, Any]  # the caller's own, and those that the choice sets
     on: bool
     overruled_flag: str = ""  # a word in the messages by which the template would undo the choice
 
 
-class Thinking:
-    def __init__(self, template: Template, format: Format, greeting: Callable[[Mapping[str, Any]], str]) -> None:
+class ThinkingControl:
+    """Finds how a template turns reasoning on and off, by rendering a short prompt with each known switch."""
+
+    def __init__(self, template: Template, format: Format, render_probe: Callable[[Mapping[str, Any]], str]) -> None:
         self._template, self._format = template, format
-        self._switch = next((switch for switch in SWITCHES if self._obeys(greeting, *switch)), None)
+        self._switch = next((switch for switch in SWITCHES if self._switch_works(render_probe, *switch)), None)
         self.switched_on = {self._switch[0]: self._switch[1]} if self._switch else {}
         self.effort_variable = next((name for name in EFFORT_VARIABLES if name in template.variables), None)
-        usual, opener, closer = greeting({}), format.reasoning_opener, format.reasoning_closer
+        usual, opener, closer = render_probe({}), format.reasoning_opener, format.reasoning_closer
         self._opened = format.opens_reasoning(usual)
         self._empty_block = re.compile(rf"{re.escape(opener)}\s*{re.escape(closer)}(\s*)\Z" if opener else "(?!)")
-        opening, _, closing = written(format.write_reasoning("\0")).partition("\0")
+        opening, _, closing = segments_text(format.write_reasoning("\0")).partition("\0")
         if self._switch:
-            switched_off = greeting({self._switch[0]: self._switch[2]})
+            switched_off = render_probe({self._switch[0]: self._switch[2]})
             self._by_default = usual != switched_off
             if empty := self._empty_block.search(switched_off):  # it shows what the model puts after its reasoning
                 closing = closing.rstrip() + empty[1]
@@ -55,44 +59,48 @@ class Thinking:
         self.block = opening, closing  # what the model writes around its reasoning
 
     @property
-    def is_fixed_at(self) -> bool | None:
+    def fixed_value(self) -> bool | None:
         """False if the model cannot think, True if it cannot be kept from it, and None if the caller may choose."""
         if self._switch is None and not self._by_default:
             return False
         return True if self._switch is None and self.effort_variable and not self._opened else None
 
-    def _obeys(self, greeting: Callable[[Mapping[str, Any]], str], name: str, on: Any, off: Any) -> bool:
+    def _switch_works(self, render_probe: Callable[[Mapping[str, Any]], str], name: str, on: Any, off: Any) -> bool:
         source = self._template.source
         if name not in self._template.variables:
             return False
         if isinstance(off, str) and f"'{off}'" not in source and f'"{off}"' not in source:
-            return False  # it would only print the word
-        prompts = {greeting({name: on}), greeting({name: off})}
+            return False  # the template would print this value, not act on it
+        prompts = {render_probe({name: on}), render_probe({name: off})}
         return len(prompts) == 2 and all(prompts)
 
     def choose(self, conversation: Conversation, variables: Mapping[str, Any]) -> ThinkingChoice:
+        """Resolves a request's thinking options. Raises `RequestError` if they conflict or cannot be honoured."""
         variables, effort = dict(variables), conversation.reasoning_effort
-        wishes = {"thinking": conversation.thinking, "reasoning_effort": None if effort is None else effort != "none"}
+        requested = {
+            "thinking": conversation.thinking,
+            "reasoning_effort": None if effort is None else effort != "none",
+        }
         # Clients send this one to every model. It stands for the template's switch, unless it has another use there.
         enabled, switch_name = variables.get("enable_thinking"), self._switch and self._switch[0]
         if switch_name == "enable_thinking" or "enable_thinking" not in self._template.variables:
             variables.pop("enable_thinking", None)
-            wishes["enable_thinking"] = None if enabled is None else bool(enabled)
-        wishes = {name: wish for name, wish in wishes.items() if wish is not None}
-        if len(set(wishes.values())) > 1:
-            raise RequestError(f"{' and '.join(wishes)} disagree on whether the model should think")
-        wanted = next(iter(wishes.values()), None)
+            requested["enable_thinking"] = None if enabled is None else bool(enabled)
+        requested = {name: value for name, value in requested.items() if value is not None}
+        if len(set(requested.values())) > 1:
+            raise RequestError(f"{' and '.join(requested)} disagree on whether the model should think")
+        wanted = next(iter(requested.values()), None)
 
         if effort not in (None, "none"):
             if self.effort_variable is None:
                 raise RequestError("this model has no reasoning_effort; use thinking=True or a budget of tokens")
             variables.setdefault(self.effort_variable, effort)
         if self._switch is None:
-            return ThinkingChoice(variables, self._without_switch(wanted, wishes, enabled is False))
+            return ThinkingChoice(variables, self._without_switch(wanted, requested, enabled is False))
 
         name, on, off = self._switch
         if wanted is not None and (variables.setdefault(name, on if wanted else off) != off) != wanted:
-            raise RequestError(f"{' and '.join(wishes)} and the template's {name} disagree")
+            raise RequestError(f"{' and '.join(requested)} and the template's {name} disagree")
         has_flags = wanted is not None and "/no_think" in self._template.source
         flag = ("/no_think" if wanted else "/think") if has_flags else ""
         return ThinkingChoice(variables, variables[name] != off if name in variables else self._by_default, flag)
@@ -106,13 +114,13 @@ class Thinking:
             return True
         return self._by_default if wanted is None else wanted
 
-    def settle(self, text: str, choice: ThinkingChoice) -> tuple[str, bool, bool]:
-        """The prompt, whether the model may think after it, and whether it starts inside its reasoning."""
-        opened = self._format.opens_reasoning(text[-TAIL:])
-        closed = bool(self._empty_block.search(text[-TAIL:]))
+    def finish_prompt(self, text: str, choice: ThinkingChoice) -> tuple[str, bool, bool]:
+        """Returns the final prompt, whether the model may think after it, and whether it ends inside reasoning."""
+        opened = self._format.opens_reasoning(text[-TAIL_CHARACTERS:])
+        closed = bool(self._empty_block.search(text[-TAIL_CHARACTERS:]))
         if choice.on:
             return text, not closed, opened
-        # With no switch, a model is kept from thinking by a block that is already over.
+        # With no switch, a model is kept from thinking by an empty, closed reasoning block.
         if opened:
             text += self.block[1]
         elif self._switch is None and self._by_default and not closed:
@@ -121,6 +129,6 @@ class Thinking:
 
     def reopen(self, text: str, reasoning: str) -> str:
         """A prompt that goes on from unfinished `reasoning`."""
-        if not self._format.opens_reasoning(text[-TAIL:]):
+        if not self._format.opens_reasoning(text[-TAIL_CHARACTERS:]):
             text += self.block[0]
         return text + (reasoning.removeprefix("\n") if text.endswith("\n") else reasoning)

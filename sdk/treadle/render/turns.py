@@ -1,4 +1,4 @@
-"""From the caller's turns to a shielded draft."""
+"""Converts the caller's turns to escaped messages."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import groupby
 
 from treadle.render.draft import Message, Placeholder
-from treadle.render.media.placing import Placer
+from treadle.render.media.placing import MediaPlacer
 from treadle.render.shield import Shield
 from treadle.types.request import PastCall, Turn
 from treadle_parsers import Format
 
 
 def results_in_call_order(turns: Sequence[Turn]) -> list[Turn]:
-    """Most templates show no call ids, so a model pairs results with calls by their order."""
+    """Sorts tool results into their calls' order, since most templates show no ids to pair them by."""
     ordered: list[Turn] = []
     for is_result, run in groupby(turns, key=lambda turn: turn.role == "tool"):
         calls = ordered[-1].calls if is_result and ordered else ()
@@ -23,7 +23,7 @@ def results_in_call_order(turns: Sequence[Turn]) -> list[Turn]:
     return ordered
 
 
-def read_parts(turn: Turn, placer: Placer) -> list[str]:
+def read_parts(turn: Turn, placer: MediaPlacer) -> list[str]:
     """A turn's text and placeholders. A file's text joins the text around it, on lines of its own."""
     parts: list[str] = []
     after_file = False
@@ -38,7 +38,10 @@ def read_parts(turn: Turn, placer: Placer) -> list[str]:
     return parts
 
 
-def shielded(turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: Shield, format: Format) -> list[Message]:
+def escape_turns(
+    turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: Shield, format: Format
+) -> list[Message]:
+    """Builds a message from each turn and its `parts`, with escaped text and call ids in the format's shape."""
     messages: list[Message] = []
     latest: dict[str | None, PastCall] = {}  # by the id that the caller knows; some clients reuse them
     count = 0
@@ -62,7 +65,7 @@ def shielded(turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: Shie
 
 
 def _with_reasoning_block(text: str, shield: Shield, format: Format) -> str | None:
-    """Some clients send a turn back with its reasoning block still at the front. Those two markers are the model's."""
+    """Escapes text that starts with a reasoning block, keeping the block's two markers. Otherwise returns None."""
     opener, closer = format.reasoning_opener, format.reasoning_closer
     if not opener or not closer or not text.lstrip().startswith(opener):
         return None

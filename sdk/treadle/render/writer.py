@@ -1,7 +1,8 @@
-"""Writes a whole conversation with a template that may know only part of it.
+"""Renders a conversation with a chat template that may support only part of it.
 
-Templates drop calls, results, system turns or lists of parts without a word. So a conversation is first rehearsed with
-a tracer in place of each part, and repaired until every tracer comes out. The repairs are remembered by its shape.
+Templates silently drop calls, results, system turns or lists of parts. So a probe is rendered first, with a unique
+tracer string in place of each part, and is repaired until every tracer appears. The repairs are cached by the
+conversation's shape.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.render.draft import Message, Placeholder, PromptDraft
-from treadle.render.repairs import Repairs, fewest_repairs, plainer_and_plainer, repaired
+from treadle.render.repairs import Repairs, apply_repairs, fallback_drafts, fewest_repairs
 from treadle.render.templates.jinja import Template
-from treadle.render.thinking import Thinking
+from treadle.render.thinking import ThinkingControl
 from treadle.types.request import PastCall
 from treadle_parsers import Format
 from treadle_types.errors import RequestError
@@ -26,26 +27,29 @@ from treadle_types.errors import RequestError
 TOOLS_VARIABLES = ("tools", "xml_tools", "available_tools")
 TRACER = re.compile(r'(?:\{"cut": "zq\d+)?zq\d+qz')
 MISPRINTED = re.compile(r"""["']text["']: ?["']zq|'key': 'zq""")  # parts as data, or arguments as Python
-REMEMBERED_SHAPES = 1024
+MAX_CACHED_SHAPES = 1024
 
 
 class ConversationWriter:
+    """Renders drafts with one chat template, repairing them where it would drop something."""
+
     def __init__(self, template: Template, format: Format) -> None:
         self.template, self._format = template, format
         self._tools_variable = next((name for name in TOOLS_VARIABLES if name in template.variables), "tools")
         self._repairs: dict[bytes, Repairs] = {}
-        self.thinking = Thinking(template, format, self._greeting)
+        self.thinking = ThinkingControl(template, format, self._render_hello)
         self._reads_reasoning = "reasoning_content" in template.source or self._shows_reasoning()
 
     def write(self, draft: PromptDraft, variables: Mapping[str, Any], *, to_generate: bool = True) -> str:
+        """Returns the prompt's text. Raises `RequestError` if no repair lets the template render it all."""
         if not self._reads_reasoning:
             draft = replace(draft, reasoning_block=self.thinking.block)
         failure = RequestError("the chat template leaves out the tools")
         # Repairs go by a draft's shape. Its content can still fail: a schema that the template cannot print, say.
-        for attempt in plainer_and_plainer(draft, self._format):
+        for attempt in fallback_drafts(draft, self._format):
             repairs = self._repairs_for(attempt, variables, to_generate)
             try:
-                text = self._render(repaired(attempt, repairs, self._format), variables, to_generate)
+                text = self._render(apply_repairs(attempt, repairs, self._format), variables, to_generate)
             except RequestError as error:
                 failure = error
                 continue
@@ -59,8 +63,8 @@ class ConversationWriter:
             context[self._tools_variable] = list(draft.tools)
         return self.template.render(context)
 
-    def _greeting(self, variables: Mapping[str, Any]) -> str:
-        """The shortest prompt, or nothing if the template refuses these variables."""
+    def _render_hello(self, variables: Mapping[str, Any]) -> str:
+        """Renders the shortest prompt. Returns "" if the template rejects these variables."""
         for tools in ((), (_tool("A tool."),)):
             with contextlib.suppress(RequestError):
                 return self._render(PromptDraft((Message("user", ("Hello",)),), tools), variables, True)
@@ -80,25 +84,25 @@ class ConversationWriter:
     def _repairs_for(self, draft: PromptDraft, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
         shape = hashlib.sha256(ascii((_shape(draft), variables, to_generate)).encode()).digest()
         if (repairs := self._repairs.get(shape)) is None:
-            if len(self._repairs) >= REMEMBERED_SHAPES:
+            if len(self._repairs) >= MAX_CACHED_SHAPES:
                 self._repairs.clear()
-            repairs = self._repairs[shape] = self._search(_Rehearsal(draft, self._format), variables, to_generate)
+            repairs = self._repairs[shape] = self._search(_Probe(draft, self._format), variables, to_generate)
         return repairs
 
-    def _search(self, rehearsal: _Rehearsal, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
+    def _search(self, probe: _Probe, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
         outcomes: list[tuple[PromptDraft, str]] = []  # most repairs leave a given draft as it is
 
-        def complaint(draft: PromptDraft) -> str:
+        def find_problem(draft: PromptDraft) -> str:
             try:
-                return rehearsal.complaint(self._render(draft, variables, to_generate))
+                return probe.find_problem(self._render(draft, variables, to_generate))
             except RequestError as error:
                 return str(error)
 
         def suffice(repairs: Repairs) -> bool:
-            draft = repaired(rehearsal.draft, repairs, self._format)
+            draft = apply_repairs(probe.draft, repairs, self._format)
             known = next((outcome for tried, outcome in outcomes if tried == draft), None)
             if known is None:
-                outcomes.append((draft, known := complaint(draft)))
+                outcomes.append((draft, known := find_problem(draft)))
             return not known
 
         if (repairs := fewest_repairs(suffice)) is None:
@@ -118,7 +122,7 @@ def _shape(draft: PromptDraft) -> object:
     ]
 
 
-class _Rehearsal:
+class _Probe:
     """A draft of the same shape, with a tracer for each part but the reasoning that a template may choose to drop."""
 
     def __init__(self, draft: PromptDraft, format: Format) -> None:
@@ -141,8 +145,8 @@ class _Rehearsal:
         tools = (_tool(self._tracer("the tools")),) if draft.tools else ()
         self.draft = replace(draft, messages=tuple(messages), tools=tools)
 
-    def complaint(self, text: str) -> str:
-        """Empty if `text` has every part."""
+    def find_problem(self, text: str) -> str:
+        """Describes what the rendered `text` lost or misprinted. Returns "" if it has every part."""
         found = set(TRACER.findall(text))
         lost = [place for tracer, place in self._places.items() if tracer not in found]
         if any(text.count(placeholder) != count for placeholder, count in self._media.items()):

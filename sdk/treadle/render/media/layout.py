@@ -1,4 +1,4 @@
-"""How one model is shown each kind of item, within a budget of tokens. What it cannot be shown is said."""
+"""Lays out each kind of media for one model within a token budget, with a notice for whatever is left out."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 
 from treadle.render.draft import Placeholder
 from treadle.render.length import count_up_to
-from treadle.render.media.tuning import Tuning
+from treadle.render.media.tuning import ProcessorOptions
 from treadle.render.prompt import Opened
 from treadle.types.media import wants_soundtrack
 from treadle_multimodal import Clip, Content, EmbeddingRows, MediaPolicy, Page, Picture, Plan, Preprocessor, Sound
 from treadle_multimodal.audio.sound import missed, read_sound
 from treadle_multimodal.document.contents import Contents, PageText
-from treadle_multimodal.video.frames import sampled
+from treadle_multimodal.video.frames import sample_frames
 from treadle_types.errors import MediaError
 from treadle_types.media import Embedding, Media, Video
 
-CHARACTERS_A_TOKEN = 3  # a cautious guess, to share the context between pages' pictures and their text
-GIVE_A_TRANSCRIBER = "give it a transcriber, such as openai/whisper-base"
+CHARACTERS_PER_TOKEN = 3  # a cautious guess, to share the context between pages' pictures and their text
+TRANSCRIBER_HINT = "give it a transcriber, such as openai/whisper-base"
 
 
 @dataclass(frozen=True)
@@ -47,84 +47,92 @@ Encode: TypeAlias = Callable[[str], Sequence[int]]
 
 
 class MediaLayout:
-    """For one prompt. `room` is what a document or video may take when its caller set no budget."""
+    """Lays out the media of one prompt."""
 
     def __init__(
         self,
         model: str,
         preprocessor: Preprocessor,
         policy: MediaPolicy,
-        tuning: Tuning,
+        tuning: ProcessorOptions,
         encode: Encode,
-        could_see: bool,
+        has_fallback_vision: bool,
     ) -> None:
-        self.model, self.policy, self._family, self._tuning = model, policy, preprocessor, tuning
-        self._encode, self._could_see = encode, could_see
+        self.model, self.policy, self._preprocessor, self._options = model, policy, preprocessor, tuning
+        self._encode, self._has_fallback_vision = encode, has_fallback_vision
         self._notices: list[str] = []
         self._clips: list[Clip] = []
-        self._heard: list[Content] = []
+        self._audio_files: list[Content] = []
 
     def notices(self) -> list[str]:
-        """Whole only once the frames and sounds are decoded."""
+        """Describes what was left out. The list is complete only after frames and audio are decoded."""
         damage = [
-            f"{clip.content.name} is damaged near {_listed([f'{time:.2f}' for time in times])} s;"
+            f"{clip.content.name} is damaged near {_short_list([f'{time:.2f}' for time in times])} s;"
             " the nearest good frames stand in"
             for clip in self._clips
             if (times := clip.damaged())
         ]
-        unheard = [notice for content in self._heard for notice in missed(content)]
-        return list(dict.fromkeys(self._notices + damage + unheard))
+        audio_problems = [notice for content in self._audio_files for notice in missed(content)]
+        return list(dict.fromkeys(self._notices + damage + audio_problems))
 
-    def pieces(self, opened: Opened, room: int) -> Pieces:
-        pieces = self._pieces(opened, room)
-        if (budget := self._budget(opened.source)) and (tokens := self._tokens(pieces, budget)) > budget:
+    def pieces(self, opened: Opened, available_tokens: int) -> Pieces:
+        """Returns an item's text and embedding slots. Raises `MediaError` if it cannot be shown within its budget.
+
+        `available_tokens` is what a document or video may take when its caller set no budget.
+        """
+        pieces = self._pieces(opened, available_tokens)
+        if (budget := self._budget(opened.source)) and (tokens := self._count_tokens(pieces, budget)) > budget:
             raise MediaError(f"{opened.name} takes at least {tokens:,} tokens, over its budget of {budget:,}")
         return pieces
 
-    def _pieces(self, opened: Opened, room: int) -> Pieces:
-        """As much as fits in the item's budget, or else the least there is."""
+    def _pieces(self, opened: Opened, available_tokens: int) -> Pieces:
+        """Lays out as much as fits in the item's budget, or else the smallest layout."""
         item, loaded = opened.source, opened.loaded
         if isinstance(loaded, str):
             return [loaded]
         if isinstance(loaded, EmbeddingRows):
-            return [self._ready(item, loaded)]
+            return [self._precomputed(item, loaded)]
         if isinstance(loaded, Clip):
-            return self._video(item, loaded, opened.transcript, room)
+            return self._video(item, loaded, opened.transcript, available_tokens)
         if isinstance(loaded, list):
             if opened.contents is not None:
                 return self._read_text(loaded, opened.contents)
             self._notices += [notice for page in loaded if isinstance(page, Page) for notice in page.notices]
-            return self._pages(item, loaded, room) if self._family.placeholder else self._text_layer(loaded)
-        self._heard.append(loaded.content)
+            return (
+                self._pages(item, loaded, available_tokens)
+                if self._preprocessor.placeholder
+                else self._text_layer(loaded)
+            )
+        self._audio_files.append(loaded.content)
         if opened.transcript is not None:
             return [f"Transcript of the recording:\n{opened.transcript}"]
-        if not self._family.audio_placeholder:
-            raise MediaError(f"{opened.name} is audio, and {self.model} cannot hear; {GIVE_A_TRANSCRIBER}")
+        if not self._preprocessor.audio_placeholder:
+            raise MediaError(f"{opened.name} is audio, and {self.model} cannot hear; {TRANSCRIBER_HINT}")
         return self._channels(item, loaded)
 
     def _budget(self, item: Media) -> int | None:
         return min(filter(None, (item.max_tokens, self.policy.max_item_tokens)), default=None)
 
-    def _tokens(self, pieces: Sequence[str | PromptSlot], budget: int) -> int:
-        return _rows(pieces) + count_up_to(budget, [p for p in pieces if isinstance(p, str)], self._encode)
+    def _count_tokens(self, pieces: Sequence[str | PromptSlot], budget: int) -> int:
+        return _count_rows(pieces) + count_up_to(budget, [p for p in pieces if isinstance(p, str)], self._encode)
 
-    def _pages(self, item: Media, pages: list[Picture], room: int) -> Pieces:
-        name, detail, budget = pages[0].content.name, self._tuning.detail(item), self._budget(item)
+    def _pages(self, item: Media, pages: list[Picture], available_tokens: int) -> Pieces:
+        name, detail, budget = pages[0].content.name, self._options.detail(item), self._budget(item)
         texts = [f"Text of page {p.frame + 1}:\n{p.text}\n" if isinstance(p, Page) and p.text else "" for p in pages]
-        is_typed = all(isinstance(page, Page) and (page.text or page.is_blank) for page in pages) and any(texts)
+        has_text_layer = all(isinstance(page, Page) and (page.text or page.is_blank) for page in pages) and any(texts)
         if budget:
-            words, least = self._tokens(texts, budget), _rows(self._pictures(pages, detail, 1))
-            if is_typed and words <= budget < words + least:
+            words, min_rows = self._count_tokens(texts, budget), _count_rows(self._pictures(pages, detail, 1))
+            if has_text_layer and words <= budget < words + min_rows:
                 return self._text_alone(pages)
-            if least <= budget < words + least:
+            if min_rows <= budget < words + min_rows:
                 self._notices.append(f"{name} is shown without its text layer, which would not fit in its budget")
-                texts, words, is_typed = [""] * len(pages), 0, False
+                texts, words, has_text_layer = [""] * len(pages), 0, False
             budget = max(budget - words, 1)
         slots = self._pictures(pages, detail, budget)
-        room -= sum(map(len, texts)) // CHARACTERS_A_TOKEN
-        if len(pages) > 1 and detail == "auto" and _rows(slots) > room:
-            slots = self._pictures(pages, detail, max(room, 1))
-            if is_typed and _rows(slots) > room:
+        available_tokens -= sum(map(len, texts)) // CHARACTERS_PER_TOKEN
+        if len(pages) > 1 and detail == "auto" and _count_rows(slots) > available_tokens:
+            slots = self._pictures(pages, detail, max(available_tokens, 1))
+            if has_text_layer and _count_rows(slots) > available_tokens:
                 return self._text_alone(pages)
             self._notices.append(f"the {len(pages)} pages of {name} are shown in less detail, to fit in the context")
         return [piece for pair in zip(slots, texts, strict=True) for piece in pair if piece]
@@ -136,9 +144,9 @@ class MediaLayout:
         return self._text_layer(pages)
 
     def _pictures(self, pictures: Sequence[Picture], detail: str, budget: int | None) -> list[PromptSlot]:
-        family, each = self._family, budget and max(budget // len(pictures), 1)
+        family, each = self._preprocessor, budget and max(budget // len(pictures), 1)
         slots = []
-        for picture in map(self._tuning.capped, pictures):
+        for picture in map(self._options.capped, pictures):
             plan = family.plan(picture, detail, each)
             identity = f"{picture.content.digest} {picture.frame} {picture.width}x{picture.height}"
             slots.append(
@@ -149,16 +157,20 @@ class MediaLayout:
     def _text_layer(self, pictures: Sequence[Picture]) -> Pieces:
         name, pages = pictures[0].content.name, [page for page in pictures if isinstance(page, Page)]
         if not pages:
-            raise MediaError(f"{name} is a picture, and {self.model} {self._takes}")
+            raise MediaError(f"{name} is a picture, and {self.model} {self._supported_inputs}")
         if not any(page.text for page in pages):
-            raise MediaError(f"{name} has no text layer, as it is a scan or blank, and {self.model} {self._takes}")
+            raise MediaError(
+                f"{name} has no text layer, as it is a scan or blank, and {self.model} {self._supported_inputs}"
+            )
         if unread := [str(page.frame + 1) for page in pages if not (page.text or page.is_blank)]:
-            self._notices.append(f"{name} has no text on page {_listed(unread)}, and {self.model} cannot see it")
+            self._notices.append(f"{name} has no text on page {_short_list(unread)}, and {self.model} cannot see it")
         if mixed := [str(page.frame + 1) for page in pages if page.text and (page.is_illustrated or page.regions)]:
-            self._notices.append(f"{name} has pictures on page {_listed(mixed)}, and {self.model} gets only the text")
+            self._notices.append(
+                f"{name} has pictures on page {_short_list(mixed)}, and {self.model} gets only the text"
+            )
         if undecoded := [str(page.frame + 1) for page in pages if page.text and page.has_noise]:
             self._notices.append(
-                f"{name} has text on page {_listed(undecoded)} in a font that does not say which letters it draws,"
+                f"{name} has text on page {_short_list(undecoded)} in a font that does not say which letters it draws,"
                 f" and {self.model} cannot see it"
             )
         return [Contents(name, [PageText(page.frame + 1, page.text) for page in pages]).text]
@@ -168,7 +180,7 @@ class MediaLayout:
         name, is_pdf = contents.name, isinstance(pictures[0], Page)
         if not any(page.text for page in contents.pages):
             cause = f"no text was found in {name}" if is_pdf else f"{name} is a picture in which no text was found"
-            raise MediaError(f"{cause}, and {self.model} {self._takes}")
+            raise MediaError(f"{cause}, and {self.model} {self._supported_inputs}")
         self._notices += contents.notices
         pictured = [
             str(page.number)
@@ -176,50 +188,52 @@ class MediaLayout:
             if page.text and (page.is_recognized or (isinstance(picture, Page) and picture.is_illustrated))
         ]
         if pictured:
-            what = f"has pictures on page {_listed(pictured)}" if is_pdf else "is a picture"
-            hint = "; load it with fallback=True for pictures" if self._could_see else ""
+            what = f"has pictures on page {_short_list(pictured)}" if is_pdf else "is a picture"
+            hint = "; load it with fallback=True for pictures" if self._has_fallback_vision else ""
             self._notices.append(f"{name} {what}, and {self.model} gets only the text{hint}")
         return [contents.text]
 
     @property
-    def _takes(self) -> str:
-        if self._could_see:
+    def _supported_inputs(self) -> str:
+        if self._has_fallback_vision:
             return "takes only text on Treadle's own layers; load it with fallback=True for pictures"
-        return "takes only text and audio" if self._family.audio_placeholder else "takes only text"
+        return "takes only text and audio" if self._preprocessor.audio_placeholder else "takes only text"
 
-    def _video(self, item: Media, clip: Clip, transcript: str | None, room: int) -> Pieces:
-        name, family = clip.content.name, self._family
-        heard: Pieces = [] if transcript is None else [f"Transcript of the soundtrack:\n{transcript}"]
+    def _video(self, item: Media, clip: Clip, transcript: str | None, available_tokens: int) -> Pieces:
+        name, family = clip.content.name, self._preprocessor
+        soundtrack: Pieces = [] if transcript is None else [f"Transcript of the soundtrack:\n{transcript}"]
         if transcript is None and wants_soundtrack(item, clip):
             if family.audio_placeholder:
-                heard = self._channels(item, read_sound(clip.content, self.policy))
+                soundtrack = self._channels(item, read_sound(clip.content, self.policy))
             else:
-                self._notices.append(f"{self.model} cannot hear the soundtrack of {name}; {GIVE_A_TRANSCRIBER}")
-        if heard:
-            self._heard.append(clip.content)
+                self._notices.append(f"{self.model} cannot hear the soundtrack of {name}; {TRANSCRIBER_HINT}")
+        if soundtrack:
+            self._audio_files.append(clip.content)
         if family.placeholder or family.video_placeholder:
             if budget := self._budget(item):
-                budget = max(budget - self._tokens(heard, budget), 1)
-            room -= _rows(heard) + len(transcript or "") // CHARACTERS_A_TOKEN
-            return self._frames(item, clip, budget, room) + heard
-        if not heard:
-            hint = f"; to use its soundtrack, {GIVE_A_TRANSCRIBER}" if clip.has_sound else ""
-            raise MediaError(f"{name} is a video, and {self.model} {self._takes}{hint}")
+                budget = max(budget - self._count_tokens(soundtrack, budget), 1)
+            available_tokens -= _count_rows(soundtrack) + len(transcript or "") // CHARACTERS_PER_TOKEN
+            return self._frames(item, clip, budget, available_tokens) + soundtrack
+        if not soundtrack:
+            hint = f"; to use its soundtrack, {TRANSCRIBER_HINT}" if clip.has_sound else ""
+            raise MediaError(f"{name} is a video, and {self.model} {self._supported_inputs}{hint}")
         self._notices.append(f"{self.model} cannot see the frames of {name}, and has only its soundtrack")
-        return heard
+        return soundtrack
 
-    def _frames(self, item: Media, whole: Clip, budget: int | None, room: int) -> Pieces:
-        fps, frames = self._tuning.sampling(item)
-        clip = sampled(self._tuning.capped(whole), fps, frames, self._family.fps, self._family.most_frames)
+    def _frames(self, item: Media, whole: Clip, budget: int | None, available_tokens: int) -> Pieces:
+        fps, frames = self._options.sampling(item)
+        clip = sample_frames(
+            self._options.capped(whole), fps, frames, self._preprocessor.fps, self._preprocessor.most_frames
+        )
         if isinstance(item, Video) and item.distinct:
             clip = clip.distinct()
-        # Frames that the caller asked for yield to the caller's budget, but not to the context.
-        budgets = budget, None if fps or frames else max(room, 1)
+        # An explicit fps or frame count is reduced to fit the caller's budget, but never to fit the context.
+        budgets = budget, None if fps or frames else max(available_tokens, 1)
         budget, chosen = min(filter(None, budgets), default=None), clip
-        pieces = self._clip(clip, self._tuning.detail(item), budget)
-        while budget and (tokens := self._tokens(pieces, budget)) > budget and len(clip.times) > 1:
+        pieces = self._clip(clip, self._options.detail(item), budget)
+        while budget and (tokens := self._count_tokens(pieces, budget)) > budget and len(clip.times) > 1:
             clip = chosen.spread(max(len(clip.times) * budget // tokens, 1))
-            pieces = self._clip(clip, self._tuning.detail(item), budget)
+            pieces = self._clip(clip, self._options.detail(item), budget)
         if clip is not chosen:
             shown = f"{len(clip.times)} of the {len(chosen.times)} frames chosen from {clip.content.name}"
             self._notices.append(f"only {shown} fit in {'its budget' if budget == budgets[0] else 'the context'}")
@@ -227,10 +241,10 @@ class MediaLayout:
         return pieces
 
     def _clip(self, clip: Clip, detail: str, budget: int | None) -> Pieces:
-        family = self._family
+        family = self._preprocessor
         if not family.video_placeholder:
             labels = [f"Frame at {int(time // 60)}:{time % 60:04.1f}:" for time in clip.times]
-            budget = budget and max(budget - self._tokens(labels, budget), 1)
+            budget = budget and max(budget - self._count_tokens(labels, budget), 1)
             slots = self._pictures(clip.pictures(), "high" if detail == "high" else "low", budget)
             return [piece for pair in zip(labels, slots, strict=True) for piece in pair]
         plan = family.plan_video(clip, detail, budget)
@@ -253,18 +267,18 @@ class MediaLayout:
         return pieces
 
     def _sound(self, sound: Sound) -> PromptSlot:
-        family, plan = self._family, self._family.plan_audio(sound)
+        family, plan = self._preprocessor, self._preprocessor.plan_audio(sound)
         placeholder, identity = (
             Placeholder(family.audio_placeholder, "audio"),
             f"{sound.content.digest} {sound.channel}",
         )
         return PromptSlot(placeholder, plan, identity, partial(family.audio_tensors, sound, plan))
 
-    def _ready(self, item: Embedding, rows: EmbeddingRows) -> PromptSlot:
+    def _precomputed(self, item: Embedding, rows: EmbeddingRows) -> PromptSlot:
         """Finds the layout that has as many rows. With no size given, it must be the same for any shape."""
-        family, name, count = self._family, rows.content.name, len(rows.values)
+        family, name, count = self._preprocessor, rows.content.name, len(rows.values)
         if not family.placeholder:
-            raise MediaError(f"{name} stands for a picture, and {self.model} {self._takes}")
+            raise MediaError(f"{name} stands for a picture, and {self.model} {self._supported_inputs}")
         sizes = [tuple(item.size)] if item.size else [(1024, 1024), (1536, 512)]
         for detail in ("high", "auto", "low") if item.detail == "auto" else (item.detail,):
             plans = [family.plan(Picture(Content(name), 0, width, height), detail) for width, height in sizes]
@@ -277,9 +291,9 @@ class MediaLayout:
         raise MediaError(f"{name} has {count:,} rows, which is not what {self.model} makes of {picture}")
 
 
-def _rows(pieces: Sequence[str | PromptSlot]) -> int:
+def _count_rows(pieces: Sequence[str | PromptSlot]) -> int:
     return sum(piece.rows for piece in pieces if isinstance(piece, PromptSlot))
 
 
-def _listed(words: Sequence[str]) -> str:
+def _short_list(words: Sequence[str]) -> str:
     return ", ".join(words[:5]) + (f" and {len(words) - 5} more" if len(words) > 5 else "")

@@ -8,17 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from treadle.render.draft import Placeholder
-from treadle.render.length import too_long
+from treadle.render.length import context_length_error
 from treadle.render.media.layout import MediaLayout, PromptSlot
 from treadle.render.prompt import Opened, PromptMedia
 from treadle_multimodal import Plan, load, locate_item
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Media
 
-SHARE = 0.75  # of the context that is left, to which a long document or video is fitted; the rest is for words
+CONTEXT_SHARE = 0.75  # of the remaining context, which a long document or video may fill
 
 
-class Placer:
+class MediaPlacer:
+    """Tracks one prompt's media through three steps: `read` each item, `expand` the text, `locate` the tokens."""
+
     def __init__(self, layout: MediaLayout, context: int, limit: int, items: int) -> None:
         layout.policy.check_items(items)
         self._layout, self._context, self._limit, self._items = layout, context, limit, items
@@ -30,16 +32,19 @@ class Placer:
         if not isinstance(media, Opened):
             content = locate_item(media, self._layout.policy)
             media = Opened(media, content.name, load(replace(media, source=content), self._layout.policy))
-        pieces = self._layout.pieces(media, room=int((self._context - self._rows) * SHARE / self._items))
+        pieces = self._layout.pieces(
+            media, available_tokens=int((self._context - self._rows) * CONTEXT_SHARE / self._items)
+        )
         self._items -= 1
         slots = [piece for piece in pieces if isinstance(piece, PromptSlot)]
         self._slots += slots
         self._rows += sum(slot.rows for slot in slots)
         if self._rows > self._limit:
-            raise too_long(self._rows, self._limit, "at least ")
+            raise context_length_error(self._rows, self._limit, "at least ")
         return [piece.placeholder if isinstance(piece, PromptSlot) else piece for piece in pieces]
 
     def expand(self, text: str) -> str:
+        """Replaces each placeholder in the rendered text with its plan's text."""
         if not self._slots:
             return text
         wanted: list[Placeholder] = [slot.placeholder for slot in self._slots]
@@ -51,6 +56,7 @@ class Placer:
         return first + "".join(slot.plan.text + after for slot, after in zip(self._slots, rest[1::2], strict=True))
 
     def locate(self, token_ids: Sequence[int], control_ids: Mapping[str, int]) -> list[tuple[Plan, PromptMedia]]:
+        """Finds the token positions of each embedding, and computes its cache key."""
         places: dict[str, Iterator[int]] = {}
         for token in {slot.token for slot in self._slots}:
             if (token_id := control_ids.get(token)) is None:

@@ -1,4 +1,4 @@
-"""vLLM's `mm_processor_kwargs`: settings for every item of a prompt, to which an item's own are preferred."""
+"""vLLM's `mm_processor_kwargs`: defaults for every item of a prompt, which an item's own settings override."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Visual = TypeVar("Visual", Picture, Clip)
 
 
 @dataclass(frozen=True, slots=True)
-class Tuning:
+class ProcessorOptions:
     fps: float | None = None
     num_frames: int | None = None
     max_pixels: int | None = None  # of a picture or frame, before the model's own resizing
@@ -31,14 +31,15 @@ class Tuning:
         return self.fps, self.num_frames
 
     def capped(self, visual: Visual) -> Visual:
+        """Scales the picture's or clip's size down to `max_pixels`."""
         scale = math.sqrt((self.max_pixels or math.inf) / (visual.width * visual.height))
         if scale >= 1:
             return visual
         return replace(visual, width=max(int(visual.width * scale), 1), height=max(int(visual.height * scale), 1))
 
 
-def read_tuning(given: Mapping[str, Any]) -> Tuning:
-    known = [field.name for field in fields(Tuning)]
+def parse_processor_options(given: Mapping[str, Any]) -> ProcessorOptions:
+    known = [field.name for field in fields(ProcessorOptions)]
     for name, value in given.items():
         if name not in known:
             raise RequestError(f"mm_processor_kwargs takes {', '.join(known)}, and not {name!r:.60}")
@@ -49,4 +50,4 @@ def read_tuning(given: Mapping[str, Any]) -> Tuning:
             is_good = type(value) in types and 0 < value < 2**31
         if value is not None and not is_good:
             raise RequestError(f"mm_processor_kwargs.{name} must be {wanted}, not {value!r:.60}")
-    return Tuning(**given)
+    return ProcessorOptions(**given)

@@ -68,12 +68,12 @@ V4_EFFORTS = {
 NEAREST_EFFORT = {"minimal": "low", "medium": "low", "xhigh": "max"}
 
 
-class V32:
+class DeepSeekV32Template:
     source = V32_TOOLS
     variables = frozenset({"messages", "tools", "thinking"})
 
     def render(self, context: Mapping[str, Any]) -> str:
-        text, messages = _opening(context, self.source)
+        text, messages = _system_prompt(context, self.source)
         last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
         for role, group in groupby(enumerate(messages), key=lambda entry: entry[1]["role"]):
             run = list(group)
@@ -92,12 +92,12 @@ class V32:
         return BEGIN + text
 
 
-class V4:
+class DeepSeekV4Template:
     source = V4_TOOLS
-    variables = V32.variables | {"reasoning_effort", "drop_thinking"}
+    variables = DeepSeekV32Template.variables | {"reasoning_effort", "drop_thinking"}
 
     def render(self, context: Mapping[str, Any]) -> str:
-        text, messages = _opening(context, self.source)
+        text, messages = _system_prompt(context, self.source)
         thinking, effort = bool(context.get("thinking")), str(context.get("reasoning_effort", "low"))
         if (preamble := V4_EFFORTS.get(NEAREST_EFFORT.get(effort, effort))) is None:
             raise RequestError(f"this model's reasoning_effort is one of {', '.join(V4_EFFORTS)}, not {effort!r}")
@@ -115,7 +115,7 @@ class V4:
         return BEGIN + (preamble if thinking else "") + text
 
 
-def _opening(context: Mapping[str, Any], tools_text: str) -> tuple[str, Sequence[Message]]:
+def _system_prompt(context: Mapping[str, Any], tools_text: str) -> tuple[str, Sequence[Message]]:
     """The system prompt with the tools, and the messages that follow it."""
     text, messages = "", context["messages"]
     if any(not isinstance(message["content"], str) for message in messages):

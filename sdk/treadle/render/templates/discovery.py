@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def find_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | Path | None) -> list[Template]:
-    """The template for plain chat, then the one for tools if that is another."""
+    """Returns the template for plain chat, followed by the one for tools if it differs. Raises `ModelError`."""
     if override is not None:
         sources = [chosen_source(checkpoint, override)]
     elif not (named := _named_sources(checkpoint)):
@@ -31,12 +31,12 @@ def find_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str |
 
 
 def chosen_source(checkpoint: Checkpoint, choice: str | PurePath) -> str:
-    """`choice` is Jinja source, a file, or the name of one of the checkpoint's templates."""
+    """Returns the Jinja source for `choice`, which is source, a file, or the name of a checkpoint's template."""
     if isinstance(choice, str) and _is_jinja(choice):
         return choice
     with suppress(ValueError):  # a NUL in the name
         if os.path.exists(file := os.path.expanduser(choice)):  # noqa: PTH110, PTH111 (Path raises for a long string)
-            return _own_file(Path(file))
+            return _read_template_file(Path(file))
     if str(choice) not in (named := _named_sources(checkpoint)):
         raise ModelError(
             f"chat_template {str(choice)!r:.80} is not Jinja, a file, or one of the model's: {sorted(named)}"
@@ -67,7 +67,7 @@ def _by_name(found: Any, where: str) -> dict[str, str]:
     return found
 
 
-def _own_file(file: Path) -> str:
+def _read_template_file(file: Path) -> str:
     text = _read(file)
     with suppress(ValueError, RecursionError):  # a checkpoint's JSON file holds Jinja, and so would pass for it
         if isinstance(settings := json.loads(text), dict):
@@ -107,11 +107,11 @@ def _without_jinja(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Template:
 
     model_type = checkpoint.config.get("model_type")
     if model_type == "deepseek_v32":
-        return deepseek.V32()
+        return deepseek.DeepSeekV32Template()
     if model_type == "deepseek_v4":
-        return deepseek.V4()
+        return deepseek.DeepSeekV4Template()
     if model_type == "gpt_oss":
-        return harmony.Harmony(tokenizer)
+        return harmony.HarmonyTemplate(tokenizer)
     if file := mistral.tokenizer_file(checkpoint.folder):
         return mistral.template(file)
     raise ModelError(f"{checkpoint.name} has no chat template; use generate(), an instruct model, or chat_template=")

@@ -25,7 +25,7 @@ EFFORTS = ("low", "medium", "high")
 _environment_lock = threading.Lock()
 
 
-class Harmony:
+class HarmonyTemplate:
     source = "<|start|>assistant<|channel|>analysis<|message|><|end|>"
     variables = frozenset({"messages", "tools", "reasoning_effort", "model_identity"})
 

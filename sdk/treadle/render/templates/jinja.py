@@ -1,4 +1,4 @@
-"""Chat templates from the hub: Jinja in a sandbox, with the additions that their authors count on."""
+"""Runs Jinja chat templates in a sandbox, with the filters and globals that transformers gives them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
 
-from treadle.render.shield import MARK
+from treadle.render.shield import ESCAPE_MARK
 from treadle_types.errors import ModelError, RequestError
 
 
@@ -46,7 +46,7 @@ class JinjaTemplate:
 
 
 def one_line(error: Exception) -> str:
-    return " ".join(str(error).replace(MARK, "").split())[:300] or type(error).__name__
+    return " ".join(str(error).replace(ESCAPE_MARK, "").split())[:300] or type(error).__name__
 
 
 class _Generation(jinja2.ext.Extension):
@@ -63,7 +63,7 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    return text.replace(json.dumps(MARK)[1:-1], MARK) if ensure_ascii else text
+    return text.replace(json.dumps(ESCAPE_MARK)[1:-1], ESCAPE_MARK) if ensure_ascii else text
 
 
 def _raise_exception(message: str) -> NoReturn:
