@@ -131,6 +131,6 @@ def crash(content, policy):
 
 
 def test_a_file_that_crashes_its_decoder_fails_alone(treadle, monkeypatch):
-    monkeypatch.setattr("treadle_multimodal.image.picture._headers", crash)
+    monkeypatch.setattr("treadle_multimodal.image.picture._read_sizes", crash)
     ran = treadle("extract --schema s.json -m any p.png a.txt", A)
     assert (ran.status, ran.rows[0]["error"], ran.rows[1]["data"]) == (1, "p.png crashed its decoder", A)

@@ -37,9 +37,10 @@ with treadle.MCP([sys.executable, tools]):
 """
 STUCK = """
 import time
-from treadle_multimodal import MediaPolicy, isolation
+from treadle_multimodal import MediaPolicy
+from treadle_multimodal.io.isolation import run_decoder
 
-frames = isolation.decoded(MediaPolicy(isolated=True), "a.png", map, time.sleep, [0, 600])
+frames = run_decoder(MediaPolicy(isolated=True), "a.png", map, time.sleep, [0, 600])
 next(frames)
 print(flush=True)
 time.sleep(600)
