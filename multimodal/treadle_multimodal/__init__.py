@@ -1,4 +1,8 @@
-"""Fetches media, types it by its content, and turns it into a model's input."""
+"""Fetches media, detects its type from its bytes, and turns it into a model's input.
+
+From the bottom up: `io` (bytes, limits, isolated decoders), `image`, `sources` (paths and URLs to bytes), `audio`,
+`video` and `document`, then `content` (`load`, the entry point) and `families` (each model's preprocessor).
+"""
 
 from treadle_multimodal.arrays import EmbeddingRows
 from treadle_multimodal.audio.sound import Sound
@@ -7,10 +11,12 @@ from treadle_multimodal.document.contents import Contents, PageReader, PageText,
 from treadle_multimodal.document.layout.page import lay_out
 from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.document.reading import read_pages
+from treadle_multimodal.families import preprocessor_for
 from treadle_multimodal.image.picture import Picture
+from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.io.sources import Content, fetch, locate
-from treadle_multimodal.preprocess import Plan, Preprocessor, preprocessor_for
+from treadle_multimodal.preprocess import Plan, Preprocessor
+from treadle_multimodal.sources import fetch, locate
 from treadle_multimodal.video.frames import Clip
 
 __all__ = [

@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-from treadle_parsers import writers
 from treadle_parsers.encodings.base import Encoding
 from treadle_parsers.syntax import template
-from treadle_parsers.syntax.template import Segment, around
+from treadle_parsers.syntax.template import Segment, fill, merge_segments, split_at
 from treadle_types.errors import RequestError
+from treadle_types.events import ToolCall
 
 _MARKER = re.compile(r"\]<\]\w+\[>\[|<[^<>\s{}]+>|\[/?[A-Z_]+\]|｜\w+｜")
+
+
+class HistoryCall(Protocol):
+    """A tool call from earlier in the conversation."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def arguments(self) -> Mapping[str, Any] | str: ...
 
 
 @dataclass(frozen=True)
@@ -39,23 +51,23 @@ class Calls:
 
     @cached_property
     def before(self) -> str:
-        return around(self.block, "calls")[0]
+        return split_at(self.block, "calls")[0]
 
     @cached_property
     def after(self) -> str:
-        return around(self.block, "calls")[1]
+        return split_at(self.block, "calls")[1]
 
     @cached_property
     def head(self) -> str:
-        return around(self.call, "arguments")[0]
+        return split_at(self.call, "arguments")[0]
 
     @cached_property
     def tail(self) -> str:
-        return around(self.call, "arguments")[1]
+        return split_at(self.call, "arguments")[1]
 
     @cached_property
     def opener(self) -> str:
-        """What shows that calls have begun."""
+        """The template that marks the start of the calls."""
         return self.before if self.before.strip() else self.head
 
 
@@ -80,7 +92,9 @@ class Format:
     hints: tuple[tuple[str, ...], ...] = ()  # a chat template has all the texts of one hint, and none marked "!"
 
     def __post_init__(self) -> None:
-        if not all(around(block, "text")[0].strip() and around(block, "text")[1].strip() for block in self.reasoning):
+        if not all(
+            split_at(block, "text")[0].strip() and split_at(block, "text")[1].strip() for block in self.reasoning
+        ):
             raise RequestError(f"format {self.name!r}: reasoning must be {{text}} between two markers")
         if not any("{text}" in turn and "{calls}" not in turn for turn in self.turns):
             raise RequestError(f"format {self.name!r}: one of the turns must hold {{text}} and no {{calls}}")
@@ -95,17 +109,17 @@ class Format:
 
     @property
     def reasoning_opener(self) -> str:
-        """Empty when the format has no reasoning."""
-        return template.plain(around(self.reasoning[0], "text")[0]).strip() if self.reasoning else ""
+        """The text that opens reasoning. It is empty if the format has none."""
+        return template.plain_text(split_at(self.reasoning[0], "text")[0]).strip() if self.reasoning else ""
 
     @property
     def reasoning_closer(self) -> str:
         """The text that ends reasoning, which is what a thinking budget forces."""
-        return template.plain(around(self.reasoning[0], "text")[1]).strip() if self.reasoning else ""
+        return template.plain_text(split_at(self.reasoning[0], "text")[1]).strip() if self.reasoning else ""
 
     def opens_reasoning(self, prompt: str) -> bool:
         """Whether a prompt ends by opening a reasoning block."""
-        openers = tuple(template.plain(around(block, "text")[0]).strip() for block in self.reasoning)
+        openers = tuple(template.plain_text(split_at(block, "text")[0]).strip() for block in self.reasoning)
         return prompt.rstrip().endswith(openers)
 
     def new_call_id(self, name: str, index: int) -> str:
@@ -122,22 +136,55 @@ class Format:
         digest = hashlib.sha256(id.encode(errors="replace")).hexdigest()
         return self.call_id.format(name=name, index=index, nine=digest[:9])
 
-    def write_turn(
-        self, text: str = "", calls: Sequence[writers.HistoryCall] = (), reasoning: str = ""
-    ) -> list[Segment]:
-        """An assistant's message as the model would have written it."""
-        return writers.turn(self, text, calls, reasoning)
+    def write_turn(self, text: str = "", calls: Sequence[HistoryCall] = (), reasoning: str = "") -> list[Segment]:
+        """Writes an assistant's message as the model would have written it."""
+        wanted = (bool(text) or not calls, bool(calls))
+        layout = next(
+            (layout for layout in self.turns if ("{text}" in layout, "{calls}" in layout) == wanted),
+            next((layout for layout in self.turns if "{text}" in layout and "{calls}" in layout), "{text}\n{calls}"),
+        )
+        body = fill(layout, {"text": [Segment(text)], "calls": self.write_calls(calls)})
+        return merge_segments((self.write_reasoning(reasoning) if reasoning else []) + body)
 
-    def write_calls(self, calls: Sequence[writers.HistoryCall]) -> list[Segment]:
-        """Past calls. Arguments that are text, not an object, are written as they stand."""
-        return writers.run_of_calls(self, calls)
+    def write_calls(self, calls: Sequence[HistoryCall]) -> list[Segment]:
+        """Writes past calls. Arguments that are a string, not an object, are written unchanged."""
+        if not calls:
+            return []
+        if not self.calls:
+            raise RequestError(f"format {self.name!r} has no tool calls")
+        style = self.calls[0]
+        segments = template.write(style.before)
+        for index, call in enumerate(calls):
+            arguments = style.arguments.write(call.name, call.arguments, index)
+            segments += template.write(style.between if index else "")
+            numbered = self.call_id.endswith(":{index}") and re.search(r":([0-9]+)$", call.id)
+            fields = {
+                "name": call.name,
+                "id": call.id,
+                "index": numbered[1] if numbered else index,
+                "ordinal": index + 1,
+            }
+            segments += fill(style.call, {"arguments": arguments}, **fields)
+        return merge_segments(segments + template.write(style.after))
 
     def write_reasoning(self, text: str) -> list[Segment]:
-        return writers.reasoning(self, text)
+        """Writes a reasoning block, or a plain paragraph if the format has none."""
+        if not self.reasoning:
+            return [Segment(text + "\n\n")]
+        return fill(self.reasoning[0] + self.after_reasoning, {"text": [Segment(text)]})
 
     def write_result(self, text: str, name: str = "", call_id: str = "") -> list[Segment]:
-        return writers.filled(self.result, {"text": [Segment(text)]}, name=name, id=call_id)
+        """Writes a tool's result."""
+        return fill(self.result, {"text": [Segment(text)]}, name=name, id=call_id)
 
     def write_tools(self, tools: Iterable[Mapping[str, Any]]) -> list[Segment]:
-        """System-prompt text that lists the tools and shows how to call one."""
-        return writers.tool_list(self, tools)
+        """Writes system-prompt text that lists the tools and shows how to call one."""
+        listing = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        example = self.write_calls([ToolCall("tool_name", {"argument_name": "value"})])
+        return merge_segments(
+            [
+                Segment(f"You can call these tools, whose arguments follow a JSON Schema:\n\n{listing}\n\n"),
+                Segment("To call a tool, reply in this form:\n"),
+                *example,
+            ]
+        )

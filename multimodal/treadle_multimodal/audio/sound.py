@@ -1,4 +1,4 @@
-"""A recording, as a model with an audio tower takes it."""
+"""Audio as the input of a model with an audio tower."""
 
 from __future__ import annotations
 
@@ -8,28 +8,26 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_multimodal.io.memo import ContentCache
-from treadle_multimodal.io.policy import TRUSTING, MediaPolicy
-from treadle_multimodal.io.sources import Content
-
-_missed = ContentCache(1 << 20)  # by content alone, so it holds no caller's name for a file
+from treadle_multimodal.audio.recording import decode_notices, open_audio
+from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy
 
 
 @dataclass(frozen=True)
 class Sound:
+    """One channel of a recording, or the mix of all, not yet decoded."""
+
     content: Content = field(repr=False)
     duration: float
     channels: int = 1
-    channel: int | None = None  # the one to hear; None is the mix of all
-    policy: MediaPolicy = field(default=TRUSTING, repr=False)
+    channel: int | None = None  # the channel to use; None mixes them all
+    policy: MediaPolicy = field(default=DEFAULT_POLICY, repr=False)
 
     def length(self, rate: int) -> int:
         return max(round(self.duration * rate), 1)
 
     def samples(self, rate: int) -> NDArray[np.float32]:
-        """Mono, and exactly `length(rate)` of them."""
-        from treadle_multimodal.audio import open_audio
-
+        """Decodes exactly `length(rate)` mono samples."""
         samples, filled = np.zeros(self.length(rate), np.float32), 0
         for block in open_audio(self.content, self.policy).blocks(rate, apart=self.channel is not None):
             piece = block[: len(samples) - filled, self.channel or 0]
@@ -38,23 +36,15 @@ class Sound:
         return samples
 
     def speakers(self, names: Sequence[str]) -> dict[int, str | None]:
-        """As `Recording.speakers` gives them."""
-        from treadle_multimodal.audio import open_audio
-
+        """Maps each channel to use to its speaker's name; see `Recording.speakers`."""
         return open_audio(self.content, self.policy).speakers(names)
 
 
 def read_sound(content: Content, policy: MediaPolicy) -> Sound:
-    from treadle_multimodal.audio import open_audio
-
     recording = open_audio(content, policy)
     return Sound(content, recording.duration, recording.channels, policy=policy)
 
 
-def note_missed(content: Content, words: str) -> None:
-    _missed.put(content.digest, {*(_missed.get(content.digest) or ()), words})
-
-
 def missed(content: Content) -> list[str]:
-    """What was left out of a file's sound when it was decoded, now or for a transcript or embedding that is cached."""
-    return [f"{content.name} {words}" for words in sorted(_missed.get(content.digest) or ())]
+    """Returns the notices from decoding a file's audio, in this request or an earlier one whose result is cached."""
+    return [f"{content.name} {words}" for words in sorted(decode_notices.get(content.digest) or ())]

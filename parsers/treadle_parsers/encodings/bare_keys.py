@@ -53,6 +53,9 @@ class BareKeys(Encoding):
     def templates(self) -> tuple[str, ...]:
         return (self.quote,)
 
+    def last_closer(self) -> str:
+        return "}"
+
 
 def _sorted(keys: Iterable[str]) -> list[str]:
     """The order in which Gemma's templates put keys, and so the one that it has learned."""
@@ -65,7 +68,7 @@ def _key(key: str, quote: str) -> list[Segment]:
     return [Segment(quote, True), Segment(key), Segment(quote, True), Segment(":")]
 
 
-class _Grammar(values.Nested):
+class _Grammar(values.NestedGrammar):
     def __init__(self, quote: str) -> None:
         super().__init__()
         self._quote = quote
