@@ -1,8 +1,10 @@
 """Cancelling, failing, closing and exiting leave nothing behind and hurt nobody else."""
 
 import gc
+import json
 import math
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -188,6 +190,23 @@ def test_sleep_finishes_what_is_in_flight_and_frees_the_model_until_wake(engine)
         engine.wake()
 
 
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "quantize_config.json"])
+def test_a_model_does_not_wake_with_other_config_files(folder, tmp_path, name, fallback):
+    file = shutil.copytree(folder, tmp_path / "model") / name
+    original = file.read_text() if file.exists() else None
+    with load(file.parent, fallback=fallback) as engine:
+        expected = ask(engine, PROMPT).token_ids
+        engine.sleep()
+        file.write_text(json.dumps(json.loads(original or "{}") | {"rms_norm_eps": 0.5}))
+        with pytest.raises(ModelError, match=f"^{name} of .* changed since it was loaded"):
+            engine.wake()
+        file.write_text(original) if original else file.unlink()
+        (file.parent / "results.json").write_text("{}")
+        engine.wake()
+        assert ask(engine, PROMPT).token_ids == expected
+
+
 def test_the_interpreter_exits_cleanly_in_the_middle_of_a_request(folder):
     program = f"""
 import sys
@@ -205,7 +224,7 @@ assert not {{"transformers", "xgrammar", "llguidance", "jsonschema", "pydantic"}
 def test_a_load_that_is_cut_short_stops_and_the_interpreter_exits_cleanly(folder, ending):
     program = f"""
 import signal, threading, torch
-from treadle_engine import model
+from treadle_engine.models import model
 from treadle_engine.generation.engine import Engine
 
 loading, unwound = threading.Event(), threading.Event()

@@ -22,9 +22,10 @@ from treadle_engine.generation.validation import check_request
 from treadle_engine.options import EngineOptions, parse_size
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.runtime import compute
+from treadle_engine.runtime.model_files import ModelFiles
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_types.errors import ModelError, OverloadedError, RequestError, ServerError
+from treadle_types.errors import OverloadedError, RequestError, ServerError
 from treadle_types.grammar import Node
 from treadle_types.system.forks import OwningProcess
 
@@ -47,13 +48,13 @@ class Engine:
     def __init__(self, model: str, options: EngineOptions | None = None) -> None:
         self.options = options = with_platform_defaults(options or EngineOptions())
         self.checkpoint = Checkpoint.open(model, revision=options.revision)
+        self.files = ModelFiles(self.checkpoint, options.trust_remote_code)
         self.tokenizer = Tokenizer.load(self.checkpoint, options.trust_remote_code)
         self._embedding_budget = parse_size("encoder_cache_size", options.encoder_cache_size)
         self._embeddings = EncoderCache(self._embedding_budget)
         self._totals = Totals()
         self._earlier_preemptions = 0
         self._process = OwningProcess()
-        self._fingerprints: list[str] = []
         self._load()
         self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size)
         self.max_context = self._limits.max_context
@@ -169,10 +170,10 @@ class Engine:
         self._unload()
 
     def _load(self) -> None:
-        if self._fingerprints and self._fingerprints != self.checkpoint.fingerprints():
-            raise ModelError(f"the weights of {self.checkpoint.name} have changed since it was loaded; load it anew")
+        if self.files.weights:
+            self.files.check_unchanged()
         loaded = compute.aside(partial(load, self.checkpoint, self.tokenizer, self.options))
-        self._fingerprints = self.checkpoint.fingerprints()
+        self.files.record_weights()
         self.fallback, self._limits = loaded.fallback, loaded.limits
         self._runner = Runner(loaded, self._embeddings, self._totals)
 
