@@ -17,7 +17,7 @@ from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, random_
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.engine import Engine
 from treadle_engine.runtime import compute
-from treadle_types.errors import ModelError, OverloadedError, ServerError
+from treadle_types.errors import ModelError, ServerError
 
 PROMPT = random_prompt(0, 40)
 LONG = {"max_tokens": 400, "ignore_eos": True}
@@ -86,15 +86,6 @@ def test_logits_that_are_not_numbers_are_an_error(engine, monkeypatch):
     monkeypatch.setattr(engine.model, "head", lambda rows: head(rows) * math.nan)
     with pytest.raises(ModelError, match="not numbers"):
         ask(engine, PROMPT)
-
-
-def test_too_many_waiting_requests_are_refused(folder):
-    with load(folder, max_sequences=2, max_waiting=1) as engine:
-        with together():
-            calls = [Call(engine, PROMPT) for _ in range(3)]
-            with pytest.raises(OverloadedError, match="max_waiting"):
-                Call(engine, PROMPT)
-        assert all(call.wait().token_ids for call in calls)
 
 
 def test_closing_ends_requests_and_frees_the_model(engine):

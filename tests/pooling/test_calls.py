@@ -161,10 +161,10 @@ def test_a_decoder_needs_a_token(tmp_path):
 @contextmanager
 def queued(core, *requests):
     """Jobs that all reach the model before it takes its next step, which is when the block ends."""
-    release, arrived, submit = threading.Event(), threading.Semaphore(0), core.batcher.submit
+    release, arrived, submit = threading.Event(), threading.Semaphore(0), core.engine.submit
     compute.thread.start()
     compute.thread.post(release.wait)
-    core.batcher.submit = lambda work: (submit(work), arrived.release())
+    core.engine.submit = lambda work: (submit(work), arrived.release())
     try:
         jobs = []
         for request in requests:
@@ -191,7 +191,7 @@ def test_requests_share_a_pass(embedder_folder):
         with queued(core, *(pooling_request("embed", [text]) for text in TEXTS)) as jobs:
             pass
         apart = np.concatenate([result_of(job).array for job in jobs])
-        assert core.batcher.forward_passes == 1
+        assert core.engine.batcher.forward_passes == 1
         np.testing.assert_array_equal(apart, result_of(core.submit(pooling_request("embed", TEXTS))).array)
 
 
@@ -214,7 +214,7 @@ def test_a_cancelled_request_costs_nothing_and_frees_its_place(embedder_folder):
             dropped.cancel()
             third = core.submit(embedding(1))
         assert result_of(kept).tokens == result_of(third).tokens == [10]
-        assert core.batcher.computed_tokens == 20
+        assert core.engine.batcher.computed_tokens == 20
 
 
 def test_a_failed_step_fails_only_its_requests(embedder, monkeypatch):

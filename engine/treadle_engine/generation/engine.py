@@ -22,12 +22,11 @@ from treadle_engine.generation.validation import check_request
 from treadle_engine.options import EngineOptions, parse_size
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.runtime import compute
-from treadle_engine.runtime.model_files import ModelFiles
+from treadle_engine.runtime.engine import BaseEngine
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_types.errors import OverloadedError, RequestError, ServerError
+from treadle_types.errors import RequestError, ServerError
 from treadle_types.grammar import Node
-from treadle_types.system.forks import OwningProcess
 
 if TYPE_CHECKING:
     from treadle_engine.grammar.compiler import Compiler
@@ -44,17 +43,16 @@ class Handle:
     cancel: Callable[[], None]
 
 
-class Engine:
+class Engine(BaseEngine):
+    """The engine for models that generate tokens. It can also sleep, and reloads a model that has broken."""
+
     def __init__(self, model: str, options: EngineOptions | None = None) -> None:
-        self.options = options = with_platform_defaults(options or EngineOptions())
-        self.checkpoint = Checkpoint.open(model, revision=options.revision)
-        self.files = ModelFiles(self.checkpoint, options.trust_remote_code)
+        super().__init__(model, options := with_platform_defaults(options or EngineOptions()))
         self.tokenizer = Tokenizer.load(self.checkpoint, options.trust_remote_code)
         self._embedding_budget = parse_size("encoder_cache_size", options.encoder_cache_size)
         self._embeddings = EncoderCache(self._embedding_budget)
         self._totals = Totals()
         self._earlier_preemptions = 0
-        self._process = OwningProcess()
         self._load()
         self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size)
         self.max_context = self._limits.max_context
@@ -62,9 +60,8 @@ class Engine:
         self.asleep = False
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
-        self._door = threading.RLock()
-        self._switch = threading.Lock()  # between sleeping and waking
-        self._closed = False
+        self._admission_lock = threading.RLock()  # so that `sleep` misses no request
+        self._sleep_lock = threading.Lock()  # held while the model is unloaded or loaded again
 
     @property
     def model(self) -> Model:
@@ -107,9 +104,9 @@ class Engine:
 
         `on_output` runs on the compute thread and must be quick. Each of the `n` choices gets exactly one last output.
         """
-        self._process.check()
+        self.process.check()
         self._recover()
-        self._check_room()
+        self.check_open()
         runner = self._runner
         check_request(request, self._limits)
         adapter = self._adapter(request.adapter)
@@ -120,8 +117,8 @@ class Engine:
             job.media.hold(self._embeddings, runner.model.backend.device)
             if request.grammar is not None:
                 job.grammar = self._compile(request.grammar)
-            with self._door:
-                self._check_room()
+            with self._admission_lock:
+                self.check_open()
                 if runner is not self._runner:
                     raise ServerError("the model slept while the request was being prepared")
                 runner.roster.submit(job)
@@ -139,9 +136,9 @@ class Engine:
 
     def sleep(self) -> None:
         """Let the requests in flight finish, and free the weights and caches. New ones are refused until `wake`."""
-        self._process.check()
-        with self._switch:
-            with self._door:
+        self.process.check()
+        with self._sleep_lock:
+            with self._admission_lock:
                 self.asleep = True
             while self._runner.roster.jobs:
                 time.sleep(DRAIN_POLL_SECONDS)
@@ -149,8 +146,8 @@ class Engine:
 
     def wake(self) -> None:
         """Read the weights again. If that fails, the engine stays asleep."""
-        self._process.check()
-        with self._switch:
+        self.process.check()
+        with self._sleep_lock:
             if self.asleep and not self._closed:
                 preemptions = self._runner.scheduler.preemptions
                 self._load()
@@ -161,19 +158,15 @@ class Engine:
                 self._unload()
                 raise ServerError("the model is closed")
 
-    def close(self) -> None:
-        """End the requests in flight with an error, and free the weights and caches."""
-        if not self._process.is_current:
-            return
-        with self._door:
-            self._closed = True
-        self._unload()
+    def check_open(self) -> None:
+        super().check_open()
+        if self.asleep:
+            raise ServerError("the model is asleep; wake it first")
 
     def _load(self) -> None:
-        if self.files.weights:
-            self.files.check_unchanged()
-        loaded = compute.aside(partial(load, self.checkpoint, self.tokenizer, self.options))
-        self.files.record_weights()
+        loaded = self._load_weights(partial(load, self.checkpoint, self.tokenizer, self.options))
+        self.backend_name, self.device = loaded.model.backend.name, str(loaded.model.backend.device)
+        self.quantization = loaded.model.quantization
         self.fallback, self._limits = loaded.fallback, loaded.limits
         self._runner = Runner(loaded, self._embeddings, self._totals)
 
@@ -185,7 +178,7 @@ class Engine:
         """Loads the model again if it lost a process or its bookkeeping. The old one's requests fail by themselves."""
         if not self._is_broken():
             return
-        with self._switch:
+        with self._sleep_lock:
             runner = self._runner
             if self._is_broken():
                 self._load()
@@ -201,14 +194,6 @@ class Engine:
         if compiler is not None:
             compiler.close()
 
-    def _check_room(self) -> None:
-        if self._closed or compute.thread.stopped:
-            raise ServerError("the model is closed")
-        if self.asleep:
-            raise ServerError("the model is asleep; wake it first")
-        if len(self._runner.roster.jobs) >= self.options.max_sequences + self.options.max_waiting:
-            raise OverloadedError(f"too many requests are waiting (max_waiting is {self.options.max_waiting})")
-
     def _adapter(self, name: str | None) -> int:
         if name is None:
             return 0
@@ -218,7 +203,7 @@ class Engine:
 
     def _compile(self, grammar: Node) -> Future[Constraint]:
         with self._compiler_lock:
-            self._check_room()
+            self.check_open()
             if self._compiler is None:
                 from treadle_engine.grammar.compiler import Compiler
 

@@ -61,16 +61,15 @@ def load(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOpt
     from treadle_engine.models.config import Unsupported
     from treadle_engine.models.model import Model
 
-    with memory.explained("loading"):
-        if options.fallback:
-            return _load_fallback(checkpoint, tokenizer, options, "fallback=True was given")
-        if options.tensor_parallel * options.pipeline_parallel > 1:
-            return _load_split(checkpoint, tokenizer, options)
-        try:
-            model = Model(checkpoint, options)
-        except Unsupported as reason:
-            return _load_fallback(checkpoint, tokenizer, options, str(reason))
-        return _equip(model, checkpoint, tokenizer, options)
+    if options.fallback:
+        return _load_fallback(checkpoint, tokenizer, options, "fallback=True was given")
+    if options.tensor_parallel * options.pipeline_parallel > 1:
+        return _load_split(checkpoint, tokenizer, options)
+    try:
+        model = Model(checkpoint, options)
+    except Unsupported as reason:
+        return _load_fallback(checkpoint, tokenizer, options, str(reason))
+    return _equip(model, checkpoint, tokenizer, options)
 
 
 def _load_split(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> Loaded:

@@ -33,7 +33,6 @@ class RequestTracker:
         self.closed = False
 
     def submit(self, job: RequestState) -> None:
-        compute.thread.start()
         self.jobs.add(job)
         compute.thread.post(partial(self._start, job))
 

@@ -6,7 +6,6 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle_engine.options import EngineOptions
@@ -51,10 +50,6 @@ class Batcher:
         self._pass: Iterator[None] = iter(())
         self.forward_passes = self.computed_tokens = 0
 
-    def submit(self, work: PoolingTask) -> None:
-        compute.thread.start()
-        compute.thread.post(partial(self._admit, work))
-
     def step(self) -> bool:
         if all(work.over for work in self._batch):
             self._batch, inputs = self._take()
@@ -77,7 +72,7 @@ class Batcher:
             work.fail(ServerError("the model is closed"))
         self._model, self._pass, self._batch, self._waiting = None, iter(()), [], deque()
 
-    def _admit(self, work: PoolingTask) -> None:
+    def add(self, work: PoolingTask) -> None:
         if self._model is None:
             work.fail(ServerError("the model is closed"))
         else:

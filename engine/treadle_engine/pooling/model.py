@@ -13,7 +13,6 @@ from treadle_engine.pooling.decoder import DecoderTrunk
 from treadle_engine.pooling.head import Head
 from treadle_engine.pooling.recipe import ENCODERS, Recipe, Verdict
 from treadle_engine.pooling.trunk import PoolingInput, Rows, Trunk
-from treadle_engine.runtime import memory
 from treadle_engine.weights.checkpoint import WEIGHTS, Checkpoint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
@@ -25,7 +24,7 @@ class PoolingModel:
         config = Config(checkpoint.config)
         _check_supported(config)
         loaders: dict[str, Loader] = {}
-        with memory.explained("loading"), ExitStack() as bars:
+        with ExitStack() as bars:
 
             def loader_of(folder: str) -> Loader:
                 if folder not in loaders:

@@ -118,7 +118,7 @@ class ComputeThread:
 thread = ComputeThread()
 
 
-def aside(work: Callable[[], T]) -> T:
+def run_loader(work: Callable[[], T]) -> T:
     """Run a load on a thread of its own, which Ctrl-C and the interpreter's exit interrupt.
 
     torch keeps state for each thread: the caller's modes must not reach the model's buffers, and the OpenMP team that

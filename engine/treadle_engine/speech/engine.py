@@ -13,46 +13,46 @@ from numpy.typing import NDArray
 
 from treadle_engine.options import EngineOptions
 from treadle_engine.runtime import compute, memory
+from treadle_engine.runtime.engine import BaseEngine
 from treadle_engine.speech.alignment import first_frames
 from treadle_engine.speech.reading import Task, WindowDecode, WindowText
 from treadle_engine.speech.vocabulary import SpeechVocabulary
 from treadle_engine.speech.whisper import Steps, Whisper
-from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError, ServerError, TreadleError
 
 log = logging.getLogger("treadle.engine")
 
 
-class SpeechEngine:
+class SpeechEngine(BaseEngine):
     def __init__(self, model: str, options: EngineOptions) -> None:
-        self.options = options
         options.refuse_chat_options(model, "speech")
-        self.checkpoint = Checkpoint.open(model, revision=options.revision)
+        super().__init__(model, options)
         if self.checkpoint.config.get("model_type") != "whisper":
             raise ModelError(f"{model} is not a speech model; use a Whisper, such as openai/whisper-base")
-        with memory.explained("loading"):
-            whisper = compute.aside(partial(Whisper, self.checkpoint, options))
+        whisper = self._load_weights(partial(Whisper, self.checkpoint, options))
         self.backend_name, self.device = whisper.backend.name, str(whisper.backend.device)
         self.bands, self.frames = whisper.encoder.bands, whisper.encoder.positions
         self.max_context = whisper.decoder.positions
         self.vocabulary = SpeechVocabulary(
             self.checkpoint, whisper.decoder.vocabulary, self.max_context, options.trust_remote_code
         )
-        self.memory_bytes = whisper.weight_bytes + whisper.slots * whisper.slot_bytes
+        self._memory_bytes = whisper.weight_bytes + whisper.slots * whisper.slot_bytes
         self._runner = SpeechRunner(whisper)
-        compute.thread.start()
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._memory_bytes
 
     def submit(self, task: Task, mel: NDArray[Any], frames: int, language: str | None) -> Future[WindowText]:
         """`mel` is [2 * self.frames, bands], and its first `2 * frames` rows are sound. `task.cancelled` stops it."""
         if mel.shape != (2 * self.frames, self.bands) or not 0 < frames <= self.frames:
             raise ValueError(f"a window of shape {mel.shape} with {frames} frames does not fit this model")
-        if compute.thread.stopped:
-            raise ServerError("the model is closed")
+        self.check_open()
         reading = WindowDecode(self.vocabulary, task, mel, frames, language, self.max_context)
         compute.thread.post(partial(self._runner.add, reading))
         return reading.result
 
-    def close(self) -> None:
+    def _unload(self) -> None:
         compute.thread.finish(self._runner.close)
 
 

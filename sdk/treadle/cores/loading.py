@@ -68,7 +68,7 @@ def _open_local(model: str, options: dict[str, Any]) -> Core:
     if kind == "chat":
         from treadle.cores.chat.local import LocalCore
 
-        return LocalCore(model, **options)
+        return LocalCore(model, default_reader=default_reader_name(), **options)
     if str(options.get("reader")) in ("auto", default_reader_name()):  # `serve` passes on $TREADLE_READER as given
         del options["reader"]
     for name in _FOR_CHAT_ONLY:

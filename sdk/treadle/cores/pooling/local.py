@@ -1,7 +1,5 @@
-"""A pooling model in this process, as a core."""
+"""The core for a pooling model in this process."""
 
-import json
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,21 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle.cores.host import Host
 from treadle.cores.pooling.inputs import InputTokenizer
 from treadle.cores.pooling.request import Pooled, PoolingRequest
-from treadle.types.job import Info, Job
+from treadle.types.job import Job
 from treadle_engine.options import EngineOptions
-from treadle_engine.pooling.batcher import Batcher, PoolingTask
-from treadle_engine.pooling.recipe import Recipe, is_pooling, read_recipe
+from treadle_engine.pooling.batcher import PoolingTask
+from treadle_engine.pooling.recipe import is_pooling
 from treadle_engine.pooling.trunk import PoolingInput, Rows
-from treadle_engine.runtime import compute
-from treadle_engine.tokenizer import Tokenizer
-from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_types.errors import ModelError, OverloadedError, RequestError, ServerError
-from treadle_types.system.forks import OwningProcess
+from treadle_multimodal import MediaPolicy
+from treadle_types.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
-    from treadle_engine.pooling.model import PoolingModel
+    from treadle_engine.pooling.engine import PoolingEngine  # noqa: F401
 
 __all__ = ["PoolingCore", "is_pooling"]
 
@@ -36,96 +32,45 @@ SCORES: dict[str, Callable[[Rows], Rows]] = {
 }
 
 
-class PoolingCore:
-    def __init__(self, model: str, *, media_policy: object = None, **options: Any) -> None:
-        self._options = EngineOptions(**options)
-        self._options.refuse_chat_options(model, "pooling")
-        self._checkpoint = checkpoint = Checkpoint.open(model, revision=self._options.revision)
-        self._recipe = recipe = read_recipe(checkpoint)
+class PoolingCore(Host["PoolingEngine"]):
+    def __init__(self, model: str, *, media_policy: MediaPolicy | None = None, **options: Any) -> None:
+        from treadle_engine.pooling.engine import PoolingEngine  # loads torch
+
+        super().__init__(engine := PoolingEngine(model, EngineOptions(**options)), "pooling", media_policy)
+        self._recipe = recipe = engine.recipe
         if recipe.rank_activation not in SCORES:
             raise ModelError(f"scores through the activation {recipe.rank_activation} are not supported")
-        loaded = compute.aside(partial(_load, checkpoint, recipe, self._options))
-        if (tokenizer := Tokenizer.load(checkpoint, self._options.trust_remote_code)) is None:
-            raise ModelError(f"{model} has no tokenizer")
-        trunk, backend = loaded.trunk, loaded.backend
-        self.tokenizer, self.memory_bytes = tokenizer, loaded.memory_bytes
-        self._reader = InputTokenizer(checkpoint, tokenizer, recipe, trunk.max_context, trunk.vocabulary)
-        self._token_width, self._width = trunk.width, loaded.head.width
-        self.batcher = Batcher(loaded, self._options)
+        self.tokenizer = engine.tokenizer
+        self._reader = InputTokenizer(engine.checkpoint, self.tokenizer, recipe, engine.max_context, engine.vocab_size)
         self.tasks = ("classify" if recipe.labels else "embed", *(["rerank"] if len(recipe.labels) < 2 else []))
-        self.info = Info(
-            backend.name,
-            str(backend.device),
-            self._options.quantization,
-            fallback=False,
-            model=model,
-            max_context=trunk.max_context,
-            format=None,
-            kind="pooling",
-        )
-        self._workers = ThreadPoolExecutor(4, thread_name_prefix="treadle-text")
-        self._jobs: set[Job] = set()
-        self._door = threading.Lock()
-        self._closed = False
-        self._process = OwningProcess()
-        self.identity = self._identity()  # now, while the files are those that were loaded
+        self._pool = self._new_pool(4, "text")
 
-    def _identity(self) -> str:
-        files = sorted(file for file in self._checkpoint.folder.glob("*") if file.suffix in (".json", ".safetensors"))
-        stamps = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
-        return json.dumps([stamps, self._options.quantization, self._options.dtype, self.info.max_context])
+    def _identity_settings(self) -> list[Any]:
+        return [self.info.quantization, self.engine.options.dtype, self.info.max_context]
 
-    def submit(self, request: Any) -> Job:
-        self._process.check()
-        job, options = Job(), self._options
-        with self._door:
-            if self._closed or compute.thread.stopped:
-                job.fail(ServerError("the model is closed"))
-            elif len(self._jobs) >= options.max_waiting + options.max_sequences:
-                job.fail(OverloadedError(f"too many requests are waiting (max_waiting is {options.max_waiting})"))
-            else:
-                self._jobs.add(job)
-                self._workers.submit(self._start, request, job)
-        return job
-
-    def close(self) -> None:
-        if not self._process.is_current:
-            return
-        with self._door:
-            self._closed = True
-        for job in self._jobs.copy():
-            self._fail(job, ServerError("the model is closed"))
-        self._workers.shutdown(wait=False, cancel_futures=True)
-        compute.thread.finish(self.batcher.close)
+    def _pool_for(self, request: Any) -> ThreadPoolExecutor:
+        return self._pool
 
     def _start(self, request: Any, job: Job) -> None:
-        try:
-            self._check(request)
-            inputs = []
-            for tokens in self._read(request):
-                if job.cancelled or self._closed:
-                    return self._jobs.discard(job)
-                inputs.append(tokens)
-        except BaseException as error:  # raised again in the reader's thread
-            return self._fail(job, error)
+        self._check(request)
+        inputs = []
+        for tokens in self._read(request):
+            if self._is_stopped(job):
+                return None
+            inputs.append(tokens)
         finish = partial(self._finish, request, job, [len(tokens.ids) for tokens in inputs])
         if not inputs:
-            return finish([np.empty((0, self._width), np.float32)])
-        work = PoolingTask(inputs, finish, partial(self._fail, job), request.per_token, request.priority)
-
-        def cancel() -> None:
-            work.cancel()
-            self._jobs.discard(job)
-
-        job.on_cancel(cancel)
-        return self.batcher.submit(work)
+            return finish([np.empty((0, self.engine.output_size), np.float32)])
+        task = PoolingTask(inputs, finish, job.fail, request.per_token, request.priority)
+        job.on_cancel(task.cancel)
+        return self.engine.submit(task)
 
     def _check(self, request: Any) -> None:
         name = self.info.model
         if not isinstance(request, PoolingRequest) or request.task not in self.tasks:
             asked = request.task if isinstance(request, PoolingRequest) else "generate"
             raise ModelError(f"{name} cannot {asked}; it can {' and '.join(self.tasks)}")
-        width = self._token_width if request.per_token else self._width
+        width = self.engine.hidden_size if request.per_token else self.engine.output_size
         if (request.dimensions or 0) > width:
             raise RequestError(f"dimensions is {request.dimensions}, and the vectors of {name} have only {width}")
         if request.prompt_name not in (None, *self._recipe.prompts):
@@ -155,8 +100,7 @@ class PoolingCore:
                 rows = (rows[1:] * rows[0]).sum(1, keepdims=True)
             result = Pooled(rows.astype("<f4", copy=False).tobytes(), rows.shape[1], tokens, self._recipe.labels)
         except Exception as error:
-            return self._fail(job, error)
-        self._jobs.discard(job)
+            return job.fail(error)
         return job.put(result, last=True)
 
     def _scores(self, request: PoolingRequest, logits: Rows) -> Rows:
@@ -170,13 +114,3 @@ class PoolingCore:
         if (usual or request.task == "rerank") if request.normalize is None else request.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
-
-    def _fail(self, job: Job, error: BaseException) -> None:
-        self._jobs.discard(job)
-        job.fail(error)
-
-
-def _load(checkpoint: Checkpoint, recipe: Recipe, options: EngineOptions) -> "PoolingModel":
-    from treadle_engine.pooling.model import PoolingModel  # loads torch
-
-    return PoolingModel(checkpoint, recipe, options)
