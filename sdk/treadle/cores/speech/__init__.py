@@ -1,7 +1,8 @@
 """Speech to text. `is_speech` and `SpeechCore` are in the module `local`, which loads the engine."""
 
-from treadle.cores.speech.flows import segments, transcribe, transcribe_stream
+from treadle.cores.speech.flows import segments, transcribe
 from treadle.cores.speech.request import SpeechOptions, SpeechRequest, TranscriptUpdate, speech_request
+from treadle.cores.speech.streaming import transcribe_stream
 from treadle.cores.speech.transcript import Segment, Transcript, Word
 
 __all__ = [

@@ -1,8 +1,8 @@
-"""`transcribe` and its streams, over any core."""
+"""Transcribes a whole recording on any core, as a flow of segments."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from functools import partial
 from typing import Any
 
@@ -16,16 +16,6 @@ from treadle_types.errors import ModelError
 def transcribe(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcript]:
     """Yields each segment as it is heard."""
     return segments(core, speech_request(audio, **options))
-
-
-def transcribe_stream(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcript]:
-    """The same, and for pieces of PCM too, which are taken as they arrive."""
-    pieces = isinstance(audio, list) and all(hasattr(piece, "__len__") for piece in audio)
-    if not (pieces or isinstance(audio, Iterator | AsyncIterable)) or hasattr(audio, "read"):
-        return transcribe(core, audio, **options)
-    from treadle.cores.speech.live import listen
-
-    return listen(core, audio, speech_request(b"", **options))
 
 
 def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
