@@ -1,6 +1,10 @@
 """Admission, overload, identity and close are the same for chat, speech and pooling models."""
 
+import json
+import os
+import shutil
 import threading
+import zlib
 from contextlib import closing
 
 import numpy as np
@@ -10,6 +14,7 @@ from tests.engine.driving import PATIENCE, together
 from tests.pooling.checkpoints import pooling, save_model, save_modules
 from tests.speech.test_whisper import random_whisper
 from tests.tiny import tiny_checkpoint
+from treadle import LLM
 from treadle.cores import open_core
 from treadle.cores.pooling import pooling_request
 from treadle.cores.speech import speech_request
@@ -87,3 +92,62 @@ def test_closing_fails_the_requests_in_flight_and_later_ones(kind, folder):
     for ended in (job, core.submit(request)):
         with pytest.raises(ServerError, match="the model is closed"):
             finish(ended)
+
+
+def overwrite(file):
+    """Changes one byte, and keeps the file's size and time of modification."""
+    before, data = file.stat(), file.read_bytes()
+    if file.suffix == ".json":
+        changed = data.replace(b"\n ", b"\n\t", 1) if b"\n " in data else data.replace(b":128,", b":129,", 1)
+    else:
+        changed = data[:-4] + bytes([data[-4] ^ 1]) + data[-3:]
+    file.write_bytes(changed)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert file.stat().st_size == before.st_size and changed != data
+
+
+def identity(folder):
+    with closing(open_core(folder)) as core:
+        return core.identity.split("\n")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_the_identity_follows_the_contents_of_files_and_not_their_times(folder, tmp_path, name):
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
+    original = identity(folder)[0]
+    assert identity(copy)[0] == original
+    overwrite(copy / name)
+    assert identity(copy)[0] != original
+
+
+@pytest.fixture
+def chat_folder(tmp_path):
+    tiny_checkpoint(tmp_path / "model", tokenizer=True, num_hidden_layers=1)
+    return tmp_path / "model"
+
+
+def replays(folder, checkpoint):
+    with closing(open_core(folder)) as core:
+        (reply,) = LLM(core).map(["Hi"], checkpoint=checkpoint, max_tokens=2)
+        assert reply.token_ids
+        return not core.engine.stats.started_requests
+
+
+def test_a_map_is_not_replayed_from_other_weights_of_the_same_size_and_time(chat_folder, tmp_path):
+    checkpoint = tmp_path / "map.ckpt"
+    assert not replays(chat_folder, checkpoint) and replays(chat_folder, checkpoint)
+    overwrite(chat_folder / "model.safetensors")
+    assert not replays(chat_folder, checkpoint)
+
+
+def test_the_first_releases_map_of_a_local_model_is_replayed(chat_folder, tmp_path):
+    names = ("model.safetensors", "config.json", "generation_config.json", "tokenizer_config.json")
+    stats = [[name, (chat_folder / name).stat().st_size, (chat_folder / name).stat().st_mtime_ns] for name in names]
+    checkpoint = tmp_path / "map.ckpt"
+    with closing(open_core(chat_folder)) as core:
+        core.identity = json.dumps([stats, [None, "auto", "auto"], None, core.info.format])
+        list(LLM(core).map(["Hi"], checkpoint=checkpoint, max_tokens=2))
+    key, _, record = checkpoint.read_bytes().splitlines()[1].split(b" ", 2)
+    body = json.dumps({name: value for name, value in json.loads(record).items() if name != "occurrence"}).encode()
+    checkpoint.write_bytes(b"treadle-checkpoint 1\n%s %08x %s\n" % (key, zlib.crc32(key + body), body))
+    assert replays(chat_folder, checkpoint)

@@ -60,7 +60,7 @@ class Host(ABC, Generic[EngineT]):
     `max_sequences + max_waiting` requests in flight, a new one fails with `OverloadedError`.
     """
 
-    _STAT_FILES: tuple[str, ...] = ()  # those that `identity` describes besides the weights
+    _STAT_FILES: tuple[str, ...] = ()  # those in the second line of `identity`, besides the weights
 
     def __init__(self, engine: EngineT, kind: Kind, media_policy: MediaPolicy | None) -> None:
         self.engine, self._policy = engine, media_policy or MediaPolicy()
@@ -73,7 +73,7 @@ class Host(ABC, Generic[EngineT]):
         self._in_flight: set[HostedJob] = set()
         self._admission_lock = threading.Lock()
         self._closed = False
-        self._file_identity = _file_identity(engine, self._STAT_FILES)  # now, while the files are those loaded
+        self._files = _describe_files(engine, self._STAT_FILES)  # now, while the files are those loaded
 
     @abstractmethod
     def _pool_for(self, request: Any) -> ThreadPoolExecutor:
@@ -87,12 +87,18 @@ class Host(ABC, Generic[EngineT]):
         """
 
     @abstractmethod
-    def _identity_settings(self) -> list[Any]:
-        """The options that change the model's answers, as JSON values. Stored checkpoints depend on their form."""
+    def _identity_settings(self, line: int) -> list[Any]:
+        """The options that change the model's answers, as JSON values, for that line of `identity`."""
 
     @cached_property
     def identity(self) -> str:
-        return json.dumps([self._file_identity, *self._identity_settings()])
+        """Names the model and its options. `map` stores replies under the first line, so its form must not change.
+
+        A hub model is named by its commit, and a local one by hashes of its files. For a local one a second line gives
+        the files' sizes and times instead: the first release stored replies under that, and `map` still reads them.
+        """
+        lines = (json.dumps([self._files[line], *self._identity_settings(line)]) for line in (0, -1))
+        return "\n".join(dict.fromkeys(lines))
 
     @property
     def memory_bytes(self) -> int:
@@ -133,9 +139,12 @@ class Host(ABC, Generic[EngineT]):
         return job.cancelled or self._closed
 
 
-def _file_identity(engine: BaseEngine, other_files: tuple[str, ...]) -> list[Any]:
+def _describe_files(engine: BaseEngine, stat_files: tuple[str, ...]) -> tuple[Any, Any]:
+    """The checkpoint's files as each line of `Host.identity` describes them."""
     checkpoint = engine.checkpoint
     if checkpoint.on_hub:
-        return [checkpoint.name, checkpoint.folder.name]  # the folder is named after the commit
-    files = [*checkpoint.weight_files(), *map(checkpoint.folder.joinpath, other_files)]
-    return [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files if file.exists()]
+        commit = [checkpoint.name, checkpoint.folder.name]  # the folder is named after the commit
+        return commit, commit
+    files = [*checkpoint.weight_files(), *map(checkpoint.folder.joinpath, stat_files)]
+    stats = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files if file.exists()]
+    return [engine.files.weights, engine.files.configs], stats

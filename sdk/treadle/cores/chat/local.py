@@ -108,10 +108,10 @@ class LocalCore(Host[Engine]):
     def wake(self) -> None:
         self.engine.wake()
 
-    def _identity_settings(self) -> list[Any]:
+    def _identity_settings(self, line: int) -> list[Any]:
         options = self.engine.options
         precision = [self.info.quantization, options.dtype, options.kv_dtype]
-        media = [self.transcriber and self.transcriber.identity, self._policy.max_item_tokens]
+        media = [self.transcriber and self.transcriber.identity.split("\n")[line], self._policy.max_item_tokens]
         reader = [{"reader": self._chosen_reader}] if self._chosen_reader else []
         return [precision, self._template, self.info.format, *(media if any(media) else ()), *reader]
 

@@ -45,7 +45,7 @@ class PoolingCore(Host["PoolingEngine"]):
         self.tasks = ("classify" if recipe.labels else "embed", *(["rerank"] if len(recipe.labels) < 2 else []))
         self._pool = self._new_pool(4, "text")
 
-    def _identity_settings(self) -> list[Any]:
+    def _identity_settings(self, line: int) -> list[Any]:
         return [self.info.quantization, self.engine.options.dtype, self.info.max_context]
 
     def _pool_for(self, request: Any) -> ThreadPoolExecutor:

@@ -31,7 +31,7 @@ class SpeechCore(Host["SpeechEngine"]):
         super().__init__(SpeechEngine(model, EngineOptions(**options)), "speech", media_policy)
         self._pool = self._new_pool(RECORDING_THREADS, "speech")
 
-    def _identity_settings(self) -> list[Any]:
+    def _identity_settings(self, line: int) -> list[Any]:
         return [self.info.quantization, self.engine.options.dtype]
 
     def _pool_for(self, request: Any) -> ThreadPoolExecutor:
