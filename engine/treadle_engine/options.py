@@ -17,7 +17,7 @@ class Default(int):
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
-    """Sizes and counts are checked here; the options that depend on the checkpoint are checked as it loads."""
+    """The engine's settings. Sizes and counts are checked here, and the rest as the checkpoint loads."""
 
     quantization: str | None = None
     device: str = "auto"
@@ -46,9 +46,9 @@ class EngineOptions:
             parse_size("kv_cache_size", self.kv_cache_size)
         parse_size("encoder_cache_size", self.encoder_cache_size)
         for name in ("step_tokens", "max_sequences", "max_waiting", "tensor_parallel", "pipeline_parallel"):
-            value, least = getattr(self, name), 0 if name == "max_waiting" else 1
-            if type(value) not in (int, Default) or value < least:
-                raise RequestError(f"{name} must be a whole number of at least {least}, not {value!r}")
+            value, minimum = getattr(self, name), 0 if name == "max_waiting" else 1
+            if type(value) not in (int, Default) or value < minimum:
+                raise RequestError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
         if self.speculation not in SPECULATIONS:
             raise RequestError(f"speculation must be one of {', '.join(SPECULATIONS)}, not {self.speculation!r:.60}")
         if not isinstance(self.draft_model, str | PathLike | None):
@@ -68,7 +68,7 @@ class EngineOptions:
             raise RequestError("placement='ray' needs tensor_parallel or pipeline_parallel of at least 2")
 
     def refuse_chat_options(self, model: str, kind: str) -> None:
-        """For a model of another kind, which has nothing to do with them."""
+        """Raise `ModelError` if an option that applies only to chat models was given."""
         given = {
             "draft_model": self.draft_model is not None,
             "speculation": self.speculation not in ("auto", "off"),

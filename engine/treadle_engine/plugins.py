@@ -13,7 +13,7 @@ Kind = Literal["models", "logits_processors", "input_processors", "output_proces
 def find(kind: Kind, name: str) -> Any:
     """A plug-in's object, or None. Only the plug-ins that are asked for are imported."""
     entry = _installed(kind).get(name)
-    return None if entry is None else _blaming(name, entry.load)()
+    return None if entry is None else _with_plugin_errors(name, entry.load)()
 
 
 def build(kind: Kind, wanted: Mapping[str, Mapping[str, Any]], *given: Any) -> list[Callable[..., Any]]:
@@ -24,7 +24,7 @@ def build(kind: Kind, wanted: Mapping[str, Mapping[str, Any]], *given: Any) -> l
             known = ", ".join(sorted(_installed(kind))) or "none"
             raise RequestError(f"{kind} names {name!r:.60}, which is not installed (installed: {known})")
         try:
-            built.append(_blaming(name, factory(*given, **arguments)))
+            built.append(_with_plugin_errors(name, factory(*given, **arguments)))
         except Exception as error:
             raise RequestError(f"the plug-in {name!r} refused its arguments: {_one_line(error)}") from error
     return built
@@ -33,8 +33,8 @@ def build(kind: Kind, wanted: Mapping[str, Mapping[str, Any]], *given: Any) -> l
 def resolve_adapter(name: str) -> str:
     """Where the first resolver that knows an adapter says it is; otherwise the name itself."""
     for resolver in sorted(_installed("adapter_resolvers")):
-        if (place := _blaming(resolver, find("adapter_resolvers", resolver))(name)) is not None:
-            return str(place)
+        if (location := _with_plugin_errors(resolver, find("adapter_resolvers", resolver))(name)) is not None:
+            return str(location)
     return name
 
 
@@ -43,7 +43,7 @@ def _installed(kind: Kind) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=f"treadle.{kind}")}
 
 
-def _blaming(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_plugin_errors(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         try:
             return function(*arguments)

@@ -33,7 +33,7 @@ class Speeds:
 
 
 def measure_limits(number: str) -> HardwareLimits:
-    """`number` is the format of the weights, such as "int8"."""
+    """Measure this CPU's memory bandwidth and arithmetic rate. `number` is the weights' format, such as "int8"."""
     native.set_thread_count(thread_count())
     isa, memory = choose_isa(), reserve(READ_BYTES).fill_(1)
 
@@ -51,7 +51,7 @@ def measure_speeds(engine: Engine) -> Speeds:
     rng, short, long = random.Random(0), min(32, engine.max_context // 2), min(512, engine.max_context - 1)
 
     def rate(streams: int, prompt: int, answer: int) -> float:
-        """Of the prompt's tokens if there is one answer token; otherwise of those after every stream's first."""
+        """Return tokens a second: of prefill if `answer` is 1, and otherwise of decoding."""
         arrivals: SimpleQueue[tuple[float, EngineOutput]] = SimpleQueue()
         sampling = SamplingParams(max_tokens=answer, top_k=40, seed=0, ignore_eos=True)
         start = time.perf_counter()

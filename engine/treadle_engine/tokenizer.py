@@ -43,7 +43,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, trust_remote_code: bool = False) -> Tokenizer | None:
-        """None when the checkpoint has no tokenizer files."""
+        """Load a checkpoint's tokenizer. Returns None if it has no tokenizer files."""
         folder = checkpoint.folder
         try:
             config = checkpoint.json("tokenizer_config.json")
@@ -85,18 +85,18 @@ class Tokenizer:
         """What a token adds in the middle of a text. Empty for the ids that only pad a model's vocabulary."""
         known = self._bytes.get(token)
         if known is None:
-            known = self._bytes[token] = self._spell(token)
+            known = self._bytes[token] = self._decode_token(token)
         return known
 
     def opening_bytes(self, token: int) -> bytes:
         """What a token adds at the start of a text, where SentencePiece drops the space that opens a word."""
-        spelled = self.token_bytes(token)
-        if spelled.startswith(b" ") and not self._byte_level:
+        data = self.token_bytes(token)
+        if data.startswith(b" ") and not self._byte_level:
             alone: str = self.raw.decode([token], skip_special_tokens=False)
             return alone.encode()
-        return spelled
+        return data
 
-    def _spell(self, token: int) -> bytes:
+    def _decode_token(self, token: int) -> bytes:
         piece: str | None = self.raw.id_to_token(token)
         if piece is None:
             return b""
@@ -109,7 +109,7 @@ class Tokenizer:
             return bytes.fromhex(raw_byte[1])
         if self.raw.decoder is None:
             return f" {piece}".encode()
-        # Decoders treat the first token apart, so let another go first.
+        # Decoders treat the first token specially, so put another before it.
         after_another: str = self.raw.decoder.decode(["a", piece])
         return after_another[1:].encode()
 

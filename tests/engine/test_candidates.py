@@ -77,7 +77,7 @@ def test_forced_tokens_among_accepted_guesses_have_candidates(tiny):
         def right_guesses(choices, *_):
             return [(choice, expected[len(choice.tokens) - known :][:6]) for choice in choices]
 
-        engine._runner.speculator.drafter.draft = right_guesses
+        engine._runner.speculator.proposer.draft = right_guesses
         before = engine.stats.accepted_tokens
         check(tiny, engine, ask(engine, PROMPT, grammar=FORM, max_tokens=150))
         assert engine.stats.accepted_tokens - before > 6
@@ -133,7 +133,7 @@ def test_the_host_and_an_accelerator_find_the_same_tokens():
     logits = torch.randn(5, 5000, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1], [1], [4], [9], [30]])
     logits[1, 7] = torch.nan
     rows = [1, 2, 4]
-    host, device = candidates.likeliest(logits, rows), candidates._on_device(logits, rows, wait=True)
+    host, device = candidates.top_tokens(logits, rows), candidates._on_device(logits, rows, wait=True)
     logits.zero_()
     for ours, theirs in zip(host, device, strict=True):
         assert dict(ours()) == pytest.approx(dict(theirs()), rel=1e-3)

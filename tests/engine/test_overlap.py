@@ -92,8 +92,8 @@ def test_results_are_the_same(folder):
 
 def test_a_draw_is_read_and_the_next_mask_filled_while_the_next_pass_runs(folder, monkeypatch):
     with load_overlapping(folder) as engine:
-        log, draw = engine.model.log, Choice.draw
-        monkeypatch.setattr(Choice, "draw", lambda choice: log.append("mask") or draw(choice))
+        log, draw = engine.model.log, Choice.sample_input
+        monkeypatch.setattr(Choice, "sample_input", lambda choice: log.append("mask") or draw(choice))
         ask(engine, [5], grammar=Regex("[0-9]+"), max_tokens=4, ignore_eos=True)
     assert log == ["forward", "mask", "sample", *["forward", "read", "mask", "sample"] * 3, "read"]
 

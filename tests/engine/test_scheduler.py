@@ -4,13 +4,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from treadle_engine.scheduling.cache_manager import Cache
+from treadle_engine.scheduling.cache_manager import CacheManager
 from treadle_engine.scheduling.pages import PagePool, SlotPool, pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS
-from treadle_engine.scheduling.recurrent_state import States
+from treadle_engine.scheduling.recurrent_state import RecurrentStateCache
 from treadle_engine.scheduling.scheduler import Scheduler
 from treadle_engine.scheduling.sequence import SequenceInputs, TokenSequence
-from treadle_engine.scheduling.sliding_window import Windows
+from treadle_engine.scheduling.sliding_window import SlidingWindowCache
 
 
 class Pages:
@@ -39,8 +39,10 @@ class Bench:
     def __init__(self, pages=256, step_tokens=512, max_sequences=128, idle_limit=None, window=0, slots=0, **more):
         self.pool = PagePool(pages, idle_limit)
         window_pages = more.pop("window_pages", 1) + pages_for(window + step_tokens)
-        windows = Windows(PagePool(window_pages, idle_limit), window, step_tokens) if window else None
-        self.cache = Cache(self.pool, windows, States(SlotPool(slots, idle_limit)) if slots else None, **more)
+        windows = SlidingWindowCache(PagePool(window_pages, idle_limit), window, step_tokens) if window else None
+        self.cache = CacheManager(
+            self.pool, windows, RecurrentStateCache(SlotPool(slots, idle_limit)) if slots else None, **more
+        )
         self.scheduler = Scheduler(self.cache, step_tokens, max_sequences)
         self.full, self.windowed = Pages(self.pool, 0), windows and Pages(windows.pool, window)
         self.states = [None] * slots
@@ -55,7 +57,7 @@ class Bench:
     def contexts(self, sequence, chunk):
         context, found = hash((sequence.inputs.scope, chunk.long)), []
         for position, token in enumerate([*sequence.tokens[: chunk.start], *chunk.tokens]):
-            context = hash((context, str(sequence.inputs.marks.get(position, token))))
+            context = hash((context, str(sequence.inputs.media_hashes.get(position, token))))
             found.append(context)
         return found
 
@@ -89,7 +91,7 @@ class Bench:
         known, inputs = sequence.tokens[chunk.start : end], sequence.inputs
         assert chunk.tokens and chunk.tokens[: len(known)] == known
         assert chunk.long == (max(end, len(sequence.tokens)) > self.cache.short_context)
-        assert not any(chunk.start <= position < end for positions in inputs.missing for position in positions)
+        assert not any(chunk.start <= position < end for positions in inputs.unencoded for position in positions)
         assert list(chunk.spans) == [span for span in inputs.spans if span[0] < end and span[1] > chunk.start]
         assert all(chunk.start <= first and last <= end for first, last in chunk.spans)
 
@@ -153,7 +155,7 @@ class Machine(RuleBasedStateMachine):
             if positions.stop <= len(tokens) and random.random() < 0.4:
                 inputs["marks"] = dict.fromkeys(positions, random.choice([-1, -2]))
                 inputs["spans"] = [(first, positions.stop)]
-                inputs["missing"] = random.choice([[], [positions]])
+                inputs["unencoded"] = random.choice([[], [positions]])
             sequence = self.bench.add(tokens, random.choice([0, 0, 0, -1, 1]), **inputs)
             if random.random() < 0.1:
                 sequence.logits_from = random.randrange(len(tokens))
@@ -175,17 +177,17 @@ class Machine(RuleBasedStateMachine):
             assert counts or not self.live or self.bench.scheduler.blocked
             for sequence in counts:
                 assert sequence.cached <= sequence.logits_from
-                if sequence.computed >= known[sequence] or sequence.writing:
+                if sequence.computed >= known[sequence] or sequence.uncommitted:
                     sequence.tokens += random.choices([0, 1], k=random.choice([1, 1, 1, 7, 20]))
                     if len(sequence.tokens) > self.capacity or random.random() < 0.1:
                         self.bench.scheduler.remove(sequence)
                     elif random.random() < 0.3:
-                        sequence.ahead = random.choices([0, 1], k=random.randint(1, 18))
+                        sequence.draft_tokens = random.choices([0, 1], k=random.randint(1, 18))
 
     @rule()
     def encode(self):
         for sequence in self.live:
-            sequence.inputs.missing = []
+            sequence.inputs.unencoded = []
 
     @precondition(lambda self: self.live)
     @rule(pick=st.integers(0, 99))
@@ -200,12 +202,12 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def all_that_is_held_is_accounted_for(self):
         cache, running = self.bench.cache, self.bench.scheduler.running
-        holdings = [(cache.pool, [[*each.pages, each.source] for each in self.live])]
+        holdings = [(cache.pool, [[*each.pages, each.copy_source] for each in self.live])]
         if cache.windows:
-            lists = [[*each.window_pages[each.window_first :], each.window_source] for each in self.live]
+            lists = [[*each.window_pages[each.window_first :], each.window_copy_source] for each in self.live]
             holdings.append((cache.windows.pool, lists))
         if cache.states:
-            holdings.append((cache.states.pool, [[each.slot, each.base] for each in running]))
+            holdings.append((cache.states.pool, [[each.slot, each.snapshot_slot] for each in running]))
         for pool, lists in holdings:
             held = [page for pages in lists for page in pages if page is not None]
             assert [pool.holders(page) for page in range(pool.touched)] == list(map(held.count, range(pool.touched)))
@@ -215,7 +217,7 @@ class Machine(RuleBasedStateMachine):
         if hasattr(self, "bench"):
             self.encode()
             for sequence in self.live:
-                sequence.ahead = ()
+                sequence.draft_tokens = ()
             self.bench.drain()
             self.all_that_is_held_is_accounted_for()
 
@@ -246,10 +248,10 @@ def test_generated_tokens_are_cached():
 
 def test_scopes_and_media_keep_equal_tokens_apart():
     bench = Bench()
-    bench.run(range(40), marks={20: -1})
-    assert bench.run(range(40), marks={20: -1}, scope="other") == 0
-    assert bench.run(range(40), marks={20: -2}) == 20
-    assert bench.run(range(40), marks={20: -1}) == 39
+    bench.run(range(40), media_hashes={20: -1})
+    assert bench.run(range(40), media_hashes={20: -1}, scope="other") == 0
+    assert bench.run(range(40), media_hashes={20: -2}) == 20
+    assert bench.run(range(40), media_hashes={20: -1}) == 39
 
 
 def test_a_prefix_that_arrives_many_times_at_once_is_computed_once():
@@ -333,11 +335,11 @@ def test_an_urgent_prompt_takes_the_pages_and_the_step_of_a_long_one():
 
 def test_a_sequence_waits_at_its_media_and_holds_nobody_up():
     bench = Bench()
-    seeing = bench.add(range(100), marks={60: -1}, missing=[[60]])
+    seeing = bench.add(range(100), media_hashes={60: -1}, unencoded=[[60]])
     reading = bench.add([*range(50), 7, 7])
     assert bench.step() == {seeing: 60} and bench.scheduler.blocked
     assert bench.step() == {reading: 2}
-    seeing.inputs.missing = []
+    seeing.inputs.unencoded = []
     assert bench.step() == {seeing: 40} and not bench.scheduler.blocked
 
 
@@ -382,7 +384,7 @@ def test_a_recurrent_sequence_goes_back_to_its_snapshot_after_a_wrong_guess():
     sequence = bench.add(range(10))
     bench.step()
     sequence.tokens.append(10)
-    sequence.ahead = [11, 12, 99]
+    sequence.draft_tokens = [11, 12, 99]
     bench.step(right=lambda guesses: 2)
     sequence.tokens.append(13)
     assert bench.step() == {sequence: 4}

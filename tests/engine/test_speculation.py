@@ -16,7 +16,7 @@ from tests.engine.test_constrained import PROMPT, budget
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.choice import Choice
 from treadle_engine.generation.speculation.lookup import NgramMatcher
-from treadle_engine.generation.speculation.speculator import ROW_COST, Price
+from treadle_engine.generation.speculation.speculator import ROW_COST, DraftBudget
 from treadle_engine.options import EngineOptions
 from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import ModelError, RequestError
@@ -31,11 +31,11 @@ class Oracle:
     def __init__(self, texts):
         self.texts, self.random = texts, random.Random(0)
 
-    def draft(self, choices, price, last):
+    def draft(self, choices, budget, last):
         for choice in choices:
             known = len(choice.tokens)
             text = next(text for text in self.texts if text[:known] == choice.tokens)
-            yield choice, [token + (self.random.random() < 0.2) for token in text[known : known + price.most]]
+            yield choice, [token + (self.random.random() < 0.2) for token in text[known : known + budget.max_tokens]]
 
 
 def with_and_without(engine, prompts, requests):
@@ -45,7 +45,7 @@ def with_and_without(engine, prompts, requests):
         with together():
             calls = [Call(engine, p, cache_scope=scope, **each) for p, each in zip(prompts, requests, strict=True)]
         results.append([(call.wait().token_ids, call.wait().text, call.wait().last.finish_reason) for call in calls])
-        speculator.drafter = Oracle([prompt + ids for prompt, (ids, *_) in zip(prompts, results[0], strict=True)])
+        speculator.proposer = Oracle([prompt + ids for prompt, (ids, *_) in zip(prompts, results[0], strict=True)])
     assert 0 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
     assert_idle(engine)
     return results
@@ -99,11 +99,11 @@ def test_lookup_saves_passes_on_repetition_and_guesses_little_in_noise(tiny):
 
 def guesses_along(tokens, start):
     """How many tokens lookup would guess at each place, and whether the first would be right."""
-    echo, made = NgramMatcher(), []
+    matcher, made = NgramMatcher(), []
     for known in range(start, len(tokens)):
-        echo.follow(tokens[:known])
-        count = echo.length and Price(15, ROW_COST).worthwhile(echo.odds())
-        made.append((count, tokens[echo.source] == tokens[known]))
+        matcher.follow(tokens[:known])
+        count = matcher.length and DraftBudget(15, ROW_COST).best_length(matcher.acceptance())
+        made.append((count, tokens[matcher.source] == tokens[known]))
     return made
 
 
@@ -122,7 +122,7 @@ def test_a_draft_model_saves_passes_and_is_given_up_when_it_is_wrong(tiny, tmp_p
     tiny_checkpoint(tmp_path, num_hidden_layers=1, vocab_size=320)
     for draft, helps in ((tiny[0], True), (tmp_path, False)):
         with load(tiny[0], draft_model=draft, step_tokens=40) as engine:
-            engine._runner.speculator.drafter.cost = 0.1
+            engine._runner.speculator.proposer.cost = 0.1
             assert ask(engine, prompt, **LONG).token_ids == expected
             stats = engine.stats
         assert stats.forward_passes < 30 if helps else 0 < stats.drafted_tokens < 40
@@ -155,11 +155,11 @@ def test_sampled_answers_keep_the_distribution_of_transformers(tiny):
     options = {"temperature": 1, "max_tokens": 3, "logit_bias": dict.fromkeys(tokens, 60)}
 
     class Stubborn:
-        def draft(self, choices, price, last):
+        def draft(self, choices, budget, last):
             return [(choice, [tokens[0]]) for choice in choices]
 
     with load(tiny[0]) as engine:
-        engine._runner.speculator.drafter = Stubborn()
+        engine._runner.speculator.proposer = Stubborn()
         for seed in range(samples // 8):
             call = Call(engine, prompt, n=8, seed=seed, **options)
             call.wait()

@@ -30,7 +30,7 @@ from treadle.cores.reading.transcripts import timed_lines
 from treadle.cores.speech import Segment, Transcript, Word
 from treadle.cores.speech.phrases import interpret
 from treadle.testing import Scripted
-from treadle_engine.speech.reading import WindowText
+from treadle_engine.speech.window_decode import WindowText
 from treadle_multimodal.audio import open_audio
 from treadle_multimodal.audio.windows import Window
 
@@ -129,8 +129,8 @@ def test_language_translation_and_prompt(llm):
 
 def test_a_prompt_stays_text(core):
     vocabulary = core.engine.vocabulary
-    assert max(vocabulary.opening("<|de|> <|endoftext|><|0.00|>")[1:-1]) < vocabulary.end
-    assert len(vocabulary.opening("word " * 999)) == 225
+    assert max(vocabulary.prompt_ids("<|de|> <|endoftext|><|0.00|>")[1:-1]) < vocabulary.end
+    assert len(vocabulary.prompt_ids("word " * 999)) == 225
 
 
 def test_requests_share_a_batch_and_a_bad_one_fails_alone(llm):

@@ -11,8 +11,8 @@ from treadle import LLM, ModelError, RequestError
 from treadle_engine.options import EngineOptions
 from treadle_engine.speech.alignment import first_frames
 from treadle_engine.speech.engine import SpeechEngine
-from treadle_engine.speech.reading import Task, first_turn
-from treadle_engine.speech.whisper import Steps, Whisper
+from treadle_engine.speech.whisper import SlotStep, Whisper
+from treadle_engine.speech.window_decode import SpeechTask, first_repeat_end
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_multimodal.audio import log_mel
 
@@ -36,9 +36,9 @@ def random_whisper(folder, **config):
 def largest_difference(ours, theirs, mels, texts):
     """The windows share each step, after a first that reads three tokens of each."""
     for slot, mel in enumerate(mels):
-        list(ours.listen(slot, mel))
+        list(ours.encode(slot, mel))
     steps = [(0, 3), *((at, at + 1) for at in range(3, len(texts[0])))]
-    logits = [ours.step([Steps(i, a, [(0, text[a:b])]) for i, text in enumerate(texts)]).copy() for a, b in steps]
+    logits = [ours.step([SlotStep(i, a, [(0, text[a:b])]) for i, text in enumerate(texts)]).copy() for a, b in steps]
     with torch.no_grad():
         expected = theirs(torch.tensor(np.stack(mels)).transpose(1, 2), decoder_input_ids=torch.tensor(texts)).logits
     return (torch.tensor(np.stack(logits, 1)).log_softmax(-1) - expected[:, 2:].log_softmax(-1)).abs().max()
@@ -57,11 +57,11 @@ def test_drafts_that_branch_keep_their_own_pasts(tmp_path):
     theirs, rng = random_whisper(tmp_path), np.random.default_rng(0)
     ours = Whisper(Checkpoint.open(tmp_path), EngineOptions(device="cpu"))
     mel, texts = log_mel(clip("train")[:48000], 80, 300), [[]]
-    list(ours.listen(1, mel))
+    list(ours.encode(1, mel))
     for at in range(40):
         drafts = [(rng.integers(len(texts)), [rng.integers(51000)]) for _ in range(rng.integers(2, 6))]
         texts = [texts[parent] + token for parent, token in drafts]
-        logits = ours.step([Steps(1, at, drafts)])
+        logits = ours.step([SlotStep(1, at, drafts)])
     with torch.no_grad():
         expected = theirs(torch.tensor(mel.T).expand(len(texts), -1, -1), decoder_input_ids=torch.tensor(texts)).logits
     assert np.abs(logits - expected[:, -1].numpy()).max() < 2e-3
@@ -73,7 +73,7 @@ def test_the_real_checkpoint_matches_transformers():
     theirs, mel = WhisperForConditionalGeneration.from_pretrained(TINY), log_mel(clip("train"), 80)
     engine = SpeechEngine(TINY, EngineOptions(device="cpu"))
     vocabulary = engine.vocabulary
-    text = engine.submit(Task(vocabulary.opening("")), mel, 1500, None).result()
+    text = engine.submit(SpeechTask(vocabulary.prompt_ids("")), mel, 1500, None).result()
     engine.close()
     generated = theirs.generate(torch.tensor(mel.T[None]))[0].tolist()
     assert (text.language, list(text.tokens)) == ("en", generated)
@@ -92,15 +92,17 @@ def test_alignment_matches_transformers():
 
 
 def test_a_loop_is_told_from_a_repetition():
-    assert first_turn([1, 2, *[3, 4, 5] * 9], span=24) == 5
-    assert first_turn([1, 2, *[3, 4, 5] * 4], span=24) == 0
-    assert first_turn([*range(20)] * 2, span=24) == 0
+    assert first_repeat_end([1, 2, *[3, 4, 5] * 9], span=24) == 5
+    assert first_repeat_end([1, 2, *[3, 4, 5] * 4], span=24) == 0
+    assert first_repeat_end([*range(20)] * 2, span=24) == 0
 
 
 def test_a_model_that_never_stops_is_stopped(tmp_path):
     random_whisper(tmp_path, init_std=0.02, max_target_positions=448)
     engine = SpeechEngine(str(tmp_path), EngineOptions())
-    text = engine.submit(Task(engine.vocabulary.opening("")), log_mel(clip("train")[:48000], 80, 300), 150, "en")
+    text = engine.submit(
+        SpeechTask(engine.vocabulary.prompt_ids("")), log_mel(clip("train")[:48000], 80, 300), 150, "en"
+    )
     assert text.result().ending == "loop" and len(text.result().tokens) < 40
     engine.close()
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Literal, Self
 import numpy as np
 
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
-from treadle_engine.generation.job import RequestState
-from treadle_engine.generation.tokens.candidates import PendingLikeliest, candidates
+from treadle_engine.generation.request_state import RequestState
+from treadle_engine.generation.tokens.candidates import PendingTopTokens, candidates
 from treadle_engine.generation.tokens.detokenizer import Detokenizer
 from treadle_engine.generation.tokens.sampler import Sampler
-from treadle_engine.generation.tokens.thinking import ThinkingWatch
+from treadle_engine.generation.tokens.thinking import ThinkingTracker
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.grammar.json_values import in_values
 from treadle_engine.request import Candidate, EngineOutput, TokenLogprob
@@ -24,36 +24,36 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Preamble(TokenSequence):
-    """The prompt but for its last token, run ahead of the choices: to score it, or while the grammar compiles.
+class PrefillSequence(TokenSequence):
+    """The prompt without its last token, computed early: for prompt logprobs, or while the grammar compiles.
 
     The choices then find it in the prefix cache.
     """
 
-    def __init__(self, job: RequestState) -> None:
-        super().__init__(job.prompt[: job.preamble_length], job.inputs, job.arrival, job.priority, job.width)
-        self.job = job
+    def __init__(self, state: RequestState) -> None:
+        super().__init__(state.prompt[: state.prefill_length], state.inputs, state.arrival, state.priority, state.width)
+        self.state = state
         self.retired = False
-        self.alternatives = job.sampling.logprobs or 0
-        self.targets = job.prompt  # the logits at a position score the next of these
-        if job.prompt_logprobs is not None:
+        self.alternatives = state.sampling.logprobs or 0
+        self.targets = state.prompt  # the logits at a position score the next of these
+        if state.prompt_logprobs is not None:
             self.logits_from = 0
 
     def score(self, entry: TokenLogprob) -> None:
-        assert self.job.prompt_logprobs is not None
-        self.job.prompt_logprobs.append(entry.logprob)
+        assert self.state.prompt_logprobs is not None
+        self.state.prompt_logprobs.append(entry.logprob)
         if self.alternatives:
-            self.job.prompt_top.append(entry.top)
+            self.state.prompt_top.append(entry.top)
         self.logits_from += 1
 
 
 class Choice(TokenSequence):
-    """One answer being written: takes sampled and forced tokens, and decides where it ends."""
+    """One of a request's `n` answers: it appends sampled and forced tokens, and decides when it stops."""
 
-    def __init__(self, job: RequestState, index: int, constraint: Constraint | None) -> None:
-        super().__init__(job.prompt.copy(), job.inputs, job.arrival, job.priority, job.width)
-        sampling, budget = job.sampling, job.thinking_budget
-        self.job = job
+    def __init__(self, state: RequestState, index: int, constraint: Constraint | None) -> None:
+        super().__init__(state.prompt.copy(), state.inputs, state.arrival, state.priority, state.width)
+        sampling, budget = state.sampling, state.thinking_budget
+        self.state = state
         self.index = index
         self.retired = False
         self.targets = self.tokens
@@ -63,18 +63,18 @@ class Choice(TokenSequence):
         self.generated = 0
         self.forced = 0
         self.finish_reason: Literal["stop", "length"] | None = None
-        self._sampler = Sampler(sampling, index, job.prompt_ids, job.vocab_size)
-        self._detokenizer = Detokenizer(job.tokenizer, job.hidden_ids, tuple(sampling.stop), job.opens_text)
-        self._thinking = ThinkingWatch(budget, job.tokenizer) if budget and job.tokenizer else None
+        self._sampler = Sampler(sampling, index, state.prompt_ids, state.vocab_size)
+        self._detokenizer = Detokenizer(state.tokenizer, state.hidden_ids, tuple(sampling.stop), state.opens_text)
+        self._thinking = ThinkingTracker(budget, state.tokenizer) if budget and state.tokenizer else None
         self._constraint = constraint
-        self._mask = None if constraint is None else np.empty(-(-job.vocab_size // 32), np.int32)
+        self._mask = None if constraint is None else np.empty(-(-state.vocab_size // 32), np.int32)  # a bit a token
         self._mask_position = 0  # the count of tokens that `_mask` was filled after
         self._sent = len(self.tokens)
         self._text = ""
         self._logprobs: list[TokenLogprob] = []
         self._certainty: list[tuple[int, float | None]] = []
         self._candidates: list[tuple[int, Sequence[Candidate]]] = []
-        self._pending_candidates: list[tuple[int, PendingLikeliest]] = []  # of forced tokens, perhaps still on a device
+        self._pending_candidates: list[tuple[int, PendingTopTokens]] = []  # of forced tokens, perhaps still on a device
         if constraint is not None and constraint.is_finished():
             self._finish("stop")
         self._force()
@@ -83,33 +83,33 @@ class Choice(TokenSequence):
 
     @property
     def tokens_left(self) -> int:
-        return self.job.max_tokens - self.generated
+        return self.state.max_tokens - self.generated
 
     def process(self, logits: Tensor) -> None:
-        for processor in self.job.processors:
-            processor(self.tokens[len(self.job.prompt) :], logits)
+        for processor in self.state.processors:
+            processor(self.tokens[len(self.state.prompt) :], logits)
 
-    def allowed(self, guesses: Sequence[int]) -> Sequence[int]:
-        """Those guesses that come before the first one that the grammar refuses."""
-        if self._constraint is None or not guesses:
-            return guesses
+    def allowed(self, draft_tokens: Sequence[int]) -> Sequence[int]:
+        """Return the draft tokens before the first that the grammar refuses."""
+        if self._constraint is None or not draft_tokens:
+            return draft_tokens
         trial = self._constraint.fork()
         try:
-            return guesses[: next((at for at, token in enumerate(guesses) if not trial.accept(token)), None)]
-        except SchemaError:  # a limit, on a path that the answer may never take
+            return draft_tokens[: next((at for at, token in enumerate(draft_tokens) if not trial.accept(token)), None)]
+        except SchemaError:  # a grammar limit, reached on a path that the answer may never take
             return ()
 
     def fork(self) -> Self:
         """An independent copy of a choice that is not in the scheduler."""
-        twin = copy(self)
-        twin.retired = False
-        twin.targets = twin.tokens = self.tokens.copy()
-        twin._logprobs, twin._certainty = self._logprobs.copy(), self._certainty.copy()
-        twin._candidates, twin.logits_at = self._candidates.copy(), self.logits_at.copy()
-        twin._sampler, twin._detokenizer = self._sampler.fork(), copy(self._detokenizer)
-        twin._thinking, twin._constraint = copy(self._thinking), self._constraint and self._constraint.fork()
-        twin._mask, twin._mask_position = copy(self._mask), 0
-        return twin
+        forked = copy(self)
+        forked.retired = False
+        forked.targets = forked.tokens = self.tokens.copy()
+        forked._logprobs, forked._certainty = self._logprobs.copy(), self._certainty.copy()
+        forked._candidates, forked.logits_at = self._candidates.copy(), self.logits_at.copy()
+        forked._sampler, forked._detokenizer = self._sampler.fork(), copy(self._detokenizer)
+        forked._thinking, forked._constraint = copy(self._thinking), self._constraint and self._constraint.fork()
+        forked._mask, forked._mask_position = copy(self._mask), 0
+        return forked
 
     def fill_mask(self) -> None:
         """Work out which tokens the grammar allows next, unless that has been done."""
@@ -117,17 +117,18 @@ class Choice(TokenSequence):
             self._constraint.fill_mask(self._mask)
             self._mask_position = len(self.tokens)
 
-    def draw(self) -> SampleInput:
+    def sample_input(self) -> SampleInput:
         self.fill_mask()
-        return self._sampler.draw(self._banned(), self._mask)
+        return self._sampler.sample_input(self._banned(), self._mask)
 
-    def commit(self, drawn: SampleOutput, likeliest: PendingLikeliest | None = None) -> None:
-        if drawn.token < 0:
+    def commit(self, sampled: SampleOutput, top_tokens: PendingTopTokens | None = None) -> None:
+        """Append a sampled token, and then any tokens that the grammar or the thinking budget forces."""
+        if sampled.token < 0:
             raise self.dead_end()
-        if likeliest is not None:
+        if top_tokens is not None:
             self._read_pending_candidates()
-            self._candidates.append((self.generated, candidates(likeliest(), self._mask)))
-        self._take(drawn.token, drawn.certainty)
+            self._candidates.append((self.generated, candidates(top_tokens(), self._mask)))
+        self._take(sampled.token, sampled.certainty)
         if self._constraint is not None or self._thinking is not None:
             self._force()
 
@@ -135,13 +136,13 @@ class Choice(TokenSequence):
         self._logprobs.append(entry)
         self.logits_from += 1
 
-    def record_forced(self, likeliest: PendingLikeliest) -> None:
-        """Take the likeliest tokens at the first of `logits_at`."""
-        index = self.logits_at.pop(0) + 1 - len(self.job.prompt)
-        self._pending_candidates.append((index, likeliest))
+    def record_forced(self, top_tokens: PendingTopTokens) -> None:
+        """Record the top tokens for the first position in `logits_at`."""
+        index = self.logits_at.pop(0) + 1 - len(self.state.prompt)
+        self._pending_candidates.append((index, top_tokens))
 
     def take_output(self) -> EngineOutput | None:
-        """What is new. It waits for the pass that computes forced tokens' logprobs, or an answer's last candidates."""
+        """Return the output since the last call. None if there is none, or logprobs or candidates are still due."""
         if self.finish_reason and self.logits_at:
             return None
         if self.logits_from < len(self.tokens) - 1 or (self._sent == len(self.tokens) and not self.finish_reason):
@@ -151,7 +152,7 @@ class Choice(TokenSequence):
         )
         if self.finish_reason:
             self._read_pending_candidates()
-            output.prompt_logprobs, output.prompt_top = self.job.prompt_logprobs, self.job.prompt_top
+            output.prompt_logprobs, output.prompt_top = self.state.prompt_logprobs, self.state.prompt_top
             output.stop = self._detokenizer.stopped
             output.reasoning_tokens = self._thinking.reasoning_tokens if self._thinking else 0
         if self._candidates:
@@ -160,18 +161,18 @@ class Choice(TokenSequence):
         return output
 
     def _read_pending_candidates(self) -> None:
-        self._candidates += [(index, candidates(likeliest(), None)) for index, likeliest in self._pending_candidates]
+        self._candidates += [(index, candidates(top_tokens(), None)) for index, top_tokens in self._pending_candidates]
         self._pending_candidates = []
 
     def _banned(self) -> list[int]:
-        job = self.job
-        banned = job.bad_words.banned_after(self.tokens) if job.bad_words else []
+        state = self.state
+        banned = state.bad_words.banned_after(self.tokens) if state.bad_words else []
         if not self.generated:
-            banned += job.suppressed.at_start
-        if self.generated < job.sampling.min_tokens:
-            banned += job.stop_ids
-        elif job.sampling.ignore_eos:
-            banned += job.eos_ids
+            banned += state.suppressed.at_start
+        if self.generated < state.sampling.min_tokens:
+            banned += state.stop_ids
+        elif state.sampling.ignore_eos:
+            banned += state.eos_ids
         return banned
 
     def _force(self) -> None:
@@ -189,29 +190,29 @@ class Choice(TokenSequence):
             if closing := self._thinking.forced_tokens(self.generated, mid_character, self._constraint):
                 return closing
         forced = () if self._constraint is None else self._constraint.forced_tokens()
-        if forced and self.job.reports_candidates:
+        if forced and self.state.reports_candidates:
             self._want_logits(forced)
         return forced
 
     def _want_logits(self, forced: Sequence[int]) -> None:
         """Ask for the logits that predict those of these tokens that are part of a value."""
-        assert self.job.tokenizer is not None
-        spell, last = self.job.tokenizer.token_bytes, len(self.tokens) - 1
-        before = b"".join(map(spell, self.tokens[max(len(self.job.prompt), last - 1) :]))
+        assert self.state.tokenizer is not None
+        spell, last = self.state.tokenizer.token_bytes, len(self.tokens) - 1
+        before = b"".join(map(spell, self.tokens[max(len(self.state.prompt), last - 1) :]))
         indices = in_values(before, [spell(token) for token in forced])
         # Before an answer's very first token, a model may want any preface.
         self.logits_at += [last + index for index in indices if self.generated + index]
 
     def _take(self, token: int, certainty: float | None) -> None:
-        job, constraint, detokenizer = self.job, self._constraint, self._detokenizer
+        state, constraint, detokenizer = self.state, self._constraint, self._detokenizer
         self.tokens.append(token)
         self.generated += 1
         self._sampler.record(token)
         if self._thinking is not None:
             self._thinking.record(token)
-        ends = token in job.stop_ids
-        if not ends or token in job.keep_special:
-            self._text += detokenizer.push(token, self.generated > job.sampling.min_tokens)
+        ends = token in state.stop_ids
+        if not ends or token in state.keep_special:
+            self._text += detokenizer.push(token, self.generated > state.sampling.min_tokens)
         if constraint is not None:
             self._certainty.append((detokenizer.characters, certainty))
             if not ends and not constraint.accept(token):
@@ -219,7 +220,7 @@ class Choice(TokenSequence):
             ends = ends or constraint.is_finished()
         if ends or detokenizer.stopped:
             self._finish("stop")
-        elif self.generated >= job.max_tokens:
+        elif self.generated >= state.max_tokens:
             self._finish("length")
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
@@ -229,8 +230,8 @@ class Choice(TokenSequence):
             self.logits_at.clear()  # an answer that was cut short is not worth another pass
 
     def dead_end(self) -> TreadleError:
-        """Why the backend found no token."""
-        allowed = np.ones(self.job.vocab_size, np.uint8)
+        """Return the error that explains why sampling found no token."""
+        allowed = np.ones(self.state.vocab_size, np.uint8)
         if self._mask is not None:
             allowed = np.unpackbits(self._mask.view(np.uint8), count=len(allowed), bitorder="little")
             if not allowed.any():
@@ -238,6 +239,6 @@ class Choice(TokenSequence):
         allowed[self._banned()] = 0
         if allowed.any():
             return ModelError("the model's logits are not numbers; its weights may be damaged, or its dtype too narrow")
-        names = [name for name in ("bad_words", "min_tokens", "ignore_eos") if getattr(self.job.sampling, name)]
-        names += ["the checkpoint's generation config"] * any(self.job.suppressed)
+        names = [name for name in ("bad_words", "min_tokens", "ignore_eos") if getattr(self.state.sampling, name)]
+        names += ["the checkpoint's generation config"] * any(self.state.suppressed)
         return OutputError(f"every token that could come next is ruled out by {' and '.join(names)}")

@@ -1,4 +1,4 @@
-"""Runs a model's tower between its steps."""
+"""Runs a model's vision or audio encoder between its steps."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class _Work(NamedTuple):
 
 
 class Encoder:
-    """A worker of its own, so that streams keep their share of the compute thread while a picture is encoded.
+    """Encodes media as a separate `Steppable`, so that decoding keeps its share of the compute thread.
 
     It encodes one item at a time, and only those that a running sequence did not find in the prefix cache.
     """
 
-    def __init__(self, roster: RequestTracker, cache: EncoderCache) -> None:
-        self._roster, self._cache = roster, cache
+    def __init__(self, tracker: RequestTracker, cache: EncoderCache) -> None:
+        self._tracker, self._cache = tracker, cache
         self._model: Model | None = None
         self._work: _Work | None = None
 
@@ -52,9 +52,9 @@ class Encoder:
             self._next()
         except BaseException as error:
             self._work = None
-            for sequence in self._roster.scheduler.running.copy():
-                if (pin := sequence.job.media.wanted(sequence.computed)) and pin.entry is entry:
-                    self._roster.fail(sequence.job, explain(error, "media"))
+            for sequence in self._tracker.scheduler.running.copy():
+                if (pin := sequence.state.media.wanted(sequence.computed)) and pin.entry is entry:
+                    self._tracker.fail(sequence.state, explain(error, "media"))
         return True
 
     def close(self) -> None:
@@ -63,13 +63,13 @@ class Encoder:
     def _next(self) -> CachedEmbedding | None:
         """Hands finished items to the sequences that wait for them, and returns the item to encode next."""
         first = None
-        for sequence in self._roster.scheduler.running.copy():
-            job = sequence.job
-            if job.inputs.missing:
+        for sequence in self._tracker.scheduler.running.copy():
+            state = sequence.state
+            if state.inputs.unencoded:
                 try:
-                    if job.media.collect():
-                        compute.thread.wake(job.worker)
+                    if state.media.collect():
+                        compute.thread.wake(state.worker)
                 except Exception as error:
-                    self._roster.fail(job, error)
-                first = first or job.media.wanted(sequence.computed)
+                    self._tracker.fail(state, error)
+                first = first or state.media.wanted(sequence.computed)
         return first.entry if first else None

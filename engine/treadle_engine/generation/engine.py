@@ -1,4 +1,4 @@
-"""A loaded model that takes requests from any thread."""
+"""The generation engine's entry point: it checks requests on the caller's thread, and queues them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle_engine import plugins
-from treadle_engine.generation.job import RequestState
 from treadle_engine.generation.loading import load, with_platform_defaults
 from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
+from treadle_engine.generation.request_state import RequestState
 from treadle_engine.generation.runner import Runner
 from treadle_engine.generation.stats import Stats, Totals
 from treadle_engine.generation.tokens.generation_config import suppressed_tokens
@@ -37,7 +37,7 @@ DRAIN_POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True, slots=True)
-class Handle:
+class RequestHandle:
     """`cancel()` ends the request's unfinished choices before the next step. It is safe at any time, on any thread."""
 
     cancel: Callable[[], None]
@@ -76,7 +76,7 @@ class Engine(BaseEngine):
             encoded_items=self._embeddings.encoded,
             reused_items=self._embeddings.reused,
             preemptions=self._earlier_preemptions + scheduler.preemptions,
-            requests=len(self._runner.roster.jobs),
+            requests=len(self._runner.tracker.requests),
             sequences_running=len(scheduler.running),
             sequences_waiting=len(scheduler.waiting),
             pages=pool.size,
@@ -94,12 +94,12 @@ class Engine(BaseEngine):
 
     @property
     def expert_tokens(self) -> list[tuple[int, int, int, int]]:
-        """A rank, a layer, one of that rank's experts, and the tokens that the expert has had since loading."""
+        """(rank, layer, expert on that rank, tokens routed to it since loading) for each expert."""
         with suppress(ServerError):  # closed or asleep
             return [] if self.fallback else self.model.expert_tokens()
         return []
 
-    def submit(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> Handle:
+    def submit(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> RequestHandle:
         """Check a request, raising here if it is bad, and queue it.
 
         `on_output` runs on the compute thread and must be quick. Each of the `n` choices gets exactly one last output.
@@ -110,25 +110,25 @@ class Engine(BaseEngine):
         runner = self._runner
         check_request(request, self._limits)
         adapter = self._adapter(request.adapter)
-        job = RequestState(
+        state = RequestState(
             request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, adapter, self._suppressed
         )
         try:
-            job.media.hold(self._embeddings, runner.model.backend.device)
+            state.media.hold(self._embeddings, runner.model.backend.device)
             if request.grammar is not None:
-                job.grammar = self._compile(request.grammar)
+                state.grammar = self._compile(request.grammar)
             with self._admission_lock:
                 self.check_open()
                 if runner is not self._runner:
                     raise ServerError("the model slept while the request was being prepared")
-                runner.roster.submit(job)
+                runner.tracker.submit(state)
         except BaseException:
-            job.release()
+            state.release()
             raise
-        return Handle(partial(runner.roster.cancel, job))
+        return RequestHandle(partial(runner.tracker.cancel, state))
 
     def pin(self, key: str) -> Pin | None:
-        """Keep a media item's embedding until `release()`. None when it is neither cached nor on its way.
+        """Keep a media item's embedding until `release()`. Returns None if it is neither cached nor being encoded.
 
         A submitted request holds its own pins, so the caller's may be released as soon as `submit` returns.
         """
@@ -140,12 +140,12 @@ class Engine(BaseEngine):
         with self._sleep_lock:
             with self._admission_lock:
                 self.asleep = True
-            while self._runner.roster.jobs:
+            while self._runner.tracker.requests:
                 time.sleep(DRAIN_POLL_SECONDS)
             self._unload()
 
     def wake(self) -> None:
-        """Read the weights again. If that fails, the engine stays asleep."""
+        """Load the weights again. If that fails, or the checkpoint has changed, the engine stays asleep."""
         self.process.check()
         with self._sleep_lock:
             if self.asleep and not self._closed:
@@ -154,7 +154,7 @@ class Engine(BaseEngine):
                 self._earlier_preemptions += preemptions
                 self._embeddings.resize(self._embedding_budget)
                 self.asleep = False
-            if self._closed:  # perhaps meanwhile
+            if self._closed:  # possibly during the load
                 self._unload()
                 raise ServerError("the model is closed")
 
@@ -172,10 +172,10 @@ class Engine(BaseEngine):
 
     def _is_broken(self) -> bool:
         ranks = self._runner.ranks
-        return bool(self._runner.roster.closed or (ranks and ranks.lost)) and not (self.asleep or self._closed)
+        return bool(self._runner.tracker.closed or (ranks and ranks.lost)) and not (self.asleep or self._closed)
 
     def _recover(self) -> None:
-        """Loads the model again if it lost a process or its bookkeeping. The old one's requests fail by themselves."""
+        """Reload the model if a rank died or the runner broke. The old runner fails its own requests."""
         if not self._is_broken():
             return
         with self._sleep_lock:
@@ -183,7 +183,7 @@ class Engine(BaseEngine):
             if self._is_broken():
                 self._load()
                 self._earlier_preemptions += runner.scheduler.preemptions
-                if self._closed:  # meanwhile
+                if self._closed:  # during the load
                     self._unload()
 
     def _unload(self) -> None:
@@ -214,7 +214,7 @@ class Engine(BaseEngine):
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
-    """Every token that any of the checkpoint's files calls the end. They often disagree, and each is meant."""
+    """Return every end-of-sequence id in the checkpoint's files. They often disagree, and all are valid."""
     found: list[object] = []
     config = checkpoint.config
     for source in (checkpoint.json("generation_config.json"), config, config.get("text_config") or {}):

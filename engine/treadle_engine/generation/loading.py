@@ -1,4 +1,4 @@
-"""Loads a model with its cache and its means of speculating, and gives their memory back."""
+"""Loads a model with its KV cache and its proposer for speculative decoding, and frees them."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, cast
 from treadle_engine import platforms
 from treadle_engine.backends.select import choose
 from treadle_engine.generation.speculation.draft_head import HeadProposer
-from treadle_engine.generation.speculation.draft_model import DraftModel
-from treadle_engine.generation.speculation.lookup import Lookup
-from treadle_engine.generation.speculation.speculator import Drafter, Speculator
+from treadle_engine.generation.speculation.draft_model import DraftModelProposer
+from treadle_engine.generation.speculation.lookup import NgramProposer
+from treadle_engine.generation.speculation.speculator import Proposer, Speculator
 from treadle_engine.generation.validation import RequestLimits
 from treadle_engine.options import Default, EngineOptions
 from treadle_engine.runtime import memory
 from treadle_engine.runtime.cache_layout import IDLE_SLOTS, CacheLayout
-from treadle_engine.scheduling.cache_manager import Cache
+from treadle_engine.scheduling.cache_manager import CacheManager
 from treadle_engine.scheduling.pages import PagePool, SlotPool, pages_for
-from treadle_engine.scheduling.recurrent_state import States
+from treadle_engine.scheduling.recurrent_state import RecurrentStateCache
 from treadle_engine.scheduling.scheduler import Scheduler
-from treadle_engine.scheduling.sliding_window import Windows
+from treadle_engine.scheduling.sliding_window import SlidingWindowCache
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError
@@ -36,9 +36,9 @@ DRAFT_CACHE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedModel:
     model: Model
-    cache: Cache
+    cache: CacheManager
     limits: RequestLimits
     step_tokens: int
     max_sequences: int
@@ -57,7 +57,8 @@ def with_platform_defaults(options: EngineOptions) -> EngineOptions:
     )
 
 
-def load(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> Loaded:
+def load(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> LoadedModel:
+    """Load a model natively, split across processes, or through transformers if its family is unsupported."""
     from treadle_engine.models.config import Unsupported
     from treadle_engine.models.model import Model
 
@@ -69,25 +70,25 @@ def load(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOpt
         model = Model(checkpoint, options)
     except Unsupported as reason:
         return _load_fallback(checkpoint, tokenizer, options, str(reason))
-    return _equip(model, checkpoint, tokenizer, options)
+    return _allocate(model, checkpoint, tokenizer, options)
 
 
-def _load_split(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> Loaded:
+def _load_split(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> LoadedModel:
     from treadle_engine.parallel.model import SplitModel
 
     model = SplitModel(checkpoint, options)
     try:
-        return replace(_equip(cast("Model", model), checkpoint, tokenizer, options), ranks=model.ranks)
+        return replace(_allocate(cast("Model", model), checkpoint, tokenizer, options), ranks=model.ranks)
     except BaseException:
         model.ranks.close()
         raise
 
 
-def _equip(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> Loaded:
+def _allocate(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> LoadedModel:
     from treadle_engine.models.config import Config
     from treadle_engine.models.families import decoder_spec
 
-    drafter = _drafter(model, tokenizer, options)  # first, since the model's cache may take what memory is left
+    proposer = _proposer(model, tokenizer, options)  # first, since the model's cache may take what memory is left
     layout = memory.fit(model, options)
     limits = RequestLimits(
         model.vocab_size,
@@ -102,17 +103,21 @@ def _equip(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None, op
         model.short_context,
         decoder_spec(Config(checkpoint.config)).layer_inputs is not None,
     )
-    speculator = Speculator(drafter, model, min(options.max_sequences, options.step_tokens)) if drafter else None
-    return Loaded(model, _cache(model, layout, options), limits, options.step_tokens, options.max_sequences, speculator)
+    speculator = Speculator(proposer, model, min(options.max_sequences, options.step_tokens)) if proposer else None
+    return LoadedModel(
+        model, _cache(model, layout, options), limits, options.step_tokens, options.max_sequences, speculator
+    )
 
 
-def unload(place: device) -> None:
+def unload(torch_device: device) -> None:
     gc.collect()  # so that a reference cycle does not keep gigabytes for later
-    platforms.find(str(place)).release_memory()
+    platforms.find(str(torch_device)).release_memory()
 
 
-def _load_fallback(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions, reason: str) -> Loaded:
-    """It has one sequence's cache, its own, which can be neither shared nor rolled back."""
+def _load_fallback(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions, reason: str
+) -> LoadedModel:
+    """Load through transformers, whose cache holds one sequence and can be neither shared nor rolled back."""
     from treadle_engine.models.fallback.model import FallbackModel
 
     if options.draft_model is not None or options.speculation not in ("auto", "off"):
@@ -120,32 +125,34 @@ def _load_fallback(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options:
     model = FallbackModel(checkpoint, options, reason)
     context = model.max_context
     limits = RequestLimits(model.vocab_size, context, context, tokenizer is not None, model.has_encoder)
-    return Loaded(
-        cast("Model", model), Cache(PagePool(pages_for(context)), reuses=False), limits, context, 1, None, True
+    return LoadedModel(
+        cast("Model", model), CacheManager(PagePool(pages_for(context)), reuses=False), limits, context, 1, None, True
     )
 
 
-def _cache(model: Model, layout: CacheLayout, options: EngineOptions) -> Cache:
+def _cache(model: Model, layout: CacheLayout, options: EngineOptions) -> CacheManager:
     windows = states = None
     if layout.window_pages is not None:
-        windows = Windows(PagePool(layout.window_pages, layout.idle_limit), model.window, options.step_tokens)
+        windows = SlidingWindowCache(
+            PagePool(layout.window_pages, layout.idle_limit), model.window, options.step_tokens
+        )
     if layout.slots:
         idle_slots = layout.idle_limit and max(IDLE_SLOTS, layout.idle_limit * model.page_bytes // model.state_bytes)
-        states = States(SlotPool(layout.slots, idle_slots))
-    return Cache(PagePool(layout.pages, layout.idle_limit), windows, states, model.short_context)
+        states = RecurrentStateCache(SlotPool(layout.slots, idle_slots))
+    return CacheManager(PagePool(layout.pages, layout.idle_limit), windows, states, model.short_context)
 
 
-def _drafter(target: Model, tokenizer: Tokenizer | None, options: EngineOptions) -> Drafter | None:
-    """Unasked, lookup runs only where it costs nothing: not in place of overlap, nor where it needs snapshots."""
+def _proposer(target: Model, tokenizer: Tokenizer | None, options: EngineOptions) -> Proposer | None:
+    """Choose the proposer. "auto" uses n-grams, unless that would disable overlap or need state snapshots."""
     if options.draft_model is not None:
         return _draft_model(fspath(options.draft_model), target, tokenizer, options)
     if options.speculation == "head":
         return HeadProposer(target)
     is_free = not (target.backend.overlaps or target.state_bytes)
-    return Lookup() if options.speculation == "lookup" or (options.speculation == "auto" and is_free) else None
+    return NgramProposer() if options.speculation == "lookup" or (options.speculation == "auto" and is_free) else None
 
 
-def _draft_model(name: str, target: Model, tokenizer: Tokenizer | None, options: EngineOptions) -> DraftModel:
+def _draft_model(name: str, target: Model, tokenizer: Tokenizer | None, options: EngineOptions) -> DraftModelProposer:
     from treadle_engine.models.model import Model
 
     checkpoint = Checkpoint.open(name)
@@ -158,4 +165,4 @@ def _draft_model(name: str, target: Model, tokenizer: Tokenizer | None, options:
     layout = memory.fit(model, options)
     longest = min(layout.longest, model.max_context)
     cache = _cache(model, layout, options)
-    return DraftModel(model, Scheduler(cache, options.step_tokens, options.max_sequences), longest, target)
+    return DraftModelProposer(model, Scheduler(cache, options.step_tokens, options.max_sequences), longest, target)

@@ -1,4 +1,4 @@
-"""The life of a request, from its arrival to its last output."""
+"""Tracks requests from arrival to last output: creates their sequences, delivers outputs, and ends them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle_engine.generation.beams import Beam, BeamSearch
-from treadle_engine.generation.choice import Choice, Preamble
-from treadle_engine.generation.job import RequestState
+from treadle_engine.generation.choice import Choice, PrefillSequence
+from treadle_engine.generation.request_state import RequestState
 from treadle_engine.generation.stats import Totals
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.request import EngineOutput
@@ -27,102 +27,104 @@ _log = logging.getLogger("treadle.engine")
 class RequestTracker:
     """The requests in flight on one model. All but `submit` and `cancel` runs on the compute thread."""
 
-    def __init__(self, scheduler: Scheduler[Preamble | Choice], totals: Totals) -> None:
+    def __init__(self, scheduler: Scheduler[PrefillSequence | Choice], totals: Totals) -> None:
         self.scheduler, self.totals = scheduler, totals
-        self.jobs: set[RequestState] = set()
+        self.requests: set[RequestState] = set()
         self.closed = False
 
-    def submit(self, job: RequestState) -> None:
-        self.jobs.add(job)
-        compute.thread.post(partial(self._start, job))
+    def submit(self, state: RequestState) -> None:
+        self.requests.add(state)
+        compute.thread.post(partial(self._start, state))
 
-    def cancel(self, job: RequestState) -> None:
-        compute.thread.post(partial(self._end, job, None))
+    def cancel(self, state: RequestState) -> None:
+        compute.thread.post(partial(self._end, state, None))
 
     def close(self) -> None:
         self.closed = True
-        for job in list(self.jobs):
-            self._end(job, ServerError("the model was closed before the request finished"))
+        for state in list(self.requests):
+            self._end(state, ServerError("the model was closed before the request finished"))
 
-    def _start(self, job: RequestState) -> None:
-        if self.closed:  # since it was submitted
+    def _start(self, state: RequestState) -> None:
+        if self.closed:  # closed after the request was submitted
             self.close()
-        if job not in self.jobs:
+        if state not in self.requests:
             return
-        scoring = job.prompt_logprobs is not None and len(job.prompt) > 1
-        if job.grammar is not None and not job.grammar.done():
-            job.grammar.add_done_callback(lambda _: compute.thread.post(partial(self.start_choices, job)))
+        scoring = state.prompt_logprobs is not None and len(state.prompt) > 1
+        if state.grammar is not None and not state.grammar.done():
+            state.grammar.add_done_callback(lambda _: compute.thread.post(partial(self.start_choices, state)))
         elif not scoring:
-            self.start_choices(job)
+            self.start_choices(state)
             return
-        if scoring or (len(job.prompt) > 1 and self.scheduler.cache.reuses):
-            self._add(Preamble(job))
+        if scoring or (len(state.prompt) > 1 and self.scheduler.cache.reuses):
+            self._add(PrefillSequence(state))
 
-    def begin(self, sequence: Preamble | Choice) -> None:
+    def begin(self, sequence: PrefillSequence | Choice) -> None:
         """Count a request's first step."""
-        job, totals = sequence.job, self.totals
-        assert job.queued_since is not None
-        job.cached_tokens = min(sequence.cached or 0, len(job.prompt))
+        state, totals = sequence.state, self.totals
+        assert state.queued_since is not None
+        state.cached_tokens = min(sequence.cached or 0, len(state.prompt))
         totals.started_requests += 1
-        totals.queued_seconds += max(0.0, (compute.thread.began or 0.0) - job.queued_since)
-        totals.prompt_tokens += len(job.prompt)
-        totals.cached_tokens += job.cached_tokens
-        job.queued_since = None
+        totals.queued_seconds += max(0.0, (compute.thread.began or 0.0) - state.queued_since)
+        totals.prompt_tokens += len(state.prompt)
+        totals.cached_tokens += state.cached_tokens
+        state.queued_since = None
 
-    def start_choices(self, job: RequestState) -> None:
-        """Once the grammar is compiled and the prompt is scored, whichever comes last."""
-        grammar, scores = job.grammar, job.prompt_logprobs
-        if job.started or job not in self.jobs or (grammar is not None and not grammar.done()):
+    def start_choices(self, state: RequestState) -> None:
+        """Create a request's choices or beams, if its grammar is compiled and its prompt is scored."""
+        grammar, scores = state.grammar, state.prompt_logprobs
+        if state.started or state not in self.requests or (grammar is not None and not grammar.done()):
             return
         try:
             constraint = None if grammar is None else grammar.result()
-            if scores is not None and len(scores) < len(job.prompt) - 1:
+            if scores is not None and len(scores) < len(state.prompt) - 1:
                 return
-            job.started = True
-            for preamble in job.sequences.copy():
-                self.retire(preamble)
-            if job.sampling.beam_width > 1:
-                self._search(BeamSearch(job, constraint))
+            state.started = True
+            for prefill in state.sequences.copy():
+                self.retire(prefill)
+            if state.sampling.beam_width > 1:
+                self._search(BeamSearch(state, constraint))
             else:
-                self._sample(job, constraint)
+                self._sample(state, constraint)
         except BaseException as error:  # a panic in a matcher's Rust is no Exception
-            self.fail(job, error)
+            self.fail(state, error)
 
-    def _sample(self, job: RequestState, constraint: Constraint | None) -> None:
-        forks = [None if constraint is None else constraint.fork() for _ in range(1, job.sampling.n)]
-        choices = [Choice(job, index, own) for index, own in enumerate([constraint, *forks])]
+    def _sample(self, state: RequestState, constraint: Constraint | None) -> None:
+        forks = [None if constraint is None else constraint.fork() for _ in range(1, state.sampling.n)]
+        choices = [Choice(state, index, own) for index, own in enumerate([constraint, *forks])]
         for choice in choices:
             self._add(choice)
         for choice in choices:
             self.deliver(choice)
 
     def branch(self, beam: Beam, logits: Tensor) -> None:
-        """A beam has its logits. It leaves its pages to the prefix cache, where those that go on from it find them."""
-        beam.search.offer(beam, logits)
+        """Give a beam's [vocab] logits to its search, and retire it. Its children find its pages in the cache."""
+        beam.search.add_logits(beam, logits)
         self.retire(beam)
-        job, search = beam.job, beam.search
-        if job.sequences:
+        state, search = beam.state, beam.search
+        if state.sequences:
             return
-        if job.grammar_work and job.grammar_work.in_background:
-            job.grammar_work.add(search.advance, partial(self.after_grammar_work, job, partial(self._search, search)))
-            job.grammar_work.start()
+        if state.grammar_work and state.grammar_work.in_background:
+            state.grammar_work.add(
+                search.advance, partial(self.after_grammar_work, state, partial(self._search, search))
+            )
+            state.grammar_work.start()
         else:
-            with job.grammar_work or nullcontext():
+            with state.grammar_work or nullcontext():
                 search.advance()
             self._search(search)
 
-    def after_grammar_work(self, job: RequestState, then: Callable[[], None], error: BaseException | None) -> None:
-        """Go on with a request whose grammar has been worked on in the background, unless it has ended meanwhile."""
-        if job not in self.jobs:
+    def after_grammar_work(self, state: RequestState, then: Callable[[], None], error: BaseException | None) -> None:
+        """Resume a request after background grammar work, unless it has ended meanwhile."""
+        if state not in self.requests:
             return
         if error:
-            self.fail(job, error)
+            self.fail(state, error)
             return
         try:
             then()
         except BaseException as failure:
-            self.fail(job, failure)
-        compute.thread.wake(job.worker)
+            self.fail(state, failure)
+        compute.thread.wake(state.worker)
 
     def _search(self, search: BeamSearch) -> None:
         for beam in search.beams:
@@ -130,60 +132,62 @@ class RequestTracker:
         if not search.beams:
             for output in search.outputs():
                 self.totals.generated_tokens += len(output.token_ids)
-                self._conclude(search.job, output)
-                self._send(search.job, output)
+                self._conclude(search.state, output)
+                self._send(search.state, output)
 
-    def _add(self, sequence: Preamble | Choice) -> None:
-        sequence.job.sequences.append(sequence)
+    def _add(self, sequence: PrefillSequence | Choice) -> None:
+        sequence.state.sequences.append(sequence)
         self.scheduler.add(sequence)
-        compute.thread.wake(sequence.job.worker)
+        compute.thread.wake(sequence.state.worker)
 
-    def retire(self, sequence: Preamble | Choice) -> None:
-        sequence.job.sequences.remove(sequence)
+    def retire(self, sequence: PrefillSequence | Choice) -> None:
+        """Remove a sequence from the scheduler, and free its pages."""
+        sequence.state.sequences.remove(sequence)
         sequence.retired = True
         if self.closed:  # perhaps because the scheduler broke, which must not leave the request unanswered
             with suppress(Exception):
                 self.scheduler.remove(sequence)
         else:
             self.scheduler.remove(sequence)
-            compute.thread.wake(sequence.job.worker)  # another may have been waiting for its room
+            compute.thread.wake(sequence.state.worker)  # a waiting sequence may now fit
         if type(sequence) is Choice:
             self.totals.generated_tokens += sequence.generated
             self.totals.forced_tokens += sequence.forced
 
     def deliver(self, choice: Choice) -> None:
+        """Send a choice's new output, if any, and retire the choice if it has finished."""
         if output := choice.take_output():
             if output.finish_reason:
                 self.retire(choice)
-                self._conclude(choice.job, output)
-            self._send(choice.job, output)
+                self._conclude(choice.state, output)
+            self._send(choice.state, output)
 
-    def _conclude(self, job: RequestState, last: EngineOutput) -> None:
-        """Comes before a last output is sent, so that whoever gets it finds everything freed."""
-        last.cached_tokens = job.cached_tokens
-        job.unfinished.remove(last.index)
-        if not job.unfinished:
-            job.release()
-            self.jobs.remove(job)
+    def _conclude(self, state: RequestState, last: EngineOutput) -> None:
+        """Mark a choice as finished. Call it before sending `last`, so that the receiver finds everything freed."""
+        last.cached_tokens = state.cached_tokens
+        state.unfinished.remove(last.index)
+        if not state.unfinished:
+            state.release()
+            self.requests.remove(state)
 
-    def _send(self, job: RequestState, output: EngineOutput) -> None:
+    def _send(self, state: RequestState, output: EngineOutput) -> None:
         try:
-            job.on_output(output)
+            state.on_output(output)
         except BaseException:
             _log.warning("an output callback failed", exc_info=True)
-            self.cancel(job)  # nobody is listening
+            self.cancel(state)  # its outputs can no longer be delivered
 
-    def fail(self, job: RequestState, error: BaseException) -> None:
+    def fail(self, state: RequestState, error: BaseException) -> None:
         _log.debug("a request failed", exc_info=error)
         if not isinstance(error, TreadleError):
             error = ServerError(f"the engine failed: {type(error).__name__}: {' '.join(str(error).split())}")
-        self._end(job, error.with_traceback(None))
+        self._end(state, error.with_traceback(None))
 
-    def _end(self, job: RequestState, error: TreadleError | None) -> None:
+    def _end(self, state: RequestState, error: TreadleError | None) -> None:
         """End a request's unfinished choices with an error, or as cancelled."""
-        for sequence in job.sequences.copy():
+        for sequence in state.sequences.copy():
             self.retire(sequence)
-        for index in sorted(job.unfinished):
+        for index in sorted(state.unfinished):
             last = EngineOutput(index, finish_reason=None if error else "cancelled", error=error)
-            self._conclude(job, last)
-            self._send(job, last)
+            self._conclude(state, last)
+            self._send(state, last)

@@ -1,15 +1,15 @@
-"""What an engine counts."""
+"""The generation engine's counters, which the server exports as metrics."""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class Totals:
-    """Since loading."""
+    """Counters since the model was loaded."""
 
     forward_passes: int = 0
     computed_tokens: int = 0  # rows of those passes
-    started_requests: int = 0  # that have had a step; the next three are theirs
+    started_requests: int = 0  # that have had a step; the next three sum over them
     queued_seconds: float = 0.0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -21,7 +21,7 @@ class Totals:
 
 @dataclass(slots=True, kw_only=True)
 class Stats(Totals):
-    """Further totals, and then the state of this moment."""
+    """A snapshot: the totals, further counters, and the current use of the scheduler and caches."""
 
     encoded_items: int
     reused_items: int  # media items that were already in the encoder cache, or on their way

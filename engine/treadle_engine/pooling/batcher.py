@@ -28,30 +28,32 @@ class PoolingTask:
     on_error: Callable[[Exception], None]
     per_token: bool = False
     priority: int = 0  # lower goes first
-    over: bool = False
+    done: bool = False
     taken: int = 0
     results: list[Rows] = field(default_factory=list)
 
     def cancel(self) -> None:
-        self.over = True
+        self.done = True
 
     def fail(self, error: Exception) -> None:
-        if not self.over:
-            self.over = True
+        if not self.done:
+            self.done = True
             self.on_error(error)
 
 
 class Batcher:
+    """The `Steppable` of a pooling model. Only the compute thread calls it."""
+
     def __init__(self, model: PoolingModel, options: EngineOptions) -> None:
         self._model: PoolingModel | None = model
         self._options = options
         self._waiting: deque[PoolingTask] = deque()
-        self._batch: list[PoolingTask] = []  # the owner of each input under way
+        self._batch: list[PoolingTask] = []  # the task of each input in the current pass
         self._pass: Iterator[None] = iter(())
         self.forward_passes = self.computed_tokens = 0
 
     def step(self) -> bool:
-        if all(work.over for work in self._batch):
+        if all(task.done for task in self._batch):
             self._batch, inputs = self._take()
             self._pass = self._run(inputs)
             if not inputs:
@@ -63,41 +65,41 @@ class Batcher:
         except Exception as error:
             _log.exception("a pooling step failed")
             cause = " ".join(str(memory.explain(error, "step")).split())
-            for work in self._batch:
-                work.fail(ServerError(f"the model failed: {cause:.200}"))
+            for task in self._batch:
+                task.fail(ServerError(f"the model failed: {cause:.200}"))
         return True
 
     def close(self) -> None:
-        for work in (*self._batch, *self._waiting):
-            work.fail(ServerError("the model is closed"))
+        for task in (*self._batch, *self._waiting):
+            task.fail(ServerError("the model is closed"))
         self._model, self._pass, self._batch, self._waiting = None, iter(()), [], deque()
 
-    def add(self, work: PoolingTask) -> None:
+    def add(self, task: PoolingTask) -> None:
         if self._model is None:
-            work.fail(ServerError("the model is closed"))
+            task.fail(ServerError("the model is closed"))
         else:
-            self._waiting.append(work)
+            self._waiting.append(task)
             compute.thread.wake(self)
 
     def _take(self) -> tuple[list[PoolingTask], list[PoolingInput]]:
-        """Requests take turns, an input each, so that a large one never holds up a small one."""
-        live = [work for work in self._waiting if not work.over]
-        urgent = min((work.priority for work in live), default=0)
-        turns = deque(work for work in live if work.priority == urgent)
+        """Form the next batch. Requests take turns, an input each, so that a large one never delays a small one."""
+        live = [task for task in self._waiting if not task.done]
+        urgent = min((task.priority for task in live), default=0)
+        turns = deque(task for task in live if task.priority == urgent)
         owners: list[PoolingTask] = []
         inputs: list[PoolingInput] = []
-        room = self._options.step_tokens
+        budget = self._options.step_tokens
         while turns and len(inputs) < self._options.max_sequences:
             tokens = turns[0].inputs[turns[0].taken]
-            if inputs and len(tokens.ids) > room:
+            if inputs and len(tokens.ids) > budget:
                 break
-            work = turns.popleft()
-            owners.append(work)
+            task = turns.popleft()
+            owners.append(task)
             inputs.append(tokens)
-            room, work.taken = room - len(tokens.ids), work.taken + 1
-            if work.taken < len(work.inputs):
-                turns.append(work)
-        self._waiting = turns + deque(work for work in live if work.priority != urgent)
+            budget, task.taken = budget - len(tokens.ids), task.taken + 1
+            if task.taken < len(task.inputs):
+                turns.append(task)
+        self._waiting = turns + deque(task for task in live if task.priority != urgent)
         return owners, inputs
 
     def _run(self, inputs: list[PoolingInput]) -> Iterator[None]:
@@ -105,8 +107,8 @@ class Batcher:
         states, rows = yield from self._model.run(inputs)
         self.forward_passes += 1
         self.computed_tokens += sum(map(len, states))
-        for index, work in enumerate(self._batch):
-            work.results.append(states[index].copy() if work.per_token else rows[index : index + 1])
-            if len(work.results) == len(work.inputs) and not work.over:
-                work.over = True
-                work.on_result(work.results)
+        for index, task in enumerate(self._batch):
+            task.results.append(states[index].copy() if task.per_token else rows[index : index + 1])
+            if len(task.results) == len(task.inputs) and not task.done:
+                task.done = True
+                task.on_result(task.results)

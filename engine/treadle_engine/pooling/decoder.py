@@ -1,4 +1,4 @@
-"""A language model's decoder, read for its states."""
+"""A decoder-only language model as a pooling model's trunk."""
 
 from collections.abc import Generator, Sequence
 
@@ -13,7 +13,7 @@ from treadle_types.errors import RequestError
 
 
 class DecoderTrunk:
-    """Nothing outlives a batch, so each takes the cache's pages from the first."""
+    """Gives a decoder's final hidden states. There is no prefix cache, so every batch starts at page 0."""
 
     def __init__(self, model: Model, max_context: int, options: EngineOptions) -> None:
         self.width, self.vocabulary, self.max_context = model.width, model.vocab_size, max_context

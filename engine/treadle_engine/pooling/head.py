@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle_engine.pooling.recipe import LayerNorm, Recipe, Stage, Verdict
+from treadle_engine.pooling.recipe import LayerNorm, LogitScore, Recipe, Stage
 from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import Loader
@@ -24,13 +24,14 @@ REDUCTIONS: dict[str, Callable[[Rows, int], Rows]] = {  # of one input's states,
 
 
 class Head:
-    def __init__(self, recipe: Recipe, loader_of: Callable[[str], Loader], width: int, most_inputs: int) -> None:
+    def __init__(self, recipe: Recipe, loader_of: Callable[[str], Loader], width: int, max_inputs: int) -> None:
         self._recipe, self.width = recipe, width * len(recipe.modes)
         self._stages: list[tuple[Callable[[Tensor, Tensor], None], Tensor, Tensor]] = []
         for stage in recipe.stages:
-            self._add(stage, loader_of(stage.folder), most_inputs)
+            self._add(stage, loader_of(stage.folder), max_inputs)
 
     def __call__(self, batch: Sequence[PoolingInput], states: Sequence[Rows]) -> Rows:
+        """Return [inputs, width] from each input's [tokens, hidden] states."""
         pooled = np.array([self._pool(*one) for one in zip(batch, states, strict=True)], np.float32)
         rows, count = torch.from_numpy(pooled), len(batch)
         for op, out, x in self._stages:
@@ -38,13 +39,13 @@ class Head:
             rows = out[:count]
         return np.array(rows.float().cpu().numpy())
 
-    def _add(self, stage: Stage, loader: Loader, most_inputs: int) -> None:
+    def _add(self, stage: Stage, loader: Loader, max_inputs: int) -> None:
         ops, inputs = loader.backend, self.width
         op: Callable[[Tensor, Tensor], None]
         if isinstance(stage, LayerNorm):
             op = partial(ops.norm, norm=loader.norm("norm", inputs, 1e-5, centred=True))
-        elif isinstance(stage, Verdict):
-            self.width, weight = 1, _verdict_weight(stage, loader, inputs)
+        elif isinstance(stage, LogitScore):
+            self.width, weight = 1, _logit_score_weight(stage, loader, inputs)
             op = partial(ops.linear, matrix=ops.matrix(MatrixFormat("float32", 1, inputs), lambda: weight))
         else:
             self.width = stage.outputs
@@ -53,7 +54,7 @@ class Head:
             form = MatrixFormat(loader.dtype, self.width, inputs)
             matrix = loader.matrix({f"{stage.name}.weight": (self.width, inputs)}, form, bias)
             op = partial(ops.linear, matrix=matrix, activation=stage.activation)
-        self._stages.append((op, ops.buffer(most_inputs, self.width), ops.buffer(most_inputs, inputs)))
+        self._stages.append((op, ops.buffer(max_inputs, self.width), ops.buffer(max_inputs, inputs)))
 
     def _pool(self, tokens: PoolingInput, states: Rows) -> Rows:
         end = len(states)
@@ -63,10 +64,10 @@ class Head:
         return np.concatenate([REDUCTIONS[mode](states[first:end], first) for mode in self._recipe.modes])
 
 
-def _verdict_weight(verdict: Verdict, loader: Loader, width: int) -> Tensor:
+def _logit_score_weight(score: LogitScore, loader: Loader, width: int) -> Tensor:
     name = loader.first_of("lm_head.weight", "model.embed_tokens.weight", "embed_tokens.weight")
     table = loader.table(name, loader.shape(name)[0], width)
-    tokens = [verdict.yes] if verdict.no is None else [verdict.yes, verdict.no]
+    tokens = [score.yes] if score.no is None else [score.yes, score.no]
     if not all(type(token) is int and 0 <= token < len(table) for token in tokens):
         raise ModelError(f"LogitScore must name tokens of the model, not {tokens!r:.60}")
     rows = table[tokens].float()

@@ -11,7 +11,7 @@ from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.bert import Bert, bert_spec
 from treadle_engine.pooling.decoder import DecoderTrunk
 from treadle_engine.pooling.head import Head
-from treadle_engine.pooling.recipe import ENCODERS, Recipe, Verdict
+from treadle_engine.pooling.recipe import ENCODERS, LogitScore, Recipe
 from treadle_engine.pooling.trunk import PoolingInput, Rows, Trunk
 from treadle_engine.weights.checkpoint import WEIGHTS, Checkpoint
 from treadle_engine.weights.loader import Loader
@@ -47,7 +47,7 @@ class PoolingModel:
             else:
                 decoder = decoder_spec(config)
                 length = _length(decoder.max_context, recipe, options)
-                if (decoder.logit_cap or decoder.logit_scale != 1) and Verdict in map(type, recipe.stages):
+                if (decoder.logit_cap or decoder.logit_scale != 1) and LogitScore in map(type, recipe.stages):
                     raise ModelError("LogitScore is not supported on a model that scales or caps its logits")
                 model = Model(checkpoint, options, head=False)
                 self.backend, self.trunk = model.backend, DecoderTrunk(model, length, options)
@@ -56,7 +56,7 @@ class PoolingModel:
         self.memory_bytes = sum(file.stat().st_size for file in files)
 
     def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[list[Rows], Rows]]:
-        """Each input's states, valid until the next call, and its row of the result."""
+        """Run a batch. Returns each input's [tokens, hidden] states, valid until the next call, and [inputs, width]."""
         packed = yield from self.trunk.states(batch)
         bounds = accumulate((len(tokens.ids) for tokens in batch), initial=0)
         states = [packed[start:end] for start, end in pairwise(bounds)]

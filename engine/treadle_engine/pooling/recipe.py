@@ -50,7 +50,7 @@ class LayerNorm:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class LogitScore:
     """A language model's score: the logit of one token, less that of another."""
 
     yes: int
@@ -58,7 +58,7 @@ class Verdict:
     folder: str = ""
 
 
-Stage = Dense | LayerNorm | Verdict
+Stage = Dense | LayerNorm | LogitScore
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,8 +192,8 @@ def _from_modules(checkpoint: Checkpoint, modules: list[tuple[str, str]]) -> Rec
     (first, folder), *rest = [module for module in modules if module[0] != "Dropout"] or modules
     if first == "LogitScore" and not rest:
         tokens = _Settings(checkpoint, f"{folder}/config.json").values
-        verdict = Verdict(tokens.get("true_token_id", -1), tokens.get("false_token_id"))
-        return Recipe(("lasttoken",), (verdict,), labels=_labels({}, 1))
+        score = LogitScore(tokens.get("true_token_id", -1), tokens.get("false_token_id"))
+        return Recipe(("lasttoken",), (score,), labels=_labels({}, 1))
     if first != "Pooling":
         raise unsupported(f"the module {first:.100}")
     recipe = _pooling(_Settings(checkpoint, f"{folder}/config.json"))

@@ -23,7 +23,7 @@ class Trunk(Protocol):
     max_context: int
 
     def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Rows]:
-        """Every token's state, end to end, valid until the next call. It pauses after each slice of work.
+        """Return the [tokens in the batch, width] states, valid until the next call. It yields between slices of work.
 
         A batch has at most `max_sequences` inputs, and at most `step_tokens` tokens unless it is one input.
         """

@@ -1,1 +1,1 @@
-"""What all kinds of model share: the compute thread, and the sizing of memory."""
+"""What all kinds of model share: the base of their engines, the compute thread, and the sizing of memory."""

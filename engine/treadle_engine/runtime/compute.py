@@ -18,12 +18,14 @@ from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
-UNWINDING_SECONDS = 10  # work that takes longer to notice an interrupt is waiting for the network, outside any kernel
+UNWINDING_SECONDS = 10  # an interrupted load that takes longer to stop is waiting on the network, not in a kernel
 
 _log = logging.getLogger("treadle.engine")
 
 
 class Steppable(Protocol):
+    """Work that the compute thread runs a step at a time: a model's runner, batcher or encoder."""
+
     def step(self) -> bool:
         """Do a little work. False when there was none."""
 
@@ -31,7 +33,7 @@ class Steppable(Protocol):
 
 
 class ComputeThread:
-    """Runs posted calls between steps, and gives the busy workers equal time. It holds on to no idle worker."""
+    """Runs posted calls between steps, and gives each busy `Steppable` equal time. It keeps no idle one alive."""
 
     def __init__(self) -> None:
         self._reset()
@@ -41,13 +43,13 @@ class ComputeThread:
     def _reset(self) -> None:
         self.stopped = False
         self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self.began: float | None = None  # when the step or call under way did
-        self._busy: dict[Steppable, float] = {}  # the seconds that each has had
+        self.began: float | None = None  # when the current step or call started
+        self._busy: dict[Steppable, float] = {}  # seconds of compute time used by each
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 
     def post(self, call: Callable[[], object]) -> None:
-        """Never blocks or locks, so a finalizer may call it."""
+        """Queue a call for the compute thread. It never blocks or locks, so a finalizer may call it."""
         self._calls.put(call)
 
     def finish(self, call: Callable[[], object]) -> None:
@@ -69,7 +71,7 @@ class ComputeThread:
                 self._thread = thread
 
     def wake(self, worker: Steppable) -> None:
-        """Step a worker until it has nothing to do. Only for posted calls and steps."""
+        """Step a worker until it has nothing to do. Call this only on the compute thread."""
         if worker not in self._busy:  # time spent idle earns no credit
             self._busy[worker] = min(self._busy.values(), default=0.0)
 
@@ -82,7 +84,7 @@ class ComputeThread:
         while not self.stopped:
             try:
                 self._turn()
-            except BaseException:  # workers catch their own failures; whatever is left must not strand the others
+            except BaseException:  # workers catch their own failures; any other must not stop the thread
                 _log.exception("unexpected failure on the compute thread")
         for worker in list(self._busy):
             worker.close()
@@ -99,7 +101,7 @@ class ComputeThread:
         self.began = began = monotonic()
         try:
             working = worker.step()
-        except BaseException:  # its bookkeeping is in doubt; stepped again, it would fail for ever and answer nobody
+        except BaseException:  # its state may be corrupt, so close it; another step would fail the same way
             del busy[worker]
             self.post(worker.close)
             raise
@@ -108,7 +110,7 @@ class ComputeThread:
             del busy[worker]
 
     def _stop(self) -> None:
-        """At exit: a daemon thread that is frozen inside a kernel would abort the process."""
+        """Stop the thread at exit, since a daemon thread frozen inside a kernel would abort the process."""
         if self._thread is not None:
             self.post(lambda: setattr(self, "stopped", True))
             self._thread.join()
@@ -134,7 +136,7 @@ def run_loader(work: Callable[[], T]) -> T:
                 result.set_exception(error)
 
     def interrupt() -> None:
-        """Left to itself the load would go on unseen, and abort the process if it exited meanwhile."""
+        """Stop the load, which would otherwise go on unseen and abort the process at exit."""
         if loader.ident is not None and not result.done():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(loader.ident), ctypes.py_object(SystemExit))
             wait([result], UNWINDING_SECONDS)

@@ -1,4 +1,4 @@
-"""How large the KV cache is, and what to tell a user whose memory runs out."""
+"""Sizes the KV cache, and turns out-of-memory failures into errors that name a remedy."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
     from treadle_engine.models.model import Model
 
 AUTO_SHARE = 0.5  # of the memory that is available once the weights are loaded
-DEVICE_SHARE = 0.85  # likewise, of an accelerator's own, once a trial has also taken its working memory
+DEVICE_SHARE = 0.85  # the same for an accelerator's memory, after a trial step has taken its workspace
 IDLE_BYTES = 512 << 20
 IDLE_TOKENS = 8192
 
 # The shell's flag, the limit that it sets, and the figure in /proc/self/status that counts against it.
 ULIMITS = (("-v", resource.RLIMIT_AS, "VmSize:"), ("-d", resource.RLIMIT_DATA, "VmData:"))
-SIGNS = ("out of memory", "_ALLOC_FAILED", "can't allocate memory", "OUT_OF_DEVICE_MEMORY", "bad_alloc")
-SIGNS_UNDER_ULIMIT = (
+OOM_MESSAGES = ("out of memory", "_ALLOC_FAILED", "can't allocate memory", "OUT_OF_DEVICE_MEMORY", "bad_alloc")
+ULIMIT_MESSAGES = (
     "can't start new thread",
     "failed to map",
     "cannot map",
@@ -51,10 +51,10 @@ REMEDIES = {
 
 
 def fit(model: Model, options: EngineOptions) -> CacheLayout:
-    """Sizes and allocates the model's caches. On an accelerator its steps are then compiled and captured."""
+    """Size and allocate the model's caches. On an accelerator, also compile and capture its steps."""
     platform = platforms.find(str(model.backend.device))
-    free = getattr(model, "free_memory", partial(free_memory, platform))  # a split model's is wherever its ranks are
-    room = 0
+    free = getattr(model, "free_memory", partial(free_memory, platform))  # a split model asks its ranks
+    budget = 0
     if options.kv_cache_size == "auto" and platform.runtime and hasattr(model.backend, "warm_up"):
         platform.release_memory()
         model.allocate(1, 1 if model.window else None, 1)
@@ -63,11 +63,11 @@ def fit(model: Model, options: EngineOptions) -> CacheLayout:
             deque(model.encode(largest), maxlen=0)
         # torch's allocator still holds the trial's peak, so that is not counted as free.
         embeddings = parse_size("encoder_cache_size", options.encoder_cache_size) if largest else 0
-        room = int(free() * (AUTO_SHARE if platform.unified_memory else DEVICE_SHARE)) - embeddings
+        budget = int(free() * (AUTO_SHARE if platform.unified_memory else DEVICE_SHARE)) - embeddings
         platform.release_memory()
     elif options.kv_cache_size == "auto":
-        room = int(free() * AUTO_SHARE)
-    pages, idle_limit = plan_pages(options, model.page_bytes, model.max_context, platform.device, room)
+        budget = int(free() * AUTO_SHARE)
+    pages, idle_limit = plan_pages(options, model.page_bytes, model.max_context, platform.device, budget)
     layout = lay_out(model, options, pages, idle_limit)
     model.allocate(layout.pages, layout.window_pages, layout.slots)
     warm_up(model.backend, model.vocab_size)
@@ -81,9 +81,9 @@ def warm_up(backend: Backend, vocabulary: int = 0) -> None:
 
 
 def plan_pages(
-    options: EngineOptions, page_bytes: int, max_context: int, device: str, room: int = 0
+    options: EngineOptions, page_bytes: int, max_context: int, device: str, budget: int = 0
 ) -> tuple[int, int]:
-    """The pages to allocate, and how many may lie idle in the prefix cache before fresh memory stops being touched."""
+    """Return the number of pages to allocate, and the pool's `idle_limit`. `budget` is in bytes."""
     if options.kv_cache_size != "auto":
         pages = parse_size("kv_cache_size", options.kv_cache_size) // page_bytes
         if pages < 1:
@@ -91,29 +91,29 @@ def plan_pages(
         return pages, pages
     idle_limit = max(IDLE_BYTES // page_bytes, IDLE_TOKENS // PAGE_TOKENS)
     usable = options.max_sequences * pages_for(max_context) + idle_limit
-    pages = min(room // page_bytes, usable)
+    pages = min(budget // page_bytes, usable)
     if pages < 1:
         raise ModelError("no memory is left for the KV cache; try quantization='int8', or set kv_cache_size")
-    return pages, idle_limit if device == "cpu" else pages  # an accelerator's memory is taken whether touched or not
+    return pages, idle_limit if device == "cpu" else pages  # device memory is committed even if untouched
 
 
 def free_memory(platform: platforms.Platform) -> int:
-    """With unified memory the driver calls the page cache used, though the system would give it up."""
+    """Return the device's free bytes. With unified memory ask the system: the driver counts page cache as used."""
     if platform.unified_memory or not hasattr(platform.runtime, "mem_get_info"):
         return available_memory()
     return int(platform.runtime.mem_get_info(platform.device)[0])
 
 
 def explain(error: BaseException, stage: Stage) -> BaseException:
-    """The error itself, unless it says that memory ran out. Drivers and their libraries each have their own words."""
+    """Return an error that names a remedy if `error` means that memory ran out, and otherwise `error` itself."""
     limits = [
         f"`ulimit {flag}`" for flag, limit, _ in ULIMITS if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY
     ]
-    signs = SIGNS + (SIGNS_UNDER_ULIMIT if limits else ())
+    phrases = OOM_MESSAGES + (ULIMIT_MESSAGES if limits else ())
     if (
         isinstance(error, MemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (isinstance(error, RuntimeError | ImportError | OSError) and any(sign in str(error) for sign in signs))
+        or (isinstance(error, RuntimeError | ImportError | OSError) and any(each in str(error) for each in phrases))
     ):
         kind, remedy = REMEDIES[stage]
         return kind(f"the device ran out of memory {remedy}" + (f"; or raise {' and '.join(limits)}" if limits else ""))
@@ -122,6 +122,7 @@ def explain(error: BaseException, stage: Stage) -> BaseException:
 
 @contextmanager
 def explained(stage: Stage) -> Iterator[None]:
+    """Apply `explain` to whatever the block raises."""
     try:
         yield
     except (MemoryError, RuntimeError, ImportError, OSError) as error:
@@ -132,18 +133,18 @@ def explained(stage: Stage) -> Iterator[None]:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process could still take: the least that the machine, its control groups and `ulimit` leave."""
-    machine = _figures(root / "proc/meminfo")
+    machine = _read_fields(root / "proc/meminfo")
     if "MemAvailable:" not in machine:  # macOS, which keeps little memory free and gives much back on demand
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     return max(0, min([machine["MemAvailable:"] * 1024, *_cgroup_headrooms(root), *_ulimit_headrooms(root)]))
 
 
 def _ulimit_headrooms(root: Path) -> Iterator[int]:
-    """These limits count memory that is only reserved, as the KV cache and threads' stacks are."""
-    used = _figures(root / "proc/self/status")
-    for _, limit, figure in ULIMITS:
+    """Yield the bytes left under each `ulimit`. They count reserved memory too, such as the KV cache and stacks."""
+    used = _read_fields(root / "proc/self/status")
+    for _, limit, field in ULIMITS:
         if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            yield allowed - used.get(figure, 0) * 1024
+            yield allowed - used.get(field, 0) * 1024
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:
@@ -161,10 +162,10 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
             folder = root / "sys/fs/cgroup" / mount / level
             limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
             if limit.isdigit() and usage.isdigit():
-                yield int(limit) - int(usage) + _figures(folder / "memory.stat").get(cache, 0)
+                yield int(limit) - int(usage) + _read_fields(folder / "memory.stat").get(cache, 0)
 
 
-def _figures(path: Path) -> dict[str, int]:
+def _read_fields(path: Path) -> dict[str, int]:
     lines = map(str.split, _read(path).splitlines())
     return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
 

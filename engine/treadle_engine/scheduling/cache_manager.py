@@ -1,34 +1,38 @@
-"""Where each running sequence's computed tokens are kept, and how a new one finds them again."""
+"""Allocates sequences' KV pages and recurrent-state slots, and finds their prefixes in the cache."""
 
 import sys
 from typing import NamedTuple
 
 from treadle_engine.scheduling.pages import PagePool, pages_for, scope_digest
 from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
-from treadle_engine.scheduling.recurrent_state import States
+from treadle_engine.scheduling.recurrent_state import RecurrentStateCache
 from treadle_engine.scheduling.sequence import TokenSequence
-from treadle_engine.scheduling.sliding_window import Windows
+from treadle_engine.scheduling.sliding_window import SlidingWindowCache
 
 
-class Hit(NamedTuple):
-    """The start of a sequence that need not be computed. The last of each list of pages may match only in part."""
+class PrefixHit(NamedTuple):
+    """A sequence's cached prefix. The last page of each list may match only in part."""
 
     length: int
-    known: int  # tokens that the full layers have, which may be more
+    known: int  # tokens cached in the full-attention layers, which may exceed `length`
     parent: bytes
     pages: list[int]
     window_pages: list[int]
     snapshot: int | None
 
 
-class Cache:
-    """`short_context` is the length past which a sequence turns by other frequencies, and so starts again."""
+class CacheManager:
+    """Manages the caches of full-attention, sliding-window and recurrent layers together.
+
+    Past `short_context` tokens a model uses other RoPE frequencies (LongRoPE), so the sequence is computed again.
+    Without `reuses` there is no prefix caching.
+    """
 
     def __init__(
         self,
         pool: PagePool,
-        windows: Windows | None = None,
-        states: States | None = None,
+        windows: SlidingWindowCache | None = None,
+        states: RecurrentStateCache | None = None,
         short_context: int = 0,
         reuses: bool = True,
     ) -> None:
@@ -36,7 +40,8 @@ class Cache:
         self.short_context = short_context or sys.maxsize
         self._paged_alone = windows is None and states is None
 
-    def find(self, sequence: TokenSequence, limit: int) -> Hit:
+    def find(self, sequence: TokenSequence, limit: int) -> PrefixHit:
+        """Return the longest cached prefix of a sequence, of at most `limit` tokens."""
         sequence.long = len(sequence.tokens) > self.short_context
         parents, pages, known = [scope_digest(f"{sequence.long} {sequence.inputs.scope}")], [], 0
         while self.reuses and known < limit and known % PAGE_TOKENS == 0:
@@ -48,16 +53,18 @@ class Cache:
             known += match.length
         window_pages: list[int] = []
         length, tried, snapshot = known, -1, None
-        while length != tried:  # until every kind of layer can go on from there
-            tried, length = length, sequence.inputs.around(length)[0]
+        while length != tried:  # shorten it until every kind of layer can resume there
+            tried, length = length, sequence.inputs.chunk_bounds(length)[0]
             if self.windows:
                 length, window_pages = self.windows.find(sequence, parents, length)
             if self.states:
                 length, snapshot = self.states.find(sequence, parents, length)
-        return Hit(length, known, parents[length // PAGE_TOKENS], pages[: pages_for(length)], window_pages, snapshot)
+        return PrefixHit(
+            length, known, parents[length // PAGE_TOKENS], pages[: pages_for(length)], window_pages, snapshot
+        )
 
-    def place(self, sequence: TokenSequence, hit: Hit) -> bool:
-        """Give a sequence room for its tokens, if there is enough: whole pages of the hit are shared."""
+    def place(self, sequence: TokenSequence, hit: PrefixHit) -> bool:
+        """Allocate a waiting sequence's pages, sharing the hit's full ones. Returns False if they do not fit."""
         windows, total, (whole, part) = self.windows, len(sequence.tokens), divmod(hit.length, PAGE_TOKENS)
         fresh = pages_for(total) - whole
         window_fresh = windows.pages_wanted(hit.length, total) - whole if windows else 0
@@ -67,11 +74,11 @@ class Cache:
             windows and not _fits(windows.pool, hit.window_pages, window_fresh)
         ):
             return bool(part) and self.place(sequence, self.find(sequence, hit.length - part))  # a copy needs a page
-        sequence.pages, sequence.source = _take(self.pool, hit.pages, part, fresh)
+        sequence.pages, sequence.copy_source = _take(self.pool, hit.pages, part, fresh)
         sequence.computed = sequence.published = hit.length
-        sequence.parent, sequence.room, sequence.plain = hit.parent, 0, False
+        sequence.parent_hash, sequence.allocated_tokens, sequence.pages_only = hit.parent, 0, False
         if windows:
-            held, sequence.window_source = _take(windows.pool, hit.window_pages, part, window_fresh)
+            held, sequence.window_copy_source = _take(windows.pool, hit.window_pages, part, window_fresh)
             sequence.window_first = windows.first_seen(hit.length)
             sequence.window_pages = held[:1] * sequence.window_first + held
         if self.states:
@@ -81,23 +88,23 @@ class Cache:
         return True
 
     def grow(self, sequence: TokenSequence) -> bool:
-        """Make room for a sequence's tokens. Those ahead of the known ones are dropped if they do not fit."""
+        """Allocate pages for new tokens, dropping draft tokens that do not fit. False if the known ones do not."""
         known = len(sequence.tokens)
-        if sequence.ahead:
-            total = known + len(sequence.ahead)
-            sure = self.states is None or sequence.ahead[0] < 0 or self.states.keep(sequence)
-            if sure and (sequence.long or total <= self.short_context) and self._reserve(sequence, total):
+        if sequence.draft_tokens:
+            total = known + len(sequence.draft_tokens)
+            can_roll_back = self.states is None or sequence.draft_tokens[0] < 0 or self.states.keep(sequence)
+            if can_roll_back and (sequence.long or total <= self.short_context) and self._reserve(sequence, total):
                 return True
-            sequence.ahead = ()
+            sequence.draft_tokens = ()
         return self._reserve(sequence, known)
 
     def chunk(self, sequence: TokenSequence, end: int, plan: StepPlan) -> Chunk:
-        """A sequence's part of a step, whose copies are added to the plan."""
+        """Build a sequence's chunk up to `end`, and add the copies that it needs to the plan."""
         start, tokens = sequence.computed, sequence.tokens
         chunk = Chunk(tokens[start:end], start, sequence.pages[: -(-end // PAGE_TOKENS)])
         if end > len(tokens):
-            chunk.tokens = [*chunk.tokens, *sequence.ahead[: end - len(tokens)]]
-        if sequence.plain:
+            chunk.tokens = [*chunk.tokens, *sequence.draft_tokens[: end - len(tokens)]]
+        if sequence.pages_only:
             return chunk
         inputs = sequence.inputs
         chunk.adapter, chunk.long = inputs.adapter, sequence.long
@@ -105,32 +112,32 @@ class Cache:
             chunk.rope_positions = inputs.rope(start, end)
         if inputs.spans and start < inputs.spans[-1][1]:
             chunk.spans = [span for span in inputs.spans if start <= span[0] < end]
-        if sequence.source is not None:
-            plan.copies = [*plan.copies, (sequence.source, sequence.pages[start // PAGE_TOKENS])]
-            self.pool.release([sequence.source])
-            sequence.source = None
+        if sequence.copy_source is not None:
+            plan.copies = [*plan.copies, (sequence.copy_source, sequence.pages[start // PAGE_TOKENS])]
+            self.pool.release([sequence.copy_source])
+            sequence.copy_source = None
         if self.windows:
             chunk.window_pages = sequence.window_pages[: pages_for(end)]
-            if sequence.window_source is not None:
-                copy = (sequence.window_source, sequence.window_pages[start // PAGE_TOKENS])
+            if sequence.window_copy_source is not None:
+                copy = (sequence.window_copy_source, sequence.window_pages[start // PAGE_TOKENS])
                 plan.window_copies = [*plan.window_copies, copy]
-                self.windows.pool.release([sequence.window_source])
-                sequence.window_source = None
+                self.windows.pool.release([sequence.window_copy_source])
+                sequence.window_copy_source = None
         if self.states:
-            chunk.slot, sequence.writing = sequence.slot, end - start
-            if sequence.base is not None:
-                plan.state_copies = [*plan.state_copies, (sequence.base, sequence.slot)]
-        sequence.plain = self._paged_alone and not (
+            chunk.slot, sequence.uncommitted = sequence.slot, end - start
+            if sequence.snapshot_slot is not None:
+                plan.state_copies = [*plan.state_copies, (sequence.snapshot_slot, sequence.slot)]
+        sequence.pages_only = self._paged_alone and not (
             inputs.adapter or sequence.long or inputs.rope_positions or (inputs.spans and end < inputs.spans[-1][1])
         )
         return chunk
 
     def advance(self, sequence: TokenSequence, count: int) -> None:
-        """Keep the first `count` tokens of a chunk. Only now can others find them, so a failed step leaves no trace."""
-        if count < sequence.writing:  # the state has read wrong guesses too, so the sequence stays at its snapshot
+        """Commit a chunk's first `count` tokens. Only then are they published, so a failed step caches nothing."""
+        if count < sequence.uncommitted:  # the state includes rejected draft tokens, so roll back to the snapshot
             return
         sequence.computed += count
-        if count > 1 or sequence.computed % PAGE_TOKENS == 0 or sequence.stops:
+        if count > 1 or sequence.computed % PAGE_TOKENS == 0 or sequence.snapshot_at:
             self._publish(sequence)
         if self.windows:
             self.windows.advance(sequence)
@@ -138,14 +145,14 @@ class Cache:
             self.states.advance(sequence)
 
     def release(self, sequence: TokenSequence) -> None:
-        """Take back all that a sequence holds. What it computed stays in the prefix cache."""
+        """Free a sequence's pages and slots. What it computed stays in the prefix cache."""
         self._publish(sequence)
-        self.pool.release(sequence.pages if sequence.source is None else [*sequence.pages, sequence.source])
+        self.pool.release(sequence.pages if sequence.copy_source is None else [*sequence.pages, sequence.copy_source])
         if self.windows:
             self.windows.release(sequence)
         if self.states:
             self.states.release(sequence)
-        sequence.pages, sequence.source, sequence.computed, sequence.ahead = [], None, 0, ()
+        sequence.pages, sequence.copy_source, sequence.computed, sequence.draft_tokens = [], None, 0, ()
 
     def _reserve(self, sequence: TokenSequence, total: int) -> bool:
         while len(sequence.pages) * PAGE_TOKENS < total:
@@ -153,8 +160,8 @@ class Cache:
                 return False
             sequence.pages.append(self.pool.allocate())
         if self._paged_alone:
-            room = len(sequence.pages) * PAGE_TOKENS
-            sequence.room = room if sequence.long else min(room, self.short_context)
+            allocated = len(sequence.pages) * PAGE_TOKENS
+            sequence.allocated_tokens = allocated if sequence.long else min(allocated, self.short_context)
         return self.windows is None or self.windows.grow(sequence, total)
 
     def _publish(self, sequence: TokenSequence) -> None:
@@ -163,11 +170,11 @@ class Cache:
             start = index * PAGE_TOKENS
             end = sequence.published = min(start + PAGE_TOKENS, sequence.computed)
             content = sequence.content(start, end)
-            digest = self.pool.publish(sequence.pages[index], sequence.parent, content)
+            digest = self.pool.publish(sequence.pages[index], sequence.parent_hash, content)
             if self.windows:
-                self.windows.pool.publish(sequence.window_pages[index], sequence.parent, content)
+                self.windows.pool.publish(sequence.window_pages[index], sequence.parent_hash, content)
             if end - start == PAGE_TOKENS:
-                sequence.parent = digest
+                sequence.parent_hash = digest
 
 
 def _fits(pool: PagePool, found: list[int], fresh: int) -> bool:
@@ -175,7 +182,7 @@ def _fits(pool: PagePool, found: list[int], fresh: int) -> bool:
 
 
 def _take(pool: PagePool, found: list[int], part: int, fresh: int) -> tuple[list[int], int | None]:
-    """A sequence's pages, and the one to copy into the first that is its own."""
+    """Return a sequence's page table, and the partly matching page to copy into its first new page."""
     pool.hold(found)
     shared, source = (found[:-1], found[-1]) if part else (found, None)
     return shared + [pool.allocate() for _ in range(fresh)], source

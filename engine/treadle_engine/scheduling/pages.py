@@ -1,4 +1,4 @@
-"""The cache's bookkeeping: which pages and state slots are held, and which tokens can be found again in them."""
+"""Pools of KV pages and recurrent-state slots, with reference counts and the prefix cache's index."""
 
 import hashlib
 from bisect import bisect_left
@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 
-Content = tuple[int, ...]  # a page's tokens; a media row stands as a negative number made from its item's key
+Content = tuple[int, ...]  # a page's tokens; a media row is a negative hash of its item's key
 
 
-class _Listing(NamedTuple):
+class _PrefixEntry(NamedTuple):
     parent: bytes
     content: Content
     digest: bytes  # of the scope and all content up to this page's end: the next page's parent
@@ -33,20 +33,23 @@ def scope_digest(scope: str) -> bytes:
 
 
 class Pool:
-    """Pages with reference counts. A page that nobody holds is idle while it is listed, and otherwise blank."""
+    """Pages with reference counts. An unreferenced page is idle if it is in the prefix cache, and otherwise free.
+
+    Up to `idle_limit` idle pages are kept before one is evicted in preference to touching new memory.
+    """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
         self.size = size
         self._idle_limit = size if idle_limit is None else idle_limit
-        self._holders: list[int] = []  # grows as pages are first touched
-        self._blank: list[int] = []
+        self._ref_counts: list[int] = []  # grows as pages are first touched
+        self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._listings: dict[int, _Listing] = {}
+        self._entries: dict[int, _PrefixEntry] = {}
         self._children: dict[bytes, list[tuple[Content, int]]] = {}
 
     @property
     def touched(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
     @property
     def idle(self) -> int:
@@ -54,99 +57,98 @@ class Pool:
 
     @property
     def available(self) -> int:
-        return self.size - len(self._holders) + len(self._blank) + len(self._idle)
+        return self.size - len(self._ref_counts) + len(self._free) + len(self._idle)
 
     def holders(self, page: int) -> int:
-        return self._holders[page]
+        return self._ref_counts[page]
 
     def allocate(self) -> int:
-        """Take one of the `available` pages. An untouched one costs memory, so it comes last, within reason."""
-        if self._blank:
-            page = self._blank.pop()
+        """Take one of the `available` pages: a free one, else a new one or the least recently used idle one."""
+        if self._free:
+            page = self._free.pop()
         elif len(self._idle) > self._idle_limit or self.touched == self.size:
             page, _ = self._idle.popitem(last=False)
-            self._unlist(page)
+            self._unregister(page)
         else:
             page = self.touched
-            self._holders.append(0)
-        self._holders[page] = 1
+            self._ref_counts.append(0)
+        self._ref_counts[page] = 1
         return page
 
     def hold(self, pages: Sequence[int]) -> None:
         for page in pages:
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
             self._idle.pop(page, None)
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # so a sequence is evicted from its end, and its start stays useful
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                if page in self._listings:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] == 0:
+                if page in self._entries:
                     self._idle[page] = None
                 else:
-                    self._blank.append(page)
+                    self._free.append(page)
 
-    def _unlist(self, page: int) -> None:
-        if listing := self._listings.pop(page, None):
-            siblings = self._children[listing.parent]
-            del siblings[bisect_left(siblings, (listing.content,))]
+    def _unregister(self, page: int) -> None:
+        if entry := self._entries.pop(page, None):
+            siblings = self._children[entry.parent]
+            del siblings[bisect_left(siblings, (entry.content,))]
             if not siblings:
-                del self._children[listing.parent]
+                del self._children[entry.parent]
 
-    def _list(self, page: int, listing: _Listing) -> None:
-        siblings = self._children.setdefault(listing.parent, [])
-        siblings.insert(bisect_left(siblings, (listing.content,)), (listing.content, page))
-        self._listings[page] = listing
+    def _register(self, page: int, entry: _PrefixEntry) -> None:
+        siblings = self._children.setdefault(entry.parent, [])
+        siblings.insert(bisect_left(siblings, (entry.content,)), (entry.content, page))
+        self._entries[page] = entry
 
 
 class PagePool(Pool):
-    """Whole and partial pages are listed under the digest of what precedes them.
+    """KV pages, full or partial, indexed by the hash of the tokens before them.
 
-    Each such list is sorted and no entry begins another, so the longest match for some content is next to where that
-    content would go.
+    The entries under one hash are sorted and none is a prefix of another, so bisection finds the longest match.
     """
 
     def find(self, parent: bytes, content: Content) -> Match | None:
-        """The listed page that starts with the most of `content`."""
+        """Return the cached page after `parent` that shares the longest prefix with `content`."""
         siblings = self._children.get(parent, ())
         place = bisect_left(siblings, (content,))
         best, length = 0, 0
         for listed, page in siblings[max(place - 1, 0) : place + 1]:
             if (common := _common_length(listed, content)) > length:
                 best, length = page, common
-        return Match(best, length, self._listings[best].digest) if length else None
+        return Match(best, length, self._entries[best].digest) if length else None
 
     def publish(self, page: int, parent: bytes, content: Content) -> bytes:
-        """List what has been computed so far in a held page, and return its digest."""
+        """Register a held page's computed tokens in the prefix cache, and return the page's hash."""
         digest = hashlib.sha256(parent + repr(content).encode()).digest()
-        self._unlist(page)
+        self._unregister(page)
         if match := self.find(parent, content):
-            if match.length == len(self._listings[match.page].content):
-                self._unlist(match.page)  # this page has all that the other has, and is fresher
+            if match.length == len(self._entries[match.page].content):
+                self._unregister(match.page)  # this page supersedes the other
                 if match.page in self._idle:
                     del self._idle[match.page]
-                    self._blank.append(match.page)
+                    self._free.append(match.page)
             elif match.length == len(content):
                 return digest
-        self._list(page, _Listing(parent, content, digest))
+        self._register(page, _PrefixEntry(parent, content, digest))
         return digest
 
 
 class SlotPool(Pool):
-    """A slot holds a recurrent state, which serves only a sequence that has every token it was made from."""
+    """Slots of recurrent state. A state can be reused only by a sequence that starts with all of its tokens."""
 
     def find(self, parent: bytes, content: Content) -> Match | None:
-        """The listed state that has read the most of `content`, and nothing else, since `parent`."""
+        """Return the cached state whose tokens after `parent` are the longest prefix of `content`."""
         for listed, slot in reversed(self._children.get(parent, ())):
             if listed == content[: len(listed)]:
                 return Match(slot, len(listed), parent)
         return None
 
     def publish(self, slot: int, parent: bytes, content: Content) -> None:
-        """List a held slot, which must not be written from now on."""
+        """Register a held slot in the prefix cache. It must not be written afterwards."""
         match = self.find(parent, content)
         if match is None or match.length < len(content):
-            self._list(slot, _Listing(parent, content, parent))
+            self._register(slot, _PrefixEntry(parent, content, parent))
 
 
 def _common_length(first: Content, second: Content) -> int:

@@ -14,8 +14,8 @@ class Chunk:
     start: int  # position of the first token; all before it are cached, or written by this same step
     pages: Sequence[int]  # covers positions 0 to start + len(tokens)
     rope_positions: Sequence[Sequence[int]] | None = None  # three axes for each token, if they are not its position
-    spans: Sequence[tuple[int, int]] = ()  # positions from and before which all tokens see each other
-    window_pages: Sequence[int] | None = None  # windowed layers' own `pages`; any page stands for one out of sight
+    spans: Sequence[tuple[int, int]] = ()  # [start, end) ranges with bidirectional attention
+    window_pages: Sequence[int] | None = None  # `pages` for windowed layers; those before the window are unread
     slot: int = 0  # holds the recurrent state after `start` tokens, and then that after this chunk
     adapter: int = 0  # from `Model.adapter`; 0 is none
     long: bool = False  # the sequence has more than `Model.short_context` tokens
@@ -24,6 +24,6 @@ class Chunk:
 @dataclass(slots=True)
 class StepPlan:
     chunks: Sequence[Chunk]
-    copies: Sequence[tuple[int, int]] = ()  # whole pages, (source, target), copied before the forward pass
-    window_copies: Sequence[tuple[int, int]] = ()  # likewise, if windowed layers have pages of their own
-    state_copies: Sequence[tuple[int, int]] = ()  # likewise slots, in order
+    copies: Sequence[tuple[int, int]] = ()  # (source, target) pages, copied before the forward pass
+    window_copies: Sequence[tuple[int, int]] = ()  # the same, for windowed layers' pages
+    state_copies: Sequence[tuple[int, int]] = ()  # the same, for recurrent-state slots; in order

@@ -1,4 +1,4 @@
-"""Recurrent layers' part of the cache. A state cannot be cut short, so sequences resume and roll back by snapshot."""
+"""The cache of recurrent layers. A state cannot be truncated, so sequences resume and roll back from snapshots."""
 
 from bisect import insort
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from treadle_engine.scheduling.pages import SlotPool
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.scheduling.sequence import TokenSequence
 
-PROMPT_TAIL = 8  # tokens that open the answer, which a chat template may write otherwise once the turn is history
+PROMPT_TAIL = 8  # a prompt's last tokens, which a chat template may render differently in the next turn
 
 
-class States:
-    """A snapshot is taken by leaving the slot as it is and going on in another, which the next step fills from it."""
+class RecurrentStateCache:
+    """Manages state slots. To snapshot, a sequence leaves its slot and moves to a new one, copied from the old."""
 
     def __init__(self, pool: SlotPool) -> None:
         self.pool = pool
@@ -28,41 +28,43 @@ class States:
         return self.pool.available > (snapshot is not None and not self.pool.holders(snapshot))
 
     def place(self, sequence: TokenSequence, snapshot: int | None, known_to_cache: int) -> None:
-        """Snapshots are planned where it parts from what others had, and where its next turn will part from it."""
+        """Allocate a slot, and plan snapshots where the prompt leaves the cached prefix and just before its end."""
         if snapshot is not None:
             self.pool.hold([snapshot])
-        sequence.base, sequence.slot, sequence.stops = snapshot, self.pool.allocate(), []
+        sequence.snapshot_slot, sequence.slot, sequence.snapshot_at = snapshot, self.pool.allocate(), []
         for wanted in (known_to_cache, len(sequence.tokens) - PROMPT_TAIL):
-            stop = sequence.inputs.around(wanted)[0]
-            if stop >= sequence.computed + PAGE_TOKENS and all(abs(stop - at) >= PAGE_TOKENS for at in sequence.stops):
-                insort(sequence.stops, stop)
+            stop = sequence.inputs.chunk_bounds(wanted)[0]
+            if stop >= sequence.computed + PAGE_TOKENS and all(
+                abs(stop - at) >= PAGE_TOKENS for at in sequence.snapshot_at
+            ):
+                insort(sequence.snapshot_at, stop)
 
     def keep(self, sequence: TokenSequence) -> bool:
-        """Make the present state outlast the next step, if there is a slot for that."""
-        if sequence.base is None and self.pool.available:
-            sequence.base, sequence.slot = sequence.slot, self.pool.allocate()
-        return sequence.base is not None
+        """Snapshot the current state before the next step. Returns False if no slot is free."""
+        if sequence.snapshot_slot is None and self.pool.available:
+            sequence.snapshot_slot, sequence.slot = sequence.slot, self.pool.allocate()
+        return sequence.snapshot_slot is not None
 
     def advance(self, sequence: TokenSequence) -> None:
-        """Once a whole chunk is computed and published."""
-        if sequence.base is not None:
-            self.pool.release([sequence.base])
-        sequence.base, sequence.writing = None, 0
-        if sequence.stops and sequence.stops[0] == sequence.computed:
-            del sequence.stops[0]
+        """Release the old snapshot and take any planned one, after a whole chunk is computed and published."""
+        if sequence.snapshot_slot is not None:
+            self.pool.release([sequence.snapshot_slot])
+        sequence.snapshot_slot, sequence.uncommitted = None, 0
+        if sequence.snapshot_at and sequence.snapshot_at[0] == sequence.computed:
+            del sequence.snapshot_at[0]
             slot = sequence.slot
             if self.keep(sequence):
                 self._publish(sequence, slot)
 
     def release(self, sequence: TokenSequence) -> None:
-        if sequence.base is not None:
-            self._publish(sequence, sequence.base)
-            self.pool.release([sequence.base])
-        elif not sequence.writing:
+        if sequence.snapshot_slot is not None:
+            self._publish(sequence, sequence.snapshot_slot)
+            self.pool.release([sequence.snapshot_slot])
+        elif not sequence.uncommitted:
             self._publish(sequence, sequence.slot)
         self.pool.release([sequence.slot])
-        sequence.base, sequence.writing, sequence.stops = None, 0, []
+        sequence.snapshot_slot, sequence.uncommitted, sequence.snapshot_at = None, 0, []
 
     def _publish(self, sequence: TokenSequence, slot: int) -> None:
         if end := sequence.computed:
-            self.pool.publish(slot, sequence.parent, sequence.content(end - end % PAGE_TOKENS, end))
+            self.pool.publish(slot, sequence.parent_hash, sequence.content(end - end % PAGE_TOKENS, end))

@@ -1,7 +1,7 @@
-"""Decides which tokens each step computes. No tensors and no phases.
+"""Decides which tokens each step computes: continuous batching with chunked prefill.
 
-A sequence has tokens known and tokens computed, and a step closes some of that gap. Prefill, decode, forced tokens,
-guesses and resuming after preemption differ only in how wide the gap is.
+There are no separate phases. A sequence has known tokens and computed tokens, and a step closes some of the gap.
+Prefill, decode, forced tokens, draft tokens and resuming after preemption differ only in the size of the gap.
 """
 
 from bisect import bisect_right, insort
@@ -10,11 +10,11 @@ from heapq import nsmallest
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from treadle_engine.scheduling.cache_manager import Cache, Hit
+from treadle_engine.scheduling.cache_manager import CacheManager, PrefixHit
 from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.scheduling.sequence import TokenSequence
 
-FAIR_SHARES = 4  # a sequence takes at most this part of a step until the others are served
+FAIR_SHARES = 4  # a sequence gets at most 1/4 of a step's tokens until the others are served
 # A request advances at most this many times the sequences of the narrowest one. More rows would slow each step.
 WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR = 4, 32
 
@@ -24,9 +24,14 @@ S = TypeVar("S", bound=TokenSequence)
 
 
 class Scheduler(Generic[S]):
-    """Each sequence must fit in the cache by itself, and each span in a step; then all of a priority get their turn."""
+    """Schedules sequences by priority, and fairly within a priority.
 
-    def __init__(self, cache: Cache, step_tokens: int, max_sequences: int, width_ratio: int = WIDTH_RATIO) -> None:
+    The caller ensures that each sequence fits in the cache by itself, and each bidirectional span in one step.
+    """
+
+    def __init__(
+        self, cache: CacheManager, step_tokens: int, max_sequences: int, width_ratio: int = WIDTH_RATIO
+    ) -> None:
         self.cache = cache
         self.step_tokens = step_tokens
         self.max_sequences = min(max_sequences, step_tokens)
@@ -53,19 +58,19 @@ class Scheduler(Generic[S]):
         self._count(sequence, -1)
 
     def schedule(self) -> tuple[list[S], StepPlan]:
-        """The next step's plan, and the sequence of each of its chunks. `cache.advance` records what came of it."""
+        """Return the next step's sequences, and a plan with a chunk for each. Call `cache.advance` after the step."""
         self.blocked = False
         self._limits = self._find_limits()
         self._grow()
         if self.waiting:
             self._admit()
-        ends = self._allot()
+        ends = self._chunk_ends()
         chunks: list[Chunk] = []
         plan = StepPlan(chunks)
         for sequence in self.running:
             if end := ends.get(sequence):
                 chunks.append(self.cache.chunk(sequence, end, plan))
-            sequence.ahead = ()
+            sequence.draft_tokens = ()
         return list(ends), plan
 
     def _count(self, sequence: S, change: int) -> None:
@@ -76,7 +81,7 @@ class Scheduler(Generic[S]):
         self._wide_sequences += change * (sequence.width > 1)
 
     def _find_limits(self) -> dict[int, int]:
-        """So that a request with many choices or beams leaves room and time to those that are at least as urgent."""
+        """Cap each request's sequences, so that many choices or beams cannot starve an equally urgent request."""
         limits: dict[int, int] = {}
         narrowest = self.max_sequences
         for count, (priority, _, width) in enumerate(sorted(self._requests) if self._wide_sequences else (), 1):
@@ -85,7 +90,7 @@ class Scheduler(Generic[S]):
                 limits[priority] = max(1, min(max(self._width_ratio * narrowest, count), self.max_sequences // 2))
         return limits
 
-    def _surplus(self) -> list[S]:
+    def _over_limit(self) -> list[S]:
         """The running sequences that are over their request's limit. They keep their pages until those are needed."""
         if not self._limits:
             return []
@@ -93,7 +98,7 @@ class Scheduler(Generic[S]):
         for sequence in self.running:
             if sequence.width > self._limits.get(sequence.priority, sequence.width):
                 requests.setdefault(sequence.arrival, []).append(sequence)
-        # Those that are behind go first, so a request's sequences take turns.
+        # Keep those with the fewest computed tokens, so that a request's sequences take turns.
         kept = {
             sequence
             for own in requests.values()
@@ -101,14 +106,14 @@ class Scheduler(Generic[S]):
         }
         return [sequence for own in requests.values() for sequence in own if sequence not in kept]
 
-    def _displaceable(self, priority: int) -> S | None:
-        """The running sequence that gives way to one of this priority."""
+    def _preemption_victim(self, priority: int) -> S | None:
+        """Return the running sequence to preempt for one of this priority, if any."""
         if self.running and self.running[-1].priority > priority:
             return self.running[-1]
-        return next((each for each in reversed(self._surplus()) if each.priority == priority), None)
+        return next((each for each in reversed(self._over_limit()) if each.priority == priority), None)
 
-    def _next_in_line(self) -> list[S]:
-        """The first waiting sequences, but for those that would be over their request's limit."""
+    def _admission_candidates(self) -> list[S]:
+        """Return the first waiting sequences, skipping those that would exceed their request's limit."""
         if not self._limits:
             return self.waiting[: self.max_sequences]
         held = Counter(each.arrival for each in self.running)
@@ -123,13 +128,17 @@ class Scheduler(Generic[S]):
         return found
 
     def _grow(self) -> None:
-        """Give each running sequence room for its new tokens, at the cost of the last in line if need be."""
-        growing = [each for each in self.running if len(each.tokens) + len(each.ahead) > each.room and not each.paused]
+        """Allocate pages for running sequences' new tokens, preempting the least urgent if the cache is full."""
+        growing = [
+            each
+            for each in self.running
+            if len(each.tokens) + len(each.draft_tokens) > each.allocated_tokens and not each.paused
+        ]
         for sequence in growing:
             if sequence.pages and not sequence.long and len(sequence.tokens) > self.cache.short_context:
                 self._preempt(sequence)
             while sequence.pages and not self.cache.grow(sequence):
-                self._preempt(self._displaceable(self.running[-1].priority) or self.running[-1])
+                self._preempt(self._preemption_victim(self.running[-1].priority) or self.running[-1])
 
     def _preempt(self, sequence: S) -> None:
         self.remove(sequence)
@@ -137,18 +146,18 @@ class Scheduler(Generic[S]):
         self.preemptions += 1
 
     def _admit(self) -> None:
-        """Start waiting sequences in order, while the step has tokens for them, displacing those of less priority."""
+        """Start waiting sequences in order while the step has tokens left, preempting less urgent ones."""
         priority, budget = None, 0
-        for sequence in self._next_in_line():
+        for sequence in self._admission_candidates():
             full = len(self.running) == self.max_sequences
-            if full and not self._displaceable(sequence.priority):
+            if full and not self._preemption_victim(sequence.priority):
                 break
             if sequence.paused:
                 continue
             if sequence.priority != priority:
-                priority, surplus = sequence.priority, set(self._surplus())
-                ahead = (each for each in self.running if each.priority <= priority and each not in surplus)
-                budget = self.step_tokens - sum(map(self._claim, ahead))
+                priority, over_limit = sequence.priority, set(self._over_limit())
+                served_first = (each for each in self.running if each.priority <= priority and each not in over_limit)
+                budget = self.step_tokens - sum(map(self._tokens_wanted, served_first))
             if budget <= 0:
                 break
             limit = min(sequence.logits_from, *sequence.logits_at[:1], len(sequence.tokens) - 1)
@@ -156,9 +165,9 @@ class Scheduler(Generic[S]):
             if self._is_being_computed(sequence, hit, limit):
                 continue
             while not (placed := not full and self.cache.place(sequence, hit)) and (
-                displaced := self._displaceable(sequence.priority)
+                victim := self._preemption_victim(sequence.priority)
             ):
-                self._preempt(displaced)
+                self._preempt(victim)
                 full, hit = False, self.cache.find(sequence, limit)
             if not placed:
                 if sequence.width > 1 and any(each.arrival == sequence.arrival for each in self.running):
@@ -166,12 +175,12 @@ class Scheduler(Generic[S]):
                 return  # later, smaller ones must not starve it
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=attrgetter("priority"))
-            budget -= self._claim(sequence)
+            budget -= self._tokens_wanted(sequence)
 
-    def _claim(self, sequence: S) -> int:
-        return min(self._reach(sequence) - sequence.computed, self._share)
+    def _tokens_wanted(self, sequence: S) -> int:
+        return min(self._max_end(sequence) - sequence.computed, self._share)
 
-    def _is_being_computed(self, sequence: S, hit: Hit, limit: int) -> bool:
+    def _is_being_computed(self, sequence: S, hit: PrefixHit, limit: int) -> bool:
         """Whether a running sequence is about to cache more of this one's tokens, so that it pays to wait."""
 
         def shares(other: S, start: int, end: int) -> bool:
@@ -185,47 +194,48 @@ class Scheduler(Generic[S]):
         end = min(hit.known + PAGE_TOKENS, limit)
         return self.cache.reuses and any(
             (hit.known < end and shares(other, hit.known, end))
-            or any(hit.length < stop <= hit.known and shares(other, hit.length, stop) for stop in other.stops)
+            or any(hit.length < stop <= hit.known and shares(other, hit.length, stop) for stop in other.snapshot_at)
             for other in self.running
             if other.priority <= sequence.priority and not other.paused
         )
 
-    def _allot(self) -> dict[S, int]:
-        """Where each chunk ends. First all get the least they can use, then their shares, and then what is left."""
+    def _chunk_ends(self) -> dict[S, int]:
+        """Return where each chunk ends. All first get their minimum, then a fair share, then what is left."""
         ends: dict[S, int] = {}
-        wide: list[tuple[S, int]] = []
+        longer: list[tuple[S, int]] = []
         budget, streaming = self.step_tokens, False
-        surplus = set(self._surplus())
+        over_limit = set(self._over_limit())
         for sequence in self.running:
-            if sequence.paused or sequence in surplus:
+            if sequence.paused or sequence in over_limit:
                 continue
             start = sequence.computed
-            if len(sequence.tokens) + len(sequence.ahead) == start + 1 and budget and not sequence.inputs.missing:
-                ends[sequence], budget, streaming = start + 1, budget - 1, True  # the usual case, made quick
+            total = len(sequence.tokens) + len(sequence.draft_tokens)
+            if total == start + 1 and budget and not sequence.inputs.unencoded:
+                ends[sequence], budget, streaming = start + 1, budget - 1, True  # fast path: decode
                 continue
-            least, most = sequence.inputs.around(start + 1)[1], self._reach(sequence)
-            if least <= most and least - start <= budget:
-                ends[sequence] = least
-                budget -= least - start
-                streaming = streaming or most - start <= self._share
-                if least < most:
-                    wide.append((sequence, most))
+            min_end, max_end = sequence.inputs.chunk_bounds(start + 1)[1], self._max_end(sequence)
+            if min_end <= max_end and min_end - start <= budget:
+                ends[sequence] = min_end
+                budget -= min_end - start
+                streaming = streaming or max_end - start <= self._share
+                if min_end < max_end:
+                    longer.append((sequence, max_end))
         for share in (self._share,) if streaming else (self._share, self.step_tokens):
-            for sequence, most in wide:
-                end = sequence.inputs.around(min(most, sequence.computed + share, ends[sequence] + budget))[0]
+            for sequence, max_end in longer:
+                end = sequence.inputs.chunk_bounds(min(max_end, sequence.computed + share, ends[sequence] + budget))[0]
                 if end > ends[sequence]:
                     budget -= end - ends[sequence]
                     ends[sequence] = end
         return ends
 
-    def _reach(self, sequence: S) -> int:
-        """How far a sequence could get in a step with no budget."""
+    def _max_end(self, sequence: S) -> int:
+        """Return the position that a sequence could reach in a step with unlimited tokens."""
         if sequence.paused:
             return sequence.computed
-        total = len(sequence.tokens) + len(sequence.ahead)
+        total = len(sequence.tokens) + len(sequence.draft_tokens)
         end = sequence.inputs.encoded_until(sequence.computed, total)
         if end < total:
             self.blocked = True
-            if not self.cache.reuses:  # such a model takes a prompt only whole
+            if not self.cache.reuses:  # such a model cannot prefill in chunks
                 return sequence.computed
-        return min(end, sequence.stops[0]) if sequence.stops else end
+        return min(end, sequence.snapshot_at[0]) if sequence.snapshot_at else end

@@ -12,24 +12,24 @@ Span = tuple[int, int]
 
 @dataclass(slots=True)
 class SequenceInputs:
-    """All but the tokens that decides what a sequence computes. A request's sequences share one."""
+    """Everything besides the tokens that affects what a sequence computes. A request's sequences share one."""
 
     scope: str = ""  # sequences share cached work only within one scope
-    marks: Mapping[int, int] = field(default_factory=dict)  # by position, what stands for a media row in the cache
-    missing: list[Sequence[int]] = field(default_factory=list)  # the positions of each item that is not yet encoded
-    spans: Sequence[Span] = ()  # runs of positions that see each other, and so are computed together; in order
-    rope_positions: Sequence[Sequence[int]] = ()  # the prompt's, if they are not its positions
-    rope_shift: int = 0  # added to the positions after those
+    media_hashes: Mapping[int, int] = field(default_factory=dict)  # by position: a media row's cache key
+    unencoded: list[Sequence[int]] = field(default_factory=list)  # the positions of each item not yet encoded
+    spans: Sequence[Span] = ()  # bidirectional ranges, in order; each must be computed in one step
+    rope_positions: Sequence[Sequence[int]] = ()  # [prompt tokens, 3], if the model uses multimodal RoPE
+    rope_shift: int = 0  # added to the positions after the prompt
     adapter: int = 0
 
-    def around(self, position: int) -> Span:
-        """The nearest places at or on either side of `position` where a chunk may end."""
+    def chunk_bounds(self, position: int) -> Span:
+        """Return the nearest positions at or around `position` where a chunk may end without splitting a span."""
         index = bisect_left(self.spans, (position,)) - 1
         return self.spans[index] if index >= 0 and position < self.spans[index][1] else (position, position)
 
     def encoded_until(self, start: int, end: int) -> int:
-        """`end`, or the first position from `start` on that waits for its embedding."""
-        for positions in self.missing:
+        """Return `end`, or the first position from `start` on whose embedding is not ready."""
+        for positions in self.unencoded:
             if positions[-1] >= start:
                 end = min(end, positions[bisect_left(positions, start)])
         return end
@@ -40,9 +40,10 @@ class SequenceInputs:
 
 
 class TokenSequence:
-    """Between steps its owner appends to `tokens`, and sets `ahead`, `paused`, `logits_from` and `logits_at`.
+    """A sequence of tokens, with the scheduler's and the cache's state for it.
 
-    The rest is the scheduler's.
+    Between steps its owner appends to `tokens`, and sets `draft_tokens`, `paused`, `logits_from` and `logits_at`. Only
+    the scheduler and the cache write the rest.
     """
 
     def __init__(
@@ -54,36 +55,36 @@ class TokenSequence:
         width: int = 1,
     ) -> None:
         self.tokens = tokens
-        # For the next step only, tokens to compute beyond the known ones: guesses, or `-1 - i` for row i's draw.
-        self.ahead: Sequence[int] = ()
+        # Computed after `tokens` in the next step only. `-1 - i` stands for the token being sampled in row i.
+        self.draft_tokens: Sequence[int] = ()
         self.inputs = inputs or SequenceInputs()
         self.arrival = arrival
         self.priority = priority
         self.width = width  # how many sequences its request has at most; they share one `arrival`
         self.paused = False  # another thread is appending its next tokens
-        self.logits_from = sys.maxsize  # positions from here on are wanted for their logits, so no cache can serve them
-        self.logits_at: list[int] = []  # and so are these; in order
-        self.computed = 0
+        self.logits_from = sys.maxsize  # logits are needed from this position on, so the prefix cache is not used
+        self.logits_at: list[int] = []  # further positions whose logits are needed, in order
+        self.computed = 0  # tokens whose keys and values are in the cache
         self.cached: int | None = None  # tokens that the prefix cache gave when it first ran
 
         self.pages: list[int] = []  # empty unless it is running
-        self.room = 0  # tokens that it can hold with no further thought
-        self.plain = True  # its chunks are only tokens and pages
-        self.long = False
-        self.published = 0
-        self.parent = b""  # digest of the whole pages among the published tokens
-        self.source: int | None = None  # a page that matches in part, held until it is copied
+        self.allocated_tokens = 0  # tokens that fit in the pages already allocated
+        self.pages_only = True  # its chunks need no field but tokens, start and pages
+        self.long = False  # it has more than `CacheManager.short_context` tokens
+        self.published = 0  # tokens registered in the prefix cache
+        self.parent_hash = b""  # hash of the full pages among the published tokens
+        self.copy_source: int | None = None  # a partly matching page, held until it is copied
 
         self.window_pages: list[int] = []
-        self.window_first = 0  # those before this index have been given back
-        self.window_source: int | None = None
+        self.window_first = 0  # the window pages before this index have been released
+        self.window_copy_source: int | None = None
 
-        self.slot = 0
-        self.base: int | None = None  # the slot that has its state, if its own has not
-        self.writing = 0  # tokens in the chunk under way, which leaves its slot in doubt
-        self.stops: list[int] = []  # positions at which to keep a snapshot of its state; in order
+        self.slot = 0  # of its recurrent state
+        self.snapshot_slot: int | None = None  # holds its state, until the next step copies it to `slot`
+        self.uncommitted = 0  # tokens of the running chunk; `slot` is invalid until they are accepted
+        self.snapshot_at: list[int] = []  # where to snapshot its recurrent state, in order
 
     def content(self, start: int, end: int) -> Content:
-        if marks := self.inputs.marks:
-            return tuple(map(marks.get, range(start, end), self.tokens[start:end]))
+        if media_hashes := self.inputs.media_hashes:
+            return tuple(map(media_hashes.get, range(start, end), self.tokens[start:end]))
         return tuple(self.tokens[start:end])

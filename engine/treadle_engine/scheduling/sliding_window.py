@@ -1,4 +1,4 @@
-"""Windowed layers' part of the cache. A sequence holds only the pages that its next step can see."""
+"""The cache of sliding-window layers. A sequence holds only the pages that its next step attends to."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,15 @@ from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.scheduling.sequence import TokenSequence
 
 
-class Windows:
-    """Pages that go out of sight stay in the prefix cache, under the same digests as the full layers' pages."""
+class SlidingWindowCache:
+    """Manages window pages. Those that leave the window stay in the prefix cache, under the full layers' hashes."""
 
     def __init__(self, pool: PagePool, window: int, step_tokens: int) -> None:
         self.pool = pool
         self._window, self._step_tokens = window, step_tokens
 
     def find(self, sequence: TokenSequence, parents: Sequence[bytes], length: int) -> tuple[int, list[int]]:
-        """The most tokens, up to `length`, after which all that is in sight is cached; and the pages that hold it."""
+        """Return the longest prefix, up to `length`, whose last window is wholly cached, and that window's pages."""
         pages: list[int] = []
         index = pages_for(length) - 1
         while index >= self.first_seen(length):
@@ -30,6 +30,7 @@ class Windows:
         return length, pages[::-1]
 
     def first_seen(self, position: int) -> int:
+        """Return the index of the first page that the token at `position` attends to."""
         return max(0, position - self._window + 1) // PAGE_TOKENS
 
     def pages_wanted(self, computed: int, total: int) -> int:
@@ -50,6 +51,6 @@ class Windows:
 
     def release(self, sequence: TokenSequence) -> None:
         self.pool.release(sequence.window_pages[sequence.window_first :])
-        if sequence.window_source is not None:
-            self.pool.release([sequence.window_source])
-        sequence.window_pages, sequence.window_source = [], None
+        if sequence.window_copy_source is not None:
+            self.pool.release([sequence.window_copy_source])
+        sequence.window_pages, sequence.window_copy_source = [], None

@@ -1,4 +1,4 @@
-"""When each token was spoken, from where the decoder looked as it wrote it."""
+"""Token timestamps, by dynamic time warping over the decoder's cross-attention."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -8,7 +8,7 @@ SMOOTHING = 7  # frames
 
 
 def first_frames(attention: NDArray[np.float32]) -> list[int]:
-    """Where each row begins on the path, from corner to corner and never back, that gathers the most attention."""
+    """Return each token's first frame, on the monotonic path through [tokens, frames] with the most attention."""
     padded = np.pad(np.nan_to_num(attention), ((0, 0), (SMOOTHING // 2,) * 2), "reflect")
     gains = np.sort(sliding_window_view(padded, SMOOTHING, axis=1))[..., SMOOTHING // 2]
     along = np.cumsum(gains, 1, dtype=np.float64)

@@ -43,7 +43,7 @@ class TextDecoder:
         self.heads = Heads(heads, heads, width // heads)
         tokens = loader.first_of(f"{prefix}.embed_tokens.weight", "proj_out.weight")
         self._tokens = loader.table(tokens, self.vocabulary, width).to(self.ops.device)
-        self._places = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(self.ops.device)
+        self._pos_table = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(self.ops.device)
         self._output = loader.head(loader.first_of("proj_out.weight", tokens), self.vocabulary, width)
         count = config.size("decoder_layers", most=4096)
         self.layers = [DecoderLayer(loader, f"{prefix}.layers.{i}", config, width) for i in range(count)]
@@ -57,27 +57,32 @@ class TextDecoder:
         cross: tuple[Sequence[Tensor], Batch],
         queries: Tensor,
     ) -> None:
-        """Each pair is every layer's cache and the rows' places in it. `queries[layer]` keeps its cross queries."""
+        """Run the layers over [rows] `tokens`, leaving [rows, width] in the workspace's "stream".
+
+        `own` and `cross` are the self- and cross-attention caches of every layer, with the rows' places in them.
+        `queries` is [layers, rows, qkv width], and keeps the cross-attention queries for alignment.
+        """
         ops, heads, rows, scale = self.ops, self.heads, len(tokens), self.heads.size**-0.5
         stream, x = space.get("stream", rows, self.width), space.get("normalized", rows, self.width)
         qkv, mixed = space.get("qkv", rows, heads.qkv_width), space.get("mixed", rows, self.width)
         batch, cross_batch = own[1].first(rows), cross[1].first(rows)
         ops.embed(stream, self._tokens, tokens)
-        ops.embed(stream, self._places, batch.positions, accumulate=True)
-        for layer, cache, cross_cache, asked in zip(self.layers, own[0], cross[0], queries, strict=True):
+        ops.embed(stream, self._pos_table, batch.positions, accumulate=True)
+        for layer, cache, cross_cache, layer_queries in zip(self.layers, own[0], cross[0], queries, strict=True):
             ops.norm(x, stream, layer.self_norm)
             ops.linear(qkv, x, layer.qkv)
             ops.rope(qkv, heads, cache, batch, None)
             ops.attention(mixed, qkv, heads, cache, batch, scale)
             ops.linear(stream, mixed, layer.self_out, accumulate=True)
             ops.norm(x, stream, layer.cross_norm)
-            ops.linear(asked[:rows, : self.width], x, layer.cross_query)
-            ops.attention(mixed, asked[:rows], heads, cross_cache, cross_batch, scale)
+            ops.linear(layer_queries[:rows, : self.width], x, layer.cross_query)
+            ops.attention(mixed, layer_queries[:rows], heads, cross_cache, cross_batch, scale)
             ops.linear(stream, mixed, layer.cross_out, accumulate=True)
             ops.norm(x, stream, layer.mlp_norm)
             layer.mlp(space, stream, x)
 
     def head(self, space: Workspace, logits: Tensor, rows: Tensor) -> None:
+        """Write into [len(rows), vocab] `logits` those of these rows of the last `transform`."""
         x = space.get("normalized", len(rows), self.width)
         self.ops.embed(x, space.get("stream", space.most_rows, self.width), rows)
         self.ops.norm(x, x, self._norm)

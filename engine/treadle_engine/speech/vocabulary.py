@@ -1,4 +1,4 @@
-"""Whisper's special tokens, and the openings that tell it what to do."""
+"""Whisper's special tokens, and the decoder prompts built from them."""
 
 import logging
 import re
@@ -16,12 +16,12 @@ log = logging.getLogger("treadle")
 
 
 class SpeechVocabulary:
-    """Text comes first, then `end`, and then the other markers."""
+    """Whisper's token ids. Text tokens come first, then `end`, and then the other special tokens."""
 
     def __init__(self, checkpoint: Checkpoint, size: int, positions: int, trust_remote_code: bool = False) -> None:
         if (tokenizer := Tokenizer.load(checkpoint, trust_remote_code)) is None:
             raise ModelError(f"{checkpoint.name} has no tokenizer")
-        self.tokenizer, self._model, self._most_prompt = tokenizer, checkpoint.name, max(positions // 2 - 1, 1)
+        self.tokenizer, self._model, self._max_prompt = tokenizer, checkpoint.name, max(positions // 2 - 1, 1)
         markers = {text[2:-2]: token for text, token in tokenizer.added.items() if text.startswith("<|")}
         needed = ("endoftext", "startoftranscript", "translate", "transcribe", "startofprev", "notimestamps")
         for name in needed:
@@ -49,19 +49,20 @@ class SpeechVocabulary:
         if language is not None and language not in self.languages:
             raise RequestError(f"{self._model} does not know the language {language!r}")
 
-    def opening(self, prompt: str) -> list[int]:
-        """The tokens after which the model says which language it hears, and whether it hears speech at all."""
+    def prompt_ids(self, prompt: str) -> list[int]:
+        """Return the decoder's first tokens, after which it predicts the language or that there is no speech."""
         if not prompt.strip():
             return [self.start]
         # Cut inside whatever looks like a marker, so that it stays text.
         ids = [
             token for piece in re.split(r"(?<=<)(?=\|)", f" {prompt.strip()}") for token in self.tokenizer.encode(piece)
         ]
-        if len(ids) > self._most_prompt:
-            log.warning("the prompt has %d tokens, and the model reads only the last %d", len(ids), self._most_prompt)
-        return [self._previous, *ids[-self._most_prompt :], self.start]
+        if len(ids) > self._max_prompt:
+            log.warning("the prompt has %d tokens, and the model reads only the last %d", len(ids), self._max_prompt)
+        return [self._previous, *ids[-self._max_prompt :], self.start]
 
     def task(self, language: str, translate: bool) -> Sequence[int]:
+        """Return the tokens that follow `prompt_ids`: the language, the task, and no timestamps."""
         if not self.multilingual:
             return (self._untimed,)
         return self.languages[language], self._translate if translate else self._transcribe, self._untimed

@@ -17,22 +17,22 @@ from treadle_engine.runtime.memory import warm_up
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.speech.decoder import TextDecoder
-from treadle_engine.speech.reading import MOST_BEAMS
+from treadle_engine.speech.window_decode import MAX_BEAMS
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import Loader
 from treadle_types.errors import ModelError
 
-MOST_SLOTS = 16
+MAX_SLOTS = 16
 AUTO_CACHE_BYTES = 2 << 30
-MOST_ALIGNMENT_HEADS = 24
+MAX_ALIGNMENT_HEADS = 24
 
 
-class Steps(NamedTuple):
-    """The next tokens of the drafts in a slot. They have the same length."""
+class SlotStep(NamedTuple):
+    """One slot's input to a decoder step. Every beam has the same number of new tokens."""
 
     slot: int
     start: int  # the position of the first token
-    drafts: Sequence[tuple[int, Sequence[int]]]  # which of the last step's drafts each continues, and its tokens
+    beams: Sequence[tuple[int, Sequence[int]]]  # each beam's parent in the last step, and its new tokens
 
 
 class Whisper:
@@ -57,46 +57,47 @@ class Whisper:
 
     def _allocate(self, options: EngineOptions, dtype: str) -> None:
         ops, decoder, heads, frames = self.backend, self.decoder, self.decoder.heads, self.encoder.positions
-        self._text_pages, self._sound_pages = MOST_BEAMS * pages_for(decoder.positions), pages_for(frames)
+        self._text_pages, self._audio_pages = MAX_BEAMS * pages_for(decoder.positions), pages_for(frames)
         page_bytes = len(decoder.layers) * ops.kv_cache(1, heads, dtype).nbytes
-        self.slot_bytes = (self._text_pages + self._sound_pages) * page_bytes
+        self.slot_bytes = (self._text_pages + self._audio_pages) * page_bytes
         auto = options.kv_cache_size == "auto"
-        room = max(AUTO_CACHE_BYTES, self.slot_bytes) if auto else parse_size("kv_cache_size", options.kv_cache_size)
-        self.slots = slots = min(room // self.slot_bytes, MOST_SLOTS, options.max_sequences)
+        budget = max(AUTO_CACHE_BYTES, self.slot_bytes) if auto else parse_size("kv_cache_size", options.kv_cache_size)
+        self.slots = slots = min(budget // self.slot_bytes, MAX_SLOTS, options.max_sequences)
         if slots < 1:
             raise ModelError(f"kv_cache_size must hold one window of this model, which is {self.slot_bytes:,} bytes")
-        self.most_rows = rows = decoder.positions + slots * MOST_BEAMS
+        self.max_rows = rows = decoder.positions + slots * MAX_BEAMS
 
         self._caches = [ops.kv_cache(slots * self._text_pages, heads, dtype) for _ in decoder.layers]
-        self._cross = [ops.kv_cache(slots * self._sound_pages, heads, dtype) for _ in decoder.layers]
-        self._tables: list[list[list[int]]] = [[[]] for _ in range(slots)]  # the pages of each slot's drafts
-        self._host, self._listed = np.zeros((6, rows), np.int32), np.zeros(slots * self._text_pages, np.int32)
-        tokens, positions, text_tables, ranks, sound_tables, picked = torch.from_numpy(self._host)
-        self._in_order = torch.arange(slots * self._sound_pages, dtype=torch.int32)
-        own = self._caches, Batch(positions, text_tables, torch.from_numpy(self._listed))
+        self._cross = [ops.kv_cache(slots * self._audio_pages, heads, dtype) for _ in decoder.layers]
+        self._tables: list[list[list[int]]] = [[[]] for _ in range(slots)]  # by slot and beam
+        self._host, self._page_list = np.zeros((6, rows), np.int32), np.zeros(slots * self._text_pages, np.int32)
+        tokens, positions, text_tables, ranks, audio_tables, picked = torch.from_numpy(self._host)
+        self._in_order = torch.arange(slots * self._audio_pages, dtype=torch.int32)
+        own = self._caches, Batch(positions, text_tables, torch.from_numpy(self._page_list))
         # To cross-attention a slot's rows are one sequence that sees the whole window, so they read its pages once.
         whole = torch.full((rows,), frames - 1, dtype=torch.int32)
-        cross = self._cross, Batch(ranks, sound_tables, self._in_order, whole)
+        cross = self._cross, Batch(ranks, audio_tables, self._in_order, whole)
 
         space, self._encoder_space = Workspace(ops, rows), self.encoder.workspace()
         queries = ops.buffer(len(decoder.layers) * rows, heads.qkv_width).view(len(decoder.layers), rows, -1)
-        self._logits = logits = ops.buffer(slots * MOST_BEAMS, decoder.vocabulary, precise=True)
+        self._logits = logits = ops.buffer(slots * MAX_BEAMS, decoder.vocabulary, precise=True)
         self._transform = ops.record(lambda n: decoder.transform(space, tokens[:n], own, cross, queries), rows)
-        self._head = ops.record(lambda n: decoder.head(space, logits[:n], picked[:n]), slots * MOST_BEAMS)
+        self._head = ops.record(lambda n: decoder.head(space, logits[:n], picked[:n]), slots * MAX_BEAMS)
 
-        # What the alignment heads saw in each slot, and what they asked for each of its drafts at each position.
-        count, self._asked = len(self._aligned), queries.view(-1, heads.size)
+        # For timestamps, the alignment heads' keys [slots, heads, frames, head size], and their queries
+        # [slots * beams * positions, heads * head size].
+        count, self._cross_queries = len(self._aligned), queries.view(-1, heads.size)
         self._keys = ops.buffer(slots * count * frames, heads.size).view(slots, count, frames, -1)
-        self._queries = ops.buffer(slots * MOST_BEAMS * decoder.positions, count * heads.size)
-        self._first_asked = np.array([layer * rows * 3 * heads.keys + head for layer, head in self._aligned])
+        self._queries = ops.buffer(slots * MAX_BEAMS * decoder.positions, count * heads.size)
+        self._alignment_offsets = np.array([layer * rows * 3 * heads.keys + head for layer, head in self._aligned])
 
-    def listen(self, slot: int, mel: NDArray[Any]) -> Iterator[None]:
-        """Encodes a window into a slot, pausing after each slice of work."""
+    def encode(self, slot: int, mel: NDArray[Any]) -> Iterator[None]:
+        """Encode a [2 * frames, bands] window into a slot's cross-attention cache, yielding between slices of work."""
         ops, space, heads, width = self.backend, self._encoder_space, self.decoder.heads, self.decoder.width
         stream = yield from self.encoder.encode(space, mel)
         ops.norm(stream, stream, self.encoder.norm)
         frames = torch.arange(len(stream), dtype=torch.int32)
-        batch = Batch(frames, torch.full_like(frames, slot * self._sound_pages), self._in_order)
+        batch = Batch(frames, torch.full_like(frames, slot * self._audio_pages), self._in_order)
         qkv = space.get("qkv", len(stream), heads.qkv_width)
         for number, (layer, cache) in enumerate(zip(self.decoder.layers, self._cross, strict=True)):
             ops.linear(qkv[:, width:], stream, layer.cross_kv)
@@ -106,64 +107,64 @@ class Whisper:
                     ops.embed(keys, qkv.view(-1, heads.size), frames * 3 * heads.keys + heads.keys + head)
             yield
 
-    def step(self, batch: Sequence[Steps]) -> NDArray[np.float32]:
-        """The logits after each draft's last token, valid until the next step."""
-        tokens, positions, text_tables, ranks, sound_tables, picked = self._host
+    def step(self, batch: Sequence[SlotStep]) -> NDArray[np.float32]:
+        """Run the decoder. Returns [beams in the batch, vocab] logits, valid until the next step."""
+        tokens, positions, text_tables, ranks, audio_tables, picked = self._host
         row = entry = 0
-        places: list[int] = []
-        for steps in batch:
+        query_places: list[int] = []
+        for step in batch:
             first = row
-            for number, (table, (_, ids)) in enumerate(zip(self._branch(steps), steps.drafts, strict=True)):
-                rows, end = slice(row, row := row + len(ids)), steps.start + len(ids)
-                tokens[rows], positions[rows], text_tables[rows] = ids, range(steps.start, end), entry
-                self._listed[entry : (entry := entry + len(table))] = table
-                picked[len(places)] = row - 1
-                places.append(self._place(steps.slot, number, end - 1))
-            ranks[first:row], sound_tables[first:row] = range(row - first), steps.slot * self._sound_pages
+            for number, (table, (_, ids)) in enumerate(zip(self._branch(step), step.beams, strict=True)):
+                rows, end = slice(row, row := row + len(ids)), step.start + len(ids)
+                tokens[rows], positions[rows], text_tables[rows] = ids, range(step.start, end), entry
+                self._page_list[entry : (entry := entry + len(table))] = table
+                picked[len(query_places)] = row - 1
+                query_places.append(self._query_row(step.slot, number, end - 1))
+            ranks[first:row], audio_tables[first:row] = range(row - first), step.slot * self._audio_pages
         np.minimum(ranks, self.encoder.positions - 1, out=ranks)
         self._transform(row)
-        self._head(len(places))
-        asked = picked[: len(places), None] * 3 * self.decoder.heads.keys + self._first_asked
-        self._queries[places] = self._asked[torch.from_numpy(asked)].flatten(1)
-        return self._logits[: len(places)].cpu().numpy()
+        self._head(len(query_places))
+        query_rows = picked[: len(query_places), None] * 3 * self.decoder.heads.keys + self._alignment_offsets
+        self._queries[query_places] = self._cross_queries[torch.from_numpy(query_rows)].flatten(1)
+        return self._logits[: len(query_places)].cpu().numpy()
 
-    def _branch(self, steps: Steps) -> list[list[int]]:
-        """Each draft's pages. Drafts share the full ones, and each writes to a page of its own."""
-        before = self._tables[steps.slot] if steps.start else [[]]
-        used = {page for parent, _ in steps.drafts for page in before[parent]}
-        first = steps.slot * self._text_pages
+    def _branch(self, step: SlotStep) -> list[list[int]]:
+        """Return each beam's page table. Beams share full pages, and copy a partial one before writing to it."""
+        before = self._tables[step.slot] if step.start else [[]]
+        used = {page for parent, _ in step.beams for page in before[parent]}
+        first = step.slot * self._text_pages
         free = (page for page in range(first, first + self._text_pages) if page not in used)
         tables, continued = [], set()
-        for parent, ids in steps.drafts:
+        for parent, ids in step.beams:
             table = list(before[parent])
-            if parent in continued and steps.start % PAGE_TOKENS:
+            if parent in continued and step.start % PAGE_TOKENS:
                 shared, table[-1] = table[-1], next(free)
                 for cache in self._caches:
                     cache[table[-1]] = cache[shared]
             continued.add(parent)
-            tables.append(table + [next(free) for _ in range(pages_for(steps.start + len(ids)) - len(table))])
-        self._tables[steps.slot] = tables
+            tables.append(table + [next(free) for _ in range(pages_for(step.start + len(ids)) - len(table))])
+        self._tables[step.slot] = tables
         return tables
 
-    def _place(self, slot: int, draft: int, position: int) -> int:
-        return (slot * MOST_BEAMS + draft) * self.decoder.positions + position
+    def _query_row(self, slot: int, beam: int, position: int) -> int:
+        return (slot * MAX_BEAMS + beam) * self.decoder.positions + position
 
-    def attention(self, slot: int, start: int, lineage: Sequence[int], frames: int) -> NDArray[np.float32]:
-        """[steps, frames]: how much more than the others each step from `start` on looked at each frame."""
-        places = [self._place(slot, draft, position) for position, draft in enumerate(lineage, start)]
-        queries = self._queries[places].float().view(len(places), len(self._aligned), -1).transpose(0, 1)
+    def attention(self, slot: int, start: int, parents: Sequence[int], frames: int) -> NDArray[np.float32]:
+        """Return [steps, frames]: the alignment heads' attention from `start` on, standardized for each frame."""
+        query_places = [self._query_row(slot, beam, position) for position, beam in enumerate(parents, start)]
+        queries = self._queries[query_places].float().view(len(query_places), len(self._aligned), -1).transpose(0, 1)
         scores = queries @ self._keys[slot, :, :frames].float().transpose(1, 2)
         weights = scores.mul_(self.decoder.heads.size**-0.5).softmax(-1)
         weights -= weights.mean(1, keepdim=True)
         weights *= (weights.square().mean(1, keepdim=True) + 1e-30).rsqrt()
-        standing: NDArray[np.float32] = weights.mean(0).cpu().numpy()
-        return standing
+        scores_by_frame: NDArray[np.float32] = weights.mean(0).cpu().numpy()
+        return scores_by_frame
 
 
 def _alignment_heads(checkpoint: Checkpoint, layers: int, heads: int) -> list[tuple[int, int]]:
-    """Those that the checkpoint names or else, as a distilled one may name none that it has, some of the later half."""
+    """Return the (layer, head) pairs that the checkpoint names or, if it has none of them, some in later layers."""
     named = checkpoint.json("generation_config.json").get("alignment_heads")
     every = [(layer, head) for layer in range(layers) for head in range(heads)]
     chosen = [pair for pair in every if isinstance(named, list) and list(pair) in named]
     chosen = chosen or every[layers // 2 * heads :]
-    return chosen[:: -(-len(chosen) // MOST_ALIGNMENT_HEADS)]
+    return chosen[:: -(-len(chosen) // MAX_ALIGNMENT_HEADS)]

@@ -11,6 +11,9 @@ and `treadle.concurrency.flow` runs a flow from a thread or from asyncio:
         async for update in stream:
             ...
     stream.reply
+
+The cores of `chat`, `speech` and `pooling` run a model in this process, and share `host.Host`. That of `remote` calls
+a server.
 """
 
 from treadle.cores.loading import open_core

@@ -8,7 +8,7 @@ SPEECH_MODEL = "openai/whisper-base"
 
 
 def default_quantization(device: str = "auto") -> str | None:
-    """That of a model which the caller did not name."""
+    """Return the quantization for a default model: int8 on a CPU, and otherwise none."""
     if device == "auto":
         from treadle_engine.backends.select import describe  # loads the extension
 

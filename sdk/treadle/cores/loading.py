@@ -1,4 +1,4 @@
-"""From a model's name and the keywords of `LLM` to a core."""
+"""Opens the right core for a model's name and the keywords of `LLM`."""
 
 from __future__ import annotations
 

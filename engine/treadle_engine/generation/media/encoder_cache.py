@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class CachedEmbedding:
     key: str
     tensors: Tensors | None  # until it is encoded
-    embedding: Tensor | None = None
+    embedding: Tensor | None = None  # [media tokens, width]
     pins: int = 0
 
 
@@ -49,7 +49,7 @@ class Pin:
             entry, self._entry = self._entry, None
             if entry is not None:
                 entry.pins -= 1
-                self._cache._settle(entry)
+                self._cache._on_release(entry)
 
 
 class EncoderCache:
@@ -86,23 +86,23 @@ class EncoderCache:
             if entry.pins:  # otherwise it was dropped while it was being encoded
                 entry.embedding, entry.tensors = embedding, None
                 self.size += embedding.nbytes
-                self._trim()
+                self._evict()
 
     def resize(self, budget: int) -> None:
         with self._lock:
             self._budget = budget
-            self._trim()
+            self._evict()
 
-    def _settle(self, entry: CachedEmbedding) -> None:
+    def _on_release(self, entry: CachedEmbedding) -> None:
         if entry.pins:
             return
         if entry.embedding is None:
             del self._entries[entry.key]
         else:
             self._unpinned[entry.key] = entry.embedding.nbytes
-            self._trim()
+            self._evict()
 
-    def _trim(self) -> None:
+    def _evict(self) -> None:
         while self.size > self._budget and self._unpinned:
             key, size = self._unpinned.popitem(last=False)
             del self._entries[key]

@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 class _Item:
     positions: list[int]
     pin: Pin | None = None
-    rows: Tensor | None = None
+    rows: Tensor | None = None  # [len(positions), width]
 
 
 class MediaRows:
-    """Describes the items to the scheduler through `inputs`, and keeps that up to date as they are encoded."""
+    """A request's media items. It describes them to the scheduler in `inputs`, and updates that as they encode."""
 
     def __init__(self, request: EngineRequest, inputs: SequenceInputs, bidirectional: bool) -> None:
         self._inputs = inputs
@@ -37,19 +37,20 @@ class MediaRows:
         self._items = [_Item(list(map(int, item.positions))) for item in request.media]
         if bidirectional:
             inputs.spans = sorted(span for item in self._items for span in runs(item.positions))
-        marks: dict[int, int] = {}
+        hashes: dict[int, int] = {}
         for given, item in zip(self._given, self._items, strict=True):
-            turned = b"" if request.rope_positions is None else request.rope_positions[item.positions].tobytes()
-            marks.update(zip(item.positions, itertools.count(_mark(given.key.encode() + turned) << 32, -1)))
-        if request.prompt_embeddings is not None:  # marked row by row, so that prompts share their common start
+            rope = b"" if request.rope_positions is None else request.rope_positions[item.positions].tobytes()
+            hashes.update(zip(item.positions, itertools.count(_content_hash(given.key.encode() + rope) << 32, -1)))
+        if request.prompt_embeddings is not None:  # hashed row by row, so that prompts can share a prefix
             rows = np.asarray(request.prompt_embeddings, np.float32)
-            marks.update(enumerate(_mark(row.tobytes()) for row in rows))
+            hashes.update(enumerate(_content_hash(row.tobytes()) for row in rows))
             self._given.append(MediaInput("", (), embedding=rows))
             self._items.append(_Item(list(range(len(rows)))))
-        inputs.marks = marks
-        self.end = max(marks, default=-1) + 1
+        inputs.media_hashes = hashes
+        self.end = max(hashes, default=-1) + 1
 
     def hold(self, cache: EncoderCache, device: torch.device) -> None:
+        """Pin each item in the encoder cache, or copy its given embedding to the device."""
         import torch
 
         for given, item in zip(self._given, self._items, strict=True):
@@ -67,16 +68,16 @@ class MediaRows:
                 if len(rows) != len(item.positions):
                     raise MediaError(f"a media item has {len(rows)} rows for {len(item.positions)} prompt positions")
                 item.rows = rows
-        before = len(self._inputs.missing)
-        self._inputs.missing = [item.positions for item in self._items if item.rows is None]
-        return len(self._inputs.missing) < before
+        before = len(self._inputs.unencoded)
+        self._inputs.unencoded = [item.positions for item in self._items if item.rows is None]
+        return len(self._inputs.unencoded) < before
 
     def wanted(self, start: int) -> Pin | None:
         """The first item that must be encoded for the prompt to be computed from `start` on."""
         return next((item.pin for item in self._items if item.rows is None and item.positions[-1] >= start), None)
 
     def rows(self, start: int, end: int, first_row: int) -> Iterator[tuple[list[int], Tensor]]:
-        """For a chunk that begins at a step's `first_row`: rows of the step, with what replaces their tokens."""
+        """Yield, for a chunk at a step's `first_row`, row indices and the [rows, width] embeddings for them."""
         for item in self._items:
             low, high = bisect_left(item.positions, start), bisect_left(item.positions, end)
             if low < high:
@@ -95,5 +96,5 @@ def runs(positions: Sequence[int]) -> Iterator[Span]:
         yield run[0], run[-1] + 1
 
 
-def _mark(content: bytes) -> int:
+def _content_hash(content: bytes) -> int:
     return -1 - int.from_bytes(hashlib.sha256(content).digest())

@@ -1,1 +1,1 @@
-"""Speculative decoding: guess a choice's next tokens, so that one forward pass checks several."""
+"""Speculative decoding: draft a choice's next tokens, so that one forward pass verifies several."""

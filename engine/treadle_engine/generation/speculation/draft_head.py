@@ -1,27 +1,27 @@
-"""Guesses with the layer that a checkpoint was trained with for the token after next."""
+"""Drafts with a checkpoint's multi-token prediction (MTP) layer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.generation.choice import Choice
-from treadle_engine.generation.speculation.speculator import AcceptanceRate, Pass, Price
+from treadle_engine.generation.speculation.speculator import AcceptanceRate, DraftBudget, Drafts, LastStep
 
 if TYPE_CHECKING:
     from treadle_engine.models.model import Model
 
 
 class HeadProposer:
-    """The layer has a cache of its own in the same pages, so it reads every row of every pass, guess or no guess."""
+    """Drafts one token. The layer has its own KV cache, so it must read every row of every pass."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._records: WeakKeyDictionary[Choice, AcceptanceRate] = WeakKeyDictionary()
+        self._rates: WeakKeyDictionary[Choice, AcceptanceRate] = WeakKeyDictionary()
 
-    def draft(self, choices: Sequence[Choice], price: Price, last: Pass) -> Iterator[tuple[Choice, Sequence[int]]]:
+    def draft(self, choices: Sequence[Choice], budget: DraftBudget, last: LastStep) -> Drafts:
         following: list[int] = []
         rows: dict[Choice, int] = {}  # of each choice's last token but one
         for sequence, chunk in zip(last[0], last[1].chunks, strict=True):
@@ -34,8 +34,8 @@ class HeadProposer:
         if not rows:
             return
         for choice, pick in zip(rows, self._model.backend.sample(logits, [SampleInput()] * len(rows)), strict=True):
-            record = self._records.setdefault(choice, AcceptanceRate())
-            odds = record.odds(choice.tokens)
-            record.start, record.guesses = len(choice.tokens), [max(pick.token, 0)]
-            if price.worthwhile([odds]):
-                yield choice, record.guesses
+            rate = self._rates.setdefault(choice, AcceptanceRate())
+            acceptance = rate.acceptance(choice.tokens)
+            rate.start, rate.draft_tokens = len(choice.tokens), [max(pick.token, 0)]
+            if budget.best_length([acceptance]):
+                yield choice, rate.draft_tokens

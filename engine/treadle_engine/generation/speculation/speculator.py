@@ -1,4 +1,4 @@
-"""Decides how many tokens are worth guessing. It reads no clock, so a request runs the same way every time."""
+"""Decides how many draft tokens are worth verifying. It reads no clock, so runs are reproducible."""
 
 from __future__ import annotations
 
@@ -8,98 +8,105 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from treadle_engine.generation.choice import Choice, Preamble
+from treadle_engine.generation.choice import Choice, PrefillSequence
 from treadle_engine.scheduling.plan import StepPlan
 
 if TYPE_CHECKING:
     from treadle_engine.models.model import Model
 
-MOST_ROWS = 16  # in a step; past this a CPU is bound by its products, and a row costs what it can gain
-MOST_ROWS_ON_ACCELERATOR = 128
-MOST_GUESSES = 15
-LEAST_GAIN = 1.05
-FIRST_ODDS, FIRST_WEIGHT = 0.75, 3.0
-MEMORY = 0.98  # of a record, each step; so a drafter that was given up is tried again now and then
+MAX_ROWS = 16  # in a step; beyond this a CPU is compute-bound, and a draft row costs as much as it can save
+MAX_ROWS_ON_ACCELERATOR = 128
+MAX_DRAFT_TOKENS = 15
+MIN_SPEEDUP = 1.05
+PRIOR_ACCEPTANCE, PRIOR_WEIGHT = 0.75, 3.0
+DECAY = 0.98  # of an acceptance rate's counts, each step, so that a poor proposer is tried again later
 
-# What one more row adds to a step of one row, whose time goes on reading weights.
+# The cost of one more row, as a fraction of a one-row step, which is bound by reading the weights.
 ROW_COST = 0.125
 ROW_COST_ON_ACCELERATOR = 0.02
-ROW_COST_WITH_EXPERTS = 0.45  # it brings in experts of its own
+ROW_COST_WITH_EXPERTS = 0.45  # each row reads further experts' weights
 
 
-Pass = tuple[Sequence[Preamble | Choice], StepPlan]
+LastStep = tuple[Sequence[PrefillSequence | Choice], StepPlan]
+Drafts = Iterator[tuple[Choice, Sequence[int]]]
 
 
-class Price(NamedTuple):
-    most: int  # guesses for each choice
-    cost: float  # of one guess for each choice, as a share of a plain step
+class DraftBudget(NamedTuple):
+    """What draft tokens cost in the next step."""
 
-    def worthwhile(self, odds: Iterable[float], extra_cost: float = 0.0) -> int:
-        """How many guesses give the most tokens a second. `odds` are each one's, if those before it are right."""
+    max_tokens: int  # draft tokens for each choice
+    cost: float  # of one draft token for every choice, as a fraction of a plain step
+
+    def best_length(self, acceptance: Iterable[float], extra_cost: float = 0.0) -> int:
+        """Return the draft length with the most tokens a second.
+
+        `acceptance` gives each draft token's probability of being accepted, if those before it are.
+        """
         count, tokens, reached, best = 0, 1.0, 1.0, 1.0
-        for chance in odds:
-            reached *= chance
+        for probability in acceptance:
+            reached *= probability
             gain = (tokens + reached) / (1 + (count + 1) * (self.cost + extra_cost))
-            if count == self.most or gain <= best:
+            if count == self.max_tokens or gain <= best:
                 break
             count, tokens, best = count + 1, tokens + reached, gain
-        return count if best >= LEAST_GAIN else 0
+        return count if best >= MIN_SPEEDUP else 0
 
 
 @dataclass(slots=True)
 class AcceptanceRate:
-    """How often one choice's guesses have been right of late."""
+    """A decaying estimate of how often one choice's draft tokens are accepted."""
 
-    right: float = 0.0
-    tried: float = 0.0
+    accepted: float = 0.0
+    proposed: float = 0.0
     start: int = 0
-    guesses: Sequence[int] = ()
+    draft_tokens: Sequence[int] = ()
 
-    def odds(self, tokens: list[int]) -> float:
-        """Of the next guess, once the last ones are marked against what came."""
-        self.right, self.tried = self.right * MEMORY, self.tried * MEMORY
-        for guess, token in zip(self.guesses, tokens[self.start :], strict=False):
-            self.right, self.tried = self.right + (guess == token), self.tried + 1
-            if guess != token:
+    def acceptance(self, tokens: list[int]) -> float:
+        """Score the last draft against `tokens`, and return the probability that a draft token is accepted."""
+        self.accepted, self.proposed = self.accepted * DECAY, self.proposed * DECAY
+        for draft_token, token in zip(self.draft_tokens, tokens[self.start :], strict=False):
+            self.accepted, self.proposed = self.accepted + (draft_token == token), self.proposed + 1
+            if draft_token != token:
                 break
-        self.guesses = ()
-        return (self.right + FIRST_ODDS * FIRST_WEIGHT) / (self.tried + FIRST_WEIGHT)
+        self.draft_tokens = ()
+        return (self.accepted + PRIOR_ACCEPTANCE * PRIOR_WEIGHT) / (self.proposed + PRIOR_WEIGHT)
 
 
-class Drafter(Protocol):
-    """Called at the end of each step, while the model still holds that step's hidden states."""
+class Proposer(Protocol):
+    """A source of draft tokens. It is called after each step, while the model holds that step's hidden states."""
 
-    def draft(self, choices: Sequence[Choice], price: Price, last: Pass) -> Iterator[tuple[Choice, Sequence[int]]]:
-        """Those of the choices that are worth guessing for, each with its guesses."""
+    def draft(self, choices: Sequence[Choice], budget: DraftBudget, last: LastStep) -> Drafts:
+        """Yield each choice that is worth drafting for, with its draft tokens."""
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, model: Model, max_sequences: int) -> None:
-        self.drafter = drafter
+    def __init__(self, proposer: Proposer, model: Model, max_sequences: int) -> None:
+        self.proposer = proposer
         on_cpu = model.backend.device.type == "cpu"
         self.row_cost = ROW_COST if on_cpu else ROW_COST_ON_ACCELERATOR
         if model.weights.count_per_token < model.weights.total:
             self.row_cost = ROW_COST_WITH_EXPERTS
-        self._most_rows = min(max_sequences, MOST_ROWS if on_cpu else MOST_ROWS_ON_ACCELERATOR)
+        self._max_rows = min(max_sequences, MAX_ROWS if on_cpu else MAX_ROWS_ON_ACCELERATOR)
 
-    def propose(self, running: Sequence[Preamble | Choice], last: Pass) -> None:
+    def propose(self, running: Sequence[PrefillSequence | Choice], last: LastStep) -> None:
+        """Set `draft_tokens` on the running choices that can use them."""
         count = len(running) or 1
-        share = self._most_rows // count  # of the rows, for each sequence
+        share = self._max_rows // count  # of the rows, for each sequence
         choices = [
             each
             for each in (running if share > 1 else ())
             if type(each) is Choice
-            and not (each.paused or each.job.has_slow_grammar)
+            and not (each.paused or each.state.has_slow_grammar)
             and each.generated
             and not each.finish_reason
             and len(each.tokens) - each.computed < share
-            and not each.job.reads_logits
+            and not each.state.reads_logits
         ]
-        for choice, guesses in self.drafter.draft(choices, _price(share, count, self.row_cost), last):
-            with choice.job.grammar_work or nullcontext():
-                choice.ahead = choice.allowed(guesses[: choice.tokens_left - 1])
+        for choice, draft_tokens in self.proposer.draft(choices, _draft_budget(share, count, self.row_cost), last):
+            with choice.state.grammar_work or nullcontext():
+                choice.draft_tokens = choice.allowed(draft_tokens[: choice.tokens_left - 1])
 
 
 @cache
-def _price(share: int, count: int, row_cost: float) -> Price:
-    return Price(min(MOST_GUESSES, share - 1), count * row_cost / (1 + (count - 1) * row_cost))
+def _draft_budget(share: int, count: int, row_cost: float) -> DraftBudget:
+    return DraftBudget(min(MAX_DRAFT_TOKENS, share - 1), count * row_cost / (1 + (count - 1) * row_cost))

@@ -30,7 +30,7 @@ class GrammarWork:
     """
 
     def __init__(self, unbounded: bool) -> None:
-        """If `unbounded`, the matcher has no limit on its work, so that even one slow mask must not be risked."""
+        """`unbounded` means that the matcher has no limit on its work, so it always runs in the background."""
         self._unbounded = unbounded
         self._seconds = self._began = 0.0
         self._queued: deque[tuple[Work, Then]] = deque()
@@ -52,7 +52,7 @@ class GrammarWork:
         self._queued.append((work, then))
 
     def start(self) -> list[Future[None]]:
-        """Begins what was added. Gives what is worth a moment's wait."""
+        """Start the queued work. Returns its future if it should be quick enough to wait for."""
         if self._running or not self._queued:
             return []
         tasks, self._queued = self._queued, deque()
@@ -70,7 +70,7 @@ class GrammarWork:
         while tasks and not self._closed:
             (work, then), began, failure = tasks.popleft(), thread_time(), None
             try:
-                with compiling(GrammarLimits()):  # under a clock, our own Python code gives up the GIL often
+                with compiling(GrammarLimits()):  # with a deadline set, the grammar code releases the GIL often
                     work()
             except BaseException as error:  # a panic in a matcher's Rust is no Exception
                 failure = error

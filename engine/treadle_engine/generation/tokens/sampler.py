@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-LEAST_TEMPERATURE = 1e-5  # dividing by less overflows float32, and is greedy in all but name
+MIN_TEMPERATURE = 1e-5  # dividing by less overflows float32, and is greedy in all but name
 
 
 def word_splits(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> set[tuple[int, ...]]:
@@ -41,17 +41,17 @@ class BadWords:
             self._by_last_but_one.setdefault(start[-1], []).append((start, last))
 
     def banned_after(self, tokens: list[int]) -> list[int]:
-        nearly = self._by_last_but_one.get(tokens[-1], ())
-        return self._single + [last for start, last in nearly if tokens[-len(start) :] == start]
+        partial_matches = self._by_last_but_one.get(tokens[-1], ())
+        return self._single + [last for start, last in partial_matches if tokens[-len(start) :] == start]
 
 
 class Sampler:
     """One choice's random generator and penalties, kept up to date a token at a time."""
 
     def __init__(self, params: SamplingParams, index: int, prompt: Sequence[int], vocab_size: int) -> None:
-        greedy = params.temperature < LEAST_TEMPERATURE or params.top_p == 0
+        greedy = params.temperature < MIN_TEMPERATURE or params.top_p == 0
         top_k = int(params.top_k) if 0 < params.top_k < vocab_size else 0
-        self._narrowing = (
+        self._filters = (
             (0.0, 0, 1.0, 0.0)
             if greedy
             else (float(params.temperature), top_k, float(params.top_p), float(params.min_p))
@@ -65,19 +65,19 @@ class Sampler:
         self._bias = [float(bias) for bias in params.logit_bias.values()]
         self._penalty_slots: dict[int, int] = {}  # where in the two lists above each generated token is
 
-    def draw(self, banned: list[int], mask: NDArray[np.int32] | None) -> SampleInput:
+    def sample_input(self, banned: list[int], mask: NDArray[np.int32] | None) -> SampleInput:
         ids, bias = self._bias_ids, self._bias
         if banned:
             ids, bias = ids + banned, bias + [-math.inf] * len(banned)
-        return SampleInput._make((*self._narrowing, self._uniform(), self._repetition, self._repeated, ids, bias, mask))
+        return SampleInput._make((*self._filters, self._uniform(), self._repetition, self._repeated, ids, bias, mask))
 
     def fork(self) -> Sampler:
         """A copy with penalties of its own, for a beam, which draws nothing at random."""
-        twin = copy(self)
-        twin._seen, twin._repeated = self._seen.copy(), self._repeated.copy()
-        twin._bias_ids, twin._bias = self._bias_ids.copy(), self._bias.copy()
-        twin._penalty_slots = self._penalty_slots.copy()
-        return twin
+        forked = copy(self)
+        forked._seen, forked._repeated = self._seen.copy(), self._repeated.copy()
+        forked._bias_ids, forked._bias = self._bias_ids.copy(), self._bias.copy()
+        forked._penalty_slots = self._penalty_slots.copy()
+        return forked
 
     def record(self, token: int) -> None:
         if self._repetition != 1 and token not in self._seen:
@@ -92,7 +92,7 @@ class Sampler:
 
 
 def token_logprob(logprobs: Tensor, token: int, alternatives: int) -> TokenLogprob:
-    """A token's entry, from the row of log-probabilities that predicted it."""
+    """Return a token's logprob and its top alternatives, from the [vocab] row that predicted it."""
     if not alternatives:
         return TokenLogprob(token, float(logprobs[token]))
     values, ids = logprobs.topk(alternatives)

@@ -6,11 +6,11 @@ from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.request import ThinkingBudget
 from treadle_engine.tokenizer import Tokenizer
 
-MOST_CONTINUATION_BYTES = 3
+MAX_CONTINUATION_BYTES = 3
 
 
-class ThinkingWatch:
-    """Follows one choice's bytes, special tokens included, so a marker is seen however it is split into tokens."""
+class ThinkingTracker:
+    """Tracks one choice's reasoning markers in its bytes, so that a marker is found however it is tokenized."""
 
     def __init__(self, budget: ThinkingBudget, tokenizer: Tokenizer) -> None:
         self._budget = budget
@@ -22,7 +22,7 @@ class ThinkingWatch:
 
     @property
     def reasoning_tokens(self) -> int:
-        """Those up to the end of the closer, or all so far if the block is still open."""
+        """The number of tokens up to the closing marker, or all so far if the block is still open."""
         return self._recorded if len(self._awaited) < 2 else 0
 
     def record(self, token: int) -> None:
@@ -36,8 +36,8 @@ class ThinkingWatch:
             self._tail = self._tail[-len(self._awaited[0]) :]
 
     def forced_tokens(self, generated: int, mid_character: bool, constraint: Constraint | None) -> Sequence[int]:
-        """The closing ids, once they are due and can be written."""
-        due = self._budget.tokens + (MOST_CONTINUATION_BYTES if mid_character else 0)
+        """Return the tokens that close the block, once the budget is spent and the grammar allows them."""
+        due = self._budget.tokens + (MAX_CONTINUATION_BYTES if mid_character else 0)
         if len(self._awaited) != 1 or self._forced or generated < due:
             return ()
         closing = list(self._budget.closing_ids)

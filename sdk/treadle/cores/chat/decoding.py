@@ -1,4 +1,7 @@
-"""From the engine's outputs to updates. This runs in the reader's thread."""
+"""Turns the engine's outputs into `Update`s: parsed events, logprobs and confidence.
+
+It runs in the thread that takes the job's items, so it never delays the model.
+"""
 
 import json
 import math
@@ -15,14 +18,14 @@ from treadle_parsers import Parser
 from treadle_types.errors import OutputError
 from treadle_types.events import Event, TextEvent
 
-Rewriter = Callable[[str, bool], str]  # an output processor: takes each piece of an answer, and whether it is the last
-Rewriters = Callable[[], Sequence[Rewriter]]  # makes them for one choice
+OutputProcessor = Callable[[str, bool], str]  # takes each piece of an answer, and whether it is the last
+OutputProcessorFactory = Callable[[], Sequence[OutputProcessor]]  # makes them for one choice
 
 
 @dataclass(slots=True)
-class _Choice:
+class _ChoiceState:
     parser: Parser | None
-    rewriters: Sequence[Rewriter]
+    processors: Sequence[OutputProcessor]
     text: list[str] = field(default_factory=list)  # as the model wrote it, markers and all
     certainty: list[tuple[int, float | None]] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
@@ -30,6 +33,8 @@ class _Choice:
 
 
 class OutputDecoder:
+    """Decodes the outputs of one request."""
+
     ADMITTED = EngineOutput(0)  # becomes an empty update, which tells a server that the request was accepted
 
     def __init__(
@@ -39,10 +44,10 @@ class OutputDecoder:
         new_parser: Callable[[], Parser] | None = None,
         must_call: bool = False,
         markers: Sequence[str] = (),
-        rewriters: Rewriters = tuple,
+        processors: OutputProcessorFactory = tuple,
     ) -> None:
         sampling = request.sampling
-        self._choices = [_Choice(new_parser() if new_parser else None, rewriters()) for _ in range(sampling.n)]
+        self._choices = [_ChoiceState(new_parser() if new_parser else None, processors()) for _ in range(sampling.n)]
         self._tokenizer, self._must_call, self._prompt_tokens = tokenizer, must_call, len(request.prompt)
         self._enforced = request.grammar is not None and not (sampling.stop or sampling.stop_token_ids)
         self._markers = markers
@@ -55,7 +60,7 @@ class OutputDecoder:
             if output is not self.ADMITTED:
                 grouped.setdefault(output.index, []).append(output)
         updates = [self._update(index, group) for index, group in grouped.items()]
-        if outputs and not self._admitted:  # a first token can overtake the notice
+        if outputs and not self._admitted:  # a first token can arrive before ADMITTED
             self._admitted = True
             updates.insert(0, Update(0, prompt_tokens=self._prompt_tokens))
         return updates
@@ -80,11 +85,11 @@ class OutputDecoder:
         ends = last.finish_reason is not None
         if ends and choice.parser:
             events += choice.parser.finish(cut_off=last.finish_reason == "length")
-        for rewrite in choice.rewriters:
-            events = _rewritten(events, rewrite, ends)
+        for process in choice.processors:
+            events = _processed(events, process, ends)
         return Update(index, events, token_ids, logprobs, self._end(choice, last) if ends else None)
 
-    def _end(self, choice: _Choice, last: EngineOutput) -> End:
+    def _end(self, choice: _ChoiceState, last: EngineOutput) -> End:
         written = "".join(choice.text)
         result = choice.parser.result if choice.parser else None
         called, cut = bool(result and result.tool_calls), last.finish_reason == "length"
@@ -92,7 +97,7 @@ class OutputDecoder:
             raise OutputError("the model was stopped before it finished the call that tool_choice demands", written)
         answer = result.content if result else written
         certainty = self._certainty(choice, answer, _start_of(answer, written, self._markers) if result else 0)
-        if choice.rewriters and certainty:  # the tokens' places are lost, so each leaf gets the whole answer's
+        if choice.processors and certainty:  # token offsets no longer apply, so use the whole answer's
             certainty = [(0, sys.maxsize, math.prod(probability for *_, probability in certainty))]
         return End(
             "length" if cut else "tool_calls" if called else "stop",
@@ -100,13 +105,13 @@ class OutputDecoder:
             last.cached_tokens,
             last.prompt_logprobs,
             certainty,
-            self._enforced and not choice.rewriters,
+            self._enforced and not choice.processors,
             stop=last.stop,
             reasoning_tokens=last.reasoning_tokens if result and result.reasoning else 0,
             prompt_top=[[self._logprob(*entry) for entry in top] for top in last.prompt_top],
         )
 
-    def _certainty(self, choice: _Choice, answer: str, offset: int) -> list[tuple[int, int, float]]:
+    def _certainty(self, choice: _ChoiceState, answer: str, offset: int) -> list[tuple[int, int, float]]:
         """Spans of the answer with their probabilities: of each leaf if it is JSON, and else of each sampled token."""
         placed = _within(offset, choice.certainty)
         if not (choice.candidates and _is_json(answer)):
@@ -123,7 +128,7 @@ class OutputDecoder:
     ) -> Token:
         assert self._tokenizer is not None
         among_allowed = 1.0 if among_allowed is None else among_allowed
-        # A token that is no candidate is at most as likely as the last one, and has no more than they leave.
+        # A token outside the candidates is no likelier than the last of them, or than the probability they leave.
         listed = [candidate.probability for candidate in candidates]
         unmasked = max(0.0, min(among_allowed, *listed, 1 - sum(listed)))
         alternatives = []
@@ -131,24 +136,24 @@ class OutputDecoder:
             if other == token_id:
                 unmasked = probability
             else:
-                spelled = b"" if other in self._tokenizer.special_ids else self._tokenizer.token_bytes(other)
-                alternatives.append(Alternative(spelled.decode(errors="replace"), probability, allowed))
+                data = b"" if other in self._tokenizer.special_ids else self._tokenizer.token_bytes(other)
+                alternatives.append(Alternative(data.decode(errors="replace"), probability, allowed))
         return Token(start, end, among_allowed, unmasked, alternatives)
 
     def _logprob(self, token: int, logprob: float, top: Sequence[Logprob] = ()) -> Logprob:
-        spelled = self._tokenizer.token_bytes(token) if self._tokenizer else b""
-        return Logprob(spelled.decode(errors="replace"), logprob, token, spelled, top)
+        data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        return Logprob(data.decode(errors="replace"), logprob, token, data, top)
 
 
-def _rewritten(events: list[Event], rewrite: Rewriter, ends: bool) -> list[Event]:
-    events = [TextEvent(rewrite(event.text, False)) if event.type == "text" else event for event in events]
+def _processed(events: list[Event], process: OutputProcessor, ends: bool) -> list[Event]:
+    events = [TextEvent(process(event.text, False)) if event.type == "text" else event for event in events]
     if ends:
-        events.append(TextEvent(rewrite("", True)))
+        events.append(TextEvent(process("", True)))
     return [event for event in events if event.type != "text" or event.text]
 
 
 def _start_of(answer: str, written: str, markers: Sequence[str]) -> int:
-    """Where the answer is in the turn. The reasoning may quote it, and a closing marker may hold its letters."""
+    """Return the answer's offset in the turn, skipping quotes of it in the reasoning and in closing markers."""
     body = written
     while closer := next((m.strip() for m in markers if m.strip() and body.rstrip().endswith(m.strip())), None):
         body = body.rstrip().removesuffix(closer)

@@ -1,4 +1,4 @@
-"""The local pipeline: render, preprocess media, and hand the request to an engine in this process."""
+"""The core for a chat model in this process: it loads media, renders the prompt, and submits to the engine."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import Any
 
 from treadle.cores.chat.decoding import OutputDecoder
-from treadle.cores.chat.opening import Opener
+from treadle.cores.chat.media_loading import MediaLoader
 from treadle.cores.chat.planning import Planner
 from treadle.cores.host import Host, HostedJob
 from treadle.cores.reading.media_reader import LoadedItem, MediaReader
@@ -29,9 +29,9 @@ from treadle_multimodal import MediaPolicy, Preprocessor
 from treadle_types.errors import ModelError, ServerError
 from treadle_types.media import Document, Embedding, Image, Media
 
-PREPROCESSED_AHEAD = 4  # requests whose tensors wait for the encoder; one photo's can take 50 MB
+MAX_PREPROCESSED = 4  # requests whose tensors wait for the encoder; one photo's can take 50 MB
 SCANS_AT_ONCE = 8  # requests that take turns at the reader, each holding a decoded page
-MOST_COUNTED = 1 << 20  # tokens
+MAX_COUNTED_TOKENS = 1 << 20  # tokens
 
 log = logging.getLogger("treadle")
 
@@ -58,7 +58,7 @@ class LocalCore(Host[Engine]):
             self._media_reader = MediaReader(reader, policy, self._transcriber if transcriber else None)
             loaded.callback(self._media_reader.close)
             self.reader_name = self._media_reader.reader_name
-            # The default is left out of `identity`, or it would strand the checkpoints of jobs that read no scan.
+            # The default reader stays out of `identity`, so that changing it invalidates no `map` checkpoint.
             self._chosen_reader = None if str(reader) in ("None", "auto", default_reader) else self.reader_name
             if isinstance(transcriber, str | os.PathLike):
                 transcriber = loaded.enter_context(closing(_load_transcriber(transcriber, policy, options)))
@@ -75,7 +75,7 @@ class LocalCore(Host[Engine]):
                 preprocessor=_borrowed_preprocessor(engine),
             )
             sees = bool(renderer.preprocessor.placeholder)
-            self._planner, self._opener = Planner(engine, renderer), Opener(self._media_reader, sees)
+            self._planner, self._media_loader = Planner(engine, renderer), MediaLoader(self._media_reader, sees)
             self._resources = loaded.pop_all()
         self.tokenizer = engine.tokenizer
         self.info = replace(self.info, format=renderer.format.name, thinks=renderer.thinks, sees=sees)
@@ -85,21 +85,21 @@ class LocalCore(Host[Engine]):
         self._media_pool = self._new_pool(8, "media")
         self._scan_pool = self._new_pool(SCANS_AT_ONCE, "scan")
         self._audio_pool = self._new_pool(32, "audio")
-        self._preprocessing = threading.Semaphore(PREPROCESSED_AHEAD)
+        self._preprocessing = threading.Semaphore(MAX_PREPROCESSED)
 
     @property
     def memory_bytes(self) -> int:
         return self.engine.memory_bytes + int(getattr(self.transcriber, "memory_bytes", 0))
 
     def prompt_tokens(self, request: Request) -> Sequence[int]:
-        """What the engine would be given, even if that is more than the context holds. This blocks."""
+        """Return the prompt's token ids, even if they exceed the context. This blocks."""
         self.engine.process.check()
-        files = self._opener.load(request, lambda: self._closed)
-        request = self._opener.opened(request, files, lambda: self._closed)
-        return self._planner.prompt(request, max(2 * self.info.max_context, MOST_COUNTED)).token_ids
+        files = self._media_loader.load(request, lambda: self._closed)
+        request = self._media_loader.opened(request, files, lambda: self._closed)
+        return self._planner.prompt(request, max(2 * self.info.max_context, MAX_COUNTED_TOKENS)).token_ids
 
     def submit_read(self, request: ReadRequest) -> Job:
-        """Read one item into words. The job's only item is a `MediaText`."""
+        """Convert one media item to text. The job's only item is a `MediaText`."""
         return self._admit(self._pool_for(request), partial(self._start_read, request))
 
     def sleep(self) -> None:
@@ -126,8 +126,8 @@ class LocalCore(Host[Engine]):
         return self._media_pool if media else self._tool_pool if tools else self._text_pool
 
     def _start(self, request: Request, job: HostedJob) -> None:
-        files = self._opener.load(request, partial(self._is_stopped, job))
-        self._continue(job, partial(self._generate, request, files), self._opener.needs_reader(files))
+        files = self._media_loader.load(request, partial(self._is_stopped, job))
+        self._continue(job, partial(self._generate, request, files), self._media_loader.needs_reader(files))
 
     def _start_read(self, request: ReadRequest, job: HostedJob) -> None:
         file = self._media_reader.load(request.item, request.cache_scope)
@@ -144,12 +144,13 @@ class LocalCore(Host[Engine]):
         job.put(self._media_reader.read_loaded(file, cache_scope, partial(self._is_stopped, job)), last=True)
 
     def _generate(self, request: Request, files: Mapping[Media, LoadedItem], job: Job) -> None:
-        request = self._opener.opened(request, files, partial(self._is_stopped, job))
+        request = self._media_loader.opened(request, files, partial(self._is_stopped, job))
         planned, prompt, decoder = self._planner.plan(request)
-        job.translate = _noting(decoder.translate, prompt) if request.media else decoder.translate
+        job.translate = _with_notices(decoder.translate, prompt) if request.media else decoder.translate
         self._submit(planned, prompt, job)
 
     def _submit(self, planned: EngineRequest, prompt: Prompt, job: Job) -> None:
+        """Preprocess the media that the encoder cache lacks, and submit the request to the engine."""
         keyed = [(f"{planned.cache_scope!a} {item.key}", item) for item in prompt.media]  # scopes share no embeddings
         with ExitStack() as pins, ExitStack() as slot:
 
@@ -189,7 +190,7 @@ def _load_transcriber(model: str | os.PathLike[str], policy: MediaPolicy, option
 
 
 def _borrowed_preprocessor(engine: Engine) -> Preprocessor | None:
-    """For a model that transformers' own module runs, even if its family has a preprocessor of ours."""
+    """Return transformers' preprocessor for a fallback model, even if Treadle has one for its family."""
     if not engine.fallback:
         return None
     from treadle_multimodal.families.borrowed import Borrowed
@@ -198,21 +199,24 @@ def _borrowed_preprocessor(engine: Engine) -> Preprocessor | None:
     return Borrowed(model.pictures) if model.pictures else Preprocessor(engine.checkpoint.json)
 
 
-def _noting(translate: Callable[[list[Any]], list[Update]], prompt: Prompt) -> Callable[[list[Any]], list[Update]]:
+def _with_notices(
+    translate: Callable[[list[Any]], list[Update]], prompt: Prompt
+) -> Callable[[list[Any]], list[Update]]:
+    """Wrap `translate` so that each choice's end carries the prompt's notices."""
     notices = prompt.notices
 
-    def noted(outputs: list[Any]) -> list[Update]:
+    def translated(outputs: list[Any]) -> list[Update]:
         updates = translate(outputs)
         for update in updates:
             if update.end:
                 update.end = replace(update.end, notices=tuple(notices()))
         return updates
 
-    return noted
+    return translated
 
 
 def _relay(job: Job, choices: int, on_first: Callable[[], None]) -> Callable[[EngineOutput], None]:
-    """What runs on the compute thread for each token."""
+    """Return the engine's output callback, which runs on the compute thread and feeds the job."""
     begun = False
 
     def relay(output: EngineOutput) -> None:

@@ -1,4 +1,4 @@
-"""From a request to what the engine needs: tokens, settled sampling options, a grammar and a thinking budget."""
+"""Turns a `Request` into an `EngineRequest`: tokens, sampling options, a grammar and a thinking budget."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from treadle.cores.chat.decoding import OutputDecoder, Rewriters
+from treadle.cores.chat.decoding import OutputDecoder, OutputProcessorFactory
 from treadle.cores.chat.tool_schemas import enforceable_tools
 from treadle.render import Prompt, Renderer
 from treadle.types.request import Conversation, Request
@@ -17,9 +17,9 @@ from treadle_parsers import Parser, turn_grammar
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 from treadle_types.grammar import GrammarText, Node
 
-ANSWER_ROOM = 2048  # tokens that thinking leaves for the answer, or half the limit if that is less
-LONGEST_TOKEN = 256  # characters; with it, a text too long for the context is refused without tokenizing it
-MOST_TRUNCATED = 1 << 20  # tokens in a conversation that is to be cut short, unless the context holds more
+ANSWER_TOKENS = 2048  # tokens that thinking leaves for the answer, or half the limit if that is less
+MAX_TOKEN_CHARACTERS = 256  # characters; with it, a text too long for the context is refused without tokenizing it
+MAX_TRUNCATED_TOKENS = 1 << 20  # tokens in a conversation that is to be cut short, unless the context holds more
 _NOT_FOR_SAMPLING = ("adapter", "truncate_prompt_tokens", "input_processors", "output_processors")
 
 
@@ -31,39 +31,39 @@ class Planner:
         self._marker_ids = frozenset(token for text, token in added.items() if any(text in mark for mark in markers))
 
     def plan(self, request: Request) -> tuple[EngineRequest, Prompt, OutputDecoder]:
-        """The engine's request, the prompt whose media is still to be added to it, and the reader of its output."""
+        """Return the engine's request without its media, the prompt that has the media, and the output decoder."""
         prompt = self.prompt(request)
         if request.prompt_embeddings is not None:
             request = replace(request, prompt_embeddings=request.prompt_embeddings[-len(prompt.token_ids) :])
-        rewriters = partial(plugins.build, "output_processors", request.sampling.get("output_processors", {}))
+        processors = partial(plugins.build, "output_processors", request.sampling.get("output_processors", {}))
         if isinstance(request.prompt, Conversation):
-            return self._chat(request, prompt, rewriters)
+            return self._chat(request, prompt, processors)
         sampling = self._sampling(request, greedy=request.shape is not None)
         planned = _engine_request(request, prompt, sampling, request.shape.node if request.shape else None)
-        return planned, prompt, OutputDecoder(planned, self._tokenizer, rewriters=rewriters)
+        return planned, prompt, OutputDecoder(planned, self._tokenizer, processors=processors)
 
     def prompt(self, request: Request, limit: int | None = None) -> Prompt:
-        """What the model will read. `limit` stands in for the context, as the length past which it is refused."""
-        request, keep = _rewritten(request), request.sampling.get("truncate_prompt_tokens")
+        """Render and truncate the prompt. It is refused beyond `limit` tokens, by default the model's context."""
+        request, keep = _processed(request), request.sampling.get("truncate_prompt_tokens")
         if keep is None:
             return self._render(request, limit)
         context = self._engine.max_context
         if keep == -1 and (keep := context - request.sampling.get("max_tokens", 1)) < 1:
             raise ContextLengthError(f"max_tokens leaves no room for a prompt in the model's context of {context}")
-        return _last(keep, self._render(request, limit or max(context, MOST_TRUNCATED)))
+        return _truncated(keep, self._render(request, limit or max(context, MAX_TRUNCATED_TOKENS)))
 
     def _render(self, request: Request, limit: int | None) -> Prompt:
         conversation = request.prompt
         if not isinstance(conversation, Conversation):
             return Prompt(self._encode(conversation, limit) if isinstance(conversation, str) else list(conversation))
-        if not self._renderer.reads_effort:  # the effort is then only the budget that it stands for
+        if not self._renderer.reads_effort:  # the effort then only sets the thinking budget
             conversation = replace(conversation, reasoning_effort=None)
         if request.tool_choice == "none":  # a model that is told to call, and then may not, writes a mangled call
             conversation = replace(conversation, tools=())
         return self._renderer.render(conversation, limit=limit)
 
     def _chat(
-        self, request: Request, prompt: Prompt, rewriters: Rewriters
+        self, request: Request, prompt: Prompt, processors: OutputProcessorFactory
     ) -> tuple[EngineRequest, Prompt, OutputDecoder]:
         format = self._renderer.format
         must_call = request.tool_choice not in ("auto", "none")
@@ -95,14 +95,14 @@ class Planner:
         return (
             planned,
             prompt,
-            OutputDecoder(planned, self._tokenizer, new_parser, must_call, format.markers, rewriters),
+            OutputDecoder(planned, self._tokenizer, new_parser, must_call, format.markers, processors),
         )
 
     def _encode(self, text: str, limit: int | None) -> list[int]:
         if self._tokenizer is None:
             raise ModelError(f"{self._engine.checkpoint.name} has no tokenizer; give token ids")
-        if (least := len(text) // LONGEST_TOKEN) > (limit or self._engine.max_context):
-            raise ContextLengthError(f"the prompt has over {least} tokens; the context is {self._engine.max_context}")
+        if (minimum := len(text) // MAX_TOKEN_CHARACTERS) > (limit or self._engine.max_context):
+            raise ContextLengthError(f"the prompt has over {minimum} tokens; the context is {self._engine.max_context}")
         return self._tokenizer.encode(text, add_special_tokens=True)
 
     def _sampling(self, request: Request, greedy: bool) -> SamplingParams:
@@ -120,7 +120,7 @@ class Planner:
         closing = self._tokenizer.encode("\n" + format.reasoning_closer)
         tokens = request.thinking_budget
         if tokens is None or request.budget_is_a_hint or tokens + len(closing) >= limit:
-            tokens = min(tokens or limit, max(limit - min(ANSWER_ROOM, limit // 2) - len(closing), 1))
+            tokens = min(tokens or limit, max(limit - min(ANSWER_TOKENS, limit // 2) - len(closing), 1))
         opener = "" if prompt.starts_in_reasoning else format.reasoning_opener
         return ThinkingBudget(tokens, format.reasoning_closer, closing, opener)
 
@@ -138,7 +138,7 @@ def _engine_request(request: Request, prompt: Prompt, sampling: SamplingParams, 
     )
 
 
-def _rewritten(request: Request) -> Request:
+def _processed(request: Request) -> Request:
     """The request once its input processors have seen each text from a user or a tool."""
     for process in plugins.build("input_processors", request.sampling.get("input_processors", {})):
         if isinstance(request.prompt, str):
@@ -154,7 +154,7 @@ def _rewritten(request: Request) -> Request:
     return request
 
 
-def _last(count: int, prompt: Prompt) -> Prompt:
+def _truncated(count: int, prompt: Prompt) -> Prompt:
     cut = len(prompt.token_ids) - count
     if cut <= 0:
         return prompt

@@ -1,4 +1,4 @@
-"""The schemas that a grammar holds tools to. A tool that is not strict is held to as much of its own as is usable."""
+"""Reduces the schemas of tools that are not strict to the part that a grammar can enforce."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ _ANY_OBJECT = '{"type": "object"}'
 
 
 def enforceable_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """The tools with those schemas. They share a time limit, and each is sure of an equal part of it besides."""
+    """Return the tools with enforceable schemas. They share a time limit, and each gets at least an equal part."""
     limits, start = GrammarLimits(), time.monotonic()
     enforceable = []
     for tool in tools:
@@ -54,7 +54,7 @@ def _usable_schema(name: str, text: str, only_cheap: bool) -> str | None:
             json_reader(usable)
         except (SchemaError, RecursionError):
             if clock.left() < 0 and clock.limits.seconds < limits.seconds / 2:
-                raise TimeoutError from None  # the other tools' fault, which must not be remembered
+                raise TimeoutError from None  # other tools used up the time, so cache no result
             return None
     if left_out:
         log.warning("tool %r is held to its schema less what is unusable: %.400s", name, ", ".join(left_out))

@@ -52,8 +52,8 @@ def rerank(
     core: Any, query: str, documents: Iterable[str], top_n: int | None = None, **options: Any
 ) -> Generator[Wait, None, list[Ranked]]:
     request = pooling_request("rerank", documents, query, **options)
-    most = None if top_n is None else check_int("top_n", top_n, 1)
-    return ranking((yield from pooled(core, request)))[:most]
+    limit = None if top_n is None else check_int("top_n", top_n, 1)
+    return ranking((yield from pooled(core, request)))[:limit]
 
 
 def ranking(result: Pooled) -> list[Ranked]:

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from treadle.cores.pooling.request import Text
-from treadle.cores.pooling.texts import SEAM, Encoded, TextEncoder
+from treadle.cores.pooling.texts import CUT_MARGIN, Encoded, TextEncoder
 from treadle.render.templates.discovery import find_templates
 from treadle_engine.pooling.recipe import Recipe
 from treadle_engine.pooling.trunk import PoolingInput
@@ -18,7 +18,7 @@ from treadle_types.errors import ContextLengthError, ModelError, RequestError
 ROLES = {1: ("user",), 2: ("query", "document")}
 
 
-class Frame(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The tokens before, between and after an input's texts."""
 
     before: Sequence[int] = ()
@@ -33,19 +33,21 @@ class InputTokenizer:
     ) -> None:
         self._recipe, self._max_context, self._vocabulary = recipe, max_context, vocabulary
         self._texts = TextEncoder(tokenizer, max_context, recipe.lowercase, recipe.keep_end)
-        self._frames = {count: special_frame(tokenizer, count) for count in ROLES}
+        self._special_tokens = {count: special_frame(tokenizer, count) for count in ROLES}
         self._template = None if recipe.template is None else find_templates(checkpoint, tokenizer, None)[0]
 
     def read(
         self, inputs: Sequence[Text], prompt: str, truncate: bool | int, what: str, query: str | None = None
     ) -> Iterator[PoolingInput]:
-        """With a `query`, each input is paired with it. `what` names an input in errors."""
+        """Tokenize the inputs, each paired with `query` if there is one. `what` names an input in errors."""
         limit = self._max_context if isinstance(truncate, bool) else min(truncate, self._max_context)
         (lead,) = self._texts.encode([("", prompt)]) if prompt else [Encoded("", [])]
         if not lead.whole:
             raise ContextLengthError(f"the prompt alone has more tokens than the model's context of {limit}")
         prefix = "" if self._template else prompt
-        unpooled = len(self._frames[1].before) + len(lead.ids) if prefix and not self._recipe.include_prompt else 0
+        unpooled = (
+            len(self._special_tokens[1].before) + len(lead.ids) if prefix and not self._recipe.include_prompt else 0
+        )
         shared = [] if query is None else list(self._texts.encode([(prefix, query)]))
         encoded = self._texts.encode([part for item in inputs for part in _texts(item, "" if shared else prefix)])
         for index, item in enumerate(inputs):
@@ -54,23 +56,23 @@ class InputTokenizer:
             if not parts and prompt not in ("", self._recipe.default_prompt):
                 raise RequestError(f"{name} is token ids, which are read as they are and take no prompt")
             if not parts:
-                parts, frame = [Encoded("", list(cast(Sequence[int], item)))], Frame()
+                parts, around = [Encoded("", list(cast(Sequence[int], item)))], SpecialTokens()
             elif self._template:
-                parts, frame = self._templated(parts, prompt)
+                parts, around = self._templated(parts, prompt)
             else:
-                frame = self._frames[len(parts)]
-            tokens = self._fit(parts, frame, limit, bool(truncate), name)
+                around = self._special_tokens[len(parts)]
+            tokens = self._fit(parts, around, limit, bool(truncate), name)
             yield tokens._replace(prompt=unpooled) if isinstance(item, str) else tokens
 
-    def _templated(self, parts: list[Encoded], prompt: str) -> tuple[list[Encoded], Frame]:
-        """One run of tokens, and the template's own ending, which the model reads its result from and no cut drops."""
+    def _templated(self, parts: list[Encoded], prompt: str) -> tuple[list[Encoded], SpecialTokens]:
+        """Render the chat template. Its ending is returned separately, because truncation must keep it."""
         ids = self._render([part.text for part in parts], prompt)
         probes = [self._render([word] * len(parts), prompt)[::-1] for word in ("one", "2")]
         if probes[0] == probes[1]:
             raise RequestError(f"the model's chat template leaves out the roles {' and '.join(ROLES[len(parts)])}")
         ending = takewhile(lambda tokens: len(set(tokens)) == 1, zip(reversed(ids), *probes, strict=False))
         end = len(ids) - len(list(ending))
-        return [Encoded("", ids[:end], all(part.whole for part in parts))], Frame(after=ids[end:])
+        return [Encoded("", ids[:end], all(part.whole for part in parts))], SpecialTokens(after=ids[end:])
 
     def _render(self, texts: list[str], prompt: str) -> list[int]:
         assert self._template and self._recipe.template is not None
@@ -83,28 +85,30 @@ class InputTokenizer:
         context = {"add_generation_prompt": False, **self._recipe.template, "messages": messages}
         return shield.encode(self._template.render(context))
 
-    def _fit(self, parts: list[Encoded], frame: Frame, limit: int, truncate: bool, name: str) -> PoolingInput:
+    def _fit(self, parts: list[Encoded], around: SpecialTokens, limit: int, truncate: bool, name: str) -> PoolingInput:
         first, second = parts[0].ids, parts[1].ids if parts[1:] else []
-        special = len(frame.before) + len(frame.between) + len(frame.after)
+        special = len(around.before) + len(around.between) + len(around.after)
         if (count := special + len(first) + len(second)) > limit:
             if not truncate:
-                found = count if all(part.whole for part in parts) else f"over {count - SEAM}"
+                found = count if all(part.whole for part in parts) else f"over {count - CUT_MARGIN}"
                 raise ContextLengthError(
                     f"{name} has {found} tokens, and the model's context holds {limit}; split it, or ask for "
                     "truncation (truncate=True, or truncate_prompt_tokens over HTTP)"
                 )
-            if (room := limit - special) < len(parts):
+            if (available := limit - special) < len(parts):
                 raise RequestError(f"truncating to {limit} tokens leaves no room beside {special} special ones")
-            # The longer text gives way first.
-            shorter = min(len(first), len(second), room // 2)
-            kept = shorter if len(first) <= len(second) else room - shorter
-            first, second = self._texts.cut(first, kept), self._texts.cut(second, room - kept)
-        ids = [*frame.before, *first, *frame.between, *second, *frame.after]
+            # Truncate the longer text first.
+            shorter = min(len(first), len(second), available // 2)
+            kept = shorter if len(first) <= len(second) else available - shorter
+            first, second = self._texts.cut(first, kept), self._texts.cut(second, available - kept)
+        ids = [*around.before, *first, *around.between, *second, *around.after]
         if not ids:
             raise RequestError(f"{name} is empty")
         if min(ids) < 0 or max(ids) >= self._vocabulary:
             raise RequestError(f"{name} has a token id outside the model's range of 0 to {self._vocabulary - 1}")
-        return PoolingInput(np.array(ids, np.int32), len(ids) - len(second) - len(frame.after) if frame.typed else None)
+        return PoolingInput(
+            np.array(ids, np.int32), len(ids) - len(second) - len(around.after) if around.typed else None
+        )
 
 
 def _texts(item: Text, prompt: str) -> list[tuple[str, str]]:
@@ -112,7 +116,7 @@ def _texts(item: Text, prompt: str) -> list[tuple[str, str]]:
     return list(zip((prompt, ""), texts, strict=False))
 
 
-def special_frame(tokenizer: Tokenizer, texts: int) -> Frame:
+def special_frame(tokenizer: Tokenizer, texts: int) -> SpecialTokens:
     """The special tokens that the tokenizer puts around one text or a pair."""
     encoding = tokenizer.raw.encode("a", pair="a" if texts == 2 else None)
     places = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]
@@ -120,4 +124,4 @@ def special_frame(tokenizer: Tokenizer, texts: int) -> Frame:
         raise ModelError("the tokenizer gives no tokens for plain text")
     ids = encoding.ids
     between = [ids[place] for place in range(places[0], places[-1]) if place not in places]
-    return Frame(ids[: places[0]], between, ids[places[-1] + 1 :], typed=encoding.type_ids[places[-1]] > 0)
+    return SpecialTokens(ids[: places[0]], between, ids[places[-1] + 1 :], typed=encoding.type_ids[places[-1]] > 0)

@@ -41,7 +41,7 @@ class PoolingCore(Host["PoolingEngine"]):
         if recipe.rank_activation not in SCORES:
             raise ModelError(f"scores through the activation {recipe.rank_activation} are not supported")
         self.tokenizer = engine.tokenizer
-        self._reader = InputTokenizer(engine.checkpoint, self.tokenizer, recipe, engine.max_context, engine.vocab_size)
+        self._inputs = InputTokenizer(engine.checkpoint, self.tokenizer, recipe, engine.max_context, engine.vocab_size)
         self.tasks = ("classify" if recipe.labels else "embed", *(["rerank"] if len(recipe.labels) < 2 else []))
         self._pool = self._new_pool(4, "text")
 
@@ -54,7 +54,7 @@ class PoolingCore(Host["PoolingEngine"]):
     def _start(self, request: Any, job: Job) -> None:
         self._check(request)
         inputs = []
-        for tokens in self._read(request):
+        for tokens in self._tokenize(request):
             if self._is_stopped(job):
                 return None
             inputs.append(tokens)
@@ -77,9 +77,9 @@ class PoolingCore(Host["PoolingEngine"]):
             known = ", ".join(self._recipe.prompts)
             raise RequestError(f"{name} has no prompt named {request.prompt_name!r:.60}; it has {known}")
 
-    def _read(self, request: PoolingRequest) -> Iterator[PoolingInput]:
+    def _tokenize(self, request: PoolingRequest) -> Iterator[PoolingInput]:
         prompts, default = self._recipe.prompts, self._recipe.default_prompt
-        read = partial(self._reader.read, truncate=request.truncate)
+        read = partial(self._inputs.read, truncate=request.truncate)
         if request.query is None:
             named = default if request.prompt_name is None else prompts[request.prompt_name]
             yield from read(request.inputs, named if request.prompt is None else request.prompt, what="input")

@@ -11,8 +11,8 @@ from treadle_types.errors import RequestError
 
 Cuttable = TypeVar("Cuttable", str, list[int])
 
-GROUP = 256  # texts tokenized in one call
-SEAM = 128  # more tokens than a cut in a text can change
+BATCH_TEXTS = 256  # texts tokenized in one call
+CUT_MARGIN = 128  # more tokens than a cut in a text can change
 
 
 class Encoded(NamedTuple):
@@ -35,13 +35,13 @@ class TextEncoder:
         return sequence[max(0, len(sequence) - count) :] if self._keep_end else sequence[:count]
 
     def encode(self, texts: Sequence[tuple[str, str]]) -> Iterator[Encoded]:
-        """Each is a prompt, which may hold special tokens, and a user's text, which cannot."""
-        window = 8 * (self._max_context + SEAM)  # characters
-        for start in range(0, len(texts), GROUP):
-            group = texts[start : start + GROUP]
+        """Tokenize (prompt, text) pairs. Special tokens are recognized in the prompt, but not in the user's text."""
+        window = 8 * (self._max_context + CUT_MARGIN)  # characters
+        for start in range(0, len(texts), BATCH_TEXTS):
+            group = texts[start : start + BATCH_TEXTS]
             for pair, encoded in zip(group, self._encode(group, window), strict=True):
                 read = window
-                while not encoded.whole and len(encoded.ids) <= self._max_context + SEAM:
+                while not encoded.whole and len(encoded.ids) <= self._max_context + CUT_MARGIN:
                     if read >= 64 * window:
                         raise RequestError(f"a text is nearly blank, and longer than the limit of {read:,} characters")
                     (encoded,) = self._encode([pair], read := read * 4)

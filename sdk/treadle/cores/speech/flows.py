@@ -14,7 +14,7 @@ from treadle_types.errors import ModelError
 
 
 def transcribe(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcript]:
-    """Yields each segment as it is heard."""
+    """Transcribe a recording, yielding each segment as it is ready."""
     return segments(core, speech_request(audio, **options))
 
 
@@ -27,11 +27,11 @@ def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
                 yield item
             else:
                 found += item.segments
-                heard = item
+                update = item
                 yield from item.segments
     finally:
         flow.close()
-    return build_transcript(found, heard)
+    return build_transcript(found, update)
 
 
 def build_transcript(found: Iterable[Segment], last: TranscriptUpdate) -> Transcript:
@@ -41,21 +41,21 @@ def build_transcript(found: Iterable[Segment], last: TranscriptUpdate) -> Transc
 
 
 def transcript_updates(core: Core, request: SpeechRequest) -> Generator[TranscriptUpdate | Wait, None, None]:
-    """The items of a request's job, as they come."""
-    check_hears(core)
+    """Submit a request, and yield its job's updates as they come."""
+    check_is_speech(core)
     job: Any = core.submit(request)
     try:
         while True:
             if not (items := job.take()):
                 yield Wait(partial(job.when_ready, each=True))
-            for heard in items:
-                yield heard
-                if heard.last:
+            for update in items:
+                yield update
+                if update.last:
                     return
     finally:
         job.cancel()
 
 
-def check_hears(core: Core) -> None:
+def check_is_speech(core: Core) -> None:
     if core.info.kind != "speech":
         raise ModelError(f"{core.info.model} is not a speech model; transcribe with one such as openai/whisper-base")

@@ -13,7 +13,7 @@ from typing import Any
 
 from treadle.concurrency.flow import Flow, Wait
 from treadle.concurrency.mailbox import Mailbox
-from treadle.cores.speech.flows import check_hears, transcript_updates
+from treadle.cores.speech.flows import check_is_speech, transcript_updates
 from treadle.cores.speech.request import SpeechRequest
 from treadle.cores.speech.transcript import Segment, Transcript, moved
 from treadle.types.job import Core
@@ -23,12 +23,12 @@ from treadle_multimodal.audio.turns import SpeechTurn, Turns
 from treadle_types.errors import RequestError
 from treadle_types.media import Audio
 
-TURNS_AHEAD = 16  # after which a source that outruns the model is left to wait
-TELLING_SECONDS = 2.0  # a shorter turn says little about a conversation's language
+TURNS_AHEAD = 16  # beyond this many unprocessed turns, reading the source pauses
+MIN_DETECTION_SECONDS = 2.0  # a shorter turn is too short to detect the language
 
 
 class LiveTranscriber:
-    """Turns that share their settings. One that is too short to show its language takes that of the others."""
+    """Transcribes successive turns of speech. One too short for language detection uses the earlier language."""
 
     def __init__(self, settings: SpeechRequest) -> None:
         self.settings = settings
@@ -46,37 +46,38 @@ class LiveTranscriber:
                     continue
                 yield from (moved(segment, turn.start, turn.end) for segment in item.segments)
                 self.notices = item.notices or self.notices
-                if item.language and item.duration >= TELLING_SECONDS:
+                if item.language and item.duration >= MIN_DETECTION_SECONDS:
                     self.language = item.language
 
 
-def listen(
+def transcribe_live(
     core: Core, pieces: Iterable[Any] | AsyncIterable[Any], settings: SpeechRequest
 ) -> Flow[Segment, Transcript]:
-    check_hears(core)
+    """Transcribe pieces of PCM as they arrive, yielding each segment."""
+    check_is_speech(core)
     if (rate := settings.audio.rate or USUAL_RATE) not in RATES:
         raise RequestError(f"rate must be from 1,000 to 768,000, not {rate}")
-    conversation = LiveTranscriber(settings)
+    transcriber = LiveTranscriber(settings)
     segments: list[Segment] = []
     with closing(_Source(pieces, rate)) as source:
         while not isinstance(turn := (yield from source.next()), float):
-            with closing(conversation.hear(core, turn)) as items:
+            with closing(transcriber.hear(core, turn)) as items:
                 for item in items:
                     if isinstance(item, Segment):
                         segments.append(item)
                     yield item
-    language = conversation.language or next((each.language for each in segments), None)
-    return Transcript(segments, language, turn, tuple(conversation.notices))
+    language = transcriber.language or next((each.language for each in segments), None)
+    return Transcript(segments, language, turn, tuple(transcriber.notices))
 
 
 class _Source:
-    """Reads on its own thread, so that a microphone never waits for the model or for the transcript's reader."""
+    """Splits live sound into turns on its own thread, so that a microphone never waits for the model."""
 
     def __init__(self, pieces: Iterable[Any] | AsyncIterable[Any], rate: int) -> None:
         self._turns: Mailbox[SpeechTurn | float] = Mailbox()
         self._ready: list[SpeechTurn | float] = []
-        self._room = threading.Semaphore(TURNS_AHEAD)
-        self._coming: Future[Any] = Future()
+        self._capacity = threading.Semaphore(TURNS_AHEAD)
+        self._next_piece: Future[Any] = Future()
         self._closed = False
         if not isinstance(pieces, Iterable):
             try:
@@ -91,13 +92,13 @@ class _Source:
             self._ready = self._turns.drain()
             if not self._ready:
                 yield Wait(partial(self._turns.when_ready, each=True))
-        self._room.release()
+        self._capacity.release()
         return self._ready.pop(0)
 
     def close(self) -> None:
         self._closed = True
-        self._room.release()
-        self._coming.cancel()
+        self._capacity.release()
+        self._next_piece.cancel()
 
     def _read(self, pieces: Iterable[Any], rate: int) -> None:
         try:
@@ -106,7 +107,7 @@ class _Source:
                 samples = pcm(piece) if isinstance(piece, bytes | bytearray | memoryview) else mixed(as_floats(piece))
                 count += len(samples)
                 for event in turns.feed(samples):
-                    if isinstance(event, SpeechTurn) and not self._closed and self._room.acquire():
+                    if isinstance(event, SpeechTurn) and not self._closed and self._capacity.acquire():
                         self._turns.put(event)
                 if self._closed:
                     return
@@ -123,7 +124,7 @@ class _Source:
             return await anext(iterator, end)
 
         while not self._closed:
-            self._coming = asyncio.run_coroutine_threadsafe(pull(), loop)
-            if (piece := self._coming.result()) is end:
+            self._next_piece = asyncio.run_coroutine_threadsafe(pull(), loop)
+            if (piece := self._next_piece.result()) is end:
                 return
             yield piece

@@ -38,7 +38,7 @@ class SpeechCore(Host["SpeechEngine"]):
         return self._pool
 
     def _start(self, request: Any, job: Job) -> None:
-        from treadle.cores.speech.hearing import Transcription
+        from treadle.cores.speech.transcription import Transcription
 
         if not isinstance(request, SpeechRequest):
             raise ModelError(f"{self.info.model} is a speech model: it can only transcribe")

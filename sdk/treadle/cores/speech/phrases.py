@@ -1,4 +1,4 @@
-"""From the tokens of a window to timed words and segments, and to the parts of it that must be heard again."""
+"""Turns a window's tokens into timed words and segments, or picks parts of the window to transcribe again."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ import numpy as np
 
 from treadle.cores.speech.transcript import Segment, Word, is_unspaced
 from treadle.types.job import Logprob
-from treadle_engine.speech.reading import WindowText
 from treadle_engine.speech.vocabulary import SpeechVocabulary
+from treadle_engine.speech.window_decode import WindowText
 from treadle_multimodal.audio.voice import quietest, runs
 from treadle_multimodal.audio.windows import Window
 
-NO_SPEECH, UNLIKELY = 0.6, -1.0  # Whisper's authors' marks of silence: its probability, and the text's mean logprob
-REPETITIVE = 2.4  # and theirs of a loop: the ratio by which the text compresses
+NO_SPEECH, UNLIKELY = 0.6, -1.0  # Whisper's no_speech_threshold and logprob_threshold
+REPETITIVE = 2.4  # Whisper's compression_ratio_threshold
 DOUBTED = 0.2  # clear speech has a probability of silence well under this
 SHORTEST_HALVED, SHORTEST_PART = 200, 40  # frames
 WORD_FRAMES, TOKEN_FRAMES = 60, 10  # of voice that a word may take, and more for each of its tokens
 DRAWN_OUT, JITTER = 1.7, 5  # a repeated word may take so many times its usual length, and so many frames more
-MOST_SPLITS = 3  # for voice that has no words, which may be music
+MAX_SPLITS = 3  # for voice that has no words, which may be music
 PAUSE = 12  # frames of silence that no word spans
 SLIP = 25  # frames by which alignment may miss the edge of a pause
 LONGEST_PAUSE, LONGEST_SEGMENT = 1.5, 15.0  # seconds
 SENTENCE_END = re.compile(r"""(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.?!。？！؟।…]["'”»」)]*$""")
 
 
-class _Spelled(NamedTuple):
+class _TokenWord(NamedTuple):
     text: str  # with the space before it
     places: range  # in the window's tokens
     spoken: int  # where its tokens stop, but for the punctuation after it
@@ -41,7 +41,7 @@ class _Spelled(NamedTuple):
 
 class Outcome(NamedTuple):
     segments: list[Segment]
-    unheard: list[Window]  # the parts in which to hear the window again, if the model lost its place
+    retry_parts: list[Window]  # parts to transcribe again, if the model looped or skipped speech
     repeats: bool = False  # whether it seems to hold one phrase again and again
 
 
@@ -53,7 +53,10 @@ def interpret(
     splits: int,
     in_repetition: bool = False,
 ) -> Outcome:
-    """`splits` is how often the sound has been cut up, and `in_repetition` whether a larger part of it repeated."""
+    """Return a window's segments, or the parts to retry.
+
+    `splits` is how often this sound has been split, and `in_repetition` whether the window it came from repeated.
+    """
     spelled = _words(text.tokens, vocabulary)
     wordless, loops = _wordless(window, text, spelled), text.ending == "loop"
     unlikely = statistics.fmean(text.logprobs) < UNLIKELY
@@ -66,11 +69,11 @@ def interpret(
         if text.no_speech > DOUBTED and unlikely and wordless:  # a guess or two at music or noise
             return Outcome([], [])
     if repeats or in_repetition:
-        is_miscounted = text.ending != "stop" or wordless or _hides_a_turn(window, text, spelled)
+        is_miscounted = text.ending != "stop" or wordless or _skips_a_repeat(window, text, spelled)
         cut = _middle_pause(window) if is_miscounted and len(window) > 2 * SHORTEST_PART else 0
         cut = cut or _cut(window, text, spelled, None)
     else:
-        cut = _cut(window, text, spelled, wordless if splits < MOST_SPLITS else None)
+        cut = _cut(window, text, spelled, wordless if splits < MAX_SPLITS else None)
     if cut:
         parts = [part for side in (window[:cut], window[cut:]) if len(part := side.trimmed())]
         return Outcome([], parts, repeats or in_repetition)
@@ -92,8 +95,8 @@ def interpret(
     return Outcome(segments, [])
 
 
-def _wordless(window: Window, text: WindowText, words: Sequence[_Spelled]) -> range | None:
-    """The frames of a word that has too many, since alignment gives skipped speech to a word beside it."""
+def _wordless(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> range | None:
+    """Return the frames of an overlong word, if any: alignment gives skipped speech to a neighbouring word."""
     for word in words:
         start = text.starts[word.places.start]
         end = len(window) if word is words[-1] else text.starts[word.places.stop]
@@ -102,17 +105,17 @@ def _wordless(window: Window, text: WindowText, words: Sequence[_Spelled]) -> ra
     return None
 
 
-def _bare(word: _Spelled) -> str:
+def _bare(word: _TokenWord) -> str:
     return "".join(filter(str.isalnum, word.text)).casefold()
 
 
-def _repeats(words: Sequence[_Spelled]) -> bool:
+def _repeats(words: Sequence[_TokenWord]) -> bool:
     """Whether the words are mostly the same few."""
     return bool(words) and len(words) >= 2 * len(set(map(_bare, words)))
 
 
-def _hides_a_turn(window: Window, text: WindowText, words: Sequence[_Spelled]) -> bool:
-    """Whether a word takes far longer than it does elsewhere, since a turn of its phrase was skipped."""
+def _skips_a_repeat(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> bool:
+    """Whether a word lasts far longer than its other occurrences, which means that a repeat was skipped."""
     starts = [text.starts[word.places.start] for word in words]
     lengths = defaultdict(list)
     for word, start, end in zip(words, starts, [*starts[1:], len(window)], strict=False):
@@ -124,8 +127,8 @@ def _middle_pause(window: Window) -> int:
     return quietest(window.powers, len(window) // 3, 2 * len(window) // 3)
 
 
-def _cut(window: Window, text: WindowText, words: Sequence[_Spelled], wordless: range | None) -> int:
-    """Less sound leaves less room to loop or skip, and what was really said twice comes out twice again."""
+def _cut(window: Window, text: WindowText, words: Sequence[_TokenWord], wordless: range | None) -> int:
+    """Return the frame at which to split the window for a retry, or 0. Shorter windows loop and skip less."""
     written, size = "".join(word.text for word in words).encode(), len(window)
     if size < SHORTEST_HALVED:
         return 0
@@ -164,9 +167,9 @@ def _logprob(token: int, logprob: float, vocabulary: SpeechVocabulary) -> Logpro
     return Logprob(spelled.decode(errors="replace"), logprob, token, spelled)
 
 
-def _words(tokens: Sequence[int], vocabulary: SpeechVocabulary) -> list[_Spelled]:
+def _words(tokens: Sequence[int], vocabulary: SpeechVocabulary) -> list[_TokenWord]:
     """A word begins at a space or, where a script has none, at each whole character. Punctuation joins a word."""
-    words: list[_Spelled] = []
+    words: list[_TokenWord] = []
     first, held = 0, b""
     for at, token in enumerate(tokens):
         held += vocabulary.tokenizer.token_bytes(token)
@@ -178,7 +181,7 @@ def _words(tokens: Sequence[int], vocabulary: SpeechVocabulary) -> list[_Spelled
             before = words.pop()
             spoken = spoken if any(map(str.isalnum, piece)) else before.spoken
             piece, first = before.text + piece, before.places.start
-        words.append(_Spelled(piece, range(first, at + 1), spoken))
+        words.append(_TokenWord(piece, range(first, at + 1), spoken))
         first, held = at + 1, b""
     return words
 
@@ -191,16 +194,16 @@ def _begins_word(before: str, piece: str) -> bool:
     return unicodedata.category(piece[0])[0] in "LN" and (is_unspaced(piece[0]) or is_unspaced(before[-1]))
 
 
-def _spans(window: Window, text: WindowText, words: Sequence[_Spelled]) -> Iterator[tuple[int, int]]:
-    """Alignment gives every frame to some token, pauses too. So each word is put in one stretch of voice."""
+def _spans(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> Iterator[tuple[int, int]]:
+    """Yield each word's frames, kept within one stretch of voice, since alignment also assigns the pauses."""
     stretches = np.array(runs(window.voiced, bridged=PAUSE) or [(0, len(window))])
-    homes = [-1]
+    stretch_of = [-1]
     for word in words:
         shared = np.diff(stretches.clip(text.starts[word.places.start], text.starts[word.spoken]))[:, 0]
         following = min(int(np.searchsorted(stretches[:, 1], text.starts[word.places.start])), len(stretches) - 1)
-        homes.append(max(homes[-1], int(shared.argmax() if shared.any() else following)))
-    for word, before, home, after in zip(words, homes, homes[1:], [*homes[2:], -1], strict=False):
-        first, last = stretches[home].tolist()
-        start = text.starts[word.places.start] - SLIP * (home != before)
-        end = text.starts[word.places.stop] + SLIP * (home != after)
+        stretch_of.append(max(stretch_of[-1], int(shared.argmax() if shared.any() else following)))
+    for word, before, own, after in zip(words, stretch_of, stretch_of[1:], [*stretch_of[2:], -1], strict=False):
+        first, last = stretches[own].tolist()
+        start = text.starts[word.places.start] - SLIP * (own != before)
+        end = text.starts[word.places.stop] + SLIP * (own != after)
         yield min(max(start, first), last - 1), min(max(end, first + 1), last)

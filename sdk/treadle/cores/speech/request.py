@@ -14,7 +14,7 @@ from treadle_types.errors import RequestError
 from treadle_types.media import Audio, Media
 
 PROMPT_CHARACTERS = 1 << 16
-MOST_BEAMS = 5
+MAX_BEAMS = 5
 
 
 class SpeechOptions(TypedDict, total=False):
@@ -35,7 +35,7 @@ class SpeechRequest:
     translate: bool = False
     prompt: str = ""
     temperature: float = 0.0
-    beams: int = MOST_BEAMS
+    beams: int = MAX_BEAMS
     voice_detection: bool = True
     priority: int = 0
     languages: Sequence[str] = ()  # the only ones that detection may choose
@@ -70,8 +70,8 @@ def speech_request(audio: Any, **options: Any) -> SpeechRequest:
     temperature = given.get("temperature", 0)
     if isinstance(temperature, bool) or not isinstance(temperature, int | float) or not 0 <= temperature <= 1:
         raise RequestError(f"temperature must be a number from 0 to 1, not {temperature!r:.60}")
-    if check_int("beams", given.get("beams", 1), 1) > MOST_BEAMS:
-        raise RequestError(f"beams must be from 1 to {MOST_BEAMS}, not {given['beams']}")
+    if check_int("beams", given.get("beams", 1), 1) > MAX_BEAMS:
+        raise RequestError(f"beams must be from 1 to {MAX_BEAMS}, not {given['beams']}")
     given["priority"] = check_int("priority", given.get("priority", 0), -(2**31))
     given["language"] = language_code(given.get("language", audio.language))
     return SpeechRequest(audio, **given)

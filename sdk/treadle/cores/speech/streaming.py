@@ -15,6 +15,6 @@ def transcribe_stream(core: Core, audio: Any, **options: Any) -> Flow[Segment, T
     pieces = isinstance(audio, list) and all(hasattr(piece, "__len__") for piece in audio)
     if not (pieces or isinstance(audio, Iterator | AsyncIterable)) or hasattr(audio, "read"):
         return transcribe(core, audio, **options)
-    from treadle.cores.speech.live import listen  # loads numpy
+    from treadle.cores.speech.live import transcribe_live  # loads numpy
 
-    return listen(core, audio, speech_request(b"", **options))
+    return transcribe_live(core, audio, speech_request(b"", **options))

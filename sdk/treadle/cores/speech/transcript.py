@@ -1,4 +1,4 @@
-"""What a speech model gives."""
+"""The result of transcription: a transcript, its segments and its words."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Word:
     text: str
     start: float  # seconds
     end: float
-    channel: str | None = None  # its name, if the channels were heard apart
+    channel: str | None = None  # its name, if the channels were transcribed separately
     probability: float = 1.0
 
 
@@ -41,7 +41,7 @@ class Transcript:
     segments: Sequence[Segment]  # by their starts
     language: str | None  # a code such as "en"; None if none was given and nothing was said
     duration: float
-    notices: Sequence[str] = ()  # what was not heard as it is in the file, such as a damaged part
+    notices: Sequence[str] = ()  # problems with the recording, such as a damaged part
 
     @property
     def text(self) -> str:
@@ -90,7 +90,7 @@ class Transcript:
 
 
 def moved(segment: Segment, offset: float, latest: float) -> Segment:
-    """So many seconds later, and no later than `latest`."""
+    """Return the segment shifted by `offset` seconds, with no time after `latest`."""
 
     def times(part: Word | Segment) -> dict[str, Any]:
         return {name: round(min(getattr(part, name) + offset, latest), 3) for name in ("start", "end")}

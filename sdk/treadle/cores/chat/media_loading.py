@@ -1,4 +1,4 @@
-"""Reads a request's media before it is rendered: pages and sound become words for a model that needs them so."""
+"""Loads a request's media before rendering, and converts pages and sound to text if the model needs that."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,8 +10,8 @@ from treadle.types.request import Request
 from treadle_types.media import Media
 
 
-class Opener:
-    """It loads all of a request's items before it reads any, so that a bad file is refused before the slow work."""
+class MediaLoader:
+    """Loads every item of a request before it converts any, so that a bad file is refused before the slow work."""
 
     def __init__(self, media_reader: MediaReader, sees: bool) -> None:
         self._media_reader, self._sees = media_reader, sees
@@ -28,6 +28,7 @@ class Opener:
         return not self._sees and any(map(self._media_reader.needs_reader, files.values()))
 
     def opened(self, request: Request, files: Mapping[Media, LoadedItem], cancelled: Callable[[], bool]) -> Request:
+        """Return the request with each item replaced by its loaded form, with any text or transcript."""
         reader, scope = self._media_reader, request.cache_scope
 
         def open_item(item: Media) -> Opened:

@@ -1,4 +1,4 @@
-"""One request's recording: cut into windows, a few of them at the model at a time, and their segments in order."""
+"""Transcribes one recording: cuts it into windows, keeps a few at the engine, and emits segments in order."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from treadle.cores.speech.request import SpeechRequest, TranscriptUpdate
 from treadle.cores.speech.transcript import moved
 from treadle.types.job import Job
 from treadle_engine.speech.engine import SpeechEngine
-from treadle_engine.speech.reading import Task, WindowText
+from treadle_engine.speech.window_decode import SpeechTask, WindowText
 from treadle_multimodal import MediaPolicy
 from treadle_multimodal.audio import SAMPLE_RATE, Samples, log_mel, open_audio
 from treadle_multimodal.audio.samples import OVERSHOOT
@@ -23,16 +23,16 @@ from treadle_multimodal.audio.voice import FRAME
 from treadle_multimodal.audio.windows import Cutter, Window
 from treadle_types.errors import MediaError, RequestError
 
-WINDOWS_AHEAD = 8  # enough for a full batch; it bounds a request's memory
+MAX_PENDING_WINDOWS = 8  # enough for a full batch; it bounds a request's memory
 CANNOT_TRANSLATE = "whisper-large-v3-turbo"  # asked to, it answers in the language that was spoken
 LIKELY_SECONDS = 10.0  # the weight of `likely_language`
-FAINT = 0.1  # a window whose peak is lower is raised to this
-# The model learnt from microphones, and mishears what is more silent than any: synthesized, gated or filtered sound.
-HISS = 0.01  # of a window's loudness
+MIN_PEAK = 0.1  # a window whose peak is lower is raised to this
+# Whisper was trained on microphones and errs on digital silence, so a little noise is added.
+NOISE_LEVEL = 0.01  # of a window's standard deviation
 
 
 @cache
-def _hiss(frames: int) -> Samples:
+def _noise(frames: int) -> Samples:
     return np.random.default_rng(0).standard_normal(frames * FRAME, np.float32)
 
 
@@ -40,8 +40,8 @@ class _Pending(NamedTuple):
     window: Window
     channel: str | None
     text: Future[WindowText]
-    splits: int  # how often its sound has been cut up to be heard again
-    in_repetition: bool = False  # a larger part of it seemed to hold one phrase again and again
+    splits: int  # how many times its sound has been split and retried
+    in_repetition: bool = False  # the window that it was split from seemed to repeat one phrase
 
 
 class Transcription:
@@ -52,20 +52,19 @@ class Transcription:
             raise RequestError(f"{name} was not trained to translate; use one such as openai/whisper-large-v3")
         self._engine, self._request, self._job = engine, request, job
         votes = {request.likely_language: LIKELY_SECONDS} if request.likely_language else {}
-        opening = engine.vocabulary.opening(request.prompt)
+        prompt_ids = engine.vocabulary.prompt_ids(request.prompt)
         self._notices: list[str] = []
-        shown = len(opening) - 2  # the others are the marks before and after the prompt
+        shown = len(prompt_ids) - 2  # less the special tokens before and after the prompt
         if request.prompt.strip() and shown < len(engine.vocabulary.tokenizer.encode(" " + request.prompt.strip())):
             self._notices.append(f"only the last {shown} tokens of the prompt fit")
-        self._task = Task(
-            opening, request.translate, request.temperature, request.beams, request.priority, request.languages, votes
-        )
+        settings = request.translate, request.temperature, request.beams, request.priority, request.languages
+        self._task = SpeechTask(prompt_ids, *settings, votes)
         self._pending: deque[_Pending] = deque()
         self._spoken: Counter[str | None] = Counter({request.language: 0})  # frames of each language
         self._duration = 0.0
 
     def run(self, policy: MediaPolicy) -> None:
-        """Blocks until the job has had its last item."""
+        """Transcribe the recording. This blocks until the job has its last item."""
         self._job.on_cancel(self._stop)
         try:
             self._read(policy)
@@ -89,7 +88,7 @@ class Transcription:
         def feed(block: Samples, last: bool = False) -> None:
             for (channel, name), cutter in zip(names.items(), cutters, strict=True):
                 for window in cutter.feed(block[:, channel], last):
-                    self._settle(WINDOWS_AHEAD - 1)
+                    self._collect(MAX_PENDING_WINDOWS - 1)
                     self._pending.append(self._submit(window, name, self._request.language))
 
         with closing(recording.blocks(SAMPLE_RATE, apart=bool(audio.channels))) as blocks:
@@ -98,7 +97,7 @@ class Transcription:
                     return
                 feed(block)
         feed(np.zeros((0, recording.channels), np.float32), last=True)
-        self._settle(0)
+        self._collect(0)
         language = self._spoken.most_common(1)[0][0]
         self._job.put(
             TranscriptUpdate(self._duration, (), language, last=True, notices=self._notices + recording.notices),
@@ -109,22 +108,23 @@ class Transcription:
         self, window: Window, channel: str | None, language: str | None, splits: int = 0, repeats: bool = False
     ) -> _Pending:
         samples = window.frames.ravel()
-        if 0 < (peak := float(np.abs(samples).max())) < FAINT:
-            samples = samples * np.float32(FAINT / peak)
+        if 0 < (peak := float(np.abs(samples).max())) < MIN_PEAK:
+            samples = samples * np.float32(MIN_PEAK / peak)
         elif peak > OVERSHOOT:
             samples = samples / np.float32(peak)
-        samples = samples + HISS * samples.std() * _hiss(self._engine.frames)[: len(samples)]
+        samples = samples + NOISE_LEVEL * samples.std() * _noise(self._engine.frames)[: len(samples)]
         mel = log_mel(samples, self._engine.bands, 2 * self._engine.frames)
         return _Pending(window, channel, self._engine.submit(self._task, mel, len(window), language), splits, repeats)
 
-    def _settle(self, most_pending: int) -> None:
-        while len(self._pending) > most_pending or (self._pending and self._pending[0].text.done()):
+    def _collect(self, max_pending: int) -> None:
+        """Emit finished windows in order, retrying doubtful parts, until at most `max_pending` are left."""
+        while len(self._pending) > max_pending or (self._pending and self._pending[0].text.done()):
             window, channel, future, splits, in_repetition = self._pending.popleft()
             text = future.result()
-            segments, unheard, repeats = interpret(
+            segments, retry_parts, repeats = interpret(
                 window, text, channel, self._engine.vocabulary, splits, in_repetition
             )
-            again = [self._submit(part, channel, text.language, splits + 1, repeats) for part in unheard]
+            again = [self._submit(part, channel, text.language, splits + 1, repeats) for part in retry_parts]
             self._pending.extendleft(reversed(again))
             if segments:
                 self._spoken[text.language] += len(window)

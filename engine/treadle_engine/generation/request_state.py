@@ -1,4 +1,4 @@
-"""A request in flight: what its choices share."""
+"""The state of a request in flight, which its choices share."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from treadle_engine.tokenizer import Tokenizer
 from treadle_types.grammar import GrammarText
 
 if TYPE_CHECKING:
-    from treadle_engine.generation.choice import Choice, Preamble
+    from treadle_engine.generation.choice import Choice, PrefillSequence
 
 _arrivals = itertools.count()
 
 
 class RequestState:
-    """Built in the caller's thread from a checked request; from then on only the compute thread touches it."""
+    """A checked request. It is built in the caller's thread; afterwards only the compute thread touches it."""
 
     def __init__(
         self,
@@ -53,9 +53,9 @@ class RequestState:
         self.thinking_budget = request.thinking_budget
         self.keep_special = request.keep_special
         self.prompt = list(map(int, request.prompt))
-        self.prompt_ids = self.prompt if request.prompt_embeddings is None else []  # those that mean something
-        room = min(limits.max_context, limits.cache_tokens) - len(self.prompt)
-        self.max_tokens = min(sampling.max_tokens or room, room)
+        self.prompt_ids = self.prompt if request.prompt_embeddings is None else []  # else they are placeholders
+        context_left = min(limits.max_context, limits.cache_tokens) - len(self.prompt)
+        self.max_tokens = min(sampling.max_tokens or context_left, context_left)
 
         # A grammar cannot read on past an end-of-sequence token, so there `ignore_eos` bans it instead.
         self.eos_ids = list(eos_ids) if request.grammar is not None or not sampling.ignore_eos else []
@@ -77,16 +77,16 @@ class RequestState:
             inputs.rope_positions = request.rope_positions.tolist()
             inputs.rope_shift = int(request.rope_positions.max()) + 1 - len(self.prompt)
         self.media = MediaRows(request, inputs, limits.bidirectional_media)
-        # The last token is left to the choices, unless the others would be computed differently without it.
+        # The choices compute the last token, unless leaving it out would change how the others are computed.
         last = len(self.prompt) - 1
-        self.preamble_length = last + 1 if 0 < last == limits.short_context else inputs.around(last)[1]
+        self.prefill_length = last + 1 if 0 < last == limits.short_context else inputs.chunk_bounds(last)[1]
         self.grammar: Future[Constraint] | None = None
-        # Any other grammar goes to llguidance, which limits its work on a mask, or is one that we wrote.
+        # Other grammars have bounded work for each mask: llguidance limits it, or Treadle generated them.
         unbounded = any(isinstance(node, GrammarText) and node.syntax != "lark" for node in nodes(request.grammar))
         self.grammar_work = None if request.grammar is None else GrammarWork(unbounded)
         self.width = max(sampling.n, sampling.beam_width)
 
-        self.sequences: list[Preamble | Choice] = []  # those in the scheduler
+        self.sequences: list[PrefillSequence | Choice] = []  # those in the scheduler
         self.unfinished = set(range(sampling.n))
         self.started = False  # whether its choices exist yet
         self.cached_tokens = 0
@@ -98,7 +98,7 @@ class RequestState:
         return self.grammar_work is not None and self.grammar_work.in_background
 
     def release(self) -> None:
-        """Let go of the media and the grammar."""
+        """Release the pinned media and the grammar."""
         self.media.release()
         if self.grammar_work:
             self.grammar_work.close()
