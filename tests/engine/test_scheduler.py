@@ -153,7 +153,7 @@ class Machine(RuleBasedStateMachine):
             positions = range(first, first + min(size, self.bench.scheduler.step_tokens))
             inputs = {"scope": random.choice("aaab")}
             if positions.stop <= len(tokens) and random.random() < 0.4:
-                inputs["marks"] = dict.fromkeys(positions, random.choice([-1, -2]))
+                inputs["media_hashes"] = dict.fromkeys(positions, random.choice([-1, -2]))
                 inputs["spans"] = [(first, positions.stop)]
                 inputs["unencoded"] = random.choice([[], [positions]])
             sequence = self.bench.add(tokens, random.choice([0, 0, 0, -1, 1]), **inputs)
