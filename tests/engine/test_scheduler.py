@@ -23,10 +23,11 @@ class Pages:
         for source, target in copies:
             self.memory[target] = self.memory[source].copy()
 
-    def write(self, table, start, contexts):
+    def write(self, table, start, contexts, sources):
+        """`sources` are pages whose start another sequence has yet to copy; `check` shows that it stays intact."""
         for position in range(start, len(contexts)):
             page = table[position // PAGE_TOKENS]
-            assert self.pool.holders(page) == 1
+            assert self.pool.holders(page) == 1 + sources.count(page)
             self.memory[page][position % PAGE_TOKENS] = contexts[position]
 
     def check(self, table, start, contexts):
@@ -72,11 +73,13 @@ class Bench:
         for source, target in plan.state_copies:
             self.states[target] = self.states[source]
         work = [(each, chunk, self.contexts(each, chunk)) for each, chunk in zip(batch, plan.chunks, strict=True)]
+        running = self.scheduler.running
         for sequence, chunk, contexts in work:
             self.check_chunk(sequence, chunk, len(contexts))
-            self.full.write(chunk.pages, chunk.start, contexts)
+            self.full.write(chunk.pages, chunk.start, contexts, [each.copy_source for each in running])
             if self.windowed:
-                self.windowed.write(chunk.window_pages, chunk.start, contexts)
+                sources = [each.window_copy_source for each in running]
+                self.windowed.write(chunk.window_pages, chunk.start, contexts, sources)
             if self.states:
                 assert self.cache.states.pool.holders(chunk.slot) == 1
                 assert chunk.start == 0 or self.states[chunk.slot] == contexts[chunk.start - 1]
