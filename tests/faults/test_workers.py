@@ -15,7 +15,8 @@ from tests.multimodal.samples import saved
 from tests.server.serving import PATIENCE, eventually, serving
 from tests.tiny_media import picture
 from treadle import LLM, Image, MediaError, SchemaError, ServerError
-from treadle.cores import Job, open_core
+from treadle.cores import open_core
+from treadle.cores.host import HostedJob
 from treadle_engine.scheduling.scheduler import Scheduler
 
 SHORT = {"max_tokens": 5, "temperature": 0}
@@ -64,7 +65,7 @@ def test_a_model_whose_scheduler_breaks_is_loaded_again(local, monkeypatch):
         raise MemoryError
 
     expected = local.create(**SHORT).choices[0].message.content
-    eventually(lambda: not local.core.engine._runner.roster.jobs)
+    eventually(lambda: not local.core.engine._runner.tracker.requests)
     schedule = Scheduler.schedule
     monkeypatch.setattr(Scheduler, "schedule", lambda own: corrupt(own) if own.waiting else schedule(own))
     assert local.post(**SHORT).status_code == 500
@@ -72,8 +73,8 @@ def test_a_model_whose_scheduler_breaks_is_loaded_again(local, monkeypatch):
 
 
 def test_an_answer_that_cannot_be_delivered_is_an_error(local, monkeypatch):
-    put = Job.put
-    monkeypatch.setattr(Job, "put", lambda job, item, **how: 1 / 0 if how else put(job, item))
+    put = HostedJob.put
+    monkeypatch.setattr(HostedJob, "put", lambda job, item, **how: 1 / 0 if how else put(job, item))
     assert "could not deliver" in local.post(ignore_eos=True, **SHORT).text
 
 

@@ -101,14 +101,14 @@ def test_scans_hold_up_no_other_request_and_count_as_waiting(model, counting):
         jobs = [submit_read(core, ReadRequest(Image(printed(str(number))))) for number in range(SCANS_AT_ONCE + 1)]
         assert counting.started.wait(PATIENCE)
         assert LLM(core).chat([Media(pdf("Typed"))], max_tokens=1).usage.completion_tokens == 1
-        eventually(lambda: len(core._unsubmitted) == len(jobs))
+        eventually(lambda: len(core._in_flight) == len(jobs))
         jobs.append(submit_read(core, ReadRequest(Image(PICTURE))))
         with pytest.raises(OverloadedError):
             read_media(core, Image(PICTURE))
         for job in jobs:
             job.cancel()
         counting.may_finish.set()
-        eventually(lambda: not core._unsubmitted)
+        eventually(lambda: not core._in_flight)
     assert counting.pages == 1
 
 
@@ -183,9 +183,8 @@ def test_a_client_that_leaves_stops_the_servers_reading(model, counting):
         reading = pool.submit(read_media, remote, Media(scan("A", "B")), cancelled=counting.started.is_set)
         with pytest.raises(ServerError, match="cancelled"):
             reading.result(PATIENCE)
-        eventually(lambda: all(job.cancelled for job in core._unsubmitted))
+        eventually(lambda: not core._in_flight)
         counting.may_finish.set()
-        eventually(lambda: not core._unsubmitted)
     assert counting.pages == 1
 
 

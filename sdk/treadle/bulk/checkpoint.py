@@ -63,13 +63,21 @@ class MapCheckpoint:
         assert isinstance(request.prompt, Conversation)
         chat, shape = request.prompt, request.shape
         turns = [[t.role, t.parts, t.reasoning, t.calls, t.call_id, t.name] for t in chat.turns]
-        described = [
-            [self._model, turns, chat.tools, chat.thinking, chat.reasoning_effort, chat.continue_final_message],
+        model, _, model_by_stat = self._model.partition("\n")  # the two lines of `Host.identity`
+        described: list[list[Any]] = [
+            [model, turns, chat.tools, chat.thinking, chat.reasoning_effort, chat.continue_final_message],
             [sorted(chat.template_kwargs.items()), sorted(request.sampling.items()), request.thinking_budget],
             [shape and [repr(shape.node), shape.show], request.tool_choice, request.parallel_tool_calls],
         ]
         if chat.mm_processor_kwargs:
             described.append([sorted(chat.mm_processor_kwargs.items())])
+        key = self._hash(described)
+        if self._unnumbered and model_by_stat:  # only the first release wrote such replies, and such keys
+            described[0][0] = model_by_stat
+            self._unnumbered.setdefault(key, self._unnumbered.get(self._hash(described), []))
+        return key
+
+    def _hash(self, described: list[list[Any]]) -> bytes:
         return hashlib.sha256(json.dumps(described, default=self._describe).encode()).hexdigest().encode()
 
     def next_slot(self, key: bytes) -> ReplyKey:
