@@ -1,8 +1,10 @@
 """Cancelling, failing, closing and exiting leave nothing behind and hurt nobody else."""
 
 import gc
+import json
 import math
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +17,7 @@ from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, random_
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.engine import Engine
 from treadle_engine.runtime import compute
-from treadle_types.errors import ModelError, OverloadedError, ServerError
+from treadle_types.errors import ModelError, ServerError
 
 PROMPT = random_prompt(0, 40)
 LONG = {"max_tokens": 400, "ignore_eos": True}
@@ -84,15 +86,6 @@ def test_logits_that_are_not_numbers_are_an_error(engine, monkeypatch):
     monkeypatch.setattr(engine.model, "head", lambda rows: head(rows) * math.nan)
     with pytest.raises(ModelError, match="not numbers"):
         ask(engine, PROMPT)
-
-
-def test_too_many_waiting_requests_are_refused(folder):
-    with load(folder, max_sequences=2, max_waiting=1) as engine:
-        with together():
-            calls = [Call(engine, PROMPT) for _ in range(3)]
-            with pytest.raises(OverloadedError, match="max_waiting"):
-                Call(engine, PROMPT)
-        assert all(call.wait().token_ids for call in calls)
 
 
 def test_closing_ends_requests_and_frees_the_model(engine):
@@ -188,6 +181,23 @@ def test_sleep_finishes_what_is_in_flight_and_frees_the_model_until_wake(engine)
         engine.wake()
 
 
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "quantize_config.json"])
+def test_a_model_does_not_wake_with_other_config_files(folder, tmp_path, name, fallback):
+    file = shutil.copytree(folder, tmp_path / "model") / name
+    original = file.read_text() if file.exists() else None
+    with load(file.parent, fallback=fallback) as engine:
+        expected = ask(engine, PROMPT).token_ids
+        engine.sleep()
+        file.write_text(json.dumps(json.loads(original or "{}") | {"rms_norm_eps": 0.5}))
+        with pytest.raises(ModelError, match=f"^{name} of .* changed since it was loaded"):
+            engine.wake()
+        file.write_text(original) if original else file.unlink()
+        (file.parent / "results.json").write_text("{}")
+        engine.wake()
+        assert ask(engine, PROMPT).token_ids == expected
+
+
 def test_the_interpreter_exits_cleanly_in_the_middle_of_a_request(folder):
     program = f"""
 import sys
@@ -205,7 +215,7 @@ assert not {{"transformers", "xgrammar", "llguidance", "jsonschema", "pydantic"}
 def test_a_load_that_is_cut_short_stops_and_the_interpreter_exits_cleanly(folder, ending):
     program = f"""
 import signal, threading, torch
-from treadle_engine import model
+from treadle_engine.models import model
 from treadle_engine.generation.engine import Engine
 
 loading, unwound = threading.Event(), threading.Event()

@@ -1,4 +1,4 @@
-"""A loaded model that takes requests from any thread."""
+"""The generation engine's entry point: it checks requests on the caller's thread, and queues them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle_engine import plugins
-from treadle_engine.generation.job import RequestState
 from treadle_engine.generation.loading import load, with_platform_defaults
 from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
+from treadle_engine.generation.request_state import RequestState
 from treadle_engine.generation.runner import Runner
 from treadle_engine.generation.stats import Stats, Totals
 from treadle_engine.generation.tokens.generation_config import suppressed_tokens
@@ -22,11 +22,11 @@ from treadle_engine.generation.validation import check_request
 from treadle_engine.options import EngineOptions, parse_size
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.runtime import compute
+from treadle_engine.runtime.engine import BaseEngine
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_types.errors import ModelError, OverloadedError, RequestError, ServerError
+from treadle_types.errors import RequestError, ServerError
 from treadle_types.grammar import Node
-from treadle_types.system.forks import OwningProcess
 
 if TYPE_CHECKING:
     from treadle_engine.grammar.compiler import Compiler
@@ -37,23 +37,22 @@ DRAIN_POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True, slots=True)
-class Handle:
+class RequestHandle:
     """`cancel()` ends the request's unfinished choices before the next step. It is safe at any time, on any thread."""
 
     cancel: Callable[[], None]
 
 
-class Engine:
+class Engine(BaseEngine):
+    """The engine for models that generate tokens. It can also sleep, and reloads a model that has broken."""
+
     def __init__(self, model: str, options: EngineOptions | None = None) -> None:
-        self.options = options = with_platform_defaults(options or EngineOptions())
-        self.checkpoint = Checkpoint.open(model, revision=options.revision)
+        super().__init__(model, options := with_platform_defaults(options or EngineOptions()))
         self.tokenizer = Tokenizer.load(self.checkpoint, options.trust_remote_code)
         self._embedding_budget = parse_size("encoder_cache_size", options.encoder_cache_size)
         self._embeddings = EncoderCache(self._embedding_budget)
         self._totals = Totals()
         self._earlier_preemptions = 0
-        self._process = OwningProcess()
-        self._fingerprints: list[str] = []
         self._load()
         self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size)
         self.max_context = self._limits.max_context
@@ -61,9 +60,8 @@ class Engine:
         self.asleep = False
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
-        self._door = threading.RLock()
-        self._switch = threading.Lock()  # between sleeping and waking
-        self._closed = False
+        self._admission_lock = threading.RLock()  # so that `sleep` misses no request
+        self._sleep_lock = threading.Lock()  # held while the model is unloaded or loaded again
 
     @property
     def model(self) -> Model:
@@ -78,7 +76,7 @@ class Engine:
             encoded_items=self._embeddings.encoded,
             reused_items=self._embeddings.reused,
             preemptions=self._earlier_preemptions + scheduler.preemptions,
-            requests=len(self._runner.roster.jobs),
+            requests=len(self._runner.tracker.requests),
             sequences_running=len(scheduler.running),
             sequences_waiting=len(scheduler.waiting),
             pages=pool.size,
@@ -96,41 +94,41 @@ class Engine:
 
     @property
     def expert_tokens(self) -> list[tuple[int, int, int, int]]:
-        """A rank, a layer, one of that rank's experts, and the tokens that the expert has had since loading."""
+        """(rank, layer, expert on that rank, tokens routed to it since loading) for each expert."""
         with suppress(ServerError):  # closed or asleep
             return [] if self.fallback else self.model.expert_tokens()
         return []
 
-    def submit(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> Handle:
+    def submit(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> RequestHandle:
         """Check a request, raising here if it is bad, and queue it.
 
         `on_output` runs on the compute thread and must be quick. Each of the `n` choices gets exactly one last output.
         """
-        self._process.check()
+        self.process.check()
         self._recover()
-        self._check_room()
+        self.check_open()
         runner = self._runner
         check_request(request, self._limits)
         adapter = self._adapter(request.adapter)
-        job = RequestState(
+        state = RequestState(
             request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, adapter, self._suppressed
         )
         try:
-            job.media.hold(self._embeddings, runner.model.backend.device)
+            state.media.hold(self._embeddings, runner.model.backend.device)
             if request.grammar is not None:
-                job.grammar = self._compile(request.grammar)
-            with self._door:
-                self._check_room()
+                state.grammar = self._compile(request.grammar)
+            with self._admission_lock:
+                self.check_open()
                 if runner is not self._runner:
                     raise ServerError("the model slept while the request was being prepared")
-                runner.roster.submit(job)
+                runner.tracker.submit(state)
         except BaseException:
-            job.release()
+            state.release()
             raise
-        return Handle(partial(runner.roster.cancel, job))
+        return RequestHandle(partial(runner.tracker.cancel, state))
 
     def pin(self, key: str) -> Pin | None:
-        """Keep a media item's embedding until `release()`. None when it is neither cached nor on its way.
+        """Keep a media item's embedding until `release()`. Returns None if it is neither cached nor being encoded.
 
         A submitted request holds its own pins, so the caller's may be released as soon as `submit` returns.
         """
@@ -138,58 +136,54 @@ class Engine:
 
     def sleep(self) -> None:
         """Let the requests in flight finish, and free the weights and caches. New ones are refused until `wake`."""
-        self._process.check()
-        with self._switch:
-            with self._door:
+        self.process.check()
+        with self._sleep_lock:
+            with self._admission_lock:
                 self.asleep = True
-            while self._runner.roster.jobs:
+            while self._runner.tracker.requests:
                 time.sleep(DRAIN_POLL_SECONDS)
             self._unload()
 
     def wake(self) -> None:
-        """Read the weights again. If that fails, the engine stays asleep."""
-        self._process.check()
-        with self._switch:
+        """Load the weights again. If that fails, or the checkpoint has changed, the engine stays asleep."""
+        self.process.check()
+        with self._sleep_lock:
             if self.asleep and not self._closed:
                 preemptions = self._runner.scheduler.preemptions
                 self._load()
                 self._earlier_preemptions += preemptions
                 self._embeddings.resize(self._embedding_budget)
                 self.asleep = False
-            if self._closed:  # perhaps meanwhile
+            if self._closed:  # possibly during the load
                 self._unload()
                 raise ServerError("the model is closed")
 
-    def close(self) -> None:
-        """End the requests in flight with an error, and free the weights and caches."""
-        if not self._process.is_current:
-            return
-        with self._door:
-            self._closed = True
-        self._unload()
+    def check_open(self) -> None:
+        super().check_open()
+        if self.asleep:
+            raise ServerError("the model is asleep; wake it first")
 
     def _load(self) -> None:
-        if self._fingerprints and self._fingerprints != self.checkpoint.fingerprints():
-            raise ModelError(f"the weights of {self.checkpoint.name} have changed since it was loaded; load it anew")
-        loaded = compute.aside(partial(load, self.checkpoint, self.tokenizer, self.options))
-        self._fingerprints = self.checkpoint.fingerprints()
+        loaded = self._load_weights(partial(load, self.checkpoint, self.tokenizer, self.options))
+        self.backend_name, self.device = loaded.model.backend.name, str(loaded.model.backend.device)
+        self.quantization = loaded.model.quantization
         self.fallback, self._limits = loaded.fallback, loaded.limits
         self._runner = Runner(loaded, self._embeddings, self._totals)
 
     def _is_broken(self) -> bool:
         ranks = self._runner.ranks
-        return bool(self._runner.roster.closed or (ranks and ranks.lost)) and not (self.asleep or self._closed)
+        return bool(self._runner.tracker.closed or (ranks and ranks.lost)) and not (self.asleep or self._closed)
 
     def _recover(self) -> None:
-        """Loads the model again if it lost a process or its bookkeeping. The old one's requests fail by themselves."""
+        """Reload the model if a rank died or the runner broke. The old runner fails its own requests."""
         if not self._is_broken():
             return
-        with self._switch:
+        with self._sleep_lock:
             runner = self._runner
             if self._is_broken():
                 self._load()
                 self._earlier_preemptions += runner.scheduler.preemptions
-                if self._closed:  # meanwhile
+                if self._closed:  # during the load
                     self._unload()
 
     def _unload(self) -> None:
@@ -200,14 +194,6 @@ class Engine:
         if compiler is not None:
             compiler.close()
 
-    def _check_room(self) -> None:
-        if self._closed or compute.thread.stopped:
-            raise ServerError("the model is closed")
-        if self.asleep:
-            raise ServerError("the model is asleep; wake it first")
-        if len(self._runner.roster.jobs) >= self.options.max_sequences + self.options.max_waiting:
-            raise OverloadedError(f"too many requests are waiting (max_waiting is {self.options.max_waiting})")
-
     def _adapter(self, name: str | None) -> int:
         if name is None:
             return 0
@@ -217,7 +203,7 @@ class Engine:
 
     def _compile(self, grammar: Node) -> Future[Constraint]:
         with self._compiler_lock:
-            self._check_room()
+            self.check_open()
             if self._compiler is None:
                 from treadle_engine.grammar.compiler import Compiler
 
@@ -228,7 +214,7 @@ class Engine:
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
-    """Every token that any of the checkpoint's files calls the end. They often disagree, and each is meant."""
+    """Return every end-of-sequence id in the checkpoint's files. They often disagree, and all are valid."""
     found: list[object] = []
     config = checkpoint.config
     for source in (checkpoint.json("generation_config.json"), config, config.get("text_config") or {}):

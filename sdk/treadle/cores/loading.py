@@ -1,4 +1,4 @@
-"""From a model's name and the keywords of `LLM` to a core."""
+"""Opens the right core for a model's name and the keywords of `LLM`."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _open_local(model: str, options: dict[str, Any]) -> Core:
     if kind == "chat":
         from treadle.cores.chat.local import LocalCore
 
-        return LocalCore(model, **options)
+        return LocalCore(model, default_reader=default_reader_name(), **options)
     if str(options.get("reader")) in ("auto", default_reader_name()):  # `serve` passes on $TREADLE_READER as given
         del options["reader"]
     for name in _FOR_CHAT_ONLY:
