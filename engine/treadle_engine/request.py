@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """Fully resolved options: defaults from the checkpoint are the caller's business."""
+    """The options of `treadle_types.options`, with the engine's defaults. The caller applies the checkpoint's."""
 
     max_tokens: int | None = None  # None is the context that is left
     min_tokens: int = 0

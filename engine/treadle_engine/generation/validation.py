@@ -1,12 +1,11 @@
 """Refuses a bad request by name before it can reach a batch."""
 
-import re
 import reprlib
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
 from itertools import pairwise
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,21 +13,7 @@ import numpy as np
 from treadle_engine.generation.media.rows import runs
 from treadle_engine.request import EngineRequest, MediaInput, SamplingParams
 from treadle_types.errors import ContextLengthError, MediaError, RequestError
-from treadle_types.system.settings import max_choices, max_stops
-
-MAX_BAD_WORDS = 4096
-MAX_TOP_LOGPROBS = 1024
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_NUMBER_RANGES = {
-    "temperature": (0, 1000),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "length_penalty": (-10, 10),
-}
+from treadle_types.options import SAMPLING_OPTIONS, check_int
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +47,7 @@ def check_request(request: EngineRequest, limits: RequestLimits) -> None:
         )
     _check_ids("the prompt", request.prompt, limits.vocab_size)
     if budget is not None:
-        _check_whole("the thinking budget", budget.tokens, 0)
+        check_int("the thinking budget", budget.tokens, 0, sys.maxsize)
         _check_ids("the thinking budget's closing_ids", budget.closing_ids, limits.vocab_size)
         if not budget.closer or not budget.closing_ids:
             raise RequestError("a thinking budget needs a closer and closing_ids")
@@ -75,7 +60,7 @@ def check_request(request: EngineRequest, limits: RequestLimits) -> None:
         if not limits.has_encoder:
             raise MediaError("this model takes only text")
         _check_positions(request.media, length)
-    _check_whole("priority", request.priority, -(2**31), 2**31 - 1)
+    check_int("priority", request.priority, -(2**31))
     _check_inputs(request, limits)
 
 
@@ -113,76 +98,39 @@ def _check_rows(name: str, rows: Any, count: int, width: int, error: type[Except
 
 
 def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
-    for name, (least, most) in _NUMBER_RANGES.items():
-        _check_number(name, getattr(sampling, name), least, most)
-    for name in ("ignore_eos", "skip_special_tokens", "prompt_logprobs"):
-        if not isinstance(value := getattr(sampling, name), bool):
-            raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}")
-    _check_whole("n", sampling.n, 1, max_choices())
-    _check_whole("beam_width", sampling.beam_width, 1, max_choices())
+    """Check each option against the table, then against the other options and the vocabulary."""
+    for field in fields(sampling):
+        value, option = getattr(sampling, field.name), SAMPLING_OPTIONS.get(field.name)
+        if option and value is not field.default:
+            option.check(value)
+            if option.type in ("token_ids", "token_biases"):
+                _check_ids(field.name, value, vocab_size)
+    if not isinstance(sampling.prompt_logprobs, bool):
+        raise RequestError(f"prompt_logprobs must be true or false, not {reprlib.repr(sampling.prompt_logprobs)}")
     if 1 < sampling.beam_width < sampling.n:
         raise RequestError(f"n ({sampling.n}) is more than beam_width ({sampling.beam_width})")
-    _check_whole("top_k", sampling.top_k, -1)
-    _check_whole("min_tokens", sampling.min_tokens, 0)
-    if sampling.max_tokens is not None:
-        _check_whole("max_tokens", sampling.max_tokens, 1)
-        if sampling.min_tokens > sampling.max_tokens:
-            raise RequestError(f"min_tokens ({sampling.min_tokens}) is more than max_tokens ({sampling.max_tokens})")
-    if sampling.seed is not None:
-        _check_whole("seed", sampling.seed, -(2**63), 2**64 - 1)
-    if sampling.logprobs is not None:
-        _check_whole("logprobs", sampling.logprobs, 0, min(MAX_TOP_LOGPROBS, vocab_size))
-    _check_strings("stop", sampling.stop, max_stops())
-    _check_strings("bad_words", sampling.bad_words, MAX_BAD_WORDS)
-    _check_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
-    processors = sampling.logits_processors
-    if not isinstance(processors, Mapping) or not all(isinstance(each, Mapping) for each in processors.values()):
-        raise RequestError("logits_processors must map the names of plug-ins to their arguments")
-    if not isinstance(sampling.logit_bias, Mapping):
-        raise RequestError("logit_bias must map token ids to numbers")
-    _check_ids("logit_bias", sampling.logit_bias, vocab_size)
-    for bias in sampling.logit_bias.values():
-        _check_number("each logit_bias", bias, -100, 100)
-
-
-def _check_number(name: str, value: Any, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= value <= most:  # type: ignore[operator]
-        raise RequestError(f"{name} must be a number from {least} to {most}, not {reprlib.repr(value)}")
-
-
-def _check_whole(name: str, value: Any, least: int, most: int = sys.maxsize) -> None:
-    if not _is_whole(value) or not least <= value <= most:
-        bounds = f"from {least} to {most}" if most != sys.maxsize else f"of at least {least}"
-        raise RequestError(f"{name} must be a whole number {bounds}, not {reprlib.repr(value)}")
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise RequestError(f"min_tokens ({sampling.min_tokens}) is more than max_tokens ({sampling.max_tokens})")
+    check_int("logprobs", sampling.logprobs or 0, 0, vocab_size)
 
 
 def _check_ids(name: str, ids: Any, vocab_size: int) -> None:
     if not isinstance(ids, Collection):
         raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(ids)}")
     for token in ids:
-        if not _is_whole(token) or not 0 <= token < vocab_size:
+        if not _is_int(token) or not 0 <= token < vocab_size:
             raise RequestError(f"{name} has {reprlib.repr(token)}, which is not a token id from 0 to {vocab_size - 1}")
-
-
-def _check_strings(name: str, strings: Any, most: int) -> None:
-    if isinstance(strings, str) or not isinstance(strings, Collection):
-        raise RequestError(f"{name} must be a list of strings, not {reprlib.repr(strings)}")
-    if len(strings) > most:
-        raise RequestError(f"{name} has {len(strings)} strings, and the limit is {most}")
-    for text in strings:
-        if not isinstance(text, str) or not text or _SURROGATE.search(text):
-            raise RequestError(f"each of {name} must be text that is not empty, not {reprlib.repr(text)}")
 
 
 def _check_positions(media: Sequence[MediaInput], length: int) -> None:
     for item in media:
         bounded = [-1, *item.positions, length]
-        if len(bounded) == 2 or not all(map(_is_whole, bounded)) or any(a >= b for a, b in pairwise(bounded)):
+        if len(bounded) == 2 or not all(map(_is_int, bounded)) or any(a >= b for a, b in pairwise(bounded)):
             raise RequestError("a media item's positions must rise, and lie within the prompt")
     positions = [position for item in media for position in item.positions]
     if len(set(positions)) < len(positions):
         raise RequestError("two media items claim the same position in the prompt")
 
 
-def _is_whole(value: Any) -> bool:
+def _is_int(value: Any) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))

@@ -1,4 +1,4 @@
-"""The command line's grammar. It imports nothing heavy, so that help and usage errors are instant."""
+"""The command's arguments and flags. This module imports nothing heavy, so that help and usage errors are instant."""
 
 import argparse
 import sys
@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from treadle.cli import environment
 from treadle.cli.console import UsageError
 from treadle.cores.default_models import SPEECH_MODEL
+from treadle_types.options import MAX_INT, SAMPLING_OPTIONS, Option
 
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READER_HELP = "reads scans: auto, none, a PP-OCR folder or a vision model; default: $TREADLE_READER, or auto"
@@ -71,12 +72,13 @@ def _extract(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="start OUT again")
     add("--confidence", action="store_true", help="add a probability for each field")
     add("--rows", metavar="POINTER", help="write CSV, with a row for each element of an array such as /items")
+    _sampling_flag(parser, SAMPLING_OPTIONS["max_tokens"])
     _answer_flags(parser, thinking="off")
     _model_flags(parser)
     add = parser.add_argument_group("on Ray").add_argument
     add("--ray", action="store_true", help="share the files out over the cluster at $RAY_ADDRESS, or this machine")
-    add("--replicas", type=_whole(1), metavar="N", help="copies of the model; default: one for each GPU or machine")
-    _share_flags(add)
+    add("--replicas", type=_integer(1), metavar="N", help="copies of the model; default: one for each GPU or machine")
+    _replica_flags(add)
 
 
 def _read(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +100,9 @@ def _chat(parser: argparse.ArgumentParser) -> None:
     add("prompt", nargs="?", metavar="PROMPT", help="without it, each line of standard input is a turn")
     add("-a", "--attach", action="append", default=[], metavar="FILE", help="a file of any kind; may be repeated")
     add("--system", metavar="TEXT", help="a system prompt")
-    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    for option in SAMPLING_OPTIONS.values():
+        if option.flag:
+            _sampling_flag(parser, option)
     _answer_flags(parser, thinking=None)
     _model_flags(parser)
 
@@ -121,12 +125,12 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help="a hub name or a folder; it answers to the name given here")
     add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=_whole(0, 65535), default=8000, help="default: %(default)s; 0 takes a free one")
+    add("--port", type=_integer(0, 65535), default=8000, help="default: %(default)s; 0 takes a free one")
     add("--memory-budget", metavar="SIZE", help="such as 8GiB; models are then loaded and unloaded to stay under it")
     add("--data-folder", type=Path, metavar="FOLDER", help="for files, batches and stored responses")
     add("--log-level", choices=("debug", "info", "warning", "error"), default="warning", help="info logs each request")
-    add("--drain-timeout", type=_above_zero, default=30, metavar="S", help="for requests to end after SIGTERM (30)")
-    add("--stuck-timeout", type=_above_zero, default=120, metavar="S", help="a longer step fails /health (120)")
+    add("--drain-timeout", type=_positive, default=30, metavar="S", help="for requests to end after SIGTERM (30)")
+    add("--stuck-timeout", type=_positive, default=120, metavar="S", help="a longer step fails /health (120)")
 
     add = parser.add_argument_group("access").add_argument
     add(
@@ -146,28 +150,33 @@ def _serve(parser: argparse.ArgumentParser) -> None:
 
     limits = parser.add_argument_group("limits")
     for flag, kind, default, about in (
-        ("--max-body-mib", _whole(1), 384, "largest request"),
-        ("--max-nesting", _whole(8, 512), 256, "deepest JSON"),
-        ("--max-inputs", _whole(1), 2048, "texts in a request to embed, rerank or classify"),
-        ("--max-megapixels", _above_zero, 256, "largest picture"),
-        ("--max-audio-hours", _above_zero, 4, "longest recording"),
-        ("--max-pages", _whole(1), 2048, "pages or video frames decoded from a file"),
-        ("--max-media-items", _whole(1), 256, "media items in a prompt"),
-        ("--max-media-tokens", _whole(1), None, "prompt tokens for one item's pictures"),
-        ("--download-timeout", _above_zero, 30, "seconds to fetch a URL"),
-        ("--decode-timeout", _above_zero, 60, "seconds to decode a page, a frame or a stretch of sound"),
+        ("--max-body-mib", _integer(1), 384, "largest request"),
+        ("--max-nesting", _integer(8, 512), 256, "deepest JSON"),
+        ("--max-inputs", _integer(1), 2048, "texts in a request to embed, rerank or classify"),
+        ("--max-megapixels", _positive, 256, "largest picture"),
+        ("--max-audio-hours", _positive, 4, "longest recording"),
+        ("--max-pages", _integer(1), 2048, "pages or video frames decoded from a file"),
+        ("--max-media-items", _integer(1), 256, "media items in a prompt"),
+        ("--max-media-tokens", _integer(1), None, "prompt tokens for one item's pictures"),
+        ("--download-timeout", _positive, 30, "seconds to fetch a URL"),
+        ("--decode-timeout", _positive, 60, "seconds to decode a page, a frame or a stretch of sound"),
     ):
         limits.add_argument(flag, type=kind, default=default, metavar="N", help=f"{about} ({default or 'no limit'})")
     _model_flags(parser, remote=False)
     add = parser.add_argument_group("on Ray Serve").add_argument
-    add("--replicas", type=_whole(1), metavar="N", help="copies to run, on the cluster at $RAY_ADDRESS or this machine")
-    add("--max-replicas", type=_whole(1), metavar="N", help="add copies under load, up to this many")
-    _share_flags(add)
+    add(
+        "--replicas",
+        type=_integer(1),
+        metavar="N",
+        help="copies to run, on the cluster at $RAY_ADDRESS or this machine",
+    )
+    add("--max-replicas", type=_integer(1), metavar="N", help="add copies under load, up to this many")
+    _replica_flags(add)
 
 
-def _share_flags(add: Callable[..., object]) -> None:
-    add("--replica-cpus", type=_above_zero, metavar="N", help="cores for each copy; default: an even share")
-    add("--replica-gpus", type=_above_zero, metavar="N", help="GPUs for each copy; default: those that it needs")
+def _replica_flags(add: Callable[..., object]) -> None:
+    add("--replica-cpus", type=_positive, metavar="N", help="cores for each copy; default: an even share")
+    add("--replica-gpus", type=_positive, metavar="N", help="GPUs for each copy; default: those that it needs")
 
 
 def _check_replicas(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -175,7 +184,7 @@ def _check_replicas(parser: argparse.ArgumentParser, args: argparse.Namespace) -
     for name in ("replicas", "max_replicas", "replica_cpus", "replica_gpus"):
         if getattr(args, name, None) and not getattr(args, switch):
             parser.error(f"--{name.replace('_', '-')} needs --{switch}")
-    if (most := getattr(args, "max_replicas", None)) and most < args.replicas:
+    if (maximum := getattr(args, "max_replicas", None)) and maximum < args.replicas:
         parser.error("--max-replicas is less than --replicas")
 
 
@@ -185,7 +194,7 @@ def _batch(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="write here; running again resumes")
     add("-m", "--model", help="answers every row; default: the model that each row names")
     add("--overwrite", action="store_true", help="start OUT again")
-    add("--concurrency", type=_whole(1), default=32, metavar="N", help="rows under way at once; default: %(default)s")
+    add("--concurrency", type=_integer(1), default=32, metavar="N", help="rows under way at once; default: %(default)s")
     _model_flags(parser, remote=False)
 
 
@@ -204,14 +213,19 @@ def _answer_flags(parser: argparse.ArgumentParser, thinking: str | None) -> None
     add("-m", "--model", help="a hub name or a folder; default: by the kind of file")
     add("--detail", choices=("auto", "low", "high"), default="auto", help="of pictures; low is much faster")
     _document_flags(add)
-    add("--fps", type=_above_zero, metavar="N", help="video frames a second")
-    add("--frames", type=_whole(1), metavar="N", help="most frames of a video")
+    add("--fps", type=_positive, metavar="N", help="video frames a second")
+    add("--frames", type=_integer(1), metavar="N", help="most frames of a video")
     add("--channels", metavar="NAMES", help="hear channels apart, such as agent,customer")
     add("--language", help="of recordings; default: detected")
-    add("--media-tokens", type=_whole(1), metavar="N", help="most prompt tokens for one file's pictures")
-    add("--max-tokens", type=_whole(1), metavar="N", help="longest answer; default: the context that is left")
+    add("--media-tokens", type=_integer(1), metavar="N", help="most prompt tokens for one file's pictures")
     shown = thinking or "the model's own"
     add("--thinking", type=_thinking, default=thinking, metavar="on|off|N", help=f"N is a budget; default: {shown}")
+
+
+def _sampling_flag(parser: argparse.ArgumentParser, option: Option) -> None:
+    read = _integer(*option.range) if option.type == "integer" else float  # the SDK checks a float's range
+    about = option.description[0].lower() + option.description[1:].removesuffix(".")
+    parser.add_argument(f"--{option.name.replace('_', '-')}", type=read, metavar="N", help=about)
 
 
 def _model_flags(parser: argparse.ArgumentParser, remote: bool = True) -> None:
@@ -224,39 +238,39 @@ def _model_flags(parser: argparse.ArgumentParser, remote: bool = True) -> None:
     add("--kv-dtype", choices=("auto", "int8", "fp8"))
     add("--kv-cache-size", metavar="SIZE", help="auto, or a size such as 2GiB")
     add("--encoder-cache-size", metavar="SIZE", help="memory for the embeddings of pictures")
-    add("--max-context", type=_whole(1), metavar="N", help="default: the model's own")
+    add("--max-context", type=_integer(1), metavar="N", help="default: the model's own")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--trust-remote-code", action="store_true")
     add("--fallback", action="store_true", help="run the model through transformers' own module")
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, or the name of one of the model's")
     add("--chat-format", dest="format", metavar="NAME", help="of reasoning and tool calls; default: detected")
-    add("--step-tokens", type=_whole(1), metavar="N", help="most tokens in one forward pass")
-    add("--max-sequences", type=_whole(1), metavar="N", help="most sequences in one forward pass")
-    add("--max-waiting", type=_whole(1), metavar="N", help="most requests that may wait")
+    add("--step-tokens", type=_integer(1), metavar="N", help="most tokens in one forward pass")
+    add("--max-sequences", type=_integer(1), metavar="N", help="most sequences in one forward pass")
+    add("--max-waiting", type=_integer(1), metavar="N", help="most requests that may wait")
     add("--speculation", choices=("auto", "lookup", "head", "off"), help="guessing ahead; it never changes an answer")
     add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to make those guesses")
     add("--deterministic", action="store_true", help="give the same bits whatever shares the batch")
     add("--transcriber", metavar="MODEL", help="a speech model that hears for this one")
     add("--reader", metavar="NAME", help=READER_HELP)
-    add("--tensor-parallel", type=_whole(1), metavar="N", help="split each layer over N processes")
+    add("--tensor-parallel", type=_integer(1), metavar="N", help="split each layer over N processes")
     add("--expert-parallel", action="store_true", help="give each of those processes whole experts")
-    add("--pipeline-parallel", type=_whole(1), metavar="N", help="split the layers into N stages")
+    add("--pipeline-parallel", type=_integer(1), metavar="N", help="split the layers into N stages")
     add("--placement", choices=("local", "ray"), help="run those processes on this machine, or on a Ray cluster")
     if remote:
         add("--base-url", metavar="URL", help="use the model in this running `treadle serve`")
         add("--api-key", metavar="KEY", help="that server's key; default: $TREADLE_API_KEY")
 
 
-def _whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+def _integer(minimum: int, maximum: int = MAX_INT) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"must be a whole number from {least} to {most}, not {text!r}")
+        if not (text.isdecimal() and len(text) < 20 and minimum <= int(text) <= maximum):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {minimum} to {maximum}, not {text!r}")
         return int(text)
 
     return read
 
 
-def _above_zero(text: str) -> float:
+def _positive(text: str) -> float:
     with suppress(ValueError):
         if 0 < float(text) < 1e9:
             return float(text)

@@ -2,46 +2,25 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from numbers import Integral, Real
 from os import PathLike, fspath
 from typing import Any
 
-from treadle.intake.messages import check_text
-from treadle.types.options import Sampling
 from treadle_types.errors import RequestError
-from treadle_types.system.settings import max_choices, max_stops
+from treadle_types.options import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
+from treadle_types.options import SAMPLING_OPTIONS, Option
+from treadle_types.options import check_int as check_int
 
-MAX_TOP_LOGPROBS = 20
-
-_LARGEST = 2**31 - 1
-_WHOLE = {
-    "max_tokens": (1, _LARGEST),
-    "max_completion_tokens": (1, _LARGEST),
-    "min_tokens": (0, _LARGEST),
-    "top_k": (-1, _LARGEST),
-    "seed": (-(2**63), 2**64 - 1),
-    "top_logprobs": (0, MAX_TOP_LOGPROBS),
-    "truncate_prompt_tokens": (-1, _LARGEST),
-}
-_REAL = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "length_penalty": (-10, 10),
-}
 _NOT_RANDOM = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
 def read_sampling(options: Mapping[str, Any], prompt_logprobs: bool = False) -> dict[str, Any]:
+    """The options that are set, checked alone and against each other, with their aliases resolved."""
     for name in options:
-        if name not in Sampling.__annotations__:
+        if name not in SAMPLING_OPTIONS:
             raise TypeError(f"unexpected keyword argument {name!r}")
-    read = {name: _read(name, value) for name, value in options.items() if value is not None}
+    read = {name: _read(SAMPLING_OPTIONS[name], value) for name, value in options.items() if value is not None}
 
     limit = read.pop("max_completion_tokens", None)
     if limit is not None and read.setdefault("max_tokens", limit) != limit:
@@ -79,67 +58,32 @@ def _check_beams(read: Mapping[str, Any]) -> None:
             raise RequestError(f"{name} cannot be combined with beam_width, which draws nothing at random")
 
 
-def _read(name: str, value: Any) -> Any:
-    if name in _WHOLE:
-        return check_int(name, value, *_WHOLE[name])
-    if name in _REAL:
-        return _real(name, value, *_REAL[name])
-    match name:
-        case "n" | "beam_width":
-            return check_int(name, value, 1, max_choices())
-        case "adapter":
-            if not check_text(value := fspath(value) if isinstance(value, PathLike) else value, name):
-                raise RequestError("adapter cannot be an empty string")
+def _read(option: Option, value: Any) -> Any:
+    """Check one value. Callers may use some shorter forms than the engine takes."""
+    match option.type, value:
+        case "integer", bool() if option.name == "logprobs":
             return value
-        case "logits_processors" | "input_processors" | "output_processors":
-            return _plug_ins(name, value)
-        case "logprobs":
-            return value if isinstance(value, bool) else check_int(name, value, 0, MAX_TOP_LOGPROBS)
-        case "stop" | "bad_words":
-            texts = tuple(check_text(text, name) for text in _list(name, [value] if isinstance(value, str) else value))
-            if "" in texts:
-                raise RequestError(f"{name} cannot hold an empty string")
-            if name == "stop" and len(texts) > max_stops():
-                raise RequestError(f"stop has {len(texts)} strings; the limit is {max_stops()}")
-            return texts
-        case "stop_token_ids":
-            return tuple(check_int("each of stop_token_ids", token, 0) for token in _list(name, value))
-        case "logit_bias":
-            if not isinstance(value, Mapping):
-                raise RequestError("logit_bias must map token ids to numbers")
-            return {_token(key): _real("each value of logit_bias", bias, -100, 100) for key, bias in value.items()}
-    if not isinstance(value, bool):
-        raise RequestError(f"{name} must be true or false, not {value!r:.60}")
-    return value
-
-
-def check_int(name: str, value: Any, least: int, most: int = _LARGEST) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r:.60}")
-    return int(value)
-
-
-def _real(name: str, value: Any, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or value < least or not value <= most:  # NaN too
-        raise RequestError(f"{name} must be a number from {least} to {most}, not {value!r:.60}")
-    return float(value)
-
-
-def _list(name: str, value: Any) -> Sequence[Any]:
-    if not isinstance(value, list | tuple):
-        raise RequestError(f"{name} must be a list, not {value!r:.60}")
-    return value
+        case "string", PathLike():
+            value = fspath(value)
+        case "strings", str():
+            value = [value]
+        case "token_biases", Mapping():
+            value = {_token_id(key): bias for key, bias in value.items()}
+        case "plug_ins", _:
+            value = _plug_ins(option.name, value)
+    return option.check(value)
 
 
 def _plug_ins(name: str, value: Any) -> dict[str, dict[str, Any]]:
     """Each plug-in's arguments, by its name."""
-    pairs: list[Any] = [*value.items()] if isinstance(value, Mapping) else [(each, {}) for each in _list(name, value)]
-    if all(isinstance(key, str) and isinstance(arguments, Mapping) for key, arguments in pairs):
+    if isinstance(value, list | tuple) and all(isinstance(key, str) for key in value):
+        return {key: {} for key in value}
+    if isinstance(value, Mapping) and all(isinstance(key, str) and isinstance(value[key], Mapping) for key in value):
         with suppress(TypeError, ValueError, RecursionError):
-            return {key: json.loads(json.dumps(dict(arguments))) for key, arguments in pairs}
+            return {key: json.loads(json.dumps(dict(arguments))) for key, arguments in value.items()}
     raise RequestError(f"{name} must list the names of plug-ins, or map them to objects of JSON arguments")
 
 
-def _token(key: Any) -> int:
-    written = isinstance(key, str) and key.isdecimal() and len(key) <= 10  # JSON's keys are strings
-    return check_int("each key of logit_bias", int(key) if written else key, 0)
+def _token_id(key: Any) -> Any:
+    """JSON's keys are strings, so a token id may come as one."""
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) <= 10 else key

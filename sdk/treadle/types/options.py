@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from treadle_types.media import Media
+from treadle_types.options import Sampling as Sampling
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,44 +23,11 @@ Input: TypeAlias = Part | Sequence[Part | Mapping[str, Any]]
 Tool: TypeAlias = "Callable[..., Any] | Mapping[str, Any] | MCP"
 Texts: TypeAlias = str | Iterable[str | Sequence[int] | tuple[str, str]]
 Scores: TypeAlias = dict[str, float]
-PlugIns: TypeAlias = Sequence[str] | Mapping[str, Mapping[str, Any]] | None  # by name, perhaps with arguments
 Prompt: TypeAlias = "str | Sequence[int] | NDArray[Any]"  # text, token ids, or a row of embedding for each token
 JsonSchema: TypeAlias = Mapping[str, Any] | None
 Decisions: TypeAlias = Mapping[str, bool | str] | None
 Pauses: TypeAlias = Collection[str | Callable[..., Any]] | None
 Progress: TypeAlias = bool | Callable[[int, int | None], object] | None
-
-
-class Sampling(TypedDict, total=False):
-    """None leaves an option unset."""
-
-    max_tokens: int | None
-    max_completion_tokens: int | None
-    min_tokens: int | None
-    n: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repetition_penalty: float | None
-    logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    bad_words: Sequence[str] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    skip_special_tokens: bool | None
-    logprobs: bool | int | None
-    top_logprobs: int | None
-    beam_width: int | None  # search this many beams in place of sampling; the reply holds the best `n`
-    length_penalty: float | None
-    adapter: str | None  # a LoRA adapter: a folder or a hub name, or the name that a server gave it
-    truncate_prompt_tokens: int | None  # keep the last so many; -1 is what fits
-    logits_processors: PlugIns
-    input_processors: PlugIns
-    output_processors: PlugIns
 
 
 class GenerateOptions(Sampling, total=False):
