@@ -17,7 +17,7 @@ from treadle.cores import End, Update
 from treadle.server.http import streaming
 from treadle.testing import Scripted
 from treadle_types.errors import OverloadedError
-from treadle_types.events import ReasoningEvent, TextEvent
+from treadle_types.events import ReasoningEvent, TextEvent, ToolCallDeltaEvent, ToolCallEvent
 
 PATH = "/v1/messages"
 ASKED = {"model": "m", "max_tokens": 100, "messages": HELLO}
@@ -283,3 +283,12 @@ def test_models_have_every_field_that_the_client_requires():
             assert anthropic.types.ModelInfo.model_validate(card).lifecycle == "active"
         assert [model.id for model in client.models.list(lifecycle=["deprecated", "active"])] == ["m"]
         assert list(client.models.list(lifecycle=["retired"])) == []
+
+
+def test_a_whole_call_keeps_every_digit_of_its_input():
+    written = '{"amount": 12345678901234567.89, "to": "Zoë \ud800"}'
+    events = [ToolCallDeltaEvent("c", "weather", written), ToolCallEvent(ToolCall("weather", json.loads(written), "c"))]
+    with serving(Replay(Update(0, [TextEvent("Paying."), *events], [1], end=End("tool_calls", 1)))) as server:
+        response = server.http.post(PATH, json=ASKED | {"tools": [WEATHER]})
+    said, call = response.json(parse_float=str)["content"]
+    assert (said["text"], call["input"]) == ("Paying.", {"amount": "12345678901234567.89", "to": "Zoë \ud800"})

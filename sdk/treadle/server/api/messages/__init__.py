@@ -36,7 +36,9 @@ async def create_message(http: Request) -> Response:
         return await EventStream.open(core, request, MessageEventWriter(model, asked), ping)
     if limit == 0:
         return json_response(unanswered(model, await prefill(core, request)))
-    return json_response(message(model, asked, await whole_reply(core, request)))
+    text = message(model, asked, await whole_reply(core, request))
+    # A lone surrogate can only be inside a JSON string, where this writes its escape.
+    return Response(text.encode(errors="backslashreplace"), media_type="application/json")
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=json_body(COUNTED))

@@ -1,6 +1,5 @@
 """From a reply to a message, and from updates to its events."""
 
-import json
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
@@ -18,9 +17,11 @@ _DELTAS = {
 }
 
 
-def message(model: str, asked: ParsedMessages, reply: Reply) -> dict[str, Any]:
-    content = [_content(block, asked) for block in blocks_of(reply)]
-    return _empty(model, reply.usage) | {"content": content, **_stop(asked, reply), **notices(reply)}
+def message(model: str, asked: ParsedMessages, reply: Reply) -> str:
+    """A complete message, as JSON text."""
+    members = _empty(model, reply.usage) | _stop(asked, reply) | notices(reply)
+    del members["content"]
+    return _with_json(members, "content", f"[{','.join(_content_json(block, asked) for block in blocks_of(reply))}]")
 
 
 def unanswered(model: str, reply: Reply) -> dict[str, Any]:
@@ -98,7 +99,21 @@ def _content(block: ContentBlock, asked: ParsedMessages) -> dict[str, Any]:
             "thinking": text if asked.shows_thinking else "",
             "signature": text and sealed(text),
         }
-    return {"type": "tool_use", "id": block.id, "name": block.name, "input": json.loads(text or "{}")}
+    return {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
+
+
+def _content_json(block: ContentBlock, asked: ParsedMessages) -> str:
+    """A call's input is the text that the model wrote, since parsing it would round long decimals to floats."""
+    content = _content(block, asked)
+    if block.kind != "call":
+        return compact(content)
+    del content["input"]
+    return _with_json(content, "input", block.text or "{}")
+
+
+def _with_json(members: dict[str, Any], name: str, value_json: str) -> str:
+    """An object as JSON text, with one more member whose value is JSON text already."""
+    return f'{compact(members)[:-1]},"{name}":{value_json}}}'
 
 
 def _stop(asked: ParsedMessages, reply: Reply) -> dict[str, Any]:
