@@ -15,7 +15,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 
 from tests.server.serving import HELLO, PATIENCE, Steered, serving
 from treadle.cores import End, Update
-from treadle.server.api.chat.fields import KNOWN
+from treadle.server.api.chat.body import ChatBody
 from treadle.server.http import bodies as intake
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
@@ -78,7 +78,7 @@ def test_what_changes_nothing_is_accepted(server):
 
 def test_no_field_with_a_value_of_any_kind_fails_the_server(server):
     values = [True, -1, 1e308, float("nan"), 10**30, "", "\ud800", [], [None], [{}], {}, {"type": []}, {"json": 5}]
-    for name in sorted(KNOWN):
+    for name in sorted({*ChatBody.model_fields, *ChatBody.ignored}):
         for value in values:
             response = server.http.post(CHAT, content=json.dumps({"messages": HELLO, name: value}))
             assert response.status_code < 500, (name, value)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from treadle.concurrency.flow import finish_async
 from treadle.intake.parts import read_media
-from treadle.server.api.chat.fields import with_uploaded_file
+from treadle.server.api.chat.request import with_uploaded_file
 from treadle.server.api.common.fields import Fields
 from treadle.server.api.common.length import check_message_count
 from treadle.server.api.common.prompts import with_media

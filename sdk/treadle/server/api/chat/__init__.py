@@ -4,11 +4,10 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from treadle.server.api.chat.fields import read_request
+from treadle.server.api.chat.body import ChatBody
 from treadle.server.api.chat.replies import ChunkWriter, completion
-from treadle.server.api.chat.schema import BODY
-from treadle.server.api.common.fields import Fields
-from treadle.server.api.common.options import read_streaming
+from treadle.server.api.chat.request import read_request
+from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.prompts import with_media
 from treadle.server.api.common.replies import whole_reply
 from treadle.server.calls import Call
@@ -19,18 +18,17 @@ from treadle.server.http.streaming import EventStream
 router = APIRouter(tags=["OpenAI"])
 
 
-@router.post("/v1/chat/completions", openapi_extra=json_body(BODY))
+@router.post("/v1/chat/completions", openapi_extra=json_body(ChatBody))
 async def create_chat_completion(http: Request) -> Response:
     """Answer a conversation."""
     call = Call.of(http)
-    fields = Fields(await call.json())
-    model, core = await call.model(fields.raw("model"), "chat")
-    streamed, with_usage = read_streaming(fields)
-    request, tools = await call.aside(read_request, fields, core.info)
+    body, model, core = await read_body(call, ChatBody)
+    request, tools = await call.aside(read_request, body, core.info)
     await tools.compile_grammars()
     request = await with_media(request, call)
-    if streamed:
-        return await EventStream.open(core, request, ChunkWriter(model, request, tools, with_usage))
+    if body.stream:
+        writer = ChunkWriter(model, request, tools, body.stream_options.include_usage)
+        return await EventStream.open(core, request, writer)
     reply = await whole_reply(core, request)
 
     def response() -> Response:

@@ -5,18 +5,48 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from treadle.server.api.common.fields import Fields
+from pydantic import BeforeValidator, FailFast
+
+from treadle.server.api.common.body import Body
 from treadle.structured.grammar import Grammar
 from treadle_types.errors import OutputError, RequestError
 from treadle_types.events import ToolCall
 from treadle_types.grammar import GrammarText, Node, Regex
 from treadle_types.system.settings import max_tools
 
+T = TypeVar("T")
+
 _INPUT_OPENS = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # As much of a JSON string as can be decoded: no escape or surrogate pair is cut.
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u(?![dD][89abAB])\w{4})*+')
+
+
+def _check_count(count: int) -> None:
+    if count > max_tools():
+        raise RequestError(f"there are more tools than the limit of {max_tools()}")
+
+
+def _limit_tools(tools: Any) -> Any:
+    _check_count(len(tools) if isinstance(tools, list) else 0)
+    return tools
+
+
+ToolList = Annotated[list[T], FailFast(), BeforeValidator(_limit_tools)]
+
+
+class TextInput(Body, extra="ignore"):
+    """A custom tool's input may be any text."""
+
+    type: Literal["text"] = "text"
+
+
+class ToolGrammar(Body):
+    """What a custom tool's input must follow."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,20 +74,17 @@ class Toolset:
         self.functions: list[Any] = []  # for `treadle.intake`
         self._origins: dict[str, Origin] = {}
         self._grammars: dict[str, Grammar] = {}
-        self._limit = max_tools()
 
     def add_function(self, function: dict[str, Any], origin: Origin) -> None:
-        if len(self.functions) >= self._limit:
-            raise RequestError(f"there are more tools than the limit of {self._limit}")
+        _check_count(len(self.functions) + 1)
         name = model_name(origin.name, origin.namespace)
         self.functions.append({"type": "function", "function": {**function, "name": name}})
         self._origins[name] = origin
 
-    def add_custom(self, name: str, namespace: str | None, description: str, grammar: Fields | None) -> None:
+    def add_custom(self, name: str, namespace: str | None, description: str, grammar: ToolGrammar | None) -> None:
         text, node = {"type": "string", "description": "The tool's whole input, as plain text."}, None
         if grammar:
-            syntax, definition = grammar.word("syntax", ("lark", "regex")), grammar.need("definition", str)
-            grammar.finish()
+            syntax, definition = grammar.syntax, grammar.definition
             if syntax == "regex":
                 text["pattern"] = f"^(?:{definition})$"
             else:

@@ -10,7 +10,7 @@ from treadle.intake import EFFORT_BUDGETS, chat_request
 from treadle.intake.sampling import MAX_TOP_LOGPROBS
 from treadle.server.api.common.fields import Fields, read_metadata
 from treadle.server.api.common.options import EXTRAS, OPENAI_HINTS, read_constraint, thinking_allowed
-from treadle.server.api.common.tools import Origin, Toolset
+from treadle.server.api.common.tools import Origin, ToolGrammar, Toolset
 from treadle.server.api.responses.items import to_messages
 from treadle.types.request import Request
 
@@ -122,7 +122,8 @@ def _add_tool(tools: Toolset, tool: Fields, namespace: str | None = None, about:
     else:
         form = tool.inner("format")
         is_grammar = form.word("type", ("text", "grammar"), "text") == "grammar"
-        tools.add_custom(name, namespace, description, form if is_grammar else None)
+        grammar = ToolGrammar.parse(form.given | {"type": None}, form.where) if is_grammar else None
+        tools.add_custom(name, namespace, description, grammar)
     tool.only("async", False)
     if "direct" not in (tool.get("allowed_callers", list) or ["direct"]):
         raise tool.unsupported("allowed_callers")
