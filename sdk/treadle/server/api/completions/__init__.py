@@ -10,13 +10,11 @@ from fastapi import APIRouter, Request, Response
 
 from treadle.concurrency.flow import AsyncStream
 from treadle.cores import Core, Usage
-from treadle.server.api.common import schemas
-from treadle.server.api.common.fields import Fields
-from treadle.server.api.common.options import read_streaming
+from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.replies import completion_usage, data_event, error_event, new_id, whole_reply
-from treadle.server.api.common.schemas import BOOLEAN, INTEGER, STRING, either, list_of, record
-from treadle.server.api.completions.fields import check_scores, read_completion
+from treadle.server.api.completions.body import CompletionBody
 from treadle.server.api.completions.replies import Echo, PromptChoices
+from treadle.server.api.completions.request import check_scores, read_completion
 from treadle.server.calls import Call
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
@@ -24,36 +22,24 @@ from treadle.server.http.streaming import EventStream, writes
 
 T = TypeVar("T")
 
-BODY = record(
-    "prompt",
-    prompt=either(STRING, list_of(STRING), list_of(INTEGER), list_of(list_of(INTEGER))),
-    echo=BOOLEAN,
-    logprobs=INTEGER,
-    add_special_tokens=BOOLEAN,
-    return_tokens_as_token_ids=BOOLEAN,
-    **schemas.SAMPLING,
-    **schemas.COMPLETING,
-)
-
 router = APIRouter(tags=["OpenAI"])
 
 
-@router.post("/v1/completions", openapi_extra=json_body(BODY))
+@router.post("/v1/completions", openapi_extra=json_body(CompletionBody))
 async def create_completion(http: Request) -> Response:
     """Continue or score prompts."""
     call = Call.of(http)
-    fields = Fields(await call.json())
-    model, core = await call.model(fields.raw("model"), "chat")
-    streamed, with_usage = read_streaming(fields)
-    asked = await call.aside(read_completion, fields, core)
+    body, model, core = await read_body(call, CompletionBody)
+    asked = await call.aside(read_completion, body, core)
     echoes = [Echo()] * len(asked.requests)
     if asked.echo:
         echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, asked.logprobs) for each in asked.requests])
         check_scores(asked, sum(len(echo.tokens) for echo in echoes))
     envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": model}
     prompts = [PromptChoices(place, asked, echo, envelope) for place, echo in enumerate(echoes)]
-    if streamed:
-        return await EventStream(_chunks(core, prompts, envelope if with_usage else None), error_event).begun()
+    if body.stream:
+        chunks = _chunks(core, prompts, envelope if body.stream_options.include_usage else None)
+        return await EventStream(chunks, error_event).begun()
     replies = await _all(whole_reply(core, prompt.request) for prompt in prompts)
 
     def completion() -> Response:

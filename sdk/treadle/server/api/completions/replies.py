@@ -8,7 +8,7 @@ from typing import Any
 from treadle.cores import End, Logprob, Update, Usage
 from treadle.server.api.common.prompts import tokenizer_of
 from treadle.server.api.common.replies import LEAST_LOGPROB, data_event
-from treadle.server.api.completions.fields import ParsedCompletion
+from treadle.server.api.completions.request import ParsedCompletion
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.types.reply import Reply

@@ -1,0 +1,35 @@
+"""The body of a completion."""
+
+from typing import Any
+
+from pydantic import Field, SkipValidation
+
+from treadle.server.api.common.body import NonNegativeInt, only
+from treadle.server.api.common.generation import (
+    OPENAI_HINTS,
+    GenerationBody,
+    NoPrewarm,
+    ResponseFormat,
+    StreamOptions,
+    sampling_field,
+)
+from treadle_types.options import MAX_TOP_LOGPROBS
+
+
+class CompletionBody(GenerationBody):
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = None
+    n: Any = sampling_field("n")
+    stop: Any = sampling_field("stop")
+    max_tokens: NonNegativeInt = Field(16, description="0 only scores the prompt.")  # OpenAI's default on this route
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
+    return_tokens_as_token_ids: bool = False
+    best_of: SkipValidation[int | None] = Field(None, description="Accepted only if it equals n.")
+    suffix: Any = only("")
+    prompt_cache_options: NoPrewarm | None = None
+
+    ignored = OPENAI_HINTS
