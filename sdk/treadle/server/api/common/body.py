@@ -150,8 +150,8 @@ class ByType:
     Unlike pydantic's discriminator, it keeps the chosen type out of an error's path.
     """
 
-    def __init__(self, default: str | None = None, hint: str = "") -> None:
-        self._default, self._hint = default, hint and f"; {hint}"
+    def __init__(self, default: str | None = None, hint: str = "", key: str = "type") -> None:
+        self._default, self._hint, self._key = default, hint and f"; {hint}", key
 
     def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         self._union = union
@@ -160,17 +160,29 @@ class ByType:
     @cached_property
     def _models(self) -> Mapping[str, type[Body]]:
         models = get_args(self._union) or [self._union]
-        return {kind: model for model in models for kind in get_args(model.model_fields["type"].annotation)}
+        return {kind: model for model in models for kind in get_args(model.model_fields[self._key].annotation)}
 
     def _validate(self, data: Any, _: object) -> Body:
         if not isinstance(data, dict):
             raise FieldError("", f"must be an object, not {data!r:.60}")
-        if (kind := self._default if data.get("type") is None else data["type"]) is None:
-            raise FieldError("type", "is required", MISSING)
+        if (kind := self._default if data.get(self._key) is None else data[self._key]) is None:
+            raise FieldError(self._key, "is required", MISSING)
         if not isinstance(kind, str) or kind not in self._models:
             complaint = f"must be one of {', '.join(self._models)}, not {kind!r:.60}{self._hint}"
-            raise FieldError("type", complaint, UNSUPPORTED_VALUE)
+            raise FieldError(self._key, complaint, UNSUPPORTED_VALUE)
         return self._models[kind].model_validate(data)
+
+
+class _TextAsPart:
+    """Annotates a list of content parts, for which a string stands as one part of text."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        parts = handler(source)
+        return core_schema.no_info_before_validator_function(
+            lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value,
+            parts,
+            json_schema_input_schema=core_schema.union_schema([core_schema.str_schema(), parts]),
+        )
 
 
 def only(*accepted: Any) -> Any:
@@ -202,6 +214,7 @@ def _limit_metadata(metadata: Any) -> Any:
 
 
 ListOf = Annotated[list[T], FailFast()]
+TextOrList = Annotated[list[T], FailFast(), _TextAsPart()]
 PositiveInt = Annotated[int, Field(ge=1, le=MAX_INT)]
 NonNegativeInt = Annotated[int, Field(ge=0, le=MAX_INT)]
 JsonObject = dict[Any, Any]  # with `str` keys, pydantic would check each one

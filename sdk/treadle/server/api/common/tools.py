@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, FailFast
+from pydantic import AfterValidator, BeforeValidator, FailFast
 
-from treadle.server.api.common.body import Body
+from treadle.server.api.common.body import Body, FieldError
 from treadle.structured.grammar import Grammar
 from treadle_types.errors import OutputError, RequestError
 from treadle_types.events import ToolCall
@@ -33,6 +33,13 @@ def _limit_tools(tools: Any) -> Any:
     return tools
 
 
+def _check_callers(callers: list[Any]) -> list[Any]:
+    if callers and "direct" not in callers:  # the others are hosted tools
+        raise FieldError.unsupported()
+    return callers
+
+
+AllowedCallers = Annotated[list[Any], AfterValidator(_check_callers)]
 ToolList = Annotated[list[T], FailFast(), BeforeValidator(_limit_tools)]
 
 

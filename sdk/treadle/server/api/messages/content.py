@@ -1,110 +1,104 @@
 """From Anthropic's messages and content blocks to OpenAI-style messages."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from treadle.concurrency.pacing import pace
 from treadle.server.api.common.blocks import add_reasoning, assistant_turn, unsealed
-from treadle.server.api.common.fields import Fields
 from treadle.server.api.common.prompts import Uploaded, data_url
+from treadle.server.api.messages.body import (
+    AnthropicMessage,
+    AssistantMessage,
+    DataSource,
+    FileSource,
+    PartBlock,
+    SystemContent,
+    UrlSource,
+    UserMessage,
+)
 from treadle_types.media import Image, Media
 
 # Some clients open the system prompt with this line. It differs in every request, and would defeat the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header:"
 
-_PARTS = ("text", "image", "document", "search_result", "tool_reference")
-_BLOCKS = {
-    "user": (*_PARTS, "tool_result"),
-    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
-    "system": ("text", "tool_addition", "tool_removal"),
-}
 
-
-def to_messages(fields: Fields) -> list[dict[str, Any]]:
-    """Blocks come back with whatever members a client has added to them, so those that are not read are let be."""
+def to_messages(system: SystemContent, given: Sequence[AnthropicMessage]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
-    if system := _system_text(fields, "system"):
-        messages.append({"role": "system", "content": system})
-    if not (given := list(fields.each("messages"))):
-        raise fields.wrong("messages", "must have at least one message")
-    last_asked = max((place for place, message in enumerate(given) if message.raw("role") == "user"), default=0)
-    for place, message in enumerate(given):
-        if (role := message.word("role", _BLOCKS)) == "system":
-            passing = message.word("clear_at", ("never", "next_user_message"), "never") != "never"
-            if (text := _system_text(message, "content")) and not (passing and place < last_asked):
+    if text := _system_text(system):
+        messages.append({"role": "system", "content": text})
+    last_user_index = max((index for index, message in enumerate(given) if message.role == "user"), default=0)
+    for index, message in enumerate(given):
+        pace()
+        if message.role == "system":
+            is_cleared = message.clear_at == "next_user_message" and index < last_user_index
+            if (text := _system_text(message.content)) and not is_cleared:
                 messages.append({"role": "system", "content": text})
-            continue
-        if "content" not in message.given:
-            raise message.wrong("content", "is required")
-        for block in blocks_in(message, "content"):
-            _add(messages, role, block.word("type", _BLOCKS[role]), block)
+        elif message.role == "assistant":
+            _add_assistant(messages, message)
+        else:
+            _add_user(messages, message)
     return messages
 
 
-def referenced_tools(fields: Fields) -> set[str]:
-    blocks = (block for message in fields.each("messages") for block in blocks_in(message, "content"))
-    parts = (part for block in blocks if block.raw("type") == "tool_result" for part in blocks_in(block, "content"))
-    return {part.need("tool_name", str) for part in parts if part.raw("type") == "tool_reference"}
+def _add_assistant(messages: list[dict[str, Any]], message: AssistantMessage) -> None:
+    """Redacted thinking is left out, since only the service that wrote it can read it."""
+    for block in message.content:
+        if block.type == "thinking":
+            add_reasoning(messages, block.thinking or unsealed(block.signature))
+        elif block.type == "tool_use":
+            function = {"name": block.name, "arguments": block.input}
+            assistant_turn(messages)["tool_calls"].append({"id": block.id, "function": function})
+        elif block.type == "text" and block.text:
+            assistant_turn(messages)["content"].append(block.text)
 
 
-def _add(messages: list[dict[str, Any]], role: str, kind: str, block: Fields) -> None:
-    if kind == "thinking":
-        add_reasoning(messages, block.get("thinking", str) or unsealed(block.get("signature", str)))
-    elif kind == "redacted_thinking":  # only the service that wrote it can read it
-        return
-    elif kind == "tool_use":
-        function = {"name": block.need("name", str), "arguments": block.raw("input")}
-        assistant_turn(messages)["tool_calls"].append({"id": block.need("id", str), "function": function})
-    elif kind == "tool_result":
-        parts = [part for inner in blocks_in(block, "content") for part in _parts(inner)]
-        if block.flag("is_error") or block.raw("status") == "failed":  # templates have no other way to show it
-            first = str(parts.pop(0)) if parts and isinstance(parts[0], str) else ""
-            parts.insert(0, first if first.startswith("Error") else f"Error: {first}")
-        messages.append({"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": parts})
-    elif role == "assistant":
-        if text := block.need("text", str):
-            assistant_turn(messages)["content"].append(text)
-    else:
-        if not messages or messages[-1]["role"] != "user":  # turns of one role in a row are one turn
-            messages.append({"role": "user", "content": []})
-        messages[-1]["content"] += _parts(block)
+def _add_user(messages: list[dict[str, Any]], message: UserMessage) -> None:
+    for block in message.content:
+        if block.type == "tool_result":
+            parts = _parts(block.content)
+            if block.is_error or block.status == "failed":  # templates have no other way to show it
+                first = str(parts.pop(0)) if parts and isinstance(parts[0], str) else ""
+                parts.insert(0, first if first.startswith("Error") else f"Error: {first}")
+            messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": parts})
+        else:
+            if not messages or messages[-1]["role"] != "user":  # turns of one role in a row are one turn
+                messages.append({"role": "user", "content": []})
+            messages[-1]["content"] += _parts([block])
 
 
-def blocks_in(fields: Fields, name: str) -> list[Fields]:
-    if isinstance(text := fields.raw(name), str):
-        return [Fields({"type": "text", "text": text}, fields.path(name))]
-    return list(fields.each(name))
-
-
-def _system_text(fields: Fields, name: str) -> str:
-    blocks = (block for block in blocks_in(fields, name) if block.word("type", _BLOCKS["system"]) == "text")
-    texts = (block.need("text", str) for block in blocks)
+def _system_text(content: SystemContent) -> str:
+    texts = (block.text for block in content if block.type == "text")
     kept = (text.partition("\n")[2].lstrip("\n") if text.startswith(BILLING_HEADER) else text for text in texts)
     return "\n\n".join(filter(None, kept))
 
 
-def _parts(block: Fields) -> list[str | Media]:
-    match kind := block.word("type", _PARTS):
-        case "text":
-            return [block.need("text", str)]
-        case "image":
-            block.inner("transformations").only("oversized_image", "downsize")
-            return [Image(_source(block.inner("source"), ("base64", "url", "file")))]
-        case "tool_reference":
-            return [f"The tool {block.need('tool_name', str)} is available."]
-    block.inner("citations").only("enabled", False)
-    labels = ("title", "context") if kind == "document" else ("title", "source")
-    parts: list[str | Media] = [f"{name.title()}: {text}" for name in labels if (text := block.get(name, str))]
-    source = block.inner("source") if kind == "document" else block
-    if kind == "search_result" or source.raw("type") == "content":
-        return parts + [part for inner in blocks_in(source, "content") for part in _parts(inner)]
-    if source.raw("type") == "text":
-        return [*parts, source.need("data", str)]
-    return [*parts, Media(_source(source, ("base64", "url", "file", "text", "content")))]
+def _parts(blocks: Iterable[PartBlock]) -> list[str | Media]:
+    parts: list[str | Media] = []
+    for block in blocks:
+        pace()
+        if block.type == "text":
+            parts.append(block.text)
+        elif block.type == "image":
+            parts.append(Image(_source(block.source)))
+        elif block.type == "tool_reference":
+            parts.append(f"The tool {block.tool_name} is available.")
+        elif block.type == "search_result":
+            parts += _labels(Title=block.title, Source=block.source) + _parts(block.content)
+        else:
+            parts += _labels(Title=block.title, Context=block.context)
+            source = block.source
+            if source.type == "content":
+                parts += _parts(source.content)
+            else:
+                parts.append(source.data if source.type == "text" else Media(_source(source)))
+    return parts
 
 
-def _source(source: Fields, kinds: tuple[str, ...]) -> str | Uploaded:
-    match source.word("type", kinds):
-        case "base64":
-            return data_url(source.need("data", str))
-        case "url":
-            return source.need("url", str)
-    return Uploaded(source.need("file_id", str))
+def _labels(**texts: str) -> list[str | Media]:
+    return [f"{label}: {text}" for label, text in texts.items() if text]
+
+
+def _source(source: DataSource | UrlSource | FileSource) -> str | Uploaded:
+    if source.type == "file":
+        return Uploaded(source.file_id)
+    return data_url(source.data) if source.type == "base64" else source.url
