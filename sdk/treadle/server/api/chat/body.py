@@ -1,4 +1,5 @@
 """The body of a chat completion."""
+# ruff: noqa: RUF012  (pydantic copies a field's default)
 
 from typing import Annotated, Any, Literal
 

@@ -139,6 +139,8 @@ def validate(validator: Callable[[Any], T], data: Any, path: str = "") -> T:
         raise cause
     if error["type"] == "missing":
         raise FieldError(path.strip("."), "is required", MISSING)
+    if error["type"] == "string_too_long":
+        raise FieldError(path.strip("."), f"is longer than the limit of {error['ctx']['max_length']:,} characters")
     expected = _EXPECTED.get(error["type"]) or error["msg"].removeprefix("Input should be ")
     code = UNSUPPORTED_VALUE if error["type"] == "literal_error" else None
     raise FieldError(path.strip("."), f"must be {expected}, not {error['input']!r:.60}", code)

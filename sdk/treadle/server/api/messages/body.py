@@ -2,6 +2,7 @@
 
 Clients send blocks back with members of their own added, so unknown members of a message or a block are ignored.
 """
+# ruff: noqa: RUF012  (pydantic copies a field's default)
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 

@@ -9,15 +9,15 @@ from fastapi import APIRouter, Query, Request, Response
 
 from treadle.concurrency.flow import AsyncStream
 from treadle.cores import Core
-from treadle.server.api.common.fields import Fields
+from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.length import check_message_count
 from treadle.server.api.common.prefill import prefill
 from treadle.server.api.common.prompts import with_media
 from treadle.server.api.common.replies import whole_reply
+from treadle.server.api.responses.body import InputTokensBody, ResponseBody
 from treadle.server.api.responses.conversation import read_items, truncated
-from treadle.server.api.responses.fields import ParsedResponse, read_response
 from treadle.server.api.responses.replies import ResponseBuilder, ResponseEventWriter
-from treadle.server.api.responses.schema import BODY
+from treadle.server.api.responses.request import ParsedResponse, read_response
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
@@ -30,16 +30,14 @@ from treadle.server.store.responses import Item
 router = APIRouter(tags=["OpenAI"])
 
 
-@router.post("/v1/responses", openapi_extra=json_body(BODY))
+@router.post("/v1/responses", openapi_extra=json_body(ResponseBody))
 async def create_response(http: Request) -> Response:
     """Answer a conversation, and store the response unless `store` is false."""
     call = Call.of(http)
-    fields = Fields(await call.json())
-    model, core = await call.model(fields.raw("model"), "chat")
-    streamed = fields.flag("stream")
-    asked, items = await _read(fields, call, core)
+    body, model, core = await read_body(call, ResponseBody)
+    asked, items = await _read(body, call, core)
     output = ResponseBuilder(model, asked)
-    if streamed:
+    if body.stream:
         writer = ResponseEventWriter(output)
         events = _events(call, core, output, items, writer)
         return await EventStream(events, writer.fail, writer.begin(), writer.heartbeat).begun()
@@ -51,13 +49,12 @@ async def create_response(http: Request) -> Response:
     return json_response(response)
 
 
-@router.post("/v1/responses/input_tokens", openapi_extra=json_body(BODY))
+@router.post("/v1/responses/input_tokens", openapi_extra=json_body(InputTokensBody))
 async def count_input_tokens(http: Request) -> Response:
     """Count the tokens of the prompt that a response would have."""
     call = Call.of(http)
-    fields = Fields(await call.json())
-    _, core = await call.model(fields.raw("model"), "chat")
-    asked, _ = await _read(fields, call, core)
+    body, _, core = await read_body(call, InputTokensBody)
+    asked, _ = await _read(body, call, core)
     count = len(await asyncio.to_thread(core.prompt_tokens, asked.request))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -99,13 +96,13 @@ async def list_input_items(
     return json_response(page.listing(bodies))
 
 
-async def _read(fields: Fields, call: Call, core: ServedCore) -> tuple[ParsedResponse, list[Item]]:
-    await call.aside(check_message_count, fields.raw("input"), core.info)
-    items, conversation = await read_items(fields, call)
-    asked = await call.aside(read_response, fields, conversation, core.info)
+async def _read(body: InputTokensBody, call: Call, core: ServedCore) -> tuple[ParsedResponse, list[Item]]:
+    await call.aside(check_message_count, body.input, core.info)
+    items, conversation = await read_items(body, call)
+    asked = await call.aside(read_response, body, conversation, core.info)
     await asked.tools.compile_grammars()
     request = await with_media(asked.request, call)
-    if asked.repeated["truncation"] == "auto":
+    if body.truncation == "auto":
         request = await asyncio.to_thread(truncated, request, core)
     return replace(asked, request=request), items
 

@@ -4,9 +4,11 @@ import sys
 from bisect import bisect_left
 from itertools import chain
 from sqlite3 import Connection
+from typing import Any
 
-from treadle.server.api.common.fields import Fields
-from treadle.server.api.responses.items import in_full, is_reference
+from treadle.server.api.common.body import FieldError
+from treadle.server.api.responses.body import InputItem, InputTokensBody, ItemReference
+from treadle.server.api.responses.items import is_reference, read_item, stored_form
 from treadle.server.calls import Call
 from treadle.server.http.bodies import MAX_PUNCTUATION
 from treadle.server.http.errors import HttpError
@@ -19,26 +21,31 @@ from treadle_types.errors import ContextLengthError
 ANSWER_ROOM = 4  # truncation leaves the answer its limit, up to one part in this many of the context
 
 
-async def read_items(fields: Fields, call: Call) -> tuple[list[Item], list[Fields]]:
-    """The items, as they are stored and as they are read."""
-    previous = fields.get("previous_response_id", str)
+async def read_items(body: InputTokensBody, call: Call) -> tuple[list[Item], list[InputItem]]:
+    """The whole conversation, as it is stored and as it is read."""
+    previous = body.previous_response_id
+    given: Any = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    if not isinstance(given, list):
+        raise FieldError("input", f"must be a string or a list, not {given!r:.60}")
+    parsed: dict[int, InputItem] = {}  # by index in the input
 
-    def given() -> list[Item | str]:
-        """A string is a reference."""
-        if isinstance(text := fields.raw("input"), str):
-            return [Item(in_full(Fields({"role": "user", "content": text})))]
-        return [item.need("id", str) if is_reference(item) else Item(in_full(item)) for item in fields.each("input")]
+    def own_item(index: int, item: Any) -> Item | str:
+        """The item, or the id of the stored one that it refers to."""
+        if is_reference(item):
+            return ItemReference.parse(item, f"input[{index}]").id
+        parsed[index] = read_item(item, f"input[{index}]")
+        return Item(stored_form(item, parsed[index]))
 
-    own = await call.aside(given)
+    own = await call.aside(lambda: [own_item(index, item) for index, item in enumerate(given)])
     items = [item for item in own if isinstance(item, Item)]
     if previous is not None or len(items) < len(own):
-        items = await Database.of(call.service).read(_completed, call.owner, previous, own, call.settings.max_body)
+        items = await Database.of(call.service).read(_with_stored, call.owner, previous, own, call.settings.max_body)
         call.hold(sum(item.size for item in items))
-    first = len(items) - len(own)
-    return items, await call.aside(lambda: [Fields(item.body, f"input[{n - first}]") for n, item in enumerate(items)])
+    indexed = enumerate(items, len(own) - len(items))  # those of earlier responses have negative indexes
+    return items, await call.aside(lambda: [parsed.get(n) or read_item(it.body, f"input[{n}]") for n, it in indexed])
 
 
-def _completed(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:
+def _with_stored(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:
     try:
         earlier = [] if previous is None else responses.items(db, owner, previous, with_output=True)
     except HttpError as missing:

@@ -10,8 +10,8 @@ from treadle.cores import Logprob, Update, Usage
 from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, sealed
 from treadle.server.api.common.replies import compact, logprob_entry, new_id, notices
 from treadle.server.api.common.tools import CustomInput
-from treadle.server.api.responses.fields import ParsedResponse
 from treadle.server.api.responses.items import ID_PREFIXES
+from treadle.server.api.responses.request import ParsedResponse
 from treadle.server.http.errors import HttpError, openai_error
 from treadle.types.reply import Reply
 

@@ -1,0 +1,110 @@
+"""From the body of a response to a `Request`, and to the settings that the response repeats."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, dropwhile
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from treadle.cores import Info
+from treadle.intake import chat_request
+from treadle.server.api.common.body import MISSING, UNSUPPORTED_VALUE, FieldError, validate
+from treadle.server.api.common.generation import thinking_allowed
+from treadle.server.api.common.tools import Origin, Toolset
+from treadle.server.api.responses.body import (
+    INCLUDABLE,
+    INCLUDE_LOGPROBS,
+    INCLUDE_REASONING,
+    InputItem,
+    InputTokensBody,
+    MemberTool,
+    NamespaceTool,
+    PlainFormat,
+    SchemaFormat,
+    ToolChoiceMode,
+    ToolChoiceObject,
+)
+from treadle.server.api.responses.items import to_messages
+from treadle.types.request import Request
+
+# The fields that a response repeats as they were given.
+_REPEATED = (
+    *("temperature", "top_p", "previous_response_id", "prompt_cache_key", "user", "instructions", "max_output_tokens"),
+    *("metadata", "parallel_tool_calls", "store", "tool_choice", "top_logprobs", "truncation"),
+)
+_VERBOSITY_PROMPTS = {"low": "Keep your answers short.", "medium": None, "high": "Answer in full detail."}
+_CHOICE_MODE: TypeAdapter[ToolChoiceMode] = TypeAdapter(ToolChoiceMode)
+_CHOICE_OBJECT: TypeAdapter[ToolChoiceObject] = TypeAdapter(ToolChoiceObject)
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedResponse:
+    request: Request
+    tools: Toolset
+    repeated: dict[str, Any]
+    summarizes: bool
+    seals: bool
+    prewarms: bool  # only the prompt is computed, and there is no answer
+
+
+def read_response(body: InputTokensBody, items: Sequence[InputItem], info: Info) -> ParsedResponse:
+    """`items` is the whole conversation, with what was stored of it."""
+    tools, offered = Toolset(), []
+    for tool in chain(body.tools, *(item.tools for item in items if item.type == "additional_tools")):
+        _add_tool(tools, tool)
+        offered += [] if tool.type == "web_search" else [tool.given]
+    if unknown := [name for name in body.include if name not in INCLUDABLE]:
+        raise FieldError("include", f"cannot hold {unknown[0]!r:.60}", UNSUPPORTED_VALUE)
+    thinking = thinking_allowed(info, None, body.reasoning.effort)
+    summary = body.reasoning.summary or body.reasoning.generate_summary
+    options = body.keywords() | thinking | {"parallel_tool_calls": body.parallel_tool_calls}
+    options |= {"response_format": _format(body.text.format), "max_tokens": body.max_output_tokens}
+    options |= {"logprobs": body.top_logprobs or INCLUDE_LOGPROBS in body.include or None, "top_logprobs": None}
+    repeated = {name: getattr(body, name) for name in _REPEATED} | {
+        "reasoning": {"effort": thinking.get("reasoning_effort"), "summary": None if summary == "none" else summary},
+        "text": {"format": body.text.format.given or {"type": "text"}, "verbosity": body.text.verbosity},
+        "tools": offered,
+    }
+    system = "\n\n".join(filter(None, [body.instructions, _VERBOSITY_PROMPTS[body.text.verbosity]]))
+    messages = ([{"role": "system", "content": system}] if system else []) + to_messages(items)
+    if not messages:
+        raise FieldError("input", "is required", MISSING)
+    if body.reasoning.context == "current_turn":
+        for message in dropwhile(lambda message: message["role"] != "user", reversed(messages)):
+            message.pop("reasoning", None)
+    choice = _tool_choice(body.tool_choice, tools)
+    request = chat_request(messages, tools=tools.functions, tool_choice=choice, **options)
+    seals = INCLUDE_REASONING in body.include
+    return ParsedResponse(request, tools, repeated, summary != "none", seals, body.prompt_cache_options.prewarm)
+
+
+def _format(form: PlainFormat | SchemaFormat) -> dict[str, Any]:
+    if form.type != "json_schema":
+        return {"type": form.type}
+    return {"type": form.type, "json_schema": {"schema": form.schema_, "description": form.description}}
+
+
+def _add_tool(tools: Toolset, tool: MemberTool | NamespaceTool, namespace: str | None = None, about: str = "") -> None:
+    """`about` is the description of the tool's namespace."""
+    if tool.type == "web_search":
+        return
+    description = "\n\n".join(filter(None, [about, tool.description]))
+    if tool.type == "namespace":
+        for member in tool.tools:
+            _add_tool(tools, member, tool.name, description)
+    elif tool.type == "function":
+        given = {name: value for name, value in tool.given.items() if name in ("parameters", "strict")}
+        tools.add_function({"description": description or None, **given}, Origin(tool.name, namespace))
+    else:
+        tools.add_custom(tool.name, namespace, description, tool.format if tool.format.type == "grammar" else None)
+
+
+def _tool_choice(given: Any, tools: Toolset) -> Any:
+    if not isinstance(given, dict):
+        return validate(_CHOICE_MODE.validate_python, given, "tool_choice")
+    choice = validate(_CHOICE_OBJECT.validate_python, given, "tool_choice")
+    if choice.type != "allowed_tools":
+        return {"function": {"name": tools.known_as(choice.name, choice.namespace)}}
+    tools.narrow([tools.known_as(tool.name, tool.namespace) for tool in choice.tools])
+    return choice.mode
