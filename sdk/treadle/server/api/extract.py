@@ -4,14 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field, SkipValidation
 
 from treadle.concurrency.flow import finish_async
 from treadle.intake.parts import read_media
+from treadle.server.api.chat.body import ChatPart
 from treadle.server.api.chat.request import with_uploaded_file
-from treadle.server.api.common.fields import Fields
+from treadle.server.api.common.body import Body, FieldError, JsonObject, ModelName
+from treadle.server.api.common.generation import read_body, sampling_field
 from treadle.server.api.common.length import check_message_count
 from treadle.server.api.common.prompts import with_media
-from treadle.server.api.common.schemas import BOOLEAN, INTEGER, NUMBER, OBJECT, STRING, either, list_of, record
 from treadle.server.calls import Call
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
@@ -19,49 +21,51 @@ from treadle.types.request import Conversation, Turn
 from treadle.types.request import Request as ChatRequest
 from treadle_types.media import Media
 
-_INPUT = either(STRING, list_of(OBJECT))
-_OPTIONS = {
-    "prompt": STRING,
-    "locale": STRING,
-    "max_tokens": INTEGER,
-    "temperature": NUMBER,
-    "seed": INTEGER,
-    "thinking": either(BOOLEAN, INTEGER),
-    "chat_template_kwargs": OBJECT,
-    "mm_processor_kwargs": OBJECT,
-}
-_EXAMPLES = list_of({"type": "array", "minItems": 2, "maxItems": 2})
-_BODY = record("input", "schema", model=STRING, input=_INPUT, schema=OBJECT, examples=_EXAMPLES, confidence=BOOLEAN)
-_BODY["properties"] |= _OPTIONS
+_EXTRACTOR_KEYWORDS = (
+    *("prompt", "locale", "max_tokens", "temperature", "seed"),
+    *("thinking", "chat_template_kwargs", "mm_processor_kwargs"),
+)
 
 router = APIRouter(tags=["Extraction"])
 
 
-@router.post("/v1/extract", openapi_extra=json_body(_BODY))
+class ExtractBody(Body):
+    model: ModelName = None
+    input: SkipValidation[str | list[ChatPart]]
+    schema_: JsonObject
+    # Never a path, as in the SDK, since that would name a file on the server.
+    examples: list[Any] = Field([], json_schema_extra={"items": {"type": "array", "minItems": 2, "maxItems": 2}})
+    confidence: bool = False
+    prompt: SkipValidation[str | None] = None
+    locale: SkipValidation[str | None] = None
+    max_tokens: Any = sampling_field("max_tokens")
+    temperature: Any = sampling_field("temperature")
+    seed: Any = sampling_field("seed")
+    thinking: SkipValidation[bool | int | None] = None
+    chat_template_kwargs: SkipValidation[JsonObject | None] = None
+    mm_processor_kwargs: SkipValidation[JsonObject | None] = None
+
+
+@router.post("/v1/extract", openapi_extra=json_body(ExtractBody))
 async def extract(http: Request) -> Response:
     """Read a record from text, documents, pictures or recordings."""
     from treadle.extraction.extractor import Extractor  # these load the locales' data
     from treadle.extraction.models import GivenModel
 
     call = Call.of(http)
-    fields = Fields(await call.json())
-    _, core = await call.model(fields.raw("model"), "chat")
-    with_confidence, names = fields.flag("confidence"), dict[Media, str]()
+    body, _, core = await read_body(call, ExtractBody)
+    names: dict[Media, str] = {}
 
-    def read_body() -> tuple[Extractor, ChatRequest]:
-        if (input := fields.raw("input")) is None:
-            raise fields.wrong("input", "is required", "missing_required_parameter")
-        pairs = fields.get("examples", list) or []  # never a path, which would name a file on the server
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise fields.wrong("examples", "must be a list of [input, answer] pairs")
-        check_message_count([{"content": given} for given in (input, *(pair[0] for pair in pairs))], core.info)
-        examples = [(_parts(given, names), answer) for given, answer in pairs]
-        options: dict[str, Any] = fields.among(_OPTIONS) | {"schema": fields.need("schema", dict)}
-        fields.finish()
-        extractor = Extractor(examples=examples, **options)
-        return extractor, extractor.request(_parts(input, names))
+    def read_request() -> tuple[Extractor, ChatRequest]:
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in body.examples):
+            raise FieldError("examples", "must be a list of [input, answer] pairs")
+        inputs = (body.input, *(pair[0] for pair in body.examples))
+        check_message_count([{"content": given} for given in inputs], core.info)
+        examples = [(_parts(given, names), answer) for given, answer in body.examples]
+        extractor = Extractor(schema=body.schema_, examples=examples, **body.pick(_EXTRACTOR_KEYWORDS))
+        return extractor, extractor.request(_parts(body.input, names))
 
-    extractor, request = await call.aside(read_body)
+    extractor, request = await call.aside(read_request)
     # All the media is fetched in one go, since it shares the limits on size and count.
     turns = [*(turn for example in extractor.examples for turn in example.turns), *request.turns]
     fetched = await _fetched(turns, names, call)
@@ -70,7 +74,7 @@ async def extract(http: Request) -> Response:
     request = request.with_turns(fetched)
     reply = await finish_async(extractor.extract(GivenModel(core), request))
     files = [getattr(item.source, "name", None) for item in request.media]
-    return json_response({"file": next(iter(files), None), **reply.to_dict(with_confidence)})
+    return json_response({"file": next(iter(files), None), **reply.to_dict(body.confidence)})
 
 
 def _parts(input: Any, names: dict[Media, str]) -> Any:

@@ -5,16 +5,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from tempfile import TemporaryFile
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 
 from treadle.server.api.batches import uploads
-from treadle.server.api.batches.rows import ENDPOINTS, RowLocation, scan
+from treadle.server.api.batches.rows import ENDPOINTS, Endpoint, RowLocation, scan
 from treadle.server.api.batches.worker import BatchWorker, usage_of
-from treadle.server.api.common.fields import Fields, read_metadata
+from treadle.server.api.common.body import Body, FieldError, Metadata
 from treadle.server.api.common.replies import new_id
-from treadle.server.api.common.schemas import INTEGER, OBJECT, STRING, record, word
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
@@ -25,15 +24,15 @@ from treadle.server.store.pages import PageQuery
 MAX_ROWS = 50_000
 MAX_FAULTS_LISTED = 100
 
-BODY = record(
-    *("input_file_id", "endpoint"),
-    input_file_id=STRING,
-    endpoint=word(*ENDPOINTS),
-    completion_window=word("24h"),
-    metadata=OBJECT,
-    output_expires_after=record(anchor=word("created_at"), seconds=INTEGER),
-)
 _TIMES = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expires", "expired")
+
+
+class BatchBody(Body):
+    input_file_id: str
+    endpoint: Endpoint
+    completion_window: Literal["24h"] = "24h"
+    metadata: Metadata | None = None
+    output_expires_after: uploads.Expiry = uploads.Expiry()
 
 
 @asynccontextmanager
@@ -51,38 +50,36 @@ router = APIRouter(tags=["OpenAI"], lifespan=_working)
 router.include_router(uploads.router)
 
 
-@router.post("/v1/batches", openapi_extra=json_body(BODY))
+@router.post("/v1/batches", openapi_extra=json_body(BatchBody))
 async def create_batch(http: Request) -> Response:
     """Start a batch. One whose file is malformed has the status `failed`, and lists the lines at fault."""
     call = Call.of(http)
-    fields, database = Fields(await call.json()), Database.of(call.service)
+    body, database = await call.aside(BatchBody.parse, await call.json()), Database.of(call.service)
     batch: dict[str, Any] = {
         "id": new_id("batch_"),
         "object": "batch",
-        "endpoint": fields.word("endpoint", ENDPOINTS),
-        "input_file_id": fields.need("input_file_id", str),
-        "completion_window": fields.word("completion_window", ["24h"], "24h"),
-        "metadata": read_metadata(fields) or None,
+        "endpoint": body.endpoint,
+        "input_file_id": body.input_file_id,
+        "completion_window": body.completion_window,
+        "metadata": body.metadata or None,
         "usage": usage_of({}),
         **dict.fromkeys(["output_file_id", "error_file_id", *(f"{time}_at" for time in _TIMES)]),
     }
-    seconds = uploads.read_expiry(fields.inner("output_expires_after"))
-    fields.finish()
-    file = await database.read(files.find, call.owner, batch["input_file_id"])
+    file = await database.read(files.find, call.owner, body.input_file_id)
     if file.purpose != "batch":
-        raise fields.wrong("input_file_id", f"names a file whose purpose is {file.purpose}; it must be batch")
+        raise FieldError("input_file_id", f"names a file whose purpose is {file.purpose}; it must be batch")
     with TemporaryFile() as copy:
         async for chunk in files.chunks(database, file):
             copy.write(chunk)
         copy.seek(0)
         lines = await asyncio.to_thread(lambda: list(islice(scan(copy, call.settings), MAX_ROWS + 1)))
-    faults = _faults(lines, batch["endpoint"])
+    faults = _faults(lines, body.endpoint)
     places = [] if faults else await asyncio.to_thread(lambda: [_place(line, call) for line in lines])
     models = {place.model for place in places}
     batch["model"] = models.pop() if len(models) == 1 else None
     batch["errors"] = {"object": "list", "data": faults} if faults else None
     batch["request_counts"] = {"total": len(places), "completed": 0, "failed": 0}
-    created = await database.write(batches.create, call.owner, batch, places, seconds)
+    created = await database.write(batches.create, call.owner, batch, places, body.output_expires_after.seconds)
     http.app.state.batch_worker.wake()
     return json_response(created)
 

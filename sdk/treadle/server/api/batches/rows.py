@@ -5,11 +5,12 @@ import codecs
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, get_args
 
+from pydantic import Field
 from starlette.types import ASGIApp, Message
 
-from treadle.server.api.common.fields import Fields
+from treadle.server.api.common.body import Body, JsonObject
 from treadle.server.api.common.replies import compact, new_id
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
@@ -17,23 +18,27 @@ from treadle.server.settings import Settings
 from treadle.types.job import Kind
 from treadle_types.errors import RequestError
 
+ChatEndpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+Endpoint = Literal[ChatEndpoint, "/v1/embeddings", "/v1/rerank"]
+
 ENDPOINTS: Mapping[str, Kind] = {
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "chat",
-    "/v1/responses": "chat",
-    "/v1/embeddings": "pooling",
-    "/v1/rerank": "pooling",
+    url: "chat" if url in get_args(ChatEndpoint) else "pooling" for url in get_args(Endpoint)
 }
 MAX_CUSTOM_ID = 512  # characters
 PRIORITY = 1_000_000  # after every request that someone is waiting for
 OVERLOAD_PAUSE = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class BatchRow:
-    custom_id: str
-    url: str
-    body: dict[str, Any]
+class RowId(Body, extra="ignore"):
+    """A row's id alone, by which a row that is otherwise malformed can be reported."""
+
+    custom_id: str = Field(min_length=1, max_length=MAX_CUSTOM_ID)
+
+
+class BatchRow(RowId, extra="forbid"):
+    method: Literal["POST"] = "POST"
+    url: Endpoint
+    body: JsonObject
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,48 +61,35 @@ def scan(file: BinaryIO, settings: Settings) -> Iterator[RowLocation]:
         start, end = end, end + len(data)
         if not data.removeprefix(codecs.BOM_UTF8).strip():
             continue
-        fields, custom_id = None, None
+        members, custom_id = None, None
         try:
-            fields = _fields(data, settings)
-            custom_id = _custom_id(fields)
+            members = _parse_line(data, settings)
+            custom_id = RowId.parse(members).custom_id
             if (first := seen.setdefault(custom_id, number)) != number:
                 raise HttpError(400, f"custom_id is the same as on line {first}", "duplicate_custom_id", "custom_id")
-            row = _row(fields)
+            row = BatchRow.parse(members)
             model = row.body.get("model")  # every line is kept, so none may keep a parsed value of any size
             yield RowLocation(
                 number, start, len(data), custom_id, row.url, model if isinstance(model, str | None) else ""
             )
         except (HttpError, RequestError) as error:
             fault = HttpError.of(error)
-            code = fault.code or ("invalid_json_line" if fields is None else "invalid_request")
+            code = fault.code or ("invalid_json_line" if members is None else "invalid_request")
             # A new one, as the first's traceback holds the whole line.
             yield RowLocation(number, start, len(data), custom_id, fault=HttpError(400, str(fault), code, fault.param))
 
 
 def read_row(data: bytes, settings: Settings) -> BatchRow:
-    return _row(_fields(data, settings))
+    return BatchRow.parse(_parse_line(data, settings))
 
 
-def _fields(data: bytes, settings: Settings) -> Fields:
+def _parse_line(data: bytes, settings: Settings) -> dict[str, Any]:
     if b"\0" in data:
         raise HttpError(400, "the line is not UTF-8 text")
     try:
-        return Fields(parse_json(bytearray(data.rstrip()), settings))
+        return parse_json(bytearray(data.rstrip()), settings)
     except HttpError as refusal:
         raise HttpError(400, str(refusal).replace("the body", "the line", 1), refusal.code) from None
-
-
-def _custom_id(fields: Fields) -> str:
-    if not 0 < len(custom_id := fields.need("custom_id", str)) <= MAX_CUSTOM_ID:
-        raise fields.wrong("custom_id", f"must have from 1 to {MAX_CUSTOM_ID} characters")
-    return custom_id
-
-
-def _row(fields: Fields) -> BatchRow:
-    fields.word("method", ["POST"], "POST")
-    row = BatchRow(_custom_id(fields), fields.word("url", ENDPOINTS), fields.need("body", dict))
-    fields.finish()
-    return row
 
 
 async def send(app: ASGIApp, row: BatchRow, model: str | None, owner: str = "") -> dict[str, Any]:

@@ -1,50 +1,53 @@
 """OpenAI's files."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import Field, WithJsonSchema
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import StreamingResponse
 
-from treadle.server.api.common.fields import Fields
-from treadle.server.api.common.schemas import INTEGER, record, word
+from treadle.server.api.common.body import Body, PositiveInt
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import form_body
 from treadle.server.store import Database, files
 from treadle.server.store.pages import PageQuery
 
-PURPOSES = ("batch", "user_data", "vision", "assistants")
-LONGEST_NAME = 1024
-
-_FORM = {"purpose": word(*PURPOSES), "expires_after[anchor]": word("created_at"), "expires_after[seconds]": INTEGER}
+MAX_FILENAME = 1024  # characters
 
 
-async def _not_anthropics(http: Request) -> None:
+class Expiry(Body):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: PositiveInt | None = Field(None, description="How long the file is kept; by default, for ever.")
+
+
+class FileForm(Body):
+    file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
+    purpose: Literal["batch", "user_data", "vision", "assistants"]
+    expires_after: Expiry = Expiry()
+
+
+async def _refuse_anthropic_clients(http: Request) -> None:
     if "anthropic-version" in http.headers:  # its routes have the same paths, and other shapes
         raise HttpError(404, "Anthropic's files are not supported; upload with OpenAI's client, and give that file_id")
 
 
-router = APIRouter(dependencies=[Depends(_not_anthropics)])
+router = APIRouter(dependencies=[Depends(_refuse_anthropic_clients)])
 
 
-@router.post(
-    "/v1/files",
-    openapi_extra=form_body(record("file", "purpose", file={"type": "string", "format": "binary"}, **_FORM)),
-)
+@router.post("/v1/files", openapi_extra=form_body(FileForm))
 async def create_file(http: Request) -> Response:
     """Upload a batch's input, or media for requests to name by its id."""
     call = Call.of(http)
     form, database = await call.form(), Database.of(call.service)
     if not isinstance(upload := form.get("file"), UploadFile):
         raise HttpError(400, "file is required, as an uploaded file", "missing_required_parameter", "file")
-    fields = _fields(form)
-    purpose, seconds = fields.word("purpose", PURPOSES), read_expiry(fields.inner("expires_after"))
-    fields.finish(["file"])
-    name = (upload.filename or "file").encode(errors="replace").decode()[:LONGEST_NAME]
-    draft = await files.draft(database, call.owner, name, purpose, _pieces(upload))
-    return json_response((await database.write(files.publish, draft, seconds)).described())
+    body = _read_form(form)
+    name = (upload.filename or "file").encode(errors="replace").decode()[:MAX_FILENAME]
+    draft = await files.draft(database, call.owner, name, body.purpose, _pieces(upload))
+    return json_response((await database.write(files.publish, draft, body.expires_after.seconds)).described())
 
 
 @router.get("/v1/files")
@@ -87,21 +90,13 @@ async def delete_file(http: Request, file_id: str) -> Response:
     return json_response({"id": file_id, "object": "file", "deleted": True})
 
 
-def read_expiry(expiry: Fields) -> int | None:
-    """How many seconds a file is kept. None is for ever."""
-    expiry.word("anchor", ["created_at"], "created_at")
-    seconds = expiry.count("seconds", 1)
-    expiry.finish()
-    return seconds
-
-
-def _fields(form: FormData) -> Fields:
+def _read_form(form: FormData) -> FileForm:
     """A form spells an object's members `name[member]`, and numbers as text."""
     given: dict[str, object] = dict(form)
     expiry = {name: given.pop(f"expires_after[{name}]", None) for name in ("anchor", "seconds")}
     if isinstance(seconds := expiry["seconds"], str) and seconds.isdecimal() and len(seconds) < 20:
         expiry["seconds"] = int(seconds)
-    return Fields({"expires_after": expiry, **given})
+    return FileForm.parse({"expires_after": expiry, **given})
 
 
 async def _pieces(upload: UploadFile) -> AsyncIterator[bytes]:

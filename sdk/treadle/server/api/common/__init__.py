@@ -1,1 +1,1 @@
-"""What the text protocols share: reading fields, kinds of tool, blocks of output, and tokens."""
+"""What the text protocols share: request bodies, kinds of tool, blocks of output, and prompts."""

@@ -31,6 +31,7 @@ MISSING, UNSUPPORTED_VALUE = "missing_required_parameter", "unsupported_value"  
 _EXPECTED = {
     "string_type": "a string",
     "string_unicode": "valid Unicode, with no lone surrogate",
+    "string_too_short": "a string that is not empty",
     "bool_type": "true or false",
     "int_type": "a whole number",
     "list_type": "a list",

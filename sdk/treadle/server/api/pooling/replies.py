@@ -4,28 +4,31 @@ import time
 from base64 import b64encode
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic_core import to_json
 
 from treadle.cores.pooling import Pooled, PoolingRequest
 from treadle.cores.pooling.flows import ranking as ranked
+from treadle.server.api.pooling.body import ClassifyBody, EmbeddingsBody, RerankBody
+
+B = TypeVar("B")
 
 
-class ParsedPooling(NamedTuple):
+class ParsedPooling(NamedTuple, Generic[B]):
     id: str
     model: str
-    body: dict[str, Any]
+    body: B
     request: PoolingRequest
 
 
-def embeddings(asked: ParsedPooling, result: Pooled) -> bytes:
+def embeddings(asked: ParsedPooling[EmbeddingsBody], result: Pooled) -> bytes:
     vectors: Any = result.array
     if asked.request.per_token:
         vectors = [vectors[start:end] for start, end in pairwise(accumulate(result.tokens, initial=0))]
 
     def item(index: int, vector: Any) -> dict[str, Any]:
-        packed = asked.body.get("encoding_format") == "base64"
+        packed = asked.body.encoding_format == "base64"
         values = b64encode(vector.astype("<f4").tobytes()).decode() if packed else vector.tolist()
         shape = {"shape": vector.shape} if asked.request.per_token else {}
         return {"object": "embedding", "index": index, "embedding": values, **shape}
@@ -33,7 +36,7 @@ def embeddings(asked: ParsedPooling, result: Pooled) -> bytes:
     return _body(asked, result, "data", (item(*numbered) for numbered in enumerate(vectors)))
 
 
-def classes(asked: ParsedPooling, result: Pooled) -> bytes:
+def classes(asked: ParsedPooling[ClassifyBody], result: Pooled) -> bytes:
     labels = result.labels
     items = (
         {"index": index, "label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(labels)}
@@ -42,16 +45,16 @@ def classes(asked: ParsedPooling, result: Pooled) -> bytes:
     return _body(asked, result, "data", items, labels=labels)
 
 
-def ranking(asked: ParsedPooling, result: Pooled) -> bytes:
-    texts = asked.request.inputs if asked.body.get("return_documents", True) else None
+def ranking(asked: ParsedPooling[RerankBody], result: Pooled) -> bytes:
+    texts = asked.request.inputs if asked.body.return_documents else None
     items = (
         {"index": one.index, "relevance_score": one.score} | ({"document": {"text": texts[one.index]}} if texts else {})
-        for one in ranked(result)[: asked.body.get("top_n") or None]
+        for one in ranked(result)[: asked.body.top_n or None]
     )
     return _body(asked, result, "results", items)
 
 
-def _body(asked: ParsedPooling, result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
+def _body(asked: ParsedPooling[B], result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
     """Items are written one by one: a single call would keep the interpreter from every other stream for seconds."""
     usage = {"prompt_tokens": sum(result.tokens), "total_tokens": sum(result.tokens)}
     head = {"id": asked.id, "object": "list", "created": int(time.time()), "model": asked.model, "usage": usage}
