@@ -8,7 +8,6 @@ from os import PathLike, fspath
 from typing import Any
 
 from treadle_types.errors import RequestError
-from treadle_types.options import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from treadle_types.options import SAMPLING_OPTIONS, Option
 from treadle_types.options import check_int as check_int
 
