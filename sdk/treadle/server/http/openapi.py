@@ -14,7 +14,7 @@ def json_body(body: Any) -> dict[str, Any]:
 
 def form_body(body: Any) -> dict[str, Any]:
     """As `json_body`, for a multipart form. A form spells the members of an object `name[member]`."""
-    schema, fields = _schema(body), {}
+    schema, fields = _schema(body), dict[str, Any]()
     for name, field in schema["properties"].items():
         members = field.get("properties", {})
         fields |= {f"{name}[{member}]": members[member] for member in members} or {name: field}

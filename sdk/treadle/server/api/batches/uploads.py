@@ -20,7 +20,7 @@ MAX_FILENAME = 1024  # characters
 
 class Expiry(Body):
     anchor: Literal["created_at"] = "created_at"
-    seconds: PositiveInt | None = Field(None, description="How long the file is kept; by default, for ever.")
+    seconds: PositiveInt | None = Field(default=None, description="How long the file is kept; by default, for ever.")
 
 
 class FileForm(Body):

@@ -1,7 +1,8 @@
 """The body of a chat completion."""
 # ruff: noqa: RUF012  (pydantic copies a field's default)
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SkipValidation, model_validator
 
@@ -53,10 +54,10 @@ class ChatFunctionTool(Body, extra="ignore"):
     function: FunctionDefinition
     strict: SkipValidation[bool | None] = None  # some clients put it beside the function
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _nest_bare_function(cls, tool: dict[str, Any]) -> dict[str, Any]:
-        return {"function": tool, "strict": tool.get("strict")} if tool.get("function") is None else tool
+    def _nest_bare_function(cls, tool: dict[str, Any], handler: Callable[[Any], Self]) -> Self:
+        return handler({"function": tool, "strict": tool.get("strict")} if tool.get("function") is None else tool)
 
 
 class GrammarInput(Body, extra="ignore"):

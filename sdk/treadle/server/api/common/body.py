@@ -12,6 +12,7 @@ from pydantic import (
     FailFast,
     Field,
     GetCoreSchemaHandler,
+    PrivateAttr,
     ValidationError,
     WithJsonSchema,
     model_validator,
@@ -108,7 +109,7 @@ class Body(BaseModel):
 class RetainedBody(Body):
     """A body that keeps its JSON, for a prompt or a reply that repeats the members in the client's order."""
 
-    _given: dict[str, Any]
+    _given: dict[str, Any] = PrivateAttr()
 
     @property
     def given(self) -> dict[str, Any]:

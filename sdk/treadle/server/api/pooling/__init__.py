@@ -7,7 +7,7 @@ from typing import TypeVar
 from fastapi import APIRouter, Request, Response
 
 from treadle.concurrency.flow import finish_async
-from treadle.cores.pooling import Pooled, PoolingRequest, pooled
+from treadle.cores.pooling import Pooled, pooled
 from treadle.server.api.common.prompts import tokenizer_of
 from treadle.server.api.pooling import replies
 from treadle.server.api.pooling.body import (

@@ -227,13 +227,13 @@ class TextConfig(Body):
 class ReasoningConfig(Body):
     effort: Effort | None = None
     summary: Summary | None = None
-    generate_summary: Summary = Field("none", description="The older name of summary.")
+    generate_summary: Summary = Field(default="none", description="The older name of summary.")
     context: Literal["auto", "all_turns", "current_turn"] = "auto"
     mode: Any = only("standard")
 
 
 class PromptCacheOptions(Body, extra="ignore"):
-    prewarm: bool = Field(False, description="Only compute the prompt, and give no answer.")
+    prewarm: bool = Field(default=False, description="Only compute the prompt, and give no answer.")
 
 
 class InputTokensBody(ConversationBody):

@@ -58,9 +58,9 @@ def read_response(body: InputTokensBody, items: Sequence[InputItem], info: Info)
         raise FieldError("include", f"cannot hold {unknown[0]!r:.60}", UNSUPPORTED_VALUE)
     thinking = thinking_allowed(info, None, body.reasoning.effort)
     summary = body.reasoning.summary or body.reasoning.generate_summary
-    options = body.keywords() | thinking | {"parallel_tool_calls": body.parallel_tool_calls}
+    options: dict[str, Any] = body.keywords() | thinking | {"parallel_tool_calls": body.parallel_tool_calls}
     options |= {"response_format": _format(body.text.format), "max_tokens": body.max_output_tokens}
-    options |= {"logprobs": body.top_logprobs or INCLUDE_LOGPROBS in body.include or None, "top_logprobs": None}
+    options["logprobs"] = True if INCLUDE_LOGPROBS in body.include else None
     repeated = {name: getattr(body, name) for name in _REPEATED} | {
         "reasoning": {"effort": thinking.get("reasoning_effort"), "summary": None if summary == "none" else summary},
         "text": {"format": body.text.format.given or {"type": "text"}, "verbosity": body.text.verbosity},
