@@ -1,4 +1,4 @@
-"""What the engine takes and gives. Plain data, importable without torch."""
+"""The engine's requests and outputs. Plain data, importable without torch."""
 
 from __future__ import annotations
 
@@ -47,8 +47,8 @@ class MediaInput:
 
     key: str  # SHA-256 of the content and of every option that changes the embedding
     positions: Sequence[int]
-    tensors: Mapping[str, NDArray[Any]] | None = None  # for the tower
-    embedding: NDArray[Any] | None = None  # or the rows themselves; neither only while `Engine.pin(key)` is held
+    tensors: Mapping[str, NDArray[Any]] | None = None  # the encoder's inputs
+    embedding: NDArray[Any] | None = None  # or [positions, width]; both may be None only under `Engine.pin(key)`
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class EngineRequest:
     keep_special: frozenset[int] = frozenset()  # ids that appear in the text even under `skip_special_tokens`
     cache_scope: str = ""  # requests share cached pages only within one scope
     rope_positions: NDArray[Any] | None = None  # int32 [prompt, 3]; later tokens go on from its maximum + 1
-    prompt_embeddings: NDArray[Any] | None = None  # [prompt, width]; the prompt's ids then only hold their places
+    prompt_embeddings: NDArray[Any] | None = None  # [prompt, width]; the prompt's ids are then placeholders
     adapter: str | None = None
     priority: int = 0  # lower goes first
 

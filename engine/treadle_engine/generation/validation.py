@@ -18,6 +18,8 @@ from treadle_types.options import SAMPLING_OPTIONS, check_int
 
 @dataclass(frozen=True, slots=True)
 class RequestLimits:
+    """What a loaded model can take."""
+
     vocab_size: int
     max_context: int
     cache_tokens: int
@@ -32,6 +34,7 @@ class RequestLimits:
 
 
 def check_request(request: EngineRequest, limits: RequestLimits) -> None:
+    """Raise `RequestError`, `ContextLengthError` or `MediaError` if the model cannot run the request."""
     sampling, budget, length = request.sampling, request.thinking_budget, len(request.prompt)
     check_sampling(sampling, limits.vocab_size)
     if length == 0:

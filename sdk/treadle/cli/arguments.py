@@ -116,7 +116,7 @@ def _transcribe(parser: argparse.ArgumentParser) -> None:
     add("--language", help="a code or a name; default: detected")
     add("--translate", action="store_true", help="write English, whatever is spoken")
     add("--prompt", metavar="TEXT", help="names, terms and spellings to expect")
-    add("--channels", metavar="NAME,NAME", help="hear the channels apart, under these names")
+    add("--channels", metavar="NAME,NAME", help="transcribe each channel separately, under these names")
     _model_flags(parser)
 
 
@@ -215,7 +215,7 @@ def _answer_flags(parser: argparse.ArgumentParser, thinking: str | None) -> None
     _document_flags(add)
     add("--fps", type=_positive, metavar="N", help="video frames a second")
     add("--frames", type=_integer(1), metavar="N", help="most frames of a video")
-    add("--channels", metavar="NAMES", help="hear channels apart, such as agent,customer")
+    add("--channels", metavar="NAMES", help="transcribe each channel separately, such as agent,customer")
     add("--language", help="of recordings; default: detected")
     add("--media-tokens", type=_integer(1), metavar="N", help="most prompt tokens for one file's pictures")
     shown = thinking or "the model's own"
@@ -250,7 +250,7 @@ def _model_flags(parser: argparse.ArgumentParser, remote: bool = True) -> None:
     add("--speculation", choices=("auto", "lookup", "head", "off"), help="guessing ahead; it never changes an answer")
     add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to make those guesses")
     add("--deterministic", action="store_true", help="give the same bits whatever shares the batch")
-    add("--transcriber", metavar="MODEL", help="a speech model that hears for this one")
+    add("--transcriber", metavar="MODEL", help="a speech model that transcribes recordings for this one")
     add("--reader", metavar="NAME", help=READER_HELP)
     add("--tensor-parallel", type=_integer(1), metavar="N", help="split each layer over N processes")
     add("--expert-parallel", action="store_true", help="give each of those processes whole experts")

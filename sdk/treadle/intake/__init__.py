@@ -9,21 +9,22 @@ from numbers import Integral
 from typing import Any
 
 from treadle.intake.messages import check_text, read_turns
-from treadle.intake.sampling import check_int, read_sampling
+from treadle.intake.sampling import read_sampling
 from treadle.intake.shapes import read_answer_format
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.types.request import Conversation, Request, Turn
 from treadle_types.errors import RequestError
+from treadle_types.options import check_int
 
 __all__ = ["chat_request", "chat_settings", "text_request", "with_input"]
 
 # The thinking budget that each `reasoning_effort` stands for. Templates that know the word get it too.
 EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": None, "max": None}
-_SHAPE_OPTIONS = ("schema", "regex", "choices", "grammar", "response_format")
+_FORMAT_OPTIONS = ("schema", "regex", "choices", "grammar", "response_format")
 
 
 def chat_request(input: Any, *, cache_scope: str = "", **options: Any) -> Request:
-    """`options` are `schema` and the keys of `ChatOptions`."""
+    """A request for a conversation. `options` are `schema` and the keys of `ChatOptions`."""
     return with_input(chat_settings(cache_scope=cache_scope, **options), input)
 
 
@@ -44,15 +45,15 @@ def chat_settings(
     **options: Any,
 ) -> Request:
     """A request that lacks only its input, for `with_input`."""
-    shapes = {name: options.pop(name, None) for name in _SHAPE_OPTIONS}
+    formats = {name: options.pop(name, None) for name in _FORMAT_OPTIONS}
     sampling = read_sampling(options)
-    shape = read_answer_format(**shapes, show=_flag("show_schema", show_schema, True))
+    answer_format = read_answer_format(**formats, show=_flag("show_schema", show_schema, True))
     functions = read_tools(tools)
     template_kwargs = _object("chat_template_kwargs", chat_template_kwargs)
     hinted = thinking is None or isinstance(thinking, bool)
     thinking, budget = _thinking(thinking, reasoning_effort, template_kwargs)
     continues = _flag("continue_final_message", continue_final_message, False)
-    if continues and shape:
+    if continues and answer_format:
         raise RequestError("continue_final_message cannot be combined with a schema, regex, choices or grammar")
     turns = () if system is None else (Turn("system", (check_text(system, "system"),)),)
     effort = None if reasoning_effort == "none" else reasoning_effort
@@ -60,7 +61,7 @@ def chat_settings(
     return Request(
         Conversation(turns, functions, thinking, effort, template_kwargs, continues, media_kwargs),
         sampling,
-        shape,
+        answer_format,
         read_tool_choice(tool_choice, functions),
         _flag("parallel_tool_calls", parallel_tool_calls, True),
         thinking_budget=budget,
@@ -72,6 +73,7 @@ def chat_settings(
 
 
 def with_input(settings: Request, input: Any) -> Request:
+    """The request of `chat_settings`, with the turns of `input` added."""
     assert isinstance(settings.prompt, Conversation)
     turns = read_turns(input)
     if settings.prompt.continue_final_message and turns[-1].role != "assistant":
@@ -83,7 +85,7 @@ def text_request(
     prompt: Any, *, prompt_logprobs: Any = False, priority: Any = None, cache_scope: str = "", **options: Any
 ) -> Request:
     """Text, token ids or embeddings, with no chat template. `options` are `schema` and those of `GenerateOptions`."""
-    shapes = {name: options.pop(name, None) for name in _SHAPE_OPTIONS}
+    formats = {name: options.pop(name, None) for name in _FORMAT_OPTIONS}
     scoring = _flag("prompt_logprobs", prompt_logprobs, False)
     sampling = read_sampling(options, scoring)
     embeddings = _embeddings(prompt)
@@ -98,9 +100,14 @@ def text_request(
         if not all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids):
             raise RequestError("the prompt must be text or a list of token ids")
         prompt = tuple(map(int, ids))
-    shape = read_answer_format(**shapes, show=False)
+    answer_format = read_answer_format(**formats, show=False)
     return Request(
-        prompt, sampling, shape, cache_scope=cache_scope, priority=_priority(priority), prompt_embeddings=embeddings
+        prompt,
+        sampling,
+        answer_format,
+        cache_scope=cache_scope,
+        priority=_priority(priority),
+        prompt_embeddings=embeddings,
     )
 
 
@@ -142,12 +149,12 @@ def _thinking(thinking: Any, effort: Any, template_kwargs: Mapping[str, Any]) ->
     if thinking is not None and (not isinstance(thinking, int) or thinking < 0):
         raise RequestError(f"thinking must be true, false or a number of tokens, not {thinking!r:.60}")
     switch = template_kwargs.get("enable_thinking")
-    wishes = {
+    switches = {
         "thinking": None if thinking is None else bool(thinking),
         "reasoning_effort": None if effort is None else effort != "none",
         "chat_template_kwargs.enable_thinking": switch if isinstance(switch, bool) else None,
     }
-    stated = {name: wish for name, wish in wishes.items() if wish is not None}
+    stated = {name: on for name, on in switches.items() if on is not None}
     if len(set(stated.values())) > 1:
         raise RequestError(f"{' and '.join(stated)} disagree on whether to think")
     counted = thinking is not None and not isinstance(thinking, bool)

@@ -21,6 +21,7 @@ _ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
 
 
 def check_text(text: Any, where: str) -> str:
+    """Return `text` if it is a string of valid Unicode. `where` names it in the error."""
     if not isinstance(text, str):
         raise RequestError(f"{where} must be a string, not {type(text).__name__}")
     try:
@@ -31,6 +32,7 @@ def check_text(text: Any, where: str) -> str:
 
 
 def read_turns(input: Any) -> tuple[Turn, ...]:
+    """The turns of an input. Text or a list of parts is one turn of the user's."""
     if isinstance(input, str | PurePath | Media):
         input = [input]
     if not isinstance(input, list | tuple):
@@ -111,7 +113,7 @@ def _call(call: Any, where: str) -> PastCall:
 
 
 def _arguments(arguments: Any, where: str) -> Mapping[str, Any] | str:
-    """A malformed call in the history is kept as it stands, so that it cannot fail every later turn."""
+    """A past call's arguments. Malformed ones stay as text, so that they cannot fail every later turn."""
     if arguments is None or arguments == "":
         return {}
     try:

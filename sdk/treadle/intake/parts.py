@@ -17,7 +17,7 @@ PARTS: dict[str, tuple[type[Media], str, str]] = {
     "image_embeds": (Embedding, "url", "data"),
     "file": (Media, "file_url", "file_data"),
 }
-ABOUT_THE_NAME = ("filename", "format")  # the type comes from the content
+IGNORED_FIELDS = ("filename", "format")  # a file's type is detected from its content
 PCM_RATE = 24000  # of OpenAI's "pcm16", which has no header
 
 
@@ -29,7 +29,7 @@ def read_media(part: Mapping[str, Any], where: str) -> Media:
         body = {data_field or url_field: body}
     if not isinstance(body := {} if body is None else body, Mapping):
         raise RequestError(f"{where} must be an object, not {type(body).__name__}")
-    options = {name: value for name, value in body.items() if value is not None and name not in ABOUT_THE_NAME}
+    options = {name: value for name, value in body.items() if value is not None and name not in IGNORED_FIELDS}
     if "file_id" in options:
         raise RequestError(f"{where}.file_id names a file on a server; give file_data")
     url, data = options.pop(url_field, None), options.pop(data_field, None)

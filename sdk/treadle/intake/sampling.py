@@ -11,7 +11,7 @@ from treadle_types.errors import RequestError
 from treadle_types.options import SAMPLING_OPTIONS, Option
 from treadle_types.options import check_int as check_int
 
-_NOT_RANDOM = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
+_GREEDY_VALUES = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
 def read_sampling(options: Mapping[str, Any], prompt_logprobs: bool = False) -> dict[str, Any]:
@@ -19,41 +19,41 @@ def read_sampling(options: Mapping[str, Any], prompt_logprobs: bool = False) -> 
     for name in options:
         if name not in SAMPLING_OPTIONS:
             raise TypeError(f"unexpected keyword argument {name!r}")
-    read = {name: _read(SAMPLING_OPTIONS[name], value) for name, value in options.items() if value is not None}
+    checked = {name: _read(SAMPLING_OPTIONS[name], value) for name, value in options.items() if value is not None}
 
-    limit = read.pop("max_completion_tokens", None)
-    if limit is not None and read.setdefault("max_tokens", limit) != limit:
+    limit = checked.pop("max_completion_tokens", None)
+    if limit is not None and checked.setdefault("max_tokens", limit) != limit:
         raise RequestError("max_tokens and max_completion_tokens disagree; give one")
-    if read.get("min_tokens", 0) > read.get("max_tokens", math.inf):
-        raise RequestError(f"min_tokens ({read['min_tokens']}) is above max_tokens ({read['max_tokens']})")
-    if read.get("top_k") == -1:
-        read["top_k"] = 0
-    if read.get("truncate_prompt_tokens") == 0:
+    if checked.get("min_tokens", 0) > checked.get("max_tokens", math.inf):
+        raise RequestError(f"min_tokens ({checked['min_tokens']}) is above max_tokens ({checked['max_tokens']})")
+    if checked.get("top_k") == -1:
+        checked["top_k"] = 0
+    if checked.get("truncate_prompt_tokens") == 0:
         raise RequestError("truncate_prompt_tokens must be -1 or at least 1, not 0")
-    _check_beams(read)
-    if read.get("top_p") == 0:  # the smallest nucleus is the likeliest token
-        read |= {"top_p": 1.0, "top_k": 1}
+    _check_beams(checked)
+    if checked.get("top_p") == 0:  # the smallest nucleus is the likeliest token
+        checked |= {"top_p": 1.0, "top_k": 1}
 
-    wanted, top = read.pop("logprobs", None), read.pop("top_logprobs", None)
+    wanted, top = checked.pop("logprobs", None), checked.pop("top_logprobs", None)
     if wanted is False and top:
         raise RequestError("top_logprobs needs logprobs to be true")
     if wanted is not False and (wanted is not None or top):
-        read["logprobs"] = top or (0 if wanted is True else wanted)
+        checked["logprobs"] = top or (0 if wanted is True else wanted)
     if prompt_logprobs:
-        read["prompt_logprobs"] = True
-    return read
+        checked["prompt_logprobs"] = True
+    return checked
 
 
-def _check_beams(read: Mapping[str, Any]) -> None:
-    width = read.get("beam_width", 1)
+def _check_beams(checked: Mapping[str, Any]) -> None:
+    width = checked.get("beam_width", 1)
     if width == 1:
-        if read.get("length_penalty", 1) != 1:
+        if checked.get("length_penalty", 1) != 1:
             raise RequestError("length_penalty needs a beam_width above 1")
         return
-    if read.get("n", 1) > width:
-        raise RequestError(f"n ({read['n']}) is more than beam_width ({width})")
-    for name, neutral in _NOT_RANDOM.items():
-        if read.get(name, neutral) != neutral:
+    if checked.get("n", 1) > width:
+        raise RequestError(f"n ({checked['n']}) is more than beam_width ({width})")
+    for name, neutral in _GREEDY_VALUES.items():
+        if checked.get(name, neutral) != neutral:
             raise RequestError(f"{name} cannot be combined with beam_width, which draws nothing at random")
 
 

@@ -1,4 +1,4 @@
-"""From `schema=`, `regex=`, `choices=`, `grammar=` or `response_format=` to a `AnswerFormat`."""
+"""From `schema=`, `regex=`, `choices=`, `grammar=` or `response_format=` to an `AnswerFormat`."""
 
 import json
 import re
@@ -52,8 +52,8 @@ def _response_format(form: Any, show: bool) -> AnswerFormat:
                 raise SchemaError("response_format.json_schema.schema must be an object")
             schema = spell_checked(schema)  # before a description can make it look like a schema
             if wrapper.get("description") and isinstance(schema, Mapping):
-                told = [check_text(wrapper["description"], "description"), schema.get("description")]
-                schema = {**schema, "description": " ".join(text for text in told if isinstance(text, str))}
+                descriptions = [check_text(wrapper["description"], "description"), schema.get("description")]
+                schema = {**schema, "description": " ".join(text for text in descriptions if isinstance(text, str))}
             return _schema(schema, show)
         case {"type": "structural_tag"}:
             return _grammar(form, show)
@@ -109,7 +109,7 @@ def _checked_tag(text: str) -> str:
         return text  # the compiler says what is wrong with it
 
 
-def _text(node: nodes.Node, demand: str, show: bool) -> AnswerFormat:
+def _text(node: nodes.Node, requirement: str, show: bool) -> AnswerFormat:
     @cache
     def reader() -> Callable[[str], str]:
         from treadle.structured.grammar import Grammar
@@ -118,7 +118,7 @@ def _text(node: nodes.Node, demand: str, show: bool) -> AnswerFormat:
 
         def read(text: str) -> str:
             if not grammar.accepts(text):  # a stop string or stop token can end it early
-                raise ValueError(f"it does not {demand}")
+                raise ValueError(f"it does not {requirement}")
             return text
 
         return read

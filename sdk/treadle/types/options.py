@@ -108,7 +108,7 @@ class LoadOptions(TypedDict, total=False):
     revision: str | None
     trust_remote_code: bool
     fallback: bool  # run it through transformers' own module
-    transcriber: str | PathLike[str] | None  # a speech model that hears for this one
+    transcriber: str | PathLike[str] | None  # a speech model that transcribes recordings for this one
     reader: str | PathLike[str]  # reads pictures and scanned pages: "auto", "none", a PP-OCR folder or a vision model
     tensor_parallel: int
     pipeline_parallel: int

@@ -61,7 +61,7 @@ async def profile(http: Request, seconds: Annotated[float, Query(gt=0, le=profil
 @router.post("/sleep")
 async def sleep(http: Request, model: str | None = None) -> Response:
     """Free the memory of one chat model, or of all, until `/wake_up`. Needs `--allow-sleep`."""
-    for entry in _sleepers(http, model):
+    for entry in _sleepable_models(http, model):
         await asyncio.to_thread(entry.core.sleep)
     return await is_sleeping(http, model)
 
@@ -69,7 +69,7 @@ async def sleep(http: Request, model: str | None = None) -> Response:
 @router.post("/wake_up")
 async def wake_up(http: Request, model: str | None = None) -> Response:
     """Undo `/sleep`. Needs `--allow-sleep`."""
-    for entry in _sleepers(http, model):
+    for entry in _sleepable_models(http, model):
         await asyncio.to_thread(entry.core.wake)
     return await is_sleeping(http, model)
 
@@ -77,10 +77,10 @@ async def wake_up(http: Request, model: str | None = None) -> Response:
 @router.get("/is_sleeping")
 async def is_sleeping(http: Request, model: str | None = None) -> Response:
     """Whether the model, or any model, is asleep. Needs `--allow-sleep`."""
-    return json_response({"is_sleeping": any(entry.asleep for entry in _sleepers(http, model))})
+    return json_response({"is_sleeping": any(entry.asleep for entry in _sleepable_models(http, model))})
 
 
-def _sleepers(http: Request, name: str | None) -> list[ServedModel]:
+def _sleepable_models(http: Request, name: str | None) -> list[ServedModel]:
     service = Call.of(http).service
     _require(service.settings.allow_sleep, "--allow-sleep")
     names = service.models.names if name is None else [service.models.resolve(name, "chat")]

@@ -18,7 +18,7 @@ from treadle.cores.remote import ERROR_HEADER
 from treadle.cores.remote.requests import AnyRequest, read_request
 from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, ModelCard, UpdateBatch, write_event
 from treadle.cores.speech import SpeechRequest
-from treadle.server.api.common.length import ALWAYS_TAKEN, check_message_count, has_more_than
+from treadle.server.api.common.length import ALWAYS_TAKEN, check_message_count, exceeds_count
 from treadle.server.api.pooling import check_size
 from treadle.server.calls import Call
 from treadle.server.http.bodies import parse_json
@@ -98,7 +98,7 @@ async def _receive(call: Call) -> tuple[dict[str, Any], AnyRequest]:
     end = data.find(b"\n") + 1 or len(data)
     body = await call.aside(parse_json, data[:end], call.settings)
     match body:
-        case {"request": {"prompt": {"turns": turns}}} if await call.aside(has_more_than, ALWAYS_TAKEN, turns):
+        case {"request": {"prompt": {"turns": turns}}} if await call.aside(exceeds_count, ALWAYS_TAKEN, turns):
             _, core = await call.model(body.get("model"), "chat")
             await call.aside(check_message_count, turns, core.info)
     request = await call.aside(read_request, body, memoryview(data)[end:])
@@ -117,8 +117,8 @@ def _relay(core: Core, request: AnyRequest) -> Flow[str, None]:
             items, last = job.take(), job.exhausted
             if items or last:
                 yield write_event(UpdateBatch(items, last))
-            resting = len(job.times) > 1  # admission alone starts no rest, so the first token is never late
-            wait = Wait(partial(after_rest, job) if resting else partial(job.when_ready, each=True))
+            is_throttled = len(job.times) > 1  # admission alone starts no rest, so the first token is never late
+            wait = Wait(partial(after_rest, job) if is_throttled else partial(job.when_ready, each=True))
     finally:
         job.cancel()
 
@@ -128,9 +128,9 @@ def _card(core: Any, given: Any) -> ModelCard:
     options = (asdict(defaults) if defaults else {}) | dict(given)
     if hasattr(core, "reader_name"):
         options["reader"] = core.reader_name
-    helper = getattr(core, "transcriber", None)
+    transcriber = getattr(core, "transcriber", None)
     return ModelCard(
-        core.info, core.identity, json.loads(json.dumps(options, default=str)), helper and _card(helper, {})
+        core.info, core.identity, json.loads(json.dumps(options, default=str)), transcriber and _card(transcriber, {})
     )
 
 

@@ -11,13 +11,13 @@ router = APIRouter(tags=["Audio"])
 @router.post("/v1/audio/transcriptions", openapi_extra=form_body(uploads.FORM))
 async def transcriptions(http: Request) -> Response:
     """A recording's words, in its own language."""
-    return await uploads.answer(http, translate=False)
+    return await uploads.transcribe(http, translate=False)
 
 
 @router.post("/v1/audio/translations", openapi_extra=form_body(uploads.FORM))
 async def translations(http: Request) -> Response:
     """A recording's words, in English."""
-    return await uploads.answer(http, translate=True)
+    return await uploads.transcribe(http, translate=True)
 
 
 @router.websocket("/v1/realtime")

@@ -1,4 +1,4 @@
-"""What uploads and realtime sessions both say about how to listen."""
+"""The fields that uploads and realtime sessions share: hints for the model, and logprobs and languages in replies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -24,16 +24,18 @@ from treadle_multimodal.audio.samples import Pcm
 from treadle_multimodal.audio.turns import SpeechTurn, Started, Turns
 from treadle_multimodal.audio.voice import RISE
 
-MOST_APPENDED = 15 << 20  # bytes in one event
-MOST_HELD_SECONDS = 600.0
-LEAST_COMMITTED_SECONDS = 0.1
-TURNS_AHEAD = 4  # after which the socket is not read until the model catches up
-AT_ONCE = 1 << 16  # bytes; anything larger is worked on aside, in such pieces
+MAX_APPEND_BYTES = 15 << 20  # bytes in one event
+MAX_BUFFER_SECONDS = 600.0
+MIN_COMMIT_SECONDS = 0.1
+MAX_QUEUED_TURNS = 4  # after which the socket is not read until the model catches up
+CHUNK_BYTES = 1 << 16  # bytes; anything larger is processed on another thread, in such pieces
 
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
 class Connection:
+    """One websocket. One task receives audio and splits it into turns, and another transcribes them."""
+
     def __init__(self, socket: WebSocket) -> None:
         self._socket, self._call = socket, Call.of(socket)
         self._models = self._call.service.models
@@ -44,8 +46,10 @@ class Connection:
         self._session = RealtimeSession(new_id("sess_"), socket.query_params.get("model") or None)
         self._request = hinted_request(b"", {})
         self._pcm, self._turns = Pcm(), Turns(self._session.rate)
-        self._queue: asyncio.Queue[tuple[str, SpeechTurn, RealtimeSession, SpeechRequest]] = asyncio.Queue(TURNS_AHEAD)
-        self._item = new_id("item_")  # that the sound now arriving will become
+        self._queue: asyncio.Queue[tuple[str, SpeechTurn, RealtimeSession, SpeechRequest]] = asyncio.Queue(
+            MAX_QUEUED_TURNS
+        )
+        self._item = new_id("item_")  # the id of the item that the buffered audio will become
         self._previous: str | None = None
 
     async def serve(self) -> None:
@@ -55,7 +59,7 @@ class Connection:
             self._session = RealtimeSession(self._session.id, self._models.resolve(self._session.model, "speech"))
         await self._socket.accept("realtime" if "realtime" in self._offered else None)
         transcribing = self._beta and self._socket.query_params.get("intent") == "transcription"
-        await self._show("transcription_session.created" if transcribing else "session.created", self._beta)
+        await self._send_session("transcription_session.created" if transcribing else "session.created", self._beta)
         tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._transcribe())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -70,24 +74,24 @@ class Connection:
             data = bytearray(message.get("bytes") or (message.get("text") or "").encode())
             event: dict[str, Any] = {}
             try:
-                if len(data) > AT_ONCE:
+                if len(data) > CHUNK_BYTES:
                     event = await asyncio.to_thread(parse_json, data, self._call.settings)
                 else:
                     event = parse_json(data, self._call.settings)
-                await self._obey(event)
+                await self._handle(event)
             except WebSocketDisconnect:
                 return
             except Exception as error:
                 cause = event["event_id"] if isinstance(event.get("event_id"), str) else None
                 await self._send("error", error=openai_error(HttpError.of(error))["error"] | {"event_id": cause})
 
-    async def _obey(self, event: dict[str, Any]) -> None:
+    async def _handle(self, event: dict[str, Any]) -> None:
         match kind := event.get("type"):
             case "input_audio_buffer.append":
                 await self._append(event.get("audio"))
             case "input_audio_buffer.commit":
-                if self._turns.held_seconds < LEAST_COMMITTED_SECONDS:
-                    message = f"the buffer holds less than {1000 * LEAST_COMMITTED_SECONDS:g} ms of audio"
+                if self._turns.held_seconds < MIN_COMMIT_SECONDS:
+                    message = f"the buffer holds less than {1000 * MIN_COMMIT_SECONDS:g} ms of audio"
                     raise HttpError(400, message, "input_audio_buffer_commit_empty")
                 await self._commit(self._turns.take())
             case "input_audio_buffer.clear":
@@ -96,7 +100,7 @@ class Connection:
                 await self._send("input_audio_buffer.cleared")
             case "session.update" | "transcription_session.update":
                 self._configure(self._session.updated(event.get("session")))
-                await self._show(f"{kind}d", self._beta or kind != "session.update")
+                await self._send_session(f"{kind}d", self._beta or kind != "session.update")
             case _:
                 message = (
                     f"the event type {kind!r:.60} is not supported: this server's realtime sessions only transcribe"
@@ -121,23 +125,27 @@ class Connection:
             data = base64.b64decode(text, validate=True)
         except (TypeError, ValueError):
             raise HttpError(400, "audio must be base64 text", "invalid_value", "audio") from None
-        if len(data) > MOST_APPENDED:
-            raise HttpError(400, f"audio is larger than the limit of {MOST_APPENDED:,} bytes", "invalid_value", "audio")
-        most = min(MOST_HELD_SECONDS, self._call.settings.media.max_seconds)
+        if len(data) > MAX_APPEND_BYTES:
+            raise HttpError(
+                400, f"audio is larger than the limit of {MAX_APPEND_BYTES:,} bytes", "invalid_value", "audio"
+            )
+        maximum = min(MAX_BUFFER_SECONDS, self._call.settings.media.max_seconds)
         seconds = self._turns.held_seconds + len(data) / self._pcm.width / self._session.rate
-        if self._session.detection is None and seconds > most:
-            raise HttpError(400, f"the buffer would pass its limit of {most:g} seconds; commit it first", param="audio")
-        for start in range(0, len(data), AT_ONCE):
-            found = self._turns.feed(self._pcm(data[start : start + AT_ONCE]))
-            for event in await asyncio.to_thread(list, found) if len(data) > AT_ONCE else list(found):
+        if self._session.detection is None and seconds > maximum:
+            raise HttpError(
+                400, f"the buffer would pass its limit of {maximum:g} seconds; commit it first", param="audio"
+            )
+        for start in range(0, len(data), CHUNK_BYTES):
+            found = self._turns.feed(self._pcm(data[start : start + CHUNK_BYTES]))
+            for event in await asyncio.to_thread(list, found) if len(data) > CHUNK_BYTES else list(found):
                 if isinstance(event, Started):
-                    await self._tell("speech_started", audio_start_ms=round(1000 * event.start))
+                    await self._send_buffer_event("speech_started", audio_start_ms=round(1000 * event.start))
                 else:
-                    await self._tell("speech_stopped", audio_end_ms=round(1000 * event.end))
+                    await self._send_buffer_event("speech_stopped", audio_end_ms=round(1000 * event.end))
                     await self._commit(event)
 
     async def _commit(self, turn: SpeechTurn) -> None:
-        await self._tell("committed", previous_item_id=self._previous)
+        await self._send_buffer_event("committed", previous_item_id=self._previous)
         content = [{"type": "input_audio", "transcript": None}]
         item = {"id": self._item, "object": "realtime.item", "type": "message", "status": "completed", "role": "user"}
         for stage in ("created",) if self._beta else ("added", "done"):
@@ -148,11 +156,11 @@ class Connection:
         await self._queue.put((self._previous, turn, self._session, self._request))
 
     async def _transcribe(self) -> None:
-        conversation = LiveTranscriber(self._request)
+        transcriber = LiveTranscriber(self._request)
         while True:
-            item, turn, session, conversation.settings = await self._queue.get()
+            item, turn, session, transcriber.settings = await self._queue.get()
             try:
-                await self._hear(conversation, item, turn, session)
+                await self._transcribe_turn(transcriber, item, turn, session)
             except WebSocketDisconnect:
                 return
             except Exception as error:
@@ -160,12 +168,14 @@ class Connection:
                     f"{TRANSCRIPTION}.failed", item_id=item, content_index=0, **openai_error(HttpError.of(error))
                 )
 
-    async def _hear(self, conversation: LiveTranscriber, item: str, turn: SpeechTurn, session: RealtimeSession) -> None:
+    async def _transcribe_turn(
+        self, transcriber: LiveTranscriber, item: str, turn: SpeechTurn, session: RealtimeSession
+    ) -> None:
         found: list[Segment] = []
         text, part = "", {"item_id": item, "content_index": 0}
         # Held for the turn only, so that an idle socket keeps no model in memory.
         model = self._models.use(self._models.resolve(session.model, "speech"), self._call.owner, self._call.priority)
-        async with model as core, AsyncStream(conversation.hear(core, turn)) as segments:
+        async with model as core, AsyncStream(transcriber.hear(core, turn)) as segments:
             async for segment in segments:
                 delta = separator(text, segment.text) + segment.text
                 text += delta
@@ -175,10 +185,10 @@ class Connection:
         more = languages(found) | logprobs(found, session.logprobs)
         await self._send(f"{TRANSCRIPTION}.completed", **part, transcript=text, usage=usage, **more)
 
-    async def _show(self, kind: str, beta: bool) -> None:
-        await self._send(kind, session=self._session.shown(beta))
+    async def _send_session(self, kind: str, beta: bool) -> None:
+        await self._send(kind, session=self._session.to_json(beta))
 
-    async def _tell(self, what: str, **fields: Any) -> None:
+    async def _send_buffer_event(self, what: str, **fields: Any) -> None:
         await self._send(f"input_audio_buffer.{what}", item_id=self._item, **fields)
 
     async def _send(self, kind: str, **fields: Any) -> None:

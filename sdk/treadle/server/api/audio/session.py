@@ -12,8 +12,8 @@ from treadle_multimodal.audio.samples import Encoding
 
 LOGPROBS = "item.input_audio_transcription.logprobs"
 ENCODINGS: dict[str, Encoding] = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
-DETECTION = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 300, "silence_duration_ms": 500}
-MOST = {"threshold": 1, "prefix_padding_ms": 10_000, "silence_duration_ms": 10_000}
+DEFAULT_DETECTION = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 300, "silence_duration_ms": 500}
+DETECTION_MAXIMA = {"threshold": 1, "prefix_padding_ms": 10_000, "silence_duration_ms": 10_000}
 BETA_NAMES = {
     "input_audio_format": "format",
     "input_audio_transcription": "transcription",
@@ -29,37 +29,37 @@ class RealtimeSession:
     encoding: Encoding = "pcm16"
     rate: int = 24000
     hints: Mapping[str, Any] = field(default_factory=dict)
-    detection: Mapping[str, Any] | None = field(default_factory=DETECTION.copy)
+    detection: Mapping[str, Any] | None = field(default_factory=DEFAULT_DETECTION.copy)
     logprobs: bool = False
 
     def updated(self, given: Any) -> RealtimeSession:
-        """What is not given stays as it is."""
+        """The session after a `session.update`. What is not given stays as it is."""
         given = _fields(given, "session", ("type", "id", "object", "model", "audio", "include", *BETA_NAMES))
         if given.get("type") not in (None, "transcription", "realtime"):
             raise HttpError(400, "session.type must be 'transcription'", param="session.type")
         audio = _fields(given.get("audio"), "session.audio", ("input",))
-        heard = _fields(audio.get("input"), "session.audio.input", BETA_NAMES.values())
-        heard |= {name: given[flat] for flat, name in BETA_NAMES.items() if flat in given}
-        if heard.get("noise_reduction") is not None:
+        audio_input = _fields(audio.get("input"), "session.audio.input", BETA_NAMES.values())
+        audio_input |= {name: given[flat] for flat, name in BETA_NAMES.items() if flat in given}
+        if audio_input.get("noise_reduction") is not None:
             message = "noise_reduction is not supported: the model hears the sound as it is sent; leave it out"
             raise HttpError(400, message, "unsupported_parameter", "session.audio.input.noise_reduction")
-        hints = _fields(heard.get("transcription"), "transcription", ("model", *HINTS))
+        hints = _fields(audio_input.get("transcription"), "transcription", ("model", *HINTS))
         model = hints.pop("model", None) or given.get("model") or self.model
         cleared = {"language": None, "languages": None} if hints.keys() & {"language", "languages"} else {}
         session = replace(self, model=model, hints={**self.hints, **cleared, **hints})
         if "include" in given:
             session = replace(session, logprobs=bool(strings(given, "include", [LOGPROBS])))
-        if heard.get("format") is not None:
-            encoding, rate = _format(heard["format"])
+        if audio_input.get("format") is not None:
+            encoding, rate = _format(audio_input["format"])
             session = replace(session, encoding=encoding, rate=rate)
-        if "turn_detection" in heard:
-            session = replace(session, detection=_detection(heard["turn_detection"], self.detection))
+        if "turn_detection" in audio_input:
+            session = replace(session, detection=_detection(audio_input["turn_detection"], self.detection))
         return session
 
-    def shown(self, beta: bool) -> dict[str, Any]:
+    def to_json(self, beta: bool) -> dict[str, Any]:
         kind = next(name for name, encoding in ENCODINGS.items() if encoding == self.encoding)
         nested = {"type": kind} | ({"rate": self.rate} if self.encoding == "pcm16" else {})
-        heard = {
+        audio_input = {
             "format": self.encoding if beta else nested,
             "transcription": {"model": self.model, **self.hints},
             "noise_reduction": None,
@@ -67,8 +67,8 @@ class RealtimeSession:
         }
         common = {"id": self.id, "object": "realtime.transcription_session", "include": [LOGPROBS] * self.logprobs}
         if beta:
-            return common | {flat: heard[name] for flat, name in BETA_NAMES.items()}
-        return common | {"type": "transcription", "audio": {"input": heard}}
+            return common | {flat: audio_input[name] for flat, name in BETA_NAMES.items()}
+        return common | {"type": "transcription", "audio": {"input": audio_input}}
 
 
 def _fields(value: Any, name: str, known: Collection[str]) -> dict[str, Any]:
@@ -100,10 +100,12 @@ def _detection(given: Any, before: Mapping[str, Any] | None) -> dict[str, Any] |
         return None
     if isinstance(given, dict) and (kind := given.get("type", "server_vad")) != "server_vad":
         raise HttpError(400, f"turn_detection.type must be 'server_vad', not {kind!r:.60}", param="turn_detection.type")
-    given = _fields(given, "turn_detection", (*DETECTION, "create_response", "interrupt_response"))
-    detection = dict(before or DETECTION) | {name: given[name] for name in MOST if given.get(name) is not None}
-    for name, most in MOST.items():
+    given = _fields(given, "turn_detection", (*DEFAULT_DETECTION, "create_response", "interrupt_response"))
+    detection = dict(before or DEFAULT_DETECTION) | {
+        name: given[name] for name in DETECTION_MAXIMA if given.get(name) is not None
+    }
+    for name, maximum in DETECTION_MAXIMA.items():
         value: Any = detection[name]
-        if type(value) not in (int, float) or not 0 <= value <= most:
-            raise HttpError(400, f"turn_detection.{name} must be from 0 to {most}", param=f"turn_detection.{name}")
+        if type(value) not in (int, float) or not 0 <= value <= maximum:
+            raise HttpError(400, f"turn_detection.{name} must be from 0 to {maximum}", param=f"turn_detection.{name}")
     return detection

@@ -60,22 +60,22 @@ class TranscriptFormat:
     streamed: bool
 
 
-async def answer(http: Request, translate: bool) -> Response:
+async def transcribe(http: Request, translate: bool) -> Response:
     call = Call.of(http)
     fields = _fields(await call.form())
-    layout = _layout(fields)
+    output = _transcript_format(fields)
     request = hinted_request(b"", fields, translate=translate, temperature=_number(fields.get("temperature")))
     call.service.models.resolve(fields.get("model"), "speech")
-    content = await _kept(call, fields.get("file"))
+    content = await _spool(call, fields.get("file"))
     speakers = strings(fields, "known_speaker_names")
-    if layout.format == "diarized_json":
+    if output.format == "diarized_json":
         speakers = await asyncio.to_thread(_speakers, content, speakers, call)
     request = replace(request, audio=replace(request.audio, source=content, channels=speakers or None))
     _, core = await call.model(fields.get("model"), "speech")
-    if layout.streamed:
-        return await EventStream(AsyncStream(_events(core, request, layout)), error_event).begun()
+    if output.streamed:
+        return await EventStream(AsyncStream(_events(core, request, output)), error_event).begun()
     transcript = await finish_async(segments(core, request))
-    return await asyncio.to_thread(_whole, transcript, request, layout)
+    return await asyncio.to_thread(_complete_response, transcript, request, output)
 
 
 def _fields(form: FormData) -> dict[str, Any]:
@@ -94,22 +94,22 @@ def _fields(form: FormData) -> dict[str, Any]:
     return fields
 
 
-def _layout(fields: Mapping[str, Any]) -> TranscriptFormat:
+def _transcript_format(fields: Mapping[str, Any]) -> TranscriptFormat:
     _choice(fields, "chunking_strategy", ("auto", "server_vad"))
-    layout = TranscriptFormat(
+    output = TranscriptFormat(
         _choice(fields, "response_format", FORMATS),
         strings(fields, "timestamp_granularities", GRANULARITIES) or ["segment"],
         bool(strings(fields, "include", ["logprobs"])),
         _choice(fields, "stream", ("false", "true", "0", "1")) in ("true", "1"),
     )
     for name, used, formats in (
-        ("timestamp_granularities", "word" in layout.granularities, ["verbose_json"]),
-        ("include", layout.logprobs, ["json", "verbose_json"]),
+        ("timestamp_granularities", "word" in output.granularities, ["verbose_json"]),
+        ("include", output.logprobs, ["json", "verbose_json"]),
         ("known_speaker_names", "known_speaker_names" in fields, ["diarized_json"]),
     ):
-        if used and layout.format not in formats:
+        if used and output.format not in formats:
             raise HttpError(400, f"{name} needs a response_format of {' or '.join(formats)}", param=name)
-    return layout
+    return output
 
 
 def _choice(fields: Mapping[str, Any], name: str, choices: tuple[str, ...]) -> str:
@@ -126,18 +126,18 @@ def _number(text: str | None) -> float | str | None:
         return text  # to be refused with the other bad values
 
 
-async def _kept(call: Call, upload: UploadFile | None) -> Content:
+async def _spool(call: Call, upload: UploadFile | None) -> Content:
     """The upload as a file with a path, which a decoding process can open."""
     if upload is None:
         raise HttpError(400, "file is missing", param="file")
     name = upload.filename if upload.filename and upload.filename.isprintable() else "the upload"
     if not upload.size:
         raise MediaError(f"{name:.200} is empty")
-    kept = call.held.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115 (it lasts as long as the call)
-    await asyncio.to_thread(shutil.copyfileobj, upload.file, kept, 1 << 20)
-    kept.flush()
+    spooled = call.held.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115 (it lasts as long as the call)
+    await asyncio.to_thread(shutil.copyfileobj, upload.file, spooled, 1 << 20)
+    spooled.flush()
     await upload.close()
-    return replace(locate(kept.name), name=name[:200])
+    return replace(locate(spooled.name), name=name[:200])
 
 
 def _speakers(content: Content, names: list[str], call: Call) -> list[str]:
@@ -152,36 +152,36 @@ def _speakers(content: Content, names: list[str], call: Call) -> list[str]:
     return names or list(string.ascii_uppercase[: recording.channels])
 
 
-def _whole(transcript: Transcript, request: SpeechRequest, layout: TranscriptFormat) -> Response:
-    if layout.format in ("text", "srt", "vtt"):
-        return PlainTextResponse(_plain(transcript, layout))
+def _complete_response(transcript: Transcript, request: SpeechRequest, output: TranscriptFormat) -> Response:
+    if output.format in ("text", "srt", "vtt"):
+        return PlainTextResponse(_plain_text(transcript, output))
     usage = {"usage": {"type": "duration", "seconds": math.ceil(transcript.duration)}}
-    return json_response(_object(transcript, request, layout) | usage)
+    return json_response(_json_body(transcript, request, output) | usage)
 
 
-def _plain(transcript: Transcript, layout: TranscriptFormat) -> str:
-    return {"srt": transcript.srt, "vtt": transcript.vtt}.get(layout.format, lambda: f"{transcript.text}\n")()
+def _plain_text(transcript: Transcript, output: TranscriptFormat) -> str:
+    return {"srt": transcript.srt, "vtt": transcript.vtt}.get(output.format, lambda: f"{transcript.text}\n")()
 
 
-def _object(transcript: Transcript, request: SpeechRequest, layout: TranscriptFormat) -> dict[str, Any]:
+def _json_body(transcript: Transcript, request: SpeechRequest, output: TranscriptFormat) -> dict[str, Any]:
     found = transcript.segments
-    body = {"text": transcript.text} | logprobs(found, layout.logprobs)
+    body = {"text": transcript.text} | logprobs(found, output.logprobs)
     if transcript.notices:
         body["notices"] = list(transcript.notices)
-    if layout.format not in ("verbose_json", "diarized_json"):
+    if output.format not in ("verbose_json", "diarized_json"):
         return body | languages(found)
     body |= {"task": "translate" if request.translate else "transcribe", "duration": transcript.duration}
-    if layout.format == "diarized_json":
-        return body | {"segments": [_spoken(number, segment) for number, segment in enumerate(found)]}
+    if output.format == "diarized_json":
+        return body | {"segments": [_diarized_segment(number, segment) for number, segment in enumerate(found)]}
     body["language"] = "english" if request.translate else NAMES.get(transcript.language or "", "")
-    if "segment" in layout.granularities:
-        body["segments"] = [_verbose(number, segment, request) for number, segment in enumerate(found)]
-    if "word" in layout.granularities:
+    if "segment" in output.granularities:
+        body["segments"] = [_verbose_segment(number, segment, request) for number, segment in enumerate(found)]
+    if "word" in output.granularities:
         body["words"] = [{"word": word.text, "start": word.start, "end": word.end} for word in transcript.words]
     return body
 
 
-def _verbose(number: int, segment: Segment, request: SpeechRequest) -> dict[str, Any]:
+def _verbose_segment(number: int, segment: Segment, request: SpeechRequest) -> dict[str, Any]:
     written = segment.text.encode()
     return {
         "id": number,
@@ -197,46 +197,48 @@ def _verbose(number: int, segment: Segment, request: SpeechRequest) -> dict[str,
     }
 
 
-def _spoken(number: int, segment: Segment) -> dict[str, Any]:
-    told = {"start": segment.start, "end": segment.end, "speaker": segment.channel, "text": segment.text}
-    return {"type": "transcript.text.segment", "id": f"seg_{number}", **told}
+def _diarized_segment(number: int, segment: Segment) -> dict[str, Any]:
+    members = {"start": segment.start, "end": segment.end, "speaker": segment.channel, "text": segment.text}
+    return {"type": "transcript.text.segment", "id": f"seg_{number}", **members}
 
 
-def _events(core: Core, request: SpeechRequest, layout: TranscriptFormat) -> Flow[str, None]:
-    """The deltas add up to the last event's text, which for subtitles is the whole file."""
+def _events(core: Core, request: SpeechRequest, output: TranscriptFormat) -> Flow[str, None]:
+    """A streamed transcript's events. The deltas add up to the last one's text: for subtitles, the whole file."""
     found: list[Segment] = []
     sent = ""
     with closing(transcript_updates(core, request)) as items:
-        for heard in items:
-            if isinstance(heard, Wait):
-                yield heard
+        for update in items:
+            if isinstance(update, Wait):
+                yield update
                 continue
             events = []
-            for segment in heard.segments:
-                if layout.format == "diarized_json":
-                    events.append(_spoken(len(found), segment))
+            for segment in update.segments:
+                if output.format == "diarized_json":
+                    events.append(_diarized_segment(len(found), segment))
                     delta = ""
-                elif layout.format in ("srt", "vtt"):
-                    delta = _more_subtitles(segment, sent, layout)
+                elif output.format in ("srt", "vtt"):
+                    delta = _more_subtitles(segment, sent, output)
                 else:
                     delta = separator(sent, segment.text) + segment.text
                 if delta:
                     events.append(
-                        {"type": "transcript.text.delta", "delta": delta} | logprobs([segment], layout.logprobs)
+                        {"type": "transcript.text.delta", "delta": delta} | logprobs([segment], output.logprobs)
                     )
                 found.append(segment)
                 sent += delta
-            if heard.last:
-                whole = build_transcript(found, heard)
+            if update.last:
+                complete = build_transcript(found, update)
                 text = sent or (
-                    _plain(whole, layout) if layout.format == "vtt" else join([s.text for s in whole.segments])
+                    _plain_text(complete, output)
+                    if output.format == "vtt"
+                    else join([s.text for s in complete.segments])
                 )
-                events.append(_object(whole, request, layout) | {"type": "transcript.text.done", "text": text})
-            yield "".join(map(data_event, events)) + ("data: [DONE]\n\n" if heard.last else "")
+                events.append(_json_body(complete, request, output) | {"type": "transcript.text.done", "text": text})
+            yield "".join(map(data_event, events)) + ("data: [DONE]\n\n" if update.last else "")
 
 
-def _more_subtitles(segment: Segment, sent: str, layout: TranscriptFormat) -> str:
+def _more_subtitles(segment: Segment, sent: str, output: TranscriptFormat) -> str:
     part = Transcript([segment], None, segment.end)
-    if layout.format == "srt":
+    if output.format == "srt":
         return part.srt(first=sent.count("\n\n") + 1)
     return part.vtt().partition("\n\n")[2] if sent else part.vtt()

@@ -24,7 +24,7 @@ from treadle.server.store.pages import PageQuery
 MAX_ROWS = 50_000
 MAX_FAULTS_LISTED = 100
 
-_TIMES = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expires", "expired")
+_TIMESTAMPS = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expires", "expired")
 
 
 class BatchBody(Body):
@@ -36,7 +36,7 @@ class BatchBody(Body):
 
 
 @asynccontextmanager
-async def _working(app: FastAPI) -> AsyncIterator[None]:
+async def _run_worker(app: FastAPI) -> AsyncIterator[None]:
     worker = app.state.batch_worker = BatchWorker(app)
     task = asyncio.create_task(worker.run())
     try:
@@ -46,7 +46,7 @@ async def _working(app: FastAPI) -> AsyncIterator[None]:
         await asyncio.wait([task])
 
 
-router = APIRouter(tags=["OpenAI"], lifespan=_working)
+router = APIRouter(tags=["OpenAI"], lifespan=_run_worker)
 router.include_router(uploads.router)
 
 
@@ -63,7 +63,7 @@ async def create_batch(http: Request) -> Response:
         "completion_window": body.completion_window,
         "metadata": body.metadata or None,
         "usage": usage_of({}),
-        **dict.fromkeys(["output_file_id", "error_file_id", *(f"{time}_at" for time in _TIMES)]),
+        **dict.fromkeys(["output_file_id", "error_file_id", *(f"{time}_at" for time in _TIMESTAMPS)]),
     }
     file = await database.read(files.find, call.owner, body.input_file_id)
     if file.purpose != "batch":
@@ -74,12 +74,12 @@ async def create_batch(http: Request) -> Response:
         copy.seek(0)
         lines = await asyncio.to_thread(lambda: list(islice(scan(copy, call.settings), MAX_ROWS + 1)))
     faults = _faults(lines, body.endpoint)
-    places = [] if faults else await asyncio.to_thread(lambda: [_place(line, call) for line in lines])
-    models = {place.model for place in places}
+    pending = [] if faults else await asyncio.to_thread(lambda: [_pending_row(line, call) for line in lines])
+    models = {row.model for row in pending}
     batch["model"] = models.pop() if len(models) == 1 else None
     batch["errors"] = {"object": "list", "data": faults} if faults else None
-    batch["request_counts"] = {"total": len(places), "completed": 0, "failed": 0}
-    created = await database.write(batches.create, call.owner, batch, places, body.output_expires_after.seconds)
+    batch["request_counts"] = {"total": len(pending), "completed": 0, "failed": 0}
+    created = await database.write(batches.create, call.owner, batch, pending, body.output_expires_after.seconds)
     http.app.state.batch_worker.wake()
     return json_response(created)
 
@@ -115,13 +115,13 @@ def _faults(lines: list[RowLocation], endpoint: str) -> list[dict[str, Any]]:
     if len(lines) > MAX_ROWS:
         message = f"the file has more rows than the limit of {MAX_ROWS:,}"
         return [{"code": "too_many_tasks", "message": message, "line": None, "param": None}]
-    elsewhere = HttpError(400, f"url must be the batch's endpoint, {endpoint}", "url_mismatch", "url")
-    faults = ((line.number, line.fault or elsewhere) for line in lines if line.url != endpoint)
+    wrong_url = HttpError(400, f"url must be the batch's endpoint, {endpoint}", "url_mismatch", "url")
+    faults = ((line.number, line.fault or wrong_url) for line in lines if line.url != endpoint)
     listed = islice(faults, MAX_FAULTS_LISTED)
     return [{"code": fault.code, "message": str(fault), "line": line, "param": fault.param} for line, fault in listed]
 
 
-def _place(line: RowLocation, call: Call) -> PendingRow:
+def _pending_row(line: RowLocation, call: Call) -> PendingRow:
     assert line.custom_id
     model = None
     with suppress(HttpError):  # the row then fails alone, when it is sent

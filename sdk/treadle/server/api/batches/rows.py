@@ -1,4 +1,4 @@
-"""OpenAI's batch file format, and sending one of its rows. The server and `treadle batch` both rest on this."""
+"""OpenAI's batch file format, and sending one of its rows. The server and `treadle batch` both use this."""
 
 import asyncio
 import codecs
@@ -43,7 +43,7 @@ class BatchRow(RowId, extra="forbid"):
 
 @dataclass(frozen=True, slots=True)
 class RowLocation:
-    """Where a row is in its file, and enough of it to plan by. One with a `fault` cannot be sent."""
+    """Where a row is in its file, with the fields needed to schedule it. One with a `fault` cannot be sent."""
 
     number: int
     start: int

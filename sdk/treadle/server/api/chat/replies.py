@@ -38,7 +38,7 @@ def completion(model: str, request: Request, tools: Toolset, reply: Reply) -> di
 
 
 class ChunkWriter:
-    """Chunks are joined from ready-made text, because one is written for every token."""
+    """Writes a chat completion's chunks. They are joined from prepared text, as there is one for every token."""
 
     def __init__(self, model: str, request: Request, tools: Toolset, with_usage: bool) -> None:
         envelope = _envelope("chat.completion.chunk", model)
@@ -94,13 +94,13 @@ class ChunkWriter:
     def _call_delta(self, index: int, call_id: str, name: str, piece: str) -> str:
         calls = self._calls[index]
         if is_new := call_id not in calls:
-            calls[call_id] = len(calls), CustomInput() if self._tools.origin(name).custom else None
-        place, custom = calls[call_id]
+            calls[call_id] = len(calls), CustomInput() if self._tools.info(name).custom else None
+        call_index, custom = calls[call_id]
         piece = custom.feed(piece) if custom else piece
         if is_new:
-            return compact({"tool_calls": [{"index": place, **_call(call_id, name, piece, bool(custom))}]})
+            return compact({"tool_calls": [{"index": call_index, **_call(call_id, name, piece, bool(custom))}]})
         member = '"custom":{"input"' if custom else '"function":{"arguments"'
-        return f'{{"tool_calls":[{{"index":{place},{member}:{quoted(piece)}}}}}]}}'
+        return f'{{"tool_calls":[{{"index":{call_index},{member}:{quoted(piece)}}}}}]}}'
 
 
 def _envelope(kind: str, model: str) -> dict[str, Any]:
@@ -114,13 +114,13 @@ def _message(reply: Reply, tools: Toolset) -> dict[str, Any]:
         message["reasoning"] = message["reasoning_content"] = reply.reasoning  # clients read one or the other
     if reply.tool_calls:
         written = zip(reply.tool_calls, reply.arguments_json, strict=True)
-        message["tool_calls"] = [_whole_call(call, arguments, tools) for call, arguments in written]
+        message["tool_calls"] = [_complete_call(call, arguments, tools) for call, arguments in written]
     return message
 
 
-def _whole_call(call: ToolCall, arguments: str, tools: Toolset) -> dict[str, Any]:
+def _complete_call(call: ToolCall, arguments: str, tools: Toolset) -> dict[str, Any]:
     tools.check(call)
-    custom = tools.origin(call.name).custom
+    custom = tools.info(call.name).custom
     return _call(call.id, call.name, call.arguments["input"] if custom else arguments, custom)
 
 

@@ -16,8 +16,8 @@ from treadle.server.api.chat.body import (
 )
 from treadle.server.api.common.body import FieldError
 from treadle.server.api.common.length import check_message_count
-from treadle.server.api.common.prompts import Uploaded
-from treadle.server.api.common.tools import Origin, Toolset, custom_arguments
+from treadle.server.api.common.prompts import UploadedFile
+from treadle.server.api.common.tools import ClientToolInfo, Toolset, custom_arguments
 from treadle.types.request import Request
 from treadle_types.errors import RequestError
 
@@ -46,7 +46,7 @@ def _tools(body: ChatBody) -> Toolset:
     tools = Toolset()
     for tool in body.tools:
         if tool.type == "function":
-            tools.add_function(tool.pick(["strict"]) | tool.function.given, Origin(tool.function.name))
+            tools.add_function(tool.pick(["strict"]) | tool.function.given, ClientToolInfo(tool.function.name))
         else:
             grammar = tool.custom.format.grammar if isinstance(tool.custom.format, GrammarInput) else None
             tools.add_custom(tool.custom.name, None, tool.custom.description, grammar)
@@ -60,7 +60,9 @@ def _tool_choice(choice: Any, tools: Toolset) -> Any:
             return {"function": {"name": CustomChoice.parse(choice, "tool_choice").custom.name}}
         case {"type": "allowed_tools"}:
             allowed = AllowedToolsChoice.parse(choice, "tool_choice").allowed_tools
-            tools.narrow((it.function if isinstance(it, FunctionChoice) else it.custom).name for it in allowed.tools)
+            tools.restrict_to(
+                (it.function if isinstance(it, FunctionChoice) else it.custom).name for it in allowed.tools
+            )
             return allowed.mode
     return choice
 
@@ -80,7 +82,7 @@ def with_uploaded_file(member: Any) -> Any:
             if options.get("file_data") or options.get("file_url"):
                 raise RequestError("a file part has both a file_id and a file of its own; give one")
             item = read_media({**member, "file": options | {"file_url": file_id, "file_data": None}}, "content")
-            return replace(item, source=Uploaded(file_id))
+            return replace(item, source=UploadedFile(file_id))
         case {"type": "custom", "custom": {"name": name, "input": str(text)}}:
             return {"id": member.get("id"), "function": {"name": name, "arguments": custom_arguments(text)}}
     return member

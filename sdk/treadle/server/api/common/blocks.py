@@ -1,4 +1,4 @@
-"""A reply as a row of blocks, which is how Responses and Anthropic's Messages both lay it out."""
+"""A reply as a list of content blocks, which is how both Responses and Anthropic's Messages lay it out."""
 
 import base64
 import json
@@ -10,7 +10,7 @@ from treadle.cores import Update
 from treadle.types.reply import Reply
 from treadle_types.events import Event, ToolCall
 
-_SEAL = "treadle1"  # with its version; the whole is base64, which some clients insist on
+_REASONING_PREFIX = "treadle1"  # ends in its version; with it the string is still base64, which some clients check
 
 
 @dataclass(slots=True)
@@ -37,7 +37,10 @@ def blocks_of(reply: Reply) -> list[ContentBlock]:
 
 
 class BlockWriter(ABC):
-    """A block closes only when the next opens or the reply ends, so none closes on a call that is then refused."""
+    """Turns a stream's events into a protocol's text, block by block.
+
+    A block closes only when the next opens or the reply ends, so none closes on a call that is then refused.
+    """
 
     def __init__(self) -> None:
         self.blocks: list[ContentBlock] = []
@@ -45,13 +48,13 @@ class BlockWriter(ABC):
         self._calls: set[str] = set()
 
     @abstractmethod
-    def opened(self, block: ContentBlock) -> str: ...
+    def on_open(self, block: ContentBlock) -> str: ...
 
     @abstractmethod
-    def grown(self, block: ContentBlock, piece: str) -> str: ...
+    def on_delta(self, block: ContentBlock, piece: str) -> str: ...
 
     @abstractmethod
-    def closed(self, block: ContentBlock) -> str: ...
+    def on_close(self, block: ContentBlock) -> str: ...
 
     def update(self, update: Update) -> str:
         return "".join([self._write_event(event) for event in update.events])
@@ -72,26 +75,26 @@ class BlockWriter(ABC):
             block = self._open = ContentBlock(kind, [], id, name)
             self.blocks.append(block)
             self._calls.add(id)
-            written += self.opened(block)
+            written += self.on_open(block)
         block.pieces.append(piece)
-        return written + self.grown(block, piece) if piece else written
+        return written + self.on_delta(block, piece) if piece else written
 
     def close(self) -> str:
         block, self._open = self._open, None
-        return self.closed(block) if block else ""
+        return self.on_close(block) if block else ""
 
 
-def sealed(reasoning: str) -> str:
+def encode_reasoning(reasoning: str) -> str:
     """Reasoning as the opaque string that clients send back, sometimes without the text. It is not encrypted."""
-    return _SEAL + base64.b64encode(reasoning.encode(errors="replace")).decode()
+    return _REASONING_PREFIX + base64.b64encode(reasoning.encode(errors="replace")).decode()
 
 
-def unsealed(seal: str | None) -> str:
-    """Empty for another service's, which only its own models could read."""
-    if not (seal and seal.startswith(_SEAL)):
+def decode_reasoning(encoded: str | None) -> str:
+    """The reasoning that `encode_reasoning` wrapped. Another service's string gives an empty one."""
+    if not (encoded and encoded.startswith(_REASONING_PREFIX)):
         return ""
     try:
-        return base64.b64decode(seal.removeprefix(_SEAL), validate=True).decode()
+        return base64.b64decode(encoded.removeprefix(_REASONING_PREFIX), validate=True).decode()
     except ValueError:
         return ""
 

@@ -128,7 +128,7 @@ async def read_body(call: Call, kind: type[B]) -> tuple[B, str, ServedCore]:
     return await call.aside(kind.parse, data), name, core
 
 
-def thinking_allowed(info: Info, thinking: bool | int | None, effort: str | None) -> dict[str, Any]:
+def thinking_keywords(info: Info, thinking: bool | int | None, effort: str | None) -> dict[str, Any]:
     """The thinking keywords that suit the model. Agents send the same to every model, so they are only a ceiling."""
     if info.thinks is False:
         return {}

@@ -10,26 +10,26 @@ from treadle_types.errors import ContextLengthError
 # request may ask to have them truncated or only counted.
 ALWAYS_TAKEN = 16_384
 
-_LISTS = ("content", "tool_calls", "output", "parts", "calls")
+_NESTED_LISTS = ("content", "tool_calls", "output", "parts", "calls")
 
 
 def check_message_count(messages: Any, info: Info) -> None:
-    if has_more_than(limit := max(info.max_context, ALWAYS_TAKEN), messages):
+    if exceeds_count(limit := max(info.max_context, ALWAYS_TAKEN), messages):
         raise ContextLengthError(
             f"the conversation has more than the limit of {limit:,} messages and parts, "
             f"and the model's context holds {info.max_context} tokens"
         )
 
 
-def has_more_than(limit: int, messages: Any) -> bool:
-    """Of any protocol, and not yet checked. A message with parts or calls counts once for each."""
+def exceeds_count(limit: int, messages: Any) -> bool:
+    """Whether unchecked messages of any protocol number more than `limit`. Each part or call counts as one."""
     lists = [messages] if isinstance(messages, list) else []
     count = sum(map(len, lists))
     while lists and count <= limit:
         for message in lists.pop():
             pace()
             if isinstance(message, dict):
-                inner = [found for name in _LISTS if isinstance(found := message.get(name), list) and found]
+                inner = [found for name in _NESTED_LISTS if isinstance(found := message.get(name), list) and found]
                 count += max(sum(map(len, inner)) - 1, 0)
                 lists += inner
     return count > limit

@@ -1,4 +1,4 @@
-"""A request's media, made ready for a core, and its tokens."""
+"""Fetching a request's media, and tokenizing its text."""
 
 from __future__ import annotations
 
@@ -19,25 +19,28 @@ from treadle_types.media import Media
 if TYPE_CHECKING:
     from treadle_engine.tokenizer import Tokenizer
 
-MAX_TOKENIZED = 4 << 20  # characters; a tokenizer takes some hundred times as much memory as its text
+MAX_TOKENIZED_CHARS = 4 << 20  # characters; a tokenizer takes some hundred times as much memory as its text
 
-_fetchers = ThreadPoolExecutor(32, thread_name_prefix="treadle-fetch")  # their own, as a slow host holds one long
+_fetchers = ThreadPoolExecutor(32, thread_name_prefix="treadle-fetch")  # apart, as a slow host holds one long
 
 
 @dataclass(frozen=True, slots=True)
-class Uploaded:
-    """Stands as a media item's source until `with_media` reads it from the store."""
+class UploadedFile:
+    """A media item's source that is in the file store, until `with_media` reads it."""
 
     file_id: str
 
 
 def data_url(data: str) -> str:
-    """Clients send a file as bare base64 or as a data URL. Its type is told from its content."""
+    """A data URL, from one or from bare base64. The file's type is detected from its content."""
     return data if data.startswith("data:") else f"data:application/octet-stream;base64,{data}"
 
 
 async def with_media(request: Request, call: Call) -> Request:
-    """The core trusts its caller, so it gets bytes and never a client's URL or path. Items share one size limit."""
+    """The request with its media fetched under the server's policy. The items share one size limit.
+
+    A core trusts its caller, so it must get bytes, and never a client's URL or path.
+    """
     policy, read, total = call.settings.media, dict[Media, Media](), 0
 
     def count(size: int, in_the_body: bool = False) -> None:
@@ -49,7 +52,7 @@ async def with_media(request: Request, call: Call) -> Request:
 
     policy.check_items(len(request.media))
     for item in request.media:
-        if isinstance(source := item.source, Uploaded):
+        if isinstance(source := item.source, UploadedFile):
             database = Database.of(call.service)
             file = await database.read(files.find, call.owner, source.file_id)
             count(file.size)
@@ -72,8 +75,10 @@ def tokenizer_of(core: ServedCore) -> Tokenizer:
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    """This blocks. Unlike `Tokenizer.encode` it lets other threads run, as a text may be far past the context."""
-    if len(text) > MAX_TOKENIZED:
-        raise HttpError(400, f"the prompt is longer than the limit of {MAX_TOKENIZED:,} characters", param="prompt")
+    """Tokenize a text of any length. This blocks, but unlike `Tokenizer.encode` it lets other threads run."""
+    if len(text) > MAX_TOKENIZED_CHARS:
+        raise HttpError(
+            400, f"the prompt is longer than the limit of {MAX_TOKENIZED_CHARS:,} characters", param="prompt"
+        )
     ids: list[int] = tokenizer.raw.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _INPUT_OPENS = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # As much of a JSON string as can be decoded: no escape or surrogate pair is cut.
-_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u(?![dD][89abAB])\w{4})*+')
+_COMPLETE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u(?![dD][89abAB])\w{4})*+')
 
 
 def _check_count(count: int) -> None:
@@ -57,7 +57,7 @@ class ToolGrammar(Body):
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class ClientToolInfo:
     """A tool as the client knows it."""
 
     name: str
@@ -66,7 +66,7 @@ class Origin:
     grammar: Node | None = None
 
 
-def model_name(name: str, namespace: str | None) -> str:
+def qualified_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name.lstrip('_')}" if namespace else name
 
 
@@ -75,18 +75,21 @@ def custom_arguments(text: str) -> str:
 
 
 class Toolset:
-    """A custom tool is a function of one string. A tool in a namespace has that before its name."""
+    """A request's tools as plain functions, and the way back to the client's names.
+
+    A custom tool becomes a function of one string. A tool in a namespace has the namespace before its name.
+    """
 
     def __init__(self) -> None:
         self.functions: list[Any] = []  # for `treadle.intake`
-        self._origins: dict[str, Origin] = {}
+        self._infos: dict[str, ClientToolInfo] = {}
         self._grammars: dict[str, Grammar] = {}
 
-    def add_function(self, function: dict[str, Any], origin: Origin) -> None:
+    def add_function(self, function: dict[str, Any], info: ClientToolInfo) -> None:
         _check_count(len(self.functions) + 1)
-        name = model_name(origin.name, origin.namespace)
+        name = qualified_name(info.name, info.namespace)
         self.functions.append({"type": "function", "function": {**function, "name": name}})
-        self._origins[name] = origin
+        self._infos[name] = info
 
     def add_custom(self, name: str, namespace: str | None, description: str, grammar: ToolGrammar | None) -> None:
         text, node = {"type": "string", "description": "The tool's whole input, as plain text."}, None
@@ -99,40 +102,40 @@ class Toolset:
             node = Regex(definition) if syntax == "regex" else GrammarText(definition, "lark")
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
         function = {"description": description or None, "parameters": parameters | {"additionalProperties": False}}
-        self.add_function(function, Origin(name, namespace, custom=True, grammar=node))
+        self.add_function(function, ClientToolInfo(name, namespace, custom=True, grammar=node))
 
-    def narrow(self, names: Iterable[str]) -> None:
-        """For `allowed_tools`. A namespace's name stands for all of its tools."""
+    def restrict_to(self, names: Iterable[str]) -> None:
+        """Keep only the tools that `allowed_tools` names. A namespace's name stands for all of its tools."""
         allowed = set(names)
-        if unknown := allowed - self._origins.keys() - {origin.namespace for origin in self._origins.values()}:
+        if unknown := allowed - self._infos.keys() - {info.namespace for info in self._infos.values()}:
             raise RequestError(f"tool_choice allows {min(unknown)!r:.60}, which is not among the tools")
-        kept = [name for name, origin in self._origins.items() if name in allowed or origin.namespace in allowed]
+        kept = [name for name, info in self._infos.items() if name in allowed or info.namespace in allowed]
         self.functions = [tool for tool in self.functions if tool["function"]["name"] in kept]
 
-    def known_as(self, name: str, namespace: str | None) -> str:
+    def resolve_name(self, name: str, namespace: str | None) -> str:
         """The model's name for a tool that `tool_choice` names, perhaps without its namespace."""
-        alike = [known for known, origin in self._origins.items() if origin.name == name]
-        return alike[0] if len(alike) == 1 and not namespace else model_name(name, namespace)
+        alike = [known for known, info in self._infos.items() if info.name == name]
+        return alike[0] if len(alike) == 1 and not namespace else qualified_name(name, namespace)
 
-    def origin(self, name: str) -> Origin:
-        return self._origins.get(name) or Origin(name)
+    def info(self, name: str) -> ClientToolInfo:
+        return self._infos.get(name) or ClientToolInfo(name)
 
     async def compile_grammars(self) -> None:
-        for name, origin in self._origins.items():
-            if origin.grammar:
-                self._grammars[name] = await asyncio.to_thread(Grammar, origin.grammar)
+        for name, info in self._infos.items():
+            if info.grammar:
+                self._grammars[name] = await asyncio.to_thread(Grammar, info.grammar)
 
     def check(self, call: ToolCall) -> None:
-        """No Lark grammar can steer the inside of a JSON string, so a custom tool's input is checked afterwards."""
-        origin, text = self.origin(call.name), call.arguments.get("input")
-        if origin.custom and not isinstance(text, str):
-            raise OutputError(f"the model called {origin.name} without its input")
+        """Check a custom tool's input once it is written: no Lark grammar can constrain a JSON string's inside."""
+        info, text = self.info(call.name), call.arguments.get("input")
+        if info.custom and not isinstance(text, str):
+            raise OutputError(f"the model called {info.name} without its input")
         if call.name in self._grammars and not self._grammars[call.name].accepts(str(text)):
-            raise OutputError(f"the input that the model wrote for {origin.name} does not follow the tool's grammar")
+            raise OutputError(f"the input that the model wrote for {info.name} does not follow the tool's grammar")
 
 
 class CustomInput:
-    """A custom tool's input, from the pieces of its function's arguments."""
+    """Decodes a custom tool's input from the streamed pieces of its function's arguments."""
 
     def __init__(self) -> None:
         self._held = ""
@@ -144,8 +147,8 @@ class CustomInput:
             if not (opening := _INPUT_OPENS.match(self._held)):
                 return ""
             self._held, self._open = self._held[opening.end() :], True
-        whole = _WHOLE_CHARACTERS.match(self._held)
-        assert whole
-        self._held = self._held[whole.end() :]
-        text: str = json.loads(f'"{whole[0]}"', strict=False)
+        complete = _COMPLETE_CHARACTERS.match(self._held)
+        assert complete
+        self._held = self._held[complete.end() :]
+        text: str = json.loads(f'"{complete[0]}"', strict=False)
         return text

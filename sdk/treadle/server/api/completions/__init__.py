@@ -30,58 +30,58 @@ async def create_completion(http: Request) -> Response:
     """Continue or score prompts."""
     call = Call.of(http)
     body, model, core = await read_body(call, CompletionBody)
-    asked = await call.aside(read_completion, body, core)
-    echoes = [Echo()] * len(asked.requests)
-    if asked.echo:
-        echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, asked.logprobs) for each in asked.requests])
-        check_scores(asked, sum(len(echo.tokens) for echo in echoes))
+    parsed = await call.aside(read_completion, body, core)
+    echoes = [Echo()] * len(parsed.requests)
+    if parsed.echo:
+        echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, parsed.logprobs) for each in parsed.requests])
+        check_scores(parsed, sum(len(echo.tokens) for echo in echoes))
     envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": model}
-    prompts = [PromptChoices(place, asked, echo, envelope) for place, echo in enumerate(echoes)]
+    prompts = [PromptChoices(prompt_index, parsed, echo, envelope) for prompt_index, echo in enumerate(echoes)]
     if body.stream:
         chunks = _chunks(core, prompts, envelope if body.stream_options.include_usage else None)
         return await EventStream(chunks, error_event).begun()
-    replies = await _all(whole_reply(core, prompt.request) for prompt in prompts)
+    replies = await _gather(whole_reply(core, prompt.request) for prompt in prompts)
 
     def completion() -> Response:
-        choices = [choice for prompt, reply in zip(prompts, replies, strict=True) for choice in prompt.whole(reply)]
+        choices = [choice for prompt, reply in zip(prompts, replies, strict=True) for choice in prompt.complete(reply)]
         return json_response({**envelope, "choices": choices, "usage": _usage(prompts)})
 
-    return await asyncio.to_thread(completion) if asked.logprobs else completion()
+    return await asyncio.to_thread(completion) if parsed.logprobs else completion()
 
 
 async def _chunks(core: Core, prompts: Sequence[PromptChoices], envelope: dict[str, Any] | None) -> AsyncGenerator[str]:
-    """With an envelope, the usage comes last."""
+    """The stream's text. If `envelope` is given, a last chunk with those members has the usage."""
     streams = [AsyncStream(writes(core, prompt.request, prompt)) for prompt in prompts]
-    async with aclosing(_merged(streams)) as texts:
+    async with aclosing(_interleave(streams)) as texts:
         async for text in texts:
             yield text
     usage = data_event({**envelope, "choices": [], "usage": _usage(prompts)}) if envelope else ""
     yield usage + "data: [DONE]\n\n"
 
 
-async def _merged(streams: Sequence[AsyncStream[str, None]]) -> AsyncGenerator[str]:
-    """The first text waits for every stream's, so that a fault in any prompt still gets a status."""
-    reading: dict[asyncio.Future[str | None], AsyncStream[str, None]] = {}
+async def _interleave(streams: Sequence[AsyncStream[str, None]]) -> AsyncGenerator[str]:
+    """Merge the streams. The first text waits for all, so that a fault in any prompt still gets an HTTP status."""
+    pending: dict[asyncio.Future[str | None], AsyncStream[str, None]] = {}
     try:
-        yield "".join(await _all(anext(stream) for stream in streams))
+        yield "".join(await _gather(anext(stream) for stream in streams))
         if len(streams) == 1:  # the usual case needs no tasks
-            async for only in streams[0]:
-                yield only
+            async for text in streams[0]:
+                yield text
             return
-        due = list(streams)
-        while reading := reading | {asyncio.ensure_future(anext(stream, None)): stream for stream in due}:
-            done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
-            texts = {reading.pop(future): future.result() for future in done}
-            due = [stream for stream, text in texts.items() if text is not None]
+        ready = list(streams)
+        while pending := pending | {asyncio.ensure_future(anext(stream, None)): stream for stream in ready}:
+            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            texts = {pending.pop(future): future.result() for future in done}
+            ready = [stream for stream, text in texts.items() if text is not None]
             yield "".join(filter(None, texts.values()))
     finally:
         for stream in streams:
             await stream.aclose()
-        await asyncio.gather(*reading, return_exceptions=True)
+        await asyncio.gather(*pending, return_exceptions=True)
 
 
-async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure cancels the rest."""
+async def _gather(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run the coroutines together. The first failure cancels the rest."""
     tasks = list(map(asyncio.ensure_future, work))
     try:
         return await asyncio.gather(*tasks)

@@ -1,4 +1,4 @@
-"""From a prompt's updates to the choices of a completion. A whole choice is one update that holds everything."""
+"""From a prompt's updates to the choices of a completion. A reply that is not streamed is a single update."""
 
 import codecs
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 @dataclass(frozen=True, slots=True)
 class Echo:
+    """A prompt as `echo` repeats it."""
+
     text: str = ""
     tokens: Sequence[Logprob] = ()  # not yet scored
 
@@ -31,9 +33,9 @@ class Echo:
         tokenizer, ids = tokenizer_of(core), core.prompt_tokens(request)
         if len(ids) > core.info.max_context or not all(0 <= token < 2**31 for token in ids):
             return cls()  # the model will say what is wrong with it
-        spelled = [*map(tokenizer.opening_bytes, ids[:1]), *map(tokenizer.token_bytes, ids[1:])]
-        tokens = [Logprob("", 0.0, token, piece) for token, piece in zip(ids, spelled, strict=True)]
-        return cls(b"".join(spelled).decode(errors="replace"), tokens if with_tokens else ())
+        pieces = [*map(tokenizer.opening_bytes, ids[:1]), *map(tokenizer.token_bytes, ids[1:])]
+        tokens = [Logprob("", 0.0, token, piece) for token, piece in zip(ids, pieces, strict=True)]
+        return cls(b"".join(pieces).decode(errors="replace"), tokens if with_tokens else ())
 
     def scored(self, end: End) -> list[Logprob]:
         tops = end.prompt_top or [()] * len(self.tokens[1:])
@@ -42,16 +44,18 @@ class Echo:
 
 
 class CompletionChoice:
-    def __init__(self, index: int, asked: ParsedCompletion, echo: Echo) -> None:
-        self._index, self._asked, self._echo = index, asked, echo
+    """Accumulates one choice's text and logprobs until they can be sent."""
+
+    def __init__(self, index: int, parsed: ParsedCompletion, echo: Echo) -> None:
+        self._index, self._parsed, self._echo = index, parsed, echo
         self._texts: list[str] = [echo.text]
         self._tokens: list[Logprob] = []
         self._decoder, self._offset = _Decoder("replace"), 0
 
     def add(self, update: Update) -> dict[str, Any] | None:
-        """What there is to send. A prompt's scores come with the end, so a choice that echoes them waits for that."""
-        asked, end = self._asked, update.end
-        if asked.generates:
+        """The choice to send now, if any. One that echoes the prompt's logprobs waits for the end, which has them."""
+        parsed, end = self._parsed, update.end
+        if parsed.generates:
             self._texts += [event.text for event in update.events if event.type == "text"]
             self._tokens += update.logprobs
         if not end and (self._echo.tokens or not (update.events or update.logprobs)):
@@ -59,9 +63,9 @@ class CompletionChoice:
         text, tokens = "".join(self._texts), self._tokens
         self._texts, self._tokens = [], []
         logprobs = None
-        if asked.logprobs:
+        if parsed.logprobs:
             logprobs = self._logprobs([*(self._echo.scored(end) if end and self._echo.tokens else ()), *tokens])
-        reason = end and (end.finish_reason if asked.generates else "length")
+        reason = end and (end.finish_reason if parsed.generates else "length")
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, tokens: Sequence[Logprob]) -> dict[str, list[Any]]:
@@ -69,18 +73,18 @@ class CompletionChoice:
         for token in tokens:
             top: dict[str, float] = {}
             for other in (*token.top, token):  # two tokens may be spelt alike, and the likelier stands for both
-                top.setdefault(self._spelling(other), max(LEAST_LOGPROB, other.logprob))
-            columns["tokens"].append(self._spelling(token))
+                top.setdefault(self._token_text(other), max(LEAST_LOGPROB, other.logprob))
+            columns["tokens"].append(self._token_text(token))
             columns["token_logprobs"].append(max(LEAST_LOGPROB, token.logprob))
             columns["top_logprobs"].append(top)
             columns["text_offset"].append(self._offset)
             self._offset += len(self._decoder.decode(token.token_bytes))
-        if self._echo.tokens:  # nothing comes before the first
+        if self._echo.tokens:  # the prompt's first token has no logprob
             columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
         return columns
 
-    def _spelling(self, token: Logprob) -> str:
-        if self._asked.ids_as_tokens:
+    def _token_text(self, token: Logprob) -> str:
+        if self._parsed.ids_as_tokens:
             return f"token_id:{token.token_id}"
         try:
             return token.token_bytes.decode()
@@ -91,13 +95,13 @@ class CompletionChoice:
 class PromptChoices:
     """The choices and usage of one prompt. As a stream's writer, it leaves the opening and the end to the route."""
 
-    def __init__(self, place: int, asked: ParsedCompletion, echo: Echo, envelope: dict[str, Any]) -> None:
-        self.request, self.usage = asked.requests[place], Usage()
-        self._asked, self._envelope = asked, envelope
-        count = asked.choices_each
-        self._choices = [CompletionChoice(place * count + index, asked, echo) for index in range(count)]
+    def __init__(self, prompt_index: int, parsed: ParsedCompletion, echo: Echo, envelope: dict[str, Any]) -> None:
+        self.request, self.usage = parsed.requests[prompt_index], Usage()
+        self._parsed, self._envelope = parsed, envelope
+        count = parsed.choices_per_prompt
+        self._choices = [CompletionChoice(prompt_index * count + index, parsed, echo) for index in range(count)]
 
-    def whole(self, reply: Reply) -> list[Any]:
+    def complete(self, reply: Reply) -> list[Any]:
         self.end(reply)
         updates = [Update(0, [TextEvent(each.text)], (), each.logprobs, each._end) for each in reply.choices]
         return [choice.add(update) for choice, update in zip(self._choices, updates, strict=True)]
@@ -110,7 +114,7 @@ class PromptChoices:
         return data_event({**self._envelope, "choices": [choice]}) if choice else ""
 
     def end(self, reply: Reply) -> str:
-        self.usage = reply.usage if self._asked.generates else replace(reply.usage, completion_tokens=0)
+        self.usage = reply.usage if self._parsed.generates else replace(reply.usage, completion_tokens=0)
         return ""
 
     def fail(self, refusal: HttpError) -> str:

@@ -24,7 +24,7 @@ class ParsedCompletion:
     ids_as_tokens: bool
 
     @property
-    def choices_each(self) -> int:
+    def choices_per_prompt(self) -> int:
         count: int = self.requests[0].sampling.get("n", 1)
         return count
 
@@ -50,9 +50,9 @@ def read_completion(body: CompletionBody, core: ServedCore) -> ParsedCompletion:
     return ParsedCompletion(requests, body.echo, with_logprobs, body.max_tokens != 0, body.return_tokens_as_token_ids)
 
 
-def check_scores(asked: ParsedCompletion, echoed_tokens: int) -> None:
-    """Every choice repeats its prompt's scores, so a small request could ask for a huge reply."""
-    if echoed_tokens * asked.choices_each * (asked.requests[0].sampling.get("logprobs", 0) + 1) > MAX_SCORES:
+def check_scores(parsed: ParsedCompletion, echoed_tokens: int) -> None:
+    """Limit the reply's size: every choice repeats its prompt's logprobs, so a small request could ask for many."""
+    if echoed_tokens * parsed.choices_per_prompt * (parsed.requests[0].sampling.get("logprobs", 0) + 1) > MAX_SCORES:
         raise RequestError(f"echo, logprobs and n ask for more scores than the limit of {MAX_SCORES:,}")
 
 

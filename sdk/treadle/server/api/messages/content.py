@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from treadle.concurrency.pacing import pace
-from treadle.server.api.common.blocks import add_reasoning, assistant_turn, unsealed
-from treadle.server.api.common.prompts import Uploaded, data_url
+from treadle.server.api.common.blocks import add_reasoning, assistant_turn, decode_reasoning
+from treadle.server.api.common.prompts import UploadedFile, data_url
 from treadle.server.api.messages.body import (
     AnthropicMessage,
     AssistantMessage,
@@ -44,7 +44,7 @@ def _add_assistant(messages: list[dict[str, Any]], message: AssistantMessage) ->
     """Redacted thinking is left out, since only the service that wrote it can read it."""
     for block in message.content:
         if block.type == "thinking":
-            add_reasoning(messages, block.thinking or unsealed(block.signature))
+            add_reasoning(messages, block.thinking or decode_reasoning(block.signature))
         elif block.type == "tool_use":
             function = {"name": block.name, "arguments": block.input}
             assistant_turn(messages)["tool_calls"].append({"id": block.id, "function": function})
@@ -98,7 +98,7 @@ def _labels(**texts: str) -> list[str | Media]:
     return [f"{label}: {text}" for label, text in texts.items() if text]
 
 
-def _source(source: DataSource | UrlSource | FileSource) -> str | Uploaded:
+def _source(source: DataSource | UrlSource | FileSource) -> str | UploadedFile:
     if source.type == "file":
-        return Uploaded(source.file_id)
+        return UploadedFile(source.file_id)
     return data_url(source.data) if source.type == "base64" else source.url

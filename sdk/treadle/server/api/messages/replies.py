@@ -4,7 +4,7 @@ from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from treadle.cores import Update, Usage
-from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, sealed
+from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, encode_reasoning
 from treadle.server.api.common.replies import compact, new_id, notices
 from treadle.server.api.messages.request import ParsedMessages
 from treadle.server.http.errors import HttpError, anthropic_error
@@ -17,20 +17,20 @@ _DELTAS = {
 }
 
 
-def message(model: str, asked: ParsedMessages, reply: Reply) -> str:
+def message(model: str, parsed: ParsedMessages, reply: Reply) -> str:
     """A complete message, as JSON text."""
-    members = _empty(model, reply.usage) | _stop(asked, reply) | notices(reply)
+    members = _empty(model, reply.usage) | _stop(parsed, reply) | notices(reply)
     del members["content"]
-    return _with_json(members, "content", f"[{','.join(_content_json(block, asked) for block in blocks_of(reply))}]")
+    return _with_json(members, "content", f"[{','.join(_content_json(block, parsed) for block in blocks_of(reply))}]")
 
 
-def unanswered(model: str, reply: Reply) -> dict[str, Any]:
-    """For `max_tokens: 0`, which only fills the cache."""
+def prefill_message(model: str, reply: Reply) -> dict[str, Any]:
+    """The empty message for `max_tokens: 0`, which only fills the prefix cache."""
     return _empty(model, reply.usage) | {"stop_reason": "max_tokens"}
 
 
-def no_threads(request_id: str) -> dict[str, Any]:
-    """Given these details, the client's tool runner goes on by sending whole conversations."""
+def threads_unsupported(request_id: str) -> dict[str, Any]:
+    """The error for `thread`. Given its details, the client's tool runner falls back to whole conversations."""
     body = anthropic_error(HttpError(400, "thread is not supported; send the whole conversation"))
     body["error"]["details"] = {"error_code": "thread_unsupported_request"}
     return body | {"request_id": request_id}
@@ -41,35 +41,37 @@ def ping() -> str:
 
 
 class MessageEventWriter(BlockWriter):
-    def __init__(self, model: str, asked: ParsedMessages) -> None:
+    def __init__(self, model: str, parsed: ParsedMessages) -> None:
         super().__init__()
-        self._model, self._asked = model, asked
+        self._model, self._parsed = model, parsed
         self._prompt_tokens = 0
 
     def begin(self) -> str:
-        """How much of the prompt was cached is known only at the end, whose usage replaces this."""
+        """The opening events. Cached tokens are known only at the end, whose usage replaces this one."""
         return _event("message_start", message=_empty(self._model, Usage(self._prompt_tokens))) + ping()
 
     def update(self, update: Update) -> str:
         self._prompt_tokens += update.prompt_tokens
         return super().update(update)
 
-    def opened(self, block: ContentBlock) -> str:
-        return _event("content_block_start", index=len(self.blocks) - 1, content_block=_content(block, self._asked))
+    def on_open(self, block: ContentBlock) -> str:
+        return _event("content_block_start", index=len(self.blocks) - 1, content_block=_content(block, self._parsed))
 
-    def grown(self, block: ContentBlock, piece: str) -> str:
-        if block.kind == "reasoning" and not self._asked.shows_thinking:
+    def on_delta(self, block: ContentBlock, piece: str) -> str:
+        if block.kind == "reasoning" and not self._parsed.shows_thinking:
             return ""
         return self._delta(_DELTAS[block.kind], piece)
 
-    def closed(self, block: ContentBlock) -> str:
+    def on_close(self, block: ContentBlock) -> str:
         signed = (
-            self._delta('"type":"signature_delta","signature"', sealed(block.text)) if block.kind == "reasoning" else ""
+            self._delta('"type":"signature_delta","signature"', encode_reasoning(block.text))
+            if block.kind == "reasoning"
+            else ""
         )
         return signed + _event("content_block_stop", index=len(self.blocks) - 1)
 
     def end(self, reply: Reply) -> str:
-        last = _event("message_delta", delta=_stop(self._asked, reply), usage=_usage(reply.usage), **notices(reply))
+        last = _event("message_delta", delta=_stop(self._parsed, reply), usage=_usage(reply.usage), **notices(reply))
         return self.close() + last + _event("message_stop")
 
     def fail(self, refusal: HttpError) -> str:
@@ -89,22 +91,22 @@ def _empty(model: str, usage: Usage) -> dict[str, Any]:
     return named | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
 
 
-def _content(block: ContentBlock, asked: ParsedMessages) -> dict[str, Any]:
+def _content(block: ContentBlock, parsed: ParsedMessages) -> dict[str, Any]:
     text = block.text
     if block.kind == "text":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {
             "type": "thinking",
-            "thinking": text if asked.shows_thinking else "",
-            "signature": text and sealed(text),
+            "thinking": text if parsed.shows_thinking else "",
+            "signature": text and encode_reasoning(text),
         }
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": {}}
 
 
-def _content_json(block: ContentBlock, asked: ParsedMessages) -> str:
+def _content_json(block: ContentBlock, parsed: ParsedMessages) -> str:
     """A call's input is the text that the model wrote, since parsing it would round long decimals to floats."""
-    content = _content(block, asked)
+    content = _content(block, parsed)
     if block.kind != "call":
         return compact(content)
     del content["input"]
@@ -116,10 +118,10 @@ def _with_json(members: dict[str, Any], name: str, value_json: str) -> str:
     return f'{compact(members)[:-1]},"{name}":{value_json}}}'
 
 
-def _stop(asked: ParsedMessages, reply: Reply) -> dict[str, Any]:
+def _stop(parsed: ParsedMessages, reply: Reply) -> dict[str, Any]:
     sequence = reply._end.stop if reply.finish_reason == "stop" else None
     if reply.finish_reason == "length":
-        at_limit = len(reply.token_ids) >= asked.request.sampling["max_tokens"]
+        at_limit = len(reply.token_ids) >= parsed.request.sampling["max_tokens"]
         reason = "max_tokens" if at_limit else "model_context_window_exceeded"
     else:
         reason = "tool_use" if reply.finish_reason == "tool_calls" else "stop_sequence" if sequence else "end_turn"
@@ -127,7 +129,7 @@ def _stop(asked: ParsedMessages, reply: Reply) -> dict[str, Any]:
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
-    """Here the three counts of input add up to the prompt."""
+    """Anthropic's usage, in which the three counts of input add up to the prompt."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

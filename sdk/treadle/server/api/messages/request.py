@@ -10,7 +10,7 @@ from treadle.concurrency.pacing import pace
 from treadle.cores import Info
 from treadle.intake import chat_request
 from treadle.server.api.common.body import FieldError, validate, without_nulls
-from treadle.server.api.common.generation import thinking_allowed
+from treadle.server.api.common.generation import thinking_keywords
 from treadle.server.api.common.length import check_message_count
 from treadle.server.api.messages.body import AnthropicMessage, AnthropicTool, CountTokensBody
 from treadle.server.api.messages.content import to_messages
@@ -26,7 +26,7 @@ class ParsedMessages:
 
 
 def read_message(body: CountTokensBody, info: Info) -> ParsedMessages:
-    """The time that this takes grows with the body."""
+    """Build the request. The time that this takes grows with the body."""
     check_message_count(body.messages, info)
     if not isinstance(body.messages, list) or not body.messages:
         raise FieldError("messages", "must be a list with at least one message")
@@ -41,13 +41,13 @@ def read_message(body: CountTokensBody, info: Info) -> ParsedMessages:
 
 
 def _thinking(body: CountTokensBody, messages: list[AnthropicMessage], info: Info) -> dict[str, Any]:
-    """In this protocol, a model does not think unless it is asked to. The last effort that is given holds."""
+    """The thinking keywords. In this protocol a model thinks only if asked, and the last effort given holds."""
     if not body.thinking and body.chat_template_kwargs is not None:  # the template decides
         return {}
     if not body.thinking or body.thinking.type == "disabled":
-        return thinking_allowed(info, False, None)
+        return thinking_keywords(info, False, None)
     efforts = [body.output_config.effort, *(it.output_config.effort for it in messages if it.role == "system")]
-    return thinking_allowed(info, body.thinking.budget_tokens or True, next(filter(None, reversed(efforts)), None))
+    return thinking_keywords(info, body.thinking.budget_tokens or True, next(filter(None, reversed(efforts)), None))
 
 
 def _format(body: CountTokensBody) -> dict[str, Any] | None:

@@ -62,7 +62,7 @@ async def _respond(
     ):
         check_token_ids(request, tokenizer_of(core))
     result = await finish_async(pooled(core, request))
-    asked = replies.ParsedPooling(call.id, name, body, request)
+    parsed = replies.ParsedPooling(call.id, name, body, request)
     quick = len(result.values) < QUICK_BYTES
-    content = write(asked, result) if quick else await asyncio.to_thread(write, asked, result)
+    content = write(parsed, result) if quick else await asyncio.to_thread(write, parsed, result)
     return Response(content, media_type="application/json")

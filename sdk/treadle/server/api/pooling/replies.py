@@ -22,40 +22,40 @@ class ParsedPooling(NamedTuple, Generic[B]):
     request: PoolingRequest
 
 
-def embeddings(asked: ParsedPooling[EmbeddingsBody], result: Pooled) -> bytes:
+def embeddings(parsed: ParsedPooling[EmbeddingsBody], result: Pooled) -> bytes:
     vectors: Any = result.array
-    if asked.request.per_token:
+    if parsed.request.per_token:
         vectors = [vectors[start:end] for start, end in pairwise(accumulate(result.tokens, initial=0))]
 
     def item(index: int, vector: Any) -> dict[str, Any]:
-        packed = asked.body.encoding_format == "base64"
+        packed = parsed.body.encoding_format == "base64"
         values = b64encode(vector.astype("<f4").tobytes()).decode() if packed else vector.tolist()
-        shape = {"shape": vector.shape} if asked.request.per_token else {}
+        shape = {"shape": vector.shape} if parsed.request.per_token else {}
         return {"object": "embedding", "index": index, "embedding": values, **shape}
 
-    return _body(asked, result, "data", (item(*numbered) for numbered in enumerate(vectors)))
+    return _body(parsed, result, "data", (item(*numbered) for numbered in enumerate(vectors)))
 
 
-def classes(asked: ParsedPooling[ClassifyBody], result: Pooled) -> bytes:
+def classes(parsed: ParsedPooling[ClassifyBody], result: Pooled) -> bytes:
     labels = result.labels
     items = (
         {"index": index, "label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(labels)}
         for index, row in enumerate(result.array)
     )
-    return _body(asked, result, "data", items, labels=labels)
+    return _body(parsed, result, "data", items, labels=labels)
 
 
-def ranking(asked: ParsedPooling[RerankBody], result: Pooled) -> bytes:
-    texts = asked.request.inputs if asked.body.return_documents else None
+def ranking(parsed: ParsedPooling[RerankBody], result: Pooled) -> bytes:
+    texts = parsed.request.inputs if parsed.body.return_documents else None
     items = (
         {"index": one.index, "relevance_score": one.score} | ({"document": {"text": texts[one.index]}} if texts else {})
-        for one in ranked(result)[: asked.body.top_n or None]
+        for one in ranked(result)[: parsed.body.top_n or None]
     )
-    return _body(asked, result, "results", items)
+    return _body(parsed, result, "results", items)
 
 
-def _body(asked: ParsedPooling[B], result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
+def _body(parsed: ParsedPooling[B], result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
     """Items are written one by one: a single call would keep the interpreter from every other stream for seconds."""
     usage = {"prompt_tokens": sum(result.tokens), "total_tokens": sum(result.tokens)}
-    head = {"id": asked.id, "object": "list", "created": int(time.time()), "model": asked.model, "usage": usage}
+    head = {"id": parsed.id, "object": "list", "created": int(time.time()), "model": parsed.model, "usage": usage}
     return b'%s,"%s":[%s]}' % (to_json(head | more)[:-1], key.encode(), b",".join(map(to_json, items)))

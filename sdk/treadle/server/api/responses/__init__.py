@@ -15,7 +15,7 @@ from treadle.server.api.common.prefill import prefill
 from treadle.server.api.common.prompts import with_media
 from treadle.server.api.common.replies import whole_reply
 from treadle.server.api.responses.body import InputTokensBody, ResponseBody
-from treadle.server.api.responses.conversation import read_items, truncated
+from treadle.server.api.responses.conversation import read_items, truncate_to_fit
 from treadle.server.api.responses.replies import ResponseBuilder, ResponseEventWriter
 from treadle.server.api.responses.request import ParsedResponse, read_response
 from treadle.server.calls import Call
@@ -35,17 +35,17 @@ async def create_response(http: Request) -> Response:
     """Answer a conversation, and store the response unless `store` is false."""
     call = Call.of(http)
     body, model, core = await read_body(call, ResponseBody)
-    asked, items = await _read(body, call, core)
-    output = ResponseBuilder(model, asked)
+    parsed, items = await _read(body, call, core)
+    builder = ResponseBuilder(model, parsed)
     if body.stream:
-        writer = ResponseEventWriter(output)
-        events = _events(call, core, output, items, writer)
+        writer = ResponseEventWriter(builder)
+        events = _events(call, core, builder, items, writer)
         return await EventStream(events, writer.fail, writer.begin(), writer.heartbeat).begun()
-    if asked.prewarms:
-        response = output.finished(await prefill(core, asked.request))
+    if parsed.prewarms:
+        response = builder.finished(await prefill(core, parsed.request))
     else:
-        response = output.whole(await whole_reply(core, asked.request))
-    await _store(call, output, items)
+        response = builder.complete(await whole_reply(core, parsed.request))
+    await _store(call, builder, items)
     return json_response(response)
 
 
@@ -54,8 +54,8 @@ async def count_input_tokens(http: Request) -> Response:
     """Count the tokens of the prompt that a response would have."""
     call = Call.of(http)
     body, _, core = await read_body(call, InputTokensBody)
-    asked, _ = await _read(body, call, core)
-    count = len(await asyncio.to_thread(core.prompt_tokens, asked.request))
+    parsed, _ = await _read(body, call, core)
+    count = len(await asyncio.to_thread(core.prompt_tokens, parsed.request))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
@@ -90,37 +90,37 @@ async def list_input_items(
     items = await Database.of(call.service).read(responses.items, call.owner, response_id, with_output=False)
     bodies = [item.body for item in (items if order == "asc" else reversed(items))]
     if after is not None:
-        if not (places := [place for place, body in enumerate(bodies) if body["id"] == after]):
+        if not (indexes := [index for index, body in enumerate(bodies) if body["id"] == after]):
             raise page.lost()
-        bodies = bodies[places[-1] + 1 :]
+        bodies = bodies[indexes[-1] + 1 :]
     return json_response(page.listing(bodies))
 
 
 async def _read(body: InputTokensBody, call: Call, core: ServedCore) -> tuple[ParsedResponse, list[Item]]:
     await call.aside(check_message_count, body.input, core.info)
     items, conversation = await read_items(body, call)
-    asked = await call.aside(read_response, body, conversation, core.info)
-    await asked.tools.compile_grammars()
-    request = await with_media(asked.request, call)
+    parsed = await call.aside(read_response, body, conversation, core.info)
+    await parsed.tools.compile_grammars()
+    request = await with_media(parsed.request, call)
     if body.truncation == "auto":
-        request = await asyncio.to_thread(truncated, request, core)
-    return replace(asked, request=request), items
+        request = await asyncio.to_thread(truncate_to_fit, request, core)
+    return replace(parsed, request=request), items
 
 
 async def _events(
-    call: Call, core: Core, output: ResponseBuilder, items: list[Item], writer: ResponseEventWriter
+    call: Call, core: Core, builder: ResponseBuilder, items: list[Item], writer: ResponseEventWriter
 ) -> AsyncGenerator[str]:
-    if output.asked.prewarms:
-        output.finished(await prefill(core, output.asked.request))
+    if builder.parsed.prewarms:
+        builder.finished(await prefill(core, builder.parsed.request))
     else:
-        async with AsyncStream(writes(core, output.asked.request, writer)) as texts:
+        async with AsyncStream(writes(core, builder.parsed.request, writer)) as texts:
             async for text in texts:
                 yield text
-    if output.response["status"] != "failed":
-        await _store(call, output, items)
+    if builder.response["status"] != "failed":
+        await _store(call, builder, items)
         yield writer.last()
 
 
-async def _store(call: Call, output: ResponseBuilder, items: list[Item]) -> None:
-    if output.response["store"]:
-        await Database.of(call.service).write(responses.save, call.owner, output.response, items)
+async def _store(call: Call, builder: ResponseBuilder, items: list[Item]) -> None:
+    if builder.response["store"]:
+        await Database.of(call.service).write(responses.save, call.owner, builder.response, items)

@@ -18,7 +18,7 @@ from treadle.server.store.responses import Item
 from treadle.types.request import Request
 from treadle_types.errors import ContextLengthError
 
-ANSWER_ROOM = 4  # truncation leaves the answer its limit, up to one part in this many of the context
+ANSWER_SHARE = 4  # truncation reserves `max_tokens` for the answer, but at most the context divided by this
 
 
 async def read_items(body: InputTokensBody, call: Call) -> tuple[list[Item], list[InputItem]]:
@@ -54,23 +54,23 @@ def _with_stored(db: Connection, owner: str, previous: str | None, own: list[Ite
     for item in chain(earlier, (responses.item(db, owner, it) if isinstance(it, str) else it for it in own)):
         size, values = size + item.size, values + item.values
         if size > limit or values > MAX_PUNCTUATION:
-            passed = f"{limit:,} bytes" if size > limit else f"{MAX_PUNCTUATION:,} values"
-            raise HttpError(413, f"the stored conversation is larger than the limit of {passed}", "request_too_large")
+            exceeded = f"{limit:,} bytes" if size > limit else f"{MAX_PUNCTUATION:,} values"
+            raise HttpError(413, f"the stored conversation is larger than the limit of {exceeded}", "request_too_large")
         found.append(item)
     return found
 
 
-def truncated(request: Request, core: ServedCore) -> Request:
-    """Without its oldest turns, if it would not fit. System turns stay, and no result loses its call. This blocks."""
+def truncate_to_fit(request: Request, core: ServedCore) -> Request:
+    """Drop the oldest turns until the prompt fits. System turns stay, and no result loses its call. This blocks."""
     turns, context = request.turns, core.info.max_context
-    room = context - min(request.sampling.get("max_tokens", sys.maxsize), max(context // ANSWER_ROOM, 1))
+    max_prompt_tokens = context - min(request.sampling.get("max_tokens", sys.maxsize), max(context // ANSWER_SHARE, 1))
 
     def starting_at(start: int) -> Request:
         return request.with_turns([turn for n, turn in enumerate(turns) if n >= start or turn.role == "system"])
 
     def fits(start: int) -> bool:
         try:
-            return len(core.prompt_tokens(starting_at(start))) <= room
+            return len(core.prompt_tokens(starting_at(start))) <= max_prompt_tokens
         except ContextLengthError:
             return False
 

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from treadle.concurrency.pacing import pace
-from treadle.server.api.common.blocks import add_reasoning, assistant_turn, unsealed
+from treadle.server.api.common.blocks import add_reasoning, assistant_turn, decode_reasoning
 from treadle.server.api.common.body import validate, without_nulls
-from treadle.server.api.common.prompts import Uploaded, data_url
+from treadle.server.api.common.prompts import UploadedFile, data_url
 from treadle.server.api.common.replies import new_id
-from treadle.server.api.common.tools import custom_arguments, model_name
+from treadle.server.api.common.tools import custom_arguments, qualified_name
 from treadle.server.api.responses.body import (
     AudioPart,
     CallOutputItem,
@@ -67,11 +67,11 @@ def to_messages(items: Iterable[InputItem]) -> list[dict[str, Any]]:
                 messages.append({"role": item.role, "content": list(map(_part, item.content))})
             case ReasoningItem():
                 add_reasoning(
-                    messages, _joined(item.content) or unsealed(item.encrypted_content) or _joined(item.summary)
+                    messages, _joined(item.content) or decode_reasoning(item.encrypted_content) or _joined(item.summary)
                 )
             case FunctionCallItem() | CustomCallItem():
                 arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
-                function = {"name": model_name(item.name, item.namespace), "arguments": arguments}
+                function = {"name": qualified_name(item.name, item.namespace), "arguments": arguments}
                 assistant_turn(messages)["tool_calls"].append({"id": item.call_id, "function": function})
             case CallOutputItem():
                 content = list(map(_part, item.output))
@@ -91,7 +91,7 @@ def _part(part: TextPart | RefusalPart | AudioPart | FilePart) -> Any:
         case AudioPart():
             return {"type": "audio_url", "audio_url": {"url": part.audio_url}} if part.audio_url else part.given
     detail: Detail = "high" if part.detail == "original" else part.detail
-    uploaded = Uploaded(part.file_id) if part.file_id else None
+    uploaded = UploadedFile(part.file_id) if part.file_id else None
     if part.type == "input_image":
         return Image(uploaded or part.image_url, detail=detail)
     source = uploaded or part.file_url or data_url(part.file_data or "")

@@ -7,7 +7,7 @@ from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from treadle.cores import Logprob, Update, Usage
-from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, sealed
+from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, encode_reasoning
 from treadle.server.api.common.replies import compact, logprob_entry, new_id, notices
 from treadle.server.api.common.tools import CustomInput
 from treadle.server.api.responses.items import ID_PREFIXES
@@ -17,63 +17,63 @@ from treadle.types.reply import Reply
 
 
 class ResponseBuilder:
-    """A response as it grows."""
+    """Builds a response object, item by item."""
 
-    def __init__(self, model: str, asked: ParsedResponse) -> None:
-        self.asked = asked
+    def __init__(self, model: str, parsed: ParsedResponse) -> None:
+        self.parsed = parsed
         self.items: list[dict[str, Any]] = []
         self.response: dict[str, Any] = {
             **{"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model},
             **{"status": "in_progress", "background": False, "error": None, "incomplete_details": None, "usage": None},
-            **asked.repeated,
+            **parsed.echoed,
             "output": self.items,
         }
 
-    def whole(self, reply: Reply) -> dict[str, Any]:
+    def complete(self, reply: Reply) -> dict[str, Any]:
         for call in reply.tool_calls:
-            self.asked.tools.check(call)
+            self.parsed.tools.check(call)
         blocks, logprobs = blocks_of(reply), reply.logprobs[reply.usage.reasoning_tokens :]
-        if lacks_an_answer(reply):
+        if has_empty_answer(reply):
             blocks.append(ContentBlock("text"))
         for block in blocks:
-            cut = reply.finish_reason == "length" and block is blocks[-1]
-            self.items.append(self.filled(self.empty(block), block, cut, logprobs))
+            is_cut_off = reply.finish_reason == "length" and block is blocks[-1]
+            self.items.append(self.completed_item(self.empty_item(block), block, is_cut_off, logprobs))
         return self.finished(reply)
 
-    def empty(self, block: ContentBlock) -> dict[str, Any]:
+    def empty_item(self, block: ContentBlock) -> dict[str, Any]:
         if block.kind == "reasoning":
             item: dict[str, Any] = {"type": "reasoning", "summary": [], "content": []}
         elif block.kind == "text":
             item = {"type": "message", "role": "assistant", "content": []}
         else:
-            tool = self.asked.tools.origin(block.name)
+            tool = self.parsed.tools.info(block.name)
             item = (
                 {"type": "custom_tool_call", "input": ""} if tool.custom else {"type": "function_call", "arguments": ""}
             )
             item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         return {"id": new_id(ID_PREFIXES[item["type"]]), **item, "status": "in_progress"}
 
-    def filled(
-        self, item: dict[str, Any], block: ContentBlock, cut: bool, logprobs: Sequence[Logprob]
+    def completed_item(
+        self, item: dict[str, Any], block: ContentBlock, is_cut_off: bool, logprobs: Sequence[Logprob]
     ) -> dict[str, Any]:
         text = block.text
         match item["type"]:
             case "reasoning":
                 item = item | {"content": [{"type": "reasoning_text", "text": text}]}
-                if self.asked.summarizes:  # the reasoning is its own summary
+                if self.parsed.summarizes:  # the reasoning is its own summary
                     item["summary"] = [{"type": "summary_text", "text": text}]
-                if self.asked.seals:
-                    item["encrypted_content"] = sealed(text)
+                if self.parsed.includes_encrypted:
+                    item["encrypted_content"] = encode_reasoning(text)
             case "message":
                 item = item | {"content": [text_part(text, logprobs)]}
             case "function_call":
-                item, cut = item | {"arguments": text}, not _is_json(text)
+                item, is_cut_off = item | {"arguments": text}, not _is_json(text)
             case _:
-                item, cut = item | {"input": CustomInput().feed(text)}, not _is_json(text)
-        return item | {"status": "incomplete" if cut else "completed"}
+                item, is_cut_off = item | {"input": CustomInput().feed(text)}, not _is_json(text)
+        return item | {"status": "incomplete" if is_cut_off else "completed"}
 
     def finished(self, reply: Reply) -> dict[str, Any]:
-        if reply.finish_reason == "length" and not self.asked.prewarms:
+        if reply.finish_reason == "length" and not self.parsed.prewarms:
             self.response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             self.response |= {"status": "completed", "completed_at": int(time.time())}
@@ -82,13 +82,13 @@ class ResponseBuilder:
 
 
 class ResponseEventWriter(BlockWriter):
-    """It leaves the last event to `last`, so that the response can be stored before its client hears that it is."""
+    """Writes a response's events. `last` gives the final one, so that the response can be stored before it is sent."""
 
-    def __init__(self, output: ResponseBuilder) -> None:
+    def __init__(self, builder: ResponseBuilder) -> None:
         super().__init__()
-        self._output, self._sent, self._cut = output, 0, False
+        self._builder, self._sequence_number, self._is_cut_off = builder, 0, False
         self._item: dict[str, Any] = {}
-        self._place = ""  # the members that tell which item an event is about
+        self._item_members = ""  # the members that tell which item an event is about
         self._custom = CustomInput()
         self._logprobs: list[Logprob] = []  # of the open message
         self._unsent: list[Logprob] = []
@@ -97,50 +97,50 @@ class ResponseEventWriter(BlockWriter):
         return self._snapshot("created") + self._snapshot("in_progress")
 
     def heartbeat(self) -> str:
-        """Agents time out on the silence between events, and comments do not count."""
+        """An event to keep the stream alive. Agents time out between events, and ignore SSE comments."""
         return self._snapshot("in_progress")
 
     def update(self, update: Update) -> str:
         for event in update.events:
             if event.type == "tool_call":
-                self._output.asked.tools.check(event.call)
+                self._builder.parsed.tools.check(event.call)
         self._unsent += update.logprobs
         return super().update(update)
 
     def end(self, reply: Reply) -> str:
-        text = self.write("text", "") if lacks_an_answer(reply) else ""
-        self._cut = reply.finish_reason == "length"
+        text = self.write("text", "") if has_empty_answer(reply) else ""
+        self._is_cut_off = reply.finish_reason == "length"
         text += self.close()
-        self._output.finished(reply)
+        self._builder.finished(reply)
         return text
 
     def last(self) -> str:
-        return self._snapshot(self._output.response["status"])
+        return self._snapshot(self._builder.response["status"])
 
     def fail(self, refusal: HttpError) -> str:
-        """The error is both flat, as the client's type has it, and nested, which makes the client raise."""
+        """The events of a failure. OpenAI's client types the error as flat, but raises only if it is also nested."""
         error = openai_error(refusal)["error"]
         code = refusal.code if refusal.code in ("context_length_exceeded", "rate_limit_exceeded") else None
         code = code or ("invalid_prompt" if refusal.status == 400 else "server_error")
-        self._output.response |= {"status": "failed", "error": {"code": code, "message": str(refusal)}}
+        self._builder.response |= {"status": "failed", "error": {"code": code, "message": str(refusal)}}
         flat = {name: error[name] for name in ("code", "message", "param")}
         return self._event("error", _members(**flat, error=error)) + self.last()
 
-    def opened(self, block: ContentBlock) -> str:
-        self._item = item = self._output.empty(block)
-        self._custom, self._logprobs, index = CustomInput(), [], len(self._output.items)
-        self._place = _members(item_id=item["id"], output_index=index)
+    def on_open(self, block: ContentBlock) -> str:
+        self._item = item = self._builder.empty_item(block)
+        self._custom, self._logprobs, index = CustomInput(), [], len(self._builder.items)
+        self._item_members = _members(item_id=item["id"], output_index=index)
         text = self._event("response.output_item.added", _members(output_index=index, item=item))
         if block.kind == "text":
-            text += self._about("content_part.added", content_index=0, part=text_part("", ()))
+            text += self._item_event("content_part.added", content_index=0, part=text_part("", ()))
         elif block.kind == "reasoning":
-            text += self._about("content_part.added", content_index=0, part={"type": "reasoning_text", "text": ""})
-            if self._output.asked.summarizes:
+            text += self._item_event("content_part.added", content_index=0, part={"type": "reasoning_text", "text": ""})
+            if self._builder.parsed.summarizes:
                 part = {"type": "summary_text", "text": ""}
-                text += self._about("reasoning_summary_part.added", summary_index=0, part=part)
+                text += self._item_event("reasoning_summary_part.added", summary_index=0, part=part)
         return text
 
-    def grown(self, block: ContentBlock, piece: str) -> str:
+    def on_delta(self, block: ContentBlock, piece: str) -> str:
         tokens, self._unsent = self._unsent, []
         match self._item["type"]:
             case "message":
@@ -149,46 +149,46 @@ class ResponseEventWriter(BlockWriter):
                 return self._delta("output_text", piece, f',"content_index":0,"logprobs":{logprobs}')
             case "reasoning":
                 text = self._delta("reasoning_text", piece, ',"content_index":0')
-                if self._output.asked.summarizes:
+                if self._builder.parsed.summarizes:
                     text += self._delta("reasoning_summary_text", piece, ',"summary_index":0')
                 return text
             case "function_call":
                 return self._delta("function_call_arguments", piece)
         return self._delta("custom_tool_call_input", piece) if (piece := self._custom.feed(piece)) else ""
 
-    def closed(self, block: ContentBlock) -> str:
-        item = self._output.filled(self._item, block, self._cut, self._logprobs + self._unsent)
+    def on_close(self, block: ContentBlock) -> str:
+        item = self._builder.completed_item(self._item, block, self._is_cut_off, self._logprobs + self._unsent)
         if block.kind == "call":
             kind, member = ("function_call", "arguments") if "arguments" in item else ("custom_tool_call", "input")
-            text = self._about(f"{kind}_{member}.done", name=item["name"], **{member: item[member]})
+            text = self._item_event(f"{kind}_{member}.done", name=item["name"], **{member: item[member]})
         else:
             (part,) = item["content"]
-            said = {name: part[name] for name in ("text", "logprobs") if name in part}
-            text = self._about(f"{part['type']}.done", content_index=0, **said)
-            text += self._about("content_part.done", content_index=0, part=part)
+            members = {name: part[name] for name in ("text", "logprobs") if name in part}
+            text = self._item_event(f"{part['type']}.done", content_index=0, **members)
+            text += self._item_event("content_part.done", content_index=0, part=part)
             for summary in item.get("summary", ()):
-                text += self._about("reasoning_summary_text.done", summary_index=0, text=summary["text"])
-                text += self._about("reasoning_summary_part.done", summary_index=0, part=summary)
-        text += self._event("response.output_item.done", _members(output_index=len(self._output.items), item=item))
-        self._output.items.append(item)
+                text += self._item_event("reasoning_summary_text.done", summary_index=0, text=summary["text"])
+                text += self._item_event("reasoning_summary_part.done", summary_index=0, part=summary)
+        text += self._event("response.output_item.done", _members(output_index=len(self._builder.items), item=item))
+        self._builder.items.append(item)
         return text
 
     def _snapshot(self, kind: str) -> str:
-        return self._event(f"response.{kind}", _members(response=self._output.response))
+        return self._event(f"response.{kind}", _members(response=self._builder.response))
 
-    def _about(self, kind: str, **members: Any) -> str:
-        return self._event(f"response.{kind}", f"{self._place},{_members(**members)}")
+    def _item_event(self, kind: str, **members: Any) -> str:
+        return self._event(f"response.{kind}", f"{self._item_members},{_members(**members)}")
 
     def _delta(self, kind: str, piece: str, more: str = "") -> str:
-        return self._event(f"response.{kind}.delta", f'{self._place},"delta":{quoted(piece)}{more}')
+        return self._event(f"response.{kind}.delta", f'{self._item_members},"delta":{quoted(piece)}{more}')
 
     def _event(self, kind: str, members: str) -> str:
-        self._sent += 1
-        return f'event: {kind}\ndata: {{"type":"{kind}","sequence_number":{self._sent - 1},{members}}}\n\n'
+        self._sequence_number += 1
+        return f'event: {kind}\ndata: {{"type":"{kind}","sequence_number":{self._sequence_number - 1},{members}}}\n\n'
 
 
-def lacks_an_answer(reply: Reply) -> bool:
-    """Clients take a message as the sign that a turn is over, so even an empty answer has one."""
+def has_empty_answer(reply: Reply) -> bool:
+    """Whether to add an empty message: clients take a message as the sign that a turn is over."""
     return reply.finish_reason == "stop" and not reply.text
 
 

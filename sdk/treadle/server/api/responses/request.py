@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 from treadle.cores import Info
 from treadle.intake import chat_request
 from treadle.server.api.common.body import MISSING, UNSUPPORTED_VALUE, FieldError, validate
-from treadle.server.api.common.generation import thinking_allowed
-from treadle.server.api.common.tools import Origin, Toolset
+from treadle.server.api.common.generation import thinking_keywords
+from treadle.server.api.common.tools import ClientToolInfo, Toolset
 from treadle.server.api.responses.body import (
     INCLUDABLE,
     INCLUDE_LOGPROBS,
@@ -29,7 +29,7 @@ from treadle.server.api.responses.items import to_messages
 from treadle.types.request import Request
 
 # The fields that a response repeats as they were given.
-_REPEATED = (
+_ECHOED = (
     *("temperature", "top_p", "previous_response_id", "prompt_cache_key", "user", "instructions", "max_output_tokens"),
     *("metadata", "parallel_tool_calls", "store", "tool_choice", "top_logprobs", "truncation"),
 )
@@ -42,26 +42,26 @@ _CHOICE_OBJECT: TypeAdapter[ToolChoiceObject] = TypeAdapter(ToolChoiceObject)
 class ParsedResponse:
     request: Request
     tools: Toolset
-    repeated: dict[str, Any]
-    summarizes: bool
-    seals: bool
+    echoed: dict[str, Any]  # the settings that the response repeats
+    summarizes: bool  # reasoning items have a summary
+    includes_encrypted: bool  # reasoning items have `encrypted_content`
     prewarms: bool  # only the prompt is computed, and there is no answer
 
 
 def read_response(body: InputTokensBody, items: Sequence[InputItem], info: Info) -> ParsedResponse:
-    """`items` is the whole conversation, with what was stored of it."""
+    """Build the request. `items` is the whole conversation, stored items included."""
     tools, offered = Toolset(), []
     for tool in chain(body.tools, *(item.tools for item in items if item.type == "additional_tools")):
         _add_tool(tools, tool)
         offered += [] if tool.type == "web_search" else [tool.given]
     if unknown := [name for name in body.include if name not in INCLUDABLE]:
         raise FieldError("include", f"cannot hold {unknown[0]!r:.60}", UNSUPPORTED_VALUE)
-    thinking = thinking_allowed(info, None, body.reasoning.effort)
+    thinking = thinking_keywords(info, None, body.reasoning.effort)
     summary = body.reasoning.summary or body.reasoning.generate_summary
     options: dict[str, Any] = body.keywords() | thinking | {"parallel_tool_calls": body.parallel_tool_calls}
     options |= {"response_format": _format(body.text.format), "max_tokens": body.max_output_tokens}
     options["logprobs"] = True if INCLUDE_LOGPROBS in body.include else None
-    repeated = {name: getattr(body, name) for name in _REPEATED} | {
+    echoed = {name: getattr(body, name) for name in _ECHOED} | {
         "reasoning": {"effort": thinking.get("reasoning_effort"), "summary": None if summary == "none" else summary},
         "text": {"format": body.text.format.given or {"type": "text"}, "verbosity": body.text.verbosity},
         "tools": offered,
@@ -75,8 +75,10 @@ def read_response(body: InputTokensBody, items: Sequence[InputItem], info: Info)
             message.pop("reasoning", None)
     choice = _tool_choice(body.tool_choice, tools)
     request = chat_request(messages, tools=tools.functions, tool_choice=choice, **options)
-    seals = INCLUDE_REASONING in body.include
-    return ParsedResponse(request, tools, repeated, summary != "none", seals, body.prompt_cache_options.prewarm)
+    includes_encrypted = INCLUDE_REASONING in body.include
+    return ParsedResponse(
+        request, tools, echoed, summary != "none", includes_encrypted, body.prompt_cache_options.prewarm
+    )
 
 
 def _format(form: PlainFormat | SchemaFormat) -> dict[str, Any]:
@@ -85,17 +87,18 @@ def _format(form: PlainFormat | SchemaFormat) -> dict[str, Any]:
     return {"type": form.type, "json_schema": {"schema": form.schema_, "description": form.description}}
 
 
-def _add_tool(tools: Toolset, tool: MemberTool | NamespaceTool, namespace: str | None = None, about: str = "") -> None:
-    """`about` is the description of the tool's namespace."""
+def _add_tool(
+    tools: Toolset, tool: MemberTool | NamespaceTool, namespace: str | None = None, namespace_description: str = ""
+) -> None:
     if tool.type == "web_search":
         return
-    description = "\n\n".join(filter(None, [about, tool.description]))
+    description = "\n\n".join(filter(None, [namespace_description, tool.description]))
     if tool.type == "namespace":
         for member in tool.tools:
             _add_tool(tools, member, tool.name, description)
     elif tool.type == "function":
         given = {name: value for name, value in tool.given.items() if name in ("parameters", "strict")}
-        tools.add_function({"description": description or None, **given}, Origin(tool.name, namespace))
+        tools.add_function({"description": description or None, **given}, ClientToolInfo(tool.name, namespace))
     else:
         tools.add_custom(tool.name, namespace, description, tool.format if tool.format.type == "grammar" else None)
 
@@ -105,6 +108,6 @@ def _tool_choice(given: Any, tools: Toolset) -> Any:
         return validate(_CHOICE_MODE.validate_python, given, "tool_choice")
     choice = validate(_CHOICE_OBJECT.validate_python, given, "tool_choice")
     if choice.type != "allowed_tools":
-        return {"function": {"name": tools.known_as(choice.name, choice.namespace)}}
-    tools.narrow([tools.known_as(tool.name, tool.namespace) for tool in choice.tools])
+        return {"function": {"name": tools.resolve_name(choice.name, choice.namespace)}}
+    tools.restrict_to([tools.resolve_name(tool.name, tool.namespace) for tool in choice.tools])
     return choice.mode
