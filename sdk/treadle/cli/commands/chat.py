@@ -16,10 +16,12 @@ from treadle.types.snapshots import MAX_COPY_BYTES
 from treadle_multimodal import fetch, locate_item
 from treadle_types.errors import TreadleError
 from treadle_types.media import Media
+from treadle_types.options import SAMPLING_OPTIONS
 
 
 def run(args: Namespace) -> int:
-    options = {name: getattr(args, name) for name in ("system", "temperature", "max_tokens", "thinking")}
+    sampling = [option.name for option in SAMPLING_OPTIONS.values() if option.flag]
+    options = {name: getattr(args, name) for name in ("system", "thinking", *sampling)}
     chat_request(args.prompt or "", **options)  # checks the options before the model loads
     check_flags(args)
     files = [inspect(name, find(name), args) for name in args.attach]

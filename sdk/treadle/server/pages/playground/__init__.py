@@ -7,9 +7,9 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
 
-from treadle.server.api.chat.fields import read_request
-from treadle.server.api.common.fields import Fields
-from treadle.server.api.common.options import read_streaming
+from treadle.server.api.chat.body import ChatBody
+from treadle.server.api.chat.request import read_request
+from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.prompts import with_media
 from treadle.server.calls import Call
 from treadle.server.http.streaming import EventStream
@@ -31,10 +31,8 @@ async def page(http: Request) -> Response:
 async def run(http: Request) -> Response:
     """Takes the body of a chat completion. Its events are the page's own, and may change with it."""
     call = Call.of(http)
-    fields = Fields(await call.json())
-    _, core = await call.model(fields.raw("model"), "chat")
-    read_streaming(fields)
-    request, tools = await call.aside(read_request, fields, core.info)
+    body, _, core = await read_body(call, ChatBody)
+    request, tools = await call.aside(read_request, body, core.info)
     await tools.compile_grammars()
     return await EventStream.open(core, await with_media(request, call), PageWriter())
 
