@@ -5,16 +5,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from tempfile import TemporaryFile
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 
 from treadle.server.api.batches import uploads
-from treadle.server.api.batches.rows import ENDPOINTS, RowLocation, scan
+from treadle.server.api.batches.rows import ENDPOINTS, Endpoint, RowLocation, scan
 from treadle.server.api.batches.worker import BatchWorker, usage_of
-from treadle.server.api.common.fields import Fields, read_metadata
+from treadle.server.api.common.body import Body, FieldError, Metadata
 from treadle.server.api.common.replies import new_id
-from treadle.server.api.common.schemas import INTEGER, OBJECT, STRING, record, word
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
@@ -25,19 +24,19 @@ from treadle.server.store.pages import PageQuery
 MAX_ROWS = 50_000
 MAX_FAULTS_LISTED = 100
 
-BODY = record(
-    *("input_file_id", "endpoint"),
-    input_file_id=STRING,
-    endpoint=word(*ENDPOINTS),
-    completion_window=word("24h"),
-    metadata=OBJECT,
-    output_expires_after=record(anchor=word("created_at"), seconds=INTEGER),
-)
-_TIMES = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expires", "expired")
+_TIMESTAMPS = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expires", "expired")
+
+
+class BatchBody(Body):
+    input_file_id: str
+    endpoint: Endpoint
+    completion_window: Literal["24h"] = "24h"
+    metadata: Metadata | None = None
+    output_expires_after: uploads.Expiry = uploads.Expiry()
 
 
 @asynccontextmanager
-async def _working(app: FastAPI) -> AsyncIterator[None]:
+async def _run_worker(app: FastAPI) -> AsyncIterator[None]:
     worker = app.state.batch_worker = BatchWorker(app)
     task = asyncio.create_task(worker.run())
     try:
@@ -47,42 +46,40 @@ async def _working(app: FastAPI) -> AsyncIterator[None]:
         await asyncio.wait([task])
 
 
-router = APIRouter(tags=["OpenAI"], lifespan=_working)
+router = APIRouter(tags=["OpenAI"], lifespan=_run_worker)
 router.include_router(uploads.router)
 
 
-@router.post("/v1/batches", openapi_extra=json_body(BODY))
+@router.post("/v1/batches", openapi_extra=json_body(BatchBody))
 async def create_batch(http: Request) -> Response:
     """Start a batch. One whose file is malformed has the status `failed`, and lists the lines at fault."""
     call = Call.of(http)
-    fields, database = Fields(await call.json()), Database.of(call.service)
+    body, database = await call.aside(BatchBody.parse, await call.json()), Database.of(call.service)
     batch: dict[str, Any] = {
         "id": new_id("batch_"),
         "object": "batch",
-        "endpoint": fields.word("endpoint", ENDPOINTS),
-        "input_file_id": fields.need("input_file_id", str),
-        "completion_window": fields.word("completion_window", ["24h"], "24h"),
-        "metadata": read_metadata(fields) or None,
+        "endpoint": body.endpoint,
+        "input_file_id": body.input_file_id,
+        "completion_window": body.completion_window,
+        "metadata": body.metadata or None,
         "usage": usage_of({}),
-        **dict.fromkeys(["output_file_id", "error_file_id", *(f"{time}_at" for time in _TIMES)]),
+        **dict.fromkeys(["output_file_id", "error_file_id", *(f"{time}_at" for time in _TIMESTAMPS)]),
     }
-    seconds = uploads.read_expiry(fields.inner("output_expires_after"))
-    fields.finish()
-    file = await database.read(files.find, call.owner, batch["input_file_id"])
+    file = await database.read(files.find, call.owner, body.input_file_id)
     if file.purpose != "batch":
-        raise fields.wrong("input_file_id", f"names a file whose purpose is {file.purpose}; it must be batch")
+        raise FieldError("input_file_id", f"names a file whose purpose is {file.purpose}; it must be batch")
     with TemporaryFile() as copy:
         async for chunk in files.chunks(database, file):
             copy.write(chunk)
         copy.seek(0)
         lines = await asyncio.to_thread(lambda: list(islice(scan(copy, call.settings), MAX_ROWS + 1)))
-    faults = _faults(lines, batch["endpoint"])
-    places = [] if faults else await asyncio.to_thread(lambda: [_place(line, call) for line in lines])
-    models = {place.model for place in places}
+    faults = _faults(lines, body.endpoint)
+    pending = [] if faults else await asyncio.to_thread(lambda: [_pending_row(line, call) for line in lines])
+    models = {row.model for row in pending}
     batch["model"] = models.pop() if len(models) == 1 else None
     batch["errors"] = {"object": "list", "data": faults} if faults else None
-    batch["request_counts"] = {"total": len(places), "completed": 0, "failed": 0}
-    created = await database.write(batches.create, call.owner, batch, places, seconds)
+    batch["request_counts"] = {"total": len(pending), "completed": 0, "failed": 0}
+    created = await database.write(batches.create, call.owner, batch, pending, body.output_expires_after.seconds)
     http.app.state.batch_worker.wake()
     return json_response(created)
 
@@ -118,13 +115,13 @@ def _faults(lines: list[RowLocation], endpoint: str) -> list[dict[str, Any]]:
     if len(lines) > MAX_ROWS:
         message = f"the file has more rows than the limit of {MAX_ROWS:,}"
         return [{"code": "too_many_tasks", "message": message, "line": None, "param": None}]
-    elsewhere = HttpError(400, f"url must be the batch's endpoint, {endpoint}", "url_mismatch", "url")
-    faults = ((line.number, line.fault or elsewhere) for line in lines if line.url != endpoint)
+    wrong_url = HttpError(400, f"url must be the batch's endpoint, {endpoint}", "url_mismatch", "url")
+    faults = ((line.number, line.fault or wrong_url) for line in lines if line.url != endpoint)
     listed = islice(faults, MAX_FAULTS_LISTED)
     return [{"code": fault.code, "message": str(fault), "line": line, "param": fault.param} for line, fault in listed]
 
 
-def _place(line: RowLocation, call: Call) -> PendingRow:
+def _pending_row(line: RowLocation, call: Call) -> PendingRow:
     assert line.custom_id
     model = None
     with suppress(HttpError):  # the row then fails alone, when it is sent

@@ -4,9 +4,11 @@ import sys
 from bisect import bisect_left
 from itertools import chain
 from sqlite3 import Connection
+from typing import Any
 
-from treadle.server.api.common.fields import Fields
-from treadle.server.api.responses.items import in_full, is_reference
+from treadle.server.api.common.body import FieldError
+from treadle.server.api.responses.body import InputItem, InputTokensBody, ItemReference
+from treadle.server.api.responses.items import is_reference, read_item, stored_form
 from treadle.server.calls import Call
 from treadle.server.http.bodies import MAX_PUNCTUATION
 from treadle.server.http.errors import HttpError
@@ -16,29 +18,34 @@ from treadle.server.store.responses import Item
 from treadle.types.request import Request
 from treadle_types.errors import ContextLengthError
 
-ANSWER_ROOM = 4  # truncation leaves the answer its limit, up to one part in this many of the context
+ANSWER_SHARE = 4  # truncation reserves `max_tokens` for the answer, but at most the context divided by this
 
 
-async def read_items(fields: Fields, call: Call) -> tuple[list[Item], list[Fields]]:
-    """The items, as they are stored and as they are read."""
-    previous = fields.get("previous_response_id", str)
+async def read_items(body: InputTokensBody, call: Call) -> tuple[list[Item], list[InputItem]]:
+    """The whole conversation, as it is stored and as it is read."""
+    previous = body.previous_response_id
+    given: Any = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    if not isinstance(given, list):
+        raise FieldError("input", f"must be a string or a list, not {given!r:.60}")
+    parsed: dict[int, InputItem] = {}  # by index in the input
 
-    def given() -> list[Item | str]:
-        """A string is a reference."""
-        if isinstance(text := fields.raw("input"), str):
-            return [Item(in_full(Fields({"role": "user", "content": text})))]
-        return [item.need("id", str) if is_reference(item) else Item(in_full(item)) for item in fields.each("input")]
+    def own_item(index: int, item: Any) -> Item | str:
+        """The item, or the id of the stored one that it refers to."""
+        if is_reference(item):
+            return ItemReference.parse(item, f"input[{index}]").id
+        parsed[index] = read_item(item, f"input[{index}]")
+        return Item(stored_form(item, parsed[index]))
 
-    own = await call.aside(given)
+    own = await call.aside(lambda: [own_item(index, item) for index, item in enumerate(given)])
     items = [item for item in own if isinstance(item, Item)]
     if previous is not None or len(items) < len(own):
-        items = await Database.of(call.service).read(_completed, call.owner, previous, own, call.settings.max_body)
+        items = await Database.of(call.service).read(_with_stored, call.owner, previous, own, call.settings.max_body)
         call.hold(sum(item.size for item in items))
-    first = len(items) - len(own)
-    return items, await call.aside(lambda: [Fields(item.body, f"input[{n - first}]") for n, item in enumerate(items)])
+    indexed = enumerate(items, len(own) - len(items))  # those of earlier responses have negative indexes
+    return items, await call.aside(lambda: [parsed.get(n) or read_item(it.body, f"input[{n}]") for n, it in indexed])
 
 
-def _completed(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:
+def _with_stored(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:
     try:
         earlier = [] if previous is None else responses.items(db, owner, previous, with_output=True)
     except HttpError as missing:
@@ -47,23 +54,23 @@ def _completed(db: Connection, owner: str, previous: str | None, own: list[Item 
     for item in chain(earlier, (responses.item(db, owner, it) if isinstance(it, str) else it for it in own)):
         size, values = size + item.size, values + item.values
         if size > limit or values > MAX_PUNCTUATION:
-            passed = f"{limit:,} bytes" if size > limit else f"{MAX_PUNCTUATION:,} values"
-            raise HttpError(413, f"the stored conversation is larger than the limit of {passed}", "request_too_large")
+            exceeded = f"{limit:,} bytes" if size > limit else f"{MAX_PUNCTUATION:,} values"
+            raise HttpError(413, f"the stored conversation is larger than the limit of {exceeded}", "request_too_large")
         found.append(item)
     return found
 
 
-def truncated(request: Request, core: ServedCore) -> Request:
-    """Without its oldest turns, if it would not fit. System turns stay, and no result loses its call. This blocks."""
+def truncate_to_fit(request: Request, core: ServedCore) -> Request:
+    """Drop the oldest turns until the prompt fits. System turns stay, and no result loses its call. This blocks."""
     turns, context = request.turns, core.info.max_context
-    room = context - min(request.sampling.get("max_tokens", sys.maxsize), max(context // ANSWER_ROOM, 1))
+    max_prompt_tokens = context - min(request.sampling.get("max_tokens", sys.maxsize), max(context // ANSWER_SHARE, 1))
 
     def starting_at(start: int) -> Request:
         return request.with_turns([turn for n, turn in enumerate(turns) if n >= start or turn.role == "system"])
 
     def fits(start: int) -> bool:
         try:
-            return len(core.prompt_tokens(starting_at(start))) <= room
+            return len(core.prompt_tokens(starting_at(start))) <= max_prompt_tokens
         except ContextLengthError:
             return False
 
