@@ -6,7 +6,16 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    field_validator,
+)
 
 from tests.sdk.test_tool_results import CallsOnce
 from treadle import LLM
@@ -43,6 +52,38 @@ def test_an_answer_keeps_its_digits(number):
     assert str(parsed(Decimal, number)) == str(parsed(as_number, number)) == number
     (line,) = parsed(dict[str, list[Line]], f'{{"a": [{{"price": {number}, "weight": 1.50}}]}}')["a"]
     assert (str(line.price), line.weight) == (number, 1.5)
+
+
+NUMBER = WithJsonSchema({"type": "number"})
+PLAIN = PlainValidator(lambda value: Decimal(str(value)))
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        Annotated[Decimal, NUMBER],
+        Annotated[Decimal | None, NUMBER],
+        Annotated[Decimal, Field(gt=0), AfterValidator(lambda value: value), NUMBER],
+        Annotated[Decimal, PLAIN],
+        Annotated[Decimal, PLAIN, NUMBER],
+        Annotated[Decimal, PLAIN, PlainSerializer(str), NUMBER],
+        Annotated[Decimal | None, PlainSerializer(str), PLAIN, NUMBER],
+    ],
+)
+def test_validators_and_a_replaced_json_schema_lose_no_digit(annotation):
+    class Bill(BaseModel):
+        total: annotation
+        lines: Annotated[list[annotation], WithJsonSchema({"type": "array"})]
+        weight: Annotated[float, PlainValidator(lambda value: value), NUMBER]
+
+        @field_validator("total")
+        @classmethod
+        def unchanged(cls, value):
+            return value
+
+    bill = parsed(Bill, f'{{"total": {LONG}, "lines": [{LONG}], "weight": 1.50}}')
+    assert (str(bill.total), str(bill.lines[0]), bill.weight) == (LONG, LONG, 1.5)
+    assert str(parsed(annotation, LONG)) == LONG
 
 
 def test_only_the_decimals_of_a_union_or_a_tuple_are_changed():

@@ -6,10 +6,12 @@ put in quotes before it sees them.
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from types import FunctionType
+from typing import Any, get_args, get_type_hints
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, PlainValidator, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 _MARK = "x-decimal"
@@ -22,20 +24,62 @@ class _Number(str):
 
 
 class _MarkingDecimals(GenerateJsonSchema):
+    """Describes what a type validates, with a mark on each decimal, whatever JSON Schema the type publishes."""
+
+    def __init__(self, plain_types: Mapping[int, Any]) -> None:
+        super().__init__()
+        self._plain_types = plain_types
+
+    def emit_warning(self, kind: Any, detail: str) -> None:
+        """Warnings concern the published schema, and this one is not published."""
+
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         return {_MARK: True}
 
     def generate_inner(self, schema: Any) -> dict[str, Any]:
-        """Marks it again where `WithJsonSchema` has replaced the description."""
-        described = super().generate_inner(schema)
-        return {**described, _MARK: True} if schema.get("type") == "decimal" else described
+        """Drops the hooks by which `WithJsonSchema` and its like replace a description."""
+        without_hooks: Any = {**schema, "metadata": {}}
+        return super().generate_inner(without_hooks)
+
+    def function_plain_schema(self, schema: Any) -> dict[str, Any]:
+        """A plain validator replaces its type's schema, so the type is looked up, unless an input type is declared."""
+        declared = schema.get("json_schema_input_schema", {"type": "any"})
+        if declared["type"] != "any":
+            return self.generate_inner(declared)
+        if original := schema.get("serialization", {}).get("schema"):
+            return self.generate_inner(original)
+        annotation = self._plain_types.get(id(schema["function"]["function"]))
+        return {_MARK: True} if annotation in (Decimal, Decimal | None) else {}
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+        return {}
+
+
+def _plain_validated_types(annotation: Any) -> dict[int, Any]:
+    """The type under each `PlainValidator`, by the id of its function. With a serializer, pydantic keeps no record."""
+    found, seen, waiting = {}, {}, [annotation]
+    while waiting:
+        if id(part := waiting.pop()) in seen:
+            continue
+        seen[id(part)] = part
+        waiting += (arguments := get_args(part))
+        found |= {id(marker.func): arguments[0] for marker in arguments if isinstance(marker, PlainValidator)}
+        if isinstance(part, type) and issubclass(part, BaseModel):
+            waiting += [field.rebuild_annotation() for field in part.model_fields.values()]
+        elif type(part).__name__ == "TypeAliasType":
+            waiting.append(part.__value__)
+        elif isinstance(part, type | FunctionType):  # a dataclass, a TypedDict, or a tool's parameters
+            with suppress(NameError, TypeError):
+                waiting += get_type_hints(part, include_extras=True).values()
+    return found
 
 
 class DecimalFields:
     """Where the values of a type have decimals."""
 
-    def __init__(self, adapter: TypeAdapter[Any]) -> None:
-        self._schema = adapter.json_schema(schema_generator=_MarkingDecimals)
+    def __init__(self, adapter: TypeAdapter[Any], annotation: Any) -> None:
+        generator = _MarkingDecimals(_plain_validated_types(annotation))
+        self._schema = generator.generate(adapter.core_schema)
         self._has_any = _MARK in repr(self._schema)
 
     def quoted(self, text: str) -> str:

@@ -30,7 +30,7 @@ class Typed:
         self.closed = schema_text(self.closed_schema())
         # pydantic's own types decide what a date or a URL is; but it ignores `json_schema_extra`, and a set's repeats.
         self._keywords = schema_text(_rewrite(self.schema, _without_format))
-        self._decimals = DecimalFields(self._adapter)
+        self._decimals = DecimalFields(self._adapter, annotation)
 
     def closed_schema(self) -> Any:
         """pydantic throws away the keys that it does not know, so the model should not spend tokens on them."""
