@@ -3,10 +3,10 @@
 import json
 import logging
 import sqlite3
-from collections import namedtuple
+from collections import deque, namedtuple
 from dataclasses import dataclass
 from decimal import Decimal
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
@@ -69,6 +69,19 @@ def test_other_records_reach_the_model_by_name():
     for record in (namedtuple("Row", ROW)(**ROW), MappingProxyType(ROW), Customer()):
         assert shown([record]) == [ROW]
     assert shown({1: ROW}.values()) == [ROW]
+
+
+def test_a_row_inside_another_object_never_reaches_the_model_as_an_address():
+    class Found:
+        def __init__(self, row):
+            self.row, self.key = row, "left out of the repr"
+
+        def __repr__(self):
+            return f"Found({self.row!r})"
+
+    row = query("select 7 as id, 'Ann' as name").fetchone()
+    assert shown(SimpleNamespace(row=row, _key="private")) == shown(Found(row)) == {"row": ROW}
+    assert shown(SimpleNamespace(page=SimpleNamespace(rows=deque([row])))) == {"page": {"rows": [ROW]}}
 
 
 def test_a_table_reaches_the_model_whole():

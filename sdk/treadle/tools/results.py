@@ -2,11 +2,16 @@
 
 import dataclasses
 import json
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
 
 from treadle_types.media import Image, Media
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # how Python's default `repr` ends
 
 
 def result_parts(value: Any) -> list[str | Media]:
@@ -44,6 +49,8 @@ def _plain(value: Any) -> Any:
         return None
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, SimpleNamespace):
+        return _plain(_public_attributes(value))
     if hasattr(type(value), "_asdict") and hasattr(value, "_fields"):  # a named tuple, or SQLAlchemy's row
         return _by_column(value._fields, value)
     for method in ("to_dicts", "to_pylist"):  # polars' and Arrow's tables
@@ -56,7 +63,7 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if hasattr(type(value), "keys") and hasattr(type(value), "__getitem__"):
         return _row(value)
-    if isinstance(value, list | tuple | Iterator):  # a cursor is an iterator
+    if isinstance(value, list | tuple | deque | Iterator):  # a cursor is an iterator
         return [_plain(item) for item in value]
     return value
 
@@ -88,16 +95,24 @@ def _unknown(value: Any) -> Any:
     for method in ("tolist", "to_list"):  # arrays and columns, whose `str` leaves out the middle
         if hasattr(kind, method):
             return _plain(getattr(value, method)())
-    if kind.__str__ is not object.__str__:
-        return str(value)
-    if isinstance(value, Iterable):
+    has_str = kind.__str__ is not object.__str__
+    if isinstance(value, Iterable) and not has_str:
         return _plain(list(value))
-    if kind.__repr__ is not object.__repr__:
-        return repr(value)
-    names = [*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())]
-    attributes = {name: getattr(value, name) for name in names if not name.startswith("_") and hasattr(value, name)}
+    if has_str or kind.__repr__ is not object.__repr__:
+        text = str(value)
+        # Attributes that the class leaves out of its text may be secrets, so they stay out.
+        shown = _public_attributes(value).items() if _ADDRESS.search(text) else ()
+        if not (attributes := {name: item for name, item in shown if repr(item) in text}):
+            return text
+    else:
+        attributes = _public_attributes(value)
     # One level only: a record's links may lead to its whole database, or to a client and its keys.
     return {name: _shallow(item) for name, item in attributes.items()} or f"<{kind.__name__}>"
+
+
+def _public_attributes(value: Any) -> dict[str, Any]:
+    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+    return {name: getattr(value, name) for name in names if not name.startswith("_") and hasattr(value, name)}
 
 
 def _shallow(value: Any) -> Any:
