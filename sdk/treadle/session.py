@@ -80,7 +80,13 @@ class Session:
         from treadle.extraction.models import GivenModel
 
         extractor = Extractor(**options)
-        work = self._reading(extractor.request(input), lambda core, read: extractor.extract(GivenModel(core), read))
+        request = extractor.request(input)
+
+        def work(core: Core) -> Flow[Event, Reply]:
+            return with_snapshots(
+                request, self._policy(core, reads_media=True), partial(extractor.extract, GivenModel(core))
+            )
+
         return self._call("extract", timeout, work)
 
     def extract_many(
@@ -96,7 +102,7 @@ class Session:
         def work(core: Core) -> BulkWork:
             return ExtractionWork(extractor, GivenModel(core))
 
-        return self._bulk("extract_many", work, inputs, checkpoint, progress, concurrency, timeout)
+        return self._bulk("extract_many", work, inputs, checkpoint, progress, concurrency, timeout, reads_media=True)
 
     def run(
         self, input: Any, retries: int, max_steps: int, pauses: Any, decisions: Any, /, streamed: bool, **options: Any
@@ -155,9 +161,14 @@ class Session:
         except BaseException as error:  # raised again by whatever needs the model
             self._core.set_exception(error)
 
-    def _policy(self, core: Core) -> "MediaPolicy | None":
-        """The model's media policy. A core that was opened elsewhere has its own."""
-        return self._media_policy or getattr(core, "_policy", None)
+    def _policy(self, core: Core, reads_media: bool = False) -> "MediaPolicy | None":
+        """The model's media policy. A scripted model has none, unless the call reads media itself."""
+        policy = self._media_policy or getattr(core, "_policy", None)
+        if policy is None and reads_media:
+            from treadle_multimodal import MediaPolicy
+
+            return MediaPolicy()
+        return policy
 
     def _reading(
         self, request: Request, work: Callable[[Core, Request], Flow[Event, Reply]]
@@ -180,6 +191,7 @@ class Session:
         progress: Any,
         concurrency: int,
         timeout: Any,
+        reads_media: bool = False,
     ) -> Flow[Reply | TreadleError, None]:
         mapper = Mapper(
             inputs,
@@ -189,7 +201,7 @@ class Session:
             asynchronous=self._asynchronous,
             timeout=check_timeout(timeout),
         )
-        flow = self._with_core(lambda core: mapper.results(work(core), self._policy(core)))
+        flow = self._with_core(lambda core: mapper.results(work(core), self._policy(core, reads_media)))
         if progress is not None:
             return flow
         return with_progress(with_status(flow, lambda _: mapper.count()), name, on_terminal=not self._asynchronous)

@@ -1,7 +1,7 @@
-"""Reads a call's local files once, so that the model, its retries and `Reply.messages` all have the same bytes.
+"""Reads a call's files and URLs once, so that the model, its retries and `Reply.messages` all have the same bytes.
 
-Replies may be kept by the thousand, so their copies share a budget of memory. Past it, the oldest copies of files
-that have not changed give way to a digest.
+Replies may be kept by the thousand, so their copies share a memory budget. Past it, the oldest copies are replaced by
+a digest, against which the source is checked if it is read again.
 """
 
 import re
@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
-from treadle.concurrency.flow import Flow, Item, Wait, in_thread
-from treadle.types.media import fetched, is_volatile
+from treadle.concurrency.flow import Flow, Item, Wait, in_thread, until
+from treadle.types.media import fetched, is_url, is_volatile
 from treadle.types.request import Request, Turn
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
+from treadle_types.system.threads import ThreadPool
 
 if TYPE_CHECKING:
     from treadle.types.reply import Reply
@@ -32,39 +33,40 @@ BUDGET_BYTES = 256 << 20
 
 _REMOTE_OR_DATA_URL = re.compile(r"data:|(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
+_downloads = ThreadPool(32, "treadle-download")  # separate, so that slow hosts do not hold up local work
+
 
 class Snapshot:
-    """A local file as the model was given it."""
+    """A local file or a download, as the model was given it. `policy` governs any later read."""
 
-    def __init__(self, file: "Content", copy: "Content | None") -> None:
-        self._file, self._copy = file, copy
+    def __init__(self, item: Media, located: "Content", copy: "Content | None", policy: "MediaPolicy") -> None:
+        self._item, self._copy, self._policy = item, copy, policy
+        self._name, self._file = located.name, located if located.path else None
         self._digest: str | None = None  # of a copy that was released
 
     def content(self) -> "Content":
-        """Raises `MediaError` if there is no copy, and the file is no longer the same."""
+        """The bytes that the model saw. Raises `MediaError` if there is no copy and the source has changed."""
         if copy := self._copy:
             return copy
         with suppress(MediaError):
-            if self._digest is None:
+            if self._file and self._digest is None:
                 self._file.open().close()  # checks its size, time and inode
                 return self._file
             if (current := self._read_again()).digest == self._digest:
                 return current
-        raise MediaError(
-            f"{self._file.name} has changed or gone since the model saw it, so it cannot be in the history"
-        )
+        raise MediaError(f"{self._name} has changed or gone since the model saw it, so it cannot be in the history")
 
     def release(self) -> None:
-        """Free the copy, unless it is the only one left."""
+        """Free the copy, unless it is of a local file that has changed since."""
         with suppress(MediaError):
-            if self._copy and self._read_again().data == self._copy.data:
+            if self._copy and (self._file is None or self._read_again().data == self._copy.data):
                 self._digest = self._copy.digest
                 self._copy = None
 
     def _read_again(self) -> "Content":
-        from treadle_multimodal import fetch
+        from treadle_multimodal import fetch, locate_item
 
-        return fetch(self._file.path)
+        return fetch(self._file.path) if self._file else locate_item(self._item, self._policy)
 
 
 class _Budget:
@@ -93,17 +95,25 @@ _budget = _Budget()
 
 
 class Snapshots:
-    """Those of one request. Files are read under `policy`, which must be the model's."""
+    """The snapshots of one request.
+
+    `policy` is the model's. It is None for a model that reads no media, such as a scripted one: URLs are then left
+    alone, so that a test needs no network.
+    """
 
     def __init__(self, policy: "MediaPolicy | None") -> None:
         self._policy = policy
         self._snapshots: dict[Media, Snapshot] = {}  # by the item that the model gets
 
-    def take(self, request: Request) -> Generator[Wait, None, Request]:
-        """The request with the content of every source that the caller could change or close."""
-        if not any(_is_local_file(item) or _is_mutable(item) for item in request.media):
-            return request
-        return (yield from in_thread(self._take_all, request))
+    def take(self, request: Request, download: bool = True) -> Generator[Wait, None, Request]:
+        """The request with the content of every source that could change. Without `download`, URLs are left."""
+        if any(_is_local_file(item) or _is_mutable(item) for item in request.media):
+            request = yield from in_thread(self._read_all, request, self._read_local)
+        return (yield from self._download_all(request)) if download else request
+
+    def run(self, work: Callable[[Request], Flow[Item, AnyReply]], request: Request) -> Flow[Item, AnyReply]:
+        """Download the URLs that `take` left, and then do `work`."""
+        return (yield from work((yield from self._download_all(request))))
 
     def attach(self, reply: AnyReply) -> AnyReply:
         """Makes the reply's history hold snapshots, whose memory can be freed, in place of the bytes."""
@@ -111,15 +121,32 @@ class Snapshots:
             choice._turns = self._with_snapshots(choice._turns)
         return reply
 
-    def _take_all(self, request: Request) -> Request:
+    def _download_all(self, request: Request) -> Generator[Wait, None, Request]:
+        if self._policy is None or not any(map(is_url, request.media)):
+            return request
+        future = _downloads.submit(self._read_all, request, self._download)
+        try:
+            return (yield from until(future, "downloading media"))
+        finally:
+            future.cancel()
+
+    def _read_all(self, request: Request, read: Callable[[Media, "MediaPolicy"], Media]) -> Request:
         from treadle_multimodal import MediaPolicy
 
         policy = self._policy or MediaPolicy()
         policy.check_items(len(request.media))
-        taken = {item: self._take(item, policy) for item in dict.fromkeys(request.media)}
+        taken = {item: read(item, policy) for item in dict.fromkeys(request.media)}
         return request.with_media(taken.__getitem__)
 
-    def _take(self, item: Media, policy: "MediaPolicy") -> Media:
+    def _download(self, item: Media, policy: "MediaPolicy") -> Media:
+        from treadle_multimodal import locate_item
+
+        if not is_url(item):
+            return item
+        content = locate_item(item, policy)
+        return self._keep(item, content, content, policy)
+
+    def _read_local(self, item: Media, policy: "MediaPolicy") -> Media:
         from treadle_multimodal import fetch, locate_item
 
         if not _is_local_file(item):
@@ -134,8 +161,11 @@ class Snapshots:
         if file.path is None:
             return replace(item, source=file)
         copy = fetch(file, policy) if file.size <= min(MAX_COPY_BYTES, policy.max_bytes) else None
-        taken = replace(item, source=copy or file)
-        snapshot = self._snapshots[taken] = Snapshot(file, copy)
+        return self._keep(item, file, copy, policy)
+
+    def _keep(self, item: Media, located: "Content", copy: "Content | None", policy: "MediaPolicy") -> Media:
+        taken = replace(item, source=copy or located)
+        snapshot = self._snapshots[taken] = Snapshot(item, located, copy, policy)
         if copy:
             _budget.add(snapshot, copy.size)
         return taken
