@@ -25,6 +25,7 @@ from treadle.types.snapshots import with_snapshots
 from treadle_types.errors import ModelError, ServerError, TreadleError
 from treadle_types.events import Event
 from treadle_types.media import Media
+from treadle_types.system.forks import OwningProcess
 
 if TYPE_CHECKING:
     from treadle_multimodal import MediaPolicy
@@ -39,6 +40,7 @@ class Session:
         self._asynchronous, self._closed = asynchronous, False
         self._media_policy: MediaPolicy | None = options.get("media_policy")
         self._core: Future[Core] = Future()
+        self._process = OwningProcess()
         if asynchronous and isinstance(model, str | PathLike):
             threading.Thread(target=self._load, args=(model, options), name="treadle-load", daemon=True).start()
         else:
@@ -46,10 +48,10 @@ class Session:
 
     @property
     def info(self) -> Info:
-        return self._core.result().info
+        return self._loading().result().info
 
     def core(self) -> Generator[Wait, None, Core]:
-        core = yield from until(self._core, "loading the model")
+        core = yield from until(self._loading(), "loading the model")
         if self._closed:
             raise ServerError("the model is closed")
         return core
@@ -152,8 +154,14 @@ class Session:
 
     def close(self) -> None:
         self._closed = True
-        if not self._core.exception():  # waits for a load under way
+        if (self._process.is_current or self._core.done()) and not self._core.exception():  # waits for a load under way
             self._core.result().close()
+
+    def _loading(self) -> Future[Core]:
+        """The core's future. In a forked child, the thread that would complete it is gone."""
+        if not self._core.done():
+            self._process.check()
+        return self._core
 
     def _load(self, model: str | PathLike[str], options: Mapping[str, Any]) -> None:
         try:

@@ -21,6 +21,7 @@ from weakref import WeakKeyDictionary
 
 from treadle.concurrency.mailbox import Mailbox
 from treadle_types.errors import RequestError
+from treadle_types.system.forks import OwningProcess
 from treadle_types.system.threads import ThreadPool
 
 Item = TypeVar("Item")
@@ -73,6 +74,18 @@ class _Reader(Generic[Item, Result]):
         self._result: list[Result] = []
         self._error: BaseException | None = None
         self._over = False
+        self._process: OwningProcess | None = None  # the one that began to read
+
+    def _check_process(self) -> None:
+        """A forked child has none of the threads that would wake a flow that its parent began."""
+        if self._process is None:
+            self._process = OwningProcess()
+        elif not self._over:
+            self._process.check()
+
+    @property
+    def _is_inherited(self) -> bool:
+        return self._process is not None and not self._process.is_current
 
     def _advance(self) -> Item | Wait | None:
         """The flow's next item, or None at its end."""
@@ -110,6 +123,7 @@ class Stream(_Reader[Item, Result]):
         return self
 
     def __next__(self) -> Item:
+        self._check_process()
         try:
             while True:
                 with self._turn:
@@ -134,6 +148,8 @@ class Stream(_Reader[Item, Result]):
         return self._outcome()
 
     def close(self) -> None:
+        if self._is_inherited:  # a thread of the parent may have held the lock
+            return
         with self._turn:
             self._close()
         self._woken.put(None)
@@ -154,6 +170,7 @@ class AsyncStream(_Reader[Item, Result]):
         return self
 
     async def __anext__(self) -> Item:
+        self._check_process()
         try:
             while isinstance(item := self._advance(), Wait):
                 loop = asyncio.get_running_loop()

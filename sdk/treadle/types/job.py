@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 from treadle.concurrency.mailbox import Mailbox
 from treadle_types.events import Event
+from treadle_types.system.forks import OwningProcess
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Kind = Literal["chat", "speech", "pooling"]
@@ -119,6 +120,7 @@ class Job(Mailbox[Any]):
         self.observer: Observer | None = None
         self.times: list[float] = []  # when each item came
         self._stop: Callable[[], None] | None = None
+        self._process = OwningProcess()
 
     def put(self, item: Any, last: bool = False, timed: bool = True) -> None:
         if timed:
@@ -141,6 +143,8 @@ class Job(Mailbox[Any]):
 
     def cancel(self) -> None:
         """Stop whatever work is left. The reader always ends with this."""
+        if not self._process.is_current:  # a forked child shares its parent's connections, and must not cut them
+            return
         with self._lock:
             self.cancelled = True
             stop, self._stop, self._wake = self._stop, None, None
