@@ -13,7 +13,7 @@ from tests.multimodal.samples import pdf, photo, saved
 from tests.reading.documents import CountingReader, named, printed, scan
 from tests.server.serving import PATIENCE, eventually, serving
 from tests.tiny import tiny_checkpoint
-from treadle import LLM, Document, Image, Media, MediaError, ModelError, ServerError
+from treadle import LLM, Document, Image, Media, MediaError, ModelError, OverloadedError, ServerError
 from treadle.cores import open_core
 from treadle.cores.chat.local import SCANS_AT_ONCE
 from treadle.cores.reading import read_media
@@ -24,7 +24,6 @@ from treadle.intake import chat_request
 from treadle.server.registry.catalog import catalog
 from treadle.server.settings import Settings
 from treadle_multimodal import MediaPolicy
-from treadle_types.errors import OverloadedError
 
 PICTURE = saved(printed("Total 42.50"))
 
