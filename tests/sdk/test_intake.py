@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from treadle import LLM, AsyncLLM, Image, Media, RequestError, Sampling, TreadleError
 from treadle.intake import chat_request, text_request
 from treadle.testing import Scripted
-from treadle.types.history import to_messages
 from treadle.types.options import ChatOptions, LoadOptions
-from treadle.types.request import PastCall
+from treadle.types.request import PastCall, to_messages
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import SamplingParams
 

@@ -11,10 +11,9 @@ from treadle.intake import chat_request
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.structured.answer import answer, events
 from treadle.tools.mcp import MCP
-from treadle.types.history import to_messages
 from treadle.types.job import Core, End, Usage
 from treadle.types.reply import Reply, ReplyBuilder
-from treadle.types.request import PastCall, Request, Turn
+from treadle.types.request import PastCall, Request, Turn, to_messages
 from treadle.types.snapshots import with_snapshots
 from treadle_types.errors import RequestError, StepLimitError
 from treadle_types.events import Event, ToolCall

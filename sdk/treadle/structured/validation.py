@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from treadle_engine.grammar.limits import GrammarLimits
 from treadle_types.errors import SchemaError
 
 
@@ -32,9 +33,9 @@ def read_json(text: str) -> Any:
 
 @lru_cache(maxsize=640)  # more than one request's tools, or each turn would compile them all again
 def json_reader(schema: str) -> Callable[[str], Any]:
-    from treadle.structured.grammar import validator
+    from treadle_engine.grammar.schema.validation import validator  # loads jsonschema
 
-    complain = validator(schema)
+    complain = validator(schema, GrammarLimits())
 
     def read(text: str) -> Any:
         value = read_json(text)

@@ -3,18 +3,53 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import MISSING, fields, replace
 from typing import TYPE_CHECKING, Any
 
+from treadle_types.errors import MediaError
 from treadle_types.media import Audio, Document, Embedding, Image, Media, TrustedSource, UntrustedSource, Video
 
 if TYPE_CHECKING:
-    from treadle_multimodal import Clip, MediaPolicy
+    from treadle_multimodal import Clip, Content, MediaPolicy
 
 PART_TYPES = {Image: "image_url", Audio: "audio_url", Video: "video_url", Embedding: "image_embeds"}
 PICTURE_URL = re.compile(
     r"data:image/|https?://[^?#]*\.(jpe?g|png|webp|gif|avif|heic|bmp|tiff?)($|[?#])", re.IGNORECASE
 )
+
+
+class Snapshot:
+    """A local file or a download, as the model was given it. `policy` governs any later read."""
+
+    def __init__(self, item: Media, located: Content, copy: Content | None, policy: MediaPolicy) -> None:
+        self._item, self._copy, self._policy = item, copy, policy
+        self._name, self._file = located.name, located if located.path else None
+        self._digest: str | None = None  # of a copy that was released
+
+    def content(self) -> Content:
+        """The bytes that the model saw. Raises `MediaError` if there is no copy and the source has changed."""
+        if copy := self._copy:
+            return copy
+        with suppress(MediaError):
+            if self._file and self._digest is None:
+                self._file.open().close()  # checks its size, time and inode
+                return self._file
+            if (current := self._read_again()).digest == self._digest:
+                return current
+        raise MediaError(f"{self._name} has changed or gone since the model saw it, so it cannot be in the history")
+
+    def release(self) -> None:
+        """Free the copy, unless it is of a local file that has changed since."""
+        with suppress(MediaError):
+            if self._copy and (self._file is None or self._read_again().data == self._copy.data):
+                self._digest = self._copy.digest
+                self._copy = None
+
+    def _read_again(self) -> Content:
+        from treadle_multimodal import fetch, locate_item
+
+        return fetch(self._file.path) if self._file else locate_item(self._item, self._policy)
 
 
 def is_url(item: Media) -> bool:
@@ -70,6 +105,8 @@ def as_url(item: Media) -> str:
 
 def as_part(item: Media) -> dict[str, Any]:
     """An OpenAI-style content part, from which `treadle.intake` reads the same item again."""
+    if isinstance(item.source, Snapshot):
+        item = replace(item, source=item.source.content())
     options = options_of(item)
     named = {"uuid": options.pop("id")} if "id" in options else {}
     url = None if item.source is None and named else as_url(item)

@@ -10,10 +10,9 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from treadle.types.confidence import confidence
-from treadle.types.history import to_messages
 from treadle.types.job import End, FinishReason, Logprob, Update, Usage
 from treadle.types.options import Message
-from treadle.types.request import PastCall, Request, Turn
+from treadle.types.request import PastCall, Request, Turn, to_messages
 from treadle_types.errors import OutputError
 from treadle_types.events import ToolCall
 

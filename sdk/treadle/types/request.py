@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from treadle.types.media import as_part
 from treadle_types.grammar import Json, Node
 from treadle_types.media import Media
 
@@ -97,8 +98,6 @@ class Request:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The turns as OpenAI-style messages."""
-        from treadle.types.history import to_messages  # it imports this module
-
         return to_messages(self.turns)
 
     @property
@@ -117,3 +116,34 @@ class Request:
         return self.with_turns(
             [replace(t, parts=tuple(p if isinstance(p, str) else swap(p) for p in t.parts)) for t in self.turns]
         )
+
+
+def to_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    """Turns as OpenAI-style messages: JSON data, from which `treadle.intake` reads the same turns again."""
+    return [_message(turn) for turn in turns]
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": turn.role}
+    match turn.parts:
+        case []:
+            message["content"] = None if turn.calls else ""
+        case [str(text)]:
+            message["content"] = text
+        case parts:
+            message["content"] = [_part(part) for part in parts]
+    optional = {
+        "reasoning": turn.reasoning,
+        "tool_calls": [_call(call) for call in turn.calls],
+        "tool_call_id": turn.call_id,
+        "name": turn.name,
+    }
+    return message | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: PastCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
+
+
+def _part(part: str | Media) -> dict[str, Any]:
+    return {"type": "text", "text": part} if isinstance(part, str) else as_part(part)

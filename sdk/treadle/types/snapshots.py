@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
 from treadle.concurrency.flow import Flow, Item, Wait, in_thread, until
-from treadle.types.media import fetched, is_url, is_volatile
+from treadle.types.media import Snapshot, fetched, is_url, is_volatile
 from treadle.types.request import Request, Turn
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
@@ -34,39 +34,6 @@ BUDGET_BYTES = 256 << 20
 _REMOTE_OR_DATA_URL = re.compile(r"data:|(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 _downloads = ThreadPool(32, "treadle-download")  # separate, so that slow hosts do not hold up local work
-
-
-class Snapshot:
-    """A local file or a download, as the model was given it. `policy` governs any later read."""
-
-    def __init__(self, item: Media, located: "Content", copy: "Content | None", policy: "MediaPolicy") -> None:
-        self._item, self._copy, self._policy = item, copy, policy
-        self._name, self._file = located.name, located if located.path else None
-        self._digest: str | None = None  # of a copy that was released
-
-    def content(self) -> "Content":
-        """The bytes that the model saw. Raises `MediaError` if there is no copy and the source has changed."""
-        if copy := self._copy:
-            return copy
-        with suppress(MediaError):
-            if self._file and self._digest is None:
-                self._file.open().close()  # checks its size, time and inode
-                return self._file
-            if (current := self._read_again()).digest == self._digest:
-                return current
-        raise MediaError(f"{self._name} has changed or gone since the model saw it, so it cannot be in the history")
-
-    def release(self) -> None:
-        """Free the copy, unless it is of a local file that has changed since."""
-        with suppress(MediaError):
-            if self._copy and (self._file is None or self._read_again().data == self._copy.data):
-                self._digest = self._copy.digest
-                self._copy = None
-
-    def _read_again(self) -> "Content":
-        from treadle_multimodal import fetch, locate_item
-
-        return fetch(self._file.path) if self._file else locate_item(self._item, self._policy)
 
 
 class _Budget:
@@ -183,11 +150,6 @@ def with_snapshots(
     """Does `work` on the request as its files are now."""
     snapshots = Snapshots(policy)
     return snapshots.attach((yield from work((yield from snapshots.take(request)))))
-
-
-def resolved(item: Media) -> Media:
-    """An item of a reply's history, with its content."""
-    return replace(item, source=item.source.content()) if isinstance(item.source, Snapshot) else item
 
 
 def _is_local_file(item: Media) -> bool:
