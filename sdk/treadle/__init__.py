@@ -64,12 +64,13 @@ if TYPE_CHECKING:
     from treadle import testing as testing
     from treadle.async_llm import AsyncLLM
     from treadle.cores.pooling import Ranked
-    from treadle.cores.reading import Contents, PageText, PageWord, read
+    from treadle.cores.reading import Contents, PageText, PageWord
     from treadle.cores.speech import Segment, Transcript, Word
     from treadle.extraction.defaults import extract
     from treadle.extraction.record import Extraction
     from treadle.extraction.sources import Source
     from treadle.llm import LLM
+    from treadle.reading.documents import read
     from treadle.structured.grammar import Grammar
     from treadle.tools.mcp import MCP
     from treadle.types.options import Message, Part, Sampling
@@ -92,7 +93,7 @@ else:
         "extract": "extraction.defaults",
         "Extraction": "extraction.record",
         "Source": "extraction.sources",
-        "read": "cores.reading",
+        "read": "reading.documents",
         "Contents": "cores.reading",
         "PageText": "cores.reading",
         "PageWord": "cores.reading",

@@ -40,7 +40,7 @@ class CountingReader:
         self.pages = self.at_work = self.most_at_work = 0
         self.started, self.may_finish = threading.Event(), threading.Event()
         self.may_finish.set()
-        monkeypatch.setattr(media_reader, "open_reader", lambda name: LazyReader("counting", lambda: self))
+        monkeypatch.setattr(media_reader, "open_reader", lambda name, _: LazyReader("counting", lambda: self))
 
     def recognize(self, picture):
         self.pages += 1

@@ -11,9 +11,10 @@ from tests.multimodal.samples import movie, pdf, recording, saved, tone
 from tests.reading.documents import CountingReader, named, printed, scan
 from treadle import Audio, Document, Embedding, Image, Media, MediaError, ModelError, Segment, ServerError, Video
 from treadle.cores import open_core
-from treadle.cores.reading import MediaReader, media_reader, read_media
+from treadle.cores.reading import MediaReader, media_reader
 from treadle.cores.reading.readers import LazyReader
 from treadle.cores.reading.transcripts import timed_lines
+from treadle.reading.jobs import read_media
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
 
@@ -27,7 +28,7 @@ def counting(monkeypatch):
 
 @pytest.fixture
 def reader(counting):
-    return MediaReader(None, MediaPolicy())
+    return MediaReader(None, MediaPolicy(), open_core)
 
 
 def test_each_kind_of_file(reader):
@@ -54,14 +55,14 @@ def test_a_result_is_remembered_by_content_and_pages_within_a_scope(reader, coun
 
 def test_old_results_leave_when_the_budget_is_spent(counting, monkeypatch):
     monkeypatch.setattr(media_reader, "CONTENTS_BYTES", 2000)
-    reader = MediaReader(None, MediaPolicy())
+    reader = MediaReader(None, MediaPolicy(), open_core)
     for text in "AABA":
         reader.read(Image(printed(text)))
     assert counting.pages == 3
 
 
 def test_a_remembered_result_has_the_name_that_it_is_asked_for_by():
-    reader = MediaReader("none", MediaPolicy())
+    reader = MediaReader("none", MediaPolicy(), open_core)
     first, second = (reader.read(Media(named(PICTURE, name))) for name in ("a", r"b\1.png"))
     assert second.name == second.contents.name == r"b\1.png"
     assert list(second.notices) == [first.notices[0].replace("of a is", r"of b\1.png is")] != list(first.notices)
@@ -89,23 +90,25 @@ def test_a_text_layer_is_still_read_when_the_default_reader_cannot_be_had(monkey
     def unavailable():
         raise ModelError("the reader is not available")
 
-    monkeypatch.setattr(media_reader, "open_reader", lambda name: LazyReader(name, unavailable))
+    monkeypatch.setattr(media_reader, "open_reader", lambda name, _: LazyReader(name, unavailable))
     mixed = Media(pdf("Typed", b"0 0 50 50 re f"))
-    text = MediaReader("auto", MediaPolicy()).read(mixed)
+    text = MediaReader("auto", MediaPolicy(), open_core).read(mixed)
     assert "Typed" in text.contents.text and "page 2 of" in text.notices[0] and "not available" in text.notices[1]
     for name, item in (("auto", Media(scan("A"))), ("owner/chosen", mixed)):
         with pytest.raises(ModelError, match="not available"):
-            MediaReader(name, MediaPolicy()).read(item)
+            MediaReader(name, MediaPolicy(), open_core).read(item)
 
 
 def test_a_transcriber_is_loaded_only_for_sound_and_gives_timed_segments():
     assert (
-        MediaReader("none", MediaPolicy(), pytest.fail).read(Video(movie(3, sound=tone()), sound=False)).segments
+        MediaReader("none", MediaPolicy(), open_core, pytest.fail)
+        .read(Video(movie(3, sound=tone()), sound=False))
+        .segments
         is None
     )
     with closing(open_core("openai/whisper-tiny")) as whisper:
         clip = Audio(Path(__file__).parents[1] / "speech/clips/train.opus", channels=["guard"], language="en")
-        segments = MediaReader("none", MediaPolicy(), lambda: whisper).read(clip).segments
+        segments = MediaReader("none", MediaPolicy(), open_core, lambda: whisper).read(clip).segments
     assert "train" in " ".join(segment.text for segment in segments).lower()
     assert all(segment.channel == "guard" and segment.start < segment.end for segment in segments)
 

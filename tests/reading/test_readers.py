@@ -13,6 +13,7 @@ from huggingface_hub import constants, file_download
 from tests.faults.hub import running_hub
 from tests.multimodal.test_ppocr import drawn
 from treadle import ModelError, ServerError
+from treadle.cores import open_core
 from treadle.cores.reading import readers
 from treadle.cores.reading.readers import DEFAULT_REPOSITORIES, FALLBACK_MODEL, LazyReader, open_reader
 from treadle.cores.reading.vision.reader import VisionReader
@@ -32,22 +33,22 @@ def words(reader):
 
 @pytest.mark.parametrize("given", [None, "auto"])
 def test_the_variable_stands_in_for_the_default(given, unset, monkeypatch):
-    assert open_reader(given).name == "auto"
+    assert open_reader(given, open_core).name == "auto"
     monkeypatch.setenv("TREADLE_READER", "someone/seer")
-    assert open_reader(given).name == "someone/seer"
-    assert open_reader("none") is None
+    assert open_reader(given, open_core).name == "someone/seer"
+    assert open_reader("none", open_core) is None
     monkeypatch.setenv("TREADLE_READER", "none")
-    assert open_reader(given) is None
-    assert open_reader("someone/other").name == "someone/other"
+    assert open_reader(given, open_core) is None
+    assert open_reader("someone/other", open_core).name == "someone/other"
     monkeypatch.setenv("TREADLE_READER", "/no/such/folder")
     with pytest.raises(ModelError, match="TREADLE_READER must be"):
-        open_reader(given)
+        open_reader(given, open_core)
 
 
 @pytest.mark.parametrize("name", ["", "atuo", "./models", "/no/such", "a/b/c", "~nobody-at-all/x", "x" * 5000, "a\0b"])
 def test_what_cannot_be_a_reader_is_refused_at_once(name):
     with pytest.raises(ModelError, match="reader must be"):
-        open_reader(name)
+        open_reader(name, open_core)
 
 
 def test_a_folder_is_refused_by_what_it_lacks(tmp_path):
@@ -55,9 +56,9 @@ def test_a_folder_is_refused_by_what_it_lacks(tmp_path):
     for file in ("inference.onnx", "inference.yml"):
         (tmp_path / "det" / file).touch()
     with pytest.raises(ModelError, match=r"model's rec/inference\.onnx, rec/inference\.yml nor"):
-        open_reader(tmp_path)
+        open_reader(tmp_path, open_core)
     shutil.copytree(tmp_path / "det", tmp_path / "rec")
-    load = open_reader(tmp_path)  # the files are not read yet
+    load = open_reader(tmp_path, open_core)  # the files are not read yet
     with pytest.raises(ModelError, match=r"inference\.yml"):
         load()
 
@@ -65,14 +66,14 @@ def test_a_folder_is_refused_by_what_it_lacks(tmp_path):
 def test_a_text_model_is_no_reader(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(ModelError, match="not a vision model"):
-        open_reader(tmp_path)()
+        open_reader(tmp_path, open_core)()
 
 
 def test_a_ppocr_model_is_loaded_once_for_the_process(reader_folder):
-    first = open_reader(reader_folder)
+    first = open_reader(reader_folder, open_core)
     reader = first()
     first.close()
-    assert open_reader(str(reader_folder))() is reader
+    assert open_reader(str(reader_folder), open_core)() is reader
     assert words(reader) == ["MILL", "42"]
 
 
@@ -118,12 +119,12 @@ def hub(reader_folder, unset, tmp_path, monkeypatch):
 def fallbacks(monkeypatch):
     """The vision models that are asked for; a script stands in for them."""
     asked, model = [], Scripted("<doctag><text><loc_90><loc_200><loc_400><loc_360>MILL 42</text></doctag>")
-    monkeypatch.setattr(readers, "_load_vision_model", lambda name: asked.append(name) or VisionReader(model, True))
+    monkeypatch.setattr(readers, "_load_vision_model", lambda name, _: asked.append(name) or VisionReader(model, True))
     return asked
 
 
 def test_the_default_is_downloaded_when_first_needed_and_never_asked_for_again(hub, fallbacks):
-    load = open_reader("auto")
+    load = open_reader("auto", open_core)
     assert hub.asked == []
     assert words(load()) == ["MILL", "42"]
     assert set(hub.asked) == {
@@ -135,14 +136,14 @@ def test_the_default_is_downloaded_when_first_needed_and_never_asked_for_again(h
         for suffix in ("onnx", "yml")
     }
     hub.asked.clear()
-    assert open_reader("auto")() is load()
+    assert open_reader("auto", open_core)() is load()
     assert (hub.asked, fallbacks) == ([], [])
 
 
 def test_a_damaged_copy_is_downloaded_again(hub, fallbacks, tmp_path):
-    open_reader("auto")()
+    open_reader("auto", open_core)()
     next((tmp_path / "hub").glob("*det*/snapshots/*/inference.onnx")).write_bytes(b"damaged")
-    assert words(open_reader("auto")()) == ["MILL", "42"]
+    assert words(open_reader("auto", open_core)()) == ["MILL", "42"]
     assert fallbacks == []
 
 
@@ -152,17 +153,17 @@ def test_without_the_default_a_vision_model_reads_and_a_notice_says_why(hub, fal
         del hub.revisions[DEFAULT_REPOSITORIES[0][1]]["inference.onnx"]
     else:
         hub.broken = {"inference.onnx"}
-    recognition = open_reader("auto")().recognize(PAGE)
+    recognition = open_reader("auto", open_core)().recognize(PAGE)
     assert ([word.text for word in recognition.words], fallbacks) == (["MILL", "42"], [FALLBACK_MODEL])
     [notice] = recognition.notices
     assert FALLBACK_MODEL in notice and "PP-OCRv6_small_det_onnx" in notice
 
 
 def test_without_either_the_error_names_both(hub, monkeypatch):
-    def refuse(name):
+    def refuse(name, _):
         raise ModelError(f"no model {name}")
 
     monkeypatch.setattr(readers, "_load_vision_model", refuse)
     hub.revisions[DEFAULT_REPOSITORIES[0][1]].clear()
     with pytest.raises(ModelError, match=f"PP-OCRv6_small_det_onnx.*{FALLBACK_MODEL}"):
-        open_reader("auto")()
+        open_reader("auto", open_core)()

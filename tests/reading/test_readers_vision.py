@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 import treadle
 from tests.multimodal.test_ppocr import LINES, drawn
 from tests.tiny_media import built
+from treadle.cores import open_core
 from treadle.cores.reading.readers import FALLBACK_MODEL, open_reader
 from treadle.cores.reading.vision import reader as vision_reader
 from treadle.cores.reading.vision.reader import VisionReader
@@ -222,7 +223,7 @@ def test_any_markup_gives_boxes_on_the_page(pieces):
 
 
 def test_any_vision_model_runs_on_the_engine(tmp_path):
-    with closing(open_reader(built("idefics3", tmp_path)[0])) as load:
+    with closing(open_reader(built("idefics3", tmp_path)[0], open_core)) as load:
         recognition = load().recognize(drawn(["42"], (90, 80))[0])
     assert any("boxes are not exact" in notice for notice in recognition.notices)
     assert all(0 <= word.score < 0.9 for word in recognition.words)  # its weights are random
@@ -231,7 +232,7 @@ def test_any_vision_model_runs_on_the_engine(tmp_path):
 @pytest.mark.slow
 def test_the_fallback_model_reads_a_page():
     page, _ = drawn(size=(600, 400), spacing=70)
-    with closing(open_reader(FALLBACK_MODEL)) as load:
+    with closing(open_reader(FALLBACK_MODEL, open_core)) as load:
         recognition = load().recognize(page)
     assert lay_out(recognition.words, *page.size)[0].replace("|", " ").split() == " ".join(LINES).split()
     assert all(0.05 < word.score <= 1 for word in recognition.words)

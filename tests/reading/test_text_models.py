@@ -16,11 +16,10 @@ from tests.tiny import tiny_checkpoint
 from treadle import LLM, Document, Image, Media, MediaError, ModelError, OverloadedError, ServerError
 from treadle.cores import open_core
 from treadle.cores.chat.local import SCANS_AT_ONCE
-from treadle.cores.reading import read_media
-from treadle.cores.reading.jobs import submit_read
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.cores.remote.wire import JOB_ROUTE, READ_ROUTE
 from treadle.intake import chat_request
+from treadle.reading.jobs import read_media, submit_read
 from treadle.server.registry.catalog import catalog
 from treadle.server.settings import Settings
 from treadle_multimodal import MediaPolicy

@@ -22,12 +22,12 @@ from treadle import LLM, AsyncLLM, Audio, Document, Image, ModelError, RequestEr
 from treadle.concurrency.flow import finish
 from treadle.cores import Update, open_core
 from treadle.cores.pooling import pooling_request
-from treadle.cores.reading import read_media
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.cores.remote.requests import read_request, write_request
 from treadle.cores.remote.wire import JOB_ROUTE
 from treadle.cores.speech import speech_request
 from treadle.intake import chat_request, text_request
+from treadle.reading.jobs import read_media
 from treadle_multimodal import MediaPolicy
 from treadle_types.events import TextEvent
 

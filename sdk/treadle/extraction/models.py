@@ -9,7 +9,9 @@ from typing import Any, Protocol
 
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, VIDEO_MODEL
-from treadle.cores.reading import MediaReader, MediaText, reader_flow, reading_flow
+from treadle.cores.loading import open_core
+from treadle.cores.reading import MediaReader, MediaText
+from treadle.reading.jobs import reader_flow, reading_flow
 from treadle.types.job import Core
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, TreadleError
@@ -61,7 +63,9 @@ class DefaultModels:
     ) -> None:
         self._load, self._lock = load, threading.Lock()
         self._cores: dict[str, Core | TreadleError] = {}
-        self._reader = MediaReader(reader, policy, (lambda: self._core(transcriber)) if transcriber else None)
+        self._reader = MediaReader(
+            reader, policy, open_core, (lambda: self._core(transcriber)) if transcriber else None
+        )
         self.identity = json.dumps([EXTRACTION_MODEL, PICTURE_MODEL, VIDEO_MODEL, self._reader.reader_name])
 
     def read(self, item: Media) -> Generator[Wait, None, MediaText]:

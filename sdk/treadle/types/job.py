@@ -99,6 +99,9 @@ class Core(Protocol):
     def close(self) -> None: ...
 
 
+CoreOpener = Callable[..., Core]  # takes a model's name and the keywords of `LLM`, as `open_core` does
+
+
 class Observer(Protocol):
     """Told in the reader's thread what the reader takes, and of the job's end."""
 

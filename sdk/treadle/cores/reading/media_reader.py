@@ -15,7 +15,7 @@ from treadle.cores.reading.readers import open_reader
 from treadle.cores.reading.results import ResultCache, check_cancelled
 from treadle.cores.reading.transcripts import transcribed
 from treadle.cores.speech import Segment
-from treadle.types.job import Core
+from treadle.types.job import Core, CoreOpener
 from treadle.types.media import wants_soundtrack
 from treadle_multimodal import (
     Clip,
@@ -68,15 +68,19 @@ class LoadedItem:
 class MediaReader:
     """Thread-safe. It remembers each result by the file's digest and options, and shares none between cache scopes.
 
-    `reader` is a value of the keyword of that name, or None for the default. `transcriber` is called when sound must
-    be transcribed, and gives a speech core that its owner closes.
+    `reader` is a value of the keyword of that name, or None for the default. `open_core` loads a reader that is a
+    vision model. `transcriber` is called when sound must be transcribed, and gives a speech core that its owner closes.
     """
 
     def __init__(
-        self, reader: str | os.PathLike[str] | None, policy: MediaPolicy, transcriber: Callable[[], Core] | None = None
+        self,
+        reader: str | os.PathLike[str] | None,
+        policy: MediaPolicy,
+        open_core: CoreOpener,
+        transcriber: Callable[[], Core] | None = None,
     ) -> None:
         self.policy, self._transcriber = policy, transcriber
-        self._load_reader = open_reader(reader)
+        self._load_reader = open_reader(reader, open_core)
         self._named = ContentCache(NAMED_BYTES)
         self._contents = ResultCache(CONTENTS_BYTES, _contents_bytes)
         self._transcripts = ResultCache(TRANSCRIPT_BYTES, _transcript_bytes)

@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from treadle.types.job import CoreOpener
 from treadle_types.errors import ModelError, ServerError
 
 if TYPE_CHECKING:
@@ -56,12 +57,13 @@ class LazyReader:
             reader.close()
 
 
-def open_reader(name: str | os.PathLike[str] | None) -> LazyReader | None:
+def open_reader(name: str | os.PathLike[str] | None, open_core: CoreOpener) -> LazyReader | None:
     """Check a `reader` setting, without downloading or loading anything.
 
     Args:
         name: "none", a PP-OCR folder, or a vision model's hub name or folder. "auto" and None stand for
             $TREADLE_READER or, where that is not set, the default reader.
+        open_core: Loads a vision model, if the reader turns out to be one.
 
     Returns:
         None for "none".
@@ -77,14 +79,14 @@ def open_reader(name: str | os.PathLike[str] | None) -> LazyReader | None:
     if name == "none":
         return None
     if name == "auto":
-        return LazyReader("auto", _load_default)
+        return LazyReader("auto", partial(_load_default, open_core))
     folder = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path's raises for an unknown user)
     if not (name and os.path.isdir(folder)):  # noqa: PTH112 (Path's raises for a name that is too long)
         if isinstance(name, str) and _HUB_NAME.fullmatch(name) and not os.path.exists(folder):  # noqa: PTH110
-            return LazyReader(name, partial(_load_vision_model, name))
+            return LazyReader(name, partial(_load_vision_model, name, open_core))
         raise ModelError(f'{setting} must be "auto", "none", a folder or a hub name, and {os.fspath(name)!r} is not')
     if (folder / "config.json").is_file():
-        return LazyReader(str(folder), partial(_load_vision_model, str(folder)))
+        return LazyReader(str(folder), partial(_load_vision_model, str(folder), open_core))
     needed = [f"{part}/{file}" for part in PPOCR_PARTS for file in PPOCR_FILES]
     if missing := [file for file in needed if not (folder / file).is_file()]:
         raise ModelError(
@@ -94,7 +96,7 @@ def open_reader(name: str | os.PathLike[str] | None) -> LazyReader | None:
     return LazyReader(str(folder), partial(_load_ppocr, *(folder / part for part in PPOCR_PARTS)))
 
 
-def _load_default() -> PageReader:
+def _load_default(open_core: CoreOpener) -> PageReader:
     try:
         folders = _download_default(again=False)
         try:
@@ -104,7 +106,7 @@ def _load_default() -> PageReader:
     except ModelError as error:
         unavailable = f"the default reader is not available ({error})"
     try:
-        reader = _load_vision_model(FALLBACK_MODEL)
+        reader = _load_vision_model(FALLBACK_MODEL, open_core)
     except ModelError as error:
         raise ModelError(f"{unavailable}, and nor is the one that stands in for it ({error})") from error
     return _WithNotice(reader, f"read with {FALLBACK_MODEL}, which makes more mistakes, because {unavailable}")
@@ -140,10 +142,10 @@ def _shared_ppocr(det_folder: Path, rec_folder: Path, _versions: object) -> Page
     return PPOCRReader(det_folder, rec_folder)
 
 
-def _load_vision_model(name: str) -> PageReader:
+def _load_vision_model(name: str, open_core: CoreOpener) -> PageReader:
     from treadle.cores.reading.vision.reader import load_vision_reader
 
-    return load_vision_reader(name)
+    return load_vision_reader(name, open_core)
 
 
 class _WithNotice:

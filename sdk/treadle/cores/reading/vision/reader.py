@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import PIL.Image
 
 from treadle.concurrency.flow import Stream
-from treadle.cores.loading import open_core
 from treadle.cores.reading.vision.doctags import Element, read_elements
 from treadle.cores.reading.vision.loops import real_elements, text_loop
 from treadle.cores.reading.vision.marks import Box, Marks, find_marks
@@ -16,7 +15,7 @@ from treadle.cores.reading.vision.page import ShownPage
 from treadle.cores.reading.vision.text import ScoredText, place_transcript
 from treadle.intake import chat_request
 from treadle.structured.answer import updates
-from treadle.types.job import Core, Logprob
+from treadle.types.job import Core, CoreOpener, Logprob
 from treadle_multimodal.document.contents import PageWord, Recognition
 from treadle_types.errors import ModelError
 from treadle_types.media import Image
@@ -52,7 +51,7 @@ class _Attempt:
         return sum(len(word.text) * word.score for word in self.words)
 
 
-def load_vision_reader(name: str) -> "VisionReader":
+def load_vision_reader(name: str, open_core: CoreOpener) -> "VisionReader":
     """`name` is a vision model's hub name or folder. On a CPU, its weights are quantized to int8."""
     from treadle_engine.backends.select import describe
     from treadle_engine.weights.checkpoint import Checkpoint

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import lru_cache, partial
 
 from treadle.concurrency.flow import Wait
-from treadle.cores.loading import default_reader_name
+from treadle.cores.loading import default_reader_name, open_core
 from treadle.cores.reading.media_reader import MediaReader
 from treadle.cores.reading.media_text import MediaText, ReadRequest
 from treadle.cores.reading.results import POLL_SECONDS, check_cancelled
@@ -78,4 +78,4 @@ def _start_reading(reader: Callable[[], MediaReader], request: ReadRequest) -> J
 
 @lru_cache(maxsize=1)
 def _default_reader(name: str) -> MediaReader:
-    return MediaReader(name, MediaPolicy())
+    return MediaReader(name, MediaPolicy(), open_core)

@@ -11,6 +11,7 @@ from treadle.concurrency.deadlines import check_timeout, with_timeout
 from treadle.concurrency.flow import finish, until
 from treadle.concurrency.progress import with_progress
 from treadle.concurrency.threads import on_thread
+from treadle.cores.loading import open_core
 from treadle.cores.reading.encodings import with_encoding
 from treadle.cores.reading.media_reader import MediaReader
 from treadle.cores.reading.media_text import MediaText
@@ -47,7 +48,7 @@ def read(
         RequestTimeoutError: It took longer than `timeout`.
     """
     document, seconds = as_document(source, pages, password), check_timeout(timeout)
-    return read_document(MediaReader(reader, MediaPolicy()), document, encoding, seconds)
+    return read_document(MediaReader(reader, MediaPolicy(), open_core), document, encoding, seconds)
 
 
 def as_document(source: Any, pages: int | str | Iterable[int] | None, password: str | None) -> Document:
