@@ -27,7 +27,6 @@ from treadle.extraction.schema.pointers import join_pointer, value_at
 from treadle.extraction.values import leaves_of, parse_answer
 from treadle.intake import chat_settings
 from treadle.intake.messages import check_text, read_turns
-from treadle.structured.answer import for_a_stranger
 from treadle.structured.validation import json_reader
 from treadle.types.job import Core, Usage
 from treadle.types.media import is_volatile, snapshot_if_mutable
@@ -97,7 +96,10 @@ class Extractor:
         record = replace(Record.from_json(stored["extraction"]), review=dict(stored["checks"]))
         return self._validated(request, record, Usage(*stored["usage"]))
 
-    def extract(self, models: ModelChoice, request: Request) -> Generator[Wait, None, Extraction[Any]]:
+    def extract(
+        self, models: ModelChoice, request: Request, untrusted: bool = False
+    ) -> Generator[Wait, None, Extraction[Any]]:
+        """One input's record. `untrusted` is as for `answer`: a server's client gave the schema."""
         if self._tree is None:
             yield from in_thread(self.check_schema)
         if any(map(is_volatile, request.media)):
@@ -106,7 +108,7 @@ class Extractor:
         texts = yield from read_input(models, turns)
         core = yield from models.core_for(list(texts.values()))
         shown = yield from in_thread(show_input, turns, texts, core.info.sees)
-        asker = Asker(core, (yield from self._preamble(models, core, request)), shown.parts)
+        asker = Asker(core, (yield from self._preamble(models, core, request)), shown.parts, untrusted)
         grounder = yield from in_thread(Grounder, shown.source_text, self._locale)
 
         record = None
@@ -122,7 +124,7 @@ class Extractor:
         record.notices = list(dict.fromkeys([*shown.notices, *asker.notices]))
         if not shown.source_text.text.strip():
             record.flag("", "no text or speech was found, so the values could not be checked")
-        if for_a_stranger.get():
+        if untrusted:
             return (yield from in_thread(self._validated, request, record, asker.usage))
         return self._validated(request, record, asker.usage)
 

@@ -5,7 +5,6 @@ import re
 import threading
 from collections.abc import Generator
 from contextlib import closing, nullcontext
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -23,21 +22,28 @@ from treadle_types.events import Event
 from treadle_types.grammar import Json
 
 QUICK_SCHEMA = 4096  # characters; checking more than this would hold up an event loop
-
-# Set by the server. A stranger's schema, however short, can take seconds, so it is worked on aside. The SDK's callers
-# keep their validators on their own thread.
-for_a_stranger: ContextVar[bool] = ContextVar("for_a_stranger", default=False)
 _MAY_BE_SLOW = re.compile(r'[rR]ef"|"pattern|"format"|"unique|"unevaluated')  # to validate against
 
 
-def answer(core: Core, request: Request, retries: int = 1, *, check_calls: bool = True) -> Generator[Wait, None, Reply]:
-    """The whole reply. One that is still invalid after `retries` has an `error`; an invalid strict call raises."""
-    request, shown = yield from _prepare(request)
+def answer(
+    core: Core, request: Request, retries: int = 1, *, check_calls: bool = True, untrusted: bool = False
+) -> Generator[Wait, None, Reply]:
+    """Run a request to its complete, validated reply.
+
+    Args:
+        core: The model.
+        request: What to ask.
+        retries: How often to ask again after an invalid answer. A reply that is still invalid has an `error`.
+        check_calls: Whether to validate the arguments of strict tools. A call that stays invalid raises `OutputError`.
+        untrusted: True for a server's client, whose schema can take seconds to check however short it is, and so is
+            checked on a worker thread. Otherwise validators run on the caller's thread.
+    """
+    request, shown = yield from _prepare(request, untrusted)
     drafts = yield from _drafts(core, shown)
     usage = _usage(drafts)
     replies = []
     for draft in drafts:
-        reply, asked = (yield from _checked(request, draft, check_calls)), shown
+        reply, asked = (yield from _checked(request, draft, check_calls, untrusted)), shown
         for _ in range(retries if request.turns else 0):
             if not reply.error or reply.finish_reason == "length":  # a second try would be cut off too
                 break
@@ -47,16 +53,16 @@ def answer(core: Core, request: Request, retries: int = 1, *, check_calls: bool 
             except ContextLengthError:  # no room to ask again, so the answer's own fault stands
                 break
             usage += _usage(again)
-            reply = yield from _checked(request, again[0], check_calls)
+            reply = yield from _checked(request, again[0], check_calls, untrusted)
         if reply.error and reply.finish_reason == "tool_calls":
             raise reply.error
         replies.append(reply)
     return merge_choices(replies, usage)
 
 
-def updates(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Update, Reply]:
+def updates(core: Core, request: Request, *, check_calls: bool = True, untrusted: bool = False) -> Flow[Update, Reply]:
     """Every choice's updates as they come. An invalid answer raises `OutputError` in place of its choice's end."""
-    request, shown = yield from _prepare(request)
+    request, shown = yield from _prepare(request, untrusted)
     drafts = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     replies: dict[int, Reply] = {}
     job = core.submit(shown)
@@ -66,7 +72,9 @@ def updates(core: Core, request: Request, *, check_calls: bool = True) -> Flow[U
             for update in job.take():
                 drafts[update.index].add(update)
                 if update.end:
-                    reply = replies[update.index] = yield from _checked(request, drafts[update.index], check_calls)
+                    reply = replies[update.index] = yield from _checked(
+                        request, drafts[update.index], check_calls, untrusted
+                    )
                     if reply.error and reply.finish_reason != "length":
                         yield replace(update, end=None)
                         raise reply.error
@@ -91,7 +99,7 @@ def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Ev
                 yield from item.events
 
 
-def _prepare(request: Request) -> Generator[Wait, None, tuple[Request, Request]]:
+def _prepare(request: Request, untrusted: bool) -> Generator[Wait, None, tuple[Request, Request]]:
     """The request as the reply remembers it, and as the model sees it. A bad schema is refused before any token."""
     schemas = _schemas(request)
 
@@ -103,7 +111,7 @@ def _prepare(request: Request) -> Generator[Wait, None, tuple[Request, Request]]
         kept = request.with_media(snapshot_if_mutable)
         return kept, with_format_instructions(kept)
 
-    unknown = for_a_stranger.get() and not all(_seen(schema).is_set() for schema in schemas)
+    unknown = untrusted and not all(_seen(schema).is_set() for schema in schemas)
     if unknown or sum(map(len, schemas)) > QUICK_SCHEMA or any(map(is_volatile, request.media)):
         return (yield from in_thread(prepare))
     return prepare()
@@ -144,8 +152,8 @@ def _usage(drafts: list[ReplyBuilder]) -> Usage:
     return replace(total, prompt_tokens=first.prompt_tokens, cached_tokens=first.cached_tokens)
 
 
-def _checked(request: Request, draft: ReplyBuilder, check_calls: bool) -> Generator[Wait, None, Reply]:
-    if for_a_stranger.get() and (request.shape or draft.calls):
+def _checked(request: Request, draft: ReplyBuilder, check_calls: bool, untrusted: bool) -> Generator[Wait, None, Reply]:
+    if untrusted and (request.shape or draft.calls):
         assert draft.end
         unenforced = request.shape and not request.shape.is_json and not draft.end.enforced
         long = draft.calls or sum(map(len, draft.text)) > QUICK_SCHEMA

@@ -22,8 +22,8 @@ MAX_FIELD_TOKENS = 512  # for an answer about one field, unless the caller set a
 class Asker:
     """`settings` has the sampling options and the turns that come before the document's `parts`."""
 
-    def __init__(self, core: Core, settings: Request, parts: Sequence[str | Media]) -> None:
-        self._core, self._settings, self._parts = core, settings, parts
+    def __init__(self, core: Core, settings: Request, parts: Sequence[str | Media], untrusted: bool) -> None:
+        self._core, self._settings, self._parts, self._untrusted = core, settings, parts, untrusted
         self.usage = Usage()
         self.notices: list[str] = []
 
@@ -65,7 +65,7 @@ class Asker:
         return self._settings.with_turns([*self._settings.turns, Turn("user", tuple(parts))])
 
     def _answer(self, request: Request, retries: int) -> Generator[Wait, None, Reply]:
-        reply = yield from answer(self._core, request, retries)
+        reply = yield from answer(self._core, request, retries, untrusted=self._untrusted)
         self.usage += reply.usage
         self.notices += reply.notices
         return reply
