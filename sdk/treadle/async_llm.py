@@ -1,4 +1,4 @@
-"""`AsyncLLM`: the same `Session` as `LLM`, under asyncio."""
+"""`AsyncLLM`: the asyncio API. It runs the same `Session` flows as `LLM`."""
 
 import asyncio
 from collections.abc import AsyncIterable, Iterable
@@ -42,14 +42,26 @@ T = TypeVar("T")
 
 
 class AsyncLLM:
-    """`LLM` for asyncio. The model loads on another thread; `async with`, or the first call, waits for it."""
+    """`LLM` for asyncio.
+
+    The model loads on another thread. `async with`, or the first call, waits for that and raises any error of the load.
+    Cancelling a task cancels its request.
+
+    Args:
+        model: A hub name, a folder, or a `treadle.testing.Scripted`.
+        **options: As for `LLM`.
+
+    Raises:
+        TypeError: A keyword is unknown.
+        RequestError: `api_key` is given without `base_url`.
+    """
 
     def __init__(self, model: str | PathLike[str] | Core, **options: Unpack[LoadOptions]) -> None:
         self._session = Session(model, options, asynchronous=True)
 
     @property
     def info(self) -> Info:
-        """Blocks if the model is still loading."""
+        """As `LLM.info`. It blocks if the model is still loading."""
         return self._session.info
 
     @overload
@@ -57,6 +69,7 @@ class AsyncLLM:
     @overload
     async def chat(self, input: Input, *, schema: TypeForm[T], **options: Unpack[CallOptions]) -> Reply[T]: ...
     async def chat(self, input: Input, *, schema: Any = None, retries: int = 1, **options: Any) -> Reply:
+        """As `LLM.chat`, awaited."""
         return await finish_async(self._session.chat(input, retries, schema=schema, **options))
 
     @overload
@@ -70,6 +83,7 @@ class AsyncLLM:
     def stream(
         self, input: Input, *, schema: Any = None, retries: int = 1, **options: Any
     ) -> AsyncStream[Event, Reply]:
+        """As `LLM.stream`, for `async for`. Read `.reply` after the stream has ended."""
         return AsyncStream(self._session.stream(input, retries, schema=schema, **options))
 
     @overload
@@ -95,6 +109,7 @@ class AsyncLLM:
         concurrency: int = 32,
         **options: Any,
     ) -> AsyncStream[Reply | TreadleError, None]:
+        """As `LLM.map`, for `async for`. `inputs` may also be an async iterable."""
         flow = self._session.map(inputs, retries, checkpoint, progress, concurrency, schema=schema, **options)
         return AsyncStream(flow)
 
@@ -107,7 +122,7 @@ class AsyncLLM:
         self, input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractCallOptions]
     ) -> "Extraction[T]": ...
     async def extract(self, input: Input, *, schema: Any, **options: Any) -> "Extraction[Any]":
-        """A record whose values are copied from the input, with their `sources` and the flags in `review`."""
+        """As `LLM.extract`, awaited."""
         reply: Extraction[Any] = await finish_async(self._session.extract(input, schema=schema, **options))
         return reply
 
@@ -130,7 +145,7 @@ class AsyncLLM:
     def extract_many(
         self, inputs: Iterable[Input] | AsyncIterable[Input], *, schema: Any, **options: Any
     ) -> "AsyncStream[Extraction[Any] | TreadleError, None]":
-        """For each input, lazily and in order, its record or the error that it met."""
+        """As `LLM.extract_many`, for `async for`. `inputs` may also be an async iterable."""
         return AsyncStream(self._session.extract_many(inputs, schema=schema, **options))
 
     @overload
@@ -142,6 +157,7 @@ class AsyncLLM:
     async def generate(
         self, prompt: Prompt, *, schema: Any = None, prompt_logprobs: bool = False, **options: Any
     ) -> Reply:
+        """As `LLM.generate`, awaited."""
         flow = self._session.generate(prompt, schema=schema, prompt_logprobs=prompt_logprobs, **options)
         return await finish_async(flow)
 
@@ -160,6 +176,7 @@ class AsyncLLM:
         decisions: Decisions = None,
         **options: Any,
     ) -> Reply:
+        """As `LLM.run`, awaited. Async tools run on the caller's event loop."""
         plan = (retries, max_steps, pause_before, decisions)
         return await finish_async(self._session.run(input, *plan, streamed=False, schema=schema, **options))
 
@@ -182,17 +199,20 @@ class AsyncLLM:
         decisions: Decisions = None,
         **options: Any,
     ) -> AsyncStream[Event, Reply]:
+        """As `LLM.run_stream`, for `async for`. Read `.reply` after the stream has ended."""
         plan = (retries, max_steps, pause_before, decisions)
         return AsyncStream(self._session.run(input, *plan, streamed=True, schema=schema, **options))
 
     async def transcribe(
         self, audio: Any, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
     ) -> Transcript:
+        """As `LLM.transcribe`, awaited."""
         return await finish_async(self._session.transcribe(audio, False, timeout, **options))
 
     def transcribe_stream(
         self, audio: Any, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
     ) -> AsyncStream[Segment, Transcript]:
+        """As `LLM.transcribe_stream`, for `async for`. `audio` may also be an async iterator."""
         return AsyncStream(self._session.transcribe(audio, True, timeout, **options))
 
     @overload
@@ -209,6 +229,7 @@ class AsyncLLM:
         self, texts: Texts, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[EmbedOptions]
     ) -> "list[Rows]": ...
     async def embed(self, texts: Texts, **options: Any) -> Any:
+        """As `LLM.embed`, awaited."""
         return await finish_async(self._session.pool(pooling.embed, texts, **options))
 
     @overload
@@ -220,6 +241,7 @@ class AsyncLLM:
         self, texts: Iterable[Text], *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> list[Scores]: ...
     async def classify(self, texts: Texts, **options: Any) -> Any:
+        """As `LLM.classify`, awaited."""
         return await finish_async(self._session.pool(pooling.classify, texts, **options))
 
     async def rerank(
@@ -231,17 +253,21 @@ class AsyncLLM:
         timeout: float | None = None,
         **options: Unpack[ScoreOptions],
     ) -> list[Ranked]:
+        """As `LLM.rerank`, awaited."""
         return await finish_async(
             self._session.pool(pooling.rerank, query, documents, top_n, timeout=timeout, **options)
         )
 
     async def sleep(self) -> None:
+        """As `LLM.sleep`, awaited."""
         await asyncio.to_thread(self._session.set_asleep, True)
 
     async def wake(self) -> None:
+        """As `LLM.wake`, awaited."""
         await asyncio.to_thread(self._session.set_asleep, False)
 
     async def close(self) -> None:
+        """As `LLM.close`, awaited."""
         await asyncio.to_thread(self._session.close)
 
     async def __aenter__(self) -> Self:

@@ -22,21 +22,36 @@ _WORD = re.compile(r"\s*\w+|\s*[^\w\s]+|\s+")  # what counts as a token
 
 
 class Scripted:
-    """Pass it as the `model`. It gives the script's items in turn, one for each reply.
+    """A stand-in for a model, which gives prepared replies. Pass it to `LLM` or `AsyncLLM` as the `model`.
 
-    An item is text, an object (sent as JSON), a `ToolCall`, a list of them (parallel calls, perhaps after text), or an
-    exception to raise. Validation, retries, streaming, `max_tokens`, `stop` and the agent loop run as with a model.
+    Validation, retries, streaming, `max_tokens` (a word is a token), `stop` and the agent loop run as with a model. A
+    call after the script has run out raises `ModelError`.
+
+    Args:
+        script: An item for each reply, in order: text, an object (sent as JSON), a `ToolCall`, a list of them (parallel
+            calls, perhaps after text), or an exception to raise.
+
+    Attributes:
+        requests: What the model was asked so far. Each has `messages`, `tools`, `tool_choice` and `sampling`.
     """
 
     info = Info("scripted", "cpu", None, fallback=False, model="scripted", max_context=2**31 - 1, format=None)
     identity = "scripted"
 
     def __init__(self, script: Iterable[Any]) -> None:
-        self.requests: list[Request] = []  # each has `.messages`, `.tools`, `.tool_choice` and `.sampling`
+        self.requests: list[Request] = []
         self._script = deque([script] if isinstance(script, str) else script)
         self._lock = threading.Lock()
 
     def submit(self, request: Request) -> Job:
+        """Answer a request with the next items of the script. `LLM` calls this.
+
+        Args:
+            request: The checked request, which is added to `requests`.
+
+        Returns:
+            A finished job that holds the reply or the error.
+        """
         job, count = Job(), request.sampling.get("n", 1)
         with self._lock:
             self.requests.append(request)
@@ -53,10 +68,18 @@ class Scripted:
         return job
 
     def prompt_tokens(self, request: Request) -> list[int]:
+        """Tokenize a request's text, with a token for each word.
+
+        Args:
+            request: The checked request.
+
+        Returns:
+            The token ids.
+        """
         return _prompt_tokens(request)
 
     def close(self) -> None:
-        """There is nothing to free."""
+        """Do nothing, since there is nothing to free."""
 
 
 def _play(request: Request, item: Any, index: int) -> Iterator[Update]:

@@ -28,11 +28,11 @@ class ContextLengthError(TreadleError):
 
 
 class ServerError(TreadleError):
-    """The engine or server failed, or is overloaded; the request itself may be fine."""
+    """The engine or server is closed, asleep, overloaded or unreachable, or it failed. The request may be fine."""
 
 
 class OverloadedError(ServerError):
-    """Too many requests are waiting."""
+    """Too many requests are waiting. The same request may succeed later."""
 
 
 class RequestTimeoutError(ServerError, TimeoutError):
@@ -40,7 +40,12 @@ class RequestTimeoutError(ServerError, TimeoutError):
 
 
 class OutputError(TreadleError):
-    """The answer is invalid or was cut off. `text` is what the model wrote."""
+    """The answer is invalid or was cut off.
+
+    Args:
+        message: What is wrong with it.
+        text: What the model wrote. It is kept as `.text`.
+    """
 
     def __init__(self, message: str, text: str = "") -> None:
         super().__init__(message)
@@ -48,7 +53,12 @@ class OutputError(TreadleError):
 
 
 class StepLimitError(TreadleError):
-    """An agent loop reached `max_steps`. `messages` is the conversation so far."""
+    """An agent loop reached `max_steps`.
+
+    Args:
+        message: The cause.
+        messages: The conversation so far. It is kept as `.messages`, which `run` takes to continue.
+    """
 
     def __init__(self, message: str, messages: list[Any] | None = None) -> None:
         super().__init__(message)

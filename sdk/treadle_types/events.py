@@ -6,7 +6,15 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """Two calls are equal when their names and arguments are, since ids are drawn at random."""
+    """A model's request to run a tool.
+
+    Two calls are equal when their names and arguments are, since ids are random.
+
+    Args:
+        name: The tool's name.
+        arguments: Its arguments, as JSON data.
+        id: Links the call to its result, and to a decision about it.
+    """
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -15,12 +23,16 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class TextEvent:
+    """A piece of the answer."""
+
     text: str
     type: Literal["text"] = "text"
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningEvent:
+    """A piece of the model's reasoning."""
+
     text: str
     type: Literal["reasoning"] = "reasoning"
 
@@ -37,12 +49,16 @@ class ToolCallDeltaEvent:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallEvent:
+    """A complete tool call."""
+
     call: ToolCall
     type: Literal["tool_call"] = "tool_call"
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResultEvent:
+    """The result of the tool call `id`, in an agent loop. With `is_error`, `content` is the error's text."""
+
     id: str
     content: Any
     is_error: bool = False

@@ -1,4 +1,4 @@
-"""Media as callers name it. Nothing here does I/O."""
+"""The media items that callers put in a prompt. Nothing here does I/O."""
 
 import math
 import re
@@ -25,10 +25,15 @@ class TrustedSource(str):
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """A path, URL, bytes, file object or in-memory object, typed by its content when it is used.
+    """A file whose type is detected from its content when a call reads it.
 
-    `id` is the caller's own name for the content. While the model remembers it, the source may be None.
-    `max_tokens` is the most that the item may take of the prompt: pictures shrink to fit, and words are never cut.
+    Args:
+        source: A path; an http(s), file or data URL; bytes; a file object, read from its start; or an object in memory.
+        id: Your own name for the content. While the model remembers it, `source` may be None.
+        max_tokens: The most that the item may take of the prompt. Pictures shrink to fit, and words are never cut.
+
+    Raises:
+        RequestError: A keyword's value is not valid.
     """
 
     source: Any
@@ -46,7 +51,18 @@ class Media:
 
 @dataclass(frozen=True, eq=False)
 class Image(Media):
-    """A picture. `detail` trades prompt tokens for legibility."""
+    """A picture.
+
+    Args:
+        source: A path, URL, bytes, file object, PIL image or array.
+        detail: "high" is the model's own layout, "auto" stretches a small picture less, and "low" takes the fewest
+            tokens.
+        id: As for `Media`.
+        max_tokens: As for `Media`.
+
+    Raises:
+        RequestError: A keyword's value is not valid.
+    """
 
     _: KW_ONLY
     detail: Detail = "auto"
@@ -54,9 +70,18 @@ class Image(Media):
 
 @dataclass(frozen=True, eq=False)
 class Document(Media):
-    """A PDF, a scan or a text file. `pages` count from 1: a number, several, or text such as "1-3,7,10-".
+    """A PDF, a scan or a text file.
 
-    `password` opens an encrypted PDF.
+    Args:
+        source: A path, URL, bytes or file object.
+        pages: Those to read, counted from 1: a number, several, or text such as "1-3,7,10-". By default all.
+        detail: As for `Image`. At "auto", a long document is shown in less detail, or by its text alone.
+        password: Opens a locked PDF.
+        id: As for `Media`.
+        max_tokens: As for `Media`.
+
+    Raises:
+        RequestError: A keyword's value is not valid.
     """
 
     _: KW_ONLY
@@ -74,7 +99,19 @@ class Document(Media):
 
 @dataclass(frozen=True, eq=False)
 class Audio(Media):
-    """A recording. `channels` names its channels, which are then heard apart. `rate` is that of samples in memory."""
+    """A recording.
+
+    Args:
+        source: A path, URL, bytes or file object; or samples, as an array or an `(array, rate)` pair.
+        channels: A name for each channel. The channels are then transcribed separately.
+        language: The spoken language, as a code or a name. By default it is detected.
+        rate: The sample rate of samples in memory. By default 16,000.
+        id: As for `Media`.
+        max_tokens: As for `Media`.
+
+    Raises:
+        RequestError: A keyword's value is not valid.
+    """
 
     _: KW_ONLY
     channels: Sequence[str] | None = None
@@ -89,10 +126,25 @@ class Audio(Media):
 
 @dataclass(frozen=True, eq=False)
 class Video(Media):
-    """`fps` samples by rate and `frames` by count; with both, `frames` is the most that the rate may give.
+    """A video or an animated picture.
 
-    `distinct` drops frames that look like the one before. `sound=False` leaves the soundtrack out;
-    `channels` and `language` are those of `Audio`, for the soundtrack.
+    With neither `fps` nor `frames`, the model's own rate is used, thinned to fit the context.
+
+    Args:
+        source: A path, URL, bytes or file object; or frames, as a list of pictures or an array of `[frames, height,
+            width, 3]`.
+        fps: How many frames to take for each second.
+        frames: How many frames to take, evenly from the first to the last. With `fps`, the most to take.
+        detail: As for `Image`.
+        distinct: Whether to drop each frame that looks like the last one kept.
+        sound: Whether to use the soundtrack.
+        channels: As for `Audio`, for the soundtrack.
+        language: As for `Audio`, for the soundtrack.
+        id: As for `Media`.
+        max_tokens: As for `Media`.
+
+    Raises:
+        RequestError: A keyword's value is not valid.
     """
 
     _: KW_ONLY
@@ -118,9 +170,17 @@ class Video(Media):
 
 @dataclass(frozen=True, eq=False)
 class Embedding(Media):
-    """What the model's tower gave for a picture: an array of rows, or a .npy file of them.
+    """The output of the model's vision encoder for a picture, given in the picture's place.
 
-    `size` is that picture's width and height, for a model that lays out its rows by the picture's shape.
+    Args:
+        source: An array or tensor of `[tokens, width]`, or a .npy file of one.
+        size: The picture's width and height, for a model that lays out its tokens by the picture's shape.
+        detail: As for `Image`.
+        id: As for `Media`.
+        max_tokens: As for `Media`.
+
+    Raises:
+        RequestError: A keyword's value is not valid.
     """
 
     _: KW_ONLY

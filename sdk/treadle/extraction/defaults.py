@@ -26,7 +26,30 @@ def extract(input: Input, *, schema: dict[str, Any], **options: Unpack[ExtractCa
 @overload
 def extract(input: Input, *, schema: TypeForm[T], **options: Unpack[ExtractCallOptions]) -> Extraction[T]: ...
 def extract(input: Input, *, schema: Any, timeout: float | None = None, **options: Any) -> Extraction[Any]:
-    """As `LLM.extract`, with the default models. Each is loaded when an input first needs it, and stays loaded."""
+    """Extract a record from a document or a recording, with the default models.
+
+    Each model is loaded when an input first needs it, and stays loaded.
+
+    Args:
+        input: As for `LLM.chat`: a `Path` or a `Media` is a file, and a `str` is the document's own text.
+        schema: A type that pydantic knows, or a JSON Schema. The model sees each field's name and description.
+        timeout: The most seconds for the whole call. By default there is no limit.
+        **options: `prompt` (what the model should know beside the descriptions), `locale` (such as "de-DE"), `examples`
+            (pairs of an input and its answer, or a labels file), and, as for `LLM.chat`, `max_tokens`, `thinking` (off
+            by default), `temperature`, `seed`, `adapter`, `priority`, `chat_template_kwargs` and `mm_processor_kwargs`.
+
+    Returns:
+        The record, with each value's `sources`, and in `review` the reasons for a person to check it.
+
+    Raises:
+        RequestError: An option or message is malformed or not supported.
+        SchemaError: The schema or grammar is unusable.
+        MediaError: A file cannot be read, or the model cannot take it.
+        ModelError: A default model or the reader cannot be loaded.
+        ContextLengthError: The prompt does not fit in the model's context.
+        OutputError: The model's answer was cut off, or could not be made valid under the schema.
+        RequestTimeoutError: The call took longer than `timeout`.
+    """
     extractor, seconds = Extractor(schema=schema, **options), check_timeout(timeout)
     flow: Flow[Any, Extraction[Any]] = with_snapshots(
         extractor.request(input), MediaPolicy(), partial(extractor.extract, _default_models())

@@ -77,10 +77,16 @@ def is_empty(node: Any) -> bool:
 
 
 class Extraction(Reply[T], Generic[T]):
-    """The reply of `extract`.
+    """The reply of `extract`: a `Reply` whose `parsed` is the record as the schema's type.
 
-    `data` is the record as JSON data, which is always valid under the JSON Schema. `parsed` is the same as the
-    schema's type. `sources` and `review` are keyed by JSON Pointer, where "" is the whole record.
+    Mappings are keyed by JSON Pointer, where "" is the whole record. Calls return extractions; programs do not
+    construct them.
+
+    Attributes:
+        data: The record as JSON data, which is always valid under the JSON Schema.
+        sources: For each value that was found in the input, a list of `Source`s.
+        review: For each value that a person should check, the reason. It is empty when nothing needs a check.
+        model: The name of the model that was asked.
     """
 
     def __init__(self, request: Request, record: Record, value: Any, usage: Usage, checks: dict[str, str]) -> None:
@@ -92,7 +98,14 @@ class Extraction(Reply[T], Generic[T]):
         self.__dict__["confidence"] = record.confidence
 
     def to_dict(self, with_confidence: bool = False) -> dict[str, Any]:
-        """A line of `treadle extract`, but for its `file`."""
+        """The record as JSON data: a line of `treadle extract`, without its `file`.
+
+        Args:
+            with_confidence: Whether to add each value's `confidence`.
+
+        Returns:
+            A dict of `data`, `sources`, `review`, `notices` and `model`.
+        """
         line = asdict(self.record)
         confidence = {pointer: round(value, 4) for pointer, value in self.record.confidence.items()}
         keys = ("data", "sources", "review", "notices", "model")

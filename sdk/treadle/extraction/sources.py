@@ -16,13 +16,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Where a value stands in the input."""
+    """Where a value stands in the input.
 
-    text: str  # as it is printed or spoken
-    file: str | None = None  # None for text that was given as a string
-    page: int | None = None  # from 1
-    box: list[float] | None = None  # [left, top, right, bottom], in fractions of the upright page
-    start: float | None = None  # seconds into a recording
+    Attributes:
+        text: The value as it is printed or spoken.
+        file: The path as it was given, or None for text that was given as a string.
+        page: The page, counted from 1.
+        box: `[left, top, right, bottom]`, in fractions of the upright page.
+        start: Where it starts in a recording, in seconds.
+        end: Where it ends in a recording, in seconds.
+    """
+
+    text: str
+    file: str | None = None
+    page: int | None = None
+    box: list[float] | None = None
+    start: float | None = None
     end: float | None = None
 
 

@@ -41,6 +41,9 @@ def read(
             with a PP-OCR model, a vision model's name or folder, or "none". It is loaded only if a page needs it.
         timeout: The most seconds to wait. By default there is no limit.
 
+    Returns:
+        The document's text, its pages with their words, and notices about what could not be read.
+
     Raises:
         MediaError: The file is missing, damaged, locked, over a limit, or a recording or video.
         RequestError: An argument is not valid.

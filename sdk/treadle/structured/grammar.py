@@ -1,4 +1,4 @@
-"""Grammars that stand alone: no model is needed."""
+"""`Grammar`: checks a schema or a text without a model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from treadle_types.grammar import Json, Node
 
 
 class Grammar:
-    """What a model is held to while it samples. JSON is laid out as `json.dumps` does it by default."""
+    """The constraint that a model is held to while it samples. Make one with `from_schema`.
+
+    JSON is laid out as `json.dumps` does it by default.
+    """
 
     def __init__(self, node: Node) -> None:
         from treadle_engine.grammar.program import build
@@ -23,16 +26,33 @@ class Grammar:
 
     @classmethod
     def from_schema(cls, schema: Any) -> Grammar:
-        """From a JSON Schema, or a type that pydantic knows. Raises `SchemaError` if it is unusable."""
+        """Compile a schema.
+
+        Args:
+            schema: A JSON Schema, or a type that pydantic knows.
+
+        Returns:
+            The grammar.
+
+        Raises:
+            SchemaError: The schema is unusable.
+        """
         return cls(Json(_schema_text(spell_checked(schema))))
 
     @property
     def unenforced(self) -> list[str]:
-        """The keywords that only the final validation checks."""
+        """The schema's keywords that the grammar cannot enforce, and that only the final validation checks."""
         return list(self._program.unenforced)
 
     def accepts(self, text: str) -> bool:
-        """Whether the matcher lets a model write exactly this text and then stop. No validation is applied."""
+        """Check a text against the grammar alone, without the final validation.
+
+        Args:
+            text: A complete answer.
+
+        Returns:
+            Whether a model could write exactly this text and then stop.
+        """
         import numpy as np
 
         matcher, vocabulary = self._program.memo.start.fork(), self._program.memo.vocabulary

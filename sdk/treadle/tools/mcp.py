@@ -27,11 +27,19 @@ class ToolFailed(Exception):
 
 
 class MCP:
-    """An MCP server, to list among `tools`.
+    """An MCP server, to list among the `tools` of `run`.
 
-    `server` is a command as a list, a URL, or whatever else `mcp.Client` takes. Each `run` connects and disconnects;
-    inside `with` or `async with`, runs share one connection. `only` names the tools to offer, and `timeout` is in
-    seconds for each request.
+    Each run connects and disconnects. Inside `with` or `async with`, runs share one connection.
+
+    Args:
+        server: A command as a list of words, a URL, or anything else that `mcp.Client` takes.
+        env: Variables to add for a command, which otherwise gets only the `mcp` package's few safe ones.
+        only: The names of the tools to offer. By default all.
+        timeout: The most seconds for each request to the server.
+
+    Raises:
+        RequestError: The `mcp` package is not installed, or an argument is not valid.
+        ServerError: On connecting, the server did not start.
     """
 
     def __init__(

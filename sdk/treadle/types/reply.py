@@ -1,4 +1,4 @@
-"""A whole reply, and the fold of a stream that makes one."""
+"""`Reply`, and the builder that collects a stream's updates into one."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ T = TypeVar("T", covariant=True, default=Any)
 
 @dataclass(slots=True)
 class ReplyBuilder:
-    """One choice's stream so far."""
+    """Collects the updates of one choice."""
 
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
@@ -52,7 +52,25 @@ class ReplyBuilder:
 
 
 class Reply(Generic[T]):
-    """What the model answered. `T` is the type of `parsed`."""
+    """What a model answered. `T` is the type of `parsed`, and `str(reply)` is `text`.
+
+    Calls return replies; programs do not construct them.
+
+    Attributes:
+        text: The answer, without reasoning or tool calls.
+        reasoning: What the model thought before it answered.
+        tool_calls: The `ToolCall`s that the model made.
+        arguments_json: Each tool call's arguments as JSON text, with every digit that the model wrote.
+        finish_reason: "stop", "length" or "tool_calls".
+        error: None, or the `OutputError` of an invalid or cut-off answer.
+        usage: `prompt_tokens`, `completion_tokens`, `cached_tokens`, `reasoning_tokens` and `total_tokens`, for all
+            choices and retries.
+        step_usage: After an agent loop, the usage of each step. `usage` is then the last step's.
+        token_ids: The generated tokens.
+        logprobs: If asked for, each generated token's `token`, `logprob`, `top`, `token_id` and `token_bytes`.
+        prompt_logprobs: If asked for, a log-probability for each prompt token after the first.
+        notices: What the model was not shown of the media, such as a soundtrack.
+    """
 
     def __init__(self, request: Request, draft: ReplyBuilder) -> None:
         assert draft.end
@@ -61,12 +79,12 @@ class Reply(Generic[T]):
         self.tool_calls = draft.calls
         self.finish_reason: FinishReason = draft.end.finish_reason
         self.usage = draft.usage
-        self.step_usage: list[Usage] = []  # after an agent loop, that of each step; `usage` is the last one's
+        self.step_usage: list[Usage] = []
         self.token_ids = draft.token_ids
         self.logprobs = draft.logprobs
         self.prompt_logprobs = list(draft.end.prompt_logprobs or ())
-        self.notices = list(draft.end.notices)  # what the model was not shown of the media
-        self.error: OutputError | None = None  # why `parsed` has no value, when the model did answer
+        self.notices = list(draft.end.notices)
+        self.error: OutputError | None = None
         self._others: Sequence[Reply[T]] = ()
         self._end = draft.end
         self._is_json = None if request.shape is None else request.shape.is_json
@@ -75,7 +93,7 @@ class Reply(Generic[T]):
         calls = tuple(
             PastCall(call.id, call.name, call.arguments, written.get(call.id, "")) for call in self.tool_calls
         )
-        self.arguments_json = [call.arguments_json for call in calls]  # of each tool call, with every digit
+        self.arguments_json = [call.arguments_json for call in calls]
         said = Turn("assistant", (self.text,) if self.text or not calls else (), self.reasoning, calls)
         self._turns = _with_answer(request, said)
 
@@ -91,7 +109,14 @@ class Reply(Generic[T]):
 
     @property
     def parsed(self) -> T:
-        """The answer as a value that is valid under the schema; with no schema, the text."""
+        """The answer as a value.
+
+        Returns:
+            A value that is valid under the schema. With no schema, the text.
+
+        Raises:
+            OutputError: The answer is invalid or cut off, or the model called tools instead.
+        """
         if self.error:
             raise OutputError(str(self.error), self.text)
         if self.tool_calls:
@@ -102,7 +127,12 @@ class Reply(Generic[T]):
 
     @cached_property
     def confidence(self) -> dict[str, float]:
-        """A probability for each leaf of `parsed`, by JSON Pointer. Empty when there is no such value."""
+        """How sure the model was of each value.
+
+        Returns:
+            A probability for each leaf of `parsed`, by JSON Pointer. A regex, choice or grammar has one entry, "". It
+                is empty when there is no schema or no valid answer.
+        """
         if self._is_json is None or self.error or self.tool_calls:
             return {}
         return confidence(self.text, self._end.certainty, self._is_json)
@@ -114,11 +144,20 @@ class Reply(Generic[T]):
 
     @cached_property
     def messages(self) -> list[Message]:
-        """The conversation so far, this reply included, as JSON data."""
+        """The conversation so far, this reply included. Append a message to it to continue.
+
+        Returns:
+            OpenAI-style messages as JSON data, without `system=` or schema instructions. Files are data URLs of the
+                bytes that the model saw.
+
+        Raises:
+            MediaError: A file that the reply kept no copy of has changed or gone.
+        """
         return to_messages(self._turns)
 
     @property
     def choices(self) -> list[Reply[T]]:
+        """The `n` replies to the request, this one first."""
         return [self, *self._others]
 
     def __str__(self) -> str:
@@ -130,6 +169,7 @@ class Reply(Generic[T]):
 
 
 def _with_answer(request: Request, said: Turn) -> Sequence[Turn]:
+    """The request's turns followed by the answer, which is merged into a message that it continues."""
     turns = request.turns[request.system_turns :]
     if not turns:
         return (Turn("user", (request.prompt,)), said) if isinstance(request.prompt, str) else (said,)
@@ -142,7 +182,7 @@ def _with_answer(request: Request, said: Turn) -> Sequence[Turn]:
 
 
 def merge_choices(choices: Sequence[Reply[T]], usage: Usage) -> Reply[T]:
-    """The first choice, standing for them all."""
+    """The first choice, holding the others and the usage of them all."""
     first, *first._others = choices
     first.usage = usage
     return first
