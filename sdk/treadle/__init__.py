@@ -77,7 +77,7 @@ if TYPE_CHECKING:
     from treadle.types.reply import Reply
 else:
     # Imported on first use, so that `import treadle` and `treadle --help` are instant.
-    _HOMES = {
+    _MODULES = {
         "LLM": "llm",
         "AsyncLLM": "async_llm",
         "MCP": "tools.mcp",
@@ -102,9 +102,9 @@ else:
     def __getattr__(name: str) -> Any:
         if name == "testing":
             return import_module("treadle.testing")
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+        return getattr(import_module(f"treadle.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

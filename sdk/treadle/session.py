@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share. Each method checks its arguments at once, and gives a flow that does the work."""
+"""The logic behind `LLM` and `AsyncLLM`, written once as flows."""
 
 import threading
 from collections.abc import Callable, Generator, Mapping
@@ -35,6 +35,8 @@ Result = TypeVar("Result")
 
 
 class Session:
+    """Owns a core. Each method validates its arguments at once, and returns a flow that does the work."""
+
     def __init__(self, model: str | PathLike[str] | Core, options: Mapping[str, Any], *, asynchronous: bool) -> None:
         check_options(options)
         self._asynchronous, self._closed = asynchronous, False
@@ -48,22 +50,23 @@ class Session:
 
     @property
     def info(self) -> Info:
-        return self._loading().result().info
+        return self._core_future().result().info
 
     def core(self) -> Generator[Wait, None, Core]:
-        core = yield from until(self._loading(), "loading the model")
+        """Wait for the model to load, and return its core."""
+        core = yield from until(self._core_future(), "loading the model")
         if self._closed:
             raise ServerError("the model is closed")
         return core
 
     def chat(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request, retries = chat_request(input, **options), check_int("retries", retries, 0)
-        return self._call("chat", timeout, self._reading(request, partial(answer, retries=retries)))
+        return self._call("chat", timeout, self._with_snapshots(request, partial(answer, retries=retries)))
 
     def stream(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = chat_request(input, **options)
         check_int("retries", retries, 0)
-        return self._call("stream", timeout, self._reading(request, events), streams_text=True)
+        return self._call("stream", timeout, self._with_snapshots(request, events), streams_text=True)
 
     def generate(self, prompt: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = text_request(prompt, **options)
@@ -157,7 +160,7 @@ class Session:
         if (self._process.is_current or self._core.done()) and not self._core.exception():  # waits for a load under way
             self._core.result().close()
 
-    def _loading(self) -> Future[Core]:
+    def _core_future(self) -> Future[Core]:
         """The core's future. In a forked child, the thread that would complete it is gone."""
         if not self._core.done():
             self._process.check()
@@ -178,15 +181,16 @@ class Session:
             return MediaPolicy()
         return policy
 
-    def _reading(
+    def _with_snapshots(
         self, request: Request, work: Callable[[Core, Request], Flow[Event, Reply]]
     ) -> Callable[[Core], Flow[Event, Reply]]:
-        """`work`, on the request with its files read."""
+        """Wrap `work`, so that it gets the request with its files and URLs already read."""
         return lambda core: with_snapshots(request, self._policy(core), partial(work, core))
 
     def _call(
         self, name: str, timeout: Any, work: Callable[[Core], Flow[Item, Result]], streams_text: bool = False
     ) -> Flow[Item, Result]:
+        """The flow of one call, with its timeout and progress display."""
         flow = with_timeout(self._with_core(work), check_timeout(timeout))
         return with_progress(flow, name, on_terminal=not self._asynchronous, streams_text=streams_text)
 
@@ -201,6 +205,7 @@ class Session:
         timeout: Any,
         reads_media: bool = False,
     ) -> Flow[Reply | TreadleError, None]:
+        """The flow of a call over many inputs."""
         mapper = Mapper(
             inputs,
             concurrency=check_int("concurrency", concurrency, 1),

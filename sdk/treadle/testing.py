@@ -55,14 +55,14 @@ class Scripted:
         job, count = Job(), request.sampling.get("n", 1)
         with self._lock:
             self.requests.append(request)
-            spent = ModelError(f"the script has no reply left for request {len(self.requests)}")
-            items = [self._script.popleft() if self._script else spent for _ in range(count)]
+            exhausted = ModelError(f"the script has no reply left for request {len(self.requests)}")
+            items = [self._script.popleft() if self._script else exhausted for _ in range(count)]
         for item in items:
             if isinstance(item, BaseException) or (isinstance(item, type) and issubclass(item, BaseException)):
                 job.fail(item if isinstance(item, BaseException) else item("a scripted error"))
                 return job
         admitted = Update(0, prompt_tokens=len(_prompt_tokens(request)))
-        updates = [admitted, *(update for index, item in enumerate(items) for update in _play(request, item, index))]
+        updates = [admitted, *(update for index, item in enumerate(items) for update in _updates(request, item, index))]
         for update in updates:
             job.put(update, last=update is updates[-1])
         return job
@@ -82,21 +82,21 @@ class Scripted:
         """Do nothing, since there is nothing to free."""
 
 
-def _play(request: Request, item: Any, index: int) -> Iterator[Update]:
+def _updates(request: Request, item: Any, index: int) -> Iterator[Update]:
     reason: FinishReason = "stop"
-    item, stop = _stopped(item, request.sampling.get("stop", ()))
-    room = request.sampling.get("max_tokens", float("inf"))
+    item, stop = _cut_at_stop(item, request.sampling.get("stop", ()))
+    tokens_left = request.sampling.get("max_tokens", float("inf"))
     for event in _events(item, sum(len(turn.calls) for turn in request.turns)):
         if isinstance(event, ToolCallEvent):
             reason = "tool_calls"
             yield Update(index, [event])
             continue
-        if (room := room - 1) < 0:
+        if (tokens_left := tokens_left - 1) < 0:
             reason = "length"
             break
         assert isinstance(event, TextEvent | ToolCallDeltaEvent)
-        spelled = event.text.encode(errors="replace")
-        token = Logprob(event.text, 0.0, _token_id(event.text), spelled)
+        token_bytes = event.text.encode(errors="replace")
+        token = Logprob(event.text, 0.0, _token_id(event.text), token_bytes)
         yield Update(index, [event], [token.token_id], [token] if "logprobs" in request.sampling else [])
     yield Update(index, end=End(reason, len(_prompt_tokens(request)), stop=stop if reason == "stop" else None))
 
@@ -111,16 +111,16 @@ def _token_id(word: str) -> int:
     return zlib.crc32(word.encode(errors="replace")) >> 16
 
 
-def _stopped(item: Any, stops: Iterable[str]) -> tuple[Any, str | None]:
+def _cut_at_stop(item: Any, stops: Iterable[str]) -> tuple[Any, str | None]:
     """Text up to the first stop string, and that string."""
     found = [(item.find(stop), stop) for stop in stops if isinstance(item, str) and stop in item]
-    place, stop = min(found, default=(0, None))
-    return (item[:place] if found else item), stop
+    position, stop = min(found, default=(0, None))
+    return (item[:position] if found else item), stop
 
 
 def _events(item: Any, calls_so_far: int) -> Iterator[Event]:
-    several = isinstance(item, list | tuple) and any(isinstance(part, ToolCall) for part in item)
-    for part in item if several else [item]:
+    has_calls = isinstance(item, list | tuple) and any(isinstance(part, ToolCall) for part in item)
+    for part in item if has_calls else [item]:
         if isinstance(part, ToolCall):
             calls_so_far += 1
             arguments = _as_json(part.arguments)

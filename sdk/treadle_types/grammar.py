@@ -25,6 +25,8 @@ class Marker:
 
 @dataclass(frozen=True, slots=True)
 class Regex:
+    """Text that matches the whole pattern."""
+
     pattern: str
 
 
@@ -59,16 +61,22 @@ class GrammarText:
 
 @dataclass(frozen=True, slots=True)
 class Series:
+    """Each of the parts, in order."""
+
     parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
+    """Exactly one of the options."""
+
     options: tuple[Node, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Repeat:
+    """The part, from `least` to `most` times. None is no upper limit."""
+
     part: Node
     least: int = 0
     most: int | None = None

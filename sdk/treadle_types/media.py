@@ -121,7 +121,7 @@ class Audio(Media):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_count("rate", self.rate)
-        _check_hearing(self)
+        _check_audio_options(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +159,7 @@ class Video(Media):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_count("frames", self.frames)
-        _check_hearing(self)
+        _check_audio_options(self)
         fps: Any = self.fps
         if fps is not None and (isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) < math.inf):
             raise RequestError(f"fps must be a number above 0, not {fps!r:.60}")
@@ -204,7 +204,7 @@ def _check_count(name: str, value: Any) -> None:
         raise RequestError(f"{name} must be a whole number above 0, not {value!r:.60}")
 
 
-def _check_hearing(item: Audio | Video) -> None:
+def _check_audio_options(item: Audio | Video) -> None:
     if item.language is not None and not isinstance(item.language, str):
         raise RequestError(f"language must be a string such as 'en', not {item.language!r:.60}")
     if (names := item.channels) is not None:

@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,3 +42,13 @@ def test_a_users_program_passes_mypy_strict(tmp_path):
         text=True,
     )
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_the_public_calls_document_each_argument():
+    from treadle.testing import Scripted
+
+    classes = [treadle.LLM, treadle.MCP, treadle.ToolCall, Scripted, treadle.Media, *treadle.Media.__subclasses__()]
+    methods = [method for name, method in vars(treadle.LLM).items() if name[0] != "_" and callable(method)]
+    for call in [*classes, *methods, treadle.extract, treadle.read]:
+        for name in inspect.signature(call).parameters.keys() - {"self"}:
+            assert re.search(rf"^ +\**{name}: ", call.__doc__, re.MULTILINE), (call, name)

@@ -8,11 +8,11 @@ from treadle.cores.remote import codec, requests, wire
 
 
 def collect_fields(hint, found):
-    for tag, kind in codec._named(hint).items():
+    for tag, kind in codec._classes_by_tag(hint).items():
         if tag not in found:
             found[tag] = set(codec._defaults(kind))
             for name in found[tag]:
-                collect_fields(requests._SENT_AS.get(name) or codec._hint(kind, name), found)
+                collect_fields(requests._WIRE_TYPES.get(name) or codec._hint(kind, name), found)
     for argument in get_args(hint):
         collect_fields(argument, found)
     return found

@@ -1,11 +1,11 @@
-"""The agent loop: ask the model, run its calls, show it their results, and go round."""
+"""The agent loop: ask the model, run its tool calls, show it their results, and repeat."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from treadle.agent.toolbox import Runnable, Toolbox
+from treadle.agent.toolbox import RunnableTool, Toolbox
 from treadle.concurrency.flow import Flow, until
 from treadle.intake import chat_request
 from treadle.intake.tools import read_tool_choice, read_tools
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class Agent:
+    """One call of `run`. The constructor validates its arguments, and `steps` is the flow."""
+
     def __init__(
         self,
         input: Any,
@@ -47,86 +49,88 @@ class Agent:
         self._servers = [tool for tool in tools if isinstance(tool, MCP)]
         self._tool_choice = options.get("tool_choice")
         pauses = [pause_before] if isinstance(pause_before, str) or callable(pause_before) else pause_before or ()
-        self._pauses = {_function_tool(pause).name if callable(pause) else pause for pause in pauses}
+        self._pause_before = {_function_tool(pause).name if callable(pause) else pause for pause in pauses}
         self._decisions = _read_decisions(decisions, self._request.turns)
         self._retries, self._max_steps, self._streamed, self._asynchronous = retries, max_steps, streamed, asynchronous
         self._has_timeout = has_timeout
 
     def steps(self, core: Core, policy: "MediaPolicy | None") -> Flow[Event, Reply]:
-        return with_snapshots(self._request, policy, partial(self._connected, core))
+        return with_snapshots(self._request, policy, partial(self._run_with_servers, core))
 
-    def _connected(self, core: Core, request: Request) -> Flow[Event, Reply]:
+    def _run_with_servers(self, core: Core, request: Request) -> Flow[Event, Reply]:
         connecting = [server._acquire() for server in self._servers]
         try:
             tools = [tool for tool in self._tools if not isinstance(tool, MCP)]
             for connection in connecting:
                 tools += yield from until(connection, "connecting to an MCP server")
-            reply = yield from self._loop(core, *self._equip(request, tools))
+            reply = yield from self._loop(core, *self._attach_tools(request, tools))
         finally:
-            leaving = [server._release() for server in self._servers]
-        for connection_left in leaving:
-            yield from until(connection_left)
+            disconnecting = [server._release() for server in self._servers]
+        for disconnection in disconnecting:
+            yield from until(disconnection)
         return reply
 
-    def _equip(self, request: Request, tools: list[Any]) -> tuple[Request, Toolbox]:
-        runnable: list[Runnable] = [tool for tool in tools if hasattr(tool, "bind")]
+    def _attach_tools(self, request: Request, tools: list[Any]) -> tuple[Request, Toolbox]:
+        runnable: list[RunnableTool] = [tool for tool in tools if hasattr(tool, "bind")]
         specs = read_tools([getattr(tool, "spec", tool) for tool in tools])
         names = {spec["function"]["name"] for spec in specs}
-        if unknown := self._pauses - names:  # a misspelt name would let the tool run unapproved
+        if unknown := self._pause_before - names:  # a misspelt name would let the tool run unapproved
             raise RequestError(f"pause_before names {', '.join(sorted(map(str, unknown)))}, which is not a tool")
-        if bare := names - {tool.name for tool in runnable} - self._pauses:
+        if without_function := names - {tool.name for tool in runnable} - self._pause_before:
             raise RequestError(
-                f"{', '.join(sorted(bare))} has no function to run; give one, or list it in pause_before"
+                f"{', '.join(sorted(without_function))} has no function to run; give one, or list it in pause_before"
             )
         request = request.with_turns(request.turns, tools=specs)
         request = replace(request, tool_choice=read_tool_choice(self._tool_choice, specs))
         return request, Toolbox(runnable, self._asynchronous, self._has_timeout)
 
     def _loop(self, core: Core, request: Request, toolbox: Toolbox) -> Flow[Event, Reply]:
-        if _unanswered(request.turns):
+        if _unanswered_calls(request.turns):
             request = yield from self._resume(request, toolbox)
-            if waiting := _unanswered(request.turns):
-                return _paused(request, waiting)
+            if pending := _unanswered_calls(request.turns):
+                return _paused_reply(request, pending)
         if request.turns[-1].role == "tool":
-            request = _free_to_answer(request)
-        spent: list[Usage] = []
+            request = _without_forced_call(request)
+        step_usage: list[Usage] = []
         for _ in range(self._max_steps):
-            # Arguments are checked when the call is made, and the complaint is its result.
+            # Arguments are checked when the call is made, and any error is its result.
             if self._streamed:
                 reply = yield from events(core, request, check_calls=False)
             else:
                 reply = yield from answer(core, request, self._retries, check_calls=False)
-            spent.append(reply.usage)
-            if reply.finish_reason != "tool_calls" or any(call.name in self._pauses for call in reply.tool_calls):
-                reply.step_usage = spent
+            step_usage.append(reply.usage)
+            if reply.finish_reason != "tool_calls" or any(call.name in self._pause_before for call in reply.tool_calls):
+                reply.step_usage = step_usage
                 return reply
-            said = reply._turns[-1]
-            results = yield from toolbox.run(said.calls, {}, request.parallel_tool_calls)
-            request = _free_to_answer(request.with_turns([*request.turns, said, *results]))
+            assistant_turn = reply._turns[-1]
+            results = yield from toolbox.run(assistant_turn.calls, {}, request.parallel_tool_calls)
+            request = _without_forced_call(request.with_turns([*request.turns, assistant_turn, *results]))
         messages = to_messages(request.turns[request.system_turns :])
         raise StepLimitError(f"the model was still calling tools after {self._max_steps} steps (max_steps)", messages)
 
     def _resume(self, request: Request, toolbox: Toolbox) -> Flow[Event, Request]:
-        """Settle the calls that the conversation ends with. Decisions apply to these, and never to later ones."""
-        calls, decisions = _unanswered(request.turns), self._decisions
+        """Run or decline the calls that the conversation ends with. Decisions never apply to later calls."""
+        calls, decisions = _unanswered_calls(request.turns), self._decisions
         undecided = [call for call in calls if call.id not in decisions]
-        # With no `pause_before` to say otherwise, any of them may be the one that the pause was for.
-        if any(call.name in self._pauses or not self._pauses for call in undecided):
+        # Without `pause_before`, any undecided call may be the one that needed approval, so none of them runs.
+        if any(call.name in self._pause_before or not self._pause_before for call in undecided):
             calls = [call for call in calls if call.id in decisions]
         refusals = {
-            id: f"the user declined this call{': ' + why if isinstance(why, str) and why else ''}"
-            for id, why in decisions.items()
-            if why is not True
+            id: f"the user declined this call{': ' + reason if isinstance(reason, str) and reason else ''}"
+            for id, reason in decisions.items()
+            if reason is not True
         }
         results = yield from toolbox.run(calls, refusals, request.parallel_tool_calls)
         turns = [*request.turns, *results]
-        asked = max(index for index, turn in enumerate(turns) if turn.calls)
-        order = {call.id: place for place, call in enumerate(turns[asked].calls)}  # many templates show no ids
-        in_order = sorted(turns[asked + 1 :], key=lambda turn: order.get(turn.call_id or "", len(order)))
-        return request.with_turns([*turns[: asked + 1], *in_order])
+        last_call_turn = max(index for index, turn in enumerate(turns) if turn.calls)
+        order = {
+            call.id: position for position, call in enumerate(turns[last_call_turn].calls)
+        }  # many templates show no ids
+        in_order = sorted(turns[last_call_turn + 1 :], key=lambda turn: order.get(turn.call_id or "", len(order)))
+        return request.with_turns([*turns[: last_call_turn + 1], *in_order])
 
 
-def _function_tool(function: Any) -> Runnable:
+def _function_tool(function: Any) -> RunnableTool:
     from treadle.tools.functions import FunctionTool  # loads pydantic
 
     return FunctionTool(function)
@@ -142,7 +146,7 @@ def _read_decisions(decisions: Any, turns: Sequence[Turn]) -> Mapping[str, bool 
     return decisions
 
 
-def _unanswered(turns: Sequence[Turn]) -> list[PastCall]:
+def _unanswered_calls(turns: Sequence[Turn]) -> list[PastCall]:
     answered: list[str | None] = []
     for turn in reversed(turns):
         if turn.role != "tool":
@@ -152,13 +156,13 @@ def _unanswered(turns: Sequence[Turn]) -> list[PastCall]:
     return []
 
 
-def _free_to_answer(request: Request) -> Request:
-    """A demand for a call is met by the first; kept up, it would never let the loop end."""
+def _without_forced_call(request: Request) -> Request:
+    """A `tool_choice` that forces a call holds for the first step only, or the loop could never end."""
     return request if request.tool_choice == "none" else replace(request, tool_choice="auto")
 
 
-def _paused(request: Request, waiting: Sequence[PastCall]) -> Reply:
-    calls = [ToolCall(c.name, {} if isinstance(c.arguments, str) else dict(c.arguments), c.id) for c in waiting]
+def _paused_reply(request: Request, pending: Sequence[PastCall]) -> Reply:
+    calls = [ToolCall(c.name, {} if isinstance(c.arguments, str) else dict(c.arguments), c.id) for c in pending]
     reply: Reply[Any] = Reply(request, ReplyBuilder(calls=calls, end=End("tool_calls", 0)))
     reply._turns = request.turns[request.system_turns :]
     return reply

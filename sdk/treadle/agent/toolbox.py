@@ -1,4 +1,4 @@
-"""Runs a turn's calls. Whatever goes wrong in one becomes its result, for the model to read."""
+"""Runs a turn's tool calls. An error in one becomes its result, for the model to read."""
 
 import asyncio
 import inspect
@@ -22,7 +22,9 @@ from treadle_types.media import Media
 log = logging.getLogger("treadle.tools")
 
 
-class Runnable(Protocol):
+class RunnableTool(Protocol):
+    """A tool that the agent loop can call: a Python function, or one of an MCP server."""
+
     name: str
     is_async: bool
 
@@ -34,7 +36,9 @@ class Runnable(Protocol):
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Runnable], asynchronous: bool, has_timeout: bool) -> None:
+    """Runs tools on the caller's thread, on threads of their own, or on an event loop."""
+
+    def __init__(self, tools: Sequence[RunnableTool], asynchronous: bool, has_timeout: bool) -> None:
         self._tools = {tool.name: tool for tool in tools}
         self._asynchronous, self._has_timeout = asynchronous, has_timeout
 
@@ -42,16 +46,16 @@ class Toolbox:
         self, calls: Sequence[PastCall], refusals: Mapping[str, str], parallel: bool
     ) -> Generator[Wait | ToolResultEvent, None, list[Turn]]:
         """Yield each call's result, in the calls' order, and return the turns that hold them."""
-        started: dict[int, Future[Any]] = {}
+        futures: dict[int, Future[Any]] = {}
         # A timeout can end the wait for a tool on another thread, but not a tool on this one.
         on_this_thread = not self._asynchronous and (not parallel or (len(calls) == 1 and not self._has_timeout))
 
         def start(index: int) -> None:
-            call, began = calls[index], time.monotonic()
+            call, started_at = calls[index], time.monotonic()
             log.info("tool call %s: %s", call.id, call.name)
             log.debug("tool call %s has the arguments %s", call.id, call.arguments_json)
-            started[index] = self._start(call, refusals.get(call.id), on_this_thread)
-            started[index].add_done_callback(partial(_log_end, call, began))
+            futures[index] = self._start(call, refusals.get(call.id), on_this_thread)
+            futures[index].add_done_callback(partial(_log_end, call, started_at))
 
         turns = []
         try:
@@ -60,12 +64,12 @@ class Toolbox:
             for index, call in enumerate(calls):
                 if not parallel:
                     start(index)
-                event, parts = yield from self._result(call, started[index])
+                event, parts = yield from self._result(call, futures[index])
                 log.debug("tool call %s has the result %r", call.id, event.content)
                 turns.append(Turn("tool", parts, call_id=call.id, name=call.name))
                 yield event
         finally:
-            for future in started.values():
+            for future in futures.values():
                 future.cancel()
         return turns
 
@@ -79,8 +83,8 @@ class Toolbox:
                 raise ToolFailed(f"there is no tool named {call.name}; the tools are {', '.join(self._tools)}")
             try:
                 work = tool.bind(call.arguments_json)
-            except ValueError as complaint:
-                raise ToolFailed(f"the arguments are invalid: {complaint}") from None
+            except ValueError as error:
+                raise ToolFailed(f"the arguments are invalid: {error}") from None
             if tool.is_async:
                 return self._on_loop(work())
             if not on_this_thread:
@@ -119,8 +123,8 @@ class Toolbox:
             future.cancel()
 
 
-def _log_end(call: PastCall, began: float, future: Future[Any]) -> None:
-    seconds = time.monotonic() - began
+def _log_end(call: PastCall, started_at: float, future: Future[Any]) -> None:
+    seconds = time.monotonic() - started_at
     if future.cancelled():
         log.info("tool call %s: %s was cancelled after %.2f s", call.id, call.name, seconds)
     elif (error := future.exception()) is None:

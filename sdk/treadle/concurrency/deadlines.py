@@ -11,6 +11,7 @@ from treadle_types.errors import RequestError, RequestTimeoutError
 
 
 def check_timeout(timeout: Any) -> float | None:
+    """Validate a `timeout` argument. Returns seconds, or None for no limit."""
     if timeout is None:
         return None
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:

@@ -30,6 +30,8 @@ Result = TypeVar("Result")
 
 @dataclass(slots=True)
 class Wait:
+    """What a flow yields when it cannot continue yet. It says when to resume the flow."""
+
     subscribe: Callable[[Callable[[], None]], object]  # arranges one call of its argument, from any thread
     status: str = ""  # how far the work has come, for a display of progress
     wake_at: float | None = None  # a `time.monotonic()` at which to resume the flow in any case
@@ -45,10 +47,11 @@ class Wait:
 
 Flow = Generator[Item | Wait, None, Result]
 
-_workers = ThreadPool(8, "treadle-io")
+_thread_pool = ThreadPool(8, "treadle-io")
 
 
 def until(future: Future[Result], status: str = "", shares_terminal: bool = False) -> Generator[Wait, None, Result]:
+    """Wait for a future, and return its result."""
     if not future.done():
         done: Mailbox[None] = Mailbox()
         future.add_done_callback(lambda _: done.put(None, last=True))
@@ -61,26 +64,28 @@ def until(future: Future[Result], status: str = "", shares_terminal: bool = Fals
 
 def in_thread(work: Callable[..., Result], *arguments: Any) -> Generator[Wait, None, Result]:
     """Do blocking work on another thread."""
-    future = _workers.submit(work, *arguments)
+    future = _thread_pool.submit(work, *arguments)
     try:
         return (yield from until(future))
     finally:
         future.cancel()
 
 
-class _Reader(Generic[Item, Result]):
+class _BaseStream(Generic[Item, Result]):
+    """Steps a flow and keeps its result or error, for `Stream` and `AsyncStream`."""
+
     def __init__(self, flow: Flow[Item, Result]) -> None:
         self._flow = flow
         self._result: list[Result] = []
         self._error: BaseException | None = None
-        self._over = False
+        self._finished = False
         self._process: OwningProcess | None = None  # the one that began to read
 
     def _check_process(self) -> None:
         """A forked child has none of the threads that would wake a flow that its parent began."""
         if self._process is None:
             self._process = OwningProcess()
-        elif not self._over:
+        elif not self._finished:
             self._process.check()
 
     @property
@@ -89,35 +94,35 @@ class _Reader(Generic[Item, Result]):
 
     def _advance(self) -> Item | Wait | None:
         """The flow's next item, or None at its end."""
-        if self._over:
+        if self._finished:
             return None
         try:
             return next(self._flow)
         except StopIteration as stop:
             self._result.append(stop.value)
-            self._over = True
+            self._finished = True
             return None
         except BaseException as error:
-            self._error, self._over = error, True
+            self._error, self._finished = error, True
             raise
 
     def _close(self) -> None:
         self._flow.close()
-        self._over = True
+        self._finished = True
 
-    def _outcome(self) -> Result:
+    def _result_or_raise(self) -> Result:
         if self._result:
             return self._result[0]
         raise self._error or RequestError("the stream has no reply, as it was not read to its end")
 
 
-class Stream(_Reader[Item, Result]):
-    """Iterate over it, then read `.reply`. Leaving its `with` block, or dropping it, cancels what is left."""
+class Stream(_BaseStream[Item, Result]):
+    """Runs a flow as a blocking iterator. Leaving its `with` block, or dropping it, cancels the rest."""
 
     def __init__(self, flow: Flow[Item, Result]) -> None:
         super().__init__(flow)
-        self._turn = threading.RLock()  # another thread may close it
-        self._woken: SimpleQueue[None] = SimpleQueue()
+        self._lock = threading.RLock()  # another thread may close it
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
 
     def __iter__(self) -> Self:
         return self
@@ -126,13 +131,13 @@ class Stream(_Reader[Item, Result]):
         self._check_process()
         try:
             while True:
-                with self._turn:
+                with self._lock:
                     item = self._advance()
                 if not isinstance(item, Wait):
                     break
-                item.subscribe(partial(self._woken.put, None))
+                item.subscribe(partial(self._wakeups.put, None))
                 with suppress(Empty):
-                    self._woken.get(timeout=item.seconds_left)
+                    self._wakeups.get(timeout=item.seconds_left)
         except BaseException:
             self.close()
             raise
@@ -142,17 +147,18 @@ class Stream(_Reader[Item, Result]):
 
     @property
     def reply(self) -> Result:
-        """The whole reply. Reads whatever is left of the stream first."""
+        """The complete reply. Reads the rest of the stream first."""
         for _ in self:
             pass
-        return self._outcome()
+        return self._result_or_raise()
 
     def close(self) -> None:
+        """Cancel the rest of the work. Any thread may call this."""
         if self._is_inherited:  # a thread of the parent may have held the lock
             return
-        with self._turn:
+        with self._lock:
             self._close()
-        self._woken.put(None)
+        self._wakeups.put(None)
 
     def __enter__(self) -> Self:
         return self
@@ -161,10 +167,10 @@ class Stream(_Reader[Item, Result]):
         self.close()
 
 
-class AsyncStream(_Reader[Item, Result]):
+class AsyncStream(_BaseStream[Item, Result]):
     """`Stream`, for `async for` and `async with`."""
 
-    _waiting: asyncio.Future[None] | None = None
+    _waiter: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -174,13 +180,13 @@ class AsyncStream(_Reader[Item, Result]):
         try:
             while isinstance(item := self._advance(), Wait):
                 loop = asyncio.get_running_loop()
-                self._waiting = loop.create_future()
-                wake = partial(_Bell.of(loop).ring, self._waiting)
+                self._waiter = loop.create_future()
+                wake = partial(_LoopWaker.for_loop(loop).wake, self._waiter)
                 item.subscribe(wake)
                 seconds = item.seconds_left
                 timer = None if seconds is None else loop.call_later(seconds, wake)
                 try:
-                    await self._waiting
+                    await self._waiter
                 finally:
                     if timer:
                         timer.cancel()
@@ -193,13 +199,14 @@ class AsyncStream(_Reader[Item, Result]):
 
     @property
     def reply(self) -> Result:
-        """The whole reply, once the stream has been read to its end."""
-        return self._outcome()
+        """The complete reply, once the stream has been read to its end."""
+        return self._result_or_raise()
 
     async def aclose(self) -> None:
+        """Cancel the rest of the work."""
         self._close()
-        if self._waiting and not self._waiting.done():  # another task is reading
-            self._waiting.set_result(None)
+        if self._waiter and not self._waiter.done():  # another task is reading
+            self._waiter.set_result(None)
 
     close = aclose
 
@@ -210,41 +217,43 @@ class AsyncStream(_Reader[Item, Result]):
         await self.aclose()
 
 
-class _Bell:
-    """Wakes a loop's waiting streams. One step feeds many streams, and costs the model's thread one system call."""
+class _LoopWaker:
+    """Wakes an event loop's waiting streams in batches, so that an engine step costs one system call for all."""
 
-    _all: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, _Bell]] = WeakKeyDictionary()
+    _by_loop: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopWaker]] = WeakKeyDictionary()
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._due: list[asyncio.Future[None]] = []
+        self._waiters: list[asyncio.Future[None]] = []
 
     @classmethod
-    def of(cls, loop: asyncio.AbstractEventLoop) -> _Bell:
-        return cls._all.get(loop) or cls._all.setdefault(loop, cls())
+    def for_loop(cls, loop: asyncio.AbstractEventLoop) -> _LoopWaker:
+        return cls._by_loop.get(loop) or cls._by_loop.setdefault(loop, cls())
 
-    def ring(self, waiter: asyncio.Future[None]) -> None:
+    def wake(self, waiter: asyncio.Future[None]) -> None:
         with self._lock:
-            self._due.append(waiter)
-            if len(self._due) > 1:
+            self._waiters.append(waiter)
+            if len(self._waiters) > 1:
                 return
         with suppress(RuntimeError):  # the loop has closed, and nobody is left to wake
-            waiter.get_loop().call_soon_threadsafe(self._wake)
+            waiter.get_loop().call_soon_threadsafe(self._resume_waiters)
 
-    def _wake(self) -> None:
+    def _resume_waiters(self) -> None:
         with self._lock:
-            due, self._due = self._due, []
-        for waiter in due:
+            waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
 
 def finish(flow: Flow[Any, Result]) -> Result:
+    """Run a flow to its end on this thread, and return its result."""
     with closing(flow):
         return Stream(flow).reply
 
 
 async def finish_async(flow: Flow[Any, Result]) -> Result:
+    """Run a flow to its end under asyncio, and return its result."""
     async with AsyncStream(flow) as stream:
         async for _ in stream:
             pass

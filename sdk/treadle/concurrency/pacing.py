@@ -9,22 +9,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-SHARE = 0.25  # of the time, for all paced work together
+PACED_TIME_SHARE = 0.25  # for all paced work together
 WORK_SECONDS = 0.002  # between two sleeps
-CALLS_A_CHECK = 32  # reading a thread's clock is a system call
+CALLS_PER_CHECK = 32  # reading a thread's clock is a system call
 
 
 class _Pacer:
     def __init__(self, request_count: Callable[[], int]) -> None:
-        self._request_count, self._calls, self._since = request_count, 0, time.thread_time()
+        self._request_count, self._calls, self._last_check = request_count, 0, time.thread_time()
 
     def pace(self, check_now: bool) -> None:
         self._calls += 1
-        is_due = check_now or self._calls % CALLS_A_CHECK == 0
-        if is_due and (worked := time.thread_time() - self._since) >= WORK_SECONDS:
+        is_due = check_now or self._calls % CALLS_PER_CHECK == 0
+        if is_due and (worked := time.thread_time() - self._last_check) >= WORK_SECONDS:
             if self._request_count() > len(_active):
-                time.sleep(worked * (len(_active) / SHARE - 1))
-            self._since = time.thread_time()
+                time.sleep(worked * (len(_active) / PACED_TIME_SHARE - 1))
+            self._last_check = time.thread_time()
 
 
 _active: set[_Pacer] = set()

@@ -1,4 +1,4 @@
-"""Shows how a long call is getting on: a status line on a terminal, and a line now and then in the log."""
+"""Progress of a long call: a status line on a terminal, or periodic lines in the log."""
 
 import logging
 import sys
@@ -29,28 +29,28 @@ def with_progress(
     The line is on the terminal only while the main thread waits, so it never mixes with what the caller prints.
     With `streams_text` it is not drawn after the first item, since the caller may have left a line unfinished.
     """
-    started = logged = time.monotonic()
+    started = last_logged = time.monotonic()
     may_draw = on_terminal and threading.current_thread() is threading.main_thread()
 
-    def show(wait: Wait, items: int) -> AbstractContextManager[Any]:
-        nonlocal logged
+    def show(wait: Wait, item_count: int) -> AbstractContextManager[Any]:
+        nonlocal last_logged
         now = time.monotonic()
         if now - started < SECONDS_BEFORE_STATUS_LINE:
             return nullcontext()
         line = f"{name}: {wait.status or 'working'} [{clock(now - started)}]"
-        if may_draw and not wait.shares_terminal and not (streams_text and items) and _is_terminal():
+        if may_draw and not wait.shares_terminal and not (streams_text and item_count) and _is_terminal():
             return _status_line(line)
-        if now - logged >= SECONDS_BETWEEN_LOG_LINES and not (streams_text and items):
-            logged = now
+        if now - last_logged >= SECONDS_BETWEEN_LOG_LINES and not (streams_text and item_count):
+            last_logged = now
             log.info("%s", line)
         return nullcontext()
 
-    return (yield from _refreshed(flow, show))
+    return (yield from _with_refresh(flow, show))
 
 
 def with_listener(flow: Flow[Item, Result], listener: Callable[[str], object]) -> Flow[Item, Result]:
     """The same flow, which gives its status to `listener` at least once a second."""
-    return _refreshed(flow, lambda wait, items: nullcontext(listener(wait.status)))
+    return _with_refresh(flow, lambda wait, item_count: nullcontext(listener(wait.status)))
 
 
 def with_status(flow: Flow[Item, Result], describe: Callable[[Item | None], str]) -> Flow[Item, Result]:
@@ -79,11 +79,11 @@ def clock(seconds: float) -> str:
     return f"{minutes}:{rest:02}"
 
 
-def _refreshed(
+def _with_refresh(
     flow: Flow[Item, Result], show: Callable[[Wait, int], AbstractContextManager[Any]]
 ) -> Flow[Item, Result]:
     """Wakes the flow every second for a fresh status. `show` gets each wait and the number of items before it."""
-    items = 0
+    item_count = 0
     with closing(flow):
         while True:
             try:
@@ -92,10 +92,10 @@ def _refreshed(
                 result: Result = stop.value
                 return result
             if isinstance(item, Wait):
-                with show(item, items):
+                with show(item, item_count):
                     yield item.no_later_than(time.monotonic() + REFRESH_SECONDS)
             else:
-                items += 1
+                item_count += 1
                 yield item
 
 

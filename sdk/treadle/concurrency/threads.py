@@ -17,7 +17,7 @@ os.register_at_fork(after_in_child=_loops.clear)  # the loop's thread is not cop
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole process, since a client made in one async tool call may be used in the next."""
+    """The event loop for async tools. There is one for the process, since tools may share a client across calls."""
     with _lock:
         if not _loops:
             _loops.append(asyncio.new_event_loop())
@@ -32,6 +32,7 @@ def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def on_thread(work: Callable[[], Result]) -> Future[Result]:
+    """Run `work` on a new daemon thread, with the caller's context variables."""
     future: Future[Result] = Future()
 
     def run() -> None:

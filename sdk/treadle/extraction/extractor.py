@@ -69,7 +69,7 @@ class Extractor:
         self._judged: dict[str, bool] = {}
 
     def check_schema(self) -> None:
-        """Raises `SchemaError` for an unusable one. This blocks."""
+        """Compile the schema and read the examples' open files. Raises `SchemaError`. This blocks."""
         self._shape.reader()
         self._tree = field_tree(json.loads(self._schema_text))
         for index, example in enumerate(self.examples):  # an open file can be read only once
@@ -78,7 +78,7 @@ class Extractor:
                 self.examples[index] = example._replace(turns=tuple(request.with_media(snapshot_if_mutable).turns))
 
     def request(self, input: Any) -> Request:
-        """The input as a request, which is what a reply remembers."""
+        """The input as a request, from which the reply's history is made."""
         return self._settings.with_turns(read_turns(input))
 
     def described(self, request: Request) -> Request:
@@ -92,7 +92,7 @@ class Extractor:
         return {"usage": astuple(reply.usage), "extraction": asdict(reply.record), "checks": reply.checks}
 
     def restored(self, request: Request, stored: Mapping[str, Any]) -> Extraction[Any]:
-        """Under today's validators, which may differ from those that the record was stored under."""
+        """Rebuild a reply from a checkpoint, under validators that may have changed since it was stored."""
         record = replace(Record.from_json(stored["extraction"]), review=dict(stored["checks"]))
         return self._validated(request, record, Usage(*stored["usage"]))
 
@@ -108,7 +108,7 @@ class Extractor:
         texts = yield from read_input(models, turns)
         core = yield from models.core_for(list(texts.values()))
         shown = yield from in_thread(show_input, turns, texts, core.info.sees)
-        asker = Asker(core, (yield from self._preamble(models, core, request)), shown.parts, untrusted)
+        asker = Asker(core, (yield from self._prompt_prefix(models, core, request)), shown.parts, untrusted)
         grounder = yield from in_thread(Grounder, shown.source_text, self._locale)
 
         record = None
@@ -132,7 +132,7 @@ class Extractor:
         fields = prompts.form_question(self._tree or UntypedField())
         return f"{self._prompt}\n\n{fields}" if self._prompt else fields
 
-    def _preamble(self, models: ModelChoice, core: Core, request: Request) -> Generator[Wait, None, Request]:
+    def _prompt_prefix(self, models: ModelChoice, core: Core, request: Request) -> Generator[Wait, None, Request]:
         """The options, instructions and examples that come before every document."""
         system = [part for turn in request.turns if turn.role == "system" for part in turn.parts]
         if not all(isinstance(part, str) for part in system):
@@ -153,7 +153,7 @@ class Extractor:
     def _record(
         self, core: Core, reply: Reply, tree: Field, asker: Asker, grounder: Grounder
     ) -> Generator[Wait, None, Record | None]:
-        """None if it is not valid under the JSON Schema."""
+        """Ground and check an answer. None if the record is not valid under the JSON Schema."""
         try:
             root = parse_answer(tree, reply.parsed)
         except ValueError:
@@ -165,14 +165,14 @@ class Extractor:
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
             yield from checker.check(leaf)
         checker.check_party(list(leaves_of(root)))
-        record = yield from in_thread(self._filled, core.info.model, root, grounder)
+        record = yield from in_thread(self._fill_record, core.info.model, root, grounder)
         if record is None and isinstance(tree, UntypedField):  # the answer was valid as the model wrote it
             for leaf in leaves_of(root):
                 leaf.restore(value_at(reply.parsed, leaf.answer_path))
-            record = yield from in_thread(self._filled, core.info.model, root, grounder)
+            record = yield from in_thread(self._fill_record, core.info.model, root, grounder)
         return record
 
-    def _filled(self, model: str, root: Any, grounder: Grounder) -> Record | None:
+    def _fill_record(self, model: str, root: Any, grounder: Grounder) -> Record | None:
         record = Record(model)
         record.fill(root, grounder.source_text)
         if is_empty(root):
@@ -184,6 +184,7 @@ class Extractor:
         return record
 
     def _validated(self, request: Request, record: Record, usage: Usage) -> Extraction[Any]:
+        """Convert a record to the schema's type, and flag each value that the type's validators reject."""
         checks, value = dict(record.review), record.data
         if self._type is not None:
             from pydantic import ValidationError

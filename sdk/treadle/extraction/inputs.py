@@ -29,7 +29,7 @@ def read_input(models: ModelChoice, turns: Sequence[Turn]) -> Generator[Wait, No
 
 
 def show_input(turns: Sequence[Turn], texts: Mapping[Media, MediaText], sees: bool) -> ShownInput:
-    """A model that `sees` gets pictures beside their words. Raises `MediaError` if the model would get nothing."""
+    """The input as the model gets it, with pictures if it `sees`. Raises `MediaError` if it would get nothing."""
     shown, passages = ShownInput(), []
     for turn in turns:
         speaker = f"{turn.role}: " if len(turns) > 1 else ""

@@ -100,7 +100,7 @@ class Leaf:
 
 @dataclass
 class Branch:
-    """An object or a list of the record. Its children are containers, leaves and None."""
+    """An object or a list of the record. Its children are branches, leaves and None."""
 
     children: dict[str, Any] | list[Any]
     nullable: bool = False
@@ -130,7 +130,7 @@ def leaves_of(node: Any) -> Iterator[Leaf]:
 
 
 def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: bool = True, in_list: bool = False) -> Any:
-    """The answer as containers and leaves. Raises `ValueError` if it does not have the field's shape."""
+    """The answer as branches and leaves. Raises `ValueError` if it does not have the field's shape."""
     if isinstance(field, UnionField):
         fitting = [option for option in field.options if answer is None or _fits(option, answer)]
         # The option with exactly the answer's keys, before one that has further optional keys.

@@ -41,7 +41,7 @@ def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Generator
 
 
 def reader_flow(reader: MediaReader, item: Media) -> Generator[Wait, None, MediaText]:
-    """The same, with a reader that belongs to no core."""
+    """As `reading_flow`, with a reader that belongs to no core."""
     return (yield from _result(_start_reading(lambda: reader, ReadRequest(item))))
 
 
@@ -63,7 +63,7 @@ def submit_read(core: Core, request: ReadRequest) -> Job:
 
 
 def _start_reading(reader: Callable[[], MediaReader], request: ReadRequest) -> Job:
-    """On a thread of its own, since a reader that is a model needs the shared worker threads itself."""
+    """Read on a new thread, since a reader that is a vision model needs the shared worker threads itself."""
     job = Job()
 
     def read() -> None:

@@ -1,1 +1,1 @@
-"""Answers under a schema: its grammar, how the model is told of it, validation and retries."""
+"""Structured output: a schema's grammar and instructions, validation and retries."""

@@ -1,4 +1,4 @@
-"""One request to one validated reply: show the schema, fold the stream, check the answer, and ask again."""
+"""From a request to a validated reply: describe the schema, generate, validate, and retry."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from treadle.concurrency.flow import Flow, Wait, in_thread
-from treadle.structured.instructions import correction, with_format_instructions
+from treadle.structured.instructions import retry_turns, with_format_instructions
 from treadle.structured.validation import json_reader, schema_text
 from treadle.types.job import Core, Update, Usage
 from treadle.types.media import is_volatile, snapshot_if_mutable
@@ -21,8 +21,8 @@ from treadle_types.errors import ContextLengthError, OutputError
 from treadle_types.events import Event
 from treadle_types.grammar import Json
 
-QUICK_SCHEMA = 4096  # characters; checking more than this would hold up an event loop
-_MAY_BE_SLOW = re.compile(r'[rR]ef"|"pattern|"format"|"unique|"unevaluated')  # to validate against
+MAX_INLINE_CHARACTERS = 4096  # validating more than this would block an event loop
+_SLOW_KEYWORDS = re.compile(r'[rR]ef"|"pattern|"format"|"unique|"unevaluated')  # slow to validate
 
 
 def answer(
@@ -38,22 +38,25 @@ def answer(
         untrusted: True for a server's client, whose schema can take seconds to check however short it is, and so is
             checked on a worker thread. Otherwise validators run on the caller's thread.
     """
-    request, shown = yield from _prepare(request, untrusted)
-    drafts = yield from _drafts(core, shown)
-    usage = _usage(drafts)
+    request, prompted = yield from _prepare(request, untrusted)
+    builders = yield from _generate(core, prompted)
+    usage = _total_usage(builders)
     replies = []
-    for draft in drafts:
-        reply, asked = (yield from _checked(request, draft, check_calls, untrusted)), shown
+    for builder in builders:
+        reply, retry_request = (yield from _validated_reply(request, builder, check_calls, untrusted)), prompted
         for _ in range(retries if request.turns else 0):
             if not reply.error or reply.finish_reason == "length":  # a second try would be cut off too
                 break
-            asked = replace(asked.with_turns([*asked.turns, *correction(reply)]), sampling={**asked.sampling, "n": 1})
+            retry_request = replace(
+                retry_request.with_turns([*retry_request.turns, *retry_turns(reply)]),
+                sampling={**retry_request.sampling, "n": 1},
+            )
             try:
-                again = yield from _drafts(core, asked)
-            except ContextLengthError:  # no room to ask again, so the answer's own fault stands
+                retried = yield from _generate(core, retry_request)
+            except ContextLengthError:  # the retry does not fit, so the validation error stands
                 break
-            usage += _usage(again)
-            reply = yield from _checked(request, again[0], check_calls, untrusted)
+            usage += _total_usage(retried)
+            reply = yield from _validated_reply(request, retried[0], check_calls, untrusted)
         if reply.error and reply.finish_reason == "tool_calls":
             raise reply.error
         replies.append(reply)
@@ -61,19 +64,19 @@ def answer(
 
 
 def updates(core: Core, request: Request, *, check_calls: bool = True, untrusted: bool = False) -> Flow[Update, Reply]:
-    """Every choice's updates as they come. An invalid answer raises `OutputError` in place of its choice's end."""
-    request, shown = yield from _prepare(request, untrusted)
-    drafts = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
+    """Stream every choice's updates. An invalid answer raises `OutputError`. The arguments are as for `answer`."""
+    request, prompted = yield from _prepare(request, untrusted)
+    builders = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     replies: dict[int, Reply] = {}
-    job = core.submit(shown)
+    job = core.submit(prompted)
     try:
-        while len(replies) < len(drafts):
-            yield Wait(partial(job.when_ready, each=True), _status(drafts))
+        while len(replies) < len(builders):
+            yield Wait(partial(job.when_ready, each=True), _status(builders))
             for update in job.take():
-                drafts[update.index].add(update)
+                builders[update.index].add(update)
                 if update.end:
-                    reply = replies[update.index] = yield from _checked(
-                        request, drafts[update.index], check_calls, untrusted
+                    reply = replies[update.index] = yield from _validated_reply(
+                        request, builders[update.index], check_calls, untrusted
                     )
                     if reply.error and reply.finish_reason != "length":
                         yield replace(update, end=None)
@@ -81,11 +84,11 @@ def updates(core: Core, request: Request, *, check_calls: bool = True, untrusted
                 yield update
     finally:
         job.cancel()
-    return merge_choices([replies[index] for index in range(len(drafts))], _usage(drafts))
+    return merge_choices([replies[index] for index in range(len(builders))], _total_usage(builders))
 
 
 def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Event, Reply]:
-    """The first choice's events as they come."""
+    """Stream the first choice's events."""
     with closing(updates(core, request, check_calls=check_calls)) as flow:
         while True:
             try:
@@ -100,19 +103,19 @@ def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Ev
 
 
 def _prepare(request: Request, untrusted: bool) -> Generator[Wait, None, tuple[Request, Request]]:
-    """The request as the reply remembers it, and as the model sees it. A bad schema is refused before any token."""
+    """Compile the schemas, and return the request without and with its format instructions."""
     schemas = _schemas(request)
 
     def prepare() -> tuple[Request, Request]:
-        with compiling(GrammarLimits()) if len(schemas) > 1 else nullcontext():  # one allowance of time for them all
+        with compiling(GrammarLimits()) if len(schemas) > 1 else nullcontext():  # one time limit for them all
             for schema in schemas:
                 json_reader(schema)
-                _seen(schema).set()
-        kept = request.with_media(snapshot_if_mutable)
-        return kept, with_format_instructions(kept)
+                _compiled(schema).set()
+        original = request.with_media(snapshot_if_mutable)
+        return original, with_format_instructions(original)
 
-    unknown = untrusted and not all(_seen(schema).is_set() for schema in schemas)
-    if unknown or sum(map(len, schemas)) > QUICK_SCHEMA or any(map(is_volatile, request.media)):
+    is_new = untrusted and not all(_compiled(schema).is_set() for schema in schemas)
+    if is_new or sum(map(len, schemas)) > MAX_INLINE_CHARACTERS or any(map(is_volatile, request.media)):
         return (yield from in_thread(prepare))
     return prepare()
 
@@ -123,55 +126,64 @@ def _schemas(request: Request) -> list[str]:
 
 
 @lru_cache(maxsize=64)  # fewer than `json_reader` keeps
-def _seen(schema: str) -> threading.Event:
+def _compiled(schema: str) -> threading.Event:
+    """A flag that is set once the schema's validator is in the cache."""
     return threading.Event()
 
 
-def _drafts(core: Core, request: Request) -> Generator[Wait, None, list[ReplyBuilder]]:
-    drafts = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
+def _generate(core: Core, request: Request) -> Generator[Wait, None, list[ReplyBuilder]]:
+    """Submit a request, and wait until every choice has finished."""
+    builders = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     job = core.submit(request)
     try:
-        while not all(draft.end for draft in drafts):
-            yield Wait(partial(job.when_ready, each=False), _status(drafts))
+        while not all(builder.end for builder in builders):
+            yield Wait(partial(job.when_ready, each=False), _status(builders))
             for update in job.take():
-                drafts[update.index].add(update)
+                builders[update.index].add(update)
     finally:
         job.cancel()
-    return drafts
+    return builders
 
 
-def _status(drafts: list[ReplyBuilder]) -> str:
-    tokens = sum(len(draft.token_ids) for draft in drafts)
+def _status(builders: list[ReplyBuilder]) -> str:
+    tokens = sum(len(builder.token_ids) for builder in builders)
     return f"{tokens} tokens written" if tokens else "reading the prompt"
 
 
-def _usage(drafts: list[ReplyBuilder]) -> Usage:
-    """Choices share their prompt."""
-    first = drafts[0].usage
-    total = sum((draft.usage for draft in drafts), Usage())
+def _total_usage(builders: list[ReplyBuilder]) -> Usage:
+    """The usage of all the choices, with their shared prompt counted once."""
+    first = builders[0].usage
+    total = sum((builder.usage for builder in builders), Usage())
     return replace(total, prompt_tokens=first.prompt_tokens, cached_tokens=first.cached_tokens)
 
 
-def _checked(request: Request, draft: ReplyBuilder, check_calls: bool, untrusted: bool) -> Generator[Wait, None, Reply]:
-    if untrusted and (request.shape or draft.calls):
-        assert draft.end
-        unenforced = request.shape and not request.shape.is_json and not draft.end.enforced
-        long = draft.calls or sum(map(len, draft.text)) > QUICK_SCHEMA
-        if unenforced or long or any(len(s) > QUICK_SCHEMA or _MAY_BE_SLOW.search(s) for s in _schemas(request)):
-            return (yield from in_thread(_reply, request, draft, check_calls))
-    return _reply(request, draft, check_calls)
+def _validated_reply(
+    request: Request, builder: ReplyBuilder, check_calls: bool, untrusted: bool
+) -> Generator[Wait, None, Reply]:
+    """Build the reply, on a worker thread if validating an untrusted schema may be slow."""
+    if untrusted and (request.shape or builder.calls):
+        assert builder.end
+        unenforced = request.shape and not request.shape.is_json and not builder.end.enforced
+        is_long = builder.calls or sum(map(len, builder.text)) > MAX_INLINE_CHARACTERS
+        if (
+            unenforced
+            or is_long
+            or any(len(s) > MAX_INLINE_CHARACTERS or _SLOW_KEYWORDS.search(s) for s in _schemas(request))
+        ):
+            return (yield from in_thread(_build_reply, request, builder, check_calls))
+    return _build_reply(request, builder, check_calls)
 
 
-def _reply(request: Request, draft: ReplyBuilder, check_calls: bool) -> Reply:
-    reply: Reply[Any] = Reply(request, draft)
+def _build_reply(request: Request, builder: ReplyBuilder, check_calls: bool) -> Reply:
+    reply: Reply[Any] = Reply(request, builder)
     strict = _strict_tools(request) if check_calls and reply.finish_reason == "tool_calls" else {}
     for call in reply.tool_calls:
         if call.name in strict:
             read = json_reader(strict[call.name])
             try:
                 read(json.dumps(call.arguments))
-            except ValueError as complaint:  # no grammar enforces every keyword
-                reply.error = OutputError(f"the arguments of {call.name} are invalid: {complaint}", reply.text)
+            except ValueError as error:  # no grammar enforces every keyword
+                reply.error = OutputError(f"the arguments of {call.name} are invalid: {error}", reply.text)
     return reply
 
 

@@ -57,25 +57,26 @@ class _MarkingDecimals(GenerateJsonSchema):
 
 def _plain_validated_types(annotation: Any) -> dict[int, Any]:
     """The type under each `PlainValidator`, by the id of its function. With a serializer, pydantic keeps no record."""
-    found, seen, waiting = {}, {}, [annotation]
-    while waiting:
-        if id(part := waiting.pop()) in seen:
+    found: dict[int, Any] = {}
+    seen, pending = {}, [annotation]
+    while pending:
+        if id(part := pending.pop()) in seen:
             continue
         seen[id(part)] = part
-        waiting += (arguments := get_args(part))
+        pending += (arguments := get_args(part))
         found |= {id(marker.func): arguments[0] for marker in arguments if isinstance(marker, PlainValidator)}
         if isinstance(part, type) and issubclass(part, BaseModel):
-            waiting += [field.rebuild_annotation() for field in part.model_fields.values()]
+            pending += [field.rebuild_annotation() for field in part.model_fields.values()]
         elif type(part).__name__ == "TypeAliasType":
-            waiting.append(part.__value__)
+            pending.append(part.__value__)
         elif isinstance(part, type | FunctionType):  # a dataclass, a TypedDict, or a tool's parameters
             with suppress(NameError, TypeError):
-                waiting += get_type_hints(part, include_extras=True).values()
+                pending += get_type_hints(part, include_extras=True).values()
     return found
 
 
 class DecimalFields:
-    """Where the values of a type have decimals."""
+    """Finds the places in a JSON answer that a type validates as a `Decimal`."""
 
     def __init__(self, adapter: TypeAdapter[Any], annotation: Any) -> None:
         generator = _MarkingDecimals(_plain_validated_types(annotation))
@@ -92,7 +93,7 @@ class DecimalFields:
             return text
 
     def _write(self, value: Any, schemas: list[Any]) -> str:
-        options = [option for schema in schemas for option in self._options(schema) if _may_hold(option, value)]
+        options = [option for schema in schemas for option in self._union_members(schema) if _may_match(option, value)]
         if isinstance(value, dict):
             members = (
                 f"{json.dumps(key)}: {self._write(item, [_member(option, key) for option in options])}"
@@ -104,22 +105,22 @@ class DecimalFields:
             return "[" + ", ".join(items) + "]"
         return value if isinstance(value, _Number) and not _is_decimal(value, options) else json.dumps(value)
 
-    def _options(self, schema: Any) -> Iterator[Mapping[str, Any]]:
+    def _union_members(self, schema: Any) -> Iterator[Mapping[str, Any]]:
         """The members of a union, with references followed."""
         if not isinstance(schema, Mapping):
             return
         if _MARK in schema:
             yield schema
         elif "$ref" in schema:
-            yield from self._options(self._schema.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]))
+            yield from self._union_members(self._schema.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]))
         elif members := schema.get("anyOf") or schema.get("oneOf"):
             for member in members:
-                yield from self._options(member)
+                yield from self._union_members(member)
         else:
             yield schema
 
 
-def _may_hold(schema: Mapping[str, Any], value: Any) -> bool:
+def _may_match(schema: Mapping[str, Any], value: Any) -> bool:
     """Tells the members of a union of objects apart, by their required keys and their tags."""
     if not isinstance(value, dict):
         return True
@@ -141,8 +142,8 @@ def _element(schema: Mapping[str, Any], index: int) -> Any:
 
 
 def _is_decimal(number: _Number, options: list[Mapping[str, Any]]) -> bool:
-    rivals = {str(option.get("type")) for option in options if _MARK not in option}
-    if not any(_MARK in option for option in options) or rivals & {"number", "None"}:  # a float or `Any` takes it
+    other_types = {str(option.get("type")) for option in options if _MARK not in option}
+    if not any(_MARK in option for option in options) or other_types & {"number", "None"}:  # a float or `Any` takes it
         return False
-    # A `str` in the union may take the quoted number, which is better only than losing digits.
-    return "string" not in rivals or Decimal(repr(float(number))) != Decimal(number)
+    # A `str` in the union could take the quoted number, so quote it only if a float would lose digits.
+    return "string" not in other_types or Decimal(repr(float(number))) != Decimal(number)

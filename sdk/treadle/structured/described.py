@@ -1,4 +1,4 @@
-"""A type's JSON Schema, where pydantic's own would steer a model away from the values that the type holds."""
+"""Adjusts pydantic's JSON Schema where it would steer a model away from a type's valid values."""
 
 from typing import Any
 
@@ -7,19 +7,19 @@ from pydantic.json_schema import GenerateJsonSchema
 _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,19})$"
 
 
-class Described(GenerateJsonSchema):
+class PromptSchemaGenerator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         """A title that repeats its field's name costs prompt tokens and tells the model nothing."""
         return False
 
     def datetime_schema(self, schema: Any) -> dict[str, Any]:
-        return _zoned_or_not("date-time", schema.get("tz_constraint"))
+        return _time_format_schema("date-time", schema.get("tz_constraint"))
 
     def time_schema(self, schema: Any) -> dict[str, Any]:
-        return _zoned_or_not("time", schema.get("tz_constraint"))
+        return _time_format_schema("time", schema.get("tz_constraint"))
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        """As a string, it is still a number: "$12" would be written, and then refused."""
+        """Restrict the string form to digits, or the model could write "$12", which fails validation."""
         described = super().decimal_schema(schema)
         for option in described.get("anyOf", ()):
             if option.get("type") == "string":
@@ -39,7 +39,7 @@ class Described(GenerateJsonSchema):
         return described
 
 
-def _zoned_or_not(name: str, demand: object) -> dict[str, Any]:
+def _time_format_schema(name: str, tz_constraint: object) -> dict[str, Any]:
     """JSON Schema's formats demand a time zone, which a model would have to invent."""
     local, zoned = ({"type": "string", "format": form} for form in (f"{name}-local", name))
-    return {"anyOf": [local, zoned]} if demand is None else local if demand == "naive" else zoned
+    return {"anyOf": [local, zoned]} if tz_constraint is None else local if tz_constraint == "naive" else zoned

@@ -32,8 +32,8 @@ SPELLINGS = {
     "relative-json-pointer": "<levels up>/<key>/<key>",
 }
 
-_HOLD_DATA = {"const", "enum", "default", "examples"}
-_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
+_DATA_KEYWORDS = {"const", "enum", "default", "examples"}
+_SCHEMA_MAP_KEYWORDS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 
 
 def spelled(format: str) -> str:
@@ -43,17 +43,17 @@ def spelled(format: str) -> str:
 
 def spellings_in(schema: Any) -> list[str]:
     """Each enforced format that a schema uses at any depth, once, with its spelling."""
-    found, waiting = set(), [schema]
-    while waiting:
-        part = waiting.pop()
+    found, pending = set(), [schema]
+    while pending:
+        part = pending.pop()
         if isinstance(part, list):
-            waiting += part
+            pending += part
         elif isinstance(part, dict):
             for keyword, value in part.items():
                 if keyword == "format" and isinstance(value, str):
                     found.add(value)
-                elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-                    waiting += value.values()
-                elif keyword not in _HOLD_DATA:
-                    waiting.append(value)
+                elif keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
+                    pending += value.values()
+                elif keyword not in _DATA_KEYWORDS:
+                    pending.append(value)
     return [spelled(format) for format in SPELLINGS if format in found]

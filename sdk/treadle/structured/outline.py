@@ -5,19 +5,19 @@ from typing import Any
 
 from treadle.structured.format_spellings import spelled, spellings_in
 
-_SILENT = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "required", "discriminator"}
-_DEEPEST = 12
+_OMITTED_KEYWORDS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "required", "discriminator"}
+_MAX_DEPTH = 12
 
 
-class _Intricate(Exception):
+class _CannotOutline(Exception):
     """The schema is recursive, or says something that a list cannot."""
 
 
 def outline(schema: Any) -> str | None:
-    """What kind of value it is, then its fields with all that the schema says of them. None if a list would not do."""
+    """The schema as an instruction that lists its fields. None if a list cannot express it."""
     try:
         kind, description, fields = _Outliner(schema).describe(schema, 0)
-    except (_Intricate, TypeError, AttributeError):  # older drafts give some keywords other forms
+    except (_CannotOutline, TypeError, AttributeError):  # older drafts give some keywords other forms
         return None
     opening = "Answer in JSON" if kind in ("object", "any") else f"Answer in JSON ({kind})"
     lines = [description, f"{opening} with these fields:" if fields else f"{opening}.", *fields]
@@ -27,28 +27,28 @@ def outline(schema: Any) -> str | None:
 class _Outliner:
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._room = len(json.dumps(root))  # references can multiply a schema's size without bound
+        self._budget = len(json.dumps(root))  # references can multiply a schema's size without bound
 
     def describe(self, schema: Any, depth: int) -> tuple[str, str, list[str]]:
         """A value's kind and limits, its description, and the lines for its fields."""
-        self._room -= 1
+        self._budget -= 1
         if schema is True:
             schema = {}
-        if not isinstance(schema, dict) or depth > _DEEPEST or self._room < 0:
-            raise _Intricate
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._budget < 0:
+            raise _CannotOutline
         if "$ref" in schema:
-            return self.describe(self._followed(schema), depth + 1)
-        rest = {key: value for key, value in schema.items() if key not in _SILENT}
+            return self.describe(self._resolve_ref(schema), depth + 1)
+        rest = {key: value for key, value in schema.items() if key not in _OMITTED_KEYWORDS}
         descriptions, fields = [rest.pop("description", "")], []
-        named = rest.pop("type", "object" if "properties" in rest else "any")
-        kinds = [named] if isinstance(named, str) else list(named)
+        declared_type = rest.pop("type", "object" if "properties" in rest else "any")
+        kinds = [declared_type] if isinstance(declared_type, str) else list(declared_type)
 
         if "enum" in rest or "const" in rest:
             kinds = [_json(value) for value in (rest.pop("enum") if "enum" in rest else [rest.pop("const")])]
         elif kinds == ["any"] and (key := next((key for key in ("anyOf", "oneOf") if key in rest), None)):
             options = [self.describe(option, depth + 1) for option in rest.pop(key)]
             if sum(bool(lines) for _, _, lines in options) > 1:
-                raise _Intricate
+                raise _CannotOutline
             kinds = [kind for kind, _, _ in options]
             descriptions += [description for _, description, _ in options]
             fields += [line for _, _, lines in options for line in lines]
@@ -64,26 +64,26 @@ class _Outliner:
             optional = "" if name in schema.get("required", ()) else ", optional"
             fields.append(f"- {name} ({kind}{optional}){': ' + description if description else ''}")
             fields += [f"  {line}" for line in lines]
-        self._room -= sum(map(len, [*descriptions, *kinds])) // 8
+        self._budget -= sum(map(len, [*descriptions, *kinds])) // 8
         return ", ".join([" or ".join(kinds), *_limits(rest)]), " ".join(" ".join(descriptions).split()), fields
 
-    def _followed(self, schema: dict[str, Any]) -> dict[str, Any]:
-        beside = {key: value for key, value in schema.items() if key != "$ref"}
+    def _resolve_ref(self, schema: dict[str, Any]) -> dict[str, Any]:
+        siblings = {key: value for key, value in schema.items() if key != "$ref"}
         match schema["$ref"].split("/"):
-            case ["#", "$defs" | "definitions" as place, name]:
-                target = self._root.get(place, {}).get(name)
-                if isinstance(target, dict) and not (target.keys() & beside.keys()) - {"description", "title"}:
-                    told = " ".join(filter(None, (beside.get("description"), target.get("description"))))
-                    return target | beside | {"description": told}
-        raise _Intricate
+            case ["#", "$defs" | "definitions" as section, name]:
+                target = self._root.get(section, {}).get(name)
+                if isinstance(target, dict) and not (target.keys() & siblings.keys()) - {"description", "title"}:
+                    description = " ".join(filter(None, (siblings.get("description"), target.get("description"))))
+                    return target | siblings | {"description": description}
+        raise _CannotOutline
 
 
 def _limits(keywords: dict[str, Any]) -> list[str]:
     """The other keywords, as they stand, and the spelling of any format among them."""
-    quiet = [("additionalProperties", True), ("additionalProperties", False), ("default", None)]
-    limits = [f"{key} {_json(value)}" for key, value in keywords.items() if (key, value) not in quiet]
+    omitted = [("additionalProperties", True), ("additionalProperties", False), ("default", None)]
+    limits = [f"{key} {_json(value)}" for key, value in keywords.items() if (key, value) not in omitted]
     if any('"$ref"' in limit for limit in limits):
-        raise _Intricate
+        raise _CannotOutline
     return limits + spellings_in(keywords)
 
 

@@ -9,57 +9,62 @@ from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic_core import SchemaError as CoreSchemaError
 
 from treadle.structured.decimals import DecimalFields
-from treadle.structured.described import Described
+from treadle.structured.described import PromptSchemaGenerator
 from treadle.structured.validation import json_reader, schema_text
 from treadle_engine.grammar.schema.spelling import spell_checked
 from treadle_types.errors import SchemaError
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf")
-_COMPLAINTS_SHOWN = 5
+_MAX_ERRORS_SHOWN = 5
 
 
-class Typed:
+class TypeSchema:
+    """A type's JSON Schema, and the validation of an answer into that type."""
+
     def __init__(self, annotation: Any) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            schema = _rewrite(self._adapter.json_schema(schema_generator=Described), _without_infinite_default)
+            schema = _rewrite(
+                self._adapter.json_schema(schema_generator=PromptSchemaGenerator), _without_infinite_default
+            )
         except (PydanticUserError, PydanticUndefinedAnnotation, CoreSchemaError, TypeError) as error:
             raise SchemaError(f"{annotation!r:.80} cannot be a schema: {str(error).splitlines()[0]}") from error
         self.schema = spell_checked(_rewrite(schema, _mark_pydantic_keys))
         self.closed = schema_text(self.closed_schema())
         # pydantic's own types decide what a date or a URL is; but it ignores `json_schema_extra`, and a set's repeats.
-        self._keywords = schema_text(_rewrite(self.schema, _without_format))
+        self._schema_without_formats = schema_text(_rewrite(self.schema, _without_format))
         self._decimals = DecimalFields(self._adapter, annotation)
 
     def closed_schema(self) -> Any:
-        """pydantic throws away the keys that it does not know, so the model should not spend tokens on them."""
-        return _rewrite(self.schema, _close)
+        """The schema with extra keys forbidden. pydantic discards them, so they would only waste tokens."""
+        return _rewrite(self.schema, _forbid_extra_keys)
 
     def reader(self) -> Callable[[str], Any]:
-        check = json_reader(self._keywords)
+        """A function from an answer's text to its value, which raises ValueError if the answer is invalid."""
+        check = json_reader(self._schema_without_formats)
 
         def read(text: str) -> Any:
             try:
                 value = self._adapter.validate_json(self._decimals.quoted(text))
             except ValidationError as error:
-                raise ValueError(_complaint(error)) from error
+                raise ValueError(_error_message(error)) from error
             check(text)
             return value
 
         return read
 
 
-def typed(annotation: Any) -> Typed:
+def typed(annotation: Any) -> TypeSchema:
     # Only classes are cached: Literal["a", "b"] equals Literal["b", "a"], and Annotated may not hash.
-    return _cached(annotation) if isinstance(annotation, type) else Typed(annotation)
+    return _cached(annotation) if isinstance(annotation, type) else TypeSchema(annotation)
 
 
-_cached: Callable[[type], Typed] = lru_cache(maxsize=256)(Typed)
+_cached: Callable[[type], TypeSchema] = lru_cache(maxsize=256)(TypeSchema)
 
 
-def _complaint(error: ValidationError) -> str:
-    found = error.errors(include_url=False)[:_COMPLAINTS_SHOWN]
+def _error_message(error: ValidationError) -> str:
+    found = error.errors(include_url=False)[:_MAX_ERRORS_SHOWN]
     lines = (f"/{'/'.join(map(str, e['loc']))}: {e['msg']}" if e["loc"] else e["msg"] for e in found)
     return " ".join("; ".join(lines).split())
 
@@ -79,7 +84,7 @@ def _rewrite(schema: Any, change: Callable[[dict[str, Any]], None]) -> Any:
     return copy
 
 
-def _close(schema: dict[str, Any]) -> None:
+def _forbid_extra_keys(schema: dict[str, Any]) -> None:
     if "properties" in schema:
         schema.setdefault("additionalProperties", False)
 
@@ -90,7 +95,7 @@ def _without_infinite_default(schema: dict[str, Any]) -> None:
 
 
 def _mark_pydantic_keys(schema: dict[str, Any]) -> None:
-    """A rule that holds after a validator keeps pydantic's name, which is no misspelling: pydantic checks it."""
+    """Rename `multiple_of`, which pydantic writes after a validator, so that it is not taken for a misspelling."""
     if "multiple_of" in schema:
         schema["x-multiple-of"] = schema.pop("multiple_of")
 

@@ -1,4 +1,4 @@
-"""The final check of JSON that a model wrote. A complaint is a ValueError, worded so that the model can act on it."""
+"""The final validation of a model's JSON. Each ValueError is worded so that the model can correct its answer."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from treadle_types.errors import SchemaError
 
 
 def schema_text(schema: Mapping[str, Any] | bool) -> str:
+    """A schema as JSON text. Raises `SchemaError` if it is not JSON data."""
     try:
         text = json.dumps(schema if isinstance(schema, bool) else dict(schema), ensure_ascii=False, allow_nan=False)
         text.encode()
@@ -24,7 +25,9 @@ def schema_text(schema: Mapping[str, Any] | bool) -> str:
 def read_json(text: str) -> Any:
     """Stricter than `json.loads`, which would keep the last of two equal keys and make 1e999 infinite."""
     try:
-        return json.loads(text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+        return json.loads(
+            text, object_pairs_hook=_object_without_duplicates, parse_float=_finite, parse_constant=_finite
+        )
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON: {error}") from None
     except RecursionError:
@@ -33,20 +36,21 @@ def read_json(text: str) -> Any:
 
 @lru_cache(maxsize=640)  # more than one request's tools, or each turn would compile them all again
 def json_reader(schema: str) -> Callable[[str], Any]:
-    from treadle_engine.grammar.schema.validation import validator  # loads jsonschema
+    """A function that parses JSON text and validates it against the schema, raising ValueError."""
+    from treadle_engine.grammar.schema.validation import validator
 
-    complain = validator(schema, GrammarLimits())
+    find_error = validator(schema, GrammarLimits())
 
     def read(text: str) -> Any:
         value = read_json(text)
-        if complaint := complain(value):
-            raise ValueError(complaint)
+        if message := find_error(value):
+            raise ValueError(message)
         return value
 
     return read
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value: dict[str, Any] = {}
     for key, item in pairs:
         if key in value:

@@ -23,7 +23,7 @@ from treadle_types.media import Image, Media
 
 
 class ToolFailed(Exception):
-    """A server's own report of a failed call, which the model gets as it stands."""
+    """A tool call was declined or failed. The model gets the message unchanged."""
 
 
 class MCP:
@@ -84,18 +84,20 @@ class MCP:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.wrap_future(self._release())
 
-    def _acquire(self) -> Future[list[RemoteTool]]:
-        """Connect, unless someone has. Follow it with `_release`, even if it fails."""
+    def _acquire(self) -> Future[list[MCPTool]]:
+        """Connect, or share the open connection. Always follow it with `_release`, even if it fails."""
         with self._lock:
             self._users += 1
             if self._users == 1:
-                self._tools: Future[list[RemoteTool]] = Future()
-                self._leave: Future[None] = Future()
-                self._left = asyncio.run_coroutine_threadsafe(self._hold(self._tools, self._leave), background_loop())
+                self._tools: Future[list[MCPTool]] = Future()
+                self._disconnect: Future[None] = Future()
+                self._disconnected = asyncio.run_coroutine_threadsafe(
+                    self._hold_connection(self._tools, self._disconnect), background_loop()
+                )
             return self._tools
 
     def _release(self) -> Future[None]:
-        """Done when this user has nothing more to wait for."""
+        """Give up a share of the connection. The last user's future completes once it has closed."""
         with self._lock:
             self._users -= 1
             if self._users:
@@ -103,22 +105,22 @@ class MCP:
                 done.set_result(None)
                 return done
             if self._tools.done():
-                self._leave.set_result(None)
+                self._disconnect.set_result(None)
             else:
-                self._left.cancel()
-            return self._left
+                self._disconnected.cancel()
+            return self._disconnected
 
-    async def _hold(self, tools: Future[list[RemoteTool]], leave: Future[None]) -> None:
-        """A client must be entered and left by one task."""
+    async def _hold_connection(self, tools: Future[list[MCPTool]], disconnect: Future[None]) -> None:
+        """Keep the connection open until `disconnect`. One task must both enter and leave the client."""
         try:
             async with self._client() as client:
-                tools.set_result(await self._list(client))
-                await asyncio.shield(asyncio.wrap_future(leave))
+                tools.set_result(await self._list_tools(client))
+                await asyncio.shield(asyncio.wrap_future(disconnect))
         except Exception as error:
             cause: BaseException = error
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
-            if not tools.done():  # later, it is the calls that fail, and the model is told
+            if not tools.done():  # a later failure shows in the calls' results
                 name = self._command[0] if self._command else re.sub(r"(?<=//)[^/]*@|\?.*", "", str(self._server))
                 failure = ServerError(f"the MCP server {name} did not start: {' '.join(str(cause).split()) or cause!r}")
                 tools.set_exception(cause if isinstance(cause, RequestError) else failure)
@@ -133,7 +135,7 @@ class MCP:
             server = mcp.stdio_client(command, errlog=sys.__stderr__ or sys.stderr)  # a notebook's is not a real file
         return mcp.Client(server, read_timeout_seconds=self._timeout)
 
-    async def _list(self, client: Any) -> list[RemoteTool]:
+    async def _list_tools(self, client: Any) -> list[MCPTool]:
         page = await client.list_tools()
         listed, seen = list(page.tools), {None}
         while page.next_cursor not in seen:
@@ -142,10 +144,12 @@ class MCP:
             listed += page.tools
         if unknown := set(self._only or ()) - {tool.name for tool in listed}:
             raise RequestError(f"the MCP server has no tool named {', '.join(sorted(unknown))}")
-        return [RemoteTool(client, tool) for tool in listed if self._only is None or tool.name in self._only]
+        return [MCPTool(client, tool) for tool in listed if self._only is None or tool.name in self._only]
 
 
-class RemoteTool:
+class MCPTool:
+    """One tool of a connected server."""
+
     is_async = True
 
     def __init__(self, client: Any, tool: Any) -> None:
@@ -157,7 +161,7 @@ class RemoteTool:
     def bind(self, arguments: str) -> Callable[[], Any]:
         try:
             read = json_reader(schema_text(self._schema))
-        except SchemaError:  # the server is then the only judge of its arguments
+        except SchemaError:  # only the server can then validate the arguments
             read = read_json
         return partial(self._call, read(arguments))
 

@@ -33,10 +33,10 @@ def _jsonable(value: Any) -> Any:
         return value
     from pydantic_core import to_jsonable_python
 
-    return to_jsonable_python(_plain(value), fallback=_unknown)
+    return to_jsonable_python(_to_containers(value), fallback=_convert_unknown)
 
 
-def _plain(value: Any) -> Any:
+def _to_containers(value: Any) -> Any:
     """Rows and tables as dicts by column, where pydantic would drop their names or not know them."""
     if isinstance(value, bytes | bytearray | memoryview):
         try:
@@ -48,27 +48,27 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime) and value != value:  # pandas' missing time
         return None
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: _to_containers(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, SimpleNamespace):
-        return _plain(_public_attributes(value))
+        return _to_containers(_public_attributes(value))
     if hasattr(type(value), "_asdict") and hasattr(value, "_fields"):  # a named tuple, or SQLAlchemy's row
         return _by_column(value._fields, value)
     for method in ("to_dicts", "to_pylist"):  # polars' and Arrow's tables
         if hasattr(type(value), method):
-            return _plain(getattr(value, method)())
+            return _to_containers(getattr(value, method)())
     if hasattr(type(value), "iterrows"):  # pandas' table, whose index is data unless it only counts the rows
         is_labelled = any(value.index.names) or value.index.dtype.kind != "i"
-        return _plain((value.reset_index() if is_labelled else value).to_dict("records"))
+        return _to_containers((value.reset_index() if is_labelled else value).to_dict("records"))
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_containers(item) for key, item in value.items()}
     if hasattr(type(value), "keys") and hasattr(type(value), "__getitem__"):
-        return _row(value)
+        return _row_as_dict(value)
     if isinstance(value, list | tuple | deque | Iterator):  # a cursor is an iterator
-        return [_plain(item) for item in value]
+        return [_to_containers(item) for item in value]
     return value
 
 
-def _row(row: Any) -> dict[Any, Any]:
+def _row_as_dict(row: Any) -> dict[Any, Any]:
     """`sqlite3.Row` and its like."""
     names, cells = list(row.keys()), list(row)
     if cells == names or len(cells) != len(names):  # it iterates over its keys, as a dict does
@@ -83,21 +83,21 @@ def _by_column(names: Iterable[Any], cells: Iterable[Any]) -> dict[Any, Any]:
         unique, count = name, 1
         while unique in columns:
             unique, count = f"{name}:{count}", count + 1
-        columns[unique] = _plain(cell)
+        columns[unique] = _to_containers(cell)
     return columns
 
 
-def _unknown(value: Any) -> Any:
+def _convert_unknown(value: Any) -> Any:
     """An object of a type that pydantic does not know. Python's default `repr` would tell the model only an address."""
     kind: Any = type(value)
-    if (plain := _plain(value)) is not value:
-        return plain
+    if (converted := _to_containers(value)) is not value:
+        return converted
     for method in ("tolist", "to_list"):  # arrays and columns, whose `str` leaves out the middle
         if hasattr(kind, method):
-            return _plain(getattr(value, method)())
+            return _to_containers(getattr(value, method)())
     has_str = kind.__str__ is not object.__str__
     if isinstance(value, Iterable) and not has_str:
-        return _plain(list(value))
+        return _to_containers(list(value))
     if has_str or kind.__repr__ is not object.__repr__:
         text = str(value)
         # Attributes that the class leaves out of its text may be secrets, so they stay out.
@@ -107,7 +107,7 @@ def _unknown(value: Any) -> Any:
     else:
         attributes = _public_attributes(value)
     # One level only: a record's links may lead to its whole database, or to a client and its keys.
-    return {name: _shallow(item) for name, item in attributes.items()} or f"<{kind.__name__}>"
+    return {name: _convert_attribute(item) for name, item in attributes.items()} or f"<{kind.__name__}>"
 
 
 def _public_attributes(value: Any) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _public_attributes(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in names if not name.startswith("_") and hasattr(value, name)}
 
 
-def _shallow(value: Any) -> Any:
+def _convert_attribute(value: Any) -> Any:
     from pydantic_core import to_jsonable_python
 
-    return to_jsonable_python(_plain(value), fallback=lambda other: f"<{type(other).__name__}>")
+    return to_jsonable_python(_to_containers(value), fallback=lambda other: f"<{type(other).__name__}>")

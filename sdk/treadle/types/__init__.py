@@ -1,1 +1,1 @@
-"""What passes between the SDK's layers: a request, the updates of its job, and the reply that they make."""
+"""What passes between the SDK's layers: a request, its job's updates, and the reply built from them."""

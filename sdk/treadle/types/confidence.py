@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
-from treadle.types.overrides import Parent, Token, Value
+from treadle.types.overrides import LeafValue, Parent, Token
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|\[\s*+\]|\{\s*+\}|[\[\]{},]|[^\s\[\]{},:"]++')
 
@@ -27,13 +27,13 @@ def confidence(text: str, certainty: Sequence[tuple[int, int, float]], is_json: 
 
 
 def leaf_certainty(text: str, tokens: Sequence[Token]) -> list[tuple[int, int, float]]:
-    """The span and probability of each leaf of a JSON text, counting what the mask took away."""
+    """The span and probability of each leaf of a JSON text, allowing for tokens that the grammar masked."""
     starts, ends = [token.start for token in tokens], [token.end for token in tokens]
     certainty = []
     for _, start, end, parent in _leaves(text):
-        value = Value(text, start, end, parent)
-        deciding = tokens[bisect_right(ends, value.span[0]) : bisect_left(starts, value.span[1])]
-        certainty.append((start, end, value.probability(deciding)))
+        value = LeafValue(text, start, end, parent)
+        value_tokens = tokens[bisect_right(ends, value.span[0]) : bisect_left(starts, value.span[1])]
+        certainty.append((start, end, value.probability(value_tokens)))
     return certainty
 
 

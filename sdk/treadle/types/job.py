@@ -1,4 +1,4 @@
-"""The protocol of a core, and what it gives."""
+"""The `Core` protocol, and the jobs and updates through which a core answers a request."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ Kind = Literal["chat", "speech", "pooling"]
 
 @dataclass(frozen=True, slots=True)
 class Info:
+    """Facts about a loaded model."""
+
     backend: str
     device: str
     quantization: str | None
@@ -31,6 +33,8 @@ class Info:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """Token counts of a reply."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0  # those prompt tokens that were not computed again
@@ -51,6 +55,8 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token with its log-probability."""
+
     token: str
     logprob: float
     token_id: int
@@ -60,6 +66,8 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """How a choice finished, and what is known only then."""
+
     finish_reason: FinishReason
     prompt_tokens: int
     cached_tokens: int = 0
@@ -75,7 +83,7 @@ class End:
 
 @dataclass(slots=True)
 class Update:
-    """What choice `index` gained since its last update. Its last has an `end`."""
+    """What choice `index` has generated since its last update. The final update has an `end`."""
 
     index: int
     events: Sequence[Event] = ()
@@ -86,6 +94,8 @@ class Update:
 
 
 class Core(Protocol):
+    """A model that takes requests, in this process or in a server."""
+
     @property
     def info(self) -> Info: ...
 
@@ -103,7 +113,7 @@ CoreOpener = Callable[..., Core]  # takes a model's name and the keywords of `LL
 
 
 class Observer(Protocol):
-    """Told in the reader's thread what the reader takes, and of the job's end."""
+    """Watches a job, for metrics. It is called on the thread that reads the job."""
 
     def took(self, updates: Sequence[Any]) -> None: ...
     def ended(self, error: BaseException | None, finished: bool) -> None: ...
@@ -122,15 +132,17 @@ class Job(Mailbox[Any]):
         self.cancelled = False
         self.observer: Observer | None = None
         self.times: list[float] = []  # when each item came
-        self._stop: Callable[[], None] | None = None
+        self._on_cancel: Callable[[], None] | None = None
         self._process = OwningProcess()
 
     def put(self, item: Any, last: bool = False, timed: bool = True) -> None:
+        """Add an item. `timed` records its arrival in `times`."""
         if timed:
             self.times.append(time.perf_counter())
         super().put(item, last)
 
     def take(self) -> list[Update]:
+        """The updates that have arrived, without blocking. Raises the job's error."""
         items = self.drain()
         updates = self.translate(items)
         if self.observer:
@@ -138,21 +150,22 @@ class Job(Mailbox[Any]):
         return updates
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
+        """Set the function that stops the work. It runs at once if the job is already cancelled."""
         with self._lock:
             if not self.cancelled:
-                self._stop = stop
+                self._on_cancel = stop
                 return
         stop()
 
     def cancel(self) -> None:
-        """Stop whatever work is left. The reader always ends with this."""
+        """Stop any remaining work. The reader must call this, even after the job has finished."""
         if not self._process.is_current:  # a forked child shares its parent's connections, and must not cut them
             return
         with self._lock:
             self.cancelled = True
-            stop, self._stop, self._wake = self._stop, None, None
+            stop, self._on_cancel, self._wake = self._on_cancel, None, None
             observer, self.observer = self.observer, None
-            error, finished = self._error, self._over
+            error, finished = self._error, self._finished
         if stop:
             stop()
         if observer:

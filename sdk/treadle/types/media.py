@@ -1,4 +1,4 @@
-"""Media that must outlive the call that first used it: for retries, agent steps, checkpoints and `Reply.messages`."""
+"""Keeps a media item's content past its first use: for retries, agent steps, checkpoints and `Reply.messages`."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def is_volatile(item: Media) -> bool:
     """Whether the caller may close or change the source: a file object, a PIL image, an array, or a list of such."""
     source = item.source
     return isinstance(source, list | tuple | dict) or any(
-        hasattr(source, sign) for sign in ("read", "__array_interface__", "__array__")
+        hasattr(source, attribute) for attribute in ("read", "__array_interface__", "__array__")
     )
 
 
@@ -69,7 +69,7 @@ def wants_soundtrack(item: Media, clip: Clip) -> bool:
 
 
 def fetched(item: Media, policy: MediaPolicy | None = None) -> Media:
-    """The same item, holding its bytes. One that is known only by its id stays as it is."""
+    """A copy of the item that holds its bytes. An item with only an id is returned unchanged."""
     from treadle_multimodal import MediaPolicy, fetch, locate_item
 
     if item.source is None and item.id is not None:
@@ -79,6 +79,7 @@ def fetched(item: Media, policy: MediaPolicy | None = None) -> Media:
 
 
 def snapshot_if_mutable(item: Media) -> Media:
+    """The item with its bytes read now, if the caller could close or change its source."""
     return fetched(item) if is_volatile(item) else item
 
 
@@ -90,6 +91,7 @@ def options_of(item: Media) -> dict[str, Any]:
 
 
 def as_url(item: Media) -> str:
+    """A data URL of the item's bytes, or its own URL where it is remote or too large for one."""
     source = item.source
     if isinstance(source, UntrustedSource) or (isinstance(source, str) and source.startswith("data:")):
         return str(source)
@@ -108,12 +110,12 @@ def as_part(item: Media) -> dict[str, Any]:
     if isinstance(item.source, Snapshot):
         item = replace(item, source=item.source.content())
     options = options_of(item)
-    named = {"uuid": options.pop("id")} if "id" in options else {}
-    url = None if item.source is None and named else as_url(item)
+    id_field = {"uuid": options.pop("id")} if "id" in options else {}
+    url = None if item.source is None and id_field else as_url(item)
     kind = next((kind for type_, kind in PART_TYPES.items() if isinstance(item, type_)), None)
     if kind is None and not isinstance(item, Document) and PICTURE_URL.match(url or ""):
         kind = "image_url"
     if kind:
-        return {"type": kind, kind: {"url": url, **options}, **named}
-    place = "file_data" if url and url.startswith("data:") else "file_url"
-    return {"type": "file", "file": {place: url, **options}, **named}
+        return {"type": kind, kind: {"url": url, **options}, **id_field}
+    key = "file_data" if url and url.startswith("data:") else "file_url"
+    return {"type": "file", "file": {key: url, **options}, **id_field}

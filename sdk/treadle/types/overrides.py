@@ -1,10 +1,10 @@
-"""How far the model agreed with each token of a JSON value, given what it would have written with no mask.
+"""Estimates the probability that the model would have written a JSON value with no grammar mask.
 
 A candidate token agrees (it writes the same value, perhaps laid out otherwise), disagrees, or is mere layout before the
 value. A token's probability is that of all the candidates that agree with it, plus its share of the layout's.
 
 A wrapper (a quote around a number, a bracket around a scalar) may hold the same value or another, such as "unknown".
-Small models want one before most prices, and then copy the digits rightly. So it counts as layout only as far as the
+Small models want one before most prices, and then copy the digits correctly. So it counts as layout only as far as the
 model is sure of the value itself.
 """
 
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 Parent = Literal["object", "array"] | None  # what holds a value
 
-_LAYOUT = " \t\r\n`"
+_LAYOUT_CHARACTERS = " \t\r\n`"
 _NUMBER_PART = re.compile(r"[-+.\d]*(?:[eE][-+\d]*)?")
 _AFTER_NUMBER = re.compile(r"(?![ ,]\d| \Z)[\s,}\]`]")  # "1,250" and "1 250" go on
 _WRAPPER = re.compile(r'\s*(?:"|[{\[]\s*"?)')
@@ -40,7 +40,7 @@ class Token(NamedTuple):
     alternatives: Sequence[Alternative] = ()
 
 
-class Value:
+class LeafValue:
     """A scalar or an empty container at `text[start:end]`."""
 
     def __init__(self, text: str, start: int, end: int, parent: Parent) -> None:
@@ -75,15 +75,15 @@ class Value:
 
     def _opening_probability(self, token: Token) -> float:
         """Where the value is the whole answer, any preface is layout: only another scalar overrides it."""
-        rivals = [
+        overriding = [
             other.probability
             for other in token.alternatives
             if not other.allowed and _SCALAR_START.match(other.text.lstrip()) and not self._agrees(token, other)
         ]
-        return token.among_allowed * (1 - sum(rivals))
+        return token.among_allowed * (1 - sum(overriding))
 
     def _is_layout(self, token: Token, other: Alternative) -> bool:
-        if token.start > self._start or not other.text or other.text.strip(_LAYOUT):
+        if token.start > self._start or not other.text or other.text.strip(_LAYOUT_CHARACTERS):
             return False
         # Many tokenizers begin a number with a lone space. It is no override if a string then holds the digits.
         begins_number = other.text == " " and token.start < self._start and not self._is_number

@@ -72,35 +72,37 @@ class Reply(Generic[T]):
         notices: What the model was not shown of the media, such as a soundtrack.
     """
 
-    def __init__(self, request: Request, draft: ReplyBuilder) -> None:
-        assert draft.end
-        self.text = "".join(draft.text)
-        self.reasoning = "".join(draft.reasoning)
-        self.tool_calls = draft.calls
-        self.finish_reason: FinishReason = draft.end.finish_reason
-        self.usage = draft.usage
+    def __init__(self, request: Request, builder: ReplyBuilder) -> None:
+        assert builder.end
+        self.text = "".join(builder.text)
+        self.reasoning = "".join(builder.reasoning)
+        self.tool_calls = builder.calls
+        self.finish_reason: FinishReason = builder.end.finish_reason
+        self.usage = builder.usage
         self.step_usage: list[Usage] = []
-        self.token_ids = draft.token_ids
-        self.logprobs = draft.logprobs
-        self.prompt_logprobs = list(draft.end.prompt_logprobs or ())
-        self.notices = list(draft.end.notices)
+        self.token_ids = builder.token_ids
+        self.logprobs = builder.logprobs
+        self.prompt_logprobs = list(builder.end.prompt_logprobs or ())
+        self.notices = list(builder.end.notices)
         self.error: OutputError | None = None
-        self._others: Sequence[Reply[T]] = ()
-        self._end = draft.end
+        self._other_choices: Sequence[Reply[T]] = ()
+        self._end = builder.end
         self._is_json = None if request.shape is None else request.shape.is_json
         self._value: Any = self.text
-        written = {id: "".join(pieces) for id, pieces in draft.written_arguments.items()}
+        written = {id: "".join(pieces) for id, pieces in builder.written_arguments.items()}
         calls = tuple(
             PastCall(call.id, call.name, call.arguments, written.get(call.id, "")) for call in self.tool_calls
         )
         self.arguments_json = [call.arguments_json for call in calls]
-        said = Turn("assistant", (self.text,) if self.text or not calls else (), self.reasoning, calls)
-        self._turns = _with_answer(request, said)
+        answer = Turn("assistant", (self.text,) if self.text or not calls else (), self.reasoning, calls)
+        self._turns = _with_answer(request, answer)
 
         if self.finish_reason == "length":
-            cut = f"the answer was cut off after {len(self.token_ids)} tokens; raise max_tokens or shorten the prompt"
-            self.error = OutputError(cut, self.text)
-        elif request.shape and not self.tool_calls and (self._is_json or not draft.end.enforced):
+            message = (
+                f"the answer was cut off after {len(self.token_ids)} tokens; raise max_tokens or shorten the prompt"
+            )
+            self.error = OutputError(message, self.text)
+        elif request.shape and not self.tool_calls and (self._is_json or not builder.end.enforced):
             read = request.shape.reader()
             try:
                 self._value = read(self.text)
@@ -158,7 +160,7 @@ class Reply(Generic[T]):
     @property
     def choices(self) -> list[Reply[T]]:
         """The `n` replies to the request, this one first."""
-        return [self, *self._others]
+        return [self, *self._other_choices]
 
     def __str__(self) -> str:
         return self.text
@@ -168,21 +170,21 @@ class Reply(Generic[T]):
         return f"Reply(text={self.text!r}{calls}, finish_reason={self.finish_reason!r})"
 
 
-def _with_answer(request: Request, said: Turn) -> Sequence[Turn]:
+def _with_answer(request: Request, answer: Turn) -> Sequence[Turn]:
     """The request's turns followed by the answer, which is merged into a message that it continues."""
     turns = request.turns[request.system_turns :]
     if not turns:
-        return (Turn("user", (request.prompt,)), said) if isinstance(request.prompt, str) else (said,)
+        return (Turn("user", (request.prompt,)), answer) if isinstance(request.prompt, str) else (answer,)
     if getattr(request.prompt, "continue_final_message", False):
-        *turns, begun = turns
-        parts = (*begun.parts, *said.parts)
-        whole = ("".join(map(str, parts)),) if all(isinstance(part, str) for part in parts) else parts
-        said = Turn("assistant", whole, begun.reasoning + said.reasoning, (*begun.calls, *said.calls))
-    return (*turns, said)
+        *turns, prefix = turns
+        parts = (*prefix.parts, *answer.parts)
+        joined = ("".join(map(str, parts)),) if all(isinstance(part, str) for part in parts) else parts
+        answer = Turn("assistant", joined, prefix.reasoning + answer.reasoning, (*prefix.calls, *answer.calls))
+    return (*turns, answer)
 
 
 def merge_choices(choices: Sequence[Reply[T]], usage: Usage) -> Reply[T]:
     """The first choice, holding the others and the usage of them all."""
-    first, *first._others = choices
+    first, *first._other_choices = choices
     first.usage = usage
     return first

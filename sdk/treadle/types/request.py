@@ -13,7 +13,7 @@ from treadle_types.media import Media
 
 @dataclass(frozen=True, slots=True)
 class PastCall:
-    """A call in the history. Arguments that were not a JSON object stay as the text they were."""
+    """A tool call in the history. Arguments that were not a JSON object stay as text."""
 
     id: str
     name: str
@@ -35,6 +35,8 @@ class PastCall:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """One message of a conversation, after validation."""
+
     role: Literal["system", "user", "assistant", "tool"]
     parts: Sequence[str | Media] = ()
     reasoning: str = ""
@@ -60,11 +62,11 @@ class Conversation:
 class AnswerFormat:
     """What an answer must look like."""
 
-    node: Node  # steers sampling
-    # Gives the function from an answer's text to its value, which raises ValueError with a complaint for the model.
+    node: Node  # the grammar that constrains sampling
+    # Gives the function from an answer's text to its value, which raises ValueError with a message for the model.
     # It is made on first use, because checking a large schema is slow, and raises SchemaError for an unusable one.
     reader: Callable[[], Callable[[str], Any]]
-    show: bool = True  # whether to describe the shape in the prompt
+    show: bool = True  # whether to describe the format in the prompt
 
     @property
     def is_json(self) -> bool:
@@ -73,7 +75,7 @@ class AnswerFormat:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """A checked request; `treadle.intake` makes them."""
+    """A validated request to a chat model. `treadle.intake` builds it from a call's arguments."""
 
     prompt: Conversation | str | tuple[int, ...]  # text and token ids get no chat template
     sampling: Mapping[str, Any] = field(default_factory=dict)  # those keys of `Sampling` that were set, as checked
@@ -105,16 +107,16 @@ class Request:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, Media)]
 
     def with_turns(self, turns: Sequence[Turn], **changes: Any) -> "Request":
-        """The same request about other turns. `changes` are other fields of the `Conversation`."""
+        """A copy with other turns. `changes` sets other fields of the `Conversation`."""
         assert isinstance(self.prompt, Conversation)
         return replace(self, prompt=replace(self.prompt, turns=tuple(turns), **changes))
 
-    def with_media(self, swap: Callable[[Media], Media]) -> "Request":
-        """The same request with `swap(item)` for each media item; for instance, to fetch URLs under a policy."""
+    def with_media(self, convert: Callable[[Media], Media]) -> "Request":
+        """The same request with `convert(item)` for each media item; for instance, to fetch URLs under a policy."""
         if not self.media:
             return self
         return self.with_turns(
-            [replace(t, parts=tuple(p if isinstance(p, str) else swap(p) for p in t.parts)) for t in self.turns]
+            [replace(t, parts=tuple(p if isinstance(p, str) else convert(p) for p in t.parts)) for t in self.turns]
         )
 
 

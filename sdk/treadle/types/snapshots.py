@@ -83,7 +83,7 @@ class Snapshots:
         return (yield from work((yield from self._download_all(request))))
 
     def attach(self, reply: AnyReply) -> AnyReply:
-        """Makes the reply's history hold snapshots, whose memory can be freed, in place of the bytes."""
+        """Put snapshots, whose memory can be freed, in place of the bytes in the reply's history."""
         for choice in reply.choices if self._snapshots else ():
             choice._turns = self._with_snapshots(choice._turns)
         return reply
@@ -147,7 +147,7 @@ class Snapshots:
 def with_snapshots(
     request: Request, policy: "MediaPolicy | None", work: Callable[[Request], Flow[Item, AnyReply]]
 ) -> Flow[Item, AnyReply]:
-    """Does `work` on the request as its files are now."""
+    """Read the request's files and URLs now, and do `work` on those bytes."""
     snapshots = Snapshots(policy)
     return snapshots.attach((yield from work((yield from snapshots.take(request)))))
 

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 # The budgets of what is remembered: items that have an id, documents, and transcripts.
 NAMED_BYTES, CONTENTS_BYTES, TRANSCRIPT_BYTES = 512 << 20, 256 << 20, 128 << 20
-KEPT_WHOLE = 32 << 20  # a larger local file with an id is remembered by its path
+MAX_KEPT_BYTES = 32 << 20  # a larger local file with an id is remembered by its path
 WORD_BYTES = 400  # about what Python takes for a word with its box or its times
 
 # A reader uses every core for one page, so pages read side by side would only take more memory.
@@ -81,7 +81,7 @@ class MediaReader:
     ) -> None:
         self.policy, self._transcriber = policy, transcriber
         self._load_reader = open_reader(reader, open_core)
-        self._named = ContentCache(NAMED_BYTES)
+        self._by_id = ContentCache(NAMED_BYTES)
         self._contents = ResultCache(CONTENTS_BYTES, _contents_bytes)
         self._transcripts = ResultCache(TRANSCRIPT_BYTES, _transcript_bytes)
 
@@ -90,7 +90,7 @@ class MediaReader:
         return self._load_reader.name if self._load_reader else "none"
 
     def read(self, item: Media, cache_scope: str = "", cancelled: Callable[[], bool] = lambda: False) -> MediaText:
-        """This blocks."""
+        """Load an item and read its words. This blocks."""
         return self.read_loaded(self.load(item, cache_scope), cache_scope, cancelled)
 
     def close(self) -> None:
@@ -102,7 +102,7 @@ class MediaReader:
         content = self._content(item, cache_scope)
         loaded = load(replace(item, source=content), self.policy)
         if item.id is not None:
-            self._named.put((cache_scope, item.id), content, len(content.data) + len(item.id))
+            self._by_id.put((cache_scope, item.id), content, len(content.data) + len(item.id))
         return LoadedItem(item, content, loaded)
 
     def read_loaded(self, file: LoadedItem, cache_scope: str, cancelled: Callable[[], bool]) -> MediaText:
@@ -168,7 +168,7 @@ class MediaReader:
             raise
 
     def _remembered(self, item: Media, cache_scope: str) -> Content | None:
-        content: Content | None = self._named.get((cache_scope, item.id))
+        content: Content | None = self._by_id.get((cache_scope, item.id))
         try:
             if content:
                 content.open().close()
@@ -178,13 +178,13 @@ class MediaReader:
 
     def _located(self, item: Media) -> Content:
         content = locate_item(item, self.policy)
-        is_small = content.size <= min(KEPT_WHOLE, self.policy.max_bytes)
+        is_small = content.size <= min(MAX_KEPT_BYTES, self.policy.max_bytes)
         return fetch(content, self.policy) if item.id is not None and is_small else content
 
 
 @dataclass(frozen=True, slots=True)
 class _SerialReader:
-    """Takes turns, a page at a time, with every other request of the process."""
+    """Reads one page at a time across the whole process, so that requests take turns."""
 
     reader: PageReader
     cancelled: Callable[[], bool]

@@ -25,7 +25,7 @@ class ResultCache(Generic[Result]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], Result], cancelled: Callable[[], bool]) -> Result:
-        """Failures are not remembered: if `make` raises, the next caller that waits for the key tries its own."""
+        """The cached result, or that of `make`. If `make` raises, the next caller that waits runs its own."""
         with self._lock:
             making = self._making.setdefault(key, threading.Semaphore())
         while not making.acquire(timeout=POLL_SECONDS):

@@ -13,7 +13,7 @@ PAUSE_SECONDS = 2  # of silence that ends a line
 
 
 def transcribed(core: Core, audio: Audio, cancelled: Callable[[], bool]) -> Sequence[Segment]:
-    """This blocks."""
+    """Transcribe a recording with a speech core. This blocks."""
     with Stream(transcribe(core, audio)) as stream:
         for _ in stream:
             check_cancelled(cancelled)

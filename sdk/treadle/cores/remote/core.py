@@ -25,9 +25,10 @@ CONNECTIONS = 256  # requests past this many wait here, as each takes a thread a
 def open_remote(
     model: str, base_url: str, api_key: str | None = None, media_policy: MediaPolicy | None = None, **options: Any
 ) -> RemoteCore:
+    """Ask a server for a model's card, and return a core that sends requests to it."""
     transport = Transport(base_url, api_key)
     try:
-        (batch,) = transport.post(MODEL_ROUTE, {"model": model}, (), lambda cut: None)
+        (batch,) = transport.post(MODEL_ROUTE, {"model": model}, (), lambda disconnect: None)
         (card,) = batch.items
         assert isinstance(card, ModelCard)
         _check_options(card, options)
@@ -38,30 +39,32 @@ def open_remote(
 
 
 class RemoteCore:
-    def __init__(self, transport: Transport, address: Mapping[str, Any], card: ModelCard, policy: MediaPolicy) -> None:
+    """Sends each request on a thread and a connection of its own. `target` names the model in every body."""
+
+    def __init__(self, transport: Transport, target: Mapping[str, Any], card: ModelCard, policy: MediaPolicy) -> None:
         self.info, self.identity = card.info, card.identity
-        self._transport, self._address, self._policy = transport, address, policy
-        helper = card.transcriber
-        self.transcriber = helper and RemoteCore(transport, {**address, "transcriber": True}, helper, policy)
+        self._transport, self._target, self._policy = transport, target, policy
+        transcriber = card.transcriber
+        self.transcriber = transcriber and RemoteCore(transport, {**target, "transcriber": True}, transcriber, policy)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[AnyRequest, Job]] = deque()
-        self._open: dict[Job, Job] = {}  # each job, and a second whose cancelling cuts its connection
-        self._threads = 0
+        self._connections: dict[Job, Job] = {}  # for each job, a handle whose `cancel` drops its connection
+        self._thread_count = 0
         self._closed = False
 
     def submit(self, request: AnyRequest) -> Job:
-        job, link = Job(), Job()
+        job, connection = Job(), Job()
         job.translate = lambda batches: list(chain.from_iterable(batches))
-        job.on_cancel(link.cancel)
+        job.on_cancel(connection.cancel)
         with self._lock:
             if self._closed:
                 job.fail(ServerError("the model is closed"))
                 return job
-            self._open[job] = link
+            self._connections[job] = connection
             self._waiting.append((request, job))
-            if self._threads < CONNECTIONS:
+            if self._thread_count < CONNECTIONS:
                 threading.Thread(target=self._work, name="treadle-remote", daemon=True).start()
-                self._threads += 1
+                self._thread_count += 1
         return job
 
     def submit_read(self, request: ReadRequest) -> Job:
@@ -69,19 +72,19 @@ class RemoteCore:
         return self.submit(request)
 
     def sleep(self) -> None:
-        self._transport.command("/sleep", self._address["model"])
+        self._transport.command("/sleep", self._target["model"])
 
     def wake(self) -> None:
-        self._transport.command("/wake_up", self._address["model"])
+        self._transport.command("/wake_up", self._target["model"])
 
     def close(self) -> None:
         """Calls under way end in an error. The server keeps its model."""
         with self._lock:
             self._closed = True
-            under_way = list(self._open.items())
-        for job, link in under_way:
+            under_way = list(self._connections.items())
+        for job, connection in under_way:
             job.fail(ServerError("the model is closed"))
-            link.cancel()
+            connection.cancel()
         if self.transcriber:
             self.transcriber.close()
         self._transport.close()
@@ -90,22 +93,22 @@ class RemoteCore:
         while True:
             with self._lock:
                 if not self._waiting:
-                    self._threads -= 1
+                    self._thread_count -= 1
                     return
                 request, job = self._waiting.popleft()
-                link = self._open[job]
+                connection = self._connections[job]
             try:
-                if not link.cancelled:
-                    self._run(request, job, link)
+                if not connection.cancelled:
+                    self._run(request, job, connection)
             except BaseException as error:  # raised again in the reader's thread
                 job.fail(error)
             with self._lock:
-                del self._open[job]
+                del self._connections[job]
 
-    def _run(self, request: AnyRequest, job: Job, link: Job) -> None:
+    def _run(self, request: AnyRequest, job: Job, connection: Job) -> None:
         body, files = write_request(request, self._policy)
         route = READ_ROUTE if isinstance(request, ReadRequest) else JOB_ROUTE
-        with closing(self._transport.post(route, {**self._address, **body}, files, link.on_cancel)) as batches:
+        with closing(self._transport.post(route, {**self._target, **body}, files, connection.on_cancel)) as batches:
             for batch in batches:
                 for notice in _notices(batch):
                     logging.getLogger("treadle").warning("%s", notice)
@@ -118,7 +121,7 @@ def _notices(batch: UpdateBatch) -> Sequence[str]:
 
 
 def _check_options(card: ModelCard, options: Mapping[str, Any]) -> None:
-    """The server loaded the model, so a keyword can only state what is expected of it."""
+    """Raise `ModelError` for a loading keyword that differs from how the server loaded the model."""
     for name, wanted in options.items():
         if name == "reader" and wanted not in (None, "auto", "none") and Path(wanted).is_dir():
             wanted = str(Path(wanted).absolute())  # as the server names a folder

@@ -1,4 +1,4 @@
-"""A request as a body, and a body as a request. The second trusts nothing, and checks all as the SDK's intake does."""
+"""Encodes a request as an HTTP body and decodes it. Decoding validates everything again, as intake does."""
 
 import json
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ from treadle_types.media import Media
 AnyRequest = Request | SpeechRequest | PoolingRequest | ReadRequest
 
 # A source is bytes, never a path or a URL for the server to read.
-_SENT_AS = {
+_WIRE_TYPES = {
     "source": Content | None,
     "path": NoneType,
     "pages": str | None,
@@ -48,7 +48,7 @@ def write_request(request: AnyRequest, policy: MediaPolicy) -> tuple[dict[str, A
     elif isinstance(request, Request):
         policy.check_items(len(request.media))
         _check_json(getattr(request.prompt, "template_kwargs", {}))
-        keywords: Any = request.shape and _shape_keywords(request.shape)
+        keywords: Any = request.shape and _format_keywords(request.shape)
         rows: Any = None if request.prompt_embeddings is None else request.prompt_embeddings.astype("<f4").tobytes()
         sent = replace(
             _without_written_arguments(request).with_media(with_bytes), shape=keywords, prompt_embeddings=rows
@@ -59,15 +59,16 @@ def write_request(request: AnyRequest, policy: MediaPolicy) -> tuple[dict[str, A
 
 
 def read_request(body: Mapping[str, Any], data: memoryview) -> AnyRequest:
-    files = _split(body.get("sizes", []), data)
+    """Decode and validate a client's request. `data` holds the files that followed the JSON."""
+    files = _split_files(body.get("sizes", []), data)
 
     def file(index: Any) -> bytes:
         return files[check_int("a file's index", index, 0, len(files) - 1)]
 
     try:
-        request = codec.WireReader(file, _SENT_AS).read(body.get("request"), AnyRequest, "request")
+        request = codec.WireReader(file, _WIRE_TYPES).read(body.get("request"), AnyRequest, "request")
         if isinstance(request, Request):
-            return _checked_chat(request)
+            return _validate_chat(request)
         if isinstance(request, ReadRequest):
             return request
         given = {each.name: getattr(request, each.name) for each in fields(request)}
@@ -75,17 +76,17 @@ def read_request(body: Mapping[str, Any], data: memoryview) -> AnyRequest:
             return pooling_request(**given)
         options = {name: value for name, value in given.items() if name in SpeechOptions.__annotations__}
         return replace(speech_request(request.audio, **options), likely_language=language_code(request.likely_language))
-    except (codec.Mismatch, TypeError) as error:  # the second is intake's, for an unknown keyword
+    except (codec.DecodeError, TypeError) as error:  # the second is intake's, for an unknown keyword
         raise RequestError(f"the server cannot read the request: {error!s:.200}") from None
 
 
 def _without_written_arguments(request: Request) -> Request:
-    """Only tools need them, and those run here."""
+    """Drop the calls' original argument text, which only tools need. Tools run in the client."""
     turns = [replace(turn, calls=tuple(replace(call, written="") for call in turn.calls)) for turn in request.turns]
     return request.with_turns(turns) if turns else request
 
 
-def _split(sizes: Any, data: memoryview) -> list[bytes]:
+def _split_files(sizes: Any, data: memoryview) -> list[bytes]:
     if not isinstance(sizes, list) or sum(check_int("each of sizes", size, 1, len(data)) for size in sizes) != len(
         data
     ):
@@ -97,7 +98,7 @@ def _split(sizes: Any, data: memoryview) -> list[bytes]:
     return files
 
 
-def _checked_chat(request: Request) -> Request:
+def _validate_chat(request: Request) -> Request:
     options = dict(request.sampling)
     sampling = read_sampling(options, options.pop("prompt_logprobs", False) is True)
     prompt = request.prompt
@@ -109,14 +110,14 @@ def _checked_chat(request: Request) -> Request:
         check_int("thinking", request.thinking_budget, 1, 2**63)
     check_int("priority", request.priority, -(2**31))
     if request.prompt_embeddings is not None:
-        request = replace(request, prompt_embeddings=_rows(request.prompt_embeddings, prompt))
+        request = replace(request, prompt_embeddings=_read_embeddings(request.prompt_embeddings, prompt))
     keywords: Any = request.shape
-    shape = None if keywords is None else _shape(**keywords)
+    shape = None if keywords is None else _answer_format(**keywords)
     tool_choice = read_tool_choice(request.tool_choice, getattr(prompt, "tools", ()))
     return replace(request, prompt=prompt, sampling=sampling, shape=shape, tool_choice=tool_choice)
 
 
-def _rows(data: Any, prompt: Any) -> Any:
+def _read_embeddings(data: Any, prompt: Any) -> Any:
     import numpy as np
 
     if not (isinstance(prompt, tuple) and prompt) or len(data) % (4 * len(prompt)):
@@ -124,7 +125,7 @@ def _rows(data: Any, prompt: Any) -> Any:
     return text_request(np.frombuffer(data, "<f4").reshape(len(prompt), -1)).prompt_embeddings
 
 
-def _shape_keywords(shape: AnswerFormat) -> dict[str, Any]:
+def _format_keywords(shape: AnswerFormat) -> dict[str, Any]:
     match shape.node:
         case nodes.Json(schema):
             return {"schema": json.loads(schema)}
@@ -137,7 +138,9 @@ def _shape_keywords(shape: AnswerFormat) -> dict[str, Any]:
     raise AssertionError(f"intake makes no shape of {shape.node!r:.60}")
 
 
-def _shape(schema: Any = None, regex: Any = None, choices: Any = None, grammar: Any = None) -> AnswerFormat | None:
+def _answer_format(
+    schema: Any = None, regex: Any = None, choices: Any = None, grammar: Any = None
+) -> AnswerFormat | None:
     if not isinstance(schema, dict | bool | None):
         raise RequestError("schema must be a JSON Schema")
     return read_answer_format(

@@ -1,4 +1,4 @@
-"""HTTP to one server, over connections that are kept for a while and can be cut from another thread."""
+"""HTTP to one server, over keep-alive connections that another thread can drop."""
 
 import json
 import select
@@ -17,20 +17,22 @@ from treadle_types import errors
 from treadle_types.errors import RequestError, ServerError, TreadleError
 from treadle_types.system.forks import OwningProcess
 
-CONNECT_SECONDS = 10
-SILENT_SECONDS = 120  # a server that is alive sends a heartbeat far more often
-IDLE_SECONDS = 30  # well within the server's own patience with an idle connection
-SLICE = 1 << 20
+CONNECT_TIMEOUT_SECONDS = 10
+READ_TIMEOUT_SECONDS = 120  # a server that is alive sends a heartbeat far more often
+IDLE_SECONDS = 30  # well below the server's keep-alive timeout
+CHUNK_BYTES = 1 << 20
 
-_BY_STATUS = {404: errors.ModelError, 400: RequestError, 413: RequestError, 429: errors.OverloadedError}
+_ERRORS_BY_STATUS = {404: errors.ModelError, 400: RequestError, 413: RequestError, 429: errors.OverloadedError}
 
 
 class Transport:
     def __init__(self, base_url: Any, api_key: Any) -> None:
         try:
             url = urlsplit(base_url if isinstance(base_url, str) else "")
-            self._kind: type[HTTPConnection] = {"http": HTTPConnection, "https": HTTPSConnection}[url.scheme]
-            self._host, self._port = url.hostname or "", url.port or self._kind.default_port
+            self._connection_class: type[HTTPConnection] = {"http": HTTPConnection, "https": HTTPSConnection}[
+                url.scheme
+            ]
+            self._host, self._port = url.hostname or "", url.port or self._connection_class.default_port
             if not self._host.encode("idna") or url.username is not None or url.query or url.fragment:
                 raise ValueError
         except (KeyError, ValueError):
@@ -39,31 +41,35 @@ class Transport:
             raise RequestError("api_key must be a line of text")
         self.address = f"{url.scheme}://{url.netloc}"
         self._prefix = quote(url.path.rstrip("/").removesuffix("/v1"), "/%")  # OpenAI's clients take it with /v1
-        self._key = {"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
+        self._auth_header = {"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
         self._idle: deque[tuple[float, HTTPConnection]] = deque()
         self._process = OwningProcess()
 
     def post(
-        self, route: str, body: Mapping[str, Any], files: Sequence[bytes], on_cut: Callable[[Callable[[], None]], None]
+        self,
+        route: str,
+        body: Mapping[str, Any],
+        files: Sequence[bytes],
+        on_cancel: Callable[[Callable[[], None]], None],
     ) -> Generator[UpdateBatch, None, None]:
-        """The answer's batches. `on_cut` is given a function that drops the connection, and so ends the work."""
+        """The answer's batches. `on_cancel` is given a function that drops the connection, and so ends the work."""
         line = json.dumps(body, separators=(",", ":")).encode() + b"\n"
-        headers = {"Content-Type": "application/octet-stream" if files else "application/json", **self._key}
+        headers = {"Content-Type": "application/octet-stream" if files else "application/json", **self._auth_header}
         headers["Content-Length"] = str(len(line) + sum(map(len, files)))
-        held: list[HTTPConnection] = []
+        active: list[HTTPConnection] = []
         try:
-            held.append(self._connect())
-            on_cut(lambda: _cut(held))
+            active.append(self._connect())
+            on_cancel(lambda: _disconnect(active))
             with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may have come before the body's end
-                held[0].request("POST", self._prefix + route, line, headers)
+                active[0].request("POST", self._prefix + route, line, headers)
                 for data in files:
-                    for start in range(0, len(data), SLICE):  # the time limit is for each call
-                        held[0].send(memoryview(data)[start : start + SLICE])
-            with held[0].getresponse() as response:
+                    for start in range(0, len(data), CHUNK_BYTES):  # the time limit is for each call
+                        active[0].send(memoryview(data)[start : start + CHUNK_BYTES])
+            with active[0].getresponse() as response:
                 for batch in self._batches(response):
                     if batch.last:
                         response.read()
-                        self._idle.append((time.monotonic(), held.pop()))
+                        self._idle.append((time.monotonic(), active.pop()))
                         yield batch
                         return
                     yield batch
@@ -71,21 +77,21 @@ class Transport:
         except TreadleError:
             raise
         except (OSError, HTTPException, ValueError) as error:
-            raise self._failure("lost the connection to" if held else "cannot reach", error) from None
+            raise self._network_error("lost the connection to" if active else "cannot reach", error) from None
         finally:
-            while held:
-                held.pop().close()
+            while active:
+                active.pop().close()
 
     def command(self, route: str, model: str) -> None:
         try:
             with closing(self._connect()) as connection:
                 connection.sock.settimeout(None)  # it waits for other clients' requests, with no heartbeat
-                connection.request("POST", f"{self._prefix}{route}?model={quote(model)}", None, self._key)
+                connection.request("POST", f"{self._prefix}{route}?model={quote(model)}", None, self._auth_header)
                 with connection.getresponse() as response:
                     if response.status != 200:
-                        raise self._refusal(response)
+                        raise self._response_error(response)
         except (OSError, HTTPException) as error:
-            raise self._failure("cannot reach", error) from None
+            raise self._network_error("cannot reach", error) from None
 
     def close(self) -> None:
         with suppress(IndexError):
@@ -101,27 +107,27 @@ class Transport:
                 if time.monotonic() - since < IDLE_SECONDS and _is_open(connection):
                     return connection
                 connection.close()
-        connection = self._kind(self._host, self._port, timeout=CONNECT_SECONDS)
+        connection = self._connection_class(self._host, self._port, timeout=CONNECT_TIMEOUT_SECONDS)
         connection.connect()
-        connection.sock.settimeout(SILENT_SECONDS)
+        connection.sock.settimeout(READ_TIMEOUT_SECONDS)
         return connection
 
     def _batches(self, response: HTTPResponse) -> Iterator[UpdateBatch]:
         if response.status != 200:
-            raise self._refusal(response)
+            raise self._response_error(response)
         for line in response:
             if line.startswith(b"data: "):
                 if isinstance(event := read_event(line), Failure):
-                    raise _error(event.raised, ServerError)(event.message)
+                    raise _error_class(event.raised, ServerError)(event.message)
                 yield event
 
-    def _failure(self, what: str, error: Exception) -> ServerError:
+    def _network_error(self, what: str, error: Exception) -> ServerError:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:200] or type(error).__name__
         return ServerError(f"{what} the server at {self.address}: {cause}")
 
-    def _refusal(self, response: HTTPResponse) -> TreadleError:
+    def _response_error(self, response: HTTPResponse) -> TreadleError:
         try:
-            error = json.loads(response.read(SLICE))["error"]
+            error = json.loads(response.read(CHUNK_BYTES))["error"]
             message, code = str(error["message"]), error.get("code")
         except (ValueError, LookupError, TypeError):
             message, code = "", None
@@ -129,12 +135,14 @@ class Transport:
             return ServerError(f"the server at {self.address} refused the API key; give the right one as api_key")
         if not message or (response.status in (404, 405) and code != "model_not_found"):
             return ServerError(f"{self.address} answered {response.status}; is it a `treadle serve` of this version?")
-        return _error(response.getheader(ERROR_HEADER, ""), _BY_STATUS.get(response.status, ServerError))(message)
+        return _error_class(response.getheader(ERROR_HEADER, ""), _ERRORS_BY_STATUS.get(response.status, ServerError))(
+            message
+        )
 
 
-def _error(name: str, otherwise: type[TreadleError]) -> type[TreadleError]:
+def _error_class(name: str, default: type[TreadleError]) -> type[TreadleError]:
     kind = getattr(errors, name, None)
-    return kind if isinstance(kind, type) and issubclass(kind, TreadleError) else otherwise
+    return kind if isinstance(kind, type) and issubclass(kind, TreadleError) else default
 
 
 def _is_open(connection: HTTPConnection) -> bool:
@@ -146,7 +154,7 @@ def _is_open(connection: HTTPConnection) -> bool:
     return not poll.poll(0)
 
 
-def _cut(held: list[HTTPConnection]) -> None:
-    for connection in held[:]:
+def _disconnect(active: list[HTTPConnection]) -> None:
+    for connection in active[:]:
         with suppress(OSError, AttributeError):  # it may have closed meanwhile
             socket.socket.shutdown(connection.sock, socket.SHUT_RDWR)

@@ -21,6 +21,8 @@ MODEL_ROUTE, JOB_ROUTE, READ_ROUTE = "/sdk/v1/model", "/sdk/v1/job", "/sdk/v1/re
 
 @dataclass(frozen=True, slots=True)
 class ModelCard:
+    """What a server tells a client about a loaded model."""
+
     info: Info
     identity: str
     options: Mapping[str, Any] = field(default_factory=dict)  # the keywords of `LLM` that it was loaded with
@@ -29,12 +31,16 @@ class ModelCard:
 
 @dataclass(frozen=True, slots=True)
 class UpdateBatch:
+    """The items of a job that arrived together."""
+
     items: Sequence[Update | TranscriptUpdate | Pooled | MediaText | ModelCard]
     last: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """An error in the server. `raised` is the name of its class."""
+
     raised: str
     message: str
 

@@ -1,4 +1,4 @@
-"""Weighs each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
+"""Checks each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
 
 from collections.abc import Generator, Mapping, Sequence
 from decimal import Decimal

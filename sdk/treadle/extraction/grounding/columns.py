@@ -99,6 +99,6 @@ def _row_below(text: str, row: Sequence[Span]) -> list[Span]:
 
 
 def _cells(text: str, offset: int) -> list[Span]:
-    """Those of the line that has the offset."""
+    """The cells of the line that has the offset."""
     start, end = text.rfind("\n", 0, offset) + 1, text.find("\n", offset)
     return [Span(*cell.span()) for cell in _CELL.finditer(text, start, len(text) if end < 0 else end)]

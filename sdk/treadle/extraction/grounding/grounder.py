@@ -57,7 +57,7 @@ class Grounder:
         self._index = cache(self._indexed)
 
     def ground(self, kind: ScalarKind, answer: str, near: int = 0) -> Grounded | None:
-        """None if the answer holds no value of that kind."""
+        """Find an answer in the document. None if it holds no value of that kind."""
         if kind in ("text", "choice"):
             return self._text_value(answer, near)
         return self._date_time(answer, near) if kind == "date-time" else self._converted(kind, answer, near)

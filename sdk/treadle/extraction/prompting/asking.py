@@ -54,7 +54,7 @@ class Asker:
         return (yield from self._choose(prompts.KIND_OF_AMOUNT.format(label), kinds)) == "change"
 
     def _choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, str | None]:
-        """For a question that does not need the document."""
+        """Ask a multiple-choice question that does not need the document."""
         request = self._settings.with_turns([Turn("user", (question,))])
         reply = yield from self._answer(replace(request, shape=_shape(choices=choices)), 0)
         return None if reply.error else reply.text

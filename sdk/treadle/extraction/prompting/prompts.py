@@ -61,7 +61,7 @@ def single_field_schema(name: str, schema: Any) -> dict[str, Any]:
 
 
 def working_schema(field: Field, may_be_absent: bool = False) -> Any:
-    """Printed values are free text here, since a format or a pattern would bend them, and each may be null."""
+    """The schema that the model fills. Printed values are nullable free text, as a format would distort them."""
     schema: Any = True
     match field:
         case ScalarField(kind="choice"):

@@ -67,7 +67,7 @@ class _NotATree(Exception):
 
 
 def field_tree(schema: Any) -> Field | None:
-    """None for a schema that cannot be put as a tree. Conditions between fields are left to the final validation."""
+    """A schema's fields, or None if it is no tree. Conditions between fields are left to the final validation."""
     try:
         return _TreeBuilder(schema).build(schema, frozenset())
     except _NotATree:

@@ -15,7 +15,7 @@ def join_pointer(path: Iterable[str]) -> str:
 
 
 def value_at(value: Any, path: Iterable[str]) -> Any:
-    """None where the path leads nowhere."""
+    """The value at a path, or None if there is none."""
     for key in path:
         if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
             value = value[int(key)]

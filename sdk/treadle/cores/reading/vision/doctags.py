@@ -36,11 +36,11 @@ class Element:
 
     @property
     def character_count(self) -> int:
-        """Of those that would leave ink."""
+        """The number of characters that would leave ink."""
         return len("".join(_TAG.sub("", self.content.text).split()))
 
     def words(self, marks: Marks) -> list[PageWord]:
-        """With boxes in pixels."""
+        """The element's words, with boxes in pixels."""
         if self.tag in _FIGURES:
             return []
         rows: list[list[list[ScoredWord]]] = [[[]]]  # what comes before a row's first cell tag, then its cells

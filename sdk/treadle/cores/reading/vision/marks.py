@@ -35,7 +35,7 @@ class Marks:
 
     @cached_property
     def height(self) -> float:
-        """That of a usual character."""
+        """The height of a usual character."""
         return float(np.median(self.boxes[:, 3] - self.boxes[:, 1])) if len(self) else 0.0
 
     @property
@@ -45,7 +45,7 @@ class Marks:
 
     @property
     def width(self) -> float:
-        """That of all the marks together."""
+        """The width of all the marks together."""
         return float((self.boxes[:, 2] - self.boxes[:, 0]).sum())
 
     def moved(self, x: float, y: float) -> "Marks":
@@ -112,7 +112,7 @@ class Marks:
 
 
 def find_marks(picture: Image.Image) -> Marks:
-    """The print may be dark or light."""
+    """Find the pieces of ink in a picture. The print may be dark or light."""
     gray = np.asarray(picture.convert("L"), np.float32)
     contrast = gray - ndimage.uniform_filter(gray, max(min(picture.size) // 12, 31))
     # Ink takes less of the page than paper does, so it lies further from their mean.

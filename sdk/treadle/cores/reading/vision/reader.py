@@ -106,10 +106,10 @@ class VisionReader:
         return self._read_doctags(picture, marks) if self._writes_doctags else self._read_transcript(picture, marks)
 
     def _read_transcript(self, picture: PIL.Image.Image, marks: Marks) -> _Attempt:
-        def loop(text: str) -> int | None:
+        def find_loop(text: str) -> int | None:
             return text_loop(text, marks, marks.bounds)
 
-        written, notices = self._write(picture, marks, loop)
+        written, notices = self._generate(picture, marks, find_loop)
         return _Attempt(place_transcript(written, marks), notices=notices)
 
     def _read_doctags(self, picture: PIL.Image.Image, marks: Marks) -> _Attempt:
@@ -119,7 +119,7 @@ class VisionReader:
         return attempt
 
     def _elements(self, picture: PIL.Image.Image, marks: Marks) -> tuple[list[Element], list[str]]:
-        def loop(text: str) -> int | None:
+        def find_loop(text: str) -> int | None:
             elements = read_elements(ScoredText(text, ()), picture.size)
             if not elements:
                 return text_loop(text, marks, marks.bounds)
@@ -130,7 +130,7 @@ class VisionReader:
             kept = text_loop(last.content.text, marks, last.box)
             return None if kept is None else last.end - len(last.content.text) + kept
 
-        written, notices = self._write(picture, marks, loop)
+        written, notices = self._generate(picture, marks, find_loop)
         return real_elements(read_elements(written, picture.size), marks)[0], notices
 
     def _read_missed(self, page: ShownPage, attempt: _Attempt) -> None:
@@ -154,10 +154,10 @@ class VisionReader:
                 f"between {first:.0%} and {last:.0%} of the way down"
             )
 
-    def _write(
-        self, picture: PIL.Image.Image, marks: Marks, loop: Callable[[str], int | None]
+    def _generate(
+        self, picture: PIL.Image.Image, marks: Marks, find_loop: Callable[[str], int | None]
     ) -> tuple[ScoredText, list[str]]:
-        """The model's answer and notices. `loop` gives how much of a text to keep, once the text is a loop."""
+        """The model's answer and notices. `find_loop` gives how much of a text to keep, once the text is a loop."""
         request = chat_request(
             [Image(picture), DOCTAGS_PROMPT if self._writes_doctags else TRANSCRIPT_PROMPT],
             temperature=0,
@@ -174,7 +174,7 @@ class VisionReader:
                 tokens += update.logprobs
                 if update.end or len(tokens) >= checked + LOOP_CHECK_TOKENS:
                     checked = len(tokens)
-                    if (kept := loop(text)) is not None:
+                    if (kept := find_loop(text)) is not None:
                         notice = "the reader began to repeat itself and was stopped, so some text may be missing"
                         return _scored(text, tokens)[:kept], [notice]
         is_cut = stream.reply.finish_reason == "length"
@@ -184,12 +184,12 @@ class VisionReader:
 
 def _scored(text: str, tokens: Sequence[Logprob]) -> ScoredText:
     """The tokens may spell more than the text has, such as reasoning, so each character is looked up among them."""
-    spelt = b"".join(token.token_bytes for token in tokens)
+    all_bytes = b"".join(token.token_bytes for token in tokens)
     by_byte = [math.exp(token.logprob) for token in tokens for _ in token.token_bytes]
-    at = max(spelt.rfind(text.strip().encode()), 0)
+    at = max(all_bytes.rfind(text.strip().encode()), 0)
     probabilities = []
     for character in text:
-        found = -1 if character.isspace() else spelt.find(character.encode(), at)
+        found = -1 if character.isspace() else all_bytes.find(character.encode(), at)
         if found >= 0:
             at = found + len(character.encode())
         probabilities.append(min(by_byte[found:at]) if found >= 0 else 0.0)

@@ -29,7 +29,7 @@ class ScoredText:
 
 
 def character_count(words: Sequence[ScoredWord]) -> int:
-    """With the spaces between them."""
+    """The number of characters in the words, with the spaces between them."""
     return len(" ".join(text for text, _ in words))
 
 
