@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from treadle import LLM
 from treadle.cores import Job
-from treadle.testing import Scripted, _play
+from treadle.testing import Scripted, _updates
 
 
 def extracted(document, schema, *answers, **options):
@@ -30,7 +30,7 @@ class Measured(Scripted):
 
     def submit(self, request):
         self.requests.append(request)
-        *updates, last = _play(request, self._script.popleft(), 0)
+        *updates, last = _updates(request, self._script.popleft(), 0)
         job = Job()
         for update in updates:
             job.put(update)

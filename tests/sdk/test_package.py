@@ -47,7 +47,8 @@ def test_a_users_program_passes_mypy_strict(tmp_path):
 def test_the_public_calls_document_each_argument():
     from treadle.testing import Scripted
 
-    classes = [treadle.LLM, treadle.MCP, treadle.ToolCall, Scripted, treadle.Media, *treadle.Media.__subclasses__()]
+    classes = [treadle.LLM, treadle.MCP, treadle.ToolCall, Scripted, treadle.Media, treadle.Embedding]
+    classes += [treadle.Image, treadle.Document, treadle.Audio, treadle.Video]
     methods = [method for name, method in vars(treadle.LLM).items() if name[0] != "_" and callable(method)]
     for call in [*classes, *methods, treadle.extract, treadle.read]:
         for name in inspect.signature(call).parameters.keys() - {"self"}:
