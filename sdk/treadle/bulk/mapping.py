@@ -130,7 +130,8 @@ class Mapper:
         self._window.append(task)
         try:
             # Read before the next input is taken: a generator may close or overwrite this file, or reuse this array.
-            request = yield from with_timeout(snapshots.take(work.request(item)), self._timeout)
+            taking = snapshots.take(work.request(item), download=self._checkpoint is not None)  # a key needs the bytes
+            request = yield from with_timeout(taking, self._timeout)
             if store := self._checkpoint:
                 described = work.described(request)
                 key = (yield from in_thread(store.key, described)) if described.media else store.key(described)
@@ -140,7 +141,7 @@ class Mapper:
                         return self._finish(task, reply)
         except Exception as error:
             return self._finish(task, _as_result(error))
-        task.flow = cast(Generator[Wait, None, Reply], with_timeout(work.run(request), self._timeout))
+        task.flow = cast(Generator[Wait, None, Reply], with_timeout(snapshots.run(work.run, request), self._timeout))
         self._running += 1
         return self._advance(work, task)
 

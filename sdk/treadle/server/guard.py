@@ -16,7 +16,6 @@ from starlette.websockets import WebSocketDisconnect
 from treadle.server.calls import Call, Service
 from treadle.server.http import access, logs
 from treadle.server.http.errors import HttpError, anthropic_error, json_response, openai_error
-from treadle.structured.answer import for_a_stranger
 
 CLIENT_HAS_GONE = 499  # nginx's status for it; only logs and metrics see it
 BODY_PAUSE = 60.0  # the most seconds between two pieces of a body
@@ -38,7 +37,6 @@ class Guard:
         call = Call(self._service, given if _REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
         scope["treadle.call"] = call
         line, named = _Line(call, receive, send), logs.request_id.set(call.id)
-        stranger = for_a_stranger.set(True)
         self._service.calls.add(call)
         try:
             async with call.held:
@@ -60,7 +58,6 @@ class Guard:
             self._service.calls.discard(call)
             _record(call, scope, CLIENT_HAS_GONE if line.dropped else line.status, time.perf_counter() - started)
             logs.request_id.reset(named)
-            for_a_stranger.reset(stranger)
 
     def _admit(self, call: Call, scope: Scope, headers: Headers, line: "_Line") -> None:
         if "treadle.inner" in scope:  # a row of a batch, whose sender was admitted with the batch

@@ -6,9 +6,10 @@ from typing import Any
 
 from treadle.cli.console import SOME_FAILED, UsageError, notice, printable
 from treadle.cli.inputs import POLICY, find
+from treadle.cores.loading import open_core
 from treadle.cores.reading import Contents, MediaReader
-from treadle.cores.reading.documents import as_document, read_document
 from treadle.cores.reading.encodings import check_encoding
+from treadle.reading.documents import as_document, read_document
 from treadle_types.errors import MediaError, RequestError
 
 BOX_DIGITS = 4  # a ten-thousandth of a page is less than a pixel
@@ -22,7 +23,7 @@ def run(args: Namespace) -> int:
         raise UsageError(f"--{error}") from None
     try:
         document = as_document(find(args.file), args.pages, args.password)
-        contents = read_document(MediaReader(args.reader, POLICY), document, args.encoding)
+        contents = read_document(MediaReader(args.reader, POLICY, open_core), document, args.encoding)
     except MediaError as error:
         notice(error)
         return SOME_FAILED

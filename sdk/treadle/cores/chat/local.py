@@ -57,7 +57,9 @@ class LocalCore:
         if chat_template is not None:  # before the weights, so that a wrong one is refused at once
             self._template = chosen_source(Checkpoint.open(model, revision=options.get("revision")), chat_template)
         with ExitStack() as loaded:
-            self._media_reader = MediaReader(reader, self._policy, self._transcriber if transcriber else None)
+            self._media_reader = MediaReader(
+                reader, self._policy, LocalCore, self._transcriber if transcriber else None
+            )
             loaded.callback(self._media_reader.close)
             self.reader_name = self._media_reader.reader_name
             # The default is left out of `identity`, or it would strand the checkpoints of jobs that read no scan.

@@ -68,7 +68,7 @@ async def extract(http: Request) -> Response:
     for index, example in enumerate(extractor.examples):
         extractor.examples[index] = example._replace(turns=tuple(fetched.pop(0) for _ in example.turns))
     request = request.with_turns(fetched)
-    reply = await finish_async(extractor.extract(GivenModel(core), request))
+    reply = await finish_async(extractor.extract(GivenModel(core), request, untrusted=True))
     files = [getattr(item.source, "name", None) for item in request.media]
     return json_response({"file": next(iter(files), None), **reply.to_dict(with_confidence)})
 

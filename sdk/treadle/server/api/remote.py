@@ -12,12 +12,12 @@ from fastapi import APIRouter, Request, Response
 
 from treadle.concurrency.flow import AsyncStream, Flow, Wait, finish_async
 from treadle.cores.pooling import PoolingRequest
-from treadle.cores.reading import reading_flow
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.cores.remote import ERROR_HEADER
 from treadle.cores.remote.requests import AnyRequest, read_request
 from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, ModelCard, UpdateBatch, write_event
 from treadle.cores.speech import SpeechRequest
+from treadle.reading.jobs import reading_flow
 from treadle.server.api.common.length import ALWAYS_TAKEN, check_message_count, has_more_than
 from treadle.server.api.pooling import check_size
 from treadle.server.calls import Call

@@ -126,7 +126,7 @@ def writes(core: Core, request: Request, writer: EventWriter, on_update: Callabl
     # The first update says that the request was admitted. A grammar can still fail to compile until the second.
     updates_to_hold = 2 if request.shape or request.tools else 1
     watched, unsent, begun = _Watched(core), "", False
-    with closing(updates(watched, request)) as flow:
+    with closing(updates(watched, request, untrusted=True)) as flow:
         try:
             while True:
                 item = next(flow)

@@ -7,8 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from treadle.cores.pooling import Pooled
-from treadle.cores.reading.jobs import submit_read
 from treadle.cores.reading.media_text import ReadRequest
+from treadle.reading.jobs import submit_read
 from treadle.server.registry.metrics import ModelMetrics
 from treadle.server.settings import Settings
 from treadle.structured.instructions import with_format_instructions

@@ -17,6 +17,8 @@ async def prefill(core: Core, request: Request) -> Reply:
     # The engine must give one token. A grammar could force that one without computing the prompt.
     sampling = {**shown.sampling, "max_tokens": 1, "min_tokens": 0}
     choice = "none" if shown.tool_choice == "none" else "auto"
-    reply = await finish_async(answer(core, replace(shown, sampling=sampling, shape=None, tool_choice=choice), 0))
+    reply = await finish_async(
+        answer(core, replace(shown, sampling=sampling, shape=None, tool_choice=choice), 0, untrusted=True)
+    )
     reply.usage = replace(reply.usage, completion_tokens=0, reasoning_tokens=0)
     return reply

@@ -30,7 +30,7 @@ def error_event(refusal: HttpError) -> str:
 
 
 async def whole_reply(core: Core, request: Request) -> Reply:
-    reply = await finish_async(answer(core, request))
+    reply = await finish_async(answer(core, request, untrusted=True))
     for choice in reply.choices:
         if choice.error and choice.finish_reason != "length":  # a cut answer says so itself
             raise choice.error
