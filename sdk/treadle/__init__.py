@@ -8,6 +8,7 @@ from treadle_types.errors import (
     MediaError,
     ModelError,
     OutputError,
+    OverloadedError,
     RequestError,
     RequestTimeoutError,
     SchemaError,
@@ -36,6 +37,7 @@ __all__ = [
     "Message",
     "ModelError",
     "OutputError",
+    "OverloadedError",
     "PageText",
     "PageWord",
     "Part",
@@ -62,19 +64,20 @@ if TYPE_CHECKING:
     from treadle import testing as testing
     from treadle.async_llm import AsyncLLM
     from treadle.cores.pooling import Ranked
-    from treadle.cores.reading import Contents, PageText, PageWord, read
+    from treadle.cores.reading import Contents, PageText, PageWord
     from treadle.cores.speech import Segment, Transcript, Word
     from treadle.extraction.defaults import extract
     from treadle.extraction.record import Extraction
     from treadle.extraction.sources import Source
     from treadle.llm import LLM
+    from treadle.reading.documents import read
     from treadle.structured.grammar import Grammar
     from treadle.tools.mcp import MCP
     from treadle.types.options import Message, Part, Sampling
     from treadle.types.reply import Reply
 else:
     # Imported on first use, so that `import treadle` and `treadle --help` are instant.
-    _HOMES = {
+    _MODULES = {
         "LLM": "llm",
         "AsyncLLM": "async_llm",
         "MCP": "tools.mcp",
@@ -90,7 +93,7 @@ else:
         "extract": "extraction.defaults",
         "Extraction": "extraction.record",
         "Source": "extraction.sources",
-        "read": "cores.reading",
+        "read": "reading.documents",
         "Contents": "cores.reading",
         "PageText": "cores.reading",
         "PageWord": "cores.reading",
@@ -99,9 +102,9 @@ else:
     def __getattr__(name: str) -> Any:
         if name == "testing":
             return import_module("treadle.testing")
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+        return getattr(import_module(f"treadle.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share. Each method checks its arguments at once, and gives a flow that does the work."""
+"""The logic behind `LLM` and `AsyncLLM`, written once as flows."""
 
 import threading
 from collections.abc import Callable, Generator, Mapping
@@ -25,6 +25,7 @@ from treadle.types.snapshots import with_snapshots
 from treadle_types.errors import ModelError, ServerError, TreadleError
 from treadle_types.events import Event
 from treadle_types.media import Media
+from treadle_types.system.forks import OwningProcess
 
 if TYPE_CHECKING:
     from treadle_multimodal import MediaPolicy
@@ -34,11 +35,14 @@ Result = TypeVar("Result")
 
 
 class Session:
+    """Owns a core. Each method validates its arguments at once, and returns a flow that does the work."""
+
     def __init__(self, model: str | PathLike[str] | Core, options: Mapping[str, Any], *, asynchronous: bool) -> None:
         check_options(options)
         self._asynchronous, self._closed = asynchronous, False
         self._media_policy: MediaPolicy | None = options.get("media_policy")
         self._core: Future[Core] = Future()
+        self._process = OwningProcess()
         if asynchronous and isinstance(model, str | PathLike):
             threading.Thread(target=self._load, args=(model, options), name="treadle-load", daemon=True).start()
         else:
@@ -46,22 +50,23 @@ class Session:
 
     @property
     def info(self) -> Info:
-        return self._core.result().info
+        return self._core_future().result().info
 
     def core(self) -> Generator[Wait, None, Core]:
-        core = yield from until(self._core, "loading the model")
+        """Wait for the model to load, and return its core."""
+        core = yield from until(self._core_future(), "loading the model")
         if self._closed:
             raise ServerError("the model is closed")
         return core
 
     def chat(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request, retries = chat_request(input, **options), check_int("retries", retries, 0)
-        return self._call("chat", timeout, self._reading(request, partial(answer, retries=retries)))
+        return self._call("chat", timeout, self._with_snapshots(request, partial(answer, retries=retries)))
 
     def stream(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = chat_request(input, **options)
         check_int("retries", retries, 0)
-        return self._call("stream", timeout, self._reading(request, events), streams_text=True)
+        return self._call("stream", timeout, self._with_snapshots(request, events), streams_text=True)
 
     def generate(self, prompt: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = text_request(prompt, **options)
@@ -80,7 +85,13 @@ class Session:
         from treadle.extraction.models import GivenModel
 
         extractor = Extractor(**options)
-        work = self._reading(extractor.request(input), lambda core, read: extractor.extract(GivenModel(core), read))
+        request = extractor.request(input)
+
+        def work(core: Core) -> Flow[Event, Reply]:
+            return with_snapshots(
+                request, self._policy(core, reads_media=True), partial(extractor.extract, GivenModel(core))
+            )
+
         return self._call("extract", timeout, work)
 
     def extract_many(
@@ -96,7 +107,7 @@ class Session:
         def work(core: Core) -> BulkWork:
             return ExtractionWork(extractor, GivenModel(core))
 
-        return self._bulk("extract_many", work, inputs, checkpoint, progress, concurrency, timeout)
+        return self._bulk("extract_many", work, inputs, checkpoint, progress, concurrency, timeout, reads_media=True)
 
     def run(
         self, input: Any, retries: int, max_steps: int, pauses: Any, decisions: Any, /, streamed: bool, **options: Any
@@ -146,8 +157,14 @@ class Session:
 
     def close(self) -> None:
         self._closed = True
-        if not self._core.exception():  # waits for a load under way
+        if (self._process.is_current or self._core.done()) and not self._core.exception():  # waits for a load under way
             self._core.result().close()
+
+    def _core_future(self) -> Future[Core]:
+        """The core's future. In a forked child, the thread that would complete it is gone."""
+        if not self._core.done():
+            self._process.check()
+        return self._core
 
     def _load(self, model: str | PathLike[str], options: Mapping[str, Any]) -> None:
         try:
@@ -155,19 +172,25 @@ class Session:
         except BaseException as error:  # raised again by whatever needs the model
             self._core.set_exception(error)
 
-    def _policy(self, core: Core) -> "MediaPolicy | None":
-        """The model's media policy. A core that was opened elsewhere has its own."""
-        return self._media_policy or getattr(core, "_policy", None)
+    def _policy(self, core: Core, reads_media: bool = False) -> "MediaPolicy | None":
+        """The model's media policy. A scripted model has none, unless the call reads media itself."""
+        policy = self._media_policy or getattr(core, "_policy", None)
+        if policy is None and reads_media:
+            from treadle_multimodal import MediaPolicy
 
-    def _reading(
+            return MediaPolicy()
+        return policy
+
+    def _with_snapshots(
         self, request: Request, work: Callable[[Core, Request], Flow[Event, Reply]]
     ) -> Callable[[Core], Flow[Event, Reply]]:
-        """`work`, on the request with its files read."""
+        """Wrap `work`, so that it gets the request with its files and URLs already read."""
         return lambda core: with_snapshots(request, self._policy(core), partial(work, core))
 
     def _call(
         self, name: str, timeout: Any, work: Callable[[Core], Flow[Item, Result]], streams_text: bool = False
     ) -> Flow[Item, Result]:
+        """The flow of one call, with its timeout and progress display."""
         flow = with_timeout(self._with_core(work), check_timeout(timeout))
         return with_progress(flow, name, on_terminal=not self._asynchronous, streams_text=streams_text)
 
@@ -180,7 +203,9 @@ class Session:
         progress: Any,
         concurrency: int,
         timeout: Any,
+        reads_media: bool = False,
     ) -> Flow[Reply | TreadleError, None]:
+        """The flow of a call over many inputs."""
         mapper = Mapper(
             inputs,
             concurrency=check_int("concurrency", concurrency, 1),
@@ -189,7 +214,7 @@ class Session:
             asynchronous=self._asynchronous,
             timeout=check_timeout(timeout),
         )
-        flow = self._with_core(lambda core: mapper.results(work(core), self._policy(core)))
+        flow = self._with_core(lambda core: mapper.results(work(core), self._policy(core, reads_media)))
         if progress is not None:
             return flow
         return with_progress(with_status(flow, lambda _: mapper.count()), name, on_terminal=not self._asynchronous)

@@ -22,58 +22,81 @@ _WORD = re.compile(r"\s*\w+|\s*[^\w\s]+|\s+")  # what counts as a token
 
 
 class Scripted:
-    """Pass it as the `model`. It gives the script's items in turn, one for each reply.
+    """A stand-in for a model, which gives prepared replies. Pass it to `LLM` or `AsyncLLM` as the `model`.
 
-    An item is text, an object (sent as JSON), a `ToolCall`, a list of them (parallel calls, perhaps after text), or an
-    exception to raise. Validation, retries, streaming, `max_tokens`, `stop` and the agent loop run as with a model.
+    Validation, retries, streaming, `max_tokens` (a word is a token), `stop` and the agent loop run as with a model. A
+    call after the script has run out raises `ModelError`.
+
+    Args:
+        script: An item for each reply, in order: text, an object (sent as JSON), a `ToolCall`, a list of them (parallel
+            calls, perhaps after text), or an exception to raise.
+
+    Attributes:
+        requests: What the model was asked so far. Each has `messages`, `tools`, `tool_choice` and `sampling`.
     """
 
     info = Info("scripted", "cpu", None, fallback=False, model="scripted", max_context=2**31 - 1, format=None)
     identity = "scripted"
 
     def __init__(self, script: Iterable[Any]) -> None:
-        self.requests: list[Request] = []  # each has `.messages`, `.tools`, `.tool_choice` and `.sampling`
+        self.requests: list[Request] = []
         self._script = deque([script] if isinstance(script, str) else script)
         self._lock = threading.Lock()
 
     def submit(self, request: Request) -> Job:
+        """Answer a request with the next items of the script. `LLM` calls this.
+
+        Args:
+            request: The checked request, which is added to `requests`.
+
+        Returns:
+            A finished job that holds the reply or the error.
+        """
         job, count = Job(), request.sampling.get("n", 1)
         with self._lock:
             self.requests.append(request)
-            spent = ModelError(f"the script has no reply left for request {len(self.requests)}")
-            items = [self._script.popleft() if self._script else spent for _ in range(count)]
+            exhausted = ModelError(f"the script has no reply left for request {len(self.requests)}")
+            items = [self._script.popleft() if self._script else exhausted for _ in range(count)]
         for item in items:
             if isinstance(item, BaseException) or (isinstance(item, type) and issubclass(item, BaseException)):
                 job.fail(item if isinstance(item, BaseException) else item("a scripted error"))
                 return job
         admitted = Update(0, prompt_tokens=len(_prompt_tokens(request)))
-        updates = [admitted, *(update for index, item in enumerate(items) for update in _play(request, item, index))]
+        updates = [admitted, *(update for index, item in enumerate(items) for update in _updates(request, item, index))]
         for update in updates:
             job.put(update, last=update is updates[-1])
         return job
 
     def prompt_tokens(self, request: Request) -> list[int]:
+        """Tokenize a request's text, with a token for each word.
+
+        Args:
+            request: The checked request.
+
+        Returns:
+            The token ids.
+        """
         return _prompt_tokens(request)
 
     def close(self) -> None:
-        """There is nothing to free."""
+        """Do nothing, since there is nothing to free."""
 
 
-def _play(request: Request, item: Any, index: int) -> Iterator[Update]:
+def _updates(request: Request, item: Any, index: int) -> Iterator[Update]:
     reason: FinishReason = "stop"
-    item, stop = _stopped(item, request.sampling.get("stop", ()))
-    room = request.sampling.get("max_tokens", float("inf"))
+    item, stop = _cut_at_stop(item, request.sampling.get("stop", ()))
+    tokens_left = request.sampling.get("max_tokens", float("inf"))
     for event in _events(item, sum(len(turn.calls) for turn in request.turns)):
         if isinstance(event, ToolCallEvent):
             reason = "tool_calls"
             yield Update(index, [event])
             continue
-        if (room := room - 1) < 0:
+        if (tokens_left := tokens_left - 1) < 0:
             reason = "length"
             break
         assert isinstance(event, TextEvent | ToolCallDeltaEvent)
-        spelled = event.text.encode(errors="replace")
-        token = Logprob(event.text, 0.0, _token_id(event.text), spelled)
+        token_bytes = event.text.encode(errors="replace")
+        token = Logprob(event.text, 0.0, _token_id(event.text), token_bytes)
         yield Update(index, [event], [token.token_id], [token] if "logprobs" in request.sampling else [])
     yield Update(index, end=End(reason, len(_prompt_tokens(request)), stop=stop if reason == "stop" else None))
 
@@ -88,16 +111,16 @@ def _token_id(word: str) -> int:
     return zlib.crc32(word.encode(errors="replace")) >> 16
 
 
-def _stopped(item: Any, stops: Iterable[str]) -> tuple[Any, str | None]:
+def _cut_at_stop(item: Any, stops: Iterable[str]) -> tuple[Any, str | None]:
     """Text up to the first stop string, and that string."""
     found = [(item.find(stop), stop) for stop in stops if isinstance(item, str) and stop in item]
-    place, stop = min(found, default=(0, None))
-    return (item[:place] if found else item), stop
+    position, stop = min(found, default=(0, None))
+    return (item[:position] if found else item), stop
 
 
 def _events(item: Any, calls_so_far: int) -> Iterator[Event]:
-    several = isinstance(item, list | tuple) and any(isinstance(part, ToolCall) for part in item)
-    for part in item if several else [item]:
+    has_calls = isinstance(item, list | tuple) and any(isinstance(part, ToolCall) for part in item)
+    for part in item if has_calls else [item]:
         if isinstance(part, ToolCall):
             calls_so_far += 1
             arguments = _as_json(part.arguments)

@@ -1,7 +1,7 @@
-"""Reads a call's local files once, so that the model, its retries and `Reply.messages` all have the same bytes.
+"""Reads a call's files and URLs once, so that the model, its retries and `Reply.messages` all have the same bytes.
 
-Replies may be kept by the thousand, so their copies share a budget of memory. Past it, the oldest copies of files
-that have not changed give way to a digest.
+Replies may be kept by the thousand, so their copies share a memory budget. Past it, the oldest copies are replaced by
+a digest, against which the source is checked if it is read again.
 """
 
 import re
@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
-from treadle.concurrency.flow import Flow, Item, Wait, in_thread
-from treadle.types.media import fetched, is_volatile
+from treadle.concurrency.flow import Flow, Item, Wait, in_thread, until
+from treadle.types.media import Snapshot, fetched, is_url, is_volatile
 from treadle.types.request import Request, Turn
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
+from treadle_types.system.threads import ThreadPool
 
 if TYPE_CHECKING:
     from treadle.types.reply import Reply
@@ -32,39 +33,7 @@ BUDGET_BYTES = 256 << 20
 
 _REMOTE_OR_DATA_URL = re.compile(r"data:|(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
-
-class Snapshot:
-    """A local file as the model was given it."""
-
-    def __init__(self, file: "Content", copy: "Content | None") -> None:
-        self._file, self._copy = file, copy
-        self._digest: str | None = None  # of a copy that was released
-
-    def content(self) -> "Content":
-        """Raises `MediaError` if there is no copy, and the file is no longer the same."""
-        if copy := self._copy:
-            return copy
-        with suppress(MediaError):
-            if self._digest is None:
-                self._file.open().close()  # checks its size, time and inode
-                return self._file
-            if (current := self._read_again()).digest == self._digest:
-                return current
-        raise MediaError(
-            f"{self._file.name} has changed or gone since the model saw it, so it cannot be in the history"
-        )
-
-    def release(self) -> None:
-        """Free the copy, unless it is the only one left."""
-        with suppress(MediaError):
-            if self._copy and self._read_again().data == self._copy.data:
-                self._digest = self._copy.digest
-                self._copy = None
-
-    def _read_again(self) -> "Content":
-        from treadle_multimodal import fetch
-
-        return fetch(self._file.path)
+_downloads = ThreadPool(32, "treadle-download")  # separate, so that slow hosts do not hold up local work
 
 
 class _Budget:
@@ -93,33 +62,58 @@ _budget = _Budget()
 
 
 class Snapshots:
-    """Those of one request. Files are read under `policy`, which must be the model's."""
+    """The snapshots of one request.
+
+    `policy` is the model's. It is None for a model that reads no media, such as a scripted one: URLs are then left
+    alone, so that a test needs no network.
+    """
 
     def __init__(self, policy: "MediaPolicy | None") -> None:
         self._policy = policy
         self._snapshots: dict[Media, Snapshot] = {}  # by the item that the model gets
 
-    def take(self, request: Request) -> Generator[Wait, None, Request]:
-        """The request with the content of every source that the caller could change or close."""
-        if not any(_is_local_file(item) or _is_mutable(item) for item in request.media):
-            return request
-        return (yield from in_thread(self._take_all, request))
+    def take(self, request: Request, download: bool = True) -> Generator[Wait, None, Request]:
+        """The request with the content of every source that could change. Without `download`, URLs are left."""
+        if any(_is_local_file(item) or _is_mutable(item) for item in request.media):
+            request = yield from in_thread(self._read_all, request, self._read_local)
+        return (yield from self._download_all(request)) if download else request
+
+    def run(self, work: Callable[[Request], Flow[Item, AnyReply]], request: Request) -> Flow[Item, AnyReply]:
+        """Download the URLs that `take` left, and then do `work`."""
+        return (yield from work((yield from self._download_all(request))))
 
     def attach(self, reply: AnyReply) -> AnyReply:
-        """Makes the reply's history hold snapshots, whose memory can be freed, in place of the bytes."""
+        """Put snapshots, whose memory can be freed, in place of the bytes in the reply's history."""
         for choice in reply.choices if self._snapshots else ():
             choice._turns = self._with_snapshots(choice._turns)
         return reply
 
-    def _take_all(self, request: Request) -> Request:
+    def _download_all(self, request: Request) -> Generator[Wait, None, Request]:
+        if self._policy is None or not any(map(is_url, request.media)):
+            return request
+        future = _downloads.submit(self._read_all, request, self._download)
+        try:
+            return (yield from until(future, "downloading media"))
+        finally:
+            future.cancel()
+
+    def _read_all(self, request: Request, read: Callable[[Media, "MediaPolicy"], Media]) -> Request:
         from treadle_multimodal import MediaPolicy
 
         policy = self._policy or MediaPolicy()
         policy.check_items(len(request.media))
-        taken = {item: self._take(item, policy) for item in dict.fromkeys(request.media)}
+        taken = {item: read(item, policy) for item in dict.fromkeys(request.media)}
         return request.with_media(taken.__getitem__)
 
-    def _take(self, item: Media, policy: "MediaPolicy") -> Media:
+    def _download(self, item: Media, policy: "MediaPolicy") -> Media:
+        from treadle_multimodal import locate_item
+
+        if not is_url(item):
+            return item
+        content = locate_item(item, policy)
+        return self._keep(item, content, content, policy)
+
+    def _read_local(self, item: Media, policy: "MediaPolicy") -> Media:
         from treadle_multimodal import fetch, locate_item
 
         if not _is_local_file(item):
@@ -134,8 +128,11 @@ class Snapshots:
         if file.path is None:
             return replace(item, source=file)
         copy = fetch(file, policy) if file.size <= min(MAX_COPY_BYTES, policy.max_bytes) else None
-        taken = replace(item, source=copy or file)
-        snapshot = self._snapshots[taken] = Snapshot(file, copy)
+        return self._keep(item, file, copy, policy)
+
+    def _keep(self, item: Media, located: "Content", copy: "Content | None", policy: "MediaPolicy") -> Media:
+        taken = replace(item, source=copy or located)
+        snapshot = self._snapshots[taken] = Snapshot(item, located, copy, policy)
         if copy:
             _budget.add(snapshot, copy.size)
         return taken
@@ -150,14 +147,9 @@ class Snapshots:
 def with_snapshots(
     request: Request, policy: "MediaPolicy | None", work: Callable[[Request], Flow[Item, AnyReply]]
 ) -> Flow[Item, AnyReply]:
-    """Does `work` on the request as its files are now."""
+    """Read the request's files and URLs now, and do `work` on those bytes."""
     snapshots = Snapshots(policy)
     return snapshots.attach((yield from work((yield from snapshots.take(request)))))
-
-
-def resolved(item: Media) -> Media:
-    """An item of a reply's history, with its content."""
-    return replace(item, source=item.source.content()) if isinstance(item.source, Snapshot) else item
 
 
 def _is_local_file(item: Media) -> bool:
