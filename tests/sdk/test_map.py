@@ -148,6 +148,12 @@ def test_a_checkpoint_is_keyed_by_content_not_by_name(tmp_path):
     assert texts(results) == ["blue", "red", "dim"] and isinstance(missing, MediaError)
 
 
+def test_an_item_given_by_its_id_alone_is_never_answered_from_a_checkpoint(tmp_path):
+    llm = LLM(Scripted(["Apples", "Grapes"]))
+    for answer in ("Apples", "Grapes"):  # the id has come to stand for another picture
+        assert texts(llm.map([[Image(None, id="a")]], checkpoint=tmp_path / "job")) == [answer]
+
+
 def test_a_checkpoint_cut_or_damaged_anywhere_loses_only_that_record(tmp_path):
     job = tmp_path / "job"
     list(LLM(Held(echo)).map(["a", "b"], checkpoint=job))

@@ -58,8 +58,13 @@ class MapCheckpoint:
         except OSError as error:
             raise RequestError(f"cannot use {path} as a checkpoint: {error.strerror}") from error
 
-    def key(self, request: Request) -> bytes:
-        """A hash of the model, the options, and the content of the input. This reads its media."""
+    def key(self, request: Request) -> bytes | None:
+        """Hash the model, the options and the content of the input. This reads its media.
+
+        Returns None if an item is given by its id alone, since an id can come to stand for other content.
+        """
+        if any(item.source is None and item.id is not None for item in request.media):
+            return None
         assert isinstance(request.prompt, Conversation)
         chat, shape = request.prompt, request.shape
         turns = [[t.role, t.parts, t.reasoning, t.calls, t.call_id, t.name] for t in chat.turns]
@@ -144,14 +149,12 @@ def _describe(value: Any, policy: "MediaPolicy | None" = None) -> Any:
 
     # Keywords at their defaults stay out, so that adding one strands no checkpoint; an Image's detail was always in.
     options = ({"detail": "auto"} if isinstance(value, Image) else {}) | options_of(value)
-    digest = None
-    if value.source is not None or value.id is None:
-        content = locate_item(value, policy := policy or MediaPolicy())
-        if content.size > LARGE:  # refuses an oversized or broken file sooner than hashing it would
-            load(replace(value, source=content), policy)
-        digest, _ = content.digest, options.pop("id", None)
+    options.pop("id", None)
+    content = locate_item(value, policy := policy or MediaPolicy())
+    if content.size > LARGE:  # refuses an oversized or broken file sooner than hashing it would
+        load(replace(value, source=content), policy)
     keywords = "".join(f", {name}={option!r}" for name, option in options.items())
-    return {"media": f"{type(value).__name__}(source={digest!r}{keywords})"}
+    return {"media": f"{type(value).__name__}(source={content.digest!r}{keywords})"}
 
 
 def _record(reply: Reply) -> dict[str, Any]:

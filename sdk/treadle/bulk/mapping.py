@@ -134,8 +134,8 @@ class Mapper:
             if store := self._checkpoint:
                 described = work.described(request)
                 key = (yield from in_thread(store.key, described)) if described.media else store.key(described)
-                task.slot = store.next_slot(key)
-                for stored in store.find(task.slot):
+                task.slot = store.next_slot(key) if key else None
+                for stored in store.find(task.slot) if task.slot else ():
                     if reply := work.restored(request, stored):
                         return self._finish(task, reply)
         except Exception as error:
