@@ -64,9 +64,10 @@ def test_a_crash_at_any_point_loses_and_doubles_nothing(treadle, rows):
     journal, output = JOURNAL.read_bytes(), OUT.read_bytes()
     header = journal.index(b"\n") + 1
     ends = [index + 1 for index, byte in enumerate(journal) if byte == ord("\n")]
-    crashes = [(cut, 0) for cut in (*range(0, len(journal), 37), header - 1, *ends)]
-    last_rows = output.index(b"c.txt" if rows else b'{"file": "c.txt"')
-    crashes += [(len(journal), cut) for cut in range(last_rows, len(output), 7)]
+    starts = [output.index(b"%c.txt" % name if rows else b'{"file": "%c.txt"' % name) for name in b"abc"]
+    cuts = (*range(0, len(journal), 37), header - 1, *ends)
+    crashes = [(cut, starts[max(journal[:cut].count(b"\n") - 2, 0)] if cut >= header else 0) for cut in cuts]
+    crashes += [(len(journal), cut) for cut in range(starts[-1], len(output), 7)]
     for journal_bytes, output_bytes in crashes:
         PENDING.touch()
         JOURNAL.write_bytes(journal[:journal_bytes])
@@ -149,6 +150,9 @@ EDITS = {
     "the last row deleted": lambda rows: b"".join(rows[:-1]),
     "the last row deleted, with the newline before it": lambda rows: b"".join(rows[:-1]).rstrip(),
     "a row added with no final newline": lambda rows: b"".join(rows) + b"checked",
+    "every row deleted": lambda rows: b"",
+    "every row deleted, with the header's newline": lambda rows: b"".join(rows[:-3]).rstrip(),
+    "the end of the last row deleted": lambda rows: b"".join(rows)[: b"".join(rows).rindex(b"C") + 1],
     "a row doubled": lambda rows: b"".join(rows + rows[-1:]),
     "the rows sorted": lambda rows: b"".join(rows[:-3] + rows[:-4:-1]),
 }
@@ -165,11 +169,11 @@ def test_a_rerun_undoes_no_edit(treadle, output, edit):
 
 
 @pytest.mark.parametrize("output", [OUT, Path("out.csv")])
-def test_other_line_endings_and_a_torn_row_are_no_edit(treadle, output):
+def test_other_line_endings_are_no_edit(treadle, output):
     job = f"extract --schema s.json -m any -o {output} a.txt b.txt"
     treadle(job, A, B)
     whole = output.read_bytes()
-    for saved in (b"\r\n".join(whole.splitlines()), whole + b"\n", whole[: whole.index(b"b.txt") + 9]):
+    for saved in (b"\r\n".join(whole.splitlines()), whole + b"\n"):
         output.write_bytes(saved)
         assert treadle(job).status == 0
         assert output.read_bytes() == whole
@@ -269,7 +273,8 @@ def test_two_runs_cannot_share_an_output(treadle):
         assert treadle(f"{JOB} b.txt --overwrite").refused("another run")
 
 
-def test_a_journal_of_version_1_resumes(treadle):
+@pytest.mark.parametrize("output", ["", '{"file": "a.t', '{"file": "a.txt", "data": 1}\n'])
+def test_a_journal_of_version_1_resumes(treadle, output):
     """Stored formats are promised: this text must stay readable."""
     Path("s.json").write_text('{"type": "integer"}')
     Path("a.txt").write_text("Receipt a")
@@ -282,7 +287,7 @@ def test_a_journal_of_version_1_resumes(treadle):
         '{"key": "a.txt", "sha256": "dd28988713ff4a1d2e32c4f1d996edd417fce199be4035d845b7727b3a6dc4a5", '
         '"result": {"file": "a.txt", "data": 1}}\n'
     )
-    OUT.touch()
+    OUT.write_text(output)
     assert treadle(f"{JOB} a.txt b.txt", 2).status == 0
     assert written() == [("a.txt", 1), ("b.txt", 2)]
     assert treadle(f"{JOB} a.txt --detail low").refused("does not say whether its rows had this --detail")

@@ -54,6 +54,7 @@ class OutputFile:
         self._rows: dict[str, bytes] = {}
         self._versions: dict[str, list[bytes]] = {}  # each file's rows, in every form in which OUT may hold them
         self._last_key: str | None = None
+        self.from_first_release = False  # whether that release began the job that is being resumed
         self._pending = self._path.with_name(f".{self._path.name}.pending")
         self._sound_bytes = 0  # of the journal, up to a line that a crash tore
         self._journal = self._lock_journal()
@@ -147,6 +148,7 @@ class OutputFile:
         if (header["format"], header["version"]) != (FORMAT, VERSION):
             raise UsageError(f"{journal_path(self._name)} is from another version of Treadle; {START_AGAIN}")
         settings: Any = self._header["settings"]
+        self.from_first_release = READER_VARIABLE not in header["settings"]
         recorded = {READER_VARIABLE: settings.get(READER_VARIABLE)} | header["settings"]
         changed = [name for name, value in settings.items() if recorded.get(name) != value]
         if different := [name for name in changed if name in recorded]:
@@ -161,7 +163,7 @@ class OutputFile:
         return self._path.read_bytes().removeprefix(codecs.BOM_UTF8) if self._path.exists() else b""
 
     def _check_unedited(self) -> None:
-        if (written := self._written()) and not self._matches_journal(written):
+        if self._path.exists() and not self._matches_journal(self._written()):
             cure = "move it away to have it written again from the results as they were read"
             raise UsageError(
                 f"{self._name} was edited after it was written, and is left as it is; {cure}, {START_AGAIN}"
@@ -178,10 +180,10 @@ class OutputFile:
                 continue
             if not any(rows.startswith(text[position:-1]) for rows in candidates):
                 return False
-            if key == self._last_key and self._pending.exists():
-                return True
-            is_torn = key is None or self._layout.ends_mid_row(written.decode(errors="replace"))
-            return is_torn and not written.endswith(b"\n")
+            # The first release left no marker, but an unfinished JSON line shows a crash too. A short CSV row does not.
+            is_torn = not text or (position < len(text) and not written.endswith(b"\n"))
+            is_unmarked_crash = self.from_first_release and is_torn and not isinstance(self._layout, Table)
+            return key == self._last_key and (self._pending.exists() or is_unmarked_crash)
         return position == len(text)
 
     def _remember(self, entry: JournalEntry) -> bytes:

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NotRequired, Protocol, TypedDict
 
@@ -30,9 +29,6 @@ class OutputLayout(Protocol):
 
     def lines(self, result: FileResult) -> str: ...
 
-    def ends_mid_row(self, text: str) -> bool:
-        """Whether the last row of an output is malformed, as a crash leaves it and an edit does not."""
-
     def without_review(self) -> "OutputLayout":
         """The layout of an output that was written before records had flags, so that it can be resumed."""
 
@@ -42,13 +38,6 @@ class JsonLines:
 
     def lines(self, result: FileResult) -> str:
         return json.dumps(result, ensure_ascii=False) + "\n"
-
-    def ends_mid_row(self, text: str) -> bool:
-        try:
-            json.loads(text.rstrip().rpartition("\n")[2])
-        except ValueError:
-            return True
-        return False
 
     def without_review(self) -> OutputLayout:
         return self
@@ -74,12 +63,6 @@ class Table:
         if confidence:
             names += [f"confidence.{name}" for name in names]
         self.header = _csv([["file", *names, *self._last_columns]])
-
-    def ends_mid_row(self, text: str) -> bool:
-        if text.count('"') % 2:
-            return True
-        rows = re.sub(r'"[^"]*"', "", text).strip().split("\n")  # without the quoted cells' commas and line breaks
-        return rows[-1].count(",") < rows[0].count(",")
 
     def without_review(self) -> OutputLayout:
         return Table(self._schema, self._pointer, self._confidence, with_review=False)
