@@ -99,6 +99,8 @@ def test_ctrl_c_keeps_what_was_done(treadle):
         ("--thinking 64", "different --thinking"),
         ("--detail low", "different --detail"),
         ("--media-tokens 640", "different --media-tokens"),
+        ("--max-tokens 500", "different --max-tokens"),
+        ("--max-context 4096", "different --max-context"),
         ("--dtype float16", "different --dtype"),
         ("--kv-dtype int8", "different --kv-dtype"),
         ("--chat-template other.json", "different --chat-template"),
@@ -113,6 +115,18 @@ def test_a_changed_job_needs_overwrite(treadle, change, cause):
     assert treadle(f"{JOB} b.txt {change} --overwrite", B).status == 0
     assert treadle(f"{JOB} b.txt {change}").status == 0
     assert written() == [("b.txt", B)]
+
+
+def test_another_server_is_another_job(treadle):
+    treadle(f"{JOB} a.txt", A)
+    assert treadle(f"{JOB} a.txt --base-url http://server.invalid").refused("different --base-url")
+
+
+def test_a_changed_example_document_is_another_job(treadle):
+    Path("labels.jsonl").write_text(json.dumps({"file": "c.txt", "data": C}))
+    assert treadle(f"{JOB} a.txt --examples labels.jsonl", A).status == 0
+    Path("c.txt").write_text("Another receipt C")
+    assert treadle(f"{JOB} a.txt --examples labels.jsonl").refused("different --examples")
 
 
 def test_a_reformatted_schema_is_the_same_job(treadle):
@@ -290,4 +304,5 @@ def test_a_journal_of_version_1_resumes(treadle, output):
     OUT.write_text(output)
     assert treadle(f"{JOB} a.txt b.txt", 2).status == 0
     assert written() == [("a.txt", 1), ("b.txt", 2)]
+    assert treadle(f"{JOB} a.txt --max-tokens 500 --base-url http://server.invalid").status == 0
     assert treadle(f"{JOB} a.txt --detail low").refused("does not say whether its rows had this --detail")

@@ -106,14 +106,15 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayou
         "transcriber": getattr(args, "transcriber", None),
         "--reader": getattr(args, "reader", None),
         READER_VARIABLE: None if "reader" in args else default_reader_name(),
-        "--examples": args.examples and _digest(args.examples),
+        "--examples": args.examples and _examples_digests(args.examples),
         "--thinking": "on" if args.thinking is True else args.thinking or None,
         "--chat-template": _digest(args.chat_template) if "chat_template" in args else None,
         "--chat-format": getattr(args, "format", None),
+        "--base-url": getattr(args, "base_url", "").rstrip("/") or None,
     }
     flags = ("pages", "fps", "frames", "channels", "language", "locale", "encoding")
     settings |= {f"--{flag}": getattr(args, flag) for flag in flags}
-    for name in ("detail", "media_tokens", "dtype", "kv_dtype", "fallback"):
+    for name in ("detail", "media_tokens", "max_tokens", "max_context", "dtype", "kv_dtype", "fallback"):
         value = getattr(args, name, None)
         settings[f"--{name.replace('_', '-')}"] = None if value == "auto" else value
     return OutputFile(args.output, settings, layout, args.overwrite)
@@ -122,6 +123,10 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayou
 def _digest(path: Path) -> str:
     """Of a file's content. A chat template may be given by a name, which then stands for itself."""
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
+
+
+def _examples_digests(labels: Path) -> list[str]:
+    return [_digest(path) for path in (labels, *(document for document, _ in read_labels(labels)))]
 
 
 def _once_each(names: list[str], path: Path, output: OutputFile) -> list[str]:

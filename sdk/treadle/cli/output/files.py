@@ -24,7 +24,9 @@ from treadle_types.system.file_modes import OWNER_ONLY, make_private, private_op
 
 FORMAT, VERSION = "treadle-extract", 1
 START_AGAIN = "pass --overwrite to start again, or choose another -o"
-READER_VARIABLE = "$TREADLE_READER"  # a setting that counts only in a journal that records it
+READER_VARIABLE = "$TREADLE_READER"
+# A job of the first release may need these to run at all, and its journal lacks them, so there they are not compared.
+CHECKED_IF_RECORDED = (READER_VARIABLE, "--base-url", "--max-tokens", "--max-context")
 HEADER_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
 
 
@@ -149,7 +151,7 @@ class OutputFile:
             raise UsageError(f"{journal_path(self._name)} is from another version of Treadle; {START_AGAIN}")
         settings: Any = self._header["settings"]
         self.from_first_release = READER_VARIABLE not in header["settings"]
-        recorded = {READER_VARIABLE: settings.get(READER_VARIABLE)} | header["settings"]
+        recorded = {name: settings.get(name) for name in CHECKED_IF_RECORDED} | header["settings"]
         changed = [name for name, value in settings.items() if recorded.get(name) != value]
         if different := [name for name in changed if name in recorded]:
             raise UsageError(f"{self._name} was made with a different {' and '.join(different)}; {START_AGAIN}")
