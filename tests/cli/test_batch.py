@@ -97,6 +97,7 @@ def test_a_file_that_is_not_its_own_is_left_alone(run, content):
 def test_what_stops_it_from_starting(run):
     assert "no request in OpenAI's batch format; line 1" in run(["name,age", "Zoë,7"])[1]
     assert "is the input" in run([row("a")], flags="-o in.jsonl")[1]
+    assert "end its name in .jsonl" in run([row("a"), row("b")], flags="-o out.json")[1]
     with OUT.open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert run([row("a")]) == (2, "treadle: another run is writing out.jsonl\n")

@@ -59,9 +59,10 @@ def test_rows_stay_when_their_files_are_left_out_or_gone(treadle):
 @pytest.mark.parametrize("rows", ["", "--rows /items"])
 def test_a_crash_at_any_point_loses_and_doubles_nothing(treadle, rows):
     """The journal is written before the output, and either may be torn."""
-    job = f"{JOB} {rows} a.txt b.txt c.txt"
+    job = f"extract --schema s.json -m any -o out {rows} a.txt b.txt c.txt"
+    out, resume, pending = Path("out"), Path("out.resume"), Path(".out.pending")
     treadle(job, A, B, C)
-    journal, output = JOURNAL.read_bytes(), OUT.read_bytes()
+    journal, output = resume.read_bytes(), out.read_bytes()
     header = journal.index(b"\n") + 1
     ends = [index + 1 for index, byte in enumerate(journal) if byte == ord("\n")]
     starts = [output.index(b"%c.txt" % name if rows else b'{"file": "%c.txt"' % name) for name in b"abc"]
@@ -69,13 +70,13 @@ def test_a_crash_at_any_point_loses_and_doubles_nothing(treadle, rows):
     crashes = [(cut, starts[max(journal[:cut].count(b"\n") - 2, 0)] if cut >= header else 0) for cut in cuts]
     crashes += [(len(journal), cut) for cut in range(starts[-1], len(output), 7)]
     for journal_bytes, output_bytes in crashes:
-        PENDING.touch()
-        JOURNAL.write_bytes(journal[:journal_bytes])
-        OUT.write_bytes(output[:output_bytes])
+        pending.touch()
+        resume.write_bytes(journal[:journal_bytes])
+        out.write_bytes(output[:output_bytes])
         done = max(journal[:journal_bytes].count(b"\n") - 1, 0)
         ran = treadle(job, *[A, B, C][done:])
         assert ran.status == 0, ran.err
-        assert (OUT.read_bytes(), JOURNAL.read_bytes()) == (output, journal)
+        assert (out.read_bytes(), resume.read_bytes()) == (output, journal)
 
 
 def test_ctrl_c_keeps_what_was_done(treadle):
@@ -237,6 +238,21 @@ def test_a_run_killed_between_the_journal_and_the_output_resumes(treadle, monkey
 def test_a_name_that_promises_another_format_is_refused(treadle, command):
     assert treadle(command).refused("is not supported; end its name in")
     assert not list(Path().glob("*out*"))
+
+
+@pytest.mark.parametrize("flags", ["-o out.jsonl --rows /items", "-o out.json --rows /items", "-o out.json b.txt"])
+def test_a_json_name_is_refused_for_what_json_readers_would_reject(treadle, flags):
+    assert treadle(f"extract --schema s.json -m any {flags} a.txt").refused("end its name in")
+    assert not list(Path().glob("*out*"))
+
+
+def test_a_json_file_holds_one_result_unless_the_first_release_began_it(treadle):
+    job, journal = "extract --schema s.json -m any -o out.json", Path("out.json.resume")
+    treadle(f"{job} a.txt", A)
+    assert treadle(f"{job} b.txt").refused("end its name in .jsonl")
+    assert json.loads(Path("out.json").read_text())["data"] == A
+    journal.write_text(journal.read_text().replace('"$TREADLE_READER": "none", ', ""))
+    assert treadle(f"{job} b.txt", B).status == 0
 
 
 def test_the_files_of_a_job_are_private_but_an_output_keeps_a_mode_that_it_was_given(treadle):

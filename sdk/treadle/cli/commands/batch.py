@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.models import load_options
-from treadle.cli.output.suffixes import check_suffix
+from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
 from treadle.cores.default_models import TEXT_MODEL
 from treadle.server.api.batches import rows
@@ -38,6 +38,8 @@ def run(args: Namespace) -> int:
         lines = list(rows.scan(source, SETTINGS))
         if lines and all(line.fault for line in lines):
             raise UsageError(f"{args.input} has no request in OpenAI's batch format; {_fault(lines[0])}")
+        if args.overwrite or not args.output.exists():  # a job that has begun may go on under its name
+            check_json_suffix(args.output, len(lines))
         expected = [_expected(source, line, args) for line in lines]
         with closing(Results(args.output, expected, args.overwrite)) as results:
             due = {place: line for place, line in enumerate(lines) if place not in results.done}

@@ -17,7 +17,7 @@ from treadle.cli.inputs import InputFile, check_flags, example_item, expand, fin
 from treadle.cli.models import share_for
 from treadle.cli.output.files import READER_VARIABLE, OutputFile, journal_path
 from treadle.cli.output.layouts import FileResult, JsonLines, OutputLayout, Table
-from treadle.cli.output.suffixes import check_suffix
+from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
 from treadle.cli.records import FileExtractor, Outcome
 from treadle.cli.schemas import json_schema_of, load_schema
@@ -50,6 +50,8 @@ def run(args: Namespace) -> int:
         output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None
         names = expand(args.files, _own_files(args))
         names = _once_each(names, args.output, output) if output else names
+        if output and not output.from_first_release:  # which took any name
+            check_json_suffix(args.output, output.count_with(names), is_csv=isinstance(layout, Table))
         files = [(name, file) for name in names if (file := _inspect(name, args, output))]
         readable = [file for _, file in files if isinstance(file, InputFile)]
         ask = stack.enter_context((_on_ray if args.ray and readable else _here)(args, readable, options))

@@ -13,7 +13,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypedDict
@@ -71,6 +71,10 @@ class OutputFile:
         """Whether this file, with this content, has already succeeded."""
         entry = self._entries.get(self.key(file))
         return entry is not None and "error" not in entry["result"] and entry["sha256"] == sha256()
+
+    def count_with(self, files: Iterable[str]) -> int:
+        """How many results the output will hold once these files are done."""
+        return len({*self._entries, *map(self.key, files)})
 
     def key(self, file: str) -> str:
         path = Path(file)

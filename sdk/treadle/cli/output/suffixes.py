@@ -18,3 +18,12 @@ def check_suffix(output: Path | None, written: Collection[str]) -> None:
     """`written` are the endings of the formats that the command writes."""
     if output and not output.is_dir() and (suffix := output.suffix.lower()) in FORMATS and suffix not in written:
         raise UsageError(f"cannot write {output}: {suffix} is not supported; end its name in {' or '.join(written)}")
+
+
+def check_json_suffix(output: Path, records: int, is_csv: bool = False) -> None:
+    """Refuse a JSON name for CSV, and .json for several JSON lines. A single line is a JSON document too."""
+    suffix = output.suffix.lower()
+    if is_csv and suffix in (".json", ".jsonl", ".ndjson"):
+        raise UsageError(f"cannot write {output}: --rows writes CSV; end its name in .csv")
+    if suffix == ".json" and records > 1:
+        raise UsageError(f"cannot write {output}: several results are written as JSON lines; end its name in .jsonl")
