@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from starlette.types import Message, Scope
 
 from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, Failure, write_event
-from treadle.server.api.common.replies import compact, error_event
+from treadle.server.api.common.replies import error_event
+from treadle.server.encoding import compact
 from treadle.server.http.errors import HttpError, anthropic_error, json_response, openai_error
 
 TRY_AGAIN_LATER = 1013  # a websocket's closing code

@@ -23,8 +23,8 @@ from treadle.cluster.serve.gathering import FOR_EVERY_REPLICA, gathered
 from treadle.cluster.serve.inboxes import start_inboxes
 from treadle.cluster.serve.store import RemoteDatabase
 from treadle.cores.remote.wire import JOB_ROUTE
-from treadle.server.api.common.replies import new_id
 from treadle.server.calls import QUICK_BODY
+from treadle.server.encoding import new_id
 from treadle.server.http import access
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.api.common.replies import compact
+from treadle.server.encoding import compact
 from treadle.server.http.errors import HttpError
 from treadle.server.store import files
 from treadle.server.store.files import File

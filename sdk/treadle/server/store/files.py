@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.api.common.replies import new_id
+from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError
 from treadle.server.store.database import Database
 from treadle.server.store.pages import PageQuery

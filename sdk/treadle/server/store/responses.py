@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection, Row
 from typing import Any
 
-from treadle.server.api.common.replies import compact
+from treadle.server.encoding import compact
 from treadle.server.http.errors import HttpError
 
 KEPT_SECONDS = 30 * 24 * 60 * 60
