@@ -13,7 +13,7 @@ from contextlib import closing
 import pytest
 
 from tests.server.serving import eventually, serving
-from treadle.server.api.batches.results import Results
+from treadle.cli.output.batch import BatchOutput
 from treadle.server.store import Database, responses
 
 
@@ -44,7 +44,7 @@ def test_a_store_in_a_folder_that_others_can_read_is_private(tmp_path):
 
 
 def test_the_output_of_the_batch_command_is_private(tmp_path):
-    with closing(Results(tmp_path / "out.jsonl", [], overwrite=False)) as results:
+    with closing(BatchOutput(tmp_path / "out.jsonl", [], overwrite=False)) as results:
         results.begin()
     assert stat.S_IMODE((tmp_path / "out.jsonl").stat().st_mode) == 0o600
 

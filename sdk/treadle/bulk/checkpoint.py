@@ -19,6 +19,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from treadle.bulk.journal import Journal
 from treadle.types.job import End, Logprob, Usage
 from treadle.types.media import options_of
 from treadle.types.reply import Reply, ReplyBuilder, merge_choices
@@ -26,7 +27,7 @@ from treadle.types.request import Conversation, Request
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.events import ToolCall
 from treadle_types.media import Image, Media
-from treadle_types.system.file_modes import OWNER_ONLY, make_private, private_opener
+from treadle_types.system.file_modes import OWNER_ONLY
 
 if TYPE_CHECKING:
     from treadle_multimodal import MediaPolicy
@@ -47,6 +48,7 @@ class ReplyKey(NamedTuple):
 class MapCheckpoint:
     def __init__(self, path: str | PathLike[str], model: str, policy: "MediaPolicy | None") -> None:
         self._path, self._model = Path(path).expanduser(), model
+        self._journal = Journal(self._path)
         self._describe = partial(_describe, policy=policy)
         self._offsets: dict[ReplyKey, int] = {}
         self._unnumbered: dict[bytes, list[int]] = {}
@@ -92,39 +94,31 @@ class MapCheckpoint:
     def store(self, slot: ReplyKey, record: Mapping[str, Any]) -> None:
         body = json.dumps({"occurrence": slot.occurrence, **record}).encode()
         try:
-            self._append(b"%s %s %s\n" % (slot.key, _check(slot.key, body), body))
+            self._journal.append(b"%s %s %s\n" % (slot.key, _check(slot.key, body), body))
         except OSError as error:
             raise TreadleError(f"cannot write to the checkpoint {self._path}: {error.strerror}") from error
 
     def _read(self, offset: int) -> dict[str, Any]:
-        with self._path.open("rb") as file:
-            file.seek(offset)
-            record: dict[str, Any] = json.loads(file.readline().split(b" ", 2)[2])
+        record: dict[str, Any] = json.loads(self._journal.line_at(offset).split(b" ", 2)[2])
         return record
 
     def _index(self) -> None:
-        with self._path.open("rb") as file:
-            line = file.readline(256)
-            if not HEADER.startswith(line):
-                kind = "a checkpoint of another version of Treadle" if line.startswith(_NAME) else "not a checkpoint"
-                raise RequestError(f"{self._path} is {kind}; it was left as it is")
-            make_private(file)
-            if line != HEADER:  # new, or killed while it was being made
-                return self._append(HEADER[len(line) :])
-            offset = len(HEADER)
-            for line in file:
-                fields = line.removesuffix(b"\n").split(b" ", 2)
-                if len(fields) == 3 and fields[1] == _check(fields[0], fields[2]):
-                    if numbered := _OCCURRENCE.match(fields[2]):
-                        self._offsets[ReplyKey(fields[0], int(numbered[1]))] = offset
-                    else:
-                        self._unnumbered.setdefault(fields[0], []).append(offset)
-                offset += len(line)
-        return None if line.endswith(b"\n") else self._append(b"\n")
-
-    def _append(self, data: bytes) -> None:
-        with open(self._path, "ab", opener=private_opener) as file:
-            file.write(data)
+        line = self._journal.line_at(0, limit=256)
+        if not HEADER.startswith(line):
+            kind = "a checkpoint of another version of Treadle" if line.startswith(_NAME) else "not a checkpoint"
+            raise RequestError(f"{self._path} is {kind}; it was left as it is")
+        self._journal.make_private()
+        if line != HEADER:  # new, or killed while it was being made
+            self._journal.append(HEADER[len(line) :])
+        for offset, line in self._journal.lines():
+            fields = line.removesuffix(b"\n").split(b" ", 2)
+            if len(fields) == 3 and fields[1] == _check(fields[0], fields[2]):
+                if numbered := _OCCURRENCE.match(fields[2]):
+                    self._offsets[ReplyKey(fields[0], int(numbered[1]))] = offset
+                else:
+                    self._unnumbered.setdefault(fields[0], []).append(offset)
+        if not line.endswith(b"\n"):
+            self._journal.append(b"\n")
 
 
 def stored_reply(reply: Reply) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from typing import BinaryIO
 
 from treadle.cli.console import SOME_FAILED, UsageError, notice
 from treadle.cli.models import load_options
+from treadle.cli.output.batch import ID_PREFIX, BatchOutput, ResultIds
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
 from treadle.cores.default_models import TEXT_MODEL
 from treadle.server.api.batches import rows
-from treadle.server.api.batches.results import ID_PREFIX, Expected, Results
 from treadle.server.api.batches.rows import BatchRow, RowLocation
 from treadle.server.app import create_app
 from treadle.server.calls import Service
@@ -37,49 +37,49 @@ def run(args: Namespace) -> int:
             raise UsageError(f"{args.output} is the input; choose another -o")
         lines = list(rows.scan(source, SETTINGS))
         if lines and all(line.fault for line in lines):
-            raise UsageError(f"{args.input} has no request in OpenAI's batch format; {_fault(lines[0])}")
+            raise UsageError(f"{args.input} has no request in OpenAI's batch format; {_describe_fault(lines[0])}")
         if args.overwrite or not args.output.exists():  # a job that has begun may go on under its name
             check_json_suffix(args.output, len(lines))
-        expected = [_expected(source, line, args) for line in lines]
-        with closing(Results(args.output, expected, args.overwrite)) as results:
-            due = {place: line for place, line in enumerate(lines) if place not in results.done}
-            models = _models(args, [line for line in due.values() if not line.fault])
+        expected = [_result_ids(source, line, args) for line in lines]
+        with closing(BatchOutput(args.output, expected, args.overwrite)) as results:
+            pending = {index: line for index, line in enumerate(lines) if index not in results.done}
+            models = _load_models(args, [line for line in pending.values() if not line.fault])
             results.begin()
-            failed = asyncio.run(_answer_all(source, due, results, models, args))
-    earlier = f", {len(lines) - len(due)} already in {args.output}" if len(due) < len(lines) else ""
-    notice(f"{len(due) - failed} done, {failed} failed{earlier}")
+            failed = asyncio.run(_run_rows(source, pending, results, models, args))
+    earlier = f", {len(lines) - len(pending)} already in {args.output}" if len(pending) < len(lines) else ""
+    notice(f"{len(pending) - failed} done, {failed} failed{earlier}")
     return SOME_FAILED if failed else 0
 
 
-async def _answer_all(
-    source: BinaryIO, due: dict[int, RowLocation], results: Results, models: Models, args: Namespace
+async def _run_rows(
+    source: BinaryIO, pending: dict[int, RowLocation], results: BatchOutput, models: Models, args: Namespace
 ) -> int:
     """How many rows failed."""
-    app, waiting, failures = create_app(Service(SETTINGS, models)), iter(due.items()), []
+    app, waiting, failures = create_app(Service(SETTINGS, models)), iter(pending.items()), []
 
     async def work(progress: Progress) -> None:
-        for place, line in waiting:
+        for index, line in waiting:
             if line.fault:
-                result = rows.failure(line.custom_id, line.fault.code, _fault(line))
+                result = rows.failure(line.custom_id, line.fault.code, _describe_fault(line))
             else:
-                result = await rows.send(app, _row(source, line), _model(line, args))
+                result = await rows.send(app, _read_row(source, line), _model_name(line, args))
             with progress.step():
-                results.add(place, result)
+                results.add(index, result)
                 if error := result["error"]:
-                    failures.append(place)
+                    failures.append(index)
                     notice(error["message"] if line.fault else f"{line.custom_id}: {error['message']}")
 
     try:
-        with closing(Progress(len(due), "row")) as progress:
-            await asyncio.gather(*(work(progress) for _ in range(min(args.concurrency, len(due)))))
+        with closing(Progress(len(pending), "row")) as progress:
+            await asyncio.gather(*(work(progress) for _ in range(min(args.concurrency, len(pending)))))
     finally:
         await models.close()
     return len(failures)
 
 
-def _models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
+def _load_models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
     """The rows of a model that cannot be found fail alone, unless no row could run."""
-    names = dict.fromkeys(filter(None, (_model(line, args) for line in lines)))
+    names = dict.fromkeys(filter(None, (_model_name(line, args) for line in lines)))
     defaulted = args.model is None and all(line.model is None for line in lines)
     options = load_options(args, default_model=bool(names) and defaulted)
     found, errors = list[str](), list[ModelError]()
@@ -89,7 +89,7 @@ def _models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
         except ModelError as error:
             errors.append(error)
     if errors and not found:
-        raise errors[0] if args.model else ModelError(f"{errors[0]}; -m names a model to use in place of the rows' own")
+        raise errors[0] if args.model else ModelError(f"{errors[0]}; -m names a model to use in index of the rows' own")
     for missing in errors:
         notice(missing)
     models = Models(catalog(found, options, SETTINGS), SETTINGS)
@@ -97,25 +97,25 @@ def _models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
     return models
 
 
-def _model(line: RowLocation, args: Namespace) -> str | None:
+def _model_name(line: RowLocation, args: Namespace) -> str | None:
     if line.model is None and rows.ENDPOINTS[line.url] == "chat":
         return str(args.model or TEXT_MODEL)
     return args.model or line.model
 
 
-def _row(source: BinaryIO, line: RowLocation) -> BatchRow:
+def _read_row(source: BinaryIO, line: RowLocation) -> BatchRow:
     return rows.read_row(os.pread(source.fileno(), line.size, line.start), SETTINGS)
 
 
-def _expected(source: BinaryIO, line: RowLocation, args: Namespace) -> Expected:
-    asked: list[object] = [line.number]
+def _result_ids(source: BinaryIO, line: RowLocation, args: Namespace) -> ResultIds:
+    identity: list[object] = [line.number]
     if not line.fault:
-        row = _row(source, line)
+        row = _read_row(source, line)
         loading = [getattr(args, name, None) for name in ("revision", "quantization")]
-        asked = [row.custom_id, row.url, args.model or line.model, {**row.body, "model": None}, loading]
-    digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
-    return Expected(None if line.fault else line.custom_id, ID_PREFIX + digest[:24])
+        identity = [row.custom_id, row.url, args.model or line.model, {**row.body, "model": None}, loading]
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return ResultIds(None if line.fault else line.custom_id, ID_PREFIX + digest[:24])
 
 
-def _fault(line: RowLocation) -> str:
+def _describe_fault(line: RowLocation) -> str:
     return f"line {line.number}: {line.fault}"

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from treadle.cli import models
 from treadle.cli.console import SOME_FAILED, UsageError, notice, printable
-from treadle.cli.output.files import replace_file
 from treadle.cli.output.suffixes import check_suffix
 from treadle.cli.progress import Progress
 from treadle.concurrency.flow import finish
@@ -22,6 +21,7 @@ from treadle.cores.speech import SpeechOptions, Transcript, speech_request, tran
 from treadle.types.job import Core
 from treadle_types.errors import MediaError, ServerError, TreadleError
 from treadle_types.media import Audio
+from treadle_types.system.atomic import atomic_write
 
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 FILES_AT_ONCE = 8  # so that short ones share a batch
@@ -60,11 +60,8 @@ def run(args: Namespace) -> int:
 
 
 def _write(target: Path, content: bytes, first: bool) -> None:
-    if first and target.is_file():
-        replace_file(target.resolve(), content)
-    else:
-        with target.open("ab") as file:
-            file.write(content)
+    with atomic_write(target.resolve()) if first and target.is_file() else target.open("ab") as file:
+        file.write(content)
 
 
 def _source(name: str) -> object:

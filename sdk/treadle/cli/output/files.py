@@ -9,18 +9,18 @@ exists while the journal is a result ahead of OUT, which tells rows that a crash
 """
 
 import codecs
-import fcntl
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypedDict
+from typing import Any, TypedDict
 
+from treadle.bulk.journal import Journal
 from treadle.cli.console import UsageError
 from treadle.cli.output.layouts import FileResult, OutputLayout, Table
-from treadle_types.system.file_modes import OWNER_ONLY, make_private, private_opener
+from treadle_types.system.atomic import atomic_write, sync
+from treadle_types.system.file_modes import OWNER_ONLY
 
 FORMAT, VERSION = "treadle-extract", 1
 START_AGAIN = "pass --overwrite to start again, or choose another -o"
@@ -59,7 +59,8 @@ class OutputFile:
         self.from_first_release = False  # whether that release began the job that is being resumed
         self._pending = self._path.with_name(f".{self._path.name}.pending")
         self._sound_bytes = 0  # of the journal, up to a line that a crash tore
-        self._journal = self._lock_journal()
+        self._journal = Journal(journal_path(self._path))
+        self._journal.lock(path)
         try:
             if not overwrite:
                 self._resume()
@@ -86,7 +87,7 @@ class OutputFile:
         checkpoint = self._path.with_name(f".{self._path.name}.checkpoint")
         if self._sound_bytes:
             self._check_unedited()  # again, since a model may have taken minutes to load
-        make_private(self._journal)
+        self._journal.make_private()
         self._publish()
         self._pending.unlink(missing_ok=True)
         self._journal.truncate(self._sound_bytes)
@@ -111,28 +112,15 @@ class OutputFile:
         # A retried file's rows take their old place on closing, and an OUT that was moved away is then written whole.
         if not replaces and self._path.exists():
             with self._path.open("ab") as output:
-                _write_through(output, rows)
+                output.write(rows)
+                sync(output)
         self._pending.unlink()
 
     def close(self) -> None:
-        if not os.fstat(self._journal.fileno()).st_size:
-            journal_path(self._path).unlink(missing_ok=True)
-        self._journal.close()
-
-    def _lock_journal(self) -> BinaryIO:
-        journal = open(journal_path(self._path), "a+b", opener=private_opener)  # noqa: SIM115
-        try:
-            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.fstat(journal.fileno()).st_nlink:  # the run that held it has just removed it
-                raise BlockingIOError
-        except BlockingIOError:
-            journal.close()
-            raise UsageError(f"another run is writing {self._name}") from None
-        return journal
+        self._journal.close(remove_if_empty=True)
 
     def _resume(self) -> None:
-        self._journal.seek(0)
-        lines = list(self._journal)
+        lines = [line for _, line in self._journal.lines()]
         torn = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         if not lines and HEADER_START.startswith(torn[: len(HEADER_START)]):
             if self._written().strip() not in (b"", _encode(self._layout.header).strip()):
@@ -200,32 +188,14 @@ class OutputFile:
         return rows
 
     def _append(self, record: Mapping[str, Any]) -> None:
-        _write_through(self._journal, json.dumps(record).encode() + b"\n")
+        self._journal.append(json.dumps(record).encode() + b"\n", durable=True)
 
     def _publish(self) -> None:
         content = _encode(self._layout.header) + b"".join(self._rows.values())
         if isinstance(self._layout, Table) and not content.isascii():
             content = codecs.BOM_UTF8 + content  # without it, Excel reads the file in a legacy code page
-        replace_file(self._path, content)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """In one step, so that a crash or a full disk leaves what it held. It keeps its mode, and a new one is private."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with open(draft, "wb", opener=private_opener) as output:
-            if path.exists():
-                shutil.copymode(path, draft)
-            _write_through(output, content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _write_through(file: BinaryIO, data: bytes) -> None:
-    file.write(data)
-    file.flush()
-    os.fsync(file.fileno())
+        with atomic_write(self._path) as output:
+            output.write(content)
 
 
 def _normalized(text: bytes) -> bytes:
