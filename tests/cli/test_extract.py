@@ -6,8 +6,8 @@ import pytest
 
 from treadle import ContextLengthError, Image, SchemaError
 from treadle.cli.arguments import parse
-from treadle.cli.models import load_options
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL
+from treadle.flags.loading import load_options
 from treadle.types.options import LoadOptions
 
 EXTRACT = "extract --schema s.json -m any"

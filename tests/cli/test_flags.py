@@ -3,7 +3,7 @@
 import pytest
 
 from treadle.cli.arguments import parse
-from treadle.cli.models import load_options
+from treadle.flags.loading import load_options
 from treadle.types.options import LoadOptions
 from treadle_engine.models.model import CHOICES
 from treadle_engine.options import SPECULATIONS

@@ -12,8 +12,8 @@ from websockets.sync.client import connect
 from tests.server.serving import HELLO, serving
 from treadle import LLM, TreadleError
 from treadle.cli.arguments import parse
-from treadle.cli.commands.serve import settings_of
-from treadle.cli.console import UsageError
+from treadle.flags.errors import UsageError
+from treadle.flags.serving import settings_of
 
 KEY = {"Authorization": "Bearer sesame"}
 BROWSER = {"User-Agent": "Mozilla/5.0"}

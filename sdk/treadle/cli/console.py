@@ -2,16 +2,10 @@
 
 import sys
 
-from treadle_types.errors import TreadleError
-
 SOME_FAILED, COULD_NOT_START = 1, 2
 
 # A file's name, or what a model read in it, must not be able to steer the terminal.
 _CONTROLS = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n\r"}
-
-
-class UsageError(TreadleError):
-    """The command cannot start as it was given."""
 
 
 def printable(text: str) -> str:

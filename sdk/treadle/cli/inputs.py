@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.cli.console import UsageError
 from treadle.cores.reading.encodings import check_encoding, with_encoding
+from treadle.flags.errors import UsageError
 from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Sound, load, locate
 from treadle_multimodal.content import kind_of
 from treadle_types.errors import MediaError, RequestError

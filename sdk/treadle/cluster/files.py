@@ -7,33 +7,37 @@ import pickle
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ray
 from ray.data import DataContext, TaskPoolStrategy
 from ray.exceptions import RayError
 
-from treadle.cli.inputs import InputFile
-from treadle.cli.records import FILES_AT_ONCE, FileExtractor, Outcome
 from treadle.cluster.shares import Share
 from treadle.cluster.stages import pool
 from treadle.types.media import fetched
 from treadle_multimodal import MediaPolicy, locate_item
 from treadle_types.errors import MediaError, ServerError, TreadleError
+from treadle_types.media import Media
 
-READERS = 2
+READERS = 2  # tasks that read files on this machine
+
+Extract: TypeAlias = Callable[[Sequence[Media]], Generator[Any, None, None]]  # yields a result for each file
 
 
 def read_files(
-    files: Sequence[InputFile], start: Callable[[InputFile], FileExtractor], each: Share
-) -> Generator[Outcome, None, None]:
-    """A row of the dataset is a handful of files, pickled: the unit that is sent, and run again if its worker dies."""
+    files: Sequence[Media], start: Callable[[Media], Extract], each: Share, batch_size: int
+) -> Generator[Any, None, None]:
+    """Yield each file's result in order. A worker calls `start` once, with its first file, to load its model.
+
+    A row of the dataset is up to `batch_size` files, pickled. It is sent as one, and run again if its worker dies.
+    """
     context = DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
-    size = min(FILES_AT_ONCE, math.ceil(len(files) / each.replicas))
+    size = min(batch_size, math.ceil(len(files) / each.replicas))
     rows = [{"files": pickle.dumps(files[first : first + size])} for first in range(0, len(files), size)]
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     found = (
@@ -58,29 +62,29 @@ def _pack(row: dict[str, Any], folder: Path) -> dict[str, Any]:
         return {"files": pickle.dumps([_with_bytes(file) for file in pickle.loads(row["files"])])}
 
 
-def _with_bytes(file: InputFile) -> InputFile | MediaError:
+def _with_bytes(file: Media) -> Media | MediaError:
     try:
-        content = locate_item(file.media)
+        content = locate_item(file)
         if content.path and content.size > MediaPolicy().max_bytes:  # a long recording, which is read in place
-            return replace(file, media=replace(file.media, source=content.path.absolute()))
-        return replace(file, media=fetched(file.media))
+            return replace(file, source=content.path.absolute())
+        return fetched(file)
     except MediaError as error:
         return error
 
 
 class FileWorker:
-    def __init__(self, start: Callable[[InputFile], FileExtractor], each: Share) -> None:
+    def __init__(self, start: Callable[[Media], Extract], each: Share) -> None:
         each.take()
         self._start = start
-        self._extractor: FileExtractor | None = None
+        self._extractor: Extract | None = None
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         files = pickle.loads(row["files"])
-        if not (readable := [file for file in files if isinstance(file, InputFile)]):
+        if not (readable := [file for file in files if isinstance(file, Media)]):
             return {"outcomes": pickle.dumps(files)}
         try:
             self._extractor = self._extractor or self._start(readable[0])
         except TreadleError as error:  # Ray would wrap it in a traceback
             return {"outcomes": pickle.dumps(error)}
         with contextlib.closing(self._extractor(readable)) as found:
-            return {"outcomes": pickle.dumps([next(found) if isinstance(it, InputFile) else it for it in files])}
+            return {"outcomes": pickle.dumps([next(found) if isinstance(it, Media) else it for it in files])}

@@ -5,7 +5,6 @@ import re
 import shlex
 import signal
 import threading
-from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,12 +15,13 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from treadle.cli.arguments import parse
-from treadle.cli.commands.serve import settings_of
-from treadle.cli.models import load_options, share_for
 from treadle.cluster.serve.front import Ingress
 from treadle.cluster.serve.replica import Replica
 from treadle.cluster.serve.store import Store
+from treadle.cluster.shares import share
+from treadle.flags.serving import replica_settings_of
 from treadle.server.registry.catalog import catalog
+from treadle.server.settings import ReplicaSettings
 from treadle_engine.options import EngineOptions
 from treadle_types.errors import RequestError, ServerError
 
@@ -43,15 +43,16 @@ def application(args: Mapping[str, str]) -> serve.Application:
     words = shlex.split(args["command"])
     if flags := {"--host", "--port"} & {word.partition("=")[0] for word in words}:
         raise RequestError(f"{min(flags)} does not apply to an application; set it in the file's http_options")
-    parsed = parse(["serve", *words])
-    parsed.replicas = parsed.replicas or 1
-    return _bound(parsed, is_local=False)
+    return _build_application(replica_settings_of(parse(["serve", *words])), is_local=False)
 
 
-def serve_until_stopped(args: Namespace, host: str, port: int, is_local: bool, announce: Callable[[], None]) -> None:
+def serve_until_stopped(
+    config: ReplicaSettings, host: str, port: int, is_local: bool, announce: Callable[[], None]
+) -> None:
+    """Start Ray Serve, call `announce` when the replicas are ready, and serve until SIGTERM or Ctrl-C."""
     if is_local:  # a wrong name is reported at once, and the replicas do not all download the same files
-        catalog(args.models, load_options(args), settings_of(args))
-    app, stop = _bound(args, is_local), threading.Event()
+        catalog(config.models, config.load_options, config.server)
+    app, stop = _build_application(config, is_local), threading.Event()
     logging.getLogger("ray.serve").disabled = True
     if (found := serve.status()).proxies or found.applications:  # it would keep its own host and port
         raise ServerError(
@@ -72,7 +73,7 @@ def serve_until_stopped(args: Namespace, host: str, port: int, is_local: bool, a
         stop.wait()
     finally:
         if stop.is_set() or not is_local:  # after Ctrl-C, the command's own cluster simply ends
-            _take_down(front, args.drain_timeout if stop.is_set() else 0)
+            _take_down(front, config.server.drain_seconds if stop.is_set() else 0)
 
 
 def _take_down(front: DeploymentHandle | None, seconds: float) -> None:
@@ -87,11 +88,9 @@ def _take_down(front: DeploymentHandle | None, seconds: float) -> None:
             serve.shutdown()
 
 
-def _bound(args: Namespace, is_local: bool) -> serve.Application:
-    for name in ("data_folder", "media_folder"):  # Ray's processes have a working folder of their own
-        if folder := getattr(args, name):
-            setattr(args, name, folder.absolute())
-    settings, options, each = settings_of(args), load_options(args), share_for(args, is_local)
+def _build_application(config: ReplicaSettings, is_local: bool) -> serve.Application:
+    settings, options = config.server, config.load_options
+    each = share(options, config.max_replicas, config.cpus, config.gpus, must_fit=is_local)
     at_once = options.get("max_sequences", EngineOptions().max_sequences)
     in_all = each.replicas * at_once + settings.max_waiting
     common: dict[str, Any] = {"health_check_period_s": 2, "graceful_shutdown_timeout_s": settings.drain_seconds}
@@ -100,7 +99,7 @@ def _bound(args: Namespace, is_local: bool) -> serve.Application:
     replica = serve.deployment(
         Replica,
         ray_actor_options=each.resources,
-        autoscaling_config=_between(args.replicas, each.replicas, max(at_once * BUSY, 1)),
+        autoscaling_config=_between(config.min_replicas, each.replicas, max(at_once * BUSY, 1)),
         max_ongoing_requests=at_once,  # past it, a conversation's request goes to the next replica
         max_queued_requests=settings.max_waiting,
         request_router_config=RequestRouterConfig(
@@ -118,7 +117,7 @@ def _bound(args: Namespace, is_local: bool) -> serve.Application:
         **common,
     )
     stored = store.bind(settings.data_folder)
-    return front.bind(settings, replica.bind(args.models, options, settings, args.log_level, each, stored), stored)
+    return front.bind(settings, replica.bind(config.models, options, settings, config.log_level, each, stored), stored)
 
 
 def _between(least: int, most: int, target: float) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from treadle_multimodal import MediaPolicy
 from treadle_types.system.paths import cache_folder
@@ -29,3 +30,17 @@ class Settings:
     @property
     def keys(self) -> Sequence[str]:
         return [self.api_key] if isinstance(self.api_key, str) else self.api_key or ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReplicaSettings:
+    """What each replica on Ray Serve runs, and how many there are."""
+
+    server: Settings
+    models: Sequence[str]
+    load_options: Mapping[str, Any]
+    log_level: str
+    min_replicas: int
+    max_replicas: int
+    cpus: float | None  # for each replica; None is an even share
+    gpus: float | None  # for each replica; None is as many as the model needs

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import BinaryIO
 
-from treadle.cli.console import SOME_FAILED, UsageError, notice
-from treadle.cli.models import load_options
+from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.output.batch import ID_PREFIX, BatchOutput, ResultIds
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
 from treadle.cores.default_models import TEXT_MODEL
+from treadle.flags.errors import UsageError
+from treadle.flags.loading import load_options
 from treadle.server.api.batches import rows
 from treadle.server.api.batches.rows import BatchRow, RowLocation
 from treadle.server.app import create_app

@@ -7,10 +7,11 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from treadle.cli.arguments import BENCH_MODEL
-from treadle.cli.console import UsageError, notice
-from treadle.cli.models import load_options
+from treadle.cli.console import notice
 from treadle.cores import open_core
 from treadle.cores.chat.local import LocalCore
+from treadle.flags.errors import UsageError
+from treadle.flags.loading import load_options
 from treadle_engine.generation.engine import Engine
 from treadle_engine.speed import measure_limits, measure_speeds
 

@@ -3,24 +3,17 @@
 import json
 import platform
 from argparse import Namespace
-from importlib import metadata
 
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, TEXT_MODEL
 from treadle_types.errors import ModelError
+from treadle_types.system.packages import installed_version
 from treadle_types.system.paths import cache_folder
 
 PACKAGES = ("treadle", "torch", "triton", "transformers", "llguidance", "xgrammar")
 
 
-def installed(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def run(args: Namespace) -> int:
-    from treadle_engine.backends.select import choose, describe  # not for --version, which also comes here
+    from treadle_engine.backends.select import choose, describe
     from treadle_engine.platforms import diagnosis
 
     facts, problems = diagnosis.gather(), []
@@ -38,7 +31,7 @@ def run(args: Namespace) -> int:
         "text_model": TEXT_MODEL,
         "platform": platform.platform(),
         "python": platform.python_version(),
-        **{package: installed(package) for package in PACKAGES},
+        **{package: installed_version(package) for package in PACKAGES},
     }
     if args.json:
         print(json.dumps(found | {"problems": problems}))

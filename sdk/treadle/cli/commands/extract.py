@@ -12,19 +12,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
-from treadle.cli.console import SOME_FAILED, UsageError, notice
+from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
-from treadle.cli.models import share_for
 from treadle.cli.output.files import READER_VARIABLE, OutputFile, journal_path
 from treadle.cli.output.layouts import FileResult, JsonLines, OutputLayout, Table
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
-from treadle.cli.records import FileExtractor, Outcome
+from treadle.cli.records import FILES_AT_ONCE, FileExtractor, Outcome
 from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cluster.connection import connected, require_ray
+from treadle.cluster.shares import share
 from treadle.cores.loading import default_reader_name
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.prompting.examples import read_labels
+from treadle.flags.errors import UsageError
+from treadle.flags.loading import load_options
 from treadle.structured.grammar import Grammar
 from treadle_types.errors import MediaError, SchemaError, TreadleError
 
@@ -171,8 +173,8 @@ def _here(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -
     if not files:
         yield lambda checkpoint, on_status: (outcome for outcome in list[Outcome]())
         return
-    with closing(FileExtractor(args, files[0], any(file.has_sound for file in files), options)) as extractor:
-        yield partial(extractor, files)
+    with closing(FileExtractor(args, files[0].media, any(file.has_sound for file in files), options)) as extractor:
+        yield partial(extractor, [file.media for file in files])
 
 
 @contextmanager
@@ -181,7 +183,8 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
         from treadle.cluster.files import read_files
 
         start = partial(FileExtractor, args, has_sound=any(file.has_sound for file in files), options=options)
-        with closing(read_files(files, start, share_for(args, is_local))) as outcomes:
+        each = share(load_options(args), args.replicas, args.replica_cpus, args.replica_gpus, must_fit=is_local)
+        with closing(read_files([file.media for file in files], start, each, FILES_AT_ONCE)) as outcomes:
             first = next(outcomes)  # a model that does not load must leave an earlier run's output alone
             yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
 

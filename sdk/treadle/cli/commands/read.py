@@ -4,11 +4,12 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from treadle.cli.console import SOME_FAILED, UsageError, notice, printable
+from treadle.cli.console import SOME_FAILED, notice, printable
 from treadle.cli.inputs import POLICY, find
 from treadle.cores.reading import Contents, MediaReader
 from treadle.cores.reading.documents import as_document, read_document
 from treadle.cores.reading.encodings import check_encoding
+from treadle.flags.errors import UsageError
 from treadle_types.errors import MediaError, RequestError
 
 BOX_DIGITS = 4  # a ten-thousandth of a page is less than a pixel

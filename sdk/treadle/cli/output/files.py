@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from treadle.bulk.journal import Journal
-from treadle.cli.console import UsageError
 from treadle.cli.output.layouts import FileResult, OutputLayout, Table
+from treadle.flags.errors import UsageError
 from treadle_types.system.atomic import atomic_write, sync
 from treadle_types.system.file_modes import OWNER_ONLY
 

@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NotRequired, Protocol, TypedDict
 
-from treadle.cli.console import UsageError, notice
+from treadle.cli.console import notice
 from treadle.extraction.schema.pointers import KeyPath, join_pointer, split_pointer, value_at
+from treadle.flags.errors import UsageError
 
 UNCHECKED = "read by an earlier version of Treadle, which made no checks"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

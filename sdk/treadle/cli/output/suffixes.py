@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from treadle.cli.console import UsageError
+from treadle.flags.errors import UsageError
 
 # Endings that name a format. Any other, such as .out or .txt, promises nothing.
 FORMATS = {

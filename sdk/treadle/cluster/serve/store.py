@@ -36,10 +36,10 @@ class Store:
     async def exists(self) -> bool:
         return await self._database.exists()
 
-    async def enrol(self, worker: str, actor: str) -> None:
-        """This process holds the workers' places on the roll, for as long as Ray has their replicas."""
+    async def register_worker(self, worker: str, actor: str) -> None:
+        """Hold a batch worker's lock in this process, for as long as its replica's actor exists."""
         self._actors[worker] = actor
-        await self._database.enrol(worker)
+        await self._database.register_worker(worker)
 
     async def check_health(self) -> None:
         """Ray Serve calls this every few seconds."""
@@ -48,7 +48,7 @@ class Store:
                 await asyncio.to_thread(ray.get_actor, actor)
             except ValueError:
                 del self._actors[worker]
-                self._database.roll.resign(worker)
+                self._database.workers.unregister(worker)
 
 
 class RemoteDatabase(Database):
@@ -66,8 +66,8 @@ class RemoteDatabase(Database):
     async def exists(self) -> bool:
         return bool(await self._call("exists"))
 
-    async def enrol(self, worker: str) -> None:
-        await self._call("enrol", worker, self._actor)
+    async def register_worker(self, worker: str) -> None:
+        await self._call("register_worker", worker, self._actor)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         try:

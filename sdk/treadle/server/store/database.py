@@ -15,7 +15,7 @@ from typing import ClassVar, Concatenate, ParamSpec, TypeVar
 
 from treadle.server.calls import Service
 from treadle.server.store import erasure
-from treadle.server.store.roll import WorkerRegistry
+from treadle.server.store.workers import WorkerRegistry
 from treadle_types.errors import ServerError
 
 P = ParamSpec("P")
@@ -76,7 +76,7 @@ class Database:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "store.sqlite"
-        self.roll = WorkerRegistry(folder / "workers")
+        self.workers = WorkerRegistry(folder / "workers")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="treadle-store")
         self._connection: Connection | None = None
         self._log_has_deleted_rows = True  # an earlier process may have died before it emptied the log
@@ -103,8 +103,8 @@ class Database:
     async def exists(self) -> bool:
         return self.path.exists()
 
-    async def enrol(self, worker: str) -> None:
-        self.roll.enrol(worker)
+    async def register_worker(self, worker: str) -> None:
+        self.workers.register(worker)
 
     def _run(self, begin: str, work: Callable[[Connection], T]) -> T:
         try:

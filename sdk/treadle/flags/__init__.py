@@ -1,0 +1,1 @@
+"""From a command line to settings. It lies below `cli` and `cluster`, as a Ray Serve config file holds flags too."""
