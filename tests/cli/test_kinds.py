@@ -108,7 +108,7 @@ def test_a_picture_of_a_document_is_read_and_a_photo_is_looked_at(treadle, reade
 
 
 def test_each_flag_reaches_its_kind(treadle, monkeypatch):
-    monkeypatch.setattr(models, "_hears", lambda *_: True)
+    monkeypatch.setattr(models, "_accepts_audio", lambda *_: True)
     for name, data in {"a.pdf": pdf("A", "B"), "a.wav": recording([tone(), tone()]), "a.mp4": movie(10)}.items():
         Path(name).write_bytes(data)
     job = "extract --schema s.json -m any -o out.jsonl a.pdf a.wav a.mp4 --channels me,you --fps 2 --media-tokens 99"

@@ -19,9 +19,9 @@ from tests.server.serving import HELLO, eventually, serving
 from treadle import Image, RequestError, TreadleError
 from treadle.cli import main
 from treadle.cli.arguments import parse
-from treadle.cluster.serve.affinity import conversation
-from treadle.cluster.serve.failures import last_words
-from treadle.cluster.serve.gathering import gathered
+from treadle.cluster.serve.affinity import conversation_key
+from treadle.cluster.serve.failures import error_messages
+from treadle.cluster.serve.gathering import merge_responses
 from treadle.cluster.shares import Share, share
 from treadle.cores.remote.requests import write_request
 from treadle.cores.remote.wire import JOB_ROUTE, Failure, read_event
@@ -65,20 +65,20 @@ def test_a_conversation_keeps_its_name_and_others_have_their_own():
         parts = [{"type": "text", "text": text, **more}, {"type": "image_url", "image_url": {"url": url}}]
         return [{"role": "system", "content": "Be brief"}, {"role": "user", "content": parts}]
 
-    name = conversation(CHAT, {"messages": first("Hi", cache_control={"type": "ephemeral", "ttl": "1h"})})
-    assert name == conversation(CHAT, {"messages": first("Hi") + LATER, "temperature": 1})
+    name = conversation_key(CHAT, {"messages": first("Hi", cache_control={"type": "ephemeral", "ttl": "1h"})})
+    assert name == conversation_key(CHAT, {"messages": first("Hi") + LATER, "temperature": 1})
     others = [{"messages": first("Ho")}, {"messages": first("Hi", "b.png")}]
     others.append({"messages": first("Hi"), "prompt_cache_key": "mine"})
-    assert len({name, *(conversation(CHAT, body) for body in others)}) == 4
+    assert len({name, *(conversation_key(CHAT, body) for body in others)}) == 4
     for body in ({}, {"messages": 3}, {"messages": [None, {"role": "user"}]}, {"request": {"prompt": []}}):
-        assert conversation(CHAT, body) is conversation(JOB_ROUTE, body) is None
+        assert conversation_key(CHAT, body) is conversation_key(JOB_ROUTE, body) is None
 
 
 def test_the_remote_sdks_conversations_are_told_apart_by_their_first_file():
     def name(*files):
         turns = [{"role": "user", "content": [Image(file), "What is this?"]} for file in files]
         body, _ = write_request(chat_request([turns[0], *(LATER[:1] + turns[1:] if turns[1:] else [])]), MediaPolicy())
-        return conversation(JOB_ROUTE, json.loads(json.dumps(body)))
+        return conversation_key(JOB_ROUTE, json.loads(json.dumps(body)))
 
     assert name(b"one") == name(b"one", b"second") != name(b"another")
 
@@ -88,7 +88,7 @@ def test_a_stored_conversation_has_the_name_of_its_first_request():
         first = served.client.responses.create(model="m", input="Hi")
         second = served.client.responses.create(model="m", input="Go on", previous_response_id=first.id)
         opening = Database.of(served.server.service)._run("BEGIN", lambda db: responses.opening(db, "", second.id))
-    assert conversation("/v1/responses", {"input": opening}) == conversation("/v1/responses", {"input": "Hi"})
+    assert conversation_key("/v1/responses", {"input": opening}) == conversation_key("/v1/responses", {"input": "Hi"})
 
 
 def test_all_work_on_the_store_can_be_sent_to_another_process(monkeypatch):
@@ -126,7 +126,7 @@ def test_each_client_raises_a_lost_replicas_error(begun):
     stream = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
 
     def words(path):
-        messages = last_words(LOST, {"type": "http", "path": path, "headers": []}, stream if begun else None)
+        messages = error_messages(LOST, {"type": "http", "path": path, "headers": []}, stream if begun else None)
         return stream if begun else messages[0], messages[-1]["body"]
 
     class Lost(BaseHTTPRequestHandler):
@@ -156,8 +156,8 @@ def test_each_client_raises_a_lost_replicas_error(begun):
 
 def test_a_download_is_cut_and_a_websocket_is_closed_with_an_error():
     scope = {"type": "http", "path": "/v1/files/a/content", "headers": []}
-    assert last_words(LOST, scope, {"type": "http.response.start", "headers": []}) == []
-    event, close = last_words(LOST, scope | {"type": "websocket"}, {"type": "websocket.accept"})
+    assert error_messages(LOST, scope, {"type": "http.response.start", "headers": []}) == []
+    event, close = error_messages(LOST, scope | {"type": "websocket"}, {"type": "websocket.accept"})
     assert (json.loads(event["text"])["error"]["code"], close["code"]) == ("replica_lost", 1013)
 
 
@@ -169,14 +169,14 @@ def test_the_replicas_answers_are_gathered():
         idle = served.http.get("/metrics").content
         served.create()
         used = served.http.get("/metrics").content
-    head, body = gathered("/metrics", [answer(b"a", idle), answer(b"b", used)])
+    head, body = merge_responses("/metrics", [answer(b"a", idle), answer(b"b", used)])
     families = list(text_string_to_metric_families(body.decode()))
     assert len({family.name for family in families}) == len(families) and b"content-length" not in dict(head["headers"])
     (requests,) = (family.samples for family in families if family.name == "treadle_requests")
     assert [(sample.labels["replica"], sample.value) for sample in requests if sample.value] == [("b", 1)]
     mixed = [answer(b"a", b"stuck", 503), answer(b"b", b"ok")]
-    assert (gathered("/health", mixed)[1], gathered("/sleep", mixed)[1]) == (b"ok", b"stuck")
-    assert b"true" in gathered("/is_sleeping", [answer(b"a", b"false"), answer(b"b", b"true")])[1]
+    assert (merge_responses("/health", mixed)[1], merge_responses("/sleep", mixed)[1]) == (b"ok", b"stuck")
+    assert b"true" in merge_responses("/is_sleeping", [answer(b"a", b"false"), answer(b"b", b"true")])[1]
 
 
 CPUS, GPUS = [{"CPU": 16}, {"CPU": 16}, {}], [{"CPU": 32, "GPU": 4}] * 2

@@ -107,7 +107,7 @@ def test_waiting_is_bounded_and_one_who_leaves_does_not_stop_the_load(monkeypatc
         leaves.cancel()
         shelf.gate.set()
         await stays
-        monkeypatch.setattr(module, "ROOM_SECONDS", 0.01)
+        monkeypatch.setattr(module, "EVICTION_WAIT_SECONDS", 0.01)
         async with shelf.models.use("a"):
             with pytest.raises(OverloadedError, match="no room"):
                 await shelf.use("b")

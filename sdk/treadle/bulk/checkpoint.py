@@ -32,9 +32,9 @@ from treadle_types.system.file_modes import OWNER_ONLY
 if TYPE_CHECKING:
     from treadle_multimodal import MediaPolicy
 
-_NAME = b"treadle-checkpoint "
-HEADER = _NAME + b"1\n"
-LARGE = 384 << 20
+_MAGIC = b"treadle-checkpoint "
+HEADER = _MAGIC + b"1\n"
+LARGE_FILE_BYTES = 384 << 20
 _OCCURRENCE = re.compile(rb'\{"occurrence": (\d+)')  # it comes first, so that indexing parses no JSON
 
 
@@ -46,6 +46,8 @@ class ReplyKey(NamedTuple):
 
 
 class MapCheckpoint:
+    """Stores replies, and finds them again. Only the offsets of its lines are kept in memory."""
+
     def __init__(self, path: str | PathLike[str], model: str, policy: "MediaPolicy | None") -> None:
         self._path, self._model = Path(path).expanduser(), model
         self._journal = Journal(self._path)
@@ -79,22 +81,22 @@ class MapCheckpoint:
             described.append([sorted(chat.mm_processor_kwargs.items())])
         return hashlib.sha256(json.dumps(described, default=self._describe).encode()).hexdigest().encode()
 
-    def next_slot(self, key: bytes) -> ReplyKey:
-        """Call it once for each input, in their order."""
+    def next_reply_key(self, key: bytes) -> ReplyKey:
+        """Count one more occurrence of a key. Call it once for each input, in their order."""
         self._occurrences[key] += 1
         return ReplyKey(key, self._occurrences[key] - 1)
 
-    def find(self, slot: ReplyKey) -> Iterator[dict[str, Any]]:
-        """The records that may be this input's, best first. None is given to two inputs."""
-        if slot in self._offsets:
-            yield self._read(self._offsets[slot])
-        while offsets := self._unnumbered.get(slot.key):
+    def find(self, reply_key: ReplyKey) -> Iterator[dict[str, Any]]:
+        """Yield the stored records that may belong to an input, best first. No record goes to two inputs."""
+        if reply_key in self._offsets:
+            yield self._read(self._offsets[reply_key])
+        while offsets := self._unnumbered.get(reply_key.key):
             yield self._read(offsets.pop(0))
 
-    def store(self, slot: ReplyKey, record: Mapping[str, Any]) -> None:
-        body = json.dumps({"occurrence": slot.occurrence, **record}).encode()
+    def store(self, reply_key: ReplyKey, record: Mapping[str, Any]) -> None:
+        body = json.dumps({"occurrence": reply_key.occurrence, **record}).encode()
         try:
-            self._journal.append(b"%s %s %s\n" % (slot.key, _check(slot.key, body), body))
+            self._journal.append(b"%s %s %s\n" % (reply_key.key, _crc(reply_key.key, body), body))
         except OSError as error:
             raise TreadleError(f"cannot write to the checkpoint {self._path}: {error.strerror}") from error
 
@@ -103,16 +105,17 @@ class MapCheckpoint:
         return record
 
     def _index(self) -> None:
+        """Check the header, note where each valid record is, and end a torn last line."""
         line = self._journal.line_at(0, limit=256)
         if not HEADER.startswith(line):
-            kind = "a checkpoint of another version of Treadle" if line.startswith(_NAME) else "not a checkpoint"
+            kind = "a checkpoint of another version of Treadle" if line.startswith(_MAGIC) else "not a checkpoint"
             raise RequestError(f"{self._path} is {kind}; it was left as it is")
         self._journal.make_private()
         if line != HEADER:  # new, or killed while it was being made
             self._journal.append(HEADER[len(line) :])
         for offset, line in self._journal.lines():
             fields = line.removesuffix(b"\n").split(b" ", 2)
-            if len(fields) == 3 and fields[1] == _check(fields[0], fields[2]):
+            if len(fields) == 3 and fields[1] == _crc(fields[0], fields[2]):
                 if numbered := _OCCURRENCE.match(fields[2]):
                     self._offsets[ReplyKey(fields[0], int(numbered[1]))] = offset
                 else:
@@ -122,36 +125,38 @@ class MapCheckpoint:
 
 
 def stored_reply(reply: Reply) -> dict[str, Any]:
-    return {"usage": astuple(reply.usage), "choices": [_record(choice) for choice in reply.choices]}
+    """Convert a reply to JSON data."""
+    return {"usage": astuple(reply.usage), "choices": [_choice_to_json(choice) for choice in reply.choices]}
 
 
 def restored_reply(request: Request, record: Mapping[str, Any]) -> Reply | None:
-    """None if today's validators no longer accept it."""
+    """Rebuild a stored reply. Returns None if the request's validators no longer accept it."""
     usage = Usage(*record["usage"])
-    choices: list[Reply] = [Reply(request, _draft(choice, usage)) for choice in record["choices"]]
+    choices: list[Reply] = [Reply(request, _choice_from_json(choice, usage)) for choice in record["choices"]]
     return None if request.shape and choices[0].error else merge_choices(choices, usage)
 
 
-def _check(key: bytes, body: bytes) -> bytes:
+def _crc(key: bytes, body: bytes) -> bytes:
     return b"%08x" % zlib.crc32(key + body)
 
 
 def _describe(value: Any, policy: "MediaPolicy | None" = None) -> Any:
+    """Convert a value that JSON cannot hold, for a key. A media item becomes its content's digest and its options."""
     if not isinstance(value, Media):
         return repr(value)
     from treadle_multimodal import MediaPolicy, load, locate_item
 
-    # Keywords at their defaults stay out, so that adding one strands no checkpoint; an Image's detail was always in.
+    # Defaults are left out, so that a new keyword changes no stored key. Stored keys do have an Image's detail.
     options = ({"detail": "auto"} if isinstance(value, Image) else {}) | options_of(value)
     options.pop("id", None)
     content = locate_item(value, policy := policy or MediaPolicy())
-    if content.size > LARGE:  # refuses an oversized or broken file sooner than hashing it would
+    if content.size > LARGE_FILE_BYTES:  # refuses an oversized or broken file sooner than hashing it would
         load(replace(value, source=content), policy)
     keywords = "".join(f", {name}={option!r}" for name, option in options.items())
     return {"media": f"{type(value).__name__}(source={content.digest!r}{keywords})"}
 
 
-def _record(reply: Reply) -> dict[str, Any]:
+def _choice_to_json(reply: Reply) -> dict[str, Any]:
     written = {call.id: [call.written] for call in reply._turns[-1].calls if call.written}
     optional = {"notices": reply.notices, "written_arguments": written}
     return {
@@ -160,26 +165,34 @@ def _record(reply: Reply) -> dict[str, Any]:
         "tool_calls": [[call.name, call.arguments, call.id] for call in reply.tool_calls],
         "finish_reason": reply.finish_reason,
         "token_ids": reply.token_ids,
-        "logprobs": [_pack(entry) for entry in reply.logprobs],
+        "logprobs": [_logprob_to_json(entry) for entry in reply.logprobs],
         "certainty": reply._end.certainty,
         "enforced": reply._end.enforced,
     } | {name: value for name, value in optional.items() if value}
 
 
-def _draft(record: dict[str, Any], usage: Usage) -> ReplyBuilder:
+def _choice_from_json(record: dict[str, Any], usage: Usage) -> ReplyBuilder:
     end = End(
         record["finish_reason"], usage.prompt_tokens, usage.cached_tokens, None, record["certainty"], record["enforced"]
     )
     end = replace(end, notices=record.get("notices", ()))
     calls = [ToolCall(*call) for call in record["tool_calls"]]
-    logprobs = [_unpack(*entry) for entry in record["logprobs"]]
+    logprobs = [_logprob_from_json(*entry) for entry in record["logprobs"]]
     written = record.get("written_arguments", {})
     return ReplyBuilder([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end, written)
 
 
-def _pack(entry: Logprob) -> list[Any]:
-    return [entry.token, entry.logprob, entry.token_id, entry.token_bytes.hex(), [_pack(top) for top in entry.top]]
+def _logprob_to_json(entry: Logprob) -> list[Any]:
+    return [
+        entry.token,
+        entry.logprob,
+        entry.token_id,
+        entry.token_bytes.hex(),
+        [_logprob_to_json(top) for top in entry.top],
+    ]
 
 
-def _unpack(token: str, logprob: float, token_id: int, spelled: str, top: list[Any]) -> Logprob:
-    return Logprob(token, logprob, token_id, bytes.fromhex(spelled), [_unpack(*entry) for entry in top] or ())
+def _logprob_from_json(token: str, logprob: float, token_id: int, hex_bytes: str, top: list[Any]) -> Logprob:
+    return Logprob(
+        token, logprob, token_id, bytes.fromhex(hex_bytes), [_logprob_from_json(*entry) for entry in top] or ()
+    )

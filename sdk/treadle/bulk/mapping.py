@@ -1,4 +1,4 @@
-"""Many requests at once, from one thread: inputs are taken as there is room, and results leave in their order."""
+"""Runs many requests at once from one thread, and yields their results in the order of the inputs."""
 
 import asyncio
 import time
@@ -26,23 +26,27 @@ if TYPE_CHECKING:
 
 LOOKAHEAD = 4  # times `concurrency`: how many results may wait behind a slow one
 
-_END, _NOT_YET = object(), object()
+_END, _NOT_READY = object(), object()
 
 
 class NotManyInputs(RequestError, TypeError):
-    """`map` was given one input, whose characters or keys it would otherwise have taken for inputs."""
+    """`map` was given a single input. Iterating over it would give its characters or keys."""
 
 
 @dataclass(slots=True)
 class _Task:
+    """One input, from its admission until its result is yielded."""
+
     snapshots: Snapshots | None
     wait: Wait | None = None  # what its flow is waiting for
     flow: Generator[Wait, None, Reply] | None = None
-    slot: ReplyKey | None = None  # where to store a success
+    reply_key: ReplyKey | None = None  # where to store a success
     result: Reply | TreadleError | None = None
 
 
 class Mapper:
+    """One run of `map` or `extract_many`. It takes an input only when fewer than `concurrency` are running."""
+
     def __init__(
         self,
         inputs: Any,
@@ -53,8 +57,8 @@ class Mapper:
         asynchronous: bool,
         timeout: float | None = None,
     ) -> None:
-        many = isinstance(inputs, Iterable) or (asynchronous and isinstance(inputs, AsyncIterable))
-        if not many or isinstance(inputs, str | bytes | Mapping | Media):
+        is_iterable = isinstance(inputs, Iterable) or (asynchronous and isinstance(inputs, AsyncIterable))
+        if not is_iterable or isinstance(inputs, str | bytes | Mapping | Media):
             raise NotManyInputs(f"map takes an iterable of inputs, not a {type(inputs).__name__}; for one, use chat")
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise RequestError("progress must be true, false or a function of (done, total)")
@@ -63,15 +67,15 @@ class Mapper:
         self._policy: MediaPolicy | None = None
         self._path, self._progress = checkpoint, progress
         self._checkpoint: MapCheckpoint | None = None
-        self._woken: Mailbox[_Task | None] = Mailbox()
-        self._window: deque[_Task] = deque()
+        self._ready: Mailbox[_Task | None] = Mailbox()
+        self._window: deque[_Task] = deque()  # inputs whose results have not been yielded, in order
         self._running = self._done = 0
-        self._report: Callable[[], object] = lambda: None
+        self._report_progress: Callable[[], object] = lambda: None
 
     def results(self, work: BulkWork, policy: "MediaPolicy | None") -> Flow[Reply | TreadleError, None]:
-        """`policy` is the model's, under which the inputs' files are read."""
+        """Yield a reply or an error for each input. Files are read under `policy`, which must be the model's."""
         self._policy = policy
-        if work.check:  # a bad schema is the job's fault, and not each input's
+        if work.check:  # a bad schema fails the whole job, not each input
             yield from in_thread(work.check)
         if self._path is not None:
             self._checkpoint = yield from in_thread(MapCheckpoint, self._path, work.identity, policy)
@@ -79,63 +83,69 @@ class Mapper:
             cleanup.callback(self._cancel)
             self._start_progress(cleanup)
             if isinstance(self._inputs, Iterable):
-                yield from self._pump(work, iter(self._inputs))
+                yield from self._schedule(work, iter(self._inputs))
             else:
-                inputs = _polled(aiter(self._inputs), partial(self._woken.put, None))
+                inputs = _poll_async(aiter(self._inputs), partial(self._ready.put, None))
                 cleanup.callback(inputs.close)
-                yield from self._pump(work, inputs)
+                yield from self._schedule(work, inputs)
 
-    def _pump(self, work: BulkWork, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
-        window, more = self._window, True
-        broken: Exception | None = None
-        while more or window:
-            for task in self._woken.drain():
+    def _schedule(self, work: BulkWork, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
+        """Advance the tasks that are ready, yield finished results, and admit new inputs, until all are done."""
+        window, has_more = self._window, True
+        input_error: Exception | None = None
+        while has_more or window:
+            for task in self._ready.drain():
                 if task and task.flow:
                     self._advance(work, task)
             if window and (result := window[0].result) is not None:
                 window.popleft()
                 yield result
                 continue
-            item: Any = _NOT_YET
-            if more and self._running < self._concurrency and len(window) < LOOKAHEAD * self._concurrency:
+            item: Any = _NOT_READY
+            if has_more and self._running < self._concurrency and len(window) < LOOKAHEAD * self._concurrency:
                 try:
                     item = next(inputs, _END)
                 except Exception as error:  # the inputs before it still get their results
-                    item, broken = _END, error
+                    item, input_error = _END, error
             if item is _END:
-                more = False
-            elif item is _NOT_YET:
+                has_more = False
+            elif item is _NOT_READY:
                 yield from self._wait(work)
             else:
                 yield from self._admit(work, item)
-        if broken:
-            raise broken
+        if input_error:
+            raise input_error
 
     def _wait(self, work: BulkWork) -> Generator[Wait, None, None]:
+        """Wait until a task is ready or one's deadline passes."""
         waiting = [(task, task.wait) for task in self._window if task.wait]
         deadlines = [wait.wake_at for _, wait in waiting if wait.wake_at is not None]
         status = waiting[0][1].status if waiting else ""
-        yield Wait(partial(self._woken.when_ready, each=True), status, min(deadlines, default=None))
+        yield Wait(partial(self._ready.when_ready, each=True), status, min(deadlines, default=None))
         now = time.monotonic()
         for index, (task, wait) in enumerate(waiting):
-            if index == 0 or (wait.wake_at is not None and wait.wake_at <= now):  # the first, for a fresh status
+            if index == 0 or (wait.wake_at is not None and wait.wake_at <= now):  # the first also updates the status
                 self._advance(work, task)
 
     def count(self) -> str:
+        """Describe the progress so far."""
         return f"{self._done} done" if self._total is None else f"{self._done} of {self._total} done"
 
     def _admit(self, work: BulkWork, item: Any) -> Generator[Wait, None, None]:
+        """Answer an input from the checkpoint, or start its request."""
         snapshots = Snapshots(self._policy)
         task = _Task(snapshots)
         self._window.append(task)
         try:
             # Read before the next input is taken: a generator may close or overwrite this file, or reuse this array.
             request = yield from with_timeout(snapshots.take(work.request(item)), self._timeout)
-            if store := self._checkpoint:
+            if checkpoint := self._checkpoint:
                 described = work.described(request)
-                key = (yield from in_thread(store.key, described)) if described.media else store.key(described)
-                task.slot = store.next_slot(key) if key else None
-                for stored in store.find(task.slot) if task.slot else ():
+                key = (
+                    (yield from in_thread(checkpoint.key, described)) if described.media else checkpoint.key(described)
+                )
+                task.reply_key = checkpoint.next_reply_key(key) if key else None
+                for stored in checkpoint.find(task.reply_key) if task.reply_key else ():
                     if reply := work.restored(request, stored):
                         return self._finish(task, reply)
         except Exception as error:
@@ -145,19 +155,20 @@ class Mapper:
         return self._advance(work, task)
 
     def _advance(self, work: BulkWork, task: _Task) -> None:
+        """Run a task until its next wait or its end. A success is stored in the checkpoint."""
         assert task.flow
         result: Reply | TreadleError
         try:
             task.wait = next(task.flow)
-            task.wait.subscribe(partial(self._woken.put, task))
+            task.wait.subscribe(partial(self._ready.put, task))
             return
         except StopIteration as stop:
             result = stop.value
         except Exception as error:
             result = _as_result(error)
         self._running -= 1
-        if self._checkpoint and task.slot and isinstance(result, Reply):
-            self._checkpoint.store(task.slot, work.stored(result))
+        if self._checkpoint and task.reply_key and isinstance(result, Reply):
+            self._checkpoint.store(task.reply_key, work.stored(result))
         self._finish(task, result)
 
     def _finish(self, task: _Task, result: Reply | TreadleError) -> None:
@@ -165,7 +176,7 @@ class Mapper:
             task.snapshots.attach(result)
         task.flow, task.wait, task.snapshots, task.result = None, None, None, result
         self._done += 1
-        self._report()
+        self._report_progress()
 
     def _cancel(self) -> None:
         for task in self._window:
@@ -174,11 +185,11 @@ class Mapper:
 
     def _start_progress(self, cleanup: ExitStack) -> None:
         if callable(progress := self._progress):
-            self._report = lambda: progress(self._done, self._total)
+            self._report_progress = lambda: progress(self._done, self._total)
         elif progress:
             from tqdm.auto import tqdm
 
-            self._report = cleanup.enter_context(tqdm(total=self._total, unit="input")).update
+            self._report_progress = cleanup.enter_context(tqdm(total=self._total, unit="input")).update
 
 
 def _as_result(error: Exception) -> TreadleError:
@@ -189,18 +200,18 @@ def _as_result(error: Exception) -> TreadleError:
     return wrapped
 
 
-def _polled(inputs: AsyncIterator[Any], wake: Callable[[], None]) -> Generator[Any, None, None]:
-    """An async iterator as a plain one, which gives `_NOT_YET` and calls `wake` when it is worth asking again."""
+def _poll_async(inputs: AsyncIterator[Any], wake: Callable[[], None]) -> Generator[Any, None, None]:
+    """Wrap an async iterator as a plain one. It yields `_NOT_READY` until an item comes, and then calls `wake`."""
 
     async def pull() -> Any:
         return await anext(inputs, _END)
 
     while True:
-        coming: Future[Any] = asyncio.run_coroutine_threadsafe(pull(), asyncio.get_running_loop())
-        coming.add_done_callback(lambda _: wake())
+        future: Future[Any] = asyncio.run_coroutine_threadsafe(pull(), asyncio.get_running_loop())
+        future.add_done_callback(lambda _: wake())
         try:
-            while not coming.done():
-                yield _NOT_YET
+            while not future.done():
+                yield _NOT_READY
         finally:
-            coming.cancel()
-        yield coming.result()
+            future.cancel()
+        yield future.result()

@@ -13,31 +13,36 @@ from treadle.types.request import Request
 
 
 class BulkWork(Protocol):
+    """The steps that `Mapper` takes for each input. `ChatWork` and `ExtractionWork` implement it."""
+
     @property
     def identity(self) -> str:
-        """Of the models, for a checkpoint's keys."""
+        """Identifies the models, for a checkpoint's keys."""
 
     @property
     def check(self) -> Callable[[], object] | None:
-        """Raises for a fault of the whole job, such as a bad schema. It may block."""
+        """A function that raises for a mistake in the whole job, such as a bad schema. It may block."""
 
     @property
     def request(self) -> Callable[[Any], Request]:
-        """Checks one input."""
+        """A function that checks one input, and builds its request."""
 
     @property
     def described(self) -> Callable[[Request], Request]:
-        """Adds all else that decides the reply, for a checkpoint's key."""
+        """A function that adds to a request everything else that decides its reply, for a checkpoint's key."""
 
-    def run(self, request: Request) -> Generator[Wait, None, Reply]: ...
+    def run(self, request: Request) -> Generator[Wait, None, Reply]:
+        """Answer one request."""
 
-    def stored(self, reply: Reply) -> dict[str, Any]: ...
+    def stored(self, reply: Reply) -> dict[str, Any]:
+        """Convert a reply to JSON data for a checkpoint."""
 
-    def restored(self, request: Request, stored: Mapping[str, Any]) -> Reply | None: ...
+    def restored(self, request: Request, stored: Mapping[str, Any]) -> Reply | None:
+        """Rebuild a reply from a checkpoint's data. None means that the input must run again."""
 
 
 class ChatWork:
-    """The work of `map`."""
+    """Answers each input as `chat` does."""
 
     def __init__(self, core: Core, settings: Request, retries: int) -> None:
         self._core, self._settings, self._retries = core, settings, retries

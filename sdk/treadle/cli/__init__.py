@@ -16,11 +16,14 @@ __all__ = ["main"]
 
 
 class _Notices(logging.Handler):
+    """Prints Treadle's log records as notices on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         notice(self.format(record))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, by default the process's, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logging.getLogger("treadle").handlers = [_Notices()]
@@ -45,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _drop_unwritten_output() -> None:
-    """Python flushes standard output again as it exits, and would report the same failure with a traceback."""
+    """Discard output that cannot be written, or Python's own flush at exit would fail with a traceback."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""Exit statuses, and standard error, where everything that is not a result goes."""
+"""Exit statuses, and messages on standard error. Standard output is only for results."""
 
 import sys
 
@@ -9,8 +9,10 @@ _CONTROLS = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if ch
 
 
 def printable(text: str) -> str:
+    """Replace the control characters that a terminal would obey."""
     return text.translate(_CONTROLS)
 
 
 def notice(message: object) -> None:
+    """Print a message on standard error, as one line."""
     print("treadle:", printable(" ".join(str(message).splitlines())), file=sys.stderr)

@@ -17,15 +17,17 @@ from treadle_multimodal.content import kind_of
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Audio, Document, Image, Media, Video
 
-LITTER = re.compile(r"\.|~\$|(thumbs\.db|desktop\.ini|__MACOSX)$", re.IGNORECASE)  # hidden on the system that made it
-# A file that crashes or hangs a decoder fails alone. Indexing hours of video is one step, hence the patience.
+HIDDEN_NAME = re.compile(r"\.|~\$|(thumbs\.db|desktop\.ini|__MACOSX)$", re.IGNORECASE)  # on any system
+# A file that crashes or hangs a decoder fails alone. The timeout allows for indexing hours of video in one step.
 POLICY = MediaPolicy(isolated=True, decode_timeout=600)
 
-Kind = Literal["text", "picture", "video"]  # what a model must take in, sound apart
+Kind = Literal["text", "picture", "video"]  # what a model must accept, apart from sound
 
 
 @dataclass(frozen=True, slots=True)
 class InputFile:
+    """A file that was opened and checked."""
+
     media: Media
     sha256: str
     kind: Kind
@@ -33,38 +35,39 @@ class InputFile:
 
 
 def expand(names: Iterable[str], is_own: Callable[[str], bool]) -> list[str]:
-    """Each folder and pattern as its files, in the order of their names and once each, but for the command's own."""
+    """Replace folders and patterns with their files, sorted and without repeats. Skips those that match `is_own`."""
     files: list[str] = []
     seen: set[Path] = set()
     for name in names:
         is_pattern = not os.path.lexists(name) and re.search(r"[*?[]", name)
         matches = glob.glob(os.path.expanduser(name), recursive=True) if is_pattern else [name]  # noqa: PTH111, PTH207
-        found = [file for match in sorted(matches) for file in _under(match, set()) if not is_own(file)]
+        found = [file for match in sorted(matches) for file in _walk(match, set()) if not is_own(file)]
         if not found or not (is_pattern or os.path.isdir(name)):  # noqa: PTH112 (Path raises for a long name)
             files.append(name)
             seen.add(Path(os.path.realpath(name)))
             continue
         for file in found:
-            if (place := Path(file).parent.resolve() / Path(file).name) not in seen:
+            if (resolved := Path(file).parent.resolve() / Path(file).name) not in seen:
                 files.append(file)
-                seen.add(place)
+                seen.add(resolved)
     return files
 
 
-def _under(name: str, above: set[str]) -> Iterator[str]:
+def _walk(name: str, ancestors: set[str]) -> Iterator[str]:
     try:
         with os.scandir(name) as folder:
             entries = sorted(folder, key=lambda entry: entry.name)
-    except (OSError, ValueError):  # a file, or something whose reading will say what is wrong with it
+    except (OSError, ValueError):  # not a folder; any other problem is reported when it is read
         yield name
         return
-    if (real := os.path.realpath(name)) not in above:  # links can make a circle
+    if (real := os.path.realpath(name)) not in ancestors:  # symbolic links can form a cycle
         for entry in entries:
-            if not LITTER.match(entry.name) and (entry.is_file() or entry.is_dir() or entry.is_symlink()):
-                yield from _under(entry.path, above | {real})
+            if not HIDDEN_NAME.match(entry.name) and (entry.is_file() or entry.is_dir() or entry.is_symlink()):
+                yield from _walk(entry.path, ancestors | {real})
 
 
 def find(name: str) -> Content:
+    """Locate a file's content. Raises `MediaError` for an empty folder or a pattern with no match."""
     if os.path.isdir(name) and os.access(name, os.R_OK):  # noqa: PTH112
         raise MediaError(f"the folder {name} has no files to read")
     if not os.path.lexists(name) and re.search(r"[*?]", name):
@@ -73,6 +76,7 @@ def find(name: str) -> Content:
 
 
 def check_flags(args: Namespace) -> None:
+    """Check the values of the media flags, before any file or model is opened."""
     try:
         Document(None, pages=args.pages)
         if args.encoding is not None:
@@ -88,24 +92,24 @@ def check_flags(args: Namespace) -> None:
 
 
 def inspect(name: str, content: Content, args: Namespace) -> InputFile:
-    """The file as an item with the flags that apply to its kind. Raises `MediaError` if no model could take it."""
+    """Open a file, and make it a media item with the flags for its kind. Raises `MediaError` if it is unusable."""
     digest, content = content.digest, with_encoding(Media(content), args.encoding, POLICY).source
     source = Path(name) if content.path else content  # a pipe can be read only once
     is_pdf = kind_of(content) == "a PDF"  # which may be locked, or over the limit of pages as a whole
-    opening: dict[str, Any] = {"pages": args.pages, "password": args.password if is_pdf else None}
-    loaded = load(Document(content, **opening) if is_pdf else Media(content), POLICY)
+    document_options: dict[str, Any] = {"pages": args.pages, "password": args.password if is_pdf else None}
+    loaded = load(Document(content, **document_options) if is_pdf else Media(content), POLICY)
     kind: Kind = "text"
-    hearing: dict[str, Any] = {"channels": _channels(args), "language": args.language}
+    audio_options: dict[str, Any] = {"channels": _channels(args), "language": args.language}
     if isinstance(loaded, str):
         _refuse_error_page(name, loaded)
         media = Media(source)
     elif isinstance(loaded, Sound):
-        media = Audio(source, **hearing)
+        media = Audio(source, **audio_options)
     elif isinstance(loaded, Clip):
-        kind, media = "video", Video(source, fps=args.fps, frames=args.frames, detail=args.detail, **hearing)
+        kind, media = "video", Video(source, fps=args.fps, frames=args.frames, detail=args.detail, **audio_options)
     elif isinstance(loaded, list) and (len(loaded) > 1 or isinstance(loaded[0], Page)):
         kind = "text" if _reads_as_text(loaded) else "picture"
-        media = Document(source, detail=args.detail, **opening)
+        media = Document(source, detail=args.detail, **document_options)
     else:
         kind, media = "picture", Image(source, detail=args.detail)
     has_sound = isinstance(loaded, Sound) or (isinstance(loaded, Clip) and loaded.has_sound)
@@ -113,7 +117,7 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
 
 
 def example_item(path: Path, args: Namespace) -> Media:
-    """An example's file with the flags that it may need to be opened. Others, such as `--pages`, are for the inputs."""
+    """Make a media item of an example's file. Only the flags needed to open it apply, and not `--pages`."""
     if kind_of(locate(path)) == "a PDF":
         return Document(path, password=args.password)
     return with_encoding(Media(path), args.encoding, POLICY)
@@ -124,14 +128,18 @@ def _channels(args: Namespace) -> list[str] | None:
 
 
 def _reads_as_text(pages: list[Picture]) -> bool:
-    drawn = [page for page in pages if not (isinstance(page, Page) and page.is_blank)]
-    return bool(drawn) and all(isinstance(page, Page) and page.text and not page.is_illustrated for page in drawn)
+    non_blank = [page for page in pages if not (isinstance(page, Page) and page.is_blank)]
+    return bool(non_blank) and all(
+        isinstance(page, Page) and page.text and not page.is_illustrated for page in non_blank
+    )
 
 
 def _refuse_error_page(name: str, text: str) -> None:
-    """A failed download leaves one under the file's name, and a model would invent values for it."""
-    named = mimetypes.guess_type(Path(name).name)[0] or ""
-    if named.startswith("image/") and not name.endswith(".svg"):
+    """Refuse the error page that a failed download leaves in a file's place. A model would invent values for it."""
+    mime_type = mimetypes.guess_type(Path(name).name)[0] or ""
+    if mime_type.startswith("image/") and not name.endswith(".svg"):
         raise MediaError(f"{name} is text, not a picture")
-    if re.match("audio/|video/|application/pdf", named) and re.match(r"\s*<(!doctype html|html)", text, re.IGNORECASE):
+    if re.match("audio/|video/|application/pdf", mime_type) and re.match(
+        r"\s*<(!doctype html|html)", text, re.IGNORECASE
+    ):
         raise MediaError(f"{name} is a web page, and not what its name says")

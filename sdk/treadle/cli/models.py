@@ -16,22 +16,27 @@ DEFAULTS = {"text": TEXT_MODEL, "picture": PICTURE_MODEL, "video": VIDEO_MODEL}
 
 
 def model_name(args: Namespace, kinds: Collection[str]) -> str:
-    """A default model takes all of these kinds of file."""
-    chosen: str | None = args.model
-    widest = next((kind for kind in ("video", "picture") if kind in kinds), "text")
-    return chosen if chosen is not None else DEFAULTS[widest]
+    """The model that `-m` names, or else a default model that accepts all these kinds of file."""
+    given: str | None = args.model
+    kind_needed = next((kind for kind in ("video", "picture") if kind in kinds), "text")
+    return given if given is not None else DEFAULTS[kind_needed]
 
 
 def load(args: Namespace, name: str, for_sound: bool = False) -> Core:
+    """Load a model with the flags' options. With `for_sound`, one that takes no audio gets a transcriber."""
     if sys.stderr.isatty():
         notice(f"loading {name}")
     options = load_options(args, default_model=args.model is None)
-    if for_sound and not options.keys() & {"transcriber", "base_url"} and not (args.model and _hears(name, options)):
+    if (
+        for_sound
+        and not options.keys() & {"transcriber", "base_url"}
+        and not (args.model and _accepts_audio(name, options))
+    ):
         options["transcriber"] = SPEECH_MODEL
     return open_core(name, media_policy=POLICY, **options)
 
 
-def _hears(name: str, options: dict[str, Any]) -> bool:
+def _accepts_audio(name: str, options: dict[str, Any]) -> bool:
     from treadle_engine.weights.checkpoint import Checkpoint
     from treadle_multimodal import preprocessor_for
 

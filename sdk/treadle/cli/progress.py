@@ -13,25 +13,25 @@ from treadle.concurrency import progress
 
 
 class Progress:
-    """It has a thread of its own, so that one slow file does not silence it."""
+    """Shows progress from a thread of its own, so that it keeps updating during a slow file."""
 
     def __init__(self, total: int, unit: str = "file") -> None:
         self._total, self._unit = total, unit
         self._done, self._status = 0, ""
-        self._started = self._logged = time.monotonic()
+        self._started_at = self._logged_at = time.monotonic()
         self._bar = tqdm(total=total, unit=unit, file=sys.stderr, leave=False, disable=None, smoothing=0)
-        self._printing, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._keep_fresh, name="treadle-progress", daemon=True)
+        self._print_lock, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._refresh_loop, name="treadle-progress", daemon=True)
         self._thread.start()
 
     def set_status(self, status: str) -> None:
-        """What is happening to the file under way."""
+        """Set the text that says what is happening to the current file."""
         self._status = status
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Counts one file, and keeps the bar out of the way of what is printed about it."""
-        with self._printing:
+        with self._print_lock:
             self._bar.clear()
             yield
             self._done, self._status = self._done + 1, ""
@@ -43,16 +43,16 @@ class Progress:
         self._thread.join()
         self._bar.close()
 
-    def _keep_fresh(self) -> None:
+    def _refresh_loop(self) -> None:
         while not self._closed.wait(progress.REFRESH_SECONDS):
-            with self._printing:
+            with self._print_lock:
                 self._show()
 
     def _show(self) -> None:
         now = time.monotonic()
         if not self._bar.disable:
             self._bar.set_postfix_str(printable(self._status))
-        elif self._done < self._total and now - self._logged > progress.SECONDS_BETWEEN_LOG_LINES:
-            self._logged = now
+        elif self._done < self._total and now - self._logged_at > progress.SECONDS_BETWEEN_LOG_LINES:
+            self._logged_at = now
             status = f"; {self._status}" if self._status else ""
-            notice(f"{self._done} of {self._total} {self._unit}s{status} [{progress.clock(now - self._started)}]")
+            notice(f"{self._done} of {self._total} {self._unit}s{status} [{progress.clock(now - self._started_at)}]")

@@ -22,11 +22,14 @@ from treadle_types.media import Media
 # Enough to share the cost of reading the weights, and few enough that results come steadily and a crash loses little.
 FILES_AT_ONCE = 8
 
-Outcome: TypeAlias = dict[str, Any] | TreadleError  # a line without its `file`, or why there is none
+Outcome: TypeAlias = dict[str, Any] | TreadleError  # a JSON line's fields apart from `file`, or the error
 
 
 class FileExtractor:
-    """Loads the model that the first file needs at once, so that one which cannot load stops the command."""
+    """Extracts a record from each file.
+
+    It loads the first file's model at once, so that a model that cannot load stops the command early.
+    """
 
     def __init__(self, args: Namespace, first: Media, has_sound: bool, options: Mapping[str, Any]) -> None:
         self._with_confidence, self._extractor = args.confidence, Extractor(**options)
@@ -36,7 +39,7 @@ class FileExtractor:
             if args.model is None:
                 text = finish(with_progress(self._models.read(first), "reading the first file"))
                 finish(self._models.core_for([text]))
-        except MediaError:  # the file fails alone, in its turn
+        except MediaError:  # reported later, as that file's result
             pass
         except BaseException:
             self.close()
@@ -48,7 +51,7 @@ class FileExtractor:
         checkpoint: Path | None = None,
         on_status: Callable[[str], object] = lambda status: None,
     ) -> Generator[Outcome, None, None]:
-        """For each file, in order."""
+        """Yield each file's record or error, in order."""
         mapper = Mapper(files, concurrency=FILES_AT_ONCE, checkpoint=checkpoint, progress=False, asynchronous=False)
         flow = mapper.results(ExtractionWork(self._extractor, self._models), POLICY)
         with Stream(with_listener(flow, on_status)) as replies:
@@ -61,12 +64,14 @@ def _model_choice(args: Namespace, has_sound: bool) -> ModelChoice:
     if args.model is not None:
         return GivenModel(models.load(args, args.model, has_sound))
     transcriber = load_options(args).get("transcriber", SPEECH_MODEL)
-    # The default models get words that are read already, so they need no reader or transcriber of their own.
-    bare = Namespace(**{name: value for name, value in vars(args).items() if name not in ("reader", "transcriber")})
-    for_speech = ("model", "device", "backend", "base_url", "api_key")
-    speech = Namespace(**{name: value for name, value in vars(args).items() if name in for_speech})
+    # The default models get text that is already extracted, so they need no reader or transcriber of their own.
+    text_args = Namespace(
+        **{name: value for name, value in vars(args).items() if name not in ("reader", "transcriber")}
+    )
+    speech_flags = ("model", "device", "backend", "base_url", "api_key")
+    speech_args = Namespace(**{name: value for name, value in vars(args).items() if name in speech_flags})
     return DefaultModels(
-        lambda name: models.load(speech if name == transcriber else bare, name),
+        lambda name: models.load(speech_args if name == transcriber else text_args, name),
         POLICY,
         getattr(args, "reader", None),
         transcriber,

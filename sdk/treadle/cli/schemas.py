@@ -12,11 +12,23 @@ from treadle.structured.validation import read_json
 from treadle_types.errors import SchemaError
 
 # Any JSON object is a valid schema, but one with none of these says nothing about the answer.
-SHAPING = {"type", "properties", "items", "prefixItems", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "required"}
+STRUCTURE_KEYWORDS = {
+    "type",
+    "properties",
+    "items",
+    "prefixItems",
+    "enum",
+    "const",
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "required",
+}
 
 
 def load_schema(name: str) -> Any:
-    """A JSON Schema as a dict, or the type that `module:Class` names."""
+    """Read a JSON Schema's file as a dict, or import the type that `module:Class` names."""
     if os.path.lexists(name) or not re.fullmatch(r"[\w.]+:[\w.]+", name):
         return _read_schema(Path(name))
     if (folder := str(Path.cwd())) not in sys.path:  # as `python -m` would have it
@@ -45,6 +57,6 @@ def _read_schema(path: Path) -> dict[str, Any]:
         raise SchemaError(f"cannot read {path}: it is not text in UTF-8") from None
     except ValueError as error:
         raise SchemaError(f"cannot read {path}: {error}") from None
-    if not isinstance(schema, dict) or not SHAPING & schema.keys():
+    if not isinstance(schema, dict) or not STRUCTURE_KEYWORDS & schema.keys():
         raise SchemaError(f'{path} is not a JSON Schema, which looks like {{"type": "object", "properties": {{...}}}}')
     return schema

@@ -1,4 +1,4 @@
-"""A command's Ray: the cluster at RAY_ADDRESS, or else one of its own on this machine."""
+"""Connects a command to Ray: to the cluster at RAY_ADDRESS, or else to one that it starts on this machine."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ def require_ray(feature: str) -> None:
 
 @contextmanager
 def connected(feature: str) -> Iterator[bool]:
-    """Gives whether the cluster is the command's own, which ends with the block."""
+    """Connect for the length of the block. Yields whether the cluster was started here, and so ends with it."""
     require_ray(feature)
     address = os.environ.get("RAY_ADDRESS") or "local"
     is_local = address == "local"

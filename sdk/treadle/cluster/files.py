@@ -1,4 +1,4 @@
-"""`treadle extract --ray`: this machine's files go to the workers, and what they find comes back in order."""
+"""`treadle extract --ray`: sends this machine's files to Ray's workers, and collects the results in order."""
 
 import contextlib
 import logging
@@ -14,19 +14,19 @@ from ray.data import DataContext, TaskPoolStrategy
 from ray.exceptions import RayError
 
 from treadle.cluster.shares import Share
-from treadle.cluster.stages import pool
+from treadle.cluster.stages import actor_pool_options
 from treadle.types.media import fetched
 from treadle_multimodal import MediaPolicy, locate_item
 from treadle_types.errors import MediaError, ServerError, TreadleError
 from treadle_types.media import Media
 
-READERS = 2  # tasks that read files on this machine
+READER_TASKS = 2  # tasks that read files on this machine
 
 Extract: TypeAlias = Callable[[Sequence[Media]], Generator[Any, None, None]]  # yields a result for each file
 
 
 def read_files(
-    files: Sequence[Media], start: Callable[[Media], Extract], each: Share, batch_size: int
+    files: Sequence[Media], start: Callable[[Media], Extract], sizing: Share, batch_size: int
 ) -> Generator[Any, None, None]:
     """Yield each file's result in order. A worker calls `start` once, with its first file, to load its model.
 
@@ -37,18 +37,26 @@ def read_files(
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
-    size = min(batch_size, math.ceil(len(files) / each.replicas))
+    size = min(batch_size, math.ceil(len(files) / sizing.replicas))
     rows = [{"files": pickle.dumps(files[first : first + size])} for first in range(0, len(files), size)]
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    found = (
+    this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    results = (
         ray.data.from_items(rows, override_num_blocks=len(rows))
-        .map(_pack, fn_args=[Path.cwd()], compute=TaskPoolStrategy(READERS), num_cpus=0, label_selector=here)
         .map(
-            FileWorker, fn_constructor_args=[start, each], **pool(replace(each, replicas=min(each.replicas, len(rows))))
+            _load_files,
+            fn_args=[Path.cwd()],
+            compute=TaskPoolStrategy(READER_TASKS),
+            num_cpus=0,
+            label_selector=this_node,
+        )
+        .map(
+            FileWorker,
+            fn_constructor_args=[start, sizing],
+            **actor_pool_options(replace(sizing, replicas=min(sizing.replicas, len(rows)))),
         )
     )
     try:
-        for batch in found.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for outcomes in map(pickle.loads, batch["outcomes"].to_pylist()):
                 if isinstance(outcomes, TreadleError):
                     raise outcomes
@@ -57,7 +65,7 @@ def read_files(
         raise ServerError(f"Ray could not finish the job: {str(error).strip().splitlines()[-1]}") from error
 
 
-def _pack(row: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _load_files(row: dict[str, Any], folder: Path) -> dict[str, Any]:
     with contextlib.chdir(folder):
         return {"files": pickle.dumps([_with_bytes(file) for file in pickle.loads(row["files"])])}
 
@@ -73,8 +81,10 @@ def _with_bytes(file: Media) -> Media | MediaError:
 
 
 class FileWorker:
-    def __init__(self, start: Callable[[Media], Extract], each: Share) -> None:
-        each.take()
+    """A Ray Data worker that answers each row of files."""
+
+    def __init__(self, start: Callable[[Media], Extract], sizing: Share) -> None:
+        sizing.limit_threads()
         self._start = start
         self._extractor: Extract | None = None
 
@@ -86,5 +96,5 @@ class FileWorker:
             self._extractor = self._extractor or self._start(readable[0])
         except TreadleError as error:  # Ray would wrap it in a traceback
             return {"outcomes": pickle.dumps(error)}
-        with contextlib.closing(self._extractor(readable)) as found:
-            return {"outcomes": pickle.dumps([next(found) if isinstance(it, Media) else it for it in files])}
+        with contextlib.closing(self._extractor(readable)) as results:
+            return {"outcomes": pickle.dumps([next(results) if isinstance(it, Media) else it for it in files])}

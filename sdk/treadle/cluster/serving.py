@@ -26,9 +26,9 @@ from treadle_engine.options import EngineOptions
 from treadle_types.errors import RequestError, ServerError
 
 NAME = "treadle"
-BUSY = 1 / 8  # of `max_sequences`: with more requests than this for each replica, another is added
-FRONT_BUSY = 256  # likewise, for the processes that relay them
-ENDING_SECONDS = 10  # past a drain's own limit, for its last errors to be sent
+TARGET_LOAD = 1 / 8  # of `max_sequences`: with more requests than this for each replica, another is added
+FRONT_TARGET_REQUESTS = 256  # likewise, for the processes that relay them
+DRAIN_GRACE_SECONDS = 10  # past a drain's own limit, for its last errors to be sent
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 # So that losing any other machine loses only its own requests, and the store finds its file again.
@@ -37,7 +37,14 @@ _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
 def application(args: Mapping[str, str]) -> serve.Application:
-    """For a Serve config file. `args` has one member, `command`: what would follow `treadle serve`."""
+    """Build the server as a Ray Serve application, for a Serve config file.
+
+    Args:
+        args: One member, `command`: the arguments that would follow `treadle serve`.
+
+    Raises:
+        TreadleError: The command is wrong, or sets `--host` or `--port`.
+    """
     if args.keys() != {"command"}:
         raise RequestError("args must have one member, command: what would follow `treadle serve`")
     words = shlex.split(args["command"])
@@ -66,21 +73,23 @@ def serve_until_stopped(
             front = serve.run(app, name=NAME, logging_config=_QUIET)
         except RuntimeError as error:
             parts = serve.status().applications[NAME].deployments.values()
-            ours = re.findall(r"errors\.\w+Error: (.*)", "\n".join(part.message for part in parts))
-            raise ServerError(ours[-1] if ours else f"the replicas did not start: {error}") from None
+            messages = re.findall(r"errors\.\w+Error: (.*)", "\n".join(part.message for part in parts))
+            raise ServerError(messages[-1] if messages else f"the replicas did not start: {error}") from None
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         announce()
         stop.wait()
     finally:
         if stop.is_set() or not is_local:  # after Ctrl-C, the command's own cluster simply ends
-            _take_down(front, config.server.drain_seconds if stop.is_set() else 0)
+            _shut_down(front, config.server.drain_seconds if stop.is_set() else 0)
 
 
-def _take_down(front: DeploymentHandle | None, seconds: float) -> None:
+def _shut_down(front: DeploymentHandle | None, seconds: float) -> None:
     try:
         if front is not None:  # Serve's own drain would end the idle store under the requests that have yet to write
             with suppress(RayServeException, TimeoutError):
-                front.broadcast("drain", seconds).results(timeout_s=seconds + ENDING_SECONDS, return_exceptions=True)
+                front.broadcast("drain", seconds).results(
+                    timeout_s=seconds + DRAIN_GRACE_SECONDS, return_exceptions=True
+                )
         with suppress(RayServeException, TimeoutError):
             serve.delete(NAME)
     finally:
@@ -90,20 +99,20 @@ def _take_down(front: DeploymentHandle | None, seconds: float) -> None:
 
 def _build_application(config: ReplicaSettings, is_local: bool) -> serve.Application:
     settings, options = config.server, config.load_options
-    each = share(options, config.max_replicas, config.cpus, config.gpus, must_fit=is_local)
-    at_once = options.get("max_sequences", EngineOptions().max_sequences)
-    in_all = each.replicas * at_once + settings.max_waiting
+    sizing = share(options, config.max_replicas, config.cpus, config.gpus, must_fit=is_local)
+    max_sequences = options.get("max_sequences", EngineOptions().max_sequences)
+    max_requests = sizing.replicas * max_sequences + settings.max_waiting
     common: dict[str, Any] = {"health_check_period_s": 2, "graceful_shutdown_timeout_s": settings.drain_seconds}
 
-    store = serve.deployment(Store, ray_actor_options=_ON_THE_HEAD, max_ongoing_requests=in_all, **common)
+    store = serve.deployment(Store, ray_actor_options=_ON_THE_HEAD, max_ongoing_requests=max_requests, **common)
     replica = serve.deployment(
         Replica,
-        ray_actor_options=each.resources,
-        autoscaling_config=_between(config.min_replicas, each.replicas, max(at_once * BUSY, 1)),
-        max_ongoing_requests=at_once,  # past it, a conversation's request goes to the next replica
+        ray_actor_options=sizing.resources,
+        autoscaling_config=_autoscaling(config.min_replicas, sizing.replicas, max(max_sequences * TARGET_LOAD, 1)),
+        max_ongoing_requests=max_sequences,  # past it, a conversation's request goes to the next replica
         max_queued_requests=settings.max_waiting,
         request_router_config=RequestRouterConfig(
-            request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": each.replicas - 1}
+            request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": sizing.replicas - 1}
         ),
         max_constructor_retry_count=2,
         **common,
@@ -112,14 +121,16 @@ def _build_application(config: ReplicaSettings, is_local: bool) -> serve.Applica
         serve.ingress()(Ingress),
         name="Front",
         ray_actor_options=_ON_THE_HEAD,
-        autoscaling_config=_between(1, each.replicas, FRONT_BUSY),
-        max_ongoing_requests=2 * in_all,  # so that the replicas' queue fills first, and refuses
+        autoscaling_config=_autoscaling(1, sizing.replicas, FRONT_TARGET_REQUESTS),
+        max_ongoing_requests=2 * max_requests,  # so that the replicas' queue fills first, and refuses
         **common,
     )
-    stored = store.bind(settings.data_folder)
-    return front.bind(settings, replica.bind(config.models, options, settings, config.log_level, each, stored), stored)
+    bound_store = store.bind(settings.data_folder)
+    return front.bind(
+        settings, replica.bind(config.models, options, settings, config.log_level, sizing, bound_store), bound_store
+    )
 
 
-def _between(least: int, most: int, target: float) -> dict[str, Any]:
-    quick = {"upscale_delay_s": 10, "look_back_period_s": 15}
-    return {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": target, **quick}
+def _autoscaling(minimum: int, maximum: int, target: float) -> dict[str, Any]:
+    delays = {"upscale_delay_s": 10, "look_back_period_s": 15}
+    return {"min_replicas": minimum, "max_replicas": maximum, "target_ongoing_requests": target, **delays}

@@ -14,6 +14,8 @@ _log = logging.getLogger("treadle")
 
 @dataclass(frozen=True, slots=True)
 class Share:
+    """The number of replicas, and the resources of each."""
+
     replicas: int
     cpus: float
     gpus: float
@@ -23,8 +25,8 @@ class Share:
     def resources(self) -> dict[str, Any]:
         return {"num_cpus": self.cpus, "num_gpus": self.gpus}
 
-    def take(self) -> None:
-        """In the replica's process, before it loads. Ray only counts cores, and would let each use them all."""
+    def limit_threads(self) -> None:
+        """Set the replica's thread count, before its model loads. Ray reserves cores, but does not enforce that."""
         os.environ["TREADLE_THREADS"] = str(self.threads)
 
 
@@ -38,7 +40,11 @@ def share(
     must_fit: bool = False,
     machines: Sequence[Mapping[str, float]] | None = None,
 ) -> Share:
-    """Fills in what is None. `spare` cores of each machine stay free for other tasks. Some clusters can grow to fit."""
+    """Size the replicas, choosing each of `replicas`, `cpus` and `gpus` that is None.
+
+    `spare` cores of each machine stay free for other tasks. If the replicas do not fit, this raises `RequestError` with
+    `must_fit`, and otherwise warns, since some clusters can grow.
+    """
     if machines is None:
         import ray
 
@@ -47,23 +53,23 @@ def share(
         raise RequestError(f"replicas must be a whole number above 0, not {replicas!r}")
     cores = [machine["CPU"] for machine in machines if machine.get("CPU")] or [1 + spare]
     all_gpus = sum(machine.get("GPU", 0) for machine in machines)
-    by_ranks = options.get("placement") == "ray"  # they reserve their own, and would wait for what their replica holds
+    ranks_on_ray = options.get("placement") == "ray"  # ranks reserve their own resources
     if gpus is None:
-        elsewhere = options.get("base_url") or by_ranks
-        on_gpus = all_gpus and not elsewhere and not options.get("device", "auto").startswith("cpu")
+        runs_elsewhere = options.get("base_url") or ranks_on_ray
+        on_gpus = all_gpus and not runs_elsewhere and not options.get("device", "auto").startswith("cpu")
         gpus = options.get("tensor_parallel", 1) * options.get("pipeline_parallel", 1) if on_gpus else 0
     replicas = replicas or (max(int(all_gpus / gpus), 1) if gpus else len(cores))
-    together = math.ceil(replicas / len(cores))
-    threads = max(int(min(cores) / together if cpus is None else cpus), 1)
+    per_machine = math.ceil(replicas / len(cores))
+    threads = max(int(min(cores) / per_machine if cpus is None else cpus), 1)
     if cpus is None:
-        even = 0 if by_ranks else max(min(cores) - spare, 0) / together
-        cpus = min(math.floor(even) or math.floor(even * 100) / 100, 1 if gpus else math.inf)
-    for unit, each, there in (("cores", cpus, sum(cores)), ("GPUs", gpus, all_gpus)):
-        if each < 0 or (each > 1 and each % 1):
-            raise RequestError(f"a replica takes a whole number of {unit} or a part of one, not {each:g}")
-        if each * replicas > there + 1e-9:
-            need = f"{replicas} replicas need {each * replicas:g} {unit}"
+        even_share = 0 if ranks_on_ray else max(min(cores) - spare, 0) / per_machine
+        cpus = min(math.floor(even_share) or math.floor(even_share * 100) / 100, 1 if gpus else math.inf)
+    for unit, amount, available in (("cores", cpus, sum(cores)), ("GPUs", gpus, all_gpus)):
+        if amount < 0 or (amount > 1 and amount % 1):
+            raise RequestError(f"a replica takes a whole number of {unit} or a part of one, not {amount:g}")
+        if amount * replicas > available + 1e-9:
+            need = f"{replicas} replicas need {amount * replicas:g} {unit}"
             if must_fit:
-                raise RequestError(f"{need}, and this machine has {there:g}")
-            _log.warning("%s, and the cluster has %g; those that do not fit wait for it to grow", need, there)
+                raise RequestError(f"{need}, and this machine has {available:g}")
+            _log.warning("%s, and the cluster has %g; those that do not fit wait for it to grow", need, available)
     return Share(replicas, cpus, gpus, threads)

@@ -21,8 +21,8 @@ from treadle_types.media import Audio, Media
 
 ROWS_AT_ONCE = 64
 RECORDINGS_AT_ONCE = 8
-MOST_DEATHS = 5  # of workers, over the same rows; Ray would go on for ever with rows that kill each one
-_NOT_IN_A_ROW = {"n": 1, "tools": [], "logprobs": False, "top_logprobs": 0}
+MAX_TASK_RETRIES = 5  # by default, Ray retries for ever rows that kill their worker
+_UNSUPPORTED_OPTIONS = {"n": 1, "tools": [], "logprobs": False, "top_logprobs": 0}
 
 Work: TypeAlias = Callable[[LLM, list[dict[str, Any]]], Iterable[str | TreadleError]]
 
@@ -38,76 +38,112 @@ def extract(
     retries: int = 1,
     **options: Any,
 ) -> Dataset:
-    """An object from each row. `media` names a column of bytes, paths or URLs, and `text` a column of text.
+    """Extract an object from each row of a dataset.
 
-    `replicas`, `cpus` and `gpus` size the workers. Other keywords are those of `LLM` and of `chat`.
+    Args:
+        dataset: A Ray dataset.
+        model: A hub name or a folder.
+        schema: A JSON Schema or a Python type, as for `LLM.chat`.
+        media: The name of a column of bytes, paths or URLs.
+        text: The name of a column of text. Give `media`, `text` or both.
+        prompt: The instruction that follows each row's content.
+        retries: How many more times to ask after an invalid answer.
+        **options: `replicas`, `cpus` and `gpus` size the workers. Other keywords are those of `LLM` and of `chat`.
+
+    Returns:
+        The dataset with two more columns: `data`, as JSON text, and `error`. One of them is null in each row.
+
+    Raises:
+        RequestError: An option is wrong.
     """
     if not (media or text):
         raise RequestError("name the column to read, as media= or text=")
-    stage, asking = _staged(dataset, model, options)
-    for name, unused in _NOT_IN_A_ROW.items():
-        if asking.get(name) not in (None, unused):
+    stage, call_options = _prepare_stage(dataset, model, options)
+    for name, default in _UNSUPPORTED_OPTIONS.items():
+        if call_options.get(name) not in (None, default):
             raise RequestError(f"{name} does not apply to a dataset, whose rows each hold one object and no more")
-    chat_request(prompt, schema=schema, **asking)
+    chat_request(prompt, schema=schema, **call_options)
 
     def parts(row: dict[str, Any]) -> list[Any]:
         return [*([Media(row[media])] if media else []), *([row[text]] if text else []), prompt]
 
     def work(llm: LLM, rows: list[dict[str, Any]]) -> Iterable[str | TreadleError]:
-        replies = llm.map(map(parts, rows), schema=schema, retries=retries, **asking)
+        replies = llm.map(map(parts, rows), schema=schema, retries=retries, **call_options)
         return [reply if isinstance(reply, TreadleError) else reply.text for reply in replies]
 
     return stage([column for column in (media, text) if column], work)
 
 
 def transcribe(dataset: Dataset, model: str | PathLike[str], *, media: str, **options: Any) -> Dataset:
-    """A transcript of each row, as `Transcript.to_dict` gives it. `media` names a column of bytes, paths or URLs.
+    """Transcribe each row of a dataset, in the form of `Transcript.to_dict`.
 
-    `replicas`, `cpus` and `gpus` size the workers. Other keywords are those of `LLM` and of `transcribe`.
+    Args:
+        dataset: A Ray dataset.
+        model: A speech model's hub name or folder.
+        media: The name of a column of bytes, paths or URLs.
+        **options: `replicas`, `cpus` and `gpus` size the workers. Other keywords are those of `LLM` and `transcribe`.
+
+    Returns:
+        The dataset with two more columns: `data`, as JSON text, and `error`. One of them is null in each row.
+
+    Raises:
+        RequestError: An option is wrong.
     """
-    stage, asking = _staged(dataset, model, options)
-    speech_request(b"", **asking)
+    stage, call_options = _prepare_stage(dataset, model, options)
+    speech_request(b"", **call_options)
 
-    def hear(llm: LLM, row: dict[str, Any]) -> str | TreadleError:
+    def transcribe_row(llm: LLM, row: dict[str, Any]) -> str | TreadleError:
         try:
-            return json.dumps(llm.transcribe(Audio(row[media]), **asking).to_dict())
+            return json.dumps(llm.transcribe(Audio(row[media]), **call_options).to_dict())
         except (MediaError, RequestError, ServerError) as error:
             return error
 
     def work(llm: LLM, rows: list[dict[str, Any]]) -> Iterable[str | TreadleError]:
         with ThreadPoolExecutor(RECORDINGS_AT_ONCE) as threads:
-            return list(threads.map(partial(hear, llm), rows))
+            return list(threads.map(partial(transcribe_row, llm), rows))
 
     return stage([media], work)
 
 
-def pool(each: Share) -> dict[str, Any]:
-    """The keywords that have Ray Data keep these workers, and run again the rows of one that dies."""
-    return {"compute": ActorPoolStrategy(size=each.replicas), "max_task_retries": MOST_DEATHS, **each.resources}
+def actor_pool_options(sizing: Share) -> dict[str, Any]:
+    """Ray Data's keywords for a fixed pool of workers, which reruns the rows of one that dies."""
+    return {
+        "compute": ActorPoolStrategy(size=sizing.replicas),
+        "max_task_retries": MAX_TASK_RETRIES,
+        **sizing.resources,
+    }
 
 
-def _staged(
+def _prepare_stage(
     dataset: Dataset, model: str | PathLike[str], options: dict[str, Any]
 ) -> tuple[Callable[[list[str], Work], Dataset], dict[str, Any]]:
-    """What adds the stage, and the keywords that are left for each call."""
+    """Split the options. Returns a function that adds the stage, and the keywords for each call to the model."""
     sizes = [options.pop(name, None) for name in ("replicas", "cpus", "gpus")]
-    loading = {name: options.pop(name) for name in LoadOptions.__annotations__ if name in options}
-    check_options(loading)
+    load_options = {name: options.pop(name) for name in LoadOptions.__annotations__ if name in options}
+    check_options(load_options)
 
     def stage(columns: list[str], work: Work) -> Dataset:
-        each = share(loading, *sizes, spare=1)  # for the tasks that read and write the dataset
-        given = (model, loading, each, columns, work)
+        sizing = share(load_options, *sizes, spare=1)  # for the tasks that read and write the dataset
+        arguments = (model, load_options, sizing, columns, work)
         return dataset.map_batches(
-            StageModel, batch_size=ROWS_AT_ONCE, batch_format="pyarrow", fn_constructor_args=given, **pool(each)
+            StageModel,
+            batch_size=ROWS_AT_ONCE,
+            batch_format="pyarrow",
+            fn_constructor_args=arguments,
+            **actor_pool_options(sizing),
         )
 
     return stage, options
 
 
 class StageModel:
-    def __init__(self, model: str, loading: Mapping[str, Any], each: Share, columns: list[str], work: Work) -> None:
-        each.take()
-        self._llm, self._columns, self._work = LLM(model, **loading), columns, work
+    """A Ray Data worker that loads the model once, and adds `data` and `error` to each batch of rows."""
+
+    def __init__(
+        self, model: str, load_options: Mapping[str, Any], sizing: Share, columns: list[str], work: Work
+    ) -> None:
+        sizing.limit_threads()
+        self._llm, self._columns, self._work = LLM(model, **load_options), columns, work
 
     def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
         if missing := set(self._columns) - set(table.column_names):

@@ -1,4 +1,4 @@
-"""The routers, and the guard in front of them."""
+"""Builds the FastAPI app from the routers and the guard middleware."""
 
 from functools import cache, partial
 
@@ -30,6 +30,7 @@ _API_MODULES = (chat, completions, responses, messages, extract, pooling, remote
 
 
 def create_app(service: Service) -> FastAPI:
+    """Build the app that serves a service's models."""
     app = FastAPI(title="Treadle", version="1", docs_url=None, redoc_url=None)
     app.state.service = service
     app.openapi = cache(partial(docs.specification, app, keyed=bool(service.settings.keys)))  # type: ignore[method-assign]
@@ -43,15 +44,15 @@ def create_app(service: Service) -> FastAPI:
             allow_headers=anything,
             expose_headers=anything,
         )
-    app.add_exception_handler(HTTPException, _pass_on)
-    app.add_exception_handler(RequestValidationError, _pass_on)
+    app.add_exception_handler(HTTPException, _raise_http_error)
+    app.add_exception_handler(RequestValidationError, _raise_http_error)
     for module in (*_API_MODULES, docs, playground):
         app.include_router(module.router)
     return app
 
 
-async def _pass_on(http: Request, error: Exception) -> Response:
-    """To the guard, which knows each protocol's shape."""
+async def _raise_http_error(http: Request, error: Exception) -> Response:
+    """Raise FastAPI's own errors as `HttpError`, which the guard writes in the client's protocol."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         raise HttpError(400, f"{first['loc'][-1]}: {first['msg']}", param=str(first["loc"][-1]))

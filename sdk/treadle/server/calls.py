@@ -26,17 +26,19 @@ T = TypeVar("T")
 
 MAX_FORM_FILES = 16
 MAX_FORM_FIELDS = 256
-QUICK_BODY = 64 << 10  # bytes; working through more than this would hold up every stream
-SMALL_BODY = 1 << 20  # one this small is taken even when large ones fill their allowance
-LARGEST_BODIES_AT_ONCE = 4
+INLINE_BODY_BYTES = 64 << 10  # processing a larger body on the event loop would stall every stream
+SMALL_BODY_BYTES = 1 << 20  # a body this small is accepted even when the memory for bodies is used up
+LARGEST_BODIES_AT_ONCE = 4  # the memory for all bodies, in multiples of `max_body`
 
 
 @dataclass(eq=False)
 class Service:
+    """The state that all requests to one server share."""
+
     settings: Settings
     models: Models
-    calls: set[Call] = field(default_factory=set)  # those under way
-    body_bytes: int = 0  # that they hold in memory
+    calls: set[Call] = field(default_factory=set)  # in progress
+    body_bytes: int = 0  # held in memory by those calls
     draining: bool = False
     started: int = field(default_factory=lambda: int(time.time()))
 
@@ -47,18 +49,18 @@ class Service:
 
 
 class Call:
-    """One request or websocket. What it takes, it holds until its response has been sent or its client has gone."""
+    """The state of one request or websocket. Its models and memory are held until it ends."""
 
     _http: HTTPConnection
 
     def __init__(self, service: Service, request_id: str) -> None:
         self.service, self.settings, self.id = service, service.settings, request_id
-        self.owner = ""  # stands for the API key, and scopes whatever is stored or cached
+        self.owner = ""  # a hash of the API key, which scopes whatever is stored or cached
         self.priority = 0
-        self.refusal: HttpError | None = None
+        self.error: HttpError | None = None
         self.cores: list[ServedCore] = []
         self.held = AsyncExitStack()
-        self.held.callback(self._let_go)
+        self.held.callback(self._release)
         self._body_bytes = 0
 
     @staticmethod
@@ -68,54 +70,57 @@ class Call:
         return call
 
     async def pieces(self) -> AsyncIterator[bytes]:
-        """The body, for a handler that keeps it in memory."""
+        """Yield the body's chunks, counting them against the memory for bodies."""
         assert isinstance(self._http, Request)
         async for piece in self._http.stream():
             self.hold(len(piece))
             yield piece
 
     def hold(self, size: int) -> None:
-        """Count bytes that stay in memory until the call ends: its body, and whatever a short body stands for."""
+        """Count bytes that stay in memory until the call ends. Raises `OverloadedError` past the server's limit."""
         limit = LARGEST_BODIES_AT_ONCE * self.settings.max_body
         self._body_bytes += size
         self.service.body_bytes += size
-        if self.service.body_bytes > limit and self._body_bytes > SMALL_BODY:
+        if self.service.body_bytes > limit and self._body_bytes > SMALL_BODY_BYTES:
             raise OverloadedError(f"the requests under way hold more than the limit of {limit:,} bytes")
 
     async def json(self) -> dict[str, Any]:
+        """Read the body as a JSON object."""
         data = bytearray()
         async for piece in self.pieces():
             data += piece
         return await self.aside(parse_json, data, self.settings)
 
     async def form(self) -> FormData:
-        """A multipart body. Its large files are spooled to disk."""
+        """Read a multipart body. Large files are spooled to disk."""
         assert isinstance(self._http, Request)
         if not self._http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             raise HttpError(400, "the body must be multipart/form-data")
         try:
-            form = await self._http.form(max_files=MAX_FORM_FILES, max_fields=MAX_FORM_FIELDS, max_part_size=QUICK_BODY)
+            form = await self._http.form(
+                max_files=MAX_FORM_FILES, max_fields=MAX_FORM_FIELDS, max_part_size=INLINE_BODY_BYTES
+            )
         except (ValueError, LookupError) as error:
             raise HttpError(400, f"the body is not a well-formed multipart form: {error!s:.200}") from None
         self.held.push_async_callback(form.close)
         return form
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Work whose time grows with the body: at once if that is small, and otherwise paced, on another thread."""
+        """Run work whose time grows with the body: inline for a small body, and otherwise paced, on a thread."""
 
         def paced_work() -> T:
             with paced(lambda: len(self.service.calls)):
                 return work(*arguments)
 
-        return work(*arguments) if self._body_bytes <= QUICK_BODY else await asyncio.to_thread(paced_work)
+        return work(*arguments) if self._body_bytes <= INLINE_BODY_BYTES else await asyncio.to_thread(paced_work)
 
     async def model(self, name: Any, kind: Kind | None = None) -> tuple[str, ServedCore]:
-        """The model that a client named, loaded if need be. With no name, the only one of its kind."""
+        """Get the model that a client named, loading it if need be. With no name, take the only one of its kind."""
         name = self.service.models.resolve(name, kind)
         core = await self.held.enter_async_context(self.service.models.use(name, self.owner, self.priority))
         self.cores.append(core)
         return name, core
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self.service.body_bytes -= self._body_bytes
         self.__dict__.pop("_http", None)  # its scope refers back to this call

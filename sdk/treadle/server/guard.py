@@ -1,4 +1,4 @@
-"""What stands in front of every route, so that none can be added without it."""
+"""The middleware in front of every route: access checks, size limits, error responses, logs and metrics."""
 
 import asyncio
 import logging
@@ -18,14 +18,16 @@ from treadle.server.http import access, logs
 from treadle.server.http.errors import HttpError, anthropic_error, json_response, openai_error
 from treadle.structured.answer import for_a_stranger
 
-CLIENT_HAS_GONE = 499  # nginx's status for it; only logs and metrics see it
-BODY_PAUSE = 60.0  # the most seconds between two pieces of a body
+CLIENT_CLOSED_REQUEST = 499  # nginx's status for it; only logs and metrics see it
+BODY_PAUSE = 60.0  # the longest wait for the next chunk of a body, in seconds
 
 _REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 _log = logging.getLogger("treadle.server")
 
 
 class Guard:
+    """ASGI middleware that gives each request a `Call`, and cleans up after it."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
 
@@ -37,32 +39,38 @@ class Guard:
         given = headers.get("x-request-id", "")
         call = Call(self._service, given if _REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
         scope["treadle.call"] = call
-        line, named = _Line(call, receive, send), logs.request_id.set(call.id)
-        stranger = for_a_stranger.set(True)
+        connection, request_id_token = _Connection(call, receive, send), logs.request_id.set(call.id)
+        untrusted_token = for_a_stranger.set(True)
         self._service.calls.add(call)
         try:
             async with call.held:
                 try:
-                    self._admit(call, scope, headers, line)
-                    await self._app(scope, line.receive, line.send)
+                    self._admit(call, scope, headers, connection)
+                    await self._app(scope, connection.receive, connection.send)
                 finally:
-                    line.close()
+                    connection.close()
         except asyncio.CancelledError:
-            if not line.dropped or line.task.uncancel():
+            if not connection.disconnected or connection.task.uncancel():
                 raise
         except (ClientDisconnect, WebSocketDisconnect):
-            line.dropped = True
+            connection.disconnected = True
         except Exception as error:
-            call.refusal = HttpError.of(error)
-            if not line.status:  # otherwise the connection is closed, which the client can tell
-                await _response(call, call.refusal, scope, headers)(scope, receive, line.send)
+            call.error = HttpError.of(error)
+            if not connection.status:  # otherwise the connection is closed, which the client can tell
+                await _error_response(call, call.error, scope, headers)(scope, receive, connection.send)
         finally:
             self._service.calls.discard(call)
-            _record(call, scope, CLIENT_HAS_GONE if line.dropped else line.status, time.perf_counter() - started)
-            logs.request_id.reset(named)
-            for_a_stranger.reset(stranger)
+            _log_and_count(
+                call,
+                scope,
+                CLIENT_CLOSED_REQUEST if connection.disconnected else connection.status,
+                time.perf_counter() - started,
+            )
+            logs.request_id.reset(request_id_token)
+            for_a_stranger.reset(untrusted_token)
 
-    def _admit(self, call: Call, scope: Scope, headers: Headers, line: "_Line") -> None:
+    def _admit(self, call: Call, scope: Scope, headers: Headers, connection: "_Connection") -> None:
+        """Check the host, origin, key and size, and set the call's owner and priority. Raises `HttpError`."""
         if "treadle.inner" in scope:  # a row of a batch, whose sender was admitted with the batch
             call.owner, call.priority = scope["treadle.inner"]
             return
@@ -73,27 +81,27 @@ class Guard:
             if self._service.draining and scope["path"] != "/metrics":
                 raise HttpError(503, "the server is shutting down", "shutting_down")
             call.priority = _priority(headers)
-            line.check_size(int(headers.get("content-length", 0)))
+            connection.check_size(int(headers.get("content-length", 0)))
 
 
-class _Line:
-    """One connection as its handler sees it: the body is counted, and a client that goes cancels the handler."""
+class _Connection:
+    """Wraps `receive` and `send`, to limit the body and to cancel the handler when the client disconnects."""
 
     def __init__(self, call: Call, receive: Receive, send: Send) -> None:
         task = asyncio.current_task()
         assert task
         self.task, self._call, self._receive, self._send = task, call, receive, send
-        self.status, self.dropped = 0, False
-        self._size, self._over = 0, False
-        self._gone: asyncio.Future[Message] | None = None
+        self.status, self.disconnected = 0, False
+        self._size, self._finished = 0, False
+        self._disconnect: asyncio.Future[Message] | None = None
 
     def check_size(self, size: int) -> None:
         if size > (limit := self._call.settings.max_body):
             raise HttpError(413, f"the body is larger than the limit of {limit:,} bytes", "request_too_large")
 
     async def receive(self) -> Message:
-        if self._gone:
-            return await asyncio.shield(self._gone)
+        if self._disconnect:
+            return await asyncio.shield(self._disconnect)
         try:
             async with asyncio.timeout(None if self.status else BODY_PAUSE):
                 message = await self._receive()
@@ -102,15 +110,15 @@ class _Line:
         if message["type"] == "http.request":
             self._size += len(message.get("body", b""))
             self.check_size(self._size)
-            if not message.get("more_body"):  # all that can still come is the news that the client has gone
-                self._gone = asyncio.ensure_future(self._receive())
-                self._gone.add_done_callback(self._drop)
+            if not message.get("more_body"):  # the only message that can follow is a disconnect
+                self._disconnect = asyncio.ensure_future(self._receive())
+                self._disconnect.add_done_callback(self._on_disconnect)
         return message
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.body":
             if not message.get("more_body"):
-                self._over = True
+                self._finished = True
         elif message["type"] in ("http.response.start", "websocket.http.response.start", "websocket.accept"):
             self.status = message.get("status", 101)
             name = self._call.id.encode()  # OpenAI's clients read the first header, and Anthropic's the second
@@ -118,13 +126,13 @@ class _Line:
         await self._send(message)
 
     def close(self) -> None:
-        self._over = True
-        if self._gone:
-            self._gone.cancel()
+        self._finished = True
+        if self._disconnect:
+            self._disconnect.cancel()
 
-    def _drop(self, _: object) -> None:
-        if not self._over:
-            self.dropped = True
+    def _on_disconnect(self, _: object) -> None:
+        if not self._finished:
+            self.disconnected = True
             self.task.cancel()
 
 
@@ -135,19 +143,19 @@ def _priority(headers: Headers) -> int:
     return int(text)
 
 
-def _response(call: Call, refusal: HttpError, scope: Scope, headers: Headers) -> ASGIApp:
-    body: dict[str, Any] = openai_error(refusal)
+def _error_response(call: Call, error: HttpError, scope: Scope, headers: Headers) -> ASGIApp:
+    body: dict[str, Any] = openai_error(error)
     if scope["path"].startswith("/v1/messages") or "anthropic-version" in headers:
-        body = anthropic_error(refusal) | {"request_id": call.id}
-    return json_response(body, refusal.status, refusal.headers)
+        body = anthropic_error(error) | {"request_id": call.id}
+    return json_response(body, error.status, error.headers)
 
 
-def _record(call: Call, scope: Scope, status: int, seconds: float) -> None:
+def _log_and_count(call: Call, scope: Scope, status: int, seconds: float) -> None:
     metrics = call.service.models.metrics
     method = scope.get("method", "GET")
     method = method if method in HTTPMethod.__members__ else "other"
     route = getattr(scope.get("route"), "path", "other")
-    code = call.refusal and (call.refusal.code or str(call.refusal.status))  # its message may quote the prompt
+    code = call.error and (call.error.code or str(call.error.status))  # its message may quote the prompt
     metrics.http.labels(route, method, status).inc()
     if code:
         metrics.errors.labels(code).inc()

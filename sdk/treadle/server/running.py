@@ -1,4 +1,4 @@
-"""The app under uvicorn, and how it stops."""
+"""Runs the app under uvicorn, and shuts it down."""
 
 import asyncio
 import gc
@@ -28,10 +28,12 @@ OPEN_FILES = 65536  # each waiting request holds a socket
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server that finishes its requests after SIGTERM."""
+
     def __init__(self, models: Mapping[str, Listing | Core], settings: Settings) -> None:
         self.service = Service(settings, Models(models, settings))
         self.app = create_app(self.service)
-        self.drains = False  # whether stopping waits for the requests under way
+        self.should_drain = False  # whether stopping waits for the requests under way
         self._lifespan = AsyncExitStack()
         config = uvicorn.Config(
             self.app,
@@ -55,33 +57,33 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM drains. Ctrl-C, or a second signal, does not."""
-        self.drains = sig == signal.SIGTERM and not self.should_exit
+        self.should_drain = sig == signal.SIGTERM and not self.should_exit
         if sig == signal.SIGTERM:
             self.should_exit = True
         else:
             super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """The port stays open while draining, so that new requests and `/health` get a 503 and go elsewhere."""
+        """Drain, then close the models. The port stays open meanwhile, and answers new requests with 503."""
         service, loop = self.service, asyncio.get_running_loop()
         service.draining = True
         deadline = loop.time() + service.settings.drain_seconds
         await self._lifespan.aclose()
-        while self.drains and service.calls and loop.time() < deadline:
+        while self.should_drain and service.calls and loop.time() < deadline:
             await asyncio.sleep(0.02)
         await service.models.close()  # each request that is left ends with an error that its client can read
         await super().shutdown(sockets)
 
 
 def lifespan(app: FastAPI) -> AbstractAsyncContextManager[object]:
-    """The app's background work, on the running loop."""
+    """A context in which the app's background tasks run on the current loop."""
     # asyncio's own pool is so small that a few large bodies would keep a load waiting.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32, thread_name_prefix="treadle-server"))
     return app.router.lifespan_context(app)
 
 
 def tune_process() -> None:
-    """For a process that serves, once its models are loaded."""
+    """Tune garbage collection, thread switching and the open-file limit. Call it once the models are loaded."""
     gc.freeze()  # or each full collection would walk all of torch, between two tokens
     sys.setswitchinterval(SWITCH_SECONDS)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,4 +1,4 @@
-"""What the operator decides. The defaults trust no client."""
+"""The server's settings. The defaults trust no client."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +11,16 @@ from treadle_types.system.paths import cache_folder
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    api_key: str | Sequence[str] | None = field(default=None, repr=False)  # each of several has caches of its own
+    """The settings of one server, which `flags.serving` builds from the flags of `treadle serve`."""
+
+    api_key: str | Sequence[str] | None = field(default=None, repr=False)  # each key has its own caches
     host: str = "127.0.0.1"  # the address or name that the server was told to listen on
     origins: frozenset[str] = frozenset()  # other sites whose web pages may call the server
     adapters: Mapping[str, str] = field(default_factory=dict)  # from the name that requests give to its source
     max_body: int = 384 << 20
     max_nesting: int = 256
     max_inputs: int = 2048  # texts in one request to a pooling model
-    max_waiting: int = 4096  # for a model to load; each model bounds its own queue
+    max_waiting: int = 4096  # requests waiting for a model to load; each model limits its own queue
     media: MediaPolicy = field(default=MediaPolicy(files=False, private_hosts=frozenset()))
     data_folder: Path = field(default_factory=lambda: cache_folder() / "server")  # files, batches, stored responses
     memory_budget: int | None = None

@@ -6,6 +6,8 @@ from treadle_types.errors import ModelError
 
 
 class OwningProcess:
+    """Remembers the process that created it."""
+
     def __init__(self) -> None:
         self._pid = os.getpid()
 
@@ -14,6 +16,7 @@ class OwningProcess:
         return self._pid == os.getpid()
 
     def check(self) -> None:
+        """Raise `ModelError` in any other process."""
         if not self.is_current:
             raise ModelError(
                 "the model was loaded before this process was forked, and cannot run here; create the LLM in each "

@@ -11,6 +11,7 @@ Number = TypeVar("Number", int, float)
 
 
 def setting(variable: str, default: Number) -> Number:
+    """Read a positive number from a variable. Raises `RequestError` if it holds anything else."""
     text = os.environ.get(variable)
     with suppress(ValueError):
         if 0 < (value := type(default)(text or default)) < math.inf:

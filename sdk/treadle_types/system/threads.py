@@ -1,4 +1,4 @@
-"""A pool of threads for a module to keep."""
+"""A thread pool that is safe to keep at module level."""
 
 import os
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from functools import partial
 
 
 class ThreadPool(ThreadPoolExecutor):
-    """It starts afresh in a forked child, where a plain pool would queue work for threads that are not there."""
+    """A pool that resets in a forked child, where a plain one would queue work for threads that do not exist."""
 
     def __init__(self, threads: int, name: str, initializer: Callable[[], object] | None = None) -> None:
         start = partial(super().__init__, threads, name, initializer)

@@ -55,7 +55,7 @@ def run(args: Namespace) -> int:
 async def _run_rows(
     source: BinaryIO, pending: dict[int, RowLocation], results: BatchOutput, models: Models, args: Namespace
 ) -> int:
-    """How many rows failed."""
+    """Send the pending rows, `--concurrency` at a time, and return how many failed."""
     app, waiting, failures = create_app(Service(SETTINGS, models)), iter(pending.items()), []
 
     async def work(progress: Progress) -> None:
@@ -79,7 +79,7 @@ async def _run_rows(
 
 
 def _load_models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
-    """The rows of a model that cannot be found fail alone, unless no row could run."""
+    """Load the rows' models. If one is not found, only its rows fail, unless none is found."""
     names = dict.fromkeys(filter(None, (_model_name(line, args) for line in lines)))
     defaulted = args.model is None and all(line.model is None for line in lines)
     options = load_options(args, default_model=bool(names) and defaulted)
@@ -109,6 +109,7 @@ def _read_row(source: BinaryIO, line: RowLocation) -> BatchRow:
 
 
 def _result_ids(source: BinaryIO, line: RowLocation, args: Namespace) -> ResultIds:
+    """The ids of a row's result. `id` is a digest of the request, so that a rerun sees a changed row."""
     identity: list[object] = [line.number]
     if not line.fault:
         row = _read_row(source, line)

@@ -29,33 +29,37 @@ def run(args: Namespace) -> int:
         if core.info.kind != "chat":
             raise UsageError(f"bench measures chat models, and {name} is a {core.info.kind} model")
         notice(f"measuring {name}; other work on this machine lowers the figures")
-        found = {"model": name, **_measure(core.engine)}
-    print(json.dumps(found) if args.json else _table(found))
+        report = {"model": name, **_measure(core.engine)}
+    print(json.dumps(report) if args.json else _table(report))
     return 0
 
 
 def _measure(engine: Engine) -> dict[str, Any]:
     model, speeds = engine.model, measure_speeds(engine)
-    number = model.quantization or model.dtype
-    found: dict[str, Any] = {"weights": number, "backend": model.backend.name, "tokens_per_second": asdict(speeds)}
+    weight_format = model.quantization or model.dtype
+    report: dict[str, Any] = {
+        "weights": weight_format,
+        "backend": model.backend.name,
+        "tokens_per_second": asdict(speeds),
+    }
     if model.backend.name == "native":  # the limits are measured by its kernels
-        limits, weights = measure_limits(number), model.weights
-        found["limits"] = {"bytes_per_second": limits.read, "operations_per_second": limits.multiply}
-        found["share_of_limit"] = {
+        limits, weights = measure_limits(weight_format), model.weights
+        report["limits"] = {"bytes_per_second": limits.read, "operations_per_second": limits.multiply}
+        report["share_of_limit"] = {
             "decode": speeds.decode * weights.bytes_per_token / limits.read,
             "prefill": speeds.prefill * 2 * weights.count_per_prompt_token / limits.multiply,
             "batch": speeds.batch * 2 * weights.count_per_token / limits.multiply,
         }
-    return found
+    return report
 
 
-def _table(found: dict[str, Any]) -> str:
-    lines = [f"{found['model']}, {found['weights']}, {found['backend']} backend"]
-    for work, speed in found["tokens_per_second"].items():
+def _table(report: dict[str, Any]) -> str:
+    lines = [f"{report['model']}, {report['weights']}, {report['backend']} backend"]
+    for work, speed in report["tokens_per_second"].items():
         line = f"{LABELS[work]:20}{speed:10,.1f} tokens/s"
-        if limits := found.get("limits"):
+        if limits := report.get("limits"):
             reading = f"{limits['bytes_per_second'] / 1e9:,.0f} GB/s read from memory"
             multiplying = f"{limits['operations_per_second'] / 1e9:,.0f} GOP/s"
-            line += f"{found['share_of_limit'][work]:7.0%} of {reading if work == 'decode' else multiplying}"
+            line += f"{report['share_of_limit'][work]:7.0%} of {reading if work == 'decode' else multiplying}"
         lines.append(line)
     return "\n".join(lines)

@@ -23,7 +23,7 @@ def run(args: Namespace) -> int:
     chat_request(args.prompt or "", **options)  # checks the options before the model loads
     check_flags(args)
     files = [inspect(name, find(name), args) for name in args.attach]
-    attached = [_as_it_is_now(file.media) for file in files]
+    attached = [_snapshot(file.media) for file in files]
     name = models.model_name(args, {file.kind for file in files})
     with LLM(models.load(args, name, for_sound=any(file.has_sound for file in files))) as llm:
         if args.prompt is None:
@@ -32,8 +32,8 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _as_it_is_now(item: Media) -> Media:
-    """Every turn has the attachments again, and must not see a file that was saved over meanwhile."""
+def _snapshot(item: Media) -> Media:
+    """Read an attachment now, so that later turns do not see a file that was overwritten meanwhile."""
     content = locate_item(item)
     return replace(item, source=fetch(content) if content.size <= MAX_COPY_BYTES else content)
 
@@ -71,22 +71,22 @@ def _lines() -> Iterator[str]:
 
 def _answer(llm: LLM, history: list[Message], parts: list[Part], options: Mapping[str, Any]) -> list[Message]:
     """Streams the answer to standard output and its reasoning to standard error, and gives the new history."""
-    writing: TextIO | None = None
-    asked = [*history, {"role": "user", "content": parts}]
+    last_target: TextIO | None = None
+    messages = [*history, {"role": "user", "content": parts}]
     try:
-        with llm.stream(asked, **options) as stream:
+        with llm.stream(messages, **options) as stream:
             for event in stream:
                 if event.type == "text" or event.type == "reasoning":
                     target = sys.stdout if event.type == "text" else sys.stderr
-                    if writing and writing is not target:
-                        print(file=writing, flush=True)
-                    writing = target
+                    if last_target and last_target is not target:
+                        print(file=last_target, flush=True)
+                    last_target = target
                     print(printable(event.text) if target.isatty() else event.text, end="", file=target, flush=True)
             reply = stream.reply
     finally:
-        if writing:
-            print(file=writing, flush=True)
+        if last_target:
+            print(file=last_target, flush=True)
     if reply.finish_reason == "length":
         notice(f"the answer was cut off after {reply.usage.completion_tokens} tokens")
     # Not `reply.messages`, which would hold a copy of every file.
-    return [*asked, {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning}]
+    return [*messages, {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning}]

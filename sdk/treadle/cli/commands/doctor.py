@@ -22,7 +22,7 @@ def run(args: Namespace) -> int:
     except ModelError as error:  # a card that torch counts and then cannot open
         chosen, problems = choose(device="cpu"), [f"{error.__cause__ or error}".strip().partition("\n")[0]]
     problems += diagnosis.problems(facts, chosen)
-    found = {
+    report = {
         **describe(chosen),
         **{name: getattr(facts, name) for name in ("driver", "cuda", "rocm") if getattr(facts, name)},
         "cache": str(cache_folder()),
@@ -34,8 +34,8 @@ def run(args: Namespace) -> int:
         **{package: installed_version(package) for package in PACKAGES},
     }
     if args.json:
-        print(json.dumps(found | {"problems": problems}))
+        print(json.dumps(report | {"problems": problems}))
         return 0
-    for name, value in [*found.items(), *(("problem", problem) for problem in problems)]:
+    for name, value in [*report.items(), *(("problem", problem) for problem in problems)]:
         print(f"{name.replace('_', ' '):15}{', '.join(value) if isinstance(value, list | tuple) else value}")
     return 0

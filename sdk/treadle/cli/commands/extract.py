@@ -30,15 +30,15 @@ from treadle.flags.loading import load_options
 from treadle.structured.grammar import Grammar
 from treadle_types.errors import MediaError, SchemaError, TreadleError
 
-# Given a checkpoint and a function that takes the status of the file under way, each file's outcome.
-Ask: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator[Outcome, None, None]]
+# Takes a checkpoint's path and a callback for the current file's status, and yields each file's outcome.
+RunFiles: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator[Outcome, None, None]]
 
 
 def run(args: Namespace) -> int:
     given = load_schema(args.schema)
     options = {name: getattr(args, name) for name in ("prompt", "locale", "examples", "max_tokens")}
     options |= {"schema": given, "thinking": args.thinking or None}  # extraction's default is off, where it can be
-    Extractor(**options)  # all that is cheap to check comes before a model loads
+    Extractor(**options)  # checks the options before a model loads
     schema = json_schema_of(given)
     Grammar.from_schema(schema)
     check_flags(args)
@@ -50,26 +50,26 @@ def run(args: Namespace) -> int:
     layout, stdout = _layout(args, schema), sys.stdout
     with ExitStack() as stack:
         output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None
-        names = expand(args.files, _own_files(args))
-        names = _once_each(names, args.output, output) if output else names
+        names = expand(args.files, _own_file_filter(args))
+        names = _unique_inputs(names, args.output, output) if output else names
         if output and not output.from_first_release:  # which took any name
             check_json_suffix(args.output, output.count_with(names), is_csv=isinstance(layout, Table))
         files = [(name, file) for name in names if (file := _inspect(name, args, output))]
         readable = [file for _, file in files if isinstance(file, InputFile)]
-        ask = stack.enter_context((_on_ray if args.ray and readable else _here)(args, readable, options))
+        run_files = stack.enter_context((_on_ray if args.ray and readable else _in_process)(args, readable, options))
 
         checkpoint = stack.enter_context(output.writing()) if output else None
         if not output:
             stdout.write(layout.header)
         progress = stack.enter_context(closing(Progress(len(files))))
-        answers = stack.enter_context(closing(ask(checkpoint, progress.set_status)))
+        outcomes = stack.enter_context(closing(run_files(checkpoint, progress.set_status)))
         failed = flagged = 0
         for name, file in files:
-            outcome = next(answers) if isinstance(file, InputFile) else file
+            outcome = next(outcomes) if isinstance(file, InputFile) else file
             if isinstance(outcome, SchemaError):
-                raise outcome  # every other file would meet it too
+                raise outcome  # every other file would fail in the same way
             with progress.step():
-                result = _result(name, outcome)
+                result = _file_result(name, outcome)
                 if output:
                     output.write(result, file.sha256 if isinstance(file, InputFile) else "")
                 else:
@@ -79,8 +79,8 @@ def run(args: Namespace) -> int:
                     notice(outcome if name in str(outcome) else f"{name}: {outcome}")
                 else:
                     flagged += bool(outcome["review"])
-    if earlier := len(names) - len(files):
-        notice(f"{len(files) - failed} done, {failed} failed, {earlier} already in {args.output}")
+    if skipped := len(names) - len(files):
+        notice(f"{len(files) - failed} done, {failed} failed, {skipped} already in {args.output}")
     elif len(files) > 1:
         notice(f"{len(files) - failed} done, {failed} failed")
     if flagged:
@@ -95,10 +95,11 @@ def _layout(args: Namespace, schema: Mapping[str, Any]) -> OutputLayout:
 
 
 def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayout) -> OutputFile:
+    """Open `-o` with the settings that decide its rows. An earlier run's must be the same."""
     path = args.output.resolve()
     if not journal_path(path).exists() and any(Path(name).resolve() == path for name in (args.schema, *args.files)):
         raise UsageError(f"{args.output} is an input; choose another -o")
-    # What the user gave, and not the defaults that stood in, so that an upgrade does not strand a half-done job.
+    # Values as given, without defaults filled in, so that a job still resumes after an upgrade changes a default.
     settings = {
         "schema": hashlib.sha256(json.dumps(schema).encode()).hexdigest(),
         "prompt": args.prompt,
@@ -112,7 +113,7 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayou
         READER_VARIABLE: None if "reader" in args else default_reader_name(),
         "--examples": args.examples and _examples_digests(args.examples),
         "--thinking": "on" if args.thinking is True else args.thinking or None,
-        "--chat-template": _digest(args.chat_template) if "chat_template" in args else None,
+        "--chat-template": _file_digest(args.chat_template) if "chat_template" in args else None,
         "--chat-format": getattr(args, "format", None),
         "--base-url": getattr(args, "base_url", "").rstrip("/") or None,
     }
@@ -124,17 +125,17 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayou
     return OutputFile(args.output, settings, layout, args.overwrite)
 
 
-def _digest(path: Path) -> str:
-    """Of a file's content. A chat template may be given by a name, which then stands for itself."""
+def _file_digest(path: Path) -> str:
+    """Hash a file's content. Anything else, such as a chat template's name, is returned as it is."""
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
 
 
 def _examples_digests(labels: Path) -> list[str]:
-    return [_digest(path) for path in (labels, *(document for document, _ in read_labels(labels)))]
+    return [_file_digest(path) for path in (labels, *(document for document, _ in read_labels(labels)))]
 
 
-def _once_each(names: list[str], path: Path, output: OutputFile) -> list[str]:
-    """Without repeats, and without the output's own files, which `*` matches on a second run."""
+def _unique_inputs(names: list[str], path: Path, output: OutputFile) -> list[str]:
+    """Drop repeated names, and the output's own files, which `*` matches on a second run."""
     own = {output.key(str(path)), output.key(str(journal_path(path)))}
     first: dict[str, str] = {}
     for name in names:
@@ -142,8 +143,8 @@ def _once_each(names: list[str], path: Path, output: OutputFile) -> list[str]:
     return [name for key, name in first.items() if key not in own]
 
 
-def _own_files(args: Namespace) -> Callable[[str], bool]:
-    """The schema and the results, which a folder or a pattern may hold beside the inputs."""
+def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
+    """Build a test for the command's own files, such as the schema and the output, which a folder may hold too."""
     own = []
     outputs = (args.output, journal_path(args.output)) if args.output else ()
     for file in (args.schema, args.examples or args.schema, 1, 2, *outputs):
@@ -160,7 +161,7 @@ def _own_files(args: Namespace) -> Callable[[str], bool]:
 
 
 def _inspect(name: str, args: Namespace, output: OutputFile | None) -> InputFile | MediaError | None:
-    """None for a file that is done already."""
+    """Open and check one input. Returns None if the output already has its result."""
     try:
         content = find(name)
         return None if output and output.has(name, lambda: content.digest) else inspect(name, content, args)
@@ -169,7 +170,7 @@ def _inspect(name: str, args: Namespace, output: OutputFile | None) -> InputFile
 
 
 @contextmanager
-def _here(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[Ask]:
+def _in_process(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[RunFiles]:
     if not files:
         yield lambda checkpoint, on_status: (outcome for outcome in list[Outcome]())
         return
@@ -178,18 +179,18 @@ def _here(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -
 
 
 @contextmanager
-def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[Ask]:
-    with redirect_stdout(sys.stderr), connected("--ray") as is_local:  # Ray prints news there, even as it ends
+def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[RunFiles]:
+    with redirect_stdout(sys.stderr), connected("--ray") as is_local:  # Ray prints to standard output
         from treadle.cluster.files import read_files
 
         start = partial(FileExtractor, args, has_sound=any(file.has_sound for file in files), options=options)
-        each = share(load_options(args), args.replicas, args.replica_cpus, args.replica_gpus, must_fit=is_local)
-        with closing(read_files([file.media for file in files], start, each, FILES_AT_ONCE)) as outcomes:
+        sizing = share(load_options(args), args.replicas, args.replica_cpus, args.replica_gpus, must_fit=is_local)
+        with closing(read_files([file.media for file in files], start, sizing, FILES_AT_ONCE)) as outcomes:
             first = next(outcomes)  # a model that does not load must leave an earlier run's output alone
             yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
 
 
-def _result(name: str, outcome: Outcome) -> FileResult:
+def _file_result(name: str, outcome: Outcome) -> FileResult:
     if isinstance(outcome, TreadleError):
         return FileResult(file=name, error=str(outcome))
     return cast(FileResult, {"file": name, **outcome})

@@ -46,15 +46,15 @@ def run(args: Namespace) -> int:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the models load, so that a port in use is reported at once."""
-    with ExitStack() as unless_bound:
+    """Bind the port. This comes before the models load, so that a port in use is reported at once."""
+    with ExitStack() as on_failure:
         try:
             # The protocol must be named: asyncio turns off Nagle's delay only on sockets that say they are TCP.
             family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            listener = unless_bound.enter_context(socket.socket(family, kind, protocol))
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
         except (OSError, UnicodeError) as error:
             raise UsageError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from None
-        unless_bound.pop_all()
+        on_failure.pop_all()
     return listener

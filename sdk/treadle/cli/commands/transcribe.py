@@ -51,7 +51,7 @@ def run(args: Namespace) -> int:
                 if isinstance(result, TreadleError):
                     status = SOME_FAILED
                     notice(result if name in str(result) else f"{name}: {result}")
-                text = _laid_out(name, result, layout, titled=targets.count(target) > 1)
+                text = _format_result(name, result, layout, titled=targets.count(target) > 1)
                 if target is None:
                     print(printable(text), end="", flush=True)
                 elif text or isinstance(result, Transcript):
@@ -61,6 +61,7 @@ def run(args: Namespace) -> int:
 
 
 def _write(target: Path, content: bytes, first: bool) -> None:
+    """Write a transcript. The first replaces an existing file, and later ones are appended."""
     with atomic_write(target.resolve()) if first and target.is_file() else target.open("ab") as file:
         file.write(content)
 
@@ -70,7 +71,7 @@ def _source(name: str) -> object:
 
 
 def _targets(names: Sequence[str], output: Path | None, layout: str) -> list[Path | None]:
-    """Where each transcript goes; None is standard output."""
+    """Choose the file for each transcript. None means standard output."""
     if output is None:
         return [None] * len(names)
     if output.is_dir() or (len(names) > 1 and not output.suffix):
@@ -92,29 +93,30 @@ def _targets(names: Sequence[str], output: Path | None, layout: str) -> list[Pat
 def _results(
     workers: ThreadPoolExecutor, core: Core, recordings: Sequence[Audio], options: SpeechOptions, progress: Progress
 ) -> Iterator[Transcript | TreadleError]:
-    given = 0  # results so far, and so the index of the one whose status is shown
+    """Yield each recording's transcript or error in order, with up to `FILES_AT_ONCE` running."""
+    yielded = 0  # also the index of the recording whose status is shown
 
-    def hear(index: int, audio: Audio) -> Transcript | TreadleError:
+    def transcribe_one(index: int, audio: Audio) -> Transcript | TreadleError:
         flow = with_status(
             transcribe(getattr(core, "transcriber", None) or core, audio, **options), transcription_status
         )
         try:
-            return finish(with_listener(flow, lambda status: progress.set_status(status) if index == given else None))
+            return finish(with_listener(flow, lambda status: progress.set_status(status) if index == yielded else None))
         except (MediaError, ServerError) as error:
             return error
 
-    coming: deque[Future[Transcript | TreadleError]] = deque()
+    futures: deque[Future[Transcript | TreadleError]] = deque()
     for index, audio in enumerate(recordings):
-        coming.append(workers.submit(hear, index, audio))
-        if len(coming) == FILES_AT_ONCE:
-            yield coming.popleft().result()
-            given += 1
-    while coming:
-        yield coming.popleft().result()
-        given += 1
+        futures.append(workers.submit(transcribe_one, index, audio))
+        if len(futures) == FILES_AT_ONCE:
+            yield futures.popleft().result()
+            yielded += 1
+    while futures:
+        yield futures.popleft().result()
+        yielded += 1
 
 
-def _laid_out(name: str, result: Transcript | TreadleError, layout: str, titled: bool) -> str:
+def _format_result(name: str, result: Transcript | TreadleError, layout: str, titled: bool) -> str:
     if layout == "json":
         fields = result.to_dict() if isinstance(result, Transcript) else {"error": str(result)}
         return json.dumps({"file": name, **fields}, ensure_ascii=False) + "\n"

@@ -1,11 +1,11 @@
 """The file of `extract -o`, which survives being killed at any moment.
 
-The truth is an append-only journal beside it, OUT.resume: a header line with the format's version and the
+Results are kept in a journal beside it, OUT.resume: a header line with the format's version and the
 job's settings, then a line for each finished file, of which the last for a file counts. OUT is only a view
-of the journal, written anew on opening and closing and appended to between, so no row is lost or doubled.
+of the journal, rewritten on opening and closing and appended to between, so no row is lost or doubled.
 
-Writing OUT anew would undo a person's changes, so it is first compared with the journal. The empty file .OUT.pending
-exists while the journal is a result ahead of OUT, which tells rows that a crash kept out from rows that were deleted.
+Rewriting OUT would undo a person's changes, so it is first compared with the journal. The empty file .OUT.pending
+exists while the journal is one result ahead of OUT. Without it, missing rows were deleted, and not lost in a crash.
 """
 
 import codecs
@@ -41,14 +41,14 @@ def journal_path(output: Path) -> Path:
 
 
 class OutputFile:
-    """Opening checks and changes nothing; only `writing` touches an earlier run's work."""
+    """The output and its journal. Opening only checks them, and `writing` is the first to change them."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], layout: OutputLayout, overwrite: bool) -> None:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a regular file; leave out -o to write to standard output")
         if not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-        self._name = path
+        self._given_path = path
         self._path = path.resolve()
         self._header = {"format": FORMAT, "version": VERSION, "settings": dict(settings)}
         self._layout = layout
@@ -58,7 +58,7 @@ class OutputFile:
         self._last_key: str | None = None
         self.from_first_release = False  # whether that release began the job that is being resumed
         self._pending = self._path.with_name(f".{self._path.name}.pending")
-        self._sound_bytes = 0  # of the journal, up to a line that a crash tore
+        self._valid_bytes = 0  # the journal's size without a torn last line; 0 for a new job
         self._journal = Journal(journal_path(self._path))
         self._journal.lock(path)
         try:
@@ -83,32 +83,36 @@ class OutputFile:
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """Gives `map` a checkpoint, for the answers that are ready before their turn. It goes when the run ends."""
+        """Start or resume the job, and rewrite OUT when the block ends.
+
+        Yields the path of a `map` checkpoint for results that finish out of order. A complete run removes it.
+        """
         checkpoint = self._path.with_name(f".{self._path.name}.checkpoint")
-        if self._sound_bytes:
+        if self._valid_bytes:
             self._check_unedited()  # again, since a model may have taken minutes to load
         self._journal.make_private()
-        self._publish()
+        self._rewrite_output()
         self._pending.unlink(missing_ok=True)
-        self._journal.truncate(self._sound_bytes)
-        if not self._sound_bytes:
+        self._journal.truncate(self._valid_bytes)
+        if not self._valid_bytes:
             checkpoint.unlink(missing_ok=True)
             self._append(self._header)
         try:
             yield checkpoint
         finally:
             self._check_unedited()
-            self._publish()
+            self._rewrite_output()
         checkpoint.unlink(missing_ok=True)
 
     def write(self, result: FileResult, sha256: str) -> None:
+        """Add a file's result to the journal, and then to OUT. `sha256` is empty for a file that could not be read."""
         entry = JournalEntry(key=self.key(result["file"]), sha256=sha256, result=result)
         replaces = entry["key"] in self._entries
         if replaces and not sha256 and "data" in self._entries[entry["key"]]["result"]:
-            return  # a file that can no longer be read keeps what was read from it
+            return  # a file that can no longer be read keeps its earlier result
         self._pending.touch(OWNER_ONLY)
         self._append(entry)
-        rows = self._remember(entry)
+        rows = self._add_entry(entry)
         # A retried file's rows take their old place on closing, and an OUT that was moved away is then written whole.
         if not replaces and self._path.exists():
             with self._path.open("ab") as output:
@@ -123,44 +127,46 @@ class OutputFile:
         lines = [line for _, line in self._journal.lines()]
         torn = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         if not lines and HEADER_START.startswith(torn[: len(HEADER_START)]):
-            if self._written().strip() not in (b"", _encode(self._layout.header).strip()):
-                raise UsageError(f"{self._name} exists, with no {journal_path(self._name)} to resume by; {START_AGAIN}")
+            if self._read_output().strip() not in (b"", _encode(self._layout.header).strip()):
+                raise UsageError(
+                    f"{self._given_path} exists, with no {journal_path(self._given_path)} to resume by; {START_AGAIN}"
+                )
             return
-        earlier = self._layout.without_review()
+        old_layout = self._layout.without_review()
         try:
             self._check_header(json.loads(lines[0]))
             for line in lines[1:]:
-                self._remember(entry := json.loads(line))
+                self._add_entry(entry := json.loads(line))
                 if "review" not in entry["result"]:
-                    self._versions[entry["key"]].append(_encode(earlier.lines(entry["result"])))
+                    self._versions[entry["key"]].append(_encode(old_layout.lines(entry["result"])))
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise UsageError(f"{journal_path(self._name)} is damaged; {START_AGAIN}") from None
+            raise UsageError(f"{journal_path(self._given_path)} is damaged; {START_AGAIN}") from None
         self._check_unedited()
-        self._sound_bytes = sum(map(len, lines))
+        self._valid_bytes = sum(map(len, lines))
 
     def _check_header(self, header: Any) -> None:
         if (header["format"], header["version"]) != (FORMAT, VERSION):
-            raise UsageError(f"{journal_path(self._name)} is from another version of Treadle; {START_AGAIN}")
+            raise UsageError(f"{journal_path(self._given_path)} is from another version of Treadle; {START_AGAIN}")
         settings: Any = self._header["settings"]
         self.from_first_release = READER_VARIABLE not in header["settings"]
         recorded = {name: settings.get(name) for name in CHECKED_IF_RECORDED} | header["settings"]
         changed = [name for name, value in settings.items() if recorded.get(name) != value]
         if different := [name for name in changed if name in recorded]:
-            raise UsageError(f"{self._name} was made with a different {' and '.join(different)}; {START_AGAIN}")
+            raise UsageError(f"{self._given_path} was made with a different {' and '.join(different)}; {START_AGAIN}")
         if changed:
             flags = " and ".join(changed)
             raise UsageError(
-                f"{journal_path(self._name)} does not say whether its rows had this {flags}; {START_AGAIN}"
+                f"{journal_path(self._given_path)} does not say whether its rows had this {flags}; {START_AGAIN}"
             )
 
-    def _written(self) -> bytes:
+    def _read_output(self) -> bytes:
         return self._path.read_bytes().removeprefix(codecs.BOM_UTF8) if self._path.exists() else b""
 
     def _check_unedited(self) -> None:
-        if self._path.exists() and not self._matches_journal(self._written()):
-            cure = "move it away to have it written again from the results as they were read"
+        if self._path.exists() and not self._matches_journal(self._read_output()):
+            advice = "move it away to have it written again from the results as they were read"
             raise UsageError(
-                f"{self._name} was edited after it was written, and is left as it is; {cure}, {START_AGAIN}"
+                f"{self._given_path} was edited after it was written, and is left as it is; {advice}, {START_AGAIN}"
             )
 
     def _matches_journal(self, written: bytes) -> bool:
@@ -180,7 +186,7 @@ class OutputFile:
             return key == self._last_key and (self._pending.exists() or is_unmarked_crash)
         return position == len(text)
 
-    def _remember(self, entry: JournalEntry) -> bytes:
+    def _add_entry(self, entry: JournalEntry) -> bytes:
         key = self._last_key = entry["key"]
         self._entries[key] = entry
         rows = self._rows[key] = _encode(self._layout.lines(entry["result"]))
@@ -190,7 +196,7 @@ class OutputFile:
     def _append(self, record: Mapping[str, Any]) -> None:
         self._journal.append(json.dumps(record).encode() + b"\n", durable=True)
 
-    def _publish(self) -> None:
+    def _rewrite_output(self) -> None:
         content = _encode(self._layout.header) + b"".join(self._rows.values())
         if isinstance(self._layout, Table) and not content.isascii():
             content = codecs.BOM_UTF8 + content  # without it, Excel reads the file in a legacy code page
@@ -199,7 +205,7 @@ class OutputFile:
 
 
 def _normalized(text: bytes) -> bytes:
-    """Without the differences that an editor makes by only saving: line endings and blank lines."""
+    """Remove the differences that an editor makes by only saving: line endings and blank lines."""
     return b"".join(line + b"\n" for line in text.splitlines() if line)
 
 

@@ -15,6 +15,8 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class FileResult(TypedDict):
+    """One input file's JSON line. It has `data` or `error`."""
+
     file: str
     data: NotRequired[Any]
     sources: NotRequired[dict[str, list[dict[str, Any]]]]
@@ -26,6 +28,8 @@ class FileResult(TypedDict):
 
 
 class OutputLayout(Protocol):
+    """An output format: a header, then the lines for each result."""
+
     header: str
 
     def lines(self, result: FileResult) -> str: ...
@@ -77,12 +81,12 @@ class Table:
             fields = [*self._outer, *((*self._array, str(index), *keys) for keys in self._inner)]
             row = [value_at(data, keys) for keys in fields]
             if self._confidence:
-                row += [_least(result.get("confidence", {}), keys) for keys in fields]
+                row += [_min_confidence(result.get("confidence", {}), keys) for keys in fields]
             notices = result.get("notices", [UNCHECKED] if "data" in result else [])
             last = {"error": result.get("error"), "review": self._review(result, index), "notices": "; ".join(notices)}
             rows.append([result["file"], *row, *(last[column] for column in self._last_columns)])
             shown.update(fields)
-        if left_out := ", ".join(_unshown(data, (), shown)):
+        if left_out := ", ".join(_values_without_column(data, (), shown)):
             notice(f"{result['file']}: the schema does not name {left_out}, so the table has no column for it")
         return _csv(rows)
 
@@ -100,57 +104,61 @@ class Table:
         node = self._schema
         for key in self._array:
             node = self._properties(node).get(key)
-        arrays = [form for form in self._forms(node) if "items" in form or form.get("type") == "array"]
+        arrays = [
+            subschema
+            for subschema in self._subschemas(node)
+            if "items" in subschema or subschema.get("type") == "array"
+        ]
         if arrays:
-            return list(self._fields({"anyOf": [form.get("items") for form in arrays]}))
+            return list(self._fields({"anyOf": [subschema.get("items") for subschema in arrays]}))
         if self._array:
             raise UsageError(f"--rows {pointer} does not point at an array in the schema")
         self._outer = list(self._fields(self._schema))  # the whole answer is the row
         return []
 
-    def _forms(self, node: Any, followed: frozenset[str] = frozenset()) -> Iterator[Mapping[str, Any]]:
+    def _subschemas(self, node: Any, followed: frozenset[str] = frozenset()) -> Iterator[Mapping[str, Any]]:
         """A schema, and every schema that it refers to or combines."""
         if not isinstance(node, Mapping):
             return
         yield node
         if (target := node.get("$ref", "")).startswith("#") and target not in followed:
-            yield from self._forms(value_at(self._schema, split_pointer(target[1:])), followed | {target})
+            yield from self._subschemas(value_at(self._schema, split_pointer(target[1:])), followed | {target})
         for keyword in ("allOf", "anyOf", "oneOf"):
             for branch in node.get(keyword, ()):
-                yield from self._forms(branch, followed)
+                yield from self._subschemas(branch, followed)
 
     def _properties(self, node: Any) -> dict[str, Any]:
         merged: dict[str, Any] = {}
-        for form in self._forms(node):
-            for name, child in form.get("properties", {}).items():
+        for subschema in self._subschemas(node):
+            for name, child in subschema.get("properties", {}).items():
                 merged[name] = {"anyOf": [merged[name], child]} if name in merged else child
         return merged
 
-    def _fields(self, node: Any, keys: KeyPath = (), above: frozenset[int] = frozenset()) -> Iterator[KeyPath]:
-        """Nested objects are flattened. Arrays, open objects and objects inside themselves are one cell."""
-        forms = {id(form) for form in self._forms(node) if "properties" in form}
+    def _fields(self, node: Any, keys: KeyPath = (), ancestors: frozenset[int] = frozenset()) -> Iterator[KeyPath]:
+        """Yield each column's key path. An array, an open object or a recursive object is one column."""
+        subschemas = {id(subschema) for subschema in self._subschemas(node) if "properties" in subschema}
         properties = self._properties(node)
-        if not properties or forms & above:
+        if not properties or subschemas & ancestors:
             yield keys
             return
         for name, child in properties.items():
-            yield from self._fields(child, (*keys, name), above | forms)
+            yield from self._fields(child, (*keys, name), ancestors | subschemas)
 
 
-def _least(confidence: Mapping[str, float], keys: KeyPath) -> float | None:
-    """A cell that holds several leaves is as doubtful as the most doubtful."""
+def _min_confidence(confidence: Mapping[str, float], keys: KeyPath) -> float | None:
+    """The confidence of a cell, which is the lowest of the values in it."""
     pointer = join_pointer(keys)
     if pointer in confidence:
         return confidence[pointer]
     return min((value for leaf, value in confidence.items() if leaf.startswith(pointer + "/")), default=None)
 
 
-def _unshown(value: Any, keys: KeyPath, shown: set[KeyPath]) -> Iterator[str]:
+def _values_without_column(value: Any, keys: KeyPath, shown: set[KeyPath]) -> Iterator[str]:
     if keys in shown or value is None:
         return
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _unshown(child, (*keys, str(key)), shown)
+            yield from _values_without_column(child, (*keys, str(key)), shown)
     else:
         yield f"{join_pointer(keys)} ({json.dumps(value, ensure_ascii=False)})"
 

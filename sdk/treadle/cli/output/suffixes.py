@@ -15,7 +15,7 @@ FORMATS = {
 
 
 def check_suffix(output: Path | None, written: Collection[str]) -> None:
-    """`written` are the endings of the formats that the command writes."""
+    """Refuse a name that ends in another format's suffix. `written` are those that the command supports."""
     if output and not output.is_dir() and (suffix := output.suffix.lower()) in FORMATS and suffix not in written:
         raise UsageError(f"cannot write {output}: {suffix} is not supported; end its name in {' or '.join(written)}")
 

@@ -1,4 +1,4 @@
-"""The routes that are about every replica, and one answer from all of theirs."""
+"""The routes that go to every replica, and how their responses are merged."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,26 +8,29 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from starlette.types import Message
 
-FOR_EVERY_REPLICA = ("/health", "/metrics", "/sleep", "/wake_up", "/is_sleeping")
+BROADCAST_ROUTES = ("/health", "/metrics", "/sleep", "/wake_up", "/is_sleeping")
 
 
-def gathered(path: str, answers: Sequence[tuple[Message, bytes]]) -> tuple[Message, bytes]:
-    """One healthy replica is health. Elsewhere, one refusal is a refusal, and one sleeper is sleep."""
+def merge_responses(path: str, responses: Sequence[tuple[Message, bytes]]) -> tuple[Message, bytes]:
+    """Merge the replicas' responses, each a start message and a body.
+
+    `/health` succeeds if any replica's does. Other routes fail if any fails, and report sleep if any replica sleeps.
+    """
     choose = min if path == "/health" else max
-    head, body = choose(answers, key=lambda answer: (answer[0]["status"], b"true" in answer[1]))
+    head, body = choose(responses, key=lambda response: (response[0]["status"], b"true" in response[1]))
     if path != "/metrics" or head["status"] != 200:
         return head, body
     headers = [(name, value) for name, value in head["headers"] if name != b"content-length"]
-    return {**head, "headers": headers}, generate_latest(_ByReplica(answers))
+    return {**head, "headers": headers}, generate_latest(_ByReplica(responses))
 
 
 class _ByReplica(Collector):
-    def __init__(self, answers: Sequence[tuple[Message, bytes]]) -> None:
-        self._answers = answers
+    def __init__(self, responses: Sequence[tuple[Message, bytes]]) -> None:
+        self._responses = responses
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        for head, body in self._answers:
+        for head, body in self._responses:
             label = {"replica": dict(head["headers"])[b"x-treadle-replica"].decode()}
             for found in text_string_to_metric_families(body.decode()):
                 family = families.setdefault(found.name, Metric(found.name, found.documentation, found.type))

@@ -1,4 +1,4 @@
-"""What websockets' clients have sent, until their replicas take it: a call of Ray's streams only one way."""
+"""Queues websocket messages from clients until a replica takes them, since a Ray call streams only one way."""
 
 import asyncio
 from typing import Any
@@ -8,7 +8,7 @@ from starlette.types import Message
 
 
 def start_inboxes() -> Any:
-    """An actor on this machine, which ends with this process."""
+    """Start the queues as an actor on this machine, which ends with this process."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     return ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=1 << 20, label_selector=here)(Inboxes).remote()
 

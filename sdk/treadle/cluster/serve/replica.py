@@ -29,32 +29,32 @@ class Replica:
         options: Mapping[str, Any],
         settings: Settings,
         log_level: str,
-        each: Share,
+        sizing: Share,
         store: DeploymentHandle,
     ) -> None:
-        self._ending = AsyncExitStack()
-        each.take()
+        self._exit_stack = AsyncExitStack()
+        sizing.limit_threads()
         logs.start(log_level)
         service = Service(settings, Models(catalog(names, options, settings), settings))
-        RemoteDatabase(settings.data_folder, store).serve(service)
-        self._ending.push_async_callback(service.models.close)
+        RemoteDatabase(settings.data_folder, store).attach(service)
+        self._exit_stack.push_async_callback(service.models.close)
         service.models.preload()
         self._app, self._name = create_app(service), serve.get_replica_context().replica_id.unique_id.encode()
-        await self._ending.enter_async_context(lifespan(self._app))
+        await self._exit_stack.enter_async_context(lifespan(self._app))
         tune_process()
 
     async def stream(self, scope: Scope, body: bytes, inbox: ActorHandle = None) -> AsyncIterator[list[Message]]:
-        """The app's messages, as many at a time as are ready. The first list is empty, and says that work has begun."""
+        """Run a request, and yield the app's ASGI messages in lists. An empty first list says that it has begun."""
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         unread: list[Message] = [{"type": "http.request", "body": body}] if inbox is None else []
-        gone = asyncio.Event()
+        disconnected = asyncio.Event()
 
         async def receive() -> Message:
             if not unread and inbox is not None:
                 unread.extend(reversed(await inbox.take.remote(scope["treadle.socket"])))
             if unread:
                 return unread.pop()
-            await gone.wait()
+            await disconnected.wait()
             return {"type": "http.disconnect"}
 
         async def send(message: Message) -> None:
@@ -71,21 +71,21 @@ class Replica:
                 yield [message for message in ready if message]
             task.result()
         finally:
-            gone.set()
+            disconnected.set()
             asyncio.get_running_loop().call_later(0.1, task.cancel)  # if it is not listening for that
 
-    async def whole(self, scope: Scope) -> tuple[Message, bytes]:
-        """The head and body of the answer to a request that has no body."""
+    async def fetch(self, scope: Scope) -> tuple[Message, bytes]:
+        """Run a request that has no body, and return its response's start message and body."""
         head, *rest = [message async for ready in self.stream(scope, b"") for message in ready]
         return head, b"".join(message.get("body", b"") for message in rest)
 
     async def check_health(self) -> None:
         """Ray Serve replaces a replica that fails this."""
-        head, body = await self.whole(
+        head, body = await self.fetch(
             {"type": "http", "method": "GET", "path": "/health", "query_string": b"", "headers": []}
         )
         if head["status"] != 200:
             raise ServerError(body.decode())
 
     async def __del__(self) -> None:  # Ray Serve awaits it, once the requests under way have ended
-        await self._ending.aclose()
+        await self._exit_stack.aclose()

@@ -20,16 +20,18 @@ T = TypeVar("T")
 
 
 class Store:
+    """The Ray Serve deployment that holds the database."""
+
     def __init__(self, folder: Path) -> None:
         self._database = Database(folder)
         self._actors: dict[str, str] = {}  # the name of each batch worker's replica
 
     async def transact(self, begin: str, work: Callable[[Connection], Any]) -> tuple[Any, Any]:
-        """The result, or what to raise: Ray would turn an exception into one of its own."""
+        """Return the result, or an error's class and arguments. Ray would wrap a raised exception in its own."""
         try:
             return await self._database.transact(begin, work), None
-        except HttpError as refusal:
-            return None, (HttpError, refusal.status, str(refusal), refusal.code, refusal.param)
+        except HttpError as error:
+            return None, (HttpError, error.status, str(error), error.code, error.param)
         except ServerError as error:
             return None, (ServerError, str(error))
 
@@ -42,7 +44,7 @@ class Store:
         await self._database.register_worker(worker)
 
     async def check_health(self) -> None:
-        """Ray Serve calls this every few seconds."""
+        """Unregister the workers whose replicas have died. Ray Serve calls this every few seconds."""
         for worker, actor in list(self._actors.items()):
             try:
                 await asyncio.to_thread(ray.get_actor, actor)
@@ -52,6 +54,8 @@ class Store:
 
 
 class RemoteDatabase(Database):
+    """A `Database` whose transactions run in the `Store` deployment."""
+
     def __init__(self, folder: Path, store: DeploymentHandle) -> None:
         super().__init__(folder)
         self._store, self._actor = store, ray.get_runtime_context().get_actor_name()

@@ -30,34 +30,32 @@ def check_host(headers: Headers, settings: Settings) -> None:
     from_browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/")
     is_service_name = "." not in name and not from_browser  # as in Docker Compose; no public site has such a name
     if not (name and (name in listed or _is_address_or_localhost(name) or is_service_name)):
-        cure = f"give it --api-key, or --allow-origin http://{host:.200}"
-        raise HttpError(403, f"a server with no key does not answer to this host name; {cure}", "host_not_allowed")
+        advice = f"give it --api-key, or --allow-origin http://{host:.200}"
+        raise HttpError(403, f"a server with no key does not answer to this host name; {advice}", "host_not_allowed")
 
 
 def check_origin(headers: Headers, settings: Settings) -> None:
-    """Without CORS headers a web page cannot read an answer, but a form or a websocket would still get work done."""
+    """Refuse other sites' web pages. CORS alone hides the answer, but a form or a websocket would still run."""
     origin = headers.get("origin")
     if origin is not None and origin not in settings.origins and origin.partition("://")[2] != headers.get("host"):
         raise HttpError(403, "requests from other sites' web pages are not allowed; --allow-origin names exceptions")
 
 
 def owner(scope: Scope, headers: Headers, settings: Settings) -> str:
-    """A name for the caller's key that does not give it away."""
+    """Check the caller's API key, and return a hash that identifies it. Raises `HttpError` for a wrong key."""
     if not settings.keys:
         return ""
-    for given in _offered(scope, headers):
+    for given in _offered_keys(scope, headers):
         for key in settings.keys:
             if secrets.compare_digest(given.strip(), key.encode()):
                 return hashlib.sha256(b"treadle owner " + key.encode()).hexdigest()[:32]
-    refusal = HttpError(
-        401, "send the server's API key as `Authorization: Bearer KEY` or `X-Api-Key`", "invalid_api_key"
-    )
+    error = HttpError(401, "send the server's API key as `Authorization: Bearer KEY` or `X-Api-Key`", "invalid_api_key")
     if "text/html" in headers.get("accept", ""):  # a browser then asks for the key, as a password
-        refusal.headers["WWW-Authenticate"] = 'Basic realm="Treadle: the password is the API key", charset="UTF-8"'
-    raise refusal
+        error.headers["WWW-Authenticate"] = 'Basic realm="Treadle: the password is the API key", charset="UTF-8"'
+    raise error
 
 
-def _offered(scope: Scope, headers: Headers) -> Iterator[bytes]:
+def _offered_keys(scope: Scope, headers: Headers) -> Iterator[bytes]:
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         yield credentials.encode("latin-1")

@@ -1,4 +1,4 @@
-"""The JSON that a client sends, taken in under the server's limits."""
+"""Parses JSON bodies under the server's limits."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from treadle.server.settings import Settings
 
 # A parsed value costs some 30 times its text, so a body of `[],[],...` under the size limit could fill the memory.
 MAX_PUNCTUATION = 4_000_000
-SLICE = 1 << 20
+SCAN_BYTES = 1 << 20
 
 # `json.loads` holds the GIL to the end, and every stream with it. So in a body of more values than this, it gets only
 # the lists and objects that fit in a window, and Python walks through the larger ones.
@@ -23,8 +23,10 @@ _NOT_SPACE = re.compile(r"[^ \t\n\r]")
 
 
 def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
-    """Empties `data`, so that a large body is not held twice."""
-    pieces = (data[start : start + SLICE] for start in range(0, len(data), SLICE))  # other threads run in between
+    """Parse a body as a JSON object, or raise `HttpError`. Empties `data`, so that a large body is not held twice."""
+    pieces = (
+        data[start : start + SCAN_BYTES] for start in range(0, len(data), SCAN_BYTES)
+    )  # other threads run in between
     punctuation = sum(len(piece) - len(piece.translate(None, b",[{")) for piece in pieces)
     if punctuation > MAX_PUNCTUATION:
         raise HttpError(413, f"the body has more than the limit of {MAX_PUNCTUATION:,} values", "request_too_large")
@@ -39,19 +41,20 @@ def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
         raise HttpError(400, f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):
         raise HttpError(400, "the body must be a JSON object")
-    if punctuation > settings.max_nesting and _deeper(body, settings.max_nesting):
+    if punctuation > settings.max_nesting and _is_deeper_than(body, settings.max_nesting):
         raise HttpError(400, too_deep)
     return body
 
 
 def _parse_by_windows(text: str) -> Any:
-    value, end = _value(text, _skip_space(text, 0))
+    """Parse as `json.loads` does, in small steps that let other threads run."""
+    value, end = _parse_value(text, _skip_space(text, 0))
     if (end := _skip_space(text, end)) < len(text):
         raise json.JSONDecodeError("Extra data", text, end)
     return value
 
 
-def _value(text: str, start: int) -> tuple[Any, int]:
+def _parse_value(text: str, start: int) -> tuple[Any, int]:
     """The value that begins at `start`, and where it ends."""
     pace()
     if not text.startswith(("[", "{"), start):
@@ -59,31 +62,31 @@ def _value(text: str, start: int) -> tuple[Any, int]:
     with suppress(ValueError):
         value, size = _DECODER.raw_decode(text[start : start + WINDOW])
         return value, start + size
-    is_list, place = text[start] == "[", _skip_space(text, start + 1)
+    is_list, position = text[start] == "[", _skip_space(text, start + 1)
     members: Any = [] if is_list else {}
-    next_window = place
-    while not text.startswith("]" if is_list else "}", place):
-        place = _skip_mark(",", text, place) if members else place
-        run: list[Any] = []
-        if is_list and place >= next_window:  # a window that fails is not tried again for each of its members
-            next_window = place + WINDOW
-            run, place = _run_of_members(text, place)
-        if run:
-            members += run
-            next_window = place
+    next_window = position
+    while not text.startswith("]" if is_list else "}", position):
+        position = _skip_delimiter(",", text, position) if members else position
+        items: list[Any] = []
+        if is_list and position >= next_window:  # a window that fails is not tried again for each of its members
+            next_window = position + WINDOW
+            items, position = _parse_list_window(text, position)
+        if items:
+            members += items
+            next_window = position
         elif is_list:
-            value, place = _value(text, place)
+            value, position = _parse_value(text, position)
             members.append(value)
-        elif text.startswith('"', place):
-            name, place = _DECODER.raw_decode(text, place)
-            members[name], place = _value(text, _skip_mark(":", text, _skip_space(text, place)))
+        elif text.startswith('"', position):
+            name, position = _DECODER.raw_decode(text, position)
+            members[name], position = _parse_value(text, _skip_delimiter(":", text, _skip_space(text, position)))
         else:
-            raise json.JSONDecodeError("Expecting property name enclosed in double quotes", text, place)
-        place = _skip_space(text, place)
-    return members, place + 1
+            raise json.JSONDecodeError("Expecting property name enclosed in double quotes", text, position)
+        position = _skip_space(text, position)
+    return members, position + 1
 
 
-def _run_of_members(text: str, start: int) -> tuple[list[Any], int]:
+def _parse_list_window(text: str, start: int) -> tuple[list[Any], int]:
     """The members of a list that fit in a window, and where they end. There are none if the cut falls inside one."""
     pace(check_now=True)
     closer = {"{": "}", "[": "]", '"': '"'}.get(text[start : start + 1], "")
@@ -93,18 +96,18 @@ def _run_of_members(text: str, start: int) -> tuple[list[Any], int]:
     return [], start
 
 
-def _skip_mark(mark: str, text: str, place: int) -> int:
-    if not text.startswith(mark, place):
-        raise json.JSONDecodeError(f"Expecting {mark!r} delimiter", text, place)
-    return _skip_space(text, place + 1)
+def _skip_delimiter(delimiter: str, text: str, position: int) -> int:
+    if not text.startswith(delimiter, position):
+        raise json.JSONDecodeError(f"Expecting {delimiter!r} delimiter", text, position)
+    return _skip_space(text, position + 1)
 
 
-def _skip_space(text: str, place: int) -> int:
-    found = _NOT_SPACE.search(text, place)
+def _skip_space(text: str, position: int) -> int:
+    found = _NOT_SPACE.search(text, position)
     return found.start() if found else len(text)
 
 
-def _deeper(body: dict[str, Any], limit: int) -> bool:
+def _is_deeper_than(body: dict[str, Any], limit: int) -> bool:
     level: list[Any] = [body]
     for _ in range(limit):
         children: list[Any] = []

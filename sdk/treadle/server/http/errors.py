@@ -1,4 +1,4 @@
-"""From any exception to a status and a code, and from those to each protocol's error object."""
+"""Maps exceptions to HTTP statuses and codes, and writes each protocol's error object."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ _STATUSES: Mapping[type[Exception], tuple[int, str | None]] = {
     errors.MediaError: (400, "invalid_media"),
     errors.RequestError: (400, None),
     errors.ModelError: (400, None),  # it cannot do what was asked; one that cannot load is a 500
-    errors.OutputError: (422, "invalid_output"),  # not a 5xx, which clients would send again to the same end
+    errors.OutputError: (422, "invalid_output"),  # clients retry a 5xx, and would fail again
     errors.OverloadedError: (429, "rate_limit_exceeded"),
     errors.TreadleError: (500, None),
 }
@@ -28,7 +28,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503:
 
 
 class HttpError(Exception):
-    """A failure as a client is told of it, in no protocol's shape yet."""
+    """An error for a client, independent of protocol. `raised` is the class that a remote `LLM` raises for it."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None, raised: type | None = None
@@ -41,12 +41,13 @@ class HttpError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
+        """Convert any exception. An unexpected one is logged, and its message is not sent."""
         if isinstance(error, HttpError):
             return error
         if isinstance(error, HTTPException):
-            refusal = cls(error.status_code, error.detail)
-            refusal.headers.update(error.headers or {})
-            return refusal
+            http_error = cls(error.status_code, error.detail)
+            http_error.headers.update(error.headers or {})
+            return http_error
         for kind, (status, code) in _STATUSES.items():
             if isinstance(error, kind):
                 return cls(status, str(error), code, raised=type(error))
@@ -59,15 +60,15 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
     return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
 
 
-def openai_error(refusal: HttpError) -> dict[str, Any]:
-    kind = _OPENAI_TYPES.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
-    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+def openai_error(http_error: HttpError) -> dict[str, Any]:
+    kind = _OPENAI_TYPES.get(http_error.status, "server_error" if http_error.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(http_error), "type": kind, "param": http_error.param, "code": http_error.code}}
 
 
-def anthropic_error(refusal: HttpError) -> dict[str, Any]:
-    kind = _ANTHROPIC_TYPES.get(refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error")
-    message = str(refusal)
-    if refusal.code == "context_length_exceeded":  # agents start to compact on these words, and read the numbers
+def anthropic_error(http_error: HttpError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(http_error.status, "api_error" if http_error.status >= 500 else "invalid_request_error")
+    message = str(http_error)
+    if http_error.code == "context_length_exceeded":  # agents start to compact on these words, and read the numbers
         if numbers := re.match(r"\D*(\d+) tokens\D+(\d+)", message):
             message = f"{numbers[1]} tokens > {numbers[2]} maximum"
         message = f"prompt is too long: {message}"

@@ -15,6 +15,8 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class JsonLog(logging.Handler):
+    """Writes records from a thread of its own, so that logging never blocks a request."""
+
     def __init__(self, descriptor: int = 2) -> None:
         super().__init__()
         self._descriptor = descriptor
@@ -48,6 +50,7 @@ class JsonLog(logging.Handler):
 
 
 def start(level: str) -> None:
+    """Send Treadle's, uvicorn's and asyncio's logs to standard error as JSON."""
     handler = JsonLog()
     for name in ("treadle", "uvicorn", "asyncio"):
         logger = logging.getLogger(name)

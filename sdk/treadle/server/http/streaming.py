@@ -23,7 +23,7 @@ from treadle.types.request import Request
 # come within one tick share a write, and the tick grows with the streams, to keep that cost near 1% of the time.
 TICK, TICK_FOR_EACH_STREAM, LONGEST_TICK = 0.025, 0.0125, 0.2
 HEARTBEAT = 10.0  # the longest silence, in seconds
-HOLD = 12.0  # how long the status waits for the request to prove good: longer than a grammar may take to compile
+HOLD = 12.0  # seconds to delay the status in case the request fails; longer than a grammar may take to compile
 
 HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -38,7 +38,7 @@ class EventWriter(Protocol):
     def begin(self) -> str: ...
     def update(self, update: Update) -> str: ...
     def end(self, reply: Reply) -> str | Generator[Wait, None, str]: ...
-    def fail(self, refusal: HttpError) -> str: ...
+    def fail(self, error: HttpError, /) -> str: ...
 
 
 Texts = AsyncGenerator[str, None] | AsyncStream[str, None]
@@ -65,7 +65,7 @@ class EventStream(Response):
     async def open(
         cls, core: Core, request: Request, writer: EventWriter, heartbeat: Callable[[], str] = comment
     ) -> "EventStream":
-        """One request's stream. Raises what is wrong with the request itself, while it can still have a status."""
+        """Start a request's stream. An early error is raised here, while the response can still have its status."""
         opening = cache(writer.begin)  # written once the first update is known, or when the stream cannot wait for it
         stream = await cls(AsyncStream(writes(core, request, writer, opening)), writer.fail, "", heartbeat).begun()
         stream._opening = opening() + stream._opening
@@ -84,7 +84,7 @@ class EventStream(Response):
         return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        beating = None
+        heartbeat_task = None
 
         def write(text: str) -> Awaitable[None]:
             self._silent = False
@@ -94,26 +94,26 @@ class EventStream(Response):
         try:
             await send({"type": "http.response.start", "status": 200, "headers": HEADERS})
             await write(self._opening)
-            beating = asyncio.ensure_future(self._beat(write))
+            heartbeat_task = asyncio.ensure_future(self._send_heartbeats(write))
             try:
                 if self._first:
                     await write(await self._first)
                 async for text in self._texts:
                     await write(text)
             except Exception as error:
-                refusal = scope["treadle.call"].refusal = HttpError.of(error)
-                await write(self._fail(refusal))
-            beating.cancel()
+                http_error = scope["treadle.call"].error = HttpError.of(error)
+                await write(self._fail(http_error))
+            heartbeat_task.cancel()
             await send({"type": "http.response.body"})
         finally:
             self.under_way.discard(self)
-            if beating:
-                beating.cancel()
+            if heartbeat_task:
+                heartbeat_task.cancel()
             if self._first and self._first.cancel():
                 await asyncio.wait([self._first])
             await self._texts.aclose()
 
-    async def _beat(self, write: Callable[[str], Awaitable[None]]) -> None:
+    async def _send_heartbeats(self, write: Callable[[str], Awaitable[None]]) -> None:
         while True:
             self._silent = True
             await asyncio.sleep(HEARTBEAT / 2)
@@ -122,29 +122,29 @@ class EventStream(Response):
 
 
 def writes(core: Core, request: Request, writer: EventWriter, on_update: Callable[[], object] = str) -> Flow[str, None]:
-    """The writer's text for updates and the end. All that has arrived goes out as one write, before each wait."""
+    """Yield the writer's text for a request. Updates that have arrived together are joined into one write."""
     # The first update says that the request was admitted. A grammar can still fail to compile until the second.
-    updates_to_hold = 2 if request.shape or request.tools else 1
-    watched, unsent, begun = _Watched(core), "", False
-    with closing(updates(watched, request)) as flow:
+    updates_before_status = 2 if request.shape or request.tools else 1
+    recorder, unsent, begun = _JobRecorder(core), "", False
+    with closing(updates(recorder, request)) as flow:
         try:
             while True:
                 item = next(flow)
                 if not isinstance(item, Wait):
-                    updates_to_hold -= 1
+                    updates_before_status -= 1
                     unsent += writer.update(item)
                     on_update()
                     continue
-                if updates_to_hold <= 0 and (unsent or not begun):
+                if updates_before_status <= 0 and (unsent or not begun):
                     yield unsent
-                    if unsent:  # admission alone starts no rest, so the first token is never late
-                        item = Wait(partial(after_rest, watched.job))
+                    if unsent:  # wait for a tick only after text, so that the first token is never delayed
+                        item = Wait(partial(after_rest, recorder.job))
                     unsent, begun = "", True
                 yield item
         except StopIteration as stop:
             reply = stop.value
         except Exception:
-            if updates_to_hold <= 0:
+            if updates_before_status <= 0:
                 yield unsent
             raise
     ending = writer.end(reply)
@@ -154,8 +154,8 @@ def writes(core: Core, request: Request, writer: EventWriter, on_update: Callabl
     yield unsent + ending
 
 
-class _Watched:
-    """A core for one request, which keeps its job."""
+class _JobRecorder:
+    """Wraps a core for one request, to keep the job that it submits."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -177,7 +177,7 @@ class _Watched:
 
 
 def after_rest(job: Job, wake: Callable[[], None]) -> None:
-    """The job's end wakes its reader at once; a token does so from the next tick, which all streams share."""
+    """Call `wake` at once if the job ends, and for a token no sooner than the next tick, which all streams share."""
     loop = asyncio.get_running_loop()
     job.when_ready(wake, each=False)
     tick = min(max(TICK, len(EventStream.under_way) * TICK_FOR_EACH_STREAM), LONGEST_TICK)

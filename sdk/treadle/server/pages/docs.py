@@ -27,7 +27,7 @@ td { padding: .15rem 1rem .15rem 0; vertical-align: top } table { margin: .5rem 
 
 
 def specification(app: FastAPI, keyed: bool) -> dict[str, Any]:
-    """FastAPI's, with the errors that the guard really sends in place of FastAPI's own."""
+    """Build the OpenAPI document, with the guard's errors in place of FastAPI's own."""
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
     spec["components"] = {"schemas": {"Error": ERROR}, "securitySchemes": KEYS}
     error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}

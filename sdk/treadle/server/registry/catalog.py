@@ -1,4 +1,4 @@
-"""From the names and loading options that the operator gave to models that can be loaded at any time."""
+"""Finds the models that the operator named, without loading them."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,15 +11,17 @@ from treadle.types.job import Core, Kind
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError
 
-# Beside a chat model, the other options are taken to be about it alone.
-FOR_EVERY_KIND = {"quantization", "device", "backend", "dtype", "revision", "trust_remote_code", "max_waiting"}
-CACHE_SHARE = 0.5  # of what a model's weights leave of the budget: the most that its KV cache may grow to
+# When a chat model is served, speech and pooling models get only these options.
+SHARED_OPTIONS = {"quantization", "device", "backend", "dtype", "revision", "trust_remote_code", "max_waiting"}
+CACHE_SHARE = 0.5  # the KV cache's limit, as a share of the budget that the weights leave
 
 _BITS = {"int4": 5, "int8": 9, "fp8": 9, "float32": 32, "bfloat16": 16, "float16": 16}  # scales included
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """A model that can be loaded on demand."""
+
     kind: Kind
     load: Callable[[], Core]
     size: int = 0  # bytes of weights, estimated before any load
@@ -27,7 +29,7 @@ class Listing:
 
 
 def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings) -> dict[str, Listing]:
-    """Finds each checkpoint, so that a wrong name is reported at once."""
+    """Find each model's checkpoint. Raises `ModelError` for a wrong name, or a model over the memory budget."""
     check_options(options)
     checkpoints = {name: Checkpoint.open(name, revision=options.get("revision")) for name in names}
     kinds = {name: kind_of(checkpoint) for name, checkpoint in checkpoints.items()}
@@ -35,19 +37,22 @@ def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings
     policy = replace(settings.media, files=False, private_hosts=frozenset(), isolated=True)
     listings = {}
     for name, checkpoint in checkpoints.items():
-        beside_chat = kinds[name] != "chat" and "chat" in kinds.values()
-        own = {key: value for key, value in options.items() if key in FOR_EVERY_KIND or not beside_chat}
+        is_secondary = kinds[name] != "chat" and "chat" in kinds.values()
+        model_options = {key: value for key, value in options.items() if key in SHARED_OPTIONS or not is_secondary}
         size = 0
         if (budget := settings.memory_budget) is not None:
-            if (size := _weight_bytes(checkpoint, own)) >= budget:
+            if (size := _weight_bytes(checkpoint, model_options)) >= budget:
                 raise ModelError(f"{name} needs about {size >> 20:,} MiB, over --memory-budget ({budget >> 20:,} MiB)")
-            if kinds[name] == "chat" and own.get("kv_cache_size", "auto") == "auto":
-                own["kv_cache_size"] = int((budget - size) * CACHE_SHARE)
-        listings[name] = Listing(kinds[name], partial(open_core, name, media_policy=policy, **own), size, own)
+            if kinds[name] == "chat" and model_options.get("kv_cache_size", "auto") == "auto":
+                model_options["kv_cache_size"] = int((budget - size) * CACHE_SHARE)
+        listings[name] = Listing(
+            kinds[name], partial(open_core, name, media_policy=policy, **model_options), size, model_options
+        )
     return listings
 
 
 def _weight_bytes(checkpoint: Checkpoint, options: Mapping[str, Any]) -> int:
+    """Estimate the size of the weights once loaded with these options."""
     stored = sum(file.stat().st_size for file in checkpoint.weight_files())
     config = checkpoint.config
     bits = _BITS.get(options.get("quantization") or options.get("dtype", "auto"))

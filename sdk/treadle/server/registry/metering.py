@@ -1,4 +1,4 @@
-"""A model as one client uses it."""
+"""Wraps a shared model for one client, and records its metrics."""
 
 import time
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class ServedCore:
         return str(self.local.identity)
 
     def submit(self, request: Any) -> Job:
-        request = self._scoped(request)
+        request = self._with_cache_scope(request)
         if self._priority and getattr(request, "priority", None) == 0:
             request = replace(request, priority=self._priority)
         if isinstance(request, Request) and (adapter := request.sampling.get("adapter")) is not None:
@@ -50,29 +50,29 @@ class ServedCore:
         return job
 
     def submit_read(self, request: ReadRequest) -> Job:
-        """It takes no tokens, so only the route's own metrics count it."""
-        return submit_read(self.local, self._scoped(request))
+        """Submit a file to be read. It uses no tokens, so only the route's own metrics count it."""
+        return submit_read(self.local, self._with_cache_scope(request))
 
     def prompt_tokens(self, request: Request) -> Sequence[int]:
-        """What the model would read, even if that is more than its context. This blocks."""
-        tokens: Sequence[int] = self.local.prompt_tokens(self._scoped(with_format_instructions(request)))
+        """Render and tokenize a request, even one longer than the context. This blocks."""
+        tokens: Sequence[int] = self.local.prompt_tokens(self._with_cache_scope(with_format_instructions(request)))
         return tokens
 
     def beside(self, helper: Any) -> "ServedCore":
-        """A core that the model holds, such as its transcriber, for the same client."""
+        """Wrap another core that the model holds, such as its transcriber, for the same client."""
         return ServedCore(helper, self.metrics, self._settings, self._owner, self._priority)
 
     def close(self) -> None:
         """The model is shared, and stays open."""
 
-    def _scoped(self, request: Any) -> Any:
+    def _with_cache_scope(self, request: Any) -> Any:
         if not (self._owner and hasattr(request, "cache_scope")):
             return request
         return replace(request, cache_scope=f"{self._owner} {request.cache_scope}")
 
 
 class _Meter:
-    """Runs in the job's reader, from the times that the job noted, so that the model's thread pays nothing."""
+    """Records a job's metrics from its timestamps. It runs in the job's reader, and not on the model's thread."""
 
     def __init__(self, core: ServedCore, request: Any, times: list[float], started: float) -> None:
         self._core, self._metrics, self._times, self._started = core, core.metrics, times, started
@@ -85,7 +85,7 @@ class _Meter:
         if self._chat is None:
             self._count_prompt(sum(sum(item.tokens) for item in updates if isinstance(item, Pooled)))
             return
-        self._note_times(self._chat)
+        self._observe_latencies(self._chat)
         update: Update
         tokens = 0
         for update in updates:
@@ -115,7 +115,7 @@ class _Meter:
         if self._chat and self._ends:
             self._count_answer(self._chat)
 
-    def _note_times(self, request: Request) -> None:
+    def _observe_latencies(self, request: Request) -> None:
         times = self._times[self._seen - 1 :]
         if self._seen == 1 and len(times) > 1:
             self._metrics.first_token.observe(times[1] - self._started)

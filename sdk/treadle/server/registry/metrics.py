@@ -38,10 +38,12 @@ _TOTALS = (
 
 
 class Metrics:
+    """All the series of one server."""
+
     def __init__(self, entries: Collection[ServedModel]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.registry.register(_State(entries))
+        self.registry.register(_ModelStateCollector(entries))
         self.http = self.counter("http_requests", "HTTP requests.", "route", "method", "status")
         self.errors = self.counter("errors", "Errors that clients were sent, within streams too.", "code")
         self.loads = self.counter("model_loads", "Times that the model was loaded.", "model")
@@ -61,11 +63,11 @@ class Metrics:
     def of(self, model: str) -> ModelMetrics:
         return self._models[model]
 
-    def counter(self, name: str, about: str, *labels: str) -> Counter:
-        return Counter(f"treadle_{name}", about, labels, registry=self.registry)
+    def counter(self, name: str, help_text: str, *labels: str) -> Counter:
+        return Counter(f"treadle_{name}", help_text, labels, registry=self.registry)
 
-    def histogram(self, name: str, about: str) -> Histogram:
-        return Histogram(f"treadle_{name}_seconds", about, ["model"], registry=self.registry, buckets=SECONDS)
+    def histogram(self, name: str, help_text: str) -> Histogram:
+        return Histogram(f"treadle_{name}_seconds", help_text, ["model"], registry=self.registry, buckets=SECONDS)
 
 
 class ModelMetrics:
@@ -84,17 +86,17 @@ class ModelMetrics:
         self._outcomes[series].labels(self.name, outcome).inc()
 
 
-class _State(Collector):
-    """What is read from the models at each scrape."""
+class _ModelStateCollector(Collector):
+    """Reads the models' gauges and totals at each scrape."""
 
     def __init__(self, entries: Collection[ServedModel]) -> None:
         self._entries = entries
 
     def collect(self) -> Iterator[Metric]:
         def family(
-            kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, about: str, values: dict[str, float]
+            kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, help_text: str, values: dict[str, float]
         ) -> Metric:
-            series = kind(f"treadle_{name}", about, labels=["model"])
+            series = kind(f"treadle_{name}", help_text, labels=["model"])
             for model, value in values.items():
                 series.add_metric([model], value)
             return series
@@ -105,15 +107,17 @@ class _State(Collector):
         yield family(GaugeMetricFamily, "model_memory_bytes", "What counts against the memory budget.", sizes)
 
         stats = {entry.name: entry.engine.stats for entry in self._entries if entry.engine}
-        used = {model: 1 - now.pages_free / max(now.pages, 1) for model, now in stats.items()}
+        used = {model: 1 - current.pages_free / max(current.pages, 1) for model, current in stats.items()}
         yield family(GaugeMetricFamily, "kv_cache_usage_ratio", "The share of pages that requests hold.", used)
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _TOTALS)):
-            for name, field, about in table:
-                yield family(kind, name, about, {model: getattr(now, field) for model, now in stats.items()})
+            for name, field, help_text in table:
+                yield family(
+                    kind, name, help_text, {model: getattr(current, field) for model, current in stats.items()}
+                )
 
         labels = ["model", "rank", "layer", "expert"]
         experts = CounterMetricFamily("treadle_expert_tokens", "Tokens that each expert has had.", labels=labels)
         for entry in self._entries:
-            for *place, tokens in entry.engine.expert_tokens if entry.engine else ():
-                experts.add_metric([entry.name, *map(str, place)], tokens)
+            for *location, tokens in entry.engine.expert_tokens if entry.engine else ():
+                experts.add_metric([entry.name, *map(str, location)], tokens)
         yield experts

@@ -1,6 +1,6 @@
 """The served models: loaded when a request needs them, and unloaded, least recently used first, to stay in budget.
 
-Everything here runs on the event loop, but for loading and closing themselves.
+Everything here runs on the event loop, except loading and closing, which run on threads.
 """
 
 import asyncio
@@ -21,29 +21,35 @@ from treadle.server.settings import Settings
 from treadle.types.job import Core, Info, Kind
 from treadle_types.errors import OverloadedError, ServerError, TreadleError
 
-ROOM_SECONDS = 120.0  # how long a load waits for the requests of the models that it displaces
+EVICTION_WAIT_SECONDS = 120.0  # how long a load waits for the requests of the models that it evicts
 
-_CALLED = {"chat": "a chat model", "speech": "a speech model", "pooling": "an embedding, reranking or classifier model"}
+_KIND_NAMES = {
+    "chat": "a chat model",
+    "speech": "a speech model",
+    "pooling": "an embedding, reranking or classifier model",
+}
 _log = logging.getLogger("treadle.server")
 
 
 @dataclass(eq=False)
 class ServedModel:
+    """One model's state, whether it is loaded or not."""
+
     name: str
     listing: Listing
     core: Any = None
     info: Info | None = None  # known from its first load on
-    fresh_size: int = 0  # what it took when it was last loaded
-    uncounted: int = 0  # of its estimate, what the model does not count itself, such as a mapped table
+    initial_size: int = 0  # bytes just after its last load
+    unreported_bytes: int = 0  # estimated bytes that the core does not report, such as a mapped table
     loading: asyncio.Task[None] | None = None
     waiting: set[asyncio.Future[None]] = field(default_factory=set)
-    leaving: bool = False  # it is to be unloaded, and takes no new user
-    users: int = 0
-    used: float = 0.0
+    unloading: bool = False  # new requests must wait
+    users: int = 0  # requests that hold it
+    last_used: float = 0.0
 
     @property
     def engine(self) -> Any:
-        """A loaded chat model's, or None."""
+        """The engine of a loaded chat model, or None."""
         return getattr(self.core, "engine", None) if self.listing.kind == "chat" else None
 
     @property
@@ -52,18 +58,20 @@ class ServedModel:
 
     @property
     def size(self) -> int:
-        """Weights, and as much of the caches as has been touched. A model that sleeps keeps its place."""
-        return 0 if self.core is None else max(self.fresh_size, _memory_bytes(self.core) + self.uncounted)
+        """Bytes that count against the budget: weights, and the used part of the caches. Sleep does not lower it."""
+        return 0 if self.core is None else max(self.initial_size, _memory_bytes(self.core) + self.unreported_bytes)
 
 
 class Models:
+    """The models of one server, by the names that clients give."""
+
     def __init__(self, models: Mapping[str, Listing | Core], settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
         self.entries = {name: entry_for(name, model) for name, model in models.items()}
         self.metrics = Metrics(self.entries.values())
-        self._turn = asyncio.Lock()  # one load or unload at a time, in the order asked
+        self._load_lock = asyncio.Lock()  # one load or unload at a time, in the order asked
         self._released = asyncio.Event()
-        self._trimming: asyncio.Task[None] | None = None
+        self._eviction_task: asyncio.Task[None] | None = None
         self._closed = False
 
     @property
@@ -71,27 +79,27 @@ class Models:
         return list(self.entries)
 
     def resolve(self, name: Any, kind: Kind | None = None) -> str:
-        """The served name for a request's `model` field, or a refusal. It loads nothing."""
-        fitting = [entry.name for entry in self.entries.values() if kind in (None, entry.listing.kind)]
-        if name is None and len(fitting) == 1:
-            return fitting[0]
+        """Check a request's `model` field, and return the served name or raise `HttpError`. It loads nothing."""
+        candidates = [entry.name for entry in self.entries.values() if kind in (None, entry.listing.kind)]
+        if name is None and len(candidates) == 1:
+            return candidates[0]
         if isinstance(name, str) and name not in self.entries:
             message = f"no model {name!r:.200}; this server has {', '.join(self.entries)}"
             raise HttpError(404, message, "model_not_found", "model")
-        if kind and not fitting:
-            raise HttpError(400, f"this needs {_CALLED[kind]}, and the server has none", param="model")
+        if kind and not candidates:
+            raise HttpError(400, f"this needs {_KIND_NAMES[kind]}, and the server has none", param="model")
         if not isinstance(name, str):
-            raise HttpError(400, f"model must be one of {', '.join(fitting)}", param="model")
-        if name not in fitting:
-            message = f"{name} is {_CALLED[self.entries[name].listing.kind]}; this needs {' or '.join(fitting)}"
+            raise HttpError(400, f"model must be one of {', '.join(candidates)}", param="model")
+        if name not in candidates:
+            message = f"{name} is {_KIND_NAMES[self.entries[name].listing.kind]}; this needs {' or '.join(candidates)}"
             raise HttpError(400, message, param="model")
         return name
 
     @asynccontextmanager
     async def use(self, name: str, owner: str = "", priority: int = 0) -> AsyncIterator[ServedCore]:
-        """The model, loaded if need be, and not unloaded within the block."""
+        """Load a model if need be, and keep it loaded within the block."""
         entry = self.entries[self.resolve(name)]
-        if entry.core is None or entry.leaving:
+        if entry.core is None or entry.unloading:
             await self._wait_for(entry)
         else:
             entry.users += 1
@@ -105,13 +113,13 @@ class Models:
     def preload(self) -> None:
         """Before serving, load in order each model that fits. It blocks, so that Ctrl-C can interrupt it."""
         for entry in self.entries.values():
-            if entry.core is None and self._excess(entry.listing.size) <= 0:
+            if entry.core is None and self._bytes_over_budget(entry.listing.size) <= 0:
                 self._install(entry, entry.listing.load())
 
     async def close(self) -> None:
         self._closed = True
         self._released.set()
-        async with self._turn:
+        async with self._load_lock:
             for entry in self.entries.values():
                 if (core := entry.core) is not None:
                     entry.core = None
@@ -119,13 +127,13 @@ class Models:
 
     def _release(self, entry: ServedModel) -> None:
         entry.users -= 1
-        entry.used = time.monotonic()
+        entry.last_used = time.monotonic()
         self._released.set()
-        if self._excess() > 0 and self._trimming is None and not self._closed:
-            self._trimming = asyncio.create_task(self._trim())
+        if self._bytes_over_budget() > 0 and self._eviction_task is None and not self._closed:
+            self._eviction_task = asyncio.create_task(self._evict_idle())
 
     async def _wait_for(self, entry: ServedModel) -> None:
-        """Until the load makes the caller a user."""
+        """Wait for a model to load. On return, the caller is counted in `users`."""
         if len(entry.waiting) > (limit := self._settings.max_waiting):
             raise OverloadedError(f"too many requests are waiting for {entry.name} to load (max_waiting is {limit})")
         loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -141,11 +149,11 @@ class Models:
             entry.waiting.discard(loaded)
 
     async def _load(self, entry: ServedModel) -> None:
-        async with self._turn:
+        async with self._load_lock:
             failure = None
             try:
                 if entry.core is None and entry.waiting:
-                    await self._make_room(entry)
+                    await self._evict_for(entry)
                     self._install(entry, await self._open(entry))
             except Exception as error:
                 failure = error
@@ -153,7 +161,7 @@ class Models:
             for waiter in (waiter for waiter in entry.waiting if not waiter.done()):
                 if failure:
                     waiter.set_exception(failure)
-                else:  # a user at once, or the next load could take the model away before it was used
+                else:  # counted now, or the next load could evict the model before the waiter runs
                     entry.users += 1
                     waiter.set_result(None)
 
@@ -167,45 +175,50 @@ class Models:
             raise HttpError(500, str(error), "model_not_loaded", raised=type(error)) from None
 
     def _install(self, entry: ServedModel, core: Core) -> None:
-        entry.core, entry.info, entry.used = core, core.info, time.monotonic()
-        entry.fresh_size = max(entry.listing.size, _memory_bytes(core))
-        entry.uncounted = entry.fresh_size - _memory_bytes(core)
+        entry.core, entry.info, entry.last_used = core, core.info, time.monotonic()
+        entry.initial_size = max(entry.listing.size, _memory_bytes(core))
+        entry.unreported_bytes = entry.initial_size - _memory_bytes(core)
         self.metrics.loads.labels(entry.name).inc()
         _log.info("loaded", extra={"fields": {"model": entry.name, "bytes": entry.size}})
 
-    def _excess(self, more: int = 0) -> float:
+    def _bytes_over_budget(self, extra: int = 0) -> float:
         budget = self._settings.memory_budget
-        return -1 if budget is None else sum(entry.size for entry in self.entries.values()) + more - budget
+        return -1 if budget is None else sum(entry.size for entry in self.entries.values()) + extra - budget
 
-    def _next_to_go(self) -> list[ServedModel]:
+    def _eviction_order(self) -> list[ServedModel]:
         loaded = [entry for entry in self.entries.values() if entry.core is not None]
-        return sorted(loaded, key=lambda entry: (entry.users > 0, entry.used))
+        return sorted(loaded, key=lambda entry: (entry.users > 0, entry.last_used))
 
-    async def _make_room(self, needed: ServedModel) -> None:
-        while self._excess(needed.fresh_size or needed.listing.size) > 0 and (loaded := self._next_to_go()):
-            going = loaded[0]
-            going.leaving = True
+    async def _evict_for(self, needed: ServedModel) -> None:
+        """Unload other models until this one fits, waiting for their requests to end."""
+        while self._bytes_over_budget(needed.initial_size or needed.listing.size) > 0 and (
+            loaded := self._eviction_order()
+        ):
+            victim = loaded[0]
+            victim.unloading = True
             try:
-                async with asyncio.timeout(ROOM_SECONDS):
-                    while going.users and not self._closed:
+                async with asyncio.timeout(EVICTION_WAIT_SECONDS):
+                    while victim.users and not self._closed:
                         self._released.clear()
                         await self._released.wait()
-                await self._unload(going)
+                await self._unload(victim)
             except TimeoutError:
                 raise OverloadedError(
-                    f"no room for {needed.name} in --memory-budget while {going.name} works"
+                    f"no room for {needed.name} in --memory-budget while {victim.name} works"
                 ) from None
             finally:
-                going.leaving = False
+                victim.unloading = False
 
-    async def _trim(self) -> None:
-        """Caches grow as they are used. Idle models give way, but for the one that was used last."""
+    async def _evict_idle(self) -> None:
+        """Unload idle models once caches have grown past the budget. The most recently used one stays."""
         try:
-            async with self._turn:
-                while self._excess() > 0 and len(loaded := self._next_to_go()) > 1 and not loaded[0].users:
+            async with self._load_lock:
+                while (
+                    self._bytes_over_budget() > 0 and len(loaded := self._eviction_order()) > 1 and not loaded[0].users
+                ):
                     await self._unload(loaded[0])
         finally:
-            self._trimming = None
+            self._eviction_task = None
 
     async def _unload(self, entry: ServedModel) -> None:
         cores, entry.core = [entry.core], None

@@ -1,4 +1,4 @@
-"""The connection, its thread, and the tables."""
+"""The SQLite connection, its thread, and the tables."""
 
 from __future__ import annotations
 
@@ -67,12 +67,13 @@ _MIGRATIONS = (_TABLES, f"{erasure.TABLES} INSERT INTO erasure VALUES (1, 0);")
 
 
 class Database:
-    """Opened, and made, on first use. Each piece of work is one transaction, on a thread that they all share.
+    """The store's database, opened or created on first use.
 
-    On a cluster it is done in another process, so the work, its arguments and its result must pickle.
+    Each `work` function runs as one transaction on the database's thread. On a cluster it runs in another process,
+    so the function, its arguments and its result must pickle.
     """
 
-    _of_service: ClassVar[weakref.WeakKeyDictionary[Service, Database]] = weakref.WeakKeyDictionary()
+    _by_service: ClassVar[weakref.WeakKeyDictionary[Service, Database]] = weakref.WeakKeyDictionary()
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "store.sqlite"
@@ -83,18 +84,20 @@ class Database:
 
     @classmethod
     def of(cls, service: Service) -> Database:
-        if service not in cls._of_service:
-            cls._of_service[service] = cls(service.settings.data_folder)
-        return cls._of_service[service]
+        if service not in cls._by_service:
+            cls._by_service[service] = cls(service.settings.data_folder)
+        return cls._by_service[service]
 
-    def serve(self, service: Service) -> None:
-        self._of_service[service] = self
+    def attach(self, service: Service) -> None:
+        """Make this the database that `of` returns for a service."""
+        self._by_service[service] = self
 
     async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `work(connection, ...)` in a read transaction."""
         return await self.transact("BEGIN", lambda db: work(db, *args, **kwargs))
 
     async def write(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """No other process writes between what `work` reads and what it writes."""
+        """Run `work(connection, ...)` in a write transaction, during which no other process writes."""
         return await self.transact("BEGIN IMMEDIATE", lambda db: work(db, *args, **kwargs))
 
     async def transact(self, begin: str, work: Callable[[Connection], T]) -> T:
@@ -122,7 +125,7 @@ class Database:
             raise ServerError(f"the server's store cannot be used: {getattr(error, 'strerror', error)}") from error
 
     def _erase(self, connection: Connection, has_deleted: bool) -> None:
-        """What cannot be done now is tried after each later transaction, and the batch worker runs one every second."""
+        """Remove deleted rows from the disk. What fails is retried after each later transaction."""
         if erasure.vacuum_if_due(connection, self.path) or has_deleted:
             self._log_has_deleted_rows = True
         if self._log_has_deleted_rows:
@@ -131,11 +134,11 @@ class Database:
 
 def _connect(path: Path) -> Connection:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds prompts
-    with ExitStack() as unless_ready, path.with_suffix(".lock").open("w") as lock:
+    with ExitStack() as on_failure, path.with_suffix(".lock").open("w") as lock:
         flock(lock, LOCK_EX)  # SQLite does not wait for a process that is changing the journal's mode
         _make_private(path)
         connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-        unless_ready.enter_context(closing(connection))
+        on_failure.enter_context(closing(connection))
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if not 0 <= version <= VERSION:
             raise ServerError(f"the server's store is of version {version}, and this Treadle reads version {VERSION}")
@@ -146,12 +149,12 @@ def _connect(path: Path) -> Connection:
         # FAST leaves free pages alone, since they are cut off anyway. ON would need as much free disk as it deletes.
         connection.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST")
         connection.row_factory = sqlite3.Row
-        unless_ready.pop_all()
+        on_failure.pop_all()
     return connection
 
 
 def _make_private(path: Path) -> None:
-    """SQLite gives the files that it makes later the mode of the database's own."""
+    """Make the store's files private. SQLite gives the files that it creates later the database's mode."""
     with suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
     for suffix in (".sqlite", ".sqlite-wal", ".sqlite-shm", ".lock"):

@@ -25,11 +25,12 @@ TABLES = "CREATE TABLE erasure (pending INTEGER NOT NULL, vacuumed_at REAL NOT N
 
 
 def pending(db: Connection) -> int:
+    """Count the rows deleted since the last VACUUM."""
     return int(db.execute("SELECT pending FROM erasure").fetchone()[0])
 
 
 def empty_log(db: Connection, wait_ms: int) -> bool:
-    """Whether it worked. Another process's transaction, or a full disk, can prevent it."""
+    """Truncate the write-ahead log. Returns false if another process's transaction, or a full disk, prevents it."""
     (usual_ms,) = db.execute("PRAGMA busy_timeout").fetchone()
     db.execute(f"PRAGMA busy_timeout = {wait_ms}")
     try:
@@ -41,7 +42,7 @@ def empty_log(db: Connection, wait_ms: int) -> bool:
 
 
 def vacuum_if_due(db: Connection, path: Path) -> bool:
-    """Whether it was tried, and so the log must be emptied. One that fails is tried again after the same interval."""
+    """Run VACUUM if one is due. Returns whether it was tried, after which the log must be emptied."""
     rows, vacuumed_at = db.execute("SELECT pending, vacuumed_at FROM erasure").fetchone()
     if not rows:
         return False

@@ -1,4 +1,4 @@
-"""Files. One is written a chunk at a time, so that it holds up nothing else, and is seen only once it is whole."""
+"""Stored files. Each is written in chunks, so as not to block other work, and is visible only once complete."""
 
 import errno
 import os
@@ -17,10 +17,10 @@ from treadle.server.store.pages import PageQuery
 from treadle_types.errors import ServerError
 
 CHUNK = 256 << 10  # bytes in each chunk but a file's last; part of the stored format
-KEPT_FREE = 16 << 20  # bytes of the disk that files leave, since SQLite needs room even to delete
+KEPT_FREE = 16 << 20  # disk space that uploads must leave, since SQLite needs some even to delete
 DAY = 24 * 60 * 60
 
-_SEEN = "whole AND (expires_at IS NULL OR expires_at > :now)"
+_VISIBLE = "whole AND (expires_at IS NULL OR expires_at > :now)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,27 +38,28 @@ class File:
         return cls(*(row[name] for name in cls.__dataclass_fields__))
 
     def described(self) -> dict[str, Any]:
-        named = {"id": self.id, "object": "file", "filename": self.name, "purpose": self.purpose, "bytes": self.size}
-        return named | {"created_at": self.created_at, "expires_at": self.expires_at, "status": "processed"}
+        """The file as OpenAI's API describes it."""
+        fields = {"id": self.id, "object": "file", "filename": self.name, "purpose": self.purpose, "bytes": self.size}
+        return fields | {"created_at": self.created_at, "expires_at": self.expires_at, "status": "processed"}
 
 
 async def draft(database: Database, owner: str, name: str, purpose: str, content: AsyncIterable[bytes]) -> File:
-    """A file that nobody sees before `publish`. If that never comes, `sweep` removes it."""
+    """Store a file that stays hidden until `publish`. If that never comes, `sweep` removes it."""
     file = await database.write(_begin, owner, name, purpose)
-    held, size = bytearray(), 0
+    buffer, size = bytearray(), 0
     try:
         async for piece in content:
-            held += piece
-            while len(held) >= CHUNK:
-                await database.write(_append, file, size // CHUNK, held[:CHUNK])
-                del held[:CHUNK]
+            buffer += piece
+            while len(buffer) >= CHUNK:
+                await database.write(_append, file, size // CHUNK, buffer[:CHUNK])
+                del buffer[:CHUNK]
                 size += CHUNK
-        await database.write(_append, file, size // CHUNK, held)
+        await database.write(_append, file, size // CHUNK, buffer)
     except ServerError:  # or a file that filled the disk would keep it full for a day
         with suppress(ServerError):
             await database.write(delete, file)
         raise
-    return replace(file, size=size + len(held))
+    return replace(file, size=size + len(buffer))
 
 
 def _begin(db: Connection, owner: str, name: str, purpose: str) -> File:
@@ -67,20 +68,21 @@ def _begin(db: Connection, owner: str, name: str, purpose: str) -> File:
     return File.of(db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, 0, ?, ?, 0) RETURNING *", values).fetchone())
 
 
-def _append(db: Connection, file: File, place: int, data: bytearray) -> None:
+def _append(db: Connection, file: File, chunk_index: int, data: bytearray) -> None:
     if shutil.disk_usage(db.execute("PRAGMA database_list").fetchone()["file"]).free < KEPT_FREE:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    db.execute("INSERT INTO chunks VALUES (?, ?, ?)", (file.key, place, data))
+    db.execute("INSERT INTO chunks VALUES (?, ?, ?)", (file.key, chunk_index, data))
 
 
 def publish(db: Connection, file: File, seconds: int | None) -> File:
+    """Make a draft visible. It expires after `seconds`, or never if that is None."""
     expires_at = seconds and file.created_at + seconds
     db.execute("UPDATE files SET whole = 1, size = ?, expires_at = ? WHERE key = ?", (file.size, expires_at, file.key))
     return replace(file, expires_at=expires_at)
 
 
 def find(db: Connection, owner: str, file_id: str) -> File:
-    query = f"SELECT * FROM files WHERE id = :id AND owner = :owner AND {_SEEN}"
+    query = f"SELECT * FROM files WHERE id = :id AND owner = :owner AND {_VISIBLE}"
     if not (row := db.execute(query, {"id": file_id, "owner": owner, "now": time.time()}).fetchone()):
         raise HttpError(404, f"there is no file {file_id!r:.100}", "file_not_found", "file_id")
     return File.of(row)
@@ -88,7 +90,7 @@ def find(db: Connection, owner: str, file_id: str) -> File:
 
 def listed(db: Connection, owner: str, purpose: str | None, page: PageQuery) -> dict[str, Any]:
     values = {"owner": owner, "purpose": purpose, "now": time.time()}
-    rows = page.select(db, "files", f"{_SEEN} AND (:purpose IS NULL OR purpose = :purpose)", values)
+    rows = page.select(db, "files", f"{_VISIBLE} AND (:purpose IS NULL OR purpose = :purpose)", values)
     return page.listing([File.of(row).described() for row in rows])
 
 
@@ -107,13 +109,15 @@ async def chunks(database: Database, file: File) -> AsyncIterator[bytes]:
 
 
 def delete(db: Connection, file: File) -> None:
-    """Its row stays for a day, so that a client can go on paging through a list while it deletes from it."""
+    """Delete a file's content. Its row stays for a day, so that a client can still page through a list past it."""
     db.execute("UPDATE files SET expires_at = ?, name = '' WHERE key = ?", (int(time.time()), file.key))
     sweep(db)
 
 
 def sweep(db: Connection) -> None:
     """Remove what has expired or was deleted, unless a batch is still reading it."""
-    over = "SELECT key FROM files WHERE expires_at <= ? AND key NOT IN (SELECT input FROM batches WHERE input NOT NULL)"
-    db.execute(f"DELETE FROM chunks WHERE file IN ({over})", (time.time(),))
-    db.execute(f"DELETE FROM files WHERE key IN ({over})", (time.time() - DAY,))
+    expired = (
+        "SELECT key FROM files WHERE expires_at <= ? AND key NOT IN (SELECT input FROM batches WHERE input NOT NULL)"
+    )
+    db.execute(f"DELETE FROM chunks WHERE file IN ({expired})", (time.time(),))
+    db.execute(f"DELETE FROM files WHERE key IN ({expired})", (time.time() - DAY,))

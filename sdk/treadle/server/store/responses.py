@@ -15,10 +15,12 @@ KEPT_SECONDS = 30 * 24 * 60 * 60
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """One input or output item of a conversation."""
+
     body: dict[str, Any]
-    key: int | None = None  # if it is stored already
-    size: int = 0  # of what is stored
-    values: int = 0  # as a body's are counted
+    key: int | None = None  # None until it is stored
+    size: int = 0  # of its stored JSON
+    values: int = 0  # JSON values in it, counted as `parse_json` does
 
     @classmethod
     def of(cls, row: Row) -> "Item":
@@ -29,12 +31,12 @@ class Item:
 def save(db: Connection, owner: str, response: dict[str, Any], inputs: Sequence[Item]) -> None:
     values = (response["id"], owner, int(time.time()) + KEPT_SECONDS, compact(response))
     saved = db.execute("INSERT INTO responses VALUES (NULL, ?, ?, ?, ?)", values).lastrowid
-    for place, item in enumerate([*inputs, *map(Item, response["output"])]):
+    for position, item in enumerate([*inputs, *map(Item, response["output"])]):
         key = item.key
         if not db.execute("SELECT 1 FROM items WHERE key = ?", (key,)).fetchone():  # new, or deleted since it was read
-            written = (item.body["id"], owner, compact(item.body))
-            key = db.execute("INSERT INTO items VALUES (NULL, ?, ?, ?)", written).lastrowid
-        db.execute("INSERT INTO response_items VALUES (?, ?, ?, ?)", (saved, place, key, place >= len(inputs)))
+            columns = (item.body["id"], owner, compact(item.body))
+            key = db.execute("INSERT INTO items VALUES (NULL, ?, ?, ?)", columns).lastrowid
+        db.execute("INSERT INTO response_items VALUES (?, ?, ?, ?)", (saved, position, key, position >= len(inputs)))
 
 
 def body(db: Connection, owner: str, response_id: str) -> str:
@@ -48,7 +50,7 @@ def items(db: Connection, owner: str, response_id: str, *, with_output: bool) ->
 
 
 def opening(db: Connection, owner: str, response_id: str) -> list[dict[str, Any]]:
-    """The items of its conversation, as far as the user's first."""
+    """Read a response's conversation up to the first user message, which a cluster routes requests by."""
     query = "SELECT body FROM response_items JOIN items ON key = item WHERE response = ? ORDER BY place"
     found = []
     for row in db.execute(query, (_find(db, owner, response_id)["key"],)):

@@ -1,4 +1,4 @@
-"""A reply as the page reads it: the SDK's events, a count of tokens, and what only the whole reply knows."""
+"""The events that the playground's page reads: the SDK's events, token counts, and a summary at the end."""
 
 from dataclasses import asdict
 from typing import Any
@@ -21,8 +21,8 @@ class PageWriter:
     def end(self, reply: Reply) -> str:
         return _event("end", finish_reason=reply.finish_reason, usage=asdict(reply.usage), confidence=reply.confidence)
 
-    def fail(self, refusal: HttpError) -> str:
-        return _event("error", message=str(refusal))
+    def fail(self, error: HttpError) -> str:
+        return _event("error", message=str(error))
 
 
 def _event(kind: str, **fields: Any) -> str:
