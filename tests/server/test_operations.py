@@ -17,8 +17,8 @@ from tests.server.serving import HELLO, PATIENCE, Steered, eventually, serve_com
 from tests.tiny import tiny_checkpoint
 from treadle import SchemaError, ServerError, ToolCall
 from treadle.cli.arguments import parse
-from treadle.cli.console import UsageError
 from treadle.cores import End, Update, open_core
+from treadle.flags.errors import UsageError
 from treadle.server.http import logs
 from treadle_engine.runtime import compute
 

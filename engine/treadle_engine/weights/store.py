@@ -10,7 +10,6 @@ import logging
 import mmap
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -22,6 +21,7 @@ from torch import Tensor
 
 from treadle_engine.weights.fingerprints import CHUNK_BYTES, fingerprint
 from treadle_engine.weights.reading import use_huge_pages
+from treadle_types.system.atomic import atomic_write
 from treadle_types.system.paths import cache_folder
 
 FORMAT_VERSION = 2  # raise it with any change to the layout or to how weights are quantized
@@ -116,11 +116,6 @@ def _write(path: Path, data: Tensor) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     checksum = _checksum(path)
     checksum.update(data.numpy().data)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data.numpy().data)
-            file.write(checksum.digest())
-        Path(partial).replace(path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    with atomic_write(path, is_cache=True) as file:
+        file.write(data.numpy().data)
+        file.write(checksum.digest())

@@ -1,7 +1,6 @@
 """Whisper's log-mel spectrogram, which other audio models have adopted."""
 
 import contextlib
-import os
 from functools import cache
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from treadle_multimodal.audio.samples import Samples
+from treadle_types.system.atomic import atomic_write
 from treadle_types.system.paths import cache_folder
 
 SAMPLE_RATE, SPAN, HOP = 16000, 400, 160
@@ -44,7 +44,6 @@ def _filters(bands: int) -> NDArray[np.float32]:
     filters: NDArray[np.float32] = mel(sr=SAMPLE_RATE, n_fft=SPAN, n_mels=bands)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{os.urandom(8).hex()}.npz")
-        np.savez(partial, filters=filters)
-        partial.replace(path)
+        with atomic_write(path, is_cache=True) as file:
+            np.savez(file, filters=filters)
     return filters

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from treadle.cli import environment
-from treadle.cli.console import UsageError
 from treadle.cores.default_models import SPEECH_MODEL
+from treadle.flags import environment
+from treadle.flags.errors import UsageError
 
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READER_HELP = "reads scans: auto, none, a PP-OCR folder or a vision model; default: $TREADLE_READER, or auto"
@@ -40,9 +40,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
     args = parser.parse_args(argv)
     if args.version:
-        from treadle.cli.commands.doctor import installed
+        from treadle_types.system.packages import installed_version
 
-        print("treadle", installed("treadle"))
+        print("treadle", installed_version("treadle"))
         parser.exit()
     if not args.command:
         parser.error(f"give a command: {', '.join(commands.choices)}")

@@ -19,7 +19,7 @@ from treadle.server.api.batches import rows
 from treadle.server.api.common.replies import new_id
 from treadle.server.calls import Service
 from treadle.server.http.errors import HttpError
-from treadle.server.store import Database, batches, files, responses, roll
+from treadle.server.store import Database, batches, files, responses, workers
 from treadle.server.store.batches import Claim
 
 ROWS_AT_ONCE = 32
@@ -64,7 +64,7 @@ class BatchWorker:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            self._database.roll.resign(self._name)
+            self._database.workers.unregister(self._name)
 
     async def _step(self) -> None:
         _reap(self._running)
@@ -82,10 +82,10 @@ class BatchWorker:
             if batch["key"] not in going and batch["key"] not in self._closing:
                 self._closing[batch["key"]] = self._start(self._close(batch))
         if going:
-            await self._database.enrol(self._name)
+            await self._database.register_worker(self._name)
         if going and len(self._running) < ROWS_AT_ONCE:
             running, models = [claim.key for claim in self._running], self._service.models.names
-            for claim in await self._database.write(_claim, self._database.roll.folder, self._name, models, running):
+            for claim in await self._database.write(_claim, self._database.workers.folder, self._name, models, running):
                 if claim not in self._running:  # a store that has started again may have taken this worker for dead
                     self._running[claim] = self._start(self._answer(claim))
 
@@ -126,11 +126,11 @@ class BatchWorker:
             yield "".join(row["result"] or _never_ran(row["custom_id"]) for row in found).encode()
 
 
-def _claim(db: Connection, roll_folder: Path, name: str, models: list[str], running: list[int]) -> list[Claim]:
+def _claim(db: Connection, lock_folder: Path, name: str, models: list[str], running: list[int]) -> list[Claim]:
     for worker in batches.workers(db):
         if worker == name:
             batches.release(db, worker, but=running)
-        elif not roll.lives(roll_folder, worker):
+        elif not workers.is_alive(lock_folder, worker):
             batches.release(db, worker)
     return batches.claim(db, name, models, ROWS_AT_ONCE - len(running))
 
