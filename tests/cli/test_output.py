@@ -59,22 +59,24 @@ def test_rows_stay_when_their_files_are_left_out_or_gone(treadle):
 @pytest.mark.parametrize("rows", ["", "--rows /items"])
 def test_a_crash_at_any_point_loses_and_doubles_nothing(treadle, rows):
     """The journal is written before the output, and either may be torn."""
-    job = f"{JOB} {rows} a.txt b.txt c.txt"
+    job = f"extract --schema s.json -m any -o out {rows} a.txt b.txt c.txt"
+    out, resume, pending = Path("out"), Path("out.resume"), Path(".out.pending")
     treadle(job, A, B, C)
-    journal, output = JOURNAL.read_bytes(), OUT.read_bytes()
+    journal, output = resume.read_bytes(), out.read_bytes()
     header = journal.index(b"\n") + 1
     ends = [index + 1 for index, byte in enumerate(journal) if byte == ord("\n")]
-    crashes = [(cut, 0) for cut in (*range(0, len(journal), 37), header - 1, *ends)]
-    last_rows = output.index(b"c.txt" if rows else b'{"file": "c.txt"')
-    crashes += [(len(journal), cut) for cut in range(last_rows, len(output), 7)]
+    starts = [output.index(b"%c.txt" % name if rows else b'{"file": "%c.txt"' % name) for name in b"abc"]
+    cuts = (*range(0, len(journal), 37), header - 1, *ends)
+    crashes = [(cut, starts[max(journal[:cut].count(b"\n") - 2, 0)] if cut >= header else 0) for cut in cuts]
+    crashes += [(len(journal), cut) for cut in range(starts[-1], len(output), 7)]
     for journal_bytes, output_bytes in crashes:
-        PENDING.touch()
-        JOURNAL.write_bytes(journal[:journal_bytes])
-        OUT.write_bytes(output[:output_bytes])
+        pending.touch()
+        resume.write_bytes(journal[:journal_bytes])
+        out.write_bytes(output[:output_bytes])
         done = max(journal[:journal_bytes].count(b"\n") - 1, 0)
         ran = treadle(job, *[A, B, C][done:])
         assert ran.status == 0, ran.err
-        assert (OUT.read_bytes(), JOURNAL.read_bytes()) == (output, journal)
+        assert (out.read_bytes(), resume.read_bytes()) == (output, journal)
 
 
 def test_ctrl_c_keeps_what_was_done(treadle):
@@ -98,6 +100,8 @@ def test_ctrl_c_keeps_what_was_done(treadle):
         ("--thinking 64", "different --thinking"),
         ("--detail low", "different --detail"),
         ("--media-tokens 640", "different --media-tokens"),
+        ("--max-tokens 500", "different --max-tokens"),
+        ("--max-context 4096", "different --max-context"),
         ("--dtype float16", "different --dtype"),
         ("--kv-dtype int8", "different --kv-dtype"),
         ("--chat-template other.json", "different --chat-template"),
@@ -112,6 +116,18 @@ def test_a_changed_job_needs_overwrite(treadle, change, cause):
     assert treadle(f"{JOB} b.txt {change} --overwrite", B).status == 0
     assert treadle(f"{JOB} b.txt {change}").status == 0
     assert written() == [("b.txt", B)]
+
+
+def test_another_server_is_another_job(treadle):
+    treadle(f"{JOB} a.txt", A)
+    assert treadle(f"{JOB} a.txt --base-url http://server.invalid").refused("different --base-url")
+
+
+def test_a_changed_example_document_is_another_job(treadle):
+    Path("labels.jsonl").write_text(json.dumps({"file": "c.txt", "data": C}))
+    assert treadle(f"{JOB} a.txt --examples labels.jsonl", A).status == 0
+    Path("c.txt").write_text("Another receipt C")
+    assert treadle(f"{JOB} a.txt --examples labels.jsonl").refused("different --examples")
 
 
 def test_a_reformatted_schema_is_the_same_job(treadle):
@@ -149,6 +165,9 @@ EDITS = {
     "the last row deleted": lambda rows: b"".join(rows[:-1]),
     "the last row deleted, with the newline before it": lambda rows: b"".join(rows[:-1]).rstrip(),
     "a row added with no final newline": lambda rows: b"".join(rows) + b"checked",
+    "every row deleted": lambda rows: b"",
+    "every row deleted, with the header's newline": lambda rows: b"".join(rows[:-3]).rstrip(),
+    "the end of the last row deleted": lambda rows: b"".join(rows)[: b"".join(rows).rindex(b"C") + 1],
     "a row doubled": lambda rows: b"".join(rows + rows[-1:]),
     "the rows sorted": lambda rows: b"".join(rows[:-3] + rows[:-4:-1]),
 }
@@ -165,11 +184,11 @@ def test_a_rerun_undoes_no_edit(treadle, output, edit):
 
 
 @pytest.mark.parametrize("output", [OUT, Path("out.csv")])
-def test_other_line_endings_and_a_torn_row_are_no_edit(treadle, output):
+def test_other_line_endings_are_no_edit(treadle, output):
     job = f"extract --schema s.json -m any -o {output} a.txt b.txt"
     treadle(job, A, B)
     whole = output.read_bytes()
-    for saved in (b"\r\n".join(whole.splitlines()), whole + b"\n", whole[: whole.index(b"b.txt") + 9]):
+    for saved in (b"\r\n".join(whole.splitlines()), whole + b"\n"):
         output.write_bytes(saved)
         assert treadle(job).status == 0
         assert output.read_bytes() == whole
@@ -221,6 +240,21 @@ def test_a_name_that_promises_another_format_is_refused(treadle, command):
     assert not list(Path().glob("*out*"))
 
 
+@pytest.mark.parametrize("flags", ["-o out.jsonl --rows /items", "-o out.json --rows /items", "-o out.json b.txt"])
+def test_a_json_name_is_refused_for_what_json_readers_would_reject(treadle, flags):
+    assert treadle(f"extract --schema s.json -m any {flags} a.txt").refused("end its name in")
+    assert not list(Path().glob("*out*"))
+
+
+def test_a_json_file_holds_one_result_unless_the_first_release_began_it(treadle):
+    job, journal = "extract --schema s.json -m any -o out.json", Path("out.json.resume")
+    treadle(f"{job} a.txt", A)
+    assert treadle(f"{job} b.txt").refused("end its name in .jsonl")
+    assert json.loads(Path("out.json").read_text())["data"] == A
+    journal.write_text(journal.read_text().replace('"$TREADLE_READER": "none", ', ""))
+    assert treadle(f"{job} b.txt", B).status == 0
+
+
 def test_the_files_of_a_job_are_private_but_an_output_keeps_a_mode_that_it_was_given(treadle):
     def modes():
         return {path.name: path.stat().st_mode & 0o777 for path in Path().glob("*out.jsonl*")}
@@ -269,7 +303,8 @@ def test_two_runs_cannot_share_an_output(treadle):
         assert treadle(f"{JOB} b.txt --overwrite").refused("another run")
 
 
-def test_a_journal_of_version_1_resumes(treadle):
+@pytest.mark.parametrize("output", ["", '{"file": "a.t', '{"file": "a.txt", "data": 1}\n'])
+def test_a_journal_of_version_1_resumes(treadle, output):
     """Stored formats are promised: this text must stay readable."""
     Path("s.json").write_text('{"type": "integer"}')
     Path("a.txt").write_text("Receipt a")
@@ -282,7 +317,8 @@ def test_a_journal_of_version_1_resumes(treadle):
         '{"key": "a.txt", "sha256": "dd28988713ff4a1d2e32c4f1d996edd417fce199be4035d845b7727b3a6dc4a5", '
         '"result": {"file": "a.txt", "data": 1}}\n'
     )
-    OUT.touch()
+    OUT.write_text(output)
     assert treadle(f"{JOB} a.txt b.txt", 2).status == 0
     assert written() == [("a.txt", 1), ("b.txt", 2)]
+    assert treadle(f"{JOB} a.txt --max-tokens 500 --base-url http://server.invalid").status == 0
     assert treadle(f"{JOB} a.txt --detail low").refused("does not say whether its rows had this --detail")

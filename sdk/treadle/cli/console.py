@@ -1,8 +1,6 @@
-"""Exit statuses, and standard error, where everything that is not a result goes."""
+"""Exit statuses, and messages on standard error. Standard output is only for results."""
 
 import sys
-
-from treadle_types.errors import TreadleError
 
 SOME_FAILED, COULD_NOT_START = 1, 2
 
@@ -10,13 +8,11 @@ SOME_FAILED, COULD_NOT_START = 1, 2
 _CONTROLS = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n\r"}
 
 
-class UsageError(TreadleError):
-    """The command cannot start as it was given."""
-
-
 def printable(text: str) -> str:
+    """Replace the control characters that a terminal would obey."""
     return text.translate(_CONTROLS)
 
 
 def notice(message: object) -> None:
+    """Print a message on standard error, as one line."""
     print("treadle:", printable(" ".join(str(message).splitlines())), file=sys.stderr)

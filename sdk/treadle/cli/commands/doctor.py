@@ -3,24 +3,17 @@
 import json
 import platform
 from argparse import Namespace
-from importlib import metadata
 
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, TEXT_MODEL
 from treadle_types.errors import ModelError
+from treadle_types.system.packages import installed_version
 from treadle_types.system.paths import cache_folder
 
 PACKAGES = ("treadle", "torch", "triton", "transformers", "llguidance", "xgrammar")
 
 
-def installed(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def run(args: Namespace) -> int:
-    from treadle_engine.backends.select import choose, describe  # not for --version, which also comes here
+    from treadle_engine.backends.select import choose, describe
     from treadle_engine.platforms import diagnosis
 
     facts, problems = diagnosis.gather(), []
@@ -29,7 +22,7 @@ def run(args: Namespace) -> int:
     except ModelError as error:  # a card that torch counts and then cannot open
         chosen, problems = choose(device="cpu"), [f"{error.__cause__ or error}".strip().partition("\n")[0]]
     problems += diagnosis.problems(facts, chosen)
-    found = {
+    report = {
         **describe(chosen),
         **{name: getattr(facts, name) for name in ("driver", "cuda", "rocm") if getattr(facts, name)},
         "cache": str(cache_folder()),
@@ -38,11 +31,11 @@ def run(args: Namespace) -> int:
         "text_model": TEXT_MODEL,
         "platform": platform.platform(),
         "python": platform.python_version(),
-        **{package: installed(package) for package in PACKAGES},
+        **{package: installed_version(package) for package in PACKAGES},
     }
     if args.json:
-        print(json.dumps(found | {"problems": problems}))
+        print(json.dumps(report | {"problems": problems}))
         return 0
-    for name, value in [*found.items(), *(("problem", problem) for problem in problems)]:
+    for name, value in [*report.items(), *(("problem", problem) for problem in problems)]:
         print(f"{name.replace('_', ' '):15}{', '.join(value) if isinstance(value, list | tuple) else value}")
     return 0

@@ -20,38 +20,42 @@ T = TypeVar("T")
 
 
 class Store:
+    """The Ray Serve deployment that holds the database."""
+
     def __init__(self, folder: Path) -> None:
         self._database = Database(folder)
         self._actors: dict[str, str] = {}  # the name of each batch worker's replica
 
     async def transact(self, begin: str, work: Callable[[Connection], Any]) -> tuple[Any, Any]:
-        """The result, or what to raise: Ray would turn an exception into one of its own."""
+        """Return the result, or an error's class and arguments. Ray would wrap a raised exception in its own."""
         try:
             return await self._database.transact(begin, work), None
-        except HttpError as refusal:
-            return None, (HttpError, refusal.status, str(refusal), refusal.code, refusal.param)
+        except HttpError as error:
+            return None, (HttpError, error.status, str(error), error.code, error.param)
         except ServerError as error:
             return None, (ServerError, str(error))
 
     async def exists(self) -> bool:
         return await self._database.exists()
 
-    async def enrol(self, worker: str, actor: str) -> None:
-        """This process holds the workers' places on the roll, for as long as Ray has their replicas."""
+    async def register_worker(self, worker: str, actor: str) -> None:
+        """Hold a batch worker's lock in this process, for as long as its replica's actor exists."""
         self._actors[worker] = actor
-        await self._database.enrol(worker)
+        await self._database.register_worker(worker)
 
     async def check_health(self) -> None:
-        """Ray Serve calls this every few seconds."""
+        """Unregister the workers whose replicas have died. Ray Serve calls this every few seconds."""
         for worker, actor in list(self._actors.items()):
             try:
                 await asyncio.to_thread(ray.get_actor, actor)
             except ValueError:
                 del self._actors[worker]
-                self._database.roll.resign(worker)
+                self._database.workers.unregister(worker)
 
 
 class RemoteDatabase(Database):
+    """A `Database` whose transactions run in the `Store` deployment."""
+
     def __init__(self, folder: Path, store: DeploymentHandle) -> None:
         super().__init__(folder)
         self._store, self._actor = store, ray.get_runtime_context().get_actor_name()
@@ -66,8 +70,8 @@ class RemoteDatabase(Database):
     async def exists(self) -> bool:
         return bool(await self._call("exists"))
 
-    async def enrol(self, worker: str) -> None:
-        await self._call("enrol", worker, self._actor)
+    async def register_worker(self, worker: str) -> None:
+        await self._call("register_worker", worker, self._actor)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         try:
