@@ -18,7 +18,7 @@ from unittest import mock
 import yardstick
 
 from treadle import LLM
-from treadle.cores.chat.local import LocalCore
+from treadle.cores.chat.local import ChatCore
 from treadle_engine.generation.choice import Choice
 from treadle_engine.generation.engine import Engine
 from treadle_engine.request import EngineOutput, EngineRequest
@@ -50,14 +50,14 @@ def no_forcing() -> Iterator[None]:
         yield
 
 
-def extract(core: LocalCore, seed: str, **overrides: Any) -> tuple[dict[str, float], list[EngineRequest]]:
+def extract(core: ChatCore, seed: str, **overrides: Any) -> tuple[dict[str, float], list[EngineRequest]]:
     """The workload's figures, and its requests as the engine got them."""
     with mock.patch.object(core.engine, "submit", wraps=core.engine.submit) as submit:
         figures = yardstick.extract(OneStream(LLM(core), **overrides), random.Random(f"extract{seed}"))
     return figures, [call.args[0] for call in submit.call_args_list]
 
 
-def report_passes(label: str, core: LocalCore, seed: str) -> float:
+def report_passes(label: str, core: ChatCore, seed: str) -> float:
     before = core.engine.stats.forward_passes
     figures, requests = extract(core, seed)
     passes = (core.engine.stats.forward_passes - before) / len(requests)
@@ -90,7 +90,7 @@ def run(engine: Engine, requests: list[EngineRequest]) -> tuple[float, list[int]
     return seconds, [sum(len(output.token_ids) for output in own) for own in outputs]
 
 
-def time_pair(core: LocalCore, seed: str) -> tuple[float, float]:
+def time_pair(core: ChatCore, seed: str) -> tuple[float, float]:
     """Seconds a token, constrained and free, on records that the grammar has not met, with the prompts cached.
 
     Each free request has the prompt and the length of a constrained one.
@@ -114,7 +114,7 @@ def time_pair(core: LocalCore, seed: str) -> tuple[float, float]:
     return constrained / tokens, free / tokens
 
 
-def report_token_cost(core: LocalCore, seed: str) -> None:
+def report_token_cost(core: ChatCore, seed: str) -> None:
     pairs = [time_pair(core, f"{seed}/{number}") for number in range(PAIRS)]
     extra = sorted(constrained / free - 1 for constrained, free in pairs)
     free_us = statistics.median(free for _, free in pairs) * 1e6
@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--quantization", default="int8")
     parser.add_argument("--seed", default="0")
     args = parser.parse_args()
-    with contextlib.closing(LocalCore(args.model, quantization=args.quantization, speculation="off")) as core:
+    with contextlib.closing(ChatCore(args.model, quantization=args.quantization, speculation="off")) as core:
         with no_forcing():
             sampled = report_passes("without forcing", core, args.seed)
         forced = report_passes("with forcing", core, args.seed)

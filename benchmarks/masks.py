@@ -13,7 +13,7 @@ import time
 import numpy as np
 from yardstick import CITIES, ITEMS, NAMES, ORDER, WORDS
 
-from treadle_engine.grammar.compiler import Compiler
+from treadle_engine.grammar.compiler import GrammarCompiler
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -58,7 +58,7 @@ def main() -> None:
     checkpoint = Checkpoint.open(parser.parse_args().model)
     tokenizer, size = Tokenizer.load(checkpoint), checkpoint.config["vocab_size"]
     assert tokenizer is not None
-    compiler = Compiler(tokenizer, size, np.atleast_1d(checkpoint.config["eos_token_id"]).tolist())
+    compiler = GrammarCompiler(tokenizer, size, np.atleast_1d(checkpoint.config["eos_token_id"]).tolist())
     print(f"microseconds a token, for each {STREAMS} new texts in turn under one grammar")
     for name, (node, texts) in workloads(random.Random(0)).items():
         costs = []

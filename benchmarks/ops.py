@@ -13,7 +13,7 @@ import torch
 
 from treadle_engine.backends.base import Batch, Matrix, Recurrence
 from treadle_engine.backends.cpu import thread_count
-from treadle_engine.backends.host_memory import reserve
+from treadle_engine.backends.host_memory import allocate_zeroed
 from treadle_engine.backends.native import NativeBackend
 from treadle_engine.backends.packing import pack, packed_size
 from treadle_engine.quantization.formats import Coded, MatrixFormat
@@ -42,7 +42,8 @@ def copies(backend: NativeBackend, form: MatrixFormat) -> list[Matrix]:
     else:
         packed = pack(quantize(torch.randn(WIDTH, WIDTH), form, False), form)
     return [
-        backend.matrix(form, lambda: packed, None, lambda size, _: reserve(size).copy_(packed)) for _ in range(COPIES)
+        backend.matrix(form, lambda: packed, None, lambda size, _: allocate_zeroed(size).copy_(packed))
+        for _ in range(COPIES)
     ]
 
 

@@ -17,9 +17,9 @@ import torch.multiprocessing
 from treadle_engine.generation.engine import Engine
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel.launch import SHARED_BYTES, LocalRanks
-from treadle_engine.parallel.model import SplitModel
+from treadle_engine.parallel.model import ShardedModel
 from treadle_engine.sharding.backends import NativeRank
-from treadle_engine.sharding.group import Group, join
+from treadle_engine.sharding.group import ParallelGroup, init_stage_group
 from treadle_engine.sharding.rank import RankInfo
 from treadle_engine.speed import measure_speeds
 
@@ -31,8 +31,8 @@ def time_sums(rank: int, folder: str) -> None:
     os.environ.update(TREADLE_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     place = RankInfo(rank, 2, 2, f"file://{folder}/store", os.open(f"{folder}/shared", os.O_RDWR))
-    stage, backend = join(place), NativeRank()
-    group = Group(place, backend)
+    stage, backend = init_stage_group(place), NativeRank()
+    group = ParallelGroup(place, backend)
     for rows, width in SIZES:
         out, x = backend.buffer(rows, width), backend.buffer(rows, width).fill_(rank + 1)
         shared = backend.record(lambda _: group.all_reduce(out, x), rows)  # noqa: B023 (called at once)
@@ -70,7 +70,7 @@ def main() -> None:
         with closing(Engine(args.model, options)) as engine:
             speeds, model, sparse = measure_speeds(engine), engine.model, bool(engine.expert_tokens)
             weights, pids = [model.weights], [os.getpid()]
-            if isinstance(model, SplitModel) and isinstance(model.ranks.launched, LocalRanks):
+            if isinstance(model, ShardedModel) and isinstance(model.ranks.launched, LocalRanks):
                 weights = [holding.weights for holding in model.shard_infos]
                 pids = [process.pid for process in model.ranks.launched.processes.values()]
             print(

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from treadle.structured.grammar import Grammar, validator
-from treadle_engine.grammar.compiler import Compiler
+from treadle_engine.grammar.compiler import GrammarCompiler
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import SchemaError
@@ -49,7 +49,7 @@ def first_masks_ms(cases: list[dict[str, Any]], model: str) -> list[float]:
     tokenizer, size = Tokenizer.load(checkpoint), checkpoint.config["vocab_size"]
     assert tokenizer is not None
     start = time.perf_counter()
-    compiler = Compiler(tokenizer, size, np.atleast_1d(checkpoint.config["eos_token_id"]).tolist())
+    compiler = GrammarCompiler(tokenizer, size, np.atleast_1d(checkpoint.config["eos_token_id"]).tolist())
     compiler.compile(Json("{}")).result()
     print(f"vocabulary of {size:,}, once: {time.perf_counter() - start:.2f} s")
     mask, times = np.empty(-(-size // 32), np.int32), []

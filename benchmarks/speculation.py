@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from treadle import LLM
-from treadle.cores.chat.local import LocalCore
+from treadle.cores.chat.local import ChatCore
 
 PROSE = [
     "Write a short story about a lighthouse keeper.",
@@ -47,7 +47,7 @@ def copying(rng: random.Random) -> dict[str, tuple[str, dict[str, Any]]]:
 
 class Timed:
     def __init__(self, model: str, **options: Any) -> None:
-        core = LocalCore(model, **options)
+        core = ChatCore(model, **options)
         self.llm, self.engine = LLM(core), core.engine
         self.reading = self.writing = 0.0
         step = self.engine._runner.step

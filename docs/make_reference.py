@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import treadle
-from treadle.cli.arguments import command_parsers
+from treadle.flags.arguments import command_parsers
 from treadle.testing import Scripted
 from treadle_types.options import SAMPLING_OPTIONS
 

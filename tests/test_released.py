@@ -17,7 +17,7 @@ from pathlib import Path
 import treadle
 import treadle.server
 import treadle_parsers
-from treadle.cli.arguments import parse
+from treadle.flags.arguments import parse
 
 RELEASED = Path(__file__).with_name("released.json")
 OTHER_NAMES = """

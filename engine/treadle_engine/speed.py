@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
-from treadle_engine.backends.host_memory import reserve
+from treadle_engine.backends.host_memory import allocate_zeroed
 from treadle_engine.generation.engine import Engine
 from treadle_engine.request import EngineOutput, EngineRequest, SamplingParams
 
@@ -35,7 +35,7 @@ class Speeds:
 def measure_limits(number: str) -> HardwareLimits:
     """Measure this CPU's memory bandwidth and arithmetic rate. `number` is the weights' format, such as "int8"."""
     native.set_thread_count(thread_count())
-    isa, memory = choose_isa(), reserve(READ_BYTES).fill_(1)
+    isa, memory = choose_isa(), allocate_zeroed(READ_BYTES).fill_(1)
 
     def rate(work: Callable[[], float]) -> float:
         start = time.perf_counter()

@@ -37,7 +37,7 @@ UNSUPPORTED_BINARY_FORMATS = {
     rb"PK\x03\x04": "an office document or zip archive",
     rb"\xd0\xcf\x11\xe0": "an office document",
 }
-NOT_IN_TEXT = re.compile(r"[\x00-\x06\x0e-\x19]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x06\x0e-\x19]")
 TEXT_LIKE_HEADERS = rb"P[56]\s+\d+\s+\d+\s+255\s|YUV4MPEG2 W\d"  # what follows these headers can pass for text
 # For each class of item: its name in errors, and the kinds of file that it accepts.
 ACCEPTED_KINDS: dict[type[Media], tuple[str, tuple[Kind, ...]]] = {
@@ -72,7 +72,7 @@ def load(item: Media, policy: MediaPolicy = DEFAULT_POLICY) -> Loaded:
     content = locate_item(item, policy)
     if isinstance(item, Embedding):
         return read_embedding(fetch(content, policy))
-    kind = kind_of(content)
+    kind = detect_file_kind(content)
     wanted, kinds = next((taken for type_, taken in ACCEPTED_KINDS.items() if isinstance(item, type_)), ("", ()))
     if kinds and kind not in (*kinds, "unknown"):
         raise MediaError(f"{content.name} is {'a recording' if kind == 'video' else kind}, not {wanted}")
@@ -94,7 +94,7 @@ def load(item: Media, policy: MediaPolicy = DEFAULT_POLICY) -> Loaded:
     return [pictures[page] for page in chosen_pages(pages, len(pictures), content.name, policy)]
 
 
-def kind_of(content: Content) -> Kind:
+def detect_file_kind(content: Content) -> Kind:
     """Detects a file's kind from its first bytes. Raises `MediaError` for a format known to be unsupported."""
     head = content.head
     if re.match(PDF_SIGNATURE, head):
@@ -116,7 +116,7 @@ def data_url(content: Content) -> str:
     """Encodes fetched content as a base64 `data:` URL."""
     types = {"text": "text/plain", "a PDF": "application/pdf", "a picture": f"image/{picture_format(content.head)}"}
     try:
-        mime = types.get(kind_of(content), "application/octet-stream").lower()
+        mime = types.get(detect_file_kind(content), "application/octet-stream").lower()
     except MediaError:
         mime = "application/octet-stream"
     return f"data:{mime};base64,{base64.b64encode(content.data).decode()}"
@@ -134,7 +134,7 @@ def _load_unknown(item: Media, content: Content, policy: MediaPolicy) -> Clip | 
     """Tries FFmpeg on a file with no known signature, since it can probe hundreds of other formats."""
     if isinstance(item, Audio | Video):
         return _load_recording(item, content, policy, "video")
-    if type(item) is Media and NOT_IN_TEXT.search(content.head.decode("latin-1")):
+    if type(item) is Media and CONTROL_CHARACTERS.search(content.head.decode("latin-1")):
         try:
             return _load_recording(item, content, policy, "video")
         except MediaError as error:
@@ -159,7 +159,7 @@ def _encoding(data: bytes) -> str:
 
 def _starts_as_text(head: bytes) -> bool:
     try:
-        return not NOT_IN_TEXT.search(codecs.getincrementaldecoder(_encoding(head))().decode(head))
+        return not CONTROL_CHARACTERS.search(codecs.getincrementaldecoder(_encoding(head))().decode(head))
     except UnicodeError:
         return False
 

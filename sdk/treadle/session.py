@@ -16,7 +16,6 @@ from treadle.concurrency.progress import transcription_status, with_progress, wi
 from treadle.cores import speech
 from treadle.cores.loading import check_options, open_core
 from treadle.intake import chat_request, chat_settings, text_request
-from treadle.intake.sampling import check_int
 from treadle.structured.answer import answer, events
 from treadle.types.job import Core, Info
 from treadle.types.reply import Reply
@@ -25,6 +24,7 @@ from treadle.types.snapshots import with_snapshots
 from treadle_types.errors import ModelError, ServerError, TreadleError
 from treadle_types.events import Event
 from treadle_types.media import Media
+from treadle_types.options import check_int
 from treadle_types.system.forks import OwningProcess
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from treadle import ContextLengthError, Image, SchemaError
-from treadle.cli.arguments import parse
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL
+from treadle.flags.arguments import parse
 from treadle.flags.loading import load_options
 from treadle.types.options import LoadOptions
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from treadle.cli.arguments import parse
+from treadle.flags.arguments import parse
 from treadle.flags.loading import load_options
 from treadle.types.options import LoadOptions
 from treadle_engine.models.model import CHOICES

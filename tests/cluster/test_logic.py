@@ -18,13 +18,13 @@ import treadle.cluster
 from tests.server.serving import HELLO, eventually, serving
 from treadle import Image, RequestError, TreadleError
 from treadle.cli import main
-from treadle.cli.arguments import parse
 from treadle.cluster.serve.affinity import conversation_key
 from treadle.cluster.serve.failures import error_messages
 from treadle.cluster.serve.gathering import merge_responses
-from treadle.cluster.shares import Share, share
+from treadle.cluster.shares import ReplicaSizing, size_replicas
 from treadle.cores.remote.requests import write_request
 from treadle.cores.remote.wire import JOB_ROUTE, Failure, read_event
+from treadle.flags.arguments import parse
 from treadle.intake import chat_request
 from treadle.server.http.errors import HttpError
 from treadle.server.store import Database, responses
@@ -185,21 +185,21 @@ CPUS, GPUS = [{"CPU": 16}, {"CPU": 16}, {}], [{"CPU": 32, "GPU": 4}] * 2
 @pytest.mark.parametrize(
     ("machines", "options", "given", "spare", "expected"),
     [
-        (CPUS, {}, (None, None, None), 0, Share(2, 16, 0, 16)),
-        (CPUS, {}, (None, None, None), 1, Share(2, 15, 0, 16)),
-        (CPUS, {}, (5, None, None), 0, Share(5, 5, 0, 5)),
-        (CPUS, {}, (2, 4, None), 0, Share(2, 4, 0, 4)),
-        ([{"CPU": 2}], {}, (3, None, None), 0, Share(3, 0.66, 0, 1)),
-        ([{}], {}, (1, None, None), 0, Share(1, 1, 0, 1)),
-        (GPUS, {}, (None, None, None), 0, Share(8, 1, 1, 8)),
-        (GPUS, {"tensor_parallel": 2}, (None, None, None), 0, Share(4, 1, 2, 16)),
-        (GPUS, {"device": "cpu"}, (None, None, None), 0, Share(2, 32, 0, 32)),
-        (CPUS, {"placement": "ray"}, (2, None, None), 0, Share(2, 0, 0, 16)),
-        (GPUS, {"placement": "ray"}, (2, None, None), 0, Share(2, 0, 0, 32)),
+        (CPUS, {}, (None, None, None), 0, ReplicaSizing(2, 16, 0, 16)),
+        (CPUS, {}, (None, None, None), 1, ReplicaSizing(2, 15, 0, 16)),
+        (CPUS, {}, (5, None, None), 0, ReplicaSizing(5, 5, 0, 5)),
+        (CPUS, {}, (2, 4, None), 0, ReplicaSizing(2, 4, 0, 4)),
+        ([{"CPU": 2}], {}, (3, None, None), 0, ReplicaSizing(3, 0.66, 0, 1)),
+        ([{}], {}, (1, None, None), 0, ReplicaSizing(1, 1, 0, 1)),
+        (GPUS, {}, (None, None, None), 0, ReplicaSizing(8, 1, 1, 8)),
+        (GPUS, {"tensor_parallel": 2}, (None, None, None), 0, ReplicaSizing(4, 1, 2, 16)),
+        (GPUS, {"device": "cpu"}, (None, None, None), 0, ReplicaSizing(2, 32, 0, 32)),
+        (CPUS, {"placement": "ray"}, (2, None, None), 0, ReplicaSizing(2, 0, 0, 16)),
+        (GPUS, {"placement": "ray"}, (2, None, None), 0, ReplicaSizing(2, 0, 0, 32)),
     ],
 )
 def test_shares(machines, options, given, spare, expected):
-    assert share(options, *given, spare=spare, machines=machines) == expected
+    assert size_replicas(options, *given, spare=spare, machines=machines) == expected
 
 
 @pytest.mark.parametrize(
@@ -208,13 +208,13 @@ def test_shares(machines, options, given, spare, expected):
 )
 def test_a_share_that_would_wait_for_ever_is_refused(given, cause):
     with pytest.raises(RequestError, match=cause):
-        share({}, *given, must_fit=True, machines=[{"CPU": 2, "GPU": 1}])
+        size_replicas({}, *given, must_fit=True, machines=[{"CPU": 2, "GPU": 1}])
 
 
 def test_a_cluster_that_must_grow_first_is_told_so(caplog):
-    share({}, 2, 1, None, machines=[{"CPU": 2}])
+    size_replicas({}, 2, 1, None, machines=[{"CPU": 2}])
     assert not caplog.text
-    share({}, 2, 1, 1, machines=[{"CPU": 2}])
+    size_replicas({}, 2, 1, 1, machines=[{"CPU": 2}])
     assert "2 replicas need 2 GPUs, and the cluster has 0" in caplog.text
 
 

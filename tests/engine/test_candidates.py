@@ -10,7 +10,7 @@ from tests.engine.driving import Call, ask, assert_idle, load, together
 from tests.engine.test_overlap import load_overlapping
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.tokens import candidates
-from treadle_engine.grammar.json_values import in_values
+from treadle_engine.grammar.json_values import value_token_indices
 from treadle_types.grammar import Json, Regex
 
 PROMPT = "Please fill in the form that follows:"
@@ -126,7 +126,10 @@ def test_only_a_last_values_forced_tail_costs_a_pass(tiny):
 )
 def test_keys_and_punctuation_need_no_logits(before, forced, wanted):
     tokens = forced.split("|")
-    assert "|".join(tokens[at] for at in in_values(before.encode(), [token.encode() for token in tokens])) == wanted
+    assert (
+        "|".join(tokens[at] for at in value_token_indices(before.encode(), [token.encode() for token in tokens]))
+        == wanted
+    )
 
 
 def test_the_host_and_an_accelerator_find_the_same_tokens():

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, together
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.tokens import grammar_threads
-from treadle_engine.grammar.matchers.memo import MemoConstraint
+from treadle_engine.grammar.matchers.memo import CachedConstraint
 from treadle_engine.scheduling.scheduler import WIDTH_RATIO
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import GrammarText, Json
@@ -65,7 +65,7 @@ def test_choices_that_gave_way_end_as_they_would_have_alone(folder):
 def test_others_finish_while_a_slow_mask_is_being_computed(engine, monkeypatch, grammar, options):
     """The mask ends only once the other request has. EBNF gets no chance to be slow even once."""
     monkeypatch.setattr(grammar_threads, "SLOW_SECONDS", 0 if grammar is LARK else PATIENCE)
-    fill_mask, masks, stuck, free = MemoConstraint.fill_mask, [], threading.Event(), threading.Event()
+    fill_mask, masks, stuck, free = CachedConstraint.fill_mask, [], threading.Event(), threading.Event()
 
     def slow(self, mask):
         masks.append(mask)
@@ -74,7 +74,7 @@ def test_others_finish_while_a_slow_mask_is_being_computed(engine, monkeypatch, 
             free.wait(PATIENCE)
         fill_mask(self, mask)
 
-    monkeypatch.setattr(MemoConstraint, "fill_mask", slow)
+    monkeypatch.setattr(CachedConstraint, "fill_mask", slow)
     heavy = Call(engine, "the story", grammar=grammar, min_tokens=12, bad_words=["."], **options)
     try:
         assert stuck.wait(PATIENCE)
@@ -87,7 +87,7 @@ def test_others_finish_while_a_slow_mask_is_being_computed(engine, monkeypatch, 
 
 def test_a_request_is_cancelled_without_waiting_for_its_mask(engine, monkeypatch):
     stuck, free = threading.Event(), threading.Event()
-    monkeypatch.setattr(MemoConstraint, "accept", lambda *_: (stuck.set(), free.wait(PATIENCE)))
+    monkeypatch.setattr(CachedConstraint, "accept", lambda *_: (stuck.set(), free.wait(PATIENCE)))
     call = Call(engine, "the story", grammar=EBNF)
     try:
         assert stuck.wait(PATIENCE)
@@ -99,7 +99,7 @@ def test_a_request_is_cancelled_without_waiting_for_its_mask(engine, monkeypatch
 
 
 def test_a_failure_in_the_background_fails_its_request_alone(engine, monkeypatch):
-    monkeypatch.setattr(MemoConstraint, "accept", lambda *_: False)
+    monkeypatch.setattr(CachedConstraint, "accept", lambda *_: False)
     failing, other = Call(engine, "the story", grammar=EBNF, n=2), Call(engine, "Hello")
     assert isinstance(failing.wait().last.error, SchemaError) and not other.wait().last.error
     assert_idle(engine)

@@ -12,7 +12,7 @@ from tests.engine import driving
 from tests.engine.weights.test_loading import logits, packs
 from tests.tiny import tiny_checkpoint
 from treadle_engine.weights import fingerprints, loader, store
-from treadle_engine.weights.tensors import Tensors
+from treadle_engine.weights.tensors import SafetensorsReader
 from treadle_types.errors import ModelError
 
 
@@ -67,7 +67,7 @@ def test_a_large_table_is_mapped_from_the_cache_and_not_held_in_memory(folder, m
 
 
 def test_a_file_that_changes_during_the_load_is_an_error(folder):
-    tensors = Tensors("tiny", [folder / "model.safetensors"])
+    tensors = SafetensorsReader("tiny", [folder / "model.safetensors"])
     negate(folder)
     with pytest.raises(ModelError, match="changed while it was being read"):
         tensors.read("lm_head.weight")

@@ -15,7 +15,7 @@ from tests.server.serving import PATIENCE, eventually, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, Document, Image, Media, MediaError, ModelError, OverloadedError, ServerError
 from treadle.cores import open_core
-from treadle.cores.chat.local import SCANS_AT_ONCE
+from treadle.cores.chat.local import SCAN_THREADS
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.cores.remote.wire import JOB_ROUTE, READ_ROUTE
 from treadle.intake import chat_request
@@ -95,8 +95,8 @@ def test_an_item_is_read_once_for_all_calls_and_turns(model, counting):
 
 def test_scans_hold_up_no_other_request_and_count_as_waiting(model, counting):
     counting.may_finish.clear()
-    with closing(open_core(model, max_waiting=SCANS_AT_ONCE + 1, max_sequences=1)) as core:
-        jobs = [submit_read(core, ReadRequest(Image(printed(str(number))))) for number in range(SCANS_AT_ONCE + 1)]
+    with closing(open_core(model, max_waiting=SCAN_THREADS + 1, max_sequences=1)) as core:
+        jobs = [submit_read(core, ReadRequest(Image(printed(str(number))))) for number in range(SCAN_THREADS + 1)]
         assert counting.started.wait(PATIENCE)
         assert LLM(core).chat([Media(pdf("Typed"))], max_tokens=1).usage.completion_tokens == 1
         eventually(lambda: len(core._in_flight) == len(jobs))

@@ -10,7 +10,7 @@ from tests.server.serving import serving
 from treadle import session
 from treadle.cores import open_core
 from treadle.server.registry.metrics import ModelMetrics
-from treadle.server.registry.models import entry_for
+from treadle.server.registry.models import served_model
 from treadle.testing import Scripted
 
 # These look at objects that do not cross a connection: a script's own exception, a media source, a `Held` job.
@@ -43,7 +43,7 @@ def behind_a_server(server, monkeypatch):
         if not isinstance(model, Scripted):
             return open_core(model, **options)
         name = next(names)
-        models.entries[name] = entry_for(name, model)
+        models.entries[name] = served_model(name, model)
         opened.append(open_core(name, base_url=server.url, **options))
         return opened[-1]
 

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 
 from tests.server.serving import HELLO, serving
 from treadle import LLM, TreadleError
-from treadle.cli.arguments import parse
+from treadle.flags.arguments import parse
 from treadle.flags.errors import UsageError
 from treadle.flags.serving import settings_of
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from tests.server.serving import HELLO, Steered, serving
 from treadle import LLM, ContextLengthError
 from treadle.concurrency import pacing
-from treadle.server.api.common.length import ALWAYS_TAKEN
+from treadle.server.api.common.length import MIN_MESSAGE_LIMIT
 from treadle.server.http import bodies as intake
 from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
 from treadle.testing import Scripted
 
-TOO_MANY = ALWAYS_TAKEN + 1
+TOO_MANY = MIN_MESSAGE_LIMIT + 1
 PART = {"type": "text", "text": "Hello"}
 
 

@@ -11,8 +11,8 @@ from tests.tiny import tiny_checkpoint
 from treadle import LLM, ModelError
 from treadle.server.http.errors import HttpError
 from treadle.server.registry import models as module
-from treadle.server.registry.catalog import Listing, catalog
-from treadle.server.registry.models import Models
+from treadle.server.registry.catalog import ModelListing, catalog
+from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
 from treadle.testing import Scripted
 from treadle_types.errors import OverloadedError
@@ -24,8 +24,8 @@ class Shelf:
     def __init__(self, budget, names="abc", **settings):
         self.loaded, self.loads, self.most, self.gate, self.broken = {}, [], 0, threading.Event(), False
         self.gate.set()
-        listings = {name: Listing("chat", lambda name=name: self.load(name), 10) for name in names}
-        self.models = Models(listings, Settings(memory_budget=budget, **settings))
+        listings = {name: ModelListing("chat", lambda name=name: self.load(name), 10) for name in names}
+        self.models = ModelRegistry(listings, Settings(memory_budget=budget, **settings))
 
     def load(self, name):
         assert self.gate.wait(PATIENCE)

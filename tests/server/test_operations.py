@@ -16,8 +16,8 @@ import pytest
 from tests.server.serving import HELLO, PATIENCE, Steered, eventually, serve_command, serving
 from tests.tiny import tiny_checkpoint
 from treadle import SchemaError, ServerError, ToolCall
-from treadle.cli.arguments import parse
 from treadle.cores import End, Update, open_core
+from treadle.flags.arguments import parse
 from treadle.flags.errors import UsageError
 from treadle.server.http import logs
 from treadle_engine.runtime import compute

@@ -15,7 +15,7 @@ from pydantic import BaseModel, TypeAdapter
 from tests.server.serving import Replay, Steered, serving
 from treadle import ContextLengthError, ServerError, ToolCall
 from treadle.cores import End, Logprob, Update
-from treadle.server.api.common.tools import CustomInput
+from treadle.server.api.common.tools import CustomInputDecoder
 from treadle.server.http import streaming
 from treadle.testing import Scripted
 from treadle_types.events import ReasoningEvent, TextEvent
@@ -136,7 +136,7 @@ def test_the_events_of_calls_add_up_to_the_response_that_is_stored():
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text(), st.booleans(), st.integers(1, 7))
 def test_a_custom_input_is_the_same_for_every_split(text, escaped, size):
-    arguments, reader = json.dumps({"input": text}, ensure_ascii=escaped), CustomInput()
+    arguments, reader = json.dumps({"input": text}, ensure_ascii=escaped), CustomInputDecoder()
     assert "".join(reader.feed(arguments[start : start + size]) for start in range(0, len(arguments), size)) == text
 
 

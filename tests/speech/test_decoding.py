@@ -10,7 +10,7 @@ from tests.speech.recordings import RATE, clip, encoded, noise, pcm, silence, to
 from treadle import MediaError
 from treadle_multimodal import MediaPolicy
 from treadle_multimodal.audio import log_mel, open_audio
-from treadle_multimodal.audio.samples import Pcm
+from treadle_multimodal.audio.samples import PcmDecoder
 
 FORMATS = {
     "wav": ("wav", "pcm_s16le", 44100),
@@ -207,7 +207,7 @@ def test_telephone_bytes_match_ffmpeg(encoding, codec):
     decoder = av.CodecContext.create(codec, "r")
     decoder.sample_rate, decoder.layout = 8000, "mono"
     (frame,) = decoder.decode(av.Packet(bytes(range(256))))
-    assert np.array_equal(Pcm(encoding)(bytes(range(256))) * 32768, frame.to_ndarray()[0])
+    assert np.array_equal(PcmDecoder(encoding)(bytes(range(256))) * 32768, frame.to_ndarray()[0])
 
 
 @pytest.mark.slow  # librosa compiles its kernels as it is imported

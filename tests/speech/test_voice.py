@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from tests.speech.recordings import RATE, arranged, noise, silence, tone
-from treadle_multimodal.audio.turns import SpeechTurn, Started, Turns
-from treadle_multimodal.audio.windows import Cutter
+from treadle_multimodal.audio.turns import SpeechStarted, SpeechTurn, TurnDetector
+from treadle_multimodal.audio.windows import WindowSplitter
 
 NAMES = ("train", "window", "letter", "spanish")
 
 
 def windows(samples, piece=1 << 30):
-    cutter = Cutter(1500)
+    cutter = WindowSplitter(1500)
     fed = [window for at in range(0, len(samples), piece) for window in cutter.feed(samples[at : at + piece])]
     return [*fed, *cutter.feed(silence(0), last=True)]
 
@@ -54,7 +54,7 @@ def test_no_speech_is_lost_or_doubled_and_cuts_fall_in_pauses(gain, hiss):
 def test_windows_and_turns_do_not_depend_on_how_samples_arrive():
     samples, _ = arranged(*[part for i in range(14) for part in (NAMES[i % 4], i % 3 * 1.3)])
     assert [w.places.tolist() for w in windows(samples, 7001)] == [w.places.tolist() for w in windows(samples)]
-    whole, pieces = Turns(RATE), Turns(RATE)
+    whole, pieces = TurnDetector(RATE), TurnDetector(RATE)
     by_piece = [event.start for at in range(0, len(samples), 999) for event in pieces.feed(samples[at : at + 999])]
     assert by_piece == [event.start for event in whole.feed(samples)]
 
@@ -62,16 +62,16 @@ def test_windows_and_turns_do_not_depend_on_how_samples_arrive():
 @pytest.mark.parametrize("hiss", [0, 0.01])
 def test_turns_hold_their_speech_and_little_else(hiss):
     samples, spans = arranged("train", 1.5, "window", 20, "letter", 3)
-    turns = Turns(RATE)
+    turns = TurnDetector(RATE)
     events = list(turns.feed(samples + noise(len(samples) / RATE, hiss)))
-    assert [type(event) for event in events] == [Started, SpeechTurn] * 3 and turns.held_seconds < 1
+    assert [type(event) for event in events] == [SpeechStarted, SpeechTurn] * 3 and turns.held_seconds < 1
     for turn, (start, end) in zip(events[1::2], spans, strict=True):
         assert start - 0.5 <= turn.start <= start and end - 0.2 < turn.end < end + 0.7
 
 
 def test_a_turn_that_never_pauses_is_cut_with_nothing_lost():
     samples, _ = arranged(*NAMES * 5)
-    turns = Turns(RATE)
+    turns = TurnDetector(RATE)
     turns.silence = 5
     found = [*(event for event in turns.feed(samples) if isinstance(event, SpeechTurn)), turns.take()]
     assert len(found) > 2 and max(len(turn.samples) for turn in found) <= 30 * RATE

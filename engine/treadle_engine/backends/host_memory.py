@@ -14,6 +14,6 @@ def use_huge_pages(memory: mmap.mmap) -> mmap.mmap:
     return memory
 
 
-def reserve(size: int) -> Tensor:
+def allocate_zeroed(size: int) -> Tensor:
     """Allocates `size` zeroed bytes, which take memory only once written and are unmapped when dropped."""
     return torch.frombuffer(use_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)), dtype=torch.uint8)

@@ -22,7 +22,7 @@ from treadle_engine.backends.base import (
     Step,
 )
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
-from treadle_engine.backends.host_memory import reserve
+from treadle_engine.backends.host_memory import allocate_zeroed
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coding, MatrixFormat, Weight, round_up
 from treadle_engine.scheduling.plan import PAGE_TOKENS
@@ -216,7 +216,7 @@ def _cache(pages: int, heads: int, width: int, dtype: str) -> Tensor:
 
 def _zeros(dtype: torch.dtype, *shape: int) -> Tensor:
     count = math.prod(shape)
-    return reserve(max(count, 1) * dtype.itemsize).view(dtype)[:count].view(shape)
+    return allocate_zeroed(max(count, 1) * dtype.itemsize).view(dtype)[:count].view(shape)
 
 
 def _as_bytes(tensor: Tensor) -> tuple[Tensor, object]:

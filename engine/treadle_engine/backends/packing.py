@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from treadle_engine.backends.host_memory import reserve
+from treadle_engine.backends.host_memory import allocate_zeroed
 from treadle_engine.quantization.formats import Coded, MatrixFormat, Quantized, Weight, round_up
 
 PANEL = 32  # output rows that a kernel computes together
@@ -32,7 +32,7 @@ def in_panels(rows: Tensor, form: MatrixFormat) -> Tensor:
 
 def pack(weight: Weight, form: MatrixFormat) -> Tensor:
     """The weight in the kernels' layout, as uint8 [packed_size]."""
-    data = reserve(packed_size(form))
+    data = allocate_zeroed(packed_size(form))
     if isinstance(weight, Quantized):
         _pack_quantized(data, weight, form)
         return data

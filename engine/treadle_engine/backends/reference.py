@@ -264,7 +264,7 @@ class ReferenceBackend:
                 out[row] = (y if rule.skip is None else y + rule.skip[:, None] * values[row]).flatten()
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
-        return [_draw(edited(row, draw), draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
+        return [_draw(apply_penalties_and_mask(row, draw), draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
 
     def _cache(self, pages: int, parts: Sequence[int], dtype: str) -> Tensor:
         """A token is its parts, end to end. In bytes, the float32 scale of each part follows them."""
@@ -363,7 +363,7 @@ def _attend(
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
 
 
-def edited(logits: Tensor, draw: SampleInput) -> Tensor:
+def apply_penalties_and_mask(logits: Tensor, draw: SampleInput) -> Tensor:
     """One row of logits [vocabulary] after the repetition penalty, the biases and the mask."""
     repeated = torch.tensor(draw.repeated, dtype=torch.long)
     seen = logits[repeated]

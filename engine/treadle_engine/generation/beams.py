@@ -45,7 +45,7 @@ class Beam(Choice):
 
     def extensions(self, logits: Tensor, count: int) -> list[BeamExtension]:
         """Return the `count` best extensions from [vocab] logits, or only the next forced token."""
-        from treadle_engine.backends.reference import edited
+        from treadle_engine.backends.reference import apply_penalties_and_mask
 
         logprobs = logits.float().log_softmax(-1).cpu()
         if self._queued:
@@ -53,7 +53,7 @@ class Beam(Choice):
             token = self._queued[0]
             return [BeamExtension(self.logprob_sum + float(logprobs[token]), self, token, None, logprobs)]
         self.process(scores := logprobs.clone())
-        scores = edited(scores, self.sample_input())
+        scores = apply_penalties_and_mask(scores, self.sample_input())
         self._find_candidates(logprobs)
         values, tokens = scores.topk(min(count, len(scores)))
         certainties = (values - scores.logsumexp(0)).exp()

@@ -15,7 +15,7 @@ from treadle_engine.generation.tokens.detokenizer import Detokenizer
 from treadle_engine.generation.tokens.sampler import Sampler
 from treadle_engine.generation.tokens.thinking import ThinkingTracker
 from treadle_engine.grammar.constraint import Constraint
-from treadle_engine.grammar.json_values import in_values
+from treadle_engine.grammar.json_values import value_token_indices
 from treadle_engine.request import Candidate, EngineOutput, TokenLogprob
 from treadle_engine.scheduling.sequence import TokenSequence
 from treadle_types.errors import ModelError, OutputError, SchemaError, TreadleError
@@ -199,7 +199,7 @@ class Choice(TokenSequence):
         assert self.state.tokenizer is not None
         spell, last = self.state.tokenizer.token_bytes, len(self.tokens) - 1
         before = b"".join(map(spell, self.tokens[max(len(self.state.prompt), last - 1) :]))
-        indices = in_values(before, [spell(token) for token in forced])
+        indices = value_token_indices(before, [spell(token) for token in forced])
         # Before an answer's very first token, a model may want any preface.
         self.logits_at += [last + index for index in indices if self.generated + index]
 

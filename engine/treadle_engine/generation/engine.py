@@ -29,7 +29,7 @@ from treadle_types.errors import RequestError, ServerError
 from treadle_types.grammar import Node
 
 if TYPE_CHECKING:
-    from treadle_engine.grammar.compiler import Compiler
+    from treadle_engine.grammar.compiler import GrammarCompiler
     from treadle_engine.grammar.constraint import Constraint
     from treadle_engine.models.model import Model
 
@@ -58,7 +58,7 @@ class Engine(BaseEngine):
         self.max_context = self._limits.max_context
         self.eos_ids = _eos_ids(self.checkpoint, self.tokenizer, self._limits.vocab_size)
         self.asleep = False
-        self._compiler: Compiler | None = None
+        self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
         self._admission_lock = threading.RLock()  # so that `sleep` misses no request
         self._sleep_lock = threading.Lock()  # held while the model is unloaded or loaded again
@@ -205,10 +205,10 @@ class Engine(BaseEngine):
         with self._compiler_lock:
             self.check_open()
             if self._compiler is None:
-                from treadle_engine.grammar.compiler import Compiler
+                from treadle_engine.grammar.compiler import GrammarCompiler
 
                 assert self.tokenizer is not None
-                self._compiler = Compiler(self.tokenizer, self._limits.vocab_size, self.eos_ids)
+                self._compiler = GrammarCompiler(self.tokenizer, self._limits.vocab_size, self.eos_ids)
             compiler = self._compiler
         return compiler.compile(grammar)
 

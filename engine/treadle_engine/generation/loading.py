@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch import device
 
     from treadle_engine.models.model import Model
-    from treadle_engine.parallel.ranks import Ranks
+    from treadle_engine.parallel.ranks import RankClient
 
 DRAFT_CACHE_BYTES = 512 << 20
 
@@ -44,7 +44,7 @@ class LoadedModel:
     max_sequences: int
     speculator: Speculator | None = None
     fallback: bool = False  # transformers' own module runs the model
-    ranks: Ranks | None = None  # the processes of a split model
+    ranks: RankClient | None = None  # the processes of a split model
 
 
 def with_platform_defaults(options: EngineOptions) -> EngineOptions:
@@ -74,9 +74,9 @@ def load(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOpt
 
 
 def _load_split(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> LoadedModel:
-    from treadle_engine.parallel.model import SplitModel
+    from treadle_engine.parallel.model import ShardedModel
 
-    model = SplitModel(checkpoint, options)
+    model = ShardedModel(checkpoint, options)
     try:
         return replace(_allocate(cast("Model", model), checkpoint, tokenizer, options), ranks=model.ranks)
     except BaseException:

@@ -24,7 +24,7 @@ _THREADS = 4  # so that a few slow grammars hold up no others
 _MAX_PROGRAMS = 256
 
 
-class Compiler:
+class GrammarCompiler:
     """Compiles grammars on background threads, and keeps the recent ones in an LRU cache."""
 
     def __init__(

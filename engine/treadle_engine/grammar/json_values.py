@@ -25,7 +25,7 @@ def has_json(grammar: Node | None) -> bool:
     return any(isinstance(node, Json) for node in nodes(grammar))
 
 
-def in_values(before: bytes, forced: Sequence[bytes]) -> list[int]:
+def value_token_indices(before: bytes, forced: Sequence[bytes]) -> list[int]:
     """The indices of the forced tokens that are not plainly keys or punctuation. `before` is the token ahead of them.
 
     The two tokens after a number count too: they show whether the model meant to go on, as in `1,250`.

@@ -11,7 +11,7 @@ from treadle_engine.grammar.constraint import Constraint, Matcher
 from treadle_engine.grammar.limits import Clock, GrammarLimits, compiling
 from treadle_engine.grammar.lower import Lowering
 from treadle_engine.grammar.matchers import lark, lexing
-from treadle_engine.grammar.matchers.memo import MaskCache, MemoConstraint
+from treadle_engine.grammar.matchers.memo import CachedConstraint, MaskCache
 from treadle_engine.grammar.matchers.worker import WORKERS, matcher_module
 from treadle_engine.grammar.vocabulary import Vocabulary
 from treadle_types.errors import SchemaError
@@ -33,7 +33,7 @@ class Program:
     size: int
 
     def start(self) -> Constraint:
-        return MemoConstraint(self.memo)
+        return CachedConstraint(self.memo)
 
     def weight(self) -> int:
         """Roughly the bytes of memory that it holds."""

@@ -21,7 +21,7 @@ from treadle_engine.models.layers.stages import stage_layers
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, round_up
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.fingerprints import fingerprint
-from treadle_engine.weights.tensors import Tensors
+from treadle_engine.weights.tensors import SafetensorsReader
 from treadle_types.errors import ModelError, RequestError
 
 MAX_STACKED = 8  # adapters kept ready, unless one step needs more
@@ -85,7 +85,9 @@ class Adapters:
             key = tuple((file.resolve(), fingerprint(file)) for file in files)
             with self._lock:
                 if key not in self._numbers:
-                    self._adapters.append(self._read(Config(checkpoint.json(files[1].name)), Tensors(name, files[:1])))
+                    self._adapters.append(
+                        self._read(Config(checkpoint.json(files[1].name)), SafetensorsReader(name, files[:1]))
+                    )
                     self._numbers[key] = len(self._adapters)
                 return self._numbers[key]
         except ModelError as error:
@@ -101,7 +103,7 @@ class Adapters:
             self._stack = self._build(list(self._recent))
         return self._stack
 
-    def _read(self, config: Config, tensors: Tensors) -> Adapter:
+    def _read(self, config: Config, tensors: SafetensorsReader) -> Adapter:
         if config.get("peft_type", "LORA") != "LORA":
             raise ModelError(f"its peft_type is {config.get('peft_type')!r:.40}, and only LORA is supported")
         for option in filter(config.get, UNSUPPORTED_OPTIONS):

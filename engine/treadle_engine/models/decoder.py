@@ -16,7 +16,7 @@ from treadle_engine.models.layers.recurrent import Recurrent
 from treadle_engine.models.layers.stages import stage_layers
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LatentSpec, LayerSpec, MoeSpec
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 
 # Where checkpoints keep the decoder: alone, inside a multimodal model, or saved without a head.
 PREFIXES = ("model.", "model.language_model.", "language_model.model.", "model.text_model.", "language_model.", "")
@@ -96,7 +96,9 @@ class Layer:
 class Decoder:
     """The embeddings, layers and output head that this process holds."""
 
-    def __init__(self, loader: Loader, spec: DecoderSpec, head: bool = True, split: ShardSpec = UNSHARDED) -> None:
+    def __init__(
+        self, loader: WeightLoader, spec: DecoderSpec, head: bool = True, split: ShardSpec = UNSHARDED
+    ) -> None:
         self.spec, self.ops, self.group = spec, loader.backend, split.group
         prefix = loader.first_of(*(f"{prefix}norm.weight" for prefix in PREFIXES)).removesuffix("norm.weight")
         self.parts = parts = WeightScope(loader, spec, prefix, split=split)

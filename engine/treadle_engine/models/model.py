@@ -23,7 +23,7 @@ from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
 CHOICES = {
@@ -65,7 +65,7 @@ class Model:
         spec = decoder_spec(config)
         self._set_limits(spec, options)
         self.backend = open_backend(options)
-        loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
+        loader = WeightLoader(checkpoint, self.backend, options.dtype, options.quantization)
         with loader.progress:
             self._load_decoder(loader, spec, head)
             self._tower = load_tower(loader, config, spec.width)
@@ -80,7 +80,7 @@ class Model:
         self.vocab_size, self.width, self._options = spec.vocabulary, spec.width, options
         self.bidirectional_media = spec.bidirectional_media
 
-    def _load_decoder(self, loader: Loader, spec: DecoderSpec, head: bool, split: ShardSpec = UNSHARDED) -> None:
+    def _load_decoder(self, loader: WeightLoader, spec: DecoderSpec, head: bool, split: ShardSpec = UNSHARDED) -> None:
         self._decoder = decoder = Decoder(loader, spec, head, split)
         self._draft = DraftHead(decoder) if self._options.speculation == "head" and split.last_stage else None
         self._layers = [*decoder.layers, *([self._draft.layer] if self._draft else [])]

@@ -17,18 +17,18 @@ from treadle_engine.models.passes import Embeddings
 from treadle_engine.models.spec import DecoderSpec, MoeSpec
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel.launch import LocalRanks, RankProcesses, WorldConfig
-from treadle_engine.parallel.ranks import Ranks
+from treadle_engine.parallel.ranks import RankClient
 from treadle_engine.parallel.worker import Logits, ShardInfo
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError, RequestError
 
 MAX_RANKS = 64
 
 
-class SplitModel(Model):
+class ShardedModel(Model):
     """A `Model` that forwards its calls to rank processes, for tensor, pipeline and expert parallelism."""
 
     def __init__(
@@ -100,7 +100,7 @@ class SplitModel(Model):
             for column, expert in enumerate(experts)
         ]
 
-    def _load_decoder(self, loader: Loader, spec: DecoderSpec, head: bool, split: ShardSpec = UNSHARDED) -> None:
+    def _load_decoder(self, loader: WeightLoader, spec: DecoderSpec, head: bool, split: ShardSpec = UNSHARDED) -> None:
         options = self._options
         _check_model(spec, options)
         self.backend.overlaps = False  # the ranks cannot read a token that is still on this process's device
@@ -109,7 +109,7 @@ class SplitModel(Model):
             launched = self._launch(WorldConfig(total, options.tensor_parallel, str(self.backend.device)))
         except OSError as error:
             raise ModelError(f"the processes for {self._checkpoint.name} could not be started: {error}") from error
-        self.ranks = Ranks(launched, self._checkpoint.name)
+        self.ranks = RankClient(launched, self._checkpoint.name)
         self.shard_infos: list[ShardInfo] = self.ranks.call("load", self._checkpoint, options, spec, self.backend.name)
         weights, pages, window_pages, states, windows, contexts, _, unread = zip(*self.shard_infos, strict=True)
         self.weights = Footprint(*map(sum, zip(*weights, strict=True)))

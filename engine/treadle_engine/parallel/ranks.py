@@ -21,7 +21,7 @@ def _stop(launched: RankProcesses, process: OwningProcess) -> None:
         launched.stop()
 
 
-class Ranks:
+class RankClient:
     """Makes remote calls to a model's ranks, each of which answers every call in order. Safe on any thread."""
 
     def __init__(self, launched: RankProcesses, model: str) -> None:

@@ -24,11 +24,11 @@ from treadle_engine.parallel.launch import FAILED
 from treadle_engine.runtime.memory import explain, free_memory
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.backends import open_rank_backend
-from treadle_engine.sharding.group import Group
+from treadle_engine.sharding.group import ParallelGroup
 from treadle_engine.sharding.rank import RankInfo
 from treadle_engine.sharding.split import ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import RequestError, ServerError, TreadleError
 
 Floats = NDArray[np.float32]
@@ -55,7 +55,7 @@ class Shard(Model):
         assert split.group
         self.backend, self._tower = split.group.backend, None
         self._set_limits(spec, options)
-        loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
+        loader = WeightLoader(checkpoint, self.backend, options.dtype, options.quantization)
         loader.progress.total = (loader.progress.total or 0) // (split.ranks * split.stages)
         loader.progress.disable = loader.progress.disable or split.group.rank_info.rank > 0
         with loader.progress:
@@ -90,7 +90,7 @@ class RankWorker:
         self._platform = platform = choose(backend, self._rank_info.device)
         if platform.runtime:
             platform.runtime.set_device(platform.device)  # collectives use the current one
-        group = Group(self._rank_info, open_rank_backend(platform, options))
+        group = ParallelGroup(self._rank_info, open_rank_backend(platform, options))
         if not checkpoint.folder.is_dir():  # this is another machine, with a cache of its own
             revision = checkpoint.folder.name if checkpoint.on_hub else options.revision
             checkpoint = Checkpoint.open(checkpoint.name, revision)

@@ -12,7 +12,7 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames
 from treadle_engine.pooling.mpnet import BiasedLayer, distance_bias
 from treadle_engine.pooling.trunk import PoolingInput, Rows
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 BERT_NAMES = LayerNames(
@@ -88,7 +88,7 @@ def bert_spec(config: Config) -> BertSpec:
 
 
 class Bert:
-    def __init__(self, loader: Loader, spec: BertSpec, max_context: int, step_tokens: int) -> None:
+    def __init__(self, loader: WeightLoader, spec: BertSpec, max_context: int, step_tokens: int) -> None:
         self.width, self.vocabulary, self.max_context = spec.layer.width, spec.vocabulary, max_context
         self._spec, self._ops, self._step_tokens = spec, loader.backend, step_tokens
         root = "" if "embeddings.word_embeddings.weight" in loader else f"{spec.prefix}."
@@ -99,7 +99,7 @@ class Bert:
             if size
         ]
         self._norm = loader.norm(f"{root}embeddings.LayerNorm", self.width, spec.layer.eps, centred=True)
-        new_layer: Callable[[Loader, str, EncoderSpec], EncoderLayer] = EncoderLayer
+        new_layer: Callable[[WeightLoader, str, EncoderSpec], EncoderLayer] = EncoderLayer
         if spec.buckets:
             table = loader.table(f"{root}encoder.relative_attention_bias.weight", spec.buckets, spec.layer.heads)
             new_layer = partial(BiasedLayer, bias=distance_bias(table.cpu(), max_context).to(self._ops.device))

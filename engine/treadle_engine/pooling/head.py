@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle_engine.pooling.recipe import LayerNorm, LogitScore, Recipe, Stage
 from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 REDUCTIONS: dict[str, Callable[[Rows, int], Rows]] = {  # of one input's states, given the position of the first
@@ -24,7 +24,7 @@ REDUCTIONS: dict[str, Callable[[Rows, int], Rows]] = {  # of one input's states,
 
 
 class Head:
-    def __init__(self, recipe: Recipe, loader_of: Callable[[str], Loader], width: int, max_inputs: int) -> None:
+    def __init__(self, recipe: Recipe, loader_of: Callable[[str], WeightLoader], width: int, max_inputs: int) -> None:
         self._recipe, self.width = recipe, width * len(recipe.modes)
         self._stages: list[tuple[Callable[[Tensor, Tensor], None], Tensor, Tensor]] = []
         for stage in recipe.stages:
@@ -39,7 +39,7 @@ class Head:
             rows = out[:count]
         return np.array(rows.float().cpu().numpy())
 
-    def _add(self, stage: Stage, loader: Loader, max_inputs: int) -> None:
+    def _add(self, stage: Stage, loader: WeightLoader, max_inputs: int) -> None:
         ops, inputs = loader.backend, self.width
         op: Callable[[Tensor, Tensor], None]
         if isinstance(stage, LayerNorm):
@@ -64,7 +64,7 @@ class Head:
         return np.concatenate([REDUCTIONS[mode](states[first:end], first) for mode in self._recipe.modes])
 
 
-def _logit_score_weight(score: LogitScore, loader: Loader, width: int) -> Tensor:
+def _logit_score_weight(score: LogitScore, loader: WeightLoader, width: int) -> Tensor:
     name = loader.first_of("lm_head.weight", "model.embed_tokens.weight", "embed_tokens.weight")
     table = loader.table(name, loader.shape(name)[0], width)
     tokens = [score.yes] if score.no is None else [score.yes, score.no]

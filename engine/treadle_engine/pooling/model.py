@@ -14,7 +14,7 @@ from treadle_engine.pooling.head import Head
 from treadle_engine.pooling.recipe import ENCODERS, LogitScore, Recipe
 from treadle_engine.pooling.trunk import PoolingInput, Rows, Trunk
 from treadle_engine.weights.checkpoint import WEIGHTS, Checkpoint
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 
@@ -23,15 +23,15 @@ class PoolingModel:
         check_choices(options)
         config = Config(checkpoint.config)
         _check_supported(config)
-        loaders: dict[str, Loader] = {}
+        loaders: dict[str, WeightLoader] = {}
         with ExitStack() as bars:
 
-            def loader_of(folder: str) -> Loader:
+            def loader_of(folder: str) -> WeightLoader:
                 if folder not in loaders:
                     part = checkpoint
                     if folder:
                         part = Checkpoint(f"{checkpoint.name}/{folder}", checkpoint.file(f"{folder}/{WEIGHTS}").parent)
-                    loaders[folder] = Loader(part, self.backend, options.dtype, options.quantization)
+                    loaders[folder] = WeightLoader(part, self.backend, options.dtype, options.quantization)
                     bars.enter_context(loaders[folder].progress)
                 return loaders[folder]
 

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 
 EXACT, FARTHEST = 8, 128  # distances below the first have a bucket each; as many buckets again reach to the second
 
@@ -25,7 +25,7 @@ def distance_bias(table: Tensor, length: int) -> Tensor:
 class BiasedLayer(EncoderLayer):
     """No backend's attention takes a bias, so torch does that part. Only `slices` may run it: it cannot be recorded."""
 
-    def __init__(self, loader: Loader, name: str, spec: EncoderSpec, bias: Tensor) -> None:
+    def __init__(self, loader: WeightLoader, name: str, spec: EncoderSpec, bias: Tensor) -> None:
         super().__init__(loader, name, spec)
         self._bias = bias
 

@@ -16,7 +16,7 @@ COLLECTIVE_TIMEOUT = timedelta(hours=1)  # the process that started the ranks gi
 
 
 @cache
-def join(rank_info: RankInfo) -> dist.ProcessGroup:
+def init_stage_group(rank_info: RankInfo) -> dist.ProcessGroup:
     """Waits for the other ranks, and gives the group of this one's stage."""
     library = dist.get_default_backend_for_device(rank_info.device)  # gloo, NCCL, or another maker's own
     dist.init_process_group(library, rank_info.init_method, COLLECTIVE_TIMEOUT, rank_info.world, rank_info.rank)
@@ -24,11 +24,11 @@ def join(rank_info: RankInfo) -> dist.ProcessGroup:
     return stage
 
 
-class Group:
+class ParallelGroup:
     """The collectives of one rank: with the ranks of its stage, and with the stages before and after."""
 
     def __init__(self, rank_info: RankInfo, backend: RankBackend) -> None:
-        self.rank_info, self._stage, self.backend = rank_info, join(rank_info), backend
+        self.rank_info, self._stage, self.backend = rank_info, init_stage_group(rank_info), backend
         self._memory = None
         if rank_info.shared is not None:
             self._memory = torch.frombuffer(mmap.mmap(rank_info.shared, 0), dtype=torch.uint8)

@@ -9,7 +9,7 @@ from treadle_types.errors import ModelError
 
 if TYPE_CHECKING:
     from treadle_engine.backends.base import Heads
-    from treadle_engine.sharding.group import Group
+    from treadle_engine.sharding.group import ParallelGroup
 
 # Columns are divided in the largest of these units that keeps shares even. Quantized weights are padded to 64 inputs,
 # and published codes can be cut at any 16.
@@ -26,7 +26,7 @@ class ShardSpec:
     stage: int = 0
     stages: int = 1
     expert_parallel: bool = False
-    group: Group | None = None
+    group: ParallelGroup | None = None
 
     @property
     def last_stage(self) -> bool:

@@ -8,12 +8,12 @@ from treadle_engine.backends.base import Batch, Heads, Matrix
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Mlp, Workspace
 from treadle_engine.models.towers.whisper_encoder import EPS
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 
 class DecoderLayer:
-    def __init__(self, loader: Loader, name: str, config: Config, width: int) -> None:
+    def __init__(self, loader: WeightLoader, name: str, config: Config, width: int) -> None:
         def linear(*parts: str, outputs: int = width, inputs: int = width) -> Matrix:
             biased = [f"{name}.{part}" for part in parts if not part.endswith("k_proj")]
             return loader.linear({f"{name}.{part}": outputs for part in parts}, inputs, bias=biased)
@@ -32,7 +32,7 @@ class DecoderLayer:
 
 
 class TextDecoder:
-    def __init__(self, loader: Loader, prefix: str, config: Config) -> None:
+    def __init__(self, loader: WeightLoader, prefix: str, config: Config) -> None:
         self.ops = loader.backend
         self.width = width = config.size("d_model")
         self.vocabulary = config.size("vocab_size")

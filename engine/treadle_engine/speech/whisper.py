@@ -19,7 +19,7 @@ from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.speech.decoder import TextDecoder
 from treadle_engine.speech.window_decode import MAX_BEAMS
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 MAX_SLOTS = 16
@@ -40,7 +40,7 @@ class Whisper:
         check_choices(options)
         config = Config(checkpoint.config)
         self.backend = open_backend(options)
-        loader = Loader(checkpoint, self.backend, options.dtype, options.quantization)
+        loader = WeightLoader(checkpoint, self.backend, options.dtype, options.quantization)
         with loader.progress:
             self.decoder = TextDecoder(loader, "model.decoder", config)
             self.encoder = AudioEncoder(loader, "model.encoder", config)

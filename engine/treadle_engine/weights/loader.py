@@ -25,7 +25,7 @@ INT8_SHARE = 0.065  # of an int4 model's weights, which brings 4.5 bits a weight
 LARGE_TABLE_BYTES = 32 << 20  # a smaller table is simply kept in memory
 
 
-class Loader:
+class WeightLoader:
     """Turns named checkpoint tensors into a backend's matrices and norms, quantizing them if asked."""
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend, dtype: str, quantization: str | None) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
 from treadle_engine.weights.checkpoint import Checkpoint, JsonSection
 from treadle_engine.weights.source import RawRows, Shape, StoredMatrix
-from treadle_engine.weights.tensors import FLOATS, Tensors
+from treadle_engine.weights.tensors import FLOATS, SafetensorsReader
 from treadle_types.errors import ModelError
 
 METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt")
@@ -40,7 +40,7 @@ class SafetensorsSource:
         if odd := self._scheme_values("num_bits") - {4, 8, 16}:
             raise ModelError(f"weights of {odd.pop()} bits are not supported; those of 4 and 8 are")
         self.files = checkpoint.weight_files()
-        self._tensors = tensors = Tensors(checkpoint.name, self.files)
+        self._tensors = tensors = SafetensorsReader(checkpoint.name, self.files)
         # A side file counts only beside quantized tensors, as it is often copied along with dequantized weights.
         if self.method is None and any(name.endswith((".qweight", ".weight_scale")) for name in tensors.stored):
             self._config = _side_file_config(checkpoint)

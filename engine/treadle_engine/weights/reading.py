@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from treadle_engine.backends.host_memory import reserve
+from treadle_engine.backends.host_memory import allocate_zeroed
 from treadle_engine.weights.fingerprints import FileStamp
 from treadle_types.errors import ModelError
 
@@ -27,7 +27,7 @@ class WeightFile:
         # Whole huge pages fill about three times as fast as what malloc gives.
         large = size >= HUGE_PAGE_BYTES // 2
         data = (
-            reserve(size + -size % HUGE_PAGE_BYTES)[:size]
+            allocate_zeroed(size + -size % HUGE_PAGE_BYTES)[:size]
             if large
             else torch.empty(size, dtype=torch.uint8, device="cpu")
         )

@@ -19,7 +19,7 @@ _TORCH_NAMES = FLOATS | _INTEGERS | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "flo
 _LENGTH_BYTES = 8  # a file begins with the length of its header
 
 
-class Tensors:
+class SafetensorsReader:
     """Reads tensors from safetensors files by name, and tracks which have been used."""
 
     def __init__(self, owner: str, files: Iterable[Path]) -> None:

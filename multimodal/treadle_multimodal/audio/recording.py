@@ -16,7 +16,7 @@ import numpy as np
 from treadle_multimodal.audio import container
 from treadle_multimodal.audio.channels import compare_channels, duplicate_channels_notice
 from treadle_multimodal.audio.container import Header
-from treadle_multimodal.audio.samples import Resampler, Samples, mixed, to_wav
+from treadle_multimodal.audio.samples import Resampler, Samples, downmix, to_wav
 from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
 from treadle_multimodal.io.isolation import run_decoder
@@ -61,7 +61,7 @@ class Recording:
                 if isinstance(item, str):
                     self._add_notice(item)
                 else:
-                    yield resample(item if apart else mixed(item)[:, None])
+                    yield resample(item if apart else downmix(item)[:, None])
         yield resample(np.zeros((0, channels), np.float32), last=True)
 
     def samples(self, rate: int) -> Samples:

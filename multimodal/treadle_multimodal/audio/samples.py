@@ -14,8 +14,8 @@ Encoding: TypeAlias = Literal["pcm16", "g711_ulaw", "g711_alaw"]
 
 RATES = range(1000, 768_001)
 MAX_CHANNELS = 64
-OVERSHOOT = 16  # floats above this are taken for unscaled integer samples
-USUAL_RATE = 16000  # of an array that comes with none
+MAX_FLOAT_PEAK = 16  # floats above this are taken for unscaled integer samples
+DEFAULT_RATE = 16000  # of an array that comes with none
 
 
 def to_wav(source: Any, rate: int | None = None) -> bytes:
@@ -25,7 +25,7 @@ def to_wav(source: Any, rate: int | None = None) -> bytes:
     elif isinstance(source, tuple) and len(source) == 2 and np.isscalar(source[0]) != np.isscalar(source[1]):
         source, paired = source[::-1] if np.isscalar(source[0]) else source
         rate = rate or paired
-    rate = rate or USUAL_RATE
+    rate = rate or DEFAULT_RATE
     if rate not in RATES:
         raise MediaError(f"the given samples have a rate of {rate!r:.40}; it must be from 1,000 to 768,000")
     samples = as_floats(source, is_whole=True)
@@ -55,12 +55,12 @@ def as_floats(source: Any, is_whole: bool = False) -> Samples:
         return samples / np.float32(2 ** (bits - 1)) - np.float32(kind == "u")
     # Wide types often hold narrower values, but only a whole recording shows which: a piece may just be quiet.
     peak = float(np.abs(samples).max(initial=0)) if is_whole else 0
-    if kind == "f" and peak <= OVERSHOOT:
+    if kind == "f" and peak <= MAX_FLOAT_PEAK:
         return samples
     return samples / np.float32(next((2**depth for depth in (15, 23, 31) if peak <= 2**depth), peak))
 
 
-def mixed(samples: Samples) -> Samples:
+def downmix(samples: Samples) -> Samples:
     """Mixes [samples, channels] to [samples]. If the channels would cancel out, the loudest is used alone."""
     channels = samples.shape[1]
     if channels == 1:
@@ -71,7 +71,7 @@ def mixed(samples: Samples) -> Samples:
     return mix if np.square(mix).sum() * channels >= 0.1 * energies.mean() else by_channel[energies.argmax()]
 
 
-class Pcm:
+class PcmDecoder:
     """Decodes raw sound in pieces, which a socket may cut in the middle of a sample."""
 
     def __init__(self, encoding: Encoding = "pcm16") -> None:

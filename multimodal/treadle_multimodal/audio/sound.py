@@ -45,6 +45,6 @@ def read_sound(content: Content, policy: MediaPolicy) -> Sound:
     return Sound(content, recording.duration, recording.channels, policy=policy)
 
 
-def missed(content: Content) -> list[str]:
+def audio_notices(content: Content) -> list[str]:
     """Returns the notices from decoding a file's audio, in this request or an earlier one whose result is cached."""
     return [f"{content.name} {words}" for words in sorted(decode_notices.get(content.digest) or ())]

@@ -12,9 +12,9 @@ from treadle_multimodal.audio.voice import (
     FRAMES_PER_SECOND,
     LOOKAHEAD_FRAMES,
     NOISE_FLOOR_FRAMES,
-    RISE,
+    SPEECH_THRESHOLD_DB,
     band_powers,
-    quietest,
+    best_pause,
     voiced,
 )
 
@@ -23,7 +23,7 @@ MAX_TURN_FRAMES = 28 * FRAMES_PER_SECOND  # a turn that goes on is cut at its be
 
 
 @dataclass(frozen=True, slots=True)
-class Started:
+class SpeechStarted:
     """The event that speech has begun."""
 
     start: float  # seconds since the first sample
@@ -41,13 +41,13 @@ class SpeechTurn:
         return self.start + len(self.samples) / SAMPLE_RATE
 
 
-class Turns:
+class TurnDetector:
     """Splits a stream into turns, independently of its chunk sizes. Settings may change between calls of `feed`."""
 
     def __init__(self, rate: int) -> None:
         self.silence: float | None = 0.5  # seconds that end a turn; with None, only `take` does
         self.prefix = 0.3  # seconds kept before a turn's first voice
-        self.rise = RISE
+        self.rise = SPEECH_THRESHOLD_DB
         self.speaking = False
         self._rate, self._resample = rate, Resampler(rate, SAMPLE_RATE)
         self._buffer = bytearray()  # float32 samples from frame `_first` on
@@ -66,7 +66,7 @@ class Turns:
         self._buffer += self._resample(np.zeros(0, np.float32), last=True).tobytes()
         self._rate, self._resample = rate, Resampler(rate, SAMPLE_RATE)
 
-    def feed(self, samples: Samples) -> Iterator[Started | SpeechTurn]:
+    def feed(self, samples: Samples) -> Iterator[SpeechStarted | SpeechTurn]:
         self._buffer += self._resample(samples).tobytes()
         while self._measured + STEP_FRAMES <= self._first + len(self._buffer) // (4 * FRAME):
             new = band_powers(self._samples(self._measured, self._measured + STEP_FRAMES).reshape(-1, FRAME))
@@ -83,7 +83,7 @@ class Turns:
         self.speaking = False
         return self._cut(self._measured)
 
-    def _detect(self, silence: int) -> Iterator[Started | SpeechTurn]:
+    def _detect(self, silence: int) -> Iterator[SpeechStarted | SpeechTurn]:
         now = self._measured - LOOKAHEAD_FRAMES
         voice = voiced(self._powers[-2 * NOISE_FLOOR_FRAMES - LOOKAHEAD_FRAMES :], self.rise)[
             -STEP_FRAMES - LOOKAHEAD_FRAMES : -LOOKAHEAD_FRAMES
@@ -95,15 +95,15 @@ class Turns:
             self._cut(onset - round(self.prefix * FRAMES_PER_SECOND))
             if voiced_frames:
                 self.speaking = True
-                yield Started(self._first / FRAMES_PER_SECOND)
+                yield SpeechStarted(self._first / FRAMES_PER_SECOND)
         self._last_voice = voiced_frames[-1] + 1 if voiced_frames else self._last_voice
         if self.speaking and now - self._last_voice >= max(silence, 1):
             self.speaking = False
             yield self._cut(self._last_voice + silence)
         elif self.speaking and now - self._first >= MAX_TURN_FRAMES:
             recent = self._powers[-MAX_TURN_FRAMES // 2 :]
-            yield self._cut(self._measured - len(recent) + quietest(recent, 0, len(recent) - LOOKAHEAD_FRAMES))
-            yield Started(self._first / FRAMES_PER_SECOND)
+            yield self._cut(self._measured - len(recent) + best_pause(recent, 0, len(recent) - LOOKAHEAD_FRAMES))
+            yield SpeechStarted(self._first / FRAMES_PER_SECOND)
 
     def _samples(self, start: int, end: int) -> Samples:
         return np.frombuffer(

@@ -16,7 +16,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 FRAME, FRAMES_PER_SECOND = 320, 50  # at 16 kHz; a frame here is one of Whisper's encoder
 BAND_EDGES = (3, 10, 18, 28, 42, 58, 80)  # in bins of 50 Hz
 INAUDIBLE = 10 ** (-86 / 10)  # of full scale: about the last bit of 16
-RISE = 5.5  # above the noise floor
+SPEECH_THRESHOLD_DB = 5.5  # above the noise floor
 NOISE_FLOOR_FRAMES = 51
 MIN_SPEECH_FRAMES = 7  # frames; smoothing draws a click out to one fewer
 LOOKAHEAD_FRAMES = MIN_SPEECH_FRAMES + 2  # frames that must follow one before it can be called voiced
@@ -34,7 +34,7 @@ def band_powers(frames: Samples) -> Samples:
     return np.asarray(np.add.reduceat(power, BAND_EDGES[:-1], axis=1) + leakage + INAUDIBLE, np.float32)
 
 
-def voiced(powers: Samples, rise: float = RISE) -> Flags:
+def voiced(powers: Samples, rise: float = SPEECH_THRESHOLD_DB) -> Flags:
     """Returns [frames] flags for the frames of [frames, bands] powers that hold speech."""
     if len(powers) < MIN_SPEECH_FRAMES:
         return np.zeros(len(powers), bool)
@@ -60,7 +60,7 @@ def runs(flags: Flags, bridged: int = 0) -> list[tuple[int, int]]:
     return [(int(stretch[0]), int(stretch[-1]) + 1) for stretch in stretches if len(stretch)]
 
 
-def quietest(powers: Samples, first: int, last: int, lateness: float = 0.0) -> int:
+def best_pause(powers: Samples, first: int, last: int, lateness: float = 0.0) -> int:
     """Returns the middle of the best pause from frame `first` to `last`. `lateness` biases the choice to the end."""
     levels = 10 * np.log10(powers.sum(1))
     levels = np.maximum(levels, levels.max() - 45)

@@ -16,8 +16,8 @@ from treadle_multimodal.audio.voice import (
     NOISE_FLOOR_FRAMES,
     Flags,
     band_powers,
+    best_pause,
     dilate,
-    quietest,
     voiced,
 )
 
@@ -64,7 +64,7 @@ class Window:
         return self[max(0, int(self.voiced.argmax()) - LEAD) :] if self.voiced.any() else self[:0]
 
 
-class Cutter:
+class WindowSplitter:
     """Splits a stream into windows of at most `frames`, independently of its chunk sizes."""
 
     def __init__(self, frames: int, detect_voice: bool = True) -> None:
@@ -89,7 +89,7 @@ class Cutter:
             speech, cut = self._speech, len(self._speech)
             if cut > self._size:
                 latest = min(self._size, cut - spare)
-                cut = quietest(speech.powers[: self._size + spare], max(1, 2 * self._size // 3), latest, LATENESS)
+                cut = best_pause(speech.powers[: self._size + spare], max(1, 2 * self._size // 3), latest, LATENESS)
             self._speech = speech[cut:]
             if len(window := speech[:cut].trimmed()):
                 yield window

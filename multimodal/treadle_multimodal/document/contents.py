@@ -12,7 +12,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class PageWord:
-    """A word and its place on the page."""
+    """A word and its place on the page.
+
+    Attributes:
+        text: The word.
+        box: `[left, top, right, bottom]`, in fractions of the upright page.
+        score: The reader's probability for its least certain character; 1 in a text layer.
+        start: Where it begins in its page's `text`.
+    """
 
     text: str
     box: Sequence[float]  # [left, top, right, bottom], in fractions of the upright page
@@ -22,7 +29,14 @@ class PageWord:
 
 @dataclass(frozen=True, slots=True)
 class PageText:
-    """One page. A text file is one page whose text has no words, since they have no boxes."""
+    """One page of a document. A text file is one page with no `words`, since they have no boxes.
+
+    Attributes:
+        number: Counted from 1.
+        text: The page's text, laid out as a person sees it.
+        words: Each `PageWord`, in the order of `text`.
+        is_recognized: Whether the whole page was read from its pixels, as it has no usable text layer.
+    """
 
     number: int  # from 1
     text: str
@@ -32,7 +46,13 @@ class PageText:
 
 @dataclass(frozen=True, slots=True)
 class Contents:
-    """A document that has been read."""
+    """A document that has been read: the result of `treadle.read`.
+
+    Attributes:
+        name: The file's name.
+        pages: A `PageText` for each page that was read.
+        notices: What could not be read, or was read in a way that deserves a look.
+    """
 
     name: str
     pages: Sequence[PageText]

@@ -25,7 +25,7 @@ class Processor(Protocol):
         """From a width and a height to the picture's text in the prompt, and the token that fills it."""
 
 
-class Borrowed(Preprocessor):
+class FallbackPreprocessor(Preprocessor):
     """Chooses only a picture's size, which is the plan's grid, and passes on its raw pixels."""
 
     def __init__(self, processor: Processor) -> None:

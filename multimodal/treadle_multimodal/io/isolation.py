@@ -19,7 +19,7 @@ import numpy as np
 
 from treadle_multimodal.io.policy import MediaPolicy, one_line
 from treadle_types.errors import MediaError
-from treadle_types.system.children import Child, answer_channel
+from treadle_types.system.children import Child, take_stdout
 
 MAX_IDLE_WORKERS = 4
 START_SECONDS = 60.0
@@ -124,7 +124,7 @@ def _handle_call(answers: BinaryIO, policy: MediaPolicy, name: str, decoder: Any
 
 def serve() -> None:
     """The subprocess's main loop."""
-    answers = answer_channel()
+    answers = take_stdout()
     _send(answers, "ready")
     with contextlib.suppress(EOFError):
         while True:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from treadle.cli.arguments import parse
 from treadle.cli.console import COULD_NOT_START, notice
+from treadle.flags.arguments import parse
 from treadle_types.errors import TreadleError
 
 __all__ = ["main"]

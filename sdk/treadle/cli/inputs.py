@@ -13,7 +13,7 @@ from typing import Any, Literal
 from treadle.cores.reading.encodings import check_encoding, with_encoding
 from treadle.flags.errors import UsageError
 from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Sound, load, locate
-from treadle_multimodal.content import kind_of
+from treadle_multimodal.content import detect_file_kind
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Audio, Document, Image, Media, Video
 
@@ -95,7 +95,7 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     """Open a file, and make it a media item with the flags for its kind. Raises `MediaError` if it is unusable."""
     digest, content = content.digest, with_encoding(Media(content), args.encoding, POLICY).source
     source = Path(name) if content.path else content  # a pipe can be read only once
-    is_pdf = kind_of(content) == "a PDF"  # which may be locked, or over the limit of pages as a whole
+    is_pdf = detect_file_kind(content) == "a PDF"  # which may be locked, or over the limit of pages as a whole
     document_options: dict[str, Any] = {"pages": args.pages, "password": args.password if is_pdf else None}
     loaded = load(Document(content, **document_options) if is_pdf else Media(content), POLICY)
     kind: Kind = "text"
@@ -118,7 +118,7 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
 
 def example_item(path: Path, args: Namespace) -> Media:
     """Make a media item of an example's file. Only the flags needed to open it apply, and not `--pages`."""
-    if kind_of(locate(path)) == "a PDF":
+    if detect_file_kind(locate(path)) == "a PDF":
         return Document(path, password=args.password)
     return with_encoding(Media(path), args.encoding, POLICY)
 

@@ -13,7 +13,7 @@ import ray
 from ray.data import DataContext, TaskPoolStrategy
 from ray.exceptions import RayError
 
-from treadle.cluster.shares import Share
+from treadle.cluster.shares import ReplicaSizing
 from treadle.cluster.stages import actor_pool_options
 from treadle.types.media import fetched
 from treadle_multimodal import MediaPolicy, locate_item
@@ -26,7 +26,7 @@ Extract: TypeAlias = Callable[[Sequence[Media]], Generator[Any, None, None]]  # 
 
 
 def read_files(
-    files: Sequence[Media], start: Callable[[Media], Extract], sizing: Share, batch_size: int
+    files: Sequence[Media], start: Callable[[Media], Extract], sizing: ReplicaSizing, batch_size: int
 ) -> Generator[Any, None, None]:
     """Yield each file's result in order. A worker calls `start` once, with its first file, to load its model.
 
@@ -83,7 +83,7 @@ def _with_bytes(file: Media) -> Media | MediaError:
 class FileWorker:
     """A Ray Data worker that answers each row of files."""
 
-    def __init__(self, start: Callable[[Media], Extract], sizing: Share) -> None:
+    def __init__(self, start: Callable[[Media], Extract], sizing: ReplicaSizing) -> None:
         sizing.limit_threads()
         self._start = start
         self._extractor: Extract | None = None

@@ -14,11 +14,11 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from treadle.cli.arguments import parse
 from treadle.cluster.serve.front import Ingress
 from treadle.cluster.serve.replica import Replica
 from treadle.cluster.serve.store import Store
-from treadle.cluster.shares import share
+from treadle.cluster.shares import size_replicas
+from treadle.flags.arguments import parse
 from treadle.flags.serving import replica_settings_of
 from treadle.server.registry.catalog import catalog
 from treadle.server.settings import ReplicaSettings
@@ -99,7 +99,7 @@ def _shut_down(front: DeploymentHandle | None, seconds: float) -> None:
 
 def _build_application(config: ReplicaSettings, is_local: bool) -> serve.Application:
     settings, options = config.server, config.load_options
-    sizing = share(options, config.max_replicas, config.cpus, config.gpus, must_fit=is_local)
+    sizing = size_replicas(options, config.max_replicas, config.cpus, config.gpus, must_fit=is_local)
     max_sequences = options.get("max_sequences", EngineOptions().max_sequences)
     max_requests = sizing.replicas * max_sequences + settings.max_waiting
     common: dict[str, Any] = {"health_check_period_s": 2, "graceful_shutdown_timeout_s": settings.drain_seconds}

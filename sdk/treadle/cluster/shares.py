@@ -13,7 +13,7 @@ _log = logging.getLogger("treadle")
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class ReplicaSizing:
     """The number of replicas, and the resources of each."""
 
     replicas: int
@@ -30,7 +30,7 @@ class Share:
         os.environ["TREADLE_THREADS"] = str(self.threads)
 
 
-def share(
+def size_replicas(
     options: Mapping[str, Any],
     replicas: int | None,
     cpus: float | None,
@@ -39,7 +39,7 @@ def share(
     spare: int = 0,
     must_fit: bool = False,
     machines: Sequence[Mapping[str, float]] | None = None,
-) -> Share:
+) -> ReplicaSizing:
     """Size the replicas, choosing each of `replicas`, `cpus` and `gpus` that is None.
 
     `spare` cores of each machine stay free for other tasks. If the replicas do not fit, this raises `RequestError` with
@@ -72,4 +72,4 @@ def share(
             if must_fit:
                 raise RequestError(f"{need}, and this machine has {available:g}")
             _log.warning("%s, and the cluster has %g; those that do not fit wait for it to grow", need, available)
-    return Share(replicas, cpus, gpus, threads)
+    return ReplicaSizing(replicas, cpus, gpus, threads)

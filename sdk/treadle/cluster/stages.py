@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
-from treadle.cluster.shares import Share, share
+from treadle.cluster.shares import ReplicaSizing, size_replicas
 from treadle.cores.loading import check_options
 from treadle.cores.speech import speech_request
 from treadle.intake import chat_request
@@ -105,7 +105,7 @@ def transcribe(dataset: Dataset, model: str | PathLike[str], *, media: str, **op
     return stage([media], work)
 
 
-def actor_pool_options(sizing: Share) -> dict[str, Any]:
+def actor_pool_options(sizing: ReplicaSizing) -> dict[str, Any]:
     """Ray Data's keywords for a fixed pool of workers, which reruns the rows of one that dies."""
     return {
         "compute": ActorPoolStrategy(size=sizing.replicas),
@@ -123,7 +123,7 @@ def _prepare_stage(
     check_options(load_options)
 
     def stage(columns: list[str], work: Work) -> Dataset:
-        sizing = share(load_options, *sizes, spare=1)  # for the tasks that read and write the dataset
+        sizing = size_replicas(load_options, *sizes, spare=1)  # for the tasks that read and write the dataset
         arguments = (model, load_options, sizing, columns, work)
         return dataset.map_batches(
             StageModel,
@@ -140,7 +140,7 @@ class StageModel:
     """A Ray Data worker that loads the model once, and adds `data` and `error` to each batch of rows."""
 
     def __init__(
-        self, model: str, load_options: Mapping[str, Any], sizing: Share, columns: list[str], work: Work
+        self, model: str, load_options: Mapping[str, Any], sizing: ReplicaSizing, columns: list[str], work: Work
     ) -> None:
         sizing.limit_threads()
         self._llm, self._columns, self._work = LLM(model, **load_options), columns, work

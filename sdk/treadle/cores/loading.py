@@ -66,9 +66,9 @@ def _open_local(model: str, options: dict[str, Any]) -> Core:
 
     kind = kind_of(Checkpoint.open(model, revision=options.get("revision")))
     if kind == "chat":
-        from treadle.cores.chat.local import LocalCore
+        from treadle.cores.chat.local import ChatCore
 
-        return LocalCore(model, default_reader=default_reader_name(), **options)
+        return ChatCore(model, default_reader=default_reader_name(), **options)
     if str(options.get("reader")) in ("auto", default_reader_name()):  # `serve` passes on $TREADLE_READER as given
         del options["reader"]
     for name in _FOR_CHAT_ONLY:

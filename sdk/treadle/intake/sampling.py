@@ -9,7 +9,6 @@ from typing import Any
 
 from treadle_types.errors import RequestError
 from treadle_types.options import SAMPLING_OPTIONS, Option
-from treadle_types.options import check_int as check_int
 
 _GREEDY_VALUES = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 

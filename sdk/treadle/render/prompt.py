@@ -10,7 +10,7 @@ from treadle_types.media import Media
 
 
 @dataclass(frozen=True, eq=False)
-class Opened(Media):
+class OpenedMedia(Media):
     """A media item, in `source`, together with what has been loaded from it."""
 
     name: str

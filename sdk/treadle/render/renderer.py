@@ -15,7 +15,7 @@ from treadle.render.media.layout import MediaLayout
 from treadle.render.media.placing import MediaPlacer
 from treadle.render.media.tuning import parse_processor_options
 from treadle.render.prompt import Prompt
-from treadle.render.shield import ESCAPE_MARK, Shield, escape_word, nonce
+from treadle.render.shield import ESCAPE_MARK, ControlTokenEscaper, escape_word, nonce
 from treadle.render.templates.discovery import find_templates
 from treadle.render.thinking import ThinkingChoice
 from treadle.render.turns import escape_turns, read_parts, results_in_call_order
@@ -81,9 +81,9 @@ class Renderer:
         return self._writers[0].thinking.fixed_value if self._writers else False
 
     @cached_property
-    def _shield(self) -> Shield:
+    def _shield(self) -> ControlTokenEscaper:
         assert self._tokenizer is not None
-        return Shield(self._tokenizer, self.format.markers)
+        return ControlTokenEscaper(self._tokenizer, self.format.markers)
 
     def render(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """Renders a conversation to a prompt of at most `limit` tokens, by default the model's context.

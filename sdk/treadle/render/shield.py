@@ -38,7 +38,7 @@ def escape_word(word: str) -> str:
     return "".join(character + ESCAPE_MARK for character in word)
 
 
-class Shield:
+class ControlTokenEscaper:
     """Escapes users' text before templating, and tokenizes the rendered prompt. `ids` has the control tokens."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:

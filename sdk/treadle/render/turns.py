@@ -8,7 +8,7 @@ from itertools import groupby
 
 from treadle.render.draft import Message, Placeholder
 from treadle.render.media.placing import MediaPlacer
-from treadle.render.shield import Shield
+from treadle.render.shield import ControlTokenEscaper
 from treadle.types.request import PastCall, Turn
 from treadle_parsers import Format
 
@@ -39,7 +39,7 @@ def read_parts(turn: Turn, placer: MediaPlacer) -> list[str]:
 
 
 def escape_turns(
-    turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: Shield, format: Format
+    turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: ControlTokenEscaper, format: Format
 ) -> list[Message]:
     """Builds a message from each turn and its `parts`, with escaped text and call ids in the format's shape."""
     messages: list[Message] = []
@@ -64,7 +64,7 @@ def escape_turns(
     return messages
 
 
-def _with_reasoning_block(text: str, shield: Shield, format: Format) -> str | None:
+def _with_reasoning_block(text: str, shield: ControlTokenEscaper, format: Format) -> str | None:
     """Escapes text that starts with a reasoning block, keeping the block's two markers. Otherwise returns None."""
     opener, closer = format.reasoning_opener, format.reasoning_closer
     if not opener or not closer or not text.lstrip().startswith(opener):

@@ -17,7 +17,7 @@ from treadle.concurrency.pacing import paced
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
-from treadle.server.registry.models import Models
+from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
 from treadle.types.job import Kind
 from treadle_types.errors import OverloadedError
@@ -36,7 +36,7 @@ class Service:
     """The state that all requests to one server share."""
 
     settings: Settings
-    models: Models
+    models: ModelRegistry
     calls: set[Call] = field(default_factory=set)  # in progress
     body_bytes: int = 0  # held in memory by those calls
     draining: bool = False
@@ -59,8 +59,8 @@ class Call:
         self.priority = 0
         self.error: HttpError | None = None
         self.cores: list[ServedCore] = []
-        self.held = AsyncExitStack()
-        self.held.callback(self._release)
+        self.exit_stack = AsyncExitStack()
+        self.exit_stack.callback(self._release)
         self._body_bytes = 0
 
     @staticmethod
@@ -69,7 +69,7 @@ class Call:
         call._http = http
         return call
 
-    async def pieces(self) -> AsyncIterator[bytes]:
+    async def body_chunks(self) -> AsyncIterator[bytes]:
         """Yield the body's chunks, counting them against the memory for bodies."""
         assert isinstance(self._http, Request)
         async for piece in self._http.stream():
@@ -87,9 +87,9 @@ class Call:
     async def json(self) -> dict[str, Any]:
         """Read the body as a JSON object."""
         data = bytearray()
-        async for piece in self.pieces():
+        async for piece in self.body_chunks():
             data += piece
-        return await self.aside(parse_json, data, self.settings)
+        return await self.offload(parse_json, data, self.settings)
 
     async def form(self) -> FormData:
         """Read a multipart body. Large files are spooled to disk."""
@@ -102,10 +102,10 @@ class Call:
             )
         except (ValueError, LookupError) as error:
             raise HttpError(400, f"the body is not a well-formed multipart form: {error!s:.200}") from None
-        self.held.push_async_callback(form.close)
+        self.exit_stack.push_async_callback(form.close)
         return form
 
-    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run work whose time grows with the body: inline for a small body, and otherwise paced, on a thread."""
 
         def paced_work() -> T:
@@ -117,7 +117,7 @@ class Call:
     async def model(self, name: Any, kind: Kind | None = None) -> tuple[str, ServedCore]:
         """Get the model that a client named, loading it if need be. With no name, take the only one of its kind."""
         name = self.service.models.resolve(name, kind)
-        core = await self.held.enter_async_context(self.service.models.use(name, self.owner, self.priority))
+        core = await self.exit_stack.enter_async_context(self.service.models.use(name, self.owner, self.priority))
         self.cores.append(core)
         return name, core
 

@@ -41,7 +41,7 @@ class Guard:
         connection, request_id_token = _Connection(call, receive, send), logs.request_id.set(call.id)
         self._service.calls.add(call)
         try:
-            async with call.held:
+            async with call.exit_stack:
                 try:
                     self._admit(call, scope, headers, connection)
                     await self._app(scope, connection.receive, connection.send)

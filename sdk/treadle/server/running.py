@@ -17,8 +17,8 @@ from fastapi import FastAPI
 from treadle.cores import Core
 from treadle.server.app import create_app
 from treadle.server.calls import Service
-from treadle.server.registry.catalog import Listing
-from treadle.server.registry.models import Models
+from treadle.server.registry.catalog import ModelListing
+from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
 
 MAX_SOCKET_MESSAGE = 16 << 20
@@ -30,8 +30,8 @@ OPEN_FILES = 65536  # each waiting request holds a socket
 class Server(uvicorn.Server):
     """A uvicorn server that finishes its requests after SIGTERM."""
 
-    def __init__(self, models: Mapping[str, Listing | Core], settings: Settings) -> None:
-        self.service = Service(settings, Models(models, settings))
+    def __init__(self, models: Mapping[str, ModelListing | Core], settings: Settings) -> None:
+        self.service = Service(settings, ModelRegistry(models, settings))
         self.app = create_app(self.service)
         self.should_drain = False  # whether stopping waits for the requests under way
         self._lifespan = AsyncExitStack()

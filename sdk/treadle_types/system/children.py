@@ -49,7 +49,7 @@ class Child:
             timed_out.set()
             self.process.kill()
 
-        timer = later(seconds, expire)
+        timer = call_later(seconds, expire)
         try:
             yield timed_out
         finally:
@@ -61,14 +61,14 @@ class Child:
             self.process.kill()
 
 
-def answer_channel() -> BinaryIO:
+def take_stdout() -> BinaryIO:
     """In a child, take standard output for its answers. Anything that libraries print goes to standard error."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     return answers
 
 
-def later(seconds: float, action: Callable[[], None]) -> threading.Timer:
+def call_later(seconds: float, action: Callable[[], None]) -> threading.Timer:
     """Call `action` after a delay, on a daemon thread."""
     timer = threading.Timer(seconds, action)
     timer.daemon = True

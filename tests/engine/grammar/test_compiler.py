@@ -11,7 +11,7 @@ from tests.engine.grammar.test_tokens import SMALL, load
 from tests.engine.grammar.walking import program_of, takes
 from treadle import Grammar
 from treadle_engine.grammar import compiler as module
-from treadle_engine.grammar.compiler import Compiler
+from treadle_engine.grammar.compiler import GrammarCompiler
 from treadle_engine.grammar.limits import GrammarLimits
 from treadle_engine.grammar.program import build
 from treadle_engine.grammar.vocabulary import byte_vocabulary
@@ -28,7 +28,7 @@ def built(monkeypatch):
 
 def test_a_grammar_compiles_once_and_each_constraint_is_fresh(built):
     tokenizer, vocabulary = load(SMALL)
-    compiler = Compiler(tokenizer, vocabulary.size, [2])
+    compiler = GrammarCompiler(tokenizer, vocabulary.size, [2])
     cancelled, failed = compiler.compile(Regex("yes")), compiler.compile(Json("{"))
     cancelled.cancel()
     first, second = (future.result() for future in [compiler.compile(Regex("yes")) for _ in range(2)])
@@ -42,7 +42,7 @@ def test_a_grammar_compiles_once_and_each_constraint_is_fresh(built):
 def test_the_cache_drops_what_was_used_longest_ago(built, monkeypatch):
     monkeypatch.setattr(module, "_MAX_PROGRAMS", 2)
     tokenizer, vocabulary = load(SMALL)
-    compiler = Compiler(tokenizer, vocabulary.size, [2])
+    compiler = GrammarCompiler(tokenizer, vocabulary.size, [2])
     for text in "abacab":
         compiler.compile(Text(text)).result()
     assert "".join(node.text for node in built) == "abcb"
@@ -53,7 +53,7 @@ def test_the_cache_keeps_nothing_of_the_request_that_waited(monkeypatch):
     asked = threading.Event()
     monkeypatch.setattr(module, "build", lambda *arguments: asked.wait() and build(*arguments))
     tokenizer, vocabulary = load(SMALL)
-    compiler = Compiler(tokenizer, vocabulary.size, [2])
+    compiler = GrammarCompiler(tokenizer, vocabulary.size, [2])
     waiting = weakref.ref(compiler.compile(Text("a")))
     asked.set()
     compiler._threads.shutdown()

@@ -12,7 +12,7 @@ from treadle_engine.backends.select import select_backend
 from treadle_engine.models.config import Config
 from treadle_engine.models.towers import encoder, load_tower
 from treadle_engine.weights.checkpoint import Checkpoint
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
 KINDS = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava", "qwen2_audio"]
@@ -25,7 +25,7 @@ def folder(name, tmp_path_factory):
 
 def tower_of(folder, quantization=None):
     checkpoint = Checkpoint.open(folder)
-    loader = Loader(checkpoint, select_backend("native", "cpu"), "auto", quantization)
+    loader = WeightLoader(checkpoint, select_backend("native", "cpu"), "auto", quantization)
     return load_tower(loader, Config(checkpoint.config), 96)
 
 

@@ -21,7 +21,7 @@ from treadle_engine import platforms
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel import worker
 from treadle_engine.parallel.launch import LocalRanks
-from treadle_engine.parallel.model import SplitModel
+from treadle_engine.parallel.model import ShardedModel
 from treadle_engine.runtime.memory import available_memory
 from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.sharding.rank import RankInfo
@@ -54,7 +54,7 @@ def load():
         return started[-1]
 
     def load(folder, launch=launch, **options):
-        model = SplitModel(Checkpoint.open(folder), EngineOptions(**options), launch)
+        model = ShardedModel(Checkpoint.open(folder), EngineOptions(**options), launch)
         model.allocate(8)
         return model
 

@@ -7,7 +7,7 @@ import pytest
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
 from tests.sdk.render.models import SMOLLM2, SMOLVLM, checkpoint, render, renderer, text, tokenizer, user
 from treadle.render import Renderer
-from treadle.render.prompt import Opened
+from treadle.render.prompt import OpenedMedia
 from treadle.types.request import Conversation
 from treadle_multimodal import MediaPolicy, Plan, Preprocessor, Sound, load
 from treadle_types.errors import ContextLengthError, MediaError, RequestError
@@ -73,12 +73,12 @@ def test_a_budget_counts_words_too_and_never_cuts_them():
     assert shown(600) == ([320], True, "") and shown(300) == ([64], True, "")
     assert shown(220)[:2] == ([], True) and "by its text alone" in shown(220)[2]
     assert shown(100)[:2] == ([64], False) and "without its text layer" in shown(100)[2]
-    call = Opened(Audio(None, max_tokens=100), "call.wav", Sound(None, 60), "word " * 200)
+    call = OpenedMedia(Audio(None, max_tokens=100), "call.wav", Sound(None, 60), "word " * 200)
     for model in (SMOLVLM, SMOLLM2):
         for item in (Media(page, max_tokens=50), Media(b"word " * 1_000_000, max_tokens=100), call):
             with pytest.raises(MediaError, match="over its budget"):
                 render(model, user(item))
-    film = Opened(Video(None, max_tokens=400), "a.mp4", load(Video(movie(200))), "word " * 200)
+    film = OpenedMedia(Video(None, max_tokens=400), "a.mp4", load(Video(movie(200))), "word " * 200)
     assert rows(within(8192, film)) == [64, 64]
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.sdk.render.models import SMOLLM2, assistant, call, checkpoint, folder_with, render, tokenizer, tool, user
 from treadle.render import Renderer
-from treadle.render.shield import Shield
-from treadle.render.templates.discovery import chosen_source
+from treadle.render.shield import ControlTokenEscaper
+from treadle.render.templates.discovery import resolve_template_source
 from treadle.types.request import Conversation
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 
@@ -55,7 +55,7 @@ def test_a_template_file_however_it_was_saved(tmp_path, encoding, in_json):
     source = "é\n{{ messages[0].content }}"
     text = json.dumps({"chat_template": source}, indent=1) if in_json else source
     (file := tmp_path / "mine").write_text(text, encoding, newline="\r\n")
-    assert chosen_source(checkpoint(SMOLLM2), file) == source
+    assert resolve_template_source(checkpoint(SMOLLM2), file) == source
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_template_file_however_it_was_saved(tmp_path, encoding, in_json):
 def test_a_file_that_is_no_template_is_refused(tmp_path, content, cause):
     (file := tmp_path / "mine").write_bytes(content)
     with pytest.raises(ModelError, match=cause):
-        chosen_source(checkpoint(SMOLLM2), file)
+        resolve_template_source(checkpoint(SMOLLM2), file)
 
 
 def test_a_model_that_cannot_chat_loads_and_says_so_when_asked(tmp_path):
@@ -130,8 +130,10 @@ def test_a_long_prompt_is_refused_with_both_numbers():
     ],
 )
 def test_a_huge_prompt_is_refused_without_tokenizing_it(conversation, monkeypatch):
-    encoded, encode = [], Shield.encode
-    monkeypatch.setattr(Shield, "encode", lambda shield, text: encoded.append(len(text)) or encode(shield, text))
+    encoded, encode = [], ControlTokenEscaper.encode
+    monkeypatch.setattr(
+        ControlTokenEscaper, "encode", lambda shield, text: encoded.append(len(text)) or encode(shield, text)
+    )
     with pytest.raises(ContextLengthError, match="holds 8192"):
         limited(8192).render(conversation)
     assert sum(encoded) < 100_000

@@ -18,7 +18,7 @@ from tests.sdk.render.models import (
     tool,
     user,
 )
-from treadle.render.shield import Shield
+from treadle.render.shield import ControlTokenEscaper
 from treadle.types.request import PastCall
 from treadle_engine.tokenizer import Tokenizer
 from treadle_types.errors import RequestError
@@ -120,7 +120,7 @@ def sentencepiece_like():
 
 def test_the_templates_tokens_keep_their_flags():
     vocabulary = sentencepiece_like()
-    shield, typed = Shield(vocabulary), "a<table>ab\n\nb "
+    shield, typed = ControlTokenEscaper(vocabulary), "a<table>ab\n\nb "
     assert shield.encode(f"<s>{shield.text(typed)} [X] aSTOP") == vocabulary.encode(f"<s>{typed} [X] aSTOP")
 
 
@@ -128,7 +128,7 @@ def test_the_templates_tokens_keep_their_flags():
 def test_neither_the_normalizer_nor_the_vocabulary_makes_one(typed):
     vocabulary = sentencepiece_like()
     assert vocabulary.special_ids & set(vocabulary.encode(typed))
-    shield = Shield(vocabulary)
+    shield = ControlTokenEscaper(vocabulary)
     assert not vocabulary.special_ids & set(shield.encode(shield.text(typed)))
 
 

@@ -140,7 +140,7 @@ class MaskCache:
         return state
 
 
-class MemoConstraint:
+class CachedConstraint:
     """A `Constraint` that answers from a `MaskCache`, and asks the matcher only on a miss."""
 
     def __init__(self, memo: MaskCache) -> None:
@@ -197,8 +197,8 @@ class MemoConstraint:
             state.results.finished = state.expr.nullable and self._synced_matcher().is_finished()
         return state.results.finished
 
-    def fork(self) -> MemoConstraint:
-        copy = MemoConstraint(self._memo)
+    def fork(self) -> CachedConstraint:
+        copy = CachedConstraint(self._memo)
         copy._state, copy._unseen = self._state, self._unseen[:]
         copy._matcher = self._matcher and self._matcher.fork()
         return copy

@@ -19,7 +19,7 @@ from treadle_engine.grammar.limits import Clock
 from treadle_engine.grammar.matchers.lark import LarkGrammar
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
-from treadle_types.system.children import Child, answer_channel, later
+from treadle_types.system.children import Child, call_later, take_stdout
 
 _START_S = 120.0  # importing a matcher is not the grammar's fault, and does not count against its time
 _IDLE_S = 30.0
@@ -60,7 +60,7 @@ class CompileProcess:
                     self._holds = vocabulary
                 self._ask(grammar._asdict(), seconds, clock.limits.too_slow())
             finally:
-                self._idle = later(_IDLE_S, self._retire)
+                self._idle = call_later(_IDLE_S, self._retire)
 
     def _ask(self, message: object, seconds: float, late: SchemaError) -> None:
         assert self._child
@@ -91,7 +91,7 @@ class CompileProcess:
 
 def serve(matcher: str) -> None:
     """The subprocess's loop: compiles each grammar that arrives on standard input."""
-    answers = answer_channel()
+    answers = take_stdout()
     for message in map(json.loads, sys.stdin.buffer):
         answer = ""
         try:

@@ -18,7 +18,7 @@ from treadle_engine.options import EngineOptions
 from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.published import IGNORED_SUFFIXES
-from treadle_engine.weights.tensors import FLOATS, Tensors
+from treadle_engine.weights.tensors import FLOATS, SafetensorsReader
 from treadle_types.errors import ModelError, TreadleError
 
 log = logging.getLogger("treadle")
@@ -110,7 +110,7 @@ class FallbackSource:
     def _check_quantized_weights(self, module: Any, unused: set[str]) -> None:
         """Refuses FP8 or integer weights that transformers has cast to floats without their scales."""
         name = self._checkpoint.name
-        stored = Tensors(name, self._checkpoint.weight_files()).stored
+        stored = SafetensorsReader(name, self._checkpoint.weight_files()).stored
         # transformers renames tensors as it loads them, but keeps the last part. The rank tells a bias from a mask.
         floats = {(_leaf(key), value.ndim) for key, value in module.named_parameters() if value.is_floating_point()}
         coded = [

@@ -9,7 +9,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from treadle_engine.backends.base import Activation, Backend, Batch, Matrix
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_engine.weights.rows import Rows
 
 
@@ -50,7 +50,7 @@ class Projection:
 
     def __init__(
         self,
-        loader: Loader,
+        loader: WeightLoader,
         parts: Sequence[Rows],
         *,
         gated: bool = False,

@@ -15,13 +15,13 @@ from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.sharding.split import ShardSpec
 
 if TYPE_CHECKING:
-    from treadle_engine.sharding.group import Group
+    from treadle_engine.sharding.group import ParallelGroup
 
 
 class TensorParallelMoe:
     """Each rank holds a slice of every expert. All route alike, so an all-reduce adds their results."""
 
-    def __init__(self, group: Group, experts: Experts, counts: Tensor) -> None:
+    def __init__(self, group: ParallelGroup, experts: Experts, counts: Tensor) -> None:
         self._group, self._experts, self._counts = group, experts, counts
 
     def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:

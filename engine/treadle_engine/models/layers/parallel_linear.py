@@ -9,13 +9,13 @@ from torch import Tensor
 from treadle_engine.models.layers.base import ForwardContext, Projection
 
 if TYPE_CHECKING:
-    from treadle_engine.sharding.group import Group
+    from treadle_engine.sharding.group import ParallelGroup
 
 
 class RowParallelLinear:
     """Each rank multiplies its share of the inputs, and an all-reduce adds the results."""
 
-    def __init__(self, group: Group, local: Projection) -> None:
+    def __init__(self, group: ParallelGroup, local: Projection) -> None:
         self._group, self._local, self.rows, self.inputs = group, local, local.rows, local.inputs
 
     def __call__(
@@ -31,7 +31,9 @@ class ColumnParallelLinear:
     Gathering is a sum of buffers that are zero outside each rank's own columns.
     """
 
-    def __init__(self, group: Group, local: Projection, rows: int, outputs: range, columns: range | None) -> None:
+    def __init__(
+        self, group: ParallelGroup, local: Projection, rows: int, outputs: range, columns: range | None
+    ) -> None:
         self._group, self._local, self._outputs, self._columns = group, local, outputs, columns
         self.rows, self.inputs = rows, len(columns) if columns else local.inputs
 

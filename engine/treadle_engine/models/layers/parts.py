@@ -11,7 +11,7 @@ from treadle_engine.models.layers.base import Projection
 from treadle_engine.models.layers.parallel_linear import ColumnParallelLinear, RowParallelLinear
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_engine.weights.rows import Rows
 
 
@@ -19,7 +19,7 @@ from treadle_engine.weights.rows import Rows
 class WeightScope:
     """The weights whose names start with `prefix`. `scope / "mlp"` is the scope of a submodule."""
 
-    loader: Loader
+    loader: WeightLoader
     spec: DecoderSpec
     prefix: str
     projections: list[Projection] = field(default_factory=list)  # all that were made, for adapters to find

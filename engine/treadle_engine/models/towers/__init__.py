@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle_engine.models.config import Config
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 
 MediaTensors = Mapping[str, NDArray[Any]]
 Encoding = Generator[None, None, Tensor]
@@ -44,7 +44,7 @@ class Tower(Protocol):
         """
 
 
-def load_tower(loader: Loader, config: Config, text_width: int) -> Tower | None:
+def load_tower(loader: WeightLoader, config: Config, text_width: int) -> Tower | None:
     """Loads the tower that `model_type` names, or returns None for a model that reads only text."""
     if (entry := TOWERS.get(str(config.get("model_type")))) is None:
         return None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Activation, Heads, Matrix
 from treadle_engine.models.layers.base import Mlp, Workspace
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 SLICE_WORK = 8 << 30  # multiply-adds between pauses: tens of milliseconds on a CPU
@@ -65,7 +65,7 @@ def row_blocks(workspace: Workspace, rows: int, weights: int) -> Iterator[slice]
 class EncoderLayer:
     """Bidirectional self-attention and an MLP."""
 
-    def __init__(self, loader: Loader, name: str, spec: EncoderSpec) -> None:
+    def __init__(self, loader: WeightLoader, name: str, spec: EncoderSpec) -> None:
         names, width = spec.names, spec.width
         if width % spec.heads:
             raise ModelError(f"an encoder of width {width} cannot have {spec.heads} heads")

@@ -9,7 +9,7 @@ from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.parts import find_prefix, new_output, with_defaults
 from treadle_engine.models.towers.vit import SIGLIP, Vit
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 PROJECTION = "mm_input_projection_weight"
@@ -18,7 +18,7 @@ PROJECTION = "mm_input_projection_weight"
 class Gemma3Tower:
     added_layers = 0
 
-    def __init__(self, loader: Loader, config: Config, text_width: int) -> None:
+    def __init__(self, loader: WeightLoader, config: Config, text_width: int) -> None:
         self.ops, self.text_width = loader.backend, text_width
         self.vit = vit = Vit(loader, with_defaults(config.section("vision_config"), SIGLIP))
         tokens = config.size("mm_tokens_per_image", 256)

@@ -7,7 +7,7 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_output, with_defaults
 from treadle_engine.models.towers.vit import CLIP, SIGLIP, Vit
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 ENCODERS = {"clip_vision_model": CLIP, "siglip_vision_model": SIGLIP}
@@ -16,7 +16,7 @@ ENCODERS = {"clip_vision_model": CLIP, "siglip_vision_model": SIGLIP}
 class LlavaTower:
     added_layers = 0
 
-    def __init__(self, loader: Loader, config: Config, text_width: int) -> None:
+    def __init__(self, loader: WeightLoader, config: Config, text_width: int) -> None:
         kind = str(config.section("vision_config").get("model_type", "clip_vision_model"))
         if (defaults := ENCODERS.get(kind)) is None:
             raise Unsupported(f"LLaVA's vision encoder {kind!r:.60} is not supported")

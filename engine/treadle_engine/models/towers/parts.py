@@ -11,11 +11,11 @@ from treadle_engine.backends.base import Matrix
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 
-def find_prefix(loader: Loader, weight: str, *prefixes: str) -> str:
+def find_prefix(loader: WeightLoader, weight: str, *prefixes: str) -> str:
     """The first of `prefixes` under which the checkpoint has `weight`."""
     return loader.first_of(*(f"{prefix}.{weight}" for prefix in prefixes)).removesuffix(f".{weight}")
 
@@ -34,7 +34,7 @@ def layer_numbers(config: Config, key: str, default: list[int] | int) -> list[in
     return numbers
 
 
-def patch_matrix(loader: Loader, name: str, width: int, kernel: tuple[int, ...], bias: bool) -> Matrix:
+def patch_matrix(loader: WeightLoader, name: str, width: int, kernel: tuple[int, ...], bias: bool) -> Matrix:
     """A convolution whose stride is its kernel. It is small and reads raw pixels, so it is never quantized."""
     form = MatrixFormat(loader.dtype, width, math.prod(kernel))
     biases = loader.vector(f"{name}.bias", width) if bias else None

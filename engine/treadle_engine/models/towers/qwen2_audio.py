@@ -7,7 +7,7 @@ from treadle_engine.models.config import Config
 from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.parts import find_prefix, new_output, with_defaults
 from treadle_engine.models.towers.whisper_encoder import AudioEncoder
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError
 
 DEFAULTS = {
@@ -23,7 +23,7 @@ DEFAULTS = {
 class Qwen2AudioTower:
     added_layers = 0
 
-    def __init__(self, loader: Loader, config: Config, text_width: int) -> None:
+    def __init__(self, loader: WeightLoader, config: Config, text_width: int) -> None:
         name = find_prefix(loader, "conv1.weight", "audio_tower", "model.audio_tower")
         self.ops, self.text_width = loader.backend, text_width
         self.encoder = AudioEncoder(loader, name, with_defaults(config.section("audio_config"), DEFAULTS))

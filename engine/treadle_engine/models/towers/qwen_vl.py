@@ -19,7 +19,7 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, row_blocks, sequence_starts
 from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_output, patch_matrix, upload
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
 EPS = 1e-6
@@ -32,7 +32,7 @@ NAMES_3 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.linear_
 class Merger:
     """Turns each cell's patches into one token. Its norm is of a patch, or of a whole cell."""
 
-    def __init__(self, loader: Loader, name: str, spec: EncoderSpec, cell: int, norm: int, outputs: int) -> None:
+    def __init__(self, loader: WeightLoader, name: str, spec: EncoderSpec, cell: int, norm: int, outputs: int) -> None:
         parts = ("norm", "linear_fc1", "linear_fc2") if spec.names is NAMES_3 else ("ln_q", "mlp.0", "mlp.2")
         self.cell, self.norm_width = cell, norm
         self.norm = loader.norm(f"{name}.{parts[0]}", norm, EPS, centred=spec.centred)
@@ -50,7 +50,7 @@ class Merger:
 
 
 class QwenTower:
-    def __init__(self, loader: Loader, config: Config, text_width: int) -> None:
+    def __init__(self, loader: WeightLoader, config: Config, text_width: int) -> None:
         kind, vision = str(config.get("model_type")), config.section("vision_config")
         name = find_prefix(loader, "patch_embed.proj.weight", "model.visual", "visual")
         self.ops, self.text_width, self.spec = loader.backend, text_width, _spec(kind, vision)

@@ -5,7 +5,7 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.parts import new_output, with_defaults
 from treadle_engine.models.towers.vit import SIGLIP, Vit
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
 DEFAULTS = SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
@@ -14,7 +14,7 @@ DEFAULTS = SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size
 class SmolVlmTower:
     added_layers = 0
 
-    def __init__(self, loader: Loader, config: Config, text_width: int) -> None:
+    def __init__(self, loader: WeightLoader, config: Config, text_width: int) -> None:
         self.ops, self.text_width, self.merge = loader.backend, text_width, config.size("scale_factor", 2)
         self.vit = Vit(loader, with_defaults(config.section("vision_config"), DEFAULTS))
         if self.vit.side % self.merge:

@@ -13,7 +13,7 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import MediaTensors
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, sequence_starts
 from treadle_engine.models.towers.parts import find_prefix, patch_matrix, upload
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
 SIGLIP = {
@@ -33,7 +33,7 @@ PREFIXES = [f"{outer}vision_tower{inner}" for outer in ("", "model.") for inner 
 class Vit:
     """A vision transformer. `rows` counts a tile's patches, and CLIP's class token."""
 
-    def __init__(self, loader: Loader, vision: Config, clip: bool = False, depth: int | None = None) -> None:
+    def __init__(self, loader: WeightLoader, vision: Config, clip: bool = False, depth: int | None = None) -> None:
         """`vision` has its defaults filled in. With a `depth`, later layers are not loaded."""
         name = find_prefix(loader, "embeddings.patch_embedding.weight", *PREFIXES, "model.vision_model")
         self.width, self.tile, self.patch = (vision.size(key) for key in ("hidden_size", "image_size", "patch_size"))

@@ -14,7 +14,7 @@ from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, sequence_starts
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.weights.loader import Loader
+from treadle_engine.weights.loader import WeightLoader
 
 EPS = 1e-5
 TAPS = 3
@@ -30,7 +30,7 @@ NAMES = LayerNames(
 class AudioEncoder:
     """Encodes one window of log-mel frames, with a row for every two frames."""
 
-    def __init__(self, loader: Loader, prefix: str, config: Config) -> None:
+    def __init__(self, loader: WeightLoader, prefix: str, config: Config) -> None:
         self.ops = loader.backend
         self.width = width = config.size("d_model")
         self.bands = config.size("num_mel_bins", 80, most=512)
@@ -73,7 +73,7 @@ class AudioEncoder:
         return residual
 
 
-def _convolution(loader: Loader, name: str, outputs: int, inputs: int) -> Matrix:
+def _convolution(loader: WeightLoader, name: str, outputs: int, inputs: int) -> Matrix:
     weight = loader.table(f"{name}.weight", outputs, inputs, TAPS)
     return loader.computed(
         name,

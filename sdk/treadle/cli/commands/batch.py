@@ -21,7 +21,7 @@ from treadle.server.api.batches.rows import BatchRow, RowLocation
 from treadle.server.app import create_app
 from treadle.server.calls import Service
 from treadle.server.registry.catalog import catalog
-from treadle.server.registry.models import Models
+from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError
@@ -53,7 +53,7 @@ def run(args: Namespace) -> int:
 
 
 async def _run_rows(
-    source: BinaryIO, pending: dict[int, RowLocation], results: BatchOutput, models: Models, args: Namespace
+    source: BinaryIO, pending: dict[int, RowLocation], results: BatchOutput, models: ModelRegistry, args: Namespace
 ) -> int:
     """Send the pending rows, `--concurrency` at a time, and return how many failed."""
     app, waiting, failures = create_app(Service(SETTINGS, models)), iter(pending.items()), []
@@ -78,7 +78,7 @@ async def _run_rows(
     return len(failures)
 
 
-def _load_models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
+def _load_models(args: Namespace, lines: Sequence[RowLocation]) -> ModelRegistry:
     """Load the rows' models. If one is not found, only its rows fail, unless none is found."""
     names = dict.fromkeys(filter(None, (_model_name(line, args) for line in lines)))
     defaulted = args.model is None and all(line.model is None for line in lines)
@@ -93,7 +93,7 @@ def _load_models(args: Namespace, lines: Sequence[RowLocation]) -> Models:
         raise errors[0] if args.model else ModelError(f"{errors[0]}; -m names a model to use in index of the rows' own")
     for missing in errors:
         notice(missing)
-    models = Models(catalog(found, options, SETTINGS), SETTINGS)
+    models = ModelRegistry(catalog(found, options, SETTINGS), SETTINGS)
     models.preload()
     return models
 

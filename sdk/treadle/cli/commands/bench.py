@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any, cast
 
-from treadle.cli.arguments import BENCH_MODEL
 from treadle.cli.console import notice
 from treadle.cores import open_core
-from treadle.cores.chat.local import LocalCore
+from treadle.cores.chat.local import ChatCore
+from treadle.flags.arguments import BENCH_MODEL
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
 from treadle_engine.generation.engine import Engine
@@ -25,7 +25,7 @@ def run(args: Namespace) -> int:
     options = load_options(args, default_model=args.model is None)
     if not options.get("draft_model"):  # answers to random prompts loop, and lookup would guess them
         options.setdefault("speculation", "off")
-    with closing(cast(LocalCore, open_core(name, **options))) as core:
+    with closing(cast(ChatCore, open_core(name, **options))) as core:
         if core.info.kind != "chat":
             raise UsageError(f"bench measures chat models, and {name} is a {core.info.kind} model")
         notice(f"measuring {name}; other work on this machine lowers the figures")

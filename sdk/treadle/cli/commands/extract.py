@@ -21,7 +21,7 @@ from treadle.cli.progress import Progress
 from treadle.cli.records import FILES_AT_ONCE, FileExtractor, Outcome
 from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cluster.connection import connected, require_ray
-from treadle.cluster.shares import share
+from treadle.cluster.shares import size_replicas
 from treadle.cores.loading import default_reader_name
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.prompting.examples import read_labels
@@ -184,7 +184,9 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
         from treadle.cluster.files import read_files
 
         start = partial(FileExtractor, args, has_sound=any(file.has_sound for file in files), options=options)
-        sizing = share(load_options(args), args.replicas, args.replica_cpus, args.replica_gpus, must_fit=is_local)
+        sizing = size_replicas(
+            load_options(args), args.replicas, args.replica_cpus, args.replica_gpus, must_fit=is_local
+        )
         with closing(read_files([file.media for file in files], start, sizing, FILES_AT_ONCE)) as outcomes:
             first = next(outcomes)  # a model that does not load must leave an earlier run's output alone
             yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))

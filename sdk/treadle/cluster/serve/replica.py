@@ -11,12 +11,12 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Scope
 
 from treadle.cluster.serve.store import RemoteDatabase
-from treadle.cluster.shares import Share
+from treadle.cluster.shares import ReplicaSizing
 from treadle.server.app import create_app
 from treadle.server.calls import Service
 from treadle.server.http import logs
 from treadle.server.registry.catalog import catalog
-from treadle.server.registry.models import Models
+from treadle.server.registry.models import ModelRegistry
 from treadle.server.running import lifespan, tune_process
 from treadle.server.settings import Settings
 from treadle_types.errors import ServerError
@@ -29,13 +29,13 @@ class Replica:
         options: Mapping[str, Any],
         settings: Settings,
         log_level: str,
-        sizing: Share,
+        sizing: ReplicaSizing,
         store: DeploymentHandle,
     ) -> None:
         self._exit_stack = AsyncExitStack()
         sizing.limit_threads()
         logs.start(log_level)
-        service = Service(settings, Models(catalog(names, options, settings), settings))
+        service = Service(settings, ModelRegistry(catalog(names, options, settings), settings))
         RemoteDatabase(settings.data_folder, store).attach(service)
         self._exit_stack.push_async_callback(service.models.close)
         service.models.preload()

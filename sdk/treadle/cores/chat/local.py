@@ -18,7 +18,7 @@ from treadle.cores.host import Host, HostedJob
 from treadle.cores.reading.media_reader import LoadedItem, MediaReader
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.render import Prompt, Renderer
-from treadle.render.templates.discovery import chosen_source
+from treadle.render.templates.discovery import resolve_template_source
 from treadle.types.job import Core, Job, Update
 from treadle.types.request import Request
 from treadle_engine.generation.engine import Engine
@@ -30,13 +30,13 @@ from treadle_types.errors import ModelError, ServerError
 from treadle_types.media import Document, Embedding, Image, Media
 
 MAX_PREPROCESSED = 4  # requests whose tensors wait for the encoder; one photo's can take 50 MB
-SCANS_AT_ONCE = 8  # requests that take turns at the reader, each holding a decoded page
+SCAN_THREADS = 8  # requests that take turns at the reader, each holding a decoded page
 MAX_COUNTED_TOKENS = 1 << 20  # tokens
 
 log = logging.getLogger("treadle")
 
 
-class LocalCore(Host[Engine]):
+class ChatCore(Host[Engine]):
     _STAT_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
     def __init__(
@@ -53,9 +53,11 @@ class LocalCore(Host[Engine]):
     ) -> None:
         self._template, policy = None, media_policy or MediaPolicy()
         if chat_template is not None:  # before the weights, so that a wrong one is refused at once
-            self._template = chosen_source(Checkpoint.open(model, revision=options.get("revision")), chat_template)
+            self._template = resolve_template_source(
+                Checkpoint.open(model, revision=options.get("revision")), chat_template
+            )
         with ExitStack() as loaded:
-            self._media_reader = MediaReader(reader, policy, LocalCore, self._transcriber if transcriber else None)
+            self._media_reader = MediaReader(reader, policy, ChatCore, self._transcriber if transcriber else None)
             loaded.callback(self._media_reader.close)
             self.reader_name = self._media_reader.reader_name
             # The default reader stays out of `identity`, so that changing it invalidates no `map` checkpoint.
@@ -83,7 +85,7 @@ class LocalCore(Host[Engine]):
         self._text_pool = self._new_pool(4, "text")
         self._tool_pool = self._new_pool(8, "tools")
         self._media_pool = self._new_pool(8, "media")
-        self._scan_pool = self._new_pool(SCANS_AT_ONCE, "scan")
+        self._scan_pool = self._new_pool(SCAN_THREADS, "scan")
         self._audio_pool = self._new_pool(32, "audio")
         self._preprocessing = threading.Semaphore(MAX_PREPROCESSED)
 
@@ -193,10 +195,10 @@ def _borrowed_preprocessor(engine: Engine) -> Preprocessor | None:
     """Return transformers' preprocessor for a fallback model, even if Treadle has one for its family."""
     if not engine.fallback:
         return None
-    from treadle_multimodal.families.borrowed import Borrowed
+    from treadle_multimodal.families.borrowed import FallbackPreprocessor
 
     model: Any = engine.model
-    return Borrowed(model.pictures) if model.pictures else Preprocessor(engine.checkpoint.json)
+    return FallbackPreprocessor(model.pictures) if model.pictures else Preprocessor(engine.checkpoint.json)
 
 
 def _with_notices(

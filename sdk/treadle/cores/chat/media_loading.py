@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from treadle.cores.reading.media_reader import LoadedItem, MediaReader
 from treadle.cores.reading.results import check_cancelled
 from treadle.cores.reading.transcripts import timed_lines
-from treadle.render.prompt import Opened
+from treadle.render.prompt import OpenedMedia
 from treadle.types.request import Request
 from treadle_types.media import Media
 
@@ -31,12 +31,12 @@ class MediaLoader:
         """Return the request with each item replaced by its loaded form, with any text or transcript."""
         reader, scope = self._media_reader, request.cache_scope
 
-        def open_item(item: Media) -> Opened:
+        def open_item(item: Media) -> OpenedMedia:
             file, contents = files[item], None
             if isinstance(file.loaded, list) and not self._sees and reader.reader_name != "none":
                 contents = reader.contents(file.loaded, scope, cancelled)
             segments = reader.segments(file, scope, cancelled)
             transcript = None if segments is None else timed_lines(segments)
-            return Opened(item, file.content.name, file.loaded, transcript, contents)
+            return OpenedMedia(item, file.content.name, file.loaded, transcript, contents)
 
         return request.with_media(open_item)

@@ -10,11 +10,18 @@ from typing import Any
 
 from treadle.concurrency.flow import Wait
 from treadle.cores.pooling.request import Pooled, PoolingRequest, Text, pooling_request
-from treadle.intake.sampling import check_int
+from treadle_types.options import check_int
 
 
 @dataclass(frozen=True, slots=True)
 class Ranked:
+    """A document's place in the result of `rerank`.
+
+    Attributes:
+        index: Its position among the documents as they were given.
+        score: Its relevance to the query. Higher is better.
+    """
+
     index: int  # in the documents as they were given
     score: float
 

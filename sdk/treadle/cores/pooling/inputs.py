@@ -33,7 +33,7 @@ class InputTokenizer:
     ) -> None:
         self._recipe, self._max_context, self._vocabulary = recipe, max_context, vocabulary
         self._texts = TextEncoder(tokenizer, max_context, recipe.lowercase, recipe.keep_end)
-        self._special_tokens = {count: special_frame(tokenizer, count) for count in ROLES}
+        self._special_tokens = {count: special_tokens_around(tokenizer, count) for count in ROLES}
         self._template = None if recipe.template is None else find_templates(checkpoint, tokenizer, None)[0]
 
     def read(
@@ -116,7 +116,7 @@ def _texts(item: Text, prompt: str) -> list[tuple[str, str]]:
     return list(zip((prompt, ""), texts, strict=False))
 
 
-def special_frame(tokenizer: Tokenizer, texts: int) -> SpecialTokens:
+def special_tokens_around(tokenizer: Tokenizer, texts: int) -> SpecialTokens:
     """The special tokens that the tokenizer puts around one text or a pair."""
     encoding = tokenizer.raw.encode("a", pair="a" if texts == 2 else None)
     places = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]

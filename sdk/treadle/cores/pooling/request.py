@@ -8,8 +8,8 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from treadle.intake.messages import check_text
-from treadle.intake.sampling import check_int
 from treadle_types.errors import RequestError
+from treadle_types.options import check_int
 
 if TYPE_CHECKING:
     import numpy as np

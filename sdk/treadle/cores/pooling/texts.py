@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from treadle.render.shield import Shield
+from treadle.render.shield import ControlTokenEscaper
 from treadle_engine.tokenizer import Tokenizer
 from treadle_types.errors import RequestError
 
@@ -28,8 +28,8 @@ class TextEncoder:
         self._added = re.compile("|".join(map(re.escape, tokenizer.added)) or "(?!)")
 
     @cached_property
-    def shield(self) -> Shield:
-        return Shield(self._tokenizer)
+    def shield(self) -> ControlTokenEscaper:
+        return ControlTokenEscaper(self._tokenizer)
 
     def cut(self, sequence: Cuttable, count: int) -> Cuttable:
         return sequence[max(0, len(sequence) - count) :] if self._keep_end else sequence[:count]

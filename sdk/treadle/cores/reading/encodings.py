@@ -5,7 +5,7 @@ import io
 from dataclasses import replace
 
 from treadle_multimodal import Content, MediaPolicy, fetch, locate_item
-from treadle_multimodal.content import NOT_IN_TEXT, kind_of
+from treadle_multimodal.content import CONTROL_CHARACTERS, detect_file_kind
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Media
 
@@ -34,9 +34,9 @@ def with_encoding(item: Media, encoding: str | None, policy: MediaPolicy) -> Med
 
 
 def _may_be_text(content: Content, encoding: str) -> bool:
-    if (kind := kind_of(content)) in ("text", "unknown", "a PDF"):
+    if (kind := detect_file_kind(content)) in ("text", "unknown", "a PDF"):
         return kind != "a PDF"
     try:  # text can begin with a format's signature, as "BMW" does with a bitmap's
-        return not NOT_IN_TEXT.search(codecs.getincrementaldecoder(encoding)().decode(content.head))
+        return not CONTROL_CHARACTERS.search(codecs.getincrementaldecoder(encoding)().decode(content.head))
     except UnicodeError:
         return False

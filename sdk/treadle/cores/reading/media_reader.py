@@ -30,7 +30,7 @@ from treadle_multimodal import (
     load,
     locate_item,
 )
-from treadle_multimodal.audio.sound import missed
+from treadle_multimodal.audio.sound import audio_notices
 from treadle_multimodal.document.contents import Contents, PageReader, Recognition
 from treadle_multimodal.document.reading import read_pages
 from treadle_multimodal.image.picture import read_pictures
@@ -112,7 +112,7 @@ class MediaReader:
             raise MediaError(f"{name} is an embedding, which has no words to read")
         if isinstance(loaded, Sound | Clip):
             segments = self.segments(file, cache_scope, cancelled)
-            notices = () if segments is None else tuple(missed(loaded.content))
+            notices = () if segments is None else tuple(audio_notices(loaded.content))
             return MediaText(name, "audio" if isinstance(loaded, Sound) else "video", None, segments, notices)
         if isinstance(loaded, str):
             contents = read_pages(name, loaded, None)

@@ -12,7 +12,7 @@ from treadle.cores.remote import codec
 from treadle.cores.speech import SpeechOptions, SpeechRequest, speech_request
 from treadle.cores.speech.languages import language_code
 from treadle.intake import text_request
-from treadle.intake.sampling import check_int, read_sampling
+from treadle.intake.sampling import read_sampling
 from treadle.intake.shapes import read_answer_format
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.types.media import fetched
@@ -21,6 +21,7 @@ from treadle_multimodal import Content, MediaPolicy
 from treadle_types import grammar as nodes
 from treadle_types.errors import RequestError
 from treadle_types.media import Media
+from treadle_types.options import check_int
 
 AnyRequest = Request | SpeechRequest | PoolingRequest | ReadRequest
 

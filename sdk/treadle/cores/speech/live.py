@@ -18,8 +18,8 @@ from treadle.cores.speech.request import SpeechRequest
 from treadle.cores.speech.transcript import Segment, Transcript, moved
 from treadle.types.job import Core
 from treadle_multimodal.audio import SAMPLE_RATE, to_wav
-from treadle_multimodal.audio.samples import RATES, USUAL_RATE, Pcm, as_floats, mixed
-from treadle_multimodal.audio.turns import SpeechTurn, Turns
+from treadle_multimodal.audio.samples import DEFAULT_RATE, RATES, PcmDecoder, as_floats, downmix
+from treadle_multimodal.audio.turns import SpeechTurn, TurnDetector
 from treadle_types.errors import RequestError
 from treadle_types.media import Audio
 
@@ -55,7 +55,7 @@ def transcribe_live(
 ) -> Flow[Segment, Transcript]:
     """Transcribe pieces of PCM as they arrive, yielding each segment."""
     check_is_speech(core)
-    if (rate := settings.audio.rate or USUAL_RATE) not in RATES:
+    if (rate := settings.audio.rate or DEFAULT_RATE) not in RATES:
         raise RequestError(f"rate must be from 1,000 to 768,000, not {rate}")
     transcriber = LiveTranscriber(settings)
     segments: list[Segment] = []
@@ -102,9 +102,9 @@ class _Source:
 
     def _read(self, pieces: Iterable[Any], rate: int) -> None:
         try:
-            pcm, turns, count = Pcm(), Turns(rate), 0
+            pcm, turns, count = PcmDecoder(), TurnDetector(rate), 0
             for piece in pieces:
-                samples = pcm(piece) if isinstance(piece, bytes | bytearray | memoryview) else mixed(as_floats(piece))
+                samples = pcm(piece) if isinstance(piece, bytes | bytearray | memoryview) else downmix(as_floats(piece))
                 count += len(samples)
                 for event in turns.feed(samples):
                     if isinstance(event, SpeechTurn) and not self._closed and self._capacity.acquire():

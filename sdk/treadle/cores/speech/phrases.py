@@ -17,7 +17,7 @@ from treadle.cores.speech.transcript import Segment, Word, is_unspaced
 from treadle.types.job import Logprob
 from treadle_engine.speech.vocabulary import SpeechVocabulary
 from treadle_engine.speech.window_decode import WindowText
-from treadle_multimodal.audio.voice import quietest, runs
+from treadle_multimodal.audio.voice import best_pause, runs
 from treadle_multimodal.audio.windows import Window
 
 NO_SPEECH, UNLIKELY = 0.6, -1.0  # Whisper's no_speech_threshold and logprob_threshold
@@ -124,7 +124,7 @@ def _skips_a_repeat(window: Window, text: WindowText, words: Sequence[_TokenWord
 
 
 def _middle_pause(window: Window) -> int:
-    return quietest(window.powers, len(window) // 3, 2 * len(window) // 3)
+    return best_pause(window.powers, len(window) // 3, 2 * len(window) // 3)
 
 
 def _cut(window: Window, text: WindowText, words: Sequence[_TokenWord], wordless: range | None) -> int:
@@ -141,7 +141,7 @@ def _cut(window: Window, text: WindowText, words: Sequence[_TokenWord], wordless
     middle = wordless[len(wordless) // 2]
     ends = (wordless.start, middle) if wordless.start else (middle, wordless.stop)
     first, last = (min(max(frame, SHORTEST_PART), size - SHORTEST_PART) for frame in ends)
-    return quietest(window.powers, first, last)
+    return best_pause(window.powers, first, last)
 
 
 def _sentences(words: Sequence[Word]) -> Iterator[slice]:

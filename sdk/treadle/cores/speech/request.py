@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 from treadle.cores.speech.languages import language_code
 from treadle.cores.speech.transcript import Segment
 from treadle.intake.messages import check_text
-from treadle.intake.sampling import check_int
 from treadle_types.errors import RequestError
 from treadle_types.media import Audio, Media
+from treadle_types.options import check_int
 
 PROMPT_CHARACTERS = 1 << 16
 MAX_BEAMS = 5

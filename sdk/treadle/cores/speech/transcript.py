@@ -15,6 +15,16 @@ CUE_CHARACTERS, CUE_SECONDS = 84, 7.0  # two lines of a subtitle, and as long as
 
 @dataclass(frozen=True, slots=True)
 class Word:
+    """A spoken word.
+
+    Attributes:
+        text: The word.
+        start: When it starts, in seconds.
+        end: When it ends, in seconds.
+        channel: The name of its channel, if the channels were transcribed separately.
+        probability: How sure the model was of it.
+    """
+
     text: str
     start: float  # seconds
     end: float
@@ -24,7 +34,18 @@ class Word:
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """A sentence or a phrase."""
+    """A spoken sentence or phrase.
+
+    Attributes:
+        text: Its words.
+        start: When it starts, in seconds.
+        end: When it ends, in seconds.
+        channel: The name of its channel, if the channels were transcribed separately.
+        words: Each `Word`, with its times.
+        language: Its language's code.
+        logprobs: One for each token.
+        no_speech: The model's probability that nothing was said around here.
+    """
 
     text: str
     start: float
@@ -38,6 +59,15 @@ class Segment:
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
+    """The words of a recording. `str(transcript)` has a labelled line for each turn when channels are named.
+
+    Attributes:
+        segments: Each `Segment`, in the order of their starts.
+        language: The code of the most spoken language, such as "en". None if none was given and nothing was said.
+        duration: The recording's length, in seconds.
+        notices: What was not heard as it is in the file, such as a damaged part.
+    """
+
     segments: Sequence[Segment]  # by their starts
     language: str | None  # a code such as "en"; None if none was given and nothing was said
     duration: float
@@ -45,10 +75,12 @@ class Transcript:
 
     @property
     def text(self) -> str:
+        """The text of all the segments."""
         return join([segment.text for segment in self.segments])
 
     @property
     def words(self) -> list[Word]:
+        """Every word, in the order of their starts."""
         return sorted((word for segment in self.segments for word in segment.words), key=lambda word: word.start)
 
     def __str__(self) -> str:
@@ -57,6 +89,14 @@ class Transcript:
         return "\n".join(_label(name) + join([segment.text for segment in turn]) for name, turn in turns)
 
     def srt(self, first: int = 1) -> str:
+        """Write subtitles in SubRip format.
+
+        Args:
+            first: The number of the first cue.
+
+        Returns:
+            The text of an .srt file.
+        """
         return "".join(
             f"{number}\n{_clock(cue.start, ',')} --> {_clock(cue.end, ',')}\n"
             f"{(_label(cue.channel) + cue.text).replace('-->', '->')}\n\n"
@@ -64,6 +104,11 @@ class Transcript:
         )
 
     def vtt(self) -> str:
+        """Write subtitles in WebVTT format.
+
+        Returns:
+            The text of a .vtt file.
+        """
         return "WEBVTT\n\n" + "".join(
             f"{_clock(cue.start, '.')} --> {_clock(cue.end, '.')}\n"
             f"{f'<v {html.escape(cue.channel, False)}>' if cue.channel else ''}{html.escape(cue.text, False)}\n\n"
@@ -71,7 +116,11 @@ class Transcript:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """As `treadle transcribe --format json` prints it."""
+        """Convert the transcript to JSON data.
+
+        Returns:
+            What `treadle transcribe --format json` prints.
+        """
 
         def timed(part: Word | Segment) -> dict[str, Any]:
             return {"text": part.text, "start": part.start, "end": part.end, "channel": part.channel}

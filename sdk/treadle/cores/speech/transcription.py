@@ -18,9 +18,9 @@ from treadle_engine.speech.engine import SpeechEngine
 from treadle_engine.speech.window_decode import SpeechTask, WindowText
 from treadle_multimodal import MediaPolicy
 from treadle_multimodal.audio import SAMPLE_RATE, Samples, log_mel, open_audio
-from treadle_multimodal.audio.samples import OVERSHOOT
+from treadle_multimodal.audio.samples import MAX_FLOAT_PEAK
 from treadle_multimodal.audio.voice import FRAME
-from treadle_multimodal.audio.windows import Cutter, Window
+from treadle_multimodal.audio.windows import Window, WindowSplitter
 from treadle_types.errors import MediaError, RequestError
 
 MAX_PENDING_WINDOWS = 8  # enough for a full batch; it bounds a request's memory
@@ -83,7 +83,7 @@ class Transcription:
         self._duration = round(recording.duration, 3)
         self._job.put(TranscriptUpdate(self._duration))
         names = recording.speakers(audio.channels) if audio.channels else {0: None}
-        cutters = [Cutter(self._engine.frames, self._request.voice_detection) for _ in names]
+        cutters = [WindowSplitter(self._engine.frames, self._request.voice_detection) for _ in names]
 
         def feed(block: Samples, last: bool = False) -> None:
             for (channel, name), cutter in zip(names.items(), cutters, strict=True):
@@ -110,7 +110,7 @@ class Transcription:
         samples = window.frames.ravel()
         if 0 < (peak := float(np.abs(samples).max())) < MIN_PEAK:
             samples = samples * np.float32(MIN_PEAK / peak)
-        elif peak > OVERSHOOT:
+        elif peak > MAX_FLOAT_PEAK:
             samples = samples / np.float32(peak)
         samples = samples + NOISE_LEVEL * samples.std() * _noise(self._engine.frames)[: len(samples)]
         mel = log_mel(samples, self._engine.bands, 2 * self._engine.frames)

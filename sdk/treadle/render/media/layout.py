@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 from treadle.render.draft import Placeholder
 from treadle.render.length import count_up_to
 from treadle.render.media.tuning import ProcessorOptions
-from treadle.render.prompt import Opened
+from treadle.render.prompt import OpenedMedia
 from treadle.types.media import wants_soundtrack
 from treadle_multimodal import Clip, Content, EmbeddingRows, MediaPolicy, Page, Picture, Plan, Preprocessor, Sound
-from treadle_multimodal.audio.sound import missed, read_sound
+from treadle_multimodal.audio.sound import audio_notices, read_sound
 from treadle_multimodal.document.contents import Contents, PageText
 from treadle_multimodal.video.frames import sample_frames
 from treadle_types.errors import MediaError
@@ -72,10 +72,10 @@ class MediaLayout:
             for clip in self._clips
             if (times := clip.damaged())
         ]
-        audio_problems = [notice for content in self._audio_files for notice in missed(content)]
+        audio_problems = [notice for content in self._audio_files for notice in audio_notices(content)]
         return list(dict.fromkeys(self._notices + damage + audio_problems))
 
-    def pieces(self, opened: Opened, available_tokens: int) -> Pieces:
+    def pieces(self, opened: OpenedMedia, available_tokens: int) -> Pieces:
         """Returns an item's text and embedding slots. Raises `MediaError` if it cannot be shown within its budget.
 
         `available_tokens` is what a document or video may take when its caller set no budget.
@@ -85,7 +85,7 @@ class MediaLayout:
             raise MediaError(f"{opened.name} takes at least {tokens:,} tokens, over its budget of {budget:,}")
         return pieces
 
-    def _pieces(self, opened: Opened, available_tokens: int) -> Pieces:
+    def _pieces(self, opened: OpenedMedia, available_tokens: int) -> Pieces:
         """Lays out as much as fits in the item's budget, or else the smallest layout."""
         item, loaded = opened.source, opened.loaded
         if isinstance(loaded, str):

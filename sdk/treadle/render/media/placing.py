@@ -10,7 +10,7 @@ from dataclasses import replace
 from treadle.render.draft import Placeholder
 from treadle.render.length import context_length_error
 from treadle.render.media.layout import MediaLayout, PromptSlot
-from treadle.render.prompt import Opened, PromptMedia
+from treadle.render.prompt import OpenedMedia, PromptMedia
 from treadle_multimodal import Plan, load, locate_item
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Media
@@ -29,9 +29,9 @@ class MediaPlacer:
 
     def read(self, media: Media) -> list[str]:
         """An item's text and placeholders. They must keep their order in the prompt."""
-        if not isinstance(media, Opened):
+        if not isinstance(media, OpenedMedia):
             content = locate_item(media, self._layout.policy)
-            media = Opened(media, content.name, load(replace(media, source=content), self._layout.policy))
+            media = OpenedMedia(media, content.name, load(replace(media, source=content), self._layout.policy))
         pieces = self._layout.pieces(
             media, available_tokens=int((self._context - self._rows) * CONTEXT_SHARE / self._items)
         )

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def find_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | Path | None) -> list[Template]:
     """Returns the template for plain chat, followed by the one for tools if it differs. Raises `ModelError`."""
     if override is not None:
-        sources = [chosen_source(checkpoint, override)]
+        sources = [resolve_template_source(checkpoint, override)]
     elif not (named := _named_sources(checkpoint)):
         return [_without_jinja(checkpoint, tokenizer)]
     elif "default" in named:
@@ -30,7 +30,7 @@ def find_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str |
     return [JinjaTemplate(source, _special_tokens(checkpoint)) for source in sources]
 
 
-def chosen_source(checkpoint: Checkpoint, choice: str | PurePath) -> str:
+def resolve_template_source(checkpoint: Checkpoint, choice: str | PurePath) -> str:
     """Returns the Jinja source for `choice`, which is source, a file, or the name of a checkpoint's template."""
     if isinstance(choice, str) and _is_jinja(choice):
         return choice

@@ -65,7 +65,7 @@ async def extract(http: Request) -> Response:
         extractor = Extractor(schema=body.schema_, examples=examples, **body.pick(_EXTRACTOR_KEYWORDS))
         return extractor, extractor.request(_parts(body.input, names))
 
-    extractor, request = await call.aside(read_request)
+    extractor, request = await call.offload(read_request)
     # All the media is fetched in one go, since it shares the limits on size and count.
     turns = [*(turn for example in extractor.examples for turn in example.turns), *request.turns]
     fetched = await _fetched(turns, names, call)

@@ -18,13 +18,13 @@ from treadle.cores.remote.requests import AnyRequest, read_request
 from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, ModelCard, UpdateBatch, write_event
 from treadle.cores.speech import SpeechRequest
 from treadle.reading.jobs import reading_flow
-from treadle.server.api.common.length import ALWAYS_TAKEN, check_message_count, exceeds_count
+from treadle.server.api.common.length import MIN_MESSAGE_LIMIT, check_message_count, exceeds_count
 from treadle.server.api.pooling import check_size
 from treadle.server.calls import Call
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
 from treadle.server.http.openapi import json_body
-from treadle.server.http.streaming import EventStream, after_rest
+from treadle.server.http.streaming import EventStream, wake_on_tick
 from treadle.types.job import Core, Kind
 from treadle_types.errors import ModelError, RequestError
 
@@ -48,7 +48,7 @@ async def describe(http: Request) -> Response:
         card = _card(entry.core, entry.listing.options)
         yield write_event(UpdateBatch([card], last=True))
 
-    return await EventStream(events(), _failure).begun()
+    return await EventStream(events(), _failure).wait_for_first()
 
 
 @router.post(JOB_ROUTE, openapi_extra=json_body({"type": "object", "required": ["request"], "properties": _JOB}))
@@ -67,12 +67,12 @@ async def run(http: Request) -> Response:
         if body.get("transcriber"):
             if not isinstance(request, SpeechRequest) or getattr(core.local, "transcriber", None) is None:
                 raise ModelError(f"{core.info.model} has no transcriber for this request")
-            core = core.beside(core.local.transcriber)
+            core = core.for_helper(core.local.transcriber)
         async with aclosing(AsyncStream(_relay(core, request))) as texts:
             async for text in texts:
                 yield text
 
-    return await EventStream(events(), _failure).begun()
+    return await EventStream(events(), _failure).wait_for_first()
 
 
 @router.post(READ_ROUTE, openapi_extra=json_body({"type": "object", "required": ["request"], "properties": _JOB}))
@@ -88,20 +88,20 @@ async def read(http: Request) -> Response:
         text = await finish_async(reading_flow(core, request.item, cache_scope=request.cache_scope))
         yield await asyncio.to_thread(write_event, UpdateBatch([text], last=True))  # a long document has many words
 
-    return await EventStream(events(), _failure).begun()
+    return await EventStream(events(), _failure).wait_for_first()
 
 
 async def _receive(call: Call) -> tuple[dict[str, Any], AnyRequest]:
     data = bytearray()
-    async for piece in call.pieces():
+    async for piece in call.body_chunks():
         data += piece
     end = data.find(b"\n") + 1 or len(data)
-    body = await call.aside(parse_json, data[:end], call.settings)
+    body = await call.offload(parse_json, data[:end], call.settings)
     match body:
-        case {"request": {"prompt": {"turns": turns}}} if await call.aside(exceeds_count, ALWAYS_TAKEN, turns):
+        case {"request": {"prompt": {"turns": turns}}} if await call.offload(exceeds_count, MIN_MESSAGE_LIMIT, turns):
             _, core = await call.model(body.get("model"), "chat")
-            await call.aside(check_message_count, turns, core.info)
-    request = await call.aside(read_request, body, memoryview(data)[end:])
+            await call.offload(check_message_count, turns, core.info)
+    request = await call.offload(read_request, body, memoryview(data)[end:])
     if isinstance(request, PoolingRequest):
         check_size(request, call.settings)
     return body, request
@@ -118,7 +118,7 @@ def _relay(core: Core, request: AnyRequest) -> Flow[str, None]:
             if items or last:
                 yield write_event(UpdateBatch(items, last))
             is_throttled = len(job.times) > 1  # admission alone starts no rest, so the first token is never late
-            wait = Wait(partial(after_rest, job) if is_throttled else partial(job.when_ready, each=True))
+            wait = Wait(partial(wake_on_tick, job) if is_throttled else partial(job.when_ready, each=True))
     finally:
         job.cancel()
 

@@ -42,11 +42,11 @@ async def tokenize(http: Request) -> Response:
     _, core = await call.model(data.get("model"), "chat" if is_chat else None)
     body: TokenizeChatBody | TokenizeTextBody
     if is_chat:
-        body = await call.aside(TokenizeChatBody.parse, data)
-        request, _ = await call.aside(read_request, body, core.info)
+        body = await call.offload(TokenizeChatBody.parse, data)
+        request, _ = await call.offload(read_request, body, core.info)
         tokens = list(await asyncio.to_thread(core.prompt_tokens, await with_media(request, call)))
     else:
-        body = await call.aside(TokenizeTextBody.parse, data)
+        body = await call.offload(TokenizeTextBody.parse, data)
         tokens = await asyncio.to_thread(encode, tokenizer_of(core), body.prompt, body.add_special_tokens)
 
     def listing() -> Response:
@@ -63,7 +63,7 @@ async def detokenize(http: Request) -> Response:
     call = Call.of(http)
     data = await call.json()
     _, core = await call.model(data.get("model"))
-    tokens, tokenizer = (await call.aside(DetokenizeBody.parse, data)).tokens, tokenizer_of(core)
+    tokens, tokenizer = (await call.offload(DetokenizeBody.parse, data)).tokens, tokenizer_of(core)
 
     def text() -> str:
         for token in tokens:
@@ -71,4 +71,4 @@ async def detokenize(http: Request) -> Response:
                 raise FieldError("tokens", f"has {token!r:.60}, which is not one of the model's token ids")
         return tokenizer.decode(tokens)
 
-    return json_response({"prompt": await call.aside(text)})
+    return json_response({"prompt": await call.offload(text)})

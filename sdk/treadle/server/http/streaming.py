@@ -67,11 +67,13 @@ class EventStream(Response):
     ) -> "EventStream":
         """Start a request's stream. An early error is raised here, while the response can still have its status."""
         opening = cache(writer.begin)  # written once the first update is known, or when the stream cannot wait for it
-        stream = await cls(AsyncStream(writes(core, request, writer, opening)), writer.fail, "", heartbeat).begun()
+        stream = await cls(
+            AsyncStream(stream_texts(core, request, writer, opening)), writer.fail, "", heartbeat
+        ).wait_for_first()
         stream._opening = opening() + stream._opening
         return stream
 
-    async def begun(self) -> Self:
+    async def wait_for_first(self) -> Self:
         """Wait a while for the first text, which may be empty, so that an error before it is raised here."""
         first = self._first = asyncio.ensure_future(anext(self._texts, ""))
         try:
@@ -121,7 +123,9 @@ class EventStream(Response):
                 await write(self._heartbeat())
 
 
-def writes(core: Core, request: Request, writer: EventWriter, on_update: Callable[[], object] = str) -> Flow[str, None]:
+def stream_texts(
+    core: Core, request: Request, writer: EventWriter, on_update: Callable[[], object] = str
+) -> Flow[str, None]:
     """Yield the writer's text for a request. Updates that have arrived together are joined into one write."""
     # The first update says that the request was admitted. A grammar can still fail to compile until the second.
     updates_before_status = 2 if request.shape or request.tools else 1
@@ -138,7 +142,7 @@ def writes(core: Core, request: Request, writer: EventWriter, on_update: Callabl
                 if updates_before_status <= 0 and (unsent or not begun):
                     yield unsent
                     if unsent:  # wait for a tick only after text, so that the first token is never delayed
-                        item = Wait(partial(after_rest, recorder.job))
+                        item = Wait(partial(wake_on_tick, recorder.job))
                     unsent, begun = "", True
                 yield item
         except StopIteration as stop:
@@ -176,7 +180,7 @@ class _JobRecorder:
         """The core is shared, and stays open."""
 
 
-def after_rest(job: Job, wake: Callable[[], None]) -> None:
+def wake_on_tick(job: Job, wake: Callable[[], None]) -> None:
     """Call `wake` at once if the job ends, and for a token no sooner than the next tick, which all streams share."""
     loop = asyncio.get_running_loop()
     job.when_ready(wake, each=False)

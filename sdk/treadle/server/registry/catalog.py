@@ -19,7 +19,7 @@ _BITS = {"int4": 5, "int8": 9, "fp8": 9, "float32": 32, "bfloat16": 16, "float16
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class ModelListing:
     """A model that can be loaded on demand."""
 
     kind: Kind
@@ -28,7 +28,7 @@ class Listing:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings) -> dict[str, Listing]:
+def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings) -> dict[str, ModelListing]:
     """Find each model's checkpoint. Raises `ModelError` for a wrong name, or a model over the memory budget."""
     check_options(options)
     checkpoints = {name: Checkpoint.open(name, revision=options.get("revision")) for name in names}
@@ -45,7 +45,7 @@ def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings
                 raise ModelError(f"{name} needs about {size >> 20:,} MiB, over --memory-budget ({budget >> 20:,} MiB)")
             if kinds[name] == "chat" and model_options.get("kv_cache_size", "auto") == "auto":
                 model_options["kv_cache_size"] = int((budget - size) * CACHE_SHARE)
-        listings[name] = Listing(
+        listings[name] = ModelListing(
             kinds[name], partial(open_core, name, media_policy=policy, **model_options), size, model_options
         )
     return listings

@@ -58,7 +58,7 @@ class ServedCore:
         tokens: Sequence[int] = self.local.prompt_tokens(self._with_cache_scope(with_format_instructions(request)))
         return tokens
 
-    def beside(self, helper: Any) -> "ServedCore":
+    def for_helper(self, helper: Any) -> "ServedCore":
         """Wrap another core that the model holds, such as its transcriber, for the same client."""
         return ServedCore(helper, self.metrics, self._settings, self._owner, self._priority)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.server.http.errors import HttpError
-from treadle.server.registry.catalog import Listing
+from treadle.server.registry.catalog import ModelListing
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.metrics import Metrics
 from treadle.server.settings import Settings
@@ -36,7 +36,7 @@ class ServedModel:
     """One model's state, whether it is loaded or not."""
 
     name: str
-    listing: Listing
+    listing: ModelListing
     core: Any = None
     info: Info | None = None  # known from its first load on
     initial_size: int = 0  # bytes just after its last load
@@ -62,12 +62,12 @@ class ServedModel:
         return 0 if self.core is None else max(self.initial_size, _memory_bytes(self.core) + self.unreported_bytes)
 
 
-class Models:
+class ModelRegistry:
     """The models of one server, by the names that clients give."""
 
-    def __init__(self, models: Mapping[str, Listing | Core], settings: Settings | None = None) -> None:
+    def __init__(self, models: Mapping[str, ModelListing | Core], settings: Settings | None = None) -> None:
         self._settings = settings or Settings()
-        self.entries = {name: entry_for(name, model) for name, model in models.items()}
+        self.entries = {name: served_model(name, model) for name, model in models.items()}
         self.metrics = Metrics(self.entries.values())
         self._load_lock = asyncio.Lock()  # one load or unload at a time, in the order asked
         self._released = asyncio.Event()
@@ -226,10 +226,10 @@ class Models:
         _log.info("unloaded", extra={"fields": {"model": entry.name}})
 
 
-def entry_for(name: str, model: Listing | Core) -> ServedModel:
-    if isinstance(model, Listing):
+def served_model(name: str, model: ModelListing | Core) -> ServedModel:
+    if isinstance(model, ModelListing):
         return ServedModel(name, model)
-    return ServedModel(name, Listing(model.info.kind, lambda: model), model, model.info)
+    return ServedModel(name, ModelListing(model.info.kind, lambda: model), model, model.info)
 
 
 def _memory_bytes(core: Any) -> int:

@@ -59,7 +59,7 @@ def find(db: Connection, owner: str, batch_id: str) -> dict[str, Any]:
     return _to_json(_find(db, owner, batch_id))
 
 
-def listed(db: Connection, owner: str, page: PageQuery) -> dict[str, Any]:
+def list_batches(db: Connection, owner: str, page: PageQuery) -> dict[str, Any]:
     return page.listing([_to_json(row) for row in page.select(db, "batches", "TRUE", {"owner": owner})])
 
 

@@ -43,7 +43,7 @@ class File:
         return fields | {"created_at": self.created_at, "expires_at": self.expires_at, "status": "processed"}
 
 
-async def draft(database: Database, owner: str, name: str, purpose: str, content: AsyncIterable[bytes]) -> File:
+async def create_draft(database: Database, owner: str, name: str, purpose: str, content: AsyncIterable[bytes]) -> File:
     """Store a file that stays hidden until `publish`. If that never comes, `sweep` removes it."""
     file = await database.write(_begin, owner, name, purpose)
     buffer, size = bytearray(), 0
@@ -88,7 +88,7 @@ def find(db: Connection, owner: str, file_id: str) -> File:
     return File.of(row)
 
 
-def listed(db: Connection, owner: str, purpose: str | None, page: PageQuery) -> dict[str, Any]:
+def list_files(db: Connection, owner: str, purpose: str | None, page: PageQuery) -> dict[str, Any]:
     values = {"owner": owner, "purpose": purpose, "now": time.time()}
     rows = page.select(db, "files", f"{_VISIBLE} AND (:purpose IS NULL OR purpose = :purpose)", values)
     return page.listing([File.of(row).described() for row in rows])

@@ -22,12 +22,12 @@ class PageQuery:
         if self.after is not None:
             last = db.execute(f"SELECT key FROM {table} WHERE id = ? AND owner = ?", (self.after, values["owner"]))
             if not (found := last.fetchone()):
-                raise self.lost()
+                raise self.cursor_error()
             condition += f" AND key {comparison} {found['key']}"
         query = f"SELECT * FROM {table} WHERE owner = :owner AND {condition} ORDER BY key {direction}"
         return db.execute(f"{query} LIMIT {self.limit + 1}", values).fetchall()
 
-    def lost(self) -> HttpError:
+    def cursor_error(self) -> HttpError:
         """The error for an `after` that is not in the list."""
         return HttpError(400, f"after names {self.after!r:.100}, which is not in this list", param="after")
 

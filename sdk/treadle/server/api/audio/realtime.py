@@ -16,13 +16,13 @@ from treadle.cores.speech.live import LiveTranscriber
 from treadle.cores.speech.transcript import separator
 from treadle.server.api.audio.fields import hinted_request, languages, logprobs
 from treadle.server.api.audio.session import RealtimeSession
-from treadle.server.api.common.replies import new_id
 from treadle.server.calls import Call
+from treadle.server.encoding import new_id
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError, openai_error
-from treadle_multimodal.audio.samples import Pcm
-from treadle_multimodal.audio.turns import SpeechTurn, Started, Turns
-from treadle_multimodal.audio.voice import RISE
+from treadle_multimodal.audio.samples import PcmDecoder
+from treadle_multimodal.audio.turns import SpeechStarted, SpeechTurn, TurnDetector
+from treadle_multimodal.audio.voice import SPEECH_THRESHOLD_DB
 
 MAX_APPEND_BYTES = 15 << 20  # bytes in one event
 MAX_BUFFER_SECONDS = 600.0
@@ -45,7 +45,7 @@ class Connection:
         )
         self._session = RealtimeSession(new_id("sess_"), socket.query_params.get("model") or None)
         self._request = hinted_request(b"", {})
-        self._pcm, self._turns = Pcm(), Turns(self._session.rate)
+        self._pcm, self._turns = PcmDecoder(), TurnDetector(self._session.rate)
         self._queue: asyncio.Queue[tuple[str, SpeechTurn, RealtimeSession, SpeechRequest]] = asyncio.Queue(
             MAX_QUEUED_TURNS
         )
@@ -96,7 +96,7 @@ class Connection:
                 await self._commit(self._turns.take())
             case "input_audio_buffer.clear":
                 self._turns.take()
-                self._pcm, self._item = Pcm(self._session.encoding), new_id("item_")
+                self._pcm, self._item = PcmDecoder(self._session.encoding), new_id("item_")
                 await self._send("input_audio_buffer.cleared")
             case "session.update" | "transcription_session.update":
                 self._configure(self._session.updated(event.get("session")))
@@ -112,13 +112,13 @@ class Connection:
             self._models.resolve(session.model, "speech")
         self._request = hinted_request(b"", session.hints)
         if (session.encoding, session.rate) != (self._session.encoding, self._session.rate):
-            self._pcm = Pcm(session.encoding)
+            self._pcm = PcmDecoder(session.encoding)
             self._turns.set_rate(session.rate)
         self._session, self._turns.silence = session, None
         if detection := session.detection:
             self._turns.silence = detection["silence_duration_ms"] / 1000
             self._turns.prefix = detection["prefix_padding_ms"] / 1000
-            self._turns.rise = RISE * 4 ** (detection["threshold"] - 0.5)
+            self._turns.rise = SPEECH_THRESHOLD_DB * 4 ** (detection["threshold"] - 0.5)
 
     async def _append(self, text: Any) -> None:
         try:
@@ -138,7 +138,7 @@ class Connection:
         for start in range(0, len(data), CHUNK_BYTES):
             found = self._turns.feed(self._pcm(data[start : start + CHUNK_BYTES]))
             for event in await asyncio.to_thread(list, found) if len(data) > CHUNK_BYTES else list(found):
-                if isinstance(event, Started):
+                if isinstance(event, SpeechStarted):
                     await self._send_buffer_event("speech_started", audio_start_ms=round(1000 * event.start))
                 else:
                     await self._send_buffer_event("speech_stopped", audio_end_ms=round(1000 * event.end))

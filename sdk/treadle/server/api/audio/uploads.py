@@ -73,7 +73,7 @@ async def transcribe(http: Request, translate: bool) -> Response:
     request = replace(request, audio=replace(request.audio, source=content, channels=speakers or None))
     _, core = await call.model(fields.get("model"), "speech")
     if output.streamed:
-        return await EventStream(AsyncStream(_events(core, request, output)), error_event).begun()
+        return await EventStream(AsyncStream(_events(core, request, output)), error_event).wait_for_first()
     transcript = await finish_async(segments(core, request))
     return await asyncio.to_thread(_complete_response, transcript, request, output)
 
@@ -133,7 +133,7 @@ async def _spool(call: Call, upload: UploadFile | None) -> Content:
     name = upload.filename if upload.filename and upload.filename.isprintable() else "the upload"
     if not upload.size:
         raise MediaError(f"{name:.200} is empty")
-    spooled = call.held.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115 (it lasts as long as the call)
+    spooled = call.exit_stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115 (it lasts as long as the call)
     await asyncio.to_thread(shutil.copyfileobj, upload.file, spooled, 1 << 20)
     spooled.flush()
     await upload.close()

@@ -13,8 +13,8 @@ from treadle.server.api.batches import uploads
 from treadle.server.api.batches.rows import ENDPOINTS, Endpoint, RowLocation, scan
 from treadle.server.api.batches.worker import BatchWorker, usage_of
 from treadle.server.api.common.body import Body, FieldError, Metadata
-from treadle.server.api.common.replies import new_id
 from treadle.server.calls import Call
+from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.store import Database, batches, files
@@ -54,7 +54,7 @@ router.include_router(uploads.router)
 async def create_batch(http: Request) -> Response:
     """Start a batch. One whose file is malformed has the status `failed`, and lists the lines at fault."""
     call = Call.of(http)
-    body, database = await call.aside(BatchBody.parse, await call.json()), Database.of(call.service)
+    body, database = await call.offload(BatchBody.parse, await call.json()), Database.of(call.service)
     batch: dict[str, Any] = {
         "id": new_id("batch_"),
         "object": "batch",
@@ -90,7 +90,9 @@ async def list_batches(
 ) -> Response:
     """The batches of this API key, the newest first."""
     call = Call.of(http)
-    return json_response(await Database.of(call.service).read(batches.listed, call.owner, PageQuery(after, limit)))
+    return json_response(
+        await Database.of(call.service).read(batches.list_batches, call.owner, PageQuery(after, limit))
+    )
 
 
 @router.get("/v1/batches/{batch_id}")

@@ -11,7 +11,7 @@ from pydantic import Field
 from starlette.types import ASGIApp, Message
 
 from treadle.server.api.common.body import Body, JsonObject
-from treadle.server.api.common.replies import compact, new_id
+from treadle.server.encoding import compact, new_id
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings

@@ -46,7 +46,7 @@ async def create_file(http: Request) -> Response:
         raise HttpError(400, "file is required, as an uploaded file", "missing_required_parameter", "file")
     body = _read_form(form)
     name = (upload.filename or "file").encode(errors="replace").decode()[:MAX_FILENAME]
-    draft = await files.draft(database, call.owner, name, body.purpose, _pieces(upload))
+    draft = await files.create_draft(database, call.owner, name, body.purpose, _pieces(upload))
     return json_response((await database.write(files.publish, draft, body.expires_after.seconds)).described())
 
 
@@ -60,7 +60,7 @@ async def list_files(
 ) -> Response:
     """The files of this API key."""
     call, page = Call.of(http), PageQuery(after, limit, order)
-    return json_response(await Database.of(call.service).read(files.listed, call.owner, purpose, page))
+    return json_response(await Database.of(call.service).read(files.list_files, call.owner, purpose, page))
 
 
 @router.get("/v1/files/{file_id}")

@@ -16,8 +16,8 @@ from typing import Any
 from starlette.applications import Starlette
 
 from treadle.server.api.batches import rows
-from treadle.server.api.common.replies import new_id
 from treadle.server.calls import Service
+from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError
 from treadle.server.store import Database, batches, files, responses, workers
 from treadle.server.store.batches import Claim
@@ -115,7 +115,7 @@ class BatchWorker:
         drafts = []
         for kind in ("output", "error"):
             name, lines = f"{batch['id']}_{kind}.jsonl", self._lines(batch["key"], kind == "output")
-            file = await files.draft(self._database, batch["owner"], name, "batch_output", lines)
+            file = await files.create_draft(self._database, batch["owner"], name, "batch_output", lines)
             drafts.append((f"{kind}_file_id", file))
         await self._database.write(batches.close, batch["key"], drafts)
 

@@ -9,7 +9,7 @@ from treadle.server.api.chat.replies import ChunkWriter, completion
 from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.prompts import with_media
-from treadle.server.api.common.replies import whole_reply
+from treadle.server.api.common.replies import complete_reply
 from treadle.server.calls import Call
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
@@ -23,13 +23,13 @@ async def create_chat_completion(http: Request) -> Response:
     """Answer a conversation."""
     call = Call.of(http)
     body, model, core = await read_body(call, ChatBody)
-    request, tools = await call.aside(read_request, body, core.info)
+    request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()
     request = await with_media(request, call)
     if body.stream:
         writer = ChunkWriter(model, request, tools, body.stream_options.include_usage)
         return await EventStream.open(core, request, writer)
-    reply = await whole_reply(core, request)
+    reply = await complete_reply(core, request)
 
     def response() -> Response:
         return json_response(completion(model, request, tools, reply))

@@ -7,16 +7,9 @@ from typing import Any
 
 from treadle.cores import Logprob, Update
 from treadle.server.api.common.blocks import arguments_text
-from treadle.server.api.common.replies import (
-    compact,
-    completion_usage,
-    data_event,
-    error_event,
-    logprob_entry,
-    new_id,
-    notices,
-)
-from treadle.server.api.common.tools import CustomInput, Toolset
+from treadle.server.api.common.replies import completion_usage, data_event, error_event, logprob_entry, notices
+from treadle.server.api.common.tools import CustomInputDecoder, Toolset
+from treadle.server.encoding import compact, new_id
 from treadle.server.http.errors import HttpError
 from treadle.types.reply import Reply
 from treadle.types.request import Request
@@ -47,7 +40,7 @@ class ChunkWriter:
         count = request.sampling.get("n", 1)
         self._openings = [f'{opening},"choices":[{{"index":{index},"delta":' for index in range(count)]
         # Each choice's calls by id: their index, and the reader of a custom one's input.
-        self._calls: list[dict[str, tuple[int, CustomInput | None]]] = [{} for _ in range(count)]
+        self._calls: list[dict[str, tuple[int, CustomInputDecoder | None]]] = [{} for _ in range(count)]
 
     def begin(self) -> str:
         return "".join(self._chunk(index, '{"role":"assistant"}') for index in range(len(self._openings)))
@@ -94,7 +87,7 @@ class ChunkWriter:
     def _call_delta(self, index: int, call_id: str, name: str, piece: str) -> str:
         calls = self._calls[index]
         if is_new := call_id not in calls:
-            calls[call_id] = len(calls), CustomInput() if self._tools.info(name).custom else None
+            calls[call_id] = len(calls), CustomInputDecoder() if self._tools.info(name).custom else None
         call_index, custom = calls[call_id]
         piece = custom.feed(piece) if custom else piece
         if is_new:

@@ -125,7 +125,7 @@ async def read_body(call: Call, kind: type[B]) -> tuple[B, str, ServedCore]:
     """The call's body, with the name and the core of the chat model that it asks for."""
     data = await call.json()
     name, core = await call.model(data.get("model"), "chat")
-    return await call.aside(kind.parse, data), name, core
+    return await call.offload(kind.parse, data), name, core
 
 
 def thinking_keywords(info: Info, thinking: bool | int | None, effort: str | None) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from treadle_types.errors import ContextLengthError
 
 # Each message takes a token, so no more than the context's size can fit. This many are taken by any model, since a
 # request may ask to have them truncated or only counted.
-ALWAYS_TAKEN = 16_384
+MIN_MESSAGE_LIMIT = 16_384
 
 _NESTED_LISTS = ("content", "tool_calls", "output", "parts", "calls")
 
 
 def check_message_count(messages: Any, info: Info) -> None:
-    if exceeds_count(limit := max(info.max_context, ALWAYS_TAKEN), messages):
+    if exceeds_count(limit := max(info.max_context, MIN_MESSAGE_LIMIT), messages):
         raise ContextLengthError(
             f"the conversation has more than the limit of {limit:,} messages and parts, "
             f"and the model's context holds {info.max_context} tokens"

@@ -1,23 +1,16 @@
 """What the protocols' replies have in common."""
 
-import json
-import secrets
 from typing import Any
 
 from treadle.concurrency.flow import finish_async
 from treadle.cores import Core, Logprob, Usage
+from treadle.server.encoding import compact
 from treadle.server.http.errors import HttpError, openai_error
 from treadle.structured.answer import answer
 from treadle.types.reply import Reply
 from treadle.types.request import Request
 
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
-
-compact = json.JSONEncoder(separators=(",", ":")).encode
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
 def data_event(value: Any) -> str:
@@ -29,7 +22,7 @@ def error_event(refusal: HttpError) -> str:
     return data_event(openai_error(refusal))
 
 
-async def whole_reply(core: Core, request: Request) -> Reply:
+async def complete_reply(core: Core, request: Request) -> Reply:
     reply = await finish_async(answer(core, request, untrusted=True))
     for choice in reply.choices:
         if choice.error and choice.finish_reason != "length":  # a cut answer says so itself
@@ -39,7 +32,7 @@ async def whole_reply(core: Core, request: Request) -> Reply:
 
 def logprob_entry(token: Logprob) -> dict[str, Any]:
     def entry(token: Logprob) -> dict[str, Any]:
-        return {"token": token.token, "logprob": max(LEAST_LOGPROB, token.logprob), "bytes": list(token.token_bytes)}
+        return {"token": token.token, "logprob": max(MIN_LOGPROB, token.logprob), "bytes": list(token.token_bytes)}
 
     return {**entry(token), "top_logprobs": [entry(other) for other in token.top]}
 

@@ -134,7 +134,7 @@ class Toolset:
             raise OutputError(f"the input that the model wrote for {info.name} does not follow the tool's grammar")
 
 
-class CustomInput:
+class CustomInputDecoder:
     """Decodes a custom tool's input from the streamed pieces of its function's arguments."""
 
     def __init__(self) -> None:

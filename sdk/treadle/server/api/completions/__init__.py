@@ -11,14 +11,15 @@ from fastapi import APIRouter, Request, Response
 from treadle.concurrency.flow import AsyncStream
 from treadle.cores import Core, Usage
 from treadle.server.api.common.generation import read_body
-from treadle.server.api.common.replies import completion_usage, data_event, error_event, new_id, whole_reply
+from treadle.server.api.common.replies import complete_reply, completion_usage, data_event, error_event
 from treadle.server.api.completions.body import CompletionBody
 from treadle.server.api.completions.replies import Echo, PromptChoices
 from treadle.server.api.completions.request import check_scores, read_completion
 from treadle.server.calls import Call
+from treadle.server.encoding import new_id
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
-from treadle.server.http.streaming import EventStream, writes
+from treadle.server.http.streaming import EventStream, stream_texts
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ async def create_completion(http: Request) -> Response:
     """Continue or score prompts."""
     call = Call.of(http)
     body, model, core = await read_body(call, CompletionBody)
-    parsed = await call.aside(read_completion, body, core)
+    parsed = await call.offload(read_completion, body, core)
     echoes = [Echo()] * len(parsed.requests)
     if parsed.echo:
         echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, parsed.logprobs) for each in parsed.requests])
@@ -39,8 +40,8 @@ async def create_completion(http: Request) -> Response:
     prompts = [PromptChoices(prompt_index, parsed, echo, envelope) for prompt_index, echo in enumerate(echoes)]
     if body.stream:
         chunks = _chunks(core, prompts, envelope if body.stream_options.include_usage else None)
-        return await EventStream(chunks, error_event).begun()
-    replies = await _gather(whole_reply(core, prompt.request) for prompt in prompts)
+        return await EventStream(chunks, error_event).wait_for_first()
+    replies = await _gather(complete_reply(core, prompt.request) for prompt in prompts)
 
     def completion() -> Response:
         choices = [choice for prompt, reply in zip(prompts, replies, strict=True) for choice in prompt.complete(reply)]
@@ -51,7 +52,7 @@ async def create_completion(http: Request) -> Response:
 
 async def _chunks(core: Core, prompts: Sequence[PromptChoices], envelope: dict[str, Any] | None) -> AsyncGenerator[str]:
     """The stream's text. If `envelope` is given, a last chunk with those members has the usage."""
-    streams = [AsyncStream(writes(core, prompt.request, prompt)) for prompt in prompts]
+    streams = [AsyncStream(stream_texts(core, prompt.request, prompt)) for prompt in prompts]
     async with aclosing(_interleave(streams)) as texts:
         async for text in texts:
             yield text

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.cores import End, Logprob, Update, Usage
 from treadle.server.api.common.prompts import tokenizer_of
-from treadle.server.api.common.replies import LEAST_LOGPROB, data_event
+from treadle.server.api.common.replies import MIN_LOGPROB, data_event
 from treadle.server.api.completions.request import ParsedCompletion
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
@@ -73,9 +73,9 @@ class CompletionChoice:
         for token in tokens:
             top: dict[str, float] = {}
             for other in (*token.top, token):  # two tokens may be spelt alike, and the likelier stands for both
-                top.setdefault(self._token_text(other), max(LEAST_LOGPROB, other.logprob))
+                top.setdefault(self._token_text(other), max(MIN_LOGPROB, other.logprob))
             columns["tokens"].append(self._token_text(token))
-            columns["token_logprobs"].append(max(LEAST_LOGPROB, token.logprob))
+            columns["token_logprobs"].append(max(MIN_LOGPROB, token.logprob))
             columns["top_logprobs"].append(top)
             columns["text_offset"].append(self._offset)
             self._offset += len(self._decoder.decode(token.token_bytes))

@@ -8,7 +8,7 @@ from treadle.server.api.common.body import FieldError
 from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.prefill import prefill
 from treadle.server.api.common.prompts import with_media
-from treadle.server.api.common.replies import whole_reply
+from treadle.server.api.common.replies import complete_reply
 from treadle.server.api.messages.body import CountTokensBody, MessagesBody
 from treadle.server.api.messages.replies import MessageEventWriter, message, ping, prefill_message, threads_unsupported
 from treadle.server.api.messages.request import read_message
@@ -28,16 +28,16 @@ async def create_message(http: Request) -> Response:
     model, core = await call.model(data.get("model"), "chat")
     if data.get("thread") is not None:
         return json_response(threads_unsupported(call.id), 400)
-    body = await call.aside(MessagesBody.parse, data)
+    body = await call.offload(MessagesBody.parse, data)
     if body.stream and body.max_tokens == 0:
         raise FieldError("max_tokens", "must be at least 1 for a stream")
-    parsed = await call.aside(read_message, body, core.info)
+    parsed = await call.offload(read_message, body, core.info)
     request = await with_media(parsed.request, call)
     if body.stream:
         return await EventStream.open(core, request, MessageEventWriter(model, parsed), ping)
     if body.max_tokens == 0:
         return json_response(prefill_message(model, await prefill(core, request)))
-    text = message(model, parsed, await whole_reply(core, request))
+    text = message(model, parsed, await complete_reply(core, request))
     # A lone surrogate can only be inside a JSON string, where this writes its escape.
     return Response(text.encode(errors="backslashreplace"), media_type="application/json")
 
@@ -47,6 +47,6 @@ async def count_tokens(http: Request) -> Response:
     """Count the tokens of the prompt that a message would have."""
     call = Call.of(http)
     body, _, core = await read_body(call, CountTokensBody)
-    parsed = await call.aside(read_message, body, core.info)
+    parsed = await call.offload(read_message, body, core.info)
     tokens = await asyncio.to_thread(core.prompt_tokens, await with_media(parsed.request, call))
     return json_response({"input_tokens": len(tokens)})

@@ -5,8 +5,9 @@ from typing import Any
 
 from treadle.cores import Update, Usage
 from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, encode_reasoning
-from treadle.server.api.common.replies import compact, new_id, notices
+from treadle.server.api.common.replies import notices
 from treadle.server.api.messages.request import ParsedMessages
+from treadle.server.encoding import compact, new_id
 from treadle.server.http.errors import HttpError, anthropic_error
 from treadle.types.reply import Reply
 

@@ -52,8 +52,8 @@ async def _respond(
     http: Request, kind: type[B], write: Callable[[replies.ParsedPooling[B], Pooled], bytes]
 ) -> Response:
     call = Call.of(http)
-    body = await call.aside(kind.parse, await call.json())
-    request = await call.aside(body.request, call.settings.max_inputs)
+    body = await call.offload(kind.parse, await call.json())
+    request = await call.offload(body.request, call.settings.max_inputs)
     name, core = await call.model(body.model, "pooling")
     if (
         isinstance(body, EmbeddingsBody)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, SkipValidation
 
 from treadle.cores.pooling import PoolingRequest, pooling_request
-from treadle.cores.pooling.inputs import special_frame
+from treadle.cores.pooling.inputs import special_tokens_around
 from treadle.server.api.common.body import Body, FieldError, ModelName, NonNegativeInt, PositiveInt
 from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
@@ -90,7 +90,7 @@ def check_token_ids(request: PoolingRequest, tokenizer: Tokenizer) -> None:
 
     So they are taken only between the model's own special tokens, if no text of OpenAI's is likely to have those.
     """
-    before, _, after, _ = special_frame(tokenizer, 1)
+    before, _, after, _ = special_tokens_around(tokenizer, 1)
     is_distinctive = bool(before and after) or any(token >= OPENAI_VOCABULARY for token in (*before, *after))
     for index, ids in enumerate(request.inputs):
         if isinstance(ids, str):

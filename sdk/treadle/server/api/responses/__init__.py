@@ -13,7 +13,7 @@ from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.length import check_message_count
 from treadle.server.api.common.prefill import prefill
 from treadle.server.api.common.prompts import with_media
-from treadle.server.api.common.replies import whole_reply
+from treadle.server.api.common.replies import complete_reply
 from treadle.server.api.responses.body import InputTokensBody, ResponseBody
 from treadle.server.api.responses.conversation import read_items, truncate_to_fit
 from treadle.server.api.responses.replies import ResponseBuilder, ResponseEventWriter
@@ -21,7 +21,7 @@ from treadle.server.api.responses.request import ParsedResponse, read_response
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
-from treadle.server.http.streaming import EventStream, writes
+from treadle.server.http.streaming import EventStream, stream_texts
 from treadle.server.registry.metering import ServedCore
 from treadle.server.store import Database, responses
 from treadle.server.store.pages import PageQuery
@@ -40,11 +40,11 @@ async def create_response(http: Request) -> Response:
     if body.stream:
         writer = ResponseEventWriter(builder)
         events = _events(call, core, builder, items, writer)
-        return await EventStream(events, writer.fail, writer.begin(), writer.heartbeat).begun()
+        return await EventStream(events, writer.fail, writer.begin(), writer.heartbeat).wait_for_first()
     if parsed.prewarms:
         response = builder.finished(await prefill(core, parsed.request))
     else:
-        response = builder.complete(await whole_reply(core, parsed.request))
+        response = builder.complete(await complete_reply(core, parsed.request))
     await _store(call, builder, items)
     return json_response(response)
 
@@ -91,15 +91,15 @@ async def list_input_items(
     bodies = [item.body for item in (items if order == "asc" else reversed(items))]
     if after is not None:
         if not (indexes := [index for index, body in enumerate(bodies) if body["id"] == after]):
-            raise page.lost()
+            raise page.cursor_error()
         bodies = bodies[indexes[-1] + 1 :]
     return json_response(page.listing(bodies))
 
 
 async def _read(body: InputTokensBody, call: Call, core: ServedCore) -> tuple[ParsedResponse, list[Item]]:
-    await call.aside(check_message_count, body.input, core.info)
+    await call.offload(check_message_count, body.input, core.info)
     items, conversation = await read_items(body, call)
-    parsed = await call.aside(read_response, body, conversation, core.info)
+    parsed = await call.offload(read_response, body, conversation, core.info)
     await parsed.tools.compile_grammars()
     request = await with_media(parsed.request, call)
     if body.truncation == "auto":
@@ -113,7 +113,7 @@ async def _events(
     if builder.parsed.prewarms:
         builder.finished(await prefill(core, builder.parsed.request))
     else:
-        async with AsyncStream(writes(core, builder.parsed.request, writer)) as texts:
+        async with AsyncStream(stream_texts(core, builder.parsed.request, writer)) as texts:
             async for text in texts:
                 yield text
     if builder.response["status"] != "failed":

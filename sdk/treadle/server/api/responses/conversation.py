@@ -36,13 +36,13 @@ async def read_items(body: InputTokensBody, call: Call) -> tuple[list[Item], lis
         parsed[index] = read_item(item, f"input[{index}]")
         return Item(stored_form(item, parsed[index]))
 
-    own = await call.aside(lambda: [own_item(index, item) for index, item in enumerate(given)])
+    own = await call.offload(lambda: [own_item(index, item) for index, item in enumerate(given)])
     items = [item for item in own if isinstance(item, Item)]
     if previous is not None or len(items) < len(own):
         items = await Database.of(call.service).read(_with_stored, call.owner, previous, own, call.settings.max_body)
         call.hold(sum(item.size for item in items))
     indexed = enumerate(items, len(own) - len(items))  # those of earlier responses have negative indexes
-    return items, await call.aside(lambda: [parsed.get(n) or read_item(it.body, f"input[{n}]") for n, it in indexed])
+    return items, await call.offload(lambda: [parsed.get(n) or read_item(it.body, f"input[{n}]") for n, it in indexed])
 
 
 def _with_stored(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:

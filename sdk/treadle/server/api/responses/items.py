@@ -9,7 +9,6 @@ from treadle.concurrency.pacing import pace
 from treadle.server.api.common.blocks import add_reasoning, assistant_turn, decode_reasoning
 from treadle.server.api.common.body import validate, without_nulls
 from treadle.server.api.common.prompts import UploadedFile, data_url
-from treadle.server.api.common.replies import new_id
 from treadle.server.api.common.tools import custom_arguments, qualified_name
 from treadle.server.api.responses.body import (
     AudioPart,
@@ -24,6 +23,7 @@ from treadle.server.api.responses.body import (
     RefusalPart,
     TextPart,
 )
+from treadle.server.encoding import new_id
 from treadle_types.media import Detail, Document, Image, Media
 
 ID_PREFIXES = {

@@ -8,10 +8,11 @@ from typing import Any
 
 from treadle.cores import Logprob, Update, Usage
 from treadle.server.api.common.blocks import BlockWriter, ContentBlock, blocks_of, encode_reasoning
-from treadle.server.api.common.replies import compact, logprob_entry, new_id, notices
-from treadle.server.api.common.tools import CustomInput
+from treadle.server.api.common.replies import logprob_entry, notices
+from treadle.server.api.common.tools import CustomInputDecoder
 from treadle.server.api.responses.items import ID_PREFIXES
 from treadle.server.api.responses.request import ParsedResponse
+from treadle.server.encoding import compact, new_id
 from treadle.server.http.errors import HttpError, openai_error
 from treadle.types.reply import Reply
 
@@ -69,7 +70,7 @@ class ResponseBuilder:
             case "function_call":
                 item, is_cut_off = item | {"arguments": text}, not _is_json(text)
             case _:
-                item, is_cut_off = item | {"input": CustomInput().feed(text)}, not _is_json(text)
+                item, is_cut_off = item | {"input": CustomInputDecoder().feed(text)}, not _is_json(text)
         return item | {"status": "incomplete" if is_cut_off else "completed"}
 
     def finished(self, reply: Reply) -> dict[str, Any]:
@@ -89,7 +90,7 @@ class ResponseEventWriter(BlockWriter):
         self._builder, self._sequence_number, self._is_cut_off = builder, 0, False
         self._item: dict[str, Any] = {}
         self._item_members = ""  # the members that tell which item an event is about
-        self._custom = CustomInput()
+        self._custom = CustomInputDecoder()
         self._logprobs: list[Logprob] = []  # of the open message
         self._unsent: list[Logprob] = []
 
@@ -128,7 +129,7 @@ class ResponseEventWriter(BlockWriter):
 
     def on_open(self, block: ContentBlock) -> str:
         self._item = item = self._builder.empty_item(block)
-        self._custom, self._logprobs, index = CustomInput(), [], len(self._builder.items)
+        self._custom, self._logprobs, index = CustomInputDecoder(), [], len(self._builder.items)
         self._item_members = _members(item_id=item["id"], output_index=index)
         text = self._event("response.output_item.added", _members(output_index=index, item=item))
         if block.kind == "text":

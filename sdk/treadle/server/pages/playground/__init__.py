@@ -32,7 +32,7 @@ async def run(http: Request) -> Response:
     """Takes the body of a chat completion. Its events are the page's own, and may change with it."""
     call = Call.of(http)
     body, _, core = await read_body(call, ChatBody)
-    request, tools = await call.aside(read_request, body, core.info)
+    request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()
     return await EventStream.open(core, await with_media(request, call), PageWriter())
 
