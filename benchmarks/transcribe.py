@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from treadle import LLM
-from treadle_engine.backends.select import describe
+from treadle_engine.backends.select import describe_platform
 
 PEAK = """
 import resource, sys, treadle
@@ -56,7 +56,7 @@ def peers(model: str, folder: Path) -> dict[str, Callable[[str], str]]:
 
     files = ["tokenizer.json", "preprocessor_config.json"]
     converted = TransformersConverter(model, copy_files=files).convert(str(folder / "converted"), quantization="int8")
-    whisper = WhisperModel(converted, device="cpu", compute_type="int8", cpu_threads=describe()["threads"])
+    whisper = WhisperModel(converted, device="cpu", compute_type="int8", cpu_threads=describe_platform()["threads"])
 
     def run(mode: WhisperModel | BatchedInferencePipeline, path: str) -> str:
         return "".join(segment.text for segment in mode.transcribe(path, beam_size=1, temperature=0)[0])

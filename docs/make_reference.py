@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import treadle
-from treadle.flags.arguments import command_parsers
+from treadle.flags.arguments import build_parsers
 from treadle.testing import Scripted
 from treadle_types.options import SAMPLING_OPTIONS
 
@@ -80,11 +80,11 @@ def paragraphs() -> Iterator[str]:
         yield f"{'####' if inspect.isfunction(value) and '.' in name else '###'} `{signature(name, value)}`"
         yield markdown(value.__doc__)
     yield "## Sampling options"
-    yield "Each is a keyword of `chat`, `stream`, `map` and `run`, and a field of the server's chat and completion requests."
+    yield "Keywords of `chat`, `stream`, `map` and `run`, and fields of the server's chat and completion requests."
     yield table(["Option", "Type", "Range", "Meaning"], list(option_rows()))
     yield "## Commands"
     shown: list[list[str]] = []
-    for name, parser in command_parsers().items():
+    for name, parser in build_parsers()[1].items():
         rows = list(flag_rows(parser))
         yield from (f"### `treadle {name}`", parser.description or "")
         if new_rows := [row for row in rows if row not in shown]:

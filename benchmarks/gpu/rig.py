@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from treadle_engine.backends.select import choose
+from treadle_engine.backends.select import choose_platform
 from treadle_engine.backends.triton.backend import TritonBackend
 
 # Qwen3's published sizes: width, layers, query heads, key heads, and the feed-forward part.
@@ -22,7 +22,7 @@ MODELS = {
 
 class Rig:
     def __init__(self, toy: bool, bandwidth: float | None, tflops: float | None) -> None:
-        self.toy, self.platform = toy, choose("triton")
+        self.toy, self.platform = toy, choose_platform("triton")
         self.ops = TritonBackend(self.platform)
         self.number = self.ops.resolve_dtype("auto", "bfloat16")
         self.device, self.dtype = self.ops.device, self.ops.buffer(1, 1).dtype

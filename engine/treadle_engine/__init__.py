@@ -1,1 +1,85 @@
-"""The inference engine: token ids in, token events out. Importing this package loads nothing heavy."""
+"""The inference engine: token ids in, token events out.
+
+These names are all that the SDK may import. Each is loaded on first use, since many of their modules load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from treadle_engine.backends.cpu import thread_count as thread_count
+    from treadle_engine.backends.select import choose_platform as choose_platform
+    from treadle_engine.backends.select import describe_platform as describe_platform
+    from treadle_engine.generation.engine import Engine as Engine
+    from treadle_engine.grammar.limits import GrammarLimits as GrammarLimits
+    from treadle_engine.grammar.limits import compiling as compiling
+    from treadle_engine.grammar.program import compile_grammar as compile_grammar
+    from treadle_engine.grammar.schema.lenient import enforceable_schema as enforceable_schema
+    from treadle_engine.grammar.schema.spelling import spell_checked as spell_checked
+    from treadle_engine.grammar.schema.validation import schema_validator as schema_validator
+    from treadle_engine.grammar.vocabulary import byte_vocabulary as byte_vocabulary
+    from treadle_engine.options import EngineOptions as EngineOptions
+    from treadle_engine.options import parse_size as parse_size
+    from treadle_engine.platforms.diagnosis import device_problems as device_problems
+    from treadle_engine.platforms.diagnosis import gather_device_facts as gather_device_facts
+    from treadle_engine.plugins import build_processors as build_processors
+    from treadle_engine.pooling.batcher import PoolingTask as PoolingTask
+    from treadle_engine.pooling.engine import PoolingEngine as PoolingEngine
+    from treadle_engine.pooling.recipe import Recipe as Recipe
+    from treadle_engine.pooling.recipe import is_pooling as is_pooling
+    from treadle_engine.pooling.trunk import PoolingInput as PoolingInput
+    from treadle_engine.pooling.trunk import Rows as Rows
+    from treadle_engine.request import Candidate as Candidate
+    from treadle_engine.request import EngineOutput as EngineOutput
+    from treadle_engine.request import EngineRequest as EngineRequest
+    from treadle_engine.request import MediaInput as MediaInput
+    from treadle_engine.request import SamplingParams as SamplingParams
+    from treadle_engine.request import ThinkingBudget as ThinkingBudget
+    from treadle_engine.runtime.compute import compute_thread as compute_thread
+    from treadle_engine.runtime.engine import BaseEngine as BaseEngine
+    from treadle_engine.runtime.memory import explain_memory_errors as explain_memory_errors
+    from treadle_engine.speech.engine import SpeechEngine as SpeechEngine
+    from treadle_engine.speech.vocabulary import SpeechVocabulary as SpeechVocabulary
+    from treadle_engine.speech.window_decode import SpeechTask as SpeechTask
+    from treadle_engine.speech.window_decode import WindowText as WindowText
+    from treadle_engine.speed import measure_limits as measure_limits
+    from treadle_engine.speed import measure_speeds as measure_speeds
+    from treadle_engine.tokenizer import Tokenizer as Tokenizer
+    from treadle_engine.weights.checkpoint import Checkpoint as Checkpoint
+    from treadle_engine.weights.hub import download as download
+else:
+    _EXPORTS = {
+        "backends.cpu": "thread_count",
+        "backends.select": "choose_platform describe_platform",
+        "generation.engine": "Engine",
+        "grammar.limits": "GrammarLimits compiling",
+        "grammar.program": "compile_grammar",
+        "grammar.schema.lenient": "enforceable_schema",
+        "grammar.schema.spelling": "spell_checked",
+        "grammar.schema.validation": "schema_validator",
+        "grammar.vocabulary": "byte_vocabulary",
+        "options": "EngineOptions parse_size",
+        "platforms.diagnosis": "device_problems gather_device_facts",
+        "plugins": "build_processors",
+        "pooling.batcher": "PoolingTask",
+        "pooling.engine": "PoolingEngine",
+        "pooling.recipe": "Recipe is_pooling",
+        "pooling.trunk": "PoolingInput Rows",
+        "request": "Candidate EngineOutput EngineRequest MediaInput SamplingParams ThinkingBudget",
+        "runtime.compute": "compute_thread",
+        "runtime.engine": "BaseEngine",
+        "runtime.memory": "explain_memory_errors",
+        "speech.engine": "SpeechEngine",
+        "speech.vocabulary": "SpeechVocabulary",
+        "speech.window_decode": "SpeechTask WindowText",
+        "speed": "measure_limits measure_speeds",
+        "tokenizer": "Tokenizer",
+        "weights.checkpoint": "Checkpoint",
+        "weights.hub": "download",
+    }
+    _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

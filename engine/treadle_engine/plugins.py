@@ -16,7 +16,7 @@ def find(kind: Kind, name: str) -> Any:
     return None if entry is None else _with_plugin_errors(name, entry.load)()
 
 
-def build(kind: Kind, wanted: Mapping[str, Mapping[str, Any]], *given: Any) -> list[Callable[..., Any]]:
+def build_processors(kind: Kind, wanted: Mapping[str, Mapping[str, Any]], *given: Any) -> list[Callable[..., Any]]:
     """The processors that a request names, each made by its plug-in from `given` and the request's arguments."""
     built = []
     for name, arguments in wanted.items():

@@ -73,8 +73,8 @@ def load(folder, **options):
 def together():
     """Holds the compute thread, so that all that is submitted meanwhile arrives before one step."""
     holding, free = threading.Event(), threading.Event()
-    compute.thread.start()
-    compute.thread.post(lambda: (holding.set(), free.wait(PATIENCE)))
+    compute.compute_thread.start()
+    compute.compute_thread.post(lambda: (holding.set(), free.wait(PATIENCE)))
     assert holding.wait(PATIENCE)
     try:
         yield

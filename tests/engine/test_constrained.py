@@ -146,7 +146,7 @@ def test_a_request_can_be_cancelled_while_its_grammar_compiles(engine, slow_gram
     call.handle.cancel()
     assert call.wait().last.finish_reason == "cancelled" and slow_grammar[0].cancelled()
     settled = threading.Event()
-    compute.thread.post(settled.set)
+    compute.compute_thread.post(settled.set)
     assert settled.wait(PATIENCE)
     assert_idle(engine)
 

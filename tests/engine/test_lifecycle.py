@@ -134,14 +134,14 @@ def test_workers_get_equal_time_and_a_long_step_shows(monkeypatch):
         def step(self):
             self.steps += 1
             now[0] += self.seconds
-            stalls.append(compute.thread.stalled_for())
+            stalls.append(compute.compute_thread.stalled_for())
             if now[0] >= 200:
                 done.set()
             return not done.is_set()
 
     slow, quick = Worker(10), Worker(1)
     with together():
-        compute.thread.post(lambda: (compute.thread.wake(slow), compute.thread.wake(quick)))
+        compute.compute_thread.post(lambda: (compute.compute_thread.wake(slow), compute.compute_thread.wake(quick)))
     assert done.wait(PATIENCE)
     assert 10 <= slow.steps <= 11 and 90 <= quick.steps <= 101
     assert set(stalls) == {1, 10}

@@ -162,8 +162,8 @@ def test_a_decoder_needs_a_token(tmp_path):
 def queued(core, *requests):
     """Jobs that all reach the model before it takes its next step, which is when the block ends."""
     release, arrived, submit = threading.Event(), threading.Semaphore(0), core.engine.submit
-    compute.thread.start()
-    compute.thread.post(release.wait)
+    compute.compute_thread.start()
+    compute.compute_thread.post(release.wait)
     core.engine.submit = lambda work: (submit(work), arrived.release())
     try:
         jobs = []
@@ -202,7 +202,7 @@ def test_a_small_request_passes_a_large_one_and_an_urgent_one_both(embedder_fold
             for name, job in zip(("large", "small", "urgent"), jobs, strict=True):
                 job.when_ready(lambda name=name: order.append(name), each=False)
         while len(order) < 3:
-            compute.thread.finish(lambda: None)
+            compute.compute_thread.finish(lambda: None)
     assert order == ["urgent", "small", "large"]
 
 

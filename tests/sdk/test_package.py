@@ -1,5 +1,6 @@
 import inspect
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import treadle
+import treadle_engine
+from docs import make_reference
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,3 +56,14 @@ def test_the_public_calls_document_each_argument():
     for call in [*classes, *methods, treadle.extract, treadle.read]:
         for name in inspect.signature(call).parameters.keys() - {"self"}:
             assert re.search(rf"^ +\**{name}: ", call.__doc__, re.MULTILINE), (call, name)
+
+
+def test_the_engines_exports_are_those_that_type_checkers_see():
+    declared = re.findall(r"from (\S+) import (\w+) as", Path(treadle_engine.__file__).read_text())
+    assert {name for _, name in declared} == set(treadle_engine._MODULES)
+    for module, name in declared:
+        assert getattr(treadle_engine, name) is pkgutil.resolve_name(f"{module}:{name}")
+
+
+def test_the_reference_is_what_the_code_gives():
+    assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "run python docs/make_reference.py"

@@ -88,7 +88,7 @@ def test_a_dropped_connection_frees_its_work_within_a_step(real):
     with real.create(**ENDLESS) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
         assert real.metric("requests_running") == 1 and real.metric("kv_cache_usage_ratio") > 0
-        compute.thread.post(lambda: (held.set(), resume.wait(PATIENCE)))
+        compute.compute_thread.post(lambda: (held.set(), resume.wait(PATIENCE)))
         assert held.wait(PATIENCE)
     eventually(lambda: real.metric("requests_total", outcome="cancelled"))
     steps = engine.stats.forward_passes
@@ -107,8 +107,8 @@ def test_a_trace_shows_the_steps(real):
 def test_health_fails_while_a_step_is_stuck():
     resume = threading.Event()
     with serving([], stuck_seconds=0.05) as server:
-        compute.thread.start()
-        compute.thread.post(lambda: resume.wait(PATIENCE))
+        compute.compute_thread.start()
+        compute.compute_thread.post(lambda: resume.wait(PATIENCE))
         try:
             eventually(lambda: server.http.get("/health").json() == {"status": "stuck"})
             assert server.http.head("/health").status_code == 503

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("treadle")
 
 
-def choose(name: str = "auto", device: str = "auto") -> Platform:
+def choose_platform(name: str = "auto", device: str = "auto") -> Platform:
     """Resolves the `backend` and `device` options to a platform, or raises `ModelError`."""
     if name not in ("auto", "native", "triton", "reference"):
         raise ModelError(f"backend must be 'auto', 'native', 'triton' or 'reference', not {name!r}")
@@ -44,7 +44,7 @@ def choose(name: str = "auto", device: str = "auto") -> Platform:
 
 def select_backend(name: str = "auto", device: str = "auto") -> Backend:
     """Creates the backend for the `backend` and `device` options, or raises `ModelError`."""
-    platform = choose(name, device)
+    platform = choose_platform(name, device)
     if platform.backend == "native":
         from treadle_engine.backends.native import NativeBackend
 
@@ -60,11 +60,11 @@ def select_backend(name: str = "auto", device: str = "auto") -> Backend:
     return ReferenceBackend(platform.device)
 
 
-def describe(platform: Platform | None = None) -> dict[str, Any]:
+def describe_platform(platform: Platform | None = None) -> dict[str, Any]:
     """What a model loaded with default options runs on."""
     from treadle_engine.backends import cpu
 
-    platform = platform or choose()
+    platform = platform or choose_platform()
     found: dict[str, Any] = {"device": platform.device, "backend": platform.backend}
     if platform.device != "cpu":
         shown = ("card", "architecture", "fp8", "graphs", "shared_memory", "unified_memory")

@@ -34,7 +34,7 @@ class Encoder:
 
     def wake(self, model: Model) -> None:
         self._model = model
-        compute.thread.wake(self)
+        compute.compute_thread.wake(self)
 
     def step(self) -> bool:
         if self._work and not self._work.entry.pins:  # its requests were cancelled
@@ -68,7 +68,7 @@ class Encoder:
             if state.inputs.unencoded:
                 try:
                     if state.media.collect():
-                        compute.thread.wake(state.worker)
+                        compute.compute_thread.wake(state.worker)
                 except Exception as error:
                     self._tracker.fail(state, error)
                 first = first or state.media.wanted(sequence.computed)

@@ -188,7 +188,7 @@ class Engine(BaseEngine):
 
     def _unload(self) -> None:
         self._embeddings.resize(0)
-        compute.thread.finish(self._runner.close)
+        compute.compute_thread.finish(self._runner.close)
         with self._compiler_lock:
             compiler, self._compiler = self._compiler, None
         if compiler is not None:

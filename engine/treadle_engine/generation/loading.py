@@ -8,7 +8,7 @@ from os import fspath
 from typing import TYPE_CHECKING, cast
 
 from treadle_engine import platforms
-from treadle_engine.backends.select import choose
+from treadle_engine.backends.select import choose_platform
 from treadle_engine.generation.speculation.draft_head import HeadProposer
 from treadle_engine.generation.speculation.draft_model import DraftModelProposer
 from treadle_engine.generation.speculation.lookup import NgramProposer
@@ -48,7 +48,7 @@ class LoadedModel:
 
 
 def with_platform_defaults(options: EngineOptions) -> EngineOptions:
-    platform = choose(options.backend, options.device)
+    platform = choose_platform(options.backend, options.device)
     step_tokens, max_sequences = options.step_tokens, options.max_sequences
     return replace(
         options,

@@ -65,7 +65,9 @@ class RequestState:
         if tokenizer and sampling.bad_words:
             words |= word_splits(sampling.bad_words, tokenizer, limits.vocab_size)
         self.bad_words = BadWords(words) if words else None
-        self.processors = plugins.build("logits_processors", sampling.logits_processors, tokenizer and tokenizer.raw)
+        self.processors = plugins.build_processors(
+            "logits_processors", sampling.logits_processors, tokenizer and tokenizer.raw
+        )
         self.reads_logits = bool(self.processors) or sampling.logprobs is not None
         self.reports_candidates = has_json(request.grammar)
         special = tokenizer.special_ids if tokenizer else frozenset()

@@ -34,10 +34,10 @@ class RequestTracker:
 
     def submit(self, state: RequestState) -> None:
         self.requests.add(state)
-        compute.thread.post(partial(self._start, state))
+        compute.compute_thread.post(partial(self._start, state))
 
     def cancel(self, state: RequestState) -> None:
-        compute.thread.post(partial(self._end, state, None))
+        compute.compute_thread.post(partial(self._end, state, None))
 
     def close(self) -> None:
         self.closed = True
@@ -51,7 +51,7 @@ class RequestTracker:
             return
         scoring = state.prompt_logprobs is not None and len(state.prompt) > 1
         if state.grammar is not None and not state.grammar.done():
-            state.grammar.add_done_callback(lambda _: compute.thread.post(partial(self.start_choices, state)))
+            state.grammar.add_done_callback(lambda _: compute.compute_thread.post(partial(self.start_choices, state)))
         elif not scoring:
             self.start_choices(state)
             return
@@ -64,7 +64,7 @@ class RequestTracker:
         assert state.queued_since is not None
         state.cached_tokens = min(sequence.cached or 0, len(state.prompt))
         totals.started_requests += 1
-        totals.queued_seconds += max(0.0, (compute.thread.began or 0.0) - state.queued_since)
+        totals.queued_seconds += max(0.0, (compute.compute_thread.began or 0.0) - state.queued_since)
         totals.prompt_tokens += len(state.prompt)
         totals.cached_tokens += state.cached_tokens
         state.queued_since = None
@@ -124,7 +124,7 @@ class RequestTracker:
             then()
         except BaseException as failure:
             self.fail(state, failure)
-        compute.thread.wake(state.worker)
+        compute.compute_thread.wake(state.worker)
 
     def _search(self, search: BeamSearch) -> None:
         for beam in search.beams:
@@ -138,7 +138,7 @@ class RequestTracker:
     def _add(self, sequence: PrefillSequence | Choice) -> None:
         sequence.state.sequences.append(sequence)
         self.scheduler.add(sequence)
-        compute.thread.wake(sequence.state.worker)
+        compute.compute_thread.wake(sequence.state.worker)
 
     def retire(self, sequence: PrefillSequence | Choice) -> None:
         """Remove a sequence from the scheduler, and free its pages."""
@@ -149,7 +149,7 @@ class RequestTracker:
                 self.scheduler.remove(sequence)
         else:
             self.scheduler.remove(sequence)
-            compute.thread.wake(sequence.state.worker)  # a waiting sequence may now fit
+            compute.compute_thread.wake(sequence.state.worker)  # a waiting sequence may now fit
         if type(sequence) is Choice:
             self.totals.generated_tokens += sequence.generated
             self.totals.forced_tokens += sequence.forced

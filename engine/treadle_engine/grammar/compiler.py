@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.grammar.limits import GrammarLimits
-from treadle_engine.grammar.program import Program, build
+from treadle_engine.grammar.program import Program, compile_grammar
 from treadle_engine.grammar.vocabulary import Vocabulary
 from treadle_types.errors import SchemaError, ServerError
 from treadle_types.grammar import Node
@@ -71,7 +71,7 @@ class GrammarCompiler:
 
     def _build(self, key: bytes, node: Node) -> Program:
         try:
-            program = build(node, self._vocabulary.result(), self._limits)
+            program = compile_grammar(node, self._vocabulary.result(), self._limits)
         except BaseException:
             with self._lock:  # a failure is not kept: it may have been the machine that was slow
                 self._programs.pop(key, None)

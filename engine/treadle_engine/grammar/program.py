@@ -40,7 +40,9 @@ class Program:
         return self.size * _BYTES_PER_CHARACTER + self.memo.weight()
 
 
-def build(node: Node, vocabulary: Vocabulary, limits: GrammarLimits, matcher: MatcherName | None = None) -> Program:
+def compile_grammar(
+    node: Node, vocabulary: Vocabulary, limits: GrammarLimits, matcher: MatcherName | None = None
+) -> Program:
     """Compiles with llguidance, or with xgrammar where llguidance would misread or refuses the grammar."""
     with compiling(limits) as clock:
         lowered = Lowering(node, vocabulary, limits)

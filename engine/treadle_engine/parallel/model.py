@@ -8,7 +8,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from treadle_engine.backends.select import choose
+from treadle_engine.backends.select import choose_platform
 from treadle_engine.models.config import Unsupported
 from treadle_engine.models.footprint import Footprint
 from treadle_engine.models.layers.stages import stage_layers
@@ -134,7 +134,10 @@ def _on_ray(world_config: WorldConfig) -> RankProcesses:
 
 
 def _check_options(name: str, options: EngineOptions) -> None:
-    platform, total = choose(options.backend, options.device), options.tensor_parallel * options.pipeline_parallel
+    platform, total = (
+        choose_platform(options.backend, options.device),
+        options.tensor_parallel * options.pipeline_parallel,
+    )
     if total > MAX_RANKS:
         raise ModelError(f"tensor_parallel times pipeline_parallel must be at most {MAX_RANKS}")
     if options.placement == "ray" and not find_spec("ray"):

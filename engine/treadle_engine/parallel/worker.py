@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle_engine.backends.select import choose
+from treadle_engine.backends.select import choose_platform
 from treadle_engine.models.footprint import Footprint
 from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
@@ -87,7 +87,7 @@ class RankWorker:
         self._rank_info = rank_info
 
     def load(self, checkpoint: Checkpoint, options: EngineOptions, spec: DecoderSpec, backend: str) -> ShardInfo:
-        self._platform = platform = choose(backend, self._rank_info.device)
+        self._platform = platform = choose_platform(backend, self._rank_info.device)
         if platform.runtime:
             platform.runtime.set_device(platform.device)  # collectives use the current one
         group = ParallelGroup(self._rank_info, open_rank_backend(platform, options))

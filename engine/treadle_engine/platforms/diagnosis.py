@@ -30,7 +30,7 @@ class Facts:
     can_compile: bool = True  # Triton builds its launcher from C
 
 
-def gather(root: Path = Path("/")) -> Facts:
+def gather_device_facts(root: Path = Path("/")) -> Facts:
     """Collects the facts from the system's files under `root`, and from torch."""
     import torch
 
@@ -53,7 +53,7 @@ def gather(root: Path = Path("/")) -> Facts:
     )
 
 
-def problems(facts: Facts, chosen: Platform) -> list[str]:
+def device_problems(facts: Facts, chosen: Platform) -> list[str]:
     """A sentence for each problem found, with its remedy."""
     return list(_unused(facts) if chosen.device == "cpu" else _unfit(facts, chosen))
 

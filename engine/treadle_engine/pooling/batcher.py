@@ -79,7 +79,7 @@ class Batcher:
             task.fail(ServerError("the model is closed"))
         else:
             self._waiting.append(task)
-            compute.thread.wake(self)
+            compute.compute_thread.wake(self)
 
     def _take(self) -> tuple[list[PoolingTask], list[PoolingInput]]:
         """Form the next batch. Requests take turns, an input each, so that a large one never delays a small one."""

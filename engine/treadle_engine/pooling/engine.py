@@ -33,7 +33,7 @@ class PoolingEngine(BaseEngine):
     def submit(self, task: PoolingTask) -> None:
         """Queue a task, whose callbacks get its result or its error."""
         self.check_open()
-        compute.thread.post(partial(self.batcher.add, task))
+        compute.compute_thread.post(partial(self.batcher.add, task))
 
     def _unload(self) -> None:
-        compute.thread.finish(self.batcher.close)
+        compute.compute_thread.finish(self.batcher.close)

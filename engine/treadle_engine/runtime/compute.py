@@ -117,7 +117,7 @@ class ComputeThread:
         self.stopped = True
 
 
-thread = ComputeThread()
+compute_thread = ComputeThread()
 
 
 def run_loader(work: Callable[[], T]) -> T:

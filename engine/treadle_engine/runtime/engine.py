@@ -46,7 +46,7 @@ class BaseEngine(ABC):
     @property
     def closed(self) -> bool:
         """Whether `close` was called, or the interpreter is exiting."""
-        return self._closed or compute.thread.stopped
+        return self._closed or compute.compute_thread.stopped
 
     def check_open(self) -> None:
         """Raise `ServerError` unless the engine takes work."""
@@ -63,8 +63,8 @@ class BaseEngine(ABC):
         """Return `load()`. Raises `ModelError` if memory runs out, or the files differ from an earlier load's."""
         if self.files.weights:
             self.files.check_unchanged()
-        with memory.explained("loading"):
+        with memory.explain_memory_errors("loading"):
             loaded = compute.run_loader(load)
-            compute.thread.start()
+            compute.compute_thread.start()
         self.files.record_weights()
         return loaded

@@ -121,7 +121,7 @@ def explain(error: BaseException, stage: Stage) -> BaseException:
 
 
 @contextmanager
-def explained(stage: Stage) -> Iterator[None]:
+def explain_memory_errors(stage: Stage) -> Iterator[None]:
     """Apply `explain` to whatever the block raises."""
     try:
         yield

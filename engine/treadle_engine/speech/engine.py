@@ -52,11 +52,11 @@ class SpeechEngine(BaseEngine):
             raise ValueError(f"a window of shape {mel.shape} with {frames} frames does not fit this model")
         self.check_open()
         window = WindowDecode(self.vocabulary, task, mel, frames, language, self.max_context)
-        compute.thread.post(partial(self._runner.add, window))
+        compute.compute_thread.post(partial(self._runner.add, window))
         return window.result
 
     def _unload(self) -> None:
-        compute.thread.finish(self._runner.close)
+        compute.compute_thread.finish(self._runner.close)
 
 
 class SpeechRunner:
@@ -74,7 +74,7 @@ class SpeechRunner:
         if self._model is None:
             self.close()
         else:
-            compute.thread.wake(self)
+            compute.compute_thread.wake(self)
 
     def step(self) -> bool:
         if (model := self._model) is None:

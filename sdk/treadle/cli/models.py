@@ -37,7 +37,7 @@ def load(args: Namespace, name: str, for_sound: bool = False) -> Core:
 
 
 def _accepts_audio(name: str, options: dict[str, Any]) -> bool:
-    from treadle_engine.weights.checkpoint import Checkpoint
+    from treadle_engine import Checkpoint
     from treadle_multimodal import preprocessor_for
 
     preprocessor = preprocessor_for(Checkpoint.open(name, options.get("revision")).json)

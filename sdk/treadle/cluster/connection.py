@@ -34,7 +34,7 @@ def connected(feature: str) -> Iterator[bool]:
 
     own = {}
     if is_local:
-        from treadle_engine.backends.cpu import thread_count
+        from treadle_engine import thread_count
 
         own = {"include_dashboard": False, "num_cpus": thread_count()}  # Ray would count hyperthreads as cores
     on_sigterm = signal.getsignal(signal.SIGTERM)

@@ -22,7 +22,7 @@ from treadle.flags.arguments import parse
 from treadle.flags.serving import replica_settings_of
 from treadle.server.registry.catalog import catalog
 from treadle.server.settings import ReplicaSettings
-from treadle_engine.options import EngineOptions
+from treadle_engine import EngineOptions
 from treadle_types.errors import RequestError, ServerError
 
 NAME = "treadle"

@@ -10,7 +10,7 @@ SPEECH_MODEL = "openai/whisper-base"
 def default_quantization(device: str = "auto") -> str | None:
     """Return the quantization for a default model: int8 on a CPU, and otherwise none."""
     if device == "auto":
-        from treadle_engine.backends.select import describe  # loads the extension
+        from treadle_engine import describe_platform  # loads the extension
 
-        device = str(describe()["device"])
+        device = str(describe_platform()["device"])
     return "int8" if device.startswith("cpu") else None

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from treadle.types.job import Info, Job, Kind
-from treadle_engine.runtime.engine import BaseEngine
+from treadle_engine import BaseEngine
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import OverloadedError, ServerError
 

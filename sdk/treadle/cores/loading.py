@@ -11,7 +11,7 @@ from treadle.types.options import LoadOptions
 from treadle_types.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
-    from treadle_engine.weights.checkpoint import Checkpoint
+    from treadle_engine import Checkpoint
 
 _UNUSED = {
     "fallback": False,
@@ -52,9 +52,9 @@ def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOption
     given: dict[str, Any] = {name: value for name, value in options.items() if (name, value) not in _UNUSED.items()}
     base_url, api_key = given.pop("base_url", None), given.pop("api_key", None)
     if base_url is None:
-        from treadle_engine.runtime import memory
+        from treadle_engine import explain_memory_errors
 
-        with memory.explained("loading"):  # under `ulimit`, even an import or a new thread can fail
+        with explain_memory_errors("loading"):  # under `ulimit`, even an import or a new thread can fail
             return _open_local(os.fspath(model), given)
     from treadle.cores.remote.core import open_remote
 
@@ -62,7 +62,7 @@ def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOption
 
 
 def _open_local(model: str, options: dict[str, Any]) -> Core:
-    from treadle_engine.weights.checkpoint import Checkpoint
+    from treadle_engine import Checkpoint
 
     kind = kind_of(Checkpoint.open(model, revision=options.get("revision")))
     if kind == "chat":

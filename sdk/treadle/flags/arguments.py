@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,7 +24,8 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The command's parser, and each subcommand's by its name."""
     parser = _Parser(prog="treadle", description="Schema-valid objects and tool calls from open models.")
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -39,6 +40,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("doctor", "show what was found on this machine, and what was chosen", _doctor),
     ):
         add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
+    return parser, commands.choices
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """The checked arguments of a command line. Raises `UsageError`."""
+    parser, commands = build_parsers()
     args = parser.parse_args(argv)
     if args.version:
         from treadle_types.system.packages import installed_version
@@ -46,13 +53,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         print("treadle", installed_version("treadle"))
         parser.exit()
     if not args.command:
-        parser.error(f"give a command: {', '.join(commands.choices)}")
+        parser.error(f"give a command: {', '.join(commands)}")
     if args.command == "serve":
-        environment.fill(commands.choices["serve"], args, sys.argv[1:] if argv is None else argv)
+        environment.fill(commands["serve"], args, sys.argv[1:] if argv is None else argv)
         if not args.models:
-            commands.choices["serve"].error("give at least one MODEL")
+            commands["serve"].error("give at least one MODEL")
     if args.command in ("serve", "extract"):
-        _check_replicas(commands.choices[args.command], args)
+        _check_replicas(commands[args.command], args)
     return args
 
 

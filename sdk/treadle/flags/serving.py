@@ -6,7 +6,7 @@ from argparse import Namespace
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
 from treadle.server.settings import ReplicaSettings, Settings
-from treadle_engine.options import parse_size
+from treadle_engine import parse_size
 from treadle_multimodal import MediaPolicy
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.intake.messages import check_text
 from treadle.structured.validation import json_reader, schema_text
 from treadle.types.request import AnswerFormat
-from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_engine import spell_checked
 from treadle_types import grammar as nodes
 from treadle_types.errors import RequestError, SchemaError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.intake.messages import check_text
 from treadle.tools.mcp import MCP
-from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_engine import spell_checked
 from treadle_types.errors import RequestError, SchemaError
 from treadle_types.system.settings import max_tools
 

@@ -26,8 +26,7 @@ from treadle_parsers import Format, detect, get_format
 from treadle_types.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
-    from treadle_engine.tokenizer import Tokenizer
-    from treadle_engine.weights.checkpoint import Checkpoint
+    from treadle_engine import Checkpoint, Tokenizer
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 CONTINUE_MARK = nonce()  # shows where a message that is to be continued ends

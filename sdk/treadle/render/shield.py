@@ -18,7 +18,7 @@ import tokenizers
 from treadle_types.errors import RequestError
 
 if TYPE_CHECKING:
-    from treadle_engine.tokenizer import Tokenizer
+    from treadle_engine import Tokenizer
 
 BRACKETS = "<>[]|｜"
 # Added tokens that some vocabularies have only to shorten web pages.

@@ -16,7 +16,7 @@ from treadle.types.job import Core, Update, Usage
 from treadle.types.media import is_volatile, snapshot_if_mutable
 from treadle.types.reply import Reply, ReplyBuilder, merge_choices
 from treadle.types.request import Request
-from treadle_engine.grammar.limits import GrammarLimits, compiling
+from treadle_engine import GrammarLimits, compiling
 from treadle_types.errors import ContextLengthError, OutputError
 from treadle_types.events import Event
 from treadle_types.grammar import Json

@@ -6,8 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from treadle_engine.grammar.limits import GrammarLimits
-from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_engine import GrammarLimits, spell_checked
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json, Node
 
@@ -19,10 +18,9 @@ class Grammar:
     """
 
     def __init__(self, node: Node) -> None:
-        from treadle_engine.grammar.program import build
-        from treadle_engine.grammar.vocabulary import byte_vocabulary
+        from treadle_engine import byte_vocabulary, compile_grammar
 
-        self._program = build(node, byte_vocabulary(), GrammarLimits())
+        self._program = compile_grammar(node, byte_vocabulary(), GrammarLimits())
 
     @classmethod
     def from_schema(cls, schema: Any) -> Grammar:
@@ -65,9 +63,9 @@ class Grammar:
 
 def validator(schema: Any) -> Callable[[Any], str | None]:
     """The final validation: a function that gives a one-line complaint about a value, or None if it is valid."""
-    from treadle_engine.grammar.schema import validation
+    from treadle_engine import schema_validator
 
-    return validation.validator(_schema_text(spell_checked(schema)), GrammarLimits())
+    return schema_validator(_schema_text(spell_checked(schema)), GrammarLimits())
 
 
 def _schema_text(schema: Any) -> str:

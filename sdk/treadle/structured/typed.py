@@ -11,7 +11,7 @@ from pydantic_core import SchemaError as CoreSchemaError
 from treadle.structured.decimals import DecimalFields
 from treadle.structured.described import PromptSchemaGenerator
 from treadle.structured.validation import json_reader, schema_text
-from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_engine import spell_checked
 from treadle_types.errors import SchemaError
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from treadle_engine.grammar.limits import GrammarLimits
+from treadle_engine import GrammarLimits
 from treadle_types.errors import SchemaError
 
 
@@ -37,9 +37,9 @@ def read_json(text: str) -> Any:
 @lru_cache(maxsize=640)  # more than one request's tools, or each turn would compile them all again
 def json_reader(schema: str) -> Callable[[str], Any]:
     """A function that parses JSON text and validates it against the schema, raising ValueError."""
-    from treadle_engine.grammar.schema.validation import validator
+    from treadle_engine import schema_validator
 
-    find_error = validator(schema, GrammarLimits())
+    find_error = schema_validator(schema, GrammarLimits())
 
     def read(text: str) -> Any:
         value = read_json(text)

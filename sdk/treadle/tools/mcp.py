@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from treadle.concurrency.threads import background_loop
 from treadle.structured.validation import json_reader, read_json, schema_text
-from treadle_engine.grammar.schema.spelling import spell_checked
+from treadle_engine import spell_checked
 from treadle_types.errors import RequestError, SchemaError, ServerError
 from treadle_types.media import Image, Media
 

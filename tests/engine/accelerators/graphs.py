@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from treadle_engine.backends.select import choose
+from treadle_engine.backends.select import choose_platform
 from treadle_engine.backends.triton.device import Device
 
 aten = torch.ops.aten
@@ -99,4 +99,4 @@ def with_graphs(monkeypatch):
 
     monkeypatch.setattr(Device, "launch", noted_launch)
     monkeypatch.setattr(Device, "upload", checked_upload)
-    return replace(choose("triton", "cpu"), graphs=True, runtime=runtime)
+    return replace(choose_platform("triton", "cpu"), graphs=True, runtime=runtime)

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("interpreter")
 @pytest.fixture
 def platform(monkeypatch):
     found = with_graphs(monkeypatch)
-    monkeypatch.setattr(select, "choose", lambda *options: found)
+    monkeypatch.setattr(select, "choose_platform", lambda *options: found)
     return found
 
 

@@ -28,7 +28,9 @@ def launches(monkeypatch):
                 assert value.is_meta, f"{name} of {names[-1]} is on the host"
                 assert value.ndim != 1 or value.is_contiguous(), f"{name} of {names[-1]} is strided"
 
-    monkeypatch.setattr(select, "choose", lambda *options: replace(builtin.nvidia(90), device="meta", graphs=False))
+    monkeypatch.setattr(
+        select, "choose_platform", lambda *options: replace(builtin.nvidia(90), device="meta", graphs=False)
+    )
     monkeypatch.setattr(Device, "launch", launch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     monkeypatch.setattr(torch.Tensor, "__float__", lambda self: 0.5)  # Gemma 4 reads a scalar while it loads

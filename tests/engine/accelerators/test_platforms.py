@@ -13,7 +13,7 @@ import torch
 from treadle.cli.commands import doctor
 from treadle_engine import platforms
 from treadle_engine.backends import reference
-from treadle_engine.backends.select import choose, describe, select_backend
+from treadle_engine.backends.select import choose_platform, describe_platform, select_backend
 from treadle_engine.platforms import builtin, diagnosis
 from treadle_engine.platforms.diagnosis import Facts
 from treadle_engine.runtime import memory
@@ -51,11 +51,11 @@ def cuda(major, minor, integrated=False, architecture=""):
 
 
 def test_with_no_accelerator_the_cpu_runs_its_own_kernels():
-    assert (describe()["device"], describe()["backend"]) == ("cpu", "native")
+    assert (describe_platform()["device"], describe_platform()["backend"]) == ("cpu", "native")
     with pytest.raises(ModelError, match="TRITON_INTERPRET=1"):
-        choose("triton", "cpu")
+        choose_platform("triton", "cpu")
     with pytest.raises(ModelError, match="needs a GPU"):
-        choose("triton")
+        choose_platform("triton")
 
 
 @pytest.mark.parametrize(
@@ -64,11 +64,11 @@ def test_with_no_accelerator_the_cpu_runs_its_own_kernels():
 )
 def test_nvidia(machine, capability, fp8, kib):
     machine("cuda", **cuda(*capability))
-    found = choose()
+    found = choose_platform()
     assert (found.name, found.device, found.backend, found.graphs) == ("cuda", "cuda:0", "triton", True)
     assert (found.fp8, found.shared_memory, found.processors) == (fp8, kib * 1024, 100)
-    assert choose(device="cuda:1").card == "card 1"
-    assert choose("native").device == choose(device="cpu").device == "cpu"
+    assert choose_platform(device="cuda:1").card == "card 1"
+    assert choose_platform("native").device == choose_platform(device="cpu").device == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -78,22 +78,22 @@ def test_nvidia(machine, capability, fp8, kib):
 def test_amd(machine, monkeypatch, architecture, backend, fp8):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     machine("cuda", **cuda(9, 4, architecture=architecture))
-    assert (choose().name, choose().backend, choose().fp8) == ("rocm", backend, fp8)
+    assert (choose_platform().name, choose_platform().backend, choose_platform().fp8) == ("rocm", backend, fp8)
 
 
 def test_intel(machine):
     machine("xpu", gpu_subslice_count=20, local_mem_size=128 << 10, is_integrated_gpu=True)
-    found = choose()
+    found = choose_platform()
     assert (found.name, found.device, found.backend, found.graphs, found.fp8) == ("xpu", "xpu:0", "triton", False, None)
     assert (found.shared_memory, found.processors, found.unified_memory) == (128 << 10, 20, True)
 
 
 def test_ascend(machine, monkeypatch):
     machine("npu", cube_core_num=24)
-    assert choose().device == "cpu"
+    assert choose_platform().device == "cpu"
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__spec__=ModuleSpec("torch_npu", None)))
     monkeypatch.setenv("TRITON_ALL_BLOCKS_PARALLEL", "1")
-    found = choose()
+    found = choose_platform()
     assert (found.name, found.device, found.backend, found.graphs, found.fp8) == (
         "ascend",
         "npu:0",
@@ -101,7 +101,7 @@ def test_ascend(machine, monkeypatch):
         False,
         None,
     )
-    assert (found.processors, choose(device="npu:1").device) == (24, "npu:1")
+    assert (found.processors, choose_platform(device="npu:1").device) == (24, "npu:1")
 
 
 def test_an_old_card_runs_the_reference_backend_with_a_notice(machine, monkeypatch, caplog):
@@ -110,15 +110,15 @@ def test_an_old_card_runs_the_reference_backend_with_a_notice(machine, monkeypat
     assert select_backend() == "reference on cuda:0"
     assert "sm_75 is too old for Triton" in caplog.text
     with pytest.raises(ModelError, match="sm_75 is too old"):
-        choose("triton")
+        choose_platform("triton")
     with pytest.raises(ModelError, match="'native' runs on the CPU"):
-        choose("native", "cuda")
+        choose_platform("native", "cuda")
 
 
 def test_a_card_with_no_triton(machine, monkeypatch):
     machine("cuda", **cuda(9, 0))
     monkeypatch.setattr(builtin, "find_spec", lambda name: None)
-    assert (choose().backend, choose().obstacle) == ("reference", "Triton is not installed")
+    assert (choose_platform().backend, choose_platform().obstacle) == ("reference", "Triton is not installed")
 
 
 def test_any_other_torch_device_runs_the_reference_backend_with_a_notice(caplog):
@@ -130,7 +130,7 @@ def test_any_other_torch_device_runs_the_reference_backend_with_a_notice(caplog)
 @pytest.mark.parametrize("device", ["cuda:7", "npu", "xla", "gpu", ""])
 def test_an_absent_device_is_one_line(device):
     with pytest.raises(ModelError, match=f"^device {device!r} cannot be used: [^\n]+$"):
-        choose(device=device)
+        choose_platform(device=device)
 
 
 def test_an_entry_point_adds_a_platform(tmp_path, monkeypatch, caplog):
@@ -144,8 +144,8 @@ def test_an_entry_point_adds_a_platform(tmp_path, monkeypatch, caplog):
     (folder / "METADATA").write_text("Name: abacus\nVersion: 1\n")
     (folder / "entry_points.txt").write_text("[treadle.platforms]\nbroken = absent:find\nabacus = abacus:find\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert choose().name == choose(device="abacus").name == "abacus"
-    assert choose(device="cpu").backend == "native"
+    assert choose_platform().name == choose_platform(device="abacus").name == "abacus"
+    assert choose_platform(device="cpu").backend == "native"
     assert "'broken' could not be loaded" in caplog.text
 
 
@@ -159,7 +159,7 @@ def test_unified_memory_counts_what_the_system_can_reclaim(machine, monkeypatch)
 
 def test_running_out_of_memory_names_the_setting():
     full = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nMore advice")
-    with pytest.raises(ModelError, match="quantization"), memory.explained("loading"):
+    with pytest.raises(ModelError, match="quantization"), memory.explain_memory_errors("loading"):
         raise full
     for stage, kind in (("step", ServerError), ("media", MediaError)):
         explained = memory.explain(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), stage)
@@ -190,7 +190,7 @@ BLACKWELL = replace(builtin.nvidia(120), device="cuda:0", card="RTX")
     ],
 )
 def test_a_mismatch_is_explained(facts, chosen, words):
-    found = diagnosis.problems(facts, chosen)
+    found = diagnosis.device_problems(facts, chosen)
     assert len(found) == (words is not None)
     assert all(words in problem for problem in found)
 
@@ -206,7 +206,7 @@ def test_facts_are_read_from_the_system(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    facts = diagnosis.gather(tmp_path)
+    facts = diagnosis.gather_device_facts(tmp_path)
     assert (facts.vendors, facts.driver) == ({"NVIDIA"}, "535.104.05")
 
 

@@ -12,7 +12,7 @@ from tests.engine.backends.accelerated import triton_backend
 from tests.engine.backends.test_ops import agree, random_matrix
 from treadle_engine.backends.base import Batch, Experts, Heads
 from treadle_engine.backends.sampling import SampleInput
-from treadle_engine.backends.select import choose
+from treadle_engine.backends.select import choose_platform
 from treadle_engine.backends.triton import tiles
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import Device
@@ -54,9 +54,11 @@ def test_products_in_half_precision(name, dtype, launched):
     kind, capabilities, operand = FORMATS[name]
     if INTERPRETED and operand == torch.float8_e4m3fnuz and triton.__version__.startswith("3.6"):
         pytest.skip("that version's interpreter lacks this type")
-    if not INTERPRETED and capabilities.get("fp8") not in (None, choose().fp8):
+    if not INTERPRETED and capabilities.get("fp8") not in (None, choose_platform().fp8):
         pytest.skip("this card has another fp8")
-    backend = triton_backend(dtype, processors=8, **{"subnormals": INTERPRETED or choose().subnormals} | capabilities)
+    backend = triton_backend(
+        dtype, processors=8, **{"subnormals": INTERPRETED or choose_platform().subnormals} | capabilities
+    )
     number, coding = (dtype, kind) if isinstance(kind, Coding) else (kind or dtype, None)
 
     def compute(ops):
@@ -88,7 +90,7 @@ def test_products_in_half_precision(name, dtype, launched):
 @pytest.mark.parametrize(("dtype", "cache_dtype"), [("float16", "fp8"), ("float16", "int8"), ("bfloat16", "int8")])
 def test_faint_weights_on_small_values_survive_a_cache_of_bytes(dtype, cache_dtype):
     """As after an attention sink. A weight times its value's scale is less than a float16 can hold."""
-    if cache_dtype == "fp8" and not choose("triton").fp8:
+    if cache_dtype == "fp8" and not choose_platform("triton").fp8:
         pytest.skip("this card has no fp8")
     ops, heads, positions = triton_backend(dtype), Heads(1, 1, 16), torch.arange(120, dtype=torch.int32)
     qkv, out = torch.zeros(120, 48, dtype=FLOAT_TYPES[dtype]), torch.empty(1, 16)
@@ -129,7 +131,7 @@ def test_many_shares_of_a_long_context_are_merged():
 
 def test_offsets_past_32_bits():
     """Only the cache's last page is touched, so on a CPU it takes no memory."""
-    ops, heads, pages = TritonBackend(choose("triton")), Heads(1, 1, 128), 2**31 // (16 * 256) + 2
+    ops, heads, pages = TritonBackend(choose_platform("triton")), Heads(1, 1, 128), 2**31 // (16 * 256) + 2
     cache, qkv, out = ops.kv_cache(pages, heads, "int8"), ops.buffer(1, 384).uniform_(), ops.buffer(1, 128)
     batch = Batch(*torch.tensor([[0], [0], [pages - 1]], dtype=torch.int32))
     cache[-1] = 0

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from treadle_engine.backends.base import Batch
-from treadle_engine.backends.select import choose
+from treadle_engine.backends.select import choose_platform
 
 INDEX_ARGUMENTS = {"embed": 2, "rotary": 1, "encoder_attention": 4}  # these stay on the host, as a Batch does
 
@@ -16,7 +16,7 @@ def triton_backend(dtype="float32", **capabilities):
     pytest.importorskip("triton")
     from treadle_engine.backends.triton.backend import TritonBackend
 
-    backend = TritonBackend(replace(choose("triton"), **capabilities))
+    backend = TritonBackend(replace(choose_platform("triton"), **capabilities))
     backend.resolve_dtype(dtype, dtype)
     return backend if backend.device.type == "cpu" else Shuttle(backend)
 

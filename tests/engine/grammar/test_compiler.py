@@ -13,7 +13,7 @@ from treadle import Grammar
 from treadle_engine.grammar import compiler as module
 from treadle_engine.grammar.compiler import GrammarCompiler
 from treadle_engine.grammar.limits import GrammarLimits
-from treadle_engine.grammar.program import build
+from treadle_engine.grammar.program import compile_grammar
 from treadle_engine.grammar.vocabulary import byte_vocabulary
 from treadle_types.errors import RequestError, SchemaError
 from treadle_types.grammar import GrammarText, Json, OneOf, Regex, Series, Text
@@ -22,7 +22,9 @@ from treadle_types.grammar import GrammarText, Json, OneOf, Regex, Series, Text
 @pytest.fixture
 def built(monkeypatch):
     nodes = []
-    monkeypatch.setattr(module, "build", lambda node, *rest: nodes.append(node) or build(node, *rest))
+    monkeypatch.setattr(
+        module, "compile_grammar", lambda node, *rest: nodes.append(node) or compile_grammar(node, *rest)
+    )
     return nodes
 
 
@@ -51,7 +53,7 @@ def test_the_cache_drops_what_was_used_longest_ago(built, monkeypatch):
 
 def test_the_cache_keeps_nothing_of_the_request_that_waited(monkeypatch):
     asked = threading.Event()
-    monkeypatch.setattr(module, "build", lambda *arguments: asked.wait() and build(*arguments))
+    monkeypatch.setattr(module, "compile_grammar", lambda *arguments: asked.wait() and compile_grammar(*arguments))
     tokenizer, vocabulary = load(SMALL)
     compiler = GrammarCompiler(tokenizer, vocabulary.size, [2])
     waiting = weakref.ref(compiler.compile(Text("a")))
@@ -71,13 +73,13 @@ def test_a_shared_subtree_is_keyed_once():
 def test_our_own_compiling_stops_at_the_time_limit():
     schema = {"oneOf": [{"properties": {f"k{i}": {"const": i}}} for i in range(3000)]}
     with pytest.raises(SchemaError, match=r"limit of 0\.2 s"):
-        build(Json(json.dumps(schema)), byte_vocabulary(), GrammarLimits(seconds=0.2))
+        compile_grammar(Json(json.dumps(schema)), byte_vocabulary(), GrammarLimits(seconds=0.2))
 
 
 def test_a_late_worker_is_killed_and_replaced():
     slow = Regex("(?=.*a.{20}x)(?=.*b.{20}y)(?!.*c.{20})[a-z]{40}a")
     with pytest.raises(SchemaError, match=r"limit of 0\.3 s"):
-        build(slow, byte_vocabulary(), GrammarLimits(seconds=0.3))
+        compile_grammar(slow, byte_vocabulary(), GrammarLimits(seconds=0.3))
     assert takes(program_of(GrammarText('start: "a"+', "lark")), "aa")
 
 

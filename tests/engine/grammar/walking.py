@@ -3,12 +3,12 @@
 import numpy as np
 
 from treadle_engine.grammar.limits import GrammarLimits
-from treadle_engine.grammar.program import build
+from treadle_engine.grammar.program import compile_grammar
 from treadle_engine.grammar.vocabulary import SPECIAL, byte_vocabulary
 
 
 def program_of(node, matcher=None, vocabulary=None):
-    return build(node, vocabulary or byte_vocabulary(), GrammarLimits(seconds=60), matcher)
+    return compile_grammar(node, vocabulary or byte_vocabulary(), GrammarLimits(seconds=60), matcher)
 
 
 def allowed(constraint, vocabulary):

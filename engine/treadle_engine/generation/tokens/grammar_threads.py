@@ -75,8 +75,8 @@ class GrammarWork:
             except BaseException as error:  # a panic in a matcher's Rust is no Exception
                 failure = error
             self._record(thread_time() - began)
-            compute.thread.post(partial(then, failure))
-        compute.thread.post(self._start_next)
+            compute.compute_thread.post(partial(then, failure))
+        compute.compute_thread.post(self._start_next)
 
     def _start_next(self) -> None:
         self._running = None

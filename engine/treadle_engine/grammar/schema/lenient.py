@@ -28,7 +28,7 @@ _COSTLY = {"pattern", "patternProperties", "propertyNames", "multipleOf", "uniqu
 _COSTLY |= {"dependencies", "dependentSchemas", "dependentRequired", *_NEGATING}
 
 
-def usable_part(text: str, limits: GrammarLimits, *, only_cheap: bool = False) -> tuple[str, list[str]]:
+def enforceable_schema(text: str, limits: GrammarLimits, *, only_cheap: bool = False) -> tuple[str, list[str]]:
     """The schema less each keyword that is malformed or cannot be met, and the places of those.
 
     `only_cheap` is for a schema that is still unusable: it also loses the keywords that combine or take long.

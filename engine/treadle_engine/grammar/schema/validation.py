@@ -19,7 +19,7 @@ from treadle_types.errors import SchemaError
 _SEARCH_S = 1.0
 
 
-def validator(text: str, limits: GrammarLimits) -> Callable[[Any], str | None]:
+def schema_validator(text: str, limits: GrammarLimits) -> Callable[[Any], str | None]:
     """A function that returns the reason why a value breaks the schema, or None if it is valid."""
     from jsonschema.exceptions import best_match
     from referencing import Registry

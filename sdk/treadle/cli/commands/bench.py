@@ -12,8 +12,7 @@ from treadle.cores.chat.local import ChatCore
 from treadle.flags.arguments import BENCH_MODEL
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
-from treadle_engine.generation.engine import Engine
-from treadle_engine.speed import measure_limits, measure_speeds
+from treadle_engine import Engine, measure_limits, measure_speeds
 
 LABELS = {"decode": "decode, one stream", "prefill": "prefill", "batch": "decode, 16 streams"}
 

@@ -13,17 +13,16 @@ PACKAGES = ("treadle", "torch", "triton", "transformers", "llguidance", "xgramma
 
 
 def run(args: Namespace) -> int:
-    from treadle_engine.backends.select import choose, describe
-    from treadle_engine.platforms import diagnosis
+    from treadle_engine import choose_platform, describe_platform, device_problems, gather_device_facts
 
-    facts, problems = diagnosis.gather(), []
+    facts, problems = gather_device_facts(), []
     try:
-        chosen = choose()
+        chosen = choose_platform()
     except ModelError as error:  # a card that torch counts and then cannot open
-        chosen, problems = choose(device="cpu"), [f"{error.__cause__ or error}".strip().partition("\n")[0]]
-    problems += diagnosis.problems(facts, chosen)
+        chosen, problems = choose_platform(device="cpu"), [f"{error.__cause__ or error}".strip().partition("\n")[0]]
+    problems += device_problems(facts, chosen)
     report = {
-        **describe(chosen),
+        **describe_platform(chosen),
         **{name: getattr(facts, name) for name in ("driver", "cuda", "rocm") if getattr(facts, name)},
         "cache": str(cache_folder()),
         "extraction_model": EXTRACTION_MODEL,

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from treadle.types.confidence import leaf_certainty
 from treadle.types.job import End, Logprob, Update
 from treadle.types.overrides import Alternative, Token
-from treadle_engine.request import Candidate, EngineOutput, EngineRequest
-from treadle_engine.tokenizer import Tokenizer
+from treadle_engine import Candidate, EngineOutput, EngineRequest, Tokenizer
 from treadle_parsers import Parser
 from treadle_types.errors import OutputError
 from treadle_types.events import Event, TextEvent

@@ -21,10 +21,7 @@ from treadle.render import Prompt, Renderer
 from treadle.render.templates.discovery import resolve_template_source
 from treadle.types.job import Core, Job, Update
 from treadle.types.request import Request
-from treadle_engine.generation.engine import Engine
-from treadle_engine.options import EngineOptions
-from treadle_engine.request import EngineOutput, EngineRequest, MediaInput
-from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine import Checkpoint, Engine, EngineOptions, EngineOutput, EngineRequest, MediaInput
 from treadle_multimodal import MediaPolicy, Preprocessor
 from treadle_types.errors import ModelError, ServerError
 from treadle_types.media import Document, Embedding, Image, Media

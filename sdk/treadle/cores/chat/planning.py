@@ -10,9 +10,7 @@ from treadle.cores.chat.decoding import OutputDecoder, OutputProcessorFactory
 from treadle.cores.chat.tool_schemas import enforceable_tools
 from treadle.render import Prompt, Renderer
 from treadle.types.request import Conversation, Request
-from treadle_engine import plugins
-from treadle_engine.generation.engine import Engine
-from treadle_engine.request import EngineRequest, SamplingParams, ThinkingBudget
+from treadle_engine import Engine, EngineRequest, SamplingParams, ThinkingBudget, build_processors
 from treadle_parsers import Parser, turn_grammar
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 from treadle_types.grammar import GrammarText, Node
@@ -35,7 +33,7 @@ class Planner:
         prompt = self.prompt(request)
         if request.prompt_embeddings is not None:
             request = replace(request, prompt_embeddings=request.prompt_embeddings[-len(prompt.token_ids) :])
-        processors = partial(plugins.build, "output_processors", request.sampling.get("output_processors", {}))
+        processors = partial(build_processors, "output_processors", request.sampling.get("output_processors", {}))
         if isinstance(request.prompt, Conversation):
             return self._chat(request, prompt, processors)
         sampling = self._sampling(request, greedy=request.shape is not None)
@@ -140,7 +138,7 @@ def _engine_request(request: Request, prompt: Prompt, sampling: SamplingParams, 
 
 def _processed(request: Request) -> Request:
     """The request once its input processors have seen each text from a user or a tool."""
-    for process in plugins.build("input_processors", request.sampling.get("input_processors", {})):
+    for process in build_processors("input_processors", request.sampling.get("input_processors", {})):
         if isinstance(request.prompt, str):
             request = replace(request, prompt=process(request.prompt))
         elif isinstance(request.prompt, Conversation):

@@ -10,8 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from treadle.structured.validation import json_reader, schema_text
-from treadle_engine.grammar.limits import GrammarLimits, compiling
-from treadle_engine.grammar.schema.lenient import usable_part
+from treadle_engine import GrammarLimits, compiling, enforceable_schema
 from treadle_types.errors import SchemaError
 
 log = logging.getLogger("treadle")
@@ -50,7 +49,7 @@ def _usable_schema(name: str, text: str, only_cheap: bool) -> str | None:
                 json_reader(text)
                 return text
         try:
-            usable, left_out = usable_part(text, limits, only_cheap=only_cheap)
+            usable, left_out = enforceable_schema(text, limits, only_cheap=only_cheap)
             json_reader(usable)
         except (SchemaError, RecursionError):
             if clock.left() < 0 and clock.limits.seconds < limits.seconds / 2:

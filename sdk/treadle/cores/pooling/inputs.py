@@ -9,10 +9,7 @@ import numpy as np
 from treadle.cores.pooling.request import Text
 from treadle.cores.pooling.texts import CUT_MARGIN, Encoded, TextEncoder
 from treadle.render.templates.discovery import find_templates
-from treadle_engine.pooling.recipe import Recipe
-from treadle_engine.pooling.trunk import PoolingInput
-from treadle_engine.tokenizer import Tokenizer
-from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine import Checkpoint, PoolingInput, Recipe, Tokenizer
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 
 ROLES = {1: ("user",), 2: ("query", "document")}

@@ -11,15 +11,12 @@ from treadle.cores.host import Host
 from treadle.cores.pooling.inputs import InputTokenizer
 from treadle.cores.pooling.request import Pooled, PoolingRequest
 from treadle.types.job import Job
-from treadle_engine.options import EngineOptions
-from treadle_engine.pooling.batcher import PoolingTask
-from treadle_engine.pooling.recipe import is_pooling
-from treadle_engine.pooling.trunk import PoolingInput, Rows
+from treadle_engine import EngineOptions, PoolingInput, PoolingTask, Rows, is_pooling
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
-    from treadle_engine.pooling.engine import PoolingEngine  # noqa: F401
+    from treadle_engine import PoolingEngine  # noqa: F401
 
 __all__ = ["PoolingCore", "is_pooling"]
 
@@ -34,7 +31,7 @@ SCORES: dict[str, Callable[[Rows], Rows]] = {
 
 class PoolingCore(Host["PoolingEngine"]):
     def __init__(self, model: str, *, media_policy: MediaPolicy | None = None, **options: Any) -> None:
-        from treadle_engine.pooling.engine import PoolingEngine  # loads torch
+        from treadle_engine import PoolingEngine  # loads torch
 
         super().__init__(engine := PoolingEngine(model, EngineOptions(**options)), "pooling", media_policy)
         self._recipe = recipe = engine.recipe

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from treadle.render.shield import ControlTokenEscaper
-from treadle_engine.tokenizer import Tokenizer
+from treadle_engine import Tokenizer
 from treadle_types.errors import RequestError
 
 Cuttable = TypeVar("Cuttable", str, list[int])

@@ -114,7 +114,7 @@ def _load_default(open_core: CoreOpener) -> PageReader:
 
 def _download_default(again: bool) -> list[Path]:
     """The hub's client asks for nothing when it has a file of a pinned commit already."""
-    from treadle_engine.weights.hub import download
+    from treadle_engine import download
 
     folders = {}
     for repository, commit in DEFAULT_REPOSITORIES:

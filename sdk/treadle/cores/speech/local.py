@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 from treadle.cores.host import Host
 from treadle.cores.speech.request import SpeechRequest
 from treadle.types.job import Job
-from treadle_engine.options import EngineOptions
-from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine import Checkpoint, EngineOptions
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError
 
 if TYPE_CHECKING:
-    from treadle_engine.speech.engine import SpeechEngine  # noqa: F401
+    from treadle_engine import SpeechEngine  # noqa: F401
 
 RECORDING_THREADS = 32
 
@@ -23,7 +22,7 @@ def is_speech(checkpoint: Checkpoint) -> bool:
 
 class SpeechCore(Host["SpeechEngine"]):
     def __init__(self, model: str, *, media_policy: MediaPolicy | None = None, **options: Any) -> None:
-        from treadle_engine.speech.engine import SpeechEngine  # loads torch
+        from treadle_engine import SpeechEngine  # loads torch
 
         for name in ("chat_template", "format", "transcriber", "max_context"):
             if options.pop(name, None) is not None:

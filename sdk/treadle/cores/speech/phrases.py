@@ -15,8 +15,7 @@ import numpy as np
 
 from treadle.cores.speech.transcript import Segment, Word, is_unspaced
 from treadle.types.job import Logprob
-from treadle_engine.speech.vocabulary import SpeechVocabulary
-from treadle_engine.speech.window_decode import WindowText
+from treadle_engine import SpeechVocabulary, WindowText
 from treadle_multimodal.audio.voice import best_pause, runs
 from treadle_multimodal.audio.windows import Window
 

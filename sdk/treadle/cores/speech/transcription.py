@@ -14,8 +14,7 @@ from treadle.cores.speech.phrases import interpret
 from treadle.cores.speech.request import SpeechRequest, TranscriptUpdate
 from treadle.cores.speech.transcript import moved
 from treadle.types.job import Job
-from treadle_engine.speech.engine import SpeechEngine
-from treadle_engine.speech.window_decode import SpeechTask, WindowText
+from treadle_engine import SpeechEngine, SpeechTask, WindowText
 from treadle_multimodal import MediaPolicy
 from treadle_multimodal.audio import SAMPLE_RATE, Samples, log_mel, open_audio
 from treadle_multimodal.audio.samples import MAX_FLOAT_PEAK

@@ -13,8 +13,7 @@ from treadle.render.templates.jinja import JinjaTemplate, Template
 from treadle_types.errors import ModelError
 
 if TYPE_CHECKING:
-    from treadle_engine.tokenizer import Tokenizer
-    from treadle_engine.weights.checkpoint import Checkpoint
+    from treadle_engine import Checkpoint, Tokenizer
 
 
 def find_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | Path | None) -> list[Template]:

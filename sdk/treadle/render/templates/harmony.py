@@ -16,7 +16,7 @@ from treadle.render.templates.jinja import one_line
 from treadle_types.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
-    from treadle_engine.tokenizer import Tokenizer
+    from treadle_engine import Tokenizer
 
 ORDINARY_TOKENS = 199_998
 VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"

@@ -11,7 +11,7 @@ from treadle.server.api import profiling
 from treadle.server.calls import Call, Service
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.registry.models import ServedModel
-from treadle_engine.runtime import compute
+from treadle_engine import compute_thread
 
 router = APIRouter(tags=["Operations"])
 
@@ -23,7 +23,7 @@ async def health(http: Request) -> Response:
     service = Call.of(http).service
     if service.draining:
         return json_response({"status": "draining"}, 503)
-    if compute.thread.stopped or compute.thread.stalled_for() > service.settings.stuck_seconds:
+    if compute_thread.stopped or compute_thread.stalled_for() > service.settings.stuck_seconds:
         return json_response({"status": "stuck"}, 503)
     return json_response({"status": "ok"})
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from treadle.server.http.errors import HttpError
-from treadle_engine.runtime import compute
+from treadle_engine import compute_thread
 
 MAX_SECONDS = 30
 
@@ -49,6 +49,6 @@ def _on_compute_thread(work: Callable[[], object]) -> None:
         except Exception as error:
             done.set_exception(error)
 
-    compute.thread.start()
-    compute.thread.post(run)
+    compute_thread.start()
+    compute_thread.post(run)
     done.result()

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.cores.loading import check_options, kind_of, open_core
 from treadle.server.settings import Settings
 from treadle.types.job import Core, Kind
-from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine import Checkpoint
 from treadle_types.errors import ModelError
 
 # When a chat model is served, speech and pooling models get only these options.

@@ -53,14 +53,13 @@ class _Attempt:
 
 def load_vision_reader(name: str, open_core: CoreOpener) -> "VisionReader":
     """`name` is a vision model's hub name or folder. On a CPU, its weights are quantized to int8."""
-    from treadle_engine.backends.select import describe
-    from treadle_engine.weights.checkpoint import Checkpoint
+    from treadle_engine import Checkpoint, describe_platform
 
     checkpoint = Checkpoint.open(name)
     if not any("vision" in key or "image" in key for key in checkpoint.config.get("thinker_config", checkpoint.config)):
         raise ModelError(f"{name} cannot be the reader: it is not a vision model")
     is_quantized = "quantization_config" in checkpoint.config
-    quantization = "int8" if str(describe()["device"]).startswith("cpu") and not is_quantized else None
+    quantization = "int8" if str(describe_platform()["device"]).startswith("cpu") and not is_quantized else None
     vocabulary = json.dumps([checkpoint.json(file) for file in ("tokenizer_config.json", "added_tokens.json")])
     return VisionReader(open_core(name, quantization=quantization, reader="none"), "<doctag>" in vocabulary)
 

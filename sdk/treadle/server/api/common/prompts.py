@@ -17,7 +17,7 @@ from treadle_types.errors import MediaError
 from treadle_types.media import Media
 
 if TYPE_CHECKING:
-    from treadle_engine.tokenizer import Tokenizer
+    from treadle_engine import Tokenizer
 
 MAX_TOKENIZED_CHARS = 4 << 20  # characters; a tokenizer takes some hundred times as much memory as its text
 

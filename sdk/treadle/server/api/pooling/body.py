@@ -11,7 +11,7 @@ from treadle.cores.pooling.inputs import special_tokens_around
 from treadle.server.api.common.body import Body, FieldError, ModelName, NonNegativeInt, PositiveInt
 from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
-from treadle_engine.tokenizer import Tokenizer
+from treadle_engine import Tokenizer
 from treadle_types.options import check_int
 
 MAX_PER_TOKEN_INPUTS = 64  # each can give a vector for every token of the context
