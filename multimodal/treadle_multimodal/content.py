@@ -1,8 +1,8 @@
 """Detects a file's type from its bytes, never its name, and loads as much as is needed to lay out a prompt.
 
 To add a picture format that Pillow reads, add a row to `FORMATS` in `image/picture.py`. To add another type of file,
-write a reader that returns one of `Loaded`. Then, in this module, name it in `Kind`, detect it in `kind_of`, list it in
-`ACCEPTED_KINDS` and call the reader in `load`. Callers choose what to do by the type that `load` returns.
+write a reader that returns one of `Loaded`. Then, in this module, name it in `Kind`, detect it in `detect_file_kind`,
+list it in `ACCEPTED_KINDS` and call the reader in `load`. Callers choose what to do by the type that `load` returns.
 """
 
 from __future__ import annotations
