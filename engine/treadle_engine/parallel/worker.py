@@ -81,7 +81,7 @@ class Shard(Model):
 
 
 class RankWorker:
-    """Answers the calls that `SplitModel` makes through `Ranks`."""
+    """Answers the calls that `ShardedModel` makes through `RankClient`."""
 
     def __init__(self, rank_info: RankInfo) -> None:
         self._rank_info = rank_info

@@ -30,7 +30,7 @@ class Placeholder(str):
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One message, with its text already escaped by `Shield`."""
+    """One message, with its text already escaped by `ControlTokenEscaper`."""
 
     role: str
     parts: tuple[str, ...] = ()
