@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from treadle_engine.runtime.compute import compute_thread as compute_thread
     from treadle_engine.runtime.engine import BaseEngine as BaseEngine
     from treadle_engine.runtime.memory import explain_memory_errors as explain_memory_errors
+    from treadle_engine.runtime.model_files import local_model_hashes as local_model_hashes
     from treadle_engine.speech.engine import SpeechEngine as SpeechEngine
     from treadle_engine.speech.vocabulary import SpeechVocabulary as SpeechVocabulary
     from treadle_engine.speech.window_decode import SpeechTask as SpeechTask
@@ -69,6 +70,7 @@ else:
         "runtime.compute": "compute_thread",
         "runtime.engine": "BaseEngine",
         "runtime.memory": "explain_memory_errors",
+        "runtime.model_files": "local_model_hashes",
         "speech.engine": "SpeechEngine",
         "speech.vocabulary": "SpeechVocabulary",
         "speech.window_decode": "SpeechTask WindowText",

@@ -130,6 +130,15 @@ def test_a_changed_example_document_is_another_job(treadle):
     assert treadle(f"{JOB} a.txt --examples labels.jsonl").refused("different --examples")
 
 
+def test_a_model_folder_that_was_saved_again_is_another_job(treadle):
+    Path("tuned").mkdir()
+    Path("tuned/model.safetensors").write_bytes(b"first")
+    assert treadle(f"{JOB} a.txt -m tuned", A).status == 0
+    assert treadle(f"{JOB} a.txt -m tuned").status == 0
+    Path("tuned/model.safetensors").write_bytes(b"second")
+    assert treadle(f"{JOB} a.txt -m tuned").refused("different copy of the model")
+
+
 def test_a_reformatted_schema_is_the_same_job(treadle):
     treadle(f"{JOB} a.txt", A)
     Path("s.json").write_text(json.dumps(json.loads(Path("s.json").read_text()), indent=4))

@@ -235,3 +235,13 @@ def test_a_checkpoint_reads_media_under_the_models_policy(tmp_path):
     llm = LLM(Scripted(["red"]), media_policy=MediaPolicy(files=False))
     (result,) = llm.map([tmp_path / "a.png"], checkpoint=tmp_path / "job")
     assert isinstance(result, MediaError) and "local files are not allowed" in str(result)
+
+
+def test_an_adapter_that_was_saved_again_is_not_answered_from_the_checkpoint(tmp_path):
+    def run(*script):
+        return texts(LLM(Scripted(script)).map(["x"], adapter=str(tmp_path), checkpoint=tmp_path / "job"))
+
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"first")
+    assert run("old") == run() == ["old"]
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"second")
+    assert run("new") == ["new"]

@@ -1,5 +1,6 @@
 """Hashes of the files that decide a model's answers, to tell whether they have changed since it was loaded."""
 
+import os
 from pathlib import Path
 
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -39,6 +40,16 @@ class ModelFiles:
         folder = self._checkpoint.folder
         files = sorted(file for pattern in self._patterns for file in folder.glob(pattern))
         return {file.relative_to(folder).as_posix(): _hash(file) for file in files if file.is_file()}
+
+
+def local_model_hashes(name: object) -> list[str] | None:
+    """Hashes of the weights and config files at a path, without loading them. None if `name` is no local path."""
+    if not isinstance(name, str) or not name or not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
+        return None  # pathlib would raise for a name that is too long, or that has an unknown ~user
+    path = Path(name).expanduser()
+    patterns = ("*.safetensors", *CONFIG_PATTERNS)
+    files = [path] if path.is_file() else sorted({file for pattern in patterns for file in path.glob(pattern)})
+    return [_hash(file) for file in files if file.is_file()]
 
 
 def _hash(file: Path) -> str:

@@ -24,6 +24,7 @@ from treadle.types.job import End, Logprob, Usage
 from treadle.types.media import options_of
 from treadle.types.reply import Reply, ReplyBuilder, merge_choices
 from treadle.types.request import Conversation, Request
+from treadle_engine import local_model_hashes
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.events import ToolCall
 from treadle_types.media import Image, Media
@@ -80,9 +81,11 @@ class MapCheckpoint:
         ]
         if chat.mm_processor_kwargs:
             described.append([sorted(chat.mm_processor_kwargs.items())])
-        key = self._hash(described)
-        if self._unnumbered and model_by_stat:  # only the first release wrote such replies, and such keys
-            described[0][0] = model_by_stat
+        adapter_hashes = local_model_hashes(request.sampling.get("adapter"))
+        key = self._hash([*described, adapter_hashes] if adapter_hashes else described)
+        # Only the first release wrote unnumbered replies, and its keys hash no file of a model or an adapter.
+        if self._unnumbered and (model_by_stat or adapter_hashes):
+            described[0][0] = model_by_stat or model
             self._unnumbered.setdefault(key, self._unnumbered.get(self._hash(described), []))
         return key
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, cast
 
 from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
-from treadle.cli.output.files import READER_VARIABLE, OutputFile, journal_path
+from treadle.cli.output.files import MODEL_FILES, READER_VARIABLE, OutputFile, journal_path
 from treadle.cli.output.layouts import FileResult, JsonLines, OutputLayout, Table
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
@@ -28,6 +28,7 @@ from treadle.extraction.prompting.examples import read_labels
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
 from treadle.structured.grammar import Grammar
+from treadle_engine import local_model_hashes
 from treadle_types.errors import MediaError, SchemaError, TreadleError
 
 # Takes a checkpoint's path and a callback for the current file's status, and yields each file's outcome.
@@ -104,6 +105,7 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayou
         "schema": hashlib.sha256(json.dumps(schema).encode()).hexdigest(),
         "prompt": args.prompt,
         "model": args.model,
+        MODEL_FILES: None if "base_url" in args else local_model_hashes(args.model),
         "revision": getattr(args, "revision", None),
         "quantization": getattr(args, "quantization", None),
         "--rows": args.rows,

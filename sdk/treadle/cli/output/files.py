@@ -25,8 +25,9 @@ from treadle_types.system.file_modes import OWNER_ONLY
 FORMAT, VERSION = "treadle-extract", 1
 START_AGAIN = "pass --overwrite to start again, or choose another -o"
 READER_VARIABLE = "$TREADLE_READER"
+MODEL_FILES = "copy of the model"
 # A job of the first release may need these to run at all, and its journal lacks them, so there they are not compared.
-CHECKED_IF_RECORDED = (READER_VARIABLE, "--base-url", "--max-tokens", "--max-context")
+CHECKED_IF_RECORDED = (READER_VARIABLE, MODEL_FILES, "--base-url", "--max-tokens", "--max-context")
 HEADER_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
 
 
