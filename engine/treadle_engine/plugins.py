@@ -7,16 +7,18 @@ from typing import Any, Literal
 
 from treadle_types.errors import RequestError, ServerError, TreadleError
 
-Kind = Literal["models", "logits_processors", "input_processors", "output_processors", "adapter_resolvers"]
+PluginKind = Literal["models", "logits_processors", "input_processors", "output_processors", "adapter_resolvers"]
 
 
-def find(kind: Kind, name: str) -> Any:
+def find(kind: PluginKind, name: str) -> Any:
     """A plug-in's object, or None. Only the plug-ins that are asked for are imported."""
     entry = _installed(kind).get(name)
     return None if entry is None else _with_plugin_errors(name, entry.load)()
 
 
-def build_processors(kind: Kind, wanted: Mapping[str, Mapping[str, Any]], *given: Any) -> list[Callable[..., Any]]:
+def build_processors(
+    kind: PluginKind, wanted: Mapping[str, Mapping[str, Any]], *given: Any
+) -> list[Callable[..., Any]]:
     """The processors that a request names, each made by its plug-in from `given` and the request's arguments."""
     built = []
     for name, arguments in wanted.items():
@@ -39,7 +41,7 @@ def resolve_adapter(name: str) -> str:
 
 
 @cache
-def _installed(kind: Kind) -> dict[str, EntryPoint]:
+def _installed(kind: PluginKind) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=f"treadle.{kind}")}
 
 

@@ -15,7 +15,7 @@ from treadle_engine.models.spec import DecoderSpec
 
 
 def seed_oss(config: Config) -> DecoderSpec:
-    """Seed-OSS is Llama, but that attention's output has a bias setting of its own."""
+    """Llama, with a separate bias setting for attention's output. A config that leaves keys out gets Llama's."""
     return with_mixers(llama(config), out_bias=config.flag("attention_out_bias"))
 
 

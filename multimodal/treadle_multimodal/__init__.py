@@ -13,7 +13,7 @@ from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.document.reading import read_pages
 from treadle_multimodal.families import preprocessor_for
 from treadle_multimodal.image.picture import Picture
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
 from treadle_multimodal.preprocess import Plan, Preprocessor
 from treadle_multimodal.sources import fetch, locate

@@ -13,7 +13,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from treadle_multimodal.image.picture import read_pictures
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy, one_line
 from treadle_multimodal.sources import fetch
 from treadle_types.errors import MediaError

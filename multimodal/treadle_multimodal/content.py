@@ -1,8 +1,9 @@
 """Detects a file's type from its bytes, never its name, and loads as much as is needed to lay out a prompt.
 
 To add a picture format that Pillow reads, add a row to `FORMATS` in `image/picture.py`. To add another type of file,
-write a reader that returns one of `Loaded`. Then, in this module, name it in `Kind`, detect it in `detect_file_kind`,
-list it in `ACCEPTED_KINDS` and call the reader in `load`. Callers choose what to do by the type that `load` returns.
+write a reader that returns one of `Loaded`. Then, in this module, name it in `FileKind`, detect it in
+`detect_file_kind`, list it in `ACCEPTED_KINDS` and call the reader in `load`. Callers choose what to do by the type
+that `load` returns. If `encoding=` should apply to the new type, see `treadle/cores/reading/encodings.py` too.
 """
 
 from __future__ import annotations
@@ -19,8 +20,8 @@ from treadle_multimodal.audio.sound import Sound, read_sound
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.document.pdf.file import read_pdf
 from treadle_multimodal.image.picture import Picture, picture_format, read_pictures
-from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy
 from treadle_multimodal.sources import fetch, is_array, locate
 from treadle_multimodal.video.frames import Clip, read_clip
@@ -28,7 +29,9 @@ from treadle_types.errors import MediaError
 from treadle_types.media import Audio, Document, Embedding, Image, Media, Video
 
 Loaded: TypeAlias = str | list[Picture] | Clip | Sound | EmbeddingRows
-Kind = Literal["text", "a PDF", "a picture", "audio", "video", "unknown"]  # "video" is a container that may hold some
+FileKind = Literal[
+    "text", "a PDF", "a picture", "audio", "video", "unknown"
+]  # "video" is a container that may hold some
 
 PDF_SIGNATURE = rb"(\xef\xbb\xbf)?\s*%PDF-\d"
 # Text formats are checked before plain text, which they would pass for. Binary ones are checked after it.
@@ -40,7 +43,7 @@ UNSUPPORTED_BINARY_FORMATS = {
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x06\x0e-\x19]")
 TEXT_LIKE_HEADERS = rb"P[56]\s+\d+\s+\d+\s+255\s|YUV4MPEG2 W\d"  # what follows these headers can pass for text
 # For each class of item: its name in errors, and the kinds of file that it accepts.
-ACCEPTED_KINDS: dict[type[Media], tuple[str, tuple[Kind, ...]]] = {
+ACCEPTED_KINDS: dict[type[Media], tuple[str, tuple[FileKind, ...]]] = {
     Image: ("a picture", ("a picture", "a PDF")),
     Document: ("a document", ("a picture", "a PDF", "text")),
     Audio: ("audio", ("audio", "video")),
@@ -94,7 +97,7 @@ def load(item: Media, policy: MediaPolicy = DEFAULT_POLICY) -> Loaded:
     return [pictures[page] for page in chosen_pages(pages, len(pictures), content.name, policy)]
 
 
-def detect_file_kind(content: Content) -> Kind:
+def detect_file_kind(content: Content) -> FileKind:
     """Detects a file's kind from its first bytes. Raises `MediaError` for a format known to be unsupported."""
     head = content.head
     if re.match(PDF_SIGNATURE, head):
@@ -122,7 +125,7 @@ def data_url(content: Content) -> str:
     return f"data:{mime};base64,{base64.b64encode(content.data).decode()}"
 
 
-def _load_recording(item: Media, content: Content, policy: MediaPolicy, kind: Kind) -> Clip | Sound:
+def _load_recording(item: Media, content: Content, policy: MediaPolicy, kind: FileKind) -> Clip | Sound:
     if kind == "video" and not isinstance(item, Audio) and (clip := read_clip(content, policy)):
         return clip
     if isinstance(item, Video):

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from treadle_multimodal.image.pixels import image_to_bmp
-from treadle_multimodal.io.content import Content, file_stamp
+from treadle_multimodal.io.file_bytes import Content, file_stamp
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy, PrivateAddressError, one_line
 from treadle_types.errors import MediaError
 from treadle_types.media import UntrustedSource

@@ -1,7 +1,8 @@
 """The one table of sampling options.
 
 The checks of the SDK and the engine, the command's flags, the server's fields, OpenAPI and the reference all come from
-it. A new option needs a line in `Sampling`, a default in the engine's `SamplingParams`, and its use in the sampler.
+it. A new option needs a line in `Sampling`, a default in the engine's `SamplingParams`, and its use: in
+`generation/choice.py` if it bans tokens or ends the answer, and otherwise in `generation/tokens/sampler.py`.
 """
 
 import re

@@ -8,7 +8,7 @@ import torch
 
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
-from treadle.cores.chat.planning import _last
+from treadle.cores.chat.planning import _truncated
 from treadle.cores.chat.tool_schemas import enforceable_tools
 from treadle.intake import chat_request, text_request
 from treadle.intake.sampling import read_sampling
@@ -55,9 +55,9 @@ def test_truncation_keeps_the_end(llm):
 
 def test_truncation_keeps_media_whole():
     prompt = Prompt(IDS, [PromptMedia("a", range(2, 6), dict), PromptMedia("b", range(30, 34), dict)])
-    assert [(item.key, item.positions) for item in _last(12, prompt).media] == [("b", [2, 3, 4, 5])]
+    assert [(item.key, item.positions) for item in _truncated(12, prompt).media] == [("b", [2, 3, 4, 5])]
     with pytest.raises(RequestError, match="cut a media item"):
-        _last(8, prompt)
+        _truncated(8, prompt)
 
 
 def test_beam_search_gives_the_best_first(llm):

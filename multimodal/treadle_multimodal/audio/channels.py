@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle_multimodal.audio.container import Header, decode
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
 
 # Squared correlations. Copies differ only by gain and by a lossy codec's noise, which is uneven over time.

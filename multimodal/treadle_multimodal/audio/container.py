@@ -11,8 +11,8 @@ import numpy as np
 
 from treadle_multimodal.audio.parts import split_parts
 from treadle_multimodal.audio.samples import MAX_CHANNELS, RATES, Samples
-from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import DURATION_TOLERANCE, Pieces, demux, open_container
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
 from treadle_types.errors import MediaError
 

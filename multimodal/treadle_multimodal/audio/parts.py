@@ -9,8 +9,8 @@ import re
 import struct
 from typing import BinaryIO, NamedTuple
 
-from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import ASF_SIGNATURE, MAX_MP4_BOXES, UNKNOWN_SIZES, Pieces, declared_size
+from treadle_multimodal.io.file_bytes import Content
 from treadle_types.errors import MediaError
 
 MAX_PARTS = 4096

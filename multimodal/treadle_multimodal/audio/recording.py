@@ -17,8 +17,8 @@ from treadle_multimodal.audio import container
 from treadle_multimodal.audio.channels import compare_channels, duplicate_channels_notice
 from treadle_multimodal.audio.container import Header
 from treadle_multimodal.audio.samples import Resampler, Samples, downmix, to_wav
-from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.isolation import run_decoder
 from treadle_multimodal.io.memo import ContentCache, cached_probe
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle_multimodal.audio.recording import decode_notices, open_audio
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy
 
 

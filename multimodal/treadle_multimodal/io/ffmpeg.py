@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import one_line
 from treadle_types.errors import MediaError
 

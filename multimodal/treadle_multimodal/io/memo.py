@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.isolation import run_decoder
 from treadle_multimodal.io.policy import MediaPolicy
 

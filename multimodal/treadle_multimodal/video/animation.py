@@ -11,7 +11,7 @@ import PIL.ImageSequence
 
 from treadle_multimodal.image.picture import Size, open_image, upright_size
 from treadle_multimodal.image.pixels import to_rgb
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
 from treadle_multimodal.video.timing import TIME_EPSILON
 from treadle_types.errors import MediaError

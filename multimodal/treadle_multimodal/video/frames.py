@@ -13,7 +13,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from treadle_multimodal.image.picture import Picture, Size, picture_format
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.isolation import run_decoder
 from treadle_multimodal.io.memo import ContentCache, cached_probe
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy

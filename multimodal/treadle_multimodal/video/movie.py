@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from treadle_multimodal.image.picture import Size
 from treadle_multimodal.image.pixels import to_rgb
-from treadle_multimodal.io.content import Content
 from treadle_multimodal.io.ffmpeg import DURATION_TOLERANCE, demux, open_container
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
 from treadle_multimodal.video.timing import TIME_EPSILON
 from treadle_types.errors import MediaError

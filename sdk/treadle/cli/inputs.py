@@ -21,7 +21,7 @@ HIDDEN_NAME = re.compile(r"\.|~\$|(thumbs\.db|desktop\.ini|__MACOSX)$", re.IGNOR
 # A file that crashes or hangs a decoder fails alone. The timeout allows for indexing hours of video in one step.
 POLICY = MediaPolicy(isolated=True, decode_timeout=600)
 
-Kind = Literal["text", "picture", "video"]  # what a model must accept, apart from sound
+InputKind = Literal["text", "picture", "video"]  # what a model must accept, apart from sound
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class InputFile:
 
     media: Media
     sha256: str
-    kind: Kind
+    kind: InputKind
     has_sound: bool = False
 
 
@@ -98,7 +98,7 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     is_pdf = detect_file_kind(content) == "a PDF"  # which may be locked, or over the limit of pages as a whole
     document_options: dict[str, Any] = {"pages": args.pages, "password": args.password if is_pdf else None}
     loaded = load(Document(content, **document_options) if is_pdf else Media(content), POLICY)
-    kind: Kind = "text"
+    kind: InputKind = "text"
     audio_options: dict[str, Any] = {"channels": _channels(args), "language": args.language}
     if isinstance(loaded, str):
         _refuse_error_page(name, loaded)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
-from treadle.types.job import Info, Job, Kind
+from treadle.types.job import Info, Job, ModelKind
 from treadle_engine import BaseEngine
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import OverloadedError, ServerError
@@ -62,7 +62,7 @@ class Host(ABC, Generic[EngineT]):
 
     _STAT_FILES: tuple[str, ...] = ()  # those in the second line of `identity`, besides the weights
 
-    def __init__(self, engine: EngineT, kind: Kind, media_policy: MediaPolicy | None) -> None:
+    def __init__(self, engine: EngineT, kind: ModelKind, media_policy: MediaPolicy | None) -> None:
         self.engine, self._policy = engine, media_policy or MediaPolicy()
         name, device = engine.checkpoint.name, engine.device
         self.info = Info(

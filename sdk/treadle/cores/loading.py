@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from treadle.types.job import Core, Kind
+from treadle.types.job import Core, ModelKind
 from treadle.types.options import LoadOptions
 from treadle_types.errors import ModelError, RequestError
 
@@ -35,7 +35,7 @@ def default_reader_name() -> str:
     return os.environ.get("TREADLE_READER") or "auto"
 
 
-def kind_of(checkpoint: Checkpoint) -> Kind:
+def kind_of(checkpoint: Checkpoint) -> ModelKind:
     from treadle.cores.pooling.local import is_pooling
     from treadle.cores.speech.local import is_speech
 

@@ -19,7 +19,7 @@ from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
-from treadle.types.job import Kind
+from treadle.types.job import ModelKind
 from treadle_types.errors import OverloadedError
 
 T = TypeVar("T")
@@ -114,7 +114,7 @@ class Call:
 
         return work(*arguments) if self._body_bytes <= INLINE_BODY_BYTES else await asyncio.to_thread(paced_work)
 
-    async def model(self, name: Any, kind: Kind | None = None) -> tuple[str, ServedCore]:
+    async def model(self, name: Any, kind: ModelKind | None = None) -> tuple[str, ServedCore]:
         """Get the model that a client named, loading it if need be. With no name, take the only one of its kind."""
         name = self.service.models.resolve(name, kind)
         core = await self.exit_stack.enter_async_context(self.service.models.use(name, self.owner, self.priority))

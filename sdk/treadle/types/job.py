@@ -12,7 +12,7 @@ from treadle_types.events import Event
 from treadle_types.system.forks import OwningProcess
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-Kind = Literal["chat", "speech", "pooling"]
+ModelKind = Literal["chat", "speech", "pooling"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Info:
     model: str
     max_context: int
     format: str | None  # of reasoning and tool calls
-    kind: Kind = "chat"
+    kind: ModelKind = "chat"
     thinks: bool | None = None  # False if the model cannot think, and True if it always does
     sees: bool = False  # whether the model takes pictures
 

@@ -18,7 +18,7 @@ from treadle_multimodal.document.boxes import (
 from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.image.picture import Picture, Size
-from treadle_multimodal.io.content import Content
+from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.isolation import run_decoder
 from treadle_multimodal.io.memo import cached_probe
 from treadle_multimodal.io.policy import MediaPolicy, one_line

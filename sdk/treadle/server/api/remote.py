@@ -25,7 +25,7 @@ from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream, wake_on_tick
-from treadle.types.job import Core, Kind
+from treadle.types.job import Core, ModelKind
 from treadle_types.errors import ModelError, RequestError
 
 router = APIRouter(tags=["Remote SDK"])
@@ -58,7 +58,7 @@ async def run(http: Request) -> Response:
     body, request = await _receive(call)
     if isinstance(request, ReadRequest):
         raise RequestError(f"a ReadRequest goes to {READ_ROUTE}")
-    kind: Kind | None = "pooling" if isinstance(request, PoolingRequest) else None
+    kind: ModelKind | None = "pooling" if isinstance(request, PoolingRequest) else None
     if isinstance(request, SpeechRequest) and not body.get("transcriber"):
         kind = "speech"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.cores.loading import check_options, kind_of, open_core
 from treadle.server.settings import Settings
-from treadle.types.job import Core, Kind
+from treadle.types.job import Core, ModelKind
 from treadle_engine import Checkpoint
 from treadle_types.errors import ModelError
 
@@ -22,7 +22,7 @@ _BITS = {"int4": 5, "int8": 9, "fp8": 9, "float32": 32, "bfloat16": 16, "float16
 class ModelListing:
     """A model that can be loaded on demand."""
 
-    kind: Kind
+    kind: ModelKind
     load: Callable[[], Core]
     size: int = 0  # bytes of weights, estimated before any load
     options: Mapping[str, Any] = field(default_factory=dict)

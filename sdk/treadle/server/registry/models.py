@@ -18,7 +18,7 @@ from treadle.server.registry.catalog import ModelListing
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.metrics import Metrics
 from treadle.server.settings import Settings
-from treadle.types.job import Core, Info, Kind
+from treadle.types.job import Core, Info, ModelKind
 from treadle_types.errors import OverloadedError, ServerError, TreadleError
 
 EVICTION_WAIT_SECONDS = 120.0  # how long a load waits for the requests of the models that it evicts
@@ -78,7 +78,7 @@ class ModelRegistry:
     def names(self) -> list[str]:
         return list(self.entries)
 
-    def resolve(self, name: Any, kind: Kind | None = None) -> str:
+    def resolve(self, name: Any, kind: ModelKind | None = None) -> str:
         """Check a request's `model` field, and return the served name or raise `HttpError`. It loads nothing."""
         candidates = [entry.name for entry in self.entries.values() if kind in (None, entry.listing.kind)]
         if name is None and len(candidates) == 1:

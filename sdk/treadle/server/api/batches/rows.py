@@ -15,13 +15,13 @@ from treadle.server.encoding import compact, new_id
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
 from treadle.server.settings import Settings
-from treadle.types.job import Kind
+from treadle.types.job import ModelKind
 from treadle_types.errors import RequestError
 
 ChatEndpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
 Endpoint = Literal[ChatEndpoint, "/v1/embeddings", "/v1/rerank"]
 
-ENDPOINTS: Mapping[str, Kind] = {
+ENDPOINTS: Mapping[str, ModelKind] = {
     url: "chat" if url in get_args(ChatEndpoint) else "pooling" for url in get_args(Endpoint)
 }
 MAX_CUSTOM_ID = 512  # characters
