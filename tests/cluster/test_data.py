@@ -64,7 +64,7 @@ def test_extract_is_interrupted_resumes_loses_a_worker_and_writes_what_one_proce
 
         second = interruptible(command, **piped)
         until(lambda: written() > done or second.poll() is not None, 300)
-        os.kill(min(pid for pid, line in network.processes().items() if "Map(Worker)" in line), signal.SIGKILL)
+        os.kill(min(pid for pid, line in network.processes().items() if "Map(FileWorker)" in line), signal.SIGKILL)
         out, err = second.communicate(timeout=300)
         assert (second.returncode, out) == (1, ""), err
         kept = int(re.search(r"1 failed, (\d+) already in ray.jsonl", err)[1])
