@@ -8,6 +8,7 @@ import pytest
 from benchmarks.schemas import verdict
 from tests.engine.grammar.walking import program_of, takes, wander
 from treadle.structured.grammar import Grammar, validator
+from treadle_engine import spell_checked
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json
 
@@ -231,6 +232,7 @@ def test_real_schemas(shared, stride, slack):
     assert verdicts.count("exact") + verdicts.count("caught by validation") >= 0.98 * len(cases) - slack
     rng = random.Random(0)
     for case in (case for case, found in zip(cases, verdicts, strict=True) if found != "refused"):
-        program, complain = program_of(Json(json.dumps(case["schema"]))), validator(case["schema"])
+        schema = spell_checked(case["schema"])  # as every caller's schema is
+        program, complain = program_of(Json(json.dumps(schema))), validator(schema)
         for text in filter(None, (wander(program, rng) for _ in range(2))):
             assert program.unenforced or complain(json.loads(text)) is None, (case["id"], text)
