@@ -13,9 +13,11 @@ from treadle.server.registry.metrics import ModelMetrics
 from treadle.server.registry.models import served_model
 from treadle.testing import Scripted
 
-# These look at objects that do not cross a connection: a script's own exception, a media source, a `Held` job.
+# These look at objects that do not cross a connection: a script's own exception, a media source, a `Held` job,
+# an adapter's folder.
 IN_PROCESS_ONLY = {
     "test_a_bad_item_fails_alone",
+    "test_an_adapter_that_was_saved_again_is_not_answered_from_the_checkpoint",
     "test_scripted_errors_are_raised_and_a_spent_script_says_so",
     "test_messages_are_json_data_and_carry_their_media",
 }
