@@ -2,11 +2,10 @@
 
 import math
 import time
-from contextlib import closing
 from numbers import Real
 from typing import Any
 
-from treadle.concurrency.flow import Flow, Item, Result, Wait
+from treadle.concurrency.flow import Flow, Item, Result, Wait, flat_map
 from treadle_types.errors import RequestError, RequestTimeoutError
 
 
@@ -24,17 +23,13 @@ def with_timeout(flow: Flow[Item, Result], seconds: float | None) -> Flow[Item, 
     if seconds is None:
         return (yield from flow)
     deadline = time.monotonic() + seconds
-    with closing(flow):
-        while True:
-            try:
-                item = next(flow)
-            except StopIteration as stop:
-                result: Result = stop.value
-                return result
-            if not isinstance(item, Wait):
-                yield item
-            elif time.monotonic() < deadline:
-                yield item.no_later_than(deadline)
-            else:
-                status = f" ({item.status})" if item.status else ""
-                raise RequestTimeoutError(f"the call did not finish within its timeout of {seconds:g} s{status}")
+
+    def limit_wait(item: Item | Wait) -> list[Item | Wait]:
+        if not isinstance(item, Wait):
+            return [item]
+        if time.monotonic() < deadline:
+            return [item.no_later_than(deadline)]
+        status = f" ({item.status})" if item.status else ""
+        raise RequestTimeoutError(f"the call did not finish within its timeout of {seconds:g} s{status}")
+
+    return (yield from flat_map(flow, limit_wait))

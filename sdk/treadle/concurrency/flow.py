@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -26,6 +26,7 @@ from treadle_types.system.threads import ThreadPool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Converted = TypeVar("Converted")
 
 
 @dataclass(slots=True)
@@ -48,6 +49,20 @@ class Wait:
 Flow = Generator[Item | Wait, None, Result]
 
 _thread_pool = ThreadPool(8, "treadle-io")
+
+
+def flat_map(
+    flow: Flow[Item, Result], convert: Callable[[Item | Wait], Iterable[Converted | Wait]]
+) -> Flow[Converted, Result]:
+    """The flow with each item and wait replaced by what `convert` gives for it. Closing this one closes `flow`."""
+    with closing(flow):
+        while True:
+            try:
+                item = next(flow)
+            except StopIteration as stop:
+                result: Result = stop.value
+                return result
+            yield from convert(item)
 
 
 def until(future: Future[Result], status: str = "", shares_terminal: bool = False) -> Generator[Wait, None, Result]:

@@ -5,11 +5,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from treadle.concurrency.flow import Flow, Item, Result, Wait
+from treadle.concurrency.flow import Flow, Item, Result, Wait, flat_map
 
 if TYPE_CHECKING:
     from treadle.cores.speech import Segment
@@ -56,18 +56,15 @@ def with_listener(flow: Flow[Item, Result], listener: Callable[[str], object]) -
 def with_status(flow: Flow[Item, Result], describe: Callable[[Item | None], str]) -> Flow[Item, Result]:
     """The same flow, whose status is `describe` of the last item that it gave."""
     last: Item | None = None
-    with closing(flow):
-        while True:
-            try:
-                item = next(flow)
-            except StopIteration as stop:
-                result: Result = stop.value
-                return result
-            if isinstance(item, Wait):
-                yield replace(item, status=describe(last))
-            else:
-                last = item
-                yield item
+
+    def add_status(item: Item | Wait) -> list[Item | Wait]:
+        nonlocal last
+        if isinstance(item, Wait):
+            return [replace(item, status=describe(last))]
+        last = item
+        return [item]
+
+    return flat_map(flow, add_status)
 
 
 def transcription_status(last: "Segment | None") -> str:
@@ -84,19 +81,17 @@ def _with_refresh(
 ) -> Flow[Item, Result]:
     """Wakes the flow every second for a fresh status. `show` gets each wait and the number of items before it."""
     item_count = 0
-    with closing(flow):
-        while True:
-            try:
-                item = next(flow)
-            except StopIteration as stop:
-                result: Result = stop.value
-                return result
-            if isinstance(item, Wait):
-                with show(item, item_count):
-                    yield item.no_later_than(time.monotonic() + REFRESH_SECONDS)
-            else:
-                item_count += 1
-                yield item
+
+    def show_wait(item: Item | Wait) -> Iterator[Item | Wait]:
+        nonlocal item_count
+        if isinstance(item, Wait):
+            with show(item, item_count):
+                yield item.no_later_than(time.monotonic() + REFRESH_SECONDS)
+        else:
+            item_count += 1
+            yield item
+
+    return flat_map(flow, show_wait)
 
 
 def _is_terminal() -> bool:

@@ -3,13 +3,13 @@
 import json
 import re
 import threading
-from collections.abc import Generator
-from contextlib import closing, nullcontext
+from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from treadle.concurrency.flow import Flow, Wait, in_thread
+from treadle.concurrency.flow import Flow, Wait, flat_map, in_thread
 from treadle.structured.instructions import retry_turns, with_format_instructions
 from treadle.structured.validation import json_reader, schema_text
 from treadle.types.job import Core, Update, Usage
@@ -89,17 +89,13 @@ def updates(core: Core, request: Request, *, check_calls: bool = True, untrusted
 
 def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Event, Reply]:
     """Stream the first choice's events."""
-    with closing(updates(core, request, check_calls=check_calls)) as flow:
-        while True:
-            try:
-                item = next(flow)
-            except StopIteration as stop:
-                reply: Reply = stop.value
-                return reply
-            if isinstance(item, Wait):
-                yield item
-            elif item.index == 0:
-                yield from item.events
+
+    def first_choice(item: Update | Wait) -> Sequence[Event | Wait]:
+        if isinstance(item, Wait):
+            return [item]
+        return item.events if item.index == 0 else []
+
+    return flat_map(updates(core, request, check_calls=check_calls), first_choice)
 
 
 def _prepare(request: Request, untrusted: bool) -> Generator[Wait, None, tuple[Request, Request]]:
