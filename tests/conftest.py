@@ -1,5 +1,6 @@
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -42,3 +43,19 @@ def reader_folder():
     with (Path(tempfile.gettempdir()) / f"treadle-test-reader-{os.getuid()}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # every xdist worker gets here, and only one may write the folder
         return Path(subprocess.check_output([sys.executable, script], text=True).strip())
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
+    """Each of the browsers on PATH, headless, and with its own calls home turned off."""
+    api = pytest.importorskip("playwright.sync_api")
+    names = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}[request.param]
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip(f"there is no {request.param} on PATH")
+    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    options = {"args": offline} if request.param == "chromium" else {"channel": "moz-firefox"}
+    with (
+        api.sync_playwright() as playwright,
+        getattr(playwright, request.param).launch(executable_path=path, **options) as started,
+    ):
+        yield started

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -19,16 +18,6 @@ from treadle_types.events import ReasoningEvent, TextEvent, ToolCall
 RECEIPT = Path(__file__).parents[2] / "examples/receipt.png"
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><b>bold</b> $HOME `id` \\n 'it' é🙂"
 TICKET = {"customer": HOSTILE, "order": 12345678901234567890, "amount": 59.9, "topic": "billing"}
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
-    with api.sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=OFFLINE) as started:
-        yield started
 
 
 @contextmanager

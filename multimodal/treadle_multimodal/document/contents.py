@@ -32,16 +32,20 @@ class PageText:
     """One page of a document. A text file is one page with no `words`, since they have no boxes.
 
     Attributes:
-        number: Counted from 1.
+        number: Counted from 1, within its own file. A sheet or a slide is a page.
         text: The page's text, laid out as a person sees it.
         words: Each `PageWord`, in the order of `text`.
         is_recognized: Whether the whole page was read from its pixels, as it has no usable text layer.
+        attachment: The page's file inside a mail, an archive or a PDF. Nested ones are joined by "/".
+        section: Such as "sheet Totals" or "slide 3".
     """
 
-    number: int  # from 1
+    number: int
     text: str
-    words: Sequence[PageWord] = ()  # in the order of `text`
-    is_recognized: bool = False  # the whole page was read from its pixels, as it has no usable text layer
+    words: Sequence[PageWord] = ()
+    is_recognized: bool = False
+    attachment: str | None = None
+    section: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,8 @@ class Source:
         box: `[left, top, right, bottom]`, in fractions of the upright page.
         start: Where it starts in a recording, in seconds.
         end: Where it ends in a recording, in seconds.
+        attachment: The file inside `file` that holds it, if that is a mail, an archive or a PDF with attachments.
+        section: Such as "sheet Totals" or "slide 3".
     """
 
     text: str
@@ -33,6 +35,8 @@ class Source:
     box: list[float] | None = None
     start: float | None = None
     end: float | None = None
+    attachment: str | None = None
+    section: str | None = None
 
 
 class Span(NamedTuple):

@@ -32,6 +32,8 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
     for name, summary, add_arguments in (
         ("extract", "read files into JSON that follows a schema", _extract),
         ("read", "print a document's text as a model is shown it", _read),
+        ("eval", "measure the accuracy of extracted records against labels", _eval),
+        ("review", "check and correct extracted records in a browser", _review),
         ("chat", "stream one answer, or hold a conversation", _chat),
         ("transcribe", "turn recordings into text or subtitles", _transcribe),
         ("serve", "serve models over OpenAI's and Anthropic's APIs", _serve),
@@ -76,6 +78,7 @@ def _extract(parser: argparse.ArgumentParser) -> None:
     add("--locale", help="how the files write dates and numbers, such as de-DE; default: as each shows")
     add("--examples", type=Path, metavar="LABELS", help='worked examples: JSON lines with "file" and "data"')
     add("-o", "--output", type=Path, metavar="OUT", help="write here; running again resumes, and retries failed files")
+    add("--each", choices=("file", "page", "document"), default="file", help="what gives one record; default: file")
     add("--overwrite", action="store_true", help="start OUT again")
     add("--confidence", action="store_true", help="add a probability for each field")
     add("--rows", metavar="POINTER", help="write CSV, with a row for each element of an array such as /items")
@@ -94,6 +97,24 @@ def _read(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object, with each word's box")
     _document_flags(add)
     add("--reader", metavar="NAME", help=READER_HELP)
+
+
+def _eval(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", type=Path, metavar="RESULTS", help="what `treadle extract` wrote")
+    add("--labels", required=True, type=Path, help='JSON lines with "file" and "data", or a CSV with its columns')
+    add("--json", action="store_true", help="print one JSON object")
+    add("--min-accuracy", type=_share, metavar="SHARE", help="such as 0.95; below it, the exit status is 1")
+
+
+def _review(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", type=Path, metavar="RESULTS", help="what `treadle extract` wrote")
+    add("--labels", type=Path, help="save corrections here; default: NAME.labels.jsonl beside RESULTS")
+    add("--port", type=_integer(0, 65535), default=0, help="default: a free one")
+    add("--password", help="of locked documents")
+    add("--encoding", metavar="NAME", help="of text files, such as cp1252; default: detected")
+    add("--no-browser", action="store_true", help="only print the page's address")
 
 
 def _document_flags(add: Callable[..., object]) -> None:
@@ -282,6 +303,13 @@ def _positive(text: str) -> float:
         if 0 < float(text) < 1e9:
             return float(text)
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"must be a share from 0 to 1, such as 0.95 or 95%, not {text!r}")
 
 
 def _thinking(text: str) -> bool | int:
