@@ -9,6 +9,7 @@ import pytest
 
 from treadle import ServerError
 from treadle.cli.output.files import OutputFile
+from treadle.cli.output.job import JobJournal
 
 JOB = "extract --schema s.json -m any -o out.jsonl"
 OUT, JOURNAL, PENDING = Path("out.jsonl"), Path("out.jsonl.resume"), Path(".out.jsonl.pending")
@@ -217,14 +218,14 @@ def test_an_edit_made_during_the_run_stays(treadle, monkeypatch):
 
 
 def test_a_run_killed_between_the_journal_and_the_output_resumes(treadle, monkeypatch):
-    append, left = OutputFile._append, {}
+    append, left = JobJournal._append, {}
 
     def append_and_look(self, record):
         append(self, record)
         left.update({path: path.read_bytes() for path in Path().glob("*out.jsonl*")})
 
     with monkeypatch.context() as patch:
-        patch.setattr(OutputFile, "_append", append_and_look)
+        patch.setattr(JobJournal, "_append", append_and_look)
         treadle(f"{JOB} a.txt b.txt", A, B)
     for path, content in left.items():
         path.write_bytes(content)
@@ -236,8 +237,8 @@ def test_a_run_killed_between_the_journal_and_the_output_resumes(treadle, monkey
 @pytest.mark.parametrize(
     "command",
     [
-        "extract a.txt --schema s.json -o out.xlsx",
-        "extract a.txt --schema s.json --rows /items -o out.XLSX",
+        "extract a.txt --schema s.json -o out.xls",
+        "extract a.txt --schema s.json --rows /items -o out.ODS",
         "extract a.txt --schema s.json -o out.tsv",
         "extract a.txt --schema s.json -o out.csv.gz",
         "transcribe a.wav -o out.docx",
@@ -280,7 +281,7 @@ def test_the_files_of_a_job_are_private_but_an_output_keeps_a_mode_that_it_was_g
     ("file", "old", "new", "cause"),
     [
         (OUT, '"A"', '"Corrected"', "was edited"),
-        (JOURNAL, '"version": 1', '"version": 2', "another version"),
+        (JOURNAL, '"version": 2', '"version": 3', "another version"),
         (JOURNAL, '"key"', "", "damaged"),
     ],
 )

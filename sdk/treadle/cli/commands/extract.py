@@ -14,8 +14,9 @@ from typing import Any, TypeAlias, cast
 
 from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
-from treadle.cli.output.files import MODEL_FILES, READER_VARIABLE, OutputFile, journal_path
-from treadle.cli.output.layouts import FileResult, JsonLines, OutputLayout, Table
+from treadle.cli.output.files import MODEL_FILES, OutputFile
+from treadle.cli.output.job import READER_VARIABLE, journal_path, layout_for
+from treadle.cli.output.layouts import FileResult, OutputLayout, Table
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
 from treadle.cli.records import FILES_AT_ONCE, FileExtractor, Outcome
@@ -45,15 +46,15 @@ def run(args: Namespace) -> int:
     check_flags(args)
     if args.examples and (args.encoding or args.password):
         options["examples"] = [(example_item(path, args), answer) for path, answer in read_labels(args.examples)]
-    check_suffix(args.output, (".csv", ".jsonl"))
+    check_suffix(args.output, (".csv", ".xlsx", ".jsonl"))
     if args.ray:
         require_ray("--ray")
-    layout, stdout = _layout(args, schema), sys.stdout
+    layout, stdout = layout_for(args.output, schema, _layout_flags(args)), sys.stdout
     with ExitStack() as stack:
         output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None
         names = expand(args.files, _own_file_filter(args))
         names = _unique_inputs(names, args.output, output) if output else names
-        if output and not output.from_first_release:  # which took any name
+        if output and not output.job.from_first_release:  # which took any name
             check_json_suffix(args.output, output.count_with(names), is_csv=isinstance(layout, Table))
         files = [(name, file) for name in names if (file := _inspect(name, args, output))]
         readable = [file for _, file in files if isinstance(file, InputFile)]
@@ -71,8 +72,10 @@ def run(args: Namespace) -> int:
                 raise outcome  # every other file would fail in the same way
             with progress.step():
                 result = _file_result(name, outcome)
+                if isinstance(layout, Table) and (left_out := ", ".join(layout.left_out(result.get("data")))):
+                    notice(f"{name}: the schema does not name {left_out}, so the table has no column for it")
                 if output:
-                    output.write(result, file.sha256 if isinstance(file, InputFile) else "")
+                    output.write([result], file.sha256 if isinstance(file, InputFile) else "")
                 else:
                     print(layout.lines(result), end="", file=stdout, flush=True)
                 if isinstance(outcome, TreadleError):
@@ -89,10 +92,8 @@ def run(args: Namespace) -> int:
     return SOME_FAILED if failed else 0
 
 
-def _layout(args: Namespace, schema: Mapping[str, Any]) -> OutputLayout:
-    if args.rows is not None or (args.output and args.output.suffix.lower() == ".csv"):
-        return Table(schema, args.rows or "", args.confidence)
-    return JsonLines()
+def _layout_flags(args: Namespace) -> dict[str, Any]:
+    return {"--rows": args.rows, "--confidence": args.confidence, "--each": None if args.each == "file" else args.each}
 
 
 def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayout) -> OutputFile:
@@ -108,8 +109,7 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayou
         MODEL_FILES: None if "base_url" in args else local_model_hashes(args.model),
         "revision": getattr(args, "revision", None),
         "quantization": getattr(args, "quantization", None),
-        "--rows": args.rows,
-        "--confidence": args.confidence,
+        **_layout_flags(args),
         "transcriber": getattr(args, "transcriber", None),
         "--reader": getattr(args, "reader", None),
         READER_VARIABLE: None if "reader" in args else default_reader_name(),
@@ -124,7 +124,7 @@ def _open_output(args: Namespace, schema: Mapping[str, Any], layout: OutputLayou
     for name in ("detail", "media_tokens", "max_tokens", "max_context", "dtype", "kv_dtype", "fallback"):
         value = getattr(args, name, None)
         settings[f"--{name.replace('_', '-')}"] = None if value == "auto" else value
-    return OutputFile(args.output, settings, layout, args.overwrite)
+    return OutputFile(args.output, settings, schema, layout, args.overwrite)
 
 
 def _file_digest(path: Path) -> str:
@@ -138,10 +138,10 @@ def _examples_digests(labels: Path) -> list[str]:
 
 def _unique_inputs(names: list[str], path: Path, output: OutputFile) -> list[str]:
     """Drop repeated names, and the output's own files, which `*` matches on a second run."""
-    own = {output.key(str(path)), output.key(str(journal_path(path)))}
+    own = {output.job.key(str(path)), output.job.key(str(journal_path(path)))}
     first: dict[str, str] = {}
     for name in names:
-        first.setdefault(output.key(name), name)
+        first.setdefault(output.job.key(name), name)
     return [name for key, name in first.items() if key not in own]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.bulk.journal import Journal
-from treadle.cli.output.files import START_AGAIN
+from treadle.cli.output.job import START_AGAIN
 from treadle.server.encoding import compact
 from treadle_types.errors import RequestError
 

@@ -1,67 +1,40 @@
 """The file of `extract -o`, which survives being killed at any moment.
 
-Results are kept in a journal beside it, OUT.resume: a header line with the format's version and the
-job's settings, then a line for each finished file, of which the last for a file counts. OUT is only a view
-of the journal, rewritten on opening and closing and appended to between, so no row is lost or doubled.
-
-Rewriting OUT would undo a person's changes, so it is first compared with the journal. The empty file .OUT.pending
-exists while the journal is one result ahead of OUT. Without it, missing rows were deleted, and not lost in a crash.
+Results are kept in a journal beside it. OUT is only a view of the journal, rewritten on opening and closing, so no row
+is lost or doubled. Rewriting OUT would undo a person's changes, so it is first compared with the journal.
 """
 
-import codecs
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
-from treadle.bulk.journal import Journal
-from treadle.cli.output.layouts import FileResult, OutputLayout, Table
+from treadle.cli.console import notice
+from treadle.cli.output.job import READER_VARIABLE, START_AGAIN, Entry, JobJournal, journal_path
+from treadle.cli.output.layouts import FileResult, OutputLayout
+from treadle.cli.output.views import open_view
 from treadle.flags.errors import UsageError
-from treadle_types.system.atomic import atomic_write, sync
-from treadle_types.system.file_modes import OWNER_ONLY
 
-FORMAT, VERSION = "treadle-extract", 1
-START_AGAIN = "pass --overwrite to start again, or choose another -o"
-READER_VARIABLE = "$TREADLE_READER"
 MODEL_FILES = "copy of the model"
 # A job of the first release may need these to run at all, and its journal lacks them, so there they are not compared.
 CHECKED_IF_RECORDED = (READER_VARIABLE, MODEL_FILES, "--base-url", "--max-tokens", "--max-context")
-HEADER_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
-
-
-class JournalEntry(TypedDict):
-    key: str  # the file's path from OUT's folder, so that its spelling and the working folder do not matter
-    sha256: str
-    result: FileResult
-
-
-def journal_path(output: Path) -> Path:
-    return output.with_name(output.name + ".resume")
 
 
 class OutputFile:
     """The output and its journal. Opening only checks them, and `writing` is the first to change them."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], layout: OutputLayout, overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, settings: Mapping[str, Any], schema: Any, layout: OutputLayout, overwrite: bool
+    ) -> None:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a regular file; leave out -o to write to standard output")
         if not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-        self._given_path = path
-        self._path = path.resolve()
-        self._header = {"format": FORMAT, "version": VERSION, "settings": dict(settings)}
-        self._layout = layout
-        self._entries: dict[str, JournalEntry] = {}
-        self._rows: dict[str, bytes] = {}
-        self._versions: dict[str, list[bytes]] = {}  # each file's rows, in every form in which OUT may hold them
-        self._last_key: str | None = None
-        self.from_first_release = False  # whether that release began the job that is being resumed
-        self._pending = self._path.with_name(f".{self._path.name}.pending")
-        self._valid_bytes = 0  # the journal's size without a torn last line; 0 for a new job
-        self._journal = Journal(journal_path(self._path))
-        self._journal.lock(path)
+        self._path, self._settings, self._schema = path, settings, schema
+        self.job = JobJournal(path)
+        self._view = open_view(self.job, layout)
+        self.job.file.lock(path)
         try:
             if not overwrite:
                 self._resume()
@@ -71,16 +44,14 @@ class OutputFile:
 
     def has(self, file: str, sha256: Callable[[], str]) -> bool:
         """Whether this file, with this content, has already succeeded."""
-        entry = self._entries.get(self.key(file))
-        return entry is not None and "error" not in entry["result"] and entry["sha256"] == sha256()
+        entry = self.job.entries.get(self.job.key(file))
+        if entry is None or any("error" in result for result in entry.results):
+            return False
+        return not entry.sha256 or entry.sha256 == sha256()  # with none, a person typed an unreadable file's record
 
     def count_with(self, files: Iterable[str]) -> int:
-        """How many results the output will hold once these files are done."""
-        return len({*self._entries, *map(self.key, files)})
-
-    def key(self, file: str) -> str:
-        path = Path(file)
-        return os.path.relpath(path.parent.resolve() / path.name, self._path.parent)
+        """How many files the output will hold once these are done."""
+        return len({*self.job.entries, *map(self.job.key, files)})
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -88,127 +59,62 @@ class OutputFile:
 
         Yields the path of a `map` checkpoint for results that finish out of order. A complete run removes it.
         """
-        checkpoint = self._path.with_name(f".{self._path.name}.checkpoint")
-        if self._valid_bytes:
+        output = self.job.output
+        checkpoint = output.with_name(f".{output.name}.checkpoint")
+        if self.job.header:
             self._check_unedited()  # again, since a model may have taken minutes to load
-        self._journal.make_private()
-        self._rewrite_output()
-        self._pending.unlink(missing_ok=True)
-        self._journal.truncate(self._valid_bytes)
-        if not self._valid_bytes:
+        else:
             checkpoint.unlink(missing_ok=True)
-            self._append(self._header)
+            if output.exists():
+                os.truncate(output, 0)  # first, or a crash would leave the old rows beside the new journal
+        self.job.begin(self._settings, self._schema)
+        self._view.rewrite()
         try:
             yield checkpoint
         finally:
             self._check_unedited()
-            self._rewrite_output()
+            self._view.rewrite()
         checkpoint.unlink(missing_ok=True)
 
-    def write(self, result: FileResult, sha256: str) -> None:
-        """Add a file's result to the journal, and then to OUT. `sha256` is empty for a file that could not be read."""
-        entry = JournalEntry(key=self.key(result["file"]), sha256=sha256, result=result)
-        replaces = entry["key"] in self._entries
-        if replaces and not sha256 and "data" in self._entries[entry["key"]]["result"]:
-            return  # a file that can no longer be read keeps its earlier result
-        self._pending.touch(OWNER_ONLY)
-        self._append(entry)
-        rows = self._add_entry(entry)
-        # A retried file's rows take their old place on closing, and an OUT that was moved away is then written whole.
-        if not replaces and self._path.exists():
-            with self._path.open("ab") as output:
-                output.write(rows)
-                sync(output)
-        self._pending.unlink()
+    def write(self, results: list[FileResult], sha256: str) -> None:
+        """Add a file's records to the journal, and then to OUT. `sha256` is empty if the file could not be read."""
+        name = results[0]["file"]
+        key = self.job.key(name)
+        earlier = self.job.entries.get(key, Entry(sha256, []))
+        if not sha256 and any("data" in result for result in earlier.results):
+            return  # a file that can no longer be read keeps its earlier results
+        if any(result.get("reviewed") for result in earlier.results):
+            notice(f"{name} has changed since it was reviewed, so it was read again")
+        with self._view.adding(key):
+            self.job.add(key, Entry(sha256, results))
 
     def close(self) -> None:
-        self._journal.close(remove_if_empty=True)
+        self.job.file.close(remove_if_empty=True)
 
     def _resume(self) -> None:
-        lines = [line for _, line in self._journal.lines()]
-        torn = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
-        if not lines and HEADER_START.startswith(torn[: len(HEADER_START)]):
-            if self._read_output().strip() not in (b"", _encode(self._layout.header).strip()):
-                raise UsageError(
-                    f"{self._given_path} exists, with no {journal_path(self._given_path)} to resume by; {START_AGAIN}"
-                )
-            return
-        old_layout = self._layout.without_review()
-        try:
-            self._check_header(json.loads(lines[0]))
-            for line in lines[1:]:
-                self._add_entry(entry := json.loads(line))
-                if "review" not in entry["result"]:
-                    self._versions[entry["key"]].append(_encode(old_layout.lines(entry["result"])))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise UsageError(f"{journal_path(self._given_path)} is damaged; {START_AGAIN}") from None
-        self._check_unedited()
-        self._valid_bytes = sum(map(len, lines))
+        self.job.read()
+        if self.job.header:
+            self._check_settings(self.job.header["settings"])
+            self._check_unedited()
+        elif not self._view.is_blank():
+            raise UsageError(f"{self._path} exists, with no {journal_path(self._path)} to resume by; {START_AGAIN}")
 
-    def _check_header(self, header: Any) -> None:
-        if (header["format"], header["version"]) != (FORMAT, VERSION):
-            raise UsageError(f"{journal_path(self._given_path)} is from another version of Treadle; {START_AGAIN}")
-        settings: Any = self._header["settings"]
-        self.from_first_release = READER_VARIABLE not in header["settings"]
-        recorded = {name: settings.get(name) for name in CHECKED_IF_RECORDED} | header["settings"]
-        changed = [name for name, value in settings.items() if recorded.get(name) != value]
+    def _check_settings(self, stored: dict[str, Any]) -> None:
+        recorded = {name: self._settings.get(name) for name in CHECKED_IF_RECORDED} | {"--each": None} | stored
+        changed = [name for name, value in self._settings.items() if recorded.get(name) != value]
         if different := [name for name in changed if name in recorded]:
-            raise UsageError(f"{self._given_path} was made with a different {' and '.join(different)}; {START_AGAIN}")
+            raise UsageError(f"{self._path} was made with a different {' and '.join(different)}; {START_AGAIN}")
         if changed:
             flags = " and ".join(changed)
             raise UsageError(
-                f"{journal_path(self._given_path)} does not say whether its rows had this {flags}; {START_AGAIN}"
+                f"{journal_path(self._path)} does not say whether its rows had this {flags}; {START_AGAIN}"
             )
-
-    def _read_output(self) -> bytes:
-        return self._path.read_bytes().removeprefix(codecs.BOM_UTF8) if self._path.exists() else b""
 
     def _check_unedited(self) -> None:
-        if self._path.exists() and not self._matches_journal(self._read_output()):
+        if not self.job.output.exists() or (not self.job.entries and self._view.is_blank()):
+            return
+        if not self._view.is_unedited():
             advice = "move it away to have it written again from the results as they were read"
             raise UsageError(
-                f"{self._given_path} was edited after it was written, and is left as it is; {advice}, {START_AGAIN}"
+                f"{self._path} was edited after it was written, and is left as it is; {advice}, {START_AGAIN}"
             )
-
-    def _matches_journal(self, written: bytes) -> bool:
-        """Whether OUT has each file's rows in their order and nothing else, or was only cut short by a crash."""
-        text, position = _normalized(written), 0
-        headers = [_encode(layout.header) for layout in (self._layout.without_review(), self._layout)]
-        for key, versions in [(None, headers), *self._versions.items()]:
-            candidates = [_normalized(rows) for rows in versions]
-            if lengths := [len(rows) for rows in candidates if text.startswith(rows, position)]:
-                position += max(lengths)
-                continue
-            if not any(rows.startswith(text[position:-1]) for rows in candidates):
-                return False
-            # The first release left no marker, but an unfinished JSON line shows a crash too. A short CSV row does not.
-            is_torn = not text or (position < len(text) and not written.endswith(b"\n"))
-            is_unmarked_crash = self.from_first_release and is_torn and not isinstance(self._layout, Table)
-            return key == self._last_key and (self._pending.exists() or is_unmarked_crash)
-        return position == len(text)
-
-    def _add_entry(self, entry: JournalEntry) -> bytes:
-        key = self._last_key = entry["key"]
-        self._entries[key] = entry
-        rows = self._rows[key] = _encode(self._layout.lines(entry["result"]))
-        self._versions.setdefault(key, []).append(rows)
-        return rows
-
-    def _append(self, record: Mapping[str, Any]) -> None:
-        self._journal.append(json.dumps(record).encode() + b"\n", durable=True)
-
-    def _rewrite_output(self) -> None:
-        content = _encode(self._layout.header) + b"".join(self._rows.values())
-        if isinstance(self._layout, Table) and not content.isascii():
-            content = codecs.BOM_UTF8 + content  # without it, Excel reads the file in a legacy code page
-        with atomic_write(self._path) as output:
-            output.write(content)
-
-
-def _normalized(text: bytes) -> bytes:
-    """Remove the differences that an editor makes by only saving: line endings and blank lines."""
-    return b"".join(line + b"\n" for line in text.splitlines() if line)
-
-
-def _encode(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")  # a file's name need not be valid UTF-8

@@ -1,12 +1,14 @@
-"""How `extract` writes a file's result: as a JSON line, or as CSV rows."""
+"""How `extract` lays out a record: as a JSON line, or as a table's rows."""
 
 import csv
 import io
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NotRequired, Protocol, TypedDict
+from itertools import count
+from typing import Any, NamedTuple, NotRequired, Protocol, TypedDict
 
-from treadle.cli.console import notice
+from treadle.extraction.labels.tables import KEY_COLUMNS
 from treadle.extraction.schema.pointers import KeyPath, join_pointer, split_pointer, value_at
 from treadle.flags.errors import UsageError
 
@@ -15,15 +17,21 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class FileResult(TypedDict):
-    """One input file's JSON line. It has `data` or `error`."""
+    """The JSON line of one record, which is a whole input file's unless `--each` says otherwise.
+
+    It has `data` or `error`.
+    """
 
     file: str
+    attachment: NotRequired[str | None]
+    pages: NotRequired[str | None]
     data: NotRequired[Any]
     sources: NotRequired[dict[str, list[dict[str, Any]]]]
     review: NotRequired[dict[str, str]]
     notices: NotRequired[list[str]]
     model: NotRequired[str]
     confidence: NotRequired[dict[str, float]]
+    reviewed: NotRequired[bool]
     error: NotRequired[str]
 
 
@@ -48,6 +56,21 @@ class JsonLines:
         return self
 
 
+class Column(NamedTuple):
+    """The column of one of the schema's fields."""
+
+    name: str
+    keys: KeyPath  # from the row's element if `in_element`, or else from the record's data
+    in_element: bool
+    types: frozenset[str]  # the schema's types and formats, such as "string" and "date"
+
+
+class Cell(NamedTuple):
+    value: Any
+    types: frozenset[str] = frozenset()
+    flag: str = ""  # why a person should check it
+
+
 class Table:
     """A row for each element of one array, beside the fields that lie outside it.
 
@@ -55,66 +78,92 @@ class Table:
     no elements still gets one row: it would otherwise vanish from the sheet.
     """
 
-    def __init__(self, schema: Any, pointer: str, confidence: bool, with_review: bool = True) -> None:
-        self._schema, self._pointer = schema, pointer
+    def __init__(
+        self, schema: Any, pointer: str, confidence: bool, with_parts: bool = False, with_review: bool = True
+    ) -> None:
+        self._schema, self._confidence = schema, confidence
+        self.array = split_pointer(pointer)
+        self.key_columns = KEY_COLUMNS if with_parts else KEY_COLUMNS[:1]
         self._last_columns = ["error", "review", "notices"] if with_review else ["error"]
-        self._confidence = confidence
-        self._array = split_pointer(pointer)
-        self._outer = [keys for keys in self._fields(schema) if keys != self._array]
-        self._inner = self._element_fields(pointer)
-        names = [".".join(keys) for keys in self._outer]
-        names += [".".join(self._array + keys) or "value" for keys in self._inner]
-        names = [f"data.{name}" if name in ("file", *self._last_columns) else name for name in names]
+        inner = self._element_fields(pointer)
+        self.has_elements = bool(inner)  # if not, the whole answer is the row
+        outer = {keys: node for keys, node in self._fields(schema) if keys != self.array or not inner}
+        self.columns = [self._column(keys, node, in_element=False) for keys, node in outer.items()]
+        self.columns += [self._column(keys, node, in_element=True) for keys, node in inner.items()]
+        names = [column.name for column in self.columns]
         if confidence:
             names += [f"confidence.{name}" for name in names]
-        self.header = _csv([["file", *names, *self._last_columns]])
+        self.names = [*self.key_columns, *names, *self._last_columns]
+        self.header = _csv([self.names])
 
     def without_review(self) -> OutputLayout:
-        return Table(self._schema, self._pointer, self._confidence, with_review=False)
+        return Table(self._schema, join_pointer(self.array), self._confidence, with_review=False)
 
     def lines(self, result: FileResult) -> str:
-        data = result.get("data")
-        elements = value_at(data, self._array)
-        count = len(elements) if isinstance(elements, list) else 0
-        rows, shown = [], set()
-        for index in range(max(count, 1)):
-            fields = [*self._outer, *((*self._array, str(index), *keys) for keys in self._inner)]
-            row = [value_at(data, keys) for keys in fields]
+        return _csv([cell.value for cell in row] for row in self.rows(result))
+
+    def elements(self, data: Any) -> list[Any]:
+        """The values in a record's data that each get a row."""
+        found = value_at(data, self.array)
+        return found if self.has_elements and isinstance(found, list) else []
+
+    def rows(self, result: FileResult) -> Iterator[list[Cell]]:
+        """Yield a record's rows, with a cell for each of `names`."""
+        data, confidence = result.get("data"), _lowest_confidences(result.get("confidence", {}))
+        notices = "; ".join(result.get("notices", [UNCHECKED] if "data" in result else []))
+        for paths, flags in zip(self._paths(data), self._flags(result), strict=False):
+            row = [Cell(result.get(name)) for name in self.key_columns]
+            row[0] = Cell(result["file"], flag=_listed(it for it in flags if not any(map(it.covers, paths))))
+            for column, path in zip(self.columns, paths, strict=True):
+                flag = "; ".join(it.reason if it.keys == path else _listed([it]) for it in flags if it.covers(path))
+                row.append(Cell(value_at(data, path), column.types, flag))
             if self._confidence:
-                row += [_min_confidence(result.get("confidence", {}), keys) for keys in fields]
-            notices = result.get("notices", [UNCHECKED] if "data" in result else [])
-            last = {"error": result.get("error"), "review": self._review(result, index), "notices": "; ".join(notices)}
-            rows.append([result["file"], *row, *(last[column] for column in self._last_columns)])
-            shown.update(fields)
-        if left_out := ", ".join(_values_without_column(data, (), shown)):
-            notice(f"{result['file']}: the schema does not name {left_out}, so the table has no column for it")
-        return _csv(rows)
+                row += [Cell(confidence.get(path)) for path in paths]
+            last = {"error": result.get("error"), "review": _listed(flags), "notices": notices}
+            yield row + [Cell(last[name]) for name in self._last_columns]
 
-    def _review(self, result: FileResult, index: int) -> str:
-        """The flags of one row: all but those of the array's other elements."""
-        flags = []
-        for pointer, reason in result.get("review", {}).items():
+    def left_out(self, data: Any) -> list[str]:
+        """Describe the values that have no column, since the schema does not name them."""
+        return list(_values_without_column(data, (), {path for paths in self._paths(data) for path in paths}))
+
+    def _paths(self, data: Any) -> Iterator[list[KeyPath]]:
+        """Yield for each row the paths of its values."""
+        for index in range(max(len(self.elements(data)), 1)):
+            yield [(*self.array, str(index), *it.keys) if it.in_element else it.keys for it in self.columns]
+
+    def _flags(self, result: FileResult) -> Iterator[list["_Flag"]]:
+        """Yield each row's flags: all but those of the array's other elements."""
+        by_element, depth = defaultdict[str | None, list[_Flag]](list), len(self.array)
+        for order, (pointer, reason) in enumerate(result.get("review", {}).items()):
             keys = split_pointer(pointer)
-            depth = len(self._array)
-            if not (self._inner and keys[:depth] == self._array and len(keys) > depth and keys[depth] != str(index)):
-                flags.append(f"{pointer}: {reason}" if pointer else reason)
-        return "; ".join(flags)
+            is_inside = self.has_elements and keys[:depth] == self.array and len(keys) > depth
+            by_element[keys[depth] if is_inside else None].append(_Flag(order, pointer, keys, reason))
+        for index in count():
+            yield sorted(by_element[None] + by_element[str(index)])
 
-    def _element_fields(self, pointer: str) -> list[KeyPath]:
+    def _element_fields(self, pointer: str) -> dict[KeyPath, Any]:
         node = self._schema
-        for key in self._array:
+        for key in self.array:
             node = self._properties(node).get(key)
         arrays = [
             subschema
             for subschema in self._subschemas(node)
             if "items" in subschema or subschema.get("type") == "array"
         ]
-        if arrays:
-            return list(self._fields({"anyOf": [subschema.get("items") for subschema in arrays]}))
-        if self._array:
+        if self.array and not arrays:
             raise UsageError(f"--rows {pointer} does not point at an array in the schema")
-        self._outer = list(self._fields(self._schema))  # the whole answer is the row
-        return []
+        return dict(self._fields({"anyOf": [subschema.get("items") for subschema in arrays]})) if arrays else {}
+
+    def _column(self, keys: KeyPath, node: Any, in_element: bool) -> Column:
+        name = ".".join(self.array + keys) or "value" if in_element else ".".join(keys)
+        types = set()
+        for subschema in self._subschemas(node):
+            declared = subschema.get("type", [])
+            types.update([declared] if isinstance(declared, str) else declared)
+            if isinstance(format_name := subschema.get("format"), str):
+                types.add(format_name.removesuffix("-local"))
+        is_taken = name in (*self.key_columns, *self._last_columns)
+        return Column(f"data.{name}" if is_taken else name, keys, in_element, frozenset(types))
 
     def _subschemas(self, node: Any, followed: frozenset[str] = frozenset()) -> Iterator[Mapping[str, Any]]:
         """A schema, and every schema that it refers to or combines."""
@@ -134,23 +183,42 @@ class Table:
                 merged[name] = {"anyOf": [merged[name], child]} if name in merged else child
         return merged
 
-    def _fields(self, node: Any, keys: KeyPath = (), ancestors: frozenset[int] = frozenset()) -> Iterator[KeyPath]:
-        """Yield each column's key path. An array, an open object or a recursive object is one column."""
+    def _fields(
+        self, node: Any, keys: KeyPath = (), ancestors: frozenset[int] = frozenset()
+    ) -> Iterator[tuple[KeyPath, Any]]:
+        """Yield each column's key path and schema. An array, an open object or a recursive object is one column."""
         subschemas = {id(subschema) for subschema in self._subschemas(node) if "properties" in subschema}
         properties = self._properties(node)
         if not properties or subschemas & ancestors:
-            yield keys
+            yield keys, node
             return
         for name, child in properties.items():
             yield from self._fields(child, (*keys, name), ancestors | subschemas)
 
 
-def _min_confidence(confidence: Mapping[str, float], keys: KeyPath) -> float | None:
-    """The confidence of a cell, which is the lowest of the values in it."""
-    pointer = join_pointer(keys)
-    if pointer in confidence:
-        return confidence[pointer]
-    return min((value for leaf, value in confidence.items() if leaf.startswith(pointer + "/")), default=None)
+class _Flag(NamedTuple):
+    order: int
+    pointer: str
+    keys: KeyPath
+    reason: str
+
+    def covers(self, path: KeyPath) -> bool:
+        """Whether it is about this value, a part of it, or what holds it, short of the whole record."""
+        return bool(self.keys) and self.keys[: len(path)] == path[: len(self.keys)]
+
+
+def _listed(flags: Iterable[_Flag]) -> str:
+    return "; ".join(f"{flag.pointer}: {flag.reason}" if flag.pointer else flag.reason for flag in flags)
+
+
+def _lowest_confidences(confidence: Mapping[str, float]) -> dict[KeyPath, float]:
+    """The confidence of each value. That of a list or an object is the lowest of the values in it."""
+    lowest: dict[KeyPath, float] = {}
+    for pointer, value in confidence.items():
+        keys = split_pointer(pointer)
+        for depth in range(len(keys) + 1):
+            lowest[keys[:depth]] = min(value, lowest.get(keys[:depth], value))
+    return lowest
 
 
 def _values_without_column(value: Any, keys: KeyPath, shown: set[KeyPath]) -> Iterator[str]:
@@ -163,7 +231,7 @@ def _values_without_column(value: Any, keys: KeyPath, shown: set[KeyPath]) -> It
         yield f"{join_pointer(keys)} ({json.dumps(value, ensure_ascii=False)})"
 
 
-def _cell(value: Any) -> str:
+def csv_cell(value: Any) -> str:
     if isinstance(value, str):
         # A spreadsheet would run such text as a formula; the apostrophe is its own mark for "this is text".
         return "'" + value if value.lstrip(" ").startswith(FORMULA_STARTS) else value
@@ -172,5 +240,5 @@ def _cell(value: Any) -> str:
 
 def _csv(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    csv.writer(text).writerows(map(csv_cell, row) for row in rows)
     return text.getvalue()

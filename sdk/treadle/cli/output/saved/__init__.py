@@ -1,0 +1,1 @@
+"""Reads and corrects an output that has no journal, or that a person has edited."""
