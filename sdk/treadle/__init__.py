@@ -57,6 +57,7 @@ __all__ = [
     "Video",
     "Word",
     "extract",
+    "extract_each",
     "read",
 ]
 
@@ -66,7 +67,7 @@ if TYPE_CHECKING:
     from treadle.cores.pooling import Ranked
     from treadle.cores.reading import Contents, PageText, PageWord
     from treadle.cores.speech import Segment, Transcript, Word
-    from treadle.extraction.defaults import extract
+    from treadle.extraction.defaults import extract, extract_each
     from treadle.extraction.record import Extraction
     from treadle.extraction.sources import Source
     from treadle.llm import LLM
@@ -91,6 +92,7 @@ else:
         "Transcript": "cores.speech",
         "Word": "cores.speech",
         "extract": "extraction.defaults",
+        "extract_each": "extraction.defaults",
         "Extraction": "extraction.record",
         "Source": "extraction.sources",
         "read": "reading.documents",

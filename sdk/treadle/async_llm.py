@@ -16,6 +16,7 @@ from treadle.types.job import Core, Info
 from treadle.types.options import (
     CallOptions,
     Decisions,
+    Each,
     ExtractCallOptions,
     ExtractManyOptions,
     Input,
@@ -125,6 +126,21 @@ class AsyncLLM:
         """As `LLM.extract`, awaited."""
         reply: Extraction[Any] = await finish_async(self._session.extract(input, schema=schema, **options))
         return reply
+
+    @overload
+    async def extract_each(
+        self, input: Input, *, schema: dict[str, Any], each: Each = "document", **options: Unpack[ExtractCallOptions]
+    ) -> "list[Extraction[Any]]": ...
+    @overload
+    async def extract_each(
+        self, input: Input, *, schema: TypeForm[T], each: Each = "document", **options: Unpack[ExtractCallOptions]
+    ) -> "list[Extraction[T]]": ...
+    async def extract_each(
+        self, input: Input, *, schema: Any, each: Each = "document", **options: Any
+    ) -> "list[Extraction[Any]]":
+        """As `LLM.extract_each`, awaited."""
+        reply = await finish_async(self._session.extract_each(input, schema=schema, each=each, **options))
+        return list(reply.records)
 
     @overload
     def extract_many(

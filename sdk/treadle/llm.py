@@ -15,6 +15,7 @@ from treadle.types.job import Core, Info
 from treadle.types.options import (
     CallOptions,
     Decisions,
+    Each,
     ExtractCallOptions,
     ExtractManyOptions,
     Input,
@@ -219,6 +220,34 @@ class LLM:
         """
         reply: Extraction[Any] = finish(self._session.extract(input, schema=schema, **options))
         return reply
+
+    @overload
+    def extract_each(
+        self, input: Input, *, schema: dict[str, Any], each: Each = "document", **options: Unpack[ExtractCallOptions]
+    ) -> "list[Extraction[Any]]": ...
+    @overload
+    def extract_each(
+        self, input: Input, *, schema: TypeForm[T], each: Each = "document", **options: Unpack[ExtractCallOptions]
+    ) -> "list[Extraction[T]]": ...
+    def extract_each(
+        self, input: Input, *, schema: Any, each: Each = "document", **options: Any
+    ) -> "list[Extraction[Any]]":
+        """Extract a record for each document or page of a file, such as a scan of several invoices.
+
+        Args:
+            input: As for `extract`. Text that is given beside a file is shown with each of its documents or pages.
+            schema: As for `extract`.
+            each: "document" finds where one document ends and the next begins; "page" takes each page, sheet or slide
+                alone; "file" gives one record.
+            **options: Those of `extract`, with `timeout` for the whole call.
+
+        Returns:
+            The records in order, each with its `pages` and `attachment`. One that failed has an `error` and no `data`.
+
+        Raises:
+            TreadleError: As for `extract`, if the input cannot be read or all of its records fail.
+        """
+        return list(finish(self._session.extract_each(input, schema=schema, each=each, **options)).records)
 
     @overload
     def extract_many(

@@ -81,28 +81,26 @@ class Session:
         return self._bulk("map", work, inputs, checkpoint, progress, concurrency, timeout)
 
     def extract(self, input: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Any]:
-        from treadle.extraction.extractor import Extractor  # these load the locales' data
-        from treadle.extraction.models import GivenModel
+        from treadle.extraction.extractor import whole_file_extractor  # this loads the locales' data
+
+        extractor = whole_file_extractor(options)
+        return self._extraction("extract", extractor.extract, extractor.request(input), timeout)
+
+    def extract_each(self, input: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Any]:
+        from treadle.extraction.extractor import Extractor
 
         extractor = Extractor(**options)
-        request = extractor.request(input)
-
-        def work(core: Core) -> Flow[Event, Reply]:
-            return with_snapshots(
-                request, self._policy(core, reads_media=True), partial(extractor.extract, GivenModel(core))
-            )
-
-        return self._call("extract", timeout, work)
+        return self._extraction("extract_each", extractor.extract_each, extractor.request(input), timeout)
 
     def extract_many(
         self, inputs: Any, /, checkpoint: Any = None, progress: Any = None, concurrency: int = 8, **options: Any
     ) -> Flow[Any, None]:
         from treadle.extraction.bulk import ExtractionWork
-        from treadle.extraction.extractor import Extractor
+        from treadle.extraction.extractor import whole_file_extractor
         from treadle.extraction.models import GivenModel
 
         timeout = options.pop("timeout", None)
-        extractor = Extractor(**options)
+        extractor = whole_file_extractor(options)
 
         def work(core: Core) -> BulkWork:
             return ExtractionWork(extractor, GivenModel(core))
@@ -186,6 +184,17 @@ class Session:
     ) -> Callable[[Core], Flow[Event, Reply]]:
         """Wrap `work`, so that it gets the request with its files and URLs already read."""
         return lambda core: with_snapshots(request, self._policy(core), partial(work, core))
+
+    def _extraction(
+        self, name: str, extract: Callable[..., Flow[Event, Reply]], request: Request, timeout: Any
+    ) -> Flow[Event, Reply]:
+        """The flow of a call that extracts from one input."""
+        from treadle.extraction.models import GivenModel
+
+        def work(core: Core) -> Flow[Event, Reply]:
+            return with_snapshots(request, self._policy(core, reads_media=True), partial(extract, GivenModel(core)))
+
+        return self._call(name, timeout, work)
 
     def _call(
         self, name: str, timeout: Any, work: Callable[[Core], Flow[Item, Result]], streams_text: bool = False

@@ -1,4 +1,4 @@
-"""`treadle.extract`, which needs no model of the caller's."""
+"""`treadle.extract` and `treadle.extract_each`, which need no model of the caller's."""
 
 from functools import cache, partial
 from typing import Any, TypeVar, Unpack, overload
@@ -10,11 +10,11 @@ from treadle.concurrency.flow import Flow, finish
 from treadle.concurrency.progress import with_progress
 from treadle.cores.default_models import default_quantization
 from treadle.cores.loading import open_core
-from treadle.extraction.extractor import Extractor
+from treadle.extraction.extractor import Extractor, whole_file_extractor
 from treadle.extraction.models import DefaultModels
-from treadle.extraction.record import Extraction
+from treadle.extraction.record import Extraction, Extractions
 from treadle.types.job import Core
-from treadle.types.options import ExtractCallOptions, Input
+from treadle.types.options import Each, ExtractCallOptions, Input
 from treadle.types.snapshots import with_snapshots
 from treadle_multimodal import MediaPolicy
 
@@ -50,11 +50,45 @@ def extract(input: Input, *, schema: Any, timeout: float | None = None, **option
         OutputError: The model's answer was cut off, or could not be made valid under the schema.
         RequestTimeoutError: The call took longer than `timeout`.
     """
-    extractor, seconds = Extractor(schema=schema, **options), check_timeout(timeout)
+    extractor, seconds = whole_file_extractor({"schema": schema, **options}), check_timeout(timeout)
     flow: Flow[Any, Extraction[Any]] = with_snapshots(
         extractor.request(input), MediaPolicy(), partial(extractor.extract, _default_models())
     )
     return finish(with_progress(with_timeout(flow, seconds), "extract"))
+
+
+@overload
+def extract_each(
+    input: Input, *, schema: dict[str, Any], each: Each = "document", **options: Unpack[ExtractCallOptions]
+) -> list[Extraction[Any]]: ...
+@overload
+def extract_each(
+    input: Input, *, schema: TypeForm[T], each: Each = "document", **options: Unpack[ExtractCallOptions]
+) -> list[Extraction[T]]: ...
+def extract_each(
+    input: Input, *, schema: Any, each: Each = "document", timeout: float | None = None, **options: Any
+) -> list[Extraction[Any]]:
+    """Extract a record for each document or page of a file, with the default models.
+
+    Args:
+        input: As for `extract`. Text that is given beside a file is shown with each of its documents or pages.
+        schema: As for `extract`.
+        each: "document" finds where one document ends and the next begins; "page" takes each page, sheet or slide
+            alone; "file" gives one record.
+        timeout: The most seconds for the whole call. By default there is no limit.
+        **options: Those of `extract`.
+
+    Returns:
+        The records in order, each with its `pages` and `attachment`. One that failed has an `error` and no `data`.
+
+    Raises:
+        TreadleError: As for `extract`, if the input cannot be read or all of its records fail.
+    """
+    extractor, seconds = Extractor(schema=schema, each=each, **options), check_timeout(timeout)
+    flow: Flow[Any, Extractions] = with_snapshots(
+        extractor.request(input), MediaPolicy(), partial(extractor.extract_each, _default_models())
+    )
+    return finish(with_progress(with_timeout(flow, seconds), "extract_each")).records
 
 
 @cache

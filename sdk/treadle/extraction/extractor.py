@@ -10,6 +10,7 @@ from os import PathLike
 from typing import Any
 
 from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.gather import gather
 from treadle.extraction.checks.checker import Checker
 from treadle.extraction.checks.line_items import check_line_items
 from treadle.extraction.conversion import check_locale
@@ -20,10 +21,11 @@ from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker, example_turns
 from treadle.extraction.prompting.examples import read_examples
 from treadle.extraction.prompting.worked_examples import worked_example
-from treadle.extraction.record import Extraction, Record, is_empty
+from treadle.extraction.record import Extraction, Extractions, Record, failed_extraction, is_empty
 from treadle.extraction.rows import ground_leaves
 from treadle.extraction.schema.fields import Field, UntypedField, field_tree
 from treadle.extraction.schema.pointers import join_pointer, value_at
+from treadle.extraction.splitting.selections import Selection, split_input
 from treadle.extraction.values import leaves_of, parse_answer
 from treadle.intake import chat_settings
 from treadle.intake.messages import check_text, read_turns
@@ -33,11 +35,12 @@ from treadle.types.media import is_volatile, snapshot_if_mutable
 from treadle.types.options import ExtractOptions
 from treadle.types.reply import Reply
 from treadle.types.request import Request, Turn
-from treadle_types.errors import OutputError, RequestError
+from treadle_types.errors import OutputError, RequestError, TreadleError
 from treadle_types.grammar import Json
 from treadle_types.media import Media
 
 PIPELINE_VERSION = 1  # part of each checkpoint key; raise it when the same input would give another record
+RECORDS_AT_ONCE = 4  # of one input's pages or documents
 
 
 class Extractor:
@@ -50,6 +53,7 @@ class Extractor:
         prompt: Any = None,
         examples: Any = (),
         locale: Any = None,
+        each: Any = "file",
         cache_scope: str = "",
         **options: Any,
     ) -> None:
@@ -57,6 +61,9 @@ class Extractor:
             raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
         if schema is None:
             raise RequestError("extract needs a schema")
+        if each not in ("file", "page", "document"):
+            raise RequestError(f'each must be "file", "page" or "document", not {each!r:.60}')
+        self.each: str = each
         settings = chat_settings(schema=schema, cache_scope=cache_scope, **options)
         assert settings.shape and isinstance(settings.shape.node, Json)
         self._shape, self._schema_text = settings.shape, settings.shape.node.schema
@@ -85,6 +92,7 @@ class Extractor:
         """A request that differs whenever the record would, for a checkpoint's key."""
         settings = ["extract", PIPELINE_VERSION, self._prompt, self._locale, [it.answer for it in self.examples]]
         settings.append([_file_name(item) for item in request.media])  # the sources name their files
+        settings += [] if self.each == "file" else [self.each]
         turns = [Turn("system", (json.dumps(settings),)), *(turn for it in self.examples for turn in it.turns)]
         return replace(request.with_turns([*turns, *request.turns]), shape=self._shape)
 
@@ -100,6 +108,38 @@ class Extractor:
         self, models: ModelChoice, request: Request, untrusted: bool = False
     ) -> Generator[Wait, None, Extraction[Any]]:
         """One input's record. `untrusted` is as for `answer`: a server's client gave the schema."""
+        request, whole, core, prefix = yield from self._read(models, request)
+        return (yield from self._extract(request, whole, Asker(core, prefix, (), untrusted)))
+
+    def extract_each(
+        self, models: ModelChoice, request: Request, untrusted: bool = False
+    ) -> Generator[Wait, None, Extractions]:
+        """A record for each page or document of one input. It raises only if all of them fail."""
+        request, whole, core, prefix = yield from self._read(models, request)
+        splitter, selections = Asker(core, prefix, (), untrusted), [whole]
+        if self.each != "file":
+            selections = yield from split_input(whole, self.each, splitter, core.info.sees)
+        errors: list[TreadleError] = []
+
+        def extract_one(selection: Selection) -> Generator[Wait, None, Extraction[Any]]:
+            asker = Asker(core, prefix, (), untrusted)
+            try:
+                return (yield from self._extract(request, selection, asker))
+            except TreadleError as error:
+                errors.append(error)
+                record = Record(core.info.model, pages=selection.pages, attachment=selection.attachment)
+                return failed_extraction(request, record, error, asker.usage)
+
+        records = yield from gather(map(extract_one, selections), RECORDS_AT_ONCE, self.each)
+        if len(errors) == len(records):
+            raise errors[0]
+        records[0].usage += splitter.usage
+        return Extractions(request, records)
+
+    def _read(
+        self, models: ModelChoice, request: Request
+    ) -> Generator[Wait, None, tuple[Request, Selection, Core, Request]]:
+        """The request with its open files read, their words, the model for them, and the prompt's prefix."""
         if self._tree is None:
             yield from in_thread(self.check_schema)
         if any(map(is_volatile, request.media)):
@@ -107,8 +147,12 @@ class Extractor:
         turns = [turn for turn in request.turns if turn.role != "system"]
         texts = yield from read_input(models, turns)
         core = yield from models.core_for(list(texts.values()))
-        shown = yield from in_thread(show_input, turns, texts, core.info.sees)
-        asker = Asker(core, (yield from self._prompt_prefix(models, core, request)), shown.parts, untrusted)
+        return request, Selection(turns, texts), core, (yield from self._prompt_prefix(models, core, request))
+
+    def _extract(self, request: Request, selection: Selection, asker: Asker) -> Generator[Wait, None, Extraction[Any]]:
+        core, untrusted = asker.core, asker.untrusted
+        shown = yield from in_thread(show_input, selection.turns, selection.texts, core.info.sees)
+        asker = asker.about(shown.parts)
         grounder = yield from in_thread(Grounder, shown.source_text, self._locale)
 
         record = None
@@ -121,6 +165,7 @@ class Extractor:
             record = yield from self._record(core, reply, UntypedField(), asker, grounder)
         if record is None:
             raise OutputError("the answer is invalid: it breaks the schema once its values are copied", reply.text)
+        record.pages, record.attachment = selection.pages, selection.attachment
         record.notices = list(dict.fromkeys([*shown.notices, *asker.notices]))
         if not shown.source_text.text.strip():
             record.flag("", "no text or speech was found, so the values could not be checked")
@@ -200,6 +245,13 @@ class Extractor:
                     record.flag(pointer, reason)
                 value = without_validators(self._type, record.data)
         return Extraction(request, record, value, usage, checks)
+
+
+def whole_file_extractor(options: Mapping[str, Any]) -> Extractor:
+    """For the calls that give one record for an input."""
+    if "each" in options:
+        raise TypeError("unexpected keyword argument 'each'; extract_each takes it")
+    return Extractor(**options)
 
 
 def _file_name(item: Media) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Generic
 
@@ -13,6 +13,7 @@ from treadle.extraction.values import ABSENT, Branch, Leaf, leaves_of
 from treadle.types.job import End, Usage
 from treadle.types.reply import Reply, ReplyBuilder, T
 from treadle.types.request import Request
+from treadle_types.errors import OutputError, TreadleError
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Record:
     review: dict[str, str] = field(default_factory=dict)
     confidence: dict[str, float] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    pages: str | None = None  # these two are set where the record is for a part of a file
+    attachment: str | None = None
 
     def flag(self, pointer: str, reason: str) -> None:
         self.review[pointer] = f"{self.review[pointer]}; {reason}" if pointer in self.review else reason
@@ -87,6 +90,10 @@ class Extraction(Reply[T], Generic[T]):
         sources: For each value that was found in the input, a list of `Source`s.
         review: For each value that a person should check, the reason. It is empty when nothing needs a check.
         model: The name of the model that was asked.
+        pages: From `extract_each`, the pages that the record is for, such as "3" or "3-4". Otherwise None.
+        attachment: From `extract_each`, the file inside a mail, an archive or a PDF that has those pages, or None.
+        error: None, except for a page or document of `extract_each` that failed. Then `data` is None, `review` has the
+            message, and `parsed` raises.
     """
 
     def __init__(self, request: Request, record: Record, value: Any, usage: Usage, checks: dict[str, str]) -> None:
@@ -96,6 +103,7 @@ class Extraction(Reply[T], Generic[T]):
         self.data, self.sources, self.review, self.model = record.data, record.sources, record.review, record.model
         self.checks = checks  # the flags that did not come from the type's validators
         self.__dict__["confidence"] = record.confidence
+        self.pages, self.attachment = record.pages, record.attachment
 
     def to_dict(self, with_confidence: bool = False) -> dict[str, Any]:
         """The record as JSON data: a line of `treadle extract`, without its `file`.
@@ -104,9 +112,30 @@ class Extraction(Reply[T], Generic[T]):
             with_confidence: Whether to add each value's `confidence`.
 
         Returns:
-            A dict of `data`, `sources`, `review`, `notices` and `model`.
+            A dict of `data`, `sources`, `review`, `notices` and `model`. A record for a part of a file also has `pages`
+                and `attachment`, and one that failed has `error`.
         """
         line = asdict(self.record)
         confidence = {pointer: round(value, 4) for pointer, value in self.record.confidence.items()}
-        keys = ("data", "sources", "review", "notices", "model")
-        return {key: line[key] for key in keys} | ({"confidence": confidence} if with_confidence else {})
+        keys = (*(("pages", "attachment") if self.pages else ()), "data", "sources", "review", "notices", "model")
+        line = {key: line[key] for key in keys} | ({"confidence": confidence} if with_confidence else {})
+        return line | ({"error": str(self.error)} if self.error else {})
+
+
+def failed_extraction(request: Request, record: Record, error: TreadleError, usage: Usage) -> Extraction[Any]:
+    """Stands for a page or document that gave no record, among those that did."""
+    record.flag("", str(error))
+    failed: Extraction[Any] = Extraction(request, record, None, usage, {})
+    failed.error = OutputError(str(error), "")
+    failed.error.__cause__ = error
+    return failed
+
+
+class Extractions(Reply[Any]):
+    """The `records` of one input's pages or documents, as the one reply that a bulk job expects of an input."""
+
+    def __init__(self, request: Request, records: Sequence[Extraction[Any]]) -> None:
+        super().__init__(request, ReplyBuilder([], end=End("stop", 0)))
+        self.records = list(records)
+        self.usage = sum((record.usage for record in records), Usage())
+        self._other_choices = self.records  # so that their histories, too, let go of the files' bytes

@@ -62,6 +62,9 @@ class MapOptions(CallOptions, total=False):
     concurrency: int
 
 
+Each: TypeAlias = Literal["file", "page", "document"]  # what a record is for
+
+
 class ExtractOptions(TypedDict, total=False):
     prompt: str | None  # what the model should know beside the fields' descriptions
     examples: Iterable[tuple[Input, Any]] | str | PathLike[str]  # inputs with their answers, or a labels file

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -23,9 +24,19 @@ class Asker:
     """`settings` has the sampling options and the turns that come before the document's `parts`."""
 
     def __init__(self, core: Core, settings: Request, parts: Sequence[str | Media], untrusted: bool) -> None:
-        self._core, self._settings, self._parts, self._untrusted = core, settings, parts, untrusted
-        self.usage = Usage()
+        self.core, self._settings, self._parts, self.untrusted = core, settings, parts, untrusted
+        self._usages: list[Usage] = []
         self.notices: list[str] = []
+
+    @property
+    def usage(self) -> Usage:
+        return sum(self._usages, Usage())
+
+    def about(self, parts: Sequence[str | Media]) -> "Asker":
+        """An asker about another document, which shares this one's usage and notices."""
+        other = copy(self)
+        other._parts = parts
+        return other
 
     def fill_form(self, question: str, schema: Any) -> Generator[Wait, None, Reply]:
         """An answer under a working schema. Its values are checked later, against the user's."""
@@ -65,8 +76,8 @@ class Asker:
         return self._settings.with_turns([*self._settings.turns, Turn("user", tuple(parts))])
 
     def _answer(self, request: Request, retries: int) -> Generator[Wait, None, Reply]:
-        reply = yield from answer(self._core, request, retries, untrusted=self._untrusted)
-        self.usage += reply.usage
+        reply = yield from answer(self.core, request, retries, untrusted=self.untrusted)
+        self._usages.append(reply.usage)
         self.notices += reply.notices
         return reply
 

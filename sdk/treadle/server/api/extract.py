@@ -17,12 +17,13 @@ from treadle.server.api.common.prompts import with_media
 from treadle.server.calls import Call
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
+from treadle.types.options import Each
 from treadle.types.request import Conversation, Turn
 from treadle.types.request import Request as ChatRequest
 from treadle_types.media import Media
 
 _EXTRACTOR_KEYWORDS = (
-    *("prompt", "locale", "max_tokens", "temperature", "seed"),
+    *("prompt", "locale", "each", "max_tokens", "temperature", "seed"),
     *("thinking", "chat_template_kwargs", "mm_processor_kwargs"),
 )
 
@@ -35,6 +36,7 @@ class ExtractBody(Body):
     schema_: JsonObject
     # Never a path, as in the SDK, since that would name a file on the server.
     examples: list[Any] = Field([], json_schema_extra={"items": {"type": "array", "minItems": 2, "maxItems": 2}})
+    each: Each = "file"
     confidence: bool = False
     prompt: SkipValidation[str | None] = None
     locale: SkipValidation[str | None] = None
@@ -48,7 +50,7 @@ class ExtractBody(Body):
 
 @router.post("/v1/extract", openapi_extra=json_body(ExtractBody))
 async def extract(http: Request) -> Response:
-    """Read a record from text, documents, pictures or recordings."""
+    """Read a record from text, documents, pictures or recordings, or one for each page or document."""
     from treadle.extraction.extractor import Extractor  # these load the locales' data
     from treadle.extraction.models import GivenModel
 
@@ -72,9 +74,10 @@ async def extract(http: Request) -> Response:
     for index, example in enumerate(extractor.examples):
         extractor.examples[index] = example._replace(turns=tuple(fetched.pop(0) for _ in example.turns))
     request = request.with_turns(fetched)
-    reply = await finish_async(extractor.extract(GivenModel(core), request, untrusted=True))
-    files = [getattr(item.source, "name", None) for item in request.media]
-    return json_response({"file": next(iter(files), None), **reply.to_dict(body.confidence)})
+    reply = await finish_async(extractor.extract_each(GivenModel(core), request, untrusted=True))
+    first = next((getattr(item.source, "name", None) for item in request.media), None)
+    lines = await call.offload(lambda: [{"file": first, **it.to_dict(body.confidence)} for it in reply.records])
+    return json_response(lines[0] if body.each == "file" else {"records": lines})
 
 
 def _parts(input: Any, names: dict[Media, str]) -> Any:

@@ -1,0 +1,76 @@
+"""A record for each page or document of a file."""
+
+import asyncio
+
+import pytest
+
+from tests.extraction.scripts import Answering, prompt_of, record_of
+from tests.multimodal.samples import pdf
+from treadle import LLM, AsyncLLM, Document, ModelError, OutputError, RequestError
+from treadle.bulk.mapping import Mapper
+from treadle.concurrency.flow import Stream
+from treadle.extraction.bulk import ExtractionWork
+from treadle.extraction.extractor import Extractor
+from treadle.extraction.models import GivenModel
+from treadle.testing import Scripted
+from treadle_multimodal import MediaPolicy
+
+SCHEMA = record_of(total={"type": "number"})
+PAGES = ("Total 10.00", "Total 20.00", "Total 30.00")
+
+
+def totals(fails_at=None):
+    def answer(document, question):
+        return ModelError("broken") if fails_at and fails_at in document else {"total": document.split()[-1]}
+
+    return Answering(answer)
+
+
+def test_each_page_has_its_own_record_and_sources():
+    model = totals()
+    records = LLM(model).extract_each(["From Acme", Document(pdf(*PAGES), pages="2-3")], schema=SCHEMA, each="page")
+    assert [(it.pages, it.attachment, it.parsed) for it in records] == [
+        ("2", None, {"total": 20}),
+        ("3", None, {"total": 30}),
+    ]
+    assert [it.sources["/total"][0].page for it in records] == [2, 3]
+    assert all("From Acme" in prompt_of(request) for request in model.requests)
+    assert list(records[0].to_dict())[:3] == ["pages", "attachment", "data"]
+
+
+def test_a_whole_input_has_no_pages():
+    for input, each in (("Total 10.00", "page"), (Document(pdf("Total 10.00")), "file")):
+        (record,) = asyncio.run(AsyncLLM(totals()).extract_each(input, schema=SCHEMA, each=each))
+        assert record.pages is None and list(record.to_dict()) == ["data", "sources", "review", "notices", "model"]
+
+
+def test_a_page_that_fails_loses_no_other():
+    first, failed, last = LLM(totals("20.00")).extract_each(Document(pdf(*PAGES)), schema=SCHEMA, each="page")
+    assert (first.data, failed.data, last.data) == ({"total": 10}, None, {"total": 30})
+    assert (failed.pages, failed.review, failed.to_dict()["error"]) == ("2", {"": "broken"}, "broken")
+    with pytest.raises(OutputError, match="broken"):
+        _ = failed.parsed
+    with pytest.raises(ModelError, match="broken"):
+        LLM(totals("Total")).extract_each(Document(pdf(*PAGES)), schema=SCHEMA, each="page")
+
+
+def test_refusals():
+    with pytest.raises(RequestError, match="each must be"):
+        LLM(totals()).extract_each("x", schema=SCHEMA, each="sheet")
+    with pytest.raises(TypeError, match="extract_each"):
+        LLM(totals()).extract("x", schema=SCHEMA, each="page")
+
+
+def test_a_checkpoint_keeps_the_records_once_all_are_there(tmp_path):
+    inputs = [Document(pdf(*PAGES))]
+
+    def run(model, each="page"):
+        mapper = Mapper(inputs, concurrency=1, checkpoint=tmp_path / "done", progress=False, asynchronous=False)
+        work = ExtractionWork(Extractor(schema=SCHEMA, each=each), GivenModel(model))
+        return next(Stream(mapper.results(work, MediaPolicy())))
+
+    assert run(totals("20.00")).records[1].error
+    whole, again = run(totals()).records, run(Scripted([])).records
+    assert [it.data["total"] for it in again] == [10, 20, 30]
+    assert [it.to_dict() for it in again] == [it.to_dict() for it in whole]
+    assert isinstance(run(Scripted([]), each="file"), ModelError)
