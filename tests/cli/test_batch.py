@@ -28,7 +28,7 @@ def written():
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs the command on some lines, with a scripted model named m. Gives its status and its standard error."""
+    """Runs the command on lines or bytes, with a scripted model named m. Gives its status and standard error."""
     monkeypatch.chdir(tmp_path)
 
     def run(lines, *script, flags=""):
@@ -39,7 +39,7 @@ def run(tmp_path, monkeypatch, capsys):
 
         model = Scripted(script)
         monkeypatch.setattr(batch, "catalog", catalog)
-        Path("in.jsonl").write_text("\n".join(lines))
+        Path("in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
         status = main(f"batch in.jsonl -o {OUT} --concurrency 1 {flags}".split())
         return status, capsys.readouterr().err
 
@@ -101,3 +101,27 @@ def test_what_stops_it_from_starting(run):
     with OUT.open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert run([row("a")]) == (2, "treadle: another run is writing out.jsonl\n")
+
+
+ROWS = [row("a", max_tokens=5.0, n=1.0), row('b}]é"𝄞', temperature=0.5).replace("\\u00e9", "é")]
+SAVED = {
+    "CR": "\r".join(ROWS),
+    "blank lines": "\r\n \r\n".join(["", *ROWS, ""]),
+    "an array on one line": f"[{','.join(ROWS)}]",
+    "an indented array": json.dumps([json.loads(line) for line in ROWS], indent=2, ensure_ascii=False),
+    "indented objects": "\n".join(json.dumps(json.loads(line), indent=2) for line in ROWS),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_is_the_same_job(run, form, encoding):
+    saved = SAVED[form].encode(encoding)
+    assert (run(saved, "one", "two")[0], written()) == (0, [("a", "one"), ('b}]é"𝄞', "two")])
+    assert "2 already" in run(ROWS)[1]
+
+
+def test_an_arrays_bad_elements_fail_alone(run):
+    assert run([f"[{row('a')}, 7, {row('a')},", '{"custom_id": oops},', f"{row('b')}, {{"], "one", "two")[0] == 1
+    codes = [code for _, code in written()]
+    assert codes == ["one", "invalid_json_line", "duplicate_custom_id", "invalid_json_line", "two", "invalid_json_line"]

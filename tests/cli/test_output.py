@@ -208,8 +208,9 @@ def test_an_edit_made_during_the_run_stays(treadle, monkeypatch):
     write = OutputFile.write
 
     def write_and_edit(self, result, sha256):
-        write(self, result, sha256)
+        results = write(self, result, sha256)
         OUT.write_text(OUT.read_text().replace('"shop": "A"', '"shop": "Corrected"'))
+        return results
 
     monkeypatch.setattr(OutputFile, "write", write_and_edit)
     ran = treadle(f"{JOB} a.txt b.txt", A, B)

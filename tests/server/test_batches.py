@@ -36,7 +36,8 @@ def row(name, url=CHAT, **body):
 
 
 def start(server, lines, endpoint=CHAT):
-    file = server.client.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
+    data = lines if isinstance(lines, bytes) else "\n".join(lines).encode()
+    file = server.client.files.create(file=("in.jsonl", data), purpose="batch")
     return server.client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
 
 
@@ -218,3 +219,11 @@ def test_anthropics_files_are_refused():
     with serving([]) as server:
         response = server.http.get("/v1/files", headers={"anthropic-version": "2023-06-01"})
         assert response.status_code == 404 and "Anthropic's files" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("form", "encoding"), [("{}\r\r{}\r", "utf-8-sig"), ("[\r\n{},\r\n{}]", "utf-16")])
+def test_a_file_as_people_save_it(form, encoding):
+    saved = form.format(row("a", max_tokens=5.0), row("b").replace('"b"', '"é"')).encode(encoding)
+    with serving(["ok"] * 2) as server:
+        batch = until(server, start(server, saved))
+        assert [line["custom_id"] for line in results(server, batch.output_file_id)] == ["a", "é"]

@@ -14,7 +14,7 @@ from treadle.cores.default_models import SPEECH_MODEL
 from treadle.extraction.bulk import ExtractionWork
 from treadle.extraction.extractor import Extractor
 from treadle.extraction.models import DefaultModels, GivenModel, ModelChoice
-from treadle.extraction.record import Extraction
+from treadle.extraction.record import Extraction, Extractions
 from treadle.flags.loading import load_options
 from treadle_types.errors import MediaError, TreadleError
 from treadle_types.media import Media
@@ -22,11 +22,11 @@ from treadle_types.media import Media
 # Enough to share the cost of reading the weights, and few enough that results come steadily and a crash loses little.
 FILES_AT_ONCE = 8
 
-Outcome: TypeAlias = dict[str, Any] | TreadleError  # a JSON line's fields apart from `file`, or the error
+Outcome: TypeAlias = list[dict[str, Any]] | TreadleError  # a file's JSON lines, each without `file`, or its error
 
 
 class FileExtractor:
-    """Extracts a record from each file.
+    """Extracts the records of each file.
 
     It loads the first file's model at once, so that a model that cannot load stops the command early.
     """
@@ -51,13 +51,21 @@ class FileExtractor:
         checkpoint: Path | None = None,
         on_status: Callable[[str], object] = lambda status: None,
     ) -> Generator[Outcome, None, None]:
-        """Yield each file's record or error, in order."""
+        """Yield each file's records or error, in order."""
         mapper = Mapper(files, concurrency=FILES_AT_ONCE, checkpoint=checkpoint, progress=False, asynchronous=False)
         flow = mapper.results(ExtractionWork(self._extractor, self._models), POLICY)
         with Stream(with_listener(flow, on_status)) as replies:
             for reply in replies:
-                assert isinstance(reply, Extraction | TreadleError)
-                yield reply if isinstance(reply, TreadleError) else reply.to_dict(self._with_confidence)
+                if isinstance(reply, Extractions):
+                    yield [self._part_line(record) for record in reply.records]
+                else:
+                    assert isinstance(reply, Extraction | TreadleError)
+                    yield reply if isinstance(reply, TreadleError) else [reply.to_dict(self._with_confidence)]
+
+    def _part_line(self, record: Extraction[Any]) -> dict[str, Any]:
+        """The line of a page or document. As a file's does, it has `data` or `error`."""
+        part = {"attachment": record.attachment, "pages": record.pages}
+        return part | ({"error": str(record.error)} if record.error else record.to_dict(self._with_confidence))
 
 
 def _model_choice(args: Namespace, has_sound: bool) -> ModelChoice:

@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
         if lines and all(line.fault for line in lines):
             raise UsageError(f"{args.input} has no request in OpenAI's batch format; {_describe_fault(lines[0])}")
         if args.overwrite or not args.output.exists():  # a job that has begun may go on under its name
-            check_json_suffix(args.output, len(lines))
+            check_json_suffix(args.output, len(lines) > 1)
         expected = [_result_ids(source, line, args) for line in lines]
         with closing(BatchOutput(args.output, expected, args.overwrite)) as results:
             pending = {index: line for index, line in enumerate(lines) if index not in results.done}
@@ -90,7 +90,7 @@ def _load_models(args: Namespace, lines: Sequence[RowLocation]) -> ModelRegistry
         except ModelError as error:
             errors.append(error)
     if errors and not found:
-        raise errors[0] if args.model else ModelError(f"{errors[0]}; -m names a model to use in index of the rows' own")
+        raise errors[0] if args.model else ModelError(f"{errors[0]}; -m names a model to use in place of the rows' own")
     for missing in errors:
         notice(missing)
     models = ModelRegistry(catalog(found, options, SETTINGS), SETTINGS)

@@ -1,16 +1,18 @@
-"""`treadle extract`: a schema-valid object from each file."""
+"""`treadle extract`: a schema-valid record from each file, page or document."""
 
 import hashlib
 import json
 import os
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
+from fcntl import LOCK_NB, LOCK_SH, LOCK_UN, flock
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, TextIO, TypeAlias, cast
 
 from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
@@ -38,7 +40,7 @@ RunFiles: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator
 
 def run(args: Namespace) -> int:
     given = load_schema(args.schema)
-    options = {name: getattr(args, name) for name in ("prompt", "locale", "examples", "max_tokens")}
+    options = {name: getattr(args, name) for name in ("prompt", "locale", "examples", "max_tokens", "each")}
     options |= {"schema": given, "thinking": args.thinking or None}  # extraction's default is off, where it can be
     Extractor(**options)  # checks the options before a model loads
     schema = json_schema_of(given)
@@ -55,41 +57,64 @@ def run(args: Namespace) -> int:
         names = expand(args.files, _own_file_filter(args))
         names = _unique_inputs(names, args.output, output) if output else names
         if output and not output.job.from_first_release:  # which took any name
-            check_json_suffix(args.output, output.count_with(names), is_csv=isinstance(layout, Table))
+            is_several = output.count_with(names) > 1 or args.each != "file"
+            check_json_suffix(args.output, is_several, is_csv=isinstance(layout, Table))
         files = [(name, file) for name in names if (file := _inspect(name, args, output))]
         readable = [file for _, file in files if isinstance(file, InputFile)]
         run_files = stack.enter_context((_on_ray if args.ray and readable else _in_process)(args, readable, options))
 
         checkpoint = stack.enter_context(output.writing()) if output else None
         if not output:
+            stack.enter_context(_marked_in_use(stdout))
             stdout.write(layout.header)
         progress = stack.enter_context(closing(Progress(len(files))))
         outcomes = stack.enter_context(closing(run_files(checkpoint, progress.set_status)))
-        failed = flagged = 0
+        counts = Counter[str]()
         for name, file in files:
             outcome = next(outcomes) if isinstance(file, InputFile) else file
             if isinstance(outcome, SchemaError):
                 raise outcome  # every other file would fail in the same way
             with progress.step():
-                result = _file_result(name, outcome)
-                if isinstance(layout, Table) and (left_out := ", ".join(layout.left_out(result.get("data")))):
-                    notice(f"{name}: the schema does not name {left_out}, so the table has no column for it")
+                results = _file_results(name, outcome)
                 if output:
-                    output.write([result], file.sha256 if isinstance(file, InputFile) else "")
+                    results = output.write(results, file.sha256 if isinstance(file, InputFile) else "")
                 else:
-                    print(layout.lines(result), end="", file=stdout, flush=True)
-                if isinstance(outcome, TreadleError):
-                    failed += 1
-                    notice(outcome if name in str(outcome) else f"{name}: {outcome}")
-                else:
-                    flagged += bool(outcome["review"])
+                    print(*map(layout.lines, results), sep="", end="", file=stdout, flush=True)
+                _report(results, layout, counts)
+    summary = f"{len(files) - counts['failed']} done, {counts['failed']} failed"
     if skipped := len(names) - len(files):
-        notice(f"{len(files) - failed} done, {failed} failed, {skipped} already in {args.output}")
-    elif len(files) > 1:
-        notice(f"{len(files) - failed} done, {failed} failed")
-    if flagged:
-        notice(f"{flagged} to review")
-    return SOME_FAILED if failed else 0
+        summary += f", {skipped} already in {args.output}"
+    if args.each != "file":
+        notice(f"{summary}; {counts['records']} {'record' if counts['records'] == 1 else 'records'}")
+    elif skipped or len(files) > 1:
+        notice(summary)
+    if counts["flagged"]:
+        notice(f"{counts['flagged']} to review")
+    return SOME_FAILED if counts["failed"] else 0
+
+
+def _report(results: list[FileResult], layout: OutputLayout, counts: Counter[str]) -> None:
+    """Print what went wrong with one file, and count it and its records."""
+    for result in results:
+        pages = result.get("pages")
+        name = ", ".join(filter(None, (result["file"], result.get("attachment"), pages and f"page {pages}")))
+        if error := result.get("error"):
+            notice(error if name in error else f"{name}: {error}")
+        elif isinstance(layout, Table) and (left_out := ", ".join(layout.left_out(result.get("data")))):
+            notice(f"{name}: the schema does not name {left_out}, so the table has no column for it")
+        counts["records"] += "data" in result
+        counts["flagged"] += bool(result.get("review"))
+    counts["failed"] += any("error" in result for result in results)
+
+
+@contextmanager
+def _marked_in_use(stdout: TextIO) -> Iterator[None]:
+    """Lock the file that standard output goes to, so that `treadle review` does not replace it during the run."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # it need not be a file
+            flock(stdout, LOCK_SH | LOCK_NB)
+            stack.callback(flock, stdout, LOCK_UN)
+        yield
 
 
 def _layout_flags(args: Namespace) -> dict[str, Any]:
@@ -148,7 +173,9 @@ def _unique_inputs(names: list[str], path: Path, output: OutputFile) -> list[str
 def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
     """Build a test for the command's own files, such as the schema and the output, which a folder may hold too."""
     own = []
-    outputs = (args.output, journal_path(args.output)) if args.output else ()
+    outputs: tuple[Path, ...] = ()
+    if args.output:  # with the labels that `treadle review` saves beside it
+        outputs = args.output, journal_path(args.output), args.output.with_name(f"{args.output.stem}.labels.jsonl")
     for file in (args.schema, args.examples or args.schema, 1, 2, *outputs):
         with suppress(OSError):
             own.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
@@ -194,7 +221,7 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
             yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
 
 
-def _file_result(name: str, outcome: Outcome) -> FileResult:
+def _file_results(name: str, outcome: Outcome) -> list[FileResult]:
     if isinstance(outcome, TreadleError):
-        return FileResult(file=name, error=str(outcome))
-    return cast(FileResult, {"file": name, **outcome})
+        return [FileResult(file=name, error=str(outcome))]
+    return [cast(FileResult, {"file": name, **line}) for line in outcome]

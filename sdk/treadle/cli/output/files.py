@@ -12,7 +12,7 @@ from typing import Any
 
 from treadle.cli.console import notice
 from treadle.cli.output.job import READER_VARIABLE, START_AGAIN, Entry, JobJournal, journal_path
-from treadle.cli.output.layouts import FileResult, OutputLayout
+from treadle.cli.output.layouts import FileResult, OutputLayout, identity
 from treadle.cli.output.views import open_view
 from treadle.flags.errors import UsageError
 
@@ -76,17 +76,25 @@ class OutputFile:
             self._view.rewrite()
         checkpoint.unlink(missing_ok=True)
 
-    def write(self, results: list[FileResult], sha256: str) -> None:
-        """Add a file's records to the journal, and then to OUT. `sha256` is empty if the file could not be read."""
+    def write(self, results: list[FileResult], sha256: str) -> list[FileResult]:
+        """Add a file's records to the journal and to OUT, and return them, with any earlier ones that stand.
+
+        `sha256` is empty if the file could not be read.
+        """
         name = results[0]["file"]
         key = self.job.key(name)
         earlier = self.job.entries.get(key, Entry(sha256, []))
-        if not sha256 and any("data" in result for result in earlier.results):
-            return  # a file that can no longer be read keeps its earlier results
-        if any(result.get("reviewed") for result in earlier.results):
-            notice(f"{name} has changed since it was reviewed, so it was read again")
+        succeeded = {identity(result)[1:]: result for result in earlier.results if "data" in result}
+        if sha256 in ("", earlier.sha256):
+            if succeeded and not any("data" in result for result in results):
+                return results  # a file that can no longer be read keeps its earlier results
+            # The file was read again for the pages that failed. The others stand, with any corrections.
+            results = [succeeded.pop(identity(result)[1:], result) for result in results]
+        if any(result.get("reviewed") for result in succeeded.values()):
+            notice(f"{name} has changed since it was reviewed, so its corrected record was replaced")
         with self._view.adding(key):
             self.job.add(key, Entry(sha256, results))
+        return results
 
     def close(self) -> None:
         self.job.file.close(remove_if_empty=True)

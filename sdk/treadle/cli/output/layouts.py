@@ -35,6 +35,11 @@ class FileResult(TypedDict):
     error: NotRequired[str]
 
 
+def identity(result: FileResult) -> tuple[str, str, str]:
+    """What tells a record from the others of its job."""
+    return result["file"], str(result.get("attachment")), str(result.get("pages"))
+
+
 class OutputLayout(Protocol):
     """An output format: a header, then the lines for each result."""
 

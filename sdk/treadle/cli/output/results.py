@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.cli.output.job import JobJournal, layout_for
-from treadle.cli.output.layouts import FileResult, Table
+from treadle.cli.output.layouts import FileResult, Table, identity
 from treadle.cli.output.saved.lines import SavedLines
 from treadle.cli.output.saved.revisions import revised
 from treadle.cli.output.saved.tables import SavedTable
@@ -108,8 +108,8 @@ class Results:
                 origins = self._saved.origins if job.header else [None] * len(self._saved.records)
             else:
                 self._saved = SavedLines(job.output)
-                indexes = {_identity(record): index for index, record in enumerate(written)}
-                origins = [indexes.get(_identity(record)) for record in self._saved.records]
+                indexes = {identity(record): index for index, record in enumerate(written)}
+                origins = [indexes.get(identity(record)) for record in self._saved.records]
             self._current = [
                 written[origin] if origin is not None and places[origin] in job.unsaved else record
                 for record, origin in zip(self._saved.records, origins, strict=True)
@@ -135,7 +135,7 @@ class Results:
         if index < len(self._current) and self._current[index] is record:
             return index
         for position, current in enumerate(self._current):
-            if _identity(current) == _identity(record) and current.get("data") == record.get("data"):
+            if identity(current) == identity(record) and current.get("data") == record.get("data"):
                 return position
         raise UsageError(
             f"the record of {record['file']} in {self.path} was changed since it was opened; open it again"
@@ -171,7 +171,3 @@ class Results:
         """A value that changes whenever the file or its journal does."""
         statuses = [path.stat() for path in (self.path, self._job.file.path) if path.exists()]
         return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
-
-
-def _identity(record: FileResult) -> tuple[str, ...]:
-    return record["file"], str(record.get("attachment")), str(record.get("pages"))

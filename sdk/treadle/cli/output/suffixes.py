@@ -20,10 +20,10 @@ def check_suffix(output: Path | None, written: Collection[str]) -> None:
         raise UsageError(f"cannot write {output}: {suffix} is not supported; end its name in {' or '.join(written)}")
 
 
-def check_json_suffix(output: Path, records: int, is_csv: bool = False) -> None:
+def check_json_suffix(output: Path, is_several: bool, is_csv: bool = False) -> None:
     """Refuse a JSON name for CSV, and .json for several JSON lines. A single line is a JSON document too."""
     suffix = output.suffix.lower()
     if is_csv and suffix in (".json", ".jsonl", ".ndjson"):
         raise UsageError(f"cannot write {output}: --rows writes CSV; end its name in .csv")
-    if suffix == ".json" and records > 1:
+    if suffix == ".json" and is_several:
         raise UsageError(f"cannot write {output}: several results are written as JSON lines; end its name in .jsonl")

@@ -72,8 +72,10 @@ class TextView:
         yield None, [encode(layout.header) for layout in (old_layout, self._layout)]
         for key, entry in self._job.entries.items():
             versions = [*self._job.earlier.get(key, ()), entry.results]
-            unchecked = [results[0] for results in versions if "review" not in versions[0][0]]
-            yield key, [*map(self._rows, versions), *(encode(old_layout.lines(result)) for result in unchecked)]
+            forms = [self._rows(results) for results in versions]
+            if self._job.from_first_release:
+                forms += [encode("".join(map(old_layout.lines, results))) for results in versions]
+            yield key, forms
 
     def _rows(self, results: Iterable[FileResult]) -> bytes:
         rows = []

@@ -12,6 +12,7 @@ from treadle.cli.output.layouts import Column
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 _SHORT_DATE = re.compile(r"(\d+)[-./](\d+)[-./](\d+)")
+_SHORTEST_CUT = 16_000  # characters left of text that was too long for a workbook's cell
 _DATE_FORMATS = ("%d %m %Y", "%m %d %Y", "%Y %m %d", "%d %m %y", "%m %d %y")
 
 
@@ -35,7 +36,7 @@ class ColumnReader:
         """Whether the cell still holds the value that was written there."""
         if cell is None or value is None:
             return cell is None and not str("" if value is None else value).strip()
-        if cell == value or _plain(cell) == _plain(value) or _is_cut(cell, value):
+        if cell == value or _is_same_text(cell, value):
             return True
         if isinstance(value, bool):
             return str(cell).lower() == str(value).lower()
@@ -77,20 +78,16 @@ class ColumnReader:
         return {day for form in self._date_formats if (day := _date(cell, form))}
 
 
-def _plain(value: Any) -> str:
-    """The value's text, without what a table does not keep: control characters, and spaces at the ends."""
-    if isinstance(value, str) and value.startswith(("[", "{")):
+def _is_same_text(cell: Any, value: Any) -> bool:
+    """Whether the cell has all of the value's text that a table keeps."""
+    if isinstance(cell, dict | list) and isinstance(value, str):  # text that looks like JSON is read as JSON
         with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return re.sub(r"_x00[01][0-9A-F]_|x005F_|[\x00-\x1f]", "", text).strip()
-
-
-def _is_cut(cell: Any, value: Any) -> bool:
-    """Whether the cell has as much of a long value as Excel allows."""
-    return (
-        isinstance(cell, str) and len(cell) > 16_000 and _plain(value).startswith(_plain(cell)[:-8]) and cell[-1] == "…"
-    )
+            return bool(cell == json.loads(value))
+    shown, text = (it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for it in (cell, value))
+    unescaped = re.sub(r"_x([0-9A-F]{4})_", lambda match: chr(int(match[1], 16)), shown)  # as a workbook escapes
+    if len(shown) > _SHORTEST_CUT and shown.endswith("…"):
+        return text.strip().startswith(unescaped[: -len("_x0000…")])  # the cut may fall inside an escape
+    return text.strip().splitlines() in (shown.strip().splitlines(), unescaped.strip().splitlines())
 
 
 def _number(cell: Any) -> int | float | None:

@@ -1,7 +1,6 @@
 """OpenAI's batch file format, and sending one of its rows. The server and `treadle batch` both use this."""
 
 import asyncio
-import codecs
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, BinaryIO, Literal, get_args
 from pydantic import Field
 from starlette.types import ASGIApp, Message
 
+from treadle.server.api.batches.spans import row_spans
 from treadle.server.api.common.body import Body, JsonObject
 from treadle.server.encoding import compact, new_id
 from treadle.server.http.bodies import parse_json
@@ -55,18 +55,16 @@ class RowLocation:
 
 
 def scan(file: BinaryIO, settings: Settings) -> Iterator[RowLocation]:
-    """Each line that is not blank. This blocks."""
-    end, seen = 0, dict[str | None, int]()
-    for number, data in enumerate(file, 1):
-        start, end = end, end + len(data)
-        if not data.removeprefix(codecs.BOM_UTF8).strip():
-            continue
+    """Each row, however the file was saved. This blocks."""
+    seen: dict[str, int] = {}
+    for number, start, data in row_spans(file):
         members, custom_id = None, None
         try:
             members = _parse_line(data, settings)
             custom_id = RowId.parse(members).custom_id
-            if (first := seen.setdefault(custom_id, number)) != number:
+            if first := seen.get(custom_id):
                 raise HttpError(400, f"custom_id is the same as on line {first}", "duplicate_custom_id", "custom_id")
+            seen[custom_id] = number
             row = BatchRow.parse(members)
             model = row.body.get("model")  # every line is kept, so none may keep a parsed value of any size
             yield RowLocation(
@@ -84,10 +82,8 @@ def read_row(data: bytes, settings: Settings) -> BatchRow:
 
 
 def _parse_line(data: bytes, settings: Settings) -> dict[str, Any]:
-    if b"\0" in data:
-        raise HttpError(400, "the line is not UTF-8 text")
     try:
-        return parse_json(bytearray(data.rstrip()), settings)
+        return parse_json(bytearray(data), settings)
     except HttpError as refusal:
         raise HttpError(400, str(refusal).replace("the body", "the line", 1), refusal.code) from None
 
@@ -96,7 +92,7 @@ async def send(app: ASGIApp, row: BatchRow, model: str | None, owner: str = "") 
     """The row's line of output. It goes through the app like any request, but waits out an overload."""
     if row.body.get("stream"):
         return failure(row.custom_id, "unsupported_parameter", "a row of a batch cannot be streamed; leave out stream")
-    data = json.dumps(row.body | ({"model": model} if model else {})).encode()
+    data = await asyncio.to_thread(_encoded, row.body | ({"model": model} if model else {}))
     while (response := await _post(app, row.url, data, owner))["status_code"] in (429, 503):
         await asyncio.sleep(OVERLOAD_PAUSE)
     error = None
@@ -114,6 +110,15 @@ def failure(custom_id: str | None, code: str | None, message: str) -> dict[str, 
 
 def written(result: Mapping[str, Any]) -> str:
     return compact(result) + "\n"
+
+
+def _encoded(body: JsonObject) -> bytes:
+    """The body with 1.0 as 1. Spreadsheets and data frames write integers so, and JSON does not tell them apart."""
+
+    def number(text: str) -> int | float:
+        return int(value) if (value := float(text)).is_integer() and abs(value) <= 2**53 else value
+
+    return json.dumps(json.loads(json.dumps(body), parse_float=number)).encode()
 
 
 async def _post(app: ASGIApp, path: str, data: bytes, owner: str) -> dict[str, Any]:
