@@ -9,6 +9,7 @@ from treadle_multimodal.audio.sound import Sound
 from treadle_multimodal.content import Loaded, data_url, load, locate_item
 from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
 from treadle_multimodal.document.layout.page import lay_out
+from treadle_multimodal.document.parts import CompoundDocument
 from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.document.reading import read_pages
 from treadle_multimodal.families import preprocessor_for
@@ -21,6 +22,7 @@ from treadle_multimodal.video.frames import Clip
 
 __all__ = [
     "Clip",
+    "CompoundDocument",
     "Content",
     "Contents",
     "EmbeddingRows",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import errno
 import io
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
+from treadle_multimodal.document.containers.archive import read_member
 from treadle_multimodal.image.pixels import image_to_bmp
 from treadle_multimodal.io.file_bytes import Content, file_stamp
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy, PrivateAddressError, one_line
@@ -23,8 +25,11 @@ SLICE, URL_SAFE = 1 << 20, bytes.maketrans(b"-_", b"+/")
 _seek_lock = threading.Lock()  # concurrent requests may share one file object
 
 
-def locate(source: Any, policy: MediaPolicy = DEFAULT_POLICY) -> Content:
-    """Resolves a source as `fetch` does, but leaves a regular local file on disk, whatever its size."""
+def locate(source: Any, policy: MediaPolicy = DEFAULT_POLICY, password: str | None = None) -> Content:
+    """Resolves a source as `fetch` does, but leaves a regular local file on disk, whatever its size.
+
+    A local path may lead through a zip archive, as in "two.zip/a.pdf", which `password` opens if it is encrypted.
+    """
     name, is_trusted = _display_name(source), not isinstance(source, UntrustedSource)
     if not is_trusted and policy.files is None and _scheme(source) in ("", "file"):
         raise MediaError(
@@ -32,7 +37,7 @@ def locate(source: Any, policy: MediaPolicy = DEFAULT_POLICY) -> Content:
             "give a Path or a treadle.Media in its place, or allow a folder with MediaPolicy(files=)"
         )
     try:
-        found = _read(source, name, policy.for_source(is_trusted))
+        found = _read(source, name, policy.for_source(is_trusted), password)
     except PrivateAddressError as error:
         if policy.private_hosts is not None:
             raise MediaError(str(error)) from None
@@ -85,7 +90,7 @@ def _display_name(source: Any) -> str:
     return name if name and name.isprintable() else repr(name)
 
 
-def _read(source: Any, name: str, policy: MediaPolicy) -> bytes | Content:
+def _read(source: Any, name: str, policy: MediaPolicy, password: str | None) -> bytes | Content:
     scheme = _scheme(source)
     if scheme == "data":
         return _decode_data_url(source)
@@ -94,13 +99,13 @@ def _read(source: Any, name: str, policy: MediaPolicy) -> bytes | Content:
 
         return download(source, name, policy)
     if scheme == "file" and urlsplit(source).netloc in ("", "localhost"):
-        return _read_file(Path(unquote(urlsplit(source).path)), name, policy)
+        return _read_file(Path(unquote(urlsplit(source).path)), name, policy, password)
     if scheme:
         raise MediaError(f"cannot read {name}: only http, https, data and local file URLs are supported")
     if isinstance(source, Content):
         return source
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(os.fsdecode(source)), name, policy)
+        return _read_file(Path(os.fsdecode(source)), name, policy, password)
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if hasattr(source, "__array_interface__") or hasattr(source, "__array__"):
@@ -132,7 +137,7 @@ def _decode_data_url(url: str) -> bytes:
     return data.getvalue()
 
 
-def _read_file(path: Path, name: str, policy: MediaPolicy) -> bytes | Content:
+def _read_file(path: Path, name: str, policy: MediaPolicy, password: str | None) -> bytes | Content:
     if policy.files is True:
         path = path.expanduser()
     elif not policy.files:
@@ -140,12 +145,26 @@ def _read_file(path: Path, name: str, policy: MediaPolicy) -> bytes | Content:
     else:
         folder = Path(policy.files).resolve()
         path = (folder / path).resolve()
-        if not path.is_relative_to(folder) or not path.is_file():  # one error, which hides what exists
+        if not path.is_relative_to(folder) or not _nearest_file(path):  # one error, which hides what exists
             raise MediaError(f"cannot read {name}: it is not a file under the folder allowed for media")
+    if (archive := _nearest_file(path)) and archive != path:
+        return _read_from_archive(archive, path.relative_to(archive).as_posix(), name, policy, password)
     if path.is_file() and (stamp := file_stamp(path))[0]:  # a pipe has no size, and can be read only once
         return Content(name, path=path.absolute(), stamp=stamp)
     with path.open("rb") as file:
         return _read_all(file, name, policy)
+
+
+def _nearest_file(path: Path) -> Path | None:
+    """The file at a path, or the one that the path leads through."""
+    return next((step for step in (path, *path.parents) if step.is_file()), None)
+
+
+def _read_from_archive(archive: Path, member: str, name: str, policy: MediaPolicy, password: str | None) -> bytes:
+    content = Content(name.removesuffix(f"/{member}"), path=archive.absolute(), stamp=file_stamp(archive))
+    if (data := read_member(content, member, policy, password)) is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    return data
 
 
 def _read_stream(file: Any, name: str, policy: MediaPolicy) -> bytes:

@@ -1,5 +1,6 @@
 """The media items that callers put in a prompt. Nothing here does I/O."""
 
+import io
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -70,13 +71,16 @@ class Image(Media):
 
 @dataclass(frozen=True, eq=False)
 class Document(Media):
-    """A PDF, a scan or a text file.
+    """A PDF, a scan, an office file, a mail, a zip archive or a text file.
 
     Args:
         source: A path, URL, bytes or file object.
         pages: Those to read, counted from 1: a number, several, or text such as "1-3,7,10-". By default all.
+            Of a mail or an archive, they are those of each file in it.
         detail: As for `Image`. At "auto", a long document is shown in less detail, or by its text alone.
-        password: Opens a locked PDF.
+        password: Opens a locked PDF, office file or archive, and any such file inside it.
+        encoding: That of a text file, such as "cp1252". By default it is detected.
+        attachment: The one file to read from a mail, an archive or a PDF, as `PageText.attachment` names it.
         id: As for `Media`.
         max_tokens: As for `Media`.
 
@@ -88,11 +92,17 @@ class Document(Media):
     pages: int | str | Iterable[int] | None = None
     detail: Detail = "auto"
     password: str | None = field(default=None, repr=False)
+    encoding: str | None = None
+    attachment: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.password is not None and not (isinstance(self.password, str) and "\0" not in self.password):
             raise RequestError("password must be a string with no null character")
+        if self.attachment is not None and not (isinstance(self.attachment, str) and self.attachment):
+            raise RequestError(f"attachment must be the name of a file, not {self.attachment!r:.60}")
+        if self.encoding is not None:
+            check_encoding(self.encoding)
         if self.pages is not None:
             object.__setattr__(self, "pages", _page_ranges(self.pages))
 
@@ -202,6 +212,13 @@ def _is_count(value: Any) -> bool:
 def _check_count(name: str, value: Any) -> None:
     if value is not None and not _is_count(value):
         raise RequestError(f"{name} must be a whole number above 0, not {value!r:.60}")
+
+
+def check_encoding(encoding: Any) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, TypeError, ValueError):
+        raise RequestError(f"encoding must name a text encoding, such as cp1252, not {encoding!r:.60}") from None
 
 
 def _check_audio_options(item: Audio | Video) -> None:

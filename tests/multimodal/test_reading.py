@@ -187,8 +187,8 @@ def test_reading_stops_when_it_is_cancelled():
     assert len(reader.pictures) == 1
 
 
-def test_attachments_get_a_notice():
-    (notice,) = read(AWKWARD / "with-attachment.pdf").notices
+def test_attachments_get_a_notice_when_only_some_pages_are_read():
+    (notice,) = read(AWKWARD / "with-attachment.pdf", pages=1).notices
     assert notice.endswith("has attachments, which were not read: 'factur-x.xml'")
 
 

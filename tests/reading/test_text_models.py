@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 import pytest
 
+from tests.multimodal.containers import message, zipped
 from tests.multimodal.samples import pdf, photo, saved
 from tests.reading.documents import CountingReader, named, printed, scan
 from tests.server.serving import PATIENCE, eventually, serving
@@ -150,6 +151,18 @@ def test_the_server_reads_as_this_process_does(server, core, reader_folder):
             read_media(remote, Media(pdf(*"ABCD")))
     with pytest.raises(ModelError, match="reader='none' was asked for"):
         LLM("m", base_url=server.url, api_key="one", reader="none")
+
+
+def test_a_mail_and_its_attachments_reach_a_text_model_here_and_on_a_server(server, core):
+    mail = message(files=[("a.zip", zipped({"b.pdf": pdf("B-1"), "c.png": PICTURE}))]).as_bytes()
+    shown = prompt(core, Media(mail))
+    assert "Attachment a.zip/b.pdf, page 1:\nB-1\n\nAttachment a.zip/c.png, page 1:\nTotal 42.50" in shown
+    with closing(open_core("m", base_url=server.url, api_key="one")) as remote:
+        assert read_media(remote, Media(mail)).contents.text in shown
+        assert "gets only the text" in LLM(remote).chat([Media(mail)], max_tokens=1).notices[0]
+        (page,) = read_media(remote, Document(mail, attachment="a.zip/b.pdf")).contents.pages
+        assert (page.attachment, page.text) == ("a.zip/b.pdf", "B-1")
+        assert read_media(remote, Document(b"Gr\x9a\xa7e", encoding="mac_roman")).contents.text == "Größe"
 
 
 def test_the_route_takes_a_key_and_bytes_alone(server, tmp_path):

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import re
 import shutil
 import signal
 from dataclasses import replace
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.multimodal.containers import message
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
 from tests.reading.documents import CountingReader
 from tests.server.serving import serve_command
@@ -77,8 +79,22 @@ def test_a_vision_model_needs_no_reader_and_gets_a_forms_data_and_notices(refere
         core = core_of(llm)
         assert llm.info.sees and llm.chat([Image(PNG), awkward / "cover-and-scan.pdf"], max_tokens=1).notices == []
         assert "480.25" in core.tokenizer.decode(core.prompt_tokens(chat_request([awkward / "xfa-form.pdf"])))
-        assert "has attachments" in llm.chat([awkward / "with-attachment.pdf"], max_tokens=1).notices[0]
     assert counting.pages == 0
+
+
+def test_a_model_that_sees_is_shown_the_pictures_inside_a_file_in_their_places(llm):
+    core = core_of(llm)
+    mail = message(files=[("a.pdf", pdf("A-1")), ("b.png", PNG), ("c.bin", bytes(9))]).as_bytes()
+    prompt = core.tokenizer.decode(core.prompt_tokens(chat_request([Media(mail)])))
+    assert re.search("See attached.*Attachment a.pdf, page 1:.*A-1.*Attachment b.png, page 1:", prompt, re.DOTALL)
+    assert len(core._renderer.render(chat_request([Media(mail)]).prompt).media) == 2
+    (notice,) = llm.chat([Media(mail)], max_tokens=1).notices
+    assert "c.bin is neither" in notice
+
+    text_only = Media(message(files=[("a.pdf", pdf("A-1", "A-2", "A-3"))]).as_bytes(), max_tokens=72)
+    assert "by its text alone" in llm.chat([text_only], max_tokens=1).notices[0]
+    with pytest.raises(MediaError, match="over its budget"):
+        llm.chat([Media(mail, max_tokens=10)], max_tokens=1)
 
 
 def test_an_id_stands_for_its_content_within_one_scope(llm, tmp_path):

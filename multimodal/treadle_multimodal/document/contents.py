@@ -47,6 +47,12 @@ class PageText:
     attachment: str | None = None
     section: str | None = None
 
+    @property
+    def heading(self) -> str:
+        """Its place in the document, such as "Page 2", "Sheet Totals" or "Attachment invoice.pdf, page 1"."""
+        place = self.section or f"page {self.number}"
+        return f"Attachment {self.attachment}, {place}" if self.attachment else place[0].upper() + place[1:]
+
 
 @dataclass(frozen=True, slots=True)
 class Contents:
@@ -65,9 +71,9 @@ class Contents:
     @property
     def text(self) -> str:
         """What a text model is shown."""
-        if len(self.pages) == 1:
+        if len(self.pages) == 1 and not (self.pages[0].attachment or self.pages[0].section):
             return self.pages[0].text
-        return "\n\n".join(f"Page {page.number}:\n{page.text}" for page in self.pages if page.text)
+        return "\n\n".join(f"{page.heading}:\n{page.text}" for page in self.pages if page.text)
 
 
 @dataclass(frozen=True, slots=True)

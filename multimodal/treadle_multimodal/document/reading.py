@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import replace
 
 import PIL.Image
 
@@ -15,8 +16,9 @@ from treadle_multimodal.document.boxes import (
     BoxIndex,
     turned_box,
 )
-from treadle_multimodal.document.contents import Contents, PageReader, PageText, Recognition
+from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
 from treadle_multimodal.document.page_words import PageWords, PlacedWord
+from treadle_multimodal.document.parts import CompoundDocument, FlowPage, Part
 from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.io.memo import ContentCache
@@ -32,12 +34,13 @@ UNREAD_PICTURES = "{name} has pictures on page {pages}, which cannot be read wit
 UNREAD_FONT = "{name} has a font on page {pages} that does not name its letters, which cannot be read without a reader"
 OLD_OCR = "{name} is a scan on page {pages}; the OCR text that came with it is used unchecked"
 NO_WORDS = "no words were found on page {pages} of {name}"
+DAMAGED_PICTURE = "{name} has a damaged picture on page {pages}"
 UNDECODED = "{name} has a font on page {pages} that does not name its letters, and its text could not be read"
 
 
 def read_pages(
     name: str,
-    loaded: str | list[Picture],
+    loaded: str | list[Picture] | CompoundDocument,
     reader: Callable[[], PageReader] | None,
     cancelled: Callable[[], bool] = lambda: False,
 ) -> Contents:
@@ -49,12 +52,21 @@ def read_pages(
     if isinstance(loaded, str):
         return Contents(name, [PageText(1, loaded)])
     reading = _DocumentReader(reader, cancelled)
-    pages = [reading.page(picture) for picture in loaded]
-    if UNDECODED in reading.problems and not any(page.text for page in pages):
-        raise MediaError(UNDECODED.format(name=name, pages=_listed(reading.problems[UNDECODED])))
-    notices = [notice for page in loaded if isinstance(page, Page) for notice in page.notices]
-    notices += [template.format(name=name, pages=_listed(pages)) for template, pages in reading.problems.items()]
-    return Contents(name, pages, list(dict.fromkeys(notices + reading.notices)))
+    if isinstance(loaded, list):
+        return reading.part(Part(name, None, loaded))
+    pages: list[PageText] = []
+    notices = list(loaded.notices)
+    for part in loaded.parts:
+        try:
+            contents = reading.part(part)
+        except MediaError as error:
+            if len(loaded.parts) == 1:
+                raise
+            notices.append(str(error))
+        else:
+            pages += contents.pages
+            notices += contents.notices
+    return Contents(name, pages, list(dict.fromkeys(notices)))
 
 
 class _DocumentReader:
@@ -64,10 +76,47 @@ class _DocumentReader:
         self._load_reader, self._cancelled = reader, cancelled
         self._reader: PageReader | None = None
         self._recognized = ContentCache(8 << 20)  # by pixels, since a letterhead is on every page
+        self._picture_texts: dict[tuple[str, int], str] = {}  # by file and frame, since a logo is on every slide
         self.problems: defaultdict[str, list[int]] = defaultdict(list)  # the pages that each notice is about
         self.notices: list[str] = []  # the reader's own
 
-    def page(self, picture: Picture) -> PageText:
+    def part(self, part: Part) -> Contents:
+        self.problems.clear()
+        name = part.name
+        pages = [self._flow_page(page) if isinstance(page, FlowPage) else self._page(page) for page in part.pages]
+        if UNDECODED in self.problems and not any(page.text for page in pages):
+            raise MediaError(UNDECODED.format(name=name, pages=_listed(self.problems[UNDECODED])))
+        notices = [notice for page in part.pages if isinstance(page, Page) for notice in page.notices]
+        notices += [template.format(name=name, pages=_listed(numbers)) for template, numbers in self.problems.items()]
+        pages = [replace(page, attachment=part.attachment) for page in pages]
+        return Contents(name, pages, list(dict.fromkeys(notices + self.notices)))
+
+    def _flow_page(self, page: FlowPage) -> PageText:
+        texts = [block if isinstance(block, str) else self._picture_text(block, page.number) for block in page.blocks]
+        return PageText(page.number, "\n\n".join(filter(None, texts)), section=page.section)
+
+    def _picture_text(self, picture: Picture, number: int) -> str:
+        """The words in a picture that stands among text."""
+        if self._load_reader is None:
+            self.problems[UNREAD_PICTURES].append(number)
+            return ""
+        if (key := (picture.content.digest, picture.frame)) not in self._picture_texts:
+            try:
+                image = picture.decode()
+            except MediaError:
+                self.problems[DAMAGED_PICTURE].append(number)
+                return ""
+            self._picture_texts[key] = self._laid_out(image)
+        return self._picture_texts[key]
+
+    def _laid_out(self, image: PIL.Image.Image) -> str:
+        if not (found := self._recognize(image)):
+            return ""
+        words = PageWords([word for word in _placed(found, WHOLE_PAGE) if not _is_doubtful(word)])
+        size = image.size[::-1] if found.quarter_turns % 2 else image.size
+        return words.turned(found.quarter_turns).laid_out(*size, found.skew)[0]
+
+    def _page(self, picture: Picture) -> PageText:
         self._check_cancelled()
         number, page = picture.frame + 1, picture if isinstance(picture, Page) else None
         words, size = page.words() if page else PageWords(), (picture.width, picture.height)
@@ -145,13 +194,15 @@ def _placed(recognition: Recognition, region: Box) -> list[PlacedWord]:
     x, y, width, height = region[0], region[1], region[2] - region[0], region[3] - region[1]
     words = []
     for word in recognition.words:
-        if not RULE.fullmatch(word.text) and (
-            region == WHOLE_PAGE or word.score >= MIN_REGION_SCORE or len(word.text) > 2
-        ):
+        if not RULE.fullmatch(word.text) and (region == WHOLE_PAGE or not _is_doubtful(word)):
             left, top, right, bottom = turned_box(word.box, -recognition.quarter_turns)
             box = x + left * width, y + top * height, x + right * width, y + bottom * height
             words.append(PlacedWord(word.text, box, recognition.quarter_turns % 4, word.score))
     return words
+
+
+def _is_doubtful(word: PageWord | PlacedWord) -> bool:
+    return word.score < MIN_REGION_SCORE and len(word.text) <= 2
 
 
 def _is_in_text_layer(word: PlacedWord, written: BoxIndex[str]) -> bool:
@@ -163,4 +214,5 @@ def _is_in_text_layer(word: PlacedWord, written: BoxIndex[str]) -> bool:
 
 
 def _listed(numbers: Sequence[int]) -> str:
+    numbers = list(dict.fromkeys(numbers))
     return ", ".join(map(str, numbers[:5])) + (f" and {len(numbers) - 5} more" if len(numbers) > 5 else "")

@@ -12,6 +12,7 @@ from typing import BinaryIO, cast
 from treadle_multimodal.io.policy import one_line
 from treadle_types.errors import MediaError
 
+HEAD_BYTES = 8192  # enough to tell a file's type
 DIGEST_CACHE_MIN_BYTES = 64 << 20  # a larger local file is hashed again only if its stamp has changed
 
 
@@ -42,7 +43,7 @@ class Content:
     @cached_property
     def head(self) -> bytes:
         with self.open() as file:
-            return file.read(8192)
+            return file.read(HEAD_BYTES)
 
     @cached_property
     def digest(self) -> str:

@@ -24,6 +24,10 @@ class MediaPolicy:
     max_bytes: int = 384 << 20  # of a file in memory; local audio and video are read in place
     max_pixels: int = 256_000_000
     max_pages: int = 2048  # pages or video frames decoded from one file
+    # These three are shared by a mail, an archive, a PDF or an office file, and all the files inside it.
+    max_depth: int = 8  # of files inside files
+    max_attachments: int = 2048
+    max_unpacked_bytes: int = 256 << 20
     max_seconds: float = 4 * 3600.0  # of audio
     max_items: int = 256  # in one prompt
     max_item_tokens: int | None = None  # the budget of an item that has no smaller one

@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.cores.reading.encodings import check_encoding, with_encoding
 from treadle.flags.errors import UsageError
-from treadle_multimodal import Clip, Content, MediaPolicy, Page, Picture, Sound, load, locate
-from treadle_multimodal.content import detect_file_kind
+from treadle_multimodal import Clip, CompoundDocument, Content, MediaPolicy, Page, Picture, Sound, load, locate
+from treadle_multimodal.document.containers.archive import HIDDEN_NAME, member_names
+from treadle_multimodal.file_kinds import FileKind, detect_file_kind
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Audio, Document, Image, Media, Video
 
-HIDDEN_NAME = re.compile(r"\.|~\$|(thumbs\.db|desktop\.ini|__MACOSX)$", re.IGNORECASE)  # on any system
 # A file that crashes or hangs a decoder fails alone. The timeout allows for indexing hours of video in one step.
 POLICY = MediaPolicy(isolated=True, decode_timeout=600)
 
@@ -34,8 +33,21 @@ class InputFile:
     has_sound: bool = False
 
 
-def expand(names: Iterable[str], is_own: Callable[[str], bool]) -> list[str]:
-    """Replace folders and patterns with their files, sorted and without repeats. Skips those that match `is_own`."""
+def expand(names: Iterable[str], is_own: Callable[[str], bool], password: str | None = None) -> list[str]:
+    """Replace folders, patterns and zip archives with their files, in order. Skips those that match `is_own`."""
+    return [member for name in _expand_folders(names, is_own) for member in _expand_archive(name, password)]
+
+
+def _expand_archive(name: str, password: str | None) -> list[str]:
+    if not os.path.isfile(name):  # noqa: PTH113 (Path raises for a long name)
+        return [name]  # a pipe can be read only once
+    try:
+        return [f"{name}/{member}" for member in member_names(locate(Path(name)), POLICY, password)] or [name]
+    except MediaError:
+        return [name]  # it fails alone when it is read
+
+
+def _expand_folders(names: Iterable[str], is_own: Callable[[str], bool]) -> list[str]:
     files: list[str] = []
     seen: set[Path] = set()
     for name in names:
@@ -66,21 +78,22 @@ def _walk(name: str, ancestors: set[str]) -> Iterator[str]:
                 yield from _walk(entry.path, ancestors | {real})
 
 
-def find(name: str) -> Content:
+def find(name: str, password: str | None = None) -> Content:
     """Locate a file's content. Raises `MediaError` for an empty folder or a pattern with no match."""
     if os.path.isdir(name) and os.access(name, os.R_OK):  # noqa: PTH112
         raise MediaError(f"the folder {name} has no files to read")
-    if not os.path.lexists(name) and re.search(r"[*?]", name):
-        raise MediaError(f"no file matches {name}")
-    return locate(Path(name))
+    try:
+        return locate(Path(name), POLICY, password)
+    except MediaError as error:
+        if isinstance(error.__cause__, FileNotFoundError) and re.search(r"[*?]", name):
+            raise MediaError(f"no file matches {name}") from None
+        raise
 
 
 def check_flags(args: Namespace) -> None:
     """Check the values of the media flags, before any file or model is opened."""
     try:
-        Document(None, pages=args.pages)
-        if args.encoding is not None:
-            check_encoding(args.encoding)
+        Document(None, pages=args.pages, encoding=args.encoding)
         Video(None, fps=args.fps)
         Audio(None, channels=_channels(args))
     except RequestError as error:
@@ -93,16 +106,25 @@ def check_flags(args: Namespace) -> None:
 
 def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     """Open a file, and make it a media item with the flags for its kind. Raises `MediaError` if it is unusable."""
-    digest, content = content.digest, with_encoding(Media(content), args.encoding, POLICY).source
-    source = Path(name) if content.path else content  # a pipe can be read only once
-    is_pdf = detect_file_kind(content) == "a PDF"  # which may be locked, or over the limit of pages as a whole
-    document_options: dict[str, Any] = {"pages": args.pages, "password": args.password if is_pdf else None}
-    loaded = load(Document(content, **document_options) if is_pdf else Media(content), POLICY)
+    # A pipe can be read only once, and only a `Document` has a password for a path through an archive.
+    is_read_again = content.path or not (os.path.exists(name) or args.password)  # noqa: PTH110
+    source = Path(name) if is_read_again else content
+    file_kind = detect_file_kind(content, args.encoding)
+    document_options = _opening_options(file_kind, args) | {"pages": args.pages}
+    if file_kind in ("a PDF", "a document"):  # which may be over the limit of pages as a whole
+        loaded = load(Document(content, **document_options), POLICY)
+    else:
+        loaded = load(_opened_item(content, file_kind, args), POLICY)
+    if file_kind == "text":
+        _refuse_error_page(name, content.head)
     kind: InputKind = "text"
     audio_options: dict[str, Any] = {"channels": _channels(args), "language": args.language}
     if isinstance(loaded, str):
-        _refuse_error_page(name, loaded)
-        media = Media(source)
+        media = _opened_item(source, file_kind, args)
+    elif isinstance(loaded, CompoundDocument):
+        has_pages = any(isinstance(part.pages[0], Picture) for part in loaded.parts)
+        kind = "picture" if has_pages and not _reads_as_text(loaded.pictures) else "text"
+        media = Document(source, detail=args.detail, **document_options)
     elif isinstance(loaded, Sound):
         media = Audio(source, **audio_options)
     elif isinstance(loaded, Clip):
@@ -113,14 +135,24 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     else:
         kind, media = "picture", Image(source, detail=args.detail)
     has_sound = isinstance(loaded, Sound) or (isinstance(loaded, Clip) and loaded.has_sound)
-    return InputFile(replace(media, max_tokens=args.media_tokens), digest, kind, has_sound)
+    return InputFile(replace(media, max_tokens=args.media_tokens), content.digest, kind, has_sound)
 
 
 def example_item(path: Path, args: Namespace) -> Media:
     """Make a media item of an example's file. Only the flags needed to open it apply, and not `--pages`."""
-    if detect_file_kind(locate(path)) == "a PDF":
-        return Document(path, password=args.password)
-    return with_encoding(Media(path), args.encoding, POLICY)
+    content = locate(path, POLICY, args.password)
+    return _opened_item(path if content.path else content, detect_file_kind(content, args.encoding), args)
+
+
+def _opened_item(source: Path | Content, kind: FileKind, args: Namespace) -> Media:
+    options = _opening_options(kind, args)
+    return Document(source, **options) if options or kind == "a PDF" else Media(source)
+
+
+def _opening_options(kind: FileKind, args: Namespace) -> dict[str, Any]:
+    """The flags that were given and that can apply to a kind of file. Others must not change its checkpoint's key."""
+    names = ("password", "encoding") if kind in ("a PDF", "a document") else ("encoding",) if kind == "text" else ()
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def _channels(args: Namespace) -> list[str] | None:
@@ -134,12 +166,12 @@ def _reads_as_text(pages: list[Picture]) -> bool:
     )
 
 
-def _refuse_error_page(name: str, text: str) -> None:
+def _refuse_error_page(name: str, head: bytes) -> None:
     """Refuse the error page that a failed download leaves in a file's place. A model would invent values for it."""
     mime_type = mimetypes.guess_type(Path(name).name)[0] or ""
     if mime_type.startswith("image/") and not name.endswith(".svg"):
         raise MediaError(f"{name} is text, not a picture")
     if re.match("audio/|video/|application/pdf", mime_type) and re.match(
-        r"\s*<(!doctype html|html)", text, re.IGNORECASE
+        rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", head, re.IGNORECASE
     ):
         raise MediaError(f"{name} is a web page, and not what its name says")

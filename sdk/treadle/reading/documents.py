@@ -12,7 +12,6 @@ from treadle.concurrency.flow import finish, until
 from treadle.concurrency.progress import with_progress
 from treadle.concurrency.threads import on_thread
 from treadle.cores.loading import open_core
-from treadle.cores.reading.encodings import with_encoding
 from treadle.cores.reading.media_reader import MediaReader
 from treadle.cores.reading.media_text import MediaText
 from treadle_multimodal import MediaPolicy
@@ -30,13 +29,13 @@ def read(
     reader: str | PathLike[str] = "auto",
     timeout: float | None = None,
 ) -> Contents:
-    """Read a PDF, a picture or a text file, and give its text as a text model is shown it, with a box for each word.
+    """Read a document of any type, and give its text as a text model is shown it, with the place of each word.
 
     Args:
         source: A path, URL, bytes, file object, PIL image or array, or a `Document` or `Image` that holds one.
         pages: Those to read, counted from 1: a number, several, or text such as "1-3,7,10-". By default all.
-        password: Opens a locked PDF.
-        encoding: That of a text file, such as "cp1252". By default UTF-8, or UTF-16 with a byte-order mark.
+        password: Opens a locked PDF, office file or archive, and any such file inside it.
+        encoding: That of a text file, such as "cp1252". By default it is detected.
         reader: What reads pictures and scanned pages: "auto" ($TREADLE_READER, or else the default reader), a folder
             with a PP-OCR model, a vision model's name or folder, or "none". It is loaded only if a page needs it.
         timeout: The most seconds to wait. By default there is no limit.
@@ -50,28 +49,28 @@ def read(
         ModelError: The reader cannot be loaded.
         RequestTimeoutError: It took longer than `timeout`.
     """
-    document, seconds = as_document(source, pages, password), check_timeout(timeout)
-    return read_document(MediaReader(reader, MediaPolicy(), open_core), document, encoding, seconds)
+    document, seconds = as_document(source, pages, password, encoding), check_timeout(timeout)
+    return read_document(MediaReader(reader, MediaPolicy(), open_core), document, seconds)
 
 
-def as_document(source: Any, pages: int | str | Iterable[int] | None, password: str | None) -> Document:
+def as_document(
+    source: Any, pages: int | str | Iterable[int] | None, password: str | None, encoding: str | None
+) -> Document:
     if isinstance(source, Audio | Video | Embedding):
         raise RequestError(f"read takes a document or a picture, not {type(source).__name__}(...)")
+    given: dict[str, Any] = {"pages": pages, "password": password, "encoding": encoding}
     if isinstance(source, Document):
-        given: dict[str, Any] = {"pages": pages, "password": password}
         return replace(source, **{name: value for name, value in given.items() if value is not None})
-    return Document(source.source if isinstance(source, Media) else source, pages=pages, password=password)
+    return Document(source.source if isinstance(source, Media) else source, **given)
 
 
-def read_document(
-    media_reader: MediaReader, document: Document, encoding: str | None, timeout: float | None = None
-) -> Contents:
+def read_document(media_reader: MediaReader, document: Document, timeout: float | None = None) -> Contents:
     """Reads on another thread, which closes `media_reader`. After a timeout or Ctrl-C, it stops at the next page."""
     stopped = threading.Event()
 
     def work() -> MediaText:
         with closing(media_reader):
-            return media_reader.read(with_encoding(document, encoding, media_reader.policy), "", stopped.is_set)
+            return media_reader.read(document, "", stopped.is_set)
 
     try:
         text = finish(with_progress(with_timeout(until(on_thread(work), "reading pages"), timeout), "read"))

@@ -47,7 +47,7 @@ class Page(Picture):
     regions: tuple[Region, ...] = ()
     quarter_turns: int = 0  # anticlockwise, which make a page upright whose text is drawn sideways
     skew: float = 0.0  # radians by which the lines of its text layer then fall to the right
-    notices: tuple[str, ...] = ()  # about the whole file
+    notices: tuple[str, ...] = ()  # that the file has attachments, which its pages do not show
     words_json: str = field(default="[]", repr=False)
     password: str | None = field(default=None, repr=False)
 

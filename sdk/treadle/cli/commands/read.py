@@ -8,7 +8,6 @@ from treadle.cli.console import SOME_FAILED, notice, printable
 from treadle.cli.inputs import POLICY, find
 from treadle.cores.loading import open_core
 from treadle.cores.reading import Contents, MediaReader
-from treadle.cores.reading.encodings import check_encoding
 from treadle.flags.errors import UsageError
 from treadle.reading.documents import as_document, read_document
 from treadle_types.errors import MediaError, RequestError
@@ -18,13 +17,12 @@ BOX_DIGITS = 4  # a ten-thousandth of a page is less than a pixel
 
 def run(args: Namespace) -> int:
     try:
-        as_document(None, args.pages, args.password)
-        check_encoding(args.encoding)
+        as_document(None, args.pages, args.password, args.encoding)
     except RequestError as error:
         raise UsageError(f"--{error}") from None
     try:
-        document = as_document(find(args.file), args.pages, args.password)
-        contents = read_document(MediaReader(args.reader, POLICY, open_core), document, args.encoding)
+        document = as_document(find(args.file, args.password), args.pages, args.password, args.encoding)
+        contents = read_document(MediaReader(args.reader, POLICY, open_core), document)
     except MediaError as error:
         notice(error)
         return SOME_FAILED
@@ -38,6 +36,8 @@ def _as_json(contents: Contents) -> str:
     pages: list[dict[str, Any]] = [
         {
             "number": page.number,
+            "attachment": page.attachment,
+            "section": page.section,
             "text": page.text,
             "words": [
                 {"text": word.text, "box": [round(edge, BOX_DIGITS) for edge in word.box]} for word in page.words

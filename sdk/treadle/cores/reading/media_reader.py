@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ from treadle.types.job import Core, CoreOpener
 from treadle.types.media import wants_soundtrack
 from treadle_multimodal import (
     Clip,
+    CompoundDocument,
     Content,
     EmbeddingRows,
     Loaded,
@@ -57,6 +58,12 @@ class LoadedItem:
     item: Media
     content: Content
     loaded: Loaded
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """Its pages that can be drawn, and the pictures among its text."""
+        loaded = self.loaded
+        return loaded.pictures if isinstance(loaded, CompoundDocument) else loaded if isinstance(loaded, list) else []
 
     @property
     def has_sound(self) -> bool:
@@ -116,35 +123,45 @@ class MediaReader:
             return MediaText(name, "audio" if isinstance(loaded, Sound) else "video", None, segments, notices)
         if isinstance(loaded, str):
             contents = read_pages(name, loaded, None)
+        else:
+            contents = self.contents(loaded, cache_scope, cancelled)
+        contents = _within_attachment(replace(contents, name=name), getattr(file.item, "attachment", None))
+        if not file.pictures:
             return MediaText(name, "text", contents, notices=contents.notices)
-        contents = self.contents(loaded, cache_scope, cancelled)
-        is_picture = not isinstance(loaded[0], Page) and len(read_pictures(loaded[0].content, self.policy)) == 1
+        first = file.pictures[0]
+        is_picture_file = isinstance(loaded, list) and not isinstance(first, Page)
+        is_picture = is_picture_file and len(read_pictures(first.content, self.policy)) == 1
         return MediaText(name, "picture" if is_picture else "pages", contents, notices=contents.notices)
 
     def needs_reader(self, file: LoadedItem) -> bool:
         """Whether `contents` would read pixels, which is slow."""
-        pages = file.loaded if isinstance(file.loaded, list) and self._load_reader else ()
+        pages = file.pictures if self._load_reader else ()
         return any(not isinstance(page, Page) or page.needs_reader for page in pages)
 
-    def contents(self, pages: list[Picture], cache_scope: str, cancelled: Callable[[], bool]) -> Contents:
-        content, load_reader = pages[0].content, self._load_reader
+    def contents(
+        self, pages: list[Picture] | CompoundDocument, cache_scope: str, cancelled: Callable[[], bool]
+    ) -> Contents:
+        load_reader = self._load_reader
+        identity: Hashable
+        if isinstance(pages, list):  # no password is in its key, since only the right one gives its pages
+            name, identity = pages[0].content.name, (pages[0].content.digest, tuple(page.frame for page in pages))
+        else:
+            name, identity = pages.name, pages.identity
 
         def read() -> Contents:
             reader = load_reader and (lambda: _SerialReader(load_reader(), cancelled))
             try:
-                return read_pages(content.name, pages, reader, cancelled)
+                return read_pages(name, pages, reader, cancelled)
             except CancelledError:
                 raise ServerError("the request was cancelled") from None
 
-        # No password is in the key, since only the right one gives `pages`.
-        key = cache_scope, content.digest, tuple(page.frame for page in pages)
         try:
-            return _renamed(self._contents.get(key, read, cancelled), content.name)
+            return _renamed(self._contents.get((cache_scope, identity), read, cancelled), name)
         except ModelError as error:
-            # On a machine that is offline, a logo must not cost a PDF its text layer.
-            if self.reader_name != "auto" or not any(isinstance(page, Page) and page.text for page in pages):
+            # On a machine that is offline, a logo must not cost a document its text.
+            if self.reader_name != "auto" or not _has_text(pages):
                 raise
-            layer = read_pages(content.name, pages, None)
+            layer = read_pages(name, pages, None)
             return replace(layer, notices=(*layer.notices, str(error)))
 
     def segments(self, file: LoadedItem, cache_scope: str, cancelled: Callable[[], bool]) -> Sequence[Segment] | None:
@@ -200,6 +217,23 @@ class _SerialReader:
 
     def close(self) -> None:
         """The `MediaReader` closes the reader itself."""
+
+
+def _has_text(loaded: list[Picture] | CompoundDocument) -> bool:
+    """Whether it says anything without a reader."""
+    if isinstance(loaded, list):
+        return any(isinstance(page, Page) and page.text for page in loaded)
+    return any(page.text for page in read_pages(loaded.name, loaded, None).pages)
+
+
+def _within_attachment(contents: Contents, attachment: str | None) -> Contents:
+    """Names the pages of one attachment as they are named when the whole file is read."""
+    if attachment is None:
+        return contents
+    paths = ("/".join(filter(None, (attachment, page.attachment))) for page in contents.pages)
+    return replace(
+        contents, pages=[replace(page, attachment=path) for page, path in zip(contents.pages, paths, strict=True)]
+    )
 
 
 def _renamed(contents: Contents, name: str) -> Contents:

@@ -20,7 +20,7 @@ class MediaText:
     """The words in one media item."""
 
     name: str
-    # "picture" is a file of a single picture, and "pages" a PDF or a scan of several pages.
+    # "picture" is a file of a single picture, and "pages" any other document with pages or pictures to look at.
     kind: Literal["text", "pages", "picture", "audio", "video"]
     contents: Contents | None = None  # of text, pages or a picture
     segments: Sequence[Segment] | None = None  # of a recording or soundtrack; None without a transcriber or sound

@@ -2,51 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, TypeAlias
+from dataclasses import replace
+from functools import partial
 
 from treadle.render.draft import Placeholder
-from treadle.render.length import count_up_to
+from treadle.render.media.documents import CHARACTERS_PER_TOKEN, DocumentLayout, short_list
+from treadle.render.media.slots import Encode, Pieces, PromptSlot, count_rows
 from treadle.render.media.tuning import ProcessorOptions
 from treadle.render.prompt import OpenedMedia
 from treadle.types.media import wants_soundtrack
-from treadle_multimodal import Clip, Content, EmbeddingRows, MediaPolicy, Page, Picture, Plan, Preprocessor, Sound
+from treadle_multimodal import (
+    Clip,
+    CompoundDocument,
+    Content,
+    EmbeddingRows,
+    MediaPolicy,
+    Page,
+    Picture,
+    Preprocessor,
+    Sound,
+)
 from treadle_multimodal.audio.sound import audio_notices, read_sound
-from treadle_multimodal.document.contents import Contents, PageText
 from treadle_multimodal.video.frames import sample_frames
 from treadle_types.errors import MediaError
 from treadle_types.media import Embedding, Media, Video
 
-CHARACTERS_PER_TOKEN = 3  # a cautious guess, to share the context between pages' pictures and their text
 TRANSCRIBER_HINT = "give it a transcriber, such as openai/whisper-base"
 
 
-@dataclass(frozen=True)
-class PromptSlot:
-    """What stands in the prompt for one embedding."""
-
-    placeholder: Placeholder
-    plan: Plan
-    identity: str  # of the content
-    tensors: Callable[[], Mapping[str, Any]]
-    embedding: Any = None
-
-    @property
-    def token(self) -> str:
-        return self.plan.token or str(self.placeholder)
-
-    @cached_property
-    def rows(self) -> int:
-        return self.plan.text.count(self.token)
-
-
-Pieces: TypeAlias = list[str | PromptSlot]
-Encode: TypeAlias = Callable[[str], Sequence[int]]
-
-
-class MediaLayout:
+class MediaLayout(DocumentLayout):
     """Lays out the media of one prompt."""
 
     def __init__(
@@ -58,16 +42,14 @@ class MediaLayout:
         encode: Encode,
         has_fallback_vision: bool,
     ) -> None:
-        self.model, self.policy, self._preprocessor, self._options = model, policy, preprocessor, tuning
-        self._encode, self._has_fallback_vision = encode, has_fallback_vision
-        self._notices: list[str] = []
+        super().__init__(model, preprocessor, policy, tuning, encode, has_fallback_vision)
         self._clips: list[Clip] = []
         self._audio_files: list[Content] = []
 
     def notices(self) -> list[str]:
         """Describes what was left out. The list is complete only after frames and audio are decoded."""
         damage = [
-            f"{clip.content.name} is damaged near {_short_list([f'{time:.2f}' for time in times])} s;"
+            f"{clip.content.name} is damaged near {short_list([f'{time:.2f}' for time in times])} s;"
             " the nearest good frames stand in"
             for clip in self._clips
             if (times := clip.damaged())
@@ -94,6 +76,8 @@ class MediaLayout:
             return [self._precomputed(item, loaded)]
         if isinstance(loaded, Clip):
             return self._video(item, loaded, opened.transcript, available_tokens)
+        if isinstance(loaded, CompoundDocument):
+            return self._compound(item, loaded, opened.contents, available_tokens)
         if isinstance(loaded, list):
             if opened.contents is not None:
                 return self._read_text(loaded, opened.contents)
@@ -110,95 +94,6 @@ class MediaLayout:
             raise MediaError(f"{opened.name} is audio, and {self.model} cannot hear; {TRANSCRIBER_HINT}")
         return self._channels(item, loaded)
 
-    def _budget(self, item: Media) -> int | None:
-        return min(filter(None, (item.max_tokens, self.policy.max_item_tokens)), default=None)
-
-    def _count_tokens(self, pieces: Sequence[str | PromptSlot], budget: int) -> int:
-        return _count_rows(pieces) + count_up_to(budget, [p for p in pieces if isinstance(p, str)], self._encode)
-
-    def _pages(self, item: Media, pages: list[Picture], available_tokens: int) -> Pieces:
-        name, detail, budget = pages[0].content.name, self._options.detail(item), self._budget(item)
-        texts = [f"Text of page {p.frame + 1}:\n{p.text}\n" if isinstance(p, Page) and p.text else "" for p in pages]
-        has_text_layer = all(isinstance(page, Page) and (page.text or page.is_blank) for page in pages) and any(texts)
-        if budget:
-            words, min_rows = self._count_tokens(texts, budget), _count_rows(self._pictures(pages, detail, 1))
-            if has_text_layer and words <= budget < words + min_rows:
-                return self._text_alone(pages)
-            if min_rows <= budget < words + min_rows:
-                self._notices.append(f"{name} is shown without its text layer, which would not fit in its budget")
-                texts, words, has_text_layer = [""] * len(pages), 0, False
-            budget = max(budget - words, 1)
-        slots = self._pictures(pages, detail, budget)
-        available_tokens -= sum(map(len, texts)) // CHARACTERS_PER_TOKEN
-        if len(pages) > 1 and detail == "auto" and _count_rows(slots) > available_tokens:
-            slots = self._pictures(pages, detail, max(available_tokens, 1))
-            if has_text_layer and _count_rows(slots) > available_tokens:
-                return self._text_alone(pages)
-            self._notices.append(f"the {len(pages)} pages of {name} are shown in less detail, to fit in the context")
-        return [piece for pair in zip(slots, texts, strict=True) for piece in pair if piece]
-
-    def _text_alone(self, pages: list[Picture]) -> Pieces:
-        self._notices.append(
-            f"{pages[0].content.name} is read by its text alone, as pictures of its pages would not fit"
-        )
-        return self._text_layer(pages)
-
-    def _pictures(self, pictures: Sequence[Picture], detail: str, budget: int | None) -> list[PromptSlot]:
-        family, each = self._preprocessor, budget and max(budget // len(pictures), 1)
-        slots = []
-        for picture in map(self._options.capped, pictures):
-            plan = family.plan(picture, detail, each)
-            identity = f"{picture.content.digest} {picture.frame} {picture.width}x{picture.height}"
-            slots.append(
-                PromptSlot(Placeholder(family.placeholder), plan, identity, partial(family.tensors, picture, plan))
-            )
-        return slots
-
-    def _text_layer(self, pictures: Sequence[Picture]) -> Pieces:
-        name, pages = pictures[0].content.name, [page for page in pictures if isinstance(page, Page)]
-        if not pages:
-            raise MediaError(f"{name} is a picture, and {self.model} {self._supported_inputs}")
-        if not any(page.text for page in pages):
-            raise MediaError(
-                f"{name} has no text layer, as it is a scan or blank, and {self.model} {self._supported_inputs}"
-            )
-        if unread := [str(page.frame + 1) for page in pages if not (page.text or page.is_blank)]:
-            self._notices.append(f"{name} has no text on page {_short_list(unread)}, and {self.model} cannot see it")
-        if mixed := [str(page.frame + 1) for page in pages if page.text and (page.is_illustrated or page.regions)]:
-            self._notices.append(
-                f"{name} has pictures on page {_short_list(mixed)}, and {self.model} gets only the text"
-            )
-        if undecoded := [str(page.frame + 1) for page in pages if page.text and page.has_noise]:
-            self._notices.append(
-                f"{name} has text on page {_short_list(undecoded)} in a font that does not say which letters it draws,"
-                f" and {self.model} cannot see it"
-            )
-        return [Contents(name, [PageText(page.frame + 1, page.text) for page in pages]).text]
-
-    def _read_text(self, pictures: Sequence[Picture], contents: Contents) -> Pieces:
-        """For a model that cannot see, what the text layer and the reader gave."""
-        name, is_pdf = contents.name, isinstance(pictures[0], Page)
-        if not any(page.text for page in contents.pages):
-            cause = f"no text was found in {name}" if is_pdf else f"{name} is a picture in which no text was found"
-            raise MediaError(f"{cause}, and {self.model} {self._supported_inputs}")
-        self._notices += contents.notices
-        pictured = [
-            str(page.number)
-            for page, picture in zip(contents.pages, pictures, strict=True)
-            if page.text and (page.is_recognized or (isinstance(picture, Page) and picture.is_illustrated))
-        ]
-        if pictured:
-            what = f"has pictures on page {_short_list(pictured)}" if is_pdf else "is a picture"
-            hint = "; load it with fallback=True for pictures" if self._has_fallback_vision else ""
-            self._notices.append(f"{name} {what}, and {self.model} gets only the text{hint}")
-        return [contents.text]
-
-    @property
-    def _supported_inputs(self) -> str:
-        if self._has_fallback_vision:
-            return "takes only text on Treadle's own layers; load it with fallback=True for pictures"
-        return "takes only text and audio" if self._preprocessor.audio_placeholder else "takes only text"
-
     def _video(self, item: Media, clip: Clip, transcript: str | None, available_tokens: int) -> Pieces:
         name, family = clip.content.name, self._preprocessor
         soundtrack: Pieces = [] if transcript is None else [f"Transcript of the soundtrack:\n{transcript}"]
@@ -212,7 +107,7 @@ class MediaLayout:
         if family.placeholder or family.video_placeholder:
             if budget := self._budget(item):
                 budget = max(budget - self._count_tokens(soundtrack, budget), 1)
-            available_tokens -= _count_rows(soundtrack) + len(transcript or "") // CHARACTERS_PER_TOKEN
+            available_tokens -= count_rows(soundtrack) + len(transcript or "") // CHARACTERS_PER_TOKEN
             return self._frames(item, clip, budget, available_tokens) + soundtrack
         if not soundtrack:
             hint = f"; to use its soundtrack, {TRANSCRIBER_HINT}" if clip.has_sound else ""
@@ -289,11 +184,3 @@ class MediaLayout:
                 return slot
         picture = "a picture of {}x{}".format(*item.size) if item.size else "every picture; give its picture's size"
         raise MediaError(f"{name} has {count:,} rows, which is not what {self.model} makes of {picture}")
-
-
-def _count_rows(pieces: Sequence[str | PromptSlot]) -> int:
-    return sum(piece.rows for piece in pieces if isinstance(piece, PromptSlot))
-
-
-def _short_list(words: Sequence[str]) -> str:
-    return ", ".join(words[:5]) + (f" and {len(words) - 5} more" if len(words) > 5 else "")

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from treadle.render.draft import Placeholder
 from treadle.render.length import context_length_error
-from treadle.render.media.layout import MediaLayout, PromptSlot
+from treadle.render.media.layout import MediaLayout
+from treadle.render.media.slots import PromptSlot
 from treadle.render.prompt import OpenedMedia, PromptMedia
 from treadle_multimodal import Plan, load, locate_item
 from treadle_types.errors import MediaError, RequestError

@@ -1,0 +1,112 @@
+"""The formats of documents other than PDFs and pictures, each with its reader. They run as decoders.
+
+To add a format, write a `Reader` and call it in `_read`. Unless the format is text, add its first bytes to `SIGNATURE`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle_multimodal.document.containers.archive import ZIP_SIGNATURE, count_office_size, is_archive, read_archive
+from treadle_multimodal.document.containers.mail import is_mail, read_mail
+from treadle_multimodal.document.containers.outlook import OLE_SIGNATURE, is_outlook, read_outlook
+from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking
+from treadle_multimodal.document.sections import Section, SectionedDocument
+from treadle_multimodal.document.text import decode_text
+from treadle_multimodal.io.file_bytes import Content
+from treadle_multimodal.io.memo import cached_probe
+from treadle_multimodal.io.policy import MediaPolicy, one_line
+from treadle_types.errors import MediaError
+
+Found: TypeAlias = Section | Attachment | str  # a page, a file inside, or a notice
+Reader: TypeAlias = Callable[[Content, Unpacking], Iterator[Found]]
+
+SIGNATURE = b"|".join([ZIP_SIGNATURE, OLE_SIGNATURE, rb"\{\\rtf"])
+
+
+def has_document_signature(head: bytes) -> bool:
+    return bool(re.match(SIGNATURE, head)) or is_mail(head)
+
+
+def _read(content: Content, unpacking: Unpacking) -> Iterator[Found]:
+    from treadle_multimodal.document import office
+
+    if is_mail(content.head):
+        yield from read_mail(content, unpacking)
+    elif is_archive(content, unpacking):
+        yield from read_archive(content, unpacking)
+    elif is_outlook(content):
+        yield from read_outlook(content, unpacking)
+    elif re.match(SIGNATURE, content.head):
+        # An encrypted file shows its size only to its reader.
+        policy = replace(unpacking.policy, max_bytes=min(unpacking.policy.max_bytes, unpacking.bytes_left))
+        if re.match(ZIP_SIGNATURE, content.head):
+            count_office_size(content, unpacking)
+        yield from _found_in(office.read_office(content.data, content.name, policy, unpacking.password))
+    elif not (text := decode_text(content.data, content.name, unpacking.encoding)).strip():
+        raise MediaError(f"{content.name} is empty")
+    elif office.is_html(text):
+        yield from _found_in(office.read_html(text, content.name, unpacking.policy))
+    else:
+        yield Section(None, [office.read_delimited(text) or text])
+
+
+def _found_in(document: SectionedDocument) -> list[Found]:
+    return [*document.sections, *document.notices]
+
+
+def unpack(content: Content, unpacking: Unpacking, reader: Reader = _read) -> list[Found]:
+    """Reads one file, and none of those inside it. What it unpacks is added to the counts in `unpacking`."""
+    state = unpacking.password, unpacking.encoding, unpacking.files, unpacking.size
+    items = iter(cached_probe(_as_items, content, unpacking.policy, reader, content.name, unpacking.name, *state))
+    found: list[Found] = []
+    pictures: list[bytes] = []
+    for kind, value in items:
+        if kind == "limit":
+            raise LimitError(value)
+        if kind == "counts":
+            unpacking.files, unpacking.size = value
+        elif kind == "picture":
+            pictures.append(next(items).tobytes())
+        elif kind == "section":
+            found.append(
+                Section(value[0], [pictures[block] if isinstance(block, int) else block for block in value[1]])
+            )
+        else:
+            found.append(Attachment(value, next(items).tobytes()) if kind == "attachment" else value)
+    return found
+
+
+def _as_items(
+    content: Content, policy: MediaPolicy, reader: Reader, name: str, outermost: str, *state: Any
+) -> Iterator[Any]:
+    """What a reader finds, in the forms that may leave a decoder: JSON data, followed by any bytes as arrays."""
+    unpacking = Unpacking(outermost, replace(policy, isolated=False), *state)  # this is the subprocess, if any
+    pictures: dict[bytes, int] = {}  # one may be shown on every slide
+    try:
+        for found in reader(content, unpacking):
+            if isinstance(found, Section):
+                for block in found.blocks:
+                    if isinstance(block, bytes) and block not in pictures:
+                        pictures[block] = len(pictures)
+                        yield from (("picture", None), np.frombuffer(block, np.uint8))
+                yield "section", [found.name, [pictures[b] if isinstance(b, bytes) else b for b in found.blocks]]
+            elif isinstance(found, Attachment):
+                yield "attachment", found.name
+                yield np.frombuffer(found.data, np.uint8)
+            else:
+                yield "notice", found
+    except LimitError as error:
+        yield "limit", str(error)
+    except MediaError:
+        raise
+    except MemoryError:
+        raise MediaError(f"there is not enough memory to read {name}") from None
+    except Exception as error:  # parsers raise errors of many unrelated types
+        raise MediaError(f"{name} is damaged or truncated: {one_line(error)}") from error
+    yield "counts", [unpacking.files, unpacking.size]

@@ -1,0 +1,35 @@
+"""Bytes to text."""
+
+import codecs
+import io
+import re
+
+from treadle_types.errors import MediaError
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x06\x0e-\x19]")
+
+
+def detect_encoding(data: bytes) -> str | None:
+    """The likeliest of Unicode's encodings and those that Windows saves in, or None for binary data."""
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB  # rarer encodings would win on short texts
+    return chardet.detect(data, encoding_era=era, max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
+
+
+def starts_as_text(head: bytes, encoding: str | None = None) -> bool:
+    """Whether a file that begins with `head` is text, in `encoding` or else in the one detected."""
+    encoding = encoding or detect_encoding(head)
+    return encoding is not None and not CONTROL_CHARACTERS.search(head.decode(encoding, "replace"))
+
+
+def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
+    """Decodes from `encoding`, or else from the one detected. Every line of the result ends in a line feed."""
+    if not (encoding := encoding or detect_encoding(data)):
+        raise MediaError(f"{name} is not text in a known encoding; give its encoding")
+    try:
+        text = codecs.decode(data, encoding)
+    except UnicodeError as error:
+        place = f": byte {error.start + 1:,} is not valid" if isinstance(error, UnicodeDecodeError) else ""
+        raise MediaError(f"{name} is not text in {encoding}{place}") from None
+    return io.StringIO(text.removeprefix("\ufeff"), newline=None).read()

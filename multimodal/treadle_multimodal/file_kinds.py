@@ -1,0 +1,43 @@
+"""Detects a file's kind from its first bytes, never its name."""
+
+import re
+from typing import Literal
+
+from treadle_multimodal.document.formats import has_document_signature
+from treadle_multimodal.document.text import starts_as_text
+from treadle_multimodal.image.picture import picture_format
+from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
+from treadle_multimodal.io.file_bytes import Content
+from treadle_types.errors import MediaError
+
+# "a document" is an office file, a mail or an archive. "video" is a container that may hold some.
+FileKind = Literal["text", "a PDF", "a document", "a picture", "audio", "video", "unknown"]
+
+PDF_SIGNATURE = rb"(\xef\xbb\xbf)?\s*%PDF-\d"
+TEXT_LIKE_HEADERS = rb"P[56]\s+\d+\s+\d+\s+255\s|YUV4MPEG2 W\d"  # what follows these headers can pass for text
+
+
+def detect_file_kind(content: Content, encoding: str | None = None) -> FileKind:
+    """With an `encoding`, a file of no other kind is text. Raises `MediaError` for a format known to be unsupported."""
+    head = content.head
+    if re.match(PDF_SIGNATURE, head):
+        return "a PDF"
+    if has_document_signature(head):
+        return "a document"
+    if head.startswith(b"%!PS"):
+        raise MediaError(f"{content.name} is a PostScript document, which is not supported; save it as a PDF")
+    if not re.match(TEXT_LIKE_HEADERS, head) and starts_as_text(head):  # "BMW" has a bitmap's signature
+        return "text"
+    if picture_format(head):
+        return "a picture"
+    if re.match(AUDIO_SIGNATURE, head, re.DOTALL):
+        return "audio"
+    if re.match(VIDEO_SIGNATURE, head, re.DOTALL):
+        return "video"
+    if b"%PDF-" in head[:1024]:  # mail programs and servers leave things before it
+        return "a PDF"
+    return "text" if encoding and starts_as_text(head, encoding) else "unknown"
+
+
+def unknown_format_error(content: Content) -> MediaError:
+    return MediaError(f"{content.name} is neither a document, picture, audio or video of a known format nor text")
