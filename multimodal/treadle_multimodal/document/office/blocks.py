@@ -1,0 +1,105 @@
+"""Builds a section's text from lines, tables and pictures, in the notation of a PDF's layout."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import TypeAlias
+
+Block: TypeAlias = str | bytes  # a line, which may be blank; a `Table`; or a picture's file
+
+CHECKED, UNCHECKED = "[x]", "[ ]"
+GAP = "\t"  # a wide gap on a line
+PLAIN_CHARACTERS = str.maketrans(
+    {"☒": CHECKED, "☑": CHECKED, "☐": UNCHECKED, "\xa0": " ", "\xad": None, "\u200b": None, "\ufeff": None}
+)
+INVISIBLE_LINE = re.compile(r"[\s\u200c\u200d\u034f|]*")
+ORDINAL_ENDINGS = {"st", "nd", "rd", "th", "e", "er", "re", "ème", "o", "a"}
+
+
+class Table(str):
+    """The lines of a table that has several columns."""
+
+
+class Flow:
+    """Blocks in reading order, as they are written."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Block] = []
+        self._line: list[str] = []
+        self._anchored: list[Block] = []
+        self._label = ""
+
+    def write(self, text: str) -> None:
+        """Adds text to the current line."""
+        if self._line:
+            self._line.append(text)
+        elif text.strip():
+            self._line, self._label = [self._label, " ", text.lstrip()], ""
+
+    def set_label(self, label: str) -> None:
+        """Sets the bullet or number that goes before the next text."""
+        self._label = label
+
+    def anchor(self, blocks: Iterable[Block]) -> None:
+        """Adds a picture or a text box without breaking the current line: after it, or before it if it is empty."""
+        (self._anchored if self._line else self._blocks).extend(blocks)
+
+    def end_line(self) -> None:
+        """Ends the current line, if it has any text."""
+        if self._line:
+            self.break_line()
+
+    def break_line(self) -> None:
+        """Ends the current line, which may be blank."""
+        line = " | ".join(filter(None, map(plain, "".join(self._line).split(GAP))))
+        self._blocks += ["" if INVISIBLE_LINE.fullmatch(line) else line, *self._anchored]
+        self._line, self._anchored = [], []
+
+    def add(self, blocks: Iterable[Block]) -> None:
+        """Adds blocks below the current line."""
+        self.end_line()
+        self._blocks.extend(blocks)
+
+    def finish(self) -> list[Block]:
+        self.end_line()
+        return self._blocks
+
+
+def plain(text: str) -> str:
+    """Returns text as one line with single spaces."""
+    return " ".join((text if text.isascii() else text.translate(PLAIN_CHARACTERS)).split())
+
+
+def raised(text: str) -> str:
+    """Returns a superscript as a word of its own, so that it does not join a number."""
+    return text if text.strip() in ORDINAL_ENDINGS else f" {text} "
+
+
+def row_text(cells: Iterable[str]) -> str:
+    """Returns a table's row as a line, with empty cells kept up to its last value."""
+    texts = [plain(cell).replace("|", r"\|") for cell in cells]
+    while texts and not texts[-1]:
+        texts.pop()
+    return "| ".join(text and f"{text} " for text in texts).rstrip()
+
+
+def text_of(blocks: Iterable[Block]) -> str:
+    """Returns the text of blocks as one line."""
+    return plain(" ".join(block for block in blocks if isinstance(block, str)))
+
+
+def labelled(label: str, blocks: list[Block]) -> list[Block]:
+    """Returns a comment or a note as one line after its label, and then its pictures."""
+    text = text_of(blocks)
+    return [*([f"{label} {text}"] if text else []), *(block for block in blocks if isinstance(block, bytes))]
+
+
+def joined(blocks: Iterable[Block]) -> list[str | bytes]:
+    """Joins the text between pictures, with a blank line around each table."""
+    result: list[str | bytes] = []
+    for is_text, group in groupby(blocks, lambda block: isinstance(block, str)):
+        if not is_text:
+            result.extend(group)
+        elif text := "\n".join(f"\n{line}\n" if isinstance(line, Table) else str(line) for line in group).strip("\n"):
+            result.append(re.sub(r"\n{3,}", "\n\n", text))
+    return result

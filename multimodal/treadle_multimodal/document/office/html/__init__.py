@@ -1,0 +1,1 @@
+"""HTML as the text, tables and pictures that a browser would show."""

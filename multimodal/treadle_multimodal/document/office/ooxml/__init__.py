@@ -1,0 +1,1 @@
+"""Office Open XML: the docx, pptx and xlsx files of Word, PowerPoint and Excel."""

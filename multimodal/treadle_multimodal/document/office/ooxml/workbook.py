@@ -1,0 +1,135 @@
+"""Reads an Excel workbook in the xlsx format, with a section for each sheet.
+
+openpyxl's `load_workbook` refuses files whose fonts or fills it finds invalid, and fills in every cell of a merged
+range. So its parser of cells is given one row at a time.
+"""
+
+import io
+from datetime import date, time, timedelta
+from typing import Any
+
+from lxml import etree
+from openpyxl.utils.cell import coordinate_to_tuple
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, to_excel
+from openpyxl.utils.escape import unescape
+from openpyxl.worksheet._reader import WorkSheetParser
+
+from treadle_multimodal.document.office.blocks import Block, raised
+from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.ooxml.drawings import drawing_blocks
+from treadle_multimodal.document.office.ooxml.parts import (
+    Part,
+    main_part,
+    related,
+    related_elements,
+    related_parts,
+    without_alternatives,
+)
+from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
+from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
+from treadle_multimodal.document.office.spreadsheet.sheet import Sheet, margin_text
+
+TRUE = ("1", "true")
+MAX_COLUMN = 16384
+READ_TAGS = ["row", "col", "headerFooter", "oleObject", "control"]
+
+
+def read(data: bytes, context: Context) -> None:
+    workbook = main_part(data, context)
+    root = parse(workbook.blob)
+    reader = _WorkbookReader(workbook, attribute(root.find("{*}workbookPr"), "date1904") in TRUE, context)
+    for entry in root.iterfind("{*}sheets/{*}sheet"):
+        sheet = Sheet(entry.get("name", ""), context)
+        if entry.get("state", "visible") != "visible":
+            sheet.leave_out()
+        elif (part := related(workbook, entry)) is None:
+            raise ValueError(f"sheet {sheet.name} is missing")
+        else:
+            reader.read_sheet(part, sheet)
+            sheet.finish()
+
+
+class _WorkbookReader:
+    def __init__(self, workbook: Part, is_1904: bool, context: Context) -> None:
+        self._is_1904 = is_1904
+        self._context = context
+        self._strings = [_rich_text(string) for string in related_elements(workbook, "sharedStrings", "si")]
+        custom = {
+            int(found.get("numFmtId", "0")): found.get("formatCode", "")
+            for formats in related_elements(workbook, "styles", "numFmts")
+            for found in formats
+        }
+        styles = [style for styles in related_elements(workbook, "styles", "cellXfs") for style in styles]
+        numbers = [int(style.get("numFmtId", "0")) for style in styles]
+        self._codes = {index: format_code(number, custom.get(number)) for index, number in enumerate(numbers)}
+
+    def read_sheet(self, part: Part, sheet: Sheet) -> None:
+        self._context.check_cells(part.blob.count(b"</v>") + part.blob.count(b"</is>"))
+        parser: Any = WorkSheetParser(None, self._strings, data_only=True)
+        tags = [f"{{*}}{tag}" for tag in READ_TAGS]
+        for _, element in etree.iterparse(io.BytesIO(part.blob), tag=tags, resolve_entities=False):
+            if (tag := local_name(element)) == "row":
+                self._read_row(element, parser, sheet)
+            elif tag == "col" and element.get("hidden") in TRUE:
+                first, last = int(element.get("min")), min(int(element.get("max")), MAX_COLUMN)
+                sheet.hidden_columns.update(range(first, last + 1))
+            elif tag == "headerFooter":
+                sheet.headers = [margin_text(text.text or "") for text in element if text.tag.endswith("Header")]
+                sheet.footers = [margin_text(text.text or "") for text in element if text.tag.endswith("Footer")]
+            elif tag in ("oleObject", "control") and local_name(element.getparent()) != "Fallback":
+                self._context.leave_out("embedded object{s}")
+            element.clear()
+        self._read_drawings(part, sheet)
+        _read_comments(part, sheet)
+
+    def _read_row(self, row: Element, parser: Any, sheet: Sheet) -> None:
+        parser.row_dimensions.clear()
+        elements = [cell for cell in row if local_name(cell) == "c"]
+        row[:] = elements
+        number, cells = parser.parse_row(row)
+        if not len(elements):
+            return
+        if row.get("hidden") in TRUE:
+            sheet.hidden_rows.add(number)
+        for element, cell in zip(elements, cells, strict=True):
+            if (value := cell["value"]) is not None:
+                sheet.set(number, cell["column"], self._shown(value, cell["style_id"]))
+            elif element.find("{*}f") is not None and element.get("t") != "str":
+                sheet.add_uncalculated(number, cell["column"])
+
+    def _shown(self, value: Any, style: int) -> str:
+        code = self._codes.get(style, "General")
+        if isinstance(value, date | time | timedelta):
+            value = to_excel(value, MAC_EPOCH if self._is_1904 else WINDOWS_EPOCH)
+            code = format_code(14 if value % 1 == 0 else 22, None) if code == "General" else code
+        return format_value(unescape(value) if isinstance(value, str) else value, code, self._is_1904)
+
+    def _read_drawings(self, part: Part, sheet: Sheet) -> None:
+        for drawing in related_parts(part, "drawing"):
+            for anchor in without_alternatives(parse(drawing.blob)):
+                blocks: list[Block] = drawing_blocks(anchor, drawing, self._context)
+                sheet.drawings.append((int(anchor.findtext("{*}from/{*}row") or 0) + 1, blocks))
+
+
+def _read_comments(part: Part, sheet: Sheet) -> None:
+    threads = related_elements(part, "threadedComment", "threadedComment")
+    comments = [(found.get("ref", "A1"), found.findtext("{*}text") or "") for found in threads]
+    threaded = {cell for cell, _ in comments}  # these cells also have a copy for older versions
+    for comment in related_elements(part, "comments", "comment"):
+        if (cell := comment.get("ref", "A1")) not in threaded:
+            comments += [(cell, _rich_text(text)) for text in comment.iterfind("{*}text")]
+    for cell, text in comments:
+        sheet.add_comment(*coordinate_to_tuple(cell.partition(":")[0]), text)
+
+
+def _rich_text(string: Element) -> str:
+    """The text of a string's runs, without the reading aids of Japanese."""
+    pieces = []
+    for child in string:
+        if (tag := local_name(child)) == "t":
+            pieces.append(child.text or "")
+        elif tag == "r":
+            is_raised = attribute(child.find("{*}rPr/{*}vertAlign"), "val") == "superscript"
+            text = child.findtext("{*}t") or ""
+            pieces.append(raised(text) if is_raised else text)
+    return "".join(pieces)

@@ -1,0 +1,1 @@
+"""OpenDocument: the odt, ods, odp and odg files of LibreOffice and others."""

@@ -1,0 +1,67 @@
+"""Opens the zip archive and the XML that make up an office file, within limits."""
+
+import io
+import re
+import zipfile
+from typing import TypeAlias
+
+from lxml import etree
+
+from treadle_multimodal.document.office.context import Context
+from treadle_types.errors import MediaError
+
+Element: TypeAlias = etree._Element
+
+MAX_PARTS = 10_000
+MAX_XML_BYTES = 160 << 20
+MAX_XML_TAGS = 6_000_000  # a parsed element takes many times the memory of its text
+XML_SUFFIXES = (".xml", ".rels", ".vml")
+DOCTYPE = re.compile(rb"(?:[^<]+|<\?.*?\?>|<!--.*?-->)*+<!DOCTYPE[^>\[]*\[", re.DOTALL)
+
+
+def unpack(data: bytes, context: Context) -> dict[str, bytes]:
+    """Returns the content of each part by its name. Sizes are checked before anything is unpacked."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()
+        if len(members) > MAX_PARTS:
+            raise context.over_limit(f"{MAX_PARTS:,} parts")
+        if sum(member.file_size for member in members) > context.policy.max_bytes:
+            raise context.over_limit(f"{context.policy.max_bytes:,} bytes when unpacked")
+        if sum(member.file_size for member in members if is_xml(member.filename)) > MAX_XML_BYTES:
+            raise context.over_limit(f"{MAX_XML_BYTES:,} bytes of XML")
+        parts = {member.filename.replace("\\", "/"): _content(archive, member) for member in members}
+    markup = [content for name, content in parts.items() if is_xml(name) or content.startswith(b"<?xml")]
+    if sum(content.count(b"<") for content in markup) > MAX_XML_TAGS:
+        raise context.over_limit(f"{MAX_XML_TAGS:,} XML tags")
+    if any(DOCTYPE.match(content) for name, content in parts.items() if is_xml(name)):
+        raise MediaError(f"{context.name} declares XML entities, which are not allowed; open it and save it again")
+    return parts
+
+
+def is_xml(name: str) -> bool:
+    return name.lower().endswith(XML_SUFFIXES)
+
+
+def parse(xml: bytes) -> Element:
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+    return etree.fromstring(xml, parser)
+
+
+def local_name(element: Element) -> str:
+    """An element's tag without its namespace."""
+    return str(element.tag).rpartition("}")[2]
+
+
+def attribute(element: Element | None, name: str, default: str = "") -> str:
+    """The value of an attribute in any namespace, or `default` if it or the element is absent."""
+    for key, value in () if element is None else element.items():
+        if str(key).rpartition("}")[2] == name:
+            return str(value)
+    return default
+
+
+def _content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("a part is compressed in a way that office files do not use")
+    with archive.open(member) as file:
+        return file.read(member.file_size)  # no more is unpacked, even if the stated size is false

@@ -1,0 +1,1 @@
+"""What spreadsheet formats share, and the binary xls format."""
