@@ -27,10 +27,9 @@ from treadle_multimodal.document.office.ooxml.parts import (
 )
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
-from treadle_multimodal.document.office.spreadsheet.sheet import Sheet, margin_text
+from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_text
 
 TRUE = ("1", "true")
-MAX_COLUMN = 16384
 READ_TAGS = ["row", "col", "headerFooter", "oleObject", "control"]
 
 
@@ -71,7 +70,7 @@ class _WorkbookReader:
             if (tag := local_name(element)) == "row":
                 self._read_row(element, parser, sheet)
             elif tag == "col" and element.get("hidden") in TRUE:
-                first, last = int(element.get("min")), min(int(element.get("max")), MAX_COLUMN)
+                first, last = int(element.get("min")), min(int(element.get("max")), MAX_COLUMNS)
                 sheet.hidden_columns.update(range(first, last + 1))
             elif tag == "headerFooter":
                 sheet.headers = [margin_text(text.text or "") for text in element if text.tag.endswith("Header")]

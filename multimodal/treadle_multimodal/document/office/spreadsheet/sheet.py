@@ -10,6 +10,7 @@ from treadle_multimodal.document.office.blocks import Block, labelled, row_text
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.tables import grid_lines
 
+MAX_COLUMNS = 16384
 MAX_NAMED_CELLS = 5  # in a notice
 MARGIN_CODE = re.compile(r'&(?:"[^"]*"|K[0-9A-Fa-f+-]{6}|\d+|.)')
 
@@ -91,8 +92,12 @@ def margin_text(code: str) -> str:
     """The text of one of Excel's headers or footers, without its fonts, and its fields such as the page's number."""
     replacements = {"&&": "&", "&L": "\0", "&C": "\0", "&R": "\0"}
     text = MARGIN_CODE.sub(lambda found: replacements.get(found[0], ""), code)
-    pieces = [piece for piece in text.split("\0") if piece.strip()]
-    return "" if "&P" in code and not any(map(str.isdigit, text)) and len(text) < 16 else row_text(pieces)
+    return row_text(filter(None, map(without_page_number, text.split("\0"))))
+
+
+def without_page_number(text: str) -> str:
+    """Returns nothing for a header or footer that is "Page of" or only punctuation, once its fields are gone."""
+    return "" if re.fullmatch(r"(?:\W|page|of)*", text, re.IGNORECASE) else text
 
 
 def _cell_name(row: int, column: int) -> str:

@@ -1,0 +1,197 @@
+"""Reads the paragraphs, lists, tables and shapes that every kind of OpenDocument file holds."""
+
+import base64
+import posixpath
+import re
+
+from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, labelled, raised, text_of
+from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.opendocument import grid
+from treadle_multimodal.document.office.opendocument.styles import OUTLINE, Styles
+from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
+from treadle_multimodal.document.office.tables import table_blocks
+from treadle_multimodal.image.picture import picture_format
+
+DRAWING = "{urn:oasis:names:tc:opendocument:xmlns:drawing:1.0}"
+WHITE_SPACE = re.compile(r"\s+")
+CHARACTERS = {"s": " ", "tab": GAP}
+# Deleted text is kept in "tracked-changes". The others hold settings, or what is not shown.
+UNSHOWN = {"tracked-changes", "forms", "title", "desc", "script", "ruby-text", "number", "notes", "binary-data"}
+
+
+class TextReader:
+    """Reads elements into blocks.
+
+    Attributes:
+        notes: The footnotes and endnotes that have been met.
+        comments: The comments that have been met.
+    """
+
+    def __init__(self, parts: dict[str, bytes], content: Element, styles: Styles, context: Context) -> None:
+        self.styles = styles
+        self.notes: list[Block] = []
+        self.comments: list[Block] = []
+        self._parts = parts
+        self._context = context
+        self._controls = {attribute(found, "id"): found for form in content.iter("{*}form") for found in form}
+        self._counts: dict[str, dict[int, int]] = {}  # by a list's id, and by its style for the last list to use it
+
+    def blocks(self, container: Element) -> list[Block]:
+        flow = Flow()
+        for child in container:
+            self._read_block(child, flow)
+        return flow.finish()
+
+    def shape_blocks(self, shape: Element) -> list[Block]:
+        tag = local_name(shape)
+        if attribute(shape, "display") == "none":
+            self._context.leave_out("hidden shape{s}")
+            return []
+        if tag == "frame":
+            return self._frame_blocks(shape)
+        if tag == "control":
+            return [_control_value(self._controls.get(attribute(shape, "control")))]
+        return ["", *self.blocks(shape), ""]
+
+    def _read_block(self, element: Element, flow: Flow) -> None:
+        tag = local_name(element)
+        if tag in UNSHOWN or tag.endswith("-source"):
+            return
+        if element.tag.startswith(DRAWING):
+            flow.add(self.shape_blocks(element))
+        elif tag == "annotation":
+            self.comments += labelled("Comment:", self.blocks(element))
+        elif tag in ("p", "h", "section") and self.styles.is_hidden(element):
+            self._context.leave_out("piece{s} of hidden text", any(element.itertext()))
+        elif tag in ("p", "h"):
+            if tag == "h" and (label := self._heading_label(element)):
+                flow.set_label(label)
+            self._read_text(element, flow)
+            flow.break_line()
+        elif tag == "list":
+            self._read_list(element, flow, attribute(element, "style-name", "none"), self._list_counts(element), 1)
+        elif tag == "table":
+            flow.add(self._table_blocks(element))
+        else:
+            for child in element:
+                self._read_block(child, flow)
+
+    def _read_text(self, element: Element, flow: Flow) -> None:
+        flow.write(WHITE_SPACE.sub(" ", element.text or ""))
+        for child in element:
+            self._read_inline(child, flow)
+            flow.write(WHITE_SPACE.sub(" ", child.tail or ""))
+
+    def _read_inline(self, element: Element, flow: Flow) -> None:
+        if (tag := local_name(element)) in CHARACTERS:
+            flow.write(CHARACTERS[tag])
+        elif tag == "line-break":
+            flow.break_line()
+        elif tag == "note":
+            mark = f"[{element.findtext('{*}note-citation')}]"
+            flow.write(f" {mark}")
+            self.notes += labelled(mark, self.blocks(element))
+        elif tag == "annotation":
+            self.comments += labelled("Comment:", self.blocks(element))
+        elif tag == "control":
+            flow.write(f" {text_of(self.shape_blocks(element))} ")
+        elif tag.startswith("fieldmark"):
+            flow.write(_field_value(element))
+        elif element.tag.startswith(DRAWING):
+            flow.anchor(self.shape_blocks(element))
+        elif self.styles.is_hidden(element):
+            self._context.leave_out("piece{s} of hidden text", any(element.itertext()))
+        elif self.styles.is_raised(element) and not len(element):
+            flow.write(raised(element.text or ""))
+        elif tag not in ("script", "ruby-text", "number"):
+            self._read_text(element, flow)
+
+    def _heading_label(self, heading: Element) -> str:
+        parent = heading.getparent()
+        if attribute(heading, "is-list-header") == "true" or (parent is not None and local_name(parent) == "list-item"):
+            return ""
+        depth, start = int(attribute(heading, "outline-level", "1")), attribute(heading, "start-value")
+        return self.styles.next_label(OUTLINE, self._counts.setdefault(OUTLINE, {}), depth, start)
+
+    def _list_counts(self, element: Element) -> dict[int, int]:
+        """The numbers from which a list goes on."""
+        style = f"style {attribute(element, 'style-name')}"
+        continues = attribute(element, "continue-numbering") == "true"
+        counts = self._counts.get(
+            f"id {attribute(element, 'continue-list')}", self._counts.get(style) if continues else {}
+        )
+        self._counts[style] = counts = counts or {}
+        if list_id := attribute(element, "id"):
+            self._counts[f"id {list_id}"] = counts
+        return counts
+
+    def _read_list(self, element: Element, flow: Flow, style: str, counts: dict[int, int], depth: int) -> None:
+        for item in element:
+            if local_name(item) == "list-item" and len(item) and local_name(item[0]) != "list":
+                flow.set_label(self.styles.next_label(style, counts, depth, attribute(item, "start-value")))
+            for child in item:
+                if local_name(child) == "list":
+                    self._read_list(child, flow, attribute(child, "style-name", style), counts, depth + 1)
+                else:
+                    self._read_block(child, flow)
+            flow.set_label("")
+
+    def _table_blocks(self, table: Element) -> list[Block]:
+        rows: list[dict[int, list[Block]]] = []
+        cell_count = 0
+        for numbers, row in grid.rows(table):
+            filled = [(columns, blocks) for columns, cell in grid.cells(row) if any(blocks := self.blocks(cell))]
+            cell_count += len(numbers) * sum(len(columns) * len(blocks) for columns, blocks in filled)
+            self._context.check_cells(cell_count)
+            if filled:
+                rows += [{column: blocks for columns, blocks in filled for column in columns}] * len(numbers)
+        return table_blocks(rows, self._context)
+
+    def _frame_blocks(self, frame: Element) -> list[Block]:
+        """A frame holds one thing, and then pictures of it for programs that cannot show that."""
+        for child in frame:
+            if (tag := local_name(child)) == "text-box":
+                return ["", *self.blocks(child), ""]
+            if tag == "table":
+                return self._table_blocks(child)
+            if tag == "object" and (chart := self._chart_blocks(child)):
+                return chart
+            if tag in ("object", "object-ole", "plugin", "applet", "floating-frame"):
+                self._context.leave_out("embedded object{s}")
+        images = frame.findall(f"{DRAWING}image")
+        if not images:
+            return []
+        files = [self._picture_file(image) for image in images]
+        readable = next((file for file in files if file and picture_format(file[:4096])), files[0])
+        return [*self._context.picture(readable), *filter(None, self.blocks(images[0]))]
+
+    def _picture_file(self, image: Element) -> bytes | None:
+        stored = image.findtext("{*}binary-data")
+        return base64.b64decode(stored) if stored else self._parts.get(posixpath.normpath(attribute(image, "href")))
+
+    def _chart_blocks(self, reference: Element) -> list[Block]:
+        content = self._parts.get(posixpath.normpath(f"{attribute(reference, 'href')}/content.xml"))
+        chart = parse(content).find("{*}body/{*}chart/{*}chart") if content else None
+        if chart is None or (table := chart.find("{*}table")) is None:
+            return []
+        title = text_of(block for found in chart.iterfind("{*}title") for block in self.blocks(found))
+        return ["", f"Chart: {title}".strip(), *self._table_blocks(table)]
+
+
+def _control_value(control: Element | None) -> str:
+    if control is None or local_name(control) in ("button", "password", "hidden"):
+        return ""
+    if local_name(control) in ("checkbox", "radio"):
+        is_set = attribute(control, "current-state") == "checked" or attribute(control, "current-selected") == "true"
+        return f"{CHECKED if is_set else UNCHECKED} {attribute(control, 'label')}"
+    chosen = [attribute(option, "label") for option in control if attribute(option, "current-selected") == "true"]
+    return ", ".join(chosen) or attribute(control, "current-value") or attribute(control, "label")
+
+
+def _field_value(field: Element) -> str:
+    """The state of a check box or a drop-down list that came from a Word form."""
+    parameters = [(attribute(parameter, "name"), attribute(parameter, "value")) for parameter in field]
+    if attribute(field, "type").endswith("FORMCHECKBOX"):
+        return CHECKED if ("Checkbox_Checked", "true") in parameters else UNCHECKED
+    entries = dict(enumerate(value for name, value in parameters if name == "Dropdown_ListEntry"))
+    return entries.get(int(dict(parameters).get("Dropdown_Selected", "0")), "")

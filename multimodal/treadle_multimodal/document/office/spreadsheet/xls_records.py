@@ -1,0 +1,113 @@
+"""Reads what xlrd skips in an xls file: pictures, text boxes, headers and footers ([MS-XLS] and [MS-ODRAW])."""
+
+import io
+import re
+import struct
+from collections.abc import Iterator
+
+import olefile
+
+from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.spreadsheet.sheet import Sheet, margin_text
+
+# The types of a workbook's records.
+BEGIN, END, CONTINUE, HEADER, FOOTER, OBJECT, TEXT = 0x809, 0x0A, 0x3C, 0x14, 0x15, 0x5D, 0x1B6
+DRAWING_GROUP, DRAWING = 0xEB, 0xEC
+EXCEL_97, WORKSHEET, CHART_SHEET = 0x600, 0x10, 0x20
+CHART_OBJECT, COMMENT_OBJECT = 5, 25
+# The types of the records inside a drawing.
+PICTURE_ENTRY, PROPERTIES, ANCHOR = 0xF007, 0xF00B, 0xF010
+PICTURE_PROPERTY = 0x4104
+PICTURE_START = re.compile(rb"\x89PNG|\xff\xd8\xff")
+
+Record = tuple[int, list[bytes]]  # its type, and its content with each continuation
+
+
+class Extras:
+    """A workbook's records, sorted by sheet."""
+
+    def __init__(self, data: bytes, context: Context) -> None:
+        self._context = context
+        self._sheets: list[list[Record]] = []
+        self._chart_sheets = 0
+        with olefile.OleFileIO(io.BytesIO(data)) as container:
+            stream = container.openstream("Workbook" if container.exists("Workbook") else "Book").read()
+        group: list[bytes] = []
+        depth, kept = 0, []
+        for kind, pieces in _records(stream):
+            if kind == BEGIN and not depth:
+                version, contents = struct.unpack_from("<HH", pieces[0])
+                kept = []
+                self._sheets += [kept] * (contents == WORKSHEET and version == EXCEL_97)
+                self._chart_sheets += contents == CHART_SHEET
+            elif kind == DRAWING_GROUP:
+                group += pieces
+            elif depth == 1 and kind in (HEADER, FOOTER, OBJECT, TEXT, DRAWING):
+                kept.append((kind, pieces))
+            depth += (kind == BEGIN) - (kind == END)
+        entries = [entry for kind, _, entry in _drawing_records(b"".join(group)) if kind == PICTURE_ENTRY]
+        self._pictures = {number: _picture_file(entry) for number, entry in enumerate(entries, 1)}
+
+    def add_to(self, sheet: Sheet, index: int) -> None:
+        drawing: list[bytes] = []
+        last_object = 0
+        for kind, pieces in self._sheets[index] if index < len(self._sheets) else ():
+            if kind == DRAWING:
+                drawing += pieces
+            elif kind == OBJECT:
+                last_object = int.from_bytes(pieces[0][4:6], "little")
+                self._context.leave_out("chart{s}", last_object == CHART_OBJECT)
+            elif kind == TEXT and last_object != COMMENT_OBJECT:
+                text = _text(pieces[1:], int.from_bytes(pieces[0][10:12], "little"))
+                sheet.drawings.append((1 << 16, list(text.splitlines())))
+            elif kind in (HEADER, FOOTER):
+                text = _text([pieces[0][2:]], int.from_bytes(pieces[0][:2], "little"))
+                (sheet.headers if kind == HEADER else sheet.footers).append(margin_text(text))
+        for kind, count, content in _drawing_records(b"".join(drawing)):
+            if kind == PROPERTIES:
+                number = dict(struct.iter_unpack("<HI", content[: 6 * min(count, len(content) // 6)])).get(
+                    PICTURE_PROPERTY
+                )
+                sheet.drawings.append((0, self._context.picture(self._pictures.get(number)) if number else []))
+            elif kind == ANCHOR and sheet.drawings:
+                sheet.drawings[-1] = (int.from_bytes(content[6:8], "little") + 1, sheet.drawings[-1][1])
+
+    def give_notice(self) -> None:
+        if self._chart_sheets:
+            self._context.notice("sheets that are only a chart were not read")
+
+
+def _records(stream: bytes) -> Iterator[Record]:
+    record: Record = (0, [])
+    position = 0
+    while position + 4 <= len(stream):
+        kind, size = struct.unpack_from("<HH", stream, position)
+        if kind != CONTINUE:
+            yield record
+            record = (kind, [])
+        record[1].append(stream[position + 4 : position + 4 + size])
+        position += 4 + size
+    yield record
+
+
+def _drawing_records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Yields the type, the count of properties and the content of each record that does not hold others."""
+    position = 0
+    while position + 8 <= len(data):
+        options, kind, size = struct.unpack_from("<HHI", data, position)
+        position += 8
+        if options & 0xF != 0xF:
+            yield kind, options >> 4, data[position : position + size]
+            position += size
+
+
+def _picture_file(entry: bytes) -> bytes:
+    """The PNG or JPEG file that follows an entry's headers, or nothing for another format."""
+    found = PICTURE_START.search(entry, 61, 400)
+    return entry[found.start() :] if found else b""
+
+
+def _text(pieces: list[bytes], length: int) -> str:
+    """Each piece starts with a byte that says whether its characters take one byte or two."""
+    texts = (piece[1:].decode("utf-16-le" if piece[0] & 1 else "latin-1", "replace") for piece in pieces if piece)
+    return "".join(texts)[:length]
