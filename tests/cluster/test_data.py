@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.offline import offline, until
+from tests.multimodal.containers import zipped
+from tests.multimodal.samples import pdf
 from tests.server.serving import interruptible
 from tests.speech.recordings import close_to
 from treadle.cli import main
@@ -71,3 +73,17 @@ def test_extract_is_interrupted_resumes_loses_a_worker_and_writes_what_one_proce
         assert kept - (done - (done > 5)) in (0, 1)  # Ctrl-C may come between a row's journal entry and its line
         assert network.left_behind() == {}
     assert Path("ray.jsonl").read_text() == Path("alone.jsonl").read_text()
+
+
+def test_extract_gives_each_page_of_an_archives_files_as_one_process_does(tmp_path, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    Path("in.zip").write_bytes(zipped({"a.pdf": pdf("Invoice 1", "Invoice 2"), "b.txt": "Invoice 3", "c": bytes(9)}))
+    Path("s.json").write_text(json.dumps(SCHEMA | {"required": ["month", "paid"], "additionalProperties": False}))
+    job = ["extract", "in.zip", "--schema", "s.json", "-m", model, "--deterministic", "--each", "page"]
+    assert main([*job, "-o", "alone.jsonl"]) == 1
+    with offline():
+        command = [sys.executable, "-m", "treadle", *job, "-o", "ray.jsonl", "--ray", "--replicas", "1"]
+        assert subprocess.run(command, check=False, timeout=300).returncode == 1
+    lines = Path("ray.jsonl").read_text().splitlines()
+    assert lines == Path("alone.jsonl").read_text().splitlines()
+    assert ["data" in json.loads(line) for line in lines] == [True, True, True, False]

@@ -54,7 +54,7 @@ def run(args: Namespace) -> int:
     layout, stdout = layout_for(args.output, schema, _layout_flags(args)), sys.stdout
     with ExitStack() as stack:
         output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None
-        names = expand(args.files, _own_file_filter(args))
+        names = expand(args.files, _own_file_filter(args), args.password)
         names = _unique_inputs(names, args.output, output) if output else names
         if output and not output.job.from_first_release:  # which took any name
             is_several = output.count_with(names) > 1 or args.each != "file"
@@ -192,7 +192,7 @@ def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
 def _inspect(name: str, args: Namespace, output: OutputFile | None) -> InputFile | MediaError | None:
     """Open and check one input. Returns None if the output already has its result."""
     try:
-        content = find(name)
+        content = find(name, args.password)
         return None if output and output.has(name, lambda: content.digest) else inspect(name, content, args)
     except MediaError as error:
         return MediaError(str(error))  # without the traceback, which holds the file's bytes

@@ -45,7 +45,7 @@ class OutputFile:
     def has(self, file: str, sha256: Callable[[], str]) -> bool:
         """Whether this file, with this content, has already succeeded."""
         entry = self.job.entries.get(self.job.key(file))
-        if entry is None or any("error" in result for result in entry.results):
+        if entry is None or not entry.results or any("error" in result for result in entry.results):
             return False
         return not entry.sha256 or entry.sha256 == sha256()  # with none, a person typed an unreadable file's record
 
@@ -92,6 +92,9 @@ class OutputFile:
             results = [succeeded.pop(identity(result)[1:], result) for result in results]
         if any(result.get("reviewed") for result in succeeded.values()):
             notice(f"{name} has changed since it was reviewed, so its corrected record was replaced")
+        for parent in map(str, Path(key).parents):  # an archive that failed whole, and whose files can now be read
+            if (entry := self.job.entries.get(parent)) and any("error" in result for result in entry.results):
+                self.job.add(parent, Entry("", []))
         with self._view.adding(key):
             self.job.add(key, Entry(sha256, results))
         return results
