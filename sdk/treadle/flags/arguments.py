@@ -104,6 +104,7 @@ def _eval(parser: argparse.ArgumentParser) -> None:
     add("results", type=Path, metavar="RESULTS", help="what `treadle extract` wrote")
     add("--labels", required=True, type=Path, help='JSON lines with "file" and "data", or a CSV with its columns')
     add("--json", action="store_true", help="print one JSON object")
+    add("--locale", help="how a CSV of labels writes dates and numbers, such as de-DE; default: as it shows")
     add("--min-accuracy", type=_share, metavar="SHARE", help="such as 0.95; below it, the exit status is 1")
 
 

@@ -38,7 +38,7 @@ def read_labels(path: Path) -> list[Label]:
 
 
 def save_label(path: Path, label: Label) -> None:
-    """Adds a label to a file of JSON lines, in place of any for the same record. It is on the disk when this returns."""
+    """Adds a label to a file of JSON lines, in place of any for the same record. It returns once that is on disk."""
     if path.suffix.lower() in TABLE_SUFFIXES:
         raise RequestError(f"cannot save labels in {path}: they are JSON lines, so end its name in .jsonl")
     path, key = path.resolve(), label.key

@@ -33,7 +33,7 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     header, rows = _header_and_rows(path)
     keys = header[header.index("file") :][: len(KEY_COLUMNS)]
     # A schema may have its own "pages". Ours come with "attachment", straight after "file".
-    own = set(OWN_COLUMNS) - (set() if keys == list(KEY_COLUMNS) else {"attachment", "pages"})
+    own = set(OWN_COLUMNS) - (set() if set(keys) == set(KEY_COLUMNS) else {"attachment", "pages"})
     columns = {
         name: _key_path(name) for name in header if name and name not in own and not _is_confidence(name, header)
     }
@@ -120,7 +120,7 @@ def _array_path(groups: Iterable[list[Row]], columns: dict[str, KeyPath]) -> Key
         return None
     if len(paths) == 1 and len(only := next(iter(paths))) == 1:
         return only  # a list of plain values
-    return tuple(commonprefix([path[:-1] for path in paths]))
+    return tuple(commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (these are tuples of keys)
 
 
 def _record(key: Sequence[str], rows: list[Row], columns: dict[str, KeyPath], array: KeyPath | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The caller's worked examples: pairs of an input and its answer, or a file of labels."""
 
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,9 +7,12 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from treadle.extraction.labels import Label, read_labels
 from treadle.intake.messages import read_turns
 from treadle.types.request import Turn
-from treadle_types.errors import RequestError
+from treadle_multimodal import locate
+from treadle_types.errors import MediaError, RequestError
+from treadle_types.media import Document, Media
 
 
 class Example(NamedTuple):
@@ -19,8 +21,9 @@ class Example(NamedTuple):
 
 
 def read_examples(examples: Any) -> list[Example]:
-    pairs = read_labels(Path(examples)) if isinstance(examples, str | os.PathLike) else examples or ()
-    pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
+    if isinstance(examples, str | os.PathLike):
+        examples = [(labelled_item(label), label.data) for label in example_labels(Path(examples))]
+    pairs = list(examples or ()) if isinstance(examples or (), Iterable) else [examples]
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise RequestError("examples must be a list of (input, answer) pairs, or the path of a labels file")
     try:
@@ -29,22 +32,20 @@ def read_examples(examples: Any) -> list[Example]:
         raise RequestError(f"an example's answer is not JSON data: {error}") from None
 
 
-def read_labels(path: Path) -> list[tuple[Path, Any]]:
-    """Each file that a labels file names, and its answer."""
-    try:
-        lines = path.read_bytes().splitlines()
-    except OSError as error:
-        raise RequestError(f"cannot read {path}: {error.strerror}") from None
-    pairs = []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                label = json.loads(line)
-                pairs.append((path.parent / label["file"], label["data"]))
-            except (ValueError, LookupError, TypeError):
-                raise RequestError(f'line {number} of {path} is not JSON in UTF-8 with "file" and "data"') from None
-            if not os.path.exists(pairs[-1][0]):  # noqa: PTH110 (it takes any name without raising)
-                raise RequestError(f"line {number} of {path} names {label['file']!r}, which does not exist")
-    if not pairs:
+def example_labels(path: Path) -> list[Label]:
+    """The labels in a file, which must have some, and all their files."""
+    if not (labels := read_labels(path)):
         raise RequestError(f"{path} has no examples")
-    return pairs
+    for label in labels:
+        try:
+            locate(label.file)
+        except MediaError as error:
+            raise RequestError(f"an example in {path} cannot be used: {error}") from None
+    return labels
+
+
+def labelled_item(label: Label) -> Media:
+    """The file that a label is about, or its part of that file."""
+    if label.pages or label.attachment:
+        return Document(label.file, pages=label.pages, attachment=label.attachment)
+    return Media(label.file)
