@@ -27,7 +27,7 @@ from treadle.cluster.connection import connected, require_ray
 from treadle.cluster.shares import size_replicas
 from treadle.cores.loading import default_reader_name
 from treadle.extraction.extractor import Extractor
-from treadle.extraction.prompting.examples import read_labels
+from treadle.extraction.prompting.examples import example_labels
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
 from treadle.structured.grammar import Grammar
@@ -47,7 +47,7 @@ def run(args: Namespace) -> int:
     Grammar.from_schema(schema)
     check_flags(args)
     if args.examples and (args.encoding or args.password):
-        options["examples"] = [(example_item(path, args), answer) for path, answer in read_labels(args.examples)]
+        options["examples"] = [(example_item(label, args), label.data) for label in example_labels(args.examples)]
     check_suffix(args.output, (".csv", ".xlsx", ".jsonl"))
     if args.ray:
         require_ray("--ray")
@@ -158,7 +158,7 @@ def _file_digest(path: Path) -> str:
 
 
 def _examples_digests(labels: Path) -> list[str]:
-    return [_file_digest(path) for path in (labels, *(document for document, _ in read_labels(labels)))]
+    return [_file_digest(path) for path in (labels, *(label.file for label in example_labels(labels)))]
 
 
 def _unique_inputs(names: list[str], path: Path, output: OutputFile) -> list[str]:

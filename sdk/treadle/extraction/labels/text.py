@@ -1,19 +1,16 @@
 """The text of a file of labels."""
 
-import io
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
-from treadle_types.errors import RequestError
+from treadle_multimodal.document.text import decode_text
+from treadle_types.errors import MediaError, RequestError
 
 
 def read_text(path: Path) -> str:
-    """Decodes the file, with every kind of line end as "\\n"."""
+    """Decodes the file, and raises `RequestError` if that cannot be done."""
     try:
-        decoded = from_bytes(path.read_bytes()).best()
+        return decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise RequestError(f"cannot read {path}: {error.strerror}") from None
-    if decoded is None:
-        raise RequestError(f"{path} is not text")
-    return io.StringIO(str(decoded), newline=None).read()
+    except MediaError:
+        raise RequestError(f"{path} is not text; save it as UTF-8") from None

@@ -26,7 +26,7 @@ def compare(
     """Each value that the label has, and each value of an element that it lacks. Keys that it omits are not scored."""
     if isinstance(value, list) and isinstance(label, dict) and not is_choice(label):
         label = [] if all(map(is_absent, label.values())) else [label]  # a table with one row for each file
-    if isinstance(label, list) and not isinstance(value, dict) and (label or value):
+    if isinstance(label, list) and (isinstance(value, list) or is_absent(value)) and (label or value):
         yield from _compare_lists(matcher, value if isinstance(value, list) else [], label, field, path)
     elif isinstance(label, dict) and label and not is_choice(label):
         members = value if isinstance(value, dict) else {}
@@ -35,7 +35,7 @@ def compare(
     elif isinstance(value, dict | list) and value and is_absent(label):
         yield from compare(matcher, value, [] if isinstance(value, list) else dict.fromkeys(value), field, path)
     elif isinstance(label, list) and label:
-        raise ValueError("the label is a list, or has several rows, where the record has an object")
+        raise ValueError("the label is a list, or has several rows, where the record has no list")
     elif not (value == label == []):
         yield ComparedValue(field, path, value, label, matcher.matches(value, label))
 

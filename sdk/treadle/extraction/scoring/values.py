@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
@@ -78,10 +79,10 @@ def normalized(value: Any) -> str:
 
 
 def _is_same_number(one: Any, other: Any) -> bool:
-    if isinstance(one, int) and one == other:
-        return True
+    if isinstance(one, int):
+        return bool(one == other)
     # A spreadsheet keeps 15 digits of a fraction. Whole numbers may be codes, and must be exact.
-    return isinstance(one, float) and math.isclose(one, other, rel_tol=1e-14)
+    return abs(other) <= sys.float_info.max and math.isclose(one, other, rel_tol=1e-14)
 
 
 def _is_among_readings(printed: Printed[Any], is_same: Callable[[Any], bool]) -> bool:

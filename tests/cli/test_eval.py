@@ -1,0 +1,160 @@
+"""`treadle eval`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+
+def write(name, lines):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def scores(treadle, labels="l.jsonl", flags=""):
+    ran = treadle(f"eval r.jsonl --labels {labels} --json {flags}")
+    assert (ran.status, ran.loads) == (0, []), ran.err
+    return json.loads(ran.out)
+
+
+def counts(report):
+    return {name: (field["right"], field["total"]) for name, field in report["fields"].items()}
+
+
+RESULTS = [
+    {"file": "a.txt", "data": {"shop": "ACME  Ltd", "day": "2024-04-03", "total": 1234.5}, "review": {}},
+    {"file": "b.txt", "data": {"shop": "Müller", "day": "2024-12-25", "total": 7}, "review": {"/total": "unsure"}},
+    {"file": "c.txt", "data": {"shop": "Bell", "day": None, "total": 3}, "review": {"/shop": "unsure"}},
+]
+LABELS = [
+    {"file": "a.txt", "data": {"shop": "Acme Ltd", "day": "2024-04-03", "total": 1234.50}},
+    {"file": "b.txt", "data": {"shop": "Müller", "day": "2024-12-25", "total": 70}},
+    {"file": "c.txt", "data": {"shop": "Bell", "day": "2024-01-31", "total": 3.01}},
+]
+COUNTS = {"/total": (1, 3), "/day": (2, 3), "/shop": (3, 3)}
+
+
+@pytest.fixture
+def job(treadle):
+    write("r.jsonl", RESULTS)
+    write("l.jsonl", LABELS)
+    return treadle
+
+
+def test_fields_come_worst_first_with_examples_and_what_the_flags_caught(job):
+    report = scores(job)
+    assert list(counts(report).items()) == list(COUNTS.items())
+    assert [report[name] for name in ("right", "total", "flagged", "caught")] == [6, 9, 2, 1]
+    text = job("eval r.jsonl --labels l.jsonl").out
+    assert text.splitlines()[1].split() == ["/total", "1/3", "33.3%", "1/2"]
+    assert "Flags caught 1 of 3 errors" in text
+    assert "  c.txt: 3, not 3.01\n  b.txt: 7, not 70 (flagged)" in text
+
+
+@pytest.mark.parametrize(("minimum", "status"), [("0.66", 0), ("67%", 1), ("67", 2)])
+def test_min_accuracy_sets_the_status(job, minimum, status):
+    assert job(f"eval r.jsonl --labels l.jsonl --min-accuracy {minimum}").status == status
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        b"file,shop,day,total,error\na.txt,Acme Ltd,2024-04-03,1234.5,\n"
+        b"b.txt,M\xc3\xbcller,2024-12-25,70,\nc.txt,Bell,2024-01-31,3.01,\n",
+        "Labels;;\r\n\r\nFile;shop;day;total\r\na.txt;Acme Ltd;03.04.2024;1.234,50\r\n;;;\r\n"
+        "b.txt;Müller;25.12.2024;70,00\r\nc.txt;Bell;31.01.2024;3,01 €\r\n".encode("cp1252"),
+        'file\tshop\tday\ttotal\ra.txt\tAcme Ltd\t4/3/2024\t"$1,234.50"\rb.txt\tMüller\t12/25/2024\t70\r'
+        "c.txt\tBell\t1/31/2024\t3.01".encode("utf-16"),
+    ],
+)
+def test_a_table_of_labels_as_a_spreadsheet_saves_it(job, table):
+    Path("l.csv").write_bytes(table)
+    assert counts(scores(job, "l.csv")) == COUNTS
+
+
+def test_a_label_that_could_be_two_days_needs_a_locale(job):
+    Path("l.csv").write_text("file,day\na.txt,03/04/2024\n")
+    assert job("eval r.jsonl --labels l.csv").refused("a.txt: 03/04/2024 may be")
+    assert counts(scores(job, "l.csv", "--locale en-GB")) == {"/day": (1, 1)}
+    assert counts(scores(job, "l.csv", "--locale en-US")) == {"/day": (0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("value", "label", "is_right"),
+    [
+        ("007", "7", False),
+        ("007", 7, False),
+        ("12.50", 12.5, True),
+        (12345678901234567890, 12345678901234567891, False),
+        (True, 1, False),
+        (True, "TRUE", True),
+        (0, None, False),
+        (None, "", True),
+        (-5, "5", False),
+        (5, "5 or 6", False),
+        ("1.5", "15", False),
+        ("b", {"any_of": ["a", "B"]}, True),
+        (10**400, 1.5, False),
+        (1.5, 10**400, False),
+    ],
+)
+def test_what_counts_as_right(treadle, value, label, is_right):
+    write("r.jsonl", [{"file": "a.txt", "data": {"v": value, "unlabelled": 1}}])
+    write("l.jsonl", [{"file": "a.txt", "data": {"v": label}}])
+    assert counts(scores(treadle)) == {"/v": (is_right, 1)}
+
+
+def test_a_missing_or_extra_row_costs_only_its_own_values(treadle):
+    def items(*pairs):
+        return {"items": [{"name": name, "price": price} for name, price in pairs]}
+
+    data = items(("b", 2), ("c", 30), ("d", 4), ("d", 4), ("x", 9))
+    write("r.jsonl", [{"file": "a.txt", "data": data, "review": {"/items/1/price": "unsure"}}])
+    write("l.jsonl", [{"file": "a.txt", "data": items(("a", 1), ("b", 2), ("c", 3), ("d", 4))}])
+    Path("l.csv").write_text("file,items.name,items.price\na.txt,a,1\na.txt,b,2\na.txt,c,3\na.txt,d,4\n")
+    for labels in ("l.jsonl", "l.csv"):
+        report = scores(treadle, labels)
+        assert counts(report) == {"/items/*/price": (2, 5), "/items/*/name": (3, 5)}
+        assert report["caught"] == 1
+
+
+def test_files_that_failed_or_have_no_record_count_as_wrong(treadle):
+    write("r.jsonl", [{"file": "a.txt", "error": "damaged"}, {"file": "p.png", "data": {"v": 1}}])
+    write("l.jsonl", [{"file": name, "data": {"v": None}} for name in ("a.txt", "b.txt")])
+    report = scores(treadle)
+    assert (counts(report), report["caught"]) == ({"/v": (0, 2)}, 1)
+    assert (report["missing"], report["unlabelled"]) == (["b.txt"], 1)
+
+
+def test_labels_find_their_records_by_path_then_by_name(treadle):
+    for folder in "xy":
+        write(f"{folder}/a.txt", [])
+    lines = [{"file": "x/a.txt", "data": 1}, {"file": "y/a.txt", "data": 2}, {"file": "x/moved.txt", "data": 3}]
+    write("r.jsonl", [*lines, {"file": "b.txt", "pages": "1", "data": 4}, {"file": "b.txt", "pages": "2", "data": 5}])
+    labels = [
+        {"file": "a.txt", "data": 2},
+        {"file": "moved.txt", "data": 3},
+        {"file": "../b.txt", "pages": 2, "data": 5},
+    ]
+    write("y/l.jsonl", labels)
+    assert counts(scores(treadle, "y/l.jsonl")) == {"": (3, 3)}
+    write("z/l.jsonl", labels[:1])
+    assert treadle("eval r.jsonl --labels z/l.jsonl").refused("give its whole path")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("l.jsonl", "", "has no labels"),
+        ("l.jsonl", '{"file": "a.txt", "data": 1}\n{"file": "b.txt" "data": 1}', "line 2 of l.jsonl is not JSON"),
+        ("l.jsonl", '\n\n{"file": "a.txt"}', "line 3 of l.jsonl is not an object"),
+        ("l.jsonl", '{"file": "other.txt", "data": 1}', "none of the files"),
+        ("l.csv", "name,total\na.txt,1", 'with "file" among them'),
+        ("l.csv", "file,total\na.txt,1,50", "row 2 of l.csv has a value in a column with no name"),
+        ("l.csv", "file,shop,total\na.txt,x,1\na.txt,y,2", "several rows"),
+        ("l.csv", "file,total\na.txt,1\na.txt,2", "several rows"),
+    ],
+)
+def test_bad_labels_are_refused_with_the_cause(job, name, text, cause):
+    Path(name).write_text(text)
+    assert job(f"eval r.jsonl --labels {name}").refused(cause)
