@@ -163,10 +163,21 @@ def test_a_spreadsheets_spelling_is_no_edit(extract):
     assert data(opened("out.csv")) == [A, B | {"date": "2024-03-04"}]
 
 
-def test_an_edit_of_the_wrong_type_is_flagged(extract):
+@pytest.mark.parametrize(("cell", "price"), [("1,200.5", 1200.5), ("$1,200", 1200), ("(2.25)", -2.25), ("n/a", "n/a")])
+def test_an_edited_cell_has_its_type_or_a_flag(extract, cell, price):
     extract("out.csv --rows /items")
-    edit("out.csv", lambda rows: [[cell.replace("9.99", "1,200") for cell in row] for row in rows])
-    assert "thousands or decimals" in opened("out.csv").records[0]["review"]["/items/1/price"]
+    spellings = {"9.99": cell, "2024-03-25": "26 Mar 2024", "2024-04-03": "45385"}
+    edit("out.csv", lambda rows: [*([spellings.get(it, it) for it in row] for row in rows), ["Total", "", "", "", 9]])
+    results = opened("out.csv")
+    assert data(results) == [A | {"date": "2024-03-26", "items": [TEA, MILK | {"price": price}]}, B]
+    assert list(results.records[0]["review"]) == ["/items/1/price"] * (cell == "n/a")
+
+
+def test_a_formula_in_a_record_is_not_saved_without_its_result(extract):
+    extract("out.xlsx")
+    edit("out.xlsx", lambda rows: [["=1+1" if cell == "B2" else cell for cell in row] for row in rows])
+    with pytest.raises(TreadleError, match=r"cell B3 of .* is a formula"):
+        opened("out.xlsx").correct(0, FIXED)
 
 
 def test_rows_are_not_moved_under_formulas(extract):

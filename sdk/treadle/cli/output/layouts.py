@@ -161,7 +161,7 @@ class Table:
 
     def _column(self, keys: KeyPath, node: Any, in_element: bool) -> Column:
         name = ".".join(self.array + keys) or "value" if in_element else ".".join(keys)
-        types = set()
+        types: set[str] = set()
         for subschema in self._subschemas(node):
             declared = subschema.get("type", [])
             types.update([declared] if isinstance(declared, str) else declared)

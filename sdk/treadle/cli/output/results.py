@@ -102,9 +102,7 @@ class Results:
             self._view, self._current, origins = view, written, list[int | None](range(len(written)))
         else:
             if isinstance(layout, Table) or self._is_table():
-                self._saved = SavedTable(
-                    job.output, written if job.header else None, schema, settings.get("--rows") or ""
-                )
+                self._saved = SavedTable(job.output, written if job.header else None, schema, settings)
                 origins = self._saved.origins if job.header else [None] * len(self._saved.records)
             else:
                 self._saved = SavedLines(job.output)

@@ -5,14 +5,19 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
+from functools import cached_property
 from typing import Any
 
 from treadle.cli.output.layouts import Column
+from treadle.extraction.conversion import Conventions, conventions_of, find_dates, find_numbers
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
+_THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_DAY_ZERO = date(1899, 12, 30)  # of a spreadsheet's dates, which show as numbers in a cell with no format
 _SHORT_DATE = re.compile(r"(\d+)[-./](\d+)[-./](\d+)")
 _SHORTEST_CUT = 16_000  # characters left of text that was too long for a workbook's cell
+_CELLS_SAMPLED = 200  # to learn how a column writes numbers and dates
 _DATE_FORMATS = ("%d %m %Y", "%m %d %Y", "%Y %m %d", "%d %m %y", "%m %d %y")
 
 
@@ -24,8 +29,8 @@ class ColumnReader:
     """
 
     def __init__(self, column: Column, pairs: Iterable[tuple[Any, Any]]) -> None:
-        self._types = column.types
-        samples = list(pairs) if "date" in self._types else []
+        self._types, self._pairs = column.types, list(pairs)
+        samples = self._pairs if "date" in self._types else []
         scores = {}  # how many cells each format can read, and how many of those are then unchanged
         for form in _DATE_FORMATS:
             is_unchanged = [day == value for cell, value in samples if (day := _date(cell, form))]
@@ -41,13 +46,16 @@ class ColumnReader:
         if isinstance(value, bool):
             return str(cell).lower() == str(value).lower()
         if self._types & {"date", "time", "date-time"}:
-            return value in self._dates(cell) or _clock(cell) == _clock(value)
-        if (number := _number(cell)) is None or (written := _number(value)) is None:
+            return value in self._dates(cell) if "date" in self._types else _clock(cell) == _clock(value)
+        if (written := _number(value)) is None:
             return False
-        if isinstance(value, str):  # a spreadsheet drops the zeros of 007, and rounds a long code to 4.00638E+12
-            is_rounded = "e" in str(cell).lower() and math.isclose(number, written, rel_tol=5e-3)
-            return is_rounded or (number == written and not str(cell).startswith("0"))
-        return math.isclose(number, written, rel_tol=1e-14)
+        if not isinstance(value, str):
+            return any(math.isclose(number, written, rel_tol=1e-14) for number in self._numbers(cell))
+        if (number := _number(cell)) is None:
+            return False
+        # A spreadsheet drops the zeros of 007, and rounds a long code to 4.00638E+12.
+        is_rounded = "e" in str(cell).lower() and math.isclose(number, written, rel_tol=5e-3)
+        return is_rounded or (number == written and not str(cell).startswith("0"))
 
     def value(self, cell: Any, written: Any) -> Any:
         """The value of an edited cell. Raises `ValueError`, with the reason, if it lacks its field's type."""
@@ -56,9 +64,10 @@ class ColumnReader:
             return cell
         if "boolean" in types and text.lower() in ("true", "false"):
             return text.lower() == "true"
-        if types & {"number", "integer"} and (number := _number(cell)) is not None:
-            if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-                raise ValueError(f"the comma in {text} may mark thousands or decimals")
+        if types & {"number", "integer"} and (numbers := self._numbers(cell)):
+            if len(numbers) > 1:
+                raise ValueError(f"{text} may be read as {' or '.join(map(str, numbers))}")
+            number = numbers[0]
             return int(number) if "number" not in types and number == int(number) else number
         if "date" in types:
             if len(dates := self._dates(cell)) != 1:
@@ -72,10 +81,29 @@ class ColumnReader:
             return text
         raise ValueError(f"{text} is not of the type {' or '.join(sorted(types))}")
 
+    @cached_property
+    def _conventions(self) -> Conventions:
+        return conventions_of("\n".join(str(cell) for cell, _ in self._pairs[:_CELLS_SAMPLED] if cell is not None))
+
+    def _numbers(self, cell: Any) -> list[int | float]:
+        """Each way to read a cell as a number, such as 1.234,50 € or (2.50)."""
+        if not isinstance(cell, str) or (_NUMBER.fullmatch(cell) and not _THOUSANDS_OR_DECIMALS.fullmatch(cell)):
+            return [] if (number := _number(cell)) is None else [number]
+        for found in find_numbers(cell, self._conventions)[:1]:
+            if not re.search(r"\d", cell[: found.start] + cell[found.end :]):
+                return [float(number) for number in (found.value, *(found.alternatives if found.doubt else ()))]
+        return []
+
     def _dates(self, cell: Any) -> set[str]:
+        """Each way to read a cell as a date."""
+        if re.fullmatch(r"\d{5}", str(cell)):
+            return {(_DAY_ZERO + timedelta(int(cell))).isoformat()}
         with suppress(ValueError):
             return {date.fromisoformat(str(cell)).isoformat()}
-        return {day for form in self._date_formats if (day := _date(cell, form))}
+        if _SHORT_DATE.fullmatch(str(cell)):
+            return {day for form in self._date_formats if (day := _date(cell, form))}
+        found = find_dates(str(cell), self._conventions)
+        return {day.isoformat() for it in found for day in (it.value, *(it.alternatives if it.doubt else ()))}
 
 
 def _is_same_text(cell: Any, value: Any) -> bool:

@@ -27,11 +27,11 @@ class SavedLines:
         while (start := _BETWEEN_RECORDS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
             try:
                 record, record_end = decoder.raw_decode(text, start)
-            except (ValueError, RecursionError):
+            except (ValueError, RecursionError) as error:
                 if self.records and text.find("\n", start) < 0:
                     notice(f"the last line of {path} is unfinished, and was left out")
                     break
-                record = None
+                raise UsageError(f"cannot read {path}: it is not JSON: {error}") from None
             if not _is_record(record):
                 number = text.count("\n", 0, start) + 1
                 raise UsageError(f'line {number} of {path} is not a JSON object with "file" and "data"')

@@ -23,9 +23,9 @@ def revised(record: FileResult, data: Any) -> FileResult:
 
 def aligned(old: Sequence[Any], new: Sequence[Any]) -> list[int | None]:
     """For each new element, the index of the old one that it is or was changed from. None if it was added."""
-    texts = ([json.dumps(_comparable(element), sort_keys=True) for element in side] for side in (old, new))
+    before, after = ([json.dumps(_comparable(element), sort_keys=True) for element in side] for side in (old, new))
     origins: list[int | None] = [None] * len(new)
-    for _, old_start, old_end, new_start, new_end in SequenceMatcher(None, *texts).get_opcodes():
+    for _, old_start, old_end, new_start, new_end in SequenceMatcher(None, before, after).get_opcodes():
         for old_index, new_index in zip(range(old_start, old_end), range(new_start, new_end), strict=False):
             origins[new_index] = old_index
     return origins

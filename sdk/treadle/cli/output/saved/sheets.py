@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,9 @@ class CsvSheet:
     def clear_flags(self, row: int) -> None:
         """A CSV file shows flags only in its `review` column."""
 
+    def check_has_no_formulas(self, rows: Iterable[int], columns: Collection[int]) -> None:
+        """A CSV file has none."""
+
     def check_rows_can_move(self) -> None:
         """Nothing in a CSV file refers to a row."""
 
@@ -58,9 +61,13 @@ class WorkbookSheet:
 
         self._path, self._workbook = path, load_workbook(path, rich_text=True)
         self._sheet: Any = self._workbook.worksheets[0]
+        for row in self._sheet.rows:
+            for cell in row:
+                if cell.data_type == "f" and cell.value in ("=TRUE()", "=FALSE()"):  # how LibreOffice saves a boolean
+                    cell.value = cell.value == "=TRUE()"
 
     def rows(self) -> Iterator[Sequence[Any]]:
-        return iter(self._sheet.iter_rows(min_row=1, min_col=1, values_only=True))
+        yield from self._sheet.iter_rows(min_row=1, min_col=1, values_only=True)
 
     def write(self, row: int, column: int, cell: Cell) -> None:
         from treadle.cli.output.workbook import write_value
@@ -72,6 +79,14 @@ class WorkbookSheet:
 
         for cell in self._sheet[row + 1]:
             clear_flag(cell)
+
+    def check_has_no_formulas(self, rows: Iterable[int], columns: Collection[int]) -> None:
+        """Saving drops the results of formulas until a spreadsheet computes them again, so records may have none."""
+        for cell in (self._sheet.cell(row + 1, column + 1) for row in rows for column in columns):
+            if cell.data_type == "f":
+                raise UsageError(
+                    f"cell {cell.coordinate} of {self._path} is a formula; replace it with its value first"
+                )
 
     def check_rows_can_move(self) -> None:
         if any(cell.data_type == "f" for sheet in self._workbook.worksheets for row in sheet.rows for cell in row):

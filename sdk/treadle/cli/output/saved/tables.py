@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
+from treadle.cli.console import notice
 from treadle.cli.output.layouts import Cell, Column, FileResult, Table
 from treadle.cli.output.saved.cells import ColumnReader
 from treadle.cli.output.saved.revisions import aligned, revised
@@ -18,20 +20,23 @@ from treadle.extraction.schema.pointers import KeyPath, join_pointer, value_at
 class SavedTable:
     """The records of the table. Saving changes only the cells of those that were replaced."""
 
-    def __init__(self, path: Path, written: Sequence[FileResult] | None, schema: Any, pointer: str) -> None:
-        """`written` are the journal's records, and `pointer` is its `--rows`. Either of the first two may be None."""
+    def __init__(
+        self, path: Path, written: Sequence[FileResult] | None, schema: Any, settings: Mapping[str, Any]
+    ) -> None:
+        """The last three are the journal's. With none, `written` is None; with one of version 1, `schema` is."""
         self._path, (self._header, self._rows) = path, read_rows(path)
-        self._has_parts = ",".join(KEY_COLUMNS) in ",".join(self._header)
         records = cast(list[FileResult], read_table(path)) if written is None else written
         if schema is None:
             schema = {}
             for record in records:
                 _describe(record.get("data"), schema)
+        pointer, has_parts = settings.get("--rows") or "", bool(settings.get("--each"))
         if written is None:
-            pointer = self._guess_array(records, schema)
-        self._table = Table(schema, pointer, confidence=True, with_parts=self._has_parts)
+            pointer = self._guess_array(schema)
+            has_parts = set(self._header[self._header.index("file") :][: len(KEY_COLUMNS)]) == set(KEY_COLUMNS)
+        self._table = Table(schema, pointer, confidence=True, with_parts=has_parts)
         # Each record's rows, as indexes into `_rows`.
-        self._groups = self._group_rows(one_each=written is not None and not self._table.has_elements)
+        self._groups = self._group_rows(written)
         self.origins = self._match(records)  # for each record, the index of the one in `written` that it came from
         if written is None:
             self.records = list(records)
@@ -91,15 +96,22 @@ class SavedTable:
             if cells != header and any(str(it).strip() for it in cells if it is not None)
         ]
         columns = {name: number for number, name in enumerate(self._header)}
-        return columns, [[rows[index] for index in group] for group in self._groups]
+        places = [[rows[index] for index in group] for group in self._groups]
+        fields = [columns[column.name] for column in self._table.columns if column.name in columns]
+        self._sheet.check_has_no_formulas(chain.from_iterable(places), fields)
+        return columns, places
 
     def _key(self, row: Mapping[str, Any]) -> tuple[str, ...]:
         return tuple(str(row.get(name) or "").strip() for name in self._table.key_columns)
 
-    def _group_rows(self, one_each: bool) -> list[list[int]]:
-        groups = defaultdict[object, list[int]](list)
+    def _group_rows(self, written: Sequence[FileResult] | None) -> list[list[int]]:
+        groups, files = defaultdict[object, list[int]](list), {self._key(record)[0] for record in written or ()}
         for index, row in enumerate(self._rows):
-            groups[index if one_each else self._key(row)].append(index)
+            key = self._key(row)
+            if written is not None and key[0] not in files and not Path(key[0]).suffix:  # such as a row of totals
+                notice(f"the row {key[0]!r:.60} of {self._path} names no file, and was left out")
+            else:
+                groups[key if written is None or self._table.has_elements else index].append(index)
         return list(groups.values())
 
     def _match(self, records: Sequence[FileResult]) -> list[int | None]:
@@ -114,7 +126,7 @@ class SavedTable:
                     origins[index] = found.pop()
         return origins
 
-    def _guess_array(self, records: Sequence[FileResult], schema: Any) -> str:
+    def _guess_array(self, schema: Any) -> str:
         """The pointer of the list that `read_table` made of several rows."""
         for column in Table(schema, "", confidence=False).columns:
             if "array" in column.types and not any(isinstance(row.get(column.name), list) for row in self._rows):
@@ -132,7 +144,7 @@ class SavedTable:
     def _record(self, rows: list[Row], written: FileResult | None) -> FileResult:
         """The written record, with the edits in its rows."""
         if written is None:
-            keys = {name: str(rows[0][name]) for name in self._table.key_columns if rows[0][name] is not None}
+            keys = {name: str(rows[0][name]) for name in self._table.key_columns if rows[0].get(name) is not None}
             written = cast(FileResult, keys | {"error": str(rows[0].get("error") or "its row has no values")})
         data, flags = written.get("data"), dict[str, str]()
         edited = self._edited(data, rows, False, (), flags)
