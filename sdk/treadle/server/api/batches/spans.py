@@ -22,7 +22,7 @@ class Span(NamedTuple):
 def row_spans(file: BinaryIO) -> Iterator[Span]:
     """Yield each row, and any other text that stands where a row should. The file must be seekable."""
     head = file.read(4)
-    encoding = json.detect_encoding(head)
+    encoding: str = json.detect_encoding(head)
     mark = "".encode(encoding)  # as long as the file's byte-order mark
     if encoding.startswith("utf-8"):
         encoding = "latin-1"  # a character for each byte, so that bytes that are not UTF-8 fail only their own row
