@@ -30,7 +30,7 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     A CSV has no types, so its values are text, apart from lists and objects. Several rows for one file are the
     elements of a list, whose columns are those that differ. Raises `RequestError`.
     """
-    header, rows = _header_and_rows(path)
+    header, rows = read_rows(path)
     keys = header[header.index("file") :][: len(KEY_COLUMNS)]
     # A schema may have its own "pages". Ours come with "attachment", straight after "file".
     own = set(OWN_COLUMNS) - (set() if set(keys) == set(KEY_COLUMNS) else {"attachment", "pages"})
@@ -44,11 +44,13 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     return [_record(key, group, columns, array) for key, group in groups.items()]
 
 
-def _header_and_rows(path: Path) -> tuple[list[str], list[Row]]:
+def read_rows(path: Path) -> tuple[list[str], list[Row]]:
+    """A table's column names, and its rows that are not blank. Raises `RequestError`."""
     if path.suffix.lower() == ".xlsx":
         readings: Iterable[Iterable[Sequence[Any]]] = [_sheet_rows(path)]
     else:
         text = read_text(path)
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # one cell may hold a long list
         readings = (csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True) for mark in ",;\t|")
     for reading in readings:
         with suppress(csv.Error):

@@ -12,8 +12,7 @@ from treadle.cli.output.layouts import Cell, Column, FileResult, Table
 from treadle.cli.output.saved.cells import ColumnReader
 from treadle.cli.output.saved.revisions import aligned, revised
 from treadle.cli.output.saved.sheets import CsvSheet, WorkbookSheet, is_header
-from treadle.extraction.labels.tables import KEY_COLUMNS, Row, read_table
-from treadle.extraction.labels.tables import _header_and_rows as read_rows
+from treadle.extraction.labels.tables import KEY_COLUMNS, Row, read_rows, read_table
 from treadle.extraction.schema.pointers import KeyPath, join_pointer, value_at
 
 
