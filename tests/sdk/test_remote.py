@@ -28,6 +28,8 @@ from treadle.cores.remote.wire import JOB_ROUTE
 from treadle.cores.speech import speech_request
 from treadle.intake import chat_request, text_request
 from treadle.reading.jobs import read_media
+from treadle.server.api.common.body import FieldError
+from treadle.server.api.remote import JobBody
 from treadle_multimodal import MediaPolicy
 from treadle_types.events import TextEvent
 
@@ -274,12 +276,16 @@ SAMPLES = [
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_any_value_anywhere_in_a_request_is_read_or_refused(sample):
+    def read_body(body, data):
+        body = JobBody.parse(body)
+        return read_request(body.request, body.sizes, data)
+
     body, files = write_request(sample, MediaPolicy())
     body, data = json.loads(json.dumps(body)), memoryview(b"".join(files))
-    assert write_request(read_request(body, data), MediaPolicy()) == write_request(sample, MediaPolicy())
+    assert write_request(read_body(body, data), MediaPolicy()) == write_request(sample, MediaPolicy())
     for node, key in list(places(body)):
         kept = node[key]
         for node[key] in ODD:
-            with suppress(TreadleError):
-                read_request(body, data)
+            with suppress(TreadleError, FieldError):
+                read_body(body, data)
         node[key] = kept

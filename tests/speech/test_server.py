@@ -13,6 +13,7 @@ from websockets.sync.client import connect
 from tests.server.serving import serving
 from tests.speech.recordings import CLIPS, arranged, clip, close_to, encoded, noise, pcm, silence
 from treadle.cores import open_core
+from treadle.server.api.audio.session import LOGPROBS, RealtimeSession, SessionPatch
 from treadle.testing import Scripted
 from treadle_multimodal.audio import open_audio
 
@@ -92,6 +93,10 @@ def test_a_stream_adds_up_to_the_whole(transcribe, layout):
         ({"file": ("call.wav", encoded(silence(2))[:9000]), "stream": True}, "call.wav is truncated"),
         ({"language": "xx"}, "language"),
         ({"temperature": 7}, "temperature"),
+        ({"temperature": "warm"}, "temperature must be a number"),
+        ({"language": "en", "extra_body": {"languages": ["de"]}}, "cannot be combined"),
+        ({"extra_body": {"prompt": ["a", "b"]}}, "prompt is given twice"),
+        ({"extra_body": {"stream": "maybe"}}, "stream must be true or false"),
         ({"response_format": "pdf"}, "response_format"),
         ({"response_format": "diarized_json"}, "by their channels"),
         ({"timestamp_granularities": ["word"]}, "verbose_json"),
@@ -158,6 +163,29 @@ def test_realtime_commits_by_hand_and_survives_bad_events(served):
         append(connection, encoded(clip("window"), "mulaw", "pcm_mulaw", 8000), piece=1 << 20)
         connection.input_audio_buffer.commit()
         assert close_to(until(connection, COMPLETED)[-1].transcript, "window")
+
+
+def test_a_session_update_keeps_what_it_omits_and_a_null_clears():
+    def updated(session, **fields):
+        return session.updated(SessionPatch.parse(fields))
+
+    hints = {"model": "m", "languages": ["de", "en"], "prompt": "Hello"}
+    first = updated(
+        RealtimeSession("s", None),
+        input_audio_transcription=hints,
+        turn_detection={"threshold": 0.7},
+        include=[LOGPROBS],
+    )
+    changes = {"transcription": {"language": "fr"}, "turn_detection": {"silence_duration_ms": 200, "threshold": None}}
+    second = updated(first, audio={"input": changes})
+    shown = second.to_json(beta=False)["audio"]["input"]
+    assert second.logprobs and shown["transcription"] == {"model": "m", "language": "fr", "prompt": "Hello"}
+    assert json.dumps(shown["turn_detection"]) == (
+        '{"type": "server_vad", "threshold": 0.7, "prefix_padding_ms": 300, "silence_duration_ms": 200}'
+    )
+    third = updated(second, input_audio_transcription={"prompt": None}, turn_detection=None, include=None)
+    assert (third.hints.language, third.hints.prompt, third.detection, third.logprobs) == ("fr", None, None, False)
+    assert updated(third, turn_detection={}).detection.threshold == 0.5
 
 
 def test_realtime_in_its_beta_shape(served):

@@ -4,7 +4,7 @@ It exposes one `router`, which `app.py` lists:
 
     router = APIRouter(tags=["OpenAI"])
 
-    @router.post("/v1/things", openapi_extra=json_body({"type": "object", ...}))
+    @router.post("/v1/things", openapi_extra=json_body(ThingBody))
     async def things(http: Request) -> Response:
         call = Call.of(http)
         body = await call.json()

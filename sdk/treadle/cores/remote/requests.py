@@ -1,8 +1,9 @@
 """Encodes a request as an HTTP body and decodes it. Decoding validates everything again, as intake does."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from itertools import accumulate, pairwise
 from types import NoneType
 from typing import Any
 
@@ -59,15 +60,17 @@ def write_request(request: AnyRequest, policy: MediaPolicy) -> tuple[dict[str, A
     return {"request": written, "sizes": list(map(len, files))}, list(files)
 
 
-def read_request(body: Mapping[str, Any], data: memoryview) -> AnyRequest:
-    """Decode and validate a client's request. `data` holds the files that followed the JSON."""
-    files = _split_files(body.get("sizes", []), data)
+def read_request(written: Mapping[str, Any], sizes: Sequence[int], data: memoryview) -> AnyRequest:
+    """Decode and validate a client's request. `data` holds the files that followed the JSON, of these `sizes`."""
+    if sum(sizes) != len(data):
+        raise RequestError("sizes must list the lengths of the files that follow")
+    files = [data[start:end].tobytes() for start, end in pairwise(accumulate(sizes, initial=0))]
 
     def file(index: Any) -> bytes:
         return files[check_int("a file's index", index, 0, len(files) - 1)]
 
     try:
-        request = codec.WireReader(file, _WIRE_TYPES).read(body.get("request"), AnyRequest, "request")
+        request = codec.WireReader(file, _WIRE_TYPES).read(written, AnyRequest, "request")
         if isinstance(request, Request):
             return _validate_chat(request)
         if isinstance(request, ReadRequest):
@@ -85,18 +88,6 @@ def _without_written_arguments(request: Request) -> Request:
     """Drop the calls' original argument text, which only tools need. Tools run in the client."""
     turns = [replace(turn, calls=tuple(replace(call, written="") for call in turn.calls)) for turn in request.turns]
     return request.with_turns(turns) if turns else request
-
-
-def _split_files(sizes: Any, data: memoryview) -> list[bytes]:
-    if not isinstance(sizes, list) or sum(check_int("each of sizes", size, 1, len(data)) for size in sizes) != len(
-        data
-    ):
-        raise RequestError("sizes must list the lengths of the files that follow")
-    files, start = [], 0
-    for size in sizes:
-        files.append(data[start : start + size].tobytes())
-        start += size
-    return files
 
 
 def _validate_chat(request: Request) -> Request:

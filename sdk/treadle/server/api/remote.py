@@ -6,9 +6,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 
 from treadle.concurrency.flow import AsyncStream, Flow, Wait, finish_async
 from treadle.cores.pooling import PoolingRequest
@@ -18,6 +19,7 @@ from treadle.cores.remote.requests import AnyRequest, read_request
 from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, ModelCard, UpdateBatch, write_event
 from treadle.cores.speech import SpeechRequest
 from treadle.reading.jobs import reading_flow
+from treadle.server.api.common.body import Body, JsonObject, ListOf, ModelName
 from treadle.server.api.common.length import MIN_MESSAGE_LIMIT, check_message_count, exceeds_count
 from treadle.server.api.pooling import check_size
 from treadle.server.calls import Call
@@ -30,19 +32,28 @@ from treadle_types.errors import ModelError, RequestError
 
 router = APIRouter(tags=["Remote SDK"])
 
-_MODEL = {"model": {"type": "string"}}
-_JOB = {**_MODEL, "request": {"type": "object"}, "sizes": {"type": "array", "items": {"type": "integer"}}}
+
+class ModelBody(Body, extra="ignore"):
+    model: ModelName = None
 
 
-@router.post(MODEL_ROUTE, openapi_extra=json_body({"type": "object", "properties": _MODEL}))
+class JobBody(ModelBody):
+    """The line of JSON that begins the body. The bytes of the media follow it."""
+
+    request: JsonObject
+    sizes: ListOf[Annotated[int, Field(ge=1)]] = Field([], description="The length of each file that follows.")
+    transcriber: bool = Field(False, description="Send it to the model's transcriber.")
+
+
+@router.post(MODEL_ROUTE, openapi_extra=json_body(ModelBody))
 async def describe(http: Request) -> Response:
     """Load a model and describe it, for `LLM(model, base_url=)` alone."""
     call = Call.of(http)
-    body = await call.json()
+    body = ModelBody.parse(await call.json())
 
     async def events() -> AsyncGenerator[str, None]:  # a stream, for its heartbeats during a long load
         models = call.service.models
-        entry = models.entries[models.resolve(body.get("model"))]
+        entry = models.entries[models.resolve(body.model)]
         if not entry.asleep:  # its caller may have come to wake it
             await call.model(entry.name)
         card = _card(entry.core, entry.listing.options)
@@ -51,7 +62,7 @@ async def describe(http: Request) -> Response:
     return await EventStream(events(), _failure).wait_for_first()
 
 
-@router.post(JOB_ROUTE, openapi_extra=json_body({"type": "object", "required": ["request"], "properties": _JOB}))
+@router.post(JOB_ROUTE, openapi_extra=json_body(JobBody))
 async def run(http: Request) -> Response:
     """Run one request, for `LLM(model, base_url=)` alone."""
     call = Call.of(http)
@@ -59,12 +70,12 @@ async def run(http: Request) -> Response:
     if isinstance(request, ReadRequest):
         raise RequestError(f"a ReadRequest goes to {READ_ROUTE}")
     kind: ModelKind | None = "pooling" if isinstance(request, PoolingRequest) else None
-    if isinstance(request, SpeechRequest) and not body.get("transcriber"):
+    if isinstance(request, SpeechRequest) and not body.transcriber:
         kind = "speech"
 
     async def events() -> AsyncGenerator[str, None]:
-        _, core = await call.model(body.get("model"), kind)
-        if body.get("transcriber"):
+        _, core = await call.model(body.model, kind)
+        if body.transcriber:
             if not isinstance(request, SpeechRequest) or getattr(core.local, "transcriber", None) is None:
                 raise ModelError(f"{core.info.model} has no transcriber for this request")
             core = core.for_helper(core.local.transcriber)
@@ -75,7 +86,7 @@ async def run(http: Request) -> Response:
     return await EventStream(events(), _failure).wait_for_first()
 
 
-@router.post(READ_ROUTE, openapi_extra=json_body({"type": "object", "required": ["request"], "properties": _JOB}))
+@router.post(READ_ROUTE, openapi_extra=json_body(JobBody))
 async def read(http: Request) -> Response:
     """Read one file into words with a chat model's reader and transcriber, for `LLM(model, base_url=)` alone."""
     call = Call.of(http)
@@ -84,24 +95,24 @@ async def read(http: Request) -> Response:
         raise RequestError(f"a {type(request).__name__} goes to {JOB_ROUTE}")
 
     async def events() -> AsyncGenerator[str, None]:
-        _, core = await call.model(body.get("model"), "chat")
+        _, core = await call.model(body.model, "chat")
         text = await finish_async(reading_flow(core, request.item, cache_scope=request.cache_scope))
         yield await asyncio.to_thread(write_event, UpdateBatch([text], last=True))  # a long document has many words
 
     return await EventStream(events(), _failure).wait_for_first()
 
 
-async def _receive(call: Call) -> tuple[dict[str, Any], AnyRequest]:
+async def _receive(call: Call) -> tuple[JobBody, AnyRequest]:
     data = bytearray()
     async for piece in call.body_chunks():
         data += piece
     end = data.find(b"\n") + 1 or len(data)
-    body = await call.offload(parse_json, data[:end], call.settings)
-    match body:
-        case {"request": {"prompt": {"turns": turns}}} if await call.offload(exceeds_count, MIN_MESSAGE_LIMIT, turns):
-            _, core = await call.model(body.get("model"), "chat")
+    body = await call.offload(lambda: JobBody.parse(parse_json(data[:end], call.settings)))
+    match body.request:
+        case {"prompt": {"turns": turns}} if await call.offload(exceeds_count, MIN_MESSAGE_LIMIT, turns):
+            _, core = await call.model(body.model, "chat")
             await call.offload(check_message_count, turns, core.info)
-    request = await call.offload(read_request, body, memoryview(data)[end:])
+    request = await call.offload(read_request, body.request, body.sizes, memoryview(data)[end:])
     if isinstance(request, PoolingRequest):
         check_size(request, call.settings)
     return body, request

@@ -1,6 +1,5 @@
 """OpenAPI for request bodies. Routes read their bodies themselves, under the limits, so FastAPI cannot infer them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -8,16 +7,16 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 
 def json_body(body: Any) -> dict[str, Any]:
-    """A route's `openapi_extra`, from a pydantic model, a union of them, or a JSON Schema that has no `$ref`."""
+    """A route's `openapi_extra`, from a pydantic model or a union of them."""
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": _schema(body)}}}}
 
 
 def form_body(body: Any) -> dict[str, Any]:
-    """As `json_body`, for a multipart form. A form spells the members of an object `name[member]`."""
+    """As `json_body`, for a multipart form, which spells a list `name[]`, and an object's members `name[member]`."""
     schema, fields = _schema(body), dict[str, Any]()
     for name, field in schema["properties"].items():
-        members = field.get("properties", {})
-        fields |= {f"{name}[{member}]": members[member] for member in members} or {name: field}
+        members, key = field.get("properties", {}), f"{name}[]" if field.get("type") == "array" else name
+        fields |= {f"{name}[{member}]": members[member] for member in members} or {key: field}
     content = {"multipart/form-data": {"schema": {**schema, "properties": fields}}}
     return {"requestBody": {"required": True, "content": content}}
 
@@ -37,8 +36,6 @@ class _PlainSchema(GenerateJsonSchema):
 
 
 def _schema(body: Any) -> Any:
-    if isinstance(body, Mapping):
-        return body
     schema = TypeAdapter(body).json_schema(schema_generator=_PlainSchema)
     definitions = schema.pop("$defs", {})
 

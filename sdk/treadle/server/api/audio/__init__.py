@@ -3,18 +3,19 @@
 from fastapi import APIRouter, Request, Response, WebSocket
 
 from treadle.server.api.audio import uploads
+from treadle.server.api.audio.body import AudioForm
 from treadle.server.http.openapi import form_body
 
 router = APIRouter(tags=["Audio"])
 
 
-@router.post("/v1/audio/transcriptions", openapi_extra=form_body(uploads.FORM))
+@router.post("/v1/audio/transcriptions", openapi_extra=form_body(AudioForm))
 async def transcriptions(http: Request) -> Response:
     """A recording's words, in its own language."""
     return await uploads.transcribe(http, translate=False)
 
 
-@router.post("/v1/audio/translations", openapi_extra=form_body(uploads.FORM))
+@router.post("/v1/audio/translations", openapi_extra=form_body(AudioForm))
 async def translations(http: Request) -> Response:
     """A recording's words, in English."""
     return await uploads.transcribe(http, translate=True)

@@ -14,8 +14,8 @@ from treadle.concurrency.flow import AsyncStream
 from treadle.cores.speech import Segment, SpeechRequest
 from treadle.cores.speech.live import LiveTranscriber
 from treadle.cores.speech.transcript import separator
-from treadle.server.api.audio.fields import hinted_request, languages, logprobs
-from treadle.server.api.audio.session import RealtimeSession
+from treadle.server.api.audio.replies import languages, logprobs
+from treadle.server.api.audio.session import RealtimeSession, SessionPatch
 from treadle.server.calls import Call
 from treadle.server.encoding import new_id
 from treadle.server.http.bodies import parse_json
@@ -44,7 +44,7 @@ class Connection:
             "realtime=v1" in socket.headers.get("openai-beta", "") or "openai-beta.realtime-v1" in self._offered
         )
         self._session = RealtimeSession(new_id("sess_"), socket.query_params.get("model") or None)
-        self._request = hinted_request(b"", {})
+        self._request = self._session.hints.request()
         self._pcm, self._turns = PcmDecoder(), TurnDetector(self._session.rate)
         self._queue: asyncio.Queue[tuple[str, SpeechTurn, RealtimeSession, SpeechRequest]] = asyncio.Queue(
             MAX_QUEUED_TURNS
@@ -99,7 +99,7 @@ class Connection:
                 self._pcm, self._item = PcmDecoder(self._session.encoding), new_id("item_")
                 await self._send("input_audio_buffer.cleared")
             case "session.update" | "transcription_session.update":
-                self._configure(self._session.updated(event.get("session")))
+                self._configure(self._session.updated(SessionPatch.parse(event.get("session") or {}, "session")))
                 await self._send_session(f"{kind}d", self._beta or kind != "session.update")
             case _:
                 message = (
@@ -110,15 +110,15 @@ class Connection:
     def _configure(self, session: RealtimeSession) -> None:
         if session.model is not None:
             self._models.resolve(session.model, "speech")
-        self._request = hinted_request(b"", session.hints)
+        self._request = session.hints.request()
         if (session.encoding, session.rate) != (self._session.encoding, self._session.rate):
             self._pcm = PcmDecoder(session.encoding)
             self._turns.set_rate(session.rate)
         self._session, self._turns.silence = session, None
         if detection := session.detection:
-            self._turns.silence = detection["silence_duration_ms"] / 1000
-            self._turns.prefix = detection["prefix_padding_ms"] / 1000
-            self._turns.rise = SPEECH_THRESHOLD_DB * 4 ** (detection["threshold"] - 0.5)
+            self._turns.silence = detection.silence_duration_ms / 1000
+            self._turns.prefix = detection.prefix_padding_ms / 1000
+            self._turns.rise = SPEECH_THRESHOLD_DB * 4 ** (detection.threshold - 0.5)
 
     async def _append(self, text: Any) -> None:
         try:

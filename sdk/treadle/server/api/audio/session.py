@@ -1,111 +1,121 @@
 """A realtime session's settings, in the nested shape of the protocol and in the flat one of its beta."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from treadle.server.api.audio.fields import HINTS, strings
-from treadle.server.http.errors import HttpError
+from treadle.server.api.audio.body import Hints
+from treadle.server.api.common.body import Body, ListOf, ModelName
 from treadle_multimodal.audio.samples import Encoding
 
 LOGPROBS = "item.input_audio_transcription.logprobs"
 ENCODINGS: dict[str, Encoding] = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
-DEFAULT_DETECTION = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 300, "silence_duration_ms": 500}
-DETECTION_MAXIMA = {"threshold": 1, "prefix_padding_ms": 10_000, "silence_duration_ms": 10_000}
-BETA_NAMES = {
-    "input_audio_format": "format",
-    "input_audio_transcription": "transcription",
-    "input_audio_noise_reduction": "noise_reduction",
-    "turn_detection": "turn_detection",
-}
+MEDIA_TYPES: dict[str, str] = {encoding: media_type for media_type, encoding in ENCODINGS.items()}
+
+Milliseconds = Annotated[float, Field(ge=0, le=10_000), AfterValidator(round)]
+
+
+class Patch(Body):
+    """Changes to settings. Unlike in other bodies, a null is not absent: it restores the field's default."""
+
+    def changes(self) -> dict[str, Any]:
+        """The fields that the client named."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _count_nulls_as_set(cls, data: Any, handler: Callable[[Any], Self]) -> Self:
+        body = handler(data)
+        body.model_fields_set.update(name for name in cls.model_fields if name in data)
+        return body
+
+
+class PcmFormat(Body):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma", Encoding] = "audio/pcm"
+    rate: int | None = Field(None, ge=8000, le=192_000)
+
+
+class TurnDetection(Body):
+    type: Literal["server_vad"] = "server_vad"
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: Milliseconds = 300
+    silence_duration_ms: Milliseconds = 500
+
+    ignored = ("create_response", "interrupt_response")
+
+
+class HintsPatch(Hints, Patch):
+    """Changes to a session's hints."""
+
+
+NamedFormat = Annotated[PcmFormat, BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)]
+
+
+class InputPatch(Patch):
+    format: NamedFormat | None = None
+    transcription: HintsPatch | None = None
+    turn_detection: TurnDetection | None = None
+
+
+class AudioPatch(Body):
+    input: InputPatch = InputPatch()
+
+
+class SessionPatch(Patch):
+    """The `session` of a `session.update` event. The last three fields are the beta's names for `audio.input`."""
+
+    type: Literal["transcription", "realtime"] | None = None
+    model: ModelName = None
+    include: ListOf[Literal["item.input_audio_transcription.logprobs"]] = Field([])
+    audio: AudioPatch = AudioPatch()
+    input_audio_format: NamedFormat | None = None
+    input_audio_transcription: HintsPatch | None = None
+    turn_detection: TurnDetection | None = None
+
+    ignored = ("id", "object")
 
 
 @dataclass(frozen=True, slots=True)
 class RealtimeSession:
+    """The settings in force."""
+
     id: str
     model: str | None
     encoding: Encoding = "pcm16"
     rate: int = 24000
-    hints: Mapping[str, Any] = field(default_factory=dict)
-    detection: Mapping[str, Any] | None = field(default_factory=DEFAULT_DETECTION.copy)
+    hints: Hints = Hints()  # noqa: RUF009 (it is frozen)
+    detection: TurnDetection | None = TurnDetection()  # noqa: RUF009
     logprobs: bool = False
 
-    def updated(self, given: Any) -> RealtimeSession:
+    def updated(self, patch: SessionPatch) -> Self:
         """The session after a `session.update`. What is not given stays as it is."""
-        given = _fields(given, "session", ("type", "id", "object", "model", "audio", "include", *BETA_NAMES))
-        if given.get("type") not in (None, "transcription", "realtime"):
-            raise HttpError(400, "session.type must be 'transcription'", param="session.type")
-        audio = _fields(given.get("audio"), "session.audio", ("input",))
-        audio_input = _fields(audio.get("input"), "session.audio.input", BETA_NAMES.values())
-        audio_input |= {name: given[flat] for flat, name in BETA_NAMES.items() if flat in given}
-        if audio_input.get("noise_reduction") is not None:
-            message = "noise_reduction is not supported: the model hears the sound as it is sent; leave it out"
-            raise HttpError(400, message, "unsupported_parameter", "session.audio.input.noise_reduction")
-        hints = _fields(audio_input.get("transcription"), "transcription", ("model", *HINTS))
-        model = hints.pop("model", None) or given.get("model") or self.model
-        cleared = {"language": None, "languages": None} if hints.keys() & {"language", "languages"} else {}
-        session = replace(self, model=model, hints={**self.hints, **cleared, **hints})
+        flat = {name.removeprefix("input_audio_"): value for name, value in patch.changes().items()}
+        given = patch.audio.input.changes() | flat
+        hints = (given.get("transcription") or HintsPatch()).changes()
+        model = hints.pop("model", None) or patch.model or self.model
+        if hints.keys() & {"language", "languages"}:  # either replaces both
+            hints = {"language": None, "languages": []} | hints
+        session = replace(self, model=model, hints=self.hints.model_copy(update=hints))
         if "include" in given:
-            session = replace(session, logprobs=bool(strings(given, "include", [LOGPROBS])))
-        if audio_input.get("format") is not None:
-            encoding, rate = _format(audio_input["format"])
-            session = replace(session, encoding=encoding, rate=rate)
-        if "turn_detection" in audio_input:
-            session = replace(session, detection=_detection(audio_input["turn_detection"], self.detection))
-        return session
+            session = replace(session, logprobs=bool(patch.include))
+        if pcm := given.get("format"):
+            encoding = ENCODINGS.get(pcm.type, pcm.type)
+            session = replace(session, encoding=encoding, rate=pcm.rate or (24000 if encoding == "pcm16" else 8000))
+        if detection := given.get("turn_detection"):
+            detection = (self.detection or detection).model_copy(update=detection.model_dump(exclude_unset=True))
+        return replace(session, detection=detection) if "turn_detection" in given else session
 
     def to_json(self, beta: bool) -> dict[str, Any]:
-        kind = next(name for name, encoding in ENCODINGS.items() if encoding == self.encoding)
-        nested = {"type": kind} | ({"rate": self.rate} if self.encoding == "pcm16" else {})
+        nested = {"type": MEDIA_TYPES[self.encoding]} | ({"rate": self.rate} if self.encoding == "pcm16" else {})
         audio_input = {
             "format": self.encoding if beta else nested,
-            "transcription": {"model": self.model, **self.hints},
+            "transcription": {"model": self.model, **self.hints.model_dump(exclude_defaults=True)},
             "noise_reduction": None,
-            "turn_detection": self.detection,
         }
+        detection = {"turn_detection": self.detection and vars(self.detection)}
         common = {"id": self.id, "object": "realtime.transcription_session", "include": [LOGPROBS] * self.logprobs}
         if beta:
-            return common | {flat: audio_input[name] for flat, name in BETA_NAMES.items()}
-        return common | {"type": "transcription", "audio": {"input": audio_input}}
-
-
-def _fields(value: Any, name: str, known: Collection[str]) -> dict[str, Any]:
-    if not isinstance(value, dict | None):
-        raise HttpError(400, f"{name} must be an object", param=name)
-    for key, given in (value or {}).items():
-        if key not in known and given is not None:
-            message = (
-                f"{name}.{key:.60} is not supported by this server's sessions, which only transcribe; leave it out"
-            )
-            raise HttpError(400, message, "unsupported_parameter", f"{name}.{key:.60}")
-    return {key: given for key, given in (value or {}).items() if key in known}
-
-
-def _format(given: Any) -> tuple[Encoding, int]:
-    given = _fields({"type": given} if isinstance(given, str) else given, "format", ("type", "rate"))
-    kind = given.get("type") or "audio/pcm"
-    encoding = next((encoding for name, encoding in ENCODINGS.items() if kind in (name, encoding)), None)
-    if encoding is None:
-        raise HttpError(400, f"format must be one of {', '.join(ENCODINGS)}, not {kind!r:.60}", param="format")
-    rate = given.get("rate") or (24000 if encoding == "pcm16" else 8000)
-    if type(rate) is not int or not 8000 <= rate <= 192_000:
-        raise HttpError(400, f"format.rate must be from 8000 to 192000, not {rate!r:.60}", param="format.rate")
-    return encoding, rate
-
-
-def _detection(given: Any, before: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    if given is None:
-        return None
-    if isinstance(given, dict) and (kind := given.get("type", "server_vad")) != "server_vad":
-        raise HttpError(400, f"turn_detection.type must be 'server_vad', not {kind!r:.60}", param="turn_detection.type")
-    given = _fields(given, "turn_detection", (*DEFAULT_DETECTION, "create_response", "interrupt_response"))
-    detection = dict(before or DEFAULT_DETECTION) | {
-        name: given[name] for name in DETECTION_MAXIMA if given.get(name) is not None
-    }
-    for name, maximum in DETECTION_MAXIMA.items():
-        value: Any = detection[name]
-        if type(value) not in (int, float) or not 0 <= value <= maximum:
-            raise HttpError(400, f"turn_detection.{name} must be from 0 to {maximum}", param=f"turn_detection.{name}")
-    return detection
+            return common | {f"input_audio_{name}": value for name, value in audio_input.items()} | detection
+        return common | {"type": "transcription", "audio": {"input": audio_input | detection}}

@@ -35,6 +35,9 @@ _EXPECTED = {
     "string_too_short": "a string that is not empty",
     "bool_type": "true or false",
     "int_type": "a whole number",
+    "bool_parsing": "true or false",
+    "float_type": "a number",
+    "float_parsing": "a number",
     "list_type": "a list",
     "dict_type": "an object",
 }
