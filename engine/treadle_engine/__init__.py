@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from treadle_engine.grammar.schema.validation import schema_validator as schema_validator
     from treadle_engine.grammar.vocabulary import byte_vocabulary as byte_vocabulary
     from treadle_engine.options import EngineOptions as EngineOptions
-    from treadle_engine.options import parse_size as parse_size
     from treadle_engine.platforms.diagnosis import device_problems as device_problems
     from treadle_engine.platforms.diagnosis import gather_device_facts as gather_device_facts
     from treadle_engine.plugins import build_processors as build_processors
@@ -59,7 +58,7 @@ else:
         "grammar.schema.spelling": "spell_checked",
         "grammar.schema.validation": "schema_validator",
         "grammar.vocabulary": "byte_vocabulary",
-        "options": "EngineOptions parse_size",
+        "options": "EngineOptions",
         "platforms.diagnosis": "device_problems gather_device_facts",
         "plugins": "build_processors",
         "pooling.batcher": "PoolingTask",

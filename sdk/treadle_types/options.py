@@ -1,4 +1,4 @@
-"""The one table of sampling options.
+"""The one table of sampling options. Those for loading a model are in `load_options.py`.
 
 The checks of the SDK and the engine, the command's flags, the server's fields, OpenAPI and the reference all come from
 it. A new option needs a line in `Sampling`, a default in the engine's `SamplingParams`, and its use: in

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from treadle_engine.generation.validation import RequestLimits, check_request
-from treadle_engine.options import EngineOptions, parse_size
+from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineRequest, MediaInput, SamplingParams
 from treadle_engine.runtime.memory import available_memory, plan_pages
 from treadle_types.errors import ContextLengthError, RequestError
+from treadle_types.load_options import parse_size
 
 LIMITS = RequestLimits(vocab_size=100, max_context=64, cache_tokens=32, has_tokenizer=True, has_encoder=True)
 BAD_SAMPLING = {
@@ -79,6 +80,9 @@ def test_sizes():
         ("step_tokens", 0),
         ("max_sequences", "8"),
         ("max_waiting", -1),
+        ("trust_remote_code", "no"),
+        ("draft_model", 1),
+        ("placement", "cloud"),
     ],
 )
 def test_bad_engine_options(name, value):

@@ -25,7 +25,7 @@ def folders(tmp_path_factory):
     ("name", "value"), [("draft_model", "a/b"), ("speculation", "lookup"), ("encoder_cache_size", 1)]
 )
 def test_an_option_for_chat_models_is_refused_for_others(folders, kind, name, value):
-    with pytest.raises(ModelError, match=f"{name} does not apply .* a {kind} model"):
+    with pytest.raises(ModelError, match=f"{name} is for chat models, .* a {kind} model"):
         LLM(folders[kind], **{name: value})
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from treadle_engine import platforms
 from treadle_engine.platforms import Platform
 from treadle_types.errors import ModelError
+from treadle_types.load_options import LOAD_OPTIONS
 
 if TYPE_CHECKING:
     from treadle_engine.backends.base import Backend
@@ -20,8 +21,7 @@ log = logging.getLogger("treadle")
 
 def choose_platform(name: str = "auto", device: str = "auto") -> Platform:
     """Resolves the `backend` and `device` options to a platform, or raises `ModelError`."""
-    if name not in ("auto", "native", "triton", "reference"):
-        raise ModelError(f"backend must be 'auto', 'native', 'triton' or 'reference', not {name!r}")
+    LOAD_OPTIONS["backend"].check(name)
     platform = platforms.find("cpu" if (name, device) == ("native", "auto") else str(device))
     if name == "reference":
         return replace(platform, backend="reference")

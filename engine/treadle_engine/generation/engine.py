@@ -19,7 +19,7 @@ from treadle_engine.generation.runner import Runner
 from treadle_engine.generation.stats import Stats, Totals
 from treadle_engine.generation.tokens.generation_config import suppressed_tokens
 from treadle_engine.generation.validation import check_request
-from treadle_engine.options import EngineOptions, parse_size
+from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.runtime import compute
 from treadle_engine.runtime.engine import BaseEngine
@@ -27,6 +27,7 @@ from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import RequestError, ServerError
 from treadle_types.grammar import Node
+from treadle_types.load_options import parse_size
 
 if TYPE_CHECKING:
     from treadle_engine.grammar.compiler import GrammarCompiler

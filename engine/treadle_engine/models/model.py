@@ -18,26 +18,12 @@ from treadle_engine.models.passes import Embeddings, RecordedPasses
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.models.towers import Encoding, MediaTensors, load_tower
 from treadle_engine.options import EngineOptions
-from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, ZERO_POINTS
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
-
-CHOICES = {
-    "quantization": (None, *ZERO_POINTS, "fp8"),
-    "dtype": ("auto", *FLOAT_TYPES),
-    "kv_dtype": ("auto", *BYTE_TYPES),
-}
-
-
-def check_choices(options: EngineOptions) -> None:
-    """Raises `ModelError` for an unknown `quantization`, `dtype` or `kv_dtype`."""
-    for name, choices in CHOICES.items():
-        if (value := getattr(options, name)) not in choices:
-            raise ModelError(f"{name}={value!r} is not supported; use {' or '.join(map(repr, choices))}")
 
 
 def open_backend(options: EngineOptions) -> Backend:
@@ -60,7 +46,6 @@ class Model:
     """
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, head: bool = True) -> None:
-        check_choices(options)
         config = Config(checkpoint.config)
         spec = decoder_spec(config)
         self._set_limits(spec, options)
@@ -75,7 +60,7 @@ class Model:
 
     def _set_limits(self, spec: DecoderSpec, options: EngineOptions) -> None:
         self.max_context = spec.max_context if options.max_context is None else options.max_context
-        if type(self.max_context) is not int or not 2 <= self.max_context <= spec.max_context:
+        if not 2 <= self.max_context <= spec.max_context:
             raise ModelError(f"max_context must be from 2 to this model's {spec.max_context}, not {self.max_context!r}")
         self.vocab_size, self.width, self._options = spec.vocabulary, spec.width, options
         self.bidirectional_media = spec.bidirectional_media

@@ -5,11 +5,12 @@ from collections.abc import Generator, Sequence
 import numpy as np
 
 from treadle_engine.models.model import Model
-from treadle_engine.options import EngineOptions, parse_size
+from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import RequestError
+from treadle_types.load_options import parse_size
 
 
 class DecoderTrunk:

@@ -14,7 +14,6 @@ from treadle_types.errors import ModelError
 
 class PoolingEngine(BaseEngine):
     def __init__(self, model: str, options: EngineOptions) -> None:
-        options.refuse_chat_options(model, "pooling")
         super().__init__(model, options)
         self.recipe = read_recipe(self.checkpoint)
         loaded = self._load_weights(partial(PoolingModel, self.checkpoint, self.recipe, options))

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from treadle_engine.models.config import Config
 from treadle_engine.models.families import FAMILIES, decoder_spec
-from treadle_engine.models.model import Model, check_choices, open_backend
+from treadle_engine.models.model import Model, open_backend
 from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.bert import Bert, bert_spec
 from treadle_engine.pooling.decoder import DecoderTrunk
@@ -20,7 +20,6 @@ from treadle_types.errors import ModelError
 
 class PoolingModel:
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, options: EngineOptions) -> None:
-        check_choices(options)
         config = Config(checkpoint.config)
         _check_supported(config)
         loaders: dict[str, WeightLoader] = {}
@@ -79,6 +78,6 @@ def _length(positions: int, recipe: Recipe, options: EngineOptions) -> int:
     """The length that the checkpoint was tuned for, unless the caller chose one."""
     if options.max_context is None:
         return min(recipe.max_length or positions, positions)
-    if type(options.max_context) is not int or not 2 <= options.max_context <= positions:
+    if not 2 <= options.max_context <= positions:
         raise ModelError(f"max_context must be from 2 to this model's {positions}, not {options.max_context!r}")
     return options.max_context

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from treadle_engine import platforms
-from treadle_engine.options import EngineOptions, parse_size
+from treadle_engine.options import EngineOptions
 from treadle_engine.runtime.cache_layout import CacheLayout, lay_out
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_types.errors import MediaError, ModelError, RequestError, ServerError
+from treadle_types.load_options import parse_size
 
 if TYPE_CHECKING:
     from treadle_engine.backends.base import Backend

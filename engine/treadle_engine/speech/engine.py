@@ -25,7 +25,6 @@ log = logging.getLogger("treadle.engine")
 
 class SpeechEngine(BaseEngine):
     def __init__(self, model: str, options: EngineOptions) -> None:
-        options.refuse_chat_options(model, "speech")
         super().__init__(model, options)
         if self.checkpoint.config.get("model_type") != "whisper":
             raise ModelError(f"{model} is not a speech model; use a Whisper, such as openai/whisper-base")

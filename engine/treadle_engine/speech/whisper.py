@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from treadle_engine.backends.base import Batch
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
-from treadle_engine.models.model import check_choices, open_backend
+from treadle_engine.models.model import open_backend
 from treadle_engine.models.towers.whisper_encoder import AudioEncoder
-from treadle_engine.options import EngineOptions, parse_size
+from treadle_engine.options import EngineOptions
 from treadle_engine.runtime.memory import warm_up
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS
@@ -21,6 +21,7 @@ from treadle_engine.speech.window_decode import MAX_BEAMS
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
+from treadle_types.load_options import parse_size
 
 MAX_SLOTS = 16
 AUTO_CACHE_BYTES = 2 << 30
@@ -37,7 +38,6 @@ class SlotStep(NamedTuple):
 
 class Whisper:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
-        check_choices(options)
         config = Config(checkpoint.config)
         self.backend = open_backend(options)
         loader = WeightLoader(checkpoint, self.backend, options.dtype, options.quantization)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from treadle.types.job import Core, ModelKind
 from treadle.types.options import LoadOptions
 from treadle_types.errors import ModelError, RequestError
+from treadle_types.load_options import LOAD_OPTIONS
 
 if TYPE_CHECKING:
     from treadle_engine import Checkpoint
@@ -20,7 +21,6 @@ _UNUSED = {
     "expert_parallel": False,
     "placement": "local",
 }
-_FOR_CHAT_ONLY = ("transcriber", "reader", "chat_template", "format", *_UNUSED)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -62,7 +62,7 @@ def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOption
 
 
 def _open_local(model: str, options: dict[str, Any]) -> Core:
-    from treadle_engine import Checkpoint
+    from treadle_engine import Checkpoint, EngineOptions
 
     kind = kind_of(Checkpoint.open(model, revision=options.get("revision")))
     if kind == "chat":
@@ -71,9 +71,11 @@ def _open_local(model: str, options: dict[str, Any]) -> Core:
         return ChatCore(model, default_reader=default_reader_name(), **options)
     if str(options.get("reader")) in ("auto", default_reader_name()):  # `serve` passes on $TREADLE_READER as given
         del options["reader"]
-    for name in _FOR_CHAT_ONLY:
-        if options.pop(name, None) is not None:
-            raise ModelError(f"{name} is for chat models, and {model} is not one")
+    if options.get("speculation") == "off":
+        del options["speculation"]
+    for name, option in LOAD_OPTIONS.items():
+        if option.scope == "chat" and options.pop(name, None) not in (None, getattr(EngineOptions(), name, None)):
+            raise ModelError(f"{name} is for chat models, and {model} is a {kind} model")
     from treadle.cores.pooling.local import PoolingCore
     from treadle.cores.speech.local import SpeechCore
 

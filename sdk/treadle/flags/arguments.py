@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 from treadle.cores.default_models import SPEECH_MODEL
 from treadle.flags import environment
 from treadle.flags.errors import UsageError
+from treadle_types.load_options import LOAD_OPTIONS, LoadOption
 from treadle_types.options import MAX_INT, SAMPLING_OPTIONS, Option
 
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-READER_HELP = "reads scans: auto, none, a PP-OCR folder or a vision model; default: $TREADLE_READER, or auto"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -96,7 +96,7 @@ def _read(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE", help="a PDF, a picture or a text file")
     add("--json", action="store_true", help="print one JSON object, with each word's box")
     _document_flags(add)
-    add("--reader", metavar="NAME", help=READER_HELP)
+    _load_flag(add, LOAD_OPTIONS["reader"])
 
 
 def _eval(parser: argparse.ArgumentParser) -> None:
@@ -252,41 +252,30 @@ def _answer_flags(parser: argparse.ArgumentParser, thinking: str | None) -> None
 
 def _sampling_flag(parser: argparse.ArgumentParser, option: Option) -> None:
     read = _integer(*option.range) if option.type == "integer" else float  # the SDK checks a float's range
-    about = option.description[0].lower() + option.description[1:].removesuffix(".")
-    parser.add_argument(f"--{option.name.replace('_', '-')}", type=read, metavar="N", help=about)
+    parser.add_argument(f"--{option.name.replace('_', '-')}", type=read, metavar="N", help=_help(option))
 
 
 def _model_flags(parser: argparse.ArgumentParser, remote: bool = True) -> None:
     """The keywords of `LLM`. One that is not given stays out of the namespace, and so keeps `LLM`'s default."""
     add = parser.add_argument_group("loading the model", argument_default=argparse.SUPPRESS).add_argument
-    add("--quantization", choices=("none", "int8", "int4", "fp8"), help="default: int8 for a default model on a CPU")
-    add("--device", help="auto, or a torch device name")
-    add("--backend", choices=("auto", "native", "triton", "reference"))
-    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
-    add("--kv-dtype", choices=("auto", "int8", "fp8"))
-    add("--kv-cache-size", metavar="SIZE", help="auto, or a size such as 2GiB")
-    add("--encoder-cache-size", metavar="SIZE", help="memory for the embeddings of pictures")
-    add("--max-context", type=_integer(1), metavar="N", help="default: the model's own")
-    add("--revision", help="a branch, tag or commit on the hub")
-    add("--trust-remote-code", action="store_true")
-    add("--fallback", action="store_true", help="run the model through transformers' own module")
-    add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, or the name of one of the model's")
-    add("--chat-format", dest="format", metavar="NAME", help="of reasoning and tool calls; default: detected")
-    add("--step-tokens", type=_integer(1), metavar="N", help="most tokens in one forward pass")
-    add("--max-sequences", type=_integer(1), metavar="N", help="most sequences in one forward pass")
-    add("--max-waiting", type=_integer(1), metavar="N", help="most requests that may wait")
-    add("--speculation", choices=("auto", "lookup", "head", "off"), help="guessing ahead; it never changes an answer")
-    add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to make those guesses")
-    add("--deterministic", action="store_true", help="give the same bits whatever shares the batch")
-    add("--transcriber", metavar="MODEL", help="a speech model that transcribes recordings for this one")
-    add("--reader", metavar="NAME", help=READER_HELP)
-    add("--tensor-parallel", type=_integer(1), metavar="N", help="split each layer over N processes")
-    add("--expert-parallel", action="store_true", help="give each of those processes whole experts")
-    add("--pipeline-parallel", type=_integer(1), metavar="N", help="split the layers into N stages")
-    add("--placement", choices=("local", "ray"), help="run those processes on this machine, or on a Ray cluster")
-    if remote:
-        add("--base-url", metavar="URL", help="use the model in this running `treadle serve`")
-        add("--api-key", metavar="KEY", help="that server's key; default: $TREADLE_API_KEY")
+    for option in LOAD_OPTIONS.values():
+        if remote or option.scope != "remote":
+            _load_flag(add, option)
+
+
+def _load_flag(add: Callable[..., object], option: LoadOption) -> None:
+    by_kind: dict[str, dict[str, Any]] = {
+        "boolean": {"action": "store_true"},
+        "choice": {"choices": [choice or "none" for choice in option.choices]},
+        "count": {"type": _integer(option.minimum), "metavar": "N"},
+        "file": {"type": Path, "metavar": "FILE"},
+    }
+    flag = "--chat-format" if option.name == "format" else f"--{option.name.replace('_', '-')}"  # --format is OUT's
+    add(flag, dest=option.name, help=_help(option), **by_kind.get(option.kind, {"metavar": option.kind.upper()}))
+
+
+def _help(option: Option | LoadOption) -> str:
+    return option.description[0].lower() + option.description[1:].removesuffix(".")
 
 
 def _integer(minimum: int, maximum: int = MAX_INT) -> Callable[[str], int]:

@@ -6,8 +6,8 @@ from argparse import Namespace
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
 from treadle.server.settings import ReplicaSettings, Settings
-from treadle_engine import parse_size
 from treadle_multimodal import MediaPolicy
+from treadle_types.load_options import parse_size
 
 
 def settings_of(args: Namespace) -> Settings:

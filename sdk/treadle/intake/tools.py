@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.intake.messages import check_text
-from treadle.tools.mcp import MCP
+from treadle.types.options import ToolServer
 from treadle_engine import spell_checked
 from treadle_types.errors import RequestError, SchemaError
 from treadle_types.system.settings import max_tools
@@ -32,7 +32,7 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
         from treadle.tools.functions import FunctionTool  # loads pydantic
 
         tool = FunctionTool(tool).spec
-    if isinstance(tool, MCP):
+    if isinstance(tool, ToolServer):
         raise RequestError(f"{where}: an MCP server's tools can be used only by run and run_stream")
     if not isinstance(tool, Mapping):
         raise RequestError(f"{where} must be a function, an OpenAI tool or a treadle.MCP, not {type(tool).__name__}")

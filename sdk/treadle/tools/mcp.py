@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from treadle.concurrency.threads import background_loop
 from treadle.structured.validation import json_reader, read_json, schema_text
+from treadle.types.options import ToolServer
 from treadle_engine import spell_checked
 from treadle_types.errors import RequestError, SchemaError, ServerError
 from treadle_types.media import Image, Media
@@ -26,7 +27,7 @@ class ToolFailed(Exception):
     """A tool call was declined or failed. The model gets the message unchanged."""
 
 
-class MCP:
+class MCP(ToolServer):
     """An MCP server, to list among the `tools` of `run`.
 
     Each run connects and disconnects. Inside `with` or `async with`, runs share one connection.

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
+from treadle_types.load_options import Loading
 from treadle_types.media import Media
 from treadle_types.options import Sampling as Sampling
 
@@ -12,15 +13,19 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from treadle.tools.mcp import MCP
     from treadle_multimodal import MediaPolicy
 
     Rows: TypeAlias = NDArray[np.float32]
 
+
+class ToolServer:
+    """A source of tools that a run connects to. `treadle.MCP` is one."""
+
+
 Part: TypeAlias = str | PurePath | Media
 Message: TypeAlias = dict[str, Any]  # OpenAI-style; its content may hold parts
 Input: TypeAlias = Part | Sequence[Part | Mapping[str, Any]]
-Tool: TypeAlias = "Callable[..., Any] | Mapping[str, Any] | MCP"
+Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolServer
 Texts: TypeAlias = str | Iterable[str | Sequence[int] | tuple[str, str]]
 Scores: TypeAlias = dict[str, float]
 Prompt: TypeAlias = "str | Sequence[int] | NDArray[Any]"  # text, token ids, or a row of embedding for each token
@@ -97,32 +102,5 @@ class PlainOptions(GenerateOptions, total=False):
     timeout: float | None  # seconds
 
 
-class LoadOptions(TypedDict, total=False):
-    quantization: str | None
-    device: str
-    backend: str
-    dtype: str
-    kv_dtype: str
-    kv_cache_size: str | int
-    max_context: int | None
-    revision: str | None
-    trust_remote_code: bool
-    fallback: bool  # run it through transformers' own module
-    transcriber: str | PathLike[str] | None  # a speech model that transcribes recordings for this one
-    reader: str | PathLike[str]  # reads pictures and scanned pages: "auto", "none", a PP-OCR folder or a vision model
-    tensor_parallel: int
-    pipeline_parallel: int
-    expert_parallel: bool
-    placement: str  # of those processes: "local" or "ray"
-    base_url: str | None
-    api_key: str | None
-    chat_template: str | PurePath | None  # Jinja text, a file that holds it, or the name of one of the model's
-    format: str | None  # of reasoning and tool calls, in place of the one detected
+class LoadOptions(Loading, total=False):
     media_policy: "MediaPolicy"  # where media may come from, and how large it may be
-    step_tokens: int
-    max_sequences: int
-    max_waiting: int
-    encoder_cache_size: str | int
-    speculation: str  # "auto", "lookup", "head" or "off"
-    draft_model: str | PathLike[str] | None  # a small model with the same tokenizer, whose guesses this one checks
-    deterministic: bool  # results are bit-identical whatever shares the batch

@@ -24,9 +24,8 @@ class SpeechCore(Host["SpeechEngine"]):
     def __init__(self, model: str, *, media_policy: MediaPolicy | None = None, **options: Any) -> None:
         from treadle_engine import SpeechEngine  # loads torch
 
-        for name in ("chat_template", "format", "transcriber", "max_context"):
-            if options.pop(name, None) is not None:
-                raise ModelError(f"{name} does not apply to {model}, which is a speech model")
+        if options.get("max_context") is not None:
+            raise ModelError(f"max_context does not apply to {model}, which is a speech model")
         super().__init__(SpeechEngine(model, EngineOptions(**options)), "speech", media_policy)
         self._pool = self._new_pool(RECORDING_THREADS, "speech")
 

@@ -10,9 +10,10 @@ from treadle.server.settings import Settings
 from treadle.types.job import Core, ModelKind
 from treadle_engine import Checkpoint
 from treadle_types.errors import ModelError
+from treadle_types.load_options import LOAD_OPTIONS
 
 # When a chat model is served, speech and pooling models get only these options.
-SHARED_OPTIONS = {"quantization", "device", "backend", "dtype", "revision", "trust_remote_code", "max_waiting"}
+SHARED_OPTIONS = {name for name, option in LOAD_OPTIONS.items() if option.scope == "all"}
 CACHE_SHARE = 0.5  # the KV cache's limit, as a share of the budget that the weights leave
 
 _BITS = {"int4": 5, "int8": 9, "fp8": 9, "float32": 32, "bfloat16": 16, "float16": 16}  # scales included
