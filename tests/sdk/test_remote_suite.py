@@ -10,7 +10,7 @@ from tests.server.serving import serving
 from treadle import session
 from treadle.cores import open_core
 from treadle.server.registry.metrics import ModelMetrics
-from treadle.server.registry.models import served_model
+from treadle.server.registry.served_model import served_model
 from treadle.testing import Scripted
 
 # These look at objects that do not cross a connection: a script's own exception, a media source, a `Held` job,

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from treadle.server.api import profiling
 from treadle.server.calls import Call, Service
 from treadle.server.http.errors import HttpError, json_response
-from treadle.server.registry.models import ServedModel
+from treadle.server.registry.served_model import ServedModel
 from treadle_engine import compute_thread
 
 router = APIRouter(tags=["Operations"])

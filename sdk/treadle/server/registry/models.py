@@ -10,15 +10,15 @@ import logging
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.catalog import ModelListing
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.metrics import Metrics
+from treadle.server.registry.served_model import ServedModel, served_model
 from treadle.server.settings import Settings
-from treadle.types.job import Core, Info, ModelKind
+from treadle.types.job import Core, ModelKind
 from treadle_types.errors import OverloadedError, ServerError, TreadleError
 
 EVICTION_WAIT_SECONDS = 120.0  # how long a load waits for the requests of the models that it evicts
@@ -29,37 +29,6 @@ _KIND_NAMES = {
     "pooling": "an embedding, reranking or classifier model",
 }
 _log = logging.getLogger("treadle.server")
-
-
-@dataclass(eq=False)
-class ServedModel:
-    """One model's state, whether it is loaded or not."""
-
-    name: str
-    listing: ModelListing
-    core: Any = None
-    info: Info | None = None  # known from its first load on
-    initial_size: int = 0  # bytes just after its last load
-    unreported_bytes: int = 0  # estimated bytes that the core does not report, such as a mapped table
-    loading: asyncio.Task[None] | None = None
-    waiting: set[asyncio.Future[None]] = field(default_factory=set)
-    unloading: bool = False  # new requests must wait
-    users: int = 0  # requests that hold it
-    last_used: float = 0.0
-
-    @property
-    def engine(self) -> Any:
-        """The engine of a loaded chat model, or None."""
-        return getattr(self.core, "engine", None) if self.listing.kind == "chat" else None
-
-    @property
-    def asleep(self) -> bool:
-        return bool(getattr(self.engine, "asleep", False))
-
-    @property
-    def size(self) -> int:
-        """Bytes that count against the budget: weights, and the used part of the caches. Sleep does not lower it."""
-        return 0 if self.core is None else max(self.initial_size, _memory_bytes(self.core) + self.unreported_bytes)
 
 
 class ModelRegistry:
@@ -175,9 +144,7 @@ class ModelRegistry:
             raise HttpError(500, str(error), "model_not_loaded", raised=type(error)) from None
 
     def _install(self, entry: ServedModel, core: Core) -> None:
-        entry.core, entry.info, entry.last_used = core, core.info, time.monotonic()
-        entry.initial_size = max(entry.listing.size, _memory_bytes(core))
-        entry.unreported_bytes = entry.initial_size - _memory_bytes(core)
+        entry.set_loaded(core)
         self.metrics.loads.labels(entry.name).inc()
         _log.info("loaded", extra={"fields": {"model": entry.name, "bytes": entry.size}})
 
@@ -224,16 +191,6 @@ class ModelRegistry:
         cores, entry.core = [entry.core], None
         await asyncio.to_thread(_free, cores)
         _log.info("unloaded", extra={"fields": {"model": entry.name}})
-
-
-def served_model(name: str, model: ModelListing | Core) -> ServedModel:
-    if isinstance(model, ModelListing):
-        return ServedModel(name, model)
-    return ServedModel(name, ModelListing(model.info.kind, lambda: model), model, model.info)
-
-
-def _memory_bytes(core: Any) -> int:
-    return int(getattr(core, "memory_bytes", 0))
 
 
 def _free(cores: list[Core]) -> None:
