@@ -12,6 +12,7 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
 
 from tests.engine.weights.test_loading import logits
 from tests.faults.hub import NAME, running_hub
@@ -51,7 +52,8 @@ def hub(sharded, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(file_download, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+        for retrying in (file_download, _http):
+            monkeypatch.setattr(retrying, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
         assert huggingface_hub.hf_hub_url(NAME, "a").startswith(hub.url) and huggingface_hub.HfApi().endpoint == hub.url
         yield hub
 

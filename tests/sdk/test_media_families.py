@@ -55,7 +55,7 @@ def mixed(name, theirs, folder):
     return ours, their_inputs(theirs, parts, **media)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_position_matches(name, backend, tmp_path, tmp_path_factory):
     folder, model, theirs = built(name, tmp_path_factory.getbasetemp())

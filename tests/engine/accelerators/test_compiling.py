@@ -11,9 +11,9 @@ import pytest
 from tests.engine.accelerators.test_ports import kernel_functions
 
 # Bytes that one program may have, from NVIDIA's programming guide and AMD's instruction set manuals.
-LIMITS = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448, "sm_120": 101_376, "gfx942": 65_536}
-MORE_LIMITS = {"sm_86": 101_376, "sm_87": 166_912, "sm_89": 101_376, "sm_110": 232_448, "sm_121": 101_376}
-MORE_LIMITS |= {"gfx90a": 65_536, "gfx950": 163_840, "gfx1100": 65_536}
+LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_87": 166_912, "sm_89": 101_376, "sm_90": 232_448}
+LIMITS |= {"sm_100": 232_448, "sm_110": 232_448, "sm_120": 101_376, "sm_121": 101_376}
+LIMITS |= {"gfx90a": 65_536, "gfx942": 65_536, "gfx950": 163_840, "gfx1100": 65_536}
 TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -23,22 +23,21 @@ def check(*arguments):
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
-    limits = LIMITS | MORE_LIMITS
-    assert not [one for one in compiled if one["shared"] > limits[one["target"]]]
+    assert not [one for one in compiled if one["shared"] > LIMITS[one["target"]]]
     assert not [one for one in compiled if one["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
     functions = kernel_functions()
     called = {node.id for function in functions for node in function.called}
-    for target in set(arguments) & limits.keys():
+    for target in set(arguments) & LIMITS.keys():
         names = {one["kernel"] for one in compiled if one["target"] == target}
         assert names == {function.name for function in functions} - called
 
 
 def test_every_kernel_compiles_and_fits():
-    check(*LIMITS)
+    check("sm_90")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", MORE_LIMITS)
+@pytest.mark.parametrize("target", sorted(LIMITS.keys() - {"sm_90"}))
 def test_on_more_targets(target):
     check(target)
 

@@ -1,5 +1,6 @@
 """Every op, on every instruction set that this CPU runs and on Triton, against the reference."""
 
+import os
 from dataclasses import astuple
 from importlib.util import find_spec
 
@@ -329,6 +330,10 @@ def test_encoder_attention(backend, heads, lengths):
     [("float32", "float32", 2e-5), ("int8", "float16", 5e-2), *(("float32", *case) for case in BYTE_CACHES)],
 )
 def test_latent_attention(backend, latent, query_rank, number, dtype, tolerance):
+    # The interpreter prepares one row at a time. Its few rows still cross a page, and mix prefill with decoding.
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1" and backend.name == "triton"
+    steps = [[(0, 35), (0, 1), (0, 16)], [(35, 1), (1, 17), (16, 1)]] if is_interpreted else MIXED_STEPS
+
     def compute(ops):
         query_width = latent.heads * (20 + latent.rope_dim)
         weights = LatentWeights(
@@ -343,7 +348,7 @@ def test_latent_attention(backend, latent, query_rank, number, dtype, tolerance)
             torch.rand(latent.rope_dim // 2) / 9,
             [],
         )
-        for rows, batch in batches(MIXED_STEPS):
+        for rows, batch in batches(steps):
             rotary, queries, out = (
                 torch.empty(rows, width)
                 for width in (latent.rope_dim, latent.heads * latent.size, latent.heads * latent.rank)
@@ -406,9 +411,10 @@ def random_draw(rng, vocabulary):
 
 
 @pytest.mark.parametrize("vocabulary", [1, 7, 128, 1001, 20_011])
-def test_sample(backend, vocabulary):
+@pytest.mark.parametrize("rows", [40, pytest.param(150, marks=pytest.mark.slow)])
+def test_sample(backend, vocabulary, rows):
     rng = np.random.default_rng(vocabulary)
-    logits = torch.from_numpy(4 * rng.standard_normal((150, vocabulary), np.float32))
+    logits = torch.from_numpy(4 * rng.standard_normal((rows, vocabulary), np.float32))
     logits[::3] = logits[::3].round()  # ties
     draws = [random_draw(rng, vocabulary) for _ in logits]
     got, expected = (ops.sample(logits.clone(), draws) for ops in (backend, REFERENCE))

@@ -104,6 +104,7 @@ CASES = {
     "granite4": ("granitemoehybrid", {**MAMBA, "num_local_experts": 5, "mamba_n_groups": 2, "mamba_proj_bias": True}),
     "granite4-dense": ("granitemoehybrid", {**MAMBA, "num_local_experts": 0, "position_embedding_type": "rope"}),
 }
+EVERY_KIND_OF_LAYER = ["gpt_oss", "deepseek_v3", "qwen3_next", "granite4", "gemma4-small"]
 TOKENS = torch.randint(3, 300, (90,), generator=torch.Generator().manual_seed(1)).tolist()
 
 
@@ -128,8 +129,13 @@ def their_logprobs(model, tokens, **inputs):
         return model(torch.tensor([tokens]), **inputs).logits[0].log_softmax(-1)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [(case, "native") for case in CASES]
+    + [
+        pytest.param(case, "reference", marks=() if case in EVERY_KIND_OF_LAYER else pytest.mark.slow) for case in CASES
+    ],
+)
 def test_family_matches_transformers(tmp_path, case, backend):
     family, config = CASES[case]
     expected = their_logprobs(tiny_checkpoint(tmp_path, family, **config), TOKENS)
@@ -148,7 +154,7 @@ def test_family_matches_transformers_on_triton(tmp_path, case):
     assert (our_logprobs(ours, TOKENS[:26], prefill=[0, 24]).cpu() - expected).abs().max() < 1e-2
 
 
-@pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3", "qwen3_next", "granite4", "gemma4-small"])
+@pytest.mark.parametrize("case", EVERY_KIND_OF_LAYER)
 def test_every_kind_of_layer_can_be_quantized(tmp_path, case):
     family, config = CASES[case]
     expected = their_logprobs(tiny_checkpoint(tmp_path, family, **config), TOKENS)
@@ -226,7 +232,7 @@ def test_a_config_written_by_transformers_4_means_the_same(tmp_path):
     assert (our_logprobs(load(tmp_path), TOKENS) - expected).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("options", "bound"),
     [

@@ -1,4 +1,4 @@
-"""Published checkpoints against float32 transformers, on 2,000 tokens of prose."""
+"""Published checkpoints against float32 transformers, on prose."""
 
 import math
 from pydoc_data.topics import topics
@@ -14,7 +14,8 @@ from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 
 LENGTH, CHUNK = 2000, 125
-LARGER = [
+MODELS = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "HuggingFaceTB/SmolLM3-3B",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -22,16 +23,16 @@ LARGER = [
 ]
 
 
-def prose_tokens(checkpoint):
+def prose_tokens(checkpoint, length=LENGTH):
     prose = "\n".join(topics[topic] for topic in ("objects", "execmodel", "exceptions", "types"))
-    return torch.tensor(Tokenizer.load(checkpoint).encode(prose)[: LENGTH + 1])
+    return torch.tensor(Tokenizer.load(checkpoint).encode(prose)[: length + 1])
 
 
 def our_logprobs(checkpoint, tokens, **options):
     model = Model(checkpoint, EngineOptions(**options))
     model.allocate(128)
     results = []
-    for start in range(0, LENGTH, CHUNK):
+    for start in range(0, len(tokens) - 1, CHUNK):
         model.forward(StepPlan([Chunk(tokens[start : start + CHUNK].tolist(), start, range(128))]))
         results.append(model.head(range(CHUNK)).log_softmax(-1).gather(1, tokens[start + 1 : start + 1 + CHUNK, None]))
     return torch.cat(results)
@@ -45,11 +46,11 @@ def their_logprobs(checkpoint, tokens):
 
 
 @pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", *(pytest.param(name, marks=pytest.mark.slow) for name in LARGER)]
+    ("name", "length"), [(MODELS[0], 500), *(pytest.param(name, LENGTH, marks=pytest.mark.slow) for name in MODELS)]
 )
-def test_own_precision_matches_and_int8_costs_under_one_percent(name):
+def test_own_precision_matches_and_int8_costs_under_one_percent(name, length):
     checkpoint = Checkpoint.open(name)
-    tokens = prose_tokens(checkpoint)
+    tokens = prose_tokens(checkpoint, length)
     expected = their_logprobs(checkpoint, tokens)
     error = (our_logprobs(checkpoint, tokens) - expected).abs().mean()
     rise = math.exp((expected - our_logprobs(checkpoint, tokens, quantization="int8")).mean()) - 1
@@ -68,7 +69,9 @@ def test_an_int8_cache_costs_under_one_percent():
     assert math.exp(loss.mean()) < 1.01
 
 
-@pytest.mark.parametrize(("quantization", "least"), [(None, 0.999), ("int8", 0.995)])
+@pytest.mark.parametrize(
+    ("quantization", "least"), [pytest.param(None, 0.999, marks=pytest.mark.slow), ("int8", 0.995)]
+)
 @torch.no_grad()
 def test_the_real_vision_tower_matches(quantization, least):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
