@@ -82,7 +82,7 @@ def test_products_in_half_precision(name, dtype, launched):
 
     bytes_tolerance = {None: 0, torch.int8: 2e-2}.get(operand, 8e-2)
     agree(backend, compute, bytes_tolerance + (3e-3 if dtype == "float16" else 2e-2))
-    assert ("multiply_lone" in launched) == (name in ("int4 alone", "gptq", "q4_0") and backend.platform.subnormals)
+    assert ("gemv" in launched) == (name in ("int4 alone", "gptq", "q4_0") and backend.platform.subnormals)
     assert "finish" in launched  # the inputs were split, or torch multiplied
 
 
@@ -103,7 +103,7 @@ def test_faint_weights_on_small_values_survive_a_cache_of_bytes(dtype, cache_dty
 
 def test_the_real_tiles_of_a_card_give_the_same(interpreter, monkeypatch):
     """The interpreter otherwise gets large tiles, which a small test never has more than one of."""
-    for name in ("elements", "attention", "product", "lone_product"):
+    for name in ("elements", "attention", "product", "gemv"):
         choose_tile = getattr(tiles, name)
         monkeypatch.setattr(tiles, name, lambda _, *sizes, real=choose_tile: real(builtin.nvidia(89), *sizes))
     backend = triton_backend()

@@ -19,7 +19,7 @@ from treadle_types.errors import ModelError
 assert PAGE_TOKENS == 16, "the kernels are written for pages of 16"
 
 MAX_UNTILED_ROWS = 8  # in a step with no more rows than this, no tiles are launched
-PROGRAMS_PER_PROCESSOR = 8  # for rows that go one by one: enough that the last to end leave little idle
+PROGRAMS_PER_PROCESSOR = 8  # for untiled rows: enough that few processors idle while the last ones finish
 
 
 def new_cache(device: Device, pages: int, width: int, parts: int, dtype: str) -> Tensor:
@@ -41,13 +41,13 @@ def scales_of(cache: Tensor, width: int) -> Tensor | None:
 def destination(device: Device, cache: Tensor | None, batch: Batch | None, width: int) -> dict[str, Any]:
     """The arguments with which a kernel writes tokens to the cache."""
     if cache is None or batch is None:
-        return {"cache": None, "scales": None, "page_stride": 0, "slots": None, "MOST": 0}
+        return {"cache": None, "scales": None, "page_stride": 0, "slots": None, "MAX_VALUE": 0}
     return {
         "cache": cache,
         "scales": scales_of(cache, width),
         "page_stride": cache.stride(0),
         "slots": worklist.slots(device, batch, len(cache)),
-        "MOST": MAX_VALUES.get(cache.dtype, 0),
+        "MAX_VALUE": MAX_VALUES.get(cache.dtype, 0),
     }
 
 
@@ -55,14 +55,14 @@ class AttentionShape(NamedTuple):
     """The head sizes from which attention's tiles and kernel constants follow."""
 
     heads: Heads
-    extra: int = 0  # for latent attention, the rotary columns beside the latent, which is both key and value
+    rope_dim: int = 0  # for latent attention, the rope columns beside the latent, which is both key and value
 
     @property
     def group(self) -> int:
         return self.heads.queries // self.heads.keys
 
     def tile(self, device: Device, rows: int, queries: Tensor, keys: Tensor) -> Tile:
-        sizes = power_of_two(self.heads.size, 16), self.extra and power_of_two(self.extra, 16)
+        sizes = power_of_two(self.heads.size, 16), self.rope_dim and power_of_two(self.rope_dim, 16)
         return tiles.attention(device.platform, rows, *sizes, queries.itemsize, keys.itemsize)
 
     def tokens(self, tile: Tile) -> int:
@@ -77,9 +77,9 @@ class AttentionShape(NamedTuple):
             "HEADS": self.heads.queries,
             "GROUP": self.group,
             "SIZE": self.heads.size,
-            "EXTRA": self.extra,
+            "ROPE_DIM": self.rope_dim,
             "SIZE_TILE": power_of_two(self.heads.size, 16),
-            "EXTRA_TILE": power_of_two(self.extra, 16),
+            "ROPE_TILE": power_of_two(self.rope_dim, 16),
             "GROUP_TILE": min(self.group, tile.rows),
             "ROWS": tile.rows,
             "KEYS": tile.columns,
@@ -105,10 +105,10 @@ def paged(
         return
     wide = shape.tile(device, 128, queries, cache)
     narrow = shape.tile(device, min(power_of_two(shape.group, 16), 64), queries, cache)
-    wanted = -(-PROGRAMS_PER_PROCESSOR * device.platform.processors // shape.programs(narrow))
-    work = worklist.paged(device, batch, window, shape.tokens(wide) if rows > MAX_UNTILED_ROWS else 0, wanted)
+    extra_splits = -(-PROGRAMS_PER_PROCESSOR * device.platform.processors // shape.programs(narrow))
+    work = worklist.paged(device, batch, window, shape.tokens(wide) if rows > MAX_UNTILED_ROWS else 0, extra_splits)
 
-    scales = scales_of(cache, heads.keys * (heads.size + (shape.extra or heads.size)))
+    scales = scales_of(cache, heads.keys * (heads.size + (shape.rope_dim or heads.size)))
     value_scales = None if scales is None else scales[:, PAGE_TOKENS * heads.keys :]
     stored = cache, cache[:, PAGE_TOKENS * heads.keys * heads.size :], scales, value_scales, cache.stride(0)
     sources = *strided(queries), *stored, worklist.page_tables(device, batch, len(cache))
@@ -117,17 +117,17 @@ def paged(
         arguments = *strided(out), *sources, work.tiles, work.bounds, sinks, None, scale
         device.launch(kernels.attend, grid, *arguments, **shape.constants(wide))
 
-    shares = device.empty(torch.float32, rows + wanted, out.shape[1])
-    log_totals = device.empty(torch.float32, rows + wanted, heads.queries)
-    grid = shape.programs(narrow), min(rows, 2 * wanted) + wanted
-    sharing = *strided(shares), *sources, work.shares, work.bounds, None, log_totals, scale
-    device.launch(kernels.attend, grid, *sharing, **shape.constants(narrow))
+    partials = device.empty(torch.float32, rows + extra_splits, out.shape[1])
+    lse = device.empty(torch.float32, rows + extra_splits, heads.queries)
+    grid = shape.programs(narrow), min(rows, 2 * extra_splits) + extra_splits
+    split_arguments = *strided(partials), *sources, work.splits, work.bounds, None, lse, scale
+    device.launch(kernels.attend, grid, *split_arguments, **shape.constants(narrow))
 
     size = power_of_two(heads.size, 16)
-    at_once = max(1, min(tiles.elements(device.platform) // (4 * size), power_of_two(heads.queries)))
-    grid = -(-heads.queries // at_once), min(rows, device.platform.processors)
-    merging = *strided(out), shares, log_totals, work.merges, sinks, heads.queries, heads.size, size, at_once, 16
-    device.launch(kernels.merge, grid, *merging)
+    head_tile = max(1, min(tiles.elements(device.platform) // (4 * size), power_of_two(heads.queries)))
+    grid = -(-heads.queries // head_tile), min(rows, device.platform.processors)
+    merge_arguments = *strided(out), partials, lse, work.merges, sinks, heads.queries, heads.size, size, head_tile, 16
+    device.launch(kernels.merge, grid, *merge_arguments)
 
 
 def packed(device: Device, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:

@@ -91,7 +91,7 @@ class TritonBackend:
         def fill(live_rows: int) -> Ints:
             return worklist.padded(worklist.check_range(tokens[:live_rows], -MAX_ROWS, entries, "id"), rows, 0)
 
-        sources = *strided(table), self._queue.feed(("ids", address_key(ids)), rows, rows, fill), self._sampler.drawn
+        sources = *strided(table), self._queue.feed(("ids", address_key(ids)), rows, rows, fill), self._sampler.sampled
         self._rowwise(rowwise.embed, out, *sources, rows, width, entries, float(scale), accumulate)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, accumulate: bool = False) -> None:
@@ -181,7 +181,7 @@ class TritonBackend:
             QUERIES=heads.queries,
             KEYS=heads.keys,
             SIZE=heads.size,
-            TURNED=0 if rotary is None else rotary.shape[1],
+            ROPE_DIM=0 if rotary is None else rotary.shape[1],
             **attention.destination(self._queue, cache, batch, 2 * heads.keys * heads.size),
             **tile.constants,
         )
@@ -232,8 +232,8 @@ class TritonBackend:
                 weights.latent_norm.weight,
             ),
             eps=float(weights.latent_norm.eps),
-            **dict(zip(("HEADS", "RANK", "TURNED"), latent, strict=True)),
-            **dict(zip(("HEAD_TILE", "RANK_TILE", "TURNED_TILE"), map(power_of_two, latent), strict=True)),
+            **dict(zip(("HEADS", "RANK", "ROPE_DIM"), latent, strict=True)),
+            **dict(zip(("HEAD_TILE", "RANK_TILE", "ROPE_TILE"), map(power_of_two, latent), strict=True)),
             **attention.destination(self._queue, cache, batch, latent.size),
         )
 

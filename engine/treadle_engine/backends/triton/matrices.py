@@ -1,7 +1,7 @@
 """Lays a matrix out for the device.
 
 In a gated matrix, gates and ups alternate row by row. Floats are otherwise kept as they come. Codes are cut along the
-inputs into slabs, and stored [experts, slabs, rows, words], so that a tile is one stretch of memory. A slab of bytes is
+inputs into slabs, and stored [experts, slabs, rows, words], so that a tile is contiguous. A slab of bytes is
 one plane; a slab of 4-bit codes is four planes, one in each nibble of every 16 bits. No plane crosses a group, and each
 has its scale, and perhaps its offset, in the slab's header.
 """
@@ -32,8 +32,8 @@ class DeviceMatrix:
     planes: int = 1  # in a slab
     plane: int = 0  # inputs in a plane
     headers: Tensor | None = None  # int32 [experts, slabs * header words, rows padded to 16]
-    terms: int = 0  # in a header, for each plane. With none, the only header is the row's one scale
-    kept: torch.dtype = torch.float32  # the terms' type
+    params: int = 0  # scales and offsets for each plane. With none, the only header is the row's one scale
+    param_dtype: torch.dtype = torch.float32
     input_scale: Tensor | None = None  # float32 [padded inputs], if the inputs are rotated
     order: Tensor | None = None  # int64 [experts, inputs], if the inputs are permuted
 
@@ -57,21 +57,21 @@ def lay_out(
     coding = form.coding or Coding("integer", 4 if form.number == "int4" else 8, form.group)
     inputs, planes = weight.codes.shape[1], 4 if coding.bits == 4 else 1
     group = coding.group if coding.group < inputs else 0
-    terms = [weight.scales] if weight.offsets is None else [weight.scales, weight.offsets]
+    params = [weight.scales] if weight.offsets is None else [weight.scales, weight.offsets]
     plane = math.gcd(group, 128 if planes == 1 else 64 if -inputs % 256 < 128 else 32)
     depth = round_up(inputs, planes * plane)
     operand = _operand(platform, dtype, coding, group, isinstance(weight, Quantized))
     code, words = _words(pad(weight.codes, (0, depth - inputs)), coding, operand, plane)
 
-    headers, kept, count = torch.stack(terms, 2), torch.float32, len(terms) if group or len(terms) > 1 else 0
+    headers, param_dtype, count = torch.stack(params, 2), torch.float32, len(params) if group or len(params) > 1 else 0
     if count:
         groups = torch.arange(0, depth, plane, device=place) // coding.group
         headers = headers[:, groups.clamp(max=headers.shape[1] - 1)]
         if planes * count % 2 == 0:
-            kept = headers.dtype if operand.itemsize == 1 else dtype
+            param_dtype = headers.dtype if operand.itemsize == 1 else dtype
     if operand == torch.float8_e4m3fnuz:
         headers = headers * 2
-    headers = _interleave_gates(headers.to(kept).flatten(1).view(torch.int32), form).transpose(1, 2)
+    headers = _interleave_gates(headers.to(param_dtype).flatten(1).view(torch.int32), form).transpose(1, 2)
     slabs = torch.unflatten(_interleave_gates(words, form), 2, (depth // (planes * plane), -1))
     return DeviceMatrix(
         form,
@@ -83,7 +83,7 @@ def lay_out(
         plane,
         pad(headers, (0, -form.rows % 16)).contiguous(),
         count,
-        kept,
+        param_dtype,
         weight.input_scale if isinstance(weight, Quantized) else None,
         weight.order.long() if isinstance(weight, Coded) and weight.order is not None else None,
     )
@@ -108,7 +108,7 @@ def _words(codes: Tensor, coding: Coding, operand: torch.dtype, plane: int) -> t
         return "fp4" if coding.levels == "fp4" else "int4", halves.flatten(1).view(torch.int32)
     if coding.levels == "integer":
         return "byte", (codes - 2 ** (coding.bits - 1)).view(torch.int8)
-    if operand == torch.float8_e4m3fnuz:  # the same bits are half as much there, and minus zero is NaN
+    if operand == torch.float8_e4m3fnuz:  # there the same bits mean half the value, and minus zero is NaN
         codes = codes.masked_fill(codes == 0x80, 0)
     return ("byte", codes.view(operand)) if operand.itemsize == 1 else ("fp8 bits", codes.view(torch.int8))
 

@@ -83,8 +83,8 @@ class Matmuls:
 
         tile = tiles.whole_rows(device.platform, count)
         arguments = pairs.chosen, weights, logits, rule.bias, rule.scales, live_rows, rows, count, top_k
-        choosing = rule.sigmoid, rule.normalize, rule.groups, rule.top_groups, power_of_two(top_k)
-        device.launch(routing.route, tile.grid(rows, 1), *arguments, *choosing, **tile.constants)
+        rule_arguments = rule.sigmoid, rule.normalize, rule.groups, rule.top_groups, power_of_two(top_k)
+        device.launch(routing.route, tile.grid(rows, 1), *arguments, *rule_arguments, **tile.constants)
         device.launch(routing.permute, (count,), pairs.order, pairs.counts, totals, pairs.chosen, rows * top_k, 1024)
 
         hidden = device.empty(x.dtype, rows * top_k, experts.up.form.outputs)
@@ -107,21 +107,23 @@ class Matmuls:
             self._gemv(out, x, matrix, epilogue, pairs)
             return
 
-        each = -(-rows // form.experts)
+        expert_rows = -(-rows // form.experts)
         plane = matrix.plane or (
-            32 if x.itemsize == 4 and not device.platform.interpreted else 128 if each <= 32 else 64
+            32 if x.itemsize == 4 and not device.platform.interpreted else 128 if expert_rows <= 32 else 64
         )
         slab, weight_bytes = matrix.planes * plane, 0.5 if matrix.planes == 4 else matrix.words.itemsize
         slabs = -(-matrix.depth // slab)
-        tile = tiles.product(device.platform, each + each // 2 if pairs else each, slab, x.itemsize, weight_bytes)
-        across, down = tile.grid(each, form.rows)
+        tile = tiles.product(
+            device.platform, expert_rows + expert_rows // 2 if pairs else expert_rows, slab, x.itemsize, weight_bytes
+        )
+        row_tiles, column_tiles = tile.grid(expert_rows, form.rows)
         # Each expert's last tile may be short, and the programs that find no tile end at once.
-        across = min(rows, rows // tile.rows + form.experts) if pairs else across * form.experts
-        splits = 1 if form.experts > 1 or pairs else tiles.splits(device.platform, across * down, slabs)
+        row_tiles = min(rows, rows // tile.rows + form.experts) if pairs else row_tiles * form.experts
+        splits = 1 if form.experts > 1 or pairs else tiles.splits(device.platform, row_tiles * column_tiles, slabs)
         target = out if splits == 1 else device.empty(torch.float32, splits * rows, form.rows)
         device.launch(
             matmul.multiply,
-            (across, down, splits),
+            (row_tiles, column_tiles, splits),
             *(*strided(target), *strided(x), x_scales, x_sums, matrix.words, matrix.headers),
             matrix.bias if splits == 1 else None,
             *((pairs.counts, pairs.order) if pairs else (None, None)),
@@ -130,8 +132,8 @@ class Matmuls:
             CODE=matrix.code,
             PLANES=matrix.planes,
             PLANE=plane,
-            TERMS=matrix.terms,
-            KEPT=TYPES[matrix.kept],
+            PARAMS=matrix.params,
+            STORED=TYPES[matrix.param_dtype],
             EXPERTS=power_of_two(form.experts) if pairs else 1,
             STAGES=tile.stages,
             **(epilogue if splits == 1 else Epilogue()).arguments,
@@ -144,15 +146,15 @@ class Matmuls:
         self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue, pairs: ExpertAssignment | None
     ) -> None:
         width, slabs = matrix.form.rows, matrix.words.shape[1]
-        tile = tiles.lone_product(self._device.platform, slabs, matrix.plane)
+        tile = tiles.gemv(self._device.platform, slabs, matrix.plane)
         self._device.launch(
-            matmul.multiply_lone,
+            matmul.gemv,
             (width // tile.columns, len(out)),
             *(*strided(out), *strided(x.view(torch.int32)), matrix.words, matrix.headers, matrix.bias),
             *(pairs.chosen if pairs else None, len(out) // len(x), width, slabs),
             PLANE=matrix.plane,
-            TERMS=matrix.terms,
-            KEPT=TYPES[matrix.kept],
+            PARAMS=matrix.params,
+            STORED=TYPES[matrix.param_dtype],
             SLABS=tile.rows,
             COLUMNS=tile.columns,
             **epilogue.arguments,
@@ -164,17 +166,17 @@ class Matmuls:
         device, in_bytes = self._device, matrix.operand.itemsize == 1
         if matrix.input_scale is None and not in_bytes:
             return x.to(matrix.operand), None, None
-        spans = len(x), matrix.depth // matrix.plane if matrix.terms else 1
-        ready = device.empty(matrix.operand, len(x), matrix.depth)
-        scales = device.empty(torch.float32, *spans) if in_bytes else None
-        sums = device.empty(torch.float32, *spans) if in_bytes and matrix.terms == 2 else None
-        tile = tiles.flat(device.platform, max(matrix.depth, BLOCK), 1 if matrix.terms else 4)
+        groups = len(x), matrix.depth // matrix.plane if matrix.params else 1
+        prepared = device.empty(matrix.operand, len(x), matrix.depth)
+        scales = device.empty(torch.float32, *groups) if in_bytes else None
+        sums = device.empty(torch.float32, *groups) if in_bytes and matrix.params == 2 else None
+        tile = tiles.flat(device.platform, max(matrix.depth, BLOCK), 1 if matrix.params else 4)
         sources = *strided(x), matrix.input_scale, self._hadamard, *x.shape, matrix.depth
-        rounding = matrix.plane if matrix.terms else 0, MAX_VALUES.get(matrix.operand, 0)
+        rounding = matrix.plane if matrix.params else 0, MAX_VALUES.get(matrix.operand, 0)
         device.launch(
-            matmul.prepare, tile.grid(*ready.shape), ready, scales, sums, *sources, *rounding, **tile.constants
+            matmul.prepare, tile.grid(*prepared.shape), prepared, scales, sums, *sources, *rounding, **tile.constants
         )
-        return ready, scales, sums
+        return prepared, scales, sums
 
     def _finish(self, out: Tensor, products: Tensor, matrix: DeviceMatrix, epilogue: Epilogue) -> None:
         splits, rows, width = products.shape
@@ -186,4 +188,4 @@ class Matmuls:
 
 def _suits_gemv(matrix: DeviceMatrix, x: Tensor) -> bool:
     pairable = x.itemsize == 2 and x.shape[1] == matrix.depth and x.stride(0) % 2 == x.storage_offset() % 2 == 0
-    return matrix.code == "int4" and matrix.terms > 0 and matrix.form.rows % 16 == 0 and pairable
+    return matrix.code == "int4" and matrix.params > 0 and matrix.form.rows % 16 == 0 and pairable

@@ -32,10 +32,10 @@ class PendingSamples(Sequence[SampleOutput]):
         return self._rows
 
     def __getitem__(self, index: Any) -> Any:
-        return self._drawn[index]
+        return self._outputs[index]
 
     @cached_property
-    def _drawn(self) -> list[SampleOutput]:
+    def _outputs(self) -> list[SampleOutput]:
         found = self._wait()
         return list(map(SampleOutput, found[:, 0].tolist(), found.view(np.float32)[:, 1].tolist()))
 
@@ -46,7 +46,7 @@ class TritonSampler:
     def __init__(self, device: Device) -> None:
         self._device = device
         # [MAX_ROWS, 2], never reallocated, as graphs hold its address.
-        self.drawn = device.empty(torch.int32, MAX_ROWS, 2).zero_()
+        self.sampled = device.empty(torch.int32, MAX_ROWS, 2).zero_()
 
     def __call__(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         device, (rows, vocabulary) = self._device, logits.shape
@@ -63,20 +63,20 @@ class TritonSampler:
         words = device.upload(np.stack(masks)) if masks else None
 
         chunks = -(-vocabulary // CHUNK)
-        every_chunk = tiles.power_of_two(chunks)
-        at_once = min(2 * tiles.elements(device.platform) // CHUNK, every_chunk)
-        grid, survey = (rows, -(-chunks // at_once)), device.empty(torch.float32, rows, 3, chunks)
-        read = survey, *strided(logits), settings
-        device.launch(kernels.take_survey, grid, *read, words, None, vocabulary, chunks, at_once)
+        all_chunks = tiles.power_of_two(chunks)
+        chunk_tile = min(2 * tiles.elements(device.platform) // CHUNK, all_chunks)
+        grid, stats = (rows, -(-chunks // chunk_tile)), device.empty(torch.float32, rows, 3, chunks)
+        inputs = stats, *strided(logits), settings
+        device.launch(kernels.chunk_stats, grid, *inputs, words, None, vocabulary, chunks, chunk_tile)
         limits = None
         if (table[:, 1:4] != (0, 1, math.inf)).any():
             limits, lists = device.empty(torch.float32, rows, 2), device.empty(torch.int32, rows, chunks)
-            tile = min(tiles.elements(device.platform), device.platform.shared_memory // 128, CHUNK * every_chunk)
-            sizes = vocabulary, chunks, every_chunk, 1 << tile.bit_length() - 1
-            device.launch(kernels.narrow, (rows,), limits, lists, *read, *sizes, num_warps=8, num_stages=1)
-            device.launch(kernels.take_survey, grid, *read, None, limits, vocabulary, chunks, at_once)
-        device.launch(kernels.pick, (rows,), self.drawn, *read, limits, vocabulary, chunks, every_chunk)
-        return PendingSamples(rows, device.download(self.drawn[:rows]))
+            tile = min(tiles.elements(device.platform), device.platform.shared_memory // 128, CHUNK * all_chunks)
+            sizes = vocabulary, chunks, all_chunks, 1 << tile.bit_length() - 1
+            device.launch(kernels.find_cutoffs, (rows,), limits, lists, *inputs, *sizes, num_warps=8, num_stages=1)
+            device.launch(kernels.chunk_stats, grid, *inputs, None, limits, vocabulary, chunks, chunk_tile)
+        device.launch(kernels.sample, (rows,), self.sampled, *inputs, limits, vocabulary, chunks, all_chunks)
+        return PendingSamples(rows, device.download(self.sampled[:rows]))
 
     def warm_up(self, vocabulary: int) -> None:
         mask = np.full(-(-vocabulary // 32), -1, np.int32)
@@ -98,7 +98,7 @@ class TritonSampler:
                 edits = np.concatenate(parts)
                 check_range(edits[:, 1], 0, logits.shape[1], "id")
                 arguments = *strided(logits), self._device.upload(edits), len(edits), repeated, 512
-                self._device.launch(kernels.edit, (-(-len(edits) // 512),), *arguments)
+                self._device.launch(kernels.edit_logits, (-(-len(edits) // 512),), *arguments)
 
 
 def _settings(draw: SampleInput, vocabulary: int, masks: list[Ints]) -> tuple[float, ...]:
@@ -111,9 +111,9 @@ def _settings(draw: SampleInput, vocabulary: int, masks: list[Ints]) -> tuple[fl
         masks.append(draw.mask[:words])
     if draw.temperature == 0:
         return 0, 0, 1, math.inf, 0, mask
-    widest = min(abs(draw.temperature * math.log(draw.min_p)), 1e38) if draw.min_p > 0 else math.inf
+    cutoff = min(abs(draw.temperature * math.log(draw.min_p)), 1e38) if draw.min_p > 0 else math.inf
     top_k = draw.top_k if 0 < draw.top_k < vocabulary else 0
-    return min(max(1 / draw.temperature, 1e-30), 1e30), top_k, draw.top_p, widest, draw.uniform, mask
+    return min(max(1 / draw.temperature, 1e-30), 1e30), top_k, draw.top_p, cutoff, draw.uniform, mask
 
 
 def _edits(row: int, tokens: Sequence[int] | NDArray[Any], amounts: float | NDArray[Any]) -> Ints:

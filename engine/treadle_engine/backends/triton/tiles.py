@@ -52,8 +52,8 @@ def whole_rows(platform: Platform, width: int) -> Tile:
     return Tile(max(1, elements(platform) // columns), columns, 4 if columns < 4096 else 8)
 
 
-def attention(platform: Platform, rows: int, size: int, extra: int, query_bytes: int, cache_bytes: int) -> Tile:
-    """At most `rows` queries by some keys. `size` is a padded head's, and `extra` a latent's padded columns of rope."""
+def attention(platform: Platform, rows: int, size: int, rope_dim: int, query_bytes: int, cache_bytes: int) -> Tile:
+    """The tile of attention: at most `rows` queries, by keys. `size` and `rope_dim` are padded to powers of two."""
     if platform.interpreted:
         return Tile(rows, 128)
     converted = query_bytes if cache_bytes != query_bytes else 0
@@ -65,8 +65,8 @@ def attention(platform: Platform, rows: int, size: int, extra: int, query_bytes:
 
     def shared_bytes(buffers: int) -> int:
         spare = {1: 0, 2: 8192}.get(buffers, 2048)  # for barriers, and for padding against bank conflicts
-        key_bytes = (size + (extra or size)) * (buffers * cache_bytes + converted)
-        return rows * (size + extra) * query_bytes + keys * key_bytes + spare
+        key_bytes = (size + (rope_dim or size)) * (buffers * cache_bytes + converted)
+        return rows * (size + rope_dim) * query_bytes + keys * key_bytes + spare
 
     stages = min(platform.stages, 3)
     while shared_bytes(_buffers(platform, stages)) > platform.shared_memory:
@@ -84,7 +84,7 @@ def attention(platform: Platform, rows: int, size: int, extra: int, query_bytes:
 
 
 def product(platform: Platform, rows: int, slab: int, input_bytes: int, weight_bytes: float) -> Tile:
-    """Tokens by outputs, for about `rows` tokens an expert. A turn of the loop takes `slab` inputs."""
+    """The tile of a matrix product, tokens by outputs, for about `rows` tokens an expert and `slab` inputs a step."""
     if platform.interpreted:
         return Tile(min(power_of_two(rows, 16), 128), 128)
     if input_bytes == 4:
@@ -104,10 +104,10 @@ def product(platform: Platform, rows: int, slab: int, input_bytes: int, weight_b
     return Tile(rows, columns, columns // 16, stages)
 
 
-def lone_product(platform: Platform, slabs: int, plane: int) -> Tile:
+def gemv(platform: Platform, slabs: int, plane: int) -> Tile:
     """The tile, slabs by outputs, of a matrix-vector product. A thread reads 16 bytes of each output's row."""
-    at_once = min(power_of_two(slabs), 1024 // plane)
-    return Tile(at_once, 16 if platform.interpreted else 8, max(1, at_once * plane // 256))
+    slab_tile = min(power_of_two(slabs), 1024 // plane)
+    return Tile(slab_tile, 16 if platform.interpreted else 8, max(1, slab_tile * plane // 256))
 
 
 def splits(platform: Platform, programs: int, slabs: int) -> int:

@@ -12,20 +12,20 @@ from treadle_engine.quantization.formats import round_up
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 
 SHORT_RUN = 8  # a sequence with no more rows than this is attended to row by row
-MIN_SPLIT_KEYS = 128  # keys
+MIN_SPLIT_KEYS = 128
 
 
 class AttentionWork(NamedTuple):
     """The int32 work lists of paged attention.
 
-    Each list but `bounds` is a count and then its items. An item of `tiles` or `shares` is a first row, a count of
+    Each list but `bounds` is a count and then its items. An item of `tiles` or `splits` is a first row, a count of
     rows, a page table, and the keys' start and end.
     """
 
     bounds: Tensor  # [rows, 2]: the first and last visible position
     tiles: Tensor  # 5 entries an item: rows of a prompt, with all of their keys
-    shares: Tensor  # 5 entries an item: one row, with a share of its keys
-    merges: Tensor  # 3 entries an item: such a row, its first share and its count of shares
+    splits: Tensor  # 5 entries an item: one row, with a split of its keys
+    merges: Tensor  # 3 entries an item: such a row, its first split and its count of splits
 
 
 def padded(values: Ints, rows: int, filler: int) -> Ints:
@@ -35,8 +35,8 @@ def padded(values: Ints, rows: int, filler: int) -> Ints:
     return result.ravel()
 
 
-def check_range(values: Ints, low: int, end: int, name: str) -> Ints:
-    if len(values) and not low <= values.min() <= values.max() < end:
+def check_range(values: Ints, first_key: int, end: int, name: str) -> Ints:
+    if len(values) and not first_key <= values.min() <= values.max() < end:
         raise ValueError(f"{name} out of range")
     return values
 
@@ -71,48 +71,50 @@ def page_tables(device: Device, batch: Batch, cache_pages: int) -> Tensor:
 def runs(device: Device, batch: Batch, state_slots: int) -> Tensor:
     """A count, then for each sequence its first row, its row count, its state slot and its first position."""
     assert batch.slots is not None
-    positions, tables, kept = host(batch.positions), host(batch.tables), host(batch.slots)
+    positions, tables, sequence_slots = host(batch.positions), host(batch.tables), host(batch.slots)
 
     def fill(live_rows: int) -> Ints:
         firsts, counts = _runs(tables[:live_rows])
-        return _count_and_items(firsts, counts, check_range(kept[firsts], 0, state_slots, "slot"), positions[firsts])
+        return _count_and_items(
+            firsts, counts, check_range(sequence_slots[firsts], 0, state_slots, "slot"), positions[firsts]
+        )
 
     return device.feed(("runs", address_key(*batch)), len(tables), 1 + 4 * len(tables), fill)
 
 
-def paged(device: Device, batch: Batch, window: int, tile_rows: int, wanted_shares: int) -> AttentionWork:
+def paged(device: Device, batch: Batch, window: int, tile_rows: int, extra_splits: int) -> AttentionWork:
     """Plans paged attention: long runs of rows become tiles, and single rows are split along their keys.
 
-    `tile_rows` is 0 if no rows are tiled. Untiled rows have at most `wanted_shares` more shares than there are rows.
+    `tile_rows` is 0 if no rows are tiled. Untiled rows have at most `extra_splits` more splits than there are rows.
     """
     positions, tables = host(batch.positions), host(batch.tables)
     reaches, rows = positions if batch.reach is None else host(batch.reach), len(positions)
     max_tiles = rows // tile_rows + rows // SHORT_RUN if tile_rows else 0
-    sizes = [round_up(size, 4) for size in (2 * rows, 1 + 5 * max_tiles, 1 + 5 * (rows + wanted_shares), 1 + 3 * rows)]
+    sizes = [round_up(size, 4) for size in (2 * rows, 1 + 5 * max_tiles, 1 + 5 * (rows + extra_splits), 1 + 3 * rows)]
 
     def fill(live_rows: int) -> Ints:
         reach = reaches[:live_rows]
-        low = np.maximum(positions[:live_rows] + 1 - window, 0) if window else np.zeros_like(reach)
+        first_key = np.maximum(positions[:live_rows] + 1 - window, 0) if window else np.zeros_like(reach)
         firsts, counts = _runs(tables[:live_rows])
         long = counts > (SHORT_RUN if tile_rows else rows)
-        tiles = _tiles(firsts[long], counts[long], tile_rows or 1, tables, low, reach)
+        tiles = _tiles(firsts[long], counts[long], tile_rows or 1, tables, first_key, reach)
 
-        alone = np.flatnonzero(np.repeat(~long, counts)).astype(np.int32)
-        lengths = reach[alone] + 1 - low[alone]
-        size = round_up(max(MIN_SPLIT_KEYS, -(-int(lengths.sum()) // wanted_shares)), 64)
+        untiled = np.flatnonzero(np.repeat(~long, counts)).astype(np.int32)
+        lengths = reach[untiled] + 1 - first_key[untiled]
+        size = round_up(max(MIN_SPLIT_KEYS, -(-int(lengths.sum()) // extra_splits)), 64)
         owner, offset, parts = _cut(lengths, size)
-        row = alone[owner]
-        start = low[row] + offset
-        shares = _count_and_items(row, np.ones_like(row), tables[row], start, np.minimum(start + size, reach[row] + 1))
+        row = untiled[owner]
+        start = first_key[row] + offset
+        splits = _count_and_items(row, np.ones_like(row), tables[row], start, np.minimum(start + size, reach[row] + 1))
         return _concatenate_padded(
             sizes,
-            np.stack([low, reach], 1).ravel(),
+            np.stack([first_key, reach], 1).ravel(),
             tiles,
-            shares,
-            _count_and_items(alone, parts.cumsum() - parts, parts),
+            splits,
+            _count_and_items(untiled, parts.cumsum() - parts, parts),
         )
 
-    key = ("paged", address_key(*batch[:4]), window, tile_rows, wanted_shares)
+    key = ("paged", address_key(*batch[:4]), window, tile_rows, extra_splits)
     return AttentionWork(*device.feed(key, rows, sum(sizes), fill).split(sizes))
 
 
@@ -123,9 +125,11 @@ def packed(device: Device, starts: Tensor, tile_rows: int) -> tuple[Tensor, ...]
 
     def fill(live_rows: int) -> Ints:
         firsts, counts = _runs(labels[:live_rows])
-        low, reach = np.repeat(firsts, counts), np.repeat(firsts + counts - 1, counts)
+        first_key, reach = np.repeat(firsts, counts), np.repeat(firsts + counts - 1, counts)
         return _concatenate_padded(
-            sizes, np.stack([low, reach], 1).ravel(), _tiles(firsts, counts, tile_rows, low, low, reach)
+            sizes,
+            np.stack([first_key, reach], 1).ravel(),
+            _tiles(firsts, counts, tile_rows, first_key, first_key, reach),
         )
 
     return device.feed(("packed", address_key(starts), tile_rows), rows, sum(sizes), fill).split_with_sizes(sizes)
@@ -144,11 +148,11 @@ def _cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
     return owner, (np.arange(len(owner)) - (pieces.cumsum() - pieces)[owner]) * size, pieces
 
 
-def _tiles(firsts: Ints, counts: Ints, tile_rows: int, tables: Ints, low: Ints, reach: Ints) -> Ints:
+def _tiles(firsts: Ints, counts: Ints, tile_rows: int, tables: Ints, first_key: Ints, reach: Ints) -> Ints:
     owner, offset, _ = _cut(counts, tile_rows)
     first, count = firsts[owner] + offset, np.minimum(counts[owner] - offset, tile_rows)
-    start, end = low[first], reach[first + count - 1] + 1
-    longest_first = np.argsort(start - end, kind="stable")  # so that the last to start are quick to end
+    start, end = first_key[first], reach[first + count - 1] + 1
+    longest_first = np.argsort(start - end, kind="stable")  # so that the programs finish at about the same time
     return _count_and_items(*(field[longest_first] for field in (first, count, tables[first], start, end)))
 
 

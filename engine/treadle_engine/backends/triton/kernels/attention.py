@@ -1,7 +1,8 @@
 # fmt: off
-"""Attention over pages, over latents and over an encoder's own rows, as work lists that `worklist.py` plans.
+"""Flash attention over pages, latents or an encoder's packed rows, and the merge of split keys.
 
-A list is its length and then its items. Programs go round it, so that a fixed grid serves a list of any length.
+`worklist.py` plans the work lists. Each is a count and then its items. Programs stride through it, so that a graph's
+fixed grid serves a list of any length.
 """
 
 import triton
@@ -9,90 +10,96 @@ import triton.language as tl
 
 
 @triton.jit
-def _columns(tile, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """Loads SIZE columns, padded to TILE, with no mask that is not needed. `inside` masks rows."""
+def _load_columns(row_pointers, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """Loads SIZE columns from column FIRST, padded with zeros to [rows, TILE]. `inside` masks rows, or is None."""
     column = tl.arange(0, TILE)[None, :]
-    where = tile[:, None] + FIRST + column
+    pointers = row_pointers[:, None] + FIRST + column
     if inside is None:
-        x = tl.load(where) if SIZE == TILE else tl.load(where, column < SIZE, 0.0)
+        x = tl.load(pointers) if SIZE == TILE else tl.load(pointers, column < SIZE, 0.0)
     elif SIZE == TILE:
-        x = tl.load(where, inside[:, None], 0.0)
+        x = tl.load(pointers, inside[:, None], 0.0)
     else:
-        x = tl.load(where, inside[:, None] & (column < SIZE), 0.0)
+        x = tl.load(pointers, inside[:, None] & (column < SIZE), 0.0)
     return x
 
 
 @triton.jit
-def _sweep(
-    mixed, best, total, query, extra, low, reach,
-    keys, values, key_scales, value_scales, stride, table, start, stop, gap_at, gap, end, scale,
-    SIZE: tl.constexpr, EXTRA: tl.constexpr, SIZE_TILE: tl.constexpr, EXTRA_TILE: tl.constexpr,
+def _attend_blocks(
+    acc, row_max, row_sum, query, rope_query, first_key, last_key,
+    keys, values, key_scales, value_scales, stride, table, start, stop, skip_at, skip, end, scale,
+    SIZE: tl.constexpr, ROPE_DIM: tl.constexpr, SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):
-    """Takes in the keys from `start` to `stop`, but `gap` further on from `gap_at`. None from `end` on is read."""
-    member = tl.arange(0, KEYS)
-    key = start + tl.where(start >= gap_at, gap, 0) + member
+    """Updates the online softmax with the keys from `start` to `stop`, in blocks of KEYS.
+
+    `acc` is [rows, SIZE_TILE]; `row_max`, `row_sum`, `first_key` and `last_key` are [rows]. Blocks from `skip_at` on
+    are shifted by `skip` keys, which passes over those already done without a mask. No key from `end` on is read.
+    """
+    key_offset = tl.arange(0, KEYS)
+    key = start + tl.where(start >= skip_at, skip, 0) + key_offset
     if table is not None:
         page = tl.load(table + (key >> 4), key < end, 0)
     for at in range(start, stop, KEYS):
-        key = at + tl.where(at >= gap_at, gap, 0) + member
+        key = at + tl.where(at >= skip_at, skip, 0) + key_offset
         inside = key < end if MASKED else None
         if table is not None:
             base, token = page.to(tl.int64) * stride, key & 15
-            # Fetching the next pages a turn early leaves all of the pipeline's stages to the keys and values.
-            ahead = at + KEYS + tl.where(at + KEYS >= gap_at, gap, 0) + member
+            # Page ids are loaded one iteration early, so that all pipeline stages prefetch keys and values.
+            next_key = at + KEYS + tl.where(at + KEYS >= skip_at, skip, 0) + key_offset
             scale_at = page.to(tl.int64) * (stride // 4) + token
-            page = tl.load(table + (ahead >> 4), ahead < end, 0)
+            page = tl.load(table + (next_key >> 4), next_key < end, 0)
         else:
             base, token = key.to(tl.int64) * stride, 0
-        k = _columns(keys + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
+        k = _load_columns(keys + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
         scores = tl.dot(query, tl.trans(k), input_precision="ieee")
         if key_scales is not None:
             key_scale = tl.load(key_scales + scale_at, key < end, 0.0)[None, :]
             value_scale = tl.load(value_scales + scale_at, key < end, 0.0)[None, :]
             scores *= key_scale
-        if EXTRA > 0:  # a latent is its own value, and where values would be lie the key's rotary columns
-            turned = _columns(values + base + token * EXTRA, inside, 0, EXTRA, EXTRA_TILE).to(query.dtype)
-            more = tl.dot(extra, tl.trans(turned), input_precision="ieee")
+        if ROPE_DIM > 0:  # latent attention: the latent is key and value, and `values` holds the rope key
+            rope_key = _load_columns(values + base + token * ROPE_DIM, inside, 0, ROPE_DIM, ROPE_TILE).to(query.dtype)
+            rope_scores = tl.dot(rope_query, tl.trans(rope_key), input_precision="ieee")
             if key_scales is not None:
-                more *= value_scale
+                rope_scores *= value_scale
                 value_scale = key_scale
-            scores += more
+            scores += rope_scores
             v = k
         else:
-            v = _columns(values + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
+            v = _load_columns(values + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
         if MASKED:
-            seen = (key[None, :] >= low[:, None]) & (key[None, :] <= reach[:, None])
-            scores = tl.where(seen, scores, float("-inf"))
-        top = tl.max(scores, 1) * scale
-        if key_scales is not None:  # the scales will lower the weights, and float16 would lose the faint ones
-            top -= 6 if keys.dtype.element_ty.is_int8() else 8
-        higher = tl.maximum(best, top)
-        weights = tl.exp2(scores * scale - higher[:, None])
-        fade = tl.exp2(best - higher)
-        best, total = higher, total * fade + tl.sum(weights, 1)
+            visible = (key[None, :] >= first_key[:, None]) & (key[None, :] <= last_key[:, None])
+            scores = tl.where(visible, scores, float("-inf"))
+        block_max = tl.max(scores, 1) * scale
+        if key_scales is not None:  # the value scales shrink the weights, so raise them against float16 underflow
+            block_max -= 6 if keys.dtype.element_ty.is_int8() else 8
+        new_max = tl.maximum(row_max, block_max)
+        weights = tl.exp2(scores * scale - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         if key_scales is not None:
             weights *= value_scale
-        mixed = tl.dot(weights.to(query.dtype), v, mixed * fade[:, None], input_precision="ieee")
-    return mixed, best, total
+        acc = tl.dot(weights.to(query.dtype), v, acc * rescale[:, None], input_precision="ieee")
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def attend(
     out, out_stride, queries, query_stride, keys, values, key_scales, value_scales, stride, pages,
-    items, bounds, sinks, log_totals, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, EXTRA: tl.constexpr,
-    SIZE_TILE: tl.constexpr, EXTRA_TILE: tl.constexpr, GROUP_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    items, bounds, sinks, lse, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROPE_DIM: tl.constexpr,
+    SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr, GROUP_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
-    """A row of the tile is one query head of one token, and all of them share a key head.
+    """Computes attention for a work list. A row of the tile is one query head of one token; all share a key head.
 
-    With `log_totals`, an item is one token and a share of its keys, and its result goes to its own row of `out`.
-    Scores are in bits: `scale` includes log2(e).
+    `queries` is [tokens, HEADS * (SIZE + ROPE_DIM)], and `bounds` is [tokens, 2]: the first and last visible key.
+    Without `lse`, `out` is [tokens, HEADS * SIZE]. With it, an item is one token and a split of its keys: `out` has a
+    row for each item, and `lse` [items, HEADS] gets the log-sum-exp of its scores. Logarithms are to base 2, so `scale`
+    includes log2(e).
     """
-    SHARES: tl.constexpr = (GROUP + GROUP_TILE - 1) // GROUP_TILE
-    key_head = tl.program_id(0) // SHARES
+    HEAD_TILES: tl.constexpr = (GROUP + GROUP_TILE - 1) // GROUP_TILE
+    key_head = tl.program_id(0) // HEAD_TILES
     lane = tl.arange(0, ROWS)
-    in_group = tl.program_id(0) % SHARES * GROUP_TILE + lane % GROUP_TILE
+    in_group = tl.program_id(0) % HEAD_TILES * GROUP_TILE + lane % GROUP_TILE
     head = key_head * GROUP + tl.minimum(in_group, GROUP - 1)
     head_start = key_head * (SIZE if pages is None else 16 * SIZE)
     keys += head_start
@@ -106,63 +113,67 @@ def attend(
         first, count, start, end = tl.load(item), tl.load(item + 1), tl.load(item + 3), tl.load(item + 4)
         table = None if pages is None else pages + tl.load(item + 2)
         row = first + tl.minimum(lane // GROUP_TILE, count - 1)  # spare lanes repeat the last token
-        low, reach = tl.load(bounds + 2 * row), tl.minimum(tl.load(bounds + 2 * row + 1), end - 1)
-        source = queries + row.to(tl.int64) * query_stride + head * (SIZE + EXTRA)
-        query = _columns(source, None, 0, SIZE, SIZE_TILE)
-        extra = _columns(source, None, SIZE, EXTRA, EXTRA_TILE) if EXTRA > 0 else None
-        mixed = tl.full((ROWS, SIZE_TILE), 0, tl.float32)
-        best, total = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0, tl.float32)
+        first_key, last_key = tl.load(bounds + 2 * row), tl.minimum(tl.load(bounds + 2 * row + 1), end - 1)
+        source = queries + row.to(tl.int64) * query_stride + head * (SIZE + ROPE_DIM)
+        query = _load_columns(source, None, 0, SIZE, SIZE_TILE)
+        rope_query = _load_columns(source, None, SIZE, ROPE_DIM, ROPE_TILE) if ROPE_DIM > 0 else None
+        acc = tl.full((ROWS, SIZE_TILE), 0, tl.float32)
+        row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0, tl.float32)
 
-        gap_at, gap = end, 0
-        if log_totals is None:  # the blocks that every token sees whole need no mask
-            gap_at = start + (tl.load(bounds + 2 * (first + count - 1)) - start + KEYS - 1) // KEYS * KEYS
-            gap = tl.maximum(tl.load(bounds + 2 * first + 1) + 1 - gap_at, 0) // KEYS * KEYS
-            mixed, best, total = _sweep(
-                mixed, best, total, query, extra, low, reach,
-                keys, values, key_scales, value_scales, stride, table, gap_at, gap_at + gap, end, 0, end, scale,
-                SIZE, EXTRA, SIZE_TILE, EXTRA_TILE, KEYS, False,
+        skip_at, skip = end, 0
+        if lse is None:  # blocks that are visible to every token of the tile need no mask
+            skip_at = start + (tl.load(bounds + 2 * (first + count - 1)) - start + KEYS - 1) // KEYS * KEYS
+            skip = tl.maximum(tl.load(bounds + 2 * first + 1) + 1 - skip_at, 0) // KEYS * KEYS
+            acc, row_max, row_sum = _attend_blocks(
+                acc, row_max, row_sum, query, rope_query, first_key, last_key,
+                keys, values, key_scales, value_scales, stride, table, skip_at, skip_at + skip, end, 0, end, scale,
+                SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, False,
             )
-        mixed, best, total = _sweep(
-            mixed, best, total, query, extra, low, reach,
-            keys, values, key_scales, value_scales, stride, table, start, end - gap, gap_at, gap, end, scale,
-            SIZE, EXTRA, SIZE_TILE, EXTRA_TILE, KEYS, True,
+        acc, row_max, row_sum = _attend_blocks(
+            acc, row_max, row_sum, query, rope_query, first_key, last_key,
+            keys, values, key_scales, value_scales, stride, table, start, end - skip, skip_at, skip, end, scale,
+            SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True,
         )
 
-        real = (lane // GROUP_TILE < count) & (in_group < GROUP)
-        if log_totals is not None:
+        valid = (lane // GROUP_TILE < count) & (in_group < GROUP)
+        if lse is not None:
             row = index + 0 * lane
-            tl.store(log_totals + row * HEADS + head, best + tl.log2(total), real)
+            tl.store(lse + row * HEADS + head, row_max + tl.log2(row_sum), valid)
         elif sinks is not None:
-            total += tl.exp2(tl.load(sinks + head) * 1.4426950408889634 - best)
+            row_sum += tl.exp2(tl.load(sinks + head) * 1.4426950408889634 - row_max)
         column = tl.arange(0, SIZE_TILE)[None, :]
         target = out + row.to(tl.int64) * out_stride + head * SIZE
-        tl.store(target[:, None] + column, mixed / total[:, None], real[:, None] & (column < SIZE))
+        tl.store(target[:, None] + column, acc / row_sum[:, None], valid[:, None] & (column < SIZE))
 
 
 @triton.jit
 def merge(
-    out, out_stride, shares, log_totals, items, sinks,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_TILE: tl.constexpr, HEAD_TILE: tl.constexpr, SHARES: tl.constexpr,
+    out, out_stride, partials, lse, items, sinks,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_TILE: tl.constexpr, HEAD_TILE: tl.constexpr, SPLITS: tl.constexpr,
 ):
-    """An item is a token, its first share and the number of them."""
+    """Combines the splits of each token's keys into `out` [tokens, HEADS * SIZE].
+
+    `partials` is [splits, HEADS * SIZE], and `lse` is [splits, HEADS]. An item is a token, its first split and its
+    count of splits.
+    """
     head, column = tl.program_id(0) * HEAD_TILE + tl.arange(0, HEAD_TILE), tl.arange(0, SIZE_TILE)
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
         item = items + 1 + 3 * index
         row, first, count = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
-        mixed = tl.full((HEAD_TILE, SIZE_TILE), 0, tl.float32)
-        best, total = tl.full((HEAD_TILE,), -1e30, tl.float32), tl.full((HEAD_TILE,), 0, tl.float32)
-        for at in range(0, count, SHARES):
-            share = at + tl.arange(0, SHARES)[None, :]
-            entry = (first + share).to(tl.int64) * HEADS + head[:, None]
-            inside = (share < count) & (head[:, None] < HEADS)
-            logs = tl.load(log_totals + entry, inside, float("-inf"))
-            wanted = inside[:, :, None] & (column[None, None, :] < SIZE)
-            parts = tl.load(shares + entry[:, :, None] * SIZE + column[None, None, :], wanted, 0.0)
-            higher = tl.maximum(best, tl.max(logs, 1))
-            weights, fade = tl.exp2(logs - higher[:, None]), tl.exp2(best - higher)
-            mixed = mixed * fade[:, None] + tl.sum(parts * weights[:, :, None], 1)
-            best, total = higher, total * fade + tl.sum(weights, 1)
+        acc = tl.full((HEAD_TILE, SIZE_TILE), 0, tl.float32)
+        row_max, row_sum = tl.full((HEAD_TILE,), -1e30, tl.float32), tl.full((HEAD_TILE,), 0, tl.float32)
+        for at in range(0, count, SPLITS):
+            split = at + tl.arange(0, SPLITS)[None, :]
+            entry = (first + split).to(tl.int64) * HEADS + head[:, None]
+            inside = (split < count) & (head[:, None] < HEADS)
+            split_lse = tl.load(lse + entry, inside, float("-inf"))
+            mask = inside[:, :, None] & (column[None, None, :] < SIZE)
+            parts = tl.load(partials + entry[:, :, None] * SIZE + column[None, None, :], mask, 0.0)
+            new_max = tl.maximum(row_max, tl.max(split_lse, 1))
+            weights, rescale = tl.exp2(split_lse - new_max[:, None]), tl.exp2(row_max - new_max)
+            acc = acc * rescale[:, None] + tl.sum(parts * weights[:, :, None], 1)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         if sinks is not None:
-            total += tl.exp2(tl.load(sinks + head, head < HEADS, 0.0) * 1.4426950408889634 - best)
+            row_sum += tl.exp2(tl.load(sinks + head, head < HEADS, 0.0) * 1.4426950408889634 - row_max)
         target = out + row * out_stride + head[:, None] * SIZE + column[None, :]
-        tl.store(target, mixed / total[:, None], (head[:, None] < HEADS) & (column[None, :] < SIZE))
+        tl.store(target, acc / row_sum[:, None], (head[:, None] < HEADS) & (column[None, :] < SIZE))

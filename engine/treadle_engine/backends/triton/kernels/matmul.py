@@ -1,37 +1,37 @@
 # fmt: off
-"""Products with matrices in every number format, for one expert or many. `matrices.py` describes the layout.
+"""Matrix products in every number format, for one expert or many. `matrices.py` describes the layout.
 
-The weights are the left operand: matrix units take that one from registers, where it is decoded, and allow the right
-one to be as narrow as a few tokens.
+The weights are the left operand of `tl.dot`, because matrix units take that one from registers, where it is
+dequantized, and allow the right one to be as narrow as a few tokens.
 """
 
 import triton
 import triton.language as tl
 
-from treadle_engine.backends.triton.kernels.numbers import activate, magnitude, put, to_byte
+from treadle_engine.backends.triton.kernels.numbers import activate, magnitude, store, to_byte
 
 
 @triton.jit
-def _halves(words):
-    """Each 32-bit word as its two 16-bit ones. They stay in their register, so one instruction has served both."""
+def _split_words(words):
+    """int32 [rows, n] -> int16 [rows, 2 * n]. Both halves stay in one register, so this costs no instruction."""
     return tl.reshape(tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)), (words.shape[0], 2 * words.shape[1]))
 
 
 @triton.jit
 def decode(words, plane: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr):
-    """The levels that one plane of a tile of words stands for. A new number format is a case here."""
+    """Converts one plane of a tile of packed words to unscaled values of TYPE. A new number format is a case here."""
     if CODE == "int4":
         codes = (words >> 4 * plane) & 0x000F000F
-        # A code put into the mantissa of a power of two is a float already, and conversions are slow.
+        # Integer conversions are slow, so the code is placed in the mantissa of a power of two.
         if TYPE.is_bf16():
-            levels = _halves(codes | 0x43004300).to(TYPE, bitcast=True) - 136
+            levels = _split_words(codes | 0x43004300).to(TYPE, bitcast=True) - 136
         elif TYPE.is_fp16():
-            levels = _halves(codes | 0x64006400).to(TYPE, bitcast=True) - 1032
+            levels = _split_words(codes | 0x64006400).to(TYPE, bitcast=True) - 1032
         else:
-            levels = (_halves(codes) - 8).to(TYPE)
-    elif CODE == "fp4":  # with its exponent and mantissa in a float16's, a code is 2 ** -14 of its level
+            levels = (_split_words(codes) - 8).to(TYPE)
+    elif CODE == "fp4":  # moved into a float16's fields, a code reads as 2 ** -14 times its value
         codes = words >> 4 * plane
-        bits = _halves((codes & 0x00070007) << 9 | (codes & 0x00080008) << 12)
+        bits = _split_words((codes & 0x00070007) << 9 | (codes & 0x00080008) << 12)
         levels = (bits.to(tl.float16, bitcast=True) * 16384).to(TYPE)
     elif CODE == "fp8 bits":  # likewise, for cards that have no fp8
         codes = words.to(tl.int16)
@@ -42,31 +42,34 @@ def decode(words, plane: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr):
 
 
 @triton.jit
-def _half(words, HALF: tl.constexpr, KEPT: tl.constexpr, TYPE: tl.constexpr):
-    """The first or second 16-bit float of each word."""
-    if KEPT.is_bf16() and TYPE.is_fp32():
+def _unpack_float(words, HALF: tl.constexpr, STORED: tl.constexpr, TYPE: tl.constexpr):
+    """The low (HALF = 0) or high 16-bit float of each int32, as TYPE."""
+    if STORED.is_bf16() and TYPE.is_fp32():
         half = (words & -0x10000 if HALF == 1 else words << 16).to(TYPE, bitcast=True)
     else:
-        half = (words >> 16 * HALF).to(tl.int16).to(KEPT, bitcast=True).to(TYPE)
+        half = (words >> 16 * HALF).to(tl.int16).to(STORED, bitcast=True).to(TYPE)
     return half
 
 
 @triton.jit
-def _term(headers, stride, inside, INDEX: tl.constexpr, KEPT: tl.constexpr, TYPE: tl.constexpr):
-    """One of a slab's scales and offsets, for some rows. Triton fetches ahead only what is 32 bits wide."""
-    if KEPT.is_fp32():
-        term = tl.load(headers + INDEX * stride, inside).to(KEPT, bitcast=True).to(TYPE)
+def _load_param(headers, stride, inside, INDEX: tl.constexpr, STORED: tl.constexpr, TYPE: tl.constexpr):
+    """Loads the scale or offset INDEX of a slab's header. They are packed in int32, as Triton prefetches no less."""
+    if STORED.is_fp32():
+        param = tl.load(headers + INDEX * stride, inside).to(STORED, bitcast=True).to(TYPE)
     else:
-        term = _half(tl.load(headers + INDEX // 2 * stride, inside), INDEX % 2, KEPT, TYPE)
-    return term
+        param = _unpack_float(tl.load(headers + INDEX // 2 * stride, inside), INDEX % 2, STORED, TYPE)
+    return param
 
 
 @triton.jit
-def _finish(
+def _epilogue(
     out, y, bias, first, inside, width, scale,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
-    """The epilogue of the products `y`, from column `first`. `out` points at each row. Gates and ups alternate."""
+    """Applies the bias, activation and gate to `y` [ROWS, COLUMNS], and stores it from column `first`.
+
+    `out` is [ROWS, 1], a pointer to each row. With GATED, gate and up columns alternate.
+    """
     column = first + tl.arange(0, COLUMNS)[None, :]
     if bias is not None:
         y += tl.load(bias + column, column < width, 0.0)
@@ -75,9 +78,9 @@ def _finish(
         if ACTIVATION == "clamped_silu":
             ups = tl.where(ups > 7, 7.0, tl.where(ups < -7, -7.0, ups)) + 1
         pair = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
-        put(out + pair, scale * activate(gates, ACTIVATION) * ups, inside & (pair < width // 2), ACCUMULATE)
+        store(out + pair, scale * activate(gates, ACTIVATION) * ups, inside & (pair < width // 2), ACCUMULATE)
     else:
-        put(out + column, scale * activate(y, ACTIVATION), inside & (column < width), ACCUMULATE)
+        store(out + column, scale * activate(y, ACTIVATION), inside & (column < width), ACCUMULATE)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -86,7 +89,7 @@ def finish(
     SPLITS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
-    """The epilogue alone, of the sum of `products`, which is [SPLITS, rows, width]."""
+    """Sums the split-K `products` [SPLITS, rows, width], and applies the epilogue."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     first = tl.program_id(1) * COLUMNS
     column = first + tl.arange(0, COLUMNS)[None, :]
@@ -94,69 +97,75 @@ def finish(
     for split in tl.static_range(SPLITS):
         y += tl.load(products + (split * rows + row) * width + column, (row < rows) & (column < width), 0.0)
     out += row * out_stride
-    _finish(out, y, bias, first, row < rows, width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
+    _epilogue(out, y, bias, first, row < rows, width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
 
 
 @triton.jit
-def _read(x, real, input_scale, hadamard, first, inputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _load_inputs(x, valid, input_scale, hadamard, first, inputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Loads [ROWS, COLUMNS] of `x`. With `input_scale`, scales them and applies the 64-wide Hadamard rotation."""
     column = first + tl.arange(0, COLUMNS)[None, :]
-    values = tl.load(x + column, real & (column < inputs), 0.0).to(tl.float32)
+    values = tl.load(x + column, valid & (column < inputs), 0.0).to(tl.float32)
     if input_scale is not None:
         values = (values * tl.load(input_scale + column, column < inputs, 0.0)).to(x.dtype.element_ty)
-        turn = tl.load(hadamard + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]).to(x.dtype.element_ty)
-        blocks = tl.dot(tl.reshape(values, (ROWS * COLUMNS // 64, 64)), turn, input_precision="ieee")
+        rotation = tl.load(hadamard + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]).to(x.dtype.element_ty)
+        blocks = tl.dot(tl.reshape(values, (ROWS * COLUMNS // 64, 64)), rotation, input_precision="ieee")
         values = tl.reshape(blocks, (ROWS, COLUMNS))
     return values
 
 
 @triton.jit(do_not_specialize=["rows"])
 def prepare(
-    out, scales, sums, x, x_stride, input_scale, hadamard, rows, inputs, depth,
-    SPAN: tl.constexpr, MOST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out, scales, sums, x, x_stride, input_scale, hadamard, rows, inputs, padded_inputs,
+    GROUP: tl.constexpr, MAX_VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
-    """Rotates rows as their matrix was, and rounds them to bytes: a scale and a sum for each SPAN, or a row's scale."""
+    """Rotates `x` [rows, inputs] as its matrix was rotated, into `out` [rows, padded_inputs].
+
+    With `scales`, it also quantizes to 8 bits. `scales` and `sums` are then [rows, padded_inputs // GROUP]; a GROUP of
+    0 gives one scale a row.
+    """
     row, first = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
     x += row * x_stride
-    values = _read(x, row < rows, input_scale, hadamard, first, inputs, ROWS, COLUMNS)
+    values = _load_inputs(x, row < rows, input_scale, hadamard, first, inputs, ROWS, COLUMNS)
     if scales is not None:
-        if SPAN == 0:
+        if GROUP == 0:
             largest = tl.full((ROWS, COLUMNS), 0, tl.float32)
-            for at in range(0, depth, COLUMNS):
-                part = _read(x, row < rows, input_scale, hadamard, at, inputs, ROWS, COLUMNS)
+            for at in range(0, padded_inputs, COLUMNS):
+                part = _load_inputs(x, row < rows, input_scale, hadamard, at, inputs, ROWS, COLUMNS)
                 largest = tl.maximum(largest, magnitude(part))
-            scale = tl.max(largest, 1)[:, None] / MOST + 1e-30
+            scale = tl.max(largest, 1)[:, None] / MAX_VALUE + 1e-30
             tl.store(scales + row, scale, row < rows)
             values /= scale
         else:
-            spans = tl.reshape(values, (ROWS, COLUMNS // SPAN, SPAN))
-            span = first // SPAN + tl.arange(0, COLUMNS // SPAN)[None, :]
-            entry, inside = row * (depth // SPAN) + span, (row < rows) & (span < depth // SPAN)
-            scale = tl.max(magnitude(spans), 2) / MOST + 1e-30
+            groups = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
+            group = first // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
+            entry, inside = row * (padded_inputs // GROUP) + group, (row < rows) & (group < padded_inputs // GROUP)
+            scale = tl.max(magnitude(groups), 2) / MAX_VALUE + 1e-30
             tl.store(scales + entry, scale, inside)
             if sums is not None:
-                tl.store(sums + entry, tl.sum(spans, 2), inside)
-            values = tl.reshape(spans / scale[:, :, None], (ROWS, COLUMNS))
+                tl.store(sums + entry, tl.sum(groups, 2), inside)
+            values = tl.reshape(groups / scale[:, :, None], (ROWS, COLUMNS))
         values = to_byte(values, out.dtype.element_ty)
     column = first + tl.arange(0, COLUMNS)[None, :]
-    tl.store(out + row * depth + column, values, (row < rows) & (column < depth))
+    tl.store(out + row * padded_inputs + column, values, (row < rows) & (column < padded_inputs))
 
 
 @triton.jit(do_not_specialize=["rows", "slabs", "split_slabs"])
 def multiply(
     out, out_stride, x, x_stride, x_scales, x_sums, words, headers, bias, counts, order,
-    rows, fan, experts, width, header_stride, inputs, slabs, split_slabs, scale,
-    CODE: tl.constexpr, PLANES: tl.constexpr, PLANE: tl.constexpr, TERMS: tl.constexpr, KEPT: tl.constexpr,
+    rows, top_k, experts, width, header_stride, inputs, slabs, split_slabs, scale,
+    CODE: tl.constexpr, PLANES: tl.constexpr, PLANE: tl.constexpr, PARAMS: tl.constexpr, STORED: tl.constexpr,
     EXPERTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Row r of `out` is row r // fan of `x` times an expert: the r % experts-th, or as `order` lists it.
+    """Computes `out` [rows, width], whose row r is row r // top_k of `x` times one expert's matrix.
 
-    The grid's third axis splits the slabs, and each split has its own rows of `out`.
+    With `counts` [experts], `order` [rows] lists the rows by expert. Otherwise row r uses expert r % experts. The
+    grid's third axis is split-K over the slabs, and each split writes its own `rows` rows of `out`.
     """
     tile, lane = tl.program_id(0), tl.arange(0, ROWS)
     if counts is not None:
-        every = tl.arange(0, EXPERTS)
-        count = tl.load(counts + every, every < experts, 0)
+        expert_ids = tl.arange(0, EXPERTS)
+        count = tl.load(counts + expert_ids, expert_ids < experts, 0)
         tiles = (count + ROWS - 1) // ROWS
         before = tl.cumsum(tiles, 0) <= tile
         expert = tl.sum(before.to(tl.int32), 0)
@@ -169,102 +178,104 @@ def multiply(
         expert = tile % experts
         row = (tile // experts * ROWS + lane) * experts + expert
         inside = row < rows
-    source = (tl.where(inside, row, 0) // fan).to(tl.int64)
+    source = (tl.where(inside, row, 0) // top_k).to(tl.int64)
     expert = expert.to(tl.int64)
     first = tl.program_id(1) * COLUMNS
     WORDS: tl.constexpr = PLANE // 2 if PLANES == 4 else PLANE
-    HEADER: tl.constexpr = PLANES * TERMS * KEPT.primitive_bitwidth // 32
-    column, member, word = first + tl.arange(0, COLUMNS), tl.arange(0, PLANE)[:, None], tl.arange(0, WORDS)[None, :]
-    headed, weight_row = column < header_stride, tl.minimum(column, width - 1).to(tl.int64)[:, None]
+    HEADER: tl.constexpr = PLANES * PARAMS * STORED.primitive_bitwidth // 32
+    column, in_plane, word = first + tl.arange(0, COLUMNS), tl.arange(0, PLANE)[:, None], tl.arange(0, WORDS)[None, :]
+    has_header, weight_row = column < header_stride, tl.minimum(column, width - 1).to(tl.int64)[:, None]
     if CODE == "float":
         words += (expert * width + weight_row) * inputs
     else:
         words += (expert * slabs * width + weight_row) * WORDS
-        headers += expert * (slabs * HEADER if TERMS > 0 else 1) * header_stride + column
-    x += source[None, :] * x_stride + member
+        headers += expert * (slabs * HEADER if PARAMS > 0 else 1) * header_stride + column
+    x += source[None, :] * x_stride + in_plane
     TYPE: tl.constexpr = x.dtype.element_ty
     BYTES: tl.constexpr = x_scales is not None
     SCALED: tl.constexpr = tl.float32 if BYTES else TYPE
     SUM: tl.constexpr = tl.int32 if TYPE.is_int8() else tl.float32
 
-    y = tl.full((COLUMNS, ROWS), 0, SUM if TERMS == 0 else tl.float32)
+    y = tl.full((COLUMNS, ROWS), 0, SUM if PARAMS == 0 else tl.float32)
     start = tl.program_id(2) * split_slabs
-    for slab in tl.range(start, tl.minimum(start + split_slabs, slabs), num_stages=STAGES):  # scales too
+    for slab in tl.range(start, tl.minimum(start + split_slabs, slabs), num_stages=STAGES):  # prefetches scales too
         if CODE == "float":
             tile_words = tl.load(words + slab * WORDS + word, slab * WORDS + word < inputs, 0.0)
         else:
             tile_words = tl.load(words + tl.cast(slab, tl.int64) * width * WORDS + word)
         for plane in tl.static_range(PLANES):
-            span = slab * PLANES + plane
+            plane_index = slab * PLANES + plane
             levels = decode(tile_words, plane, CODE, TYPE)
-            values = tl.load(x + span * PLANE, span * PLANE + member < inputs, 0.0)
-            if TERMS > 0:
+            values = tl.load(x + plane_index * PLANE, plane_index * PLANE + in_plane < inputs, 0.0)
+            if PARAMS > 0:
                 header = headers + slab * HEADER * header_stride
-                factor = _term(header, header_stride, headed, plane * TERMS, KEPT, SCALED)[:, None]
-                if TERMS == 2:
-                    offset = _term(header, header_stride, headed, plane * TERMS + 1, KEPT, SCALED)[:, None]
+                factor = _load_param(header, header_stride, has_header, plane * PARAMS, STORED, SCALED)[:, None]
+                if PARAMS == 2:
+                    offset = _load_param(header, header_stride, has_header, plane * PARAMS + 1, STORED, SCALED)[:, None]
                 if not BYTES:
-                    levels = levels * factor + offset if TERMS == 2 else levels * factor
-            if BYTES and TERMS > 0:
-                own = source * (slabs * PLANES) + span
+                    levels = levels * factor + offset if PARAMS == 2 else levels * factor
+            if BYTES and PARAMS > 0:
+                scale_index = source * (slabs * PLANES) + plane_index
                 sums = tl.dot(levels, values, out_dtype=SUM).to(tl.float32)
-                y += sums * factor * tl.load(x_scales + own)[None, :]
-                if TERMS == 2:
-                    y += offset * tl.load(x_sums + own)[None, :]
+                y += sums * factor * tl.load(x_scales + scale_index)[None, :]
+                if PARAMS == 2:
+                    y += offset * tl.load(x_sums + scale_index)[None, :]
             else:
                 y = tl.dot(levels, values, y, input_precision="ieee", out_dtype=SUM)
 
     products = tl.trans(y.to(tl.float32))
-    if TERMS == 0:
+    if PARAMS == 0:
         if headers is not None:
-            products *= _term(headers, 0, headed, 0, KEPT, tl.float32)[None, :]
+            products *= _load_param(headers, 0, has_header, 0, STORED, tl.float32)[None, :]
         if BYTES:
             products *= tl.load(x_scales + source)[:, None]
     if bias is not None:
         bias += expert * width
     out += (tl.program_id(2) * rows + row[:, None]).to(tl.int64) * out_stride
-    _finish(out, products, bias, first, inside[:, None], width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
+    _epilogue(out, products, bias, first, inside[:, None], width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["slabs"])
-def multiply_lone(
-    out, out_stride, x, x_stride, words, headers, bias, chosen, fan, width, slabs, scale,
-    PLANE: tl.constexpr, TERMS: tl.constexpr, KEPT: tl.constexpr,
+def gemv(
+    out, out_stride, x, x_stride, words, headers, bias, chosen, top_k, width, slabs, scale,
+    PLANE: tl.constexpr, PARAMS: tl.constexpr, STORED: tl.constexpr,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, SLABS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
-    """`multiply` for int4 and a row that shares its expert with no other. `x` is pairs of 16-bit inputs, as int32.
+    """`multiply` for int4, where each row is alone with its expert. `x` holds pairs of 16-bit inputs, as int32.
 
-    Decoding for the matrix units would take longer than reading does. Here a masked code is multiplied as it lies, as a
-    subnormal float. Threads lie along the inputs, so that none are split off for another launch to add up.
+    Dequantizing for the matrix units would take longer than reading the weights. Here a masked code is reinterpreted as
+    a subnormal float, and multiplied with no conversion. Threads divide the inputs among them, so no split-K launch is
+    needed. `chosen` [rows] is each row's expert, or None.
     """
     row, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS
     expert = 0 * row if chosen is None else tl.maximum(tl.load(chosen + row), 0).to(tl.int64)
     WORDS: tl.constexpr = PLANE // 2
-    column = ((2 * tl.arange(0, COLUMNS)) >> 1)[:, None, None]  # seen to be adjacent, they would be dealt to threads
+    # The shift hides that the columns are contiguous, or the compiler would divide them among threads.
+    column = ((2 * tl.arange(0, COLUMNS)) >> 1)[:, None, None]
     word = 4 * tl.arange(0, WORDS // 4)[None, None, :, None] + tl.arange(0, 4)[None, None, None, :]
     words += (expert * slabs * width + first) * WORDS + word
-    headers += expert * slabs * 2 * TERMS * width + first
-    x += row // fan * x_stride + word
+    headers += expert * slabs * 2 * PARAMS * width + first
+    x += row // top_k * x_stride + word
 
-    y = tl.full((COLUMNS, SLABS, WORDS // 4), 0, tl.float32)  # 2 ** -49 of the products
+    y = tl.full((COLUMNS, SLABS, WORDS // 4), 0, tl.float32)  # the products, times 2 ** -49
     for at in range(0, slabs, SLABS):
         slab = at + tl.arange(0, SLABS)[None, :, None]
         inside = slab < slabs
-        slab = tl.minimum(slab, slabs - 1)  # the last is read again, and meets zeros
+        slab = tl.minimum(slab, slabs - 1)  # past the end, the last slab is multiplied by zeros
         low = tl.load(words + (slab.to(tl.int64) * width * WORDS)[:, :, :, None] + column[:, :, :, None] * WORDS)
         high = low >> 16
-        header = tl.broadcast_to(headers + slab * 2 * TERMS * width + column, y.shape)
+        header = tl.broadcast_to(headers + slab * 2 * PARAMS * width + column, y.shape)
         for plane in tl.static_range(4):
             pairs = tl.load(x + ((4 * slab + plane) * WORDS)[:, :, :, None], inside[:, :, :, None], 0)
-            even, odd = _half(pairs, 0, KEPT, tl.float32), _half(pairs, 1, KEPT, tl.float32)
+            even, odd = _unpack_float(pairs, 0, STORED, tl.float32), _unpack_float(pairs, 1, STORED, tl.float32)
             total = (even + odd) * 2.0**-49
             sums = (low & 15 << 4 * plane).to(tl.float32, bitcast=True) * (even * 2.0 ** (100 - 4 * plane)) - 8 * total
             sums += (high & 15 << 4 * plane).to(tl.float32, bitcast=True) * (odd * 2.0 ** (100 - 4 * plane))
-            y += tl.sum(sums, 3) * _term(header, width, None, plane * TERMS, KEPT, tl.float32)
-            if TERMS == 2:
-                y += tl.sum(total, 3) * _term(header, width, None, 2 * plane + 1, KEPT, tl.float32)
+            y += tl.sum(sums, 3) * _load_param(header, width, None, plane * PARAMS, STORED, tl.float32)
+            if PARAMS == 2:
+                y += tl.sum(total, 3) * _load_param(header, width, None, 2 * plane + 1, STORED, tl.float32)
     if bias is not None:
         bias += expert * width
     products, one = tl.sum(tl.sum(y, 2), 1)[None, :] * 2.0**49, tl.arange(0, 1)[:, None]
     out += row * out_stride + one
-    _finish(out, products, bias, first, one == 0, width, scale, GATED, ACTIVATION, ACCUMULATE, 1, COLUMNS)
+    _epilogue(out, products, bias, first, one == 0, width, scale, GATED, ACTIVATION, ACCUMULATE, 1, COLUMNS)

@@ -1,5 +1,5 @@
 # fmt: off
-"""What several kernels do to a tile of numbers."""
+"""Elementwise helpers that several kernels share."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,7 @@ import triton.language as tl
 
 @triton.jit
 def activate(x, NAME: tl.constexpr):
+    """Applies the activation function NAME."""
     if NAME == "silu":
         x = x / (1 + tl.exp(-x))
     elif NAME == "gelu":
@@ -30,23 +31,24 @@ def activate(x, NAME: tl.constexpr):
 
 
 @triton.jit
-def put(where, values, mask, ACCUMULATE: tl.constexpr):
+def store(pointers, values, mask, ACCUMULATE: tl.constexpr):
+    """A masked store, which with ACCUMULATE adds to what is there."""
     if ACCUMULATE:
-        values += tl.load(where, mask, 0.0).to(tl.float32)
-    tl.store(where, values, mask)
+        values += tl.load(pointers, mask, 0.0).to(tl.float32)
+    tl.store(pointers, values, mask)
 
 
 @triton.jit
 def magnitude(x):
-    """The absolute value, in which NaN counts as infinity: a maximum would pass over it."""
+    """The absolute value, with NaN as infinity, because `tl.max` ignores NaN."""
     return tl.where(x == x, tl.abs(x), float("inf"))
 
 
 @triton.jit
 def to_byte(x, BYTE: tl.constexpr):
-    """Rounds to int8 or fp8, within whose range `x` lies."""
+    """Rounds to int8 or fp8. `x` must be within that type's range."""
     if BYTE.is_int8():
         x = tl.floor(x + 0.5)
-    else:  # to three bits of mantissa, by hand: the interpreter's own rounding loses the carry
+    else:  # rounds to three mantissa bits by hand, since the interpreter's conversion drops the carry
         x = ((x.to(tl.int32, bitcast=True) + 0x80000) & -0x100000).to(tl.float32, bitcast=True)
     return x.to(BYTE)

@@ -1,17 +1,20 @@
 # fmt: off
-"""Layers with a state. `runs` is a count and then, for each sequence, its first row, rows, slot and first position."""
+"""The causal convolution and the scan of recurrent layers.
+
+`runs` is a count and then, for each sequence, its first row, its row count, its state slot and its first position.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _inputs(x, x_stride, kept, time, column, count, position, width, TAPS: tl.constexpr):
-    """The inputs at these times: from the sequence's rows, and before those from its state."""
+def _load_inputs(x, x_stride, seq_state, time, column, count, position, width, TAPS: tl.constexpr):
+    """Loads a sequence's inputs at these times. Negative times come from its state, or are zero at position 0."""
     inside = (time < count) & (column < width)
     new = tl.load(x + time.to(tl.int64) * x_stride + column, inside & (time >= 0), 0.0).to(tl.float32)
     earlier = inside & (time < 0) & (time >= tl.where(position > 0, -TAPS, 0))
-    return new + tl.load(kept + (time + TAPS - 1) * width + column, earlier, 0.0)
+    return new + tl.load(seq_state + (time + TAPS - 1) * width + column, earlier, 0.0)
 
 
 @triton.jit
@@ -19,29 +22,35 @@ def convolve(
     out, out_stride, x, x_stride, weight, bias, state, state_stride, runs, width,
     TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
+    """Applies a depthwise causal convolution and SiLU to `x` [rows, width], and updates the state.
+
+    `weight` is [TAPS, width]. `state` is [slots, (TAPS - 1) * width], each sequence's last inputs.
+    """
     column, lane = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, ROWS)[:, None]
     for index in range(tl.program_id(1), tl.load(runs), tl.num_programs(1)):
         run = runs + 1 + 4 * index
         first, count, position = tl.load(run).to(tl.int64), tl.load(run + 1), tl.load(run + 3)
-        source, kept = x + first * x_stride, state + tl.load(run + 2).to(tl.int64) * state_stride
+        source, seq_state = x + first * x_stride, state + tl.load(run + 2).to(tl.int64) * state_stride
         for at in range(0, count, ROWS):
             y = tl.full((ROWS, COLUMNS), 0, tl.float32)
             for tap in tl.static_range(TAPS):
                 time = at + lane + tap - (TAPS - 1)
-                seen = _inputs(source, x_stride, kept, time, column, count, position, width, TAPS)
-                y += seen * tl.load(weight + tap * width + column, column < width, 0.0)
+                inputs = _load_inputs(source, x_stride, seq_state, time, column, count, position, width, TAPS)
+                y += inputs * tl.load(weight + tap * width + column, column < width, 0.0)
             if bias is not None:
                 y += tl.load(bias + column, column < width, 0.0)
             inside = (at + lane < count) & (column < width)
             tl.store(out + (first + at + lane) * out_stride + column, y / (1 + tl.exp(-y)), inside)
-        last = _inputs(source, x_stride, kept, count + lane - (TAPS - 1), column, count, position, width, TAPS)
-        tl.debug_barrier()  # the old state is read by other threads than write the new
-        tl.store(kept + lane * width + column, last, (lane < TAPS - 1) & (column < width))
+        last = _load_inputs(
+            source, x_stride, seq_state, count + lane - (TAPS - 1), column, count, position, width, TAPS
+        )
+        tl.debug_barrier()  # every thread must have read the old state before it is overwritten
+        tl.store(seq_state + lane * width + column, last, (lane < TAPS - 1) & (column < width))
 
 
 @triton.jit
-def _invert(lower, t, s, PRECISION: tl.constexpr):
-    """The inverse of I + `lower`, of 16 by 16, from blocks of 2, then 4, 8 and 16. Unlike a series, this is stable."""
+def _invert_triangular(lower, t, s, PRECISION: tl.constexpr):
+    """Inverts I + `lower` [16, 16] by blocks of 2, 4, 8 and 16, which is more stable than a power series."""
     inverse = tl.where(t == s, 1.0, tl.where(t >> 1 == s >> 1, -lower, 0.0))
     for level in tl.static_range(1, 4):
         corner = tl.where((t >> (level + 1) == s >> (level + 1)) & (t >> level != s >> level), lower, 0.0)
@@ -55,52 +64,58 @@ def scan(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr,
 ):
-    """A program keeps some columns of one head's state, and takes 16 tokens at a time as matrix products."""
+    """Runs the gated delta rule or, with `skip`, Mamba 2's scan, in chunks of 16 tokens as matrix products.
+
+    `qkv` is [rows, 2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE], `out` is [rows, HEADS * SIZE], and `state` is [slots,
+    HEADS * KEY_SIZE * SIZE]. A program holds COLUMNS value columns of one head's state.
+    """
     head = tl.program_id(0)
-    lane, member = tl.arange(0, 16), tl.arange(0, KEY_TILE)
+    lane, key_dim = tl.arange(0, 16), tl.arange(0, KEY_TILE)
     t, s = lane[:, None], lane[None, :]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    shared = head // (HEADS // KEY_HEADS) * KEY_SIZE + member[None, :]
-    in_state = (member[:, None] < KEY_SIZE) & (column < SIZE)
+    key_column = head // (HEADS // KEY_HEADS) * KEY_SIZE + key_dim[None, :]
+    in_state = (key_dim[:, None] < KEY_SIZE) & (column < SIZE)
     for index in range(tl.program_id(2), tl.load(runs), tl.num_programs(2)):
         run = runs + 1 + 4 * index
         first, count = tl.load(run).to(tl.int64), tl.load(run + 1)
-        kept = state + tl.load(run + 2).to(tl.int64) * state_stride
-        kept += (head * KEY_SIZE + member[:, None]) * SIZE + column
-        memory = tl.load(kept, in_state & (column < tl.where(tl.load(run + 3) > 0, SIZE, 0)), 0.0)
+        seq_state = state + tl.load(run + 2).to(tl.int64) * state_stride
+        seq_state += (head * KEY_SIZE + key_dim[:, None]) * SIZE + column
+        recurrent = tl.load(seq_state, in_state & (column < tl.where(tl.load(run + 3) > 0, SIZE, 0)), 0.0)
         for at in range(0, count, 16):
-            row, real = first + at + lane, at + lane < count
+            row, valid = first + at + lane, at + lane < count
             source = qkv + row[:, None] * stride
-            in_keys, in_values = real[:, None] & (member[None, :] < KEY_SIZE), real[:, None] & (column < SIZE)
-            query = tl.load(source + shared, in_keys, 0.0).to(tl.float32)
-            key = tl.load(source + KEY_HEADS * KEY_SIZE + shared, in_keys, 0.0).to(tl.float32)
+            in_keys, in_values = valid[:, None] & (key_dim[None, :] < KEY_SIZE), valid[:, None] & (column < SIZE)
+            query = tl.load(source + key_column, in_keys, 0.0).to(tl.float32)
+            key = tl.load(source + KEY_HEADS * KEY_SIZE + key_column, in_keys, 0.0).to(tl.float32)
             value = tl.load(source + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + column, in_values, 0.0).to(tl.float32)
-            gate = tl.load(gates + row * gate_stride + head, real, 0.0).to(tl.float32) + tl.load(bias + head)
-            small = tl.exp(-tl.abs(gate))
-            step = tl.maximum(gate, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1 + small))
-            log_decay = tl.where(real, step, 0.0) * tl.load(rates + head)
-            # Summed from each token on: a difference of two long sums would lose the small decays after a large one.
-            between = tl.cumsum(tl.where(t > s, log_decay[:, None], 0.0), 0)
-            decay = tl.where(t >= s, tl.exp(between), 0.0)
-            since_start = tl.exp(tl.cumsum(log_decay, 0))[:, None]
+            gate = tl.load(gates + row * gate_stride + head, valid, 0.0).to(tl.float32) + tl.load(bias + head)
+            exp_gate = tl.exp(-tl.abs(gate))
+            dt = tl.maximum(gate, 0.0) + tl.where(  # softplus, with a series for log1p near 0
+                exp_gate < 1e-3, exp_gate - 0.5 * exp_gate * exp_gate, tl.log(1 + exp_gate)
+            )
+            log_decay = tl.where(valid, dt, 0.0) * tl.load(rates + head)
+            # A sum for each start token: subtracting two prefix sums would lose small decays after a large one.
+            log_decay_between = tl.cumsum(tl.where(t > s, log_decay[:, None], 0.0), 0)
+            decay = tl.where(t >= s, tl.exp(log_decay_between), 0.0)
+            start_decay = tl.exp(tl.cumsum(log_decay, 0))[:, None]
             if skip is None:
                 query *= tl.rsqrt((tl.sum(query * query, 1)[:, None] + 1e-6) * KEY_SIZE)
                 key *= tl.rsqrt(tl.sum(key * key, 1)[:, None] + 1e-6)
-                second = tl.load(gates + row * gate_stride + HEADS + head, real, 0.0).to(tl.float32)
-                strength = 1 / (1 + tl.exp(-second))[:, None]
-                overlaps = tl.dot(key, tl.trans(key), input_precision=PRECISION) * decay * strength
-                surprise = strength * (value - since_start * tl.dot(key, memory, input_precision=PRECISION))
-                inverse = _invert(tl.where(t > s, overlaps, 0.0), t, s, PRECISION)
-                update = tl.dot(inverse, surprise, input_precision=PRECISION)
+                beta_logit = tl.load(gates + row * gate_stride + HEADS + head, valid, 0.0).to(tl.float32)
+                beta = 1 / (1 + tl.exp(-beta_logit))[:, None]
+                key_products = tl.dot(key, tl.trans(key), input_precision=PRECISION) * decay * beta
+                delta = beta * (value - start_decay * tl.dot(key, recurrent, input_precision=PRECISION))
+                inverse = _invert_triangular(tl.where(t > s, key_products, 0.0), t, s, PRECISION)
+                update = tl.dot(inverse, delta, input_precision=PRECISION)
             else:
-                update = step[:, None] * value
+                update = dt[:, None] * value
             scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * decay
-            y = since_start * tl.dot(query, memory, input_precision=PRECISION)
+            y = start_decay * tl.dot(query, recurrent, input_precision=PRECISION)
             y += tl.dot(scores, update, input_precision=PRECISION)
             if skip is not None:
                 y += tl.load(skip + head) * value
             tl.store(out + row[:, None] * out_stride + head * SIZE + column, y, in_values)
-            until_end = tl.sum(tl.where(t == 15, decay, 0.0), 0)[:, None]
-            memory *= tl.exp(tl.sum(log_decay, 0))
-            memory += tl.dot(tl.trans(key), update * until_end, input_precision=PRECISION)
-        tl.store(kept, memory, in_state)
+            end_decay = tl.sum(tl.where(t == 15, decay, 0.0), 0)[:, None]
+            recurrent *= tl.exp(tl.sum(log_decay, 0))
+            recurrent += tl.dot(tl.trans(key), update * end_decay, input_precision=PRECISION)
+        tl.store(seq_state, recurrent, in_state)

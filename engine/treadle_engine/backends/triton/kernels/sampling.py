@@ -1,151 +1,164 @@
 # fmt: off
-"""Sampling with no sort. A row is surveyed in chunks of 128 tokens, and later passes read only the chunks that matter.
+"""Sampling with no sort. A first pass summarizes each chunk of 128 tokens, and later ones read only some chunks.
 
-A token's gap is how far its logit lies below the row's highest. Top-k, top-p and min-p each keep the tokens up to some
-gap, the edge. Gaps are never negative, so they are compared as their bits.
-`settings` has for each row: 1 / temperature (0 if greedy), top-k, top-p, min-p's edge, uniform, and its mask or -1.
-`survey` has for each row and chunk: the highest logit and, relative to it, the kept mass and that at temperature 1.
+A token's gap is the row's maximum logit minus its own. Top-k, top-p and min-p each keep the tokens whose gap is at most
+some cutoff. Gaps are never negative, so their bits can be compared as integers. Mass is unnormalized probability.
+
+`settings` [rows, 6]: 1 / temperature (0 if greedy), top-k, top-p, min-p's cutoff, a uniform number, a mask or -1.
+`stats` [rows, 3, chunks]: a chunk's maximum logit and, relative to it, its kept mass and its mass at temperature 1.
+`limits` [rows, 2]: the row's maximum logit, and its cutoff.
 """
 
 import triton
 import triton.language as tl
 
-LOWEST = tl.constexpr(float("-inf"))
+NEG_INF = tl.constexpr(float("-inf"))
 
 
 @triton.jit(do_not_specialize=["count"])
-def edit(logits, stride, edits, count, REPEATED: tl.constexpr, EDITS: tl.constexpr):
-    """`edits` is [count, 3]: a row, a token, and the bits of its penalty or bias. No token comes twice in a row."""
+def edit_logits(logits, stride, edits, count, REPEATED: tl.constexpr, EDITS: tl.constexpr):
+    """Applies repetition penalties (REPEATED) or biases to `logits` in place.
+
+    `edits` is int32 [count, 3]: a row, a token, and the bits of the amount. A token appears at most once for each row.
+    """
     index = tl.program_id(0) * EDITS + tl.arange(0, EDITS)
     entry, inside = edits + 3 * index, index < count
-    where = logits + tl.load(entry, inside, 0).to(tl.int64) * stride + tl.load(entry + 1, inside, 0)
-    x, amount = tl.load(where, inside, 0.0), tl.load(entry + 2, inside, 0).to(tl.float32, bitcast=True)
-    tl.store(where, tl.where(x < 0, x * amount, x / amount) if REPEATED else x + amount, inside)
+    pointers = logits + tl.load(entry, inside, 0).to(tl.int64) * stride + tl.load(entry + 1, inside, 0)
+    x, amount = tl.load(pointers, inside, 0.0), tl.load(entry + 2, inside, 0).to(tl.float32, bitcast=True)
+    tl.store(pointers, tl.where(x < 0, x * amount, x / amount) if REPEATED else x + amount, inside)
 
 
 @triton.jit
-def _mass(x, top, coldness):
-    return tl.where(x > LOWEST, tl.exp((x - top) * coldness), 0.0)
+def _mass(x, maximum, inv_temp):
+    return tl.where(x > NEG_INF, tl.exp((x - maximum) * inv_temp), 0.0)
 
 
 @triton.jit
-def _gap(x, top):
-    return (top - x).to(tl.int32, bitcast=True)
+def _gap(x, maximum):
+    return (maximum - x).to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def take_survey(survey, logits, stride, settings, masks, limits, vocabulary, chunks, CHUNKS: tl.constexpr):
-    """With `masks`, applies them. With `limits`, each row's highest logit and edge, counts only what those keep."""
+def chunk_stats(stats, logits, stride, settings, masks, limits, vocabulary, chunks, CHUNKS: tl.constexpr):
+    """Fills `stats`. With `masks`, first applies them to `logits`. With `limits`, recomputes only the kept mass."""
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.program_id(1) * CHUNKS + tl.arange(0, CHUNKS)
     token = chunk[:, None] * 128 + tl.arange(0, 128)[None, :]
-    x = tl.load(logits + row * stride + token, token < vocabulary, LOWEST)
+    x = tl.load(logits + row * stride + token, token < vocabulary, NEG_INF)
     if masks is not None:
         mask = tl.load(settings + 6 * row + 5).to(tl.int32)
         words = masks + mask.to(tl.int64) * ((vocabulary + 31) // 32)
         masked = token < tl.where(mask >= 0, vocabulary, 0)
         word = tl.load(words + (token >> 5), masked, -1)
-        x = tl.where((word >> (token & 31)) & 1 == 1, x, LOWEST)
+        x = tl.where((word >> (token & 31)) & 1 == 1, x, NEG_INF)
         tl.store(logits + row * stride + token, x, masked)
-    top = tl.max(tl.where(x == x, x, -LOWEST), 1)
-    masses = _mass(x, top[:, None], tl.load(settings + 6 * row))
-    entry = survey + 3 * row * chunks + chunk
+    maximum = tl.max(tl.where(x == x, x, -NEG_INF), 1)
+    masses = _mass(x, maximum[:, None], tl.load(settings + 6 * row))
+    entry = stats + 3 * row * chunks + chunk
     if limits is not None:
-        edge = tl.load(limits + 2 * row + 1).to(tl.int32, bitcast=True)
-        masses = tl.where(_gap(x, tl.load(limits + 2 * row)) <= edge, masses, 0.0)
+        cutoff = tl.load(limits + 2 * row + 1).to(tl.int32, bitcast=True)
+        masses = tl.where(_gap(x, tl.load(limits + 2 * row)) <= cutoff, masses, 0.0)
     else:
-        tl.store(entry, top, chunk < chunks)
-        tl.store(entry + 2 * chunks, tl.sum(_mass(x, top[:, None], 1.0), 1), chunk < chunks)
+        tl.store(entry, maximum, chunk < chunks)
+        tl.store(entry + 2 * chunks, tl.sum(_mass(x, maximum[:, None], 1.0), 1), chunk < chunks)
     tl.store(entry + chunks, tl.sum(masses, 1), chunk < chunks)
 
 
 @triton.jit
-def _below(trials, values, size, listed, count, top, coldness, TILE: tl.constexpr):
-    """For each of 16 trial edges, the mass of the values with a smaller gap: of all, or of `count` listed chunks."""
+def _mass_below(trials, values, size, listed, count, maximum, inv_temp, TILE: tl.constexpr):
+    """For each of 16 trial cutoffs, the mass of the values with a smaller gap: of all, or of `count` listed chunks."""
     masses = tl.full((16, TILE), 0, tl.float32)
     for at in range(0, size if listed is None else 128 * count, TILE):
         index = at + tl.arange(0, TILE)
         if listed is not None:
             index = tl.load(listed + (index >> 7), index < 128 * count, size) * 128 + (index & 127)
-        x = tl.load(values + index, index < size, LOWEST)
-        masses += tl.where(_gap(x, top)[None, :] < trials[:, None], _mass(x, top, coldness)[None, :], 0.0)
+        x = tl.load(values + index, index < size, NEG_INF)
+        masses += tl.where(_gap(x, maximum)[None, :] < trials[:, None], _mass(x, maximum, inv_temp)[None, :], 0.0)
     return tl.sum(masses, 1)
 
 
 @triton.jit
-def _edge(need, values, size, listed, count, top, coldness, TILE: tl.constexpr):
-    """The least gap up to which the mass is `need`, four bits at a time. With no coldness, mass is a count."""
-    edge = tl.full((), 0, tl.int32)
+def _find_cutoff(target, values, size, listed, count, maximum, inv_temp, TILE: tl.constexpr):
+    """The smallest cutoff that keeps a mass of `target`, by radix search. With an `inv_temp` of 0, mass is a count."""
+    cutoff = tl.full((), 0, tl.int32)
     for digit in range(8):
-        trials = edge + (tl.arange(0, 16) << (28 - 4 * digit))  # those that overflow are negative, and so lose
-        short = _below(trials, values, size, listed, count, top, coldness, TILE) < need
-        edge = tl.max(tl.where(short, trials, edge), 0)
-    return edge
+        trials = cutoff + (tl.arange(0, 16) << (28 - 4 * digit))  # an overflow is negative, so never chosen
+        too_low = _mass_below(trials, values, size, listed, count, maximum, inv_temp, TILE) < target
+        cutoff = tl.max(tl.where(too_low, trials, cutoff), 0)
+    return cutoff
 
 
 @triton.jit
-def narrow(
-    limits, lists, survey, logits, stride, settings, vocabulary, chunks, CHUNKS: tl.constexpr, TILE: tl.constexpr
+def find_cutoffs(
+    limits, lists, stats, logits, stride, settings, vocabulary, chunks, CHUNKS: tl.constexpr, TILE: tl.constexpr
 ):
+    """Fills `limits`, a row for each program. `lists` [rows, chunks] is scratch space for the candidate chunks."""
     row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
     settings += 6 * row
-    coldness, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    edge = tl.load(settings + 3).to(tl.int32, bitcast=True)
-    survey += 3 * row * chunks
+    inv_temp, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    cutoff = tl.load(settings + 3).to(tl.int32, bitcast=True)
+    stats += 3 * row * chunks
     logits += row * stride
     listed = lists + row * chunks
-    tops = tl.load(survey + chunk, chunk < chunks, LOWEST)
-    top = tl.max(tops, 0)
+    maxima = tl.load(stats + chunk, chunk < chunks, NEG_INF)
+    maximum = tl.max(maxima, 0)
     if (top_k > 0) | (top_p < 1):
-        total = tl.sum(tl.load(survey + chunks + chunk, chunk < chunks, 0.0) * _mass(tops, top, coldness), 0)
-        # The edge among the chunks' best tokens alone is no narrower than the true one.
-        need = tl.where(top_k > 0, top_k, top_p * total)
-        bound = _edge(need, survey, chunks, None, 0, top, tl.where(top_k > 0, 0.0, coldness), TILE)
-        live = ((_gap(tops, top) <= bound) & (tops > LOWEST)).to(tl.int32)
-        count = tl.sum(live, 0)
-        tl.store(listed + tl.cumsum(live, 0) - 1, chunk, live == 1)
+        total = tl.sum(tl.load(stats + chunks + chunk, chunk < chunks, 0.0) * _mass(maxima, maximum, inv_temp), 0)
+        # The cutoff over the chunks' maxima alone is an upper bound on the true one.
+        target = tl.where(top_k > 0, top_k, top_p * total)
+        bound = _find_cutoff(target, stats, chunks, None, 0, maximum, tl.where(top_k > 0, 0.0, inv_temp), TILE)
+        is_candidate = ((_gap(maxima, maximum) <= bound) & (maxima > NEG_INF)).to(tl.int32)
+        count = tl.sum(is_candidate, 0)
+        tl.store(listed + tl.cumsum(is_candidate, 0) - 1, chunk, is_candidate == 1)
         tl.debug_barrier()
         if top_k > 0:
-            kept = tl.minimum(_edge(top_k, logits, vocabulary, listed, count, top, 0.0, TILE), 0x7F800000)
+            kept = tl.minimum(_find_cutoff(top_k, logits, vocabulary, listed, count, maximum, 0.0, TILE), 0x7F800000)
             trials = tl.full((16,), 1, tl.int32) + kept
-            total = tl.max(_below(trials, logits, vocabulary, listed, count, top, coldness, TILE), 0)
-            edge = tl.minimum(edge, kept)
+            total = tl.max(_mass_below(trials, logits, vocabulary, listed, count, maximum, inv_temp, TILE), 0)
+            cutoff = tl.minimum(cutoff, kept)
         if top_p < 1:
-            edge = tl.minimum(edge, _edge(top_p * total, logits, vocabulary, listed, count, top, coldness, TILE))
-    tl.store(limits + 2 * row, top)
-    tl.store(limits + 2 * row + 1, edge.to(tl.float32, bitcast=True))
+            nucleus = _find_cutoff(top_p * total, logits, vocabulary, listed, count, maximum, inv_temp, TILE)
+            cutoff = tl.minimum(cutoff, nucleus)
+    tl.store(limits + 2 * row, maximum)
+    tl.store(limits + 2 * row + 1, cutoff.to(tl.float32, bitcast=True))
 
 
 @triton.jit
-def _cross(masses, goal, index, BEYOND: tl.constexpr):
-    """Where the running sum first exceeds `goal` (the last with mass, if rounding leaves none), and what is left."""
-    first = tl.min(tl.where((tl.cumsum(masses, 0) > goal) & (masses > 0), index, BEYOND), 0)
+def _search_cdf(masses, target, index, INDEX_LIMIT: tl.constexpr):
+    """The first index whose cumulative mass exceeds `target`, and the remainder of `target` there.
+
+    If rounding leaves no such index, it is the last one with any mass.
+    """
+    first = tl.min(tl.where((tl.cumsum(masses, 0) > target) & (masses > 0), index, INDEX_LIMIT), 0)
     first = tl.minimum(first, tl.max(tl.where(masses > 0, index, 0), 0))
-    return first, goal - tl.sum(tl.where(index < first, masses, 0.0), 0)
+    return first, target - tl.sum(tl.where(index < first, masses, 0.0), 0)
 
 
 @triton.jit
-def pick(drawn, survey, logits, stride, settings, limits, vocabulary, chunks, CHUNKS: tl.constexpr):
-    """`drawn` gets each row's token and the bits of its certainty."""
-    row, chunk, member = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS), tl.arange(0, 128)
-    coldness = tl.load(settings + 6 * row)
-    entry = survey + 3 * row * chunks + chunk
-    tops = tl.load(entry, chunk < chunks, LOWEST)
-    top = tl.max(tops, 0)
-    masses = tl.load(entry + chunks, chunk < chunks, 0.0) * _mass(tops, top, coldness)
-    masses = tl.where(coldness > 0, masses, tl.where(tops == top, 1.0, 0.0))
-    found, goal = _cross(masses, tl.load(settings + 6 * row + 4) * tl.sum(masses, 0), chunk, CHUNKS)
+def sample(sampled, stats, logits, stride, settings, limits, vocabulary, chunks, CHUNKS: tl.constexpr):
+    """Samples a chunk, and then a token in it. `sampled` [rows, 2] gets the token and the bits of its certainty.
 
-    token = 128 * found + member
-    x = tl.load(logits + row * stride + token, token < vocabulary, LOWEST)
-    weights = tl.where(coldness > 0, _mass(x, top, coldness), tl.where(x == top, 1.0, 0.0))
+    The token is -1 if the row's maximum is not finite.
+    """
+    row, chunk, in_chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS), tl.arange(0, 128)
+    inv_temp = tl.load(settings + 6 * row)
+    entry = stats + 3 * row * chunks + chunk
+    maxima = tl.load(entry, chunk < chunks, NEG_INF)
+    maximum = tl.max(maxima, 0)
+    masses = tl.load(entry + chunks, chunk < chunks, 0.0) * _mass(maxima, maximum, inv_temp)
+    masses = tl.where(inv_temp > 0, masses, tl.where(maxima == maximum, 1.0, 0.0))
+    found, target = _search_cdf(masses, tl.load(settings + 6 * row + 4) * tl.sum(masses, 0), chunk, CHUNKS)
+
+    token = 128 * found + in_chunk
+    x = tl.load(logits + row * stride + token, token < vocabulary, NEG_INF)
+    weights = tl.where(inv_temp > 0, _mass(x, maximum, inv_temp), tl.where(x == maximum, 1.0, 0.0))
     if limits is not None:
-        weights = tl.where(_gap(x, top) <= tl.load(limits + 2 * row + 1).to(tl.int32, bitcast=True), weights, 0.0)
-    within = _cross(weights, goal, member, 128)[0]
+        weights = tl.where(_gap(x, maximum) <= tl.load(limits + 2 * row + 1).to(tl.int32, bitcast=True), weights, 0.0)
+    within = _search_cdf(weights, target, in_chunk, 128)[0]
 
-    total = tl.sum(tl.load(entry + 2 * chunks, chunk < chunks, 0.0) * _mass(tops, top, 1.0), 0)
-    certainty = tl.exp(tl.sum(tl.where(member == within, x, 0.0), 0) - top) / total
-    numbers = (top > LOWEST) & (top < -LOWEST)
-    certainty = tl.where(numbers & (tl.load(settings + 6 * row + 5) >= 0), certainty, 0.0)
-    tl.store(drawn + 2 * row, tl.where(numbers, 128 * found + within, -1))
-    tl.store(drawn + 2 * row + 1, certainty.to(tl.int32, bitcast=True))
+    total = tl.sum(tl.load(entry + 2 * chunks, chunk < chunks, 0.0) * _mass(maxima, maximum, 1.0), 0)
+    certainty = tl.exp(tl.sum(tl.where(in_chunk == within, x, 0.0), 0) - maximum) / total
+    is_finite = (maximum > NEG_INF) & (maximum < -NEG_INF)
+    certainty = tl.where(is_finite & (tl.load(settings + 6 * row + 5) >= 0), certainty, 0.0)
+    tl.store(sampled + 2 * row, tl.where(is_finite, 128 * found + within, -1))
+    tl.store(sampled + 2 * row + 1, certainty.to(tl.int32, bitcast=True))
