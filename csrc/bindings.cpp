@@ -1,4 +1,4 @@
-// The Python face of the kernels.
+// The Python bindings of the kernels.
 #include <pthread.h>
 
 #include "program.h"
@@ -7,11 +7,11 @@ using namespace treadle;
 
 namespace {
 
-// The fields of backends.sampling.Draw.
-using DrawFields = std::tuple<double, Index, double, double, double, float, std::vector<Index>, std::vector<Index>,
-                              std::vector<float>, std::optional<Ints>>;
+// The fields of backends.sampling.SampleInput.
+using SampleFields = std::tuple<double, Index, double, double, double, float, std::vector<Index>, std::vector<Index>,
+                                std::vector<float>, std::optional<Ints>>;
 
-Draw edit_logits(const DrawFields& fields, float* logits, Index vocabulary) {
+SampleRow edit_logits(const SampleFields& fields, float* logits, Index vocabulary) {
   const auto& [temperature, top_k, top_p, min_p, uniform, penalty, repeated, bias_ids, bias, mask] = fields;
   require(temperature >= 0 && top_p >= 0 && min_p <= 1 && uniform >= 0 && uniform < 1,
           "a sampling option is out of range");
@@ -34,25 +34,25 @@ Draw edit_logits(const DrawFields& fields, float* logits, Index vocabulary) {
 }
 
 std::vector<std::pair<int32_t, float>> sample(const std::string& isa, Rows logits,
-                                              const std::vector<DrawFields>& fields) {
+                                              const std::vector<SampleFields>& fields) {
   const Kernels& kernels = kernels_for(isa);
   const Index vocabulary = width_of(logits);
   require(fields.size() == logits.shape(0), "expected one draw for each row");
-  std::vector<Draw> draws;
-  for (const DrawFields& row : fields)
+  std::vector<SampleRow> draws;
+  for (const SampleFields& row : fields)
     draws.push_back(edit_logits(row, logits.data() + draws.size() * vocabulary, vocabulary));
-  alone([&] { kernels.sample({logits.data(), vocabulary, draws.data()}, draws.size()); });
+  run_exclusively([&] { kernels.sample({logits.data(), vocabulary, draws.data()}, draws.size()); });
   std::vector<std::pair<int32_t, float>> results;
-  for (const Draw& draw : draws) results.emplace_back(draw.token, draw.certainty);
+  for (const SampleRow& draw : draws) results.emplace_back(draw.token, draw.certainty);
   return results;
 }
 
 }  // namespace
 
 NB_MODULE(_native, module) {
-  const auto unlock = [] { one_op_at_a_time.unlock(); };
-  pthread_atfork([] { one_op_at_a_time.lock(); }, unlock, unlock);  // or a child could inherit it locked
-  nb::set_leak_warnings(false);                                     // a model may be alive when the interpreter exits
+  const auto unlock = [] { op_mutex.unlock(); };
+  pthread_atfork([] { op_mutex.lock(); }, unlock, unlock);  // or a child could inherit it locked
+  nb::set_leak_warnings(false);                             // a model may be alive when the interpreter exits
   // A converted array would be a copy, and an op would write to the copy.
   const auto exact = nb::arg().noconvert();
   const auto optional = nb::arg().noconvert().none();
@@ -106,10 +106,10 @@ NB_MODULE(_native, module) {
 
   module.def("sample", &sample);
   module.def("read_memory", [](const std::string& isa, Array<const uint8_t, 1> data) {
-    return alone([&] { return kernels_for(isa).read_memory(data.data(), data.size()); });
+    return run_exclusively([&] { return kernels_for(isa).read_memory(data.data(), data.size()); });
   });
   module.def("multiply_in_cache", [](const std::string& isa, Number number) {
-    return alone([&] { return kernels_for(isa).multiply_in_cache(number); });
+    return run_exclusively([&] { return kernels_for(isa).multiply_in_cache(number); });
   });
   module.def("set_thread_count", &set_thread_count);
   module.def("instruction_sets", [] {

@@ -36,7 +36,7 @@ void check_sample(const Kernels& kernels, Index vocabulary, Index top_k, float t
       ranked[std::lower_bound(reached.begin(), reached.end(), top_p * reached.back()) - reached.begin()];
   for (double& weight : kept) weight *= weight >= floor;
   std::partial_sum(kept.begin(), kept.end(), kept.begin());
-  Draw draw{1, top_p, 0, top_k, between(0, 999) / 1000.0, mask.data(), -1, 0};
+  SampleRow draw{1, top_p, 0, top_k, between(0, 999) / 1000.0, mask.data(), -1, 0};
   const Index token = std::upper_bound(kept.begin(), kept.end(), draw.uniform * kept.back()) - kept.begin();
   kernels.sample({logits.data(), vocabulary, &draw}, 1);
   expect("sampled token", {float(draw.token)}, {float(token)}, 0);

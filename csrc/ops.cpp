@@ -27,8 +27,8 @@ static bool can_expand(Coding coding, Number number) {
 
 Matrix describe_matrix(Number number, bool gated, Index experts, Index outputs, Index inputs, Index group,
                        Coding coding) {
-  constexpr Index kMost = 1 << 22;  // keeps every product of sizes far from overflow
-  if (experts < 1 || experts > 4096 || outputs < 1 || outputs > kMost || inputs < 1 || inputs > kMost)
+  constexpr Index kMaximum = 1 << 22;  // keeps every product of sizes far from overflow
+  if (experts < 1 || experts > 4096 || outputs < 1 || outputs > kMaximum || inputs < 1 || inputs > kMaximum)
     throw std::invalid_argument("a matrix size is out of range");
   Matrix m{nullptr, nullptr, nullptr, number, gated,  experts, outputs, inputs, group, round_up(inputs, kBlock),
            0,       0,       coding,  0,      nullptr};
@@ -58,7 +58,7 @@ Matrix describe_matrix(Number number, bool gated, Index experts, Index outputs, 
   namespace isa {               \
   extern const Kernels kernels; \
   }
-#define TREADLE_OFFER(isa, runs) \
+#define TREADLE_ISA_ENTRY(isa, runs) \
   Isa { #isa, (runs) ? &isa::kernels : nullptr }
 
 TREADLE_DECLARE(generic)
@@ -70,7 +70,7 @@ TREADLE_DECLARE(amx)
 
 const Isa* instruction_sets() {
   static const Isa sets[] = {
-      TREADLE_OFFER(avx_vnni, true), TREADLE_OFFER(avx512_bf16, true), TREADLE_OFFER(amx, true), {}};
+      TREADLE_ISA_ENTRY(avx_vnni, true), TREADLE_ISA_ENTRY(avx512_bf16, true), TREADLE_ISA_ENTRY(amx, true), {}};
   return sets;
 }
 
@@ -82,7 +82,7 @@ TREADLE_DECLARE(avx512_bf16)
 TREADLE_DECLARE(amx)
 
 // Linux saves the tile registers only for a process that asks.
-static bool amx_granted() {
+static bool request_amx() {
 #if defined(__linux__)
   constexpr int kRequestPermission = 0x1023, kTileData = 18, kBfloatTilesAndBytes = 1 << 22 | 1 << 24 | 1 << 25;
   unsigned a, b, c, d = 0;
@@ -101,17 +101,17 @@ static const Isa* detect() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
-  static const Isa sets[] = {TREADLE_OFFER(generic, true),
-                             TREADLE_OFFER(avx2, has_avx2),
-                             TREADLE_OFFER(avx_vnni, has_avx2 && (a >> 4 & 1)),
-                             TREADLE_OFFER(avx512, has_avx512),
-                             TREADLE_OFFER(avx512_bf16, has_avx512 && (a >> 5 & 1)),
-                             TREADLE_OFFER(amx, has_avx512 && (a >> 5 & 1) && amx_granted()),
+  static const Isa sets[] = {TREADLE_ISA_ENTRY(generic, true),
+                             TREADLE_ISA_ENTRY(avx2, has_avx2),
+                             TREADLE_ISA_ENTRY(avx_vnni, has_avx2 && (a >> 4 & 1)),
+                             TREADLE_ISA_ENTRY(avx512, has_avx512),
+                             TREADLE_ISA_ENTRY(avx512_bf16, has_avx512 && (a >> 5 & 1)),
+                             TREADLE_ISA_ENTRY(amx, has_avx512 && (a >> 5 & 1) && request_amx()),
                              {}};
   return sets;
 }
 
-// Once, because in a virtual machine each cpuid is a trip to the hypervisor.
+// Once, because in a virtual machine each cpuid traps to the hypervisor.
 const Isa* instruction_sets() {
   static const Isa* sets = detect();
   return sets;
@@ -135,16 +135,16 @@ static bool has_i8mm() { return getauxval(AT_HWCAP2) & HWCAP2_I8MM && getauxval(
 #endif
 
 const Isa* instruction_sets() {
-  static const Isa sets[] = {TREADLE_OFFER(generic, true),
-                             TREADLE_OFFER(neon, has_dot()),
-                             TREADLE_OFFER(neon_i8mm, has_dot() && has_i8mm()),
+  static const Isa sets[] = {TREADLE_ISA_ENTRY(generic, true),
+                             TREADLE_ISA_ENTRY(neon, has_dot()),
+                             TREADLE_ISA_ENTRY(neon_i8mm, has_dot() && has_i8mm()),
                              {}};
   return sets;
 }
 
 #else
 const Isa* instruction_sets() {
-  static const Isa sets[] = {TREADLE_OFFER(generic, true), {}};
+  static const Isa sets[] = {TREADLE_ISA_ENTRY(generic, true), {}};
   return sets;
 }
 #endif

@@ -10,10 +10,10 @@ using Index = std::ptrdiff_t;
 
 constexpr int kPanel = 32;      // weight rows stored together
 constexpr int kBlock = 64;      // inputs are padded to, and rotated in, blocks of this many
-constexpr int kMaxGroup = 256;  // the most inputs that share a quantization scale
+constexpr int kMaxGroup = 256;  // the largest quantization group
 constexpr int kPageTokens = 16;
 
-// `fine` is bytes with a scale and an offset for every 16 or 32 inputs, which are not rotated. `fp8` is E4M3.
+// `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3.
 enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu };
 enum class Levels { integer, fp4, fp8 };
@@ -22,10 +22,10 @@ enum class Levels { integer, fp4, fp8 };
 static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// How weights that keep their published codes are stored. Each panel is expanded to the matrix's `number` when used.
+// The format of weights that a checkpoint has already quantized. A panel is expanded to the matrix's `number` on use.
 struct Coding {
   Levels levels;
-  Index bits, group;  // no bits: the weights are stored as `number`
+  Index bits, group;  // with bits = 0, the weights are stored as `number`
   bool offsets;
 };
 
@@ -40,7 +40,7 @@ struct Matrix {
   Index padded_inputs, panels, panel_bytes;  // derived by `describe_matrix`; panels are per expert
   Coding coding;
   Index expanded_bytes;  // of a panel
-  const int32_t* order;  // null, or for each expert the input that each column takes
+  const int32_t* order;  // null, or [experts][inputs]: each column's input, for GPTQ's act-order
 };
 
 Matrix describe_matrix(Number number, bool gated, Index experts, Index outputs, Index inputs, Index group,
@@ -55,16 +55,16 @@ struct Linear {
   float scale;
   bool accumulate;
   Index out_stride = matrix.outputs;  // `out` may be some columns of a wider buffer
-  bool apart = false;                 // `out` gets a gated matrix's gates and then its ups, as they are
+  bool unfused = false;               // `out` gets a gated matrix's gates and then its ups, not combined
 };
 
-// Each expert takes its own share of a row of `x` to its share of a row of `out`.
+// A product for each head, whose matrix is an expert: x [rows][heads][inputs] -> out [rows][heads][outputs].
 struct LinearByHead {
   float* out;
   const float* x;
   Matrix matrix;
   Index x_stride = matrix.experts * matrix.inputs;
-  Index out_share = matrix.outputs;  // with any columns that are left alone
+  Index out_head_stride = matrix.outputs;  // columns past `outputs` are not written
 };
 
 // The fields of backends.base.Routing.
@@ -87,6 +87,7 @@ struct Moe {
   int64_t* counts = nullptr;
 };
 
+// out [rows][width] = (accumulate ? out : 0) + scale * table[ids]
 struct Embed {
   float* out;
   const void* table;
@@ -97,6 +98,7 @@ struct Embed {
   bool accumulate = false;
 };
 
+// RMSNorm or LayerNorm of x [rows][width].
 struct Norm {
   float* out;
   const float *x, *weight, *bias;  // bias may be null
@@ -104,7 +106,7 @@ struct Norm {
   float eps;
   bool centred;  // LayerNorm, not RMSNorm
   bool accumulate = false;
-  Index group = width;  // so many columns are normalized together
+  Index group = width;  // columns that are normalized together
 };
 
 // out = (accumulate ? out : 0) + scale * x * activation(gate)
@@ -112,7 +114,7 @@ struct Blend {
   float* out;
   const float *x, *gate;  // gate may be null
   Index width, out_stride, x_stride, gate_stride;
-  bool one_gate;  // for a whole row
+  bool one_gate;  // gate is [rows][1]
   Activation activation;
   float scale;
   bool accumulate;
@@ -135,7 +137,7 @@ struct Heads {
 
 // For each page and key head: keys as [size][16 tokens], then values as [16 tokens][size padded to 16].
 // A page of latents is [16 tokens][size padded to 16].
-// In bytes, two floats for each token follow: the 16 keys' or latents' scales, then the 16 values' or turned parts'.
+// An 8-bit page ends with float scales [2][16 tokens]: of keys and values, or of latents and their rope keys.
 struct Cache {
   void* data;
   Number number;
@@ -163,10 +165,11 @@ struct Rope {
   Heads heads;
   Cache cache;
   Batch batch;
-  Index turned = heads.size;
+  Index rope_dim = heads.size;
   const float* value_norm = nullptr;
 };
 
+// Causal attention over the cache: qkv [rows][(queries + 2 * keys) * size] -> out [rows][queries * size].
 struct Attention {
   float* out;
   const float* qkv;
@@ -176,11 +179,11 @@ struct Attention {
   float scale;
   Index window;  // 0 is unlimited
   const float* sinks = nullptr;
-  Index rank = 0;          // if not 0, `qkv` is only queries, and the cache holds latents with values so wide
+  Index rank = 0;          // if not 0, `qkv` is only queries, and the cache holds latents of this rank
   bool invariant = false;  // sums in an order that does not depend on what else is in the batch
 };
 
-// Sequences lie end to end, row r's from row starts[r]. A sequence's tokens all see each other.
+// Bidirectional attention within packed sequences. Row r's sequence begins at row starts[r].
 struct EncoderAttention {
   float* out;
   const float* qkv;
@@ -196,11 +199,12 @@ struct LatentPrepare {
   Matrix down, query_up, absorb;
   const float *query_norm, *latent_norm;
   float eps;
-  Index turned;
+  Index rope_dim;
   Cache cache;
   Batch batch;
 };
 
+// A depthwise convolution and SiLU. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
 struct CausalConv {
   float* out;
   const float *x, *weight, *bias;  // bias may be null
@@ -219,7 +223,8 @@ struct Scan {
   Batch batch;
 };
 
-struct Draw {
+// One row's sampling options, and its result.
+struct SampleRow {
   float temperature, top_p, min_p;
   Index top_k;
   double uniform;
@@ -229,9 +234,9 @@ struct Draw {
 };
 
 struct Sample {
-  float* logits;  // overwritten
+  float* logits;  // [rows][vocabulary]; overwritten
   Index vocabulary;
-  Draw* draws;
+  SampleRow* draws;
 };
 
 struct Kernels {

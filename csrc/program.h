@@ -38,16 +38,16 @@ using CodingFields = std::tuple<Levels, Index, Index, bool>;
 using RoutingFields = std::tuple<bool, bool, Index, Index, std::optional<Floats>, std::optional<Floats>>;
 using RecurrenceFields = std::tuple<Index, Index, Index, Index, Floats, Floats, std::optional<Floats>>;
 
-std::mutex one_op_at_a_time;
+std::mutex op_mutex;
 
-auto alone(const auto& work) {
+auto run_exclusively(const auto& work) {
   nb::gil_scoped_release released;
-  std::lock_guard lock(one_op_at_a_time);
+  std::lock_guard lock(op_mutex);
   return work();
 }
 
-void require(bool holds, const char* complaint) {
-  if (!holds) throw std::invalid_argument(complaint);
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
 bool is_small(Index size) { return size > 0 && size <= 4096; }
@@ -110,14 +110,14 @@ class Program {
 
   void run(Index rows) {
     require(rows >= 0 && rows <= capacity_, "more rows than the buffers hold");
-    alone([&] {
+    run_exclusively([&] {
       for (const auto& op : ops_) op(rows);
     });
   }
 
   void embed(Rows out, ByteRows table, Number number, Ints ids, float scale, bool accumulate) {
     require(width_of(out) > 0 && width_of(table) == width_of(out) * float_bytes(number), "table has the wrong width");
-    const Embed op{per_row(out), hold(table), number, per_row(ids), width_of(out), scale, accumulate};
+    const Embed op{per_row(out), keep_alive(table), number, per_row(ids), width_of(out), scale, accumulate};
     ops_.push_back([op, entries = Index(table.shape(0))](Index rows) {
       require(std::all_of(op.ids, op.ids + rows, [&](Index id) { return id >= 0 && id < entries; }), "id out of range");
     });
@@ -142,9 +142,9 @@ class Program {
 
   void linear(Columns out, Rows x, const PackedMatrix& packed, Activation activation, float scale, bool accumulate) {
     const Matrix m = hold_matrix(packed, 1);
-    const bool apart = m.gated && width_of(out) == 2 * m.outputs;
-    add(kernels_.linear, {columns(out, m.outputs * (1 + apart)), per_row(x, m.inputs), m, activation, scale, accumulate,
-                          out.stride(0), apart});
+    const bool unfused = m.gated && width_of(out) == 2 * m.outputs;
+    add(kernels_.linear, {columns(out, m.outputs * (1 + unfused)), per_row(x, m.inputs), m, activation, scale,
+                          accumulate, out.stride(0), unfused});
   }
 
   void linear_by_head(Rows out, Rows x, const PackedMatrix& packed) {
@@ -164,25 +164,25 @@ class Program {
     const Routing routing{sigmoid, normalize, groups, top_groups, vector(bias, experts), vector(scales, experts)};
     add(kernels_.moe, {per_row(out, down.matrix.outputs), per_row(x, up.matrix.inputs), hold_matrix(router, 1),
                        hold_matrix(up, experts), hold_matrix(down, experts), activation, top_k, scale, routing,
-                       per_row(router_input, router.matrix.inputs), counts ? hold(*counts) : nullptr});
+                       per_row(router_input, router.matrix.inputs), counts ? keep_alive(*counts) : nullptr});
   }
 
   void rotary(Rows out, Array<const int32_t, 2> positions, Array<const float, 2> frequencies, float scale) {
     const Index count = width_of(frequencies), axes = width_of(positions);
     require(Index(frequencies.shape(0)) == axes, "positions and frequencies have different axes");
-    add(kernels_.rotary, {per_row(out, 2 * count), per_row(positions), hold(frequencies), count, scale, axes});
+    add(kernels_.rotary, {per_row(out, 2 * count), per_row(positions), keep_alive(frequencies), count, scale, axes});
   }
 
   void rope(Rows qkv, std::optional<Rows> angles, std::optional<Floats> query_norm, std::optional<Floats> key_norm,
             std::optional<Floats> value_norm, float eps, HeadSizes sizes, std::optional<ByteRows> cache, Number number,
             std::optional<BatchArrays> batch) {
     const Heads heads = heads_of(sizes, qkv);
-    const Index turned = angles ? width_of(*angles) : 0;
-    require(turned % 2 == 0 && turned <= heads.size, "rope turns pairs of a head's columns");
+    const Index rope_dim = angles ? width_of(*angles) : 0;
+    require(rope_dim % 2 == 0 && rope_dim <= heads.size, "rope rotates pairs of a head's columns");
     require(!cache || batch, "a cache needs a batch");
     add(kernels_.rope, {per_row(qkv), angles ? per_row(*angles) : nullptr, vector(query_norm, heads.size),
                         vector(key_norm, heads.size), eps, heads, cache ? cache_of(*cache, number, heads) : Cache{},
-                        cache ? checked(*batch, *cache) : Batch{}, turned, vector(value_norm, heads.size)});
+                        cache ? checked(*batch, *cache) : Batch{}, rope_dim, vector(value_norm, heads.size)});
   }
 
   void attention(Rows out, Rows qkv, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch, float scale,
@@ -208,27 +208,27 @@ class Program {
   void latent_prepare(Rows queries, Rows x, const PackedMatrix& down, const PackedMatrix* query_up,
                       const PackedMatrix& absorb, std::optional<Floats> query_norm, Floats latent_norm, float eps,
                       Rows angles, ByteRows cache, Number number, BatchArrays batch) {
-    const Index heads = absorb.matrix.experts, rank = absorb.matrix.outputs, turned = width_of(angles);
-    const Index compressed = down.matrix.outputs - rank - turned;
-    require(turned % 2 == 0 && bool(query_up) == bool(query_norm) &&
+    const Index heads = absorb.matrix.experts, rank = absorb.matrix.outputs, rope_dim = width_of(angles);
+    const Index compressed = down.matrix.outputs - rank - rope_dim;
+    require(rope_dim % 2 == 0 && bool(query_up) == bool(query_norm) &&
                 (!query_up || query_up->matrix.inputs == compressed) &&
-                (query_up ? query_up->matrix.outputs : compressed) == heads * (absorb.matrix.inputs + turned),
+                (query_up ? query_up->matrix.outputs : compressed) == heads * (absorb.matrix.inputs + rope_dim),
             "latent sizes disagree");
     add(kernels_.latent_prepare,
-        {per_row(queries, heads * (rank + turned)), per_row(x, down.matrix.inputs), per_row(angles),
+        {per_row(queries, heads * (rank + rope_dim)), per_row(x, down.matrix.inputs), per_row(angles),
          hold_matrix(down, 1), query_up ? hold_matrix(*query_up, 1) : Matrix{}, hold_matrix(absorb, heads),
-         vector(query_norm, compressed), vector(latent_norm, rank), eps, turned,
-         latents_of(cache, number, rank + turned), checked(batch, cache)});
+         vector(query_norm, compressed), vector(latent_norm, rank), eps, rope_dim,
+         latents_of(cache, number, rank + rope_dim), checked(batch, cache)});
   }
 
   void latent_attention(Rows out, Rows queries, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch,
                         float scale) {
-    const auto [heads, rank, turned] = sizes;
-    require(is_small(heads) && is_small(rank) && is_small(turned), "bad head sizes");
+    const auto [heads, rank, rope_dim] = sizes;
+    require(is_small(heads) && is_small(rank) && is_small(rope_dim), "bad head sizes");
     add(kernels_.attention, {per_row(out, heads * rank),
-                             per_row(queries, heads * (rank + turned)),
-                             {heads, 1, rank + turned},
-                             latents_of(cache, number, rank + turned),
+                             per_row(queries, heads * (rank + rope_dim)),
+                             {heads, 1, rank + rope_dim},
+                             latents_of(cache, number, rank + rope_dim),
                              checked(batch, cache),
                              scale,
                              0,
@@ -241,8 +241,8 @@ class Program {
                    BatchArrays batch) {
     const Index width = width_of(weight), taps = weight.shape(0);
     require(taps > 0 && width_of(state) == (taps - 1) * width, "the state has the wrong width");
-    add(kernels_.causal_conv, {per_row(out, width), per_row(x, width), hold(weight), vector(bias, width), width, taps,
-                               hold(state), with_slots(batch, state)});
+    add(kernels_.causal_conv, {per_row(out, width), per_row(x, width), keep_alive(weight), vector(bias, width), width,
+                               taps, keep_alive(state), with_slots(batch, state)});
   }
 
   void scan(Rows out, Rows qkv, Rows gates, RecurrenceFields rule, Rows state, BatchArrays batch) {
@@ -252,11 +252,11 @@ class Program {
     require(width_of(state) == heads * key_size * size, "the state has the wrong width");
     add(kernels_.scan, {per_row(out, heads * size), per_row(qkv, 2 * key_heads * key_size + heads * size),
                         per_row(gates, heads * (skip ? 1 : 2)), key_heads, heads, key_size, size, vector(rates, heads),
-                        vector(bias, heads), vector(skip, heads), hold(state), with_slots(batch, state)});
+                        vector(bias, heads), vector(skip, heads), keep_alive(state), with_slots(batch, state)});
   }
 
   void all_reduce(Rows out, Rows x, Array<uint8_t, 1> memory, Index rank, Index ranks, bool accumulate) {
-    const SharedSum sum{hold(memory), Index(memory.size()), rank, ranks};
+    const SharedSum sum{keep_alive(memory), Index(memory.size()), rank, ranks};
     require(is_small(ranks) && rank >= 0 && rank < ranks, "rank out of range");
     require(sum.slot_floats() > 0 && uintptr_t(sum.memory) % 8 == 0, "shared memory is too small or unaligned");
     const Index width = width_of(x);
@@ -272,15 +272,15 @@ class Program {
   }
 
   template <class A>
-  typename A::Scalar* hold(const A& array) {
-    held_.emplace_back(array);
+  typename A::Scalar* keep_alive(const A& array) {
+    arrays_.emplace_back(array);
     return array.data();
   }
 
   template <class A>
   typename A::Scalar* per_row(const A& array) {
     capacity_ = std::min<Index>(capacity_, array.shape(0));
-    return hold(array);
+    return keep_alive(array);
   }
 
   float* per_row(const auto& array, Index width) {
@@ -295,7 +295,7 @@ class Program {
 
   const float* vector(const std::optional<Floats>& array, Index size) {
     require(!array || Index(array->size()) == size, "a vector has the wrong size");
-    return array ? hold(*array) : nullptr;
+    return array ? keep_alive(*array) : nullptr;
   }
 
   Matrix hold_matrix(const PackedMatrix& packed, Index experts) {
@@ -314,17 +314,17 @@ class Program {
   Cache cache_of(const ByteRows& pages, Number number, Heads heads) {
     require(width_of(pages) == heads.keys * head_page_bytes(heads.size, cache_bytes(number)),
             "pages have the wrong size");
-    return {hold(pages), number};
+    return {keep_alive(pages), number};
   }
 
   Cache latents_of(const ByteRows& pages, Number number, Index size) {
     require(width_of(pages) == page_bytes(round_up(size, 16), cache_bytes(number)), "pages have the wrong size");
-    return {hold(pages), number};
+    return {keep_alive(pages), number};
   }
 
   Batch batch_of(const BatchArrays& arrays) {
     const auto& [positions, tables, pages, reach, slots] = arrays;
-    return {per_row(positions), per_row(tables), hold(pages), reach ? per_row(*reach) : nullptr,
+    return {per_row(positions), per_row(tables), keep_alive(pages), reach ? per_row(*reach) : nullptr,
             slots ? per_row(*slots) : nullptr};
   }
 
@@ -360,7 +360,7 @@ class Program {
   const Kernels& kernels_;
   const bool invariant_;
   std::vector<std::function<void(Index)>> ops_;
-  std::vector<nb::ndarray<nb::ro>> held_;
+  std::vector<nb::ndarray<nb::ro>> arrays_;
   std::vector<PackedMatrix> matrices_;
   std::set<std::tuple<const int32_t*, const int32_t*, const int32_t*, const int32_t*, Index, Index>> checked_;
   Index capacity_ = std::numeric_limits<Index>::max();

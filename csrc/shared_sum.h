@@ -5,7 +5,7 @@
 namespace treadle {
 
 // Every process makes the same calls in the same order, and gets the same bits. The memory starts as zeros.
-// A call waits for as long as it takes: whoever started the processes ends them all when one is lost.
+// A call has no timeout: the launcher ends all the processes when one dies.
 struct SharedSum {
   static constexpr Index kFlagBytes = 128;
 

@@ -26,8 +26,8 @@ void relax() {
 #endif
 }
 
-// Tasks not yet claimed. The owner takes the first and others take the last.
-struct alignas(128) Share {
+// One thread's unclaimed tasks. It takes the first, and other threads steal the last.
+struct alignas(128) TaskRange {
   std::atomic<uint64_t> range{0};  // first in the low half, end in the high half
 
   Index claim(bool own) {
@@ -40,12 +40,12 @@ struct alignas(128) Share {
   }
 };
 
-// A job is over when its tasks are, not when every thread has checked in. So a slow core does less of the work,
-// and a thread that the system has put aside holds up nothing unless it is inside a task.
+// A work-stealing pool. A job ends when its tasks do, with no barrier for the threads. So a slow core does less of the
+// work, and a descheduled thread delays nothing unless it is inside a task.
 class Pool {
  public:
-  explicit Pool(int threads) : threads_(threads), shares_(threads) {
-    for (int self = 1; self < threads; self++) std::thread([this, self] { serve(self); }).detach();
+  explicit Pool(int threads) : threads_(threads), ranges_(threads) {
+    for (int self = 1; self < threads; self++) std::thread([this, self] { worker_loop(self); }).detach();
   }
 
   void run(Index count, void (*task)(const void*, Index), const void* context) {
@@ -54,7 +54,7 @@ class Pool {
     unfinished_.store(count, std::memory_order_relaxed);
     for (int t = 0; t < threads_; t++) {
       const uint64_t first = ceil_div(count * t, threads_), end = ceil_div(count * (t + 1), threads_);
-      shares_[t].range.store(end << 32 | first, std::memory_order_release);
+      ranges_[t].range.store(end << 32 | first, std::memory_order_release);
     }
     generation_++;
     if (sleepers_ > 0) {
@@ -71,8 +71,8 @@ class Pool {
   void work(int self) {
     Index finished = 0;
     for (int offset = 0; offset < threads_; offset++) {
-      Share& share = shares_[(self + offset) % threads_];
-      for (Index index; (index = share.claim(offset == 0)) >= 0; finished++) {
+      TaskRange& tasks = ranges_[(self + offset) % threads_];
+      for (Index index; (index = tasks.claim(offset == 0)) >= 0; finished++) {
         try {
           task_(context_, index);  // read only after a claim, which keeps the job from ending
         } catch (const std::bad_alloc&) {
@@ -83,7 +83,7 @@ class Pool {
     if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
   }
 
-  void serve(int self) {
+  void worker_loop(int self) {
     for (uint64_t seen = 0;;) {
       await_job_after(seen);
       seen = generation_;
@@ -109,7 +109,7 @@ class Pool {
   }
 
   const int threads_;
-  std::vector<Share> shares_;
+  std::vector<TaskRange> ranges_;
   alignas(128) std::atomic<uint64_t> generation_{0};
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
@@ -126,7 +126,7 @@ Pool* pool = nullptr;  // never destroyed: its threads outlive static destructor
 // A forked child has none of the pool's threads, so it starts its own.
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
 
-// The nth live request of a thread always gets that thread's nth buffer, which only grows.
+// A thread's stack of scratch buffers. Its nth live allocation always reuses the nth buffer, which only grows.
 struct Buffers {
   struct alignas(64) Line {
     char bytes[64];

@@ -10,14 +10,14 @@ int thread_count();
 
 void run_tasks(Index count, void (*task)(const void* context, Index index), const void* context);
 
-// Each thread starts on its own run of consecutive indices, so it reads weights as one stream.
+// Each thread starts on its own range of consecutive indices, so it reads weights sequentially.
 template <class Task>
 void parallel_for(Index count, const Task& task) {
   run_tasks(
       count, [](const void* context, Index index) { (*static_cast<const Task*>(context))(index); }, &task);
 }
 
-// The calling thread's scratch memory, aligned to a cache line. It is given back when the scope ends.
+// The calling thread's scratch memory, aligned to a cache line. It is released when the scope ends.
 class Scratch {
  public:
   Scratch();

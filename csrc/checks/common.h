@@ -1,4 +1,4 @@
-// Random inputs, and the comparison that counts a check as held or not.
+// Random inputs, and the comparison that counts a check as passed or failed.
 #pragma once
 
 std::mt19937 generator;

@@ -69,20 +69,21 @@ struct OneSequence {
 
 // Latent attention is attention whose one key head is the cached token, and whose values are the token's start.
 void check_latent(const Kernels& kernels, Number number, Index rows) {
-  const Index heads = 3, rank = 21, turned = 6, plain = 5, size = rank + turned, width = 4,
-              query_width = heads * (plain + turned);
+  const Index heads = 3, rank = 21, rope_dim = 6, plain = 5, size = rank + rope_dim, width = 4,
+              query_width = heads * (plain + rope_dim);
   const TestMatrix down(Number::float32, false, 1, query_width + size, width),
       absorb(Number::float32, false, heads, rank, plain);
   const OneSequence sequence(rows);
   std::vector<uint8_t> cache(sequence.pages.size() * page_bytes(round_up(size, 16), bytes_of(number)), 0xff);
-  Floats x = randoms(rows * width), weight = randoms(rank), rotary(rows * turned), qkv, queries(rows * heads * size),
+  Floats x = randoms(rows * width), weight = randoms(rank), rotary(rows * rope_dim), qkv, queries(rows * heads * size),
          got(rows * heads * rank), wanted;
   for (Index r = 0; r < rows; r++) {
-    std::fill_n(&rotary[r * turned], turned / 2, 1.0f);
+    std::fill_n(&rotary[r * rope_dim], rope_dim / 2, 1.0f);
     Floats y = down.apply(&x[r * width], 0);
     for (Index head = 0; head < heads; head++) {
       for (float value : absorb.apply(&y[head * plain], head)) qkv.push_back(value);
-      qkv.insert(qkv.end(), y.begin() + heads * plain + head * turned, y.begin() + heads * plain + (head + 1) * turned);
+      qkv.insert(qkv.end(), y.begin() + heads * plain + head * rope_dim,
+                 y.begin() + heads * plain + (head + 1) * rope_dim);
     }
     float* token = &y[query_width];
     const double length = std::sqrt(std::inner_product(token, token + rank, token, 0.0) / rank + 0.01);
@@ -101,7 +102,7 @@ void check_latent(const Kernels& kernels, Number number, Index rows) {
                           nullptr,
                           weight.data(),
                           0.01f,
-                          turned,
+                          rope_dim,
                           {cache.data(), number},
                           sequence.from(0)},
                          rows);

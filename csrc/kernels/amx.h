@@ -6,13 +6,13 @@ requires(std::is_same_v<C, Int8Codec> || std::is_same_v<C, Int4Codec> ||
          std::is_same_v<C, Bfloat16Codec>) struct TileUnit<C> {
   static constexpr bool kIntegers = C::kQuantized, kNibbles = std::is_same_v<C, Int4Codec>;
   static constexpr int kRows = 32;
-  static constexpr int kVectorRows = kNibbles ? kRegisterRows<C> : 3;  // so few rows are faster on the vector unit
+  static constexpr int kVectorRows = kNibbles ? kRegisterRows<C> : 3;  // up to here the vector unit is faster
   static constexpr Index kRowBytes = kBlock * sizeof(typename C::Input);
   static constexpr Index kOverread = 16 * kRowBytes;  // a register always takes 16 rows; the extra results are ignored
   static constexpr Index kStepBytes = kPanel * C::kLaneBytes, kOperandBytes = 16 * kStepBytes;
   using Sums = typename C::Dot::Sum[kRows][2];
 
-  // Spreading int4's codes pays only when more than one register of rows uses them.
+  // Unpacking int4's codes pays only when more than one register of rows uses them.
   static Index tile_count(Index rows) { return ceil_div(rows, kNibbles && rows <= 16 ? kVectorRows : kRows); }
 
   explicit TileUnit(Index rows) {
@@ -27,7 +27,7 @@ requires(std::is_same_v<C, Int8Codec> || std::is_same_v<C, Int4Codec> ||
   }
 
   // Gives each of a block's int4 codes a byte, in int8's layout.
-  INLINE static void spread(const uint8_t* from, uint8_t* to) {
+  INLINE static void unpack_int4(const uint8_t* from, uint8_t* to) {
     UNROLL for (Index at = 0; at < C::kSpanBytes; at += sizeof(U32)) {
       const NibbleDot::Weights codes = NibbleDot::unpack(read<U32>(from + at));
       uint8_t* step = to + at + at / kStepBytes * kStepBytes;
@@ -44,12 +44,12 @@ requires(std::is_same_v<C, Int8Codec> || std::is_same_v<C, Int4Codec> ||
     amx::load<5>(x + 16 * kRowBytes, kRowBytes), amx::add<kIntegers, 2, 5, 6>(), amx::add<kIntegers, 3, 5, 7>();
   }
 
-  INLINE static void add_group(const Sums& sums, const uint8_t* group, const GroupSummary* summaries, Index rows,
+  INLINE static void add_group(const Sums& sums, const uint8_t* group, const InputGroup* summaries, Index rows,
                                Results results) {
     const Half* header = reinterpret_cast<const Half*>(group);
     const GroupScale<C> scales[2] = {GroupScale<C>(header), GroupScale<C>(header + kLanes)};
     for (Index r = 0; r < rows; r++) {
-      const GroupSummary row = kIntegers ? summaries[r] : GroupSummary{};
+      const InputGroup row = kIntegers ? summaries[r] : InputGroup{};
       UNROLL for (int v = 0; v < 2; v++) {
         auto sum = sums[r][v];
         if constexpr (kIntegers) sum += row.start;
@@ -58,7 +58,7 @@ requires(std::is_same_v<C, Int8Codec> || std::is_same_v<C, Int4Codec> ||
     }
   }
 
-  // While the matrix unit multiplies a group, the vector unit scales the one before and spreads the one after.
+  // While the matrix unit multiplies a group, the vector unit scales the one before and unpacks the one after.
   template <int kHalves>
   [[gnu::noinline]] static void multiply_halves(const Matrix& m, const uint8_t* panel, Tile<C> tile, Results results,
                                                 Prefetch& shared_prefetch) {
@@ -69,7 +69,7 @@ requires(std::is_same_v<C, Int8Codec> || std::is_same_v<C, Int4Codec> ||
     const auto summaries = [&](Index g) { return tile.summaries(m) + (kIntegers ? g * tile.height : 0); };
     const uint8_t* x = tile.data;
     Prefetch prefetch = shared_prefetch;
-    if constexpr (kNibbles) spread(panel + C::kHeaderBytes, bytes[0]);
+    if constexpr (kNibbles) unpack_int4(panel + C::kHeaderBytes, bytes[0]);
     for (Index g = 0; g < groups; g++, panel += group_bytes) {
       amx::zero<0>(), amx::zero<1>();
       if (kHalves == 2) amx::zero<2>(), amx::zero<3>();
@@ -82,7 +82,7 @@ requires(std::is_same_v<C, Int8Codec> || std::is_same_v<C, Int4Codec> ||
         }
       }
       if constexpr (kNibbles) {
-        if (g + 1 < groups) spread(panel + group_bytes + C::kHeaderBytes, bytes[(g + 1) % 2]);
+        if (g + 1 < groups) unpack_int4(panel + group_bytes + C::kHeaderBytes, bytes[(g + 1) % 2]);
       }
       if (g > 0) add_group(sums, panel - group_bytes, summaries(g - 1), tile.height, results);
       amx::store<0>(&sums[0][0], sizeof sums[0]), amx::store<1>(&sums[0][1], sizeof sums[0]);

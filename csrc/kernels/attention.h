@@ -1,4 +1,4 @@
-// Tiled attention over pages, with a running softmax. A page is read once for all the query heads that share it.
+// Tiled attention over pages, with an online softmax. A page is read once for all the query heads that share it.
 #pragma once
 
 constexpr int kQueryTile = 6;                          // queries in registers at once
@@ -6,7 +6,7 @@ constexpr int kKeyVectors = kRegisters == 32 ? 4 : 2;  // vectors of keys or val
 constexpr Index kKeyBlock = 128;                       // keys scored between two softmax updates
 constexpr Index kBlockPages = kKeyBlock / kPageTokens;
 constexpr Index kTaskQueries = 96;
-constexpr Index kSplitKeys = 512;  // a few queries' long context is shared out in such parts
+constexpr Index kSplitKeys = 512;  // for few queries, a long context is split into parts of this size
 
 // `tokens` consecutive rows of a sequence, for one key head's queries, against the keys from `begin` to `end`.
 struct AttentionTask {
@@ -15,16 +15,16 @@ struct AttentionTask {
   Index partial;
 };
 
-// sums[r][v] += a[r][i] * b[v][i * b_stride ...] for i below count. Prefetches what lies `ahead` bytes past b.
+// sums[r][v] += a[r][i] * b[v][i * b_stride ...] for i below count. Prefetches what lies `prefetch_bytes` past b.
 template <int kRows, int kVectors, class T>
 INLINE void multiply_add(F32 (&sums)[kRows][kVectors], const float* a, Index a_stride, const T* const (&b)[kVectors],
-                         Index b_stride, Index count, Index ahead) {
+                         Index b_stride, Index count, Index prefetch_bytes) {
   for (Index i = 0; i < count; i++) {
     F32 columns[kVectors];
     UNROLL for (int v = 0; v < kVectors; v++) {
       columns[v] = load(b[v] + i * b_stride);
       if (v * kLanes % 16 == 0)
-        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(b[v] + i * b_stride) + ahead), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(b[v] + i * b_stride) + prefetch_bytes), 0, 2);
     }
     UNROLL for (int r = 0; r < kRows; r++) {
       UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] += columns[v] * a[r * a_stride + i];
@@ -63,10 +63,11 @@ struct KeyBlock {
   }
 
   template <int kRows, int kVectors>
-  [[gnu::noinline]] void gather(const float* weights, const float* decay, float* totals, Index column) const {
+  [[gnu::noinline]] void add_values(const float* weights, const float* correction, float* acc, Index column) const {
     F32 sums[kRows][kVectors];
     UNROLL for (int r = 0; r < kRows; r++) {
-      UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = load(totals + r * padded + column + v * kLanes) * decay[r];
+      UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
+          load(acc + r * padded + column + v * kLanes) * correction[r];
     }
     for (Index page = 0; page * kPageTokens < count; page++) {
       const T *start = pages[page] + size * kPageTokens, *values[kVectors];
@@ -76,38 +77,38 @@ struct KeyBlock {
                    uintptr_t(pages[page + kBlockPages]) - uintptr_t(start));
     }
     UNROLL for (int r = 0; r < kRows; r++) {
-      UNROLL for (int v = 0; v < kVectors; v++) store(totals + r * padded + column + v * kLanes, sums[r][v]);
+      UNROLL for (int v = 0; v < kVectors; v++) store(acc + r * padded + column + v * kLanes, sums[r][v]);
     }
   }
 };
 
-struct Softmax {
-  float largest = -1e30f, total = 0;
+struct OnlineSoftmax {
+  float row_max = -1e30f, total = 0;
 
-  // Turns the scores from `begin` to `end` into weights and the rest into 0. Returns the decay of earlier weights.
+  // Turns the scores from `begin` to `end` into weights and the rest into 0. Returns the factor for earlier weights.
   INLINE float update(float* scores, Index count, Index begin, Index end) {
-    F32 most = splat(largest), sum = {};
-    const bool whole = begin <= 0 && end >= kKeyBlock;
+    F32 maxima = splat(row_max), sum = {};
+    const bool unmasked = begin <= 0 && end >= kKeyBlock;
     for (Index c = 0; c < count; c += kLanes) {
       const I32 key = lane_numbers() + int32_t(c);
-      if (!whole)
+      if (!unmasked)
         store(scores + c, ((key >= int32_t(begin)) & (key < int32_t(end))) ? load(scores + c) : splat(-kInfinity));
-      most = max(most, load(scores + c));
+      maxima = max(maxima, load(scores + c));
     }
-    const float now = max_of(most), decay = now == largest ? 1 : exp(splat(largest - now))[0];
+    const float new_max = max_of(maxima), correction = new_max == row_max ? 1 : exp(splat(row_max - new_max))[0];
     for (Index c = 0; c < count; c += kLanes) {
-      const F32 weight = exp(load(scores + c) - now);
+      const F32 weight = exp(load(scores + c) - new_max);
       store(scores + c, weight);
       sum += weight;
     }
-    largest = now, total = total * decay + sum_of(sum);
-    return decay;
+    row_max = new_max, total = total * correction + sum_of(sum);
+    return correction;
   }
 };
 
 // What one op's tasks share. A query is one head of one token; a task's queries are ordered by token.
 template <class T>
-struct Attender {
+struct AttentionKernel {
   const Attention& op;
   Index group = op.heads.queries / op.heads.keys, size = op.heads.size, query_width = round_up(size, 16);
   Index value_size = op.rank ? op.rank : size, padded = round_up(value_size, 16);
@@ -117,13 +118,13 @@ struct Attender {
 
   Index head_of(const AttentionTask& task, Index query) const { return task.head * group + query % group; }
 
-  void write_result(const AttentionTask& task, Index query, const float* totals, float total) const {
+  void write_result(const AttentionTask& task, Index query, const float* acc, float total) const {
     float* out = op.out + ((task.row + query / group) * op.heads.queries + head_of(task, query)) * value_size;
-    for (Index c = 0; c < value_size; c += kLanes) store(out + c, load(totals + c) * (1 / total), value_size - c);
+    for (Index c = 0; c < value_size; c += kLanes) store(out + c, load(acc + c) * (1 / total), value_size - c);
   }
 
-  // Latents are first spread out in `room`.
-  KeyBlock<T> key_block(const AttentionTask& task, Index first, float* room) const {
+  // The pages of the keys from `first` on. Latents are first unpacked into `buffer`.
+  KeyBlock<T> key_block(const AttentionTask& task, Index first, float* buffer) const {
     KeyBlock<T> block{{}, 0, size, padded};
     const int32_t* pages = op.batch.pages + op.batch.tables[task.row];
     const Index last = (task.end - 1 - first) / kPageTokens;
@@ -132,63 +133,63 @@ struct Attender {
       if (!op.rank) block.pages[p] = head_page<T>(op.cache, op.heads, page, task.head);
       else if (p > std::min(last, kBlockPages - 1)) block.pages[p] = block.pages[p - 1];
       else {
-        float* spread = room + p * kPageTokens * (size + padded);
+        float* unpacked = buffer + p * kPageTokens * (size + padded);
         with_cache_type(op.cache.number, [&]<class Stored>(Stored) {
-          spread_latents(spread, latent_page<Stored>(op.cache, size, page), op.rank, size);
+          unpack_latents(unpacked, latent_page<Stored>(op.cache, size, page), op.rank, size);
         });
-        block.pages[p] = reinterpret_cast<const T*>(spread);
+        block.pages[p] = reinterpret_cast<const T*>(unpacked);
       }
     }
     return block;
   }
 
-  // Leaves each query's weighted sum of values in `totals`, not yet divided by its softmax's total.
-  void attend(const AttentionTask& task, float* totals, Softmax* softmax) const {
+  // Leaves each query's weighted sum of values in `acc` [queries][padded], not yet divided by its softmax's total.
+  void attend(const AttentionTask& task, float* acc, OnlineSoftmax* softmax) const {
     Scratch scratch;
     const Index count = task.tokens * group, width = (op.heads.queries + (op.rank ? 0 : 2 * op.heads.keys)) * size;
     float *queries = scratch.take<float>(count * query_width),
-          *room = scratch.take<float>(op.rank ? kKeyBlock * (size + padded) : 0);
+          *buffer = scratch.take<float>(op.rank ? kKeyBlock * (size + padded) : 0);
     Index *begins = scratch.take<Index>(count), *ends = scratch.take<Index>(count);
-    std::memset(totals, 0, count * padded * sizeof(float));
+    std::memset(acc, 0, count * padded * sizeof(float));
     for (Index q = 0; q < count; q++) {
       const Index row = task.row + q / group, head = head_of(task, q);
       const float* query = op.qkv + row * width + head * size;
       for (Index c = 0; c < query_width; c += kLanes)
         store(queries + q * query_width + c, load(query + c, size - c) * op.scale);
       begins[q] = first_key(op.batch.positions[row]), ends[q] = reach[row] + 1;
-      softmax[q] = op.sinks && task.part == 0 ? Softmax{op.sinks[head], 1} : Softmax{};
+      softmax[q] = op.sinks && task.part == 0 ? OnlineSoftmax{op.sinks[head], 1} : OnlineSoftmax{};
     }
     for (Index first = task.begin; first < task.end; first += kKeyBlock) {
-      KeyBlock<T> block = key_block(task, first, room);
+      KeyBlock<T> block = key_block(task, first, buffer);
       for (Index q = 0; q < count; q += kQueryTile) {
         const Index rows = std::min<Index>(kQueryTile, count - q);
         block.count = std::min({kKeyBlock, task.end - first, ends[q + rows - 1] - first});
         if (block.count <= 0) continue;
         with_constant<kQueryTile>(rows, [&]<int kRows>() {
-          alignas(64) float scores[kRows * kKeyBlock], decay[kRows];
+          alignas(64) float scores[kRows * kKeyBlock], correction[kRows];
           block.template score<kRows>(queries + q * query_width, scores);
           block.template rescale<kRows>(scores, 0);
           for (int r = 0; r < kRows; r++)
-            decay[r] = softmax[q + r].update(scores + r * kKeyBlock, block.count, begins[q + r] - first,
-                                             std::min(block.count, ends[q + r] - first));
+            correction[r] = softmax[q + r].update(scores + r * kKeyBlock, block.count, begins[q + r] - first,
+                                                  std::min(block.count, ends[q + r] - first));
           block.template rescale<kRows>(scores, 1);
           Index column = 0;
           for (; column + kKeyVectors * kLanes <= padded; column += kKeyVectors * kLanes)
-            block.template gather<kRows, kKeyVectors>(scores, decay, totals + q * padded, column);
+            block.template add_values<kRows, kKeyVectors>(scores, correction, acc + q * padded, column);
           for (; column < padded; column += kLanes)
-            block.template gather<kRows, 1>(scores, decay, totals + q * padded, column);
+            block.template add_values<kRows, 1>(scores, correction, acc + q * padded, column);
         });
       }
     }
   }
 
-  void merge(const AttentionTask& task, float* totals, const Softmax* softmax) const {
+  void merge(const AttentionTask& task, float* acc, const OnlineSoftmax* softmax) const {
     const Index count = task.tokens * group;
     for (Index q = 0; q < count; q++) {
-      float largest = -kInfinity, total = 0, *merged = totals + q * padded;
-      for (Index p = 0; p < task.parts; p++) largest = std::max(largest, softmax[p * count + q].largest);
+      float row_max = -kInfinity, total = 0, *merged = acc + q * padded;
+      for (Index p = 0; p < task.parts; p++) row_max = std::max(row_max, softmax[p * count + q].row_max);
       for (Index p = 0; p < task.parts; p++) {
-        const float weight = __builtin_expf(softmax[p * count + q].largest - largest);
+        const float weight = __builtin_expf(softmax[p * count + q].row_max - row_max);
         total += weight * softmax[p * count + q].total;
         for (Index c = 0; c < padded; c += kLanes)
           store(merged + c, (p ? load(merged + c) : F32{}) + weight * load(merged + p * count * padded + c));
@@ -201,18 +202,18 @@ struct Attender {
   template <class Visit>
   Index plan(Index rows, const Visit& visit) const {
     const int32_t *positions = op.batch.positions, *tables = op.batch.tables;
-    const Index most_tokens = std::max<Index>(1, kTaskQueries / group);
+    const Index max_tokens = std::max<Index>(1, kTaskQueries / group);
     Index partial = 0;
     for (Index row = 0, length; row < rows; row += length) {
       for (length = 1; row + length < rows && tables[row + length] == tables[row] &&
                        positions[row + length] == positions[row] + length;)
         length++;
       for (Index head = 0; head < op.heads.keys; head++) {
-        for (Index at = row; at < row + length; at += most_tokens) {
-          const Index tokens = std::min(most_tokens, row + length - at);
-          const Index end = reach[at + tokens - 1] + 1, edge = op.invariant ? kKeyBlock : kPageTokens;
-          const Index begin = std::min(first_key(positions[at]), end - 1) / edge * edge;
-          const Index span = length <= most_tokens && !op.invariant ? kSplitKeys : end,
+        for (Index at = row; at < row + length; at += max_tokens) {
+          const Index tokens = std::min(max_tokens, row + length - at);
+          const Index end = reach[at + tokens - 1] + 1, alignment = op.invariant ? kKeyBlock : kPageTokens;
+          const Index begin = std::min(first_key(positions[at]), end - 1) / alignment * alignment;
+          const Index span = length <= max_tokens && !op.invariant ? kSplitKeys : end,
                       parts = ceil_div(end - begin, span);
           for (Index part = 0; part < parts; part++) {
             visit(AttentionTask{at, tokens, head, begin + part * span, std::min(end, begin + (part + 1) * span), part,
@@ -231,31 +232,31 @@ struct Attender {
     const Index slots = plan(rows, [&](AttentionTask) { count++; });
     AttentionTask *tasks = scratch.take<AttentionTask>(count), *next = tasks;
     plan(rows, [&](AttentionTask task) { *next++ = task; });
-    float* partial_totals = scratch.take<float>(slots * padded);
-    Softmax* partial_softmax = scratch.take<Softmax>(slots);
+    float* partial_acc = scratch.take<float>(slots * padded);
+    OnlineSoftmax* partial_softmax = scratch.take<OnlineSoftmax>(slots);
 
     parallel_for(count, [&](Index i) {
       const AttentionTask& task = tasks[i];
-      if (task.parts > 1) return attend(task, partial_totals + task.partial * padded, partial_softmax + task.partial);
-      Scratch own;
-      float* totals = own.take<float>(task.tokens * group * padded);
-      Softmax* softmax = own.take<Softmax>(task.tokens * group);
-      attend(task, totals, softmax);
-      for (Index q = 0; q < task.tokens * group; q++) write_result(task, q, totals + q * padded, softmax[q].total);
+      if (task.parts > 1) return attend(task, partial_acc + task.partial * padded, partial_softmax + task.partial);
+      Scratch task_scratch;
+      float* acc = task_scratch.take<float>(task.tokens * group * padded);
+      OnlineSoftmax* softmax = task_scratch.take<OnlineSoftmax>(task.tokens * group);
+      attend(task, acc, softmax);
+      for (Index q = 0; q < task.tokens * group; q++) write_result(task, q, acc + q * padded, softmax[q].total);
     });
     if (slots == 0) return;
     for_rows(count, group * padded, [&](Index i) {
       if (tasks[i].parts > 1 && tasks[i].part == 0)
-        merge(tasks[i], partial_totals + tasks[i].partial * padded, partial_softmax + tasks[i].partial);
+        merge(tasks[i], partial_acc + tasks[i].partial * padded, partial_softmax + tasks[i].partial);
     });
   }
 };
 
 void attention(const Attention& op, Index rows) {
-  with_cache_type(op.rank ? Number::float32 : op.cache.number, [&]<class T>(T) { Attender<T>{op}.run(rows); });
+  with_cache_type(op.rank ? Number::float32 : op.cache.number, [&]<class T>(T) { AttentionKernel<T>{op}.run(rows); });
 }
 
-// Pages the keys and values in scratch memory, and lets each row reach its sequence's end.
+// Reuses paged attention: the cache is in scratch memory, and each row sees up to its sequence's end.
 void encoder_attention(const EncoderAttention& op, Index rows) {
   Scratch scratch;
   int32_t *positions = scratch.take<int32_t>(rows), *tables = scratch.take<int32_t>(rows);

@@ -2,13 +2,12 @@
 #pragma once
 
 // A group of a panel is `kHeaderBytes` of scales (and offsets), then steps of `Dot::kInputs` inputs each.
-template <class DotType, int kZeroPoint = 0, bool kHasOffsets = false, class HeaderType = Half,
-          int kLeastGroup = kBlock>
+template <class DotType, int kZeroPoint = 0, bool kHasOffsets = false, class HeaderType = Half, int kMinGroup = kBlock>
 struct Codec {
   using Dot = DotType;
   using Input = typename Dot::Input;
   using Header = HeaderType;
-  static constexpr int kZero = kZeroPoint, kSpan = kLeastGroup;
+  static constexpr int kZero = kZeroPoint, kSpan = kMinGroup;
   static constexpr bool kQuantized = kZeroPoint != 0, kOffsets = kHasOffsets;
   static constexpr int kHeaderBytes = (kQuantized + kOffsets) * kPanel * sizeof(Header);
   static constexpr int kLaneBytes = 4, kSpanBytes = kSpan / Dot::kInputs * kPanel * kLaneBytes;

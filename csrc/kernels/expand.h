@@ -1,7 +1,7 @@
-// Multiplies a panel of published codes, or expands it for a codec to multiply. docs/kernels.md describes the layout.
+// Multiplies a panel in a checkpoint's own quantization, or expands it for a codec. docs/kernels.md has the layout.
 #pragma once
 
-constexpr int kStreamedRows = 4;
+constexpr int kGemvRows = 4;
 
 struct CodedPanel {
   const uint8_t* data;
@@ -18,11 +18,11 @@ struct CodedPanel {
     if constexpr (kBits == 8) return read<U32>(low + at * kPanel + column * 4);
     U32 codes = read<U32>(low + at / 8 * 4 * kPanel + column * 4) >> uint32_t(at & 4) & 0x0f0f0f0fu;
     if constexpr (kLevels == Levels::fp4) {
-      // The sizes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12. No byte carries into the next.
-      const auto spread = [](U32 bits) { return (bits << 8) - bits; };
+      // The magnitudes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12. No byte carries into the next.
+      const auto byte_mask = [](U32 bits) { return (bits << 8) - bits; };
       const U32 size = codes & 0x07070707u, ones = U32{} + 0x01010101u;
-      const U32 level = size + (size & 0x03030303u & spread(size >> 2 & ones)) + ((size + ones) >> 2 & 0x02020202u);
-      return 0x80808080u + level - ((level + level) & spread(codes >> 3 & ones));
+      const U32 level = size + (size & 0x03030303u & byte_mask(size >> 2 & ones)) + ((size + ones) >> 2 & 0x02020202u);
+      return 0x80808080u + level - ((level + level) & byte_mask(codes >> 3 & ones));
     }
     UNROLL for (int plane = 0; plane < kBits - 4; plane++) {
       const U32 bits = read<U32>(high + (at / 32 * (kBits - 4) + plane) * 4 * kPanel + column * 4);
@@ -38,12 +38,12 @@ struct CodedPanel {
     offset = coding.offsets ? row_scale * load(header + kPanel + column) : F32{};
   }
 
-  // A few rows are bound by memory, so they take the codes as they stream by, with no expanded copy.
+  // A product of few rows is memory-bound, so it decodes the weights as it reads them, with no expanded copy.
   template <int kRows, Levels kLevels, int kBits>
   [[gnu::noinline]] void multiply_as(const Matrix& m, Tile<FineCodec> tile, Results results) const {
     const CodedPanel panel = *this;
     const Half* header = headers;
-    const GroupSummary* summary = tile.summaries(m);
+    const InputGroup* summary = tile.summaries(m);
     constexpr int kFetches = kBits == 8 ? 3 : 2;  // for four inputs; the next panel arrives while this one is used
     Prefetch prefetch{uintptr_t(data) + m.panel_bytes, ceil_div(4 * m.panel_bytes, kFetches * inputs)};
     for (Index first = 0, used = 0, span = m.group; first < panel.inputs;
@@ -53,14 +53,14 @@ struct CodedPanel {
       UNROLL for (int column = 0; column < kPanel; column += 2 * kLanes) {
         ByteDot::Sum sums[kRows][2];
         UNROLL for (int r = 0; r < kRows; r++) sums[r][0] = sums[r][1] = ByteDot::Sum(splat(summary[r].start));
-        for (Index sixteen = 0; sixteen < span; sixteen += 16) {
+        for (Index outer = 0; outer < span; outer += 16) {
           UNROLL for (Index at = 0; at < 16; at += 4) {
             UNROLL for (int i = 0; i < kFetches; i++) if (column == 0) prefetch.advance();
             UNROLL for (int v = 0; v < 2; v++) {
               const auto weights =
-                  ByteDot::unpack(panel.bytes<kLevels, kBits>(((first + sixteen) & ~15) | at, column + v * kLanes));
+                  ByteDot::unpack(panel.bytes<kLevels, kBits>(((first + outer) & ~15) | at, column + v * kLanes));
               UNROLL for (int r = 0; r < kRows; r++) sums[r][v] =
-                  ByteDot::add(sums[r][v], weights, x + r * kBlock + sixteen + at);
+                  ByteDot::add(sums[r][v], weights, x + r * kBlock + outer + at);
             }
           }
         }
@@ -90,11 +90,11 @@ struct CodedPanel {
       if constexpr (C::kQuantized)
         std::memcpy(out, scale, sizeof scale), std::memcpy(out + sizeof scale, offset, sizeof offset);
       out += C::kHeaderBytes;
-      for (Index eight = first; eight < first + span; eight += 8) {
+      for (Index step = first; step < first + span; step += 8) {
         UNROLL for (Index half = 0; half < 8; half += 4, out += 4 / C::Dot::kInputs * kPanel * 4) {
           UNROLL for (int line = 0; line < 8 / C::Dot::kInputs; line++) prefetch.advance();
           UNROLL for (int v = 0; v < kPanelVectors; v++) put_four<C, kLevels>(
-              out + v * sizeof(U32), panel.bytes<kLevels, kBits>((eight & ~7) | half, v * kLanes), scale[v], offset[v]);
+              out + v * sizeof(U32), panel.bytes<kLevels, kBits>((step & ~7) | half, v * kLanes), scale[v], offset[v]);
         }
       }
     }
@@ -108,7 +108,7 @@ struct CodedPanel {
     UNROLL for (int i = 0; i < 4; i++) {
       const U32 byte = bytes >> 8 * (kLittleEndian ? i : 3 - i) & 255u;
       if constexpr (std::is_same_v<C, Bfloat16Codec>) {
-        // Takes a subnormal for a normal number, which errs by less than 1/50,000 of the largest code.
+        // Treats a subnormal as a normal number, with an error of less than 1/50,000 of the largest code.
         const U32 bits = U32(I32(bytes << 8 * (kLittleEndian ? 3 - i : i)) >> 4) & 0x87f00000u;
         values[i] = F32(bits | 112u << 23) * (scale * 256.0f) + offset;
         continue;
@@ -134,7 +134,7 @@ struct CodedPanel {
   }
 
   void multiply(const Matrix& m, Tile<FineCodec> tile, Results results) const {
-    with_constant<kStreamedRows>(tile.height, [&]<int kRows>() {
+    with_constant<kGemvRows>(tile.height, [&]<int kRows>() {
       with_integer_levels([&]<Levels kLevels, int kBits>() { multiply_as<kRows, kLevels, kBits>(m, tile, results); });
     });
   }

@@ -1,7 +1,8 @@
 // Prepares the rows of a product: converted or quantized, and laid out in the order that a tile reads them.
 #pragma once
 
-struct GroupSummary {
+// What a product needs of one quantization group of one input row.
+struct InputGroup {
   float scale;    // input = scale * quantized input
   float sum;      // of the inputs, for the weights' offsets
   int32_t start;  // see `Dot::start`
@@ -14,27 +15,27 @@ struct Tile {
   Index height;
 
   static Index row_bytes(const Matrix& m) {
-    return round_up(m.padded_inputs * sizeof(typename C::Input) + m.padded_inputs / m.group * sizeof(GroupSummary), 64);
+    return round_up(m.padded_inputs * sizeof(typename C::Input) + m.padded_inputs / m.group * sizeof(InputGroup), 64);
   }
   typename C::Input* inputs(Index first_input, Index row) const {
     return reinterpret_cast<typename C::Input*>(data) + first_input * height + row * kBlock;
   }
-  GroupSummary* summaries(const Matrix& m) const { return reinterpret_cast<GroupSummary*>(inputs(m.padded_inputs, 0)); }
+  InputGroup* summaries(const Matrix& m) const { return reinterpret_cast<InputGroup*>(inputs(m.padded_inputs, 0)); }
 };
 
 constexpr int kBlockVectors = kBlock / kLanes;
 
 template <int kDistance = 1>
-INLINE F32 rotate_lanes(F32 x) {
+INLINE F32 hadamard_lanes(F32 x) {
   const F32 signs = (lane_numbers() & kDistance) != 0 ? splat(-1.0f) : splat(1.0f);
   x = x * signs + permute(x, lane_numbers() ^ kDistance);
-  if constexpr (2 * kDistance < kLanes) return rotate_lanes<2 * kDistance>(x);
+  if constexpr (2 * kDistance < kLanes) return hadamard_lanes<2 * kDistance>(x);
   else return x;
 }
 
-// The Walsh-Hadamard transform, which spreads an outlier over its block. It multiplies lengths by 8.
-INLINE void rotate_block(F32 (&x)[kBlockVectors]) {
-  UNROLL for (int v = 0; v < kBlockVectors; v++) x[v] = rotate_lanes(x[v]);
+// The Walsh-Hadamard transform, which spreads an outlier over its block. It multiplies norms by 8.
+INLINE void hadamard_block(F32 (&x)[kBlockVectors]) {
+  UNROLL for (int v = 0; v < kBlockVectors; v++) x[v] = hadamard_lanes(x[v]);
   UNROLL for (int distance = 1; distance < kBlockVectors; distance *= 2) {
     UNROLL for (int v = 0; v < kBlockVectors; v++) {
       if (v & distance) continue;
@@ -44,12 +45,12 @@ INLINE void rotate_block(F32 (&x)[kBlockVectors]) {
   }
 }
 
-// Sizes are compared as integers, among which the bits of a NaN are largest of all.
+// Magnitudes are compared by their bits, so that a NaN wins and reaches the scale.
 constexpr auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
-INLINE float step_for(I32 largest) { return (std::bit_cast<float>(reduce(largest, larger)) + 1e-30f) / 127; }
+INLINE float scale_for(I32 largest) { return (std::bit_cast<float>(reduce(largest, larger)) + 1e-30f) / 127; }
 
 template <class C>
-GroupSummary quantize_group(const Matrix& m, const float* x, Index first, Tile<C> tile, Index row) {
+InputGroup quantize_group(const Matrix& m, const float* x, Index first, Tile<C> tile, Index row) {
   F32 rotated[kMaxGroup / kBlock][kBlockVectors];
   I32 largest = {};
   const Index blocks = m.group / kBlock;
@@ -59,14 +60,14 @@ GroupSummary quantize_group(const Matrix& m, const float* x, Index first, Tile<C
       const Index at = first + b * kBlock + v * kLanes;
       block[v] = load(x + at, m.inputs - at) * load(m.input_scale + at);
     }
-    rotate_block(block);
+    hadamard_block(block);
     UNROLL for (int v = 0; v < kBlockVectors; v++) {
       largest = larger(largest, I32(abs(rotated[b][v] = block[v])));
       if constexpr (requires { C::Dot::kBoundsPairs; })
         largest = larger(largest, I32(abs(block[v] + permute(block[v], lane_numbers() ^ 1))));
     }
   }
-  const float step = step_for(largest), inverse = 1 / step;
+  const float step = scale_for(largest), inverse = 1 / step;
   U32 sums = {};
   for (Index b = 0; b < blocks; b++) {
     UNROLL for (int v = 0; v < kBlockVectors; v++) {
@@ -78,12 +79,12 @@ GroupSummary quantize_group(const Matrix& m, const float* x, Index first, Tile<C
   return {step / 8, step / 8 * sum_of(I32(sums)), C::Dot::start(I32(sums), C::kZero)};
 }
 
-// Published codes were not rotated, so small groups keep an outlier from costing many inputs their precision.
-GroupSummary quantize_group(const Matrix& m, const float* x, Index first, Tile<FineCodec> tile, Index row) {
+// Weights that came quantized were not rotated, so groups are small, and an outlier coarsens few inputs.
+InputGroup quantize_group(const Matrix& m, const float* x, Index first, Tile<FineCodec> tile, Index row) {
   I32 largest = {}, sums = {};
   for (Index at = first; at < first + m.group; at += kLanes)
     largest = larger(largest, I32(abs(load(x + at, m.inputs - at))));
-  const float step = step_for(largest), inverse = 1 / step;
+  const float step = scale_for(largest), inverse = 1 / step;
   for (Index at = first; at < first + m.group; at += kLanes) {
     const I32 quantized = nearest(load(x + at, m.inputs - at) * inverse);
     ByteDot::put(tile.inputs(at - at % kBlock, row) + at % kBlock, quantized);
@@ -101,7 +102,7 @@ void prepare_row(const Matrix& m, const float* x, Tile<C> tile, Index row, Index
     x = ordered;
   }
   if constexpr (C::kQuantized) {
-    GroupSummary* summary = tile.summaries(m) + row;
+    InputGroup* summary = tile.summaries(m) + row;
     for (Index first = 0; first < m.padded_inputs; first += m.group, summary += tile.height)
       *summary = quantize_group(m, x, first, tile, row);
   } else {

@@ -1,4 +1,4 @@
-// Latent attention's way from hidden states to queries and cache, and from the cache to pages that attention reads.
+// Multi-head latent attention: projects hidden states to queries and cached latents, and unpacks those for attention.
 #pragma once
 
 template <class T>
@@ -10,17 +10,17 @@ template <class T>
 void write_latent(T* page, Index slot, const float* token, Index rank, Index size) {
   const Index padded = round_up(size, 16);
   T* scales = page + kPageTokens * padded;
-  const F32 latent_gain = splat(fit(token, rank, scales, slot));
-  const F32 turned_gain = splat(fit(token + rank, size - rank, scales, kPageTokens + slot));
+  const F32 latent_inverse = splat(write_scale(token, rank, scales, slot));
+  const F32 rope_inverse = splat(write_scale(token + rank, size - rank, scales, kPageTokens + slot));
   for (Index c = 0; c < padded; c += kLanes) {
-    const F32 gain = lane_numbers() < int32_t(rank - c) ? latent_gain : turned_gain;
-    store(page + slot * padded + c, load(token + c, size - c) * gain);
+    const F32 inverse = lane_numbers() < int32_t(rank - c) ? latent_inverse : rope_inverse;
+    store(page + slot * padded + c, load(token + c, size - c) * inverse);
   }
 }
 
 // Writes a page of latents as floats, laid out as a head's keys and values. Many heads share the cost.
 template <class T>
-void spread_latents(float* keys, const T* page, Index rank, Index size) {
+void unpack_latents(float* keys, const T* page, Index rank, Index size) {
   const Index padded = round_up(size, 16), value_width = round_up(rank, 16);
   const T* scales = page + kPageTokens * padded;
   for (Index slot = 0; slot < kPageTokens; slot++) {
@@ -37,7 +37,7 @@ void spread_latents(float* keys, const T* page, Index rank, Index size) {
 
 void latent_prepare(const LatentPrepare& op, Index rows) {
   Scratch scratch;
-  const Index heads = op.absorb.experts, rank = op.absorb.outputs, size = rank + op.turned;
+  const Index heads = op.absorb.experts, rank = op.absorb.outputs, size = rank + op.rope_dim;
   const Index width = op.down.outputs, query_width = width - size;
   float *down = scratch.take<float>(rows * width), *query = down;
   Index query_stride = width;
@@ -52,16 +52,17 @@ void latent_prepare(const LatentPrepare& op, Index rows) {
     linear({query, compressed, op.query_up, Activation::none, 1, false}, rows);
   }
   linear_by_head({op.queries, query, op.absorb, query_stride, size}, rows);
-  for_rows(rows, heads * op.turned + size, [&](Index row) {
-    const float *rotary = op.rotary + row * op.turned, *turned = query + row * query_stride + heads * op.absorb.inputs;
+  for_rows(rows, heads * op.rope_dim + size, [&](Index row) {
+    const float *rotary = op.rotary + row * op.rope_dim,
+                *rope_query = query + row * query_stride + heads * op.absorb.inputs;
     for (Index head = 0; head < heads; head++) {
       float* out = op.queries + (row * heads + head) * size + rank;
-      std::memcpy(out, turned + head * op.turned, op.turned * sizeof(float));
-      rotate_head(out, rotary, op.turned / 2);
+      std::memcpy(out, rope_query + head * op.rope_dim, op.rope_dim * sizeof(float));
+      rotate_head(out, rotary, op.rope_dim / 2);
     }
     float* token = down + row * width + query_width;
     normalize({token, token, op.latent_norm, nullptr, rank, op.eps, false});
-    rotate_head(token + rank, rotary, op.turned / 2);
+    rotate_head(token + rank, rotary, op.rope_dim / 2);
     with_cache_type(op.cache.number, [&]<class T>(T) {
       write_latent(latent_page<T>(op.cache, size, page_of(op.batch, row)), op.batch.positions[row] % kPageTokens, token,
                    rank, size);

@@ -1,4 +1,4 @@
-// Loops that do nothing but read memory, or nothing but multiply: the limits that speeds are compared with.
+// Measures peak memory bandwidth and peak multiply throughput, which `treadle bench` compares speeds with.
 #pragma once
 
 double read_memory(const uint8_t* data, Index bytes) {
@@ -14,7 +14,7 @@ double read_memory(const uint8_t* data, Index bytes) {
   return bytes / kPart * kPart;
 }
 
-// The tallest tile against one block that stays in the first-level cache. Returns the operations done.
+// Multiplies the largest tile by one block that stays in the first-level cache. Returns the operations done.
 double multiply_in_cache(Number number) {
   constexpr Index kRounds = 2000, kInputs = kMaxGroup;
   const Matrix m = describe_matrix(number, false, 1, kPanel, kInputs, number == Number::int4 ? kBlock : kInputs);

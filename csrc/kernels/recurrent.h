@@ -21,25 +21,25 @@ void for_sequences(Batch batch, Index rows, float* state, Index state_width, Ind
 }
 
 void causal_conv(const CausalConv& op, Index rows) {
-  constexpr Index kStrip = 512;
-  const Index kept = op.taps - 1, width = op.width;
-  for_sequences(op.batch, rows, op.state, kept * width, ceil_div(width, kStrip), [&](Sequence s, Index strip) {
+  constexpr Index kColumns = 512;
+  const Index history = op.taps - 1, width = op.width;
+  for_sequences(op.batch, rows, op.state, history * width, ceil_div(width, kColumns), [&](Sequence s, Index strip) {
     const auto input = [&](Index token, Index c) {
       if (token >= 0) return load(op.x + (s.row + token) * width + c, width - c);
-      return s.fresh ? F32{} : load(s.state + (kept + token) * width + c, width - c);
+      return s.fresh ? F32{} : load(s.state + (history + token) * width + c, width - c);
     };
-    const Index begin = strip * kStrip, end = std::min(width, begin + kStrip);
+    const Index begin = strip * kColumns, end = std::min(width, begin + kColumns);
     for (Index token = 0; token < s.tokens; token++) {
       for (Index c = begin; c < end; c += kLanes) {
         F32 sum = op.bias ? load(op.bias + c, width - c) : F32{};
         for (Index tap = 0; tap < op.taps; tap++)
-          sum += input(token - kept + tap, c) * load(op.weight + tap * width + c, width - c);
+          sum += input(token - history + tap, c) * load(op.weight + tap * width + c, width - c);
         store(op.out + (s.row + token) * width + c, activate<Activation::silu>(sum), width - c);
       }
     }
-    for (Index i = 0; i < kept; i++) {
+    for (Index i = 0; i < history; i++) {
       for (Index c = begin; c < end; c += kLanes)
-        store(s.state + i * width + c, input(s.tokens - kept + i, c), width - c);
+        store(s.state + i * width + c, input(s.tokens - history + i, c), width - c);
     }
   });
 }
@@ -49,7 +49,7 @@ void causal_conv(const CausalConv& op, Index rows) {
 struct HeadScan {
   struct Token {
     const float *query, *key, *value;
-    float decay, strength, query_scale, key_scale;
+    float decay, beta, query_scale, key_scale;
   };
   const Scan& op;
   Sequence sequence;
@@ -66,10 +66,10 @@ struct HeadScan {
     const float *x = op.qkv + row * (2 * key_width + heads * op.value_size),
                 *gate = op.gates + row * heads * (op.skip ? 1 : 2) + head;
     const float *query = x + head / (heads / op.key_heads) * op.key_size, *key = query + key_width;
-    const float raised = *gate + op.bias[head], step = raised > 20 ? raised : __builtin_log1pf(__builtin_expf(raised));
-    Token token{query, key, x + 2 * key_width + head * op.value_size, exp(splat(op.rates[head] * step))[0], step, 1, 1};
+    const float biased = *gate + op.bias[head], dt = biased > 20 ? biased : __builtin_log1pf(__builtin_expf(biased));
+    Token token{query, key, x + 2 * key_width + head * op.value_size, exp(splat(op.rates[head] * dt))[0], dt, 1, 1};
     if (op.skip) return token;
-    token.strength = 1 / (1 + __builtin_expf(-gate[heads]));
+    token.beta = 1 / (1 + __builtin_expf(-gate[heads]));
     token.query_scale = inverse_length(query, op.key_size) / __builtin_sqrtf(op.key_size);
     token.key_scale = inverse_length(key, op.key_size);
     return token;
@@ -81,20 +81,20 @@ struct HeadScan {
     const Index size = op.value_size;
     for (Index t = 0; t < sequence.tokens; t++) {
       const Token token = tokens[t];
-      F32 recalled[kVectors] = {}, update[kVectors], result[kVectors] = {};
+      F32 predicted[kVectors] = {}, update[kVectors], result[kVectors] = {};
       for (Index i = 0; i < op.key_size && !op.skip; i++) {
-        UNROLL for (int v = 0; v < kVectors; v++) recalled[v] +=
+        UNROLL for (int v = 0; v < kVectors; v++) predicted[v] +=
             load(state + i * size + v * kLanes, left) * token.key[i];
       }
       UNROLL for (int v = 0; v < kVectors; v++) update[v] =
-          (load(token.value + column + v * kLanes, left) - recalled[v] * (token.decay * token.key_scale)) *
-          (token.strength * token.key_scale);
+          (load(token.value + column + v * kLanes, left) - predicted[v] * (token.decay * token.key_scale)) *
+          (token.beta * token.key_scale);
       for (Index i = 0; i < op.key_size; i++) {
         const float key = token.key[i], query = token.query[i];
         UNROLL for (int v = 0; v < kVectors; v++) {
-          const F32 kept = load(state + i * size + v * kLanes, left) * token.decay + update[v] * key;
-          store(state + i * size + v * kLanes, kept, left);
-          result[v] += kept * query;
+          const F32 updated = load(state + i * size + v * kLanes, left) * token.decay + update[v] * key;
+          store(state + i * size + v * kLanes, updated, left);
+          result[v] += updated * query;
         }
       }
       float* out = op.out + ((sequence.row + t) * op.value_heads + head) * size + column;

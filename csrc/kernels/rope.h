@@ -9,9 +9,9 @@ T* head_page(Cache cache, Heads heads, Index page, Index head) {
 
 Index page_of(Batch batch, Index row) { return batch.pages[batch.tables[row] + batch.positions[row] / kPageTokens]; }
 
-// For a cache of bytes, writes the scale that fits `x` into them. Returns what to multiply `x` by.
+// For an 8-bit cache, writes the quantization scale of `x` [size], and returns its inverse. Otherwise returns 1.
 template <class T>
-INLINE float fit(const float* x, Index size, T* scales, Index slot) {
+INLINE float write_scale(const float* x, Index size, T* scales, Index slot) {
   if constexpr (sizeof(T) > 1) return 1;
   F32 largest = {};
   for (Index c = 0; c < size; c += kLanes) largest = max(largest, abs(load(x + c, size - c)));
@@ -34,29 +34,30 @@ template <class T>
 void write_token(T* page, Index slot, const float* key, const float* value, Index size) {
   const Index padded = round_up(size, 16);
   T* scales = page + (size + padded) * kPageTokens;
-  const float key_gain = fit(key, size, scales, slot), value_gain = fit(value, size, scales, kPageTokens + slot);
+  const float key_inverse = write_scale(key, size, scales, slot),
+              value_inverse = write_scale(value, size, scales, kPageTokens + slot);
   for (Index c = 0; c < size; c += kLanes) {
     T keys[kLanes];
-    store(keys, load(key + c, size - c) * key_gain);
+    store(keys, load(key + c, size - c) * key_inverse);
     for (Index i = 0; i < std::min<Index>(kLanes, size - c); i++) page[(c + i) * kPageTokens + slot] = keys[i];
   }
   for (Index c = 0; c < padded; c += kLanes)
-    store(page + size * kPageTokens + slot * padded + c, load(value + c, size - c) * value_gain);
+    store(page + size * kPageTokens + slot * padded + c, load(value + c, size - c) * value_inverse);
 }
 
 template <class T>
 void rope_head(const Rope& op, Index row, Index head) {
   const auto [queries, keys, size] = op.heads;
   float* x = op.qkv + row * (queries + 2 * keys) * size;
-  const auto turn = [&](float* values, const float* weight, const float* rotary) {
+  const auto norm_and_rotate = [&](float* values, const float* weight, const float* rotary) {
     if (weight) normalize({values, values, weight, nullptr, op.heads.size, op.eps, false});
-    if (rotary) rotate_head(values, rotary + row * op.turned, op.turned / 2);
+    if (rotary) rotate_head(values, rotary + row * op.rope_dim, op.rope_dim / 2);
   };
   for (Index q = head * (queries / keys); q < (head + 1) * (queries / keys); q++)
-    turn(x + q * size, op.query_norm, op.rotary);
+    norm_and_rotate(x + q * size, op.query_norm, op.rotary);
   float *key = x + (queries + head) * size, *value = key + keys * size;
-  turn(key, op.key_norm, op.rotary);
-  turn(value, op.value_norm, nullptr);
+  norm_and_rotate(key, op.key_norm, op.rotary);
+  norm_and_rotate(value, op.value_norm, nullptr);
   if (op.cache.data)
     write_token(head_page<T>(op.cache, op.heads, page_of(op.batch, row), head), op.batch.positions[row] % kPageTokens,
                 key, value, size);

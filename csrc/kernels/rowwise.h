@@ -4,13 +4,13 @@
 // Calls `visit(row)`, in tasks big enough to be worth handing to another thread.
 template <class Visit>
 void for_rows(Index rows, Index elements_per_row, const Visit& visit) {
-  const Index each = ceil_div(8192, elements_per_row);
-  parallel_for(ceil_div(rows, each), [&](Index task) {
-    for (Index row = task * each; row < std::min(rows, (task + 1) * each); row++) visit(row);
+  const Index task_rows = ceil_div(8192, elements_per_row);
+  parallel_for(ceil_div(rows, task_rows), [&](Index task) {
+    for (Index row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); row++) visit(row);
   });
 }
 
-INLINE void put(float* out, F32 value, Index count, bool accumulate) {
+INLINE void store_or_add(float* out, F32 value, Index count, bool accumulate) {
   store(out, accumulate ? value + load(out, count) : value, count);
 }
 
@@ -19,7 +19,8 @@ void embed(const Embed& op, Index rows) {
     for_rows(rows, op.width, [&](Index row) {
       const T* entry = static_cast<const T*>(op.table) + op.ids[row] * op.width;
       for (Index c = 0; c < op.width; c += kLanes)
-        put(op.out + row * op.width + c, load(entry + c, op.width - c) * op.scale, op.width - c, op.accumulate);
+        store_or_add(op.out + row * op.width + c, load(entry + c, op.width - c) * op.scale, op.width - c,
+                     op.accumulate);
     });
   });
 }
@@ -41,7 +42,7 @@ void normalize(const Norm& op, Index row = 0, Index first = 0) {
   for (Index c = 0; c < width; c += kLanes) {
     F32 value = (load(x + c, width - c) - mean) * factor * load(op.weight + first + c, width - c);
     if (op.bias) value += load(op.bias + first + c, width - c);
-    put(op.out + row * op.width + first + c, value, width - c, op.accumulate);
+    store_or_add(op.out + row * op.width + first + c, value, width - c, op.accumulate);
   }
 }
 
@@ -58,7 +59,7 @@ void blend(const Blend& op, Index rows) {
       for (Index c = 0, left = op.width; left > 0; c += kLanes, left -= kLanes) {
         F32 value = load(op.x + row * op.x_stride + c, left) * op.scale;
         if (gate) value *= activate<kActivation>(op.one_gate ? splat(*gate) : load(gate + c, left));
-        put(op.out + row * op.out_stride + c, value, left, op.accumulate);
+        store_or_add(op.out + row * op.out_stride + c, value, left, op.accumulate);
       }
     });
   });

@@ -15,13 +15,13 @@ constexpr int tile_vectors(Index rows) {
   return std::min(kPanelVectors, rows == 1 ? 8 : rows * 8 <= kRegisters ? 4 : 2);
 }
 
-// Weights to ask memory for while computing, at `pace` bytes for each cache line of weights used.
+// Prefetches weights during a product. It advances `stride` bytes for each cache line of weights used.
 struct Prefetch {
   uintptr_t next;
-  Index pace;
+  Index stride;
   INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-    next += pace;
+    next += stride;
   }
 };
 
@@ -48,8 +48,8 @@ INLINE void add_span(typename C::Dot::Sum (&sums)[kRows][kVectors], const uint8_
 template <class C, int kRows, int kVectors>
 INLINE void add_span_in_pairs(typename C::Dot::Sum (&sums)[kRows][kVectors], const uint8_t* weights,
                               const typename C::Input* x, Prefetch& prefetch) {
-  // Two rows of four columns become two squares, and back again.
-  const auto exchange = [&]() __attribute__((always_inline)) {
+  // Regroups two rows of four columns as two 2 x 2 blocks. It is its own inverse.
+  const auto transpose_pairs = [&]() __attribute__((always_inline)) {
     UNROLL for (int r = 0; r + 1 < kRows; r += 2) {
       UNROLL for (int v = 0; v < kVectors; v++) {
         const int64x2_t a = int64x2_t(sums[r][v]), b = int64x2_t(sums[r + 1][v]);
@@ -57,7 +57,7 @@ INLINE void add_span_in_pairs(typename C::Dot::Sum (&sums)[kRows][kVectors], con
       }
     }
   };
-  exchange();
+  transpose_pairs();
   for (int k = 0; k < C::kSpan; k += 8, weights += 8 / C::Dot::kInputs * kPanel * 4) {
     UNROLL for (int line = 0; line < 8 / C::Dot::kInputs; line++) prefetch.advance();
     UNROLL for (int v = 0; v < kVectors; v++) {
@@ -74,7 +74,7 @@ INLINE void add_span_in_pairs(typename C::Dot::Sum (&sums)[kRows][kVectors], con
       if (kRows % 2) sums[kRows - 1][v] = NibbleDot::add(sums[kRows - 1][v], eight, x + (kRows - 1) * kBlock + k);
     }
   }
-  exchange();
+  transpose_pairs();
 }
 #endif
 
@@ -88,7 +88,7 @@ struct GroupScale {
     if constexpr (C::kOffsets) offset = load(header + kPanel);
   }
 
-  INLINE void add(float* result, typename C::Dot::Sum sum, const GroupSummary* row) const {
+  INLINE void add(float* result, typename C::Dot::Sum sum, const InputGroup* row) const {
     F32 total = load(result);
     if constexpr (C::kQuantized) total += C::Dot::total(sum) * scale * row->scale;
     else total += sum;
@@ -104,7 +104,7 @@ template <class C, int kRows>
   using Sum = typename C::Dot::Sum;
   constexpr int kVectors = tile_vectors(kRows);
   const typename C::Input* x = tile.inputs(0, 0);
-  const GroupSummary* summary = tile.summaries(m);
+  const InputGroup* summary = tile.summaries(m);
   const Index group = C::kOffsets && C::kSpan == kBlock ? kBlock : m.group, inputs = m.padded_inputs;
   Prefetch prefetch = shared_prefetch;
 

@@ -38,7 +38,7 @@ INLINE void store(Half* to, F32 value) {
 #endif
 }
 
-// With no subnormal float on the way, since some processors take a hundred cycles over those.
+// Avoids subnormal intermediates, which cost some processors a hundred cycles each.
 INLINE F32 from_fp8(U32 codes) {
   const U32 size = codes & 0x7fu;
   const F32 value = size < 8u ? convert<F32>(I32(size)) * 0x1p-9f : F32((size << 20) + (120u << 23));

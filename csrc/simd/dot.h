@@ -3,14 +3,15 @@
 // Each lane of weights belongs to one output. A `Dot` has:
 //   Input, Sum, Weights    the types of a prepared input, an accumulator and unpacked weights
 //   kInputs                how many inputs a lane's weights cover
-//   unpack(bytes)          a vector of stored weights, made ready; done once for all the rows of a tile
+//   unpack(bytes)          unpacks a vector of stored weights, once for all the rows of a tile
 //   add(sum, weights, x)   sum + weights . x[0 : kInputs]
 // Integer ones, whose stored weights are unsigned, also have:
 //   put(x, values)         stores quantized inputs
-//   start(sums, zero)      the accumulator's first bits, which cancel the weights' zero point; `sums` adds up to the
+//   start(sums, zero)      the accumulator's initial value, which cancels the weights' zero point; `sums` adds up to
+//   the
 //                          group's inputs, with input i in lane i % kLanes
 //   total(sum)             the accumulator as floats
-//   kBoundsPairs           if present, inputs 2i and 2i + 1 must add up to at most 128 in size
+//   kBoundsPairs           if present, inputs 2i and 2i + 1 must add up to at most 128 in magnitude
 #pragma once
 
 constexpr bool kLittleEndian = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
@@ -54,7 +55,7 @@ INLINE I32 in_order(I32 sum) {
   return sum;
 }
 
-// The byte multiply saturates on full-range bytes. Words do not, but need more additions and registers.
+// The byte multiply saturates on full-range bytes. 16-bit words do not, but need more additions and registers.
 struct ByteDot {
   using Input = int16_t;
   using Sum = I32;
@@ -93,7 +94,7 @@ struct PairDot : ByteInputs {
   }
 };
 
-// For weights under 16, sums stay in words. They may wrap on the way, but a group of 64 ends within 32 * 8 * 127.
+// For 4-bit weights, sums stay in 16 bits. Partial sums may wrap, but a group of 64 ends within 32 * 8 * 127.
 struct SmallByteDot : ByteInputs {
   using Sum = I32;
   using Weights = U32;
@@ -112,7 +113,7 @@ struct SmallByteDot : ByteInputs {
 
 #elif defined(TREADLE_NEON)
 
-// The instruction takes two signed operands, so weights move down by 128.
+// The instruction takes two signed operands, so 128 is subtracted from the weights.
 struct ByteDot : ByteInputs {
   using Sum = I32;
   using Weights = U32;

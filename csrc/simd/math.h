@@ -43,7 +43,7 @@ INLINE F32 activate(F32 x) {
   }
 }
 
-// Calls `function.operator()<activation>()`, so that loops need not ask again.
+// Calls `function.operator()<activation>()`, so that loops do not branch on it.
 template <class Function>
 INLINE void with_activation(Activation activation, const Function& function) {
   with_constant<int(Activation::clamped_silu) + 1>(

@@ -93,9 +93,9 @@ INLINE float max_of(F32 value) {
 constexpr float kRounder = 12582912.0f;
 INLINE I32 nearest(F32 value) { return I32(U32(value + kRounder) - U32(splat(kRounder))); }
 
-// Calls `function.operator()<count>()`, for a count from 1 to kMost.
-template <int kMost, class Function>
+// Calls `function.operator()<count>()`, for a count from 1 to kMaximum.
+template <int kMaximum, class Function>
 INLINE void with_constant(Index count, const Function& function) {
-  if (count == kMost) function.template operator()<kMost>();
-  else if constexpr (kMost > 1) with_constant<kMost - 1>(count, function);
+  if (count == kMaximum) function.template operator()<kMaximum>();
+  else if constexpr (kMaximum > 1) with_constant<kMaximum - 1>(count, function);
 }
