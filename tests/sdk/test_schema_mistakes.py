@@ -1,6 +1,7 @@
-"""A slip in a schema is refused or corrected, and never leaves the model free to write anything."""
+"""A slip in a schema is refused, and never leaves the model free to write anything."""
 
 import json
+import re
 from typing import Annotated
 
 import openai
@@ -44,11 +45,18 @@ def tool(parameters, **more):
         ("tpye", "string", "type"),
         ("anyof", [TEXT], "anyOf"),
         ("ref", "#/$defs/a", r"\$ref"),
+        ("$rfe", "#/$defs/a", r"\$ref"),
+        ("$Ref", "a.json", r"\$ref"),
+        ("min", 1, "minimum"),
+        ("max_value", 1.5, "maximum"),
+        ("minLen", 1, "minLength"),
+        ("regex", "^a", "pattern"),
+        ("choices", ["a"], "enum"),
     ],
 )
 def test_a_misspelt_keyword_is_refused_with_its_place_and_spelling(written, value, meant):
     with pytest.raises(
-        SchemaError, match=f"'#/properties/a/items' has the unknown key '{written}'; did you mean '{meant}'"
+        SchemaError, match=f"'#/properties/a/items' has the unknown key '{re.escape(written)}'; did you mean '{meant}'"
     ):
         Grammar.from_schema({"properties": {"a": {"items": {written: value}}}})
 
@@ -61,6 +69,15 @@ def test_a_misspelt_keyword_is_refused_with_its_place_and_spelling(written, valu
         {"title": "string", "description": "string"},
         {"type": "string", "amount": "number"},
         {"name": TEXT},
+        {"id": "integer", "title": "the title"},
+        {"title": "string", "description": "what it is about"},
+        {"title": "Invoice", "$schema": "http://json-schema.org/draft-07/schema#", "total": "number"},
+        {"properties": {"address": {"street": "the street", "city": "the city"}}},
+        {"properties": {"owner": {"firstName": "as printed"}}},
+        {"properties": {"owner": {"address": {"city": "the city"}}}},
+        {"type": "array", "items": {"description": "what was bought", "qty": "how many", "price": "of one"}},
+        {"type": "array", "items": {"id": "integer", "title": "the title"}},
+        {"type": "array", "items": {"name": "string", "format": "pdf or docx"}},
         {"tags": ["string"]},
         {"name": "The person's name"},
         {"name": "Ada", "age": 36},
@@ -97,7 +114,21 @@ def test_a_map_of_names_is_refused(schema):
         {"$ref": "#/$defs/group/name", "$defs": {"group": {"name": TEXT}}},
         TEXT | {"format": "date", "widget": "text"},
         {"description": "Anything.", "x-type": "string"},
-        INT | {"min": 1, "note": "a", "cost": 3, "form": "slider", "multiple": False, "_uniqueItems": True},
+        {"items": {"title": "Date", "description": "When.", "markdownDescription": "*When.*", "readonly": True}},
+        {"items": {"existingJavaType": "java.lang.Object"}},
+        INT
+        | {
+            "min": 1,
+            "minimum": 1,
+            "$id": "a",
+            "$defs": {},
+            "$since": "2",
+            "note": "a",
+            "cost": 3,
+            "form": "slider",
+            "multiple": False,
+            "_uniqueItems": True,
+        },
         {"type": "object", "javaType": "Object", "self": {"vendor": "acme", "format": "jsonschema"}},
         {"properties": {"requried": TEXT, "a": {"default": {"requried": ["a"]}, "const": {"name": "string"}}}},
     ],
@@ -138,20 +169,38 @@ def test_the_server_refuses_them():
                     )
 
 
-def test_a_published_schema_is_read_as_it_was_meant(caplog):
-    schema = {"$schema": "http://json-schema.org/draft-07/schema#", **PERSON, "requried": ["name"]}
-    grammar = Grammar.from_schema(schema)
-    assert grammar.accepts('{"name": "Ada"}') and not grammar.accepts("{}")
-    assert "did you mean 'required'" in caplog.text and "requried" in schema
-    assert read_tools([tool(schema)])[0]["function"]["parameters"]["required"] == ["name"]
-    assert spell_checked(MISTAKES[0][0], published=True) == PERSON | {"required": ["name"]}
+@pytest.mark.parametrize(("kind", "meant"), [("string", "maxLength"), (["array", "null"], "maxItems")])
+def test_a_bound_is_named_for_the_type_that_it_limits(kind, meant):
+    with pytest.raises(SchemaError, match=f"did you mean '{meant}'"):
+        Grammar.from_schema({"type": kind, "max": 3})
 
 
-def test_every_real_schema_is_accepted(shared):
-    with (shared / "schemas" / "cases.jsonl").open(encoding="utf-8") as lines:
-        schemas = [json.loads(line)["schema"] for line in lines]
-    # Nine of them do have a misspelt keyword, or fields with no `properties` around them.
-    assert (len(schemas), sum(spell_checked(schema) is not schema for schema in schemas)) == (600, 9)
+@pytest.mark.parametrize("header", [{"$schema": "http://json-schema.org/draft-07/schema#"}, {"title": "Team"}])
+@pytest.mark.parametrize(("schema", "cause"), MISTAKES)
+def test_a_header_excuses_no_mistake(header, schema, cause):
+    for whole in (header | schema, header | {"type": "array", "items": schema}):
+        with pytest.raises(SchemaError, match=cause):
+            Grammar.from_schema(whole)
+
+
+def test_a_schema_that_its_user_cannot_edit_is_not_guessed_at(caplog):
+    schema = PERSON | {"requried": ["name"]}
+    assert spell_checked(schema, published=True) == PERSON | {"x-requried": ["name"]}
+    assert "did you mean 'required'? It is not enforced" in caplog.text and "requried" in schema
+
+
+def test_a_real_schema_is_refused_only_for_a_true_mistake(shared):
+    refusals = []
+    for line in (shared / "schemas" / "cases.jsonl").read_bytes().splitlines():
+        schema = json.loads(line)["schema"]
+        spell_checked(spell_checked(schema, published=True))
+        try:
+            spell_checked(schema)
+        except SchemaError as error:
+            refusals.append(re.search(r"unknown key '(\w+)'|(map of names)", str(error)))
+    typos = ["additonalProperties", "additonalProperties", "addtionalProperties", "formate", "maxmimum", "pettern"]
+    typos += ["max", "min", "min"]
+    assert sorted(found[1] or found[2] for found in refusals) == sorted([*typos, *["map of names"] * 3])
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen3_coder"])

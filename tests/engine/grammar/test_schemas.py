@@ -226,13 +226,15 @@ def test_a_ref_is_never_fetched():
 def test_real_schemas(shared, stride, slack):
     with (shared / "schemas" / "cases.jsonl").open(encoding="utf-8") as lines:
         cases = [json.loads(line) for line in lines][1 % stride :: stride]
+    for case in cases:  # a few have a misspelt keyword, which their labels take for an annotation
+        case["schema"] = spell_checked(case["schema"], published=True)
     verdicts = [verdict(case) for case in cases]
     assert not {"silently wrong", "not caught"} & set(verdicts)
     assert verdicts.count("exact") >= 0.96 * len(cases) - slack
     assert verdicts.count("exact") + verdicts.count("caught by validation") >= 0.98 * len(cases) - slack
     rng = random.Random(0)
     for case in (case for case, found in zip(cases, verdicts, strict=True) if found != "refused"):
-        schema = spell_checked(case["schema"])  # as every caller's schema is
+        schema = case["schema"]
         program, complain = program_of(Json(json.dumps(schema))), validator(schema)
         for text in filter(None, (wander(program, rng) for _ in range(2))):
             assert program.unenforced or complain(json.loads(text)) is None, (case["id"], text)

@@ -9,6 +9,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import cache
 from typing import Any
 from urllib.parse import unquote
@@ -48,27 +49,31 @@ _VENDOR_PREFIXES = ("x-", "_", "$", "@")
 _TOO_SHORT = ("if", "not", "then", "else")  # ordinary words are a letter away from these
 _LONG = 10  # letters, from which a keyword is known with two of them wrong
 
+# What other validators call a keyword, in lower case. A bound's keyword depends on the type that it limits.
+_OTHER_NAMES = {"regex": "pattern", "regexp": "pattern", "choices": "enum", "props": "properties", "constant": "const"}
+_BOUND = re.compile(r"(min|max)(?:imum)?(len|length|chars|size|count|val|value|)")
+_BOUNDED = {"string": "Length", "array": "Items", "object": "Properties"}
+
 
 def spell_checked(schema: Any, *, published: bool = False) -> Any:
     """The schema, or a `SchemaError` that says what was probably meant.
 
-    Published schemas have such slips too, and their users may not be free to edit them. So one that has a `$schema`, or
-    a `title` and a sound top level, is not refused: a corrected copy is returned, and the corrections are logged.
-    `published` says the same of any other, such as that of an MCP server's tool.
+    `published` is for a schema that its user cannot edit, such as that of an MCP server's tool. Its mistakes are logged,
+    and the copy that is returned has `x-` before their keys, so it allows what the standard says that the original does.
     """
     if not isinstance(schema, dict):
         return schema
-    mistakes: list[str] = []
     try:
-        corrected = _corrected(schema, "#", mistakes, frozenset(_references(schema)))
+        schema = deepcopy(schema) if published else schema
+        mistakes = list(_mistakes(schema, "#", frozenset(_references(schema))))
     except RecursionError:
         return schema  # the compiler names the limit on depth
-    if not mistakes:
-        return schema
-    if not (published or "$schema" in schema or ("title" in schema and list(schema) == list(corrected))):
-        raise SchemaError(mistakes[0])
-    log.warning("%s Read that way (corrections in all: %d)", mistakes[0], len(mistakes))
-    return corrected
+    for part, keys, message in mistakes:
+        if not published:
+            raise SchemaError(message)
+        log.warning("%s It is not enforced.", message)
+        part.update({f"x-{key}": part.pop(key) for key in keys if key in part})
+    return schema
 
 
 def _references(value: Any) -> Iterator[str]:
@@ -80,64 +85,58 @@ def _references(value: Any) -> Iterator[str]:
             yield from _references(item)
 
 
-def _corrected(schema: Any, where: str, mistakes: list[str], refs: frozenset[str], is_definition: bool = False) -> Any:
-    """A copy of the schema as it was probably meant. Each correction is described in `mistakes`."""
+def _mistakes(
+    schema: Any, where: str, refs: frozenset[str], is_definition: bool = False
+) -> Iterator[tuple[dict[str, Any], list[str], str]]:
+    """For each mistake, the part of the schema that has it, the keys at fault and a message."""
     if isinstance(schema, list | tuple):
-        return [_corrected(item, f"{where}/{index}", mistakes, refs) for index, item in enumerate(schema)]
+        for index, item in enumerate(schema):
+            yield from _mistakes(item, f"{where}/{index}", refs)
     if not isinstance(schema, dict):
-        return schema
-    fixed = {}
-    for key, value in schema.items():
-        if (keyword := _likely_keyword(key, value)) and keyword not in schema:
-            mistakes.append(f"the schema's {where[-160:]!r} has the unknown key {key!r}; did you mean {keyword!r}?")
-            key = keyword
-            if _RULES.get(key) == (list,):
-                value = [value] if isinstance(value, str) else list(value)
-        fixed[key] = value
+        return
+    place = f"the schema's {where[-160:]!r}"
+    for key in schema:
+        if (keyword := _likely_keyword(key, schema)) and keyword not in schema:
+            yield schema, [key], f"{place} has the unknown key {key!r}; did you mean {keyword!r}?"
     # Among definitions, a map of names that no `$ref` points at is a group of them.
-    if (where in refs or not is_definition) and (fields := _bare_fields(fixed, is_root=where == "#")):
-        name = next(iter(fields))
-        meant = json.dumps(
-            {"type": "object", "properties": {str(name)[:60]: _outline(fields[name])}}, ensure_ascii=False
-        )
-        mistakes.append(f"the schema's {where[-160:]!r} is a map of names, not a JSON Schema; did you mean {meant}?")
-        rest = {key: value for key, value in fixed.items() if key not in fields}
-        fixed = {**rest, "type": "object", "properties": {key: _as_schema(value) for key, value in fields.items()}}
-    for key, value in fixed.items():
+    if (where in refs or not is_definition) and (names := _field_names(schema, is_root=where == "#")):
+        fields = {names[0][:60]: _outline(schema[names[0]])}
+        meant = json.dumps({"type": "object", "properties": fields}, ensure_ascii=False)
+        yield schema, names, f"{place} is a map of names, not a JSON Schema; did you mean {meant}?"
+    for key, value in schema.items():
         if key in _ONE or key in _LISTS:
-            fixed[key] = _corrected(value, f"{where}/{key}", mistakes, refs)
+            yield from _mistakes(value, f"{where}/{key}", refs)
         elif (key in _MAPS or key in _DEFINITIONS) and isinstance(value, dict):
-            fixed[key] = {
-                name: _corrected(item, f"{where}/{key}/{name}", mistakes, refs, key in _DEFINITIONS)
-                for name, item in value.items()
-            }
-    return fixed
+            for name, item in value.items():
+                yield from _mistakes(item, f"{where}/{key}/{name}", refs, key in _DEFINITIONS)
 
 
-def _bare_fields(schema: dict[str, Any], is_root: bool) -> dict[str, Any]:
-    """The members that are fields of an object, written where its keywords belong."""
-    unknown = {key: value for key, value in schema.items() if _is_unknown(key) or _is_misused(key, value)}
-    rules = {key for key, value in schema.items() if key in _RULES and key not in unknown and not _is_type_name(value)}
-    if schema.get("type") in (None, "object") and any(map(_is_typed_field, unknown.values())):
-        # Beside other fields, a keyword is one more field if it is a common name, or its value does not suit it.
-        common = ("items", "format") if is_root else ("items",)
-        named = {key for key in rules - {"type", "required"} if key in common or not _suits(key, schema[key])}
-        unknown, rules = {key: value for key, value in schema.items() if key in unknown or key in named}, rules - named
-    is_lone_annotation = len(schema) == 1 and not is_root  # such as {"description": "text"}
-    if not is_lone_annotation and not schema.keys() & _RULES.keys() and _all_name_types(schema, is_root):
-        return schema
-    if not unknown or rules - {"type", "required", "additionalProperties"}:
-        return {}
-    typed = {key: value for key, value in unknown.items() if _describes_field(value) and not key.endswith("Type")}
+def _field_names(schema: dict[str, Any], is_root: bool) -> list[str]:
+    """The keys that name fields of an object, though they stand where its keywords belong."""
+    unknown = [key for key, value in schema.items() if _is_unknown(key) or _is_misused(key, value)]
+    if not is_root or "type" in schema:
+        unknown = [key for key in unknown if not key.endswith("Type")]  # as code generators write: "javaType"
+    typed = [key for key in unknown if _describes_field(schema[key])]
     kind = None if "type" in unknown else schema.get("type")
-    is_described = "description" in schema and "description" not in unknown and not _is_type_name(schema["description"])
-    if kind == "object" or (kind is None and is_described and not is_root):
-        return {key: value for key, value in typed.items() if kind or not isinstance(value, str)}
-    is_example = is_root and "$schema" not in schema  # or a map of names to descriptions
-    if kind is None and (typed or is_example):
-        return {key: value for key, value in schema.items() if key in unknown or _suggests_type(value)}
-    # A field may be named "type".
-    return {**typed, "type": kind} if is_root and typed == unknown else {}
+    rules = (schema.keys() & _RULES.keys()) - {*unknown, "type", "required", "additionalProperties"}
+    if kind in (None, "object"):  # beside fields, a keyword may be the name of one more
+        rules = {key for key in rules if _suits(key, schema[key]) and not _suggests_type(schema[key])} - {"format"}
+        rules -= {"items"} if typed else set()
+    if rules:
+        return []
+    if kind is not None:  # at the root, a field may be named "type"
+        return typed if kind == "object" or (is_root and typed == unknown) else []
+    # The rest allows any value. A title such as "Date" is no type's name, nor is a description such as "text" alone.
+    named = [key for key in ("id", "title", "description") if _suggests_type(schema.get(key)) and schema[key].islower()]
+    if named and (is_root or unknown or "id" in named or len(named) > 1):
+        return named + unknown
+    unknown = [key for key in unknown if is_root or not isinstance(schema[key], bool)]  # a flag: "readonly"
+    if len(unknown) == len(schema) or (is_root and "$schema" not in schema):
+        return unknown
+    # Beside annotations, one more key with a word in it is a vendor's, and so are several in camel case.
+    plain = [key for key in unknown if key.islower() and isinstance(schema[key], str)]
+    is_described = isinstance(schema.get("description"), str)
+    return plain if len(plain) > 1 else [key for key in typed if not (is_described and isinstance(schema[key], str))]
 
 
 def _is_unknown(key: object) -> bool:
@@ -154,11 +153,6 @@ def _is_typed_field(value: Any) -> bool:
         kind = value.get("type")
         return "$ref" in value or "anyOf" in value or any(map(_is_type_name, kind if type(kind) is list else [kind]))
     return _suggests_type(value)
-
-
-def _all_name_types(schema: dict[str, Any], is_root: bool) -> bool:
-    is_data = not is_root and any(key not in _SCALAR_KEYWORDS and not _is_unknown(key) for key in schema)
-    return not is_data and all(map(_suggests_type, schema.values()))
 
 
 def _suits(keyword: str, value: Any) -> bool:
@@ -183,32 +177,35 @@ def _describes_field(value: Any) -> bool:
     return _suggests_type(value)
 
 
-def _as_schema(field: Any) -> Any:
-    if isinstance(field, list):
-        return {"type": "array", "items": _as_schema(field[0]) if field else {}}
-    return field if isinstance(field, dict) else _outline(field)
-
-
 def _outline(field: Any) -> dict[str, str]:
     """A schema with only the type that a field seems to have."""
     name = field.get("type", "object") if isinstance(field, dict) else field
     return {"type": TYPE_NAMES.get(name.lower() if isinstance(name, str) else type(name).__name__, "string")}
 
 
-def _likely_keyword(key: Any, value: Any) -> str | None:
-    """The keyword that this unknown key is a slip away from, if the value suits it."""
-    if key == "ref" and isinstance(value, str) and value.startswith("#"):
-        return "$ref"
-    if not _is_unknown(key) or not 3 < len(key) < 30:
+def _likely_keyword(key: Any, schema: dict[str, Any]) -> str | None:
+    """The keyword that this unknown key is a slip away from or another name for, if its value suits that keyword."""
+    if not isinstance(key, str) or len(key) >= 30 or key in _RULES or key in _ANNOTATIONS:
         return None
-    letters = key.lower().replace("_", "").replace("-", "").replace(" ", "")
-    for spelling in (letters, *_with_a_letter_less(letters)):
-        for keyword in _keywords_by_spelling().get(spelling, ()):
-            suits = _suits(keyword, value) and (keyword != "type" or type(value) is not str or _suggests_type(value))
-            suits = suits or (keyword == "required" and isinstance(value, str) and not _suggests_type(value))
-            if suits and (keyword != "const" or letters.startswith("con")):
-                return keyword
-    return "const" if letters == "constant" else None
+    value, letters = schema[key], re.sub(r"[-_ $]", "", key.lower())
+    if isinstance(value, str) and (key.startswith("$") or value.startswith("#/")):
+        if {letters, *_with_a_letter_less(letters)} & {"ref", "re", "rf", "ef"}:
+            return "$ref"
+    if not _is_unknown(key):
+        return None
+    candidates = [_OTHER_NAMES[letters]] if letters in _OTHER_NAMES else []
+    if bound := _BOUND.fullmatch(letters):
+        kinds = kind if isinstance(kind := schema.get("type"), list) else [kind]
+        usual = "Length" if bound[2] in ("len", "length", "chars") else "imum"
+        candidates.append(bound[1] + next((_BOUNDED[kind] for kind in _BOUNDED if kind in kinds), usual))
+    for spelling in (letters, *_with_a_letter_less(letters)) if len(key) > 3 else ():
+        candidates += _keywords_by_spelling().get(spelling, ())
+    for keyword in candidates:
+        suits = _suits(keyword, value) and (keyword != "type" or type(value) is not str or _suggests_type(value))
+        suits = suits or (keyword == "required" and isinstance(value, str) and not _suggests_type(value))
+        if suits and (keyword != "const" or letters.startswith("con")):
+            return keyword
+    return None
 
 
 @cache
