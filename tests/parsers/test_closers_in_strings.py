@@ -91,10 +91,56 @@ def test_text_between_calls_and_a_repeated_last_marker_spoil_no_call(name):
 
 
 @pytest.mark.parametrize("name", UNESCAPED)
-def test_a_call_is_given_as_soon_as_the_next_one_opens(name):
+def test_a_later_call_streams_before_an_earlier_one_is_certain(name):
     parser = Parser(name, TOOLS)
-    parser.feed(turn(name, {"s": "one"}, {"s": "two"}).partition("two")[0])
-    assert [call.arguments for call in parser.result.tool_calls] == [{"s": "one"}]
+    before, _, after = turn(name, {"s": "one"}, {"s": "early LATE"}).partition("LATE")
+    events = parser.feed(before)
+    assert "".join(event.text for event in events) == '{"s": "one"}{"s": "early '
+    calls = [event.call for event in parser.feed(after) + parser.finish() if event.type == "tool_call"]
+    assert [call.arguments for call in calls] == [{"s": "one"}, {"s": "early "}]
+
+
+def assert_never_cut(name, value):
+    text = turn(name, {"s": value})
+    result = parse(name, text, TOOLS)
+    assert [call.arguments for call in result.tool_calls] == ([] if result.malformed else [{"s": value}]), text
+    assert not result.malformed or ("START" in result.content and "STOP" in result.content)
+    assert stream(name, random_pieces(text, random.Random(0)), tools=TOOLS) == result
+
+
+@pytest.mark.parametrize("name", UNESCAPED)
+def test_a_string_that_holds_an_end_and_then_an_opener_is_never_cut(name):
+    start, _, end = turn(name, {"key": "VALUE"}).partition("VALUE")
+    for length in range(start.index("key", start.index("f") + 1) - 12):
+        assert_never_cut(name, f"START{end}{start[:length]} STOP")
+
+
+@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize("between", ["", "\nand ", "run"])
+@pytest.mark.parametrize("name", UNESCAPED)
+def test_a_string_that_holds_an_end_and_then_whole_calls_is_never_cut(name, between, count):
+    call = turn(name, {"s": "VALUE"})
+    rest = call.partition("VALUE")[2] + (between + call) * count
+    if between == "run":
+        rest = turn(name, {"s": "FIRST"}, *[{"s": "VALUE"}] * count).partition("FIRST")[2]
+    assert_never_cut(name, f"START{rest} STOP")
+
+
+@pytest.mark.parametrize("name", UNESCAPED)
+def test_a_string_that_holds_an_end_and_the_start_of_an_argument_is_written_as_two_calls_are(name):
+    """So no parser can tell them apart, and the likelier reading stands."""
+    two_calls = turn(name, {"s": "one"}, {"s": "two"})
+    value = two_calls[two_calls.index("one") : two_calls.index("two") + 3]
+    start, _, end = turn(name, {"s": "VALUE"}).partition("VALUE")
+    assert start + value + end == two_calls
+    assert_read(name, {"s": "one"}, {"s": "two"})
+
+
+@pytest.mark.parametrize("name", UNESCAPED)
+def test_a_later_call_that_is_cut_off_spoils_no_earlier_one(name):
+    text = turn(name, {"s": "one"}, {"s": "two"})
+    for length in range(len(turn(name, {"s": "one"})), text.index("two") + 3):
+        assert stream(name, [text[:length]], tools=TOOLS).tool_calls[0].arguments == {"s": "one"}
 
 
 def test_text_after_a_closer_goes_on_streaming():

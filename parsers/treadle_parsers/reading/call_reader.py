@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import copy
-from functools import partial
 
 from treadle_parsers.spec import Calls, Format
 from treadle_parsers.syntax import template
 from treadle_parsers.syntax.output import OpenCall, OutputCollector
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, template_set
 from treadle_parsers.syntax.schema import SchemaView
-
-_MAX_LOOKAHEAD_MARKERS = 256  # bounds the search for a second end of a call, so that parsing stays linear
 
 
 class CallReader:
@@ -32,7 +29,8 @@ class CallReader:
         self._bare = next((style for style in styles if style.bare), None)
         self.openers = tuple(style.opener for style in self._marked)
         self._tools, self._source, self._output, self._structured = tools, source, output, structured
-        self._ignored, self._is_trial = format.ignored, False
+        self._is_trial = False
+        self._ends = tuple(dict.fromkeys(filter(None, map(_end_of_arguments, self._marked))))
 
     def read(self, *, at_start: bool = True) -> Reader[str | None]:
         """Reads the calls that start here. Returns None on success, or else the text consumed, which is content.
@@ -56,54 +54,56 @@ class CallReader:
     def _read_marked(self, styles: list[Calls]) -> Reader[str | None]:
         """Read calls of styles that share an opener. Each counts as soon as its arguments are known to be whole."""
         source, output, outer = self._source, self._output, styles[0]
-        calls_before = len(output.calls)
+        calls_before, call = len(output.calls), None
         source.start_recording()
         try:
             yield from self._take(outer.before)
             while True:
                 call = OpenCall(output, self._tools, len(output.calls), bare=False, quiet=False)
                 style = yield from self._read_call(styles, call)
-                if style.arguments.last_closer() and not self._is_trial:
-                    ends_again, text = yield from source.look_ahead(partial(self._find_second_end, style))
-                    if ends_again:  # the first end was inside a string, which has been cut there
-                        source.advance(len(text))
-                        raise Malformed
-                output.add_call(call.close())
+                output.add_call(call.close(), is_certain=not _end_of_arguments(style))
                 output.content.interrupt()
                 yield from _skip(source, style.tail)
                 more = yield from self._next_call_follows(outer)
-                source.start_recording()
+                call = None
+                self._keep_recording()
                 if not more:
                     break
             yield from _skip(source, outer.after)
         except Malformed:
-            if (text := source.stop_recording()).strip() or len(output.calls) == calls_before:
+            text = source.stop_recording()
+            # A call that began an argument may have an end of its own.
+            if not (call and call.has_arguments) and (cut := (yield from self._withdraw_cut_calls(text))):
+                return cut
+            if text.strip() or len(output.calls) == calls_before:
                 output.malformed.append(text)
                 return text
+            return None
+        self._keep_recording()
         source.stop_recording()
-        return None
+        return (yield from self._withdraw_cut_calls(""))
 
-    def _find_second_end(self, style: Calls, source: Scanner) -> Reader[bool]:
-        """From the end of a call's arguments, move past a later such end that belongs to no call, if there is one.
+    def _keep_recording(self) -> None:
+        """Set aside the text of the calls just read, in case they are withdrawn, and begin a new recording."""
+        text = self._source.stop_recording()
+        if self._output.uncertain_calls:
+            self._output.uncertain_text.append(text)
+        self._source.start_recording()
 
-        The search stops at a call that follows directly, so that parallel calls still stream one by one.
+    def _withdraw_cut_calls(self, read_since: str) -> Reader[str | None]:
+        """Withdraws the uncertain calls if arguments end again before another call opens, and returns their text.
+
+        Such an end belongs to no call, so an earlier one was inside a string, which has been cut there.
         """
-        heads, tail = [each.head for each in self._marked], template.leading_literal(template.plain_text(style.tail))
-        yield from _skip(source, style.tail)
-        separators = template_set(style.between, style.after, *self._ignored)
-        while (yield from source.after_space()) and (yield from source.match(separators)):
-            pass
-        if not tail or (yield from source.match(template_set(*self.openers, *heads))):
-            return False
-        empty_calls = [f"{head} {tail}" for head in heads]
-        markers, open_calls = template_set(f"{style.arguments.last_closer()} {tail}", *empty_calls, *heads), 0
-        for _ in range(_MAX_LOOKAHEAD_MARKERS):
-            if not (found := (yield from source.until(markers, lambda text: None))):
-                break
-            open_calls += -1 if found.which == 0 else found.which > len(empty_calls)
-            if open_calls < 0:
-                return True
-        return False
+        if self._is_trial or not self._output.uncertain_calls:
+            return None
+        markers = template_set(*self._ends, *self.openers)
+        found, text = yield from self._source.look_ahead(lambda ahead: ahead.until(markers, lambda text: None))
+        if not found:
+            self._output.confirm_calls()
+        if not found or found.which >= len(self._ends):
+            return None
+        return self._output.withdraw_calls(read_since + self._source.advance(len(text)))
 
     def _read_bare(self, style: Calls) -> Reader[str | None]:
         """Read calls that no marker opens. They count only if they are all that the answer holds."""
@@ -164,6 +164,12 @@ class CallReader:
             yield from self._source.after_space()
             if not (yield from self._source.match(template_set(marker))):
                 raise Malformed
+
+
+def _end_of_arguments(style: Calls) -> str:
+    """A template for the end of a call's arguments, if a string may hold it unescaped. Otherwise empty."""
+    closer, tail = style.arguments.last_closer(), template.leading_literal(template.plain_text(style.tail))
+    return f"{closer} {tail}" if closer and tail else ""
 
 
 def _skip(source: Scanner, closer: str) -> Reader[None]:

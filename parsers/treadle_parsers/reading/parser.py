@@ -99,6 +99,7 @@ class Parser:
             if unread or (yield from source.peek()) or self._structured or not self._output.calls:
                 content.write(space + unread)
             if not (yield from (self._read_answer() if self._structured else self._read_content())):
+                self._output.confirm_calls()
                 content.write_exactly("")
                 return
 

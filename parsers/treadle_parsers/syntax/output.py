@@ -61,6 +61,8 @@ class OutputCollector:
         self.reasoning = TextStream(lambda text: self.emit(ReasoningEvent(text)))
         self.calls: list[ToolCall] = []
         self.malformed: list[str] = []
+        self.uncertain_calls = 0  # how many of the last calls may yet turn out to be cut short
+        self.uncertain_text: list[str] = []  # those calls, as they were written
         self.new_id = new_id
         self._events: list[Event] = []
         self._delta: list[str] = []
@@ -76,9 +78,24 @@ class OutputCollector:
             self._delta_of = (id, name)
         self._delta.append(text)
 
-    def add_call(self, call: ToolCall) -> None:
+    def add_call(self, call: ToolCall, is_certain: bool = True) -> None:
+        """Add a call. The event of one that is not certain waits until it is confirmed."""
         self.calls.append(call)
-        self.emit(ToolCallEvent(call))
+        self.uncertain_calls += 1
+        if is_certain:
+            self.confirm_calls()
+
+    def confirm_calls(self) -> None:
+        for call in self.calls[len(self.calls) - self.uncertain_calls :]:
+            self.emit(ToolCallEvent(call))
+        self.uncertain_calls, self.uncertain_text = 0, []
+
+    def withdraw_calls(self, rest: str) -> str:
+        """Record the uncertain calls, with the `rest` of their text, as one malformed call. Returns its text."""
+        del self.calls[len(self.calls) - self.uncertain_calls :]
+        self.malformed.append("".join([*self.uncertain_text, rest]))
+        self.uncertain_calls, self.uncertain_text = 0, []
+        return self.malformed[-1]
 
     def drain(self) -> list[Event]:
         self._close_delta()
@@ -119,6 +136,10 @@ class OpenCall:
     @property
     def is_offered(self) -> bool:
         return self.name in self._tools
+
+    @property
+    def has_arguments(self) -> bool:
+        return any(part.strip("{}") for part in self._parts)
 
     def write(self, text: str) -> None:
         if text:

@@ -58,8 +58,8 @@ _BOUNDED = {"string": "Length", "array": "Items", "object": "Properties"}
 def spell_checked(schema: Any, *, published: bool = False) -> Any:
     """The schema, or a `SchemaError` that says what was probably meant.
 
-    `published` is for a schema that its user cannot edit, such as that of an MCP server's tool. Its mistakes are logged,
-    and the copy that is returned has `x-` before their keys, so it allows what the standard says that the original does.
+    `published` is for a schema that its user cannot edit, such as that of an MCP server's tool. Its mistakes are
+    logged, and get `x-` before their keys in the copy that is returned, which so allows what the original does.
     """
     if not isinstance(schema, dict):
         return schema
@@ -188,9 +188,9 @@ def _likely_keyword(key: Any, schema: dict[str, Any]) -> str | None:
     if not isinstance(key, str) or len(key) >= 30 or key in _RULES or key in _ANNOTATIONS:
         return None
     value, letters = schema[key], re.sub(r"[-_ $]", "", key.lower())
-    if isinstance(value, str) and (key.startswith("$") or value.startswith("#/")):
-        if {letters, *_with_a_letter_less(letters)} & {"ref", "re", "rf", "ef"}:
-            return "$ref"
+    may_refer = isinstance(value, str) and (key.startswith("$") or value.startswith("#/"))
+    if may_refer and {letters, *_with_a_letter_less(letters)} & {"ref", *_with_a_letter_less("ref")}:
+        return "$ref"
     if not _is_unknown(key):
         return None
     candidates = [_OTHER_NAMES[letters]] if letters in _OTHER_NAMES else []
