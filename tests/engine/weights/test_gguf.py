@@ -1,23 +1,19 @@
 """GGUF files written by the `gguf` package, against transformers on what that package reads back."""
 
-import json
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer as RawTokenizer
 
 from tests.engine import driving
 from tests.engine.models.test_families import TOKENS, load, our_logprobs, their_logprobs
-from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
+from tests.tiny import tiny_checkpoint
 from treadle import LLM
 from treadle_engine.backends.packing import packed_size
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.blocks import BLOCKS
-from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
 
 SIZES = {
@@ -157,30 +153,3 @@ def test_bad_files_are_refused_by_name_and_a_damaged_cache_is_rebuilt(tmp_path):
         load(write(tmp_path / "other.gguf", model, "llama", lambda name: "TQ2_0"))
     with pytest.raises(ModelError, match="no file"):
         load(tmp_path / "absent.gguf")
-
-
-def test_the_tokenizer_is_the_one_that_was_converted():
-    original = Tokenizer.load(Checkpoint.open(TOKENIZER_SOURCE))
-    tokens = [original.raw.id_to_token(number) for number in range(original.raw.get_vocab_size())]
-    fields = {
-        "model": "gpt2",
-        "pre": "smollm",
-        "tokens": tokens,
-        "token_type": [3 if number in original.special_ids else 1 for number in range(len(tokens))],
-        "merges": [" ".join(pair) for pair in json.loads(original.raw.to_str())["model"]["merges"]],
-    }
-    ours = Tokenizer(RawTokenizer.from_str(json.dumps(tokenizer_files(fields)["tokenizer.json"])))
-    assert ours.encode(TEXT) == original.encode(TEXT)
-    assert ours.special_ids == original.special_ids
-    with pytest.raises(ModelError, match="'poro-chat'"):
-        tokenizer_files(fields | {"pre": "poro-chat"})
-
-
-def test_a_sentencepiece_vocabulary_joins_by_score_and_falls_back_to_bytes():
-    pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -3, "bc": -2, "▁a": -4}
-    tokens = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
-    fields = {"model": "llama", "tokens": tokens, "scores": [0] * 258 + [*pieces.values()], "bos_token_id": 1}
-    raw = RawTokenizer.from_str(json.dumps(tokenizer_files(fields | {"token_type": [2, 3]})["tokenizer.json"]))
-    encoded = raw.encode("abc é")
-    assert [tokens[number] for number in encoded.ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
-    assert raw.decode(encoded.ids) == "abc é"

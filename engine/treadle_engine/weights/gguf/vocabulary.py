@@ -32,6 +32,8 @@ WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "tekken")
 UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4
 # Converters often record only one of the tokens that end a turn.
 TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>")
+# Phi-3's other added tokens take the whitespace after them, which GGUF does not record.
+PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -57,20 +59,27 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(error) from error
     added = ((token, kind) for token, kind in zip(tokens, own.get("token_type", ()), strict=False) if token)
+    is_phi3 = model == "llama" and fields.get("general.architecture") == "phi3"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != USER_DEFINED, normalized=False)
+            AddedToken(
+                token, special=kind != USER_DEFINED, normalized=False, rstrip=is_phi3 and token not in PHI3_PLAIN
+            )
             for token, kind in added
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
     roles = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
     settings = {f"{ours}_token": tokens[own[key]] for role, ours in roles.items() if (key := f"{role}_token_id") in own}
-    if "bos_token" in settings and own.get(
-        "add_bos_token", model == "llama" or own.get("pre") in ("llama-bpe", "tekken")
-    ):
-        first = [("first", own["bos_token_id"])]
-        tokenizer.post_processor = processors.TemplateProcessing("first $A", special_tokens=first)
+    adds = {"bos": model == "llama" or own.get("pre") in ("llama-bpe", "llama3", "llama-v3", "tekken"), "eos": False}
+    around = [
+        role for role, usual in adds.items() if f"{role}_token" in settings and own.get(f"add_{role}_token", usual)
+    ]
+    if around:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            [part for part in ("bos", "$A", "eos") if part in ("$A", *around)],
+            special_tokens=[(role, own[f"{role}_token_id"]) for role in around],
+        )
     if "tokenizer.chat_template" in fields:
         settings["chat_template"] = fields["tokenizer.chat_template"]
     ends = [own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")] + [ids.get(token) for token in TURN_ENDS]
@@ -104,14 +113,20 @@ def _byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
 
 
 def _sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
-    """SentencePiece joins whichever neighbours make the token with the best score."""
-    ranked = sorted(ids, key=lambda token: -own["scores"][ids[token]])
-    cuts = ((token[:at], token[at:]) for token in ranked for at in range(1, min(len(token), 256)))
+    """SentencePiece joins whichever neighbours make the token with the best score, and of equals the leftmost."""
+    scores = own.get("scores", ())
+    if len(set(scores)) < 2:  # converted from a tokenizer.json, which has none; its tokens are in the merges' order
+        scores = range(0, -len(own["tokens"]), -1)
+    cuts = ((token[:at], token[at:]) for token in ids for at in range(1, min(len(token), 256)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    # Runs of spaces have equal scores. With the longer left part first, a run grows from its start.
+    merges.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
     unknown = own["tokens"][own.get("unknown_token_id", 0)]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     spaced = own.get("add_space_prefix", True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first" if spaced else "never", split=False)
+    # As in llama.cpp, the prefix goes before each stretch between added tokens, even one that starts with a space.
+    prefix = [normalizers.Prepend("▁")] if spaced else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*stages, decoders.Strip(" ", 1, 0)] if spaced else stages)
     return tokenizer
