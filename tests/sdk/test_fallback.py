@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.engine import driving
 from tests.tiny import randomize_vectors
 from tests.tiny_media import (
     TEXT,
@@ -33,6 +34,7 @@ CAUSAL = {
     "bloom": {"num_attention_heads": 3},  # ALiBi
     "mamba": {},  # a recurrent cache
     "openai-gpt": {"num_attention_heads": 3},  # no cache
+    "recurrent_gemma": {"num_attention_heads": 3, "num_hidden_layers": 3},  # state in the module itself
     "rwkv": {"attention_hidden_size": 48, "intermediate_size": 64},  # a cache under another name
 }
 PROMPT = list(range(40, 81))
@@ -89,6 +91,23 @@ def test_requests_at_once_and_several_choices_get_their_own_answers(gpt2):
         with ThreadPoolExecutor(4) as threads:
             assert list(threads.map(answer, (40, 3, 33, 17))) == alone
         assert alone[0][0] != alone[0][1]
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_a_short_request_takes_turns_with_a_long_one_and_changes_no_answer(family, tmp_path):
+    causal(tmp_path, family)
+    with driving.load(tmp_path) as engine:
+        options, ended = {"ignore_eos": True, "logprobs": 0}, []
+        alone = [driving.ask(engine, PROMPT, max_tokens=20, **options), driving.ask(engine, [7, 8], **options)]
+        before = engine.stats.forward_passes
+        with driving.together():
+            long = driving.Call(engine, PROMPT, n=3, max_tokens=20, **options)
+            short = driving.Call(engine, [7, 8], lambda _: ended.append(engine.stats.forward_passes), **options)
+        for call, expected in zip((long, short), alone, strict=True):
+            call.wait()
+            assert all(answer.logprobs == expected.logprobs for answer in call.answers)
+        assert ended[-1] - before <= 2 * len(alone[1].token_ids)
+        driving.assert_idle(engine)
 
 
 def test_beams_do_not_share_one_cache(gpt2):

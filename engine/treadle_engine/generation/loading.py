@@ -18,7 +18,7 @@ from treadle_engine.options import Default, EngineOptions
 from treadle_engine.runtime import memory
 from treadle_engine.runtime.cache_layout import IDLE_SLOTS, CacheLayout
 from treadle_engine.scheduling.cache_manager import CacheManager
-from treadle_engine.scheduling.pages import PagePool, SlotPool, pages_for
+from treadle_engine.scheduling.pages import PagePool, SlotPool
 from treadle_engine.scheduling.recurrent_state import RecurrentStateCache
 from treadle_engine.scheduling.scheduler import Scheduler
 from treadle_engine.scheduling.sliding_window import SlidingWindowCache
@@ -117,16 +117,17 @@ def unload(torch_device: device) -> None:
 def _load_fallback(
     checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions, reason: str
 ) -> LoadedModel:
-    """Load through transformers, whose cache holds one sequence and can be neither shared nor rolled back."""
-    from treadle_engine.models.fallback.model import FallbackModel
+    """Load through transformers, whose caches hold one sequence each and can be neither shared nor rolled back."""
+    from treadle_engine.models.fallback.model import MAX_SEQUENCES, FallbackModel
 
     if options.draft_model is not None or options.speculation not in ("auto", "off"):
         raise ModelError(f"speculation does not apply to {checkpoint.name}, which runs through transformers")
     model = FallbackModel(checkpoint, options, reason)
     context = model.max_context
     limits = RequestLimits(model.vocab_size, context, context, tokenizer is not None, model.has_encoder)
+    cache = CacheManager(model.pool, reuses=False)
     return LoadedModel(
-        cast("Model", model), CacheManager(PagePool(pages_for(context)), reuses=False), limits, context, 1, None, True
+        cast("Model", model), cache, limits, context, min(options.max_sequences, MAX_SEQUENCES), None, True
     )
 
 

@@ -22,6 +22,7 @@ from treadle_engine.request import TokenLogprob
 from treadle_engine.runtime.memory import explain
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.scheduling.scheduler import WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR, Scheduler
+from treadle_engine.scheduling.turns import TurnScheduler
 from treadle_types.errors import ServerError
 
 if TYPE_CHECKING:
@@ -56,8 +57,9 @@ class Runner:
 
     def __init__(self, loaded: LoadedModel, embeddings: EncoderCache, totals: Totals) -> None:
         ratio = WIDTH_RATIO if loaded.model.backend.device.type == "cpu" else WIDTH_RATIO_ON_ACCELERATOR
-        self.scheduler: Scheduler[PrefillSequence | Choice] = Scheduler(
-            loaded.cache, loaded.step_tokens, loaded.max_sequences, ratio
+        sizes = loaded.cache, loaded.step_tokens, loaded.max_sequences
+        self.scheduler: Scheduler[PrefillSequence | Choice] = (
+            TurnScheduler(*sizes) if loaded.fallback else Scheduler(*sizes, ratio)
         )
         self.tracker = RequestTracker(self.scheduler, totals)
         self.speculator, self.ranks = loaded.speculator, loaded.ranks

@@ -1,4 +1,4 @@
-"""Runs a transformers module behind the interface of `Model`, one sequence at a time."""
+"""Runs a transformers module behind the interface of `Model`, one sequence in each step."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from torch import Tensor
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.select import select_backend
 from treadle_engine.models.fallback.loading import FallbackSource
-from treadle_engine.models.fallback.session import FallbackSequence
+from treadle_engine.models.fallback.session import FallbackSequence, ModuleState
 from treadle_engine.models.footprint import Footprint
 from treadle_engine.options import EngineOptions
 from treadle_engine.quantization.formats import FLOAT_TYPES
-from treadle_engine.scheduling.plan import StepPlan
+from treadle_engine.scheduling.pages import PagePool, pages_for
+from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import MediaError, ModelError
 
@@ -31,6 +32,7 @@ CHOICES = {
 }
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 UNSTATED_CONTEXT = 8192  # for models with no positions to run out of
+MAX_SEQUENCES = 8  # that take turns; together they hold at most one context of tokens
 
 
 class SamplingBackend:
@@ -69,11 +71,15 @@ class FallbackModel:
             from treadle_engine.models.fallback.pictures import Pictures
 
             self.pictures = Pictures(source)
+        self._unused_state = ModuleState(self._module)
         self.vocab_size = FallbackSequence(self._module, [0], {}).logits.shape[-1]  # configs and heads often disagree
-        self._sequence: FallbackSequence | None = None
+        self.pool = PagePool(pages_for(self.max_context))
+        self._sequence: FallbackSequence | None = None  # of the last step
+        self._first_page = -1  # of that sequence
+        self._others: dict[int, tuple[FallbackSequence, ModuleState]] = {}  # by their first page
         self._prompt: tuple[Sequence[int], dict[str, Any]] = ((), {})
         self._rows = 0
-        log.warning("%s runs through transformers, a sequence at a time and more slowly: %s", checkpoint.name, reason)
+        log.warning("%s runs through transformers, with no batching and more slowly: %s", checkpoint.name, reason)
 
     @property
     def weights(self) -> Footprint:
@@ -93,12 +99,13 @@ class FallbackModel:
     def forward(self, plan: StepPlan, embeddings: Sequence[tuple[Sequence[int], Tensor]] = ()) -> None:
         (chunk,) = plan.chunks
         self._rows = len(chunk.tokens)
+        self._switch_to(chunk)
         if chunk.start:
             assert self._sequence is not None and self._sequence.length == chunk.start
             self._prompt = ((), {})
             self._sequence.extend(chunk.tokens)
             return
-        self._sequence, inputs = None, {}
+        inputs = {}
         if embeddings and self.pictures:
             for name, value in self.pictures.inputs(chunk.tokens, embeddings).items():
                 inputs[name] = self._to_device(value) if isinstance(value, Tensor) else value
@@ -110,6 +117,21 @@ class FallbackModel:
         if min(rows) < self._rows - len(self._sequence.logits):  # seldom wanted, and large, so made only now
             self._sequence = FallbackSequence(self._module, *self._prompt, every_row=True)
         return self._sequence.logits[[row - self._rows for row in rows]].to("cpu", torch.float32)
+
+    def _switch_to(self, chunk: Chunk) -> None:
+        """Set aside the last step's sequence, take up this chunk's, and drop those that have ended."""
+        if self._sequence and chunk.pages[0] != self._first_page:
+            self._others[self._first_page] = self._sequence, ModuleState(self._module)
+        if not chunk.start:
+            self._sequence = None
+            self._unused_state.restore()
+        elif chunk.pages[0] != self._first_page:
+            self._sequence, state = self._others[chunk.pages[0]]
+            state.restore()
+        self._first_page = chunk.pages[0]
+        self._others = {
+            page: other for page, other in self._others.items() if self.pool.holders(page) and page not in chunk.pages
+        }
 
     def _to_device(self, value: Tensor) -> Tensor:
         return value.to(self.backend.device, self._module.dtype if value.is_floating_point() else value.dtype)

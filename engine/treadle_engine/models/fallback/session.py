@@ -5,8 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 KEPT_ROWS = 16  # logits kept from the end of the prompt, which may hold tokens that a grammar forced
+
+
+class ModuleState:
+    """The tensors, caches and counts that a module holds at one time. Some keep a sequence's state in themselves."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._copies = [(held, dict(held)) for part in module.modules() for held in (vars(part), part._buffers)]
+
+    def restore(self) -> None:
+        for held, copy in self._copies:
+            for name in [name for name, value in held.items() if value is not copy.get(name)]:
+                if not (_is_state(held[name]) or _is_state(copy.get(name))):
+                    continue  # such as a flag that says that hooks are installed
+                if name in copy:
+                    held[name] = copy[name]
+                else:
+                    del held[name]
+            held.update({name: copy[name] for name in copy.keys() - held.keys()})
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, Tensor | Cache) or type(value) is int
 
 
 class FallbackSequence:
