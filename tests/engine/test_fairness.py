@@ -8,7 +8,7 @@ from tests.engine.driving import PATIENCE, Call, ask, assert_idle, load, togethe
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.tokens import grammar_threads
 from treadle_engine.grammar.matchers.memo import CachedConstraint
-from treadle_engine.scheduling.scheduler import WIDTH_RATIO
+from treadle_engine.scheduling.scheduler import MAX_WIDTH_ON_CPU, WIDTH_RATIO
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import GrammarText, Json
 
@@ -46,6 +46,14 @@ def test_a_short_request_beside_a_wide_one_takes_few_steps_and_small_ones(folder
         steps = ended[-1].forward_passes - before.forward_passes
         assert steps <= 13 and ended[-1].computed_tokens - before.computed_tokens <= 2 * (1 + WIDTH_RATIO) * steps
         assert_idle(engine)
+
+
+def test_a_wide_request_alone_takes_steps_that_are_short_to_wait_for(engine):
+    before = engine.stats
+    (call := Call(engine, "Once", n=128, max_tokens=4, temperature=1, ignore_eos=True)).wait()
+    steps = engine.stats.forward_passes - before.forward_passes
+    assert all(len(answer.token_ids) == 4 for answer in call.answers)
+    assert 128 * 4 / MAX_WIDTH_ON_CPU <= steps <= 128 * 4 / MAX_WIDTH_ON_CPU + 8
 
 
 def test_choices_that_gave_way_end_as_they_would_have_alone(folder):

@@ -21,7 +21,7 @@ from treadle_engine.generation.tokens.sampler import token_logprob
 from treadle_engine.request import TokenLogprob
 from treadle_engine.runtime.memory import explain
 from treadle_engine.scheduling.plan import StepPlan
-from treadle_engine.scheduling.scheduler import WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR, Scheduler
+from treadle_engine.scheduling.scheduler import MAX_WIDTH_ON_CPU, WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR, Scheduler
 from treadle_engine.scheduling.turns import TurnScheduler
 from treadle_types.errors import ServerError
 
@@ -56,10 +56,11 @@ class Runner:
     """Steps one model. A request that fails in a stage frees its pages and drops out; the others go on."""
 
     def __init__(self, loaded: LoadedModel, embeddings: EncoderCache, totals: Totals) -> None:
-        ratio = WIDTH_RATIO if loaded.model.backend.device.type == "cpu" else WIDTH_RATIO_ON_ACCELERATOR
+        on_cpu = loaded.model.backend.device.type == "cpu"
+        widths = (WIDTH_RATIO, MAX_WIDTH_ON_CPU) if on_cpu else (WIDTH_RATIO_ON_ACCELERATOR, None)
         sizes = loaded.cache, loaded.step_tokens, loaded.max_sequences
         self.scheduler: Scheduler[PrefillSequence | Choice] = (
-            TurnScheduler(*sizes) if loaded.fallback else Scheduler(*sizes, ratio)
+            TurnScheduler(*sizes) if loaded.fallback else Scheduler(*sizes, *widths)
         )
         self.tracker = RequestTracker(self.scheduler, totals)
         self.speculator, self.ranks = loaded.speculator, loaded.ranks

@@ -17,6 +17,8 @@ from treadle_engine.scheduling.sequence import TokenSequence
 FAIR_SHARES = 4  # a sequence gets at most 1/4 of a step's tokens until the others are served
 # A request advances at most this many times the sequences of the narrowest one. More rows would slow each step.
 WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR = 4, 32
+# On a CPU it advances at most this many, even alone. More add little speed, and a new request waits for the step's end.
+MAX_WIDTH_ON_CPU = 24
 
 _QUEUE_ORDER = attrgetter("priority", "arrival")
 
@@ -30,7 +32,12 @@ class Scheduler(Generic[S]):
     """
 
     def __init__(
-        self, cache: CacheManager, step_tokens: int, max_sequences: int, width_ratio: int = WIDTH_RATIO
+        self,
+        cache: CacheManager,
+        step_tokens: int,
+        max_sequences: int,
+        width_ratio: int = WIDTH_RATIO,
+        max_width: int | None = None,
     ) -> None:
         self.cache = cache
         self.step_tokens = step_tokens
@@ -40,7 +47,7 @@ class Scheduler(Generic[S]):
         self.blocked = False  # whether the last plan met a media item that is not yet encoded
         self.preemptions = 0
         self._share = max(1, step_tokens // FAIR_SHARES)
-        self._width_ratio = width_ratio
+        self._width_ratio, self._max_width = width_ratio, max_width
         self._requests: Counter[tuple[int, int, int]] = Counter()  # sequences, by priority, arrival and width
         self._wide_sequences = 0  # those whose request has several
         self._limits: dict[int, int] = {}  # by priority, the most sequences that one request may have in this step
@@ -88,6 +95,8 @@ class Scheduler(Generic[S]):
             narrowest = min(narrowest, width)
             if count > 1:
                 limits[priority] = max(1, min(max(self._width_ratio * narrowest, count), self.max_sequences // 2))
+            if self._max_width and (priority in limits or width > self._max_width):
+                limits[priority] = min(limits.get(priority, width), self._max_width)
         return limits
 
     def _over_limit(self) -> list[S]:
