@@ -1,5 +1,6 @@
 """A very large body costs little, and gives way to other requests while it is read."""
 
+import gc
 import json
 from dataclasses import replace
 from itertools import count
@@ -65,6 +66,26 @@ def test_reading_a_large_body_sleeps_only_while_another_request_is_under_way(mon
             other.next_job()
             server.post(model="large", metadata=[0] * values).raise_for_status()
     assert len(sleeps) >= values // intake.WINDOW and set(sleeps) == {3}  # for each tick of work
+
+
+@pytest.mark.parametrize("field", ["metadata", "messages", "tools", "unknown"])
+def test_no_full_collection_has_to_walk_a_body_of_many_arrays(field, monkeypatch):
+    """It would hold the GIL throughout. So none is due while the body is held, and it is freed without one."""
+
+    def parse(*arguments):
+        thresholds.append(gc.get_threshold()[2])
+        return intake.parse_json(*arguments)
+
+    def marked_lists():
+        return sum(type(each) is list and len(each) == 1 and each[0] is None for each in gc.get_objects())
+
+    monkeypatch.setattr("treadle.server.calls.parse_json", parse)
+    thresholds, usual, arrays = [], gc.get_threshold(), intake.QUICK_VALUES
+    with serving(Scripted(["Yes."] * 2)) as server:
+        server.post(**{field: [[None]] * arrays})
+        server.post()
+        assert marked_lists() < arrays
+    assert thresholds == [intake.RARE_FULL_COLLECTIONS, usual[2]] and gc.get_threshold() == usual
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('a"\\[]{},é', max_size=8)

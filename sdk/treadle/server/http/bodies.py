@@ -1,8 +1,10 @@
 """Parses JSON bodies under the server's limits."""
 
+import gc
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from treadle.concurrency.pacing import pace
@@ -18,16 +20,37 @@ SCAN_BYTES = 1 << 20
 QUICK_VALUES = 100_000
 WINDOW = 2048  # characters
 
+# A full garbage collection holds the GIL while it walks every list of such a body. So while one is held, they come only
+# after this many collections of the middle generation, which is more than the largest body causes.
+RARE_FULL_COLLECTIONS = 1000
+
+_usual_thresholds: list[tuple[int, int, int]] = []  # an entry for each such body
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"[^ \t\n\r]")
 
 
-def parse_json(data: bytearray, settings: Settings) -> dict[str, Any]:
+def count_punctuation(data: bytearray) -> int:
+    """The commas and opening brackets, which bound the number of values. Other threads run in between the pieces."""
+    pieces = (data[start : start + SCAN_BYTES] for start in range(0, len(data), SCAN_BYTES))
+    return sum(len(piece) - len(piece.translate(None, b",[{")) for piece in pieces)
+
+
+@contextmanager
+def rare_full_collections() -> Iterator[None]:
+    """For as long as a body of more than `QUICK_VALUES` is held. Only the event loop's thread may use it."""
+    _usual_thresholds.append(_usual_thresholds[0] if _usual_thresholds else gc.get_threshold())
+    gc.set_threshold(*_usual_thresholds[0][:2], RARE_FULL_COLLECTIONS)
+    try:
+        yield
+    finally:
+        usual = _usual_thresholds.pop()
+        if not _usual_thresholds:
+            gc.set_threshold(*usual)
+
+
+def parse_json(data: bytearray, settings: Settings, punctuation: int | None = None) -> dict[str, Any]:
     """Parse a body as a JSON object, or raise `HttpError`. Empties `data`, so that a large body is not held twice."""
-    pieces = (
-        data[start : start + SCAN_BYTES] for start in range(0, len(data), SCAN_BYTES)
-    )  # other threads run in between
-    punctuation = sum(len(piece) - len(piece.translate(None, b",[{")) for piece in pieces)
+    punctuation = count_punctuation(data) if punctuation is None else punctuation
     if punctuation > MAX_PUNCTUATION:
         raise HttpError(413, f"the body has more than the limit of {MAX_PUNCTUATION:,} values", "request_too_large")
     too_deep = f"the body is nested deeper than the limit of {settings.max_nesting} levels"
@@ -114,6 +137,7 @@ def _is_deeper_than(body: dict[str, Any], limit: int) -> bool:
         for node in level:
             pace()
             for child in node.values() if type(node) is dict else node:
+                pace()
                 if type(child) is dict or type(child) is list:
                     children.append(child)
         if not (level := children):

@@ -42,6 +42,15 @@ class HttpError(Exception):
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
         """Convert any exception. An unexpected one is logged, and its message is not sent."""
+        http_error = cls._converted(error)
+        # A traceback would keep the request's body in a cycle, which only a slow, full collection frees.
+        cause: BaseException | None = error
+        while cause is not None:
+            cause.__traceback__, cause.__context__, cause = None, None, cause.__context__
+        return http_error
+
+    @classmethod
+    def _converted(cls, error: Exception) -> "HttpError":
         if isinstance(error, HttpError):
             return error
         if isinstance(error, HTTPException):

@@ -4,6 +4,7 @@ This is the path of every token, so it is bare ASGI: a wake-up, a few string joi
 """
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import closing
 from functools import cache, partial
@@ -18,6 +19,8 @@ from treadle.server.http.errors import HttpError
 from treadle.structured.answer import updates
 from treadle.types.reply import Reply
 from treadle.types.request import Request
+from treadle_parsers import get_format
+from treadle_types.errors import OutputError, RequestError
 
 # Waking this thread and a client takes a core from the model, and costs far more than writing a chunk. So tokens that
 # come within one tick share a write, and the tick grows with the streams, to keep that cost near 1% of the time.
@@ -130,12 +133,15 @@ def stream_texts(
     # The first update says that the request was admitted. A grammar can still fail to compile until the second.
     updates_before_status = 2 if request.shape or request.tools else 1
     recorder, unsent, begun = _JobRecorder(core), "", False
+    open_calls: dict[tuple[int, str], list[str]] = {}  # the pieces of their arguments, by choice and id
     with closing(updates(recorder, request, untrusted=True)) as flow:
         try:
             while True:
                 item = next(flow)
                 if not isinstance(item, Wait):
                     updates_before_status -= 1
+                    if request.tools:
+                        _check_calls(item, open_calls, core.info.format)
                     unsent += writer.update(item)
                     on_update()
                     continue
@@ -156,6 +162,30 @@ def stream_texts(
         yield unsent
         unsent, ending = "", (yield from ending)
     yield unsent + ending
+
+
+def _check_calls(update: Update, open_calls: dict[tuple[int, str], list[str]], format: str | None) -> None:
+    """Fail the stream if a call that looked whole was cut inside a string, since its client would run it."""
+    for event in update.events:
+        if event.type == "tool_call_delta":
+            open_calls.setdefault((update.index, event.id), []).append(event.text)
+        elif event.type == "tool_call":
+            open_calls.pop((update.index, event.call.id), None)
+    if not (update.end and open_calls and _has_unescaped_strings(format)):
+        return
+    for text in ("".join(pieces) for (index, _), pieces in open_calls.items() if index == update.index):
+        try:
+            json.loads(text)
+        except ValueError:
+            continue
+        raise OutputError("the model wrote the end of a tool call inside an argument, so the call is cut short", text)
+
+
+def _has_unescaped_strings(format: str | None) -> bool:
+    try:
+        return any(style.arguments.last_closer() for style in get_format(format or "").calls)
+    except RequestError:  # it has none, or a checkpoint's own
+        return False
 
 
 class _JobRecorder:
