@@ -15,6 +15,7 @@ from treadle_engine.progress import progress_bar
 from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Weight, round_up
 from treadle_engine.quantization.quantize import quantize, quantize_fp8
 from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.dtypes import choose_dtype
 from treadle_engine.weights.published import SafetensorsSource
 from treadle_engine.weights.rows import Rows, join
 from treadle_engine.weights.source import RawRows, StoredMatrix, WeightSource
@@ -37,7 +38,7 @@ class WeightLoader:
         self.quantization = quantization or source.method
         self._store = PackStore(source.files, source.settings)
         self._skipped: tuple[str, ...] = ()
-        self.dtype = backend.resolve_dtype(dtype, source.dtype)
+        self.dtype = choose_dtype(checkpoint, backend, dtype, source.dtype)
         self.unread_by_all_ranks: set[str] | None = None  # if other processes load some of the model
         self.int8_budget = INT8_SHARE * source.count  # weights that may still stay in int8
         self.forms: list[MatrixFormat] = []  # of the matrices made so far
@@ -235,7 +236,8 @@ class WeightLoader:
 
     def check_all_read(self) -> None:
         """Raises `ModelError` for a weight that no layer read, as the config then describes some other model."""
-        for name in self.finish():
+        unread = self.finish()
+        for name in unread if getattr(self.backend, "reads_matrices", True) else ():  # the self-check's does not
             if self.unread_by_all_ranks is None or name in self.unread_by_all_ranks:
                 raise ModelError(f"{self._model} has the weight {name}, for which its config has no place")
 

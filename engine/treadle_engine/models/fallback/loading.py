@@ -17,6 +17,7 @@ from treadle_engine.models.config import Config
 from treadle_engine.options import EngineOptions
 from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.dtypes import overflows_float16, refuse_float16
 from treadle_engine.weights.published import IGNORED_SUFFIXES
 from treadle_engine.weights.tensors import FLOATS, SafetensorsReader
 from treadle_types.errors import ModelError, TreadleError
@@ -82,9 +83,15 @@ class FallbackSource:
 
     def module(self, dtype: str, device: torch.device) -> Any:
         """Loads the weights, and refuses any that transformers would invent or misread."""
+        overflows = overflows_float16(self._checkpoint)
+        if overflows and dtype == "float16":
+            raise refuse_float16(self._checkpoint)
         self._checkpoint.weight_files()
         options = {"config": self.config, "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
         module, report = self.load(getattr(transformers, self._kind), ignore_mismatched_sizes=True, **options)
+        if overflows and module.dtype == torch.float16:  # as stored
+            del module
+            return self.module("bfloat16", device)
         # transformers would fill these with random numbers.
         for name in sorted(report["missing_keys"]):
             raise ModelError(f"{self._checkpoint.name} lacks the weight {name}")

@@ -1,0 +1,30 @@
+"""Keeps the families whose activations do not fit in float16 from computing in it."""
+
+import torch
+
+from treadle_engine.backends.base import Backend
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_types.errors import ModelError
+
+# Prefixes of `model_type`. These add a scaled norm of each block's result to the residual, which grows past 65,504.
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "plamo2")
+
+
+def overflows_float16(checkpoint: Checkpoint) -> bool:
+    text = checkpoint.config.get("text_config")
+    kinds = [str(part.get("model_type")) for part in (checkpoint.config, text) if isinstance(part, dict)]
+    return any(kind == "glm4" or kind.startswith(OVERFLOW_FLOAT16) for kind in kinds)
+
+
+def refuse_float16(checkpoint: Checkpoint) -> ModelError:
+    return ModelError(f"the activations of {checkpoint.name} overflow float16; use dtype='bfloat16' or 'float32'")
+
+
+def choose_dtype(checkpoint: Checkpoint, backend: Backend, asked: str, stored: str) -> str:
+    """The model's dtype. A backend whose activations are float32 can keep any family's weights in float16."""
+    dtype = backend.resolve_dtype(asked, stored)
+    if dtype != "float16" or not overflows_float16(checkpoint) or backend.buffer(1, 1).dtype != torch.float16:
+        return dtype
+    if asked != "auto":
+        raise refuse_float16(checkpoint)
+    return backend.resolve_dtype("auto", "bfloat16")
