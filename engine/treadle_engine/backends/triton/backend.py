@@ -20,6 +20,7 @@ from treadle_engine.backends.base import (
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import attention, tiles, worklist
+from treadle_engine.backends.triton.assembler import avoid_wgmma_race
 from treadle_engine.backends.triton.device import Device, Ints, Replay, address_key, check_shape, host, strided
 from treadle_engine.backends.triton.kernels import recurrent, rope, rowwise
 from treadle_engine.backends.triton.matrices import DeviceMatrix, lay_out
@@ -38,6 +39,7 @@ class TritonBackend:
     overlaps = True
 
     def __init__(self, platform: Platform, queue: Device | None = None) -> None:
+        avoid_wgmma_race(platform)
         self.platform = platform
         self._queue = queue or Device(platform)
         self.device = self._queue.place
@@ -77,10 +79,10 @@ class TritonBackend:
         self._steps[replay := Replay(self._queue, step, max_rows)] = None
         return replay
 
-    def warm_up(self, vocabulary: int, largest_only: bool = False) -> None:
+    def warm_up(self, vocabulary: int) -> None:
         """Compiles and captures now, and not under the first requests. It overwrites buffers."""
         for step in list(self._steps):
-            step.warm_up(largest_only)
+            step.warm_up()
         if vocabulary:
             self._sampler.warm_up(vocabulary)
 

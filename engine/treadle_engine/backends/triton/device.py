@@ -180,10 +180,10 @@ class Replay:
         elif rows:
             self._device.run(self._step, rows, _Pass(rows))
 
-    def warm_up(self, largest_only: bool = False) -> None:
+    def warm_up(self) -> None:
         """Runs on nothing but padding, to compile, capture and take the working memory before requests come."""
         if self._device.platform.graphs:
-            for bucket in reversed(self._buckets[-1:] if largest_only else self._buckets):  # the rest fit in its memory
+            for bucket in reversed(self._buckets):  # the rest fit in the memory of the largest
                 self._run(bucket, 0)
         else:
             self._device.run(self._step, self._buckets[-1], _Pass(0, {}))
