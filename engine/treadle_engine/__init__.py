@@ -35,7 +35,9 @@ if TYPE_CHECKING:
     from treadle_engine.request import SamplingParams as SamplingParams
     from treadle_engine.request import ThinkingBudget as ThinkingBudget
     from treadle_engine.runtime.compute import compute_thread as compute_thread
+    from treadle_engine.runtime.device_check import check_device as check_device
     from treadle_engine.runtime.engine import BaseEngine as BaseEngine
+    from treadle_engine.runtime.faults import device_fault as device_fault
     from treadle_engine.runtime.memory import explain_memory_errors as explain_memory_errors
     from treadle_engine.runtime.model_files import local_model_hashes as local_model_hashes
     from treadle_engine.speech.engine import SpeechEngine as SpeechEngine
@@ -67,7 +69,9 @@ else:
         "pooling.trunk": "PoolingInput Rows",
         "request": "Candidate EngineOutput EngineRequest MediaInput SamplingParams ThinkingBudget",
         "runtime.compute": "compute_thread",
+        "runtime.device_check": "check_device",
         "runtime.engine": "BaseEngine",
+        "runtime.faults": "device_fault",
         "runtime.memory": "explain_memory_errors",
         "runtime.model_files": "local_model_hashes",
         "speech.engine": "SpeechEngine",

@@ -26,6 +26,7 @@ from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coded, 
 from treadle_engine.quantization.quantize import rotate, rotated_values
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 
+PIECE = 1 << 25  # weights widened at once; a whole head in float32 would take gigabytes
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "silu": functional.silu,
@@ -47,17 +48,21 @@ class PlainMatrix(NamedTuple):
     bias: Tensor | None
 
     def product(self, x: Tensor, expert: int = 0) -> Tensor:
-        rows = slice(expert * self.form.rows, (expert + 1) * self.form.rows)
         if isinstance(self.weight, Quantized):
             x = rotate(x * self.weight.input_scale[: self.form.inputs])
-            y = x @ rotated_values(self.weight, self.form, rows).T
-        elif isinstance(self.weight, Coded):
+        elif isinstance(self.weight, Coded) and self.weight.order is not None:
+            x = x[:, self.weight.order[expert]]
+        first, end, step = expert * self.form.rows, (expert + 1) * self.form.rows, -(-PIECE // self.form.inputs)
+        y = torch.cat([x @ self._values(slice(at, min(at + step, end))).T for at in range(first, end, step)], 1)
+        return y if self.bias is None else y + self.bias[first:end]
+
+    def _values(self, rows: slice) -> Tensor:
+        if isinstance(self.weight, Quantized):
+            return rotated_values(self.weight, self.form, rows)
+        if isinstance(self.weight, Coded):
             assert self.form.coding
-            x = x if self.weight.order is None else x[:, self.weight.order[expert]]
-            y = x @ self.weight.values(self.form.coding, rows).T
-        else:
-            y = x @ self.weight[rows].float().T
-        return y if self.bias is None else y + self.bias[rows]
+            return self.weight.values(self.form.coding, rows)
+        return self.weight[rows].float()
 
     def apply(self, x: Tensor, activation: Activation = "none", expert: int = 0) -> Tensor:
         y = self.product(x, expert)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from treadle_engine.backends.base import Backend
 
 log = logging.getLogger("treadle")
+_substitute: ContextVar[Backend | None] = ContextVar("substitute", default=None)
 
 
 def choose_platform(name: str = "auto", device: str = "auto") -> Platform:
@@ -42,8 +46,20 @@ def choose_platform(name: str = "auto", device: str = "auto") -> Platform:
     raise ModelError(f"backend 'triton' cannot run on {platform.device}: {platform.obstacle}")
 
 
+@contextmanager
+def substitute_backend(backend: Backend) -> Iterator[None]:
+    """Gives this backend to the models that the block loads, whatever their options."""
+    token = _substitute.set(backend)
+    try:
+        yield
+    finally:
+        _substitute.reset(token)
+
+
 def select_backend(name: str = "auto", device: str = "auto") -> Backend:
     """Creates the backend for the `backend` and `device` options, or raises `ModelError`."""
+    if (substitute := _substitute.get()) is not None:
+        return substitute
     platform = choose_platform(name, device)
     if platform.backend == "native":
         from treadle_engine.backends.native import NativeBackend

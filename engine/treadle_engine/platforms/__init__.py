@@ -6,7 +6,8 @@ A package adds a platform with an entry point in the group "treadle.platforms": 
 
 import logging
 from collections.abc import Callable, Iterator
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 
 from treadle_engine.platforms.base import Platform
 from treadle_types.errors import ModelError
@@ -32,8 +33,14 @@ def find(device: str = "auto") -> Platform:
         raise ModelError(f"device {device!r} cannot be used: {cause}; `treadle doctor` may say why") from error
 
 
+@cache
+def _entries() -> tuple[EntryPoint, ...]:
+    """Read once, as that opens a file of every installed package, and a load asks several times."""
+    return tuple(entry_points(group="treadle.platforms"))
+
+
 def _added_finders() -> Iterator[Callable[[str], Platform | None]]:
-    for entry in entry_points(group="treadle.platforms"):
+    for entry in _entries():
         try:
             yield entry.load()
         except Exception as error:  # one package's missing driver must not take the other devices away

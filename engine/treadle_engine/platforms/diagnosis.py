@@ -27,7 +27,7 @@ class Facts:
     rocm: str = ""
     architectures: tuple[str, ...] = ()  # that torch has code for
     hidden_by: str = ""  # a variable that hides every card
-    can_compile: bool = True  # Triton builds its launcher from C
+    can_compile: bool = True  # see `compiler_problem`
 
 
 def gather_device_facts(root: Path = Path("/")) -> Facts:
@@ -41,7 +41,6 @@ def gather_device_facts(root: Path = Path("/")) -> Facts:
     ]
     with warnings.catch_warnings(action="ignore"):  # torch's own words for what is explained below
         architectures = tuple(torch.cuda.get_arch_list())
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return Facts(
         vendors=frozenset(VENDORS.get((card / "vendor").read_text().strip(), "") for card in cards) - {""},
         driver=_nvidia_driver(root),
@@ -49,8 +48,32 @@ def gather_device_facts(root: Path = Path("/")) -> Facts:
         rocm=torch.version.hip or "",
         architectures=architectures,
         hidden_by=next((name for name in HIDING if os.environ.get(name) in ("", "-1")), ""),
-        can_compile=bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists(),
+        can_compile=compiler_problem() is None,
     )
+
+
+def compiler_problem() -> str | None:
+    """Why Triton cannot build its launcher, which is C that includes Python's headers. None if it can."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not compiler:
+        return "Triton needs a C compiler; install gcc"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # as Triton does, for Debian
+    command = [compiler, "-fsyntax-only", "-xc", "-", f"-I{sysconfig.get_path('include', scheme)}"]
+    try:
+        done = subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"Triton needs a C compiler, and {compiler} cannot be run: {error}"
+    if done.returncode:
+        return f"Triton needs Python's headers, and {compiler} cannot compile them; install python3-dev and libc6-dev"
+    return None
+
+
+def driver_version(platform: Platform) -> str:
+    """Text that changes when the card's driver does, whether it is a module of its own or part of Linux."""
+    if platform.name == "cuda":
+        return _nvidia_driver(Path("/"))
+    modules = (Path("/sys/module/amdgpu/version"), Path("/usr/local/Ascend/driver/version.info"))
+    return " ".join([os.uname().release, *(file.read_text() for file in modules if os.access(file, os.R_OK))])
 
 
 def device_problems(facts: Facts, chosen: Platform) -> list[str]:

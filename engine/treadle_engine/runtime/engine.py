@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from treadle_engine.options import EngineOptions
-from treadle_engine.runtime import compute, memory
+from treadle_engine.runtime import compute, faults, memory
 from treadle_engine.runtime.model_files import ModelFiles
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ServerError
@@ -17,9 +17,9 @@ T = TypeVar("T")
 class BaseEngine(ABC):
     """A loaded model that takes work from any thread, and runs it on the compute thread.
 
-    A subclass loads its model through `_load_weights`, and sets the attributes below. It has a `submit` of its own,
-    which calls `check_open` and hands the work to a `compute.Steppable`. It takes any amount of work: the caller
-    enforces `max_waiting`.
+    A subclass takes its options from `checked_options`, loads its model through `_load_weights`, and sets the
+    attributes below. It has a `submit` of its own, which calls `check_open` and hands the work to a
+    `compute.Steppable`. It takes any amount of work: the caller enforces `max_waiting`.
     """
 
     backend_name: str
@@ -52,6 +52,8 @@ class BaseEngine(ABC):
         """Raise `ServerError` unless the engine takes work."""
         if self.closed:
             raise ServerError("the model is closed")
+        if self.device != "cpu" or self.backend_name == "triton":
+            faults.check_usable()
 
     def close(self) -> None:
         """End the work in flight with an error, and free the model. In a forked child it does nothing."""

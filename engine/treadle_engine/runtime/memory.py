@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 from treadle_engine import platforms
 from treadle_engine.options import EngineOptions
+from treadle_engine.runtime import faults
 from treadle_engine.runtime.cache_layout import CacheLayout, lay_out
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS
@@ -59,7 +60,7 @@ def fit(model: Model, options: EngineOptions) -> CacheLayout:
     if options.kv_cache_size == "auto" and platform.runtime and hasattr(model.backend, "warm_up"):
         platform.release_memory()
         model.allocate(1, 1 if model.window else None, 1)
-        model.backend.warm_up(model.vocab_size, largest_only=True)
+        model.backend.warm_up(model.vocab_size)  # every graph, since each takes memory of the driver's
         if largest := model.largest_media():
             deque(model.encode(largest), maxlen=0)
         # torch's allocator still holds the trial's peak, so that is not counted as free.
@@ -105,20 +106,25 @@ def free_memory(platform: platforms.Platform) -> int:
     return int(platform.runtime.mem_get_info(platform.device)[0])
 
 
-def explain(error: BaseException, stage: Stage) -> BaseException:
-    """Return an error that names a remedy if `error` means that memory ran out, and otherwise `error` itself."""
-    limits = [
-        f"`ulimit {flag}`" for flag, limit, _ in ULIMITS if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY
-    ]
-    phrases = OOM_MESSAGES + (ULIMIT_MESSAGES if limits else ())
-    if (
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = OOM_MESSAGES + (ULIMIT_MESSAGES if _ulimits() else ())
+    return (
         isinstance(error, MemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
         or (isinstance(error, RuntimeError | ImportError | OSError) and any(each in str(error) for each in phrases))
-    ):
-        kind, remedy = REMEDIES[stage]
+    )
+
+
+def _ulimits() -> list[str]:
+    return [f"`ulimit {flag}`" for flag, limit, _ in ULIMITS if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY]
+
+
+def explain(error: BaseException, stage: Stage) -> BaseException:
+    """Return an error that names a remedy if memory ran out or the device has failed, and otherwise `error` itself."""
+    if is_out_of_memory(error):
+        (kind, remedy), limits = REMEDIES[stage], _ulimits()
         return kind(f"the device ran out of memory {remedy}" + (f"; or raise {' and '.join(limits)}" if limits else ""))
-    return error
+    return ServerError(fault) if (fault := faults.detect(error)) else error
 
 
 @contextmanager

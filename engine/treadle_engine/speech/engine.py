@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from treadle_engine.options import EngineOptions
 from treadle_engine.runtime import compute, memory
+from treadle_engine.runtime.device_check import checked_options
 from treadle_engine.runtime.engine import BaseEngine
 from treadle_engine.speech.alignment import first_frames
 from treadle_engine.speech.vocabulary import SpeechVocabulary
@@ -28,6 +29,7 @@ class SpeechEngine(BaseEngine):
         super().__init__(model, options)
         if self.checkpoint.config.get("model_type") != "whisper":
             raise ModelError(f"{model} is not a speech model; use a Whisper, such as openai/whisper-base")
+        self.options = options = checked_options(self.checkpoint, options)
         whisper = self._load_weights(partial(Whisper, self.checkpoint, options))
         self.backend_name, self.device = whisper.backend.name, str(whisper.backend.device)
         self.bands, self.frames = whisper.encoder.bands, whisper.encoder.positions

@@ -1,6 +1,6 @@
 """Compiles, with no GPU, the kernels that real shapes would launch on a target. It must run outside the interpreter.
 
-    python -m tests.engine.accelerators.ahead sm_90 gfx942 [--all]
+    python -m tests.engine.accelerators.ahead sm_90 gfx942 [--all] [--real attention products]
 
 The backend itself runs, on tensors that have no memory, so the tiles and specializations are those of a real launch.
 Prints a line of JSON for each kernel.
@@ -8,6 +8,7 @@ Prints a line of JSON for each kernel.
 
 import argparse
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.engine.accelerators import real_shapes
 from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, Routing
 from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.backends.triton.backend import TritonBackend
@@ -100,10 +102,10 @@ def linear(ops, number, rows, coding=None, gated=False):
     ops.linear(ops.buffer(rows, outputs), ops.buffer(rows, 4096), weight, "silu" if gated else "none", 1, not gated)
 
 
-def moe(ops, number, rows, routing=None):
-    up, down = matrix(ops, number, 768, 2048, True, 128), matrix(ops, number, 2048, 768, False, 128)
-    experts = Experts(matrix(ops, "float32", 128, 2048), up, down, 8, "silu", routing or Routing())
-    ops.moe(ops.buffer(rows, 2048), ops.buffer(rows, 2048), experts, counts=blank(128, dtype=torch.int64))
+def moe(ops, number, rows, routing=None, count=128, top_k=8):
+    up, down = matrix(ops, number, 768, 2048, True, count), matrix(ops, number, 2048, 768, False, count)
+    experts = Experts(matrix(ops, "float32", count, 2048), up, down, top_k, "silu", routing or Routing())
+    ops.moe(ops.buffer(rows, 2048), ops.buffer(rows, 2048), experts, counts=blank(count, dtype=torch.int64))
 
 
 def latent(ops, dtype, cache_dtype, rows, heads=16):
@@ -162,14 +164,41 @@ def every_variant(ops):
         linear(ops, "int4", 1)
 
 
+def real_attention(ops):
+    """The widest heads, where shared memory is short, also get a cache of bytes and float32."""
+    for dtype, cache_dtype in (("bfloat16", "bfloat16"), ("bfloat16", "int8"), ("float32", "float32")):
+        ops.resolve_dtype(dtype, dtype)
+        for heads in real_shapes.HEADS.values():
+            if cache_dtype == "bfloat16" or heads.size >= 256:
+                attention(ops, heads, cache_dtype)
+        latent(ops, dtype, cache_dtype, 64, heads=128)
+    ops.resolve_dtype("float16", "float16")
+    for heads in real_shapes.ENCODER_HEADS.values():
+        encoder(ops, heads)
+
+
+def real_products(ops):
+    """Each height of tile that a step's row count can choose."""
+    ops.resolve_dtype("bfloat16", "bfloat16")
+    for count, top_k, routing in real_shapes.EXPERTS.values():
+        moe(ops, "bfloat16", 512, routing, count, top_k)
+    for rows in (16, 32, 64, 2048):
+        for number, coding in (("int4", None), ("int8", None), *(("bfloat16", one) for one in (FP8_BLOCKS, GPTQ))):
+            linear(ops, number, rows, coding, gated=True)
+
+
+REAL = {"attention": real_attention, "products": real_products}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("targets", nargs="+")
     parser.add_argument("--all", action="store_true", help="also the other tiles, formats and head sizes")
+    parser.add_argument("--real", nargs="+", choices=REAL, default=[], help="in their place, real models' shapes")
     args = parser.parse_args()
     for name in args.targets:
         ops, kernels = backend_for(name)
-        every_kernel(ops)
+        for launch in [REAL[part] for part in args.real] or [every_kernel]:
+            launch(ops)
         if args.all:
             every_variant(ops)
         for compiled, constants in kernels.values():
@@ -177,4 +206,6 @@ if __name__ == "__main__":
                 "shared": compiled.metadata.shared,
                 "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0,
             }
+            # A wgmma whose first operand is a list of registers, and not a descriptor of shared memory.
+            sizes["register_wgmmas"] = len(re.findall(r"wgmma\.mma_async[^;]*\},\s*\{", compiled.asm.get("ptx", "")))
             print(json.dumps({"target": name, "kernel": compiled.name, **sizes, "constants": constants}, default=str))

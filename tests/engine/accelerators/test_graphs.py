@@ -49,7 +49,7 @@ def test_buckets_cover_every_size_with_little_padding(most):
 def test_a_graph_captured_on_padding_serves_any_batch(tmp_path, platform, case):
     theirs, model = two_layers(tmp_path, case, step_tokens=32, max_sequences=3)
     model.allocate(9, None, 3)
-    model.backend.warm_up(model.vocab_size, largest_only=True)
+    model.backend.warm_up(model.vocab_size)
     texts, done = [TOKENS[:48], TOKENS[20:68], TOKENS[40:88]], [0, 0, 0]
     expected = [their_logprobs(theirs, text) for text in texts]
     for counts in ([29, 0, 2], [1, 16, 1], [3, 12, 10], [1, 1, 1], [1, 1, 1]):
@@ -110,3 +110,14 @@ def test_the_cache_takes_what_a_trial_with_the_largest_media_leaves(tmp_path, pl
     model.forward(StepPlan([Chunk([1], 0, [0])]))
     model.head([0])
     assert platform.runtime.captures == captures
+
+
+def test_the_memory_of_every_graph_is_counted_before_the_cache_is_sized(tmp_path, platform, monkeypatch):
+    sizes = {"step_tokens": 2, "max_sequences": 2}
+    _, model = two_layers(tmp_path, "llama", **sizes)
+    runtime, each, total = platform.runtime, 1 << 20, 8 << 20
+    monkeypatch.setattr(platforms, "find", lambda device: platform)
+    runtime.mem_get_info = lambda device: (total - runtime.captures * each, total)
+    layout = memory.fit(model, EngineOptions(**sizes))
+    graphs = 3 * len(buckets(2))  # the embedding, the layers and the head
+    assert layout.pages == int(memory.DEVICE_SHARE * (total - graphs * each)) // model.page_bytes

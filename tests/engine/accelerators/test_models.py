@@ -79,6 +79,37 @@ def test_the_interpreter_is_never_given_bfloat16(tmp_path, interpreter):
         load(tmp_path, backend="triton", device="cpu", dtype="bfloat16")
 
 
+def loud_gemma(folder):
+    """Stored in float16, as GGUF and AWQ files are. Its residual passes 65,504, as the real model's does."""
+    family, config = CASES["gemma3"]
+    theirs = tiny_checkpoint(folder, family, **config)
+    for layer in theirs.model.layers:
+        layer.post_feedforward_layernorm.weight.data.fill_(40_000)
+    theirs.half().save_pretrained(folder)
+    return theirs.float()
+
+
+@pytest.mark.usefixtures("bfloat16")
+def test_gemma_never_computes_in_float16(tmp_path):
+    expected = their_logprobs(loud_gemma(tmp_path), TOKENS[:5])
+    for options, dtype in (({"backend": "triton", "device": DEVICE}, "bfloat16"), ({"device": "cpu"}, "float16")):
+        model = load(tmp_path, **options)  # the CPU's activations are float32 whatever the weights are
+        model.forward(StepPlan([Chunk(TOKENS[:5], 0, [0])]))
+        assert (model.head(range(5)).log_softmax(-1).cpu() - expected).abs().mean() < 0.05
+        assert model.dtype == dtype
+    with pytest.raises(ModelError, match=r"overflow float16.*bfloat16"):
+        load(tmp_path, backend="triton", device=DEVICE, dtype="float16")
+
+
+def test_nor_does_it_through_transformers(tmp_path):
+    expected = their_logprobs(loud_gemma(tmp_path), TOKENS[:5])[-1]
+    with LLM(tmp_path, fallback=True, device="cpu") as llm:
+        reply = llm.generate(TOKENS[:5], max_tokens=1, temperature=0, ignore_eos=True, logprobs=True)
+    assert reply.logprobs[0].logprob == pytest.approx(float(expected.max()), abs=0.1)
+    with pytest.raises(ModelError, match="overflow float16"):
+        LLM(tmp_path, fallback=True, device="cpu", dtype="float16")
+
+
 @SLOW
 def test_adapters_and_guesses_give_what_peft_does(tmp_path):
     pytest.importorskip("peft")

@@ -144,6 +144,7 @@ def test_an_entry_point_adds_a_platform(tmp_path, monkeypatch, caplog):
     (folder / "METADATA").write_text("Name: abacus\nVersion: 1\n")
     (folder / "entry_points.txt").write_text("[treadle.platforms]\nbroken = absent:find\nabacus = abacus:find\n")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(platforms, "_entries", platforms._entries.__wrapped__)
     assert choose_platform().name == choose_platform(device="abacus").name == "abacus"
     assert choose_platform(device="cpu").backend == "native"
     assert "'broken' could not be loaded" in caplog.text
@@ -212,7 +213,7 @@ def test_facts_are_read_from_the_system(tmp_path):
 
 def test_the_doctor_shows_the_card_and_its_problem(machine, capsys):
     machine("cuda", **cuda(12, 0))
-    assert doctor.run(Namespace(json=True)) == 0
+    assert doctor.run(Namespace(json=True, check=False, model=None)) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["device"], found["backend"], found["architecture"]) == ("cuda:0", "triton", "sm_120")
     assert "has code only for sm_80, sm_90" in found["problems"][0]

@@ -11,7 +11,7 @@ from treadle.server.api import profiling
 from treadle.server.calls import Call, Service
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.registry.served_model import ServedModel
-from treadle_engine import compute_thread
+from treadle_engine import compute_thread, device_fault
 
 router = APIRouter(tags=["Operations"])
 
@@ -19,10 +19,12 @@ router = APIRouter(tags=["Operations"])
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(http: Request) -> Response:
-    """200 while the server can answer; 503 while it drains, or when one step has run for too long."""
+    """200 while the server can answer; 503 while it drains, after a device has failed, or when one step is stuck."""
     service = Call.of(http).service
     if service.draining:
         return json_response({"status": "draining"}, 503)
+    if device_fault():
+        return json_response({"status": "device_failed"}, 503)
     if compute_thread.stopped or compute_thread.stalled_for() > service.settings.stuck_seconds:
         return json_response({"status": "stuck"}, 503)
     return json_response({"status": "ok"})
