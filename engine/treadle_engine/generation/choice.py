@@ -118,7 +118,8 @@ class Choice(TokenSequence):
             self._mask_position = len(self.tokens)
 
     def sample_input(self) -> SampleInput:
-        self.fill_mask()
+        if self._mask is not None:
+            self.fill_mask()
         return self._sampler.sample_input(self._banned(), self._mask)
 
     def commit(self, sampled: SampleOutput, top_tokens: PendingTopTokens | None = None) -> None:
@@ -145,19 +146,23 @@ class Choice(TokenSequence):
         """Return the output since the last call. None if there is none, or logprobs or candidates are still due."""
         if self.finish_reason and self.logits_at:
             return None
-        if self.logits_from < len(self.tokens) - 1 or (self._sent == len(self.tokens) and not self.finish_reason):
+        known = len(self.tokens)
+        if self.logits_from < known - 1 or (self._sent == known and not self.finish_reason):
             return None
-        output = EngineOutput(
-            self.index, self.tokens[self._sent :], self._text, self._logprobs, self._certainty, self.finish_reason
-        )
+        output = EngineOutput(self.index, self.tokens[self._sent :], self._text)
+        self._sent, self._text = known, ""
+        if self._logprobs:
+            output.logprobs, self._logprobs = self._logprobs, []
+        if self._certainty:
+            output.certainty, self._certainty = self._certainty, []
         if self.finish_reason:
+            output.finish_reason = self.finish_reason
             self._read_pending_candidates()
             output.prompt_logprobs, output.prompt_top = self.state.prompt_logprobs, self.state.prompt_top
             output.stop = self._detokenizer.stopped
             output.reasoning_tokens = self._thinking.reasoning_tokens if self._thinking else 0
         if self._candidates:
             output.candidates, self._candidates = self._candidates, []
-        self._sent, self._text, self._logprobs, self._certainty = len(self.tokens), "", [], []
         return output
 
     def _read_pending_candidates(self) -> None:
@@ -207,7 +212,8 @@ class Choice(TokenSequence):
         state, constraint, detokenizer = self.state, self._constraint, self._detokenizer
         self.tokens.append(token)
         self.generated += 1
-        self._sampler.record(token)
+        if self._sampler.has_penalties:
+            self._sampler.record(token)
         if self._thinking is not None:
             self._thinking.record(token)
         ends = token in state.stop_ids

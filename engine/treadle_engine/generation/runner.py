@@ -200,7 +200,10 @@ class Runner:
         choices, rows, sample_inputs = [], [], []
         for choice, row in ready:
             try:
-                with choice.state.grammar_work or nullcontext():
+                if work := choice.state.grammar_work:
+                    with work:
+                        sample_inputs.append(choice.sample_input())
+                else:
                     sample_inputs.append(choice.sample_input())
                 choices.append(choice)
                 rows.append(row)
@@ -265,7 +268,8 @@ class Runner:
             self._commit()
             return
         for row, choice in enumerate(choices):
-            if choice.tokens_left > 1 and not choice.state.has_slow_grammar:
+            state = choice.state
+            if state.max_tokens - choice.generated > 1 and not (state.grammar_work and state.has_slow_grammar):
                 choice.draft_tokens = (-1 - row,)
 
     def _commit(self, in_pass: Sequence[PrefillSequence | Choice] = ()) -> bool:
@@ -278,19 +282,27 @@ class Runner:
         (choices, sampled, logprobs, found), self._pending_sample = self._pending_sample, None
         in_background: set[GrammarWork] = set()
         for row, choice in enumerate(choices):
-            if not choice.retired:
-                try:
-                    work, logprob = choice.state.grammar_work, logprobs.get(choice)
-                    entry = logprob(sampled[row].token) if logprob and sampled[row].token >= 0 else None
-                    if work and work.in_background and choice not in in_pass:
-                        self._commit_in_background(work, choice, sampled[row], found.get(row), entry)
-                        in_background.add(work)
-                        continue
-                    with work or nullcontext():
-                        choice.commit(sampled[row], found.get(row))
-                    self._deliver(choice, entry)
-                except BaseException as error:
-                    self._fail([choice], error)
+            if choice.retired:
+                continue
+            try:
+                work, output = choice.state.grammar_work, sampled[row]
+                entry = (
+                    logprobs[choice](output.token) if logprobs and choice in logprobs and output.token >= 0 else None
+                )
+                if work is None:
+                    choice.commit(output)
+                elif work.in_background and choice not in in_pass:
+                    self._commit_in_background(work, choice, output, found.get(row), entry)
+                    in_background.add(work)
+                    continue
+                else:
+                    with work:
+                        choice.commit(output, found.get(row))
+                if entry:
+                    choice.score(entry)
+                self.tracker.deliver(choice)
+            except BaseException as error:
+                self._fail([choice], error)
         start_all(in_background)
         return True
 

@@ -1,6 +1,7 @@
 """Allocates sequences' KV pages and recurrent-state slots, and finds their prefixes in the cache."""
 
 import sys
+from array import array
 from typing import NamedTuple
 
 from treadle_engine.scheduling.pages import PagePool, pages_for, scope_digest
@@ -74,13 +75,14 @@ class CacheManager:
             windows and not _fits(windows.pool, hit.window_pages, window_fresh)
         ):
             return bool(part) and self.place(sequence, self.find(sequence, hit.length - part))  # a copy needs a page
-        sequence.pages, sequence.copy_source = _take(self.pool, hit.pages, part, fresh)
+        held, sequence.copy_source = _take(self.pool, hit.pages, part, fresh)
+        sequence.pages = array("i", held)
         sequence.computed = sequence.published = hit.length
         sequence.parent_hash, sequence.allocated_tokens, sequence.pages_only = hit.parent, 0, False
         if windows:
             held, sequence.window_copy_source = _take(windows.pool, hit.window_pages, part, window_fresh)
             sequence.window_first = windows.first_seen(hit.length)
-            sequence.window_pages = held[:1] * sequence.window_first + held
+            sequence.window_pages = array("i", held[:1] * sequence.window_first + held)
         if self.states:
             self.states.place(sequence, hit.snapshot, hit.known)
         if sequence.cached is None:
@@ -101,9 +103,15 @@ class CacheManager:
     def chunk(self, sequence: TokenSequence, end: int, plan: StepPlan) -> Chunk:
         """Build a sequence's chunk up to `end`, and add the copies that it needs to the plan."""
         start, tokens = sequence.computed, sequence.tokens
-        chunk = Chunk(tokens[start:end], start, sequence.pages[: -(-end // PAGE_TOKENS)])
-        if end > len(tokens):
-            chunk.tokens = [*chunk.tokens, *sequence.draft_tokens[: end - len(tokens)]]
+        if start == len(tokens):  # the usual step on an accelerator, whose one token is still being drawn
+            new = sequence.draft_tokens[: end - start]
+        else:
+            new = (
+                tokens[start:end]
+                if end <= len(tokens)
+                else [*tokens[start:], *sequence.draft_tokens[: end - len(tokens)]]
+            )
+        chunk = Chunk(new, start, sequence.pages[: -(-end // PAGE_TOKENS)])
         if sequence.pages_only:
             return chunk
         inputs = sequence.inputs
@@ -152,7 +160,7 @@ class CacheManager:
             self.windows.release(sequence)
         if self.states:
             self.states.release(sequence)
-        sequence.pages, sequence.copy_source, sequence.computed, sequence.draft_tokens = [], None, 0, ()
+        sequence.pages, sequence.copy_source, sequence.computed, sequence.draft_tokens = array("i"), None, 0, ()
 
     def _reserve(self, sequence: TokenSequence, total: int) -> bool:
         while len(sequence.pages) * PAGE_TOKENS < total:

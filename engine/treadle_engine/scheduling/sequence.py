@@ -1,6 +1,7 @@
 """What the scheduler knows of a sequence."""
 
 import sys
+from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,7 +68,7 @@ class TokenSequence:
         self.computed = 0  # tokens whose keys and values are in the cache
         self.cached: int | None = None  # tokens that the prefix cache gave when it first ran
 
-        self.pages: list[int] = []  # empty unless it is running
+        self.pages = array("i")  # empty unless it is running; an array, since every step copies it
         self.allocated_tokens = 0  # tokens that fit in the pages already allocated
         self.pages_only = True  # its chunks need no field but tokens, start and pages
         self.long = False  # it has more than `CacheManager.short_context` tokens
@@ -75,7 +76,7 @@ class TokenSequence:
         self.parent_hash = b""  # hash of the full pages among the published tokens
         self.copy_source: int | None = None  # a partly matching page, held until it is copied
 
-        self.window_pages: list[int] = []
+        self.window_pages = array("i")
         self.window_first = 0  # the window pages before this index have been released
         self.window_copy_source: int | None = None
 

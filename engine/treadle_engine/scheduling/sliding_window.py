@@ -1,5 +1,6 @@
 """The cache of sliding-window layers. A sequence holds only the pages that its next step attends to."""
 
+from array import array
 from collections.abc import Sequence
 
 from treadle_engine.scheduling.pages import PagePool, pages_for
@@ -53,4 +54,4 @@ class SlidingWindowCache:
         self.pool.release(sequence.window_pages[sequence.window_first :])
         if sequence.window_copy_source is not None:
             self.pool.release([sequence.window_copy_source])
-        sequence.window_pages, sequence.window_copy_source = [], None
+        sequence.window_pages, sequence.window_copy_source = array("i"), None

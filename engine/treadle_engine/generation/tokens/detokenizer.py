@@ -41,6 +41,8 @@ class Detokenizer:
         return "" if self.stopped else self._held + self.partial.decode(errors="replace")
 
     def _release(self, new: str, may_stop: bool) -> str:
+        if not self._held and self._initials.isdisjoint(new):
+            return new
         text = self._held + new
         if may_stop:
             starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops]

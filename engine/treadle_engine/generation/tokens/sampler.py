@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from array import array
 from collections.abc import Collection, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MIN_TEMPERATURE = 1e-5  # dividing by less overflows float32, and is greedy in all but name
+_BAN = array("d", [-math.inf])
 
 
 def word_splits(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> set[tuple[int, ...]]:
@@ -59,23 +61,26 @@ class Sampler:
         self._uniform = random.Random(None if params.seed is None else f"{params.seed} {index}").random
         self._repetition = float(params.repetition_penalty)
         self._presence, self._frequency = float(params.presence_penalty), float(params.frequency_penalty)
+        self.has_penalties = bool(self._repetition != 1 or self._presence or self._frequency)
         self._seen = set(prompt) if self._repetition != 1 else set()
-        self._repeated = list(self._seen)
-        self._bias_ids = [int(token) for token in params.logit_bias]
-        self._bias = [float(bias) for bias in params.logit_bias.values()]
-        self._penalty_slots: dict[int, int] = {}  # where in the two lists above each generated token is
+        self._repeated = array("i", self._seen)  # arrays, since every step copies them to the device
+        self._bias_ids = array("i", map(int, params.logit_bias))
+        self._bias = array("d", params.logit_bias.values())
+        self._penalty_slots: dict[int, int] = {}  # where in the two arrays above each generated token is
 
     def sample_input(self, banned: list[int], mask: NDArray[np.int32] | None) -> SampleInput:
         ids, bias = self._bias_ids, self._bias
         if banned:
-            ids, bias = ids + banned, bias + [-math.inf] * len(banned)
-        return SampleInput._make((*self._filters, self._uniform(), self._repetition, self._repeated, ids, bias, mask))
+            ids, bias = ids + array("i", banned), bias + _BAN * len(banned)
+        temperature, top_k, top_p, min_p = self._filters
+        fields = temperature, top_k, top_p, min_p, self._uniform(), self._repetition, self._repeated, ids, bias, mask
+        return tuple.__new__(SampleInput, fields)  # in half the time of its constructor
 
     def fork(self) -> Sampler:
         """A copy with penalties of its own, for a beam, which draws nothing at random."""
         forked = copy(self)
-        forked._seen, forked._repeated = self._seen.copy(), self._repeated.copy()
-        forked._bias_ids, forked._bias = self._bias_ids.copy(), self._bias.copy()
+        forked._seen, forked._repeated = self._seen.copy(), self._repeated[:]
+        forked._bias_ids, forked._bias = self._bias_ids[:], self._bias[:]
         forked._penalty_slots = self._penalty_slots.copy()
         return forked
 
