@@ -9,6 +9,7 @@ import torch
 from tests.engine.driving import Call, ask, assert_idle, load, together
 from tests.engine.test_overlap import load_overlapping
 from tests.tiny import tiny_checkpoint
+from treadle_engine.backends import probabilities
 from treadle_engine.generation.tokens import candidates
 from treadle_engine.grammar.json_values import value_token_indices
 from treadle_types.grammar import Json, Regex
@@ -136,7 +137,7 @@ def test_the_host_and_an_accelerator_find_the_same_tokens():
     logits = torch.randn(5, 5000, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1], [1], [4], [9], [30]])
     logits[1, 7] = torch.nan
     rows = [1, 2, 4]
-    host, device = candidates.top_tokens(logits, rows), candidates._on_device(logits, rows, wait=True)
+    host, device = probabilities.top_tokens(logits, rows), probabilities._on_device(logits, rows, wait=True)
     logits.zero_()
     for ours, theirs in zip(host, device, strict=True):
         assert dict(ours()) == pytest.approx(dict(theirs()), rel=1e-3)

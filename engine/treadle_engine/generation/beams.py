@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from treadle_engine.backends.probabilities import top_tokens
 from treadle_engine.generation.choice import Choice
 from treadle_engine.generation.request_state import RequestState
-from treadle_engine.generation.tokens.candidates import candidates, top_tokens
+from treadle_engine.generation.tokens.candidates import candidates
 from treadle_engine.generation.tokens.sampler import token_logprob
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.request import Candidate, EngineOutput
@@ -43,11 +44,10 @@ class Beam(Choice):
         """The sum of logprobs, with the length penalty applied."""
         return self.logprob_sum / math.pow(max(1, self.generated), self.state.sampling.length_penalty)
 
-    def extensions(self, logits: Tensor, count: int) -> list[BeamExtension]:
-        """Return the `count` best extensions from [vocab] logits, or only the next forced token."""
+    def extensions(self, logprobs: Tensor, count: int) -> list[BeamExtension]:
+        """Return the `count` best extensions from [vocab] logprobs on the host, or only the next forced token."""
         from treadle_engine.backends.reference import apply_penalties_and_mask
 
-        logprobs = logits.float().log_softmax(-1).cpu()
         if self._queued:
             self._find_candidates(logprobs)
             token = self._queued[0]
@@ -94,7 +94,7 @@ class Beam(Choice):
 
 
 class BeamSearch:
-    """One request's search. After `add_logits` for every beam, `advance` replaces `beams`; it ends with none."""
+    """One request's search. After `add_logprobs` for every beam, `advance` replaces `beams`; it ends with none."""
 
     def __init__(self, state: RequestState, constraint: Constraint | None) -> None:
         self.state = state
@@ -104,9 +104,9 @@ class BeamSearch:
         self._extensions: list[BeamExtension] = []
         self._dead_end: TreadleError | None = None
 
-    def add_logits(self, beam: Beam, logits: Tensor) -> None:
+    def add_logprobs(self, beam: Beam, logprobs: Tensor) -> None:
         # Enough, even if every stop token is among the best.
-        extensions = beam.extensions(logits, self._width * max(2, 1 + len(self.state.stop_ids)))
+        extensions = beam.extensions(logprobs, self._width * max(2, 1 + len(self.state.stop_ids)))
         self._extensions += extensions
         if not extensions:
             self._dead_end = beam.dead_end()

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
+from treadle_engine.backends.probabilities import PendingTopTokens
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.generation.request_state import RequestState
-from treadle_engine.generation.tokens.candidates import PendingTopTokens, candidates
+from treadle_engine.generation.tokens.candidates import candidates
 from treadle_engine.generation.tokens.detokenizer import Detokenizer
 from treadle_engine.generation.tokens.sampler import Sampler
 from treadle_engine.generation.tokens.thinking import ThinkingTracker

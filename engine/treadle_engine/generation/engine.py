@@ -97,7 +97,7 @@ class Engine(BaseEngine):
     def expert_tokens(self) -> list[tuple[int, int, int, int]]:
         """(rank, layer, expert on that rank, tokens routed to it since loading) for each expert."""
         with suppress(ServerError):  # closed or asleep
-            return [] if self.fallback else self.model.expert_tokens()
+            return [] if self.fallback else self._runner.expert_tokens
         return []
 
     def submit(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> RequestHandle:

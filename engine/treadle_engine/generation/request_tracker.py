@@ -96,9 +96,9 @@ class RequestTracker:
         for choice in choices:
             self.deliver(choice)
 
-    def branch(self, beam: Beam, logits: Tensor) -> None:
-        """Give a beam's [vocab] logits to its search, and retire it. Its children find its pages in the cache."""
-        beam.search.add_logits(beam, logits)
+    def branch(self, beam: Beam, logprobs: Tensor) -> None:
+        """Give a beam's [vocab] logprobs to its search, and retire it. Its children find its pages in the cache."""
+        beam.search.add_logprobs(beam, logprobs)
         self.retire(beam)
         state, search = beam.state, beam.search
         if state.sequences:

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
+from treadle_engine.backends.probabilities import (
+    PendingLogprob,
+    PendingTopTokens,
+    host_logprobs,
+    known_logprobs,
+    pending_logprobs,
+    top_tokens,
+)
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.generation.beams import Beam
 from treadle_engine.generation.choice import Choice, PrefillSequence
@@ -14,10 +23,9 @@ from treadle_engine.generation.encoder import Encoder
 from treadle_engine.generation.loading import LoadedModel, unload
 from treadle_engine.generation.media.encoder_cache import EncoderCache
 from treadle_engine.generation.request_tracker import RequestTracker
+from treadle_engine.generation.speculation.verifier import Draft, verify
 from treadle_engine.generation.stats import Totals
-from treadle_engine.generation.tokens.candidates import PendingTopTokens, top_tokens
 from treadle_engine.generation.tokens.grammar_threads import GrammarWork, start_all
-from treadle_engine.generation.tokens.sampler import token_logprob
 from treadle_engine.request import TokenLogprob
 from treadle_engine.runtime.memory import explain
 from treadle_engine.scheduling.plan import StepPlan
@@ -29,6 +37,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from treadle_engine.models.model import Model
+
+COUNT_SECONDS = 1.0  # between reads of an accelerator's expert counts, each of which waits for it
 
 Sequences = list[PrefillSequence | Choice]
 ReadyRows = list[tuple[Choice, int]]  # each with its last row
@@ -48,7 +58,7 @@ class PendingSample(NamedTuple):
 
     choices: list[Choice]
     sampled: Sequence[SampleOutput]
-    logprobs: dict[Choice, Callable[[int], TokenLogprob]]
+    logprobs: dict[Choice, PendingLogprob]
     top_tokens: dict[int, PendingTopTokens]  # by row
 
 
@@ -69,6 +79,8 @@ class Runner:
         self._model: Model | None = loaded.model
         self._encoder = Encoder(self.tracker, embeddings) if loaded.model.has_encoder else None
         self._pending_sample: PendingSample | None = None
+        self._expert_tokens = None if on_cpu or loaded.fallback or self.ranks else loaded.model.expert_tokens()
+        self._counted_at = monotonic()
 
     @property
     def model(self) -> Model:
@@ -86,10 +98,19 @@ class Runner:
             size += (cache.windows.pool.touched - cache.pool.touched) * model.window_page_bytes
         return size + (cache.states.pool.touched * model.state_bytes if cache.states else 0)
 
+    @property
+    def expert_tokens(self) -> list[tuple[int, int, int, int]]:
+        """The model's `expert_tokens`. An accelerator's are as the compute thread last read them, so no caller waits."""
+        model = self.model
+        return model.expert_tokens() if self._expert_tokens is None else self._expert_tokens
+
     def step(self) -> bool:
         batch, plan = self.scheduler.schedule()
         if self.scheduler.blocked and self._encoder:
             self._encoder.wake(self.model)
+        if self._expert_tokens and (not batch or monotonic() > self._counted_at + COUNT_SECONDS):
+            with suppress(RuntimeError, ServerError):  # the next pass reports a failed device or a closed model
+                self._expert_tokens, self._counted_at = self.model.expert_tokens(), monotonic()
         if not batch:
             return self._commit()
         try:
@@ -134,7 +155,9 @@ class Runner:
 
     def _record_pass(self, batch: Sequences, plan: StepPlan) -> tuple[ReadyRows, list[BeamOrDraftRows], ForcedRows]:
         """Commit the pass to the cache. Returns the choices to sample, the beams and drafts, and forced rows."""
-        ready, separate = [], []
+        computed: list[tuple[PrefillSequence | Choice, int]] = []  # to their last known token, each with its row
+        scoring: list[tuple[PrefillSequence | Choice, int]] = []  # each with the row of its position 0
+        separate: list[BeamOrDraftRows] = []
         forced: ForcedRows = []
         end = 0
         for sequence, chunk in zip(batch, plan.chunks, strict=True):
@@ -151,14 +174,20 @@ class Runner:
                 continue
             self.scheduler.cache.advance(sequence, count)
             if sequence.logits_from < sequence.computed:
-                self._score(sequence, end - sequence.computed)
-            if drafted < 0 or sequence.retired:
+                scoring.append((sequence, end - sequence.computed))
+            if drafted >= 0:
+                computed.append((sequence, end - 1))
+        if scoring:
+            self._score(scoring)
+        ready: ReadyRows = []
+        for sequence, row in computed:
+            if sequence.retired:
                 continue
             if type(sequence) is Choice:
                 if not sequence.finish_reason:
-                    ready.append((sequence, end - 1))
+                    ready.append((sequence, row))
             elif isinstance(sequence, Beam):
-                separate.append(BeamOrDraftRows(sequence, range(end - 1, end), ()))
+                separate.append(BeamOrDraftRows(sequence, range(row, row + 1), ()))
             else:
                 self.tracker.retire(sequence)
                 self.tracker.start_choices(sequence.state)
@@ -184,17 +213,21 @@ class Runner:
                 if choice.finish_reason:
                     self.tracker.deliver(choice)
 
-    def _score(self, sequence: PrefillSequence | Choice, offset: int) -> None:
+    def _score(self, scoring: list[tuple[PrefillSequence | Choice, int]]) -> None:
         """Record the logprobs of tokens that were not sampled: the prompt's, and forced ones."""
-        end = min(sequence.computed, len(sequence.targets) - 1)
-        while sequence.logits_from < end:
-            positions = range(sequence.logits_from, min(sequence.logits_from + self.scheduler.max_sequences, end))
-            logits = self.model.head([position + offset for position in positions])
-            for position, row in zip(positions, logits, strict=True):
-                target = sequence.targets[position + 1]
-                sequence.score(token_logprob(row.log_softmax(-1), target, sequence.alternatives))
-        if type(sequence) is Choice:
-            self.tracker.deliver(sequence)
+        wanted = [
+            (sequence, offset + position, sequence.targets[position + 1])
+            for sequence, offset in scoring
+            for position in range(sequence.logits_from, min(sequence.computed, len(sequence.targets) - 1))
+        ]
+        for start in range(0, len(wanted), self.scheduler.max_sequences):
+            owners, rows, tokens = zip(*wanted[start : start + self.scheduler.max_sequences], strict=True)
+            entries = known_logprobs(self.model.head(rows), tokens, [owner.alternatives for owner in owners])
+            for owner, entry in zip(owners, entries, strict=True):
+                owner.score(entry)
+        for sequence, _ in scoring:
+            if type(sequence) is Choice and not sequence.retired:
+                self.tracker.deliver(sequence)
 
     def _sample_inputs(self, ready: ReadyRows) -> tuple[list[Choice], list[int], list[SampleInput]]:
         choices, rows, sample_inputs = [], [], []
@@ -215,39 +248,23 @@ class Runner:
         """Extend beams and verify drafts from the last rows of `logits`, and return the other rows."""
         if not separate:
             return logits
-        others, *parts = logits.split_with_sizes(
-            [len(logits) - sum(len(a.rows) for a in separate), *[len(a.rows) for a in separate]]
-        )
-        for (choice, _, draft_tokens), part in zip(separate, parts, strict=True):
+        row = others = len(logits) - sum(len(each.rows) for each in separate)
+        beams: dict[int, Beam] = {}
+        drafts = []
+        for choice, rows, draft_tokens in separate:
+            if isinstance(choice, Beam):
+                beams[row] = choice
+            else:
+                drafts.append(Draft(choice, draft_tokens, row))
+            row += len(rows)
+        for beam, logprobs in zip(beams.values(), host_logprobs(logits, list(beams)), strict=True):
             try:
-                if isinstance(choice, Beam) and not choice.retired:
-                    self.tracker.branch(choice, part[0])
-                elif not choice.retired:
-                    with choice.state.grammar_work or nullcontext():
-                        self._verify(choice, draft_tokens, part)
+                if not beam.retired:
+                    self.tracker.branch(beam, logprobs)
             except Exception as error:
-                self.tracker.fail(choice.state, error)
-        return others
-
-    def _verify(self, choice: Choice, draft: Sequence[int], logits: Tensor) -> None:
-        """Verify draft tokens: sample each position as a plain step would, until a sample differs from the draft.
-
-        This is rejection sampling with a one-hot draft distribution. `logits` is [1 + len(draft), vocab].
-        """
-        known, kept = len(choice.tokens), 0
-        while True:
-            if len(choice.tokens) == known + kept:  # otherwise the grammar has forced this one
-                found = top_tokens(logits, [kept])[0] if choice.state.reports_candidates else None
-                choice.commit(self.model.backend.sample(logits[kept : kept + 1], [choice.sample_input()])[0], found)
-            elif choice.logits_at[:1] == [known + kept - 1]:
-                choice.record_forced(top_tokens(logits, [kept])[0])
-            if choice.finish_reason or kept == len(draft) or choice.tokens[known + kept] != draft[kept]:
-                break
-            kept += 1
-        self.scheduler.cache.advance(choice, known + kept - choice.computed)
-        self._totals.drafted_tokens += len(draft)
-        self._totals.accepted_tokens += kept
-        self.tracker.deliver(choice)
+                self.tracker.fail(beam.state, error)
+        verify(drafts, logits, self.model.backend, self.tracker)
+        return logits[:others]
 
     def _sample(self, choices: list[Choice], logits: Tensor, sample_inputs: list[SampleInput]) -> None:
         if not choices:
@@ -255,14 +272,16 @@ class Runner:
         reporting = [row for row, choice in enumerate(choices) if choice.state.reports_candidates]
         found = dict(zip(reporting, top_tokens(logits, reporting, wait=False), strict=True))
         logprobs = {}
-        for row, choice in enumerate(choices):
-            if choice.state.reads_logits:
-                if choice.state.sampling.logprobs is not None:  # the model's own, before anything edits the logits
-                    logprobs[choice] = _copy_logprobs(logits[row].log_softmax(-1), choice.alternatives)
-                try:
-                    choice.process(logits[row])
-                except Exception as error:
-                    self.tracker.fail(choice.state, error)
+        if reading := [(row, choice) for row, choice in enumerate(choices) if choice.state.reads_logits]:
+            # The model's own, before anything edits the logits.
+            rows = {choice: row for row, choice in reading if choice.state.sampling.logprobs is not None}
+            pending = pending_logprobs(logits, list(rows.values()), [choice.alternatives for choice in rows])
+            logprobs = dict(zip(rows, pending, strict=True))
+        for row, choice in reading:
+            try:
+                choice.process(logits[row])
+            except Exception as error:
+                self.tracker.fail(choice.state, error)
         self._pending_sample = PendingSample(choices, self.model.backend.sample(logits, sample_inputs), logprobs, found)
         if not self.overlaps:
             self._commit()
@@ -335,9 +354,3 @@ class Runner:
         for sequence in batch:
             self.tracker.fail(sequence.state, explain(error, "step"))
         self._commit()
-
-
-def _copy_logprobs(logprobs: Tensor, alternatives: int) -> Callable[[int], TokenLogprob]:
-    """Start copying a [vocab] row to the host before sampling, so that reading it never waits for the next pass."""
-    row, values, ids = (part.to("cpu", non_blocking=True) for part in (logprobs, *logprobs.topk(alternatives)))
-    return lambda token: TokenLogprob(token, float(row[token]), tuple(zip(ids.tolist(), values.tolist(), strict=True)))
