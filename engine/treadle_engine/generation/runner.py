@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from treadle_engine.backends.probabilities import (
     PendingLogprob,
@@ -26,6 +26,7 @@ from treadle_engine.generation.request_tracker import RequestTracker
 from treadle_engine.generation.speculation.verifier import Draft, verify
 from treadle_engine.generation.stats import Totals
 from treadle_engine.generation.tokens.grammar_threads import GrammarWork, start_all
+from treadle_engine.parallel.sampling import RowRequest
 from treadle_engine.request import TokenLogprob
 from treadle_engine.runtime.memory import explain
 from treadle_engine.scheduling.plan import StepPlan
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from treadle_engine.models.model import Model
+    from treadle_engine.parallel.model import ShardedModel
 
 COUNT_SECONDS = 1.0  # between reads of an accelerator's expert counts, each of which waits for it
 
@@ -100,7 +102,7 @@ class Runner:
 
     @property
     def expert_tokens(self) -> list[tuple[int, int, int, int]]:
-        """The model's `expert_tokens`. An accelerator's are as the compute thread last read them, so no caller waits."""
+        """The model's `expert_tokens`. An accelerator's are those last read by `step`, so no caller waits."""
         model = self.model
         return model.expert_tokens() if self._expert_tokens is None else self._expert_tokens
 
@@ -117,11 +119,18 @@ class Runner:
             self._forward(batch, plan)
             self._commit(batch)  # with overlap, the previous step's tokens, which this pass read on the device
             ready, separate, forced = self._record_pass(batch, plan)
+            from_ranks = None
+            if self.ranks:  # only a logits processor needs its row in this process
+                from_ranks = self._sample_on_ranks([each for each in ready if not each[0].state.processors], forced)
+                ready, forced = [each for each in ready if each[0].state.processors], []
             choices, rows, sample_inputs = self._sample_inputs(ready)
             rows += [row for each in separate for row in each.rows]
             logits = self._logits(rows, forced)
             if logits is not None:
                 self._sample(choices, self._settle_separately(separate, logits), sample_inputs)
+            if from_ranks:
+                self._pending_sample = from_ranks
+                self._commit()
             if self.speculator:
                 self.speculator.propose(self.scheduler.running, (batch, plan))
         except BaseException as error:
@@ -197,17 +206,20 @@ class Runner:
         """Return [len(rows), vocab] logits. Forced rows share the call if they fit, so weights are read once."""
         max_rows = self.scheduler.max_sequences
         while forced and len(rows) + len(forced) > max_rows:
-            self._record_forced(forced[:max_rows], self.model.head([row for _, row in forced[:max_rows]]))
+            self._read_forced(forced[:max_rows], self.model.head([row for _, row in forced[:max_rows]]))
             forced = forced[max_rows:]
         if not forced:
             return self.model.head(rows) if rows else None
         logits = self.model.head([*rows, *(row for _, row in forced)])
-        self._record_forced(forced, logits[len(rows) :])
+        self._read_forced(forced, logits[len(rows) :])
         return logits[: len(rows)] if rows else None
 
-    def _record_forced(self, forced: ForcedRows, logits: Tensor) -> None:
+    def _read_forced(self, forced: ForcedRows, logits: Tensor) -> None:
         ending = any(choice.finish_reason for choice, _ in forced)  # no later sample will wait for the device
-        for (choice, _), found in zip(forced, top_tokens(logits, range(len(forced)), wait=ending), strict=True):
+        self._record_forced(forced, top_tokens(logits, range(len(forced)), wait=ending))
+
+    def _record_forced(self, forced: ForcedRows, pending: Sequence[PendingTopTokens]) -> None:
+        for (choice, _), found in zip(forced, pending, strict=True):
             if not choice.retired:
                 choice.record_forced(found)
                 if choice.finish_reason:
@@ -291,6 +303,25 @@ class Runner:
             if state.max_tokens - choice.generated > 1 and not (state.grammar_work and state.has_slow_grammar):
                 choice.draft_tokens = (-1 - row,)
 
+    def _sample_on_ranks(self, ready: ReadyRows, forced: ForcedRows) -> PendingSample:
+        """Have a split model's ranks sample these rows, and record the top tokens of the forced ones."""
+        choices, rows, sample_inputs = self._sample_inputs(ready)
+        requests = [
+            RowRequest(row, choice.state.reports_candidates, draw, choice.state.sampling.logprobs)
+            for choice, row, draw in zip(choices, rows, sample_inputs, strict=True)
+        ]
+        results = cast("ShardedModel", self.model).sample([*requests, *(RowRequest(row, True) for _, row in forced)])
+        found: dict[int, PendingTopTokens] = {
+            row: result.top_tokens.copy for row, result in enumerate(results) if result.top_tokens is not None
+        }
+        self._record_forced(forced, [found[row] for row in range(len(choices), len(results))])
+        logprobs: dict[Choice, PendingLogprob] = {
+            choice: partial(_known, result.logprob)
+            for choice, result in zip(choices, results, strict=False)
+            if result.logprob
+        }
+        return PendingSample(choices, [result.sampled for result in results if result.sampled], logprobs, found)
+
     def _commit(self, in_pass: Sequence[PrefillSequence | Choice] = ()) -> bool:
         """Append the pending sample's tokens, waiting for the device. Returns False if none was pending.
 
@@ -354,3 +385,7 @@ class Runner:
         for sequence in batch:
             self.tracker.fail(sequence.state, explain(error, "step"))
         self._commit()
+
+
+def _known(entry: TokenLogprob, token: int) -> TokenLogprob:
+    return entry

@@ -1,4 +1,4 @@
-"""A model whose decoder is held by other processes. Towers and sampling stay in this one."""
+"""A model whose decoder is held by other processes. Towers stay in this one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from treadle_engine.models.spec import DecoderSpec, MoeSpec
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel.launch import LocalRanks, RankProcesses, WorldConfig
 from treadle_engine.parallel.ranks import RankClient
+from treadle_engine.parallel.sampling import RowRequest, RowResult
 from treadle_engine.parallel.worker import Logits, ShardInfo
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
@@ -84,6 +85,12 @@ class ShardedModel(Model):
         adapters = {number: own for own, number in list(self._numbers.items()) if number in wanted}
         rows = [(places, values.float().numpy(force=True)) for places, values in embeddings]
         self.ranks.call("forward", plan, rows, adapters, max_pending=self._options.pipeline_parallel - 1)
+
+    def sample(self, requests: Sequence[RowRequest]) -> list[RowResult]:
+        """Samples on the ranks. Requests with a draw come first. Unlike `head`, it moves no logits to this process."""
+        size = self._options.max_sequences
+        parts = (requests[start : start + size] for start in range(0, len(requests), size))
+        return [result for part in parts for share in self.ranks.call("sample", part) for result in share]
 
     def head(self, rows: Sequence[int]) -> Tensor:
         return self._gather_logits(self.ranks.call("head", rows), len(rows))

@@ -21,6 +21,7 @@ from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel.launch import FAILED
+from treadle_engine.parallel.sampling import RowRequest, RowResult, sample_rows
 from treadle_engine.runtime.memory import explain, free_memory
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.backends import open_rank_backend
@@ -61,6 +62,11 @@ class Shard(Model):
         with loader.progress:
             self._load_decoder(loader, spec, True, split)
         self.token_ranges = [ids for ids, _ in self._decoder.output]
+        self._split, self._group = split, split.group
+        # [max_sequences, vocabulary], the sum of the ranks' logits. Not needed where each holds the whole head.
+        self._joined = None
+        if split.last_stage and sum(ids.stop - ids.start for ids in self.token_ranges) < self.vocab_size:
+            self._joined = self.backend.buffer(options.max_sequences, self.vocab_size, precise=True)
         counted = split.expert_parallel or split.rank == 0  # or else rank 0 has the same counts
         self.shard_info = ShardInfo(
             self.weights,
@@ -72,6 +78,21 @@ class Shard(Model):
             [(index, moe.local_experts) for index, moe in self._sparse_layers() if counted],
             set(loader.finish()),
         )
+
+    def sample(self, requests: Sequence[RowRequest]) -> list[RowResult]:
+        """Answers this rank's share of the requests. The ranks of the last stage have equal shares, in order."""
+        split, count = self._split, len(requests)
+        if not split.last_stage:
+            return []
+        if self.token_ranges:
+            logits = self.head([request.row for request in requests])
+        else:
+            logits = self.backend.buffer(count, self.vocab_size, precise=True)
+        if self._joined is not None:  # the columns of other ranks are zero
+            self._group.all_reduce(self._joined[:count], logits)
+            logits = self._joined[:count]
+        share = slice(split.rank * count // split.ranks, (split.rank + 1) * count // split.ranks)
+        return sample_rows(self.backend, logits[share], requests[share])
 
     def warm_up(self, largest_only: bool) -> None:
         if warm_up := getattr(self.backend, "warm_up", None):
@@ -126,6 +147,9 @@ class RankWorker:
         self._shard.forward(plan, [(rows, torch.from_numpy(values)) for rows, values in embeddings])
         counts = self._shard.expert_counts() if self._shard.shard_info.experts else None
         return None if counts is None else counts.numpy(force=True)
+
+    def sample(self, requests: Sequence[RowRequest]) -> list[RowResult]:
+        return self._shard.sample(requests)
 
     def head(self, rows: Sequence[int]) -> Logits:
         return self._local_logits(self._shard.head(rows)) if self._shard.token_ranges else []

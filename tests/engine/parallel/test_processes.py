@@ -12,6 +12,8 @@ import openai
 import pytest
 
 from tests.engine.driving import Call, ask, assert_idle, load, random_prompt, together
+from tests.engine.test_candidates import FORM
+from tests.engine.test_overlap import mixed_answers
 from tests.server.serving import HELLO, interruptible, serve_command
 from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
 from treadle import LLM, Image
@@ -209,6 +211,39 @@ def test_choices_guesses_and_preemption_are_as_in_one_process(tiny, options):
             assert engine.stats.preemptions and {len(tokens) for tokens in results[-1]} == {24}
             assert_idle(engine)
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        {"tensor_parallel": 2},
+        pytest.param({"pipeline_parallel": 2}, marks=pytest.mark.slow),
+        pytest.param({"tensor_parallel": 2, "backend": "reference"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_ranks_sample_as_one_process_does_and_keep_their_logits(tiny, split, monkeypatch):
+    def sampled(engine):
+        requests = [{"n": 3, "logprobs": 2, "presence_penalty": 1}, {"grammar": FORM, "max_tokens": 60}, {"top_p": 0.1}]
+        with together():
+            calls = [Call(engine, [5, 6, 7], temperature=0.1, seed=1, **options) for options in requests]
+        assert all(call.wait().last.error is None for call in calls)
+        return [answer for call in calls for answer in call.answers]
+
+    with load(tiny, speculation="off") as whole:
+        expected = mixed_answers(whole) + sampled(whole)
+    with load(tiny, speculation="off", **split) as engine:
+        found = mixed_answers(engine)
+        monkeypatch.setattr(engine.model, "head", None)
+        found += sampled(engine)
+    assert any(answer.candidates for answer in found)
+    for ours, plain in zip(found, expected, strict=True):
+        assert ours.token_ids == plain.token_ids
+        assert [e.logprob for e in ours.logprobs] == pytest.approx([e.logprob for e in plain.logprobs], abs=1e-3)
+        assert [len(e.top) for e in ours.logprobs] == [len(e.top) for e in plain.logprobs]
+        assert [(at, top[:1] and top[0].token_id) for at, top in ours.candidates] == [
+            (at, top[:1] and top[0].token_id) for at, top in plain.candidates
+        ]
 
 
 @linux
