@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 from dataclasses import dataclass, replace
 from os import fspath
 from typing import TYPE_CHECKING, cast
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from treadle_engine.parallel.ranks import RankClient
 
 DRAFT_CACHE_BYTES = 512 << 20
+
+_log = logging.getLogger("treadle.engine")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +92,8 @@ def _allocate(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None,
     from treadle_engine.models.families import decoder_spec
 
     proposer = _proposer(model, tokenizer, options)  # first, since the model's cache may take what memory is left
+    if options.dtype == "auto" and model.dtype == "float32" and model.backend.device.type != "cpu":
+        _log.warning("%s runs in float32, as it is stored; dtype='bfloat16' is faster on this device", checkpoint.name)
     layout = memory.fit(model, options)
     limits = RequestLimits(
         model.vocab_size,

@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from treadle_engine.options import EngineOptions
@@ -106,9 +107,12 @@ class Batcher:
         assert self._model
         states, rows = yield from self._model.run(inputs)
         self.forward_passes += 1
-        self.computed_tokens += sum(map(len, states))
+        self.computed_tokens += len(states)
+        on_host = states.cpu().numpy() if any(task.per_token for task in self._batch) else rows[:0]
+        bounds = list(accumulate((len(tokens.ids) for tokens in inputs), initial=0))
         for index, task in enumerate(self._batch):
-            task.results.append(states[index].copy() if task.per_token else rows[index : index + 1])
+            own = on_host[bounds[index] : bounds[index + 1]].copy() if task.per_token else rows[index : index + 1]
+            task.results.append(own)
             if len(task.results) == len(task.inputs) and not task.done:
                 task.done = True
                 task.on_result(task.results)

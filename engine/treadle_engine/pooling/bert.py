@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames
 from treadle_engine.pooling.mpnet import BiasedLayer, distance_bias
-from treadle_engine.pooling.trunk import PoolingInput, Rows
+from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
@@ -116,7 +117,7 @@ class Bert:
             for layer in self._layers
         ]
 
-    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Rows]:
+    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Tensor]:
         rows = self._fill(batch)
         stream = self._stream[:rows]
         for which, (table, indices) in enumerate(zip(self._tables, self._indices, strict=False)):
@@ -128,7 +129,7 @@ class Bert:
                 yield
             else:
                 yield from layer.slices(self._space, stream, self._starts[:rows])
-        return stream.float().cpu().numpy()
+        return stream.float()
 
     def _transform(self, layer: EncoderLayer, rows: int) -> None:
         layer(self._space, self._stream[:rows], self._starts[:rows])

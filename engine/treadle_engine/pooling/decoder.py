@@ -2,11 +2,12 @@
 
 from collections.abc import Generator, Sequence
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
-from treadle_engine.pooling.trunk import PoolingInput, Rows
+from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_types.errors import RequestError
@@ -25,8 +26,9 @@ class DecoderTrunk:
             raise RequestError(f"this model needs a kv_cache_size of {needed:,} bytes; raise it, or lower max_context")
         model.allocate(pages, slots=options.max_sequences)
 
-    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Rows]:
-        states = np.empty((sum(len(tokens.ids) for tokens in batch), self.width), np.float32)
+    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Tensor]:
+        rows = sum(len(tokens.ids) for tokens in batch)
+        states = torch.empty(rows, self.width, dtype=torch.float32, device=self._model.backend.device)
         for start in range(0, len(states), self._step_tokens):  # only a lone input takes several steps
             chunks, page = [], 0
             for slot, (ids, *_) in enumerate(batch):
@@ -37,6 +39,10 @@ class DecoderTrunk:
                 )
             self._model.forward(StepPlan(chunks))
             part = states[start : start + self._step_tokens]
-            part[:] = self._model.hidden(range(len(part))).float().cpu().numpy()
+            hidden = self._model.hidden(range(len(part)))
+            if part.is_cpu:  # torch would start its own threads, beside those of the kernels
+                part.numpy()[:] = hidden.numpy()
+            else:
+                part.copy_(hidden)
             yield
         return states

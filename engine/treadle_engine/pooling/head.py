@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +15,22 @@ from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
 
-REDUCTIONS: dict[str, Callable[[Rows, int], Rows]] = {  # of one input's states, given the position of the first
+
+def _weighted_mean(states: Any, first: int) -> Any:
+    if not isinstance(states, Tensor):
+        return np.average(states, 0, np.arange(len(states)) + first + 1)
+    weights = torch.arange(first + 1, first + 1 + len(states), dtype=states.dtype, device=states.device)
+    return (states * weights[:, None]).sum(0) / weights.sum()
+
+
+# Of one input's states, given the position of the first. They are an array on a CPU, and otherwise a tensor.
+REDUCTIONS: dict[str, Callable[[Any, int], Any]] = {
     "cls": lambda states, _: states[0],
     "lasttoken": lambda states, _: states[-1],
-    "max": lambda states, _: states.max(0),
+    "max": lambda states, _: states.amax(0) if isinstance(states, Tensor) else states.max(0),
     "mean": lambda states, _: states.sum(0) / len(states),
     "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states, first: np.average(states, 0, np.arange(len(states)) + first + 1),
+    "weightedmean": _weighted_mean,
 }
 
 
@@ -30,10 +41,16 @@ class Head:
         for stage in recipe.stages:
             self._add(stage, loader_of(stage.folder), max_inputs)
 
-    def __call__(self, batch: Sequence[PoolingInput], states: Sequence[Rows]) -> Rows:
-        """Return [inputs, width] from each input's [tokens, hidden] states."""
-        pooled = np.array([self._pool(*one) for one in zip(batch, states, strict=True)], np.float32)
-        rows, count = torch.from_numpy(pooled), len(batch)
+    def __call__(self, batch: Sequence[PoolingInput], states: Tensor) -> Rows:
+        """Return [inputs, width] from the batch's [tokens, hidden] states. Only that result leaves the device."""
+        packed, count = states.numpy() if states.is_cpu else states, len(batch)  # NumPy's small calls are quicker
+        bounds = pairwise(accumulate((len(tokens.ids) for tokens in batch), initial=0))
+        parts = [
+            part
+            for tokens, (start, end) in zip(batch, bounds, strict=True)
+            for part in self._pool(tokens, packed[start:end])
+        ]
+        rows = (torch.from_numpy(np.array(parts, np.float32)) if states.is_cpu else torch.stack(parts)).view(count, -1)
         for op, out, x in self._stages:
             op(out[:count], x[:count].copy_(rows))
             rows = out[:count]
@@ -56,12 +73,12 @@ class Head:
             op = partial(ops.linear, matrix=matrix, activation=stage.activation)
         self._stages.append((op, ops.buffer(max_inputs, self.width), ops.buffer(max_inputs, inputs)))
 
-    def _pool(self, tokens: PoolingInput, states: Rows) -> Rows:
+    def _pool(self, tokens: PoolingInput, states: Rows | Tensor) -> list[Any]:
         end = len(states)
         while end > 1 and tokens.ids[end - 1] == self._recipe.padding:
             end -= 1
         first = min(tokens.prompt, end - 1)
-        return np.concatenate([REDUCTIONS[mode](states[first:end], first) for mode in self._recipe.modes])
+        return [REDUCTIONS[mode](states[first:end], first) for mode in self._recipe.modes]
 
 
 def _logit_score_weight(score: LogitScore, loader: WeightLoader, width: int) -> Tensor:

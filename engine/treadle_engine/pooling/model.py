@@ -2,7 +2,8 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
-from itertools import accumulate, pairwise
+
+from torch import Tensor
 
 from treadle_engine.models.config import Config
 from treadle_engine.models.families import FAMILIES, decoder_spec
@@ -54,11 +55,9 @@ class PoolingModel:
         files = (file for part in loaders for file in (checkpoint.folder / part).glob("*.safetensors"))
         self.memory_bytes = sum(file.stat().st_size for file in files)
 
-    def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[list[Rows], Rows]]:
-        """Run a batch. Returns each input's [tokens, hidden] states, valid until the next call, and [inputs, width]."""
-        packed = yield from self.trunk.states(batch)
-        bounds = accumulate((len(tokens.ids) for tokens in batch), initial=0)
-        states = [packed[start:end] for start, end in pairwise(bounds)]
+    def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[Tensor, Rows]]:
+        """Run a batch. Returns the trunk's states, which stay on the device, and [inputs, width] on the host."""
+        states = yield from self.trunk.states(batch)
         return states, self.head(batch, states)
 
 

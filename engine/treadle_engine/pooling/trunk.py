@@ -1,10 +1,13 @@
 """The part of a pooling model that gives each token's final state."""
 
 from collections.abc import Generator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Rows: TypeAlias = NDArray[np.float32]
 
@@ -22,8 +25,9 @@ class Trunk(Protocol):
     vocabulary: int
     max_context: int
 
-    def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Rows]:
-        """Return the [tokens in the batch, width] states, valid until the next call. It yields between slices of work.
+    def states(self, batch: Sequence[PoolingInput]) -> "Generator[None, None, Tensor]":
+        """Return the float32 [tokens in the batch, width] states, on the model's device and valid until the next call.
 
-        A batch has at most `max_sequences` inputs, and at most `step_tokens` tokens unless it is one input.
+        It yields between slices of work. A batch has at most `max_sequences` inputs, and at most `step_tokens` tokens
+        unless it is one input.
         """
