@@ -20,6 +20,7 @@ assert PAGE_TOKENS == 16, "the kernels are written for pages of 16"
 
 MAX_UNTILED_ROWS = 8  # in a step with no more rows than this, no tiles are launched
 PROGRAMS_PER_PROCESSOR = 8  # for untiled rows: enough that few processors idle while the last ones finish
+TILES_PER_PROCESSOR = 2  # with fewer, the tiles of long contexts are split along their keys
 
 
 def new_cache(device: Device, pages: int, width: int, parts: int, dtype: str) -> Tensor:
@@ -98,7 +99,7 @@ def paged(
     window: int = 0,
     sinks: Tensor | None = None,
 ) -> None:
-    """Launches paged attention: prompts in tiles of rows, and single rows split along their keys and then merged."""
+    """Launches paged attention: prompts in tiles of rows, single rows, and then the merge of keys that were split."""
     heads, rows, scale = shape.heads, len(out), scale * math.log2(math.e)
     check_shape(out, len(batch.positions), heads.queries * heads.size)
     if not rows:
@@ -106,21 +107,27 @@ def paged(
     wide = shape.tile(device, 128, queries, cache)
     narrow = shape.tile(device, min(power_of_two(shape.group, 16), 64), queries, cache)
     extra_splits = -(-PROGRAMS_PER_PROCESSOR * device.platform.processors // shape.programs(narrow))
-    work = worklist.paged(device, batch, window, shape.tokens(wide) if rows > MAX_UNTILED_ROWS else 0, extra_splits)
+    tile_rows = shape.tokens(wide) if rows > MAX_UNTILED_ROWS else 0
+    tile_splits = -(-TILES_PER_PROCESSOR * device.platform.processors // shape.programs(wide))
+    work = worklist.paged(device, batch, window, tile_rows, extra_splits, tile_splits)
+    # Tiles that are split make at most twice `tile_splits` items, and each has a row for each of its tokens.
+    splits = rows + extra_splits + 2 * tile_splits * min(tile_rows, rows)
+    partials, lse = (
+        device.empty(torch.float32, splits, out.shape[1]),
+        device.empty(torch.float32, splits, heads.queries),
+    )
 
     scales = scales_of(cache, heads.keys * (heads.size + (shape.rope_dim or heads.size)))
     value_scales = None if scales is None else scales[:, PAGE_TOKENS * heads.keys :]
     stored = cache, cache[:, PAGE_TOKENS * heads.keys * heads.size :], scales, value_scales, cache.stride(0)
     sources = *strided(queries), *stored, worklist.page_tables(device, batch, len(cache))
-    if rows > MAX_UNTILED_ROWS:
-        grid = shape.programs(wide), -(-rows // shape.tokens(wide)) + 2
-        arguments = *strided(out), *sources, work.tiles, work.bounds, sinks, None, scale
+    if tile_rows:
+        grid = shape.programs(wide), max(-(-rows // tile_rows), tile_splits) + 2
+        arguments = *strided(out), *sources, work.tiles, work.bounds, sinks, partials, lse, scale
         device.launch(kernels.attend, grid, *arguments, **shape.constants(wide))
 
-    partials = device.empty(torch.float32, rows + extra_splits, out.shape[1])
-    lse = device.empty(torch.float32, rows + extra_splits, heads.queries)
     grid = shape.programs(narrow), min(rows, 2 * extra_splits) + extra_splits
-    split_arguments = *strided(partials), *sources, work.splits, work.bounds, None, lse, scale
+    split_arguments = *strided(None), *sources, work.splits, work.bounds, None, partials, lse, scale
     device.launch(kernels.attend, grid, *split_arguments, **shape.constants(narrow))
 
     size = power_of_two(heads.size, 16)
@@ -142,5 +149,5 @@ def packed(device: Device, out: Tensor, qkv: Tensor, heads: Heads, scale: float,
     keys, values = qkv[:, heads.queries * heads.size :].chunk(2, 1)
     sources = *strided(qkv), keys, values, None, None, qkv.stride(0), None
     grid = shape.programs(tile), 2 * -(-len(out) // shape.tokens(tile))
-    arguments = *strided(out), *sources, items, bounds, None, None, scale * math.log2(math.e)
+    arguments = *strided(out), *sources, items, bounds, None, None, None, scale * math.log2(math.e)
     device.launch(kernels.attend, grid, *arguments, **shape.constants(tile))

@@ -13,19 +13,21 @@ from treadle_engine.scheduling.plan import PAGE_TOKENS
 
 SHORT_RUN = 8  # a sequence with no more rows than this is attended to row by row
 MIN_SPLIT_KEYS = 128
+MIN_TILE_SPLIT_KEYS = 512  # a tile's split has many more results to write and merge
 
 
 class AttentionWork(NamedTuple):
     """The int32 work lists of paged attention.
 
     Each list but `bounds` is a count and then its items. An item of `tiles` or `splits` is a first row, a count of
-    rows, a page table, and the keys' start and end.
+    rows, a page table, and the keys' start and end. A tile adds its first row's place among the splits, and the count
+    of splits that each of its rows has.
     """
 
     bounds: Tensor  # [rows, 2]: the first and last visible position
-    tiles: Tensor  # 5 entries an item: rows of a prompt, with all of their keys
+    tiles: Tensor  # 7 entries an item: rows of a prompt, with all of their keys or a split of them
     splits: Tensor  # 5 entries an item: one row, with a split of its keys
-    merges: Tensor  # 3 entries an item: such a row, its first split and its count of splits
+    merges: Tensor  # 3 entries an item: a row whose keys are split, its first split and its count of splits
 
 
 def padded(values: Ints, rows: int, filler: int) -> Ints:
@@ -82,39 +84,49 @@ def runs(device: Device, batch: Batch, state_slots: int) -> Tensor:
     return device.feed(("runs", address_key(*batch)), len(tables), 1 + 4 * len(tables), fill)
 
 
-def paged(device: Device, batch: Batch, window: int, tile_rows: int, extra_splits: int) -> AttentionWork:
-    """Plans paged attention: long runs of rows become tiles, and single rows are split along their keys.
+def paged(
+    device: Device, batch: Batch, window: int, tile_rows: int, extra_splits: int, tile_splits: int
+) -> AttentionWork:
+    """Plans paged attention: long runs of rows become tiles, and keys are split so that all processors have work.
 
     `tile_rows` is 0 if no rows are tiled. Untiled rows have at most `extra_splits` more splits than there are rows.
+    A tile is split if it has more than one in `tile_splits` of all the tiles' keys.
     """
     positions, tables = host(batch.positions), host(batch.tables)
     reaches, rows = positions if batch.reach is None else host(batch.reach), len(positions)
-    max_tiles = rows // tile_rows + rows // SHORT_RUN if tile_rows else 0
-    sizes = [round_up(size, 4) for size in (2 * rows, 1 + 5 * max_tiles, 1 + 5 * (rows + extra_splits), 1 + 3 * rows)]
+    max_tiles = rows // tile_rows + rows // SHORT_RUN + tile_splits if tile_rows else 0
+    sizes = [round_up(size, 4) for size in (2 * rows, 1 + 7 * max_tiles, 1 + 5 * (rows + extra_splits), 1 + 3 * rows)]
 
     def fill(live_rows: int) -> Ints:
         reach = reaches[:live_rows]
         first_key = np.maximum(positions[:live_rows] + 1 - window, 0) if window else np.zeros_like(reach)
-        firsts, counts = _runs(tables[:live_rows])
-        long = counts > (SHORT_RUN if tile_rows else rows)
-        tiles = _tiles(firsts[long], counts[long], tile_rows or 1, tables, first_key, reach)
+        untiled, tiles = np.arange(live_rows, dtype=np.int32), np.zeros(1, np.int32)
+        merges: list[tuple[Ints, Ints, Ints]] = []
+        # A sequence's rows are consecutive, so this finds any that has more than SHORT_RUN.
+        if tile_rows and (tables[:live_rows][SHORT_RUN:] == tables[:live_rows][:-SHORT_RUN]).any():
+            firsts, counts = _runs(tables[:live_rows])
+            long = counts > SHORT_RUN
+            whole = _tiles(firsts[long], counts[long], tile_rows, tables, first_key, reach)
+            tiles, merged = _split_tiles(whole, tile_splits, rows + extra_splits)
+            merges.append(merged)
+            untiled = untiled[np.repeat(~long, counts)]
 
-        untiled = np.flatnonzero(np.repeat(~long, counts)).astype(np.int32)
         lengths = reach[untiled] + 1 - first_key[untiled]
         size = round_up(max(MIN_SPLIT_KEYS, -(-int(lengths.sum()) // extra_splits)), 64)
         owner, offset, parts = _cut(lengths, size)
         row = untiled[owner]
         start = first_key[row] + offset
         splits = _count_and_items(row, np.ones_like(row), tables[row], start, np.minimum(start + size, reach[row] + 1))
+        merges.append((untiled, parts.cumsum() - parts, parts))
         return _concatenate_padded(
             sizes,
             np.stack([first_key, reach], 1).ravel(),
             tiles,
             splits,
-            _count_and_items(untiled, parts.cumsum() - parts, parts),
+            _count_and_items(*map(np.concatenate, zip(*merges, strict=True))),
         )
 
-    key = ("paged", address_key(*batch[:4]), window, tile_rows, extra_splits)
+    key = ("paged", address_key(*batch[:4]), window, tile_rows, extra_splits, tile_splits)
     return AttentionWork(*device.feed(key, rows, sum(sizes), fill).split(sizes))
 
 
@@ -129,7 +141,7 @@ def packed(device: Device, starts: Tensor, tile_rows: int) -> tuple[Tensor, ...]
         return _concatenate_padded(
             sizes,
             np.stack([first_key, reach], 1).ravel(),
-            _tiles(firsts, counts, tile_rows, first_key, first_key, reach),
+            _longest_first(*_tiles(firsts, counts, tile_rows, first_key, first_key, reach)),
         )
 
     return device.feed(("packed", address_key(starts), tile_rows), rows, sum(sizes), fill).split_with_sizes(sizes)
@@ -148,16 +160,38 @@ def _cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
     return owner, (np.arange(len(owner)) - (pieces.cumsum() - pieces)[owner]) * size, pieces
 
 
-def _tiles(firsts: Ints, counts: Ints, tile_rows: int, tables: Ints, first_key: Ints, reach: Ints) -> Ints:
+def _tiles(firsts: Ints, counts: Ints, tile_rows: int, tables: Ints, first_key: Ints, reach: Ints) -> tuple[Ints, ...]:
     owner, offset, _ = _cut(counts, tile_rows)
     first, count = firsts[owner] + offset, np.minimum(counts[owner] - offset, tile_rows)
-    start, end = first_key[first], reach[first + count - 1] + 1
-    longest_first = np.argsort(start - end, kind="stable")  # so that the programs finish at about the same time
-    return _count_and_items(*(field[longest_first] for field in (first, count, tables[first], start, end)))
+    return first, count, tables[first], first_key[first], reach[first + count - 1] + 1
+
+
+def _split_tiles(tiles: tuple[Ints, ...], shares: int, first_split: int) -> tuple[Ints, tuple[Ints, Ints, Ints]]:
+    """Cuts the keys of tiles that have more than their share. Returns the work list, and the fields of the merges."""
+    first, count, table, start, end = tiles
+    size = round_up(max(MIN_TILE_SPLIT_KEYS, -(-int((end - start).sum()) // shares)), 128)
+    owner, offset, parts = _cut(end - start, size)
+    split_rows = count * (parts > 1)
+    base = first_split + (split_rows * parts).cumsum() - split_rows * parts
+    begin = start[owner] + offset
+    keys = begin, np.minimum(begin + size, end[owner])
+    items = _longest_first(first[owner], count[owner], table[owner], *keys, base[owner] + offset // size, parts[owner])
+    tile, row, _ = _cut(split_rows, 1)
+    return items, (first[tile] + row, base[tile] + row * parts[tile], parts[tile])
+
+
+def _longest_first(*fields: Ints) -> Ints:
+    """A work list of tiles, in an order that has the programs finish at about the same time."""
+    order = np.argsort(fields[3] - fields[4], kind="stable")
+    return _count_and_items(*(field[order] for field in fields))
 
 
 def _count_and_items(*fields: Ints) -> Ints:
-    return np.concatenate([[len(fields[0])], np.stack(fields, 1).ravel()], dtype=np.int32)
+    result = np.empty(1 + len(fields) * len(fields[0]), np.int32)
+    result[0] = len(fields[0])
+    for index, field in enumerate(fields, 1):
+        result[index :: len(fields)] = field
+    return result
 
 
 def _concatenate_padded(sizes: list[int], *sections: Ints) -> Ints:

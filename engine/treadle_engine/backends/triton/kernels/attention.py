@@ -83,20 +83,40 @@ def _attend_blocks(
 
 
 @triton.jit
+def _store_whole(row_pointers, head, sinks, acc, row_max, row_sum, valid, SIZE: tl.constexpr):
+    if sinks is not None:
+        row_sum += tl.exp2(tl.load(sinks + head) * 1.4426950408889634 - row_max)
+    column = tl.arange(0, acc.shape[1])[None, :]
+    target = row_pointers + head * SIZE
+    tl.store(target[:, None] + column, acc / row_sum[:, None], valid[:, None] & (column < SIZE))
+
+
+@triton.jit
+def _store_split(partials, lse, entry, acc, row_max, row_sum, valid, SIZE: tl.constexpr):
+    """A token of a tile may see none of a split's keys. It then stores zeros, with a log-sum-exp of -inf."""
+    tl.store(lse + entry, row_max + tl.log2(row_sum), valid)
+    column = tl.arange(0, acc.shape[1])[None, :]
+    result = acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
+    tl.store(partials + entry.to(tl.int64)[:, None] * SIZE + column, result, valid[:, None] & (column < SIZE))
+
+
+@triton.jit
 def attend(
     out, out_stride, queries, query_stride, keys, values, key_scales, value_scales, stride, pages,
-    items, bounds, sinks, lse, scale,
+    items, bounds, sinks, partials, lse, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROPE_DIM: tl.constexpr,
     SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr, GROUP_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
     """Computes attention for a work list. A row of the tile is one query head of one token; all share a key head.
 
     `queries` is [tokens, HEADS * (SIZE + ROPE_DIM)], and `bounds` is [tokens, 2]: the first and last visible key.
-    Without `lse`, `out` is [tokens, HEADS * SIZE]. With it, an item is one token and a split of its keys: `out` has a
-    row for each item, and `lse` [items, HEADS] gets the log-sum-exp of its scores. Logarithms are to base 2, so `scale`
-    includes log2(e).
+    An item with all of its tokens' keys writes `out` [tokens, HEADS * SIZE]. One with a split of them writes a row of
+    `partials` [splits, HEADS * SIZE] for each token, and the log-sum-exp of its scores to `lse` [splits, HEADS].
+    Without `out` every item is a split of one token's keys, and without `partials` none is a split. Logarithms are to
+    base 2, so `scale` includes log2(e).
     """
     HEAD_TILES: tl.constexpr = (GROUP + GROUP_TILE - 1) // GROUP_TILE
+    FIELDS: tl.constexpr = 5 if out is None or partials is None else 7
     key_head = tl.program_id(0) // HEAD_TILES
     lane = tl.arange(0, ROWS)
     in_group = tl.program_id(0) % HEAD_TILES * GROUP_TILE + lane % GROUP_TILE
@@ -109,7 +129,7 @@ def attend(
         value_scales += 16 * key_head
 
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
-        item = items + 1 + 5 * index
+        item = items + 1 + FIELDS * index
         first, count, start, end = tl.load(item), tl.load(item + 1), tl.load(item + 3), tl.load(item + 4)
         table = None if pages is None else pages + tl.load(item + 2)
         row = first + tl.minimum(lane // GROUP_TILE, count - 1)  # spare lanes repeat the last token
@@ -121,9 +141,10 @@ def attend(
         row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0, tl.float32)
 
         skip_at, skip = end, 0
-        if lse is None:  # blocks that are visible to every token of the tile need no mask
-            skip_at = start + (tl.load(bounds + 2 * (first + count - 1)) - start + KEYS - 1) // KEYS * KEYS
-            skip = tl.maximum(tl.load(bounds + 2 * first + 1) + 1 - skip_at, 0) // KEYS * KEYS
+        if out is not None:  # blocks that are visible to every token of the tile need no mask
+            hidden = tl.maximum(tl.load(bounds + 2 * (first + count - 1)) - start, 0)
+            skip_at = start + (hidden + KEYS - 1) // KEYS * KEYS
+            skip = tl.maximum(tl.minimum(tl.load(bounds + 2 * first + 1) + 1, end) - skip_at, 0) // KEYS * KEYS
             acc, row_max, row_sum = _attend_blocks(
                 acc, row_max, row_sum, query, rope_query, first_key, last_key,
                 keys, values, key_scales, value_scales, stride, table, skip_at, skip_at + skip, end, 0, end, scale,
@@ -136,14 +157,15 @@ def attend(
         )
 
         valid = (lane // GROUP_TILE < count) & (in_group < GROUP)
-        if lse is not None:
-            row = index + 0 * lane
-            tl.store(lse + row * HEADS + head, row_max + tl.log2(row_sum), valid)
-        elif sinks is not None:
-            row_sum += tl.exp2(tl.load(sinks + head) * 1.4426950408889634 - row_max)
-        column = tl.arange(0, SIZE_TILE)[None, :]
-        target = out + row.to(tl.int64) * out_stride + head * SIZE
-        tl.store(target[:, None] + column, acc / row_sum[:, None], valid[:, None] & (column < SIZE))
+        if out is None:
+            _store_split(partials, lse, (index + 0 * lane) * HEADS + head, acc, row_max, row_sum, valid, SIZE)
+        elif partials is None:  # noqa: SIM114, as this test is made while compiling and the next while running
+            _store_whole(out + row.to(tl.int64) * out_stride, head, sinks, acc, row_max, row_sum, valid, SIZE)
+        elif tl.load(item + 6) == 1:
+            _store_whole(out + row.to(tl.int64) * out_stride, head, sinks, acc, row_max, row_sum, valid, SIZE)
+        else:
+            split = tl.load(item + 5) + (row - first) * tl.load(item + 6)
+            _store_split(partials, lse, split * HEADS + head, acc, row_max, row_sum, valid, SIZE)
 
 
 @triton.jit
