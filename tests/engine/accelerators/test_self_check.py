@@ -269,6 +269,16 @@ def test_a_graph_that_replays_wrongly_is_caught(interpreter, monkeypatch):
     assert max(errors.values()) > 1
 
 
+@SLOW
+@pytest.mark.parametrize("case", ["qwen3_next", "deepseek_v3"])
+def test_every_op_passes_from_a_graph_at_each_size(case, tmp_path, interpreter, monkeypatch):
+    tiny_checkpoint(tmp_path, CASES[case][0], **CASES[case][1])
+    ops, errors = comparing(platform=(platform := with_graphs(monkeypatch)))
+    run_model(ops, Checkpoint.open(tmp_path), EngineOptions(step_tokens=16))
+    assert max(errors.values()) < 1
+    assert platform.runtime.replays > 4 * len(errors)
+
+
 def test_tolerances_allow_a_cards_rounding_and_little_else():
     torch.manual_seed(0)
     x, weight = torch.randn(32, 4096).bfloat16().float(), (torch.randn(4096, 512) / 64).bfloat16().float()
