@@ -56,7 +56,7 @@ class IdleDevice(Device):
         return Mock(replay=lambda: None)
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        pinned = torch.from_numpy(array).clone()
+        pinned = torch.from_numpy(array.copy())  # on this thread alone, so that its time counts all of the copy
         return pinned if into is None else into
 
     def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:

@@ -51,6 +51,12 @@ class PrefillSequence(TokenSequence):
 class Choice(TokenSequence):
     """One of a request's `n` answers: it appends sampled and forced tokens, and decides when it stops."""
 
+    __slots__ = (
+        "_candidates", "_certainty", "_constraint", "_detokenizer", "_logprobs", "_mask", "_mask_position",
+        "_pending_candidates", "_sampler", "_sent", "_text", "_thinking", "alternatives", "finish_reason", "forced",
+        "generated", "index", "retired", "state", "targets",
+    )  # fmt: skip
+
     def __init__(self, state: RequestState, index: int, constraint: Constraint | None) -> None:
         super().__init__(state.prompt.copy(), state.inputs, state.arrival, state.priority, state.width)
         sampling, budget = state.sampling, state.thinking_budget

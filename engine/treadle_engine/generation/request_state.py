@@ -32,6 +32,15 @@ _arrivals = itertools.count()
 class RequestState:
     """A checked request. It is built in the caller's thread; afterwards only the compute thread touches it."""
 
+    # As for `TokenSequence`: every step reads these for each row.
+    __slots__ = (
+        "__weakref__", "arrival", "bad_words", "cached_tokens", "eos_ids", "grammar", "grammar_work", "hidden_ids",
+        "inputs", "keep_special", "max_tokens", "media", "on_output", "opens_text", "prefill_length", "priority",
+        "processors", "prompt", "prompt_ids", "prompt_logprobs", "prompt_top", "queued_since", "reads_logits",
+        "reports_candidates", "sampling", "sequences", "started", "stop_ids", "suppressed", "thinking_budget",
+        "tokenizer", "unfinished", "vocab_size", "width", "worker",
+    )  # fmt: skip
+
     def __init__(
         self,
         request: EngineRequest,

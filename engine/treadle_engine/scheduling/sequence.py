@@ -47,6 +47,14 @@ class TokenSequence:
     the scheduler and the cache write the rest.
     """
 
+    # Past 30 attributes CPython gives each instance a whole dict, which slows every step over hundreds of them.
+    __slots__ = (
+        "__weakref__", "allocated_tokens", "arrival", "cached", "computed", "copy_source", "draft_tokens", "inputs",
+        "logits_at", "logits_from", "long", "pages", "pages_only", "parent_hash", "paused", "priority", "published",
+        "slot", "snapshot_at", "snapshot_slot", "tokens", "uncommitted", "width", "window_copy_source", "window_first",
+        "window_pages",
+    )  # fmt: skip
+
     def __init__(
         self,
         tokens: list[int],
