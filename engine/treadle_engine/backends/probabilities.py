@@ -54,7 +54,7 @@ def known_logprobs(logits: Tensor, tokens: Sequence[int], alternatives: Sequence
     ids = torch.tensor(tokens, device=logits.device)[:, None]
     for block in logits.split_with_sizes([1] * len(logits)) if logits.is_cpu else [logits]:
         rows, logprobs = slice(len(found), len(found) + len(block)), block.log_softmax(-1)
-        parts = logprobs.gather(1, ids[rows])[:, 0], *logprobs.topk(max(alternatives[rows]))
+        parts = logprobs.gather(1, ids[rows])[:, 0], *_top(logprobs, max(alternatives[rows]))
         found += map(_entry, tokens[rows], *(part.tolist() for part in parts), alternatives[rows])
     return found
 
@@ -69,9 +69,14 @@ def pending_logprobs(logits: Tensor, rows: Sequence[int], alternatives: Sequence
 
     for block in _log_softmax(logits, rows):
         counts = alternatives[len(found) : len(found) + len(block)]
-        parts = [part.to("cpu", non_blocking=True) for part in (block, *block.topk(max(counts)))]
+        parts = [part.to("cpu", non_blocking=True) for part in (block, *_top(block, max(counts)))]
         found += [partial(read, parts, row, count) for row, count in enumerate(counts)]
     return found
+
+
+def _top(logprobs: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The highest values of each row and their ids. torch would pass over the rows even to find none."""
+    return tuple(logprobs.topk(count)) if count else (logprobs[:, :0],) * 2
 
 
 def _entry(token: int, logprob: float, values: list[float], ids: list[int], count: int) -> TokenLogprob:

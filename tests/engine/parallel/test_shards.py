@@ -18,10 +18,12 @@ from tests.engine.weights.test_gguf import SIZES, mixed, write
 from tests.engine.weights.test_published import SCHEMES, SPARSE, WIDE, awq, compress, gptq, rewrite
 from tests.tiny import tiny_checkpoint
 from treadle_engine import platforms
+from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.options import EngineOptions
 from treadle_engine.parallel import worker
 from treadle_engine.parallel.launch import LocalRanks
 from treadle_engine.parallel.model import ShardedModel
+from treadle_engine.parallel.sampling import RowRequest
 from treadle_engine.runtime.memory import available_memory
 from treadle_engine.scheduling.plan import Chunk, StepPlan
 from treadle_engine.sharding.rank import RankInfo
@@ -104,6 +106,8 @@ def test_the_triton_backend_is_split_too(tmp_path, load, case, way, dtype, bound
     ours, tokens = load(tmp_path, backend="triton", dtype=dtype, step_tokens=16, **WAYS[way]), TOKENS[:12]
     assert not ours.backend.overlaps
     assert (our_logprobs(ours, tokens, prefill=(0, 11)) - their_logprobs(theirs, tokens)).abs().max() < bound
+    (result,) = ours.sample([RowRequest(0, True, SampleInput(), 1)])
+    assert result.sampled.token == result.top_tokens[0][0] == result.logprob.top[0][0] == ours.head([0]).argmax()
     if case == "mixtral":  # and not the rows of the warm-up
         assert sum(count for *_, count in ours.expert_tokens()) == 2 * len(tokens) * theirs.config.num_experts_per_tok
 
