@@ -5,14 +5,16 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import TypeAlias
 
+from treadle_multimodal.document.office.list_numbers import BULLET
+
 Block: TypeAlias = str | bytes  # a line, which may be blank; a `Table`; or a picture's file
 
 CHECKED, UNCHECKED = "[x]", "[ ]"
-GAP = "\t"  # a wide gap on a line
+GAP = "\t"  # a wide gap on a line, which is only a space inside a cell
 PLAIN_CHARACTERS = str.maketrans(
     {"☒": CHECKED, "☑": CHECKED, "☐": UNCHECKED, "\xa0": " ", "\xad": None, "\u200b": None, "\ufeff": None}
 )
-INVISIBLE_LINE = re.compile(r"[\s\u200c\u200d\u034f|]*")
+INVISIBLE_LINE = re.compile(r"[\s\u200c\u200d\u034f]*")
 ORDINAL_ENDINGS = {"st", "nd", "rd", "th", "e", "er", "re", "ème", "o", "a"}
 
 
@@ -31,13 +33,11 @@ class Flow:
 
     def write(self, text: str) -> None:
         """Adds text to the current line."""
-        if self._line:
+        if self._line or text.strip():
             self._line.append(text)
-        elif text.strip():
-            self._line, self._label = [self._label, " ", text.lstrip()], ""
 
     def set_label(self, label: str) -> None:
-        """Sets the bullet or number that goes before the next text."""
+        """Sets the bullet or number that goes before the current line."""
         self._label = label
 
     def anchor(self, blocks: Iterable[Block]) -> None:
@@ -51,9 +51,12 @@ class Flow:
 
     def break_line(self) -> None:
         """Ends the current line, which may be blank."""
-        line = " | ".join(filter(None, map(plain, "".join(self._line).split(GAP))))
-        self._blocks += ["" if INVISIBLE_LINE.fullmatch(line) else line, *self._anchored]
-        self._line, self._anchored = [], []
+        line = GAP.join(filter(None, map(plain, "".join(self._line).split(GAP))))
+        line = "" if INVISIBLE_LINE.fullmatch(line) else line
+        if self._label and (line or self._label != BULLET):  # a column of row numbers is a list with no text
+            line = plain(self._label) + (line and f" {line}")
+        self._blocks += [line, *self._anchored]
+        self._line, self._anchored, self._label = [], [], ""
 
     def add(self, blocks: Iterable[Block]) -> None:
         """Adds blocks below the current line."""
@@ -101,5 +104,5 @@ def joined(blocks: Iterable[Block]) -> list[str | bytes]:
         if not is_text:
             result.extend(group)
         elif text := "\n".join(f"\n{line}\n" if isinstance(line, Table) else str(line) for line in group).strip("\n"):
-            result.append(re.sub(r"\n{3,}", "\n\n", text))
+            result.append(re.sub(r"\n{3,}", "\n\n", text).replace(GAP, " | "))
     return result

@@ -1,7 +1,6 @@
 """What the readers keep while they read one file: its use of the limits, and its notices."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from treadle_multimodal.document.office.blocks import Block, joined
 from treadle_multimodal.document.sections import Section, SectionedDocument
@@ -28,14 +27,12 @@ class Context:
     def document(self) -> SectionedDocument:
         return SectionedDocument(self._sections, self._notices)
 
-    def add_section(self, name: str | None, blocks: Iterable[Block]) -> None:
+    def add_section(self, name: str | None, blocks: list[Block]) -> None:
         """Adds a section, with a notice of all that was left out since the last one."""
+        self.count_characters(sum(len(block) for block in blocks if isinstance(block, str)))
         self._sections.append(Section(name, joined(blocks)))
         if self._left_out:
-            things = [thing.format(s="s" * (count > 1)) for thing, count in self._left_out.items()]
-            counted = ", ".join(
-                f"{count:,} {thing}" for count, thing in zip(self._left_out.values(), things, strict=True)
-            )
+            counted = ", ".join(f"{n:,} {thing.format(s='s' * (n > 1))}" for thing, n in self._left_out.items())
             self.notice(f"{f'in {name}, ' if name else ''}not read: {counted}")
             self._left_out.clear()
 
@@ -67,8 +64,11 @@ class Context:
             raise self.over_limit(f"{MAX_CELLS:,} cells")
 
     def count_characters(self, count: int) -> None:
+        self.check_characters(count)
         self._characters += count
-        if self._characters > MAX_CHARACTERS:
+
+    def check_characters(self, count: int) -> None:
+        if self._characters + count > MAX_CHARACTERS:
             raise self.over_limit(f"{MAX_CHARACTERS:,} characters")
 
     def over_limit(self, limit: str) -> MediaError:

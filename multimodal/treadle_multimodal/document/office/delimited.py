@@ -38,14 +38,11 @@ def _rows(text: str, delimiter: str, skip_spaces: bool = False) -> Iterator[list
 
 
 def _laid_out(text: str, delimiter: str, header: int) -> str:
-    rows = list(_rows(text, delimiter, skip_spaces=True))
-    spaced = list(_rows(text, delimiter))
-    is_padded = _is_prose(spaced[header])
+    names = next(islice(_rows(text, delimiter), header, None), [])
     lines = []
-    for index, row in enumerate(rows):
-        # A title or a remark keeps its commas.
-        is_remark = not is_padded and len(row) != len(rows[header]) and _is_prose(spaced[index])
-        lines.append(delimiter.join(spaced[index]) if is_remark else row_text(row))
+    for row, spaced in zip(_rows(text, delimiter, skip_spaces=True), _rows(text, delimiter), strict=True):
+        is_remark = len(row) != len(names) and _is_prose(spaced) and not _is_prose(names)  # it keeps its commas
+        lines.append(delimiter.join(spaced) if is_remark else row_text(row))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n")
 
 
@@ -77,7 +74,7 @@ def _fits(header: list[str], body: list[list[str]], delimiter: str) -> bool:
     )
     if _is_prose(header):
         return has_values and _width(header) > 2 and len(full) == len(body) and not any(map(_has_digit, header))
-    if 2 * sum(map(_is_prose, fitting)) > len(fitting):
+    if 2 * sum(_is_prose(row) or sum(map(bool, row)) < 2 for row in fitting) > len(fitting):
         return False
     return bool(full) and (has_values or _width(header) > 2 or len(full) > 2)
 

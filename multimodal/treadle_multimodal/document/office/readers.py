@@ -31,8 +31,10 @@ UNSUPPORTED = {
     "doc": ("a Word 97-2003 document (.doc)", "docx"),
     "ppt": ("a PowerPoint 97-2003 presentation (.ppt)", "pptx"),
     "xlsb": ("a binary Excel workbook (.xlsb)", "xlsx"),
+    ENCRYPTED: ("an office file with rights management", "an unprotected copy"),
     "rtf": ("an RTF document", "docx"),
 }
+MAX_HASH_ROUNDS = 10_000_000
 EXCEL_DEFAULT_PASSWORD = "VelvetSweatshop"  # Excel encrypts with it a workbook that is only protected from changes
 
 
@@ -100,10 +102,12 @@ def _decrypted(data: bytes, name: str, password: str | None) -> bytes:
 
     try:
         file = msoffcrypto.OfficeFile(io.BytesIO(data))
-    except FileFormatError:  # Excel 95, or a kind of encryption that needs no password: the reader will say
+    except FileFormatError:  # Excel 95, or rights management
         return data
     if not file.is_encrypted():
         return data
+    if getattr(file, "info", {}).get("spinValue", 0) > MAX_HASH_ROUNDS:
+        raise ValueError("its password is hashed more times than the format allows")
     for attempt in filter(None, (password, EXCEL_DEFAULT_PASSWORD)):
         try:
             file.load_key(password=attempt)
@@ -112,5 +116,5 @@ def _decrypted(data: bytes, name: str, password: str | None) -> bytes:
             continue
         return decrypted.getvalue()
     if password:
-        raise MediaError(f"the password for {name} is wrong")
-    raise MediaError(f"{name} is locked; give its password with password= or --password")
+        raise MediaError(f"{name} is an encrypted office file, and the password is wrong")
+    raise MediaError(f"{name} is an encrypted office file; give its password")

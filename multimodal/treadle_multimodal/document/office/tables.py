@@ -23,7 +23,7 @@ def grid_lines(rows: Sequence[Mapping[int, str]], context: Context) -> list[str]
             place += step if (step := column - last_column) <= MAX_UNUSED_COLUMNS + 1 else 2
         places[column], last_column = place, column
     context.count_cells(sum(places[max(row)] + 1 for row in rows if row))
-    context.count_characters(sum(len(text) for row in rows for text in row.values()))
+    context.check_characters(sum(len(text) for row in rows for text in row.values()))
     lines = []
     for row in rows:
         cells = [""] * (places[max(row)] + 1 if row else 0)

@@ -6,22 +6,25 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 from urllib.parse import unquote_to_bytes
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
-from treadle_multimodal.document.office.blocks import CHECKED, UNCHECKED, Block, Flow, raised, text_of
+from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, raised, text_of
 from treadle_multimodal.document.office.context import Context
-from treadle_multimodal.document.office.html.styles import MAX_SELECTOR_TESTS, Styles
+from treadle_multimodal.document.office.html.styles import Styles
 from treadle_multimodal.document.office.list_numbers import BULLET, list_number
 from treadle_multimodal.document.office.tables import table_blocks
 
 MAX_TAGS = 3_000_000
+MAX_DEPTH = 10_000
+MAX_TABLE_DEPTH = 200
 MAX_COLUMN_SPAN = 1000  # as in browsers
 SPACED_BLOCKS = {"p", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "hr", "pre"}
 EMBEDDED = {"iframe", "frame", "object", "embed", "video", "audio", "canvas"}
 UNREAD_INPUTS = {"hidden", "password", "file", "image", "submit", "reset", "button"}
+NESTING_TAG = re.compile(r"<(/?)(?:div|ul|ol|dl|section|article|blockquote|center)\b", re.IGNORECASE)
 WHITE_SPACE = re.compile(r"\s+")
 
 
@@ -32,12 +35,11 @@ def read(text: str, context: Context) -> None:
 def page_blocks(text: str, context: Context) -> list[Block]:
     if (tags := text.count("<")) > MAX_TAGS:
         raise context.over_limit(f"{MAX_TAGS:,} tags")
+    depths = accumulate(-1 if slash else 1 for slash in NESTING_TAG.findall(text))
+    if max(depths, default=0) > MAX_DEPTH:  # the parser's time grows with the square of the depth
+        raise context.over_limit(f"{MAX_DEPTH:,} blocks inside each other")
     page = LexborHTMLParser(text.removeprefix("\ufeff"))
-    styles = Styles(page)
-    if styles.selector_count * tags > MAX_SELECTOR_TESTS:
-        raise context.over_limit(f"{MAX_SELECTOR_TESTS:,} for its style rules times its tags")
-    styles.match(page)
-    return _PageReader(styles, context).read(page.root)
+    return _PageReader(Styles(page, tags, context), context).read(page.root)
 
 
 @dataclass
@@ -82,7 +84,10 @@ class _PageReader:
         return self._flows[0].finish()
 
     def _visit_children(self, node: LexborNode) -> None:
-        self._steps += reversed([partial(self._visit, child) for child in node.iter(include_text=True)])
+        children = list(node.iter(include_text=True))
+        if node.tag == "table":  # its footer is shown last wherever it is written
+            children.sort(key=lambda child: child.tag == "tfoot")
+        self._steps += (partial(self._visit, child) for child in reversed(children))
 
     def _visit(self, node: LexborNode) -> None:
         if node.is_text_node:
@@ -100,7 +105,7 @@ class _PageReader:
         for index, line in enumerate(text.split("\n")):
             if index:
                 flow.break_line()
-            flow.write(re.sub(" {3,}", "\t", line))
+            flow.write(re.sub(" {3,}", GAP, line))
 
     def _read_leaf(self, node: LexborNode) -> bool:
         """Reads an element whose children are not shown as they are. Returns whether it is one."""
@@ -149,17 +154,17 @@ class _PageReader:
         elif display == "table-row" or (display == "flex" and "column" not in style.get("flex-direction", "")):
             self._open_styled_row(node)
             return
-        elif tag == "sup":
+        elif tag == "sup" and len(self._flows) < MAX_TABLE_DEPTH:
             self._flows.append(Flow())
             self._steps.append(self._close_superscript)
-        elif display in ("inline-block", "inline-flex", "table-cell") or tag == "textarea":
+        elif display == "inline" and style.get("float") in ("left", "right"):
+            flow.write(GAP)
+            self._steps.append(partial(flow.write, GAP))
+        elif display in ("inline-block", "inline-flex", "table-cell"):
             flow.write(" ")
             self._steps.append(partial(flow.write, " "))
         elif display not in ("inline", "contents", "initial", "unset", "inherit"):
             self._open_block(node)
-        elif tag in ("s", "del", "strike"):
-            self._context.leave_out("piece{s} of struck-out text")
-            return
         self._visit_children(node)
 
     def _open_block(self, node: LexborNode) -> None:
@@ -189,6 +194,8 @@ class _PageReader:
 
     def _open_cell(self, columns: int, rows: int) -> None:
         grid, columns = self._grids[-1], min(max(columns, 1), MAX_COLUMN_SPAN)
+        if len(self._grids) > MAX_TABLE_DEPTH:
+            raise self._context.over_limit(f"{MAX_TABLE_DEPTH} tables inside each other")
         self._context.check_cells(len(grid.rows) * (len(grid.covered_until) + columns * (rows != 1)))
         self._flows.append(Flow())
         self._steps.append(lambda: grid.add_cell(self._flows.pop().finish(), columns, rows or float("inf")))

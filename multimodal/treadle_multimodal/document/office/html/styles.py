@@ -3,22 +3,26 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import tinycss2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
-PROPERTIES = {"display", "visibility", "opacity", "max-height", "height", "overflow", "flex-direction", "white-space"}
+from treadle_multimodal.document.office.context import Context
+
+PROPERTIES = set("display visibility opacity max-height height overflow flex-direction float white-space".split())
 ZERO = re.compile(r"0*\.?0+(?:[a-z]+|%)?")
 SCREEN_MEDIA = re.compile(r"(?:^|,)\s*(?:only\s+)?(?:all|screen)\s*(?:,|$)|^\s*$")
 MAX_SELECTOR_TESTS = 200_000_000  # selectors times elements
+MAX_MATCHES = 5_000_000
 INLINE_SPECIFICITY = (1 << 30, 0, 0)
 
 _DISPLAYS = {
-    "none": "head script style template title datalist noembed noframes rp rt param source track",
+    "none": "head script style template title datalist noembed noframes rp rt param source track del",
     "block": "address article aside blockquote body caption center dd details dialog div dl dt fieldset figcaption "
     "figure footer form h1 h2 h3 h4 h5 h6 header hgroup hr legend li main menu nav ol p pre section summary ul",
-    "inline-block": "button label",
+    "inline-block": "button label textarea s strike",
 }
 DEFAULT_DISPLAY = {tag: display for display, tags in _DISPLAYS.items() for tag in tags.split()}
 
@@ -28,8 +32,8 @@ Declaration = tuple[bool, tuple[int, int, int], str, str]  # importance, specifi
 class Styles:
     """The style sheets inside a page. Linked ones are not fetched, and rules for some screen sizes only are unused."""
 
-    def __init__(self, page: LexborHTMLParser) -> None:
-        self._rules = [
+    def __init__(self, page: LexborHTMLParser, tag_count: int, context: Context) -> None:
+        rules = [
             (selector, declarations)
             for sheet in page.css("style")
             if SCREEN_MEDIA.search(sheet.attributes.get("media") or "")
@@ -38,21 +42,20 @@ class Styles:
             for selector in _selectors(rule.prelude)
         ]
         self._matched: defaultdict[int, list[Declaration]] = defaultdict(list)
-
-    @property
-    def selector_count(self) -> int:
-        return len(self._rules)
-
-    def match(self, page: LexborHTMLParser) -> None:
-        """Finds the elements that each rule applies to."""
-        for selector, declarations in dict.fromkeys(self._rules):
-            specificity = _specificity(selector)
+        self._inline_declarations = cache(_declarations)
+        if len(rules) * tag_count > MAX_SELECTOR_TESTS:
+            raise context.over_limit(f"{MAX_SELECTOR_TESTS:,} for its style rules times its tags")
+        matches = 0
+        for selector, declarations in rules:
             try:
                 nodes = page.css(selector)
             except SelectolaxError:  # a browser also skips a selector that it does not know
                 continue
+            if (matches := matches + len(nodes)) > MAX_MATCHES:
+                raise context.over_limit(f"{MAX_MATCHES:,} uses of style rules")
+            ranked = _ranked(declarations, _specificity(selector))
             for node in nodes:
-                self._matched[node.mem_id] += [(important, specificity, *rest) for important, *rest in declarations]
+                self._matched[node.mem_id] += ranked
 
     def of(self, node: LexborNode) -> dict[str, str]:
         """An element's values of `PROPERTIES`. Its display is "none" if it is hidden in any way."""
@@ -62,7 +65,7 @@ class Styles:
         style = {"display": "none" if is_closed else default}
         declarations = self._matched.get(node.mem_id, [])
         if inline := attributes.get("style"):
-            declarations = declarations + [(i, INLINE_SPECIFICITY, *rest) for i, *rest in _declarations(inline)]
+            declarations = declarations + _ranked(self._inline_declarations(inline), INLINE_SPECIFICITY)
         style.update((name, value) for _, _, name, value in sorted(declarations, key=lambda found: found[:2]))
         is_flat = any(ZERO.fullmatch(style.get(name, "")) for name in ("height", "max-height"))
         if (
@@ -72,6 +75,8 @@ class Styles:
             or (is_flat and style.get("overflow") == "hidden")
         ):
             style["display"] = "none"
+        if node.tag == "body":  # it is hidden only until a script has run
+            style["display"] = "block"
         return style
 
 
@@ -91,6 +96,10 @@ def _declarations(block: Any) -> tuple[tuple[bool, str, str], ...]:
         for found in tinycss2.parse_blocks_contents(block, True, True)
         if found.type == "declaration" and found.lower_name in PROPERTIES
     )
+
+
+def _ranked(declarations: tuple[tuple[bool, str, str], ...], specificity: tuple[int, int, int]) -> list[Declaration]:
+    return [(important, specificity, name, value) for important, name, value in declarations]
 
 
 def _selectors(prelude: list[Any]) -> list[str]:

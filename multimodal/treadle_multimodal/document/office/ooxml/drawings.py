@@ -36,9 +36,10 @@ def drawing_blocks(
         target = related(part, element, PICTURE_REFERENCES[tag])
         return context.picture(target and target.blob) if any(element.values()) else []
     if tag == "chart" and (target := related(part, element)):
-        return chart_blocks(parse(target.blob), context)
+        return chart_blocks(_parse_again(target, context), context)
     if tag == "relIds" and (target := related(part, element, "dm")):  # SmartArt
-        return [block for text in parse(target.blob).iterfind(".//{*}pt/{*}t") for block in text_blocks(text)]
+        texts = _parse_again(target, context).iterfind(".//{*}pt/{*}t")
+        return [block for text in texts for block in text_blocks(text) if block]
     if tag in ("OLEObject", "oleObj", "control", "contentPart", "videoFile", "audioFile"):
         context.leave_out("embedded object{s}")
     return [block for child in element for block in drawing_blocks(child, part, context, read_text_box)]
@@ -67,6 +68,12 @@ def text_blocks(body: Element) -> list[Block]:
                 flow.write(text)
         flow.break_line()
     return flow.finish()
+
+
+def _parse_again(part: Part, context: Context) -> Element:
+    """Any number of shapes can refer to one part, so each use counts toward the limit."""
+    context.count_characters(len(part.blob))
+    return parse(part.blob)
 
 
 def _label(paragraph: Element, numbers: dict[int, int]) -> str:

@@ -5,6 +5,7 @@ python-docx opens the file. Its paragraphs leave out insertions, content control
 
 import email
 import email.policy
+from itertools import islice
 
 from lxml import etree
 
@@ -41,7 +42,7 @@ def _accepted(part: Part) -> Element:
     """A part's XML with its changes accepted, and without the elements that only wrap others."""
     root = without_alternatives(parse(part.blob))
     for deletion in list(root.iter(f"{WORD}del", f"{WORD}moveFrom", f"{WORD}cellDel")):
-        ancestors = [ancestor for ancestor, _ in zip(deletion.iterancestors(), range(2), strict=False)]
+        ancestors = list(islice(deletion.iterancestors(), 2))
         owners = [local_name(ancestor) for ancestor in ancestors]
         if owners in (["trPr", "tr"], ["tcPr", "tc"]):
             ancestors[1].tag = f"{WORD}del"
@@ -126,7 +127,7 @@ class _DocumentReader:
         from treadle_multimodal.document.office.html.page import page_blocks
 
         if part and "html" in part.content_type:
-            return page_blocks(part.blob, self._context)
+            return page_blocks(part.blob.decode(errors="replace"), self._context)
         if part and part.content_type == "message/rfc822":
             message = email.message_from_bytes(part.blob, policy=email.policy.default)
             if body := message.get_body(("html",)):
@@ -153,6 +154,7 @@ class _DocumentReader:
                 flow.write(" ".join(text.text or "" for text in child.iter("{*}t")))
             elif tag == "commentRangeStart":
                 self._comments.add(attribute(child, "id"))
+        self._fields.clear()  # so that a field with no end does not hide the rest of the document
         if not joins_next:
             flow.break_line()
 

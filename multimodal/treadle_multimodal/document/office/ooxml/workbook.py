@@ -9,12 +9,12 @@ from datetime import date, time, timedelta
 from typing import Any
 
 from lxml import etree
-from openpyxl.utils.cell import coordinate_to_tuple
+from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, to_excel
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import WorkSheetParser
 
-from treadle_multimodal.document.office.blocks import Block, raised
+from treadle_multimodal.document.office.blocks import raised
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.ooxml.drawings import drawing_blocks
 from treadle_multimodal.document.office.ooxml.parts import (
@@ -30,13 +30,13 @@ from treadle_multimodal.document.office.spreadsheet.number_formats import format
 from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_text
 
 TRUE = ("1", "true")
-READ_TAGS = ["row", "col", "headerFooter", "oleObject", "control"]
+READ_TAGS = ["row", "col", "mergeCell", "headerFooter", "oleObject", "control"]
 
 
 def read(data: bytes, context: Context) -> None:
     workbook = main_part(data, context)
     root = parse(workbook.blob)
-    reader = _WorkbookReader(workbook, attribute(root.find("{*}workbookPr"), "date1904") in TRUE, context)
+    reader = _WorkbookReader(workbook, root, context)
     for entry in root.iterfind("{*}sheets/{*}sheet"):
         sheet = Sheet(entry.get("name", ""), context)
         if entry.get("state", "visible") != "visible":
@@ -49,8 +49,11 @@ def read(data: bytes, context: Context) -> None:
 
 
 class _WorkbookReader:
-    def __init__(self, workbook: Part, is_1904: bool, context: Context) -> None:
-        self._is_1904 = is_1904
+    def __init__(self, workbook: Part, root: Element, context: Context) -> None:
+        self._is_1904 = attribute(root.find("{*}workbookPr"), "date1904") in TRUE
+        # Programs that cannot calculate store 0 or nothing for each formula, and ask for a calculation on opening.
+        is_uncalculated = attribute(root.find("{*}calcPr"), "fullCalcOnLoad") in TRUE
+        self._missing_values = (None, 0) if is_uncalculated else (None,)
         self._context = context
         self._strings = [_rich_text(string) for string in related_elements(workbook, "sharedStrings", "si")]
         custom = {
@@ -66,18 +69,23 @@ class _WorkbookReader:
         self._context.check_cells(part.blob.count(b"</v>") + part.blob.count(b"</is>"))
         parser: Any = WorkSheetParser(None, self._strings, data_only=True)
         tags = [f"{{*}}{tag}" for tag in READ_TAGS]
+        merged: list[Any] = []
         for _, element in etree.iterparse(io.BytesIO(part.blob), tag=tags, resolve_entities=False):
             if (tag := local_name(element)) == "row":
                 self._read_row(element, parser, sheet)
             elif tag == "col" and element.get("hidden") in TRUE:
                 first, last = int(element.get("min")), min(int(element.get("max")), MAX_COLUMNS)
                 sheet.hidden_columns.update(range(first, last + 1))
+            elif tag == "mergeCell":
+                merged.append(range_boundaries(element.get("ref")))
             elif tag == "headerFooter":
                 sheet.headers = [margin_text(text.text or "") for text in element if text.tag.endswith("Header")]
                 sheet.footers = [margin_text(text.text or "") for text in element if text.tag.endswith("Footer")]
             elif tag in ("oleObject", "control") and local_name(element.getparent()) != "Fallback":
                 self._context.leave_out("embedded object{s}")
             element.clear()
+        spans = filter(all, merged)  # a range of whole rows or columns has no bounds one way
+        sheet.merge((range(top, bottom + 1), range(left, right + 1)) for left, top, right, bottom in spans)
         self._read_drawings(part, sheet)
         _read_comments(part, sheet)
 
@@ -86,15 +94,13 @@ class _WorkbookReader:
         elements = [cell for cell in row if local_name(cell) == "c"]
         row[:] = elements
         number, cells = parser.parse_row(row)
-        if not len(elements):
-            return
         if row.get("hidden") in TRUE:
             sheet.hidden_rows.add(number)
         for element, cell in zip(elements, cells, strict=True):
-            if (value := cell["value"]) is not None:
-                sheet.set(number, cell["column"], self._shown(value, cell["style_id"]))
-            elif element.find("{*}f") is not None and element.get("t") != "str":
+            if (value := cell["value"]) in self._missing_values and _lacks_result(element):
                 sheet.add_uncalculated(number, cell["column"])
+            elif value is not None:
+                sheet.set(number, cell["column"], self._shown(value, cell["style_id"]))
 
     def _shown(self, value: Any, style: int) -> str:
         code = self._codes.get(style, "General")
@@ -106,8 +112,13 @@ class _WorkbookReader:
     def _read_drawings(self, part: Part, sheet: Sheet) -> None:
         for drawing in related_parts(part, "drawing"):
             for anchor in without_alternatives(parse(drawing.blob)):
-                blocks: list[Block] = drawing_blocks(anchor, drawing, self._context)
+                blocks = drawing_blocks(anchor, drawing, self._context)
                 sheet.drawings.append((int(anchor.findtext("{*}from/{*}row") or 0) + 1, blocks))
+
+
+def _lacks_result(cell: Element) -> bool:
+    """Whether a cell with no value has a formula, and one whose result is not just an empty string."""
+    return cell.find("{*}f") is not None and not (cell.get("t") == "str" and cell.find("{*}v") is not None)
 
 
 def _read_comments(part: Part, sheet: Sheet) -> None:

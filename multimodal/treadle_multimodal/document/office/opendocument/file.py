@@ -11,7 +11,7 @@ from treadle_multimodal.document.office.opendocument.styles import Styles
 from treadle_multimodal.document.office.opendocument.text import DRAWING, TextReader
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse, unpack
 from treadle_multimodal.document.office.shape_order import Shape, in_reading_order
-from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, without_page_number
+from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_line
 from treadle_types.errors import MediaError
 
 POINTS = {"cm": 72 / 2.54, "mm": 72 / 25.4, "in": 72.0, "pt": 1.0, "pc": 12.0, "px": 0.75}
@@ -81,9 +81,12 @@ class _FileReader:
             self._read_row(row, numbers, sheet)
         if (master := self._masters.get(self._text.styles.setting(table, "master-page-name"))) is not None:
             etree.strip_elements(master, *PRINT_FIELDS, with_tail=False)
-            sheet.headers = [without_page_number(text_of(self._margins([master], "header")))]
-            sheet.footers = [without_page_number(text_of(self._margins([master], "footer")))]
+            sheet.headers, sheet.footers = (self._sheet_margins(master, kind) for kind in ("header", "footer"))
         sheet.finish()
+
+    def _sheet_margins(self, master: Element, kind: str) -> list[str]:
+        shown = [margin for margin in master.iterfind(f"{{*}}{kind}") if attribute(margin, "display") != "false"]
+        return [margin_line(map(str, self._master_text.blocks(margin))) for margin in shown]
 
     def _read_row(self, row: Element, numbers: range, sheet: Sheet) -> None:
         filled: list[tuple[range, str]] = []
@@ -97,7 +100,7 @@ class _FileReader:
                     cell.remove(child)
             if text := text_of(self._text.blocks(cell)) if len(cell) else _stored_value(cell):
                 filled.append((columns, text))
-            elif not len(cell) and attribute(cell, "formula") and not attribute(cell, "value-type"):
+            elif not len(cell) and attribute(cell, "formula") and attribute(cell, "value-type") != "string":
                 sheet.add_uncalculated(numbers[0], columns[0])
         if not filled:
             return

@@ -4,7 +4,17 @@ import base64
 import posixpath
 import re
 
-from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, labelled, raised, text_of
+from treadle_multimodal.document.office.blocks import (
+    CHECKED,
+    GAP,
+    UNCHECKED,
+    Block,
+    Flow,
+    Table,
+    labelled,
+    raised,
+    text_of,
+)
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.opendocument import grid
 from treadle_multimodal.document.office.opendocument.styles import OUTLINE, Styles
@@ -138,11 +148,13 @@ class TextReader:
 
     def _table_blocks(self, table: Element) -> list[Block]:
         rows: list[dict[int, list[Block]]] = []
-        cell_count = 0
+        cell_count = length = 0
         for numbers, row in grid.rows(table):
             filled = [(columns, blocks) for columns, cell in grid.cells(row) if any(blocks := self.blocks(cell))]
             cell_count += len(numbers) * sum(len(columns) * len(blocks) for columns, blocks in filled)
+            length += len(numbers) * sum(len(columns) * len(text_of(blocks)) for columns, blocks in filled)
             self._context.check_cells(cell_count)
+            self._context.check_characters(length)
             if filled:
                 rows += [{column: blocks for columns, blocks in filled for column in columns}] * len(numbers)
         return table_blocks(rows, self._context)
@@ -171,11 +183,13 @@ class TextReader:
 
     def _chart_blocks(self, reference: Element) -> list[Block]:
         content = self._parts.get(posixpath.normpath(f"{attribute(reference, 'href')}/content.xml"))
+        self._context.count_characters(len(content or b""))  # any number of frames can refer to it
         chart = parse(content).find("{*}body/{*}chart/{*}chart") if content else None
         if chart is None or (table := chart.find("{*}table")) is None:
             return []
         title = text_of(block for found in chart.iterfind("{*}title") for block in self.blocks(found))
-        return ["", f"Chart: {title}".strip(), *self._table_blocks(table)]
+        lines = [block for block in self._table_blocks(table) if isinstance(block, str)]
+        return [Table("\n".join([f"Chart: {title}".strip(), *lines]))]
 
 
 def _control_value(control: Element | None) -> str:

@@ -23,7 +23,8 @@ def format_date(serial: float, tokens: tuple[str, ...], is_1904: bool, literal: 
     is_duration = any(code.startswith("[") and DATE_CODE.fullmatch(code) for code in codes)
     # Excel counts a 29 February 1900, which there was not.
     start = datetime(1904, 1, 1) if is_1904 else datetime(1899, 12, 31 if serial < 60 else 30)
-    if (serial < 0 and not (is_duration or is_1904)) or seconds > (datetime.max - start).total_seconds():
+    is_too_early = not (is_duration or is_1904) and (serial < 0 or (not serial and any(c[0] in "yd" for c in codes)))
+    if is_too_early or seconds > (datetime.max - start).total_seconds():
         return None
     moment = start + timedelta(seconds=seconds)
     language = _language(next(filter(None, map(LOCALE_CODE.fullmatch, tokens)), None))

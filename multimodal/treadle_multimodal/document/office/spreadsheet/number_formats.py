@@ -92,17 +92,16 @@ def _sections(code: str) -> list[_Section]:
 
 
 def _choose(sections: list[_Section], value: float) -> tuple[_Section, bool]:
-    """The section for a number, and whether a minus sign goes before it."""
+    """The section for a number, and whether a minus sign goes before it. One for negative numbers has its own."""
     if len(sections) > 1 and "@" in sections[-1].tokens:
         sections = sections[:-1]
     defaults = [(">" if len(sections) > 2 else ">=", 0.0), ("<", 0.0)]
-    for index, section in enumerate(sections[:2]):
-        is_rest = index == len(sections) - 1 and not section.condition and (not index or sections[0].condition)
-        comparison, bound = section.condition or defaults[index]
-        if is_rest or COMPARISONS[comparison](value, bound):
-            return section, bool(is_rest and "-" not in section.tokens[:1]) or not (
-                comparison in ("<", "<=") and bound <= 0
-            )
+    for section, default in zip(sections, defaults, strict=False):
+        if section is sections[-1] and not section.condition and (len(sections) == 1 or sections[0].condition):
+            return section, True
+        comparison, bound = section.condition or default
+        if COMPARISONS[comparison](value, bound):
+            return section, not (comparison in ("<", "<=", "=") and bound <= 0)
     return (sections[2] if len(sections) > 2 else _sections("General")[0]), True
 
 

@@ -1,8 +1,9 @@
 """Lays out one sheet of a workbook in any format."""
 
 import re
-from bisect import bisect
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 
 from openpyxl.utils.cell import get_column_letter
 
@@ -31,15 +32,29 @@ class Sheet:
         self.drawings: list[tuple[int, list[Block]]] = []
         self._context = context
         self._rows: defaultdict[int, dict[int, str]] = defaultdict(dict)
-        self._cell_count = 0
+        self._cell_count = self._length = 0
         self._comments: list[Block] = []
         self._uncalculated: list[str] = []
 
     def set(self, row: int, column: int, text: str) -> None:
         if text and not text.isspace():
             self._cell_count += 1
+            self._length += len(text)
             self._context.check_cells(self._cell_count)
+            self._context.check_characters(self._length)
             self._rows[row][column] = text
+
+    def merge(self, ranges: Iterable[tuple[range, range]]) -> None:
+        """Empties all but the first cell of each merged range of rows and columns, as the others are not shown."""
+        columns = {row: sorted(cells) for row, cells in self._rows.items()}
+        rows, visited = sorted(columns), 0
+        for merged_rows, merged_columns in ranges:
+            covered = _within(rows, merged_rows)
+            self._context.check_cells(visited := visited + len(covered))
+            for row in covered:
+                for column in _within(columns[row], merged_columns):
+                    if (row, column) != (merged_rows.start, merged_columns.start):
+                        self._rows[row].pop(column, None)
 
     def add_uncalculated(self, row: int, column: int) -> None:
         """Records a formula that was saved without its value."""
@@ -79,7 +94,7 @@ class Sheet:
         self._context.leave_out("hidden row{s}", len(self.hidden_rows & self._rows.keys()))
         self._context.leave_out("hidden column{s}", len(self.hidden_columns & used))
         hidden = sorted(self.hidden_columns)
-        places = {column: column - bisect(hidden, column) for column in used - self.hidden_columns}
+        places = {column: column - bisect_left(hidden, column) for column in used - self.hidden_columns}
         rows = {
             number: cells
             for number in sorted(self._rows.keys() - self.hidden_rows)
@@ -92,12 +107,16 @@ def margin_text(code: str) -> str:
     """The text of one of Excel's headers or footers, without its fonts, and its fields such as the page's number."""
     replacements = {"&&": "&", "&L": "\0", "&C": "\0", "&R": "\0"}
     text = MARGIN_CODE.sub(lambda found: replacements.get(found[0], ""), code)
-    return row_text(filter(None, map(without_page_number, text.split("\0"))))
+    return margin_line(text.split("\0"))
 
 
-def without_page_number(text: str) -> str:
-    """Returns nothing for a header or footer that is "Page of" or only punctuation, once its fields are gone."""
-    return "" if re.fullmatch(r"(?:\W|page|of)*", text, re.IGNORECASE) else text
+def margin_line(pieces: Iterable[str]) -> str:
+    """Joins the left, middle and right of a header or footer, but not what is left of "Page 1 of 2" without fields."""
+    return row_text(piece for piece in pieces if not re.fullmatch(r"(?:\W|page|of)*", piece, re.IGNORECASE))
+
+
+def _within(numbers: list[int], span: range) -> list[int]:
+    return numbers[bisect_left(numbers, span.start) : bisect_left(numbers, span.stop)]
 
 
 def _cell_name(row: int, column: int) -> str:

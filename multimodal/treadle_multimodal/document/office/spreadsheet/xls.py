@@ -40,8 +40,8 @@ def read(data: bytes, context: Context) -> None:
 
 def _format_code(book: Any, number: int) -> str:
     stored = book.format_map.get(number)
-    is_own = number > 58 or number in REGIONAL_CURRENCY_FORMATS or book.biff_version < 80
-    return format_code(number, stored.format_str if stored and is_own and number not in (14, 22) else None)
+    is_own = number > 58 or number in REGIONAL_CURRENCY_FORMATS
+    return format_code(number, stored.format_str if stored and is_own else None)
 
 
 def _read_cells(source: Any, sheet: Sheet, codes: list[str], is_1904: bool) -> None:
@@ -58,5 +58,7 @@ def _read_cells(source: Any, sheet: Sheet, codes: list[str], is_1904: bool) -> N
                 value = bool(value)
             style = source.cell_xf_index(row, column)
             sheet.set(row + 1, column + 1, format_value(value, codes[style] if style < len(codes) else "", is_1904))
+    merged = source.merged_cells
+    sheet.merge((range(top + 1, bottom + 1), range(left + 1, right + 1)) for top, bottom, left, right in merged)
     for (row, column), note in sorted(source.cell_note_map.items()):
         sheet.add_comment(row + 1, column + 1, note.text)
