@@ -14,11 +14,12 @@ from treadle_types.errors import MediaError
 FileKind = Literal["text", "a PDF", "a document", "a picture", "audio", "video", "unknown"]
 
 PDF_SIGNATURE = rb"(\xef\xbb\xbf)?\s*%PDF-\d"
-TEXT_LIKE_HEADERS = rb"P[56]\s+\d+\s+\d+\s+255\s|YUV4MPEG2 W\d"  # what follows these headers can pass for text
+PDF_AFTER_TEXT = rb"%PDF-\d\.\d\s.*\d 0 obj"  # mail programs and servers leave things before it
+TEXT_LIKE_HEADERS = rb"P[4-6]\s+(#.*\n)*\d+\s+\d+\s|YUV4MPEG2 W\d"  # what follows these headers can pass for text
 
 
 def detect_file_kind(content: Content, encoding: str | None = None) -> FileKind:
-    """With an `encoding`, a file of no other kind is text. Raises `MediaError` for a format known to be unsupported."""
+    """`encoding` is that of the file if it is text. Raises `MediaError` for a format known to be unsupported."""
     head = content.head
     if re.match(PDF_SIGNATURE, head):
         return "a PDF"
@@ -26,7 +27,9 @@ def detect_file_kind(content: Content, encoding: str | None = None) -> FileKind:
         return "a document"
     if head.startswith(b"%!PS"):
         raise MediaError(f"{content.name} is a PostScript document, which is not supported; save it as a PDF")
-    if not re.match(TEXT_LIKE_HEADERS, head) and starts_as_text(head):  # "BMW" has a bitmap's signature
+    if re.search(PDF_AFTER_TEXT, head[:1024], re.DOTALL):
+        return "a PDF"
+    if not re.match(TEXT_LIKE_HEADERS, head) and starts_as_text(head, "latin-1"):  # "BMW" has a bitmap's signature
         return "text"
     if picture_format(head):
         return "a picture"
@@ -34,10 +37,10 @@ def detect_file_kind(content: Content, encoding: str | None = None) -> FileKind:
         return "audio"
     if re.match(VIDEO_SIGNATURE, head, re.DOTALL):
         return "video"
-    if b"%PDF-" in head[:1024]:  # mail programs and servers leave things before it
+    if b"%PDF-" in head[:1024]:
         return "a PDF"
-    return "text" if encoding and starts_as_text(head, encoding) else "unknown"
+    return "text" if starts_as_text(head, encoding) else "unknown"  # UTF-16, whose bytes look binary
 
 
 def unknown_format_error(content: Content) -> MediaError:
-    return MediaError(f"{content.name} is neither a document, picture, audio or video of a known format nor text")
+    return MediaError(f"{content.name} is neither a picture, document, audio or video of a known format nor text")

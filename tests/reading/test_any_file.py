@@ -138,7 +138,8 @@ def test_a_path_may_lead_through_archives_under_the_same_rules_as_a_file(tmp_pat
 
 def test_a_pdfs_attachments_follow_its_pages_and_xml_loses_its_tags():
     xml = b"""<?xml version="1.0"?><r:Invoice xmlns:r="urn:x">
-        <r:Seller><r:Name>Mill &amp; Co</r:Name><r:Address><r:City>Bonn</r:City><r:Zip>53111</r:Zip></r:Address></r:Seller>
+        <r:Seller><r:Name>Mill &amp; Co</r:Name>
+        <r:Address><r:City>Bonn</r:City><r:Zip>53111</r:Zip></r:Address></r:Seller>
         <r:Total currency="EUR">12.00</r:Total></r:Invoice>"""
     entity = b'<!DOCTYPE a [<!ENTITY e "expanded">]><a>&e;</a>'
     data = with_attachments(pdf("Cover"), [("a.pdf", pdf("A")), ("b.xml", xml), ("c.xml", xml), ("d", entity)])

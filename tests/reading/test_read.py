@@ -47,7 +47,6 @@ def test_an_encoding_is_for_text_alone():
     ("source", "options", "kind", "cause"),
     [
         (WINDOWS, {"encoding": "ascii"}, MediaError, "not text in ascii: byte 2"),
-        (WINDOWS, {}, MediaError, "UTF-8"),
         (b"a", {"encoding": "klingon"}, RequestError, "encoding must name"),
         (b"a", {"encoding": "hex"}, RequestError, "encoding must name"),
         (b"a", {"encoding": 5}, RequestError, "encoding must name"),

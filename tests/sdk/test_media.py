@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+import treadle
 from tests.multimodal.containers import message
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
 from tests.reading.documents import CountingReader
@@ -91,7 +92,8 @@ def test_a_model_that_sees_is_shown_the_pictures_inside_a_file_in_their_places(l
     (notice,) = llm.chat([Media(mail)], max_tokens=1).notices
     assert "c.bin is neither" in notice
 
-    text_only = Media(message(files=[("a.pdf", pdf("A-1", "A-2", "A-3"))]).as_bytes(), max_tokens=72)
+    mail = message(files=[("a.pdf", pdf("A-1", "A-2", "A-3"))]).as_bytes()
+    text_only = Media(mail, max_tokens=len(core.tokenizer.encode(treadle.read(mail).text)))
     assert "by its text alone" in llm.chat([text_only], max_tokens=1).notices[0]
     with pytest.raises(MediaError, match="over its budget"):
         llm.chat([Media(mail, max_tokens=10)], max_tokens=1)

@@ -166,7 +166,7 @@ def _decoded_names(entries: list[Any]) -> list[str]:
 
 
 def _chunks(archive: Any, entry: Any, name: str, password: str | None, size: int = 1 << 20) -> Iterator[bytes]:
-    """Unpacks a member a piece at a time. One read would unpack all of it before cutting it to the size that it claims."""
+    """Unpacks a member in pieces. One read would unpack it all, and only then cut it to the size that it claims."""
     if entry.compress_type not in (STORED, DEFLATED):
         raise MediaError(f"{name} is compressed by a method that is not supported; zip it again with Deflate")
     if entry.flag_bits & ENCRYPTED and not password:
