@@ -55,7 +55,7 @@ class _Loader:
         while path:
             self._unpacking.check_depth(depth := depth + 1)
             kind = self._kind(content)
-            found = unpack(content, self._unpacking) if kind == "a document" else []
+            found = unpack(content, self._unpacking) if kind in ("a document", "text") else []
             found += unpack(content, self._unpacking, read_attachments) if kind == "a PDF" else []
             matches = [
                 file for file in found if isinstance(file, Attachment) and f"{path}/".startswith(f"{file.name}/")

@@ -1,5 +1,6 @@
 """Mail in MIME and in Outlook's format."""
 
+import compressed_rtf
 import pytest
 
 import treadle
@@ -62,6 +63,16 @@ def test_pictures_in_the_body_and_attached_ones_go_to_the_reader_and_icons_do_no
     assert places(treadle.read(mail.as_bytes())) == [(None, 1, HEADERS + "Hello\n\npage1"), ("scan.png", 1, "page2")]
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r", b" \r\n"])
+def test_any_line_ending_gives_the_same_mail(ending):
+    data = message(files=[("a.pdf", pdf("A-1"))]).as_bytes()
+    assert read(b"\xef\xbb\xbf" + data.replace(b"\n", ending).replace(b"\n \r", b"\n\r")).text == read(data).text
+
+
+def test_a_mail_that_was_saved_as_utf_16_is_read():
+    assert read(message().as_string().encode("utf-16")).text == HEADERS + "See attached."
+
+
 def test_a_truncated_mail_gives_what_it_has_with_a_notice():
     contents = read(message(files=[("a.pdf", pdf("A-1"))]).as_bytes()[:-300])
     assert contents.text == HEADERS + "See attached." and "truncated mail" in contents.notices[0]
@@ -97,3 +108,8 @@ def test_an_outlook_mail_gives_its_headers_body_attachments_and_nested_mail():
     )
     assert places(contents)[1:] == [("Größe.pdf", 1, "A-1"), ("Earlier.msg", 1, "Subject: Счёт\n\nInner")]
     assert contents.notices == ["the given bytes/link.docx is empty"]
+
+
+def test_an_outlook_mail_may_have_its_body_only_in_rtf():
+    rtf = compressed_rtf.compress(rb"{\rtf1\ansi\ansicpg1252 Gr\'f6\'dfe\par {\b Total} 12}")
+    assert read(compound_file(msg_storage({0x0037: "A", 0x1009: rtf}, 32))).text == "Subject: A\n\nGröße\nTotal 12"

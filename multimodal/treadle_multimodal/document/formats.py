@@ -18,7 +18,7 @@ from treadle_multimodal.document.containers.outlook import OLE_SIGNATURE, is_out
 from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking
 from treadle_multimodal.document.sections import Section, SectionedDocument
 from treadle_multimodal.document.text import decode_text
-from treadle_multimodal.io.file_bytes import Content
+from treadle_multimodal.io.file_bytes import HEAD_BYTES, Content
 from treadle_multimodal.io.memo import cached_probe
 from treadle_multimodal.io.policy import MediaPolicy, one_line
 from treadle_types.errors import MediaError
@@ -50,6 +50,8 @@ def _read(content: Content, unpacking: Unpacking) -> Iterator[Found]:
         yield from _found_in(office.read_office(content.data, content.name, policy, unpacking.password))
     elif not (text := decode_text(content.data, content.name, unpacking.encoding)).strip():
         raise MediaError(f"{content.name} is empty")
+    elif is_mail(text[:HEAD_BYTES].encode()):  # saved as UTF-16
+        yield from read_mail(Content(content.name, text.encode()), unpacking)
     elif office.is_html(text):
         yield from _found_in(office.read_html(text, content.name, unpacking.policy))
     else:

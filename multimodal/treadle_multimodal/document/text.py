@@ -25,8 +25,7 @@ def starts_as_text(head: bytes, encoding: str | None = None) -> bool:
 
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
     """Decodes from `encoding`, or else from the one detected. Every line of the result ends in a line feed."""
-    if not (encoding := encoding or detect_encoding(data)):
-        raise MediaError(f"{name} is not text in a known encoding; give its encoding")
+    encoding = encoding or detect_encoding(data) or "utf-8"
     try:
         text = codecs.decode(data, encoding)
     except UnicodeError as error:

@@ -35,7 +35,7 @@ MAX_HEADER_LENGTH = 16_000  # the standard library decodes a header in quadratic
 
 
 def is_mail(head: bytes) -> bool:
-    block = HEADER_BLOCK.match(head)
+    block = HEADER_BLOCK.match(b"\n".join(head.splitlines()))
     return bool(block and PROGRAM_HEADER.search(block[1]))
 
 
@@ -50,7 +50,7 @@ def read_mail(content: Content, unpacking: Unpacking) -> Iterator[Section | Atta
         return
     message, mail = _parse(content.data, unpacking), _MailReader(content.name, unpacking)
     mail.add(message)
-    headers = (f"{name}: {_decoded(value)}" for name in SHOWN_HEADERS for value in message.get_all(name, ()))
+    headers = (f"{name}: {_decoded(', '.join(values))}" for name in SHOWN_HEADERS if (values := message.get_all(name)))
     yield Section(None, ["\n".join(headers), *mail.body])
     yield from mail.attachments
     yield from mail.notices
@@ -80,14 +80,14 @@ class _TextHeaders(email.policy.Compat32):
     """Gives each header as one line of text. The newer policy raises errors for some malformed headers."""
 
     def header_fetch_parse(self, name: str, value: str) -> str:
-        data = re.sub(r"\s*[\r\n]\s*", " ", value[:MAX_HEADER_LENGTH]).encode("ascii", "surrogateescape")
+        data = re.sub(r"[\r\n]\s*", " ", _shortened(value).strip()).encode("ascii", "surrogateescape")
         return data.decode("ascii" if data.isascii() else detect_encoding(data) or "latin-1", "replace")
 
 
 def _parse(data: bytes, unpacking: Unpacking) -> Message:
     parts = itertools.count(unpacking.files - BODY_PARTS)
 
-    def new_part(policy: Any) -> Message:
+    def new_part(policy: Any = None) -> Message:
         if next(parts) > unpacking.policy.max_attachments:
             raise unpacking.too_many_files()
         return _Part(policy)
@@ -97,7 +97,11 @@ def _parse(data: bytes, unpacking: Unpacking) -> Message:
 
 def _decoded(header: str) -> str:
     """Decodes the words that a header has in base64 or quoted-printable."""
-    return " ".join(email.policy.default.header_factory("Subject", header).split())
+    return " ".join(email.policy.default.header_factory("Subject", _shortened(header)).split())
+
+
+def _shortened(header: str) -> str:
+    return header if len(header) <= MAX_HEADER_LENGTH else f"{header[:MAX_HEADER_LENGTH]} [cut short]"
 
 
 class _MailReader:
@@ -171,6 +175,7 @@ def _in_declared_charset(part: Any, data: bytes) -> str | None:
     """The part's text, or None if it names no charset that it is valid in."""
     try:
         charset = codecs.lookup(part.get_content_charset("")).name
-        return data.decode("cp1252" if charset == "iso8859-1" else charset)  # as mail programs and browsers take it
+        text = data.decode("cp1252" if charset == "iso8859-1" else charset)  # as mail programs and browsers take it
+        return text.encode().decode()  # UTF-7 can name half of a surrogate pair
     except (LookupError, ValueError):
         return None

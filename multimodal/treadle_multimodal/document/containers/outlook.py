@@ -159,17 +159,23 @@ def _mailbox(name: str, address: str) -> str:
 
 
 def _body(mail: _Storage) -> bytes:
-    forms = [_part("Content-Type: text/plain; charset=utf-8", (plain := mail.text(Property.BODY)).encode())]
+    plain = mail.text(Property.BODY).strip() or _rtf_text(mail)
+    forms = [_part("Content-Type: text/plain; charset=utf-8", plain.encode(errors="replace"))]
     if html := mail.data(Property.HTML).rstrip(b"\0"):
         forms.append(_part(f'Content-Type: text/html; charset="{mail.charset(Property.HTML_CODE_PAGE)}"', html))
     elif html := mail.text(Property.HTML).encode():
         forms.append(_part("Content-Type: text/html; charset=utf-8", html))
-    elif not plain.strip() and (rtf := mail.data(Property.COMPRESSED_RTF)):
-        from compressed_rtf import decompress
-
-        mail.unpacking.count(size=8 * len(rtf))  # the most that its compression achieves
-        return _file_part("body.rtf", decompress(rtf))
     return _multipart("alternative", forms)
+
+
+def _rtf_text(mail: _Storage) -> str:
+    from compressed_rtf import decompress
+    from striprtf.striprtf import rtf_to_text
+
+    if not (rtf := mail.data(Property.COMPRESSED_RTF)):
+        return ""
+    mail.unpacking.count(size=8 * len(rtf))  # the most that its compression achieves
+    return str(rtf_to_text(decompress(rtf).rstrip(b"\0").decode("latin-1"), errors="replace"))
 
 
 def _file_part(name: str, data: bytes) -> bytes:
