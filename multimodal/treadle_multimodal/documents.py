@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking
+from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking, as_media_error
 from treadle_multimodal.document.formats import Found, unpack
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.document.parts import CompoundDocument, FlowPage, Part
@@ -22,6 +22,7 @@ ICON_PIXELS = 48  # half an inch on a screen
 MAX_CAUSES = 3  # named in the error for a file of which nothing can be read
 
 
+@as_media_error()
 def load_document(content: Content, item: Document, policy: MediaPolicy) -> str | list[Picture] | CompoundDocument:
     """Loads content that is in memory, in the simplest of these forms that holds all of it."""
     ranges = str(item.pages) if item.pages else None

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from treadle_multimodal.document.formats import has_document_signature
-from treadle_multimodal.document.text import starts_as_text
+from treadle_multimodal.document.text import CONTROL_CHARACTERS, starts_as_text
 from treadle_multimodal.image.picture import picture_format
 from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
 from treadle_multimodal.io.file_bytes import Content
@@ -29,8 +29,8 @@ def detect_file_kind(content: Content, encoding: str | None = None) -> FileKind:
         raise MediaError(f"{content.name} is a PostScript document, which is not supported; save it as a PDF")
     if re.search(PDF_AFTER_TEXT, head[:1024], re.DOTALL):
         return "a PDF"
-    if not re.match(TEXT_LIKE_HEADERS, head) and starts_as_text(head, "latin-1"):  # "BMW" has a bitmap's signature
-        return "text"
+    if not (re.match(TEXT_LIKE_HEADERS, head) or CONTROL_CHARACTERS.search(head.decode("latin-1"))):
+        return "text"  # before the signatures, since "BMW" has a bitmap's
     if picture_format(head):
         return "a picture"
     if re.match(AUDIO_SIGNATURE, head, re.DOTALL):
@@ -39,7 +39,7 @@ def detect_file_kind(content: Content, encoding: str | None = None) -> FileKind:
         return "video"
     if b"%PDF-" in head[:1024]:
         return "a PDF"
-    return "text" if starts_as_text(head, encoding) else "unknown"  # UTF-16, whose bytes look binary
+    return "text" if starts_as_text(head, encoding) else "unknown"  # such as UTF-16, whose bytes look binary
 
 
 def unknown_format_error(content: Content) -> MediaError:

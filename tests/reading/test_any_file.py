@@ -68,6 +68,10 @@ def test_text_is_read_as_it_was_saved(encoding, text):
     assert read(text.replace("\n", "\r\n").encode(encoding)).text == text
 
 
+def test_a_stray_nul_does_not_make_text_binary():
+    assert read(b"Total\0 12\n" + b"more text\n" * 20).text.startswith("Total 12\n")
+
+
 def test_an_encoding_that_is_given_reaches_the_files_inside():
     archive = zipped({"a.txt": "Größe".encode("mac_roman"), "b.pdf": pdf("B-2")})
     assert places(read(archive, encoding="mac_roman")) == [("a.txt", 1, "Größe"), ("b.pdf", 1, "B-2")]

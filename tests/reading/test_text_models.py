@@ -23,6 +23,7 @@ from treadle.intake import chat_request
 from treadle.reading.jobs import read_media, submit_read
 from treadle.server.registry.catalog import catalog
 from treadle.server.settings import Settings
+from treadle.types.media import as_part
 from treadle_multimodal import MediaPolicy
 
 PICTURE = saved(printed("Total 42.50"))
@@ -163,6 +164,12 @@ def test_a_mail_and_its_attachments_reach_a_text_model_here_and_on_a_server(serv
         (page,) = read_media(remote, Document(mail, attachment="a.zip/b.pdf")).contents.pages
         assert (page.attachment, page.text) == ("a.zip/b.pdf", "B-1")
         assert read_media(remote, Document(b"Gr\x9a\xa7e", encoding="mac_roman")).contents.text == "Größe"
+        with pytest.raises(MediaError, match="limit of 3 pages and pictures in all"):
+            read_media(remote, Media(zipped({"a.pdf": pdf("A", "B"), "b.pdf": pdf("C", "D")})))
+    part = as_part(Document(mail, attachment="a.zip/c.pdf"))
+    body = {"model": "m", "messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
+    answer = server.http.post("/v1/chat/completions", json=body, headers={"X-Api-Key": "one"})
+    assert answer.status_code == 400 and "a.zip has no attachment 'c.pdf'" in answer.text
 
 
 def test_the_route_takes_a_key_and_bytes_alone(server, tmp_path):

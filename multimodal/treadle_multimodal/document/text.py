@@ -7,6 +7,7 @@ import re
 from treadle_types.errors import MediaError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x06\x0e-\x19]")
+MAX_CONTROL_SHARE = 0.01  # some exports pad a field with NUL; random bytes have 7%
 
 
 def detect_encoding(data: bytes) -> str | None:
@@ -20,7 +21,8 @@ def detect_encoding(data: bytes) -> str | None:
 def starts_as_text(head: bytes, encoding: str | None = None) -> bool:
     """Whether a file that begins with `head` is text, in `encoding` or else in the one detected."""
     encoding = encoding or detect_encoding(head)
-    return encoding is not None and not CONTROL_CHARACTERS.search(head.decode(encoding, "replace"))
+    text = head.decode(encoding, "replace") if encoding else ""
+    return bool(text) and len(CONTROL_CHARACTERS.findall(text)) <= MAX_CONTROL_SHARE * len(text)
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
@@ -31,4 +33,4 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
     except UnicodeError as error:
         place = f": byte {error.start + 1:,} is not valid" if isinstance(error, UnicodeDecodeError) else ""
         raise MediaError(f"{name} is not text in {encoding}{place}") from None
-    return io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
+    return io.StringIO(text.removeprefix("\ufeff").replace("\0", ""), newline=None).read()

@@ -9,7 +9,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, UniqueNames, Unpacking
+from treadle_multimodal.document.containers.unpacking import (
+    Attachment,
+    LimitError,
+    UniqueNames,
+    Unpacking,
+    as_media_error,
+)
 from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.isolation import run_decoder
 from treadle_multimodal.io.policy import MediaPolicy, one_line
@@ -66,6 +72,7 @@ def member_names(content: Content, policy: MediaPolicy, password: str | None = N
     return list(run_decoder(policy, content.name, _names, content, Unpacking(content.name, policy, password)))
 
 
+@as_media_error()
 def read_member(content: Content, path: str, policy: MediaPolicy, password: str | None) -> bytes | None:
     """The bytes of the file at one of `member_names`, or None if there is no such file."""
     if not re.match(ZIP_SIGNATURE, content.head):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -15,6 +17,15 @@ MAX_NAME_LENGTH = 200  # of a folder's or a file's own name, whose end is kept
 
 class LimitError(MediaError):
     """A limit that nested files share was passed, so the outermost file is refused."""
+
+
+@contextmanager
+def as_media_error() -> Iterator[None]:
+    """Raises a `LimitError` as the public class, since a server names an error to its client by its class."""
+    try:
+        yield
+    except LimitError as error:
+        raise MediaError(str(error)) from None
 
 
 class Attachment(NamedTuple):
