@@ -13,7 +13,8 @@ SAMPLE_ROWS = 200
 MAX_TITLE_ROWS = 15
 MIN_FITTING_SHARE = 0.75  # of the rows below the header; the others may be totals or remarks
 DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?(?:\r\n?|\n)', re.IGNORECASE)  # Excel's first line
-LABEL = re.compile(r"[#%*_$€£]? ?[^\W\d_].{0,79}|[#%]", re.DOTALL)
+COMMENT_MARKS = ("#", "//", "/*")  # of code and settings, whose columns are often aligned with tabs
+LABEL = re.compile(r"[%_$€£]? ?[^\W\d_].{0,79}|[#%]", re.DOTALL)
 CODE_OR_LOG = re.compile(r'[{}=;"]|\d:\d\d|^[^(]*\)|\([^)]*$|^[^\[]*\]|\[[^\]]*$|,$')
 VALUE = re.compile(r"\W{0,3}\d[\d\W]*")
 
@@ -48,6 +49,8 @@ def _laid_out(text: str, delimiter: str, header: int) -> str:
 
 def _find_header(rows: list[list[str]], delimiter: str) -> int | None:
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
+        if row and row[0].startswith(COMMENT_MARKS) and row[0] != "#":
+            break
         body = [below for below in rows[index + 1 :] if _width(below)]
         if body and _is_header(row) and _fits(row, body, delimiter):
             return index
@@ -68,15 +71,20 @@ def _fits(header: list[str], body: list[list[str]], delimiter: str) -> bool:
     if len(fitting) < min(MIN_FITTING_SHARE * len(body), len(body) - 1):
         return False
     full = [row for row in fitting if len(row) >= _width(header)]
-    has_values = any(
-        2 * sum(bool(VALUE.fullmatch(cell.strip())) for cell in column) > len(full)
-        for column in zip(*full, strict=False)
-    )
+    has_values = any(map(_is_of_values, zip(*full, strict=False)))
+    if delimiter == "\t" and not all(header[1 : _width(header)]):  # several tabs in a row align text
+        return False
     if _is_prose(header):
         return has_values and _width(header) > 2 and len(full) == len(body) and not any(map(_has_digit, header))
     if 2 * sum(_is_prose(row) or sum(map(bool, row)) < 2 for row in fitting) > len(fitting):
         return False
     return bool(full) and (has_values or _width(header) > 2 or len(full) > 2)
+
+
+def _is_of_values(column: tuple[str, ...]) -> bool:
+    """Whether a column is mostly numbers or dates."""
+    cells = [cell.strip() for cell in column if cell.strip()]
+    return 2 * sum(bool(VALUE.fullmatch(cell)) for cell in cells) > len(cells)
 
 
 def _is_prose(row: list[str]) -> bool:

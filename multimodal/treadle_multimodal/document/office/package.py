@@ -16,6 +16,7 @@ MAX_PARTS = 10_000
 MAX_XML_BYTES = 160 << 20
 MAX_XML_TAGS = 6_000_000  # a parsed element takes many times the memory of its text
 XML_SUFFIXES = (".xml", ".rels", ".vml")
+# Matched with null bytes removed, so that UTF-16 is found too.
 DOCTYPE = re.compile(rb"(?:[^<]+|<\?.*?\?>|<!--.*?-->)*+<!DOCTYPE[^>\[]*\[", re.DOTALL)
 
 
@@ -33,7 +34,7 @@ def unpack(data: bytes, context: Context) -> dict[str, bytes]:
     markup = [content for name, content in parts.items() if is_xml(name) or content.startswith(b"<?xml")]
     if sum(content.count(b"<") for content in markup) > MAX_XML_TAGS:
         raise context.over_limit(f"{MAX_XML_TAGS:,} XML tags")
-    if any(DOCTYPE.match(content) for name, content in parts.items() if is_xml(name)):
+    if any(DOCTYPE.match(content.replace(b"\0", b"")) for name, content in parts.items() if is_xml(name)):
         raise MediaError(f"{context.name} declares XML entities, which are not allowed; open it and save it again")
     return parts
 

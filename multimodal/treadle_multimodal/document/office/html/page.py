@@ -172,13 +172,13 @@ class _PageReader:
         is_in_item = node.parent is not None and node.parent.tag == "li"
         gap = [""] * (node.tag in SPACED_BLOCKS and not is_in_item)
         flow.add(gap)
-        self._steps.append(partial(flow.add, gap))
         if node.tag in ("ol", "ul"):
             self._list_labels.append(_list_labeller(node))
             self._steps.append(self._list_labels.pop)
         elif node.tag == "li" and self._list_labels:
             flow.set_label(self._list_labels[-1](node))
             self._steps.append(partial(flow.set_label, ""))
+        self._steps.append(partial(flow.add, gap))
 
     def _open_styled_row(self, node: LexborNode) -> None:
         """Reads the children of an element that CSS sets side by side as the cells of one row."""

@@ -32,6 +32,8 @@ def repacked(data: bytes, context: Context) -> io.BytesIO:
             name, content = parts.popitem()
             if is_xml(name) and b"purl.oclc.org" in content:
                 content = STRICT_NAMESPACE.sub(rb"http://schemas.openxmlformats.org/\1/2006/", content)
+            if name == "[Content_Types].xml":  # python-pptx does not know shows and templates with macros
+                content = re.sub(rb"(?<=ms-powerpoint\.)(?:slideshow|template)", b"presentation", content)
             archive.writestr(name, _with_true_targets(name, content, names) if name.endswith(".rels") else content)
     return file
 

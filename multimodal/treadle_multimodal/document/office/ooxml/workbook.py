@@ -12,7 +12,7 @@ from lxml import etree
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, to_excel
 from openpyxl.utils.escape import unescape
-from openpyxl.worksheet._reader import WorkSheetParser
+from openpyxl.worksheet._reader import VALUE_TAG, WorkSheetParser
 
 from treadle_multimodal.document.office.blocks import raised
 from treadle_multimodal.document.office.context import Context
@@ -91,12 +91,16 @@ class _WorkbookReader:
 
     def _read_row(self, row: Element, parser: Any, sheet: Sheet) -> None:
         parser.row_dimensions.clear()
-        elements = [cell for cell in row if local_name(cell) == "c"]
-        row[:] = elements
+        etree.strip_elements(row, "{*}extLst")
+        for cell in row.findall("*[@t='inlineStr']"):  # openpyxl would fuse a superscript with the text before it
+            text = "".join(map(_rich_text, cell.iterfind("{*}is"))) or cell.findtext(VALUE_TAG)
+            del cell[:]
+            cell.set("t", "str")
+            etree.SubElement(cell, VALUE_TAG).text = text
         number, cells = parser.parse_row(row)
         if row.get("hidden") in TRUE:
             sheet.hidden_rows.add(number)
-        for element, cell in zip(elements, cells, strict=True):
+        for element, cell in zip(row, cells, strict=True):
             if (value := cell["value"]) in self._missing_values and _lacks_result(element):
                 sheet.add_uncalculated(number, cell["column"])
             elif value is not None:

@@ -101,8 +101,14 @@ def _choose(sections: list[_Section], value: float) -> tuple[_Section, bool]:
             return section, True
         comparison, bound = section.condition or default
         if COMPARISONS[comparison](value, bound):
-            return section, not (comparison in ("<", "<=", "=") and bound <= 0)
+            is_for_negatives = comparison in ("<", "<=", "=") and bound <= 0
+            # Text has no colours, so a number that only red marks as negative keeps its sign.
+            return section, not is_for_negatives or (section is not sections[0] and _look_alike(section, sections[0]))
     return (sections[2] if len(sections) > 2 else _sections("General")[0]), True
+
+
+def _look_alike(first: _Section, second: _Section) -> bool:
+    return "".join(map(_literal, first.tokens)).strip() == "".join(map(_literal, second.tokens)).strip()
 
 
 def _format_number(number: Decimal, tokens: tuple[str, ...]) -> str:
