@@ -92,7 +92,8 @@ def test_an_outlook_mail_gives_its_headers_body_attachments_and_nested_mail():
     nested = msg_storage({0x0037: bytearray("Счёт".encode("cp1251")), 0x3FFD: 1251, 0x1000: "Inner"}, 24)
     sender = {0x0C1A: "Jörg", 0x0C1F: "/O=EXCHANGE/CN=J", 0x5D01: "j@example.com", 0x0039: 133543656000000000}
     mail = msg_storage(
-        sender | {0x0037: "März", 0x1000: "Plain", 0x1013: (TABLE + "5 €").encode("cp1252"), 0x3FDE: 1252},
+        sender
+        | {0x0037: "März", 0x1000: "Plain", 0x1013: TABLE.replace("20.00", "5 €").encode("cp1252"), 0x3FDE: 1252},
         32,
         recip=[msg_storage({0x3001: "Ann", 0x3003: "ann@example.com", 0x0C15: kind}) for kind in (1, 2)],
         attach=[
@@ -104,7 +105,7 @@ def test_an_outlook_mail_gives_its_headers_body_attachments_and_nested_mail():
     contents = read(compound_file(mail))
     assert contents.pages[0].text == (
         "From: Jörg <j@example.com>\nTo: Ann <ann@example.com>\nCc: Ann <ann@example.com>\n"
-        "Date: Fri, 08 Mar 2024 10:00:00 +0000\nSubject: März\n\nBolts | 20.00\n\n5 €"
+        "Date: Fri, 08 Mar 2024 10:00:00 +0000\nSubject: März\n\nBolts | 5 €"
     )
     assert places(contents)[1:] == [("Größe.pdf", 1, "A-1"), ("Earlier.msg", 1, "Subject: Счёт\n\nInner")]
     assert contents.notices == ["the given bytes/link.docx is empty"]
