@@ -1,4 +1,4 @@
-"""The playground: one page, and the stream that it reads."""
+"""The playground: one page, and the routes that only it reads."""
 
 import hashlib
 from base64 import b64encode
@@ -10,19 +10,25 @@ from fastapi import APIRouter, Request, Response
 from treadle.server.api.chat.body import ChatBody
 from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.generation import read_body
-from treadle.server.api.common.prompts import with_media
 from treadle.server.calls import Call
 from treadle.server.http.streaming import EventStream
 from treadle.server.pages.playground.events import PageWriter
+from treadle.server.pages.playground.media import PageBody, page_picture, with_named_media
 
-SCRIPTS = ("examples.js", "snippets.js", "result.js", "form.js", "run.js")  # they share one scope
+# They share one scope, and run in this order.
+SCRIPTS = (
+    *("elements", "json", "advice", "examples", "bodies", "snippets"),
+    *("result", "record", "files", "undo", "form", "run"),
+)
 
 router = APIRouter(include_in_schema=False)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
 async def page(http: Request) -> Response:
-    html, policy = _assembled(keyed=bool(Call.of(http).settings.keys))
+    settings = Call.of(http).settings
+    max_file_bytes = min(settings.media.max_bytes, settings.max_body * 3 // 4)  # a body holds files in base64
+    html, policy = _assembled(bool(settings.keys), max_file_bytes)
     headers = {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
     return Response(html, headers=headers, media_type="text/html")
 
@@ -34,11 +40,19 @@ async def run(http: Request) -> Response:
     body, _, core = await read_body(call, ChatBody)
     request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()
-    return await EventStream.open(core, await with_media(request, call), PageWriter())
+    return await EventStream.open(core, await with_named_media(request, body.messages, call), PageWriter())
+
+
+@router.post("/playground/page")
+async def picture(http: Request) -> Response:
+    """One page of a picture or a PDF, for the boxes of its sources. Browsers cannot draw a PDF, TIFF or HEIC."""
+    call = Call.of(http)
+    body, _, _ = await read_body(call, PageBody)
+    return Response(await page_picture(body, call), headers={"Cache-Control": "no-store"}, media_type="image/jpeg")
 
 
 @cache
-def _assembled(keyed: bool) -> tuple[str, str]:
+def _assembled(keyed: bool, max_file_bytes: int) -> tuple[str, str]:
     """The page with its style and script inline, and a policy that lets nothing else run or load."""
 
     def read(name: str) -> str:
@@ -47,10 +61,11 @@ def _assembled(keyed: bool) -> tuple[str, str]:
     def source(text: str) -> str:
         return f"'sha256-{b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
-    style, script = read("style.css"), "\n".join(map(read, SCRIPTS))
+    style, script = read("style.css"), "\n".join(read(f"scripts/{name}.js") for name in SCRIPTS)
     policy = (
         f"default-src 'none'; script-src {source(script)}; style-src {source(style)}; connect-src 'self'; "
         "img-src blob: data:; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'"
     )
-    return read("page.html").format(style=style, script=script, keyed=str(keyed).lower()), policy
+    html = read("page.html").format(style=style, script=script, keyed=str(keyed).lower(), max_file_bytes=max_file_bytes)
+    return html, policy

@@ -19,7 +19,8 @@ class PageWriter:
         return _event("update", events=list(map(asdict, update.events)), tokens=len(update.token_ids))
 
     def end(self, reply: Reply) -> str:
-        return _event("end", finish_reason=reply.finish_reason, usage=asdict(reply.usage), confidence=reply.confidence)
+        about = {"usage": asdict(reply.usage), "confidence": reply.confidence, "notices": reply.notices}
+        return _event("end", finish_reason=reply.finish_reason, **about)
 
     def fail(self, error: HttpError) -> str:
         return _event("error", message=str(error))

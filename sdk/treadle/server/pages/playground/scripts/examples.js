@@ -14,7 +14,6 @@ const EXAMPLES = {
     }),
   },
   "Receipt": {
-    message: "Read this receipt.",
     schema: closed({
       shop: STRING, date: STRING, items: { type: "array", items: closed({ name: STRING, price: NUMBER }) }, total: NUMBER,
     }),

@@ -1,29 +1,4 @@
-// The reply, drawn as it arrives. Whatever the model wrote is only ever a text node.
-
-const $ = (id) => document.getElementById(id);
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.filter((child) => child != null));
-  return made;
-}
-
-/** The leaves of JSON text that may stop anywhere. Numbers stay as they were written. */
-function leavesOf(text) {
-  const leaves = [], path = [];
-  const unquoted = (token, body) => {
-    try { return JSON.parse(`"${body.replace(/(?<!\\)((?:\\\\)*)\\u[0-9a-f]{0,3}$/i, "$1")}"`); } catch { return token; }
-  };
-  for (const [token, body] of text.matchAll(/"((?:[^"\\]|\\.)*)(?:"|\\?$)|\[\s*\]|\{\s*\}|[[\]{},]|[^\s[\]{},:"]+/g)) {
-    const last = path.length - 1;
-    if (token === "[" || token === "{") path.push(token === "[" ? 0 : null);
-    else if (token === "]" || token === "}") path.pop();
-    else if (token === ",") path[last] = typeof path[last] === "number" ? path[last] + 1 : null;
-    else if (path[last] === null) path[last] = unquoted(token, body ?? token);
-    else leaves.push({ path: [...path], literal: body === undefined, text: body === undefined ? token : unquoted(token, body) });
-  }
-  return leaves;
-}
+// The reply, drawn as it arrives.
 
 function confidenceBar(probability) {
   const share = `${Math.round(100 * probability)}%`, grade = probability >= 0.9 ? "" : probability >= 0.6 ? "fair" : "poor";
@@ -32,18 +7,19 @@ function confidenceBar(probability) {
   return bar;
 }
 
-function fieldRows(text, confidence = {}) {
-  return leavesOf(text).map(({ path, literal, text }) => {
-    const pointer = path.map((step) => `/${String(step).replaceAll("~", "~0").replaceAll("/", "~1")}`).join("");
-    const steps = path.map((step, index) => (typeof step === "number" ? `[${step}]` : index ? `.${step}` : step));
-    return element(
-      "div", { className: "field" },
-      element("span", { className: "key" }, element("i", {}, steps.slice(0, -1).join("")), steps.at(-1) ?? "value"),
-      element("span", { className: literal ? "literal text" : "text" }, text),
-      pointer in confidence ? confidenceBar(confidence[pointer]) : null,
-    );
-  });
+const pointerOf = (path) => path.map((step) => `/${String(step).replaceAll("~", "~0").replaceAll("/", "~1")}`).join("");
+
+function fieldRow({ path, literal, text }, confidence = {}) {
+  const steps = path.map((step, index) => (typeof step === "number" ? `[${step}]` : index ? `.${step}` : step));
+  return element(
+    "div", { className: "field" },
+    element("span", { className: "key" }, element("i", {}, steps.slice(0, -1).join("")), steps.at(-1) ?? "value"),
+    element("span", { className: literal ? "literal text" : "text" }, text),
+    pointerOf(path) in confidence ? confidenceBar(confidence[pointerOf(path)]) : null,
+  );
 }
+
+const fieldRows = (text, confidence) => leavesOf(text).map((leaf) => fieldRow(leaf, confidence));
 
 function card(title, note, ...rows) {
   const made = element("section", { className: "card" }, element("h2", {}, element("span", {}, ...title), note));
@@ -89,33 +65,48 @@ class Turn {
     if (following) view.scrollTop = view.scrollHeight;
   }
 
-  /** Lets the user play the tools. `send` gets the messages that carry the conversation on. */
+  /** Lets the user play the tools. `send` gets the messages that carry the conversation on, and tells if it did. */
   askForResults(send) {
-    const calls = [...this.calls];
-    const inputs = calls.map(([, { name }], index) => this.#calls.children[index].appendChild(
+    const form = this.#calls, calls = [...this.calls];
+    const inputs = calls.map(([, { name }], index) => form.children[index].appendChild(
       element("input", { placeholder: "Type what the tool returns", ariaLabel: `Result of ${name}`, required: true }),
     ));
-    const button = this.#calls.appendChild(element("button", { className: "primary" }, "Send results"));
-    this.#calls.onsubmit = (event) => {
+    const button = form.appendChild(element("button", { className: "primary" }, "Send results"));
+    const lock = (locked) => {
+      button.hidden = locked;
+      for (const input of inputs) input.readOnly = locked;
+      form.classList.toggle("waiting", !locked);
+    };
+    form.onsubmit = async (event) => {
       event.preventDefault();
+      if (button.hidden) return;
       const tool_calls = calls.map(([id, { name, text }]) => ({ id, type: "function", function: { name, arguments: text || "{}" } }));
       const said = { role: "assistant", content: this.text || null, reasoning: this.reasoning || undefined, tool_calls };
       const results = calls.map(([id], index) => ({ role: "tool", tool_call_id: id, content: inputs[index].value }));
-      if (!send([said, ...results])) return;
-      for (const input of inputs) input.disabled = true;
-      button.remove();
+      while (form.nextSibling) form.nextSibling.remove();  // what an earlier attempt left
+      if (document.activeElement === button) inputs.at(-1).focus();
+      lock(true);
+      lock(await send([said, ...results]));
     };
+    lock(false);
+    return inputs[0];
   }
 }
 
+function showNotices(notices = []) {
+  for (const notice of notices) $("result").append(element("p", { className: "notice" }, reworded(notice)));
+}
+
+const clock = (seconds) => `${Math.floor(seconds / 60)}:${(seconds % 60).toFixed(1).padStart(4, "0")}`;
+
 function showTranscript(file, transcript) {
-  const clock = (seconds) => `${Math.floor(seconds / 60)}:${(seconds % 60).toFixed(1).padStart(4, "0")}`;
   const rows = transcript.segments.map(({ start, end, text }) => element(
     "div", { className: "field" },
     element("span", { className: "key" }, `${clock(start)} – ${clock(end)}`),
     element("span", { className: "text" }, text.trim()),
   ));
   $("result").append(card([file.name], rows.length ? transcript.language ?? "" : "no speech", ...rows));
+  showNotices(transcript.notices);
   $("raw").append(`${transcript.text}\n`);
 }
 
@@ -129,6 +120,15 @@ function showFigures(figures) {
 }
 
 function showError(message) {
-  $("result").appendChild(element("p", { className: "error", role: "alert" }, message)).scrollIntoView({ block: "nearest" });
+  selectTab("result");
+  $("result").appendChild(element("p", { className: "error", role: "alert" }, reworded(message))).scrollIntoView({ block: "nearest" });
+}
+
+function showFailure(message) {
+  showError(message);
   showStatus("Failed", "poor");
+}
+
+function clearResult() {
+  for (const id of ["result", "raw", "speed"]) $(id).replaceChildren();
 }

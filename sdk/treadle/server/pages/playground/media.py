@@ -1,0 +1,68 @@
+"""The playground's files: their names in errors, and pictures of their pages."""
+
+import asyncio
+import io
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from treadle.intake.parts import read_media
+from treadle.server.api.common.body import Body, FieldError, JsonObject, ModelName
+from treadle.server.api.common.prompts import with_media
+from treadle.server.calls import Call
+from treadle.types.request import Conversation, Request, Turn
+from treadle_multimodal import Picture, load
+from treadle_types.errors import MediaError
+from treadle_types.media import Document, Media
+
+PICTURE_EDGE = 1600  # pixels; enough to read a page that fills the panel
+
+
+class PageBody(Body):
+    model: ModelName = None
+    part: JsonObject
+    page: int = Field(ge=1)
+
+
+async def with_named_media(request: Request, messages: Any, call: Call) -> Request:
+    """As `with_media`, and errors and notices then give each file's `filename`. The page sends only file parts."""
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    names = [name for part in parts if (name := _filename(part))]
+    request = await with_media(request, call)
+    if len(names) != len(request.media):
+        return request
+    named = dict(zip(request.media, names, strict=True))
+    return request.with_media(lambda item: _renamed(item, named[item]))
+
+
+async def page_picture(body: PageBody, call: Call) -> bytes:
+    """The page as a JPEG."""
+    if body.part.get("type") != "file" or not _filename(body.part):
+        raise FieldError("part", "must be a file part with a filename")
+    given = Request(Conversation([Turn("user", (read_media(body.part, "part"),))]))
+    (item,) = (await with_named_media(given, [{"content": [body.part]}], call)).media
+
+    def draw() -> bytes:
+        pages = load(
+            Document(item.source, pages=body.page, password=getattr(item, "password", None)), call.settings.media
+        )
+        if not (isinstance(pages, list) and isinstance(pages[0], Picture)):
+            raise MediaError("it is neither a picture nor a PDF")
+        image, file = pages[0].decode(), io.BytesIO()
+        image.thumbnail((PICTURE_EDGE, PICTURE_EDGE))
+        image.save(file, "JPEG", quality=85)
+        return file.getvalue()
+
+    return await asyncio.to_thread(draw)
+
+
+def _filename(part: Any) -> str | None:
+    match part:
+        case {"file": {"filename": str(name)}}:
+            return name[:300] if name.isprintable() else ascii(name[:300])
+    return None
+
+
+def _renamed(item: Media, name: str) -> Media:
+    return replace(item, source=replace(item.source, name=name)) if item.source else item
