@@ -9,6 +9,19 @@ from tests.server.serving import Steered, serving
 # For the whole package, as starting a browser takes longer than most of these tests.
 browser = pytest.fixture(scope="package", params=["chromium", "firefox"])(conftest.browser.__wrapped__)
 
+# Firefox takes twice as long, so only these run in it by default: they cover what the browsers do differently.
+QUICK_IN_FIREFOX = (
+    "test_each_value_has_its_source_and_its_box",
+    "test_the_line_of_a_mistake_is_marked_and_scrolled_to",
+    "test_a_bad_number_is_shown_even_in_a_closed_panel",
+    "test_a_tool_loop_by_keyboard",
+)
+
+
+def pytest_itemcollected(item):
+    if "firefox" in item.name and item.originalname not in QUICK_IN_FIREFOX:
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="package")
 def served():

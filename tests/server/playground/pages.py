@@ -1,10 +1,12 @@
 """Steps on the playground's page, and models for it."""
 
+import io
 import json
 import mimetypes
 import os
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 
 from tests.extraction.scripts import record_of
@@ -43,6 +45,13 @@ class Ears(Steered):
         return job
 
 
+def zipped(files):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
 def load(page, served):
     page.goto(served.url)
     page.wait_for_selector("#run:enabled")
@@ -61,6 +70,12 @@ def ask_for_a_record(page, *files, schema=BILL_SCHEMA):
     page.fill("#message", "")
     page.fill("#schema", json.dumps(schema))
     attach(page, *files)
+
+
+def type_over(page, selector, text):
+    """For a number field, to which Playwright's `fill` only appends in Firefox."""
+    page.fill(selector, "")
+    page.keyboard.type(text)
 
 
 def wait_for_status(page, status):

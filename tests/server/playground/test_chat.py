@@ -2,7 +2,7 @@
 
 import json
 
-from tests.server.playground.pages import HOSTILE, TICKET, WEATHER, fields, run, texts, wait_for_status
+from tests.server.playground.pages import HOSTILE, TICKET, WEATHER, fields, run, texts, type_over, wait_for_status
 from treadle.cores import End, Update
 from treadle_types.errors import ServerError
 from treadle_types.events import ReasoningEvent, TextEvent
@@ -52,7 +52,7 @@ def test_a_tool_result_can_be_sent_again_until_it_is_answered(page, model):
     page.click("text=Send results")
     wait_for_status(page, "Failed")
     for limit, status in (("0", "Failed"), ("2", "Cut off at the token limit"), ("99", "Done")):
-        page.fill("#max_tokens", limit)
+        type_over(page, "#max_tokens", limit)
         page.click("text=Send results")
         wait_for_status(page, status)
     assert texts(page, "#result p:visible") == [HOSTILE] and page.is_hidden("text=Send results")

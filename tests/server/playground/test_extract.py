@@ -13,12 +13,15 @@ from tests.server.playground.pages import (
     HOSTILE,
     ask_for_a_record,
     fields,
+    output_of,
     run,
     texts,
     wait_for_status,
+    zipped,
 )
+from treadle_types.errors import OutputError
 
-LOCKED = Path(__file__).parents[2] / "multimodal/awkward/locked.pdf"
+AWKWARD = Path(__file__).parents[2] / "multimodal/awkward"
 # The share of dark pixels under the chosen box, and that on the whole page.
 INK = """(box) => {
     const image = box.parentElement.querySelector("img"), page = image.getBoundingClientRect();
@@ -63,6 +66,27 @@ def test_a_box_on_a_picture(page, model, reader_folder, monkeypatch):
     assert_box_is_on_ink(page, "receipt.png, page 1")
 
 
+def test_sources_name_the_attachment_and_the_sheet(page, model):
+    model.answer({"seller": "X-200", "total": "12.50"})
+    files = {"bill.pdf": BILL, "invoice.xlsx": (AWKWARD / "invoice.xlsx").read_bytes()}
+    ask_for_a_record(page, ("inbox.zip", zipped(files)))
+    page.click("#run")
+    assert_box_is_on_ink(page, "inbox.zip, bill.pdf, page 2")
+    in_sheet, in_pdf = texts(page, ".source")
+    assert in_sheet.startswith("X-200 invoice.xlsx, sheet ") and in_pdf == "12.50 bill.pdf, page 2"
+
+
+def test_a_record_for_each_page(page, model, tmp_path):
+    (tmp_path / "two.pdf").write_bytes(data := pdf("Acme Ltd 12.50", "Acme Ltd 12.50"))
+    model.answer(BILL_ANSWER, OutputError("no answer"), *[BILL_ANSWER] * 2)
+    ask_for_a_record(page, ("two.pdf", data))
+    page.select_option("#each", "page")
+    run(page, "Done, 1 of 2 failed")
+    assert texts(page, ".card h2 span") == ["Record, page 1", "Record, page 2"]
+    assert [row[1] for row in fields(page)] == ["Acme Ltd", "12.5"] and texts(page, ".flag") == ["no answer"]
+    assert output_of(page, "python", tmp_path).count("'total': 12.5") == 2
+
+
 def test_flags_and_notices_are_shown(page, model):
     schema = record_of(day={"type": "string", "format": "date"}, seller={"type": "string"}, number={"type": "integer"})
     answer = {"day": "03/04/2024", "seller": HOSTILE, "number": "12345678901234567890"}
@@ -83,19 +107,29 @@ def test_every_kind_of_place_and_flag_is_named(page):
     line = {
         "data": {"a/b": [1]},
         "sources": {"/a~1b/0": [{"text": "1", "file": "f", **place} for place in places]},
-        "review": {"": "two invoices", "/a~1b": "a row is missing", "/total": "not found"},
+        "review": {
+            "": "for a record of each, use --each document or extract_each",
+            "/a~1b": "a row is missing",
+            "/total": "not found",
+        },
         "notices": [],
     }
     page.route("**/v1/extract", lambda route: route.fulfill(json=line), times=1)
     ask_for_a_record(page, ("f", b"1"))
     run(page, "Valid, 3 to review")
     assert texts(page, ".source") == ["1 q.xlsx, sheet Totals", "1 1:01.0 – 1:02.5"]
-    assert texts(page, ".flag") == ["two invoices", "/a~1b: a row is missing", "/total: not found"]
+    assert texts(page, ".flag") == [
+        'for a record of each, set Records to "per document"',
+        "/a~1b: a row is missing",
+        "/total: not found",
+    ]
 
 
 def test_advice_to_give_a_password_can_be_followed(page, model):
     model.answer({"word": None})
-    ask_for_a_record(page, ("locked.pdf", LOCKED.read_bytes()), schema=record_of(word={"type": ["string", "null"]}))
+    ask_for_a_record(
+        page, ("locked.pdf", (AWKWARD / "locked.pdf").read_bytes()), schema=record_of(word={"type": ["string", "null"]})
+    )
     run(page, "Failed")
     assert "Password under the file's Options" in page.text_content(".error")
     page.click("summary:text('Options')")

@@ -17,6 +17,7 @@ from tests.server.playground.pages import (
     is_in_view,
     run,
     texts,
+    type_over,
 )
 from treadle.cli import main
 from treadle_types.errors import MediaError
@@ -36,6 +37,8 @@ MISTAKES = {
     '{"a": [[], {}, -1.5e+3, null, "\\u00e9\\"\\\\"]}\n': "",
 }
 ADVICE = {
+    "a.docx is locked; give its password with password= or --password": "Password under the file's Options$",
+    "a.txt is not text in a known encoding; give its encoding": "Encoding under the file's Options$",
     "this model always thinks; in place of thinking=False use a low reasoning_effort": "set Thinking to auto",
     "this model does not think, so thinking cannot be honoured": "set Thinking to auto",
     "max_tokens.pdf has more than the limit of 9 pages; ask for some of them": "^max_tokens.pdf .* with Pages",
@@ -65,7 +68,7 @@ def test_the_line_of_a_mistake_is_named(page):
         assert page.text_content("#problem") == problem
 
 
-def test_the_line_of_a_mistake_is_marked_and_scrolled_to(page):
+def test_the_line_of_a_mistake_is_marked_and_scrolled_to(page, tab):
     lines = json.dumps({f"field{number}": 0 for number in range(60)}, indent=0).splitlines()
     lines[40] = lines[40].removesuffix(",")
     page.fill("#schema", "\n".join(lines))
@@ -74,6 +77,7 @@ def test_the_line_of_a_mistake_is_marked_and_scrolled_to(page):
     editor = page.locator("#schema")
     assert has_focus(editor) and page.text_content("#problem") == "Schema, line 41: a comma is missing"
     shot = PIL.Image.open(io.BytesIO(page.screenshot(clip=editor.bounding_box(), caret="initial"))).convert("RGB")
+    tab[1].clear()  # in Firefox, a screenshot adds a style sheet, which the page's policy refuses
     red = [y for y in range(shot.height) if shot.getpixel((300, y))[0] > shot.getpixel((300, y))[1] + 20]
     assert (red[0] + editor.evaluate("(node) => node.scrollTop") - 10) / 19 == pytest.approx(40, abs=0.1)
     page.keyboard.type(",")
@@ -90,8 +94,7 @@ def test_a_bad_number_is_shown_even_in_a_closed_panel(page, model):
     assert has_focus(pages) and is_in_view(page, "[name=pages]") and "Pages of bill.pdf" in page.text_content(".error")
     pages.fill("1-2, 5-")
     for field, typed in (("#max_tokens", "1.5"), ("#temperature", "1e")):
-        page.fill(field, "")
-        page.keyboard.type(typed)
+        type_over(page, field, typed)
         run(page, "Failed")
         assert has_focus(page.locator(field)) and "give a" in page.text_content("#problem")
     page.select_option("#model", "ears")  # which has no use for those fields, and hides them
@@ -122,7 +125,7 @@ def test_errors_of_the_model_are_shown(page, model):
     assert page.text_content(".error") == HOSTILE
     run(page, "Failed")
     assert "invalid" in page.text_content(".error")
-    page.fill("#max_tokens", "3")
+    type_over(page, "#max_tokens", "3")
     run(page, "Cut off at the token limit")
     attach(page, ("note.txt", b"Order 7"))
     run(page, "Failed")

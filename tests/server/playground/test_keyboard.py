@@ -27,7 +27,7 @@ def tab_to(page, selector, *keys):
         page.keyboard.press(key)
 
 
-def test_extracting_from_a_file(page, model):
+def test_extracting_by_keyboard(page, model):
     model.answer(BILL_ANSWER)
     tab_to(page, "text=Blank", "Enter")
     with page.expect_file_chooser() as chooser:
@@ -47,7 +47,7 @@ def test_extracting_from_a_file(page, model):
     assert texts(page, "#files a") == ["bill.pdf"]
 
 
-def test_a_tool_loop(page, model):
+def test_a_tool_loop_by_keyboard(page, model):
     model.answer(WEATHER, ServerError("the model fell over"), "Warm")
     first = page.input_value("#message")
     tab_to(page, "text=Tool call", "Enter", "Control+Enter")

@@ -7,12 +7,13 @@ import PIL.Image
 import pytest
 
 from tests.multimodal.samples import photo, saved
-from tests.server.playground.pages import BILL, KEY
+from tests.server.playground.pages import BILL, KEY, zipped
 
 
-def picture_of(served, data, page=1, **fields):
+def picture_of(served, data, page=1, attachment=None, **fields):
     part = {"type": "file", "file": {"filename": "scan", "file_data": base64.b64encode(data).decode(), **fields}}
-    return served.http.post("/playground/page", json={"model": "m", "part": part, "page": page}, auth=("", KEY))
+    body = {"model": "m", "part": part, "page": page, "attachment": attachment}
+    return served.http.post("/playground/page", json=body, auth=("", KEY))
 
 
 def test_the_page_allows_nothing_but_itself(served):
@@ -27,6 +28,12 @@ def test_a_page_that_browsers_cannot_draw_comes_as_a_jpeg(served):
     for data, page, size in ((BILL, 2, (1129, 1600)), (saved(photo(64, 48), "TIFF"), 1, (64, 48))):
         image = PIL.Image.open(io.BytesIO(picture_of(served, data, page).content))
         assert image.format == "JPEG" and image.size == pytest.approx(size, abs=1)
+
+
+def test_a_page_of_an_attachment(served):
+    inner = zipped({"a.png": saved(photo(30, 20)), "in/b.png": saved(photo(40, 20))})
+    picture = picture_of(served, zipped({"bill.pdf": BILL, "inner.zip": inner}), attachment="inner.zip/in/b.png")
+    assert PIL.Image.open(io.BytesIO(picture.content)).size == (40, 20)
 
 
 @pytest.mark.parametrize(("data", "page"), [(BILL, 3), (BILL, 0), (b"words", 1), (b"%PDF-1.4 torn", 1), (b"", 1)])

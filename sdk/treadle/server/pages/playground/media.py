@@ -12,7 +12,7 @@ from treadle.server.api.common.body import Body, FieldError, JsonObject, ModelNa
 from treadle.server.api.common.prompts import with_media
 from treadle.server.calls import Call
 from treadle.types.request import Conversation, Request, Turn
-from treadle_multimodal import Picture, load
+from treadle_multimodal import CompoundDocument, Picture, load
 from treadle_types.errors import MediaError
 from treadle_types.media import Document, Media
 
@@ -22,6 +22,7 @@ PICTURE_EDGE = 1600  # pixels; enough to read a page that fills the panel
 class PageBody(Body):
     model: ModelName = None
     part: JsonObject
+    attachment: str | None = None
     page: int = Field(ge=1)
 
 
@@ -42,12 +43,14 @@ async def page_picture(body: PageBody, call: Call) -> bytes:
         raise FieldError("part", "must be a file part with a filename")
     given = Request(Conversation([Turn("user", (read_media(body.part, "part"),))]))
     (item,) = (await with_named_media(given, [{"content": [body.part]}], call)).media
+    policy = call.settings.media
 
     def draw() -> bytes:
-        pages = load(
-            Document(item.source, pages=body.page, password=getattr(item, "password", None)), call.settings.media
-        )
-        if not (isinstance(pages, list) and isinstance(pages[0], Picture)):
+        password = getattr(item, "password", None)
+        loaded = load(Document(item.source, pages=body.page, password=password, attachment=body.attachment), policy)
+        # A file's own pages come before those of its attachments.
+        pages = loaded.parts[0].pages if isinstance(loaded, CompoundDocument) and loaded.parts else loaded
+        if not (isinstance(pages, list | tuple) and pages and isinstance(pages[0], Picture)):
             raise MediaError("it is neither a picture nor a PDF")
         image, file = pages[0].decode(), io.BytesIO()
         image.thumbnail((PICTURE_EDGE, PICTURE_EDGE))

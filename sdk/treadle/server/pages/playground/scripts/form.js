@@ -64,7 +64,8 @@ function readRequest() {
   const [schema, system, message] = [readEditor("schema"), $("system").value, $("message").value];
   if (mode === "extract") {
     const prompt = [system, message].filter((text) => text.trim()).join("\n\n") || undefined;
-    return { mode, model, files, schema, options: { prompt, locale: $("locale").value.trim() || undefined, ...readSampling() } };
+    const [each, locale] = ["each", "locale"].map((id) => $(id).value.trim() || undefined);
+    return { mode, model, files, schema, options: { each, prompt, locale, ...readSampling() } };
   }
   const listed = readEditor("tools")?.map((tool) => ("function" in tool ? tool : { type: "function", function: tool }));
   const tools = listed?.length ? listed : undefined, choice = $("tool_choice").value;

@@ -14,14 +14,12 @@ class PageView {
 
   constructor(sources, pictureOf) {
     this.pictureOf = pictureOf;
-    for (const source of sources.filter(PageView.canShow)) {
+    for (const source of sources.filter(({ box }) => box)) {
       const [left, top, right, bottom] = source.box.map((edge) => 100 * edge), box = element("span", { className: "box" });
       Object.assign(box.style, { left: `${left}%`, top: `${top}%`, width: `${right - left}%`, height: `${bottom - top}%` });
       this.#boxes.set(source, this.#pageOf(source).frame.appendChild(box));
     }
   }
-
-  static canShow = (source) => Boolean(source.box) && !source.attachment;
 
   #pageOf(source) {
     const caption = placeOf(source, true);
@@ -46,28 +44,41 @@ class PageView {
   }
 }
 
-/** Draws the text of a reply from /v1/extract, and gives the number of its review flags. */
-function showRecord(text, fileCount, pictureOf) {
-  const { sources, review, notices, confidence } = JSON.parse(text);
+/** Draws one line of /v1/extract, whose `data` has the given leaves. Gives a function that shows its first box. */
+function showRecord(line, leaves, withFiles, pictureOf) {
+  const { sources, review, confidence } = line;
   const everySource = Object.values(sources).flat(), view = new PageView(everySource, pictureOf);
-  const flag = (reason) => element("p", { className: "flag" }, reason);
+  const flag = (reason) => element("p", { className: "flag" }, reworded(reason));
   const sourceLine = (source) => {
-    const words = [element("q", {}, source.text), " ", placeOf(source, fileCount > 1)], show = () => view.show(source);
-    if (!PageView.canShow(source)) return element("p", { className: "source" }, ...words);
+    const words = [element("q", {}, source.text), " ", placeOf(source, withFiles)], show = () => view.show(source);
+    if (!source.box) return element("p", { className: "source" }, ...words);
     return element("button", { type: "button", className: "source", onfocus: show, onclick: show }, ...words);
   };
   const unplaced = new Map(Object.entries(review));  // flags on the whole record, on a list, or on a missing value
-  const rows = leavesOf(text).filter(({ path }) => path[0] === "data").map((leaf) => {
-    const path = leaf.path.slice(1), pointer = pointerOf(path), row = fieldRow({ ...leaf, path }, confidence);
+  const rows = (line.error ? [] : leaves).map((leaf) => {
+    const pointer = pointerOf(leaf.path), row = fieldRow(leaf, confidence);
     row.append(...(sources[pointer] ?? []).map(sourceLine));
     if (unplaced.delete(pointer)) row.append(flag(review[pointer]));
     return row;
   });
   const flags = [...unplaced].map(([pointer, reason]) => flag(pointer ? `${pointer}: ${reason}` : reason));
-  showNotices(notices);
-  $("result").append(element("div", { className: "record" }, card(["Record"], "Confidence", ...flags, ...rows), view.figure));
+  const title = ["Record", line.attachment, line.pages && `page ${line.pages}`].filter(Boolean).join(", ");
+  const table = card([title], line.error ? "Failed" : "Confidence", ...flags, ...rows);
+  $("result").append(element("div", { className: "record" }, table, view.figure));
+  const first = everySource.find(({ box }) => box);
+  return () => first && view.show(first);
+}
+
+/** Draws the text of a reply from /v1/extract, and gives its lines. Values come from the text, to keep all their digits. */
+function showRecords(text, withFiles, pictureOf) {
+  const reply = JSON.parse(text), lines = reply.records ?? [reply], leaves = lines.map(() => []);
+  for (const leaf of leavesOf(text)) {
+    const [index, key, ...path] = reply.records ? leaf.path.slice(1) : [0, ...leaf.path];
+    if (key === "data") leaves[index].push({ ...leaf, path });
+  }
+  showNotices(new Set(lines.flatMap(({ notices }) => notices)));
+  const [showFirstBox] = lines.map((line, index) => showRecord(line, leaves[index], withFiles, pictureOf));
+  showFirstBox();  // the others wait for a click, as each picture is a request
   $("raw").textContent = layout(parseExactly(text));
-  const first = everySource.find(PageView.canShow);
-  if (first) view.show(first);
-  return Object.keys(review).length;
+  return lines;
 }

@@ -87,13 +87,15 @@ async function chat(request, signal) {
 async function extract(request, signal) {
   const { model, files } = request, contents = await Promise.all(files.map(base64Of)), started = performance.now();
   const text = await (await post("/v1/extract", extractBody(request, contents), signal)).text();
-  const flags = showRecord(text, files.length, async (source) => {
+  const lines = showRecords(text, files.length > 1, async (source) => {
     const index = Math.max(files.findIndex(({ file }) => file.name === source.file), 0);
-    const part = filePart(files[index], contents[index]);
-    return dataUrlOf(await (await post("/playground/page", { model, part, page: source.page })).blob());
+    const body = { model, part: filePart(files[index], contents[index]), attachment: source.attachment, page: source.page };
+    return dataUrlOf(await (await post("/playground/page", body)).blob());
   });
   showFigures({ "Time": duration(performance.now() - started) });
-  showStatus(flags ? `Valid, ${flags} to review` : "Valid", flags ? "fair" : "good");
+  const failed = lines.filter(({ error }) => error).length, flags = lines.flatMap(({ review }) => Object.keys(review)).length;
+  if (failed) showStatus(`Done, ${failed} of ${lines.length} failed`, "fair");
+  else showStatus(flags ? `Valid, ${flags} to review` : "Valid", flags ? "fair" : "good");
 }
 
 async function transcribe({ model, files }, signal) {

@@ -34,8 +34,8 @@ function pythonFile(entry) {
   return new Code(hasOptions(entry) ? `Document(${[path, ...pythonKeywords(entry.options)].join(", ")})` : path);
 }
 
-function pythonCall(method, input, keywords) {
-  return [`reply = llm.${method}(`, ...[python(input), ...pythonKeywords(keywords)].map((line) => `    ${line},`), ")"];
+function pythonCall(start, input, keywords) {
+  return [`${start}(`, ...[python(input), ...pythonKeywords(keywords)].map((line) => `    ${line},`), ")"];
 }
 
 /** For each mode, the lines that follow the making of `llm`. */
@@ -47,16 +47,18 @@ const PYTHON_LINES = {
     "    except MediaError as error:",
     "        print(error)",
   ],
-  extract: ({ files, schema, options }) => [
-    ...pythonCall("extract", files.length > 1 ? files.map(pythonFile) : pythonFile(files[0]), { schema, ...options }),
-    'print(reply.parsed, reply.sources, reply.review, reply.notices, sep="\\n")',
-  ],
+  extract({ files, schema, options }) {
+    const input = files.length > 1 ? files.map(pythonFile) : pythonFile(files[0]);
+    const print = 'print(reply.parsed, reply.sources, reply.review, reply.notices, sep="\\n")';
+    if (!options.each) return [...pythonCall("reply = llm.extract", input, { schema, ...options }), print];
+    return [...pythonCall("replies = llm.extract_each", input, { schema, ...options }), "for reply in replies:", `    ${print}`];
+  },
   chat({ system, message, files, schema, options, later }) {
     const content = files.length ? [...files.map(pythonFile), ...(message ? [message] : [])] : message;
     const input = later.length ? [{ role: "user", content }, ...later] : content;
     const answer = schema ? "(reply.parsed, reply.confidence)" : "(reply.text)";
     return [
-      ...pythonCall("chat", input, { system: system || undefined, schema, ...options }),
+      ...pythonCall("reply = llm.chat", input, { system: system || undefined, schema, ...options }),
       options.tools ? `print(reply.tool_calls or ${schema ? answer : "reply.text"})` : `print${answer}`,
     ];
   },
