@@ -1,41 +1,32 @@
-"""The one path of extraction: read, ask, ground, check and validate."""
+"""The one path of extraction: read the input, fill in the form, and validate the record."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import asdict, astuple, replace
-from functools import partial
 from os import PathLike
 from typing import Any
 
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.concurrency.gather import gather
-from treadle.extraction.checks.checker import Checker
-from treadle.extraction.checks.line_items import check_line_items
 from treadle.extraction.conversion import check_locale
-from treadle.extraction.grounding.grounder import Grounder
+from treadle.extraction.form import Form
 from treadle.extraction.inputs import read_input, show_input
 from treadle.extraction.models import ModelChoice
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker, example_turns
 from treadle.extraction.prompting.examples import read_examples
 from treadle.extraction.prompting.worked_examples import worked_example
-from treadle.extraction.record import Extraction, Extractions, Record, failed_extraction, is_empty
-from treadle.extraction.rows import ground_leaves
-from treadle.extraction.schema.fields import Field, UntypedField, field_tree
-from treadle.extraction.schema.pointers import join_pointer, value_at
-from treadle.extraction.splitting.selections import Selection, split_input
-from treadle.extraction.values import leaves_of, parse_answer
+from treadle.extraction.record import Extraction, Extractions, Record, failed_extraction
+from treadle.extraction.splitting.selections import Selection, flag_several_documents, split_input
 from treadle.intake import chat_settings
 from treadle.intake.messages import check_text, read_turns
-from treadle.structured.validation import json_reader
 from treadle.types.job import Core, Usage
 from treadle.types.media import is_volatile, snapshot_if_mutable
 from treadle.types.options import ExtractOptions
-from treadle.types.reply import Reply
 from treadle.types.request import Request, Turn
-from treadle_types.errors import OutputError, RequestError, TreadleError
+from treadle_types.errors import RequestError, TreadleError
 from treadle_types.grammar import Json
 from treadle_types.media import Media
 
@@ -72,13 +63,12 @@ class Extractor:
         self._prompt = "" if prompt is None else check_text(prompt, "prompt")
         self._locale = None if locale is None else check_locale(check_text(locale, "locale"))
         self.examples = read_examples(examples)
-        self._tree: Field | None = None
-        self._judged: dict[str, bool] = {}
+        self._form: Form | None = None
 
     def check_schema(self) -> None:
         """Compile the schema and read the examples' open files. Raises `SchemaError`. This blocks."""
         self._shape.reader()
-        self._tree = field_tree(json.loads(self._schema_text))
+        self._form = Form(self._shape, self._schema_text, self._prompt)
         for index, example in enumerate(self.examples):  # an open file can be read only once
             request = self._settings.with_turns(example.turns)
             if any(map(is_volatile, request.media)):
@@ -140,7 +130,7 @@ class Extractor:
         self, models: ModelChoice, request: Request
     ) -> Generator[Wait, None, tuple[Request, Selection, Core, Request]]:
         """The request with its open files read, their words, the model for them, and the prompt's prefix."""
-        if self._tree is None:
+        if self._form is None:
             yield from in_thread(self.check_schema)
         if any(map(is_volatile, request.media)):
             request = yield from in_thread(request.with_media, snapshot_if_mutable)
@@ -150,35 +140,22 @@ class Extractor:
         return request, Selection(turns, texts), core, (yield from self._prompt_prefix(models, core, request))
 
     def _extract(self, request: Request, selection: Selection, asker: Asker) -> Generator[Wait, None, Extraction[Any]]:
-        core, untrusted = asker.core, asker.untrusted
-        shown = yield from in_thread(show_input, selection.turns, selection.texts, core.info.sees)
-        asker = asker.about(shown.parts)
-        grounder = yield from in_thread(Grounder, shown.source_text, self._locale)
-
-        record = None
-        if self._tree is not None:
-            reply = yield from asker.fill_form(self._question(), prompts.working_schema(self._tree))
-            record = yield from self._record(core, reply, self._tree, asker, grounder)
-        if record is None:  # conditions between fields, or a recursive schema: the model writes under the user's own
-            shape = replace(self._shape, reader=partial(json_reader, self._schema_text), show=True)
-            reply = yield from asker.ask(self._prompt or "Extract the values from the document.", shape, retries=1)
-            record = yield from self._record(core, reply, UntypedField(), asker, grounder)
-        if record is None:
-            raise OutputError("the answer is invalid: it breaks the schema once its values are copied", reply.text)
+        assert self._form
+        shown = yield from in_thread(show_input, selection.turns, selection.texts, asker.core.info.sees)
+        record = yield from self._form.fill(asker, shown, self._locale)
         record.pages, record.attachment = selection.pages, selection.attachment
-        record.notices = list(dict.fromkeys([*shown.notices, *asker.notices]))
+        record.notices = list(dict.fromkeys([*shown.notices, *record.notices, *asker.notices]))
         if not shown.source_text.text.strip():
             record.flag("", "no text or speech was found, so the values could not be checked")
-        if untrusted:
+        if self.each == "file":
+            yield from in_thread(flag_several_documents, record, selection)
+        if asker.untrusted:
             return (yield from in_thread(self._validated, request, record, asker.usage))
         return self._validated(request, record, asker.usage)
 
-    def _question(self) -> str:
-        fields = prompts.form_question(self._tree or UntypedField())
-        return f"{self._prompt}\n\n{fields}" if self._prompt else fields
-
     def _prompt_prefix(self, models: ModelChoice, core: Core, request: Request) -> Generator[Wait, None, Request]:
         """The options, instructions and examples that come before every document."""
+        assert self._form
         system = [part for turn in request.turns if turn.role == "system" for part in turn.parts]
         if not all(isinstance(part, str) for part in system):
             raise RequestError("a system message of an input to extract from may hold only text")
@@ -186,47 +163,14 @@ class Extractor:
         for example in self.examples:
             texts = yield from read_input(models, example.turns)
             turns += example_turns(
-                show_input(example.turns, texts, core.info.sees).parts, self._question(), example.answer
+                show_input(example.turns, texts, core.info.sees).parts, self._form.question, example.answer
             )
         if not self.examples and not core.info.sees:  # small vision models copy the example's values
-            document, question, answer = worked_example(self._tree)
+            document, question, answer = worked_example(self._form.tree)
             turns += example_turns([], prompts.tagged_document(document) + question, answer)
         if getattr(self._settings.prompt, "thinking", None) is None and core.info.thinks is None:
             return self._settings.with_turns(turns, thinking=False)
         return self._settings.with_turns(turns)
-
-    def _record(
-        self, core: Core, reply: Reply, tree: Field, asker: Asker, grounder: Grounder
-    ) -> Generator[Wait, None, Record | None]:
-        """Ground and check an answer. None if the record is not valid under the JSON Schema."""
-        try:
-            root = parse_answer(tree, reply.parsed)
-        except ValueError:
-            return None
-        yield from in_thread(ground_leaves, root, grounder)
-        yield from in_thread(check_line_items, root, grounder)
-        checker = Checker(asker, grounder, self._judged, can_ask=reply.has_probabilities)
-        for leaf in leaves_of(root):
-            leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
-            yield from checker.check(leaf)
-        checker.check_party(list(leaves_of(root)))
-        record = yield from in_thread(self._fill_record, core.info.model, root, grounder)
-        if record is None and isinstance(tree, UntypedField):  # the answer was valid as the model wrote it
-            for leaf in leaves_of(root):
-                leaf.restore(value_at(reply.parsed, leaf.answer_path))
-            record = yield from in_thread(self._fill_record, core.info.model, root, grounder)
-        return record
-
-    def _fill_record(self, model: str, root: Any, grounder: Grounder) -> Record | None:
-        record = Record(model)
-        record.fill(root, grounder.source_text)
-        if is_empty(root):
-            record.flag("", "none of the values was found in the document")
-        try:
-            json_reader(self._schema_text)(json.dumps(record.data))
-        except ValueError:
-            return None
-        return record
 
     def _validated(self, request: Request, record: Record, usage: Usage) -> Extraction[Any]:
         """Convert a record to the schema's type, and flag each value that the type's validators reject."""

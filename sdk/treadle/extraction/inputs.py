@@ -18,6 +18,10 @@ class ShownInput:
     parts: list[str | Media] = field(default_factory=list)
     source_text: SourceText = field(default_factory=SourceText)
     notices: list[str] = field(default_factory=list)
+    # The rest is for reading it in parts, which have words in place of the pictures of pages.
+    wordless: list[Media] = field(default_factory=list)  # shown with the first part
+    notices_if_cut: list[str] = field(default_factory=list)
+    can_be_cut: bool = True  # false if the caller gave an item a budget, which shortens it instead
 
 
 def read_input(models: ModelChoice, turns: Sequence[Turn]) -> Generator[Wait, None, dict[Media, MediaText]]:
@@ -35,11 +39,12 @@ def show_input(turns: Sequence[Turn], texts: Mapping[Media, MediaText], sees: bo
         speaker = f"{turn.role}: " if len(turns) > 1 else ""
         for part in turn.parts:
             if isinstance(part, str):
-                passages.append(speaker + shown.source_text.add_text(part))
+                passages.append(shown.source_text.add_text(part, speaker))
             elif part in texts:
                 passages.append(_add_file(shown, part, texts[part], sees))
             else:
                 shown.parts.append(part)
+                shown.wordless.append(part)
                 shown.source_text.is_complete = False
     if text := "\n\n".join(passage for passage in passages if passage.strip()):
         shown.parts.append(tagged_document(text))
@@ -60,6 +65,11 @@ def _add_file(shown: ShownInput, item: Media, text: MediaText, sees: bool) -> st
         if not words.strip():
             shown.source_text.is_complete = False
             shown.notices.append(f"no text was found in {text.name}")
+            shown.wordless += [item] if is_seen else []
+        elif item.max_tokens:
+            shown.can_be_cut = False
+        elif is_seen:
+            shown.notices_if_cut.append(f"{text.name} was read in parts, so the model got its words and no pictures")
         if is_seen or (item.max_tokens and words.strip()):  # the renderer holds an item to its budget
             shown.parts.append(item)
             is_scan = any(page.is_recognized for page in text.contents.pages)
@@ -69,10 +79,12 @@ def _add_file(shown: ShownInput, item: Media, text: MediaText, sees: bool) -> st
         shown.source_text.is_complete = False
     if text.segments is None:
         shown.parts.append(item)
+        shown.wordless.append(item)
         return ""
     if text.kind == "video" and sees:
         silent = replace(item, sound=False) if isinstance(item, Video) else Video(item.source, id=item.id, sound=False)
-        shown.parts.append(replace(silent, max_tokens=item.max_tokens))
+        shown.wordless.append(replace(silent, max_tokens=item.max_tokens))
+        shown.parts.append(shown.wordless[-1])
     elif text.kind == "video":
         shown.notices.append(f"the model cannot see the frames of {text.name}, and has only its soundtrack")
     return "Transcript:\n" + shown.source_text.add_transcript(text.name, text.segments)

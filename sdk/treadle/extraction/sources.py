@@ -6,7 +6,7 @@ import itertools
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -46,68 +46,134 @@ class Span(NamedTuple):
     end: int
 
 
+class _Origin(NamedTuple):
+    file: str | None = None
+    page: int | None = None
+    attachment: str | None = None
+    section: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Such as "page 3", or "sheet Totals of costs.xlsx" for an attachment."""
+        return (self.section or f"page {self.page}") + (f" of {self.attachment}" if self.attachment else "")
+
+
 class _Piece(NamedTuple):
     """A word with a box or a time, or a whole text that has neither."""
 
     span: Span
-    file: str | None
-    page: int | None = None
+    origin: _Origin
     box: Sequence[float] | None = None
     seconds: tuple[float, float] | None = None
     score: float = 1.0
 
 
 class SourceText:
-    """The words of all the parts of one input. Each `add_` method gives its part as a model is shown it."""
+    """The words of everything in one input. Each `add_` method gives what it added as a model is shown it."""
 
     def __init__(self) -> None:
-        self.text = ""  # without the page headings and timestamps that the model sees, since they are not printed
         self.is_complete = True  # false if the model also gets what has no words: a photo, frames, or sound itself
+        self.section_starts: list[int] = []  # of each text, file and sheet, into which no table runs on
         self._pieces: list[_Piece] = []
+        self._headings: list[tuple[int, str]] = []  # what the model is shown before the text at each offset
+        self._texts: list[str] = []
+        self._length = 0
 
-    def add_text(self, text: str) -> str:
-        self._pieces.append(_Piece(Span(len(self.text), len(self.text) + len(text)), None))
-        self.text += text + "\n\n"
-        return text
+    @property
+    def text(self) -> str:
+        """Without the page headings and timestamps that the model sees, since they are not printed."""
+        if len(self._texts) != 1:
+            self._texts = ["".join(self._texts)]
+        return self._texts[0]
+
+    @property
+    def is_one_page(self) -> bool:
+        """Whether it is one printed page, and no text that could have any length."""
+        return bool(self._pieces) and all(it.box and it.origin == self._pieces[0].origin for it in self._pieces)
+
+    def add_text(self, text: str, speaker: str = "") -> str:
+        self.section_starts.append(self._length)
+        self._pieces.append(_Piece(Span(self._length, self._length + len(text)), _Origin()))
+        self._append(text + "\n\n", speaker)
+        return speaker + text
 
     def add_contents(self, contents: Contents) -> str:
-        offset = len(self.text)
+        previous = None
         for page in contents.pages:
+            offset, origin = self._length, _Origin(contents.name, page.number, page.attachment, page.section)
+            if previous != (previous := (page.attachment, page.section)):
+                self.section_starts.append(offset)
             if not page.words:
-                self._pieces.append(_Piece(Span(offset, offset + len(page.text)), contents.name, page.number))
+                self._pieces.append(_Piece(Span(offset, offset + len(page.text)), origin))
             for word in page.words:
                 span = Span(offset + word.start, offset + word.start + len(word.text))
-                self._pieces.append(_Piece(span, contents.name, page.number, word.box, score=word.score))
-            offset += len(page.text) + 2
-        self.text += "".join(page.text + "\n\n" for page in contents.pages)
+                self._pieces.append(_Piece(span, origin, word.box, score=word.score))
+            has_heading = len(contents.pages) > 1 and page.text
+            self._append(page.text + "\n\n", f"{origin.name[0].upper()}{origin.name[1:]}:\n" if has_heading else "")
         return contents.text
 
     def add_transcript(self, name: str, segments: Sequence[Segment]) -> str:
         from treadle.cores.reading.transcripts import timed_lines
 
-        offset = len(self.text)
+        origin = _Origin(name)
+        self.section_starts.append(self._length)
         for segment in segments:
             found = [(word, segment.text.find(word.text.strip())) for word in segment.words]
             if not found or any(at < 0 for _, at in found):
-                span = Span(offset, offset + len(segment.text))
-                self._pieces.append(_Piece(span, name, seconds=(segment.start, segment.end)))
+                span = Span(self._length, self._length + len(segment.text))
+                self._pieces.append(_Piece(span, origin, seconds=(segment.start, segment.end)))
             else:
-                self._add_spoken_words(name, segment, offset)
-            offset += len(segment.text) + 1
-        self.text += "".join(segment.text + "\n" for segment in segments) + "\n"
+                self._add_spoken_words(origin, segment, self._length)
+            self._append(segment.text + "\n", timed_lines([replace(segment, text="")]))
+        self._append("\n")
         return timed_lines(segments)
+
+    def excerpt(self, spans: Sequence[Span]) -> SourceText:
+        """Some of the text, with a line break after each span."""
+        excerpt = SourceText()
+        excerpt.is_complete = self.is_complete
+        for span in spans:
+            shift = excerpt._length - span.start
+            for piece in self._within(span):
+                start, end = max(piece.span.start, span.start), min(piece.span.end, span.end)
+                excerpt._pieces.append(piece._replace(span=Span(start + shift, end + shift)))
+            excerpt._append(self.text[span.start : span.end] + "\n")
+        return excerpt
+
+    def shown(self, spans: Sequence[Span], between: str = "\n") -> str:
+        """Some of the text as a model is shown it: with its headings, and first the one that it stands under."""
+        passages, current = [], -1
+        for start, end in spans:
+            first, last = (bisect_right(self._headings, at, key=lambda it: it[0]) for at in (start, end - 1))
+            passage = [self._headings[first - 1][1] if first != current else ""]
+            for offset, heading in self._headings[first:last]:
+                passage += [self.text[start:offset], heading]
+                start = offset
+            passages.append("".join([*passage, self.text[start:end]]))
+            current = last
+        return between.join(passages)
+
+    def place(self, span: Span) -> str:
+        """Such as " on page 3" or " at 75 s", or nothing for a text that was given as a string."""
+        for piece in self._within(span)[:1]:
+            if piece.seconds:
+                return f" at {piece.seconds[0]:.0f} s"
+            if piece.origin.page:
+                return f" on {piece.origin.name}"
+        return ""
 
     def sources(self, spans: Sequence[Span]) -> list[Source]:
         """One for each span, or for each page of a span that runs over several."""
         sources = []
         for span in spans:
-            for (file, page), group in itertools.groupby(self._within(span), lambda piece: (piece.file, piece.page)):
+            for origin, group in itertools.groupby(self._within(span), lambda piece: piece.origin):
                 pieces = list(group)
                 start, end = max(span.start, pieces[0].span.start), min(span.end, pieces[-1].span.end)
-                boxes = [_cropped(piece, span) for piece in pieces if piece.box]
+                box = _enclosing([_cropped(piece, span) for piece in pieces if piece.box])
                 times = [time for piece in pieces for time in piece.seconds or ()]
-                seconds = (round(min(times), 2), round(max(times), 2)) if times else (None, None)
-                sources.append(Source(one_line(self.text[start:end]), file, page, _enclosing(boxes), *seconds))
+                first, last = (round(min(times), 2), round(max(times), 2)) if times else (None, None)
+                text = one_line(self.text[start:end])
+                sources.append(Source(text, box=box, start=first, end=last, **origin._asdict()))
         return sources
 
     def score(self, span: Span) -> float:
@@ -119,17 +185,22 @@ class SourceText:
         end = self.text.find("\n", span.end)
         return Span(self.text.rfind("\n", 0, span.start) + 1, len(self.text) if end < 0 else end)
 
+    def _append(self, text: str, heading: str = "") -> None:
+        self._headings.append((self._length, heading))
+        self._texts.append(text)
+        self._length += len(text)
+
     def _within(self, span: Span) -> Sequence[_Piece]:
         first = bisect_right(self._pieces, span.start, key=lambda piece: piece.span.end)
         return self._pieces[first : bisect_left(self._pieces, span.end, key=lambda piece: piece.span.start)]
 
-    def _add_spoken_words(self, name: str, segment: Segment, offset: int) -> None:
+    def _add_spoken_words(self, origin: _Origin, segment: Segment, offset: int) -> None:
         end = 0
         for word in segment.words:
             start = max(segment.text.find(word.text.strip(), end), end)
             end = start + len(word.text.strip())
             span = Span(offset + start, offset + end)
-            self._pieces.append(_Piece(span, name, seconds=(word.start, word.end), score=word.probability))
+            self._pieces.append(_Piece(span, origin, seconds=(word.start, word.end), score=word.probability))
 
 
 def one_line(text: str) -> str:

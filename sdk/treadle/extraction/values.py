@@ -38,6 +38,8 @@ class Leaf:
     grounded: Grounded | None = None
     confidence: float = 1.0
     is_confirmed: bool = False  # by arithmetic or a second reading, so that low confidence needs no flag
+    is_settled: bool = False  # once the model has been asked all that it will be about it
+    is_judged: bool = False  # the model worked it out, as a summary, so it need not be printed
     reasons: list[str] = dataclasses.field(default_factory=list)  # why a person should check it
 
     @property

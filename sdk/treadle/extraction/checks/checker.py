@@ -28,13 +28,19 @@ class Checker:
     """`can_ask` is false for a model that gives no probabilities, such as a scripted one: it is asked only once."""
 
     def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
-        self._asker, self._grounder, self._judged, self._can_ask = asker, grounder, judged, can_ask
+        self._asker, self._grounder, self._judged, self.can_ask = asker, grounder, judged, can_ask
 
-    def check(self, leaf: Leaf) -> Generator[Wait, None, None]:
-        if leaf.field.kind != "choice":
-            if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self._can_ask:
+    def settle(self, leaf: Leaf) -> Generator[Wait, None, None]:
+        """Asks the model again where that may help, and gives the leaf a value that its field allows."""
+        leaf.is_settled = True
+        if leaf.field.kind == "choice":
+            if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
+                yield from self._ask_under_own_schema(leaf)  # no part of a long document made the choice
+        else:
+            if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
                 yield from self._ask_if_judged(leaf)
-            if leaf.answer is not None and not leaf.is_printed and (yield from self._is_judged(leaf)):
+            if leaf.answer is not None and not leaf.is_printed and (yield from self.is_judged(leaf)):
+                leaf.is_judged = True
                 if leaf.value is ABSENT:
                     yield from self._ask_under_own_schema(leaf)
                 return
@@ -43,7 +49,15 @@ class Checker:
                 leaf.is_confirmed = is_settled or (yield from self._read_again(leaf))
             yield from self._check_against_longer_code(leaf)
             yield from self._settle_missing(leaf)
-        if leaf.value is ABSENT or leaf.reasons:
+
+    def flag_doubts(self, leaves: Sequence[Leaf]) -> None:
+        """For all the settled leaves of a record. It asks the model nothing."""
+        for leaf in leaves:
+            self._flag_doubt(leaf)
+        self._check_party(leaves)
+
+    def _flag_doubt(self, leaf: Leaf) -> None:
+        if leaf.value is ABSENT or leaf.reasons or leaf.is_judged:
             return
         if leaf.grounded and leaf.grounded.doubt:
             leaf.reasons.append(leaf.grounded.doubt)
@@ -56,7 +70,7 @@ class Checker:
         elif leaf.confidence < self._min_confidence(leaf) and not leaf.is_confirmed:
             leaf.reasons.append("the model was unsure of this; check that it is the right value, and all of it")
 
-    def check_party(self, leaves: Sequence[Leaf]) -> None:
+    def _check_party(self, leaves: Sequence[Leaf]) -> None:
         """Where a record has one party and one address, the address should be printed under that party's name."""
         names = [leaf for leaf in leaves if leaf.role == "party"]
         addresses = [leaf for leaf in leaves if leaf.role == "address"]
@@ -72,8 +86,8 @@ class Checker:
         if name.spans[0].start > span.end and is_valid(name.field, other.value):  # a letterhead before small print
             name.take(other)
 
-    def _is_judged(self, leaf: Leaf) -> Generator[Wait, None, bool]:
-        if not self._can_ask or leaf.field.kind not in ("text", "number"):
+    def is_judged(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        if not self.can_ask or leaf.field.kind not in ("text", "number"):
             return False
         if leaf.described not in self._judged:
             self._judged[leaf.described] = yield from self._asker.is_judged(leaf.described)
@@ -81,12 +95,12 @@ class Checker:
 
     def _ask_if_judged(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """A model that is told to copy may write null for a summary, which no document prints."""
-        if (yield from self._is_judged(leaf)):
+        if (yield from self.is_judged(leaf)):
             yield from self._ask_under_own_schema(leaf)
 
     def _check_against_payment(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         """Models take the cash that was handed over for the total. True if the payment and change settle the value."""
-        if not (self._can_ask and leaf.role == "total" and leaf.grounded and leaf.is_printed):
+        if not (self.can_ask and leaf.role == "total" and leaf.grounded and leaf.is_printed):
             return False
         first = leaf.grounded
         if not isinstance(first.value, Decimal) or first.value < 0:  # a refund has no change
@@ -111,7 +125,7 @@ class Checker:
         if longer is None or not is_valid(leaf.field, longer.value):
             return
         self._flag_rival(leaf, first, longer)
-        if self._can_ask:
+        if self.can_ask:
             quotations = {self._grounder.quotation(code): code for code in (first, longer)}
             leaf.take((yield from self._quoted(leaf, quotations)) or first)
 
@@ -122,7 +136,7 @@ class Checker:
 
     def _read_again(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         """Has the model quote the value with its label, which it must choose first. True if both readings agree."""
-        if not self._can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
+        if not self.can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
             return False
         if leaf.is_printed and leaf.confidence >= SURE_CONFIDENCE:
             return True
@@ -161,11 +175,11 @@ class Checker:
                 leaf.take(None)
         if leaf.value is not ABSENT or leaf.may_be_absent:
             return
-        if leaf.answer is not None and self._can_ask and leaf.field.kind in ("text", "number"):
+        if leaf.answer is not None and self.can_ask and leaf.field.kind in ("text", "number"):
             yield from self._ask_under_own_schema(leaf)
         if leaf.value is ABSENT:
             leaf.value = placeholder(leaf.field)
-            if leaf.value is ABSENT and self._can_ask:
+            if leaf.value is ABSENT and self.can_ask:
                 yield from self._ask_under_own_schema(leaf)
             leaf.reasons.append(f"{NOT_FOUND}, so this is only a placeholder")
 

@@ -34,7 +34,7 @@ def check_line_items(node: Any, grounder: Grounder) -> None:
     if is_bill and len(totals) == len(node.children):
         total = sum((_amount(leaf) for leaf in totals), Decimal(0))
         end = max(leaf.spans[0].end for leaf in totals if leaf.spans)
-        if not any(abs(it.value - total) <= CENT and it.start >= end for it in grounder.printed("number")):
+        if not any(it.start >= end for it in grounder.numbers_between(total - CENT, total + CENT)):
             node.reasons.append(f"the rows add up to {total:f}, which is not printed; one may be wrong or missing")
         for leaf in totals:
             leaf.is_confirmed = not node.reasons

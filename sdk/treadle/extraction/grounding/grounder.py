@@ -1,7 +1,7 @@
 """Looks a model's answer up in the document, and takes the value from what is printed there."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from decimal import Decimal, InvalidOperation
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from treadle.extraction import conversion
-from treadle.extraction.conversion import Printed
+from treadle.extraction.conversion import Conventions, Printed
 from treadle.extraction.conversion.locales.cldr import is_international
 from treadle.extraction.grounding.columns import find_in_column, without_contact_details, without_labelled_column
 from treadle.extraction.grounding.parties import without_labelled_numbers, without_registration
@@ -48,13 +49,21 @@ class Grounded:
 class Grounder:
     """For one input. `near` is an offset: of several equal values, the one that is nearest after it is the source."""
 
-    def __init__(self, source_text: SourceText, locale: str | None) -> None:
+    def __init__(self, source_text: SourceText, locale: str | Conventions | None) -> None:
         self.source_text, self._text = source_text, source_text.text
         self._search = TextSearch(self._text)
-        self._conventions = conversion.conventions_of(self._text, locale)
+        self._conventions = locale if isinstance(locale, Conventions) else conversion.conventions_of(self._text, locale)
         self.printed = cache(lambda kind: _FINDERS[kind](self._text, self._conventions))
         self._in_column = cache(lambda answer: find_in_column(self._text, self._search, answer))
         self._index = cache(self._indexed)
+
+    def for_excerpt(self, spans: Sequence[Span]) -> "Grounder":
+        """A grounder for some of the text, which reads dates and numbers as the whole text shows that it must."""
+        return Grounder(self.source_text.excerpt(spans), self._conventions)
+
+    def numbers_between(self, low: Decimal, high: Decimal) -> Sequence[Printed[Any]]:
+        numbers, value = self._numbers_by_value, attrgetter("value")
+        return numbers[bisect_left(numbers, low, key=value) : bisect_right(numbers, high, key=value)]
 
     def ground(self, kind: ScalarKind, answer: str, near: int = 0) -> Grounded | None:
         """Find an answer in the document. None if it holds no value of that kind."""
@@ -214,6 +223,10 @@ class Grounder:
             elif (found := after.get(end) or after.get(end + 1)) and "\n" not in self._text[end : found.start]:
                 end = found.end
         return replace(number, spans=[Span(start, end)])
+
+    @cached_property
+    def _numbers_by_value(self) -> list[Printed[Any]]:
+        return sorted(self.printed("number"), key=attrgetter("value"))
 
     @cached_property
     def _currency_edges(self) -> tuple[dict[int, Printed[Any]], dict[int, Printed[Any]]]:

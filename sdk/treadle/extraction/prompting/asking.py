@@ -18,6 +18,7 @@ from treadle_types.grammar import Json
 from treadle_types.media import Media
 
 MAX_FIELD_TOKENS = 512  # for an answer about one field, unless the caller set a limit
+PAGE_EDGE = 250  # characters of a page that show where it belongs
 
 
 class Asker:
@@ -27,6 +28,7 @@ class Asker:
         self.core, self._settings, self._parts, self.untrusted = core, settings, parts, untrusted
         self._usages: list[Usage] = []
         self.notices: list[str] = []
+        self._form_limit: dict[str, Any] = {}
 
     @property
     def usage(self) -> Usage:
@@ -38,12 +40,28 @@ class Asker:
         other._parts = parts
         return other
 
+    @property
+    def prefix_text(self) -> str:
+        return "\n".join(part for turn in self._settings.turns for part in turn.parts if isinstance(part, str))
+
+    @property
+    def has_token_limit(self) -> bool:
+        return "max_tokens" in self._settings.sampling
+
+    def limited_to(self, max_tokens: int) -> "Asker":
+        """An asker whose forms have that limit, unless the caller set one or the model may think."""
+        other = copy(self)
+        if self.core.info.thinks is False or getattr(self._settings.prompt, "thinking", None) is False:
+            other._form_limit = {"max_tokens": max_tokens}
+        return other
+
     def fill_form(self, question: str, schema: Any) -> Generator[Wait, None, Reply]:
         """An answer under a working schema. Its values are checked later, against the user's."""
         return self.ask(question, AnswerFormat(Json(schema_text(schema)), lambda: read_json, show=False))
 
     def ask(self, question: str, shape: AnswerFormat, retries: int = 0) -> Generator[Wait, None, Reply]:
-        return self._answer(replace(self._about_document(question), shape=shape), retries)
+        request = self._about_document(question)
+        return self._answer(replace(request, shape=shape, sampling={**self._form_limit, **request.sampling}), retries)
 
     def one_field(self, question: str, name: str, schema: Any) -> Generator[Wait, None, tuple[Any, float] | None]:
         """A value under `schema` and its confidence, or None if the model gave none."""
@@ -63,6 +81,11 @@ class Asker:
             return True
         kinds = ["change", "tax", "discount", "payment", "total"]
         return (yield from self._choose(prompts.KIND_OF_AMOUNT.format(label), kinds)) == "change"
+
+    def begins_document(self, first: str, previous: str, page: str) -> Generator[Wait, None, bool]:
+        """Whether a page begins another document than that of the `first` and `previous` pages."""
+        question = prompts.FIRST_OR_LATER_PAGE.format(first[:PAGE_EDGE], previous[-PAGE_EDGE:], page[: 2 * PAGE_EDGE])
+        return (yield from self._choose(question, ["new", "continuation"])) == "new"
 
     def _choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, str | None]:
         """Ask a multiple-choice question that does not need the document."""

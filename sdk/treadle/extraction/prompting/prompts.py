@@ -32,6 +32,29 @@ Answer with one word, copied or judged."""
 KIND_OF_AMOUNT = """A till receipt prints this label beside an amount, perhaps in another language or misspelt: "{}"
 Does it mean the change that the customer got back, a tax, a discount, a payment, or a total? Answer with one word."""
 
+PART_NOTE = "This is one part of a longer document. Give all that this part has, and null or [] for what it has not.\n"
+
+FIRST_OR_LATER_PAGE = """A pile of paper holds several documents, such as invoices, receipts and letters.
+
+The document in hand begins:
+<page>
+{}
+</page>
+
+Its latest page ends:
+<page>
+{}
+</page>
+
+The next page of the pile begins:
+<page>
+{}
+</page>
+
+A new document opens with its own title, number, date or greeting. A page that goes on with the rows, totals, payment \
+details, terms or signatures of the document in hand is a continuation. Is the next page new or a continuation? Answer \
+with one word."""
+
 
 def tagged_document(text: str) -> str:
     return f"<document>\n{text}\n</document>\n\n"
@@ -54,6 +77,10 @@ def quotation_question(field: str) -> str:
 
 def single_field_question(field: str) -> str:
     return f"Fields:\n- {field}"
+
+
+def whole_question(field: str) -> str:
+    return f"These are the answers for the parts of one long document. Combine them into one for the whole:\n- {field}"
 
 
 def single_field_schema(name: str, schema: Any) -> dict[str, Any]:

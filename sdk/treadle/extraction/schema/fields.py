@@ -47,6 +47,7 @@ class ObjectField(_Described):
 class ListField(_Described):
     item: Field
     limits: Mapping[str, Any] = field(default_factory=dict)
+    is_unique: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,25 @@ def field_tree(schema: Any) -> Field | None:
         return _TreeBuilder(schema).build(schema, frozenset())
     except _NotATree:
         return None
+
+
+def has_lists(field: Field) -> bool:
+    """Whether its answer can grow with the document."""
+    if isinstance(field, ObjectField):
+        return field.values is not None or any(map(has_lists, field.properties.values()))
+    return any(map(has_lists, field.options)) if isinstance(field, UnionField) else not isinstance(field, ScalarField)
+
+
+def part_tree(field: Field) -> Field:
+    """The fields for one part of a document, which may have no value for any of them, and no element for a list."""
+    match field:
+        case ScalarField():
+            return replace(field, nullable=True)
+        case ListField():
+            return replace(field, limits={key: limit for key, limit in field.limits.items() if key != "minItems"})
+        case ObjectField():
+            return replace(field, properties={name: part_tree(child) for name, child in field.properties.items()})
+    return field
 
 
 class _TreeBuilder:
@@ -148,7 +168,7 @@ class _TreeBuilder:
             return self._object(schema, followed)
         if type_name == "array":
             limits: dict[str, Any] = {key: schema[key] for key in ("minItems", "maxItems") if key in schema}
-            return ListField(self.build(schema.get("items", True), followed), limits)
+            return ListField(self.build(schema.get("items", True), followed), limits, schema.get("uniqueItems") is True)
         form = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
         if "enum" in form or type_name == "boolean":
             return ScalarField("choice", [form])

@@ -1,14 +1,100 @@
 """Finds where one document of a file ends and the next begins."""
 
+import re
 from collections.abc import Generator, Sequence
-from itertools import groupby
+from statistics import median
 
-from treadle.concurrency.flow import Wait
+from treadle.concurrency.flow import Wait, in_thread
 from treadle.cores.reading import PageText
 from treadle.extraction.prompting.asking import Asker
+from treadle.extraction.splitting.signs import Signs, is_printed, number_pattern, signs_of
+
+PROSE_LINE = 40  # characters
+_FIGURE = re.compile(r"\d[.,/-]\d\d")
 
 
 def find_documents(pages: Sequence[PageText], asker: Asker) -> Generator[Wait, None, list[list[PageText]]]:
-    """The pages of each document."""
-    yield from ()
-    return [list(group) for _, group in groupby(pages, lambda page: page.attachment)]
+    """The pages of each document. The model is asked only about those whose own text does not decide."""
+    reader = yield from in_thread(_Pages, pages, ())
+    documents: list[list[PageText]] = []
+    for index, page in enumerate(pages):
+        if not documents or page.attachment != pages[index - 1].attachment:
+            begins: bool | None = True
+        elif (begins := reader.begins_document(index)) is None:
+            first, previous = reader.first_and_last
+            begins = yield from asker.begins_document(first.text, previous.text, page.text)
+        reader.advance(index, bool(begins))
+        if begins:
+            documents.append([])
+        documents[-1].append(page)
+    return documents
+
+
+def second_document(pages: Sequence[PageText], labels: Sequence[str]) -> PageText | None:
+    """The first page whose own text shows that another document begins. `labels` may stand before its number."""
+    reader = _Pages(pages, labels)
+    for index, page in enumerate(pages):
+        if reader.begins_document(index):
+            return page
+        reader.advance(index, False)
+    return None
+
+
+class _Pages:
+    """Goes through a file's pages in order, and keeps what is known of the current document."""
+
+    def __init__(self, pages: Sequence[PageText], labels: Sequence[str]) -> None:
+        pattern = number_pattern(labels)
+        self._pages, self._signs = pages, [signs_of(page.text, pattern) for page in pages]
+        self._read: list[int] = []  # the current document's pages that are not blank
+        self._number: str | None = None
+
+    @property
+    def first_and_last(self) -> tuple[PageText, PageText]:
+        return self._pages[self._read[0]], self._pages[self._read[-1]]
+
+    def advance(self, index: int, begins: bool) -> None:
+        if begins:
+            self._read, self._number = [], None
+        if self._pages[index].text.strip():
+            self._read.append(index)
+            self._number = self._number or self._signs[index].number
+
+    def begins_document(self, index: int) -> bool | None:
+        """None if the page's text does not decide."""
+        text, signs = self._pages[index].text, self._signs[index]
+        if not (text.strip() and self._read):  # a blank page is the back of a sheet
+            return False
+        first, previous = self.first_and_last
+        has_same_number = bool(self._number and is_printed(self._number, text))
+        has_new_number = bool(self._number and signs.number and not has_same_number) and not any(
+            is_printed(str(signs.number), page.text) for page in (first, previous)
+        )
+        before = self._signs[self._read[-1]]
+        if _follows(before, signs):
+            return None if has_new_number else False  # a batch may be numbered from its first page to its last
+        if has_new_number:
+            return True
+        if _restarts(before, signs):  # terms have a counter of their own too
+            return True if signs.number or _is_filled_form(text) else None
+        return False if has_same_number or _runs_on(previous.text, text) else None
+
+
+def _restarts(before: Signs, after: Signs) -> bool:
+    ended = {counter.words for counter in before.counters if counter.number == counter.total}
+    return any(counter.number == 1 and counter.words in ended for counter in after.counters)
+
+
+def _follows(before: Signs, after: Signs) -> bool:
+    return any(counter._replace(number=counter.number + 1) in after.counters for counter in before.counters)
+
+
+def _is_filled_form(text: str) -> bool:
+    """Whether a page has a date or an amount, and short lines, as a bill has and terms in prose have not."""
+    return bool(_FIGURE.search(text)) and median(len(line) for line in re.findall(r"\w[^\n|]*", text)) < PROSE_LINE
+
+
+def _runs_on(before: str, after: str) -> bool:
+    """Whether a sentence runs from the foot of one page to the top of the next."""
+    ending, opening = before[-200:].split()[-3:], after[:200].split()[:3]
+    return all(re.fullmatch(r"[^\W\d]+,?", word) and word.islower() for word in [*ending, *opening])

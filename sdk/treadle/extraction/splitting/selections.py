@@ -1,12 +1,16 @@
 """The share of an input that one record is for."""
 
+import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.concurrency.flow import Wait
 from treadle.cores.reading import MediaText, PageText
 from treadle.extraction.prompting.asking import Asker
-from treadle.extraction.splitting.boundaries import find_documents
+from treadle.extraction.record import Record
+from treadle.extraction.schema.pointers import split_pointer
+from treadle.extraction.schema.roles import role_of
+from treadle.extraction.splitting.boundaries import find_documents, second_document
 from treadle.types.request import Turn
 from treadle_types.media import Document, Media
 
@@ -37,12 +41,32 @@ def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Genera
     return selections or [whole]
 
 
+def flag_several_documents(record: Record, whole: Selection) -> None:
+    """Flags the one record of a file whose pages show that it holds more than one document. No model is asked."""
+    for text in whole.texts.values():
+        pages = text.contents.pages if text.contents else ()
+        if len(pages) > 1 and (page := second_document(pages, _labels_of_number(record, pages))):
+            place = page.section or f"page {page.number}"
+            place += f" of {page.attachment}" if page.attachment else ""
+            advice = "for a record of each, use --each document or extract_each"
+            record.flag("", f"{text.name} seems to hold several documents, as another begins at {place}; {advice}")
+
+
+def _labels_of_number(record: Record, pages: Sequence[PageText]) -> list[str]:
+    """The words before the record's own number, which are a document's title in whatever language."""
+    for pointer, sources in record.sources.items():
+        if len(path := split_pointer(pointer)) == 1 and role_of(path[0], "") == "code" and sources:
+            label = re.compile(rf"([^\W\d]{{4,30}}(?: [^\W\d]{{1,3}})?)[ .:#|]{{1,5}}{re.escape(sources[0].text)}")
+            texts = (page.text for page in pages if page.number == sources[0].page)
+            return [found[1] for text in texts if (found := label.search(text))]
+    return []
+
+
 def _narrowed(item: Media, text: MediaText, pages: Sequence[PageText], sees: bool) -> tuple[Media, MediaText]:
     """The item and its words, with only these pages."""
     assert text.contents
     text = replace(text, contents=replace(text.contents, pages=pages))
-    is_mixed = pages[0].attachment is not None or text.kind != "pages"
-    if not is_mixed:
+    if text.kind == "pages" and pages[0].attachment is None:
         document = item if isinstance(item, Document) else Document(item.source, max_tokens=item.max_tokens)
         return replace(document, pages=_page_ranges(pages), id=None), text
     # An attachment cannot be selected as pages can, so the model gets its words.

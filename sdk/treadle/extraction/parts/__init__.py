@@ -1,0 +1,1 @@
+"""Reads a long document in parts, and merges their answers into one."""
