@@ -17,7 +17,7 @@ from treadle.testing import Scripted
 SCHEMA = record_of(number={"type": ["string", "null"]})
 
 
-def records(pages, each="document", verdict=None, number=None):
+def records(pages, each="document", verdict=None, number=None, probability=None):
     """The records of a file with these pages. `verdict` is the model's answer for a page that does not decide."""
     pages = [page if isinstance(page, PageText) else PageText(n, page) for n, page in enumerate(pages, 1)]
 
@@ -26,7 +26,10 @@ def records(pages, each="document", verdict=None, number=None):
             yield from ()
             return MediaText("pile.pdf", "pages", Contents("pile.pdf", pages))
 
-    model = Answering(lambda it, _: {"number": number} if it else verdict or AssertionError("the model was asked"))
+    def answer(document, question):
+        return {"number": number} if document else verdict or AssertionError("the model was asked")
+
+    model = Answering(answer, probability=probability)
     extractor = Extractor(schema=SCHEMA, each=each)
     return finish(extractor.extract_each(Read(model), extractor.request(Document(b"pile")))).records
 
@@ -67,6 +70,13 @@ def test_the_model_decides_the_rest_and_they_raise_no_flag(pages):
     assert [record.pages for record in records(pages, verdict="new")] == ["1", "2"]
     assert [record.pages for record in records(pages, verdict="continuation")] == ["1-2"]
     assert not is_flagged(pages)
+
+
+@pytest.mark.parametrize(("probability", "expected"), [(0.55, ["1-2"]), (0.65, ["1", "2"])])
+def test_a_boundary_that_the_model_is_unsure_of_is_flagged(probability, expected):
+    found = records(["Dear Ann", "Dear Cy"], verdict="new", probability=probability)
+    assert [record.pages for record in found] == expected
+    assert all("unsure whether another document begins at page 2" in record.review[""] for record in found)
 
 
 def test_the_records_own_number_shows_the_title_in_any_language():

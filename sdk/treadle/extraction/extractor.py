@@ -117,7 +117,7 @@ class Extractor:
                 return (yield from self._extract(request, selection, asker))
             except TreadleError as error:
                 errors.append(error)
-                record = Record(core.info.model, pages=selection.pages, attachment=selection.attachment)
+                selection.mark(record := Record(core.info.model))
                 return failed_extraction(request, record, error, asker.usage)
 
         records = yield from gather(map(extract_one, selections), RECORDS_AT_ONCE, self.each)
@@ -143,7 +143,7 @@ class Extractor:
         assert self._form
         shown = yield from in_thread(show_input, selection.turns, selection.texts, asker.core.info.sees)
         record = yield from self._form.fill(asker, shown, self._locale)
-        record.pages, record.attachment = selection.pages, selection.attachment
+        selection.mark(record)
         record.notices = list(dict.fromkeys([*shown.notices, *record.notices, *asker.notices]))
         if not shown.source_text.text.strip():
             record.flag("", "no text or speech was found, so the values could not be checked")

@@ -26,8 +26,9 @@ class Record:
     review: dict[str, str] = field(default_factory=dict)
     confidence: dict[str, float] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
-    pages: str | None = None  # these two are set where the record is for a part of a file
+    pages: str | None = None  # these are set where the record is for a part of a file
     attachment: str | None = None
+    file: str | None = None
 
     def flag(self, pointer: str, reason: str) -> None:
         self.review[pointer] = f"{self.review[pointer]}; {reason}" if pointer in self.review else reason

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from treadle.cores.reading import Contents
+    from treadle.cores.reading import Contents, PageText
     from treadle.cores.speech import Segment
 
 
@@ -48,14 +48,9 @@ class Span(NamedTuple):
 
 class _Origin(NamedTuple):
     file: str | None = None
-    page: int | None = None
+    number: int | None = None  # of the page
     attachment: str | None = None
     section: str | None = None
-
-    @property
-    def name(self) -> str:
-        """Such as "page 3", or "sheet Totals of costs.xlsx" for an attachment."""
-        return (self.section or f"page {self.page}") + (f" of {self.attachment}" if self.attachment else "")
 
 
 class _Piece(NamedTuple):
@@ -108,8 +103,8 @@ class SourceText:
             for word in page.words:
                 span = Span(offset + word.start, offset + word.start + len(word.text))
                 self._pieces.append(_Piece(span, origin, word.box, score=word.score))
-            has_heading = len(contents.pages) > 1 and page.text
-            self._append(page.text + "\n\n", f"{origin.name[0].upper()}{origin.name[1:]}:\n" if has_heading else "")
+            name, has_heading = page_name(page), len(contents.pages) > 1 and page.text
+            self._append(page.text + "\n\n", f"{name[0].upper()}{name[1:]}:\n" if has_heading else "")
         return contents.text
 
     def add_transcript(self, name: str, segments: Sequence[Segment]) -> str:
@@ -158,22 +153,22 @@ class SourceText:
         for piece in self._within(span)[:1]:
             if piece.seconds:
                 return f" at {piece.seconds[0]:.0f} s"
-            if piece.origin.page:
-                return f" on {piece.origin.name}"
+            if piece.origin.number:
+                return f" on {page_name(piece.origin)}"
         return ""
 
     def sources(self, spans: Sequence[Span]) -> list[Source]:
         """One for each span, or for each page of a span that runs over several."""
         sources = []
         for span in spans:
-            for origin, group in itertools.groupby(self._within(span), lambda piece: piece.origin):
+            for (file, page, attachment, section), group in itertools.groupby(self._within(span), lambda it: it.origin):
                 pieces = list(group)
                 start, end = max(span.start, pieces[0].span.start), min(span.end, pieces[-1].span.end)
                 box = _enclosing([_cropped(piece, span) for piece in pieces if piece.box])
                 times = [time for piece in pieces for time in piece.seconds or ()]
                 first, last = (round(min(times), 2), round(max(times), 2)) if times else (None, None)
                 text = one_line(self.text[start:end])
-                sources.append(Source(text, box=box, start=first, end=last, **origin._asdict()))
+                sources.append(Source(text, file, page, box, first, last, attachment, section))
         return sources
 
     def score(self, span: Span) -> float:
@@ -201,6 +196,11 @@ class SourceText:
             end = start + len(word.text.strip())
             span = Span(offset + start, offset + end)
             self._pieces.append(_Piece(span, origin, seconds=(word.start, word.end), score=word.probability))
+
+
+def page_name(page: PageText | _Origin) -> str:
+    """Such as "page 3", or "sheet Totals of costs.xlsx" for an attachment."""
+    return (page.section or f"page {page.number}") + (f" of {page.attachment}" if page.attachment else "")
 
 
 def one_line(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from treadle.structured.validation import read_json, schema_text
 from treadle.types.job import Core, Usage
 from treadle.types.reply import Reply
 from treadle.types.request import AnswerFormat, Request, Turn
+from treadle_types.errors import ContextLengthError
 from treadle_types.grammar import Json
 from treadle_types.media import Media
 
@@ -73,25 +75,30 @@ class Asker:
 
     def is_judged(self, field: str) -> Generator[Wait, None, bool]:
         """Whether a field takes judgement, as a summary does, so that its value need not be printed."""
-        return (yield from self._choose(prompts.COPIED_OR_JUDGED.format(field), ["copied", "judged"])) == "judged"
+        reply = yield from self._choose(prompts.COPIED_OR_JUDGED.format(field), ["copied", "judged"])
+        return not reply.error and reply.text == "judged"
 
     def is_change(self, label: str) -> Generator[Wait, None, bool]:
         """Whether a label, in whatever language, is that of the money that a customer got back."""
         if "change" in label.casefold().split():
             return True
         kinds = ["change", "tax", "discount", "payment", "total"]
-        return (yield from self._choose(prompts.KIND_OF_AMOUNT.format(label), kinds)) == "change"
+        reply = yield from self._choose(prompts.KIND_OF_AMOUNT.format(label), kinds)
+        return not reply.error and reply.text == "change"
 
-    def begins_document(self, first: str, previous: str, page: str) -> Generator[Wait, None, bool]:
-        """Whether a page begins another document than that of the `first` and `previous` pages."""
+    def begins_document(self, first: str, previous: str, page: str) -> Generator[Wait, None, float]:
+        """The probability that a page begins another document than that of the `first` and `previous` pages."""
         question = prompts.FIRST_OR_LATER_PAGE.format(first[:PAGE_EDGE], previous[-PAGE_EDGE:], page[: 2 * PAGE_EDGE])
-        return (yield from self._choose(question, ["new", "continuation"])) == "new"
+        with suppress(ContextLengthError):
+            reply = yield from self._choose(question, ["new", "continuation"])
+            if not reply.error:
+                return reply.confidence[""] if reply.text == "new" else 1 - reply.confidence[""]
+        return 0.5
 
-    def _choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, str | None]:
+    def _choose(self, question: str, choices: Sequence[str]) -> Generator[Wait, None, Reply]:
         """Ask a multiple-choice question that does not need the document."""
         request = self._settings.with_turns([Turn("user", (question,))])
-        reply = yield from self._answer(replace(request, shape=_shape(choices=choices)), 0)
-        return None if reply.error else reply.text
+        return self._answer(replace(request, shape=_shape(choices=choices)), 0)
 
     def _about_document(self, question: str) -> Request:
         *parts, last = self._parts

@@ -3,30 +3,46 @@
 import re
 from collections.abc import Generator, Sequence
 from statistics import median
+from typing import NamedTuple
 
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.cores.reading import PageText
 from treadle.extraction.prompting.asking import Asker
+from treadle.extraction.sources import page_name
 from treadle.extraction.splitting.signs import Signs, is_printed, number_pattern, signs_of
 
+# Of a new document, by the model. Small models lean a little towards "new" where a letterhead is repeated.
+MIN_PROBABILITY, UNSURE = 0.6, (0.35, 0.7)
 PROSE_LINE = 40  # characters
 _FIGURE = re.compile(r"\d[.,/-]\d\d")
 
 
-def find_documents(pages: Sequence[PageText], asker: Asker) -> Generator[Wait, None, list[list[PageText]]]:
+class PageGroup(NamedTuple):
+    """The pages of one record, and the reasons for a person to check where it begins and ends."""
+
+    pages: list[PageText]
+    doubts: list[str]
+
+
+def find_documents(pages: Sequence[PageText], asker: Asker) -> Generator[Wait, None, list[PageGroup]]:
     """The pages of each document. The model is asked only about those whose own text does not decide."""
     reader = yield from in_thread(_Pages, pages, ())
-    documents: list[list[PageText]] = []
+    documents: list[PageGroup] = []
     for index, page in enumerate(pages):
+        doubts = []
         if not documents or page.attachment != pages[index - 1].attachment:
             begins: bool | None = True
         elif (begins := reader.begins_document(index)) is None:
             first, previous = reader.first_and_last
-            begins = yield from asker.begins_document(first.text, previous.text, page.text)
+            probability = yield from asker.begins_document(first.text, previous.text, page.text)
+            begins = probability >= MIN_PROBABILITY
+            if UNSURE[0] < probability < UNSURE[1]:
+                doubts.append(f"the model was unsure whether another document begins at {page_name(page)}")
+                documents[-1].doubts.extend(doubts)
         reader.advance(index, bool(begins))
         if begins:
-            documents.append([])
-        documents[-1].append(page)
+            documents.append(PageGroup([], doubts))
+        documents[-1].pages.append(page)
     return documents
 
 

@@ -10,7 +10,8 @@ from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.record import Record
 from treadle.extraction.schema.pointers import split_pointer
 from treadle.extraction.schema.roles import role_of
-from treadle.extraction.splitting.boundaries import find_documents, second_document
+from treadle.extraction.sources import page_name
+from treadle.extraction.splitting.boundaries import PageGroup, find_documents, second_document
 from treadle.types.request import Turn
 from treadle_types.media import Document, Media
 
@@ -23,6 +24,14 @@ class Selection:
     texts: Mapping[Media, MediaText]
     pages: str | None = None
     attachment: str | None = None
+    file: str | None = None
+    doubts: Sequence[str] = ()  # about where it begins and ends
+
+    def mark(self, record: Record) -> None:
+        """Says in a record what it is for."""
+        record.file, record.pages, record.attachment = self.file, self.pages, self.attachment
+        for doubt in self.doubts:
+            record.flag("", doubt)
 
 
 def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Generator[Wait, None, list[Selection]]:
@@ -32,12 +41,16 @@ def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Genera
         if text.contents is None or not text.contents.pages:
             selections.append(_with_file(whole, item, item, text))
             continue
-        pages = text.contents.pages
-        groups = [[page] for page in pages] if each == "page" else (yield from find_documents(pages, asker))
-        for group in groups:
-            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, group, sees)
+        if each == "page":
+            groups = [PageGroup([page], []) for page in text.contents.pages]
+        else:
+            groups = yield from find_documents(text.contents.pages, asker)
+        for pages, doubts in groups:
+            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, pages, sees)
             selection = _with_file(whole, item, shown, narrowed)
-            selections.append(replace(selection, pages=_page_ranges(group), attachment=group[0].attachment))
+            selections.append(
+                replace(selection, pages=_page_ranges(pages), attachment=pages[0].attachment, doubts=doubts)
+            )
     return selections or [whole]
 
 
@@ -46,10 +59,8 @@ def flag_several_documents(record: Record, whole: Selection) -> None:
     for text in whole.texts.values():
         pages = text.contents.pages if text.contents else ()
         if len(pages) > 1 and (page := second_document(pages, _labels_of_number(record, pages))):
-            place = page.section or f"page {page.number}"
-            place += f" of {page.attachment}" if page.attachment else ""
-            advice = "for a record of each, use --each document or extract_each"
-            record.flag("", f"{text.name} seems to hold several documents, as another begins at {place}; {advice}")
+            reason = f"{text.name} seems to hold several documents, as another begins at {page_name(page)}"
+            record.flag("", f"{reason}; for a record of each, use --each document or extract_each")
 
 
 def _labels_of_number(record: Record, pages: Sequence[PageText]) -> list[str]:
@@ -84,7 +95,7 @@ def _with_file(whole: Selection, item: Media, shown: Media, text: MediaText) -> 
     for turn in whole.turns:
         kept = (part for part in turn.parts if part is item or isinstance(part, str) or part not in whole.texts)
         turns.append(replace(turn, parts=tuple(shown if part is item else part for part in kept)))
-    return Selection(turns, {shown: text})
+    return Selection(turns, {shown: text}, file=text.name)
 
 
 def _page_ranges(pages: Sequence[PageText]) -> str:

@@ -53,6 +53,7 @@ async def extract(http: Request) -> Response:
     """Read a record from text, documents, pictures or recordings, or one for each page or document."""
     from treadle.extraction.extractor import Extractor  # these load the locales' data
     from treadle.extraction.models import GivenModel
+    from treadle.extraction.record import Extraction
 
     call = Call.of(http)
     body, _, core = await read_body(call, ExtractBody)
@@ -76,7 +77,11 @@ async def extract(http: Request) -> Response:
     request = request.with_turns(fetched)
     reply = await finish_async(extractor.extract_each(GivenModel(core), request, untrusted=True))
     first = next((getattr(item.source, "name", None) for item in request.media), None)
-    lines = await call.offload(lambda: [{"file": first, **it.to_dict(body.confidence)} for it in reply.records])
+
+    def line(record: Extraction[Any]) -> dict[str, Any]:
+        return {"file": record.record.file or first, **record.to_dict(body.confidence)}
+
+    lines = await call.offload(lambda: list(map(line, reply.records)))
     return json_response(lines[0] if body.each == "file" else {"records": lines})
 
 
