@@ -1,12 +1,17 @@
 """The share of an input that one record is for."""
 
+import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.concurrency.flow import Wait
 from treadle.cores.reading import MediaText, PageText
 from treadle.extraction.prompting.asking import Asker
-from treadle.extraction.splitting.boundaries import find_documents
+from treadle.extraction.record import Record
+from treadle.extraction.schema.pointers import split_pointer
+from treadle.extraction.schema.roles import role_of
+from treadle.extraction.sources import page_name
+from treadle.extraction.splitting.boundaries import PageGroup, find_documents, second_document
 from treadle.types.request import Turn
 from treadle_types.media import Document, Media
 
@@ -19,6 +24,14 @@ class Selection:
     texts: Mapping[Media, MediaText]
     pages: str | None = None
     attachment: str | None = None
+    file: str | None = None
+    doubts: Sequence[str] = ()  # about where it begins and ends
+
+    def mark(self, record: Record) -> None:
+        """Says in a record what it is for."""
+        record.file, record.pages, record.attachment = self.file, self.pages, self.attachment
+        for doubt in self.doubts:
+            record.flag("", doubt)
 
 
 def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Generator[Wait, None, list[Selection]]:
@@ -28,21 +41,43 @@ def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Genera
         if text.contents is None or not text.contents.pages:
             selections.append(_with_file(whole, item, item, text))
             continue
-        pages = text.contents.pages
-        groups = [[page] for page in pages] if each == "page" else (yield from find_documents(pages, asker))
-        for group in groups:
-            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, group, sees)
+        if each == "page":
+            groups = [PageGroup([page], []) for page in text.contents.pages]
+        else:
+            groups = yield from find_documents(text.contents.pages, asker)
+        for pages, doubts in groups:
+            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, pages, sees)
             selection = _with_file(whole, item, shown, narrowed)
-            selections.append(replace(selection, pages=_page_ranges(group), attachment=group[0].attachment))
+            selections.append(
+                replace(selection, pages=_page_ranges(pages), attachment=pages[0].attachment, doubts=doubts)
+            )
     return selections or [whole]
+
+
+def flag_several_documents(record: Record, whole: Selection) -> None:
+    """Flags the one record of a file whose pages show that it holds more than one document. No model is asked."""
+    for text in whole.texts.values():
+        pages = text.contents.pages if text.contents else ()
+        if len(pages) > 1 and (page := second_document(pages, _labels_of_number(record, pages))):
+            reason = f"{text.name} seems to hold several documents, as another begins at {page_name(page)}"
+            record.flag("", f"{reason}; for a record of each, use --each document or extract_each")
+
+
+def _labels_of_number(record: Record, pages: Sequence[PageText]) -> list[str]:
+    """The words before the record's own number, which are a document's title in whatever language."""
+    for pointer, sources in record.sources.items():
+        if len(path := split_pointer(pointer)) == 1 and role_of(path[0], "") == "code" and sources:
+            label = re.compile(rf"([^\W\d]{{4,30}}(?: [^\W\d]{{1,3}})?)[ .:#|]{{1,5}}{re.escape(sources[0].text)}")
+            texts = (page.text for page in pages if page.number == sources[0].page)
+            return [found[1] for text in texts if (found := label.search(text))]
+    return []
 
 
 def _narrowed(item: Media, text: MediaText, pages: Sequence[PageText], sees: bool) -> tuple[Media, MediaText]:
     """The item and its words, with only these pages."""
     assert text.contents
     text = replace(text, contents=replace(text.contents, pages=pages))
-    is_mixed = pages[0].attachment is not None or text.kind != "pages"
-    if not is_mixed:
+    if text.kind == "pages" and pages[0].attachment is None:
         document = item if isinstance(item, Document) else Document(item.source, max_tokens=item.max_tokens)
         return replace(document, pages=_page_ranges(pages), id=None), text
     # An attachment cannot be selected as pages can, so the model gets its words.
@@ -60,7 +95,7 @@ def _with_file(whole: Selection, item: Media, shown: Media, text: MediaText) -> 
     for turn in whole.turns:
         kept = (part for part in turn.parts if part is item or isinstance(part, str) or part not in whole.texts)
         turns.append(replace(turn, parts=tuple(shown if part is item else part for part in kept)))
-    return Selection(turns, {shown: text})
+    return Selection(turns, {shown: text}, file=text.name)
 
 
 def _page_ranges(pages: Sequence[PageText]) -> str:
