@@ -91,6 +91,8 @@ def test_each_attachment_is_a_document_and_its_sources_name_it():
     (source,) = attached.sources["/number"]
     assert (source.file, source.page, source.attachment, source.section) == ("pile.pdf", 1, "a.xlsx", "sheet Bill")
     assert not is_flagged(pages)
+    other = PageText(1, "Invoice E-501", attachment="b.pdf")
+    assert is_flagged([PageText(1, "Invoice E-500\nInvoice E-501"), pages[1], other])
 
 
 def test_two_invoices_in_one_pdf():

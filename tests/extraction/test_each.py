@@ -1,9 +1,12 @@
 """A record for each page or document of a file."""
 
 import asyncio
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import treadle
 from tests.extraction.scripts import Answering, prompt_of, record_of
 from tests.multimodal.samples import pdf
 from treadle import LLM, AsyncLLM, Document, ModelError, OutputError, RequestError
@@ -15,6 +18,7 @@ from treadle.extraction.models import GivenModel
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
 
+AWKWARD = Path(__file__).parents[1] / "multimodal" / "awkward"
 SCHEMA = record_of(total={"type": "number"})
 PAGES = ("Total 10.00", "Total 20.00", "Total 30.00")
 
@@ -74,3 +78,17 @@ def test_a_checkpoint_keeps_the_records_once_all_are_there(tmp_path):
     assert [it.data["total"] for it in again] == [10, 20, 30]
     assert [it.to_dict() for it in again] == [it.to_dict() for it in whole]
     assert isinstance(run(Scripted([]), each="file"), ModelError)
+
+
+@pytest.mark.parametrize("sees", [False, True])
+def test_the_files_of_a_mail_and_an_archive(sees):
+    model = Answering(lambda document, _: {"total": None})
+    model.info = replace(model.info, sees=sees)
+    body, attached = LLM(model).extract_each(AWKWARD / "mail.eml", schema=SCHEMA)
+    assert [(it.pages, it.attachment) for it in (body, attached)] == [("1", None), ("1", "invoice.pdf")]
+    (of_body,) = [request for request in model.requests if "Subject" in prompt_of(request)]
+    assert "E-500" not in prompt_of(of_body) and not of_body.media
+    shown = [item for request in model.requests for item in request.media]
+    assert [[page.attachment for page in treadle.read(item).pages] for item in shown] == [["invoice.pdf"]] * sees
+    assert len(LLM(model).extract_each(AWKWARD / "two.zip", schema=SCHEMA)) == 2
+    assert "--each document" in LLM(model).extract(AWKWARD / "two.zip", schema=SCHEMA).review[""]

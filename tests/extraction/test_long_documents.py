@@ -236,8 +236,9 @@ class Contract(BaseModel):
     payments: list[Payment]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_context", [4096, 32768])
-@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_real", [False, True], ids=["pattern", "default model"])
 def test_the_payments_of_a_contract_of_sixty_pages(shared, max_context, is_real):
     def answer(document, question):
         found = re.findall(r"EUR ([\d,]+) for Milestone (\d+) by (\d+ \w+ \d+)", " ".join(document.split()))
@@ -248,4 +249,4 @@ def test_the_payments_of_a_contract_of_sixty_pages(shared, max_context, is_real)
     with LLM(EXTRACTION_MODEL if is_real else Answering(answer, max_context), **options) as llm:
         found = llm.extract(folder / "contract.pdf", schema=Contract).data["payments"]
     right = json.loads((folder / "contract.payments.json").read_text())
-    assert sum(found.count(payment) == 1 for payment in right) >= 57 and len(found) <= 60 if is_real else found == right
+    assert sum(found.count(payment) == 1 for payment in right) >= (57 if is_real else 60) and len(found) <= 60

@@ -23,7 +23,7 @@ def post(server, **fields):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving([ANSWER] * 20) as served:
+    with serving([ANSWER] * 30) as served:
         yield served
 
 
@@ -58,6 +58,7 @@ def test_sources_have_the_filename(server):
         *({"locale": locale} for locale in ("nowhere", "", 7, "\x00", "../x")),
         {"max_tokens": 0},
         {"prompt": 7},
+        {"each": "sheet"},
         {"temperature": "hot"},
     ],
     ids=lambda fields: str(fields)[:50],
@@ -84,6 +85,13 @@ def test_no_field_names_a_file_on_the_server(server, tmp_path):
     assert not any("Private" in prompt_of(request) for request in server.core.requests)
 
 
+def test_a_record_for_each_page_of_each_file(server):
+    files = [file_part(pdf("Total 12.50", "Sum 12.50"), "a.pdf"), file_part(pdf("Due 12.50"), "b.pdf")]
+    records = post(server, input=files, each="page").json()["records"]
+    assert [(it["file"], it["pages"]) for it in records] == [("a.pdf", "1"), ("a.pdf", "2"), ("b.pdf", "1")]
+    assert [it["sources"]["/total"][0]["page"] for it in records] == [1, 2, 1]
+
+
 def test_the_route_is_described(server):
     operation = server.http.get("/openapi.json").json()["paths"]["/v1/extract"]["post"]
     assert operation["description"] and "<code>/v1/extract</code>" in server.http.get("/docs").text
@@ -96,3 +104,4 @@ def test_through_base_url(server, tmp_path):
         for reply in [llm.extract(path, schema=SCHEMA), *llm.extract_many([path], schema=SCHEMA)]:
             (source,) = reply.sources["/total"]
             assert (reply.parsed, reply.review, source.file, source.page) == ({"total": 12.5}, {}, str(path), 2)
+        assert [it.pages for it in llm.extract_each(path, schema=SCHEMA, each="page")] == ["1", "2"]

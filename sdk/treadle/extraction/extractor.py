@@ -108,7 +108,7 @@ class Extractor:
         request, whole, core, prefix = yield from self._read(models, request)
         splitter, selections = Asker(core, prefix, (), untrusted), [whole]
         if self.each != "file":
-            selections = yield from split_input(whole, self.each, splitter, core.info.sees)
+            selections = yield from split_input(whole, self.each, splitter)
         errors: list[TreadleError] = []
 
         def extract_one(selection: Selection) -> Generator[Wait, None, Extraction[Any]]:

@@ -103,8 +103,8 @@ class SourceText:
             for word in page.words:
                 span = Span(offset + word.start, offset + word.start + len(word.text))
                 self._pieces.append(_Piece(span, origin, word.box, score=word.score))
-            name, has_heading = page_name(page), len(contents.pages) > 1 and page.text
-            self._append(page.text + "\n\n", f"{name[0].upper()}{name[1:]}:\n" if has_heading else "")
+            has_heading = page.text and (len(contents.pages) > 1 or page.attachment or page.section)
+            self._append(page.text + "\n\n", f"{page.heading}:\n" if has_heading else "")
         return contents.text
 
     def add_transcript(self, name: str, segments: Sequence[Segment]) -> str:

@@ -120,7 +120,7 @@ def _in_order(lists: Sequence[Sequence[Any]], starts: Sequence[int]) -> list[Any
 
 
 def _is_spurious(element: Any, body: Span, source_text: SourceText) -> bool:
-    """Whether it has no value in its part's own lines: it is the table's header, or invented for a part with no rows."""
+    """Whether it has no value in its part's own lines: it is a table's header, or the model invented it."""
     leaves = [leaf for leaf in leaves_of(element) if leaf.field.kind != "choice"]
     is_judged = any(leaf.is_judged for leaf in leaves)
     may_be_seen = not source_text.is_complete and not any(leaf.is_printed for leaf in leaves)

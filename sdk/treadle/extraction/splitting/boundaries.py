@@ -52,7 +52,8 @@ def second_document(pages: Sequence[PageText], labels: Sequence[str]) -> PageTex
     for index, page in enumerate(pages):
         if reader.begins_document(index):
             return page
-        reader.advance(index, False)
+        # A mail's body may name all the invoices that are attached, so it is not compared with the later ones.
+        reader.advance(index, bool(index and page.attachment and not pages[index - 1].attachment))
     return None
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from treadle.concurrency.flow import Wait
 from treadle.cores.reading import MediaText, PageText
@@ -34,7 +35,7 @@ class Selection:
             record.flag("", doubt)
 
 
-def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Generator[Wait, None, list[Selection]]:
+def split_input(whole: Selection, each: str, asker: Asker) -> Generator[Wait, None, list[Selection]]:
     """A selection for each page or document of each file. Text that was given beside the files is in all of them."""
     selections = []
     for item, text in whole.texts.items():
@@ -45,12 +46,12 @@ def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Genera
             groups = [PageGroup([page], []) for page in text.contents.pages]
         else:
             groups = yield from find_documents(text.contents.pages, asker)
+        holders = {page.attachment.rpartition("/")[0] for page in text.contents.pages if page.attachment}
         for pages, doubts in groups:
-            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, pages, sees)
-            selection = _with_file(whole, item, shown, narrowed)
-            selections.append(
-                replace(selection, pages=_page_ranges(pages), attachment=pages[0].attachment, doubts=doubts)
-            )
+            is_alone = (pages[0].attachment or "") not in holders
+            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, pages, is_alone)
+            place = {"pages": _page_ranges(pages), "attachment": pages[0].attachment, "doubts": doubts}
+            selections.append(_with_file(whole, item, shown, narrowed, **place))
     return selections or [whole]
 
 
@@ -73,29 +74,25 @@ def _labels_of_number(record: Record, pages: Sequence[PageText]) -> list[str]:
     return []
 
 
-def _narrowed(item: Media, text: MediaText, pages: Sequence[PageText], sees: bool) -> tuple[Media, MediaText]:
-    """The item and its words, with only these pages."""
+def _narrowed(item: Media, text: MediaText, pages: Sequence[PageText], is_alone: bool) -> tuple[Media, MediaText]:
+    """The item and its words, with only these pages. `is_alone` is false if their file has attachments."""
     assert text.contents
     text = replace(text, contents=replace(text.contents, pages=pages))
-    if text.kind == "pages" and pages[0].attachment is None:
+    if is_alone:
         document = item if isinstance(item, Document) else Document(item.source, max_tokens=item.max_tokens)
-        return replace(document, pages=_page_ranges(pages), id=None), text
-    # An attachment cannot be selected as pages can, so the model gets its words.
-    notices = list(text.notices)
-    if sees and any(page.is_recognized for page in pages):
-        notices.append(f"the model was shown the words of {pages[0].attachment or text.name}, and not its pictures")
-    if item.max_tokens:
-        notices.append(f"the max_tokens of {text.name} does not apply to a part of it")
-    return replace(item, max_tokens=None), replace(text, kind="text", notices=notices)
+        return replace(document, pages=_page_ranges(pages), attachment=pages[0].attachment, id=None), text
+    # An item would bring those attachments along, so even a model that sees gets the words alone.
+    notices = [f"the max_tokens of {text.name} does not apply to its own pages"] if item.max_tokens else []
+    return replace(item, max_tokens=None), replace(text, kind="text", notices=[*text.notices, *notices])
 
 
-def _with_file(whole: Selection, item: Media, shown: Media, text: MediaText) -> Selection:
+def _with_file(whole: Selection, item: Media, shown: Media, text: MediaText, **place: Any) -> Selection:
     """The input with `shown` in place of `item`, and without its other files."""
     turns = []
     for turn in whole.turns:
         kept = (part for part in turn.parts if part is item or isinstance(part, str) or part not in whole.texts)
         turns.append(replace(turn, parts=tuple(shown if part is item else part for part in kept)))
-    return Selection(turns, {shown: text}, file=text.name)
+    return Selection(turns, {shown: text}, file=text.name, **place)
 
 
 def _page_ranges(pages: Sequence[PageText]) -> str:
