@@ -63,6 +63,8 @@ def test_pages_that_decide_for_themselves(pages, expected):
         ["Invoice 55\nTotal 9.00", "Your deposit was paid with invoice 41."],
         ["Statement\nInvoice 11 | 5.00\nInvoice 12 | 5.00\nInvoice 13 | 5.00", "Invoice 14 | 5.00"],
         ["Invoice 55\nPage 1 of 2", "Invoice 56\nPage 2 of 2"],
+        ["Account\n3 May | Invoice 11 | 5.00", "9 May | Invoice 14 | 5.00"],
+        ["Abrechnung 2023", "Abrechnung 2024"],
         ["Invoice 01.02.2024\nRows", "Invoice 19.99"],
     ],
 )

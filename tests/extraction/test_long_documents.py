@@ -159,6 +159,26 @@ def test_names_that_are_mentioned_throughout_are_listed_once_and_invented_ones_a
     schema = {"type": "array", "items": TEXT, "minItems": 2}
     reply, _ = run(text, schema, lambda it, _: re.findall(r"[A-C]\w+ [A-Z]\w+", it) or ["Jute Twine"])
     assert (reply.data, reply.review) == (["Ann Lee", "Bob Roy", "Cy Fox"], {})
+    assert "such as 'Jute Twine', are not printed" in reply.notices[0]
+
+
+def test_an_invented_row_is_not_asked_about_again_and_a_list_of_only_such_is_flagged():
+    def answer(document, question):
+        return {"rows": [{"name": "Jute Twine", "amount": "6.40"}]} if document else "copied"
+
+    reply, model = run(prose("a", "b", "c"), ROWS, answer, probability=0.99)
+    assert reply.data == {"rows": []} and "were left out" in reply.review["/rows"]
+    assert not any("you read" in prompt_of(request) for request in model.requests)
+
+
+def test_a_count_is_worked_out_from_the_parts_and_flagged():
+    def answer(document, question):
+        if "Combine" in question:
+            return {"dogs": sum(map(int, re.findall(r": (\d+)", document)))}
+        return {"dogs": str(document.count("A dog"))} if document else "judged"
+
+    reply, _ = run(prose("A dog\nA dog\n2 cats", "A dog", gap=90), record_of(dogs=NUMBER), answer, probability=0.99)
+    assert reply.data == {"dogs": 3} and "worked out from" in reply.review["/dogs"]
 
 
 def test_a_lists_limits_hold_for_the_merged_list():

@@ -89,7 +89,8 @@ def cut(text: str, whole: Part, size: int) -> list[Part]:
     lines = [piece for line in whole.lines for piece in _pieces(text, line, size)]
     overlap, total = int(size * OVERLAP), sum(line.size for line in lines)
     count = max(-(-(total - overlap) // (size - overlap)), 1)
-    parts, start, done = [], 0, 0
+    parts: list[Part] = []
+    start = done = 0
     for end, line in enumerate(lines, 1):
         done += line.size
         if (done - overlap) * count >= (total - overlap) * (len(parts) + 1) or end == len(lines):

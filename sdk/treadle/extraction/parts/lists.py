@@ -20,9 +20,12 @@ class Found(NamedTuple):
     body: Span
 
 
-def merge_lists(field: ListField | None, found: Sequence[Found], source_text: SourceText) -> Branch:
+def merge_lists(field: ListField | None, found: Sequence[Found], source_text: SourceText, notices: list[str]) -> Branch:
     """The elements of all the parts in the document's order, with those at the cuts once."""
-    lists = [[it for it in part.node.children if not _is_spurious(it, part.body, source_text)] for part in found]
+    lists = [
+        [it for it in node.children if not (_is_invented(it, source_text) or _is_header(it, body))]
+        for node, body in found
+    ]
     names_things = not any(map(_has_repeats, lists))
     for later, (_, body) in enumerate(found):
         for earlier in reversed(range(max(later - MAX_OVERLAPPING, 0), later)):
@@ -36,6 +39,10 @@ def merge_lists(field: ListField | None, found: Sequence[Found], source_text: So
             elements.append(element)
             seen.add(_values(element))
     merged = Branch(elements, all(it.node.nullable for it in found), any(it.node.is_required for it in found))
+    if invented := [it for part in found for it in part.node.children if _is_invented(it, source_text)]:
+        example = next((leaf.answer for leaf in leaves_of(invented[0]) if leaf.answer is not None), None)
+        said = f"{len(invented)} of the model's elements, such as {example!r:.60}, are not printed and were left out"
+        (notices if elements else merged.reasons).append(said)
     if field and len(elements) > (limit := field.limits.get("maxItems", len(elements))):
         merged.reasons.append(f"{len(elements)} were found, and the schema allows only the first {limit}")
         del elements[int(limit) :]
@@ -49,7 +56,8 @@ def _join(earlier: Sequence[Any], later: Sequence[Any], overlap: Span) -> tuple[
         for elements in (earlier, later)
     )
     pairs = [(_agreement(first, second, overlap), i, j) for i, first in tail for j, second in head]
-    joined, taken = list(later), {}
+    joined = list(later)
+    taken: dict[int, int] = {}
     for agreement, i, j in sorted(pairs, key=lambda pair: -pair[0]):
         if agreement >= 0 and i not in taken and j not in taken.values():
             taken[i], joined[j] = j, _combined(earlier[i], later[j], overlap)
@@ -119,12 +127,15 @@ def _in_order(lists: Sequence[Sequence[Any]], starts: Sequence[int]) -> list[Any
     return [element for _, element in sorted(placed, key=lambda it: it[0])]
 
 
-def _is_spurious(element: Any, body: Span, source_text: SourceText) -> bool:
-    """Whether it has no value in its part's own lines: it is a table's header, or the model invented it."""
-    leaves = [leaf for leaf in leaves_of(element) if leaf.field.kind != "choice"]
-    is_judged = any(leaf.is_judged for leaf in leaves)
-    may_be_seen = not source_text.is_complete and not any(leaf.is_printed for leaf in leaves)
-    return bool(leaves) and not may_be_seen and not (is_judged or any(_places(element, body)))
+def _is_invented(element: Any, source_text: SourceText) -> bool:
+    """Whether it has values and none is printed. Models write such a row for a part that has no rows."""
+    leaves = [leaf for leaf in leaves_of(element) if leaf.field.kind != "choice" and leaf.answer is not None]
+    return source_text.is_complete and bool(leaves) and not any(it.is_printed or it.is_judged for it in leaves)
+
+
+def _is_header(element: Any, body: Span) -> bool:
+    """Whether it was read from the header that was put over its part, which may be an earlier part's first row."""
+    return any(_places(element, Span(0, body.start))) and not any(_places(element, body))
 
 
 def _is_mention(element: Any, source_text: SourceText) -> bool:

@@ -23,6 +23,7 @@ from treadle_types.errors import ContextLengthError
 
 MAX_RIVALS = 6  # values of one field that the model chooses among, and that a flag names
 RIVAL_CONTEXT = 150  # characters that the model is shown on each side of each
+MAX_COPIED = 40  # characters of a printed value that is surely no summary
 
 
 class Merger:
@@ -42,9 +43,8 @@ class Merger:
         if isinstance(node, Leaf):
             node = yield from self._scalar([it.node for it in found])
         elif isinstance(node, Branch) and isinstance(node.children, list):
-            node = yield from in_thread(
-                merge_lists, field if isinstance(field, ListField) else None, found, self._source_text
-            )
+            listed = field if isinstance(field, ListField) else None
+            node = yield from in_thread(merge_lists, listed, found, self._source_text, self._asker.notices)
         elif isinstance(node, Branch):
             node = replace(node, children=(yield from self._members(field, found)))
         if len(shapes) > 1:
@@ -72,7 +72,11 @@ class Merger:
         if valid[0].field.kind == "choice":
             return _chosen(printed if printed and valid[0].names_currency else valid)
         rivals = _by_value(printed)
-        if (len(rivals) > 1 or not printed) and (yield from self._checker.is_judged(valid[0])):
+        if valid[0].field.kind == "number" and valid[0].role != "total":  # a count may be printed by chance
+            may_be_judged = len(rivals) > 1 or len(printed) < len(valid)
+        else:  # a summary may quote a sentence, but a short printed value was copied, whatever other parts gave
+            may_be_judged = len(printed) < len(valid) and all(len(str(it.value)) > MAX_COPIED for it in printed)
+        if may_be_judged and (yield from self._checker.is_judged(valid[0])):
             return (yield from self._judged(valid))
         return (yield from self._printed(rivals)) if printed else valid[0]
 

@@ -17,7 +17,7 @@ from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.rows import ground_leaves
 from treadle.extraction.schema.fields import Field, has_lists
-from treadle.extraction.schema.pointers import join_pointer
+from treadle.extraction.schema.pointers import KeyPath, join_pointer
 from treadle.extraction.sources import Span
 from treadle.extraction.values import Leaf, leaves_of, parse_answer
 from treadle.types.reply import Reply
@@ -131,9 +131,10 @@ class PartReader:
         yield from in_thread(ground_leaves, root, grounder)
         self._can_ask |= reply.has_probabilities
         checker = Checker(asker, grounder, self._judged, reply.has_probabilities)
+        printed = {_element_path(it) for it in leaves_of(root) if it.is_printed and it.field.kind != "choice"}
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
-            if (yield from _belongs_to_part(leaf, checker)):
+            if (leaf.is_in_list and _element_path(leaf) in printed) or (yield from _belongs_to_part(leaf, checker)):
                 yield from checker.settle(leaf)
             if leaf.grounded:
                 leaf.grounded = replace(leaf.grounded, spans=[_in_whole(span, part.spans) for span in leaf.spans])
@@ -154,11 +155,18 @@ def parsed(reply: Reply) -> Any:
 
 def _belongs_to_part(leaf: Leaf, checker: Checker) -> Generator[Wait, None, bool]:
     """Whether a leaf can be settled in its part. A value that is missing there may be in another."""
-    if leaf.is_in_list or leaf.is_printed:
+    if leaf.is_printed:
         return True
     if leaf.field.kind == "choice":
         return leaf.answer is not None
-    return (leaf.answer is not None or not leaf.may_be_absent) and (yield from checker.is_judged(leaf))
+    is_wanted = leaf.answer is not None or not (leaf.may_be_absent or leaf.is_in_list)
+    return is_wanted and (yield from checker.is_judged(leaf))
+
+
+def _element_path(leaf: Leaf) -> KeyPath:
+    """The path of the outermost list's element that has the leaf."""
+    indices = (position for position, key in enumerate(leaf.answer_path) if key.isdecimal())
+    return leaf.answer_path[: next(indices, -1) + 1]
 
 
 def _half(part: Part) -> int:

@@ -18,7 +18,8 @@ _TITLES = (
     "счет|счёт|рахунок|фактура|τιμολόγιο|فاتورة|חשבונית|请求书|請求書|領収書|发票|發票|청구서|영수증|ใบแจ้งหนี้"
 )
 _CODE = r"(?<![\w./-])(?=[A-Z./_-]*\d)[A-Z\d]+(?:[./_-]+[A-Z\d]+)*(?![\w%]|[,:]\d)"
-_DATE_OR_AMOUNT = re.compile(r"\d\d?([./-])\d\d?\1(\d\d){1,2}|\d{4}([./-])\d\d?\3\d\d?|[\d.]+\.\d\d?|\d")
+_DATE_OR_AMOUNT = re.compile(r"\d\d?([./-])\d\d?\1(\d\d){1,2}|\d{4}([./-])\d\d?\3\d\d?|[\d.]+\.\d\d?|\d|(19|20)\d\d")
+_ROW_WITH_AMOUNT = re.compile(r"\|.*\|.*\d[.,]\d\d(?![.,/-]?\d)")  # as in a statement
 _NUMBER_SIGN = r"(?i:n[or]?\W?|n[º°]|n[uú]m\w*|id|ref\w*|vat|номер|番号|号码|號碼|번호|số)"
 # "Page 2 of 3", "Seite 2 von 3", "第2页 共3页" or "2/3". Dates, times and amounts are not.
 _COUNTER = re.compile(
@@ -55,7 +56,9 @@ def signs_of(text: str, pattern: re.Pattern[str]) -> Signs:
     )
     codes = [
         found[1]
-        for line in (_plain(line[:MAX_LINE]) for line in lines[:HEAD_LINES])
+        for line in (
+            _plain(line[:MAX_LINE]) for line in lines[:HEAD_LINES] if not _ROW_WITH_AMOUNT.search(line[:MAX_LINE])
+        )
         for found in pattern.finditer(line)
         if not (_DATE_OR_AMOUNT.fullmatch(found[1]) or _is_sentence(line[: found.start()]))
     ]
