@@ -63,6 +63,8 @@ def test_pages_that_decide_for_themselves(pages, expected):
         ["Invoice 55\nTotal 9.00", "Your deposit was paid with invoice 41."],
         ["Statement\nInvoice 11 | 5.00\nInvoice 12 | 5.00\nInvoice 13 | 5.00", "Invoice 14 | 5.00"],
         ["Invoice 55\nPage 1 of 2", "Invoice 56\nPage 2 of 2"],
+        ["Account\n3 May | Invoice 11 | 5.00", "9 May | Invoice 14 | 5.00"],
+        ["Abrechnung 2023", "Abrechnung 2024"],
         ["Invoice 01.02.2024\nRows", "Invoice 19.99"],
     ],
 )
@@ -91,6 +93,8 @@ def test_each_attachment_is_a_document_and_its_sources_name_it():
     (source,) = attached.sources["/number"]
     assert (source.file, source.page, source.attachment, source.section) == ("pile.pdf", 1, "a.xlsx", "sheet Bill")
     assert not is_flagged(pages)
+    other = PageText(1, "Invoice E-501", attachment="b.pdf")
+    assert is_flagged([PageText(1, "Invoice E-500\nInvoice E-501"), pages[1], other])
 
 
 def test_two_invoices_in_one_pdf():
