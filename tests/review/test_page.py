@@ -28,7 +28,7 @@ def tab(browser):
     """One for all the tests, since opening one is slow. It must raise no error and break no rule of its policy."""
     with browser.new_context(viewport={"width": 1366, "height": 650}) as context:
         page = context.new_page()
-        page.set_default_timeout(20_000)
+        page.set_default_timeout(10_000)
         page.faults = []
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("console", lambda message: "Security" in message.text and page.faults.append(message.text))
@@ -144,9 +144,9 @@ def test_a_job_is_reviewed_by_keyboard_alone(review):
         wait_for_text(page, "#name", "c.pdf")
         assert page.text_content("#counts").endswith("1 unsaved")
         page.keyboard.type("C-1")
-        press(page, "ArrowDown", "ArrowDown", "ArrowDown", "3", "Tab", "y", "Tab", "Tab", "Tab", "Enter")
-        page.keyboard.type("Pins\t3")
-        press(page, "Control+s")
+        press(page, "ArrowDown", "ArrowDown", "ArrowDown", "3", "Tab", "y", "Tab", "Tab", "Enter")
+        page.keyboard.type("Pins")
+        press(page, "Tab", "3", "Control+s")
         wait_for_text(page, "#state", "Reviewed")
         typed = {"number": "C-1", "total": 3, "paid": True, "items": [{"name": "Pins", "price": 3}]}
         assert served.results[2]["data"] == typed and focused(page) == "Items, Row 1, Price"

@@ -14,7 +14,7 @@ export function showFields(root) {
 
 /** Puts the cursor in a field, or in the first one of a group. */
 export function focusField(field) {
-  const control = field.view.querySelector(".control") ?? field.view.querySelector("button");
+  const control = field.view.querySelector(".control") ?? field.view.querySelector(".add, button:not(.clear)");
   control?.focus({ preventScroll: true });
   control?.select?.();
   (field.isGroup ? control : field.view)?.scrollIntoView({ block: "nearest" });
@@ -51,10 +51,13 @@ function removeButton(field) {
       redraw(parent, parent.children[position] ?? parent.children.at(-1) ?? parent);
     }, "quiet remove");
   }
-  return parent && field.mayBeEmpty && button("×", `Set ${fullLabelOf(field)} to no value`, () => {
+  if (!parent || !field.mayBeEmpty || (field.type === "array" && field.value == null)) return null;
+  const clear = button("×", `Set ${fullLabelOf(field)} to no value`, () => {
     field.set(field.emptyValue);
     redraw(field);
   }, "quiet clear");
+  clear.tabIndex = field.isGroup ? 0 : -1; // erasing a value does the same, so Tab goes straight to the next field
+  return clear;
 }
 
 function drawGroup(field) {
