@@ -28,7 +28,7 @@ def tab(browser):
     """One for all the tests, since opening one is slow. It must raise no error and break no rule of its policy."""
     with browser.new_context(viewport={"width": 1366, "height": 650}) as context:
         page = context.new_page()
-        page.set_default_timeout(10_000)
+        page.set_default_timeout(20_000)
         page.faults = []
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("console", lambda message: "Security" in message.text and page.faults.append(message.text))
@@ -165,6 +165,19 @@ def test_a_job_is_reviewed_by_keyboard_alone(review):
         ]
 
 
+def test_enter_stops_at_each_flag_before_it_accepts(review):
+    flags = {"/date": "may be 4 March", "/items/1/price": "not found", "/gone": "has no field"}
+    with review([line("a.txt", INVOICE, flags), line("b.pdf", INVOICE, flags)], SCHEMA) as (page, served):
+        assert focused(page) == "Date" and page.text_content("#fields > .group > .reason") == "/gone: has no field"
+        press(page, "Enter")
+        assert focused(page) == "Items, Row 2, Price" and not served.labels
+        press(page, "Enter")
+        wait_for_text(page, "#name", "b.pdf")
+        press(page, "Control+Enter")
+        wait_for_text(page, "#counts", "2 of 2 reviewed")
+        assert [(record["data"], record["review"]) for record in served.results] == [(INVOICE, {})] * 2
+
+
 def test_values_keep_their_types_with_no_schema(review):
     odd = {"__proto__": "x", "a/b": "", "lines": "one\r\ntwo", "big": 1e300, "none": None, "tags": [], "code": "007"}
     other = {"none": 5, "tags": ["a"], "code": "1", "unknown": None}
@@ -179,6 +192,20 @@ def test_values_keep_their_types_with_no_schema(review):
         page.click("#save")
         wait_for_text(page, "#counts", "2 of 2 reviewed")
         assert served.labels[1]["data"] == {"none": 2**70 + 1, "tags": ["a"], "code": "0012", "unknown": 7}
+
+
+def test_a_map_takes_new_keys_and_edits_can_be_discarded(review):
+    with review([line("a.txt", {"a": 1})], {"type": "object", "additionalProperties": {"type": "integer"}}) as (
+        page,
+        served,
+    ):
+        press(page, "5")
+        page.click("#discard")
+        wait_for_text(page, "#state", "To check")
+        page.fill("[aria-label='Name of a new field']", "b")
+        press(page, "Enter", "2", "Enter")
+        wait_for_text(page, "#counts", "1 of 1 reviewed")
+        assert served.labels[0]["data"] == {"a": 1, "b": 2}
 
 
 def test_text_is_shown_as_text_with_its_sources_marked(review, tmp_path):

@@ -66,7 +66,7 @@ class Documents:
         }
 
     def quarter_turns(self, page: ShownPage) -> int:
-        """The turns anticlockwise that make a page upright. A scan is read for this, which takes a second or two."""
+        """The turns anticlockwise that make a page upright. A scan is read for this, which takes seconds."""
         if not (scan := _scan_of(page)):
             return 0
         with self._reading:

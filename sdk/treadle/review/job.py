@@ -91,7 +91,8 @@ class ReviewJob:
             self.results.close()
 
     def _label(self, record: Mapping[str, Any], data: Any) -> Label:
-        return Label(self.results.locate(record), data, record.get("attachment") or None, record.get("pages") or None)
+        attachment, pages = (str(record[name]) if record.get(name) else None for name in ("attachment", "pages"))
+        return Label(self.results.locate(record), data, attachment, pages)
 
     def _labelled_data(self, index: int) -> Any:
         """A label that was written by hand may have only some of the fields."""
@@ -104,13 +105,14 @@ class ReviewJob:
     def _entry(self, index: int) -> dict[str, Any]:
         record = self.results.records[index]
         name = "/".join(filter(None, (record["file"], record.get("attachment"))))
-        name += f", page {record['pages']}" if record.get("pages") else ""
+        if pages := record.get("pages"):
+            name += f", page {pages}" if str(pages).isdecimal() else f", pages {pages}"
         if self._label_differs(index):
             state, reason = "flagged", "Its label has other values"
         elif record.get("error"):
             state, reason = "failed", record["error"]
         elif record.get("review"):
-            state, reason = "flagged", "; ".join(record["review"].values())
+            state, reason = "flagged", "; ".join(map(str, record["review"].values()))
         else:
             is_labelled = index in self._labelled and self._labelled[index] == record.get("data")
             state, reason = "reviewed" if is_labelled or record.get("reviewed") else "unchecked", ""

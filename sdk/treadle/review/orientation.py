@@ -7,12 +7,17 @@ import PIL.Image
 
 from treadle.cores.reading.readers import open_reader
 from treadle_multimodal import Page, PageReader, Picture, Recognition, read_pages
+from treadle_multimodal.document.boxes import area
 from treadle_types.errors import ModelError
+
+MAX_LOGO_SHARE = 0.1  # of a page
 
 
 def may_be_turned(picture: Picture) -> bool:
-    """A page that has all its words in a text layer is already drawn upright."""
-    return not isinstance(picture, Page) or picture.needs_reader
+    """A page whose words are in a text layer, apart from those of a logo or a stamp, is already drawn upright."""
+    if not isinstance(picture, Page) or picture.needs_whole_reading:
+        return True
+    return sum(area(region.box) for region in picture.regions) > MAX_LOGO_SHARE
 
 
 def find_quarter_turns(picture: Picture) -> int:

@@ -15,6 +15,7 @@ export class Field {
   sources = [];
   reason = "";
   children = [];
+  isVisited = false; // whether the cursor has been in it
   problem = ""; // why `text` is not a value of its type
 
   /** `saved` is the value in the results, and `value` the one to show. */

@@ -3,19 +3,21 @@
 import { $, button, element, fill } from "./common.js";
 import { fullLabelOf, labelOf, parse, textOf } from "./fields.js";
 
+const MAX_COLUMNS = 4; // of a list that is drawn as a table
 const TYPE_NAMES = { string: "text", number: "number", boolean: "true or false" };
 const PLACEHOLDERS = { date: "YYYY-MM-DD", time: "HH:MM:SS", "date-time": "YYYY-MM-DDTHH:MM:SS" };
 const announce = (type, field) => document.dispatchEvent(new CustomEvent(type, { detail: field }));
 const shown = (value) => (value === true ? "Yes" : value === false ? "No" : textOf(value));
 
 export function showFields(root) {
-  fill($("fields"), root ? [draw(root)] : []);
+  fill($("fields"), [draw(root)]);
 }
 
 /** Puts the cursor in a field, or in the first one of a group. */
 export function focusField(field) {
   const control = field.view.querySelector(".control") ?? field.view.querySelector(".add, button:not(.clear)");
   control?.focus({ preventScroll: true });
+  field.isVisited = true;
   control?.select?.();
   (field.isGroup ? control : field.view)?.scrollIntoView({ block: "nearest" });
 }
@@ -61,9 +63,13 @@ function removeButton(field) {
 }
 
 function drawGroup(field) {
-  const title = element("h3", { title: field.shape.description ?? "" }, labelOf(field), removeButton(field));
+  const title = element("h3", { title: field.shape.description ?? "" }, element("span", {}, labelOf(field)), removeButton(field));
+  const isTable = field.type === "array" && field.children.every(
+    (row) => row.type === "object" && !row.shape.values && row.children.length <= MAX_COLUMNS && row.children.length === row.shape.properties?.length
+      && !row.children.some((cell) => cell.isGroup),
+  );
   return element(
-    "div", { className: field.isRow ? "group row" : "group", role: "group", ariaLabel: field.parent ? labelOf(field) : "Fields" },
+    "div", { className: `group ${field.isRow ? "row" : ""} ${isTable ? "table" : ""}`, role: "group", ariaLabel: field.parent ? labelOf(field) : "Fields" },
     field.parent && title,
     reasonOf(field),
     fill(element("div", { className: "members" }), field.children.map(draw)),
@@ -85,7 +91,10 @@ function keyAdder(object) {
 }
 
 function drawValue(field) {
-  const note = element("p", { className: "note" }), view = element("div", { className: "field" });
+  const quotes = field.sources.map((source) => source.text).join(" … ");
+  const isPlainAmount = field.type === "number" && /^-?\d+\.\d+$/.test(quotes) && Number(quotes) === Number(field.text);
+  if (isPlainAmount && field.text && !field.isChanged) field.text = quotes; // 10.40 as it is printed, and not 10.4
+  const note = element("p", { className: "note" }), view = element("div", { className: `field ${field.shape.choices ? "" : field.shape.types[0]}` });
   const refresh = () => {
     const isNew = field.saved === undefined;
     note.textContent = field.problem || (field.isChanged && !isNew ? `was ${shown(field.saved) || "empty"}` : "");
@@ -100,14 +109,17 @@ function drawValue(field) {
   const control = field.shape.choices ? choiceControl(field, edited) : textControl(field, edited);
   Object.assign(control, { field, ariaLabel: fullLabelOf(field), ariaDescription: field.reason });
   control.classList.add("control");
-  control.onfocus = () => announce("field-focus", field);
+  control.onfocus = () => {
+    field.isVisited = true;
+    if (field.reason) view.scrollIntoView({ block: "nearest" });
+    announce("field-focus", field);
+  };
   refresh();
-  const quotes = field.sources.map((source) => source.text).join(" … ");
   view.append(...[
     element("span", { className: "label", title: field.shape.description ?? "", onclick: () => focusField(field) }, labelOf(field)),
     element("div", { className: "controls" }, control, typeControl(field), removeButton(field)),
     reasonOf(field),
-    quotes && quotes !== textOf(field.saved) && element("p", { className: "quote" }, `read from “${quotes}”`),
+    quotes && !isPlainAmount && quotes !== textOf(field.saved) && element("p", { className: "quote" }, `read from “${quotes}”`),
     note,
   ].filter(Boolean));
   return view;

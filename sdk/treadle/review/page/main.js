@@ -17,17 +17,19 @@ async function open(entry, { keepFocus = false } = {}) {
   if (!entry) return;
   opened = null;
   queue.select(entry);
-  const record = await request(`records/${entry.index}`).catch((error) => error);
-  if (queue.current !== entry || opened) return;
-  if (record instanceof Error) {
+  try {
+    const record = await request(`records/${entry.index}`);
+    if (queue.current !== entry || opened) return;
+    opened = { entry, record, root: entry.draft ?? fieldsOf(record, job.shape) };
+  } catch (error) {
+    if (queue.current !== entry) return;
     for (const id of ["fields", "messages", "viewer", "state"]) fill($(id), []);
     $("name").textContent = entry.name;
-    return void showProblem(record.message);
+    return void showProblem(error.message);
   }
-  const root = entry.draft ?? fieldsOf(record, job.shape);
-  opened = { entry, record, root };
-  showDocument(entry.index, root, queue.nextToReview?.index);
+  showDocument(entry.index, opened.root, queue.nextToReview?.index);
   $("form").scrollTop = 0;
+  if (!keepFocus) window.scrollTo(0, 0); // in a narrow window the list is below the record
   showRecord(keepFocus);
 }
 
@@ -44,11 +46,11 @@ function showRecord(keepFocus) {
   ]);
   showFields(root);
   showProblem(entry.problem ?? "");
-  showState();
   const first = flagged[0] ?? fields.find((field) => !field.isGroup) ?? root;
   showSource(opened.lastField = first, false);
   if (!keepFocus) focusQuietly(first);
   if (root.reason || record.error) $("form").scrollTop = 0;
+  showState();
 }
 
 /** Puts the cursor in a field without starting its recording. */
@@ -61,8 +63,12 @@ function focusQuietly(field) {
 /** A failed file has no record to accept until one is typed. */
 const canSave = () => opened && (opened.record.data !== null || !opened.root.isEmpty);
 
+/** Enter stops at each flagged value, so that one that is out of sight is not accepted with the rest. */
+const unvisitedFlag = () => opened && [...opened.root.walk()].find((field) => field.reason && field.parent && !field.isVisited);
+
 function showState() {
   const { entry, record } = opened;
+  $("save").lastChild.textContent = unvisitedFlag() ? "Ctrl Enter" : "Enter";
   Object.assign($("state"), { className: `badge ${entry.draft ? "unsaved" : entry.state}`, textContent: entry.draft ? "Unsaved" : STATE_NAMES[entry.state] });
   $("save").firstChild.textContent = entry.draft || record.label !== null || record.error ? "Save" : "Accept";
   $("save").disabled = !canSave();
@@ -106,26 +112,35 @@ async function save({ goOn }) {
   focusQuietly(lastField);
 }
 
+function advance() {
+  const flagged = unvisitedFlag();
+  if (!flagged) return save({ goOn: true });
+  focusField(flagged);
+  showState();
+}
+
 function refuse(field, message) {
   showProblem(`Not saved. ${fullLabelOf(field)}: ${message}`);
   focusQuietly(field);
 }
 
 document.addEventListener("field-focus", ({ detail: field }) => {
-  if (opened) showSource(opened.lastField = field, !opened.isQuiet);
+  if (!opened) return;
+  showSource(opened.lastField = field, !opened.isQuiet);
+  showState();
 });
 document.addEventListener("source-press", ({ detail: field }) => focusField(field));
 document.addEventListener("field-edit", ({ detail: field }) => {
   if (!opened) return;
-  const { entry, root } = opened, hadDraft = entry.draft;
-  entry.draft = root.isChanged || [...root.walk()].some((other) => other.problem) ? root : null;
+  const { entry, record, root } = opened, hadDraft = entry.draft;
+  entry.draft = root.isChanged || record.label !== null || [...root.walk()].some((other) => other.problem) ? root : null;
   showProblem(entry.problem = "");
   if (field.isGroup) setFields(root);
   if (hadDraft !== entry.draft) queue.draw();
   showState();
 });
 
-$("save").onclick = () => save({ goOn: true });
+$("save").onclick = ({ detail: clicks }) => clicks > 1 || save({ goOn: true }); // a double click must not accept the next record
 $("previous").onclick = () => open(queue.neighbour(-1));
 $("next").onclick = () => open(queue.neighbour(1));
 $("discard").onclick = () => open(Object.assign(queue.current, { draft: null, problem: null }));
@@ -135,15 +150,15 @@ window.onbeforeunload = (event) => {
 
 /** What a key does where the cursor is, or nothing if it is the browser's. */
 function actionOf({ key, target, ctrlKey, metaKey, shiftKey, altKey, repeat }) {
-  const accept = () => repeat || save({ goOn: true }); // a key that is held must not accept records unseen
+  if (key === "Enter" && repeat) return () => {}; // a key that is held must not accept records unseen
   const arrow = { ArrowDown: 1, ArrowUp: -1 }[key];
-  if (ctrlKey || metaKey) return { Enter: accept, s: () => save({ goOn: false }) }[key];
+  if (ctrlKey || metaKey) return { Enter: () => save({ goOn: true }), s: () => save({ goOn: false }) }[key];
   if (altKey || $("keys").matches(":popover-open")) return null;
   if (key === "PageDown" || key === "PageUp") return () => open(queue.neighbour(key === "PageDown" ? 1 : -1));
   if (target === $("search")) return key === "Enter" && (() => open(queue.listed[0]));
   if (key === "Escape") return () => (target === $("viewer") && opened ? focusQuietly(opened.lastField) : $("viewer").focus());
   if (target === $("queue")) return key === "Enter" ? () => open(queue.current) : arrow && (() => open(queue.neighbour(arrow), { keepFocus: true }));
-  if (key === "Enter") return !shiftKey && target.matches(".control, #viewer, body") && accept;
+  if (key === "Enter") return !shiftKey && target.matches(".control, #viewer, body") && advance;
   if (target.matches("textarea")) {
     // In a text of several lines, the arrows first move through it.
     const { value, selectionStart, selectionEnd, clientHeight } = target, isOneLine = clientHeight < 40 && !value.includes("\n");

@@ -17,7 +17,7 @@ const showMessage = (text, className) => fill(viewer, [element("p", { className 
 export async function showDocument(index, root, upcoming) {
   const opening = shown = { index, root, upcoming, pages: [], position: 0 };
   selected = null;
-  $("pager").hidden = $("turn").hidden = true;
+  $("pager").hidden = $("turn").hidden = $("finding").hidden = true;
   $("viewer-notice").textContent = "";
   showMessage("Opening…", "hint");
   try {
@@ -53,10 +53,17 @@ export function showPage(position) {
   viewer.scrollTo(0, 0);
   const page = currentPage(), address = pageAddress(shown.index, position);
   $("turn").hidden = page.kind !== "picture";
-  $("viewer-notice").textContent = page.notice ?? "";
-  fill(viewer, [{ picture: drawPicture, text: drawText }[page.kind]?.(page, address) ?? drawRecording(page, address)]);
+  showNotices();
+  const draw = { picture: drawPicture, text: drawText, audio: drawRecording, video: drawRecording }[page.kind];
+  fill(viewer, [draw(page, address)]);
   light();
   findTurns();
+}
+
+function showNotices() {
+  const { notice, turns } = currentPage();
+  $("viewer-notice").textContent = notice ?? "";
+  $("finding").hidden = turns !== null || Boolean(notice);
 }
 
 export const stepPage = (by) => showPage(shown?.position + by);
@@ -131,12 +138,12 @@ async function findTurns() {
   try {
     if (page.turns === null && !page.notice) {
       page.turns = await request(`${pageAddress(shown.index, shown.position)}/turns`);
-      if (page.turns && page === currentPage()) showPage(shown.position);
+      if (page === currentPage()) page.turns ? showPage(shown.position) : showNotices();
     }
     if (page === currentPage() && upcoming !== undefined) await request(`${pageAddress(upcoming, 0)}/turns`).catch(() => {});
   } catch (error) {
     page.notice = `If this page is not upright, press Turn: ${error.message}`;
-    if (page === currentPage()) $("viewer-notice").textContent = page.notice;
+    if (page === currentPage()) showNotices();
   }
   isFindingTurns = false;
   if (currentPage() && page !== currentPage()) findTurns();
