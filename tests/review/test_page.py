@@ -239,10 +239,10 @@ def test_a_recording_plays_from_the_source(review, tmp_path):
     (tmp_path / "call.aiff").write_bytes(recording(tone(30), "aiff", "pcm_s16be"))  # which no browser plays itself
     sources = {"name": {"text": "Ann", "start": 2, "end": 3}, "total": {"text": "ten", "start": 20.5, "end": 21}}
     with review([line("call.aiff", {"name": "Ann", "total": 10}, **sources)]) as (page, _):
-        page.wait_for_selector("video")
-        page.evaluate("""() => { const player = document.querySelector("video");
+        page.wait_for_selector("audio")
+        page.evaluate("""() => { const player = document.querySelector("audio");
             window.started = new Promise((done) => (player.onplaying = () => done(player.currentTime))); }""")
-        assert page.evaluate("document.querySelector('video').paused")
+        assert page.evaluate("document.querySelector('audio').paused")
         page.click(control("Total"))
         assert 20.5 <= page.evaluate("started") < 30
 

@@ -3,7 +3,7 @@
 import { $, button, element, fill } from "./common.js";
 import { fullLabelOf, labelOf, parse, textOf } from "./fields.js";
 
-const MAX_COLUMNS = 4; // of a list that is drawn as a table
+const MAX_COLUMNS = 3; // of a list that is drawn as a table
 const TYPE_NAMES = { string: "text", number: "number", boolean: "true or false" };
 const PLACEHOLDERS = { date: "YYYY-MM-DD", time: "HH:MM:SS", "date-time": "YYYY-MM-DDTHH:MM:SS" };
 const announce = (type, field) => document.dispatchEvent(new CustomEvent(type, { detail: field }));
@@ -62,12 +62,15 @@ function removeButton(field) {
   return clear;
 }
 
+/** Whether a row is a few plain values, under the same names as every other row. */
+function fitsTable({ type, shape, children }) {
+  const isUniform = type === "object" && !shape.values && children.length === shape.properties?.length;
+  return isUniform && children.length <= MAX_COLUMNS && !children.some((cell) => cell.isGroup);
+}
+
 function drawGroup(field) {
   const title = element("h3", { title: field.shape.description ?? "" }, element("span", {}, labelOf(field)), removeButton(field));
-  const isTable = field.type === "array" && field.children.every(
-    (row) => row.type === "object" && !row.shape.values && row.children.length <= MAX_COLUMNS && row.children.length === row.shape.properties?.length
-      && !row.children.some((cell) => cell.isGroup),
-  );
+  const isTable = field.type === "array" && field.children.every(fitsTable);
   return element(
     "div", { className: `group ${field.isRow ? "row" : ""} ${isTable ? "table" : ""}`, role: "group", ariaLabel: field.parent ? labelOf(field) : "Fields" },
     field.parent && title,

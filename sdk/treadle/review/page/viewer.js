@@ -39,7 +39,7 @@ export function showSource(field, play) {
   const position = positionOf(field);
   if (position >= 0 && !field.sources.some((source) => isOn(source, currentPage()))) showPage(position);
   else light();
-  const player = viewer.querySelector("video");
+  const player = viewer.querySelector(".player");
   if (play && player && startOf(field) != null) player.play().catch(() => {}); // a pause or a new record interrupts it
 }
 
@@ -113,7 +113,8 @@ function drawRecording(page, address) {
   const quotes = sourcesOn(page).filter(({ source }) => source.start != null).sort((a, b) => a.source.start - b.source.start).map(
     ({ field, source }) => element("p", {}, element("time", {}, clock(source.start)), element("mark", { fields: [field] }, source.text)),
   );
-  return fill(element("div", { className: `recording ${page.kind}` }), [element("video", { controls: true }, ...sources), ...quotes]);
+  const player = element(page.kind, { className: "player", controls: true }, ...sources);
+  return fill(element("div", { className: "recording" }), [player, ...quotes]);
 }
 
 function light() {
@@ -121,7 +122,7 @@ function light() {
     mark.classList.toggle("lit", mark.fields.includes(selected));
     mark.classList.toggle("flagged", mark.fields.some((field) => field.reason));
   }
-  const player = viewer.querySelector("video"), lit = viewer.querySelector(".lit");
+  const player = viewer.querySelector(".player"), lit = viewer.querySelector(".lit");
   if (player && startOf(selected) != null) player.currentTime = startOf(selected);
   if (!lit) return;
   // Not by scrollIntoView, which in a narrow window would also move the field out of sight.
@@ -164,7 +165,7 @@ export function stepZoom(by) {
   $("zoom-fit").textContent = `${Math.round(100 * zoom)}%`;
   const centred = (scroll, size) => (scroll + size / 2) * (zoom / before) - size / 2;
   viewer.scrollTo(centred(scrollLeft, clientWidth), centred(scrollTop, clientHeight));
-  if (!viewer.querySelector("video")) light();
+  if (!viewer.querySelector(".player")) light();
 }
 
 viewer.onclick = ({ target: { fields } }) => {
