@@ -34,9 +34,9 @@ def test_each_bad_file_fails_alone(treadle):
     Path("empty.txt").touch()
     Path("cut.png").write_bytes(Path("p.png").read_bytes()[:20])
     Path("page.jpg").write_text("<html>Not found</html>")
-    Path("legacy.txt").write_bytes("Café".encode("cp1252"))
+    Path("binary.txt").write_bytes(bytes(range(256)))
     Path("folder").mkdir()
-    bad = ["absent.png", "empty.txt", "cut.png", "page.jpg", "legacy.txt", "folder", "a.txt"]
+    bad = ["absent.png", "empty.txt", "cut.png", "page.jpg", "binary.txt", "folder", "a.txt"]
     ran = treadle(f"{EXTRACT} {' '.join(bad)} b.txt", ContextLengthError("too long"), {"shop": "B"})
     assert ran.status == 1
     assert [(row["file"], "error" in row) for row in ran.rows] == [*((name, True) for name in bad), ("b.txt", False)]

@@ -38,6 +38,7 @@ class PageText:
         is_recognized: Whether the whole page was read from its pixels, as it has no usable text layer.
         attachment: The page's file inside a mail, an archive or a PDF. Nested ones are joined by "/".
         section: Such as "sheet Totals" or "slide 3".
+        quarter_turns: How often the reader turned a scan anticlockwise to make it upright, as the boxes have it.
     """
 
     number: int
@@ -46,6 +47,7 @@ class PageText:
     is_recognized: bool = False
     attachment: str | None = None
     section: str | None = None
+    quarter_turns: int = 0
 
     @property
     def heading(self) -> str:

@@ -146,12 +146,12 @@ class _DocumentReader:
             elif is_whole and found and not words.words:
                 self.problems[NO_WORDS].append(number)
             return PageText(number, *words.laid_out(*size, skew), is_recognized=is_whole)
-        merged = PageWords(words.words + new, [], words.notes)
+        merged, turns = PageWords(words.words + new, [], words.notes), 0
         if len(new) > len(words.words):  # so the reader says which way is up
             main = max((recognition for _, recognition in found), key=lambda recognition: len(recognition.words))
-            merged, skew = merged.turned(main.quarter_turns), main.skew
-            size = size[::-1] if main.quarter_turns % 2 else size
-        return PageText(number, *merged.laid_out(*size, skew), is_recognized=is_whole)
+            merged, skew, turns = merged.turned(main.quarter_turns), main.skew, main.quarter_turns % 4
+            size = size[::-1] if turns % 2 else size
+        return PageText(number, *merged.laid_out(*size, skew), is_recognized=is_whole, quarter_turns=turns)
 
     def _recognitions(self, picture: Picture) -> Iterator[tuple[Box, Recognition]]:
         if isinstance(picture, Page) and not picture.needs_whole_reading:

@@ -120,8 +120,8 @@ def _review(parser: argparse.ArgumentParser) -> None:
 
 def _document_flags(add: Callable[..., object]) -> None:
     add("--pages", metavar="RANGE", help="of documents, such as 1-3,7")
-    add("--password", help="of locked PDFs")
-    add("--encoding", metavar="NAME", help="of text files, such as cp1252; default: UTF-8")
+    add("--password", help="of locked documents")
+    add("--encoding", metavar="NAME", help="of text files, such as cp1252; default: detected")
 
 
 def _chat(parser: argparse.ArgumentParser) -> None:

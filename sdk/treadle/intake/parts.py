@@ -43,7 +43,7 @@ def read_media(part: Mapping[str, Any], where: str) -> Media:
         options.setdefault("rate", PCM_RATE)
     if options.get("detail") in ("original", ""):
         options["detail"] = "high" if options["detail"] else "auto"
-    if item is Media and options.keys() & {"pages", "detail", "password"}:
+    if item is Media and options.keys() & {"pages", "detail", "password", "encoding", "attachment"}:
         item = Document
     keywords = [field.name for field in fields(item) if field.name not in ("source", "id")]
     if unknown := [name for name in options if name not in keywords]:

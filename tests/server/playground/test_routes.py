@@ -2,11 +2,13 @@
 
 import base64
 import io
+from pathlib import Path
 
+import numpy as np
 import PIL.Image
 import pytest
 
-from tests.multimodal.samples import photo, saved
+from tests.multimodal.samples import distance, photo, saved
 from tests.server.playground.pages import BILL, KEY, zipped
 
 
@@ -24,10 +26,22 @@ def test_the_page_allows_nothing_but_itself(served):
     assert "default-src 'none'" in policy and "unsafe" not in policy and KEY not in page.text
 
 
+@pytest.fixture(autouse=True)
+def no_reader(monkeypatch):
+    monkeypatch.setenv("TREADLE_READER", "none")
+
+
 def test_a_page_that_browsers_cannot_draw_comes_as_a_jpeg(served):
     for data, page, size in ((BILL, 2, (1129, 1600)), (saved(photo(64, 48), "TIFF"), 1, (64, 48))):
         image = PIL.Image.open(io.BytesIO(picture_of(served, data, page).content))
         assert image.format == "JPEG" and image.size == pytest.approx(size, abs=1)
+
+
+def test_a_sideways_scan_comes_upright(served, reader_folder, monkeypatch):
+    monkeypatch.setenv("TREADLE_READER", str(reader_folder))
+    upright = PIL.Image.open(Path(__file__).parents[3] / "examples/receipt.png").convert("RGB")
+    shown = PIL.Image.open(io.BytesIO(picture_of(served, saved(upright.rotate(90, expand=True))).content))
+    assert shown.size == upright.size and distance(np.asarray(shown), upright) < 3
 
 
 def test_a_page_of_an_attachment(served):

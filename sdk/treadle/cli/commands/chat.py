@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
     options = {name: getattr(args, name) for name in ("system", "thinking", *sampling)}
     chat_request(args.prompt or "", **options)  # checks the options before the model loads
     check_flags(args)
-    files = [inspect(name, find(name), args) for name in args.attach]
+    files = [inspect(name, find(name, args.password), args) for name in args.attach]
     attached = [_snapshot(file.media) for file in files]
     name = models.model_name(args, {file.kind for file in files})
     with LLM(models.load(args, name, for_sound=any(file.has_sound for file in files))) as llm:

@@ -7,6 +7,7 @@ from treadle.cores.reading.results import check_cancelled
 from treadle.cores.reading.transcripts import timed_lines
 from treadle.render.prompt import OpenedMedia
 from treadle.types.request import Request
+from treadle_multimodal import CompoundDocument
 from treadle_types.media import Media
 
 
@@ -33,7 +34,7 @@ class MediaLoader:
 
         def open_item(item: Media) -> OpenedMedia:
             file, contents = files[item], None
-            if isinstance(file.loaded, list) and not self._sees and reader.reader_name != "none":
+            if isinstance(file.loaded, list | CompoundDocument) and not self._sees and reader.reader_name != "none":
                 contents = reader.contents(file.loaded, scope, cancelled)
             segments = reader.segments(file, scope, cancelled)
             transcript = None if segments is None else timed_lines(segments)

@@ -47,8 +47,10 @@ async def run(http: Request) -> Response:
 async def picture(http: Request) -> Response:
     """One page of a picture or a PDF, for the boxes of its sources. Browsers cannot draw a PDF, TIFF or HEIC."""
     call = Call.of(http)
-    body, _, _ = await read_body(call, PageBody)
-    return Response(await page_picture(body, call), headers={"Cache-Control": "no-store"}, media_type="image/jpeg")
+    body, _, core = await read_body(call, PageBody)
+    return Response(
+        await page_picture(body, core, call), headers={"Cache-Control": "no-store"}, media_type="image/jpeg"
+    )
 
 
 @cache

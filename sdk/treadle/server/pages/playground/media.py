@@ -7,7 +7,10 @@ from typing import Any
 
 from pydantic import Field
 
+from treadle.concurrency.flow import finish_async
+from treadle.cores import Core
 from treadle.intake.parts import read_media
+from treadle.reading.jobs import reading_flow
 from treadle.server.api.common.body import Body, FieldError, JsonObject, ModelName
 from treadle.server.api.common.prompts import with_media
 from treadle.server.calls import Call
@@ -37,13 +40,15 @@ async def with_named_media(request: Request, messages: Any, call: Call) -> Reque
     return request.with_media(lambda item: _renamed(item, named[item]))
 
 
-async def page_picture(body: PageBody, call: Call) -> bytes:
-    """The page as a JPEG."""
+async def page_picture(body: PageBody, core: Core, call: Call) -> bytes:
+    """The page as a JPEG, upright as its boxes are."""
     if body.part.get("type") != "file" or not _filename(body.part):
         raise FieldError("part", "must be a file part with a filename")
     given = Request(Conversation([Turn("user", (read_media(body.part, "part"),))]))
     (item,) = (await with_named_media(given, [{"content": [body.part]}], call)).media
-    policy = call.settings.media
+    contents = (await finish_async(reading_flow(core, item))).contents  # the core remembers it from the extraction
+    read, policy = contents.pages if contents else (), call.settings.media
+    turns = next((it.quarter_turns for it in read if (it.attachment, it.number) == (body.attachment, body.page)), 0)
 
     def draw() -> bytes:
         password = getattr(item, "password", None)
@@ -54,7 +59,7 @@ async def page_picture(body: PageBody, call: Call) -> bytes:
             raise MediaError("it is neither a picture nor a PDF")
         image, file = pages[0].decode(), io.BytesIO()
         image.thumbnail((PICTURE_EDGE, PICTURE_EDGE))
-        image.save(file, "JPEG", quality=85)
+        image.rotate(90 * turns, expand=True).save(file, "JPEG", quality=85)
         return file.getvalue()
 
     return await asyncio.to_thread(draw)
