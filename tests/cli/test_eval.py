@@ -1,9 +1,12 @@
 """`treadle eval`."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+
+from treadle.cli.output.results import Results
 
 
 def write(name, lines):
@@ -158,3 +161,13 @@ def test_labels_find_their_records_by_path_then_by_name(treadle):
 def test_bad_labels_are_refused_with_the_cause(job, name, text, cause):
     Path(name).write_text(text)
     assert job(f"eval r.jsonl --labels {name}").refused(cause)
+
+
+@pytest.mark.parametrize("name", ["r.jsonl", "r.csv", "r.xlsx"])
+def test_a_reviewed_record_is_scored_as_the_model_gave_it(treadle, name):
+    treadle(f"extract a.txt b.txt --schema s.json -o {name} --overwrite", *[{"shop": "Receipt", "items": []}] * 2)
+    with closing(Results(Path(name))) as results:
+        for shop in ("Receipt Z", "Receipt A"):
+            results.correct(0, {"shop": shop})
+    write("l.jsonl", [{"file": "a.txt", "data": {"shop": "Receipt A"}}, {"file": "b.txt", "data": {"shop": "Receipt"}}])
+    assert counts(json.loads(treadle(f"eval {name} --labels l.jsonl --json").out)) == {"/shop": (1, 2)}

@@ -110,7 +110,7 @@ def test_a_password_and_an_encoding_apply_to_examples(treadle):
     Path("labels.jsonl").write_text("\n".join(labels))
     flags = "--examples labels.jsonl --encoding koi8-r --password paper"
     ran = treadle(f"{EXTRACT} a.txt {flags}", {"shop": "A"}, sees=False)
-    _, text, _, locked, *_ = ("".join(turn.parts) for turn in ran.model.requests[0].turns)
+    *_, text, _, locked, _, _ = ("".join(turn.parts) for turn in ran.model.requests[0].turns)
     assert "Магазин" in text and read("locked.pdf", password="paper").pages[0].words[0].text in locked
 
 

@@ -22,7 +22,7 @@ def test_examples_are_shown_and_are_no_source(tmp_path):
         model = Scripted([{"total": "77.00"}] * 2)
         replies = list(LLM(model).extract_many(["Total 12.50"] * 2, schema=SCHEMA, examples=examples, prompt="Gross."))
         for request, reply in zip(model.requests, replies, strict=True):
-            assert all(text in prompt_of(request) for text in ("Sum 77.00", '{"total": 77}', "Gross."))
+            assert all(text in prompt_of(request) for text in ("Sum 77.00", '{"total": "77.00"}', "Gross."))
             assert "/total" in reply.review
 
 
@@ -71,7 +71,8 @@ def test_async():
 
 
 @pytest.mark.parametrize(
-    ("labels", "cause"), [("\n", "has no examples"), ('{"file": "gone.txt", "data": {}}', "line 1 .* 'gone.txt'")]
+    ("labels", "cause"),
+    [("\n", "has no examples"), ('{"file": "gone.txt", "data": {}}', "gone.txt, which does not exist")],
 )
 def test_a_labels_file_that_gives_no_example_is_refused(tmp_path, labels, cause):
     path = tmp_path / "labels.jsonl"

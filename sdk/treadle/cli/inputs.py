@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from treadle.extraction.labels import Label
 from treadle.flags.errors import UsageError
 from treadle_multimodal import Clip, CompoundDocument, Content, MediaPolicy, Page, Picture, Sound, load, locate
 from treadle_multimodal.document.containers.archive import HIDDEN_NAME, member_names
@@ -138,10 +139,13 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     return InputFile(replace(media, max_tokens=args.media_tokens), content.digest, kind, has_sound)
 
 
-def example_item(path: Path, args: Namespace) -> Media:
+def example_item(label: Label, args: Namespace) -> Media:
     """Make a media item of an example's file. Only the flags needed to open it apply, and not `--pages`."""
-    content = locate(path, POLICY, args.password)
-    return _opened_item(path if content.path else content, detect_file_kind(content, args.encoding), args)
+    content = locate(label.file, POLICY, args.password)
+    source, kind = label.file if content.path else content, detect_file_kind(content, args.encoding)
+    if label.pages or label.attachment:
+        return Document(source, pages=label.pages, attachment=label.attachment, **_opening_options(kind, args))
+    return _opened_item(source, kind, args)
 
 
 def _opened_item(source: Path | Content, kind: FileKind, args: Namespace) -> Media:

@@ -11,12 +11,13 @@ from typing import Any
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.concurrency.gather import gather
 from treadle.extraction.conversion import check_locale
+from treadle.extraction.examples.pairs import read_examples
+from treadle.extraction.examples.turns import ExampleTurns
 from treadle.extraction.form import Form
 from treadle.extraction.inputs import read_input, show_input
 from treadle.extraction.models import ModelChoice
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker, example_turns
-from treadle.extraction.prompting.examples import read_examples
 from treadle.extraction.prompting.worked_examples import worked_example
 from treadle.extraction.record import Extraction, Extractions, Record, failed_extraction
 from treadle.extraction.splitting.selections import Selection, flag_several_documents, split_input
@@ -64,15 +65,18 @@ class Extractor:
         self._locale = None if locale is None else check_locale(check_text(locale, "locale"))
         self.examples = read_examples(examples)
         self._form: Form | None = None
+        self._example_turns: ExampleTurns | None = None
 
     def check_schema(self) -> None:
         """Compile the schema and read the examples' open files. Raises `SchemaError`. This blocks."""
         self._shape.reader()
-        self._form = Form(self._shape, self._schema_text, self._prompt)
+        form = Form(self._shape, self._schema_text, self._prompt)
         for index, example in enumerate(self.examples):  # an open file can be read only once
             request = self._settings.with_turns(example.turns)
             if any(map(is_volatile, request.media)):
                 self.examples[index] = example._replace(turns=tuple(request.with_media(snapshot_if_mutable).turns))
+        self._example_turns = ExampleTurns(self.examples, form, self._locale) if self.examples else None
+        self._form = form
 
     def request(self, input: Any) -> Request:
         """The input as a request, from which the reply's history is made."""
@@ -99,7 +103,7 @@ class Extractor:
     ) -> Generator[Wait, None, Extraction[Any]]:
         """One input's record. `untrusted` is as for `answer`: a server's client gave the schema."""
         request, whole, core, prefix = yield from self._read(models, request)
-        return (yield from self._extract(request, whole, Asker(core, prefix, (), untrusted)))
+        return (yield from self._extract(models, request, whole, Asker(core, prefix, (), untrusted)))
 
     def extract_each(
         self, models: ModelChoice, request: Request, untrusted: bool = False
@@ -114,7 +118,7 @@ class Extractor:
         def extract_one(selection: Selection) -> Generator[Wait, None, Extraction[Any]]:
             asker = Asker(core, prefix, (), untrusted)
             try:
-                return (yield from self._extract(request, selection, asker))
+                return (yield from self._extract(models, request, selection, asker))
             except TreadleError as error:
                 errors.append(error)
                 selection.mark(record := Record(core.info.model))
@@ -137,11 +141,16 @@ class Extractor:
         turns = [turn for turn in request.turns if turn.role != "system"]
         texts = yield from read_input(models, turns)
         core = yield from models.core_for(list(texts.values()))
-        return request, Selection(turns, texts), core, (yield from self._prompt_prefix(models, core, request))
+        return request, Selection(turns, texts), core, self._prompt_prefix(core, request)
 
-    def _extract(self, request: Request, selection: Selection, asker: Asker) -> Generator[Wait, None, Extraction[Any]]:
+    def _extract(
+        self, models: ModelChoice, request: Request, selection: Selection, asker: Asker
+    ) -> Generator[Wait, None, Extraction[Any]]:
         assert self._form
         shown = yield from in_thread(show_input, selection.turns, selection.texts, asker.core.info.sees)
+        if self._example_turns:
+            turns, notices = yield from self._example_turns.before(shown.source_text.text, models, asker.core.info)
+            asker, shown.notices = asker.after(turns), shown.notices + notices
         record = yield from self._form.fill(asker, shown, self._locale)
         selection.mark(record)
         record.notices = list(dict.fromkeys([*shown.notices, *record.notices, *asker.notices]))
@@ -153,19 +162,14 @@ class Extractor:
             return (yield from in_thread(self._validated, request, record, asker.usage))
         return self._validated(request, record, asker.usage)
 
-    def _prompt_prefix(self, models: ModelChoice, core: Core, request: Request) -> Generator[Wait, None, Request]:
-        """The options, instructions and examples that come before every document."""
+    def _prompt_prefix(self, core: Core, request: Request) -> Request:
+        """The options, instructions and built-in example that come before every document."""
         assert self._form
         system = [part for turn in request.turns if turn.role == "system" for part in turn.parts]
         if not all(isinstance(part, str) for part in system):
             raise RequestError("a system message of an input to extract from may hold only text")
         turns = [Turn("system", ("\n\n".join([prompts.INSTRUCTIONS, *map(str, system)]),))]
-        for example in self.examples:
-            texts = yield from read_input(models, example.turns)
-            turns += example_turns(
-                show_input(example.turns, texts, core.info.sees).parts, self._form.question, example.answer
-            )
-        if not self.examples and not core.info.sees:  # small vision models copy the example's values
+        if not core.info.sees:  # small vision models copy the example's values
             document, question, answer = worked_example(self._form.tree)
             turns += example_turns([], prompts.tagged_document(document) + question, answer)
         if getattr(self._settings.prompt, "thinking", None) is None and core.info.thinks is None:

@@ -1,6 +1,5 @@
 """GGUF files written by the `gguf` package, against transformers on what that package reads back."""
 
-
 import gguf
 import numpy as np
 import pytest

@@ -26,8 +26,8 @@ from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cluster.connection import connected, require_ray
 from treadle.cluster.shares import size_replicas
 from treadle.cores.loading import default_reader_name
+from treadle.extraction.examples.pairs import example_labels
 from treadle.extraction.extractor import Extractor
-from treadle.extraction.prompting.examples import example_labels
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
 from treadle.structured.grammar import Grammar

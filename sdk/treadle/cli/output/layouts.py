@@ -32,6 +32,7 @@ class FileResult(TypedDict):
     model: NotRequired[str]
     confidence: NotRequired[dict[str, float]]
     reviewed: NotRequired[bool]
+    original: NotRequired[dict[str, Any]]
     error: NotRequired[str]
 
 

@@ -20,6 +20,7 @@ from treadle.extraction.labels.text import read_text
 from treadle.flags.errors import UsageError
 from treadle_types.errors import RequestError
 
+ORIGINAL_KEYS = ("data", "review", "error")  # kept beside a correction, so that `eval` still measures the model
 MAX_RECORDS_WRITTEN_AT_ONCE = 500  # in a workbook, which takes seconds to write if it has thousands
 
 
@@ -55,7 +56,9 @@ class Results:
         Flags are cleared, and changed values lose their sources and confidence. For a large workbook the correction is
         in the journal, and reaches the workbook with `close`, or else with the next `extract` or review.
         """
-        record = revised(self.records[index], json.loads(json.dumps(data))) | {"review": {}, "reviewed": True}
+        old = self.records[index]
+        original = old.get("original") or {key: value for key, value in old.items() if key in ORIGINAL_KEYS}
+        record = revised(old, json.loads(json.dumps(data))) | {"review": {}, "reviewed": True, "original": original}
         with self._locked():
             position = self._position(index)
             origin = self._origins[position]

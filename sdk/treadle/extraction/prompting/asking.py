@@ -42,6 +42,12 @@ class Asker:
         other._parts = parts
         return other
 
+    def after(self, turns: Sequence[Turn]) -> "Asker":
+        """An asker that shows these turns too, before the document."""
+        other = copy(self)
+        other._settings = self._settings.with_turns([*self._settings.turns, *turns])
+        return other
+
     @property
     def prefix_text(self) -> str:
         return "\n".join(part for turn in self._settings.turns for part in turn.parts if isinstance(part, str))

@@ -10,8 +10,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from treadle.extraction.labels import Label, read_labels
 from treadle.intake.messages import read_turns
 from treadle.types.request import Turn
-from treadle_multimodal import locate
-from treadle_types.errors import MediaError, RequestError
+from treadle_types.errors import RequestError
 from treadle_types.media import Document, Media
 
 
@@ -37,10 +36,8 @@ def example_labels(path: Path) -> list[Label]:
     if not (labels := read_labels(path)):
         raise RequestError(f"{path} has no examples")
     for label in labels:
-        try:
-            locate(label.file)
-        except MediaError as error:
-            raise RequestError(f"an example in {path} cannot be used: {error}") from None
+        if not any(map(os.path.isfile, (label.file, *label.file.parents))):  # it may lead into an archive
+            raise RequestError(f"{path} names {label.file}, which does not exist")
     return labels
 
 

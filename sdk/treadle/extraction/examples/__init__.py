@@ -1,0 +1,1 @@
+"""The caller's worked examples: reading them, and choosing those that are shown before a document."""
