@@ -194,6 +194,7 @@ def test_values_keep_their_types_with_no_schema(review):
         assert served.labels[1]["data"] == {"none": 2**70 + 1, "tags": ["a"], "code": "0012", "unknown": 7}
 
 
+@pytest.mark.slow
 def test_a_map_takes_new_keys_and_edits_can_be_discarded(review):
     with review([line("a.txt", {"a": 1})], {"type": "object", "additionalProperties": {"type": "integer"}}) as (
         page,
@@ -224,6 +225,7 @@ def test_text_is_shown_as_text_with_its_sources_marked(review, tmp_path):
         assert page.locator("main img").count() == 0
 
 
+@pytest.mark.slow
 def test_a_sideways_scan_is_turned_under_its_boxes(review, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "find_quarter_turns", lambda picture: 1)
     (tmp_path / "scan.png").write_bytes(saved(PIL.Image.new("RGB", (400, 200), "white")))
@@ -235,6 +237,7 @@ def test_a_sideways_scan_is_turned_under_its_boxes(review, tmp_path, monkeypatch
         assert lit_box(page) == [0.25, 0.1, 0.3, 0.4]
 
 
+@pytest.mark.slow
 def test_a_recording_plays_from_the_source(review, tmp_path):
     (tmp_path / "call.aiff").write_bytes(recording(tone(30), "aiff", "pcm_s16be"))  # which no browser plays itself
     sources = {"name": {"text": "Ann", "start": 2, "end": 3}, "total": {"text": "ten", "start": 20.5, "end": 21}}
@@ -259,6 +262,7 @@ def test_a_failed_save_is_shown_and_can_be_tried_again(review, tmp_path):
         assert served.labels == [{"file": "a.txt", "data": {"total": 5}}]
 
 
+@pytest.mark.slow
 def test_a_long_list_draws_only_what_is_in_sight(review):
     lines = [line(f"in/{number}.txt", {"total": number}) for number in range(10_000)]
     with review(lines) as (page, _):
