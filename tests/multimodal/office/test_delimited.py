@@ -24,6 +24,10 @@ def test_a_title_and_a_remark_keep_their_commas():
     assert read_delimited(text) == f"Acme, Leeds\n\n{TABLE}\n\nChecked, paid, filed, and closed"
 
 
+def test_comments_may_come_before_the_header():
+    assert read_delimited("# Exported today\nItem,Sum\nTea,2") == "# Exported today\nItem | Sum\nTea | 2"
+
+
 def test_values_stay_as_written():
     assert read_delimited("Nr;Betrag;Formel\n007;1.234,56;=1+1") == "Nr | Betrag | Formel\n007 | 1.234,56 | =1+1"
 

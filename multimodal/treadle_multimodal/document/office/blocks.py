@@ -98,11 +98,11 @@ def labelled(label: str, blocks: list[Block]) -> list[Block]:
 
 
 def joined(blocks: Iterable[Block]) -> list[str | bytes]:
-    """Joins the text between pictures, with a blank line around each table of several rows."""
+    """Joins the text between pictures, with a blank line around each table."""
     result: list[str | bytes] = []
     for is_text, group in groupby(blocks, lambda block: isinstance(block, str)):
         if not is_text:
             result.extend(group)
-        elif text := "\n".join(f"\n{block}\n" if "\n" in block else block for block in map(str, group)).strip("\n"):
+        elif text := "\n".join(f"\n{line}\n" if isinstance(line, Table) else str(line) for line in group).strip("\n"):
             result.append(re.sub(r"\n{3,}", "\n\n", text).replace(GAP, " | "))
     return result

@@ -49,7 +49,7 @@ def _laid_out(text: str, delimiter: str, header: int) -> str:
 
 def _find_header(rows: list[list[str]], delimiter: str) -> int | None:
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
-        if row and row[0].startswith(COMMENT_MARKS) and row[0] != "#":
+        if delimiter == "\t" and row and row[0].startswith(COMMENT_MARKS) and row[0] != "#":
             break
         body = [below for below in rows[index + 1 :] if _width(below)]
         if body and _is_header(row) and _fits(row, body, delimiter):

@@ -26,8 +26,8 @@ MAIN_PARTS = {
 HTML_PROLOG = re.compile(r"(?:[\s\ufeff]+|<!--.*?-->|<\?xml[^>]*>)*+", re.DOTALL)
 HTML_DOCUMENT = re.compile(r"<(?:!doctype\s+html|html)[\s>]", re.IGNORECASE)
 HTML_FRAGMENT = re.compile(
-    r"<(?:head|body|meta|title|link|style|script|table|div|p|h[1-6]|ul|ol|span|font|center|section|article|main|header"
-    r"|form|img|br|b|strong|a|pre)[\s/>]",
+    r"<(?:head|body|meta|title|link|style|script|table|div|p|h[1-6]|ul|ol|span|font|center|section|article|main"
+    r"|form|img|br|strong|pre)[\s/>]",
     re.IGNORECASE,
 )
 

@@ -183,7 +183,7 @@ class _PageReader:
     def _open_styled_row(self, node: LexborNode) -> None:
         """Reads the children of an element that CSS sets side by side as the cells of one row."""
         self._grids.append(_Grid([{}]))
-        self._steps.append(self._close_table)
+        self._steps.append(self._close_styled_row)
         for child in reversed(list(node.iter(include_text=True))):
             if child.is_element_node or (child.text_content or "").strip():
                 self._steps.append(partial(self._visit_as_cell, child))
@@ -202,6 +202,13 @@ class _PageReader:
 
     def _close_table(self) -> None:
         self._flows[-1].add(table_blocks(self._grids.pop().rows, self._context))
+
+    def _close_styled_row(self) -> None:
+        """One such row is a line and not a table, so that no blank line parts it from the next."""
+        blocks = table_blocks(self._grids.pop().rows, self._context)
+        if len(blocks) == 1 and isinstance(blocks[0], str) and "\n" not in blocks[0]:
+            blocks = [blocks[0].replace(" | ", GAP)]
+        self._flows[-1].add(blocks)
 
     def _close_superscript(self) -> None:
         blocks = self._flows.pop().finish()

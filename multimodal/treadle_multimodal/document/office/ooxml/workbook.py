@@ -67,21 +67,22 @@ class _WorkbookReader:
 
     def read_sheet(self, part: Part, sheet: Sheet) -> None:
         self._context.check_cells(part.blob.count(b"</v>") + part.blob.count(b"</is>"))
-        parser: Any = WorkSheetParser(None, self._strings, data_only=True)
+        source = io.BytesIO(part.blob)
+        parser: Any = WorkSheetParser(source, self._strings, data_only=True)
         tags = [f"{{*}}{tag}" for tag in READ_TAGS]
         merged: list[Any] = []
-        for _, element in etree.iterparse(io.BytesIO(part.blob), tag=tags, resolve_entities=False):
+        for _, element in etree.iterparse(source, tag=tags, resolve_entities=False):
             if (tag := local_name(element)) == "row":
                 self._read_row(element, parser, sheet)
             elif tag == "col" and element.get("hidden") in TRUE:
-                first, last = int(element.get("min")), min(int(element.get("max")), MAX_COLUMNS)
+                first, last = int(element.get("min", "1")), min(int(element.get("max", "0")), MAX_COLUMNS)
                 sheet.hidden_columns.update(range(first, last + 1))
             elif tag == "mergeCell":
-                merged.append(range_boundaries(element.get("ref")))
+                merged.append(range_boundaries(element.get("ref", "A1")))
             elif tag == "headerFooter":
-                sheet.headers = [margin_text(text.text or "") for text in element if text.tag.endswith("Header")]
-                sheet.footers = [margin_text(text.text or "") for text in element if text.tag.endswith("Footer")]
-            elif tag in ("oleObject", "control") and local_name(element.getparent()) != "Fallback":
+                sheet.headers = [margin_text(text.text or "") for text in element if "Header" in local_name(text)]
+                sheet.footers = [margin_text(text.text or "") for text in element if "Footer" in local_name(text)]
+            elif tag in ("oleObject", "control") and next(element.iterancestors("{*}Fallback"), None) is None:
                 self._context.leave_out("embedded object{s}")
             element.clear()
         spans = filter(all, merged)  # a range of whole rows or columns has no bounds one way
@@ -109,7 +110,7 @@ class _WorkbookReader:
     def _shown(self, value: Any, style: int) -> str:
         code = self._codes.get(style, "General")
         if isinstance(value, date | time | timedelta):
-            value = to_excel(value, MAC_EPOCH if self._is_1904 else WINDOWS_EPOCH)
+            value = to_excel(value, MAC_EPOCH if self._is_1904 else WINDOWS_EPOCH)  # type: ignore[no-untyped-call]
             code = format_code(14 if value % 1 == 0 else 22, None) if code == "General" else code
         return format_value(unescape(value) if isinstance(value, str) else value, code, self._is_1904)
 

@@ -8,7 +8,7 @@ from treadle_multimodal.document.office.blocks import Block, labelled, text_of
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.opendocument import grid
 from treadle_multimodal.document.office.opendocument.styles import Styles
-from treadle_multimodal.document.office.opendocument.text import DRAWING, TextReader
+from treadle_multimodal.document.office.opendocument.text import DRAWING, TextReader, is_shape
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse, unpack
 from treadle_multimodal.document.office.shape_order import Shape, in_reading_order
 from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_line
@@ -95,7 +95,7 @@ class _FileReader:
                 if local_name(child) == "annotation":
                     sheet.add_comment(numbers[0], columns[0], text_of(self._text.blocks(child)))
                     cell.remove(child)
-                elif child.tag.startswith(DRAWING):
+                elif is_shape(child):
                     sheet.drawings.append((numbers[0], self._text.shape_blocks(child)))
                     cell.remove(child)
             if text := text_of(self._text.blocks(cell)) if len(cell) else _stored_value(cell):

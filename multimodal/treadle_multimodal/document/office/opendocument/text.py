@@ -67,7 +67,7 @@ class TextReader:
         tag = local_name(element)
         if tag in UNSHOWN or tag.endswith("-source"):
             return
-        if element.tag.startswith(DRAWING):
+        if is_shape(element):
             flow.add(self.shape_blocks(element))
         elif tag == "annotation":
             self.comments += labelled("Comment:", self.blocks(element))
@@ -107,7 +107,7 @@ class TextReader:
             flow.write(f" {text_of(self.shape_blocks(element))} ")
         elif tag.startswith("fieldmark"):
             flow.write(_field_value(element))
-        elif element.tag.startswith(DRAWING):
+        elif is_shape(element):
             flow.anchor(self.shape_blocks(element))
         elif self.styles.is_hidden(element):
             self._context.leave_out("piece{s} of hidden text", any(element.itertext()))
@@ -190,6 +190,10 @@ class TextReader:
         title = text_of(block for found in chart.iterfind("{*}title") for block in self.blocks(found))
         lines = [block for block in self._table_blocks(table) if isinstance(block, str)]
         return [Table("\n".join([f"Chart: {title}".strip(), *lines]))]
+
+
+def is_shape(element: Element) -> bool:
+    return str(element.tag).startswith(DRAWING)
 
 
 def _control_value(control: Element | None) -> str:

@@ -66,9 +66,9 @@ def _date_part(moment: datetime, code: str, language: str) -> str:
     if len(code) <= 2:
         return f"{moment.month if code[0] == 'm' else moment.day:0{len(code)}}"
     if code[0] == "m":
-        name = get_month_names("abbreviated" if len(code) == 3 else "wide", locale=language)[moment.month]
+        name: str = get_month_names("abbreviated" if len(code) == 3 else "wide", locale=language)[moment.month]
         return name[0] if len(code) == 5 else name
-    return get_day_names("abbreviated" if len(code) == 3 else "wide", locale=language)[moment.weekday()]
+    return str(get_day_names("abbreviated" if len(code) == 3 else "wide", locale=language)[moment.weekday()])
 
 
 def _language(code: re.Match[str] | None) -> str:

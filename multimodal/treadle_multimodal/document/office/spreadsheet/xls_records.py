@@ -33,7 +33,8 @@ class Extras:
         with olefile.OleFileIO(io.BytesIO(data)) as container:
             stream = container.openstream("Workbook" if container.exists("Workbook") else "Book").read()
         group: list[bytes] = []
-        depth, kept = 0, []
+        kept: list[Record] = []
+        depth = 0
         for kind, pieces in _records(stream):
             if kind == BEGIN and not depth:
                 version, contents = struct.unpack_from("<HH", pieces[0])
