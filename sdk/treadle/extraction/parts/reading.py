@@ -23,7 +23,7 @@ from treadle.extraction.values import Leaf, leaves_of, parse_answer
 from treadle.types.reply import Reply
 from treadle_types.errors import ContextLengthError, OutputError, TreadleError
 
-# Sizes are estimated tokens. They were chosen by measurement; see docs/long-documents.md.
+# Sizes are estimated tokens. docs/long-documents.md has the measurements behind those with lists.
 MAX_WHOLE_SIZE, PART_SIZE = 8192, 4096
 MAX_WHOLE_SIZE_WITH_LISTS, PART_SIZE_WITH_LISTS = 4096, 1536
 MIN_PART_SIZE = 48
