@@ -14,7 +14,7 @@ from starlette.datastructures import FormData
 from starlette.requests import HTTPConnection, Request
 
 from treadle.concurrency.pacing import paced
-from treadle.server.http.bodies import parse_json
+from treadle.server.http.bodies import QUICK_VALUES, count_punctuation, parse_json, rare_full_collections
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.models import ModelRegistry
@@ -89,7 +89,9 @@ class Call:
         data = bytearray()
         async for piece in self.body_chunks():
             data += piece
-        return await self.offload(parse_json, data, self.settings)
+        if (punctuation := await self.offload(count_punctuation, data)) > QUICK_VALUES:
+            self.exit_stack.enter_context(rare_full_collections())
+        return await self.offload(parse_json, data, self.settings, punctuation)
 
     async def form(self) -> FormData:
         """Read a multipart body. Large files are spooled to disk."""

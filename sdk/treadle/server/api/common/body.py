@@ -139,6 +139,7 @@ def validate(validator: Callable[[Any], T], data: Any, path: str = "") -> T:
         error = failure.errors(include_url=False)[0]
     path += "".join(f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in error["loc"])
     if isinstance(cause := error.get("ctx", {}).get("error"), FieldError):
+        cause.__traceback__ = None  # or a cycle through this frame would keep the body until a full collection
         raise FieldError(f"{path}.{cause.param}".strip("."), cause.complaint, cause.code)
     if isinstance(cause, TreadleError):
         raise cause

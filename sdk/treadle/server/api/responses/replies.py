@@ -15,6 +15,7 @@ from treadle.server.api.responses.request import ParsedResponse
 from treadle.server.encoding import compact, new_id
 from treadle.server.http.errors import HttpError, openai_error
 from treadle.types.reply import Reply
+from treadle_types.events import ToolCall
 
 
 class ResponseBuilder:
@@ -158,6 +159,8 @@ class ResponseEventWriter(BlockWriter):
         return self._delta("custom_tool_call_input", piece) if (piece := self._custom.feed(piece)) else ""
 
     def on_close(self, block: ContentBlock) -> str:
+        if block.kind == "call" and _is_json(block.text):  # its own event may come only when the reply ends
+            self._builder.parsed.tools.check(ToolCall(block.name, json.loads(block.text), block.id))
         item = self._builder.completed_item(self._item, block, self._is_cut_off, self._logprobs + self._unsent)
         if block.kind == "call":
             kind, member = ("function_call", "arguments") if "arguments" in item else ("custom_tool_call", "input")
