@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the docstrings, the table of sampling options and the command's parser.
+"""Writes docs/reference.md from the docstrings, the tables of options and the command's parser.
 
 python docs/make_reference.py
 """
@@ -14,13 +14,16 @@ from typing import Any
 import treadle
 from treadle.flags.arguments import build_parsers
 from treadle.testing import Scripted
+from treadle_engine import EngineOptions
+from treadle_types.load_options import LOAD_OPTIONS
 from treadle_types.options import SAMPLING_OPTIONS
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
 
 Generated from the code by `python docs/make_reference.py`. It covers [Python](#python), the
-[sampling options](#sampling-options) and the [commands](#commands). A server describes its own routes at `/docs`."""
+[load options](#load-options), the [sampling options](#sampling-options) and the [commands](#commands). A server
+describes its own routes at `/docs`."""
 
 
 def public_objects() -> dict[str, Any]:
@@ -67,6 +70,14 @@ def option_rows() -> Iterator[list[str]]:
         yield [f"`{option.name}`", option.type.replace("_", " "), limits, option.description]
 
 
+def load_option_rows() -> Iterator[list[str]]:
+    for name, option in LOAD_OPTIONS.items():
+        values = ", ".join(f"`{choice!r}`" for choice in option.choices) if option.kind == "choice" else option.kind
+        default = getattr(EngineOptions(), name, None)
+        meaning = option.description + " Chat models only." * (option.scope == "chat")
+        yield [f"`{name}`", values, "" if default is None else f"`{default!r}`", meaning]
+
+
 def flag_rows(parser: argparse.ArgumentParser) -> Iterator[list[str]]:
     for action in parser._actions[1:]:  # argparse has no public list of them; the first is --help
         value = action.metavar or "|".join(map(str, action.choices or [action.dest.upper()]))
@@ -79,6 +90,9 @@ def paragraphs() -> Iterator[str]:
     for name, value in public_objects().items():
         yield f"{'####' if inspect.isfunction(value) and '.' in name else '###'} `{signature(name, value)}`"
         yield markdown(value.__doc__)
+    yield "## Load options"
+    yield "Keywords of `LLM` and `AsyncLLM`, and flags of the commands. `media_policy` is in [media.md](media.md)."
+    yield table(["Option", "Value", "Default", "Meaning"], list(load_option_rows()))
     yield "## Sampling options"
     yield "Keywords of `chat`, `stream`, `map` and `run`, and fields of the server's chat and completion requests."
     yield table(["Option", "Type", "Range", "Meaning"], list(option_rows()))

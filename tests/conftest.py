@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 import subprocess
@@ -16,12 +17,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or native modules report the objects of `frozen_heap` as leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Packed weights of test models stay out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREADLE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Each load of a model runs a full collection, which would otherwise walk every library and test imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

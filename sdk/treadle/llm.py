@@ -51,7 +51,7 @@ class LLM:
         model: A hub name, a folder, or a `treadle.testing.Scripted`.
         **options: How to load it, such as `quantization` ("int8" or "int4"), `device`, `max_context`, `revision`,
             `media_policy`, `reader` and `transcriber`; or `base_url` and `api_key`, to use the model in a running
-            server. docs/python.md lists them all.
+            server. docs/reference.md lists them all.
 
     Raises:
         TypeError: A keyword is unknown.

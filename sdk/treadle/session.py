@@ -12,7 +12,7 @@ from treadle.bulk.mapping import Mapper
 from treadle.bulk.work import BulkWork, ChatWork
 from treadle.concurrency.deadlines import check_timeout, with_timeout
 from treadle.concurrency.flow import Flow, Wait, finish, until
-from treadle.concurrency.progress import transcription_status, with_progress, with_status
+from treadle.concurrency.progress import with_progress, with_status
 from treadle.cores import speech
 from treadle.cores.loading import check_options, open_core
 from treadle.intake import chat_request, chat_settings, text_request
@@ -131,7 +131,8 @@ class Session:
         flow = speech.transcribe_stream if live else speech.transcribe
 
         def work(core: Core) -> Flow[speech.Segment, speech.Transcript]:
-            return with_status(flow(getattr(core, "transcriber", None) or core, audio, **options), transcription_status)
+            model = getattr(core, "transcriber", None) or core
+            return with_status(flow(model, audio, **options), speech.transcription_status)
 
         return self._call("transcribe", timeout, work, streams_text=live)
 

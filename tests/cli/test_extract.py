@@ -9,6 +9,7 @@ from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL
 from treadle.flags.arguments import parse
 from treadle.flags.loading import load_options
 from treadle.types.options import LoadOptions
+from treadle_types.load_options import LOAD_OPTIONS
 
 EXTRACT = "extract --schema s.json -m any"
 
@@ -85,7 +86,7 @@ def test_every_keyword_of_llm_is_a_flag(command):
     words = command.split()
     for name in keywords:
         flag = "--chat-format" if name == "format" else "--" + name.replace("_", "-")
-        words += [flag] if LoadOptions.__annotations__[name] is bool else [flag, values.get(name, "1")]
+        words += [flag] if LOAD_OPTIONS[name].kind == "boolean" else [flag, values.get(name, "1")]
     assert set(load_options(parse(words))) == keywords
     assert load_options(parse(command.split())) == {}
 

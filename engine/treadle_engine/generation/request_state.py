@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from treadle_engine import plugins
 from treadle_engine.generation.media.rows import MediaRows
@@ -22,9 +21,6 @@ from treadle_engine.runtime.compute import Steppable
 from treadle_engine.scheduling.sequence import SequenceInputs
 from treadle_engine.tokenizer import Tokenizer
 from treadle_types.grammar import GrammarText
-
-if TYPE_CHECKING:
-    from treadle_engine.generation.choice import Choice, PrefillSequence
 
 _arrivals = itertools.count()
 
@@ -88,7 +84,6 @@ class RequestState:
         self.grammar_work = None if request.grammar is None else GrammarWork(unbounded)
         self.width = max(sampling.n, sampling.beam_width)
 
-        self.sequences: list[PrefillSequence | Choice] = []  # those in the scheduler
         self.unfinished = set(range(sampling.n))
         self.started = False  # whether its choices exist yet
         self.cached_tokens = 0

@@ -29,11 +29,11 @@ class RequestTracker:
 
     def __init__(self, scheduler: Scheduler[PrefillSequence | Choice], totals: Totals) -> None:
         self.scheduler, self.totals = scheduler, totals
-        self.requests: set[RequestState] = set()
+        self.requests: dict[RequestState, list[PrefillSequence | Choice]] = {}  # with its sequences in the scheduler
         self.closed = False
 
     def submit(self, state: RequestState) -> None:
-        self.requests.add(state)
+        self.requests[state] = []
         compute.compute_thread.post(partial(self._start, state))
 
     def cancel(self, state: RequestState) -> None:
@@ -79,7 +79,7 @@ class RequestTracker:
             if scores is not None and len(scores) < len(state.prompt) - 1:
                 return
             state.started = True
-            for prefill in state.sequences.copy():
+            for prefill in self.requests[state].copy():
                 self.retire(prefill)
             if state.sampling.beam_width > 1:
                 self._search(BeamSearch(state, constraint))
@@ -101,7 +101,7 @@ class RequestTracker:
         beam.search.add_logits(beam, logits)
         self.retire(beam)
         state, search = beam.state, beam.search
-        if state.sequences:
+        if self.requests[state]:
             return
         if state.grammar_work and state.grammar_work.in_background:
             state.grammar_work.add(
@@ -136,13 +136,13 @@ class RequestTracker:
                 self._send(search.state, output)
 
     def _add(self, sequence: PrefillSequence | Choice) -> None:
-        sequence.state.sequences.append(sequence)
+        self.requests[sequence.state].append(sequence)
         self.scheduler.add(sequence)
         compute.compute_thread.wake(sequence.state.worker)
 
     def retire(self, sequence: PrefillSequence | Choice) -> None:
         """Remove a sequence from the scheduler, and free its pages."""
-        sequence.state.sequences.remove(sequence)
+        self.requests[sequence.state].remove(sequence)
         sequence.retired = True
         if self.closed:  # perhaps because the scheduler broke, which must not leave the request unanswered
             with suppress(Exception):
@@ -168,7 +168,7 @@ class RequestTracker:
         state.unfinished.remove(last.index)
         if not state.unfinished:
             state.release()
-            self.requests.remove(state)
+            del self.requests[state]
 
     def _send(self, state: RequestState, output: EngineOutput) -> None:
         try:
@@ -185,7 +185,7 @@ class RequestTracker:
 
     def _end(self, state: RequestState, error: TreadleError | None) -> None:
         """End a request's unfinished choices with an error, or as cancelled."""
-        for sequence in state.sequences.copy():
+        for sequence in list(self.requests.get(state, ())):
             self.retire(sequence)
         for index in sorted(state.unfinished):
             last = EngineOutput(index, finish_reason=None if error else "cancelled", error=error)

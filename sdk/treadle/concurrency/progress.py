@@ -7,12 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.concurrency.flow import Flow, Item, Result, Wait, flat_map
-
-if TYPE_CHECKING:
-    from treadle.cores.speech import Segment
 
 REFRESH_SECONDS = 1.0
 SECONDS_BEFORE_STATUS_LINE = 3.0
@@ -65,10 +62,6 @@ def with_status(flow: Flow[Item, Result], describe: Callable[[Item | None], str]
         return [item]
 
     return flat_map(flow, add_status)
-
-
-def transcription_status(last: "Segment | None") -> str:
-    return f"transcribed up to {clock(last.end)}" if last else "transcribing"
 
 
 def clock(seconds: float) -> str:

@@ -15,9 +15,9 @@ from treadle.cli.console import SOME_FAILED, notice, printable
 from treadle.cli.output.suffixes import check_suffix
 from treadle.cli.progress import Progress
 from treadle.concurrency.flow import finish
-from treadle.concurrency.progress import transcription_status, with_listener, with_status
+from treadle.concurrency.progress import with_listener, with_status
 from treadle.cores.default_models import SPEECH_MODEL
-from treadle.cores.speech import SpeechOptions, Transcript, speech_request, transcribe
+from treadle.cores.speech import SpeechOptions, Transcript, speech_request, transcribe, transcription_status
 from treadle.flags.errors import UsageError
 from treadle.types.job import Core
 from treadle_types.errors import MediaError, ServerError, TreadleError

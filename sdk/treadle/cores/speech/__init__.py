@@ -1,6 +1,6 @@
 """Speech to text. `is_speech` and `SpeechCore` are in the module `local`, which loads the engine."""
 
-from treadle.cores.speech.flows import segments, transcribe
+from treadle.cores.speech.flows import segments, transcribe, transcription_status
 from treadle.cores.speech.request import SpeechOptions, SpeechRequest, TranscriptUpdate, speech_request
 from treadle.cores.speech.streaming import transcribe_stream
 from treadle.cores.speech.transcript import Segment, Transcript, Word
@@ -16,4 +16,5 @@ __all__ = [
     "speech_request",
     "transcribe",
     "transcribe_stream",
+    "transcription_status",
 ]

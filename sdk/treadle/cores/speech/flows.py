@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from treadle.concurrency.flow import Flow, Wait
+from treadle.concurrency.progress import clock
 from treadle.cores.speech.request import SpeechRequest, TranscriptUpdate, speech_request
 from treadle.cores.speech.transcript import Segment, Transcript
 from treadle.types.job import Core
@@ -59,3 +60,7 @@ def transcript_updates(core: Core, request: SpeechRequest) -> Generator[Transcri
 def check_is_speech(core: Core) -> None:
     if core.info.kind != "speech":
         raise ModelError(f"{core.info.model} is not a speech model; transcribe with one such as openai/whisper-base")
+
+
+def transcription_status(last: Segment | None) -> str:
+    return f"transcribed up to {clock(last.end)}" if last else "transcribing"
