@@ -24,6 +24,16 @@ def states(served):
     return [entry["state"] for entry in served.http.get("job").json()["entries"]]
 
 
+def test_the_bare_address_leads_to_the_page_only_for_its_owner(tmp_path, monkeypatch):
+    with serving(tmp_path, [line("a.txt", ONE)]) as served:
+        root = served.url.removesuffix("secret/")
+        assert served.http.get(root, follow_redirects=True).url == served.url
+        refusals = [served.http.get(root, headers={"Host": "shop.example"})]
+        monkeypatch.setattr("os.getuid", lambda: -1)
+        refusals.append(served.http.get(root))
+        assert [(it.status_code, it.headers.get("location")) for it in refusals] == [(403, None)] * 2
+
+
 def test_only_the_page_at_its_own_address_is_answered(tmp_path):
     with serving(tmp_path, [line("a.txt", ONE)]) as served:
         page, root = served.http.get(""), served.url.removesuffix("secret/")
@@ -31,7 +41,7 @@ def test_only_the_page_at_its_own_address_is_answered(tmp_path):
         assert page.status_code == 200 and "default-src 'none'" in policy and "unsafe" not in policy
         link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
         assert served.http.get("", headers=link | {"Host": "localhost:9"}).status_code == 200
-        for path in ("", "job", "secre/job", "sécret/job"):
+        for path in ("job", "secre/job", "sécret/job"):
             refusal = served.http.get(root + path)
             assert refusal.status_code == 403 and "secret" not in refusal.text
         for name, value in (
