@@ -1,15 +1,17 @@
 """How many fields `treadle extract` gets right on labelled receipts and invoices, as a Markdown table.
 
-python benchmarks/accuracy.py FOLDER [--results DIR] [-- flags of treadle extract]
+python benchmarks/accuracy.py FOLDER [--results DIR] [--examples] [-- flags of treadle extract]
 
 FOLDER has receipts/, receipts.labels.jsonl and receipt.schema.json, and the same for invoices. Lines 1, 3, 5, ... of a
-labels file are the tuning half, and the others are held out.
+labels file are the tuning half, and the others are held out. With --examples, each half is run with the other's labels
+as its examples.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+import tempfile
 import time
 import unicodedata
 from difflib import SequenceMatcher
@@ -90,6 +92,18 @@ def extract(files: list[Path], schema: Path, flags: list[str]) -> tuple[list[Any
     return results, f"{seconds / len(results):.1f}"
 
 
+def extract_with_examples(folder: Path, labels: list[Any], schema: Path, flags: list[str]) -> tuple[list[Any], str]:
+    """As `extract`, for each half with the other's labels as examples."""
+    located = [label | {"file": str(folder.resolve() / label["file"])} for label in labels]
+    results, seconds = [], 0.0
+    for scored, examples in ((located[::2], located[1::2]), (located[1::2], located[::2])):
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+            print(*map(json.dumps, examples), sep="\n", file=file, flush=True)
+            lines, each = extract([label["file"] for label in scored], schema, [*flags, "--examples", file.name])
+        results, seconds = results + lines, seconds + float(each) * len(lines)
+    return results, f"{seconds / len(results):.1f}"
+
+
 def json_lines(data: bytes) -> list[Any]:
     return [json.loads(line) for line in data.splitlines() if line.strip()]
 
@@ -104,8 +118,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--results", type=Path, metavar="DIR", help="score its receipts.jsonl and invoices.jsonl")
+    parser.add_argument("--examples", action="store_true", help="show each half the other's labels")
     args, flags = parser.parse_args(words[:split]), words[split + 1 :]
-    if args.results and flags:
+    if args.results and (flags or args.examples):
         parser.error("--results runs nothing, so it takes no flags of treadle extract")
     try:
         labels = {name: json_lines((args.folder / f"{name}.labels.jsonl").read_bytes()) for name in SETS}
@@ -116,7 +131,12 @@ def main() -> None:
     print_row([*HEADER, "Seconds a file"])
     print("|---" * (len(HEADER) + 1) + "|")
     for name, schema in SETS.items():
-        results, seconds = (saved[name], "-") if saved else extract([args.folder / name], args.folder / schema, flags)
+        if saved:
+            results, seconds = saved[name], "-"
+        elif args.examples:
+            results, seconds = extract_with_examples(args.folder / name, labels[name], args.folder / schema, flags)
+        else:
+            results, seconds = extract([args.folder / name], args.folder / schema, flags)
         for part, lines in PARTS.items():
             print_row([name, part, *cells(score(labels[name][lines], results)), seconds if part == "all" else "-"])
 

@@ -136,7 +136,7 @@ def _record(key: Sequence[str], rows: list[Row], columns: dict[str, KeyPath], ar
         cells.append(
             (array, [_nested((path[len(array) :], row[name]) for name, path in inner.items()) for row in filled])
         )
-    review = {}
+    review: dict[str, str] = {}
     for row in rows:
         parts = re.split(r"(?:^|; )(/[^:;]*): ", str(row.get("review") or ""))
         review |= {pointer: reason for pointer, reason in zip(["", *parts[1::2]], parts[::2], strict=True) if reason}
