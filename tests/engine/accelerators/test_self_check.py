@@ -259,6 +259,21 @@ def test_the_cases_are_the_models_own(case, options, words, tmp_path, tmp_path_f
     assert all(any(word in name for name in errors) for word in words)
 
 
+@SLOW
+@pytest.mark.parametrize("family", ["whisper", "bert", "mpnet", "qwen3"])
+def test_right_kernels_pass_for_speech_and_pooling_models(family, tmp_path):
+    from tests.speech.test_whisper import random_whisper
+
+    if family == "whisper":
+        random_whisper(tmp_path, decoder_layers=1, encoder_layers=1)
+    else:
+        save_model(tmp_path, family)
+    ops, errors = comparing("triton")
+    run_model(ops, Checkpoint.open(tmp_path), EngineOptions(dtype="float16"))
+    assert 0 < max(errors.values()) < 0.7
+    assert {"embed", "norm", "linear"} <= {case.partition("(")[0] for case in errors}
+
+
 def test_a_graph_that_replays_wrongly_is_caught(interpreter, monkeypatch):
     ops, errors = comparing(platform=with_graphs(monkeypatch))
     ops.blend(ops.buffer(3, 64), ops.buffer(3, 64), accumulate=True)
