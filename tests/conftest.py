@@ -12,6 +12,7 @@ from hypothesis import settings
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd")):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when first imported
+os.environ.setdefault("TREADLE_SELF_CHECK", "0")  # its own tests turn it on
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -22,6 +22,7 @@ from treadle_engine.generation.validation import check_request
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.runtime import compute
+from treadle_engine.runtime.device_check import checked_options
 from treadle_engine.runtime.engine import BaseEngine
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -48,7 +49,8 @@ class Engine(BaseEngine):
     """The engine for models that generate tokens. It can also sleep, and reloads a model that has broken."""
 
     def __init__(self, model: str, options: EngineOptions | None = None) -> None:
-        super().__init__(model, options := with_platform_defaults(options or EngineOptions()))
+        super().__init__(model, options := options or EngineOptions())
+        self.options = with_platform_defaults(checked_options(self.checkpoint, options, generates=True))
         self.tokenizer = Tokenizer.load(self.checkpoint, options.trust_remote_code)
         self._embedding_budget = parse_size("encoder_cache_size", options.encoder_cache_size)
         self._embeddings = EncoderCache(self._embedding_budget)

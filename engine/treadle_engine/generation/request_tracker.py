@@ -15,6 +15,7 @@ from treadle_engine.generation.stats import Totals
 from treadle_engine.grammar.constraint import Constraint
 from treadle_engine.request import EngineOutput
 from treadle_engine.runtime import compute
+from treadle_engine.runtime.memory import explain
 from treadle_engine.scheduling.scheduler import Scheduler
 from treadle_types.errors import ServerError, TreadleError
 
@@ -179,6 +180,7 @@ class RequestTracker:
 
     def fail(self, state: RequestState, error: BaseException) -> None:
         _log.debug("a request failed", exc_info=error)
+        error = explain(error, "step")
         if not isinstance(error, TreadleError):
             error = ServerError(f"the engine failed: {type(error).__name__}: {' '.join(str(error).split())}")
         self._end(state, error.with_traceback(None))

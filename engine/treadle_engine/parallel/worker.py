@@ -94,9 +94,9 @@ class Shard(Model):
         share = slice(split.rank * count // split.ranks, (split.rank + 1) * count // split.ranks)
         return sample_rows(self.backend, logits[share], requests[share])
 
-    def warm_up(self, largest_only: bool) -> None:
+    def warm_up(self) -> None:
         if warm_up := getattr(self.backend, "warm_up", None):
-            warm_up(self.vocab_size, largest_only)
+            warm_up(self.vocab_size)
             for _, moe in self._sparse_layers():
                 moe.counts.zero_()
 
@@ -125,7 +125,7 @@ class RankWorker:
     def allocate(self, embedding_width: int, pages: int, window_pages: int | None, slots: int) -> None:
         self._shard.embedding_width = embedding_width
         self._shard.allocate(pages, window_pages, slots)
-        self._shard.warm_up(largest_only=pages == 1)  # one page means the trial that measures working memory
+        self._shard.warm_up()
 
     def free_memory(self) -> tuple[str | int, int]:
         """A name for the memory that holds this rank's caches, the same in ranks that share it, and its free bytes."""

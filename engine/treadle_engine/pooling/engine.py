@@ -7,6 +7,7 @@ from treadle_engine.pooling.batcher import Batcher, PoolingTask
 from treadle_engine.pooling.model import PoolingModel
 from treadle_engine.pooling.recipe import read_recipe
 from treadle_engine.runtime import compute
+from treadle_engine.runtime.device_check import checked_options
 from treadle_engine.runtime.engine import BaseEngine
 from treadle_engine.tokenizer import Tokenizer
 from treadle_types.errors import ModelError
@@ -16,6 +17,7 @@ class PoolingEngine(BaseEngine):
     def __init__(self, model: str, options: EngineOptions) -> None:
         super().__init__(model, options)
         self.recipe = read_recipe(self.checkpoint)
+        self.options = options = checked_options(self.checkpoint, options)
         loaded = self._load_weights(partial(PoolingModel, self.checkpoint, self.recipe, options))
         if (tokenizer := Tokenizer.load(self.checkpoint, options.trust_remote_code)) is None:
             raise ModelError(f"{model} has no tokenizer")

@@ -14,6 +14,10 @@ from treadle_types.load_options import LOAD_OPTIONS, LoadOption
 from treadle_types.options import MAX_INT, SAMPLING_OPTIONS, Option
 
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCTOR_OPTIONS = (  # those that choose the device, or the cases of its self-check
+    *("device", "backend", "dtype", "kv_dtype", "quantization", "revision", "speculation"),
+    *("step_tokens", "max_sequences", "tensor_parallel", "expert_parallel"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,6 +66,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             commands["serve"].error("give at least one MODEL")
     if args.command in ("serve", "extract"):
         _check_replicas(commands[args.command], args)
+    if args.command == "doctor" and args.model and not args.check:
+        commands["doctor"].error("--model needs --check")
     return args
 
 
@@ -235,6 +241,11 @@ def _bench(parser: argparse.ArgumentParser) -> None:
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--check", action="store_true", help="compare the device's kernels with the reference")
+    parser.add_argument("-m", "--model", help="with --check, the model whose shapes to check; default: a standard set")
+    add = parser.add_argument_group("loading the model", argument_default=argparse.SUPPRESS).add_argument
+    for name in DOCTOR_OPTIONS:
+        _load_flag(add, LOAD_OPTIONS[name])
 
 
 def _answer_flags(parser: argparse.ArgumentParser, thinking: str | None) -> None:
