@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 import subprocess
@@ -11,9 +12,14 @@ from hypothesis import settings
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd")):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when first imported
+os.environ.setdefault("TREADLE_SELF_CHECK", "0")  # its own tests turn it on
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or native modules report the objects of `frozen_heap` as leaks
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,6 +28,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREADLE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Each load of a model runs a full collection, which would otherwise walk every library and test imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL
 from treadle.flags.arguments import parse
 from treadle.flags.loading import load_options
 from treadle.types.options import LoadOptions
+from treadle_types.load_options import LOAD_OPTIONS
 
 EXTRACT = "extract --schema s.json -m any"
 
@@ -34,9 +35,9 @@ def test_each_bad_file_fails_alone(treadle):
     Path("empty.txt").touch()
     Path("cut.png").write_bytes(Path("p.png").read_bytes()[:20])
     Path("page.jpg").write_text("<html>Not found</html>")
-    Path("legacy.txt").write_bytes("Café".encode("cp1252"))
+    Path("binary.txt").write_bytes(bytes(range(256)))
     Path("folder").mkdir()
-    bad = ["absent.png", "empty.txt", "cut.png", "page.jpg", "legacy.txt", "folder", "a.txt"]
+    bad = ["absent.png", "empty.txt", "cut.png", "page.jpg", "binary.txt", "folder", "a.txt"]
     ran = treadle(f"{EXTRACT} {' '.join(bad)} b.txt", ContextLengthError("too long"), {"shop": "B"})
     assert ran.status == 1
     assert [(row["file"], "error" in row) for row in ran.rows] == [*((name, True) for name in bad), ("b.txt", False)]
@@ -85,7 +86,7 @@ def test_every_keyword_of_llm_is_a_flag(command):
     words = command.split()
     for name in keywords:
         flag = "--chat-format" if name == "format" else "--" + name.replace("_", "-")
-        words += [flag] if LoadOptions.__annotations__[name] is bool else [flag, values.get(name, "1")]
+        words += [flag] if LOAD_OPTIONS[name].kind == "boolean" else [flag, values.get(name, "1")]
     assert set(load_options(parse(words))) == keywords
     assert load_options(parse(command.split())) == {}
 

@@ -68,6 +68,10 @@ def test_text_is_read_as_it_was_saved(encoding, text):
     assert read(text.replace("\n", "\r\n").encode(encoding)).text == text
 
 
+def test_a_stray_nul_does_not_make_text_binary():
+    assert read(b"Total\0 12\n" + b"more text\n" * 20).text.startswith("Total 12\n")
+
+
 def test_an_encoding_that_is_given_reaches_the_files_inside():
     archive = zipped({"a.txt": "Größe".encode("mac_roman"), "b.pdf": pdf("B-2")})
     assert places(read(archive, encoding="mac_roman")) == [("a.txt", 1, "Größe"), ("b.pdf", 1, "B-2")]
@@ -138,7 +142,8 @@ def test_a_path_may_lead_through_archives_under_the_same_rules_as_a_file(tmp_pat
 
 def test_a_pdfs_attachments_follow_its_pages_and_xml_loses_its_tags():
     xml = b"""<?xml version="1.0"?><r:Invoice xmlns:r="urn:x">
-        <r:Seller><r:Name>Mill &amp; Co</r:Name><r:Address><r:City>Bonn</r:City><r:Zip>53111</r:Zip></r:Address></r:Seller>
+        <r:Seller><r:Name>Mill &amp; Co</r:Name>
+        <r:Address><r:City>Bonn</r:City><r:Zip>53111</r:Zip></r:Address></r:Seller>
         <r:Total currency="EUR">12.00</r:Total></r:Invoice>"""
     entity = b'<!DOCTYPE a [<!ENTITY e "expanded">]><a>&e;</a>'
     data = with_attachments(pdf("Cover"), [("a.pdf", pdf("A")), ("b.xml", xml), ("c.xml", xml), ("d", entity)])

@@ -1,12 +1,18 @@
 """The share of an input that one record is for."""
 
+import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from treadle.concurrency.flow import Wait
 from treadle.cores.reading import MediaText, PageText
 from treadle.extraction.prompting.asking import Asker
-from treadle.extraction.splitting.boundaries import find_documents
+from treadle.extraction.record import Record
+from treadle.extraction.schema.pointers import split_pointer
+from treadle.extraction.schema.roles import role_of
+from treadle.extraction.sources import page_name
+from treadle.extraction.splitting.boundaries import PageGroup, find_documents, second_document
 from treadle.types.request import Turn
 from treadle_types.media import Document, Media
 
@@ -19,48 +25,74 @@ class Selection:
     texts: Mapping[Media, MediaText]
     pages: str | None = None
     attachment: str | None = None
+    file: str | None = None
+    doubts: Sequence[str] = ()  # about where it begins and ends
+
+    def mark(self, record: Record) -> None:
+        """Says in a record what it is for."""
+        record.file, record.pages, record.attachment = self.file, self.pages, self.attachment
+        for doubt in self.doubts:
+            record.flag("", doubt)
 
 
-def split_input(whole: Selection, each: str, asker: Asker, sees: bool) -> Generator[Wait, None, list[Selection]]:
+def split_input(whole: Selection, each: str, asker: Asker) -> Generator[Wait, None, list[Selection]]:
     """A selection for each page or document of each file. Text that was given beside the files is in all of them."""
     selections = []
     for item, text in whole.texts.items():
         if text.contents is None or not text.contents.pages:
             selections.append(_with_file(whole, item, item, text))
             continue
-        pages = text.contents.pages
-        groups = [[page] for page in pages] if each == "page" else (yield from find_documents(pages, asker))
-        for group in groups:
-            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, group, sees)
-            selection = _with_file(whole, item, shown, narrowed)
-            selections.append(replace(selection, pages=_page_ranges(group), attachment=group[0].attachment))
+        if each == "page":
+            groups = [PageGroup([page], []) for page in text.contents.pages]
+        else:
+            groups = yield from find_documents(text.contents.pages, asker)
+        holders = {page.attachment.rpartition("/")[0] for page in text.contents.pages if page.attachment}
+        for pages, doubts in groups:
+            is_alone = (pages[0].attachment or "") not in holders
+            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, pages, is_alone)
+            place = {"pages": _page_ranges(pages), "attachment": pages[0].attachment, "doubts": doubts}
+            selections.append(_with_file(whole, item, shown, narrowed, **place))
     return selections or [whole]
 
 
-def _narrowed(item: Media, text: MediaText, pages: Sequence[PageText], sees: bool) -> tuple[Media, MediaText]:
-    """The item and its words, with only these pages."""
+def flag_several_documents(record: Record, whole: Selection) -> None:
+    """Flags the one record of a file whose pages show that it holds more than one document. No model is asked."""
+    for text in whole.texts.values():
+        pages = text.contents.pages if text.contents else ()
+        if len(pages) > 1 and (page := second_document(pages, _labels_of_number(record, pages))):
+            reason = f"{text.name} seems to hold several documents, as another begins at {page_name(page)}"
+            record.flag("", f"{reason}; for a record of each, use --each document or extract_each")
+
+
+def _labels_of_number(record: Record, pages: Sequence[PageText]) -> list[str]:
+    """The words before the record's own number, which are a document's title in whatever language."""
+    for pointer, sources in record.sources.items():
+        if len(path := split_pointer(pointer)) == 1 and role_of(path[0], "") == "code" and sources:
+            label = re.compile(rf"([^\W\d]{{4,30}}(?: [^\W\d]{{1,3}})?)[ .:#|]{{1,5}}{re.escape(sources[0].text)}")
+            texts = (page.text for page in pages if page.number == sources[0].page)
+            return [found[1] for text in texts if (found := label.search(text))]
+    return []
+
+
+def _narrowed(item: Media, text: MediaText, pages: Sequence[PageText], is_alone: bool) -> tuple[Media, MediaText]:
+    """The item and its words, with only these pages. `is_alone` is false if their file has attachments."""
     assert text.contents
     text = replace(text, contents=replace(text.contents, pages=pages))
-    is_mixed = pages[0].attachment is not None or text.kind != "pages"
-    if not is_mixed:
+    if is_alone:
         document = item if isinstance(item, Document) else Document(item.source, max_tokens=item.max_tokens)
-        return replace(document, pages=_page_ranges(pages), id=None), text
-    # An attachment cannot be selected as pages can, so the model gets its words.
-    notices = list(text.notices)
-    if sees and any(page.is_recognized for page in pages):
-        notices.append(f"the model was shown the words of {pages[0].attachment or text.name}, and not its pictures")
-    if item.max_tokens:
-        notices.append(f"the max_tokens of {text.name} does not apply to a part of it")
-    return replace(item, max_tokens=None), replace(text, kind="text", notices=notices)
+        return replace(document, pages=_page_ranges(pages), attachment=pages[0].attachment, id=None), text
+    # An item would bring those attachments along, so even a model that sees gets the words alone.
+    notices = [f"the max_tokens of {text.name} does not apply to its own pages"] if item.max_tokens else []
+    return replace(item, max_tokens=None), replace(text, kind="text", notices=[*text.notices, *notices])
 
 
-def _with_file(whole: Selection, item: Media, shown: Media, text: MediaText) -> Selection:
+def _with_file(whole: Selection, item: Media, shown: Media, text: MediaText, **place: Any) -> Selection:
     """The input with `shown` in place of `item`, and without its other files."""
     turns = []
     for turn in whole.turns:
         kept = (part for part in turn.parts if part is item or isinstance(part, str) or part not in whole.texts)
         turns.append(replace(turn, parts=tuple(shown if part is item else part for part in kept)))
-    return Selection(turns, {shown: text})
+    return Selection(turns, {shown: text}, file=text.name, **place)
 
 
 def _page_ranges(pages: Sequence[PageText]) -> str:

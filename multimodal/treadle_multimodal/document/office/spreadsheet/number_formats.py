@@ -92,18 +92,23 @@ def _sections(code: str) -> list[_Section]:
 
 
 def _choose(sections: list[_Section], value: float) -> tuple[_Section, bool]:
-    """The section for a number, and whether a minus sign goes before it."""
+    """The section for a number, and whether a minus sign goes before it. One for negative numbers has its own."""
     if len(sections) > 1 and "@" in sections[-1].tokens:
         sections = sections[:-1]
     defaults = [(">" if len(sections) > 2 else ">=", 0.0), ("<", 0.0)]
-    for index, section in enumerate(sections[:2]):
-        is_rest = index == len(sections) - 1 and not section.condition and (not index or sections[0].condition)
-        comparison, bound = section.condition or defaults[index]
-        if is_rest or COMPARISONS[comparison](value, bound):
-            return section, bool(is_rest and "-" not in section.tokens[:1]) or not (
-                comparison in ("<", "<=") and bound <= 0
-            )
+    for section, default in zip(sections, defaults, strict=False):
+        if section is sections[-1] and not section.condition and (len(sections) == 1 or sections[0].condition):
+            return section, True
+        comparison, bound = section.condition or default
+        if COMPARISONS[comparison](value, bound):
+            is_for_negatives = comparison in ("<", "<=", "=") and bound <= 0
+            # Text has no colours, so a number that only red marks as negative keeps its sign.
+            return section, not is_for_negatives or (section is not sections[0] and _look_alike(section, sections[0]))
     return (sections[2] if len(sections) > 2 else _sections("General")[0]), True
+
+
+def _look_alike(first: _Section, second: _Section) -> bool:
+    return "".join(map(_literal, first.tokens)).strip() == "".join(map(_literal, second.tokens)).strip()
 
 
 def _format_number(number: Decimal, tokens: tuple[str, ...]) -> str:
