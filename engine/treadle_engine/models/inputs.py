@@ -1,6 +1,8 @@
 """The fixed index buffers that recorded passes read, and how a step plan fills them."""
 
+from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -8,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle_engine.backends.base import Batch
-from treadle_engine.scheduling.pages import pages_for
-from treadle_engine.scheduling.plan import Chunk
+from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk
 
 
 class InputBuffers:
@@ -35,34 +36,52 @@ class InputBuffers:
 
     def fill(self, chunks: Sequence[Chunk]) -> int:
         """Writes a step's chunks into the buffers, and returns the number of rows."""
-        row = entry = 0
-        extras = any(column is not None for column in (self.window_pages, self.reach, self.slots, self.axes))
+        tokens: list[int] = []
+        pages, counts, entries = array("i"), [], []
         for chunk in chunks:
-            end, used = row + len(chunk.tokens), pages_for(chunk.start + len(chunk.tokens))
-            self.tokens[row:end] = chunk.tokens
-            self.positions[row:end] = range(chunk.start, chunk.start + end - row)
-            self.tables[row:end] = entry
-            self.pages[entry : entry + used] = chunk.pages[:used]
-            if extras:
-                self._fill_extras(chunk, slice(row, end), slice(entry, entry + used))
-            row, entry = end, entry + used
-        return row
+            tokens += chunk.tokens
+            counts.append(count := len(chunk.tokens))
+            entries.append(len(pages))
+            used = -(-(chunk.start + count) // PAGE_TOKENS)
+            pages.extend(chunk.pages if len(chunk.pages) == used else chunk.pages[:used])
+        rows = len(tokens)
+        self.tokens[:rows], self.pages[: len(pages)] = tokens, pages
+        if rows == len(chunks) and all(counts):  # a row each
+            self.positions[:rows], self.tables[:rows] = [chunk.start for chunk in chunks], entries
+        else:
+            self.positions[:rows] = [
+                at for chunk in chunks for at in range(chunk.start, chunk.start + len(chunk.tokens))
+            ]
+            self.tables[:rows] = np.repeat(entries, counts)
+        if any(column is not None for column in (self.window_pages, self.reach, self.slots, self.axes)):
+            self._fill_extras(chunks, counts, rows)
+        return rows
 
-    def _fill_extras(self, chunk: Chunk, rows: slice, entries: slice) -> None:
-        positions = self.positions[rows]
+    def _fill_extras(self, chunks: Sequence[Chunk], counts: list[int], rows: int) -> None:
+        positions = self.positions[:rows]
         if self.window_pages is not None:
-            pages = chunk.pages if chunk.window_pages is None else chunk.window_pages
-            self.window_pages[entries] = pages[: entries.stop - entries.start]
-        if self.reach is not None:
-            self.reach[rows] = positions
-            for start, end in chunk.spans:
-                self.reach[rows][(positions >= start) & (positions < end)] = min(end - 1, positions[-1])
+            pages = array("i")
+            for chunk, count in zip(chunks, counts, strict=True):
+                own = chunk.pages if chunk.window_pages is None else chunk.window_pages
+                pages.extend(own[: -(-(chunk.start + count) // PAGE_TOKENS)])
+            self.window_pages[: len(pages)] = pages
         if self.slots is not None:
-            self.slots[rows] = chunk.slot
+            self.slots[:rows] = np.repeat([chunk.slot for chunk in chunks], counts)
+        if self.reach is not None:
+            self.reach[:rows] = positions
+            for chunk, count, stop in zip(chunks, counts, accumulate(counts), strict=True):
+                for start, end in chunk.spans:
+                    own_positions = positions[stop - count : stop]
+                    inside = (own_positions >= start) & (own_positions < end)
+                    self.reach[stop - count : stop][inside] = min(end - 1, own_positions[-1])
         if self.axes is not None and self.axes.shape[1] == 2:  # LongRoPE: short and long sequences
-            self.axes[rows] = positions[:, None] * [not chunk.long, chunk.long]
+            long = np.repeat([chunk.long for chunk in chunks], counts)
+            self.axes[:rows, 0], self.axes[:rows, 1] = positions * (1 - long), positions * long
         elif self.axes is not None:
-            self.axes[rows] = positions[:, None] if chunk.rope_positions is None else chunk.rope_positions
+            self.axes[:rows] = positions[:, None]
+            for chunk, count, stop in zip(chunks, counts, accumulate(counts), strict=True):
+                if chunk.rope_positions is not None:
+                    self.axes[stop - count : stop] = chunk.rope_positions
 
 
 def first_rows(column: NDArray[np.int32] | None, rows: int) -> Tensor | None:

@@ -15,6 +15,7 @@ OLDEST_CAPABILITY = 80  # that Triton compiles for
 NVIDIA_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227}  # all others have 99
 AMD_FAMILIES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # those with matrix units
 _GPU = Platform(name="", device="", backend="triton", step_tokens=2048, max_sequences=256)
+LARGE_CARD_BYTES, LARGE_STEP_TOKENS = 64 << 30, 8192  # such a card has room for the buffers of longer steps
 
 
 def nvidia(capability: int) -> Platform:
@@ -50,6 +51,8 @@ def find_cuda(device: str) -> Platform | None:
         return None
     card = torch.cuda.get_device_properties(index)
     platform = amd(card.gcnArchName.split(":")[0]) if torch.version.hip else nvidia(10 * card.major + card.minor)
+    if platform.backend == "triton" and not card.is_integrated and card.total_memory >= LARGE_CARD_BYTES:
+        platform = replace(platform, step_tokens=LARGE_STEP_TOKENS)
     return replace(
         _on_device(platform, "cuda", index, card),
         processors=card.multi_processor_count,

@@ -43,11 +43,18 @@ def machine(monkeypatch):
     return add
 
 
-def cuda(major, minor, integrated=False, architecture=""):
+def cuda(major, minor, integrated=False, architecture="", gib=24):
     return {"major": major, "minor": minor, "gcnArchName": architecture} | {
         "multi_processor_count": 100,
         "is_integrated": int(integrated),
+        "total_memory": gib << 30,
     }
+
+
+@pytest.mark.parametrize(("gib", "integrated", "tokens"), [(24, False, 2048), (79, False, 8192), (119, True, 2048)])
+def test_a_large_card_takes_longer_steps(machine, gib, integrated, tokens):
+    machine("cuda", **cuda(9, 0, integrated, gib=gib))
+    assert choose_platform().step_tokens == tokens
 
 
 def test_with_no_accelerator_the_cpu_runs_its_own_kernels():

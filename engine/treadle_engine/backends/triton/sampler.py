@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -37,7 +39,8 @@ class PendingSamples(Sequence[SampleOutput]):
     @cached_property
     def _outputs(self) -> list[SampleOutput]:
         found = self._wait()
-        return list(map(SampleOutput, found[:, 0].tolist(), found.view(np.float32)[:, 1].tolist()))
+        pairs = zip(found[:, 0].tolist(), found.view(np.float32)[:, 1].tolist(), strict=True)
+        return list(map(tuple.__new__, repeat(SampleOutput), pairs))
 
 
 class TritonSampler:
@@ -57,8 +60,8 @@ class TritonSampler:
         logits = logits.float()
         self._edit(logits, draws)
         masks: list[Ints] = []
-        table = np.empty((rows, 6), np.float32)
-        table[:] = [_settings(draw, vocabulary, masks) for draw in draws]
+        values = chain.from_iterable([_settings(draw, vocabulary, masks) for draw in draws])
+        table = np.fromiter(values, np.float32, 6 * rows).reshape(rows, 6)
         settings = device.upload(table)
         words = device.upload(np.stack(masks)) if masks else None
 
@@ -84,39 +87,41 @@ class TritonSampler:
             self(self._device.empty(torch.float32, 1, vocabulary).zero_(), [draw])
 
     def _edit(self, logits: Tensor, draws: Sequence[SampleInput]) -> None:
-        repeats, biases = [], []
-        for row, draw in enumerate(draws):
-            if len(draw.repeated):
-                repeats.append(_edits(row, draw.repeated, draw.repetition_penalty))
-            if len(draw.bias_ids) == 1:
-                biases.append(_edits(row, draw.bias_ids, draw.bias[0]))
-            elif len(draw.bias_ids):
-                tokens, which = np.unique(draw.bias_ids, return_inverse=True)
-                biases.append(_edits(row, tokens, np.bincount(which, draw.bias)))
-        for repeated, parts in ((True, repeats), (False, biases)):
-            if parts:
-                edits = np.concatenate(parts)
-                check_range(edits[:, 1], 0, logits.shape[1], "id")
-                arguments = *strided(logits), self._device.upload(edits), len(edits), repeated, 512
-                self._device.launch(kernels.edit_logits, (-(-len(edits) // 512),), *arguments)
+        if any(len(draw.repeated) for draw in draws):
+            penalties = np.array([draw.repetition_penalty for draw in draws], np.float32)
+            self._launch_edits(logits, [draw.repeated for draw in draws], penalties, repeated=True)
+        if any(len(draw.bias_ids) for draw in draws):
+            if any(len(draw.bias) != len(draw.bias_ids) for draw in draws):
+                raise ValueError("each biased id needs one bias")
+            biases = _joined("d", [draw.bias for draw in draws]).astype(np.float32)
+            self._launch_edits(logits, [draw.bias_ids for draw in draws], biases, repeated=False)
+
+    def _launch_edits(self, logits: Tensor, ids: list[Sequence[int]], amounts: NDArray[Any], repeated: bool) -> None:
+        starts = np.cumsum([0, *map(len, ids)], dtype=np.int32)
+        tokens = check_range(_joined("i", ids), 0, logits.shape[1], "id")
+        arguments = *strided(logits), *map(self._device.upload, (starts, tokens, amounts)), repeated, 512
+        self._device.launch(kernels.edit_logits, (len(ids),), *arguments)
 
 
 def _settings(draw: SampleInput, vocabulary: int, masks: list[Ints]) -> tuple[float, ...]:
     """A row of the kernels' `settings`. The draw's mask joins `masks`."""
+    temperature, top_k, top_p, min_p, uniform, _, _, _, _, allowed = draw
     mask = -1
-    if draw.mask is not None:
+    if allowed is not None:
         mask, words = len(masks), -(-vocabulary // 32)
-        if len(draw.mask) < words:
+        if len(allowed) < words:
             raise ValueError("a mask does not cover the row")
-        masks.append(draw.mask[:words])
-    if draw.temperature == 0:
+        masks.append(allowed[:words])
+    if temperature == 0:
         return 0, 0, 1, math.inf, 0, mask
-    cutoff = min(abs(draw.temperature * math.log(draw.min_p)), 1e38) if draw.min_p > 0 else math.inf
-    top_k = draw.top_k if 0 < draw.top_k < vocabulary else 0
-    return min(max(1 / draw.temperature, 1e-30), 1e30), top_k, draw.top_p, cutoff, draw.uniform, mask
+    cutoff = min(abs(temperature * math.log(min_p)), 1e38) if min_p > 0 else math.inf
+    inverse = 1 / temperature if 1e-30 < temperature < 1e30 else min(max(1 / temperature, 1e-30), 1e30)
+    return inverse, top_k if 0 < top_k < vocabulary else 0, top_p, cutoff, uniform, mask
 
 
-def _edits(row: int, tokens: Sequence[int] | NDArray[Any], amounts: float | NDArray[Any]) -> Ints:
-    edits = np.empty((len(tokens), 3), np.int32)
-    edits[:, 0], edits[:, 1], edits.view(np.float32)[:, 2] = row, tokens, amounts
-    return edits
+def _joined(typecode: str, parts: Sequence[Sequence[Any]]) -> NDArray[Any]:
+    """The parts end to end. Those that are already arrays of this type are copied whole."""
+    arrays = [
+        part if isinstance(part, array) and part.typecode == typecode else array(typecode, part) for part in parts
+    ]
+    return np.frombuffer(bytearray().join(arrays), typecode)

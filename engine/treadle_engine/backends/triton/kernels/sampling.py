@@ -16,16 +16,22 @@ NEG_INF = tl.constexpr(float("-inf"))
 
 
 @triton.jit(do_not_specialize=["count"])
-def edit_logits(logits, stride, edits, count, REPEATED: tl.constexpr, EDITS: tl.constexpr):
-    """Applies repetition penalties (REPEATED) or biases to `logits` in place.
+def edit_logits(logits, stride, starts, tokens, amounts, REPEATED: tl.constexpr, EDITS: tl.constexpr):
+    """Applies repetition penalties (REPEATED) or biases to `logits` in place, a row to a program.
 
-    `edits` is int32 [count, 3]: a row, a token, and the bits of the amount. A token appears at most once for each row.
+    Row r's `tokens` are those from `starts[r]` to `starts[r + 1]`. `amounts` has a penalty for each row, whose tokens
+    are distinct, or a bias for each token.
     """
-    index = tl.program_id(0) * EDITS + tl.arange(0, EDITS)
-    entry, inside = edits + 3 * index, index < count
-    pointers = logits + tl.load(entry, inside, 0).to(tl.int64) * stride + tl.load(entry + 1, inside, 0)
-    x, amount = tl.load(pointers, inside, 0.0), tl.load(entry + 2, inside, 0).to(tl.float32, bitcast=True)
-    tl.store(pointers, tl.where(x < 0, x * amount, x / amount) if REPEATED else x + amount, inside)
+    row = tl.program_id(0)
+    end = tl.load(starts + row + 1)
+    for at in range(tl.load(starts + row), end, EDITS):
+        index = at + tl.arange(0, EDITS)
+        pointers = logits + row.to(tl.int64) * stride + tl.load(tokens + index, index < end, 0)
+        if REPEATED:
+            x, penalty = tl.load(pointers, index < end, 0.0), tl.load(amounts + row)
+            tl.store(pointers, tl.where(x < 0, x * penalty, x / penalty), index < end)
+        else:  # the engine repeats a token only to ban it, and then the order of the additions does not matter
+            tl.atomic_add(pointers, tl.load(amounts + index, index < end, 0.0), index < end)
 
 
 @triton.jit
