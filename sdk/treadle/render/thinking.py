@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from treadle.render.draft import segments_text
@@ -25,6 +26,7 @@ SWITCHES: tuple[tuple[str, Any, Any], ...] = (
     ("reasoning_effort", "high", "none"),
 )
 EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 TAIL_CHARACTERS = 200  # characters at the end of a prompt that show whether reasoning is open
 
 
@@ -41,21 +43,27 @@ class ThinkingControl:
     """Finds how a template turns reasoning on and off, by rendering a short prompt with each known switch."""
 
     def __init__(self, template: Template, format: Format, render_probe: Callable[[Mapping[str, Any]], str]) -> None:
-        self._template, self._format = template, format
-        self._switch = next((switch for switch in SWITCHES if self._switch_works(render_probe, *switch)), None)
+        self._template, self._format, self._render_probe = template, format, render_probe
+        self._switch = next((switch for switch in SWITCHES if self._switch_works(*switch)), None)
         self.switched_on = {self._switch[0]: self._switch[1]} if self._switch else {}
         self.effort_variable = next((name for name in EFFORT_VARIABLES if name in template.variables), None)
         usual, opener, closer = render_probe({}), format.reasoning_opener, format.reasoning_closer
         self._opened = format.opens_reasoning(usual)
-        self._empty_block = re.compile(rf"{re.escape(opener)}\s*{re.escape(closer)}(\s*)\Z" if opener else "(?!)")
+        # Some templates write the closer alone. It says nothing where it ends any message, as gpt-oss's does.
+        telling = re.escape(opener) + r"\s*" + re.escape(closer) if format.after_reasoning else re.escape(closer)
+        self._closed = re.compile(rf"{telling}(\s*)\Z" if opener else "(?!)")
         opening, _, closing = segments_text(format.write_reasoning("\0")).partition("\0")
         if self._switch:
             switched_off = render_probe({self._switch[0]: self._switch[2]})
             self._by_default = usual != switched_off
-            if empty := self._empty_block.search(switched_off):  # it shows what the model puts after its reasoning
+            if empty := self._closed.search(switched_off):  # it shows what the model puts after its reasoning
                 closing = closing.rstrip() + empty[1]
         else:
-            self._by_default = self._opened or bool(self.effort_variable) or bool(opener and opener in template.source)
+            # A template that only cuts past reasoning off at the closer leaves it to the model to open a block.
+            cuts = opener and re.search(telling, template.source) and not self._closed.search(usual)
+            self._by_default = self._opened or bool(
+                self.effort_variable or cuts or (opener and opener in template.source)
+            )
         self.block = opening, closing  # what the model writes around its reasoning
 
     @property
@@ -65,14 +73,38 @@ class ThinkingControl:
             return False
         return True if self._switch is None and self.effort_variable and not self._opened else None
 
-    def _switch_works(self, render_probe: Callable[[Mapping[str, Any]], str], name: str, on: Any, off: Any) -> bool:
-        source = self._template.source
+    def _switch_works(self, name: str, on: Any, off: Any) -> bool:
         if name not in self._template.variables:
             return False
-        if isinstance(off, str) and f"'{off}'" not in source and f'"{off}"' not in source:
+        if isinstance(off, str) and not self._quotes(off):
             return False  # the template would print this value, not act on it
-        prompts = {render_probe({name: on}), render_probe({name: off})}
+        prompts = {self._render_probe({name: on}), self._render_probe({name: off})}
         return len(prompts) == 2 and all(prompts)
+
+    def _quotes(self, word: str) -> bool:
+        return f"'{word}'" in self._template.source or f'"{word}"' in self._template.source
+
+    @cached_property
+    def _known_efforts(self) -> list[str]:
+        """The efforts that the template has, in order. Empty if it does not show which those are."""
+
+        def prompt(effort: str) -> str:
+            return self._render_probe({**self.switched_on, str(self.effort_variable): effort})
+
+        prompts, unknown = {effort: prompt(effort) for effort in EFFORTS}, prompt("unheard of")
+        switched_off = self._render_probe({self._switch[0]: self._switch[2]}) if self._switch else ""
+        if unknown in ("", switched_off):  # it rejects other words, or stops thinking for them
+            return [effort for effort in EFFORTS if prompts[effort] not in ("", unknown)]
+        # It takes other words for its default. Unless it names that level, a word may well be nearest to it.
+        named = [effort for effort in EFFORTS if self._quotes(effort)]
+        return named if any(prompts[effort] == unknown for effort in named) else []
+
+    def _nearest_effort(self, effort: str) -> str:
+        """The template's effort that is nearest to this one, and of two the higher."""
+        if effort not in EFFORTS:
+            return effort
+        wanted = EFFORTS.index(effort)
+        return min(reversed(self._known_efforts), key=lambda own: abs(EFFORTS.index(own) - wanted), default=effort)
 
     def choose(self, conversation: Conversation, variables: Mapping[str, Any]) -> ThinkingChoice:
         """Resolves a request's thinking options. Raises `RequestError` if they conflict or cannot be honoured."""
@@ -91,10 +123,10 @@ class ThinkingControl:
             raise RequestError(f"{' and '.join(requested)} disagree on whether the model should think")
         wanted = next(iter(requested.values()), None)
 
-        if effort not in (None, "none"):
+        if effort is not None and effort != "none":
             if self.effort_variable is None:
                 raise RequestError("this model has no reasoning_effort; use thinking=True or a budget of tokens")
-            variables.setdefault(self.effort_variable, effort)
+            variables.setdefault(self.effort_variable, self._nearest_effort(effort))
         if self._switch is None:
             return ThinkingChoice(variables, self._without_switch(wanted, requested, enabled is False))
 
@@ -117,7 +149,7 @@ class ThinkingControl:
     def finish_prompt(self, text: str, choice: ThinkingChoice) -> tuple[str, bool, bool]:
         """Returns the final prompt, whether the model may think after it, and whether it ends inside reasoning."""
         opened = self._format.opens_reasoning(text[-TAIL_CHARACTERS:])
-        closed = bool(self._empty_block.search(text[-TAIL_CHARACTERS:]))
+        closed = bool(self._closed.search(text[-TAIL_CHARACTERS:]))
         if choice.on:
             return text, not closed, opened
         # With no switch, a model is kept from thinking by an empty, closed reasoning block.

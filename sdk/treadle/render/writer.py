@@ -39,6 +39,7 @@ class ConversationWriter:
         self._repairs: dict[bytes, Repairs] = {}
         self.thinking = ThinkingControl(template, format, self._render_hello)
         self._reads_reasoning = "reasoning_content" in template.source or self._shows_reasoning()
+        self._may_drop_reasoning = self._reads_reasoning or self._cuts_reasoning()
 
     def write(self, draft: PromptDraft, variables: Mapping[str, Any], *, to_generate: bool = True) -> str:
         """Returns the prompt's text. Raises `RequestError` if no repair lets the template render it all."""
@@ -81,12 +82,21 @@ class ConversationWriter:
                     return True
         return False
 
+    def _cuts_reasoning(self) -> bool:
+        """Whether the template cuts a reasoning block off the text of an earlier turn, as DeepSeek-R1's does."""
+        asked, answered = Message("user", ("?",)), Message("assistant", ("zq1qz",), "zq0qz")
+        with contextlib.suppress(RequestError):
+            text = self._render(PromptDraft((asked, answered, asked), reasoning_block=self.thinking.block), {}, True)
+            return TRACER.findall(text) == ["zq1qz"]
+        return False
+
     def _repairs_for(self, draft: PromptDraft, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
         shape = hashlib.sha256(ascii((_shape(draft), variables, to_generate)).encode()).digest()
         if (repairs := self._repairs.get(shape)) is None:
             if len(self._repairs) >= MAX_CACHED_SHAPES:
                 self._repairs.clear()
-            repairs = self._repairs[shape] = self._search(_Probe(draft, self._format), variables, to_generate)
+            probe = _Probe(draft, self._format, self._may_drop_reasoning)
+            repairs = self._repairs[shape] = self._search(probe, variables, to_generate)
         return repairs
 
     def _search(self, probe: _Probe, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
@@ -125,7 +135,7 @@ def _shape(draft: PromptDraft) -> object:
 class _Probe:
     """A draft of the same shape, with a tracer for each part but the reasoning that a template may choose to drop."""
 
-    def __init__(self, draft: PromptDraft, format: Format) -> None:
+    def __init__(self, draft: PromptDraft, format: Format, may_drop_reasoning: bool) -> None:
         self._places: dict[str, str] = {}
         self._media = Counter(p for message in draft.messages for p in message.parts if isinstance(p, Placeholder))
         ids = (format.fit_call_id(f"call{index:05}", "tool", index) for index in itertools.count())
@@ -135,7 +145,7 @@ class _Probe:
             place = f"messages[{index}]"
             parts = tuple(part if isinstance(part, Placeholder) else self._tracer(place) for part in message.parts)
             calls = tuple(PastCall(next(ids), "tool", self._arguments(call, place)) for call in message.calls)
-            thought = message.reasoning and (self._tracer(place) if draft.reasoning_block else "thought")
+            thought = message.reasoning and ("thought" if may_drop_reasoning else self._tracer(place))
             traced = Message(message.role, parts, thought, calls)
             if message.role == "tool":
                 traced = replace(traced, name="tool", call_id=unanswered.pop(0) if unanswered else next(ids))
