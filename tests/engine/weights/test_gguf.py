@@ -9,6 +9,7 @@ from tests.engine import driving
 from tests.engine.models.test_families import TOKENS, load, our_logprobs, their_logprobs
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
+from treadle.render.templates.discovery import find_templates, resolve_template_source
 from treadle_engine.backends.packing import packed_size
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -125,6 +126,21 @@ def test_a_file_matches_its_own_values(tmp_path, family, architecture, kind_of, 
     expected = their_logprobs(theirs, TOKENS)
     assert (our_logprobs(load(file, dtype="float32"), TOKENS) - expected).abs().max() < 1e-2
     assert (our_logprobs(load(file), TOKENS) - expected).abs().median() < 0.04
+
+
+def test_a_files_template_for_tools_takes_over_when_there_are_tools(tmp_path):
+    turns = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    templates = {"default": f"plain {turns}", "tool_use": "tools {{ tools | tojson }}" + turns, "rag": f"rag {turns}"}
+    fields = {
+        "tokenizer_model": "llama",
+        "token_list": ["<unk>", "▁", *map(chr, range(33, 127))],
+        "chat_template": [{"name": name, "template": source} for name, source in templates.items()],
+    }
+    file = write(tmp_path / "model.gguf", tiny_checkpoint(tmp_path, **SIZES), "llama", lambda name: "F16", **fields)
+    checkpoint = Checkpoint.open(file)
+    found = [template.source for template in find_templates(checkpoint, None, None)]
+    assert found == [templates["default"], templates["tool_use"]]
+    assert resolve_template_source(checkpoint, "rag") == templates["rag"]
 
 
 def test_a_loaded_model_outlives_its_file(tmp_path):

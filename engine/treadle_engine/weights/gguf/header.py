@@ -13,7 +13,7 @@ from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
 from treadle_types.system.paths import cache_folder
 
-FORMAT_VERSION = 3  # raise it with any change to what the folder holds
+FORMAT_VERSION = 4  # raise it with any change to what the folder holds
 TABLE = "tensors.json"
 
 

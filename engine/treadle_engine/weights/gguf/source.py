@@ -48,6 +48,8 @@ class GgufSource:
         entry = self._claim(name, shape)
         weight = self._read(entry)
         values = weight.values(BLOCKS[entry.kind].coding) if isinstance(weight, Coded) else weight
+        if entry.negated_exp:
+            values = values.float().neg().log()
         return (values.float() - 1 if entry.plus_one else values).view(shape)
 
     def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix:

@@ -1,6 +1,7 @@
 """A tokenizer from a GGUF header, which holds the tokens but only names the way that text is split."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -80,8 +81,8 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
             [part for part in ("bos", "$A", "eos") if part in ("$A", *around)],
             special_tokens=[(role, own[f"{role}_token_id"]) for role in around],
         )
-    if "tokenizer.chat_template" in fields:
-        settings["chat_template"] = fields["tokenizer.chat_template"]
+    if templates := _chat_templates(fields):
+        settings["chat_template"] = templates
     ends = [own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")] + [ids.get(token) for token in TURN_ENDS]
     generation = {ours: fields[key] for name, ours in SAMPLING.items() if (key := f"general.sampling.{name}") in fields}
     if generation:
@@ -92,6 +93,12 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
         "tokenizer_config.json": settings,
         "generation_config.json": generation,
     }
+
+
+def _chat_templates(fields: Mapping[str, Any]) -> list[dict[str, str]]:
+    """The default template and the named ones, such as `tool_use`, as tokenizer_config.json lists them."""
+    keys = (re.fullmatch(r"tokenizer\.chat_template(?:\.(\w+))?", key) for key in fields)
+    return [{"name": key[1] or "default", "template": fields[key[0]]} for key in keys if key and fields[key[0]]]
 
 
 def _byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
