@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.engine import driving
-from tests.tiny import randomize_vectors
+from tests.engine.weights.test_published import FP8, fp8, rewrite
+from tests.tiny import randomize_vectors, tiny_checkpoint
 from tests.tiny_media import (
     TEXT,
     VIT,
@@ -169,6 +170,38 @@ def test_quantized_weights_with_no_quantizer_are_refused_whatever_their_scales_a
     weights |= {f"{layer}.{scale}": torch.tensor(0.01)} if scale else {}
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ModelError, match=rf"quantized in a way.*{layer}\.weight is stored as"):
+        LLM(str(tmp_path))
+
+
+def in_fp8(folder, **sizes):
+    tiny_checkpoint(
+        folder, "starcoder2", **{"num_hidden_layers": 1, "intermediate_size": 64, "num_attention_heads": 6} | sizes
+    )
+    tokenizer().save_pretrained(folder)
+    return rewrite(folder, FP8, fp8)
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_fp8_weights_are_loaded_as_floats_and_need_no_kernel_from_the_hub(tmp_path, monkeypatch, has_gpu):
+    from transformers.quantizers import quantizer_finegrained_fp8
+
+    monkeypatch.setattr(quantizer_finegrained_fp8, "is_torch_xpu_available", lambda: has_gpu)
+    model = in_fp8(tmp_path)
+    with LLM(str(tmp_path), device="cpu") as llm:
+        assert_generates_alike(llm, model, PROMPT)
+
+
+def test_fp8_blocks_that_transformers_would_misplace_are_refused(tmp_path):
+    in_fp8(tmp_path, intermediate_size=48)
+    with pytest.raises(ModelError, match=r"c_proj\.weight ends in part of a block"):
+        LLM(str(tmp_path))
+
+
+def test_fp8_without_accelerate_names_the_extra_before_the_weights_are_needed(tmp_path, monkeypatch):
+    in_fp8(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    monkeypatch.setattr("transformers.utils.is_accelerate_available", lambda: False)
+    with pytest.raises(ModelError, match=r"needs accelerate.*treadle\[fallback\]"):
         LLM(str(tmp_path))
 
 

@@ -249,10 +249,9 @@ class WeightLoader:
         return unread
 
     def _stored(self, rows: Rows) -> StoredMatrix:
-        stored = self._source.matrix(rows.name, rows.shape, rows.inputs or rows.shape[-1])
-        if rows.transposed and stored.coding:
-            raise ModelError(f"{rows.name} of {self._model} is quantized along its outputs, which is not supported")
-        return stored
+        if rows.transposed:
+            return self._source.transposed_matrix(rows.name, rows.shape)
+        return self._source.matrix(rows.name, rows.shape, rows.inputs or rows.shape[-1])
 
     def _cached_rows(self, name: str, rows: int, raw: RawRows) -> Tensor:
         """A table's bytes [rows, row_bytes]. A large one is mapped from our own copy, which nobody overwrites."""

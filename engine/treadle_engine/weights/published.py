@@ -84,7 +84,7 @@ class SafetensorsSource:
             return self._scaled(name, f"{name}_scales", shape, "fp4", 4, lambda: _unpack(blocks().flatten(-2), 4))
         stored = f"{name}_packed" if f"{name}_packed" in tensors else name
         dtype, stored_shape = tensors.describe(stored)
-        scale = f"{name}_scale_inv" if f"{name}_scale_inv" in tensors else f"{name}_scale"
+        scale = self._scale_name(name)
         if dtype in FLOATS or scale not in tensors:
             floats = tensors.claim(stored, shape)
             number = FLOAT_TYPES[FLOATS[dtype]]
@@ -102,6 +102,17 @@ class SafetensorsSource:
             return self._scaled(name, scale, shape, "fp8", 8, lambda: codes().view(torch.uint8))
         bits = 4 if self._scheme_values("num_bits") == {4} else 8
         return self._scaled(name, scale, shape, "integer", bits, lambda: codes().view(torch.uint8) + (1 << bits - 1))
+
+    def transposed_matrix(self, name: str, shape: Shape) -> StoredMatrix:
+        """Qwen3-VL stacks its experts so, and in FP8 their scales too."""
+        tensors, (*stack, inputs, rows) = self._tensors, shape
+        if tensors.describe(name)[0] in FLOATS or (scale := self._scale_name(name)) not in tensors:
+            return self.matrix(name, shape, rows)
+        codes = tensors.claim(name, shape, ["F8_E4M3"])
+        return self._scaled(name, scale, (*stack, rows, inputs), "fp8", 8, lambda: codes().view(torch.uint8).mT, True)
+
+    def _scale_name(self, name: str) -> str:
+        return f"{name}_scale_inv" if f"{name}_scale_inv" in self._tensors else f"{name}_scale"
 
     def _gptq(self, layer: str, rows: int, inputs: int) -> StoredMatrix:
         # A config's `dynamic` rules may give some layers the other width.
@@ -139,14 +150,21 @@ class SafetensorsSource:
         levels: Literal["integer", "fp4", "fp8"],
         bits: int,
         codes: Callable[[], Tensor],
+        transposed: bool = False,
     ) -> StoredMatrix:
-        """Codes with a scale for the tensor, for each row, or for each group or block."""
+        """Codes with a scale for the tensor, for each row, or for each group or block.
+
+        `shape` and `codes` have a row for each output. `transposed` says that the stored scales have a column for it.
+        """
         tensors, (*stack, rows, inputs) = self._tensors, shape
         found = tensors.describe(scale)[1]
         *_, bands, columns = (1, 1, *found) if len(found) > 1 else (math.prod(found), 1)
+        if transposed := transposed and len(found) > 1:
+            bands, columns = columns, bands
         groups, group = self._groups((columns,), inputs)
         band = self._part_size(bands, rows)
-        read = tensors.claim(scale, (*stack, -(-rows // band), groups) if len(found) > 1 else None, SCALE_TYPES)
+        grid = (groups, -(-rows // band)) if transposed else (-(-rows // band), groups)
+        read = tensors.claim(scale, (*stack, *grid) if len(found) > 1 else None, SCALE_TYPES)
         if -(-rows // band) * groups * math.prod(stack) != math.prod(found):
             raise ModelError(f"{scale} of {tensors.owner} has shape {list(found)}, which does not fit its weight")
         # NVFP4 has a second scale: compressed-tensors divides by it, and NVIDIA's own tools multiply.
@@ -159,7 +177,7 @@ class SafetensorsSource:
             return values.reshape(-1, bands, groups).repeat_interleave(band, 1)[:, :rows].flatten(0, 1)
 
         def scales() -> Tensor:
-            values = read()
+            values = read().mT if transposed else read()
             return by_row(torch.exp2(values - 127.0) if values.dtype == torch.uint8 else values.float()) * factor
 
         zeros = None
@@ -239,8 +257,20 @@ def _quantization_config(checkpoint: Checkpoint) -> JsonSection:
             if values := config.section(key).values:
                 if values.get("quant_method") == "auto-round":  # it writes others' formats
                     values = {**values, **AUTO_ROUND.get(str(values.get("packing_format")), {})}
-                return JsonSection({"quant_method": values.get("quant_library"), **values})
+                return JsonSection({**values, "quant_method": _named_method(JsonSection(values))})
     return JsonSection({})
+
+
+def _named_method(config: JsonSection) -> object:
+    """Model Optimizer's releases name themselves in several ways, and some only give their algorithm."""
+    method = config.get("quant_method", config.get("quant_library"))
+    if method is None and (_algorithm(config) or config.section("producer").get("name") == "modelopt"):
+        return "modelopt"
+    return "modelopt" if str(method).startswith("modelopt_") else method
+
+
+def _algorithm(config: JsonSection) -> str:
+    return str(config.get("quant_algo", config.section("quantization").get("quant_algo", "")))
 
 
 def _side_file_config(checkpoint: Checkpoint) -> JsonSection:
@@ -256,6 +286,8 @@ def _method(config: JsonSection) -> str | None:
     method = str(config.get("quant_method")).lower()
     if method not in METHODS:
         raise ModelError(f"checkpoints quantized with {method:.40} are not supported; these are: {', '.join(METHODS)}")
+    if method == "modelopt" and "AWQ" in _algorithm(config):  # it scales inputs, and packs integers along outputs
+        raise ModelError(f"modelopt with quant_algo={_algorithm(config)!r:.60} is not supported; FP8 and NVFP4 are")
     supported: dict[str, tuple[object, ...] | None] = {
         "bits": {"gptq": (4, 8), "awq": (4,)}.get(method),
         "version": ("gemm", "GEMM") if method == "awq" else None,

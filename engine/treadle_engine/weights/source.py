@@ -45,5 +45,8 @@ class WeightSource(Protocol):
 
     def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix: ...
 
+    def transposed_matrix(self, name: str, shape: Shape) -> StoredMatrix:
+        """A matrix stored as [..., inputs, outputs]. Floats are read as stored, and codes an output to a row."""
+
     def finish(self) -> Iterable[str]:
         """Closes the files, and returns the names that were never asked for."""

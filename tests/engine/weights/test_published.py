@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.engine.models.test_families import CASES, TOKENS, load, our_logprobs, their_logprobs
-from tests.tiny import tiny_checkpoint
+from tests.tiny import SIZES, randomize_vectors, tiny_checkpoint
+from tests.tiny_media import QWEN_3
 from treadle_engine.backends.packing import packed_size
 from treadle_types.errors import ModelError
 
@@ -53,8 +54,7 @@ def rewrite(folder, config, convert):
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     save_file(packed, folder / "packed")
     (folder / "packed").replace(file)
-    described = folder / "config.json"
-    described.write_text(json.dumps(json.loads(described.read_text()) | {"quantization_config": config}))
+    describe(folder, config)
     return theirs
 
 
@@ -124,14 +124,33 @@ def test_latent_attention_with_int8_weights(tmp_path, strategy):
     )
 
 
-def test_nvfp4_under_the_names_of_nvidias_own_tools(tmp_path):
+def describe(folder, config):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": config}))
+
+
+def test_nvfp4_as_model_optimizers_releases_name_and_describe_it(tmp_path):
     compress(tmp_path, tiny_checkpoint(tmp_path, **WIDE), SCHEMES["NVFP4"])
     expected, weights = our_logprobs(load(tmp_path), TOKENS), {}
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
         renamed = name.removesuffix("_packed").replace("global_scale", "scale_2")
         weights[renamed] = 1 / tensor if "global" in name else tensor.clone()
     save_file(weights, tmp_path / "model.safetensors")
-    assert (our_logprobs(load(tmp_path), TOKENS) - expected).abs().max() < 1e-3
+    algorithm, producer = {"quant_algo": "NVFP4", "group_size": 16}, {"producer": {"name": "modelopt"}}
+    named = ({"quant_method": "modelopt"}, {"quant_method": "modelopt_fp4"}, {"quant_library": "modelopt"})
+    for config in (*named, producer, algorithm, algorithm | {"quant_method": None}, {"quantization": algorithm}):
+        describe(tmp_path, config)
+        ours = load(tmp_path)
+        assert ours.quantization == "modelopt"
+        assert (our_logprobs(ours, TOKENS) - expected).abs().max() < 1e-3
+
+
+def test_model_optimizers_awq_is_refused_before_its_weights_are_needed(tmp_path):
+    tiny_checkpoint(tmp_path, **WIDE)
+    (tmp_path / "model.safetensors").unlink()
+    describe(tmp_path, {"quantization": {"quant_algo": "W4A16_AWQ"}})
+    with pytest.raises(ModelError, match="quant_algo='W4A16_AWQ' is not supported"):
+        load(tmp_path)
 
 
 def rounded(weight, bits, group):
@@ -226,15 +245,41 @@ def test_a_q4_k_m_file_that_autoround_wrote(tmp_path, monkeypatch):
     check(file, type(base).from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32))
 
 
-def test_deepseek_with_fp8_in_blocks_that_do_not_divide_its_sizes(tmp_path):
-    def convert(weight, name):
-        scales = (1 + torch.rand(-(-len(weight) // 32), -(-weight.shape[1] // 32))) * weight.abs().max() / 448
-        spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[: len(weight), : weight.shape[1]]
-        codes = (weight / spread).to(torch.float8_e4m3fn)
-        return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+FP8 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 
+
+def fp8(weight, name=None):
+    *stack, rows, columns = weight.shape
+    scales = (1 + torch.rand(*stack, -(-rows // 32), -(-columns // 32))) * weight.abs().max() / 448
+    spread = scales.repeat_interleave(32, -2).repeat_interleave(32, -1)[..., :rows, :columns]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+def test_deepseek_with_fp8_in_blocks_that_do_not_divide_its_sizes(tmp_path):
     tiny_checkpoint(tmp_path, "deepseek_v3", **CASES["deepseek_v3"][1] | {"kv_lora_rank": 40, "num_hidden_layers": 2})
-    check(tmp_path, rewrite(tmp_path, {"quant_method": "fp8", "weight_block_size": [32, 32]}, convert))
+    check(tmp_path, rewrite(tmp_path, FP8, fp8))
+
+
+@pytest.mark.parametrize("inner", [64, 96, 128], ids=["square gates and ups", "oblong", "square downs"])
+def test_qwen3_vl_moe_in_fp8_whose_experts_and_scales_are_stacked_transposed(tmp_path, inner):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [6, 5, 5]}
+    text = SIZES | SPARSE | {"moe_intermediate_size": inner, "head_dim": 32, "rope_parameters": rope}
+    config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=QWEN_3 | {"out_hidden_size": 128})
+    theirs, weights = randomize_vectors(AutoModelForImageTextToText.from_config(config)), {}
+    for name, weight in theirs.state_dict().items():
+        weights[name] = weight
+        if ".experts." in name:
+            tensors, values = fp8(weight.mT.contiguous())
+            weights |= {key.replace("weight", name): tensor for key, tensor in tensors.items()}
+            weight.copy_(values.mT)
+    config.save_pretrained(tmp_path)
+    describe(tmp_path, FP8)
+    save_file(weights, tmp_path / "model.safetensors")
+    assert check(tmp_path, theirs).quantization == "fp8"
 
 
 def test_gpt_oss_as_published_in_mxfp4(tmp_path):

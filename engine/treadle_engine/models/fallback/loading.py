@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -57,6 +57,24 @@ class FallbackSource:
         if not kinds or self.config.is_encoder_decoder:
             raise ModelError(f"{reason}, and it is neither a causal nor a vision-language model of transformers")
         self._kind, self.has_vision = kinds[0], kinds[0] == VISION_LANGUAGE
+        self._fp8_block = self._dequantize_fp8()
+
+    def _dequantize_fp8(self) -> Sequence[int]:
+        """Has FP8 weights loaded as floats, since transformers' FP8 kernels are code that it fetches from the hub.
+
+        Returns the rows and columns that share a scale, if the weights are in such blocks.
+        """
+        for config in (self.config, self.config.get_text_config(decoder=True)):
+            described = getattr(config, "quantization_config", None)
+            if isinstance(described, dict) and described.get("quant_method") == "fp8":
+                if not transformers.utils.is_accelerate_available():
+                    raise ModelError(
+                        f"transformers needs accelerate to load the FP8 weights of {self._checkpoint.name}: "
+                        "pip install 'treadle[fallback]'"
+                    )
+                config.quantization_config = described | {"dequantize": True}
+                return described.get("weight_block_size") or ()
+        return ()
 
     def load(self, loader: Any, **options: Any) -> Any:
         """Calls `loader.from_pretrained`, and turns its errors into `ModelError`."""
@@ -132,6 +150,13 @@ class FallbackSource:
                 f"{name} is quantized in a way that transformers does not apply: {coded[0]} is stored as "
                 f"{stored[coded[0]][0]}, and config.json has no quantization_config that it knows"
             )
+        # transformers divides a matrix evenly among its scales, whatever the config says.
+        for key in coded:
+            sizes = zip(stored[key][1][-2:], self._fp8_block, strict=False)
+            if any(size > block > 0 and size % block for size, block in sizes):
+                raise ModelError(
+                    f"{name} is quantized in a way that transformers does not apply: {key} ends in part of a block"
+                )
         layers = {key.rpartition(".")[0] for key in coded}
         for key in sorted(unused):
             if _QUANTIZATION_PART.search(key) or (

@@ -62,6 +62,9 @@ class GgufSource:
         raw = RawRows(partial(self._raw_rows, entry), self._row_bytes(entry), values)
         return StoredMatrix(partial(self._read, entry), block.coding if block else None, raw=raw)
 
+    def transposed_matrix(self, name: str, shape: Shape) -> StoredMatrix:
+        raise ModelError(f"{name} of {self._model} is stored transposed, which is not supported")
+
     def _claim(self, name: str, shape: Shape) -> TensorMapping:
         if name not in self:
             raise ModelError(f"{self._model} lacks the weight {name}")
