@@ -75,10 +75,12 @@ class Layer:
         else:
             self.feed_forward = GatedMlp(parts, spec.feed_forward)
 
-        first, second = parts.norm("input_layernorm"), parts.norm("post_attention_layernorm")
+        first = None if parts.spec.post_norm else parts.norm("input_layernorm")
+        second = parts.norm("post_attention_layernorm")
         self.blocks = [ResidualBlock(first, self.mixer), ResidualBlock(second, self.feed_forward)]
-        if parts.spec.sandwich:
-            third, fourth = parts.norm("pre_feedforward_layernorm"), parts.norm("post_feedforward_layernorm")
+        if parts.spec.sandwich or parts.spec.post_norm:
+            third = None if parts.spec.post_norm else parts.norm("pre_feedforward_layernorm")
+            fourth = parts.norm("post_feedforward_layernorm")
             self.blocks = [ResidualBlock(first, self.mixer, second), ResidualBlock(third, self.feed_forward, fourth)]
         if parts.spec.layer_inputs:
             inner = LayerInput(parts, parts.spec.layer_inputs[1], index)
@@ -125,6 +127,10 @@ class Decoder:
             self.layer_projection = parts.projection(parts.rows("per_layer_model_projection", width))
             weight = parts.norm("per_layer_projection_norm", size).weight.repeat(len(spec.layers))
             self.layer_norm = Norm(weight, spec.eps, group=size)
+        if spec.query_growth:
+            beta, span = spec.query_growth
+            spans = torch.arange(spec.max_context, device=self.ops.device) // span
+            self.query_scales = 1 + beta * spans.float().log1p()[:, None]  # [positions, 1]
         top_k = max(getattr(layer.feed_forward, "top_k", 1) for layer in spec.layers)
         self.footprint = footprint(loader.forms[len(self.output) :], loader.forms[: len(self.output)], top_k)
         self.frequencies = {
@@ -141,6 +147,8 @@ class Decoder:
         """
         ops, spec, residual = self.ops, self.spec, ctx.buffer("stream", self.spec.width)
         self.fill_rotary(ctx, axes)
+        if spec.query_growth:
+            ops.embed(ctx.buffer("query scales", 1, precise=True), self.query_scales, ctx.batch.positions)
         if spec.layer_inputs:
             inputs = ctx.buffer("layer inputs", self.layer_projection.rows)
             self.layer_projection(ctx, inputs, residual, spec.width**-0.5)

@@ -15,6 +15,7 @@ class AttentionSpec:
     rope: Rope | None
     window: int = 0  # the sliding window in tokens, or 0 for full attention
     head_norms: bool = False  # RMSNorm on each query and key head
+    joint_norms: bool = False  # one RMSNorm over all query heads, and one over all key heads
     qkv_bias: bool = False
     out_bias: bool = False
     sinks: bool = False  # a learned attention sink for each query head
@@ -104,6 +105,9 @@ class DecoderSpec:
     logit_cap: float = 0.0
     norm_offset: float = 0.0  # added to the stored weights of norms
     sandwich: bool = False  # as in Gemma: a norm after each block too, and media rows are not scaled
+    post_norm: bool = False  # as in OLMo: a norm after each block, and none before it
+    # (beta, span): queries are multiplied by 1 + beta * log(1 + position // span)
+    query_growth: tuple[float, int] | None = None
     scaled_layers: bool = False  # each layer ends by multiplying the residual by a stored scalar
     layer_inputs: tuple[int, int] | None = None  # the vocabulary and width of a further embedding for each layer
     bidirectional_media: bool = False

@@ -45,6 +45,9 @@ LATENT = {
     "q_lora_rank": 36,
 }
 YARN = {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.2, **STRETCH}
+GROWING = YARN | {"factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+OLMO_YARN = {"rope_type": "yarn", "attention_factor": 1.2, **STRETCH}
+OLMO_ROPES = {"full_attention": OLMO_YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 5000.0}}
 DELTA = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -64,6 +67,9 @@ CASES = {
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0}}),
     "mistral": ("mistral", {"sliding_window": 20}),
     "mistral-unwindowed": ("mistral", {"sliding_window": None, "hidden_act": "gelu"}),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": GROWING}),
+    "olmo2": ("olmo2", {"attention_bias": True}),
+    "olmo3": ("olmo3", {"sliding_window": 20, "rope_parameters": OLMO_ROPES}),
     "qwen2": ("qwen2", {**WINDOW, "max_window_layers": 2}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **STRETCH}}),
     "qwen3": ("qwen3", {**WINDOW, "max_window_layers": 1, "head_dim": 32}),
@@ -143,7 +149,9 @@ def test_family_matches_transformers(tmp_path, case, backend):
 
 
 @pytest.mark.parametrize(
-    "case", ["gpt_oss", "deepseek_v3", "qwen3_next", pytest.param("gemma4-moe", marks=pytest.mark.slow)]
+    "case",
+    ["gpt_oss", "deepseek_v3", "qwen3_next"]
+    + [pytest.param(case, marks=pytest.mark.slow) for case in ("gemma4-moe", "ministral3", "olmo3")],
 )
 def test_family_matches_transformers_on_triton(tmp_path, case):
     family, config = CASES[case]
@@ -175,6 +183,7 @@ def test_weights_are_read_under_the_names_of_transformers_modules_too(tmp_path, 
 OLDER_CONFIGS = {
     "phi4-long": {"rope_parameters": None, "rope_scaling": LONG | {"rope_type": None, "type": "su"}},
     "gpt_oss": {"rope_parameters": None},
+    "olmo3": {"rope_parameters": None, "rope_theta": 5000, "rope_scaling": OLMO_YARN | {"rope_theta": None}},
     "gemma3": {
         "rope_parameters": None,
         "layer_types": None,
@@ -214,6 +223,12 @@ def test_a_key_that_is_left_out_means_what_it_does_to_transformers(kind):
     for key in whole.keys() - shown_by_weights - {"n_routed_experts"}:
         with suppress(ModelError):
             assert decoder_spec(Config({name: whole[name] for name in whole.keys() - {key}})) == expected, key
+
+
+def test_olmo3_saved_with_one_rope_for_all_layers_scales_only_those_of_full_attention():
+    """Early releases of transformers 5 saved it so."""
+    nested, flat = (Config({"model_type": "olmo3", "rope_parameters": rope}) for rope in (OLMO_ROPES, OLMO_YARN))
+    assert decoder_spec(flat) == decoder_spec(nested)
 
 
 def test_yarn_added_as_model_cards_say_lengthens_the_context(tmp_path):

@@ -50,6 +50,9 @@ _GEMMA4_TOWERS = ("model.vision_", "model.audio_", "model.embed_vision.", "model
 FAMILIES: dict[str, Family] = {
     "llama": dense.llama,
     "mistral": dense.mistral,
+    "ministral3": dense.ministral3,
+    "olmo2": dense.olmo2,
+    "olmo3": dense.olmo3,
     "qwen2": dense.qwen2,
     "qwen3": dense.qwen3,
     "smollm3": dense.smollm3,

@@ -20,11 +20,25 @@ _GEMMA = _LONG | {
     "head_dim": 256,
 }
 _GEMMA4 = _GEMMA | {"vocab_size": 262144, "num_hidden_layers": 30}
+_OLMO = _SEVEN_BILLION | {"intermediate_size": 11008, "vocab_size": 50304, "rms_norm_eps": 1e-5}
+MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": _SEVEN_BILLION | {"intermediate_size": 11008},
     "mistral": _MISTRAL,
     "mixtral": _MISTRAL,
+    "ministral3": _MISTRAL
+    | {"vocab_size": 131072, "num_hidden_layers": 34, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5},
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
     "qwen2": _DENSE_QWEN,
     "qwen3": _DENSE_QWEN,
     "smollm3": {"max_position_embeddings": 32768},

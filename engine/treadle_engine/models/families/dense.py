@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from treadle_engine.backends.base import Heads
 from treadle_engine.models.config import Config
-from treadle_engine.models.families.common import windowed, with_mixers
+from treadle_engine.models.families.common import layers_of_type, windowed, with_mixers
+from treadle_engine.models.families.defaults import MINISTRAL3_ROPE
 from treadle_engine.models.rope import longest_context, read_rope, rope_kind, rope_section
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from treadle_types.errors import ModelError
@@ -49,6 +50,36 @@ def llama(config: Config, *, theta: float = 10_000, head_size: int | None = None
 
 def mistral(config: Config) -> DecoderSpec:
     return windowed(llama(config), config, config.values.get("sliding_window", 4096))
+
+
+def ministral3(config: Config) -> DecoderSpec:
+    if not rope_section(config).values:
+        config = Config({**config.values, "rope_parameters": MINISTRAL3_ROPE})
+    spec = windowed(llama(config, head_size=128), config, config.get("sliding_window"))
+    rope = rope_section(config)
+    if not rope.get("llama_4_scaling_beta"):
+        return spec
+    if spec.max_context > 1 << 24:  # the decoder keeps a scale for each position
+        raise ModelError(f"the context in config.json must be at most {1 << 24} tokens, not {spec.max_context}")
+    growth = rope.number("llama_4_scaling_beta"), rope.size("original_max_position_embeddings", most=1 << 30)
+    return replace(spec, query_growth=growth)
+
+
+def olmo2(config: Config, theta: float = 10_000) -> DecoderSpec:
+    return replace(with_mixers(llama(config, theta=theta), joint_norms=True), post_norm=True)
+
+
+def olmo3(config: Config) -> DecoderSpec:
+    """Rope's scaling is for the full-attention layers alone, also where the config has one rope for all."""
+    rope = rope_section(config)
+    full = rope.section("full_attention").values or rope.values
+    theta = rope.number("rope_theta", config.number("rope_theta", 5e5))
+    local = {"rope_theta": theta, **rope.section("sliding_attention").values}
+    spec = olmo2(Config({**config.values, "rope_scaling": full}), theta)
+    usual = [(i + 1) % 4 > 0 for i in range(len(spec.layers))]
+    local_rope = attention(Config({**config.values, "rope_scaling": local})).rope
+    spec = with_mixers(spec, layers_of_type(config, usual, "sliding_attention"), rope=local_rope)
+    return windowed(spec, config, config.values.get("sliding_window", 4096), usual)
 
 
 def phi3(config: Config) -> DecoderSpec:

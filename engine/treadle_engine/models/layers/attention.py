@@ -10,7 +10,7 @@ from treadle_engine.models.layers.base import ForwardContext
 from treadle_engine.models.layers.parts import WeightScope, strided_rows
 from treadle_engine.models.spec import AttentionSpec, LatentSpec
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.sharding.split import scale_range
+from treadle_engine.sharding.split import UNSHARDED, scale_range
 
 LATENT_EPS = 1e-6  # fixed in transformers, whatever `rms_norm_eps` is
 
@@ -20,6 +20,8 @@ class Attention:
 
     def __init__(self, layer: WeightScope, spec: AttentionSpec, index: int) -> None:
         self.cache_layer = index if spec.borrows is None else spec.borrows
+        if spec.joint_norms:  # they need every head, so each rank has them all
+            layer = replace(layer, split=UNSHARDED)
         parts, (count, _, size) = layer / "self_attn", spec.heads
         queries, keys = count * size, spec.heads.keys * size
         local_heads, local_kv_heads = layer.split.heads(spec.heads, self.cache_layer)
@@ -48,6 +50,11 @@ class Attention:
             self.norms = [parts.norm("q_norm", size), parts.norm("k_norm" if spec.borrows is None else "q_norm", size)]
         if spec.value_norm:
             self.norms.append(Norm(torch.ones_like(self.norms[0].weight), layer.spec.eps))
+        self.joint_norms: list[tuple[slice, Norm]] = []
+        if spec.joint_norms:
+            self.joint_norms.append((slice(0, queries), parts.norm("q_norm", queries)))
+            self.joint_norms.append((slice(queries, queries + keys), parts.norm("k_norm", keys)))
+        self.scales_queries = layer.spec.query_growth is not None
 
     def new_cache(self, ops: Backend, count: int, dtype: str) -> list[Tensor]:
         return [ops.kv_cache(count, self.spec.heads, dtype)] if self.spec.borrows is None else []
@@ -59,6 +66,14 @@ class Attention:
         qkv, attended = ctx.buffer("qkv", heads.qkv_width), ctx.buffer("mixed", heads.queries * heads.size)
         rotary = ctx.buffer(spec.rope, spec.rope.width) if spec.rope else None
         self.qkv(ctx, qkv[:, : self.qkv.rows], x)
+        for columns, norm in self.joint_norms:
+            whole = ctx.buffer("joint norm", len(norm.weight))  # `norm` takes no range of a buffer's columns
+            ops.blend(whole, qkv[:, columns])
+            ops.norm(whole, whole, norm)
+            ops.blend(qkv[:, columns], whole)
+        if self.scales_queries:
+            queries = qkv[:, : attended.shape[1]]
+            ops.blend(queries, queries, ctx.buffer("query scales", 1))
         ops.rope(qkv, heads, cache if spec.borrows is None else None, batch, rotary, self.norms or None)
         ops.attention(attended, qkv, heads, cache, batch, spec.scale, spec.window, self.sinks)
         if self.gate:
