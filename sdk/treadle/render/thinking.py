@@ -61,9 +61,8 @@ class ThinkingControl:
         else:
             # A template that only cuts past reasoning off at the closer leaves it to the model to open a block.
             cuts = opener and re.search(telling, template.source) and not self._closed.search(usual)
-            self._by_default = self._opened or bool(
-                self.effort_variable or cuts or (opener and opener in template.source)
-            )
+            opens = self._opened or (opener and opener in template.source)
+            self._by_default = bool(opens or cuts or self.effort_variable)
         self.block = opening, closing  # what the model writes around its reasoning
 
     @property
