@@ -48,6 +48,8 @@ class GgufSource:
         entry = self._claim(name, shape)
         weight = self._read(entry)
         values = weight.values(BLOCKS[entry.kind].coding) if isinstance(weight, Coded) else weight
+        if entry.negated_exp:
+            values = values.float().neg().log()
         return (values.float() - 1 if entry.plus_one else values).view(shape)
 
     def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix:
@@ -59,6 +61,9 @@ class GgufSource:
 
         raw = RawRows(partial(self._raw_rows, entry), self._row_bytes(entry), values)
         return StoredMatrix(partial(self._read, entry), block.coding if block else None, raw=raw)
+
+    def transposed_matrix(self, name: str, shape: Shape) -> StoredMatrix:
+        raise ModelError(f"{name} of {self._model} is stored transposed, which is not supported")
 
     def _claim(self, name: str, shape: Shape) -> TensorMapping:
         if name not in self:
