@@ -168,12 +168,9 @@ def test_an_encrypted_opendocument_file_is_refused():
         text(data)
 
 
-@pytest.mark.parametrize(
-    ("data", "called"), [(sample("invoice.doc"), "Word 97"), (b"{\\rtf1 a}", "RTF")], ids=["doc", "rtf"]
-)
-def test_an_unsupported_format_is_refused_with_the_cure(data, called):
-    with pytest.raises(MediaError, match=f"{called}.* save it as docx"):
-        text(data)
+def test_an_unsupported_format_is_refused_with_the_cure():
+    with pytest.raises(MediaError, match=r"Word 97.* save it as docx"):
+        text(sample("invoice.doc"))
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "ledger.xls"])

@@ -24,6 +24,7 @@ READERS = {
     "ods": "opendocument.file",
     "odp": "opendocument.file",
     "odg": "opendocument.file",
+    "rtf": "rtf.file",
     "html": "html.page",
 }
 # What each is called, and the format to save it in.
@@ -32,7 +33,6 @@ UNSUPPORTED = {
     "ppt": ("a PowerPoint 97-2003 presentation (.ppt)", "pptx"),
     "xlsb": ("a binary Excel workbook (.xlsb)", "xlsx"),
     ENCRYPTED: ("an office file with rights management", "an unprotected copy"),
-    "rtf": ("an RTF document", "docx"),
 }
 MAX_HASH_ROUNDS = 10_000_000
 EXCEL_DEFAULT_PASSWORD = "VelvetSweatshop"  # Excel encrypts with it a workbook that is only protected from changes
