@@ -68,6 +68,14 @@ def test_text_is_read_as_it_was_saved(encoding, text):
     assert read(text.replace("\n", "\r\n").encode(encoding)).text == text
 
 
+@pytest.mark.parametrize("text", ["Müller \ufffd Größe", "12 € caf\ufffd x", "請求書\ufffd 会社", "Größe \ufffd"])
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf", b"From: a@example.com\nSubject: A\n\n"])
+def test_utf8_with_a_bad_byte_is_still_utf8_and_has_a_notice(start, text):
+    contents = read(start + text.encode().replace("\ufffd".encode(), b"\xe9"))
+    [notice] = contents.notices
+    assert contents.text.endswith(text) and "is damaged text in utf-8: byte" in notice
+
+
 def test_a_stray_nul_does_not_make_text_binary():
     assert read(b"Total\0 12\n" + b"more text\n" * 20).text.startswith("Total 12\n")
 

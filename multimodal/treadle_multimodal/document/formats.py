@@ -48,9 +48,18 @@ def _read(content: Content, unpacking: Unpacking) -> Iterator[Found]:
         if re.match(ZIP_SIGNATURE, content.head):
             count_office_size(content, unpacking)
         yield from _found_in(office.read_office(content.data, content.name, policy, unpacking.password))
-    elif not (text := decode_text(content.data, content.name, unpacking.encoding)).strip():
+    else:
+        yield from _read_text(content, unpacking)
+
+
+def _read_text(content: Content, unpacking: Unpacking) -> Iterator[Found]:
+    from treadle_multimodal.document import office
+
+    notices: list[str] = []
+    if not (text := decode_text(content.data, content.name, unpacking.encoding, notices)).strip():
         raise MediaError(f"{content.name} is empty")
-    elif is_mail(text[:HEAD_BYTES].encode()):  # saved as UTF-16
+    yield from notices
+    if is_mail(text[:HEAD_BYTES].encode()):  # saved as UTF-16
         yield from read_mail(Content(content.name, text.encode()), unpacking)
     elif office.is_html(text):
         yield from _found_in(office.read_html(text, content.name, unpacking.policy))

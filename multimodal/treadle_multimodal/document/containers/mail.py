@@ -152,7 +152,7 @@ class _MailReader:
 
         name = f"the body of {self._name}"
         try:
-            text = _in_declared_charset(part, data) or decode_text(data, name, self._unpacking.encoding)
+            text = _in_declared_charset(part, data) or decode_text(data, name, self._unpacking.encoding, self.notices)
             if part.get_content_type() == "text/html" and text.strip():
                 page = read_html(text, name, self._unpacking.policy)
                 self.body += [block for section in page.sections for block in section.blocks]
