@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from treadle.render.draft import Placeholder
@@ -18,21 +19,17 @@ from treadle_types.media import Media
 CHARACTERS_PER_TOKEN = 3  # a cautious guess, to share the context between pages' pictures and their text
 
 
+@dataclass(eq=False)
 class DocumentLayout:
     """The part of `MediaLayout` that lays out pictures, pages and the text beside them."""
 
-    def __init__(
-        self,
-        model: str,
-        preprocessor: Preprocessor,
-        policy: MediaPolicy,
-        tuning: ProcessorOptions,
-        encode: Encode,
-        has_fallback_vision: bool,
-    ) -> None:
-        self.model, self.policy, self._preprocessor, self._options = model, policy, preprocessor, tuning
-        self._encode, self._has_fallback_vision = encode, has_fallback_vision
-        self._notices: list[str] = []
+    model: str
+    _preprocessor: Preprocessor
+    policy: MediaPolicy
+    _options: ProcessorOptions
+    _encode: Encode
+    _has_fallback_vision: bool
+    _notices: list[str] = field(default_factory=list, init=False)
 
     def _budget(self, item: Media) -> int | None:
         return min(filter(None, (item.max_tokens, self.policy.max_item_tokens)), default=None)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from treadle.render.draft import Placeholder
 from treadle.render.media.documents import CHARACTERS_PER_TOKEN, DocumentLayout, short_list
-from treadle.render.media.slots import Encode, Pieces, PromptSlot, count_rows
-from treadle.render.media.tuning import ProcessorOptions
+from treadle.render.media.slots import Pieces, PromptSlot, count_rows
 from treadle.render.prompt import OpenedMedia
 from treadle.types.media import wants_soundtrack
 from treadle_multimodal import (
@@ -16,10 +15,8 @@ from treadle_multimodal import (
     CompoundDocument,
     Content,
     EmbeddingRows,
-    MediaPolicy,
     Page,
     Picture,
-    Preprocessor,
     Sound,
 )
 from treadle_multimodal.audio.sound import audio_notices, read_sound
@@ -30,21 +27,12 @@ from treadle_types.media import Embedding, Media, Video
 TRANSCRIBER_HINT = "give it a transcriber, such as openai/whisper-base"
 
 
+@dataclass(eq=False)
 class MediaLayout(DocumentLayout):
     """Lays out the media of one prompt."""
 
-    def __init__(
-        self,
-        model: str,
-        preprocessor: Preprocessor,
-        policy: MediaPolicy,
-        tuning: ProcessorOptions,
-        encode: Encode,
-        has_fallback_vision: bool,
-    ) -> None:
-        super().__init__(model, preprocessor, policy, tuning, encode, has_fallback_vision)
-        self._clips: list[Clip] = []
-        self._audio_files: list[Content] = []
+    _clips: list[Clip] = field(default_factory=list, init=False)
+    _audio_files: list[Content] = field(default_factory=list, init=False)
 
     def notices(self) -> list[str]:
         """Describes what was left out. The list is complete only after frames and audio are decoded."""
