@@ -100,3 +100,13 @@ def test_a_folder_of_mixed_files_becomes_a_workbook(treadle, tmp_path):
     results = Results(Path("in/out.xlsx"))
     assert all(record["sources"]["/shop"] for record in results.records[1:])
     assert results.locate(results.records[-1]) == tmp_path / "in/two.zip/two.pdf"
+
+
+@pytest.mark.parametrize("earlier", ["first.xlsx", "first.csv", "first.jsonl"])
+def test_an_earlier_jobs_files_in_the_folder_are_no_documents(treadle, earlier):
+    Path("inbox").mkdir()
+    Path("inbox/cv.resume").write_text("Shop A")
+    treadle(f"extract inbox --schema s.json -m any -o inbox/{earlier}", A)
+    Path("inbox/first.labels.jsonl").write_text('{"file": "cv.resume", "data": {"shop": "A"}}')
+    assert [row["file"] for row in treadle("extract inbox --schema s.json -m any", A).rows] == ["inbox/cv.resume"]
+    assert treadle(f"extract inbox/{earlier} --schema s.json -m any", B).data == [B]

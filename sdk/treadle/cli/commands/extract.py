@@ -17,7 +17,7 @@ from typing import Any, TextIO, TypeAlias, cast
 from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
 from treadle.cli.output.files import MODEL_FILES, OutputFile
-from treadle.cli.output.job import READER_VARIABLE, journal_path, layout_for
+from treadle.cli.output.job import READER_VARIABLE, is_of_a_job, journal_path, labels_path, layout_for
 from treadle.cli.output.layouts import FileResult, OutputLayout, Table
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
@@ -171,11 +171,11 @@ def _unique_inputs(names: list[str], path: Path, output: OutputFile) -> list[str
 
 
 def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
-    """Build a test for the command's own files, such as the schema and the output, which a folder may hold too."""
+    """Build a test for the command's own files, such as the schema and the outputs, which a folder may hold too."""
     own = []
     outputs: tuple[Path, ...] = ()
     if args.output:  # with the labels that `treadle review` saves beside it
-        outputs = args.output, journal_path(args.output), args.output.with_name(f"{args.output.stem}.labels.jsonl")
+        outputs = args.output, journal_path(args.output), labels_path(args.output)
     for file in (args.schema, args.examples or args.schema, 1, 2, *outputs):
         with suppress(OSError):
             own.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
@@ -183,7 +183,7 @@ def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
     def is_own(name: str) -> bool:
         with suppress(OSError, ValueError):
             found = Path(name).stat()
-            return any(os.path.samestat(found, status) for status in own)
+            return any(os.path.samestat(found, status) for status in own) or is_of_a_job(Path(name))
         return False
 
     return is_own

@@ -17,6 +17,7 @@ import uvicorn
 
 from treadle.cli.console import notice
 from treadle.cli.inputs import POLICY
+from treadle.cli.output.job import labels_path
 from treadle.cli.output.results import Results
 from treadle.extraction.labels.files import TABLE_SUFFIXES
 from treadle.flags.errors import UsageError
@@ -64,7 +65,7 @@ def run(args: Namespace) -> int:
 
 def _labels_path(args: Namespace) -> Path:
     """Checked now, so that the first correction is not the one to fail."""
-    path: Path = args.labels or args.results.with_name(f"{args.results.stem}.labels.jsonl")
+    path: Path = args.labels or labels_path(args.results)
     if path.exists() and path.samefile(args.results):
         raise UsageError("--labels must be another file than RESULTS")
     if path.suffix.lower() in TABLE_SUFFIXES:

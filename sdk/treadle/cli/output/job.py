@@ -25,6 +25,7 @@ from treadle.flags.errors import UsageError
 FORMAT, VERSION = "treadle-extract", 2
 START_AGAIN = "pass --overwrite to start again, or choose another -o"
 READER_VARIABLE = "$TREADLE_READER"
+LABELS_SUFFIX = ".labels.jsonl"
 HEADER_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
 
 
@@ -37,6 +38,22 @@ class Entry(NamedTuple):
 
 def journal_path(output: Path) -> Path:
     return output.with_name(output.name + ".resume")
+
+
+def labels_path(output: Path) -> Path:
+    """Where `treadle review` saves corrections by default."""
+    return output.with_name(output.stem + LABELS_SUFFIX)
+
+
+def is_of_a_job(path: Path) -> bool:
+    """Whether a file is the output, the journal or the labels of any job, and so no document."""
+    if path.name.endswith(LABELS_SUFFIX):
+        return True
+    journal = path if path.suffix == ".resume" else journal_path(path)
+    if not journal.is_file():
+        return False
+    with journal.open("rb") as file:
+        return file.read(len(HEADER_START)) == HEADER_START
 
 
 def layout_for(output: Path | None, schema: Any, settings: Mapping[str, Any]) -> OutputLayout:
