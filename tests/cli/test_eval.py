@@ -171,3 +171,32 @@ def test_a_reviewed_record_is_scored_as_the_model_gave_it(treadle, name):
             results.correct(0, {"shop": shop})
     write("l.jsonl", [{"file": "a.txt", "data": {"shop": "Receipt A"}}, {"file": "b.txt", "data": {"shop": "Receipt"}}])
     assert counts(json.loads(treadle(f"eval {name} --labels l.jsonl --json").out)) == {"/shop": (1, 2)}
+
+
+def test_a_table_may_have_its_header_in_capitals_and_dates_as_day_numbers(job):
+    Path("l.csv").write_text("FILE,SHOP,Day\na.txt,Acme Ltd,45385\nb.txt,Müller,45385\n")
+    assert counts(scores(job, "l.csv")) == {"/day": (1, 2), "/shop": (2, 2)}
+
+
+def test_a_labelled_field_that_no_record_has_is_named(job):
+    Path("l.csv").write_text("file,shop,remarks\na.txt,Acme Ltd,seen\n")
+    assert "no record has a value for /remarks;" in job("eval r.jsonl --labels l.csv").err
+
+
+def test_labels_with_no_pages_go_in_order_with_the_records_of_each(treadle):
+    parts = [("a.txt", "1-2", "A"), ("b.txt", "1", "B"), ("b.txt", "2", "C"), ("c.txt", "1", "D"), ("c.txt", "2", "E")]
+    write("r.jsonl", [{"file": file, "pages": pages, "data": {"shop": shop}} for file, pages, shop in parts])
+    write("l.jsonl", [{"file": file, "data": {"shop": shop}} for file, _, shop in parts[:-1]])
+    report = scores(treadle)
+    assert counts(report) == {"/shop": (3, 4)} and report["missing"] == ["c.txt"]
+    assert "a label needs its record's pages" in treadle("eval r.jsonl --labels l.jsonl").err
+
+
+def test_a_corrected_copy_of_the_results_serves_as_examples_and_eval_says_that_they_flatter(treadle):
+    Path("out").mkdir()
+    treadle("extract a.txt --schema s.json -m any -o out/first.csv", {"shop": "A"})
+    job = "extract a.txt b.txt --schema s.json -m any -o r.jsonl --examples out/first.csv"
+    assert treadle(job, {"shop": "A"}, {"shop": "B"}).status == 0
+    write("l.jsonl", [{"file": "b.txt", "data": {"shop": "B"}}])
+    assert not treadle("eval r.jsonl --labels l.jsonl").err.count("--examples")
+    assert "--examples, so the accuracy is too high: 1" in treadle("eval r.jsonl --labels out/first.csv").err

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.cli.console import SOME_FAILED, notice, printable
 from treadle.cli.output.results import Results
 from treadle.extraction.conversion import check_locale
-from treadle.extraction.labels import read_labels
+from treadle.extraction.labels.files import read_every_label
 from treadle.extraction.scoring.matching import pair_labels
 from treadle.extraction.scoring.report import Score, score
 from treadle.flags.errors import UsageError
@@ -18,21 +18,27 @@ MAX_SHOWN = 80  # characters of a value in an example
 
 def run(args: Namespace) -> int:
     locale = args.locale and check_locale(args.locale)
-    results, labels = Results(args.results), read_labels(args.labels)
+    results, labels = Results(args.results), read_every_label(args.labels)
     if not labels:
         raise UsageError(f"{args.labels} has no labels")
     pairs = pair_labels(labels, [(results.locate(record), record) for record in results.records])
     missing = [str(label.file) for label, record in pairs if record is None]
+    has_parts = any(label.pages for label in labels) or any(record.get("pages") for record in results.records)
+    hint = "; with --each, a label needs its record's pages and attachment" if has_parts else ""
     if len(missing) == len(pairs):
-        raise UsageError(f"{args.results} has none of the files in {args.labels}, such as {missing[0]}")
+        raise UsageError(f"{args.results} has none of the files in {args.labels}, such as {missing[0]}{hint}")
     overall, fields = score(pairs, locale)
     if not overall.total:
         raise UsageError(f"{args.labels} has no values")
     unlabelled = len(results.records) - (len(pairs) - len(missing))
     if missing:
-        notice(f"labels with no record count as wrong: {len(missing)}, such as {missing[0]}")
+        notice(f"labels with no record count as wrong: {len(missing)}, such as {missing[0]}{hint}")
     if unlabelled > 0:
         notice(f"records with no label are not scored: {unlabelled}")
+    if unknown := [name for name, it in fields.items() if not (it.right or it.given)]:
+        notice(f"no record has a value for {', '.join(unknown)}; if the schema has no such field, mend the labels")
+    if shown := sum(results.was_example(record) for _, record in pairs if record):
+        notice(f"labelled records that were also among the job's --examples, so the accuracy is too high: {shown}")
     if args.json:
         files = {"labelled": len(pairs), "missing": missing, "unlabelled": unlabelled}
         print(json.dumps(_as_json(overall) | files | {"fields": {name: _as_json(it) for name, it in fields.items()}}))

@@ -15,7 +15,7 @@ from treadle.cli.output.saved.lines import SavedLines
 from treadle.cli.output.saved.revisions import revised
 from treadle.cli.output.saved.tables import SavedTable
 from treadle.cli.output.views import TextView, WorkbookView, open_view
-from treadle.extraction.labels.files import TABLE_SUFFIXES
+from treadle.extraction.labels.files import TABLE_SUFFIXES, leads_to_file
 from treadle.extraction.labels.text import read_text
 from treadle.flags.errors import UsageError
 from treadle_types.errors import RequestError
@@ -48,7 +48,14 @@ class Results:
             return Path(os.path.normpath(folder / keys.get(id(record), next(iter(keys.values())))))
         # With no journal, the command's working folder is unknown.
         paths = [start / name for start in (folder, Path.cwd(), *folder.parents)]
-        return next((path for path in paths if any(map(os.path.isfile, (path, *path.parents)))), paths[0])
+        return next((path for path in paths if leads_to_file(path)), paths[0])
+
+    def was_example(self, record: FileResult) -> bool:
+        """Whether the record's file was among the job's `--examples`, as far as the journal says."""
+        examples = self._job.header.get("settings", {}).get("--examples") or ()
+        keys = self._keys_by_name.get(record["file"], {}).values()
+        # The journal has an example's hash, or the path of one that is inside an archive.
+        return any(self._job.entries[key].sha256 in examples for key in keys) or record["file"] in examples
 
     def correct(self, index: int, data: Any) -> None:
         """Replace a record's data, and mark it as reviewed. The correction is on the disk when this returns.

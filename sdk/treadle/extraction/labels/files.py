@@ -32,9 +32,24 @@ class Label(NamedTuple):
 
 def read_labels(path: Path) -> list[Label]:
     """The labels in JSON lines or a table. Of several for one record, the last counts. Raises `RequestError`."""
-    lines = read_table(path) if path.suffix.lower() in TABLE_SUFFIXES else _json_lines(path)
-    labels = (_label(path, line) for line in lines if "data" in line)
-    return list({label.key: label for label in labels}.values())
+    return list({label.key: label for label in read_every_label(path)}.values())
+
+
+def read_every_label(path: Path) -> list[Label]:
+    """As `read_labels`, but with all of those that name the same file and pages."""
+    lines = read_table(path) if path.suffix.lower() in TABLE_SUFFIXES else list(_json_lines(path))
+    labels = [_label(path.parent, line) for line in lines if "data" in line]
+    is_like_results = any("review" in line for line in lines)
+    if not is_like_results or any(leads_to_file(label.file) for label in labels):
+        return labels
+    # A corrected copy of the results has its paths from the folder that `treadle extract` ran in.
+    from_here = [_label(Path(), line) for line in lines if "data" in line]
+    return from_here if all(leads_to_file(label.file) for label in from_here) else labels
+
+
+def leads_to_file(path: Path) -> bool:
+    """Whether a path leads to a file, or into an archive."""
+    return any(map(os.path.isfile, (path, *path.parents)))
 
 
 def save_label(path: Path, label: Label) -> None:
@@ -47,7 +62,7 @@ def save_label(path: Path, label: Label) -> None:
     lines = [
         line
         for line in (_json_lines(path) if path.exists() else ())
-        if Path(line["file"]).name != name or _label(path, line).key != key
+        if Path(line["file"]).name != name or _label(path.parent, line).key != key
     ]
     part = {name: value for name in ("attachment", "pages") if (value := getattr(label, name))}
     lines.append({"file": Path(os.path.relpath(key[0], path.parent)).as_posix(), **part, "data": label.data})
@@ -56,11 +71,9 @@ def save_label(path: Path, label: Label) -> None:
             file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
 
 
-def _label(path: Path, line: dict[str, Any]) -> Label:
+def _label(folder: Path, line: dict[str, Any]) -> Label:
     pages = line.get("pages")
-    return Label(
-        path.parent / line["file"], line["data"], line.get("attachment") or None, str(pages) if pages else None
-    )
+    return Label(folder / line["file"], line["data"], line.get("attachment") or None, str(pages) if pages else None)
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -30,7 +30,9 @@ def compare(
         yield from _compare_lists(matcher, value if isinstance(value, list) else [], label, field, path)
     elif isinstance(label, dict) and label and not is_choice(label):
         members = value if isinstance(value, dict) else {}
-        for key, child in label.items():
+        by_lower_case = {key.lower(): key for key in members if key not in label}  # as a table's header may be typed
+        for name, child in label.items():
+            key = name if name in members else by_lower_case.get(name.lower(), name)
             yield from compare(matcher, members.get(key), child, (*field, key), (*path, key))
     elif isinstance(value, dict | list) and value and is_absent(label):
         yield from compare(matcher, value, [] if isinstance(value, list) else dict.fromkeys(value), field, path)

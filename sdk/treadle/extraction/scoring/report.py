@@ -23,6 +23,7 @@ class Score:
     Attributes:
         right: Those that equal their label.
         total: Those that were compared.
+        given: Those of them for which the record has a value.
         flagged: Those with a review flag, right or wrong.
         caught: The wrong ones with a review flag.
         examples: The first few wrong ones, those with no flag first.
@@ -30,6 +31,7 @@ class Score:
 
     right: int = 0
     total: int = 0
+    given: int = 0
     flagged: int = 0
     caught: int = 0
     examples: list[dict[str, Any]] = field(default_factory=list)
@@ -41,6 +43,7 @@ class Score:
     def add(self, file: str, compared: ComparedValue, is_flagged: bool) -> None:
         self.total += 1
         self.right += compared.is_right
+        self.given += compared.value is not None
         self.flagged += is_flagged
         if not compared.is_right:
             self.caught += is_flagged

@@ -6,13 +6,16 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import date
+from datetime import date, timedelta
 from functools import cache, cached_property
 from typing import Any
 
 from treadle.extraction.conversion import Conventions, Printed, conventions_of, find_dates, find_numbers
 from treadle_types.errors import RequestError
 
+SPREADSHEET_EPOCH = date(1899, 12, 30)
+
+_DAY_NUMBER = re.compile(r"\d{5}")  # a date in a cell that lost its format
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 _WORD = re.compile(r"[^\W\d_]{4}")  # longer than a currency's code
@@ -38,6 +41,8 @@ class ValueMatcher:
             return is_absent(value) and is_absent(label)
         if isinstance(value, bool) or isinstance(label, bool):
             return normalized(value) == normalized(label)
+        if isinstance(value, str) and _ISO_DATE.fullmatch(value) and _DAY_NUMBER.fullmatch(str(label)):
+            return value == (SPREADSHEET_EPOCH + timedelta(int(label))).isoformat()
         if isinstance(value, str) and not isinstance(label, str):  # a Decimal field is written as text
             return bool(_JSON_NUMBER.fullmatch(value)) and _is_same_number(json.loads(value), label)
         if not isinstance(label, str):
