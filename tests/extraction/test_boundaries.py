@@ -1,12 +1,12 @@
 """Where one document of a file ends and the next begins."""
 
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 
 import treadle
 from tests.extraction.scripts import Answering, record_of
-from tests.multimodal.samples import pdf
 from treadle import LLM, Contents, Document, PageText
 from treadle.concurrency.flow import finish
 from treadle.cores.reading import MediaText
@@ -98,7 +98,7 @@ def test_each_attachment_is_a_document_and_its_sources_name_it():
 
 
 def test_two_invoices_in_one_pdf():
-    file = Document(pdf("Acme Invoice A-1 Total 10.00", "Bolt Invoice B-2 Total 20.00"))
+    file = Document(Path(__file__).parents[1] / "multimodal/awkward/two-invoices.pdf")
     model = Answering(lambda document, _: {"number": document.split()[2]})
     assert [it.data for it in LLM(model).extract_each(file, schema=SCHEMA)] == [{"number": "A-1"}, {"number": "B-2"}]
     assert "another begins at page 2" in LLM(Scripted([{"number": "A-1"}])).extract(file, schema=SCHEMA).review[""]

@@ -1,6 +1,7 @@
 """`POST /v1/extract`, and `extract` through `base_url`."""
 
 import base64
+from pathlib import Path
 
 import pytest
 
@@ -105,3 +106,21 @@ def test_through_base_url(server, tmp_path):
             (source,) = reply.sources["/total"]
             assert (reply.parsed, reply.review, source.file, source.page) == ({"total": 12.5}, {}, str(path), 2)
         assert [it.pages for it in llm.extract_each(path, schema=SCHEMA, each="page")] == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("invoice.docx", "D-100"),
+        ("invoice.xlsx", "X-200"),
+        ("invoice.html", "H-300"),
+        ("windows.csv", "Müller GmbH"),
+        ("mail.eml", "E-500"),
+        ("two.zip", "Z-999"),
+    ],
+)
+def test_any_file_is_read_by_its_content(name, text):
+    data = (Path(__file__).parents[1] / "multimodal/awkward" / name).read_bytes()
+    with serving([ANSWER]) as server:
+        assert post(server, input=[file_part(data, "upload")]).json()["data"] == {"total": 12.5}
+        assert text in prompt_of(server.core.requests[-1])
