@@ -56,6 +56,8 @@ def test_a_file_that_is_truncated_or_past_a_limit_is_refused(monkeypatch):
         read(b"{Total 1")
     with pytest.raises(MediaError, match="3,000,000 control words"):
         read(b"{}" * 3_000_000)
+    with pytest.raises(MediaError, match="1,000 groups inside"):
+        read(b"{" * 1000 + b"}" * 1000)
     monkeypatch.setattr(markup, "MAX_MARKUP", 100)
     with pytest.raises(MediaError, match="100 characters"):
         read(b"a" * 100)

@@ -32,7 +32,7 @@ def compare(
         members = value if isinstance(value, dict) else {}
         by_lower_case = {key.lower(): key for key in members if key not in label}  # as a table's header may be typed
         for name, child in label.items():
-            key = name if name in members else by_lower_case.get(name.lower(), name)
+            key = name if name in members else by_lower_case.get(name.lower()) or name
             yield from compare(matcher, members.get(key), child, (*field, key), (*path, key))
     elif isinstance(value, dict | list) and value and is_absent(label):
         yield from compare(matcher, value, [] if isinstance(value, list) else dict.fromkeys(value), field, path)

@@ -11,6 +11,7 @@ from treadle_multimodal.document.office.blocks import Block
 from treadle_multimodal.document.office.context import Context
 
 MAX_CONTROLS = 3_000_000  # control words and groups
+MAX_DEPTH = 1000
 MAX_MARKUP = 16_000_000  # characters, apart from pictures and embedded objects
 
 # What marks a table in the text. A row ends with its cells' right edges, as in "\x1d2880,5760\n".
@@ -68,6 +69,8 @@ class MarkupRewriter:
         while token := TOKEN.match(source, position):
             text, word, number, position, group = token[0], token[1], token[2], token.end(), self._groups[-1]
             if text == "{":
+                if len(self._groups) > MAX_DEPTH:
+                    raise self._context.over_limit(f"{MAX_DEPTH:,} groups inside each other")
                 self._groups.append(replace(group, ending="", picture=None))
                 yield text
             elif text == "}":
