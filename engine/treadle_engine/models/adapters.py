@@ -9,6 +9,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -56,6 +57,12 @@ class Adapter:
     width: int  # the largest total rank in any fused projection. Even, as bfloat16 is summed in pairs
 
 
+class AdapterId(int):
+    """An adapter's id. Whoever holds it, as a request does, keeps the adapter's weights in memory."""
+
+    adapter: Adapter
+
+
 @dataclass(frozen=True)
 class AdapterStack:
     """Several adapters, concatenated along their ranks."""
@@ -66,40 +73,46 @@ class AdapterStack:
 
 
 class Adapters:
-    """Loads a model's adapters, and keeps the recently used ones stacked."""
+    """Loads a model's adapters, and keeps the recently used ones stacked. The others go once no request needs them."""
 
     def __init__(self, backend: Backend, dtype: str, parts: WeightScope) -> None:
         self._backend, self._dtype, self._prefix, self._projections = backend, dtype, parts.prefix, parts.projections
         self._other_stages_layers = set(range(len(parts.spec.layers))) - set(stage_layers(parts.spec, parts.split))
         self._numbers: dict[object, int] = {}
-        self._adapters: list[Adapter] = []
-        self._recent: dict[int, None] = {}
+        self._adapters = WeakValueDictionary[int, Adapter]()
+        self._recent: dict[int, Adapter] = {}
+        # A rank's ids go to another process, so it cannot tell when the requests that have them end.
+        self._kept: dict[int, Adapter] | None = {} if parts.split.ranks * parts.split.stages > 1 else None
         self._stack: AdapterStack | None = None
         self._lock = threading.Lock()
 
     def number(self, name: str) -> int:
-        """Loads an adapter if it is new, and returns its id, from 1. One that was saved again gets a new id."""
+        """Loads an adapter if need be, and returns its `AdapterId`, from 1. One that was saved again gets a new id."""
         try:
             checkpoint = Checkpoint.open(name, described_by="adapter_config.json")
             files = checkpoint.file("adapter_model.safetensors"), checkpoint.file("adapter_config.json")
             key = tuple((file.resolve(), fingerprint(file)) for file in files)
             with self._lock:
-                if key not in self._numbers:
-                    self._adapters.append(
-                        self._read(Config(checkpoint.json(files[1].name)), SafetensorsReader(name, files[:1]))
-                    )
-                    self._numbers[key] = len(self._adapters)
-                return self._numbers[key]
+                adapter = self._adapters.get(self._numbers.get(key, 0)) or self._read(
+                    Config(checkpoint.json(files[1].name)), SafetensorsReader(name, files[:1])
+                )
+                number = self._numbers.setdefault(key, len(self._numbers) + 1)
+                self._adapters[number] = adapter
         except ModelError as error:
             raise RequestError(f"adapter {name!r} cannot be used: {error}") from error
+        if self._kept is not None:
+            self._kept[number] = adapter
+            return number
+        held = AdapterId(number)
+        held.adapter = adapter
+        return held
 
     def stack(self, wanted: set[int]) -> AdapterStack:
         """A stack that holds at least the `wanted` adapters."""
-        for number in wanted:
-            self._recent.pop(number, None)
-            self._recent[number] = None
+        for number in map(int, wanted):  # plain ids, which hold nothing
+            self._recent[number] = self._recent.pop(number, self._adapters[number])
         if self._stack is None or not wanted <= self._stack.places.keys():
-            self._recent = dict.fromkeys(list(self._recent)[-max(MAX_STACKED, len(wanted)) :])
+            self._recent = dict(list(self._recent.items())[-max(MAX_STACKED, len(wanted)) :])
             self._stack = self._build(list(self._recent))
         return self._stack
 
@@ -139,7 +152,7 @@ class Adapters:
         return Adapter(layers, round_up(max(1, *ranks), 2))
 
     def _build(self, numbers: list[int]) -> AdapterStack:
-        adapters = [self._adapters[number - 1] for number in numbers]
+        adapters = [self._recent[number] for number in numbers]
         owners = torch.repeat_interleave(torch.tensor([adapter.width for adapter in adapters])) + 1
         matrices = {}
         for projection in self._projections:

@@ -1,12 +1,16 @@
 """LoRA adapters against PEFT."""
 
 import copy
+import gc
 import json
+import shutil
+import weakref
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tests.engine import driving
 from tests.engine.models.test_families import CASES, TOKENS, load, our_logprobs, their_logprobs
 from tests.engine.weights.test_published import WIDE, awq, rewrite
 from tests.tiny import tiny_checkpoint
@@ -60,6 +64,38 @@ def test_many_adapters_share_a_batch_over_a_quantized_base(tmp_path):
         ours.forward(StepPlan([Chunk(tokens, 0, [page], adapter=number) for page, number in enumerate(numbers)]))
         got = ours.head(range(9 * len(numbers))).log_softmax(-1)
         assert (got - torch.cat([expected[number] for number in numbers])).abs().max() < 1e-2
+
+
+def test_a_displaced_adapter_is_freed_unless_a_request_still_needs_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("treadle_engine.models.adapters.MAX_STACKED", 1)
+    base = tiny_checkpoint(tmp_path)
+    expected = {name: their_logprobs(adapted(base, tmp_path / name), TOKENS) for name in "abc"}
+    ours = load(tmp_path)
+    waiting, finished = ours.adapter(str(tmp_path / "a")), ours.adapter(str(tmp_path / "b"))
+    for number in (waiting, finished, ours.adapter(str(tmp_path / "c"))):
+        our_logprobs(ours, TOKENS, number)
+    weight, old_id = weakref.ref(next(iter(finished.adapter.layers.values()))[0]), int(finished)
+    del finished
+    assert weight() is None
+    shutil.rmtree(tmp_path / "a")
+    again = ours.adapter(str(tmp_path / "b"))
+    assert again == old_id  # so that its cached prefixes still count
+    for name, number in (("a", waiting), ("b", again)):
+        assert (our_logprobs(ours, TOKENS, number) - expected[name]).abs().max() < 1e-3
+
+
+def test_an_engine_keeps_no_displaced_adapter_of_a_finished_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("treadle_engine.models.adapters.MAX_STACKED", 1)
+    base = tiny_checkpoint(tmp_path)
+    with driving.load(tmp_path) as engine:
+        adapted(base, tmp_path / "a")
+        first = weakref.ref((held := engine.model.adapter(str(tmp_path / "a"))).adapter)
+        for _ in range(3):  # each version that is saved over it is another adapter
+            driving.ask(engine, [5, 6, 7], adapter=str(tmp_path / "a"))
+            adapted(base, tmp_path / "a")
+        del held
+        gc.collect()
+        assert first() is None
 
 
 def test_a_request_chooses_its_adapter_and_shares_no_cache_with_another(tmp_path):
