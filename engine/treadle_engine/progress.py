@@ -36,3 +36,8 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
 
 def progress_bar(description: str, total: int, unit: str = "") -> ProgressBar:
     return ProgressBar(desc=description, total=total, unit=unit, unit_scale=True)
+
+
+def format_size(size: float) -> str:
+    """Bytes for people, in powers of 1,000 as the hub shows them."""
+    return tqdm.format_sizeof(size, "B")

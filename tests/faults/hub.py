@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,7 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.trickling, self.closing = threading.Event(), threading.Event()
 
     def publish(self, folder):
-        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         self.latest = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.revisions[self.latest] = files
 
@@ -40,16 +41,18 @@ class Handler(BaseHTTPRequestHandler):
         elif "tree" in parts and hub.unheld in parts:
             self.answer(b"", status=404)
         elif "tree" in parts:
-            listed = [
-                {"type": "file", "path": name, "size": len(data), "oid": tag(data)} for name, data in files.items()
-            ]
+            listed = [entry(name, data) for name, data in files.items()]
             self.answer(json.dumps(listed).encode())
         elif parts[1:3] == ["api", "models"]:
             siblings = [{"rfilename": name} for name in files]
             self.answer(json.dumps({"id": NAME, "sha": hub.unheld or commit, "siblings": siblings}).encode())
-        elif (name := parts[-1]) in files:
-            etag = hashlib.sha256(files[name]).hexdigest() if name.endswith(".safetensors") else tag(files[name])
-            self.answer(files[name], name, **{"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
+        elif (name := "/".join(parts[5:])) in files:
+            listed = entry(name, files[name])
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{listed.get("lfs", listed)["oid"]}"'}
+            if start := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                self.answer(files[name][: int(start[1]) + 1], status=206, **headers)
+            else:
+                self.answer(files[name], name, **headers)
         else:
             self.answer(b"", status=404, **{"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
 
@@ -74,8 +77,10 @@ class Handler(BaseHTTPRequestHandler):
                 hub.trickling.set()
 
 
-def tag(data):
-    return hashlib.sha1(data).hexdigest()
+def entry(name, data):
+    large = {"lfs": {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}}
+    listed = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    return listed | (large if name.endswith((".safetensors", ".gguf")) else {})
 
 
 @contextmanager

@@ -5,17 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import constants, file_download
-from huggingface_hub.utils import _http
+from huggingface_hub import constants
 
 from tests.engine.weights.test_loading import logits
-from tests.faults.hub import NAME, running_hub
+from tests.faults.hub import NAME
 from tests.server.serving import PATIENCE, interruptible
 from tests.tiny import tiny_checkpoint
 from treadle import ModelError
@@ -32,30 +29,10 @@ def sharded(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(sharded, tmp_path, monkeypatch):
-    with running_hub() as hub:
-        hub.publish(sharded)
-        hub.shards = sorted(file.name for file in sharded.glob("*.safetensors"))
-        # The variables are for the command; the client that this process has imported has read them already.
-        for variable, value in {
-            "HF_ENDPOINT": hub.url,
-            "HF_HOME": tmp_path,
-            "TREADLE_CACHE": tmp_path / "ours",
-        }.items():
-            monkeypatch.setenv(variable, str(value))
-        for variable in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_TOKEN"):
-            monkeypatch.delenv(variable, raising=False)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        for retrying in (file_download, _http):
-            monkeypatch.setattr(retrying, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
-        assert huggingface_hub.hf_hub_url(NAME, "a").startswith(hub.url) and huggingface_hub.HfApi().endpoint == hub.url
-        yield hub
+def hub(empty_hub, sharded):
+    empty_hub.publish(sharded)
+    empty_hub.shards = sorted(file.name for file in sharded.glob("*.safetensors"))
+    return empty_hub
 
 
 @pytest.mark.parametrize("file", ["generation_config.json", "the last shard"])

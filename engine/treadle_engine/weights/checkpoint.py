@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import Any, Self
 
 from treadle_engine.weights import hub
 from treadle_engine.weights.fingerprints import fingerprint
+from treadle_engine.weights.gguf.locating import locate
+from treadle_engine.weights.gguf.names import part_paths
+from treadle_engine.weights.gguf.remote import Planner
 from treadle_types.errors import ModelError
 
 WEIGHTS = "model.safetensors"
@@ -42,16 +46,26 @@ class Checkpoint:
     name: str
     folder: Path
     on_hub: bool = False
-    gguf: Path | None = None  # the weights, if they are such a file; `folder` then holds what its header says
+    gguf: Path | None = (
+        None  # the weights, or their first part, if they are GGUF; `folder` then holds what its header says
+    )
 
     @classmethod
-    def open(cls, name: str | Path, revision: str | None = None, described_by: str = "config.json") -> Checkpoint:
-        """Fetches all but the weights, so that an unsupported model is refused before they are downloaded."""
+    def open(
+        cls,
+        name: str | Path,
+        revision: str | None = None,
+        described_by: str = "config.json",
+        planner: Planner | None = None,
+    ) -> Checkpoint:
+        """Fetches all but the weights, so that an unsupported model is refused before they are downloaded.
+
+        A GGUF model is described by its own file, so that is fetched, unless it cannot load as `planner` says.
+        """
         folder = Path(name).expanduser()
-        if folder.suffix == ".gguf" and not folder.is_dir():
+        if described_by == "config.json" and (file := locate(str(name), revision, planner)):
             from treadle_engine.weights.gguf.header import unpack_header
 
-            file = _gguf_file(str(name), revision)
             return cls(str(name), unpack_header(file), gguf=file)
         if folder.is_dir():
             if revision is not None:
@@ -91,17 +105,27 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
         if self.gguf:
-            return [self.gguf]
-        shards = self.json(WEIGHTS_INDEX).get("weight_map", {"": WEIGHTS})
-        if not isinstance(shards, dict) or any(Path(str(file)).name != file for file in shards.values()):
-            raise ModelError(f"{WEIGHTS_INDEX} of {self.name} must map weights to files in its own folder")
-        names = [WEIGHTS] if (self.folder / WEIGHTS).is_file() and WEIGHTS not in shards.values() else shards.values()
-        missing = [name for name in sorted(set(names)) if not self._has(name)]
+            return part_paths(self.gguf)
+        names = self._weight_names()
+        if listed := self.pending_weights():
+            hub.check_disk(self.name, listed)
+        missing = [name for name in sorted(names) if not self._has(name)]
         if missing and WEIGHTS not in names and self._has(WEIGHTS):  # the index is left over from other weights
             return [self.folder / WEIGHTS]
         if missing:
             raise ModelError(f"{self.name} has no {missing[0]}; only safetensors weights are read")
-        return [self.folder / name for name in sorted(set(names))]
+        return [self.folder / name for name in sorted(names)]
+
+    def pending_weights(self) -> list[hub.ListedFile]:
+        """All weight files as the hub lists them, if any has yet to be downloaded and the hub gives a list."""
+        if self.on_hub and not all((self.folder / name).exists() for name in self._weight_names()):
+            with suppress(hub.ListUnavailable):
+                files, names = hub.list_files(self.name, self.folder.name), self._weight_names()
+                return [
+                    files[name]._replace(is_cached=files[name].is_cached or (self.folder / name).exists())
+                    for name in (names if files.keys() >= set(names) else files.keys() & {WEIGHTS})
+                ]
+        return []
 
     def fingerprints(self) -> list[str]:
         """A hash of each weight file as it now is on disk."""
@@ -110,22 +134,15 @@ class Checkpoint:
         except OSError as error:
             raise ModelError(f"cannot read the weights of {self.name}: {error}") from error
 
+    def _weight_names(self) -> Collection[str]:
+        shards = self.json(WEIGHTS_INDEX).get("weight_map", {"": WEIGHTS})
+        if not isinstance(shards, dict) or any(Path(str(file)).name != file for file in shards.values()):
+            raise ModelError(f"{WEIGHTS_INDEX} of {self.name} must map weights to files in its own folder")
+        is_single = (self.folder / WEIGHTS).is_file() and WEIGHTS not in shards.values()
+        return {WEIGHTS} if is_single else set(shards.values())
+
     def _has(self, relative: str) -> bool:
         path = self.folder / relative
         if self.on_hub and not hub.is_whole(path):
             hub.download(self.name, self.folder.name, relative, again=path.exists())
         return path.is_file()
-
-
-def _gguf_file(name: str, revision: str | None) -> Path:
-    """A path, or `owner/repository/file.gguf` on the hub."""
-    path, parts = Path(name).expanduser(), name.split("/", 2)
-    if path.is_file() and revision is not None:
-        raise ModelError(f"revision applies to hub models, and {name} is a file")
-    if not path.is_file() and len(parts) == 3 and not name.startswith((".", "/", "~")):
-        path = hub.download("/".join(parts[:2]), revision, parts[2]) or path
-        if path.is_file() and not hub.is_whole(path):
-            hub.download("/".join(parts[:2]), revision, parts[2], again=True)
-    if not path.is_file():
-        raise ModelError(f"no file {name}; give its path, or owner/repository/file.gguf on the hub")
-    return path

@@ -35,7 +35,7 @@ class FileStamp(NamedTuple):
 def fingerprint(file: Path) -> str:
     """A hash of the contents, which is computed again only when the stamp changes."""
     real, stamp = file.resolve(), FileStamp.of(file.stat())
-    record = cache_folder() / "fingerprints-v1" / hashlib.sha256(bytes(real)).hexdigest()[:32]
+    record = _record(real)
     with suppress(OSError, ValueError):
         recorded_stamp, found = json.loads(record.read_bytes())
         if recorded_stamp == list(stamp):
@@ -51,6 +51,14 @@ def fingerprint(file: Path) -> str:
     return _known[real, stamp]
 
 
+def recorded_fingerprint(file: Path) -> str | None:
+    """The hash that a file last had, which it may have no more. Nothing is computed."""
+    with suppress(OSError, ValueError):
+        _, found = json.loads(_record(file.resolve()).read_bytes())
+        return str(found)
+    return None
+
+
 def published_sha256(file: Path) -> str | None:
     """The hash that the hub gave for a large file, which its cache keeps as the name that the file links to."""
     with suppress(OSError):
@@ -58,6 +66,10 @@ def published_sha256(file: Path) -> str | None:
         if target.parent.name == "blobs" and _SHA256.fullmatch(target.name):
             return target.name
     return None
+
+
+def _record(real: Path) -> Path:
+    return cache_folder() / "fingerprints-v1" / hashlib.sha256(bytes(real)).hexdigest()[:32]
 
 
 def _hash(file: Path, digest: Any) -> str:

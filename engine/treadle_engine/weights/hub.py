@@ -2,16 +2,17 @@
 
 import logging
 import os
+import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from safetensors import SafetensorError, safe_open
 
-from treadle_engine.progress import ProgressBar
+from treadle_engine.progress import ProgressBar, format_size
 from treadle_engine.weights.fingerprints import fingerprint, published_sha256
 from treadle_types.errors import ModelError
 from treadle_types.system.paths import cache_folder
@@ -24,18 +25,27 @@ LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 log = logging.getLogger("treadle")
 
 
+class ListedFile(NamedTuple):
+    """A file of a repository, as the hub lists it."""
+
+    size: int
+    is_cached: bool  # under any revision
+
+
+class ListUnavailable(ModelError):
+    """The hub did not list a repository's files."""
+
+
 def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], object]) -> Path:
     """A folder with a model's small files. A newer revision replaces one in use only once its weights are here too.
 
     It asks the hub at most once a day: its client and a round trip would be a large part of a start.
     """
-    link, known = cache_folder() / "hub" / quote(f"{name}@{revision or ''}", safe=""), None
-    with suppress(OSError):
-        if (link / "config.json").exists() and link.readlink().is_relative_to(_hub_cache()):
-            known = link.readlink()
-            if time.time() - link.lstat().st_mtime < RECHECK_SECONDS:
-                return _repaired(name, known)
-    known = known or _cached_snapshot(name, revision)
+    known, is_recent = recall(name, revision)
+    if not (known and (known / "config.json").exists()):
+        known = _cached_snapshot(name, revision)
+    elif is_recent:
+        return _repaired(name, known)
     in_use = known if known and any(known.glob("*.safetensors")) else None
     try:
         folder = _repaired(name, _small_files(name, revision))
@@ -46,12 +56,100 @@ def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], ob
             raise
         log.warning("%s; using the copy that is already here", error)
         folder = in_use
+    remember(name, revision, folder)
+    return folder
+
+
+def recall(name: str, revision: str | None) -> tuple[Path | None, bool]:
+    """The folder or GGUF file that a name last stood for, and whether that is too recent to ask the hub again."""
+    link = _link(name, revision)
+    with suppress(OSError):
+        if link.exists() and link.readlink().is_relative_to(hub_cache()):
+            return link.readlink(), time.time() - link.lstat().st_mtime < RECHECK_SECONDS
+    return None, False
+
+
+def remember(name: str, revision: str | None, target: Path) -> None:
+    link = _link(name, revision)
     with suppress(OSError):
         link.parent.mkdir(parents=True, exist_ok=True)
         draft = link.with_name(f"{link.name}.{os.getpid()}")
-        draft.symlink_to(folder.absolute())
+        draft.symlink_to(target.absolute())
         draft.replace(link)
-    return folder
+
+
+def expire(name: str, revision: str | None) -> None:
+    """Makes the next use of a name ask the hub for a newer revision."""
+    with suppress(OSError):
+        os.utime(_link(name, revision), (0, 0), follow_symlinks=False)
+
+
+def list_files(name: str, revision: str | None) -> dict[str, ListedFile]:
+    """A repository's files by path. Raises `ListUnavailable`."""
+    blobs = repository_folder(name) / "blobs"
+    try:
+        with _hub_errors(name, revision, f"the Hugging Face hub did not list the files of {name}") as client:
+            return {
+                one.path: ListedFile(one.size, (blobs / (one.lfs.sha256 if one.lfs else one.blob_id)).exists())
+                for one in client.HfApi().list_repo_tree(name, recursive=True, revision=revision)
+                if isinstance(one, client.RepoFile)
+            }
+    except ModelError as error:
+        raise ListUnavailable(str(error)) from error
+
+
+def read_start(name: str, revision: str | None, file: str, size: int) -> bytes:
+    """The first `size` bytes of a file, which are not cached."""
+    with _hub_errors(name, revision, f"cannot read {file} of {name}") as client:
+        url, data = client.hf_hub_url(name, file, revision=revision), bytearray()
+        headers = client.utils.build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        timeout = client.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with client.get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+            response.raise_for_status()
+            for chunk in response.iter_bytes():  # a mirror may ignore the range
+                data += chunk
+                if len(data) >= size:
+                    break
+        return bytes(data[:size])
+
+
+def free_disk() -> int | None:
+    """The bytes that downloads can take, or None if the file system does not say."""
+    with suppress(OSError):
+        usage = shutil.disk_usage(next(folder for folder in (hub_cache(), *hub_cache().parents) if folder.exists()))
+        return usage.free if usage.total else None
+    return None
+
+
+def check_disk(name: str, files: Iterable[ListedFile], other_choice: str = "") -> None:
+    """Raises `ModelError` if there is no room for those of the files that are not cached."""
+    needed, free = sum(file.size for file in files if not file.is_cached), free_disk()
+    if free is not None and needed > free:
+        raise ModelError(
+            f"{name} needs {format_size(needed)} of disk, and {hub_cache()} has {format_size(free)} free; "
+            f"{other_choice}make room with `treadle models remove`, or set HF_HOME to a folder on a larger disk"
+        )
+
+
+def hub_cache() -> Path:
+    return Path(_client().constants.HF_HUB_CACHE).expanduser().resolve()
+
+
+def repository_folder(name: str) -> Path:
+    return hub_cache() / f"models--{name.replace('/', '--')}"
+
+
+def cached_snapshots(name: str, revision: str | None) -> list[Path]:
+    """The revision's folder in the hub's cache. With no revision older ones follow, as each may hold other files."""
+    root, commit = repository_folder(name), revision or "main"
+    with suppress(OSError):
+        commit = (root / "refs" / commit).read_text()
+    folders = sorted(root.glob("snapshots/*/"), key=lambda one: (one.name != commit, -one.stat().st_mtime))
+    return [one for one in folders if revision is None or one.name == commit]
+
+
+def has_safetensors(name: str, revision: str | None) -> bool:
+    return any(any(folder.glob("*.safetensors")) for folder in cached_snapshots(name, revision))
 
 
 def download(name: str, revision: str | None, file: str, again: bool = False) -> Path | None:
@@ -99,14 +197,14 @@ def _client() -> Any:
     return huggingface_hub
 
 
-def _hub_cache() -> Path:
-    return Path(_client().constants.HF_HUB_CACHE).expanduser().resolve()
+def _link(name: str, revision: str | None) -> Path:
+    return cache_folder() / "hub" / quote(f"{name}@{revision or ''}", safe="")
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     """The snapshot in the hub's cache, found without the client, which offline refuses one that lacks any file."""
     with _hub_errors(name, revision, f"cannot look for {name} in the hub's cache") as client:
-        found = client.try_to_load_from_cache(name, "config.json", _hub_cache(), revision)
+        found = client.try_to_load_from_cache(name, "config.json", hub_cache(), revision)
     return Path(found).parent if isinstance(found, str) else None
 
 

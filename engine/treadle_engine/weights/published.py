@@ -36,9 +36,7 @@ class SafetensorsSource:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._config = _quantization_config(checkpoint)
-        self.method = _method(self._config)  # before the weights are downloaded
-        if odd := self._scheme_values("num_bits") - {4, 8, 16}:
-            raise ModelError(f"weights of {odd.pop()} bits are not supported; those of 4 and 8 are")
+        self.method = described_method(checkpoint)  # before the weights are downloaded
         self.files = checkpoint.weight_files()
         self._tensors = tensors = SafetensorsReader(checkpoint.name, self.files)
         # A side file counts only beside quantized tensors, as it is often copied along with dequantized weights.
@@ -227,9 +225,21 @@ class SafetensorsSource:
         return next(fitting, max(1, total // max(1, count)))
 
     def _scheme_values(self, key: str) -> set[object]:
-        groups = self._config.section("config_groups")
-        values = (groups.section(name).section("weights").get(key) for name in groups.values)
-        return {tuple(value) if isinstance(value, list) else value for value in values if isinstance(value, int | list)}
+        return _scheme_values(self._config, key)
+
+
+def described_method(checkpoint: Checkpoint) -> str | None:
+    """The quantization method that config.json names. Raises `ModelError` if such weights cannot be read."""
+    method = _method(config := _quantization_config(checkpoint))
+    if odd := _scheme_values(config, "num_bits") - {4, 8, 16}:
+        raise ModelError(f"weights of {odd.pop()} bits are not supported; those of 4 and 8 are")
+    return method
+
+
+def _scheme_values(config: JsonSection, key: str) -> set[object]:
+    groups = config.section("config_groups")
+    values = (groups.section(name).section("weights").get(key) for name in groups.values)
+    return {tuple(value) if isinstance(value, list) else value for value in values if isinstance(value, int | list)}
 
 
 def _quantization_config(checkpoint: Checkpoint) -> JsonSection:

@@ -3,6 +3,8 @@
 A file is the bytes, then an 8-byte checksum. It is never written in place, and a missing or damaged one is rebuilt.
 """
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import json
@@ -14,15 +16,16 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 import xxhash
-from torch import Tensor
 
-from treadle_engine.backends.host_memory import use_huge_pages
 from treadle_engine.weights.fingerprints import CHUNK_BYTES, fingerprint
 from treadle_types.system.atomic import atomic_write
 from treadle_types.system.paths import cache_folder
+
+if TYPE_CHECKING:  # packs are listed without torch
+    from torch import Tensor
 
 FORMAT_VERSION = 2  # raise it with any change to the layout or to how weights are quantized
 ABANDONED_SECONDS = 3600
@@ -76,6 +79,16 @@ class PackStore:
         return place / self._version
 
 
+def pack_sources() -> dict[Path, list[Path]]:
+    """Each checkpoint's folder of packs, in any format, with the files that they were made from where that is known."""
+    found: dict[Path, list[Path]] = {}
+    for place in cache_folder().resolve().glob("packed-v*/*/"):
+        found[place] = []
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            found[place] = [Path(file) for file in json.loads((place / SOURCES).read_text())]
+    return found
+
+
 def _remove_orphans() -> None:
     """Deletes packs whose checkpoint is gone, after a week in case it is only unmounted."""
     for place in cache_folder().glob("packed-v*/*/"):
@@ -100,6 +113,10 @@ def _checksum(path: Path) -> xxhash.xxh3_64:
 
 
 def _read(path: Path, size: int, sparse: bool) -> Tensor | None:
+    import torch
+
+    from treadle_engine.backends.host_memory import use_huge_pages
+
     checksum = _checksum(path)
     try:
         with path.open("rb") as file:

@@ -39,9 +39,9 @@ def quantized(weight, kind):
     return data, number, gguf.dequantize(data, number)
 
 
-def write(file, model, architecture, kind_of, **fields):
+def write(file, model, architecture, kind_of, split_max_tensors=0, **fields):
     """As llama.cpp's converter lays a model out. The model is left with the values that the file holds."""
-    config, writer = model.config, gguf.GGUFWriter(file, architecture)
+    config, writer = model.config, gguf.GGUFWriter(file, architecture, split_max_tensors=split_max_tensors)
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[architecture], config.num_hidden_layers)
     sizes = {

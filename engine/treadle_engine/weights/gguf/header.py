@@ -9,17 +9,21 @@ from typing import Any
 
 from treadle_engine.weights.fingerprints import fingerprint
 from treadle_engine.weights.gguf.layout import TensorMapping, model_config, tensor_table
+from treadle_engine.weights.gguf.names import part_paths
 from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
 from treadle_types.system.paths import cache_folder
 
 FORMAT_VERSION = 3  # raise it with any change to what the folder holds
 TABLE = "tensors.json"
+UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, OSError, MemoryError)  # what a bad header raises
 
 
 def unpack_header(file: Path) -> Path:
     """The cache folder with this file's config, tokenizer and tensor table, written if it is missing."""
-    folder = cache_folder() / f"gguf-v{FORMAT_VERSION}" / fingerprint(file)[:32]
+    first, *others = map(fingerprint, part_paths(file))
+    key = first[:32] + (hashlib.sha256("".join(others).encode()).hexdigest()[:32] if others else "")
+    folder = cache_folder() / f"gguf-v{FORMAT_VERSION}" / key
     if (folder / _checksum(folder)).exists():
         return folder
     files = _describe(file)
@@ -43,20 +47,40 @@ def _checksum(folder: Path) -> str:
 
 
 def _describe(file: Path) -> dict[str, Any]:
-    import gguf
-
     try:
-        reader = gguf.GGUFReader(file)
-        fields = {name: field.contents() for name, field in reader.fields.items()}
-        if fields.get("split.count", 1) > 1 or reader.byte_order != "I":
-            raise ModelError(f"{file.name} is big-endian, or one of several parts; merge parts with llama-gguf-split")
-        tensors = {
-            one.name: TensorMapping(one.tensor_type.name, [int(size) for size in one.shape[::-1]], int(one.data_offset))
-            for one in reader.tensors
-        }
-        factors = {one.name: one.data.tolist() for one in reader.tensors if one.name.startswith("rope_")}
+        fields, tensors, factors = _read_parts(file)
         config = model_config(fields, tensors, factors)
         return {"config.json": config, TABLE: tensor_table(config, tensors), **tokenizer_files(fields)}
-    except (ValueError, TypeError, LookupError, ArithmeticError, OSError, MemoryError) as error:
-        cause = " ".join(repr(error).split())[:160]
-        raise ModelError(f"{file.name} is damaged, cut short or not a GGUF model: {cause}") from error
+    except UNREADABLE as error:
+        raise _damaged(file, error) from error
+
+
+def _read_parts(first: Path) -> tuple[dict[str, Any], dict[str, TensorMapping], dict[str, list[float]]]:
+    """The first part's fields, all tensors, and rope's factors. Offsets count as if the parts were one file."""
+    import gguf
+
+    files, headers, tensors, start = part_paths(first), [], {}, 0
+    factors: dict[str, list[float]] = {}
+    for number, file in enumerate(files):
+        try:
+            reader = gguf.GGUFReader(file)
+        except UNREADABLE as error:
+            raise _damaged(file, error) from error
+        headers.append(fields := {name: field.contents() for name, field in reader.fields.items()})
+        if reader.byte_order != "I":
+            raise ModelError(f"{file.name} is big-endian, which is not supported")
+        if (place := (fields.get("split.no", 0), fields.get("split.count") or 1)) != (number, len(files)):
+            raise ModelError(
+                f"{file.name} is part {place[0] + 1} of {place[1]}, and its name says otherwise; "
+                "parts must keep names that end as -00001-of-00002.gguf does"
+            )
+        for one in reader.tensors:
+            shape = [int(size) for size in one.shape[::-1]]
+            tensors[one.name] = TensorMapping(one.tensor_type.name, shape, start + int(one.data_offset))
+        factors |= {one.name: one.data.tolist() for one in reader.tensors if one.name.startswith("rope_")}
+        start += file.stat().st_size
+    return headers[0], tensors, factors
+
+
+def _damaged(file: Path, error: Exception) -> ModelError:
+    return ModelError(f"{file.name} is damaged, cut short or not a GGUF model: {' '.join(repr(error).split())[:160]}")

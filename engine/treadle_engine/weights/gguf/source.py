@@ -1,8 +1,10 @@
 """A GGUF file's tensors, under transformers' names and in its order of rows."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import Tensor
 from treadle_engine.quantization.formats import FLOAT_TYPES, Coded
 from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.layout import TensorMapping
+from treadle_engine.weights.gguf.names import part_paths
 from treadle_engine.weights.reading import WeightFile
 from treadle_engine.weights.source import RawRows, Shape, StoredMatrix
 from treadle_engine.weights.tensors import FLOATS
@@ -18,12 +21,13 @@ from treadle_types.errors import ModelError
 
 
 class GgufSource:
-    """A `WeightSource` for one GGUF file."""
+    """A `WeightSource` for a GGUF file, or for all parts of which it is the first."""
 
     def __init__(self, model: str, file: Path, table: Mapping[str, Any]) -> None:
         """`table` is the list of tensors that `unpack_header` wrote."""
-        self.files, self._model = [file], model
-        self._file, self.settings = WeightFile(self.files[0], self._model), ""
+        self.files, self._model = part_paths(file), model
+        self._parts, self.settings = [WeightFile(part, model) for part in self.files], ""
+        self._starts = [0, *accumulate(part.stat().st_size for part in self.files[:-1])]
         self._entries = {name: TensorMapping(*entry) for name, entry in table.items()}
         self._claimed: set[str] = set()
         kinds = {entry.kind for entry in self._entries.values()}
@@ -75,10 +79,9 @@ class GgufSource:
         return entry.shape[-1] // BLOCKS[entry.kind].weights * BLOCKS[entry.kind].size
 
     def _raw_rows(self, entry: TensorMapping) -> Tensor:
-        size = self._row_bytes(entry)
-        return self._file.read(entry.offset + entry.skipped_rows * size, math.prod(entry.shape[:-1]) * size).view(
-            -1, size
-        )
+        size, part = self._row_bytes(entry), bisect(self._starts, entry.offset) - 1
+        offset = entry.offset - self._starts[part] + entry.skipped_rows * size
+        return self._parts[part].read(offset, math.prod(entry.shape[:-1]) * size).view(-1, size)
 
     def _read(self, entry: TensorMapping) -> Tensor | Coded:
         rows = self._raw_rows(entry)

@@ -1,0 +1,123 @@
+"""Refuses a GGUF model on the hub before it is downloaded, from the list of files and the start of each part."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from treadle_engine.options import EngineOptions
+from treadle_engine.progress import format_size
+from treadle_engine.weights import hub
+from treadle_engine.weights.gguf.names import label, models_among
+from treadle_types.errors import ModelError
+
+HEADER_BYTES = 16 << 20  # enough for a vocabulary of 260,000 tokens. Of a longer header nothing is concluded
+SMALL_BYTES = 4 * HEADER_BYTES  # a smaller model is downloaded as quickly as it is checked
+FLOAT_KINDS = ("F32", "F16", "BF16")
+BITS = {"int8": 8, "fp8": 8, "int4": 4, "float32": 32}  # without scales; any other choice takes 16 or more
+SUGGESTED_SHARE = 0.75
+
+
+class LoadPlan(NamedTuple):
+    """How a model is to be loaded once it is downloaded."""
+
+    options: EngineOptions
+    memory: int | None = None  # the most that the device could hold, if that is known
+
+    @property
+    def float_bits(self) -> int:
+        """The least that a weight stored as a float takes once loaded."""
+        return BITS.get(self.options.quantization or self.options.dtype, 16)
+
+    def fits_well(self, size: float) -> bool:
+        """Whether weights of this size leave room for the KV cache and other programs, and so can be suggested."""
+        return self.memory is None or size <= SUGGESTED_SHARE * self.memory
+
+    def check_memory(self, name: str, needed: int, other_choice: str) -> None:
+        if self.memory is not None and needed > self.memory:
+            raise ModelError(
+                f"{name} needs at least {format_size(needed)} of memory, and there is {format_size(self.memory)}; "
+                f"use {other_choice or 'a smaller model'}"
+            )
+
+
+Planner = Callable[[], LoadPlan]  # called only before a download, as it starts the device
+
+
+class _Tensor(NamedTuple):
+    name: str
+    kind: str
+    weights: int
+    size: int
+
+
+def check_before_download(
+    repository: str,
+    revision: str | None,
+    parts: Sequence[str],
+    files: Mapping[str, hub.ListedFile],
+    planner: Planner | None,
+) -> None:
+    """Raises `ModelError` if the model in `parts` cannot be stored or loaded, naming another file that could."""
+    name = f"{repository}/{parts[0]}"
+    for part in (part for part in parts if part not in files):
+        raise ModelError(f"{repository} lacks {part}, a part of its model")
+    listed = [files[part] for part in parts]
+    if all(file.is_cached for file in listed):
+        return
+    plan = planner() if planner else LoadPlan(EngineOptions())
+    if plan.options.fallback:
+        raise ModelError("fallback=True was given, and a GGUF file cannot run through transformers")
+    other = _other_choice(repository, parts[0], files, plan)
+    hub.check_disk(name, listed, other and f"use {other}, ")
+    if sum(file.size for file in listed) < SMALL_BYTES:
+        return
+    from treadle_engine.weights.gguf.blocks import BLOCKS
+    from treadle_engine.weights.gguf.layout import ARCHITECTURES
+
+    tensors: list[_Tensor] = []
+    for part in parts:
+        architecture, own = _read_header(repository, revision, part, files[part].size)
+        if part == parts[0] and architecture and architecture not in ARCHITECTURES:
+            raise ModelError(
+                f"GGUF files of {architecture!r:.40} are not supported; those of {', '.join(ARCHITECTURES)} are. "
+                f"Use the safetensors checkpoint that {repository} was converted from"
+            )
+        tensors += own
+    if kinds := {tensor.kind for tensor in tensors} - {*BLOCKS, *FLOAT_KINDS}:
+        remedy = f"use {other}" if other else f"these are supported: {', '.join(BLOCKS)}"
+        raise ModelError(f"{name} holds {', '.join(sorted(kinds))}, which cannot be read; {remedy}")
+    if plan.options.quantization and any(tensor.kind in BLOCKS for tensor in tensors):
+        raise ModelError(f"{name} is already quantized (gguf); leave quantization unset")
+    layers = (one for one in tensors if one.name.startswith("blk."))  # tables of embeddings may stay on disk
+    needed = sum(one.weights * plan.float_bits // 8 if one.kind in FLOAT_KINDS else one.size for one in layers)
+    plan.check_memory(name, needed, other)
+
+
+def _other_choice(repository: str, refused: str, files: Mapping[str, hub.ListedFile], plan: LoadPlan) -> str:
+    """The name of the best other model that is supported and fits, or ""."""
+    models, free = models_among(files), hub.free_disk()
+    for model in models:
+        if model.file != refused and files.keys() >= set(model.parts) and model.is_supported:
+            size = sum(files[part].size for part in model.parts)
+            if (free is None or size <= free) and plan.fits_well(size):
+                return f"{repository}:{label(model, models)} ({format_size(size)})"
+    return ""
+
+
+def _read_header(repository: str, revision: str | None, file: str, size: int) -> tuple[str | None, list[_Tensor]]:
+    """A part's architecture and tensors, or nothing if they cannot be had."""
+    import gguf
+
+    from treadle_engine.weights.gguf.header import UNREADABLE
+
+    with suppress(ModelError, *UNREADABLE), tempfile.NamedTemporaryFile() as copy:
+        copy.write(hub.read_start(repository, revision, file, HEADER_BYTES))
+        copy.truncate(size)  # the reader wants the whole length; the rest takes no disk
+        reader = gguf.GGUFReader(copy.name)
+        if reader.data_offset <= HEADER_BYTES:
+            field = reader.get_field("general.architecture")
+            return field and str(field.contents()), [
+                _Tensor(one.name, one.tensor_type.name, one.n_elements, one.n_bytes) for one in reader.tensors
+            ]
+    return None, []
