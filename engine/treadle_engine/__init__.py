@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from treadle_engine.backends.cpu import thread_count as thread_count
     from treadle_engine.backends.select import choose_platform as choose_platform
     from treadle_engine.backends.select import describe_platform as describe_platform
+    from treadle_engine.downloads.inventory import remove_model as remove_model
+    from treadle_engine.downloads.inventory import stored_models as stored_models
+    from treadle_engine.downloads.preflight import open_checked as open_checked
+    from treadle_engine.downloads.pulling import pull_model as pull_model
     from treadle_engine.generation.engine import Engine as Engine
     from treadle_engine.grammar.limits import GrammarLimits as GrammarLimits
     from treadle_engine.grammar.limits import compiling as compiling
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
     from treadle_engine.pooling.recipe import is_pooling as is_pooling
     from treadle_engine.pooling.trunk import PoolingInput as PoolingInput
     from treadle_engine.pooling.trunk import Rows as Rows
+    from treadle_engine.progress import format_size as format_size
     from treadle_engine.request import Candidate as Candidate
     from treadle_engine.request import EngineOutput as EngineOutput
     from treadle_engine.request import EngineRequest as EngineRequest
@@ -51,6 +56,9 @@ else:
     _EXPORTS = {
         "backends.cpu": "thread_count",
         "backends.select": "choose_platform describe_platform",
+        "downloads.inventory": "remove_model stored_models",
+        "downloads.preflight": "open_checked",
+        "downloads.pulling": "pull_model",
         "generation.engine": "Engine",
         "grammar.limits": "GrammarLimits compiling",
         "grammar.program": "compile_grammar",
@@ -65,6 +73,7 @@ else:
         "pooling.engine": "PoolingEngine",
         "pooling.recipe": "Recipe is_pooling",
         "pooling.trunk": "PoolingInput Rows",
+        "progress": "format_size",
         "request": "Candidate EngineOutput EngineRequest MediaInput SamplingParams ThinkingBudget",
         "runtime.compute": "compute_thread",
         "runtime.engine": "BaseEngine",

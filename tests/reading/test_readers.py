@@ -13,6 +13,7 @@ from huggingface_hub import constants, file_download
 from tests.faults.hub import running_hub
 from tests.multimodal.test_ppocr import drawn
 from treadle import ModelError, ServerError
+from treadle.cli import main
 from treadle.cores import open_core
 from treadle.cores.reading import readers
 from treadle.cores.reading.readers import DEFAULT_REPOSITORIES, FALLBACK_MODEL, LazyReader, open_reader
@@ -121,6 +122,12 @@ def fallbacks(monkeypatch):
     asked, model = [], Scripted("<doctag><text><loc_90><loc_200><loc_400><loc_360>MILL 42</text></doctag>")
     monkeypatch.setattr(readers, "_load_vision_model", lambda name, _: asked.append(name) or VisionReader(model, True))
     return asked
+
+
+def test_a_pulled_reader_needs_no_network(hub, fallbacks, monkeypatch):
+    assert main(["models", "pull", "reader"]) == 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert words(open_reader("auto", open_core)()) == ["MILL", "42"] and not fallbacks
 
 
 def test_the_default_is_downloaded_when_first_needed_and_never_asked_for_again(hub, fallbacks):

@@ -62,9 +62,9 @@ def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOption
 
 
 def _open_local(model: str, options: dict[str, Any]) -> Core:
-    from treadle_engine import Checkpoint, EngineOptions
+    from treadle_engine import EngineOptions, open_checked
 
-    kind = kind_of(Checkpoint.open(model, revision=options.get("revision")))
+    kind = kind_of(open_checked(model, options))
     if kind == "chat":
         from treadle.cores.chat.local import ChatCore
 

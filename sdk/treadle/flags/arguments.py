@@ -38,6 +38,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
         ("transcribe", "turn recordings into text or subtitles", _transcribe),
         ("serve", "serve models over OpenAI's and Anthropic's APIs", _serve),
         ("batch", "run a file of requests in OpenAI's batch format", _batch),
+        ("models", "list the models on disk, download one or remove one", _models),
         ("bench", "measure a model's speed beside this machine's limits", _bench),
         ("doctor", "show what was found on this machine, and what was chosen", _doctor),
     ):
@@ -225,6 +226,17 @@ def _batch(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="start OUT again")
     add("--concurrency", type=_integer(1), default=32, metavar="N", help="rows under way at once; default: %(default)s")
     _model_flags(parser, remote=False)
+
+
+def _models(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the list as JSON")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
+    add = actions.add_parser("pull", help="`pull NAME` downloads a model, for use with no network").add_argument
+    add("names", nargs="+", metavar="NAME", help="a model or an adapter on the hub, or `reader` for the one for scans")
+    add("--revision", help="a branch, a tag or a commit")
+    add("--trust-remote-code", action="store_true", help="also fetch the model's own code, and run its config's")
+    add = actions.add_parser("remove", help="`remove NAME` deletes a model's download and packed cache").add_argument
+    add("names", nargs="+", metavar="NAME", help="as listed, or REPOSITORY:TAG; a folder of your own is kept")
 
 
 def _bench(parser: argparse.ArgumentParser) -> None:

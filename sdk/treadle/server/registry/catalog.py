@@ -8,7 +8,7 @@ from typing import Any
 from treadle.cores.loading import check_options, kind_of, open_core
 from treadle.server.settings import Settings
 from treadle.types.job import Core, ModelKind
-from treadle_engine import Checkpoint
+from treadle_engine import Checkpoint, open_checked
 from treadle_types.errors import ModelError
 from treadle_types.load_options import LOAD_OPTIONS
 
@@ -32,7 +32,7 @@ class ModelListing:
 def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings) -> dict[str, ModelListing]:
     """Find each model's checkpoint. Raises `ModelError` for a wrong name, or a model over the memory budget."""
     check_options(options)
-    checkpoints = {name: Checkpoint.open(name, revision=options.get("revision")) for name in names}
+    checkpoints = {name: open_checked(name, options) for name in names}
     kinds = {name: kind_of(checkpoint) for name, checkpoint in checkpoints.items()}
     # Cores are given bytes, and decode them where that can be killed.
     policy = replace(settings.media, files=False, private_hosts=frozenset(), isolated=True)

@@ -1,0 +1,137 @@
+"""Refuses a hub model before its weights are downloaded, if its config and list of files show that it cannot load.
+
+Needs are underestimated and room is overestimated, so that a model that would load is never refused.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle_engine.options import EngineOptions
+from treadle_engine.pooling.recipe import is_pooling
+from treadle_engine.progress import format_size
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.gguf.remote import LoadPlan
+from treadle_types.errors import ModelError
+
+if TYPE_CHECKING:
+    from treadle_engine.models.spec import DecoderSpec
+
+BITS_WITH_SCALES = {"int8": 9, "int4": 5}
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def open_checked(name: str, keywords: Mapping[str, Any], on_this_machine: bool = True) -> Checkpoint:
+    """`Checkpoint.open` for a model that is to be loaded with these keywords of `LLM`."""
+
+    def plan() -> LoadPlan:
+        options = EngineOptions(
+            **{one.name: keywords[one.name] for one in fields(EngineOptions) if one.name in keywords}
+        )
+        return LoadPlan(options, device_memory(options) if on_this_machine else None)
+
+    checkpoint = Checkpoint.open(name, keywords.get("revision"), planner=plan)
+    is_decoder = checkpoint.config.get("model_type") != "whisper" and not is_pooling(checkpoint)
+    if is_decoder and (stored := sum(file.size for file in checkpoint.pending_weights())):
+        _check_decoder(checkpoint, stored, plan())
+    return checkpoint
+
+
+def device_memory(options: EngineOptions) -> int | None:
+    """None if it cannot be told, as for a model that is split between devices or machines."""
+    from treadle_engine.backends.select import choose_platform
+
+    if options.tensor_parallel * options.pipeline_parallel > 1:
+        return None
+    platform = choose_platform(options.backend, options.device)
+    if platform.device == "cpu":
+        return host_memory()
+    if not platform.unified_memory and hasattr(platform.runtime, "mem_get_info"):
+        with suppress(RuntimeError):  # the load says what is wrong with the device
+            return int(platform.runtime.mem_get_info(platform.device)[1])
+    return None
+
+
+def host_memory() -> int | None:
+    """All memory and swap that this process may use, whether or not it is free. None on macOS, whose swap grows."""
+    try:
+        swap = re.search(r"SwapTotal:\s*(\d+)", Path("/proc/meminfo").read_text())
+    except OSError:
+        return None
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path(file).read_text()))
+    total, allowed = min(sizes) + (int(swap[1]) * 1024 if swap else 0), resource.getrlimit(resource.RLIMIT_AS)[0]
+    return total if allowed == resource.RLIM_INFINITY else min(total, allowed)
+
+
+def _check_decoder(checkpoint: Checkpoint, stored: int, plan: LoadPlan) -> None:
+    """`stored` is the size of the weights' files."""
+    spec, method = _supported_spec(checkpoint, options := plan.options)
+    if spec is None:  # transformers keeps the stored type, or may halve it; and some weights may go unused
+        plan.check_memory(checkpoint.name, stored // (2 if options.dtype == "auto" else 4), "")
+        return
+    count = _weight_count(spec)
+    has_codes = stored < 2 * count  # for certain, whereas a description can be left over from other weights
+    if method and has_codes and options.quantization:
+        raise ModelError(f"{checkpoint.name} is already quantized ({method}); leave quantization unset")
+    if method or has_codes:
+        bits = 8 if method == "fp8" and stored >= count and not options.quantization else 4
+        plan.check_memory(checkpoint.name, count * bits // 8, "")
+        return
+    weights = stored / (4 if "float32" in map(checkpoint.config.get, ("dtype", "torch_dtype")) else 2)
+    sizes = {name: weights * bits / 8 for name, bits in BITS_WITH_SCALES.items()}
+    choices = (
+        f"quantization={name!r} (about {format_size(size)})" for name, size in sizes.items() if plan.fits_well(size)
+    )
+    plan.check_memory(checkpoint.name, count * plan.float_bits // 8, next(choices, ""))
+
+
+def _supported_spec(checkpoint: Checkpoint, options: EngineOptions) -> tuple[DecoderSpec | None, str | None]:
+    """The decoder and its quantization method, or neither if transformers runs it. Raises if nothing can."""
+    from treadle_engine.models.config import Config, Unsupported
+    from treadle_engine.models.families import decoder_spec
+    from treadle_engine.weights.published import described_method
+
+    reason = "fallback=True was given"
+    if not options.fallback:
+        try:
+            spec = decoder_spec(Config(checkpoint.config))
+            with _suggesting("Use the checkpoint that it was quantized from, with quantization='int4' or 'int8'"):
+                return spec, described_method(checkpoint)
+        except Unsupported as error:
+            reason = str(error)
+    from treadle_engine.models.fallback.loading import FallbackSource
+
+    with _suggesting("Llama, Qwen3, Gemma 3 and Granite are among the families that load; docs/models.md lists all"):
+        FallbackSource(checkpoint, options, reason)
+    return None, None
+
+
+@contextmanager
+def _suggesting(choice: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise type(error)(f"{error}. {choice}") from error
+
+
+def _weight_count(spec: DecoderSpec) -> int:
+    """The weights of the head, the MLPs and plain attention, which every load keeps in memory."""
+    from treadle_engine.models.spec import AttentionSpec, MoeSpec
+
+    rows = spec.vocabulary
+    for layer in spec.layers:
+        mlp = layer.feed_forward
+        rows += 3 * mlp.width * (mlp.experts if isinstance(mlp, MoeSpec) else 1)
+        if isinstance(layer.mixer, AttentionSpec):
+            rows += 2 * layer.mixer.heads.queries * layer.mixer.heads.size
+    return rows * spec.width

@@ -1,0 +1,56 @@
+"""`treadle models`: list the models on disk, download one, or remove one."""
+
+import json
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import asdict
+
+from treadle.cli.console import notice, printable
+from treadle.flags.errors import UsageError
+from treadle_engine import format_size, remove_model, stored_models
+
+READER = "reader"  # stands for whichever model reads scans
+
+
+def run(args: Namespace) -> int:
+    if args.action == "pull":
+        for name in args.names:
+            _pull(name, args)
+            notice(f"{name} is on disk")
+    elif args.action == "remove":
+        for name in args.names:
+            notice(f"removed {format_size(remove_model(name))} of {name}")
+    elif args.json:
+        print(json.dumps([{"name": model.name, "bytes": model.bytes} | asdict(model) for model in stored_models()]))
+    else:
+        _print_table()
+    return 0
+
+
+def _pull(name: str, args: Namespace) -> None:
+    from treadle.cores.loading import open_core
+    from treadle.cores.reading.readers import open_reader
+    from treadle_engine import pull_model
+
+    if name != READER:
+        pull_model(name, args.revision, args.trust_remote_code)
+    elif args.revision or args.trust_remote_code:
+        raise UsageError(f"--revision and --trust-remote-code do not apply to {READER}")
+    elif (reader := open_reader("auto", open_core)) is None:
+        raise UsageError("TREADLE_READER is none, so there is no reader to pull")
+    else:
+        with closing(reader):
+            reader()
+
+
+def _print_table() -> None:
+    if not (models := stored_models()):
+        notice("no models are on disk; `treadle models pull NAME` downloads one")
+        return
+    rows = [
+        (one.name + (f" ({', '.join(one.tags)})" if one.tags else ""), one.bytes, one.packed_bytes) for one in models
+    ]
+    rows.append(("total", sum(one.bytes for one in models), sum(one.packed_bytes for one in models)))
+    print(f"{'SIZE':>8}  {'PACKED':>8}  NAME")
+    for name, size, packed in rows:
+        print(f"{format_size(size):>8}  {format_size(packed) if packed else '-':>8}  {printable(name)}")
