@@ -25,6 +25,14 @@ def test_a_label_is_shown_as_it_is_printed_and_in_the_schemas_order():
     assert '{"day": "25/12/2018", "total": "80.90"}' in text
 
 
+def test_a_label_with_alternatives_or_from_a_table_is_shown_as_one_typed_value():
+    schema = record_of(shop={"type": "string"}, paid={"type": "boolean"}, rate={"enum": [7, 19]})
+    model = Answering(lambda document, question: {"shop": "A", "paid": True, "rate": 7})
+    label = {"shop": {"any_of": ["B", "C"]}, "paid": "TRUE", "rate": "19"}
+    LLM(model).extract(receipt("A"), schema=schema, examples=[(receipt("B"), label)])
+    assert '{"shop": "B", "paid": true, "rate": 19}' in prompt_of(model.requests[0])
+
+
 def test_of_many_examples_the_nearest_come_before_each_document():
     examples = [(receipt(shop), {"total": 80.9}) for shop in SHOPS]
     for shop in SHOPS:

@@ -11,6 +11,7 @@ from tests.faults.hub import NAME
 from treadle import LLM, ModelError
 from treadle.server.registry.catalog import catalog
 from treadle.server.settings import Settings
+from treadle_engine import local_model_hashes
 from treadle_engine.weights import hub as fetching
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.names import choose, models_among
@@ -127,3 +128,10 @@ def test_a_part_that_is_missing_renamed_or_cut_short_is_named(hub, ggufs, tmp_pa
         with pytest.raises(ModelError, match=r"lacks .*00002-of-00003"):
             Checkpoint.open(f"{name}:Q8_0")
     assert not hub.sent
+
+
+def test_a_change_to_any_part_of_a_local_model_is_noticed(ggufs, tmp_path):
+    folder = shutil.copytree(ggufs, tmp_path / "copy")
+    before = local_model_hashes(folder.as_posix()), local_model_hashes(f"{folder}:Q8_0")
+    (folder / PARTS[2]).write_text("other weights")
+    assert local_model_hashes(folder.as_posix()) == before[0] and local_model_hashes(f"{folder}:Q8_0") != before[1]

@@ -1,10 +1,13 @@
 """Hashes of the files that decide a model's answers, to tell whether they have changed since it was loaded."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.fingerprints import fingerprint
+from treadle_engine.weights.gguf.locating import local_file
+from treadle_engine.weights.gguf.names import part_paths
 from treadle_types.errors import ModelError
 
 # Not every file: a model's folder may also hold logs, results and training checkpoints.
@@ -44,7 +47,12 @@ class ModelFiles:
 
 def local_model_hashes(name: object) -> list[str] | None:
     """Hashes of the weights and config files at a path, without loading them. None if `name` is no local path."""
-    if not isinstance(name, str) or not name or not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
+    if not isinstance(name, str) or not name:
+        return None
+    with suppress(ModelError, OSError, RuntimeError, ValueError):  # the load reports what is wrong with the name
+        if gguf := local_file(name):
+            return [_hash(part) for part in part_paths(gguf)]
+    if not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
         return None  # pathlib would raise for a name that is too long, or that has an unknown ~user
     path = Path(name).expanduser()
     patterns = ("*.safetensors", *CONFIG_PATTERNS)

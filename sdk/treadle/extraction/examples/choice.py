@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.schema.fields import Field, ListField, ObjectField, ScalarField
+from treadle.extraction.scoring.values import is_choice, normalized
 from treadle.extraction.sources import SourceText, one_line
 from treadle_types.media import Media
 
@@ -62,13 +63,18 @@ def as_printed(answer: Any, root: Field | None, source_text: SourceText, locale:
     grounder = Grounder(source_text, locale)
 
     def spell(value: Any, field: Field | None) -> Any:
+        if is_choice(value):
+            return spell(next(iter(value["any_of"]), None), field)
         if isinstance(field, ObjectField) and isinstance(value, dict):
             keys = [*(key for key in field.properties if key in value), *(value if field.values else ())]
             return {key: spell(value[key], field.properties.get(key, field.values)) for key in keys}
         if isinstance(field, ListField) and isinstance(value, dict | list):
             return [spell(item, field.item) for item in (value if isinstance(value, list) else [value])]
-        if not isinstance(field, ScalarField) or field.kind == "choice" or value is None:
+        if not isinstance(field, ScalarField) or value is None:
             return value
+        if field.kind == "choice":  # a table has every value as text
+            options = [option for form in field.forms for option in form.get("enum", (True, False))]
+            return next((it for it in options if value not in options and normalized(it) == normalized(value)), value)
         grounded = None if field.kind == "text" else grounder.ground(field.kind, str(value))
         if not (grounded and grounded.spans):
             return str(value)
