@@ -80,7 +80,10 @@ def random_engine(rig: Rig, config: Any, shapes: dict[str, torch.Size], quantiza
         get_slice=lambda name: SimpleNamespace(get_dtype=lambda: "BF16", get_shape=lambda: shapes[name]),
         get_tensor=lambda name: rig.random(*shapes[name]).mul_(0.02).add_(len(shapes[name]) == 1),
     )
-    with TemporaryDirectory() as folder, patch("treadle_engine.weights.tensors.safe_open", lambda *_, **__: file):
+    with (
+        TemporaryDirectory() as folder,
+        patch("treadle_engine.weights.safetensors.tensors.safe_open", lambda *_, **__: file),
+    ):
         config.save_pretrained(folder)
         Path(folder, "model.safetensors").touch()
         with closing(Engine(folder, EngineOptions(quantization, backend="triton", speculation="off"))) as engine:

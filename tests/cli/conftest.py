@@ -5,7 +5,8 @@ from pathlib import Path
 import PIL.Image
 import pytest
 
-from treadle.cli import main, models, records
+from treadle.cli import main, models
+from treadle.cli.commands.extract import records
 from treadle.cores.loading import open_core
 from treadle.testing import Scripted
 

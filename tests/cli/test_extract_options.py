@@ -10,7 +10,7 @@ import pytest
 
 from tests.multimodal.samples import pdf
 from treadle import read
-from treadle.cli import records
+from treadle.cli.commands.extract import records
 from treadle.testing import Scripted
 
 EXTRACT = "extract --schema s.json -m any"

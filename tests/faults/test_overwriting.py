@@ -12,7 +12,7 @@ from tests.engine import driving
 from tests.engine.weights.test_loading import logits, packs
 from tests.tiny import tiny_checkpoint
 from treadle_engine.weights import fingerprints, loader, store
-from treadle_engine.weights.tensors import SafetensorsReader
+from treadle_engine.weights.safetensors.tensors import SafetensorsReader
 from treadle_types.errors import ModelError
 
 

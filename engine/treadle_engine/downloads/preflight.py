@@ -99,7 +99,7 @@ def _supported_spec(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Dec
     """The decoder and its quantization method, or neither if transformers runs it. Raises if nothing can."""
     from treadle_engine.models.config import Config, Unsupported
     from treadle_engine.models.families import decoder_spec
-    from treadle_engine.weights.published import described_method
+    from treadle_engine.weights.safetensors.published import described_method
 
     reason = "fallback=True was given"
     if not options.fallback:

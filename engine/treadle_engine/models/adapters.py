@@ -22,7 +22,7 @@ from treadle_engine.models.layers.stages import stage_layers
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, round_up
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.fingerprints import fingerprint
-from treadle_engine.weights.tensors import SafetensorsReader
+from treadle_engine.weights.safetensors.tensors import SafetensorsReader
 from treadle_types.errors import ModelError, RequestError
 
 MAX_STACKED = 8  # adapters kept ready, unless one step needs more

@@ -16,8 +16,8 @@ from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, Matr
 from treadle_engine.quantization.quantize import quantize, quantize_fp8
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.dtypes import choose_dtype
-from treadle_engine.weights.published import SafetensorsSource
 from treadle_engine.weights.rows import Rows, join
+from treadle_engine.weights.safetensors.published import SafetensorsSource
 from treadle_engine.weights.source import RawRows, StoredMatrix, WeightSource
 from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError

@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle_engine.quantization.formats import Coded, Coding
 
 Shape = tuple[int, ...]
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # torch's names for the files' types
 
 
 class RawRows(NamedTuple):

@@ -18,8 +18,9 @@ from treadle_engine.options import EngineOptions
 from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.dtypes import overflows_float16, refuse_float16
-from treadle_engine.weights.published import IGNORED_SUFFIXES
-from treadle_engine.weights.tensors import FLOATS, SafetensorsReader
+from treadle_engine.weights.safetensors.published import IGNORED_SUFFIXES
+from treadle_engine.weights.safetensors.tensors import SafetensorsReader
+from treadle_engine.weights.source import FLOATS
 from treadle_types.errors import ModelError, TreadleError
 
 log = logging.getLogger("treadle")

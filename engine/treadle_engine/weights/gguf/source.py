@@ -15,8 +15,7 @@ from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.layout import TensorMapping
 from treadle_engine.weights.gguf.names import part_paths
 from treadle_engine.weights.reading import WeightFile
-from treadle_engine.weights.source import RawRows, Shape, StoredMatrix
-from treadle_engine.weights.tensors import FLOATS
+from treadle_engine.weights.source import FLOATS, RawRows, Shape, StoredMatrix
 from treadle_types.errors import ModelError
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
 from treadle_engine.weights.checkpoint import Checkpoint, JsonSection
-from treadle_engine.weights.source import RawRows, Shape, StoredMatrix
-from treadle_engine.weights.tensors import FLOATS, SafetensorsReader
+from treadle_engine.weights.safetensors.tensors import SafetensorsReader
+from treadle_engine.weights.source import FLOATS, RawRows, Shape, StoredMatrix
 from treadle_types.errors import ModelError
 
 METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt")

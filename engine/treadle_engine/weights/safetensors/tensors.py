@@ -10,10 +10,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle_engine.weights.reading import WeightFile
-from treadle_engine.weights.source import Shape
+from treadle_engine.weights.source import FLOATS, Shape
 from treadle_types.errors import ModelError
 
-FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _INTEGERS = {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
 _TORCH_NAMES = FLOATS | _INTEGERS | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _LENGTH_BYTES = 8  # a file begins with the length of its header

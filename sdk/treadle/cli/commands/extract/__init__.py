@@ -14,6 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias, cast
 
+from treadle.cli.commands.extract.records import FILES_AT_ONCE, FileExtractor, Outcome
 from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
 from treadle.cli.output.files import MODEL_FILES, OutputFile
@@ -21,7 +22,6 @@ from treadle.cli.output.job import READER_VARIABLE, is_of_a_job, journal_path, l
 from treadle.cli.output.layouts import FileResult, OutputLayout, Table
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
-from treadle.cli.records import FILES_AT_ONCE, FileExtractor, Outcome
 from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cluster.connection import connected, require_ray
 from treadle.cluster.shares import size_replicas
