@@ -15,7 +15,8 @@ FileKind = Literal["text", "a PDF", "a document", "a picture", "audio", "video",
 
 PDF_SIGNATURE = rb"(\xef\xbb\xbf)?\s*%PDF-\d"
 PDF_AFTER_TEXT = rb"%PDF-\d\.\d\s.*\d 0 obj"  # mail programs and servers leave things before it
-TEXT_LIKE_HEADERS = rb"P[4-6]\s+(#.*\n)*\d+\s+\d+\s|YUV4MPEG2 W\d"  # what follows these headers can pass for text
+# What follows these headers can pass for text in some encoding, above all in a file that is cut short.
+TEXT_LIKE_HEADERS = rb"P[4-6]\s+(#.*\n)*\d+\s+\d+\s|YUV4MPEG2 W\d|\x89PNG|\xff\xd8\xff"
 
 
 def detect_file_kind(content: Content, encoding: str | None = None) -> FileKind:

@@ -45,7 +45,8 @@ class Form:
         try:
             return (yield from self._whole_or_in_parts(asker, shown, grounder))
         except OutOfRoom as error:  # a server names the class to its clients
-            raise OutputError(str(error), error.text) from None
+            context = "" if asker.has_token_limit else f" (the context has {asker.core.info.max_context:,} tokens)"
+            raise OutputError(f"{error}{context}", error.text) from None
 
     def _whole_or_in_parts(self, asker: Asker, shown: ShownInput, grounder: Grounder) -> Generator[Wait, None, Record]:
         tree = self.tree or UntypedField()

@@ -10,7 +10,7 @@ SUPPORTED = set(
     """constexpr program_id num_programs arange cat full zeros zeros_like cast broadcast broadcast_to expand_dims
     interleave join permute ravel reshape split trans view dot load store flip where abs cdiv ceil clamp cos erf exp
     exp2 floor fma log log2 maximum minimum rsqrt sigmoid sin softmax sqrt argmax argmin max min sum cumprod cumsum
-    range static_range debug_barrier static_assert int8 int16 int32 int64 float16 float32 bfloat16""".split()
+    range static_range atomic_add debug_barrier static_assert int8 int16 int32 int64 float16 float32 bfloat16""".split()
 )
 
 

@@ -32,14 +32,16 @@ class ExampleTurns:
         return [turn for it in chosen for turn in example_turns(it.parts, self._form.question, it.answer)], notices
 
     def _read(self, models: ModelChoice, sees: bool) -> Generator[Wait, None, tuple[ExampleIndex, list[str]]]:
-        examples, notices = [], []
+        examples, errors = [], []
         for example in self._examples:
             try:
                 texts = yield from read_input(models, example.turns)
                 shown = yield from in_thread(show_input, example.turns, texts, sees)
             except MediaError as error:  # a person may have labelled a file that could not be read
-                notices.append(f"an example was left out: {error}")
+                errors.append(error)
                 continue
             answer = yield from in_thread(as_printed, example.answer, self._form.tree, shown.source_text, self._locale)
             examples.append(ShownExample(shown.parts, shown.source_text.text, answer))
-        return (yield from in_thread(ExampleIndex, examples)), notices
+        if not examples:
+            raise MediaError(f"no example can be read: {errors[0]}")
+        return (yield from in_thread(ExampleIndex, examples)), [f"an example was left out: {it}" for it in errors]
