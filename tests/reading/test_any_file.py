@@ -41,7 +41,10 @@ def places(contents):
 )
 def test_awkward_files_are_read_by_their_content(name, wanted, unwanted):
     contents = read((AWKWARD / name).read_bytes(), password="paper")
-    assert [text for text in wanted + unwanted if text in contents.text] == wanted and not contents.notices
+    assert [text for text in wanted + unwanted if text in contents.text] == wanted
+    assert list(contents.notices) == ["the given bytes is not in UTF-8, and was read as Windows-1252"] * (
+        ".csv" in name
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,12 +71,12 @@ def test_text_is_read_as_it_was_saved(encoding, text):
     assert read(text.replace("\n", "\r\n").encode(encoding)).text == text
 
 
-@pytest.mark.parametrize("text", ["Müller \ufffd Größe", "12 € caf\ufffd x", "請求書\ufffd 会社", "Größe \ufffd"])
-@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf", b"From: a@example.com\nSubject: A\n\n"])
-def test_utf8_with_a_bad_byte_is_still_utf8_and_has_a_notice(start, text):
-    contents = read(start + text.encode().replace("\ufffd".encode(), b"\xe9"))
-    [notice] = contents.notices
-    assert contents.text.endswith(text) and "is damaged text in utf-8: byte" in notice
+@pytest.mark.parametrize("start", [b"", b"From: a@example.com\nSubject: A\n\n"])
+def test_a_guessed_encoding_is_named_as_utf8_with_a_bad_byte_also_gets_one(start):
+    data = start + "Müller und Größe ".encode()
+    assert not read(data).notices and not read(data + b"\xe9 x", encoding="cp1252").notices
+    [notice] = read(data + b"\xe9 x").notices
+    assert "is not in UTF-8, and was read as" in notice
 
 
 def test_a_stray_nul_does_not_make_text_binary():
