@@ -105,7 +105,7 @@ def test_an_outlook_mail_gives_its_headers_body_attachments_and_nested_mail():
     contents = read(compound_file(mail))
     assert contents.pages[0].text == (
         "From: Jörg <j@example.com>\nTo: Ann <ann@example.com>\nCc: Ann <ann@example.com>\n"
-        "Date: Fri, 08 Mar 2024 10:00:00 +0000\nSubject: März\n\nBolts | 5 €"
+        "Mail sent: Fri, 08 Mar 2024 10:00:00 +0000\nSubject: März\n\nBolts | 5 €"
     )
     assert places(contents)[1:] == [("Größe.pdf", 1, "A-1"), ("Earlier.msg", 1, "Subject: Счёт\n\nInner")]
     assert contents.notices == ["the given bytes/link.docx is empty"]

@@ -21,6 +21,7 @@ from treadle_multimodal.io.file_bytes import HEAD_BYTES, Content
 from treadle_types.errors import MediaError
 
 SHOWN_HEADERS = "From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject"
+HEADER_LABELS = {"Date": "Mail sent"}  # or a model takes it for the date of the invoice that the mail carries
 HEADER_BLOCK = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:From .*\n)?((?:[!-9;-~]+:.*(?:\n|$)(?:[ \t].*(?:\n|$))*)+)")
 # What only a mail program writes. Text that was typed or pasted under "From:" and "To:" is read as it is.
 PROGRAM_HEADER = re.compile(
@@ -50,7 +51,11 @@ def read_mail(content: Content, unpacking: Unpacking) -> Iterator[Section | Atta
         return
     message, mail = _parse(content.data, unpacking), _MailReader(content.name, unpacking)
     mail.add(message)
-    headers = (f"{name}: {_decoded(', '.join(values))}" for name in SHOWN_HEADERS if (values := message.get_all(name)))
+    headers = (
+        f"{HEADER_LABELS.get(name, name)}: {_decoded(', '.join(values))}"
+        for name in SHOWN_HEADERS
+        if (values := message.get_all(name))
+    )
     yield Section(None, ["\n".join(headers), *mail.body])
     yield from mail.attachments
     yield from mail.notices
