@@ -68,6 +68,7 @@ def test_reading_a_large_body_sleeps_only_while_another_request_is_under_way(mon
     assert len(sleeps) >= values // intake.WINDOW and set(sleeps) == {3}  # for each tick of work
 
 
+@pytest.mark.slow  # it walks every object of the process, and depends on when other threads let go of the body
 @pytest.mark.parametrize("field", ["metadata", "messages", "tools", "unknown"])
 def test_no_full_collection_has_to_walk_a_body_of_many_arrays(field, monkeypatch):
     """It would hold the GIL throughout. So none is due while the body is held, and it is freed without one."""
