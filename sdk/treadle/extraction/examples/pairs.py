@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from treadle.extraction.labels import Label, read_labels
+from treadle.extraction.labels.files import leads_to_file
 from treadle.intake.messages import read_turns
 from treadle.types.request import Turn
 from treadle_types.errors import RequestError
@@ -36,7 +37,7 @@ def example_labels(path: Path) -> list[Label]:
     if not (labels := read_labels(path)):
         raise RequestError(f"{path} has no examples")
     for label in labels:
-        if not any(map(os.path.isfile, (label.file, *label.file.parents))):  # it may lead into an archive
+        if not leads_to_file(label.file):
             raise RequestError(f"{path} names {label.file}, which does not exist")
     return labels
 
