@@ -11,6 +11,7 @@ from typing import Any
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.concurrency.gather import gather
 from treadle.extraction.conversion import check_locale
+from treadle.extraction.examples.known_parties import KnownParties
 from treadle.extraction.examples.pairs import read_examples
 from treadle.extraction.examples.turns import ExampleTurns
 from treadle.extraction.form import Form
@@ -149,9 +150,13 @@ class Extractor:
         assert self._form
         shown = yield from in_thread(show_input, selection.turns, selection.texts, asker.core.info.sees)
         if self._example_turns:
-            turns, notices = yield from self._example_turns.before(shown.source_text.text, models, asker.core.info)
-            asker, shown.notices = asker.after(turns), shown.notices + notices
-        record = yield from self._form.fill(asker, shown, self._locale)
+            examples, notices = yield from self._example_turns.choose(shown.source_text.text, models, asker.core.info)
+            asker, shown.notices = asker.after(self._example_turns.turns(examples)), shown.notices + notices
+            known = yield from in_thread(KnownParties, examples, self._form.tree, shown.source_text)
+            record = yield from self._form.fill(asker, shown, (yield from in_thread(known.conventions, self._locale)))
+            yield from in_thread(known.correct, record)
+        else:
+            record = yield from self._form.fill(asker, shown, self._locale)
         selection.mark(record)
         record.notices = list(dict.fromkeys([*shown.notices, *record.notices, *asker.notices]))
         if not shown.source_text.text.strip():

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.extraction.checks.checker import Checker
 from treadle.extraction.checks.line_items import check_line_items
+from treadle.extraction.conversion import Conventions
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.inputs import ShownInput
 from treadle.extraction.parts.reading import OutOfRoom, PartReader, parsed
@@ -37,7 +38,7 @@ class Form:
         self.question = f"{prompt}\n\n{fields}" if prompt else fields
         self._judged: dict[str, bool] = {}
 
-    def fill(self, asker: Asker, shown: ShownInput, locale: str | None) -> Generator[Wait, None, Record]:
+    def fill(self, asker: Asker, shown: ShownInput, locale: str | Conventions | None) -> Generator[Wait, None, Record]:
         """A record that is valid under the JSON Schema."""
         if (length := len(shown.source_text.text)) > MAX_CHARACTERS:
             raise ContextLengthError(f"the input has {length:,} characters, and the limit is {MAX_CHARACTERS:,}")

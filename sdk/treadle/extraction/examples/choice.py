@@ -22,7 +22,8 @@ class ShownExample(NamedTuple):
 
     parts: Sequence[str | Media]
     text: str
-    answer: Any
+    label: Any  # as the caller gave it
+    answer: Any  # as the model must write it
 
 
 class ExampleIndex:

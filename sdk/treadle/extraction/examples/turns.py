@@ -21,15 +21,20 @@ class ExampleTurns:
         self._examples, self._form, self._locale = examples, form, locale
         self._indexes: dict[bool, tuple[ExampleIndex, list[str]]] = {}  # by whether the model sees
 
-    def before(self, text: str, models: ModelChoice, info: Info) -> Generator[Wait, None, tuple[list[Turn], list[str]]]:
-        """The turns to show before a document with this text, and notices about examples that could not be shown."""
+    def choose(
+        self, text: str, models: ModelChoice, info: Info
+    ) -> Generator[Wait, None, tuple[list[ShownExample], list[str]]]:
+        """The examples for a document with this text, and notices about those that could not be shown."""
         if info.sees not in self._indexes:
             self._indexes[info.sees] = yield from self._read(models, info.sees)
         index, notices = self._indexes[info.sees]
         chosen, too_long = yield from in_thread(index.choose, text, info.max_context)
         if too_long:
             notices = [*notices, f"examples that are too long to show were left out: {too_long}"]
-        return [turn for it in chosen for turn in example_turns(it.parts, self._form.question, it.answer)], notices
+        return chosen, notices
+
+    def turns(self, examples: Sequence[ShownExample]) -> list[Turn]:
+        return [turn for it in examples for turn in example_turns(it.parts, self._form.question, it.answer)]
 
     def _read(self, models: ModelChoice, sees: bool) -> Generator[Wait, None, tuple[ExampleIndex, list[str]]]:
         examples, errors = [], []
@@ -41,7 +46,7 @@ class ExampleTurns:
                 errors.append(error)
                 continue
             answer = yield from in_thread(as_printed, example.answer, self._form.tree, shown.source_text, self._locale)
-            examples.append(ShownExample(shown.parts, shown.source_text.text, answer))
+            examples.append(ShownExample(shown.parts, shown.source_text.text, example.answer, answer))
         if not examples:
             raise MediaError(f"no example can be read: {errors[0]}")
         return (yield from in_thread(ExampleIndex, examples)), [f"an example was left out: {it}" for it in errors]

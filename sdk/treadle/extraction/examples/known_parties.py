@@ -1,0 +1,131 @@
+"""Carries an example's labelled names, addresses and order of day and month over to a document that prints them alike.
+
+A small model does not reliably follow an example, so without this a person would make the same correction on every
+document of a firm.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rapidfuzz import fuzz
+
+from treadle.extraction.conversion import Conventions, conventions_of
+from treadle.extraction.conversion.locales.cldr import Order
+from treadle.extraction.conversion.locales.conventions import DateOrder
+from treadle.extraction.examples.choice import ShownExample
+from treadle.extraction.grounding.text_search import TextSearch, letters
+from treadle.extraction.record import Record
+from treadle.extraction.schema.fields import Field, ObjectField, ScalarField
+from treadle.extraction.schema.pointers import KeyPath, join_pointer, value_at
+from treadle.extraction.schema.roles import is_buyers, role_of
+from treadle.extraction.sources import SourceText, Span
+from treadle.extraction.values import is_valid
+
+SURROUNDING_CHARACTERS = 120  # on each side of a value
+MIN_SIMILARITY = 70  # percent of their letters, which allows for misreadings and a changed word or two
+FEW_LETTERS = 20  # so few, such as a logo's above a name, say nothing about the layout
+
+
+class _Match(NamedTuple):
+    """A labelled value that the document prints where the example does."""
+
+    label: str
+    span: Span  # in the document
+    example: ShownExample
+    is_issuers: bool
+
+
+class KnownParties:
+    """What the examples' labels say about one document."""
+
+    def __init__(self, examples: Sequence[ShownExample], root: Field | None, source_text: SourceText) -> None:
+        self._source_text, self._fields = source_text, dict(_scalar_fields(root))
+        self._matches: dict[KeyPath, list[_Match]] = defaultdict(list)
+        search = TextSearch(source_text.text)
+        for path, field in self._fields.items():
+            name = ".".join(path)
+            if field.kind != "text" or role_of(name, field.description) not in ("party", "address"):
+                continue
+            for example in examples:
+                label = value_at(example.label, path)
+                is_usable = isinstance(label, str) and is_valid(field, label)
+                if is_usable and (span := _same_place(label, example.text, search, source_text.text)):
+                    self._matches[path].append(_Match(label, span, example, not is_buyers(name, field.description)))
+
+    def conventions(self, locale: str | None) -> Conventions | str | None:
+        """The document's conventions, with the order of day and month that its issuer's labelled dates show."""
+        orders: dict[str, set[Order]] = defaultdict(set)
+        dates = [path for path, field in self._fields.items() if field.kind == "date"]
+        for example in (it.example for matches in self._matches.values() for it in matches if it.is_issuers):
+            for path in dates:
+                for separator, order in _printed_orders(value_at(example.label, path), example.text):
+                    orders[separator].add(order)
+        if not orders:
+            return locale
+        conventions = conventions_of(self._source_text.text, locale)
+        learnt = {mark: DateOrder(*found, settled=True) for mark, found in orders.items() if len(found) == 1}
+        own = {mark: order for mark, order in conventions.date_orders.items() if order.settled or order.year_first}
+        return replace(conventions, date_orders={**conventions.date_orders, **learnt, **own})
+
+    def correct(self, record: Record) -> None:
+        """Give each known name and address its label, which needs no review."""
+        for path, (match, *others) in self._matches.items():
+            parent = value_at(record.data, path[:-1])
+            if not isinstance(parent, dict) or any(letters(it.label) != letters(match.label) for it in others):
+                continue
+            # A value that the example does not print is one that its label was not chosen against.
+            given = parent.get(path[-1])
+            is_rival = given and letters(str(given)) != letters(match.label)
+            if is_rival and not TextSearch(match.example.text).exact(str(given)):
+                continue
+            pointer = join_pointer(path)
+            parent[path[-1]] = match.label
+            record.sources[pointer] = self._source_text.sources([match.span])
+            record.confidence[pointer] = 1.0
+            record.review.pop(pointer, None)
+
+
+def _scalar_fields(field: Field | None, path: KeyPath = ()) -> Iterator[tuple[KeyPath, ScalarField]]:
+    """Those outside lists, by their paths."""
+    if isinstance(field, ScalarField) and path:
+        yield path, field
+    elif isinstance(field, ObjectField):
+        for key, child in field.properties.items():
+            yield from _scalar_fields(child, (*path, key))
+
+
+def _same_place(label: str, example_text: str, search: TextSearch, text: str) -> Span | None:
+    """Where the document prints a label's value among the same words as the example does."""
+    in_example = TextSearch(example_text)
+    for there in in_example.exact(label) or filter(None, [in_example.similar(label)]):
+        expected = _surroundings(example_text, there)
+        for here in search.exact(label) or search.exact(example_text[there.start : there.end]):
+            if all(map(_is_alike, expected, _surroundings(text, here))):
+                return here
+    return None
+
+
+def _surroundings(text: str, span: Span) -> list[str]:
+    """The letters before and after a span. Numbers differ from one document to the next."""
+    before = text[max(span.start - SURROUNDING_CHARACTERS, 0) : span.start]
+    after = text[span.end : span.end + SURROUNDING_CHARACTERS]
+    return ["".join(filter(str.isalpha, letters(side))) for side in (before, after)]
+
+
+def _is_alike(first: str, second: str) -> bool:
+    is_edge = not (first and second) and max(len(first), len(second)) < FEW_LETTERS
+    return is_edge or fuzz.ratio(first, second) >= MIN_SIMILARITY
+
+
+def _printed_orders(label: Any, text: str) -> Iterator[tuple[str, Order]]:
+    """The separator and the order of each all-digit spelling of a labelled date in the text."""
+    if not (iso := re.fullmatch(r"(\d\d)(\d\d)-0?(\d\d?)-0?(\d\d?)", str(label))):
+        return
+    century, year, month, day = iso.groups()
+    spellings: dict[Order, tuple[str, str]] = {"DMY": (day, month), "MDY": (month, day)}
+    for order, (first, second) in spellings.items() if day != month else ():
+        for found in re.finditer(rf"(?<!\d)0?{first}([./-])0?{second}\1(?:{century})?{year}(?!\d)", text):
+            yield found[1], order
