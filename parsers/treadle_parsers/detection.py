@@ -1,7 +1,5 @@
 """Detects a checkpoint's format from its templates."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds a format by its name."""
 
-from __future__ import annotations
-
 from functools import cache
 from importlib.metadata import entry_points
 

@@ -1,7 +1,5 @@
 """A format as data. The parser, the grammar and the writers are all derived from it."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

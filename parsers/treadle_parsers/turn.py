@@ -1,7 +1,5 @@
 """The grammar of a whole turn: reasoning, then calls or an answer."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Arguments as Gemma writes them: like JSON, with bare keys and unescaped strings between a quote marker."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +12,6 @@ from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner
 from treadle_parsers.syntax.schema import Branch, SchemaView
 from treadle_parsers.syntax.template import Segment
-from treadle_types.errors import SchemaError
 from treadle_types.grammar import Marker, Node, Text
 
 
@@ -30,9 +27,7 @@ class BareKeys(Encoding):
         yield from literals.read_value(source, call.write, literals.Dialect(python=True, quote=self.quote))
 
     def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
-        if (node := _Grammar(self.quote).value(schema)) is None:
-            raise SchemaError(f"the parameters of tool {name!r} allow no arguments that its format can write")
-        return node
+        return _Grammar(self.quote).arguments(name, schema)
 
     def write_object(self, arguments: Mapping[str, Any]) -> list[Segment]:
         segments = []

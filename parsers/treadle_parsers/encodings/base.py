@@ -1,7 +1,5 @@
 """What every encoding of arguments provides."""
 
-from __future__ import annotations
-
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

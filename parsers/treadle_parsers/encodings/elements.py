@@ -1,7 +1,5 @@
 """Arguments as nested elements, typed by the tool's schema."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +13,6 @@ from treadle_parsers.syntax.output import OpenCall
 from treadle_parsers.syntax.scanner import Malformed, Reader, Scanner, Sink, template_set
 from treadle_parsers.syntax.schema import Branch, SchemaView, as_list
 from treadle_parsers.syntax.template import Segment
-from treadle_types.errors import SchemaError
 from treadle_types.grammar import Marker, Node, Text
 
 _ITEM = "item"
@@ -88,9 +85,7 @@ class Elements(Encoding):
         raise Malformed
 
     def grammar(self, name: str, schema: SchemaView, tail: str) -> Node:
-        if (node := _Grammar(self.prefix).value(schema)) is None:
-            raise SchemaError(f"the parameters of tool {name!r} allow no arguments that its format can write")
-        return node
+        return _Grammar(self.prefix).arguments(name, schema)
 
     def write_object(self, arguments: Mapping[str, Any]) -> list[Segment]:
         return [part for key, value in arguments.items() if value is not None for part in self._write(key, value)]

@@ -1,7 +1,5 @@
 """Arguments as JSON: alone, or in an object that also names the tool."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass

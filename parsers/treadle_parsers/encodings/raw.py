@@ -1,7 +1,5 @@
 """Reads unescaped text as the type that a schema gives it."""
 
-from __future__ import annotations
-
 import re
 
 from treadle_parsers.syntax import literals

@@ -1,7 +1,5 @@
 """Finds the end of unescaped text in a tag. The text may itself hold the tag's closer."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from treadle_parsers.syntax import template
@@ -16,11 +14,8 @@ class TagText:
     """
 
     def __init__(self, opener: str, closer: str, tail: str, awaited: Collection[str]) -> None:
-        self._tags, self._opener, self._closer = (
-            template_set(closer, opener),
-            template_set(opener),
-            template_set(closer),
-        )
+        self._opener, self._closer = template_set(opener), template_set(closer)
+        self._tags = template_set(closer, opener)
         self._tail = tail_markers(tail)
         self._awaited = awaited
 

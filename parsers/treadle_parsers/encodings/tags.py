@@ -1,7 +1,5 @@
 """Arguments as a tag each, holding unescaped text."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """Grammars for values in encodings that are not JSON, where a `Json` node cannot stand for the whole."""
 
-from __future__ import annotations
-
 import json
 import re
 from abc import ABC, abstractmethod
@@ -114,6 +112,11 @@ class NestedGrammar(ABC):
 
     @abstractmethod
     def object(self, schema: SchemaView, branch: Branch) -> Node | None: ...
+
+    def arguments(self, tool: str, schema: SchemaView) -> Node:
+        if (node := self.value(schema)) is None:
+            raise SchemaError(f"the parameters of tool {tool!r} allow no arguments that its format can write")
+        return node
 
     def value(self, schema: SchemaView) -> Node | None:
         self._values += 1

@@ -1,7 +1,5 @@
 """Reads a run of calls in any format."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from copy import copy
 

@@ -1,7 +1,5 @@
 """The incremental parser, which serves every format."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

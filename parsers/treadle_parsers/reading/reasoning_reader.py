@@ -1,7 +1,5 @@
 """Reads a reasoning block, which a model may leave for a call without closing it."""
 
-from __future__ import annotations
-
 from treadle_parsers.reading.call_reader import CallReader
 from treadle_parsers.spec import Format
 from treadle_parsers.syntax import template
@@ -27,11 +25,8 @@ class ReasoningReader:
         )
         self.cut_off = False  # the output was ended by a limit, so the block might yet have been closed
         openers = tuple(opener for opener in calls.openers if template.leading_literal(opener))
-        self._closers, self._openers, self._headers = (
-            template_set(*closers),
-            template_set(*openers),
-            template_set(*headers),
-        )
+        self._closers, self._openers = template_set(*closers), template_set(*openers)
+        self._headers = template_set(*headers)
         self._stops = template_set(*closers, *openers, *(headers if openers else ()))
         self._calls, self._source, self._out = calls, source, out
 

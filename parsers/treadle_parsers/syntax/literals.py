@@ -1,7 +1,5 @@
 """Reads a JSON, Python or Gemma literal as it arrives, and passes it on as JSON text."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """Gathers what the readers find, as events and as a result."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

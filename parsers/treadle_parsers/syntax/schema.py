@@ -159,11 +159,9 @@ def _kinds(branch: Branch) -> list[str]:
         hint = "object" if "properties" in branch else "array" if "items" in branch else None
         return [hint] if hint else list(JSON_TYPES)
     names = as_list(declared) if not isinstance(declared, str) else [declared]
-    return (
-        [kind for kind in JSON_TYPES if kind in names]
-        if all(name in JSON_TYPES for name in names)
-        else list(JSON_TYPES)
-    )
+    if any(name not in JSON_TYPES for name in names):
+        return list(JSON_TYPES)
+    return [kind for kind in JSON_TYPES if kind in names]
 
 
 def _merge(one: Branch, other: Branch) -> Branch:

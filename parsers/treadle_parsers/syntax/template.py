@@ -1,7 +1,5 @@
 """The template notation of formats, and its conversion to a regex, a grammar or text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
