@@ -1,7 +1,5 @@
 """EBNF as llama.cpp (GBNF) and xgrammar write it: `name ::= ...`, starting from `root`."""
 
-from __future__ import annotations
-
 import re
 from itertools import groupby
 

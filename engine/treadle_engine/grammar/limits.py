@@ -1,7 +1,5 @@
 """The size, depth and time limits on compiling a grammar."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Lowers a grammar tree to an expression, for one vocabulary."""
 
-from __future__ import annotations
-
 from treadle_engine.grammar import ebnf, tags
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions import patterns

@@ -1,7 +1,5 @@
 """Compile one grammar for one vocabulary, with whichever matcher enforces it exactly and soonest."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

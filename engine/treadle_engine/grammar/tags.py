@@ -1,7 +1,5 @@
 """Structural tags, in xgrammar's JSON form and its older one, as a grammar tree."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any

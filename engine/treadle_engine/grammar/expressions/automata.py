@@ -1,7 +1,5 @@
 """Regular expressions as rules, one for each state, for a matcher that has no lexer."""
 
-from __future__ import annotations
-
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions.derive import Derivatives
 from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr, Rule

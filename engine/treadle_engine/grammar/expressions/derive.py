@@ -1,34 +1,10 @@
 """Brzozowski derivatives: the expression that is left to match after a character."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from treadle_engine.grammar.expressions.expr import (
-    EMPTY,
-    LAST_CHAR,
-    NOTHING,
-    Alt,
-    Both,
-    Chars,
-    Expr,
-    Lexeme,
-    Literal,
-    ObjectMembers,
-    PartialObject,
-    Rep,
-    Rule,
-    Seq,
-    TokenSet,
-    alt,
-    both,
-    children,
-    literal,
-    rep,
-    seq,
-    unfold,
-)
+from treadle_engine.grammar.expressions import expr as x
+from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr
 from treadle_engine.grammar.limits import tick
 
 _SEARCHED_STATES = 2000
@@ -55,35 +31,35 @@ class Derivatives:
 
     def _derive(self, expr: Expr, symbol: int) -> Expr:
         match expr:
-            case Seq():
-                rest = seq(self.after(expr.head, symbol), expr.tail)
-                return alt(rest, self.after(expr.tail, symbol)) if expr.head.nullable else rest
-            case Literal():
-                return literal(expr.text[1:]) if expr.text and ord(expr.text[0]) == symbol else NOTHING
-            case Chars():
+            case x.Seq():
+                rest = x.seq(self.after(expr.head, symbol), expr.tail)
+                return x.alt(rest, self.after(expr.tail, symbol)) if expr.head.nullable else rest
+            case x.Literal():
+                return x.literal(expr.text[1:]) if expr.text and ord(expr.text[0]) == symbol else NOTHING
+            case x.Chars():
                 return EMPTY if bisect_right(self.cuts(expr), symbol) % 2 else NOTHING
-            case Alt():
-                return alt(*[self.after(option, symbol) for option in expr.options])
-            case Rep():
-                again = rep(expr.part, max(expr.minimum - 1, 0), None if expr.maximum is None else expr.maximum - 1)
-                return seq(self.after(expr.part, symbol), again)
-            case Both():
+            case x.Alt():
+                return x.alt(*[self.after(option, symbol) for option in expr.options])
+            case x.Rep():
+                again = x.rep(expr.part, max(expr.minimum - 1, 0), None if expr.maximum is None else expr.maximum - 1)
+                return x.seq(self.after(expr.part, symbol), again)
+            case x.Both():
                 wanted = [self.after(part, symbol) for part in expr.wanted]
-                return both(wanted, [self.after(part, symbol) for part in expr.unwanted])
-            case Lexeme():
+                return x.both(wanted, [self.after(part, symbol) for part in expr.unwanted])
+            case x.Lexeme():
                 return self.after(expr.part, symbol)
-            case Rule() | PartialObject():
+            case x.Rule() | x.PartialObject():
                 return self.after(self._body(expr), symbol)
-            case TokenSet():
+            case x.TokenSet():
                 return EMPTY if ~symbol in expr.ids else NOTHING
         raise TypeError(type(expr).__name__)
 
-    def _body(self, expr: Rule | PartialObject) -> Expr:
-        if isinstance(expr, Rule) and (self._strict_order or not isinstance(expr, ObjectMembers)):
+    def _body(self, expr: x.Rule | x.PartialObject) -> Expr:
+        if isinstance(expr, x.Rule) and (self._strict_order or not isinstance(expr, x.ObjectMembers)):
             return expr.body
         if expr not in self._unfolded:
             self._unfolded[expr] = (
-                unfold(expr.record, expr.written) if isinstance(expr, PartialObject) else unfold(expr)
+                x.unfold(expr.record, expr.written) if isinstance(expr, x.PartialObject) else x.unfold(expr)
             )
         return self._unfolded[expr]
 
@@ -91,16 +67,16 @@ class Derivatives:
         """Code points that divide the characters into ranges, within each of which the derivative is the same."""
         cuts = self._cuts.get(expr)
         if cuts is None:
-            if isinstance(expr, Literal):
+            if isinstance(expr, x.Literal):
                 cuts = (ord(expr.text[0]), ord(expr.text[0]) + 1) if expr.text else ()
-            elif isinstance(expr, Chars):
+            elif isinstance(expr, x.Chars):
                 cuts = tuple(cut for low, high in expr.ranges for cut in (low, high + 1))
-            elif isinstance(expr, Seq) and not expr.head.nullable:
+            elif isinstance(expr, x.Seq) and not expr.head.nullable:
                 cuts = self.cuts(expr.head)
-            elif isinstance(expr, (Rule, PartialObject)):
+            elif isinstance(expr, (x.Rule, x.PartialObject)):
                 cuts = self.cuts(self._body(expr))
             else:
-                cuts = tuple(sorted(set[int]().union(*map(self.cuts, children(expr)))))
+                cuts = tuple(sorted(set[int]().union(*map(self.cuts, x.children(expr)))))
             self._cuts[expr] = cuts
         return cuts
 
@@ -109,7 +85,7 @@ class Derivatives:
         tick()
         cuts = self.cuts(expr)
         for low, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
-            if low <= LAST_CHAR and (rest := self.after(expr, low)) is not NOTHING:
+            if low <= x.LAST_CHAR and (rest := self.after(expr, low)) is not NOTHING:
                 yield low, end - 1, rest
 
     def matches(self, expr: Expr, text: str) -> bool:

@@ -4,8 +4,6 @@ Build them only through the functions here. These simplify and share equal expre
 grammar alike, and an impossible expression is usually `NOTHING` itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from os.path import commonprefix

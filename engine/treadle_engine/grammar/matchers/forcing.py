@@ -1,7 +1,5 @@
 """The tokens that a model has no choice but to write, split as its tokenizer would split them."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 

@@ -1,7 +1,5 @@
 """Write an expression in the Lark notation that both matchers read."""
 
-from __future__ import annotations
-
 import json
 from typing import NamedTuple
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,16 +25,14 @@ _MAX_BYTES = 32 << 20  # for one grammar; past it, new states go straight to the
 _STATE_BYTES, _LINK_BYTES, _DERIVATIVE_BYTES = 500, 60, 500
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class MatcherResults:
     """What the matcher has answered in one state."""
 
-    __slots__ = ("bits", "finished", "forced", "mask")
-
-    def __init__(self) -> None:
-        self.mask: NDArray[np.int32] | None = None  # [ceil(vocabulary / 32)], a bit for each token
-        self.bits = b""  # the same mask, quicker to test
-        self.forced: Sequence[int] | None = None
-        self.finished: bool | None = None
+    mask: NDArray[np.int32] | None = None  # [ceil(vocabulary / 32)], a bit for each token
+    bits: bytes = b""  # the same mask, quicker to test
+    forced: Sequence[int] | None = None
+    finished: bool | None = None
 
 
 class CachedState:

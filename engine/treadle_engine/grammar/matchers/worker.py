@@ -3,8 +3,6 @@
 It speaks in lines of JSON: a vocabulary or a grammar in, an error message or "" out.
 """
 
-from __future__ import annotations
-
 import importlib
 import json
 import os
@@ -40,7 +38,7 @@ class CompileProcess:
     def _reset(self) -> None:
         self._lock = Lock()
         self._child: Child | None = None
-        self._holds: Vocabulary | None = None
+        self._vocabulary: Vocabulary | None = None
         self._idle: Timer | None = None
 
     def trial_compile(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: Clock) -> None:
@@ -53,14 +51,14 @@ class CompileProcess:
                 if self._child is None or self._child.process.poll() is not None:
                     self._stop()
                     self._child = Child(__name__, self._matcher)
-                if self._holds is not vocabulary:
+                if self._vocabulary is not vocabulary:
                     # Compiling does not depend on the longer tokens, and it is quicker to start without them.
                     kept = [s.hex() if len(s) == 1 or s[:1] == SPECIAL else "" for s in vocabulary.spellings[:-1]]
                     self._ask({"spellings": kept}, _START_S, SchemaError(f"{self._matcher} did not load in time"))
-                    self._holds = vocabulary
+                    self._vocabulary = vocabulary
                 self._ask(grammar._asdict(), seconds, clock.limits.too_slow())
             finally:
-                self._idle = call_later(_IDLE_S, self._retire)
+                self._idle = call_later(_IDLE_S, self._stop_when_idle)
 
     def _ask(self, message: object, seconds: float, late: SchemaError) -> None:
         assert self._child
@@ -80,11 +78,11 @@ class CompileProcess:
             raise SchemaError(error)
 
     def _stop(self) -> None:
-        child, self._child, self._holds = self._child, None, None
+        child, self._child, self._vocabulary = self._child, None, None
         if child:
             child.stop()
 
-    def _retire(self) -> None:
+    def _stop_when_idle(self) -> None:
         with self._lock:
             self._stop()
 

@@ -4,8 +4,6 @@ A state is how many members have been written and which clauses are still open. 
 `not` and overlapping `oneOf` from multiplying into one whole object for each way to satisfy them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -77,10 +75,8 @@ class Container:
                     alternatives.append(self._closer)
                 onward[state] = alternatives[0] if len(alternatives) == 1 else x.rule(x.alt(*alternatives))
         plain = self._is_object and not clauses and not self._shape.minimum and self._maximum is None
-        return x.seq(
-            self._opener,
-            self._with_any_order(onward[start]) if plain and onward[start] is not NOTHING else onward[start],
-        )
+        body = onward[start]
+        return x.seq(self._opener, self._with_any_order(body) if plain and body is not NOTHING else body)
 
     def _with_any_order(self, ordered: Expr) -> Expr:
         """Lets optional properties come out of order.
@@ -113,13 +109,9 @@ class Container:
         for slot in self._slots:
             if slot.absence_closes and self._value(slot.value) is NOTHING:
                 closed |= slot.absence_closes
-            certain = (
-                c
-                for c, term in slot.closes
-                if slot.required or c in slot.absence_closes
-                if self._implies(slot.value, term)
-            )
-            closed.update(certain)
+            for clause, term in slot.closes:
+                if (slot.required or clause in slot.absence_closes) and self._implies(slot.value, term):
+                    closed.add(clause)
         return closed
 
     def _value_options(self, slot: Slot, still_open: Open) -> list[tuple[Terms, Open]]:
@@ -173,10 +165,9 @@ class Container:
             for slot in self._rest:
                 for all_terms, left in self._value_options(slot, still_open):
                     if left != still_open:
+                        member = x.seq(slot.key, self._value(all_terms))
                         more = x.seq(x.rep(x.seq(COMMA, self._extra)), self._closer)
-                        alternative = x.seq(
-                            slot.key, self._value(all_terms), x.seq(COMMA, self._ending(left)) if left else more
-                        )
+                        alternative = x.seq(member, x.seq(COMMA, self._ending(left)) if left else more)
                         # The same key could come again, and replace the value that closed the clause.
                         overridable = still_open - left if self._is_object and all_terms != slot.value else ()
                         alternatives.append(

@@ -1,7 +1,5 @@
 """Check a schema of any draft from 4 on, and rewrite it in the keywords of draft 2020-12, less its annotations."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -3,8 +3,6 @@
 Leaving a keyword out must only ever allow more, so the keywords whose meaning rests on it go with it.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection

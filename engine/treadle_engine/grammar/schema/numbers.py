@@ -1,7 +1,5 @@
 """The texts of the numbers in a shape. Digit runs are bounded, and no text is let in that rounds to a float outside."""
 
-from __future__ import annotations
-
 import math
 import sys
 from fractions import Fraction
@@ -35,11 +33,9 @@ def _number_texts(low: Bound, high: Bound, step: Fraction | None, integer: bool,
     largest = 10 ** max(DIGITS, len(str(reach)) + 1) - 1
     first = -largest if low[0] == -math.inf else math.floor(low[0]) + 1 if low[1] else math.ceil(low[0])
     last = largest if high[0] == math.inf else math.ceil(high[0]) - 1 if high[1] else math.floor(high[0])
-    texts = (
-        NOTHING
-        if fractional
-        else x.alt(_naturals(max(first, 0), last), x.seq(_MINUS, _naturals(max(-last, 1), -first)))
-    )
+    texts = NOTHING
+    if not fractional:
+        texts = x.alt(_naturals(max(first, 0), last), x.seq(_MINUS, _naturals(max(-last, 1), -first)))
     if not integer:
         start, end = _inward(low, math.inf), _inward(high, -math.inf)
         above = _decimals(max(start, Fraction(0)), end, largest, False)
@@ -101,10 +97,8 @@ def _exponent(low: int, high: int) -> Expr:
 
 def _pointed(low: Fraction, high: Fraction) -> Expr:
     scale = 10**DIGITS
-    (first, low_part), (last, high_part) = (
-        divmod(math.ceil(low * scale), scale),
-        divmod(math.floor(high * scale), scale),
-    )
+    first, low_part = divmod(math.ceil(low * scale), scale)
+    last, high_part = divmod(math.floor(high * scale), scale)
 
     def part(minimum: int, maximum: int, start: int, end: int) -> Expr:
         digits = _between(f"{start:0{DIGITS}}", f"{end:0{DIGITS}}", True) if start <= end else NOTHING
@@ -159,10 +153,8 @@ def _multiples(step: Fraction, width: int, integer: bool) -> Expr | None:
         return None
     modulus = int(step * 10**places)
     width = width if integer else min(width, _FLOAT_DIGITS - places)
-    if (
-        sum(min(modulus // math.gcd(modulus, 10**n), 10 ** (width + places - n)) for n in range(width + places))
-        > _MAX_REMAINDERS
-    ):
+    remainders = (min(modulus // math.gcd(modulus, 10**n), 10 ** (width + places - n)) for n in range(width + places))
+    if sum(remainders) > _MAX_REMAINDERS:
         return None
     zeros = x.rep(x.literal("0"), 0, DIGITS)
 

@@ -3,8 +3,6 @@
 That is a misspelt keyword, or a map of names to types with no `properties` around it. Either would allow anything.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import re

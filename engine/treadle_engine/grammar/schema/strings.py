@@ -1,7 +1,5 @@
 """How strings are spelled in JSON."""
 
-from __future__ import annotations
-
 import json
 from functools import lru_cache
 

@@ -153,16 +153,11 @@ class _Values:
                 return _distinct(list(values.values()), shape.minimum, shape.maximum)
 
         def slot(index: int) -> Slot:
-            alternatives = [
-                (c, alternative)
-                for c, clause in enumerate(shape.clauses)
-                for alternative in clause.alternatives
-                if isinstance(alternative, Has)
-            ]
             closes = [
-                (c, alternative.value)
-                for c, alternative in alternatives
-                if isinstance(alternative.key, int) and alternative.key <= index
+                (number, alternative.value)
+                for number, clause in enumerate(shape.clauses)
+                for alternative in clause.alternatives
+                if isinstance(alternative, Has) and isinstance(alternative.key, int) and alternative.key <= index
             ]
             return Slot(EMPTY, item_terms(shape, index), index < shape.minimum, closes)
 
@@ -172,12 +167,10 @@ class _Values:
         return x.rule(array, ["uniqueItems"]) if unique else array
 
     def _object(self, shape: Shape) -> Expr:
-        alternatives = [
-            (c, alternative) for c, clause in enumerate(shape.clauses) for alternative in clause.alternatives
-        ]
         by_key: dict[object, list[tuple[int, Has | Lacks]]] = {}
-        for c, alternative in alternatives:
-            by_key.setdefault(alternative.key, []).append((c, alternative))
+        for number, clause in enumerate(shape.clauses):
+            for alternative in clause.alternatives:
+                by_key.setdefault(alternative.key, []).append((number, alternative))
         sought = [key for key in by_key if isinstance(key, Expr)]
         names = dict.fromkeys(key for members in shape.members if members.sets_order for key in members.named)
         names |= dict.fromkeys(key for members in shape.members for key in members.named)
@@ -199,12 +192,10 @@ class _Values:
             matched = [name, *(language for language in sought if self._derivatives.matches(language, name))]
             slots.append(slot(key, named_terms(shape, name, self._derivatives), name in required, matched))
         rest = []
-        if (
-            any(members.patterns for members in shape.members)
-            or self.of(member_terms(shape, None, set())) is not NOTHING
-        ):
+        patterns = [pattern for members in shape.members for pattern, _ in members.patterns]
+        if patterns or self.of(member_terms(shape, None, set())) is not NOTHING:
             unnamed = x.both([keys], [x.literals(names)])
-            classes = self._key_classes(unnamed, [p for members in shape.members for p, _ in members.patterns] + sought)
+            classes = self._key_classes(unnamed, patterns + sought)
             if classes is None:
                 unenforced |= {"patternProperties", "additionalProperties", *(c.keyword for c in shape.clauses)}
                 classes, shape = [(unnamed, [])], shape._replace(members=(), clauses=())

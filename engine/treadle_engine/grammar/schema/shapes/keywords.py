@@ -1,7 +1,5 @@
 """The shapes that one schema's own keywords allow, and those that they shut out. Applicators are `logic`'s."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@ Negation is pushed down to single keywords before anything is given up, so givin
 shape that allows more names the keyword. What is claimed to be enforced therefore is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from treadle_engine.grammar.expressions.derive import Derivatives
@@ -64,11 +62,9 @@ class Logic:
             met = intersect(shapes, part, self._derivatives) if len(shapes) * len(part) < 64 * maximum else None
             if met is not None and len(met) > max(len(shapes), len(part), 8):
                 met = [shape for shape in met if not self._is_empty(shape)]
-            shapes = (
-                with_unenforced(shapes, keyword)
-                if met is None or len(met) > max(maximum - len(shapes), len(shapes))
-                else met
-            )
+            if met is None or len(met) > max(maximum - len(shapes), len(shapes)):
+                met = with_unenforced(shapes, keyword)
+            shapes = met
         return shapes
 
     def _allowed_shapes(self, schema: Schema) -> list[Shape]:
@@ -98,17 +94,17 @@ class Logic:
         shapes = self._all(parts)
         return [self._unevaluated(schema, shape) for shape in shapes] if schema.keys() & _UNEVALUATED else shapes
 
-    def _denied_shapes(self, schema: Schema, blame: str) -> list[Shape]:
+    def _denied_shapes(self, schema: Schema, denied_by: str) -> list[Shape]:
         if schema.keys() & _UNEVALUATED:
-            return with_unenforced(EVERYTHING, blame)
-        found = list(keywords.denied(schema, blame))
+            return with_unenforced(EVERYTHING, denied_by)
+        found = list(keywords.denied(schema, denied_by))
         for part in [self._targets[schema["$ref"]]] if "$ref" in schema else ():
-            found += self._expand(Term(part, blame))
+            found += self._expand(Term(part, denied_by))
         for part in schema.get("allOf", ()):
-            found += self._expand(Term(part, blame))
+            found += self._expand(Term(part, denied_by))
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
-                found += self.shapes(tuple(Term(part, blame) for part in schema[keyword]))
+                found += self.shapes(tuple(Term(part, denied_by) for part in schema[keyword]))
         for index, part in enumerate(schema.get("oneOf", ())):
             for other in schema["oneOf"][:index]:
                 found += [s for s in self.shapes((Term(other), Term(part))) if not self._is_empty(s)]
@@ -116,11 +112,14 @@ class Logic:
             found += self._expand(Term(schema["not"]))
         if "enum" in schema:
             scalars, compound = keywords.split_enum(schema["enum"])
-            others = [list(keywords.other_scalars(scalars)), *(self._expand(Term(part, blame)) for part in compound)]
-            found += self._all((blame, shapes) for shapes in others)
+            others = [
+                list(keywords.other_scalars(scalars)),
+                *(self._expand(Term(part, denied_by)) for part in compound),
+            ]
+            found += self._all((denied_by, shapes) for shapes in others)
         for _, condition, then, otherwise in _conditionals(schema):
-            found += self._choose(blame, condition, Term(then, blame), Term(otherwise, blame))
-        return union(found, blame)
+            found += self._choose(denied_by, condition, Term(then, denied_by), Term(otherwise, denied_by))
+        return union(found, denied_by)
 
     def _choose(self, keyword: str, condition: Schema, then: Term, otherwise: Term) -> list[Shape]:
         # A condition only looks at properties: it has no say in their order.
@@ -130,15 +129,16 @@ class Logic:
     def _exactly_one(self, branches: list[Schema], context: list[Shape]) -> list[Shape]:
         """Each branch, less whichever others it may overlap."""
         expanded = [self._expand(Term(branch)) for branch in branches]
-        rivals: list[list[Schema]] = [[] for _ in branches]
+        overlapping: list[list[Schema]] = [[] for _ in branches]
         for i, shapes in enumerate(expanded):
             within = intersect(context, shapes, self._derivatives)
             for j in range(i):
                 if not all(map(self._is_empty, intersect(within, expanded[j], self._derivatives))):
-                    rivals[i].append(branches[j])
-                    rivals[j].append(branches[i])
+                    overlapping[i].append(branches[j])
+                    overlapping[j].append(branches[i])
         alone = (
-            (Term(b), *(Term(rival, "oneOf") for rival in others)) for b, others in zip(branches, rivals, strict=True)
+            (Term(b), *(Term(other, "oneOf") for other in others))
+            for b, others in zip(branches, overlapping, strict=True)
         )
         return union((shape for all_terms in alone for shape in self.shapes(all_terms)), "oneOf")
 

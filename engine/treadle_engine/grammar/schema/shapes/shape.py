@@ -23,8 +23,8 @@ class Term(NamedTuple):
     schema: Schema
     denied_by: str = ""
 
-    def opposite(self, keyword: str = "not") -> Term:
-        return Term(self.schema, "" if self.denied_by else keyword)
+    def opposite(self) -> Term:
+        return Term(self.schema, "" if self.denied_by else "not")
 
 
 Terms = tuple[Term, ...]  # all of them hold
@@ -170,9 +170,8 @@ def _holds(shape: Shape, value: Any, derivatives: Derivatives) -> bool:
     (low, above), (high, below) = shape.low, shape.high
     if value < low or value > high or (above and value == low) or (below and value == high):
         return False
-    return not (shape.fractional if value % 1 == 0 else shape.integer) and not (
-        shape.step and exact(value) % shape.step
-    )
+    is_wrong_type = shape.fractional if value % 1 == 0 else shape.integer
+    return not is_wrong_type and not (shape.step and exact(value) % shape.step)
 
 
 def union(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
@@ -190,11 +189,9 @@ def union(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
             alternatives.append(Has(shape.required[0]))
         else:
             kept.append(shape)
-    return (
-        [*kept, Shape("object", clauses=(Clause(tuple(dict.fromkeys(alternatives)), keyword),))]
-        if alternatives
-        else kept
-    )
+    if alternatives:
+        kept.append(Shape("object", clauses=(Clause(tuple(dict.fromkeys(alternatives)), keyword),)))
+    return kept
 
 
 def item_terms(shape: Shape, index: int) -> Terms:
