@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from treadle_types.errors import ContextLengthError
 
-CHUNK_CHARACTERS = 16_384  # characters
+CHUNK_CHARACTERS = 16_384
 MAX_TOKENS_PER_CUT = 8  # more tokens than a cut in the text can add
-EXACT_COUNT_CHARACTERS = 200_000  # characters that are quick to count exactly
+EXACT_COUNT_CHARACTERS = 200_000  # so many are quick to count exactly
 
 
 def context_length_error(tokens: int, limit: int, qualifier: str = "") -> ContextLengthError:
@@ -25,9 +25,8 @@ def strings_in(value: object) -> list[str]:
 def count_up_to(maximum: int, texts: Sequence[str], encode: Callable[[str], Sequence[int]]) -> int:
     """Counts the texts' tokens, stopping once the count passes `maximum`."""
     tokens = 0
-    for piece in (
-        text[start : start + CHUNK_CHARACTERS] for text in texts for start in range(0, len(text), CHUNK_CHARACTERS)
-    ):
+    pieces = (text[at : at + CHUNK_CHARACTERS] for text in texts for at in range(0, len(text), CHUNK_CHARACTERS))
+    for piece in pieces:
         if (tokens := tokens + len(encode(piece))) > maximum:
             break
     return tokens

@@ -13,7 +13,7 @@ from treadle.render.draft import Message, Placeholder, PromptDraft
 from treadle.render.length import check_length_early, context_length_error, strings_in
 from treadle.render.media.layout import MediaLayout
 from treadle.render.media.placing import MediaPlacer
-from treadle.render.media.tuning import parse_processor_options
+from treadle.render.media.processor_options import parse_processor_options
 from treadle.render.prompt import Prompt
 from treadle.render.shield import ESCAPE_MARK, ControlTokenEscaper, escape_word, nonce
 from treadle.render.templates.discovery import find_templates
@@ -52,9 +52,8 @@ class Renderer:
         self._name, self._tokenizer = checkpoint.name, tokenizer
         self._context, self._policy = max_context or sys.maxsize, media_policy or MediaPolicy()
         self.preprocessor = preprocessor or preprocessor_for(checkpoint.json) or Preprocessor(checkpoint.json)
-        self._has_fallback_vision = preprocessor is None and bool(
-            checkpoint.config.get("vision_config")
-        )  # through transformers
+        # Whether transformers' own module could take pictures.
+        self._has_fallback_vision = preprocessor is None and bool(checkpoint.config.get("vision_config"))
         templates, self._chat_error = [], f"{checkpoint.name} has no tokenizer, so it takes only token ids"
         try:
             if tokenizer is not None:
@@ -80,7 +79,7 @@ class Renderer:
         return self._writers[0].thinking.fixed_value if self._writers else False
 
     @cached_property
-    def _shield(self) -> ControlTokenEscaper:
+    def _escaper(self) -> ControlTokenEscaper:
         assert self._tokenizer is not None
         return ControlTokenEscaper(self._tokenizer, self.format.markers)
 
@@ -94,9 +93,9 @@ class Renderer:
             raise ModelError(self._chat_error)
         writer = self._writers[-1 if conversation.tools else 0]
         limit = limit or self._context
-        tuning = parse_processor_options(conversation.mm_processor_kwargs)
+        options = parse_processor_options(conversation.mm_processor_kwargs)
         layout = MediaLayout(
-            self._name, self.preprocessor, self._policy, tuning, self._encode_text, self._has_fallback_vision
+            self._name, self.preprocessor, self._policy, options, self._encode_text, self._has_fallback_vision
         )
         items = sum(not isinstance(part, str) for turn in conversation.turns for part in turn.parts)
         placer = MediaPlacer(layout, self._context, limit, items)
@@ -111,21 +110,20 @@ class Renderer:
             text, thinking = self._render_continuation(writer, draft, choice)
             starts_in_reasoning = thinking
         else:
-            text, thinking, starts_in_reasoning = writer.thinking.finish_prompt(
-                writer.write(draft, choice.variables), choice
-            )
+            text = writer.write(draft, choice.variables)
+            text, thinking, starts_in_reasoning = writer.thinking.finish_prompt(text, choice)
         if len(text) > limit:
-            check_length_early([text.replace(ESCAPE_MARK, "")], limit, self._shield.encode)
-        token_ids = self._shield.encode(placer.expand(text))
+            check_length_early([text.replace(ESCAPE_MARK, "")], limit, self._escaper.encode)
+        token_ids = self._escaper.encode(placer.expand(text))
         if len(token_ids) > limit:
             raise context_length_error(len(token_ids), limit)
-        located = placer.locate(token_ids, self._shield.ids)
+        located = placer.locate(token_ids, self._escaper.ids)
         placed = [(plan, item.positions) for plan, item in located]
         axes = self.preprocessor.rope_positions(len(token_ids), placed) if placed else None
         return Prompt(token_ids, [item for _, item in located], thinking, starts_in_reasoning, axes, layout.notices)
 
     def _encode_text(self, text: str) -> list[int]:
-        return self._shield.encode(self._shield.text(text))
+        return self._escaper.encode(self._escaper.text(text))
 
     def _variables(self, given: Mapping[str, Any], writer: ConversationWriter) -> dict[str, Any]:
         for name in given:
@@ -133,7 +131,7 @@ class Renderer:
                 raise RequestError(f"chat_template_kwargs cannot set {name!r}, which comes from the request")
             if name not in writer.template.variables and name != "enable_thinking":
                 raise RequestError(f"the chat template of {self._name} does not read {name!r:.60}")
-        return {name: self._shield.data(value) for name, value in given.items()}
+        return {name: self._escaper.data(value) for name, value in given.items()}
 
     def _draft(self, conversation: Conversation, placer: MediaPlacer, limit: int) -> PromptDraft:
         if not conversation.turns:
@@ -144,9 +142,9 @@ class Renderer:
         parts = [read_parts(turn, placer) for turn in turns]
         arguments = [call.arguments for turn in turns for call in turn.calls]
         texts = strings_in([parts, arguments, conversation.tools, conversation.template_kwargs])
-        check_length_early(texts, limit, self._shield.encode)
-        messages = escape_turns(turns, parts, self._shield, self.format)
-        return PromptDraft(tuple(messages), tuple(self._shield.data(conversation.tools)))
+        check_length_early(texts, limit, self._escaper.encode)
+        messages = escape_turns(turns, parts, self._escaper, self.format)
+        return PromptDraft(tuple(messages), tuple(self._escaper.data(conversation.tools)))
 
     def _render_continuation(
         self, writer: ConversationWriter, draft: PromptDraft, choice: ThinkingChoice
@@ -160,9 +158,8 @@ class Renderer:
             return writer.thinking.reopen(text, reasoning), True
         *before, last = final.parts or ("",)
         final = replace(final, parts=(*before, f"{last}{CONTINUE_MARK} "))
-        text, cut, after = writer.write(
-            draft.with_messages([*earlier, final]), choice.variables, to_generate=False
-        ).rpartition(CONTINUE_MARK)
+        marked = writer.write(draft.with_messages([*earlier, final]), choice.variables, to_generate=False)
+        text, cut, after = marked.rpartition(CONTINUE_MARK)
         if not cut:
             raise RequestError("continue_final_message cannot be honoured: the chat template changes that message")
         # A template that trims messages taught its model that none ends in a space.

@@ -1,7 +1,5 @@
 """Rewrites a draft for a template that cannot render all of it, and finds the fewest rewrites that work."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -53,10 +53,8 @@ class ControlTokenEscaper:
 
         # The same tokenizer (the vocabulary is shared, not copied), but it knows control tokens only by their aliases.
         self._alias_tokenizer = tokenizers.Tokenizer(tokenizer.raw.model)
-        self._alias_tokenizer.normalizer, self._alias_tokenizer.pre_tokenizer = (
-            tokenizer.raw.normalizer,
-            tokenizer.raw.pre_tokenizer,
-        )
+        self._alias_tokenizer.normalizer = tokenizer.raw.normalizer
+        self._alias_tokenizer.pre_tokenizer = tokenizer.raw.pre_tokenizer
         names = {token_id: self._aliases.get(token.content, token.content) for token_id, token in added.items()}
         self._alias_tokenizer.add_tokens([_renamed(added[token_id], name) for token_id, name in names.items()])
         # A vocabulary that holds a control token as a word can reach it from plain text; it is spelled out instead.

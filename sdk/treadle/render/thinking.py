@@ -1,7 +1,5 @@
 """Maps `thinking` and `reasoning_effort` to the variables that a template reads."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

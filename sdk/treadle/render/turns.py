@@ -1,7 +1,5 @@
 """Converts the caller's turns to escaped messages."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -39,7 +37,7 @@ def read_parts(turn: Turn, placer: MediaPlacer) -> list[str]:
 
 
 def escape_turns(
-    turns: Sequence[Turn], parts: Sequence[Sequence[str]], shield: ControlTokenEscaper, format: Format
+    turns: Sequence[Turn], parts: Sequence[Sequence[str]], escaper: ControlTokenEscaper, format: Format
 ) -> list[Message]:
     """Builds a message from each turn and its `parts`, with escaped text and call ids in the format's shape."""
     messages: list[Message] = []
@@ -48,27 +46,27 @@ def escape_turns(
     for turn, texts in zip(turns, parts, strict=True):
         calls = []
         for call in turn.calls:
-            call_id = shield.text(format.fit_call_id(call.id, call.name, count))
-            calls.append(PastCall(call_id, shield.text(call.name), shield.data(call.arguments, keys_are_tags=True)))
+            call_id = escaper.text(format.fit_call_id(call.id, call.name, count))
+            calls.append(PastCall(call_id, escaper.text(call.name), escaper.data(call.arguments, keys_are_tags=True)))
             latest[call.id], count = calls[-1], count + 1
-        safe = [text if isinstance(text, Placeholder) else shield.text(text) for text in texts]
+        safe = [text if isinstance(text, Placeholder) else escaper.text(text) for text in texts]
         if turn.role == "assistant" and texts and not turn.reasoning:
-            safe[0] = _with_reasoning_block(texts[0], shield, format) or safe[0]
-        name = shield.text(turn.name or "")
-        message = Message(turn.role, tuple(safe), shield.text(turn.reasoning), tuple(calls), name=name)
+            safe[0] = _with_reasoning_block(texts[0], escaper, format) or safe[0]
+        name = escaper.text(turn.name or "")
+        message = Message(turn.role, tuple(safe), escaper.text(turn.reasoning), tuple(calls), name=name)
         if turn.role == "tool" and (answered := latest.get(turn.call_id)):
             message = replace(message, call_id=answered.id, name=answered.name)
         elif turn.role == "tool":
-            message = replace(message, call_id=shield.text(format.fit_call_id(turn.call_id or "", name, count)))
+            message = replace(message, call_id=escaper.text(format.fit_call_id(turn.call_id or "", name, count)))
         messages.append(message)
     return messages
 
 
-def _with_reasoning_block(text: str, shield: ControlTokenEscaper, format: Format) -> str | None:
+def _with_reasoning_block(text: str, escaper: ControlTokenEscaper, format: Format) -> str | None:
     """Escapes text that starts with a reasoning block, keeping the block's two markers. Otherwise returns None."""
     opener, closer = format.reasoning_opener, format.reasoning_closer
     if not opener or not closer or not text.lstrip().startswith(opener):
         return None
     space, _, rest = text.partition(opener)
     reasoning, closed, answer = rest.partition(closer)
-    return space + opener + shield.text(reasoning) + closed + shield.text(answer)
+    return space + opener + escaper.text(reasoning) + closed + escaper.text(answer)

@@ -37,7 +37,7 @@ class ConversationWriter:
         self.template, self._format = template, format
         self._tools_variable = next((name for name in TOOLS_VARIABLES if name in template.variables), "tools")
         self._repairs: dict[bytes, Repairs] = {}
-        self.thinking = ThinkingControl(template, format, self._render_hello)
+        self.thinking = ThinkingControl(template, format, self._render_shortest)
         self._reads_reasoning = "reasoning_content" in template.source or self._shows_reasoning()
         self._may_drop_reasoning = self._reads_reasoning or self._cuts_reasoning()
 
@@ -64,7 +64,7 @@ class ConversationWriter:
             context[self._tools_variable] = list(draft.tools)
         return self.template.render(context)
 
-    def _render_hello(self, variables: Mapping[str, Any]) -> str:
+    def _render_shortest(self, variables: Mapping[str, Any]) -> str:
         """Renders the shortest prompt. Returns "" if the template rejects these variables."""
         for tools in ((), (_tool("A tool."),)):
             with contextlib.suppress(RequestError):

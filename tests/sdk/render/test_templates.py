@@ -132,7 +132,7 @@ def test_a_long_prompt_is_refused_with_both_numbers():
 def test_a_huge_prompt_is_refused_without_tokenizing_it(conversation, monkeypatch):
     encoded, encode = [], ControlTokenEscaper.encode
     monkeypatch.setattr(
-        ControlTokenEscaper, "encode", lambda shield, text: encoded.append(len(text)) or encode(shield, text)
+        ControlTokenEscaper, "encode", lambda escaper, text: encoded.append(len(text)) or encode(escaper, text)
     )
     with pytest.raises(ContextLengthError, match="holds 8192"):
         limited(8192).render(conversation)

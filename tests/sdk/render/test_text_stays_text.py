@@ -120,16 +120,16 @@ def sentencepiece_like():
 
 def test_the_templates_tokens_keep_their_flags():
     vocabulary = sentencepiece_like()
-    shield, typed = ControlTokenEscaper(vocabulary), "a<table>ab\n\nb "
-    assert shield.encode(f"<s>{shield.text(typed)} [X] aSTOP") == vocabulary.encode(f"<s>{typed} [X] aSTOP")
+    escaper, typed = ControlTokenEscaper(vocabulary), "a<table>ab\n\nb "
+    assert escaper.encode(f"<s>{escaper.text(typed)} [X] aSTOP") == vocabulary.encode(f"<s>{typed} [X] aSTOP")
 
 
 @pytest.mark.parametrize("typed", ["a<s>", "＜s＞", "［X］", "aSTOP"])
 def test_neither_the_normalizer_nor_the_vocabulary_makes_one(typed):
     vocabulary = sentencepiece_like()
     assert vocabulary.special_ids & set(vocabulary.encode(typed))
-    shield = ControlTokenEscaper(vocabulary)
-    assert not vocabulary.special_ids & set(shield.encode(shield.text(typed)))
+    escaper = ControlTokenEscaper(vocabulary)
+    assert not vocabulary.special_ids & set(escaper.encode(escaper.text(typed)))
 
 
 def test_a_lone_surrogate_is_refused():

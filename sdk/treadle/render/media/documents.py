@@ -1,15 +1,13 @@
 """Lays out pictures and documents for one model within a token budget, with a notice for whatever is left out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from treadle.render.draft import Placeholder
 from treadle.render.length import count_up_to
+from treadle.render.media.processor_options import ProcessorOptions
 from treadle.render.media.slots import Encode, Pieces, PromptSlot, count_rows
-from treadle.render.media.tuning import ProcessorOptions
 from treadle_multimodal import CompoundDocument, MediaPolicy, Page, Picture, Preprocessor, read_pages
 from treadle_multimodal.document.contents import Contents, PageText
 from treadle_multimodal.document.parts import FlowPage

@@ -1,7 +1,5 @@
 """Lays out each kind of media for one model within a token budget, with a notice for whatever is left out."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -10,15 +8,7 @@ from treadle.render.media.documents import CHARACTERS_PER_TOKEN, DocumentLayout,
 from treadle.render.media.slots import Pieces, PromptSlot, count_rows
 from treadle.render.prompt import OpenedMedia
 from treadle.types.media import wants_soundtrack
-from treadle_multimodal import (
-    Clip,
-    CompoundDocument,
-    Content,
-    EmbeddingRows,
-    Page,
-    Picture,
-    Sound,
-)
+from treadle_multimodal import Clip, CompoundDocument, Content, EmbeddingRows, Page, Picture, Sound
 from treadle_multimodal.audio.sound import audio_notices, read_sound
 from treadle_multimodal.video.frames import sample_frames
 from treadle_types.errors import MediaError
@@ -70,11 +60,9 @@ class MediaLayout(DocumentLayout):
             if opened.contents is not None:
                 return self._read_text(loaded, opened.contents)
             self._notices += [notice for page in loaded if isinstance(page, Page) for notice in page.notices]
-            return (
-                self._pages(item, loaded, available_tokens)
-                if self._preprocessor.placeholder
-                else self._text_layer(loaded)
-            )
+            if self._preprocessor.placeholder:
+                return self._pages(item, loaded, available_tokens)
+            return self._text_layer(loaded)
         self._audio_files.append(loaded.content)
         if opened.transcript is not None:
             return [f"Transcript of the recording:\n{opened.transcript}"]
@@ -151,10 +139,8 @@ class MediaLayout(DocumentLayout):
 
     def _sound(self, sound: Sound) -> PromptSlot:
         family, plan = self._preprocessor, self._preprocessor.plan_audio(sound)
-        placeholder, identity = (
-            Placeholder(family.audio_placeholder, "audio"),
-            f"{sound.content.digest} {sound.channel}",
-        )
+        placeholder = Placeholder(family.audio_placeholder, "audio")
+        identity = f"{sound.content.digest} {sound.channel}"
         return PromptSlot(placeholder, plan, identity, partial(family.audio_tensors, sound, plan))
 
     def _precomputed(self, item: Embedding, rows: EmbeddingRows) -> PromptSlot:

@@ -1,7 +1,5 @@
 """The media of one prompt: each item becomes text and placeholders, and the placeholders become their tokens."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The pieces that a media item becomes: text, and slots for embeddings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -3,8 +3,6 @@
 The instructions below are the ones that the models were trained with, and must stay as they are to the letter.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby

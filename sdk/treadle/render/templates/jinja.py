@@ -1,7 +1,5 @@
 """Runs Jinja chat templates in a sandbox, with the filters and globals that transformers gives them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from datetime import datetime

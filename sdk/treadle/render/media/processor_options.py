@@ -1,7 +1,5 @@
 """vLLM's `mm_processor_kwargs`: defaults for every item of a prompt, which an item's own settings override."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
