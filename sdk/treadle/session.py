@@ -1,6 +1,5 @@
 """The logic behind `LLM` and `AsyncLLM`, written once as flows."""
 
-import threading
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -13,6 +12,7 @@ from treadle.bulk.work import BulkWork, ChatWork
 from treadle.concurrency.deadlines import check_timeout, with_timeout
 from treadle.concurrency.flow import Flow, Wait, finish, until
 from treadle.concurrency.progress import with_progress, with_status
+from treadle.concurrency.threads import on_thread
 from treadle.cores import speech
 from treadle.cores.loading import check_options, open_core
 from treadle.intake import chat_request, chat_settings, text_request
@@ -44,7 +44,7 @@ class Session:
         self._core: Future[Core] = Future()
         self._process = OwningProcess()
         if asynchronous and isinstance(model, str | PathLike):
-            threading.Thread(target=self._load, args=(model, options), name="treadle-load", daemon=True).start()
+            self._core = on_thread(partial(open_core, model, **options), "load")
         else:
             self._core.set_result(open_core(model, **options))
 
@@ -164,12 +164,6 @@ class Session:
         if not self._core.done():
             self._process.check()
         return self._core
-
-    def _load(self, model: str | PathLike[str], options: Mapping[str, Any]) -> None:
-        try:
-            self._core.set_result(open_core(model, **options))
-        except BaseException as error:  # raised again by whatever needs the model
-            self._core.set_exception(error)
 
     def _policy(self, core: Core, reads_media: bool = False) -> "MediaPolicy | None":
         """The model's media policy. A scripted model has none, unless the call reads media itself."""

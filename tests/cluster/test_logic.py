@@ -87,7 +87,7 @@ def test_a_stored_conversation_has_the_name_of_its_first_request():
     with serving(["Yes", "More"]) as served:
         first = served.client.responses.create(model="m", input="Hi")
         second = served.client.responses.create(model="m", input="Go on", previous_response_id=first.id)
-        opening = Database.of(served.server.service)._run("BEGIN", lambda db: responses.opening(db, "", second.id))
+        opening = served.server.service.database._run("BEGIN", lambda db: responses.opening(db, "", second.id))
     assert conversation_key("/v1/responses", {"input": opening}) == conversation_key("/v1/responses", {"input": "Hi"})
 
 

@@ -8,8 +8,12 @@ import PIL.ImageDraw
 import PIL.ImageFont
 
 from tests.multimodal.samples import saved
+from treadle.concurrency.flow import finish
+from treadle.concurrency.progress import with_listener
 from treadle.cores.reading import media_reader
 from treadle.cores.reading.readers import LazyReader
+from treadle.cores.reading.results import check_cancelled
+from treadle.reading.jobs import reading_flow
 from treadle_multimodal.document.contents import PageWord, Recognition
 
 
@@ -54,3 +58,7 @@ class CountingReader:
 
     def close(self):
         pass
+
+
+def read_media(core, item, cancelled=lambda: False):
+    return finish(with_listener(reading_flow(core, item), lambda status: check_cancelled(cancelled)))

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 
 from tests.multimodal.samples import movie, pdf, recording, saved, tone
-from tests.reading.documents import CountingReader, named, printed, scan
+from tests.reading.documents import CountingReader, named, printed, read_media, scan
 from treadle import Audio, Document, Embedding, Image, Media, MediaError, ModelError, Segment, ServerError, Video
 from treadle.cores import open_core
 from treadle.cores.reading import MediaReader, media_reader
 from treadle.cores.reading.readers import LazyReader
 from treadle.cores.reading.transcripts import timed_lines
-from treadle.reading.jobs import read_media
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.multimodal.containers import message, zipped
 from tests.multimodal.samples import pdf, photo, saved
-from tests.reading.documents import CountingReader, named, printed, scan
+from tests.reading.documents import CountingReader, named, printed, read_media, scan
 from tests.server.serving import PATIENCE, eventually, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, Document, Image, Media, MediaError, ModelError, OverloadedError, ServerError
@@ -20,7 +20,7 @@ from treadle.cores.chat.local import SCAN_THREADS
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.cores.remote.wire import JOB_ROUTE, READ_ROUTE
 from treadle.intake import chat_request
-from treadle.reading.jobs import read_media, submit_read
+from treadle.reading.jobs import submit_read
 from treadle.server.registry.catalog import catalog
 from treadle.server.settings import Settings
 from treadle.types.media import as_part

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from tests.multimodal.samples import pdf, photo, saved, tone
 from tests.pooling.checkpoints import pooling, save_model, save_modules
+from tests.reading.documents import read_media
 from tests.server.serving import PATIENCE, Steered, eventually, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, AsyncLLM, Audio, Document, Image, ModelError, RequestError, ServerError, TreadleError, Video
@@ -27,7 +28,6 @@ from treadle.cores.remote.requests import read_request, write_request
 from treadle.cores.remote.wire import JOB_ROUTE
 from treadle.cores.speech import speech_request
 from treadle.intake import chat_request, text_request
-from treadle.reading.jobs import read_media
 from treadle.server.api.common.body import FieldError
 from treadle.server.api.remote import JobBody
 from treadle_multimodal import MediaPolicy

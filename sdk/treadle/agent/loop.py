@@ -123,9 +123,8 @@ class Agent:
         results = yield from toolbox.run(calls, refusals, request.parallel_tool_calls)
         turns = [*request.turns, *results]
         last_call_turn = max(index for index, turn in enumerate(turns) if turn.calls)
-        order = {
-            call.id: position for position, call in enumerate(turns[last_call_turn].calls)
-        }  # many templates show no ids
+        # Many templates show no ids, so the results must be in the calls' order.
+        order = {call.id: position for position, call in enumerate(turns[last_call_turn].calls)}
         in_order = sorted(turns[last_call_turn + 1 :], key=lambda turn: order.get(turn.call_id or "", len(order)))
         return request.with_turns([*turns[: last_call_turn + 1], *in_order])
 

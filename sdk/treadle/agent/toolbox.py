@@ -88,7 +88,7 @@ class Toolbox:
             if tool.is_async:
                 return self._on_loop(work())
             if not on_this_thread:
-                return on_thread(work)
+                return on_thread(work, "tool")
             future.set_result(work())  # in the caller's thread, where its connections were opened and Ctrl-C lands
         except Exception as error:
             future.set_exception(error)
@@ -114,7 +114,7 @@ class Toolbox:
             if len(parts) == 1 and isinstance(parts[0], str):
                 return ToolResultEvent(call.id, parts[0]), parts
             # Read now: the next screenshot may be saved over this one.
-            return ToolResultEvent(call.id, parts), (yield from in_thread(partial(_fetch_all, parts)))
+            return ToolResultEvent(call.id, parts), (yield from in_thread(_fetch_all, parts))
         except Exception as error:
             cause = str(error) if isinstance(error, ToolFailed) else f"{type(error).__name__}: {error}"
             text = result_text(f"Error: {cause}")

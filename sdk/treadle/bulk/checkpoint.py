@@ -194,13 +194,8 @@ def _choice_from_json(record: dict[str, Any], usage: Usage) -> ReplyBuilder:
 
 
 def _logprob_to_json(entry: Logprob) -> list[Any]:
-    return [
-        entry.token,
-        entry.logprob,
-        entry.token_id,
-        entry.token_bytes.hex(),
-        [_logprob_to_json(top) for top in entry.top],
-    ]
+    top = [_logprob_to_json(other) for other in entry.top]
+    return [entry.token, entry.logprob, entry.token_id, entry.token_bytes.hex(), top]
 
 
 def _logprob_from_json(token: str, logprob: float, token_id: int, hex_bytes: str, top: list[Any]) -> Logprob:

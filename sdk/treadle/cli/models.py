@@ -27,11 +27,8 @@ def load(args: Namespace, name: str, for_sound: bool = False) -> Core:
     if sys.stderr.isatty():
         notice(f"loading {name}")
     options = load_options(args, default_model=args.model is None)
-    if (
-        for_sound
-        and not options.keys() & {"transcriber", "base_url"}
-        and not (args.model and _accepts_audio(name, options))
-    ):
+    is_decided = "transcriber" in options or "base_url" in options
+    if for_sound and not is_decided and not (args.model and _accepts_audio(name, options)):
         options["transcriber"] = SPEECH_MODEL
     return open_core(name, media_policy=POLICY, **options)
 

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from treadle.cluster.stages import extract, transcribe
 else:
     # Imported on first use: Ray reads its environment as it is imported, and `connection` sets that first.
-    _HOMES = {"application": "serving", "extract": "stages", "transcribe": "stages"}
+    _MODULES = {"application": "serving", "extract": "stages", "transcribe": "stages"}
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import_module(f"{__name__}.connection").require_ray(f"{__name__}.{name}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

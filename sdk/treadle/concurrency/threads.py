@@ -1,4 +1,4 @@
-"""Where tools run. The threads are daemons, so that a tool that hangs cannot keep the program from ending."""
+"""Threads for tools and other work that may hang. They are daemons, so they cannot keep the program from ending."""
 
 import asyncio
 import contextvars
@@ -31,7 +31,7 @@ def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-def on_thread(work: Callable[[], Result]) -> Future[Result]:
+def on_thread(work: Callable[[], Result], name: str) -> Future[Result]:
     """Run `work` on a new daemon thread, with the caller's context variables."""
     future: Future[Result] = Future()
 
@@ -42,5 +42,5 @@ def on_thread(work: Callable[[], Result]) -> Future[Result]:
             except BaseException as error:
                 future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="treadle-tool", daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name=f"treadle-{name}", daemon=True).start()
     return future

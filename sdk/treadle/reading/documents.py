@@ -73,7 +73,8 @@ def read_document(media_reader: MediaReader, document: Document, timeout: float 
             return media_reader.read(document, "", stopped.is_set)
 
     try:
-        text = finish(with_progress(with_timeout(until(on_thread(work), "reading pages"), timeout), "read"))
+        reading = until(on_thread(work, "read"), "reading pages")
+        text = finish(with_progress(with_timeout(reading, timeout), "read"))
     finally:
         stopped.set()
     if text.contents is None:  # an animation, which passes for a picture until it is opened

@@ -2,41 +2,22 @@
 
 import threading
 from collections.abc import Callable, Generator
-from contextlib import closing
 from functools import lru_cache, partial
 
 from treadle.concurrency.flow import Wait
 from treadle.cores.loading import default_reader_name, open_core
 from treadle.cores.reading.media_reader import MediaReader
 from treadle.cores.reading.media_text import MediaText, ReadRequest
-from treadle.cores.reading.results import POLL_SECONDS, check_cancelled
 from treadle.types.job import Core, Job
 from treadle_multimodal import MediaPolicy
 from treadle_types.media import Media
 
 
-def read_media(
-    core: Core, item: Media, *, cache_scope: str = "", cancelled: Callable[[], bool] = lambda: False
-) -> MediaText:
-    """The words in an item, by the core's reader and transcriber and under its media policy. This blocks.
+def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Generator[Wait, None, MediaText]:
+    """The words in an item, by the core's reader and transcriber and under its media policy.
 
     The core remembers the result within `cache_scope`, so a later request that holds the item does not read it again.
     """
-    with closing(reading_flow(core, item, cache_scope=cache_scope)) as flow:
-        try:
-            while True:
-                ready = threading.Event()
-                next(flow).subscribe(ready.set)
-                check_cancelled(cancelled)
-                while not ready.wait(POLL_SECONDS):
-                    check_cancelled(cancelled)
-        except StopIteration as stop:
-            text: MediaText = stop.value
-            return text
-
-
-def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Generator[Wait, None, MediaText]:
-    """`read_media` as a flow, which holds no thread of the caller's. Closing it stops the work."""
     return (yield from _result(submit_read(core, ReadRequest(item, cache_scope))))
 
 
@@ -46,14 +27,12 @@ def reader_flow(reader: MediaReader, item: Media) -> Generator[Wait, None, Media
 
 
 def _result(job: Job) -> Generator[Wait, None, MediaText]:
-    try:
+    with job:
         while True:
             yield Wait(partial(job.when_ready, each=False))
             for text in job.take():
                 assert isinstance(text, MediaText)
                 return text
-    finally:
-        job.cancel()
 
 
 def submit_read(core: Core, request: ReadRequest) -> Job:

@@ -1,6 +1,5 @@
 """The page's routes. A record and a page are named by their indices, so no request can name a file."""
 
-import json
 import re
 from importlib.resources import files
 from typing import Any
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp
 from treadle.review.access import Guard
 from treadle.review.documents import Documents, ShownPage, to_jpeg
 from treadle.review.job import ReviewJob
+from treadle.server.http.errors import json_response
 from treadle_multimodal import Content
 from treadle_types.errors import MediaError, RequestError, TreadleError
 
@@ -47,7 +47,7 @@ def create_app(job: ReviewJob, documents: Documents, secret: str) -> ASGIApp:
             text = body.decode()
         except UnicodeError:
             raise RequestError("the record is not text in UTF-8") from None
-        return _json(await run_in_threadpool(job.save, index, text))
+        return json_response(await run_in_threadpool(job.save, index, text))
 
     def pages(http: Request) -> list[ShownPage]:
         record = job.results.records[record_index(http)]
@@ -70,16 +70,16 @@ def create_app(job: ReviewJob, documents: Documents, secret: str) -> ASGIApp:
 
     page_routes = [
         Route("/pictures/{picture}", picture),
-        Route("/turns", lambda http: _json(documents.quarter_turns(page(http)))),
+        Route("/turns", lambda http: json_response(documents.quarter_turns(page(http)))),
         Route("/recording", lambda http: _playable(http, recording(http))),
         Route("/sound", lambda http: _playable(http, documents.wav(recording(http)))),
     ]
     routes = [
         Route("/", page_file),
-        Route("/job", lambda http: _json(job.overview())),
-        Route("/records/{index}", lambda http: _json(job.record(record_index(http)))),
+        Route("/job", lambda http: json_response(job.overview())),
+        Route("/records/{index}", lambda http: json_response(job.record(record_index(http)))),
         Route("/records/{index}", save, methods=["PUT"]),
-        Route("/records/{index}/pages", lambda http: _json([documents.describe(page) for page in pages(http)])),
+        Route("/records/{index}/pages", lambda http: json_response([documents.describe(page) for page in pages(http)])),
         Mount("/records/{index}/pages/{position}", routes=page_routes),
         Route("/{name}", page_file),
     ]
@@ -91,11 +91,6 @@ def _index(http: Request, name: str, count: int) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text := http.path_params[name]) or int(text) >= count:
         raise HTTPException(404)
     return int(text)
-
-
-def _json(content: Any) -> Response:
-    # ASCII only, so that a file's name that is not UTF-8 cannot fail the response.
-    return Response(json.dumps(content, separators=(",", ":")), media_type="application/json")
 
 
 def _failure(http: Request, error: Exception) -> Response:

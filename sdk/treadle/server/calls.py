@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
+from treadle.server.store import Database
 from treadle.types.job import ModelKind
 from treadle_types.errors import OverloadedError
 
@@ -37,6 +38,7 @@ class Service:
 
     settings: Settings
     models: ModelRegistry
+    database: Database
     calls: set[Call] = field(default_factory=set)  # in progress
     body_bytes: int = 0  # held in memory by those calls
     draining: bool = False
@@ -54,7 +56,8 @@ class Call:
     _http: HTTPConnection
 
     def __init__(self, service: Service, request_id: str) -> None:
-        self.service, self.settings, self.id = service, service.settings, request_id
+        self.id = request_id
+        self.service, self.settings, self.database = service, service.settings, service.database
         self.owner = ""  # a hash of the API key, which scopes whatever is stored or cached
         self.priority = 0
         self.error: HttpError | None = None
@@ -69,12 +72,14 @@ class Call:
         call._http = http
         return call
 
-    async def body_chunks(self) -> AsyncIterator[bytes]:
-        """Yield the body's chunks, counting them against the memory for bodies."""
+    async def body(self) -> bytearray:
+        """Read the body, counting it against the memory for bodies."""
         assert isinstance(self._http, Request)
+        data = bytearray()
         async for piece in self._http.stream():
             self.hold(len(piece))
-            yield piece
+            data += piece
+        return data
 
     def hold(self, size: int) -> None:
         """Count bytes that stay in memory until the call ends. Raises `OverloadedError` past the server's limit."""
@@ -86,9 +91,7 @@ class Call:
 
     async def json(self) -> dict[str, Any]:
         """Read the body as a JSON object."""
-        data = bytearray()
-        async for piece in self.body_chunks():
-            data += piece
+        data = await self.body()
         if (punctuation := await self.offload(count_punctuation, data)) > QUICK_VALUES:
             self.exit_stack.enter_context(rare_full_collections())
         return await self.offload(parse_json, data, self.settings, punctuation)

@@ -58,12 +58,8 @@ class Guard:
                 await _error_response(call, call.error, scope, headers)(scope, receive, connection.send)
         finally:
             self._service.calls.discard(call)
-            _log_and_count(
-                call,
-                scope,
-                CLIENT_CLOSED_REQUEST if connection.disconnected else connection.status,
-                time.perf_counter() - started,
-            )
+            status = CLIENT_CLOSED_REQUEST if connection.disconnected else connection.status
+            _log_and_count(call, scope, status, time.perf_counter() - started)
             logs.request_id.reset(request_id_token)
 
     def _admit(self, call: Call, scope: Scope, headers: Headers, connection: "_Connection") -> None:

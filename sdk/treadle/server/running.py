@@ -20,6 +20,7 @@ from treadle.server.calls import Service
 from treadle.server.registry.catalog import ModelListing
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
+from treadle.server.store import Database
 
 MAX_SOCKET_MESSAGE = 16 << 20
 # The model's thread needs the GIL a few times a step. At Python's own 5 ms, one large body would slow it tenfold.
@@ -31,7 +32,7 @@ class Server(uvicorn.Server):
     """A uvicorn server that finishes its requests after SIGTERM."""
 
     def __init__(self, models: Mapping[str, ModelListing | Core], settings: Settings) -> None:
-        self.service = Service(settings, ModelRegistry(models, settings))
+        self.service = Service(settings, ModelRegistry(models, settings), Database(settings.data_folder))
         self.app = create_app(self.service)
         self.should_drain = False  # whether stopping waits for the requests under way
         self._lifespan = AsyncExitStack()

@@ -68,22 +68,18 @@ def updates(core: Core, request: Request, *, check_calls: bool = True, untrusted
     request, prompted = yield from _prepare(request, untrusted)
     builders = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     replies: dict[int, Reply] = {}
-    job = core.submit(prompted)
-    try:
+    with core.submit(prompted) as job:
         while len(replies) < len(builders):
             yield Wait(partial(job.when_ready, each=True), _status(builders))
             for update in job.take():
                 builders[update.index].add(update)
                 if update.end:
-                    reply = replies[update.index] = yield from _validated_reply(
-                        request, builders[update.index], check_calls, untrusted
-                    )
+                    reply = yield from _validated_reply(request, builders[update.index], check_calls, untrusted)
+                    replies[update.index] = reply
                     if reply.error and reply.finish_reason != "length":
                         yield replace(update, end=None)
                         raise reply.error
                 yield update
-    finally:
-        job.cancel()
     return merge_choices([replies[index] for index in range(len(builders))], _total_usage(builders))
 
 
@@ -130,14 +126,11 @@ def _compiled(schema: str) -> threading.Event:
 def _generate(core: Core, request: Request) -> Generator[Wait, None, list[ReplyBuilder]]:
     """Submit a request, and wait until every choice has finished."""
     builders = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
-    job = core.submit(request)
-    try:
+    with core.submit(request) as job:
         while not all(builder.end for builder in builders):
             yield Wait(partial(job.when_ready, each=False), _status(builders))
             for update in job.take():
                 builders[update.index].add(update)
-    finally:
-        job.cancel()
     return builders
 
 
@@ -161,13 +154,13 @@ def _validated_reply(
         assert builder.end
         unenforced = request.shape and not request.shape.is_json and not builder.end.enforced
         is_long = builder.calls or sum(map(len, builder.text)) > MAX_INLINE_CHARACTERS
-        if (
-            unenforced
-            or is_long
-            or any(len(s) > MAX_INLINE_CHARACTERS or _SLOW_KEYWORDS.search(s) for s in _schemas(request))
-        ):
+        if unenforced or is_long or any(map(_is_slow, _schemas(request))):
             return (yield from in_thread(_build_reply, request, builder, check_calls))
     return _build_reply(request, builder, check_calls)
+
+
+def _is_slow(schema: str) -> bool:
+    return len(schema) > MAX_INLINE_CHARACTERS or bool(_SLOW_KEYWORDS.search(schema))
 
 
 def _build_reply(request: Request, builder: ReplyBuilder, check_calls: bool) -> Reply:

@@ -22,6 +22,14 @@ def schema_text(schema: Mapping[str, Any] | bool) -> str:
     return text
 
 
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def read_json(text: str) -> Any:
     """Stricter than `json.loads`, which would keep the last of two equal keys and make 1e999 infinite."""
     try:

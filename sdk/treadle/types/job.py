@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from treadle.concurrency.mailbox import Mailbox
 from treadle_types.events import Event
@@ -158,7 +158,7 @@ class Job(Mailbox[Any]):
         stop()
 
     def cancel(self) -> None:
-        """Stop any remaining work. The reader must call this, even after the job has finished."""
+        """Stop any remaining work. The reader must do this even for a finished job, as leaving a `with` block does."""
         if not self._process.is_current:  # a forked child shares its parent's connections, and must not cut them
             return
         with self._lock:
@@ -170,3 +170,9 @@ class Job(Mailbox[Any]):
             stop()
         if observer:
             observer.ended(error, finished)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()

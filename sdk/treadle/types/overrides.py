@@ -112,14 +112,10 @@ class LeafValue:
         written, number = self._text[self._start : at], self._text[self._start : self._end]
         after = _NUMBER_PART.sub("", wanted, count=1)
         digits = wanted.removesuffix(after)
+        is_equal = _without_trailing_zeros(written + digits) == _without_trailing_zeros(number)
         if after or not wanted:
-            ends = not wanted or _AFTER_NUMBER.match(after) is not None
-            return ends and _without_trailing_zeros(written + digits) == _without_trailing_zeros(number)
-        if (
-            "." in written
-            and at >= self._end
-            and _without_trailing_zeros(written + digits) == _without_trailing_zeros(number)
-        ):
+            return is_equal and (not wanted or _AFTER_NUMBER.match(after) is not None)
+        if "." in written and at >= self._end and is_equal:
             return True
         return at + len(digits) >= token_end and number.startswith(written + digits)
 

@@ -23,6 +23,7 @@ from treadle.server.calls import Service
 from treadle.server.registry.catalog import catalog
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
+from treadle.server.store import Database
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError
 
@@ -56,7 +57,8 @@ async def _run_rows(
     source: BinaryIO, pending: dict[int, RowLocation], results: BatchOutput, models: ModelRegistry, args: Namespace
 ) -> int:
     """Send the pending rows, `--concurrency` at a time, and return how many failed."""
-    app, waiting, failures = create_app(Service(SETTINGS, models)), iter(pending.items()), []
+    app = create_app(Service(SETTINGS, models, Database(SETTINGS.data_folder)))
+    waiting, failures = iter(pending.items()), []
 
     async def work(progress: Progress) -> None:
         for index, line in waiting:

@@ -151,11 +151,7 @@ class Table:
         node = self._schema
         for key in self.array:
             node = self._properties(node).get(key)
-        arrays = [
-            subschema
-            for subschema in self._subschemas(node)
-            if "items" in subschema or subschema.get("type") == "array"
-        ]
+        arrays = [part for part in self._subschemas(node) if "items" in part or part.get("type") == "array"]
         if self.array and not arrays:
             raise UsageError(f"--rows {pointer} does not point at an array in the schema")
         return dict(self._fields({"anyOf": [subschema.get("items") for subschema in arrays]})) if arrays else {}

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
@@ -84,9 +85,8 @@ class Front:
         except ClientDisconnect:
             return
         except (RayError, RayServeException, TimeoutError, HttpError) as error:
-            for message in error_messages(
-                _shutting_down() if limit.expired() else self._http_error(error), scope, head
-            ):
+            http_error = _shutting_down() if limit.expired() else self._http_error(error)
+            for message in error_messages(http_error, scope, head):
                 await send(message)
         finally:
             self._request_timeouts.discard(limit)
@@ -138,12 +138,8 @@ class Front:
             return given
         text = bytearray(data.partition(b"\n")[0] if path == JOB_ROUTE else data)
         with suppress(TreadleError):
-            is_small = len(text) <= INLINE_BODY_BYTES
-            body = (
-                parse_json(text, self._settings)
-                if is_small
-                else await asyncio.to_thread(parse_json, text, self._settings)
-            )
+            is_small, parse = len(text) <= INLINE_BODY_BYTES, partial(parse_json, text, self._settings)
+            body = parse() if is_small else await asyncio.to_thread(parse)
             if path == "/v1/responses" and isinstance(previous := body.get("previous_response_id"), str):
                 body["input"] = await self._database.read(responses.opening, owner, previous)
             return conversation_key(path, body) if is_small else await asyncio.to_thread(conversation_key, path, body)

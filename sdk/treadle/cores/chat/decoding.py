@@ -3,12 +3,12 @@
 It runs in the thread that takes the job's items, so it never delays the model.
 """
 
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from treadle.structured.validation import is_json
 from treadle.types.confidence import leaf_certainty
 from treadle.types.job import End, Logprob, Update
 from treadle.types.overrides import Alternative, Token
@@ -113,7 +113,7 @@ class OutputDecoder:
     def _certainty(self, choice: _ChoiceState, answer: str, offset: int) -> list[tuple[int, int, float]]:
         """Spans of the answer with their probabilities: of each leaf if it is JSON, and else of each sampled token."""
         placed = _within(offset, choice.certainty)
-        if not (choice.candidates and _is_json(answer)):
+        if not (choice.candidates and is_json(answer)):
             return [(start, end, probability) for _, start, end, probability in placed if probability is not None]
         tokens = [
             self._token(start, end, probability, choice.token_ids[index], choice.candidates[index])
@@ -157,14 +157,6 @@ def _start_of(answer: str, written: str, markers: Sequence[str]) -> int:
     while closer := next((m.strip() for m in markers if m.strip() and body.rstrip().endswith(m.strip())), None):
         body = body.rstrip().removesuffix(closer)
     return body.rfind(answer) if answer in body else written.rfind(answer)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _within(offset: int, certainty: Sequence[tuple[int, float | None]]) -> Iterator[tuple[int, int, int, float | None]]:

@@ -28,7 +28,7 @@ from treadle_types.media import Document, Embedding, Image, Media
 
 MAX_PREPROCESSED = 4  # requests whose tensors wait for the encoder; one photo's can take 50 MB
 SCAN_THREADS = 8  # requests that take turns at the reader, each holding a decoded page
-MAX_COUNTED_TOKENS = 1 << 20  # tokens
+MAX_COUNTED_TOKENS = 1 << 20
 
 log = logging.getLogger("treadle")
 
@@ -145,7 +145,7 @@ class ChatCore(Host[Engine]):
     def _generate(self, request: Request, files: Mapping[Media, LoadedItem], job: Job) -> None:
         request = self._media_loader.opened(request, files, partial(self._is_stopped, job))
         planned, prompt, decoder = self._planner.plan(request)
-        job.translate = _with_notices(decoder.translate, prompt) if request.media else decoder.translate
+        job.translate = _with_notices(decoder, prompt) if request.media else decoder.translate
         self._submit(planned, prompt, job)
 
     def _submit(self, planned: EngineRequest, prompt: Prompt, job: Job) -> None:
@@ -198,20 +198,18 @@ def _borrowed_preprocessor(engine: Engine) -> Preprocessor | None:
     return FallbackPreprocessor(model.pictures) if model.pictures else Preprocessor(engine.checkpoint.json)
 
 
-def _with_notices(
-    translate: Callable[[list[Any]], list[Update]], prompt: Prompt
-) -> Callable[[list[Any]], list[Update]]:
-    """Wrap `translate` so that each choice's end carries the prompt's notices."""
+def _with_notices(decoder: OutputDecoder, prompt: Prompt) -> Callable[[list[Any]], list[Update]]:
+    """The decoder's `translate`, with the prompt's notices at each choice's end."""
     notices = prompt.notices
 
-    def translated(outputs: list[Any]) -> list[Update]:
-        updates = translate(outputs)
+    def translate(outputs: list[Any]) -> list[Update]:
+        updates = decoder.translate(outputs)
         for update in updates:
             if update.end:
                 update.end = replace(update.end, notices=tuple(notices()))
         return updates
 
-    return translated
+    return translate
 
 
 def _relay(job: Job, choices: int, on_first: Callable[[], None]) -> Callable[[EngineOutput], None]:

@@ -90,11 +90,8 @@ class Planner:
             thinking=prompt.thinking,
             first_call_index=sum(len(turn.calls) for turn in request.turns),
         )
-        return (
-            planned,
-            prompt,
-            OutputDecoder(planned, self._tokenizer, new_parser, must_call, format.markers, processors),
-        )
+        decoder = OutputDecoder(planned, self._tokenizer, new_parser, must_call, format.markers, processors)
+        return planned, prompt, decoder
 
     def _encode(self, text: str, limit: int | None) -> list[int]:
         if self._tokenizer is None:

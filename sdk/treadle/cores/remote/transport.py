@@ -22,6 +22,7 @@ READ_TIMEOUT_SECONDS = 120  # a server that is alive sends a heartbeat far more 
 IDLE_SECONDS = 30  # well below the server's keep-alive timeout
 CHUNK_BYTES = 1 << 20
 
+_CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 _ERRORS_BY_STATUS = {404: errors.ModelError, 400: RequestError, 413: RequestError, 429: errors.OverloadedError}
 
 
@@ -29,9 +30,7 @@ class Transport:
     def __init__(self, base_url: Any, api_key: Any) -> None:
         try:
             url = urlsplit(base_url if isinstance(base_url, str) else "")
-            self._connection_class: type[HTTPConnection] = {"http": HTTPConnection, "https": HTTPSConnection}[
-                url.scheme
-            ]
+            self._connection_class = _CONNECTIONS[url.scheme]
             self._host, self._port = url.hostname or "", url.port or self._connection_class.default_port
             if not self._host.encode("idna") or url.username is not None or url.query or url.fragment:
                 raise ValueError
@@ -135,9 +134,8 @@ class Transport:
             return ServerError(f"the server at {self.address} refused the API key; give the right one as api_key")
         if not message or (response.status in (404, 405) and code != "model_not_found"):
             return ServerError(f"{self.address} answered {response.status}; is it a `treadle serve` of this version?")
-        return _error_class(response.getheader(ERROR_HEADER, ""), _ERRORS_BY_STATUS.get(response.status, ServerError))(
-            message
-        )
+        by_status = _ERRORS_BY_STATUS.get(response.status, ServerError)
+        return _error_class(response.getheader(ERROR_HEADER, ""), by_status)(message)
 
 
 def _error_class(name: str, default: type[TreadleError]) -> type[TreadleError]:

@@ -1,8 +1,7 @@
 """Transcribes a whole recording on any core, as a flow of segments."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Iterable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -21,8 +20,7 @@ def transcribe(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcri
 
 def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
     found: list[Segment] = []
-    flow = transcript_updates(core, request)
-    try:
+    with closing(transcript_updates(core, request)) as flow:
         for item in flow:
             if isinstance(item, Wait):
                 yield item
@@ -30,8 +28,6 @@ def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
                 found += item.segments
                 update = item
                 yield from item.segments
-    finally:
-        flow.close()
     return build_transcript(found, update)
 
 
@@ -44,17 +40,15 @@ def build_transcript(found: Iterable[Segment], last: TranscriptUpdate) -> Transc
 def transcript_updates(core: Core, request: SpeechRequest) -> Generator[TranscriptUpdate | Wait, None, None]:
     """Submit a request, and yield its job's updates as they come."""
     check_is_speech(core)
-    job: Any = core.submit(request)
-    try:
+    with core.submit(request) as job:
         while True:
-            if not (items := job.take()):
+            items: list[Any] = job.take()
+            if not items:
                 yield Wait(partial(job.when_ready, each=True))
             for update in items:
                 yield update
                 if update.last:
                     return
-    finally:
-        job.cancel()
 
 
 def check_is_speech(core: Core) -> None:

@@ -1,7 +1,5 @@
 """Transcribes sound as it arrives, a turn of speech at a time."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import AsyncIterable, Generator, Iterable, Iterator, Sequence
@@ -35,7 +33,7 @@ class LiveTranscriber:
         self.language = settings.language
         self.notices: Sequence[str] = ()
 
-    def hear(self, core: Core, turn: SpeechTurn) -> Flow[Segment, None]:
+    def transcribe(self, core: Core, turn: SpeechTurn) -> Flow[Segment, None]:
         audio = Audio(to_wav(turn.samples, SAMPLE_RATE))
         # Someone is waiting for it, so it goes before recordings.
         urgent = replace(self.settings, priority=max(self.settings.priority - 1, -(2**31)))
@@ -61,7 +59,7 @@ def transcribe_live(
     segments: list[Segment] = []
     with closing(_Source(pieces, rate)) as source:
         while not isinstance(turn := (yield from source.next()), float):
-            with closing(transcriber.hear(core, turn)) as items:
+            with closing(transcriber.transcribe(core, turn)) as items:
                 for item in items:
                     if isinstance(item, Segment):
                         segments.append(item)
@@ -84,7 +82,7 @@ class _Source:
                 pieces = self._awaited(pieces, asyncio.get_running_loop())
             except RuntimeError:
                 raise RequestError("an async iterable of samples needs AsyncLLM") from None
-        threading.Thread(target=self._read, args=(pieces, rate), name="treadle-listen", daemon=True).start()
+        threading.Thread(target=self._read, args=(pieces, rate), name="treadle-live-audio", daemon=True).start()
 
     def next(self) -> Generator[Wait, None, SpeechTurn | float]:
         """A turn or, at the end, the seconds that were read."""

@@ -1,7 +1,5 @@
 """Turns a window's tokens into timed words and segments, or picks parts of the window to transcribe again."""
 
-from __future__ import annotations
-
 import math
 import re
 import statistics

@@ -1,7 +1,5 @@
 """What goes through `core.submit` to a speech model, and what comes back. Both are plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict

@@ -1,7 +1,5 @@
 """Transcribes one recording: cuts it into windows, keeps a few at the engine, and emits segments in order."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import closing
@@ -97,11 +95,8 @@ class Transcription:
                 feed(block)
         feed(np.zeros((0, recording.channels), np.float32), last=True)
         self._collect(0)
-        language = self._spoken.most_common(1)[0][0]
-        self._job.put(
-            TranscriptUpdate(self._duration, (), language, last=True, notices=self._notices + recording.notices),
-            last=True,
-        )
+        language, notices = self._spoken.most_common(1)[0][0], self._notices + recording.notices
+        self._job.put(TranscriptUpdate(self._duration, (), language, last=True, notices=notices), last=True)
 
     def _submit(
         self, window: Window, channel: str | None, language: str | None, splits: int = 0, repeats: bool = False

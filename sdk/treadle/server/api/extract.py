@@ -1,6 +1,5 @@
 """`POST /v1/extract`: a record with its sources and review flags."""
 
-from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -18,7 +17,7 @@ from treadle.server.calls import Call
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
 from treadle.types.options import Each
-from treadle.types.request import Conversation, Turn
+from treadle.types.request import Conversation
 from treadle.types.request import Request as ChatRequest
 from treadle_types.media import Media
 
@@ -71,7 +70,7 @@ async def extract(http: Request) -> Response:
     extractor, request = await call.offload(read_request)
     # All the media is fetched in one go, since it shares the limits on size and count.
     turns = [*(turn for example in extractor.examples for turn in example.turns), *request.turns]
-    fetched = await _fetched(turns, names, call)
+    fetched = list((await with_media(ChatRequest(Conversation(turns)), call, names)).turns)
     for index, example in enumerate(extractor.examples):
         extractor.examples[index] = example._replace(turns=tuple(fetched.pop(0) for _ in example.turns))
     request = request.with_turns(fetched)
@@ -98,16 +97,3 @@ def _parts(input: Any, names: dict[Media, str]) -> Any:
                 names[part] = name[:300]
         parts.append(part)
     return parts
-
-
-async def _fetched(turns: list[Turn], names: dict[Media, str], call: Call) -> list[Turn]:
-    given = ChatRequest(Conversation(turns))
-    request = await with_media(given, call)
-    named = {
-        new: names[old] for old, new in zip(given.media, request.media, strict=True) if old in names and new.source
-    }
-
-    def renamed(item: Media) -> Media:
-        return replace(item, source=replace(item.source, name=named[item])) if item in named else item
-
-    return list(request.with_media(renamed).turns)

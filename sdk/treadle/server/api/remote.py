@@ -103,9 +103,7 @@ async def read(http: Request) -> Response:
 
 
 async def _receive(call: Call) -> tuple[JobBody, AnyRequest]:
-    data = bytearray()
-    async for piece in call.body_chunks():
-        data += piece
+    data = await call.body()
     end = data.find(b"\n") + 1 or len(data)
     body = await call.offload(lambda: JobBody.parse(parse_json(data[:end], call.settings)))
     match body.request:
@@ -119,8 +117,7 @@ async def _receive(call: Call) -> tuple[JobBody, AnyRequest]:
 
 
 def _relay(core: Core, request: AnyRequest) -> Flow[str, None]:
-    job = core.submit(request)
-    try:
+    with core.submit(request) as job:
         wait = Wait(partial(job.when_ready, each=True))
         last = False
         while not last:
@@ -130,8 +127,6 @@ def _relay(core: Core, request: AnyRequest) -> Flow[str, None]:
                 yield write_event(UpdateBatch(items, last))
             is_throttled = len(job.times) > 1  # admission alone starts no rest, so the first token is never late
             wait = Wait(partial(wake_on_tick, job) if is_throttled else partial(job.when_ready, each=True))
-    finally:
-        job.cancel()
 
 
 def _card(core: Any, given: Any) -> ModelCard:

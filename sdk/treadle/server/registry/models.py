@@ -158,9 +158,8 @@ class ModelRegistry:
 
     async def _evict_for(self, needed: ServedModel) -> None:
         """Unload other models until this one fits, waiting for their requests to end."""
-        while self._bytes_over_budget(needed.initial_size or needed.listing.size) > 0 and (
-            loaded := self._eviction_order()
-        ):
+        size = needed.initial_size or needed.listing.size
+        while self._bytes_over_budget(size) > 0 and (loaded := self._eviction_order()):
             victim = loaded[0]
             victim.unloading = True
             try:

@@ -1,7 +1,5 @@
 """The SQLite connection, its thread, and the tables."""
 
-from __future__ import annotations
-
 import asyncio
 import sqlite3
 import weakref
@@ -11,9 +9,8 @@ from contextlib import ExitStack, closing, suppress
 from fcntl import LOCK_EX, flock
 from pathlib import Path
 from sqlite3 import Connection
-from typing import ClassVar, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from treadle.server.calls import Service
 from treadle.server.store import erasure
 from treadle.server.store.workers import WorkerRegistry
 from treadle_types.errors import ServerError
@@ -73,24 +70,12 @@ class Database:
     so the function, its arguments and its result must pickle.
     """
 
-    _by_service: ClassVar[weakref.WeakKeyDictionary[Service, Database]] = weakref.WeakKeyDictionary()
-
     def __init__(self, folder: Path) -> None:
         self.path = folder / "store.sqlite"
         self.workers = WorkerRegistry(folder / "workers")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="treadle-store")
         self._connection: Connection | None = None
         self._log_has_deleted_rows = True  # an earlier process may have died before it emptied the log
-
-    @classmethod
-    def of(cls, service: Service) -> Database:
-        if service not in cls._by_service:
-            cls._by_service[service] = cls(service.settings.data_folder)
-        return cls._by_service[service]
-
-    def attach(self, service: Service) -> None:
-        """Make this the database that `of` returns for a service."""
-        self._by_service[service] = self
 
     async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work(connection, ...)` in a read transaction."""

@@ -161,15 +161,12 @@ class SavedTable:
         inner = {column: reader for column, reader in self._readers.items() if column.in_element}
         rows = [row for row in rows if any(row[column.name] is not None for column in inner)]
         free, origins = list(range(len(elements))), list[int | None]()
+
+        def is_same(row: Row, element: Any) -> bool:
+            return all(it.is_same(row[column.name], value_at(element, column.keys)) for column, it in inner.items())
+
         for row in rows:  # the unchanged ones first, since rows may have been sorted or deleted
-            same = (
-                index
-                for index in free
-                if all(
-                    it.is_same(row[column.name], value_at(elements[index], column.keys)) for column, it in inner.items()
-                )
-            )
-            origins.append(origin := next(same, None))
+            origins.append(origin := next((index for index in free if is_same(row, elements[index])), None))
             if origin is not None:
                 free.remove(origin)
         starts = [

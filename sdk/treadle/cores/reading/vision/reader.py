@@ -102,16 +102,9 @@ class VisionReader:
     def _read(self, picture: PIL.Image.Image, marks: Marks) -> _Attempt:
         if not len(marks):
             return _Attempt()
-        return self._read_doctags(picture, marks) if self._writes_doctags else self._read_transcript(picture, marks)
-
-    def _read_transcript(self, picture: PIL.Image.Image, marks: Marks) -> _Attempt:
-        def find_loop(text: str) -> int | None:
-            return text_loop(text, marks, marks.bounds)
-
-        written, notices = self._generate(picture, marks, find_loop)
-        return _Attempt(place_transcript(written, marks), notices=notices)
-
-    def _read_doctags(self, picture: PIL.Image.Image, marks: Marks) -> _Attempt:
+        if not self._writes_doctags:
+            written, notices = self._generate(picture, marks, lambda text: text_loop(text, marks, marks.bounds))
+            return _Attempt(place_transcript(written, marks), notices=notices)
         elements, notices = self._elements(picture, marks)
         attempt = _Attempt(notices=notices)
         attempt.add(elements, marks)

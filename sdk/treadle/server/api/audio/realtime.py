@@ -1,7 +1,5 @@
 """/v1/realtime: PCM in over a websocket, and a transcript for each turn out."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import json
@@ -24,11 +22,11 @@ from treadle_multimodal.audio.samples import PcmDecoder
 from treadle_multimodal.audio.turns import SpeechStarted, SpeechTurn, TurnDetector
 from treadle_multimodal.audio.voice import SPEECH_THRESHOLD_DB
 
-MAX_APPEND_BYTES = 15 << 20  # bytes in one event
+MAX_APPEND_BYTES = 15 << 20  # in one event
 MAX_BUFFER_SECONDS = 600.0
 MIN_COMMIT_SECONDS = 0.1
 MAX_QUEUED_TURNS = 4  # after which the socket is not read until the model catches up
-CHUNK_BYTES = 1 << 16  # bytes; anything larger is processed on another thread, in such pieces
+CHUNK_BYTES = 1 << 16  # anything larger is processed on another thread, in such pieces
 
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
@@ -46,9 +44,7 @@ class Connection:
         self._session = RealtimeSession(new_id("sess_"), socket.query_params.get("model") or None)
         self._request = self._session.hints.request()
         self._pcm, self._turns = PcmDecoder(), TurnDetector(self._session.rate)
-        self._queue: asyncio.Queue[tuple[str, SpeechTurn, RealtimeSession, SpeechRequest]] = asyncio.Queue(
-            MAX_QUEUED_TURNS
-        )
+        self._queue = asyncio.Queue[tuple[str, SpeechTurn, RealtimeSession, SpeechRequest]](MAX_QUEUED_TURNS)
         self._item = new_id("item_")  # the id of the item that the buffered audio will become
         self._previous: str | None = None
 
@@ -175,7 +171,7 @@ class Connection:
         text, part = "", {"item_id": item, "content_index": 0}
         # Held for the turn only, so that an idle socket keeps no model in memory.
         model = self._models.use(self._models.resolve(session.model, "speech"), self._call.owner, self._call.priority)
-        async with model as core, AsyncStream(transcriber.hear(core, turn)) as segments:
+        async with model as core, AsyncStream(transcriber.transcribe(core, turn)) as segments:
             async for segment in segments:
                 delta = separator(text, segment.text) + segment.text
                 text += delta

@@ -14,7 +14,7 @@ from treadle.cores import Core
 from treadle.cores.speech import Segment, SpeechRequest, Transcript
 from treadle.cores.speech.flows import build_transcript, transcript_updates
 from treadle.cores.speech.languages import NAMES
-from treadle.cores.speech.transcript import join, separator
+from treadle.cores.speech.transcript import separator
 from treadle.server.api.audio.body import AudioForm
 from treadle.server.api.common.replies import data_event
 from treadle.server.http.errors import json_response
@@ -106,11 +106,7 @@ def events(core: Core, request: SpeechRequest, form: AudioForm) -> Flow[str, Non
                 sent += delta
             if update.last:
                 complete = build_transcript(found, update)
-                text = sent or (
-                    _plain_text(complete, form)
-                    if form.response_format == "vtt"
-                    else join([s.text for s in complete.segments])
-                )
+                text = sent or (complete.vtt() if form.response_format == "vtt" else complete.text)
                 pending.append(_json_body(complete, request, form) | {"type": "transcript.text.done", "text": text})
             yield "".join(map(data_event, pending)) + ("data: [DONE]\n\n" if update.last else "")
 

@@ -17,7 +17,7 @@ from treadle.server.calls import Call
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
-from treadle.server.store import Database, batches, files
+from treadle.server.store import batches, files
 from treadle.server.store.batches import PendingRow
 from treadle.server.store.pages import PageQuery
 
@@ -54,7 +54,7 @@ router.include_router(uploads.router)
 async def create_batch(http: Request) -> Response:
     """Start a batch. One whose file is malformed has the status `failed`, and lists the lines at fault."""
     call = Call.of(http)
-    body, database = await call.offload(BatchBody.parse, await call.json()), Database.of(call.service)
+    body, database = await call.offload(BatchBody.parse, await call.json()), call.database
     batch: dict[str, Any] = {
         "id": new_id("batch_"),
         "object": "batch",
@@ -90,23 +90,21 @@ async def list_batches(
 ) -> Response:
     """The batches of this API key, the newest first."""
     call = Call.of(http)
-    return json_response(
-        await Database.of(call.service).read(batches.list_batches, call.owner, PageQuery(after, limit))
-    )
+    return json_response(await call.database.read(batches.list_batches, call.owner, PageQuery(after, limit)))
 
 
 @router.get("/v1/batches/{batch_id}")
 async def get_batch(http: Request, batch_id: str) -> Response:
     """A batch's status and counts."""
     call = Call.of(http)
-    return json_response(await Database.of(call.service).read(batches.find, call.owner, batch_id))
+    return json_response(await call.database.read(batches.find, call.owner, batch_id))
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
 async def cancel_batch(http: Request, batch_id: str) -> Response:
     """Stop a batch. The rows that are done stay in its output."""
     call = Call.of(http)
-    batch = await Database.of(call.service).write(batches.cancel, call.owner, batch_id)
+    batch = await call.database.write(batches.cancel, call.owner, batch_id)
     http.app.state.batch_worker.wake()
     return json_response(batch)
 

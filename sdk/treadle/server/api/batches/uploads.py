@@ -12,7 +12,7 @@ from treadle.server.api.common.body import Body, PositiveInt
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import form_body
-from treadle.server.store import Database, files
+from treadle.server.store import files
 from treadle.server.store.pages import PageQuery
 
 MAX_FILENAME = 1024  # characters
@@ -41,7 +41,7 @@ router = APIRouter(dependencies=[Depends(_refuse_anthropic_clients)])
 async def create_file(http: Request) -> Response:
     """Upload a batch's input, or media for requests to name by its id."""
     call = Call.of(http)
-    form, database = await call.form(), Database.of(call.service)
+    form, database = await call.form(), call.database
     if not isinstance(upload := form.get("file"), UploadFile):
         raise HttpError(400, "file is required, as an uploaded file", "missing_required_parameter", "file")
     body = _read_form(form)
@@ -60,33 +60,30 @@ async def list_files(
 ) -> Response:
     """The files of this API key."""
     call, page = Call.of(http), PageQuery(after, limit, order)
-    return json_response(await Database.of(call.service).read(files.list_files, call.owner, purpose, page))
+    return json_response(await call.database.read(files.list_files, call.owner, purpose, page))
 
 
 @router.get("/v1/files/{file_id}")
 async def get_file(http: Request, file_id: str) -> Response:
     """A file's name, size and purpose."""
     call = Call.of(http)
-    return json_response((await Database.of(call.service).read(files.find, call.owner, file_id)).described())
+    return json_response((await call.database.read(files.find, call.owner, file_id)).described())
 
 
 @router.get("/v1/files/{file_id}/content")
 async def get_file_content(http: Request, file_id: str) -> Response:
     """A file's bytes."""
     call = Call.of(http)
-    database = Database.of(call.service)
-    file = await database.read(files.find, call.owner, file_id)
+    file = await call.database.read(files.find, call.owner, file_id)
     headers = {"content-length": str(file.size), "x-content-type-options": "nosniff"}
-    return StreamingResponse(files.chunks(database, file), headers=headers, media_type="application/octet-stream")
+    return StreamingResponse(files.chunks(call.database, file), headers=headers, media_type="application/octet-stream")
 
 
 @router.delete("/v1/files/{file_id}")
 async def delete_file(http: Request, file_id: str) -> Response:
     """Delete a file. A batch that is reading it still finishes."""
     call = Call.of(http)
-    await Database.of(call.service).write(
-        lambda db, owner: files.delete(db, files.find(db, owner, file_id)), call.owner
-    )
+    await call.database.write(lambda db, owner: files.delete(db, files.find(db, owner, file_id)), call.owner)
     return json_response({"id": file_id, "object": "file", "deleted": True})
 
 

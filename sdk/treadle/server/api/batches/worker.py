@@ -19,7 +19,7 @@ from treadle.server.api.batches import rows
 from treadle.server.calls import Service
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError
-from treadle.server.store import Database, batches, files, responses, workers
+from treadle.server.store import batches, files, responses, workers
 from treadle.server.store.batches import Claim
 
 ROWS_AT_ONCE = 32
@@ -35,11 +35,11 @@ _log = logging.getLogger("treadle.server")
 class BatchWorker:
     def __init__(self, app: Starlette) -> None:
         self._app, self._service = app, Service.of(app)
-        self._database = Database.of(self._service)
+        self._database = self._service.database
         self._name = new_id("worker_")
         self._running: dict[Claim, asyncio.Task[None]] = {}
         self._closing: dict[int, asyncio.Task[None]] = {}
-        self._bytes, self._room = 0, asyncio.Event()
+        self._bytes, self._bytes_freed = 0, asyncio.Event()
         self._sweep_at = 0.0
         self._woken = asyncio.Event()
 
@@ -74,16 +74,16 @@ class BatchWorker:
             await self._database.write(files.sweep)
             await self._database.write(responses.sweep)
         opened = await self._database.read(batches.open_batches)
-        going = {batch["key"] for batch in opened if batch["status"] == "in_progress"}
+        in_progress = {batch["key"] for batch in opened if batch["status"] == "in_progress"}
         for claim, task in self._running.items():
-            if claim.batch not in going:
+            if claim.batch not in in_progress:
                 task.cancel()
         for batch in opened:
-            if batch["key"] not in going and batch["key"] not in self._closing:
+            if batch["key"] not in in_progress and batch["key"] not in self._closing:
                 self._closing[batch["key"]] = self._start(self._close(batch))
-        if going:
+        if in_progress:
             await self._database.register_worker(self._name)
-        if going and len(self._running) < ROWS_AT_ONCE:
+        if in_progress and len(self._running) < ROWS_AT_ONCE:
             running, models = [claim.key for claim in self._running], self._service.models.names
             for claim in await self._database.write(_claim, self._database.workers.folder, self._name, models, running):
                 if claim not in self._running:  # a store that has started again may have taken this worker for dead
@@ -96,8 +96,8 @@ class BatchWorker:
 
     async def _answer(self, claim: Claim) -> None:
         while self._bytes and self._bytes + claim.size > BYTES_AT_ONCE:
-            self._room.clear()
-            await self._room.wait()
+            self._bytes_freed.clear()
+            await self._bytes_freed.wait()
         self._bytes += claim.size
         try:
             data = await self._database.read(files.read, claim.input, claim.start, claim.size)
@@ -107,7 +107,7 @@ class BatchWorker:
             result = rows.failure(claim.custom_id, refusal.code, str(refusal))
         finally:
             self._bytes -= claim.size
-            self._room.set()
+            self._bytes_freed.set()
         outcome = not result["error"], rows.written(result), usage_of(result)
         await self._database.write(batches.record, self._name, claim, *outcome)
 

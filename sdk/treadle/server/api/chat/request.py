@@ -7,13 +7,7 @@ from treadle.concurrency.pacing import pace
 from treadle.cores import Info
 from treadle.intake import chat_request
 from treadle.intake.parts import read_media
-from treadle.server.api.chat.body import (
-    AllowedToolsChoice,
-    ChatBody,
-    CustomChoice,
-    FunctionChoice,
-    GrammarInput,
-)
+from treadle.server.api.chat.body import AllowedToolsChoice, ChatBody, CustomChoice, FunctionChoice, GrammarInput
 from treadle.server.api.common.body import FieldError
 from treadle.server.api.common.length import check_message_count
 from treadle.server.api.common.prompts import UploadedFile

@@ -213,10 +213,8 @@ def without_nulls(members: Mapping[str, Any]) -> dict[str, Any]:
 def _limit_metadata(metadata: Any) -> Any:
     if isinstance(metadata, dict):
         metadata = without_nulls(metadata)
-        if (
-            sum(len(name) + len(text if isinstance(text, str) else "") for name, text in metadata.items())
-            > MAX_METADATA
-        ):
+        size = sum(len(name) + len(text if isinstance(text, str) else "") for name, text in metadata.items())
+        if size > MAX_METADATA:
             raise FieldError("", f"is longer than the limit of {MAX_METADATA:,} characters")
     return metadata
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
-from treadle.server.store import Database, files
+from treadle.server.store import files
 from treadle.types.request import Request
 from treadle_multimodal import Content, fetch
 from treadle_types.errors import MediaError
@@ -36,10 +37,11 @@ def data_url(data: str) -> str:
     return data if data.startswith("data:") else f"data:application/octet-stream;base64,{data}"
 
 
-async def with_media(request: Request, call: Call) -> Request:
+async def with_media(request: Request, call: Call, names: Mapping[Media, str] | None = None) -> Request:
     """The request with its media fetched under the server's policy. The items share one size limit.
 
-    A core trusts its caller, so it must get bytes, and never a client's URL or path.
+    A core trusts its caller, so it must get bytes, and never a client's URL or path. `names` are what errors, notices
+    and sources call the items.
     """
     policy, read, total = call.settings.media, dict[Media, Media](), 0
 
@@ -53,17 +55,16 @@ async def with_media(request: Request, call: Call) -> Request:
     policy.check_items(len(request.media))
     for item in request.media:
         if isinstance(source := item.source, UploadedFile):
-            database = Database.of(call.service)
-            file = await database.read(files.find, call.owner, source.file_id)
+            file = await call.database.read(files.find, call.owner, source.file_id)
             count(file.size)
-            content = Content(file.id, b"".join([chunk async for chunk in files.chunks(database, file)]))
+            content = Content(file.id, b"".join([chunk async for chunk in files.chunks(call.database, file)]))
         elif source is None:  # known by its id alone
             continue
         else:
             # As a plain string: every source here is a client's, and the server's policy is written for those.
             content = await asyncio.get_running_loop().run_in_executor(_fetchers, fetch, str(source), policy)
             count(len(content.data), in_the_body=source.startswith("data:"))
-        read[item] = replace(item, source=content)
+        read[item] = replace(item, source=replace(content, name=names[item]) if names and item in names else content)
     return request.with_media(lambda item: read.get(item, item))
 
 

@@ -64,12 +64,10 @@ class MessageEventWriter(BlockWriter):
         return self._delta(_DELTAS[block.kind], piece)
 
     def on_close(self, block: ContentBlock) -> str:
-        signed = (
-            self._delta('"type":"signature_delta","signature"', encode_reasoning(block.text))
-            if block.kind == "reasoning"
-            else ""
-        )
-        return signed + _event("content_block_stop", index=len(self.blocks) - 1)
+        stop = _event("content_block_stop", index=len(self.blocks) - 1)
+        if block.kind != "reasoning":
+            return stop
+        return self._delta('"type":"signature_delta","signature"', encode_reasoning(block.text)) + stop
 
     def end(self, reply: Reply) -> str:
         last = _event("message_delta", delta=_stop(self._parsed, reply), usage=_usage(reply.usage), **notices(reply))

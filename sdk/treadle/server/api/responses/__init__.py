@@ -23,7 +23,7 @@ from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream, stream_texts
 from treadle.server.registry.metering import ServedCore
-from treadle.server.store import Database, responses
+from treadle.server.store import responses
 from treadle.server.store.pages import PageQuery
 from treadle.server.store.responses import Item
 
@@ -65,7 +65,7 @@ async def get_response(http: Request, response_id: str, stream: bool = False) ->
     call = Call.of(http)
     if stream:
         raise HttpError(400, "a stored response cannot be streamed again", "unsupported_parameter", "stream")
-    body = await Database.of(call.service).read(responses.body, call.owner, response_id)
+    body = await call.database.read(responses.body, call.owner, response_id)
     return Response(body, media_type="application/json")
 
 
@@ -73,7 +73,7 @@ async def get_response(http: Request, response_id: str, stream: bool = False) ->
 async def delete_response(http: Request, response_id: str) -> Response:
     """Delete a stored response. Those that follow from it keep their conversation."""
     call = Call.of(http)
-    await Database.of(call.service).write(responses.delete, call.owner, response_id)
+    await call.database.write(responses.delete, call.owner, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -87,7 +87,7 @@ async def list_input_items(
 ) -> Response:
     """The conversation that a stored response answered."""
     call, page = Call.of(http), PageQuery(after, limit, order)
-    items = await Database.of(call.service).read(responses.items, call.owner, response_id, with_output=False)
+    items = await call.database.read(responses.items, call.owner, response_id, with_output=False)
     bodies = [item.body for item in (items if order == "asc" else reversed(items))]
     if after is not None:
         if not (indexes := [index for index, body in enumerate(bodies) if body["id"] == after]):
@@ -123,4 +123,4 @@ async def _events(
 
 async def _store(call: Call, builder: ResponseBuilder, items: list[Item]) -> None:
     if builder.response["store"]:
-        await Database.of(call.service).write(responses.save, call.owner, builder.response, items)
+        await call.database.write(responses.save, call.owner, builder.response, items)

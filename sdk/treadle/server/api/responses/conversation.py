@@ -13,7 +13,7 @@ from treadle.server.calls import Call
 from treadle.server.http.bodies import MAX_PUNCTUATION
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
-from treadle.server.store import Database, responses
+from treadle.server.store import responses
 from treadle.server.store.responses import Item
 from treadle.types.request import Request
 from treadle_types.errors import ContextLengthError
@@ -39,7 +39,7 @@ async def read_items(body: InputTokensBody, call: Call) -> tuple[list[Item], lis
     own = await call.offload(lambda: [own_item(index, item) for index, item in enumerate(given)])
     items = [item for item in own if isinstance(item, Item)]
     if previous is not None or len(items) < len(own):
-        items = await Database.of(call.service).read(_with_stored, call.owner, previous, own, call.settings.max_body)
+        items = await call.database.read(_with_stored, call.owner, previous, own, call.settings.max_body)
         call.hold(sum(item.size for item in items))
     indexed = enumerate(items, len(own) - len(items))  # those of earlier responses have negative indexes
     return items, await call.offload(lambda: [parsed.get(n) or read_item(it.body, f"input[{n}]") for n, it in indexed])

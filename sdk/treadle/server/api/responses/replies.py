@@ -14,6 +14,7 @@ from treadle.server.api.responses.items import ID_PREFIXES
 from treadle.server.api.responses.request import ParsedResponse
 from treadle.server.encoding import compact, new_id
 from treadle.server.http.errors import HttpError, openai_error
+from treadle.structured.validation import is_json
 from treadle.types.reply import Reply
 from treadle_types.events import ToolCall
 
@@ -49,10 +50,9 @@ class ResponseBuilder:
             item = {"type": "message", "role": "assistant", "content": []}
         else:
             tool = self.parsed.tools.info(block.name)
-            item = (
-                {"type": "custom_tool_call", "input": ""} if tool.custom else {"type": "function_call", "arguments": ""}
-            )
-            item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+            kind, member = ("custom_tool_call", "input") if tool.custom else ("function_call", "arguments")
+            item = {"type": kind, member: "", "call_id": block.id, "name": tool.name}
+            item |= {"namespace": tool.namespace} if tool.namespace else {}
         return {"id": new_id(ID_PREFIXES[item["type"]]), **item, "status": "in_progress"}
 
     def completed_item(
@@ -69,9 +69,9 @@ class ResponseBuilder:
             case "message":
                 item = item | {"content": [text_part(text, logprobs)]}
             case "function_call":
-                item, is_cut_off = item | {"arguments": text}, not _is_json(text)
+                item, is_cut_off = item | {"arguments": text}, not is_json(text)
             case _:
-                item, is_cut_off = item | {"input": CustomInputDecoder().feed(text)}, not _is_json(text)
+                item, is_cut_off = item | {"input": CustomInputDecoder().feed(text)}, not is_json(text)
         return item | {"status": "incomplete" if is_cut_off else "completed"}
 
     def finished(self, reply: Reply) -> dict[str, Any]:
@@ -159,7 +159,7 @@ class ResponseEventWriter(BlockWriter):
         return self._delta("custom_tool_call_input", piece) if (piece := self._custom.feed(piece)) else ""
 
     def on_close(self, block: ContentBlock) -> str:
-        if block.kind == "call" and _is_json(block.text):  # its own event may come only when the reply ends
+        if block.kind == "call" and is_json(block.text):  # its own event may come only when the reply ends
             self._builder.parsed.tools.check(ToolCall(block.name, json.loads(block.text), block.id))
         item = self._builder.completed_item(self._item, block, self._is_cut_off, self._logprobs + self._unsent)
         if block.kind == "call":
@@ -212,11 +212,3 @@ def usage_of(usage: Usage) -> dict[str, Any]:
 
 def _members(**members: Any) -> str:
     return compact(members)[1:-1]
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

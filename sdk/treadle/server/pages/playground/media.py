@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -17,7 +16,7 @@ from treadle.server.calls import Call
 from treadle.types.request import Conversation, Request, Turn
 from treadle_multimodal import CompoundDocument, Picture, load
 from treadle_types.errors import MediaError
-from treadle_types.media import Document, Media
+from treadle_types.media import Document
 
 PICTURE_EDGE = 1600  # pixels; enough to read a page that fills the panel
 
@@ -33,19 +32,16 @@ async def with_named_media(request: Request, messages: Any, call: Call) -> Reque
     """As `with_media`, and errors and notices then give each file's `filename`. The page sends only file parts."""
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     names = [name for part in parts if (name := _filename(part))]
-    request = await with_media(request, call)
-    if len(names) != len(request.media):
-        return request
-    named = dict(zip(request.media, names, strict=True))
-    return request.with_media(lambda item: _renamed(item, named[item]))
+    named = dict(zip(request.media, names, strict=True)) if len(names) == len(request.media) else None
+    return await with_media(request, call, named)
 
 
 async def page_picture(body: PageBody, core: Core, call: Call) -> bytes:
     """The page as a JPEG, upright as its boxes are."""
-    if body.part.get("type") != "file" or not _filename(body.part):
+    if body.part.get("type") != "file" or not (name := _filename(body.part)):
         raise FieldError("part", "must be a file part with a filename")
-    given = Request(Conversation([Turn("user", (read_media(body.part, "part"),))]))
-    (item,) = (await with_named_media(given, [{"content": [body.part]}], call)).media
+    given = read_media(body.part, "part")
+    (item,) = (await with_media(Request(Conversation([Turn("user", (given,))])), call, {given: name})).media
     contents = (await finish_async(reading_flow(core, item))).contents  # the core remembers it from the extraction
     read, policy = contents.pages if contents else (), call.settings.media
     turns = next((it.quarter_turns for it in read if (it.attachment, it.number) == (body.attachment, body.page)), 0)
@@ -70,7 +66,3 @@ def _filename(part: Any) -> str | None:
         case {"file": {"filename": str(name)}}:
             return name[:300] if name.isprintable() else ascii(name[:300])
     return None
-
-
-def _renamed(item: Media, name: str) -> Media:
-    return replace(item, source=replace(item.source, name=name)) if item.source else item
