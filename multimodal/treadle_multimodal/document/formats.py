@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from treadle_multimodal.document import office
 from treadle_multimodal.document.containers.archive import ZIP_SIGNATURE, count_office_size, is_archive, read_archive
 from treadle_multimodal.document.containers.mail import is_mail, read_mail
 from treadle_multimodal.document.containers.outlook import OLE_SIGNATURE, is_outlook, read_outlook
@@ -26,7 +27,7 @@ from treadle_types.errors import MediaError
 Found: TypeAlias = Section | Attachment | str  # a page, a file inside, or a notice
 Reader: TypeAlias = Callable[[Content, Unpacking], Iterator[Found]]
 
-SIGNATURE = b"|".join([ZIP_SIGNATURE, OLE_SIGNATURE, rb"\{\\rtf"])
+SIGNATURE = b"|".join([ZIP_SIGNATURE, OLE_SIGNATURE, office.BIFF_SIGNATURE, rb"\{\\rtf"])
 
 
 def has_document_signature(head: bytes) -> bool:
@@ -34,8 +35,6 @@ def has_document_signature(head: bytes) -> bool:
 
 
 def _read(content: Content, unpacking: Unpacking) -> Iterator[Found]:
-    from treadle_multimodal.document import office
-
     if is_mail(content.head):
         yield from read_mail(content, unpacking)
     elif is_archive(content, unpacking):
@@ -53,14 +52,14 @@ def _read(content: Content, unpacking: Unpacking) -> Iterator[Found]:
 
 
 def _read_text(content: Content, unpacking: Unpacking) -> Iterator[Found]:
-    from treadle_multimodal.document import office
-
     notices: list[str] = []
     if not (text := decode_text(content.data, content.name, unpacking.encoding, notices)).strip():
         raise MediaError(f"{content.name} is empty")
     yield from notices
     if is_mail(text[:HEAD_BYTES].encode()):  # saved as UTF-16
         yield from read_mail(Content(content.name, text.encode()), unpacking)
+    elif office.detect_xml_format(text):
+        yield from _found_in(office.read_office(text, content.name, unpacking.policy))
     elif office.is_html(text):
         yield from _found_in(office.read_html(text, content.name, unpacking.policy))
     else:

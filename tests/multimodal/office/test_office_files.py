@@ -12,9 +12,11 @@ from tests.multimodal.office.samples import (
     opendocument,
     paragraph,
     parts_of,
+    run,
     shown,
     text,
     word,
+    workbook,
     zipped,
 )
 from treadle_multimodal import MediaPolicy
@@ -141,8 +143,29 @@ def test_strict_open_xml_is_read_alike(name):
 
 def test_a_part_may_be_named_in_other_case():
     parts = parts_of(ledger())
-    parts["xl/SharedStrings.xml"] = parts.pop("xl/sharedStrings.xml")
-    assert text(zipped(parts)) == LEDGER
+    assert text(zipped({name.lower().replace("/", "\\"): content for name, content in parts.items()})) == LEDGER
+
+
+def test_a_file_may_have_been_zipped_again_on_macos():
+    assert text(zipped({**parts_of(ledger()), "__MACOSX/_rels/._.rels": b"\0\5\x16\7"})) == LEDGER
+
+
+def test_a_header_may_be_called_odd():
+    assert text(edited(invoice(), "word/document.xml", 'w:type="default"', 'w:type="odd"')) == INVOICE
+
+
+def test_letters_in_a_symbol_font_are_read_as_they_are_drawn():
+    symbols = [("þ", "Wingdings"), ("\uf0a8", "Wingdings"), ("R", "Wingdings 2"), ("£", "Symbol"), ("R", "Arial")]
+    expected = ["[x]", "[ ]", "[x]", "≤", "R"]
+
+    def fill(book, sheet):
+        for row, (letter, font) in enumerate(symbols):
+            sheet.write(row, 0, letter, book.add_format({"font_name": font}))
+
+    lines = "".join(f"<w:p>{run(letter, f'<w:rFonts w:ascii={font!r}/>')}</w:p>" for letter, font in symbols)
+    assert text(word(lines)).splitlines() == text(workbook(fill)).splitlines() == expected
+    with_symbol = '<a:rPr><a:sym typeface="Symbol"/></a:rPr><a:t>a \uf0de b'
+    assert text(edited(deck(), "ppt/slides/slide1.xml", "<a:t>Offer", with_symbol)).startswith("a ⇒ b\n")
 
 
 def test_a_missing_or_unreadable_picture_is_a_notice():
@@ -160,6 +183,12 @@ def test_an_encrypted_file_opens_with_its_password_only():
         read_office(locked.getvalue(), "a")
     with pytest.raises(MediaError, match="the password is wrong"):
         read_office(locked.getvalue(), "a", password="card")
+
+
+def test_encryption_that_cannot_be_undone_is_named():
+    OOXMLFile(io.BytesIO(ledger())).encrypt("paper", locked := io.BytesIO())
+    with pytest.raises(MediaError, match="encrypted in a way that is not supported"):
+        read_office(locked.getvalue().replace(b'keyBits="256"', b'keyBits="040"'), "a", password="paper")
 
 
 def test_an_encrypted_opendocument_file_is_refused():

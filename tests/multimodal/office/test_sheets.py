@@ -43,6 +43,7 @@ ACCOUNTING = '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)'
         (45356.75, "dd/mm/yy hh:mm", "05/03/24 18:00"),
         (45356.75, "m/d/yyyy h:mm AM/PM", "3/5/2024 6:00 PM"),
         (45356, "[$-407]dddd, d. mmmm yyyy;@", "Dienstag, 5. März 2024"),
+        (0.75, "h:mm am/pm", "6:00 PM"),
         (1.5, "[h]:mm", "36:00"),
         (0, "yyyy-mm-dd", "0"),
         (1e12, "yyyy-mm-dd", "1000000000000"),
@@ -96,6 +97,19 @@ def test_strings_are_read_as_typed():
 
     for options in ({}, {"in_memory": False, "constant_memory": True}):  # shared strings, and strings in the cells
         assert text(workbook(fill, **options)) == "two lines | _x0041_ | 007 | 10 6"
+
+
+def test_rows_and_cells_need_no_numbers():
+    rows = (
+        '<row><c><v>1</v></c><c/><c t="b"><v>1</v></c></row><row><c t="e"><v>#N/A</v></c><c r="C2"><v>2.5</v></c></row>'
+    )
+    data = edited(workbook(lambda *_: None), SHEET, "<sheetData/>", f"<sheetData>{rows}</sheetData>")
+    assert text(data) == "1 | | TRUE\n#N/A | | 2.5"
+
+
+def test_a_module_of_macros_is_no_sheet():
+    data = workbook(lambda _, sheet: sheet.write("A1", "a"))
+    assert text(edited(data, "xl/workbook.xml", "</sheets>", '<sheet name="Module" r:id=""/></sheets>')) == "a"
 
 
 def test_a_far_cell_adds_no_empty_rows_or_columns():

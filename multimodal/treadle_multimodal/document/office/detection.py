@@ -6,6 +6,7 @@ import zipfile
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
+BIFF_SIGNATURE = rb"\t[\x00\x02\x04\x08][\x04\x06\x08\x10]\x00"  # an xls file's first record, with no OLE container
 ENCRYPTED = "encrypted"  # a docx, xlsx or pptx with a password, which also hides which one it is
 
 OLE_STREAMS = {
@@ -23,6 +24,16 @@ MAIN_PARTS = {
     r"ppt/presentation\.xml": "pptx",
 }
 
+# The formats that are one XML document, by its root element and a namespace that the root declares.
+XML_ROOTS = {
+    ("document", "urn:oasis:names:tc:opendocument:xmlns:office:"): "flat OpenDocument",
+    ("Workbook", "urn:schemas-microsoft-com:office:spreadsheet"): "Excel XML",
+    ("wordDocument", "http://schemas.microsoft.com/office/word/2003/wordml"): "Word XML",
+    ("package", "http://schemas.microsoft.com/office/2006/xmlPackage"): "flat Open XML",
+}
+MAX_XML_PROLOG = 16_000  # characters, to the end of the root's tag
+XML_ROOT = re.compile(r"(?:[\s\ufeff]+|<!--.*?-->|<[?!][^>]*>|\]\s*>)*+<(?:[\w.-]+:)?(\w+)(\s[^>]*)>", re.DOTALL)
+
 HTML_PROLOG = re.compile(r"(?:[\s\ufeff]+|<!--.*?-->|<\?xml[^>]*>)*+", re.DOTALL)
 HTML_DOCUMENT = re.compile(r"<(?:!doctype\s+html|html)[\s>]", re.IGNORECASE)
 HTML_FRAGMENT = re.compile(
@@ -36,6 +47,8 @@ def detect_format(data: bytes) -> str | None:
     """Returns an office file's format, such as "docx", or None for any other file, a plain zip archive included."""
     if data.startswith(b"{\\rtf"):
         return "rtf"
+    if re.match(BIFF_SIGNATURE, data):
+        return "xls"
     try:
         if data.startswith(ZIP_SIGNATURE):
             return _zip_format(data)
@@ -44,6 +57,13 @@ def detect_format(data: bytes) -> str | None:
     except Exception:  # a damaged container, which the libraries report in many ways
         return _truncated_zip_format(data)
     return None
+
+
+def detect_xml_format(text: str) -> str | None:
+    """Returns the format of an office file that is one XML document, or None for any other text."""
+    if not (root := XML_ROOT.match(text, 0, MAX_XML_PROLOG)):
+        return None
+    return next((kind for (tag, namespace), kind in XML_ROOTS.items() if tag == root[1] and namespace in root[2]), None)
 
 
 def is_html(text: str) -> bool:

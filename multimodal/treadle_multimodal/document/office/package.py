@@ -32,11 +32,22 @@ def unpack(data: bytes, context: Context) -> dict[str, bytes]:
             raise context.over_limit(f"{MAX_XML_BYTES:,} bytes of XML")
         parts = {member.filename.replace("\\", "/"): _content(archive, member) for member in members}
     markup = [content for name, content in parts.items() if is_xml(name) or content.startswith(b"<?xml")]
-    if sum(content.count(b"<") for content in markup) > MAX_XML_TAGS:
-        raise context.over_limit(f"{MAX_XML_TAGS:,} XML tags")
-    if any(DOCTYPE.match(content.replace(b"\0", b"")) for name, content in parts.items() if is_xml(name)):
-        raise MediaError(f"{context.name} declares XML entities, which are not allowed; open it and save it again")
+    _check_tags(markup, context)
+    _refuse_entities([content for name, content in parts.items() if is_xml(name)], context)
     return parts
+
+
+def parse_file(text: str, context: Context) -> Element:
+    """Parses an office file that is one XML document and no archive, within the same limits."""
+    if len(xml := text.lstrip().encode()) > MAX_XML_BYTES:
+        raise context.over_limit(f"{MAX_XML_BYTES:,} bytes of XML")
+    _check_tags([xml], context)
+    _refuse_entities([xml], context)
+    # A picture is one text node, which may pass the parser's usual limit of 10 MB.
+    parser = etree.XMLParser(
+        encoding="utf-8", huge_tree=True, resolve_entities=False, remove_comments=True, remove_pis=True
+    )
+    return etree.fromstring(xml, parser)
 
 
 def is_xml(name: str) -> bool:
@@ -59,6 +70,16 @@ def attribute(element: Element | None, name: str, default: str = "") -> str:
         if str(key).rpartition("}")[2] == name:
             return str(value)
     return default
+
+
+def _check_tags(documents: list[bytes], context: Context) -> None:
+    if sum(xml.count(b"<") for xml in documents) > MAX_XML_TAGS:
+        raise context.over_limit(f"{MAX_XML_TAGS:,} XML tags")
+
+
+def _refuse_entities(documents: list[bytes], context: Context) -> None:
+    if any(DOCTYPE.match(xml.replace(b"\0", b"")) for xml in documents):
+        raise MediaError(f"{context.name} declares XML entities, which are not allowed; open it and save it again")
 
 
 def _content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle_multimodal.document.office.context import Context
-from treadle_multimodal.document.office.detection import ENCRYPTED, detect_format
+from treadle_multimodal.document.office.detection import ENCRYPTED, detect_format, detect_xml_format
 from treadle_multimodal.document.sections import Section, SectionedDocument
 from treadle_multimodal.io.isolation import run_decoder
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy, one_line
@@ -24,6 +24,8 @@ READERS = {
     "ods": "opendocument.file",
     "odp": "opendocument.file",
     "odg": "opendocument.file",
+    "flat OpenDocument": "opendocument.file",
+    "Excel XML": "spreadsheet.excel_xml",
     "rtf": "rtf.file",
     "html": "html.page",
 }
@@ -32,6 +34,8 @@ UNSUPPORTED = {
     "doc": ("a Word 97-2003 document (.doc)", "docx"),
     "ppt": ("a PowerPoint 97-2003 presentation (.ppt)", "pptx"),
     "xlsb": ("a binary Excel workbook (.xlsb)", "xlsx"),
+    "Word XML": ("a Word 2003 XML document", "docx"),
+    "flat Open XML": ("a Word XML document or a PowerPoint XML presentation", "docx or pptx"),
     ENCRYPTED: ("an office file with rights management", "an unprotected copy"),
 }
 MAX_HASH_ROUNDS = 10_000_000
@@ -39,9 +43,9 @@ EXCEL_DEFAULT_PASSWORD = "VelvetSweatshop"  # Excel encrypts with it a workbook 
 
 
 def read_office(
-    data: bytes, name: str, policy: MediaPolicy = DEFAULT_POLICY, password: str | None = None
+    data: bytes | str, name: str, policy: MediaPolicy = DEFAULT_POLICY, password: str | None = None
 ) -> SectionedDocument:
-    """Reads a file that `detect_format` knows, in a subprocess if the policy is `isolated`.
+    """Reads a file that `detect_format` or `detect_xml_format` knows, in a subprocess if the policy is `isolated`.
 
     Raises `MediaError` if it is damaged, locked, of an unsupported format or over a limit.
     """
@@ -84,7 +88,7 @@ def _received(items: Iterator[Any]) -> SectionedDocument:
 
 
 def _read(source: bytes | str, context: Context, password: str | None) -> None:
-    kind = "html" if isinstance(source, str) else detect_format(source)
+    kind = (detect_xml_format(source) or "html") if isinstance(source, str) else detect_format(source)
     if isinstance(source, bytes) and kind in (ENCRYPTED, "xls"):
         source = _decrypted(source, context.name, password)
         kind = detect_format(source)
@@ -114,6 +118,10 @@ def _decrypted(data: bytes, name: str, password: str | None) -> bytes:
             file.decrypt(decrypted := io.BytesIO())
         except InvalidKeyError:
             continue
+        except ValueError as error:
+            raise MediaError(
+                f"{name} is damaged, or encrypted in a way that is not supported; save it without a password"
+            ) from error
         return decrypted.getvalue()
     if password:
         raise MediaError(f"{name} is an encrypted office file, and the password is wrong")

@@ -9,6 +9,7 @@ from treadle_multimodal.document.office.list_numbers import BULLET, list_number
 from treadle_multimodal.document.office.ooxml.charts import chart_blocks
 from treadle_multimodal.document.office.ooxml.parts import Part, related
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
+from treadle_multimodal.document.office.symbol_fonts import PRIVATE_CODES, in_font
 from treadle_multimodal.document.office.tables import table_blocks
 
 NUMBER_STYLES = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
@@ -59,7 +60,7 @@ def text_blocks(body: Element) -> list[Block]:
         if any(text.text for text in paragraph.iter("{*}t")):
             flow.set_label(_label(paragraph, numbers))
         for child in paragraph:
-            text = "".join(found.text or "" for found in child.iter("{*}t"))
+            text = _run_text(child)
             if local_name(child) == "br":
                 flow.break_line()
             elif attribute(child.find("{*}rPr"), "baseline", "0")[0] not in "0-":
@@ -68,6 +69,13 @@ def text_blocks(body: Element) -> list[Block]:
                 flow.write(text)
         flow.break_line()
     return flow.finish()
+
+
+def _run_text(run: Element) -> str:
+    """A run has one font for its letters, and another for its symbols."""
+    text = "".join(found.text or "" for found in run.iter("{*}t"))
+    letters, symbols = (attribute(run.find(f"{{*}}rPr/{{*}}{kind}"), "typeface") for kind in ("latin", "sym"))
+    return "".join(in_font(letter, (ord(letter) in PRIVATE_CODES and symbols) or letters) for letter in text)
 
 
 def _parse_again(part: Part, context: Context) -> Element:

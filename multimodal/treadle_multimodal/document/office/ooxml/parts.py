@@ -15,6 +15,7 @@ from treadle_multimodal.document.office.package import Element, is_xml, parse, u
 
 Part: TypeAlias = Any  # of python-docx or python-pptx, which both give a part `blob` and `rels`
 
+CONTENT_TYPES = "[Content_Types].xml"
 RELATIONSHIPS = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}"
 COMPATIBILITY = "{http://schemas.openxmlformats.org/markup-compatibility/2006}"
 STRICT_NAMESPACE = re.compile(rb'(?<=")http://purl\.oclc\.org/ooxml/(\w+)/')
@@ -32,9 +33,12 @@ def repacked(data: bytes, context: Context) -> io.BytesIO:
             name, content = parts.popitem()
             if is_xml(name) and b"purl.oclc.org" in content:
                 content = STRICT_NAMESPACE.sub(rb"http://schemas.openxmlformats.org/\1/2006/", content)
-            if name == "[Content_Types].xml":  # python-pptx does not know shows and templates with macros
+            if name.lower() == CONTENT_TYPES.lower():  # python-pptx does not know shows and templates with macros
+                name = CONTENT_TYPES
                 content = re.sub(rb"(?<=ms-powerpoint\.)(?:slideshow|template)", b"presentation", content)
-            archive.writestr(name, _with_true_targets(name, content, names) if name.endswith(".rels") else content)
+            if name.endswith(".rels") and not name.startswith("__MACOSX/"):  # which macOS adds to a folder that it zips
+                content = _with_true_targets(name, content, names)
+            archive.writestr(name, content)
     return file
 
 

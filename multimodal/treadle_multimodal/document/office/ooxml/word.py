@@ -23,14 +23,13 @@ from treadle_multimodal.document.office.ooxml.parts import (
 )
 from treadle_multimodal.document.office.ooxml.word_styles import Numbering, Styles, is_on, value
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
+from treadle_multimodal.document.office.symbol_fonts import PRIVATE_CODES, in_font
 from treadle_multimodal.document.office.tables import table_blocks
 
 WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 REMOVED = "del moveFrom pPrChange rPrChange trPrChange tcPrChange sectPrChange sdtPr sdtEndPr rt".split()
 UNWRAPPED = "ins moveTo sdt sdtContent smartTag customXml hyperlink fldSimple dir bdo".split()
 CHARACTERS = {"tab": GAP, "ptab": GAP, "noBreakHyphen": "-"}
-WINGDINGS = {0xFE: CHECKED, 0xFD: CHECKED, 0x78: CHECKED, 0xA8: UNCHECKED, 0x6F: UNCHECKED, 0x71: UNCHECKED, 0xFC: "✓"}
-SYMBOLS = {0x2D: "-", 0x6D: "µ", 0xA0: "€", 0xA3: "≤", 0xB0: "°", 0xB1: "±", 0xB3: "≥", 0xB4: "×", 0xB7: "•"}
 NOTE_STYLES = {"footnote": "1", "endnote": "i"}
 
 
@@ -71,7 +70,7 @@ class _DocumentReader:
 
     def _margins(self, root: Element, kind: str) -> list[Block]:
         """The headers or the footers that are in use, each once."""
-        shown = {"default", ""}
+        shown = {"default", "odd", ""}
         if any(map(is_on, root.iter(f"{WORD}titlePg"))):
             shown.add("first")
         if any(map(is_on, related_elements(self._document, "settings", "evenAndOddHeaders"))):
@@ -166,7 +165,8 @@ class _DocumentReader:
                 continue
             elif tag == "t":
                 is_raised = attribute(self._styles.find(run, "rPr/vertAlign"), "val") == "superscript"
-                flow.write(raised(child.text or "") if is_raised else child.text or "")
+                text = in_font(child.text or "", attribute(self._styles.find(run, "rPr/rFonts"), "ascii"))
+                flow.write(raised(text) if is_raised else text)
             elif tag in CHARACTERS:
                 flow.write(CHARACTERS[tag])
             elif tag in ("br", "cr"):
@@ -205,6 +205,4 @@ def _form_value(field: Element) -> str:
 
 def _symbol(symbol: Element) -> str:
     code, font = int(attribute(symbol, "char", "20"), 16), attribute(symbol, "font")
-    if font.startswith("Wingdings"):
-        return WINGDINGS.get(code & 0xFF, "•")
-    return SYMBOLS.get(code & 0xFF, "\ufffd") if font == "Symbol" else chr(code - 0xF000 if code >> 8 == 0xF0 else code)
+    return in_font(chr(code & 0xFF if code in PRIVATE_CODES else code), font)

@@ -1,18 +1,16 @@
 """Reads an Excel workbook in the xlsx format, with a section for each sheet.
 
-openpyxl's `load_workbook` refuses files whose fonts or fills it finds invalid, and fills in every cell of a merged
-range. So its parser of cells is given one row at a time.
+openpyxl's `load_workbook` refuses files whose styles it finds invalid, and fills in every cell of a merged range. Its
+read-only mode does not say what is hidden or merged. So the rows are walked here, and it converts what they hold.
 """
 
 import io
-from datetime import date, time, timedelta
 from typing import Any
 
 from lxml import etree
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
-from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, to_excel
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_ISO8601, to_excel
 from openpyxl.utils.escape import unescape
-from openpyxl.worksheet._reader import VALUE_TAG, WorkSheetParser
 
 from treadle_multimodal.document.office.blocks import raised
 from treadle_multimodal.document.office.context import Context
@@ -28,6 +26,7 @@ from treadle_multimodal.document.office.ooxml.parts import (
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
 from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_text
+from treadle_multimodal.document.office.symbol_fonts import in_font
 
 TRUE = ("1", "true")
 READ_TAGS = ["row", "col", "mergeCell", "headerFooter", "oleObject", "control"]
@@ -41,6 +40,8 @@ def read(data: bytes, context: Context) -> None:
         sheet = Sheet(entry.get("name", ""), context)
         if entry.get("state", "visible") != "visible":
             sheet.leave_out()
+        elif not attribute(entry, "id"):  # a module of macros, which Excel 5 listed as a sheet
+            continue
         elif (part := related(workbook, entry)) is None:
             raise ValueError(f"sheet {sheet.name} is missing")
         else:
@@ -64,16 +65,19 @@ class _WorkbookReader:
         styles = [style for styles in related_elements(workbook, "styles", "cellXfs") for style in styles]
         numbers = [int(style.get("numFmtId", "0")) for style in styles]
         self._codes = {index: format_code(number, custom.get(number)) for index, number in enumerate(numbers)}
+        fonts = [font for found in related_elements(workbook, "styles", "fonts") for font in found]
+        names = {str(index): attribute(font.find("{*}name"), "val") for index, font in enumerate(fonts)}
+        self._fonts = {index: names.get(style.get("fontId", "0"), "") for index, style in enumerate(styles)}
 
     def read_sheet(self, part: Part, sheet: Sheet) -> None:
         self._context.check_cells(part.blob.count(b"</v>") + part.blob.count(b"</is>"))
-        source = io.BytesIO(part.blob)
-        parser: Any = WorkSheetParser(source, self._strings, data_only=True)
         tags = [f"{{*}}{tag}" for tag in READ_TAGS]
         merged: list[Any] = []
-        for _, element in etree.iterparse(source, tag=tags, resolve_entities=False):
+        row = 0
+        for _, element in etree.iterparse(io.BytesIO(part.blob), tag=tags, resolve_entities=False):
             if (tag := local_name(element)) == "row":
-                self._read_row(element, parser, sheet)
+                row = int(float(element.get("r") or row + 1))
+                self._read_row(element, row, sheet)
             elif tag == "col" and element.get("hidden") in TRUE:
                 first, last = int(element.get("min", "1")), min(int(element.get("max", "0")), MAX_COLUMNS)
                 sheet.hidden_columns.update(range(first, last + 1))
@@ -90,29 +94,40 @@ class _WorkbookReader:
         self._read_drawings(part, sheet)
         _read_comments(part, sheet)
 
-    def _read_row(self, row: Element, parser: Any, sheet: Sheet) -> None:
-        parser.row_dimensions.clear()
-        etree.strip_elements(row, "{*}extLst")
-        for cell in row.findall("*[@t='inlineStr']"):  # openpyxl would fuse a superscript with the text before it
-            text = "".join(map(_rich_text, cell.iterfind("{*}is"))) or cell.findtext(VALUE_TAG)
-            del cell[:]
-            cell.set("t", "str")
-            etree.SubElement(cell, VALUE_TAG).text = text
-        number, cells = parser.parse_row(row)
+    def _read_row(self, row: Element, number: int, sheet: Sheet) -> None:
         if row.get("hidden") in TRUE:
             sheet.hidden_rows.add(number)
-        for element, cell in zip(row, cells, strict=True):
-            if (value := cell["value"]) in self._missing_values and _lacks_result(element):
-                sheet.add_uncalculated(number, cell["column"])
+        column = 0
+        for cell in row.iterchildren("{*}c"):
+            column = coordinate_to_tuple(name)[1] if (name := cell.get("r")) else column + 1
+            if not len(cell):
+                continue
+            if (value := self._value(cell)) in self._missing_values and _lacks_result(cell):
+                sheet.add_uncalculated(number, column)
             elif value is not None:
-                sheet.set(number, cell["column"], self._shown(value, cell["style_id"]))
+                style = int(cell.get("s") or 0)
+                code = self._codes.get(style, "General")
+                if cell.get("t") == "d" and code == "General" and not isinstance(value, str):
+                    code = format_code(22 if value % 1 else 14, None)
+                if isinstance(value, str):
+                    value = in_font(unescape(value), self._fonts.get(style, ""))
+                sheet.set(number, column, format_value(value, code, self._is_1904))
 
-    def _shown(self, value: Any, style: int) -> str:
-        code = self._codes.get(style, "General")
-        if isinstance(value, date | time | timedelta):
-            value = to_excel(value, MAC_EPOCH if self._is_1904 else WINDOWS_EPOCH)  # type: ignore[no-untyped-call]
-            code = format_code(14 if value % 1 == 0 else 22, None) if code == "General" else code
-        return format_value(unescape(value) if isinstance(value, str) else value, code, self._is_1904)
+    def _value(self, cell: Element) -> float | str | None:
+        """A date is its serial number."""
+        kind, stored = cell.get("t", "n"), cell.findtext("{*}v")
+        if kind == "inlineStr":
+            return "".join(map(_rich_text, cell.iterfind("{*}is"))) or stored or None
+        if not stored:
+            return None
+        if kind == "n":
+            return int(stored) if stored.lstrip("-").isdecimal() else float(stored)
+        if kind == "s":
+            return self._strings[int(stored)]
+        if kind == "d":
+            epoch = MAC_EPOCH if self._is_1904 else WINDOWS_EPOCH
+            return float(to_excel(from_ISO8601(stored), epoch))  # type: ignore[no-untyped-call]
+        return stored in TRUE if kind == "b" else stored
 
     def _read_drawings(self, part: Part, sheet: Sheet) -> None:
         for drawing in related_parts(part, "drawing"):
@@ -145,6 +160,6 @@ def _rich_text(string: Element) -> str:
             pieces.append(child.text or "")
         elif tag == "r":
             is_raised = attribute(child.find("{*}rPr/{*}vertAlign"), "val") == "superscript"
-            text = child.findtext("{*}t") or ""
+            text = in_font(child.findtext("{*}t") or "", attribute(child.find("{*}rPr/{*}rFont"), "val"))
             pieces.append(raised(text) if is_raised else text)
     return "".join(pieces)

@@ -7,9 +7,10 @@ from lxml import etree
 from treadle_multimodal.document.office.blocks import Block, labelled, text_of
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.opendocument import grid
+from treadle_multimodal.document.office.opendocument.changes import accept_deletions
 from treadle_multimodal.document.office.opendocument.styles import Styles
 from treadle_multimodal.document.office.opendocument.text import DRAWING, TextReader, is_shape
-from treadle_multimodal.document.office.package import Element, attribute, local_name, parse, unpack
+from treadle_multimodal.document.office.package import Element, attribute, local_name, parse, parse_file, unpack
 from treadle_multimodal.document.office.shape_order import Shape, in_reading_order
 from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_line
 from treadle_types.errors import MediaError
@@ -21,20 +22,24 @@ PRINT_FIELDS = [
 ]
 
 
-def read(data: bytes, context: Context) -> None:
-    parts = unpack(data, context)
+def read(source: bytes | str, context: Context) -> None:
+    if isinstance(source, str):  # a flat file, whose one root holds the content, the styles and the pictures
+        root = parse_file(source, context)
+        _FileReader(root, root, {}, context).read()
+        return
+    parts = unpack(source, context)
     if b"encryption-data" in parts.get("META-INF/manifest.xml", b""):
         raise MediaError(
             f"{context.name} is an OpenDocument file with a password, which is not supported; save it without one"
         )
-    _FileReader(parts, context).read()
+    _FileReader(parse(parts["content.xml"]), parse(parts.get("styles.xml") or b"<styles/>"), parts, context).read()
 
 
 class _FileReader:
-    def __init__(self, parts: dict[str, bytes], context: Context) -> None:
+    def __init__(self, content: Element, shared: Element, parts: dict[str, bytes], context: Context) -> None:
         self._context = context
-        self._content = parse(parts["content.xml"])
-        shared = parse(parts.get("styles.xml") or b"<styles/>")
+        accept_deletions(content)
+        self._content = content
         self._masters = {attribute(page, "name"): page for page in shared.iterfind("{*}master-styles/{*}master-page")}
         self._text = TextReader(parts, self._content, Styles([shared, self._content]), context)
         # The two parts number their automatic styles separately.

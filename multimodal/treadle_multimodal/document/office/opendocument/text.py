@@ -184,7 +184,8 @@ class TextReader:
     def _chart_blocks(self, reference: Element) -> list[Block]:
         content = self._parts.get(posixpath.normpath(f"{attribute(reference, 'href')}/content.xml"))
         self._context.count_characters(len(content or b""))  # any number of frames can refer to it
-        chart = parse(content).find("{*}body/{*}chart/{*}chart") if content else None
+        root = parse(content) if content else reference.find("{*}document")  # a flat file has it in place
+        chart = None if root is None else root.find("{*}body/{*}chart/{*}chart")
         if chart is None or (table := chart.find("{*}table")) is None:
             return []
         title = text_of(block for found in chart.iterfind("{*}title") for block in self.blocks(found))

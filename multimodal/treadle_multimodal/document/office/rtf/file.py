@@ -3,12 +3,10 @@
 import re
 from itertools import groupby
 
-from striprtf.striprtf import rtf_to_text
-
 from treadle_multimodal.document.office.blocks import GAP, Flow, plain
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.list_numbers import BULLET
-from treadle_multimodal.document.office.rtf.markup import CELL_END, ROW_END, MarkupRewriter
+from treadle_multimodal.document.office.rtf.markup import CELL_END, ROW_END, MarkupRewriter, as_text
 from treadle_multimodal.document.office.tables import Row, table_blocks
 
 SYMBOL_BULLET = re.compile(r"^ *[·•\uf000-\uf0ff] ")  # symbol fonts use private code points
@@ -17,8 +15,7 @@ EDGE_TOLERANCE = 60  # in twentieths of a point; the rows of one table may diffe
 
 def read(data: bytes, context: Context) -> None:
     rewriter, flow = MarkupRewriter(context), Flow()
-    text = rtf_to_text(rewriter.rewrite(data), errors="replace")
-    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # RTF counts in UTF-16
+    text = as_text(rewriter.rewrite(data))
     for is_table, lines in groupby(text.split("\n"), lambda line: ROW_END in line):
         if is_table:
             flow.add(table_blocks(_rows(list(lines)), context))

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from striprtf.striprtf import rtf_to_text
+
 from treadle_multimodal.document.office.blocks import Block
 from treadle_multimodal.document.office.context import Context
 
@@ -29,6 +31,11 @@ KEPT_GROUPS = {
     "annotation": (" [Comment: ", "] "),
 }
 DROPPED_GROUPS = ("nonshppict", "shprslt", "objdata", "listpicture", "themedata", "datastore")  # copies, and bulk
+
+
+def as_text(markup: str) -> str:
+    text: str = rtf_to_text(markup, errors="replace")
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # RTF counts in UTF-16
 
 
 @dataclass

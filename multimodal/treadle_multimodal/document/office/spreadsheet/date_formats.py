@@ -35,7 +35,7 @@ def format_date(serial: float, tokens: tuple[str, ...], is_1904: bool, literal: 
         if code == "0":
             pieces.append(next(decimals, "0"))
         elif code in ("am/pm", "a/p"):
-            pieces.append(token.split("/")[moment.hour >= 12])
+            pieces.append((token.upper() if code == "am/pm" else token).split("/")[moment.hour >= 12])
         elif code[0] == "[" and DATE_CODE.fullmatch(code):
             pieces.append(f"{seconds // SECONDS[code[1]]:0{len(code) - 2}}")
         elif code[0] in "hs" or _is_minutes(codes, index):

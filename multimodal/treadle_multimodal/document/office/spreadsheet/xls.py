@@ -1,4 +1,4 @@
-"""Reads an Excel 95-2003 workbook, with a section for each sheet."""
+"""Reads an Excel 2003 or earlier workbook, with a section for each sheet."""
 
 import io
 from typing import Any
@@ -8,30 +8,32 @@ import xlrd
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
 from treadle_multimodal.document.office.spreadsheet.sheet import Sheet
-from treadle_multimodal.document.office.spreadsheet.xls_records import Extras
+from treadle_multimodal.document.office.spreadsheet.xls_records import Extras, without_unneeded_records, workbook_stream
+from treadle_multimodal.document.office.symbol_fonts import in_font
 
+EXCEL_5 = 50  # earlier versions have no built-in formats
 REGIONAL_CURRENCY_FORMATS = {*range(5, 9), *range(41, 45)}  # built in, but the file stores its own region's
 
 
 def read(data: bytes, context: Context) -> None:
+    extras = Extras(stream := workbook_stream(data), context)
     book = xlrd.open_workbook(
-        file_contents=data,
+        file_contents=without_unneeded_records(stream),
         formatting_info=True,
         on_demand=True,
         ragged_rows=True,
-        ignore_workbook_corruption=True,  # a false alarm for the files of some PHP libraries
         logfile=io.StringIO(),
     )
     with book:
-        codes = [_format_code(book, style.format_key) for style in book.xf_list]
-        extras = Extras(data, context)
+        fonts = {font.font_index: font.name for font in book.font_list}
+        styles = {xf.xf_index: (_format_code(book, xf.format_key), fonts.get(xf.font_index, "")) for xf in book.xf_list}
         for index in range(book.nsheets):
             source = book.sheet_by_index(index)
             sheet = Sheet(source.name, context)
             if source.visibility:
                 sheet.leave_out()
             else:
-                _read_cells(source, sheet, codes, bool(book.datemode))
+                _read_cells(source, sheet, styles, bool(book.datemode))
                 extras.add_to(sheet, index)
                 sheet.finish()
             book.unload_sheet(index)
@@ -40,11 +42,11 @@ def read(data: bytes, context: Context) -> None:
 
 def _format_code(book: Any, number: int) -> str:
     stored = book.format_map.get(number)
-    is_own = number > 58 or number in REGIONAL_CURRENCY_FORMATS
+    is_own = number > 58 or book.biff_version < EXCEL_5 or number in REGIONAL_CURRENCY_FORMATS
     return format_code(number, stored.format_str if stored and is_own else None)
 
 
-def _read_cells(source: Any, sheet: Sheet, codes: list[str], is_1904: bool) -> None:
+def _read_cells(source: Any, sheet: Sheet, styles: dict[int, tuple[str, str]], is_1904: bool) -> None:
     sheet.hidden_rows.update(row + 1 for row, info in source.rowinfo_map.items() if info.hidden)
     sheet.hidden_columns.update(column + 1 for column, info in source.colinfo_map.items() if info.hidden)
     for row in range(source.nrows):
@@ -52,12 +54,14 @@ def _read_cells(source: Any, sheet: Sheet, codes: list[str], is_1904: bool) -> N
             if kind in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK):
                 continue
             value = source.cell_value(row, column)
-            if kind == xlrd.XL_CELL_ERROR:
+            code, font = styles.get(source.cell_xf_index(row, column), ("", ""))
+            if kind == xlrd.XL_CELL_TEXT:
+                value = in_font(value, font)
+            elif kind == xlrd.XL_CELL_ERROR:
                 value = xlrd.error_text_from_code.get(value, "#N/A")
             elif kind == xlrd.XL_CELL_BOOLEAN:
                 value = bool(value)
-            style = source.cell_xf_index(row, column)
-            sheet.set(row + 1, column + 1, format_value(value, codes[style] if style < len(codes) else "", is_1904))
+            sheet.set(row + 1, column + 1, format_value(value, code, is_1904))
     merged = source.merged_cells
     sheet.merge((range(top + 1, bottom + 1), range(left + 1, right + 1)) for top, bottom, left, right in merged)
     for (row, column), note in sorted(source.cell_note_map.items()):

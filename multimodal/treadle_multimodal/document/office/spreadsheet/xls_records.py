@@ -1,4 +1,4 @@
-"""Reads what xlrd skips in an xls file: pictures, text boxes, headers and footers ([MS-XLS] and [MS-ODRAW])."""
+"""Reads the pictures, text boxes, comments, headers and footers of an xls file ([MS-XLS] and [MS-ODRAW])."""
 
 import io
 import re
@@ -9,10 +9,11 @@ import olefile
 
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.spreadsheet.sheet import Sheet, margin_text
+from treadle_types.errors import MediaError
 
 # The types of a workbook's records.
 BEGIN, END, CONTINUE, HEADER, FOOTER, OBJECT, TEXT = 0x809, 0x0A, 0x3C, 0x14, 0x15, 0x5D, 0x1B6
-DRAWING_GROUP, DRAWING = 0xEB, 0xEC
+DRAWING_GROUP, DRAWING, NAME, NOTE, PASSWORD, STRINGS = 0xEB, 0xEC, 0x18, 0x1C, 0x2F, 0xFC
 EXCEL_97, WORKSHEET, CHART_SHEET = 0x600, 0x10, 0x20
 CHART_OBJECT, COMMENT_OBJECT = 5, 25
 # The types of the records inside a drawing.
@@ -23,15 +24,36 @@ PICTURE_START = re.compile(rb"\x89PNG|\xff\xd8\xff")
 Record = tuple[int, list[bytes]]  # its type, and its content with each continuation
 
 
+def workbook_stream(data: bytes) -> bytes:
+    """A workbook's records. Early versions of Excel, and many exports, save them with no container."""
+    if not data.startswith(olefile.MAGIC):
+        return data
+    with olefile.OleFileIO(io.BytesIO(data)) as container:
+        return bytes(container.openstream("Workbook" if container.exists("Workbook") else "Book").read())
+
+
+def without_unneeded_records(stream: bytes) -> bytes:
+    """Gives an unknown type to records that are not needed from xlrd, which refuses some that Excel accepts.
+
+    They stay in place, since the workbook finds its sheets by their offsets.
+    """
+    unneeded = (NAME, NOTE) if int.from_bytes(stream[4:6], "little") == EXCEL_97 else (NAME,)
+    changed, position = bytearray(stream), 0
+    while position + 4 <= len(stream):
+        kind, size = struct.unpack_from("<HH", stream, position)
+        if kind in unneeded or (kind == STRINGS and size <= 8):  # a table with no strings may have a false count
+            changed[position : position + 2] = b"\xff\xff"
+        position += 4 + size
+    return bytes(changed)
+
+
 class Extras:
     """A workbook's records, sorted by sheet."""
 
-    def __init__(self, data: bytes, context: Context) -> None:
+    def __init__(self, stream: bytes, context: Context) -> None:
         self._context = context
         self._sheets: list[list[Record]] = []
         self._chart_sheets = 0
-        with olefile.OleFileIO(io.BytesIO(data)) as container:
-            stream = container.openstream("Workbook" if container.exists("Workbook") else "Book").read()
         group: list[bytes] = []
         kept: list[Record] = []
         depth = 0
@@ -41,9 +63,11 @@ class Extras:
                 kept = []
                 self._sheets += [kept] * (contents == WORKSHEET and version == EXCEL_97)
                 self._chart_sheets += contents == CHART_SHEET
+            elif kind == PASSWORD:
+                raise MediaError(f"{context.name} is encrypted as by Excel 95, which is not supported; save it as xlsx")
             elif kind == DRAWING_GROUP:
                 group += pieces
-            elif depth == 1 and kind in (HEADER, FOOTER, OBJECT, TEXT, DRAWING):
+            elif depth == 1 and kind in (HEADER, FOOTER, OBJECT, TEXT, NOTE, DRAWING):
                 kept.append((kind, pieces))
             depth += (kind == BEGIN) - (kind == END)
         entries = [entry for kind, _, entry in _drawing_records(b"".join(group)) if kind == PICTURE_ENTRY]
@@ -51,16 +75,23 @@ class Extras:
 
     def add_to(self, sheet: Sheet, index: int) -> None:
         drawing: list[bytes] = []
-        last_object = 0
+        comments: dict[bytes, str] = {}  # by the id of their object
+        last_object, last_id = 0, b""
         for kind, pieces in self._sheets[index] if index < len(self._sheets) else ():
             if kind == DRAWING:
                 drawing += pieces
             elif kind == OBJECT:
-                last_object = int.from_bytes(pieces[0][4:6], "little")
+                last_object, last_id = int.from_bytes(pieces[0][4:6], "little"), pieces[0][6:8]
                 self._context.leave_out("chart{s}", last_object == CHART_OBJECT)
-            elif kind == TEXT and last_object != COMMENT_OBJECT:
+            elif kind == TEXT:
                 text = _text(pieces[1:], int.from_bytes(pieces[0][10:12], "little"))
-                sheet.drawings.append((1 << 16, list(text.splitlines())))
+                if last_object == COMMENT_OBJECT:
+                    comments[last_id] = text
+                else:
+                    sheet.drawings.append((1 << 16, list(text.splitlines())))
+            elif kind == NOTE:
+                row, column = struct.unpack_from("<HH", pieces[0])
+                sheet.add_comment(row + 1, column + 1, comments.pop(pieces[0][6:8], ""))
             elif kind in (HEADER, FOOTER):
                 text = _text([pieces[0][2:]], int.from_bytes(pieces[0][:2], "little"))
                 (sheet.headers if kind == HEADER else sheet.footers).append(margin_text(text))
