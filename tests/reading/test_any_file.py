@@ -172,3 +172,7 @@ def test_a_file_that_is_pinned_to_a_page_is_read():
     writer.add_annotation(0, {"/Type": "/Annot", "/Subtype": "/FileAttachment", "/Rect": [9, 9, 20, 20], "/FS": file})
     writer.write(data := io.BytesIO())
     assert places(read(data))[1:] == [("note.txt", 1, "pinned")]
+
+
+def test_a_short_text_may_have_fields_padded_with_nul():
+    assert read("Müller GmbH\0\0\nTotal 12.50".encode()).text == "Müller GmbH\nTotal 12.50"

@@ -114,3 +114,43 @@ def test_an_outlook_mail_gives_its_headers_body_attachments_and_nested_mail():
 def test_an_outlook_mail_may_have_its_body_only_in_rtf():
     rtf = compressed_rtf.compress(rb"{\rtf1\ansi\ansicpg1252 Gr\'f6\'dfe\par {\b Total} 12}")
     assert read(compound_file(msg_storage({0x0037: "A", 0x1009: rtf}, 32))).text == "Subject: A\n\nGröße\nTotal 12"
+
+
+@pytest.mark.parametrize(
+    ("rtf", "shown"),
+    [
+        (
+            rb"\fromhtml1 {\*\htmltag1 <style>p \{color: red\}</style><table><tr><td>}\htmlrtf {\b only RTF\htmlrtf0 "
+            rb"Gr\'f6\'dfe\htmlrtf }\htmlrtf0 {\*\htmltag2 </td><td></td><td>&lt;}\htmlrtf <\htmlrtf0 5 \u8364?"
+            rb"{\*\mhtmltag3 <p>twice}{\*\htmltag4 </td></tr><tr><td>a<td>b<td>c</table>}One\line Two",
+            "Größe | | <5 €\na | b | c\n\nOne\nTwo",
+        ),
+        (rb"\trowd\cellx900\cellx1800\cellx2700\intbl Bolts\cell\cell 5.00\cell\row", "Bolts | | 5.00"),
+        (rb"\fromtext Other", "Plain"),
+    ],
+    ids=["HTML inside", "a table", "made from the plain text"],
+)
+def test_an_outlook_mail_keeps_the_tables_that_only_its_rtf_has(rtf, shown):
+    rtf = compressed_rtf.compress(rb"{\rtf1\ansi\ansicpg1252" + rtf + b"}")
+    for stored, body in (rtf, shown), (rtf[:-9], "Plain"):
+        mail = msg_storage({0x0037: "A", 0x1000: "Plain", 0x1009: stored}, 32)
+        assert read(compound_file(mail)).text == f"Subject: A\n\n{body}"
+
+
+def test_a_signed_mail_is_read_as_an_unsigned_one():
+    content = message("Pay", [("a.txt", b"A-1")])
+    del content["From"], content["Subject"]
+    signature = b"Content-Type: application/pgp-signature\n\nsigned"
+    signed = b"Content-Type: multipart/signed; boundary=b\n\n--b\n%s\n--b\n%s\n--b--\n" % (bytes(content), signature)
+    values = {0x001A: "IPM.Note.SMIME.MultipartSigned", 0x0037: "A", 0x1000: "Pay"}
+    outlook = msg_storage(values, 32, attach=[msg_storage({0x370E: "multipart/signed", 0x3701: signed})])
+    for data in b"Subject: A\n" + signed, compound_file(outlook):
+        contents = read(data)
+        assert places(contents) == [(None, 1, "Subject: A\n\nPay"), ("a.txt", 1, "A-1")] and not contents.notices
+
+
+def test_an_outlook_item_that_is_no_mail_is_named():
+    values = {0x001A: "IPM.Appointment", 0x0037: "Audit", 0x0C1A: "Ann", 0x0C1F: "/O=FIRM/CN=ANN@FIRM"}
+    contents = read(compound_file(msg_storage(values, 32)))
+    assert contents.text == "From: Ann\nSubject: Audit"
+    assert '"Audit" is an appointment' in contents.notices[0]

@@ -7,7 +7,8 @@ import re
 from treadle_types.errors import MediaError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x06\x0e-\x19]")
-MAX_CONTROL_SHARE = 0.01  # some exports pad a field with NUL; random bytes have 7%
+MAX_CONTROL_SHARE = 0.01  # random bytes have 7%
+MAX_NUL_SHARE = 0.2  # some exports pad their fields with it
 
 
 def detect_encoding(data: bytes) -> str | None:
@@ -20,9 +21,9 @@ def detect_encoding(data: bytes) -> str | None:
 
 def starts_as_text(head: bytes, encoding: str | None = None) -> bool:
     """Whether a file that begins with `head` is text, in `encoding` or else in the one detected."""
-    encoding = encoding or detect_encoding(head)
-    text = head.decode(encoding, "replace") if encoding else ""
-    return bool(text) and len(CONTROL_CHARACTERS.findall(text)) <= MAX_CONTROL_SHARE * len(text)
+    text = head.decode(encoding or detect_encoding(head) or "utf-8", "replace")
+    unreadable = len(CONTROL_CHARACTERS.findall(text.replace("\0", ""))) + text[:-1].count("\ufffd")
+    return bool(text) and unreadable <= MAX_CONTROL_SHARE * len(text) and text.count("\0") <= MAX_NUL_SHARE * len(text)
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None, notices: list[str] | None = None) -> str:

@@ -14,7 +14,8 @@ from email.parser import BytesParser
 from typing import Any
 
 from treadle_multimodal.document.containers.unpacking import Attachment, UniqueNames, Unpacking
-from treadle_multimodal.document.sections import Section
+from treadle_multimodal.document.office import read_html, read_office
+from treadle_multimodal.document.sections import Section, SectionedDocument
 from treadle_multimodal.document.text import decode_text, detect_encoding, starts_as_text
 from treadle_multimodal.image.picture import picture_format
 from treadle_multimodal.io.file_bytes import HEAD_BYTES, Content
@@ -30,7 +31,7 @@ PROGRAM_HEADER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 MBOX_SEPARATOR = re.compile(rb"^From \S+ +\w{3} \w{3} .*\d{4}\r?\n(?=[!-9;-~]+:)", re.MULTILINE)
-BODY_TYPES = "text/plain", "text/html"
+BODY_TYPES = "text/plain", "text/html", "text/rtf"
 BODY_PARTS, MAX_MULTIPART_DEPTH = 16, 32  # parts that are no attachments; a usual mail has 4, and nests 3 deep
 MAX_HEADER_LENGTH = 16_000  # the standard library decodes a header in quadratic time
 
@@ -126,7 +127,10 @@ class _MailReader:
         elif part.get_content_subtype() == "alternative":
             self._add_alternatives(part.get_payload(), is_related)
         else:
+            is_signed = part.get_content_subtype() == "signed"
             for child in part.get_payload():
+                if is_signed and child.get_content_subtype().endswith("-signature"):
+                    continue
                 self.add(child, is_related or part.get_content_subtype() == "related")
 
     def _add_alternatives(self, parts: list[Any], is_related: bool) -> None:
@@ -153,19 +157,22 @@ class _MailReader:
             self.attachments.append(Attachment(self._names.add(re.sub(r"[/\\]", "_", name)), data))
 
     def _add_body(self, part: Any, data: bytes) -> None:
-        from treadle_multimodal.document.office import read_html
-
-        name = f"the body of {self._name}"
+        name, kind = f"the body of {self._name}", part.get_content_type()
         try:
+            if kind == "text/rtf":
+                self._add_formatted(read_office(data, name, self._unpacking.policy))
+                return
             text = _in_declared_charset(part, data) or decode_text(data, name, self._unpacking.encoding, self.notices)
-            if part.get_content_type() == "text/html" and text.strip():
-                page = read_html(text, name, self._unpacking.policy)
-                self.body += [block for section in page.sections for block in section.blocks]
-                self.notices += page.notices
+            if kind == "text/html" and text.strip():
+                self._add_formatted(read_html(text, name, self._unpacking.policy))
             else:
                 self.body.append("\n".join(text.strip().splitlines()))
         except MediaError as error:
             self.notices.append(str(error))
+
+    def _add_formatted(self, body: SectionedDocument) -> None:
+        self.body += [block for section in body.sections for block in section.blocks]
+        self.notices += body.notices
 
 
 def _is_body(part: Any) -> bool:

@@ -24,7 +24,16 @@ OLE_SIGNATURE = rb"\xd0\xcf\x11\xe0"
 PROPERTIES = "__properties_version1.0"  # the stream of fixed-size values, after a header whose size varies
 MAIL_HEADER_BYTES, NESTED_MAIL_HEADER_BYTES, OTHER_HEADER_BYTES = 32, 24, 8
 UNICODE, STRING8, BINARY, OBJECT = 0x001F, 0x001E, 0x0102, 0x000D  # the types of properties
+RTF_HEADER_BYTES = 200  # in which RTF says whether it was made from plain text or HTML
+MAX_RTF_BYTES = 4 << 20  # decoding is slow, so a larger body is read from its plain text, or else as any RTF file
 RECIPIENT_HEADERS = {1: "To", 2: "Cc", 3: "Bcc"}
+OTHER_ITEMS = {
+    "IPM.Appointment": "an appointment",
+    "IPM.Schedule.Meeting": "about a meeting",
+    "IPM.Contact": "a contact",
+    "IPM.DistList": "a list of contacts",
+    "IPM.Task": "a task",
+}
 EPOCH = datetime(1601, 1, 1, tzinfo=UTC)
 CODE_PAGES = {20127: "ascii", 20866: "koi8-r", 50220: "iso2022_jp", 51932: "euc_jp", 54936: "gb18030"} | {
     28590 + part: f"iso8859-{part}" for part in range(1, 16)
@@ -32,6 +41,7 @@ CODE_PAGES = {20127: "ascii", 20866: "koi8-r", 50220: "iso2022_jp", 51932: "euc_
 
 
 class Property(IntEnum):
+    MESSAGE_CLASS = 0x001A
     SUBJECT = 0x0037
     SUBMIT_TIME = 0x0039
     RECIPIENT_TYPE = 0x0C15
@@ -46,6 +56,7 @@ class Property(IntEnum):
     ATTACHED_DATA = 0x3701
     SHORT_FILENAME = 0x3704
     FILENAME = 0x3707
+    MIME_TYPE = 0x370E
     CONTENT_ID = 0x3712
     SMTP_ADDRESS = 0x39FE
     HTML_CODE_PAGE = 0x3FDE
@@ -65,10 +76,12 @@ def is_outlook(content: Content) -> bool:
 def read_outlook(content: Content, unpacking: Unpacking) -> Iterator[Section | Attachment | str]:
     import olefile
 
+    notices: list[str] = []
     with olefile.OleFileIO(io.BytesIO(content.data)) as file:
         # A copy of the counts, since the same bytes are counted again as MIME.
-        mime = _as_mime(_Storage(file, file.root, [], MAIL_HEADER_BYTES, replace(unpacking)), 0)
+        mime = _as_mime(_Storage(file, file.root, [], MAIL_HEADER_BYTES, replace(unpacking)), 0, notices)
     yield from read_mail(Content(content.name, mime), unpacking)
+    yield from (f"{content.name}: {notice}" for notice in notices)
 
 
 class _Storage:
@@ -122,8 +135,12 @@ def _stream_name(key: Property, kind: int) -> str:
     return f"__substg1.0_{key:04X}{kind:04X}"
 
 
-def _as_mime(mail: _Storage, depth: int) -> bytes:
+def _as_mime(mail: _Storage, depth: int, notices: list[str]) -> bytes:
     mail.unpacking.check_depth(depth)
+    item = mail.text(Property.MESSAGE_CLASS)
+    if called := next((called for prefix, called in OTHER_ITEMS.items() if item.startswith(prefix)), None):
+        notices.append(f'"{mail.text(Property.SUBJECT)}" is {called}; its fields that a mail lacks were not read')
+    signed = b""
     inline: list[bytes] = []
     attached: list[bytes] = []
     for attachment in mail.children("__attach_version1.0_"):
@@ -131,12 +148,15 @@ def _as_mime(mail: _Storage, depth: int) -> bytes:
         name = attachment.text(Property.FILENAME, Property.SHORT_FILENAME, Property.DISPLAY_NAME) or "attachment"
         nested = next(attachment.children(_stream_name(Property.ATTACHED_DATA, OBJECT), NESTED_MAIL_HEADER_BYTES), None)
         if nested and nested.numbers:
-            attached.append(_file_part(f"{name.removesuffix('.msg')}.msg", _as_mime(nested, depth + 1)))
+            attached.append(_file_part(f"{name.removesuffix('.msg')}.msg", _as_mime(nested, depth + 1, notices)))
+        elif item.endswith("MultipartSigned") and attachment.text(Property.MIME_TYPE) == "multipart/signed":
+            signed = attachment.data(Property.ATTACHED_DATA)  # the body and the real attachments, as they were signed
         else:
             part = _file_part(name, attachment.data(Property.ATTACHED_DATA))
             (inline if attachment.text(Property.CONTENT_ID) else attached).append(part)
     headers = "".join(f"{name}: {' '.join(value.split())}\n" for name, value in _headers(mail) if value)
-    return headers.encode() + _multipart("mixed", [_multipart("related", [_body(mail), *inline]), *attached])
+    body = _multipart("related", [signed or _body(mail), *inline])
+    return headers.encode() + _multipart("mixed", [body, *attached])
 
 
 def _headers(mail: _Storage) -> Iterator[tuple[str, str]]:
@@ -154,28 +174,44 @@ def _headers(mail: _Storage) -> Iterator[tuple[str, str]]:
 
 
 def _mailbox(name: str, address: str) -> str:
-    """Exchange's internal addresses, which have no "@", mean nothing to a reader."""
-    return f"{name} <{address}>" if name and "@" in address and name != address else name or address
+    """Exchange's internal addresses, such as "/O=FIRM/CN=ANN", mean nothing to a reader."""
+    is_shown = "@" in address and not address.startswith("/") and name != address
+    return f"{name} <{address}>" if name and is_shown else name or address
 
 
 def _body(mail: _Storage) -> bytes:
-    plain = mail.text(Property.BODY).strip() or _rtf_text(mail)
+    plain = mail.text(Property.BODY).strip()
     forms = [_part("Content-Type: text/plain; charset=utf-8", plain.encode(errors="replace"))]
     if html := mail.data(Property.HTML).rstrip(b"\0"):
         forms.append(_part(f'Content-Type: text/html; charset="{mail.charset(Property.HTML_CODE_PAGE)}"', html))
     elif html := mail.text(Property.HTML).encode():
         forms.append(_part("Content-Type: text/html; charset=utf-8", html))
+    elif (rtf := _rtf(mail, is_needed=not plain)) and not (plain and b"\\fromtext" in rtf[:RTF_HEADER_BYTES]):
+        forms.append(_rtf_part(rtf))
     return _multipart("alternative", forms)
 
 
-def _rtf_text(mail: _Storage) -> str:
+def _rtf(mail: _Storage, is_needed: bool) -> bytes:
     from compressed_rtf import decompress
-    from striprtf.striprtf import rtf_to_text
 
-    if not (rtf := mail.data(Property.COMPRESSED_RTF)):
-        return ""
-    mail.unpacking.count(size=8 * len(rtf))  # the most that its compression achieves
-    return str(rtf_to_text(decompress(rtf).rstrip(b"\0").decode("latin-1"), errors="replace"))
+    compressed = mail.data(Property.COMPRESSED_RTF)
+    if len(compressed) > MAX_RTF_BYTES and not is_needed:
+        return b""
+    mail.unpacking.count(size=8 * len(compressed))  # the most that its compression achieves
+    try:
+        return bytes(decompress(compressed)).rstrip(b"\0") if compressed else b""
+    except Exception:  # the library has no class of its own for damaged data
+        if is_needed:
+            raise
+        return b""
+
+
+def _rtf_part(rtf: bytes) -> bytes:
+    from treadle_multimodal.document.office.rtf.encapsulated import encapsulated_html
+
+    if b"\\fromhtml" in rtf[:RTF_HEADER_BYTES] and len(rtf) <= MAX_RTF_BYTES:
+        return _part("Content-Type: text/html; charset=utf-8", encapsulated_html(rtf).encode())
+    return _part("Content-Type: text/rtf", rtf)
 
 
 def _file_part(name: str, data: bytes) -> bytes:
