@@ -13,6 +13,7 @@ from treadle_types.errors import RequestError
 from treadle_types.system.atomic import atomic_write
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+_NOT_A_FILE = re.compile(r"(?:grand |sub)?totals?:?|sum:?|```", re.IGNORECASE)  # a row that ends a table
 _BETWEEN_LABELS = re.compile(r"[\s,\[\]]*")  # so that one JSON array reads as its lines would
 
 
@@ -37,7 +38,7 @@ def read_labels(path: Path) -> list[Label]:
 
 def read_every_label(path: Path) -> list[Label]:
     """As `read_labels`, but with all of those that name the same file and pages."""
-    lines = read_table(path) if path.suffix.lower() in TABLE_SUFFIXES else list(_json_lines(path))
+    lines = _table_lines(path) if path.suffix.lower() in TABLE_SUFFIXES else list(_json_lines(path))
     labels = [_label(path.parent, line) for line in lines if "data" in line]
     is_like_results = any("review" in line for line in lines)
     if not is_like_results or any(leads_to_file(label.file) for label in labels):
@@ -74,6 +75,11 @@ def save_label(path: Path, label: Label) -> None:
 def _label(folder: Path, line: dict[str, Any]) -> Label:
     pages = line.get("pages")
     return Label(folder / line["file"], line["data"], line.get("attachment") or None, str(pages) if pages else None)
+
+
+def _table_lines(path: Path) -> list[dict[str, Any]]:
+    lines = read_table(path)
+    return [line for line in lines if not _NOT_A_FILE.fullmatch(line["file"]) or (path.parent / line["file"]).is_file()]
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import date, datetime, time
 from os.path import commonprefix
@@ -47,7 +47,7 @@ def read_table(path: Path) -> list[dict[str, Any]]:
 def read_rows(path: Path) -> tuple[list[str], list[Row]]:
     """A table's column names, and its rows that are not blank. Raises `RequestError`."""
     if path.suffix.lower() == ".xlsx":
-        readings: Iterable[Iterable[Sequence[Any]]] = [_sheet_rows(path)]
+        readings: Iterable[Iterable[Sequence[Any]]] = _sheets(path)
     else:
         text = read_text(path)
         csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # one cell may hold a long list
@@ -78,12 +78,17 @@ def _rows(path: Path, header: list[str], table: list[list[Any]], start: int) -> 
     return rows
 
 
-def _sheet_rows(path: Path) -> list[Sequence[Any]]:
+def _sheets(path: Path) -> Iterator[list[Sequence[Any]]]:
+    """The rows of each sheet that is not hidden."""
     from openpyxl import load_workbook
 
     try:
         with closing(load_workbook(path, read_only=True, data_only=True)) as workbook:
-            return list(workbook.worksheets[0].iter_rows(values_only=True))
+            sheets: list[Any] = workbook.worksheets
+            for sheet in sheets:
+                if sheet.sheet_state == "visible":
+                    sheet.reset_dimensions()  # the size that a sheet states may leave out rows, or have a million more
+                    yield list(sheet.iter_rows(values_only=True))
     except Exception as error:  # a damaged workbook raises whatever its zip or XML reader does
         raise RequestError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
