@@ -13,21 +13,23 @@ import pytest
 from pypdf.generic import NameObject
 
 from tests.multimodal.containers import message, with_attachments, zipped
+from tests.multimodal.office.samples import opendocument
+from tests.multimodal.office.test_sheets import repeated
 from tests.multimodal.samples import pdf
+from tests.multimodal.test_pictures import png_header
 from treadle_multimodal import MediaPolicy, load
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
 
 GIGABYTE = 1 << 30
-READ_UNDER_A_CAP = """
-import json, resource, sys
-import treadle
-resource.setrlimit(resource.RLIMIT_DATA, (900 << 20, 900 << 20))
-for path in sys.argv[1:]:
-    try:
-        print(json.dumps(treadle.read(path, reader="none").text))
-    except treadle.MediaError as error:
-        print(json.dumps(str(error)))
+EXTRACT_UNDER_A_CAP = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (900 << 20, 900 << 20))  # the decoders' processes inherit it
+from treadle.cli import main, models
+from treadle.cores.loading import open_core
+from treadle.testing import Scripted
+models.open_core = lambda name, media_policy, **options: open_core(Scripted([{"word": "core"}] * 100), **options)
+sys.exit(main("extract inbox --schema schema.json --reader none".split()))
 """
 
 
@@ -79,13 +81,13 @@ def test_nested_files_share_each_limit(limit, enough, too_little, cause, isolate
         load(Media(mail), MediaPolicy(isolated=isolated, **{limit: too_little}))
 
 
-def test_files_past_the_default_limits_are_refused_under_a_cap_on_memory_and_the_next_is_read(tmp_path):
+def containers_past_a_limit():
     one = zipped({"a": ""})
     start, end = one.index(b"PK\1\2"), one.index(b"PK\5\6")
     directory = one[start:end] * 1_000_000
     crowded = one[:start] + directory + b"PK\5\6" + struct.pack("<4x2H2IH", 1, 1, len(directory), start, 0)
     multipart = b"MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary=b\n\n"
-    files = [
+    return [
         (zip_of_zeros("a.txt", GIGABYTE), "unpacks to more than the limit of 268,435,456 bytes"),
         (mailed(zip_of_zeros("a.txt", GIGABYTE)), "unpacks to more than the limit"),
         (zip_of_zeros("a.txt", 10), "a.txt is damaged"),
@@ -97,11 +99,52 @@ def test_files_past_the_default_limits_are_refused_under_a_cap_on_memory_and_the
         (nested(9), "nested deeper than the limit of 8"),
         (nested(9, mailed), "nested deeper than the limit of 8"),
         (b"".join(multipart.replace(b"=b", b"=%d" % n) + b"--%d\n" % n for n in range(2000)), "nested deeper"),
-        (nested(8), "core"),
     ]
+
+
+def office_files_past_a_limit():
+    def sheet(rows):
+        return opendocument("spreadsheet", f"<table:table>{rows}</table:table>")
+
+    def with_parts(parts):
+        return zipped({"[Content_Types].xml": "<Types/>", "word/document.xml": "<a/>", **parts})
+
+    entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(10))
+    excel_xml = b'<Workbook xmlns="urn:schemas-microsoft-com:office:spreadsheet">'
+    return [
+        (sheet(repeated(10**6, 10**4, "<text:p>a</text:p>")), "limit of 1,000,000 cells"),
+        (sheet(repeated(500, 500, f"<text:p>{'a' * 100_000}</text:p>")), "limit of 64,000,000 characters"),
+        (with_parts(dict.fromkeys(map(str, range(10_000)), "")), "limit of 10,000 parts"),
+        (zip_of_zeros("word/document.xml", 200 << 20, {"[Content_Types].xml": "<Types/>"}), "bytes of XML"),
+        (with_parts({"a.xml": b"<a/>" * 6_000_000}), "limit of 6,000,000 XML tags"),
+        (excel_xml + b"<a/>" * 6_000_000, "limit of 6,000,000 XML tags"),
+        (with_parts({"a.xml": f'<!DOCTYPE a [<!ENTITY e0 "a">{entities}]><a>&e10;</a>'}), "declares XML entities"),
+        (rb"{\rtf1" + b"{}" * 3_000_000 + b"}", "limit of 3,000,000 control words"),
+        (rb"{\rtf1" + b"{" * 2000, "limit of 1,000 groups"),
+        (rb"{\rtf1 " + b"a" * 16_000_000 + b"}", "limit of 16,000,000 characters"),
+        (b"<html>" + b"<br>" * 3_000_000, "limit of 3,000,000 tags"),
+        (b"<html>" + b"<div>" * 20_000, "limit of 10,000 blocks"),
+        (b"<html>" + b"<table><tr><td>" * 300, "limit of 200 tables"),
+        (styled(5000, 50_000), "limit of 200,000,000 for its style rules"),
+        (styled(200, 30_000), "limit of 5,000,000 uses of style rules"),
+    ]
+
+
+def styled(rules, tags):
+    style = "".join(f"p:not(.c{number}) {{display: none}}" for number in range(rules))
+    return f"<html><style>{style}</style>{'<p>' * tags}".encode()
+
+
+def test_a_file_past_each_limit_is_refused_under_a_cap_on_memory_and_the_others_go_on(tmp_path):
+    (inbox := tmp_path / "inbox").mkdir()
+    (tmp_path / "schema.json").write_text('{"type": "object", "properties": {"word": {"type": "string"}}}')
+    files = [*containers_past_a_limit(), *office_files_past_a_limit()]
+    files += [(png_header(60000, 60000), "limit of 256 megapixels"), (pdf(*[""] * 2049), "2,048")]
     for number, (data, _) in enumerate(files):
-        (tmp_path / str(number)).write_bytes(data)
-    paths = [tmp_path / str(number) for number in range(len(files))]
-    ran = subprocess.run([sys.executable, "-c", READ_UNDER_A_CAP, *paths], capture_output=True, text=True, check=True)
-    for line, (_, wanted) in zip(ran.stdout.splitlines(), files, strict=True):
-        assert wanted in json.loads(line)
+        (inbox / f"{number:02} bad").write_bytes(data)
+        (inbox / f"{number:02} good").write_bytes(nested(0 if number else 8))
+    ran = subprocess.run([sys.executable, "-c", EXTRACT_UNDER_A_CAP], cwd=tmp_path, capture_output=True, text=True)
+    rows = [json.loads(line) for line in ran.stdout.splitlines()]
+    assert (ran.returncode, len(rows)) == (1, 2 * len(files)), ran.stderr
+    for bad, good, (_, cause) in zip(rows[::2], rows[1::2], files, strict=True):
+        assert cause in bad["error"] and good["data"] == {"word": "core"}
