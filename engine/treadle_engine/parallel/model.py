@@ -1,5 +1,6 @@
 """A model whose decoder is held by other processes. Towers stay in this one."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -20,11 +21,13 @@ from treadle_engine.parallel.launch import LocalRanks, RankProcesses, WorldConfi
 from treadle_engine.parallel.ranks import RankClient
 from treadle_engine.parallel.sampling import RowRequest, RowResult
 from treadle_engine.parallel.worker import Logits, ShardInfo
+from treadle_engine.runtime.device_check import CASE_SECONDS
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError, RequestError
+from treadle_types.system.settings import setting
 
 MAX_RANKS = 64
 
@@ -118,12 +121,24 @@ class ShardedModel(Model):
             raise ModelError(f"the processes for {self._checkpoint.name} could not be started: {error}") from error
         self.ranks = RankClient(launched, self._checkpoint.name)
         self.shard_infos: list[ShardInfo] = self.ranks.call("load", self._checkpoint, options, spec, self.backend.name)
+        self._check_collectives()
         weights, pages, window_pages, states, windows, contexts, _, unread = zip(*self.shard_infos, strict=True)
         self.weights = Footprint(*map(sum, zip(*weights, strict=True)))
         self.page_bytes, self.window_page_bytes, self.state_bytes = sum(pages), sum(window_pages), sum(states)
         self.window, self.short_context = max(windows), max(contexts)
         self.dtype, self.quantization = loader.dtype, loader.quantization
         loader.unread_by_all_ranks = set.intersection(*unread)
+
+    def _check_collectives(self) -> None:
+        """It takes a moment, so no verdict is kept: the links between cards depend on more than the cards."""
+        if os.environ.get("TREADLE_SELF_CHECK") == "0":
+            return
+        seconds = setting("TREADLE_SELF_CHECK_SECONDS", CASE_SECONDS)
+        try:
+            self.ranks.call("check_collectives", self._options.expert_parallel, seconds=seconds)
+        except ModelError as error:
+            advice = "" if self.backend.device.type != "cuda" else "; NCCL_P2P_DISABLE=1 avoids a faulty link"
+            raise ModelError(f"the collectives failed their self-check: {error}{advice}") from None
 
     def _gather_logits(self, answers: Sequence[Logits], rows: int) -> Tensor:
         """Joins the ranks' ranges of the vocabulary into logits [rows, vocabulary]."""

@@ -1,5 +1,6 @@
 """Calls to all the ranks of a model. When one fails they are all ended, so that none can wait for it."""
 
+import math
 import pickle
 import threading
 import time
@@ -42,10 +43,13 @@ class RankClient:
             return True
         return False
 
-    def call(self, method: str, *arguments: object, max_pending: int | None = None) -> list[Any]:
+    def call(
+        self, method: str, *arguments: object, max_pending: int | None = None, seconds: float | None = None
+    ) -> list[Any]:
         """Calls a method of every `RankWorker`, and returns their answers.
 
         With `max_pending`, it waits until at most that many calls are unanswered, sends this one, and returns [].
+        `seconds` limits the wait for the answers, which otherwise has no limit while the model loads.
         """
         message = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
         with self._lock:
@@ -60,7 +64,7 @@ class RankClient:
                 self._methods.append(method)
                 if max_pending is not None:
                     return []
-                self._drain(0)
+                self._drain(0, seconds)
                 return self.last.pop(method)
             except BaseException as error:
                 failure = self._fail(error)
@@ -72,15 +76,15 @@ class RankClient:
         self._closed = True
         self._stop()
 
-    def _drain(self, left: int) -> None:
+    def _drain(self, left: int, seconds: float | None = None) -> None:
         while len(self._methods) > left:
-            self.last[self._methods.pop(0)] = self._answers()
+            self.last[self._methods.pop(0)] = self._answers(seconds or (math.inf if self.loading else STEP_SECONDS))
 
-    def _answers(self) -> list[Any]:
-        deadline = time.monotonic() + STEP_SECONDS
+    def _answers(self, seconds: float) -> list[Any]:
+        deadline = time.monotonic() + seconds
         while (answers := self.launched.receive(POLL_SECONDS)) is None:
-            if self._closed or self.launched.ended() or (not self.loading and time.monotonic() > deadline):
-                raise TimeoutError(f"the ranks gave no answer for {STEP_SECONDS:.0f} seconds")
+            if self._closed or self.launched.ended() or time.monotonic() > deadline:
+                raise TimeoutError(f"the ranks gave no answer for {seconds:g} seconds")
         if answers[0].startswith(FAILED):
             raise pickle.loads(answers[0].removeprefix(FAILED))
         return [pickle.loads(answer) for answer in answers]

@@ -24,6 +24,7 @@ from treadle_engine.parallel.launch import FAILED
 from treadle_engine.parallel.sampling import RowRequest, RowResult, sample_rows
 from treadle_engine.runtime.memory import explain, free_memory
 from treadle_engine.scheduling.plan import StepPlan
+from treadle_engine.selfcheck.collectives import check_collectives
 from treadle_engine.sharding.backends import open_rank_backend
 from treadle_engine.sharding.group import ParallelGroup
 from treadle_engine.sharding.rank import RankInfo
@@ -111,7 +112,7 @@ class RankWorker:
         self._platform = platform = choose_platform(backend, self._rank_info.device)
         if platform.runtime:
             platform.runtime.set_device(platform.device)  # collectives use the current one
-        group = ParallelGroup(self._rank_info, open_rank_backend(platform, options))
+        self._group = group = ParallelGroup(self._rank_info, open_rank_backend(platform, options))
         if not checkpoint.folder.is_dir():  # this is another machine, with a cache of its own
             revision = checkpoint.folder.name if checkpoint.on_hub else options.revision
             checkpoint = Checkpoint.open(checkpoint.name, revision)
@@ -121,6 +122,9 @@ class RankWorker:
         )
         self._shard = Shard(checkpoint, options, spec, split)
         return self._shard.shard_info
+
+    def check_collectives(self, expert_parallel: bool) -> None:
+        check_collectives(self._group, self._shard.width, expert_parallel)
 
     def allocate(self, embedding_width: int, pages: int, window_pages: int | None, slots: int) -> None:
         self._shard.embedding_width = embedding_width

@@ -2,22 +2,26 @@
 
 from collections import deque
 from dataclasses import replace
+from itertools import cycle
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from torch import Tensor
 
-from treadle_engine.backends.base import Backend
+from treadle_engine.backends.base import Backend, Matrix
 from treadle_engine.backends.select import substitute_backend
+from treadle_engine.models.adapters import AdapterStack
 from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.options import Default, EngineOptions
 from treadle_engine.pooling.model import PoolingModel
 from treadle_engine.pooling.recipe import is_pooling, read_recipe
 from treadle_engine.pooling.trunk import PoolingInput
+from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.scheduling.plan import StepPlan
 from treadle_engine.selfcheck import steps
 from treadle_engine.selfcheck.comparing import ComparingBackend
+from treadle_engine.selfcheck.weights import random_weight
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.speech.whisper import SlotStep, Whisper
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -25,6 +29,8 @@ from treadle_engine.weights.loader import WeightLoader
 
 if TYPE_CHECKING:
     from treadle_engine.sharding.group import ParallelGroup
+
+ADAPTER_RANKS = (48, 6)  # of a stack of adapters; Triton compiles other kernels for multiples of 16
 
 
 class NoCollectives:
@@ -44,6 +50,18 @@ class FirstRank(Model):
         if self._options.tensor_parallel > 1 and not self._options.expert_parallel:
             split = ShardSpec(ranks=self._options.tensor_parallel, group=cast("ParallelGroup", NoCollectives()))
         super()._load_decoder(loader, spec, head, split)
+
+    def forward_adapted(self, rows: int, rank: int) -> None:
+        """Repeats the last pass with a random LoRA adapter on every projection, for every other row."""
+
+        def matrix(outputs: int, inputs: int) -> Matrix:
+            form = MatrixFormat(self.dtype, outputs, inputs)
+            return self.backend.matrix(form, lambda: random_weight(form, self.backend.device))
+
+        matrices = {one: (matrix(rank, one.inputs), matrix(one.rows, rank)) for one in self._decoder.parts.projections}
+        masks = self.backend.buffer(2, rank, precise=True)
+        self._allocated.inputs.adapters[:rows] = np.arange(rows) % 2
+        self._allocated.adapted(AdapterStack({0: 0, 1: 1}, masks, matrices))(rows)
 
 
 def run_model(ops: ComparingBackend, checkpoint: Checkpoint, options: EngineOptions) -> None:
@@ -68,14 +86,15 @@ def run_model(ops: ComparingBackend, checkpoint: Checkpoint, options: EngineOpti
             _run_decoder(ops, FirstRank(checkpoint, options), options, counts)
 
 
-def _run_decoder(ops: ComparingBackend, model: Model, options: EngineOptions, counts: list[int]) -> None:
+def _run_decoder(ops: ComparingBackend, model: FirstRank, options: EngineOptions, counts: list[int]) -> None:
     model.allocate(steps.PAGES, None, steps.SEQUENCES)
-    for chunks in steps.steps(counts, model.vocab_size, model.max_context):
+    for chunks, rank in zip(steps.steps(counts, model.vocab_size, model.max_context), cycle(ADAPTER_RANKS)):
         model.forward(StepPlan(chunks))
         tokens = [token for chunk in chunks for token in chunk.tokens]
         model.head(rows := range(min(len(tokens), options.max_sequences)))
         if options.speculation == "head":
             model.draft(tokens, rows)
+        model.forward_adapted(len(tokens), rank)
     ops.compare_sampling(model.vocab_size, steps.draws(model.vocab_size))
     if largest := model.largest_media():
         deque(model.encode(largest), maxlen=0)

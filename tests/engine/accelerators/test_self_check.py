@@ -259,6 +259,22 @@ def test_the_cases_are_the_models_own(case, options, words, tmp_path, tmp_path_f
     assert all(any(word in name for name in errors) for word in words)
 
 
+def test_a_product_that_only_adapters_use_is_checked(llama, monkeypatch):
+    from treadle_engine.backends.native import NativeBackend
+
+    right = NativeBackend.linear
+
+    def wrong_for_gates_apart(self, out, x, matrix, activation="none", scale=1.0, accumulate=False):
+        right(self, out, x, matrix, activation, scale * (1.1 if out.shape[1] == 2 * 136 else 1), accumulate)
+
+    monkeypatch.setattr(NativeBackend, "linear", wrong_for_gates_apart)
+    ops, errors = comparing()
+    run_model(ops, Checkpoint.open(llama[0]), EngineOptions())
+    wrong = [case for case, error in errors.items() if error > 1]
+    assert all(any(shape in case for case in wrong) for shape in ("[272, 96] gated", "[272, 48]", "[272, 6]"))
+    assert all("out=float32[272]" in case for case in wrong)
+
+
 @SLOW
 @pytest.mark.parametrize("family", ["whisper", "bert", "mpnet", "qwen3"])
 def test_right_kernels_pass_for_speech_and_pooling_models(family, tmp_path):

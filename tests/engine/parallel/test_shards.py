@@ -196,6 +196,13 @@ def test_a_stage_whose_answer_is_unread_still_takes_the_next_call(monkeypatch):
     assert not stage.is_alive()
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_right_collectives_pass_their_check(tmp_path, load, way, monkeypatch):
+    monkeypatch.delenv("TREADLE_SELF_CHECK")
+    theirs = tiny_checkpoint(tmp_path, "mixtral", num_hidden_layers=2, num_local_experts=4)
+    assert distance(load(tmp_path, **WAYS[way]), theirs) < 1e-3
+
+
 def test_experts_in_act_order_go_whole(tmp_path, load):
     tiny_checkpoint(tmp_path, "qwen3_moe", **SPARSE)
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32}
