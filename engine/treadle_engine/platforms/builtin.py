@@ -14,7 +14,7 @@ CPU = Platform(name="cpu", device="cpu", backend="native")
 OLDEST_CAPABILITY = 80  # that Triton compiles for
 NVIDIA_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227}  # all others have 99
 AMD_FAMILIES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # those with matrix units
-_GPU = Platform(name="", device="", backend="triton", step_tokens=2048, max_sequences=256)
+_GPU = Platform(name="", device="", backend="triton", bfloat16=True, step_tokens=2048, max_sequences=256)
 LARGE_CARD_BYTES, LARGE_STEP_TOKENS = 64 << 30, 8192  # such a card has room for the buffers of longer steps
 
 

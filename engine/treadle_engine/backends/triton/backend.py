@@ -49,6 +49,8 @@ class TritonBackend:
 
     def resolve_dtype(self, asked: str, stored: str) -> str:
         dtype = stored if asked == "auto" else asked
+        if (asked, stored) == ("auto", "float32") and self.platform.bfloat16:
+            dtype = "bfloat16"  # never float16, whose range the model may exceed
         if dtype == "bfloat16" and self.platform.interpreted:
             if asked != "auto":
                 raise ModelError("Triton's interpreter cannot multiply in bfloat16; use dtype='float32' or 'float16'")
