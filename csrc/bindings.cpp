@@ -97,9 +97,10 @@ NB_MODULE(_native, module) {
       .def("rope", &Program::rope, exact, optional, optional, optional, optional, any, any, optional, any, optional)
       .def("attention", &Program::attention, exact, exact, any, exact, any, exact, any, any, optional)
       .def("encoder_attention", &Program::encoder_attention, exact, exact, any, any, exact)
-      .def("latent_prepare", &Program::latent_prepare, exact, exact, any, optional, any, optional, exact, any, exact,
+      .def("latent_prepare", &Program::latent_prepare, exact, exact, any, any, optional, optional, exact, any, exact,
            exact, any, exact)
-      .def("latent_attention", &Program::latent_attention, exact, exact, any, exact, any, exact, any)
+      .def("latent_attention", &Program::latent_attention, exact, exact, any, any, any, any, any, exact, any, exact,
+           any)
       .def("causal_conv", &Program::causal_conv, exact, exact, exact, optional, exact, exact)
       .def("scan", &Program::scan, exact, exact, exact, exact, exact, exact)
       .def("all_reduce", &Program::all_reduce, exact, exact, exact, any, any, any);

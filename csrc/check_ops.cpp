@@ -74,7 +74,7 @@ void check_all(const Kernels& kernels) {
   }
   for (Index rows : {0, 1, 139}) {
     for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8})
-      check_latent(kernels, number, rows);
+      for (bool expands : {false, true}) check_latent(kernels, number, rows, expands);
     for (bool delta : {false, true})
       check_recurrent(kernels, delta, 3, rows), check_recurrent(kernels, delta, 83, rows);
   }

@@ -41,6 +41,7 @@ namespace {
 #include "kernels/rope.h"
 #include "kernels/latent.h"
 #include "kernels/attention.h"
+#include "kernels/latent_attention.h"
 #include "kernels/recurrent.h"
 #include "kernels/sample.h"
 #include "kernels/limits.h"
@@ -52,8 +53,9 @@ extern const Kernels kernels{embed,          norm,
                              linear_by_head, moe,
                              rotary,         rope,
                              attention,      encoder_attention,
-                             latent_prepare, causal_conv,
-                             scan,           sample,
-                             read_memory,    multiply_in_cache};
+                             latent_prepare, latent_attention,
+                             causal_conv,    scan,
+                             sample,         read_memory,
+                             multiply_in_cache};
 
 }  // namespace treadle::TREADLE_ISA

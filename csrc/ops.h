@@ -63,7 +63,7 @@ struct LinearByHead {
   float* out;
   const float* x;
   Matrix matrix;
-  Index x_stride = matrix.experts * matrix.inputs;
+  Index x_head_stride = matrix.inputs;
   Index out_head_stride = matrix.outputs;  // columns past `outputs` are not written
 };
 
@@ -196,12 +196,24 @@ struct EncoderAttention {
 struct LatentPrepare {
   float* queries;
   const float *x, *rotary;
-  Matrix down, query_up, absorb;
+  Matrix down, query_up;
   const float *query_norm, *latent_norm;
   float eps;
-  Index rope_dim;
+  Index heads, rank, nope_dim, rope_dim;
   Cache cache;
   Batch batch;
+};
+
+// See backends.base.UpProjections. queries [rows][heads][nope_dim + rope_dim] -> out [rows][heads][value size].
+struct LatentAttention {
+  float* out;
+  const float* queries;
+  Matrix expand, absorb, values;
+  Index expand_from, rope_dim;
+  Cache cache;
+  Batch batch;
+  float scale;
+  bool invariant = false;  // never expands, since the two forms round differently
 };
 
 // A depthwise convolution and SiLU. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
@@ -251,6 +263,7 @@ struct Kernels {
   void (*attention)(const Attention&, Index rows);
   void (*encoder_attention)(const EncoderAttention&, Index rows);
   void (*latent_prepare)(const LatentPrepare&, Index rows);
+  void (*latent_attention)(const LatentAttention&, Index rows);
   void (*causal_conv)(const CausalConv&, Index rows);
   void (*scan)(const Scan&, Index rows);
   void (*sample)(const Sample&, Index rows);

@@ -205,36 +205,36 @@ class Program {
     add(kernels_.encoder_attention, op);
   }
 
-  void latent_prepare(Rows queries, Rows x, const PackedMatrix& down, const PackedMatrix* query_up,
-                      const PackedMatrix& absorb, std::optional<Floats> query_norm, Floats latent_norm, float eps,
-                      Rows angles, ByteRows cache, Number number, BatchArrays batch) {
-    const Index heads = absorb.matrix.experts, rank = absorb.matrix.outputs, rope_dim = width_of(angles);
-    const Index compressed = down.matrix.outputs - rank - rope_dim;
-    require(rope_dim % 2 == 0 && bool(query_up) == bool(query_norm) &&
+  void latent_prepare(Rows queries, Rows x, HeadSizes sizes, const PackedMatrix& down, const PackedMatrix* query_up,
+                      std::optional<Floats> query_norm, Floats latent_norm, float eps, Rows angles, ByteRows cache,
+                      Number number, BatchArrays batch) {
+    const auto [heads, rank, rope_dim] = sizes;
+    require(is_small(heads) && is_small(rank) && is_small(rope_dim), "bad head sizes");
+    const Index compressed = down.matrix.outputs - rank - rope_dim, nope_dim = width_of(queries) / heads - rope_dim;
+    const Index query_width = heads * (nope_dim + rope_dim);
+    require(rope_dim % 2 == 0 && nope_dim > 0 && bool(query_up) == bool(query_norm) &&
                 (!query_up || query_up->matrix.inputs == compressed) &&
-                (query_up ? query_up->matrix.outputs : compressed) == heads * (absorb.matrix.inputs + rope_dim),
+                (query_up ? query_up->matrix.outputs : compressed) == query_width,
             "latent sizes disagree");
     add(kernels_.latent_prepare,
-        {per_row(queries, heads * (rank + rope_dim)), per_row(x, down.matrix.inputs), per_row(angles),
-         hold_matrix(down, 1), query_up ? hold_matrix(*query_up, 1) : Matrix{}, hold_matrix(absorb, heads),
-         vector(query_norm, compressed), vector(latent_norm, rank), eps, rope_dim,
-         latents_of(cache, number, rank + rope_dim), checked(batch, cache)});
+        {per_row(queries, query_width), per_row(x, down.matrix.inputs), per_row(angles, rope_dim), hold_matrix(down, 1),
+         query_up ? hold_matrix(*query_up, 1) : Matrix{}, vector(query_norm, compressed), vector(latent_norm, rank),
+         eps, heads, rank, nope_dim, rope_dim, latents_of(cache, number, rank + rope_dim), checked(batch, cache)});
   }
 
-  void latent_attention(Rows out, Rows queries, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch,
+  void latent_attention(Rows out, Rows queries, HeadSizes sizes, const PackedMatrix& expand, const PackedMatrix& absorb,
+                        const PackedMatrix& values, Index expand_from, ByteRows cache, Number number, BatchArrays batch,
                         float scale) {
     const auto [heads, rank, rope_dim] = sizes;
     require(is_small(heads) && is_small(rank) && is_small(rope_dim), "bad head sizes");
-    add(kernels_.attention, {per_row(out, heads * rank),
-                             per_row(queries, heads * (rank + rope_dim)),
-                             {heads, 1, rank + rope_dim},
-                             latents_of(cache, number, rank + rope_dim),
-                             checked(batch, cache),
-                             scale,
-                             0,
-                             nullptr,
-                             rank,
-                             invariant_});
+    const Index nope_dim = absorb.matrix.inputs, value_size = values.matrix.outputs;
+    require(absorb.matrix.outputs == rank && values.matrix.inputs == rank && expand.matrix.inputs == rank &&
+                expand.matrix.outputs == heads * (nope_dim + value_size),
+            "latent sizes disagree");
+    add(kernels_.latent_attention,
+        {per_row(out, heads * value_size), per_row(queries, heads * (nope_dim + rope_dim)), hold_matrix(expand, 1),
+         hold_matrix(absorb, heads), hold_matrix(values, heads), expand_from, rope_dim,
+         latents_of(cache, number, rank + rope_dim), checked(batch, cache), scale, invariant_});
   }
 
   void causal_conv(Rows out, Rows x, Array<const float, 2> weight, std::optional<Floats> bias, Rows state,

@@ -67,47 +67,44 @@ struct OneSequence {
   Batch from(Index row) const { return {positions.data() + row, zeros.data(), pages.data(), nullptr, zeros.data()}; }
 };
 
-// Latent attention is attention whose one key head is the cached token, and whose values are the token's start.
-void check_latent(const Kernels& kernels, Number number, Index rows) {
-  const Index heads = 3, rank = 21, rope_dim = 6, plain = 5, size = rank + rope_dim, width = 4,
-              query_width = heads * (plain + rope_dim);
-  const TestMatrix down(Number::float32, false, 1, query_width + size, width),
-      absorb(Number::float32, false, heads, rank, plain);
+// Latent attention is plain attention with a key head for each query head. Values are padded to the keys' size.
+void check_latent(const Kernels& kernels, Number number, Index rows, bool expands) {
+  const Index heads = 3, rank = 21, rope_dim = 6, plain = 5, value_size = 7, width = 4;
+  const Index query_size = plain + rope_dim, size = expands ? query_size : rank + rope_dim;
+  const TestMatrix down(Number::float32, false, 1, heads * query_size + rank + rope_dim, width),
+      expand(Number::float32, false, 1, heads * (plain + value_size), rank),
+      absorb(Number::float32, false, heads, rank, plain), values(Number::float32, false, heads, value_size, rank);
   const OneSequence sequence(rows);
-  std::vector<uint8_t> cache(sequence.pages.size() * page_bytes(round_up(size, 16), bytes_of(number)), 0xff);
-  Floats x = randoms(rows * width), weight = randoms(rank), rotary(rows * rope_dim), qkv, queries(rows * heads * size),
-         got(rows * heads * rank), wanted;
+  std::vector<uint8_t> pages(sequence.pages.size() * page_bytes(round_up(rank + rope_dim, 16), bytes_of(number)), 0xff);
+  Floats x = randoms(rows * width), weight = randoms(rank), rotary(rows * rope_dim), qkv(rows * 3 * heads * size),
+         queries(rows * heads * query_size), got(rows * heads * value_size), wanted;
   for (Index r = 0; r < rows; r++) {
     std::fill_n(&rotary[r * rope_dim], rope_dim / 2, 1.0f);
     Floats y = down.apply(&x[r * width], 0);
-    for (Index head = 0; head < heads; head++) {
-      for (float value : absorb.apply(&y[head * plain], head)) qkv.push_back(value);
-      qkv.insert(qkv.end(), y.begin() + heads * plain + head * rope_dim,
-                 y.begin() + heads * plain + (head + 1) * rope_dim);
-    }
-    float* token = &y[query_width];
+    float* token = &y[heads * query_size];
     const double length = std::sqrt(std::inner_product(token, token + rank, token, 0.0) / rank + 0.01);
     for (Index c = 0; c < rank; c++) token[c] *= weight[c] / length;
-    for (int copy = 0; copy < 2; copy++) qkv.insert(qkv.end(), token, token + size);
+    const Floats expanded = expand.apply(token, 0);
+    for (Index head = 0; head < heads; head++) {
+      float *query = &qkv[(r * 3 * heads + head) * size], *key = query + heads * size, *value = key + heads * size;
+      const float* own = &expanded[head * (plain + value_size)];
+      const Floats absorbed = absorb.apply(&y[head * plain], head);
+      query = std::copy_n(expands ? &y[head * plain] : absorbed.data(), size - rope_dim, query);
+      std::copy_n(&y[heads * plain + head * rope_dim], rope_dim, query);
+      std::copy_n(token + rank, rope_dim, std::copy_n(expands ? own : token, size - rope_dim, key));
+      const Floats projected = values.apply(token, head);
+      std::copy_n(expands ? own + plain : projected.data(), value_size, value);
+    }
   }
-  const Floats whole = plain_attention(qkv, {heads, 1, size}, 0, [](Index row, Index key) { return key <= row; });
+  const Floats whole = plain_attention(qkv, {heads, heads, size}, 0, [](Index row, Index key) { return key <= row; });
   for (size_t i = 0; i < whole.size(); i++)
-    if (Index(i % size) < rank) wanted.push_back(whole[i]);
-  kernels.latent_prepare({queries.data(),
-                          x.data(),
-                          rotary.data(),
-                          down.m,
-                          {},
-                          absorb.m,
-                          nullptr,
-                          weight.data(),
-                          0.01f,
-                          rope_dim,
-                          {cache.data(), number},
-                          sequence.from(0)},
+    if (Index(i % size) < value_size) wanted.push_back(whole[i]);
+  const Cache cache{pages.data(), number};
+  kernels.latent_prepare({queries.data(), x.data(), rotary.data(), down.m, Matrix{}, nullptr, weight.data(), 0.01f,
+                          heads, rank, plain, rope_dim, cache, sequence.from(0)},
                          rows);
-  kernels.attention(
-      {got.data(), queries.data(), {heads, 1, size}, {cache.data(), number}, sequence.from(0), 0.5f, 0, nullptr, rank},
+  kernels.latent_attention(
+      {got.data(), queries.data(), expand.m, absorb.m, values.m, expands, rope_dim, cache, sequence.from(0), 0.5f},
       rows);
   expect("latent attention", got, wanted, 2 * cache_tolerance(number));
 }

@@ -80,6 +80,23 @@ struct KeyBlock {
       UNROLL for (int v = 0; v < kVectors; v++) store(acc + r * padded + column + v * kLanes, sums[r][v]);
     }
   }
+
+  // Adds this block to `acc` for a tile of queries. `weigh(scores, r)` is query r's `OnlineSoftmax::update`.
+  template <class Weigh>
+  INLINE void attend(const float* queries, Index rows, float* acc, const Weigh& weigh) const {
+    if (count <= 0) return;
+    with_constant<kQueryTile>(rows, [&]<int kRows>() {
+      alignas(64) float scores[kRows * kKeyBlock], correction[kRows];
+      score<kRows>(queries, scores);
+      rescale<kRows>(scores, 0);
+      for (int r = 0; r < kRows; r++) correction[r] = weigh(scores + r * kKeyBlock, r);
+      rescale<kRows>(scores, 1);
+      Index column = 0;
+      for (; column + kKeyVectors * kLanes <= padded; column += kKeyVectors * kLanes)
+        add_values<kRows, kKeyVectors>(scores, correction, acc, column);
+      for (; column < padded; column += kLanes) add_values<kRows, 1>(scores, correction, acc, column);
+    });
+  }
 };
 
 struct OnlineSoftmax {
@@ -105,6 +122,15 @@ struct OnlineSoftmax {
     return correction;
   }
 };
+
+// How many of the rows from `row` on are consecutive tokens of one sequence.
+Index run_length(Batch batch, Index row, Index rows) {
+  Index length = 1;
+  while (row + length < rows && batch.tables[row + length] == batch.tables[row] &&
+         batch.positions[row + length] == batch.positions[row] + length)
+    length++;
+  return length;
+}
 
 // What one op's tasks share. A query is one head of one token; a task's queries are ordered by token.
 template <class T>
@@ -164,20 +190,9 @@ struct AttentionKernel {
       for (Index q = 0; q < count; q += kQueryTile) {
         const Index rows = std::min<Index>(kQueryTile, count - q);
         block.count = std::min({kKeyBlock, task.end - first, ends[q + rows - 1] - first});
-        if (block.count <= 0) continue;
-        with_constant<kQueryTile>(rows, [&]<int kRows>() {
-          alignas(64) float scores[kRows * kKeyBlock], correction[kRows];
-          block.template score<kRows>(queries + q * query_width, scores);
-          block.template rescale<kRows>(scores, 0);
-          for (int r = 0; r < kRows; r++)
-            correction[r] = softmax[q + r].update(scores + r * kKeyBlock, block.count, begins[q + r] - first,
-                                                  std::min(block.count, ends[q + r] - first));
-          block.template rescale<kRows>(scores, 1);
-          Index column = 0;
-          for (; column + kKeyVectors * kLanes <= padded; column += kKeyVectors * kLanes)
-            block.template add_values<kRows, kKeyVectors>(scores, correction, acc + q * padded, column);
-          for (; column < padded; column += kLanes)
-            block.template add_values<kRows, 1>(scores, correction, acc + q * padded, column);
+        block.attend(queries + q * query_width, rows, acc + q * padded, [&](float* scores, int r) {
+          return softmax[q + r].update(scores, block.count, begins[q + r] - first,
+                                       std::min(block.count, ends[q + r] - first));
         });
       }
     }
@@ -201,13 +216,11 @@ struct AttentionKernel {
   // Calls `visit(task)` for each task, and returns how many partial slots they need.
   template <class Visit>
   Index plan(Index rows, const Visit& visit) const {
-    const int32_t *positions = op.batch.positions, *tables = op.batch.tables;
+    const int32_t* positions = op.batch.positions;
     const Index max_tokens = std::max<Index>(1, kTaskQueries / group);
     Index partial = 0;
     for (Index row = 0, length; row < rows; row += length) {
-      for (length = 1; row + length < rows && tables[row + length] == tables[row] &&
-                       positions[row + length] == positions[row] + length;)
-        length++;
+      length = run_length(op.batch, row, rows);
       for (Index head = 0; head < op.heads.keys; head++) {
         for (Index at = row; at < row + length; at += max_tokens) {
           const Index tokens = std::min(max_tokens, row + length - at);

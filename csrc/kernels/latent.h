@@ -18,6 +18,17 @@ void write_latent(T* page, Index slot, const float* token, Index rank, Index siz
   }
 }
 
+template <class T>
+void read_latent(float* latent, float* rope_key, const T* page, Index slot, Index rank, Index rope_dim) {
+  const Index padded = round_up(rank + rope_dim, 16);
+  const auto read_part = [&](float* to, const T* from, Index size, Index scale_slot) {
+    const float scale = sizeof(T) == 1 ? read<float>(page + kPageTokens * padded + scale_slot * sizeof(float)) : 1;
+    for (Index c = 0; c < size; c += kLanes) store(to + c, load(from + c, size - c) * scale, size - c);
+  };
+  read_part(latent, page + slot * padded, rank, slot);
+  read_part(rope_key, page + slot * padded + rank, rope_dim, kPageTokens + slot);
+}
+
 // Writes a page of latents as floats, laid out as a head's keys and values. Many heads share the cost.
 template <class T>
 void unpack_latents(float* keys, const T* page, Index rank, Index size) {
@@ -37,7 +48,7 @@ void unpack_latents(float* keys, const T* page, Index rank, Index size) {
 
 void latent_prepare(const LatentPrepare& op, Index rows) {
   Scratch scratch;
-  const Index heads = op.absorb.experts, rank = op.absorb.outputs, size = rank + op.rope_dim;
+  const Index heads = op.heads, rank = op.rank, nope_dim = op.nope_dim, size = rank + op.rope_dim;
   const Index width = op.down.outputs, query_width = width - size;
   float *down = scratch.take<float>(rows * width), *query = down;
   Index query_stride = width;
@@ -51,14 +62,13 @@ void latent_prepare(const LatentPrepare& op, Index rows) {
     query = scratch.take<float>(rows * (query_stride = op.query_up.outputs));
     linear({query, compressed, op.query_up, Activation::none, 1, false}, rows);
   }
-  linear_by_head({op.queries, query, op.absorb, query_stride, size}, rows);
-  for_rows(rows, heads * op.rope_dim + size, [&](Index row) {
-    const float *rotary = op.rotary + row * op.rope_dim,
-                *rope_query = query + row * query_stride + heads * op.absorb.inputs;
+  for_rows(rows, heads * (nope_dim + op.rope_dim) + size, [&](Index row) {
+    const float *rotary = op.rotary + row * op.rope_dim, *projected = query + row * query_stride;
     for (Index head = 0; head < heads; head++) {
-      float* out = op.queries + (row * heads + head) * size + rank;
-      std::memcpy(out, rope_query + head * op.rope_dim, op.rope_dim * sizeof(float));
-      rotate_head(out, rotary, op.rope_dim / 2);
+      float* out = op.queries + (row * heads + head) * (nope_dim + op.rope_dim);
+      std::memcpy(out, projected + head * nope_dim, nope_dim * sizeof(float));
+      std::memcpy(out + nope_dim, projected + heads * nope_dim + head * op.rope_dim, op.rope_dim * sizeof(float));
+      rotate_head(out + nope_dim, rotary, op.rope_dim / 2);
     }
     float* token = down + row * width + query_width;
     normalize({token, token, op.latent_norm, nullptr, rank, op.eps, false});

@@ -142,7 +142,7 @@ void linear_by_head(const LinearByHead& op, Index rows) {
   RowRange* ranges = scratch.take<RowRange>(heads);
   for (Index head = 0; head < heads; head++) ranges[head] = {head, head * rows, rows};
   for_rows(heads * rows, inputs, [&](Index i) {
-    std::memcpy(x + i * inputs, op.x + i % rows * op.x_stride + i / rows * inputs, inputs * sizeof(float));
+    std::memcpy(x + i * inputs, op.x + (i % rows * heads + i / rows) * op.x_head_stride, inputs * sizeof(float));
   });
   multiply({y, x, op.matrix, Activation::none, 1, false}, ranges, heads);
   for_rows(heads * rows, outputs, [&](Index i) {

@@ -111,7 +111,19 @@ class LatentWeights(NamedTuple):
     # Gives all heads' non-rotary columns, then their rotary ones. If None, `down` gave those.
     query_up: Matrix | None
     latent_norm: Norm
-    absorb: Matrix  # an expert for each head, from its non-rotary columns to `rank`
+
+
+class UpProjections(NamedTuple):
+    """The projection from a latent to each head's key and value, for the two forms of latent attention.
+
+    The expanded form applies it to every cached token. The absorbed form applies it to the queries and the results
+    instead, and attends to the latents themselves, which are wider. So it is cheaper only for a few rows.
+    """
+
+    expand: Matrix  # from `rank` to each head's non-rotary key columns and then its values
+    absorb: Matrix  # an expert for each head, from its non-rotary query columns to `rank`
+    values: Matrix  # an expert for each head, from `rank` to its values
+    expand_from: int  # a sequence with this many rows in a step should be expanded; 0 for never
 
 
 class Recurrence(NamedTuple):
@@ -278,13 +290,13 @@ class Backend(Protocol):
     ) -> None:
         """Projects hidden states, writes their latents to the cache, and fills `queries`.
 
-        `queries` is [rows, heads * (rank + rope_dim)]: each head's absorbed columns and then its rotary ones.
+        A row of `queries` has each head's non-rotary columns and then its rotary ones.
         """
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        """Causal attention with cached tokens as keys and their latents as values. `out` is [rows, heads * rank]."""
+        """Causal attention over the keys and values that `up` gives. `out` is [rows, heads * value size]."""
 
     def causal_conv(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch

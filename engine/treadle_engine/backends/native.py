@@ -20,6 +20,7 @@ from treadle_engine.backends.base import (
     PackCache,
     Recurrence,
     Step,
+    UpProjections,
 )
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
 from treadle_engine.backends.host_memory import allocate_zeroed
@@ -179,14 +180,14 @@ class NativeBackend:
         batch: Batch,
         rotary: Tensor,
     ) -> None:
-        down, query_norm, query_up, latent_norm, absorb = weights
+        down, query_norm, query_up, latent_norm = weights
         norms = (query_norm.weight if query_norm else None, latent_norm.weight, latent_norm.eps)
-        self._call("latent_prepare", queries, x, down, query_up, absorb, *norms, rotary, *_as_bytes(cache), batch)
+        self._call("latent_prepare", queries, x, latent, down, query_up, *norms, rotary, *_as_bytes(cache), batch)
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        self._call("latent_attention", out, queries, latent, *_as_bytes(cache), batch, scale)
+        self._call("latent_attention", out, queries, latent, *up, *_as_bytes(cache), batch, scale)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch

@@ -20,6 +20,7 @@ from treadle_engine.backends.base import (
     Recurrence,
     Routing,
     Step,
+    UpProjections,
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coded, MatrixFormat, Quantized, Weight
@@ -220,21 +221,28 @@ class ReferenceBackend:
             self.norm(query, query, weights.query_norm)
             query = weights.query_up.apply(query)
         plain, rope_dim = query.tensor_split([-latent.heads * latent.rope_dim], 1)
-        absorbed = query.new_empty(len(x), latent.heads * latent.rank)
-        self.linear_by_head(absorbed, plain, weights.absorb)
-        absorbed, rope_dim = (torch.unflatten(part, 1, (latent.heads, -1)) for part in (absorbed, rope_dim))
+        plain, rope_dim = (torch.unflatten(part, 1, (latent.heads, -1)) for part in (plain, rope_dim))
         self.norm(compressed, compressed, weights.latent_norm)
         _apply_rope(rope_dim, rotary)
         _apply_rope(key[:, None], rotary)
-        queries.copy_(torch.cat([absorbed, rope_dim], 2).flatten(1))
+        queries.copy_(torch.cat([plain, rope_dim], 2).flatten(1))
         _write(cache, batch, [compressed, key])
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        queries = torch.unflatten(queries, 1, (latent.heads, -1))
-        for rows, parts, visible in _contexts(cache, batch, [latent.rank, latent.rope_dim]):
-            out[rows] = _attend(queries[rows], torch.cat(parts, 1)[:, None], parts[0][:, None], scale, visible)
+        queries, nope_dim = torch.unflatten(queries, 1, (latent.heads, -1)), up.absorb.form.inputs
+        for rows, (latents, rope_keys), visible in _contexts(cache, batch, [latent.rank, latent.rope_dim]):
+            if 0 < up.expand_from <= len(visible):
+                expanded = torch.unflatten(up.expand.apply(latents), 1, (latent.heads, -1))
+                keys = torch.cat([expanded[..., :nope_dim], rope_keys[:, None].expand(-1, latent.heads, -1)], 2)
+                out[rows] = _attend(queries[rows], keys, expanded[..., nope_dim:], scale, visible)
+                continue
+            absorbed = out.new_empty(len(visible), latent.heads, latent.rank)
+            self.linear_by_head(absorbed.flatten(1), queries[rows, :, :nope_dim].flatten(1), up.absorb)
+            absorbed, keys = torch.cat([absorbed, queries[rows, :, nope_dim:]], 2), torch.cat([latents, rope_keys], 1)
+            attended = _attend(absorbed, keys[:, None], latents[:, None], scale, visible)
+            self.linear_by_head(out[rows], attended, up.values)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch

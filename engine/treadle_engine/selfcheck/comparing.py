@@ -141,6 +141,8 @@ class ComparingBackend:
                     arguments[name] = arguments[name][: self.max_rows]
         if arguments.get("window"):
             arguments["window"] = WINDOW
+        if (up := arguments.get("up")) and up.expand_from:  # so that both forms run
+            arguments["up"] = up._replace(expand_from=min(up.expand_from, self.max_rows // 2))
         if "scale" in arguments and (shape := arguments.get("heads") or arguments.get("latent")):
             arguments["scale"] = min(arguments["scale"], shape.size**-0.5)  # or random scores are sharper than real
         return arguments

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence
+from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, UpProjections
 from treadle_engine.models.inputs import InputBuffers
 from treadle_engine.options import EngineOptions
 from treadle_engine.quantization.formats import Coding, MatrixFormat
@@ -71,12 +71,13 @@ def _latent_attention(ops: ComparingBackend, batch: Batch, dtype: str, cache_dty
 
     rows, cache = len(batch.positions), ops.latent_cache(steps.PAGES, LATENT, cache_dtype)
     down = ops.matrix(MatrixFormat(dtype, LATENT.heads * (128 + LATENT.rope_dim) + LATENT.size, WIDTH))
-    weights = LatentWeights(down, None, None, Norm(_vector(ops, LATENT.rank), 1e-6), by_head(LATENT.rank, 128))
-    queries, latents = ops.buffer(rows, LATENT.heads * LATENT.size), ops.buffer(rows, LATENT.heads * LATENT.rank)
+    weights = LatentWeights(down, None, None, Norm(_vector(ops, LATENT.rank), 1e-6))
+    expand = ops.matrix(MatrixFormat(dtype, LATENT.heads * 256, LATENT.rank))
+    up = UpProjections(expand, by_head(LATENT.rank, 128), by_head(128, LATENT.rank), 171)
+    queries = ops.buffer(rows, LATENT.heads * (128 + LATENT.rope_dim))
     rotary = ops.buffer(rows, LATENT.rope_dim, precise=True)
     ops.latent_prepare(queries, ops.buffer(rows, WIDTH), LATENT, weights, cache, batch, rotary)
-    ops.latent_attention(latents, queries, LATENT, cache, batch, LATENT.size**-0.5)
-    ops.linear_by_head(ops.buffer(rows, LATENT.heads * 128), latents, by_head(128, LATENT.rank))
+    ops.latent_attention(ops.buffer(rows, LATENT.heads * 128), queries, LATENT, up, cache, batch, LATENT.size**-0.5)
 
 
 def _recurrent(ops: ComparingBackend, batch: Batch, conv_state: torch.Tensor, state: torch.Tensor) -> None:

@@ -18,7 +18,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.engine.accelerators import real_shapes
-from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, Routing
+from treadle_engine.backends.base import (
+    Batch,
+    Experts,
+    Heads,
+    Latent,
+    LatentWeights,
+    Norm,
+    Recurrence,
+    Routing,
+    UpProjections,
+)
 from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import OPTIONS, Device
@@ -108,13 +118,14 @@ def moe(ops, number, rows, routing=None, count=128, top_k=8):
     ops.moe(ops.buffer(rows, 2048), ops.buffer(rows, 2048), experts, counts=blank(count, dtype=torch.int64))
 
 
-def latent(ops, dtype, cache_dtype, rows, heads=16):
-    shape, norm = Latent(heads, 512, 64), Norm(blank(512), 1e-6)
-    down, absorb = matrix(ops, dtype, heads * 192 + 576, 2048), matrix(ops, dtype, 512, 128, experts=heads)
-    queries, cache = ops.buffer(rows, heads * 576), ops.latent_cache(40_000, shape, cache_dtype)
-    weights = LatentWeights(down, None, None, norm, absorb)
+def latent(ops, dtype, cache_dtype, rows, heads=16, nope_dim=128, value_size=128):
+    shape, width = Latent(heads, 512, 64), heads * (nope_dim + 64)
+    weights = LatentWeights(matrix(ops, dtype, width + 576, 2048), None, None, Norm(blank(512), 1e-6))
+    shapes = (heads * (nope_dim + value_size), 512), (512, nope_dim, False, heads), (value_size, 512, False, heads)
+    up = UpProjections(*(matrix(ops, dtype, *one) for one in shapes), 171)
+    queries, cache = ops.buffer(rows, width), ops.latent_cache(40_000, shape, cache_dtype)
     ops.latent_prepare(queries, ops.buffer(rows, 2048), shape, weights, cache, prompt(rows), blank(rows, 64))
-    ops.latent_attention(ops.buffer(rows, heads * 512), queries, shape, cache, prompt(rows), 0.1)
+    ops.latent_attention(ops.buffer(rows, heads * value_size), queries, shape, up, cache, prompt(rows), 0.1)
 
 
 def recurrent(ops, delta):
@@ -137,7 +148,7 @@ def every_kernel(ops):
         linear(ops, "bfloat16", 1, GPTQ)
     linear(ops, "bfloat16", 64, FP8)
     moe(ops, "int8", 1)
-    latent(ops, "bfloat16", "bfloat16", 1)
+    latent(ops, "bfloat16", "bfloat16", 256)
     recurrent(ops, delta=True)
     ops.sample(blank(1, 151_936), [SampleInput(0.7, 20, 0.9, repeated=[1], mask=np.zeros(4748, np.int32))])
 
@@ -156,7 +167,7 @@ def every_variant(ops):
         linear(ops, "bfloat16", 2048, coding)
     moe(ops, "bfloat16", 1, Routing(True, True, 8, 4, blank(128), blank(128)))
     moe(ops, "bfloat16", 2048)
-    latent(ops, "bfloat16", "int8", 64, heads=128)
+    latent(ops, "bfloat16", "int8", 256, heads=128)
     recurrent(ops, delta=False)
     for dtype in ("float16", "float32"):
         ops.resolve_dtype(dtype, dtype)
@@ -171,7 +182,8 @@ def real_attention(ops):
         for heads in real_shapes.HEADS.values():
             if cache_dtype == "bfloat16" or heads.size >= 256:
                 attention(ops, heads, cache_dtype)
-        latent(ops, dtype, cache_dtype, 64, heads=128)
+        latent(ops, dtype, cache_dtype, 256, heads=128)
+        latent(ops, dtype, cache_dtype, 256, heads=20, nope_dim=192, value_size=256)  # GLM-4.7-Flash
     ops.resolve_dtype("float16", "float16")
     for heads in real_shapes.ENCODER_HEADS.values():
         encoder(ops, heads)

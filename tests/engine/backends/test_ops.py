@@ -9,7 +9,17 @@ import pytest
 import torch
 
 from tests.engine.backends.accelerated import triton_backend
-from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, Routing
+from treadle_engine.backends.base import (
+    Batch,
+    Experts,
+    Heads,
+    Latent,
+    LatentWeights,
+    Norm,
+    Recurrence,
+    Routing,
+    UpProjections,
+)
 from treadle_engine.backends.reference import ACTIVATIONS, ReferenceBackend
 from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
@@ -332,34 +342,33 @@ def test_encoder_attention(backend, heads, lengths):
 def test_latent_attention(backend, latent, query_rank, number, dtype, tolerance):
     # The interpreter prepares one row at a time. Its few rows still cross a page, and mix prefill with decoding.
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1" and backend.name == "triton"
-    steps = [[(0, 35), (0, 1), (0, 16)], [(35, 1), (1, 17), (16, 1)]] if is_interpreted else MIXED_STEPS
+    steps = [[(0, 35), (0, 1), (0, 16)], [(35, 1), (1, 17), (16, 1)]] if is_interpreted else LATENT_STEPS
+    agree(backend, lambda ops: latent_steps(ops, latent, number, dtype, steps, query_rank), tolerance)
 
-    def compute(ops):
-        query_width = latent.heads * (20 + latent.rope_dim)
-        weights = LatentWeights(
-            random_matrix(ops, MatrixFormat(number, (query_rank or query_width) + latent.size, 70), bias=True),
-            Norm(torch.randn(query_rank), 1e-6) if query_rank else None,
-            random_matrix(ops, MatrixFormat(number, query_width, query_rank)) if query_rank else None,
-            Norm(torch.randn(latent.rank), 1e-6),
-            random_matrix(ops, MatrixFormat(number, latent.rank, 20, experts=latent.heads)),
-        )
-        cache, frequencies, results = (
-            poisoned(ops.latent_cache(240, latent, dtype)),
-            torch.rand(latent.rope_dim // 2) / 9,
-            [],
-        )
-        for rows, batch in batches(steps):
-            rotary, queries, out = (
-                torch.empty(rows, width)
-                for width in (latent.rope_dim, latent.heads * latent.size, latent.heads * latent.rank)
-            )
-            ops.rotary(rotary, batch.positions, frequencies)
-            ops.latent_prepare(queries, torch.randn(rows, 70), latent, weights, cache, batch, rotary)
-            ops.latent_attention(out, queries, latent, cache, batch, 0.1)
-            results.append(out)
-        return torch.cat(results)
 
-    agree(backend, compute, tolerance)
+LATENT_STEPS = [*MIXED_STEPS, [(154, 2), (41, 20), (147, 200)]]
+
+
+def latent_steps(ops, latent, number, dtype, steps, query_rank=0):
+    """Sequences with 17 rows or more are expanded. The matrices are unrelated, so the wrong form cannot pass."""
+    query_width, heads = latent.heads * (20 + latent.rope_dim), latent.heads
+    weights = LatentWeights(
+        random_matrix(ops, MatrixFormat(number, (query_rank or query_width) + latent.size, 70), bias=True),
+        Norm(torch.randn(query_rank), 1e-6) if query_rank else None,
+        random_matrix(ops, MatrixFormat(number, query_width, query_rank)) if query_rank else None,
+        Norm(torch.randn(latent.rank), 1e-6),
+    )
+    shapes = (heads * 32, latent.rank), (latent.rank, 20, False, heads), (12, latent.rank, False, heads)
+    up = UpProjections(*(random_matrix(ops, MatrixFormat(number, *shape)) for shape in shapes), 17)
+    cache, frequencies = poisoned(ops.latent_cache(240, latent, dtype)), torch.rand(latent.rope_dim // 2) / 9
+    results = []
+    for rows, batch in batches(steps):
+        rotary, queries, out = (torch.empty(rows, width) for width in (latent.rope_dim, query_width, heads * 12))
+        ops.rotary(rotary, batch.positions, frequencies)
+        ops.latent_prepare(queries, torch.randn(rows, 70), latent, weights, cache, batch, rotary)
+        ops.latent_attention(out, queries, latent, up, cache, batch, 0.1)
+        results.append(out)
+    return torch.cat(results)
 
 
 RECURRENT_STEPS = [[(0, 70), (0, 1), (0, 2)], [(70, 1), (1, 9), (2, 1)], [(71, 3), (10, 0), (0, 5)]]

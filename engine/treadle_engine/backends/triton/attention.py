@@ -98,8 +98,12 @@ def paged(
     scale: float,
     window: int = 0,
     sinks: Tensor | None = None,
+    expansion: worklist.Expansion | None = None,
 ) -> None:
-    """Launches paged attention: prompts in tiles of rows, single rows, and then the merge of keys that were split."""
+    """Launches paged attention: prompts in tiles of rows, single rows, and then the merge of keys that were split.
+
+    The prompts that `expansion` chooses are left out.
+    """
     heads, rows, scale = shape.heads, len(out), scale * math.log2(math.e)
     check_shape(out, len(batch.positions), heads.queries * heads.size)
     if not rows:
@@ -109,7 +113,7 @@ def paged(
     extra_splits = -(-PROGRAMS_PER_PROCESSOR * device.platform.processors // shape.programs(narrow))
     tile_rows = shape.tokens(wide) if rows > MAX_UNTILED_ROWS else 0
     tile_splits = -(-TILES_PER_PROCESSOR * device.platform.processors // shape.programs(wide))
-    work = worklist.paged(device, batch, window, tile_rows, extra_splits, tile_splits)
+    work = worklist.paged(device, batch, window, tile_rows, extra_splits, tile_splits, expansion)
     # Tiles that are split make at most twice `tile_splits` items, and each has a row for each of its tokens.
     splits = rows + extra_splits + 2 * tile_splits * min(tile_rows, rows)
     partials, lse = (

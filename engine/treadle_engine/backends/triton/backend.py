@@ -17,9 +17,11 @@ from treadle_engine.backends.base import (
     PackCache,
     Recurrence,
     Step,
+    UpProjections,
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import attention, tiles, worklist
+from treadle_engine.backends.triton import latent as latent_attention
 from treadle_engine.backends.triton.assembler import avoid_wgmma_race
 from treadle_engine.backends.triton.device import Device, Ints, Replay, address_key, check_shape, host, strided
 from treadle_engine.backends.triton.kernels import recurrent, rope, rowwise
@@ -223,8 +225,9 @@ class TritonBackend:
             self.norm(small := query, query, weights.query_norm)
             self.linear(query := self.buffer(rows, weights.query_up.form.outputs), small, weights.query_up)
         plain, rope_dim = query.tensor_split([-latent.heads * latent.rope_dim], 1)
-        absorbed = queries.view(-1, latent.size)[:, : latent.rank]
-        self._products.linear(absorbed, plain.reshape(-1, weights.absorb.form.inputs), weights.absorb, Epilogue())
+        nope_dim = plain.shape[1] // latent.heads
+        check_shape(queries, rows, query.shape[1])
+        torch.unflatten(queries, 1, (latent.heads, -1))[..., :nope_dim].copy_(torch.unflatten(plain, 1, (-1, nope_dim)))
         self._queue.launch(
             rope.latent,
             (rows,),
@@ -236,16 +239,16 @@ class TritonBackend:
                 weights.latent_norm.weight,
             ),
             eps=float(weights.latent_norm.eps),
+            NOPE_DIM=nope_dim,
             **dict(zip(("HEADS", "RANK", "ROPE_DIM"), latent, strict=True)),
             **dict(zip(("HEAD_TILE", "RANK_TILE", "ROPE_TILE"), map(power_of_two, latent), strict=True)),
             **attention.destination(self._queue, cache, batch, latent.size),
         )
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        shape = attention.AttentionShape(Heads(latent.heads, 1, latent.rank), latent.rope_dim)
-        attention.paged(self._queue, out, queries, shape, cache, batch, scale)
+        latent_attention.attend(self._queue, self._products, out, queries, latent, up, cache, batch, scale)
 
     def causal_conv(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch

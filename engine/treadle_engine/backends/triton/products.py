@@ -67,6 +67,13 @@ class Matmuls:
         else:
             self._finish(out, (x @ weight)[None], matrix, epilogue)
 
+    def first_rows(self, out: Tensor, x: Tensor, matrix: DeviceMatrix, count: Tensor) -> None:
+        """Like `linear`, for only `count` rows. That is int32 [1] on the device, so a graph's replays may vary it."""
+        check_shape(x, len(out), matrix.form.inputs)
+        check_shape(out, len(out), matrix.form.rows)
+        order = torch.arange(len(out), dtype=torch.int32, device=out.device)
+        self._multiply(out, x, matrix, Epilogue(), ExpertAssignment(torch.zeros_like(order), order, count))
+
     def moe(
         self, out: Tensor, x: Tensor, experts: Experts, scale: float, router_input: Tensor, totals: Tensor | None
     ) -> None:

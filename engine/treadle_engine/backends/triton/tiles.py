@@ -52,20 +52,31 @@ def whole_rows(platform: Platform, width: int) -> Tile:
     return Tile(max(1, elements(platform) // columns), columns, 4 if columns < 4096 else 8)
 
 
-def attention(platform: Platform, rows: int, size: int, rope_dim: int, query_bytes: int, cache_bytes: int) -> Tile:
-    """The tile of attention: at most `rows` queries, by keys. `size` and `rope_dim` are padded to powers of two."""
+def attention(
+    platform: Platform,
+    rows: int,
+    size: int,
+    rope_dim: int,
+    query_bytes: int,
+    cache_bytes: int,
+    value_size: int | None = None,
+) -> Tile:
+    """The tile of attention: at most `rows` queries, by keys. The sizes are padded to powers of two.
+
+    By default values are as wide as keys, or with a `rope_dim` are the keys themselves.
+    """
     if platform.interpreted:
         return Tile(rows, 128)
     converted = query_bytes if cache_bytes != query_bytes else 0
     if query_bytes == 4:  # multiplied without the matrix units, in code that grows with the tile
         rows, keys = min(rows, 32), 32
     else:
-        rows = min(rows, max(16, 16384 // size))  # the results must fit in registers
+        rows = min(rows, max(16, 16384 // max(size, value_size or 0)))  # the results must fit in registers
         keys = 128 if rows == 128 and not converted and platform.shared_memory > 192 << 10 else 64
 
     def shared_bytes(buffers: int) -> int:
         spare = {1: 0, 2: 8192}.get(buffers, 2048)  # for barriers, and for padding against bank conflicts
-        key_bytes = (size + (rope_dim or size)) * (buffers * cache_bytes + converted)
+        key_bytes = (size + rope_dim + (value_size or (0 if rope_dim else size))) * (buffers * cache_bytes + converted)
         return rows * (size + rope_dim) * query_bytes + keys * key_bytes + spare
 
     stages = min(platform.stages, 3)

@@ -4,6 +4,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle_engine.backends.base import Batch
@@ -28,6 +29,18 @@ class AttentionWork(NamedTuple):
     tiles: Tensor  # 7 entries an item: rows of a prompt, with all of their keys or a split of them
     splits: Tensor  # 5 entries an item: one row, with a split of its keys
     merges: Tensor  # 3 entries an item: a row whose keys are split, its first split and its count of splits
+
+
+class Expansion(NamedTuple):
+    """Which sequences of a step get the expanded form of latent attention."""
+
+    min_rows: int
+    capacity: int  # the most tokens that they may have in all
+
+    def chooses(self, counts: Ints, lengths: Ints) -> NDArray[np.bool_]:
+        """For each sequence, from its rows in the step and its tokens so far."""
+        wanted = (counts >= self.min_rows) & (lengths <= self.capacity)
+        return wanted & ((lengths * wanted).cumsum() <= self.capacity)
 
 
 def padded(values: Ints, rows: int, filler: int) -> Ints:
@@ -85,7 +98,13 @@ def runs(device: Device, batch: Batch, state_slots: int) -> Tensor:
 
 
 def paged(
-    device: Device, batch: Batch, window: int, tile_rows: int, extra_splits: int, tile_splits: int
+    device: Device,
+    batch: Batch,
+    window: int,
+    tile_rows: int,
+    extra_splits: int,
+    tile_splits: int,
+    expansion: Expansion | None = None,
 ) -> AttentionWork:
     """Plans paged attention: long runs of rows become tiles, and keys are split so that all processors have work.
 
@@ -106,7 +125,8 @@ def paged(
         if tile_rows and (tables[:live_rows][SHORT_RUN:] == tables[:live_rows][:-SHORT_RUN]).any():
             firsts, counts = _runs(tables[:live_rows])
             long = counts > SHORT_RUN
-            whole = _tiles(firsts[long], counts[long], tile_rows, tables, first_key, reach)
+            tiled = long & ~expansion.chooses(counts, positions[firsts] + counts) if expansion else long
+            whole = _tiles(firsts[tiled], counts[tiled], tile_rows, tables, first_key, reach)
             tiles, merged = _split_tiles(whole, tile_splits, rows + extra_splits)
             merges.append(merged)
             untiled = untiled[np.repeat(~long, counts)]
@@ -126,8 +146,32 @@ def paged(
             _count_and_items(*map(np.concatenate, zip(*merges, strict=True))),
         )
 
-    key = ("paged", address_key(*batch[:4]), window, tile_rows, extra_splits, tile_splits)
+    key = ("paged", address_key(*batch[:4]), window, tile_rows, extra_splits, tile_splits, expansion)
     return AttentionWork(*device.feed(key, rows, sum(sizes), fill).split(sizes))
+
+
+def expanded(device: Device, batch: Batch, cache_pages: int, expansion: Expansion, tile_rows: int) -> list[Tensor]:
+    """The cache slots of the tokens to expand, end to end, and the tiles of their sequences' rows. Each is counted."""
+    (positions, tables, pages), rows = map(host, batch[:3]), len(batch.positions)
+    sizes = [round_up(1 + 5 * (rows // tile_rows + rows // expansion.min_rows), 4), 1 + expansion.capacity]
+
+    def fill(live_rows: int) -> Ints:
+        firsts, counts = _runs(tables[:live_rows])
+        chosen = expansion.chooses(counts, lengths := positions[firsts] + counts)
+        firsts, counts, lengths = firsts[chosen], counts[chosen], lengths[chosen]
+        owner, token, _ = _cut(lengths, 1)
+        entries = check_range(tables[firsts[owner]] + token // PAGE_TOKENS, 0, len(pages), "position")
+        found = check_range(pages[entries], 0, cache_pages, "page") * PAGE_TOKENS + token % PAGE_TOKENS
+        owner, offset, _ = _cut(counts, tile_rows)
+        first, count = firsts[owner] + offset, np.minimum(counts[owner] - offset, tile_rows)
+        start = (lengths.cumsum() - lengths)[owner]
+        own = start + positions[firsts[owner]] + offset
+        tiles = _longest_first(first, count, own, start, own + count)
+        return _concatenate_padded([sizes[0], 1 + len(found)], tiles, _count_and_items(found))
+
+    key = "expanded", address_key(*batch[:3]), expansion, tile_rows
+    fed = device.feed(key, rows, sum(sizes), fill)
+    return [fed[sizes[0] :], fed[: sizes[0]]]
 
 
 def packed(device: Device, starts: Tensor, tile_rows: int) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from treadle_engine.backends.base import Backend, Heads, LatentWeights, Norm
+from treadle_engine.backends.base import Backend, Heads, LatentWeights, Norm, UpProjections
 from treadle_engine.models.layers.base import ForwardContext
 from treadle_engine.models.layers.parts import WeightScope, strided_rows
 from treadle_engine.models.spec import AttentionSpec, LatentSpec
@@ -83,10 +83,7 @@ class Attention:
 
 
 class LatentAttention:
-    """Multi-head latent attention.
-
-    The keys' up-projection is absorbed into the queries, and the values' is applied after attention.
-    """
+    """Multi-head latent attention, over the heads that this rank holds."""
 
     def __init__(self, layer: WeightScope, spec: LatentSpec, index: int) -> None:
         parts, loader, (heads, rank, rope_dim) = layer / "self_attn", layer.loader, spec.latent
@@ -127,14 +124,20 @@ class LatentAttention:
             )
             for at, count in ((0, spec.nope_dim), (spec.nope_dim, spec.value_size))
         )
-        self.values = loader.matrix([values], MatrixFormat(number, spec.value_size, rank, experts=len(local_heads)))
+        both = parts.rows("kv_b_proj", heads * stride, rank).only(scale_range(local_heads, stride))
+        expand = loader.matrix([both], MatrixFormat(number, both.count, rank))
+        by_head = loader.matrix([values], MatrixFormat(number, spec.value_size, rank, experts=len(local_heads)))
         absorb = loader.computed(
             f"{keys.name} absorbed{shard}",
             MatrixFormat(number, rank, spec.nope_dim, experts=len(local_heads)),
             lambda: loader.floats(keys).view(len(local_heads), spec.nope_dim, rank).mT.flatten(0, 1),
         )
         latent_norm = parts.norm("kv_a_layernorm", rank)._replace(eps=LATENT_EPS)
-        self.weights = LatentWeights(down, query_norm, query_up, latent_norm, absorb)
+        self.weights = LatentWeights(down, query_norm, query_up, latent_norm)
+        # For each head and token, expanding takes rank * stride products, and saves 2 * rank - stride for each row.
+        self.up = UpProjections(
+            expand, absorb, by_head, rank * stride // (2 * rank - stride) + 1 if 2 * rank > stride else 0
+        )
         out = parts.rows("o_proj", layer.spec.width, heads * spec.value_size)
         self.out = parts.row_parallel(out, scale_range(local_heads, spec.value_size), spec.bias, spec.value_size)
 
@@ -143,12 +146,8 @@ class LatentAttention:
 
     def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:
         ops, spec, latent, (cache,) = ctx.ops, self.spec, self.spec.latent, ctx.caches[self.index]
-        queries, latents = (
-            ctx.buffer("queries", latent.heads * latent.size),
-            ctx.buffer("latents", latent.heads * latent.rank),
-        )
+        queries = ctx.buffer("queries", latent.heads * (spec.nope_dim + latent.rope_dim))
         attended = ctx.buffer("mixed", self.out.inputs)
         ops.latent_prepare(queries, x, latent, self.weights, cache, ctx.batch, ctx.buffer(spec.rope, spec.rope.width))
-        ops.latent_attention(latents, queries, latent, cache, ctx.batch, spec.scale)
-        ops.linear_by_head(attended, latents, self.values)
+        ops.latent_attention(attended, queries, latent, self.up, cache, ctx.batch, spec.scale)
         self.out(ctx, out, attended, scale, accumulate)

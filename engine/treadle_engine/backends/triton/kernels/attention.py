@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_columns(row_pointers, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
+def load_columns(row_pointers, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
     """Loads SIZE columns from column FIRST, padded with zeros to [rows, TILE]. `inside` masks rows, or is None."""
     column = tl.arange(0, TILE)[None, :]
     pointers = row_pointers[:, None] + FIRST + column
@@ -50,14 +50,14 @@ def _attend_blocks(
             page = tl.load(table + (next_key >> 4), next_key < end, 0)
         else:
             base, token = key.to(tl.int64) * stride, 0
-        k = _load_columns(keys + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
+        k = load_columns(keys + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
         scores = tl.dot(query, tl.trans(k), input_precision="ieee")
         if key_scales is not None:
             key_scale = tl.load(key_scales + scale_at, key < end, 0.0)[None, :]
             value_scale = tl.load(value_scales + scale_at, key < end, 0.0)[None, :]
             scores *= key_scale
         if ROPE_DIM > 0:  # latent attention: the latent is key and value, and `values` holds the rope key
-            rope_key = _load_columns(values + base + token * ROPE_DIM, inside, 0, ROPE_DIM, ROPE_TILE).to(query.dtype)
+            rope_key = load_columns(values + base + token * ROPE_DIM, inside, 0, ROPE_DIM, ROPE_TILE).to(query.dtype)
             rope_scores = tl.dot(rope_query, tl.trans(rope_key), input_precision="ieee")
             if key_scales is not None:
                 rope_scores *= value_scale
@@ -65,7 +65,7 @@ def _attend_blocks(
             scores += rope_scores
             v = k
         else:
-            v = _load_columns(values + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
+            v = load_columns(values + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
         if MASKED:
             visible = (key[None, :] >= first_key[:, None]) & (key[None, :] <= last_key[:, None])
             scores = tl.where(visible, scores, float("-inf"))
@@ -135,8 +135,8 @@ def attend(
         row = first + tl.minimum(lane // GROUP_TILE, count - 1)  # spare lanes repeat the last token
         first_key, last_key = tl.load(bounds + 2 * row), tl.minimum(tl.load(bounds + 2 * row + 1), end - 1)
         source = queries + row.to(tl.int64) * query_stride + head * (SIZE + ROPE_DIM)
-        query = _load_columns(source, None, 0, SIZE, SIZE_TILE)
-        rope_query = _load_columns(source, None, SIZE, ROPE_DIM, ROPE_TILE) if ROPE_DIM > 0 else None
+        query = load_columns(source, None, 0, SIZE, SIZE_TILE)
+        rope_query = load_columns(source, None, SIZE, ROPE_DIM, ROPE_TILE) if ROPE_DIM > 0 else None
         acc = tl.full((ROWS, SIZE_TILE), 0, tl.float32)
         row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0, tl.float32)
 

@@ -85,13 +85,13 @@ def rope(
 def latent(
     queries, query_stride, rope_queries, rope_stride, compressed, stride, rotary, rotary_stride, weight,
     cache, scales, page_stride, slots, eps,
-    HEADS: tl.constexpr, RANK: tl.constexpr, ROPE_DIM: tl.constexpr, MAX_VALUE: tl.constexpr,
+    HEADS: tl.constexpr, RANK: tl.constexpr, NOPE_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, MAX_VALUE: tl.constexpr,
     HEAD_TILE: tl.constexpr, RANK_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
 ):
     """Applies rope to one token's queries, and caches its normalized latent and its rope key.
 
     `rope_queries` is [rows, HEADS * ROPE_DIM], `compressed` is [rows, RANK + ROPE_DIM], and `queries` is [rows, HEADS *
-    (RANK + ROPE_DIM)], of which the rope columns are written.
+    (NOPE_DIM + ROPE_DIM)], of which the rope columns are written.
     """
     row = tl.program_id(0).to(tl.int64)
     compressed += row * stride
@@ -104,7 +104,7 @@ def latent(
     query = tl.load(rope_queries + column, inside, 0.0).to(tl.float32)
     query_partners = tl.load(rope_queries + partner, inside, 0.0).to(tl.float32)
     query = _rotate(query, query_partners, angles, column, column < ROPE_DIM, ROPE_DIM)
-    tl.store(queries + row * query_stride + head * (RANK + ROPE_DIM) + RANK + column, query, inside)
+    tl.store(queries + row * query_stride + head * (NOPE_DIM + ROPE_DIM) + NOPE_DIM + column, query, inside)
 
     key = tl.load(compressed + RANK + column, column < ROPE_DIM, 0.0).to(tl.float32)
     partners = tl.load(compressed + RANK + partner, column < ROPE_DIM, 0.0).to(tl.float32)
