@@ -65,7 +65,8 @@ NB_MODULE(_native, module) {
       .value("int8", Number::int8)
       .value("int4", Number::int4)
       .value("fine", Number::fine)
-      .value("fp8", Number::fp8);
+      .value("fp8", Number::fp8)
+      .value("fp8_e5m2", Number::fp8_e5m2);
   nb::enum_<Levels>(module, "Levels")
       .value("integer", Levels::integer)
       .value("fp4", Levels::fp4)
@@ -95,7 +96,7 @@ NB_MODULE(_native, module) {
       .def("moe", &Program::moe, exact, exact, any, any, any, any, any, exact, any, exact, optional)
       .def("rotary", &Program::rotary, exact, exact, exact, any)
       .def("rope", &Program::rope, exact, optional, optional, optional, optional, any, any, optional, any, optional)
-      .def("attention", &Program::attention, exact, exact, any, exact, any, exact, any, any, optional)
+      .def("attention", &Program::attention, exact, exact, any, exact, any, exact, any, any, optional, any, optional)
       .def("encoder_attention", &Program::encoder_attention, exact, exact, any, any, exact)
       .def("latent_prepare", &Program::latent_prepare, exact, exact, any, any, optional, optional, exact, any, exact,
            exact, any, exact)

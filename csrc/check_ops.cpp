@@ -54,7 +54,7 @@ void check_all(const Kernels& kernels) {
     for (Index rows : {0, 5}) check_rowwise(kernels, number, rows, 3), check_rowwise(kernels, number, rows, 67);
   }
   for (Heads heads : {Heads{1, 1, 6}, Heads{6, 2, 72}}) {
-    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8}) {
+    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8, Number::fp8_e5m2}) {
       for (Index window : {0, 19}) {
         for (Index rows : {0, 1, 45}) check_attention(kernels, number, heads, 141, rows, window);
       }
@@ -73,7 +73,7 @@ void check_all(const Kernels& kernels) {
     }
   }
   for (Index rows : {0, 1, 139}) {
-    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8})
+    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8, Number::fp8_e5m2})
       for (bool expands : {false, true}) check_latent(kernels, number, rows, expands);
     for (bool delta : {false, true})
       check_recurrent(kernels, delta, 3, rows), check_recurrent(kernels, delta, 83, rows);

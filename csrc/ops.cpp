@@ -16,7 +16,7 @@
 namespace treadle {
 
 static bool can_expand(Coding coding, Number number) {
-  if (coding.bits == 0) return number != Number::fine && number != Number::fp8;
+  if (coding.bits == 0) return number < Number::fine;
   if (coding.group < 16 || coding.group % 16 || coding.group > 1 << 22) return false;
   if (coding.levels == Levels::fp8)
     return coding.bits == 8 && (number == Number::float32 || number == Number::bfloat16);

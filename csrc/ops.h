@@ -13,8 +13,9 @@ constexpr int kBlock = 64;      // inputs are padded to, and rotated in, blocks 
 constexpr int kMaxGroup = 256;  // the largest quantization group
 constexpr int kPageTokens = 16;
 
-// `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3.
-enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8 };
+// `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3,
+// and `fp8_e5m2` is only for caches.
+enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8, fp8_e5m2 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu };
 enum class Levels { integer, fp4, fp8 };
 
@@ -179,8 +180,10 @@ struct Attention {
   float scale;
   Index window;  // 0 is unlimited
   const float* sinks = nullptr;
-  Index rank = 0;          // if not 0, `qkv` is only queries, and the cache holds latents of this rank
-  bool invariant = false;  // sums in an order that does not depend on what else is in the batch
+  Index rank = 0;                 // if not 0, `qkv` is only queries, and the cache holds latents of this rank
+  bool invariant = false;         // sums in an order that does not depend on what else is in the batch
+  float cap = 0;                  // if not 0, a score s becomes cap * tanh(s / cap)
+  const float* slopes = nullptr;  // of ALiBi, for each query head
 };
 
 // Bidirectional attention within packed sequences. Row r's sequence begins at row starts[r].

@@ -61,7 +61,7 @@ Index float_bytes(Number number) {
 
 Index cache_bytes(Number number) {
   require(number != Number::bfloat16, "a 16-bit cache is float16");
-  return number == Number::int8 || number == Number::fp8 ? 1 : float_bytes(number);
+  return number == Number::int8 || number == Number::fp8 || number == Number::fp8_e5m2 ? 1 : float_bytes(number);
 }
 
 const Kernels& kernels_for(const std::string& name) {
@@ -186,12 +186,13 @@ class Program {
   }
 
   void attention(Rows out, Rows qkv, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch, float scale,
-                 Index window, std::optional<Floats> sinks) {
+                 Index window, std::optional<Floats> sinks, float cap, std::optional<Floats> slopes) {
     const Heads heads = heads_of(sizes, qkv);
-    require(window >= 0, "window is negative");
+    require(window >= 0 && cap >= 0, "window or cap is negative");
     add(kernels_.attention,
         {per_row(out, heads.queries * heads.size), per_row(qkv), heads, cache_of(cache, number, heads),
-         checked(batch, cache), scale, window, vector(sinks, heads.queries), 0, invariant_});
+         checked(batch, cache), scale, window, vector(sinks, heads.queries), 0, invariant_, cap,
+         vector(slopes, heads.queries)});
   }
 
   void encoder_attention(Rows out, Rows qkv, HeadSizes sizes, float scale, Ints starts) {

@@ -32,6 +32,7 @@ void put_float(uint8_t* to, float value, Number number) {
 Index bytes_of(Number number) { return number == Number::float32 ? 4 : number == Number::float16 ? 2 : 1; }
 
 double cache_tolerance(Number number) {
+  if (number == Number::fp8_e5m2) return 0.16;
   return number == Number::fp8 ? 0.08 : number == Number::int8 ? 0.02 : number == Number::float16 ? 2e-3 : 1e-5;
 }
 

@@ -123,6 +123,15 @@ struct OnlineSoftmax {
   }
 };
 
+// Caps one query's scores, and applies ALiBi. `distance` is from the first of these keys to the query's reach.
+[[gnu::noinline]] void adjust_scores(const Attention& op, float* scores, Index count, Index head, Index distance) {
+  const float cap = op.cap, slope = op.slopes ? op.slopes[head] : 0;
+  for (Index c = 0; c < count; c += kLanes) {
+    const F32 capped = cap ? activate<Activation::tanh>(load(scores + c) * (1 / cap)) * cap : load(scores + c);
+    store(scores + c, capped + convert<F32>(lane_numbers() + int32_t(c - distance)) * slope);
+  }
+}
+
 // How many of the rows from `row` on are consecutive tokens of one sequence.
 Index run_length(Batch batch, Index row, Index rows) {
   Index length = 1;
@@ -191,6 +200,8 @@ struct AttentionKernel {
         const Index rows = std::min<Index>(kQueryTile, count - q);
         block.count = std::min({kKeyBlock, task.end - first, ends[q + rows - 1] - first});
         block.attend(queries + q * query_width, rows, acc + q * padded, [&](float* scores, int r) {
+          if (op.cap || op.slopes) [[unlikely]]
+            adjust_scores(op, scores, block.count, head_of(task, q + r), ends[q + r] - 1 - first);
           return softmax[q + r].update(scores, block.count, begins[q + r] - first,
                                        std::min(block.count, ends[q + r] - first));
         });

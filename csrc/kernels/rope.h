@@ -15,7 +15,7 @@ INLINE float write_scale(const float* x, Index size, T* scales, Index slot) {
   if constexpr (sizeof(T) > 1) return 1;
   F32 largest = {};
   for (Index c = 0; c < size; c += kLanes) largest = max(largest, abs(load(x + c, size - c)));
-  const float scale = max_of(largest) / (std::is_same_v<T, Fp8> ? 448 : 127) + 1e-30f;
+  const float scale = max_of(largest) / (std::is_same_v<T, int8_t> ? 127 : 448) + 1e-30f;
   write(scales + slot * sizeof(float), scale);
   return 1 / scale;
 }

@@ -53,6 +53,19 @@ INLINE void store(Fp8* to, F32 value) {
   write(to, convert<Lanes<uint8_t>::Vector>(codes | (U32(value) >> 24 & 0x80u)));
 }
 
+// E5M2 is the upper byte of a float16.
+INLINE F32 load(const Fp8E5m2* from) {
+  Half halves[kLanes];
+  write(halves, convert<U16>(read<Lanes<uint8_t>::Vector>(from)) << 8);
+  return load(halves);
+}
+INLINE void store(Fp8E5m2* to, F32 value) {
+  const F32 size = min(splat(57344.0f), abs(value));
+  const U32 bits = U32(size) - (112u << 23);
+  const U32 codes = size < 0x1p-14f ? U32(nearest(size * 0x1p16f)) : (bits + 0xfffffu + (bits >> 21 & 1u)) >> 21;
+  write(to, convert<Lanes<uint8_t>::Vector>(codes | (U32(value) >> 24 & 0x80u)));
+}
+
 INLINE F32 load(const int8_t* from) {
   return convert<F32>(convert<I32>(convert<Lanes<int16_t>::Vector>(read<Lanes<int8_t>::Vector>(from))));
 }
@@ -97,5 +110,6 @@ INLINE void with_cache_type(Number number, const Function& function) {
   if (number == Number::float32) function(float{});
   else if (number == Number::float16) function(Half{});
   else if (number == Number::int8) function(int8_t{});
-  else function(Fp8{});
+  else if (number == Number::fp8) function(Fp8{});
+  else function(Fp8E5m2{});
 }

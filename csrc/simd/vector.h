@@ -32,6 +32,9 @@ struct Bfloat {
 struct Fp8 {
   uint8_t bits;
 };
+struct Fp8E5m2 {
+  uint8_t bits;
+};
 
 template <class T>
 INLINE T read(const void* from) {

@@ -172,11 +172,11 @@ class Backend(Protocol):
     def kv_cache(self, pages: int, heads: Heads, dtype: str) -> Tensor:
         """One layer's cache, indexed first by page. The layout is the backend's own.
 
-        `dtype` is the model's, or "int8" or "fp8", which scale each token's key and value in each head.
+        `dtype` is the model's, or one of `BYTE_TYPES`, which scale each token's key and value in each head.
         """
 
     def latent_cache(self, pages: int, latent: Latent, dtype: str) -> Tensor:
-        """Like `kv_cache`, for latent attention. "int8" and "fp8" scale the latent and rotary columns separately."""
+        """Like `kv_cache`, for latent attention. `BYTE_TYPES` scale the latent and rotary columns separately."""
 
     def record(self, step: Step, max_rows: int) -> Step:
         """A faster equivalent of `step`, which must call nothing but ops, each on the first `rows` rows of buffers.
@@ -267,12 +267,16 @@ class Backend(Protocol):
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
         """Each query attends to its sequence's cached tokens up to its reach.
 
         `qkv` is [rows, qkv_width], and `out` is [rows, query heads * head size].
         If `window` is not 0, it sees only `window - 1` tokens before its own, and pages before those are not read.
         `sinks` is [query heads]: one more score for each, whose value is zero.
+        If `cap` is not 0, a scaled score s becomes cap * tanh(s / cap).
+        `slopes` is [query heads], for ALiBi: a score then loses its slope times the key's distance from the reach.
         """
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:

@@ -164,8 +164,10 @@ class NativeBackend:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
-        self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, scale, window, sinks)
+        self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, scale, window, sinks, cap, slopes)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         self._call("encoder_attention", out, qkv, heads, scale, starts)

@@ -195,11 +195,13 @@ class ReferenceBackend:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
         queries = _split(qkv, heads)[0]
         for rows, parts, visible in _contexts(cache, batch, [heads.size] * 2 * heads.keys, window):
             keys, values = torch.stack(parts, 1).chunk(2, 1)
-            out[rows] = _attend(queries[rows], keys, values, scale, visible, sinks)
+            out[rows] = _attend(queries[rows], keys, values, scale, visible, sinks, cap, slopes)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         for rows in _runs(starts):
@@ -366,10 +368,16 @@ def _attend(
     scale: float,
     visible: Tensor | None = None,
     sinks: Tensor | None = None,
+    cap: float = 0.0,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
+    if cap:
+        scores = cap * (scores / cap).tanh()
     if visible is not None:
+        if slopes is not None:  # a key's distance from the reach is the count of visible keys after it
+            scores = scores - slopes[:, None, None] * (visible.sum(1, keepdim=True) - visible.cumsum(1))
         scores = scores.masked_fill(~visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], -1)

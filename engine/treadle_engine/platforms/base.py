@@ -22,6 +22,7 @@ class Platform:
     runtime: Any = field(default=None, compare=False, repr=False)  # `torch.cuda`, or a module with its functions
 
     fp8: Literal["e4m3fn", "e4m3fnuz"] | None = None  # the variant that its matrix units multiply
+    converts_e5m2: bool = False  # Triton has that fp8 variant here, even if the matrix units do not
     bfloat16: bool = False  # its matrix units multiply that
     graphs: bool = False  # `runtime.CUDAGraph` works
     shared_memory: int = 64 * KIB  # bytes for one program of a kernel

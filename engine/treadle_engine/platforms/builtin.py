@@ -26,6 +26,7 @@ def nvidia(capability: int) -> Platform:
         name="cuda",
         architecture=f"sm_{capability}",
         fp8="e4m3fn" if capability >= 89 else None,
+        converts_e5m2=True,
         graphs=True,
         shared_memory=shared * KIB,
         stages=4,
@@ -37,7 +38,7 @@ def nvidia(capability: int) -> Platform:
 
 def amd(architecture: str) -> Platform:
     """The capabilities of an AMD card, by architecture (such as "gfx942")."""
-    platform = replace(_GPU, name="rocm", architecture=architecture, graphs=True, subnormals=True)
+    platform = replace(_GPU, name="rocm", architecture=architecture, converts_e5m2=True, graphs=True, subnormals=True)
     if architecture.startswith("gfx94"):
         return replace(platform, fp8="e4m3fnuz")
     if architecture.startswith(("gfx95", "gfx12")):

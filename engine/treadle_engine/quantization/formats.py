@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-BYTE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # of caches
+BYTE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}  # of caches
 ZERO_POINTS = {"int8": 128, "int4": 8}
 FP4_LEVELS = [sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 BLOCK = 64  # quantized inputs are padded to, and rotated in, blocks of this many

@@ -18,8 +18,9 @@ from treadle_engine.selfcheck.weights import random_weight
 
 CARD_ROWS, CPU_ROWS = 2048, 24  # the most rows of a case
 WINDOW = 9  # real windows are longer than the sequences here, and a window's size chooses no other kernel
+CAP = 1.0
 BY_ROW = ("out", "x", "gate", "qkv", "ids", "positions", "rotary", "starts", "router_input")
-KEPT = ("table", "frequencies", "cache", "state")  # float arguments that are not filled with random numbers
+KEPT = ("table", "frequencies", "cache", "state", "slopes")  # float arguments that are not made random
 
 
 class MatrixPair(NamedTuple):
@@ -141,6 +142,8 @@ class ComparingBackend:
                     arguments[name] = arguments[name][: self.max_rows]
         if arguments.get("window"):
             arguments["window"] = WINDOW
+        if arguments.get("cap"):  # a real cap is so high that these scores would not meet it
+            arguments["cap"] = CAP
         if (up := arguments.get("up")) and up.expand_from:  # so that both forms run
             arguments["up"] = up._replace(expand_from=min(up.expand_from, self.max_rows // 2))
         if "scale" in arguments and (shape := arguments.get("heads") or arguments.get("latent")):
@@ -176,6 +179,8 @@ class ComparingBackend:
     def _describe(self, name: str, value: Any) -> str:
         """The part of a case's name for one argument: all that may choose another kernel, and "" if nothing does."""
         match value:
+            case float() if name == "cap" and value:
+                return name
             case None | False | float() | Batch():
                 return ""
             case Tensor() if name == "cache":

@@ -94,11 +94,11 @@ def prompt(rows):
     return Batch(torch.arange(rows, dtype=torch.int32), zeros, zeros, None, zeros)
 
 
-def attention(ops, heads, cache_dtype, rows=2048, sinks=False):
+def attention(ops, heads, cache_dtype, rows=2048, sinks=False, **scoring):
     qkv, out = ops.buffer(rows, heads.qkv_width), ops.buffer(rows, heads.queries * heads.size)
     cache, norms = ops.kv_cache(40_000, heads, cache_dtype), [Norm(blank(heads.size), 1e-6)] * 2
     ops.rope(qkv, heads, cache, prompt(rows), blank(rows, heads.size), norms)
-    ops.attention(out, qkv, heads, cache, prompt(rows), 0.1, 0, blank(heads.queries) if sinks else None)
+    ops.attention(out, qkv, heads, cache, prompt(rows), 0.1, 0, blank(heads.queries) if sinks else None, **scoring)
 
 
 def encoder(ops, heads):
@@ -155,10 +155,11 @@ def every_kernel(ops):
 
 def every_variant(ops):
     """The other tiles, formats and head sizes."""
-    for cache_dtype in ("int8", "fp8") if ops.platform.fp8 else ("int8",):
+    for cache_dtype in ("int8", "fp8_e5m2", *["fp8"] * bool(ops.platform.fp8)):
         attention(ops, DENSE, cache_dtype)
     attention(ops, Heads(64, 8, 64), "bfloat16", sinks=True)
-    attention(ops, Heads(16, 2, 256), "bfloat16")
+    attention(ops, Heads(16, 2, 256), "bfloat16", cap=50.0)
+    attention(ops, Heads(32, 32, 128), "bfloat16", slopes=blank(32))
     encoder(ops, Heads(16, 16, 72))
     for rows in (32, 64, 2048):
         linear(ops, "int4", rows, gated=True)

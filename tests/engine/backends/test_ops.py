@@ -268,7 +268,7 @@ def poisoned(cache):
     return cache
 
 
-def paged_steps(ops, heads, dtype, window, steps, norms=0, rotates=True, sinks=False, spans=False):
+def paged_steps(ops, heads, dtype, window, steps, norms=0, rotates=True, sinks=False, spans=False, **scoring):
     cache = poisoned(ops.kv_cache(len(steps[0]) * 80, heads, dtype))
     frequencies = 100.0 ** -(torch.arange(0, heads.size, 2) / heads.size)
     head_norms = [Norm(torch.randn(heads.size), 1e-3) for _ in range(norms)] or None
@@ -280,7 +280,7 @@ def paged_steps(ops, heads, dtype, window, steps, norms=0, rotates=True, sinks=F
         if rotates:
             ops.rotary(rotary, batch.positions, frequencies, 1.1)
         ops.rope(qkv, heads, cache, batch, rotary, head_norms)
-        ops.attention(out, qkv, heads, cache, batch, heads.size**-0.5, window, sinks)
+        ops.attention(out, qkv, heads, cache, batch, heads.size**-0.5, window, sinks, **scoring)
         results.append(out)
     return torch.cat(results)
 
@@ -311,8 +311,20 @@ def test_rows_may_see_ahead(backend, window):
     agree(backend, lambda ops: paged_steps(ops, Heads(4, 2, 20), "float32", window, MIXED_STEPS, spans=True), 2e-5)
 
 
+@pytest.mark.parametrize(("cap", "alibi"), [(1.5, False), (0.0, True), (50.0, True)])
+@pytest.mark.parametrize(("window", "dtype", "tolerance"), [(0, "float32", 4e-5), (23, "int8", 4e-3)])
+def test_capped_scores_and_alibi(backend, cap, alibi, window, dtype, tolerance):
+    """The last two steps split their keys."""
+    scoring = {"cap": cap, "slopes": torch.tensor([0.5, 0.06, 0.004, 0.0]) if alibi else None}
+    steps = [[(0, 530), (0, 3)], [(530, 12), (3, 1)], [(542, 1), (4, 1)]]
+    heads = Heads(4, 2, 24)
+    agree(
+        backend, lambda ops: paged_steps(ops, heads, dtype, window, steps, sinks=True, spans=True, **scoring), tolerance
+    )
+
+
 # Rounding to a byte turns a tiny difference into a whole step now and then.
-BYTE_CACHES = [("int8", 4e-3), ("fp8", 4e-2)]
+BYTE_CACHES = [("int8", 4e-3), ("fp8", 4e-2), ("fp8_e5m2", 8e-2)]
 
 
 @pytest.mark.parametrize("heads", [Heads(4, 2, 64), Heads(3, 1, 22)], ids=str)

@@ -29,9 +29,10 @@ def new_cache(device: Device, pages: int, width: int, parts: int, dtype: str) ->
         return device.empty(FLOAT_TYPES[dtype], pages, PAGE_TOKENS * width)
     if dtype == "int8":
         return device.empty(torch.int8, pages, PAGE_TOKENS * (width + 4 * parts))
-    if device.platform.fp8 is None:
-        raise ModelError(f"kv_dtype='fp8' needs a card with fp8, which {device.platform.card} is not; use 'int8'")
-    return device.empty(FP8_TYPES[device.platform.fp8], pages, PAGE_TOKENS * (width + 4 * parts))
+    platform = device.platform
+    if not (variant := platform.fp8 if dtype == "fp8" else "e5m2" if platform.converts_e5m2 else None):
+        raise ModelError(f"kv_dtype={dtype!r} needs a card with {dtype}, which {platform.card} is not; use 'int8'")
+    return device.empty(FP8_TYPES[variant], pages, PAGE_TOKENS * (width + 4 * parts))
 
 
 def scales_of(cache: Tensor, width: int) -> Tensor | None:
@@ -98,13 +99,16 @@ def paged(
     scale: float,
     window: int = 0,
     sinks: Tensor | None = None,
+    cap: float = 0.0,
+    slopes: Tensor | None = None,
     expansion: worklist.Expansion | None = None,
 ) -> None:
     """Launches paged attention: prompts in tiles of rows, single rows, and then the merge of keys that were split.
 
     The prompts that `expansion` chooses are left out.
     """
-    heads, rows, scale = shape.heads, len(out), scale * math.log2(math.e)
+    heads, rows = shape.heads, len(out)
+    scoring = scale * math.log2(math.e), cap / scale if cap else None, slopes
     check_shape(out, len(batch.positions), heads.queries * heads.size)
     if not rows:
         return
@@ -127,11 +131,11 @@ def paged(
     sources = *strided(queries), *stored, worklist.page_tables(device, batch, len(cache))
     if tile_rows:
         grid = shape.programs(wide), max(-(-rows // tile_rows), tile_splits) + 2
-        arguments = *strided(out), *sources, work.tiles, work.bounds, sinks, partials, lse, scale
+        arguments = *strided(out), *sources, work.tiles, work.bounds, sinks, partials, lse, *scoring
         device.launch(kernels.attend, grid, *arguments, **shape.constants(wide))
 
     grid = shape.programs(narrow), min(rows, 2 * extra_splits) + extra_splits
-    split_arguments = *strided(None), *sources, work.splits, work.bounds, None, partials, lse, scale
+    split_arguments = *strided(None), *sources, work.splits, work.bounds, None, partials, lse, *scoring
     device.launch(kernels.attend, grid, *split_arguments, **shape.constants(narrow))
 
     size = power_of_two(heads.size, 16)
@@ -153,5 +157,5 @@ def packed(device: Device, out: Tensor, qkv: Tensor, heads: Heads, scale: float,
     keys, values = qkv[:, heads.queries * heads.size :].chunk(2, 1)
     sources = *strided(qkv), keys, values, None, None, qkv.stride(0), None
     grid = shape.programs(tile), 2 * -(-len(out) // shape.tokens(tile))
-    arguments = *strided(out), *sources, items, bounds, None, None, None, scale * math.log2(math.e)
+    arguments = *strided(out), *sources, items, bounds, None, None, None, scale * math.log2(math.e), None, None
     device.launch(kernels.attend, grid, *arguments, **shape.constants(tile))

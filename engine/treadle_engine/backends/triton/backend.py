@@ -202,8 +202,11 @@ class TritonBackend:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
-        attention.paged(self._queue, out, qkv, attention.AttentionShape(heads), cache, batch, scale, window, sinks)
+        shape = attention.AttentionShape(heads)
+        attention.paged(self._queue, out, qkv, shape, cache, batch, scale, window, sinks, cap, slopes)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         attention.packed(self._queue, out, qkv, heads, scale, starts)

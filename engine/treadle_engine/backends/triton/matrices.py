@@ -16,8 +16,9 @@ from torch.nn.functional import pad
 from treadle_engine.platforms import Platform
 from treadle_engine.quantization.formats import Coded, Coding, MatrixFormat, Quantized, Weight, round_up
 
-FP8_TYPES = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
-MAX_VALUES = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240}
+FP8_TYPES = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz, "e5m2": torch.float8_e5m2}
+# What the largest value is scaled to. E5M2 goes higher, but smaller scales would underflow float16 in attention.
+MAX_VALUES = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240, torch.float8_e5m2: 448}
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,8 @@ fixed grid serves a list of any length.
 import triton
 import triton.language as tl
 
+from treadle_engine.backends.triton.kernels.numbers import activate
+
 
 @triton.jit
 def load_columns(row_pointers, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
@@ -25,15 +27,16 @@ def load_columns(row_pointers, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, 
 
 @triton.jit
 def _attend_blocks(
-    acc, row_max, row_sum, query, rope_query, first_key, last_key,
+    acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach,
     keys, values, key_scales, value_scales, stride, table, start, stop, skip_at, skip, end, scale,
     SIZE: tl.constexpr, ROPE_DIM: tl.constexpr, SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):
     """Updates the online softmax with the keys from `start` to `stop`, in blocks of KEYS.
 
-    `acc` is [rows, SIZE_TILE]; `row_max`, `row_sum`, `first_key` and `last_key` are [rows]. Blocks from `skip_at` on
-    are shifted by `skip` keys, which passes over those already done without a mask. No key from `end` on is read.
+    `acc` is [rows, SIZE_TILE]; `row_max`, `row_sum`, `first_key`, `last_key`, `slope` and `reach` are [rows]. Blocks
+    from `skip_at` on are shifted by `skip` keys, which passes over those already done without a mask. No key from `end`
+    on is read.
     """
     key_offset = tl.arange(0, KEYS)
     key = start + tl.where(start >= skip_at, skip, 0) + key_offset
@@ -66,6 +69,10 @@ def _attend_blocks(
             v = k
         else:
             v = load_columns(values + base + token * SIZE, inside, 0, SIZE, SIZE_TILE).to(query.dtype)
+        if cap is not None:
+            scores = cap * activate(scores * (1 / cap), "tanh")
+        if slope is not None:
+            scores += slope[:, None] * (key[None, :] - reach[:, None]).to(tl.float32)
         if MASKED:
             visible = (key[None, :] >= first_key[:, None]) & (key[None, :] <= last_key[:, None])
             scores = tl.where(visible, scores, float("-inf"))
@@ -103,7 +110,7 @@ def _store_split(partials, lse, entry, acc, row_max, row_sum, valid, SIZE: tl.co
 @triton.jit
 def attend(
     out, out_stride, queries, query_stride, keys, values, key_scales, value_scales, stride, pages,
-    items, bounds, sinks, partials, lse, scale,
+    items, bounds, sinks, partials, lse, scale, cap, slopes,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROPE_DIM: tl.constexpr,
     SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr, GROUP_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -113,7 +120,7 @@ def attend(
     An item with all of its tokens' keys writes `out` [tokens, HEADS * SIZE]. One with a split of them writes a row of
     `partials` [splits, HEADS * SIZE] for each token, and the log-sum-exp of its scores to `lse` [splits, HEADS].
     Without `out` every item is a split of one token's keys, and without `partials` none is a split. Logarithms are to
-    base 2, so `scale` includes log2(e).
+    base 2, so `scale` includes log2(e). `cap` applies to scores before they are scaled.
     """
     HEAD_TILES: tl.constexpr = (GROUP + GROUP_TILE - 1) // GROUP_TILE
     FIELDS: tl.constexpr = 5 if out is None or partials is None else 7
@@ -127,13 +134,15 @@ def attend(
     if key_scales is not None:
         key_scales += 16 * key_head
         value_scales += 16 * key_head
+    slope = None if slopes is None else tl.load(slopes + head) * (1.4426950408889634 / scale)
 
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
         item = items + 1 + FIELDS * index
         first, count, start, end = tl.load(item), tl.load(item + 1), tl.load(item + 3), tl.load(item + 4)
         table = None if pages is None else pages + tl.load(item + 2)
         row = first + tl.minimum(lane // GROUP_TILE, count - 1)  # spare lanes repeat the last token
-        first_key, last_key = tl.load(bounds + 2 * row), tl.minimum(tl.load(bounds + 2 * row + 1), end - 1)
+        first_key, reach = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
+        last_key = tl.minimum(reach, end - 1)
         source = queries + row.to(tl.int64) * query_stride + head * (SIZE + ROPE_DIM)
         query = load_columns(source, None, 0, SIZE, SIZE_TILE)
         rope_query = load_columns(source, None, SIZE, ROPE_DIM, ROPE_TILE) if ROPE_DIM > 0 else None
@@ -146,12 +155,12 @@ def attend(
             skip_at = start + (hidden + KEYS - 1) // KEYS * KEYS
             skip = tl.maximum(tl.minimum(tl.load(bounds + 2 * first + 1) + 1, end) - skip_at, 0) // KEYS * KEYS
             acc, row_max, row_sum = _attend_blocks(
-                acc, row_max, row_sum, query, rope_query, first_key, last_key,
+                acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach,
                 keys, values, key_scales, value_scales, stride, table, skip_at, skip_at + skip, end, 0, end, scale,
                 SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, False,
             )
         acc, row_max, row_sum = _attend_blocks(
-            acc, row_max, row_sum, query, rope_query, first_key, last_key,
+            acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach,
             keys, values, key_scales, value_scales, stride, table, start, end - skip, skip_at, skip, end, scale,
             SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True,
         )

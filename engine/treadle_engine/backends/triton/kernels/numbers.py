@@ -49,6 +49,7 @@ def to_byte(x, BYTE: tl.constexpr):
     """Rounds to int8 or fp8. `x` must be within that type's range."""
     if BYTE.is_int8():
         x = tl.floor(x + 0.5)
-    else:  # rounds to three mantissa bits by hand, since the interpreter's conversion drops the carry
-        x = ((x.to(tl.int32, bitcast=True) + 0x80000) & -0x100000).to(tl.float32, bitcast=True)
+    else:  # rounds the mantissa by hand, since the interpreter's conversion drops the carry
+        STEP: tl.constexpr = 1 << (23 - BYTE.fp_mantissa_width)
+        x = ((x.to(tl.int32, bitcast=True) + STEP // 2) & -STEP).to(tl.float32, bitcast=True)
     return x.to(BYTE)
