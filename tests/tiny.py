@@ -29,7 +29,7 @@ def randomize_vectors(model):
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
         for name, tensor in model.state_dict().items():
-            if name.endswith(("e_score_correction_bias", "layer_scalar", "_proj_bias")):
+            if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar", "_proj_bias")):
                 tensor += 0.1 * torch.randn_like(tensor)
     return model.eval()
 

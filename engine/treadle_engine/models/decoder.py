@@ -11,15 +11,34 @@ from treadle_engine.models.footprint import footprint
 from treadle_engine.models.layers.attention import Attention, LatentAttention
 from treadle_engine.models.layers.base import ForwardContext, Workspace
 from treadle_engine.models.layers.feed_forward import GatedMlp, Moe, SandwichedMoe
+from treadle_engine.models.layers.mamba import Mamba
 from treadle_engine.models.layers.parts import WeightScope
 from treadle_engine.models.layers.recurrent import Recurrent
+from treadle_engine.models.layers.short_conv import ShortConv
 from treadle_engine.models.layers.stages import stage_layers
-from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LatentSpec, LayerSpec, MoeSpec
+from treadle_engine.models.spec import (
+    AttentionSpec,
+    DecoderSpec,
+    LatentSpec,
+    LayerSpec,
+    MambaSpec,
+    MoeSpec,
+    ShortConvSpec,
+    StatefulSpec,
+)
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.loader import WeightLoader
 
 # Where checkpoints keep the decoder: alone, inside a multimodal model, or saved without a head.
-PREFIXES = ("model.", "model.language_model.", "language_model.model.", "model.text_model.", "language_model.", "")
+PREFIXES = (
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "model.text_model.",
+    "language_model.",
+    "backbone.",
+    "",
+)
 HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
 
@@ -56,29 +75,37 @@ class LayerInput:
 
 
 class Layer:
-    """One decoder layer: a token mixer (attention or a recurrence), then a feed-forward block."""
+    """One decoder layer: a token mixer (attention or a recurrence), then usually a feed-forward block."""
 
     def __init__(self, parts: WeightScope, spec: LayerSpec, index: int) -> None:
         self.index = index
-        self.mixer: Attention | LatentAttention | Recurrent
+        self.mixer: Attention | LatentAttention | Recurrent | Mamba | ShortConv
         if isinstance(spec.mixer, AttentionSpec):
             self.mixer = Attention(parts, spec.mixer, index)
         elif isinstance(spec.mixer, LatentSpec):
             self.mixer = LatentAttention(parts, spec.mixer, index)
+        elif isinstance(spec.mixer, MambaSpec):
+            self.mixer = Mamba(parts, spec.mixer, index)
+        elif isinstance(spec.mixer, ShortConvSpec):
+            self.mixer = ShortConv(parts, spec.mixer, index)
         else:
             self.mixer = Recurrent(parts, spec.mixer, index)
         self.window: int = getattr(spec.mixer, "window", 0)
-        self.cache_kind = "state" if isinstance(self.mixer, Recurrent) else "window" if self.window else "full"
-        self.feed_forward: GatedMlp | Moe
+        self.cache_kind = "state" if isinstance(spec.mixer, StatefulSpec) else "window" if self.window else "full"
+        self.feed_forward: GatedMlp | Moe | None = None
         if isinstance(spec.feed_forward, MoeSpec):
             self.feed_forward = (SandwichedMoe if parts.spec.sandwich else Moe)(parts, spec.feed_forward)
-        else:
+        elif spec.feed_forward:
             self.feed_forward = GatedMlp(parts, spec.feed_forward)
 
         first = None if parts.spec.post_norm else parts.norm("input_layernorm")
-        second = parts.norm("post_attention_layernorm")
-        self.blocks = [ResidualBlock(first, self.mixer), ResidualBlock(second, self.feed_forward)]
-        if parts.spec.sandwich or parts.spec.post_norm:
+        if self.feed_forward is None:
+            self.blocks = [ResidualBlock(first, self.mixer)]
+        elif not (parts.spec.sandwich or parts.spec.post_norm):
+            second = parts.norm("post_attention_layernorm")
+            self.blocks = [ResidualBlock(first, self.mixer), ResidualBlock(second, self.feed_forward)]
+        else:
+            second = parts.norm("post_attention_layernorm")
             third = None if parts.spec.post_norm else parts.norm("pre_feedforward_layernorm")
             fourth = parts.norm("post_feedforward_layernorm")
             self.blocks = [ResidualBlock(first, self.mixer, second), ResidualBlock(third, self.feed_forward, fourth)]
@@ -102,10 +129,10 @@ class Decoder:
         self, loader: WeightLoader, spec: DecoderSpec, head: bool = True, split: ShardSpec = UNSHARDED
     ) -> None:
         self.spec, self.ops, self.group = spec, loader.backend, split.group
-        prefix = loader.first_of(*(f"{prefix}norm.weight" for prefix in PREFIXES)).removesuffix("norm.weight")
+        prefix = next((one for one in PREFIXES if "norm.weight" in WeightScope(loader, spec, one)), PREFIXES[0])
         self.parts = parts = WeightScope(loader, spec, prefix, split=split)
         loader.skip(*spec.unused, *(prefix + name for name in spec.unused))
-        embeddings = loader.first_of(f"{prefix}embed_tokens.weight", *HEADS * spec.tied)
+        embeddings = loader.first_of(parts.stored_name("embed_tokens.weight"), *HEADS * spec.tied)
         self.embeddings = loader.embeddings(embeddings, spec.vocabulary, spec.width)
         self.output: list[tuple[slice, Matrix]] = []
         if head and split.last_stage:  # loaded first, so that it gets the int8 budget before the layers do

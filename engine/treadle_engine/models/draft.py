@@ -6,7 +6,7 @@ from torch import Tensor
 
 from treadle_engine.models.decoder import Decoder, Layer
 from treadle_engine.models.layers.base import ForwardContext
-from treadle_engine.models.spec import RecurrentSpec
+from treadle_engine.models.spec import StatefulSpec
 from treadle_types.errors import ModelError
 
 
@@ -24,7 +24,7 @@ class DraftHead:
         if "eh_proj.weight" not in parts:
             parts = replace(own, prefix="mtp.")
             layer, names = parts / "layers.0", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
-        attending = [one for one in spec.layers if not isinstance(one.mixer, RecurrentSpec)]
+        attending = [one for one in spec.layers if not isinstance(one.mixer, StatefulSpec)]
         if f"{names[2]}.weight" not in parts or not attending:
             raise ModelError("speculation='head' needs a checkpoint with a draft head (MTP), and this one has none")
         self._norms = parts.norm(names[0]), parts.norm(names[1])

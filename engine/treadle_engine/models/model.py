@@ -78,7 +78,8 @@ class Model:
         sizes = dict.fromkeys(("full", "window", "state"), 0)
         for layer in self._layers:
             sizes[layer.cache_kind] += sum(cache.nbytes for cache in self._new_cache(layer, 1))
-        self.page_bytes = max(sizes["full"] + sizes["window"], 64)  # never 0: pages also key the prefix cache
+        # With no attention, pages still key the prefix cache, and count as about what an entry there takes.
+        self.page_bytes = sizes["full"] + sizes["window"] or 1024
         self.window_page_bytes, self.state_bytes = sizes["window"], sizes["state"]
 
     def allocate(self, pages: int, window_pages: int | None = None, slots: int = 0) -> None:

@@ -1,6 +1,7 @@
 """Describes a decoder's architecture. A model family is a function from a config to a `DecoderSpec`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from treadle_engine.backends.base import Activation, Heads, Latent, Routing
 from treadle_engine.models.rope import Rope
@@ -54,6 +55,27 @@ class RecurrentSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class MambaSpec:
+    """A causal convolution, and then Mamba-1's selective scan."""
+
+    channels: int
+    state_size: int  # of each channel
+    step_rank: int
+    taps: int
+    conv_bias: bool
+    bias: bool
+    inner_norms: bool = False  # as in Jamba: RMSNorm on the steps, the keys and the queries
+
+
+@dataclass(frozen=True, slots=True)
+class ShortConvSpec:
+    """A causal convolution between two gates, as in LFM2."""
+
+    taps: int
+    bias: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class MlpSpec:
     """A gated MLP. `width` is its intermediate size."""
 
@@ -70,7 +92,8 @@ class MoeSpec:
     activation: Activation
     experts: int
     top_k: int
-    routing: Routing = Routing()  # noqa: RUF009 (immutable); with `sigmoid`, its bias is read from the checkpoint
+    routing: Routing = Routing()  # noqa: RUF009 (immutable)
+    choice_bias: bool = False  # the checkpoint has the bias of `routing`
     scale: float = 1.0
     bias: bool = False
     interleaved: bool = False  # the stored gates and ups alternate
@@ -78,7 +101,8 @@ class MoeSpec:
     shared_gate: bool = False
 
 
-MixerSpec = AttentionSpec | LatentSpec | RecurrentSpec
+StatefulSpec = RecurrentSpec | MambaSpec | ShortConvSpec  # mixers with a state of fixed size, and no KV cache
+MixerSpec = AttentionSpec | LatentSpec | StatefulSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +110,13 @@ class LayerSpec:
     """One layer. Its mixer is the block that mixes tokens: attention or a recurrence."""
 
     mixer: MixerSpec
-    feed_forward: MlpSpec | MoeSpec
+    feed_forward: MlpSpec | MoeSpec | None
+
+    @property
+    def feed_forward_rows(self) -> int:
+        """The weights of its MLP or routed experts, divided by the hidden size."""
+        block = self.feed_forward
+        return 3 * block.width * (block.experts if isinstance(block, MoeSpec) else 1) if block else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,3 +142,4 @@ class DecoderSpec:
     layer_inputs: tuple[int, int] | None = None  # the vocabulary and width of a further embedding for each layer
     bidirectional_media: bool = False
     unused: tuple[str, ...] = ()  # prefixes of weights that a checkpoint may have and we skip
+    names: Mapping[str, str] = field(default_factory=dict, hash=False)  # of modules, where they differ from Llama's

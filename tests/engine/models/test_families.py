@@ -60,6 +60,8 @@ MAMBA = {**GRANITE, "mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size":
 MAMBA["layer_types"] = ["mamba", "attention", "mamba", "mamba"]
 GEMMA = {"head_dim": 32, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4 = {**GEMMA, "global_head_dim": 48, "vocab_size_per_layer_input": 301, "final_logit_softcapping": 3.0}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv", "conv"]}
+JAMBA = {"attn_layer_period": 4, "attn_layer_offset": 1, "mamba_d_state": 10, "num_experts": 5}
 CASES = {
     "llama": ("llama", {}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 40}),
@@ -109,8 +111,16 @@ CASES = {
     "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA, **SHARED}),
     "granite4": ("granitemoehybrid", {**MAMBA, "num_local_experts": 5, "mamba_n_groups": 2, "mamba_proj_bias": True}),
     "granite4-dense": ("granitemoehybrid", {**MAMBA, "num_local_experts": 0, "position_embedding_type": "rope"}),
+    "lfm2": ("lfm2", {**LFM2, "block_multiple_of": 16, "block_ffn_dim_multiplier": 1.5}),
+    "lfm2-biased": ("lfm2", {**LFM2, "conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {**LFM2, **EXPERTS, "num_experts": 6, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+    "mamba": ("mamba", {"intermediate_size": 192, "use_bias": True}),
+    "jamba": ("jamba", JAMBA),
 }
-EVERY_KIND_OF_LAYER = ["gpt_oss", "deepseek_v3", "qwen3_next", "granite4", "gemma4-small"]
+EVERY_KIND_OF_LAYER = ["gpt_oss", "deepseek_v3", "qwen3_next", "granite4", "gemma4-small", "lfm2_moe", "jamba"]
 TOKENS = torch.randint(3, 300, (90,), generator=torch.Generator().manual_seed(1)).tolist()
 
 
@@ -151,7 +161,7 @@ def test_family_matches_transformers(tmp_path, case, backend):
 @pytest.mark.parametrize(
     "case",
     ["gpt_oss", "deepseek_v3", "qwen3_next"]
-    + [pytest.param(case, marks=pytest.mark.slow) for case in ("gemma4-moe", "ministral3", "olmo3")],
+    + [pytest.param(case, marks=pytest.mark.slow) for case in ("gemma4-moe", "ministral3", "olmo3", "lfm2", "jamba")],
 )
 def test_family_matches_transformers_on_triton(tmp_path, case):
     family, config = CASES[case]
@@ -169,14 +179,14 @@ def test_every_kind_of_layer_can_be_quantized(tmp_path, case):
     assert (our_logprobs(load(tmp_path, quantization="int8", kv_dtype="int8"), TOKENS) - expected).abs().median() < 0.12
 
 
-@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe", "deepseek_v3", "granite4"])
+@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe", "deepseek_v3", "granite4", "lfm2_moe"])
 def test_weights_are_read_under_the_names_of_transformers_modules_too(tmp_path, case):
     """`save_pretrained` writes the published layout, with an expert a tensor; the modules stack them."""
     family, config = CASES[case]
     theirs = tiny_checkpoint(tmp_path, family, **config)
     published = set(load_file(tmp_path / "model.safetensors"))
     assert published != set(theirs.state_dict())
-    save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in theirs.state_dict().items()}, tmp_path / "model.safetensors")
     assert (our_logprobs(load(tmp_path), TOKENS) - their_logprobs(theirs, TOKENS)).abs().max() < 1e-3
 
 

@@ -50,7 +50,7 @@ def refusal(folder, **options):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"model_type": "rwkv"}, "'rwkv' is not supported"),
         ({"hidden_size": 128}, "but its config says"),
         ({"hidden_size": "96"}, "hidden_size in config.json"),
         ({"vocab_size": 2**62}, "vocab_size in config.json"),

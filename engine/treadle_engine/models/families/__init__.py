@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from treadle_engine import plugins
 from treadle_engine.models.config import Config, Unsupported
-from treadle_engine.models.families import dense, gemma, hybrid, sparse
+from treadle_engine.models.families import dense, gemma, hybrid, lfm2, mamba, sparse
 from treadle_engine.models.families.common import with_mixers
 from treadle_engine.models.families.defaults import DEFAULTS
 from treadle_engine.models.rope import with_axes
@@ -70,6 +70,11 @@ FAMILIES: dict[str, Family] = {
     "gpt_oss": sparse.gpt_oss,
     "deepseek_v2": sparse.deepseek_v2,
     "deepseek_v3": sparse.deepseek_v3,
+    "kimi_k2": sparse.deepseek_v3,
+    "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
+    "mamba": mamba.mamba,
+    "jamba": mamba.jamba,
     "granitemoehybrid": hybrid.granite_hybrid,
     "qwen3_next": hybrid.qwen3_next,
     "qwen2_vl_text": multimodal_rope(dense.qwen2, 1e6, [16, 24, 24], interleaved=False),

@@ -21,6 +21,7 @@ _GEMMA = _LONG | {
 }
 _GEMMA4 = _GEMMA | {"vocab_size": 262144, "num_hidden_layers": 30}
 _OLMO = _SEVEN_BILLION | {"intermediate_size": 11008, "vocab_size": 50304, "rms_norm_eps": 1e-5}
+_LFM2 = {"max_position_embeddings": 128000, "num_key_value_heads": 8}
 MINISTRAL3_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 1e6,
@@ -67,6 +68,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "v_head_dim": 256,
     },
     "gpt_oss": _LONG | {"num_experts_per_tok": 4},
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2 | {"num_experts": 32, "num_experts_per_tok": 4},
+    "mamba": {"max_position_embeddings": 1 << 20},  # it has no limit of its own, and names none
+    "jamba": {"max_position_embeddings": 262144, "num_experts": 16},
     "granitemoehybrid": {"shared_intermediate_size": 1024},
     "deepseek_v2": {"n_shared_experts": 2},
     "deepseek_v3": {

@@ -129,9 +129,8 @@ def _with_grouped_experts(spec: DecoderSpec, config: Config, routing: Routing, g
         raise ModelError("n_group and topk_group in config.json do not fit the number of experts")
     shared = mlp(config, "moe_intermediate_size")
     shared = replace(shared, width=shared.width * config.count("n_shared_experts", 1))
-    experts = replace(
-        experts, routing=routing._replace(groups=groups, top_groups=top_groups), shared=shared if shared.width else None
-    )
+    routing = routing._replace(groups=groups, top_groups=top_groups)
+    experts = replace(experts, routing=routing, choice_bias=routing.sigmoid, shared=shared if shared.width else None)
     first, count = config.count("first_k_dense_replace", 0), len(spec.layers)
     spec = replace(spec, unused=(f"layers.{count}.",))  # the draft head
     return with_layers(spec, [i >= first for i in range(count)], feed_forward=experts)

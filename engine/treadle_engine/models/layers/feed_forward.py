@@ -53,8 +53,9 @@ class Moe:
         )
         router = layer.within("weight", *routers)
         routing = spec.routing
-        if routing.sigmoid:
-            routing = routing._replace(bias=router.vector("e_score_correction_bias", spec.experts))
+        if spec.choice_bias:
+            owner = layer.within("e_score_correction_bias", *routers, "mlp")
+            routing = routing._replace(bias=owner.vector("e_score_correction_bias", spec.experts))
         if "router.per_expert_scale" in layer:
             routing = routing._replace(scales=layer.vector("router.per_expert_scale", spec.experts))
         # Rounding the router's input would flip close choices, and the router is small.

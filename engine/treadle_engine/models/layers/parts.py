@@ -17,7 +17,10 @@ from treadle_engine.weights.rows import Rows
 
 @dataclass(frozen=True)
 class WeightScope:
-    """The weights whose names start with `prefix`. `scope / "mlp"` is the scope of a submodule."""
+    """The weights whose names start with `prefix`. `scope / "mlp"` is the scope of a submodule.
+
+    Names are given as Llama has them, and `spec.names` translates them.
+    """
 
     loader: WeightLoader
     spec: DecoderSpec
@@ -26,24 +29,27 @@ class WeightScope:
     split: ShardSpec = UNSHARDED
 
     def __truediv__(self, name: object) -> Self:
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.stored_name(str(name))}.")
 
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.loader
+        return self.stored_name(name) in self.loader
+
+    def stored_name(self, name: str) -> str:
+        return self.prefix + ".".join(self.spec.names.get(part, part) for part in name.split("."))
 
     def within(self, weight: str, *names: str) -> Self:
         """The first of the submodules `names` that has `weight`, since checkpoints name the same module differently."""
         return self / next((name for name in names if f"{name}.{weight}" in self), names[0])
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        return self.loader.vector(self.prefix + name, *shape)
+        return self.loader.vector(self.stored_name(name), *shape)
 
     def norm(self, name: str, size: int | None = None) -> Norm:
         return Norm(self.vector(f"{name}.weight", size or self.spec.width) + self.spec.norm_offset, self.spec.eps)
 
     def rows(self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None) -> Rows:
         """Names a linear layer's weight [outputs, inputs]. By default `inputs` is the hidden size."""
-        return Rows.of(self.prefix + layer, outputs, inputs or self.spec.width, picked)
+        return Rows.of(self.stored_name(layer), outputs, inputs or self.spec.width, picked)
 
     def projection(self, *rows: Rows, gated: bool = False, bias: bool = False, prefer_int8: bool = False) -> Projection:
         self.projections.append(Projection(self.loader, rows, gated=gated, bias=bias, prefer_int8=prefer_int8))

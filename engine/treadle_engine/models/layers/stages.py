@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 
-from treadle_engine.models.spec import DecoderSpec, LayerSpec
+from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.sharding.split import ShardSpec
 from treadle_types.errors import ModelError
 
@@ -17,15 +17,11 @@ def stage_layers(spec: DecoderSpec, split: ShardSpec) -> range:
         raise ModelError(
             f"pipeline_parallel={split.stages} is more than the {len(cuts) + 1} stages that this model allows"
         )
-    cost_before = list(accumulate((_layer_cost(layer, spec.width) for layer in spec.layers), initial=0))
+    # Roughly the layers' parameters, divided by the hidden size.
+    cost_before = list(accumulate((3 * spec.width + layer.feed_forward_rows for layer in spec.layers), initial=0))
     edges = [0]
     for stage in range(1, split.stages):
         wanted = (cost_before[-1] + spec.vocabulary) * stage / split.stages
         free = [at for at in cuts[: len(cuts) - (split.stages - 1 - stage)] if at > edges[-1]]
         edges.append(min((abs(cost_before[at] - wanted), at) for at in free)[1])
     return range(*list(pairwise([*edges, count]))[split.stage])
-
-
-def _layer_cost(layer: LayerSpec, width: int) -> int:
-    """Roughly a layer's parameters, divided by the hidden size."""
-    return 3 * (width + layer.feed_forward.width * int(getattr(layer.feed_forward, "experts", 1)))
