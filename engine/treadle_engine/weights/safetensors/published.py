@@ -262,6 +262,8 @@ def _scheme_values(config: JsonSection, key: str) -> set[object]:
 
 def _quantization_config(checkpoint: Checkpoint) -> JsonSection:
     whole = JsonSection(checkpoint.config)
+    if isinstance(mlx := whole.get("quantization"), dict) and "bits" in mlx:  # MLX names no method
+        return JsonSection({"quant_method": "mlx"})
     for config in (whole, whole.section("text_config")):
         for key in ("quantization_config", "compression_config"):
             if values := config.section(key).values:
