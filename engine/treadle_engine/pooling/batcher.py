@@ -108,10 +108,10 @@ class Batcher:
         states, rows = yield from self._model.run(inputs)
         self.forward_passes += 1
         self.computed_tokens += len(states)
-        on_host = states.cpu().numpy() if any(task.per_token for task in self._batch) else rows[:0]
+        on_host = states.cpu().numpy() if any(task.per_token for task in self._batch) else rows[0]
         bounds = list(accumulate((len(tokens.ids) for tokens in inputs), initial=0))
         for index, task in enumerate(self._batch):
-            own = on_host[bounds[index] : bounds[index + 1]].copy() if task.per_token else rows[index : index + 1]
+            own = on_host[bounds[index] : bounds[index + 1]].copy() if task.per_token else rows[index]
             task.results.append(own)
             if len(task.results) == len(task.inputs) and not task.done:
                 task.done = True

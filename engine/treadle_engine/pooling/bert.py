@@ -137,7 +137,7 @@ class Bert:
     def _fill(self, batch: Sequence[PoolingInput]) -> int:
         words, positions, types, starts = self._host
         row, padding = 0, self._spec.padding
-        for ids, second, _ in batch:
+        for ids, second, *_ in batch:
             end = row + len(ids)
             words[row:end], starts[row:end], types[row:end] = ids, row, 0
             if padding is None:

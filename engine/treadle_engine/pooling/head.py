@@ -1,8 +1,7 @@
-"""From tokens' states to one row for each input: pooling, then the checkpoint's dense layers."""
+"""From tokens' states to results: pooling or picking the scored tokens, then the checkpoint's dense layers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from treadle_engine.pooling.trunk import PoolingInput, Rows
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import ModelError
+
+SCORED_ROWS = 512  # tokens that go through the token head at once
 
 
 def _weighted_mean(states: Any, first: int) -> Any:
@@ -34,29 +35,27 @@ REDUCTIONS: dict[str, Callable[[Any, int], Any]] = {
 }
 
 
-class Head:
-    def __init__(self, recipe: Recipe, loader_of: Callable[[str], WeightLoader], width: int, max_inputs: int) -> None:
-        self._recipe, self.width = recipe, width * len(recipe.modes)
+class Stages:
+    """Dense layers and norms, run on at most `max_rows` rows at a time."""
+
+    def __init__(
+        self, stages: Sequence[Stage], loader_of: Callable[[str], WeightLoader], width: int, max_rows: int
+    ) -> None:
+        self.width, self._max_rows = width, max_rows
         self._stages: list[tuple[Callable[[Tensor, Tensor], None], Tensor, Tensor]] = []
-        for stage in recipe.stages:
-            self._add(stage, loader_of(stage.folder), max_inputs)
+        for stage in stages:
+            self._add(stage, loader_of(stage.folder))
 
-    def __call__(self, batch: Sequence[PoolingInput], states: Tensor) -> Rows:
-        """Return [inputs, width] from the batch's [tokens, hidden] states. Only that result leaves the device."""
-        packed, count = states.numpy() if states.is_cpu else states, len(batch)  # NumPy's small calls are quicker
-        bounds = pairwise(accumulate((len(tokens.ids) for tokens in batch), initial=0))
-        parts = [
-            part
-            for tokens, (start, end) in zip(batch, bounds, strict=True)
-            for part in self._pool(tokens, packed[start:end])
-        ]
-        rows = (torch.from_numpy(np.array(parts, np.float32)) if states.is_cpu else torch.stack(parts)).view(count, -1)
-        for op, out, x in self._stages:
-            op(out[:count], x[:count].copy_(rows))
-            rows = out[:count]
-        return np.array(rows.float().cpu().numpy())
+    def __call__(self, inputs: Tensor) -> Rows:
+        blocks = []
+        for rows in inputs.split(self._max_rows):
+            for op, out, x in self._stages:
+                op(out[: len(rows)], _copy(x[: len(rows)], rows))
+                rows = out[: len(rows)]
+            blocks.append(np.array(rows.float().cpu().numpy()))
+        return np.concatenate(blocks)
 
-    def _add(self, stage: Stage, loader: WeightLoader, max_inputs: int) -> None:
+    def _add(self, stage: Stage, loader: WeightLoader) -> None:
         ops, inputs = loader.backend, self.width
         op: Callable[[Tensor, Tensor], None]
         if isinstance(stage, LayerNorm):
@@ -71,7 +70,42 @@ class Head:
             form = MatrixFormat(loader.dtype, self.width, inputs)
             matrix = loader.matrix({f"{stage.name}.weight": (self.width, inputs)}, form, bias)
             op = partial(ops.linear, matrix=matrix, activation=stage.activation)
-        self._stages.append((op, ops.buffer(max_inputs, self.width), ops.buffer(max_inputs, inputs)))
+        self._stages.append((op, ops.buffer(self._max_rows, self.width), ops.buffer(self._max_rows, inputs)))
+
+
+class Head:
+    def __init__(self, recipe: Recipe, loader_of: Callable[[str], WeightLoader], width: int, max_inputs: int) -> None:
+        self._recipe = recipe
+        self._pooled = Stages(recipe.stages, loader_of, width * len(recipe.modes), max_inputs)
+        self._scored = Stages(recipe.token_head.stages if recipe.token_head else (), loader_of, width, SCORED_ROWS)
+        self.width = self._pooled.width
+
+    def __call__(self, batch: Sequence[PoolingInput], states: Tensor) -> list[Rows]:
+        """Return each input's rows from the batch's [tokens, hidden] states. Only those leave the device."""
+        packed = states.numpy() if states.is_cpu else states  # NumPy's small calls are quicker
+        parts: list[Any] = []
+        places: list[int] = []
+        start = 0
+        for tokens in batch:
+            if tokens.scored is None:
+                parts += self._pool(tokens, packed[start : start + len(tokens.ids)])
+            else:
+                places += (start + tokens.scored).tolist()
+            start += len(tokens.ids)
+        pooled = scored = np.empty((0, 0), np.float32)
+        if parts:
+            joined = torch.from_numpy(np.array(parts, np.float32)) if states.is_cpu else torch.stack(parts)
+            pooled = self._pooled(joined.view(len(parts) // len(self._recipe.modes), -1))
+        if places:
+            scored = self._scored(torch.as_tensor(packed[places]))
+        results = []
+        for tokens in batch:
+            if tokens.scored is None:
+                rows, pooled = pooled[:1], pooled[1:]
+            else:
+                rows, scored = scored[: len(tokens.scored)], scored[len(tokens.scored) :]
+            results.append(rows)
+        return results
 
     def _pool(self, tokens: PoolingInput, states: Rows | Tensor) -> list[Any]:
         end = len(states)
@@ -79,6 +113,13 @@ class Head:
             end -= 1
         first = min(tokens.prompt, end - 1)
         return [REDUCTIONS[mode](states[first:end], first) for mode in self._recipe.modes]
+
+
+def _copy(out: Tensor, rows: Tensor) -> Tensor:
+    if out.is_cpu and out.dtype == rows.dtype == torch.float32:
+        out.numpy()[:] = rows.numpy()  # torch would start its own threads, beside those of the kernels
+        return out
+    return out.copy_(rows)
 
 
 def _logit_score_weight(score: LogitScore, loader: WeightLoader, width: int) -> Tensor:

@@ -55,8 +55,8 @@ class PoolingModel:
         files = (file for part in loaders for file in (checkpoint.folder / part).glob("*.safetensors"))
         self.memory_bytes = sum(file.stat().st_size for file in files)
 
-    def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[Tensor, Rows]]:
-        """Run a batch. Returns the trunk's states, which stay on the device, and [inputs, width] on the host."""
+    def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[Tensor, list[Rows]]]:
+        """Run a batch. Returns the trunk's states, which stay on the device, and each input's rows on the host."""
         states = yield from self.trunk.states(batch)
         return states, self.head(batch, states)
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from treadle_engine.backends.base import Activation
 
 ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "mpnet")
+REWARD_MODEL = "Qwen2ForProcessRewardModel"
+CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", REWARD_MODEL)  # how architectures' names end
 # In the order in which their vectors are joined, by the flags that older checkpoints set.
 MODES = {
     "pooling_mode_cls_token": "cls",
@@ -62,6 +64,16 @@ Stage = Dense | LayerNorm | LogitScore
 
 
 @dataclass(frozen=True, slots=True)
+class TokenHead:
+    """The layers that score one token's state for each label."""
+
+    stages: tuple[Stage, ...]
+    labels: tuple[str, ...]
+    activation: str
+    labels_words: bool = True  # false for a reward model, whose scores mean something only where a step ends
+
+
+@dataclass(frozen=True, slots=True)
 class Recipe:
     modes: tuple[str, ...]
     stages: tuple[Stage, ...] = ()
@@ -72,6 +84,7 @@ class Recipe:
     label_activation: str = "sigmoid"  # "softmax" where the labels share one probability
     rank_activation: str = "sigmoid"
     padding: int | None = None  # a token that a decoder's classifier passes over at the end
+    token_head: TokenHead | None = None
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     max_length: int | None = None
@@ -85,9 +98,7 @@ def is_pooling(checkpoint: Checkpoint) -> bool:
     """Whether a checkpoint is for embedding or scoring, supported or not, and so not for generating."""
     config, architecture = checkpoint.config, _architecture(checkpoint)
     kind = str(config.get("model_type"))
-    if kind in ENCODERS or architecture.endswith(
-        ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
-    ):
+    if kind in ENCODERS or architecture.endswith(("ForMaskedLM", *CLASSIFIERS)):
         return True
     headless = architecture.lower() == f"{kind}model".replace("_", "").replace("-", "")
     if headless and not (config.get("is_encoder_decoder") or config.get("auto_map")):
@@ -102,7 +113,7 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
     if modules[1:]:
         recipe = _from_modules(checkpoint, modules[1:])
     else:
-        recipe = _classifier(checkpoint) if _is_classifier(checkpoint) else Recipe(("mean",))
+        recipe = _classifier(checkpoint) if _architecture(checkpoint).endswith(CLASSIFIERS) else Recipe(("mean",))
 
     transformer = _Settings(checkpoint, "sentence_bert_config.json")
     processing = transformer.section("processing_kwargs")
@@ -162,10 +173,6 @@ class _Settings:
 def _architecture(checkpoint: Checkpoint) -> str:
     names = checkpoint.config.get("architectures")
     return str(names[0]) if isinstance(names, list) and names else ""
-
-
-def _is_classifier(checkpoint: Checkpoint) -> bool:
-    return _architecture(checkpoint).endswith("ForSequenceClassification")
 
 
 def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
@@ -239,9 +246,17 @@ def _classifier(checkpoint: Checkpoint) -> Recipe:
     labels = _labels(names, len(names) or config.get("num_labels", int, 2))
     kind, count, problem = config.values.get("model_type"), len(labels), config.get("problem_type", str, "")
     recipe = Recipe(("cls",), labels=labels, label_activation=_label_activation(count, problem))
-    if kind not in ENCODERS:
+    head = TokenHead((Dense("score", count, bias=False),), labels, recipe.label_activation, labels_words=False)
+    if _architecture(checkpoint) == REWARD_MODEL:
+        stages = Dense("score.0", config.get("hidden_size", int), "relu"), Dense("score.2", count)
+        return Recipe(("mean",), token_head=replace(head, stages=stages))
+    if _architecture(checkpoint).endswith("ForTokenClassification"):
+        bias = config.get("token_classification_bias", bool, True)
+        dense = Dense("classifier" if kind in ENCODERS else "score", count, bias=bias)
+        return Recipe(("mean",), token_head=replace(head, stages=(dense,), labels_words=True))
+    if kind not in ENCODERS:  # a causal model's score at a token is that of the text up to it
         padding = config.values.get("pad_token_id")
-        return replace(recipe, modes=("lasttoken",), stages=(Dense("score", count, bias=False),), padding=padding)
+        return replace(recipe, modes=("lasttoken",), stages=head.stages, padding=padding, token_head=head)
     if kind == "distilbert":
         stages = Dense("pre_classifier", config.get("dim", int, 768), "relu"), Dense("classifier", count)
     else:

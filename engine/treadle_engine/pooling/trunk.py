@@ -18,6 +18,7 @@ class PoolingInput(NamedTuple):
     ids: NDArray[np.int32]
     second: int | None = None  # where the tokens of the second type start, in a pair
     prompt: int = 0  # how many leading tokens pooling leaves out
+    scored: NDArray[np.int32] | None = None  # positions that each get a row from the token head, in place of pooling
 
 
 class Trunk(Protocol):

@@ -4,7 +4,15 @@
 """
 
 from treadle.cores.pooling.flows import Ranked, classify, embed, pooled, rerank
-from treadle.cores.pooling.request import EmbedOptions, Pooled, PoolingRequest, ScoreOptions, Text, pooling_request
+from treadle.cores.pooling.request import (
+    EmbedOptions,
+    Pooled,
+    PoolingRequest,
+    ScoreOptions,
+    Text,
+    TextSpan,
+    pooling_request,
+)
 
 __all__ = [
     "EmbedOptions",
@@ -13,6 +21,7 @@ __all__ = [
     "Ranked",
     "ScoreOptions",
     "Text",
+    "TextSpan",
     "classify",
     "embed",
     "pooled",

@@ -43,16 +43,20 @@ def embed(core: Any, texts: str | Iterable[Text], **options: Any) -> Generator[W
     result = yield from pooled(core, request)
     rows: Any = result.array
     if request.per_token:
-        rows = [rows[start:end] for start, end in pairwise(accumulate(result.tokens, initial=0))]
+        rows = split_rows(rows, result.tokens)
     return rows[0] if isinstance(texts, str) else rows
 
 
 def classify(core: Any, texts: str | Iterable[Text], **options: Any) -> Generator[Wait, None, Any]:
-    """A dict from label to score for each text. A lone string gives its own dict."""
+    """For each text a dict from label to score, a list of them by step, or its spans. A lone string gives its own."""
     request = pooling_request("classify", [texts] if isinstance(texts, str) else texts, **options)
     result = yield from pooled(core, request)
-    scores = [dict(zip(result.labels, row, strict=True)) for row in result.array.tolist()]
-    return scores[0] if isinstance(texts, str) else scores
+    found: list[Any] = [dict(zip(result.labels, row, strict=True)) for row in result.array.tolist()]
+    if request.per_token:
+        found = [list(spans) for spans in result.spans]
+    elif request.step_marker is not None:
+        found = split_rows(found, result.steps)
+    return found[0] if isinstance(texts, str) else found
 
 
 def rerank(
@@ -61,6 +65,10 @@ def rerank(
     request = pooling_request("rerank", documents, query, **options)
     limit = None if top_n is None else check_int("top_n", top_n, 1)
     return ranking((yield from pooled(core, request)))[:limit]
+
+
+def split_rows(rows: Any, counts: Iterable[int]) -> list[Any]:
+    return [rows[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
 
 def ranking(result: Pooled) -> list[Ranked]:

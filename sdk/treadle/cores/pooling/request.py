@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 Task: TypeAlias = Literal["embed", "classify", "rerank"]
 Text: TypeAlias = str | Sequence[int] | tuple[str, str]  # a text, its token ids, or a pair that is read together
+
+MAX_LABELLED_CHARACTERS = 1_000_000  # in one text, whose tokens and offsets are all held at once
+_TASKS_OF_OPTION = {"per_token": ("embed", "classify"), "step_marker": ("classify",)}
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -45,16 +49,38 @@ class PoolingRequest:
     prompt_name: str | None = None
     prompt: str | None = None
     per_token: bool = False
+    step_marker: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TextSpan:
+    """A labelled part of a text, from `classify(per_token=True)`.
+
+    Attributes:
+        label: Its kind, such as "PER", without a prefix such as "B-".
+        score: The mean of its words' scores.
+        text: The characters from `start` to `end`, exactly as they were given.
+        start: The index of its first character.
+        end: The index after its last character.
+    """
+
+    label: str
+    score: float
+    text: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True, slots=True)
 class Pooled:
-    """The one item of a pooling job: a row for each input or, with `per_token`, for each token."""
+    """The one item of a pooling job: a row for each input, token or step; or a token classifier's spans."""
 
     values: bytes  # little-endian float32
     width: int
     tokens: Sequence[int]  # how many each input had
     labels: Sequence[str] = ()  # a classifier's, one for each column
+    steps: Sequence[int] = ()  # with `step_marker`, how many rows each input has
+    spans: Sequence[Sequence[TextSpan]] = ()  # of each input
 
     @property
     def array(self) -> NDArray[np.float32]:
@@ -75,19 +101,23 @@ def pooling_request(task: Task, inputs: Any, query: Any = None, **options: Any) 
     if task == "rerank":
         documents = tuple(check_text(text, f"document {i}") for i, text in enumerate(inputs))
         return PoolingRequest(task, documents, check_text(query, "query"), **given)
-    return PoolingRequest(task, tuple(_input(task, item, f"input {i}") for i, item in enumerate(inputs)), **given)
+    for other in ("per_token", "truncate"):
+        if "step_marker" in given and other in given:
+            raise RequestError(f"step_marker and {other} cannot be combined; give one")
+    check = _labelled_input if task == "classify" and "per_token" in given else partial(_input, task)
+    return PoolingRequest(task, tuple(check(item, f"input {i}") for i, item in enumerate(inputs)), **given)
 
 
 def _is_set(task: Task, name: str, value: Any) -> bool:
-    for_embedding = name in EmbedOptions.__annotations__ or name == "per_token"
+    tasks = _TASKS_OF_OPTION.get(name, ("embed",) if name in EmbedOptions.__annotations__ else ())
     unset = value is None or (value is False and name in ("truncate", "per_token"))
-    if name not in ScoreOptions.__annotations__ and not (for_embedding and (unset or task == "embed")):
+    if name not in ScoreOptions.__annotations__ and not (tasks and (unset or task in tasks)):
         raise TypeError(f"unexpected keyword argument {name!r}")
     return not unset
 
 
 def _option(name: str, value: Any) -> Any:
-    if name in ("prompt", "prompt_name"):
+    if name in ("prompt", "prompt_name", "step_marker"):
         return check_text(value, name)
     if name == "priority":
         return check_int(name, value, -(2**31))
@@ -96,6 +126,14 @@ def _option(name: str, value: Any) -> Any:
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be true or false, not {value!r:.60}")
     return value
+
+
+def _labelled_input(item: Any, name: str) -> Text:
+    if not isinstance(item, str):
+        raise RequestError(f"{name} must be a string, since per_token gives places in it, not {item!r:.60}")
+    if len(item) > MAX_LABELLED_CHARACTERS:
+        raise RequestError(f"{name} has {len(item):,} characters; per_token takes {MAX_LABELLED_CHARACTERS:,}")
+    return check_text(item, name)
 
 
 def _input(task: Task, item: Any, name: str) -> Text:

@@ -26,6 +26,7 @@ __all__ = ["check_size", "router"]
 B = TypeVar("B", bound=PoolingBody)
 
 QUICK_BYTES = 1 << 16  # a larger result is written off the event loop
+SPAN_BYTES = 64  # about what one takes in JSON
 
 router = APIRouter(tags=["pooling"])
 
@@ -44,7 +45,7 @@ async def rerank(http: Request) -> Response:
 
 @router.post("/classify", openapi_extra=json_body(ClassifyBody))
 async def classify(http: Request) -> Response:
-    """The probability of each label, for each input."""
+    """The probability of each label, for each input or each of its steps; or each input's labelled spans."""
     return await _respond(http, ClassifyBody, replies.classes)
 
 
@@ -63,6 +64,6 @@ async def _respond(
         check_token_ids(request, tokenizer_of(core))
     result = await finish_async(pooled(core, request))
     parsed = replies.ParsedPooling(call.id, name, body, request)
-    quick = len(result.values) < QUICK_BYTES
+    quick = len(result.values) + SPAN_BYTES * sum(map(len, result.spans)) < QUICK_BYTES
     content = write(parsed, result) if quick else await asyncio.to_thread(write, parsed, result)
     return Response(content, media_type="application/json")

@@ -60,10 +60,12 @@ class EmbeddingsBody(PoolingBody):
 
 class ClassifyBody(PoolingBody):
     input: PoolingInput
+    per_token: bool = Field(False, description="Gives a token classifier's spans.")
+    step_marker: SkipValidation[str | None] = Field(None, description="Gives scores wherever this text ends a step.")
 
     def request(self, max_inputs: int) -> PoolingRequest:
         _check_count(inputs := _inputs(self.input), max_inputs)
-        return pooling_request("classify", inputs, **self._keywords())
+        return pooling_request("classify", inputs, **self._keywords() | self.pick(("per_token", "step_marker")))
 
 
 class RerankDocument(Body):
@@ -106,7 +108,7 @@ def check_token_ids(request: PoolingRequest, tokenizer: Tokenizer) -> None:
 
 
 def check_size(request: PoolingRequest, settings: Settings) -> None:
-    _check_count(request.inputs, settings.max_inputs, request.per_token)
+    _check_count(request.inputs, settings.max_inputs, request.per_token and request.task == "embed")
 
 
 def _check_count(inputs: Sized, maximum: int, per_token: bool = False) -> None:

@@ -3,13 +3,13 @@
 import time
 from base64 import b64encode
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic_core import to_json
 
 from treadle.cores.pooling import Pooled, PoolingRequest
 from treadle.cores.pooling.flows import ranking as ranked
+from treadle.cores.pooling.flows import split_rows
 from treadle.server.api.pooling.body import ClassifyBody, EmbeddingsBody, RerankBody
 
 B = TypeVar("B")
@@ -25,7 +25,7 @@ class ParsedPooling(NamedTuple, Generic[B]):
 def embeddings(parsed: ParsedPooling[EmbeddingsBody], result: Pooled) -> bytes:
     vectors: Any = result.array
     if parsed.request.per_token:
-        vectors = [vectors[start:end] for start, end in pairwise(accumulate(result.tokens, initial=0))]
+        vectors = split_rows(vectors, result.tokens)
 
     def item(index: int, vector: Any) -> dict[str, Any]:
         packed = parsed.body.encoding_format == "base64"
@@ -38,10 +38,16 @@ def embeddings(parsed: ParsedPooling[EmbeddingsBody], result: Pooled) -> bytes:
 
 def classes(parsed: ParsedPooling[ClassifyBody], result: Pooled) -> bytes:
     labels = result.labels
-    items = (
-        {"index": index, "label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(labels)}
-        for index, row in enumerate(result.array)
-    )
+
+    def scored(row: Any) -> dict[str, Any]:
+        return {"label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(labels)}
+
+    found: Iterable[dict[str, Any]] = map(scored, result.array)
+    if parsed.request.per_token:
+        found = ({"spans": spans} for spans in result.spans)
+    elif parsed.request.step_marker is not None:
+        found = ({"steps": list(map(scored, rows))} for rows in split_rows(result.array, result.steps))
+    items = ({"index": index, **item} for index, item in enumerate(found))
     return _body(parsed, result, "data", items, labels=labels)
 
 
