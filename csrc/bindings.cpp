@@ -102,8 +102,9 @@ NB_MODULE(_native, module) {
            exact, any, exact)
       .def("latent_attention", &Program::latent_attention, exact, exact, any, any, any, any, any, exact, any, exact,
            any)
-      .def("causal_conv", &Program::causal_conv, exact, exact, exact, optional, exact, exact)
+      .def("causal_conv", &Program::causal_conv, exact, exact, exact, optional, exact, exact, any)
       .def("scan", &Program::scan, exact, exact, exact, exact, exact, exact)
+      .def("channel_scan", &Program::channel_scan, exact, exact, exact, exact, exact, exact, exact, exact, exact)
       .def("all_reduce", &Program::all_reduce, exact, exact, exact, any, any, any);
 
   module.def("sample", &sample);

@@ -19,6 +19,7 @@ namespace {
 #include "checks/common.h"
 #include "checks/products.h"
 #include "checks/mixers.h"
+#include "checks/channel_scan.h"
 
 void check_sample(const Kernels& kernels, Index vocabulary, Index top_k, float top_p) {
   Floats logits(vocabulary);
@@ -77,6 +78,7 @@ void check_all(const Kernels& kernels) {
       for (bool expands : {false, true}) check_latent(kernels, number, rows, expands);
     for (bool delta : {false, true})
       check_recurrent(kernels, delta, 3, rows), check_recurrent(kernels, delta, 83, rows);
+    check_channel_scan(kernels, 3, rows), check_channel_scan(kernels, 147, rows);
   }
   for (Index vocabulary : {1, 33, 3001}) {
     for (Index top_k : {0, 1, 10})

@@ -43,6 +43,7 @@ namespace {
 #include "kernels/attention.h"
 #include "kernels/latent_attention.h"
 #include "kernels/recurrent.h"
+#include "kernels/channel_scan.h"
 #include "kernels/sample.h"
 #include "kernels/limits.h"
 
@@ -55,7 +56,7 @@ extern const Kernels kernels{embed,          norm,
                              attention,      encoder_attention,
                              latent_prepare, latent_attention,
                              causal_conv,    scan,
-                             sample,         read_memory,
-                             multiply_in_cache};
+                             channel_scan,   sample,
+                             read_memory,    multiply_in_cache};
 
 }  // namespace treadle::TREADLE_ISA

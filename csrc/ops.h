@@ -219,13 +219,14 @@ struct LatentAttention {
   bool invariant = false;  // never expands, since the two forms round differently
 };
 
-// A depthwise convolution and SiLU. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
+// A depthwise convolution. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
 struct CausalConv {
   float* out;
   const float *x, *weight, *bias;  // bias may be null
   Index width, taps;
   float* state;
   Batch batch;
+  bool silu = true;
 };
 
 // See backends.base.Recurrence.
@@ -234,6 +235,15 @@ struct Scan {
   const float *qkv, *gates;
   Index key_heads, value_heads, key_size, value_size;
   const float *rates, *bias, *skip;  // with no skip, the gated delta rule
+  float* state;
+  Batch batch;
+};
+
+// See backends.base.ChannelRecurrence.
+struct ChannelScan {
+  float* out;
+  const float *queries, *keys, *values, *gates, *rates, *skip;
+  Index state_size, channels;
   float* state;
   Batch batch;
 };
@@ -269,6 +279,7 @@ struct Kernels {
   void (*latent_attention)(const LatentAttention&, Index rows);
   void (*causal_conv)(const CausalConv&, Index rows);
   void (*scan)(const Scan&, Index rows);
+  void (*channel_scan)(const ChannelScan&, Index rows);
   void (*sample)(const Sample&, Index rows);
   double (*read_memory)(const uint8_t* data, Index bytes);  // returns the bytes read
   double (*multiply_in_cache)(Number);                      // returns the operations done

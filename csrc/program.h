@@ -239,11 +239,11 @@ class Program {
   }
 
   void causal_conv(Rows out, Rows x, Array<const float, 2> weight, std::optional<Floats> bias, Rows state,
-                   BatchArrays batch) {
+                   BatchArrays batch, bool silu) {
     const Index width = width_of(weight), taps = weight.shape(0);
     require(taps > 0 && width_of(state) == (taps - 1) * width, "the state has the wrong width");
     add(kernels_.causal_conv, {per_row(out, width), per_row(x, width), keep_alive(weight), vector(bias, width), width,
-                               taps, keep_alive(state), with_slots(batch, state)});
+                               taps, keep_alive(state), with_slots(batch, state), silu});
   }
 
   void scan(Rows out, Rows qkv, Rows gates, RecurrenceFields rule, Rows state, BatchArrays batch) {
@@ -254,6 +254,15 @@ class Program {
     add(kernels_.scan, {per_row(out, heads * size), per_row(qkv, 2 * key_heads * key_size + heads * size),
                         per_row(gates, heads * (skip ? 1 : 2)), key_heads, heads, key_size, size, vector(rates, heads),
                         vector(bias, heads), vector(skip, heads), keep_alive(state), with_slots(batch, state)});
+  }
+
+  void channel_scan(Rows out, Rows queries, Rows keys, Rows values, Rows gates, Array<const float, 2> rates,
+                    Floats skip, Rows state, BatchArrays batch) {
+    const Index channels = width_of(rates), size = rates.shape(0);
+    require(width_of(state) == size * channels, "the state has the wrong width");
+    add(kernels_.channel_scan, {per_row(out, channels), per_row(queries, size), per_row(keys, size),
+                                per_row(values, channels), per_row(gates, channels), keep_alive(rates),
+                                vector(skip, channels), size, channels, keep_alive(state), with_slots(batch, state)});
   }
 
   void all_reduce(Rows out, Rows x, Array<uint8_t, 1> memory, Index rank, Index ranks, bool accumulate) {

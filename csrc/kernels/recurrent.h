@@ -34,7 +34,7 @@ void causal_conv(const CausalConv& op, Index rows) {
         F32 sum = op.bias ? load(op.bias + c, width - c) : F32{};
         for (Index tap = 0; tap < op.taps; tap++)
           sum += input(token - history + tap, c) * load(op.weight + tap * width + c, width - c);
-        store(op.out + (s.row + token) * width + c, activate<Activation::silu>(sum), width - c);
+        store(op.out + (s.row + token) * width + c, op.silu ? activate<Activation::silu>(sum) : sum, width - c);
       }
     }
     for (Index i = 0; i < history; i++) {

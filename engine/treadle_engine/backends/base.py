@@ -147,6 +147,17 @@ class Recurrence(NamedTuple):
     skip: Tensor | None
 
 
+class ChannelRecurrence(NamedTuple):
+    """The parameters of Mamba-1's selective scan, whose state S is [state_size, channels].
+
+    For each token, with a step = softplus(gate) for each channel: S = exp(rates * step) * S + key (x) (step * value),
+    and the result is query S + skip * value.
+    """
+
+    rates: Tensor  # [state_size, channels]
+    skip: Tensor  # [channels]
+
+
 class Backend(Protocol):
     """The ops that a device must supply. Unless an op says otherwise, `out` and `x` are [rows, width]."""
 
@@ -303,10 +314,18 @@ class Backend(Protocol):
         """Causal attention over the keys and values that `up` gives. `out` is [rows, heads * value size]."""
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
         """out = silu(bias + each column's last few inputs, oldest first, times `weight` [taps, width]).
 
+        With `silu=False` there is no activation.
         `state`, float32 [slots, (taps - 1) * width], keeps the earlier inputs. Before position 0 they are zero.
         """
 
@@ -316,6 +335,23 @@ class Backend(Protocol):
         A row of `gates` has each value head's gate and then, under the delta rule, each one's second gate.
 
         `state` is float32 [slots, value_heads * key_size * value_size], and counts as zero at position 0.
+        """
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        """Advances each sequence's state over its rows, as `ChannelRecurrence` defines.
+
+        `queries` and `keys` are [rows, state_size]. `out`, `values` and `gates` are [rows, channels].
+        `state` is float32 [slots, state_size * channels], and counts as zero at position 0.
         """
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:

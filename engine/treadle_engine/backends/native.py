@@ -11,6 +11,7 @@ from treadle_engine.backends import packing
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -192,12 +193,32 @@ class NativeBackend:
         self._call("latent_attention", out, queries, latent, *up, *_as_bytes(cache), batch, scale)
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
-        self._call("causal_conv", out, x, weight, bias, state, batch)
+        self._call("causal_conv", out, x, weight, bias, state, batch, silu)
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
         self._call("scan", out, qkv, gates, rule, state, batch)
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        self._call("channel_scan", out, queries, keys, values, gates, *rule, state, batch)
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return [SampleOutput(*drawn) for drawn in native.sample(self.isa, logits, draws)]

@@ -11,6 +11,7 @@ from torch.nn import functional
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -247,13 +248,21 @@ class ReferenceBackend:
             self.linear_by_head(out[rows], attended, up.values)
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
         for rows, kept in _states(state, batch):
             inputs = torch.cat([kept.view(-1, x.shape[1]), x[rows]])
             y = (inputs.unfold(0, len(weight), 1) * weight.T).sum(-1)
             kept.copy_(inputs[len(y) :].flatten())
-            out[rows] = functional.silu(y if bias is None else y + bias)
+            y = y if bias is None else y + bias
+            out[rows] = functional.silu(y) if silu else y
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
         heads, key_width = rule.value_heads, rule.key_heads * rule.key_size
@@ -277,6 +286,25 @@ class ReferenceBackend:
                 memory += keys[row, :, :, None] * update[:, None]
                 y = (queries[row, :, None] @ memory)[:, 0]
                 out[row] = (y if rule.skip is None else y + rule.skip[:, None] * values[row]).flatten()
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        steps = functional.softplus(gates)
+        for rows, kept in _states(state, batch):
+            memory = kept.view(rule.rates.shape)
+            for row in range(rows.start, rows.stop):
+                memory *= (rule.rates * steps[row]).exp()
+                memory += keys[row, :, None] * (steps[row] * values[row])
+                out[row] = queries[row] @ memory + rule.skip * values[row]
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return [_draw(apply_penalties_and_mask(row, draw), draw) for row, draw in zip(logits.cpu(), draws, strict=True)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -24,7 +25,7 @@ from treadle_engine.backends.triton import attention, tiles, worklist
 from treadle_engine.backends.triton import latent as latent_attention
 from treadle_engine.backends.triton.assembler import avoid_wgmma_race
 from treadle_engine.backends.triton.device import Device, Ints, Replay, address_key, check_shape, host, strided
-from treadle_engine.backends.triton.kernels import recurrent, rope, rowwise
+from treadle_engine.backends.triton.kernels import channel_scan, recurrent, rope, rowwise
 from treadle_engine.backends.triton.matrices import DeviceMatrix, lay_out
 from treadle_engine.backends.triton.products import Epilogue, Matmuls
 from treadle_engine.backends.triton.sampler import MAX_ROWS, TritonSampler
@@ -254,7 +255,14 @@ class TritonBackend:
         latent_attention.attend(self._queue, self._products, out, queries, latent, up, cache, batch, scale)
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
         taps, width = weight.shape
         check_shape(out, len(batch.positions), width)
@@ -264,7 +272,7 @@ class TritonBackend:
         arguments = *strided(out), *strided(x), weight.contiguous(), bias, *strided(state)
         grid = -(-width // tile.columns), min(len(out), self.platform.processors)
         runs = worklist.runs(self._queue, batch, len(state))
-        self._queue.launch(recurrent.convolve, grid, *arguments, runs, width, taps, **tile.constants)
+        self._queue.launch(recurrent.convolve, grid, *arguments, runs, width, taps, silu, **tile.constants)
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
         check_shape(out, len(batch.positions), rule.value_heads * rule.value_size)
@@ -278,6 +286,29 @@ class TritonBackend:
             PRECISION="ieee" if qkv.dtype == torch.float32 else None,  # the port's default is no worse than 16 bits
             num_warps=8,
             num_stages=1,
+        )
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        size, channels = rule.rates.shape
+        check_shape(out, len(batch.positions), channels)
+        check_shape(state, 0, size * channels)
+        columns = 1024 if self.platform.interpreted else 32
+        self._queue.launch(
+            channel_scan.channel_scan,
+            (-(-channels // columns), min(len(out), self.platform.processors)),
+            *(*strided(out), *strided(queries), *strided(keys), *strided(values), *strided(gates), *rule),
+            *(*strided(state), worklist.runs(self._queue, batch, len(state)), channels),
+            *(size, power_of_two(size), columns),
         )
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:

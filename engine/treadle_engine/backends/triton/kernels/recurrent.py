@@ -20,9 +20,9 @@ def _load_inputs(x, x_stride, seq_state, time, column, count, position, width, T
 @triton.jit
 def convolve(
     out, out_stride, x, x_stride, weight, bias, state, state_stride, runs, width,
-    TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    TAPS: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
-    """Applies a depthwise causal convolution and SiLU to `x` [rows, width], and updates the state.
+    """Applies a depthwise causal convolution, and perhaps SiLU, to `x` [rows, width], and updates the state.
 
     `weight` is [TAPS, width]. `state` is [slots, (TAPS - 1) * width], each sequence's last inputs.
     """
@@ -39,8 +39,10 @@ def convolve(
                 y += inputs * tl.load(weight + tap * width + column, column < width, 0.0)
             if bias is not None:
                 y += tl.load(bias + column, column < width, 0.0)
+            if SILU:
+                y = y / (1 + tl.exp(-y))
             inside = (at + lane < count) & (column < width)
-            tl.store(out + (first + at + lane) * out_stride + column, y / (1 + tl.exp(-y)), inside)
+            tl.store(out + (first + at + lane) * out_stride + column, y, inside)
         last = _load_inputs(
             source, x_stride, seq_state, count + lane - (TAPS - 1), column, count, position, width, TAPS
         )
