@@ -82,9 +82,10 @@ class WeightLoader:
         """A small tensor as float32 on the device."""
         return self._source.floats(name, shape).to(self.backend.device, torch.float32, copy=True)
 
-    def norm(self, name: str, size: int, eps: float, centred: bool = False) -> Norm:
-        bias = self.vector(self.first_of(f"{name}.bias", f"{name}.beta"), size) if centred else None
-        return Norm(self.vector(self.first_of(f"{name}.weight", f"{name}.gamma"), size), eps, bias, centred)
+    def norm(self, name: str, size: int, eps: float, centred: bool = False, bias: bool = True) -> Norm:
+        """An RMSNorm, or if `centred` a LayerNorm, which has a bias unless `bias` is false."""
+        shift = self.vector(self.first_of(f"{name}.bias", f"{name}.beta"), size) if centred and bias else None
+        return Norm(self.vector(self.first_of(f"{name}.weight", f"{name}.gamma"), size), eps, shift, centred)
 
     def floats(self, rows: Rows) -> Tensor:
         """A matrix as float32 [rows, inputs], dequantized if need be."""
