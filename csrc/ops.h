@@ -13,8 +13,9 @@ constexpr int kBlock = 64;      // inputs are padded to, and rotated in, blocks 
 constexpr int kMaxGroup = 256;  // the largest quantization group
 constexpr int kPageTokens = 16;
 
-// `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3.
-enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8 };
+// `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3,
+// and `fp8_e5m2` is only for caches.
+enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8, fp8_e5m2 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu };
 enum class Levels { integer, fp4, fp8 };
 
@@ -63,7 +64,7 @@ struct LinearByHead {
   float* out;
   const float* x;
   Matrix matrix;
-  Index x_stride = matrix.experts * matrix.inputs;
+  Index x_head_stride = matrix.inputs;
   Index out_head_stride = matrix.outputs;  // columns past `outputs` are not written
 };
 
@@ -179,8 +180,10 @@ struct Attention {
   float scale;
   Index window;  // 0 is unlimited
   const float* sinks = nullptr;
-  Index rank = 0;          // if not 0, `qkv` is only queries, and the cache holds latents of this rank
-  bool invariant = false;  // sums in an order that does not depend on what else is in the batch
+  Index rank = 0;                 // if not 0, `qkv` is only queries, and the cache holds latents of this rank
+  bool invariant = false;         // sums in an order that does not depend on what else is in the batch
+  float cap = 0;                  // if not 0, a score s becomes cap * tanh(s / cap)
+  const float* slopes = nullptr;  // of ALiBi, for each query head
 };
 
 // Bidirectional attention within packed sequences. Row r's sequence begins at row starts[r].
@@ -196,21 +199,34 @@ struct EncoderAttention {
 struct LatentPrepare {
   float* queries;
   const float *x, *rotary;
-  Matrix down, query_up, absorb;
+  Matrix down, query_up;
   const float *query_norm, *latent_norm;
   float eps;
-  Index rope_dim;
+  Index heads, rank, nope_dim, rope_dim;
   Cache cache;
   Batch batch;
 };
 
-// A depthwise convolution and SiLU. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
+// See backends.base.UpProjections. queries [rows][heads][nope_dim + rope_dim] -> out [rows][heads][value size].
+struct LatentAttention {
+  float* out;
+  const float* queries;
+  Matrix expand, absorb, values;
+  Index expand_from, rope_dim;
+  Cache cache;
+  Batch batch;
+  float scale;
+  bool invariant = false;  // never expands, since the two forms round differently
+};
+
+// A depthwise convolution. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
 struct CausalConv {
   float* out;
   const float *x, *weight, *bias;  // bias may be null
   Index width, taps;
   float* state;
   Batch batch;
+  bool silu = true;
 };
 
 // See backends.base.Recurrence.
@@ -219,6 +235,15 @@ struct Scan {
   const float *qkv, *gates;
   Index key_heads, value_heads, key_size, value_size;
   const float *rates, *bias, *skip;  // with no skip, the gated delta rule
+  float* state;
+  Batch batch;
+};
+
+// See backends.base.ChannelRecurrence.
+struct ChannelScan {
+  float* out;
+  const float *queries, *keys, *values, *gates, *rates, *skip;
+  Index state_size, channels;
   float* state;
   Batch batch;
 };
@@ -251,8 +276,10 @@ struct Kernels {
   void (*attention)(const Attention&, Index rows);
   void (*encoder_attention)(const EncoderAttention&, Index rows);
   void (*latent_prepare)(const LatentPrepare&, Index rows);
+  void (*latent_attention)(const LatentAttention&, Index rows);
   void (*causal_conv)(const CausalConv&, Index rows);
   void (*scan)(const Scan&, Index rows);
+  void (*channel_scan)(const ChannelScan&, Index rows);
   void (*sample)(const Sample&, Index rows);
   double (*read_memory)(const uint8_t* data, Index bytes);  // returns the bytes read
   double (*multiply_in_cache)(Number);                      // returns the operations done

@@ -111,7 +111,19 @@ class LatentWeights(NamedTuple):
     # Gives all heads' non-rotary columns, then their rotary ones. If None, `down` gave those.
     query_up: Matrix | None
     latent_norm: Norm
-    absorb: Matrix  # an expert for each head, from its non-rotary columns to `rank`
+
+
+class UpProjections(NamedTuple):
+    """The projection from a latent to each head's key and value, for the two forms of latent attention.
+
+    The expanded form applies it to every cached token. The absorbed form applies it to the queries and the results
+    instead, and attends to the latents themselves, which are wider. So it is cheaper only for a few rows.
+    """
+
+    expand: Matrix  # from `rank` to each head's non-rotary key columns and then its values
+    absorb: Matrix  # an expert for each head, from its non-rotary query columns to `rank`
+    values: Matrix  # an expert for each head, from `rank` to its values
+    expand_from: int  # a sequence with this many rows in a step should be expanded; 0 for never
 
 
 class Recurrence(NamedTuple):
@@ -133,6 +145,17 @@ class Recurrence(NamedTuple):
     rates: Tensor  # these three are [value_heads]
     bias: Tensor
     skip: Tensor | None
+
+
+class ChannelRecurrence(NamedTuple):
+    """The parameters of Mamba-1's selective scan, whose state S is [state_size, channels].
+
+    For each token, with a step = softplus(gate) for each channel: S = exp(rates * step) * S + key (x) (step * value),
+    and the result is query S + skip * value.
+    """
+
+    rates: Tensor  # [state_size, channels]
+    skip: Tensor  # [channels]
 
 
 class Backend(Protocol):
@@ -160,11 +183,11 @@ class Backend(Protocol):
     def kv_cache(self, pages: int, heads: Heads, dtype: str) -> Tensor:
         """One layer's cache, indexed first by page. The layout is the backend's own.
 
-        `dtype` is the model's, or "int8" or "fp8", which scale each token's key and value in each head.
+        `dtype` is the model's, or one of `BYTE_TYPES`, which scale each token's key and value in each head.
         """
 
     def latent_cache(self, pages: int, latent: Latent, dtype: str) -> Tensor:
-        """Like `kv_cache`, for latent attention. "int8" and "fp8" scale the latent and rotary columns separately."""
+        """Like `kv_cache`, for latent attention. `BYTE_TYPES` scale the latent and rotary columns separately."""
 
     def record(self, step: Step, max_rows: int) -> Step:
         """A faster equivalent of `step`, which must call nothing but ops, each on the first `rows` rows of buffers.
@@ -255,12 +278,16 @@ class Backend(Protocol):
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
         """Each query attends to its sequence's cached tokens up to its reach.
 
         `qkv` is [rows, qkv_width], and `out` is [rows, query heads * head size].
         If `window` is not 0, it sees only `window - 1` tokens before its own, and pages before those are not read.
         `sinks` is [query heads]: one more score for each, whose value is zero.
+        If `cap` is not 0, a scaled score s becomes cap * tanh(s / cap).
+        `slopes` is [query heads], for ALiBi: a score then loses its slope times the key's distance from the reach.
         """
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
@@ -278,19 +305,27 @@ class Backend(Protocol):
     ) -> None:
         """Projects hidden states, writes their latents to the cache, and fills `queries`.
 
-        `queries` is [rows, heads * (rank + rope_dim)]: each head's absorbed columns and then its rotary ones.
+        A row of `queries` has each head's non-rotary columns and then its rotary ones.
         """
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        """Causal attention with cached tokens as keys and their latents as values. `out` is [rows, heads * rank]."""
+        """Causal attention over the keys and values that `up` gives. `out` is [rows, heads * value size]."""
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
         """out = silu(bias + each column's last few inputs, oldest first, times `weight` [taps, width]).
 
+        With `silu=False` there is no activation.
         `state`, float32 [slots, (taps - 1) * width], keeps the earlier inputs. Before position 0 they are zero.
         """
 
@@ -300,6 +335,23 @@ class Backend(Protocol):
         A row of `gates` has each value head's gate and then, under the delta rule, each one's second gate.
 
         `state` is float32 [slots, value_heads * key_size * value_size], and counts as zero at position 0.
+        """
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        """Advances each sequence's state over its rows, as `ChannelRecurrence` defines.
+
+        `queries` and `keys` are [rows, state_size]. `out`, `values` and `gates` are [rows, channels].
+        `state` is float32 [slots, state_size * channels], and counts as zero at position 0.
         """
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:

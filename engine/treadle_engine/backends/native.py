@@ -11,6 +11,7 @@ from treadle_engine.backends import packing
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -20,6 +21,7 @@ from treadle_engine.backends.base import (
     PackCache,
     Recurrence,
     Step,
+    UpProjections,
 )
 from treadle_engine.backends.cpu import choose_isa, native, thread_count
 from treadle_engine.backends.host_memory import allocate_zeroed
@@ -163,8 +165,10 @@ class NativeBackend:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
-        self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, scale, window, sinks)
+        self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, scale, window, sinks, cap, slopes)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         self._call("encoder_attention", out, qkv, heads, scale, starts)
@@ -179,22 +183,42 @@ class NativeBackend:
         batch: Batch,
         rotary: Tensor,
     ) -> None:
-        down, query_norm, query_up, latent_norm, absorb = weights
+        down, query_norm, query_up, latent_norm = weights
         norms = (query_norm.weight if query_norm else None, latent_norm.weight, latent_norm.eps)
-        self._call("latent_prepare", queries, x, down, query_up, absorb, *norms, rotary, *_as_bytes(cache), batch)
+        self._call("latent_prepare", queries, x, latent, down, query_up, *norms, rotary, *_as_bytes(cache), batch)
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        self._call("latent_attention", out, queries, latent, *_as_bytes(cache), batch, scale)
+        self._call("latent_attention", out, queries, latent, *up, *_as_bytes(cache), batch, scale)
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
-        self._call("causal_conv", out, x, weight, bias, state, batch)
+        self._call("causal_conv", out, x, weight, bias, state, batch, silu)
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
         self._call("scan", out, qkv, gates, rule, state, batch)
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        self._call("channel_scan", out, queries, keys, values, gates, *rule, state, batch)
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return [SampleOutput(*drawn) for drawn in native.sample(self.isa, logits, draws)]

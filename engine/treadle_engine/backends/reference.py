@@ -11,6 +11,7 @@ from torch.nn import functional
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -20,6 +21,7 @@ from treadle_engine.backends.base import (
     Recurrence,
     Routing,
     Step,
+    UpProjections,
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coded, MatrixFormat, Quantized, Weight
@@ -194,11 +196,13 @@ class ReferenceBackend:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
         queries = _split(qkv, heads)[0]
         for rows, parts, visible in _contexts(cache, batch, [heads.size] * 2 * heads.keys, window):
             keys, values = torch.stack(parts, 1).chunk(2, 1)
-            out[rows] = _attend(queries[rows], keys, values, scale, visible, sinks)
+            out[rows] = _attend(queries[rows], keys, values, scale, visible, sinks, cap, slopes)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         for rows in _runs(starts):
@@ -220,30 +224,45 @@ class ReferenceBackend:
             self.norm(query, query, weights.query_norm)
             query = weights.query_up.apply(query)
         plain, rope_dim = query.tensor_split([-latent.heads * latent.rope_dim], 1)
-        absorbed = query.new_empty(len(x), latent.heads * latent.rank)
-        self.linear_by_head(absorbed, plain, weights.absorb)
-        absorbed, rope_dim = (torch.unflatten(part, 1, (latent.heads, -1)) for part in (absorbed, rope_dim))
+        plain, rope_dim = (torch.unflatten(part, 1, (latent.heads, -1)) for part in (plain, rope_dim))
         self.norm(compressed, compressed, weights.latent_norm)
         _apply_rope(rope_dim, rotary)
         _apply_rope(key[:, None], rotary)
-        queries.copy_(torch.cat([absorbed, rope_dim], 2).flatten(1))
+        queries.copy_(torch.cat([plain, rope_dim], 2).flatten(1))
         _write(cache, batch, [compressed, key])
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        queries = torch.unflatten(queries, 1, (latent.heads, -1))
-        for rows, parts, visible in _contexts(cache, batch, [latent.rank, latent.rope_dim]):
-            out[rows] = _attend(queries[rows], torch.cat(parts, 1)[:, None], parts[0][:, None], scale, visible)
+        queries, nope_dim = torch.unflatten(queries, 1, (latent.heads, -1)), up.absorb.form.inputs
+        for rows, (latents, rope_keys), visible in _contexts(cache, batch, [latent.rank, latent.rope_dim]):
+            if 0 < up.expand_from <= len(visible):
+                expanded = torch.unflatten(up.expand.apply(latents), 1, (latent.heads, -1))
+                keys = torch.cat([expanded[..., :nope_dim], rope_keys[:, None].expand(-1, latent.heads, -1)], 2)
+                out[rows] = _attend(queries[rows], keys, expanded[..., nope_dim:], scale, visible)
+                continue
+            absorbed = out.new_empty(len(visible), latent.heads, latent.rank)
+            self.linear_by_head(absorbed.flatten(1), queries[rows, :, :nope_dim].flatten(1), up.absorb)
+            absorbed, keys = torch.cat([absorbed, queries[rows, :, nope_dim:]], 2), torch.cat([latents, rope_keys], 1)
+            attended = _attend(absorbed, keys[:, None], latents[:, None], scale, visible)
+            self.linear_by_head(out[rows], attended, up.values)
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
         for rows, kept in _states(state, batch):
             inputs = torch.cat([kept.view(-1, x.shape[1]), x[rows]])
             y = (inputs.unfold(0, len(weight), 1) * weight.T).sum(-1)
             kept.copy_(inputs[len(y) :].flatten())
-            out[rows] = functional.silu(y if bias is None else y + bias)
+            y = y if bias is None else y + bias
+            out[rows] = functional.silu(y) if silu else y
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
         heads, key_width = rule.value_heads, rule.key_heads * rule.key_size
@@ -267,6 +286,25 @@ class ReferenceBackend:
                 memory += keys[row, :, :, None] * update[:, None]
                 y = (queries[row, :, None] @ memory)[:, 0]
                 out[row] = (y if rule.skip is None else y + rule.skip[:, None] * values[row]).flatten()
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        steps = functional.softplus(gates)
+        for rows, kept in _states(state, batch):
+            memory = kept.view(rule.rates.shape)
+            for row in range(rows.start, rows.stop):
+                memory *= (rule.rates * steps[row]).exp()
+                memory += keys[row, :, None] * (steps[row] * values[row])
+                out[row] = queries[row] @ memory + rule.skip * values[row]
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return [_draw(apply_penalties_and_mask(row, draw), draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
@@ -358,10 +396,16 @@ def _attend(
     scale: float,
     visible: Tensor | None = None,
     sinks: Tensor | None = None,
+    cap: float = 0.0,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
+    if cap:
+        scores = cap * (scores / cap).tanh()
     if visible is not None:
+        if slopes is not None:  # a key's distance from the reach is the count of visible keys after it
+            scores = scores - slopes[:, None, None] * (visible.sum(1, keepdim=True) - visible.cumsum(1))
         scores = scores.masked_fill(~visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], -1)
