@@ -54,11 +54,9 @@ def tokenizer(special=(), **named):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=raw, pad_token=first[0], eos_token=first[2], **options)
 
 
-def video_processor(family, name, **settings):
-    """transformers' own, with Pillow and torch doing the few things that it asks of torchvision."""
-    module = f"transformers.models.{family}.video_processing_{family}"
-    backend = importlib.import_module("transformers.image_processing_backends").TorchvisionBackend
-    base = importlib.import_module("transformers.video_processing_utils").BaseVideoProcessor
+def without_torchvision(module, name):
+    """A class of transformers, from a module that imports torchvision."""
+    importlib.import_module("transformers.image_processing_backends")
     names = (
         "torchvision",
         "torchvision.transforms",
@@ -68,10 +66,17 @@ def video_processor(family, name, **settings):
     absent = [name for name in names if name not in sys.modules]
     sys.modules.update({name: types.ModuleType(name) for name in absent})
     try:
-        theirs = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(f"transformers.models.{module}"), name)
     finally:
         for stub in absent:
             del sys.modules[stub]
+
+
+def video_processor(family, name, **settings):
+    """transformers' own, with Pillow and torch doing the few things that it asks of torchvision."""
+    backend = importlib.import_module("transformers.image_processing_backends").TorchvisionBackend
+    base = importlib.import_module("transformers.video_processing_utils").BaseVideoProcessor
+    theirs = without_torchvision(f"{family}.video_processing_{family}", name)
 
     def resize(self, image, size, resample=None, **_):
         frames = (PIL.Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in image.flatten(0, -4))
@@ -85,9 +90,10 @@ def video_processor(family, name, **settings):
     return type(name, (theirs, type("WithPillow", (base, backend), methods)), {})(**settings)
 
 
-def processor(name, *parts, **settings):
+def processor(kind, *parts, **settings):
+    """`kind` is a class of transformers, or its name."""
     with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
-        return getattr(transformers, name)(*parts, **settings)
+        return (getattr(transformers, kind) if isinstance(kind, str) else kind)(*parts, **settings)
 
 
 def ids(tokens, **keys):
@@ -129,6 +135,30 @@ def gemma3():
     return "gemma3", config, processor("Gemma3Processor", images, tokens, chat_template=chat, image_seq_length=16)
 
 
+def gemma4(large=False):
+    """As E2B, which also hears and clips its towers' values, or as 31B, which sees in both directions."""
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    tokens, sizes = tokenizer(["<|video|>"], **named), {"patch_size": 4, "pooling_kernel_size": 2}
+    text = TEXT | {"head_dim": 24, "global_head_dim": 32, "sliding_window": 12, "vocab_size_per_layer_input": 301}
+    text |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    text |= {"use_bidirectional_attention": "vision"} if large else {"num_kv_shared_layers": 2}
+    text["hidden_size_per_layer_input"] = 0 if large else 10
+    tower = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.08}
+    vision = tower | sizes | {"intermediate_size": 40, "head_dim": 16, "num_key_value_heads": 2}
+    vision |= {"position_embedding_size": 256, "standardize": large, "use_clipped_linears": not large}
+    audio = None if large else tower | {"subsampling_conv_channels": [128, 4], "output_proj_dims": 48}
+    config = {"text_config": text, "vision_config": vision, "audio_config": audio, "vision_soft_tokens_per_image": 70}
+    config |= ids(tokens, image_token_id="<|image|>", video_token_id="<|video|>", audio_token_id="<|audio|>")
+    parts = (
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessorPil(max_soft_tokens=70, **sizes),
+    )
+    videos = video_processor("qwen2_vl", "Qwen2VLVideoProcessor")  # never used
+    chat = template(image="<|image|>", audio="<|audio|>")
+    return "gemma4", config, processor("Gemma4Processor", *parts, tokens, videos, chat_template=chat)
+
+
 def llava(images=None, encoder="clip_vision_model", strategy="default", **config):
     tokens, sizes = tokenizer(["<image>"]), {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
     images = images(sizes) if images else transformers.CLIPImageProcessorPil(**sizes)
@@ -156,6 +186,20 @@ def smolvlm(family="smolvlm"):
     return family, config, processor("SmolVLMProcessor", *parts, videos, **settings)
 
 
+def pixtral(family, text):
+    vision = VIT | {"model_type": "pixtral", "hidden_size": 64, "num_attention_heads": 4, "hidden_act": "silu"}
+    config = {"text_config": TEXT | {"head_dim": 16} | text, "vision_config": vision}
+    images = transformers.PixtralImageProcessorPil(size={"longest_edge": 112}, patch_size=7)
+    if family == "mistral3":
+        kind, token = without_torchvision("pixtral.processing_pixtral", "PixtralProcessor"), "[IMG]"
+        tokens = tokenizer([token, "[IMG_BREAK]", "[IMG_END]"])
+    else:
+        kind, token = "LightOnOcrProcessor", "<|image_pad|>"
+        tokens = tokenizer(image_token=token, image_break_token="<|vision_pad|>", image_end_token="<|vision_end|>")
+    settings = {"patch_size": 7, "spatial_merge_size": 2, "chat_template": template(image=token)}
+    return family, config | ids(tokens, image_token_id=token), processor(kind, images, tokens, **settings)
+
+
 def qwen2_audio():
     tokens = tokenizer(["<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"])
     audio = {"d_model": 40, "encoder_attention_heads": 2, "encoder_ffn_dim": 50, "encoder_layers": 2}
@@ -166,6 +210,8 @@ def qwen2_audio():
     return "qwen2_audio", config | ids(tokens, audio_token_index="<|AUDIO|>"), theirs
 
 
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 32.0, "original_max_position_embeddings": 64}
+MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 WINDOWED = {"hidden_size": 40, "intermediate_size": 50, "out_hidden_size": 96, "window_size": 24}
 FAMILIES = {
     "idefics3": lambda: smolvlm("idefics3"),
@@ -175,6 +221,8 @@ FAMILIES = {
     "qwen3_vl": lambda: qwen("qwen3_vl", QWEN_3 | {"deepstack_visual_indexes": [0, 2]}),
     "qwen3_5": qwen3_5,
     "gemma3": gemma3,
+    "gemma4": gemma4,
+    "gemma4-large": lambda: gemma4(large=True),
     "llava": llava,
     "llava-padded": lambda: llava(
         lambda sizes: transformers.LlavaImageProcessorPil(do_pad=True, **sizes),
@@ -188,6 +236,8 @@ FAMILIES = {
         "full",
         vision_feature_layer=-1,
     ),
+    "mistral3": lambda: pixtral("mistral3", {"model_type": "ministral3", "rope_parameters": MINISTRAL_ROPE}),
+    "lighton_ocr": lambda: pixtral("lighton_ocr", {"model_type": "qwen3"}),
     "qwen2_audio": qwen2_audio,
 }
 SEEING = [name for name in FAMILIES if name != "qwen2_audio"]
@@ -203,6 +253,11 @@ def save(folder, family, config, theirs, **saving):
     model = randomize_vectors(kind.from_config(AutoConfig.for_model(family, **config)))
     with contextlib.suppress(AttributeError):  # Gemma's starts as zeros
         model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(0, 0.1)
+    for name, tensor in model.state_dict().items():  # Gemma 4's, which start as constants
+        if name.endswith(("put_min", "put_max")):
+            tensor.uniform_(0.5, 1.5).mul_(-1 if name.endswith("min") else 1)
+        elif name.endswith(("position_embedding_table", "std_bias", "std_scale")):
+            tensor.normal_()
     model.save_pretrained(folder, **saving)
     theirs.save_pretrained(folder)
     return model

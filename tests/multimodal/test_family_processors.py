@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import transformers
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
 from tests.tiny_media import SEEING, WATCHING, built, film, noise, picture
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -41,6 +42,9 @@ def as_patches(pixels):
 def assert_alike(name, theirs, found, text, pixels, key):
     assert theirs.tokenizer.encode(text) == list(found["input_ids"][0])
     expected, pixels = np.asarray(found[key]), as_patches(pixels) if name.startswith("qwen") else pixels
+    if name.startswith("gemma4"):  # patches in reading order, and then padding
+        pixels = pixels.reshape(3, pixels.shape[2] // 4, 4, -1, 4).transpose(1, 3, 2, 4, 0)
+        expected = expected[found["image_position_ids"][..., 0] >= 0]
     assert np.abs(pixels - expected.reshape(pixels.shape)).max() < 1e-5
 
 
@@ -51,6 +55,9 @@ def test_pictures_match(name, pair):
         image = picture(width, height)
         (loaded,) = load(Image(image))
         plan, found = ours.plan(loaded, "high"), theirs(images=[[image]], text=[ours.placeholder], return_tensors="np")
+        if name == "lighton_ocr" and min(found["image_sizes"][0]) < 14:  # for which transformers writes no token
+            assert rows(ours, plan) > 0
+            continue
         assert_alike(name, theirs, found, plan.text, ours.tensors(loaded, plan)["pixels"], "pixel_values")
 
 
@@ -78,6 +85,29 @@ def test_sounds_match(name, pair):
         np.testing.assert_allclose(tensors["mel"][0].T, found["input_features"][0], atol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["gemma4"])
+def test_gemma_4_spectrograms_match(name, pair):
+    ours, theirs = pair
+    for seconds in (0.03, 0.0401, 0.5, 1.2371):
+        sound = load(Audio(samples := noise(seconds), rate=16000))
+        plan, found = ours.plan_audio(sound), theirs(audio=[samples], text=["<|audio|>"], return_tensors="np")
+        assert theirs.tokenizer.encode(plan.text) == list(found["input_ids"][0])
+        expected = found["input_features"][found["input_features_mask"]]
+        np.testing.assert_allclose(ours.audio_tensors(sound, plan)["mel"], expected, atol=1e-3)
+    with pytest.raises(ModelError, match="preemphasis"):
+        configured("gemma4", {"preemphasis": 0.97}, audio_config={})
+
+
+def test_gemma_4_grids_match_at_published_settings_and_keep_to_a_budget():
+    ours, seeded = configured("gemma4", vision_config={}), random.Random(0)
+    for _ in range(500):
+        shown = Picture(None, 0, *(int(2 ** seeded.uniform(0, 13)) for _ in range(2)))
+        for detail, tokens in {"low": 70, "auto": 280}.items():
+            expected = get_aspect_ratio_preserving_size(shown.height, shown.width, 16, 9 * tokens, 3)
+            assert ours.plan(shown, detail).grid == expected[::-1]
+        assert 0 < rows(ours, ours.plan(shown, "high", budget := seeded.randint(1, 300))) <= budget
+
+
 def test_qwen_grids_match_at_published_settings():
     ours, theirs, seeded = (
         configured("qwen2_5_vl", QWEN),
@@ -91,7 +121,7 @@ def test_qwen_grids_match_at_published_settings():
         )
 
 
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "idefics3"])
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "idefics3", "mistral3"])
 def test_detail_and_budgets_are_honoured_at_any_shape(kind):
     settings = QWEN if kind == "qwen2_5_vl" else {"size": {"longest_edge": 2048}}
     ours = configured(kind, settings, vision_config={"image_size": 512, "patch_size": 16}, scale_factor=4)
@@ -118,7 +148,7 @@ def test_unevenly_spaced_frames_keep_their_true_times():
     assert positions[[1, 5, 9, 13], 0].tolist() == [1, 5, 181, 182]
 
 
-@pytest.mark.parametrize("name", ["llava", "llava-padded", "gemma3", "qwen3_vl", "smolvlm"])
+@pytest.mark.parametrize("name", ["llava", "llava-padded", "gemma3", "qwen3_vl", "smolvlm", "lighton_ocr"])
 def test_a_long_strip_makes_small_tensors(name, pair):
     (strip,) = load(Image(picture(60_000, 1)))
     assert pair[0].tensors(strip, pair[0].plan(strip, "auto"))["pixels"].nbytes < 10 << 20
@@ -132,7 +162,7 @@ def test_llava_sees_the_ends_of_a_long_picture():
     assert min(middle_column[5], middle_column[-5]) > 1 > -1 > middle_column[112]
 
 
-@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", "gemma3", "llava"])
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", "gemma3", "llava", "mistral3"])
 @pytest.mark.parametrize(
     "settings", [{"image_std": 0}, {"image_mean": [1, 2]}, {"resample": 9}, {"rescale_factor": "x"}]
 )

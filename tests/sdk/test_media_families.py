@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.engine.driving import ask, load
 from tests.tiny_media import (
@@ -27,6 +27,7 @@ from treadle.render import Renderer
 from treadle.types.request import Conversation, Turn
 from treadle_engine.request import MediaInput
 from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_types.errors import MediaError
 
 PICTURES = [picture(83, 50, 1), picture(41, 130, 2)]
 
@@ -46,6 +47,10 @@ def mixed(name, theirs, folder):
         )
     ours = ["See ", Image(PICTURES[0], detail="high"), "and", Image(PICTURES[1], detail="high"), "then say."]
     parts, media = ["See ", "image", "and", "image", "then say."], {"images": [PICTURES]}
+    if name == "gemma4":
+        media |= {"audio": [noise(1.237), noise(0.1, seed=1)]}
+        ours += [Audio(sound, rate=16000) for sound in media["audio"]]
+        parts += ["audio", "audio"]
     if name in WATCHING:
         media |= film(folder / "film.mov", 70, 44, 5)
         ours.insert(2, Video(folder / "film.mov", fps=2, detail="high"))
@@ -62,13 +67,13 @@ def test_every_position_matches(name, backend, tmp_path, tmp_path_factory):
     parts, inputs = mixed(name, theirs, tmp_path)
     with torch.no_grad():
         expected = model(**inputs).logits[0, :-1].log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])
-    with load(folder, backend=backend, step_tokens=23) as engine:
+    with load(folder, backend=backend, step_tokens=83 if name == "gemma4-large" else 23) as engine:
         prompt = Renderer(engine.checkpoint, engine.tokenizer).render(Conversation([Turn("user", parts)]))
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
         media = [MediaInput(item.key, item.positions, item.tensors()) for item in prompt.media]
         request = {"media": media, "rope_positions": prompt.rope_positions, "prompt_logprobs": True}
         answer = ask(engine, prompt.token_ids, max_tokens=1, **request)
-    assert answer.last.prompt_logprobs == pytest.approx(expected.flatten().tolist(), abs=2e-3)
+    assert answer.last.prompt_logprobs == pytest.approx(expected.flatten().tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -89,12 +94,14 @@ PUBLISHED = {
     "qwen3_vl": {},
     "gemma3": INNER,
     "llava": INNER,
+    "mistral3": INNER | {r"^model\.vision_tower\.": "vision_tower."},
+    "lighton_ocr": {},
     "qwen2_audio": INNER,
 }
 
 
 def as_transformers_4_wrote(folder):
-    """A file for each part of the processor, and Qwen2.5-VL's flat config with its bounds in pixels."""
+    """A file for each part of the processor, Qwen2.5-VL's flat config, and LightOnOCR filed as Mistral 3."""
 
     def write(name, content):
         (folder / name).write_text(json.dumps(content))
@@ -108,6 +115,9 @@ def as_transformers_4_wrote(folder):
         config = text | config | {"rope_theta": rope["rope_theta"]}
         config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
         first |= {"min_pixels": edges["shortest_edge"], "max_pixels": edges["longest_edge"]}
+    elif config["model_type"] == "lighton_ocr":
+        config |= {"model_type": "mistral3", "architectures": ["LightOnOCRForConditionalGeneration"]}
+        config["vision_config"]["rope_theta"] = config["vision_config"].pop("rope_parameters")["rope_theta"]
     elif videos:
         write("video_preprocessor_config.json", videos)
     write("config.json", config)
@@ -123,7 +133,7 @@ def test_other_layouts_of_a_checkpoint_mean_the_same(name, published, tmp_path, 
     original, model, theirs = built(name, tmp_path_factory.getbasetemp())
     folder = shutil.copytree(original, tmp_path / name)
     weights = {key: value.clone() for key, value in model.state_dict().items()}
-    if name == "gemma3":  # its head is its embeddings
+    if name in ("gemma3", "lighton_ocr"):  # its head is its embeddings
         del weights["lm_head.weight"]
     if published:
         as_transformers_4_wrote(folder)
@@ -158,6 +168,28 @@ def test_a_long_sound_is_heard_to_its_end(family):
         assert llm.chat([Audio(sound[:40], rate=16000)], max_tokens=1).token_ids
     assert replies[0].usage.prompt_tokens > 7 * 25
     assert replies[0].logprobs[0].logprob != pytest.approx(replies[1].logprobs[0].logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gemma4"], indirect=True)
+def test_gemma_4_hears_a_long_sound_in_parts(family):
+    folder, model, theirs = family
+    sound = noise(31)
+    inputs = their_inputs(theirs, ["audio", "audio"], audio=list(sound.reshape(2, -1)))
+    with LLM(str(folder)) as llm:
+        assert_chats_alike(llm, [Audio(sound, rate=16000)], model, inputs)
+        assert llm.chat([Audio(sound[:40], rate=16000)], max_tokens=1).token_ids
+
+
+@pytest.mark.parametrize("family", ["gemma4"], indirect=True)
+def test_gemma_4_without_its_towers_weights_reads_text_and_refuses_media(family, tmp_path):
+    original, model, theirs = family
+    file = shutil.copytree(original, tmp_path / "text") / "model.safetensors"
+    save_file({key: value.clone() for key, value in load_file(file).items() if "language_model" in key}, file)
+    with LLM(str(file.parent)) as llm:
+        for kind, item in {"vision": Image(PICTURES[0]), "audio": Audio(noise(1), rate=16000)}.items():
+            with pytest.raises(MediaError, match=f"no weights for its {kind} tower"):
+                llm.chat([item])
+        assert_chats_alike(llm, "Words alone.", model, their_inputs(theirs, ["Words alone."]))
 
 
 @pytest.mark.slow

@@ -18,6 +18,8 @@ PREPROCESSORS = {
     "qwen3_5": _QWEN_3,
     "qwen3_5_moe": _QWEN_3,
     "gemma3": (f"{__name__}.gemma3", "Gemma3"),
+    **dict.fromkeys(("mistral3", "lighton_ocr"), (f"{__name__}.pixtral", "Pixtral")),
+    "gemma4": (f"{__name__}.gemma4", "Gemma4"),
     "llava": (f"{__name__}.llava", "Llava"),
     "qwen2_audio": (f"{__name__}.qwen2_audio", "Qwen2Audio"),
 }

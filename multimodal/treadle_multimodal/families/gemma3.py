@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 import PIL.Image
 
 from treadle_multimodal.families.settings import (
@@ -41,6 +40,4 @@ class Gemma3(Preprocessor):
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
         """`pixels` is float32 [1, 3, size, size], normalized."""
-        pixels = np.empty((1, 3, self._side, self._side), np.float32)
-        self._normalizer.write(pixels[0], picture.decode(at_least=(self._side, self._side)))
-        return {"pixels": pixels}
+        return {"pixels": self._normalizer.picture(picture, self._side, self._side)}

@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 
 from treadle_multimodal.families.settings import (
     CLIP_MEAN_STD,
+    PICTURE_TOKENS,
     STANDARD_MEAN_STD,
     PixelNormalizer,
     Settings,
+    largest_grid,
     read_settings,
     read_size,
     settings_errors,
@@ -31,8 +33,7 @@ if TYPE_CHECKING:
     from treadle_multimodal.video.frames import Clip
 
 IMAGE, VIDEO, OPENER, CLOSER = "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"
-# The most tokens at each detail. Published settings let a phone's photo take 15,000, and a short video far more.
-PICTURE_TOKENS = {"low": 256, "auto": 2560}
+# The most tokens at each detail. Published settings let a short video take far more than 15,000.
 FRAME_TOKENS = {"low": 64, "auto": 768}
 VIDEO_TOKENS = {"low": 4096, "auto": 12288}
 MAX_FRAMES = 128
@@ -65,7 +66,7 @@ class SmartResizer:
             grow = math.sqrt(self.minimum / area)
             rows, columns = math.ceil(height * grow / cell), math.ceil(width * grow / cell)
         if max(rows, 1) * max(columns, 1) > limit:
-            rows, columns = (int(min(math.sqrt(limit * ratio), limit)) for ratio in (height / width, width / height))
+            return largest_grid(width, height, limit)
         return max(rows, 1), max(columns, 1)
 
     def pixels(self, plan: Plan) -> tuple[int, int]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
@@ -13,9 +14,14 @@ from numpy.typing import NDArray
 from treadle_multimodal.preprocess import ReadJson
 from treadle_types.errors import ModelError
 
+if TYPE_CHECKING:
+    from treadle_multimodal.image.picture import Picture
+
 Settings = dict[str, Any]
 
 LONGEST_EDGE = 4096
+# The most tokens in a picture of any shape, at each detail. Published settings let a phone's photo take 15,000.
+PICTURE_TOKENS = {"low": 256, "auto": 2560}
 STANDARD_MEAN_STD: Settings = {"image_mean": 0.5, "image_std": 0.5}
 CLIP_MEAN_STD: Settings = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -52,6 +58,12 @@ def special_token(read_json: ReadJson, name: str, default: str) -> str:
     return default
 
 
+def largest_grid(width: int, height: int, tokens: float) -> tuple[int, int]:
+    """The rows and columns of the largest grid that has about this shape and at most this many tokens."""
+    rows, columns = (max(int(min(math.sqrt(tokens * ratio), tokens)), 1) for ratio in (height / width, width / height))
+    return rows, columns
+
+
 @contextlib.contextmanager
 def settings_errors() -> Iterator[None]:
     """Turns errors from unusable settings into `ModelError`."""
@@ -76,6 +88,12 @@ class PixelNormalizer:
             self._levels = levels.astype(np.float32)  # [3, 256]: a lookup table for each channel
         if not np.isfinite(self._levels).all():
             raise ValueError("image_mean and image_std give values that are not finite")
+
+    def picture(self, picture: Picture, width: int, height: int) -> NDArray[np.float32]:
+        """Decodes, resizes and normalizes a picture to [1, 3, height, width]."""
+        pixels = np.empty((1, 3, height, width), np.float32)
+        self.write(pixels[0], picture.decode(at_least=(width, height)))
+        return pixels
 
     def write(self, out: NDArray[np.float32], image: PIL.Image.Image) -> None:
         """Resizes and normalizes the image into `out`, which is [3, height, width]."""

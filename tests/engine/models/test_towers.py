@@ -15,7 +15,7 @@ from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
-KINDS = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava", "qwen2_audio"]
+KINDS = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava", "mistral3", "gemma4", "qwen2_audio"]
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def sample(name):
     random = np.random.default_rng(0)
     if name == "qwen2_audio":
         return {"mel": random.standard_normal((2, 200, 128), np.float32), "frames": np.array([200, 77])}
-    return {"pixels": random.standard_normal((3, 3, 56, 56), np.float32)}
+    return {"pixels": random.standard_normal((1 if name in ("mistral3", "gemma4") else 3, 3, 56, 56), np.float32)}
 
 
 def encoded(tower, tensors):
@@ -97,6 +97,10 @@ def test_tensors_of_another_shape_are_refused(name, folder):
         ("llava", "vision_feature_layer", 4),
         ("llava", "vision_feature_layer", ["last"]),
         ("llava", "vision_config.num_attention_heads", 7),
+        ("gemma4", "vision_config.num_key_value_heads", 1),
+        ("gemma4", "audio_config.attention_context_right", 3),
+        ("mistral3", "vision_feature_layer", -2),
+        ("mistral3", "vision_config.num_attention_heads", 32),
         ("qwen2_5_vl", "vision_config.num_heads", 4),
         ("qwen3_vl", "vision_config.deepstack_visual_indexes", [0, 1, 2]),
     ],

@@ -23,6 +23,8 @@ TOWERS = {
         ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), ("qwen_vl", "QwenTower")
     ),
     "gemma3": ("gemma3", "Gemma3Tower"),
+    **dict.fromkeys(("mistral3", "lighton_ocr"), ("pixtral", "PixtralTower")),
+    "gemma4": ("gemma4", "Gemma4Towers"),
     "llava": ("llava", "LlavaTower"),
     "qwen2_audio": ("qwen2_audio", "Qwen2AudioTower"),
 }

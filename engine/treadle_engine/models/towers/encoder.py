@@ -62,6 +62,27 @@ def row_blocks(workspace: Workspace, rows: int, weights: int) -> Iterator[slice]
     return (slice(rows * i // count, rows * (i + 1) // count) for i in range(count))
 
 
+def attend(
+    workspace: Workspace, attended: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor
+) -> Iterator[None]:
+    """Attention grows with the square of a sequence, so a long one is taken a few heads at a time."""
+    ops, rows, (count, _, size) = workspace.backend, len(qkv), heads
+    pairs = rows**2 - 2 * int(starts.sum())
+    if 2 * pairs * count * size <= slice_work(workspace):
+        ops.encoder_attention(attended, qkv, heads, scale, starts)
+        yield
+        return
+    max_heads = max(1, slice_work(workspace) // (2 * pairs * size))
+    step = next(divisor for divisor in range(max_heads, 0, -1) if count % divisor == 0)
+    some, out = workspace.get("some qkv", rows, 3 * step * size), workspace.get("some mixed", rows, step * size)
+    for first in range(0, count * size, step * size):
+        columns = slice(first, first + step * size)
+        some.view(rows, 3, -1).copy_(qkv.view(rows, 3, -1)[..., columns])
+        ops.encoder_attention(out, some, Heads(step, step, size), scale, starts)
+        attended[:, columns] = out
+        yield
+
+
 class EncoderLayer:
     """Bidirectional self-attention and an MLP."""
 
@@ -101,7 +122,7 @@ class EncoderLayer:
         for block in row_blocks(workspace, rows, 3 * width**2):
             self._project(workspace, qkv[block], residual[block], None if rotary is None else rotary[block])
             yield
-        yield from self._attend(workspace, attended, qkv, starts)
+        yield from attend(workspace, attended, qkv, self.heads, self.heads.size**-0.5, starts)
         for block in row_blocks(workspace, rows, width * (width + spec.hidden * (1 + len(spec.names.up)))):
             self._combine(workspace, residual[block], attended[block])
             yield
@@ -113,24 +134,6 @@ class EncoderLayer:
         ops.linear(qkv, x, self.qkv)
         if rotary is not None:
             ops.rope(qkv, self.heads, None, None, rotary)
-
-    def _attend(self, workspace: Workspace, attended: Tensor, qkv: Tensor, starts: Tensor) -> Iterator[None]:
-        """Attention grows with the square of a sequence, so a long one is taken a few heads at a time."""
-        ops, rows, (count, _, size) = workspace.backend, len(qkv), self.heads
-        pairs = rows**2 - 2 * int(starts.sum())
-        if 2 * pairs * count * size <= slice_work(workspace):
-            ops.encoder_attention(attended, qkv, self.heads, size**-0.5, starts)
-            yield
-            return
-        max_heads = max(1, slice_work(workspace) // (2 * pairs * size))
-        step = next(divisor for divisor in range(max_heads, 0, -1) if count % divisor == 0)
-        some, out = workspace.get("some qkv", rows, 3 * step * size), workspace.get("some mixed", rows, step * size)
-        for first in range(0, count * size, step * size):
-            columns = slice(first, first + step * size)
-            some.view(rows, 3, -1).copy_(qkv.view(rows, 3, -1)[..., columns])
-            ops.encoder_attention(out, some, Heads(step, step, size), size**-0.5, starts)
-            attended[:, columns] = out
-            yield
 
     def _combine(self, workspace: Workspace, residual: Tensor, attended: Tensor) -> None:
         ops, x = workspace.backend, workspace.get("normalized", *residual.shape)

@@ -1,8 +1,10 @@
 """Helpers that several towers share."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -10,9 +12,12 @@ from torch import Tensor
 from treadle_engine.backends.base import Matrix
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
+from treadle_engine.models.towers import MediaTensors
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import WeightLoader
-from treadle_types.errors import ModelError
+from treadle_types.errors import MediaError, ModelError
+
+DEFAULT_MAX_TOKENS = 2560  # the most in a picture of any shape, at the default detail
 
 
 def find_prefix(loader: WeightLoader, weight: str, *prefixes: str) -> str:
@@ -39,6 +44,23 @@ def patch_matrix(loader: WeightLoader, name: str, width: int, kernel: tuple[int,
     form = MatrixFormat(loader.dtype, width, math.prod(kernel))
     biases = loader.vector(f"{name}.bias", width) if bias else None
     return loader.matrix({f"{name}.weight": (width, *kernel)}, form, biases)
+
+
+def one_picture(tensors: MediaTensors, multiple: int, least: int) -> NDArray[Any]:
+    """The [3, height, width] of `pixels`, whose edges must be a multiple of `multiple`, and `least` or more."""
+    pixels = tensors.get("pixels")
+    if pixels is None or pixels.ndim != 4 or pixels.shape[:2] != (1, 3):
+        raise MediaError("this model's pictures are `pixels` of shape [1, 3, height, width]")
+    if any(edge % multiple or edge < least for edge in pixels.shape[2:]):
+        raise MediaError(f"the height and width of `pixels` must be multiples of {multiple}, from {least}")
+    return np.asarray(pixels[0])
+
+
+def axial_rotary(positions: Iterable[NDArray[Any]], frequencies: Iterable[Tensor]) -> Tensor:
+    """The cosines and sines [patches, head size] for `rope`, from each axis's positions and frequencies."""
+    pairs = zip(positions, frequencies, strict=True)
+    angles = torch.cat([torch.from_numpy(axis)[:, None] * rates for axis, rates in pairs], 1)
+    return torch.cat([angles.cos(), angles.sin()], 1)
 
 
 def upload(workspace: Workspace, name: str, rows: NDArray[Any]) -> Tensor:

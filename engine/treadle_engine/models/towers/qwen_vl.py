@@ -18,12 +18,19 @@ from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec, LayerNames, row_blocks, sequence_starts
-from treadle_engine.models.towers.parts import find_prefix, layer_numbers, new_output, patch_matrix, upload
+from treadle_engine.models.towers.parts import (
+    DEFAULT_MAX_TOKENS,
+    axial_rotary,
+    find_prefix,
+    layer_numbers,
+    new_output,
+    patch_matrix,
+    upload,
+)
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
 EPS = 1e-6
-DEFAULT_MAX_TOKENS = 2560  # the most in a picture at the default detail
 NAMES_2 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.fc1",), "mlp.fc2")
 NAMES_2_5 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 NAMES_3 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.linear_fc1",), "mlp.linear_fc2")
@@ -105,8 +112,7 @@ class QwenTower:
         shape = pixels.shape[2] // self.patch, pixels.shape[3] // self.patch
         rows, columns, windows = _patch_order(*shape, self.merge, self.window)
         workspace = Workspace(self.ops, len(rows))
-        angles = torch.cat([torch.from_numpy(axis)[:, None] * self.frequencies for axis in (rows, columns)], 1)
-        rotary = torch.cat([angles.cos(), angles.sin()], 1).to(self.ops.device)
+        rotary = axial_rotary((rows, columns), [self.frequencies] * 2).to(self.ops.device)
         whole, windowed = sequence_starts([len(rows)]), sequence_starts(windows)
         position_embeddings: Tensor | None = None
         if self.position_embeddings is not None:

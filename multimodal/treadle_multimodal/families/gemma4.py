@@ -1,0 +1,112 @@
+"""Gemma 4 resizes a picture, at its own shape, to fill a number of tokens. It hears 30 seconds at a time."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+import PIL.Image
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from treadle_multimodal.families.settings import (
+    PixelNormalizer,
+    read_settings,
+    read_size,
+    settings_errors,
+    special_token,
+    without_nulls,
+)
+from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
+
+if TYPE_CHECKING:
+    from treadle_multimodal.audio.sound import Sound
+    from treadle_multimodal.image.picture import Picture
+
+LOW_DETAIL_TOKENS = 70  # the fewest that it was trained with, and what a video's frame gets
+RATE, FRAME, HOP, FFT, MEL_FLOOR = 16000, 320, 160, 512, 1e-3
+WINDOW = 30 * RATE
+SPECTROGRAM = {  # the published settings, which are the only ones that we compute
+    "sampling_rate": RATE,
+    "frame_length": FRAME,
+    "hop_length": HOP,
+    "fft_length": FFT,
+    "mel_floor": MEL_FLOOR,
+    "min_frequency": 0,
+    "max_frequency": RATE // 2,
+    "preemphasis": 0,
+    "input_scale_factor": 1,
+    "per_bin_mean": None,
+    "per_bin_stddev": None,
+}
+
+
+class Gemma4(Preprocessor):
+    """A plan's grid is a picture's width and height, or the first sample of each window and then the end."""
+
+    def __init__(self, read_json: ReadJson) -> None:
+        def tokens(kind: str) -> list[str]:
+            names = {
+                f"bo{kind[0]}_token": f"<|{kind}>",
+                f"{kind}_token": f"<|{kind}|>",
+                f"eo{kind[0]}_token": f"<{kind}|>",
+            }
+            return [special_token(read_json, name, default) for name, default in names.items()]
+
+        self._picture_tokens, self._sound_tokens, config = tokens("image"), tokens("audio"), read_json("config.json")
+        with settings_errors():
+            if config.get("vision_config") is not None:
+                self.placeholder, vision = self._picture_tokens[1], without_nulls(config["vision_config"])
+                settings = read_settings(read_json, "image_processor")
+                self._cell = read_size(vision, "patch_size", 16) * read_size(vision, "pooling_kernel_size", 3)
+                self._most_tokens = read_size(settings, "max_soft_tokens", 280)
+                defaults = {"resample": PIL.Image.Resampling.BICUBIC, "do_normalize": False}
+                self._normalizer = PixelNormalizer(defaults | settings)
+            if config.get("audio_config") is not None:
+                self.audio_placeholder, settings = self._sound_tokens[1], read_settings(read_json, "feature_extractor")
+                self._bands = read_size(settings, "feature_size", 128)
+                for key, value in SPECTROGRAM.items():
+                    if settings.get(key, value) != value:
+                        raise ValueError(f"{key} must be {value}, as published")
+
+    def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
+        most = min(self._most_tokens, LOW_DETAIL_TOKENS if detail == "low" else math.inf, budget or math.inf)
+        scale = math.sqrt(most * self._cell**2 / (picture.width * picture.height))
+        columns, rows = (int(min(max(scale * edge / self._cell, 1), most)) for edge in (picture.width, picture.height))
+        opener, token, closer = self._picture_tokens
+        return Plan(opener + token * (rows * columns) + closer, (columns * self._cell, rows * self._cell), "gemma4")
+
+    def tensors(self, picture: Picture, plan: Plan) -> Tensors:
+        """`pixels` is float32 [1, 3, height, width], from 0 to 1."""
+        return {"pixels": self._normalizer.picture(picture, *plan.grid)}
+
+    def plan_audio(self, sound: Sound) -> Plan:
+        length, (opener, token, closer) = sound.length(RATE), self._sound_tokens
+        windows = -(-length // WINDOW)
+        edges = tuple(length * window // windows for window in range(windows + 1))
+        runs = (token * -(-_frame_count(end - start) // 4) for start, end in pairwise(edges))
+        return Plan("".join(opener + run + closer for run in runs), edges, "gemma4 audio")
+
+    def audio_tensors(self, sound: Sound, plan: Plan) -> Tensors:
+        """`mel` is float32 [frames, bands], with the windows end to end, and `frames` has their lengths."""
+        samples, frames = sound.samples(RATE), [_frame_count(end - start) for start, end in pairwise(plan.grid)]
+        windows = zip(pairwise(plan.grid), frames, strict=True)
+        mel = [_log_mel(samples[start:end], count, self._bands) for (start, end), count in windows]
+        return {"mel": np.concatenate(mel), "frames": np.array(frames, np.int32)}
+
+
+def _frame_count(samples: int) -> int:
+    return max((samples - 1) // HOP, 1)
+
+
+def _log_mel(samples: NDArray[np.float32], frames: int, bands: int) -> NDArray[np.float32]:
+    """[frames, bands]: the logarithms of magnitudes, under triangular filters on HTK's mel scale."""
+    padded = np.pad(samples, (FRAME // 2, frames * HOP - min(len(samples), frames * HOP)))
+    windows = sliding_window_view(padded, FRAME)[::HOP][:frames]
+    magnitudes = np.abs(np.fft.rfft(windows * np.hanning(FRAME + 1)[:-1], FFT))
+    corners = 700 * (np.geomspace(1, 1 + RATE / 2 / 700, bands + 2) - 1)  # in hertz
+    filters = [np.interp(np.fft.rfftfreq(FFT, 1 / RATE), three, (0, 1, 0)) for three in sliding_window_view(corners, 3)]
+    # Not a matrix product, whose BLAS threads would go on spinning beside the kernels'.
+    return np.asarray(np.log(np.einsum("tf,bf->tb", magnitudes, filters) + MEL_FLOOR), np.float32)
