@@ -37,6 +37,8 @@ def median_seconds(works: Mapping[str, Callable[[], object]], rounds: int) -> di
 def copies(backend: NativeBackend, form: MatrixFormat) -> list[Matrix]:
     if coding := form.coding:
         scales = torch.rand(WIDTH, WIDTH // coding.group)
+        if coding.superblocks:
+            scales = torch.stack([scales, torch.ones_like(scales)], 2).half()
         codes = torch.randint(1 << coding.bits, (WIDTH, WIDTH), dtype=torch.uint8)
         packed = pack(Coded(codes, scales, scales if coding.offsets else None), form)
     else:
@@ -49,7 +51,7 @@ def copies(backend: NativeBackend, form: MatrixFormat) -> list[Matrix]:
 
 def codes(backend: NativeBackend) -> None:
     forms = {number: MatrixFormat(number, WIDTH, WIDTH) for number in ("int4", "int8")}
-    for kind in ("Q4_0", "Q4_K", "Q6_K", "Q8_0"):
+    for kind in ("Q2_K", "Q3_K", "Q4_0", "IQ4_XS", "Q4_K", "Q6_K", "Q8_0"):
         forms[kind] = MatrixFormat("float16", WIDTH, WIDTH, coding=BLOCKS[kind].coding)
     out, x = backend.buffer(1, WIDTH), backend.buffer(1, WIDTH).normal_()
 
@@ -64,7 +66,7 @@ def codes(backend: NativeBackend) -> None:
     works = {name: recorded(copies(backend, form)) for name, form in forms.items()}
     for name, seconds in median_seconds(works, 30).items():
         speed = COPIES * packed_size(forms[name]) / seconds / 1e9
-        print(f"{name:>5} {COPIES * WIDTH**2 / seconds / 1e9:6.1f} G weights/s {speed:6.1f} GB/s")
+        print(f"{name:>6} {COPIES * WIDTH**2 / seconds / 1e9:6.1f} G weights/s {speed:6.1f} GB/s")
 
 
 def scan(backend: NativeBackend, tokens: int = 512, key_heads: int = 16, heads: int = 32, size: int = 128) -> None:

@@ -69,7 +69,9 @@ NB_MODULE(_native, module) {
   nb::enum_<Levels>(module, "Levels")
       .value("integer", Levels::integer)
       .value("fp4", Levels::fp4)
-      .value("fp8", Levels::fp8);
+      .value("fp8", Levels::fp8)
+      .value("natural", Levels::natural)
+      .value("iq4", Levels::iq4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)

@@ -18,6 +18,7 @@ namespace {
 
 #include "checks/common.h"
 #include "checks/products.h"
+#include "checks/codes.h"
 #include "checks/mixers.h"
 
 void check_sample(const Kernels& kernels, Index vocabulary, Index top_k, float top_p) {
@@ -66,6 +67,13 @@ void check_all(const Kernels& kernels) {
                         {Levels::integer, 5, 32, true},
                         {Levels::integer, 6, 16, false},
                         {Levels::integer, 8, 48, false},
+                        {Levels::natural, 2, 16, true},
+                        {Levels::natural, 2, 16, true, true},
+                        {Levels::integer, 3, 16, false, true},
+                        {Levels::natural, 4, 32, true, true},
+                        {Levels::natural, 5, 32, true, true},
+                        {Levels::iq4, 4, 32, false},
+                        {Levels::iq4, 4, 32, false, true},
                         {Levels::fp4, 4, 16, false},
                         {Levels::fp8, 8, 64, false}}) {
     for (Number number : {Number::float32, coding.levels == Levels::fp8 ? Number::bfloat16 : Number::fine}) {

@@ -24,6 +24,7 @@ namespace {
 
 #include "simd/vector.h"
 #include "simd/convert.h"
+#include "simd/bytes.h"
 #include "simd/math.h"
 #include "simd/dot.h"
 
@@ -35,6 +36,7 @@ namespace {
 #include "simd/amx.h"
 #include "kernels/amx.h"
 #endif
+#include "kernels/coded.h"
 #include "kernels/expand.h"
 #include "kernels/matmul.h"
 #include "kernels/moe.h"

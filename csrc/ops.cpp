@@ -18,10 +18,11 @@ namespace treadle {
 static bool can_expand(Coding coding, Number number) {
   if (coding.bits == 0) return number != Number::fine && number != Number::fp8;
   if (coding.group < 16 || coding.group % 16 || coding.group > 1 << 22) return false;
+  if (coding.superblocks && (kSuperblock % coding.group || coding.levels == Levels::fp4)) return false;
   if (coding.levels == Levels::fp8)
     return coding.bits == 8 && (number == Number::float32 || number == Number::bfloat16);
-  const bool integer_bits = coding.bits == 5 || coding.bits == 6 || coding.bits == 8;
-  return (coding.bits == 4 || (coding.levels == Levels::integer && integer_bits)) &&
+  const bool looked_up = coding.levels == Levels::fp4 || coding.levels == Levels::iq4;
+  return (looked_up ? coding.bits == 4 : coding.bits >= 2 && coding.bits <= 8 && coding.bits != 7) &&
          (number == Number::float32 || number == Number::fine);
 }
 
@@ -48,8 +49,8 @@ Matrix describe_matrix(Number number, bool gated, Index experts, Index outputs, 
   m.expanded_bytes = m.panel_bytes;
   if (!can_expand(coding, number)) throw std::invalid_argument("unsupported coding");
   if (coding.bits) {
-    const Index header_bytes = ceil_div(m.padded_inputs, coding.group) * (coding.offsets ? 4 : 2);
-    m.panel_bytes = kPanel * (sizeof(float) + header_bytes + m.padded_inputs * coding.bits / 8);
+    const Index header_bytes = ceil_div(m.padded_inputs, coding.group) * multiple_bytes(coding);
+    m.panel_bytes = kPanel * (factor_bytes(coding, m.padded_inputs) + header_bytes + m.padded_inputs * coding.bits / 8);
   }
   return m;
 }

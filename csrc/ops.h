@@ -16,18 +16,37 @@ constexpr int kPageTokens = 16;
 // `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3.
 enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu };
-enum class Levels { integer, fp4, fp8 };
+enum class Levels { integer, fp4, fp8, natural, iq4 };
 
 // Internal linkage, so that the linker cannot hand one instruction set's copy to another.
 static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// The format of weights that a checkpoint has already quantized. A panel is expanded to the matrix's `number` on use.
+// The format of weights that a checkpoint has already quantized: see quantization.formats.Coding.
+// A panel is expanded to the matrix's `number` on use.
 struct Coding {
   Levels levels;
   Index bits, group;  // with bits = 0, the weights are stored as `number`
   bool offsets;
+  bool superblocks = false;
 };
+
+constexpr int kSuperblock = 256;  // inputs whose groups' scales share a factor, in GGUF's K-quants
+
+// What the kernels add to a level to make it an unsigned byte.
+static constexpr int zero_point(Coding coding) {
+  if (coding.levels == Levels::integer) return 1 << (coding.bits - 1);
+  return coding.levels == Levels::fp4 ? 12 : coding.levels == Levels::iq4 ? 128 : 0;
+}
+
+// What one row's scales and offsets take: all their factors, and each group's multiples of those.
+static constexpr Index factor_bytes(Coding coding, Index inputs) {
+  return coding.superblocks ? ceil_div(inputs, kSuperblock) * (coding.offsets ? 4 : 2) : 4;
+}
+static constexpr Index multiple_bytes(Coding coding) {
+  if (coding.superblocks) return coding.offsets && coding.bits != 2 ? 2 : 1;
+  return coding.offsets ? 4 : 2;
+}
 
 // Packed weights: see docs/kernels.md for the layout.
 struct Matrix {

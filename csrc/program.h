@@ -34,7 +34,7 @@ using Ints = Array<const int32_t, 1>;
 using ByteRows = Array<uint8_t, 2>;
 using HeadSizes = std::tuple<Index, Index, Index>;
 using BatchArrays = std::tuple<Ints, Ints, Ints, std::optional<Ints>, std::optional<Ints>>;
-using CodingFields = std::tuple<Levels, Index, Index, bool>;
+using CodingFields = std::tuple<Levels, Index, Index, bool, bool>;
 using RoutingFields = std::tuple<bool, bool, Index, Index, std::optional<Floats>, std::optional<Floats>>;
 using RecurrenceFields = std::tuple<Index, Index, Index, Index, Floats, Floats, std::optional<Floats>>;
 

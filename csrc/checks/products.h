@@ -75,47 +75,6 @@ void check_linear(const Kernels& kernels, Number number, bool gated, Index outpu
   }
 }
 
-void check_coded(const Kernels& kernels, Number number, Coding coding, Index rows) {
-  const Index inputs = 150, outputs = 37;
-  Matrix m = describe_matrix(number, false, 1, outputs, inputs, 0, coding);
-  std::vector<uint8_t> data(m.panels * m.panel_bytes);
-  for (uint8_t& byte : data) byte = between(0, 255);
-  std::vector<int32_t> order(inputs);
-  std::iota(order.rbegin(), order.rend(), 0);
-  m.data = data.data(), m.order = order.data();
-  Floats x = randoms(rows * inputs), got(rows * outputs), wanted = got;
-  const Index groups = ceil_div(m.padded_inputs, coding.group), header_bytes = kPanel * (coding.offsets ? 4 : 2);
-  for (Index o = 0; o < m.panels * kPanel; o++) {
-    uint8_t *panel = &data[o / kPanel * m.panel_bytes],
-            *codes = panel + 4 * kPanel + groups * header_bytes + o % kPanel * 4;
-    const Floats scales = randoms(groups), offsets = coding.offsets ? randoms(groups) : Floats(groups);
-    put_float(panel + o % kPanel * 4, 0.5f, Number::float32);
-    for (Index g = 0; g < groups; g++) {
-      uint8_t* header = panel + 4 * kPanel + g * header_bytes + o % kPanel * 2;
-      put_float(header, scales[g], Number::float16);
-      if (coding.offsets) put_float(header + 2 * kPanel, offsets[g], Number::float16);
-    }
-    for (Index k = 0; k < inputs && o < outputs; k++) {
-      int code = coding.bits == 8 ? codes[k / 4 * 128 + k % 4] : codes[k / 8 * 128 + k % 4] >> (k & 4) & 15;
-      for (int plane = 0; plane < coding.bits % 4; plane++)
-        code |= (codes[m.padded_inputs * 16 + (k / 32 * (coding.bits - 4) + plane) * 128 + k % 4] >> k / 4 % 8 & 1)
-                << (4 + plane);
-      const int fraction = coding.bits == 4 ? 1 : 3, size = code % (1 << (coding.bits - 1)),
-                exponent = size >> fraction;
-      const double magnitude = std::ldexp(size % (1 << fraction) + (exponent ? 1 << fraction : 0),
-                                          std::max(exponent, 1) - (coding.bits == 4 ? 2 : 10));
-      const double level = coding.levels == Levels::integer ? code - (1 << (coding.bits - 1))
-                           : code == size                   ? magnitude
-                                                            : -magnitude;
-      for (Index r = 0; r < rows; r++)
-        wanted[r * outputs + o] +=
-            x[r * inputs + order[k]] * 0.5 * (level * scales[k / coding.group] + offsets[k / coding.group]);
-    }
-  }
-  kernels.linear({got.data(), x.data(), m, Activation::none, 1, false}, rows);
-  expect("published codes", got, wanted, number == Number::float32 ? 1e-5 : 0.02);
-}
-
 void check_moe(const Kernels& kernels, Number number, Index rows) {
   const Index experts = 5, width = 37, top_k = 2;
   const TestMatrix router(Number::float32, false, 1, experts, width);

@@ -18,7 +18,19 @@ using Float32Codec = Codec<FloatDot>;
 using Bfloat16Codec = Codec<BfloatDot>;
 using Int8Codec = Codec<PairDot, 128>;        // weight = scale * (code - 128)
 using Int4Codec = Codec<NibbleDot, 8, true>;  // weight = scale * (code - 8) + offset
+
+// For a checkpoint's own codes, whose zero point is the coding's. The second is faster on AVX2, where it applies.
 using FineCodec = Codec<ByteDot, 128, true, float, 16>;
+using SmallFineCodec = Codec<SmallByteDot, 128, true, float, 16>;
+
+template <class C>
+constexpr bool kIsFine = std::is_same_v<C, FineCodec> || std::is_same_v<C, SmallFineCodec>;
+
+// Whether the sum of half a group's products fits in 16 bits, as `SmallByteDot` needs.
+bool has_small_sums(const Matrix& m) {
+  const int largest_level = m.coding.levels == Levels::natural ? (1 << m.coding.bits) - 1 : zero_point(m.coding);
+  return m.group / 2 * largest_level * 127 <= INT16_MAX;
+}
 
 struct Float16Codec : Codec<FloatDot> {
   static constexpr int kLaneBytes = 2, kSpanBytes = kSpan * kPanel * kLaneBytes;
@@ -26,13 +38,13 @@ struct Float16Codec : Codec<FloatDot> {
 };
 
 template <class Function>
-INLINE void with_codec(Number number, const Function& function) {
-  switch (number) {
+INLINE void with_codec(const Matrix& m, const Function& function) {
+  switch (m.number) {
     case Number::float32: return function(Float32Codec{});
     case Number::bfloat16: return function(Bfloat16Codec{});
     case Number::float16: return function(Float16Codec{});
     case Number::int8: return function(Int8Codec{});
     case Number::int4: return function(Int4Codec{});
-    default: return function(FineCodec{});
+    default: return has_small_sums(m) ? function(SmallFineCodec{}) : function(FineCodec{});
   }
 }

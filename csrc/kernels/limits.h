@@ -19,7 +19,7 @@ double multiply_in_cache(Number number) {
   constexpr Index kRounds = 2000, kInputs = kMaxGroup;
   const Matrix m = describe_matrix(number, false, 1, kPanel, kInputs, number == Number::int4 ? kBlock : kInputs);
   double operations = 0;
-  with_codec(number, [&]<class C>(C) {
+  with_codec(m, [&]<class C>(C) {
     constexpr Index kRows = TileUnit<C>::kRows;
     const Index tasks = 8 * thread_count(), bytes = std::max(m.panel_bytes, kRows * Tile<C>::row_bytes(m));
     parallel_for(tasks, [&](Index) {

@@ -54,12 +54,11 @@ struct Product {
     const bool streamed = tiles == 1 && tile_vectors(range.rows) == kPanelVectors;
     Prefetch prefetch{uintptr_t(weights) + (streamed ? kReadAhead : m.panel_bytes), ceil_div(64, tiles)};
     Scratch scratch;
-    constexpr bool kFine = std::is_same_v<C, FineCodec>;
-    const bool unexpanded = kFine && range.rows <= kGemvRows;
+    const bool unexpanded = kIsFine<C> && range.rows <= kGemvRows;
     if (m.coding.bits && !unexpanded) {
       prefetch = {uintptr_t(weights) + m.panel_bytes, ceil_div(64 * m.panel_bytes, (tiles + 1) * m.expanded_bytes)};
       uint8_t* expanded = scratch.take<uint8_t>(m.expanded_bytes);
-      CodedPanel{weights, m.coding, m.padded_inputs}.expand<C>(expanded, C::kQuantized ? m.group : 16, prefetch);
+      expand_coded<C>(m, weights, expanded, prefetch);
       weights = expanded;
     }
     const Index column = panel * (m.gated ? kPanel / 2 : kPanel);
@@ -74,7 +73,7 @@ struct Product {
             store(results[r] + c, m.bias ? load(m.bias + number * kPanel + c) : F32{});
       }
       if (!unexpanded) unit.multiply(m, weights, tile, results, prefetch);
-      else if constexpr (kFine) CodedPanel{weights, m.coding, m.padded_inputs}.multiply(m, tile, results);
+      else if constexpr (kIsFine<C>) multiply_coded(m, weights, tile, results);
       if (op.unfused) {
         const Index columns = std::min<Index>(kPanel / 2, m.outputs - column);
         finish<Activation::none, false>(results, out, tile.height, columns);
@@ -122,7 +121,7 @@ void multiply_ranges(const Linear& op, const RowRange* ranges, Index range_count
 
 void multiply(const Linear& op, const RowRange* ranges, Index range_count, const Index* sources = nullptr,
               Index source_rows = 0) {
-  with_codec(op.matrix.number, [&]<class C>(C) { multiply_ranges<C>(op, ranges, range_count, sources, source_rows); });
+  with_codec(op.matrix, [&]<class C>(C) { multiply_ranges<C>(op, ranges, range_count, sources, source_rows); });
 }
 
 void linear(const Linear& op, Index rows) {

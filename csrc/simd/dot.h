@@ -94,10 +94,11 @@ struct PairDot : ByteInputs {
   }
 };
 
-// For 4-bit weights, sums stay in 16 bits. Partial sums may wrap, but a group of 64 ends within 32 * 8 * 127.
+// For weights of few bits, sums stay in 16 bits. Partial sums may wrap, but int4's group ends within 32 * 8 * 127.
 struct SmallByteDot : ByteInputs {
   using Sum = I32;
   using Weights = U32;
+  static constexpr int kInputs = 4;
   INLINE static Weights unpack(U32 bytes) { return bytes; }
   INLINE static int32_t start(I32 sums, int zero) {
     const uint16_t low = -zero * sum_of(sums & I32{-1, -1, 0, 0, -1, -1, 0, 0});

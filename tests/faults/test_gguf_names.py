@@ -31,6 +31,8 @@ def hub(empty_hub, ggufs):
         ("a.Q2_K a.Q4_0 a.Q4_K_M a.Q8_0 a.f16", None, "a.Q4_K_M"),
         ("a-fp16 a-q4_0 a-q8_0 mmproj-a-Q4_K_M", None, "a-q8_0"),
         ("a-IQ2_XS a-Q4_0_4_8 a-BF16", None, "a-BF16"),
+        ("a-Q2_K a-Q3_K_M a-BF16", None, "a-BF16"),
+        ("a-Q2_K a-UD-Q3_K_XL", None, "a-UD-Q3_K_XL"),
         ("Phi-q4 Phi-fp16", None, "Phi-q4"),
         ("model model.mmproj-Q8_0 model.imatrix", None, "model"),
         ("a-F16 a-BF16 mmproj-F16", "f16", "a-F16"),

@@ -71,7 +71,7 @@ class NativeBackend:
         if form.coding and number != "float32":  # what each panel is expanded to
             number = "bfloat16" if coding.levels == "fp8" else "fine"
         sizes = (form.experts, form.outputs, form.inputs, form.group)
-        stored = (native.Levels[coding.levels], coding.bits, coding.group, coding.offsets)
+        stored = (native.Levels[coding.levels], coding.bits, coding.group, coding.offsets, coding.superblocks)
         return native.Matrix(native.Number[number], form.gated, *sizes, panels, input_scale, bias, stored, order)
 
     def kv_cache(self, pages: int, heads: Heads, dtype: str) -> Tensor:

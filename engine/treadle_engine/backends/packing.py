@@ -1,11 +1,13 @@
 """Lays a matrix out for the native kernels. docs/kernels.md describes the layout."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from treadle_engine.backends.host_memory import allocate_zeroed
-from treadle_engine.quantization.formats import Coded, MatrixFormat, Quantized, Weight, round_up
+from treadle_engine.quantization.formats import SUPERBLOCK, Coded, Coding, MatrixFormat, Quantized, Weight, round_up
 
 PANEL = 32  # output rows that a kernel computes together
 
@@ -61,27 +63,55 @@ def _pack_coded(data: Tensor, weight: Coded, form: MatrixFormat) -> None:
     assert coding
     if order is not None and weight.order is not None:
         order.copy_(weight.order.flatten())
-    # A power of two for each row keeps its scales within float16's range. A row's only scale stays exact.
-    header = torch.stack([part for part in (weight.scales, weight.offsets) if part is not None], 2)
-    largest = header.abs().amax((1, 2))[:, None].clamp_min(1e-30)
-    row_scales = largest if header[0].numel() == 1 else torch.exp2(largest.log2().ceil() - 14)
-    header = pad(header, (0, 0, 0, -(-form.padded_inputs // coding.group) - header.shape[1]))
-    lanes = pad(weight.codes, (0, form.padded_inputs - form.inputs)).contiguous().view(torch.int32)
-    parts = [row_scales, (header.flatten(1) / row_scales).half()]
-    if coding.bits == 8:
-        parts.append(lanes)
+    if coding.superblocks:
+        parts = _superblock_header(weight, coding, form.padded_inputs)
     else:
-        parts.append(lanes[:, 0::2] & 0x0F0F0F0F | (lanes[:, 1::2] & 0x0F0F0F0F) << 4)
-    if coding.bits in (5, 6):
-        eights, places = lanes.unflatten(1, (-1, 8)), torch.arange(8, dtype=torch.int32)
-        planes = [((eights >> bit & 0x01010101) << places).sum(2, dtype=torch.int32) for bit in range(4, coding.bits)]
-        parts.append(torch.stack(planes, 2).flatten(1))
+        parts = _row_header(weight.multiplied_out(), coding, form.padded_inputs)
+    parts += _code_words(pad(weight.codes, (0, form.padded_inputs - form.inputs)), coding.bits)
     panels, start = panels.view(-1, PANEL * form.row_bytes), 0
     for part in parts:
         columns = in_panels(part, form).transpose(1, 2)
         end = start + PANEL * part.shape[1] * part.itemsize
         panels[:, start:end].view(part.dtype).unflatten(1, (-1, PANEL)).copy_(columns)
         start = end
+
+
+def _header(weight: Coded, coding: Coding, inputs: int) -> Tensor:
+    """The scales beside the offsets, [rows, groups, 1 or 2, ...], with zeros for the groups of the padding."""
+    header = torch.stack([part for part in (weight.scales, weight.offsets) if part is not None], 2)
+    return pad(header, (0, 0) * (header.ndim - 2) + (0, -(-inputs // coding.group) - header.shape[1]))
+
+
+def _row_header(weight: Coded, coding: Coding, inputs: int) -> list[Tensor]:
+    """A factor for each row, and the float16 multiples of it."""
+    header = _header(weight, coding, inputs).flatten(1)
+    # A power of two keeps the scales within float16's range. A row's only scale stays exact.
+    largest = header.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    alone = weight.scales.shape[1] == 1 and weight.offsets is None
+    factors = largest if alone else torch.exp2(largest.log2().ceil() - 14)
+    return [factors, (header / factors).half()]
+
+
+def _superblock_header(weight: Coded, coding: Coding, inputs: int) -> list[Tensor]:
+    """The float16 factors of each super-block, and the bytes that are their multiples."""
+    factors, multiples = _header(weight, coding, inputs).unbind(3)
+    multiples = multiples.to(torch.int8)
+    if coding.bits == 2 and coding.offsets:
+        multiples = multiples[..., 0] | multiples[..., 1] << 4
+    return [factors[:, :: SUPERBLOCK // coding.group].flatten(1), multiples.flatten(1)]
+
+
+def _code_words(codes: Tensor, bits: int) -> list[Tensor]:
+    """The lowest 2, 4 or 8 bits of the codes, and then the planes of any further bits. Each is int32 [rows, words]."""
+    lanes, low_bits = codes.contiguous().view(torch.int32), 2 if bits < 4 else 4 if bits < 8 else 8
+
+    def gather(first_bit: int, width: int) -> Tensor:
+        steps, mask = 8 // width, 0x01010101 * ((1 << width) - 1)
+        fields = (lanes >> first_bit & mask).unflatten(1, (-1, steps))
+        return reduce(torch.bitwise_or, (fields[..., step] << step * width for step in range(steps)))
+
+    planes = [gather(bit, 1) for bit in range(low_bits, bits)]
+    return [lanes if bits == 8 else gather(0, low_bits), *([torch.stack(planes, 2).flatten(1)] if planes else [])]
 
 
 def _pack_quantized(data: Tensor, weight: Quantized, form: MatrixFormat) -> None:

@@ -10,6 +10,8 @@ FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": 
 BYTE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # of caches
 ZERO_POINTS = {"int8": 128, "int4": 8}
 FP4_LEVELS = [sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+IQ4_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]  # of GGUF's IQ4_NL and IQ4_XS
+SUPERBLOCK = 256  # inputs whose groups' scales share a factor, in GGUF's K-quants
 BLOCK = 64  # quantized inputs are padded to, and rotated in, blocks of this many
 
 
@@ -21,11 +23,26 @@ def round_up(value: int, multiple: int) -> int:
 class Coding:
     """The format of a matrix that was already quantized in its checkpoint. `Coded` holds the data."""
 
-    levels: Literal["integer", "fp4", "fp8"]  # a code stands for code - 2 ** (bits - 1), an E2M1 or an E4M3 number
-    bits: int  # 4, 5, 6 or 8
+    # A code stands for code - 2 ** (bits - 1), for itself, for an E2M1 or an E4M3 number, or for one of IQ4_LEVELS.
+    levels: Literal["integer", "natural", "fp4", "fp8", "iq4"]
+    bits: int  # 2 to 6, or 8
     group: int  # how many inputs share a scale: a multiple of 16. The last group may be short
     offsets: bool = False  # each group has an offset as well as a scale
     ordered: bool = False  # the inputs are permuted (GPTQ's act-order)
+    # Each scale is its super-block's float16 factor times a signed byte, or with 2 bits times 0 to 15. So is each offset.
+    superblocks: bool = False
+
+    @property
+    def zero_point(self) -> int:
+        """What to subtract from an integer or natural code."""
+        return 1 << self.bits - 1 if self.levels == "integer" else 0
+
+    def header_bytes(self, inputs: int) -> int:
+        """What a row's scales and offsets take."""
+        groups, parts = -(-inputs // self.group), 2 if self.offsets else 1
+        if self.superblocks:
+            return -(-inputs // SUPERBLOCK) * parts * 2 + groups * (1 if self.bits == 2 else parts)
+        return 4 + groups * parts * 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +89,7 @@ class MatrixFormat:
     def row_bytes(self) -> int:
         if self.coding is None:
             return self.padded_inputs // self.group * self.group_bytes
-        groups = -(-self.padded_inputs // self.coding.group)
-        return 4 + groups * (4 if self.coding.offsets else 2) + self.padded_inputs * self.coding.bits // 8
+        return self.coding.header_bytes(self.padded_inputs) + self.padded_inputs * self.coding.bits // 8
 
 
 class Quantized(NamedTuple):
@@ -99,26 +115,34 @@ class Coded(NamedTuple):
     """
 
     codes: Tensor  # uint8 [rows, inputs]
-    scales: Tensor  # float32 [rows, groups]
-    offsets: Tensor | None = None  # float32 [rows, groups]
+    scales: Tensor  # float32 [rows, groups]; or from super-blocks, float16 [rows, groups, 2]: a factor and its multiple
+    offsets: Tensor | None = None  # likewise
     order: Tensor | None = None  # int32 [experts, inputs]
 
     def to(self, device: torch.device) -> "Coded":
         offsets, order = (None if part is None else part.to(device) for part in (self.offsets, self.order))
         return Coded(self.codes.to(device), self.scales.to(device), offsets, order)
 
+    def multiplied_out(self) -> "Coded":
+        """The same matrix, with one number for each scale and offset."""
+        if self.scales.ndim == 2:
+            return self
+        offsets = None if self.offsets is None else self.offsets[..., 0].float() * self.offsets[..., 1]
+        return self._replace(scales=self.scales[..., 0].float() * self.scales[..., 1], offsets=offsets)
+
     def values(self, coding: Coding, rows: slice = slice(None)) -> Tensor:
         """Dequantizes rows of V, as float32 [rows, inputs]."""
-        codes = self.codes[rows]
-        if coding.levels == "integer":
-            levels = codes.float() - 2 ** (coding.bits - 1)
-        elif coding.levels == "fp4":
-            levels = self.scales.new_tensor(FP4_LEVELS)[codes.long()]
-        else:
+        picked = Coded(self.codes[rows], self.scales[rows], None if self.offsets is None else self.offsets[rows])
+        codes, scales, offsets, _ = picked.multiplied_out()
+        if coding.levels in ("fp4", "iq4"):
+            levels = scales.new_tensor(FP4_LEVELS if coding.levels == "fp4" else IQ4_LEVELS)[codes.long()]
+        elif coding.levels == "fp8":
             levels = codes.view(torch.float8_e4m3fn).float()
+        else:
+            levels = codes.float() - coding.zero_point
         groups = torch.arange(codes.shape[1], device=codes.device) // coding.group
-        levels *= self.scales[rows][:, groups]
-        values: Tensor = levels if self.offsets is None else levels + self.offsets[rows][:, groups]
+        levels *= scales[:, groups]
+        values: Tensor = levels if offsets is None else levels + offsets[:, groups]
         return values
 
 

@@ -12,7 +12,7 @@ from tests.engine.backends.accelerated import triton_backend
 from treadle_engine.backends.base import Batch, Experts, Heads, Latent, LatentWeights, Norm, Recurrence, Routing
 from treadle_engine.backends.reference import ACTIVATIONS, ReferenceBackend
 from treadle_engine.backends.sampling import SampleInput
-from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
+from treadle_engine.quantization.formats import FLOAT_TYPES, SUPERBLOCK, Coded, Coding, MatrixFormat, Quantized
 from treadle_engine.quantization.quantize import quantize
 
 ISAS = []
@@ -52,8 +52,11 @@ def random_matrix(ops, form, bias=False):
         codes = torch.randint(1 << coding.bits, weight.shape, dtype=torch.uint8)
         if coding.levels == "fp8":
             codes[codes & 127 == 127] = 0  # not a number
-        size = {"integer": 1 << coding.bits - 2, "fp4": 3, "fp8": 100}[coding.levels] * form.inputs**0.5
+        size = {"fp4": 3, "fp8": 100, "iq4": 64}.get(coding.levels, 1 << coding.bits - 2) * form.inputs**0.5
         scales = (torch.randn(2, len(weight), -(-form.inputs // coding.group)) / size).bfloat16().float()
+        if coding.superblocks:
+            factors = scales[..., torch.arange(scales.shape[2]) * coding.group // SUPERBLOCK] / 8
+            scales = torch.stack([factors, torch.randint(16, scales.shape)], 3).half()
         order = torch.stack([torch.randperm(form.inputs, dtype=torch.int32) for _ in range(form.experts)])
         stored = Coded(codes, scales[0], scales[1] if coding.offsets else None, order if coding.ordered else None)
     return ops.matrix(form, lambda: stored, torch.randn(len(weight)) if bias else None)
@@ -101,6 +104,10 @@ CODINGS = [
     Coding("integer", 6, 16),
     Coding("integer", 8, 48, offsets=True),
     Coding("integer", 8, 256),
+    Coding("natural", 2, 16, offsets=True, superblocks=True),
+    Coding("integer", 3, 16),
+    Coding("natural", 4, 32, offsets=True, superblocks=True),
+    Coding("iq4", 4, 32, superblocks=True),
     Coding("fp4", 4, 16),
     Coding("fp8", 8, 128),
     Coding("fp8", 8, 256),

@@ -10,10 +10,13 @@ from tests.engine.models.test_families import TOKENS, load, our_logprobs, their_
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
 from treadle.render.templates.discovery import find_templates, resolve_template_source
+from treadle_engine.backends.cpu import runnable_isas
+from treadle_engine.backends.native import NativeBackend
 from treadle_engine.backends.packing import packed_size
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.blocks import BLOCKS
+from treadle_engine.weights.rows import Rows
 from treadle_types.errors import ModelError
 
 SIZES = {
@@ -23,17 +26,28 @@ SIZES = {
     "head_dim": 64,
     "initializer_range": 0.05,
 }
-K_SCALES = {"Q4_K": (0, [2e-4, 1.5e-3]), "Q5_K": (0, [1e-4, 1.5e-3]), "Q6_K": (208, [4e-5])}
+# Where a block's float16 scales are, and values for them.
+SCALES = {
+    "Q2_K": (80, [4e-3, 6e-3]),
+    "Q3_K": (108, [1e-3]),
+    "Q4_K": (0, [2e-4, 1.5e-3]),
+    "Q5_K": (0, [1e-4, 1.5e-3]),
+    "Q6_K": (208, [4e-5]),
+    "IQ4_NL": (0, [7e-4]),
+    "IQ4_XS": (0, [4e-5]),
+}
 TEXT = "Hello  world,\n\tit's 12345.6 € — naïve 日本語 🙂<|im_end|> x=y+1;\r\n"
 
 
 def quantized(weight, kind):
-    """The package writes no K-quants, so those are random bytes with scales of a sensible size."""
+    """The package writes no K- or I-quants, so those are random bytes with scales of a sensible size."""
     number = gguf.GGMLQuantizationType[kind]
-    if kind in K_SCALES:
-        (at, scales), size = K_SCALES[kind], gguf.GGML_QUANT_SIZES[number][1]
-        data = np.random.default_rng(weight.size).integers(256, size=(weight.size // 256, size), dtype=np.uint8)
-        data[:, at : at + 2 * len(scales)] = np.array(scales, np.float16).view(np.uint8)
+    if kind in SCALES:
+        (at, scales), (weights, size) = SCALES[kind], gguf.GGML_QUANT_SIZES[number]
+        random = np.random.default_rng(weight.size)
+        data = random.integers(256, size=(weight.size // weights, size), dtype=np.uint8)
+        factors = random.uniform(0.5, 1.2, (len(data), 1)) * random.choice([-1, 1], (len(data), 1))
+        data[:, at : at + 2 * len(scales)] = (factors * scales).astype(np.float16).view(np.uint8)
         data = data.reshape(*weight.shape[:-1], -1)
     else:
         data = gguf.quantize(weight, number)
@@ -92,7 +106,40 @@ def test_a_block_format_means_what_the_package_says(kind):
     ours = BLOCKS[kind].read(torch.from_numpy(data)).values(BLOCKS[kind].coding)
     assert torch.allclose(ours, torch.from_numpy(values), atol=1e-6)
     form = MatrixFormat("float16", 32, 2048, coding=BLOCKS[kind].coding)
-    assert packed_size(form) < 1.15 * 32 * 4 * data.shape[1]
+    assert packed_size(form) < 1.07 * 32 * 4 * data.shape[1]
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+@pytest.mark.parametrize("isa", runnable_isas())
+def test_the_kernels_multiply_by_the_values_that_the_package_reads(kind, isa):
+    data, _, values = quantized(np.random.default_rng(0).standard_normal((37, 512), np.float32), kind)
+    ops, block, values = NativeBackend(isa, invariant=True), BLOCKS[kind], torch.from_numpy(values)
+    for number in ("float32", "float16"):
+        form = MatrixFormat(number, 37, 512, coding=block.coding)
+        matrix = ops.matrix(form, lambda: block.read(torch.from_numpy(data)))
+        # A row of the identity loses nothing in being rounded to 8 bits.
+        ops.linear(out := torch.empty(512, 37), torch.eye(512), matrix)
+        assert (out.T - values).abs().max() < (1e-3 if kind in ("Q4_1", "Q5_1") else 1e-6) * values.abs().max()
+        ops.linear(out[:9], x := torch.randn(9, 512), matrix)
+        for rows in (1, 4):  # few rows take another kernel
+            ops.linear(few := torch.empty(rows, 37), x[:rows], matrix)
+            assert torch.equal(few, out[:rows])
+
+
+@pytest.mark.parametrize("columns", [range(256, 512), range(128, 512), range(48, 304)], ids=str)
+def test_superblocks_can_be_cut_between_any_groups(columns):
+    data, _, values = quantized(np.zeros((5, 512), np.float32), "Q2_K")
+    rows, block, ops = Rows("w", (5, 512), columns=columns), BLOCKS["Q2_K"], NativeBackend()
+    form = MatrixFormat("float32", 5, len(columns), coding=rows.coding_of_columns(block.coding))
+    matrix = ops.matrix(form, lambda: rows.pick(block.read(torch.from_numpy(data)), block.coding))
+    ops.linear(out := torch.empty(len(columns), 5), torch.eye(len(columns)), matrix)
+    assert torch.allclose(out.T, torch.from_numpy(values[:, columns]), atol=2e-4)
+
+
+def small(name):
+    """The types that llama.cpp mixes in its smallest files."""
+    kinds = {"attn_v": "IQ4_XS", "attn_output": "IQ4_NL", "ffn_down": "Q3_K", "token_embd": "Q3_K", "attn_k": "MXFP4"}
+    return next((kind for part, kind in kinds.items() if part in name), "Q2_K")
 
 
 def mixed(name):
@@ -110,15 +157,18 @@ def mixed(name):
         ("qwen2", "qwen2", mixed, {"tie_word_embeddings": True}, {}),
         ("phi3", "phi3", mixed, {}, {}),
         ("gemma3_text", "gemma3", mixed, {"sliding_window": 20, "query_pre_attn_scalar": 64}, {"sliding_window": 20}),
-        (
-            "qwen3_moe",
-            "qwen3moe",
-            mixed,
-            {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True},
-            {"expert_count": 3, "expert_used_count": 2, "expert_feed_forward_length": 256},
+        *(
+            (
+                "qwen3_moe",
+                "qwen3moe",
+                kind_of,
+                {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True},
+                {"expert_count": 3, "expert_used_count": 2, "expert_feed_forward_length": 256},
+            )
+            for kind_of in (mixed, small)
         ),
     ],
-    ids=["F16", "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "qwen2", "phi3", "gemma3", "qwen3_moe"],
+    ids=["F16", "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "qwen2", "phi3", "gemma3", "qwen3_moe", "small"],
 )
 def test_a_file_matches_its_own_values(tmp_path, family, architecture, kind_of, config, fields):
     theirs = tiny_checkpoint(tmp_path, family, **SIZES | config)

@@ -7,7 +7,7 @@ has its scale, and perhaps its offset, in the slab's header.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -55,6 +55,8 @@ def lay_out(
         return DeviceMatrix(form, _interleave_gates(weight, form).flatten(0, 1).contiguous(), bias, operand)
 
     coding = form.coding or Coding("integer", 4 if form.number == "int4" else 8, form.group)
+    if isinstance(weight, Coded):
+        weight, coding = _as_integers(weight.multiplied_out(), coding)
     inputs, planes = weight.codes.shape[1], 4 if coding.bits == 4 else 1
     group = coding.group if coding.group < inputs else 0
     params = [weight.scales] if weight.offsets is None else [weight.scales, weight.offsets]
@@ -89,6 +91,17 @@ def lay_out(
     )
 
 
+def _as_integers(weight: Coded, coding: Coding) -> tuple[Coded, Coding]:
+    """The same values, with integer and natural codes as integer ones of at least 4 bits, which the kernels decode."""
+    wanted = replace(coding, levels="integer", bits=max(coding.bits, 4))
+    if coding.levels not in ("integer", "natural") or coding == wanted:
+        return weight, coding
+    if coding.bits < 4:
+        return weight._replace(codes=weight.codes + (wanted.zero_point - coding.zero_point)), wanted
+    offsets = weight.scales * wanted.zero_point + (0 if weight.offsets is None else weight.offsets)
+    return weight._replace(offsets=offsets), replace(wanted, offsets=True)
+
+
 def _operand(platform: Platform, dtype: torch.dtype, coding: Coding, group: int, rotated: bool) -> torch.dtype:
     """The dtype in which inputs are multiplied: 8 bits if they are rotated, or if the format was made for that."""
     if rotated:
@@ -105,7 +118,7 @@ def _words(codes: Tensor, coding: Coding, operand: torch.dtype, plane: int) -> t
     if coding.bits == 4:
         nibbles = codes.view(len(codes), -1, 4, plane)
         halves = torch.stack([nibbles[:, :, low] | nibbles[:, :, low + 1] << 4 for low in (0, 2)], -1)
-        return "fp4" if coding.levels == "fp4" else "int4", halves.flatten(1).view(torch.int32)
+        return "int4" if coding.levels == "integer" else coding.levels, halves.flatten(1).view(torch.int32)
     if coding.levels == "integer":
         return "byte", (codes - 2 ** (coding.bits - 1)).view(torch.int8)
     if operand == torch.float8_e4m3fnuz:  # there the same bits mean half the value, and minus zero is NaN

@@ -62,7 +62,13 @@ def models_among(files: Iterable[str]) -> list[GgufModel]:
         name, tag = PurePosixPath(file).name, _spelled(["", *_TAG.findall(file.upper())][-1])
         if not _COMPANION.search(name) and (tag or "imatrix" not in name.lower()):
             models.append(GgufModel(file, tag))
-    return sorted(models, key=lambda one: (PREFERRED.index(one.tag if one.tag in PREFERRED else None), one.file))
+    return sorted(models, key=_preference)
+
+
+def _preference(model: GgufModel) -> tuple[int, int, str]:
+    """Types of 3 and then 2 bits come after the floats, since they change a model's answers."""
+    missing_bits = 4 - int(few[1]) if (few := re.search(r"Q([1-3])", model.tag)) else 0
+    return missing_bits, PREFERRED.index(model.tag if model.tag in PREFERRED else None), model.file
 
 
 def matching(models: Sequence[GgufModel], tag: str) -> list[GgufModel]:

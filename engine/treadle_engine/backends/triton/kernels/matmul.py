@@ -33,6 +33,10 @@ def decode(words, plane: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr):
         codes = words >> 4 * plane
         bits = _split_words((codes & 0x00070007) << 9 | (codes & 0x00080008) << 12)
         levels = (bits.to(tl.float16, bitcast=True) * 16384).to(TYPE)
+    elif CODE == "iq4":  # the bytes of these constants are `IQ4_LEVELS`, from the lowest byte up
+        codes = _split_words((words >> 4 * plane) & 0x000F000F).to(tl.int32)
+        negative, positive = tl.where(codes < 4, -0x4052677F, -0x09152231), tl.where(codes < 12, 0x26190D01, 0x71594535)
+        levels = ((tl.where(codes < 8, negative, positive) << 24 - 8 * (codes & 3)) >> 24).to(tl.float32).to(TYPE)
     elif CODE == "fp8 bits":  # likewise, for cards that have no fp8
         codes = words.to(tl.int16)
         levels = (((codes & 127) << 7 | (codes & 128) << 8).to(tl.float16, bitcast=True) * 256).to(TYPE)
