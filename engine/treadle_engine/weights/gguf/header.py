@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from treadle_engine.weights.fingerprints import fingerprint
-from treadle_engine.weights.gguf.layout import TensorMapping, model_config, tensor_table
+from treadle_engine.weights.gguf.architectures import model_config
+from treadle_engine.weights.gguf.layout import tensor_table
 from treadle_engine.weights.gguf.names import part_paths
+from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
 from treadle_types.system.paths import cache_folder
 
-FORMAT_VERSION = 4  # raise it with any change to what the folder holds
+FORMAT_VERSION = 5  # raise it with any change to what the folder holds
 TABLE = "tensors.json"
 UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, OSError, MemoryError)  # what a bad header raises
 

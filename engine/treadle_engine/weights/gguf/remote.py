@@ -72,8 +72,8 @@ def check_before_download(
     hub.check_disk(name, listed, other and f"use {other}, ")
     if sum(file.size for file in listed) < SMALL_BYTES:
         return
+    from treadle_engine.weights.gguf.architectures import ARCHITECTURES
     from treadle_engine.weights.gguf.blocks import BLOCKS
-    from treadle_engine.weights.gguf.layout import ARCHITECTURES
 
     tensors: list[_Tensor] = []
     for part in parts:

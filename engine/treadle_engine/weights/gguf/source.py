@@ -3,20 +3,24 @@
 import math
 from bisect import bisect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treadle_engine.quantization.formats import FLOAT_TYPES, Coded
 from treadle_engine.weights.gguf.blocks import BLOCKS
-from treadle_engine.weights.gguf.layout import TensorMapping
 from treadle_engine.weights.gguf.names import part_paths
+from treadle_engine.weights.gguf.transforms import Runs, TensorMapping
 from treadle_engine.weights.reading import WeightFile
 from treadle_engine.weights.source import FLOATS, RawRows, Shape, StoredMatrix
 from treadle_types.errors import ModelError
+
+PIECE = 1 << 20  # weights that are dequantized at once
 
 
 class GgufSource:
@@ -30,6 +34,7 @@ class GgufSource:
         self._entries = {name: TensorMapping(*entry) for name, entry in table.items()}
         self._claimed: set[str] = set()
         kinds = {entry.kind for entry in self._entries.values()}
+        kinds |= {TensorMapping(*entry.keys).kind for entry in self._entries.values() if entry.keys}
         if others := kinds - BLOCKS.keys() - FLOATS.keys():
             raise ModelError(
                 f"{self._model} holds {', '.join(sorted(others))}; these are supported: {', '.join(BLOCKS)}"
@@ -49,8 +54,7 @@ class GgufSource:
 
     def floats(self, name: str, shape: Shape) -> Tensor:
         entry = self._claim(name, shape)
-        weight = self._read(entry)
-        values = weight.values(BLOCKS[entry.kind].coding) if isinstance(weight, Coded) else weight
+        values = self._values(entry)
         if entry.negated_exp:
             values = values.float().neg().log()
         return (values.float() - 1 if entry.plus_one else values).view(shape)
@@ -58,6 +62,14 @@ class GgufSource:
     def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix:
         entry = self._claim(name, shape)
         block = BLOCKS.get(entry.kind)
+        if entry.keys:
+            return StoredMatrix(partial(self._keys_and_values, entry))
+        if block and entry.as_floats:
+            halves = partial(self._values, entry)
+            raw = RawRows(lambda: halves().view(torch.uint8), 2 * entry.width, lambda rows: rows.view(torch.float16))
+            return StoredMatrix(halves, raw=raw)
+        if block and entry.columns:  # blocks span several heads, so the inputs are reordered and not the codes
+            return StoredMatrix(partial(self._read, entry), replace(block.coding, ordered=True), b"value heads")
 
         def values(rows: Tensor) -> Tensor:
             return block.read(rows).values(block.coding) if block else rows.view(FLOAT_TYPES[FLOATS[entry.kind]])
@@ -74,27 +86,52 @@ class GgufSource:
         entry = self._entries[name]
         if tuple(entry.shape) != shape or (entry.paired_heads and shape[0] % (2 * entry.paired_heads)):
             raise ModelError(f"{name} of {self._model} has shape {entry.shape}, but its header says {list(shape)}")
+        if entry.kind in BLOCKS and len(shape) == 1:
+            raise ModelError(f"{name} of {self._model} is a vector in {entry.kind}; only matrices may be quantized")
         self._claimed.add(name)
         return entry
 
     def _row_bytes(self, entry: TensorMapping) -> int:
         if entry.kind in FLOATS:
-            return entry.shape[-1] * FLOAT_TYPES[FLOATS[entry.kind]].itemsize
-        return entry.shape[-1] // BLOCKS[entry.kind].weights * BLOCKS[entry.kind].size
+            return entry.width * FLOAT_TYPES[FLOATS[entry.kind]].itemsize
+        return entry.width // BLOCKS[entry.kind].weights * BLOCKS[entry.kind].size
 
     def _raw_rows(self, entry: TensorMapping) -> Tensor:
+        """The rows' bytes, in transformers' order."""
         size, part = self._row_bytes(entry), bisect(self._starts, entry.offset) - 1
         offset = entry.offset - self._starts[part] + entry.skipped_rows * size
-        return self._parts[part].read(offset, math.prod(entry.shape[:-1]) * size).view(-1, size)
+        count = max(map(sum, entry.rows), default=entry.row_count)
+        rows = self._parts[part].read(offset, count * size).view(-1, size)
+        if entry.paired_heads:
+            return rows.view(entry.paired_heads, -1, 2, size).transpose(1, 2).reshape(rows.shape)
+        return rows[_indices(entry.rows)] if entry.rows else rows
 
     def _read(self, entry: TensorMapping) -> Tensor | Coded:
         rows = self._raw_rows(entry)
         if entry.kind in FLOATS:
-            rows = rows.view(FLOAT_TYPES[FLOATS[entry.kind]])
-        if entry.paired_heads:
-            rows = (
-                rows.view(entry.paired_heads, entry.shape[0] // entry.paired_heads // 2, 2, -1)
-                .transpose(1, 2)
-                .reshape(rows.shape)
-            )
-        return rows if entry.kind in FLOATS else BLOCKS[entry.kind].read(rows)
+            floats = rows.view(FLOAT_TYPES[FLOATS[entry.kind]])
+            return floats[:, _indices(entry.columns)] if entry.columns else floats
+        order = _indices(entry.columns).argsort().int()[None] if entry.columns else None
+        return BLOCKS[entry.kind].read(rows)._replace(order=order)
+
+    def _values(self, entry: TensorMapping) -> Tensor:
+        """The dequantized rows. A table that is `as_floats` can be gigabytes, so it is float16, and made in pieces."""
+        if not (block := BLOCKS.get(entry.kind)):
+            return self._raw_rows(entry).view(FLOAT_TYPES[FLOATS[entry.kind]])
+        values = torch.empty(entry.row_count, entry.width, dtype=torch.float16 if entry.as_floats else torch.float32)
+        step = max(1, PIECE // entry.width)
+        for piece, rows in zip(values.split(step), self._raw_rows(entry).split(step), strict=True):
+            piece.copy_(block.read(rows).values(block.coding))
+        return values
+
+    def _keys_and_values(self, entry: TensorMapping) -> Tensor:
+        """Latent attention's `kv_b_proj`. The file has each head's keys transposed, so they cannot stay quantized."""
+        keys = TensorMapping(*entry.keys)
+        heads, rank, key_size = keys.shape
+        values = entry._replace(shape=[entry.shape[0] - heads * key_size, rank])
+        parts = self._values(keys).view(keys.shape).mT, self._values(values).view(heads, -1, rank)
+        return torch.cat([part.float() for part in parts], 1).flatten(0, 1)
+
+
+def _indices(runs: Runs) -> Tensor:
+    return torch.cat([torch.arange(first, first + count) for first, count in runs])

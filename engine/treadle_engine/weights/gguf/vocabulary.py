@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -12,27 +12,61 @@ from treadle_types.errors import ModelError
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _cased_words(ending: str) -> str:
-    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+def _cased_words(ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
-def _pattern(words: str, digits: int, after_marks: str = "") -> str:
-    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+def _pattern(words: str, digits: int, after_marks: str = "", letters: str = r"\p{L}") -> str:
+    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n{after_marks}]*|{_SPACES}"
 
 
-PATTERNS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx"), _pattern(_WORDS, 3)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _pattern(_WORDS, 1)),
-    "tekken": _pattern(_cased_words(""), 1, "/"),
-    "gpt-4o": _pattern(_cased_words(f"{_ENDINGS}?"), 3, "/"),
+_KIMI_WORDS = _cased_words(f"{_ENDINGS}?", *(rf"[{case}&&[^\p{{Han}}]]" for case in (_UPPER, _LOWER)))
+# The cased letters that DeepSeek's first tokenizer does not count as such.
+_UNLISTED = r"\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}\x{a790}-\x{ab68}"
+_UNLISTED += r"\x{10570}-\x{105bc}\x{16e40}-\x{1df2a}"
+# Each pattern splits the pieces that those before it left.
+PATTERNS: dict[str, Sequence[str]] = {
+    **{
+        name: [_pattern(_WORDS, 3)] for name in ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx", "glm4", "lfm2")
+    },
+    **{name: [_pattern(_WORDS, 1)] for name in ("qwen2", "deepseek-r1-qwen")},
+    **{name: [_pattern(_cased_words(""), 1, "/")] for name in ("tekken", "pixtral")},
+    "qwen35": [_pattern(rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+", 1, letters=r"\p{L}\p{M}")],
+    "gpt-4o": [_pattern(_cased_words(f"{_ENDINGS}?"), 3, "/")],
+    "kimi-k2": [_pattern(rf"\p{{Han}}+|{_KIMI_WORDS}", 3)],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+    ],
+    "deepseek-llm": [
+        r"[\r\n]",
+        rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]+",
+        r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
+        r"\s+$",
+        r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+",
+        r"\p{N}",
+    ],
 }
-AS_GPT2 = ("gpt-2", "refact", "smollm")  # the last sets each digit apart first
-WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "tekken")
+AS_GPT2 = ("gpt-2", "refact", "olmo", "granite-docling", "smollm")  # the last sets each digit apart first
+STARTS_WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "tekken", "pixtral")  # unless the file says otherwise
+WHOLE_WORDS_FIRST = (*STARTS_WITH_BOS, "smaug-bpe", "glm4", "kimi-k2")
 UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4
 # Converters often record only one of the tokens that end a turn.
-TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>")
+TURN_ENDS = (
+    "<end_of_turn>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+)
+HARMONY_ENDS = ("<|return|>", "<|call|>")  # gpt-oss's turn goes on after its <|end|>
 # Phi-3's other added tokens take the whitespace after them, which GGUF does not record.
 PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 SAMPLING = {
@@ -50,11 +84,12 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     if "tokens" not in own:
         return {}
     tokens, model = own["tokens"], own.get("model")
-    if model not in ("gpt2", "llama"):
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
+    if model not in builders:
         raise ModelError(f"GGUF files with a {model!r:.40} tokenizer are not supported")
     ids = {token: number for number, token in enumerate(tokens)}
     try:
-        tokenizer = _byte_level(ids, own) if model == "gpt2" else _sentencepiece(ids, own)
+        tokenizer = builders[model](ids, own)
     except ModelError:
         raise
     except Exception as error:  # `tokenizers` raises plain Exception
@@ -72,7 +107,7 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     )
     roles = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
     settings = {f"{ours}_token": tokens[own[key]] for role, ours in roles.items() if (key := f"{role}_token_id") in own}
-    adds = {"bos": model == "llama" or own.get("pre") in ("llama-bpe", "llama3", "llama-v3", "tekken"), "eos": False}
+    adds = {"bos": model != "gpt2" or own.get("pre") in STARTS_WITH_BOS, "eos": False}
     around = [
         role for role, usual in adds.items() if f"{role}_token" in settings and own.get(f"add_{role}_token", usual)
     ]
@@ -83,10 +118,13 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
         )
     if templates := _chat_templates(fields):
         settings["chat_template"] = templates
-    ends = [own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")] + [ids.get(token) for token in TURN_ENDS]
+    usual = HARMONY_ENDS if ids.keys() >= set(HARMONY_ENDS) else TURN_ENDS
+    ends = [own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")] + [ids.get(token) for token in usual]
     generation = {ours: fields[key] for name, ours in SAMPLING.items() if (key := f"general.sampling.{name}") in fields}
     if generation:
         generation["do_sample"] = True
+    if "suppress_tokens" in own:
+        generation["suppress_tokens"] = own["suppress_tokens"]
     generation["eos_token_id"] = [end for end in dict.fromkeys(ends) if end is not None]
     return {
         "tokenizer.json": json.loads(tokenizer.to_str()),
@@ -105,21 +143,23 @@ def _byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
     split = own.get("pre")
     if split not in (*PATTERNS, *AS_GPT2):
         raise ModelError(f"the GGUF pre-tokenizer {split!r:.40} is not supported")
-    merges = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split in WHOLE_WORDS_FIRST))
+    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(own), ignore_merges=split in WHOLE_WORDS_FIRST))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split not in PATTERNS)
-    stages: list[pre_tokenizers.PreTokenizer] = [as_bytes]
-    if split in PATTERNS:
-        stages.insert(0, pre_tokenizers.Split(Regex(PATTERNS[split]), "isolated"))
-    elif split == "smollm":
+    splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS.get(str(split), ()))
+    stages: list[pre_tokenizers.PreTokenizer] = [*splits, as_bytes]
+    if split == "smollm":
         stages.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    if "qwen" in str(split):
+    if "qwen" in str(split) or split == "olmo":
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(stages), decoders.ByteLevel()
     return tokenizer
 
 
-def _sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
+def _listed_merges(own: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(left, right) for left, right in (merge.split(" ", 1) for merge in own["merges"])]
+
+
+def _scored_merges(ids: dict[str, int], own: Mapping[str, Any]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the token with the best score, and of equals the leftmost."""
     scores = own.get("scores", ())
     if len(set(scores)) < 2:  # converted from a tokenizer.json, which has none; its tokens are in the merges' order
@@ -127,10 +167,14 @@ def _sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
     cuts = ((token[:at], token[at:]) for token in ids for at in range(1, min(len(token), 256)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
     # Runs of spaces have equal scores. With the longer left part first, a run grows from its start.
-    merges.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
+    return sorted(merges, key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
+
+
+def _sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
+    merges = _listed_merges(own) if own["model"] == "gemma4" else _scored_merges(ids, own)
     unknown = own["tokens"][own.get("unknown_token_id", 0)]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaced = own.get("add_space_prefix", True)
+    spaced = own.get("add_space_prefix", own["model"] == "llama")
     # As in llama.cpp, the prefix goes before each stretch between added tokens, even one that starts with a space.
     prefix = [normalizers.Prepend("▁")] if spaced else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])

@@ -1,0 +1,48 @@
+"""From a GGUF header to the config.json that transformers would have. Each architecture is a function."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from treadle_engine.weights.gguf.architectures import dense, hybrid, sparse
+from treadle_engine.weights.gguf.architectures.common import Architecture, Config, Header, common
+from treadle_engine.weights.gguf.transforms import TensorMapping
+from treadle_types.errors import ModelError
+
+# By llama.cpp's names.
+ARCHITECTURES: dict[str, Architecture] = {
+    "llama": dense.llama,
+    "mistral3": dense.mistral3,
+    "olmo2": dense.olmo2,
+    "gemma3": dense.gemma3,
+    "gemma4": dense.gemma4,
+    **{name: partial(common, model_type=name) for name in ("smollm3", "phi3", "qwen2", "qwen3")},
+    "qwen2vl": partial(common, model_type="qwen2_vl_text"),  # also Qwen2.5-VL, whose decoder is the same
+    "qwen3vl": partial(common, model_type="qwen3_vl_text"),
+    "qwen2moe": sparse.qwen2_moe,
+    "qwen3moe": partial(sparse.qwen_moe, model_type="qwen3_moe"),
+    "qwen3vlmoe": partial(sparse.qwen_moe, model_type="qwen3_vl_moe_text"),
+    "gpt-oss": sparse.gpt_oss,
+    "glm4moe": sparse.glm4_moe,
+    "deepseek2": sparse.deepseek2,
+    "qwen3next": partial(hybrid.gated_delta, model_type="qwen3_next"),
+    "qwen35": partial(hybrid.gated_delta, model_type="qwen3_5_text"),
+    "qwen35moe": partial(hybrid.gated_delta, model_type="qwen3_5_moe_text"),
+    **{name: partial(hybrid.granite, model_type=name) for name in ("granite", "granitemoe")},
+    "granitehybrid": hybrid.granite4,
+}
+
+
+def model_config(
+    fields: Mapping[str, Any], tensors: Mapping[str, TensorMapping], factors: Mapping[str, list[float]]
+) -> Config:
+    """The config of the model in this header. `factors` has the values of the tensors that scale rope."""
+    architecture = str(fields.get("general.architecture"))
+    if architecture not in ARCHITECTURES:
+        raise ModelError(
+            f"GGUF files of {architecture!r:.40} are not supported; those of {', '.join(ARCHITECTURES)} are"
+        )
+    own = {name.removeprefix(f"{architecture}."): value for name, value in fields.items()}
+    if not own.get("attention.causal", True):
+        raise ModelError("GGUF files with bidirectional attention are not supported; use the safetensors checkpoint")
+    return ARCHITECTURES[architecture](Header(own, tensors, factors))
