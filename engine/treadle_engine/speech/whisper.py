@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from treadle_engine.backends.base import Batch
 from treadle_engine.models.config import Config
+from treadle_engine.models.encoder_decoder.layers import CacheView
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.model import open_backend
 from treadle_engine.models.towers.whisper_encoder import AudioEncoder
@@ -93,15 +94,13 @@ class Whisper:
 
     def encode(self, slot: int, mel: NDArray[Any]) -> Iterator[None]:
         """Encode a [2 * frames, bands] window into a slot's cross-attention cache, yielding between slices of work."""
-        ops, space, heads, width = self.backend, self._encoder_space, self.decoder.heads, self.decoder.width
+        ops, space, heads = self.backend, self._encoder_space, self.decoder.heads
         stream = yield from self.encoder.encode(space, mel)
         ops.norm(stream, stream, self.encoder.norm)
         frames = torch.arange(len(stream), dtype=torch.int32)
         batch = Batch(frames, torch.full_like(frames, slot * self._audio_pages), self._in_order)
-        qkv = space.get("qkv", len(stream), heads.qkv_width)
         for number, (layer, cache) in enumerate(zip(self.decoder.layers, self._cross, strict=True)):
-            ops.linear(qkv[:, width:], stream, layer.cross_kv)
-            ops.rope(qkv, heads, cache, batch, None)
+            qkv = layer.fill_cross_cache(space, stream, CacheView(cache, batch))
             for keys, (aligned, head) in zip(self._keys[slot], self._aligned, strict=True):
                 if aligned == number:
                     ops.embed(keys, qkv.view(-1, heads.size), frames * 3 * heads.keys + heads.keys + head)

@@ -1,0 +1,78 @@
+"""Checks a request to an encoder-decoder, and lays it out as the one sequence that `EncoderDecoderModel` reads."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from treadle_engine.generation.encoder_decoder.json_tokens import end_values
+from treadle_engine.generation.request_state import RequestState
+from treadle_engine.generation.tokens.generation_config import Suppressed
+from treadle_engine.generation.validation import RequestLimits, check_request
+from treadle_engine.grammar.json_values import has_json
+from treadle_engine.request import EngineOutput, EngineRequest
+from treadle_engine.runtime.compute import Steppable
+from treadle_engine.scheduling.plan import PAGE_TOKENS
+from treadle_engine.tokenizer import Tokenizer
+from treadle_types.errors import ContextLengthError, RequestError
+from treadle_types.grammar import Series, Text
+
+
+def checked_request(request: EngineRequest, limits: RequestLimits, tokenizer: Tokenizer | None) -> EngineRequest:
+    """Raise as `check_request` does. The prompt and the answer each have the whole context."""
+    given = {
+        "prompt_logprobs": request.sampling.prompt_logprobs is True,
+        "prompt_embeddings": request.prompt_embeddings is not None,
+        "rope_positions": request.rope_positions is not None,
+    }
+    for name in filter(given.get, given):
+        raise RequestError(f"{name} does not apply to an encoder-decoder")
+    if (length := len(request.prompt)) > limits.max_context:
+        raise ContextLengthError(f"the prompt has {length} tokens, and the model's encoder reads {limits.max_context}")
+    available = limits.cache_tokens - -length % PAGE_TOKENS - len(limits.decoder_start)
+    check_request(request, replace(limits, max_context=sys.maxsize, cache_tokens=available))
+    if request.grammar is not None and _opens_with_space(tokenizer):
+        return replace(request, grammar=Series((Text(" "), request.grammar)))
+    return request
+
+
+def _opens_with_space(tokenizer: Tokenizer | None) -> bool:
+    """SentencePiece begins every text with a space, which decoding drops. A grammar must ask for it all the same."""
+    return tokenizer is not None and any(
+        tokenizer.opening_bytes(token) != tokenizer.token_bytes(token) for token in tokenizer.encode("a")[:1]
+    )
+
+
+class EncoderDecoderState(RequestState):
+    """Its `prompt` is the padding, the request's prompt and the decoder's start tokens."""
+
+    __slots__ = ("_prompt_length",)
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        on_output: Callable[[EngineOutput], None],
+        worker: Steppable,
+        tokenizer: Tokenizer | None,
+        eos_ids: Sequence[int],
+        limits: RequestLimits,
+        adapter: int = 0,
+        suppressed: Suppressed | None = None,
+    ) -> None:
+        self._prompt_length = len(request.prompt)
+        encoded = [limits.vocab_size] * (-len(request.prompt) % PAGE_TOKENS) + list(map(int, request.prompt))
+        # Each token of a prompt is encoded with all the others, so only equal prompts may share pages.
+        scope = ascii((request.cache_scope, encoded))
+        request = replace(request, prompt=[*encoded, *limits.decoder_start], cache_scope=scope)
+        limits = replace(limits, max_context=len(encoded) + limits.max_context)
+        super().__init__(request, on_output, worker, tokenizer, eos_ids, limits, adapter, suppressed)
+        self.inputs.spans = [(0, len(encoded))]
+        self.prompt_ids = list(limits.decoder_start)  # as in transformers, penalties leave the encoder's tokens alone
+        self.opens_text = True
+        if has_json(request.grammar):
+            self.processors = [partial(end_values, limits.value_closers, eos_ids), *self.processors]
+            self.reads_logits = True
+
+    @property
+    def prompt_length(self) -> int:
+        return self._prompt_length
