@@ -13,21 +13,41 @@ constexpr int kBlock = 64;      // inputs are padded to, and rotated in, blocks 
 constexpr int kMaxGroup = 256;  // the largest quantization group
 constexpr int kPageTokens = 16;
 
-// `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3.
-enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8 };
+// `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3,
+// and `fp8_e5m2` is only for caches.
+enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8, fp8_e5m2 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu };
-enum class Levels { integer, fp4, fp8 };
+enum class Levels { integer, fp4, fp8, natural, iq4 };
 
 // Internal linkage, so that the linker cannot hand one instruction set's copy to another.
 static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// The format of weights that a checkpoint has already quantized. A panel is expanded to the matrix's `number` on use.
+// The format of weights that a checkpoint has already quantized: see quantization.formats.Coding.
+// A panel is expanded to the matrix's `number` on use.
 struct Coding {
   Levels levels;
   Index bits, group;  // with bits = 0, the weights are stored as `number`
   bool offsets;
+  bool superblocks = false;
 };
+
+constexpr int kSuperblock = 256;  // inputs whose groups' scales share a factor, in GGUF's K-quants
+
+// What the kernels add to a level to make it an unsigned byte.
+static constexpr int zero_point(Coding coding) {
+  if (coding.levels == Levels::integer) return 1 << (coding.bits - 1);
+  return coding.levels == Levels::fp4 ? 12 : coding.levels == Levels::iq4 ? 128 : 0;
+}
+
+// What one row's scales and offsets take: all their factors, and each group's multiples of those.
+static constexpr Index factor_bytes(Coding coding, Index inputs) {
+  return coding.superblocks ? ceil_div(inputs, kSuperblock) * (coding.offsets ? 4 : 2) : 4;
+}
+static constexpr Index multiple_bytes(Coding coding) {
+  if (coding.superblocks) return coding.offsets && coding.bits != 2 ? 2 : 1;
+  return coding.offsets ? 4 : 2;
+}
 
 // Packed weights: see docs/kernels.md for the layout.
 struct Matrix {
@@ -63,7 +83,7 @@ struct LinearByHead {
   float* out;
   const float* x;
   Matrix matrix;
-  Index x_stride = matrix.experts * matrix.inputs;
+  Index x_head_stride = matrix.inputs;
   Index out_head_stride = matrix.outputs;  // columns past `outputs` are not written
 };
 
@@ -179,8 +199,10 @@ struct Attention {
   float scale;
   Index window;  // 0 is unlimited
   const float* sinks = nullptr;
-  Index rank = 0;          // if not 0, `qkv` is only queries, and the cache holds latents of this rank
-  bool invariant = false;  // sums in an order that does not depend on what else is in the batch
+  Index rank = 0;                 // if not 0, `qkv` is only queries, and the cache holds latents of this rank
+  bool invariant = false;         // sums in an order that does not depend on what else is in the batch
+  float cap = 0;                  // if not 0, a score s becomes cap * tanh(s / cap)
+  const float* slopes = nullptr;  // of ALiBi, for each query head
 };
 
 // Bidirectional attention within packed sequences. Row r's sequence begins at row starts[r].
@@ -196,21 +218,34 @@ struct EncoderAttention {
 struct LatentPrepare {
   float* queries;
   const float *x, *rotary;
-  Matrix down, query_up, absorb;
+  Matrix down, query_up;
   const float *query_norm, *latent_norm;
   float eps;
-  Index rope_dim;
+  Index heads, rank, nope_dim, rope_dim;
   Cache cache;
   Batch batch;
 };
 
-// A depthwise convolution and SiLU. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
+// See backends.base.UpProjections. queries [rows][heads][nope_dim + rope_dim] -> out [rows][heads][value size].
+struct LatentAttention {
+  float* out;
+  const float* queries;
+  Matrix expand, absorb, values;
+  Index expand_from, rope_dim;
+  Cache cache;
+  Batch batch;
+  float scale;
+  bool invariant = false;  // never expands, since the two forms round differently
+};
+
+// A depthwise convolution. x is [rows][width], weight [taps][width], and state [slots][taps - 1][width].
 struct CausalConv {
   float* out;
   const float *x, *weight, *bias;  // bias may be null
   Index width, taps;
   float* state;
   Batch batch;
+  bool silu = true;
 };
 
 // See backends.base.Recurrence.
@@ -219,6 +254,15 @@ struct Scan {
   const float *qkv, *gates;
   Index key_heads, value_heads, key_size, value_size;
   const float *rates, *bias, *skip;  // with no skip, the gated delta rule
+  float* state;
+  Batch batch;
+};
+
+// See backends.base.ChannelRecurrence.
+struct ChannelScan {
+  float* out;
+  const float *queries, *keys, *values, *gates, *rates, *skip;
+  Index state_size, channels;
   float* state;
   Batch batch;
 };
@@ -251,8 +295,10 @@ struct Kernels {
   void (*attention)(const Attention&, Index rows);
   void (*encoder_attention)(const EncoderAttention&, Index rows);
   void (*latent_prepare)(const LatentPrepare&, Index rows);
+  void (*latent_attention)(const LatentAttention&, Index rows);
   void (*causal_conv)(const CausalConv&, Index rows);
   void (*scan)(const Scan&, Index rows);
+  void (*channel_scan)(const ChannelScan&, Index rows);
   void (*sample)(const Sample&, Index rows);
   double (*read_memory)(const uint8_t* data, Index bytes);  // returns the bytes read
   double (*multiply_in_cache)(Number);                      // returns the operations done
