@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import sys
-import types
 from unittest import mock
 
 import numpy as np
@@ -64,7 +63,7 @@ def without_torchvision(module, name):
         "torchvision.transforms.v2.functional",
     )
     absent = [name for name in names if name not in sys.modules]
-    sys.modules.update({name: types.ModuleType(name) for name in absent})
+    sys.modules.update({name: mock.MagicMock() for name in absent})
     try:
         return getattr(importlib.import_module(f"transformers.models.{module}"), name)
     finally:
@@ -159,6 +158,36 @@ def gemma4(large=False):
     return "gemma4", config, processor("Gemma4Processor", *parts, tokens, videos, chat_template=chat)
 
 
+def gemma4_unified():
+    _, config, like = gemma4(large=True)
+    merge = without_torchvision("gemma4_unified.image_processing_gemma4_unified", "patches_merge")
+
+    class Gemma4UnifiedImageProcessorPil(transformers.Gemma4ImageProcessorPil):
+        """transformers has only one on torchvision, which is Gemma 4's and then this."""
+
+        def _preprocess(self, *images, **options):
+            found = super()._preprocess(*images, **options)
+            keys, pictures = ("pixel_values", "image_position_ids"), []
+            for count, *pair in zip(found["num_soft_tokens_per_image"], *(found[key] for key in keys), strict=True):
+                merged = merge(*(torch.as_tensor(one)[None, : 4 * count] for one in pair), int(count))
+                pictures.append([torch.nn.functional.pad(one, (0, 0, 0, 70 - count), value=-1) for one in merged])
+            found.update(zip(keys, map(torch.cat, zip(*pictures, strict=True)), strict=True))
+            return found
+
+    sizes = {"patch_size": 4, "pooling_kernel_size": 2}
+    config["vision_config"] = sizes | {"mm_embed_dim": 40, "output_proj_dims": 40, "mm_posemb_size": 70}
+    config["audio_config"] = {"audio_embed_dim": 640}
+    config["text_config"]["sliding_window"] = 75  # longer than a picture, as published
+    del config["text_config"]["hidden_size_per_layer_input"], config["text_config"]["vocab_size_per_layer_input"]
+    parts = (
+        transformers.Gemma4UnifiedAudioFeatureExtractor(),
+        Gemma4UnifiedImageProcessorPil(max_soft_tokens=70, **sizes),
+    )
+    kind = without_torchvision("gemma4_unified.processing_gemma4_unified", "Gemma4UnifiedProcessor")
+    theirs = processor(kind, *parts, like.tokenizer, like.video_processor, chat_template=like.chat_template)
+    return "gemma4_unified", config, theirs
+
+
 def llava(images=None, encoder="clip_vision_model", strategy="default", **config):
     tokens, sizes = tokenizer(["<image>"]), {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
     images = images(sizes) if images else transformers.CLIPImageProcessorPil(**sizes)
@@ -223,6 +252,7 @@ FAMILIES = {
     "gemma3": gemma3,
     "gemma4": gemma4,
     "gemma4-large": lambda: gemma4(large=True),
+    "gemma4_unified": gemma4_unified,
     "llava": llava,
     "llava-padded": lambda: llava(
         lambda sizes: transformers.LlavaImageProcessorPil(do_pad=True, **sizes),
@@ -256,7 +286,7 @@ def save(folder, family, config, theirs, **saving):
     for name, tensor in model.state_dict().items():  # Gemma 4's, which start as constants
         if name.endswith(("put_min", "put_max")):
             tensor.uniform_(0.5, 1.5).mul_(-1 if name.endswith("min") else 1)
-        elif name.endswith(("position_embedding_table", "std_bias", "std_scale")):
+        elif name.endswith(("position_embedding_table", "pos_embedding", "std_bias", "std_scale")):
             tensor.normal_()
     model.save_pretrained(folder, **saving)
     theirs.save_pretrained(folder)

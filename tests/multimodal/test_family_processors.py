@@ -43,8 +43,9 @@ def assert_alike(name, theirs, found, text, pixels, key):
     assert theirs.tokenizer.encode(text) == list(found["input_ids"][0])
     expected, pixels = np.asarray(found[key]), as_patches(pixels) if name.startswith("qwen") else pixels
     if name.startswith("gemma4"):  # patches in reading order, and then padding
-        pixels = pixels.reshape(3, pixels.shape[2] // 4, 4, -1, 4).transpose(1, 3, 2, 4, 0)
-        expected = expected[found["image_position_ids"][..., 0] >= 0]
+        side = 8 if name == "gemma4_unified" else 4
+        pixels = pixels.reshape(3, pixels.shape[2] // side, side, -1, side).transpose(1, 3, 2, 4, 0)
+        expected = expected[np.asarray(found["image_position_ids"])[..., 0] >= 0]
     assert np.abs(pixels - expected.reshape(pixels.shape)).max() < 1e-5
 
 

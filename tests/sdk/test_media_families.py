@@ -47,8 +47,8 @@ def mixed(name, theirs, folder):
         )
     ours = ["See ", Image(PICTURES[0], detail="high"), "and", Image(PICTURES[1], detail="high"), "then say."]
     parts, media = ["See ", "image", "and", "image", "then say."], {"images": [PICTURES]}
-    if name == "gemma4":
-        media |= {"audio": [noise(1.237), noise(0.1, seed=1)]}
+    if name in ("gemma4", "gemma4_unified"):
+        media |= {"audio": [noise(3.437), noise(0.1, seed=1)]}
         ours += [Audio(sound, rate=16000) for sound in media["audio"]]
         parts += ["audio", "audio"]
     if name in WATCHING:
@@ -67,10 +67,10 @@ def test_every_position_matches(name, backend, tmp_path, tmp_path_factory):
     parts, inputs = mixed(name, theirs, tmp_path)
     with torch.no_grad():
         expected = model(**inputs).logits[0, :-1].log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])
-    with load(folder, backend=backend, step_tokens=83 if name == "gemma4-large" else 23) as engine:
+    with load(folder, backend=backend, step_tokens=83 if name in ("gemma4-large", "gemma4_unified") else 23) as engine:
         prompt = Renderer(engine.checkpoint, engine.tokenizer).render(Conversation([Turn("user", parts)]))
         assert prompt.token_ids == inputs["input_ids"][0].tolist()
-        media = [MediaInput(item.key, item.positions, item.tensors()) for item in prompt.media]
+        media = [MediaInput(item.key, item.positions, item.tensors(), None, item.is_sound) for item in prompt.media]
         request = {"media": media, "rope_positions": prompt.rope_positions, "prompt_logprobs": True}
         answer = ask(engine, prompt.token_ids, max_tokens=1, **request)
     assert answer.last.prompt_logprobs == pytest.approx(expected.flatten().tolist(), abs=1e-3)
@@ -96,6 +96,7 @@ PUBLISHED = {
     "llava": INNER,
     "mistral3": INNER | {r"^model\.vision_tower\.": "vision_tower."},
     "lighton_ocr": {},
+    "gemma4_unified": {r"multimodal_embedder\.": "", r"embed_vision\.p": "vision_embedder.p"},
     "qwen2_audio": INNER,
 }
 
@@ -109,6 +110,7 @@ def as_transformers_4_wrote(folder):
     config, settings = (json.loads((folder / f"{name}.json").read_text()) for name in ("config", "processor_config"))
     first = settings.pop("image_processor", None) or settings.pop("feature_extractor")
     videos = settings.pop("video_processor", None)
+    first |= settings.pop("feature_extractor", {})
     if config["model_type"] == "qwen2_5_vl":
         text = config.pop("text_config")
         rope, edges = text.pop("rope_parameters"), first.pop("size")
@@ -133,7 +135,7 @@ def test_other_layouts_of_a_checkpoint_mean_the_same(name, published, tmp_path, 
     original, model, theirs = built(name, tmp_path_factory.getbasetemp())
     folder = shutil.copytree(original, tmp_path / name)
     weights = {key: value.clone() for key, value in model.state_dict().items()}
-    if name in ("gemma3", "lighton_ocr"):  # its head is its embeddings
+    if name in ("gemma3", "gemma4_unified", "lighton_ocr"):  # its head is its embeddings
         del weights["lm_head.weight"]
     if published:
         as_transformers_4_wrote(folder)

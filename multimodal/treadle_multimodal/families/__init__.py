@@ -20,6 +20,7 @@ PREPROCESSORS = {
     "gemma3": (f"{__name__}.gemma3", "Gemma3"),
     **dict.fromkeys(("mistral3", "lighton_ocr"), (f"{__name__}.pixtral", "Pixtral")),
     "gemma4": (f"{__name__}.gemma4", "Gemma4"),
+    "gemma4_unified": (f"{__name__}.gemma4", "Gemma4Unified"),
     "llava": (f"{__name__}.llava", "Llava"),
     "qwen2_audio": (f"{__name__}.qwen2_audio", "Qwen2Audio"),
 }

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from treadle_multimodal.families.settings import (
     PixelNormalizer,
+    Settings,
     read_settings,
     read_size,
     settings_errors,
@@ -65,11 +66,8 @@ class Gemma4(Preprocessor):
                 defaults = {"resample": PIL.Image.Resampling.BICUBIC, "do_normalize": False}
                 self._normalizer = PixelNormalizer(defaults | settings)
             if config.get("audio_config") is not None:
-                self.audio_placeholder, settings = self._sound_tokens[1], read_settings(read_json, "feature_extractor")
-                self._bands = read_size(settings, "feature_size", 128)
-                for key, value in SPECTROGRAM.items():
-                    if settings.get(key, value) != value:
-                        raise ValueError(f"{key} must be {value}, as published")
+                self.audio_placeholder = self._sound_tokens[1]
+                self._read_audio_settings(read_settings(read_json, "feature_extractor"))
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         most = min(self._most_tokens, LOW_DETAIL_TOKENS if detail == "low" else math.inf, budget or math.inf)
@@ -86,7 +84,7 @@ class Gemma4(Preprocessor):
         length, (opener, token, closer) = sound.length(RATE), self._sound_tokens
         windows = -(-length // WINDOW)
         edges = tuple(length * window // windows for window in range(windows + 1))
-        runs = (token * -(-_frame_count(end - start) // 4) for start, end in pairwise(edges))
+        runs = (token * self._token_count(end - start) for start, end in pairwise(edges))
         return Plan("".join(opener + run + closer for run in runs), edges, "gemma4 audio")
 
     def audio_tensors(self, sound: Sound, plan: Plan) -> Tensors:
@@ -95,6 +93,33 @@ class Gemma4(Preprocessor):
         windows = zip(pairwise(plan.grid), frames, strict=True)
         mel = [_log_mel(samples[start:end], count, self._bands) for (start, end), count in windows]
         return {"mel": np.concatenate(mel), "frames": np.array(frames, np.int32)}
+
+    def _read_audio_settings(self, settings: Settings) -> None:
+        self._bands = read_size(settings, "feature_size", 128)
+        for key, value in SPECTROGRAM.items():
+            if settings.get(key, value) != value:
+                raise ValueError(f"{key} must be {value}, as published")
+
+    def _token_count(self, samples: int) -> int:
+        return -(-_frame_count(samples) // 4)
+
+
+class Gemma4Unified(Gemma4):
+    """The model without encoders, which takes the samples themselves."""
+
+    def audio_tensors(self, sound: Sound, plan: Plan) -> Tensors:
+        """`samples` is float32 [tokens, samples in a token], with silence to fill each window's last."""
+        windows = np.split(sound.samples(RATE), plan.grid[1:-1])
+        padded = [np.pad(window, (0, -len(window) % self._token_samples)) for window in windows]
+        return {"samples": np.concatenate(padded).reshape(-1, self._token_samples)}
+
+    def _read_audio_settings(self, settings: Settings) -> None:
+        self._token_samples = read_size(settings, "audio_samples_per_token", 640)
+        if settings.get("sampling_rate", RATE) != RATE:
+            raise ValueError(f"sampling_rate must be {RATE}, as published")
+
+    def _token_count(self, samples: int) -> int:
+        return -(-samples // self._token_samples)
 
 
 def _frame_count(samples: int) -> int:

@@ -24,7 +24,7 @@ TOWERS = {
     ),
     "gemma3": ("gemma3", "Gemma3Tower"),
     **dict.fromkeys(("mistral3", "lighton_ocr"), ("pixtral", "PixtralTower")),
-    "gemma4": ("gemma4", "Gemma4Towers"),
+    **dict.fromkeys(("gemma4", "gemma4_unified"), ("gemma4", "Gemma4Towers")),
     "llava": ("llava", "LlavaTower"),
     "qwen2_audio": ("qwen2_audio", "Qwen2AudioTower"),
 }

@@ -161,8 +161,8 @@ class AudioTower:
 
     def __call__(self, tensors: MediaTensors) -> Encoding:
         """`mel` is [frames, bands]: windows end to end, each heard alone. `frames` has their lengths."""
-        mel, frames = tensors["mel"], tensors.get("frames")
-        if frames is None or frames.ndim != 1 or not frames.size or mel.shape != (frames.sum(), self.bands):
+        mel, frames = tensors.get("mel"), tensors.get("frames", np.zeros(0))
+        if mel is None or frames.ndim != 1 or not frames.size or mel.shape != (frames.sum(), self.bands):
             raise MediaError(
                 f"this model's sounds are `mel` of shape [frames, {self.bands}], and its windows' `frames`"
             )
