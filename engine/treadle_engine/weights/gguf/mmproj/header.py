@@ -1,0 +1,110 @@
+"""Reads an mmproj file's header into the settings and tensor names that a transformers checkpoint would have."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle_engine.weights.gguf.mmproj.families import FAMILIES, Family, Header, Settings, deepstack_layers
+from treadle_types.errors import ModelError
+
+UNUSED = "v.token_embd.img_break"  # a copy of one of the decoder's embeddings
+
+
+class Origin(NamedTuple):
+    """The stored tensors that make up one of transformers', and how the converter changed them."""
+
+    parts: list[str]
+    change: str
+
+
+@dataclass(frozen=True, eq=False)
+class Projector:
+    """An mmproj file that fits its model."""
+
+    file: Path
+    json_files: Mapping[str, Settings]  # these take the place of the model's own, config.json among them
+    stored: Mapping[str, Mapping[str, Any]]  # the fields of each stored tensor's `TensorMapping`
+    origins: Mapping[str, Origin]  # by transformers' names
+
+
+def read_header(file: Path) -> Header:
+    import gguf
+
+    with _header_errors():
+        reader = gguf.GGUFReader(file)
+        if reader.byte_order != "I":
+            raise ModelError("it is big-endian")
+        return Header(
+            {re.sub(r"^clip\.(vision\.)?", "", name): field.contents() for name, field in reader.fields.items()},
+            {one.name: [int(size) for size in one.shape[::-1]] for one in reader.tensors},
+            {one.name: (one.tensor_type.name, int(one.data_offset)) for one in reader.tensors},
+        )
+
+
+def family_of(header: Header) -> Family:
+    """Raises `ModelError` for a kind of projector that we do not run."""
+    kind = str(header.fields.get("projector_type", header.fields.get("audio.projector_type")))
+    if kind not in FAMILIES:
+        raise ModelError(f"its projector {kind!r:.40} is not supported; these are: {', '.join(FAMILIES)}")
+    return FAMILIES[kind]
+
+
+def read_projector(file: Path, text_config: Mapping[str, Any]) -> Projector:
+    """Raises `ModelError` if the file is damaged, unsupported, or made for another decoder than `text_config`'s."""
+    header = read_header(file)
+    family, kind, width = family_of(header), text_config["model_type"], text_config["hidden_size"]
+    with _header_errors():
+        config, pictures = family.describe(header)
+        if kind not in family.decoders or header.shapes[family.output[0]][family.output[1]] != width:
+            raise ModelError(f"it was not made for a {kind} model of width {width}")
+        colours = {key: header.fields[key] for key in ("image_mean", "image_std")}
+        files = {name: colours | settings for name, settings in family.files.items()}
+        files["preprocessor_config.json"] = colours | pictures
+        if kind == "gemma4_text" and not text_config["hidden_size_per_layer_input"]:  # which neither header says
+            text_config = {**text_config, "use_bidirectional_attention": "vision"}
+        files["config.json"] = {"model_type": family.decoders[kind], "text_config": text_config, **config}
+        stored = {}
+        for name, (number, offset) in header.places.items():
+            is_paired = family.paired_rope and name.endswith((".attn_q.weight", ".attn_k.weight"))
+            heads = header.fields["attention.head_count"] if is_paired else 0
+            stored[name] = {"kind": number, "shape": header.shapes[name], "offset": offset, "paired_heads": heads}
+        return Projector(file, files, stored, _origins(header, family))
+
+
+def _origins(header: Header, family: Family) -> dict[str, Origin]:
+    names, width = dict(family.tensors), header.fields["embedding_length"]
+    if header.shapes["v.blk.0.ffn_up.weight"][1] != width:  # older converters had these two names the wrong way round
+        up, down = "v.blk.{}.ffn_up", "v.blk.{}.ffn_down"
+        names[up], names[down] = names[down], names[up]
+    origins: dict[str, Origin] = {}
+    taps = deepstack_layers(header)
+    for stored in sorted(header.shapes.keys() - {UNUSED}, key=_join_order):
+        pattern = re.sub(r"(?<=blk\.)\d+|(?<=deepstack\.)\d+", "{}", stored.removesuffix(".1"))
+        layer, _, ending = pattern.rpartition(".")
+        if pattern not in names and layer not in names:
+            raise ModelError(f"it has the unknown tensor {stored!r:.80}")
+        name = names.get(pattern) or f"{names[layer]}.{ending}"
+        if "{}" in pattern:
+            number = int(stored.split(".")[2])
+            name = name.replace("{}", str(taps.index(number) if "deepstack" in stored else number))
+        change = next((change for end, change in family.changes.items() if pattern.endswith(end)), "")
+        origins.setdefault(name, Origin([], change)).parts.append(stored)
+    return origins
+
+
+def _join_order(stored: str) -> tuple[bool, str]:
+    """Queries, keys and values; or a kernel's first frame, and then its second, whose name ends in ".1"."""
+    return ".attn_q." not in stored, stored
+
+
+@contextmanager
+def _header_errors() -> Iterator[None]:
+    from treadle_engine.weights.gguf.header import UNREADABLE
+
+    try:
+        yield
+    except UNREADABLE as error:
+        raise ModelError(f"it is damaged, cut short or incomplete: {' '.join(repr(error).split())[:160]}") from error
