@@ -61,7 +61,7 @@ Index float_bytes(Number number) {
 
 Index cache_bytes(Number number) {
   require(number != Number::bfloat16, "a 16-bit cache is float16");
-  return number == Number::int8 || number == Number::fp8 ? 1 : float_bytes(number);
+  return number == Number::int8 || number == Number::fp8 || number == Number::fp8_e5m2 ? 1 : float_bytes(number);
 }
 
 const Kernels& kernels_for(const std::string& name) {
@@ -186,12 +186,13 @@ class Program {
   }
 
   void attention(Rows out, Rows qkv, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch, float scale,
-                 Index window, std::optional<Floats> sinks) {
+                 Index window, std::optional<Floats> sinks, float cap, std::optional<Floats> slopes) {
     const Heads heads = heads_of(sizes, qkv);
-    require(window >= 0, "window is negative");
+    require(window >= 0 && cap >= 0, "window or cap is negative");
     add(kernels_.attention,
         {per_row(out, heads.queries * heads.size), per_row(qkv), heads, cache_of(cache, number, heads),
-         checked(batch, cache), scale, window, vector(sinks, heads.queries), 0, invariant_});
+         checked(batch, cache), scale, window, vector(sinks, heads.queries), 0, invariant_, cap,
+         vector(slopes, heads.queries)});
   }
 
   void encoder_attention(Rows out, Rows qkv, HeadSizes sizes, float scale, Ints starts) {
@@ -205,44 +206,44 @@ class Program {
     add(kernels_.encoder_attention, op);
   }
 
-  void latent_prepare(Rows queries, Rows x, const PackedMatrix& down, const PackedMatrix* query_up,
-                      const PackedMatrix& absorb, std::optional<Floats> query_norm, Floats latent_norm, float eps,
-                      Rows angles, ByteRows cache, Number number, BatchArrays batch) {
-    const Index heads = absorb.matrix.experts, rank = absorb.matrix.outputs, rope_dim = width_of(angles);
-    const Index compressed = down.matrix.outputs - rank - rope_dim;
-    require(rope_dim % 2 == 0 && bool(query_up) == bool(query_norm) &&
+  void latent_prepare(Rows queries, Rows x, HeadSizes sizes, const PackedMatrix& down, const PackedMatrix* query_up,
+                      std::optional<Floats> query_norm, Floats latent_norm, float eps, Rows angles, ByteRows cache,
+                      Number number, BatchArrays batch) {
+    const auto [heads, rank, rope_dim] = sizes;
+    require(is_small(heads) && is_small(rank) && is_small(rope_dim), "bad head sizes");
+    const Index compressed = down.matrix.outputs - rank - rope_dim, nope_dim = width_of(queries) / heads - rope_dim;
+    const Index query_width = heads * (nope_dim + rope_dim);
+    require(rope_dim % 2 == 0 && nope_dim > 0 && bool(query_up) == bool(query_norm) &&
                 (!query_up || query_up->matrix.inputs == compressed) &&
-                (query_up ? query_up->matrix.outputs : compressed) == heads * (absorb.matrix.inputs + rope_dim),
+                (query_up ? query_up->matrix.outputs : compressed) == query_width,
             "latent sizes disagree");
     add(kernels_.latent_prepare,
-        {per_row(queries, heads * (rank + rope_dim)), per_row(x, down.matrix.inputs), per_row(angles),
-         hold_matrix(down, 1), query_up ? hold_matrix(*query_up, 1) : Matrix{}, hold_matrix(absorb, heads),
-         vector(query_norm, compressed), vector(latent_norm, rank), eps, rope_dim,
-         latents_of(cache, number, rank + rope_dim), checked(batch, cache)});
+        {per_row(queries, query_width), per_row(x, down.matrix.inputs), per_row(angles, rope_dim), hold_matrix(down, 1),
+         query_up ? hold_matrix(*query_up, 1) : Matrix{}, vector(query_norm, compressed), vector(latent_norm, rank),
+         eps, heads, rank, nope_dim, rope_dim, latents_of(cache, number, rank + rope_dim), checked(batch, cache)});
   }
 
-  void latent_attention(Rows out, Rows queries, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch,
+  void latent_attention(Rows out, Rows queries, HeadSizes sizes, const PackedMatrix& expand, const PackedMatrix& absorb,
+                        const PackedMatrix& values, Index expand_from, ByteRows cache, Number number, BatchArrays batch,
                         float scale) {
     const auto [heads, rank, rope_dim] = sizes;
     require(is_small(heads) && is_small(rank) && is_small(rope_dim), "bad head sizes");
-    add(kernels_.attention, {per_row(out, heads * rank),
-                             per_row(queries, heads * (rank + rope_dim)),
-                             {heads, 1, rank + rope_dim},
-                             latents_of(cache, number, rank + rope_dim),
-                             checked(batch, cache),
-                             scale,
-                             0,
-                             nullptr,
-                             rank,
-                             invariant_});
+    const Index nope_dim = absorb.matrix.inputs, value_size = values.matrix.outputs;
+    require(absorb.matrix.outputs == rank && values.matrix.inputs == rank && expand.matrix.inputs == rank &&
+                expand.matrix.outputs == heads * (nope_dim + value_size),
+            "latent sizes disagree");
+    add(kernels_.latent_attention,
+        {per_row(out, heads * value_size), per_row(queries, heads * (nope_dim + rope_dim)), hold_matrix(expand, 1),
+         hold_matrix(absorb, heads), hold_matrix(values, heads), expand_from, rope_dim,
+         latents_of(cache, number, rank + rope_dim), checked(batch, cache), scale, invariant_});
   }
 
   void causal_conv(Rows out, Rows x, Array<const float, 2> weight, std::optional<Floats> bias, Rows state,
-                   BatchArrays batch) {
+                   BatchArrays batch, bool silu) {
     const Index width = width_of(weight), taps = weight.shape(0);
     require(taps > 0 && width_of(state) == (taps - 1) * width, "the state has the wrong width");
     add(kernels_.causal_conv, {per_row(out, width), per_row(x, width), keep_alive(weight), vector(bias, width), width,
-                               taps, keep_alive(state), with_slots(batch, state)});
+                               taps, keep_alive(state), with_slots(batch, state), silu});
   }
 
   void scan(Rows out, Rows qkv, Rows gates, RecurrenceFields rule, Rows state, BatchArrays batch) {
@@ -253,6 +254,15 @@ class Program {
     add(kernels_.scan, {per_row(out, heads * size), per_row(qkv, 2 * key_heads * key_size + heads * size),
                         per_row(gates, heads * (skip ? 1 : 2)), key_heads, heads, key_size, size, vector(rates, heads),
                         vector(bias, heads), vector(skip, heads), keep_alive(state), with_slots(batch, state)});
+  }
+
+  void channel_scan(Rows out, Rows queries, Rows keys, Rows values, Rows gates, Array<const float, 2> rates,
+                    Floats skip, Rows state, BatchArrays batch) {
+    const Index channels = width_of(rates), size = rates.shape(0);
+    require(width_of(state) == size * channels, "the state has the wrong width");
+    add(kernels_.channel_scan, {per_row(out, channels), per_row(queries, size), per_row(keys, size),
+                                per_row(values, channels), per_row(gates, channels), keep_alive(rates),
+                                vector(skip, channels), size, channels, keep_alive(state), with_slots(batch, state)});
   }
 
   void all_reduce(Rows out, Rows x, Array<uint8_t, 1> memory, Index rank, Index ranks, bool accumulate) {
