@@ -74,6 +74,8 @@ def decoder(folder, architecture, tokenizer, template):
         elif architecture == "gemma3" and name.endswith("norm.weight"):
             tensors[name] = tensor + 1
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    if not (merges := json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]):
+        tokens, merges = [*tokens, "~~"], [("~", "~")]  # GGUF has no empty lists
     vocabulary = {
         "model": "gpt2",
         "pre": "smollm",
@@ -81,8 +83,7 @@ def decoder(folder, architecture, tokenizer, template):
         "token_type": [3 if number in tokenizer.added_tokens_decoder else 1 for number in range(len(tokens))],
         "eos_token_id": tokenizer.eos_token_id,
     }
-    if merges := json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]:
-        vocabulary["merges"] = [" ".join(pair) for pair in merges]
+    vocabulary["merges"] = [" ".join(pair) for pair in merges]
     fields = {f"{architecture}.{name}": value for name, value in fields.items()}
     fields |= {f"tokenizer.ggml.{name}": value for name, value in vocabulary.items()}
     return fields | {"tokenizer.chat_template": template}, tensors

@@ -6,11 +6,14 @@ import shutil
 import gguf
 import pytest
 import torch
+import transformers
 
 from tests.engine.models.test_towers import encoded, sample, tower_of
 from tests.engine.weights.converting_towers import decoder, tower, write
+from tests.reading.test_readers_vision import PAGE
 from tests.tiny_media import FAMILIES, assert_chats_alike, noise, picture, save, their_inputs
-from treadle import LLM, Audio, Image
+from treadle import LLM, Audio, Image, read
+from treadle.cores.reading.vision import reader as vision_reader
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.mmproj.finding import choose_mmproj
 
@@ -134,3 +137,31 @@ def test_a_model_in_a_subfolder_for_its_quantization_finds_the_mmproj_above(name
 def test_the_choice_of_an_mmproj(others, in_repository, expected):
     files = [f"{name}.gguf" for name in ["a-Q4_0", *others.split()]]
     assert choose_mmproj(files[0], files, in_repository) == (expected and f"{expected}.gguf")
+
+
+@pytest.mark.parametrize("name", ["lighton_ocr"])
+def test_a_folder_with_a_quantized_model_and_its_mmproj_can_be_the_reader(name, parts, file, monkeypatch):
+    write(file, *parts[2], "Q8_0")
+    monkeypatch.setattr(vision_reader, "MAX_TOKENS", 8)
+    assert any("after 8 tokens" in notice for notice in read(Image(PAGE), reader=file.parent).notices)
+
+
+@pytest.mark.slow
+def test_smolvlm_with_its_real_weights_answers_as_its_checkpoint_does(tmp_path):
+    checkpoint = Checkpoint.open(name := "HuggingFaceTB/SmolVLM-256M-Instruct")
+    for one in (checkpoint.file("config.json"), *checkpoint.weight_files()):
+        (tmp_path / one.name).symlink_to(one)
+    tokens = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
+    images = transformers.Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+    (folder := tmp_path / "converted").mkdir()
+    own = decoder(tmp_path, "llama", tokens, checkpoint.json("chat_template.json")["chat_template"])
+    write(folder / "SmolVLM-BF16.gguf", "llama", *own, "BF16")
+    write(folder / "mmproj-SmolVLM-BF16.gguf", "clip", *tower(tmp_path, "idefics3", images), "BF16")
+    replies = []
+    for model in (name, str(folder)):
+        with LLM(model, dtype="float32") as llm:
+            parts = [Image(PICTURE, detail="low"), "What colours are these?"]
+            replies.append(llm.chat(parts, max_tokens=12, temperature=0, logprobs=True))
+    expected, ours = ([entry.logprob for entry in reply.logprobs] for reply in replies)
+    assert replies[1].token_ids == replies[0].token_ids
+    assert ours == pytest.approx(expected, abs=1e-3)

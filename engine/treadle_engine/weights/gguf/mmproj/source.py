@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle_engine.weights.gguf.layout import TensorMapping
 from treadle_engine.weights.gguf.mmproj.header import Projector
 from treadle_engine.weights.gguf.source import GgufSource
+from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_engine.weights.rows import join
 from treadle_engine.weights.source import Shape, StoredMatrix, WeightSource
 from treadle_types.errors import ModelError
