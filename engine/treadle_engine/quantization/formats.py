@@ -29,7 +29,7 @@ class Coding:
     group: int  # how many inputs share a scale: a multiple of 16. The last group may be short
     offsets: bool = False  # each group has an offset as well as a scale
     ordered: bool = False  # the inputs are permuted (GPTQ's act-order)
-    # Each scale is its super-block's float16 factor times a signed byte, or with 2 bits times 0 to 15. So is each offset.
+    # A scale or offset is its super-block's float16 factor times a signed byte, or with 2 bits times 0 to 15.
     superblocks: bool = False
 
     @property
