@@ -20,6 +20,7 @@ namespace {
 #include "checks/products.h"
 #include "checks/codes.h"
 #include "checks/mixers.h"
+#include "checks/channel_scan.h"
 
 void check_sample(const Kernels& kernels, Index vocabulary, Index top_k, float top_p) {
   Floats logits(vocabulary);
@@ -55,7 +56,7 @@ void check_all(const Kernels& kernels) {
     for (Index rows : {0, 5}) check_rowwise(kernels, number, rows, 3), check_rowwise(kernels, number, rows, 67);
   }
   for (Heads heads : {Heads{1, 1, 6}, Heads{6, 2, 72}}) {
-    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8}) {
+    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8, Number::fp8_e5m2}) {
       for (Index window : {0, 19}) {
         for (Index rows : {0, 1, 45}) check_attention(kernels, number, heads, 141, rows, window);
       }
@@ -81,10 +82,11 @@ void check_all(const Kernels& kernels) {
     }
   }
   for (Index rows : {0, 1, 139}) {
-    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8})
-      check_latent(kernels, number, rows);
+    for (Number number : {Number::float32, Number::float16, Number::int8, Number::fp8, Number::fp8_e5m2})
+      for (bool expands : {false, true}) check_latent(kernels, number, rows, expands);
     for (bool delta : {false, true})
       check_recurrent(kernels, delta, 3, rows), check_recurrent(kernels, delta, 83, rows);
+    check_channel_scan(kernels, 3, rows), check_channel_scan(kernels, 147, rows);
   }
   for (Index vocabulary : {1, 33, 3001}) {
     for (Index top_k : {0, 1, 10})

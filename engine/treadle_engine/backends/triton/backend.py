@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -17,12 +18,14 @@ from treadle_engine.backends.base import (
     PackCache,
     Recurrence,
     Step,
+    UpProjections,
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import attention, tiles, worklist
+from treadle_engine.backends.triton import latent as latent_attention
 from treadle_engine.backends.triton.assembler import avoid_wgmma_race
 from treadle_engine.backends.triton.device import Device, Ints, Replay, address_key, check_shape, host, strided
-from treadle_engine.backends.triton.kernels import recurrent, rope, rowwise
+from treadle_engine.backends.triton.kernels import channel_scan, recurrent, rope, rowwise
 from treadle_engine.backends.triton.matrices import DeviceMatrix, lay_out
 from treadle_engine.backends.triton.products import Epilogue, Matmuls
 from treadle_engine.backends.triton.sampler import MAX_ROWS, TritonSampler
@@ -49,6 +52,8 @@ class TritonBackend:
 
     def resolve_dtype(self, asked: str, stored: str) -> str:
         dtype = stored if asked == "auto" else asked
+        if (asked, stored) == ("auto", "float32") and self.platform.bfloat16:
+            dtype = "bfloat16"  # never float16, whose range the model may exceed
         if dtype == "bfloat16" and self.platform.interpreted:
             if asked != "auto":
                 raise ModelError("Triton's interpreter cannot multiply in bfloat16; use dtype='float32' or 'float16'")
@@ -198,8 +203,11 @@ class TritonBackend:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
     ) -> None:
-        attention.paged(self._queue, out, qkv, attention.AttentionShape(heads), cache, batch, scale, window, sinks)
+        shape = attention.AttentionShape(heads)
+        attention.paged(self._queue, out, qkv, shape, cache, batch, scale, window, sinks, cap, slopes)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         attention.packed(self._queue, out, qkv, heads, scale, starts)
@@ -221,8 +229,9 @@ class TritonBackend:
             self.norm(small := query, query, weights.query_norm)
             self.linear(query := self.buffer(rows, weights.query_up.form.outputs), small, weights.query_up)
         plain, rope_dim = query.tensor_split([-latent.heads * latent.rope_dim], 1)
-        absorbed = queries.view(-1, latent.size)[:, : latent.rank]
-        self._products.linear(absorbed, plain.reshape(-1, weights.absorb.form.inputs), weights.absorb, Epilogue())
+        nope_dim = plain.shape[1] // latent.heads
+        check_shape(queries, rows, query.shape[1])
+        torch.unflatten(queries, 1, (latent.heads, -1))[..., :nope_dim].copy_(torch.unflatten(plain, 1, (-1, nope_dim)))
         self._queue.launch(
             rope.latent,
             (rows,),
@@ -234,19 +243,26 @@ class TritonBackend:
                 weights.latent_norm.weight,
             ),
             eps=float(weights.latent_norm.eps),
+            NOPE_DIM=nope_dim,
             **dict(zip(("HEADS", "RANK", "ROPE_DIM"), latent, strict=True)),
             **dict(zip(("HEAD_TILE", "RANK_TILE", "ROPE_TILE"), map(power_of_two, latent), strict=True)),
             **attention.destination(self._queue, cache, batch, latent.size),
         )
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+        self, out: Tensor, queries: Tensor, latent: Latent, up: UpProjections, cache: Tensor, batch: Batch, scale: float
     ) -> None:
-        shape = attention.AttentionShape(Heads(latent.heads, 1, latent.rank), latent.rope_dim)
-        attention.paged(self._queue, out, queries, shape, cache, batch, scale)
+        latent_attention.attend(self._queue, self._products, out, queries, latent, up, cache, batch, scale)
 
     def causal_conv(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        silu: bool = True,
     ) -> None:
         taps, width = weight.shape
         check_shape(out, len(batch.positions), width)
@@ -256,7 +272,7 @@ class TritonBackend:
         arguments = *strided(out), *strided(x), weight.contiguous(), bias, *strided(state)
         grid = -(-width // tile.columns), min(len(out), self.platform.processors)
         runs = worklist.runs(self._queue, batch, len(state))
-        self._queue.launch(recurrent.convolve, grid, *arguments, runs, width, taps, **tile.constants)
+        self._queue.launch(recurrent.convolve, grid, *arguments, runs, width, taps, silu, **tile.constants)
 
     def scan(self, out: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> None:
         check_shape(out, len(batch.positions), rule.value_heads * rule.value_size)
@@ -270,6 +286,29 @@ class TritonBackend:
             PRECISION="ieee" if qkv.dtype == torch.float32 else None,  # the port's default is no worse than 16 bits
             num_warps=8,
             num_stages=1,
+        )
+
+    def channel_scan(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rule: ChannelRecurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> None:
+        size, channels = rule.rates.shape
+        check_shape(out, len(batch.positions), channels)
+        check_shape(state, 0, size * channels)
+        columns = 1024 if self.platform.interpreted else 32
+        self._queue.launch(
+            channel_scan.channel_scan,
+            (-(-channels // columns), min(len(out), self.platform.processors)),
+            *(*strided(out), *strided(queries), *strided(keys), *strided(values), *strided(gates), *rule),
+            *(*strided(state), worklist.runs(self._queue, batch, len(state)), channels),
+            *(size, power_of_two(size), columns),
         )
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
