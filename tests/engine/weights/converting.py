@@ -174,7 +174,27 @@ def gated_delta(config, fields, tensors):
         tensors[f"{layer}ssm_out.weight"] = tiled(tensors[f"{layer}ssm_out.weight"].T).T
 
 
-CHANGES = {"mistral3": mistral3, "gemma4": gemma4, "glm4moe": glm4moe, "deepseek2": deepseek2}
+def lfm2(config, fields, tensors):
+    fields["feed_forward_length"] = len(tensors["blk.0.ffn_up.weight"])
+    recurrent_heads(config, fields, tensors)
+
+
+def mamba(config, fields, tensors):
+    fields |= {"ssm.inner_size": 2 * config["hidden_size"], "feed_forward_length": 0, "attention.head_count": 0}
+
+
+def jamba(config, fields, tensors):
+    fields["ssm.inner_size"] = config["mamba_expand"] * config["hidden_size"]
+    recurrent_heads(config, fields, tensors)
+
+
+def recurrent_heads(config, fields, tensors):
+    attending = (f"blk.{layer}.attn_q.weight" in tensors for layer in range(config["num_hidden_layers"]))
+    fields["attention.head_count_kv"] = [config["num_key_value_heads"] * attends for attends in attending]
+
+
+CHANGES = {"lfm2": lfm2, "lfm2moe": lfm2, "mamba": mamba, "jamba": jamba}
+CHANGES |= {"mistral3": mistral3, "gemma4": gemma4, "glm4moe": glm4moe, "deepseek2": deepseek2}
 CHANGES |= dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), gated_delta)
 
 

@@ -45,7 +45,12 @@ TWINS = {
     "qwen3_next": ("qwen3next", "qwen3_next", WIDE_DELTA | SHARED),
     "qwen3_5": ("qwen35", "qwen3_5_text", WIDE_DELTA),
     "qwen3_5_moe": ("qwen35moe", "qwen3_5_moe_text", DELTA | SHARED),
+    "lfm2": ("lfm2", *CASES["lfm2"]),
+    "lfm2_moe": ("lfm2moe", "lfm2_moe", CASES["lfm2_moe"][1] | {"routed_scaling_factor": 1.0}),
+    "mamba": ("mamba", *CASES["mamba"]),
+    "jamba": ("jamba", *CASES["jamba"]),
 }
+SIMILAR = ("olmo2", "glm4_moe_lite", "qwen3_5_moe", "lfm2")  # to another case
 VISION = {
     "qwen2vl": ("qwen2_5_vl_text", MROPE),
     "qwen3vl": ("qwen3_vl_text", MROPE),
@@ -66,7 +71,7 @@ def logprobs(model):
     return our_logprobs(load(model, dtype="float32"), TOKENS, prefill=(0, 37, 86))
 
 
-@pytest.mark.parametrize("case", TWINS)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case in SIMILAR)) for case in TWINS])
 def test_a_file_matches_its_checkpoint_whether_or_not_its_tensors_are_fused(tmp_path, case):
     expected, (file, architecture, fields, tensors) = twins(tmp_path, case)
     assert (logprobs(write(file, architecture, fields, tensors)) - expected).abs().max() < 1e-3
@@ -121,6 +126,7 @@ def test_the_last_layer_of_a_file_may_be_a_draft_head(tmp_path, case):
     [
         ("olmo2", {"attention.causal": False}, "bidirectional attention"),
         ("deepseek_v2", {"attention.temperature_scale": 0.1}, "temperature_scale"),
+        ("mamba", {"ssm.dt_b_c_rms": True}, "FalconMamba"),
         ("qwen3_5", {"ssm.time_step_rank": 1 << 30}, "heads do not fit"),
     ],
 )

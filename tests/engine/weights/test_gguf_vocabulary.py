@@ -146,19 +146,63 @@ def byte_level_fields(source, pre):
         pytest.param("refact", "ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow),
         pytest.param("smaug-bpe", "HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.slow),
         pytest.param("qwen2", "HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.slow),
+        pytest.param("qwen35", "HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.slow),
+        pytest.param("granite-docling", "ibm-granite/granite-docling-258M", marks=pytest.mark.slow),
     ],
 )
 def test_a_byte_level_vocabulary_gives_the_ids_of_its_source(pre, name):
     source = Tokenizer.load(Checkpoint.open(name))
-    if pre == "qwen2":  # transformers' own rules for that family, on this vocabulary
-        from transformers import Qwen2Tokenizer
+    if "qwen" in pre:  # transformers' own rules for that family, on this vocabulary
+        from transformers import Qwen2Tokenizer, Qwen3_5Tokenizer
 
-        model = json.loads(source.raw.to_str())["model"]
-        source = Tokenizer(Qwen2Tokenizer(model["vocab"], list(map(tuple, model["merges"]))).backend_tokenizer)
+        model, rules = json.loads(source.raw.to_str())["model"], Qwen2Tokenizer if pre == "qwen2" else Qwen3_5Tokenizer
+        source = Tokenizer(rules(model["vocab"], list(map(tuple, model["merges"]))).backend_tokenizer)
     ours = from_gguf(byte_level_fields(source, pre))
     assert ours.special_ids == source.special_ids
     for text in texts(5, WORDS + UNSEEN + sorted(source.added)[:3]):
         assert ours.encode(text) == source.encode(text), repr(text)
+
+
+def test_gemma4s_vocabulary_joins_in_the_order_of_its_merges():
+    from transformers import GemmaTokenizer
+
+    fields = converted(SENTENCEPIECE["as Gemma's"]()) | {"token_type": []}
+    model = tokenizer_files(fields)["tokenizer.json"]["model"]
+    merges = [tuple(pair) for pair in model["merges"] if " " not in "".join(pair)]
+    random.Random(0).shuffle(merges)
+    source = Tokenizer(GemmaTokenizer(model["vocab"], merges).backend_tokenizer)
+    ours = from_gguf(fields | {"model": "gemma4", "merges": list(map(" ".join, merges))})
+    for text in texts(6, WORDS + UNSEEN):
+        assert ours.encode(text) == source.encode(text), repr(text)
+
+
+@pytest.mark.parametrize(
+    ("pre", "pieces"),
+    [
+        ("glm4", "I|'LL| pay| |123|45|€| (|HTTPServer漢字A|)"),
+        ("pixtral", "I|'LL| pay| |1|2|3|4|5|€| (|HTTPServer漢字|A|)"),
+        ("kimi-k2", "I'LL| pay| |123|45|€| (|HTTPServer|漢字|A|)"),
+        ("deepseek-v3", "I|'LL| pay| |123|45|€| (|HTTPServer|漢字|A|)"),
+        ("deepseek-llm", "I|'|LL| pay| |1|2|3|4|5|€| (|HTTPServer|漢字|A|)"),
+    ],
+)
+def test_a_pre_tokenizer_splits_as_its_family_does(pre, pieces):
+    raw = from_gguf({"model": "gpt2", "pre": pre, "tokens": ["a"], "merges": []}).raw
+    text = pieces.replace("|", "")
+    assert "|".join(text[start:end] for _, (start, end) in raw.pre_tokenizer.pre_tokenize_str(text)) == pieces
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [
+        ("<|end|> <|return|> <|call|>", [1, 2]),
+        ("<eos> <turn|> <|tool_response> <|turn>", [0, 1, 2]),
+        ("a <|end|>", [1]),
+    ],
+)
+def test_a_turn_ends_at_the_tokens_that_its_family_ends_with(tokens, ends):
+    files = tokenizer_files({"model": "gpt2", "pre": "gpt-4o", "tokens": tokens.split(), "merges": []})
+    assert files["generation_config.json"]["eos_token_id"] == ends
 
 
 def test_an_unknown_pre_tokenizer_is_refused_by_name():

@@ -7,6 +7,7 @@ from typing import Any
 from treadle_engine.weights.gguf.transforms import GATED_DELTA, Layer, TensorMapping, restored_layer
 
 MAX_EXPERTS = 4096
+MLP_PARTS = ("gate", "up", "down")
 MODEL_TENSORS = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -15,7 +16,7 @@ MODEL_TENSORS = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
-# A key is a whole name, or that of a module with a weight and perhaps a bias. `exps` is all experts.
+# A key is a whole name, or that of a module with a weight and perhaps a bias. An expert's number goes in the braces.
 LAYER_TENSORS = {
     "attn_norm": "input_layernorm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv", "q_a", "q_b", "kv_b")},
@@ -26,9 +27,9 @@ LAYER_TENSORS = {
     "attn_output": "self_attn.o_proj",
     **dict.fromkeys(("ffn_norm", "post_attention_norm"), "post_attention_layernorm"),
     "post_ffw_norm": "post_feedforward_layernorm",
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    "exps": "mlp.experts",
-    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in MLP_PARTS},
+    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in MLP_PARTS},
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in MLP_PARTS},
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
@@ -41,8 +42,25 @@ QWEN_DRAFT_HEAD = {
     "nextn.eh_proj": "mtp.fc",
     "nextn.shared_head_norm": "mtp.norm",
 }
+_LFM2_MLP = {"gate": "w1", "up": "w3", "down": "w2"}
 _RECURRENT = {"ssm_conv1d": "conv1d", "ssm_a": "A_log", "ssm_d": "D", "ssm_norm": "norm", "ssm_out": "out_proj"}
 _MAMBA2 = _RECURRENT | {"ssm_in": "in_proj", "ssm_dt.bias": "dt_bias"}
+_MAMBA = _RECURRENT | {
+    **{f"ssm_{part}": f"{part}_proj" for part in ("in", "x", "dt")},
+    **{f"ssm_{part}_norm": f"{part}_layernorm" for part in ("dt", "b", "c")},
+}
+_LFM2 = {
+    **dict.fromkeys(("token_embd_norm", "output_norm"), "model.embedding_norm"),
+    "attn_norm": "operator_norm",
+    **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"},
+    "attn_output": "self_attn.out_proj",
+    **{f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj", "out_proj")},
+    "ffn_norm": "ffn_norm",
+    **{f"ffn_{part}": f"feed_forward.{name}" for part, name in _LFM2_MLP.items()},
+    **{f"ffn_{part}_exps": f"feed_forward.experts.{{}}.{name}" for part, name in _LFM2_MLP.items()},
+    "ffn_gate_inp": "feed_forward.gate",
+    "exp_probs_b.bias": "feed_forward.expert_bias",
+}
 _DELTA = _RECURRENT | {
     "ssm_dt.bias": "dt_bias",
     "attn_qkv": "in_proj_qkv",
@@ -59,7 +77,7 @@ DIFFERENCES = {
         "ffn_norm": "pre_feedforward_layernorm",
         "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
         **{f"post_ffw_norm_{number}": f"post_feedforward_layernorm_{number}" for number in (1, 2)},
-        "exps": "experts",
+        **{f"ffn_{part}_exps": f"experts.{{}}.{part}_proj" for part in MLP_PARTS},
         "ffn_gate_inp": "router.proj",
         "ffn_gate_inp.scale": "router.scale",
         "ffn_down_exps.scale": "router.per_expert_scale",
@@ -67,6 +85,22 @@ DIFFERENCES = {
         "proj": "per_layer_projection",
         "post_norm": "post_per_layer_input_norm",
         "layer_output_scale.weight": "layer_scalar",
+    },
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2,
+    "mamba": {
+        "token_embd": "model.embeddings",
+        "output_norm": "model.norm_f",
+        "attn_norm": "norm",
+        **{theirs: f"mixer.{ours}" for theirs, ours in _MAMBA.items()},
+    },
+    "jamba": {
+        "output_norm": "model.final_layernorm",
+        "ffn_norm": "pre_ff_layernorm",
+        **{f"ffn_{part}": f"feed_forward.{part}_proj" for part in MLP_PARTS},
+        **{f"ffn_{part}_exps": f"feed_forward.experts.{{}}.{part}_proj" for part in MLP_PARTS},
+        "ffn_gate_inp": "feed_forward.router",
+        **{theirs: f"mamba.{ours}" for theirs, ours in _MAMBA.items()},
     },
     "granitemoehybrid": {theirs: f"mamba.{ours}" for theirs, ours in _MAMBA2.items()},
     **{kind: {theirs: f"linear_attn.{ours}" for theirs, ours in _DELTA.items()} for kind in GATED_DELTA},
@@ -76,6 +110,7 @@ DIFFERENCES = {
 def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> dict[str, TensorMapping]:
     """The tensors by transformers' names. An unknown name is kept, so that the loader refuses it as unread."""
     kind, table = config["model_type"], {}
+    names = MODEL_TENSORS | DIFFERENCES.get(kind, {})
     layers: dict[int, Layer] = {}
     for name, entry in tensors.items():
         module, _, suffix = name.rpartition(".")
@@ -83,8 +118,8 @@ def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]
             entry = entry._replace(plus_one=True)
         if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
             layers.setdefault(int(match[1]), {})[match[2]] = entry
-        elif module in MODEL_TENSORS:
-            table[f"{MODEL_TENSORS[module]}.{suffix}"] = entry._replace(as_floats=module == "per_layer_token_embd")
+        elif module in names:
+            table[f"{names[module]}.{suffix}"] = entry._replace(as_floats=module == "per_layer_token_embd")
         elif not name.startswith("rope_"):
             table[name] = entry
     for layer, own in layers.items():
@@ -104,17 +139,18 @@ def _named(config: Mapping[str, Any], layer: int, tensors: Layer) -> Iterator[tu
         elif name in names:
             yield prefix + names[name], entry
         elif stacked := re.fullmatch(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)", name):
-            yield from _experts(prefix + names["exps"], stacked[1], suffix, entry)
+            parts = (f"ffn_{part}_exps" for part in stacked[1].split("_"))
+            yield from _experts([f"{prefix}{names[part]}.{suffix}" for part in parts], entry)
         elif module in names:
             yield f"{prefix}{names[module]}.{suffix}", entry
         else:
             yield f"blk.{layer}.{name}", entry
 
 
-def _experts(module: str, part: str, suffix: str, stack: TensorMapping) -> Iterator[tuple[str, TensorMapping]]:
-    """Each expert's share of a stacked tensor. The `part` gate_up is two in one."""
-    (count, *shape), names = stack.shape, part.split("_")
+def _experts(names: list[str], stack: TensorMapping) -> Iterator[tuple[str, TensorMapping]]:
+    """Each expert's share of a stacked tensor, which holds a part for each of `names`."""
+    count, *shape = stack.shape
     for expert in range(min(count, MAX_EXPERTS + 1)):
         own = stack._replace(shape=shape, skipped_rows=expert * shape[0])
         for name, entry in zip(names, own.split(*[shape[0] // len(names)] * len(names)), strict=True):
-            yield f"{module}.{expert}.{name}_proj.{suffix}", entry
+            yield name.format(expert), entry

@@ -30,6 +30,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen35moe": partial(hybrid.gated_delta, model_type="qwen3_5_moe_text"),
     **{name: partial(hybrid.granite, model_type=name) for name in ("granite", "granitemoe")},
     "granitehybrid": hybrid.granite4,
+    "lfm2": partial(hybrid.lfm2, model_type="lfm2"),
+    "lfm2moe": partial(hybrid.lfm2, model_type="lfm2_moe"),
+    "mamba": hybrid.mamba,
+    "jamba": hybrid.jamba,
 }
 
 
