@@ -126,7 +126,8 @@ class Adapters:
         shapes = {part.layer: part.shape for projection in self._projections for part in projection.parts}
         layers = {}
         for name in (name for name in tensors.stored if name.endswith(".lora_A.weight")):
-            match, up_name = _DECODER_WEIGHT.fullmatch(name), name.replace("lora_A", "lora_B")
+            match = _DECODER_WEIGHT.fullmatch(name.replace(self._prefix, "model.", 1))  # Mamba's is `backbone.`
+            up_name = name.replace("lora_A", "lora_B")
             if match and (layer := self._prefix + match[1]) in shapes:
                 module = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
                 rank = _setting(config, "r", "rank_pattern", module).size("r", 8, MAX_LORA_RANK)

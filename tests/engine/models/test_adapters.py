@@ -40,6 +40,8 @@ def adapted(base, folder, target_modules="all-linear", **options):
         ("qwen3", "native", {"target_modules": ["q_proj", "v_proj", "up_proj"], **PATTERNS}),
         ("phi3", "native", {}),
         ("qwen3_5", "native", {}),
+        ("lfm2", "native", {}),
+        ("mamba", "native", {"target_modules": ["in_proj", "x_proj"]}),
     ],
 )
 def test_an_adapter_matches_peft(tmp_path, case, backend, options):

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
 from treadle_engine.weights.checkpoint import Checkpoint, JsonSection
+from treadle_engine.weights.safetensors import bitsandbytes
 from treadle_engine.weights.safetensors.tensors import SafetensorsReader
 from treadle_engine.weights.source import FLOATS, RawRows, Shape, StoredMatrix
 from treadle_types.errors import ModelError
 
-METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt")
+METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt", "bitsandbytes")
 SCALE_TYPES = (*FLOATS, "F8_E4M3", "F8_E8M0", "U8")
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of eight neighbouring outputs
 # Activations and caches are scaled as they come, so scales that were calibrated for them are not needed.
@@ -32,7 +33,7 @@ AUTO_ROUND = {
 
 
 class SafetensorsSource:
-    """A `WeightSource` for floats, GPTQ, AWQ, compressed-tensors, FP8, MXFP4 and ModelOpt."""
+    """A `WeightSource` for floats, GPTQ, AWQ, compressed-tensors, FP8, MXFP4, ModelOpt and bitsandbytes."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._config = _quantization_config(checkpoint)
@@ -43,7 +44,9 @@ class SafetensorsSource:
         if self.method is None and any(name.endswith((".qweight", ".weight_scale")) for name in tensors.stored):
             self._config = _side_file_config(checkpoint)
             self.method = _method(self._config)
-        if all(dtype in FLOATS for dtype, shape in tensors.stored.values() if len(shape) > 1):
+        if any(name.endswith(tuple(bitsandbytes.LEVELS)) for name in tensors.stored):
+            self.method = "bitsandbytes"  # its codes may be stored as floats
+        elif all(dtype in FLOATS for dtype, shape in tensors.stored.values() if len(shape) > 1):
             self.method = None  # the same goes for a stale description in config.json
         self.settings = repr([checkpoint.config, self._config.values])
         floats = [(math.prod(shape), dtype) for dtype, shape in tensors.stored.values() if dtype in FLOATS]
@@ -75,6 +78,8 @@ class SafetensorsSource:
 
     def matrix(self, name: str, shape: Shape, inputs: int) -> StoredMatrix:
         tensors, layer = self._tensors, name.removesuffix(".weight")
+        if bitsandbytes.is_quantized(tensors, name):
+            return bitsandbytes.read_matrix(tensors, name, shape, inputs)
         if f"{layer}.qweight" in tensors and len(shape) == 2:
             return self._awq(layer, *shape) if self.method == "awq" else self._gptq(layer, *shape)
         if f"{name}_blocks" in tensors:
@@ -274,8 +279,13 @@ def _quantization_config(checkpoint: Checkpoint) -> JsonSection:
 
 
 def _named_method(config: JsonSection) -> object:
-    """Model Optimizer's releases name themselves in several ways, and some only give their algorithm."""
+    """Model Optimizer's releases name themselves in several ways, and some only give their algorithm.
+
+    The first checkpoints of bitsandbytes give only their width.
+    """
     method = config.get("quant_method", config.get("quant_library"))
+    if method is None and (config.get("load_in_4bit") or config.get("load_in_8bit")):
+        return "bitsandbytes"
     if method is None and (_algorithm(config) or config.section("producer").get("name") == "modelopt"):
         return "modelopt"
     return "modelopt" if str(method).startswith("modelopt_") else method
@@ -304,6 +314,7 @@ def _method(config: JsonSection) -> str | None:
         "bits": {"gptq": (4, 8), "awq": (4,)}.get(method),
         "version": ("gemm", "GEMM") if method == "awq" else None,
         "checkpoint_format": ("gptq", "gptq_v2") if method == "gptq" else None,
+        "load_in_8bit": (False,),
         "transform_config": ({},),
     }
     for key, values in supported.items():
