@@ -14,6 +14,7 @@ from treadle_engine.generation.speculation.draft_head import HeadProposer
 from treadle_engine.generation.speculation.draft_model import DraftModelProposer
 from treadle_engine.generation.speculation.lookup import NgramProposer
 from treadle_engine.generation.speculation.speculator import Proposer, Speculator
+from treadle_engine.generation.tokens.grammar_threads import busy_threads
 from treadle_engine.generation.validation import RequestLimits
 from treadle_engine.options import Default, EngineOptions
 from treadle_engine.runtime import memory
@@ -127,7 +128,7 @@ def _load_fallback(
 
     if options.draft_model is not None or options.speculation not in ("auto", "off"):
         raise ModelError(f"speculation does not apply to {checkpoint.name}, which runs through transformers")
-    model = FallbackModel(checkpoint, options, reason)
+    model = FallbackModel(checkpoint, options, reason, busy_threads)
     context = model.max_context
     limits = RequestLimits(model.vocab_size, context, context, tokenizer is not None, model.has_encoder)
     cache = CacheManager(model.pool, reuses=False)

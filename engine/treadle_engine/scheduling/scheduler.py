@@ -18,7 +18,7 @@ FAIR_SHARES = 4  # a sequence gets at most 1/4 of a step's tokens until the othe
 # A request advances at most this many times the sequences of the narrowest one. More rows would slow each step.
 WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR = 4, 32
 # On a CPU it advances at most this many, even alone. More add little speed, and a new request waits for the step's end.
-MAX_WIDTH_ON_CPU = 24
+MAX_WIDTH_ON_CPU = 16
 
 _QUEUE_ORDER = attrgetter("priority", "arrival")
 

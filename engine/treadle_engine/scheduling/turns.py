@@ -1,23 +1,52 @@
 """A scheduler for a model that computes one sequence in a step, so that no request waits for another to end."""
 
+from dataclasses import dataclass
+
 from treadle_engine.scheduling.cache_manager import CacheManager
 from treadle_engine.scheduling.scheduler import S, Scheduler
 
+MAX_STEPS_AHEAD = 3  # in a row, for requests that pass the one that has waited longest
+
+
+@dataclass(slots=True)
+class _Usage:
+    """What one request has had of the model."""
+
+    steps: int = 0  # each counted once for each of its choices or beams, so that a wide request soon gives way
+    last_step: int = 0
+
 
 class TurnScheduler(Scheduler[S]):
-    """Gives the most urgent requests a step each, in turn. A request runs its sequences one after another."""
+    """Gives each step to one of the most urgent requests. A request runs its sequences one after another.
+
+    The request that has had least goes first, since equal turns would double a short request's time beside a long one.
+    """
 
     def __init__(self, cache: CacheManager, step_tokens: int, max_sequences: int) -> None:
         super().__init__(cache, step_tokens, max_sequences)
-        self._last_turns: dict[int, int] = {}  # by each running request's arrival; 0 before its first
+        self._usage: dict[int, _Usage] = {}  # by each running request's arrival
+        self._step = self._steps_ahead = 0
 
     def _find_limits(self) -> dict[int, int]:
         return {priority: 1 for priority, _, _ in self._requests}
 
     def _chunk_ends(self) -> dict[S, int]:
-        self._last_turns = {each.arrival: self._last_turns.get(each.arrival, 0) for each in self.running}
-        for sequence in sorted(self.running, key=lambda each: (each.priority, self._last_turns[each.arrival])):
-            if (end := self._max_end(sequence)) > sequence.computed:
-                self._last_turns[sequence.arrival] = max(self._last_turns.values()) + 1
-                return {sequence: end}
-        return {}
+        usage = self._usage = {
+            each.arrival: self._usage.get(each.arrival) or _Usage(last_step=self._step) for each in self.running
+        }
+        ends = {each: end for each in self.running if (end := self._max_end(each)) > each.computed}
+        if not ends:
+            return {}
+        urgent = min(each.priority for each in ends)
+        ready = [each for each in ends if each.priority == urgent]
+        longest_waiting = min(ready, key=lambda each: usage[each.arrival].last_step)
+        chosen = min(ready, key=lambda each: usage[each.arrival].steps)
+        if self._steps_ahead == MAX_STEPS_AHEAD:
+            chosen = longest_waiting
+        self._steps_ahead = 0 if chosen is longest_waiting else self._steps_ahead + 1
+        self._step += 1
+        usage[chosen.arrival].last_step = self._step
+        for each in self.running:
+            if each is chosen or each.paused:  # a paused one's grammar takes a core from this step
+                usage[each.arrival].steps += each.width
+        return {chosen: ends[chosen]}

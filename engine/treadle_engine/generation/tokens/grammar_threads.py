@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -21,6 +22,8 @@ Work = Callable[[], object]
 Then = Callable[[BaseException | None], None]
 
 _pool = ThreadPool(8, "treadle-masks")
+_working: set[GrammarWork] = set()  # each on a thread of the pool
+os.register_at_fork(after_in_child=_working.clear)
 
 
 class GrammarWork:
@@ -67,6 +70,7 @@ class GrammarWork:
         self._seconds = max(seconds, DECAY * self._seconds)
 
     def _run(self, tasks: deque[tuple[Work, Then]]) -> None:
+        _working.add(self)
         while tasks and not self._closed:
             (work, then), began, failure = tasks.popleft(), thread_time(), None
             try:
@@ -76,11 +80,17 @@ class GrammarWork:
                 failure = error
             self._record(thread_time() - began)
             compute.compute_thread.post(partial(then, failure))
+        _working.discard(self)
         compute.compute_thread.post(self._start_next)
 
     def _start_next(self) -> None:
         self._running = None
         self.start()
+
+
+def busy_threads() -> int:
+    """How many threads are doing grammar work at this moment."""
+    return len(_working)
 
 
 def start_all(works: set[GrammarWork]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from treadle_engine.options import EngineOptions
 from treadle_engine.quantization.formats import FLOAT_TYPES
 from treadle_engine.scheduling.pages import PagePool, pages_for
 from treadle_engine.scheduling.plan import Chunk, StepPlan
+from treadle_engine.torch_threads import share_cpus
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import MediaError, ModelError
 
@@ -55,7 +56,10 @@ class FallbackModel:
     page_bytes = 1024  # pages only count tokens here: the cache is transformers' own
     window = window_page_bytes = state_bytes = short_context = width = embedding_width = 0
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, reason: str) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: EngineOptions, reason: str, busy_threads: Callable[[], int]
+    ) -> None:
+        """`busy_threads` counts the threads that need a CPU beside the model's."""
         source = FallbackSource(checkpoint, options, reason)
         for name, choices in CHOICES.items():
             if (value := getattr(options, name)) not in choices:
@@ -65,6 +69,7 @@ class FallbackModel:
         self.max_context = _context_length(source.config.get_text_config(decoder=True), options.max_context)
         self.backend = SamplingBackend(options)
         self._module = source.module(options.dtype, self.backend.device)
+        share_cpus(self._module, busy_threads)
         self.dtype = str(self._module.dtype).removeprefix("torch.")
         self.has_encoder, self.pictures = source.has_vision, None
         if source.has_vision:
