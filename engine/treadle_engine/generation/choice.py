@@ -127,7 +127,7 @@ class Choice(TokenSequence):
     def sample_input(self) -> SampleInput:
         if self._mask is not None:
             self.fill_mask()
-        return self._sampler.sample_input(self._banned(), self._mask)
+        return self._sampler.sample_input(self._banned() if self.generated < self.state.bans_until else (), self._mask)
 
     def commit(self, sampled: SampleOutput, top_tokens: PendingTopTokens | None = None) -> None:
         """Append a sampled token, and then any tokens that the grammar or the thinking budget forces."""
@@ -181,7 +181,7 @@ class Choice(TokenSequence):
         banned = state.bad_words.banned_after(self.tokens) if state.bad_words else []
         if not self.generated:
             banned += state.suppressed.at_start
-        if self.generated < state.sampling.min_tokens:
+        if self.generated < state.min_tokens:
             banned += state.stop_ids
         elif state.sampling.ignore_eos:
             banned += state.eos_ids
@@ -225,7 +225,7 @@ class Choice(TokenSequence):
             self._thinking.record(token)
         ends = token in state.stop_ids
         if not ends or token in state.keep_special:
-            self._text += detokenizer.push(token, self.generated > state.sampling.min_tokens)
+            self._text += detokenizer.push(token, self.generated > state.min_tokens)
         if constraint is not None:
             self._certainty.append((detokenizer.characters, certainty))
             if not ends and not constraint.accept(token):

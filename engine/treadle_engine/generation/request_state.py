@@ -30,11 +30,11 @@ class RequestState:
 
     # As for `TokenSequence`: every step reads these for each row.
     __slots__ = (
-        "__weakref__", "arrival", "bad_words", "cached_tokens", "eos_ids", "grammar", "grammar_work", "hidden_ids",
-        "inputs", "keep_special", "max_tokens", "media", "on_output", "opens_text", "prefill_length", "priority",
-        "processors", "prompt", "prompt_ids", "prompt_logprobs", "prompt_top", "queued_since", "reads_logits",
-        "reports_candidates", "sampling", "sequences", "started", "stop_ids", "suppressed", "thinking_budget",
-        "tokenizer", "unfinished", "vocab_size", "width", "worker",
+        "__weakref__", "arrival", "bad_words", "bans_until", "cached_tokens", "eos_ids", "grammar", "grammar_work",
+        "hidden_ids", "inputs", "keep_special", "max_tokens", "media", "min_tokens", "on_output", "opens_text",
+        "prefill_length", "priority", "processors", "prompt", "prompt_ids", "prompt_logprobs", "prompt_top",
+        "queued_since", "reads_logits", "reports_candidates", "sampling", "started", "stop_ids", "suppressed",
+        "thinking_budget", "tokenizer", "unfinished", "vocab_size", "width", "worker",
     )  # fmt: skip
 
     def __init__(
@@ -61,6 +61,7 @@ class RequestState:
         self.prompt_ids = self.prompt if request.prompt_embeddings is None else []  # else they are placeholders
         context_left = min(limits.max_context, limits.cache_tokens) - len(self.prompt)
         self.max_tokens = min(sampling.max_tokens or context_left, context_left)
+        self.min_tokens = sampling.min_tokens
 
         # A grammar cannot read on past an end-of-sequence token, so there `ignore_eos` bans it instead.
         self.eos_ids = list(eos_ids) if request.grammar is not None or not sampling.ignore_eos else []
@@ -70,6 +71,8 @@ class RequestState:
         if tokenizer and sampling.bad_words:
             words |= word_splits(sampling.bad_words, tokenizer, limits.vocab_size)
         self.bad_words = BadWords(words) if words else None
+        always_bans = words or (sampling.ignore_eos and self.eos_ids)
+        self.bans_until = self.max_tokens if always_bans else max(1, self.min_tokens)  # in generated tokens
         self.processors = plugins.build_processors(
             "logits_processors", sampling.logits_processors, tokenizer and tokenizer.raw
         )

@@ -111,7 +111,8 @@ class CacheManager:
                 if end <= len(tokens)
                 else [*tokens[start:], *sequence.draft_tokens[: end - len(tokens)]]
             )
-        chunk = Chunk(new, start, sequence.pages[: -(-end // PAGE_TOKENS)])
+        pages, used = sequence.pages, -(-end // PAGE_TOKENS)
+        chunk = Chunk(new, start, pages if len(pages) == used else pages[:used])  # a table only grows, so it is shared
         if sequence.pages_only:
             return chunk
         inputs = sequence.inputs

@@ -12,6 +12,10 @@ class Detokenizer:
     `opens_text` says that nothing precedes the tokens; otherwise the first one keeps its leading space.
     """
 
+    __slots__ = (
+        "_held", "_hidden", "_initials", "_opens_text", "_stops", "_tokenizer", "characters", "partial", "stopped",
+    )  # fmt: skip
+
     def __init__(
         self, tokenizer: Tokenizer | None, hidden: Collection[int], stops: Sequence[str], opens_text: bool
     ) -> None:
@@ -28,21 +32,25 @@ class Detokenizer:
     def push(self, token: int, may_stop: bool = True) -> str:
         if self._tokenizer is None or token in self._hidden:
             return ""
-        spell = self._tokenizer.opening_bytes if self._opens_text else self._tokenizer.token_bytes
-        self._opens_text = False
-        data = self.partial + spell(token)
-        text, used = utf_8_decode(data, "replace", False)
-        self.partial = data[used:]
+        if self._opens_text:
+            data, self._opens_text = self._tokenizer.opening_bytes(token), False
+        else:
+            data = self.partial + self._tokenizer.token_bytes(token)
+        if data.isascii():
+            text = data.decode()
+        else:
+            text, used = utf_8_decode(data, "replace", False)
+            self.partial = data[used:]
         self.characters += len(text)
-        return self._release(text, may_stop) if self._stops else text
+        if self._held or (self._stops and not self._initials.isdisjoint(text)):
+            return self._release(text, may_stop)
+        return text
 
     def finish(self) -> str:
         """What was held back, now that nothing follows."""
         return "" if self.stopped else self._held + self.partial.decode(errors="replace")
 
     def _release(self, new: str, may_stop: bool) -> str:
-        if not self._held and self._initials.isdisjoint(new):
-            return new
         text = self._held + new
         if may_stop:
             starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops]

@@ -9,12 +9,13 @@ from collections.abc import Collection, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.request import SamplingParams, TokenLogprob
 from treadle_engine.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
 
@@ -50,6 +51,11 @@ class BadWords:
 class Sampler:
     """One choice's random generator and penalties, kept up to date a token at a time."""
 
+    __slots__ = (
+        "_bias", "_bias_ids", "_filters", "_frequency", "_penalty_slots", "_presence", "_repeated", "_repetition",
+        "_seen", "_uniform", "has_penalties",
+    )  # fmt: skip
+
     def __init__(self, params: SamplingParams, index: int, prompt: Sequence[int], vocab_size: int) -> None:
         greedy = params.temperature < MIN_TEMPERATURE or params.top_p == 0
         top_k = int(params.top_k) if 0 < params.top_k < vocab_size else 0
@@ -62,13 +68,19 @@ class Sampler:
         self._repetition = float(params.repetition_penalty)
         self._presence, self._frequency = float(params.presence_penalty), float(params.frequency_penalty)
         self.has_penalties = bool(self._repetition != 1 or self._presence or self._frequency)
-        self._seen = set(prompt) if self._repetition != 1 else set()
-        self._repeated = array("i", self._seen)  # arrays, since every step copies them to the device
+        # A bit for each token in `_repeated`. A set would be several times the size, and be walked by the collector.
+        self._seen = bytearray()
+        self._repeated = array("i")  # arrays, since every step copies them to the device
+        if self._repetition != 1:
+            seen = np.zeros(vocab_size, bool)
+            seen[np.array(prompt, np.intp)] = True
+            self._seen = bytearray(np.packbits(seen, bitorder="little"))
+            self._repeated.frombytes(np.flatnonzero(seen).astype(np.intc).tobytes())
         self._bias_ids = array("i", map(int, params.logit_bias))
         self._bias = array("d", params.logit_bias.values())
         self._penalty_slots: dict[int, int] = {}  # where in the two arrays above each generated token is
 
-    def sample_input(self, banned: list[int], mask: NDArray[np.int32] | None) -> SampleInput:
+    def sample_input(self, banned: Sequence[int], mask: NDArray[np.int32] | None) -> SampleInput:
         ids, bias = self._bias_ids, self._bias
         if banned:
             ids, bias = ids + array("i", banned), bias + _BAN * len(banned)
@@ -85,15 +97,16 @@ class Sampler:
         return forked
 
     def record(self, token: int) -> None:
-        if self._repetition != 1 and token not in self._seen:
-            self._seen.add(token)
+        if (seen := self._seen) and not seen[token >> 3] & (bit := 1 << (token & 7)):
+            seen[token >> 3] |= bit
             self._repeated.append(token)
         if self._presence or self._frequency:
-            slot = self._penalty_slots.setdefault(token, len(self._bias))
-            if slot == len(self._bias):
+            bias, end = self._bias, len(self._bias)
+            if (slot := self._penalty_slots.setdefault(token, end)) < end:
+                bias[slot] -= self._frequency
+            else:
                 self._bias_ids.append(token)
-                self._bias.append(-self._presence)
-            self._bias[slot] -= self._frequency
+                bias.append(-self._presence - self._frequency)
 
 
 def token_logprob(logprobs: Tensor, token: int, alternatives: int) -> TokenLogprob:
