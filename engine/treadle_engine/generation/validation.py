@@ -109,7 +109,7 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
             if option.type in ("token_ids", "token_biases"):
                 _check_ids(field.name, value, vocab_size)
     if not isinstance(sampling.prompt_logprobs, bool):
-        raise RequestError(f"prompt_logprobs must be true or false, not {reprlib.repr(sampling.prompt_logprobs)}")
+        raise RequestError(f"prompt_logprobs must be true or false, not {reprlib.repr(sampling.prompt_logprobs):.200}")
     if 1 < sampling.beam_width < sampling.n:
         raise RequestError(f"n ({sampling.n}) is more than beam_width ({sampling.beam_width})")
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
@@ -119,10 +119,11 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
 
 def _check_ids(name: str, ids: Any, vocab_size: int) -> None:
     if not isinstance(ids, Collection):
-        raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(ids)}")
+        raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(ids):.200}")
     for token in ids:
         if not _is_int(token) or not 0 <= token < vocab_size:
-            raise RequestError(f"{name} has {reprlib.repr(token)}, which is not a token id from 0 to {vocab_size - 1}")
+            shown = reprlib.repr(token)
+            raise RequestError(f"{name} has {shown:.200}, which is not a token id from 0 to {vocab_size - 1}")
 
 
 def _check_positions(media: Sequence[MediaInput], length: int) -> None:
