@@ -1,5 +1,6 @@
 """Parses JSON bodies under the server's limits."""
 
+import asyncio
 import gc
 import json
 import re
@@ -43,9 +44,13 @@ def rare_full_collections() -> Iterator[None]:
     try:
         yield
     finally:
-        usual = _usual_thresholds.pop()
-        if not _usual_thresholds:
-            gc.set_threshold(*usual)
+        asyncio.get_running_loop().call_soon(_resume_full_collections)  # an error's traceback still holds the body
+
+
+def _resume_full_collections() -> None:
+    usual = _usual_thresholds.pop()
+    if not _usual_thresholds:
+        gc.set_threshold(*usual)
 
 
 def parse_json(data: bytearray, settings: Settings, punctuation: int | None = None) -> dict[str, Any]:
