@@ -110,3 +110,18 @@ def test_cancelling_and_failing_with_a_draw_in_flight(folder, monkeypatch):
         monkeypatch.undo()
         assert ask(engine, PROMPT, max_tokens=20).token_ids == expected
         assert_idle(engine)
+
+
+def test_a_plain_choice_is_answered_as_one_that_takes_the_general_path(folder):
+    seeded = {"temperature": 1, "seed": 1, "max_tokens": 30}
+    with load_overlapping(folder) as engine:
+        ids = ask(engine, PROMPT, **seeded).token_ids
+        for options in (
+            {"stop": [engine.tokenizer.decode(ids[9:11])]},
+            {"stop": ["e"], "min_tokens": 9},
+            {"stop_token_ids": [ids[9]]},
+            {"presence_penalty": 2, "frequency_penalty": 1, "repetition_penalty": 2, "top_k": 3},
+        ):
+            plain, general = (ask(engine, PROMPT, logprobs=count, **seeded, **options) for count in (None, 0))
+            assert (plain.token_ids, plain.text) == (general.token_ids, general.text)
+            assert (plain.last.finish_reason, plain.last.stop) == (general.last.finish_reason, general.last.stop)

@@ -54,7 +54,7 @@ class Choice(TokenSequence):
     __slots__ = (
         "_candidates", "_certainty", "_constraint", "_detokenizer", "_logprobs", "_mask", "_mask_position",
         "_pending_candidates", "_sampler", "_sent", "_text", "_thinking", "alternatives", "finish_reason", "forced",
-        "generated", "index", "retired", "state", "targets",
+        "generated", "index", "is_plain", "retired", "state", "targets",
     )  # fmt: skip
 
     def __init__(self, state: RequestState, index: int, constraint: Constraint | None) -> None:
@@ -74,6 +74,7 @@ class Choice(TokenSequence):
         self._detokenizer = Detokenizer(state.tokenizer, state.hidden_ids, tuple(sampling.stop), state.opens_text)
         self._thinking = ThinkingTracker(budget, state.tokenizer) if budget and state.tokenizer else None
         self._constraint = constraint
+        self.is_plain = constraint is None and self._thinking is None and sampling.logprobs is None
         self._mask = None if constraint is None else np.empty(-(-state.vocab_size // 32), np.int32)  # a bit a token
         self._mask_position = 0  # the count of tokens that `_mask` was filled after
         self._sent = len(self.tokens)
@@ -139,6 +140,27 @@ class Choice(TokenSequence):
         self._take(sampled.token, sampled.certainty)
         if self._constraint is not None or self._thinking is not None:
             self._force()
+
+    def commit_plain(self, sampled: SampleOutput) -> EngineOutput | None:
+        """`commit` and `take_output` in half the time, for a choice that `is_plain`: each token is an output.
+
+        Returns None if the choice has finished, and leaves its last output to `take_output`.
+        """
+        state, token, generated = self.state, sampled.token, self.generated + 1
+        if token < 0 or token in state.stop_ids or generated >= state.max_tokens:
+            self.commit(sampled)
+            return None
+        self.tokens.append(token)
+        self.generated = generated
+        if self._sampler.has_penalties:
+            self._sampler.record(token)
+        text = self._detokenizer.push(token, generated > state.min_tokens)
+        if self._detokenizer.stopped:
+            self._text = text
+            self._finish("stop")
+            return None
+        self._sent += 1
+        return EngineOutput(self.index, [token], text)
 
     def score(self, entry: TokenLogprob) -> None:
         self._logprobs.append(entry)

@@ -134,7 +134,7 @@ class RequestTracker:
             for output in search.outputs():
                 self.totals.generated_tokens += len(output.token_ids)
                 self._conclude(search.state, output)
-                self._send(search.state, output)
+                self.send(search.state, output)
 
     def _add(self, sequence: PrefillSequence | Choice) -> None:
         self.requests[sequence.state].append(sequence)
@@ -161,7 +161,7 @@ class RequestTracker:
             if output.finish_reason:
                 self.retire(choice)
                 self._conclude(choice.state, output)
-            self._send(choice.state, output)
+            self.send(choice.state, output)
 
     def _conclude(self, state: RequestState, last: EngineOutput) -> None:
         """Mark a choice as finished. Call it before sending `last`, so that the receiver finds everything freed."""
@@ -171,7 +171,7 @@ class RequestTracker:
             state.release()
             del self.requests[state]
 
-    def _send(self, state: RequestState, output: EngineOutput) -> None:
+    def send(self, state: RequestState, output: EngineOutput) -> None:
         try:
             state.on_output(output)
         except BaseException:
@@ -192,4 +192,4 @@ class RequestTracker:
         for index in sorted(state.unfinished):
             last = EngineOutput(index, finish_reason=None if error else "cancelled", error=error)
             self._conclude(state, last)
-            self._send(state, last)
+            self.send(state, last)

@@ -1,6 +1,7 @@
 """Pools of KV pages and recurrent-state slots, with reference counts and the prefix cache's index."""
 
 import hashlib
+import marshal
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -120,7 +121,8 @@ class PagePool(Pool):
 
     def publish(self, page: int, parent: bytes, content: Content) -> bytes:
         """Register a held page's computed tokens in the prefix cache, and return the page's hash."""
-        digest = hashlib.sha256(parent + repr(content).encode()).digest()
+        # Far quicker than `repr`. Later versions of the format depend on which objects are shared.
+        digest = hashlib.sha256(parent + marshal.dumps(content, 2)).digest()
         self._unregister(page)
         if match := self.find(parent, content):
             if match.length == len(self._entries[match.page].content):

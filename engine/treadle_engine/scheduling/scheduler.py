@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from treadle_engine.scheduling.cache_manager import CacheManager, PrefixHit
-from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
+from treadle_engine.scheduling.plan import PAGE_TOKENS, StepPlan
 from treadle_engine.scheduling.sequence import TokenSequence
 
 FAIR_SHARES = 4  # a sequence gets at most 1/4 of a step's tokens until the others are served
@@ -72,11 +72,9 @@ class Scheduler(Generic[S]):
         if self.waiting:
             self._admit()
         ends = self._chunk_ends()
-        chunks: list[Chunk] = []
-        plan = StepPlan(chunks)
+        plan, chunk = StepPlan(()), self.cache.chunk
+        plan.chunks = [chunk(sequence, end, plan) for sequence, end in ends.items()]
         for sequence in self.running:
-            if end := ends.get(sequence):
-                chunks.append(self.cache.chunk(sequence, end, plan))
             sequence.draft_tokens = ()
         return list(ends), plan
 

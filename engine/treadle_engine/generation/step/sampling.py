@@ -116,6 +116,12 @@ class BatchSampler:
             if choice.retired:
                 continue
             try:
+                if choice.is_plain:
+                    if news := choice.commit_plain(output):
+                        tracker.send(choice.state, news)
+                    else:
+                        tracker.deliver(choice)
+                    continue
                 entry = logprobs[choice](output.token) if choice in logprobs and output.token >= 0 else None
                 if (work := choice.state.grammar_work) is None:
                     choice.commit(output)
