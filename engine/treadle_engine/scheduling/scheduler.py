@@ -11,14 +11,14 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from treadle_engine.scheduling.cache_manager import CacheManager, PrefixHit
-from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
+from treadle_engine.scheduling.plan import PAGE_TOKENS, StepPlan
 from treadle_engine.scheduling.sequence import TokenSequence
 
 FAIR_SHARES = 4  # a sequence gets at most 1/4 of a step's tokens until the others are served
 # A request advances at most this many times the sequences of the narrowest one. More rows would slow each step.
 WIDTH_RATIO, WIDTH_RATIO_ON_ACCELERATOR = 4, 32
 # On a CPU it advances at most this many, even alone. More add little speed, and a new request waits for the step's end.
-MAX_WIDTH_ON_CPU = 24
+MAX_WIDTH_ON_CPU = 16
 
 _QUEUE_ORDER = attrgetter("priority", "arrival")
 
@@ -72,11 +72,9 @@ class Scheduler(Generic[S]):
         if self.waiting:
             self._admit()
         ends = self._chunk_ends()
-        chunks: list[Chunk] = []
-        plan = StepPlan(chunks)
+        plan, chunk = StepPlan(()), self.cache.chunk
+        plan.chunks = [chunk(sequence, end, plan) for sequence, end in ends.items()]
         for sequence in self.running:
-            if end := ends.get(sequence):
-                chunks.append(self.cache.chunk(sequence, end, plan))
             sequence.draft_tokens = ()
         return list(ends), plan
 
