@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 import torch
 
+from tests.engine.accelerators.test_self_check import comparing
 from tests.pooling.checkpoints import TEXTS, write
 from tests.tiny import SIZES, randomize_vectors
 from tests.tiny_media import tokenizer
 from treadle import LLM, ModelError
 from treadle_engine.models.towers import encoder
+from treadle_engine.options import EngineOptions
+from treadle_engine.selfcheck.models import run_model
+from treadle_engine.weights.checkpoint import Checkpoint
 
 TINY = {key: SIZES[key] for key in SIZES.keys() - {"num_key_value_heads"}}
 TINY |= {"local_attention": 12, "cls_token_id": 1, "sep_token_id": 2, "initializer_range": 0.15}
@@ -127,3 +131,10 @@ def test_granite_embedding():
     with LLM(name, quantization="int8") as llm:
         cosines = torch.cosine_similarity(torch.as_tensor(llm.embed(texts)), torch.as_tensor(expected))
     assert cosines.min() > 0.998
+
+
+def test_its_ops_pass_the_self_check(tmp_path):
+    save(tmp_path, "AutoModelForSequenceClassification", num_hidden_layers=2)
+    ops, found = comparing()
+    run_model(ops, Checkpoint.open(tmp_path), EngineOptions())
+    assert max(found.values()) < 1 and any("window=" in case for case in found)
