@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from treadle_engine.tokenizer import Tokenizer
 
@@ -11,26 +12,37 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ASCII = b"{}\\" + bytes(range(32, 127)) + b"\n\t"  # those that JSON needs come first
-CLOSERS = b'"}],'  # in order of preference, since a string may hold any but the first
-PREFERENCE = 0.01  # between the logits of one closer and the next
+PREFERENCE = 0.01  # in logits: of the end over a bracket, and of a bracket over a comma
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+(")?', re.DOTALL)
 
 
-def spell_missing_characters(tokenizer: Tokenizer, vocab_size: int) -> tuple[int, ...]:
+def spell_missing_characters(tokenizer: Tokenizer, vocab_size: int) -> dict[int, int]:
     """Give the ASCII characters that have no token, as braces have none in T5, the model's unused ids.
 
-    Returns the tokens of `CLOSERS`.
+    Returns the token of each byte that has one.
     """
-    tokens = {tokenizer.token_bytes(token): token for token in reversed(range(vocab_size))}
-    missing = [character for character in dict.fromkeys(ASCII) if bytes([character]) not in tokens]
-    unused = (token for token in range(tokenizer.raw.get_vocab_size(), vocab_size) if not tokenizer.token_bytes(token))
-    for character, token in zip(missing, unused, strict=False):
-        tokenizer.spell(token, bytes([character]))
-        tokens[bytes([character])] = token
-    return tuple(tokens[bytes([closer])] for closer in CLOSERS if bytes([closer]) in tokens)
+    spellings = ((tokenizer.token_bytes(token), token) for token in reversed(range(vocab_size)))
+    tokens = {spelled[0]: token for spelled, token in spellings if len(spelled) == 1}
+    missing = [byte for byte in dict.fromkeys(ASCII) if byte not in tokens]
+    spare = range(tokenizer.raw.get_vocab_size(), vocab_size)
+    for byte, token in zip(missing, (token for token in spare if not tokenizer.token_bytes(token)), strict=False):
+        tokenizer.spell(token, bytes([byte]))
+        tokens[byte] = token
+    return tokens
 
 
-def end_values(closers: Sequence[int], eos_ids: Sequence[int], tokens: Sequence[int], logits: Tensor) -> None:
-    """A logits processor. Such a model would end its answer after a value, so what closes a value gets that logit."""
-    for end in eos_ids:
-        for rank, closer in enumerate(closers, 1):
-            logits[closer] = logits[closer].maximum(logits[end] - rank * PREFERENCE)
+class ValueEnds(NamedTuple):
+    """A logits processor. Such a model would end its answer after a value, so what closes the value gets that logit."""
+
+    tokenizer: Tokenizer
+    byte_tokens: Mapping[int, int]
+    eos_ids: Sequence[int]
+
+    def __call__(self, tokens: Sequence[int], logits: Tensor) -> None:
+        written = b"".join(map(self.tokenizer.token_bytes, tokens))
+        outside_strings = _STRING.sub(lambda found: b"" if found[1] else b'"', written)  # an open one leaves its quote
+        is_nested = sum(map(outside_strings.count, b"{[")) > sum(map(outside_strings.count, b"}]"))
+        closers = b'"' if b'"' in outside_strings else b"}]," if is_nested else b""
+        for rank, closer in enumerate(self.byte_tokens[byte] for byte in closers if byte in self.byte_tokens):
+            for end in self.eos_ids:
+                logits[closer] = logits[closer].maximum(logits[end] - (rank + 1) * PREFERENCE)

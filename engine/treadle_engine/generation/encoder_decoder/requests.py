@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
-from treadle_engine.generation.encoder_decoder.json_tokens import end_values
+from treadle_engine.generation.encoder_decoder.json_tokens import ValueEnds
 from treadle_engine.generation.request_state import RequestState
 from treadle_engine.generation.tokens.generation_config import Suppressed
 from treadle_engine.generation.validation import RequestLimits, check_request
@@ -69,8 +68,8 @@ class EncoderDecoderState(RequestState):
         self.inputs.spans = [(0, len(encoded))]
         self.prompt_ids = list(limits.decoder_start)  # as in transformers, penalties leave the encoder's tokens alone
         self.opens_text = True
-        if has_json(request.grammar):
-            self.processors = [partial(end_values, limits.value_closers, eos_ids), *self.processors]
+        if tokenizer and has_json(request.grammar):
+            self.processors = [ValueEnds(tokenizer, limits.byte_tokens or {}, eos_ids), *self.processors]
             self.reads_logits = True
 
     @property

@@ -22,6 +22,7 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.model import open_backend
 from treadle_engine.models.passes import Embeddings
 from treadle_engine.options import EngineOptions
+from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -78,7 +79,11 @@ class EncoderDecoderModel:
         self._encoder = Stack(loader, f"{root}encoder", spec, spec.encoder, table(loader.first_of(tables[1], *tables)))
         in_encoder = len(loader.forms)
         self._decoder = Stack(loader, f"{root}decoder", spec, spec.decoder, table(loader.first_of(tables[2], *tables)))
-        self._output = loader.head(loader.first_of("lm_head.weight", *tables), self.vocab_size, self.width)
+        head, shape = loader.first_of("lm_head.weight", *tables), (self.vocab_size, self.width)
+        if loader.number == "int8":  # rounding T5's head changes more answers than rounding all of its layers
+            self._output = [(slice(0, shape[0]), loader.matrix({head: shape}, MatrixFormat(loader.dtype, *shape)))]
+        else:
+            self._output = loader.head(head, *shape)
         bias = loader.vector("final_logits_bias", 1, self.vocab_size) if "final_logits_bias" in loader else None
         self._logit_bias = bias if bias is not None and bias.any() else None
         encoding, decoding = (
@@ -120,7 +125,8 @@ class EncoderDecoderModel:
         for source, target in plan.copies:
             for one in self._caches:
                 one[target] = one[source]
-        new_prompts, chunks, prompts, rows, end = [], [], [], [], 0
+        new_prompts, chunks, prompts, end = [], [], [], 0
+        rows: list[int] = []
         for chunk in plan.chunks:
             if chunk.start == 0:
                 ids = [token for token in chunk.tokens[: chunk.spans[0][1]] if token != self.vocab_size]

@@ -31,7 +31,7 @@ class StepTokenizer:
         if isinstance(item, str) or isinstance(item[0], str):
             texts = [item] if isinstance(item, str) else cast(Sequence[str], item)
             self._check_length(texts[-1].count(marker), name, "at least ")
-            check_length_early(texts, self._max_context, self._shield.encode)
+            check_length_early(texts, self._max_context, self._escaper.encode)
             ids, scored = self._from_text(texts, marker, marker_ids)
         else:
             ids, size = list(cast(Sequence[int], item)), len(marker_ids)
@@ -51,31 +51,31 @@ class StepTokenizer:
             )
 
     def _from_text(self, texts: Sequence[str], marker: str, marker_ids: list[int]) -> tuple[list[int], list[int]]:
-        shield, (before, _, after, _) = self._shield, special_tokens_around(self._tokenizer, 1)
+        escaper, (before, _, after, _) = self._escaper, special_tokens_around(self._tokenizer, 1)
         *question, answer = texts
-        text = PLACEHOLDER.join(map(shield.text, answer.split(marker)))
+        text = PLACEHOLDER.join(map(escaper.text, answer.split(marker)))
         if question and self._template:
-            turns = [{"role": "user", "content": shield.text(question[0])}, {"role": "assistant", "content": text}]
+            turns = [{"role": "user", "content": escaper.text(question[0])}, {"role": "assistant", "content": text}]
             text, before, after = self._template.render({"messages": turns, "add_generation_prompt": False}), (), ()
         elif question:
-            before = [*before, *shield.encode(shield.text(question[0]))]
+            before = [*before, *escaper.encode(escaper.text(question[0]))]
         *steps, rest = text.split(PLACEHOLDER)
         if len(steps) != answer.count(marker):
             raise RequestError("the model's chat template does not write the answer's steps as they are")
         if steps and marker in self._tokenizer.added:
-            ids = shield.encode(marker.join([*steps, rest]))
+            ids = escaper.encode(marker.join([*steps, rest]))
             places = [len(before) + place for place, token in enumerate(ids) if token == marker_ids[-1]]
-            earlier = shield.encode(steps[0]).count(marker_ids[-1])  # in the question or the template
+            earlier = escaper.encode(steps[0]).count(marker_ids[-1])  # in the question or the template
             return [*before, *ids, *after], places[earlier : earlier + len(steps)]
         # Ordinary text is tokenized apart, as in training, or it could merge with a step's last token.
         ids, scored = list(before), []
         for step in steps:
-            ids += [*shield.encode(step), *marker_ids]
+            ids += [*escaper.encode(step), *marker_ids]
             scored.append(len(ids) - 1)
-        return [*ids, *shield.encode(rest), *after], scored
+        return [*ids, *escaper.encode(rest), *after], scored
 
     @cached_property
-    def _shield(self) -> ControlTokenEscaper:
+    def _escaper(self) -> ControlTokenEscaper:
         return ControlTokenEscaper(self._tokenizer)
 
     @cached_property
