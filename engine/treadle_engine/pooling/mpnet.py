@@ -23,13 +23,17 @@ def distance_bias(table: Tensor, length: int) -> Tensor:
 
 
 class BiasedLayer(EncoderLayer):
-    """No backend's attention takes a bias, so torch does that part. Only `slices` may run it: it cannot be recorded."""
+    """`encoder_attention` takes no bias, so torch does that part. Only `slices` may run it: it cannot be recorded."""
 
     def __init__(self, loader: WeightLoader, name: str, spec: EncoderSpec, bias: Tensor) -> None:
         super().__init__(loader, name, spec)
         self._bias = bias
 
-    def _attend(self, space: Workspace, mixed: Tensor, qkv: Tensor, starts: Tensor) -> Iterator[None]:
+    def slices(
+        self, workspace: Workspace, residual: Tensor, starts: Tensor, rotary: Tensor | None = None
+    ) -> Iterator[None]:
+        mixed, qkv = workspace.get("mixed", *residual.shape), workspace.get("qkv", len(residual), self.heads.qkv_width)
+        self._project(workspace, qkv, residual, rotary)
         lengths = torch.unique_consecutive(starts, return_counts=True)[1].tolist()
         bias, middle = self._bias.to(qkv), self._bias.shape[1] // 2
         for out, own in zip(mixed.split(lengths), qkv.split(lengths), strict=True):
@@ -37,4 +41,5 @@ class BiasedLayer(EncoderLayer):
             queries, keys, values = own.view(1, length, 3, self.heads.queries, -1).permute(2, 0, 3, 1, 4)
             added = bias[None, :, middle - length + 1 : middle + length].unfold(2, length, 1).flip(2)
             out.copy_(scaled_dot_product_attention(queries, keys, values, added)[0].transpose(0, 1).flatten(1))
+        self._combine(workspace, residual, mixed)
         yield
