@@ -11,7 +11,7 @@ import transformers
 from tests.engine.driving import Call, ask, load
 from tests.server.serving import serving
 from tests.tiny import randomize_vectors
-from treadle import LLM, ContextLengthError, Grammar, ModelError, RequestError
+from treadle import LLM, ContextLengthError, ModelError, RequestError
 from treadle.cores import open_core
 from treadle_engine import Checkpoint, Tokenizer
 from treadle_engine.generation.encoder_decoder.json_tokens import ValueEnds, spell_missing_characters
@@ -173,8 +173,8 @@ def test_schemas_and_choices(with_tokenizer):
     assert llm.generate("Who?", schema=PERSON).parsed.keys() == {"name", "adult"}
     assert llm.chat("Which?", choices=["the first", "{second}"]).text in ("the first", "{second}")
     assert llm.chat("Which?", choices=[" spaced"]).text == " spaced"
-    for grammar in (Grammar.regex("[ab]c"), Grammar.lark('start: "ac" | "bc"'), Grammar.ebnf('root ::= "ac" | "bc"')):
-        assert llm.generate("Which?", grammar=grammar).text in ("ac", "bc")
+    for shape in ({"regex": "[ab]c"}, {"grammar": 'start: "ac" | "bc"'}, {"grammar": 'root ::= "ac" | "bc"'}):
+        assert llm.generate("Which?", **shape).text in ("ac", "bc")
 
 
 @pytest.mark.parametrize(
