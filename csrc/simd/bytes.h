@@ -18,7 +18,7 @@ INLINE U32 look_up(U32 table, U32 indices) {
   return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 #else
   typedef uint8_t Bytes __attribute__((vector_size(sizeof(U32))));
-  Bytes found;
+  Bytes found = {};
   UNROLL for (int i = 0; i < 16; i++) found[i] = Bytes(table)[Bytes(indices)[i]];
   return U32(found);
 #endif

@@ -108,7 +108,8 @@ def _code_words(codes: Tensor, bits: int) -> list[Tensor]:
     def gather(first_bit: int, width: int) -> Tensor:
         steps, mask = 8 // width, 0x01010101 * ((1 << width) - 1)
         fields = (lanes >> first_bit & mask).unflatten(1, (-1, steps))
-        return reduce(torch.bitwise_or, (fields[..., step] << step * width for step in range(steps)))
+        words: Tensor = reduce(torch.bitwise_or, (fields[..., step] << step * width for step in range(steps)))
+        return words
 
     planes = [gather(bit, 1) for bit in range(low_bits, bits)]
     return [lanes if bits == 8 else gather(0, low_bits), *([torch.stack(planes, 2).flatten(1)] if planes else [])]
