@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from treadle_engine.tokenizer import Tokenizer
 
@@ -31,7 +32,8 @@ def spell_missing_characters(tokenizer: Tokenizer, vocab_size: int) -> dict[int,
     return tokens
 
 
-class ValueEnds(NamedTuple):
+@dataclass(frozen=True)
+class ValueEnds:
     """A logits processor. Such a model would end its answer after a value, so what closes the value gets that logit."""
 
     tokenizer: Tokenizer
