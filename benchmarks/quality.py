@@ -25,7 +25,7 @@ from treadle_engine.weights.checkpoint import Checkpoint
 WINDOW = 512
 TEXT = "\n".join(topics[name] for name in sorted(topics))
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
-CACHES = {f"{kind} cache": {"kv_dtype": kind, "dtype": "float32"} for kind in ("int8", "fp8")}
+CACHES = {f"{kind} cache": {"kv_dtype": kind, "dtype": "float32"} for kind in ("int8", "fp8", "fp8_e5m2")}
 
 
 def log_probabilities(model: Model, windows: torch.Tensor) -> Iterator[torch.Tensor]:

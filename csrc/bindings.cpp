@@ -72,7 +72,9 @@ NB_MODULE(_native, module) {
       .value("fp4", Levels::fp4)
       .value("fp8", Levels::fp8)
       .value("natural", Levels::natural)
-      .value("iq4", Levels::iq4);
+      .value("iq4", Levels::iq4)
+      .value("nf4", Levels::nf4)
+      .value("bnb_fp4", Levels::bnb_fp4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -98,7 +100,8 @@ NB_MODULE(_native, module) {
       .def("moe", &Program::moe, exact, exact, any, any, any, any, any, exact, any, exact, optional)
       .def("rotary", &Program::rotary, exact, exact, exact, any)
       .def("rope", &Program::rope, exact, optional, optional, optional, optional, any, any, optional, any, optional)
-      .def("attention", &Program::attention, exact, exact, any, exact, any, exact, any, any, optional, any, optional)
+      .def("attention", &Program::attention, exact, exact, any, exact, any, exact, any, any, optional, any, optional,
+           optional)
       .def("encoder_attention", &Program::encoder_attention, exact, exact, any, any, exact)
       .def("latent_prepare", &Program::latent_prepare, exact, exact, any, any, optional, optional, exact, any, exact,
            exact, any, exact)

@@ -76,6 +76,8 @@ void check_all(const Kernels& kernels) {
                         {Levels::iq4, 4, 32, false},
                         {Levels::iq4, 4, 32, false, true},
                         {Levels::fp4, 4, 16, false},
+                        {Levels::nf4, 4, 64, false},
+                        {Levels::bnb_fp4, 4, 16, false},
                         {Levels::fp8, 8, 64, false}}) {
     for (Number number : {Number::float32, coding.levels == Levels::fp8 ? Number::bfloat16 : Number::fine}) {
       for (Index rows : {0, 1, 4, 5, 21}) check_coded(kernels, number, coding, rows);

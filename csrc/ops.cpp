@@ -18,10 +18,11 @@ namespace treadle {
 static bool can_expand(Coding coding, Number number) {
   if (coding.bits == 0) return number < Number::fine;
   if (coding.group < 16 || coding.group % 16 || coding.group > 1 << 22) return false;
-  if (coding.superblocks && (kSuperblock % coding.group || coding.levels == Levels::fp4)) return false;
+  const bool has_fractions = is_looked_up(coding.levels) && coding.levels != Levels::iq4;
+  if (coding.superblocks && (kSuperblock % coding.group || has_fractions)) return false;
   if (coding.levels == Levels::fp8)
     return coding.bits == 8 && (number == Number::float32 || number == Number::bfloat16);
-  const bool looked_up = coding.levels == Levels::fp4 || coding.levels == Levels::iq4;
+  const bool looked_up = is_looked_up(coding.levels);
   return (looked_up ? coding.bits == 4 : coding.bits >= 2 && coding.bits <= 8 && coding.bits != 7) &&
          (number == Number::float32 || number == Number::fine);
 }

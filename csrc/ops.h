@@ -17,7 +17,7 @@ constexpr int kPageTokens = 16;
 // and `fp8_e5m2` is only for caches.
 enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8, fp8_e5m2 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu };
-enum class Levels { integer, fp4, fp8, natural, iq4 };
+enum class Levels { integer, fp4, fp8, natural, iq4, nf4, bnb_fp4 };
 
 // Internal linkage, so that the linker cannot hand one instruction set's copy to another.
 static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -34,10 +34,14 @@ struct Coding {
 
 constexpr int kSuperblock = 256;  // inputs whose groups' scales share a factor, in GGUF's K-quants
 
+static constexpr bool is_looked_up(Levels levels) {
+  return levels != Levels::integer && levels != Levels::natural && levels != Levels::fp8;
+}
+
 // What the kernels add to a level to make it an unsigned byte.
 static constexpr int zero_point(Coding coding) {
   if (coding.levels == Levels::integer) return 1 << (coding.bits - 1);
-  return coding.levels == Levels::fp4 ? 12 : coding.levels == Levels::iq4 ? 128 : 0;
+  return coding.levels == Levels::fp4 ? 12 : is_looked_up(coding.levels) ? 128 : 0;
 }
 
 // What one row's scales and offsets take: all their factors, and each group's multiples of those.
@@ -203,6 +207,8 @@ struct Attention {
   bool invariant = false;         // sums in an order that does not depend on what else is in the batch
   float cap = 0;                  // if not 0, a score s becomes cap * tanh(s / cap)
   const float* slopes = nullptr;  // of ALiBi, for each query head
+  const float* distance_bias = nullptr;  // [query heads][2 * max_distance + 1], by a key's offset from its query
+  Index max_distance = 0;
 };
 
 // Bidirectional attention within packed sequences. Row r's sequence begins at row starts[r].

@@ -186,13 +186,17 @@ class Program {
   }
 
   void attention(Rows out, Rows qkv, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch, float scale,
-                 Index window, std::optional<Floats> sinks, float cap, std::optional<Floats> slopes) {
+                 Index window, std::optional<Floats> sinks, float cap, std::optional<Floats> slopes,
+                 std::optional<Rows> distance_bias) {
     const Heads heads = heads_of(sizes, qkv);
     require(window >= 0 && cap >= 0, "window or cap is negative");
+    const Index offsets = distance_bias ? width_of(*distance_bias) : 1;
+    require(offsets % 2 == 1 && (!distance_bias || Index(distance_bias->shape(0)) == heads.queries),
+            "distance_bias has the wrong shape");
     add(kernels_.attention,
         {per_row(out, heads.queries * heads.size), per_row(qkv), heads, cache_of(cache, number, heads),
          checked(batch, cache), scale, window, vector(sinks, heads.queries), 0, invariant_, cap,
-         vector(slopes, heads.queries)});
+         vector(slopes, heads.queries), distance_bias ? keep_alive(*distance_bias) : nullptr, offsets / 2});
   }
 
   void encoder_attention(Rows out, Rows qkv, HeadSizes sizes, float scale, Ints starts) {

@@ -14,6 +14,11 @@ int read_code(const uint8_t* words, Index bits, Index padded_inputs, Index k) {
 double level_of(int code, Coding coding) {
   static const int iq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
   if (coding.levels == Levels::iq4) return iq4[code];
+  static const double nf4[] = {-1,        -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0,
+                               0.0795803, 0.1609302,  0.2461123,  0.3379152,  0.4407098,  0.5626170,  0.7229568,  1};
+  static const double bnb_fp4[] = {0, 0.0625, 8, 12, 4, 6, 2, 3};
+  if (coding.levels == Levels::nf4) return nf4[code];
+  if (coding.levels == Levels::bnb_fp4) return bnb_fp4[code % 8] / (code < 8 ? 12 : -12);
   if (coding.levels == Levels::natural) return code;
   if (coding.levels == Levels::integer) return code - (1 << (coding.bits - 1));
   const int fraction = coding.bits == 4 ? 1 : 3, size = code % (1 << (coding.bits - 1)), exponent = size >> fraction;

@@ -132,6 +132,19 @@ struct OnlineSoftmax {
   }
 }
 
+// Adds T5's bias to one query's scores. `offset` is the first key's position less the query's.
+[[gnu::noinline]] void add_distance_bias(const Attention& op, float* scores, Index count, Index head, Index offset) {
+  const Index far = op.max_distance;
+  const float* bias = op.distance_bias + head * (2 * far + 1) + far;
+  for (Index c = 0; c < count; c += kLanes) {
+    const Index low = offset + c, high = low + kLanes - 1;
+    if (high <= -far || low >= far) store(scores + c, load(scores + c) + bias[low >= far ? far : -far]);
+    else if (low >= -far && high <= far) store(scores + c, load(scores + c) + load(bias + low));
+    else
+      for (Index lane = 0; lane < kLanes; lane++) scores[c + lane] += bias[std::max(-far, std::min(low + lane, far))];
+  }
+}
+
 // How many of the rows from `row` on are consecutive tokens of one sequence.
 Index run_length(Batch batch, Index row, Index rows) {
   Index length = 1;
@@ -202,6 +215,9 @@ struct AttentionKernel {
         block.attend(queries + q * query_width, rows, acc + q * padded, [&](float* scores, int r) {
           if (op.cap || op.slopes) [[unlikely]]
             adjust_scores(op, scores, block.count, head_of(task, q + r), ends[q + r] - 1 - first);
+          if (op.distance_bias) [[unlikely]]
+            add_distance_bias(op, scores, block.count, head_of(task, q + r),
+                              first - op.batch.positions[task.row + (q + r) / group]);
           return softmax[q + r].update(scores, block.count, begins[q + r] - first,
                                        std::min(block.count, ends[q + r] - first));
         });

@@ -5,6 +5,30 @@
 constexpr uint8_t kFp4Levels[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 constexpr uint8_t kIq4Levels[] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 
+// bitsandbytes' levels are not integers. Where the inputs are rounded to bytes they are too, in the `unit` that
+// loses least.
+struct BnbLevels {
+  float unit, exact[16];
+  uint8_t rounded[16];
+  constexpr BnbLevels(const float (&levels)[16], float largest, int units) : unit(1.0f / units) {
+    for (int i = 0; i < 16; i++) exact[i] = levels[i] * units / largest, rounded[i] = exact[i] + 128.5f;
+  }
+};
+constexpr BnbLevels kNf4({-1, -0.6961928f, -0.52507305f, -0.39491749f, -0.28444138f, -0.18477343f, -0.091050036f, 0,
+                          0.0795803f, 0.1609302f, 0.2461123f, 0.33791524f, 0.44070983f, 0.562617f, 0.72295684f, 1},
+                         1, 112);
+constexpr BnbLevels kBnbFp4({0, 0.0625f, 8, 12, 4, 6, 2, 3, 0, -0.0625f, -8, -12, -4, -6, -2, -3}, 12, 120);
+
+// Null for any other levels.
+INLINE const BnbLevels* bnb_levels(Levels levels) {
+  return levels == Levels::nf4 ? &kNf4 : levels == Levels::bnb_fp4 ? &kBnbFp4 : nullptr;
+}
+
+INLINE U32 level_table(Levels levels) {
+  if (const BnbLevels* bnb = bnb_levels(levels)) return byte_table(bnb->rounded);
+  return byte_table(levels == Levels::fp4 ? kFp4Levels : kIq4Levels);
+}
+
 // Codes of kBits each, which index a table of levels if kLookedUp.
 template <int kBits, bool kLookedUp = false>
 struct PanelCodes {
@@ -16,7 +40,7 @@ struct PanelCodes {
   INLINE PanelCodes(const Matrix& m, const uint8_t* panel)
       : low(panel + m.panel_bytes - m.padded_inputs * kBits / 8 * kPanel),
         high(low + m.padded_inputs * kLowBits / 8 * kPanel),
-        table(byte_table(m.coding.levels == Levels::fp4 ? kFp4Levels : kIq4Levels)) {}
+        table(level_table(m.coding.levels)) {}
 
   // Inputs `first + 4 * step` and the next three, a byte each: an E4M3 number, or a level plus the zero point.
   // `first` is a multiple of 16, and `step` is under 4.
@@ -37,7 +61,7 @@ struct PanelCodes {
 // Calls `function.operator()<Codes>()` with the `PanelCodes` of any coding but fp8.
 template <class Function>
 INLINE void with_integer_codes(Coding coding, const Function& function) {
-  if (coding.levels == Levels::fp4 || coding.levels == Levels::iq4) function.template operator()<PanelCodes<4, true>>();
+  if (is_looked_up(coding.levels)) function.template operator()<PanelCodes<4, true>>();
   else if (coding.bits == 2) function.template operator()<PanelCodes<2>>();
   else if (coding.bits == 3) function.template operator()<PanelCodes<3>>();
   else if (coding.bits == 4) function.template operator()<PanelCodes<4>>();
@@ -59,9 +83,11 @@ struct PanelScales {
       : coding(m.coding),
         next_factors(reinterpret_cast<const Half*>(panel)),
         multiples(panel + kPanel * factor_bytes(coding, m.padded_inputs)) {
+    const BnbLevels* bnb = bnb_levels(coding.levels);
+    const float unit = bnb ? bnb->unit : coding.levels == Levels::fp4 ? 0.5f : 1.0f;
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
       offset_factors[v] = coding.superblocks ? F32{} : read<F32>(panel + v * sizeof(F32));
-      scale_factors[v] = offset_factors[v] * (coding.levels == Levels::fp4 ? 0.5f : 1.0f);
+      scale_factors[v] = offset_factors[v] * unit;
     }
   }
 

@@ -106,8 +106,29 @@ template <class C, class Codes, bool kFp8 = false>
   shared_prefetch = prefetch;
 }
 
+// For float32, which takes bitsandbytes' levels unrounded.
+void expand_exactly(const Matrix& m, const uint8_t* panel, const BnbLevels& levels, uint8_t* out) {
+  const PanelCodes<4> codes(m, panel);
+  PanelScales scales(m, panel);
+  for (Index first = 0; first < m.padded_inputs; first += 16) {
+    scales.move_to(first);
+    for (int v = 0; v < kPanelVectors; v++) {
+      const F32 scale = scales.scale<PanelCodes<4>>(v);
+      const F32 offset = m.coding.offsets ? scales.offset<PanelCodes<4>>(v) : F32{};
+      for (int i = 0; i < 16; i++) {
+        const U32 code = codes.bytes(first, i / 4, v * kLanes) >> 8 * (kLittleEndian ? i % 4 : 3 - i % 4) & 15u;
+        F32 level;
+        for (int lane = 0; lane < kLanes; lane++) level[lane] = levels.exact[code[lane]];
+        write(out + ((first + i) * kPanel + v * kLanes) * sizeof(float), level * scale + offset);
+      }
+    }
+  }
+}
+
 template <class C>
 void expand_coded(const Matrix& m, const uint8_t* panel, uint8_t* out, Prefetch& prefetch) {
+  if (const BnbLevels* levels = bnb_levels(m.coding.levels); levels && std::is_same_v<C, Float32Codec>)
+    return expand_exactly(m, panel, *levels, out);
   if constexpr (std::is_same_v<C, Float32Codec> || std::is_same_v<C, Bfloat16Codec>) {
     if (m.coding.levels == Levels::fp8) return expand_codes<C, PanelCodes<8>, true>(m, panel, out, prefetch);
   }

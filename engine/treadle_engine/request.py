@@ -49,6 +49,7 @@ class MediaInput:
     positions: Sequence[int]
     tensors: Mapping[str, NDArray[Any]] | None = None  # the encoder's inputs
     embedding: NDArray[Any] | None = None  # or [positions, width]; both may be None only under `Engine.pin(key)`
+    is_sound: bool = False  # its rows stay causal in a model that sees pictures in both directions
 
 
 @dataclass(frozen=True, slots=True)

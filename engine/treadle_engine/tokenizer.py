@@ -88,6 +88,10 @@ class Tokenizer:
             known = self._bytes[token] = self._decode_token(token)
         return known
 
+    def spell(self, token: int, data: bytes) -> None:
+        """Give text to an id that only pads the model's vocabulary, so that a grammar can use it."""
+        self._bytes[token] = data
+
     def opening_bytes(self, token: int) -> bytes:
         """What a token adds at the start of a text, where SentencePiece drops the space that opens a word."""
         data = self.token_bytes(token)

@@ -34,4 +34,5 @@ def get_format(name: str | Format) -> Format:
             return format
     if name == "hf":
         raise RequestError("'hf' stands for a checkpoint's response_template: pass that to treadle_parsers.detect")
-    raise RequestError(f"unknown format {name!r}; the formats are {', '.join(sorted(f.name for f in all_formats()))}")
+    known = ", ".join(sorted(f.name for f in all_formats()))
+    raise RequestError(f"unknown format {name!r:.60}; the formats are {known}")

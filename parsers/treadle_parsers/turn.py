@@ -81,7 +81,7 @@ def _resolve_tool_choice(
         return offered, True, False
     name = tool_choice if isinstance(tool_choice, str) else tool_choice.get("function", tool_choice).get("name")
     if name not in offered:
-        raise RequestError(f"tool_choice names {name!r}, which is not among the tools")
+        raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools")
     return {name: offered[name]}, True, True
 
 

@@ -51,6 +51,7 @@ __all__ = [
     "ServerError",
     "Source",
     "StepLimitError",
+    "TextSpan",
     "ToolCall",
     "Transcript",
     "TreadleError",
@@ -64,7 +65,7 @@ __all__ = [
 if TYPE_CHECKING:
     from treadle import testing as testing
     from treadle.async_llm import AsyncLLM
-    from treadle.cores.pooling import Ranked
+    from treadle.cores.pooling import Ranked, TextSpan
     from treadle.cores.reading import Contents, PageText, PageWord
     from treadle.cores.speech import Segment, Transcript, Word
     from treadle.extraction.defaults import extract, extract_each
@@ -88,6 +89,7 @@ else:
         "Sampling": "types.options",
         "Reply": "types.reply",
         "Ranked": "cores.pooling",
+        "TextSpan": "cores.pooling",
         "Segment": "cores.speech",
         "Transcript": "cores.speech",
         "Word": "cores.speech",

@@ -9,7 +9,7 @@ from typing_extensions import TypeForm
 
 from treadle.concurrency.flow import AsyncStream, finish_async
 from treadle.cores import pooling
-from treadle.cores.pooling import EmbedOptions, Ranked, ScoreOptions, Text
+from treadle.cores.pooling import EmbedOptions, Ranked, ScoreOptions, Text, TextSpan
 from treadle.cores.speech import Segment, SpeechOptions, Transcript
 from treadle.session import Session
 from treadle.types.job import Core, Info
@@ -256,6 +256,27 @@ class AsyncLLM:
     async def classify(
         self, texts: Iterable[Text], *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> list[Scores]: ...
+    @overload
+    async def classify(  # type: ignore[overload-overlap]
+        self, texts: str, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[TextSpan]: ...
+    @overload
+    async def classify(
+        self,
+        texts: Iterable[str],
+        *,
+        per_token: Literal[True],
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[list[TextSpan]]: ...
+    @overload
+    async def classify(  # type: ignore[overload-overlap]
+        self, texts: str, *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[Scores]: ...
+    @overload
+    async def classify(
+        self, texts: Iterable[Text], *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[list[Scores]]: ...
     async def classify(self, texts: Texts, **options: Any) -> Any:
         """As `LLM.classify`, awaited."""
         return await finish_async(self._session.pool(pooling.classify, texts, **options))

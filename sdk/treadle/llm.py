@@ -8,7 +8,7 @@ from typing_extensions import TypeForm
 
 from treadle.concurrency.flow import Stream, finish
 from treadle.cores import pooling
-from treadle.cores.pooling import EmbedOptions, Ranked, ScoreOptions, Text
+from treadle.cores.pooling import EmbedOptions, Ranked, ScoreOptions, Text, TextSpan
 from treadle.cores.speech import Segment, SpeechOptions, Transcript
 from treadle.session import Session
 from treadle.types.job import Core, Info
@@ -482,21 +482,44 @@ class LLM:
     def classify(
         self, texts: Iterable[Text], *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> list[Scores]: ...
+    @overload
+    def classify(  # type: ignore[overload-overlap]
+        self, texts: str, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[TextSpan]: ...
+    @overload
+    def classify(
+        self,
+        texts: Iterable[str],
+        *,
+        per_token: Literal[True],
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[list[TextSpan]]: ...
+    @overload
+    def classify(  # type: ignore[overload-overlap]
+        self, texts: str, *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[Scores]: ...
+    @overload
+    def classify(
+        self, texts: Iterable[Text], *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[list[Scores]]: ...
     def classify(self, texts: Texts, **options: Any) -> Any:
-        """Score each text for each of a classifier's labels.
+        """Score each text for each of a classifier's labels, find its labelled spans, or score its steps.
 
         Args:
             texts: A string, or an iterable of strings, pairs of strings or lists of token ids.
             **options: `truncate` (True cuts each input to the model's length, and a number to that many tokens),
-                `normalize` (True for probabilities and False for logits; by default as the checkpoint says), `priority`
-                and `timeout`.
+                `normalize` (True for probabilities and False for logits; by default as the checkpoint says),
+                `per_token` (for a token classifier, which reads a long text in overlapping windows), `step_marker` (for
+                a reward model: the text that follows each step), `priority` and `timeout`.
 
         Returns:
-            A dict from label to score for each text, or one dict for a lone string.
+            A dict from label to score for each text. With `per_token` each text has a list of `TextSpan`, and with
+            `step_marker` a list of dicts, one for each step. A lone string gives its own result.
 
         Raises:
             RequestError: A text or an option is not valid.
-            ModelError: The model cannot classify.
+            ModelError: The model cannot classify, or not in the way that was asked.
             ContextLengthError: An input is longer than the model's limit, and `truncate` is not set.
             RequestTimeoutError: The call took longer than `timeout`.
             ServerError: The model is closed, overloaded or unreachable, or it failed.

@@ -78,7 +78,7 @@ class Loading(TypedDict, total=False):
     device: Annotated[str, LoadOption("name", "A torch device name, or auto.", scope="all")]
     backend: Annotated[str, _supported("The kernels that run the model.", "auto", "native", "triton", "reference")]
     dtype: Annotated[str, _supported("Of weights that are not quantized.", "auto", "float32", "bfloat16", "float16")]
-    kv_dtype: Annotated[str, _supported("Of the KV cache.", "auto", "int8", "fp8", scope="main")]
+    kv_dtype: Annotated[str, _supported("Of the KV cache.", "auto", "int8", "fp8", "fp8_e5m2", scope="main")]
     kv_cache_size: Annotated[
         str | int, LoadOption("size", "Memory for the KV cache: auto, or such as 2GiB.", ("auto",))
     ]
@@ -136,4 +136,4 @@ def parse_size(name: str, size: str | int) -> int:
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         return int(float(number) * (1024 if binary else 1000) ** power)
-    raise RequestError(f"{name} must be a size such as '2GiB' or a number of bytes, not {size!r}")
+    raise RequestError(f"{name} must be a size such as '2GiB' or a number of bytes, not {size!r:.60}")

@@ -157,4 +157,4 @@ def _check_list(name: str, value: Any) -> Any:
 
 
 def _refuse(name: str, expected: str, value: Any) -> NoReturn:
-    raise RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}")
+    raise RequestError(f"{name} must be {expected}, not {reprlib.repr(value):.200}")

@@ -17,7 +17,8 @@ def build(folder, case):
 
 
 @pytest.fixture(
-    scope="module", params=["gemma3", "mistral", "qwen3_moe", "deepseek_v3", "qwen3_next", "granite4-dense"]
+    scope="module",
+    params=["gemma3", "mistral", "qwen3_moe", "deepseek_v3", "qwen3_next", "granite4-dense", "lfm2", "mamba"],
 )
 def tiny(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")

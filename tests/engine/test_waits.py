@@ -11,12 +11,9 @@ import torch
 from tests.engine.driving import Call, ask, load, random_prompt, together
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation import engine as engine_module
-from treadle_engine.generation import loading
-from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.head import REDUCTIONS, Head
 from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.runtime import compute
-from treadle_engine.weights.checkpoint import Checkpoint
 
 
 class OnDevice(torch.Tensor):
@@ -122,17 +119,10 @@ def test_expert_counts_are_read_only_by_the_compute_thread(folder, monkeypatch):
 
 
 def test_states_are_pooled_on_the_device():
-    head = Head(SimpleNamespace(modes=list(REDUCTIONS), stages=[], padding=0), None, 8, 4)
+    head = Head(SimpleNamespace(modes=list(REDUCTIONS), stages=[], padding=0, token_head=None), None, 8, 4)
     batch = [PoolingInput(np.array(ids), prompt=prompt) for ids, prompt in (([4, 5, 6, 0], 1), ([7], 0), ([8, 9], 0))]
     states = torch.randn(7, 8, generator=torch.Generator().manual_seed(0))
     OnDevice.waits = 0
     found = head(batch, states.as_subclass(OnDevice))
-    assert OnDevice.waits == 1 and found.shape == (3, 8 * len(REDUCTIONS))
+    assert OnDevice.waits == 1 and np.shape(found) == (3, 1, 8 * len(REDUCTIONS))
     np.testing.assert_allclose(found, head(batch, states), atol=1e-6)
-
-
-def test_a_float32_checkpoint_on_a_device_is_noticed(folder, caplog):
-    for options, noticed in (({"device": "cpu"}, False), ({"dtype": "float32"}, False), ({}, True)):
-        options = EngineOptions(**{"device": "meta", "backend": "reference", "kv_cache_size": "1MiB"} | options)
-        loading.load(Checkpoint.open(folder), None, options)
-        assert ("dtype='bfloat16' is faster" in caplog.text) == noticed

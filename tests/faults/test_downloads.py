@@ -96,7 +96,9 @@ def test_a_model_that_another_program_cached_loads_without_the_hub(hub, sharded,
     huggingface_hub.snapshot_download(NAME, ignore_patterns="trainer_state.json")
     hub.refusal = 500, {}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    hub.asked.clear()
     assert torch.equal(logits(NAME), logits(sharded))
+    assert len(hub.asked) == (outage == "failing")  # the client's retries would take half a minute
 
 
 @pytest.mark.parametrize(

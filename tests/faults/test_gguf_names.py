@@ -86,7 +86,9 @@ def test_what_is_cached_loads_without_the_hub(hub, tmp_path, monkeypatch, outage
     hub.refusal = 500, {}
     monkeypatch.setattr(fetching, "RECHECK_SECONDS", 0)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    hub.asked.clear()
     assert {name: Checkpoint.open(name).gguf for name in files} == files
+    assert len(hub.asked) == len(files) * (outage == "failing")  # the client's retries would take half a minute
     with pytest.raises(ModelError, match=NAME):
         Checkpoint.open(f"{NAME}:IQ1_S")
 

@@ -55,7 +55,7 @@ def test_a_pulled_model_loads_offline_and_is_listed_with_its_packs(folder, tmp_p
     assert torch.equal(logits(NAME), logits(folder))
     logits(NAME, quantization="int8")
     assert (
-        listed()[NAME]["bytes"] - downloaded == listed()[NAME]["packed_bytes"] == size(tmp_path / "ours/packed-v2") > 0
+        listed()[NAME]["bytes"] - downloaded == listed()[NAME]["packed_bytes"] == size(tmp_path / "ours/packed-v3") > 0
     )
     script = "import sys, treadle.cli; treadle.cli.main(['models']); assert 'torch' not in sys.modules"
     assert NAME in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
@@ -83,7 +83,7 @@ def test_removing_a_model_leaves_the_others_and_a_users_own_files(folder, tmp_pa
         assert main(["models", "remove", name]) == 0
         del before[name]
         assert listed() == before
-    assert size(folder) == own and not size(tmp_path / "ours/packed-v2")
+    assert size(folder) == own and not size(tmp_path / "ours/packed-v3")
     assert torch.equal(logits(NAME, quantization="int8"), expected)
 
 

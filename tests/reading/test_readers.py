@@ -120,7 +120,9 @@ def hub(reader_folder, unset, tmp_path, monkeypatch):
 def fallbacks(monkeypatch):
     """The vision models that are asked for; a script stands in for them."""
     asked, model = [], Scripted("<doctag><text><loc_90><loc_200><loc_400><loc_360>MILL 42</text></doctag>")
-    monkeypatch.setattr(readers, "_load_vision_model", lambda name, _: asked.append(name) or VisionReader(model, True))
+    monkeypatch.setattr(
+        readers, "_load_vision_model", lambda name, _: asked.append(name) or VisionReader(model, "doctags")
+    )
     return asked
 
 

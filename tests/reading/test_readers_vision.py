@@ -62,7 +62,7 @@ class Slow(Scripted):
 def read(page, *script, doctags=True):
     """The recognition, its laid-out lines, and the model."""
     model = Slow([*script, "", ""])
-    recognition = VisionReader(model, doctags).recognize(page)
+    recognition = VisionReader(model, "doctags" if doctags else "text").recognize(page)
     text = lay_out(recognition.words, *page.size, recognition.skew)[0]
     return recognition, [" ".join(row.replace("|", " ").split()) for row in text.splitlines() if row], model
 

@@ -18,6 +18,7 @@ from tests.tiny_media import (
     VIT,
     assert_chats_alike,
     gemma3,
+    gemma4,
     ids,
     picture,
     processor,
@@ -25,15 +26,14 @@ from tests.tiny_media import (
     template,
     their_inputs,
     tokenizer,
-    video_processor,
 )
 from treadle import LLM, Image, MediaError, ModelError
 
 SMALL = {"vocab_size": 301, "hidden_size": 48, "num_hidden_layers": 2, "initializer_range": 0.2, "eos_token_id": 2}
 CAUSAL = {
     "gpt2": {"num_attention_heads": 3, "bos_token_id": 1},  # learned positions
-    "bloom": {"num_attention_heads": 3},  # ALiBi
-    "mamba": {},  # a recurrent cache
+    "bloom": {"num_attention_heads": 3, "apply_residual_connection_post_layernorm": True},  # no stated context
+    "falcon_mamba": {},  # a recurrent cache
     "openai-gpt": {"num_attention_heads": 3},  # no cache
     "recurrent_gemma": {"num_attention_heads": 3, "num_hidden_layers": 3},  # state in the module itself
     "rwkv": {"attention_hidden_size": 48, "intermediate_size": 64},  # a cache under another name
@@ -148,7 +148,7 @@ def changed(source, folder, **config):
     ("config", "cause"),
     [
         ({"model_type": "unheard_of"}, "unheard_of"),
-        ({"model_type": "t5"}, "neither a causal"),
+        ({"model_type": "longt5"}, "neither a causal"),
         ({"n_layer": 3}, "lacks the weight"),
         ({"n_inner": 7}, "has shape"),
     ],
@@ -289,29 +289,9 @@ def test_a_vision_language_model_matches(make, tmp_path):
         assert llm.chat([Image(pictures[0]), "<image><start_of_image>"], max_tokens=1).token_ids
 
 
-def gemma4():
-    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
-    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
-    tokens, sizes = tokenizer(["<|video|>"], **named), {"patch_size": 4, "max_soft_tokens": 70}
-    text = TEXT | {"head_dim": 24, "global_head_dim": 32, "sliding_window": 12, "use_bidirectional_attention": "vision"}
-    text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 301}
-    vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "patch_size": 4, "head_dim": 16}
-    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
-    config = {"text_config": text, "vision_config": vision, "audio_config": None}
-    config |= ids(tokens, image_token_id="<|image|>", video_token_id="<|video|>", audio_token_id="<|audio|>")
-    parts = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4ImageProcessorPil(**sizes), tokens
-    videos = video_processor("qwen2_vl", "Qwen2VLVideoProcessor")  # never used
-    return "gemma4", config, processor("Gemma4Processor", *parts, videos, chat_template=template(image="<|image|>"))
-
-
-def test_gemma_4_reads_on_our_layers_and_sees_through_transformers(tmp_path, monkeypatch):
-    family, config, theirs = gemma4()
+def test_gemma_4_also_sees_through_transformers(tmp_path, monkeypatch):
+    family, config, theirs = gemma4(large=True)
     model, pictures = save(tmp_path, family, config, theirs), [picture(100, 50, 1), picture(90, 160, 2)]
-    with LLM(str(tmp_path), reader="none") as llm:
-        assert not llm.info.fallback
-        assert_chats_alike(llm, "Words alone.", model, their_inputs(theirs, ["Words alone."]))
-        with pytest.raises(MediaError, match="fallback=True"):
-            llm.chat([Image(pictures[0])])
     monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda *_, **__: theirs)  # without torchvision
     inputs = their_inputs(theirs, ["image", "and", "image", "Say."], images=[pictures])
     with LLM(str(tmp_path), fallback=True) as llm:

@@ -2,7 +2,12 @@
 
 import gc
 import json
+import threading
+import weakref
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partialmethod
 from itertools import count
 from types import SimpleNamespace
 
@@ -10,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.server.serving import HELLO, Steered, serving
+from tests.server.serving import HELLO, PATIENCE, Steered, eventually, serving
 from treadle import LLM, ContextLengthError
 from treadle.concurrency import pacing
 from treadle.server.api.common.length import MIN_MESSAGE_LIMIT
@@ -68,25 +73,52 @@ def test_reading_a_large_body_sleeps_only_while_another_request_is_under_way(mon
     assert len(sleeps) >= values // intake.WINDOW and set(sleeps) == {3}  # for each tick of work
 
 
-@pytest.mark.slow  # it walks every object of the process, and depends on when other threads let go of the body
+@contextmanager
+def stalling_workers():
+    """Each worker stops once it has handed over its result, as it may on a busy machine."""
+
+    def stall(future, hand_over, value):
+        hand_over(future, value)
+        if threading.current_thread().name.startswith("treadle-server"):
+            free.wait(PATIENCE)
+
+    free = threading.Event()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("set_result", "set_exception"):
+            patch.setattr(Future, name, partialmethod(stall, getattr(Future, name)))
+        try:
+            yield
+        finally:
+            free.set()
+
+
 @pytest.mark.parametrize("field", ["metadata", "messages", "tools", "unknown"])
-def test_no_full_collection_has_to_walk_a_body_of_many_arrays(field, monkeypatch):
+def test_no_full_collection_has_to_walk_a_body_of_many_arrays(field, monkeypatch, request):
     """It would hold the GIL throughout. So none is due while the body is held, and it is freed without one."""
 
     def parse(*arguments):
-        thresholds.append(gc.get_threshold()[2])
-        return intake.parse_json(*arguments)
+        events.append(gc.get_threshold()[2])
+        body = intake.parse_json(*arguments)
+        if field in body and len(body[field]) == arrays:
+            body[field][arrays // 2].append(marker := set())  # which, unlike a list, can be watched
+            weakref.finalize(marker, events.append, "freed")
+        return body
 
-    def marked_lists():
-        return sum(type(each) is list and len(each) == 1 and each[0] is None for each in gc.get_objects())
+    def set_threshold(*thresholds):
+        gc.set_threshold(*thresholds)
+        if thresholds == usual:
+            events.append("resumed")
 
     monkeypatch.setattr("treadle.server.calls.parse_json", parse)
-    thresholds, usual, arrays = [], gc.get_threshold(), intake.QUICK_VALUES
-    with serving(Scripted(["Yes."] * 2)) as server:
+    monkeypatch.setattr(intake, "gc", SimpleNamespace(get_threshold=gc.get_threshold, set_threshold=set_threshold))
+    events, usual, arrays = [], gc.get_threshold(), intake.QUICK_VALUES
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with serving(Scripted(["Yes."] * 2)) as server, stalling_workers():
         server.post(**{field: [[None]] * arrays})
+        eventually(lambda: "resumed" in events)
         server.post()
-        assert marked_lists() < arrays
-    assert thresholds == [intake.RARE_FULL_COLLECTIONS, usual[2]] and gc.get_threshold() == usual
+        assert events == [intake.RARE_FULL_COLLECTIONS, "freed", "resumed", usual[2]]
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('a"\\[]{},é', max_size=8)

@@ -280,6 +280,7 @@ class Backend(Protocol):
         sinks: Tensor | None = None,
         cap: float = 0.0,
         slopes: Tensor | None = None,
+        distance_bias: Tensor | None = None,
     ) -> None:
         """Each query attends to its sequence's cached tokens up to its reach.
 
@@ -288,6 +289,8 @@ class Backend(Protocol):
         `sinks` is [query heads]: one more score for each, whose value is zero.
         If `cap` is not 0, a scaled score s becomes cap * tanh(s / cap).
         `slopes` is [query heads], for ALiBi: a score then loses its slope times the key's distance from the reach.
+        `distance_bias`, float32 [query heads, 2 * d + 1], is added to scores as in T5: column d + i is for a key i
+        positions after its query, and the outer columns are for all keys that are farther.
         """
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:

@@ -167,8 +167,10 @@ class NativeBackend:
         sinks: Tensor | None = None,
         cap: float = 0.0,
         slopes: Tensor | None = None,
+        distance_bias: Tensor | None = None,
     ) -> None:
-        self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, scale, window, sinks, cap, slopes)
+        scoring = scale, window, sinks, cap, slopes, distance_bias
+        self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, *scoring)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         self._call("encoder_attention", out, qkv, heads, scale, starts)

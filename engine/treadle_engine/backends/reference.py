@@ -198,11 +198,18 @@ class ReferenceBackend:
         sinks: Tensor | None = None,
         cap: float = 0.0,
         slopes: Tensor | None = None,
+        distance_bias: Tensor | None = None,
     ) -> None:
         queries = _split(qkv, heads)[0]
         for rows, parts, visible in _contexts(cache, batch, [heads.size] * 2 * heads.keys, window):
             keys, values = torch.stack(parts, 1).chunk(2, 1)
-            out[rows] = _attend(queries[rows], keys, values, scale, visible, sinks, cap, slopes)
+            bias = None
+            if distance_bias is not None:
+                positions, far = batch.positions[rows, None], distance_bias.shape[1] // 2
+                first = max(0, int(positions.min()) + 1 - window) if window else 0
+                offsets = torch.arange(first, first + len(keys)) - positions
+                bias = distance_bias[:, (offsets.clamp(-far, far) + far).to(cache.device)]
+            out[rows] = _attend(queries[rows], keys, values, scale, visible, sinks, cap, slopes, bias)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         for rows in _runs(starts):
@@ -398,11 +405,14 @@ def _attend(
     sinks: Tensor | None = None,
     cap: float = 0.0,
     slopes: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
     if cap:
         scores = cap * (scores / cap).tanh()
+    if bias is not None:
+        scores = scores + bias
     if visible is not None:
         if slopes is not None:  # a key's distance from the reach is the count of visible keys after it
             scores = scores - slopes[:, None, None] * (visible.sum(1, keepdim=True) - visible.cumsum(1))

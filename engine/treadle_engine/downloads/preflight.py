@@ -75,6 +75,12 @@ def host_memory() -> int | None:
 
 def _check_decoder(checkpoint: Checkpoint, stored: int, plan: LoadPlan) -> None:
     """`stored` is the size of the weights' files."""
+    from treadle_engine.models.config import Config
+    from treadle_engine.models.encoder_decoder.families import encoder_decoder_spec
+
+    if encoder_decoder_spec(Config(checkpoint.config)):  # the files may be in float32, with copies of tied tables
+        plan.check_memory(checkpoint.name, stored // (16 if plan.options.quantization else 4), "")
+        return
     spec, method = _supported_spec(checkpoint, options := plan.options)
     if spec is None:  # transformers keeps the stored type, or may halve it; and some weights may go unused
         plan.check_memory(checkpoint.name, stored // (2 if options.dtype == "auto" else 4), "")
@@ -126,12 +132,11 @@ def _suggesting(choice: str) -> Iterator[None]:
 
 def _weight_count(spec: DecoderSpec) -> int:
     """The weights of the head, the MLPs and plain attention, which every load keeps in memory."""
-    from treadle_engine.models.spec import AttentionSpec, MoeSpec
+    from treadle_engine.models.spec import AttentionSpec
 
     rows = spec.vocabulary
     for layer in spec.layers:
-        mlp = layer.feed_forward
-        rows += 3 * mlp.width * (mlp.experts if isinstance(mlp, MoeSpec) else 1)
+        rows += layer.feed_forward_rows
         if isinstance(layer.mixer, AttentionSpec):
             rows += 2 * layer.mixer.heads.queries * layer.mixer.heads.size
     return rows * spec.width

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle_engine import plugins
+from treadle_engine.generation.encoder_decoder.requests import EncoderDecoderState, checked_request
 from treadle_engine.generation.loading import load, with_platform_defaults
 from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
 from treadle_engine.generation.request_state import RequestState
@@ -57,7 +58,8 @@ class Engine(BaseEngine):
         self._totals = Totals()
         self._earlier_preemptions = 0
         self._load()
-        self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size)
+        self.is_encoder_decoder = bool(self._limits.decoder_start)
+        self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size, self.is_encoder_decoder)
         self.max_context = self._limits.max_context
         self.eos_ids = _eos_ids(self.checkpoint, self.tokenizer, self._limits.vocab_size)
         self.asleep = False
@@ -111,9 +113,12 @@ class Engine(BaseEngine):
         self._recover()
         self.check_open()
         runner = self._runner
-        check_request(request, self._limits)
+        if self.is_encoder_decoder:
+            request = checked_request(request, self._limits, self.tokenizer)
+        else:
+            check_request(request, self._limits)
         adapter = self._adapter(request.adapter)
-        state = RequestState(
+        state = (EncoderDecoderState if self.is_encoder_decoder else RequestState)(
             request, on_output, runner, self.tokenizer, self.eos_ids, self._limits, adapter, self._suppressed
         )
         try:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
-import logging
 from dataclasses import dataclass, replace
 from os import fspath
 from typing import TYPE_CHECKING, cast
 
 from treadle_engine import platforms
 from treadle_engine.backends.select import choose_platform
+from treadle_engine.generation.encoder_decoder.json_tokens import spell_missing_characters
 from treadle_engine.generation.speculation.draft_head import HeadProposer
 from treadle_engine.generation.speculation.draft_model import DraftModelProposer
 from treadle_engine.generation.speculation.lookup import NgramProposer
@@ -31,12 +31,11 @@ from treadle_types.errors import ModelError
 if TYPE_CHECKING:
     from torch import device
 
+    from treadle_engine.models.encoder_decoder.model import EncoderDecoderModel
     from treadle_engine.models.model import Model
     from treadle_engine.parallel.ranks import RankClient
 
 DRAFT_CACHE_BYTES = 512 << 20
-
-_log = logging.getLogger("treadle.engine")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +62,13 @@ def with_platform_defaults(options: EngineOptions) -> EngineOptions:
 
 def load(checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> LoadedModel:
     """Load a model natively, split across processes, or through transformers if its family is unsupported."""
-    from treadle_engine.models.config import Unsupported
+    from treadle_engine.models.config import Config, Unsupported
+    from treadle_engine.models.encoder_decoder.families import encoder_decoder_spec
+    from treadle_engine.models.encoder_decoder.model import EncoderDecoderModel
     from treadle_engine.models.model import Model
 
+    if spec := encoder_decoder_spec(Config(checkpoint.config)):
+        return _allocate_encoder_decoder(EncoderDecoderModel(checkpoint, spec, options), tokenizer, options)
     if options.fallback:
         return _load_fallback(checkpoint, tokenizer, options, "fallback=True was given")
     if options.tensor_parallel * options.pipeline_parallel > 1:
@@ -93,8 +96,6 @@ def _allocate(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None,
     from treadle_engine.models.families import decoder_spec
 
     proposer = _proposer(model, tokenizer, options)  # first, since the model's cache may take what memory is left
-    if options.dtype == "auto" and model.dtype == "float32" and model.backend.device.type != "cpu":
-        _log.warning("%s runs in float32, as it is stored; dtype='bfloat16' is faster on this device", checkpoint.name)
     layout = memory.fit(model, options)
     limits = RequestLimits(
         model.vocab_size,
@@ -112,6 +113,26 @@ def _allocate(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None,
     speculator = Speculator(proposer, model, min(options.max_sequences, options.step_tokens)) if proposer else None
     return LoadedModel(
         model, _cache(model, layout, options), limits, options.step_tokens, options.max_sequences, speculator
+    )
+
+
+def _allocate_encoder_decoder(
+    own: EncoderDecoderModel, tokenizer: Tokenizer | None, options: EngineOptions
+) -> LoadedModel:
+    model, options = cast("Model", own), replace(options, step_tokens=own.step_tokens)
+    layout, proposer = memory.fit(model, options), _proposer(model, tokenizer, options)
+    limits = RequestLimits(
+        own.vocab_size,
+        own.context,
+        layout.longest,
+        tokenizer is not None,
+        has_encoder=False,
+        decoder_start=own.start_tokens,
+        byte_tokens=spell_missing_characters(tokenizer, own.vocab_size) if tokenizer else None,
+    )
+    speculator = Speculator(proposer, model, min(options.max_sequences, own.step_tokens)) if proposer else None
+    return LoadedModel(
+        model, _cache(model, layout, options), limits, own.step_tokens, options.max_sequences, speculator
     )
 
 

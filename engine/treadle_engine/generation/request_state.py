@@ -103,6 +103,10 @@ class RequestState:
         self.prompt_top: list[Sequence[tuple[int, float]]] = []
 
     @property
+    def prompt_length(self) -> int:
+        return len(self.prompt)
+
+    @property
     def has_slow_grammar(self) -> bool:
         return self.grammar_work is not None and self.grammar_work.in_background
 

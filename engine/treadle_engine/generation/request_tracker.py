@@ -63,10 +63,10 @@ class RequestTracker:
         """Count a request's first step."""
         state, totals = sequence.state, self.totals
         assert state.queued_since is not None
-        state.cached_tokens = min(sequence.cached or 0, len(state.prompt))
+        state.cached_tokens = min(sequence.cached or 0, state.prompt_length)
         totals.started_requests += 1
         totals.queued_seconds += max(0.0, (compute.compute_thread.began or 0.0) - state.queued_since)
-        totals.prompt_tokens += len(state.prompt)
+        totals.prompt_tokens += state.prompt_length
         totals.cached_tokens += state.cached_tokens
         state.queued_since = None
 

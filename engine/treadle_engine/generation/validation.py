@@ -31,6 +31,8 @@ class RequestLimits:
     step_tokens: int = sys.maxsize
     short_context: int = 0
     layers_read_tokens: bool = False
+    decoder_start: Sequence[int] = ()  # the tokens that an encoder-decoder's answer follows
+    byte_tokens: dict[int, int] | None = None  # its token for each byte that has one
 
 
 def check_request(request: EngineRequest, limits: RequestLimits) -> None:
@@ -85,7 +87,7 @@ def _check_inputs(request: EngineRequest, limits: RequestLimits) -> None:
                 "a media item's embeddings", item.embedding, len(item.positions), limits.embedding_width, MediaError
             )
         longest = max(end - start for start, end in runs(item.positions)) if limits.bidirectional_media else 0
-        if longest > limits.step_tokens:
+        if longest > limits.step_tokens and not item.is_sound:
             raise MediaError(
                 f"a media item needs {longest} tokens in one step; raise step_tokens from {limits.step_tokens}"
             )

@@ -45,7 +45,7 @@ UNSUPPORTED_OPTIONS = (
 # The others, such as PiSSA, also change the base model's weights, which the adapter's file does not hold.
 SUPPORTED_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _DECODER_WEIGHT = re.compile(
-    r"(?:(?:base_model|model|language_model|text_model)\.)*(layers\.(\d{1,9})\..+)\.lora_A\.weight"
+    r"(?:(?:base_model|model|language_model|text_model|transformer)\.)*((?:layers|h|blocks)\.(\d{1,9})\..+)\.lora_A\.weight"
 )
 
 

@@ -10,7 +10,7 @@ from treadle_engine.backends.base import Matrix, Norm
 from treadle_engine.models.footprint import footprint
 from treadle_engine.models.layers.attention import Attention, LatentAttention
 from treadle_engine.models.layers.base import ForwardContext, Workspace
-from treadle_engine.models.layers.feed_forward import GatedMlp, Moe, SandwichedMoe
+from treadle_engine.models.layers.feed_forward import GatedMlp, Moe, PlainMlp, SandwichedMoe
 from treadle_engine.models.layers.mamba import Mamba
 from treadle_engine.models.layers.parts import WeightScope
 from treadle_engine.models.layers.recurrent import Recurrent
@@ -37,6 +37,7 @@ PREFIXES = (
     "model.text_model.",
     "language_model.",
     "backbone.",
+    "transformer.",
     "",
 )
 HEADS = ("lm_head.weight", "language_model.lm_head.weight")
@@ -92,11 +93,11 @@ class Layer:
             self.mixer = Recurrent(parts, spec.mixer, index)
         self.window: int = getattr(spec.mixer, "window", 0)
         self.cache_kind = "state" if isinstance(spec.mixer, StatefulSpec) else "window" if self.window else "full"
-        self.feed_forward: GatedMlp | Moe | None = None
+        self.feed_forward: GatedMlp | PlainMlp | Moe | None = None
         if isinstance(spec.feed_forward, MoeSpec):
             self.feed_forward = (SandwichedMoe if parts.spec.sandwich else Moe)(parts, spec.feed_forward)
         elif spec.feed_forward:
-            self.feed_forward = GatedMlp(parts, spec.feed_forward)
+            self.feed_forward = (GatedMlp if spec.feed_forward.gated else PlainMlp)(parts, spec.feed_forward)
 
         first = None if parts.spec.post_norm else parts.norm("input_layernorm")
         if self.feed_forward is None:
@@ -144,6 +145,7 @@ class Decoder:
         loader.int8_budget /= split.ranks * split.stages
         self.layers = [Layer(parts / "layers" / i, spec.layers[i], i) for i in stage_layers(spec, split)]
         self.norm = parts.norm("norm")
+        self.embedding_norm = parts.norm("embedding_norm") if spec.embedding_norm else None
         self.head_norm = self.norm._replace(weight=self.norm.weight / (spec.logit_cap or 1))
         if spec.layer_inputs:
             vocabulary, size = spec.layer_inputs
@@ -174,6 +176,8 @@ class Decoder:
         """
         ops, spec, residual = self.ops, self.spec, ctx.buffer("stream", self.spec.width)
         self.fill_rotary(ctx, axes)
+        if self.embedding_norm:
+            ops.norm(residual, residual, self.embedding_norm)
         if spec.query_growth:
             ops.embed(ctx.buffer("query scales", 1, precise=True), self.query_scales, ctx.batch.positions)
         if spec.layer_inputs:

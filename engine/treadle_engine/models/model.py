@@ -50,7 +50,7 @@ class Model:
         spec = decoder_spec(config)
         self._set_limits(spec, options)
         self.backend = open_backend(options)
-        loader = WeightLoader(checkpoint, self.backend, options.dtype, options.quantization)
+        loader = WeightLoader(checkpoint, self.backend, options.dtype, options.quantization, keep_float32=not head)
         with loader.progress:
             self._load_decoder(loader, spec, head)
             self._tower = load_tower(loader, config, spec.width)

@@ -62,11 +62,14 @@ class RecordedPasses:
 
     def embed(self, rows: int, embeddings: Embeddings) -> None:
         """Fills the residual stream with the tokens' embeddings, and then overwrites the media rows."""
+        spec = self._decoder.spec
+        if spec.media_token is not None:
+            for row_indices, _ in embeddings:
+                self.inputs.tokens[list(row_indices)] = spec.media_token
         self._embed(rows)
         if self._added is not None and self._added_in_use:
             self._added.zero_()
             self._added_in_use = False
-        spec = self._decoder.spec
         for row_indices, values in embeddings:
             values = values.to(self._ops.device, non_blocking=True)
             for source, target in _runs(row_indices):
@@ -163,8 +166,10 @@ class RecordedPasses:
             if stack:
                 mask = workspace.get("adapter mask", rows, stack.masks.shape[1])
                 decoder.ops.embed(mask, stack.masks, torch.from_numpy(inputs.adapters[:rows]))
-            batches = inputs.batch(rows), inputs.batch(rows, windowed=True)
-            step = ForwardContext(workspace, *batches, caches, stack.matrices if stack else {}, mask)
+            full, windowed = inputs.batch(rows), inputs.batch(rows, windowed=True)
+            if decoder.spec.causal_full_layers:
+                full = full._replace(reach=None)
+            step = ForwardContext(workspace, full, windowed, caches, stack.matrices if stack else {}, mask)
             tokens = torch.from_numpy(inputs.tokens[:rows])
             decoder.transform(step, tokens, first_rows(inputs.axes, rows), None if added is None else added[:rows])
 

@@ -20,6 +20,9 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     sinks: bool = False  # a learned attention sink for each query head
+    score_cap: float = 0.0  # if not 0, a score s becomes score_cap * tanh(s / score_cap)
+    alibi: float = 0.0  # if not 0, the heads have ALiBi slopes down to 2 ** -alibi
+    qkv_by_head: bool = False  # `qkv_proj` has each head's query, key and value in turn
     gated: bool = False  # each query head has a gate beside it, whose sigmoid multiplies the head's result
     value_norm: bool = False  # RMSNorm without a weight on each value head
     keys_are_values: bool = False  # `k_proj` gives the values too
@@ -77,11 +80,12 @@ class ShortConvSpec:
 
 @dataclass(frozen=True, slots=True)
 class MlpSpec:
-    """A gated MLP. `width` is its intermediate size."""
+    """An MLP. `width` is its intermediate size."""
 
     width: int
     activation: Activation
     bias: bool = False
+    gated: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +138,9 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     norm_offset: float = 0.0  # added to the stored weights of norms
+    layer_norms: bool = False  # LayerNorm, not RMSNorm
+    norm_bias: bool = False
+    embedding_norm: bool = False  # a norm before the first layer
     sandwich: bool = False  # as in Gemma: a norm after each block too, and media rows are not scaled
     post_norm: bool = False  # as in OLMo: a norm after each block, and none before it
     # (beta, span): queries are multiplied by 1 + beta * log(1 + position // span)
@@ -141,5 +148,7 @@ class DecoderSpec:
     scaled_layers: bool = False  # each layer ends by multiplying the residual by a stored scalar
     layer_inputs: tuple[int, int] | None = None  # the vocabulary and width of a further embedding for each layer
     bidirectional_media: bool = False
+    causal_full_layers: bool = False  # as in Gemma 4: only the windowed layers see media in both directions
+    media_token: int | None = None  # whose per-layer inputs the rows of media get
     unused: tuple[str, ...] = ()  # prefixes of weights that a checkpoint may have and we skip
     names: Mapping[str, str] = field(default_factory=dict, hash=False)  # of modules, where they differ from Llama's

@@ -59,7 +59,7 @@ class Stages:
         ops, inputs = loader.backend, self.width
         op: Callable[[Tensor, Tensor], None]
         if isinstance(stage, LayerNorm):
-            op = partial(ops.norm, norm=loader.norm("norm", inputs, 1e-5, centred=True))
+            op = partial(ops.norm, norm=loader.norm(stage.name, inputs, stage.eps, centred=True, bias=stage.bias))
         elif isinstance(stage, LogitScore):
             self.width, weight = 1, _logit_score_weight(stage, loader, inputs)
             op = partial(ops.linear, matrix=ops.matrix(MatrixFormat("float32", 1, inputs), lambda: weight))

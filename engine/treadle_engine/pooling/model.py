@@ -9,9 +9,10 @@ from treadle_engine.models.config import Config
 from treadle_engine.models.families import FAMILIES, decoder_spec
 from treadle_engine.models.model import Model, open_backend
 from treadle_engine.options import EngineOptions
-from treadle_engine.pooling.bert import Bert, bert_spec
+from treadle_engine.pooling.bert import Bert, BertSpec, bert_spec
 from treadle_engine.pooling.decoder import DecoderTrunk
 from treadle_engine.pooling.head import Head
+from treadle_engine.pooling.modernbert import ModernBert, modernbert_spec
 from treadle_engine.pooling.recipe import ENCODERS, LogitScore, Recipe
 from treadle_engine.pooling.trunk import PoolingInput, Rows, Trunk
 from treadle_engine.weights.checkpoint import WEIGHTS, Checkpoint
@@ -31,7 +32,9 @@ class PoolingModel:
                     part = checkpoint
                     if folder:
                         part = Checkpoint(f"{checkpoint.name}/{folder}", checkpoint.file(f"{folder}/{WEIGHTS}").parent)
-                    loaders[folder] = WeightLoader(part, self.backend, options.dtype, options.quantization)
+                    loaders[folder] = WeightLoader(
+                        part, self.backend, options.dtype, options.quantization, keep_float32=True
+                    )
                     bars.enter_context(loaders[folder].progress)
                 return loaders[folder]
 
@@ -40,10 +43,13 @@ class PoolingModel:
                 for name in ("kv_cache_size", "kv_dtype"):
                     if getattr(options, name) != "auto":
                         raise ModelError(f"{name} does not apply to {checkpoint.name}, an encoder with no KV cache")
-                spec = bert_spec(config)
+                spec = modernbert_spec(config) if config.get("model_type") == "modernbert" else bert_spec(config)
                 length = _length(spec.max_context, recipe, options)
                 self.backend = open_backend(options)
-                self.trunk = Bert(loader_of(""), spec, length, options.step_tokens)
+                if isinstance(spec, BertSpec):
+                    self.trunk = Bert(loader_of(""), spec, length, options.step_tokens)
+                else:
+                    self.trunk = ModernBert(loader_of(""), spec, length, options)
             else:
                 decoder = decoder_spec(config)
                 length = _length(decoder.max_context, recipe, options)

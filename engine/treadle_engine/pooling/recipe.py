@@ -15,7 +15,7 @@ from treadle_types.errors import ModelError
 if TYPE_CHECKING:
     from treadle_engine.backends.base import Activation
 
-ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "mpnet")
+ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "mpnet", "modernbert")
 REWARD_MODEL = "Qwen2ForProcessRewardModel"
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", REWARD_MODEL)  # how architectures' names end
 # In the order in which their vectors are joined, by the flags that older checkpoints set.
@@ -49,6 +49,9 @@ class Dense:
 @dataclass(frozen=True, slots=True)
 class LayerNorm:
     folder: str
+    name: str = "norm"  # of its weights
+    eps: float = 1e-5
+    bias: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,13 +253,18 @@ def _classifier(checkpoint: Checkpoint) -> Recipe:
     if _architecture(checkpoint) == REWARD_MODEL:
         stages = Dense("score.0", config.get("hidden_size", int), "relu"), Dense("score.2", count)
         return Recipe(("mean",), token_head=replace(head, stages=stages))
+    first = _modernbert_head(config) if kind == "modernbert" else ()
     if _architecture(checkpoint).endswith("ForTokenClassification"):
         bias = config.get("token_classification_bias", bool, True)
         dense = Dense("classifier" if kind in ENCODERS else "score", count, bias=bias)
-        return Recipe(("mean",), token_head=replace(head, stages=(dense,), labels_words=True))
+        return Recipe(("mean",), token_head=replace(head, stages=(*first, dense), labels_words=True))
     if kind not in ENCODERS:  # a causal model's score at a token is that of the text up to it
         padding = config.values.get("pad_token_id")
         return replace(recipe, modes=("lasttoken",), stages=head.stages, padding=padding, token_head=head)
+    if kind == "modernbert":
+        if (mode := config.get("classifier_pooling", str, "cls")) not in ("cls", "mean"):
+            raise ModelError(f"classifier_pooling in {config.where} must be cls or mean, not {mode!r:.60}")
+        return replace(recipe, modes=(mode,), stages=(*first, Dense("classifier", count)))
     if kind == "distilbert":
         stages = Dense("pre_classifier", config.get("dim", int, 768), "relu"), Dense("classifier", count)
     else:
@@ -266,6 +274,16 @@ def _classifier(checkpoint: Checkpoint) -> Recipe:
 
 
 _ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
+
+
+def _modernbert_head(config: _Settings) -> tuple[Stage, ...]:
+    """What comes before its classifier, of texts or of tokens."""
+    from treadle_engine.models.config import Config  # it loads torch
+
+    checked = Config(config.values)
+    activation, width = checked.activation("classifier_activation", "gelu"), checked.size("hidden_size", 768)
+    norm = LayerNorm("", "head.norm", checked.number("norm_eps", 1e-5), checked.flag("norm_bias"))
+    return Dense("head.dense", width, activation, checked.flag("classifier_bias")), norm
 
 
 def _labels(names: Mapping[str, Any], count: int) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Describes weight matrices and their quantization, independently of any backend's layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,18 @@ BYTE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.
 ZERO_POINTS = {"int8": 128, "int4": 8}
 FP4_LEVELS = [sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 IQ4_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]  # of GGUF's IQ4_NL and IQ4_XS
+# bitsandbytes' two types: quantiles of the normal distribution, and E2M1 with a much smaller first step.
+NF4_LEVELS = [
+    *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+]
+BNB_FP4_LEVELS = [sign * level / 12 for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+LEVEL_TABLES: dict[str, Sequence[float]] = {
+    "fp4": FP4_LEVELS,
+    "iq4": IQ4_LEVELS,
+    "nf4": NF4_LEVELS,
+    "bnb_fp4": BNB_FP4_LEVELS,
+}
 SUPERBLOCK = 256  # inputs whose groups' scales share a factor, in GGUF's K-quants
 BLOCK = 64  # quantized inputs are padded to, and rotated in, blocks of this many
 
@@ -23,8 +36,8 @@ def round_up(value: int, multiple: int) -> int:
 class Coding:
     """The format of a matrix that was already quantized in its checkpoint. `Coded` holds the data."""
 
-    # A code stands for code - 2 ** (bits - 1), for itself, for an E2M1 or an E4M3 number, or for one of IQ4_LEVELS.
-    levels: Literal["integer", "natural", "fp4", "fp8", "iq4"]
+    # A code stands for code - 2 ** (bits - 1), for itself, for an E4M3 number, or for an entry of one of LEVEL_TABLES.
+    levels: Literal["integer", "natural", "fp4", "fp8", "iq4", "nf4", "bnb_fp4"]
     bits: int  # 2 to 6, or 8
     group: int  # how many inputs share a scale: a multiple of 16. The last group may be short
     offsets: bool = False  # each group has an offset as well as a scale
@@ -134,8 +147,8 @@ class Coded(NamedTuple):
         """Dequantizes rows of V, as float32 [rows, inputs]."""
         picked = Coded(self.codes[rows], self.scales[rows], None if self.offsets is None else self.offsets[rows])
         codes, scales, offsets, _ = picked.multiplied_out()
-        if coding.levels in ("fp4", "iq4"):
-            levels = scales.new_tensor(FP4_LEVELS if coding.levels == "fp4" else IQ4_LEVELS)[codes.long()]
+        if coding.levels in LEVEL_TABLES:
+            levels = scales.new_tensor(LEVEL_TABLES[coding.levels])[codes.long()]
         elif coding.levels == "fp8":
             levels = codes.view(torch.float8_e4m3fn).float()
         else:

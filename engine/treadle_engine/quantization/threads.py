@@ -4,12 +4,13 @@ torch's own threads spin at the end of every operation. Quantizing is thousands 
 process holds a core, nearly all the time would go on spinning.
 """
 
-import ctypes
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 import torch
 
+from treadle_engine.torch_threads import limit_threads
 from treadle_types.system.threads import ThreadPool
 
 Piece = TypeVar("Piece")
@@ -18,16 +19,7 @@ Result = TypeVar("Result")
 MAX_THREADS = 4  # more would wait for the GIL between operations
 
 
-def _use_one_torch_thread() -> None:
-    """Limits torch to one thread for the caller alone. `torch.set_num_threads` would affect later threads too."""
-    torch.get_num_threads()  # torch sets up a thread when it is first asked, which would undo what follows
-    library = ctypes.CDLL(torch._C.__file__)
-    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
-        if setter := getattr(library, name, None):
-            setter(1)
-
-
-_pool = ThreadPool(min(torch.get_num_threads(), MAX_THREADS), "treadle-quantize", _use_one_torch_thread)
+_pool = ThreadPool(min(torch.get_num_threads(), MAX_THREADS), "treadle-quantize", partial(limit_threads, 1))
 
 
 def map_pieces(work: Callable[[Piece], Result], pieces: Iterable[Piece], device: torch.device) -> list[Result]:

@@ -56,10 +56,12 @@ def check_device(options: EngineOptions, model: str | None = None) -> Verdict:
 def _has_family(checkpoint: Checkpoint) -> bool:
     """Whether our own decoder generates with this checkpoint, and not transformers' module."""
     from treadle_engine.models.config import Config, Unsupported
+    from treadle_engine.models.encoder_decoder.families import encoder_decoder_spec
     from treadle_engine.models.families import decoder_spec
 
     try:
-        decoder_spec(Config(checkpoint.config))
+        if not encoder_decoder_spec(config := Config(checkpoint.config)):
+            decoder_spec(config)
     except Unsupported:
         return False
     return True

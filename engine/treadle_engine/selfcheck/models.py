@@ -11,6 +11,9 @@ from torch import Tensor
 from treadle_engine.backends.base import Backend, Matrix
 from treadle_engine.backends.select import substitute_backend
 from treadle_engine.models.adapters import AdapterStack
+from treadle_engine.models.config import Config
+from treadle_engine.models.encoder_decoder.families import EncoderDecoderSpec, encoder_decoder_spec
+from treadle_engine.models.encoder_decoder.model import EncoderDecoderModel
 from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.options import Default, EngineOptions
@@ -18,7 +21,7 @@ from treadle_engine.pooling.model import PoolingModel
 from treadle_engine.pooling.recipe import is_pooling, read_recipe
 from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.quantization.formats import MatrixFormat
-from treadle_engine.scheduling.plan import StepPlan
+from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.selfcheck import steps
 from treadle_engine.selfcheck.comparing import ComparingBackend
 from treadle_engine.selfcheck.weights import random_weight
@@ -82,6 +85,8 @@ def run_model(ops: ComparingBackend, checkpoint: Checkpoint, options: EngineOpti
         elif is_pooling(checkpoint):
             recipe = read_recipe(checkpoint)
             _run_pooling(PoolingModel(checkpoint, recipe, options), counts)
+        elif spec := encoder_decoder_spec(Config(checkpoint.config)):
+            _run_encoder_decoder(ops, checkpoint, spec, options, counts)
         else:
             _run_decoder(ops, FirstRank(checkpoint, options), options, counts)
 
@@ -98,6 +103,27 @@ def _run_decoder(ops: ComparingBackend, model: FirstRank, options: EngineOptions
     ops.compare_sampling(model.vocab_size, steps.draws(model.vocab_size))
     if largest := model.largest_media():
         deque(model.encode(largest), maxlen=0)
+
+
+def _run_encoder_decoder(
+    ops: ComparingBackend, checkpoint: Checkpoint, spec: EncoderDecoderSpec, options: EngineOptions, counts: list[int]
+) -> None:
+    """Each chunk's tokens are the decoder's. Its prompt is longer, so that no two passes count as one case."""
+    context = min(spec.context, options.step_tokens + 2)
+    rows = options.step_tokens + (steps.SEQUENCES + 1) * PAGE_TOKENS
+    model = EncoderDecoderModel(checkpoint, spec, replace(options, max_context=context, step_tokens=rows))
+    model.allocate(3 * steps.PAGES)
+    for chunks in steps.steps(counts, model.vocab_size, context - 1):
+        prompts, answers = [], []
+        for chunk in chunks:
+            padded = [model.vocab_size] * (-(len(chunk.tokens) + 1) % PAGE_TOKENS) + [*chunk.tokens, 0]
+            pages = range(chunk.slot, 3 * steps.PAGES, steps.SEQUENCES)
+            prompts.append(Chunk(padded, 0, pages, spans=[(0, len(padded))]))
+            answers.append(Chunk(chunk.tokens, len(padded), pages))
+        model.forward(StepPlan(prompts))
+        model.forward(StepPlan(answers))
+        model.head(range(min(sum(len(chunk.tokens) for chunk in chunks), options.max_sequences)))
+    ops.compare_sampling(model.vocab_size, steps.draws(model.vocab_size))
 
 
 def _run_speech(model: Whisper) -> None:

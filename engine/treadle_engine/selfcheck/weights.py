@@ -15,7 +15,7 @@ def random_weight(form: MatrixFormat, device: torch.device) -> Weight:
     codes = torch.randint(1 << coding.bits, shape, dtype=torch.uint8, device=device)
     if coding.levels == "fp8":
         codes.masked_fill_(codes & 127 == 127, 0)  # that code is not a number
-    size = {"integer": 1 << coding.bits - 2, "fp4": 3, "fp8": 100}[coding.levels] * form.inputs**0.5
+    size = {"fp4": 3, "fp8": 100, "iq4": 64}.get(coding.levels, 1 << coding.bits - 2) * form.inputs**0.5
     groups = 2, shape[0], -(-form.inputs // coding.group)
     scales, offsets = (torch.empty(groups, device=device).uniform_(0.5, 1.5) / size).bfloat16().float()
     orders = [torch.randperm(form.inputs, dtype=torch.int32, device=device) for _ in range(form.experts)]

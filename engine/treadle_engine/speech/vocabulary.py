@@ -44,10 +44,10 @@ class SpeechVocabulary:
 
     def check(self, language: str | None, translate: bool) -> None:
         if not self.multilingual and (translate or language not in (None, "en")):
-            wanted = "translate" if translate else f"transcribe {language!r}"
+            wanted = "translate" if translate else f"transcribe {language!r:.60}"
             raise RequestError(f"{self._model} knows only English, so it cannot {wanted}")
         if language is not None and language not in self.languages:
-            raise RequestError(f"{self._model} does not know the language {language!r}")
+            raise RequestError(f"{self._model} does not know the language {language!r:.60}")
 
     def prompt_ids(self, prompt: str) -> list[int]:
         """Return the decoder's first tokens, after which it predicts the language or that there is no speech."""

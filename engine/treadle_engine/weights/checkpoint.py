@@ -5,14 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from treadle_engine.weights import hub
 from treadle_engine.weights.fingerprints import fingerprint
-from treadle_engine.weights.gguf.locating import locate
+from treadle_engine.weights.gguf.locating import local_file, locate
+from treadle_engine.weights.gguf.mmproj.finding import find_projector
+from treadle_engine.weights.gguf.mmproj.header import Projector
 from treadle_engine.weights.gguf.names import part_paths
 from treadle_engine.weights.gguf.remote import Planner
 from treadle_types.errors import ModelError
@@ -49,6 +51,7 @@ class Checkpoint:
     gguf: Path | None = (
         None  # the weights, or their first part, if they are GGUF; `folder` then holds what its header says
     )
+    projector: Projector | None = None  # a GGUF model's tower
 
     @classmethod
     def open(
@@ -66,7 +69,8 @@ class Checkpoint:
         if described_by == "config.json" and (file := locate(str(name), revision, planner)):
             from treadle_engine.weights.gguf.header import unpack_header
 
-            return cls(str(name), unpack_header(file), gguf=file)
+            decoder = cls(str(name), unpack_header(file), gguf=file)
+            return replace(decoder, projector=find_projector(file, decoder.config, not local_file(str(name))))
         if folder.is_dir():
             if revision is not None:
                 raise ModelError(f"revision applies to hub models, and {name} is a folder")
@@ -86,6 +90,8 @@ class Checkpoint:
 
     def json(self, file: str) -> dict[str, Any]:
         """A JSON file of the checkpoint, or {} if there is none."""
+        if self.projector and file in self.projector.json_files:
+            return self.projector.json_files[file]
         try:
             content = json.loads((self.folder / file).read_bytes())
         except FileNotFoundError:
@@ -105,7 +111,7 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
         if self.gguf:
-            return part_paths(self.gguf)
+            return part_paths(self.gguf) + ([self.projector.file] if self.projector else [])
         names = self._weight_names()
         if listed := self.pending_weights():
             hub.check_disk(self.name, listed)

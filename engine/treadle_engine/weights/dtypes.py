@@ -1,4 +1,4 @@
-"""Keeps the families whose activations do not fit in float16 from computing in it."""
+"""Chooses a model's dtype, and keeps the families whose activations do not fit in float16 from computing in it."""
 
 import torch
 
@@ -20,8 +20,14 @@ def refuse_float16(checkpoint: Checkpoint) -> ModelError:
     return ModelError(f"the activations of {checkpoint.name} overflow float16; use dtype='bfloat16' or 'float32'")
 
 
-def choose_dtype(checkpoint: Checkpoint, backend: Backend, asked: str, stored: str) -> str:
-    """The model's dtype. A backend whose activations are float32 can keep any family's weights in float16."""
+def choose_dtype(checkpoint: Checkpoint, backend: Backend, asked: str, stored: str, keep_float32: bool = False) -> str:
+    """The model's dtype. A backend whose activations are float32 can keep any family's weights in float16.
+
+    A card narrows a float32 checkpoint to bfloat16, unless `keep_float32`. Pooling models ask for that, since their
+    vectors are stored and compared with those of other devices, and their scores would tie in 8 bits.
+    """
+    if keep_float32 and (asked, stored) == ("auto", "float32"):
+        asked = stored
     dtype = backend.resolve_dtype(asked, stored)
     if dtype != "float16" or not overflows_float16(checkpoint) or backend.buffer(1, 1).dtype != torch.float16:
         return dtype

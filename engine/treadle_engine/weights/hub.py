@@ -20,6 +20,7 @@ from treadle_types.system.paths import cache_folder
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*"]
 NESTED_FILES = ["onnx/*", "original/*", "openvino/*", "runs/*"]
 RECHECK_SECONDS = 24 * 3600
+AVAILABLE_WITHIN_SECONDS = 3
 LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 log = logging.getLogger("treadle")
@@ -48,6 +49,8 @@ def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], ob
         return _repaired(name, known)
     in_use = known if known and any(known.glob("*.safetensors")) else None
     try:
+        if in_use:
+            check_available(name, revision)
         folder = _repaired(name, _small_files(name, revision))
         if in_use and folder != in_use:
             fetch_weights(folder)
@@ -84,18 +87,30 @@ def expire(name: str, revision: str | None) -> None:
         os.utime(_link(name, revision), (0, 0), follow_symlinks=False)
 
 
+def check_available(name: str, revision: str | None) -> None:
+    """Raises `ListUnavailable` at once if the hub is down, where its client would go on trying for half a minute.
+
+    Call it before looking for something newer than a copy that is already here.
+    """
+    if _client().constants.HF_HUB_OFFLINE:  # then the client does not try
+        return
+    with _listing(name, revision) as client:
+        url = f"{client.constants.ENDPOINT}/api/models/{name}/tree/{quote(revision or 'main', safe='')}"
+        headers = client.utils.build_hf_headers()
+        response = client.get_session().get(url, headers=headers, timeout=AVAILABLE_WITHIN_SECONDS)
+        if response.is_server_error or response.status_code in (408, 429):
+            response.raise_for_status()
+
+
 def list_files(name: str, revision: str | None) -> dict[str, ListedFile]:
     """A repository's files by path. Raises `ListUnavailable`."""
     blobs = repository_folder(name) / "blobs"
-    try:
-        with _hub_errors(name, revision, f"the Hugging Face hub did not list the files of {name}") as client:
-            return {
-                one.path: ListedFile(one.size, (blobs / (one.lfs.sha256 if one.lfs else one.blob_id)).exists())
-                for one in client.HfApi().list_repo_tree(name, recursive=True, revision=revision)
-                if isinstance(one, client.RepoFile)
-            }
-    except ModelError as error:
-        raise ListUnavailable(str(error)) from error
+    with _listing(name, revision) as client:
+        return {
+            one.path: ListedFile(one.size, (blobs / (one.lfs.sha256 if one.lfs else one.blob_id)).exists())
+            for one in client.HfApi().list_repo_tree(name, recursive=True, revision=revision)
+            if isinstance(one, client.RepoFile)
+        }
 
 
 def read_start(name: str, revision: str | None, file: str, size: int) -> bytes:
@@ -232,6 +247,15 @@ def _small_files(name: str, revision: str | None) -> Path:
         # A mirror's index can name a commit that it does not hold yet. A file comes with one that it does.
         commit = Path(client.hf_hub_download(name, "config.json", revision=revision)).parent.name
         return Path(client.snapshot_download(name, revision=commit, **options))
+
+
+@contextmanager
+def _listing(name: str, revision: str | None) -> Iterator[Any]:
+    try:
+        with _hub_errors(name, revision, f"the Hugging Face hub did not list the files of {name}") as client:
+            yield client
+    except ModelError as error:
+        raise ListUnavailable(str(error)) from error
 
 
 @contextmanager

@@ -29,7 +29,9 @@ LARGE_TABLE_BYTES = 32 << 20  # a smaller table is simply kept in memory
 class WeightLoader:
     """Turns named checkpoint tensors into a backend's matrices and norms, quantizing them if asked."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, dtype: str, quantization: str | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, dtype: str, quantization: str | None, keep_float32: bool = False
+    ) -> None:
         self.backend = backend
         self._model = checkpoint.name
         self._source = source = _open(checkpoint)
@@ -38,7 +40,7 @@ class WeightLoader:
         self.quantization = quantization or source.method
         self._store = PackStore(source.files, source.settings)
         self._skipped: tuple[str, ...] = ()
-        self.dtype = choose_dtype(checkpoint, backend, dtype, source.dtype)
+        self.dtype = choose_dtype(checkpoint, backend, dtype, source.dtype, keep_float32)
         self.unread_by_all_ranks: set[str] | None = None  # if other processes load some of the model
         self.int8_budget = INT8_SHARE * source.count  # weights that may still stay in int8
         self.forms: list[MatrixFormat] = []  # of the matrices made so far
@@ -273,6 +275,8 @@ def _open(checkpoint: Checkpoint) -> WeightSource:
     if checkpoint.gguf is None:
         return SafetensorsSource(checkpoint)
     from treadle_engine.weights.gguf.header import TABLE
+    from treadle_engine.weights.gguf.mmproj.source import SourceWithProjector
     from treadle_engine.weights.gguf.source import GgufSource
 
-    return GgufSource(checkpoint.name, checkpoint.gguf, checkpoint.json(TABLE))
+    source = GgufSource(checkpoint.name, checkpoint.gguf, checkpoint.json(TABLE))
+    return SourceWithProjector(source, checkpoint.projector) if checkpoint.projector else source

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from treadle_engine.quantization.formats import BLOCK, Coded, Coding, round_up
+from treadle_engine.quantization.formats import BLOCK, SUPERBLOCK, Coded, Coding, round_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,8 @@ class Rows:
         group = math.gcd(stored.group, columns.start)
         if columns.start // stored.group == columns[-1] // stored.group:
             group = round_up(len(columns), BLOCK)
-        return None if stored.ordered or group % 16 else replace(stored, group=group)
+        superblocks = stored.superblocks and columns.start % SUPERBLOCK == 0
+        return None if stored.ordered or group % 16 else replace(stored, group=group, superblocks=superblocks)
 
     def pick(self, weight: Tensor | Coded, coding: Coding | None = None) -> Tensor | Coded:
         """Cuts the selection from the whole weight [rows, inputs]. Cutting codes by column needs their `coding`."""

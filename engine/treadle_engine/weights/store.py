@@ -27,7 +27,7 @@ from treadle_types.system.paths import cache_folder
 if TYPE_CHECKING:  # packs are listed without torch
     from torch import Tensor
 
-FORMAT_VERSION = 2  # raise it with any change to the layout or to how weights are quantized
+FORMAT_VERSION = 3  # raise it with any change to the layout or to how weights are quantized
 ABANDONED_SECONDS = 3600
 ORPHANED_SECONDS = 7 * 24 * 3600
 SOURCES = "sources.json"

@@ -50,7 +50,7 @@ def size_replicas(
 
         machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if replicas is not None and not (isinstance(replicas, int) and replicas > 0):
-        raise RequestError(f"replicas must be a whole number above 0, not {replicas!r}")
+        raise RequestError(f"replicas must be a whole number above 0, not {replicas!r:.60}")
     cores = [machine["CPU"] for machine in machines if machine.get("CPU")] or [1 + spare]
     all_gpus = sum(machine.get("GPU", 0) for machine in machines)
     ranks_on_ray = options.get("placement") == "ray"  # ranks reserve their own resources

@@ -27,6 +27,7 @@ class PromptMedia:
     positions: Sequence[int]  # of the tokens that the embedding's rows replace
     tensors: Callable[[], Mapping[str, Any]]  # decodes and preprocesses, so it may raise MediaError
     embedding: Any = None  # [rows, width], if the caller gave them
+    is_sound: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -112,12 +112,20 @@ class Call:
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run work whose time grows with the body: inline for a small body, and otherwise paced, on a thread."""
+        if self._body_bytes <= INLINE_BODY_BYTES:
+            return work(*arguments)
+        # A worker holds on to its task and result until it next runs, which may be after the call has ended. Passed
+        # in lists, they are freed with the call, before full collections resume.
+        tasks = [(work, arguments)]
+        results: list[T] = []
 
-        def paced_work() -> T:
+        def paced_work() -> None:
+            function, values = tasks.pop()
             with paced(lambda: len(self.service.calls)):
-                return work(*arguments)
+                results.append(function(*values))
 
-        return work(*arguments) if self._body_bytes <= INLINE_BODY_BYTES else await asyncio.to_thread(paced_work)
+        await asyncio.to_thread(paced_work)
+        return results.pop()
 
     async def model(self, name: Any, kind: ModelKind | None = None) -> tuple[str, ServedCore]:
         """Get the model that a client named, loading it if need be. With no name, take the only one of its kind."""

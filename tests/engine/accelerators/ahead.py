@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from tests.engine.accelerators import real_shapes
 from treadle_engine.backends.base import (
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -128,6 +129,13 @@ def latent(ops, dtype, cache_dtype, rows, heads=16, nope_dim=128, value_size=128
     ops.latent_attention(ops.buffer(rows, heads * value_size), queries, shape, up, cache, prompt(rows), 0.1)
 
 
+def mamba(ops):
+    values, batch, rule = ops.buffer(64, 8192), prompt(64), ChannelRecurrence(blank(16, 8192), blank(8192))
+    ops.causal_conv(values, ops.buffer(64, 8192), blank(4, 8192), None, blank(8, 3 * 8192), batch, silu=False)
+    inputs = ops.buffer(64, 16), ops.buffer(64, 16), values, blank(64, 8192)
+    ops.channel_scan(ops.buffer(64, 8192), *inputs, rule, blank(8, 16 * 8192), batch)
+
+
 def recurrent(ops, delta):
     rule = Recurrence(16, 32, 128, 128, blank(32), blank(32), None if delta else blank(32))
     qkv, batch = ops.buffer(64, 8192), prompt(64)
@@ -160,16 +168,18 @@ def every_variant(ops):
     attention(ops, Heads(64, 8, 64), "bfloat16", sinks=True)
     attention(ops, Heads(16, 2, 256), "bfloat16", cap=50.0)
     attention(ops, Heads(32, 32, 128), "bfloat16", slopes=blank(32))
+    attention(ops, Heads(6, 6, 64), "bfloat16", distance_bias=blank(6, 257))
     encoder(ops, Heads(16, 16, 72))
     for rows in (32, 64, 2048):
         linear(ops, "int4", rows, gated=True)
     linear(ops, "int8", 2048, gated=True)
-    for coding in (FP8, W8A8, FP8_BLOCKS, GPTQ, Q6_K, NVFP4):
+    for coding in (FP8, W8A8, FP8_BLOCKS, GPTQ, Q6_K, NVFP4, Coding("nf4", 4, 64)):
         linear(ops, "bfloat16", 2048, coding)
     moe(ops, "bfloat16", 1, Routing(True, True, 8, 4, blank(128), blank(128)))
     moe(ops, "bfloat16", 2048)
     latent(ops, "bfloat16", "int8", 256, heads=128)
     recurrent(ops, delta=False)
+    mamba(ops)
     for dtype in ("float16", "float32"):
         ops.resolve_dtype(dtype, dtype)
         attention(ops, Heads(9, 3, 64), dtype)

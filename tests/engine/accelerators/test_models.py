@@ -50,7 +50,9 @@ def test_generation_matches_transformers(tmp_path, case):
 @SLOW
 @pytest.mark.parametrize(
     "case",
-    ["gpt_oss", "deepseek_v3", "qwen3_next", "granite4", "gemma4-small"] if INTERPRETED else CASES,
+    ["gpt_oss", "deepseek_v3", "qwen3_next", "granite4", "gemma4-small", "gemma2", "bloom", "mpt"]
+    if INTERPRETED
+    else CASES,
 )
 def test_family_matches_transformers(tmp_path, case):
     assert errors(tmp_path, case, dtype="float32").max() < 1e-3

@@ -5,12 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.pooling.checkpoints import save_model
 from tests.tiny import tiny_checkpoint
 from treadle_engine.backends.select import substitute_backend
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
 from treadle_engine.platforms import builtin
+from treadle_engine.pooling.model import PoolingModel
+from treadle_engine.pooling.recipe import read_recipe
 from treadle_engine.weights.checkpoint import Checkpoint
 
 
@@ -32,3 +35,13 @@ def test_float32_is_narrowed_only_to_bfloat16(tmp_path, stored, asked, has_bfloa
     with card(bfloat16=has_bfloat16):
         model = Model(Checkpoint.open(tmp_path), EngineOptions(dtype=asked))
     assert (model.dtype, model.backend.buffer(1, 1).dtype) == (expected, getattr(torch, expected))
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_pooling_models_stay_in_float32_unless_asked(tmp_path, family):
+    save_model(tmp_path, family)
+    checkpoint = Checkpoint.open(tmp_path)
+    for asked, expected in (("auto", torch.float32), ("bfloat16", torch.bfloat16)):
+        with card():
+            model = PoolingModel(checkpoint, read_recipe(checkpoint), EngineOptions(dtype=asked))
+        assert model.backend.buffer(1, 1).dtype == expected

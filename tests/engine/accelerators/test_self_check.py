@@ -245,8 +245,11 @@ def comparing(backend="auto", platform=None):
         ("deepseek_v3", {"quantization": "int8", "kv_dtype": "int8"}, ["latent_attention(", "up=int8", "cache=int8"]),
         ("gpt_oss", {}, ["sinks", "window=", "clamped_silu"]),
         ("qwen3_next", {}, ["scan(", "causal_conv("]),
+        ("gemma2", {"kv_dtype": "fp8_e5m2"}, ["cap", "cache=fp8_e5m2"]),
+        ("bloom", {}, ["slopes", "centred"]),
         ("llama", {"tensor_parallel": 2}, ["queries=2, keys=1"]),
         ("smolvlm", {}, ["encoder_attention("]),
+        ("mamba", {}, ["channel_scan("]),
     ],
 )
 def test_the_cases_are_the_models_own(case, options, words, tmp_path, tmp_path_factory):

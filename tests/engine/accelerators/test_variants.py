@@ -36,6 +36,8 @@ FORMATS = {
     "gptq": (Coding("integer", 4, 128, offsets=True, ordered=True), {}, None),
     "q4_0": (Coding("integer", 4, 32), {}, None),
     "q5_k": (Coding("integer", 5, 32, offsets=True), {}, None),
+    "q2_k": (Coding("natural", 2, 16, offsets=True, superblocks=True), {}, None),
+    "iq4_nl": (Coding("iq4", 4, 32), {}, None),
     "mxfp4": (Coding("fp4", 4, 32), {}, None),
 }
 
@@ -82,7 +84,7 @@ def test_products_in_half_precision(name, dtype, launched):
 
     bytes_tolerance = {None: 0, torch.int8: 2e-2}.get(operand, 8e-2)
     agree(backend, compute, bytes_tolerance + (3e-3 if dtype == "float16" else 2e-2))
-    assert ("gemv" in launched) == (name in ("int4 alone", "gptq", "q4_0") and backend.platform.subnormals)
+    assert ("gemv" in launched) == (name in ("int4 alone", "gptq", "q4_0", "q2_k") and backend.platform.subnormals)
     assert "finish" in launched  # the inputs were split, or torch multiplied
 
 

@@ -11,6 +11,7 @@ import torch
 from tests.engine.backends.accelerated import triton_backend
 from treadle_engine.backends.base import (
     Batch,
+    ChannelRecurrence,
     Experts,
     Heads,
     Latent,
@@ -119,6 +120,8 @@ CODINGS = [
     Coding("natural", 4, 32, offsets=True, superblocks=True),
     Coding("iq4", 4, 32, superblocks=True),
     Coding("fp4", 4, 16),
+    Coding("nf4", 4, 64),
+    Coding("bnb_fp4", 4, 16),
     Coding("fp8", 8, 128),
     Coding("fp8", 8, 256),
 ]
@@ -330,6 +333,13 @@ def test_capped_scores_and_alibi(backend, cap, alibi, window, dtype, tolerance):
     )
 
 
+@pytest.mark.parametrize(("far", "window"), [(40, 0), (3, 23)])
+def test_a_bias_by_distance(backend, far, window):
+    steps, bias = [[(0, 150), (0, 3)], [(150, 12), (3, 1)]], torch.randn(4, 2 * far + 1)
+    options = {"spans": True, "distance_bias": bias}
+    agree(backend, lambda ops: paged_steps(ops, Heads(4, 2, 24), "float32", window, steps, **options), 4e-5)
+
+
 # Rounding to a byte turns a tiny difference into a whole step now and then.
 BYTE_CACHES = [("int8", 4e-3), ("fp8", 4e-2), ("fp8_e5m2", 8e-2)]
 
@@ -393,14 +403,14 @@ def latent_steps(ops, latent, number, dtype, steps, query_rank=0):
 RECURRENT_STEPS = [[(0, 70), (0, 1), (0, 2)], [(70, 1), (1, 9), (2, 1)], [(71, 3), (10, 0), (0, 5)]]
 
 
-@pytest.mark.parametrize(("width", "taps", "bias"), [(37, 4, True), (600, 2, False)])
-def test_causal_conv(backend, width, taps, bias):
+@pytest.mark.parametrize(("width", "taps", "bias", "silu"), [(37, 4, True, True), (600, 2, False, False)])
+def test_causal_conv(backend, width, taps, bias, silu):
     def compute(ops):
         weight, biases = torch.randn(taps, width), torch.randn(width) if bias else None
         state, results = torch.full((3, (taps - 1) * width), torch.nan), []
         for rows, batch in batches(RECURRENT_STEPS):
             results.append(torch.empty(rows, width))
-            ops.causal_conv(results[-1], torch.randn(rows, width), weight, biases, state, batch)
+            ops.causal_conv(results[-1], torch.randn(rows, width), weight, biases, state, batch, silu)
         return torch.cat(results)
 
     agree(backend, compute)
@@ -417,6 +427,20 @@ def test_scan(backend, delta, sizes):
             qkv, gates = torch.randn(rows, 2 * groups * key + heads * value), 2 * torch.randn(rows, heads * (1 + delta))
             results.append(torch.empty(rows, heads * value))
             ops.scan(results[-1], qkv, gates, rule, state, batch)
+        return torch.cat(results)
+
+    agree(backend, compute, 5e-5)
+
+
+@pytest.mark.parametrize(("size", "channels"), [(16, 64), (5, 147)])
+def test_channel_scan(backend, size, channels):
+    def compute(ops):
+        rule = ChannelRecurrence(-4 * torch.rand(size, channels), torch.randn(channels))
+        state, results = torch.full((3, size * channels), torch.nan), []
+        for rows, batch in batches(RECURRENT_STEPS):
+            queries, keys, values, gates = (torch.randn(rows, width) for width in (size, size, channels, channels))
+            results.append(torch.empty(rows, channels))
+            ops.channel_scan(results[-1], queries, keys, values, 5 * gates, rule, state, batch)
         return torch.cat(results)
 
     agree(backend, compute, 5e-5)

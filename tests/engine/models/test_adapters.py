@@ -39,6 +39,7 @@ def adapted(base, folder, target_modules="all-linear", **options):
         ("llama", "reference", {}),
         ("qwen3", "native", {"target_modules": ["q_proj", "v_proj", "up_proj"], **PATTERNS}),
         ("phi3", "native", {}),
+        ("bloom", "native", {}),
         ("qwen3_5", "native", {}),
         ("lfm2", "native", {}),
         ("mamba", "native", {"target_modules": ["in_proj", "x_proj"]}),

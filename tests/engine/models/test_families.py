@@ -84,6 +84,12 @@ CASES = {
     "phi3": ("phi3", {"sliding_window": 20}),
     "phi4-short": ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 128}),
     "phi4-long": ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 64}),
+    "bloom": ("bloom", {"num_attention_heads": 6}),
+    "mpt": ("mpt", {"attn_config": {"softmax_scale": 0.3}}),
+    "gemma2": (  # transformers' default attention leaves the cap out
+        "gemma2",
+        {**GEMMA, "query_pre_attn_scalar": 20, "attn_logit_softcapping": 1.5, "attn_implementation": "eager"},
+    ),
     "gemma3": (
         "gemma3_text",
         {**GEMMA, "query_pre_attn_scalar": 20, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
@@ -268,6 +274,7 @@ def test_a_config_written_by_transformers_4_means_the_same(tmp_path):
         ({"quantization": "fp8"}, 0.15),
         ({"kv_dtype": "int8"}, 0.02),
         ({"kv_dtype": "fp8"}, 0.1),
+        ({"kv_dtype": "fp8_e5m2"}, 0.2),
     ],
     ids=str,
 )

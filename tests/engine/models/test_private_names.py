@@ -8,7 +8,7 @@ import transformers
 
 
 def test_the_private_names_that_we_call_are_still_there():
-    # quantization/threads.py limits one thread's OpenMP team, through the runtime that torch itself has loaded.
+    # torch_threads.py limits one thread's OpenMP team, through the runtime that torch itself has loaded.
     if torch.backends.openmp.is_available():
         assert hasattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads")
     # models/fallback/session.py advances the cache and the masks as `generate` does between tokens.

@@ -101,6 +101,7 @@ def paged(
     sinks: Tensor | None = None,
     cap: float = 0.0,
     slopes: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     expansion: worklist.Expansion | None = None,
 ) -> None:
     """Launches paged attention: prompts in tiles of rows, single rows, and then the merge of keys that were split.
@@ -108,10 +109,14 @@ def paged(
     The prompts that `expansion` chooses are left out.
     """
     heads, rows = shape.heads, len(out)
-    scoring = scale * math.log2(math.e), cap / scale if cap else None, slopes
     check_shape(out, len(batch.positions), heads.queries * heads.size)
     if not rows:
         return
+    by_distance: tuple[Tensor | None, Tensor | None, int | None] = None, None, None
+    if distance_bias is not None:
+        check_shape(distance_bias, heads.queries, distance_bias.shape[1] | 1)
+        by_distance = distance_bias.contiguous(), worklist.row_positions(device, batch), distance_bias.shape[1] // 2
+    scoring = scale * math.log2(math.e), cap / scale if cap else None, slopes, *by_distance
     wide = shape.tile(device, 128, queries, cache)
     narrow = shape.tile(device, min(power_of_two(shape.group, 16), 64), queries, cache)
     extra_splits = -(-PROGRAMS_PER_PROCESSOR * device.platform.processors // shape.programs(narrow))
@@ -157,5 +162,5 @@ def packed(device: Device, out: Tensor, qkv: Tensor, heads: Heads, scale: float,
     keys, values = qkv[:, heads.queries * heads.size :].chunk(2, 1)
     sources = *strided(qkv), keys, values, None, None, qkv.stride(0), None
     grid = shape.programs(tile), 2 * -(-len(out) // shape.tokens(tile))
-    arguments = *strided(out), *sources, items, bounds, None, None, None, scale * math.log2(math.e), None, None
+    arguments = *strided(out), *sources, items, bounds, None, None, None, scale * math.log2(math.e), *[None] * 5
     device.launch(kernels.attend, grid, *arguments, **shape.constants(tile))

@@ -205,9 +205,10 @@ class TritonBackend:
         sinks: Tensor | None = None,
         cap: float = 0.0,
         slopes: Tensor | None = None,
+        distance_bias: Tensor | None = None,
     ) -> None:
         shape = attention.AttentionShape(heads)
-        attention.paged(self._queue, out, qkv, shape, cache, batch, scale, window, sinks, cap, slopes)
+        attention.paged(self._queue, out, qkv, shape, cache, batch, scale, window, sinks, cap, slopes, distance_bias)
 
     def encoder_attention(self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor) -> None:
         attention.packed(self._queue, out, qkv, heads, scale, starts)

@@ -6,7 +6,7 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import tiles
 from treadle_engine.backends.triton.device import Device, Ints, strided
 from treadle_engine.backends.triton.kernels import sampling as kernels
-from treadle_engine.backends.triton.worklist import check_range
 
 MAX_ROWS = 1 << 16
 CHUNK = 128
@@ -87,18 +86,23 @@ class TritonSampler:
             self(self._device.empty(torch.float32, 1, vocabulary).zero_(), [draw])
 
     def _edit(self, logits: Tensor, draws: Sequence[SampleInput]) -> None:
-        if any(len(draw.repeated) for draw in draws):
+        repeated, bias_ids = [draw.repeated for draw in draws], [draw.bias_ids for draw in draws]
+        if any(counts := list(map(len, repeated))):
             penalties = np.array([draw.repetition_penalty for draw in draws], np.float32)
-            self._launch_edits(logits, [draw.repeated for draw in draws], penalties, repeated=True)
-        if any(len(draw.bias_ids) for draw in draws):
-            if any(len(draw.bias) != len(draw.bias_ids) for draw in draws):
+            self._launch_edits(logits, repeated, counts, penalties, repeated=True)
+        if any(counts := list(map(len, bias_ids))):
+            biases = [draw.bias for draw in draws]
+            if list(map(len, biases)) != counts:
                 raise ValueError("each biased id needs one bias")
-            biases = _joined("d", [draw.bias for draw in draws]).astype(np.float32)
-            self._launch_edits(logits, [draw.bias_ids for draw in draws], biases, repeated=False)
+            amounts = _joined("d", biases, sum(counts)).astype(np.float32)
+            self._launch_edits(logits, bias_ids, counts, amounts, repeated=False)
 
-    def _launch_edits(self, logits: Tensor, ids: list[Sequence[int]], amounts: NDArray[Any], repeated: bool) -> None:
-        starts = np.cumsum([0, *map(len, ids)], dtype=np.int32)
-        tokens = check_range(_joined("i", ids), 0, logits.shape[1], "id")
+    def _launch_edits(
+        self, logits: Tensor, ids: list[Sequence[int]], counts: list[int], amounts: NDArray[Any], repeated: bool
+    ) -> None:
+        starts, tokens = np.fromiter(accumulate(counts, initial=0), np.int32), _joined("i", ids, sum(counts))
+        if tokens.view(np.uint32).max() >= logits.shape[1]:  # one pass, which finds negative ids too
+            raise ValueError("id out of range")
         arguments = *strided(logits), *map(self._device.upload, (starts, tokens, amounts)), repeated, 512
         self._device.launch(kernels.edit_logits, (len(ids),), *arguments)
 
@@ -119,9 +123,10 @@ def _settings(draw: SampleInput, vocabulary: int, masks: list[Ints]) -> tuple[fl
     return inverse, top_k if 0 < top_k < vocabulary else 0, top_p, cutoff, uniform, mask
 
 
-def _joined(typecode: str, parts: Sequence[Sequence[Any]]) -> NDArray[Any]:
-    """The parts end to end. Those that are already arrays of this type are copied whole."""
-    arrays = [
-        part if isinstance(part, array) and part.typecode == typecode else array(typecode, part) for part in parts
-    ]
-    return np.frombuffer(bytearray().join(arrays), typecode)
+def _joined(typecode: str, parts: Sequence[Any], count: int) -> NDArray[Any]:
+    """The parts' `count` values end to end. Arrays of this type, such as the engine's, are copied whole."""
+    if set(map(type, parts)) == {array}:
+        data = bytearray().join(parts)
+        if len(data) == count * array(typecode).itemsize:
+            return np.frombuffer(data, typecode)
+    return np.fromiter(chain.from_iterable(parts), typecode, count)

@@ -68,6 +68,13 @@ def slots(device: Device, batch: Batch, cache_pages: int) -> Tensor:
     return device.feed(("slots", address_key(*batch[:3])), len(positions), len(positions), fill)
 
 
+def row_positions(device: Device, batch: Batch) -> Tensor:
+    """The position of each row, int32 [rows]."""
+    positions, rows = host(batch.positions), len(batch.positions)
+    key = "row positions", address_key(batch.positions)
+    return device.feed(key, rows, rows, lambda live_rows: padded(positions[:live_rows], rows, 0))
+
+
 def page_tables(device: Device, batch: Batch, cache_pages: int) -> Tensor:
     """As much of `batch.pages` as the rows reach. Entries that no row sees may hold anything, and are made harmless."""
     reach, tables, pages = host(batch.positions if batch.reach is None else batch.reach), *map(host, batch[1:3])

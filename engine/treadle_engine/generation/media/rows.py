@@ -36,7 +36,8 @@ class MediaRows:
         self._given = list(request.media)
         self._items = [_Item(list(map(int, item.positions))) for item in request.media]
         if bidirectional:
-            inputs.spans = sorted(span for item in self._items for span in runs(item.positions))
+            pictures = (item for item, given in zip(self._items, self._given, strict=True) if not given.is_sound)
+            inputs.spans = sorted(span for item in pictures for span in runs(item.positions))
         hashes: dict[int, int] = {}
         for given, item in zip(self._given, self._items, strict=True):
             rope = b"" if request.rope_positions is None else request.rope_positions[item.positions].tobytes()

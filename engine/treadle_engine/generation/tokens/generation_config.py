@@ -33,9 +33,11 @@ class Suppressed(NamedTuple):
     at_start: tuple[int, ...] = ()  # banned as an answer's first token
 
 
-def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> Suppressed:
+def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decoder: bool = False) -> Suppressed:
     """As in transformers, config.json stands in for a generation config that is missing."""
     config = checkpoint.json("generation_config.json") or checkpoint.config
+    if is_encoder_decoder:  # its decoder starts with that token
+        config = {**config, "forced_bos_token_id": None}
     if unused := [name for name, off in _NOT_APPLIED.items() if config.get(name) not in (None, off, [])]:
         log.warning("%s of the generation config of %s will not be applied", ", ".join(unused), checkpoint.name)
 

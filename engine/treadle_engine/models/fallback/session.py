@@ -81,6 +81,8 @@ class FallbackSequence:
         inputs = module.prepare_inputs_for_generation(
             self._ids, next_sequence_length=new if state["use_cache"] else None, is_first_iteration=new is None, **state
         )
+        if "logits_to_keep" in inputs:  # some modules put their config's number in place of the one that they are given
+            inputs["logits_to_keep"] = state.get("logits_to_keep", 0)
         outputs = module(**inputs, return_dict=True)
         self._state = module._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=False)
         logits: Tensor = outputs.logits[0]

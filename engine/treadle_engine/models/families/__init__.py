@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from treadle_engine import plugins
 from treadle_engine.models.config import Config, Unsupported
-from treadle_engine.models.families import dense, gemma, hybrid, lfm2, mamba, sparse
+from treadle_engine.models.families import alibi, dense, gemma, hybrid, lfm2, mamba, sparse
 from treadle_engine.models.families.common import with_mixers
 from treadle_engine.models.families.defaults import DEFAULTS
 from treadle_engine.models.rope import with_axes
@@ -47,6 +47,14 @@ def multimodal_rope(plain: Family, theta: float, sections: list[int], interleave
 
 _GEMMA4_TOWERS = ("model.vision_", "model.audio_", "model.embed_vision.", "model.embed_audio.")
 
+
+def _gemma4(config: Config) -> DecoderSpec:
+    """The larger models see a picture in both directions."""
+    kind, text = f"{config.get('model_type')}_text", config.section("text_config").values
+    bidirectional = text.get("use_bidirectional_attention", "vision" if "unified" in kind else None) == "vision"
+    return nested(kind, bidirectional=bidirectional, unused=_GEMMA4_TOWERS)(config)
+
+
 FAMILIES: dict[str, Family] = {
     "llama": dense.llama,
     "mistral": dense.mistral,
@@ -58,6 +66,9 @@ FAMILIES: dict[str, Family] = {
     "smollm3": dense.smollm3,
     "granite": dense.granite,
     "phi3": dense.phi3,
+    "bloom": alibi.bloom,
+    "mpt": alibi.mpt,
+    "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
     "gemma4_unified_text": gemma.gemma4,
@@ -90,10 +101,12 @@ FAMILIES: dict[str, Family] = {
     "idefics3": nested("llama"),
     "smolvlm": nested("llama"),
     "llava": nested("llama"),
+    "mistral3": nested("mistral"),
+    "lighton_ocr": nested("qwen3"),
     "qwen2_audio": nested("qwen2"),
     "gemma3": nested("gemma3_text", bidirectional=True),
-    "gemma4": nested("gemma4_text", unused=_GEMMA4_TOWERS),
-    "gemma4_unified": nested("gemma4_unified_text", unused=_GEMMA4_TOWERS),
+    "gemma4": _gemma4,
+    "gemma4_unified": _gemma4,
 }
 
 

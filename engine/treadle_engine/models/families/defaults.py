@@ -44,6 +44,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _DENSE_QWEN,
     "smollm3": {"max_position_embeddings": 32768},
     "phi3": {"max_position_embeddings": 4096},
+    "gemma2": _GEMMA
+    | {"vocab_size": 256000, "num_hidden_layers": 26, "max_position_embeddings": 8192, "sliding_window": 4096}
+    | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     "gemma3_text": _GEMMA | {"vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096},
     "gemma4_text": _GEMMA4 | {"sliding_window": 512},
     "gemma4_unified_text": _GEMMA4

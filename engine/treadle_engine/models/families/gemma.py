@@ -1,14 +1,23 @@
-"""Gemma 3 and 4: a norm on both sides of each block, and windowed layers with a rope of their own."""
+"""Gemma 2, 3 and 4: a norm on both sides of each block, and windowed layers, from 3 on with a rope of their own."""
 
 from dataclasses import replace
 from typing import Any
 
 from treadle_engine.models.config import Config, Unsupported
-from treadle_engine.models.families.common import layers_of_type
+from treadle_engine.models.families.common import layers_of_type, windowed
 from treadle_engine.models.families.dense import attention, mlp, stack
 from treadle_engine.models.families.sparse import moe
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoeSpec
 from treadle_types.errors import ModelError
+
+
+def gemma2(config: Config) -> DecoderSpec:
+    cap = config.number("attn_logit_softcapping") if config.get("attn_logit_softcapping") else 0.0
+    config = _checked_config(Config({**config.values, "attn_logit_softcapping": None}))
+    mixer = replace(attention(config), scale=config.number("query_pre_attn_scalar", 256) ** -0.5, score_cap=cap)
+    count = config.size("num_hidden_layers", most=4096)
+    spec = replace(_gemma(config, [LayerSpec(mixer, mlp(config))] * count), norm_offset=1.0)
+    return windowed(spec, config, config.get("sliding_window"), [i % 2 == 0 for i in range(count)])
 
 
 def gemma3(config: Config) -> DecoderSpec:
@@ -52,7 +61,9 @@ def gemma4(config: Config) -> DecoderSpec:
     inputs = config.count("vocab_size_per_layer_input", 262144), config.count("hidden_size_per_layer_input", 256)
     if inputs[1] and (inputs[0] < spec.vocabulary or mlp(config).activation != "gelu_tanh"):
         raise Unsupported("per-layer inputs with a smaller vocabulary or another activation are not supported")
-    return replace(spec, scaled_layers=True, layer_inputs=inputs if inputs[1] else None)
+    if inputs[1]:
+        spec = replace(spec, layer_inputs=inputs, media_token=config.count("pad_token_id", 0) % spec.vocabulary)
+    return replace(spec, scaled_layers=True, causal_full_layers=config.get("model_type") == "gemma4_text")
 
 
 def _checked_config(config: Config) -> Config:

@@ -1,6 +1,7 @@
 """Attention layers over the paged cache: grouped-query, and multi-head latent (MLA)."""
 
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -13,6 +14,13 @@ from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.sharding.split import UNSHARDED, scale_range
 
 LATENT_EPS = 1e-6  # fixed in transformers, whatever `rms_norm_eps` is
+
+
+def alibi_slopes(heads: int, last_exponent: float) -> Tensor:
+    """[heads], falling by a constant ratio. Heads beyond a power of two get every other slope of the next power."""
+    count = 1 << (heads - 1).bit_length()
+    slopes = (-last_exponent / count * torch.arange(1, count + 1, dtype=torch.float32)).exp2()
+    return slopes if count == heads else torch.cat([slopes[1::2], slopes[::2]])[:heads]
 
 
 class Attention:
@@ -30,7 +38,10 @@ class Attention:
         stored = [parts.rows("q_proj", queries).only(query_rows), parts.rows("k_proj", keys).only(key_rows)]
         stored.append(parts.rows("k_proj" if spec.keys_are_values else "v_proj", keys).only(key_rows))
         self.gate = None
-        if "qkv_proj.weight" in parts:
+        if spec.qkv_by_head:
+            thirds = (strided_rows(len(local_heads), 3 * size, 3 * query_rows.start + i * size, size) for i in range(3))
+            stored = [parts.rows("qkv_proj", spec.heads.qkv_width, picked=list(chain(*thirds)))]
+        elif "qkv_proj.weight" in parts:
             keys_and_values = (scale_range(local_kv_heads, size, start) for start in (queries, queries + keys))
             stored = [parts.rows("qkv_proj", spec.heads.qkv_width).only(query_rows, *keys_and_values)]
         elif spec.gated:
@@ -45,6 +56,9 @@ class Attention:
         self.qkv = parts.projection(*stored, bias=spec.qkv_bias, prefer_int8=True)
         self.out = parts.row_parallel(parts.rows("o_proj", layer.spec.width, queries), query_rows, spec.out_bias, size)
         self.sinks = parts.vector("sinks", count)[local_heads.start : local_heads.stop] if spec.sinks else None
+        self.slopes = None
+        if spec.alibi:
+            self.slopes = alibi_slopes(count, spec.alibi)[list(local_heads)].to(layer.loader.backend.device)
         self.norms: list[Norm] = []
         if spec.head_norms:
             self.norms = [parts.norm("q_norm", size), parts.norm("k_norm" if spec.borrows is None else "q_norm", size)]
@@ -75,7 +89,9 @@ class Attention:
             queries = qkv[:, : attended.shape[1]]
             ops.blend(queries, queries, ctx.buffer("query scales", 1))
         ops.rope(qkv, heads, cache if spec.borrows is None else None, batch, rotary, self.norms or None)
-        ops.attention(attended, qkv, heads, cache, batch, spec.scale, spec.window, self.sinks)
+        ops.attention(
+            attended, qkv, heads, cache, batch, spec.scale, spec.window, self.sinks, spec.score_cap, self.slopes
+        )
         if self.gate:
             self.gate(ctx, gates := ctx.buffer("gates", self.gate.rows), x)
             ops.blend(attended, attended, gates, "sigmoid")

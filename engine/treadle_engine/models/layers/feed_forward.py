@@ -1,4 +1,4 @@
-"""Feed-forward blocks: one gated MLP, or a mixture of them."""
+"""Feed-forward blocks: one MLP, or a mixture of them."""
 
 import torch
 from torch import Tensor
@@ -37,6 +37,24 @@ class GatedMlp:
         self.up(ctx, hidden, x, activation=self.spec.activation)
         if gate is not None:
             ctx.ops.blend(hidden, hidden, gate, "sigmoid")
+        self.down(ctx, out, hidden, scale, accumulate)
+
+
+class PlainMlp:
+    """down(activation(up(x)))"""
+
+    def __init__(self, layer: WeightScope, spec: MlpSpec) -> None:
+        self.spec, parts, columns = spec, layer / "mlp", layer.split.columns(spec.width)
+        self.up = parts.projection(parts.rows("up_proj", spec.width).only(columns), bias=spec.bias)
+        self.down = parts.row_parallel(parts.rows("down_proj", layer.spec.width, spec.width), columns, spec.bias)
+
+    def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:
+        hidden = ctx.buffer("hidden", self.down.inputs)
+        if self.up in ctx.adapters:  # the activation must follow the sum, and `blend` applies one only to a gate
+            self.up(ctx, hidden, x)
+            ctx.ops.blend(hidden, ctx.buffer("ones", self.down.inputs).fill_(1), hidden, self.spec.activation)
+        else:
+            self.up(ctx, hidden, x, activation=self.spec.activation)
         self.down(ctx, out, hidden, scale, accumulate)
 
 
@@ -151,6 +169,7 @@ def _experts(parts: WeightScope, spec: MoeSpec, local_experts: range, columns: r
             parts.rows(f"experts.{expert}.{half}", inner).only(columns) for expert in local_experts for half in halves
         ]
         downs = [parts.rows(f"experts.{expert}.{last}", width, inner).with_columns(columns) for expert in local_experts]
+        up_bias, down_bias = loader.biases(ups, spec.bias), loader.biases(downs, spec.bias and columns.start == 0)
     return (
         loader.matrix(ups, MatrixFormat(loader.number, len(columns), width, True, len(local_experts)), up_bias),
         loader.matrix(downs, MatrixFormat(loader.number, width, len(columns), False, len(local_experts)), down_bias),

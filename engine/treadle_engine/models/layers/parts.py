@@ -45,7 +45,9 @@ class WeightScope:
         return self.loader.vector(self.stored_name(name), *shape)
 
     def norm(self, name: str, size: int | None = None) -> Norm:
-        return Norm(self.vector(f"{name}.weight", size or self.spec.width) + self.spec.norm_offset, self.spec.eps)
+        spec, size = self.spec, size or self.spec.width
+        bias = self.vector(f"{name}.bias", size) if spec.norm_bias else None
+        return Norm(self.vector(f"{name}.weight", size) + spec.norm_offset, spec.eps, bias, spec.layer_norms)
 
     def rows(self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None) -> Rows:
         """Names a linear layer's weight [outputs, inputs]. By default `inputs` is the hidden size."""

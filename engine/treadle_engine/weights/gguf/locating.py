@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle_engine.weights import hub
+from treadle_engine.weights.gguf.mmproj.finding import fetch_mmproj
 from treadle_engine.weights.gguf.names import ambiguous, choose, matching, models_among, part_names, part_paths
 from treadle_engine.weights.gguf.remote import Planner, check_before_download
 from treadle_types.errors import ModelError
@@ -76,6 +77,8 @@ def _from_hub(
     elif is_recent:
         return known
     try:
+        if known or any(_cached(repository, revision, tag)):
+            hub.check_available(repository, revision)
         found = _fetch(repository, tag, revision, planner)
     except ModelError as error:
         is_unlisted = isinstance(error, hub.ListUnavailable)  # otherwise no other file may stand in for the default
@@ -103,7 +106,9 @@ def _fetch(repository: str, tag: str | None, revision: str | None, planner: Plan
         return None
     parts = part_names(named_file) if named_file and named_file in files else choose(models, tag, repository).parts
     check_before_download(repository, revision, parts, files, planner)
-    return _download(repository, revision, parts)
+    first = _download(repository, revision, parts)
+    fetch_mmproj(repository, first.parents[parts[0].count("/")].name, parts[0], files)
+    return first
 
 
 def _download(repository: str, revision: str | None, parts: list[str]) -> Path:

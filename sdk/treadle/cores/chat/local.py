@@ -164,7 +164,9 @@ class ChatCore(Host[Engine]):
             if self._is_stopped(job):
                 return
             tensors = {key: item.tensors() for key, item in missing.items() if not pinned(key)}
-            inputs = [MediaInput(key, item.positions, tensors.get(key), item.embedding) for key, item in keyed]
+            inputs = [
+                MediaInput(key, one.positions, tensors.get(key), one.embedding, one.is_sound) for key, one in keyed
+            ]
             for notice in prompt.notices():
                 log.warning("%s", notice)
             held = slot.pop_all()  # until the first output, by when the engine has let go of the tensors

@@ -24,7 +24,8 @@ _NOT_FOR_SAMPLING = ("adapter", "truncate_prompt_tokens", "input_processors", "o
 class Planner:
     def __init__(self, engine: Engine, renderer: Renderer) -> None:
         self._engine, self._renderer, self._tokenizer = engine, renderer, engine.tokenizer
-        self._defaults = checkpoint_defaults(engine.checkpoint.json("generation_config.json"))
+        greedy = {"do_sample": False} if engine.is_encoder_decoder else {}  # as in transformers, unless it says
+        self._defaults = checkpoint_defaults(greedy | engine.checkpoint.json("generation_config.json"))
         added, markers = engine.tokenizer.added if engine.tokenizer else {}, renderer.format.markers
         self._marker_ids = frozenset(token for text, token in added.items() if any(text in mark for mark in markers))
 
@@ -46,7 +47,8 @@ class Planner:
         if keep is None:
             return self._render(request, limit)
         context = self._engine.max_context
-        if keep == -1 and (keep := context - request.sampling.get("max_tokens", 1)) < 1:
+        answer = 0 if self._engine.is_encoder_decoder else request.sampling.get("max_tokens", 1)
+        if keep == -1 and (keep := context - answer) < 1:
             raise ContextLengthError(f"max_tokens leaves no room for a prompt in the model's context of {context}")
         return _truncated(keep, self._render(request, limit or max(context, MAX_TRUNCATED_TOKENS)))
 

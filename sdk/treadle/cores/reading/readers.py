@@ -85,7 +85,7 @@ def open_reader(name: str | os.PathLike[str] | None, open_core: CoreOpener) -> L
         if isinstance(name, str) and _HUB_NAME.fullmatch(name) and not os.path.exists(folder):  # noqa: PTH110
             return LazyReader(name, partial(_load_vision_model, name, open_core))
         raise ModelError(f'{setting} must be "auto", "none", a folder or a hub name, and {os.fspath(name)!r} is not')
-    if (folder / "config.json").is_file():
+    if (folder / "config.json").is_file() or any(folder.glob("*.gguf")):
         return LazyReader(str(folder), partial(_load_vision_model, str(folder), open_core))
     needed = [f"{part}/{file}" for part in PPOCR_PARTS for file in PPOCR_FILES]
     if missing := [file for file in needed if not (folder / file).is_file()]:

@@ -66,5 +66,6 @@ class MediaPlacer:
             described = f"{slot.identity} {slot.placeholder.kind} {slot.plan.grid} {slot.plan.options}"
             positions = [next(places[slot.token]) for _ in range(slot.rows)]
             key = hashlib.sha256(described.encode()).hexdigest()
-            located.append((slot.plan, PromptMedia(key, positions, slot.tensors, slot.embedding)))
+            is_sound = slot.placeholder.kind == "audio"
+            located.append((slot.plan, PromptMedia(key, positions, slot.tensors, slot.embedding, is_sound)))
         return located

@@ -27,7 +27,7 @@ def load_columns(row_pointers, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, 
 
 @triton.jit
 def _attend_blocks(
-    acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach,
+    acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
     keys, values, key_scales, value_scales, stride, table, start, stop, skip_at, skip, end, scale,
     SIZE: tl.constexpr, ROPE_DIM: tl.constexpr, SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
@@ -36,7 +36,7 @@ def _attend_blocks(
 
     `acc` is [rows, SIZE_TILE]; `row_max`, `row_sum`, `first_key`, `last_key`, `slope` and `reach` are [rows]. Blocks
     from `skip_at` on are shifted by `skip` keys, which passes over those already done without a mask. No key from `end`
-    on is read.
+    on is read. `bias` points, for each row, to its bias for a key at its own `position`.
     """
     key_offset = tl.arange(0, KEYS)
     key = start + tl.where(start >= skip_at, skip, 0) + key_offset
@@ -73,6 +73,9 @@ def _attend_blocks(
             scores = cap * activate(scores * (1 / cap), "tanh")
         if slope is not None:
             scores += slope[:, None] * (key[None, :] - reach[:, None]).to(tl.float32)
+        if bias is not None:
+            offset = tl.minimum(tl.maximum(key[None, :] - position[:, None], -far), far)
+            scores += tl.load(bias[:, None] + offset) * (1.4426950408889634 / scale)
         if MASKED:
             visible = (key[None, :] >= first_key[:, None]) & (key[None, :] <= last_key[:, None])
             scores = tl.where(visible, scores, float("-inf"))
@@ -110,7 +113,7 @@ def _store_split(partials, lse, entry, acc, row_max, row_sum, valid, SIZE: tl.co
 @triton.jit
 def attend(
     out, out_stride, queries, query_stride, keys, values, key_scales, value_scales, stride, pages,
-    items, bounds, sinks, partials, lse, scale, cap, slopes,
+    items, bounds, sinks, partials, lse, scale, cap, slopes, distance_bias, positions, far,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROPE_DIM: tl.constexpr,
     SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr, GROUP_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
@@ -135,6 +138,7 @@ def attend(
         key_scales += 16 * key_head
         value_scales += 16 * key_head
     slope = None if slopes is None else tl.load(slopes + head) * (1.4426950408889634 / scale)
+    bias = None if distance_bias is None else distance_bias + head * (2 * far + 1) + far
 
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
         item = items + 1 + FIELDS * index
@@ -143,6 +147,7 @@ def attend(
         row = first + tl.minimum(lane // GROUP_TILE, count - 1)  # spare lanes repeat the last token
         first_key, reach = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
         last_key = tl.minimum(reach, end - 1)
+        position = None if positions is None else tl.load(positions + row)
         source = queries + row.to(tl.int64) * query_stride + head * (SIZE + ROPE_DIM)
         query = load_columns(source, None, 0, SIZE, SIZE_TILE)
         rope_query = load_columns(source, None, SIZE, ROPE_DIM, ROPE_TILE) if ROPE_DIM > 0 else None
@@ -155,12 +160,12 @@ def attend(
             skip_at = start + (hidden + KEYS - 1) // KEYS * KEYS
             skip = tl.maximum(tl.minimum(tl.load(bounds + 2 * first + 1) + 1, end) - skip_at, 0) // KEYS * KEYS
             acc, row_max, row_sum = _attend_blocks(
-                acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach,
+                acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
                 keys, values, key_scales, value_scales, stride, table, skip_at, skip_at + skip, end, 0, end, scale,
                 SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, False,
             )
         acc, row_max, row_sum = _attend_blocks(
-            acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach,
+            acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
             keys, values, key_scales, value_scales, stride, table, start, end - skip, skip_at, skip, end, scale,
             SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True,
         )

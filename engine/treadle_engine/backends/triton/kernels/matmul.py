@@ -9,12 +9,26 @@ import triton
 import triton.language as tl
 
 from treadle_engine.backends.triton.kernels.numbers import activate, magnitude, store, to_byte
+from treadle_engine.quantization.formats import BNB_FP4_LEVELS, NF4_LEVELS
+
+NF4, BNB_FP4 = tl.constexpr(tuple(NF4_LEVELS)), tl.constexpr(tuple(BNB_FP4_LEVELS))
 
 
 @triton.jit
 def _split_words(words):
     """int32 [rows, n] -> int16 [rows, 2 * n]. Both halves stay in one register, so this costs no instruction."""
     return tl.reshape(tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)), (words.shape[0], 2 * words.shape[1]))
+
+
+@triton.jit
+def _look_up(codes, LEVELS: tl.constexpr):
+    """The float32 entries of a table of 16, chosen in registers."""
+    is_odd, is_upper, levels = codes & 1 != 0, codes & 2 != 0, tl.full(codes.shape, 0, tl.float32)
+    for first in tl.static_range(0, 16, 4):
+        lower = tl.where(is_odd, LEVELS[first + 1], LEVELS[first])
+        upper = tl.where(is_odd, LEVELS[first + 3], LEVELS[first + 2])
+        levels = tl.where(codes >= first, tl.where(is_upper, upper, lower), levels)
+    return levels
 
 
 @triton.jit
@@ -37,6 +51,10 @@ def decode(words, plane: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr):
         codes = _split_words((words >> 4 * plane) & 0x000F000F).to(tl.int32)
         negative, positive = tl.where(codes < 4, -0x4052677F, -0x09152231), tl.where(codes < 12, 0x26190D01, 0x71594535)
         levels = ((tl.where(codes < 8, negative, positive) << 24 - 8 * (codes & 3)) >> 24).to(tl.float32).to(TYPE)
+    elif CODE == "nf4":
+        levels = _look_up(_split_words((words >> 4 * plane) & 0x000F000F), NF4).to(TYPE)
+    elif CODE == "bnb_fp4":
+        levels = _look_up(_split_words((words >> 4 * plane) & 0x000F000F), BNB_FP4).to(TYPE)
     elif CODE == "fp8 bits":  # likewise, for cards that have no fp8
         codes = words.to(tl.int16)
         levels = (((codes & 127) << 7 | (codes & 128) << 8).to(tl.float16, bitcast=True) * 256).to(TYPE)

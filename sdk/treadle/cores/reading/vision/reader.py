@@ -4,12 +4,14 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import PIL.Image
 
 from treadle.concurrency.flow import Stream
 from treadle.cores.reading.vision.doctags import Element, read_elements
 from treadle.cores.reading.vision.loops import real_elements, text_loop
+from treadle.cores.reading.vision.markdown import place_markdown, with_printed_rows
 from treadle.cores.reading.vision.marks import Box, Marks, find_marks
 from treadle.cores.reading.vision.page import ShownPage
 from treadle.cores.reading.vision.text import ScoredText, place_transcript
@@ -17,12 +19,17 @@ from treadle.intake import chat_request
 from treadle.structured.answer import updates
 from treadle.types.job import Core, CoreOpener, Logprob
 from treadle_multimodal.document.contents import PageWord, Recognition
+from treadle_multimodal.families.pixtral import is_lighton_ocr
 from treadle_types.errors import ModelError
 from treadle_types.media import Image
 
 VERSION = 1  # part of the identity: raise it when the same model comes to give other words
-DOCTAGS_PROMPT = "Convert this page to docling."
-TRANSCRIPT_PROMPT = "Transcribe all the text in this picture exactly, line by line. Write nothing else."
+Markup = Literal["doctags", "markdown", "text"]  # what a model writes
+PROMPTS: dict[Markup, list[str]] = {
+    "doctags": ["Convert this page to docling."],
+    "markdown": [],  # LightOnOCR was trained on pictures alone, and repeats any words that it is given
+    "text": ["Transcribe all the text in this picture exactly, line by line. Write nothing else."],
+}
 
 MAX_PIXELS = 5_000_000  # that are searched for ink; the models see fewer
 MAX_TOKENS = 6000
@@ -58,17 +65,21 @@ def load_vision_reader(name: str, open_core: CoreOpener) -> "VisionReader":
     checkpoint = Checkpoint.open(name)
     if not any("vision" in key or "image" in key for key in checkpoint.config.get("thinker_config", checkpoint.config)):
         raise ModelError(f"{name} cannot be the reader: it is not a vision model")
-    is_quantized = "quantization_config" in checkpoint.config
+    is_quantized = "quantization_config" in checkpoint.config or checkpoint.gguf
     quantization = "int8" if str(describe_platform()["device"]).startswith("cpu") and not is_quantized else None
     vocabulary = json.dumps([checkpoint.json(file) for file in ("tokenizer_config.json", "added_tokens.json")])
-    return VisionReader(open_core(name, quantization=quantization, reader="none"), "<doctag>" in vocabulary)
+    if checkpoint.gguf:
+        vocabulary = json.dumps(checkpoint.json("tokenizer.json").get("added_tokens"))
+    markup: Markup = "doctags" if "<doctag>" in vocabulary else "text"
+    core = open_core(name, quantization=quantization, reader="none")
+    return VisionReader(core, "markdown" if is_lighton_ocr(checkpoint.json) else markup)
 
 
 class VisionReader:
     """A `PageReader`. A model that writes DocTags says where each paragraph is; any other gives only the text."""
 
-    def __init__(self, core: Core, writes_doctags: bool) -> None:
-        self._core, self._writes_doctags = core, writes_doctags
+    def __init__(self, core: Core, markup: Markup) -> None:
+        self._core, self._markup, self._writes_doctags = core, markup, markup == "doctags"
 
     @property
     def identity(self) -> str:
@@ -103,8 +114,11 @@ class VisionReader:
         if not len(marks):
             return _Attempt()
         if not self._writes_doctags:
-            written, notices = self._generate(picture, marks, lambda text: text_loop(text, marks, marks.bounds))
-            return _Attempt(place_transcript(written, marks), notices=notices)
+            written, notices = self._generate(
+                picture, marks, lambda text: text_loop(with_printed_rows(text), marks, marks.bounds)
+            )
+            place = place_markdown if self._markup == "markdown" else place_transcript
+            return _Attempt(place(written, marks), notices=notices)
         elements, notices = self._elements(picture, marks)
         attempt = _Attempt(notices=notices)
         attempt.add(elements, marks)
@@ -151,7 +165,7 @@ class VisionReader:
     ) -> tuple[ScoredText, list[str]]:
         """The model's answer and notices. `find_loop` gives how much of a text to keep, once the text is a loop."""
         request = chat_request(
-            [Image(picture), DOCTAGS_PROMPT if self._writes_doctags else TRANSCRIPT_PROMPT],
+            [Image(picture), *PROMPTS[self._markup]],
             temperature=0,
             logprobs=True,
             max_tokens=min(256 + TOKENS_PER_MARK * len(marks), MAX_TOKENS),

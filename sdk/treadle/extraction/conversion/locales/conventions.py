@@ -59,7 +59,7 @@ def split_locale(locale: str) -> tuple[str, str]:
     language = f"{language}_{script}" if script else language
     known_territory = not territory or cldr.is_territory(territory) or localedata.exists(f"{language}_{territory}")
     if language in ("", "root") or not localedata.exists(language) or not known_territory:
-        raise RequestError(f"locale {locale!r} is not known: give a language and a territory, such as 'de-DE'")
+        raise RequestError(f"locale {locale!r:.40} is not known: give a language and a territory, such as 'de-DE'")
     return language, territory or ""
 
 

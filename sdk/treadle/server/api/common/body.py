@@ -1,5 +1,6 @@
 """The base of every request body, and the translation of pydantic's errors into the protocols' own."""
 
+import reprlib
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
@@ -99,7 +100,7 @@ class Body(BaseModel):
     def _read_members(cls, data: Any, handler: Callable[[Any], Self]) -> Self:
         pace()  # this runs for each object, so a long list of them neither holds the GIL nor starves other requests
         if not isinstance(data, dict):
-            raise FieldError("", f"must be an object, not {data!r:.60}")
+            raise FieldError("", f"must be an object, not {reprlib.repr(data):.60}")
         names = _json_names(cls)
         body = handler({name: value for name in names if (value := data.get(name)) is not None})
         if cls.model_config["extra"] == "forbid":  # pydantic would build an error for each of a million members
@@ -149,7 +150,7 @@ def validate(validator: Callable[[Any], T], data: Any, path: str = "") -> T:
         raise FieldError(path.strip("."), f"is longer than the limit of {error['ctx']['max_length']:,} characters")
     expected = _EXPECTED.get(error["type"]) or error["msg"].removeprefix("Input should be ")
     code = UNSUPPORTED_VALUE if error["type"] == "literal_error" else None
-    raise FieldError(path.strip("."), f"must be {expected}, not {error['input']!r:.60}", code)
+    raise FieldError(path.strip("."), f"must be {expected}, not {reprlib.repr(error['input']):.60}", code)
 
 
 class ByType:
@@ -172,7 +173,7 @@ class ByType:
 
     def _validate(self, data: Any, _: object) -> Body:
         if not isinstance(data, dict):
-            raise FieldError("", f"must be an object, not {data!r:.60}")
+            raise FieldError("", f"must be an object, not {reprlib.repr(data):.60}")
         if (kind := self._default if data.get(self._key) is None else data[self._key]) is None:
             raise FieldError(self._key, "is required", MISSING)
         if not isinstance(kind, str) or kind not in self._models:
