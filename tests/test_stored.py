@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.serving import serving
+from tests.sdk.server.serving import serving
 from treadle import LLM
 from treadle.cli import main, models
 from treadle.cli.output.layouts import UNCHECKED

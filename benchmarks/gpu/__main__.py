@@ -16,9 +16,9 @@ ROOT = Path(__file__).parents[2]
 SOURCES = [str(ROOT / folder) for folder in ("engine", "sdk", "multimodal", "parsers")]
 sys.path += SOURCES
 TESTS = (
-    "tests/engine/accelerators/test_gpu.py",
-    "tests/engine/accelerators/test_models.py",
-    "tests/engine/accelerators/test_variants.py",
+    "tests/engine/backends/triton/test_gpu.py",
+    "tests/engine/backends/triton/test_models.py",
+    "tests/engine/backends/triton/test_variants.py",
     "tests/engine/backends/test_ops.py",
 )
 

@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
-from tests.engine.weights.test_gguf import SIZES, write
+from tests.engine.weights.gguf.test_gguf import SIZES, write
 from tests.faults.hub import NAME, running_hub
-from tests.server.serving import serve_command
+from tests.sdk.server.serving import serve_command
 from tests.tiny import tiny_checkpoint
 from tests.tiny_media import built
 

@@ -12,11 +12,11 @@ import openai
 import pytest
 import torch
 
-from tests.cli.conftest import treadle  # noqa: F401
-from tests.engine.weights.test_gguf import SIZES, write
+from tests.engine.weights.gguf.test_gguf import SIZES, write
 from tests.engine.weights.test_loading import logits
-from tests.server.serving import Steered, eventually, serving
-from tests.server.test_batches import finish, results, row, start, until
+from tests.sdk.cli.conftest import treadle  # noqa: F401
+from tests.sdk.server.api.test_batches import finish, results, row, start, until
+from tests.sdk.server.serving import Steered, eventually, serving
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, ServerError, TreadleError
 from treadle.cli import main, models

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from tests.engine.weights.test_loading import logits
 from tests.faults.hub import NAME
-from tests.server.serving import PATIENCE, interruptible
+from tests.sdk.server.serving import PATIENCE, interruptible
 from tests.tiny import tiny_checkpoint
 from treadle import ModelError
 from treadle_engine import progress

@@ -3,8 +3,8 @@
 import pytest
 from huggingface_hub import constants
 
-from tests.engine.weights.converting_towers import write
-from tests.engine.weights.test_gguf_mmproj import converted
+from tests.engine.weights.gguf.converting_towers import write
+from tests.engine.weights.gguf.test_gguf_mmproj import converted
 from tests.faults.hub import NAME
 from treadle_engine.weights.checkpoint import Checkpoint
 

@@ -15,8 +15,8 @@ import pytest
 
 from tests.faults.processes import descendants, lives
 from tests.faults.test_workers import has_work, see
-from tests.server.serving import HELLO, PATIENCE, eventually, interruptible, serve_command
-from tests.speech.recordings import CLIPS
+from tests.sdk.cores.speech.recordings import CLIPS
+from tests.sdk.server.serving import HELLO, PATIENCE, eventually, interruptible, serve_command
 from tests.tiny_media import picture
 from treadle import LLM, ServerError
 
@@ -82,7 +82,7 @@ def interrupt(process, children):
 
 
 def test_a_script_that_closes_nothing_and_reaches_no_network(seer, tmp_path):
-    tools = Path(__file__).parents[1] / "sdk" / "mcp_server.py"
+    tools = Path(__file__).parents[1] / "sdk/tools/mcp_server.py"
     with started([sys.executable, "-c", SCRIPT, seer, ENDLESS, tools], tmp_path) as process:
         until_compiling(process)
         status, errors = interrupt(process, children=3)

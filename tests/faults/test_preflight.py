@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from tests.engine.models.test_families import CASES
-from tests.engine.weights.test_gguf import SIZES, write
-from tests.engine.weights.test_published import WIDE, awq, rewrite
+from tests.engine.quantization.test_published import WIDE, awq, rewrite
+from tests.engine.weights.gguf.test_gguf import SIZES, write
 from tests.faults.hub import NAME
 from tests.tiny import tiny_checkpoint
 from treadle import LLM, ModelError

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.server.serving import PATIENCE
+from tests.sdk.server.serving import PATIENCE
 from tests.tiny import tiny_checkpoint
 
 FORKING = """

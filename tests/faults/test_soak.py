@@ -14,7 +14,7 @@ import pytest
 
 from tests.faults.processes import descendants
 from tests.multimodal.samples import saved
-from tests.server.serving import eventually
+from tests.sdk.server.serving import eventually
 from tests.tiny_media import picture
 
 CLIENTS = 12

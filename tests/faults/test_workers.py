@@ -12,7 +12,7 @@ import pytest
 
 from tests.faults.processes import descendants
 from tests.multimodal.samples import saved
-from tests.server.serving import PATIENCE, eventually, serving
+from tests.sdk.server.serving import PATIENCE, eventually, serving
 from tests.tiny_media import picture
 from treadle import LLM, Image, MediaError, SchemaError, ServerError
 from treadle.cores import open_core

@@ -10,8 +10,8 @@ import sys
 import numpy as np
 import pillow_heif
 
+from tests.multimodal.image.test_pictures import png_header
 from tests.multimodal.samples import movie, pdf, photo, recording, saved, tone
-from tests.multimodal.test_pictures import png_header
 
 READER = """
 import json, resource, sys

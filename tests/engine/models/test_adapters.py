@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.engine import driving
 from tests.engine.models.test_families import CASES, TOKENS, load, our_logprobs, their_logprobs
-from tests.engine.weights.test_published import WIDE, awq, rewrite
+from tests.engine.quantization.test_published import WIDE, awq, rewrite
 from tests.tiny import tiny_checkpoint
 from tests.tiny_media import gemma3, save
 from treadle import LLM

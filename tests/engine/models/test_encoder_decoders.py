@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.engine.driving import Call, ask, load
-from tests.server.serving import serving
+from tests.sdk.server.serving import serving
 from tests.tiny import randomize_vectors
 from treadle import LLM, ContextLengthError, ModelError, RequestError
 from treadle.cores import open_core

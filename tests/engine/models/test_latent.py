@@ -34,7 +34,7 @@ def test_a_deterministic_model_gives_the_same_bits_however_it_is_chunked(tiny):
 def test_one_graph_expands_the_sequences_that_fit_and_absorbs_the_rest(tiny, monkeypatch):
     if not triton_backend().platform.interpreted:
         pytest.skip("the stand-in for graphs runs under the interpreter")
-    from tests.engine.accelerators.graphs import with_graphs
+    from tests.engine.backends.triton.graphs import with_graphs
     from treadle_engine.backends.triton import latent, worklist
     from treadle_engine.backends.triton.backend import TritonBackend
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.cluster.offline import offline
+from tests.sdk.cluster.offline import offline
 from tests.tiny import tiny_checkpoint
 
 pytestmark = pytest.mark.slow

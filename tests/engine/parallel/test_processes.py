@@ -12,9 +12,9 @@ import openai
 import pytest
 
 from tests.engine.driving import Call, ask, assert_idle, load, random_prompt, together
-from tests.engine.test_candidates import FORM
-from tests.engine.test_overlap import mixed_answers
-from tests.server.serving import HELLO, interruptible, serve_command
+from tests.engine.generation.test_overlap import mixed_answers
+from tests.engine.generation.tokens.test_candidates import FORM
+from tests.sdk.server.serving import HELLO, interruptible, serve_command
 from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
 from treadle import LLM, Image
 from treadle_engine.parallel import launch, placement, ranks

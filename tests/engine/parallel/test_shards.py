@@ -14,8 +14,8 @@ from tests.engine.models.test_adapters import adapted
 from tests.engine.models.test_draft_head import with_draft_head
 from tests.engine.models.test_families import CASES, TOKENS, our_logprobs, their_logprobs
 from tests.engine.models.test_families import load as load_whole
-from tests.engine.weights.test_gguf import SIZES, mixed, write
-from tests.engine.weights.test_published import SCHEMES, SPARSE, WIDE, awq, compress, gptq, rewrite
+from tests.engine.quantization.test_published import SCHEMES, SPARSE, WIDE, awq, compress, gptq, rewrite
+from tests.engine.weights.gguf.test_gguf import SIZES, mixed, write
 from tests.tiny import tiny_checkpoint
 from treadle_engine import platforms
 from treadle_engine.backends.sampling import SampleInput

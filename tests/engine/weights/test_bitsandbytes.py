@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine.weights.test_published import SPARSE, WIDE, check, check_size, rewrite
+from tests.engine.quantization.test_published import SPARSE, WIDE, check, check_size, rewrite
 from tests.tiny import tiny_checkpoint
 from treadle_engine.backends.select import select_backend
 from treadle_engine.quantization.formats import LEVEL_TABLES

@@ -1,0 +1,47 @@
+"""The dtype that a float32 checkpoint gets on a card. Tensors without memory stand for the card's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.sdk.cores.pooling.checkpoints import save_model
+from tests.tiny import tiny_checkpoint
+from treadle_engine.backends.select import substitute_backend
+from treadle_engine.backends.triton.backend import TritonBackend
+from treadle_engine.models.model import Model
+from treadle_engine.options import EngineOptions
+from treadle_engine.platforms import builtin
+from treadle_engine.pooling.model import PoolingModel
+from treadle_engine.pooling.recipe import read_recipe
+from treadle_engine.weights.checkpoint import Checkpoint
+
+
+def card(**capabilities):
+    return substitute_backend(TritonBackend(replace(builtin.nvidia(80), device="meta", **capabilities)))
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "has_bfloat16", "expected"),
+    [
+        ("float32", "auto", True, "bfloat16"),
+        ("float32", "auto", False, "float32"),
+        ("float32", "float32", True, "float32"),
+        ("float16", "auto", True, "float16"),
+    ],
+)
+def test_float32_is_narrowed_only_to_bfloat16(tmp_path, stored, asked, has_bfloat16, expected):
+    tiny_checkpoint(tmp_path, num_hidden_layers=1).to(getattr(torch, stored)).save_pretrained(tmp_path)
+    with card(bfloat16=has_bfloat16):
+        model = Model(Checkpoint.open(tmp_path), EngineOptions(dtype=asked))
+    assert (model.dtype, model.backend.buffer(1, 1).dtype) == (expected, getattr(torch, expected))
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_pooling_models_stay_in_float32_unless_asked(tmp_path, family):
+    save_model(tmp_path, family)
+    checkpoint = Checkpoint.open(tmp_path)
+    for asked, expected in (("auto", torch.float32), ("bfloat16", torch.bfloat16)):
+        with card():
+            model = PoolingModel(checkpoint, read_recipe(checkpoint), EngineOptions(dtype=asked))
+        assert model.backend.buffer(1, 1).dtype == expected

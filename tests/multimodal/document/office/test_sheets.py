@@ -1,0 +1,148 @@
+from datetime import datetime
+
+import openpyxl
+import pytest
+
+from tests.multimodal.document.office.samples import edited, opendocument, saved, shown, text, workbook
+from treadle_multimodal.document.office import read_office
+from treadle_multimodal.document.office.spreadsheet.number_formats import format_value
+from treadle_types.errors import MediaError
+
+SHEET = "xl/worksheets/sheet1.xml"
+ACCOUNTING = '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)'
+
+
+@pytest.mark.parametrize(
+    ("value", "code", "expected"),
+    [
+        (100.1 - 100, "General", "0.1"),
+        (4006381333931.0, "General", "4006381333931"),
+        (1234567890.12, "General", "1234567890.12"),
+        (-1200, "General", "-1200"),
+        (0, "General", "0"),
+        (2.675, "0.00", "2.68"),
+        (2.5, "0", "3"),
+        (-0.001, "0.00", "0.00"),
+        (7, "000", "007"),
+        (5551234567, "(000) 000-0000", "(555) 123-4567"),
+        (42, '"INV-"0000', "INV-0042"),
+        (0.1925, "0.0%", "19.3%"),
+        (-1234.5, "$#,##0.00", "-$1,234.50"),
+        (-1234.5, "#,##0.00\\ [$€-407];[Red]\\-#,##0.00\\ [$€-407]", "-1,234.50 €"),
+        (-1234.5, "#,##0.00;[Red]#,##0.00", "-1,234.50"),
+        (-5, '0.00" CR";0.00" DR"', "5.00 DR"),
+        (-1234.5, ACCOUNTING, "$(1,234.50)"),
+        (0, ACCOUNTING, "$-"),
+        ("n/a", ACCOUNTING, "n/a"),
+        ("17", '"No. "@', "No. 17"),
+        (12345678, '0.0,,"M"', "12.3M"),
+        (12345678, r"[>=10000000]##\,##\,##\,##0;[>=100000]##\,##\,##0;##,##0", "1,23,45,678"),
+        (12345, "0.00E+00", "1.23E+04"),
+        (1.75, "# ?/?", "1 3/4"),
+        (3, 'General" days"', "3 days"),
+        (45356.75, "dd/mm/yy hh:mm", "05/03/24 18:00"),
+        (45356.75, "m/d/yyyy h:mm AM/PM", "3/5/2024 6:00 PM"),
+        (45356, "[$-407]dddd, d. mmmm yyyy;@", "Dienstag, 5. März 2024"),
+        (0.75, "h:mm am/pm", "6:00 PM"),
+        (1.5, "[h]:mm", "36:00"),
+        (0, "yyyy-mm-dd", "0"),
+        (1e12, "yyyy-mm-dd", "1000000000000"),
+        (1e308, "0.00%", "1" + "0" * 310 + ".00%"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_value_is_shown_by_its_format(value, code, expected):
+    assert format_value(value, code) == expected
+
+
+@pytest.mark.parametrize("is_1904", [False, True])
+def test_a_date_in_the_readers_own_format_is_written_year_first(is_1904):
+    def fill(book, sheet):
+        for column, number in enumerate([14, 22, 15]):
+            sheet.write_datetime(0, column, datetime(2024, 3, 5, 9, 30), book.add_format({"num_format": number}))
+
+    assert text(workbook(fill, date_1904=is_1904)) == "2024-03-05 | 2024-03-05 09:30 | 5-Mar-24"
+
+
+def test_a_date_stored_as_text_is_formatted():
+    (book := openpyxl.Workbook(iso_dates=True)).active["A1"] = datetime(2024, 3, 5)
+    book.active["A1"].number_format = "dd.mm.yyyy"
+    assert text(saved(book)) == "05.03.2024"
+
+
+def test_a_formula_saved_without_its_value_is_a_notice():
+    (book := openpyxl.Workbook()).active.append([5, "=A1*2"])
+    for data in (saved(book), workbook(lambda _, sheet: sheet.write_row("A1", [5, "=A1*2"]))):  # the second stores 0
+        document = read_office(data, "a")
+        assert shown(document) == "5"
+        assert "formulas were saved without their values, in B1;" in document.notices[0]
+
+
+def test_a_formula_that_excel_calculated_may_be_zero():
+    data = workbook(lambda _, sheet: sheet.write_row("A1", [0, "=A1*2"]))
+    document = read_office(edited(data, "xl/workbook.xml", ' fullCalcOnLoad="1"', ""), "a")
+    assert (shown(document), document.notices) == ("0 | 0", [])
+
+
+def test_a_merged_range_shows_its_first_value_only():
+    data = workbook(lambda _, sheet: sheet.write_row("A1", ["a", "covered", "c"]))
+    merged = '</sheetData><mergeCells><mergeCell ref="A1:B1048576"/></mergeCells>'
+    assert text(edited(data, SHEET, "</sheetData>", merged)) == "a | | c"
+
+
+def test_strings_are_read_as_typed():
+    def fill(book, sheet):
+        sheet.write_row("A1", ["two\r\nlines", "_x0041_", "007"])
+        sheet.write_rich_string("D1", "10", book.add_format({"font_script": 1}), "6")
+
+    for options in ({}, {"in_memory": False, "constant_memory": True}):  # shared strings, and strings in the cells
+        assert text(workbook(fill, **options)) == "two lines | _x0041_ | 007 | 10 6"
+
+
+def test_rows_and_cells_need_no_numbers():
+    rows = (
+        '<row><c><v>1</v></c><c/><c t="b"><v>1</v></c></row><row><c t="e"><v>#N/A</v></c><c r="C2"><v>2.5</v></c></row>'
+    )
+    data = edited(workbook(lambda *_: None), SHEET, "<sheetData/>", f"<sheetData>{rows}</sheetData>")
+    assert text(data) == "1 | | TRUE\n#N/A | | 2.5"
+
+
+def test_a_module_of_macros_is_no_sheet():
+    data = workbook(lambda _, sheet: sheet.write("A1", "a"))
+    assert text(edited(data, "xl/workbook.xml", "</sheets>", '<sheet name="Module" r:id=""/></sheets>')) == "a"
+
+
+def test_a_far_cell_adds_no_empty_rows_or_columns():
+    def fill(_, sheet):
+        sheet.write("A1", "near")
+        sheet.write("XFD1048576", "far")
+
+    assert text(workbook(fill)) == "near\n\n| | far"
+
+
+def test_empty_cells_count_toward_the_limit():
+    def fill(_, sheet):
+        for index in range(1500):
+            sheet.write(index, index, 1)
+
+    with pytest.raises(MediaError, match="limit of 1,000,000 cells"):
+        text(workbook(fill))
+
+
+def repeated(rows, columns, content):
+    cell = f'<table:table-cell table:number-columns-repeated="{columns}">{content}</table:table-cell>'
+    return f'<table:table-row table:number-rows-repeated="{rows}">{cell}</table:table-row>'
+
+
+@pytest.mark.parametrize("kind", ["spreadsheet", "text"])
+def test_repeated_cells_are_written_out_only_if_they_have_text(kind):
+    rows = repeated(2, 3, "<text:p>1</text:p>") + repeated(10**9, 10**9, "")
+    assert text(opendocument(kind, f"<table:table>{rows}</table:table>")) == "1 | 1 | 1\n1 | 1 | 1"
+
+
+@pytest.mark.parametrize("kind", ["spreadsheet", "text"])
+@pytest.mark.parametrize(("count", "length", "unit"), [(10**9, 1, "cells"), (500, 100_000, "characters")])
+def test_repeats_count_toward_the_limits(kind, count, length, unit):
+    rows = repeated(count, count, f"<text:p>{'a' * length}</text:p>")
+    with pytest.raises(MediaError, match=f"limit of [0-9,]+ {unit}"):
+        text(opendocument(kind, f"<table:table>{rows}</table:table>"))
