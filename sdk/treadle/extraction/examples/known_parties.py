@@ -66,7 +66,7 @@ class KnownParties:
         if not orders:
             return locale
         conventions = conventions_of(self._source_text.text, locale)
-        learnt = {mark: DateOrder(*found, settled=True) for mark, found in orders.items() if len(found) == 1}
+        learnt = {mark: DateOrder(found.pop(), settled=True) for mark, found in orders.items() if len(found) == 1}
         own = {mark: order for mark, order in conventions.date_orders.items() if order.settled or order.year_first}
         return replace(conventions, date_orders={**conventions.date_orders, **learnt, **own})
 
