@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 # A field, and the keys of config.json that it may come from.
 FIELDS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers n_layer n_layers",
+    "context_length": "max_position_embeddings max_seq_len",
+    "embedding_length": "hidden_size d_model",
     "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
+    "attention.head_count": "num_attention_heads n_head n_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps layer_norm_epsilon",
@@ -22,6 +22,7 @@ FIELDS = {
     "attention.kv_lora_rank": "kv_lora_rank",
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
     "expert_count": "n_routed_experts num_local_experts num_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
@@ -66,9 +67,9 @@ def converted(folder, architecture):
         fields["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
         fields["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config["layer_types"]]
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
-    names, tensors = gguf.get_tensor_name_map(known[architecture], config["num_hidden_layers"]), {}
+    names, tensors = gguf.get_tensor_name_map(known[architecture], fields["block_count"]), {}
     for name, tensor in stacked(load_file(folder / "model.safetensors"), architecture).items():
-        name = name.replace("language_model.", "")
+        name = name.replace("language_model.", "").removeprefix("transformer." * (architecture == "bloom"))
         start, _, end = name.rpartition(".")
         if scale := re.fullmatch(r"model\.layers\.(\d+)\.(router\.\w*scale)", name):
             tensors[f"blk.{scale[1]}.{GEMMA4_SCALES[scale[2]]}"] = tensor
@@ -119,6 +120,22 @@ def mistral3(config, fields, tensors):
             tensors[name] = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
 
 
+def bloom(config, fields, tensors):
+    for name, tensor in tensors.items():
+        if "attn_qkv" in name:
+            tensors[name] = tensor.unflatten(0, (config["n_head"], 3, -1)).transpose(0, 1).flatten(0, 2)
+
+
+def mpt(config, fields, tensors):
+    fields["attention.max_alibi_bias"] = float(config["attn_config"]["alibi_bias_max"])
+
+
+def norms_plus_one(config, fields, tensors):
+    for name in tensors:
+        if name.endswith("norm.weight") and "ssm_norm" not in name:
+            tensors[name] = tensors[name] + 1
+
+
 def gemma4(config, fields, tensors):
     layers = range(config["num_hidden_layers"])
     own = [config | config["per_layer_config"].get(str(layer), {}) for layer in layers]
@@ -153,9 +170,7 @@ def gated_delta(config, fields, tensors):
     groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     key, value = config["linear_key_head_dim"], config["linear_value_head_dim"]
     fields |= {"ssm.inner_size": heads * value, "rope.dimension_count": config["head_dim"] // 4}
-    for name in tensors:
-        if name.endswith("norm.weight") and "ssm_norm" not in name:
-            tensors[name] = tensors[name] + 1
+    norms_plus_one(config, fields, tensors)
     for layer in layers_with(tensors, "ssm_in.weight"):  # Qwen3-Next
         sizes = [key, key, heads // groups * value, heads // groups * value]
         fused = tensors.pop(f"{layer}ssm_in.weight").unflatten(0, (groups, -1))
@@ -193,8 +208,14 @@ def recurrent_heads(config, fields, tensors):
     fields["attention.head_count_kv"] = [config["num_key_value_heads"] * attends for attends in attending]
 
 
-CHANGES = {"lfm2": lfm2, "lfm2moe": lfm2, "mamba": mamba, "jamba": jamba}
-CHANGES |= {"mistral3": mistral3, "gemma4": gemma4, "glm4moe": glm4moe, "deepseek2": deepseek2}
+CHANGES = {"lfm2": lfm2, "lfm2moe": lfm2, "mamba": mamba, "jamba": jamba, "bloom": bloom, "mpt": mpt}
+CHANGES |= {
+    "mistral3": mistral3,
+    "gemma2": norms_plus_one,
+    "gemma4": gemma4,
+    "glm4moe": glm4moe,
+    "deepseek2": deepseek2,
+}
 CHANGES |= dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), gated_delta)
 
 

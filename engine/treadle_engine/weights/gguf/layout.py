@@ -7,6 +7,8 @@ from typing import Any
 from treadle_engine.weights.gguf.transforms import GATED_DELTA, Layer, TensorMapping, restored_layer
 
 MAX_EXPERTS = 4096
+NORMS_PLUS_ONE = ("gemma2", "gemma3_text", *GATED_DELTA)
+LAYER_LISTS = {"bloom": "h", "mpt": "blocks"}  # otherwise `layers`
 MLP_PARTS = ("gate", "up", "down")
 MODEL_TENSORS = {
     "token_embd": "model.embed_tokens",
@@ -72,7 +74,26 @@ _DELTA = _RECURRENT | {
 }
 DIFFERENCES = {
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm"},
+    "bloom": {
+        "token_embd": "model.word_embeddings",
+        "token_embd_norm": "model.word_embeddings_layernorm",
+        "output_norm": "model.ln_f",
+        "attn_qkv": "self_attention.query_key_value",
+        "attn_output": "self_attention.dense",
+        "ffn_up": "mlp.dense_h_to_4h",
+        "ffn_down": "mlp.dense_4h_to_h",
+    },
+    "mpt": {
+        "token_embd": "model.wte",
+        "output_norm": "model.norm_f",
+        "attn_norm": "norm_1",
+        "attn_qkv": "attn.Wqkv",
+        "attn_output": "attn.out_proj",
+        "ffn_norm": "norm_2",
+        "ffn_up": "ffn.up_proj",
+        "ffn_down": "ffn.down_proj",
+    },
+    **{kind: {"ffn_norm": "pre_feedforward_layernorm"} for kind in ("gemma2", "gemma3_text")},
     "gemma4_text": {
         "ffn_norm": "pre_feedforward_layernorm",
         "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
@@ -114,7 +135,7 @@ def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]
     layers: dict[int, Layer] = {}
     for name, entry in tensors.items():
         module, _, suffix = name.rpartition(".")
-        if module.endswith("norm") and not module.endswith("ssm_norm") and kind in ("gemma3_text", *GATED_DELTA):
+        if module.endswith("norm") and not module.endswith("ssm_norm") and kind in NORMS_PLUS_ONE:
             entry = entry._replace(plus_one=True)
         if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
             layers.setdefault(int(match[1]), {})[match[2]] = entry
@@ -128,8 +149,8 @@ def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]
 
 
 def _named(config: Mapping[str, Any], layer: int, tensors: Layer) -> Iterator[tuple[str, TensorMapping]]:
-    kind, prefix = config["model_type"], f"model.layers.{layer}."
-    names = LAYER_TENSORS | DIFFERENCES.get(kind, {})
+    kind = config["model_type"]
+    names, prefix = LAYER_TENSORS | DIFFERENCES.get(kind, {}), f"model.{LAYER_LISTS.get(kind, 'layers')}.{layer}."
     if is_qwen_draft := kind in GATED_DELTA and layer >= config["num_hidden_layers"]:
         prefix = f"mtp.layers.{layer - config['num_hidden_layers']}."
     for name, entry in tensors.items():

@@ -52,7 +52,9 @@ def restored_layer(config: Mapping[str, Any], stored: Layer) -> Layer:
     kind, layer = config["model_type"], dict(stored)
     if kind in GATED_DELTA and "ssm_conv1d.weight" in layer:
         _restore_delta(config, layer)
-    elif kind != "phi3":
+    elif kind == "bloom":
+        _group_qkv_by_head(layer, config["num_attention_heads"])
+    elif kind not in ("phi3", "mpt"):  # whose checkpoints have it fused too
         _split_qkv(layer, gated=kind in GATED_DELTA)
     if "attn_k_b.weight" in layer:
         keys, values = layer.pop("attn_k_b.weight"), layer.pop("attn_v_b.weight")
@@ -82,6 +84,16 @@ def _split_qkv(layer: Layer, gated: bool) -> None:
             queries = layer["attn_output.weight"].width * (2 if gated else 1)
             keys = (fused.shape[0] - queries) // 2
             layer |= zip((f"attn_{part}.{suffix}" for part in "qkv"), fused.split(queries, keys, keys), strict=True)
+
+
+def _group_qkv_by_head(layer: Layer, heads: int) -> None:
+    """The file has all queries, then all keys, then all values."""
+    for name in ("attn_qkv.weight", "attn_qkv.bias"):
+        size, rest = divmod(layer[name].shape[0], 3 * heads)
+        if rest or size <= 0:
+            raise ValueError(f"{name} of shape {layer[name].shape} does not fit {heads} heads")
+        rows = [((part * heads + head) * size, size) for head in range(heads) for part in range(3)]
+        layer[name] = layer[name]._replace(rows=rows)
 
 
 def _restore_delta(config: Mapping[str, Any], layer: Layer) -> None:

@@ -37,6 +37,7 @@ PATTERNS: dict[str, Sequence[str]] = {
     "qwen35": [_pattern(rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+", 1, letters=r"\p{L}\p{M}")],
     "gpt-4o": [_pattern(_cased_words(f"{_ENDINGS}?"), 3, "/")],
     "kimi-k2": [_pattern(rf"\p{{Han}}+|{_KIMI_WORDS}", 3)],
+    "bloom": [r" ?[^(\s|.,!?\x{2026}\x{3002}\x{ff0c}\x{3001}\x{964}\x{6d4}\x{60c})]+"],
     "deepseek-v3": [
         r"\p{N}{1,3}",
         r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
@@ -51,7 +52,7 @@ PATTERNS: dict[str, Sequence[str]] = {
         r"\p{N}",
     ],
 }
-AS_GPT2 = ("gpt-2", "refact", "olmo", "granite-docling", "smollm")  # the last sets each digit apart first
+AS_GPT2 = ("gpt-2", "refact", "olmo", "mpt", "granite-docling", "smollm")  # the last sets each digit apart first
 STARTS_WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "tekken", "pixtral")  # unless the file says otherwise
 WHOLE_WORDS_FIRST = (*STARTS_WITH_BOS, "smaug-bpe", "glm4", "kimi-k2")
 UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4
@@ -149,7 +150,7 @@ def _byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
     stages: list[pre_tokenizers.PreTokenizer] = [*splits, as_bytes]
     if split == "smollm":
         stages.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    if "qwen" in str(split) or split == "olmo":
+    if "qwen" in str(split) or split in ("olmo", "mpt"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(stages), decoders.ByteLevel()
     return tokenizer

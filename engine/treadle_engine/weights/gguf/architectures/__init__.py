@@ -14,7 +14,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     "llama": dense.llama,
     "mistral3": dense.mistral3,
     "olmo2": dense.olmo2,
-    "gemma3": dense.gemma3,
+    "bloom": dense.bloom,
+    "mpt": dense.mpt,
+    "gemma2": partial(dense.gemma, model_type="gemma2"),
+    "gemma3": partial(dense.gemma, model_type="gemma3_text"),
     "gemma4": dense.gemma4,
     **{name: partial(common, model_type=name) for name in ("smollm3", "phi3", "qwen2", "qwen3")},
     "qwen2vl": partial(common, model_type="qwen2_vl_text"),  # also Qwen2.5-VL, whose decoder is the same

@@ -103,7 +103,7 @@ def common(header: Header, model_type: str) -> Config:
 
 
 def sizes(header: Header, model_type: str) -> Config:
-    """The part of a config that needs no attention."""
+    """The part of a config that needs no key heads or rope."""
     return header.renamed(SIZES) | {
         "model_type": model_type,
         "num_hidden_layers": header.layer_count,

@@ -1,6 +1,6 @@
-"""The configs of architectures near Llama's, and of Gemma's."""
+"""The configs of architectures with attention and an MLP in every layer."""
 
-from treadle_engine.weights.gguf.architectures.common import Config, Header, common
+from treadle_engine.weights.gguf.architectures.common import Config, Header, common, sizes
 
 UNROTATED = 1e29  # the converter stops a frequency by dividing it by more than this
 
@@ -31,10 +31,28 @@ def olmo2(header: Header) -> Config:
     return config
 
 
-def gemma3(header: Header) -> Config:
-    config = common(header, "gemma3_text")
-    # The 27B model alone scales by other than its head size, and its file does not say so.
-    is_27b = header.layer_count == 62
+def bloom(header: Header) -> Config:
+    names = {"context_length": "seq_length", "attention.layer_norm_epsilon": "layer_norm_epsilon"}
+    return sizes(header, "bloom") | header.renamed(names)
+
+
+def mpt(header: Header) -> Config:
+    names = {"context_length": "max_seq_len", "embedding_length": "d_model", "attention.head_count": "n_heads"}
+    names |= {"block_count": "n_layers", "attention.layer_norm_epsilon": "layer_norm_epsilon"}
+    attention = header.renamed({"attention.max_alibi_bias": "alibi_bias_max", "attention.clamp_kqv": "clip_qkv"})
+    return {
+        **sizes(header, "mpt"),
+        **header.renamed(names),
+        "expansion_ratio": header.shape("ffn_up.weight")[0] / header.fields["embedding_length"],
+        "attn_config": attention | {"alibi": bool(attention.get("alibi_bias_max"))},
+    }
+
+
+def gemma(header: Header, model_type: str) -> Config:
+    """Gemma 2 and 3."""
+    config = common(header, model_type) | header.renamed({"attn_logit_softcapping": "attn_logit_softcapping"})
+    # The 27B models alone scale by other than their head size, and their files do not say so.
+    is_27b = header.layer_count == (46 if model_type == "gemma2" else 62)
     scalar = config["hidden_size"] / config["num_attention_heads"] if is_27b else config["head_dim"]
     return config | {"query_pre_attn_scalar": scalar}
 
