@@ -21,7 +21,7 @@ class SampleInput(NamedTuple):
     min_p: float = 0.0
     uniform: float = 0.0  # in [0, 1), from the request's own generator
     repetition_penalty: float = 1.0
-    repeated: Sequence[int] = ()  # no id twice
+    repeated: Sequence[int] = ()  # no id twice; an `array` may only grow between calls, so a device can keep it
     bias_ids: Sequence[int] = ()  # an id may come twice; its biases add up
     bias: Sequence[float] = ()  # -inf bans a token
     mask: NDArray[np.int32] | None = None  # bit t % 32 of word t // 32 allows token t; covers the whole row

@@ -6,8 +6,8 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, repeat
-from typing import Any
+from itertools import accumulate, chain, pairwise, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ from treadle_engine.backends.triton.kernels import sampling as kernels
 
 MAX_ROWS = 1 << 16
 CHUNK = 128
+MAX_ADDED_SHARE = 0.25  # of the repeated ids; when more are new to the device, all are sent again
+
+Bounds = list[tuple[int, int]]  # where each row's ids start and end
 
 
 class PendingSamples(Sequence[SampleOutput]):
@@ -42,6 +45,15 @@ class PendingSamples(Sequence[SampleOutput]):
         return list(map(tuple.__new__, repeat(SampleOutput), pairs))
 
 
+class _KeptIds(NamedTuple):
+    """The repeated ids of an earlier call, on the device. With long prompts they are megabytes, and seldom change."""
+
+    ids: Tensor
+    bounds: dict[int, tuple[int, int]]  # in `ids`, by the `id` of each array
+    arrays: list[Sequence[int]]  # so that no other object gets the `id` of one
+    vocabulary: int  # that they were checked against
+
+
 class TritonSampler:
     """Samples from logits [rows, vocabulary] without waiting for the device."""
 
@@ -49,6 +61,7 @@ class TritonSampler:
         self._device = device
         # [MAX_ROWS, 2], never reallocated, as graphs hold its address.
         self.sampled = device.empty(torch.int32, MAX_ROWS, 2).zero_()
+        self._kept: _KeptIds | None = None
 
     def __call__(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         device, (rows, vocabulary) = self._device, logits.shape
@@ -87,24 +100,40 @@ class TritonSampler:
 
     def _edit(self, logits: Tensor, draws: Sequence[SampleInput]) -> None:
         repeated, bias_ids = [draw.repeated for draw in draws], [draw.bias_ids for draw in draws]
-        if any(counts := list(map(len, repeated))):
-            penalties = np.array([draw.repetition_penalty for draw in draws], np.float32)
-            self._launch_edits(logits, repeated, counts, penalties, repeated=True)
+        if any(map(len, repeated)):
+            penalties = self._device.upload(np.array([draw.repetition_penalty for draw in draws], np.float32))
+            for ids, bounds in self._repeated_ids(repeated, logits.shape[1]):
+                self._launch_edits(logits, ids, bounds, penalties, repeated=True)
         if any(counts := list(map(len, bias_ids))):
             biases = [draw.bias for draw in draws]
             if list(map(len, biases)) != counts:
                 raise ValueError("each biased id needs one bias")
-            amounts = _joined("d", biases, sum(counts)).astype(np.float32)
-            self._launch_edits(logits, bias_ids, counts, amounts, repeated=False)
+            amounts = self._device.upload(_joined("d", biases, sum(counts)).astype(np.float32))
+            self._launch_edits(logits, *self._upload_ids(bias_ids, logits.shape[1]), amounts, repeated=False)
 
-    def _launch_edits(
-        self, logits: Tensor, ids: list[Sequence[int]], counts: list[int], amounts: NDArray[Any], repeated: bool
-    ) -> None:
-        starts, tokens = np.fromiter(accumulate(counts, initial=0), np.int32), _joined("i", ids, sum(counts))
-        if tokens.view(np.uint32).max() >= logits.shape[1]:  # one pass, which finds negative ids too
+    def _repeated_ids(self, parts: list[Sequence[int]], vocabulary: int) -> list[tuple[Tensor, Bounds]]:
+        """The rows' ids on the device, in one piece, or as those that were kept and those added since."""
+        if (kept := self._kept) and kept.vocabulary == vocabulary:
+            bounds = list(map(kept.bounds.get, map(id, parts), repeat((0, 0))))
+            added = [part[end - start :] for part, (start, end) in zip(parts, bounds, strict=True)]
+            if (count := sum(map(len, added))) <= MAX_ADDED_SHARE * sum(map(len, parts)):
+                return [(kept.ids, bounds), *([self._upload_ids(added, vocabulary)] if count else [])]
+        ids, bounds = self._upload_ids(parts, vocabulary)
+        by_array = {id(part): own for part, own in zip(parts, bounds, strict=True) if type(part) is array}
+        self._kept = _KeptIds(ids, by_array, parts, vocabulary)
+        return [(ids, bounds)]
+
+    def _upload_ids(self, parts: list[Sequence[int]], vocabulary: int) -> tuple[Tensor, Bounds]:
+        starts = list(accumulate(map(len, parts), initial=0))
+        ids = _joined("i", parts, starts[-1])
+        if ids.view(np.uint32).max() >= vocabulary:  # one pass, which finds negative ids too
             raise ValueError("id out of range")
-        arguments = *strided(logits), *map(self._device.upload, (starts, tokens, amounts)), repeated, 512
-        self._device.launch(kernels.edit_logits, (len(ids),), *arguments)
+        return self._device.upload(ids), list(pairwise(starts))
+
+    def _launch_edits(self, logits: Tensor, ids: Tensor, bounds: Bounds, amounts: Tensor, repeated: bool) -> None:
+        on_device = self._device.upload(np.fromiter(chain.from_iterable(bounds), np.int32, 2 * len(bounds)))
+        arguments = *strided(logits), on_device, ids, amounts, repeated, 512
+        self._device.launch(kernels.edit_logits, (len(bounds),), *arguments)
 
 
 def _settings(draw: SampleInput, vocabulary: int, masks: list[Ints]) -> tuple[float, ...]:

@@ -16,15 +16,15 @@ NEG_INF = tl.constexpr(float("-inf"))
 
 
 @triton.jit(do_not_specialize=["count"])
-def edit_logits(logits, stride, starts, tokens, amounts, REPEATED: tl.constexpr, EDITS: tl.constexpr):
+def edit_logits(logits, stride, bounds, tokens, amounts, REPEATED: tl.constexpr, EDITS: tl.constexpr):
     """Applies repetition penalties (REPEATED) or biases to `logits` in place, a row to a program.
 
-    Row r's `tokens` are those from `starts[r]` to `starts[r + 1]`. `amounts` has a penalty for each row, whose tokens
+    Row r's `tokens` are those from `bounds[r, 0]` to `bounds[r, 1]`. `amounts` has a penalty for each row, whose tokens
     are distinct, or a bias for each token.
     """
     row = tl.program_id(0)
-    end = tl.load(starts + row + 1)
-    for at in range(tl.load(starts + row), end, EDITS):
+    end = tl.load(bounds + 2 * row + 1)
+    for at in range(tl.load(bounds + 2 * row), end, EDITS):
         index = at + tl.arange(0, EDITS)
         pointers = logits + row.to(tl.int64) * stride + tl.load(tokens + index, index < end, 0)
         if REPEATED:
