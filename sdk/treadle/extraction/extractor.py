@@ -154,7 +154,7 @@ class Extractor:
             asker, shown.notices = asker.after(self._example_turns.turns(examples)), shown.notices + notices
             known = yield from in_thread(KnownParties, examples, self._form.tree, shown.source_text)
             record = yield from self._form.fill(asker, shown, (yield from in_thread(known.conventions, self._locale)))
-            yield from in_thread(known.correct, record)
+            yield from in_thread(known.correct, record, self._form.allows)
         else:
             record = yield from self._form.fill(asker, shown, self._locale)
         selection.mark(record)

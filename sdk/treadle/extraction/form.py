@@ -125,8 +125,12 @@ class Form:
         record.fill(root, grounder.source_text)
         if is_empty(root):
             record.flag("", "none of the values was found in the document")
+        return record if self.allows(record.data) else None
+
+    def allows(self, data: Any) -> bool:
+        """Whether a record's data is valid under the JSON Schema."""
         try:
-            json_reader(self._schema_text)(json.dumps(record.data))
+            json_reader(self._schema_text)(json.dumps(data))
         except ValueError:
-            return None
-        return record
+            return False
+        return True

@@ -6,8 +6,9 @@ document of a firm.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from rapidfuzz import fuzz
@@ -17,6 +18,7 @@ from treadle.extraction.conversion.locales.cldr import Order
 from treadle.extraction.conversion.locales.conventions import DateOrder
 from treadle.extraction.examples.choice import ShownExample
 from treadle.extraction.grounding.text_search import TextSearch, letters
+from treadle.extraction.parts.merging import DIFFERENT_VALUES
 from treadle.extraction.record import Record
 from treadle.extraction.schema.fields import Field, ObjectField, ScalarField
 from treadle.extraction.schema.pointers import KeyPath, join_pointer, value_at
@@ -27,6 +29,11 @@ from treadle.extraction.values import is_valid
 SURROUNDING_CHARACTERS = 120  # on each side of a value
 MIN_SIMILARITY = 70  # percent of their letters, which allows for misreadings and a changed word or two
 FEW_LETTERS = 20  # so few, such as a logo's above a name, say nothing about the layout
+ADJOINING_LETTERS = 30  # on each side of a value: its caption, or the start of the next line
+MIN_SIMILARITY_ELSEWHERE = 85  # percent, at which those letters count as printed in another place
+MIN_GAIN = 12  # by which they must fit better there; a word of four letters in between is enough
+
+_Surroundings = tuple[str, str]  # the letters before and after a value
 
 
 class _Match(NamedTuple):
@@ -70,8 +77,8 @@ class KnownParties:
         own = {mark: order for mark, order in conventions.date_orders.items() if order.settled or order.year_first}
         return replace(conventions, date_orders={**conventions.date_orders, **learnt, **own})
 
-    def correct(self, record: Record) -> None:
-        """Give each known name and address its label, which needs no review."""
+    def correct(self, record: Record, is_allowed: Callable[[Any], bool]) -> None:
+        """Give each known name and address its label, which needs no review, if the schema then allows the data."""
         for path, (match, *others) in self._matches.items():
             parent = value_at(record.data, path[:-1])
             if not isinstance(parent, dict) or any(letters(it.label) != letters(match.label) for it in others):
@@ -82,10 +89,18 @@ class KnownParties:
             if is_rival and not TextSearch(match.example.text).exact(str(given)):
                 continue
             pointer = join_pointer(path)
+            if DIFFERENT_VALUES in record.review.get(pointer, ""):  # a later part may be another party's
+                continue
+            if not is_allowed(_with_value(record.data, path, match.label)):
+                continue
             parent[path[-1]] = match.label
             record.sources[pointer] = self._source_text.sources([match.span])
             record.confidence[pointer] = 1.0
             record.review.pop(pointer, None)
+
+
+def _with_value(data: Any, path: KeyPath, value: str) -> Any:
+    return {**data, path[0]: _with_value(data.get(path[0]), path[1:], value)} if path else value
 
 
 def _scalar_fields(field: Field | None, path: KeyPath = ()) -> Iterator[tuple[KeyPath, ScalarField]]:
@@ -100,19 +115,38 @@ def _scalar_fields(field: Field | None, path: KeyPath = ()) -> Iterator[tuple[Ke
 def _same_place(label: str, example_text: str, search: TextSearch, text: str) -> Span | None:
     """Where the document prints a label's value among the same words as the example does."""
     in_example = TextSearch(example_text)
-    for there in in_example.exact(label) or filter(None, [in_example.similar(label)]):
-        expected = _surroundings(example_text, there)
-        for here in search.exact(label) or search.exact(example_text[there.start : there.end]):
-            if all(map(_is_alike, expected, _surroundings(text, here))):
-                return here
-    return None
+    if not (places := in_example.exact(label) or list(filter(None, [in_example.similar(label)]))):
+        return None
+    expected, found = [_surroundings(example_text, there) for there in places], dict[_Surroundings, Span]()
+    for here in search.exact(label) or search.exact(example_text[places[0].start : places[0].end]):
+        found.setdefault(_surroundings(text, here), here)
+    span = next((here for one in expected for other, here in found.items() if all(map(_is_alike, one, other))), None)
+    return None if span is None or _has_moved(expected, found, text) else span
 
 
-def _surroundings(text: str, span: Span) -> list[str]:
-    """The letters before and after a span. Numbers differ from one document to the next."""
+def _has_moved(expected: Collection[_Surroundings], found: Collection[_Surroundings], text: str) -> bool:
+    """Whether words that adjoin the value in the example adjoin something else in the document.
+
+    Its surroundings as a whole stay alike when two addresses change places, or when a list of all branches has it.
+    """
+    words = cache(partial(_words_only, text))
+    for side, nearest in enumerate((slice(-ADJOINING_LETTERS, None), slice(ADJOINING_LETTERS))):
+        for adjoining in {it[side][nearest] for it in expected if len(it[side]) >= FEW_LETTERS}:
+            beside_value = max(fuzz.ratio(adjoining, it[side][nearest]) for it in found)
+            needed = max(beside_value + MIN_GAIN, MIN_SIMILARITY_ELSEWHERE)
+            if needed <= 100 and fuzz.partial_ratio(adjoining, words(), score_cutoff=needed):
+                return True
+    return False
+
+
+def _surroundings(text: str, span: Span) -> _Surroundings:
     before = text[max(span.start - SURROUNDING_CHARACTERS, 0) : span.start]
-    after = text[span.end : span.end + SURROUNDING_CHARACTERS]
-    return ["".join(filter(str.isalpha, letters(side))) for side in (before, after)]
+    return _words_only(before), _words_only(text[span.end : span.end + SURROUNDING_CHARACTERS])
+
+
+def _words_only(text: str) -> str:
+    """Its letters. Numbers differ from one document to the next."""
+    return "".join(filter(str.isalpha, letters(text)))
 
 
 def _is_alike(first: str, second: str) -> bool:
@@ -126,6 +160,8 @@ def _printed_orders(label: Any, text: str) -> Iterator[tuple[str, Order]]:
         return
     century, year, month, day = iso.groups()
     spellings: dict[Order, tuple[str, str]] = {"DMY": (day, month), "MDY": (month, day)}
+    # 24/03/24 may as well begin with its year.
+    printed_year = f"{century}{year}" if int(day) == int(year) else f"(?:{century})?{year}"
     for order, (first, second) in spellings.items() if day != month else ():
-        for found in re.finditer(rf"(?<!\d)0?{first}([./-])0?{second}\1(?:{century})?{year}(?!\d)", text):
+        for found in re.finditer(rf"(?<!\d)0?{first}([./-])0?{second}\1{printed_year}(?!\d)", text):
             yield found[1], order

@@ -24,6 +24,7 @@ from treadle_types.errors import ContextLengthError
 MAX_RIVALS = 6  # values of one field that the model chooses among, and that a flag names
 RIVAL_CONTEXT = 150  # characters that the model is shown on each side of each
 MAX_COPIED = 40  # characters of a printed value that is surely no summary
+DIFFERENT_VALUES = "the document gives different values"
 
 
 class Merger:
@@ -92,7 +93,7 @@ class Merger:
         chosen = (yield from self._choose(named)) or named[0]
         places = [f'"{self._quotation(leaf)}"{self._source_text.place(leaf.spans[0])}' for leaf in named]
         more = f", and {len(rivals) - len(named)} more" if len(rivals) > len(named) else ""
-        chosen.reasons.append(f"the document gives different values: {', '.join(places)}{more}")
+        chosen.reasons.append(f"{DIFFERENT_VALUES}: {', '.join(places)}{more}")
         return chosen
 
     def _choose(self, rivals: Sequence[Leaf]) -> Generator[Wait, None, Leaf | None]:
