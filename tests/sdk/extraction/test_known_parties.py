@@ -80,7 +80,7 @@ def invoice(parties):
 
 
 def corrected(example, label, document, answer, **keywords):
-    schema = record_of(**dict.fromkeys(label, {"type": ["string", "null"]})) | keywords
+    schema = record_of(**{key: {"type": ["string", "null"]} for key in label}) | keywords
     model = Answering(lambda document, question: answer)
     return LLM(model).extract(document, schema=schema, examples=[(example, label)])
 

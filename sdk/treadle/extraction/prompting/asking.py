@@ -81,6 +81,10 @@ class Asker:
 
     def is_judged(self, field: str) -> Generator[Wait, None, bool]:
         """Whether a field takes judgement, as a summary does, so that its value need not be printed."""
+        # A weak model says so of every field, even of one that the question itself calls copied.
+        return (yield from self._says_judged(field)) and not (yield from self._says_judged(prompts.COPIED_FIELD))
+
+    def _says_judged(self, field: str) -> Generator[Wait, None, bool]:
         reply = yield from self._choose(prompts.COPIED_OR_JUDGED.format(field), ["copied", "judged"])
         return not reply.error and reply.text == "judged"
 

@@ -28,6 +28,7 @@ The field:
 {}
 
 Answer with one word, copied or judged."""
+COPIED_FIELD = "surname"  # the first example above
 
 KIND_OF_AMOUNT = """A till receipt prints this label beside an amount, perhaps in another language or misspelt: "{}"
 Does it mean the change that the customer got back, a tax, a discount, a payment, or a total? Answer with one word."""

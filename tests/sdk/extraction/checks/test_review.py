@@ -173,9 +173,12 @@ def test_a_name_and_an_address_lose_the_numbers_around_them():
     assert reply.data == {"company": "7 Mills Ltd", "address": "4 Ferry Road Westmere 81300"}
 
 
-@pytest.mark.parametrize(("verdict", "flagged"), [("judged", []), ("copied", ["/gist"])])
-def test_only_a_field_that_takes_judgement_need_not_be_printed(verdict, flagged):
-    reply = measured(record_of(gist={"type": "string"}), {"gist": "Garden goods"}, verdict)
+@pytest.mark.parametrize(
+    ("verdicts", "flagged"), [(["judged", "copied"], []), (["copied"], ["/gist"]), (["judged", "judged"], ["/gist"])]
+)
+def test_only_a_field_that_takes_judgement_need_not_be_printed(verdicts, flagged):
+    """The second verdict is on a surname: a model that calls that judged too cannot tell."""
+    reply = measured(record_of(gist={"type": "string"}), {"gist": "Garden goods"}, *verdicts)
     assert (reply.data, list(reply.review)) == ({"gist": "Garden goods"}, flagged)
 
 

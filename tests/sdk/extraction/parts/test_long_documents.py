@@ -23,6 +23,10 @@ ROWS = record_of(rows={"type": "array", "items": record_of(name=TEXT, amount=NUM
 FILLER = "The parties agree that nothing in this clause limits any right that the law gives them.\n"
 
 
+def verdict(question):
+    return "copied" if "The field:\nsurname" in question else "judged"
+
+
 def prose(*facts, gap=40):
     """A text with each fact far from the next."""
     return (FILLER * gap).join(f"{fact}\n" for fact in facts)
@@ -135,7 +139,7 @@ def test_the_model_chooses_between_two_values_side_by_side():
 def test_judgements_cover_the_whole_document():
     def answer(document, question):
         if not document:
-            return "judged"
+            return verdict(question)
         if "Combine" in question:
             return {"summary": " and ".join(dict.fromkeys(re.findall(r"about \w+", document)))}
         topic = first(r"Keep no (\w+)", document)
@@ -175,7 +179,7 @@ def test_a_count_is_worked_out_from_the_parts_and_flagged():
     def answer(document, question):
         if "Combine" in question:
             return {"dogs": sum(map(int, re.findall(r": (\d+)", document)))}
-        return {"dogs": str(document.count("A dog"))} if document else "judged"
+        return {"dogs": str(document.count("A dog"))} if document else verdict(question)
 
     reply, _ = run(prose("A dog\nA dog\n2 cats", "A dog", gap=90), record_of(dogs=NUMBER), answer, probability=0.99)
     assert reply.data == {"dogs": 3} and "worked out from" in reply.review["/dogs"]
