@@ -11,7 +11,7 @@ import transformers
 from tests.engine.driving import Call, ask, load
 from tests.sdk.server.serving import serving
 from tests.tiny import randomize_vectors
-from treadle import LLM, ContextLengthError, ModelError, RequestError
+from treadle import LLM, ContextLengthError, ModelError, RequestError, SchemaError
 from treadle.cores import open_core
 from treadle_engine import Checkpoint, Tokenizer
 from treadle_engine.generation.encoder_decoder.json_tokens import ValueEnds, spell_missing_characters
@@ -175,6 +175,16 @@ def test_schemas_and_choices(with_tokenizer):
     assert llm.chat("Which?", choices=[" spaced"]).text == " spaced"
     for shape in ({"regex": "[ab]c"}, {"grammar": 'start: "ac" | "bc"'}, {"grammar": 'root ::= "ac" | "bc"'}):
         assert llm.generate("Which?", **shape).text in ("ac", "bc")
+
+
+def test_a_choice_that_cannot_be_written_is_refused_though_another_can(tmp_path):
+    save(tmp_path, "flan", 32128, FLAN)
+    with LLM(tmp_path) as llm:
+        for shape in ({"choices": ["Paris", "東京"]}, {"schema": {"enum": ["Paris", "東京"]}}):
+            with pytest.raises(SchemaError, match="a choice needs '東'"):
+                llm.generate("Which?", **shape)
+        assert llm.generate("Which?", choices=["Zürich", "a ~ b"]).text in ("Zürich", "a ~ b")
+        assert llm.generate("Which?", schema={"enum": ["Zürich"], "description": "東京"}).parsed == "Zürich"
 
 
 @pytest.mark.parametrize(

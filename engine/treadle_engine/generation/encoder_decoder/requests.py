@@ -1,20 +1,23 @@
 """Checks a request to an encoder-decoder, and lays it out as the one sequence that `EncoderDecoderModel` reads."""
 
+import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from typing import Any
 
 from treadle_engine.generation.encoder_decoder.json_tokens import ValueEnds
 from treadle_engine.generation.request_state import RequestState
 from treadle_engine.generation.tokens.generation_config import Suppressed
 from treadle_engine.generation.validation import RequestLimits, check_request
 from treadle_engine.grammar.json_values import has_json
+from treadle_engine.grammar.nodes import nodes
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.runtime.compute import Steppable
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.tokenizer import Tokenizer
-from treadle_types.errors import ContextLengthError, RequestError
-from treadle_types.grammar import Series, Text
+from treadle_types.errors import ContextLengthError, RequestError, SchemaError
+from treadle_types.grammar import Json, Node, Series, Text
 
 
 def checked_request(request: EngineRequest, limits: RequestLimits, tokenizer: Tokenizer | None) -> EngineRequest:
@@ -30,9 +33,28 @@ def checked_request(request: EngineRequest, limits: RequestLimits, tokenizer: To
         raise ContextLengthError(f"the prompt has {length} tokens, and the model's encoder reads {limits.max_context}")
     available = limits.cache_tokens - -length % PAGE_TOKENS - len(limits.decoder_start)
     check_request(request, replace(limits, max_context=sys.maxsize, cache_tokens=available))
+    if request.grammar is not None and tokenizer is not None:
+        _check_choices(request.grammar, tokenizer, limits.byte_tokens or {})
     if request.grammar is not None and _opens_with_space(tokenizer):
         return replace(request, grammar=Series((Text(" "), request.grammar)))
     return request
+
+
+def _check_choices(grammar: Node, tokenizer: Tokenizer, spelled_bytes: Container[int]) -> None:
+    """Refuse a choice that the model cannot write, since it would always give one of the others."""
+    texts = [node.text for node in nodes(grammar) if isinstance(node, Text)]
+
+    def collect(schema: dict[str, Any]) -> None:
+        options = [schema.get("const"), *(enum if isinstance(enum := schema.get("enum"), list) else ())]
+        texts.extend(option for option in options if isinstance(option, str))
+
+    for node in nodes(grammar):
+        if isinstance(node, Json):
+            json.loads(node.schema, object_hook=collect)
+    for character in filter(str.isprintable, dict.fromkeys("".join(texts))):  # JSON writes the others as escapes
+        wanted, written = character.encode(), b"".join(map(tokenizer.token_bytes, tokenizer.encode(character)))
+        if wanted not in written and not all(byte in spelled_bytes for byte in wanted):
+            raise SchemaError(f"a choice needs {character!r}, which the model has no token for")
 
 
 def _opens_with_space(tokenizer: Tokenizer | None) -> bool:
