@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Batch
 from treadle_engine.models.config import Config
 from treadle_engine.models.encoder_decoder.families import bart_layer
-from treadle_engine.models.encoder_decoder.layers import CacheView, Layer
+from treadle_engine.models.encoder_decoder.layers import CacheView, StackLayer
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.weights.loader import WeightLoader
 
@@ -27,7 +27,7 @@ class TextDecoder:
         self._pos_table = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(self.ops.device)
         self._output = loader.head(loader.first_of("proj_out.weight", tokens), self.vocabulary, width)
         count = config.size("decoder_layers", most=4096)
-        self.layers = [Layer(loader, f"{prefix}.layers.{i}", spec) for i in range(count)]
+        self.layers = [StackLayer(loader, f"{prefix}.layers.{i}", spec) for i in range(count)]
         self._norm = loader.norm(f"{prefix}.layer_norm", width, spec.eps, centred=True)
 
     def transform(

@@ -91,10 +91,6 @@ class Recognition:
 class PageReader(Protocol):
     """Finds the words in a picture. It may be called from several threads."""
 
-    @property
-    def identity(self) -> str:
-        """Equal for two readers only if they give the same words."""
-
     def recognize(self, picture: PIL.Image.Image) -> Recognition: ...
 
     def close(self) -> None: ...

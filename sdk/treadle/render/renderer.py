@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.render.draft import Message, Placeholder, PromptDraft
+from treadle.render.escaping import ESCAPE_MARK, ControlTokenEscaper, escape_word, random_word
 from treadle.render.length import check_length_early, context_length_error, strings_in
 from treadle.render.media.layout import MediaLayout
 from treadle.render.media.placing import MediaPlacer
 from treadle.render.media.processor_options import parse_processor_options
 from treadle.render.prompt import Prompt
-from treadle.render.shield import ESCAPE_MARK, ControlTokenEscaper, escape_word, nonce
 from treadle.render.templates.discovery import find_templates
 from treadle.render.thinking import ThinkingChoice
 from treadle.render.turns import escape_turns, read_parts, results_in_call_order
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from treadle_engine import Checkpoint, Tokenizer
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-CONTINUE_MARK = nonce()  # shows where a message that is to be continued ends
+CONTINUE_MARK = random_word()  # shows where a message that is to be continued ends
 
 
 class Renderer:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from treadle.render.draft import Message, Placeholder
+from treadle.render.escaping import ControlTokenEscaper
 from treadle.render.media.placing import MediaPlacer
-from treadle.render.shield import ControlTokenEscaper
 from treadle.types.request import PastCall, Turn
 from treadle_parsers import Format
 

@@ -26,7 +26,7 @@ HEADERS = {
 }
 
 
-class Guard:
+class AccessCheck:
     """Serves an app under /SECRET/, since every user of the machine can reach its port.
 
     The secret is in the path because a cookie would also be sent to whatever listens on the machine's other ports.

@@ -12,8 +12,8 @@ from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 
-from treadle.review.access import Guard
-from treadle.review.documents import Documents, ShownPage, to_jpeg
+from treadle.review.access import AccessCheck
+from treadle.review.documents import Documents, ReviewPage, to_jpeg
 from treadle.review.job import ReviewJob
 from treadle.server.http.errors import json_response
 from treadle_multimodal import Content
@@ -49,11 +49,11 @@ def create_app(job: ReviewJob, documents: Documents, secret: str) -> ASGIApp:
             raise RequestError("the record is not text in UTF-8") from None
         return json_response(await run_in_threadpool(job.save, index, text))
 
-    def pages(http: Request) -> list[ShownPage]:
+    def pages(http: Request) -> list[ReviewPage]:
         record = job.results.records[record_index(http)]
         return documents.pages(job.results.locate(record), record.get("attachment"), record.get("pages"))
 
-    def page(http: Request) -> ShownPage:
+    def page(http: Request) -> ReviewPage:
         found = pages(http)
         return found[_index(http, "position", len(found))]
 
@@ -84,7 +84,7 @@ def create_app(job: ReviewJob, documents: Documents, secret: str) -> ASGIApp:
         Route("/{name}", page_file),
     ]
     handlers: dict[Any, Any] = dict.fromkeys((TreadleError, OSError, Exception), _failure)
-    return Guard(Starlette(routes=[Mount(f"/{secret}", routes=routes)], exception_handlers=handlers), secret)
+    return AccessCheck(Starlette(routes=[Mount(f"/{secret}", routes=routes)], exception_handlers=handlers), secret)
 
 
 def _index(http: Request, name: str, count: int) -> int:

@@ -26,7 +26,7 @@ OPEN_BYTES = 512 << 20  # of the files that stay open
 
 
 @dataclass(frozen=True)
-class ShownPage:
+class ReviewPage:
     """A page, a sheet, a slide or a whole recording."""
 
     kind: Literal["picture", "text", "audio", "video"]
@@ -43,12 +43,12 @@ class Documents:
 
     def __init__(self, policy: MediaPolicy, password: str | None = None, encoding: str | None = None) -> None:
         self._policy, self._password, self._encoding = policy, password, encoding
-        self._opened = ResultCache[list[ShownPage]](OPEN_BYTES, _bytes_held)
+        self._opened = ResultCache[list[ReviewPage]](OPEN_BYTES, _bytes_held)
         self._turns: dict[tuple[str, int], int] = {}  # by the file's digest and the page
         self._reading = threading.Lock()  # a reader uses every core for one page
         self.wav = lru_cache(maxsize=1)(self._wav)
 
-    def pages(self, path: Path, attachment: str | None, pages: str | None) -> list[ShownPage]:
+    def pages(self, path: Path, attachment: str | None, pages: str | None) -> list[ReviewPage]:
         """Those of a file, or of the attachment and the range that a record names."""
         if path.exists() and not path.is_file():  # such as /dev/stdin, which would never end
             raise MediaError(f"{path} is not a file that can be read again")
@@ -56,7 +56,7 @@ class Documents:
         key = path, content.stamp or content.digest, attachment, pages
         return self._opened.get(key, lambda: self._open(content, attachment, pages), lambda: False)
 
-    def describe(self, page: ShownPage) -> dict[str, Any]:
+    def describe(self, page: ReviewPage) -> dict[str, Any]:
         """What the browser needs to lay out a page. Its `turns` are None until `quarter_turns` has found them."""
         scan = _scan_of(page)
         return {name: getattr(page, name) for name in ("kind", "number", "attachment", "section", "text")} | {
@@ -65,7 +65,7 @@ class Documents:
             "turns": self._turns.get((scan.content.digest, scan.frame)) if scan else 0,
         }
 
-    def quarter_turns(self, page: ShownPage) -> int:
+    def quarter_turns(self, page: ReviewPage) -> int:
         """The turns anticlockwise that make a page upright. A scan is read for this, which takes seconds."""
         if not (scan := _scan_of(page)):
             return 0
@@ -83,7 +83,7 @@ class Documents:
                 writer.writeframes((block.clip(-1, 1) * 32767).astype("<i2").tobytes())
         return Content(recording.name, file.getvalue())
 
-    def _open(self, content: Content, attachment: str | None, pages: str | None) -> list[ShownPage]:
+    def _open(self, content: Content, attachment: str | None, pages: str | None) -> list[ReviewPage]:
         item: Media = Document(
             content, pages=pages, password=self._password, encoding=self._encoding, attachment=attachment
         )
@@ -91,9 +91,9 @@ class Documents:
             item = Media(content)
         loaded = load(item, self._policy)
         if isinstance(loaded, Sound | Clip):
-            return [ShownPage("audio" if isinstance(loaded, Sound) else "video", recording=content)]
+            return [ReviewPage("audio" if isinstance(loaded, Sound) else "video", recording=content)]
         if isinstance(loaded, str):
-            return [ShownPage("text", attachment=attachment, text=loaded)]
+            return [ReviewPage("text", attachment=attachment, text=loaded)]
         if isinstance(loaded, list):
             return [_shown(page, attachment) for page in loaded]
         assert isinstance(loaded, CompoundDocument)
@@ -113,20 +113,20 @@ def to_jpeg(picture: Picture, quarter_turns: int) -> bytes:
     return file.getvalue()
 
 
-def _shown(page: Picture | FlowPage, attachment: str | None) -> ShownPage:
+def _shown(page: Picture | FlowPage, attachment: str | None) -> ReviewPage:
     if isinstance(page, Picture):
-        return ShownPage("picture", page.frame + 1, attachment, pictures=[page])
+        return ReviewPage("picture", page.frame + 1, attachment, pictures=[page])
     text = "\n\n".join(block for block in page.blocks if isinstance(block, str))
     pictures = [block for block in page.blocks if isinstance(block, Picture)]
-    return ShownPage("text", page.number, attachment, page.section, text, pictures)
+    return ReviewPage("text", page.number, attachment, page.section, text, pictures)
 
 
-def _scan_of(page: ShownPage) -> Picture | None:
+def _scan_of(page: ReviewPage) -> Picture | None:
     """The page's picture, if only a reader can tell which way is up."""
     return page.pictures[0] if page.kind == "picture" and may_be_turned(page.pictures[0]) else None
 
 
-def _bytes_held(pages: list[ShownPage]) -> int:
+def _bytes_held(pages: list[ReviewPage]) -> int:
     """At most half the budget, so that even the largest file stays open while it is shown."""
     files = {id(picture.content): picture.content.size for page in pages for picture in page.pictures}
     return min(sum(len(page.text) for page in pages) + sum(files.values()), OPEN_BYTES // 2)

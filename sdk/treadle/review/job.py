@@ -16,7 +16,7 @@ from treadle_types.errors import RequestError, TreadleError
 MAX_REASON_LENGTH = 120  # in the list of records, which has one line for it
 
 
-class Results(Protocol):
+class ResultsFile(Protocol):
     """A file that `treadle extract` wrote. Each record is like one of its JSON lines."""
 
     @property
@@ -35,7 +35,7 @@ class Results(Protocol):
 class ReviewJob:
     """The results and their labels. Saves take turns, so it may be used from several threads."""
 
-    def __init__(self, results: Results, results_path: Path, labels_path: Path) -> None:
+    def __init__(self, results: ResultsFile, results_path: Path, labels_path: Path) -> None:
         self.results, self._results_path, self._labels_path = results, results_path, labels_path
         self._read = read_json if results.schema is None else json_reader(schema_text(results.schema))
         self._saving = threading.Lock()

@@ -12,32 +12,32 @@ SCALAR_TYPES = ["string", "number", "boolean"]
 _TYPE_NAMES = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
 
 
-class Shape(TypedDict, total=False):
+class FieldShape(TypedDict, total=False):
     types: list[str]  # as in JSON Schema, where "number" also stands for "integer"
     description: str
     format: str
     choices: list[str]  # each as JSON text, which keeps a long number exact
-    properties: list[tuple[str, "Shape"]]  # pairs, since JavaScript sorts keys that look like numbers
+    properties: list[tuple[str, "FieldShape"]]  # pairs, since JavaScript sorts keys that look like numbers
     required: list[str]
-    values: "Shape"  # of the keys that `properties` does not name
-    item: "Shape"
+    values: "FieldShape"  # of the keys that `properties` does not name
+    item: "FieldShape"
 
 
-def record_shape(schema: Any, records_data: Iterable[Any]) -> Shape:
+def record_shape(schema: Any, records_data: Iterable[Any]) -> FieldShape:
     """From the schema where that is known and is a tree, and otherwise from what the records hold."""
     field = None if schema is None else field_tree(schema)
     return _of_field(field) if field else _of_values(list(records_data))
 
 
-def _of_field(field: Field) -> Shape:
-    shape = Shape(types=SCALAR_TYPES)
+def _of_field(field: Field) -> FieldShape:
+    shape = FieldShape(types=SCALAR_TYPES)
     if isinstance(field, ScalarField):
         shape = _of_scalar(field)
     elif isinstance(field, ListField):
-        shape = Shape(types=["array"], item=_of_field(field.item))
+        shape = FieldShape(types=["array"], item=_of_field(field.item))
     elif isinstance(field, ObjectField):
         properties = [(key, _of_field(child)) for key, child in field.properties.items()]
-        shape = Shape(types=["object"], properties=properties, required=sorted(field.required))
+        shape = FieldShape(types=["object"], properties=properties, required=sorted(field.required))
         if field.values:
             shape["values"] = _of_field(field.values)
     elif isinstance(field, UnionField):
@@ -47,19 +47,19 @@ def _of_field(field: Field) -> Shape:
     return shape
 
 
-def _of_scalar(field: ScalarField) -> Shape:
+def _of_scalar(field: ScalarField) -> FieldShape:
     choices = [choice for form in field.forms for choice in form.get("enum", ())]
     named = [form["type"].replace("integer", "number") for form in field.forms if "type" in form]
     types = [*named, *(_TYPE_NAMES[type(choice)] for choice in choices if not isinstance(choice, dict | list))]
-    shape = Shape(types=list(dict.fromkeys(types)), format=field.kind)
+    shape = FieldShape(types=list(dict.fromkeys(types)), format=field.kind)
     if field.kind == "choice":
         shape["choices"] = [json.dumps(choice, ensure_ascii=False) for choice in choices] + BOOLEANS * bool(named)
     return shape
 
 
-def _merged(options: Sequence[Shape]) -> Shape:
+def _merged(options: Sequence[FieldShape]) -> FieldShape:
     """One shape that takes the values of all. Validation says whether the result is one of them."""
-    merged = Shape(types=list(dict.fromkeys(name for option in options for name in option["types"])))
+    merged = FieldShape(types=list(dict.fromkeys(name for option in options for name in option["types"])))
     if all("choices" in option for option in options):
         merged["choices"] = [choice for option in options for choice in option["choices"]]
     if items := [option["item"] for option in options if "item" in option]:
@@ -73,10 +73,10 @@ def _merged(options: Sequence[Shape]) -> Shape:
     return merged
 
 
-def _of_values(values: list[Any]) -> Shape:
+def _of_values(values: list[Any]) -> FieldShape:
     """With no schema to say otherwise, any field may be null."""
     types = list(dict.fromkeys(_TYPE_NAMES[type(value)] for value in values if value is not None))
-    shape = Shape(types=[*(types or SCALAR_TYPES), "null"])
+    shape = FieldShape(types=[*(types or SCALAR_TYPES), "null"])
     if types == ["boolean"]:
         shape["choices"] = BOOLEANS
     if "array" in types:

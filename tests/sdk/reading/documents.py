@@ -38,8 +38,6 @@ def named(data, name):
 class CountingReader:
     """Finds the word "page1" in the first picture that it is given, "page2" in the second, and so on."""
 
-    identity = "counting"
-
     def __init__(self, monkeypatch):
         self.pages = self.at_work = self.most_at_work = 0
         self.started, self.may_finish = threading.Event(), threading.Event()

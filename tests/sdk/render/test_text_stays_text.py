@@ -18,7 +18,7 @@ from tests.sdk.render.models import (
     tool,
     user,
 )
-from treadle.render.shield import ControlTokenEscaper
+from treadle.render.escaping import ControlTokenEscaper
 from treadle.types.request import PastCall
 from treadle_engine.tokenizer import Tokenizer
 from treadle_types.errors import RequestError

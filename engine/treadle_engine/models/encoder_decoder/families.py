@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from treadle_engine.backends.base import Heads
 from treadle_engine.models.config import Config
-from treadle_engine.models.encoder_decoder.layers import BlockNames, LayerSpec
+from treadle_engine.models.encoder_decoder.layers import BlockNames, StackLayerSpec
 from treadle_types.errors import ModelError
 
 MAX_RELATIVE_CONTEXT = 1 << 14  # relative positions set no limit, but a prompt must fit in one step
@@ -15,7 +15,7 @@ MAX_RELATIVE_CONTEXT = 1 << 14  # relative positions set no limit, but a prompt 
 class StackSpec:
     """An encoder or a decoder. Names are those below its own, and a part with no name is absent."""
 
-    layer: LayerSpec
+    layer: StackLayerSpec
     layers: int
     layer_name: str
     position_table: str = ""
@@ -49,7 +49,7 @@ def t5(config: Config) -> EncoderDecoderSpec:
 
     kind = str(config.get("feed_forward_proj", "relu"))
     gated, width, heads = kind.startswith("gated-"), config.size("d_model", 512), config.size("num_heads", 8, most=4096)
-    layer = LayerSpec(
+    layer = StackLayerSpec(
         attention(0, "SelfAttention"),
         None,
         mlp(1),
@@ -82,7 +82,7 @@ def t5(config: Config) -> EncoderDecoderSpec:
     )
 
 
-def bart_layer(config: Config, stack: str) -> LayerSpec:
+def bart_layer(config: Config, stack: str) -> StackLayerSpec:
     """A layer of BART's "encoder" or "decoder"."""
 
     def attention(name: str) -> BlockNames:
@@ -91,7 +91,7 @@ def bart_layer(config: Config, stack: str) -> LayerSpec:
     width, heads = config.size("d_model", 1024), config.size(f"{stack}_attention_heads", 16, most=4096)
     if width % heads:
         raise ModelError(f"the {stack}, of width {width}, cannot have {heads} heads")
-    return LayerSpec(
+    return StackLayerSpec(
         attention("self_attn"),
         attention("encoder_attn") if stack == "decoder" else None,
         BlockNames("final_layer_norm", ("fc1",), "fc2"),

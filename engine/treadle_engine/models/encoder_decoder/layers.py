@@ -22,7 +22,7 @@ class BlockNames(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LayerSpec:
+class StackLayerSpec:
     attention: BlockNames
     cross_attention: BlockNames | None  # None in an encoder
     mlp: BlockNames
@@ -44,10 +44,10 @@ class CacheView(NamedTuple):
     batch: Batch
 
 
-class Layer:
+class StackLayer:
     """Self-attention, cross-attention if it is a decoder's, and an MLP."""
 
-    def __init__(self, loader: WeightLoader, name: str, spec: LayerSpec) -> None:
+    def __init__(self, loader: WeightLoader, name: str, spec: StackLayerSpec) -> None:
         def linear(parts: Sequence[str], outputs: int, inputs: int, gated: bool = False) -> Matrix:
             biased = [f"{name}.{part}" for part in parts if part.endswith(spec.biased)]
             return loader.linear({f"{name}.{part}": outputs for part in parts}, inputs, gated=gated, bias=biased)

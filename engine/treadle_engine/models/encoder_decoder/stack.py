@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Batch, Norm
 from treadle_engine.models.encoder_decoder.families import EncoderDecoderSpec, StackSpec
-from treadle_engine.models.encoder_decoder.layers import CacheView, Layer
+from treadle_engine.models.encoder_decoder.layers import CacheView, StackLayer
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.weights.loader import WeightLoader
 
@@ -32,7 +32,7 @@ class Stack:
             buckets = distance_buckets(model.buckets, model.max_distance, causal=layer.cross_attention is not None)
             self._bias = table[buckets.to(device)].T.contiguous()
         self._embedding_norm, self._final_norm = norm(spec.embedding_norm), norm(spec.final_norm)
-        self.layers = [Layer(loader, f"{name}.{spec.layer_name}.{index}", layer) for index in range(spec.layers)]
+        self.layers = [StackLayer(loader, f"{name}.{spec.layer_name}.{index}", layer) for index in range(spec.layers)]
 
     def __call__(
         self,

@@ -7,7 +7,7 @@ from treadle_multimodal.document.office.blocks import Block, Table, row_text
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class PlacedShape:
     """A shape's content, and its place in any unit."""
 
     blocks: list[Block]
@@ -17,9 +17,9 @@ class Shape:
     is_title: bool
 
 
-def in_reading_order(shapes: Iterable[Shape]) -> list[Block]:
+def in_reading_order(shapes: Iterable[PlacedShape]) -> list[Block]:
     """The title comes first, and then each row of shapes from the left. A row of one-line shapes is one line."""
-    rows: list[list[Shape]] = []
+    rows: list[list[PlacedShape]] = []
     for shape in sorted((s for s in shapes if any(s.blocks)), key=lambda s: (not s.is_title, s.top)):
         first = rows[-1][0] if rows else None
         if first and not first.is_title and shape.top - first.top < min(shape.height, first.height) / 2:

@@ -1,13 +1,12 @@
 """One ONNX network on the CPU."""
 
-import hashlib
 import os
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_multimodal.document.ppocr.settings import NETWORK_FILE, SETTINGS_FILE
+from treadle_multimodal.document.ppocr.settings import NETWORK_FILE
 from treadle_types.errors import ModelError
 
 MAX_THREADS = 16  # the networks are too small to gain from more
@@ -39,7 +38,6 @@ class Network:
         self.path = folder / NETWORK_FILE
         try:
             weights = self.path.read_bytes()
-            self.digest = hashlib.sha256(weights + (folder / SETTINGS_FILE).read_bytes()).hexdigest()
             self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
             self._input = self._session.get_inputs()[0].name
         except Exception as error:  # onnxruntime's errors have no base class of their own

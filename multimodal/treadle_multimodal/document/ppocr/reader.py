@@ -19,7 +19,6 @@ from treadle_multimodal.document.ppocr.recognizer import LineReading, Recognizer
 from treadle_multimodal.document.ppocr.scale import find_lines
 from treadle_multimodal.document.ppocr.words import split_words
 
-VERSION = 1  # part of the identity: raise it when the same networks come to give other words
 TRIAL_LINES = 5  # that are read to learn which way up the page is
 UPRIGHT_CONFIDENCE = 0.95  # few lines that are upside down reach it
 
@@ -35,10 +34,6 @@ class PPOCRReader:
         self._threads = thread_count()
         self._detector = Detector(Path(det_folder), self._threads)
         self._recognizer = Recognizer(Path(rec_folder))
-
-    @property
-    def identity(self) -> str:
-        return f"ppocr {VERSION} {self._detector.network.digest} {self._recognizer.network.digest}"
 
     def recognize(self, picture: Image.Image) -> Recognition:
         """The words in a picture, whichever way up it is."""

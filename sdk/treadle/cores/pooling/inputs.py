@@ -73,14 +73,14 @@ class InputTokenizer:
 
     def _render(self, texts: list[str], prompt: str) -> list[int]:
         assert self._template and self._recipe.template is not None
-        shield, structured = self._texts.shield, self._recipe.structured_messages
+        escaper, structured = self._texts.escaper, self._recipe.structured_messages
         turns = [
             *([("system", prompt)] if prompt else []),
-            *zip(ROLES[len(texts)], map(shield.text, texts), strict=True),
+            *zip(ROLES[len(texts)], map(escaper.text, texts), strict=True),
         ]
         messages = [{"role": r, "content": [{"type": "text", "text": t}] if structured else t} for r, t in turns]
         context = {"add_generation_prompt": False, **self._recipe.template, "messages": messages}
-        return shield.encode(self._template.render(context))
+        return escaper.encode(self._template.render(context))
 
     def _fit(self, parts: list[Encoded], around: SpecialTokens, limit: int, truncate: bool, name: str) -> PoolingInput:
         first, second = parts[0].ids, parts[1].ids if parts[1:] else []

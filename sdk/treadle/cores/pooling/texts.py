@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from treadle.render.shield import ControlTokenEscaper
+from treadle.render.escaping import ControlTokenEscaper
 from treadle_engine import Tokenizer
 from treadle_types.errors import RequestError
 
@@ -28,7 +28,7 @@ class TextEncoder:
         self._added = re.compile("|".join(map(re.escape, tokenizer.added)) or "(?!)")
 
     @cached_property
-    def shield(self) -> ControlTokenEscaper:
+    def escaper(self) -> ControlTokenEscaper:
         return ControlTokenEscaper(self._tokenizer)
 
     def cut(self, sequence: Cuttable, count: int) -> Cuttable:
@@ -51,5 +51,5 @@ class TextEncoder:
         parts = [(self._case(prompt), self._case(self.cut(text, characters))) for prompt, text in texts]
         plain = self._tokenizer.raw.encode_batch_fast([prompt + text for prompt, text in parts], False, False)
         for (_, given), (prompt, text), encoding in zip(texts, parts, plain, strict=True):
-            ids = self.shield.encode(prompt + self.shield.text(text)) if self._added.search(text) else encoding.ids
+            ids = self.escaper.encode(prompt + self.escaper.text(text)) if self._added.search(text) else encoding.ids
             yield Encoded(text, ids, whole=len(given) <= characters)

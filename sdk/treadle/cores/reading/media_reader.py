@@ -206,10 +206,6 @@ class _SerialReader:
     reader: PageReader
     cancelled: Callable[[], bool]
 
-    @property
-    def identity(self) -> str:
-        return self.reader.identity
-
     def recognize(self, picture: PIL.Image.Image) -> Recognition:
         with _recognition_lock:
             check_cancelled(self.cancelled)

@@ -154,10 +154,6 @@ class _WithNotice:
     def __init__(self, reader: PageReader, notice: str) -> None:
         self._reader, self._notice = reader, notice
 
-    @property
-    def identity(self) -> str:
-        return f"fallback:{self._reader.identity}"
-
     def recognize(self, picture: PIL.Image.Image) -> Recognition:
         recognition = self._reader.recognize(picture)
         return replace(recognition, notices=(self._notice, *recognition.notices))

@@ -27,7 +27,7 @@ MAX_COPIED = 40  # characters of a printed value that is surely no summary
 DIFFERENT_VALUES = "the document gives different values"
 
 
-class Merger:
+class PartMerger:
     """`grounder` is for the whole text. `size` is the most tokens to show the model at once."""
 
     def __init__(self, asker: Asker, grounder: Grounder, checker: Checker, size: int) -> None:

@@ -12,7 +12,7 @@ from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.inputs import ShownInput
 from treadle.extraction.parts.cutting import Part, cut, estimate_tokens, whole_part
 from treadle.extraction.parts.lists import Found
-from treadle.extraction.parts.merging import Merger
+from treadle.extraction.parts.merging import PartMerger
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.rows import ground_leaves
@@ -83,7 +83,7 @@ class PartReader:
         if not (found := [it for answer in answers for it in answer]):
             raise self._failures[0][1]
         checker = Checker(self._about(parts[0]), self._grounder, self._judged, self._can_ask)
-        root = yield from Merger(self._asker, self._grounder, checker, self._size).merge(self._tree, found)
+        root = yield from PartMerger(self._asker, self._grounder, checker, self._size).merge(self._tree, found)
         yield from in_thread(check_line_items, root, self._grounder)
         leaves = list(leaves_of(root))
         for leaf in leaves:

@@ -11,7 +11,7 @@ import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
 
-from treadle.render.shield import ESCAPE_MARK
+from treadle.render.escaping import ESCAPE_MARK
 from treadle_types.errors import ModelError, RequestError
 
 

@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-import yaml
 
 from treadle_multimodal.document.ppocr import PPOCRReader
 from treadle_multimodal.document.ppocr.settings import DetectorSettings, RecognizerSettings, read_settings
@@ -68,18 +67,6 @@ def test_the_recognizers_settings_are_honoured(tmp_path):
 @pytest.fixture
 def folder(reader_folder, tmp_path):
     return shutil.copytree(reader_folder, tmp_path / "model")
-
-
-def test_the_identity_follows_the_files_and_not_their_place(reader_folder, folder):
-    def identity(folder):
-        return PPOCRReader(folder / "det", folder / "rec").identity
-
-    original = identity(reader_folder)
-    settings = yaml.safe_load((folder / "det/inference.yml").read_text())
-    assert identity(folder) == original
-    settings["PostProcess"]["thresh"] = 0.25
-    (folder / "det/inference.yml").write_text(yaml.safe_dump(settings))
-    assert identity(folder) != original
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tests.sdk.render.models import SMOLLM2, assistant, call, checkpoint, folder_with, render, tokenizer, tool, user
 from treadle.render import Renderer
-from treadle.render.shield import ControlTokenEscaper
+from treadle.render.escaping import ControlTokenEscaper
 from treadle.render.templates.discovery import resolve_template_source
 from treadle.types.request import Conversation
 from treadle_types.errors import ContextLengthError, ModelError, RequestError

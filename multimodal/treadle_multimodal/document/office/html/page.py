@@ -13,7 +13,7 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, raised, text_of
 from treadle_multimodal.document.office.context import Context
-from treadle_multimodal.document.office.html.styles import Styles
+from treadle_multimodal.document.office.html.styles import StyleSheets
 from treadle_multimodal.document.office.list_numbers import BULLET, list_number
 from treadle_multimodal.document.office.tables import table_blocks
 
@@ -39,7 +39,7 @@ def page_blocks(text: str, context: Context) -> list[Block]:
     if max(depths, default=0) > MAX_DEPTH:  # the parser's time grows with the square of the depth
         raise context.over_limit(f"{MAX_DEPTH:,} blocks inside each other")
     page = LexborHTMLParser(text.removeprefix("\ufeff"))
-    return _PageReader(Styles(page, tags, context), context).read(page.root)
+    return _PageReader(StyleSheets(page, tags, context), context).read(page.root)
 
 
 @dataclass
@@ -67,7 +67,7 @@ class _Grid:
 class _PageReader:
     """Walks the page with a stack of its own, since tags that are never closed nest deeper than Python may recurse."""
 
-    def __init__(self, styles: Styles, context: Context) -> None:
+    def __init__(self, styles: StyleSheets, context: Context) -> None:
         self._styles = styles
         self._context = context
         self._flows = [Flow()]

@@ -29,7 +29,7 @@ DEFAULT_DISPLAY = {tag: display for display, tags in _DISPLAYS.items() for tag i
 Declaration = tuple[bool, tuple[int, int, int], str, str]  # importance, specificity, property, value
 
 
-class Styles:
+class StyleSheets:
     """The style sheets inside a page. Linked ones are not fetched, and rules for some screen sizes only are unused."""
 
     def __init__(self, page: LexborHTMLParser, tag_count: int, context: Context) -> None:

@@ -10,7 +10,7 @@ from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.ooxml.drawings import drawing_blocks, is_hidden
 from treadle_multimodal.document.office.ooxml.parts import related_elements, repacked, without_alternatives
 from treadle_multimodal.document.office.package import attribute, local_name
-from treadle_multimodal.document.office.shape_order import Shape, in_reading_order
+from treadle_multimodal.document.office.shape_order import PlacedShape, in_reading_order
 
 OFF = ("0", "false")
 
@@ -58,7 +58,7 @@ def _shape_blocks(shapes: Iterable[Any], context: Context) -> list[Block]:
         else:
             blocks = drawing_blocks(shape.element, shape.part, context)
         is_title = _placeholder_type(shape) in ("title", "ctrTitle")
-        placed.append(Shape(blocks, shape.left or 0, shape.top or 0, shape.height or 0, is_title))
+        placed.append(PlacedShape(blocks, shape.left or 0, shape.top or 0, shape.height or 0, is_title))
     return in_reading_order(placed)
 
 

@@ -21,7 +21,7 @@ from treadle_multimodal.document.office.ooxml.parts import (
     related_parts,
     without_alternatives,
 )
-from treadle_multimodal.document.office.ooxml.word_styles import Numbering, Styles, is_on, value
+from treadle_multimodal.document.office.ooxml.word_styles import Numbering, WordStyles, is_on, value
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
 from treadle_multimodal.document.office.symbol_fonts import PRIVATE_CODES, in_font
 from treadle_multimodal.document.office.tables import table_blocks
@@ -56,7 +56,7 @@ class _DocumentReader:
     def __init__(self, document: Part, context: Context) -> None:
         self._document = document
         self._context = context
-        self._styles = Styles(document)
+        self._styles = WordStyles(document)
         self._numbering = Numbering(document, self._styles)
         self._marks: dict[str, dict[str, str]] = {kind: {} for kind in NOTE_STYLES}  # each note's mark, by its id
         self._comments: set[str] = set()

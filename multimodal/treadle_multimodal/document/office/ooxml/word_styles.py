@@ -22,7 +22,7 @@ def is_on(switch: Element | None) -> bool:
     return switch is not None and attribute(switch, "val") not in ("0", "false", "off")
 
 
-class Styles:
+class WordStyles:
     def __init__(self, document: Part) -> None:
         self._styles = {attribute(style, "styleId"): style for style in related_elements(document, "styles", "style")}
         self._inherited = cache(self._find_inherited)
@@ -51,7 +51,7 @@ class Styles:
 class Numbering:
     """Counts the items of a document's lists, since the file does not store their numbers."""
 
-    def __init__(self, document: Part, styles: Styles) -> None:
+    def __init__(self, document: Part, styles: WordStyles) -> None:
         self._styles = styles
         self._lists = {attribute(found, "numId"): found for found in related_elements(document, "numbering", "num")}
         definitions = related_elements(document, "numbering", "abstractNum")

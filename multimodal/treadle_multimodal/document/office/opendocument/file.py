@@ -11,7 +11,7 @@ from treadle_multimodal.document.office.opendocument.changes import accept_delet
 from treadle_multimodal.document.office.opendocument.styles import Styles
 from treadle_multimodal.document.office.opendocument.text import DRAWING, TextReader, is_shape
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse, parse_file, unpack
-from treadle_multimodal.document.office.shape_order import Shape, in_reading_order
+from treadle_multimodal.document.office.shape_order import PlacedShape, in_reading_order
 from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_line
 from treadle_types.errors import MediaError
 
@@ -139,7 +139,7 @@ def _shape_blocks(parent: Element, text: TextReader) -> list[Block]:
         blocks = _shape_blocks(shape, text) if local_name(shape) == "g" else text.shape_blocks(shape)
         placed = next((member for member in shape.iter() if attribute(member, "y")), shape)  # a group has no place
         left, top, height = (_points(attribute(placed, name)) for name in ("x", "y", "height"))
-        shapes.append(Shape(blocks, left, top, height, attribute(shape, "class") == "title"))
+        shapes.append(PlacedShape(blocks, left, top, height, attribute(shape, "class") == "title"))
     return in_reading_order(shapes)
 
 

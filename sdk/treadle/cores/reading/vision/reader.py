@@ -23,7 +23,6 @@ from treadle_multimodal.families.pixtral import is_lighton_ocr
 from treadle_types.errors import ModelError
 from treadle_types.media import Image
 
-VERSION = 1  # part of the identity: raise it when the same model comes to give other words
 Markup = Literal["doctags", "markdown", "text"]  # what a model writes
 PROMPTS: dict[Markup, list[str]] = {
     "doctags": ["Convert this page to docling."],
@@ -80,10 +79,6 @@ class VisionReader:
 
     def __init__(self, core: Core, markup: Markup) -> None:
         self._core, self._markup, self._writes_doctags = core, markup, markup == "doctags"
-
-    @property
-    def identity(self) -> str:
-        return f"vision {VERSION} {self._core.identity}"
 
     def recognize(self, picture: PIL.Image.Image) -> Recognition:
         """The words in a picture. What the model may have missed or repeated is in the notices."""

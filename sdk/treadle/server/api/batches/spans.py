@@ -13,13 +13,13 @@ _UP_TO_BRACKET = re.compile(r'(?:[^"{}]++|"(?:[^"\\]++|\\.?)*+"?)*+([{}]|\Z)')
 _BETWEEN_ROWS = re.compile(r"[ \t\r\n,\[\]]*")
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     line: int  # on which it starts
     start: int
     data: bytes
 
 
-def row_spans(file: BinaryIO) -> Iterator[Span]:
+def row_spans(file: BinaryIO) -> Iterator[RowSpan]:
     """Yield each row, and any other text that stands where a row should. The file must be seekable."""
     head = file.read(4)
     encoding: str = json.detect_encoding(head)
@@ -34,7 +34,7 @@ def row_spans(file: BinaryIO) -> Iterator[Span]:
         for line, piece, is_row in _pieces(text):
             data = piece.encode(encoding)
             if is_row:
-                yield Span(line, start, data)
+                yield RowSpan(line, start, data)
             start += len(data)
     finally:
         if not file.closed:

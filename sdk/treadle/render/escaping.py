@@ -25,12 +25,12 @@ BRACKETS = "<>[]|｜"
 HTML = re.compile(r"</?(table|caption|t(head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[bius]|su[bp])>")
 
 
-def nonce() -> str:
+def random_word() -> str:
     """Returns a random word that no input has. It uses Yi syllables, which `repr` and `upper` leave unchanged."""
     return "".join(chr(0xA000 + secrets.randbelow(1024)) for _ in range(5))
 
 
-ESCAPE_MARK, _ALIAS = nonce(), nonce()
+ESCAPE_MARK, _ALIAS = random_word(), random_word()
 
 
 def escape_word(word: str) -> str:
