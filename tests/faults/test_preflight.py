@@ -5,9 +5,11 @@ import re
 import shutil
 
 import pytest
+import torch
 
 from tests.engine.models.test_families import CASES
 from tests.engine.quantization.test_published import WIDE, awq, rewrite
+from tests.engine.weights.gguf.converting_towers import write as write_fields
 from tests.engine.weights.gguf.test_gguf import SIZES, write
 from tests.faults.hub import NAME
 from tests.tiny import tiny_checkpoint
@@ -117,6 +119,21 @@ def test_a_gguf_that_is_too_large_names_one_that_fits(empty_hub, ggufs, small_he
     monkeypatch.setattr(*{"disk": (fetching, "free_disk"), "memory": (preflight, "host_memory")}[lacking], lambda: room)
     assert re.search(f"of {lacking}.*use {NAME}:Q4_K_M", refusal(empty_hub, f"{NAME}:Q8_0"))
     LLM(f"{NAME}:Q4_K_M", device="cpu").close()
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"llama.attention.causal": False}, "bidirectional attention"),
+        ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "falcon"}, "pre-tokenizer 'falcon'.*safetensors"),
+        ({"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.tokens": ["a"]}, "'rwkv' tokenizer"),
+    ],
+)
+def test_what_a_ggufs_fields_rule_out_is_not_downloaded(empty_hub, small_headers, tmp_path, fields, complaint):
+    (folder := tmp_path / "model").mkdir()
+    write_fields(folder / "tiny-F32.gguf", "llama", fields, {"token_embd.weight": torch.ones(256, 32)})
+    empty_hub.publish(folder)
+    assert re.search(complaint, refusal(empty_hub))
 
 
 def test_a_ggufs_header_is_read_before_the_rest(empty_hub, ggufs, small_headers, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Activation, Heads, Matrix
 from treadle_engine.models.layers.base import Mlp, Workspace
 from treadle_engine.weights.loader import WeightLoader
+from treadle_engine.weights.rows import Rows
 from treadle_types.errors import ModelError
 
 SLICE_WORK = 8 << 30  # multiply-adds between pauses: tens of milliseconds on a CPU
@@ -97,7 +98,10 @@ class EncoderLayer:
 
         self.spec, self.heads = spec, Heads(spec.heads, spec.heads, width // spec.heads)
         self.attention_norm = loader.norm(f"{name}.{names.attention_norm}", width, spec.eps, centred=spec.centred)
-        self.qkv = linear(names.qkv, 3 * width // len(names.qkv), width)
+        rows = 3 * width // len(names.qkv)
+        # GGUF's mixes keep the values in a more precise type than the queries and keys.
+        is_fused = loader.can_fuse([Rows.of(f"{name}.{part}", rows, width) for part in names.qkv])
+        self.qkv = [linear(parts, rows, width) for parts in ([names.qkv] if is_fused else zip(names.qkv))]
         self.out = linear([names.out], width, width)
         self.mlp_norm = loader.norm(f"{name}.{names.mlp_norm}", width, spec.eps, centred=spec.centred)
         up = linear(names.up, spec.hidden, width, gated=len(names.up) == 2)
@@ -131,7 +135,8 @@ class EncoderLayer:
         ops, x = workspace.backend, residual
         if not self.spec.post_norm:
             ops.norm(x := workspace.get("normalized", *residual.shape), residual, self.attention_norm)
-        ops.linear(qkv, x, self.qkv)
+        for matrix, out in zip(self.qkv, qkv.chunk(len(self.qkv), 1), strict=True):
+            ops.linear(out, x, matrix)
         if rotary is not None:
             ops.rope(qkv, self.heads, None, None, rotary)
 

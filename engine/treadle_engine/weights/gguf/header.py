@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle_engine.weights.fingerprints import fingerprint
 from treadle_engine.weights.gguf.architectures import model_config
+from treadle_engine.weights.gguf.architectures.encoders import pooling_files
 from treadle_engine.weights.gguf.layout import tensor_table
 from treadle_engine.weights.gguf.names import part_paths
 from treadle_engine.weights.gguf.transforms import TensorMapping
@@ -16,7 +17,7 @@ from treadle_engine.weights.gguf.vocabulary import tokenizer_files
 from treadle_types.errors import ModelError
 from treadle_types.system.paths import cache_folder
 
-FORMAT_VERSION = 5  # raise it with any change to what the folder holds
+FORMAT_VERSION = 6  # raise it with any change to what the folder holds
 TABLE = "tensors.json"
 UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, OSError, MemoryError)  # what a bad header raises
 
@@ -34,6 +35,7 @@ def unpack_header(file: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (partial := Path(scratch, "header")).mkdir()
             for name, content in files.items():
+                (partial / name).parent.mkdir(exist_ok=True)
                 (partial / name).write_text(json.dumps(content))
             (partial / _checksum(partial)).touch()
             if not (folder / _checksum(folder)).exists():  # or another process was quicker
@@ -45,14 +47,15 @@ def unpack_header(file: Path) -> Path:
 
 
 def _checksum(folder: Path) -> str:
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.glob("*.json")))).hexdigest()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.json")))).hexdigest()
 
 
 def _describe(file: Path) -> dict[str, Any]:
     try:
         fields, tensors, factors = _read_parts(file)
         config = model_config(fields, tensors, factors)
-        return {"config.json": config, TABLE: tensor_table(config, tensors), **tokenizer_files(fields)}
+        files = {"config.json": config, TABLE: tensor_table(config, tensors)}
+        return files | pooling_files(fields, config) | tokenizer_files(fields)
     except UNREADABLE as error:
         raise _damaged(file, error) from error
 

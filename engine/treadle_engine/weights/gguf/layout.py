@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from treadle_engine.weights.gguf.architectures import encoders
 from treadle_engine.weights.gguf.transforms import GATED_DELTA, Layer, TensorMapping, restored_layer
 
 MAX_EXPERTS = 4096
@@ -131,6 +132,8 @@ DIFFERENCES = {
 def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> dict[str, TensorMapping]:
     """The tensors by transformers' names. An unknown name is kept, so that the loader refuses it as unread."""
     kind, table = config["model_type"], {}
+    if kind in encoders.TENSORS:
+        return encoders.encoder_table(config, tensors)
     names = MODEL_TENSORS | DIFFERENCES.get(kind, {})
     layers: dict[int, Layer] = {}
     for name, entry in tensors.items():

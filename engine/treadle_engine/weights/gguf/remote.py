@@ -1,9 +1,10 @@
 """Refuses a GGUF model on the hub before it is downloaded, from the list of files and the start of each part."""
 
+import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle_engine.options import EngineOptions
 from treadle_engine.progress import format_size
@@ -13,6 +14,7 @@ from treadle_types.errors import ModelError
 
 HEADER_BYTES = 16 << 20  # enough for a vocabulary of 260,000 tokens. Of a longer header nothing is concluded
 SMALL_BYTES = 4 * HEADER_BYTES  # a smaller model is downloaded as quickly as it is checked
+MAX_LIST = 4096  # a longer list in a header is the vocabulary's, which is slow to read and not checked
 FLOAT_KINDS = ("F32", "F16", "BF16")
 BITS = {"int8": 8, "fp8": 8, "int4": 4, "float32": 32}  # without scales; any other choice takes 16 or more
 SUGGESTED_SHARE = 0.75
@@ -47,7 +49,7 @@ Planner = Callable[[], LoadPlan]  # called only before a download, as it starts 
 class _Tensor(NamedTuple):
     name: str
     kind: str
-    weights: int
+    shape: list[int]
     size: int
 
 
@@ -72,26 +74,32 @@ def check_before_download(
     hub.check_disk(name, listed, other and f"use {other}, ")
     if sum(file.size for file in listed) < SMALL_BYTES:
         return
-    from treadle_engine.weights.gguf.architectures import ARCHITECTURES
     from treadle_engine.weights.gguf.blocks import BLOCKS
 
-    tensors: list[_Tensor] = []
-    for part in parts:
-        architecture, own = _read_header(repository, revision, part, files[part].size)
-        if part == parts[0] and architecture and architecture not in ARCHITECTURES:
-            raise ModelError(
-                f"GGUF files of {architecture!r:.40} are not supported; those of {', '.join(ARCHITECTURES)} are. "
-                f"Use the safetensors checkpoint that {repository} was converted from"
-            )
-        tensors += own
+    headers = [_read_header(repository, revision, part, files[part].size) for part in parts]
+    tensors = [tensor for _, own in headers for tensor in own]
+    if first := headers[0][0]:
+        _check_header(first, tensors if all(fields for fields, _ in headers) else [])
     if kinds := {tensor.kind for tensor in tensors} - {*BLOCKS, *FLOAT_KINDS}:
         remedy = f"use {other}" if other else f"these are supported: {', '.join(BLOCKS)}"
         raise ModelError(f"{name} holds {', '.join(sorted(kinds))}, which cannot be read; {remedy}")
     if plan.options.quantization and any(tensor.kind in BLOCKS for tensor in tensors):
         raise ModelError(f"{name} is already quantized (gguf); leave quantization unset")
     layers = (one for one in tensors if one.name.startswith("blk."))  # tables of embeddings may stay on disk
-    needed = sum(one.weights * plan.float_bits // 8 if one.kind in FLOAT_KINDS else one.size for one in layers)
+    needed = sum(math.prod(one.shape) * plan.float_bits // 8 if one.kind in FLOAT_KINDS else one.size for one in layers)
     plan.check_memory(name, needed, other)
+
+
+def _check_header(fields: Mapping[str, Any], tensors: Sequence[_Tensor]) -> None:
+    """Raises what opening the whole file would. Nothing is concluded from a field or tensor that was not read."""
+    from treadle_engine.weights.gguf.architectures import model_config
+    from treadle_engine.weights.gguf.header import UNREADABLE
+    from treadle_engine.weights.gguf.transforms import TensorMapping
+    from treadle_engine.weights.gguf.vocabulary import check_tokenizer
+
+    with suppress(*UNREADABLE):
+        model_config(fields, {one.name: TensorMapping(one.kind, one.shape, 0) for one in tensors}, {})
+    check_tokenizer(fields)
 
 
 def _other_choice(repository: str, refused: str, files: Mapping[str, hub.ListedFile], plan: LoadPlan) -> str:
@@ -105,8 +113,8 @@ def _other_choice(repository: str, refused: str, files: Mapping[str, hub.ListedF
     return ""
 
 
-def _read_header(repository: str, revision: str | None, file: str, size: int) -> tuple[str | None, list[_Tensor]]:
-    """A part's architecture and tensors, or nothing if they cannot be had."""
+def _read_header(repository: str, revision: str | None, file: str, size: int) -> tuple[dict[str, Any], list[_Tensor]]:
+    """A part's fields and tensors, or nothing if they cannot be had."""
     import gguf
 
     from treadle_engine.weights.gguf.header import UNREADABLE
@@ -116,8 +124,10 @@ def _read_header(repository: str, revision: str | None, file: str, size: int) ->
         copy.truncate(size)  # the reader wants the whole length; the rest takes no disk
         reader = gguf.GGUFReader(copy.name)
         if reader.data_offset <= HEADER_BYTES:
-            field = reader.get_field("general.architecture")
-            return field and str(field.contents()), [
-                _Tensor(one.name, one.tensor_type.name, one.n_elements, one.n_bytes) for one in reader.tensors
+            fields: dict[str, Any] = {
+                name: [] if len(one.data) > MAX_LIST else one.contents() for name, one in reader.fields.items()
+            }
+            return fields, [
+                _Tensor(one.name, one.tensor_type.name, one.shape[::-1].tolist(), one.n_bytes) for one in reader.tensors
             ]
-    return None, []
+    return {}, []

@@ -43,6 +43,7 @@ PATTERNS: dict[str, Sequence[str]] = {
         r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
         r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
     ],
+    "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", r"\p{N}"],
     "deepseek-llm": [
         r"[\r\n]",
         rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]+",
@@ -52,7 +53,9 @@ PATTERNS: dict[str, Sequence[str]] = {
         r"\p{N}",
     ],
 }
-AS_GPT2 = ("gpt-2", "refact", "olmo", "mpt", "granite-docling", "smollm")  # the last sets each digit apart first
+# These set each digit apart first. llama.cpp does so for "refact" too, but Granite 3's tokenizers do not.
+DIGITS_FIRST = ("smollm", "starcoder")
+AS_GPT2 = ("gpt-2", "refact", "olmo", "mpt", "granite-docling", "modern-bert", "roberta-bpe", *DIGITS_FIRST)
 STARTS_WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "tekken", "pixtral")  # unless the file says otherwise
 WHOLE_WORDS_FIRST = (*STARTS_WITH_BOS, "smaug-bpe", "glm4", "kimi-k2")
 UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4
@@ -84,15 +87,11 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     own = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
     if "tokens" not in own:
         return {}
-    tokens, model = own["tokens"], own.get("model")
-    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
-    if model not in builders:
-        raise ModelError(f"GGUF files with a {model!r:.40} tokenizer are not supported")
+    check_tokenizer(fields)
+    tokens, model = own["tokens"], own["model"]
     ids = {token: number for number, token in enumerate(tokens)}
     try:
-        tokenizer = builders[model](ids, own)
-    except ModelError:
-        raise
+        tokenizer = BUILDERS[model](ids, own)
     except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(error) from error
     added = ((token, kind) for token, kind in zip(tokens, own.get("token_type", ()), strict=False) if token)
@@ -112,7 +111,9 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     around = [
         role for role, usual in adds.items() if f"{role}_token" in settings and own.get(f"add_{role}_token", usual)
     ]
-    if around:
+    if fields.get("general.architecture") in ("bert", "modern-bert"):
+        tokenizer.post_processor = _encoder_template(own)
+    elif around:
         tokenizer.post_processor = processors.TemplateProcessing(
             [part for part in ("bos", "$A", "eos") if part in ("$A", *around)],
             special_tokens=[(role, own[f"{role}_token_id"]) for role in around],
@@ -134,6 +135,27 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def check_tokenizer(fields: Mapping[str, Any]) -> None:
+    """Raises `ModelError` if the header names a kind of tokenizer that cannot be built."""
+    own = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
+    if "tokens" in own and own.get("model") not in BUILDERS:
+        problem = f"GGUF files with a {own.get('model')!r:.40} tokenizer are not supported"
+    elif own.get("model") == "gpt2" and own.get("pre") not in (*PATTERNS, *AS_GPT2):
+        problem = f"the GGUF pre-tokenizer {own.get('pre')!r:.40} is not supported"
+    else:
+        return
+    raise ModelError(f"{problem}; use the safetensors checkpoint")
+
+
+def _encoder_template(own: Mapping[str, Any]) -> Any:
+    """The tokens around a text or a pair. RoBERTa's kind has two separators between a pair's texts."""
+    first = own.get("cls_token_id", own.get("bos_token_id", 101))  # llama.cpp's defaults are BERT's ids
+    last = own.get("seperator_token_id", own.get("eos_token_id", 102))
+    is_roberta = own["tokens"][first] == "<s>"
+    pair = "first $A last last $B last" if is_roberta else "first $A last $B:1 last:1"
+    return processors.TemplateProcessing("first $A last", pair, [("first", first), ("last", last)])
+
+
 def _chat_templates(fields: Mapping[str, Any]) -> list[dict[str, str]]:
     """The default template and the named ones, such as `tool_use`, as tokenizer_config.json lists them."""
     keys = (re.fullmatch(r"tokenizer\.chat_template(?:\.(\w+))?", key) for key in fields)
@@ -142,15 +164,13 @@ def _chat_templates(fields: Mapping[str, Any]) -> list[dict[str, str]]:
 
 def _byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
     split = own.get("pre")
-    if split not in (*PATTERNS, *AS_GPT2):
-        raise ModelError(f"the GGUF pre-tokenizer {split!r:.40} is not supported")
     tokenizer = Tokenizer(models.BPE(ids, _listed_merges(own), ignore_merges=split in WHOLE_WORDS_FIRST))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split not in PATTERNS)
     splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS.get(str(split), ()))
     stages: list[pre_tokenizers.PreTokenizer] = [*splits, as_bytes]
-    if split == "smollm":
+    if split in DIGITS_FIRST:
         stages.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    if "qwen" in str(split) or split in ("olmo", "mpt"):
+    if own.get("normalizer.nfc", "qwen" in str(split) or split in ("olmo", "mpt", "modern-bert")):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(stages), decoders.ByteLevel()
     return tokenizer
@@ -182,3 +202,36 @@ def _sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
     stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*stages, decoders.Strip(" ", 1, 0)] if spaced else stages)
     return tokenizer
+
+
+def _wordpiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
+    """The file marks the pieces that start a word, whereas WordPiece marks the others. Older files mark no [NAME]."""
+
+    def piece(token: str) -> str:
+        return token[1:] if token.startswith("▁") else token if re.fullmatch(r"\[.+\]", token) else f"##{token}"
+
+    kinds = dict(enumerate(own.get("token_type", ())))
+    pieces = {token if kinds.get(number) == CONTROL else piece(token): number for token, number in ids.items()}
+    tokenizer = Tokenizer(models.WordPiece(pieces, unk_token=own["tokens"][own.get("unknown_token_id", 100)]))
+    lowercase, strip_accents = own.get("normalizer.lowercase", True), own.get("normalizer.strip_accents")
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    return tokenizer
+
+
+def _unigram(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
+    scored = list(zip(own["tokens"], own["scores"], strict=True))
+    tokenizer = Tokenizer(models.Unigram(scored, own.get("unknown_token_id", 2)))
+    if charsmap := own.get("precompiled_charsmap"):
+        tokenizer.normalizer = normalizers.Precompiled(bytes(byte % 256 for byte in charsmap))
+    prefix = "always" if own.get("add_space_prefix") else "never"
+    stages: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Metaspace(prepend_scheme=prefix)]
+    if own.get("remove_extra_whitespaces") and prefix == "always":
+        stages.insert(0, pre_tokenizers.WhitespaceSplit())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(stages)
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=prefix)
+    return tokenizer
+
+
+# By `tokenizer.ggml.model`.
+BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece, "bert": _wordpiece, "t5": _unigram}

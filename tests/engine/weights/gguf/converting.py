@@ -169,7 +169,8 @@ def deepseek2(config, fields, tensors):
 def gated_delta(config, fields, tensors):
     groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     key, value = config["linear_key_head_dim"], config["linear_value_head_dim"]
-    fields |= {"ssm.inner_size": heads * value, "rope.dimension_count": config["head_dim"] // 4}
+    rotated = config.get("partial_rotary_factor", 0.25)
+    fields |= {"ssm.inner_size": heads * value, "rope.dimension_count": int(config["head_dim"] * rotated)}
     norms_plus_one(config, fields, tensors)
     for layer in layers_with(tensors, "ssm_in.weight"):  # Qwen3-Next
         sizes = [key, key, heads // groups * value, heads // groups * value]
@@ -212,6 +213,7 @@ CHANGES = {"lfm2": lfm2, "lfm2moe": lfm2, "mamba": mamba, "jamba": jamba, "bloom
 CHANGES |= {
     "mistral3": mistral3,
     "gemma2": norms_plus_one,
+    "gemma3": norms_plus_one,
     "gemma4": gemma4,
     "glm4moe": glm4moe,
     "deepseek2": deepseek2,

@@ -71,8 +71,6 @@ def decoder(folder, architecture, tokenizer, template):
     for name, tensor in tensors.items():
         if architecture == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
             tensors[name] = paired(tensor, config["head_dim"])
-        elif architecture == "gemma3" and name.endswith("norm.weight"):
-            tensors[name] = tensor + 1
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     if not (merges := json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]):
         tokens, merges = [*tokens, "~~"], [("~", "~")]  # GGUF has no empty lists

@@ -125,10 +125,21 @@ def test_the_last_layer_of_a_file_may_be_a_draft_head(tmp_path, case):
     assert load(file, speculation="head")._draft.layer.index == 4
 
 
+@pytest.mark.parametrize("slides", [True, False])
+def test_gemma3_slides_only_where_its_file_says(tmp_path, slides):
+    kinds = ["full_attention", "sliding_attention" if slides else "full_attention"]
+    config = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 20, "num_hidden_layers": 2}
+    tiny_checkpoint(tmp_path, "gemma3_text", **config, layer_types=kinds)
+    fields, tensors = converted(tmp_path, "gemma3")
+    fields = {name: value for name, value in fields.items() if slides or "sliding_window" not in name}
+    assert (logprobs(write(tmp_path / "model.gguf", "gemma3", fields, tensors)) - logprobs(tmp_path)).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
         ("olmo2", {"attention.causal": False}, "bidirectional attention"),
+        ("olmo2", {"pooling_type": 4}, "decoders that rerank"),
         ("deepseek_v2", {"attention.temperature_scale": 0.1}, "temperature_scale"),
         ("mamba", {"ssm.dt_b_c_rms": True}, "FalconMamba"),
         ("qwen3_5", {"ssm.time_step_rank": 1 << 30}, "heads do not fit"),

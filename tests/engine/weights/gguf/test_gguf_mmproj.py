@@ -27,6 +27,7 @@ KINDS = {  # llama.cpp's architecture and projector
     "qwen2_vl": ("qwen2vl", "qwen2vl_merger"),
     "qwen2_5_vl": ("qwen2vl", "qwen2.5vl_merger"),
     "qwen3_vl": ("qwen3vl", "qwen3vl_merger"),
+    "qwen3_5": ("qwen35", "qwen3vl_merger"),
 }
 PICTURE = picture(83, 50, 1)
 
@@ -41,7 +42,9 @@ def converted(name, root):
     elif family == "gemma4":
         images.max_soft_tokens = 280
     elif family.startswith("qwen"):
-        images.size = type(images.size)(shortest_edge=65536 if family == "qwen3_vl" else 3136, longest_edge=1 << 23)
+        images.size = type(images.size)(
+            shortest_edge=65536 if family.startswith("qwen3") else 3136, longest_edge=1 << 23
+        )
     elif config["vision_config"].get("model_type") == "pixtral":
         config["vision_config"]["image_size"], images.patch_size = 112, 14
     model = save(folder := root / f"to-convert-{name}", family, config, theirs)

@@ -184,6 +184,8 @@ def test_gemma4s_vocabulary_joins_in_the_order_of_its_merges():
         ("kimi-k2", "I'LL| pay| |123|45|€| (|HTTPServer|漢字|A|)"),
         ("deepseek-v3", "I|'LL| pay| |123|45|€| (|HTTPServer|漢字|A|)"),
         ("deepseek-llm", "I|'|LL| pay| |1|2|3|4|5|€| (|HTTPServer|漢字|A|)"),
+        ("deepseek-coder", "I|'|LL| pay| |1|2|3|4|5|€| (|HTTPServer|漢字|A|)"),
+        ("starcoder", "I|'|LL| pay|  |1|2|3|4|5|€| (|HTTPServer漢字A|)"),
     ],
 )
 def test_a_pre_tokenizer_splits_as_its_family_does(pre, pieces):
@@ -203,6 +205,12 @@ def test_a_pre_tokenizer_splits_as_its_family_does(pre, pieces):
 def test_a_turn_ends_at_the_tokens_that_its_family_ends_with(tokens, ends):
     files = tokenizer_files({"model": "gpt2", "pre": "gpt-4o", "tokens": tokens.split(), "merges": []})
     assert files["generation_config.json"]["eos_token_id"] == ends
+
+
+@pytest.mark.parametrize(("pre", "is_composed"), [("smollm", True), ("qwen2", False)])
+def test_the_file_may_say_whether_text_is_composed(pre, is_composed):
+    fields = {"model": "gpt2", "pre": pre, "tokens": ["a"], "merges": [], "normalizer.nfc": is_composed}
+    assert tokenizer_files(fields)["tokenizer.json"]["normalizer"] == ({"type": "NFC"} if is_composed else None)
 
 
 def test_an_unknown_pre_tokenizer_is_refused_by_name():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from treadle_engine.weights.gguf.architectures import dense, hybrid, sparse
+from treadle_engine.weights.gguf.architectures import dense, encoders, hybrid, sparse
 from treadle_engine.weights.gguf.architectures.common import Architecture, Config, Header, common
 from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
@@ -37,6 +37,8 @@ ARCHITECTURES: dict[str, Architecture] = {
     "lfm2moe": partial(hybrid.lfm2, model_type="lfm2_moe"),
     "mamba": hybrid.mamba,
     "jamba": hybrid.jamba,
+    "bert": encoders.bert,
+    "modern-bert": encoders.modernbert,
 }
 
 
@@ -47,9 +49,13 @@ def model_config(
     architecture = str(fields.get("general.architecture"))
     if architecture not in ARCHITECTURES:
         raise ModelError(
-            f"GGUF files of {architecture!r:.40} are not supported; those of {', '.join(ARCHITECTURES)} are"
+            f"GGUF files of {architecture!r:.40} are not supported; those of {', '.join(ARCHITECTURES)} are. "
+            "Use the safetensors checkpoint that it was converted from"
         )
     own = {name.removeprefix(f"{architecture}."): value for name, value in fields.items()}
-    if not own.get("attention.causal", True):
-        raise ModelError("GGUF files with bidirectional attention are not supported; use the safetensors checkpoint")
+    if architecture not in ("bert", "modern-bert"):
+        if not own.get("attention.causal", True):
+            raise ModelError("GGUF decoders with bidirectional attention are not supported")
+        if own.get("pooling_type") == encoders.RANK:
+            raise ModelError("GGUF files of decoders that rerank are not supported; use the safetensors checkpoint")
     return ARCHITECTURES[architecture](Header(own, tensors, factors))

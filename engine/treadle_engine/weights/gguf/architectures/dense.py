@@ -54,6 +54,8 @@ def gemma(header: Header, model_type: str) -> Config:
     # The 27B models alone scale by other than their head size, and their files do not say so.
     is_27b = header.layer_count == (46 if model_type == "gemma2" else 62)
     scalar = config["hidden_size"] / config["num_attention_heads"] if is_27b else config["head_dim"]
+    if model_type == "gemma3_text":  # with no window, as in Rnj-1, every layer has full attention
+        config["layer_types"] = _sliding_layer_types(header, 6 if config.get("sliding_window") else 1)
     return config | {"query_pre_attn_scalar": scalar}
 
 
@@ -87,8 +89,8 @@ def gemma4(header: Header) -> Config:
     }
 
 
-def _sliding_layer_types(header: Header) -> list[str]:
+def _sliding_layer_types(header: Header, default: int = 4) -> list[str]:
     """The pattern is a flag for each layer, or how often a layer has full attention."""
-    pattern = header.fields.get("attention.sliding_window_pattern", 4)
+    pattern = header.fields.get("attention.sliding_window_pattern", default)
     slides = [pattern[layer] if isinstance(pattern, list) else (layer + 1) % pattern for layer in header.layers]
     return ["sliding_attention" if one else "full_attention" for one in slides]

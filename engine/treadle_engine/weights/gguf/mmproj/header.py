@@ -45,8 +45,8 @@ def read_header(file: Path) -> Header:
 
 
 def family_of(header: Header) -> Family:
-    """Raises `ModelError` for a kind of projector that we do not run."""
-    kind = str(header.fields.get("projector_type", header.fields.get("audio.projector_type")))
+    """Raises `ModelError` for a kind of projector that we do not run. LLaVA's first files name none, for "mlp"."""
+    kind = str(header.fields.get("projector_type", header.fields.get("audio.projector_type", "mlp")))
     if kind not in FAMILIES:
         raise ModelError(f"its projector {kind!r:.40} is not supported; these are: {', '.join(FAMILIES)}")
     return FAMILIES[kind]
