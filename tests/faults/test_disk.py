@@ -65,7 +65,7 @@ def test_the_gguf_cache(tmp_path, cache):
     shutil.rmtree(cache)
     with room_for(100), pytest.raises(TreadleError, match=f"{FULL}.*TREADLE_CACHE"):
         logits(file)
-    assert not contents(cache / "gguf-v5")
+    assert not contents(cache / "gguf-v6")
     assert torch.equal(logits(file), expected) and contents(cache) == whole
 
 

@@ -25,7 +25,7 @@ class PoolingEngine(BaseEngine):
         self.backend_name, self.device = loaded.backend.name, str(loaded.backend.device)
         self.max_context, self.vocab_size = loaded.trunk.max_context, loaded.trunk.vocabulary
         self.hidden_size, self.output_size = loaded.trunk.width, loaded.head.width
-        self.batcher = Batcher(loaded, options)
+        self.batcher, self.quantization = Batcher(loaded, options), loaded.quantization
 
     @property
     def memory_bytes(self) -> int:

@@ -50,6 +50,7 @@ class PoolingModel:
                     self.trunk = Bert(loader_of(""), spec, length, options.step_tokens)
                 else:
                     self.trunk = ModernBert(loader_of(""), spec, length, options)
+                self.quantization = loader_of("").quantization
             else:
                 decoder = decoder_spec(config)
                 length = _length(decoder.max_context, recipe, options)
@@ -57,9 +58,11 @@ class PoolingModel:
                     raise ModelError("LogitScore is not supported on a model that scales or caps its logits")
                 model = Model(checkpoint, options, head=False)
                 self.backend, self.trunk = model.backend, DecoderTrunk(model, length, options)
+                self.quantization = model.quantization if checkpoint.gguf else options.quantization
             self.head = Head(recipe, loader_of, self.trunk.width, options.max_sequences)
         files = (file for part in loaders for file in (checkpoint.folder / part).glob("*.safetensors"))
-        self.memory_bytes = sum(file.stat().st_size for file in files)
+        weights = checkpoint.weight_files() if checkpoint.gguf else files
+        self.memory_bytes = sum(file.stat().st_size for file in weights)
 
     def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[Tensor, list[Rows]]]:
         """Run a batch. Returns the trunk's states, which stay on the device, and each input's rows on the host."""

@@ -162,6 +162,7 @@ def test_values_may_be_quantized_otherwise_than_queries_and_keys(tmp_path, load,
     with monkeypatch.context() as patch:
         patch.setattr(gguf.GGUFWriter, "add_tensor", add_mixed)
         with load(architecture, fields, tensors) as mixed:
+            assert mixed.info.quantization == "gguf"
             ours = mixed.embed(TEXTS)
     with load(architecture, fields, tensors) as floats:
         assert np.abs(ours - floats.embed(TEXTS)).max() < 0.005
