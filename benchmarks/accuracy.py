@@ -1,6 +1,6 @@
 """How many fields `treadle extract` gets right on labelled receipts and invoices, as a Markdown table.
 
-python benchmarks/accuracy.py FOLDER [--results DIR] [--examples] [-- flags of treadle extract]
+python benchmarks/accuracy.py FOLDER [--sets SET...] [--results DIR] [--examples] [-- flags of treadle extract]
 
 FOLDER has receipts/, receipts.labels.jsonl and receipt.schema.json, and the same for invoices. Lines 1, 3, 5, ... of a
 labels file are the tuning half, and the others are held out. With --examples, each half is run with the other's labels
@@ -118,19 +118,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--results", type=Path, metavar="DIR", help="score its receipts.jsonl and invoices.jsonl")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--examples", action="store_true", help="show each half the other's labels")
     args, flags = parser.parse_args(words[:split]), words[split + 1 :]
     if args.results and (flags or args.examples):
         parser.error("--results runs nothing, so it takes no flags of treadle extract")
     try:
-        labels = {name: json_lines((args.folder / f"{name}.labels.jsonl").read_bytes()) for name in SETS}
-        saved = {name: json_lines((args.results / f"{name}.jsonl").read_bytes()) for name in SETS if args.results}
+        labels = {name: json_lines((args.folder / f"{name}.labels.jsonl").read_bytes()) for name in args.sets}
+        saved = {name: json_lines((args.results / f"{name}.jsonl").read_bytes()) for name in labels if args.results}
     except OSError as error:
         parser.error(f"cannot read {error.filename}: {error.strerror}")
 
     print_row([*HEADER, "Seconds a file"])
     print("|---" * (len(HEADER) + 1) + "|")
-    for name, schema in SETS.items():
+    for name in args.sets:
+        schema = SETS[name]
         if saved:
             results, seconds = saved[name], "-"
         elif args.examples:

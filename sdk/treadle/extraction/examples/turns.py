@@ -45,8 +45,8 @@ class ExampleTurns:
             except MediaError as error:  # a person may have labelled a file that could not be read
                 errors.append(error)
                 continue
-            answer = yield from in_thread(as_printed, example.answer, self._form.tree, shown.source_text, self._locale)
-            examples.append(ShownExample(shown.parts, shown.source_text.text, example.answer, answer))
+            spelt = yield from in_thread(as_printed, example.answer, self._form.tree, shown.source_text, self._locale)
+            examples.append(ShownExample(shown.parts, shown.source_text.text, example.answer, *spelt))
         if not examples:
             raise MediaError(f"no example can be read: {errors[0]}")
         return (yield from in_thread(ExampleIndex, examples)), [f"an example was left out: {it}" for it in errors]

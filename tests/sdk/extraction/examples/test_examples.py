@@ -43,6 +43,16 @@ def test_of_many_examples_the_nearest_come_before_each_document():
     assert sorted(SHOPS[:4], key=text.index) == SHOPS[:4]
 
 
+def test_a_document_that_is_like_none_of_many_examples_is_shown_them_only_if_they_show_judgement():
+    unlike = "Harbour Ferries\nBoarding closes ten minutes before departure\n25/12/2018 Fare 80.90"
+    text, _ = prompt(unlike, [(receipt(shop), {"total": 80.9}) for shop in SHOPS])
+    assert not any(shop in text for shop in SHOPS)
+    model = Answering(lambda document, question: {"kind": "travel"})
+    examples = [(receipt(shop), {"kind": "goods"}) for shop in SHOPS]
+    LLM(model).extract(unlike, schema=record_of(kind={"enum": ["goods", "travel"]}), examples=examples)
+    assert sum(shop in prompt_of(model.requests[0]) for shop in SHOPS) == 2
+
+
 def test_an_example_that_is_too_long_or_damaged_is_left_out_with_a_notice(tmp_path):
     (tmp_path / "bad.pdf").write_bytes(b"%PDF-1.4 torn")
     examples = [(tmp_path / "bad.pdf", {}), (receipt(SHOPS[0]) * 200, {}), (receipt(SHOPS[1]), {})]
