@@ -19,6 +19,7 @@ def test_rows_that_grow_move_leave_and_join_get_their_own_penalties(monkeypatch)
         return array("i", order[:count]), order[count:]
 
     chance, backend = random.Random(0), triton_backend()
+    backend = getattr(backend, "_backend", backend)  # on a GPU, the tests wrap it
     sampler, rows, sent = backend._sampler, [new_row(count) for count in (60, 50, 40, 0)], []
     upload_ids = sampler._upload_ids
 

@@ -158,6 +158,7 @@ def every_kernel(ops):
     moe(ops, "int8", 1)
     latent(ops, "bfloat16", "bfloat16", 256)
     recurrent(ops, delta=True)
+    mamba(ops)
     ops.sample(blank(1, 151_936), [SampleInput(0.7, 20, 0.9, repeated=[1], mask=np.zeros(4748, np.int32))])
 
 
@@ -179,7 +180,6 @@ def every_variant(ops):
     moe(ops, "bfloat16", 2048)
     latent(ops, "bfloat16", "int8", 256, heads=128)
     recurrent(ops, delta=False)
-    mamba(ops)
     for dtype in ("float16", "float32"):
         ops.resolve_dtype(dtype, dtype)
         attention(ops, Heads(9, 3, 64), dtype)
