@@ -18,10 +18,10 @@ def triton_backend(dtype="float32", **capabilities):
 
     backend = TritonBackend(replace(choose_platform("triton"), **capabilities))
     backend.resolve_dtype(dtype, dtype)
-    return backend if backend.device.type == "cpu" else Shuttle(backend)
+    return backend if backend.device.type == "cpu" else CopyingBackend(backend)
 
 
-class Shuttle:
+class CopyingBackend:
     """Stands in for a backend on the CPU: copies each op's tensors to the device, and back when it is done."""
 
     device = torch.device("cpu")
