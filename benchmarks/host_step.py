@@ -8,6 +8,7 @@ time for a few launches and copies is left out. Times are the compute thread's p
 """
 
 import argparse
+import atexit
 import gc
 import statistics
 import threading
@@ -96,7 +97,8 @@ def main() -> None:
     options = EngineOptions(device="cpu", kv_cache_size="256GiB", step_tokens=8192, max_sequences=args.streams)
     with patch("treadle_engine.models.model.open_backend", lambda _: TritonBackend(device.platform, device)):
         engine = Engine(args.model, options)
-    gc.collect()  # or the full collection that loading has made due would be charged to a step
+    gc.freeze()  # as the server does
+    atexit.register(gc.unfreeze)
     print(f"{'':12}{'prompt':>8}{'median ms':>11}{'mean ms':>9}")
     with closing(engine):
         for context in args.context:

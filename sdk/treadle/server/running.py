@@ -1,6 +1,7 @@
 """Runs the app under uvicorn, and shuts it down."""
 
 import asyncio
+import atexit
 import gc
 import resource
 import signal
@@ -86,6 +87,7 @@ def lifespan(app: FastAPI) -> AbstractAsyncContextManager[object]:
 def tune_process() -> None:
     """Tune garbage collection, thread switching and the open-file limit. Call it once the models are loaded."""
     gc.freeze()  # or each full collection would walk all of torch, between two tokens
+    atexit.register(gc.unfreeze)  # Triton reports what is still frozen at exit as leaked
     sys.setswitchinterval(SWITCH_SECONDS)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

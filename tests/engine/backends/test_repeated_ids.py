@@ -28,17 +28,19 @@ def test_rows_that_grow_move_leave_and_join_get_their_own_penalties(monkeypatch)
         return upload_ids(parts, vocabulary)
 
     monkeypatch.setattr(sampler, "_upload_ids", counted)
+    monkeypatch.setattr("treadle_engine.backends.triton.sampler.MAX_ADDED", 10)
     for step in range(16):
         draws = [SampleInput(repetition_penalty=2 + at, repeated=ids) for at, (ids, _) in enumerate(rows)]
         logits = torch.randn(len(rows), VOCABULARY)
         expected = [apply_penalties_and_mask(row.clone(), draw) for row, draw in zip(logits, draws, strict=True)]
-        sampler._edit(logits := logits.to(backend.device), draws)
+        repeated, penalties = [draw.repeated for draw in draws], [draw.repetition_penalty for draw in draws]
+        sampler._penalize(logits := logits.to(backend.device), repeated, penalties)
         torch.testing.assert_close(logits.cpu(), torch.stack(expected).float())
         chance.shuffle(rows)
         for ids, later in rows if step else ():
             ids.append(later.pop())
         if step % 5 == 4:
             rows[0] = new_row(30)
-    assert sum(sent) < 16 * 150 / 2
+    assert sum(sent) < 16 * 150 / 2 and max(sent[1:]) > 100
     with pytest.raises(ValueError, match="out of range"):
-        sampler._edit(logits[:, :50], draws)
+        sampler._penalize(logits[:, :50], repeated, penalties)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from itertools import accumulate, chain, pairwise, repeat
+from functools import cached_property, lru_cache
+from itertools import chain, repeat
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +22,7 @@ from treadle_engine.backends.triton.kernels import sampling as kernels
 
 MAX_ROWS = 1 << 16
 CHUNK = 128
-MAX_ADDED_SHARE = 0.25  # of the repeated ids; when more are new to the device, all are sent again
-
-Bounds = list[tuple[int, int]]  # where each row's ids start and end
+MAX_ADDED = 32  # repeated ids a row, on average; when more are new to the device, all are sent again
 
 
 class PendingSamples(Sequence[SampleOutput]):
@@ -49,8 +48,10 @@ class _KeptIds(NamedTuple):
     """The repeated ids of an earlier call, on the device. With long prompts they are megabytes, and seldom change."""
 
     ids: Tensor
-    bounds: dict[int, tuple[int, int]]  # in `ids`, by the `id` of each array
-    arrays: list[Sequence[int]]  # so that no other object gets the `id` of one
+    rows: dict[int, int]  # by the `id` of each array
+    bounds: Ints  # [rows + 1, 2]: where each row starts and ends in `ids`; the last, for any other array, is empty
+    tails: list[slice]  # of what each row's array has gained since
+    arrays: Sequence[Sequence[int]]  # so that no other object gets the `id` of one
     vocabulary: int  # that they were checked against
 
 
@@ -70,10 +71,17 @@ class TritonSampler:
         if not rows:
             return []
         logits = logits.float()
-        self._edit(logits, draws)
-        masks: list[Ints] = []
-        values = chain.from_iterable([_settings(draw, vocabulary, masks) for draw in draws])
-        table = np.fromiter(values, np.float32, 6 * rows).reshape(rows, 6)
+        # As `zip(*draws)`, whose iterator for each row would set off the garbage collector.
+        fields: list[Any] = list(chain.from_iterable(draws))
+        columns = (fields[index :: len(SampleInput._fields)] for index in range(len(SampleInput._fields)))
+        *filters, uniforms, penalties, repeated, bias_ids, biases, allowed = columns
+        self._penalize(logits, repeated, penalties)
+        self._add_biases(logits, bias_ids, biases)
+        masks, mask_rows = _masks(allowed, vocabulary)
+        table = np.empty((rows, 6), np.float32)
+        values = chain.from_iterable(map(_filter_settings, *filters, repeat(vocabulary)))
+        table[:, :4] = np.fromiter(values, np.float32, 4 * rows).reshape(rows, 4)
+        table[:, 4], table[:, 5] = np.where(table[:, 0], np.fromiter(uniforms, np.float32, rows), 0), mask_rows
         settings = device.upload(table)
         words = device.upload(np.stack(masks)) if masks else None
 
@@ -98,58 +106,65 @@ class TritonSampler:
         for draw in (SampleInput(), SampleInput(1.0, top_p=0.5, repeated=[0], bias_ids=[0], bias=[1.0], mask=mask)):
             self(self._device.empty(torch.float32, 1, vocabulary).zero_(), [draw])
 
-    def _edit(self, logits: Tensor, draws: Sequence[SampleInput]) -> None:
-        repeated, bias_ids = [draw.repeated for draw in draws], [draw.bias_ids for draw in draws]
+    def _penalize(self, logits: Tensor, repeated: Sequence[Sequence[int]], penalties: Sequence[float]) -> None:
         if any(map(len, repeated)):
-            penalties = self._device.upload(np.array([draw.repetition_penalty for draw in draws], np.float32))
+            amounts = self._device.upload(np.fromiter(penalties, np.float32, len(penalties)))
             for ids, bounds in self._repeated_ids(repeated, logits.shape[1]):
-                self._launch_edits(logits, ids, bounds, penalties, repeated=True)
-        if any(counts := list(map(len, bias_ids))):
-            biases = [draw.bias for draw in draws]
+                self._launch_edits(logits, ids, bounds, amounts, repeated=True)
+
+    def _add_biases(self, logits: Tensor, ids: Sequence[Sequence[int]], biases: Sequence[Sequence[float]]) -> None:
+        if any(counts := list(map(len, ids))):
             if list(map(len, biases)) != counts:
                 raise ValueError("each biased id needs one bias")
             amounts = self._device.upload(_joined("d", biases, sum(counts)).astype(np.float32))
-            self._launch_edits(logits, *self._upload_ids(bias_ids, logits.shape[1]), amounts, repeated=False)
+            self._launch_edits(logits, *self._upload_ids(ids, logits.shape[1]), amounts, repeated=False)
 
-    def _repeated_ids(self, parts: list[Sequence[int]], vocabulary: int) -> list[tuple[Tensor, Bounds]]:
+    def _repeated_ids(self, parts: Sequence[Sequence[int]], vocabulary: int) -> list[tuple[Tensor, Ints]]:
         """The rows' ids on the device, in one piece, or as those that were kept and those added since."""
         if (kept := self._kept) and kept.vocabulary == vocabulary:
-            bounds = list(map(kept.bounds.get, map(id, parts), repeat((0, 0))))
-            added = [part[end - start :] for part, (start, end) in zip(parts, bounds, strict=True)]
-            if (count := sum(map(len, added))) <= MAX_ADDED_SHARE * sum(map(len, parts)):
-                return [(kept.ids, bounds), *([self._upload_ids(added, vocabulary)] if count else [])]
+            rows = list(map(kept.rows.get, map(id, parts), repeat(-1)))
+            added = list(map(getitem, parts, map(kept.tails.__getitem__, rows)))
+            if (count := sum(map(len, added))) <= MAX_ADDED * len(parts):
+                return [(kept.ids, kept.bounds[rows]), *([self._upload_ids(added, vocabulary)] if count else [])]
         ids, bounds = self._upload_ids(parts, vocabulary)
-        by_array = {id(part): own for part, own in zip(parts, bounds, strict=True) if type(part) is array}
-        self._kept = _KeptIds(ids, by_array, parts, vocabulary)
+        by_array = {id(part): row for row, part in enumerate(parts) if type(part) is array}
+        tails = [slice(len(part), None) for part in (*parts, ())]
+        self._kept = _KeptIds(ids, by_array, np.pad(bounds, ((0, 1), (0, 0))), tails, parts, vocabulary)
         return [(ids, bounds)]
 
-    def _upload_ids(self, parts: list[Sequence[int]], vocabulary: int) -> tuple[Tensor, Bounds]:
-        starts = list(accumulate(map(len, parts), initial=0))
-        ids = _joined("i", parts, starts[-1])
+    def _upload_ids(self, parts: Sequence[Sequence[int]], vocabulary: int) -> tuple[Tensor, Ints]:
+        """The parts end to end, and [parts, 2] where each starts and ends."""
+        counts = np.fromiter(map(len, parts), np.int32, len(parts))
+        ends = counts.cumsum(dtype=np.int32)
+        ids = _joined("i", parts, int(ends[-1]))
         if ids.view(np.uint32).max() >= vocabulary:  # one pass, which finds negative ids too
             raise ValueError("id out of range")
-        return self._device.upload(ids), list(pairwise(starts))
+        return self._device.upload(ids), np.stack([ends - counts, ends], 1)
 
-    def _launch_edits(self, logits: Tensor, ids: Tensor, bounds: Bounds, amounts: Tensor, repeated: bool) -> None:
-        on_device = self._device.upload(np.fromiter(chain.from_iterable(bounds), np.int32, 2 * len(bounds)))
-        arguments = *strided(logits), on_device, ids, amounts, repeated, 512
+    def _launch_edits(self, logits: Tensor, ids: Tensor, bounds: Ints, amounts: Tensor, repeated: bool) -> None:
+        arguments = *strided(logits), self._device.upload(bounds), ids, amounts, repeated, 512
         self._device.launch(kernels.edit_logits, (len(bounds),), *arguments)
 
 
-def _settings(draw: SampleInput, vocabulary: int, masks: list[Ints]) -> tuple[float, ...]:
-    """A row of the kernels' `settings`. The draw's mask joins `masks`."""
-    temperature, top_k, top_p, min_p, uniform, _, _, _, _, allowed = draw
-    mask = -1
-    if allowed is not None:
-        mask, words = len(masks), -(-vocabulary // 32)
-        if len(allowed) < words:
-            raise ValueError("a mask does not cover the row")
-        masks.append(allowed[:words])
+@lru_cache(1024)
+def _filter_settings(temperature: float, top_k: int, top_p: float, min_p: float, vocabulary: int) -> tuple[float, ...]:
+    """The first four columns of the kernels' `settings`. The others are the uniform draw and the row of its mask."""
     if temperature == 0:
-        return 0, 0, 1, math.inf, 0, mask
+        return 0, 0, 1, math.inf
     cutoff = min(abs(temperature * math.log(min_p)), 1e38) if min_p > 0 else math.inf
     inverse = 1 / temperature if 1e-30 < temperature < 1e30 else min(max(1 / temperature, 1e-30), 1e30)
-    return inverse, top_k if 0 < top_k < vocabulary else 0, top_p, cutoff, uniform, mask
+    return inverse, top_k if 0 < top_k < vocabulary else 0, top_p, cutoff
+
+
+def _masks(allowed: Sequence[Ints | None], vocabulary: int) -> tuple[list[Ints], Ints]:
+    """The draws' masks, cut to the vocabulary, and the index of each draw's among them, or -1."""
+    words = -(-vocabulary // 32)
+    masks = {row: mask[:words] for row, mask in enumerate(allowed) if mask is not None}
+    if any(len(mask) < words for mask in masks.values()):
+        raise ValueError("a mask does not cover the row")
+    indexes = np.full(len(allowed), -1, np.int32)
+    indexes[list(masks)] = np.arange(len(masks))
+    return list(masks.values()), indexes
 
 
 def _joined(typecode: str, parts: Sequence[Any], count: int) -> NDArray[Any]:
