@@ -71,6 +71,9 @@ class OutputFile:
         self._view.rewrite()
         try:
             yield checkpoint
+        except (KeyboardInterrupt, OSError):
+            self.job.read()  # it may have come after a line was written, and before the line was noted in memory
+            raise
         finally:
             self._check_unedited()
             self._view.rewrite()

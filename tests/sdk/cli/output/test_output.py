@@ -1,6 +1,7 @@
 """`extract -o`: resuming, and what survives a crash."""
 
 import fcntl
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from treadle import ServerError
 from treadle.cli.output.files import OutputFile
 from treadle.cli.output.job import JobJournal
+from treadle.cli.output.results import Results
 
 JOB = "extract --schema s.json -m any -o out.jsonl"
 OUT, JOURNAL, PENDING = Path("out.jsonl"), Path("out.jsonl.resume"), Path(".out.jsonl.pending")
@@ -55,6 +57,23 @@ def test_rows_stay_when_their_files_are_left_out_or_gone(treadle):
     Path("b.txt").unlink()
     assert treadle(f"{JOB} b.txt c.txt", C).status == 1
     assert written() == [("a.txt", A), ("b.txt", B), ("c.txt", C)]
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.xlsx"])
+@pytest.mark.parametrize("syncs", [0, 1, 2])
+def test_ctrl_c_while_the_journal_is_synced_leaves_a_job_that_resumes(treadle, monkeypatch, output, syncs):
+    def sync(file):
+        if next(calls) == syncs + output.endswith("xlsx"):  # a workbook's digest comes first
+            raise KeyboardInterrupt
+
+    job, calls = f"extract --schema s.json -m any -o {output} a.txt b.txt c.txt", itertools.count()
+    with monkeypatch.context() as patched:
+        patched.setattr("treadle.bulk.journal.sync", sync)
+        assert treadle(job, A, A, A).status == 130
+    assert treadle(job, A, A, A).status == 0
+    assert [(record["file"], record["data"]) for record in Results(Path(output)).records] == [
+        (name, A) for name in ("a.txt", "b.txt", "c.txt")
+    ]
 
 
 @pytest.mark.parametrize("rows", ["", "--rows /items"])
