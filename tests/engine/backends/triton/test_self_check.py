@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
@@ -308,9 +309,20 @@ def test_a_graph_that_replays_wrongly_is_caught(interpreter, monkeypatch):
 def test_every_op_passes_from_a_graph_at_each_size(case, tmp_path, interpreter, monkeypatch):
     tiny_checkpoint(tmp_path, CASES[case][0], **CASES[case][1])
     ops, errors = comparing(platform=(platform := with_graphs(monkeypatch)))
+    send, replays = ops._send, defaultdict(list)  # for each case, the replays in each of its runs
+
+    def counted(kind, case, error=0.0):
+        if kind == "error":
+            replays[case].append(platform.runtime.replays - sum(map(sum, replays.values())))
+        send(kind, case, error)
+
+    monkeypatch.setattr(ops, "_send", counted)
     run_model(ops, Checkpoint.open(tmp_path), EngineOptions(step_tokens=16))
     assert max(errors.values()) < 1
-    assert platform.runtime.replays > 4 * len(errors)
+    runs = [counts for case, counts in replays.items() if not case.startswith("sample(")]
+    assert all(set(counts) == {1} for counts in runs)
+    sizes = Counter(map(len, runs))  # the adapters' two ranks take the five sizes in turn
+    assert sizes.keys() == {2, 3, 5} and sizes[2] == sizes[3]
 
 
 def test_tolerances_allow_a_cards_rounding_and_little_else():
