@@ -12,7 +12,7 @@ from treadle.extraction.checks.line_items import check_line_items
 from treadle.extraction.conversion import Conventions
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.inputs import ShownInput
-from treadle.extraction.parts.reading import OutOfRoom, PartReader, parsed
+from treadle.extraction.parts.reading import AnswerCutOff, PartReader, parsed
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.record import Record, is_empty
@@ -45,7 +45,7 @@ class Form:
         grounder = yield from in_thread(Grounder, shown.source_text, locale)
         try:
             return (yield from self._whole_or_in_parts(asker, shown, grounder))
-        except OutOfRoom as error:  # a server names the class to its clients
+        except AnswerCutOff as error:  # a server names the class to its clients
             context = "" if asker.has_token_limit else f" (the context has {asker.core.info.max_context:,} tokens)"
             raise OutputError(f"{error}{context}", error.text) from None
 
@@ -56,9 +56,9 @@ class Form:
             return record
         try:
             return (yield from self._whole(asker.about(shown.parts), grounder))
-        except (ContextLengthError, OutOfRoom) as error:
+        except (ContextLengthError, AnswerCutOff) as error:
             # With no list, a shorter text gives no shorter answer, and only leaves it more of the context.
-            is_hopeless = isinstance(error, OutOfRoom) and asker.has_token_limit and not has_lists(tree)
+            is_hopeless = isinstance(error, AnswerCutOff) and asker.has_token_limit and not has_lists(tree)
             if not reader.is_long and (is_hopeless or not reader.may_mend(error)):
                 raise
         if not reader.is_long and (record := (yield from self._in_parts(reader, asker, shown, grounder))):

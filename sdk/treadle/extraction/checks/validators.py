@@ -13,7 +13,7 @@ from typing_extensions import is_typeddict
 
 from treadle.extraction.schema.pointers import join_pointer
 
-_SHAPE_ERROR = re.compile(r"missing|extra_forbidden|literal_error|\w+_type")
+_SHAPE_ERROR = re.compile(r"missing|extra_forbidden|literal_error|\w+_type")  # types of pydantic's errors
 
 
 def complaints(error: ValidationError, data: Any) -> list[tuple[str, str]]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
 import regex
 
@@ -12,21 +13,24 @@ from treadle.extraction.conversion.locales.characters import before, fold, simpl
 from treadle.extraction.conversion.locales.conventions import Conventions
 from treadle.extraction.conversion.printed import Printed
 
+Strength = Literal["strong", "weak"]  # of the signs that a word stands for a currency; see `Mention.strong`
+
 # Codes and symbols that are more often a word or a unit of measure, even beside a number.
 _COMMON_WORDS = frozenset("ALL BAM BOB CUP GEL KGS MAD MOP PEN RON RUB SOS TOP TRY KM FT DEN".split())
 
+# What may stand for a currency: US$, €, F CFA, S/., a CJK unit after digits, an Arabic abbreviation, or any word.
 _TOKEN = regex.compile(
     r"(?<!\p{L})[A-Z]{1,3}\p{Sc}|\p{Sc}(?:[A-Z]{2}\b)?|F CFA|(?<!\p{L})[SB]/\.?(?= ?\d)|(?<=\d ?)[\p{Han}\p{Hangul}]"
     r"|\p{Arabic}\.\p{Arabic}\b|[\p{L}\p{M}]++"
 )
-_MORE_WORDS = regex.compile(r"(?:[ -]([\p{L}\p{M}]++)){1,3}")
+_MORE_WORDS = regex.compile(r"(?:[ -]([\p{L}\p{M}]++)){1,3}")  # the rest of a name such as "Swiss francs"
 _AMOUNT = r"\d(?:[\d.,']{0,20}\d)?"
 _AMOUNT_AFTER = regex.compile(
     rf"\.? {{0,2}}(?P<apart>[:|] ?(?:\| )?)?[(−-]? ?\p{{Sc}}?(?P<amount>(?>\.?{_AMOUNT}))"
     r"(?! ?%|[/:]\d|(?<=\p{L}\d{1,3})\p{Latin})"  # not a rate, a date or a code
 )
 _AMOUNT_BEFORE = before(rf"(?<![\p{{L}}\d])(?P<amount>{_AMOUNT})(?:[.,]-{{1,2}}|-)? {{0,2}}")
-_OPENING = before(r"[(\[] ?(?:in |en )?")
+_OPENING = before(r"[(\[] ?(?:in |en )?")  # "Price (in EUR)"
 _CLOSING = regex.compile(r"\.? ?[)\]]")
 _CURRENCY_LABEL = before(
     r"(?i)(?:currency|w[äa]hrung|devise|mon[en]da|monnaie|moeda|divisa|[vw]aluta)(?: code)?[ :|]{1,5}"
@@ -36,8 +40,8 @@ _TOTAL_LABEL = before(r"(?i)(?:total|amount|due|:)[ |]{0,3}")
 _CELL_START = before(r"(?:\A|[\n|:]) ?")
 _CELL_END = regex.compile(r"\.? ?(?:[\n|]|\Z)")
 _WORD_AFTER = regex.compile(r"[ -]\p{L}")
-_RANGE_START = before(r"(?<!\p{L})\p{L}{2}\.? ?- ?")
-_SEPARATED = regex.compile(r"[.,']\d\d")
+_RANGE_START = before(r"(?<!\p{L})\p{L}{2}\.? ?- ?")  # "Mo-Fr" has no francs
+_PRICE_MARK = regex.compile(r"[.,']\d\d")  # a price has such a mark, and a count has none
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +55,16 @@ class Mention:
     """It is unlikely to be anything but a currency, so it counts as evidence about the document."""
 
 
-class _Context:
+class _Surroundings:
     """What is printed around a span."""
 
     def __init__(self, text: str, start: int, end: int) -> None:
-        after, ahead = _AMOUNT_AFTER.match(text, end), _AMOUNT_BEFORE.match(text, 0, start)
-        self.leads_price = bool(after and _SEPARATED.search(after["amount"]))
+        after, leading = _AMOUNT_AFTER.match(text, end), _AMOUNT_BEFORE.match(text, 0, start)
+        self.leads_price = bool(after and _PRICE_MARK.search(after["amount"]))
         self.leads_in_cell = self.leads_price and not after["apart"]
-        self.follows_price = bool(ahead and _SEPARATED.search(ahead["amount"]))
+        self.follows_price = bool(leading and _PRICE_MARK.search(leading["amount"]))
         self.leads_number = bool(after and not after["apart"])
-        self.follows_number = bool(ahead)
+        self.follows_number = bool(leading)
         self.beside_price = self.leads_price or self.follows_price
         self.beside_number = self.follows_number or self.leads_number or self.leads_price
         self.whole_text = len(text) <= end - start + 2 and not any(map(str.isalnum, text[:start] + text[end:]))
@@ -111,54 +115,60 @@ def _letter_symbols() -> dict[str, frozenset[str]]:
     return variants | {fold(symbol): codes for symbol, codes in listed.items() if symbol.islower()} | listed
 
 
-def _code(token: str, around: _Context, expected: bool) -> bool | None:
-    """Tell whether an ISO code is a strong mention, a weak one, or (None) no currency at all."""
+def _strong_if(condition: bool) -> Strength:
+    return "strong" if condition else "weak"
+
+
+def _code_strength(token: str, around: _Surroundings, expected: bool) -> Strength | None:
+    """None if an ISO code is no currency here. It is `expected` if the document's origin suggests it."""
     if token.upper() in _COMMON_WORDS:
         clear = around.named or around.is_total or (around.follows_price and around.ends_cell and token != "KGS")
         likely = expected and (around.beside_number or around.bracketed or around.whole_cell)
-        return True if token.isupper() and (clear or likely) else None
+        return "strong" if token.isupper() and (clear or likely) else None
     if around.named or around.beside_price:
-        return True
+        return "strong"
     known = expected or cldr.is_international(token.upper())
     if not token.isupper():
-        return True if known and around.beside_number else None
+        return "strong" if known and around.beside_number else None
     if known or around.bracketed or (not around.before_word and (around.after_preposition or around.after_total)):
-        return True
+        return "strong"
     if around.beside_number:
-        return False
-    return False if token in currency_names.home_currencies() and not around.before_word else None
+        return "weak"
+    return "weak" if token in currency_names.home_currencies() and not around.before_word else None
 
 
-def _letter_symbol(token: str, codes: frozenset[str], around: _Context, expected: bool) -> bool | None:
-    """As `_code`, for a symbol such as "RM" or "kr"."""
+def _letter_symbol_strength(
+    token: str, codes: frozenset[str], around: _Surroundings, expected: bool
+) -> Strength | None:
+    """As `_code_strength`, for a symbol such as "RM" or "kr"."""
     if token.capitalize() == currency_names.FRANC_SYMBOL:  # also a weekday, and the start of an account number
         is_price = around.beside_price or around.named or (around.beside_number and not token.isupper())
-        return expected if is_price and not around.ends_range else None
+        return _strong_if(expected) if is_price and not around.ends_range else None
     single = len(token) == 1 and token.isascii()
     if single:  # also a tax class, a size or a unit
         if expected and (around.leads_number or around.named):
-            return True
-        return False if around.leads_in_cell else None
+            return "strong"
+        return "weak" if around.leads_in_cell else None
     if not (around.beside_number or around.bracketed or around.named):
         return None
     if expected:
-        return True
+        return "strong"
     obscure = token.upper() in _COMMON_WORDS or (len(token) == 2 and not codes & currency_names.home_currencies())
     if obscure:
-        return False if around.leads_in_cell or around.named else None
-    return around.beside_price or around.bracketed or not token.isascii()
+        return "weak" if around.leads_in_cell or around.named else None
+    return _strong_if(around.beside_price or around.bracketed or not token.isascii())
 
 
-def _name(token: str, around: _Context, expected: bool) -> bool | None:
-    """As `_code`, for a name. Units such as "real", "won" and "mark" are common words too."""
+def _name_strength(token: str, around: _Surroundings, expected: bool) -> Strength | None:
+    """As `_code_strength`, for a name. Units such as "real", "won" and "mark" are common words too."""
     if around.named or " " in token:
-        return True
+        return "strong"
     if around.follows_number and (not around.before_word or len(token) > 5 or expected):
-        return expected or not token.isascii() or (around.follows_price and len(token) > 5)
+        return _strong_if(expected or not token.isascii() or (around.follows_price and len(token) > 5))
     if expected and (around.leads_price or around.bracketed or around.after_preposition or around.whole_cell):
-        return True
+        return "strong"
     spoken = token.islower() and (expected or len(token) > 5)  # "twenty dollars"
-    return False if len(token) > 4 and (spoken or around.leads_in_cell) else None
+    return "weak" if len(token) > 4 and (spoken or around.leads_in_cell) else None
 
 
 @cache
@@ -183,31 +193,31 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
         token, (start, end) = match[0], match.span()
         if start < position:
             continue
-        strong: bool | None = None
+        strength: Strength | None = None
         if not token.isalpha() and (sign := regex.search(r"\p{Sc}", token)):
             if not (codes := _sign_codes(token)):
                 codes, start, end = _sign_codes(sign[0]), start + sign.start(), start + sign.end()
-            around = _Context(text, start, end)
+            around = _Surroundings(text, start, end)
             # OCR and text layers give "$" for "§" and "S".
-            strong = (token != "$" or around.is_sign_of_amount()) if codes else None
+            strength = _strong_if(token != "$" or around.is_sign_of_amount()) if codes else None
         elif token.upper() in iso_codes:
             codes = frozenset([token.upper()])
-            strong = _code(token, _Context(text, start, end), bool(codes & expected))
+            strength = _code_strength(token, _Surroundings(text, start, end), bool(codes & expected))
         elif code := currency_names.OTHER_CODES.get(token.upper()):
             codes = frozenset([code])
-            strong = _code(code, _Context(text, start, end), code in expected)
+            strength = _code_strength(code, _Surroundings(text, start, end), code in expected)
         elif (key := token.replace(" ", "").rstrip(".")) in letter_symbols:
             codes = letter_symbols[key]
-            strong = _letter_symbol(key, codes, _Context(text, start, end), bool(codes & expected))
-        if strong is None:
+            strength = _letter_symbol_strength(key, codes, _Surroundings(text, start, end), bool(codes & expected))
+        if strength is None:
             name, end = _longest_name(text, match, language)
             if name:
                 codes = currency_names.names(language)[name]
                 usual = bool(codes & expected) or any(map(cldr.is_international, codes))
-                strong = _name(name if " " in name else token, _Context(text, start, end), usual)
-        if strong is not None:
+                strength = _name_strength(name if " " in name else token, _Surroundings(text, start, end), usual)
+        if strength is not None:
             position = end
-            yield Mention(start, end, codes, strong)
+            yield Mention(start, end, codes, strength == "strong")
 
 
 def find_mentions(simple_text: str, conventions: Conventions) -> list[Mention]:

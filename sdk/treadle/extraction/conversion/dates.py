@@ -14,23 +14,28 @@ from treadle.extraction.conversion.locales.conventions import Conventions, DateO
 from treadle.extraction.conversion.printed import Printed
 
 _YEARS_AHEAD = 20  # a two-digit year further ahead than this is of the last century
-
 _BUDDHIST_ERA = 543  # years
+_NO_DATE = -2  # as the end of the previous date, an offset that no match can adjoin
 
-_FULL_YEAR = r"(?:(?:19|2[01])\d\d|25[4-9]\d)"
+_FULL_YEAR = r"(?:(?:19|2[01])\d\d|25[4-9]\d)"  # 1900 to 2199, or a year of the Buddhist era
 _TIME = r"\d{1,2}:\d\d"
 _END = rf"(?:(?!\d)|(?={_TIME}))"  # OCR may fuse the time with the date
 _YEAR = rf"(?P<year>(?!19\d\d:\d\d){_FULL_YEAR}|\d\d){_END}"
 _YEAR_LAST = regex.compile(
+    # 5/3/23
     rf"(?<!\d)(?P<a>\d\d?) {{0,2}}(?P<mark>[./-]) ?(?P<b>\d\d?) {{0,2}}(?P<mark2>[./-]) ?{_YEAR}"
+    # 05 03 2023
     rf"|(?<!\d ?)(?P<a>\d\d)(?P<mark> )(?P<b>\d\d)(?P<mark2> )(?P<year>{_FULL_YEAR})(?![.,]?\d| \d++(?!:))"
 )
+# 2023-03-05
 _YEAR_FIRST = regex.compile(
     rf"(?<!\d)(?P<year>{_FULL_YEAR}) ?(?P<mark>[./-]) ?(?P<month>\d\d?) {{0,2}}(?P=mark) ?(?P<day>\d\d?){_END}"
 )
+# 23/3/5
 _SHORT_YEAR_FIRST = regex.compile(
     r"(?<!\d)(?P<year>\d\d)(?P<mark>[./-]) ?(?P<month>\d\d?)(?P=mark) ?(?P<day>\d\d?)(?!\d)"
 )
+# 20230305, but not inside a code or an amount
 _COMPACT = regex.compile(
     r"(?<![\w\p{Sc}+#]|\w[/-]|\d[.,])(?P<year>199\d|20\d\d)(?P<month>\d\d)(?P<day>\d\d)(?:(?=T\d\d)|(?!\w|[.,/-]\w))"
 )
@@ -39,32 +44,40 @@ _WITH_UNITS = [  # each part is named, as in 2023年3月5日
         rf"(?<!\d)(?P<year>{_FULL_YEAR}) ?[年년] ?(?P<month>\d\d?) ?[月월] ?(?P<day>\d\d?)(?!\d)(?: ?[日일号])?"
     ),
     regex.compile(
+        # 5 tháng 3 năm 2023
         rf"(?i)(?<!\d)(?P<day>\d\d?) th(?:[áa]n)?g (?P<month>\d\d?),? (?:n[ăa]m )?(?P<year>{_FULL_YEAR})(?!\d)"
     ),
 ]
 
-_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|ST|ND|RD|TH|[º°ª]|\.º|(?i:er|e|ste|de|-?го|:e)\b)?"
-_NAME = r"(?P<name>\p{L}[\p{L}\p{M}']{0,20}\p{M}*+(?<!')(?:\.\p{Thai}[\p{L}\p{M}]?)?+)"
-_GAP = r"\.?(?: ?,)? {0,2}[/-]? ?"
-_OF = r"(?i:(?:day )?of |del? |d'|ta' |ב(?=\p{L})|[คพ]\.ศ\. )?"
-_NAMED_YEAR = rf"(?P<year>(?!19\d\d:\d\d){_FULL_YEAR}|1[6-8]\d\d(?!:)|'?\d\d(?![.,:]\d| ?%)){_END}"
-_WORD_START = r"(?:(?<![\p{L}\p{M}])|(?<=\p{Ll})(?=\p{Lu}))"
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|ST|ND|RD|TH|[º°ª]|\.º|(?i:er|e|ste|de|-?го|:e)\b)?"  # 5, 5th, 1er
+_NAME = r"(?P<name>\p{L}[\p{L}\p{M}']{0,20}\p{M}*+(?<!')(?:\.\p{Thai}[\p{L}\p{M}]?)?+)"  # a word that may name a month
+_GAP = r"\.?(?: ?,)? {0,2}[/-]? ?"  # between the day, month and year
+_OF = r"(?i:(?:day )?of |del? |d'|ta' |ב(?=\p{L})|[คพ]\.ศ\. )?"  # as in "5 de marzo de 2023"
+_NAMED_YEAR = rf"(?P<year>(?!19\d\d:\d\d){_FULL_YEAR}|1[6-8]\d\d(?!:)|'?\d\d(?![.,:]\d| ?%)){_END}"  # 2023 or '23
+_WORD_START = r"(?:(?<![\p{L}\p{M}])|(?<=\p{Ll})(?=\p{Lu}))"  # also where OCR fused two words, as in "DateMarch"
 _WITH_NAME = [
+    # 5. März 2023
     regex.compile(rf"(?<!\d|\d[.,:]){_DAY}{_GAP}{_OF}{_NAME}{_GAP}{_OF}\n?{_NAMED_YEAR}"),
+    # March 5th, 2023
     regex.compile(rf"{_WORD_START}{_NAME}{_GAP}\n?(?:the )?{_DAY}(?!\d){_GAP}\n?{_NAMED_YEAR}"),
+    # 2023 m. kovo 5
     regex.compile(rf"(?<!\d)(?P<year>{_FULL_YEAR})(?: m)?{_GAP}{_NAME}{_GAP}(?P<day>\d\d?)(?![.,:]?\d)"),
+    # 2023. gada 5. marts
     regex.compile(rf"(?<!\d)(?P<year>{_FULL_YEAR})\. (?:gada|g\.) (?P<day>\d\d?)\. {_NAME}"),
 ]
 
-_DATE_LABEL = before(r"(?i)(?:dat[aeo]d?|datum|dt|fecha)[./-]?")
+# What stands around a match tells a date from a part of a longer number.
+_DATE_LABEL = before(r"(?i)(?:dat[aeo]d?|datum|dt|fecha)[./-]?")  # "Date." is a label, and not the start of a code
 _CODE_LABEL = before(r"(?i)(?:\b(?:v|ver|version|release|section|sort code|tel|fax|phone)|§)[.: ]{0,3}")
 _IN_LONGER_NUMBER = before(r"\d[./-]")
 _TIME_BEFORE = before(rf"{_TIME}[/-]")
-_FULL_DATE_BEFORE = before(rf"\d[./-]{_FULL_YEAR},? (?:klo?\.? )?")
-_DAY_RANGE = before(r"(?<![\w./-])\d\d?(?:/\d\d?)?-")
+_FULL_DATE_BEFORE = before(rf"\d[./-]{_FULL_YEAR},? (?:klo?\.? )?")  # what follows one is a time
+_DAY_RANGE = before(r"(?<![\w./-])\d\d?(?:/\d\d?)?-")  # the "1-" of 1-15/03/2023
 _NUMBER_GOES_ON = regex.compile(rf"[./-](?!{_TIME})\d|,\d\d?(?![\d.:/-])")
+# A second date, joined to the first.
 _RANGE_END = regex.compile(r"[/-](?:\d\d?([./-])\d\d?\1\d\d|\d{4}([./-])\d\d?\2\d)")
-_REST_OF_YEAR = regex.compile(r" (\d\d)(?![\d.,:/h-])")
+_REST_OF_YEAR = regex.compile(r" (\d\d)(?![\d.,:/h-])")  # the "23" of a year that OCR split into "20 23"
+# These two may name the weekday.
 _WORD_BEFORE = before(r"(?<!\p{L})(\p{L}[\p{L}\p{M}-]{0,15})\.?,? {0,2}(?:\| )?(?:(?:the|den|der|le) )?")
 _WORD_AFTER = regex.compile(r",? ?\(?(\p{L}[\p{L}\p{M}-]{0,15})")
 
@@ -100,7 +113,7 @@ def _date(year: int, month: int | str, day: int | str) -> datetime.date | None:
         return None
 
 
-def _is_part_of_code(text: str, match: regex.Match, previous_end: int) -> bool:
+def _is_part_of_code(text: str, match: regex.Match, previous_end: int = _NO_DATE) -> bool:
     """Tell whether digits that look like a date belong to a phone number, a version or a reference."""
     start, end, mark = match.start(), match.end(), match["mark"]
     full_year = len(match["year"]) == 4
@@ -127,7 +140,7 @@ def _other_year(text: str, match: regex.Match) -> int | None:
 
 
 def _year_last(text: str) -> Iterator[DateCandidate]:
-    previous_end = -2
+    previous_end = _NO_DATE
     for match in _YEAR_LAST.finditer(text, overlapped=True):
         a, b, year, mark = match.group("a", "b", "year", "mark")
         full_year, padded = len(year) == 4, len(a) == len(b) == 2
@@ -155,14 +168,14 @@ def _short_year_first(text: str) -> Iterator[DateCandidate]:
     """Give dates such as 24/3/5, which can be read in no other order."""
     for match in _SHORT_YEAR_FIRST.finditer(text):
         date = _date(_year(match["year"]), match["month"], match["day"])
-        if date and not _is_part_of_code(text, match, -2) and not _FULL_DATE_BEFORE.match(text, 0, match.start()):
+        if date and not _is_part_of_code(text, match) and not _FULL_DATE_BEFORE.match(text, 0, match.start()):
             yield DateCandidate(match.start(), match.end(), False, (), match["mark"], (("YMD", date),))
 
 
 def _year_first(text: str) -> Iterator[DateCandidate]:
     last_plausible = datetime.date.today().year + 5
     for pattern in (_YEAR_FIRST, _COMPACT, *_WITH_UNITS):
-        previous_end = -2
+        previous_end = _NO_DATE
         for match in pattern.finditer(text):
             date = _date(_year(match["year"]), match["month"], match["day"])
             if not date or (pattern is _YEAR_FIRST and _is_part_of_code(text, match, previous_end)):

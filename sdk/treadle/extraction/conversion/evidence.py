@@ -27,6 +27,7 @@ _MIN_LANGUAGE_SAMPLE = 40
 # Dishes and street names can pass for the language of a receipt whose labels are English.
 _ENGLISH_LABELS = regex.compile(r"(?i)\b(?:thank|tax|cash|receipt|invoice|amount|due|qty|your|please|card)\b")
 _AMOUNT = regex.compile(r"(?<![\d.,'])\d++(?:[.,']\d++)++")
+# Surely one number with a space in it: the space is a no-break one, or the next group begins with a zero.
 _SPACE_GROUP = regex.compile(rf"(?<![\d.,])\d{{1,3}}(?:{NO_BREAK_SPACE}\d{{3}}(?!\d)| 0\d\d[.,]\d\d(?!\d))")
 
 

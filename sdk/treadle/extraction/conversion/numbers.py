@@ -18,29 +18,32 @@ _ARABIC_DECIMAL_MARK = "\u066b"
 _FRACTION = rf"[.,{_ARABIC_DECIMAL_MARK}]\d++"
 _DIGITS = rf"\d++(?:[.,'{_ARABIC_DECIMAL_MARK}]\d++)*+"
 _NUMBER = regex.compile(
+    # 1 234,56 with a no-break space, which is surely one number
     rf"(?P<no_break>[1-9]\d{{0,2}}(?:{NO_BREAK_SPACE}\d{{3}}){{1,6}}(?:{_FRACTION})?+(?![.,]?\d))"
+    # the same with a plain space, which may be two numbers
     rf"|(?P<spaced>(?<![\d][/-])(?P<head>[1-9]\d{{0,2}})(?: \d{{3}}){{1,5}}(?:{_FRACTION})?+(?![.,/-]?\d))"
-    rf"|(?P<sign_as_mark>(?P<head>\d{{1,9}})\p{{Sc}}(?P<tail>\d\d)(?![.,]?\d))"
-    rf"|(?P<stray>(?P<head>\d{{1,9}}(?:[.,]\d{{3}}){{0,4}})(?:[.,] | [.,])"
+    rf"|(?P<sign_as_mark>(?P<head>\d{{1,9}})\p{{Sc}}(?P<tail>\d\d)(?![.,]?\d))"  # 12€50
+    rf"|(?P<stray>(?P<head>\d{{1,9}}(?:[.,]\d{{3}}){{0,4}})(?:[.,] | [.,])"  # "12. 50", with a space that OCR added
     rf"(?P<tail>\d\d|\d{{3}}[.,]\d\d)(?![.,:/-]?\d| ?%))"
-    rf"|{_DIGITS}|(?<![\p{{L}}\d.,)])\.\d++(?![.,]\d)"
+    rf"|{_DIGITS}|(?<![\p{{L}}\d.,)])\.\d++(?![.,]\d)"  # 1.234,56 or .5
 )
+# 1,234.56, 1'234.56 or India's 1,23,456.78
 _GROUPED = regex.compile(
     r"(?P<whole>[1-9]\d{0,2}(?P<group>[.,'])\d{3}(?:(?P=group)\d{3})*|[1-9]\d?(?:(?P<group>,)\d\d)+,\d{3})"
     rf"(?:(?P<mark>[.,{_ARABIC_DECIMAL_MARK}])(?P<fraction>\d+))?"
 )
 _UNGROUPED = regex.compile(rf"\d*(?:{_FRACTION})?")
-_THREE_DIGITS_AFTER_MARK = regex.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_NO_CENTS = regex.compile(r"[.,]-{1,2}(?!\d)")
+_THREE_DIGITS_AFTER_MARK = regex.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1.234, whose mark may be of either kind
+_NO_CENTS = regex.compile(r"[.,]-{1,2}(?!\d)")  # 12,- or 12.--
 _MINUS_BEFORE = before(r"(?P<minus>[−-])(?P<gap> {0,2})")
-_TRIANGLE_BEFORE = before(r"[▲△] ?")
-_CREDIT_OR_DEBIT = regex.compile(r" ?(?:\| )?\(?(?:(?i:cr|dr)|DB)\b(?!\.? ?\p{L}{2})")
-_MINUS_AFTER = regex.compile(r"[−-](?![\d-]|\p{L}{2}|\p{Sc}| \p{Sc}?\d++(?![.,]\d))")
-_DASH_AT_END = regex.compile(r" [−-] ?(?:[\n|]|\Z)")
+_TRIANGLE_BEFORE = before(r"[▲△] ?")  # a minus in Japanese accounts
+_CREDIT_OR_DEBIT = regex.compile(r" ?(?:\| )?\(?(?:(?i:cr|dr)|DB)\b(?!\.? ?\p{L}{2})")  # 12.50 CR
+_MINUS_AFTER = regex.compile(r"[−-](?![\d-]|\p{L}{2}|\p{Sc}| \p{Sc}?\d++(?![.,]\d))")  # 12.50-, but not 10-12
+_DASH_AT_END = regex.compile(r" [−-] ?(?:[\n|]|\Z)")  # "12.50 -" at the end of a cell
 _CELL_END = regex.compile(r" ?(?:[A-Z*]{1,2} ?)?(?:[\n|]|\Z)")  # a till prints the tax class after the amount
 _PREVIOUS_CHARACTER = before(r"([^ ]) {0,3}")
-_LATIN_WORD_BEFORE = before(r"\p{Latin}(?<!(?<!\p{L})[xX])")
-_OPENING = before(r"\( {0,2}")
+_LATIN_WORD_BEFORE = before(r"\p{Latin}(?<!(?<!\p{L})[xX])")  # A12 is a code, while x12 is a quantity
+_OPENING = before(r"\( {0,2}")  # (12.50) is negative in accounts
 _CLOSING = regex.compile(r"\.? {0,2}\)")
 _WORD_BEFORE = before(r"\p{L} ?")
 _WORD_AFTER = regex.compile(r"[,.]? \p{L}{3}")

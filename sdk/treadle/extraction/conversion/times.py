@@ -16,11 +16,11 @@ _AM_PM = r"(?i:[ap](?:\. ?m\b\.?|m\b))"
 _O_CLOCK = r"(?:Uhr|uur|o'clock)\b"
 _UNTIL = r" ?(?:-|to|bis) ?"
 _ZONE = regex.compile(
-    r" ?(?:UTC|GMT) ?(?P<sign>[+−-])(?P<hours>[01]?\d)(?::?(?P<minutes>[0-5]\d))?(?!\d)"
+    r" ?(?:UTC|GMT) ?(?P<sign>[+−-])(?P<hours>[01]?\d)(?::?(?P<minutes>[0-5]\d))?(?!\d)"  # UTC+1
     r"|(?:Z| ?UTC| ?GMT)\b"
-    r"| ?(?P<bare>(?P<sign>[+−-])(?P<hours>0\d|1[0-4]):?(?P<minutes>00|30|45))(?![\d:]|[.,]\d)"
+    r"| ?(?P<bare>(?P<sign>[+−-])(?P<hours>0\d|1[0-4]):?(?P<minutes>00|30|45))(?![\d:]|[.,]\d)"  # +01:00
 )
-_RANGE_END = regex.compile(rf"{_UNTIL}(?P<hour>\d\d?)(?:[:.]\d\d){{0,2}} ?(?P<period>{_AM_PM})")
+_RANGE_END = regex.compile(rf"{_UNTIL}(?P<hour>\d\d?)(?:[:.]\d\d){{0,2}} ?(?P<period>{_AM_PM})")  # - 4:00 PM
 
 
 @cache
@@ -43,14 +43,15 @@ def _pattern(language: str) -> regex.Pattern:
     after_hour = _AM_PM if language in ("", "en") else "[AP]M\\b"
     return regex.compile(
         rf"(?:(?P<period>{leading}) ?)?(?<![\d\p{{Sc}}]|\d[:.,])(?P<hour>[01]?\d|2[0-3])(?:"
-        rf"(?:: ?|(?= : \d\d : ) : )(?P<minute>[0-5]\d)"
+        rf"(?:: ?|(?= : \d\d : ) : )(?P<minute>[0-5]\d)"  # 14:30, with or without seconds and their fraction
         rf"(?:(?: ?: ?|\.)(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{{1,9}}))?)?(?!:?\d)"
-        rf"|(?:[hH]| h )(?P<minute>[0-5]\d)(?![.,]?\w)(?: min(?: (?P<second>[0-5]\d) s)?\b)?"
-        rf"|(?<={HIDDEN},? \d\d?)\.(?P<minute>[0-5]\d)\.(?P<second>[0-5]\d)(?!\.?\d)"
-        rf"|(?<=\b(?i:klo?\.?|pukul) \d\d?)\.(?P<minute>[0-5]\d)(?:\.(?P<second>[0-5]\d))?(?!\.?\d)"
+        rf"|(?:[hH]| h )(?P<minute>[0-5]\d)(?![.,]?\w)(?: min(?: (?P<second>[0-5]\d) s)?\b)?"  # 14h30
+        rf"|(?<={HIDDEN},? \d\d?)\.(?P<minute>[0-5]\d)\.(?P<second>[0-5]\d)(?!\.?\d)"  # 14.30.05 after a date
+        rf"|(?<=\b(?i:klo?\.?|pukul) \d\d?)\.(?P<minute>[0-5]\d)(?:\.(?P<second>[0-5]\d))?(?!\.?\d)"  # klo 14.30
+        # 14.30 Uhr
         rf"|\.(?P<minute>[0-5]\d)(?:\.(?P<second>[0-5]\d))?(?=(?:{_UNTIL}\d\d?\.\d\d)? ?(?:{after_hour}|{_O_CLOCK}))"
-        rf"|[時时点시](?: ?(?P<minute>[0-5]?\d)[分분])(?: ?(?P<second>[0-5]?\d)[秒초])?"
-        rf"|(?= ?(?:{after_hour}|{_O_CLOCK}))"
+        rf"|[時时点시](?: ?(?P<minute>[0-5]?\d)[分분])(?: ?(?P<second>[0-5]?\d)[秒초])?"  # 14時30分
+        rf"|(?= ?(?:{after_hour}|{_O_CLOCK}))"  # 2 pm
         rf")(?: ?(?P<period>{_AM_PM}|(?:{local})(?!\p{{L}}))|(?<=:\d\d)(?P<period>[apAP])\b)?"
     )
 

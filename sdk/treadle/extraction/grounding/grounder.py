@@ -23,11 +23,12 @@ from treadle.extraction.schema.roles import Role
 from treadle.extraction.sources import SourceText, Span, one_line
 
 MAX_LABEL = 60  # characters of a line that are quoted before a value
+# A word or sign after a number that multiplies it, as in 5k, 3万 or 2 lakh.
 _MULTIPLIER = re.compile(
     r"[万萬億亿만억]|[千천](?=[円元원])|(?:[kKM]|bn|rb|jt)\b"
     r"| ?(?i:thousand|[mb]ill?i[oóaõ]\w+|mio|mrd|lakhs?|crores?|ribu|juta)\b"
 )
-_LABEL_OF_CODE = re.compile(r"[^\d:：\n]{2,30}(?:: |：) *(?:\| )?(?=\S*\d\S*$)")
+_LABEL_OF_CODE = re.compile(r"[^\d:：\n]{2,30}(?:: |：) *(?:\| )?(?=\S*\d\S*$)")  # the "No.: " of "No.: A-17"
 _Placed = TypeVar("_Placed", Span, Printed[Any])
 _FINDERS: dict[str, Callable[..., Sequence[Printed[Any]]]] = {
     "date": conversion.find_dates,

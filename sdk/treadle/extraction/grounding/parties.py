@@ -8,6 +8,7 @@ from treadle.extraction.sources import Span
 MAX_LINES_BETWEEN = 6  # of codes and labelled lines, between a name and its address
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _CODE = re.compile(r"[ (|,-]+(?=(?:[^\s()]*?\d){5})")  # the gap before a word of at least five digits
+# A line with a short label and at least seven digits, such as "Tel: 03-1234 5678".
 _LABELLED_NUMBER = re.compile(r"(?<=\n)[^\w\n]*[^\W\d][^:\n]{1,11}:[ |]*\w{0,3}(?:[- +()]{0,2}\d){7}.*")
 _REST_OF_NAME = re.compile(r"[ ,-]+\S+(?: [^\d\s()|:]+)+")  # a number, and then only words
 _HEADINGS = {"invoice", "receipt", "bill", "welcome", "thank"}

@@ -14,12 +14,13 @@ MIN_FUZZY_LETTERS = 8  # a shorter text must match exactly
 MAX_PARTS = 12  # of an answer that is looked for part by part
 MAX_PREFIX = 40  # characters of a code before the part that the model gave
 _CODE = r"(?=(?:[^\s()]*?\d){5})"  # at least five digits
-LABELLED_LINE = re.compile(r"\W*[^\W\d][^\d:\n]{1,24}:[^\n]*")
-_TRAILING_CODE = re.compile(rf"(?<=\S)\s*\({_CODE}[^\s()]+\)$")
+LABELLED_LINE = re.compile(r"\W*[^\W\d][^\d:\n]{1,24}:[^\n]*")  # "Label: anything"
+_TRAILING_CODE = re.compile(rf"(?<=\S)\s*\({_CODE}[^\s()]+\)$")  # the end of "Acme Ltd (123456-X)"
 _DATE = r"\d\d?(?:\.\d\d?\.\d\d|[-/]\d\d?[-/]\d{4})"
-_FURTHER_PARTS = re.compile(rf"(?:[-/](?!{_DATE})[0-9A-Z]+\b)+")
+_FURTHER_PARTS = re.compile(rf"(?:[-/](?!{_DATE})[0-9A-Z]+\b)+")  # the "/A-2" of 12345/A-2
+# The "INV-23/" of INV-23/12345. A date or "NO-" before a code is no part of it.
 _EARLIER_PARTS = re.compile(rf"(?<![\w/-])(?<!\d\.)(?!{_DATE}|N[OR]-)(?:(?:[A-Z]{{1,4}}\d*|\d+)[-/])+\Z")
-_CONTACT = re.compile(r"@|www\.|https?:|(?:[-+ ()./]{0,2}\d){7}", re.I)
+_CONTACT = re.compile(r"@|www\.|https?:|(?:[-+ ()./]{0,2}\d){7}", re.I)  # a mail or web address, or seven digits
 _POSTAL_LABEL = re.compile(r"[^:\n]*(?:post|\b(?:zip|cep|box)\b)[^:\n]*:", re.I)  # postcodes can be as long
 _UNSPACED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR", "HALFWIDTH")
 _AMOUNT = re.compile(r"\d+(?:[.,']\d{2,3})*[.,]\d\d|\d{1,3}(?:,\d{3})+")

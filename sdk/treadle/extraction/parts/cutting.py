@@ -15,7 +15,7 @@ MAX_LINES_TO_TABLE = 5  # from the start of a part to its first row, if it begin
 # About a token: a few letters of an alphabet, or any other character. A server's tokenizer is not at hand.
 _TOKEN = re.compile(r"[A-Za-zÀ-ԯ]{1,6}|\S")
 _LINE = re.compile(r"[^\n]*\S[^\n]*")
-_SEPARATOR = re.compile(r"[,;](?=\S)")
+_SEPARATOR = re.compile(r"[,;](?=\S)")  # of CSV; in prose a space follows
 
 
 def estimate_tokens(text: str) -> int:

@@ -51,8 +51,8 @@ class PartReader:
         self._whole = whole_part(self._source_text, self._has_lists)
         form_size = estimate_tokens(question)
         self._asker = asker.limited_to(MAX_ANSWER_TOKENS + 2 * form_size)
-        room = asker.core.info.max_context - estimate_tokens(asker.prefix_text) - form_size
-        self._size = max(min(PART_SIZE_WITH_LISTS if self._has_lists else PART_SIZE, room // 2), MIN_PART_SIZE)
+        free_tokens = asker.core.info.max_context - estimate_tokens(asker.prefix_text) - form_size
+        self._size = max(min(PART_SIZE_WITH_LISTS if self._has_lists else PART_SIZE, free_tokens // 2), MIN_PART_SIZE)
         self._can_cut = shown.can_be_cut and asker.core.info.max_context < UNLIMITED_CONTEXT
         self._can_ask, self._has_read_any = False, False
         self._failures: list[tuple[Span, TreadleError]] = []
@@ -113,7 +113,7 @@ class PartReader:
         return found
 
     def _should_halve(self, part: Part, error: TreadleError, halvings: int) -> bool:
-        is_full = isinstance(error, ContextLengthError) or (isinstance(error, OutOfRoom) and halvings < MAX_HALVINGS)
+        is_full = isinstance(error, ContextLengthError) or (isinstance(error, AnswerCutOff) and halvings < MAX_HALVINGS)
         return is_full and part.size > MIN_PART_SIZE
 
     def _about(self, part: Part) -> Asker:
@@ -142,14 +142,14 @@ class PartReader:
         return root
 
 
-class OutOfRoom(OutputError):
+class AnswerCutOff(OutputError):
     """An answer was cut off, by the context or by a limit on its tokens."""
 
 
 def parsed(reply: Reply) -> Any:
-    """As `reply.parsed`, but an answer that was cut off raises `OutOfRoom`."""
+    """As `reply.parsed`, but an answer that was cut off raises `AnswerCutOff`."""
     if reply.finish_reason == "length":
-        raise OutOfRoom(str(reply.error), reply.text)
+        raise AnswerCutOff(str(reply.error), reply.text)
     return reply.parsed
 
 

@@ -25,10 +25,12 @@ _OTHER_MEANINGS: dict[Role, set[str]] = {  # words by which a description asks f
 }
 _MEANS_TOTAL = {"total", "amount", "payable", "due", "pay", "sum", "price", "cost", "charged", "owed"}
 _ADDITION = r"\b(?:including|includes?|incl|with|plus)\b"
+# Words of a description that do not name its value: "not the cash", "tax included", the "tax" of "tax invoice".
 _NOT_ASKED_FOR = re.compile(
     r"\b(?:not|never|rather than|instead of)\b[^.;]*|\b\w+[ -]inclu(?:ded|sive)\b"
     r"|\b(?:tax|cash)(?= (?:invoice|receipt|bill))"
 )
+# Where the qualifications of a description begin.
 _END_OF_SUBJECT = re.compile(
     rf"[,.;:(]|{_ADDITION}|\b(?:inclusive|after|before|without|excluding|excl|above|below|under|near|(?:on|of|from) "
     r"(?:the|this) (?:\w+ )?(?:receipt|invoice|bill))\b"

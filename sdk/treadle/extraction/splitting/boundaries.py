@@ -14,7 +14,7 @@ from treadle.extraction.splitting.signs import Signs, is_printed, number_pattern
 # Of a new document, by the model. Small models lean a little towards "new" where a letterhead is repeated.
 MIN_PROBABILITY, UNSURE = 0.6, (0.35, 0.7)
 PROSE_LINE = 40  # characters
-_FIGURE = re.compile(r"\d[.,/-]\d\d")
+_FIGURE = re.compile(r"\d[.,/-]\d\d")  # a part of an amount or a date
 
 
 class PageGroup(NamedTuple):

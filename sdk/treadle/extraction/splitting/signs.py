@@ -17,10 +17,10 @@ _TITLES = (
     "fattura|ricevuta|factuur|faktura|faktúra|factură|faktur|kvitto|lasku|számla|račun|arve|paragon|hóa đơn|"
     "счет|счёт|рахунок|фактура|τιμολόγιο|فاتورة|חשבונית|请求书|請求書|領収書|发票|發票|청구서|영수증|ใบแจ้งหนี้"
 )
-_CODE = r"(?<![\w./-])(?=[A-Z./_-]*\d)[A-Z\d]+(?:[./_-]+[A-Z\d]+)*(?![\w%]|[,:]\d)"
+_CODE = r"(?<![\w./-])(?=[A-Z./_-]*\d)[A-Z\d]+(?:[./_-]+[A-Z\d]+)*(?![\w%]|[,:]\d)"  # as INV-2023/17
 _DATE_OR_AMOUNT = re.compile(r"\d\d?([./-])\d\d?\1(\d\d){1,2}|\d{4}([./-])\d\d?\3\d\d?|[\d.]+\.\d\d?|\d|(19|20)\d\d")
 _ROW_WITH_AMOUNT = re.compile(r"\|.*\|.*\d[.,]\d\d(?![.,/-]?\d)")  # as in a statement
-_NUMBER_SIGN = r"(?i:n[or]?\W?|n[º°]|n[uú]m\w*|id|ref\w*|vat|номер|番号|号码|號碼|번호|số)"
+_NUMBER_SIGN = r"(?i:n[or]?\W?|n[º°]|n[uú]m\w*|id|ref\w*|vat|номер|番号|号码|號碼|번호|số)"  # "No." and its like
 # "Page 2 of 3", "Seite 2 von 3", "第2页 共3页" or "2/3". Dates, times and amounts are not.
 _COUNTER = re.compile(
     r"(?<![\w.,:/-])([^\W\d]{1,10}[.:]? ?)?(\d{1,4})( ?/ ?| [^\W\d]{1,4} |[页頁][ ,/]*共 ?)(\d{1,4})(?![.,:/-]?\d)"

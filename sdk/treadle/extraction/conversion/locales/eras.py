@@ -28,6 +28,7 @@ _ERAS = {
     "明治": Era(1867, 1912),
     **dict.fromkeys(["中華民國", "中华民国", "民國", "民国"], MINGUO),
 }
+# 令和5年3月5日, R5.3.5, or 112/03/05 with no era named.
 _DATE = regex.compile(
     r"(?:(?<![A-Za-z\d]|\w[./-])(?P<era>[RHS])\.? ?|(?P<era>\L<names>) ?|(?<![\dA-Za-z\p{Sc}]|\w[.,/-])(?=1\d\d))"
     r"(?P<year>\d{1,3}|元)"

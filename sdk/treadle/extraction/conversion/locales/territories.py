@@ -12,14 +12,16 @@ from treadle.extraction.conversion.locales import cldr
 from treadle.extraction.conversion.locales.characters import fold
 
 _MAX_PHONES = 12  # each is checked against numbering plans, which is slow, and the parties' numbers come first
+# A number after a label such as "Tel:", or in a form that only telephone numbers have.
 _PHONE = regex.compile(
     r"(?<![\w.,/-])(?:(?P<label>(?i:t[eé]l|phone|ph|fax|mob|call)\p{L}{0,6}(?i:\.? ?no)?[ .:|]{0,6})"
     r"|(?=\(?\+|\(\d{2,4}\) ?\d|\d{3}[.-]\d{3}[.-]\d{4}))"
     r"(?P<number>\(?\+? ?\d(?:[ ().-]{0,3}\d){6,14})"
 )
-_SIGNED_AMOUNT = regex.compile(r"\+ ?\d+\.\d\d(?![\d.])")
+_SIGNED_AMOUNT = regex.compile(r"\+ ?\d+\.\d\d(?![\d.])")  # + 12.50 has no country's prefix
 _DOMAIN = regex.compile(r"(?i)(?:\w@|www\.|https?://)(?:[a-z0-9-]{1,63}\.){1,5}(?P<top>[a-z]{2})(?![\w-]|\.\w)")
-_SOLD_WORLDWIDE = frozenset("ai cc co fm gg io ly me sh so to tv ws".split())
+_SOLD_WORLDWIDE = frozenset("ai cc co fm gg io ly me sh so to tv ws".split())  # domains that say nothing of a country
+# The country's code at the start of a labelled IBAN or VAT number.
 _ACCOUNT = regex.compile(
     r"(?:IBAN[ .:|]{0,5}(?P<code>[A-Z]{2}) ?\d\d"
     r"|\b(?i:VAT|TVA|USt|UID|IVA|BTW|MwSt|NIF|NIP)[^\n\d]{0,25}?\b(?P<code>(?!NO|ID|NR)[A-Z]{2})[UE]?[ -]?\d[\d .]{6})"
