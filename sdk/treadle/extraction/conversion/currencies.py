@@ -20,8 +20,8 @@ _COMMON_WORDS = frozenset("ALL BAM BOB CUP GEL KGS MAD MOP PEN RON RUB SOS TOP T
 
 # What may stand for a currency: US$, €, F CFA, S/., a CJK unit after digits, an Arabic abbreviation, or any word.
 _TOKEN = regex.compile(
-    r"(?<!\p{L})[A-Z]{1,3}\p{Sc}|\p{Sc}(?:[A-Z]{2}\b)?|F CFA|(?<!\p{L})[SB]/\.?(?= ?\d)|(?<=\d ?)[\p{Han}\p{Hangul}]"
-    r"|\p{Arabic}\.\p{Arabic}\b|[\p{L}\p{M}]++"
+    r"U\$S\b|(?<!\p{L})[A-Z]{1,3}\p{Sc}|\p{Sc}(?:[A-Z]{2}\b)?|F CFA|(?<!\p{L})[SB]/\.?(?= ?\d)"
+    r"|(?<=\d ?)[\p{Han}\p{Hangul}]|\p{Arabic}\.\p{Arabic}\b|[\p{L}\p{M}]++"
 )
 _MORE_WORDS = regex.compile(r"(?:[ -]([\p{L}\p{M}]++)){1,3}")  # the rest of a name such as "Swiss francs"
 _AMOUNT = r"\d(?:[\d.,']{0,20}\d)?"
@@ -193,6 +193,7 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
         token, (start, end) = match[0], match.span()
         if start < position:
             continue
+        key = token.replace(" ", "").rstrip(".")
         strength: Strength | None = None
         if not token.isalpha() and (sign := regex.search(r"\p{Sc}", token)):
             if not (codes := _sign_codes(token)):
@@ -206,8 +207,7 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
         elif code := currency_names.OTHER_CODES.get(token.upper()):
             codes = frozenset([code])
             strength = _code_strength(code, _Surroundings(text, start, end), code in expected)
-        elif (key := token.replace(" ", "").rstrip(".")) in letter_symbols:
-            codes = letter_symbols[key]
+        elif codes := currency_names.abbreviated(key, expected) or letter_symbols.get(key, frozenset()):
             strength = _letter_symbol_strength(key, codes, _Surroundings(text, start, end), bool(codes & expected))
         if strength is None:
             name, end = _longest_name(text, match, language)

@@ -106,6 +106,11 @@ def _year(digits: str) -> int:
     return 2000 + year if 2000 + year <= datetime.date.today().year + _YEARS_AHEAD else 1900 + year
 
 
+def is_far_ahead(date: datetime.date) -> bool:
+    """Whether it is more likely of another calendar, such as Vikram Samvat, than a day of this one."""
+    return date.year > datetime.date.today().year + _YEARS_AHEAD
+
+
 def _date(year: int, month: int | str, day: int | str) -> datetime.date | None:
     try:
         return datetime.date(year, int(month), int(day))

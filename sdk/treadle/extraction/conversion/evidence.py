@@ -12,7 +12,7 @@ from babel import localedata
 from babel.core import get_global
 
 from treadle.extraction.conversion.currencies import find_currencies, find_mentions
-from treadle.extraction.conversion.dates import DateCandidate, find_candidates, printed_weekday
+from treadle.extraction.conversion.dates import DateCandidate, find_candidates, is_far_ahead, printed_weekday
 from treadle.extraction.conversion.locales import cldr
 from treadle.extraction.conversion.locales.characters import NO_BREAK_SPACE, simplify_spaces
 from treadle.extraction.conversion.locales.conventions import Conventions, DateOrder, check_locale, split_locale
@@ -130,6 +130,8 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
 def _proven_order(text: str, candidate: DateCandidate, known: set[object], language: str) -> cldr.Order | None:
     """Give the one order that a date can be in: by its digits, by the same day spelt elsewhere, or by its weekday."""
     readings = dict(candidate.by_order)
+    if all(map(is_far_ahead, readings.values())):  # another calendar's dates may have an order of their own
+        return None
     year_last = {order: date for order, date in readings.items() if order != "YMD"}
     weekday = printed_weekday(text, candidate, language)
     for orders in (

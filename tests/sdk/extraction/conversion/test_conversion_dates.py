@@ -160,6 +160,7 @@ def test_not_dates(text):
         ("Due 25/04/2024", "04-03"),
         ("Due 04/25/2024", "03-04"),
         ("Due 04/25/2024, sent 25/03/2024", "04-03?"),
+        ("Miti: 21/03/2081", "04-03?"),  # Nepal's calendar, whose order need not be that of the other date
         ("Printed on 2024-03-04", "03-04"),
         ("Signed 3 April 2024, $5.00", "04-03"),
         ("Total RM 12.00", "04-03"),

@@ -1,6 +1,7 @@
 """Tables of the symbols and names of currencies, made from CLDR."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from difflib import SequenceMatcher
 from functools import cache
 
@@ -13,6 +14,44 @@ _WORD = regex.compile(r"[\p{L}\p{M}]+")
 
 # Common in trade, and not in CLDR.
 OTHER_CODES = {"RMB": "CNY", "SFR": "CHF"}
+_OTHER_SYMBOLS = {
+    "$": "DOP HKD MOP",
+    "元": "HKD MOP TWD",
+    "CAN$": "CAD",
+    "CDN$": "CAD",
+    "E£": "EGP",
+    "FCFA": "XOF",
+    "GH¢": "GHS",
+    "U$S": "USD",
+    "VNĐ": "VND",
+    "грн": "UAH",
+    "руб": "BYN RUB",
+}
+# These mean other things abroad: DIN is a standard, and TL a total.
+_LOCAL_ABBREVIATIONS = {
+    "AED": "dh dhs",
+    "BDT": "tk",
+    "BHD": "bd",
+    "DKK": "dkr",
+    "EGP": "le",
+    "ILS": "nis",
+    "KES": "ksh kshs",
+    "KRW": "원",
+    "KWD": "kd",
+    "KZT": "тг",
+    "MAD": "dh dhs",
+    "NGN": "n",
+    "NOK": "nkr",
+    "PHP": "p",
+    "QAR": "qr",
+    "RSD": "din дин",
+    "RUB": "р",
+    "SAR": "sr",
+    "SEK": "skr",
+    "TRY": "tl",
+    "TWD": "ntd",
+    "VND": "đ",
+}
 FRANC_SYMBOL, USUAL_FRANC = "Fr", "CHF"
 
 
@@ -49,7 +88,15 @@ def symbols() -> dict[str, frozenset[str]]:
         if symbol.isalpha():
             codes.update(code for code in cldr.currency_territories() if units[_english_unit(code)] > 1)
     local[FRANC_SYMBOL] = {code for code in cldr.currency_territories() if _english_unit(code) == "franc"}
-    return {s: frozenset(codes) for s, codes in (foreign | local).items() if s not in cldr.currency_territories()}
+    table = foreign | local
+    for symbol, others in _OTHER_SYMBOLS.items():
+        table[symbol].update(others.split())
+    return {symbol: frozenset(codes) for symbol, codes in table.items() if symbol not in cldr.currency_territories()}
+
+
+def abbreviated(word: str, currencies: Iterable[str]) -> frozenset[str]:
+    """Give those of the currencies that the word abbreviates where they are at home."""
+    return frozenset(code for code in currencies if word.casefold() in _LOCAL_ABBREVIATIONS.get(code, "").split())
 
 
 @cache
