@@ -56,10 +56,10 @@ _OF = r"(?i:(?:day )?of |del? |d'|ta' |ב(?=\p{L})|[คพ]\.ศ\. )?"  # as in 
 _NAMED_YEAR = rf"(?P<year>(?!19\d\d:\d\d){_FULL_YEAR}|1[6-8]\d\d(?!:)|'?\d\d(?![.,:]\d| ?%)){_END}"  # 2023 or '23
 _WORD_START = r"(?:(?<![\p{L}\p{M}])|(?<=\p{Ll})(?=\p{Lu}))"  # also where OCR fused two words, as in "DateMarch"
 _WITH_NAME = [
-    # 5. März 2023
-    regex.compile(rf"(?<!\d|\d[.,:]){_DAY}{_GAP}{_OF}{_NAME}{_GAP}{_OF}\n?{_NAMED_YEAR}"),
-    # March 5th, 2023
-    regex.compile(rf"{_WORD_START}{_NAME}{_GAP}\n?(?:the )?{_DAY}(?!\d){_GAP}\n?{_NAMED_YEAR}"),
+    # 5. März 2023, or «05» марта 2023
+    regex.compile(rf"(?<!\d|\d[.,:])(?:{_DAY}|[«\"“]{_DAY}[»\"”]){_GAP}{_OF}{_NAME}{_GAP}{_OF}\n?{_NAMED_YEAR}"),
+    # March 5th, 2023, or Marzo 5 de 2023
+    regex.compile(rf"{_WORD_START}{_NAME}{_GAP}\n?(?:the )?{_DAY}(?!\d){_GAP}(?:del? (?=\d{{4}}))?\n?{_NAMED_YEAR}"),
     # 2023 m. kovo 5
     regex.compile(rf"(?<!\d)(?P<year>{_FULL_YEAR})(?: m)?{_GAP}{_NAME}{_GAP}(?P<day>\d\d?)(?![.,:]?\d)"),
     # 2023. gada 5. marts
