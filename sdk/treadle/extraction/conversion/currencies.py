@@ -245,7 +245,8 @@ def _choose(codes: frozenset[str], printed: str, conventions: Conventions) -> li
         rivals = [code for code in ranked if code in spoken and language != "en"]
         return list(dict.fromkeys([currency_names.USUAL_FRANC, *mentioned, *rivals]))
     if cldr.is_international(ranked[0]):  # it is that one, unless the language has dollars of its own
-        return list(dict.fromkeys([code for code in ranked[1:] if code in spoken] + ranked[:1] + mentioned))
+        own = [code for code in mentioned + ranked if code in spoken and code != ranked[0]]
+        return list(dict.fromkeys(own + ranked[:1] + mentioned))
     if english.get(ranked[0]) == printed:  # the pounds of small territories do not put "£" in doubt
         return ranked[:1] + [code for code in ranked[1:] if code in currency_names.home_currencies()]
     return ranked

@@ -44,8 +44,9 @@ _WITH_UNITS = [  # each part is named, as in 2023年3月5日
         rf"(?<!\d)(?P<year>{_FULL_YEAR}) ?[年년] ?(?P<month>\d\d?) ?[月월] ?(?P<day>\d\d?)(?!\d)(?: ?[日일号])?"
     ),
     regex.compile(
-        # 5 tháng 3 năm 2023
-        rf"(?i)(?<!\d)(?P<day>\d\d?) th(?:[áa]n)?g (?P<month>\d\d?),? (?:n[ăa]m )?(?P<year>{_FULL_YEAR})(?!\d)"
+        # 5 tháng 3 năm 2023, also with the English words in brackets
+        r"(?i)(?<!\d)(?P<day>\d\d?) th(?:[áa]n)?g (?:\(month\) )?(?P<month>\d\d?),? "
+        rf"(?:n[ăa]m )?(?:\(year\) )?(?P<year>{_FULL_YEAR})(?!\d)"
     ),
 ]
 

@@ -187,6 +187,7 @@ def test_a_short_string_is_read_under_the_documents_conventions():
         ("Total $12.00\n(416) 979-3300", None, "CAD"),
         ("Total $12.00\n+1 212 555 0100\nToronto, Canada", None, "USD?"),
         ("Gracias por su compra, le esperamos pronto en nuestra tienda. Total $12.00", None, "MXN?"),
+        ("Gracias por su compra, le esperamos pronto en nuestra tienda de Bogotá. Total $12.000", None, "COP?"),
         ("Total $5.00 Sydney NSW Australia", None, "AUD"),
         ("Toronto, Ontario, Canada Total $5.00", None, "CAD"),
         ("Total $5.00 Westmere New Zealand", None, "USD?"),

@@ -41,6 +41,7 @@ def readings(text, locale=None):
         "«05» марта 2023 г.",
         '"05" березня 2023 р.',
         "Marzo 5 de 2023",
+        "Ngày (Date) 05 tháng (month) 03 năm (year) 2023",
         "5 marca 2023",
         "5. maaliskuuta 2023",
         "5 Μαρτίου 2023",
