@@ -5,8 +5,7 @@ It exposes one `router`, which `app.py` lists:
     router = APIRouter(tags=["OpenAI"])
 
     @router.post("/v1/things", openapi_extra=json_body(ThingBody))
-    async def things(http: Request) -> Response:
-        call = Call.of(http)
+    async def things(call: CurrentCall) -> Response:
         body = await call.json()
         name, core = await call.model(body.get("model"), "chat")
         return json_response(...)  # or: await EventStream.open(core, request, writer)

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+from fastapi import Depends
 from starlette.applications import Starlette
 from starlette.datastructures import FormData
 from starlette.requests import HTTPConnection, Request
@@ -53,7 +54,7 @@ class Service:
 class Call:
     """The state of one request or websocket. Its models and memory are held until it ends."""
 
-    _http: HTTPConnection
+    http: HTTPConnection  # set when a route asks for the call
 
     def __init__(self, service: Service, request_id: str) -> None:
         self.id = request_id
@@ -66,17 +67,11 @@ class Call:
         self.exit_stack.callback(self._release)
         self._body_bytes = 0
 
-    @staticmethod
-    def of(http: HTTPConnection) -> Call:
-        call: Call = http.scope["treadle.call"]
-        call._http = http
-        return call
-
     async def body(self) -> bytearray:
         """Read the body, counting it against the memory for bodies."""
-        assert isinstance(self._http, Request)
+        assert isinstance(self.http, Request)
         data = bytearray()
-        async for piece in self._http.stream():
+        async for piece in self.http.stream():
             self.hold(len(piece))
             data += piece
         return data
@@ -98,11 +93,11 @@ class Call:
 
     async def form(self) -> FormData:
         """Read a multipart body. Large files are spooled to disk."""
-        assert isinstance(self._http, Request)
-        if not self._http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        assert isinstance(self.http, Request)
+        if not self.http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             raise HttpError(400, "the body must be multipart/form-data")
         try:
-            form = await self._http.form(
+            form = await self.http.form(
                 max_files=MAX_FORM_FILES, max_fields=MAX_FORM_FIELDS, max_part_size=INLINE_BODY_BYTES
             )
         except (ValueError, LookupError) as error:
@@ -136,4 +131,13 @@ class Call:
 
     def _release(self) -> None:
         self.service.body_bytes -= self._body_bytes
-        self.__dict__.pop("_http", None)  # its scope refers back to this call
+        self.__dict__.pop("http", None)  # its scope refers back to this call
+
+
+async def _call_of(http: HTTPConnection) -> Call:
+    call: Call = http.scope["treadle.call"]
+    call.http = http
+    return call
+
+
+CurrentCall = Annotated[Call, Depends(_call_of)]  # a route's parameter of this type gets the call that the guard made

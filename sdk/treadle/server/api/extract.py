@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field, SkipValidation
 
 from treadle.concurrency.flow import finish_async
@@ -13,7 +13,7 @@ from treadle.server.api.common.body import Body, FieldError, JsonObject, ModelNa
 from treadle.server.api.common.generation import read_body, sampling_field
 from treadle.server.api.common.length import check_message_count
 from treadle.server.api.common.prompts import with_media
-from treadle.server.calls import Call
+from treadle.server.calls import CurrentCall
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
 from treadle.types.options import Each
@@ -48,13 +48,12 @@ class ExtractBody(Body):
 
 
 @router.post("/v1/extract", openapi_extra=json_body(ExtractBody))
-async def extract(http: Request) -> Response:
+async def extract(call: CurrentCall) -> Response:
     """Read a record from text, documents, pictures or recordings, or one for each page or document."""
     from treadle.extraction.extractor import Extractor  # these load the locales' data
     from treadle.extraction.models import GivenModel
     from treadle.extraction.record import Extraction
 
-    call = Call.of(http)
     body, _, core = await read_body(call, ExtractBody)
     names: dict[Media, str] = {}
 

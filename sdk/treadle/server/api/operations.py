@@ -4,11 +4,11 @@ import asyncio
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from treadle.server.api import profiling
-from treadle.server.calls import Call, Service
+from treadle.server.calls import Call, CurrentCall, Service
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.registry.served_model import ServedModel
 from treadle_engine import compute_thread, device_fault
@@ -18,9 +18,9 @@ router = APIRouter(tags=["Operations"])
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
-async def health(http: Request) -> Response:
+async def health(call: CurrentCall) -> Response:
     """200 while the server can answer; 503 while it drains, after a device has failed, or when one step is stuck."""
-    service = Call.of(http).service
+    service = call.service
     if service.draining:
         return json_response({"status": "draining"}, 503)
     if device_fault():
@@ -31,59 +31,58 @@ async def health(http: Request) -> Response:
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(http: Request) -> Response:
+async def metrics(call: CurrentCall) -> Response:
     """Prometheus metrics."""
-    return Response(generate_latest(Call.of(http).service.models.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(call.service.models.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/models")
-async def models(http: Request) -> Response:
+async def models(call: CurrentCall) -> Response:
     """Every model, loaded or not, as both OpenAI and Anthropic list them."""
-    service = Call.of(http).service
-    stages = [value for name, value in http.query_params.multi_items() if name in ("lifecycle", "lifecycle[]")]
+    service = call.service
+    stages = [value for name, value in call.http.query_params.multi_items() if name in ("lifecycle", "lifecycle[]")]
     names = service.models.names if not stages or "active" in ",".join(stages).split(",") else []
     cards, (first, last) = [_card(service, name) for name in names], (names[0], names[-1]) if names else (None, None)
     return json_response({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
 
 
 @router.get("/v1/models/{name:path}")
-async def model(http: Request, name: str) -> Response:
+async def model(call: CurrentCall, name: str) -> Response:
     """One model."""
-    service = Call.of(http).service
-    return json_response(_card(service, service.models.resolve(name)))
+    return json_response(_card(call.service, call.service.models.resolve(name)))
 
 
 @router.post("/profile")
-async def profile(http: Request, seconds: Annotated[float, Query(gt=0, le=profiling.MAX_SECONDS)] = 1) -> Response:
+async def profile(call: CurrentCall, seconds: Annotated[float, Query(gt=0, le=profiling.MAX_SECONDS)] = 1) -> Response:
     """A torch profiler trace of the next seconds, for Perfetto. Needs `--allow-profile`."""
-    _require(Call.of(http).settings.allow_profile, "--allow-profile")
+    _require(call.settings.allow_profile, "--allow-profile")
     return Response(await profiling.trace(seconds), media_type="application/json")
 
 
 @router.post("/sleep")
-async def sleep(http: Request, model: str | None = None) -> Response:
+async def sleep(call: CurrentCall, model: str | None = None) -> Response:
     """Free the memory of one chat model, or of all, until `/wake_up`. Needs `--allow-sleep`."""
-    for entry in _sleepable_models(http, model):
+    for entry in _sleepable_models(call, model):
         await asyncio.to_thread(entry.core.sleep)
-    return await is_sleeping(http, model)
+    return await is_sleeping(call, model)
 
 
 @router.post("/wake_up")
-async def wake_up(http: Request, model: str | None = None) -> Response:
+async def wake_up(call: CurrentCall, model: str | None = None) -> Response:
     """Undo `/sleep`. Needs `--allow-sleep`."""
-    for entry in _sleepable_models(http, model):
+    for entry in _sleepable_models(call, model):
         await asyncio.to_thread(entry.core.wake)
-    return await is_sleeping(http, model)
+    return await is_sleeping(call, model)
 
 
 @router.get("/is_sleeping")
-async def is_sleeping(http: Request, model: str | None = None) -> Response:
+async def is_sleeping(call: CurrentCall, model: str | None = None) -> Response:
     """Whether the model, or any model, is asleep. Needs `--allow-sleep`."""
-    return json_response({"is_sleeping": any(entry.asleep for entry in _sleepable_models(http, model))})
+    return json_response({"is_sleeping": any(entry.asleep for entry in _sleepable_models(call, model))})
 
 
-def _sleepable_models(http: Request, name: str | None) -> list[ServedModel]:
-    service = Call.of(http).service
+def _sleepable_models(call: Call, name: str | None) -> list[ServedModel]:
+    service = call.service
     _require(service.settings.allow_sleep, "--allow-sleep")
     names = service.models.names if name is None else [service.models.resolve(name, "chat")]
     entries = (service.models.entries[name] for name in names)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from treadle.concurrency.flow import AsyncStream, Flow, Wait, finish_async
@@ -21,8 +21,8 @@ from treadle.cores.speech import SpeechRequest
 from treadle.reading.jobs import reading_flow
 from treadle.server.api.common.body import Body, JsonObject, ListOf, ModelName
 from treadle.server.api.common.length import MIN_MESSAGE_LIMIT, check_message_count, exceeds_count
-from treadle.server.api.pooling import check_size
-from treadle.server.calls import Call
+from treadle.server.api.pooling.body import check_size
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
 from treadle.server.http.openapi import json_body
@@ -46,9 +46,8 @@ class JobBody(ModelBody):
 
 
 @router.post(MODEL_ROUTE, openapi_extra=json_body(ModelBody))
-async def describe(http: Request) -> Response:
+async def describe(call: CurrentCall) -> Response:
     """Load a model and describe it, for `LLM(model, base_url=)` alone."""
-    call = Call.of(http)
     body = ModelBody.parse(await call.json())
 
     async def events() -> AsyncGenerator[str, None]:  # a stream, for its heartbeats during a long load
@@ -63,9 +62,8 @@ async def describe(http: Request) -> Response:
 
 
 @router.post(JOB_ROUTE, openapi_extra=json_body(JobBody))
-async def run(http: Request) -> Response:
+async def run(call: CurrentCall) -> Response:
     """Run one request, for `LLM(model, base_url=)` alone."""
-    call = Call.of(http)
     body, request = await _receive(call)
     if isinstance(request, ReadRequest):
         raise RequestError(f"a ReadRequest goes to {READ_ROUTE}")
@@ -87,9 +85,8 @@ async def run(http: Request) -> Response:
 
 
 @router.post(READ_ROUTE, openapi_extra=json_body(JobBody))
-async def read(http: Request) -> Response:
+async def read(call: CurrentCall) -> Response:
     """Read one file into words with a chat model's reader and transcriber, for `LLM(model, base_url=)` alone."""
-    call = Call.of(http)
     body, request = await _receive(call)
     if not isinstance(request, ReadRequest):
         raise RequestError(f"a {type(request).__name__} goes to {JOB_ROUTE}")

@@ -3,14 +3,14 @@
 import asyncio
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from treadle.server.api.chat.body import ChatBody
 from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.body import Body, FieldError, ModelName
 from treadle.server.api.common.prompts import encode, tokenizer_of, with_media
-from treadle.server.calls import Call
+from treadle.server.calls import CurrentCall
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
 
@@ -34,9 +34,8 @@ class DetokenizeBody(Body):
 
 
 @router.post("/tokenize", openapi_extra=json_body(TokenizeTextBody | TokenizeChatBody))
-async def tokenize(http: Request) -> Response:
+async def tokenize(call: CurrentCall) -> Response:
     """The token ids of a text, or of the prompt that a chat completion with these fields would have."""
-    call = Call.of(http)
     data = await call.json()
     is_chat = data.get("messages") is not None
     _, core = await call.model(data.get("model"), "chat" if is_chat else None)
@@ -58,9 +57,8 @@ async def tokenize(http: Request) -> Response:
 
 
 @router.post("/detokenize", openapi_extra=json_body(DetokenizeBody))
-async def detokenize(http: Request) -> Response:
+async def detokenize(call: CurrentCall) -> Response:
     """The text of token ids."""
-    call = Call.of(http)
     data = await call.json()
     _, core = await call.model(data.get("model"))
     tokens, tokenizer = (await call.offload(DetokenizeBody.parse, data)).tokens, tokenizer_of(core)

@@ -4,25 +4,26 @@ from fastapi import APIRouter, Request, Response, WebSocket
 
 from treadle.server.api.audio import uploads
 from treadle.server.api.audio.body import AudioForm
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.http.openapi import form_body
 
 router = APIRouter(tags=["Audio"])
 
 
 @router.post("/v1/audio/transcriptions", openapi_extra=form_body(AudioForm))
-async def transcriptions(http: Request) -> Response:
+async def transcriptions(call: CurrentCall) -> Response:
     """A recording's words, in its own language."""
-    return await uploads.transcribe(http, translate=False)
+    return await uploads.transcribe(call, translate=False)
 
 
 @router.post("/v1/audio/translations", openapi_extra=form_body(AudioForm))
-async def translations(http: Request) -> Response:
+async def translations(call: CurrentCall) -> Response:
     """A recording's words, in English."""
-    return await uploads.transcribe(http, translate=True)
+    return await uploads.transcribe(call, translate=True)
 
 
 @router.websocket("/v1/realtime")
-async def realtime(socket: WebSocket) -> None:
+async def realtime(socket: WebSocket, call: CurrentCall) -> None:
     from treadle.server.api.audio.realtime import Connection
 
-    await Connection(socket).serve()
+    await Connection(socket, call).serve()

@@ -34,8 +34,8 @@ TRANSCRIPTION = "conversation.item.input_audio_transcription"
 class Connection:
     """One websocket. One task receives audio and splits it into turns, and another transcribes them."""
 
-    def __init__(self, socket: WebSocket) -> None:
-        self._socket, self._call = socket, Call.of(socket)
+    def __init__(self, socket: WebSocket, call: Call) -> None:
+        self._socket, self._call = socket, call
         self._models = self._call.service.models
         self._offered = socket.scope.get("subprotocols") or ()
         self._beta = (

@@ -7,7 +7,6 @@ import tempfile
 from dataclasses import replace
 
 from starlette.datastructures import UploadFile
-from starlette.requests import Request
 from starlette.responses import Response
 
 from treadle.concurrency.flow import AsyncStream, finish_async
@@ -22,8 +21,7 @@ from treadle_multimodal import Content, locate
 from treadle_types.errors import MediaError
 
 
-async def transcribe(http: Request, translate: bool) -> Response:
-    call = Call.of(http)
+async def transcribe(call: Call, translate: bool) -> Response:
     form = AudioForm.read(await call.form())
     request = form.request(translate=translate, temperature=form.temperature)
     call.service.models.resolve(form.model, "speech")

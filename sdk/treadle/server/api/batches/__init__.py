@@ -13,7 +13,7 @@ from treadle.server.api.batches import uploads
 from treadle.server.api.batches.rows import ENDPOINTS, Endpoint, RowLocation, scan
 from treadle.server.api.batches.worker import BatchWorker, usage_of
 from treadle.server.api.common.body import Body, FieldError, Metadata
-from treadle.server.calls import Call
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
@@ -51,9 +51,8 @@ router.include_router(uploads.router)
 
 
 @router.post("/v1/batches", openapi_extra=json_body(BatchBody))
-async def create_batch(http: Request) -> Response:
+async def create_batch(call: CurrentCall) -> Response:
     """Start a batch. One whose file is malformed has the status `failed`, and lists the lines at fault."""
-    call = Call.of(http)
     body, database = await call.offload(BatchBody.parse, await call.json()), call.database
     batch: dict[str, Any] = {
         "id": new_id("batch_"),
@@ -80,32 +79,29 @@ async def create_batch(http: Request) -> Response:
     batch["errors"] = {"object": "list", "data": faults} if faults else None
     batch["request_counts"] = {"total": len(pending), "completed": 0, "failed": 0}
     created = await database.write(batches.create, call.owner, batch, pending, body.output_expires_after.seconds)
-    http.app.state.batch_worker.wake()
+    call.http.app.state.batch_worker.wake()
     return json_response(created)
 
 
 @router.get("/v1/batches")
 async def list_batches(
-    http: Request, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    call: CurrentCall, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Response:
     """The batches of this API key, the newest first."""
-    call = Call.of(http)
     return json_response(await call.database.read(batches.list_batches, call.owner, PageQuery(after, limit)))
 
 
 @router.get("/v1/batches/{batch_id}")
-async def get_batch(http: Request, batch_id: str) -> Response:
+async def get_batch(call: CurrentCall, batch_id: str) -> Response:
     """A batch's status and counts."""
-    call = Call.of(http)
     return json_response(await call.database.read(batches.find, call.owner, batch_id))
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
-async def cancel_batch(http: Request, batch_id: str) -> Response:
+async def cancel_batch(call: CurrentCall, batch_id: str) -> Response:
     """Stop a batch. The rows that are done stay in its output."""
-    call = Call.of(http)
     batch = await call.database.write(batches.cancel, call.owner, batch_id)
-    http.app.state.batch_worker.wake()
+    call.http.app.state.batch_worker.wake()
     return json_response(batch)
 
 

@@ -9,7 +9,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.responses import StreamingResponse
 
 from treadle.server.api.common.body import Body, PositiveInt
-from treadle.server.calls import Call
+from treadle.server.calls import CurrentCall
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import form_body
 from treadle.server.store import files
@@ -38,9 +38,8 @@ router = APIRouter(dependencies=[Depends(_refuse_anthropic_clients)])
 
 
 @router.post("/v1/files", openapi_extra=form_body(FileForm))
-async def create_file(http: Request) -> Response:
+async def create_file(call: CurrentCall) -> Response:
     """Upload a batch's input, or media for requests to name by its id."""
-    call = Call.of(http)
     form, database = await call.form(), call.database
     if not isinstance(upload := form.get("file"), UploadFile):
         raise HttpError(400, "file is required, as an uploaded file", "missing_required_parameter", "file")
@@ -52,37 +51,34 @@ async def create_file(http: Request) -> Response:
 
 @router.get("/v1/files")
 async def list_files(
-    http: Request,
+    call: CurrentCall,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
 ) -> Response:
     """The files of this API key."""
-    call, page = Call.of(http), PageQuery(after, limit, order)
+    page = PageQuery(after, limit, order)
     return json_response(await call.database.read(files.list_files, call.owner, purpose, page))
 
 
 @router.get("/v1/files/{file_id}")
-async def get_file(http: Request, file_id: str) -> Response:
+async def get_file(call: CurrentCall, file_id: str) -> Response:
     """A file's name, size and purpose."""
-    call = Call.of(http)
     return json_response((await call.database.read(files.find, call.owner, file_id)).described())
 
 
 @router.get("/v1/files/{file_id}/content")
-async def get_file_content(http: Request, file_id: str) -> Response:
+async def get_file_content(call: CurrentCall, file_id: str) -> Response:
     """A file's bytes."""
-    call = Call.of(http)
     file = await call.database.read(files.find, call.owner, file_id)
     headers = {"content-length": str(file.size), "x-content-type-options": "nosniff"}
     return StreamingResponse(files.chunks(call.database, file), headers=headers, media_type="application/octet-stream")
 
 
 @router.delete("/v1/files/{file_id}")
-async def delete_file(http: Request, file_id: str) -> Response:
+async def delete_file(call: CurrentCall, file_id: str) -> Response:
     """Delete a file. A batch that is reading it still finishes."""
-    call = Call.of(http)
     await call.database.write(lambda db, owner: files.delete(db, files.find(db, owner, file_id)), call.owner)
     return json_response({"id": file_id, "object": "file", "deleted": True})
 

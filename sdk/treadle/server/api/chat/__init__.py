@@ -10,7 +10,7 @@ from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.prompts import with_media
 from treadle.server.api.common.replies import complete_reply
-from treadle.server.calls import Call
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream
@@ -19,9 +19,8 @@ router = APIRouter(tags=["OpenAI"])
 
 
 @router.post("/v1/chat/completions", openapi_extra=json_body(ChatBody))
-async def create_chat_completion(http: Request) -> Response:
+async def create_chat_completion(call: CurrentCall) -> Response:
     """Answer a conversation."""
-    call = Call.of(http)
     body, model, core = await read_body(call, ChatBody)
     request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()

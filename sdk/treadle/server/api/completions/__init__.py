@@ -15,7 +15,7 @@ from treadle.server.api.common.replies import complete_reply, completion_usage, 
 from treadle.server.api.completions.body import CompletionBody
 from treadle.server.api.completions.replies import Echo, PromptChoices
 from treadle.server.api.completions.request import check_scores, read_completion
-from treadle.server.calls import Call
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
@@ -27,9 +27,8 @@ router = APIRouter(tags=["OpenAI"])
 
 
 @router.post("/v1/completions", openapi_extra=json_body(CompletionBody))
-async def create_completion(http: Request) -> Response:
+async def create_completion(call: CurrentCall) -> Response:
     """Continue or score prompts."""
-    call = Call.of(http)
     body, model, core = await read_body(call, CompletionBody)
     parsed = await call.offload(read_completion, body, core)
     echoes = [Echo()] * len(parsed.requests)

@@ -12,7 +12,7 @@ from treadle.server.api.common.replies import complete_reply
 from treadle.server.api.messages.body import CountTokensBody, MessagesBody
 from treadle.server.api.messages.replies import MessageEventWriter, message, ping, prefill_message, threads_unsupported
 from treadle.server.api.messages.request import read_message
-from treadle.server.calls import Call
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream
@@ -21,9 +21,8 @@ router = APIRouter(tags=["Anthropic"])
 
 
 @router.post("/v1/messages", openapi_extra=json_body(MessagesBody))
-async def create_message(http: Request) -> Response:
+async def create_message(call: CurrentCall) -> Response:
     """Answer a conversation."""
-    call = Call.of(http)
     data = await call.json()
     model, core = await call.model(data.get("model"), "chat")
     if data.get("thread") is not None:
@@ -43,9 +42,8 @@ async def create_message(http: Request) -> Response:
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=json_body(CountTokensBody))
-async def count_tokens(http: Request) -> Response:
+async def count_tokens(call: CurrentCall) -> Response:
     """Count the tokens of the prompt that a message would have."""
-    call = Call.of(http)
     body, _, core = await read_body(call, CountTokensBody)
     parsed = await call.offload(read_message, body, core.info)
     tokens = await asyncio.to_thread(core.prompt_tokens, await with_media(parsed.request, call))

@@ -10,18 +10,9 @@ from treadle.concurrency.flow import finish_async
 from treadle.cores.pooling import Pooled, pooled
 from treadle.server.api.common.prompts import tokenizer_of
 from treadle.server.api.pooling import replies
-from treadle.server.api.pooling.body import (
-    ClassifyBody,
-    EmbeddingsBody,
-    PoolingBody,
-    RerankBody,
-    check_size,
-    check_token_ids,
-)
-from treadle.server.calls import Call
+from treadle.server.api.pooling.body import ClassifyBody, EmbeddingsBody, PoolingBody, RerankBody, check_token_ids
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.http.openapi import json_body
-
-__all__ = ["check_size", "router"]
 
 B = TypeVar("B", bound=PoolingBody)
 
@@ -32,27 +23,24 @@ router = APIRouter(tags=["pooling"])
 
 
 @router.post("/v1/embeddings", openapi_extra=json_body(EmbeddingsBody))
-async def embeddings(http: Request) -> Response:
+async def embeddings(call: CurrentCall) -> Response:
     """A vector for each input, or for each of its tokens."""
-    return await _respond(http, EmbeddingsBody, replies.embeddings)
+    return await _respond(call, EmbeddingsBody, replies.embeddings)
 
 
 @router.post("/v1/rerank", openapi_extra=json_body(RerankBody))
-async def rerank(http: Request) -> Response:
+async def rerank(call: CurrentCall) -> Response:
     """Documents in order of relevance to a query."""
-    return await _respond(http, RerankBody, replies.ranking)
+    return await _respond(call, RerankBody, replies.ranking)
 
 
 @router.post("/classify", openapi_extra=json_body(ClassifyBody))
-async def classify(http: Request) -> Response:
+async def classify(call: CurrentCall) -> Response:
     """The probability of each label, for each input or each of its steps; or each input's labelled spans."""
-    return await _respond(http, ClassifyBody, replies.classes)
+    return await _respond(call, ClassifyBody, replies.classes)
 
 
-async def _respond(
-    http: Request, kind: type[B], write: Callable[[replies.ParsedPooling[B], Pooled], bytes]
-) -> Response:
-    call = Call.of(http)
+async def _respond(call: Call, kind: type[B], write: Callable[[replies.ParsedPooling[B], Pooled], bytes]) -> Response:
     body = await call.offload(kind.parse, await call.json())
     request = await call.offload(body.request, call.settings.max_inputs)
     name, core = await call.model(body.model, "pooling")

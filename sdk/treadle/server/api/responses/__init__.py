@@ -18,7 +18,7 @@ from treadle.server.api.responses.body import InputTokensBody, ResponseBody
 from treadle.server.api.responses.conversation import read_items, truncate_to_fit
 from treadle.server.api.responses.replies import ResponseBuilder, ResponseEventWriter
 from treadle.server.api.responses.request import ParsedResponse, read_response
-from treadle.server.calls import Call
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream, stream_texts
@@ -31,9 +31,8 @@ router = APIRouter(tags=["OpenAI"])
 
 
 @router.post("/v1/responses", openapi_extra=json_body(ResponseBody))
-async def create_response(http: Request) -> Response:
+async def create_response(call: CurrentCall) -> Response:
     """Answer a conversation, and store the response unless `store` is false."""
-    call = Call.of(http)
     body, model, core = await read_body(call, ResponseBody)
     parsed, items = await _read(body, call, core)
     builder = ResponseBuilder(model, parsed)
@@ -50,9 +49,8 @@ async def create_response(http: Request) -> Response:
 
 
 @router.post("/v1/responses/input_tokens", openapi_extra=json_body(InputTokensBody))
-async def count_input_tokens(http: Request) -> Response:
+async def count_input_tokens(call: CurrentCall) -> Response:
     """Count the tokens of the prompt that a response would have."""
-    call = Call.of(http)
     body, _, core = await read_body(call, InputTokensBody)
     parsed, _ = await _read(body, call, core)
     count = len(await asyncio.to_thread(core.prompt_tokens, parsed.request))
@@ -60,9 +58,8 @@ async def count_input_tokens(http: Request) -> Response:
 
 
 @router.get("/v1/responses/{response_id}")
-async def get_response(http: Request, response_id: str, stream: bool = False) -> Response:
+async def get_response(call: CurrentCall, response_id: str, stream: bool = False) -> Response:
     """A stored response."""
-    call = Call.of(http)
     if stream:
         raise HttpError(400, "a stored response cannot be streamed again", "unsupported_parameter", "stream")
     body = await call.database.read(responses.body, call.owner, response_id)
@@ -70,23 +67,22 @@ async def get_response(http: Request, response_id: str, stream: bool = False) ->
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(http: Request, response_id: str) -> Response:
+async def delete_response(call: CurrentCall, response_id: str) -> Response:
     """Delete a stored response. Those that follow from it keep their conversation."""
-    call = Call.of(http)
     await call.database.write(responses.delete, call.owner, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 @router.get("/v1/responses/{response_id}/input_items")
 async def list_input_items(
-    http: Request,
+    call: CurrentCall,
     response_id: str,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     """The conversation that a stored response answered."""
-    call, page = Call.of(http), PageQuery(after, limit, order)
+    page = PageQuery(after, limit, order)
     items = await call.database.read(responses.items, call.owner, response_id, with_output=False)
     bodies = [item.body for item in (items if order == "asc" else reversed(items))]
     if after is not None:

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from treadle.server.api.chat.body import ChatBody
 from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.generation import read_body
-from treadle.server.calls import Call
+from treadle.server.calls import Call, CurrentCall
 from treadle.server.http.streaming import EventStream
 from treadle.server.pages.playground.events import PageWriter
 from treadle.server.pages.playground.media import PageBody, page_picture, with_named_media
@@ -25,8 +25,8 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
-async def page(http: Request) -> Response:
-    settings = Call.of(http).settings
+async def page(call: CurrentCall) -> Response:
+    settings = call.settings
     max_file_bytes = min(settings.media.max_bytes, settings.max_body * 3 // 4)  # a body holds files in base64
     html, policy = _assembled(bool(settings.keys), max_file_bytes)
     headers = {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
@@ -34,9 +34,8 @@ async def page(http: Request) -> Response:
 
 
 @router.post("/playground/run")
-async def run(http: Request) -> Response:
+async def run(call: CurrentCall) -> Response:
     """Takes the body of a chat completion. Its events are the page's own, and may change with it."""
-    call = Call.of(http)
     body, _, core = await read_body(call, ChatBody)
     request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()
@@ -44,9 +43,8 @@ async def run(http: Request) -> Response:
 
 
 @router.post("/playground/page")
-async def picture(http: Request) -> Response:
+async def picture(call: CurrentCall) -> Response:
     """One page of a picture or a PDF, for the boxes of its sources. Browsers cannot draw a PDF, TIFF or HEIC."""
-    call = Call.of(http)
     body, _, core = await read_body(call, PageBody)
     return Response(
         await page_picture(body, core, call), headers={"Cache-Control": "no-store"}, media_type="image/jpeg"
