@@ -126,9 +126,7 @@ def _build_application(config: ReplicaSettings, is_local: bool) -> serve.Applica
         **common,
     )
     bound_store = store.bind(settings.data_folder)
-    return front.bind(
-        settings, replica.bind(config.models, options, settings, config.log_level, sizing, bound_store), bound_store
-    )
+    return front.bind(settings, replica.bind(config, sizing, bound_store), bound_store)
 
 
 def _autoscaling(minimum: int, maximum: int, target: float) -> dict[str, Any]:

@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import re
-import secrets
 import time
 from http import HTTPMethod
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -14,8 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
 from treadle.server.calls import Call, Service
+from treadle.server.encoding import new_id
 from treadle.server.http import access, logs
-from treadle.server.http.errors import HttpError, anthropic_error, json_response, openai_error
+from treadle.server.http.errors import HttpError, anthropic_error, is_anthropic, json_response, openai_error
 
 CLIENT_CLOSED_REQUEST = 499  # nginx's status for it; only logs and metrics see it
 BODY_PAUSE = 60.0  # the longest wait for the next chunk of a body, in seconds
@@ -36,7 +35,7 @@ class Guard:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, started = Headers(scope=scope), time.perf_counter()
         given = headers.get("x-request-id", "")
-        call = Call(self._service, given if _REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
+        call = Call(self._service, given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
         scope["treadle.call"] = call
         connection, request_id_token = _Connection(call, receive, send), logs.request_id.set(call.id)
         self._service.calls.add(call)
@@ -55,7 +54,7 @@ class Guard:
         except Exception as error:
             call.error = HttpError.of(error)
             if not connection.status:  # otherwise the connection is closed, which the client can tell
-                await _error_response(call, call.error, scope, headers)(scope, receive, connection.send)
+                await _error_response(call, call.error, scope)(scope, receive, connection.send)
         finally:
             self._service.calls.discard(call)
             status = CLIENT_CLOSED_REQUEST if connection.disconnected else connection.status
@@ -136,10 +135,8 @@ def _priority(headers: Headers) -> int:
     return int(text)
 
 
-def _error_response(call: Call, error: HttpError, scope: Scope, headers: Headers) -> ASGIApp:
-    body: dict[str, Any] = openai_error(error)
-    if scope["path"].startswith("/v1/messages") or "anthropic-version" in headers:
-        body = anthropic_error(error) | {"request_id": call.id}
+def _error_response(call: Call, error: HttpError, scope: Scope) -> ASGIApp:
+    body = anthropic_error(error) | {"request_id": call.id} if is_anthropic(scope) else openai_error(error)
     return json_response(body, error.status, error.headers)
 
 

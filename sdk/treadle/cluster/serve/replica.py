@@ -1,9 +1,8 @@
 """A replica: the same app that `treadle serve` runs alone, with its ASGI messages carried by Ray's calls."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from typing import Any
 
 from ray import serve
 from ray.actor import ActorHandle
@@ -18,24 +17,18 @@ from treadle.server.http import logs
 from treadle.server.registry.catalog import catalog
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.running import lifespan, tune_process
-from treadle.server.settings import Settings
+from treadle.server.settings import ReplicaSettings
 from treadle_types.errors import ServerError
 
 
 class Replica:
     async def __init__(  # type: ignore[misc]  # Ray Serve awaits it
-        self,
-        names: Sequence[str],
-        options: Mapping[str, Any],
-        settings: Settings,
-        log_level: str,
-        sizing: ReplicaSizing,
-        store: DeploymentHandle,
+        self, config: ReplicaSettings, sizing: ReplicaSizing, store: DeploymentHandle
     ) -> None:
-        self._exit_stack = AsyncExitStack()
+        self._exit_stack, settings = AsyncExitStack(), config.server
         sizing.limit_threads()
-        logs.start(log_level)
-        models = ModelRegistry(catalog(names, options, settings), settings)
+        logs.start(config.log_level)
+        models = ModelRegistry(catalog(config.models, config.load_options, settings), settings)
         service = Service(settings, models, RemoteDatabase(settings.data_folder, store))
         self._exit_stack.push_async_callback(models.close)
         models.preload()

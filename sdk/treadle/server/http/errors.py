@@ -1,6 +1,5 @@
 """Maps exceptions to HTTP statuses and codes, and writes each protocol's error object."""
 
-import json
 import logging
 import re
 from collections.abc import Mapping
@@ -8,8 +7,10 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from treadle.cores.remote import ERROR_HEADER
+from treadle.server.encoding import compact
 from treadle_types import errors
 
 _STATUSES: Mapping[type[Exception], tuple[int, str | None]] = {
@@ -66,7 +67,12 @@ class HttpError(Exception):
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     # ASCII only, so that a lone surrogate quoted from a request cannot fail the response.
-    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
+    return Response(compact(content), status, headers, "application/json")
+
+
+def is_anthropic(scope: Scope) -> bool:
+    """Whether a request's errors take Anthropic's shape, and not OpenAI's."""
+    return scope["path"].startswith("/v1/messages") or b"anthropic-version" in dict(scope["headers"])
 
 
 def openai_error(http_error: HttpError) -> dict[str, Any]:

@@ -5,9 +5,9 @@ This is the path of every token, so it is bare ASGI: a wake-up, a few string joi
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from typing import ClassVar, Protocol, Self
 
 from starlette.responses import Response
@@ -35,12 +35,17 @@ HEADERS = [
 ]
 
 
-class EventWriter(Protocol):
-    """One protocol's events for one request, as text. An update may give none."""
+class UpdateWriter(Protocol):
+    """Writes one request's updates, and its end, as a protocol's events. An update may give no text."""
+
+    def update(self, update: Update) -> str: ...
+    def end(self, reply: Reply) -> str: ...
+
+
+class EventWriter(UpdateWriter, Protocol):
+    """Writes a whole stream: also its opening, which may use the first update, and its failure."""
 
     def begin(self) -> str: ...
-    def update(self, update: Update) -> str: ...
-    def end(self, reply: Reply) -> str | Generator[Wait, None, str]: ...
     def fail(self, error: HttpError, /) -> str: ...
 
 
@@ -69,11 +74,9 @@ class EventStream(Response):
         cls, core: Core, request: Request, writer: EventWriter, heartbeat: Callable[[], str] = comment
     ) -> "EventStream":
         """Start a request's stream. An early error is raised here, while the response can still have its status."""
-        opening = cache(writer.begin)  # written once the first update is known, or when the stream cannot wait for it
-        stream = await cls(
-            AsyncStream(stream_texts(core, request, writer, opening)), writer.fail, "", heartbeat
-        ).wait_for_first()
-        stream._opening = opening() + stream._opening
+        texts = AsyncStream(stream_texts(core, request, writer))
+        stream = await cls(texts, writer.fail, heartbeat=heartbeat).wait_for_first()
+        stream._opening = writer.begin() + stream._opening
         return stream
 
     async def wait_for_first(self) -> Self:
@@ -126,9 +129,7 @@ class EventStream(Response):
                 await write(self._heartbeat())
 
 
-def stream_texts(
-    core: Core, request: Request, writer: EventWriter, on_update: Callable[[], object] = str
-) -> Flow[str, None]:
+def stream_texts(core: Core, request: Request, writer: UpdateWriter) -> Flow[str, None]:
     """Yield the writer's text for a request. Updates that have arrived together are joined into one write."""
     # The first update says that the request was admitted. A grammar can still fail to compile until the second.
     updates_before_status = 2 if request.shape or request.tools else 1
@@ -143,7 +144,6 @@ def stream_texts(
                     if request.tools:
                         _check_calls(item, open_calls, core.info.format)
                     unsent += writer.update(item)
-                    on_update()
                     continue
                 if updates_before_status <= 0 and (unsent or not begun):
                     yield unsent
@@ -157,11 +157,7 @@ def stream_texts(
             if updates_before_status <= 0:
                 yield unsent
             raise
-    ending = writer.end(reply)
-    if not isinstance(ending, str):
-        yield unsent
-        unsent, ending = "", (yield from ending)
-    yield unsent + ending
+    yield unsent + writer.end(reply)
 
 
 def _check_calls(update: Update, open_calls: dict[tuple[int, str], list[str]], format: str | None) -> None:

@@ -1,10 +1,10 @@
 """OpenAI's transcriptions, translations and realtime transcription."""
 
-from fastapi import APIRouter, Request, Response, WebSocket
+from fastapi import APIRouter, Response, WebSocket
 
 from treadle.server.api.audio import uploads
 from treadle.server.api.audio.body import AudioForm
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall
 from treadle.server.http.openapi import form_body
 
 router = APIRouter(tags=["Audio"])

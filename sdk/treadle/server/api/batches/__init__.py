@@ -7,7 +7,7 @@ from itertools import islice
 from tempfile import TemporaryFile
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, FastAPI, Query, Request, Response
+from fastapi import APIRouter, FastAPI, Query, Response
 
 from treadle.server.api.batches import uploads
 from treadle.server.api.batches.rows import ENDPOINTS, Endpoint, RowLocation, scan

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from treadle.server.api.chat.body import ChatBody
 from treadle.server.api.chat.replies import ChunkWriter, completion
@@ -10,7 +10,7 @@ from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.generation import read_body
 from treadle.server.api.common.prompts import with_media
 from treadle.server.api.common.replies import complete_reply
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream

@@ -17,6 +17,10 @@ def data_event(value: Any) -> str:
     return f"data: {compact(value)}\n\n"
 
 
+def named_event(kind: str, **members: Any) -> str:
+    return f"event: {kind}\n{data_event({'type': kind, **members})}"
+
+
 def error_event(refusal: HttpError) -> str:
     """How OpenAI's streams of unnamed events end when they fail."""
     return data_event(openai_error(refusal))

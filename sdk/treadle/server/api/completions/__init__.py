@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from treadle.concurrency.flow import AsyncStream
 from treadle.cores import Core, Usage
@@ -15,7 +15,7 @@ from treadle.server.api.common.replies import complete_reply, completion_usage, 
 from treadle.server.api.completions.body import CompletionBody
 from treadle.server.api.completions.replies import Echo, PromptChoices
 from treadle.server.api.completions.request import check_scores, read_completion
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
@@ -30,13 +30,13 @@ router = APIRouter(tags=["OpenAI"])
 async def create_completion(call: CurrentCall) -> Response:
     """Continue or score prompts."""
     body, model, core = await read_body(call, CompletionBody)
-    parsed = await call.offload(read_completion, body, core)
-    echoes = [Echo()] * len(parsed.requests)
-    if parsed.echo:
-        echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, parsed.logprobs) for each in parsed.requests])
-        check_scores(parsed, sum(len(echo.tokens) for echo in echoes))
+    requests = await call.offload(read_completion, body, core)
+    echoes = [Echo()] * len(requests)
+    if body.echo:
+        echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, body.with_logprobs) for each in requests])
+        check_scores(requests[0], sum(len(echo.tokens) for echo in echoes))
     envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": model}
-    prompts = [PromptChoices(prompt_index, parsed, echo, envelope) for prompt_index, echo in enumerate(echoes)]
+    prompts = [PromptChoices(index, requests[index], body, echo, envelope) for index, echo in enumerate(echoes)]
     if body.stream:
         chunks = _chunks(core, prompts, envelope if body.stream_options.include_usage else None)
         return await EventStream(chunks, error_event).wait_for_first()
@@ -46,7 +46,7 @@ async def create_completion(call: CurrentCall) -> Response:
         choices = [choice for prompt, reply in zip(prompts, replies, strict=True) for choice in prompt.complete(reply)]
         return json_response({**envelope, "choices": choices, "usage": _usage(prompts)})
 
-    return await asyncio.to_thread(completion) if parsed.logprobs else completion()
+    return await asyncio.to_thread(completion) if body.with_logprobs else completion()
 
 
 async def _chunks(core: Core, prompts: Sequence[PromptChoices], envelope: dict[str, Any] | None) -> AsyncGenerator[str]:

@@ -33,3 +33,7 @@ class CompletionBody(GenerationBody):
     prompt_cache_options: NoPrewarm | None = None
 
     ignored = OPENAI_HINTS
+
+    @property
+    def with_logprobs(self) -> bool:
+        return self.logprobs is not None

@@ -8,8 +8,7 @@ from typing import Any
 from treadle.cores import End, Logprob, Update, Usage
 from treadle.server.api.common.prompts import tokenizer_of
 from treadle.server.api.common.replies import MIN_LOGPROB, data_event
-from treadle.server.api.completions.request import ParsedCompletion
-from treadle.server.http.errors import HttpError
+from treadle.server.api.completions.body import CompletionBody
 from treadle.server.registry.metering import ServedCore
 from treadle.types.reply import Reply
 from treadle.types.request import Request
@@ -46,16 +45,16 @@ class Echo:
 class CompletionChoice:
     """Accumulates one choice's text and logprobs until they can be sent."""
 
-    def __init__(self, index: int, parsed: ParsedCompletion, echo: Echo) -> None:
-        self._index, self._parsed, self._echo = index, parsed, echo
+    def __init__(self, index: int, body: CompletionBody, echo: Echo) -> None:
+        self._index, self._body, self._echo = index, body, echo
         self._texts: list[str] = [echo.text]
         self._tokens: list[Logprob] = []
         self._decoder, self._offset = _Decoder("replace"), 0
 
     def add(self, update: Update) -> dict[str, Any] | None:
         """The choice to send now, if any. One that echoes the prompt's logprobs waits for the end, which has them."""
-        parsed, end = self._parsed, update.end
-        if parsed.generates:
+        body, end = self._body, update.end
+        if body.max_tokens:  # with 0, the one token that the engine must give is left out
             self._texts += [event.text for event in update.events if event.type == "text"]
             self._tokens += update.logprobs
         if not end and (self._echo.tokens or not (update.events or update.logprobs)):
@@ -63,9 +62,9 @@ class CompletionChoice:
         text, tokens = "".join(self._texts), self._tokens
         self._texts, self._tokens = [], []
         logprobs = None
-        if parsed.logprobs:
+        if body.with_logprobs:
             logprobs = self._logprobs([*(self._echo.scored(end) if end and self._echo.tokens else ()), *tokens])
-        reason = end and (end.finish_reason if parsed.generates else "length")
+        reason = end and (end.finish_reason if body.max_tokens else "length")
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, tokens: Sequence[Logprob]) -> dict[str, list[Any]]:
@@ -84,7 +83,7 @@ class CompletionChoice:
         return columns
 
     def _token_text(self, token: Logprob) -> str:
-        if self._parsed.ids_as_tokens:
+        if self._body.return_tokens_as_token_ids:
             return f"token_id:{token.token_id}"
         try:
             return token.token_bytes.decode()
@@ -93,29 +92,25 @@ class CompletionChoice:
 
 
 class PromptChoices:
-    """The choices and usage of one prompt. As a stream's writer, it leaves the opening and the end to the route."""
+    """The choices and usage of one prompt. It is also the writer of that prompt's part of a stream."""
 
-    def __init__(self, prompt_index: int, parsed: ParsedCompletion, echo: Echo, envelope: dict[str, Any]) -> None:
-        self.request, self.usage = parsed.requests[prompt_index], Usage()
-        self._parsed, self._envelope = parsed, envelope
-        count = parsed.choices_per_prompt
-        self._choices = [CompletionChoice(prompt_index * count + index, parsed, echo) for index in range(count)]
+    def __init__(
+        self, index: int, request: Request, body: CompletionBody, echo: Echo, envelope: dict[str, Any]
+    ) -> None:
+        self.request, self.usage = request, Usage()
+        self._body, self._envelope = body, envelope
+        count = request.sampling.get("n", 1)
+        self._choices = [CompletionChoice(index * count + choice, body, echo) for choice in range(count)]
 
     def complete(self, reply: Reply) -> list[Any]:
         self.end(reply)
         updates = [Update(0, [TextEvent(each.text)], (), each.logprobs, each._end) for each in reply.choices]
         return [choice.add(update) for choice, update in zip(self._choices, updates, strict=True)]
 
-    def begin(self) -> str:
-        return ""
-
     def update(self, update: Update) -> str:
         choice = self._choices[update.index].add(update)
         return data_event({**self._envelope, "choices": [choice]}) if choice else ""
 
     def end(self, reply: Reply) -> str:
-        self.usage = reply.usage if self._parsed.generates else replace(reply.usage, completion_tokens=0)
+        self.usage = reply.usage if self._body.max_tokens else replace(reply.usage, completion_tokens=0)
         return ""
-
-    def fail(self, refusal: HttpError) -> str:
-        raise refusal  # it ends the other prompts' streams too

@@ -1,6 +1,6 @@
 """From the body of a completion to a request for each of its prompts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from treadle.intake import text_request
@@ -15,25 +15,10 @@ MAX_CHOICES = 2048  # of all prompts together
 MAX_SCORES = 4_000_000  # of prompt tokens and their alternatives
 
 
-@dataclass(frozen=True, slots=True)
-class ParsedCompletion:
-    requests: list[Request]
-    echo: bool
-    logprobs: bool
-    generates: bool  # False for `max_tokens: 0`: the one token that the engine must give is then left out
-    ids_as_tokens: bool
-
-    @property
-    def choices_per_prompt(self) -> int:
-        count: int = self.requests[0].sampling.get("n", 1)
-        return count
-
-
-def read_completion(body: CompletionBody, core: ServedCore) -> ParsedCompletion:
+def read_completion(body: CompletionBody, core: ServedCore) -> list[Request]:
     """A request for each prompt. This may tokenize, and so blocks."""
-    with_logprobs = body.logprobs is not None
     options = body.keywords() | body.pick(["response_format"])
-    options |= {"prompt_logprobs": body.echo and with_logprobs, "max_tokens": max(body.max_tokens, 1)}
+    options |= {"prompt_logprobs": body.echo and body.with_logprobs, "max_tokens": max(body.max_tokens, 1)}
     prompts = _prompts(body.prompt)
     if body.best_of not in (None, options.get("n", 1)):
         raise FieldError.unsupported("best_of")
@@ -45,14 +30,12 @@ def read_completion(body: CompletionBody, core: ServedCore) -> ParsedCompletion:
     requests = [first, *(replace(first, prompt=it.prompt, prompt_embeddings=it.prompt_embeddings) for it in others)]
     if body.echo and any(request.prompt_embeddings is not None for request in requests):
         raise FieldError("echo", "needs prompts of text or token ids, not of embeddings")
-    if not body.add_special_tokens:
-        requests = [_tokenized(request, core) for request in requests]
-    return ParsedCompletion(requests, body.echo, with_logprobs, body.max_tokens != 0, body.return_tokens_as_token_ids)
+    return requests if body.add_special_tokens else [_tokenized(request, core) for request in requests]
 
 
-def check_scores(parsed: ParsedCompletion, echoed_tokens: int) -> None:
+def check_scores(request: Request, echoed_tokens: int) -> None:
     """Limit the reply's size: every choice repeats its prompt's logprobs, so a small request could ask for many."""
-    if echoed_tokens * parsed.choices_per_prompt * (parsed.requests[0].sampling.get("logprobs", 0) + 1) > MAX_SCORES:
+    if echoed_tokens * request.sampling.get("n", 1) * (request.sampling.get("logprobs", 0) + 1) > MAX_SCORES:
         raise RequestError(f"echo, logprobs and n ask for more scores than the limit of {MAX_SCORES:,}")
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from treadle.server.api.common.body import FieldError
 from treadle.server.api.common.generation import read_body
@@ -12,7 +12,7 @@ from treadle.server.api.common.replies import complete_reply
 from treadle.server.api.messages.body import CountTokensBody, MessagesBody
 from treadle.server.api.messages.replies import MessageEventWriter, message, ping, prefill_message, threads_unsupported
 from treadle.server.api.messages.request import read_message
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall
 from treadle.server.http.errors import json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream
@@ -30,13 +30,12 @@ async def create_message(call: CurrentCall) -> Response:
     body = await call.offload(MessagesBody.parse, data)
     if body.stream and body.max_tokens == 0:
         raise FieldError("max_tokens", "must be at least 1 for a stream")
-    parsed = await call.offload(read_message, body, core.info)
-    request = await with_media(parsed.request, call)
+    request = await with_media(await call.offload(read_message, body, core.info), call)
     if body.stream:
-        return await EventStream.open(core, request, MessageEventWriter(model, parsed), ping)
+        return await EventStream.open(core, request, MessageEventWriter(model, body), ping)
     if body.max_tokens == 0:
         return json_response(prefill_message(model, await prefill(core, request)))
-    text = message(model, parsed, await complete_reply(core, request))
+    text = message(model, body, await complete_reply(core, request))
     # A lone surrogate can only be inside a JSON string, where this writes its escape.
     return Response(text.encode(errors="backslashreplace"), media_type="application/json")
 
@@ -45,6 +44,6 @@ async def create_message(call: CurrentCall) -> Response:
 async def count_tokens(call: CurrentCall) -> Response:
     """Count the tokens of the prompt that a message would have."""
     body, _, core = await read_body(call, CountTokensBody)
-    parsed = await call.offload(read_message, body, core.info)
-    tokens = await asyncio.to_thread(core.prompt_tokens, await with_media(parsed.request, call))
+    request = await with_media(await call.offload(read_message, body, core.info), call)
+    tokens = await asyncio.to_thread(core.prompt_tokens, request)
     return json_response({"input_tokens": len(tokens)})

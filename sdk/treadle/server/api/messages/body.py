@@ -249,3 +249,7 @@ class CountTokensBody(ConversationBody):
 class MessagesBody(CountTokensBody):
     max_tokens: NonNegativeInt = Field(description="0 only fills the prefix cache.")
     stream: bool = False
+
+    @property
+    def shows_thinking(self) -> bool:
+        return not self.thinking or self.thinking.display != "omitted"

@@ -1,7 +1,6 @@
 """From the body of a message to a `Request`."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -19,13 +18,7 @@ from treadle.types.request import Request
 _MESSAGE: TypeAdapter[AnthropicMessage] = TypeAdapter(AnthropicMessage)
 
 
-@dataclass(frozen=True, slots=True)
-class ParsedMessages:
-    request: Request
-    shows_thinking: bool
-
-
-def read_message(body: CountTokensBody, info: Info) -> ParsedMessages:
+def read_message(body: CountTokensBody, info: Info) -> Request:
     """Build the request. The time that this takes grows with the body."""
     check_message_count(body.messages, info)
     if not isinstance(body.messages, list) or not body.messages:
@@ -36,8 +29,7 @@ def read_message(body: CountTokensBody, info: Info) -> ParsedMessages:
     options |= {"max_tokens": 1 if body.max_tokens == 0 else body.max_tokens, "stop": body.stop_sequences}
     options |= {"tools": _tools(body.tools, given), "response_format": _format(body)}
     prefilled = bool(messages) and messages[-1]["role"] == "assistant"
-    shows_thinking = not body.thinking or body.thinking.display != "omitted"
-    return ParsedMessages(chat_request(messages, continue_final_message=prefilled, **options), shows_thinking)
+    return chat_request(messages, continue_final_message=prefilled, **options)
 
 
 def _thinking(body: CountTokensBody, messages: list[AnthropicMessage], info: Info) -> dict[str, Any]:

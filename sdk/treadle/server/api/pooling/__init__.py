@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from treadle.concurrency.flow import finish_async
 from treadle.cores.pooling import Pooled, pooled

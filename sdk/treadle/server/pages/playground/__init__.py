@@ -5,12 +5,12 @@ from base64 import b64encode
 from functools import cache
 from importlib.resources import files
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from treadle.server.api.chat.body import ChatBody
 from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.generation import read_body
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall
 from treadle.server.http.streaming import EventStream
 from treadle.server.pages.playground.events import PageWriter
 from treadle.server.pages.playground.media import PageBody, page_picture, with_named_media
