@@ -92,14 +92,15 @@ def find(name: str, password: str | None = None) -> Content:
 
 
 def check_flags(args: Namespace) -> None:
-    """Check the values of the media flags, before any file or model is opened."""
+    """Check the values of those media flags that the command has, before any file or model is opened."""
+    given = vars(args)
     try:
-        Document(None, pages=args.pages, encoding=args.encoding)
-        Video(None, fps=args.fps)
-        Audio(None, channels=_channels(args))
+        Document(None, pages=given.get("pages"), password=args.password, encoding=args.encoding)
+        Video(None, fps=given.get("fps"))
+        Audio(None, channels=channel_names(given.get("channels")))
     except RequestError as error:
         raise UsageError(f"--{error}") from None
-    if args.language is not None:
+    if given.get("language") is not None:
         from treadle.cores.speech import speech_request
 
         speech_request(b"", language=args.language)
@@ -119,7 +120,7 @@ def inspect(name: str, content: Content, args: Namespace) -> InputFile:
     if file_kind == "text":
         _refuse_error_page(name, content.head)
     kind: InputKind = "text"
-    audio_options: dict[str, Any] = {"channels": _channels(args), "language": args.language}
+    audio_options: dict[str, Any] = {"channels": channel_names(args.channels), "language": args.language}
     if isinstance(loaded, str):
         media = _opened_item(source, file_kind, args)
     elif isinstance(loaded, CompoundDocument):
@@ -159,8 +160,8 @@ def _opening_options(kind: FileKind, args: Namespace) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
-def _channels(args: Namespace) -> list[str] | None:
-    return None if args.channels is None else [name.strip() for name in args.channels.split(",")]
+def channel_names(flag: str | None) -> list[str] | None:
+    return None if flag is None else [name.strip() for name in flag.split(",")]
 
 
 def _reads_as_text(pages: list[Picture]) -> bool:

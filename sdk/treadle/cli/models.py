@@ -1,25 +1,15 @@
-"""Which model a command loads, and how."""
+"""Loads the model of a command."""
 
 import sys
 from argparse import Namespace
-from collections.abc import Collection
 from typing import Any
 
 from treadle.cli.console import notice
 from treadle.cli.inputs import POLICY
-from treadle.cores.default_models import PICTURE_MODEL, SPEECH_MODEL, TEXT_MODEL, VIDEO_MODEL
+from treadle.cores.default_models import SPEECH_MODEL
 from treadle.cores.loading import open_core
 from treadle.flags.loading import load_options
 from treadle.types.job import Core
-
-DEFAULTS = {"text": TEXT_MODEL, "picture": PICTURE_MODEL, "video": VIDEO_MODEL}
-
-
-def model_name(args: Namespace, kinds: Collection[str]) -> str:
-    """The model that `-m` names, or else a default model that accepts all these kinds of file."""
-    given: str | None = args.model
-    kind_needed = next((kind for kind in ("video", "picture") if kind in kinds), "text")
-    return given if given is not None else DEFAULTS[kind_needed]
 
 
 def load(args: Namespace, name: str, for_sound: bool = False) -> Core:

@@ -12,19 +12,7 @@ from treadle.structured.validation import read_json
 from treadle_types.errors import SchemaError
 
 # Any JSON object is a valid schema, but one with none of these says nothing about the answer.
-STRUCTURE_KEYWORDS = {
-    "type",
-    "properties",
-    "items",
-    "prefixItems",
-    "enum",
-    "const",
-    "$ref",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "required",
-}
+STRUCTURE_KEYWORDS = set("type properties items prefixItems enum const $ref allOf anyOf oneOf required".split())
 
 
 def load_schema(name: str) -> Any:

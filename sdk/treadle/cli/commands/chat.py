@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from treadle.cli import models
 from treadle.cli.console import SOME_FAILED, notice, printable
 from treadle.cli.inputs import check_flags, find, inspect
+from treadle.cores.default_models import PICTURE_MODEL, TEXT_MODEL, VIDEO_MODEL
 from treadle.intake import chat_request
 from treadle.llm import LLM
 from treadle.types.options import Message, Part
@@ -26,7 +27,9 @@ def run(args: Namespace) -> int:
     check_flags(args)
     files = [inspect(name, find(name, args.password), args) for name in args.attach]
     attached = [_snapshot(file.media) for file in files]
-    name = models.model_name(args, {file.kind for file in files})
+    kinds = {file.kind for file in files}
+    default = VIDEO_MODEL if "video" in kinds else PICTURE_MODEL if "picture" in kinds else TEXT_MODEL
+    name = default if args.model is None else args.model
     with LLM(models.load(args, name, for_sound=any(file.has_sound for file in files))) as llm:
         if args.prompt is None:
             return _converse(llm, attached, options)

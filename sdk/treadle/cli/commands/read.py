@@ -5,21 +5,17 @@ from argparse import Namespace
 from typing import Any
 
 from treadle.cli.console import SOME_FAILED, notice, printable
-from treadle.cli.inputs import POLICY, find
+from treadle.cli.inputs import POLICY, check_flags, find
 from treadle.cores.loading import open_core
 from treadle.cores.reading import Contents, MediaReader
-from treadle.flags.errors import UsageError
 from treadle.reading.documents import as_document, read_document
-from treadle_types.errors import MediaError, RequestError
+from treadle_types.errors import MediaError
 
 BOX_DIGITS = 4  # a ten-thousandth of a page is less than a pixel
 
 
 def run(args: Namespace) -> int:
-    try:
-        as_document(None, args.pages, args.password, args.encoding)
-    except RequestError as error:
-        raise UsageError(f"--{error}") from None
+    check_flags(args)
     try:
         document = as_document(find(args.file, args.password), args.pages, args.password, args.encoding)
         contents = read_document(MediaReader(args.reader, POLICY, open_core), document)

@@ -4,7 +4,6 @@ import html
 import os
 import secrets
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -16,24 +15,20 @@ from pathlib import Path
 import uvicorn
 
 from treadle.cli.console import notice
-from treadle.cli.inputs import POLICY
+from treadle.cli.inputs import POLICY, check_flags
 from treadle.cli.output.job import labels_path
 from treadle.cli.output.results import Results
+from treadle.cli.ports import bind
 from treadle.extraction.labels.files import TABLE_SUFFIXES
 from treadle.flags.errors import UsageError
 from treadle.review.access import LOOPBACK
 from treadle.review.app import create_app
 from treadle.review.documents import Documents
 from treadle.review.job import ReviewJob
-from treadle_types.errors import RequestError
-from treadle_types.media import Document
 
 
 def run(args: Namespace) -> int:
-    try:
-        Document(None, password=args.password, encoding=args.encoding)
-    except RequestError as error:
-        raise UsageError(f"--{error}") from None
+    check_flags(args)
     results = Results(args.results)
     if not results.records:
         raise UsageError(f"{args.results} has no records")
@@ -50,9 +45,10 @@ def run(args: Namespace) -> int:
         proxy_headers=False,
         timeout_graceful_shutdown=1,  # a browser holds a recording's response open
     )
-    with _listen(args.port) as listener, closing(job), ExitStack() as stack:
+    with bind(LOOPBACK, args.port) as listener, closing(job), ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):  # end as Ctrl+C does, so that the job is closed
             signal.signal(number, signal.default_int_handler)
+        listener.listen()
         address = f"http://{LOOPBACK}:{listener.getsockname()[1]}/{secret}/"
         notice(f"corrections are saved to {labels} and {args.results}; Ctrl+C stops")
         print(address, flush=True)
@@ -73,15 +69,6 @@ def _labels_path(args: Namespace) -> Path:
     if not os.access(folder := path.resolve().parent, os.W_OK):
         raise UsageError(f"cannot save labels in {path}: {folder} is missing or read-only; choose another --labels")
     return path
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((LOOPBACK, port))
-    except OSError as error:
-        raise UsageError(f"cannot listen on {LOOPBACK}:{port}: {os.strerror(error.errno or 0)}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small response waits 40 ms
-    return listener
 
 
 def _has_desktop() -> bool:

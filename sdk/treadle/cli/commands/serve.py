@@ -1,13 +1,12 @@
 """`treadle serve`: check the flags, take the port, load the models, and answer until stopped."""
 
 import ipaddress
-import socket
 from argparse import Namespace
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 from treadle.cli.console import notice
+from treadle.cli.ports import bind
 from treadle.cluster.connection import connected
-from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
 from treadle.flags.serving import replica_settings_of, settings_of
 from treadle.server.http import logs
@@ -18,7 +17,7 @@ from treadle_types.system.garbage import import_uncollected
 
 def run(args: Namespace) -> int:
     settings = settings_of(args)
-    with _bind(args.host, args.port) as listener:
+    with bind(args.host, args.port) as listener:  # before the models load, so that a port in use is reported at once
         host, port = listener.getsockname()[:2]
 
         def announce() -> None:
@@ -48,18 +47,3 @@ def run(args: Namespace) -> int:
         announce()
         server.run([listener])
     return 0
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Bind the port. This comes before the models load, so that a port in use is reported at once."""
-    with ExitStack() as on_failure:
-        try:
-            # The protocol must be named: asyncio turns off Nagle's delay only on sockets that say they are TCP.
-            family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-        except (OSError, UnicodeError) as error:
-            raise UsageError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from None
-        on_failure.pop_all()
-    return listener

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from treadle.cli import models
 from treadle.cli.console import SOME_FAILED, notice, printable
+from treadle.cli.inputs import channel_names
 from treadle.cli.output.suffixes import check_suffix
 from treadle.cli.progress import Progress
 from treadle.concurrency.flow import finish
@@ -33,9 +34,8 @@ def run(args: Namespace) -> int:
         check_suffix(args.output, SUFFIXES.values())
     by_suffix = {suffix: layout for layout, suffix in SUFFIXES.items()} | {".jsonl": "json"}
     layout = args.layout or by_suffix.get(args.output.suffix.lower() if args.output else "", "text")
-    channels = None if args.channels is None else [name.strip() for name in args.channels.split(",")]
     options = SpeechOptions(language=args.language, translate=args.translate, prompt=args.prompt)
-    recordings = [Audio(_source(name), channels=channels) for name in args.files]
+    recordings = [Audio(_source(name), channels=channel_names(args.channels)) for name in args.files]
     speech_request(recordings[0], **options)  # a bad option is refused before the model loads
     targets = _targets(args.files, args.output, layout)
     written: set[Path] = set()

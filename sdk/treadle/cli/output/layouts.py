@@ -6,7 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
-from typing import Any, NamedTuple, NotRequired, Protocol, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from treadle.extraction.labels.tables import KEY_COLUMNS
 from treadle.extraction.schema.pointers import KeyPath, join_pointer, split_pointer, value_at
@@ -41,25 +41,13 @@ def identity(result: FileResult) -> tuple[str, str, str]:
     return result["file"], str(result.get("attachment")), str(result.get("pages"))
 
 
-class OutputLayout(Protocol):
-    """An output format: a header, then the lines for each result."""
-
-    header: str
-
-    def lines(self, result: FileResult) -> str: ...
-
-    def without_review(self) -> "OutputLayout":
-        """The layout of an output that was written before records had flags, so that it can be resumed."""
-
-
 class JsonLines:
+    """A line of JSON for each record."""
+
     header = ""
 
     def lines(self, result: FileResult) -> str:
         return json.dumps(result, ensure_ascii=False) + "\n"
-
-    def without_review(self) -> OutputLayout:
-        return self
 
 
 class Column(NamedTuple):
@@ -102,7 +90,8 @@ class Table:
         self.names = [*self.key_columns, *names, *self._last_columns]
         self.header = _csv([self.names])
 
-    def without_review(self) -> OutputLayout:
+    def without_review(self) -> "Table":
+        """The table as it was written before records had flags, so that such an output can be resumed."""
         return Table(self._schema, join_pointer(self.array), self._confidence, with_review=False)
 
     def lines(self, result: FileResult) -> str:
@@ -196,6 +185,9 @@ class Table:
             return
         for name, child in properties.items():
             yield from self._fields(child, (*keys, name), ancestors | subschemas)
+
+
+OutputLayout = JsonLines | Table  # each has a `header`, and `lines` for a result
 
 
 class _Flag(NamedTuple):

@@ -68,7 +68,7 @@ class TextView:
 
     def _versions(self) -> Iterator[tuple[str | None, list[bytes]]]:
         """Yield the header, and then each file's rows, in every form in which OUT may hold them."""
-        old_layout = self._layout.without_review()
+        old_layout = self._layout.without_review() if isinstance(self._layout, Table) else self._layout
         yield None, [encode(layout.header) for layout in (old_layout, self._layout)]
         for key, entry in self._job.entries.items():
             versions = [*self._job.earlier.get(key, ()), entry.results]
