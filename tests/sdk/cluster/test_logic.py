@@ -23,7 +23,7 @@ from treadle.cluster.serve.failures import error_messages
 from treadle.cluster.serve.gathering import merge_responses
 from treadle.cluster.shares import ReplicaSizing, size_replicas
 from treadle.cores.remote.requests import write_request
-from treadle.cores.remote.wire import JOB_ROUTE, Failure, read_event
+from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, read_event
 from treadle.flags.arguments import parse
 from treadle.intake import chat_request
 from treadle.server.http.errors import HttpError
@@ -151,7 +151,8 @@ def test_each_client_raises_a_lost_replicas_error(begun):
             threading.Thread(target=server.handle_request, daemon=True).start()
             with pytest.raises((openai.APIError, anthropic.APIError), match="it has died"):
                 list(create(model="m", stream=True, **fields))
-    assert not begun or read_event(words(JOB_ROUTE)[1]) == Failure("ServerError", "it has died")
+    for route in (JOB_ROUTE, MODEL_ROUTE, READ_ROUTE):
+        assert not begun or read_event(words(route)[1]) == Failure("ServerError", "it has died")
 
 
 def test_a_download_is_cut_and_a_websocket_is_closed_with_an_error():

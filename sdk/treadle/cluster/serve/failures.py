@@ -2,7 +2,7 @@
 
 from starlette.types import Message, Scope
 
-from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, Failure, write_event
+from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, write_event
 from treadle.server.api.common.replies import error_event, named_event
 from treadle.server.encoding import compact
 from treadle.server.http.errors import HttpError, anthropic_error, is_anthropic, json_response, openai_error
@@ -27,7 +27,7 @@ def error_messages(http_error: HttpError, scope: Scope, start_message: Message |
         return [{"type": "websocket.send", "text": text}, {"type": "websocket.close", "code": TRY_AGAIN_LATER}]
     if not dict(start_message["headers"]).get(b"content-type", b"").startswith(b"text/event-stream"):
         return []
-    if path in (JOB_ROUTE, MODEL_ROUTE):
+    if path in (JOB_ROUTE, MODEL_ROUTE, READ_ROUTE):
         text = write_event(Failure("ServerError", str(http_error)))
     elif anthropic:
         text = named_event("error", **error)
