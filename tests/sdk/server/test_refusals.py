@@ -17,6 +17,7 @@ from tests.sdk.server.serving import HELLO, PATIENCE, Steered, serving
 from treadle.cores import End, Update
 from treadle.server.api.chat.body import ChatBody
 from treadle.server.http import bodies as intake
+from treadle.server.http.errors import MAX_MESSAGE
 from treadle.testing import Scripted
 from treadle_multimodal import MediaPolicy
 from treadle_types import errors
@@ -82,6 +83,15 @@ def test_no_field_with_a_value_of_any_kind_fails_the_server(server):
         for value in values:
             response = server.http.post(CHAT, content=json.dumps({"messages": HELLO, name: value}))
             assert response.status_code < 500, (name, value)
+
+
+def test_no_error_quotes_a_huge_value_whole(server):
+    huge = "x" * 50_000
+    for name in ("messages", "model", "temperature", "stop", "stream", "tools", "tool_choice", "response_format"):
+        assert len(refusal(server.post(**{name: {"type": huge}}))) < 300, name
+    assert len(refusal(server.post(tools=[{"function": {"name": huge}}] * 2))) <= MAX_MESSAGE
+    message = refusal(server.post(structured_outputs={"json": f'{{"{huge}": 1, "{huge}": 2}}'}))
+    assert len(message) <= MAX_MESSAGE and message.startswith("cannot read") and message.endswith("appears twice")
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\x00\x01", b'{"n": ' + b"9" * 5000 + b"}"])

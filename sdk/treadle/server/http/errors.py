@@ -13,6 +13,8 @@ from treadle.cores.remote import ERROR_HEADER
 from treadle.server.encoding import compact
 from treadle_types import errors
 
+MAX_MESSAGE = 2000  # characters; a message may quote a request, whose values can be of any size
+
 _STATUSES: Mapping[type[Exception], tuple[int, str | None]] = {
     errors.ContextLengthError: (400, "context_length_exceeded"),
     errors.SchemaError: (400, "invalid_schema"),
@@ -34,6 +36,8 @@ class HttpError(Exception):
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None, raised: type | None = None
     ) -> None:
+        if len(message) > MAX_MESSAGE:  # its reason may come before or after the quotation
+            message = f"{message[: MAX_MESSAGE // 2]}...{message[-MAX_MESSAGE // 2 + 3 :]}"
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
         self.headers = dict(_HEADERS.get(status, {}))
