@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from treadle_engine.backends.cpu import thread_count as thread_count
     from treadle_engine.backends.select import choose_platform as choose_platform
     from treadle_engine.backends.select import describe_platform as describe_platform
-    from treadle_engine.downloads.inventory import remove_model as remove_model
+    from treadle_engine.downloads.inventory import plan_removal as plan_removal
     from treadle_engine.downloads.inventory import stored_models as stored_models
     from treadle_engine.downloads.preflight import open_checked as open_checked
     from treadle_engine.downloads.pulling import pull_model as pull_model
@@ -62,7 +62,7 @@ else:
     _EXPORTS = {
         "backends.cpu": "thread_count",
         "backends.select": "choose_platform describe_platform",
-        "downloads.inventory": "remove_model stored_models",
+        "downloads.inventory": "plan_removal stored_models",
         "downloads.preflight": "open_checked",
         "downloads.pulling": "pull_model",
         "generation.engine": "Engine",

@@ -1,5 +1,6 @@
 """`treadle models`, on caches of the test's own."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from tests.engine.weights.test_loading import logits
 from tests.faults.hub import NAME
 from tests.tiny import tiny_checkpoint
 from treadle.cli import main
+from treadle_engine import format_size
 from treadle_engine.weights import hub as fetching
 from treadle_engine.weights.checkpoint import Checkpoint
 
@@ -87,6 +89,26 @@ def test_removing_a_model_leaves_the_others_and_a_users_own_files(folder, tmp_pa
     assert torch.equal(logits(NAME, quantization="int8"), expected)
 
 
+def test_removing_names_what_goes_and_asks_on_a_terminal(folder, tmp_path, listed, capsys, monkeypatch):
+    def remove(typed, *flags):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        for stream in (sys.stdin, sys.stderr):
+            monkeypatch.setattr(stream, "isatty", lambda: True)
+        return main(["models", "remove", NAME, *flags]), capsys.readouterr().err
+
+    logits(NAME, quantization="int8")
+    before = listed()
+    downloaded, packed = (format_size(before[NAME][key]) for key in ("downloaded_bytes", "packed_bytes"))
+    status, said = remove("y\n", "--dry-run")
+    assert f"{downloaded} of downloads in {tmp_path / 'hub/models--someone--tiny'}" in said and "other programs" in said
+    assert f"{packed} of Treadle's packed cache in {tmp_path / 'ours'}" in said
+    assert (status, listed()) == (0, before)
+    for typed in ("", "\n", "no\n"):
+        assert remove(typed) == (1, f"{said}Remove {NAME}? [y/N] treadle: kept {NAME}\n") and listed() == before
+    assert remove("Y\n")[0] == 0 and listed() == {}
+    assert main(["models", "pull", NAME]) == 0 and remove("", "--yes")[0] == 0 and listed() == {}
+
+
 def test_what_is_not_listed_is_not_removed(folder, tmp_path, listed, capsys):
     logits(NAME, quantization="int8")
     before, total = listed(), size(tmp_path)
@@ -97,11 +119,12 @@ def test_what_is_not_listed_is_not_removed(folder, tmp_path, listed, capsys):
     assert main(["models", "pull", str(folder)]) == 2
 
 
-def test_a_repository_that_links_to_a_users_folder_loses_only_the_link(folder, tmp_path, listed):
+def test_a_repository_that_links_to_a_users_folder_loses_only_the_link(folder, tmp_path, listed, capsys):
     (tmp_path / "hub").mkdir()
     (tmp_path / "hub/models--someone--tiny").symlink_to(folder)
     own = size(folder)
-    assert main(["models", "remove", NAME]) == 0 and listed() == {} and size(folder) == own
+    assert main(["models", "remove", NAME]) == 0 and f"removed {format_size(0)} of" in capsys.readouterr().err
+    assert listed() == {} and size(folder) == own
 
 
 def test_the_packs_of_a_deleted_folder_can_be_removed(folder, listed):

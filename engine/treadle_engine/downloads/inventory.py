@@ -1,7 +1,7 @@
 """Lists and removes what models take on disk: their files in the hub's cache, and what Treadle made from them."""
 
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,6 +30,26 @@ class StoredModel:
         return self.downloaded_bytes + self.packed_bytes
 
 
+@dataclass(frozen=True)
+class Removal:
+    """What removing a model would delete. Nothing is deleted until `execute`."""
+
+    made: list[Path]  # Treadle's own folders: packed weights and unpacked GGUF headers
+    repository: Path | None = None  # its folder in the hub's cache, if it was downloaded
+    downloaded_bytes: int = 0
+    delete_download: Callable[[], None] = lambda: None
+
+    @property
+    def packed_bytes(self) -> int:
+        return _folder_size(self.made)
+
+    def execute(self) -> None:
+        self.delete_download()
+        for folder in self.made:
+            shutil.rmtree(folder)
+        remove_stale_listings()
+
+
 def stored_models() -> list[StoredModel]:
     """Every model that takes room, by name."""
     models, packs = [], pack_sources()
@@ -47,19 +67,16 @@ def stored_models() -> list[StoredModel]:
     return sorted(models, key=lambda model: model.name.lower())
 
 
-def remove_model(name: str) -> int:
-    """Deletes a model's downloads and packed caches, and returns their bytes. A user's own files always stay."""
+def plan_removal(name: str) -> Removal:
+    """Finds a model's downloads and packed caches, or raises `ModelError`. A user's own files are never among them."""
     repository, tag = split_name(name)
-    before, repositories = sum(model.bytes for model in stored_models()), _repositories()
+    repositories = _repositories()
     if repository in repositories and not Path(repository).exists():  # a folder comes first, as it does in a load
-        _remove_download(repository, tag, repositories)
-    else:
-        _remove_local_packs(name, repositories)
-    remove_stale_listings()
-    return before - sum(model.bytes for model in stored_models())
+        return _download_removal(repository, tag, repositories)
+    return _local_removal(name, repositories)
 
 
-def _remove_download(repository: str, tag: str | None, repositories: dict[str, Path]) -> None:
+def _download_removal(repository: str, tag: str | None, repositories: dict[str, Path]) -> Removal:
     from huggingface_hub import DeleteCacheStrategy  # it also frees files that repositories share, with the last one
 
     folder, nothing = repositories[repository], frozenset[Path]()
@@ -85,16 +102,17 @@ def _remove_download(repository: str, tag: str | None, repositories: dict[str, P
     ]
     made = [*packs, *_headers(files.difference(*others))]
     if chosen == models and folder.is_symlink():  # to a folder that the user keeps elsewhere
-        folder.unlink()
-    else:
+        return Removal(made, folder, 0, folder.unlink)
+
+    def delete_download() -> None:
         replace(strategy, cache_dir=hub.hub_cache()).execute()
-    if left := [path for path in (*strategy.repos, *strategy.blobs) if path.exists()]:
-        raise ModelError(f"cannot delete {left[0]}")
-    for path in made:
-        shutil.rmtree(path)
+        if left := [path for path in (*strategy.repos, *strategy.blobs) if path.exists()]:
+            raise ModelError(f"cannot delete {left[0]}")
+
+    return Removal(made, folder, _size(files), delete_download)
 
 
-def _remove_local_packs(name: str, repositories: dict[str, Path]) -> None:
+def _local_removal(name: str, repositories: dict[str, Path]) -> Removal:
     path = Path(name).expanduser()
     with suppress(ModelError):
         path = path if path.is_dir() else local_file(name) or path
@@ -110,8 +128,7 @@ def _remove_local_packs(name: str, repositories: dict[str, Path]) -> None:
             "has no packed cache, and its own files are never deleted" if name and path.exists() else "is not on disk"
         )
         raise ModelError(f"{name!r} {what}; `treadle models` lists what can be removed")
-    for made in (*packs, *_headers(source for sources in packs.values() for source in sources)):
-        shutil.rmtree(made)
+    return Removal([*packs, *_headers(source for sources in packs.values() for source in sources)])
 
 
 def _repositories() -> dict[str, Path]:

@@ -241,8 +241,11 @@ def _models(parser: argparse.ArgumentParser) -> None:
     add("names", nargs="+", metavar="NAME", help="a model or an adapter on the hub, or `reader` for the one for scans")
     add("--revision", help="a branch, a tag or a commit")
     add("--trust-remote-code", action="store_true", help="also fetch the model's own code, and run its config's")
-    add = actions.add_parser("remove", help="`remove NAME` deletes a model's download and packed cache").add_argument
+    about = "deletes a model's packed cache, and its download in the Hugging Face cache, which other programs share"
+    add = actions.add_parser("remove", help=f"`remove NAME` {about}", description=f"This {about}.").add_argument
     add("names", nargs="+", metavar="NAME", help="as listed, or REPOSITORY:TAG; a folder of your own is kept")
+    add("-y", "--yes", action="store_true", help="do not ask first, as it otherwise does on a terminal")
+    add("--dry-run", action="store_true", help="only say what would be deleted, with sizes")
 
 
 def _bench(parser: argparse.ArgumentParser) -> None:

@@ -1,13 +1,15 @@
 """`treadle models`: list the models on disk, download one, or remove one."""
 
 import json
+import sys
 from argparse import Namespace
 from contextlib import closing
 from dataclasses import asdict
 
-from treadle.cli.console import notice, printable
+from treadle.cli.console import SOME_FAILED, notice, printable
 from treadle.flags.errors import UsageError
-from treadle_engine import format_size, remove_model, stored_models
+from treadle_engine import format_size, plan_removal, stored_models
+from treadle_types.system.paths import cache_folder
 
 READER = "reader"  # stands for whichever model reads scans
 
@@ -18,8 +20,7 @@ def run(args: Namespace) -> int:
             _pull(name, args)
             notice(f"{name} is on disk")
     elif args.action == "remove":
-        for name in args.names:
-            notice(f"removed {format_size(remove_model(name))} of {name}")
+        return max(_remove(name, args) for name in args.names)
     elif args.json:
         print(json.dumps([{"name": model.name, "bytes": model.bytes} | asdict(model) for model in stored_models()]))
     else:
@@ -41,6 +42,33 @@ def _pull(name: str, args: Namespace) -> None:
     else:
         with closing(reader):
             reader()
+
+
+def _remove(name: str, args: Namespace) -> int:
+    """Say what will go, and then delete it. The status is 1 if the user declines."""
+    removal = plan_removal(name)
+    downloaded, packed = removal.downloaded_bytes, removal.packed_bytes
+    if removal.repository:
+        shared = "this is the Hugging Face cache, so other programs that use the model lose it too"
+        notice(f"{name}: {format_size(downloaded)} of downloads in {removal.repository}; {shared}")
+    if removal.made:
+        notice(f"{name}: {format_size(packed)} of Treadle's packed cache in {cache_folder()}")
+    if args.dry_run:
+        return 0
+    if removal.repository and not args.yes and not _confirmed(f"Remove {name}?"):
+        notice(f"kept {name}")
+        return SOME_FAILED
+    removal.execute()
+    notice(f"removed {format_size(downloaded + packed)} of {name}")
+    return 0
+
+
+def _confirmed(question: str) -> bool:
+    """Ask the person at the terminal. A script has none, and has said what it wants."""
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        return True
+    print(printable(question), "[y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _print_table() -> None:
