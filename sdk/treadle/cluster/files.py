@@ -13,7 +13,7 @@ import ray
 from ray.data import DataContext, TaskPoolStrategy
 from ray.exceptions import RayError
 
-from treadle.cluster.shares import ReplicaSizing
+from treadle.cluster.sizing import ReplicaSizing
 from treadle.cluster.stages import actor_pool_options
 from treadle.types.media import fetched
 from treadle_multimodal import MediaPolicy, locate_item

@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from treadle.cluster.serve.front import Ingress
 from treadle.cluster.serve.replica import Replica
 from treadle.cluster.serve.store import Store
-from treadle.cluster.shares import size_replicas
+from treadle.cluster.sizing import size_replicas
 from treadle.flags.arguments import parse
 from treadle.flags.serving import replica_settings_of
 from treadle.server.registry.catalog import catalog

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
-from treadle.cluster.shares import ReplicaSizing, size_replicas
+from treadle.cluster.sizing import ReplicaSizing, size_replicas
 from treadle.cores.loading import check_options
 from treadle.cores.speech import speech_request
 from treadle.intake import chat_request

@@ -19,9 +19,9 @@ from tests.sdk.server.serving import HELLO, eventually, serving
 from treadle import Image, RequestError, TreadleError
 from treadle.cli import main
 from treadle.cluster.serve.affinity import conversation_key
+from treadle.cluster.serve.broadcast import merge_responses
 from treadle.cluster.serve.failures import error_messages
-from treadle.cluster.serve.gathering import merge_responses
-from treadle.cluster.shares import ReplicaSizing, size_replicas
+from treadle.cluster.sizing import ReplicaSizing, size_replicas
 from treadle.cores.remote.requests import write_request
 from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failure, read_event
 from treadle.flags.arguments import parse

@@ -19,8 +19,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.cluster.serve.affinity import TURNS_FIELD, conversation_key
+from treadle.cluster.serve.broadcast import BROADCAST_ROUTES, merge_responses
 from treadle.cluster.serve.failures import error_messages
-from treadle.cluster.serve.gathering import BROADCAST_ROUTES, merge_responses
 from treadle.cluster.serve.inboxes import start_inboxes
 from treadle.cluster.serve.store import RemoteDatabase
 from treadle.cores.remote.wire import JOB_ROUTE

@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Scope
 
 from treadle.cluster.serve.store import RemoteDatabase
-from treadle.cluster.shares import ReplicaSizing
+from treadle.cluster.sizing import ReplicaSizing
 from treadle.server.app import create_app
 from treadle.server.calls import Service
 from treadle.server.http import logs

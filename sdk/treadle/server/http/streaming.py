@@ -26,7 +26,7 @@ from treadle_types.errors import OutputError, RequestError
 # come within one tick share a write, and the tick grows with the streams, to keep that cost near 1% of the time.
 TICK, TICK_FOR_EACH_STREAM, LONGEST_TICK = 0.025, 0.0125, 0.2
 HEARTBEAT = 10.0  # the longest silence, in seconds
-HOLD = 12.0  # seconds to delay the status in case the request fails; longer than a grammar may take to compile
+STATUS_DELAY = 12.0  # seconds to wait in case the request fails; longer than a grammar may take to compile
 
 HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -83,7 +83,7 @@ class EventStream(Response):
         """Wait a while for the first text, which may be empty, so that an error before it is raised here."""
         first = self._first = asyncio.ensure_future(anext(self._texts, ""))
         try:
-            await asyncio.wait([first], timeout=HOLD)
+            await asyncio.wait([first], timeout=STATUS_DELAY)
         except BaseException:
             first.cancel()
             raise

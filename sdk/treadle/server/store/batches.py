@@ -14,7 +14,7 @@ from treadle.server.encoding import compact
 from treadle.server.http.errors import HttpError
 from treadle.server.store import files
 from treadle.server.store.files import File
-from treadle.server.store.pages import PageQuery
+from treadle.server.store.pagination import PageQuery
 
 
 @dataclass(frozen=True, slots=True)

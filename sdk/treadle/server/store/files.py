@@ -13,7 +13,7 @@ from typing import Any
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError
 from treadle.server.store.database import Database
-from treadle.server.store.pages import PageQuery
+from treadle.server.store.pagination import PageQuery
 from treadle_types.errors import ServerError
 
 CHUNK = 256 << 10  # bytes in each chunk but a file's last; part of the stored format

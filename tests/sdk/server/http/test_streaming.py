@@ -30,7 +30,7 @@ def sent(server, body, length=None):
 
 
 def test_a_stream_that_waits_for_its_grammar_beats_and_then_fails_within(monkeypatch):
-    monkeypatch.setattr(streaming, "HOLD", 0.02)
+    monkeypatch.setattr(streaming, "STATUS_DELAY", 0.02)
     monkeypatch.setattr(streaming, "HEARTBEAT", 0.02)
     body = {"messages": HELLO, "stream": True, "response_format": {"type": "json_object"}}
     with serving(Steered()) as server, server.http.stream("POST", CHAT, json=body) as response:

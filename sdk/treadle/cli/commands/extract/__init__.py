@@ -24,7 +24,7 @@ from treadle.cli.output.suffixes import check_json_suffix, check_suffix
 from treadle.cli.progress import Progress
 from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cluster.connection import connected, require_ray
-from treadle.cluster.shares import size_replicas
+from treadle.cluster.sizing import size_replicas
 from treadle.cores.loading import default_reader_name
 from treadle.extraction.examples.pairs import example_labels
 from treadle.extraction.extractor import Extractor

@@ -19,7 +19,7 @@ from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.store import batches, files
 from treadle.server.store.batches import PendingRow
-from treadle.server.store.pages import PageQuery
+from treadle.server.store.pagination import PageQuery
 
 MAX_ROWS = 50_000
 MAX_FAULTS_LISTED = 100

@@ -108,7 +108,7 @@ def failure(custom_id: str | None, code: str | None, message: str) -> dict[str, 
     return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": None, "error": error}
 
 
-def written(result: Mapping[str, Any]) -> str:
+def output_line(result: Mapping[str, Any]) -> str:
     return compact(result) + "\n"
 
 

@@ -13,7 +13,7 @@ from treadle.server.calls import CurrentCall
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import form_body
 from treadle.server.store import files
-from treadle.server.store.pages import PageQuery
+from treadle.server.store.pagination import PageQuery
 
 MAX_FILENAME = 1024  # characters
 

@@ -108,7 +108,7 @@ class BatchWorker:
         finally:
             self._bytes -= claim.size
             self._bytes_freed.set()
-        outcome = not result["error"], rows.written(result), usage_of(result)
+        outcome = not result["error"], rows.output_line(result), usage_of(result)
         await self._database.write(batches.record, self._name, claim, *outcome)
 
     async def _close(self, batch: dict[str, Any]) -> None:
@@ -151,7 +151,9 @@ def usage_of(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _never_ran(custom_id: str) -> str:
-    return rows.written(rows.failure(custom_id, "batch_cancelled", "the batch was cancelled before this row was done"))
+    return rows.output_line(
+        rows.failure(custom_id, "batch_cancelled", "the batch was cancelled before this row was done")
+    )
 
 
 def _reap(tasks: dict[Any, asyncio.Task[None]]) -> None:

@@ -24,7 +24,7 @@ from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream, stream_texts
 from treadle.server.registry.metering import ServedCore
 from treadle.server.store import responses
-from treadle.server.store.pages import PageQuery
+from treadle.server.store.pagination import PageQuery
 from treadle.server.store.responses import Item
 
 router = APIRouter(tags=["OpenAI"])
