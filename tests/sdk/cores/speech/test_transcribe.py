@@ -243,6 +243,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert close_to(good["text"], "train") and bad == {"file": "empty.wav", "error": "empty.wav is empty"}
     assert run("train.opus letter.opus --format srt -o out") == 0
     assert close_to(Path("out/letter.srt").read_text().splitlines()[2], "letter")
+    capsys.readouterr()  # a slow machine has logged its progress
     for line in ("train.opus --language xx", "train.opus -o train.opus", "train.opus letter.opus -o both.vtt"):
         assert run(line) == 2 and capsys.readouterr().err.count("\n") == 1
 
