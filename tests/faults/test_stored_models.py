@@ -109,6 +109,12 @@ def test_removing_names_what_goes_and_asks_on_a_terminal(folder, tmp_path, liste
     assert main(["models", "pull", NAME]) == 0 and remove("", "--yes")[0] == 0 and listed() == {}
 
 
+@pytest.mark.parametrize("action", ["pull", "remove"])
+def test_json_is_refused_where_nothing_is_listed(action, capsys):
+    assert main(["models", "--json", action, NAME]) == 2
+    assert f"does not apply to {action}" in capsys.readouterr().err
+
+
 def test_what_is_not_listed_is_not_removed(folder, tmp_path, listed, capsys):
     logits(NAME, quantization="int8")
     before, total = listed(), size(tmp_path)

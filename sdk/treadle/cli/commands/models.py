@@ -15,6 +15,8 @@ READER = "reader"  # stands for whichever model reads scans
 
 
 def run(args: Namespace) -> int:
+    if args.json and args.action in ("pull", "remove"):
+        raise UsageError(f"--json is for the list of models, and does not apply to {args.action}")
     if args.action == "pull":
         for name in args.names:
             _pull(name, args)
