@@ -1,23 +1,26 @@
-"""Times two kinds of native kernel against their alternatives, on random data.
+"""Times three kinds of native kernel against their alternatives, on random data.
 
 python benchmarks/ops.py codes   # decoding with published codes, and with our own int4 and int8
 python benchmarks/ops.py scan    # the gated delta rule, and transformers' chunked form of it
+python benchmarks/ops.py sparse  # Phi-3-small's block-sparse attention, and dense attention
 """
 
 import argparse
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
-from treadle_engine.backends.base import Batch, Matrix, Recurrence
+from treadle_engine.backends.base import Batch, BlockSparsity, Heads, Matrix, Recurrence
 from treadle_engine.backends.cpu import thread_count
 from treadle_engine.backends.host_memory import allocate_zeroed
 from treadle_engine.backends.native import NativeBackend
 from treadle_engine.backends.packing import pack, packed_size
 from treadle_engine.quantization.formats import Coded, MatrixFormat
 from treadle_engine.quantization.quantize import quantize
+from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.weights.gguf.blocks import BLOCKS
 
 WIDTH, COPIES = 2048, 96  # far more weights than the caches hold
@@ -92,12 +95,29 @@ def scan(backend: NativeBackend, tokens: int = 512, key_heads: int = 16, heads: 
     print(f"largest difference {(chunked().view_as(out) - out).abs().max():.1e}")
 
 
+def sparse(backend: NativeBackend, contexts: tuple[int, ...] = (2048, 8192, 32768)) -> None:
+    """A prompt's last 128 rows, and one token, at Phi-3-small's sizes with a float16 cache."""
+    heads, patterns = Heads(32, 8, 128), {"dense": None, "sparse": BlockSparsity(64, 16, 8, 1, 1)}
+    pages = torch.randperm(max(contexts) // PAGE_TOKENS, dtype=torch.int32)
+    cache = backend.kv_cache(len(pages), heads, "float16").normal_()
+    for context in contexts:
+        for rows in (128, 1):
+            positions = torch.arange(context - rows, context, dtype=torch.int32)
+            batch = Batch(positions, positions * 0, pages, unread=(positions < context - 1).int())
+            qkv, out = torch.randn(rows, heads.qkv_width), backend.buffer(rows, heads.queries * heads.size)
+            attend = partial(backend.attention, out, qkv, heads, cache, batch, 1 / heads.size)
+            seconds = median_seconds({name: partial(attend, sparsity=one) for name, one in patterns.items()}, 7)
+            times = ", ".join(f"{name} {1000 * taken:7.1f} ms" for name, taken in seconds.items())
+            print(f"{context:6} tokens, {rows:3} rows: {times}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernel", choices=("codes", "scan"))
+    kernels: dict[str, Callable[[NativeBackend], None]] = {"codes": codes, "scan": scan, "sparse": sparse}
+    parser.add_argument("kernel", choices=kernels)
     kernel = parser.parse_args().kernel
     torch.set_num_threads(thread_count())
-    (codes if kernel == "codes" else scan)(NativeBackend())
+    kernels[kernel](NativeBackend())
 
 
 if __name__ == "__main__":

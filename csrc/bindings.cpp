@@ -84,7 +84,8 @@ NB_MODULE(_native, module) {
       .value("quick_gelu", Activation::quick_gelu)
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh)
-      .value("clamped_silu", Activation::clamped_silu);
+      .value("clamped_silu", Activation::clamped_silu)
+      .value("gegelu", Activation::gegelu);
   nb::class_<PackedMatrix>(module, "Matrix")
       .def(nb::init<Number, bool, Index, Index, Index, Index, Array<const uint8_t, 1>, std::optional<Floats>,
                     std::optional<Floats>, CodingFields, std::optional<Ints>>(),
@@ -101,7 +102,7 @@ NB_MODULE(_native, module) {
       .def("rotary", &Program::rotary, exact, exact, exact, any)
       .def("rope", &Program::rope, exact, optional, optional, optional, optional, any, any, optional, any, optional)
       .def("attention", &Program::attention, exact, exact, any, exact, any, exact, any, any, optional, any, optional,
-           optional)
+           optional, nb::arg().none())
       .def("encoder_attention", &Program::encoder_attention, exact, exact, any, any, exact, any)
       .def("latent_prepare", &Program::latent_prepare, exact, exact, any, any, optional, optional, exact, any, exact,
            exact, any, exact)

@@ -61,6 +61,8 @@ void check_all(const Kernels& kernels) {
         for (Index rows : {0, 1, 45}) check_attention(kernels, number, heads, 141, rows, window);
       }
       check_attention(kernels, number, heads, 1100, 2, 0);
+      check_attention(kernels, number, heads, 141, 45, 0, {16, 2, 4, 1, 1});
+      check_attention(kernels, number, heads, 1100, 2, 0, {144, 1, 5, 3, 2});
     }
     for (Index sequences : {0, 2}) check_encoder_attention(kernels, heads, sequences, 33);
   }

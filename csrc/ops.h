@@ -16,7 +16,7 @@ constexpr int kPageTokens = 16;
 // `fine` is 8-bit codes with a scale and an offset for every 16 or 32 inputs, with no rotation. `fp8` is E4M3,
 // and `fp8_e5m2` is only for caches.
 enum class Number { float32, bfloat16, float16, int8, int4, fine, fp8, fp8_e5m2 };
-enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, quick_gelu, sigmoid, tanh, clamped_silu, gegelu };
 enum class Levels { integer, fp4, fp8, natural, iq4, nf4, bnb_fp4 };
 
 // Internal linkage, so that the linker cannot hand one instruction set's copy to another.
@@ -194,6 +194,11 @@ struct Rope {
   const float* value_norm = nullptr;
 };
 
+// See backends.base.BlockSparsity. A `block` of 0 is dense attention.
+struct BlockSparsity {
+  Index block = 0, local = 0, stride = 0, offset = 0, step = 0;
+};
+
 // Causal attention over the cache: qkv [rows][(queries + 2 * keys) * size] -> out [rows][queries * size].
 struct Attention {
   float* out;
@@ -210,6 +215,7 @@ struct Attention {
   const float* slopes = nullptr;  // of ALiBi, for each query head
   const float* distance_bias = nullptr;  // [query heads][2 * max_distance + 1], by a key's offset from its query
   Index max_distance = 0;
+  BlockSparsity sparsity = {};
 };
 
 // Bidirectional attention within packed sequences. Row r's sequence begins at row starts[r].

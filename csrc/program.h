@@ -34,6 +34,7 @@ using Ints = Array<const int32_t, 1>;
 using ByteRows = Array<uint8_t, 2>;
 using HeadSizes = std::tuple<Index, Index, Index>;
 using BatchArrays = std::tuple<Ints, Ints, Ints, std::optional<Ints>, std::optional<Ints>, std::optional<Ints>>;
+using SparsityFields = std::tuple<Index, Index, Index, Index, Index>;
 using CodingFields = std::tuple<Levels, Index, Index, bool, bool>;
 using RoutingFields = std::tuple<bool, bool, Index, Index, std::optional<Floats>, std::optional<Floats>>;
 using RecurrenceFields = std::tuple<Index, Index, Index, Index, Floats, Floats, std::optional<Floats>>;
@@ -187,16 +188,21 @@ class Program {
 
   void attention(Rows out, Rows qkv, HeadSizes sizes, ByteRows cache, Number number, BatchArrays batch, float scale,
                  Index window, std::optional<Floats> sinks, float cap, std::optional<Floats> slopes,
-                 std::optional<Rows> distance_bias) {
+                 std::optional<Rows> distance_bias, std::optional<SparsityFields> pattern) {
     const Heads heads = heads_of(sizes, qkv);
     require(window >= 0 && cap >= 0, "window or cap is negative");
     const Index offsets = distance_bias ? width_of(*distance_bias) : 1;
     require(offsets % 2 == 1 && (!distance_bias || Index(distance_bias->shape(0)) == heads.queries),
             "distance_bias has the wrong shape");
+    const auto [block, local, stride, offset, step] = pattern.value_or(SparsityFields{});
+    require(!pattern || (is_small(block) && block % kPageTokens == 0 && local > 0 && is_small(stride) &&
+                         is_small(offset + 1) && is_small(step + 1)),
+            "the block-sparse pattern is out of range");
+    const BlockSparsity sparsity{block, local, stride, offset, step};
     add(kernels_.attention,
         {per_row(out, heads.queries * heads.size), per_row(qkv), heads, cache_of(cache, number, heads),
          checked(batch, cache), scale, window, vector(sinks, heads.queries), 0, invariant_, cap,
-         vector(slopes, heads.queries), distance_bias ? keep_alive(*distance_bias) : nullptr, offsets / 2});
+         vector(slopes, heads.queries), distance_bias ? keep_alive(*distance_bias) : nullptr, offsets / 2, sparsity});
   }
 
   void encoder_attention(Rows out, Rows qkv, HeadSizes sizes, float scale, Ints starts, bool rounded) {

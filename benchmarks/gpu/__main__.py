@@ -20,6 +20,7 @@ TESTS = (
     "tests/engine/backends/triton/test_models.py",
     "tests/engine/backends/triton/test_variants.py",
     "tests/engine/backends/test_ops.py",
+    "tests/engine/backends/test_block_sparse.py",
 )
 
 

@@ -1,7 +1,7 @@
 // Checks of attention and of recurrent layers.
 #pragma once
 
-// Rows from `first_row` on, each attending to the keys that `sees(row, key)`.
+// Rows from `first_row` on, each attending to the keys that `sees(row, key, head)`.
 Floats plain_attention(const Floats& qkv, Heads heads, Index first_row, const auto& sees) {
   const Index width = (heads.queries + 2 * heads.keys) * heads.size, rows = qkv.size() / width;
   Floats out;
@@ -10,7 +10,7 @@ Floats plain_attention(const Floats& qkv, Heads heads, Index first_row, const au
       std::vector<double> sum(heads.size);
       double total = 0;
       for (Index key = 0; key < rows; key++) {
-        if (!sees(row, key)) continue;
+        if (!sees(row, key, head)) continue;
         const float* k = &qkv[key * width + (heads.queries + head * heads.keys / heads.queries) * heads.size];
         const double weight =
             std::exp(0.5 * std::inner_product(k, k + heads.size, &qkv[row * width + head * heads.size], 0.0));
@@ -23,7 +23,8 @@ Floats plain_attention(const Floats& qkv, Heads heads, Index first_row, const au
   return out;
 }
 
-void check_attention(const Kernels& kernels, Number number, Heads heads, Index length, Index rows, Index window) {
+void check_attention(const Kernels& kernels, Number number, Heads heads, Index length, Index rows, Index window,
+                     BlockSparsity sparsity = {}) {
   const Index width = (heads.queries + 2 * heads.keys) * heads.size, half = heads.size / 2, first = length - rows;
   std::vector<int32_t> positions(length), tables(length), pages(ceil_div(length, kPageTokens));
   std::iota(positions.begin(), positions.end(), 0);
@@ -45,8 +46,14 @@ void check_attention(const Kernels& kernels, Number number, Heads heads, Index l
   std::vector<int32_t> unread(rows, 1);
   if (rows) unread.back() = 0;
   batch.unread = unread.data();
-  kernels.attention({got.data(), qkv.data() + first * width, heads, {cache.data(), number}, batch, 0.5f, window}, rows);
-  const auto sees = [&](Index row, Index key) { return key <= row && (!window || key > row - window); };
+  Attention op{got.data(), qkv.data() + first * width, heads, {cache.data(), number}, batch, 0.5f, window};
+  op.sparsity = sparsity;
+  kernels.attention(op, rows);
+  const auto sees = [&](Index row, Index key, Index head) {
+    const auto [block, local, stride, offset, step] = sparsity;
+    return key <= row && (!window || key > row - window) &&
+           (!block || row / block - key / block < local || (key / block + offset + head * step) % stride == 0);
+  };
   expect("attention", got, plain_attention(rotated, heads, first, sees), cache_tolerance(number));
 }
 
@@ -55,7 +62,8 @@ void check_encoder_attention(const Kernels& kernels, Heads heads, Index sequence
   Floats got(sequences * length * heads.queries * heads.size);
   std::vector<int32_t> starts(sequences * length);
   for (Index row = 0; row < sequences * length; row++) starts[row] = row / length * length;
-  const auto expected = plain_attention(qkv, heads, 0, [&](Index a, Index b) { return a / length == b / length; });
+  const auto expected =
+      plain_attention(qkv, heads, 0, [&](Index a, Index b, Index) { return a / length == b / length; });
   for (bool rounded : {false, true}) {
     kernels.encoder_attention({got.data(), qkv.data(), heads, 0.5f, starts.data(), rounded}, sequences * length);
     expect("encoder attention", got, expected, rounded ? 5e-2 : 1e-5);
@@ -101,7 +109,8 @@ void check_latent(const Kernels& kernels, Number number, Index rows, bool expand
       std::copy_n(expands ? own + plain : projected.data(), value_size, value);
     }
   }
-  const Floats whole = plain_attention(qkv, {heads, heads, size}, 0, [](Index row, Index key) { return key <= row; });
+  const Floats whole =
+      plain_attention(qkv, {heads, heads, size}, 0, [](Index row, Index key, Index) { return key <= row; });
   for (size_t i = 0; i < whole.size(); i++)
     if (Index(i % size) < value_size) wanted.push_back(whole[i]);
   const Cache cache{pages.data(), number};

@@ -160,6 +160,8 @@ Index run_length(Batch batch, Index row, Index rows) {
   return length;
 }
 
+#include "sparse_attention.h"
+
 // What one op's tasks share. A query is one head of one token; a task's queries are ordered by token.
 template <class T>
 struct AttentionKernel {
@@ -201,6 +203,8 @@ struct AttentionKernel {
 
   // Leaves each query's weighted sum of values in `acc` [queries][padded], not yet divided by its softmax's total.
   void attend(const AttentionTask& task, float* acc, OnlineSoftmax* softmax) const {
+    if (op.sparsity.block && is_sparse(op, task)) [[unlikely]]
+      return SparseTask<T>{*this, task}.attend(acc, softmax);
     Scratch scratch;
     const Index count = task.tokens * group, width = (op.heads.queries + (op.rank ? 0 : 2 * op.heads.keys)) * size;
     float *queries = scratch.take<float>(count * query_width),

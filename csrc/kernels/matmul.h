@@ -23,10 +23,7 @@ void write_results(const Linear& op, Results results, float* out, Index rows, In
     UNROLL for (int c = 0; c < (kGated ? kPanel / 2 : kPanel); c += kLanes) {
       if (c >= columns) break;
       F32 value = activate<kActivation>(load(results[r] + c)) * scale;
-      if constexpr (kGated) {
-        const F32 up = load(results[r] + kPanel / 2 + c);
-        value *= kActivation == Activation::clamped_silu ? min(splat(7.0f), max(splat(-7.0f), up)) + 1.0f : up;
-      }
+      if constexpr (kGated) value *= gated_input<kActivation>(load(results[r] + kPanel / 2 + c));
       if (accumulate) value += load(out + c, columns - c);
       store(out + c, value, columns - c);
     }

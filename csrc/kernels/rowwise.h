@@ -57,7 +57,8 @@ void blend(const Blend& op, Index rows) {
     for_rows(rows, op.width, [&](Index row) {
       const float* gate = op.gate ? op.gate + row * op.gate_stride : nullptr;
       for (Index c = 0, left = op.width; left > 0; c += kLanes, left -= kLanes) {
-        F32 value = load(op.x + row * op.x_stride + c, left) * op.scale;
+        F32 value = load(op.x + row * op.x_stride + c, left);
+        value = (gate ? gated_input<kActivation>(value) : value) * op.scale;
         if (gate) value *= activate<kActivation>(op.one_gate ? splat(*gate) : load(gate + c, left));
         store_or_add(op.out + row * op.out_stride + c, value, left, op.accumulate);
       }

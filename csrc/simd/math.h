@@ -39,13 +39,21 @@ INLINE F32 activate(F32 x) {
       return abs(x) < 0.2f ? x + x * x * x * (x * x * (2 / 15.0f - x * x * (17 / 315.0f)) - 1 / 3.0f)
                            : times_sigmoid(splat(2.0f), 2.0f * x) - 1.0f;
     case Activation::clamped_silu: return activate<Activation::quick_gelu>(min(splat(7.0f), x));
+    case Activation::gegelu: return activate<Activation::quick_gelu>(min(splat(20.0f), x));
     default: return x;
   }
+}
+
+// What an activated gate multiplies.
+template <Activation kActivation>
+INLINE F32 gated_input(F32 up) {
+  constexpr float kLimit = kActivation == Activation::clamped_silu ? 7 : kActivation == Activation::gegelu ? 20 : 0;
+  return kLimit > 0 ? min(splat(kLimit), max(splat(-kLimit), up)) + 1.0f : up;
 }
 
 // Calls `function.operator()<activation>()`, so that loops do not branch on it.
 template <class Function>
 INLINE void with_activation(Activation activation, const Function& function) {
-  with_constant<int(Activation::clamped_silu) + 1>(
+  with_constant<int(Activation::gegelu) + 1>(
       int(activation) + 1, [&]<int kNumber>() { function.template operator()<Activation(kNumber - 1)>(); });
 }

@@ -10,7 +10,8 @@ from treadle_engine.backends.sampling import SampleInput
 Number = enum.Enum("Number", ["float32", "bfloat16", "float16", "int8", "int4", "fine", "fp8"])
 Levels = enum.Enum("Levels", ["integer", "fp4", "fp8", "natural", "iq4", "nf4", "bnb_fp4"])
 Activation = enum.Enum(
-    "Activation", ["none", "silu", "gelu", "gelu_tanh", "relu", "quick_gelu", "sigmoid", "tanh", "clamped_silu"]
+    "Activation",
+    ["none", "silu", "gelu", "gelu_tanh", "relu", "quick_gelu", "sigmoid", "tanh", "clamped_silu", "gegelu"],
 )
 
 class Matrix:

@@ -1,7 +1,7 @@
-"""Reads tiktoken's vocabularies, as Grok-2 and Kimi ship them, into a `tokenizers` tokenizer that gives the same ids.
+"""Reads tiktoken's vocabularies, as Grok-2, Kimi and Phi-3-small ship them, into a `tokenizers` tokenizer.
 
-Neither file is a whole tokenizer: the split pattern, and some special tokens, are in the code that comes with it. They
-are stated here, so that none of that code runs.
+No file is a whole tokenizer: the split pattern, and some special tokens, are in the code that comes with it. They are
+stated here, so that none of that code runs.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from treadle_engine.weights.gguf.vocabulary import PATTERNS
 if TYPE_CHECKING:
     from treadle_engine.weights.checkpoint import Checkpoint
 
-GROK_FILE, KIMI_FILE = "tokenizer.tok.json", "tiktoken.model"
+GROK_FILE, KIMI_FILE, PHI_FILE = "tokenizer.tok.json", "tiktoken.model", "cl100k_base.tiktoken"
 MAX_TOKEN_BYTES = 4096  # finding a token's merges takes time by the square of its length
 MAX_UNUSED_IDS = 65536
 END_TOKENS = ("<|eos|>", "<|separator|>", "[EOS]", "[EOT]", "<|im_kimia_text_eos|>")
@@ -33,8 +33,8 @@ _ATOM = re.compile(r"(\\[pPx]\{\w+\}|\\.|\[\^?(?:\\.|\[(?:\\.|[^\]\\])*\]|[^\]\\
 log = logging.getLogger("treadle")
 
 
-class KimiCode(NamedTuple):
-    """What the Python module beside a `tiktoken.model` adds to it."""
+class TokenizerCode(NamedTuple):
+    """What the Python module beside a file of ranks adds to it."""
 
     pattern: str
     special_ids: int  # how many follow the file's tokens
@@ -61,20 +61,27 @@ _RESERVED = [place for place in range(421) if place not in _KIMI_AUDIO_NAMES]
 _KIMI_AUDIO_NAMES |= {place: f"<|reserved_token_{number}|>" for number, place in enumerate(_RESERVED)}
 (_SINGLE_DIGITS,), (_HAN_APART,) = PATTERNS["qwen2"], PATTERNS["kimi-k2"]
 KIMI_MODULES = {
-    "tokenization_kimia": KimiCode(_SINGLE_DIGITS, 421, _KIMI_AUDIO_NAMES),  # Kimi-Audio
-    "tokenization_kimi": KimiCode(_HAN_APART, 256, {}),  # Kimi K2
-    "tokenization_moonshot": KimiCode(_HAN_APART, 256, {}),  # Moonlight, Kimi-VL
+    "tokenization_kimia": TokenizerCode(_SINGLE_DIGITS, 421, _KIMI_AUDIO_NAMES),  # Kimi-Audio
+    "tokenization_kimi": TokenizerCode(_HAN_APART, 256, {}),  # Kimi K2
+    "tokenization_moonshot": TokenizerCode(_HAN_APART, 256, {}),  # Moonlight, Kimi-VL
 }
+_PHI_NAMES = [
+    *("dummy_id_2", "endoftext", "fim_prefix", "fim_middle", "fim_suffix", "system", "user", "assistant"),
+    *("dummy_id_0", "dummy_id_1", "end", *(f"dummy_id_{number}" for number in range(3, 12))),
+    *("endofprompt", *(f"dummy_id_{number}" for number in range(12, 87))),
+]
+_PHI_CODE = TokenizerCode(PATTERNS["llama3"][0], 96, {place: f"<|{name}|>" for place, name in enumerate(_PHI_NAMES)})
+MODULES = {KIMI_FILE: KIMI_MODULES, PHI_FILE: {"tokenization_phi3_small": _PHI_CODE}}
 
 
 def read_tiktoken(checkpoint: Checkpoint) -> Tokenizer | None:
-    """The tokenizer, or None if the checkpoint has a tokenizer.json, neither file, or code that is not known here.
+    """The tokenizer, or None if the checkpoint has a tokenizer.json, no such file, or code that is not known here.
 
     Raises `ValueError` for a malformed file.
     """
     file = _tiktoken_file(checkpoint)
     try:
-        return _grok(checkpoint.json(file)) if file == GROK_FILE else _kimi(checkpoint) if file else None
+        return _grok(checkpoint.json(file)) if file == GROK_FILE else _ranked(checkpoint, file) if file else None
     except KeyError as error:
         raise ValueError(f"{file}: an entry lacks {error}") from error
     except (TypeError, AttributeError) as error:
@@ -89,7 +96,7 @@ def end_tokens(checkpoint: Checkpoint) -> tuple[str, ...]:
 
 
 def _tiktoken_file(checkpoint: Checkpoint) -> str | None:
-    found = (name for name in ("tokenizer.json", GROK_FILE, KIMI_FILE) if (checkpoint.folder / name).is_file())
+    found = (name for name in ("tokenizer.json", GROK_FILE, *MODULES) if (checkpoint.folder / name).is_file())
     return None if (first := next(found, None)) == "tokenizer.json" else first
 
 
@@ -106,16 +113,16 @@ def _grok(content: dict[str, Any]) -> Tokenizer:
     return _build(regular, added, _for_oniguruma(content["pat_str"]) if "pat_str" in content else _SINGLE_DIGITS)
 
 
-def _kimi(checkpoint: Checkpoint) -> Tokenizer | None:
+def _ranked(checkpoint: Checkpoint, file: str) -> Tokenizer | None:
     config = checkpoint.json("tokenizer_config.json")
-    if not config.get("auto_map"):
+    if file == KIMI_FILE and not config.get("auto_map"):
         log.warning("%s does not name its tokenizer's code, so text is split as for Kimi-Audio", checkpoint.name)
-        code = KimiCode(_SINGLE_DIGITS, 0, {})
-    elif known := KIMI_MODULES.keys() & re.findall(r"(\w+)\.\w+\"", json.dumps(config["auto_map"])):
-        code = KIMI_MODULES[min(known)]
+        code = TokenizerCode(_SINGLE_DIGITS, 0, {})
+    elif known := MODULES[file].keys() & re.findall(r"(\w+)\.\w+\"", json.dumps(config.get("auto_map"))):
+        code = MODULES[file][min(known)]
     else:
         return None
-    regular = list(_ranks((checkpoint.folder / KIMI_FILE).read_bytes()))
+    regular = list(_ranks((checkpoint.folder / file).read_bytes()))
     added = {
         int(number): _added(entry["content"], entry.get("special", True))
         for number, entry in (config.get("added_tokens_decoder") or {}).items()

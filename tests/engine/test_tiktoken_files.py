@@ -22,6 +22,7 @@ V1 = rf"{ENDINGS}|{LEAD}\p{{L}}+|\p{{N}}|{REST}"  # Grok-2's and Kimi-Audio's
 K2 = rf"[\p{{Han}}]+|{LEAD}{UPPER}*{LOWER}+{ENDINGS}?|{LEAD}{UPPER}+{LOWER}*{ENDINGS}?|\p{{N}}{{1,3}}|{REST}"
 POSSESSIVE = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+"
 POSSESSIVE += r"| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+CL100K = rf"{ENDINGS}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{REST}"
 PIECES = [
     *"aaabbAB12  \n\n\r\t'.$",
     *"é日本ーあſǅ½٣🧵\u0301\u00a0\u0085\u180e\u2028\u3000\x00\x1c",
@@ -67,6 +68,20 @@ def write_kimi(folder, seed=0, module="tokenization_kimia", pattern=V1):
     return tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
 
 
+def write_phi(folder, seed=0):
+    ranks, places = random_ranks(seed), {"endoftext": 1, "user": 6, "assistant": 7, "end": 10, "dummy_id_86": 95}
+    special = {f"<|{name}|>": SIZE + place for name, place in places.items()}
+    (folder / "cl100k_base.tiktoken").write_bytes(b"".join(b"%s %d\n" % (b64encode(t), n) for t, n in ranks.items()))
+    turns = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    config = {
+        "auto_map": {"AutoTokenizer": ["tokenization_phi3_small.Phi3SmallTokenizer", None]},
+        "bos_token": "<|endoftext|>",
+        "chat_template": "{{ bos_token }}" + turns + "{{ '<|assistant|>\\n' }}",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return tiktoken.Encoding("", pat_str=CL100K, mergeable_ranks=ranks, special_tokens=special)
+
+
 def load(folder, **options):
     return Tokenizer.load(Checkpoint("model", folder), **options)
 
@@ -77,6 +92,7 @@ LAYOUTS = {
     "kimi-audio": (write_kimi, {}),
     "kimi-k2": (write_kimi, {"module": "tokenization_kimi", "pattern": K2}),
     "with no code": (write_kimi, {"module": None}),
+    "phi-3-small": (write_phi, {}),
 }
 
 

@@ -15,8 +15,12 @@ from torch import Tensor
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.quantization.formats import MatrixFormat, Weight
 
-# "clamped_silu" is gpt-oss's: quick_gelu of at most 7, and in a gated matrix the ups become clamp(up, -7, 7) + 1.
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "quick_gelu", "sigmoid", "tanh", "clamped_silu"]
+# "clamped_silu" is gpt-oss's: quick_gelu of at most 7, and the ups that it gates become clamp(up, -7, 7) + 1.
+# "gegelu" is Phi-3-small's: the same with 20 for 7.
+Activation = Literal[
+    "none", "silu", "gelu", "gelu_tanh", "relu", "quick_gelu", "sigmoid", "tanh", "clamped_silu", "gegelu"
+]
+CLAMP_LIMITS: dict[Activation, int] = {"clamped_silu": 7, "gegelu": 20}
 Matrix = Any  # a packed weight, opaque outside the backend whose `matrix` made it
 PackCache = Callable[[int, Callable[[], Tensor]], Tensor]  # (size, pack) -> packed bytes, from disk if they are there
 Step = Callable[[int], None]  # given n, computes the first n rows of its buffers
@@ -42,6 +46,24 @@ class Heads(NamedTuple):
     @property
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.keys) * self.size
+
+
+class BlockSparsity(NamedTuple):
+    """Which blocks of keys a query sees. Block b holds a sequence's tokens from position b * `block` on.
+
+    A query sees the last `local` blocks, counting its own. Of the earlier ones, query head h sees the vertical blocks:
+    those where b + offset + h * step is a multiple of `stride`.
+    """
+
+    block: int  # tokens, in whole pages
+    local: int
+    stride: int
+    offset: int
+    step: int
+
+    def from_head(self, first: int) -> BlockSparsity:
+        """The same pattern, for the heads from `first` on when they are numbered from 0."""
+        return self._replace(offset=(self.offset + first * self.step) % self.stride)
 
 
 class Batch(NamedTuple):
@@ -214,7 +236,7 @@ class Backend(Protocol):
     ) -> None:
         """out = (or +=) scale * x * activation(gate). `gate` is as wide as `x`, or has one column.
 
-        Each of the three may be a range of a buffer's columns.
+        Each of the three may be a range of a buffer's columns. `x` is clamped as the ups of a gated matrix are.
         """
 
     def linear(
@@ -283,6 +305,7 @@ class Backend(Protocol):
         cap: float = 0.0,
         slopes: Tensor | None = None,
         distance_bias: Tensor | None = None,
+        sparsity: BlockSparsity | None = None,
     ) -> None:
         """Each query attends to its sequence's cached tokens up to its reach.
 
@@ -293,6 +316,7 @@ class Backend(Protocol):
         `slopes` is [query heads], for ALiBi: a score then loses its slope times the key's distance from the reach.
         `distance_bias`, float32 [query heads, 2 * d + 1], is added to scores as in T5: column d + i is for a key i
         positions after its query, and the outer columns are for all keys that are farther.
+        With `sparsity`, it sees only that pattern's blocks. Kernels do not read the pages that no query sees.
         """
 
     def encoder_attention(

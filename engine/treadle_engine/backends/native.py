@@ -11,6 +11,7 @@ from treadle_engine.backends import packing
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    BlockSparsity,
     ChannelRecurrence,
     Experts,
     Heads,
@@ -176,8 +177,9 @@ class NativeBackend:
         cap: float = 0.0,
         slopes: Tensor | None = None,
         distance_bias: Tensor | None = None,
+        sparsity: BlockSparsity | None = None,
     ) -> None:
-        scoring = scale, window, sinks, cap, slopes, distance_bias
+        scoring = scale, window, sinks, cap, slopes, distance_bias, sparsity
         self._call("attention", out, qkv, heads, *_as_bytes(cache), batch, *scoring)
 
     def encoder_attention(

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from treadle_engine.backends.base import (
+    CLAMP_LIMITS,
     Activation,
     Batch,
+    BlockSparsity,
     ChannelRecurrence,
     Experts,
     Heads,
@@ -38,8 +40,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
-    "clamped_silu": lambda x: ACTIVATIONS["quick_gelu"](x.clamp(max=7)),
+    "clamped_silu": lambda x: ACTIVATIONS["quick_gelu"](x.clamp(max=CLAMP_LIMITS["clamped_silu"])),
+    "gegelu": lambda x: ACTIVATIONS["quick_gelu"](x.clamp(max=CLAMP_LIMITS["gegelu"])),
 }
+
+
+def _gated(gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+    limit = CLAMP_LIMITS.get(activation)
+    return ACTIVATIONS[activation](gates) * (ups.clamp(-limit, limit) + 1 if limit else ups)
 
 
 class PlainMatrix(NamedTuple):
@@ -68,11 +76,9 @@ class PlainMatrix(NamedTuple):
 
     def apply(self, x: Tensor, activation: Activation = "none", expert: int = 0) -> Tensor:
         y = self.product(x, expert)
-        activated = ACTIVATIONS[activation](y[:, : self.form.outputs])
         if not self.form.gated:
-            return activated
-        ups = y[:, self.form.outputs :]
-        return activated * (ups.clamp(-7, 7) + 1 if activation == "clamped_silu" else ups)
+            return ACTIVATIONS[activation](y)
+        return _gated(y[:, : self.form.outputs], y[:, self.form.outputs :], activation)
 
 
 class ReferenceBackend:
@@ -127,7 +133,7 @@ class ReferenceBackend:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        _store(out, scale * (x if gate is None else x * ACTIVATIONS[activation](gate)), accumulate)
+        _store(out, scale * (x if gate is None else _gated(gate, x, activation)), accumulate)
 
     def linear(
         self,
@@ -199,16 +205,20 @@ class ReferenceBackend:
         cap: float = 0.0,
         slopes: Tensor | None = None,
         distance_bias: Tensor | None = None,
+        sparsity: BlockSparsity | None = None,
     ) -> None:
         queries = _split(qkv, heads)[0]
         for rows, parts, visible in _contexts(cache, batch, [heads.size] * 2 * heads.keys, window):
             keys, values = torch.stack(parts, 1).chunk(2, 1)
-            bias = None
+            positions, bias = batch.positions[rows, None], None
+            first = max(0, int(positions.min()) + 1 - window) if window else 0
+            known = torch.arange(first, first + len(keys))
             if distance_bias is not None:
-                positions, far = batch.positions[rows, None], distance_bias.shape[1] // 2
-                first = max(0, int(positions.min()) + 1 - window) if window else 0
-                offsets = torch.arange(first, first + len(keys)) - positions
-                bias = distance_bias[:, (offsets.clamp(-far, far) + far).to(cache.device)]
+                far = distance_bias.shape[1] // 2
+                bias = distance_bias[:, ((known - positions).clamp(-far, far) + far).to(cache.device)]
+            if sparsity:
+                mask = _block_mask(sparsity, heads.queries, positions, known).to(cache.device)
+                bias = mask if bias is None else bias + mask
             out[rows] = _attend(queries[rows], keys, values, scale, visible, sinks, cap, slopes, bias)
 
     def encoder_attention(
@@ -396,6 +406,13 @@ def _contexts(
             scales = stored[:, sum(sizes) :].flatten().clone().view(torch.float32).view(len(known), -1)
             parts = [part * scale[:, None] for part, scale in zip(parts, scales.T, strict=True)]
         yield rows, parts, ((known >= earliest) & (known <= reach)).to(cache.device)
+
+
+def _block_mask(pattern: BlockSparsity, heads: int, positions: Tensor, keys: Tensor) -> Tensor:
+    """[heads, rows, keys]: 0 where the queries at `positions` [rows, 1] see the block of a key, and otherwise -inf."""
+    blocks, head = keys // pattern.block, torch.arange(heads)[:, None, None]
+    vertical = (blocks + pattern.offset + head * pattern.step) % pattern.stride == 0
+    return torch.where(vertical | (positions // pattern.block - blocks < pattern.local), 0.0, -torch.inf)
 
 
 def _attend(

@@ -40,6 +40,7 @@ PREFIXES = (
     "transformer.",
     "",
 )
+DUMMY_BIAS = -1e30  # finite, so that the log-probability of such a token in a prompt is a JSON number
 HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
 
@@ -149,7 +150,11 @@ class Decoder:
         if head and split.last_stage:  # loaded first, so that it gets more bits before the layers do
             name = loader.first_of(*HEADS, *[embeddings] * spec.tied)
             same = self.embeddings if name == embeddings and isinstance(self.embeddings, Tensor) else None
-            self.output = loader.head(name, spec.vocabulary, spec.width, same, split.rank, split.ranks)
+            bias = None
+            if spec.dummy_tokens:
+                bias = torch.zeros(spec.vocabulary).index_fill_(0, torch.tensor(spec.dummy_tokens), DUMMY_BIAS)
+                bias = bias.to(self.ops.device)
+            self.output = loader.head(name, spec.vocabulary, spec.width, same, split.rank, split.ranks, bias)
         else:
             loader.skip(*HEADS, "score.")
         loader.mix.parts = split.ranks * split.stages
@@ -177,6 +182,11 @@ class Decoder:
             rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self.ops.device)
             for rope in dict.fromkeys(getattr(layer.mixer, "rope", None) for layer in spec.layers)
             if rope
+        }
+        self.rope_gains = {  # [2, 1], for short and for long sequences
+            rope: torch.tensor([[1.0], [rope.long_gain]], device=self.ops.device)
+            for rope in self.frequencies
+            if rope.long_gain != 1
         }
 
     def final_layers(self) -> list[Layer]:
@@ -247,7 +257,10 @@ class Decoder:
         """Fills each rope's buffer [rows, rope_dim] with cosines and sines, from `axes` or else from the positions."""
         for rope, frequencies in self.frequencies.items():
             along = (ctx.batch.positions, frequencies[0]) if axes is None else (axes, frequencies)
-            ctx.ops.rotary(ctx.buffer(rope, rope.width, precise=True), *along, rope.scale)
+            ctx.ops.rotary(rotary := ctx.buffer(rope, rope.width, precise=True), *along, rope.scale)
+            if rope in self.rope_gains and ctx.long is not None:
+                ctx.ops.embed(gains := ctx.buffer("rope gains", 1, precise=True), self.rope_gains[rope], ctx.long)
+                ctx.ops.blend(rotary, rotary, gains)
 
     def final_norm(self, ops: Backend, out: Tensor, residual: Tensor, rows: Tensor, norm: Norm) -> None:
         """out [len(rows), width] = the norm of these rows of `residual`."""

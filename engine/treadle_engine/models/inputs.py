@@ -26,6 +26,7 @@ class InputBuffers:
         self.slots = _indices(rows) if slots else None  # each row's recurrent state
         self.unread = _indices(rows) if unread else None  # 1 for each chunk's `unread` rows
         self.axes = _indices(rows, axes) if axes > 1 else None  # positions for multi-axis rope
+        self.long = _indices(rows) if axes == 2 else None  # LongRoPE: 1 for the rows of long sequences
 
     def batch(self, rows: int, windowed: bool = False) -> Batch:
         pages = self.window_pages if windowed and self.window_pages is not None else self.pages
@@ -85,8 +86,8 @@ class InputBuffers:
                     own_positions = positions[stop - count : stop]
                     inside = (own_positions >= start) & (own_positions < end)
                     self.reach[stop - count : stop][inside] = min(end - 1, own_positions[-1])
-        if self.axes is not None and self.axes.shape[1] == 2:  # LongRoPE: short and long sequences
-            long = np.repeat([chunk.long for chunk in chunks], counts)
+        if self.axes is not None and self.long is not None:
+            self.long[:rows] = long = np.repeat([chunk.long for chunk in chunks], counts)
             self.axes[:rows, 0], self.axes[:rows, 1] = positions * (1 - long), positions * long
         elif self.axes is not None:
             self.axes[:rows] = positions[:, None]

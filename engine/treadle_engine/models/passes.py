@@ -209,7 +209,8 @@ class RecordedPasses:
             full, windowed = inputs.batch(rows), inputs.batch(rows, windowed=True)
             if decoder.spec.causal_full_layers:
                 full = full._replace(reach=None)
-            return ForwardContext(workspace, full, windowed, caches, stack.matrices if stack else {}, mask)
+            adapters = stack.matrices if stack else {}
+            return ForwardContext(workspace, full, windowed, caches, adapters, mask, first_rows(inputs.long, rows))
 
         def run_first(rows: int) -> None:
             tokens, axes = torch.from_numpy(inputs.tokens[:rows]), first_rows(inputs.axes, rows)

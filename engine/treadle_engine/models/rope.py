@@ -25,6 +25,7 @@ class Rope:
     frequencies: tuple[tuple[float, ...], ...]
     scale: float = 1.0
     short_context: int = 0
+    long_gain: float = 1.0  # multiplies `scale` in those longer sequences
 
     @property
     def width(self) -> int:

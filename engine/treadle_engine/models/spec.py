@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from treadle_engine.backends.base import Activation, Heads, Latent, Routing
+from treadle_engine.backends.base import Activation, BlockSparsity, Heads, Latent, Routing
 from treadle_engine.models.rope import Rope
 
 
@@ -22,7 +22,8 @@ class AttentionSpec:
     sinks: bool = False  # a learned attention sink for each query head
     score_cap: float = 0.0  # if not 0, a score s becomes score_cap * tanh(s / score_cap)
     alibi: float = 0.0  # if not 0, the heads have ALiBi slopes down to 2 ** -alibi
-    qkv_by_head: bool = False  # `qkv_proj` has each head's query, key and value in turn
+    sparsity: BlockSparsity | None = None
+    qkv_by_head: bool = False  # `qkv_proj` has each key head's queries, key and value in turn
     gated: bool = False  # each query head has a gate beside it, whose sigmoid multiplies the head's result
     value_norm: bool = False  # RMSNorm without a weight on each value head
     keys_are_values: bool = False  # `k_proj` gives the values too
@@ -86,6 +87,7 @@ class MlpSpec:
     activation: Activation
     bias: bool = False
     gated: bool = True
+    interleaved: bool = False  # the stored gates and ups alternate
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +139,7 @@ class DecoderSpec:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    dummy_tokens: tuple[int, ...] = ()  # ids that were never trained, and get no probability
     norm_offset: float = 0.0  # added to the stored weights of norms
     layer_norms: bool = False  # LayerNorm, not RMSNorm
     norm_bias: bool = False

@@ -14,7 +14,7 @@ from treadle_types.errors import ModelError
 CONFIG_PATTERNS = (
     *("config*.json", "*_config.json", "modules.json", "[0-9]_*/*"),  # the last two are sentence-transformers'
     *("tokenizer*", "*.model", "tekken.json", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
 
 

@@ -142,6 +142,8 @@ class ComparingBackend:
                     arguments[name] = arguments[name][: self.max_rows]
         if arguments.get("window"):
             arguments["window"] = WINDOW
+        if sparsity := arguments.get("sparsity"):  # or all of these sequences' keys would be local
+            arguments["sparsity"] = sparsity._replace(local=1)
         if arguments.get("cap"):  # a real cap is so high that these scores would not meet it
             arguments["cap"] = CAP
         if (up := arguments.get("up")) and up.expand_from:  # so that both forms run

@@ -17,7 +17,7 @@ from treadle_engine.weights.fingerprints import fingerprint, published_sha256
 from treadle_types.errors import ModelError
 from treadle_types.system.paths import cache_folder
 
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*"]
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
 NESTED_FILES = ["onnx/*", "original/*", "openvino/*", "runs/*"]
 RECHECK_SECONDS = 24 * 3600
 AVAILABLE_WITHIN_SECONDS = 3

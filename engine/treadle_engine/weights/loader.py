@@ -147,7 +147,14 @@ class WeightLoader:
         )
 
     def head(
-        self, name: str, vocabulary: int, inputs: int, table: Tensor | None = None, rank: int = 0, ranks: int = 1
+        self,
+        name: str,
+        vocabulary: int,
+        inputs: int,
+        table: Tensor | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        bias: Tensor | None = None,
     ) -> list[tuple[slice, Matrix]]:
         """This rank's share of the output matrix, in parts that each give a range of token ids.
 
@@ -155,7 +162,7 @@ class WeightLoader:
         """
         if table is not None and not table.is_cpu and self.number in FLOAT_TYPES:
             form = MatrixFormat(self.number, vocabulary, inputs)
-            return [(slice(0, vocabulary), self.computed(name, form, lambda: table))]
+            return [(slice(0, vocabulary), self.computed(name, form, lambda: table, bias))]
         # Tokenizers number tokens by frequency, so the first quarter holds nearly all of the probability.
         common = round_up(vocabulary // 4, 32)
         better = self._sensitive_number(common * inputs) if common < vocabulary else None
@@ -168,7 +175,10 @@ class WeightLoader:
             (
                 slice(ids.start, ids.stop),
                 self.matrix(
-                    [Rows(name, (vocabulary, inputs), ids)], MatrixFormat(number, len(ids), inputs), balance=False
+                    [Rows(name, (vocabulary, inputs), ids)],
+                    MatrixFormat(number, len(ids), inputs),
+                    None if bias is None else bias[ids.start : ids.stop],
+                    balance=False,
                 ),
             )
             for number, ids in parts

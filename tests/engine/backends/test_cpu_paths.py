@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.engine.backends.test_ops import ISAS, MIXED_STEPS, TOLERANCE, agree, batches, poisoned, random_matrix
-from treadle_engine.backends.base import Experts, Heads
+from treadle_engine.backends.base import BlockSparsity, Experts, Heads
 from treadle_engine.backends.cpu import thread_count
 from treadle_engine.backends.native import NativeBackend
 from treadle_engine.quantization.formats import MatrixFormat
@@ -78,6 +78,12 @@ def test_unread_rows_take_every_kind_of_score_and_a_split_context(backend):
         return torch.cat([biased, attend(ops, heads, steps, qkv, spans=True, **scoring)])
 
     agree(backend, compute, 1e-3)
+
+
+def test_unread_rows_keep_to_a_block_sparse_pattern(backend):
+    """The first tasks have only local keys, and take the dense path."""
+    heads, sparsity = Heads(8, 2, 64), BlockSparsity(32, 3, 8, 1, 1)
+    agree(backend, lambda ops: attend(ops, heads, MIXED_STEPS, torch.randn(154, 768), sparsity=sparsity), 1e-3)
 
 
 def test_unread_rows_keep_their_precision_beside_a_sink_and_outliers(backend):

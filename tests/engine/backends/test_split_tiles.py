@@ -5,7 +5,7 @@ import torch
 
 from tests.engine.backends.accelerated import triton_backend
 from tests.engine.backends.test_ops import agree, paged_steps
-from treadle_engine.backends.base import Batch, Heads
+from treadle_engine.backends.base import Batch, BlockSparsity, Heads
 
 pytest.importorskip("triton")
 
@@ -48,3 +48,10 @@ def test_split_tiles_agree_with_the_reference(monkeypatch, window, dtype, spans,
     steps = [[(0, 250), (0, 1)], [(250, 20), (1, 12)], [(270, 9), (13, 1)]]
     heads, backend = Heads(4, 2, 24), triton_backend(processors=32)
     agree(backend, lambda ops: paged_steps(ops, heads, dtype, window, steps, sinks=True, spans=spans), tolerance)
+
+
+def test_splits_may_begin_anywhere_in_a_block_sparse_pattern(monkeypatch):
+    monkeypatch.setattr(worklist, "MIN_TILE_SPLIT_KEYS", 128)
+    steps, pattern = [[(0, 250)], [(250, 20)], [(270, 1)]], BlockSparsity(48, 1, 2, 1, 1)
+    heads, backend = Heads(2, 1, 24), triton_backend(processors=16)
+    agree(backend, lambda ops: paged_steps(ops, heads, "float32", 0, steps, sparsity=pattern), 2e-5)

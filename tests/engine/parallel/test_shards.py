@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.engine.models import plain_phi3_small
 from tests.engine.models.test_adapters import adapted
 from tests.engine.models.test_draft_head import with_draft_head
 from tests.engine.models.test_families import CASES, TOKENS, distance_with_unread_rows, our_logprobs, their_logprobs
@@ -118,6 +119,14 @@ def test_the_triton_backend_is_split_too(tmp_path, load, case, way, dtype, bound
 def test_heads_need_not_divide_evenly(tmp_path, load, heads):
     theirs = tiny_checkpoint(tmp_path, "qwen2", **heads)
     assert distance(load(tmp_path, tensor_parallel=2), theirs) < 1e-3
+
+
+@pytest.mark.parametrize("heads", [{}, UNEVEN, {"num_key_value_heads": 1}], ids=str)
+def test_a_block_sparse_pattern_follows_each_heads_place_in_the_whole_model(tmp_path, load, heads):
+    theirs = plain_phi3_small.phi3_small_checkpoint(tmp_path, blocksparse_vert_stride=5, **heads)
+    for way in ("tensor", "pipeline")[: 1 if heads else 2]:
+        ours = our_logprobs(load(tmp_path, **WAYS[way]), TOKENS, prefill=(0, 37, 84))
+        assert plain_phi3_small.distance(ours, their_logprobs(theirs, TOKENS)) < 1e-3, way
 
 
 @pytest.mark.slow

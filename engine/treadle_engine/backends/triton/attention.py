@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle_engine.backends.base import Batch, Heads
+from treadle_engine.backends.base import Batch, BlockSparsity, Heads
 from treadle_engine.backends.triton import tiles, worklist
 from treadle_engine.backends.triton.device import Device, check_shape, strided
 from treadle_engine.backends.triton.kernels import attention as kernels
@@ -58,6 +58,7 @@ class AttentionShape(NamedTuple):
 
     heads: Heads
     rope_dim: int = 0  # for latent attention, the rope columns beside the latent, which is both key and value
+    by_head: bool = False  # a tile has one query head, not all that share a key head
 
     @property
     def group(self) -> int:
@@ -67,14 +68,17 @@ class AttentionShape(NamedTuple):
         sizes = power_of_two(self.heads.size, 16), self.rope_dim and power_of_two(self.rope_dim, 16)
         return tiles.attention(device.platform, rows, *sizes, queries.itemsize, keys.itemsize)
 
+    def tile_heads(self, tile: Tile) -> int:
+        return 1 if self.by_head else min(self.group, tile.rows)
+
     def tokens(self, tile: Tile) -> int:
-        return max(1, tile.rows // self.group)
+        return tile.rows // self.tile_heads(tile)
 
     def programs(self, tile: Tile) -> int:
         """The programs to launch for each item of work."""
-        return self.heads.keys * -(-self.group // tile.rows)
+        return self.heads.keys * -(-self.group // self.tile_heads(tile))
 
-    def constants(self, tile: Tile) -> dict[str, int]:
+    def constants(self, tile: Tile, sparsity: BlockSparsity | None = None) -> dict[str, int]:
         return {
             "HEADS": self.heads.queries,
             "GROUP": self.group,
@@ -82,11 +86,24 @@ class AttentionShape(NamedTuple):
             "ROPE_DIM": self.rope_dim,
             "SIZE_TILE": power_of_two(self.heads.size, 16),
             "ROPE_TILE": power_of_two(self.rope_dim, 16),
-            "GROUP_TILE": min(self.group, tile.rows),
+            "GROUP_TILE": self.tile_heads(tile),
             "ROWS": tile.rows,
             "KEYS": tile.columns,
             **tile.options,
+            **(_sparse_arguments(sparsity, self.tile_heads(tile)) if sparsity else {}),
         }
+
+
+def _sparse_arguments(pattern: BlockSparsity, tile_heads: int) -> dict[str, int]:
+    distinct = pattern.stride // math.gcd(pattern.step, pattern.stride)  # after this many heads, the blocks repeat
+    return {
+        "local": pattern.local,
+        "block_offset": pattern.offset,
+        "BLOCK": pattern.block,
+        "STRIDE": pattern.stride,
+        "STEP": pattern.step,
+        "VERTICALS": min(tile_heads, distinct),
+    }
 
 
 def paged(
@@ -103,6 +120,7 @@ def paged(
     slopes: Tensor | None = None,
     distance_bias: Tensor | None = None,
     expansion: worklist.Expansion | None = None,
+    sparsity: BlockSparsity | None = None,
 ) -> None:
     """Launches paged attention: prompts in tiles of rows, single rows, and then the merge of keys that were split.
 
@@ -112,16 +130,19 @@ def paged(
     check_shape(out, len(batch.positions), heads.queries * heads.size)
     if not rows:
         return
-    by_distance: tuple[Tensor | None, Tensor | None, int | None] = None, None, None
+    far = None
     if distance_bias is not None:
         check_shape(distance_bias, heads.queries, distance_bias.shape[1] | 1)
-        by_distance = distance_bias.contiguous(), worklist.row_positions(device, batch), distance_bias.shape[1] // 2
-    scoring = scale * math.log2(math.e), cap / scale if cap else None, slopes, *by_distance
+        distance_bias, far = distance_bias.contiguous(), distance_bias.shape[1] // 2
+    positions = worklist.row_positions(device, batch) if sparsity or far is not None else None
+    scoring = scale * math.log2(math.e), cap / scale if cap else None, slopes, distance_bias, positions, far
+    # Where heads see different blocks, a prompt's tile of one head skips the most.
+    prompt = shape._replace(by_head=bool(sparsity and sparsity.step % sparsity.stride))
     wide = shape.tile(device, 128, queries, cache)
     narrow = shape.tile(device, min(power_of_two(shape.group, 16), 64), queries, cache)
     extra_splits = -(-PROGRAMS_PER_PROCESSOR * device.platform.processors // shape.programs(narrow))
-    tile_rows = shape.tokens(wide) if rows > MAX_UNTILED_ROWS else 0
-    tile_splits = -(-TILES_PER_PROCESSOR * device.platform.processors // shape.programs(wide))
+    tile_rows = prompt.tokens(wide) if rows > MAX_UNTILED_ROWS else 0
+    tile_splits = -(-TILES_PER_PROCESSOR * device.platform.processors // prompt.programs(wide))
     work = worklist.paged(device, batch, window, tile_rows, extra_splits, tile_splits, expansion)
     # Tiles that are split make at most twice `tile_splits` items, and each has a row for each of its tokens.
     splits = rows + extra_splits + 2 * tile_splits * min(tile_rows, rows)
@@ -135,13 +156,13 @@ def paged(
     stored = cache, cache[:, PAGE_TOKENS * heads.keys * heads.size :], scales, value_scales, cache.stride(0)
     sources = *strided(queries), *stored, worklist.page_tables(device, batch, len(cache))
     if tile_rows:
-        grid = shape.programs(wide), max(-(-rows // tile_rows), tile_splits) + 2
+        grid = prompt.programs(wide), max(-(-rows // tile_rows), tile_splits) + 2
         arguments = *strided(out), *sources, work.tiles, work.bounds, sinks, partials, lse, *scoring
-        device.launch(kernels.attend, grid, *arguments, **shape.constants(wide))
+        device.launch(kernels.attend, grid, *arguments, **prompt.constants(wide, sparsity))
 
     grid = shape.programs(narrow), min(rows, 2 * extra_splits) + extra_splits
     split_arguments = *strided(None), *sources, work.splits, work.bounds, None, partials, lse, *scoring
-    device.launch(kernels.attend, grid, *split_arguments, **shape.constants(narrow))
+    device.launch(kernels.attend, grid, *split_arguments, **shape.constants(narrow, sparsity))
 
     size = power_of_two(heads.size, 16)
     head_tile = max(1, min(tiles.elements(device.platform) // (4 * size), power_of_two(heads.queries)))

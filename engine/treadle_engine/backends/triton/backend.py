@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle_engine.backends.base import (
     Activation,
     Batch,
+    BlockSparsity,
     ChannelRecurrence,
     Experts,
     Heads,
@@ -206,9 +207,10 @@ class TritonBackend:
         cap: float = 0.0,
         slopes: Tensor | None = None,
         distance_bias: Tensor | None = None,
+        sparsity: BlockSparsity | None = None,
     ) -> None:
-        shape = attention.AttentionShape(heads)
-        attention.paged(self._queue, out, qkv, shape, cache, batch, scale, window, sinks, cap, slopes, distance_bias)
+        shape, scoring = attention.AttentionShape(heads), (scale, window, sinks, cap, slopes, distance_bias)
+        attention.paged(self._queue, out, qkv, shape, cache, batch, *scoring, sparsity=sparsity)
 
     def encoder_attention(
         self, out: Tensor, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, rounded: bool = False

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from treadle_engine import plugins
 from treadle_engine.models.config import Config, Unsupported
-from treadle_engine.models.families import alibi, dense, gemma, hybrid, lfm2, mamba, sparse
+from treadle_engine.models.families import alibi, dense, gemma, hybrid, lfm2, mamba, phi3_small, sparse
 from treadle_engine.models.families.common import with_mixers
 from treadle_engine.models.families.defaults import DEFAULTS
 from treadle_engine.models.rope import with_axes
@@ -66,6 +66,7 @@ FAMILIES: dict[str, Family] = {
     "smollm3": dense.smollm3,
     "granite": dense.granite,
     "phi3": dense.phi3,
+    "phi3small": phi3_small.phi3_small,
     "bloom": alibi.bloom,
     "mpt": alibi.mpt,
     "gemma2": gemma.gemma2,

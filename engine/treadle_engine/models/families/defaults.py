@@ -70,6 +70,18 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "qk_nope_head_dim": 192,
         "v_head_dim": 256,
     },
+    "phi3small": _SEVEN_BILLION  # these are from its own configuration class
+    | {
+        "vocab_size": 100352,
+        "max_position_embeddings": 8192,
+        "num_key_value_heads": 8,
+        "ff_intermediate_size": 14336,
+        "gegelu_limit": 20.0,
+        "dense_attention_every_n_layers": 2,
+        "mup_use_scaling": True,
+        "mup_embedding_multiplier": 10.0,
+        "mup_width_multiplier": 8.0,
+    },
     "gpt_oss": _LONG | {"num_experts_per_tok": 4},
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2 | {"num_experts": 32, "num_experts_per_tok": 4},

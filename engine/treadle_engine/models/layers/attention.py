@@ -1,7 +1,6 @@
 """Attention layers over the paged cache: grouped-query, and multi-head latent (MLA)."""
 
 from dataclasses import replace
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -33,14 +32,18 @@ class Attention:
         parts, (count, _, size) = layer / "self_attn", spec.heads
         queries, keys = count * size, spec.heads.keys * size
         local_heads, local_kv_heads = layer.split.heads(spec.heads, self.cache_layer)
-        self.spec = replace(spec, heads=Heads(len(local_heads), len(local_kv_heads), size))
+        sparsity = spec.sparsity.from_head(local_heads.start) if spec.sparsity else None
+        self.spec = replace(spec, heads=Heads(len(local_heads), len(local_kv_heads), size), sparsity=sparsity)
         query_rows, key_rows = scale_range(local_heads, size), scale_range(local_kv_heads, size)
         stored = [parts.rows("q_proj", queries).only(query_rows), parts.rows("k_proj", keys).only(key_rows)]
         stored.append(parts.rows("k_proj" if spec.keys_are_values else "v_proj", keys).only(key_rows))
         self.gate = None
         if spec.qkv_by_head:
-            thirds = (strided_rows(len(local_heads), 3 * size, 3 * query_rows.start + i * size, size) for i in range(3))
-            stored = [parts.rows("qkv_proj", spec.heads.qkv_width, picked=list(chain(*thirds)))]
+            group = count // spec.heads.keys
+            places = [head + 2 * (head // group) for head in local_heads]
+            places += [head * (group + 2) + group + part for part in range(2) for head in local_kv_heads]
+            picked = [place * size + row for place in places for row in range(size)]
+            stored = [parts.rows("qkv_proj", spec.heads.qkv_width, picked=picked)]
         elif "qkv_proj.weight" in parts:
             keys_and_values = (scale_range(local_kv_heads, size, start) for start in (queries, queries + keys))
             stored = [parts.rows("qkv_proj", spec.heads.qkv_width).only(query_rows, *keys_and_values)]
@@ -96,9 +99,8 @@ class Attention:
         ops, spec, heads, (cache,) = ctx.ops, self.spec, self.spec.heads, ctx.caches[self.cache_layer]
         batch = ctx.window_batch if spec.window else ctx.batch
         qkv, attended = self.write_cache(ctx, x), ctx.buffer("mixed", heads.queries * heads.size)
-        ops.attention(
-            attended, qkv, heads, cache, batch, spec.scale, spec.window, self.sinks, spec.score_cap, self.slopes
-        )
+        scoring = spec.scale, spec.window, self.sinks, spec.score_cap, self.slopes
+        ops.attention(attended, qkv, heads, cache, batch, *scoring, sparsity=spec.sparsity)
         if self.gate:
             self.gate(ctx, gates := ctx.buffer("gates", self.gate.rows), x)
             ops.blend(attended, attended, gates, "sigmoid")

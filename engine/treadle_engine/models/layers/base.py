@@ -36,6 +36,7 @@ class ForwardContext:
     caches: Mapping[int, Sequence[Tensor]]  # by layer index
     adapters: Mapping[Projection, tuple[Matrix, Matrix]] = field(default_factory=dict)  # stacked LoRA A and B
     adapter_mask: Tensor | None = None  # [rows, total rank], 1 in the columns of each row's own adapter
+    long: Tensor | None = None  # int32 [rows], 1 where a row's sequence has LongRoPE's long factors
 
     @property
     def ops(self) -> Backend:

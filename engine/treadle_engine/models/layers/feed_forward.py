@@ -26,7 +26,9 @@ class GatedMlp:
         local_columns = layer.split.columns(spec.width)
         halves = [parts.rows(half, spec.width).only(local_columns) for half in ("gate_proj", "up_proj")]
         if f"{fused}.weight" in parts:
-            halves = [parts.rows(fused, 2 * spec.width).only(local_columns, scale_range(local_columns, 1, spec.width))]
+            order = [*range(0, 2 * spec.width, 2), *range(1, 2 * spec.width, 2)] if spec.interleaved else None
+            both = parts.rows(fused, 2 * spec.width, picked=order)
+            halves = [both.only(local_columns, scale_range(local_columns, 1, spec.width))]
         self.up = parts.projection(*halves, gated=True, bias=spec.bias)
         self.down = parts.row_parallel(parts.rows(down, layer.spec.width, spec.width), local_columns, spec.bias)
 

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from tests.engine.backends.triton import real_shapes
 from treadle_engine.backends.base import (
     Batch,
+    BlockSparsity,
     ChannelRecurrence,
     Experts,
     Heads,
@@ -170,6 +171,7 @@ def every_variant(ops):
     attention(ops, Heads(16, 2, 256), "bfloat16", cap=50.0)
     attention(ops, Heads(32, 32, 128), "bfloat16", slopes=blank(32))
     attention(ops, Heads(6, 6, 64), "bfloat16", distance_bias=blank(6, 257))
+    attention(ops, DENSE, "bfloat16", sparsity=BlockSparsity(64, 16, 8, 1, 1))
     encoder(ops, Heads(16, 16, 72))
     for rows in (32, 64, 2048):
         linear(ops, "int4", rows, gated=True)

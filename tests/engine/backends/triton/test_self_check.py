@@ -12,6 +12,7 @@ import torch
 
 from tests.engine.backends.triton import real_shapes
 from tests.engine.backends.triton.graphs import with_graphs
+from tests.engine.models.plain_phi3_small import phi3_small_checkpoint
 from tests.engine.models.test_families import CASES, TOKENS, their_logprobs
 from tests.sdk.cores.pooling.checkpoints import save_model
 from tests.tiny import tiny_checkpoint
@@ -261,6 +262,14 @@ def test_the_cases_are_the_models_own(case, options, words, tmp_path, tmp_path_f
     run_model(ops, Checkpoint.open(folder), EngineOptions(**options))
     assert max(errors.values()) < 1
     assert all(any(word in name for name in errors) for word in words)
+
+
+def test_a_block_sparse_pattern_is_checked_with_few_local_blocks(tmp_path):
+    phi3_small_checkpoint(tmp_path)
+    ops, errors = comparing()
+    run_model(ops, Checkpoint.open(tmp_path), EngineOptions())
+    assert max(errors.values()) < 1
+    assert all(any(word in name for name in errors) for word in ("sparsity=(block=16, local=1", "gegelu"))
 
 
 def test_a_product_that_only_adapters_use_is_checked(llama, monkeypatch):

@@ -26,29 +26,54 @@ def load_columns(row_pointers, inside, FIRST: tl.constexpr, SIZE: tl.constexpr, 
 
 
 @triton.jit
+def _vertical_keys(
+    index, phase, start, end, BLOCK: tl.constexpr, STRIDE: tl.constexpr, STEP: tl.constexpr, VERTICALS: tl.constexpr
+):
+    """The keys at `index` among those of a tile's vertical blocks. One before `start` becomes `end`, and is not read.
+
+    Of each STRIDE blocks, the tile's heads see VERTICALS. Its first head sees block b if STRIDE divides b + `phase`.
+    """
+    nth = index // BLOCK
+    block = nth // VERTICALS * STRIDE + (STRIDE - (phase + nth % VERTICALS * STEP) % STRIDE) % STRIDE
+    key = block * BLOCK + index % BLOCK
+    return tl.where(key < start, end, key)
+
+
+@triton.jit
 def _attend_blocks(
     acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
     keys, values, key_scales, value_scales, stride, table, start, stop, skip_at, skip, end, scale,
     SIZE: tl.constexpr, ROPE_DIM: tl.constexpr, SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
+    first_local=None, row_phase=None, tile_phase=None, lowest=None,
+    BLOCK: tl.constexpr = 0, STRIDE: tl.constexpr = 0, STEP: tl.constexpr = 0, VERTICALS: tl.constexpr = 0,
 ):
     """Updates the online softmax with the keys from `start` to `stop`, in blocks of KEYS.
 
     `acc` is [rows, SIZE_TILE]; `row_max`, `row_sum`, `first_key`, `last_key`, `slope` and `reach` are [rows]. Blocks
     from `skip_at` on are shifted by `skip` keys, which passes over those already done without a mask. No key from `end`
     on is read. `bias` points, for each row, to its bias for a key at its own `position`.
+
+    With BLOCK, a row sees the pattern's blocks from `first_local` on, and its vertical ones. With VERTICALS too,
+    `start` and `stop` count only the keys of the tile's vertical blocks, and none before `lowest` is read.
     """
     key_offset = tl.arange(0, KEYS)
     key = start + tl.where(start >= skip_at, skip, 0) + key_offset
+    if VERTICALS > 0:
+        key = _vertical_keys(key, tile_phase, lowest, end, BLOCK, STRIDE, STEP, VERTICALS)
     if table is not None:
         page = tl.load(table + (key >> 4), key < end, 0)
     for at in range(start, stop, KEYS):
         key = at + tl.where(at >= skip_at, skip, 0) + key_offset
+        if VERTICALS > 0:
+            key = _vertical_keys(key, tile_phase, lowest, end, BLOCK, STRIDE, STEP, VERTICALS)
         inside = key < end if MASKED else None
         if table is not None:
             base, token = page.to(tl.int64) * stride, key & 15
             # Page ids are loaded one iteration early, so that all pipeline stages prefetch keys and values.
             next_key = at + KEYS + tl.where(at + KEYS >= skip_at, skip, 0) + key_offset
+            if VERTICALS > 0:
+                next_key = _vertical_keys(next_key, tile_phase, lowest, end, BLOCK, STRIDE, STEP, VERTICALS)
             scale_at = page.to(tl.int64) * (stride // 4) + token
             page = tl.load(table + (next_key >> 4), next_key < end, 0)
         else:
@@ -78,6 +103,9 @@ def _attend_blocks(
             scores += tl.load(bias[:, None] + offset) * (1.4426950408889634 / scale)
         if MASKED:
             visible = (key[None, :] >= first_key[:, None]) & (key[None, :] <= last_key[:, None])
+            if BLOCK > 0:
+                block = key[None, :] // BLOCK
+                visible &= (block >= first_local[:, None]) | ((block % STRIDE + row_phase[:, None]) % STRIDE == 0)
             scores = tl.where(visible, scores, float("-inf"))
         block_max = tl.max(scores, 1) * scale
         if key_scales is not None:  # the value scales shrink the weights, so raise them against float16 underflow
@@ -116,6 +144,8 @@ def attend(
     items, bounds, sinks, partials, lse, scale, cap, slopes, distance_bias, positions, far,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROPE_DIM: tl.constexpr,
     SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr, GROUP_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    local=None, block_offset=None,
+    BLOCK: tl.constexpr = 0, STRIDE: tl.constexpr = 0, STEP: tl.constexpr = 0, VERTICALS: tl.constexpr = 0,
 ):
     """Computes attention for a work list. A row of the tile is one query head of one token; all share a key head.
 
@@ -123,7 +153,8 @@ def attend(
     An item with all of its tokens' keys writes `out` [tokens, HEADS * SIZE]. One with a split of them writes a row of
     `partials` [splits, HEADS * SIZE] for each token, and the log-sum-exp of its scores to `lse` [splits, HEADS].
     Without `out` every item is a split of one token's keys, and without `partials` none is a split. Logarithms are to
-    base 2, so `scale` includes log2(e). `cap` applies to scores before they are scaled.
+    base 2, so `scale` includes log2(e). `cap` applies to scores before they are scaled. The arguments from `local` on
+    describe a `BlockSparsity`.
     """
     HEAD_TILES: tl.constexpr = (GROUP + GROUP_TILE - 1) // GROUP_TILE
     FIELDS: tl.constexpr = 5 if out is None or partials is None else 7
@@ -154,8 +185,21 @@ def attend(
         acc = tl.full((ROWS, SIZE_TILE), 0, tl.float32)
         row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0, tl.float32)
 
-        skip_at, skip = end, 0
-        if out is not None:  # blocks that are visible to every token of the tile need no mask
+        skip_at, skip, first_local, row_phase = end, 0, None, None
+        if BLOCK > 0:  # before the first token's local blocks, only the vertical ones are read
+            first_local, row_phase = position // BLOCK + 1 - local, (block_offset + head * STEP) % STRIDE
+            tile_phase = block_offset + (key_head * GROUP + tl.program_id(0) % HEAD_TILES * GROUP_TILE) * STEP
+            near = tl.minimum(tl.maximum((tl.load(positions + first) // BLOCK + 1 - local) * BLOCK, start), end)
+            begin = start // (STRIDE * BLOCK) * (VERTICALS * BLOCK)
+            stop = tl.where(near > start, tl.cdiv(near, STRIDE * BLOCK) * (VERTICALS * BLOCK), begin)
+            acc, row_max, row_sum = _attend_blocks(
+                acc, row_max, row_sum, query, rope_query, first_key, tl.minimum(last_key, near - 1), cap, slope, reach,
+                bias, position, far, keys, values, key_scales, value_scales, stride, table, begin, stop, stop, 0, near,
+                scale, SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True,
+                first_local, row_phase, tile_phase, start, BLOCK, STRIDE, STEP, VERTICALS,
+            )
+            start = near
+        elif out is not None:  # blocks that are visible to every token of the tile need no mask
             hidden = tl.maximum(tl.load(bounds + 2 * (first + count - 1)) - start, 0)
             skip_at = start + (hidden + KEYS - 1) // KEYS * KEYS
             skip = tl.maximum(tl.minimum(tl.load(bounds + 2 * first + 1) + 1, end) - skip_at, 0) // KEYS * KEYS
@@ -167,7 +211,7 @@ def attend(
         acc, row_max, row_sum = _attend_blocks(
             acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
             keys, values, key_scales, value_scales, stride, table, start, end - skip, skip_at, skip, end, scale,
-            SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True,
+            SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True, first_local, row_phase, None, None, BLOCK, STRIDE,
         )
 
         valid = (lane // GROUP_TILE < count) & (in_group < GROUP)

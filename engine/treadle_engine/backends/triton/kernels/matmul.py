@@ -8,7 +8,7 @@ dequantized, and allow the right one to be as narrow as a few tokens.
 import triton
 import triton.language as tl
 
-from treadle_engine.backends.triton.kernels.numbers import activate, magnitude, store, to_byte
+from treadle_engine.backends.triton.kernels.numbers import activate, gated_input, magnitude, store, to_byte
 from treadle_engine.quantization.formats import BNB_FP4_LEVELS, NF4_LEVELS
 
 NF4, BNB_FP4 = tl.constexpr(tuple(NF4_LEVELS)), tl.constexpr(tuple(BNB_FP4_LEVELS))
@@ -97,8 +97,7 @@ def _epilogue(
         y += tl.load(bias + column, column < width, 0.0)
     if GATED:
         gates, ups = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
-        if ACTIVATION == "clamped_silu":
-            ups = tl.where(ups > 7, 7.0, tl.where(ups < -7, -7.0, ups)) + 1
+        ups = gated_input(ups, ACTIVATION)
         pair = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
         store(out + pair, scale * activate(gates, ACTIVATION) * ups, inside & (pair < width // 2), ACCUMULATE)
     else:

@@ -25,9 +25,22 @@ def activate(x, NAME: tl.constexpr):
     elif NAME == "clamped_silu":
         x = tl.where(x > 7, 7.0, x)
         x = x / (1 + tl.exp(-1.702 * x))
+    elif NAME == "gegelu":
+        x = tl.where(x > 20, 20.0, x)
+        x = x / (1 + tl.exp(-1.702 * x))
     else:
         tl.static_assert(NAME == "none")
     return x
+
+
+@triton.jit
+def gated_input(ups, NAME: tl.constexpr):
+    """What gates under the activation NAME multiply."""
+    if NAME == "clamped_silu":
+        ups = tl.where(ups > 7, 7.0, tl.where(ups < -7, -7.0, ups)) + 1
+    elif NAME == "gegelu":
+        ups = tl.where(ups > 20, 20.0, tl.where(ups < -20, -20.0, ups)) + 1
+    return ups
 
 
 @triton.jit

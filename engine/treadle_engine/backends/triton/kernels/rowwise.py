@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from treadle_engine.backends.triton.kernels.numbers import activate, store
+from treadle_engine.backends.triton.kernels.numbers import activate, gated_input, store
 
 
 @triton.jit(do_not_specialize=["rows", "table_rows"])
@@ -56,7 +56,10 @@ def blend(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < width)
-    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32) * scale
+    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    if gate is not None:
+        values = gated_input(values, ACTIVATION)
+    values *= scale
     if gate is not None:
         if ONE_GATE:
             gates = tl.load(gate + row * gate_stride, row < rows, 0.0)
