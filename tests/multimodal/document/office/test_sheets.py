@@ -107,6 +107,28 @@ def test_rows_and_cells_need_no_numbers():
     assert text(data) == "1 | | TRUE\n#N/A | | 2.5"
 
 
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ('<c t="b"><v>true</v></c><c t="b"><v>false</v></c><c t="str"><v>true</v></c>', "TRUE | FALSE | true"),
+        ("<c><v>NaN</v></c><c><v>-INF</v></c><c><v>Infinity</v></c>", "#NUM! | #NUM! | #NUM!"),
+        ('<c s=""><v>1</v></c><!-- a remark --><c><v>2</v></c><extLst/>', "1 | 2"),
+        ('<c t="inlineStr"><is><r><rPr><family val="34"/></rPr><t>a</t></r></is></c>', "a"),
+        ('<c t="inlineStr"><v>a</v></c><c t="inlineStr"/><c><v/></c><c><v>1e3</v></c>', "a | | | 1000"),
+        ('<c t="d"><v>2024-03-05</v></c><c t="d"><v>2024-03-05T09:30:00Z</v></c>', "2024-03-05 | 2024-03-05 09:30"),
+    ],
+)
+@pytest.mark.parametrize("namespace", ["", ' xmlns=""'])
+def test_cells_are_read_as_export_programs_write_them(cells, expected, namespace):
+    rows = f"<sheetData{namespace}><row>{cells}</row></sheetData>"
+    assert text(edited(workbook(lambda *_: None), SHEET, "<sheetData/>", rows)) == expected
+
+
+def test_styles_that_are_not_valid_refuse_no_workbook():
+    data = workbook(lambda _, sheet: sheet.write("A1", "a"))
+    assert text(edited(data, "xl/styles.xml", '<family val="2"/>', '<family val="34"/>')) == "a"
+
+
 def test_a_module_of_macros_is_no_sheet():
     data = workbook(lambda _, sheet: sheet.write("A1", "a"))
     assert text(edited(data, "xl/workbook.xml", "</sheets>", '<sheet name="Module" r:id=""/></sheets>')) == "a"
@@ -132,6 +154,19 @@ def test_empty_cells_count_toward_the_limit():
 def repeated(rows, columns, content):
     cell = f'<table:table-cell table:number-columns-repeated="{columns}">{content}</table:table-cell>'
     return f'<table:table-row table:number-rows-repeated="{rows}">{cell}</table:table-row>'
+
+
+@pytest.mark.parametrize("kind", ["spreadsheet", "text"])
+def test_rows_are_read_in_groups_of_any_depth(kind):
+    one, two, three = (repeated(1, 2, f"<text:p>{number}</text:p>") for number in (1, 2, 3))
+    group = "<table:table-row-group>{}</table:table-row-group>".format
+    rows = f"<table:table-header-rows>{one}</table:table-header-rows>{group(group(two))}{three}"
+    assert text(opendocument(kind, f"<table:table>{rows}</table:table>")) == "1 | 1\n2 | 2\n3 | 3"
+
+
+def test_opendocument_elements_of_other_programs_are_read_through():
+    body = '<text:p>Due in <x:mark xmlns:x="urn:other">30</x:mark><!-- a remark --> days</text:p>'
+    assert text(opendocument("text", body)) == "Due in 30 days"
 
 
 @pytest.mark.parametrize("kind", ["spreadsheet", "text"])

@@ -1,16 +1,19 @@
 """Reads an Excel workbook in the xlsx format, with a section for each sheet.
 
-openpyxl's `load_workbook` refuses files whose styles it finds invalid, and fills in every cell of a merged range. Its
-read-only mode does not say what is hidden or merged. So the rows are walked here, and it converts what they hold.
+openpyxl's parser of worksheets reads the rows, cells and values. Its `load_workbook` is not used, as that refuses files
+whose styles it finds invalid, and in read-only mode does not say what is hidden or merged.
 """
 
 import io
+from datetime import date, time, timedelta
 from typing import Any
 
 from lxml import etree
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
-from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_ISO8601, to_excel
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, to_excel
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet._reader import CELL_TAG, ROW_TAG, VALUE_TAG, WorkSheetParser  # private, so a test pins them
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from treadle_multimodal.document.office.blocks import raised
 from treadle_multimodal.document.office.context import Context
@@ -29,6 +32,8 @@ from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sh
 from treadle_multimodal.document.office.symbol_fonts import in_font
 
 TRUE = ("1", "true")
+# openpyxl reads these values only as digits. A number that is not finite is shown as an error.
+IN_DIGITS = {"true": "1", "false": "0"} | dict.fromkeys(["nan", "inf", "-inf", "infinity", "-infinity"], "1e999")
 READ_TAGS = ["row", "col", "mergeCell", "headerFooter", "oleObject", "control"]
 
 
@@ -62,22 +67,21 @@ class _WorkbookReader:
             for formats in related_elements(workbook, "styles", "numFmts")
             for found in formats
         }
-        styles = [style for styles in related_elements(workbook, "styles", "cellXfs") for style in styles]
-        numbers = [int(style.get("numFmtId", "0")) for style in styles]
-        self._codes = {index: format_code(number, custom.get(number)) for index, number in enumerate(numbers)}
         fonts = [font for found in related_elements(workbook, "styles", "fonts") for font in found]
         names = {str(index): attribute(font.find("{*}name"), "val") for index, font in enumerate(fonts)}
-        self._fonts = {index: names.get(style.get("fontId", "0"), "") for index, style in enumerate(styles)}
+        self._styles: dict[int, tuple[str, str]] = {}  # a number format and a font
+        for index, style in enumerate(xf for found in related_elements(workbook, "styles", "cellXfs") for xf in found):
+            number = int(style.get("numFmtId", "0"))
+            self._styles[index] = format_code(number, custom.get(number)), names.get(style.get("fontId", "0"), "")
 
     def read_sheet(self, part: Part, sheet: Sheet) -> None:
         self._context.check_cells(part.blob.count(b"</v>") + part.blob.count(b"</is>"))
         tags = [f"{{*}}{tag}" for tag in READ_TAGS]
         merged: list[Any] = []
-        row = 0
+        parser: Any = WorkSheetParser(None, self._strings, data_only=True)
         for _, element in etree.iterparse(io.BytesIO(part.blob), tag=tags, resolve_entities=False):
             if (tag := local_name(element)) == "row":
-                row = int(float(element.get("r") or row + 1))
-                self._read_row(element, row, sheet)
+                self._read_row(element, parser, sheet)
             elif tag == "col" and element.get("hidden") in TRUE:
                 first, last = int(element.get("min", "1")), min(int(element.get("max", "0")), MAX_COLUMNS)
                 sheet.hidden_columns.update(range(first, last + 1))
@@ -94,46 +98,46 @@ class _WorkbookReader:
         self._read_drawings(part, sheet)
         _read_comments(part, sheet)
 
-    def _read_row(self, row: Element, number: int, sheet: Sheet) -> None:
-        if row.get("hidden") in TRUE:
+    def _read_row(self, row: Element, parser: Any, sheet: Sheet) -> None:
+        number, cells = parser.parse_row(_normalized(row))
+        if parser.row_dimensions.pop(str(number), {}).get("hidden") in TRUE:
             sheet.hidden_rows.add(number)
-        column = 0
-        for cell in row.iterchildren("{*}c"):
-            column = coordinate_to_tuple(name)[1] if (name := cell.get("r")) else column + 1
-            if not len(cell):
-                continue
-            if (value := self._value(cell)) in self._missing_values and _lacks_result(cell):
-                sheet.add_uncalculated(number, column)
+        for element, cell in zip(row, cells, strict=True):
+            value = "".join(map(_rich_text, element.iterchildren("{*}is"))) or cell["value"]
+            if value in self._missing_values and _lacks_result(element):
+                sheet.add_uncalculated(number, cell["column"])
             elif value is not None:
-                style = int(cell.get("s") or 0)
-                code = self._codes.get(style, "General")
-                if cell.get("t") == "d" and code == "General" and not isinstance(value, str):
-                    code = format_code(22 if value % 1 else 14, None)
-                if isinstance(value, str):
-                    value = in_font(unescape(value), self._fonts.get(style, ""))
-                sheet.set(number, column, format_value(value, code, self._is_1904))
+                sheet.set(number, cell["column"], self._shown(value, cell["style_id"] or 0))
 
-    def _value(self, cell: Element) -> float | str | None:
-        """A date is its serial number."""
-        kind, stored = cell.get("t", "n"), cell.findtext("{*}v")
-        if kind == "inlineStr":
-            return "".join(map(_rich_text, cell.iterfind("{*}is"))) or stored or None
-        if not stored:
-            return None
-        if kind == "n":
-            return int(stored) if stored.lstrip("-").isdecimal() else float(stored)
-        if kind == "s":
-            return self._strings[int(stored)]
-        if kind == "d":
-            epoch = MAC_EPOCH if self._is_1904 else WINDOWS_EPOCH
-            return float(to_excel(from_ISO8601(stored), epoch))  # type: ignore[no-untyped-call]
-        return stored in TRUE if kind == "b" else stored
+    def _shown(self, value: Any, style: int) -> str:
+        code, font = self._styles.get(style, ("General", ""))
+        if isinstance(value, str):
+            value = in_font(unescape(value), font)
+        elif isinstance(value, date | time | timedelta):
+            value = to_excel(value, MAC_EPOCH if self._is_1904 else WINDOWS_EPOCH)  # type: ignore[no-untyped-call]
+            code = format_code(22 if value % 1 else 14, None) if code == "General" else code
+        return format_value(value, code, self._is_1904)
 
     def _read_drawings(self, part: Part, sheet: Sheet) -> None:
         for drawing in related_parts(part, "drawing"):
             for anchor in without_alternatives(parse(drawing.blob)):
                 blocks = drawing_blocks(anchor, drawing, self._context)
                 sheet.drawings.append((int(anchor.findtext("{*}from/{*}row") or 0) + 1, blocks))
+
+
+def _normalized(row: Element) -> Element:
+    """Rewrites what openpyxl would refuse or misread in a row."""
+    if row.tag != ROW_TAG:  # its cells would seem to be empty
+        for element in row.iter("*"):
+            element.tag = f"{{{SHEET_MAIN_NS}}}{local_name(element)}"
+    for cell in list(row):
+        if cell.tag != CELL_TAG:
+            row.remove(cell)
+        elif (kind := cell.get("t", "n")) == "inlineStr":  # read by `_rich_text`, which sets a superscript apart
+            cell.set("t", "str")
+        elif kind in ("n", "b") and (value := cell.find(VALUE_TAG)) is not None and value.text:
+            value.text = IN_DIGITS.get(value.text.lower(), value.text)
+    return row
 
 
 def _lacks_result(cell: Element) -> bool:
