@@ -58,10 +58,8 @@ def _read_text(content: Content, unpacking: Unpacking) -> Iterator[Found]:
     yield from notices
     if is_mail(text[:HEAD_BYTES].encode()):  # saved as UTF-16
         yield from read_mail(Content(content.name, text.encode()), unpacking)
-    elif office.detect_xml_format(text):
+    elif office.detect_xml_format(text) or office.is_html(text):
         yield from _found_in(office.read_office(text, content.name, unpacking.policy))
-    elif office.is_html(text):
-        yield from _found_in(office.read_html(text, content.name, unpacking.policy))
     else:
         yield Section(None, [office.read_delimited(text) or text])
 
@@ -84,9 +82,8 @@ def unpack(content: Content, unpacking: Unpacking, reader: Reader = _read) -> li
         elif kind == "picture":
             pictures.append(next(items).tobytes())
         elif kind == "section":
-            found.append(
-                Section(value[0], [pictures[block] if isinstance(block, int) else block for block in value[1]])
-            )
+            name, blocks = value
+            found.append(Section(name, [pictures[block] if isinstance(block, int) else block for block in blocks]))
         else:
             found.append(Attachment(value, next(items).tobytes()) if kind == "attachment" else value)
     return found
@@ -96,7 +93,7 @@ def _as_items(
     content: Content, policy: MediaPolicy, reader: Reader, name: str, outermost: str, *state: Any
 ) -> Iterator[Any]:
     """What a reader finds, in the forms that may leave a decoder: JSON data, followed by any bytes as arrays."""
-    unpacking = Unpacking(outermost, replace(policy, isolated=False), *state)  # this is the subprocess, if any
+    unpacking = Unpacking(outermost, policy, *state)
     pictures: dict[bytes, int] = {}  # one may be shown on every slide
     try:
         for found in reader(content, unpacking):

@@ -14,8 +14,8 @@ from email.parser import BytesParser
 from typing import Any
 
 from treadle_multimodal.document.containers.unpacking import Attachment, UniqueNames, Unpacking
-from treadle_multimodal.document.office import read_html, read_office
-from treadle_multimodal.document.sections import Section, SectionedDocument
+from treadle_multimodal.document.office import read_office
+from treadle_multimodal.document.sections import Section
 from treadle_multimodal.document.text import decode_text, detect_encoding, starts_as_text
 from treadle_multimodal.image.picture import picture_format
 from treadle_multimodal.io.file_bytes import HEAD_BYTES, Content
@@ -160,17 +160,18 @@ class _MailReader:
         name, kind = f"the body of {self._name}", part.get_content_type()
         try:
             if kind == "text/rtf":
-                self._add_formatted(read_office(data, name, self._unpacking.policy))
+                self._add_formatted(data, name)
                 return
             text = _in_declared_charset(part, data) or decode_text(data, name, self._unpacking.encoding, self.notices)
             if kind == "text/html" and text.strip():
-                self._add_formatted(read_html(text, name, self._unpacking.policy))
+                self._add_formatted(text, name)
             else:
                 self.body.append("\n".join(text.strip().splitlines()))
         except MediaError as error:
             self.notices.append(str(error))
 
-    def _add_formatted(self, body: SectionedDocument) -> None:
+    def _add_formatted(self, source: bytes | str, name: str) -> None:
+        body = read_office(source, name, self._unpacking.policy)
         self.body += [block for section in body.sections for block in section.blocks]
         self.notices += body.notices
 

@@ -2,14 +2,6 @@
 
 from treadle_multimodal.document.office.delimited import read_delimited
 from treadle_multimodal.document.office.detection import BIFF_SIGNATURE, detect_format, detect_xml_format, is_html
-from treadle_multimodal.document.office.readers import read_html, read_office
+from treadle_multimodal.document.office.readers import read_office
 
-__all__ = [
-    "BIFF_SIGNATURE",
-    "detect_format",
-    "detect_xml_format",
-    "is_html",
-    "read_delimited",
-    "read_html",
-    "read_office",
-]
+__all__ = ["BIFF_SIGNATURE", "detect_format", "detect_xml_format", "is_html", "read_delimited", "read_office"]

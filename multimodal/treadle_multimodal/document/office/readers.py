@@ -1,16 +1,11 @@
-"""Chooses the reader for an office file or a web page, and runs it where the policy says."""
+"""Chooses the reader for an office file or a web page."""
 
 import importlib
 import io
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
 
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.detection import ENCRYPTED, detect_format, detect_xml_format
-from treadle_multimodal.document.sections import Section, SectionedDocument
-from treadle_multimodal.io.isolation import run_decoder
+from treadle_multimodal.document.sections import SectionedDocument
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy, one_line
 from treadle_types.errors import MediaError
 
@@ -43,25 +38,12 @@ EXCEL_DEFAULT_PASSWORD = "VelvetSweatshop"  # Excel encrypts with it a workbook 
 
 
 def read_office(
-    data: bytes | str, name: str, policy: MediaPolicy = DEFAULT_POLICY, password: str | None = None
+    source: bytes | str, name: str, policy: MediaPolicy = DEFAULT_POLICY, password: str | None = None
 ) -> SectionedDocument:
-    """Reads a file that `detect_format` or `detect_xml_format` knows, in a subprocess if the policy is `isolated`.
+    """Reads the bytes of a file that `detect_format` knows, or the text of an XML office file or a web page.
 
     Raises `MediaError` if it is damaged, locked, of an unsupported format or over a limit.
     """
-    return _received(run_decoder(policy, name, _decode, data, name, policy, password))
-
-
-def read_html(text: str, name: str, policy: MediaPolicy = DEFAULT_POLICY) -> SectionedDocument:
-    """Reads a web page or a mail's body, in a subprocess if the policy is `isolated`. Nothing is fetched.
-
-    Raises `MediaError` if it is over a limit.
-    """
-    return _received(run_decoder(policy, name, _decode, text, name, policy, None))
-
-
-def _decode(source: bytes | str, name: str, policy: MediaPolicy, password: str | None) -> Iterator[Any]:
-    """Yields the document as JSON with a number for each distinct picture, and then those pictures."""
     context = Context(name, policy)
     try:
         _read(source, context, password)
@@ -69,22 +51,7 @@ def _decode(source: bytes | str, name: str, policy: MediaPolicy, password: str |
         raise
     except Exception as error:  # the libraries raise errors of every kind for a damaged file
         raise MediaError(f"{name} is damaged ({one_line(error)}); open it and save it again") from error
-    pictures: dict[bytes, int] = {}
-    sections = [
-        (section.name, [b if isinstance(b, str) else pictures.setdefault(b, len(pictures)) for b in section.blocks])
-        for section in context.document.sections
-    ]
-    yield sections, context.document.notices
-    yield from (np.frombuffer(picture, np.uint8) for picture in pictures)
-
-
-def _received(items: Iterator[Any]) -> SectionedDocument:
-    (sections, notices), *arrays = items
-    pictures = [array.tobytes() for array in arrays]
-    return SectionedDocument(
-        [Section(name, [b if isinstance(b, str) else pictures[b] for b in blocks]) for name, blocks in sections],
-        notices,
-    )
+    return context.document
 
 
 def _read(source: bytes | str, context: Context, password: str | None) -> None:

@@ -3,7 +3,7 @@ import base64
 import pytest
 
 from tests.multimodal.document.office.samples import png, shown
-from treadle_multimodal.document.office import is_html, read_html
+from treadle_multimodal.document.office import is_html, read_office
 from treadle_types.errors import MediaError
 
 CASES = {
@@ -50,12 +50,12 @@ CASES = {
 
 @pytest.mark.parametrize(("page", "expected"), CASES.values(), ids=CASES)
 def test_a_page_is_read_as_a_browser_shows_it(page, expected):
-    assert shown(read_html(page, "a")) == expected
+    assert shown(read_office(page, "a")) == expected
 
 
 def test_pictures_in_the_page_are_kept_in_order_and_linked_ones_are_a_notice():
     inside = f'<img src="data:image/png;base64,{base64.b64encode(png()).decode()}">'
-    document = read_html(f'<p>a</p>{inside}<img src="logo.png" alt="Acme"><img src="p.gif" width=1 height=1>', "a")
+    document = read_office(f'<p>a</p>{inside}<img src="logo.png" alt="Acme"><img src="p.gif" width=1 height=1>', "a")
     assert document.sections[0].blocks == ["a", png(), "Acme"]
     assert document.notices == ["a: not read: 1 linked picture"]
 
@@ -71,7 +71,7 @@ def test_pictures_in_the_page_are_kept_in_order_and_linked_ones_are_a_notice():
 )
 def test_a_page_past_a_limit_is_refused(page, limit):
     with pytest.raises(MediaError, match=f"limit of {limit}"):
-        read_html(page, "a")
+        read_office(page, "a")
 
 
 @pytest.mark.parametrize(

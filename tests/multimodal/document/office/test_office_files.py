@@ -12,6 +12,7 @@ from tests.multimodal.document.office.samples import (
     opendocument,
     paragraph,
     parts_of,
+    png,
     run,
     shown,
     text,
@@ -19,9 +20,10 @@ from tests.multimodal.document.office.samples import (
     workbook,
     zipped,
 )
-from treadle_multimodal import MediaPolicy
+from treadle_multimodal import MediaPolicy, load
 from treadle_multimodal.document.office import detect_format, package, read_office
 from treadle_types.errors import MediaError
+from treadle_types.media import Media
 
 INVOICE = """Northwind Paper Ltd
 <(255, 0, 0)>
@@ -110,8 +112,15 @@ def test_a_presentation_is_read_in_the_order_of_its_shapes_places(name, title):
 
 
 def test_a_subprocess_gives_the_same_document():
+    def loaded(policy):
+        document = load(Media(data), policy)
+        blocks = [(page.section, block) for part in document.parts for page in part.pages for block in page.blocks]
+        return [(name, b if isinstance(b, str) else b.content.data) for name, b in blocks], document.notices
+
     data = ledger()
-    assert read_office(data, "a", MediaPolicy(isolated=True)) == read_office(data, "a")
+    blocks, notices = loaded(MediaPolicy(isolated=True))
+    assert (blocks, notices) == loaded(MediaPolicy())
+    assert ("sheet Totals", png()) in blocks and len(notices) == 2
 
 
 @pytest.mark.parametrize(
