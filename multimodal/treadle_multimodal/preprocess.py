@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from treadle_multimodal.audio.sound import Sound
-    from treadle_multimodal.image.picture import Picture
-    from treadle_multimodal.video.frames import Clip
+from treadle_multimodal.audio.sound import Sound
+from treadle_multimodal.image.picture import Picture
+from treadle_multimodal.video.frames import Clip
 
 ReadJson = Callable[[str], dict[str, Any]]  # a checkpoint's JSON file by name, {} if it has none
 Tensors = dict[str, NDArray[Any]]

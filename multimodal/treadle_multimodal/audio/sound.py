@@ -26,6 +26,12 @@ class Sound:
     def length(self, rate: int) -> int:
         return max(round(self.duration * rate), 1)
 
+    def window_edges(self, rate: int, max_samples: int) -> tuple[int, ...]:
+        """The first sample of each of the fewest equal windows that are short enough, and then the end."""
+        length = self.length(rate)
+        windows = -(-length // max_samples)
+        return tuple(length * window // windows for window in range(windows + 1))
+
     def samples(self, rate: int) -> NDArray[np.float32]:
         """Decodes exactly `length(rate)` mono samples."""
         samples, filled = np.zeros(self.length(rate), np.float32), 0

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import PIL.Image
 
+from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, Tensors
-
-if TYPE_CHECKING:
-    from treadle_multimodal.image.picture import Picture
 
 LONGEST_EDGES = {"low": 448, "auto": 2048, "high": 4096}
 SMALLEST_EDGE = 56

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import PIL.Image
 
 from treadle_multimodal.families.settings import (
@@ -11,25 +9,19 @@ from treadle_multimodal.families.settings import (
     PixelNormalizer,
     read_settings,
     read_size,
-    settings_errors,
     special_token,
     without_nulls,
 )
+from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
-
-if TYPE_CHECKING:
-    from treadle_multimodal.image.picture import Picture
 
 
 class Gemma3(Preprocessor):
     def __init__(self, read_json: ReadJson) -> None:
-        with settings_errors():
-            config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
-            self._side = read_size(config.get("vision_config", {}), "image_size", 224)
-            rows = read_size(config, "mm_tokens_per_image", 256, maximum=1 << 16)
-            self._normalizer = PixelNormalizer(
-                STANDARD_MEAN_STD | {"resample": PIL.Image.Resampling.BILINEAR} | settings
-            )
+        config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
+        self._side = read_size(config.get("vision_config", {}), "image_size", 224)
+        rows = read_size(config, "mm_tokens_per_image", 256, maximum=1 << 16)
+        self._normalizer = PixelNormalizer(STANDARD_MEAN_STD | {"resample": PIL.Image.Resampling.BILINEAR} | settings)
         self.placeholder = special_token(read_json, "boi_token", "<start_of_image>")
         token = special_token(read_json, "image_token", "<image_soft_token>")
         closer = special_token(read_json, "eoi_token", "<end_of_image>")

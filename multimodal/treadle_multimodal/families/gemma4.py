@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from treadle_multimodal.audio.sound import Sound
 from treadle_multimodal.families.settings import (
     PixelNormalizer,
     Settings,
     read_settings,
     read_size,
-    settings_errors,
+    require_settings,
     special_token,
     without_nulls,
 )
+from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
-if TYPE_CHECKING:
-    from treadle_multimodal.audio.sound import Sound
-    from treadle_multimodal.image.picture import Picture
-
+# The token that opens an item, the one that fills it and the one that closes it, each with its default.
+IMAGE_TOKENS = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
+AUDIO_TOKENS = {"boa_token": "<|audio>", "audio_token": "<|audio|>", "eoa_token": "<audio|>"}
 LOW_DETAIL_TOKENS = 70  # the fewest that it was trained with, and what a video's frame gets
 RATE, FRAME, HOP, FFT, MEL_FLOOR = 16000, 320, 160, 512, 1e-3
 WINDOW = 30 * RATE
@@ -48,26 +48,19 @@ class Gemma4(Preprocessor):
     """A plan's grid is a picture's width and height, or the first sample of each window and then the end."""
 
     def __init__(self, read_json: ReadJson) -> None:
-        def tokens(kind: str) -> list[str]:
-            names = {
-                f"bo{kind[0]}_token": f"<|{kind}>",
-                f"{kind}_token": f"<|{kind}|>",
-                f"eo{kind[0]}_token": f"<{kind}|>",
-            }
-            return [special_token(read_json, name, default) for name, default in names.items()]
-
-        self._picture_tokens, self._sound_tokens, config = tokens("image"), tokens("audio"), read_json("config.json")
-        with settings_errors():
-            if config.get("vision_config") is not None:
-                self.placeholder, vision = self._picture_tokens[1], without_nulls(config["vision_config"])
-                settings = read_settings(read_json, "image_processor")
-                self._cell = read_size(vision, "patch_size", 16) * read_size(vision, "pooling_kernel_size", 3)
-                self._most_tokens = read_size(settings, "max_soft_tokens", 280)
-                defaults = {"resample": PIL.Image.Resampling.BICUBIC, "do_normalize": False}
-                self._normalizer = PixelNormalizer(defaults | settings)
-            if config.get("audio_config") is not None:
-                self.audio_placeholder = self._sound_tokens[1]
-                self._read_audio_settings(read_settings(read_json, "feature_extractor"))
+        self._picture_tokens = [special_token(read_json, *entry) for entry in IMAGE_TOKENS.items()]
+        self._sound_tokens = [special_token(read_json, *entry) for entry in AUDIO_TOKENS.items()]
+        config = read_json("config.json")
+        if config.get("vision_config") is not None:
+            self.placeholder, vision = self._picture_tokens[1], without_nulls(config["vision_config"])
+            settings = read_settings(read_json, "image_processor")
+            self._cell = read_size(vision, "patch_size", 16) * read_size(vision, "pooling_kernel_size", 3)
+            self._most_tokens = read_size(settings, "max_soft_tokens", 280)
+            defaults = {"resample": PIL.Image.Resampling.BICUBIC, "do_normalize": False}
+            self._normalizer = PixelNormalizer(defaults | settings)
+        if config.get("audio_config") is not None:
+            self.audio_placeholder = self._sound_tokens[1]
+            self._read_audio_settings(read_settings(read_json, "feature_extractor"))
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         most = min(self._most_tokens, LOW_DETAIL_TOKENS if detail == "low" else math.inf, budget or math.inf)
@@ -81,9 +74,7 @@ class Gemma4(Preprocessor):
         return {"pixels": self._normalizer.picture(picture, *plan.grid)}
 
     def plan_audio(self, sound: Sound) -> Plan:
-        length, (opener, token, closer) = sound.length(RATE), self._sound_tokens
-        windows = -(-length // WINDOW)
-        edges = tuple(length * window // windows for window in range(windows + 1))
+        edges, (opener, token, closer) = sound.window_edges(RATE, WINDOW), self._sound_tokens
         runs = (token * self._token_count(end - start) for start, end in pairwise(edges))
         return Plan("".join(opener + run + closer for run in runs), edges, "gemma4 audio")
 
@@ -96,9 +87,7 @@ class Gemma4(Preprocessor):
 
     def _read_audio_settings(self, settings: Settings) -> None:
         self._bands = read_size(settings, "feature_size", 128)
-        for key, value in SPECTROGRAM.items():
-            if settings.get(key, value) != value:
-                raise ValueError(f"{key} must be {value}, as published")
+        require_settings(settings, SPECTROGRAM, "as published")
 
     def _token_count(self, samples: int) -> int:
         return -(-_frame_count(samples) // 4)
@@ -115,8 +104,7 @@ class Gemma4Unified(Gemma4):
 
     def _read_audio_settings(self, settings: Settings) -> None:
         self._token_samples = read_size(settings, "audio_samples_per_token", 640)
-        if settings.get("sampling_rate", RATE) != RATE:
-            raise ValueError(f"sampling_rate must be {RATE}, as published")
+        require_settings(settings, {"sampling_rate": RATE}, "as published")
 
     def _token_count(self, samples: int) -> int:
         return -(-samples // self._token_samples)

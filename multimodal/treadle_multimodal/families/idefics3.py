@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
@@ -16,13 +15,10 @@ from treadle_multimodal.families.settings import (
     PixelNormalizer,
     read_settings,
     read_size,
-    settings_errors,
     without_nulls,
 )
+from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
-
-if TYPE_CHECKING:
-    from treadle_multimodal.image.picture import Picture
 
 IMAGE_BOUNDARY = "<fake_token_around_image>"
 DEFAULTS = STANDARD_MEAN_STD | {"resample": PIL.Image.Resampling.LANCZOS}
@@ -37,22 +33,19 @@ class Idefics3(Preprocessor):
     placeholder = "<image>"
 
     def __init__(self, read_json: ReadJson) -> None:
-        with settings_errors():
-            config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
-            vision = config.get("vision_config", {})
-            self._tile = read_size(settings.get("max_image_size", {}), "longest_edge", vision.get("image_size", 364))
-            self._tokens_per_tile = (self._tile // read_size(vision, "patch_size", 32)) ** 2 // read_size(
-                config, "scale_factor", 2
-            ) ** 2
-            self._longest = read_size(settings.get("size", {}), "longest_edge", 4 * self._tile, maximum=1 << 20)
-            self._resizes = bool(settings.get("do_resize", True))
-            self._splits = bool(settings.get("do_image_splitting", True))
-            self._normalizer = PixelNormalizer(DEFAULTS | settings)
-            if not self._tokens_per_tile:
-                raise ValueError("a tile is too small to give a token")
-        self._global_image_text = (
-            f"{IMAGE_BOUNDARY}<global-img>{self.placeholder * self._tokens_per_tile}{IMAGE_BOUNDARY}"
-        )
+        config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
+        vision = config.get("vision_config", {})
+        self._tile = read_size(settings.get("max_image_size", {}), "longest_edge", vision.get("image_size", 364))
+        patches = (self._tile // read_size(vision, "patch_size", 32)) ** 2
+        self._tokens_per_tile = patches // read_size(config, "scale_factor", 2) ** 2
+        self._longest = read_size(settings.get("size", {}), "longest_edge", 4 * self._tile, maximum=1 << 20)
+        self._resizes = bool(settings.get("do_resize", True))
+        self._splits = bool(settings.get("do_image_splitting", True))
+        self._normalizer = PixelNormalizer(DEFAULTS | settings)
+        if not self._tokens_per_tile:
+            raise ValueError("a tile is too small to give a token")
+        self._tile_text = self.placeholder * self._tokens_per_tile
+        self._global_image_text = f"{IMAGE_BOUNDARY}<global-img>{self._tile_text}{IMAGE_BOUNDARY}"
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         own = picture.width, picture.height
@@ -66,9 +59,8 @@ class Idefics3(Preprocessor):
                 break
             scaled = fit_longest_edge(*own, across * self._tile)
             rows, columns = self._grid(*scaled)
-        tile = self.placeholder * self._tokens_per_tile
         lines = [
-            "".join(f"{IMAGE_BOUNDARY}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            "".join(f"{IMAGE_BOUNDARY}<row_{row + 1}_col_{column + 1}>{self._tile_text}" for column in range(columns))
             for row in range(rows)
         ]
         tiles = "\n".join(lines) + "\n\n" if lines else ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import PIL.Image
 
@@ -14,14 +13,11 @@ from treadle_multimodal.families.settings import (
     largest_grid,
     read_settings,
     read_size,
-    settings_errors,
     special_token,
     without_nulls,
 )
+from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
-
-if TYPE_CHECKING:
-    from treadle_multimodal.image.picture import Picture
 
 
 def is_lighton_ocr(read_json: ReadJson) -> bool:
@@ -38,17 +34,16 @@ class Pixtral(Preprocessor):
         self.placeholder = special_token(read_json, "image_token", "<|image_pad|>" if is_ocr else "[IMG]")
         self._row_break = "" if is_ocr else special_token(read_json, "image_break_token", "[IMG_BREAK]")
         self._closer = "" if is_ocr else special_token(read_json, "image_end_token", "[IMG_END]")
-        with settings_errors():
-            config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
-            patch = read_size(without_nulls(config.get("vision_config")), "patch_size", 16)
-            self._cell = self._multiple = patch * read_size(config, "spatial_merge_size", 2)
-            if is_ocr:  # its processor rounds the edges to its own patch size, which may be less than a token's
-                size = settings.get("patch_size", patch)
-                self._multiple = read_size(size if isinstance(size, dict) else {"height": size}, "height")
-                if self._multiple % patch:
-                    raise ValueError("patch_size is not a multiple of the tower's")
-            self._longest = read_size(without_nulls(settings.get("size")), "longest_edge", 1024)
-            self._normalizer = PixelNormalizer(CLIP_MEAN_STD | {"resample": PIL.Image.Resampling.BICUBIC} | settings)
+        config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
+        patch = read_size(without_nulls(config.get("vision_config")), "patch_size", 16)
+        self._cell = self._multiple = patch * read_size(config, "spatial_merge_size", 2)
+        if is_ocr:  # its processor rounds the edges to its own patch size, which may be less than a token's
+            size = settings.get("patch_size", patch)
+            self._multiple = read_size(size if isinstance(size, dict) else {"height": size}, "height")
+            if self._multiple % patch:
+                raise ValueError("patch_size is not a multiple of the tower's")
+        self._longest = read_size(without_nulls(settings.get("size")), "longest_edge", 1024)
+        self._normalizer = PixelNormalizer(CLIP_MEAN_STD | {"resample": PIL.Image.Resampling.BICUBIC} | settings)
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         own, cell = (picture.width, picture.height), self._cell
@@ -58,9 +53,8 @@ class Pixtral(Preprocessor):
         if rows * columns > (limit := min(PICTURE_TOKENS.get(detail, math.inf), budget or math.inf)):
             rows, columns = largest_grid(*own, limit)
             width, height = columns * cell, rows * cell
-        return Plan(
-            self._row_break.join([self.placeholder * columns] * rows) + self._closer, (width, height), "pixtral"
-        )
+        text = self._row_break.join([self.placeholder * columns] * rows) + self._closer
+        return Plan(text, (width, height), "pixtral")
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
         """`pixels` is float32 [1, 3, height, width], normalized."""

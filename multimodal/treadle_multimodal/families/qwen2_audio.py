@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from treadle_multimodal.audio.mel import HOP_LENGTH, N_FFT, SAMPLE_RATE, log_mel
-from treadle_multimodal.families.settings import read_settings, read_size, settings_errors, without_nulls
+from treadle_multimodal.audio.sound import Sound
+from treadle_multimodal.families.settings import read_settings, read_size, require_settings, without_nulls
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
-
-if TYPE_CHECKING:
-    from treadle_multimodal.audio.sound import Sound
 
 WINDOW_SEPARATOR = "<|audio_eos|><|audio_bos|>"
 MIN_FRAMES = 3  # that give a token
@@ -24,19 +21,14 @@ class Qwen2Audio(Preprocessor):
     audio_placeholder = "<|AUDIO|>"
 
     def __init__(self, read_json: ReadJson) -> None:
-        with settings_errors():
-            audio = without_nulls(read_json("config.json").get("audio_config"))
-            self._bands = read_size(audio, "num_mel_bins", 128)
-            self._frames = 2 * read_size(audio, "max_source_positions", 1500, maximum=1 << 16)
-            settings = read_settings(read_json, "feature_extractor")
-            for key, value in {"sampling_rate": SAMPLE_RATE, "hop_length": HOP_LENGTH, "n_fft": N_FFT}.items():
-                if settings.get(key, value) != value:
-                    raise ValueError(f"{key} must be {value}, as in Whisper")
+        audio = without_nulls(read_json("config.json").get("audio_config"))
+        self._bands = read_size(audio, "num_mel_bins", 128)
+        self._frames = 2 * read_size(audio, "max_source_positions", 1500, maximum=1 << 16)
+        spectrogram = {"sampling_rate": SAMPLE_RATE, "hop_length": HOP_LENGTH, "n_fft": N_FFT}
+        require_settings(read_settings(read_json, "feature_extractor"), spectrogram, "as in Whisper")
 
     def plan_audio(self, sound: Sound) -> Plan:
-        length = sound.length(SAMPLE_RATE)
-        windows = -(-length // (self._frames * HOP_LENGTH))
-        edges = tuple(length * window // windows for window in range(windows + 1))
+        edges = sound.window_edges(SAMPLE_RATE, self._frames * HOP_LENGTH)
         runs = (self.audio_placeholder * ((frames + 1) // 4) for frames in _frame_counts(edges))
         return Plan(WINDOW_SEPARATOR.join(runs), edges, "qwen2 audio")
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
@@ -23,14 +22,11 @@ from treadle_multimodal.families.settings import (
     largest_grid,
     read_settings,
     read_size,
-    settings_errors,
     without_nulls,
 )
+from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
-
-if TYPE_CHECKING:
-    from treadle_multimodal.image.picture import Picture
-    from treadle_multimodal.video.frames import Clip
+from treadle_multimodal.video.frames import Clip
 
 IMAGE, VIDEO, OPENER, CLOSER = "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"
 # The most tokens at each detail. Published settings let a short video take far more than 15,000.
@@ -85,18 +81,17 @@ class Qwen2Vl(Preprocessor):
     _patch, _video_colours, _video_pixels = 14, CLIP_MEAN_STD, (128 * 28**2, 768 * 28**2)
 
     def __init__(self, read_json: ReadJson) -> None:
-        with settings_errors():
-            config = read_json("config.json")
-            vision = without_nulls(config.get("vision_config"))
-            cell = read_size(vision, "patch_size", self._patch) * read_size(vision, "spatial_merge_size", 2)
-            self._temporal_patch_size = read_size(vision, "temporal_patch_size", 2)
-            timed = config.get("model_type") == "qwen2_5_vl"
-            self._tokens_per_second = float(vision.get("tokens_per_second", 4)) if timed else None
-            images, videos = (read_settings(read_json, part) for part in ("image_processor", "video_processor"))
-            self._images = SmartResizer(CLIP_MEAN_STD | images, cell, 56**2, 1280 * 28**2)
-            self._videos = SmartResizer(self._video_colours | videos, cell, *self._video_pixels)
-            self.fps = float(videos.get("fps", 2))
-            self.most_frames = min(read_size(videos, "max_frames", MAX_FRAMES, maximum=1 << 20), MAX_FRAMES)
+        config = read_json("config.json")
+        vision = without_nulls(config.get("vision_config"))
+        cell = read_size(vision, "patch_size", self._patch) * read_size(vision, "spatial_merge_size", 2)
+        self._temporal_patch_size = read_size(vision, "temporal_patch_size", 2)
+        timed = config.get("model_type") == "qwen2_5_vl"
+        self._tokens_per_second = float(vision.get("tokens_per_second", 4)) if timed else None
+        images, videos = (read_settings(read_json, part) for part in ("image_processor", "video_processor"))
+        self._images = SmartResizer(CLIP_MEAN_STD | images, cell, 56**2, 1280 * 28**2)
+        self._videos = SmartResizer(self._video_colours | videos, cell, *self._video_pixels)
+        self.fps = float(videos.get("fps", 2))
+        self.most_frames = min(read_size(videos, "max_frames", MAX_FRAMES, maximum=1 << 20), MAX_FRAMES)
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         limit = min(PICTURE_TOKENS.get(detail, math.inf), budget or math.inf)
@@ -138,9 +133,8 @@ class Qwen2Vl(Preprocessor):
         if len(gaps) and gaps.max() > 2.01 * gaps.min():  # more than rounding to whole frames explains
             ticks = (times[:: self._temporal_patch_size] - times[0]) * self._tokens_per_second
         else:  # in float32, as transformers does, since the result is rounded down
-            step = np.float32(self._temporal_patch_size * clip.duration / len(times)) * np.float32(
-                self._tokens_per_second
-            )
+            seconds = np.float32(self._temporal_patch_size * clip.duration / len(times))
+            step = seconds * np.float32(self._tokens_per_second)
             ticks = np.arange(pairs, dtype=np.float32) * step
         return tuple(map(int, ticks))
 
@@ -152,11 +146,9 @@ class Qwen3Vl(Qwen2Vl):
     _patch, _video_colours, _video_pixels = 16, STANDARD_MEAN_STD, (128 * 32**2, 768 * 32**2)
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
-        times = [*clip.times, *[clip.times[-1]] * (-len(clip.times) % self._temporal_patch_size)]
-        middles = [
-            (times[first] + times[first + self._temporal_patch_size - 1]) / 2
-            for first in range(0, len(times), self._temporal_patch_size)
-        ]
+        size = self._temporal_patch_size
+        times = [*clip.times, *[clip.times[-1]] * (-len(clip.times) % size)]
+        middles = [(times[first] + times[first + size - 1]) / 2 for first in range(0, len(times), size)]
         grow = max(self._videos.cell / min(clip.width, clip.height), 1)
         width, height = int(clip.width * grow), int(clip.height * grow)
         rows, columns = self._videos.cells(width, height, _frame_limit(detail, budget, len(middles)), len(times))

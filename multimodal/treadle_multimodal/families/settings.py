@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
+from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import ReadJson
-from treadle_types.errors import ModelError
-
-if TYPE_CHECKING:
-    from treadle_multimodal.image.picture import Picture
 
 Settings = dict[str, Any]
 
@@ -48,6 +43,13 @@ def read_size(settings: Settings, key: str, default: Any = None, maximum: int = 
     return value
 
 
+def require_settings(settings: Settings, required: Settings, reason: str) -> None:
+    """Raises ValueError if a setting has another value than the only one that is supported."""
+    for key, value in required.items():
+        if settings.get(key, value) != value:
+            raise ValueError(f"{key} must be {value}, {reason}")
+
+
 def special_token(read_json: ReadJson, name: str, default: str) -> str:
     """The text of a token that the tokenizer or the processor names, such as `image_token`."""
     tokenizer = read_json("tokenizer_config.json")
@@ -62,15 +64,6 @@ def largest_grid(width: int, height: int, tokens: float) -> tuple[int, int]:
     """The rows and columns of the largest grid that has about this shape and at most this many tokens."""
     rows, columns = (max(int(min(math.sqrt(tokens * ratio), tokens)), 1) for ratio in (height / width, width / height))
     return rows, columns
-
-
-@contextlib.contextmanager
-def settings_errors() -> Iterator[None]:
-    """Turns errors from unusable settings into `ModelError`."""
-    try:
-        yield
-    except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
-        raise ModelError(f"the checkpoint's media settings are unusable: {error}") from error
 
 
 class PixelNormalizer:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +13,9 @@ from treadle_multimodal.families.settings import (
     PixelNormalizer,
     read_settings,
     read_size,
-    settings_errors,
 )
 from treadle_multimodal.preprocess import Plan, ReadJson, Tensors
-
-if TYPE_CHECKING:
-    from treadle_multimodal.video.frames import Clip
+from treadle_multimodal.video.frames import Clip
 
 UNITS = [
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
@@ -34,14 +30,13 @@ class SmolVlm(Idefics3):
 
     def __init__(self, read_json: ReadJson) -> None:
         super().__init__(read_json)
-        with settings_errors():
-            settings = read_settings(read_json, "video_processor")
-            sampling = settings.get("video_sampling", {})
-            self.fps = float(sampling.get("fps", settings.get("fps", 1)))
-            self.most_frames = read_size(sampling, "max_frames", settings.get("num_frames", 64))
-            edges = settings.get("size") or sampling.get("video_size", {})
-            self._frame_edge = min(read_size(edges, "longest_edge", self._longest, maximum=1 << 20), LONGEST_EDGE)
-            self._frame_normalizer = PixelNormalizer(DEFAULTS | settings)
+        settings = read_settings(read_json, "video_processor")
+        sampling = settings.get("video_sampling", {})
+        self.fps = float(sampling.get("fps", settings.get("fps", 1)))
+        self.most_frames = read_size(sampling, "max_frames", settings.get("num_frames", 64))
+        edges = settings.get("size") or sampling.get("video_size", {})
+        self._frame_edge = min(read_size(edges, "longest_edge", self._longest, maximum=1 << 20), LONGEST_EDGE)
+        self._frame_normalizer = PixelNormalizer(DEFAULTS | settings)
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
         count, duration = in_words(len(clip.times)), timedelta(seconds=int(clip.duration))
