@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,9 +61,3 @@ def _window_products(content: Content, policy: MediaPolicy, header: Header) -> I
 def _squared_correlation(products: NDArray[np.float64]) -> NDArray[np.float64]:
     energies = products.diagonal()
     return np.asarray(products**2 / np.maximum(np.outer(energies, energies), 1e-30))
-
-
-def duplicate_channels_notice(channels: Sequence[int]) -> str:
-    """Returns the notice for channels that are copies, worded to follow the file's name."""
-    numbers = " and ".join(str(channel + 1) for channel in channels)
-    return f"has the same sound in channels {numbers}, so it is heard once and given to no speaker"

@@ -55,17 +55,13 @@ def _part_header(content: Content, part: Pieces | None, policy: MediaPolicy) -> 
             )
         stated = _declared_duration(container, stream, content)
         policy.check_seconds(stated - DURATION_TOLERANCE, name)
-        if stream.codec_context.name.startswith("pcm_") and container.format.name == "wav" and part is None:
-            duration = float((stream.duration or 0) * stream.time_base)
-        else:
-            duration = 0
+        is_plain_wav = stream.codec_context.name.startswith("pcm_") and container.format.name == "wav" and part is None
+        duration = float((stream.duration or 0) * stream.time_base) if is_plain_wav else 0
         duration = duration or _measured_duration(container, stream, name, policy)
         is_joined_flac = container.format.name == "flac" and 0 < stated < duration - DURATION_TOLERANCE
     if is_joined_flac:  # the packets at a join have no true length
-        duration = (
-            sum(len(item) for item in decode(content, Header(0, rate, channels), policy) if not isinstance(item, str))
-            / rate
-        )
+        blocks = decode(content, Header(0, rate, channels), policy)
+        duration = sum(len(block) for block in blocks if not isinstance(block, str)) / rate
     policy.check_seconds(duration - DURATION_TOLERANCE, name)
     if duration < stated - DURATION_TOLERANCE:
         raise MediaError(f"{name} is truncated: it holds {duration:.1f} of its {stated:.1f} seconds")
@@ -89,9 +85,8 @@ def decode(content: Content, header: Header, policy: MediaPolicy) -> Iterator[Sa
             for time, samples in _frames(container, stream, name, header, notices) if stream else ():
                 gap = start + round(time * header.rate) - yielded - buffered
                 gap = gap if gap > DURATION_TOLERANCE / 2 * header.rate else 0
-                policy.check_seconds(
-                    (yielded + buffered + gap + len(samples)) / header.rate - 2 * DURATION_TOLERANCE, name
-                )
+                end = yielded + buffered + gap + len(samples)
+                policy.check_seconds(end / header.rate - 2 * DURATION_TOLERANCE, name)
                 silence = (np.zeros((min(size, gap - at), header.channels), np.float32) for at in range(0, gap, size))
                 for piece in chain(silence, [samples]):
                     pending.append(piece)

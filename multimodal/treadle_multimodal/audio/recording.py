@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from treadle_multimodal.audio import container
-from treadle_multimodal.audio.channels import compare_channels, duplicate_channels_notice
+from treadle_multimodal.audio.channels import compare_channels
 from treadle_multimodal.audio.container import Header
 from treadle_multimodal.audio.samples import Resampler, Samples, downmix, to_wav
 from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
@@ -78,7 +78,8 @@ class Recording:
         for first, *copies in self.channel_groups():
             speakers[first] = None if copies else names[first]
             if copies:
-                self._add_notice(duplicate_channels_notice([first, *copies]))
+                named = " and ".join(str(channel + 1) for channel in (first, *copies))
+                self._add_notice(f"has the same sound in channels {named}, so it is heard once and given to no speaker")
         return speakers
 
     def _add_notice(self, words: str) -> None:

@@ -18,6 +18,7 @@ from treadle_multimodal.audio.voice import (
     voiced,
 )
 
+FRAME_BYTES = 4 * FRAME
 STEP_FRAMES = 5  # classified at a time
 MAX_TURN_FRAMES = 28 * FRAMES_PER_SECOND  # a turn that goes on is cut at its best pause
 
@@ -68,7 +69,7 @@ class TurnDetector:
 
     def feed(self, samples: Samples) -> Iterator[SpeechStarted | SpeechTurn]:
         self._buffer += self._resample(samples).tobytes()
-        while self._measured + STEP_FRAMES <= self._first + len(self._buffer) // (4 * FRAME):
+        while self._measured + STEP_FRAMES <= self._first + len(self._buffer) // FRAME_BYTES:
             new = band_powers(self._samples(self._measured, self._measured + STEP_FRAMES).reshape(-1, FRAME))
             self._powers = np.concatenate([self._powers[-MAX_TURN_FRAMES:], new])
             self._measured += STEP_FRAMES
@@ -78,16 +79,15 @@ class TurnDetector:
     def take(self) -> SpeechTurn:
         """Ends the turn now, and returns all the buffered audio."""
         self.set_rate(self._rate)
-        self._buffer += bytes(-len(self._buffer) % (4 * FRAME))
-        self._measured = self._first + len(self._buffer) // (4 * FRAME)
+        self._buffer += bytes(-len(self._buffer) % FRAME_BYTES)
+        self._measured = self._first + len(self._buffer) // FRAME_BYTES
         self.speaking = False
         return self._cut(self._measured)
 
     def _detect(self, silence: int) -> Iterator[SpeechStarted | SpeechTurn]:
         now = self._measured - LOOKAHEAD_FRAMES
-        voice = voiced(self._powers[-2 * NOISE_FLOOR_FRAMES - LOOKAHEAD_FRAMES :], self.rise)[
-            -STEP_FRAMES - LOOKAHEAD_FRAMES : -LOOKAHEAD_FRAMES
-        ]
+        recent = self._powers[-2 * NOISE_FLOOR_FRAMES - LOOKAHEAD_FRAMES :]
+        voice = voiced(recent, self.rise)[-STEP_FRAMES - LOOKAHEAD_FRAMES : -LOOKAHEAD_FRAMES]
         voiced_frames = [frame for frame in (now - STEP_FRAMES + voice.nonzero()[0]).tolist() if frame >= self._first]
         if not self.speaking:
             # At first there is nothing to tell speech from, and it may have begun at once.
@@ -106,13 +106,12 @@ class TurnDetector:
             yield SpeechStarted(self._first / FRAMES_PER_SECOND)
 
     def _samples(self, start: int, end: int) -> Samples:
-        return np.frombuffer(
-            self._buffer[4 * FRAME * (start - self._first) : 4 * FRAME * (end - self._first)], np.float32
-        )
+        stored = self._buffer[FRAME_BYTES * (start - self._first) : FRAME_BYTES * (end - self._first)]
+        return np.frombuffer(stored, np.float32)
 
     def _cut(self, end: int) -> SpeechTurn:
         end = max(end, self._first)
         turn = SpeechTurn(self._first / FRAMES_PER_SECOND, self._samples(self._first, end))
-        del self._buffer[: 4 * FRAME * (end - self._first)]
+        del self._buffer[: FRAME_BYTES * (end - self._first)]
         self._first = end
         return turn

@@ -21,9 +21,8 @@ NOISE_FLOOR_FRAMES = 51
 MIN_SPEECH_FRAMES = 7  # frames; smoothing draws a click out to one fewer
 LOOKAHEAD_FRAMES = MIN_SPEECH_FRAMES + 2  # frames that must follow one before it can be called voiced
 
-_HANN_WINDOW = (np.hanning(FRAME + 1)[:-1] / (FRAME * 0.433)).astype(
-    np.float32
-)  # so that bins add up to the mean square
+# Scaled so that the bins add up to the mean square.
+_HANN_WINDOW = (np.hanning(FRAME + 1)[:-1] / (FRAME * 0.433)).astype(np.float32)
 
 
 def band_powers(frames: Samples) -> Samples:

@@ -22,9 +22,7 @@ from treadle_multimodal.audio.voice import (
 )
 
 LONG_SILENCE, MARGIN = 100, 25  # frames: the shortest silence that is left out, and what is kept of each of its ends
-CONTEXT = (
-    LONG_SILENCE + NOISE_FLOOR_FRAMES + LOOKAHEAD_FRAMES
-)  # frames on either side that decide whether a frame is kept
+CONTEXT = LONG_SILENCE + NOISE_FLOOR_FRAMES + LOOKAHEAD_FRAMES  # on either side, which decide whether a frame is kept
 STRIDE = 1000  # frames decided at a time
 LEAD = 40  # frames kept before the first voice of a window
 LATENESS = 0.1  # prefers late cuts, since a full window costs no more than a short one

@@ -13,7 +13,7 @@ from treadle_multimodal.image.picture import Size, open_image, upright_size
 from treadle_multimodal.image.pixels import to_rgb
 from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.video.timing import TIME_EPSILON
+from treadle_multimodal.video import TIME_EPSILON
 from treadle_types.errors import MediaError
 
 DEFAULT_FRAME_MILLISECONDS = 100  # as browsers show a frame that gives no delay

@@ -17,14 +17,12 @@ from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.isolation import run_decoder
 from treadle_multimodal.io.memo import ContentCache, cached_probe
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy
-from treadle_multimodal.video.timing import TIME_EPSILON
+from treadle_multimodal.video import TIME_EPSILON
 from treadle_types.errors import MediaError
 
 DOWNSCALE_MIN_PIXELS = 1_000_000  # pixels, above which frames are scaled down as they are decoded
-THUMBNAIL_SIZE, MAX_PIXEL_NOISE = (
-    (128, 128),
-    16,
-)  # frames are alike if, at this size, no pixel differs by more than this
+THUMBNAIL_SIZE = 128, 128
+MAX_PIXEL_NOISE = 16  # two frames are alike if no pixel of their thumbnails differs by more
 
 _damaged_frames = ContentCache(4 << 20)  # the frames that could not be decoded, by file and time
 
@@ -61,11 +59,9 @@ class Clip:
 
     def at_rate(self, fps: float) -> Clip:
         """Keeps the frames that are on screen at each tick of `fps`."""
-        times = np.asarray(self.times)
-        ticks = np.ceil(
-            (times - times[0] - TIME_EPSILON) * min(fps, 1 / TIME_EPSILON)
-        )  # the first that finds each frame shown
-        last = max(math.ceil((self.duration - times[0] - TIME_EPSILON) * min(fps, 1 / TIME_EPSILON)), 1)
+        times, fps = np.asarray(self.times), min(fps, 1 / TIME_EPSILON)
+        ticks = np.ceil((times - times[0] - TIME_EPSILON) * fps)  # the first that finds each frame shown
+        last = max(math.ceil((self.duration - times[0] - TIME_EPSILON) * fps), 1)
         return replace(self, times=times[np.diff(ticks, append=last) > 0].tolist())
 
     def spread(self, count: int) -> Clip:

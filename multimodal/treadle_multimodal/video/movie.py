@@ -20,7 +20,7 @@ from treadle_multimodal.image.pixels import to_rgb
 from treadle_multimodal.io.ffmpeg import DURATION_TOLERANCE, demux, open_container
 from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
-from treadle_multimodal.video.timing import TIME_EPSILON
+from treadle_multimodal.video import TIME_EPSILON
 from treadle_types.errors import MediaError
 
 BROADCAST_FORMATS = ("mpegts", "mpeg")  # broadcast formats, which are meant to be cut anywhere and state no length
@@ -35,8 +35,7 @@ def index(content: Content, policy: MediaPolicy) -> Iterator[Any]:
             return
         if stream.codec_context.width:
             policy.check_pixels(stream.codec_context.width, stream.codec_context.height, content.name)
-        kinds: set[str] = set()
-        times, keyframes, duration = _timeline(container, stream, content.name, kinds)
+        times, keyframes, duration, has_sound = _timeline(container, stream, content.name)
     with _open_video(content, policy) as (container, stream):
         packets = itertools.islice(container.demux(stream), MAX_PROBE_PACKETS)
         if (frame := next((f for _, f in _decode(packets) if f), None)) is None:
@@ -44,7 +43,7 @@ def index(content: Content, policy: MediaPolicy) -> Iterator[Any]:
         width, height = round(frame.width * min(max(stream.sample_aspect_ratio or 1, 0.25), 4)), frame.height
         width, height = (height, width) if _display_transform(frame)[0] else (width, height)
     policy.check_pixels(width, height, content.name)
-    yield {"width": width, "height": height, "duration": duration, "has_sound": "audio" in kinds}
+    yield {"width": width, "height": height, "duration": duration, "has_sound": has_sound}
     yield times
     yield keyframes
 
@@ -64,23 +63,18 @@ def frames(
             yield _upright(found[1], size)
 
 
-def _timeline(
-    container: Any, stream: Any, name: str, kinds: set[str]
-) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
-    """Returns the frames' times, the key frames' times and the duration, from the packets.
-
-    Adds to `kinds` the type of each track that has data, since a recorder with no microphone leaves one empty.
-    """
+def _timeline(container: Any, stream: Any, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64], float, bool]:
+    """Returns the frames' times, the key frames' times, the duration and whether there is sound, from the packets."""
     origin, tick, period = _start_time(container), float(stream.time_base), _frame_duration(stream)
     times, keyframes = array("d"), array("d")
-    has_pts, is_truncated, end, video_end = True, False, 0.0, 0.0
+    has_pts, has_sound, is_truncated, end, video_end = True, False, False, 0.0, 0.0
     for packet in _packets(container):
         if not packet.size:
             continue
         is_truncated, stamp = packet.is_corrupt, packet.dts if packet.pts is None else packet.pts
         until = float((stamp + (packet.duration or 0)) * packet.time_base) - origin if stamp is not None else 0
         end = max(end, until)
-        kinds.add(packet.stream.type)
+        has_sound |= packet.stream.type == "audio"  # a recorder with no microphone leaves its track empty
         if packet.stream_index != stream.index:
             continue
         has_pts, video_end = has_pts and packet.pts is not None, max(video_end, until)
@@ -93,31 +87,19 @@ def _timeline(
             raise MediaError(f"{name} has more than the limit of {MAX_INDEX_FRAMES:,} frames")
     if not times:
         raise MediaError(f"{name} is empty or truncated: it holds no frames")
-    kind = container.format.name
-    if kind == "avi" and stream.codec_context.has_b_frames:  # its stamps are in the order of decoding
-        has_pts = False
-    if kind in BROADCAST_FORMATS:
-        return _sorted_timeline(times, keyframes, has_pts, period, video_end)
-    # Some formats count their length from zero, and some from their first packet.
-    stated = (container.duration or 0) / av.time_base - max(origin, 0) if end else 0
-    if end < stated - DURATION_TOLERANCE - np.diff(np.sort(times)).max(initial=period):
-        raise MediaError(f"{name} is truncated: it holds {end:.1f} of its {stated:.1f} seconds")
-    if is_truncated:
-        raise MediaError(f"{name} is truncated: it ends in the middle of a frame")
-    return _sorted_timeline(times, keyframes, has_pts, period, video_end)
-
-
-def _sorted_timeline(
-    times: Sequence[float], keyframes: Sequence[float], has_pts: bool, period: float, end: float
-) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
-    if not has_pts:  # such frames can only be counted from the start
-        return np.arange(len(times)) * period, np.zeros(0), len(times) * period
+    if container.format.name not in BROADCAST_FORMATS:
+        # Some formats count their length from zero, and some from their first packet.
+        stated = (container.duration or 0) / av.time_base - max(origin, 0) if end else 0
+        if end < stated - DURATION_TOLERANCE - np.diff(np.sort(times)).max(initial=period):
+            raise MediaError(f"{name} is truncated: it holds {end:.1f} of its {stated:.1f} seconds")
+        if is_truncated:
+            raise MediaError(f"{name} is truncated: it ends in the middle of a frame")
+    is_in_decoding_order = container.format.name == "avi" and stream.codec_context.has_b_frames
+    if not has_pts or is_in_decoding_order:  # such frames can only be counted from the start
+        return np.arange(len(times)) * period, np.zeros(0), len(times) * period, has_sound
     ordered = np.unique(times)
-    return (
-        ordered,
-        np.unique([ordered[0], *keyframes]),
-        end if end > ordered[-1] + TIME_EPSILON else float(ordered[-1] + period),
-    )
+    duration = video_end if video_end > ordered[-1] + TIME_EPSILON else float(ordered[-1] + period)
+    return ordered, np.unique([ordered[0], *keyframes]), duration, has_sound
 
 
 class _FrameCursor:
