@@ -58,9 +58,8 @@ class _Loader:
             kind = self._kind(content)
             found = unpack(content, self._unpacking) if kind in ("a document", "text") else []
             found += unpack(content, self._unpacking, read_attachments) if kind == "a PDF" else []
-            matches = [
-                file for file in found if isinstance(file, Attachment) and f"{path}/".startswith(f"{file.name}/")
-            ]
+            files = (file for file in found if isinstance(file, Attachment))
+            matches = [file for file in files if f"{path}/".startswith(f"{file.name}/")]
             if not matches:
                 causes = (text for text in found if isinstance(text, str) and f"{content.name}/{path} " in text)
                 raise MediaError(next(causes, f"{content.name} has no attachment {path!r:.200}"))
@@ -77,10 +76,9 @@ class _Loader:
         self.notices += [notice for notice in found if isinstance(notice, str)]
         for name, data in (file for file in found if isinstance(file, Attachment)):
             self._unpacking.check_depth(depth + 1)
+            path = f"{attachment}/{name}" if attachment else name
             try:
-                self.add(
-                    Content(f"{content.name}/{name}", data), f"{attachment}/{name}" if attachment else name, depth + 1
-                )
+                self.add(Content(f"{content.name}/{name}", data), path, depth + 1)
             except LimitError:
                 raise
             except MediaError as error:

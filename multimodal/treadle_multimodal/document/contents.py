@@ -22,9 +22,9 @@ class PageWord:
     """
 
     text: str
-    box: Sequence[float]  # [left, top, right, bottom], in fractions of the upright page
-    score: float = 1.0  # the reader's probability for its least certain character; 1 in a text layer
-    start: int = 0  # where it begins in its page's `text`
+    box: Sequence[float]
+    score: float = 1.0
+    start: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,7 @@ class Contents:
 
     name: str
     pages: Sequence[PageText]
-    notices: Sequence[str] = ()  # what could not be read, or was read in a way that deserves a look
+    notices: Sequence[str] = ()
 
     @property
     def text(self) -> str:

@@ -50,9 +50,8 @@ class PageWords:
             remaining = (word.quarter_turns - quarter_turns) % 4
             return word._replace(box=turned_box(word.box, quarter_turns), quarter_turns=remaining)
 
-        return PageWords(
-            *([turn(word) for word in part] for part in (self.words, self.ocr_layer, self.notes, self.lost))
-        )
+        parts = self.words, self.ocr_layer, self.notes, self.lost
+        return PageWords(*([turn(word) for word in part] for part in parts))
 
     def laid_out(self, width: float, height: float, skew: float = 0.0) -> tuple[str, list[PageWord]]:
         """The words of each direction as a block, the largest first, and then the notes."""

@@ -128,16 +128,10 @@ class _DocumentReader:
             return PageText(number, *words.laid_out(*size, skew))
 
         is_whole = page is None or page.needs_whole_reading
-        found, written = (
-            list(self._recognitions(picture)),
-            BoxIndex((word.box, word.text) for word in words.words + words.lost),
-        )
-        new = [
-            word
-            for box, recognition in found
-            for word in _placed(recognition, box)
-            if not _is_in_text_layer(word, written)
-        ]
+        found = list(self._recognitions(picture))
+        written = BoxIndex((word.box, word.text) for word in words.words + words.lost)
+        recognized = (word for box, recognition in found for word in _placed(recognition, box))
+        new = [word for word in recognized if not _is_in_text_layer(word, written)]
         if words.lost or (page and page.has_noise and not new):
             self.problems[UNDECODED].append(number)
         if not new:

@@ -43,9 +43,8 @@ def spell_word(glyphs: Sequence[str], line_is_right_to_left: bool) -> str:
     """One word of a line that has right-to-left text, from its glyphs as they stand from left to right."""
     word = "".join(glyphs)
     if RIGHT_TO_LEFT.search(word):
-        runs = [
-            (is_forward, [glyphs[i] for i in run]) for is_forward, run in groupby(range(len(glyphs)), _forward(glyphs))
-        ]
+        directions = groupby(range(len(glyphs)), lambda index: _is_forward(glyphs, index))
+        runs = [(is_forward, [glyphs[index] for index in run]) for is_forward, run in directions]
         word = "".join("".join(run if is_forward else run[::-1]) for is_forward, run in reversed(runs))
     elif line_is_right_to_left and (found := PUNCTUATED.fullmatch(word)):
         word = found[3][::-1] + found[2] + found[1][::-1]
@@ -55,13 +54,9 @@ def spell_word(glyphs: Sequence[str], line_is_right_to_left: bool) -> str:
     return word
 
 
-def _forward(glyphs: Sequence[str]) -> Callable[[int], bool]:
+def _is_forward(glyphs: Sequence[str], index: int) -> bool:
     """Latin letters and numbers, with the marks inside them, run from left to right in every script."""
-
-    def is_forward(index: int) -> bool:
-        if unicodedata.bidirectional(glyphs[index][0]) in ("L", "EN", "AN"):
-            return True
-        around = glyphs[index - 1 : index + 2 : 2] if index else ()
-        return len(around) == 2 and all(glyph[0].isalnum() and not RIGHT_TO_LEFT.search(glyph) for glyph in around)
-
-    return is_forward
+    if unicodedata.bidirectional(glyphs[index][0]) in ("L", "EN", "AN"):
+        return True
+    around = glyphs[index - 1 : index + 2 : 2] if index else ()
+    return len(around) == 2 and all(glyph[0].isalnum() and not RIGHT_TO_LEFT.search(glyph) for glyph in around)

@@ -90,7 +90,7 @@ def _names(content: Content, unpacking: Unpacking, depth: int = 1) -> Iterator[s
         for name in archive.members:
             inner: list[str] = []
             try:
-                if re.match(ZIP_SIGNATURE, archive.head(name)):
+                if re.match(ZIP_SIGNATURE, next(archive.chunks(name, 4), b"")):
                     inner = list(_names(Content(name, archive.read(name)), unpacking, depth + 1))
             except LimitError:
                 raise
@@ -128,13 +128,26 @@ class _Archive:
         }
         unpacking.count(len(self.members), sum(entry.file_size for entry in self.members.values()))
 
-    def head(self, path: str) -> bytes:
-        return next(_chunks(self._zip, self.members[path], f"{self._name}/{path}", self._password, 4), b"")
-
     def read(self, path: str) -> bytes:
         data = io.BytesIO()
-        data.writelines(_chunks(self._zip, self.members[path], f"{self._name}/{path}", self._password))
+        data.writelines(self.chunks(path))
         return data.getvalue()
+
+    def chunks(self, path: str, size: int = 1 << 20) -> Iterator[bytes]:
+        """Unpacks a member in pieces. One read would unpack it all, and only then cut it to the size that it claims."""
+        entry, name, password = self.members[path], f"{self._name}/{path}", self._password
+        if entry.compress_type not in (STORED, DEFLATED):
+            raise MediaError(f"{name} is compressed by a method that is not supported; zip it again with Deflate")
+        if entry.flag_bits & ENCRYPTED and not password:
+            raise MediaError(f"{name} is encrypted; give its password")
+        try:
+            with self._zip.open(entry, pwd=password.encode(errors="replace") if password else None) as member:
+                while chunk := member.read(size):
+                    yield chunk
+        except Exception as error:  # of many unrelated types
+            if entry.flag_bits & ENCRYPTED:
+                raise MediaError(f"{name} is encrypted, and the password is wrong") from error
+            raise MediaError(f"{name} is damaged: {one_line(error)}") from error
 
 
 class _LimitedReads:
@@ -170,19 +183,3 @@ def _decoded_names(entries: list[Any]) -> list[str]:
     found = chardet.detect(b"\n".join(unmarked.values()), include_encodings=NAME_ENCODINGS, no_match_encoding="cp850")
     encoding = found["encoding"] or "cp850"
     return [unmarked[entry].decode(encoding, "replace") if entry in unmarked else entry.filename for entry in entries]
-
-
-def _chunks(archive: Any, entry: Any, name: str, password: str | None, size: int = 1 << 20) -> Iterator[bytes]:
-    """Unpacks a member in pieces. One read would unpack it all, and only then cut it to the size that it claims."""
-    if entry.compress_type not in (STORED, DEFLATED):
-        raise MediaError(f"{name} is compressed by a method that is not supported; zip it again with Deflate")
-    if entry.flag_bits & ENCRYPTED and not password:
-        raise MediaError(f"{name} is encrypted; give its password")
-    try:
-        with archive.open(entry, pwd=password.encode(errors="replace") if password else None) as member:
-            while chunk := member.read(size):
-                yield chunk
-    except Exception as error:  # of many unrelated types
-        if entry.flag_bits & ENCRYPTED:
-            raise MediaError(f"{name} is encrypted, and the password is wrong") from error
-        raise MediaError(f"{name} is damaged: {one_line(error)}") from error

@@ -177,10 +177,8 @@ class _MailReader:
 
 
 def _is_body(part: Any) -> bool:
-    # A multipart whose boundary is missing has only text.
-    is_text = part.get_content_type() in BODY_TYPES or (
-        part.get_content_maintype() == "multipart" and not part.is_multipart()
-    )
+    lacks_boundary = part.get_content_maintype() == "multipart" and not part.is_multipart()  # so it has only text
+    is_text = part.get_content_type() in BODY_TYPES or lacks_boundary
     return is_text and part.get_content_disposition() != "attachment" and not part.get_filename()
 
 

@@ -266,9 +266,8 @@ def _is_prose(left: Lines, right: Lines) -> bool:
 
 def _is_sentence(cell: Cell) -> bool:
     is_unspaced = len(cell.text) >= 10 and max(cell.text) >= "\u2e80"
-    is_wordy = len(cell.words) >= 4 and 2 * sum(not word.word.text[0].isupper() for word in cell.words) >= len(
-        cell.words
-    )
+    uncapitalized = sum(not word.word.text[0].isupper() for word in cell.words)
+    is_wordy = len(cell.words) >= 4 and 2 * uncapitalized >= len(cell.words)
     return cell.right - cell.left >= PROSE_WIDTH * cell.height and (is_unspaced or is_wordy) and not cell.is_number
 
 

@@ -159,9 +159,8 @@ def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
         for (left, right), gap in zip(pairwise(cell.words), gaps, strict=True):
             slack = 0.1 * cell.height
             aligned = bisect.bisect(edges, right.left + slack) - bisect.bisect(edges, right.left - slack)
-            is_edge = aligned >= 2 and gap > max(
-                (NARROW_GAP if left.is_exact else WIDE_GAP) * cell.height, 1.3 * narrowest
-            )
+            least = max((NARROW_GAP if left.is_exact else WIDE_GAP) * cell.height, 1.3 * narrowest)
+            is_edge = aligned >= 2 and gap > least
             if (is_edge and right.word.text[0] not in COLONS) or _are_two_numbers(left, right):
                 pieces.append([])
             pieces[-1].append(right)

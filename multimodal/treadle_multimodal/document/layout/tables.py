@@ -134,9 +134,8 @@ def _is_aligned(column: Column) -> bool:
     edges = [(cell.left, cell.right, (cell.left + cell.right) / 2) for cell in cells]
     for places in zip(*edges, strict=True):
         usual = statistics.median_low(places)
-        if 2 * sum(abs(x - usual) <= ALIGNED * cell.height for x, cell in zip(places, cells, strict=True)) >= len(
-            cells
-        ):
+        aligned = sum(abs(x - usual) <= ALIGNED * cell.height for x, cell in zip(places, cells, strict=True))
+        if 2 * aligned >= len(cells):
             return True
     return not cells
 
@@ -145,9 +144,8 @@ def _lines(rows: list[Row], columns: list[Column], step: int) -> list[Line]:
     grid: list[Line] = [[column.cells.get(number) for column in columns] for number in range(len(rows))]
     totals = _totals(rows, grid)
     # A column that only the totals use would be empty in every line.
-    used = [
-        index for index in range(len(columns)) if any(line[index] for n, line in enumerate(grid) if n not in totals)
-    ]
+    body = [line for number, line in enumerate(grid) if number not in totals]
+    used = [index for index in range(len(columns)) if any(line[index] for line in body)]
     return [
         [line[index] for index in used] if number not in totals and any(line) else _plain(row, step)
         for number, (row, line) in enumerate(zip(rows, grid, strict=True))

@@ -66,10 +66,8 @@ def _with_centred_cells_joined(rows: list[Row]) -> list[Row]:
 def _centred(before: list[Row], rows: list[Row], after: list[Row]) -> Row | None:
     if any(below.gap_below(above) > LEADING for above, below in pairwise(rows)):
         return None
-    if any(
-        below.gap_below(above) < OVERLAPPING
-        for above, below in [*product(before, rows[:1]), *product(rows[-1:], after)]
-    ):
+    borders = [*product(before, rows[:1]), *product(rows[-1:], after)]
+    if any(below.gap_below(above) < OVERLAPPING for above, below in borders):
         return None  # two columns whose lines are out of step
     if len(rows) == 3 and _is_around_item(before, rows, after):
         upper = _stacked(rows[0], rows[1])
@@ -82,9 +80,8 @@ def _centred(before: list[Row], rows: list[Row], after: list[Row]) -> Row | None
         return None
     halfway, reach = (wrapped[0].middle + wrapped[0].last_middle) / 2, (wrapped[0].last_middle - wrapped[0].middle) / 5
     is_centred = all(abs(cell.middle - halfway) < reach for cell in row.cells if len(cell.lines) == 1)
-    return (
-        row if is_centred and reach < 0.35 * row.height and (len(rows) == 3 or row.cells[0].words[0].is_exact) else None
-    )
+    is_certain = len(rows) == 3 or row.cells[0].words[0].is_exact
+    return row if is_centred and reach < 0.35 * row.height and is_certain else None
 
 
 def _is_around_item(before: list[Row], rows: list[Row], after: list[Row]) -> bool:

@@ -3,7 +3,7 @@
 import io
 import re
 import zipfile
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lxml import etree
 
@@ -44,18 +44,15 @@ def parse_file(text: str, context: Context) -> Element:
     _check_tags([xml], context)
     _refuse_entities([xml], context)
     # A picture is one text node, which may pass the parser's usual limit of 10 MB.
-    parser = etree.XMLParser(
-        encoding="utf-8", huge_tree=True, resolve_entities=False, remove_comments=True, remove_pis=True
-    )
-    return etree.fromstring(xml, parser)
+    return parse(xml, encoding="utf-8", huge_tree=True)
 
 
 def is_xml(name: str) -> bool:
     return name.lower().endswith(XML_SUFFIXES)
 
 
-def parse(xml: bytes) -> Element:
-    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+def parse(xml: bytes, **options: Any) -> Element:
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True, **options)
     return etree.fromstring(xml, parser)
 
 

@@ -30,9 +30,8 @@ def read_attachments(content: Content, unpacking: Unpacking) -> Iterator[Attachm
     limits = [field.name for field in fields(pypdf.Configuration) if field.name.endswith("maximum_output_length")]
     for specification in _specifications(reader):
         unpacking.count(files=1)
-        name = re.sub(
-            r"[/\\]", "_", str(specification["/UF"] if "/UF" in specification else specification.get("/F", ""))
-        )
+        given = specification["/UF"] if "/UF" in specification else specification.get("/F", "")
+        name = re.sub(r"[/\\]", "_", str(given))
         try:
             with pypdf.apply_configuration(None, **dict.fromkeys(limits, unpacking.bytes_left + 1)):
                 data = next(iter(specification["/EF"].values())).get_object().get_data()

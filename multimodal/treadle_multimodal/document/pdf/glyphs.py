@@ -22,9 +22,7 @@ from treadle_multimodal.document.pdf.objects import address, display_matrix
 ASCENT, DESCENT = 0.8, 0.2  # of a glyph's box, in ems. Fonts' own figures are too often wrong.
 SMALLEST = 1.0  # points
 NOT_TEXT = ("Cc", "Co", "Cs", "Cn")  # Unicode's categories
-HYPHENS = dict.fromkeys(
-    "\x02\xad\ufffe", "-"
-)  # PDFium's marks for one at the end of a line, and a soft one that is drawn
+HYPHENS = "\x02", "\ufffe"  # PDFium's marks for one at the end of a line
 IGNORED = frozenset("\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff")
 LIGATURE = re.compile("[\ufb00-\ufdff\ufe70-\ufefc\u2f00-\u2fd5]")  # also Arabic's shaped forms, and radicals as hanzi
 RARE_SYMBOLS = re.compile(r"[!\"#$%&*+;<=>?@\[\\\]^`{|}~¡-¿×÷]")
@@ -120,9 +118,8 @@ def _glyphs(layer: Any, to_page: Any) -> Iterator[Glyph]:
             last.text = text + last.text if text == "ل" and last.text in "اأإآ" else last.text + text
             continue
         place = middle - half, middle + half, baseline, source.size, source.angle
-        yield (
-            last := Glyph(text, source, ink, *place, is_noise, is_unmapped and not source.is_font_embedded, follows_gap)
-        )
+        is_lost = is_unmapped and not source.is_font_embedded
+        yield (last := Glyph(text, source, ink, *place, is_noise, is_lost, follows_gap))
         follows_gap = False
 
 

@@ -58,12 +58,8 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
     text = find_words(shown, size)
     if len(text.noise) > len(text.words):
         text = text._replace(words=[], slanted=[])
-    words = PageWords(
-        text.words + annotations.words,
-        [],
-        text.slanted + annotations.comments,
-        [PlacedWord("", box) for box in text.lost],
-    )
+    lost = [PlacedWord("", box) for box in text.lost]
+    words = PageWords(text.words + annotations.words, notes=text.slanted + annotations.comments, lost=lost)
 
     drawings = _legible([*pictures, *annotations.stamps, *_outlines(objects, size)], size)
     if text.words:  # otherwise the whole page is read

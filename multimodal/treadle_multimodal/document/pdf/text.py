@@ -177,9 +177,8 @@ def _is_in_gap(before: list[Glyph], after: list[Glyph]) -> bool:
 
 def _is_overprint(last: Glyph, glyph: Glyph) -> bool:
     is_shadow = abs(glyph.baseline - last.baseline) > 0.02 * glyph.size
-    return glyph.text == last.text and abs(glyph.start - last.start) < (0.8 if is_shadow else 0.4) * (
-        last.end - last.start
-    )
+    reach = (0.8 if is_shadow else 0.4) * (last.end - last.start)
+    return glyph.text == last.text and abs(glyph.start - last.start) < reach
 
 
 def _tracking(glyphs: list[Glyph], gaps: list[float], spaced: list[bool]) -> float:

@@ -41,13 +41,9 @@ class TextLine:
 
     def crop(self, picture: Image.Image, height: int, max_width: int) -> Image.Image:
         """The line's pixels, level and `height` high. Past the picture's edge, the edge is continued."""
-        left, top, right, bottom = self.bounds()
-        left, top, right, bottom = (
-            math.floor(left) - 2,
-            math.floor(top) - 2,
-            math.ceil(right) + 2,
-            math.ceil(bottom) + 2,
-        )
+        bounds = self.bounds()
+        left, top = (math.floor(edge) - 2 for edge in bounds[:2])
+        right, bottom = (math.ceil(edge) + 2 for edge in bounds[2:])
         patch = crop_with_edges(picture, (left, top, right, bottom))
         corners = [self.point(along, down) for along, down in ((0, 0), (0, 1), (1, 1), (1, 0))]
         quad = [value for x, y in corners for value in (x - left, y - top)]

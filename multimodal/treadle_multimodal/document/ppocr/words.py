@@ -45,13 +45,8 @@ def split_words(reading: LineReading, size: tuple[int, int]) -> list[PageWord]:
         box = reading.line.bounds((left / width, top / height, max(right, left + 1) / width, bottom / height))
         fractions = [min(max(value / side, 0.0), 1.0) for value, side in zip(box, size * 2, strict=True)]
         text = "".join(character.text for character in word)
-        words.append(
-            PageWord(
-                text if is_wide else text.translate(_NARROW_FORMS),
-                fractions,
-                min(character.probability for character in word),
-            )
-        )
+        score = min(character.probability for character in word)
+        words.append(PageWord(text if is_wide else text.translate(_NARROW_FORMS), fractions, score))
     return words
 
 

@@ -1,7 +1,6 @@
 """What a Word document's styles and list definitions add to its text."""
 
 import re
-from collections.abc import Iterator
 from functools import cache
 
 from treadle_multimodal.document.office.list_numbers import BULLET, list_number
@@ -25,27 +24,23 @@ def is_on(switch: Element | None) -> bool:
 class WordStyles:
     def __init__(self, document: Part) -> None:
         self._styles = {attribute(style, "styleId"): style for style in related_elements(document, "styles", "style")}
-        self._inherited = cache(self._find_inherited)
+        self.inherited = cache(self._find_inherited)
 
     def find(self, element: Element, path: str) -> Element | None:
         """A property of a paragraph or a run, such as "rPr/vanish": its own, or else that of its style."""
         if (own := element.find(_in_any_namespace(path))) is not None:
             return own
-        return self._inherited(value(element, "pPr/pStyle" if path.startswith("p") else "rPr/rStyle"), path)
+        return self.inherited(value(element, "pPr/pStyle" if path.startswith("p") else "rPr/rStyle"), path)
 
-    def inherited(self, style: str, path: str) -> Element | None:
-        return self._inherited(style, path)
-
-    def _find_inherited(self, style: str, path: str) -> Element | None:
-        found = (ancestor.find(_in_any_namespace(path)) for ancestor in self._ancestors(style))
-        return next((element for element in found if element is not None), None)
-
-    def _ancestors(self, name: str) -> Iterator[Element]:
+    def _find_inherited(self, name: str, path: str) -> Element | None:
+        """A property of a style, or else of the nearest one that it is based on."""
         for _ in range(MAX_STYLE_DEPTH):
             if (style := self._styles.get(name)) is None:
-                return
-            yield style
+                break
+            if (found := style.find(_in_any_namespace(path))) is not None:
+                return found
             name = value(style, "basedOn")
+        return None
 
 
 class Numbering:

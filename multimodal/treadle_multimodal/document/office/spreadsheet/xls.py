@@ -37,7 +37,8 @@ def read(data: bytes, context: Context) -> None:
                 extras.add_to(sheet, index)
                 sheet.finish()
             book.unload_sheet(index)
-        extras.give_notice()
+    if extras.chart_sheets:
+        context.notice("sheets that are only a chart were not read")
 
 
 def _format_code(book: Any, number: int) -> str:

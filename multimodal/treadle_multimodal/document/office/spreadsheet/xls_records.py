@@ -53,7 +53,7 @@ class Extras:
     def __init__(self, stream: bytes, context: Context) -> None:
         self._context = context
         self._sheets: list[list[Record]] = []
-        self._chart_sheets = 0
+        self.chart_sheets = 0
         group: list[bytes] = []
         kept: list[Record] = []
         depth = 0
@@ -62,7 +62,7 @@ class Extras:
                 version, contents = struct.unpack_from("<HH", pieces[0])
                 kept = []
                 self._sheets += [kept] * (contents == WORKSHEET and version == EXCEL_97)
-                self._chart_sheets += contents == CHART_SHEET
+                self.chart_sheets += contents == CHART_SHEET
             elif kind == PASSWORD:
                 raise MediaError(f"{context.name} is encrypted as by Excel 95, which is not supported; save it as xlsx")
             elif kind == DRAWING_GROUP:
@@ -97,16 +97,11 @@ class Extras:
                 (sheet.headers if kind == HEADER else sheet.footers).append(margin_text(text))
         for kind, count, content in _drawing_records(b"".join(drawing)):
             if kind == PROPERTIES:
-                number = dict(struct.iter_unpack("<HI", content[: 6 * min(count, len(content) // 6)])).get(
-                    PICTURE_PROPERTY
-                )
+                properties = dict(struct.iter_unpack("<HI", content[: 6 * min(count, len(content) // 6)]))
+                number = properties.get(PICTURE_PROPERTY)
                 sheet.drawings.append((0, self._context.picture(self._pictures.get(number)) if number else []))
             elif kind == ANCHOR and sheet.drawings:
                 sheet.drawings[-1] = (int.from_bytes(content[6:8], "little") + 1, sheet.drawings[-1][1])
-
-    def give_notice(self) -> None:
-        if self._chart_sheets:
-            self._context.notice("sheets that are only a chart were not read")
 
 
 def _records(stream: bytes) -> Iterator[Record]:
