@@ -134,6 +134,12 @@ def test_a_module_of_macros_is_no_sheet():
     assert text(edited(data, "xl/workbook.xml", "</sheets>", '<sheet name="Module" r:id=""/></sheets>')) == "a"
 
 
+def test_a_range_of_hidden_columns_is_cut_to_the_sheet():
+    data = workbook(lambda _, sheet: sheet.write_row("A1", ["a", "b", "c"]))
+    columns = f'<cols><col min="{-(10**12)}" max="1" hidden="1"/><col min="3" max="{10**12}" hidden="1"/></cols>'
+    assert text(edited(data, SHEET, "<sheetData>", f"{columns}<sheetData>")) == "b"
+
+
 def test_a_far_cell_adds_no_empty_rows_or_columns():
     def fill(_, sheet):
         sheet.write("A1", "near")

@@ -83,7 +83,7 @@ class _WorkbookReader:
             if (tag := local_name(element)) == "row":
                 self._read_row(element, parser, sheet)
             elif tag == "col" and element.get("hidden") in TRUE:
-                first, last = int(element.get("min", "1")), min(int(element.get("max", "0")), MAX_COLUMNS)
+                first, last = max(int(element.get("min", "1")), 1), min(int(element.get("max", "0")), MAX_COLUMNS)
                 sheet.hidden_columns.update(range(first, last + 1))
             elif tag == "mergeCell":
                 merged.append(range_boundaries(element.get("ref", "A1")))
