@@ -1,7 +1,5 @@
 """Converts in-memory embeddings and video frames to files, so that later steps handle only bytes."""
 
-from __future__ import annotations
-
 import io
 import math
 from dataclasses import dataclass, field

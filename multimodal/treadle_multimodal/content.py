@@ -4,8 +4,6 @@ To add a picture format that Pillow reads, add a row to `FORMATS` in `image/pict
 see `document/formats.py`.
 """
 
-from __future__ import annotations
-
 import base64
 import re
 from typing import Any, TypeAlias

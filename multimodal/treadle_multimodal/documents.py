@@ -1,7 +1,5 @@
 """Loads a document together with the files inside it, under limits that they all share."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking, as_media_error

@@ -1,7 +1,5 @@
 """The interface of a model family's preprocessor, which turns media into prompt text and tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

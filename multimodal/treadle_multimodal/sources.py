@@ -1,7 +1,5 @@
 """Resolves a path, URL, file object or in-memory image to its bytes, under a `MediaPolicy`."""
 
-from __future__ import annotations
-
 import base64
 import errno
 import io

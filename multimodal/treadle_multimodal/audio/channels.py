@@ -1,7 +1,5 @@
 """Finds channels that hold the same sound, as in a mono recording that was saved as stereo."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Decodes the audio of any file that FFmpeg knows, and detects truncation."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from itertools import chain

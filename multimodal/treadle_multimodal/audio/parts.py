@@ -3,8 +3,6 @@
 A recorder that dies leaves an old length in its header, and `cat` leaves one header after another.
 """
 
-from __future__ import annotations
-
 import re
 import struct
 from typing import BinaryIO, NamedTuple

@@ -1,7 +1,5 @@
 """A recording: its header when a request is made, and its sound a block at a time."""
 
-from __future__ import annotations
-
 import io
 import logging
 import os

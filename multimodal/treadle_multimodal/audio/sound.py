@@ -1,7 +1,5 @@
 """Audio as the input of a model with an audio tower."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

@@ -3,8 +3,6 @@
 To add a format, write a `Reader` and call it in `_read`. Unless the format is text, add its first bytes to `SIGNATURE`.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace

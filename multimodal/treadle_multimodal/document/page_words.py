@@ -9,10 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from treadle_multimodal.document.boxes import (
-    Box,
-    turned_box,
-)
+from treadle_multimodal.document.boxes import Box, turned_box
 from treadle_multimodal.document.contents import PageWord
 from treadle_multimodal.document.layout.page import TextBuilder, lay_out
 

@@ -1,7 +1,5 @@
 """A loaded document that is more than one text or one file's pages: an office file, a mail, an archive and the like."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 

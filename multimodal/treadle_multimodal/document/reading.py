@@ -1,7 +1,5 @@
 """Reads a loaded document: its text layer where it has one, and the rest through a reader of pictures."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections import defaultdict
@@ -11,11 +9,7 @@ from dataclasses import replace
 
 import PIL.Image
 
-from treadle_multimodal.document.boxes import (
-    Box,
-    BoxIndex,
-    turned_box,
-)
+from treadle_multimodal.document.boxes import Box, BoxIndex, turned_box
 from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
 from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.parts import CompoundDocument, FlowPage, Part

@@ -1,7 +1,5 @@
 """What the layout needs to know of writing systems: their direction, and whether they use spaces."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Callable, Sequence
 from itertools import groupby

@@ -1,7 +1,5 @@
 """Preprocessing for a model that runs through transformers, whose own processor makes the tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Gemma 3 stretches every picture over one square, which gives a fixed number of tokens."""
 
-from __future__ import annotations
-
 import PIL.Image
 
 from treadle_multimodal.families.settings import (

@@ -1,7 +1,5 @@
 """Gemma 4 resizes a picture, at its own shape, to fill a number of tokens. It hears 30 seconds at a time."""
 
-from __future__ import annotations
-
 import math
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """Idefics3 and SmolVLM see a picture as a grid of square tiles, then once more whole, in one tile."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

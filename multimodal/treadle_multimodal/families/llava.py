@@ -1,7 +1,5 @@
 """LLaVA sees one square. A picture is padded or stretched to it; only detail "high" crops, where transformers does."""
 
-from __future__ import annotations
-
 import numpy as np
 import PIL.Image
 

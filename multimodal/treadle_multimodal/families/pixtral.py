@@ -1,7 +1,5 @@
 """Mistral 3 and LightOnOCR see a picture at its own shape, shrunk to a longest edge, with a token for each square."""
 
-from __future__ import annotations
-
 import math
 
 import PIL.Image

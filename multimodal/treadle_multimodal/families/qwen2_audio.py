@@ -1,7 +1,5 @@
 """Qwen2-Audio takes Whisper's spectrogram of up to 30 seconds, so longer audio is split into windows."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import numpy as np

@@ -3,8 +3,6 @@
 A token has three positions: its time, its row and its column. A plan's grid is the number of each.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

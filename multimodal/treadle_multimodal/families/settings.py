@@ -1,7 +1,5 @@
 """Validates a checkpoint's preprocessor settings, and resizes and normalizes pictures by them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """SmolVLM2 sees pictures as Idefics3 does, and a video as a tile for each frame, in the words it was trained with."""
 
-from __future__ import annotations
-
 import os
 from datetime import timedelta
 

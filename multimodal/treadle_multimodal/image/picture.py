@@ -1,7 +1,5 @@
 """Picture files: the header when a request is made, the pixels only when the model needs them."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import io

@@ -1,7 +1,5 @@
 """Converts any pixel format to upright, opaque 8-bit RGB."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import struct

@@ -1,7 +1,5 @@
 """Opens audio and video with FFmpeg, and detects truncation, which FFmpeg does not report."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import struct

@@ -1,7 +1,5 @@
 """A file's bytes, in memory or still on disk."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 from dataclasses import dataclass, field

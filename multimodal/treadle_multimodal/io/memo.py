@@ -1,7 +1,5 @@
 """Caches what is read from files by their content, so that a file seen before is not opened again."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections import OrderedDict

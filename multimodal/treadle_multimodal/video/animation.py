@@ -1,7 +1,5 @@
 """Animated GIF, WebP, PNG and AVIF, with the same `index` and `frames` as `movie`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Video files, through FFmpeg: the time of every frame from its packets, and chosen frames by seeking."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import itertools

@@ -1,7 +1,5 @@
 """Zip archives: all their files at once, or one by a path that leads through the archive."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Iterator

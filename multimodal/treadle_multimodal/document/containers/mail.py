@@ -1,7 +1,5 @@
 """Mail in MIME, as in .eml and mbox files: its main headers and its body as one page, and its attachments."""
 
-from __future__ import annotations
-
 import codecs
 import email.policy
 import itertools

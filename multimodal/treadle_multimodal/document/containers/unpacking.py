@@ -1,7 +1,5 @@
 """What the readers of one file and of all the files inside it share: the caller's options, and the limits."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

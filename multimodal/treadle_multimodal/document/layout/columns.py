@@ -4,8 +4,6 @@ A gutter runs between a table's columns too, and between labels and their values
 leaving two blocks interleaved, so rows are split only on evidence that the two sides are independent.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 import re

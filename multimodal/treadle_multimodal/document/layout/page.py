@@ -1,7 +1,5 @@
 """Lays out words with boxes as the text that a person would read from the page, in few tokens."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterator, Sequence
 from itertools import pairwise

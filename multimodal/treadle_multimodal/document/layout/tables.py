@@ -1,7 +1,5 @@
 """Finds the tables in a block of rows, so that each value stays under its heading."""
 
-from __future__ import annotations
-
 import bisect
 import statistics
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Makes one row of the lines that a table's row takes when its cells wrap."""
 
-from __future__ import annotations
-
 import bisect
 from itertools import pairwise, product
 

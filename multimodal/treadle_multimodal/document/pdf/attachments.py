@@ -1,7 +1,5 @@
 """The files attached to a PDF or to its pages. They are read by pypdf, as PDFium unpacks one with no limit on size."""
 
-from __future__ import annotations
-
 import io
 import logging
 import re

@@ -1,7 +1,5 @@
 """PDFs, through PDFium: each page's size and text layer when a request is made, its pixels when they are needed."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math
@@ -12,9 +10,7 @@ from typing import Any, NamedTuple
 
 import PIL.Image
 
-from treadle_multimodal.document.boxes import (
-    Box,
-)
+from treadle_multimodal.document.boxes import Box
 from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pages import chosen_pages
 from treadle_multimodal.image.picture import Picture, Size

@@ -1,7 +1,5 @@
 """What was typed, ticked or remarked on a PDF's pages, which is no part of its text layer."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import re
@@ -11,11 +9,7 @@ from typing import Any
 
 import pypdfium2.raw as raw
 
-from treadle_multimodal.document.boxes import (
-    Box,
-    area,
-    in_fractions,
-)
+from treadle_multimodal.document.boxes import Box, area, in_fractions
 from treadle_multimodal.document.page_words import PlacedWord
 from treadle_multimodal.document.pdf.objects import display_matrix
 from treadle_multimodal.document.scripts import is_right_to_left

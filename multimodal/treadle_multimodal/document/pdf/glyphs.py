@@ -1,7 +1,5 @@
 """A PDF page's glyphs: which letters they stand for, if that can be trusted, and where they are."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import math
@@ -14,9 +12,7 @@ from typing import Any, NamedTuple
 
 import pypdfium2.raw as raw
 
-from treadle_multimodal.document.boxes import (
-    Box,
-)
+from treadle_multimodal.document.boxes import Box
 from treadle_multimodal.document.pdf.objects import address, display_matrix
 
 ASCENT, DESCENT = 0.8, 0.2  # of a glyph's box, in ems. Fonts' own figures are too often wrong.

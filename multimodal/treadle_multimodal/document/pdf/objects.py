@@ -1,7 +1,5 @@
 """What a PDF page draws and where, and its pixels with some of that left out."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Iterable, Iterator
@@ -12,10 +10,7 @@ import pypdfium2
 import pypdfium2.raw as raw
 from numpy.typing import NDArray
 
-from treadle_multimodal.document.boxes import (
-    Box,
-    in_fractions,
-)
+from treadle_multimodal.document.boxes import Box, in_fractions
 
 RENDER_FLAGS = raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER
 

@@ -1,7 +1,5 @@
 """Describes one PDF page: its size, its words, and which parts of it only a reader of pictures can read."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import statistics
@@ -10,15 +8,7 @@ from typing import Any
 
 import pypdfium2.raw as raw
 
-from treadle_multimodal.document.boxes import (
-    Box,
-    BoxIndex,
-    area,
-    in_fractions,
-    intersection,
-    turned_box,
-    union,
-)
+from treadle_multimodal.document.boxes import Box, BoxIndex, area, in_fractions, intersection, turned_box, union
 from treadle_multimodal.document.page_words import PageWords, PlacedWord
 from treadle_multimodal.document.pdf.forms import read_annotations
 from treadle_multimodal.document.pdf.glyphs import Glyph

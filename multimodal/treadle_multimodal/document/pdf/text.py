@@ -1,7 +1,5 @@
 """Joins a PDF page's glyphs into words, by where they stand and not by the order in which they were drawn."""
 
-from __future__ import annotations
-
 import math
 import re
 import statistics
@@ -11,13 +9,7 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeVar
 
-from treadle_multimodal.document.boxes import (
-    Box,
-    BoxIndex,
-    in_fractions,
-    share_inside,
-    union,
-)
+from treadle_multimodal.document.boxes import Box, BoxIndex, in_fractions, share_inside, union
 from treadle_multimodal.document.page_words import PlacedWord
 from treadle_multimodal.document.pdf.glyphs import Glyph
 from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, is_right_to_left, spell_word

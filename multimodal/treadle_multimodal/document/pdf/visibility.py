@@ -4,8 +4,6 @@ There are many ways to hide text: clipping, layers, masks, the background's own 
 page is drawn with and without its text, and a glyph counts as shown if that changes the pixels where it stands.
 """
 
-from __future__ import annotations
-
 import ctypes
 from functools import cached_property
 from itertools import count
@@ -17,12 +15,7 @@ import PIL.ImageChops
 import pypdfium2.raw as raw
 from numpy.typing import NDArray
 
-from treadle_multimodal.document.boxes import (
-    Box,
-    BoxIndex,
-    area,
-    intersection,
-)
+from treadle_multimodal.document.boxes import Box, BoxIndex, area, intersection
 from treadle_multimodal.document.pdf.glyphs import Glyph, read_glyphs
 from treadle_multimodal.document.pdf.objects import PageObject, address, bounds, left_out, render
 

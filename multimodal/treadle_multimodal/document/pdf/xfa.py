@@ -1,7 +1,5 @@
 """The data of an XFA form. Only Adobe's viewer draws such a form, and the PDF's own page stands in for it."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 from xml.parsers import expat
