@@ -52,7 +52,7 @@ def is_xml(name: str) -> bool:
 
 
 def parse(xml: bytes, **options: Any) -> Element:
-    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True, **options)
+    parser: etree.XMLParser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True, **options)
     return etree.fromstring(xml, parser)
 
 

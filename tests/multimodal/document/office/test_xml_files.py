@@ -87,6 +87,28 @@ def test_deleted_text_that_is_left_in_its_place_is_not_read():
     assert text(data) == "Due in 30 days\nPay\nThanks"
 
 
+def test_controls_fields_notes_and_tables_in_shapes_are_read():
+    prefixes = (
+        'xmlns:form="urn:oasis:names:tc:opendocument:xmlns:form:1.0" '
+        'xmlns:field="urn:openoffice:names:experimental:ooo-ms-interop:xmlns:field:1.0" '
+        'xmlns:loext="urn:org:documentfoundation:names:experimental:office:xmlns:loext:1.0"'
+    )
+    cells = "".join(f"<loext:table-cell><text:p>{value}</text:p></loext:table-cell>" for value in ("Fee", "5"))
+    body = f"""<text:section {prefixes}>
+    <office:forms><form:form>
+     <form:checkbox form:id="a" form:current-state="checked" form:label="Paid"/>
+     <form:text xml:id="b" form:current-value="Ann"/>
+    </form:form></office:forms>
+    <text:p><drawing:control drawing:control="a"/>by<drawing:control drawing:control="b"/></text:p>
+    <text:p>Signed <field:fieldmark field:type="vnd.oasis.opendocument.field.FORMCHECKBOX"/></text:p>
+    <text:p>4,250<text:note><text:note-citation>1</text:note-citation>
+     <text:note-body><text:p>Net</text:p></text:note-body></text:note></text:p>
+    <text:section text:display="none"><text:p>Draft</text:p></text:section>
+    <drawing:custom-shape><loext:table><loext:table-row>{cells}</loext:table-row></loext:table></drawing:custom-shape>
+    </text:section>"""
+    assert text(opendocument("text", body)) == "[x] Paid by Ann\nSigned [ ]\n4,250 [1]\n\nFee | 5\n\n[1] Net"
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_an_excel_xml_file_is_read_as_it_is_shown(encoding):
     contents = treadle.read(EXCEL_XML.encode(encoding), reader="none")

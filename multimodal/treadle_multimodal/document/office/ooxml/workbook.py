@@ -78,8 +78,8 @@ class _WorkbookReader:
         self._context.check_cells(part.blob.count(b"</v>") + part.blob.count(b"</is>"))
         tags = [f"{{*}}{tag}" for tag in READ_TAGS]
         merged: list[Any] = []
-        parser: Any = WorkSheetParser(None, self._strings, data_only=True)
-        for _, element in etree.iterparse(io.BytesIO(part.blob), tag=tags, resolve_entities=False):
+        parser = WorkSheetParser(source := io.BytesIO(part.blob), self._strings, data_only=True)
+        for _, element in etree.iterparse(source, tag=tags, resolve_entities=False):
             if (tag := local_name(element)) == "row":
                 self._read_row(element, parser, sheet)
             elif tag == "col" and element.get("hidden") in TRUE:
