@@ -19,6 +19,7 @@ from treadle_engine.pooling.recipe import is_pooling
 from treadle_engine.progress import format_size
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.remote import LoadPlan
+from treadle_engine.weights.safetensors.methods import described_method
 from treadle_types.errors import ModelError
 
 if TYPE_CHECKING:
@@ -105,7 +106,6 @@ def _supported_spec(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Dec
     """The decoder and its quantization method, or neither if transformers runs it. Raises if nothing can."""
     from treadle_engine.models.config import Config, Unsupported
     from treadle_engine.models.families import decoder_spec
-    from treadle_engine.weights.safetensors.published import described_method
 
     reason = "fallback=True was given"
     if not options.fallback:

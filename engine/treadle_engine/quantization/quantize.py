@@ -4,7 +4,9 @@ A few outlier channels are what makes integer products lose quality. So both sid
 leaves it unchanged and spreads each outlier over a block, and only then rounded.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +14,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from treadle_engine.quantization.formats import BLOCK, ZERO_POINTS, Coded, MatrixFormat, Quantized
-from treadle_engine.quantization.threads import map_pieces
+from treadle_engine.torch_threads import limit_threads
+from treadle_types.system.threads import ThreadPool
+
+T = TypeVar("T")
 
 PIECE = 1 << 17  # weights handled at once: each pass over them stays in the processor's cache
 INT4_REFITS = 3
 PEAK_EXCESSES = (-0.25, 0.25, 0.75)  # in steps: how far past the lowest level a group's largest weight may lie
 SMALLEST_SCALE = 2.0**-24  # float16's
+MAX_THREADS = 4  # more would wait for the GIL between operations
+
+# torch's own threads spin at the end of every operation. Quantizing is thousands of small operations, so when another
+# process holds a core, nearly all the time would go on spinning. These threads sleep while they wait.
+_pool = ThreadPool(min(torch.get_num_threads(), MAX_THREADS), "treadle-quantize", partial(limit_threads, 1))
 
 
 @cache
@@ -35,12 +45,11 @@ def rotate(x: Tensor) -> Tensor:
 
 def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quantized:
     """Quantizes `weight` [rows, inputs] to integers. `balance` evens out the columns first, except for int8."""
-    pieces = _pieces(weight)
     # Random signs keep inputs of one sign, as after a ReLU, from piling up in one rotated channel.
     input_scale = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float().to(weight.device)
     if balance and form.number != "int8":
         # Rotation spreads a large column's error too, so half of its excess, in ratio, moves to the 8-bit input.
-        energies = map_pieces(lambda rows: weight[rows].float().square().sum(0), pieces, weight.device)
+        energies = _map_pieces(lambda rows: weight[rows].float().square().sum(0), weight)
         energy = sum(energies, input_scale.new_tensor(1e-30))
         input_scale *= (energy / energy.mean() + 1e-3) ** 0.25
     codes = weight.new_empty(len(weight), form.padded_inputs, dtype=torch.uint8)
@@ -57,7 +66,7 @@ def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quanti
             levels, scales[rows], offsets[rows] = _fit_int4(groups)
         codes[rows] = levels.add_(ZERO_POINTS[form.number]).flatten(1).to(torch.int16)
 
-    map_pieces(round_piece, pieces, weight.device)
+    _map_pieces(round_piece, weight)
     return Quantized(codes, scales, offsets, pad(input_scale, (0, form.padded_inputs - form.inputs)))
 
 
@@ -70,13 +79,15 @@ def quantize_fp8(weight: Tensor) -> Coded:
         scales[rows] = weight[rows].abs().amax(1, keepdim=True).float() / 448 + 1e-30
         codes[rows].copy_((weight[rows] / scales[rows]).clamp_(-448, 448))
 
-    map_pieces(round_piece, _pieces(weight), weight.device)
+    _map_pieces(round_piece, weight)
     return Coded(codes.view(torch.uint8), scales)
 
 
-def _pieces(weight: Tensor) -> list[slice]:
+def _map_pieces(work: Callable[[slice], T], weight: Tensor) -> list[T]:
+    """Applies `work` to each range of rows: on the thread pool for the CPU, and in turn for an accelerator."""
     step = max(1, (PIECE if weight.is_cpu else PIECE << 8) // weight.shape[1])
-    return [slice(first, first + step) for first in range(0, len(weight), step)]
+    pieces = [slice(first, first + step) for first in range(0, len(weight), step)]
+    return list(_pool.map(work, pieces) if weight.is_cpu else map(work, pieces))
 
 
 def rotated_values(weight: Quantized, form: MatrixFormat, rows: slice = slice(None)) -> Tensor:

@@ -48,9 +48,7 @@ class Checkpoint:
     name: str
     folder: Path
     on_hub: bool = False
-    gguf: Path | None = (
-        None  # the weights, or their first part, if they are GGUF; `folder` then holds what its header says
-    )
+    gguf: Path | None = None  # a GGUF model's file or first part; `folder` then holds what its header says
     projector: Projector | None = None  # a GGUF model's tower
 
     @classmethod
@@ -149,6 +147,6 @@ class Checkpoint:
 
     def _has(self, relative: str) -> bool:
         path = self.folder / relative
-        if self.on_hub and not hub.is_whole(path):
+        if self.on_hub and not hub.is_intact(path):
             hub.download(self.name, self.folder.name, relative, again=path.exists())
         return path.is_file()

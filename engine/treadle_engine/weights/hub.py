@@ -188,7 +188,14 @@ def download(name: str, revision: str | None, file: str, again: bool = False) ->
     return None
 
 
-def is_whole(path: Path) -> bool:
+def download_intact(name: str, revision: str | None, file: str) -> Path | None:
+    """`download`, done once more if the file is damaged."""
+    if (path := download(name, revision, file)) and not is_intact(path):
+        download(name, path.parents[file.count("/")].name, file, again=True)
+    return path
+
+
+def is_intact(path: Path) -> bool:
     """Whether a file exists and is undamaged. Weights are checked against the hub's hash whenever they change."""
     try:
         if path.suffix in (".safetensors", ".gguf") and (published := published_sha256(path)):
@@ -225,7 +232,7 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
 
 def _repaired(name: str, folder: Path) -> Path:
     for file in folder.glob("*.json"):
-        if not is_whole(file):
+        if not is_intact(file):
             with suppress(ModelError):  # if the file is needed, its reader will name it
                 download(name, folder.name, file.name, again=True)
     return folder

@@ -255,9 +255,10 @@ class WeightLoader:
     def check_all_read(self) -> None:
         """Raises `ModelError` for a weight that no layer read, as the config then describes some other model."""
         unread = self.finish()
-        for name in unread if getattr(self.backend, "reads_matrices", True) else ():  # the self-check's does not
-            if self.unread_by_all_ranks is None or name in self.unread_by_all_ranks:
-                raise ModelError(f"{self._model} has the weight {name}, for which its config has no place")
+        if self.unread_by_all_ranks is not None:
+            unread = [name for name in unread if name in self.unread_by_all_ranks]
+        if unread and getattr(self.backend, "reads_matrices", True):  # the self-check's does not
+            raise ModelError(f"{self._model} has the weight {unread[0]}, for which its config has no place")
 
     def finish(self) -> list[str]:
         """Closes the files, and returns the names of the weights that were neither read nor skipped."""

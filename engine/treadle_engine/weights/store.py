@@ -90,12 +90,10 @@ def pack_sources() -> dict[Path, list[Path]]:
 
 def _remove_orphans() -> None:
     """Deletes packs whose checkpoint is gone, after a week in case it is only unmounted."""
-    for place in cache_folder().glob("packed-v*/*/"):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            if _age(place) > ORPHANED_SECONDS:
-                listed = place / SOURCES
-                if not listed.exists() or not all(Path(file).exists() for file in json.loads(listed.read_text())):
-                    shutil.rmtree(place)
+    for place, sources in pack_sources().items():
+        with contextlib.suppress(OSError):
+            if _age(place) > ORPHANED_SECONDS and not (sources and all(file.exists() for file in sources)):
+                shutil.rmtree(place)
 
 
 def _age(path: Path) -> float:

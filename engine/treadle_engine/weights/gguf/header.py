@@ -12,6 +12,7 @@ from treadle_engine.weights.gguf.architectures import model_config
 from treadle_engine.weights.gguf.architectures.pooling import pooling_files
 from treadle_engine.weights.gguf.layout import tensor_table
 from treadle_engine.weights.gguf.names import part_paths
+from treadle_engine.weights.gguf.reader import UNREADABLE, read_gguf
 from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_engine.weights.gguf.vocabulary import placeholder_token, tokenizer_files
 from treadle_types.errors import ModelError
@@ -19,7 +20,6 @@ from treadle_types.system.paths import cache_folder
 
 FORMAT_VERSION = 7  # raise it with any change to what the folder holds
 TABLE = "tensors.json"
-UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, OSError, MemoryError)  # what a bad header raises
 
 
 def unpack_header(file: Path) -> Path:
@@ -62,29 +62,22 @@ def _describe(file: Path) -> dict[str, Any]:
 
 def _read_parts(first: Path) -> tuple[dict[str, Any], dict[str, TensorMapping], dict[str, list[float]]]:
     """The first part's fields, all tensors, and rope's factors. Offsets count as if the parts were one file."""
-    import gguf
-
-    files, headers, tensors, start = part_paths(first), [], {}, 0
-    factors: dict[str, list[float]] = {}
+    files, parts, tensors, start = part_paths(first), [], {}, 0
     for number, file in enumerate(files):
         try:
-            reader = gguf.GGUFReader(file)
+            parts.append(part := read_gguf(file))
         except UNREADABLE as error:
             raise _damaged(file, error) from error
-        headers.append(fields := {name: field.contents() for name, field in reader.fields.items()})
-        if reader.byte_order != "I":
+        if part.is_big_endian:
             raise ModelError(f"{file.name} is big-endian, which is not supported")
-        if (place := (fields.get("split.no", 0), fields.get("split.count") or 1)) != (number, len(files)):
+        if (place := (part.fields.get("split.no", 0), part.fields.get("split.count") or 1)) != (number, len(files)):
             raise ModelError(
                 f"{file.name} is part {place[0] + 1} of {place[1]}, and its name says otherwise; "
                 "parts must keep names that end as -00001-of-00002.gguf does"
             )
-        for one in reader.tensors:
-            shape = [int(size) for size in one.shape[::-1]]
-            tensors[one.name] = TensorMapping(one.tensor_type.name, shape, start + int(one.data_offset))
-        factors |= {one.name: one.data.tolist() for one in reader.tensors if one.name.startswith("rope_")}
+        tensors |= {name: one._replace(offset=start + one.offset) for name, one in part.tensors.items()}
         start += file.stat().st_size
-    return headers[0], tensors, factors
+    return parts[0].fields, tensors, {name: values for part in parts for name, values in part.factors.items()}
 
 
 def _damaged(file: Path, error: Exception) -> ModelError:

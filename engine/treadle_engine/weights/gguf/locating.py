@@ -70,7 +70,7 @@ def _from_hub(
     name: str, repository: str, tag: str | None, revision: str | None, planner: Planner | None
 ) -> Path | None:
     known, is_recent = hub.recall(name, revision)
-    if not (known and known.suffix == ".gguf" and _is_whole(known)):
+    if not (known and known.suffix == ".gguf" and _is_intact(known)):
         if not tag and ((known and is_recent and known.is_dir()) or hub.has_safetensors(name, revision)):
             return None
         known = None
@@ -114,11 +114,9 @@ def _fetch(repository: str, tag: str | None, revision: str | None, planner: Plan
 def _download(repository: str, revision: str | None, parts: list[str]) -> Path:
     paths = []
     for part in parts:
-        if (path := hub.download(repository, revision, part)) is None:
+        if (path := hub.download_intact(repository, revision, part)) is None:
             raise _no_file(f"{repository}/{part}")
         revision = path.parents[part.count("/")].name  # all parts must be of one commit
-        if not hub.is_whole(path):
-            hub.download(repository, revision, part, again=True)
         paths.append(path)
     return paths[0]
 
@@ -126,14 +124,14 @@ def _download(repository: str, revision: str | None, parts: list[str]) -> Path:
 def _cached(repository: str, revision: str | None, tag: str | None) -> Iterator[Path]:
     """The models in the hub's cache that the name could stand for."""
     for folder in hub.cached_snapshots(repository, revision):
-        models = [one for one in models_among(gguf_files(folder)) if _is_whole(folder / one.file)]
+        models = [one for one in models_among(gguf_files(folder)) if _is_intact(folder / one.file)]
         if models and (tag is None or matching(models, tag)):
             with suppress(ModelError):
                 yield folder / choose(models, tag, repository).file
 
 
-def _is_whole(first: Path) -> bool:
-    return all(map(hub.is_whole, part_paths(first)))
+def _is_intact(first: Path) -> bool:
+    return all(map(hub.is_intact, part_paths(first)))
 
 
 def _no_file(name: str) -> ModelError:

@@ -1,7 +1,6 @@
 """Refuses a GGUF model on the hub before it is downloaded, from the list of files and the start of each part."""
 
 import math
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,6 +9,8 @@ from treadle_engine.options import EngineOptions
 from treadle_engine.progress import format_size
 from treadle_engine.weights import hub
 from treadle_engine.weights.gguf.names import label, models_among
+from treadle_engine.weights.gguf.reader import UNREADABLE, padded_file, read_gguf
+from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
 
 HEADER_BYTES = 16 << 20  # enough for a vocabulary of 260,000 tokens. Of a longer header nothing is concluded
@@ -46,13 +47,6 @@ class LoadPlan(NamedTuple):
 Planner = Callable[[], LoadPlan]  # called only before a download, as it starts the device
 
 
-class _Tensor(NamedTuple):
-    name: str
-    kind: str
-    shape: list[int]
-    size: int
-
-
 def check_before_download(
     repository: str,
     revision: str | None,
@@ -62,8 +56,8 @@ def check_before_download(
 ) -> None:
     """Raises `ModelError` if the model in `parts` cannot be stored or loaded, naming another file that could."""
     name = f"{repository}/{parts[0]}"
-    for part in (part for part in parts if part not in files):
-        raise ModelError(f"{repository} lacks {part}, a part of its model")
+    if missing := [part for part in parts if part not in files]:
+        raise ModelError(f"{repository} lacks {missing[0]}, a part of its model")
     listed = [files[part] for part in parts]
     if all(file.is_cached for file in listed):
         return
@@ -77,28 +71,27 @@ def check_before_download(
     from treadle_engine.weights.gguf.blocks import BLOCKS
 
     headers = [_read_header(repository, revision, part, files[part].size) for part in parts]
-    tensors = [tensor for _, own in headers for tensor in own]
+    tensors = {key: tensor for _, own in headers for key, tensor in own.items()}
     if first := headers[0][0]:
-        _check_header(first, tensors if all(fields for fields, _ in headers) else [])
-    if kinds := {tensor.kind for tensor in tensors} - {*BLOCKS, *FLOAT_KINDS}:
+        _check_header(first, tensors if all(fields for fields, _ in headers) else {})
+    kinds = {tensor.kind for tensor in tensors.values()}
+    if unknown := kinds - {*BLOCKS, *FLOAT_KINDS}:
         remedy = f"use {other}" if other else f"these are supported: {', '.join(BLOCKS)}"
-        raise ModelError(f"{name} holds {', '.join(sorted(kinds))}, which cannot be read; {remedy}")
-    if plan.options.quantization and any(tensor.kind in BLOCKS for tensor in tensors):
+        raise ModelError(f"{name} holds {', '.join(sorted(unknown))}, which cannot be read; {remedy}")
+    if plan.options.quantization and kinds & BLOCKS.keys():
         raise ModelError(f"{name} is already quantized (gguf); leave quantization unset")
-    layers = (one for one in tensors if "blk." in one.name)  # tables of embeddings may stay on disk
-    needed = sum(math.prod(one.shape) * plan.float_bits // 8 if one.kind in FLOAT_KINDS else one.size for one in layers)
-    plan.check_memory(name, needed, other)
+    bits = {kind: 8 * BLOCKS[kind].size / BLOCKS[kind].weights if kind in BLOCKS else plan.float_bits for kind in kinds}
+    layers = (one for key, one in tensors.items() if "blk." in key)  # tables of embeddings may stay on disk
+    plan.check_memory(name, int(sum(math.prod(one.shape) * bits[one.kind] // 8 for one in layers)), other)
 
 
-def _check_header(fields: Mapping[str, Any], tensors: Sequence[_Tensor]) -> None:
+def _check_header(fields: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> None:
     """Raises what opening the whole file would. Nothing is concluded from a field or tensor that was not read."""
     from treadle_engine.weights.gguf.architectures import model_config
-    from treadle_engine.weights.gguf.header import UNREADABLE
-    from treadle_engine.weights.gguf.transforms import TensorMapping
     from treadle_engine.weights.gguf.vocabulary import check_tokenizer
 
     with suppress(*UNREADABLE):
-        model_config(fields, {one.name: TensorMapping(one.kind, one.shape, 0) for one in tensors}, {})
+        model_config(fields, tensors, {})
     check_tokenizer(fields)
 
 
@@ -113,21 +106,13 @@ def _other_choice(repository: str, refused: str, files: Mapping[str, hub.ListedF
     return ""
 
 
-def _read_header(repository: str, revision: str | None, file: str, size: int) -> tuple[dict[str, Any], list[_Tensor]]:
+def _read_header(
+    repository: str, revision: str | None, file: str, size: int
+) -> tuple[dict[str, Any], dict[str, TensorMapping]]:
     """A part's fields and tensors, or nothing if they cannot be had."""
-    import gguf
-
-    from treadle_engine.weights.gguf.header import UNREADABLE
-
-    with suppress(ModelError, *UNREADABLE), tempfile.NamedTemporaryFile() as copy:
-        copy.write(hub.read_start(repository, revision, file, HEADER_BYTES))
-        copy.truncate(size)  # the reader wants the whole length; the rest takes no disk
-        reader = gguf.GGUFReader(copy.name)
-        if reader.data_offset <= HEADER_BYTES:
-            fields: dict[str, Any] = {
-                name: [] if len(one.data) > MAX_LIST else one.contents() for name, one in reader.fields.items()
-            }
-            return fields, [
-                _Tensor(one.name, one.tensor_type.name, one.shape[::-1].tolist(), one.n_bytes) for one in reader.tensors
-            ]
-    return {}, []
+    with suppress(ModelError, *UNREADABLE):
+        with padded_file(hub.read_start(repository, revision, file, HEADER_BYTES), size) as copy:
+            contents = read_gguf(copy, MAX_LIST)
+        if contents.header_bytes <= HEADER_BYTES:
+            return contents.fields, contents.tensors
+    return {}, {}

@@ -126,6 +126,14 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
         )
     if templates := _chat_templates(fields):
         settings["chat_template"] = templates
+    return {
+        "tokenizer.json": json.loads(tokenizer.to_str()),
+        "tokenizer_config.json": settings,
+        "generation_config.json": _generation_config(fields, own, ids),
+    }
+
+
+def _generation_config(fields: Mapping[str, Any], own: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
     usual = HARMONY_ENDS if ids.keys() >= set(HARMONY_ENDS) else TURN_ENDS
     ends = [own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")] + [ids.get(token) for token in usual]
     generation = {ours: fields[key] for name, ours in SAMPLING.items() if (key := f"general.sampling.{name}") in fields}
@@ -134,11 +142,7 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     if "suppress_tokens" in own:
         generation["suppress_tokens"] = own["suppress_tokens"]
     generation["eos_token_id"] = [end for end in dict.fromkeys(ends) if end is not None]
-    return {
-        "tokenizer.json": json.loads(tokenizer.to_str()),
-        "tokenizer_config.json": settings,
-        "generation_config.json": generation,
-    }
+    return generation
 
 
 def placeholder_token(fields: Mapping[str, Any]) -> str | None:

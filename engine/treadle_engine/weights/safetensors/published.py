@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
-from treadle_engine.weights.checkpoint import Checkpoint, JsonSection
-from treadle_engine.weights.safetensors import bitsandbytes
+from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.safetensors import bitsandbytes, methods
 from treadle_engine.weights.safetensors.tensors import SafetensorsReader
 from treadle_engine.weights.source import FLOATS, RawRows, Shape, StoredMatrix
 from treadle_types.errors import ModelError
 
-METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt", "bitsandbytes")
 SCALE_TYPES = (*FLOATS, "F8_E4M3", "F8_E8M0", "U8")
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of eight neighbouring outputs
 # Activations and caches are scaled as they come, so scales that were calibrated for them are not needed.
@@ -22,28 +21,20 @@ ACTIVATION_SCALES = (".input_scale", ".input_zero_point", ".input_global_scale",
 CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")
 DERIVED = (".inv_freq", ".position_ids", ".weight_shape")  # they follow from the config
 IGNORED_SUFFIXES = ACTIVATION_SCALES + CACHE_SCALES + DERIVED
-# Where tools describe their work when config.json does not.
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-AUTO_ROUND = {
-    "auto_round": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
-    "auto_round:gptqmodel": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
-    "auto_round:auto_gptq": {"quant_method": "gptq"},
-    "auto_round:auto_awq": {"quant_method": "awq"},
-}
 
 
 class SafetensorsSource:
     """A `WeightSource` for floats, GPTQ, AWQ, compressed-tensors, FP8, MXFP4, ModelOpt and bitsandbytes."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._config = _quantization_config(checkpoint)
-        self.method = described_method(checkpoint)  # before the weights are downloaded
+        self._config = methods.quantization_config(checkpoint)
+        self.method = methods.described_method(checkpoint)  # before the weights are downloaded
         self.files = checkpoint.weight_files()
         self._tensors = tensors = SafetensorsReader(checkpoint.name, self.files)
         # A side file counts only beside quantized tensors, as it is often copied along with dequantized weights.
         if self.method is None and any(name.endswith((".qweight", ".weight_scale")) for name in tensors.stored):
-            self._config = _side_file_config(checkpoint)
-            self.method = _method(self._config)
+            self._config = methods.side_file_config(checkpoint)
+            self.method = methods.checked_method(self._config)
         if any(name.endswith(tuple(bitsandbytes.LEVELS)) for name in tensors.stored):
             self.method = "bitsandbytes"  # its codes may be stored as floats
         elif all(dtype in FLOATS for dtype, shape in tensors.stored.values() if len(shape) > 1):
@@ -103,7 +94,7 @@ class SafetensorsSource:
         codes = tensors.claim(stored, shape, ["I8", "F8_E4M3"])
         if dtype == "F8_E4M3":
             return self._scaled(name, scale, shape, "fp8", 8, lambda: codes().view(torch.uint8))
-        bits = 4 if self._scheme_values("num_bits") == {4} else 8
+        bits = 4 if methods.scheme_values(self._config, "num_bits") == {4} else 8
         return self._scaled(name, scale, shape, "integer", bits, lambda: codes().view(torch.uint8) + (1 << bits - 1))
 
     def transposed_matrix(self, name: str, shape: Shape) -> StoredMatrix:
@@ -242,85 +233,11 @@ class SafetensorsSource:
     def _part_size(self, count: int, total: int) -> int:
         """The size of `count` parts of `total`. Only the config can tell where the last part is short."""
         named = [self._config.get(key) for key in ("group_size", "q_group_size", "weight_block_size")]
-        named += [*self._scheme_values("group_size"), *self._scheme_values("block_structure")]
+        for key in ("group_size", "block_structure"):
+            named += methods.scheme_values(self._config, key)
         sizes = (size for entry in named for size in (entry if isinstance(entry, list | tuple) else [entry]))
         fitting = (size for size in sizes if type(size) is int and size > 0 and -(-total // size) == count)
         return next(fitting, max(1, total // max(1, count)))
-
-    def _scheme_values(self, key: str) -> set[object]:
-        return _scheme_values(self._config, key)
-
-
-def described_method(checkpoint: Checkpoint) -> str | None:
-    """The quantization method that config.json names. Raises `ModelError` if such weights cannot be read."""
-    method = _method(config := _quantization_config(checkpoint))
-    if odd := _scheme_values(config, "num_bits") - {4, 8, 16}:
-        raise ModelError(f"weights of {odd.pop()} bits are not supported; those of 4 and 8 are")
-    return method
-
-
-def _scheme_values(config: JsonSection, key: str) -> set[object]:
-    groups = config.section("config_groups")
-    values = (groups.section(name).section("weights").get(key) for name in groups.values)
-    return {tuple(value) if isinstance(value, list) else value for value in values if isinstance(value, int | list)}
-
-
-def _quantization_config(checkpoint: Checkpoint) -> JsonSection:
-    whole = JsonSection(checkpoint.config)
-    if isinstance(mlx := whole.get("quantization"), dict) and "bits" in mlx:  # MLX names no method
-        return JsonSection({"quant_method": "mlx"})
-    for config in (whole, whole.section("text_config")):
-        for key in ("quantization_config", "compression_config"):
-            if values := config.section(key).values:
-                if values.get("quant_method") == "auto-round":  # it writes others' formats
-                    values = {**values, **AUTO_ROUND.get(str(values.get("packing_format")), {})}
-                return JsonSection({**values, "quant_method": _named_method(JsonSection(values))})
-    return JsonSection({})
-
-
-def _named_method(config: JsonSection) -> object:
-    """Model Optimizer's releases name themselves in several ways, and some only give their algorithm.
-
-    The first checkpoints of bitsandbytes give only their width.
-    """
-    method = config.get("quant_method", config.get("quant_library"))
-    if method is None and (config.get("load_in_4bit") or config.get("load_in_8bit")):
-        return "bitsandbytes"
-    if method is None and (_algorithm(config) or config.section("producer").get("name") == "modelopt"):
-        return "modelopt"
-    return "modelopt" if str(method).startswith("modelopt_") else method
-
-
-def _algorithm(config: JsonSection) -> str:
-    return str(config.get("quant_algo", config.section("quantization").get("quant_algo", "")))
-
-
-def _side_file_config(checkpoint: Checkpoint) -> JsonSection:
-    for file, method in SIDE_FILES.items():
-        if values := checkpoint.json(file):
-            return JsonSection({"quant_method": method, "bits": values.get("w_bit"), **values})
-    return JsonSection({})
-
-
-def _method(config: JsonSection) -> str | None:
-    if not config.values:
-        return None
-    method = str(config.get("quant_method")).lower()
-    if method not in METHODS:
-        raise ModelError(f"checkpoints quantized with {method:.40} are not supported; these are: {', '.join(METHODS)}")
-    if method == "modelopt" and "AWQ" in _algorithm(config):  # it scales inputs, and packs integers along outputs
-        raise ModelError(f"modelopt with quant_algo={_algorithm(config)!r:.60} is not supported; FP8 and NVFP4 are")
-    supported: dict[str, tuple[object, ...] | None] = {
-        "bits": {"gptq": (4, 8), "awq": (4,)}.get(method),
-        "version": ("gemm", "GEMM") if method == "awq" else None,
-        "checkpoint_format": ("gptq", "gptq_v2") if method == "gptq" else None,
-        "load_in_8bit": (False,),
-        "transform_config": ({},),
-    }
-    for key, values in supported.items():
-        if values and config.get(key, values[0]) not in values:
-            raise ModelError(f"{method} with {key}={config.get(key)!r:.60} is not supported")
-    return method
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:

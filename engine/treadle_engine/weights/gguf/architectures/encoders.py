@@ -12,23 +12,14 @@ from treadle_types.errors import ModelError
 
 def _bert_tensors(layer: str, qkv: str, others: str, head: str) -> dict[str, str]:
     """`qkv` and `others` are a layer's names, between spaces, in the order of `stored`."""
-    stored = (
-        "attn_q",
-        "attn_k",
-        "attn_v",
-        "attn_output",
-        "attn_output_norm",
-        "ffn_up",
-        "ffn_down",
-        "layer_output_norm",
-    )
+    stored = "attn_q attn_k attn_v attn_output attn_output_norm ffn_up ffn_down layer_output_norm"
     ours = [f"{layer}.{{}}.{name}" for name in f"{qkv} {others}".split()]
     return {
         "token_embd": "embeddings.word_embeddings",
         "position_embd": "embeddings.position_embeddings",
         "token_types": "embeddings.token_type_embeddings",
         "token_embd_norm": "embeddings.LayerNorm",
-        **{f"blk.{{}}.{theirs}": name for theirs, name in zip(stored, ours, strict=True)},
+        **{f"blk.{{}}.{theirs}": name for theirs, name in zip(stored.split(), ours, strict=True)},
         "blk.{}.attn_qkv": " ".join(ours[:3]),
         "cls": head,
         "cls.output": "classifier",

@@ -20,6 +20,7 @@ SIZES = {
     "attention.layer_norm_rms_epsilon": "layer_norm_epsilon",
     "attention.relative_buckets_count": "relative_attention_num_buckets",
 }
+STACKS = {"enc": "encoder", "dec": "decoder"}
 OUTER_TENSORS = {
     "token_embd.weight": "shared.weight",
     "output.weight": "lm_head.weight",
@@ -51,19 +52,13 @@ def t5_encoder(header: Header) -> Config:
 def t5_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> dict[str, TensorMapping]:
     """The tensors by transformers' names. An encoder may leave weights unread, so an unknown one is refused here."""
     up = "wi" if config["feed_forward_proj"] == "relu" else "wi_1"
-    stacks = {
-        "enc": ("encoder", _attention("attn", 0, "SelfAttention") | _mlp(1, up)),
-        "dec": (
-            "decoder",
-            _attention("attn", 0, "SelfAttention") | _attention("cross_attn", 1, "EncDecAttention") | _mlp(2, up),
-        ),
-    }
+    own = _attention("attn", 0, "SelfAttention")
+    layers = {"enc": own | _mlp(1, up), "dec": own | _attention("cross_attn", 1, "EncDecAttention") | _mlp(2, up)}
     table = {}
     for stored, entry in tensors.items():
         match = re.fullmatch(r"(enc|dec)\.blk\.(\d+)\.(\w+)\.weight", stored)
-        if match and match[3] in stacks[match[1]][1]:
-            stack, names = stacks[match[1]]
-            table[f"{stack}.block.{match[2]}.{names[match[3]]}.weight"] = entry
+        if match and (name := layers[match[1]].get(match[3])):
+            table[f"{STACKS[match[1]]}.block.{match[2]}.{name}.weight"] = entry
         elif stored in OUTER_TENSORS:
             table[OUTER_TENSORS[stored]] = entry
         else:

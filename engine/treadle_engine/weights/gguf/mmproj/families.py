@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle_engine.weights.gguf.mmproj import tensor_names
+from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
 
 Settings = dict[str, Any]
@@ -15,8 +16,8 @@ class Header(NamedTuple):
     """An mmproj file's header. The keys of `fields` have lost their "clip." or "clip.vision."."""
 
     fields: Mapping[str, Any]
-    shapes: Mapping[str, list[int]]
-    places: Mapping[str, tuple[str, int]]  # each tensor's type and offset
+    tensors: Mapping[str, TensorMapping]
+    shapes: Mapping[str, list[int]]  # of those
 
     @property
     def sizes(self) -> Settings:
@@ -73,9 +74,8 @@ def _describe_gemma4_unified(header: Header) -> tuple[Settings, Settings]:
     vision["mm_posemb_size"] = shapes["v.position_embd.weight"][1]
     if not (audio := shapes.get("mm.a.input_projection.weight")):
         return {"vision_config": vision}, {}
-    return {"vision_config": vision, "audio_config": {"audio_embed_dim": audio[1]}}, {
-        "audio_samples_per_token": audio[1]
-    }
+    config = {"vision_config": vision, "audio_config": {"audio_embed_dim": audio[1]}}
+    return config, {"audio_samples_per_token": audio[1]}
 
 
 def _describe_llava(header: Header) -> tuple[Settings, Settings]:

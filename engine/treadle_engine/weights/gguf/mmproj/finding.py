@@ -2,7 +2,6 @@
 
 import logging
 import re
-import tempfile
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -11,6 +10,7 @@ from typing import Any
 from treadle_engine.weights import hub
 from treadle_engine.weights.gguf.mmproj.header import Projector, family_of, read_header, read_projector
 from treadle_engine.weights.gguf.names import GgufModel, models_among
+from treadle_engine.weights.gguf.reader import padded_file
 from treadle_types.errors import ModelError
 
 log = logging.getLogger("treadle")
@@ -64,8 +64,7 @@ def fetch_mmproj(repository: str, commit: str, model: str, files: Mapping[str, h
             _text_only(PurePosixPath(model).name, f"{file} cannot be used: {problem}")
             return
         hub.check_disk(f"{repository}/{file}", [files[file]])
-    if (path := hub.download(repository, commit, file)) and not hub.is_whole(path):
-        hub.download(repository, commit, file, again=True)
+    hub.download_intact(repository, commit, file)
 
 
 def _problem_in_header(repository: str, commit: str, file: str, size: int) -> ModelError | None:
@@ -73,11 +72,9 @@ def _problem_in_header(repository: str, commit: str, file: str, size: int) -> Mo
         start = hub.read_start(repository, commit, file, HEADER_BYTES)
     except ModelError:  # a mirror may give only whole files
         return None
-    with tempfile.NamedTemporaryFile() as copy:
-        copy.write(start)
-        copy.truncate(size)  # the reader wants the whole length; the rest takes no disk
+    with padded_file(start, size) as copy:
         try:
-            family_of(read_header(Path(copy.name)))
+            family_of(read_header(copy))
         except ModelError as error:
             return error
     return None

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle_engine.weights.gguf.mmproj.families import FAMILIES, Family, Header, Settings, deepstack_layers
+from treadle_engine.weights.gguf.reader import UNREADABLE, read_gguf
+from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
 
 UNUSED = "v.token_embd.img_break"  # a copy of one of the decoder's embeddings
@@ -26,22 +28,17 @@ class Projector:
 
     file: Path
     json_files: Mapping[str, Settings]  # these take the place of the model's own, config.json among them
-    stored: Mapping[str, Mapping[str, Any]]  # the fields of each stored tensor's `TensorMapping`
+    stored: Mapping[str, TensorMapping]  # by the file's names
     origins: Mapping[str, Origin]  # by transformers' names
 
 
 def read_header(file: Path) -> Header:
-    import gguf
-
     with _header_errors():
-        reader = gguf.GGUFReader(file)
-        if reader.byte_order != "I":
-            raise ModelError("it is big-endian")
-        return Header(
-            {re.sub(r"^clip\.(vision\.)?", "", name): field.contents() for name, field in reader.fields.items()},
-            {one.name: [int(size) for size in one.shape[::-1]] for one in reader.tensors},
-            {one.name: (one.tensor_type.name, int(one.data_offset)) for one in reader.tensors},
-        )
+        contents = read_gguf(file)
+    if contents.is_big_endian:
+        raise ModelError("it is big-endian")
+    fields = {re.sub(r"^clip\.(vision\.)?", "", name): value for name, value in contents.fields.items()}
+    return Header(fields, contents.tensors, {name: tensor.shape for name, tensor in contents.tensors.items()})
 
 
 def family_of(header: Header) -> Family:
@@ -70,11 +67,10 @@ def read_projector(file: Path, text_config: Mapping[str, Any]) -> Projector:
         if family.decoders[kind] == "gemma4_unified":  # all of its layers see a picture in both directions
             text_config = {**text_config, "model_type": "gemma4_unified_text"}
         files["config.json"] = {"model_type": family.decoders[kind], "text_config": text_config, **config}
-        stored = {}
-        for name, (number, offset) in header.places.items():
-            is_paired = family.paired_rope and name.endswith((".attn_q.weight", ".attn_k.weight"))
-            heads = header.fields["attention.head_count"] if is_paired else 0
-            stored[name] = {"kind": number, "shape": header.shapes[name], "offset": offset, "paired_heads": heads}
+        stored = dict(header.tensors)
+        for name, tensor in header.tensors.items():
+            if family.paired_rope and name.endswith((".attn_q.weight", ".attn_k.weight")):
+                stored[name] = tensor._replace(paired_heads=header.fields["attention.head_count"])
         return Projector(file, files, stored, _origins(header, family))
 
 
@@ -106,8 +102,6 @@ def _join_order(stored: str) -> tuple[bool, str]:
 
 @contextmanager
 def _header_errors() -> Iterator[None]:
-    from treadle_engine.weights.gguf.header import UNREADABLE
-
     try:
         yield
     except UNREADABLE as error:

@@ -1,14 +1,12 @@
 """The weights of a GGUF model and of its mmproj file, as one checkpoint's."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle_engine.weights.gguf.mmproj.header import Projector
 from treadle_engine.weights.gguf.source import GgufSource
-from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_engine.weights.rows import join
 from treadle_engine.weights.source import Shape, StoredMatrix, WeightSource
 from treadle_types.errors import ModelError
@@ -32,9 +30,8 @@ class SourceWithProjector:
     """A `WeightSource`. Its float type and its method of quantization are the decoder's."""
 
     def __init__(self, decoder: WeightSource, projector: Projector) -> None:
-        table: dict[str, Any] = {name: TensorMapping(**fields) for name, fields in projector.stored.items()}
         self._file, self._origins = projector.file.name, projector.origins
-        self._decoder, self._tower = decoder, GgufSource(self._file, projector.file, table)
+        self._decoder, self._tower = decoder, GgufSource(self._file, projector.file, projector.stored)
         self._unread = set(self._origins)
         self.files, self.count = [*decoder.files, projector.file], decoder.count + self._tower.count
         self.dtype, self.settings, self.method = decoder.dtype, decoder.settings, decoder.method

@@ -1,0 +1,43 @@
+"""Reads a GGUF file's fields and its list of tensors, from the whole file or from its start."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle_engine.weights.gguf.transforms import TensorMapping
+
+UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, OSError, MemoryError)  # what a bad header raises
+
+
+class GgufContents(NamedTuple):
+    fields: dict[str, Any]
+    tensors: dict[str, TensorMapping]
+    factors: dict[str, list[float]]  # the values of the tensors that scale rope
+    header_bytes: int
+    is_big_endian: bool
+
+
+def read_gguf(file: Path, max_list: float = math.inf) -> GgufContents:
+    """Raises one of `UNREADABLE` for a damaged file. A list longer than `max_list` is given as empty."""
+    import gguf
+
+    reader = gguf.GGUFReader(file)
+    fields = {name: [] if len(field.data) > max_list else field.contents() for name, field in reader.fields.items()}
+    tensors = {
+        one.name: TensorMapping(one.tensor_type.name, one.shape[::-1].tolist(), int(one.data_offset))
+        for one in reader.tensors
+    }
+    factors = {one.name: one.data.tolist() for one in reader.tensors if one.name.startswith("rope_")}
+    return GgufContents(fields, tensors, factors, reader.data_offset, reader.byte_order != "I")
+
+
+@contextmanager
+def padded_file(start: bytes, size: int) -> Iterator[Path]:
+    """A temporary file that begins with `start`. The reader wants the whole `size`, and the rest takes no disk."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(start)
+        file.truncate(size)
+        yield Path(file.name)
