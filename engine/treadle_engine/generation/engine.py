@@ -18,16 +18,14 @@ from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
 from treadle_engine.generation.request_state import RequestState
 from treadle_engine.generation.runner import Runner
 from treadle_engine.generation.stats import Stats, Totals
-from treadle_engine.generation.tokens.generation_config import suppressed_tokens
+from treadle_engine.generation.tokens.generation_config import find_eos_ids, suppressed_tokens
 from treadle_engine.generation.validation import check_request
 from treadle_engine.options import EngineOptions
 from treadle_engine.request import EngineOutput, EngineRequest
 from treadle_engine.runtime import compute
 from treadle_engine.runtime.device_check import checked_options
 from treadle_engine.runtime.engine import BaseEngine
-from treadle_engine.tiktoken_files import end_tokens
 from treadle_engine.tokenizer import Tokenizer
-from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import RequestError, ServerError
 from treadle_types.grammar import Node
 from treadle_types.load_options import parse_size
@@ -62,7 +60,7 @@ class Engine(BaseEngine):
         self.is_encoder_decoder = bool(self._limits.decoder_start)
         self._suppressed = suppressed_tokens(self.checkpoint, self._limits.vocab_size, self.is_encoder_decoder)
         self.max_context = self._limits.max_context
-        self.eos_ids = _eos_ids(self.checkpoint, self.tokenizer, self._limits.vocab_size)
+        self.eos_ids = find_eos_ids(self.checkpoint, self.tokenizer, self._limits.vocab_size)
         self.asleep = False
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
@@ -158,9 +156,7 @@ class Engine(BaseEngine):
         self.process.check()
         with self._sleep_lock:
             if self.asleep and not self._closed:
-                preemptions = self._runner.scheduler.preemptions
-                self._load()
-                self._earlier_preemptions += preemptions
+                self._reload()
                 self._embeddings.resize(self._embedding_budget)
                 self.asleep = False
             if self._closed:  # possibly during the load
@@ -179,6 +175,11 @@ class Engine(BaseEngine):
         self.fallback, self._limits = loaded.fallback, loaded.limits
         self._runner = Runner(loaded, self._embeddings, self._totals)
 
+    def _reload(self) -> None:
+        old_scheduler = self._runner.scheduler
+        self._load()
+        self._earlier_preemptions += old_scheduler.preemptions
+
     def _is_broken(self) -> bool:
         ranks = self._runner.ranks
         return bool(self._runner.tracker.closed or (ranks and ranks.lost)) and not (self.asleep or self._closed)
@@ -188,10 +189,8 @@ class Engine(BaseEngine):
         if not self._is_broken():
             return
         with self._sleep_lock:
-            runner = self._runner
             if self._is_broken():
-                self._load()
-                self._earlier_preemptions += runner.scheduler.preemptions
+                self._reload()
                 if self._closed:  # during the load
                     self._unload()
 
@@ -220,21 +219,3 @@ class Engine(BaseEngine):
                 self._compiler = GrammarCompiler(self.tokenizer, self._limits.vocab_size, self.eos_ids)
             compiler = self._compiler
         return compiler.compile(grammar)
-
-
-def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
-    """Return every end-of-sequence id in the checkpoint's files. They often disagree, and all are valid."""
-    found: list[object] = []
-    config = checkpoint.config
-    for source in (checkpoint.json("generation_config.json"), config, config.get("text_config") or {}):
-        named = source.get("eos_token_id")
-        found += named if isinstance(named, list) else [named]
-    if tokenizer is not None:
-        found += map(tokenizer.raw.token_to_id, end_tokens(checkpoint))
-        for file in ("tokenizer_config.json", "special_tokens_map.json"):
-            named = checkpoint.json(file).get("eos_token")
-            text = named.get("content") if isinstance(named, dict) else named
-            if isinstance(text, str):
-                found.append(tokenizer.raw.token_to_id(text))
-                break
-    return tuple(dict.fromkeys(token for token in found if isinstance(token, int) and 0 <= token < vocab_size))

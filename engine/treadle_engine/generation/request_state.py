@@ -45,8 +45,8 @@ class RequestState:
         tokenizer: Tokenizer | None,
         eos_ids: Sequence[int],
         limits: RequestLimits,
-        adapter: int = 0,
-        suppressed: Suppressed | None = None,
+        adapter: int,
+        suppressed: Suppressed,
     ) -> None:
         self.arrival, self.priority = next(_arrivals), request.priority
         self.queued_since: float | None = monotonic()  # until its first step
@@ -66,7 +66,7 @@ class RequestState:
         # A grammar cannot read on past an end-of-sequence token, so there `ignore_eos` bans it instead.
         self.eos_ids = list(eos_ids) if request.grammar is not None or not sampling.ignore_eos else []
         self.stop_ids = frozenset((*self.eos_ids, *map(int, sampling.stop_token_ids)))
-        self.suppressed = suppressed or Suppressed()
+        self.suppressed = suppressed
         words = set(self.suppressed.sequences)
         if tokenizer and sampling.bad_words:
             words |= word_splits(sampling.bad_words, tokenizer, limits.vocab_size)

@@ -21,22 +21,14 @@ if TYPE_CHECKING:
     from treadle_engine.tokenizer import Tokenizer
 
 _THREADS = 4  # so that a few slow grammars hold up no others
-_MAX_PROGRAMS = 256
+_MAX_PROGRAMS, _MAX_BYTES = 256, 128 << 20  # in the cache
 
 
 class GrammarCompiler:
     """Compiles grammars on background threads, and keeps the recent ones in an LRU cache."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        vocab_size: int,
-        eos_ids: Iterable[int],
-        *,
-        limits: GrammarLimits | None = None,
-        cache_bytes: int = 128 << 20,
-    ) -> None:
-        self._limits, self._cache_bytes = limits or GrammarLimits(), cache_bytes
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Iterable[int]) -> None:
+        self._limits = GrammarLimits()
         self._threads = ThreadPoolExecutor(_THREADS, "treadle-grammar")
         self._vocabulary = self._threads.submit(_prepare, tokenizer, vocab_size, tuple(eos_ids))
         self._lock = Lock()
@@ -48,8 +40,10 @@ class GrammarCompiler:
 
         def deliver(program: Future[Program]) -> None:
             if result.set_running_or_notify_cancel():
-                error = ServerError("the model was closed") if program.cancelled() else program.exception()
-                result.set_exception(error) if error else result.set_result(program.result().start())
+                if error := ServerError("the model was closed") if program.cancelled() else program.exception():
+                    result.set_exception(error)
+                else:
+                    result.set_result(program.result().start())
 
         try:
             key = _digest(node, {})
@@ -83,7 +77,7 @@ class GrammarCompiler:
             done = {old: p.result().weight() for old, p in self._programs.items() if p.done() and not p.cancelled()}
             total = sum(done.values()) + program.weight()
             for old, weight in done.items():
-                if total > self._cache_bytes or len(self._programs) > _MAX_PROGRAMS:
+                if total > _MAX_BYTES or len(self._programs) > _MAX_PROGRAMS:
                     del self._programs[old]
                     total -= weight
             if key in self._programs:  # unless it has been closed

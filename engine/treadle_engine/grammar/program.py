@@ -64,9 +64,8 @@ def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, cloc
     if matcher == "xgrammar" or lowered.has_lark or written.intersects or len(written.text) > _TRUSTED_SIZE:
         WORKERS[matcher].trial_compile(written, vocabulary, clock)
     start: Matcher = matcher_module(matcher).start(written, vocabulary)
-    memo = MaskCache(
-        start, None if lowered.has_lark or lowered.has_ebnf else lowered.expr, vocabulary, matcher == "xgrammar"
-    )
+    cached_expr = None if lowered.has_lark or lowered.has_ebnf else lowered.expr
+    memo = MaskCache(start, cached_expr, vocabulary, strict_order=matcher == "xgrammar")
     mask = np.empty(vocabulary.words, np.int32)
     start.fill_mask(mask)  # often the slowest mask, and the one that shows a grammar to be impossible
     if not mask.any() and not start.is_finished():

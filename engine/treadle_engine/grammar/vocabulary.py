@@ -43,9 +43,8 @@ class Vocabulary:
             self.spellings[token] = SPECIAL + self.spellings[token].removeprefix(SPECIAL)
         # An added token that is not special is also ordinary text, wherever no marker asks for it.
         self.added = {text: token for text, token in added.items() if token < self.size and text.strip()}
-        self._added_pattern = re.compile(
-            "(" + ("|".join(map(re.escape, sorted(self.added, key=len)[::-1])) or "(?!)") + ")"
-        )
+        longest_first = "|".join(map(re.escape, sorted(self.added, key=len)[::-1]))
+        self._added_pattern = re.compile(f"({longest_first or '(?!)'})")
         self._encode = encode
         self.in_order = sorted(spelled for spelled in self.spellings if spelled and spelled[:1] != SPECIAL)
         is_eos = np.isin(np.arange(self.words * 32), list(self.eos_ids))

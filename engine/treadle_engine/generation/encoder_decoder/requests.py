@@ -27,7 +27,7 @@ def checked_request(request: EngineRequest, limits: RequestLimits, tokenizer: To
         "prompt_embeddings": request.prompt_embeddings is not None,
         "rope_positions": request.rope_positions is not None,
     }
-    for name in filter(given.get, given):
+    if name := next(filter(given.get, given), None):
         raise RequestError(f"{name} does not apply to an encoder-decoder")
     if (length := len(request.prompt)) > limits.max_context:
         raise ContextLengthError(f"the prompt has {length} tokens, and the model's encoder reads {limits.max_context}")
@@ -77,8 +77,8 @@ class EncoderDecoderState(RequestState):
         tokenizer: Tokenizer | None,
         eos_ids: Sequence[int],
         limits: RequestLimits,
-        adapter: int = 0,
-        suppressed: Suppressed | None = None,
+        adapter: int,
+        suppressed: Suppressed,
     ) -> None:
         self._prompt_length = len(request.prompt)
         encoded = [limits.vocab_size] * (-len(request.prompt) % PAGE_TOKENS) + list(map(int, request.prompt))

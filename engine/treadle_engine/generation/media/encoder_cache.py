@@ -39,10 +39,6 @@ class Pin:
         assert self._entry is not None
         return self._entry
 
-    @property
-    def embedding(self) -> Tensor | None:
-        return self.entry.embedding
-
     def release(self) -> None:
         """Releasing twice is harmless."""
         with self._cache._lock:

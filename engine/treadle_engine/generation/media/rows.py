@@ -65,7 +65,7 @@ class MediaRows:
     def collect(self) -> bool:
         """Take the embeddings that have been made since the last call. True if there were any."""
         for item in self._items:
-            if item.rows is None and item.pin and (rows := item.pin.embedding) is not None:
+            if item.rows is None and item.pin and (rows := item.pin.entry.embedding) is not None:
                 if len(rows) != len(item.positions):
                     raise MediaError(f"a media item has {len(rows)} rows for {len(item.positions)} prompt positions")
                 item.rows = rows

@@ -34,7 +34,9 @@ class EagleProposer:
             acceptance = self._rates.setdefault(choice, AcceptanceRate()).acceptance(choice.tokens)
             if (length := min(budget.best_length(repeat(acceptance), self.cost), choice.tokens_left - 1)) > 0:
                 lengths[choice] = length
-        for choice, draft_tokens in self._generate(lengths, rows).items() if lengths else ():
+        if not lengths:
+            return
+        for choice, draft_tokens in self._generate(lengths, rows).items():
             rate = self._rates[choice]
             rate.start, rate.draft_tokens = len(choice.tokens), draft_tokens
             yield choice, draft_tokens

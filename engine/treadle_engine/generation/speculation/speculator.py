@@ -80,6 +80,8 @@ class Proposer(Protocol):
 
 
 class Speculator:
+    """Chooses which sequences to draft for, within a step's budget of rows."""
+
     def __init__(self, proposer: Proposer, model: Model, max_sequences: int) -> None:
         self.proposer = proposer
         on_cpu = model.backend.device.type == "cpu"

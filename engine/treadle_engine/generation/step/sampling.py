@@ -117,8 +117,8 @@ class BatchSampler:
                 continue
             try:
                 if choice.is_plain:
-                    if news := choice.commit_plain(output):
-                        tracker.send(choice.state, news)
+                    if plain_output := choice.commit_plain(output):
+                        tracker.send(choice.state, plain_output)
                     else:
                         tracker.deliver(choice)
                     continue

@@ -1,8 +1,10 @@
-"""The tokens that a checkpoint's generation config rules out. Its sampling options are the SDK's to apply."""
+"""The tokens that a checkpoint's configs rule out, or end an answer with. Sampling options are the SDK's to apply."""
 
 import logging
 from typing import Any, NamedTuple
 
+from treadle_engine.tiktoken_files import end_tokens
+from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError
 
@@ -56,3 +58,21 @@ def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decode
     return Suppressed(
         tuple(ids for ids in sequences if ids and ids[-1] in known), tuple(token for token in first if token in known)
     )
+
+
+def find_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
+    """Return every end-of-sequence id in the checkpoint's files. They often disagree, and all are valid."""
+    found: list[object] = []
+    config = checkpoint.config
+    for source in (checkpoint.json("generation_config.json"), config, config.get("text_config") or {}):
+        named = source.get("eos_token_id")
+        found += named if isinstance(named, list) else [named]
+    if tokenizer is not None:
+        found += map(tokenizer.raw.token_to_id, end_tokens(checkpoint))
+        for file in ("tokenizer_config.json", "special_tokens_map.json"):
+            named = checkpoint.json(file).get("eos_token")
+            text = named.get("content") if isinstance(named, dict) else named
+            if isinstance(text, str):
+                found.append(tokenizer.raw.token_to_id(text))
+                break
+    return tuple(dict.fromkeys(token for token in found if isinstance(token, int) and 0 <= token < vocab_size))

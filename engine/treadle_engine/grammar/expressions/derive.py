@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import pairwise
 
 from treadle_engine.grammar.expressions import expr as x
 from treadle_engine.grammar.expressions.expr import EMPTY, NOTHING, Expr
@@ -83,8 +84,7 @@ class Derivatives:
     def moves(self, expr: Expr) -> Iterator[tuple[int, int, Expr]]:
         """Yields each range of characters that may come first, with its derivative."""
         tick()
-        cuts = self.cuts(expr)
-        for low, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+        for low, end in pairwise(self.cuts(expr)):
             if low <= x.LAST_CHAR and (rest := self.after(expr, low)) is not NOTHING:
                 yield low, end - 1, rest
 

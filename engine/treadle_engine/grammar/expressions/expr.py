@@ -6,6 +6,7 @@ grammar alike, and an impossible expression is usually `NOTHING` itself.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from os.path import commonprefix
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -158,7 +159,7 @@ def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
 def inverse(ranges: Iterable[tuple[int, int]]) -> Ranges:
     """The other characters. Surrogates are not characters."""
     edges = [(-1, -1), *merged([*ranges, (0xD800, 0xDFFF)]), (LAST_CHAR + 1, 0)]
-    return tuple((a[1] + 1, b[0] - 1) for a, b in zip(edges, edges[1:], strict=False) if a[1] + 1 < b[0])  # noqa: RUF007
+    return tuple((a[1] + 1, b[0] - 1) for a, b in pairwise(edges) if a[1] + 1 < b[0])
 
 
 def chars(ranges: Iterable[tuple[int, int]]) -> Expr:

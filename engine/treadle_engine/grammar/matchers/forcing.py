@@ -17,10 +17,10 @@ def forced_tokens(
     forced: list[int] = []
     text = ""
     for _ in range(_MAX_CHARACTERS):
-        moves = [*derivatives.moves(expr)]
-        moves += [
-            (~token, ~token, rest) for token in markers if (rest := derivatives.after(expr, ~token)) is not NOTHING
-        ]
+        moves = list(derivatives.moves(expr))
+        for token in markers:
+            if (rest := derivatives.after(expr, ~token)) is not NOTHING:
+                moves.append((~token, ~token, rest))
         if expr.nullable or len(moves) != 1 or moves[0][0] != moves[0][1]:
             break
         symbol, _, expr = moves[0]

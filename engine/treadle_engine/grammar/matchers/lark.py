@@ -131,11 +131,9 @@ def _is_plain(expr: Expr) -> bool:
 
 def _literal(text: str) -> str:
     # xgrammar ends a string at a NUL, and llguidance refuses a bare DEL.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if "\0" not in text else _with_nul(text)
-
-
-def _with_nul(text: str) -> str:
-    return "(" + r" /[\x00]/ ".join(map(_literal, text.split("\0"))) + ")"
+    if "\0" in text:
+        return "(" + r" /[\x00]/ ".join(map(_literal, text.split("\0"))) + ")"
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _range(low: int, high: int) -> str:

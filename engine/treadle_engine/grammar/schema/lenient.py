@@ -52,9 +52,9 @@ class _LenientDocument(SchemaDocument):
         if self.left_out:  # perhaps from a reference's target
             for raw, keyword, where in self._negating_a_reference:
                 self._loosen(raw, keyword, where)
-        for raw in self._unevaluated if self.left_out else ():
-            raw.pop("unevaluatedProperties", None)
-            raw.pop("unevaluatedItems", None)
+            for raw in self._unevaluated:
+                raw.pop("unevaluatedProperties", None)
+                raw.pop("unevaluatedItems", None)
 
     def _read(self, raw: Any, where: str, depth: int) -> Schema:
         if isinstance(raw, dict):

@@ -98,8 +98,8 @@ class Logic:
         if schema.keys() & _UNEVALUATED:
             return with_unenforced(EVERYTHING, denied_by)
         found = list(keywords.denied(schema, denied_by))
-        for part in [self._targets[schema["$ref"]]] if "$ref" in schema else ():
-            found += self._expand(Term(part, denied_by))
+        if "$ref" in schema:
+            found += self._expand(Term(self._targets[schema["$ref"]], denied_by))
         for part in schema.get("allOf", ()):
             found += self._expand(Term(part, denied_by))
         for keyword in ("anyOf", "oneOf"):
@@ -112,10 +112,8 @@ class Logic:
             found += self._expand(Term(schema["not"]))
         if "enum" in schema:
             scalars, compound = keywords.split_enum(schema["enum"])
-            others = [
-                list(keywords.other_scalars(scalars)),
-                *(self._expand(Term(part, denied_by)) for part in compound),
-            ]
+            others = [list(keywords.other_scalars(scalars))]
+            others += [self._expand(Term(part, denied_by)) for part in compound]
             found += self._all((denied_by, shapes) for shapes in others)
         for _, condition, then, otherwise in _conditionals(schema):
             found += self._choose(denied_by, condition, Term(then, denied_by), Term(otherwise, denied_by))
