@@ -66,12 +66,12 @@ class LocalRanks:
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self._connections: list[Connection] = []
         self._answers: dict[object, bytes] = {}
-        self._folder = folder = host_config.folder if host_config else new_folder()
-        everyone = range(world_config.world)
+        if host_config is None:  # all ranks are on this machine
+            everyone, folder = range(world_config.world), new_folder()
+            host_config = HostConfig(everyone, list(everyone), folder, f"file://{folder}/store", {})
+        self._folder = host_config.folder
         try:
-            self._start_all(
-                world_config, host_config or HostConfig(everyone, list(everyone), folder, f"file://{folder}/store", {})
-            )
+            self._start_all(world_config, host_config)
         except BaseException:
             self.stop()
             raise
@@ -107,29 +107,22 @@ class LocalRanks:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start_all(self, world_config: WorldConfig, host_config: HostConfig) -> None:
+        world, per_stage, first_device = world_config
         here = len(host_config.local_ranks)
-        found = assign_cpus(here, min(here, world_config.ranks_per_stage), thread_count(), numa_nodes())
-        kind, _, first = world_config.device.partition(":")
+        affinities = assign_cpus(here, min(here, per_stage), thread_count(), numa_nodes())
+        kind, _, first = first_device.partition(":")
+        uses_shared_memory = kind == "cpu" and len(host_config.ranks) >= per_stage > 1
         shared = None
         with ExitStack() as files:
             for index, rank in enumerate(host_config.ranks):
-                if (
-                    kind == "cpu"
-                    and len(host_config.ranks) >= world_config.ranks_per_stage > 1
-                    and rank % world_config.ranks_per_stage == 0
-                ):
-                    shared = _shared_memory(files, world_config.ranks_per_stage * SHARED_BYTES)
+                if uses_shared_memory and rank % per_stage == 0:
+                    shared = _shared_memory(files, per_stage * SHARED_BYTES)
                 device = kind if kind == "cpu" else f"{kind}:{int(first or 0) + index}"
-                affinity = found[host_config.local_ranks.index(rank)]
+                affinity = affinities[host_config.local_ranks.index(rank)]
                 if kind != "cpu":  # which node is nearest to a device is not known
                     affinity = affinity._replace(cpus=None)
-                self._start(
-                    RankInfo(
-                        rank, world_config.world, world_config.ranks_per_stage, host_config.init_method, shared, device
-                    ),
-                    affinity,
-                    host_config,
-                )
+                rank_info = RankInfo(rank, world, per_stage, host_config.init_method, shared, device)
+                self._start(rank_info, affinity, host_config)
 
     def _start(self, rank_info: RankInfo, affinity: CpuAffinity, host_config: HostConfig) -> None:
         ours, theirs = socket.socketpair()

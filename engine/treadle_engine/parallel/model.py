@@ -176,10 +176,8 @@ def _on_ray(world_config: WorldConfig) -> RankProcesses:
 
 
 def _check_options(name: str, options: EngineOptions) -> None:
-    platform, total = (
-        choose_platform(options.backend, options.device),
-        options.tensor_parallel * options.pipeline_parallel,
-    )
+    platform = choose_platform(options.backend, options.device)
+    total = options.tensor_parallel * options.pipeline_parallel
     if total > MAX_RANKS:
         raise ModelError(f"tensor_parallel times pipeline_parallel must be at most {MAX_RANKS}")
     if options.placement == "ray" and not find_spec("ray"):

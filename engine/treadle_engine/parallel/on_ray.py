@@ -39,9 +39,9 @@ class RankActor:
         return folder.is_dir()
 
     def free_port(self) -> str:
-        family, _, _, _, rank_info = socket.getaddrinfo(address := self._address, 0)[0]
+        family, _, _, _, socket_address = socket.getaddrinfo(address := self._address, 0)[0]
         with socket.socket(family) as probe:
-            probe.bind(rank_info)
+            probe.bind(socket_address)
             return f"tcp://{f'[{address}]' if ':' in address else address}:{probe.getsockname()[1]}"
 
     def start(self, world_config: WorldConfig, ranks: range, local_ranks: list[int], init_method: str) -> None:
@@ -68,27 +68,23 @@ class RayRanks:
 
     def __init__(self, world_config: WorldConfig) -> None:
         _connect()
-        kind = world_config.device.partition(":")[0]
+        world, per_stage, device = world_config
+        kind = device.partition(":")[0]
         if kind != "cpu" and kind not in RESOURCES:
             raise ModelError(f"placement='ray' cannot reserve devices of the kind {kind!r}")
         self._hosts: list[Any] = []
         self._watches: dict[Any, range] = {}
         self._calls: deque[list[Any]] = deque()
         needs = ["CPU", *([RESOURCES[kind]] if kind in RESOURCES else [])]  # one of each for a rank
-        room = [min(node["Resources"].get(name, 0) for name in needs) for node in ray.nodes() if node["Alive"]]
-        stages = world_config.world // world_config.ranks_per_stage
+        capacities = [min(node["Resources"].get(name, 0) for name in needs) for node in ray.nodes() if node["Alive"]]
         # A stage's ranks talk in every layer, so they stay together if they can. Stages go apart, for the memory.
-        together = (
-            sum(capacity // world_config.ranks_per_stage for capacity in room) >= stages
-            or sum(room) < world_config.world
-        )
-        size = world_config.ranks_per_stage if together else 1
+        stages_that_fit = sum(capacity // per_stage for capacity in capacities)
+        together = stages_that_fit >= world // per_stage or sum(capacities) < world
+        size = per_stage if together else 1
         bundle = dict.fromkeys(needs, size)
-        self._group = ray.util.placement_group(
-            [bundle] * (world_config.world // size), "SPREAD" if together else "PACK"
-        )
+        self._group = ray.util.placement_group([bundle] * (world // size), "SPREAD" if together else "PACK")
         try:
-            self._await_placement(f"{world_config.world // size} x {bundle}")
+            self._await_placement(f"{world // size} x {bundle}")
             self._start(world_config._replace(device=kind), size, bundle)
         except BaseException as error:
             self.stop()

@@ -27,16 +27,15 @@ class DecoderTrunk:
         model.allocate(pages, slots=options.max_sequences)
 
     def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Tensor]:
-        rows = sum(len(tokens.ids) for tokens in batch)
+        rows = sum(len(one.ids) for one in batch)
         states = torch.empty(rows, self.width, dtype=torch.float32, device=self._model.backend.device)
         for start in range(0, len(states), self._step_tokens):  # only a lone input takes several steps
             chunks, page = [], 0
             for slot, (ids, *_) in enumerate(batch):
                 pages = list(range(page, page := page + pages_for(len(ids))))
                 long = 0 < self._model.short_context < len(ids)
-                chunks.append(
-                    Chunk(ids[start : start + self._step_tokens].tolist(), start, pages, slot=slot, long=long)
-                )
+                tokens = ids[start : start + self._step_tokens].tolist()
+                chunks.append(Chunk(tokens, start, pages, slot=slot, long=long))
             self._model.forward(StepPlan(chunks))
             part = states[start : start + self._step_tokens]
             hidden = self._model.hidden(range(len(part)))

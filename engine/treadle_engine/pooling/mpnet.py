@@ -1,25 +1,23 @@
 """MPNet's layer: BERT's, with a learned bias on each attention score by how far apart the two tokens are."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from treadle_engine.models.encoder_decoder.stack import distance_buckets
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers.encoder import EncoderLayer, EncoderSpec
 from treadle_engine.weights.loader import WeightLoader
 
-EXACT, FARTHEST = 8, 128  # distances below the first have a bucket each; as many buckets again reach to the second
+BUCKETS, MAX_DISTANCE = 32, 128
 
 
 def distance_bias(table: Tensor, length: int) -> Tensor:
-    """From a row for each bucket to [heads, 2 * length - 1], by a key's position less its query's."""
-    offsets = torch.arange(1 - length, length)
-    far = EXACT + (torch.log(offsets.abs().clamp(min=EXACT) / EXACT) / math.log(FARTHEST / EXACT) * EXACT).long()
-    buckets = torch.where(offsets.abs() < EXACT, offsets.abs(), far.clamp(max=2 * EXACT - 1))
-    return table[buckets + 2 * EXACT * (offsets > 0)].T.contiguous()
+    """From a row for each of T5's buckets to [heads, 2 * length - 1], by a key's position less its query's."""
+    offsets = torch.arange(1 - length, length).clamp(-MAX_DISTANCE, MAX_DISTANCE)
+    return table[distance_buckets(BUCKETS, MAX_DISTANCE, causal=False)[offsets + MAX_DISTANCE]].T.contiguous()
 
 
 class BiasedLayer(EncoderLayer):

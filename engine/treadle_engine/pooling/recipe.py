@@ -78,6 +78,8 @@ class TokenHead:
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """How a model's inputs are prepared, and how its states are pooled and turned into vectors or scores."""
+
     modes: tuple[str, ...]
     stages: tuple[Stage, ...] = ()
     normalize: bool = False  # whether vectors have unit length
@@ -121,8 +123,9 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
     transformer = _Settings(checkpoint, "sentence_bert_config.json")
     processing = transformer.section("processing_kwargs")
     unread = [key for key in ("query_length", "document_length", "query_expansion") if transformer.values.get(key)]
-    for key in (*unread, *(f"processing_kwargs.{key}" for key in processing.values if key != "chat_template")):
-        raise ModelError(f"{key:.100} in {transformer.where} is not supported")
+    unread += [f"processing_kwargs.{key}" for key in processing.values if key != "chat_template"]
+    if unread:
+        raise ModelError(f"{unread[0]:.100} in {transformer.where} is not supported")
     message = transformer.section("modality_config").section("message")
     tokenizer = _Settings(checkpoint, "tokenizer_config.json")
     model = _Settings(checkpoint, "config_sentence_transformers.json")
@@ -153,6 +156,8 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
 
 
 class _Settings:
+    """One of a checkpoint's JSON files, whose values are checked as they are read."""
+
     def __init__(self, checkpoint: Checkpoint, file: str) -> None:
         self.values, self.where = checkpoint.json(file), f"{file} of {checkpoint.name}"
 
@@ -221,10 +226,8 @@ def _from_modules(checkpoint: Checkpoint, modules: list[tuple[str, str]]) -> Rec
             if settings.get("use_residual", bool, False):
                 raise unsupported(f"use_residual in {folder}")
             outputs, bias = settings.get("out_features", int), settings.get("bias", bool, True)
-            dense = Dense(
-                "linear", outputs, _activation(settings.get("activation_function", str, "Tanh")), bias, folder
-            )
-            recipe = replace(recipe, stages=(*recipe.stages, dense))
+            activation = _activation(settings.get("activation_function", str, "Tanh"))
+            recipe = replace(recipe, stages=(*recipe.stages, Dense("linear", outputs, activation, bias, folder)))
             if settings.get("module_output_name", str, "") == "scores":
                 recipe = replace(recipe, labels=_labels({}, outputs), label_activation=_label_activation(outputs))
         else:
@@ -267,13 +270,12 @@ def _classifier(checkpoint: Checkpoint) -> Recipe:
         return replace(recipe, modes=(mode,), stages=(*first, Dense("classifier", count)))
     if kind == "distilbert":
         stages = Dense("pre_classifier", config.get("dim", int, 768), "relu"), Dense("classifier", count)
+    elif kind == "bert":
+        stages = Dense("bert.pooler.dense", config.get("hidden_size", int, 768), "tanh"), Dense("classifier", count)
     else:
-        inner, outer = ("bert.pooler.dense", "classifier") if kind == "bert" else _ROBERTA_HEAD
-        stages = Dense(inner, config.get("hidden_size", int, 768), "tanh"), Dense(outer, count)
+        width = config.get("hidden_size", int, 768)
+        stages = Dense("classifier.dense", width, "tanh"), Dense("classifier.out_proj", count)
     return replace(recipe, stages=stages)
-
-
-_ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
 
 
 def _modernbert_head(config: _Settings) -> tuple[Stage, ...]:

@@ -28,10 +28,8 @@ def check_collectives(group: ParallelGroup, width: int, expert_parallel: bool) -
         replay(rows)
         results = {}
         if ranks > 1:
-            results["all_reduce"] = (
-                total[:rows],
-                torch.stack([_numbers(one, run, width)[:rows] for one in stage]).sum(0),
-            )
+            expected = torch.stack([_numbers(one, run, width)[:rows] for one in stage]).sum(0)
+            results["all_reduce"] = total[:rows], expected
         if rank >= ranks:
             results["send"] = received[:rows], _numbers(rank - ranks, run, width)[:rows]
         if expert_parallel:

@@ -83,8 +83,7 @@ def run_model(ops: ComparingBackend, checkpoint: Checkpoint, options: EngineOpti
         if checkpoint.config.get("model_type") == "whisper":
             _run_speech(Whisper(checkpoint, replace(options, max_sequences=1)))
         elif is_pooling(checkpoint):
-            recipe = read_recipe(checkpoint)
-            _run_pooling(PoolingModel(checkpoint, recipe, options), counts)
+            _run_pooling(PoolingModel(checkpoint, read_recipe(checkpoint), options), counts)
         elif spec := encoder_decoder_spec(Config(checkpoint.config)):
             _run_encoder_decoder(ops, checkpoint, spec, options, counts)
         else:

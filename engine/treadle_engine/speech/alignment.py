@@ -13,14 +13,13 @@ def first_frames(attention: NDArray[np.float32]) -> list[int]:
     gains = np.sort(sliding_window_view(padded, SMOOTHING, axis=1))[..., SMOOTHING // 2]
     along = np.cumsum(gains, 1, dtype=np.float64)
     # A row that begins at frame b and ends at e gathers along[e] - along[b - 1], so each row is one running maximum.
-    entries, best = [], along[0]
+    rows, best = [], along[0]
     for gain, total in zip(gains[1:], along[1:], strict=True):
-        entries.append(np.maximum(best, np.append(-np.inf, best[:-1])) - (total - gain))
-        entries.append(best)
-        best = np.maximum.accumulate(entries[-2]) + total
+        entry = np.maximum(best, np.append(-np.inf, best[:-1])) - (total - gain)
+        rows.append((best, entry))
+        best = np.maximum.accumulate(entry) + total
     starts, end = [], gains.shape[1] - 1
-    while entries:
-        above, entry = entries.pop(), entries.pop()
+    for above, entry in reversed(rows):
         starts.append(start := int(entry[: end + 1].argmax()))
         end = start - int(start > 0 and above[start - 1] >= above[start])
     return [0, *reversed(starts)]

@@ -121,7 +121,7 @@ class SpeechRunner:
     def _encode(self) -> None:
         assert self._encoding
         window, slices = self._encoding
-        if next(slices, True):
+        if next(slices, True):  # each slice yields None, so this is the end
             self._encoding = None
             self._decoding.append(window)
 

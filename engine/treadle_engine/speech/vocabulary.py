@@ -54,9 +54,8 @@ class SpeechVocabulary:
         if not prompt.strip():
             return [self.start]
         # Cut inside whatever looks like a marker, so that it stays text.
-        ids = [
-            token for piece in re.split(r"(?<=<)(?=\|)", f" {prompt.strip()}") for token in self.tokenizer.encode(piece)
-        ]
+        pieces = re.split(r"(?<=<)(?=\|)", f" {prompt.strip()}")
+        ids = [token for piece in pieces for token in self.tokenizer.encode(piece)]
         if len(ids) > self._max_prompt:
             log.warning("the prompt has %d tokens, and the model reads only the last %d", len(ids), self._max_prompt)
         return [self._previous, *ids[-self._max_prompt :], self.start]

@@ -167,10 +167,8 @@ class WindowDecode:
             self.ending, self.best = "stop", max(self._finished, key=lambda beam: beam.score / len(beam.tokens))
         elif repeat_end:
             # The step that began the second repeat shows where the first one ended.
-            self.ending, self.best = (
-                "loop",
-                WindowHypothesis(0, tokens[:repeat_end], self.best.logprobs, self.best.parents[: repeat_end + 1]),
-            )
+            parents = self.best.parents[: repeat_end + 1]
+            self.ending, self.best = "loop", WindowHypothesis(0, tokens[:repeat_end], self.best.logprobs, parents)
         elif full:
             self.ending = "length"
 
