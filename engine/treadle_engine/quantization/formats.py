@@ -101,17 +101,14 @@ class MatrixFormat:
         return self.coding
 
     @property
-    def group_bytes(self) -> int:
-        """A group's codes or floats, with its scale and offset."""
-        if not self.quantized:
-            return self.group * FLOAT_TYPES[self.number].itemsize
-        return self.group // 2 + 4 if self.number == "int4" else self.group * NARROW_BITS.get(self.number, 8) // 8 + 2
-
-    @property
     def row_bytes(self) -> int:
-        if (coding := self.packed_coding) is None:
-            return self.padded_inputs // self.group * self.group_bytes
-        return coding.header_bytes(self.padded_inputs) + self.padded_inputs * coding.bits // 8
+        """What a row's codes or floats take, with its scales and offsets."""
+        inputs = self.padded_inputs
+        if coding := self.packed_coding:
+            return coding.header_bytes(inputs) + inputs * coding.bits // 8
+        if self.number == "int4":
+            return inputs // 2 + 4 * inputs // self.group
+        return inputs + 2 * inputs // self.group if self.quantized else inputs * FLOAT_TYPES[self.number].itemsize
 
 
 class Quantized(NamedTuple):

@@ -38,6 +38,8 @@ class SlotStep(NamedTuple):
 
 
 class Whisper:
+    """The encoder, the decoder and their caches: `encode` fills a slot, and `step` decodes from several at once."""
+
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         config = Config(checkpoint.config)
         self.backend = open_backend(options)
@@ -46,9 +48,7 @@ class Whisper:
             self.decoder = TextDecoder(loader, "model.decoder", config)
             self.encoder = AudioEncoder(loader, "model.encoder", config)
         loader.check_all_read()
-        self.weight_bytes = sum(
-            form.rows * form.padded_inputs // form.group * form.group_bytes for form in loader.forms
-        )
+        self.weight_bytes = sum(form.rows * form.row_bytes for form in loader.forms)
         self._aligned = _alignment_heads(checkpoint, len(self.decoder.layers), self.decoder.heads.keys)
 
         # Reading the cross-attention cache is most of a batched step, so quantized weights get a 16-bit one.

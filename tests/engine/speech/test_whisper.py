@@ -124,3 +124,10 @@ def test_an_inconsistent_checkpoint_is_refused(tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(json.loads(config.read_text()) | {"num_mel_bins": 128}))
     with pytest.raises(ModelError, match=r"conv1\.weight"):
         LLM(tmp_path)
+
+
+def test_fp8_weights_are_counted_as_bytes(tmp_path):
+    random_whisper(tmp_path, d_model=192)
+    checkpoint, options = Checkpoint.open(tmp_path), {"dtype": "bfloat16", "backend": "reference", "device": "cpu"}
+    plain, fp8 = (Whisper(checkpoint, EngineOptions(quantization=name, **options)) for name in (None, "fp8"))
+    assert 0.5 < fp8.weight_bytes / plain.weight_bytes < 0.55
