@@ -82,6 +82,8 @@ def test_too_little_memory_names_a_quantization_that_is_then_accepted(empty_hub,
     monkeypatch.setattr(preflight, "host_memory", lambda: stored // 50)
     assert "a smaller model" in refusal(empty_hub)
     monkeypatch.setattr(preflight, "host_memory", lambda: stored // 4)
+    assert "a smaller model" in refusal(empty_hub)  # at 5 bits a weight int4 would fit well, but this model takes 6
+    monkeypatch.setattr(preflight, "host_memory", lambda: stored * 3 // 10)
     assert "quantization='int4'" in refusal(empty_hub)
     LLM(NAME, device="cpu", quantization="int4").close()
 

@@ -10,10 +10,10 @@ import re
 import resource
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from treadle_engine.downloads.estimates import converted_bytes, engine_options
 from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.recipe import is_pooling
 from treadle_engine.progress import format_size
@@ -25,7 +25,6 @@ from treadle_types.errors import ModelError
 if TYPE_CHECKING:
     from treadle_engine.models.spec import DecoderSpec
 
-BITS_WITH_SCALES = {"int8": 9, "int4": 5}
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -33,9 +32,7 @@ def open_checked(name: str, keywords: Mapping[str, Any], on_this_machine: bool =
     """`Checkpoint.open` for a model that is to be loaded with these keywords of `LLM`."""
 
     def plan() -> LoadPlan:
-        options = EngineOptions(
-            **{one.name: keywords[one.name] for one in fields(EngineOptions) if one.name in keywords}
-        )
+        options = engine_options(keywords)
         return LoadPlan(options, device_memory(options) if on_this_machine else None)
 
     checkpoint = Checkpoint.open(name, keywords.get("revision"), planner=plan)
@@ -94,12 +91,16 @@ def _check_decoder(checkpoint: Checkpoint, stored: int, plan: LoadPlan) -> None:
         bits = 8 if method == "fp8" and stored >= count and not options.quantization else 4
         plan.check_memory(checkpoint.name, count * bits // 8, "")
         return
-    weights = stored / (4 if "float32" in map(checkpoint.config.get, ("dtype", "torch_dtype")) else 2)
-    sizes = {name: weights * bits / 8 for name, bits in BITS_WITH_SCALES.items()}
-    choices = (
-        f"quantization={name!r} (about {format_size(size)})" for name, size in sizes.items() if plan.fits_well(size)
-    )
-    plan.check_memory(checkpoint.name, count * plan.float_bits // 8, next(choices, ""))
+    plan.check_memory(checkpoint.name, count * plan.float_bits // 8, _quantization_that_fits(checkpoint, stored, plan))
+
+
+def _quantization_that_fits(checkpoint: Checkpoint, stored: int, plan: LoadPlan) -> str:
+    """The option to suggest for a checkpoint of floats, or ""."""
+    weights = stored // (4 if "float32" in map(checkpoint.config.get, ("dtype", "torch_dtype")) else 2)
+    for name in ("int8", "int4"):
+        if plan.fits_well(size := converted_bytes(checkpoint, weights, name, plan.options)):
+            return f"quantization={name!r} (about {format_size(size)})"
+    return ""
 
 
 def _supported_spec(checkpoint: Checkpoint, options: EngineOptions) -> tuple[DecoderSpec | None, str | None]:

@@ -23,14 +23,19 @@ class Int4Mix:
     width: int = 0  # of a decoder's hidden states
 
     @property
-    def is_generous(self) -> bool:
+    def is_small_decoder(self) -> bool:
         """Small models lose most to rounding. Q4_K_M also gives 6 bits a weight to those that its blocks do not fit."""
         return self.any_bits and self.weights < SMALL_MODEL and self.width % SUPERBLOCK != 0
 
     @property
+    def average_bits(self) -> float:
+        """About what a weight of the whole model takes, with scales."""
+        return 6.2 if self.is_small_decoder else 5
+
+    @property
     def medium(self) -> str:
         """The format for the matrices that give an MLP's or attention's output, and for the head's rare tokens."""
-        return "int6" if self.is_generous else "int5" if self.any_bits else "int4"
+        return "int6" if self.is_small_decoder else "int5" if self.any_bits else "int4"
 
     def sensitive(self, weights: int) -> str | None:
         """The format for a matrix whose errors cost most for its size, or None if their share would be exceeded."""
@@ -38,7 +43,7 @@ class Int4Mix:
         if self.spent + weights * self.parts > SENSITIVE_SHARES[number] * self.weights:
             return None
         self.spent += weights * self.parts
-        return "int8" if self.is_generous else number
+        return "int8" if self.is_small_decoder else number
 
     def ordinary(self, name: str, form: MatrixFormat) -> str:
         """The format for any other matrix. `name` is that of its weight."""
@@ -48,5 +53,5 @@ class Int4Mix:
             return "int6"
         # An MLP's first matrix has half of a model's weights, and its errors cost least.
         if form.gated or (form.experts == 1 and form.outputs > form.inputs):
-            return "int5" if self.is_generous else "int4"
+            return "int5" if self.is_small_decoder else "int4"
         return self.medium

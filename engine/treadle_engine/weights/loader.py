@@ -35,7 +35,7 @@ class WeightLoader:
     ) -> None:
         self.backend = backend
         self._model = checkpoint.name
-        self._source = source = _open(checkpoint)
+        self._source = source = open_source(checkpoint)
         if quantization and source.method:
             raise ModelError(f"{checkpoint.name} is already quantized ({source.method}); leave quantization unset")
         self.quantization = quantization or source.method
@@ -284,7 +284,8 @@ class WeightLoader:
         return self.mix.sensitive(weights) if self.number == "int4" else None
 
 
-def _open(checkpoint: Checkpoint) -> WeightSource:
+def open_source(checkpoint: Checkpoint) -> WeightSource:
+    """A checkpoint's tensors, of which only the list is read so far."""
     if checkpoint.gguf is None:
         return SafetensorsSource(checkpoint)
     from treadle_engine.weights.gguf.header import TABLE
