@@ -1,10 +1,12 @@
 """A model's download that breaks off or is interrupted, through the hub's real client."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -14,9 +16,9 @@ from huggingface_hub import constants
 from tests.engine.weights.test_loading import logits
 from tests.faults.hub import NAME
 from tests.sdk.server.serving import PATIENCE, interruptible
-from tests.tiny import tiny_checkpoint
+from tests.tiny import SIZES, tiny_checkpoint
 from treadle import ModelError
-from treadle_engine import progress
+from treadle_engine import progress, pull_model
 from treadle_engine.weights import hub as fetching
 from treadle_engine.weights.checkpoint import Checkpoint
 
@@ -57,6 +59,20 @@ def test_a_newer_revision_takes_over_only_once_it_is_whole(hub, tmp_path, monkey
         assert torch.equal(logits(NAME), old) and "already here" in caplog.text
     hub.broken = set()
     assert torch.equal(logits(NAME), logits(tmp_path / "newer"))
+
+
+@pytest.mark.parametrize("outage", ["offline", "failing"])
+def test_a_pulled_eagle_head_in_a_pickle_is_found_without_the_hub(empty_hub, tmp_path, monkeypatch, outage):
+    (folder := tmp_path / "head").mkdir()
+    (folder / "config.json").write_text(json.dumps(SIZES | {"model_type": "llama", "draft_vocab_size": 4}))
+    torch.save({"d2t": torch.arange(4)}, folder / "pytorch_model.bin")
+    empty_hub.publish(folder)
+    pull_model(NAME)
+    empty_hub.refusal = 500, {}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    monkeypatch.setattr(fetching, "RECHECK_SECONDS", 0)
+    [file] = replace(Checkpoint.open(NAME), allows_pickle=True).weight_files()
+    assert file.read_bytes() == (folder / "pytorch_model.bin").read_bytes()
 
 
 def test_a_mirror_whose_index_is_ahead_of_its_files_gives_the_commit_that_it_holds(hub, sharded):

@@ -27,7 +27,7 @@ def pull_model(name: str, revision: str | None = None, trust_remote_code: bool =
         return
     keywords = {"revision": revision, "trust_remote_code": trust_remote_code}
     checkpoint = open_checked(name, keywords, on_this_machine=False)
-    checkpoint.weight_files()
+    checkpoint.download_weights()
     for file in files if checkpoint.on_hub else ():
         if _MODULE_WEIGHTS.fullmatch(file) or (trust_remote_code and file.endswith(".py")):
             checkpoint.file(file)

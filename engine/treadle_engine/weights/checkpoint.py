@@ -17,6 +17,7 @@ from treadle_engine.weights.gguf.mmproj.finding import find_projector
 from treadle_engine.weights.gguf.mmproj.header import Projector
 from treadle_engine.weights.gguf.names import part_paths
 from treadle_engine.weights.gguf.remote import Planner
+from treadle_engine.weights.hub import PICKLED_WEIGHTS
 from treadle_types.errors import ModelError
 
 WEIGHTS = "model.safetensors"
@@ -50,6 +51,7 @@ class Checkpoint:
     on_hub: bool = False
     gguf: Path | None = None  # a GGUF model's file or first part; `folder` then holds what its header says
     projector: Projector | None = None  # a GGUF model's tower
+    allows_pickle: bool = False  # whether PICKLED_WEIGHTS may stand in for safetensors, as for an EAGLE-3 head
 
     @classmethod
     def open(
@@ -76,7 +78,7 @@ class Checkpoint:
         elif folder.exists() or folder.is_absolute() or str(name).startswith("."):
             raise ModelError(f"{name} is not a folder; give a checkpoint's folder or its name on the hub")
         else:
-            folder = hub.snapshot(str(name), revision, lambda new: cls(str(name), new, on_hub=True).weight_files())
+            folder = hub.snapshot(str(name), revision, lambda new: cls(str(name), new, on_hub=True).download_weights())
             checkpoint = cls(str(name), folder, on_hub=True)
         if not checkpoint.json(described_by):
             raise ModelError(f"{name} has no {described_by}")
@@ -116,9 +118,15 @@ class Checkpoint:
         missing = [name for name in sorted(names) if not self._has(name)]
         if missing and WEIGHTS not in names and self._has(WEIGHTS):  # the index is left over from other weights
             return [self.folder / WEIGHTS]
+        if missing and self.allows_pickle and self._has(PICKLED_WEIGHTS):
+            return [self.folder / PICKLED_WEIGHTS]
         if missing:
             raise ModelError(f"{self.name} has no {missing[0]}; only safetensors weights are read")
         return [self.folder / name for name in sorted(names)]
+
+    def download_weights(self) -> None:
+        """Fetches the weights without reading them, so an EAGLE-3 head's may be a pickle."""
+        replace(self, allows_pickle="draft_vocab_size" in self.config).weight_files()
 
     def pending_weights(self) -> list[hub.ListedFile]:
         """All weight files as the hub lists them, if any has yet to be downloaded and the hub gives a list."""
@@ -139,9 +147,14 @@ class Checkpoint:
             raise ModelError(f"cannot read the weights of {self.name}: {error}") from error
 
     def _weight_names(self) -> Collection[str]:
+        has_pickle = self.allows_pickle and (self.folder / PICKLED_WEIGHTS).is_file()
+        if has_pickle and not any(self.folder.glob("*.safetensors")):
+            return {PICKLED_WEIGHTS}
         shards = self.json(WEIGHTS_INDEX).get("weight_map", {"": WEIGHTS})
         if not isinstance(shards, dict) or any(Path(str(file)).name != file for file in shards.values()):
             raise ModelError(f"{WEIGHTS_INDEX} of {self.name} must map weights to files in its own folder")
+        if PICKLED_WEIGHTS in shards.values():
+            raise ModelError(f"{WEIGHTS_INDEX} of {self.name} names {PICKLED_WEIGHTS}, and not a safetensors file")
         is_single = (self.folder / WEIGHTS).is_file() and WEIGHTS not in shards.values()
         return {WEIGHTS} if is_single else set(shards.values())
 

@@ -19,6 +19,7 @@ from treadle_types.system.paths import cache_folder
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
 NESTED_FILES = ["onnx/*", "original/*", "openvino/*", "runs/*"]
+PICKLED_WEIGHTS = "pytorch_model.bin"
 RECHECK_SECONDS = 24 * 3600
 AVAILABLE_WITHIN_SECONDS = 3
 LOG_IN = "run `hf auth login`, or set HF_TOKEN"
@@ -47,7 +48,7 @@ def snapshot(name: str, revision: str | None, fetch_weights: Callable[[Path], ob
         known = _cached_snapshot(name, revision)
     elif is_recent:
         return _repaired(name, known)
-    in_use = known if known and any(known.glob("*.safetensors")) else None
+    in_use = known if known and (any(known.glob("*.safetensors")) or (known / PICKLED_WEIGHTS).exists()) else None
     try:
         if in_use:
             check_available(name, revision)
@@ -198,7 +199,7 @@ def download_intact(name: str, revision: str | None, file: str) -> Path | None:
 def is_intact(path: Path) -> bool:
     """Whether a file exists and is undamaged. Weights are checked against the hub's hash whenever they change."""
     try:
-        if path.suffix in (".safetensors", ".gguf") and (published := published_sha256(path)):
+        if path.suffix in (".safetensors", ".gguf", ".bin") and (published := published_sha256(path)):
             return fingerprint(path) == published
         if path.suffix == ".safetensors":
             with safe_open(path, "numpy"):

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from treadle_engine.weights.hub import PICKLED_WEIGHTS
 from treadle_engine.weights.reading import WeightFile
 from treadle_engine.weights.source import FLOATS, Shape
 from treadle_types.errors import ModelError
@@ -28,7 +29,10 @@ class SafetensorsReader:
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for file in files:
             try:
-                self._add(file)
+                if file.name == PICKLED_WEIGHTS:
+                    self._add_pickled(file)
+                else:
+                    self._add(file)
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"{file.name} of {owner} is damaged or cut short: {error}") from error
 
@@ -68,3 +72,13 @@ class SafetensorsReader:
             start, end = header[name]["data_offsets"]
             self.stored[name] = header[name]["dtype"], tuple(header[name]["shape"])
             self._readers[name] = partial(file.read, _LENGTH_BYTES + length + start, end - start)
+
+    def _add_pickled(self, path: Path) -> None:
+        """Reads a file of `torch.save` whole. With `weights_only`, torch refuses one that would run code."""
+        type_names = {getattr(torch, name): stored for stored, name in _TORCH_NAMES.items()}
+        try:
+            for name, tensor in torch.load(path, map_location="cpu", weights_only=True).items():
+                self.stored[name] = type_names.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape)
+                self._readers[name] = tensor.detach().contiguous().clone
+        except Exception as error:  # unpickling can raise anything
+            raise ModelError(f"{path.name} of {self.owner} is damaged, or holds more than named tensors") from error
