@@ -24,6 +24,7 @@ from treadle.cli.commands import transcribe
 from treadle.server.api.batches import worker
 from treadle.server.store import files
 from treadle.testing import Scripted
+from treadle_engine.weights.gguf import header
 
 FULL = "File too large"
 
@@ -65,7 +66,7 @@ def test_the_gguf_cache(tmp_path, cache):
     shutil.rmtree(cache)
     with room_for(100), pytest.raises(TreadleError, match=f"{FULL}.*TREADLE_CACHE"):
         logits(file)
-    assert not contents(cache / "gguf-v6")
+    assert not contents(cache / f"gguf-v{header.FORMAT_VERSION}")
     assert torch.equal(logits(file), expected) and contents(cache) == whole
 
 
