@@ -36,6 +36,8 @@ def parse(text: str) -> Expr:
 
 
 class _Rules:
+    """Parses rules as they are first named. The `endless` ones, which no finite text matches, become `NOTHING`."""
+
     def __init__(self, bodies: dict[str, list[str]], endless: set[str]) -> None:
         self._bodies, self.endless = bodies, endless
         self.known: dict[str, Expr] = dict.fromkeys(endless, NOTHING)

@@ -89,6 +89,8 @@ def bert_spec(config: Config) -> BertSpec:
 
 
 class Bert:
+    """A `Trunk` with learned positions and a norm after each residual sum."""
+
     def __init__(self, loader: WeightLoader, spec: BertSpec, max_context: int, step_tokens: int) -> None:
         self.width, self.vocabulary, self.max_context = spec.layer.width, spec.vocabulary, max_context
         self._spec, self._ops, self._step_tokens = spec, loader.backend, step_tokens

@@ -14,6 +14,8 @@ from treadle_types.errors import ModelError
 
 
 class PoolingEngine(BaseEngine):
+    """Loads a pooling model and its tokenizer, and queues tasks for it from any thread."""
+
     def __init__(self, model: str, options: EngineOptions) -> None:
         super().__init__(model, options)
         self.recipe = read_recipe(self.checkpoint)

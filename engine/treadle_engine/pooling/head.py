@@ -74,6 +74,8 @@ class Stages:
 
 
 class Head:
+    """Gives a pooled row for an input, or a row for each of its `scored` tokens."""
+
     def __init__(self, recipe: Recipe, loader_of: Callable[[str], WeightLoader], width: int, max_inputs: int) -> None:
         self._recipe = recipe
         self._pooled = Stages(recipe.stages, loader_of, width * len(recipe.modes), max_inputs)

@@ -95,6 +95,8 @@ class ModernBertLayer:
 
 
 class ModernBert:
+    """A `Trunk`. An input longer than `step_tokens` goes through each layer in blocks of rows."""
+
     def __init__(self, loader: WeightLoader, spec: ModernBertSpec, max_context: int, options: EngineOptions) -> None:
         self.width, self.vocabulary, self.max_context = spec.width, spec.vocabulary, max_context
         self._spec, self._ops, self._step_tokens = spec, loader.backend, options.step_tokens

@@ -39,6 +39,8 @@ ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True, slots=True)
 class Dense:
+    """A linear layer. `folder` holds its weights, if they are a sentence-transformers module's."""
+
     name: str  # of its weights
     outputs: int
     activation: Activation = "none"

@@ -25,6 +25,8 @@ log = logging.getLogger("treadle.engine")
 
 
 class SpeechEngine(BaseEngine):
+    """Loads a Whisper, and queues windows for it from any thread."""
+
     def __init__(self, model: str, options: EngineOptions) -> None:
         super().__init__(model, options)
         if self.checkpoint.config.get("model_type") != "whisper":

@@ -45,6 +45,8 @@ class SpeechTask:
 
 @dataclass(frozen=True, slots=True)
 class WindowText:
+    """What was decoded from one window."""
+
     tokens: Sequence[int]
     logprobs: Sequence[float]
     starts: Sequence[int]  # the frame at which each token was spoken, and at which the last one ended
@@ -54,6 +56,8 @@ class WindowText:
 
 
 class WindowHypothesis(NamedTuple):
+    """One beam. Beams sort by `score`, the sum of their logprobs."""
+
     score: float = 0.0
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()

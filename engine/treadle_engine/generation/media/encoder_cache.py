@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class CachedEmbedding:
+    """One media item: its tensors until it is encoded, and then its embedding."""
+
     key: str
     tensors: Tensors | None  # until it is encoded
     embedding: Tensor | None = None  # [media tokens, width]

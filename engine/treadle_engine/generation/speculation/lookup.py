@@ -73,6 +73,8 @@ class Lookup:
 
 
 class NgramProposer:
+    """The `Proposer` for prompt lookup, with a `Lookup` for each choice."""
+
     def __init__(self) -> None:
         self._lookups: WeakKeyDictionary[Choice, Lookup] = WeakKeyDictionary()
 

@@ -24,6 +24,8 @@ class BeamOrDraftRows(NamedTuple):
 
 @dataclass(slots=True)
 class PassRows:
+    """A forward pass's rows, by what their logits are needed for."""
+
     ready: ChoiceRows = field(default_factory=dict)  # to sample together
     separate: list[BeamOrDraftRows] = field(default_factory=list)
     forced: ForcedRows = field(default_factory=list)

@@ -31,6 +31,8 @@ log = logging.getLogger("treadle")
 
 
 class Suppressed(NamedTuple):
+    """The tokens that a checkpoint bans in every answer."""
+
     sequences: tuple[tuple[int, ...], ...] = ()  # the last token of each is banned after the others
     at_start: tuple[int, ...] = ()  # banned as an answer's first token
 

@@ -91,6 +91,8 @@ def _property_ranges(name: str) -> Ranges:
 
 
 class _Parser:
+    """A recursive-descent parser of one pattern. `at` is its position."""
+
     def __init__(self, pattern: str) -> None:
         self.pattern, self.at, self.flags = pattern, 0, ""
 

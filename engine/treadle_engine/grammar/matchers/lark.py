@@ -27,6 +27,8 @@ def write(root: Expr, lexer: bool) -> LarkGrammar:
 
 
 class _Writer:
+    """Names each expression when it is first referred to, and writes its definition afterwards."""
+
     def __init__(self, lexer: bool) -> None:
         self._lexer = lexer
         self._names: dict[Expr, str] = {}

@@ -62,7 +62,8 @@ def _describe(file: Path) -> dict[str, Any]:
 
 def _read_parts(first: Path) -> tuple[dict[str, Any], dict[str, TensorMapping], dict[str, list[float]]]:
     """The first part's fields, all tensors, and rope's factors. Offsets count as if the parts were one file."""
-    files, parts, tensors, start = part_paths(first), [], {}, 0
+    files, parts, start = part_paths(first), [], 0
+    tensors: dict[str, TensorMapping] = {}
     for number, file in enumerate(files):
         try:
             parts.append(part := read_gguf(file))

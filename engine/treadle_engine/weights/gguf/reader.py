@@ -25,7 +25,9 @@ def read_gguf(file: Path, max_list: float = math.inf) -> GgufContents:
     import gguf
 
     reader = gguf.GGUFReader(file)
-    fields = {name: [] if len(field.data) > max_list else field.contents() for name, field in reader.fields.items()}
+    fields: dict[str, Any] = {
+        name: [] if len(field.data) > max_list else field.contents() for name, field in reader.fields.items()
+    }
     tensors = {
         one.name: TensorMapping(one.tensor_type.name, one.shape[::-1].tolist(), int(one.data_offset))
         for one in reader.tensors
