@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from treadle_engine.backends.cpu import thread_count as thread_count
     from treadle_engine.backends.select import choose_platform as choose_platform
     from treadle_engine.backends.select import describe_platform as describe_platform
+    from treadle_engine.downloads.estimates import estimate_weight_bytes as estimate_weight_bytes
     from treadle_engine.downloads.inventory import plan_removal as plan_removal
     from treadle_engine.downloads.inventory import stored_models as stored_models
     from treadle_engine.downloads.preflight import open_checked as open_checked
@@ -62,6 +63,7 @@ else:
     _EXPORTS = {
         "backends.cpu": "thread_count",
         "backends.select": "choose_platform describe_platform",
+        "downloads.estimates": "estimate_weight_bytes",
         "downloads.inventory": "plan_removal stored_models",
         "downloads.preflight": "open_checked",
         "downloads.pulling": "pull_model",

@@ -131,17 +131,17 @@ class WeightLoader:
         *,
         gated: bool = False,
         bias: bool | Collection[str] = False,
-        prefer_int8: bool = False,
+        sensitive: bool = False,
     ) -> Matrix:
         """Fuses layers that share an input into one matrix. `layers` may map their names to their output sizes.
 
-        `prefer_int8` gives a sensitive matrix of an int4 model more bits, while their share lasts.
+        `sensitive` says that its rounding errors cost much, so an int4 model gives it 6 or 8 bits if its budget allows.
         """
         parts = (
             [Rows.of(name, size, inputs) for name, size in layers.items()] if isinstance(layers, Mapping) else layers
         )
         rows = sum(part.count for part in parts)
-        number = (prefer_int8 and self._sensitive_number(rows * inputs)) or self.number
+        number = (sensitive and self._sensitive_number(rows * inputs)) or self.number
         return self.matrix(
             parts, MatrixFormat(number, rows // (2 if gated else 1), inputs, gated), self.biases(parts, bias)
         )

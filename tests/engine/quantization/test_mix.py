@@ -49,6 +49,15 @@ def test_a_decoder_gets_more_bits_for_its_outputs_and_its_last_layer(tmp_path):
     assert [form.number for form in forms if form.inputs == 512] == ["int5", "int6"]
 
 
+@pytest.mark.parametrize(("width", "number"), [(0, "int6"), (96, "int8")], ids=["usual", "a small decoder"])
+def test_a_sensitive_matrix_gets_six_or_eight_bits(tmp_path, width, number):
+    tiny_checkpoint(tmp_path)
+    loader = WeightLoader(Checkpoint.open(tmp_path), ReferenceBackend(), "auto", "int4")
+    loader.mix.width = width
+    loader.linear({"model.layers.0.self_attn.q_proj": 96}, 96, sensitive=True)
+    assert loader.forms[-1].number == number
+
+
 def test_a_rank_gives_its_share_of_a_matrix_the_bits_of_the_whole(tmp_path):
     tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=512, num_hidden_layers=2)
     loader = WeightLoader(Checkpoint.open(str(tmp_path)), ReferenceBackend(), "auto", "int4")

@@ -32,7 +32,7 @@ class ModelWithEagle(Model):
 
     def __init__(self, checkpoint: Checkpoint, head: Checkpoint, options: EngineOptions) -> None:
         spec = eagle_spec(head, decoder_spec(Config(checkpoint.config)))
-        head.weight_files()  # so that a head with no safetensors is refused before the model is loaded
+        head.weight_files()  # so that a head with no weights is refused before the model is loaded
         super().__init__(checkpoint, options)
         loader = WeightLoader(head, self.backend, self.dtype, options.quantization)
         with loader.progress:

@@ -1,6 +1,6 @@
 """Tells an EAGLE-3 head from a draft model, and reads its config in each of the published layouts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import fspath
 
 from treadle_engine.models.config import Config, Unsupported
@@ -52,7 +52,7 @@ def find_eagle_head(options: EngineOptions) -> Checkpoint | None:
     for name in ("tensor_parallel", "pipeline_parallel"):
         if getattr(options, name) > 1:
             raise ModelError(f"{name} cannot be combined with an EAGLE-3 head as draft_model")
-    return checkpoint
+    return replace(checkpoint, allows_pickle=True)  # many heads are published in no other form
 
 
 def eagle_spec(checkpoint: Checkpoint, target: DecoderSpec) -> EagleSpec:

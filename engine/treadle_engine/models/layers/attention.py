@@ -56,7 +56,7 @@ class Attention:
         if spec.borrows is not None:
             del stored[1:]
             parts.loader.skip(f"{parts.prefix}k_", f"{parts.prefix}v_")
-        self.qkv = parts.projection(*stored, bias=spec.qkv_bias, prefer_int8=True)
+        self.qkv = parts.projection(*stored, bias=spec.qkv_bias, sensitive=True)
         self.out = parts.row_parallel(parts.rows("o_proj", layer.spec.width, queries), query_rows, spec.out_bias, size)
         self.sinks = parts.vector("sinks", count)[local_heads.start : local_heads.stop] if spec.sinks else None
         self.slopes = None
@@ -130,7 +130,7 @@ class LatentAttention:
         biased = {latent.layer, f"{parts.prefix}q_a_proj"} if spec.bias else set()
         form = MatrixFormat(loader.number, query.count + latent.count, layer.spec.width)
         if loader.can_fuse([query, latent]):
-            down = loader.linear([query, latent], form.inputs, bias=biased, prefer_int8=True)
+            down = loader.linear([query, latent], form.inputs, bias=biased, sensitive=True)
         else:  # requantized together, which costs little as both are small
             down = loader.computed(
                 query.name + shard,

@@ -56,7 +56,7 @@ class Projection:
         *,
         gated: bool = False,
         bias: bool | Collection[str] = False,
-        prefer_int8: bool = False,
+        sensitive: bool = False,
     ) -> None:
         self.parts, self.gated, self.inputs = parts, gated, parts[0].width
         whole = loader.can_fuse(parts)
@@ -65,7 +65,7 @@ class Projection:
         self.matrices = [
             (
                 slice(start, end),
-                loader.linear(group, self.inputs, gated=gated and whole, bias=bias, prefer_int8=prefer_int8),
+                loader.linear(group, self.inputs, gated=gated and whole, bias=bias, sensitive=sensitive),
             )
             for group, start, end in zip(groups, starts, [*starts[1:], self.rows], strict=True)
         ]

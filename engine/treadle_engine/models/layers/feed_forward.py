@@ -98,7 +98,7 @@ class Moe:
             self.parallel = TensorParallelMoe(layer.split.group, self.experts, self.counts)
         self.shared = GatedMlp(layer, spec.shared) if spec.shared else None
         self.shared_gate = (
-            layer.projection(layer.rows("mlp.shared_expert_gate", 1), prefer_int8=True) if spec.shared_gate else None
+            layer.projection(layer.rows("mlp.shared_expert_gate", 1), sensitive=True) if spec.shared_gate else None
         )
 
     def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:

@@ -25,8 +25,8 @@ class Mamba:
         for name, size in sizes.items():
             rows = parts.rows("x_proj", sum(sizes.values()), channels, range(start, start := start + size))
             norm = parts.norm(f"{name}_layernorm", size) if spec.inner_norms else None
-            self.selections.append((name, parts.projection(rows, prefer_int8=True), norm))
-        self.gates = parts.projection(parts.rows("dt_proj", channels, spec.step_rank), bias=True, prefer_int8=True)
+            self.selections.append((name, parts.projection(rows, sensitive=True), norm))
+        self.gates = parts.projection(parts.rows("dt_proj", channels, spec.step_rank), bias=True, sensitive=True)
         rates = -parts.vector("A_log", channels, spec.state_size).exp()
         self.rule = ChannelRecurrence(rates.T.contiguous(), parts.vector("D", channels))
         self.out = parts.column_parallel(parts.rows("out_proj", layer.spec.width, channels), spec.bias)

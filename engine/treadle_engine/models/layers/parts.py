@@ -53,8 +53,8 @@ class WeightScope:
         """Names a linear layer's weight [outputs, inputs]. By default `inputs` is the hidden size."""
         return Rows.of(self.stored_name(layer), outputs, inputs or self.spec.width, picked)
 
-    def projection(self, *rows: Rows, gated: bool = False, bias: bool = False, prefer_int8: bool = False) -> Projection:
-        self.projections.append(Projection(self.loader, rows, gated=gated, bias=bias, prefer_int8=prefer_int8))
+    def projection(self, *rows: Rows, gated: bool = False, bias: bool = False, sensitive: bool = False) -> Projection:
+        self.projections.append(Projection(self.loader, rows, gated=gated, bias=bias, sensitive=sensitive))
         return self.projections[-1]
 
     def row_parallel(

@@ -27,7 +27,7 @@ class Recurrent:
             qkv, output_gates, gates = ([parts.rows("in_proj", total, picked=picked)] for picked in picks)
             weight, group = parts.vector("norm.weight", values), values // spec.key_heads
         self.qkv, self.output_gates = (parts.column_parallel(rows, spec.bias) for (rows,) in (qkv, output_gates))
-        self.gates = parts.projection(*gates, bias=spec.bias, prefer_int8=True)
+        self.gates = parts.projection(*gates, bias=spec.bias, sensitive=True)
         # [kernel size, channels].
         self.taps = parts.vector("conv1d.weight", len(channels), 1, spec.taps)[channels, 0].T.contiguous()
         self.conv_bias = parts.vector("conv1d.bias", len(channels))[channels] if spec.conv_bias else None

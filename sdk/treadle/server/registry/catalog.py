@@ -8,15 +8,13 @@ from typing import Any
 from treadle.cores.loading import check_options, kind_of, open_core
 from treadle.server.settings import Settings
 from treadle.types.job import Core, ModelKind
-from treadle_engine import Checkpoint, open_checked
+from treadle_engine import estimate_weight_bytes, open_checked
 from treadle_types.errors import ModelError
 from treadle_types.load_options import LOAD_OPTIONS
 
 # When a chat model is served, speech and pooling models get only these options.
 SHARED_OPTIONS = {name for name, option in LOAD_OPTIONS.items() if option.scope == "all"}
 CACHE_SHARE = 0.5  # the KV cache's limit, as a share of the budget that the weights leave
-
-_BITS = {"int4": 5, "int8": 9, "fp8": 9, "float32": 32, "bfloat16": 16, "float16": 16}  # scales included
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +40,7 @@ def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings
         model_options = {key: value for key, value in options.items() if key in SHARED_OPTIONS or not is_secondary}
         size = 0
         if (budget := settings.memory_budget) is not None:
-            if (size := _weight_bytes(checkpoint, model_options)) >= budget:
+            if (size := estimate_weight_bytes(checkpoint, model_options)) >= budget:
                 raise ModelError(f"{name} needs about {size >> 20:,} MiB, over --memory-budget ({budget >> 20:,} MiB)")
             if kinds[name] == "chat" and model_options.get("kv_cache_size", "auto") == "auto":
                 model_options["kv_cache_size"] = int((budget - size) * CACHE_SHARE)
@@ -50,13 +48,3 @@ def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings
             kinds[name], partial(open_core, name, media_policy=policy, **model_options), size, model_options
         )
     return listings
-
-
-def _weight_bytes(checkpoint: Checkpoint, options: Mapping[str, Any]) -> int:
-    """Estimate the size of the weights once loaded with these options."""
-    stored = sum(file.stat().st_size for file in checkpoint.weight_files())
-    config = checkpoint.config
-    bits = _BITS.get(options.get("quantization") or options.get("dtype", "auto"))
-    if bits is None or "quantization_config" in config:
-        return stored
-    return stored * bits // _BITS.get(str(config.get("dtype") or config.get("torch_dtype")), 32)

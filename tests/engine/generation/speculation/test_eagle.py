@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -115,6 +116,18 @@ def test_answers_are_unchanged_under_grammars_in_int8(tmp_path, eager):
             results.append(answers(engine, ["One", "Two"], requests))
             stats = engine.stats
     assert results[0] == results[1] and 0 < stats.accepted_tokens < stats.drafted_tokens
+
+
+def test_a_head_in_a_pickle_drafts_as_it_does_from_safetensors(target, tmp_path, eager):
+    head, results = Head(tmp_path / "safe", "authors", target[1], draft_vocabulary=4), []
+    pickled = shutil.copytree(tmp_path / "safe", tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(tmp_path / "safe/model.safetensors"), pickled / "pytorch_model.bin")
+    for folder in (tmp_path / "safe", pickled):
+        with load(target[0], draft_model=folder) as engine:
+            engine._runner.speculator.proposer.cost = 0
+            results.append((ask(engine, random_prompt(0, 10), **few_tokens(head, seed=0)).token_ids, engine.stats))
+    (expected, safe), (tokens, stats) = results
+    assert tokens == expected and 0 < stats.accepted_tokens == safe.accepted_tokens < stats.drafted_tokens
 
 
 def test_a_head_with_no_output_matrix_uses_the_models_and_is_given_up_when_it_is_wrong(target, tmp_path):
