@@ -212,11 +212,11 @@ class Session:
         """The flow of a call over many inputs."""
         mapper = Mapper(
             inputs,
-            concurrency=check_int("concurrency", concurrency, 1),
+            concurrency=concurrency,
             checkpoint=checkpoint,
             progress=progress,
             asynchronous=self._asynchronous,
-            timeout=check_timeout(timeout),
+            timeout=timeout,
         )
         flow = self._with_core(lambda core: mapper.results(work(core), self._policy(core, reads_media)))
         if progress is not None:

@@ -1,25 +1,25 @@
 """Runs many requests at once from one thread, and yields their results in the order of the inputs."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from treadle.bulk.checkpoint import MapCheckpoint, ReplyKey
 from treadle.bulk.work import BulkWork
-from treadle.concurrency.deadlines import with_timeout
-from treadle.concurrency.flow import Flow, Wait, in_thread
-from treadle.concurrency.mailbox import Mailbox
+from treadle.concurrency.deadlines import check_timeout, with_timeout
+from treadle.concurrency.flow import Flow, in_thread
+from treadle.concurrency.gather import Task, TaskGroup
 from treadle.types.reply import Reply
+from treadle.types.request import Request
 from treadle.types.snapshots import Snapshots
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.media import Media
+from treadle_types.options import check_int
 
 if TYPE_CHECKING:
     from treadle_multimodal import MediaPolicy
@@ -34,12 +34,9 @@ class NotManyInputs(RequestError, TypeError):
 
 
 @dataclass(slots=True)
-class _Task:
+class _Entry:
     """One input, from its admission until its result is yielded."""
 
-    snapshots: Snapshots | None
-    wait: Wait | None = None  # what its flow is waiting for
-    flow: Generator[Wait, None, Reply] | None = None
     reply_key: ReplyKey | None = None  # where to store a success
     result: Reply | TreadleError | None = None
 
@@ -57,52 +54,53 @@ class Mapper:
         asynchronous: bool,
         timeout: float | None = None,
     ) -> None:
+        self._concurrency, self._timeout = check_int("concurrency", concurrency, 1), check_timeout(timeout)
         is_iterable = isinstance(inputs, Iterable) or (asynchronous and isinstance(inputs, AsyncIterable))
         if not is_iterable or isinstance(inputs, str | bytes | Mapping | Media):
             raise NotManyInputs(f"map takes an iterable of inputs, not a {type(inputs).__name__}; for one, use chat")
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise RequestError("progress must be true, false or a function of (done, total)")
-        self._inputs, self._concurrency, self._timeout = inputs, concurrency, timeout
+        self._inputs, self._path, self._progress = inputs, checkpoint, progress
         self._total = len(inputs) if isinstance(inputs, Sized) else None
-        self._policy: MediaPolicy | None = None
-        self._path, self._progress = checkpoint, progress
         self._checkpoint: MapCheckpoint | None = None
-        self._ready: Mailbox[_Task | None] = Mailbox()
-        self._window: deque[_Task] = deque()  # inputs whose results have not been yielded, in order
-        self._running = self._done = 0
+        self._running = TaskGroup()
+        self._window: deque[_Entry] = deque()  # inputs whose results have not been yielded, in order
+        self._done = 0
         self._report_progress: Callable[[], object] = lambda: None
 
     def results(self, work: BulkWork, policy: "MediaPolicy | None") -> Flow[Reply | TreadleError, None]:
         """Yield a reply or an error for each input. Files are read under `policy`, which must be the model's."""
-        self._policy = policy
         if work.check:  # a bad schema fails the whole job, not each input
             yield from in_thread(work.check)
         if self._path is not None:
             self._checkpoint = yield from in_thread(MapCheckpoint, self._path, work.identity, policy)
         with ExitStack() as cleanup:
-            cleanup.callback(self._cancel)
+            cleanup.callback(self._running.close)
             self._start_progress(cleanup)
             if isinstance(self._inputs, Iterable):
-                yield from self._schedule(work, iter(self._inputs))
+                inputs = iter(self._inputs)
             else:
-                inputs = _poll_async(aiter(self._inputs), partial(self._ready.put, None))
-                cleanup.callback(inputs.close)
-                yield from self._schedule(work, inputs)
+                inputs = cleanup.enter_context(closing(_poll_async(aiter(self._inputs), self._running.wake)))
+            yield from self._schedule(work, policy, inputs)
 
-    def _schedule(self, work: BulkWork, inputs: Iterator[Any]) -> Flow[Reply | TreadleError, None]:
-        """Advance the tasks that are ready, yield finished results, and admit new inputs, until all are done."""
+    def count(self) -> str:
+        """Describe the progress so far."""
+        return f"{self._done} done" if self._total is None else f"{self._done} of {self._total} done"
+
+    def _schedule(
+        self, work: BulkWork, policy: "MediaPolicy | None", inputs: Iterator[Any]
+    ) -> Flow[Reply | TreadleError, None]:
+        """Step the tasks that are ready, yield finished results, and admit new inputs, until all are done."""
         window, has_more = self._window, True
         input_error: Exception | None = None
         while has_more or window:
-            for task in self._ready.drain():
-                if task and task.flow:
-                    self._advance(work, task)
+            self._running.step_ready()
             if window and (result := window[0].result) is not None:
                 window.popleft()
                 yield result
                 continue
             item: Any = _NOT_READY
-            if has_more and self._running < self._concurrency and len(window) < LOOKAHEAD * self._concurrency:
+            if has_more and len(self._running) < self._concurrency and len(window) < LOOKAHEAD * self._concurrency:
                 try:
                     item = next(inputs, _END)
                 except Exception as error:  # the inputs before it still get their results
@@ -110,32 +108,15 @@ class Mapper:
             if item is _END:
                 has_more = False
             elif item is _NOT_READY:
-                yield from self._wait(work)
+                yield from self._running.wait()
             else:
-                yield from self._admit(work, item)
+                yield from self._admit(work, Snapshots(policy), item)
         if input_error:
             raise input_error
 
-    def _wait(self, work: BulkWork) -> Generator[Wait, None, None]:
-        """Wait until a task is ready or one's deadline passes."""
-        waiting = [(task, task.wait) for task in self._window if task.wait]
-        deadlines = [wait.wake_at for _, wait in waiting if wait.wake_at is not None]
-        status = waiting[0][1].status if waiting else ""
-        yield Wait(partial(self._ready.when_ready, each=True), status, min(deadlines, default=None))
-        now = time.monotonic()
-        for index, (task, wait) in enumerate(waiting):
-            if index == 0 or (wait.wake_at is not None and wait.wake_at <= now):  # the first also updates the status
-                self._advance(work, task)
-
-    def count(self) -> str:
-        """Describe the progress so far."""
-        return f"{self._done} done" if self._total is None else f"{self._done} of {self._total} done"
-
-    def _admit(self, work: BulkWork, item: Any) -> Generator[Wait, None, None]:
+    def _admit(self, work: BulkWork, snapshots: Snapshots, item: Any) -> Flow[Any, None]:
         """Answer an input from the checkpoint, or start its request."""
-        snapshots = Snapshots(self._policy)
-        task = _Task(snapshots)
-        self._window.append(task)
+        self._window.append(entry := _Entry())
         try:
             # Read before the next input is taken: a generator may close or overwrite this file, or reuse this array.
             taking = snapshots.take(work.request(item), download=self._checkpoint is not None)  # a key needs the bytes
@@ -145,44 +126,28 @@ class Mapper:
                 key = (
                     (yield from in_thread(checkpoint.key, described)) if described.media else checkpoint.key(described)
                 )
-                task.reply_key = checkpoint.next_reply_key(key) if key else None
-                for stored in checkpoint.find(task.reply_key) if task.reply_key else ():
+                entry.reply_key = checkpoint.next_reply_key(key) if key else None
+                for stored in checkpoint.find(entry.reply_key) if entry.reply_key else ():
                     if reply := work.restored(request, stored):
-                        return self._finish(task, reply)
+                        return self._finish(entry, snapshots.attach(reply))
         except Exception as error:
-            return self._finish(task, _as_result(error))
-        task.flow = cast(Generator[Wait, None, Reply], with_timeout(snapshots.run(work.run, request), self._timeout))
-        self._running += 1
-        return self._advance(work, task)
+            return self._finish(entry, _as_result(error))
+        return self._running.step(self._run(work, snapshots, request, entry))
 
-    def _advance(self, work: BulkWork, task: _Task) -> None:
-        """Run a task until its next wait or its end. A success is stored in the checkpoint."""
-        assert task.flow
-        result: Reply | TreadleError
+    def _run(self, work: BulkWork, snapshots: Snapshots, request: Request, entry: _Entry) -> Task:
+        """Answer one request, and store a success in the checkpoint."""
         try:
-            task.wait = next(task.flow)
-            task.wait.subscribe(partial(self._ready.put, task))
-            return
-        except StopIteration as stop:
-            result = stop.value
+            reply = yield from with_timeout(snapshots.run(work.run, request), self._timeout)
         except Exception as error:
-            result = _as_result(error)
-        self._running -= 1
-        if self._checkpoint and task.reply_key and isinstance(result, Reply):
-            self._checkpoint.store(task.reply_key, work.stored(result))
-        self._finish(task, result)
+            return self._finish(entry, _as_result(error))
+        if self._checkpoint and entry.reply_key:
+            self._checkpoint.store(entry.reply_key, work.stored(reply))
+        return self._finish(entry, snapshots.attach(reply))
 
-    def _finish(self, task: _Task, result: Reply | TreadleError) -> None:
-        if task.snapshots and isinstance(result, Reply):
-            task.snapshots.attach(result)
-        task.flow, task.wait, task.snapshots, task.result = None, None, None, result
+    def _finish(self, entry: _Entry, result: Reply | TreadleError) -> None:
+        entry.result = result
         self._done += 1
         self._report_progress()
-
-    def _cancel(self) -> None:
-        for task in self._window:
-            if task.flow:
-                task.flow.close()
 
     def _start_progress(self, cleanup: ExitStack) -> None:
         if callable(progress := self._progress):

@@ -23,13 +23,11 @@ class BulkWork(Protocol):
     def check(self) -> Callable[[], object] | None:
         """A function that raises for a mistake in the whole job, such as a bad schema. It may block."""
 
-    @property
-    def request(self) -> Callable[[Any], Request]:
-        """A function that checks one input, and builds its request."""
+    def request(self, input: Any, /) -> Request:
+        """Check one input, and build its request."""
 
-    @property
-    def described(self) -> Callable[[Request], Request]:
-        """A function that adds to a request everything else that decides its reply, for a checkpoint's key."""
+    def described(self, request: Request, /) -> Request:
+        """Add to a request everything else that decides its reply, for a checkpoint's key."""
 
     def run(self, request: Request) -> Generator[Wait, None, Reply]:
         """Answer one request."""

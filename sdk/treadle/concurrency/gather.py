@@ -2,42 +2,72 @@
 
 import time
 from collections.abc import Generator, Iterable
+from contextlib import closing
 from functools import partial
-from itertools import islice
 
 from treadle.concurrency.flow import Result, Wait
 from treadle.concurrency.mailbox import Mailbox
+
+Task = Generator[Wait, None, None]  # a flow that only waits, and stores its own result
+
+
+class TaskGroup:
+    """Steps tasks side by side. A task's error is raised by the method that stepped it."""
+
+    def __init__(self) -> None:
+        self._waits: dict[Task, Wait] = {}  # of the running tasks, oldest first
+        self._ready: Mailbox[Task | None] = Mailbox()
+
+    def __len__(self) -> int:
+        return len(self._waits)
+
+    def step(self, task: Task) -> None:
+        """Run a new or waiting task until its next wait or its end."""
+        if wait := next(task, None):
+            self._waits[task] = wait
+            wait.subscribe(partial(self._ready.put, task))
+        else:
+            self._waits.pop(task, None)
+
+    def step_ready(self) -> None:
+        for task in filter(None, self._ready.drain()):
+            self.step(task)
+
+    def wait(self, status: str = "") -> Generator[Wait, None, None]:
+        """Wait until a task is ready or due, and step it. By default the status is that of the oldest task."""
+        waits = list(self._waits.items())
+        deadlines = [wait.wake_at for _, wait in waits if wait.wake_at is not None]
+        status = status or (waits[0][1].status if waits else "")
+        yield Wait(partial(self._ready.when_ready, each=True), status, min(deadlines, default=None))
+        now = time.monotonic()
+        due = [task for task, wait in waits if wait.wake_at is not None and wait.wake_at <= now]
+        oldest = [task for task, _ in waits[:1]]  # stepping it renews the status
+        for task in dict.fromkeys([*oldest, *due, *filter(None, self._ready.drain())]):
+            self.step(task)
+
+    def wake(self) -> None:
+        """End the current or next `wait`, from any thread."""
+        self._ready.put(None)
+
+    def close(self) -> None:
+        for task in self._waits:
+            task.close()
 
 
 def gather(
     flows: Iterable[Generator[Wait, None, Result]], concurrency: int, unit: str
 ) -> Generator[Wait, None, list[Result]]:
     """The flows' results in order. The first error cancels the rest. `unit` names a flow in the status."""
-    pending, ready = enumerate(flows), Mailbox[int]()
-    running: dict[int, Generator[Wait, None, Result]] = {}
-    deadlines: dict[int, float] = {}
     results: dict[int, Result] = {}
-    try:
-        while True:
-            started = dict(islice(pending, concurrency - len(running)))
-            running |= started
-            if not running:
-                return [results[index] for index in range(len(results))]
-            if not started:
-                status = f"{unit} {len(results) + 1}"
-                yield Wait(partial(ready.when_ready, each=True), status, min(deadlines.values(), default=None))
-            due = [index for index, moment in deadlines.items() if moment <= time.monotonic()]
-            for index in sorted({*started, *ready.drain(), *due} & running.keys()):
-                deadlines.pop(index, None)
-                try:
-                    wait = next(running[index])
-                except StopIteration as stop:
-                    results[index] = stop.value
-                    del running[index]
-                    continue
-                wait.subscribe(partial(ready.put, index))
-                if wait.wake_at is not None:
-                    deadlines[index] = wait.wake_at
-    finally:
-        for flow in running.values():
-            flow.close()
+
+    def store(index: int, flow: Generator[Wait, None, Result]) -> Task:
+        results[index] = yield from flow
+
+    with closing(TaskGroup()) as running:
+        for index, flow in enumerate(flows):
+            running.step(store(index, flow))
+            while len(running) >= concurrency:
+                yield from running.wait(f"{unit} {len(results) + 1}")
+        while running:
+            yield from running.wait(f"{unit} {len(results) + 1}")
+    return [results[index] for index in range(len(results))]
