@@ -1,7 +1,7 @@
 """`AsyncLLM`: the asyncio API. It runs the same `Session` flows as `LLM`."""
 
 import asyncio
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import Iterable
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
@@ -9,14 +9,17 @@ from typing_extensions import TypeForm
 
 from treadle.concurrency.flow import AsyncStream, finish_async
 from treadle.cores import pooling
-from treadle.cores.pooling import EmbedOptions, Ranked, ScoreOptions, Text, TextSpan
+from treadle.cores.pooling import Ranked, TextSpan
 from treadle.cores.speech import Segment, SpeechOptions, Transcript
 from treadle.session import Session
 from treadle.types.job import Core, Info
 from treadle.types.options import (
+    AsyncInputs,
     CallOptions,
+    ClassifyOptions,
     Decisions,
     Each,
+    EmbedOptions,
     ExtractCallOptions,
     ExtractManyOptions,
     Input,
@@ -28,7 +31,9 @@ from treadle.types.options import (
     Progress,
     Prompt,
     RunOptions,
+    ScoreOptions,
     Scores,
+    Text,
     Texts,
 )
 from treadle.types.reply import Reply
@@ -89,19 +94,15 @@ class AsyncLLM:
 
     @overload
     def map(
-        self,
-        inputs: Iterable[Input] | AsyncIterable[Input],
-        *,
-        schema: JsonSchema = None,
-        **options: Unpack[MapOptions],
+        self, inputs: AsyncInputs, *, schema: JsonSchema = None, **options: Unpack[MapOptions]
     ) -> AsyncStream[Reply | TreadleError, None]: ...
     @overload
     def map(
-        self, inputs: Iterable[Input] | AsyncIterable[Input], *, schema: TypeForm[T], **options: Unpack[MapOptions]
+        self, inputs: AsyncInputs, *, schema: TypeForm[T], **options: Unpack[MapOptions]
     ) -> AsyncStream[Reply[T] | TreadleError, None]: ...
     def map(
         self,
-        inputs: Iterable[Input] | AsyncIterable[Input],
+        inputs: AsyncInputs,
         *,
         schema: Any = None,
         retries: int = 1,
@@ -124,8 +125,7 @@ class AsyncLLM:
     ) -> "Extraction[T]": ...
     async def extract(self, input: Input, *, schema: Any, **options: Any) -> "Extraction[Any]":
         """As `LLM.extract`, awaited."""
-        reply: Extraction[Any] = await finish_async(self._session.extract(input, schema=schema, **options))
-        return reply
+        return await finish_async(self._session.extract(input, schema=schema, **options))
 
     @overload
     async def extract_each(
@@ -139,27 +139,18 @@ class AsyncLLM:
         self, input: Input, *, schema: Any, each: Each = "document", **options: Any
     ) -> "list[Extraction[Any]]":
         """As `LLM.extract_each`, awaited."""
-        reply = await finish_async(self._session.extract_each(input, schema=schema, each=each, **options))
-        return list(reply.records)
+        return (await finish_async(self._session.extract_each(input, schema=schema, each=each, **options))).records
 
     @overload
     def extract_many(
-        self,
-        inputs: Iterable[Input] | AsyncIterable[Input],
-        *,
-        schema: dict[str, Any],
-        **options: Unpack[ExtractManyOptions],
+        self, inputs: AsyncInputs, *, schema: dict[str, Any], **options: Unpack[ExtractManyOptions]
     ) -> "AsyncStream[Extraction[Any] | TreadleError, None]": ...
     @overload
     def extract_many(
-        self,
-        inputs: Iterable[Input] | AsyncIterable[Input],
-        *,
-        schema: TypeForm[T],
-        **options: Unpack[ExtractManyOptions],
+        self, inputs: AsyncInputs, *, schema: TypeForm[T], **options: Unpack[ExtractManyOptions]
     ) -> "AsyncStream[Extraction[T] | TreadleError, None]": ...
     def extract_many(
-        self, inputs: Iterable[Input] | AsyncIterable[Input], *, schema: Any, **options: Any
+        self, inputs: AsyncInputs, *, schema: Any, **options: Any
     ) -> "AsyncStream[Extraction[Any] | TreadleError, None]":
         """As `LLM.extract_many`, for `async for`. `inputs` may also be an async iterable."""
         return AsyncStream(self._session.extract_many(inputs, schema=schema, **options))
@@ -233,49 +224,33 @@ class AsyncLLM:
 
     @overload
     async def embed(
-        self,
-        texts: Texts,
-        *,
-        per_token: Literal[False] = False,
-        timeout: float | None = None,
-        **options: Unpack[EmbedOptions],
+        self, texts: Texts, *, per_token: Literal[False] = False, **options: Unpack[EmbedOptions]
     ) -> "Rows": ...
     @overload
     async def embed(
-        self, texts: Texts, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[EmbedOptions]
+        self, texts: Texts, *, per_token: Literal[True], **options: Unpack[EmbedOptions]
     ) -> "list[Rows]": ...
     async def embed(self, texts: Texts, **options: Any) -> Any:
         """As `LLM.embed`, awaited."""
         return await finish_async(self._session.pool(pooling.embed, texts, **options))
 
     @overload
-    async def classify(  # type: ignore[overload-overlap]
-        self, texts: str, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
-    ) -> Scores: ...
+    async def classify(self, texts: str, **options: Unpack[ClassifyOptions]) -> Scores: ...  # type: ignore[overload-overlap]
     @overload
-    async def classify(
-        self, texts: Iterable[Text], *, timeout: float | None = None, **options: Unpack[ScoreOptions]
-    ) -> list[Scores]: ...
+    async def classify(self, texts: Iterable[Text], **options: Unpack[ClassifyOptions]) -> list[Scores]: ...
     @overload
     async def classify(  # type: ignore[overload-overlap]
-        self, texts: str, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[ScoreOptions]
+        self, texts: str, *, per_token: Literal[True], **options: Unpack[ClassifyOptions]
     ) -> list[TextSpan]: ...
     @overload
     async def classify(
-        self,
-        texts: Iterable[str],
-        *,
-        per_token: Literal[True],
-        timeout: float | None = None,
-        **options: Unpack[ScoreOptions],
+        self, texts: Iterable[str], *, per_token: Literal[True], **options: Unpack[ClassifyOptions]
     ) -> list[list[TextSpan]]: ...
     @overload
-    async def classify(  # type: ignore[overload-overlap]
-        self, texts: str, *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
-    ) -> list[Scores]: ...
+    async def classify(self, texts: str, *, step_marker: str, **options: Unpack[ClassifyOptions]) -> list[Scores]: ...  # type: ignore[overload-overlap]
     @overload
     async def classify(
-        self, texts: Iterable[Text], *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
+        self, texts: Iterable[Text], *, step_marker: str, **options: Unpack[ClassifyOptions]
     ) -> list[list[Scores]]: ...
     async def classify(self, texts: Texts, **options: Any) -> Any:
         """As `LLM.classify`, awaited."""

@@ -8,14 +8,16 @@ from typing_extensions import TypeForm
 
 from treadle.concurrency.flow import Stream, finish
 from treadle.cores import pooling
-from treadle.cores.pooling import EmbedOptions, Ranked, ScoreOptions, Text, TextSpan
+from treadle.cores.pooling import Ranked, TextSpan
 from treadle.cores.speech import Segment, SpeechOptions, Transcript
 from treadle.session import Session
 from treadle.types.job import Core, Info
 from treadle.types.options import (
     CallOptions,
+    ClassifyOptions,
     Decisions,
     Each,
+    EmbedOptions,
     ExtractCallOptions,
     ExtractManyOptions,
     Input,
@@ -27,7 +29,9 @@ from treadle.types.options import (
     Progress,
     Prompt,
     RunOptions,
+    ScoreOptions,
     Scores,
+    Text,
     Texts,
 )
 from treadle.types.reply import Reply
@@ -218,8 +222,7 @@ class LLM:
             RequestTimeoutError: The call took longer than `timeout`.
             ServerError: The model is closed, asleep, overloaded or unreachable, or it failed.
         """
-        reply: Extraction[Any] = finish(self._session.extract(input, schema=schema, **options))
-        return reply
+        return finish(self._session.extract(input, schema=schema, **options))
 
     @overload
     def extract_each(
@@ -247,7 +250,7 @@ class LLM:
         Raises:
             TreadleError: As for `extract`, if the input cannot be read or all of its records fail.
         """
-        return list(finish(self._session.extract_each(input, schema=schema, each=each, **options)).records)
+        return finish(self._session.extract_each(input, schema=schema, each=each, **options)).records
 
     @overload
     def extract_many(
@@ -440,18 +443,9 @@ class LLM:
         return Stream(self._session.transcribe(audio, True, timeout, **options))
 
     @overload
-    def embed(
-        self,
-        texts: Texts,
-        *,
-        per_token: Literal[False] = False,
-        timeout: float | None = None,
-        **options: Unpack[EmbedOptions],
-    ) -> "Rows": ...
+    def embed(self, texts: Texts, *, per_token: Literal[False] = False, **options: Unpack[EmbedOptions]) -> "Rows": ...
     @overload
-    def embed(
-        self, texts: Texts, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[EmbedOptions]
-    ) -> "list[Rows]": ...
+    def embed(self, texts: Texts, *, per_token: Literal[True], **options: Unpack[EmbedOptions]) -> "list[Rows]": ...
     def embed(self, texts: Texts, **options: Any) -> Any:
         """Compute an embedding for each text.
 
@@ -475,33 +469,22 @@ class LLM:
         return finish(self._session.pool(pooling.embed, texts, **options))
 
     @overload
-    def classify(  # type: ignore[overload-overlap]
-        self, texts: str, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
-    ) -> Scores: ...
+    def classify(self, texts: str, **options: Unpack[ClassifyOptions]) -> Scores: ...  # type: ignore[overload-overlap]
     @overload
-    def classify(
-        self, texts: Iterable[Text], *, timeout: float | None = None, **options: Unpack[ScoreOptions]
-    ) -> list[Scores]: ...
+    def classify(self, texts: Iterable[Text], **options: Unpack[ClassifyOptions]) -> list[Scores]: ...
     @overload
     def classify(  # type: ignore[overload-overlap]
-        self, texts: str, *, per_token: Literal[True], timeout: float | None = None, **options: Unpack[ScoreOptions]
+        self, texts: str, *, per_token: Literal[True], **options: Unpack[ClassifyOptions]
     ) -> list[TextSpan]: ...
     @overload
     def classify(
-        self,
-        texts: Iterable[str],
-        *,
-        per_token: Literal[True],
-        timeout: float | None = None,
-        **options: Unpack[ScoreOptions],
+        self, texts: Iterable[str], *, per_token: Literal[True], **options: Unpack[ClassifyOptions]
     ) -> list[list[TextSpan]]: ...
     @overload
-    def classify(  # type: ignore[overload-overlap]
-        self, texts: str, *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
-    ) -> list[Scores]: ...
+    def classify(self, texts: str, *, step_marker: str, **options: Unpack[ClassifyOptions]) -> list[Scores]: ...  # type: ignore[overload-overlap]
     @overload
     def classify(
-        self, texts: Iterable[Text], *, step_marker: str, timeout: float | None = None, **options: Unpack[ScoreOptions]
+        self, texts: Iterable[Text], *, step_marker: str, **options: Unpack[ClassifyOptions]
     ) -> list[list[Scores]]: ...
     def classify(self, texts: Texts, **options: Any) -> Any:
         """Score each text for each of a classifier's labels, find its labelled spans, or score its steps.

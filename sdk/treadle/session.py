@@ -28,6 +28,7 @@ from treadle_types.options import check_int
 from treadle_types.system.forks import OwningProcess
 
 if TYPE_CHECKING:
+    from treadle.extraction.record import Extraction, Extractions
     from treadle_multimodal import MediaPolicy
 
 Item = TypeVar("Item")
@@ -41,8 +42,8 @@ class Session:
         check_options(options)
         self._asynchronous, self._closed = asynchronous, False
         self._media_policy: MediaPolicy | None = options.get("media_policy")
-        self._core: Future[Core] = Future()
         self._process = OwningProcess()
+        self._core: Future[Core] = Future()
         if asynchronous and isinstance(model, str | PathLike):
             self._core = on_thread(partial(open_core, model, **options), "load")
         else:
@@ -61,12 +62,20 @@ class Session:
 
     def chat(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request, retries = chat_request(input, **options), check_int("retries", retries, 0)
-        return self._call("chat", timeout, self._with_snapshots(request, partial(answer, retries=retries)))
+
+        def work(core: Core) -> Flow[Event, Reply]:
+            return with_snapshots(request, self._policy(core), partial(answer, core, retries=retries))
+
+        return self._call("chat", timeout, work)
 
     def stream(self, input: Any, retries: int, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = chat_request(input, **options)
         check_int("retries", retries, 0)
-        return self._call("stream", timeout, self._with_snapshots(request, events), streams_text=True)
+
+        def work(core: Core) -> Flow[Event, Reply]:
+            return with_snapshots(request, self._policy(core), partial(events, core))
+
+        return self._call("stream", timeout, work, streams_text=True)
 
     def generate(self, prompt: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Reply]:
         request = text_request(prompt, **options)
@@ -80,17 +89,18 @@ class Session:
         work = partial(ChatWork, settings=settings, retries=retries)
         return self._bulk("map", work, inputs, checkpoint, progress, concurrency, timeout)
 
-    def extract(self, input: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Any]:
+    def extract(self, input: Any, /, timeout: Any = None, **options: Any) -> "Flow[Event, Extraction[Any]]":
         from treadle.extraction.extractor import whole_file_extractor  # this loads the locales' data
 
         extractor = whole_file_extractor(options)
-        return self._extraction("extract", extractor.extract, extractor.request(input), timeout)
+        return self._call("extract", timeout, partial(self._extract, extractor.extract, extractor.request(input)))
 
-    def extract_each(self, input: Any, /, timeout: Any = None, **options: Any) -> Flow[Event, Any]:
+    def extract_each(self, input: Any, /, timeout: Any = None, **options: Any) -> "Flow[Event, Extractions]":
         from treadle.extraction.extractor import Extractor
 
         extractor = Extractor(**options)
-        return self._extraction("extract_each", extractor.extract_each, extractor.request(input), timeout)
+        work = partial(self._extract, extractor.extract_each, extractor.request(input))
+        return self._call("extract_each", timeout, work)
 
     def extract_many(
         self, inputs: Any, /, checkpoint: Any = None, progress: Any = None, concurrency: int = 8, **options: Any
@@ -128,7 +138,9 @@ class Session:
         self, audio: Any, live: bool, /, timeout: Any = None, **options: Any
     ) -> Flow[speech.Segment, speech.Transcript]:
         speech.speech_request(audio if isinstance(audio, Media) else b"", **options)
-        flow = speech.transcribe_stream if live else speech.transcribe
+        flow = speech.transcribe
+        if live:
+            from treadle.cores.speech.live import transcribe_stream as flow  # loads numpy
 
         def work(core: Core) -> Flow[speech.Segment, speech.Transcript]:
             model = getattr(core, "transcriber", None) or core
@@ -174,22 +186,10 @@ class Session:
             return MediaPolicy()
         return policy
 
-    def _with_snapshots(
-        self, request: Request, work: Callable[[Core, Request], Flow[Event, Reply]]
-    ) -> Callable[[Core], Flow[Event, Reply]]:
-        """Wrap `work`, so that it gets the request with its files and URLs already read."""
-        return lambda core: with_snapshots(request, self._policy(core), partial(work, core))
-
-    def _extraction(
-        self, name: str, extract: Callable[..., Flow[Event, Reply]], request: Request, timeout: Any
-    ) -> Flow[Event, Reply]:
-        """The flow of a call that extracts from one input."""
+    def _extract(self, extract: Callable[..., Flow[Event, Any]], request: Request, core: Core) -> Flow[Event, Any]:
         from treadle.extraction.models import GivenModel
 
-        def work(core: Core) -> Flow[Event, Reply]:
-            return with_snapshots(request, self._policy(core, reads_media=True), partial(extract, GivenModel(core)))
-
-        return self._call(name, timeout, work)
+        return with_snapshots(request, self._policy(core, reads_media=True), partial(extract, GivenModel(core)))
 
     def _call(
         self, name: str, timeout: Any, work: Callable[[Core], Flow[Item, Result]], streams_text: bool = False

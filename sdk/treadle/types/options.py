@@ -1,6 +1,6 @@
 """The types of what callers pass."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
@@ -26,7 +26,9 @@ Part: TypeAlias = str | PurePath | Media
 Message: TypeAlias = dict[str, Any]  # OpenAI-style; its content may hold parts
 Input: TypeAlias = Part | Sequence[Part | Mapping[str, Any]]
 Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolServer
-Texts: TypeAlias = str | Iterable[str | Sequence[int] | tuple[str, str]]
+AsyncInputs: TypeAlias = Iterable[Input] | AsyncIterable[Input]
+Text: TypeAlias = str | Sequence[int] | tuple[str, str]  # a text, its token ids, or a pair that is read together
+Texts: TypeAlias = str | Iterable[Text]
 Scores: TypeAlias = dict[str, float]
 Prompt: TypeAlias = "str | Sequence[int] | NDArray[Any]"  # text, token ids, or a row of embedding for each token
 JsonSchema: TypeAlias = Mapping[str, Any] | None
@@ -61,10 +63,14 @@ class CallOptions(ChatOptions, total=False):
     timeout: float | None  # seconds; in `map`, for each input
 
 
-class MapOptions(CallOptions, total=False):
+class BulkOptions(TypedDict, total=False):
     checkpoint: str | PathLike[str] | None
     progress: Progress
     concurrency: int
+
+
+class MapOptions(CallOptions, BulkOptions):
+    """The keywords of `map`."""
 
 
 Each: TypeAlias = Literal["file", "page", "document"]  # what a record is for
@@ -88,10 +94,8 @@ class ExtractCallOptions(ExtractOptions, total=False):
     timeout: float | None  # seconds; in `extract_many`, for each input
 
 
-class ExtractManyOptions(ExtractCallOptions, total=False):
-    checkpoint: str | PathLike[str] | None
-    progress: Progress
-    concurrency: int
+class ExtractManyOptions(ExtractCallOptions, BulkOptions):
+    """The keywords of `extract_many`."""
 
 
 class RunOptions(CallOptions, total=False):
@@ -103,6 +107,22 @@ class RunOptions(CallOptions, total=False):
 class PlainOptions(GenerateOptions, total=False):
     prompt_logprobs: bool
     timeout: float | None  # seconds
+
+
+class ScoreOptions(TypedDict, total=False):
+    truncate: bool | int | None  # cut inputs to the model's length, or to this many tokens; otherwise they are refused
+    normalize: bool | None  # unit vectors or probabilities; False gives raw values; None follows the checkpoint
+    priority: int
+
+
+class ClassifyOptions(ScoreOptions, total=False):
+    timeout: float | None  # seconds
+
+
+class EmbedOptions(ClassifyOptions, total=False):
+    dimensions: int | None
+    prompt_name: str | None  # one of the checkpoint's prompts, such as "query"
+    prompt: str | None
 
 
 class LoadOptions(Loading, total=False):

@@ -4,27 +4,6 @@
 """
 
 from treadle.cores.pooling.flows import Ranked, classify, embed, pooled, rerank
-from treadle.cores.pooling.request import (
-    EmbedOptions,
-    Pooled,
-    PoolingRequest,
-    ScoreOptions,
-    Text,
-    TextSpan,
-    pooling_request,
-)
+from treadle.cores.pooling.request import Pooled, PoolingRequest, TextSpan, pooling_request
 
-__all__ = [
-    "EmbedOptions",
-    "Pooled",
-    "PoolingRequest",
-    "Ranked",
-    "ScoreOptions",
-    "Text",
-    "TextSpan",
-    "classify",
-    "embed",
-    "pooled",
-    "pooling_request",
-    "rerank",
-]
+__all__ = ["Pooled", "PoolingRequest", "Ranked", "TextSpan", "classify", "embed", "pooled", "pooling_request", "rerank"]

@@ -9,7 +9,8 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from treadle.concurrency.flow import Wait
-from treadle.cores.pooling.request import Pooled, PoolingRequest, Text, pooling_request
+from treadle.cores.pooling.request import Pooled, PoolingRequest, pooling_request
+from treadle.types.options import Texts
 from treadle_types.options import check_int
 
 
@@ -37,7 +38,7 @@ def pooled(core: Any, request: PoolingRequest) -> Generator[Wait, None, Pooled]:
     return result
 
 
-def embed(core: Any, texts: str | Iterable[Text], **options: Any) -> Generator[Wait, None, Any]:
+def embed(core: Any, texts: Texts, **options: Any) -> Generator[Wait, None, Any]:
     """A float32 row for each text or, with `per_token`, a list of arrays. A lone string gives its own result."""
     request = pooling_request("embed", [texts] if isinstance(texts, str) else texts, **options)
     result = yield from pooled(core, request)
@@ -47,7 +48,7 @@ def embed(core: Any, texts: str | Iterable[Text], **options: Any) -> Generator[W
     return rows[0] if isinstance(texts, str) else rows
 
 
-def classify(core: Any, texts: str | Iterable[Text], **options: Any) -> Generator[Wait, None, Any]:
+def classify(core: Any, texts: Texts, **options: Any) -> Generator[Wait, None, Any]:
     """For each text a dict from label to score, a list of them by step, or its spans. A lone string gives its own."""
     request = pooling_request("classify", [texts] if isinstance(texts, str) else texts, **options)
     result = yield from pooled(core, request)

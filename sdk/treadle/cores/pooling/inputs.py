@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from treadle.cores.pooling.request import Text
 from treadle.cores.pooling.texts import CUT_MARGIN, Encoded, TextEncoder
 from treadle.render.templates.discovery import find_templates
+from treadle.types.options import Text
 from treadle_engine import Checkpoint, PoolingInput, Recipe, Tokenizer
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from treadle.intake.messages import check_text
+from treadle.types.options import Text
 from treadle_types.errors import RequestError
 from treadle_types.options import check_int
 
@@ -17,22 +18,15 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Task: TypeAlias = Literal["embed", "classify", "rerank"]
-Text: TypeAlias = str | Sequence[int] | tuple[str, str]  # a text, its token ids, or a pair that is read together
 
+TASKS = ("embed", "classify", "rerank")
 MAX_LABELLED_CHARACTERS = 1_000_000  # in one text, whose tokens and offsets are all held at once
-_TASKS_OF_OPTION = {"per_token": ("embed", "classify"), "step_marker": ("classify",)}
-
-
-class ScoreOptions(TypedDict, total=False):
-    truncate: bool | int | None  # cut inputs to the model's length, or to this many tokens; otherwise they are refused
-    normalize: bool | None  # unit vectors or probabilities; False gives raw values; None follows the checkpoint
-    priority: int
-
-
-class EmbedOptions(ScoreOptions, total=False):
-    dimensions: int | None
-    prompt_name: str | None  # one of the checkpoint's prompts, such as "query"
-    prompt: str | None
+_TASKS_OF_OPTION = {
+    **dict.fromkeys(("truncate", "normalize", "priority"), TASKS),
+    **dict.fromkeys(("dimensions", "prompt_name", "prompt"), ("embed",)),
+    "per_token": ("embed", "classify"),
+    "step_marker": ("classify",),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +84,8 @@ class Pooled:
 
 
 def pooling_request(task: Task, inputs: Any, query: Any = None, **options: Any) -> PoolingRequest:
-    if task not in ("embed", "classify", "rerank"):
+    """Check a call's arguments. Raises `RequestError`, or `TypeError` for a keyword that the task does not take."""
+    if task not in TASKS:
         raise RequestError(f"task must be 'embed', 'classify' or 'rerank', not {task!r:.60}")
     given = {name: _option(name, value) for name, value in options.items() if _is_set(task, name, value)}
     if "prompt" in given and "prompt_name" in given:
@@ -109,9 +104,8 @@ def pooling_request(task: Task, inputs: Any, query: Any = None, **options: Any) 
 
 
 def _is_set(task: Task, name: str, value: Any) -> bool:
-    tasks = _TASKS_OF_OPTION.get(name, ("embed",) if name in EmbedOptions.__annotations__ else ())
     unset = value is None or (value is False and name in ("truncate", "per_token"))
-    if name not in ScoreOptions.__annotations__ and not (tasks and (unset or task in tasks)):
+    if name not in _TASKS_OF_OPTION or not (unset or task in _TASKS_OF_OPTION[name]):
         raise TypeError(f"unexpected keyword argument {name!r}")
     return not unset
 

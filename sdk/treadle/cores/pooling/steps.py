@@ -8,11 +8,11 @@ from typing import cast
 import numpy as np
 
 from treadle.cores.pooling.inputs import special_tokens_around
-from treadle.cores.pooling.request import Text
 from treadle.render.escaping import ControlTokenEscaper, random_word
 from treadle.render.length import check_length_early
 from treadle.render.templates.discovery import find_templates
 from treadle.render.templates.jinja import Template
+from treadle.types.options import Text
 from treadle_engine import Checkpoint, PoolingInput, Tokenizer
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 

@@ -2,7 +2,6 @@
 
 from treadle.cores.speech.flows import segments, transcribe, transcription_status
 from treadle.cores.speech.request import SpeechOptions, SpeechRequest, TranscriptUpdate, speech_request
-from treadle.cores.speech.streaming import transcribe_stream
 from treadle.cores.speech.transcript import Segment, Transcript, Word
 
 __all__ = [
@@ -15,6 +14,5 @@ __all__ = [
     "segments",
     "speech_request",
     "transcribe",
-    "transcribe_stream",
     "transcription_status",
 ]

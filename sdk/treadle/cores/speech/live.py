@@ -11,8 +11,8 @@ from typing import Any
 
 from treadle.concurrency.flow import Flow, Wait
 from treadle.concurrency.mailbox import Mailbox
-from treadle.cores.speech.flows import check_is_speech, transcript_updates
-from treadle.cores.speech.request import SpeechRequest
+from treadle.cores.speech.flows import check_is_speech, transcribe, transcript_updates
+from treadle.cores.speech.request import SpeechRequest, speech_request
 from treadle.cores.speech.transcript import Segment, Transcript, moved
 from treadle.types.job import Core
 from treadle_multimodal.audio import SAMPLE_RATE, to_wav
@@ -48,7 +48,15 @@ class LiveTranscriber:
                     self.language = item.language
 
 
-def transcribe_live(
+def transcribe_stream(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcript]:
+    """Like `transcribe`, but `audio` may also be an iterable of PCM pieces, which are taken as they arrive."""
+    pieces = isinstance(audio, list) and all(hasattr(piece, "__len__") for piece in audio)
+    if not (pieces or isinstance(audio, Iterator | AsyncIterable)) or hasattr(audio, "read"):
+        return transcribe(core, audio, **options)
+    return _transcribe_live(core, audio, speech_request(b"", **options))
+
+
+def _transcribe_live(
     core: Core, pieces: Iterable[Any] | AsyncIterable[Any], settings: SpeechRequest
 ) -> Flow[Segment, Transcript]:
     """Transcribe pieces of PCM as they arrive, yielding each segment."""
