@@ -54,7 +54,7 @@ class HostedJob(Job):
 
 
 class Host(ABC, Generic[EngineT]):
-    """A `Core` around an engine. Each kind of model implements the three abstract methods.
+    """A `Core` around an engine. Each kind of model implements the two abstract methods.
 
     A request is in flight from `submit` until its last item, its failure or its cancellation. Beyond
     `max_sequences + max_waiting` requests in flight, a new one fails with `OverloadedError`.
@@ -62,7 +62,7 @@ class Host(ABC, Generic[EngineT]):
 
     _STAT_FILES: tuple[str, ...] = ()  # those in the second line of `identity`, besides the weights
 
-    def __init__(self, engine: EngineT, kind: ModelKind, media_policy: MediaPolicy | None) -> None:
+    def __init__(self, engine: EngineT, kind: ModelKind, media_policy: MediaPolicy | None, threads: int = 4) -> None:
         self.engine, self._policy = engine, media_policy or MediaPolicy()
         name, device = engine.checkpoint.name, engine.device
         self.info = Info(
@@ -70,14 +70,11 @@ class Host(ABC, Generic[EngineT]):
         )
         self._resources = ExitStack()  # closed with the core, last first
         self._resources.callback(engine.close)
+        self._pool = self._new_pool(threads, kind)  # on which requests are prepared
         self._in_flight: set[HostedJob] = set()
         self._admission_lock = threading.Lock()
         self._closed = False
         self._files = _describe_files(engine, self._STAT_FILES)  # now, while the files are those loaded
-
-    @abstractmethod
-    def _pool_for(self, request: Any) -> ThreadPoolExecutor:
-        """The pool, made by `_new_pool`, on which to call `_start`. It must not block."""
 
     @abstractmethod
     def _start(self, request: Any, job: HostedJob) -> None:
@@ -116,6 +113,10 @@ class Host(ABC, Generic[EngineT]):
         for job in self._in_flight.copy():
             job.fail(ServerError("the model is closed"))
         self._resources.close()
+
+    def _pool_for(self, request: Any) -> ThreadPoolExecutor:
+        """The pool on which to call `_start`. It must not block."""
+        return self._pool
 
     def _new_pool(self, threads: int, name: str) -> ThreadPoolExecutor:
         pool = ThreadPoolExecutor(threads, thread_name_prefix=f"treadle-{name}")

@@ -44,12 +44,13 @@ class OutputDecoder:
         must_call: bool = False,
         markers: Sequence[str] = (),
         processors: OutputProcessorFactory = tuple,
+        notices: Callable[[], Sequence[str]] = tuple,
     ) -> None:
         sampling = request.sampling
         self._choices = [_ChoiceState(new_parser() if new_parser else None, processors()) for _ in range(sampling.n)]
         self._tokenizer, self._must_call, self._prompt_tokens = tokenizer, must_call, len(request.prompt)
         self._enforced = request.grammar is not None and not (sampling.stop or sampling.stop_token_ids)
-        self._markers = markers
+        self._markers, self._notices = markers, notices
         self._admitted = False
 
     def translate(self, outputs: list[EngineOutput]) -> list[Update]:
@@ -106,6 +107,7 @@ class OutputDecoder:
             certainty,
             self._enforced and not choice.processors,
             stop=last.stop,
+            notices=tuple(self._notices()),
             reasoning_tokens=last.reasoning_tokens if result and result.reasoning else 0,
             prompt_top=[[self._logprob(*entry) for entry in top] for top in last.prompt_top],
         )

@@ -19,7 +19,7 @@ from treadle.cores.reading.media_reader import LoadedItem, MediaReader
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.render import Prompt, Renderer
 from treadle.render.templates.discovery import resolve_template_source
-from treadle.types.job import Core, Job, Update
+from treadle.types.job import Core, Job
 from treadle.types.request import Request
 from treadle_engine import Checkpoint, Engine, EngineOptions, EngineOutput, EngineRequest, MediaInput
 from treadle_multimodal import MediaPolicy, Preprocessor
@@ -71,7 +71,7 @@ class ChatCore(Host[Engine]):
                 format=format,
                 max_context=engine.max_context,
                 media_policy=policy,
-                preprocessor=_borrowed_preprocessor(engine),
+                preprocessor=_fallback_preprocessor(engine),
             )
             sees = bool(renderer.preprocessor.placeholder)
             self._planner, self._media_loader = Planner(engine, renderer), MediaLoader(self._media_reader, sees)
@@ -79,7 +79,6 @@ class ChatCore(Host[Engine]):
         self.tokenizer = engine.tokenizer
         self.info = replace(self.info, format=renderer.format.name, thinks=renderer.thinks, sees=sees)
         # Separate pools, so that slow schemas, downloads, pictures, scans and recordings never delay a lighter request.
-        self._text_pool = self._new_pool(4, "text")
         self._tool_pool = self._new_pool(8, "tools")
         self._media_pool = self._new_pool(8, "media")
         self._scan_pool = self._new_pool(SCAN_THREADS, "scan")
@@ -122,7 +121,7 @@ class ChatCore(Host[Engine]):
         media, tools = ([request.item], ()) if isinstance(request, ReadRequest) else (request.media, request.tools)
         if self.transcriber and not all(isinstance(item, Image | Document | Embedding) for item in media):
             return self._audio_pool
-        return self._media_pool if media else self._tool_pool if tools else self._text_pool
+        return self._media_pool if media else self._tool_pool if tools else self._pool
 
     def _start(self, request: Request, job: HostedJob) -> None:
         files = self._media_loader.load(request, partial(self._is_stopped, job))
@@ -144,8 +143,9 @@ class ChatCore(Host[Engine]):
 
     def _generate(self, request: Request, files: Mapping[Media, LoadedItem], job: Job) -> None:
         request = self._media_loader.opened(request, files, partial(self._is_stopped, job))
-        planned, prompt, decoder = self._planner.plan(request)
-        job.translate = _with_notices(decoder, prompt) if request.media else decoder.translate
+        prompt = self._planner.prompt(request)
+        planned, decoder = self._planner.plan(request, prompt)
+        job.translate = decoder.translate
         self._submit(planned, prompt, job)
 
     def _submit(self, planned: EngineRequest, prompt: Prompt, job: Job) -> None:
@@ -190,7 +190,7 @@ def _load_transcriber(model: str | os.PathLike[str], policy: MediaPolicy, option
     return SpeechCore(name, media_policy=policy, quantization=options.get("quantization") and "int8", **shared)
 
 
-def _borrowed_preprocessor(engine: Engine) -> Preprocessor | None:
+def _fallback_preprocessor(engine: Engine) -> Preprocessor | None:
     """Return transformers' preprocessor for a fallback model, even if Treadle has one for its family."""
     if not engine.fallback:
         return None
@@ -198,20 +198,6 @@ def _borrowed_preprocessor(engine: Engine) -> Preprocessor | None:
 
     model: Any = engine.model
     return FallbackPreprocessor(model.pictures) if model.pictures else Preprocessor(engine.checkpoint.json)
-
-
-def _with_notices(decoder: OutputDecoder, prompt: Prompt) -> Callable[[list[Any]], list[Update]]:
-    """The decoder's `translate`, with the prompt's notices at each choice's end."""
-    notices = prompt.notices
-
-    def translate(outputs: list[Any]) -> list[Update]:
-        updates = decoder.translate(outputs)
-        for update in updates:
-            if update.end:
-                update.end = replace(update.end, notices=tuple(notices()))
-        return updates
-
-    return translate
 
 
 def _relay(job: Job, choices: int, on_first: Callable[[], None]) -> Callable[[EngineOutput], None]:

@@ -29,9 +29,8 @@ class Planner:
         added, markers = engine.tokenizer.added if engine.tokenizer else {}, renderer.format.markers
         self._marker_ids = frozenset(token for text, token in added.items() if any(text in mark for mark in markers))
 
-    def plan(self, request: Request) -> tuple[EngineRequest, Prompt, OutputDecoder]:
-        """Return the engine's request without its media, the prompt that has the media, and the output decoder."""
-        prompt = self.prompt(request)
+    def plan(self, request: Request, prompt: Prompt) -> tuple[EngineRequest, OutputDecoder]:
+        """Return the engine's request, without its media, and the decoder of its outputs."""
         if request.prompt_embeddings is not None:
             request = replace(request, prompt_embeddings=request.prompt_embeddings[-len(prompt.token_ids) :])
         processors = partial(build_processors, "output_processors", request.sampling.get("output_processors", {}))
@@ -39,7 +38,7 @@ class Planner:
             return self._chat(request, prompt, processors)
         sampling = self._sampling(request, greedy=request.shape is not None)
         planned = _engine_request(request, prompt, sampling, request.shape.node if request.shape else None)
-        return planned, prompt, OutputDecoder(planned, self._tokenizer, processors=processors)
+        return planned, OutputDecoder(planned, self._tokenizer, processors=processors)
 
     def prompt(self, request: Request, limit: int | None = None) -> Prompt:
         """Render and truncate the prompt. It is refused beyond `limit` tokens, by default the model's context."""
@@ -64,7 +63,7 @@ class Planner:
 
     def _chat(
         self, request: Request, prompt: Prompt, processors: OutputProcessorFactory
-    ) -> tuple[EngineRequest, Prompt, OutputDecoder]:
+    ) -> tuple[EngineRequest, OutputDecoder]:
         format = self._renderer.format
         must_call = request.tool_choice not in ("auto", "none")
         tools = enforceable_tools(request.tools)
@@ -92,8 +91,9 @@ class Planner:
             thinking=prompt.thinking,
             first_call_index=sum(len(turn.calls) for turn in request.turns),
         )
-        decoder = OutputDecoder(planned, self._tokenizer, new_parser, must_call, format.markers, processors)
-        return planned, prompt, decoder
+        return planned, OutputDecoder(
+            planned, self._tokenizer, new_parser, must_call, format.markers, processors, prompt.notices
+        )
 
     def _encode(self, text: str, limit: int | None) -> list[int]:
         if self._tokenizer is None:

@@ -28,12 +28,10 @@ class Ranked:
 
 
 def pooled(core: Any, request: PoolingRequest) -> Generator[Wait, None, Pooled]:
-    job = core.submit(request)
-    try:
+    """Submit a request, and wait for its one result."""
+    with core.submit(request) as job:
         while not (results := job.take()):
             yield Wait(partial(job.when_ready, each=False))
-    finally:
-        job.cancel()
     result: Pooled = results[-1]
     return result
 

@@ -1,7 +1,6 @@
 """The core for a pooling model in this process."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -50,13 +49,9 @@ class PoolingCore(Host["PoolingEngine"]):
             self.tasks = tuple(dict.fromkeys(("classify", *self.tasks)))
             self._words = WordTokenizer(self.tokenizer, engine.max_context, engine.vocab_size)
             self._steps = StepTokenizer(engine.checkpoint, self.tokenizer, engine.max_context, engine.vocab_size)
-        self._pool = self._new_pool(4, "text")
 
     def _identity_settings(self, line: int) -> list[Any]:
         return [self.info.quantization, self.engine.options.dtype, self.info.max_context]
-
-    def _pool_for(self, request: Any) -> ThreadPoolExecutor:
-        return self._pool
 
     def _start(self, request: Any, job: HostedJob) -> None:
         self._check(request)

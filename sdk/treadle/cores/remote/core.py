@@ -48,19 +48,18 @@ class RemoteCore:
         self.transcriber = transcriber and RemoteCore(transport, {**target, "transcriber": True}, transcriber, policy)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[AnyRequest, Job]] = deque()
-        self._connections: dict[Job, Job] = {}  # for each job, a handle whose `cancel` drops its connection
+        self._in_flight: set[Job] = set()
         self._thread_count = 0
         self._closed = False
 
     def submit(self, request: AnyRequest) -> Job:
-        job, connection = Job(), Job()
+        job = Job()
         job.translate = lambda batches: list(chain.from_iterable(batches))
-        job.on_cancel(connection.cancel)
         with self._lock:
             if self._closed:
                 job.fail(ServerError("the model is closed"))
                 return job
-            self._connections[job] = connection
+            self._in_flight.add(job)
             self._waiting.append((request, job))
             if self._thread_count < CONNECTIONS:
                 threading.Thread(target=self._work, name="treadle-remote", daemon=True).start()
@@ -81,10 +80,10 @@ class RemoteCore:
         """Calls under way end in an error. The server keeps its model."""
         with self._lock:
             self._closed = True
-            under_way = list(self._connections.items())
-        for job, connection in under_way:
+            in_flight = list(self._in_flight)
+        for job in in_flight:
             job.fail(ServerError("the model is closed"))
-            connection.cancel()
+            job.cancel()  # drops its connection
         if self.transcriber:
             self.transcriber.close()
         self._transport.close()
@@ -96,19 +95,18 @@ class RemoteCore:
                     self._thread_count -= 1
                     return
                 request, job = self._waiting.popleft()
-                connection = self._connections[job]
             try:
-                if not connection.cancelled:
-                    self._run(request, job, connection)
+                if not job.cancelled:
+                    self._run(request, job)
             except BaseException as error:  # raised again in the reader's thread
                 job.fail(error)
             with self._lock:
-                del self._connections[job]
+                self._in_flight.remove(job)
 
-    def _run(self, request: AnyRequest, job: Job, connection: Job) -> None:
+    def _run(self, request: AnyRequest, job: Job) -> None:
         body, files = write_request(request, self._policy)
         route = READ_ROUTE if isinstance(request, ReadRequest) else JOB_ROUTE
-        with closing(self._transport.post(route, {**self._target, **body}, files, connection.on_cancel)) as batches:
+        with closing(self._transport.post(route, {**self._target, **body}, files, job.on_cancel)) as batches:
             for batch in batches:
                 for notice in _notices(batch):
                     logging.getLogger("treadle").warning("%s", notice)

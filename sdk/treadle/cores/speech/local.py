@@ -1,6 +1,5 @@
 """The core for a speech model in this process."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from treadle.cores.host import Host
@@ -26,14 +25,10 @@ class SpeechCore(Host["SpeechEngine"]):
 
         if options.get("max_context") is not None:
             raise ModelError(f"max_context does not apply to {model}, which is a speech model")
-        super().__init__(SpeechEngine(model, EngineOptions(**options)), "speech", media_policy)
-        self._pool = self._new_pool(RECORDING_THREADS, "speech")
+        super().__init__(SpeechEngine(model, EngineOptions(**options)), "speech", media_policy, RECORDING_THREADS)
 
     def _identity_settings(self, line: int) -> list[Any]:
         return [self.info.quantization, self.engine.options.dtype]
-
-    def _pool_for(self, request: Any) -> ThreadPoolExecutor:
-        return self._pool
 
     def _start(self, request: Any, job: Job) -> None:
         from treadle.cores.speech.transcription import Transcription

@@ -9,6 +9,7 @@ from typing import Literal
 import PIL.Image
 
 from treadle.concurrency.flow import Stream
+from treadle.cores.default_models import default_quantization
 from treadle.cores.reading.vision.doctags import Element, read_elements
 from treadle.cores.reading.vision.loops import real_elements, text_loop
 from treadle.cores.reading.vision.markdown import place_markdown, with_printed_rows
@@ -59,18 +60,17 @@ class _Attempt:
 
 def load_vision_reader(name: str, open_core: CoreOpener) -> "VisionReader":
     """`name` is a vision model's hub name or folder. On a CPU, its weights are quantized to int8."""
-    from treadle_engine import Checkpoint, describe_platform
+    from treadle_engine import Checkpoint
 
     checkpoint = Checkpoint.open(name)
     if not any("vision" in key or "image" in key for key in checkpoint.config.get("thinker_config", checkpoint.config)):
         raise ModelError(f"{name} cannot be the reader: it is not a vision model")
     is_quantized = "quantization_config" in checkpoint.config or checkpoint.gguf
-    quantization = "int8" if str(describe_platform()["device"]).startswith("cpu") and not is_quantized else None
     vocabulary = json.dumps([checkpoint.json(file) for file in ("tokenizer_config.json", "added_tokens.json")])
     if checkpoint.gguf:
         vocabulary = json.dumps(checkpoint.json("tokenizer.json").get("added_tokens"))
     markup: Markup = "doctags" if "<doctag>" in vocabulary else "text"
-    core = open_core(name, quantization=quantization, reader="none")
+    core = open_core(name, quantization=None if is_quantized else default_quantization(), reader="none")
     return VisionReader(core, "markdown" if is_lighton_ocr(checkpoint.json) else markup)
 
 
