@@ -39,13 +39,7 @@ class Elements(Encoding):
         out("[" if is_array else "{")
         keys: list[str] = []
         tags = template_set(self.prefix + "</", self.prefix + "<{key}>")
-        while True:
-            yield from source.after_space()
-            found = yield from source.match(tags, consume=False)
-            if found is None:
-                raise Malformed
-            if found.which == 0:
-                break
+        while (found := (yield from source.expect_match(tags, consume=False))).which == 1:
             yield from source.match(tags)
             key = found.fields.get("key", "")
             out(", " * bool(keys) + ("" if is_array else to_json(key) + ": "))

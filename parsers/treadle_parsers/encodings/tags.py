@@ -54,14 +54,7 @@ class Tags(Encoding):
         awaited = _declared_keys(call.schema)
         text = TagText(self._opener, self._closer, tail, awaited)
         comma = ""
-        while True:
-            yield from source.after_space()
-            found = yield from source.match(next_tag, consume=False)
-            if found is None:
-                raise Malformed
-            if found.which:
-                call.write("}" if comma else "{}")
-                return
+        while (found := (yield from source.expect_match(next_tag, consume=False))).which == 0:
             yield from source.match(next_tag)
             key = found.fields.get("key", "")
             call.write(f"{comma or '{'}{to_json(key)}: ")
@@ -69,6 +62,7 @@ class Tags(Encoding):
             awaited.discard(key)
             schema = self._typed(call.schema.child(key), found.fields.get("type"))
             yield from self._read_value(source, call, schema, text)
+        call.write("}" if comma else "{}")
 
     def _typed(self, schema: SchemaView, stated: str | None) -> SchemaView:
         if self.string_type:
@@ -92,9 +86,7 @@ class Tags(Encoding):
         elif not may_be_string and (yield from source.peek()) in ("[", "{"):
             # Read as a literal, so that it streams and so that a closer inside one of its strings is data.
             yield from literals.read_value(source, call.write, literals.PYTHON)
-            yield from source.after_space()
-            if not (yield from source.match(closer)):
-                raise Malformed
+            yield from source.expect_match(closer)
             return
         else:
             value.write(space)

@@ -133,10 +133,7 @@ class CallReader:
     def _read_call(self, styles: list[Calls], call: OpenCall) -> Reader[Calls]:
         style = styles[0]
         if style.head.strip():
-            yield from self._source.after_space()
-            head = yield from self._source.match(template_set(*(style.head for style in styles)))
-            if not head:
-                raise Malformed
+            head = yield from self._source.expect_match(template_set(*(style.head for style in styles)))
             style = styles[head.which]
             if not style.arguments.holds_name:
                 call.set_name(head.fields.get("name"))
@@ -159,9 +156,7 @@ class CallReader:
 
     def _take(self, marker: str) -> Reader[None]:
         if marker.strip():
-            yield from self._source.after_space()
-            if not (yield from self._source.match(template_set(marker))):
-                raise Malformed
+            yield from self._source.expect_match(template_set(marker))
 
 
 def _end_of_arguments(style: Calls) -> str:

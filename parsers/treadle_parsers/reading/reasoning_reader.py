@@ -65,10 +65,8 @@ class ReasoningReader:
         """Whether the text holds a whole call. After a closer, that shows the closer was not inside an argument."""
         if not (opener := self._openers.at_end.search(text)):
             return False
-        source = Scanner()
-        source.text, source.at, source.ended = text, opener.start(), True
         try:
-            next(self._calls.try_calls(source))
+            next(self._calls.try_calls(Scanner(text, opener.start(), ended=True)))
         except StopIteration as stop:
             return bool(stop.value)
         return False

@@ -59,9 +59,7 @@ def scalar(word: str, *, python: bool) -> str | None:
 
 def convert(text: str, dialect: Dialect) -> str | None:
     """Text that is one whole literal as JSON text, or None."""
-    source, parts = Scanner(), list[str]()
-    source.add(text)
-    source.ended = True
+    source, parts = Scanner(text, ended=True), list[str]()
     try:
         next(read_value(source, parts.append, dialect), None)
     except Malformed:

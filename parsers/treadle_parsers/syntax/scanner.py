@@ -55,10 +55,8 @@ def template_set(*templates: str) -> TemplateSet:
 class Scanner:
     """A cursor over streamed text. Methods that return a `Reader` yield until enough text has arrived."""
 
-    def __init__(self) -> None:
-        self.text = ""
-        self.at = 0
-        self.ended = False
+    def __init__(self, text: str = "", at: int = 0, *, ended: bool = False) -> None:
+        self.text, self.at, self.ended = text, at, ended
         self._recorded: list[str] | None = None
         self._recorded_from = 0
 
@@ -79,8 +77,7 @@ class Scanner:
 
     def look_ahead(self, read: Callable[[Scanner], Reader[T]]) -> Reader[tuple[T, str]]:
         """Runs a reader from here without moving. Returns its result, and the text that it consumed."""
-        ahead = Scanner()
-        ahead.text, ahead.at, ahead.ended = self.text, self.at, self.ended
+        ahead = Scanner(self.text, self.at, ended=self.ended)
         reader, arrived = read(ahead), list[str]()
         while True:
             try:
@@ -149,9 +146,17 @@ class Scanner:
         return self.ended and literal.startswith(self.text[self.at : self.at + len(literal) + 1])
 
     def expect(self, literal: str) -> Reader[None]:
+        """Move past whitespace and exactly this text. Raises `Malformed` if it is not next."""
         yield from self.after_space()
         if not (yield from self.take(literal)):
             raise Malformed
+
+    def expect_match(self, among: TemplateSet, *, consume: bool = True) -> Reader[TemplateMatch]:
+        """Move past whitespace and one of the templates. Raises `Malformed` if none is next."""
+        yield from self.after_space()
+        if found := (yield from self.match(among, consume=consume)):
+            return found
+        raise Malformed
 
     def match(self, among: TemplateSet, *, consume: bool = True) -> Reader[TemplateMatch | None]:
         """Move past one of the templates, if one is next."""
