@@ -79,36 +79,29 @@ if TYPE_CHECKING:
     from treadle.types.reply import Reply
 else:
     # Imported on first use, so that `import treadle` and `treadle --help` are instant.
-    _MODULES = {
-        "LLM": "llm",
-        "AsyncLLM": "async_llm",
-        "MCP": "tools.mcp",
-        "Grammar": "structured.grammar",
-        "Message": "types.options",
-        "Part": "types.options",
-        "Sampling": "types.options",
-        "Reply": "types.reply",
-        "Ranked": "cores.pooling",
-        "TextSpan": "cores.pooling",
-        "Segment": "cores.speech",
-        "Transcript": "cores.speech",
-        "Word": "cores.speech",
-        "extract": "extraction.defaults",
-        "extract_each": "extraction.defaults",
-        "Extraction": "extraction.record",
-        "Source": "extraction.sources",
-        "read": "reading.documents",
-        "Contents": "cores.reading",
-        "PageText": "cores.reading",
-        "PageWord": "cores.reading",
+    _NAMES = {
+        "async_llm": ["AsyncLLM"],
+        "cores.pooling": ["Ranked", "TextSpan"],
+        "cores.reading": ["Contents", "PageText", "PageWord"],
+        "cores.speech": ["Segment", "Transcript", "Word"],
+        "extraction.defaults": ["extract", "extract_each"],
+        "extraction.record": ["Extraction"],
+        "extraction.sources": ["Source"],
+        "llm": ["LLM"],
+        "reading.documents": ["read"],
+        "structured.grammar": ["Grammar"],
+        "tools.mcp": ["MCP"],
+        "types.options": ["Message", "Part", "Sampling"],
+        "types.reply": ["Reply"],
     }
 
     def __getattr__(name: str) -> Any:
         if name == "testing":
             return import_module("treadle.testing")
-        if name not in _MODULES:
-            raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        return getattr(import_module(f"treadle.{_MODULES[name]}"), name)
+        for module, names in _NAMES.items():
+            if name in names:
+                return getattr(import_module(f"treadle.{module}"), name)
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

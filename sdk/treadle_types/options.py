@@ -140,6 +140,13 @@ def check_int(name: str, value: Any, minimum: int, maximum: int = MAX_INT) -> in
     return int(value)
 
 
+def check_bool(name: str, value: Any) -> bool:
+    """Return `value`, or raise `RequestError` if it is not a `bool`."""
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} must be true or false, not {value!r:.60}")
+    return value
+
+
 def _check_number(name: str, value: Any, minimum: float, maximum: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < minimum or not value <= maximum:  # NaN too
         _refuse(name, f"a number from {minimum} to {maximum}", value)

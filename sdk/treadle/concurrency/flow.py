@@ -77,11 +77,13 @@ def until(future: Future[Result], status: str = "", shares_terminal: bool = Fals
     return future.result()
 
 
-def in_thread(work: Callable[..., Result], *arguments: Any) -> Generator[Wait, None, Result]:
+def in_thread(
+    work: Callable[..., Result], *arguments: Any, pool: ThreadPool = _thread_pool, status: str = ""
+) -> Generator[Wait, None, Result]:
     """Do blocking work on another thread."""
-    future = _thread_pool.submit(work, *arguments)
+    future = pool.submit(work, *arguments)
     try:
-        return (yield from until(future))
+        return (yield from until(future, status))
     finally:
         future.cancel()
 

@@ -14,7 +14,7 @@ from treadle.intake.shapes import read_answer_format
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.types.request import Conversation, Request, Turn
 from treadle_types.errors import RequestError
-from treadle_types.options import check_int
+from treadle_types.options import check_bool, check_int
 
 __all__ = ["chat_request", "chat_settings", "text_request", "with_input"]
 
@@ -23,9 +23,9 @@ EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high":
 _FORMAT_OPTIONS = ("schema", "regex", "choices", "grammar", "response_format")
 
 
-def chat_request(input: Any, *, cache_scope: str = "", **options: Any) -> Request:
-    """A request for a conversation. `options` are `schema` and the keys of `ChatOptions`."""
-    return with_input(chat_settings(cache_scope=cache_scope, **options), input)
+def chat_request(input: Any, **options: Any) -> Request:
+    """A request for a conversation. `options` are `schema`, `cache_scope` and the keys of `ChatOptions`."""
+    return with_input(chat_settings(**options), input)
 
 
 def chat_settings(
@@ -50,7 +50,7 @@ def chat_settings(
     answer_format = read_answer_format(**formats, show=_flag("show_schema", show_schema, True))
     functions = read_tools(tools)
     template_kwargs = _object("chat_template_kwargs", chat_template_kwargs)
-    hinted = thinking is None or isinstance(thinking, bool)
+    budget_is_a_hint = thinking is None or isinstance(thinking, bool)
     thinking, budget = _thinking(thinking, reasoning_effort, template_kwargs)
     continues = _flag("continue_final_message", continue_final_message, False)
     if continues and answer_format:
@@ -65,7 +65,7 @@ def chat_settings(
         read_tool_choice(tool_choice, functions),
         _flag("parallel_tool_calls", parallel_tool_calls, True),
         thinking_budget=budget,
-        budget_is_a_hint=hinted,
+        budget_is_a_hint=budget_is_a_hint,
         system_turns=len(turns),
         cache_scope=cache_scope,
         priority=_priority(priority),
@@ -127,9 +127,7 @@ def _embeddings(prompt: Any) -> Any:
 
 
 def _flag(name: str, value: Any, default: bool) -> bool:
-    if value is not None and not isinstance(value, bool):
-        raise RequestError(f"{name} must be true or false, not {value!r:.60}")
-    return default if value is None else value
+    return default if value is None else check_bool(name, value)
 
 
 def _priority(value: Any) -> int:

@@ -4,10 +4,14 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, groupby
+from typing import Any
 
 from treadle.render.draft import Message, Placeholder, PromptDraft, join_parts, segments_text
 from treadle.types.request import PastCall
 from treadle_parsers import Format
+
+Repair = Callable[[PromptDraft, Format], PromptDraft]
+Repairs = frozenset[Repair]
 
 
 def _merge_runs(messages: Iterable[Message], role: str) -> list[Message]:
@@ -23,26 +27,19 @@ def _merge_runs(messages: Iterable[Message], role: str) -> list[Message]:
     return merged
 
 
-def _always_tools(draft: PromptDraft, format: Format) -> PromptDraft:
-    return replace(draft, always_tools=True)
+def _setting(**fields: Any) -> Repair:
+    """A repair that changes only how the template receives the draft."""
+    return lambda draft, format: replace(draft, **fields)
 
 
-def _always_reasoning(draft: PromptDraft, format: Format) -> PromptDraft:
-    return replace(draft, always_reasoning=True)
+_content_as_text, _content_as_lists = _setting(content_as=str), _setting(content_as=list)
+_always_reasoning, _always_tools = _setting(always_reasoning=True), _setting(always_tools=True)
 
 
 def _complete_tools(draft: PromptDraft) -> PromptDraft:
     """Gives every tool the two fields that the API calls optional and many templates do not."""
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return replace(draft, tools=tuple({**tool, "function": defaults | tool["function"]} for tool in draft.tools))
-
-
-def _content_as_text(draft: PromptDraft, format: Format) -> PromptDraft:
-    return replace(draft, content_as=str)
-
-
-def _content_as_lists(draft: PromptDraft, format: Format) -> PromptDraft:
-    return replace(draft, content_as=list)
 
 
 def _one_call_per_turn(draft: PromptDraft, format: Format) -> PromptDraft:
@@ -139,9 +136,6 @@ def _alternate_roles(draft: PromptDraft, format: Format) -> PromptDraft:
         messages.insert(start, Message("user"))
     return draft.with_messages(messages)
 
-
-Repair = Callable[[PromptDraft, Format], PromptDraft]
-Repairs = frozenset[Repair]
 
 RARE_FIELD_REPAIRS = (_content_as_lists, _always_reasoning, _always_tools)
 FIELD_REPAIRS = (_content_as_text, *RARE_FIELD_REPAIRS)

@@ -13,7 +13,6 @@ from treadle.concurrency.flow import Flow, Wait, flat_map, in_thread
 from treadle.structured.instructions import retry_turns, with_format_instructions
 from treadle.structured.validation import json_reader, schema_text
 from treadle.types.job import Core, Update, Usage
-from treadle.types.media import is_volatile, snapshot_if_mutable
 from treadle.types.reply import Reply, ReplyBuilder, merge_choices
 from treadle.types.request import Request
 from treadle_engine import GrammarLimits, compiling
@@ -38,7 +37,7 @@ def answer(
         untrusted: True for a server's client, whose schema can take seconds to check however short it is, and so is
             checked on a worker thread. Otherwise validators run on the caller's thread.
     """
-    request, prompted = yield from _prepare(request, untrusted)
+    prompted = yield from _prepare(request, untrusted)
     builders = yield from _generate(core, prompted)
     usage = _total_usage(builders)
     replies = []
@@ -65,7 +64,7 @@ def answer(
 
 def updates(core: Core, request: Request, *, check_calls: bool = True, untrusted: bool = False) -> Flow[Update, Reply]:
     """Stream every choice's updates. An invalid answer raises `OutputError`. The arguments are as for `answer`."""
-    request, prompted = yield from _prepare(request, untrusted)
+    prompted = yield from _prepare(request, untrusted)
     builders = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     replies: dict[int, Reply] = {}
     with core.submit(prompted) as job:
@@ -94,20 +93,19 @@ def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Ev
     return flat_map(updates(core, request, check_calls=check_calls), first_choice)
 
 
-def _prepare(request: Request, untrusted: bool) -> Generator[Wait, None, tuple[Request, Request]]:
-    """Compile the schemas, and return the request without and with its format instructions."""
+def _prepare(request: Request, untrusted: bool) -> Generator[Wait, None, Request]:
+    """Compile the schemas, and return the request with its format instructions."""
     schemas = _schemas(request)
 
-    def prepare() -> tuple[Request, Request]:
+    def prepare() -> Request:
         with compiling(GrammarLimits()) if len(schemas) > 1 else nullcontext():  # one time limit for them all
             for schema in schemas:
                 json_reader(schema)
                 _compiled(schema).set()
-        original = request.with_media(snapshot_if_mutable)
-        return original, with_format_instructions(original)
+        return with_format_instructions(request)
 
     is_new = untrusted and not all(_compiled(schema).is_set() for schema in schemas)
-    if is_new or sum(map(len, schemas)) > MAX_INLINE_CHARACTERS or any(map(is_volatile, request.media)):
+    if is_new or sum(map(len, schemas)) > MAX_INLINE_CHARACTERS:
         return (yield from in_thread(prepare))
     return prepare()
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
-from treadle.concurrency.flow import Flow, Item, Wait, in_thread, until
+from treadle.concurrency.flow import Flow, Item, Wait, in_thread
 from treadle.types.media import Snapshot, fetched, is_url, is_volatile
 from treadle.types.request import Request, Turn
 from treadle_types.errors import MediaError
@@ -91,11 +91,9 @@ class Snapshots:
     def _download_all(self, request: Request) -> Generator[Wait, None, Request]:
         if self._policy is None or not any(map(is_url, request.media)):
             return request
-        future = _downloads.submit(self._read_all, request, self._download)
-        try:
-            return (yield from until(future, "downloading media"))
-        finally:
-            future.cancel()
+        return (
+            yield from in_thread(self._read_all, request, self._download, pool=_downloads, status="downloading media")
+        )
 
     def _read_all(self, request: Request, read: Callable[[Media, "MediaPolicy"], Media]) -> Request:
         from treadle_multimodal import MediaPolicy

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from treadle.intake.messages import check_text
 from treadle.types.options import Text
 from treadle_types.errors import RequestError
-from treadle_types.options import check_int
+from treadle_types.options import check_bool, check_int
 
 if TYPE_CHECKING:
     import numpy as np
@@ -117,9 +117,7 @@ def _option(name: str, value: Any) -> Any:
         return check_int(name, value, -(2**31))
     if name == "dimensions" or (name == "truncate" and value is not True):
         return check_int(name, value, 1)
-    if not isinstance(value, bool):
-        raise RequestError(f"{name} must be true or false, not {value!r:.60}")
-    return value
+    return check_bool(name, value)
 
 
 def _labelled_input(item: Any, name: str) -> Text:

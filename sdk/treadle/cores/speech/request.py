@@ -9,7 +9,7 @@ from treadle.cores.speech.transcript import Segment
 from treadle.intake.messages import check_text
 from treadle_types.errors import RequestError
 from treadle_types.media import Audio, Media
-from treadle_types.options import check_int
+from treadle_types.options import check_bool, check_int
 
 PROMPT_CHARACTERS = 1 << 16
 MAX_BEAMS = 5
@@ -61,8 +61,7 @@ def speech_request(audio: Any, **options: Any) -> SpeechRequest:
     if "rate" in given:
         audio = replace(audio, rate=given.pop("rate"))
     for name in ("translate", "voice_detection"):
-        if not isinstance(given.get(name, True), bool):
-            raise RequestError(f"{name} must be true or false, not {given[name]!r:.60}")
+        check_bool(name, given.get(name, True))
     if len(check_text(given.get("prompt", ""), "prompt")) > PROMPT_CHARACTERS:
         raise RequestError(f"prompt is longer than the limit of {PROMPT_CHARACTERS:,} characters")
     temperature = given.get("temperature", 0)
