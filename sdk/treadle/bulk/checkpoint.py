@@ -13,20 +13,17 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.bulk.journal import Journal
-from treadle.types.job import End, Logprob, Usage
 from treadle.types.media import options_of
-from treadle.types.reply import Reply, ReplyBuilder, merge_choices
 from treadle.types.request import Conversation, Request
 from treadle_engine import local_model_hashes
 from treadle_types.errors import RequestError, TreadleError
-from treadle_types.events import ToolCall
 from treadle_types.media import Image, Media
 from treadle_types.system.file_modes import OWNER_ONLY
 
@@ -135,18 +132,6 @@ class MapCheckpoint:
             self._journal.append(b"\n")
 
 
-def stored_reply(reply: Reply) -> dict[str, Any]:
-    """Convert a reply to JSON data."""
-    return {"usage": astuple(reply.usage), "choices": [_choice_to_json(choice) for choice in reply.choices]}
-
-
-def restored_reply(request: Request, record: Mapping[str, Any]) -> Reply | None:
-    """Rebuild a stored reply. Returns None if the request's validators no longer accept it."""
-    usage = Usage(*record["usage"])
-    choices: list[Reply] = [Reply(request, _choice_from_json(choice, usage)) for choice in record["choices"]]
-    return None if request.shape and choices[0].error else merge_choices(choices, usage)
-
-
 def _crc(key: bytes, body: bytes) -> bytes:
     return b"%08x" % zlib.crc32(key + body)
 
@@ -165,40 +150,3 @@ def _describe(value: Any, policy: "MediaPolicy | None" = None) -> Any:
         load(replace(value, source=content), policy)
     keywords = "".join(f", {name}={option!r}" for name, option in options.items())
     return {"media": f"{type(value).__name__}(source={content.digest!r}{keywords})"}
-
-
-def _choice_to_json(reply: Reply) -> dict[str, Any]:
-    written = {call.id: [call.written] for call in reply._turns[-1].calls if call.written}
-    optional = {"notices": reply.notices, "written_arguments": written}
-    return {
-        "text": reply.text,
-        "reasoning": reply.reasoning,
-        "tool_calls": [[call.name, call.arguments, call.id] for call in reply.tool_calls],
-        "finish_reason": reply.finish_reason,
-        "token_ids": reply.token_ids,
-        "logprobs": [_logprob_to_json(entry) for entry in reply.logprobs],
-        "certainty": reply._end.certainty,
-        "enforced": reply._end.enforced,
-    } | {name: value for name, value in optional.items() if value}
-
-
-def _choice_from_json(record: dict[str, Any], usage: Usage) -> ReplyBuilder:
-    end = End(
-        record["finish_reason"], usage.prompt_tokens, usage.cached_tokens, None, record["certainty"], record["enforced"]
-    )
-    end = replace(end, notices=record.get("notices", ()))
-    calls = [ToolCall(*call) for call in record["tool_calls"]]
-    logprobs = [_logprob_from_json(*entry) for entry in record["logprobs"]]
-    written = record.get("written_arguments", {})
-    return ReplyBuilder([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end, written)
-
-
-def _logprob_to_json(entry: Logprob) -> list[Any]:
-    top = [_logprob_to_json(other) for other in entry.top]
-    return [entry.token, entry.logprob, entry.token_id, entry.token_bytes.hex(), top]
-
-
-def _logprob_from_json(token: str, logprob: float, token_id: int, hex_bytes: str, top: list[Any]) -> Logprob:
-    return Logprob(
-        token, logprob, token_id, bytes.fromhex(hex_bytes), [_logprob_from_json(*entry) for entry in top] or ()
-    )

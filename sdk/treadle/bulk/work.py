@@ -1,15 +1,16 @@
 """What a bulk job does with each input."""
 
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import astuple
 from typing import Any, Protocol
 
-from treadle.bulk.checkpoint import restored_reply, stored_reply
 from treadle.concurrency.flow import Wait
 from treadle.intake import with_input
 from treadle.structured.answer import answer
-from treadle.types.job import Core
-from treadle.types.reply import Reply
+from treadle.types.job import Core, End, Logprob, Usage
+from treadle.types.reply import Reply, ReplyBuilder, merge_choices
 from treadle.types.request import Request
+from treadle_types.events import ToolCall
 
 
 class BulkWork(Protocol):
@@ -63,7 +64,45 @@ class ChatWork:
         return reply
 
     def stored(self, reply: Reply) -> dict[str, Any]:
-        return stored_reply(reply)
+        return {"usage": astuple(reply.usage), "choices": [_choice_to_json(choice) for choice in reply.choices]}
 
     def restored(self, request: Request, stored: Mapping[str, Any]) -> Reply | None:
-        return restored_reply(request, stored)
+        """Returns None if the request's validators no longer accept the reply."""
+        usage = Usage(*stored["usage"])
+        choices: list[Reply] = [Reply(request, _choice_from_json(choice, usage)) for choice in stored["choices"]]
+        return None if request.shape and choices[0].error else merge_choices(choices, usage)
+
+
+def _choice_to_json(reply: Reply) -> dict[str, Any]:
+    written = {call.id: [call.written] for call in reply._turns[-1].calls if call.written}
+    optional = {"notices": reply.notices, "written_arguments": written}
+    return {
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "tool_calls": [[call.name, call.arguments, call.id] for call in reply.tool_calls],
+        "finish_reason": reply.finish_reason,
+        "token_ids": reply.token_ids,
+        "logprobs": [_logprob_to_json(entry) for entry in reply.logprobs],
+        "certainty": reply._end.certainty,
+        "enforced": reply._end.enforced,
+    } | {name: value for name, value in optional.items() if value}
+
+
+def _choice_from_json(record: dict[str, Any], usage: Usage) -> ReplyBuilder:
+    known = {name: record[name] for name in ("finish_reason", "certainty", "enforced", "notices") if name in record}
+    end = End(prompt_tokens=usage.prompt_tokens, cached_tokens=usage.cached_tokens, **known)
+    calls = [ToolCall(*call) for call in record["tool_calls"]]
+    logprobs = [_logprob_from_json(*entry) for entry in record["logprobs"]]
+    written = record.get("written_arguments", {})
+    return ReplyBuilder([record["text"]], [record["reasoning"]], calls, record["token_ids"], logprobs, end, written)
+
+
+def _logprob_to_json(entry: Logprob) -> list[Any]:
+    top = [_logprob_to_json(other) for other in entry.top]
+    return [entry.token, entry.logprob, entry.token_id, entry.token_bytes.hex(), top]
+
+
+def _logprob_from_json(token: str, logprob: float, token_id: int, hex_bytes: str, top: list[Any]) -> Logprob:
+    return Logprob(
+        token, logprob, token_id, bytes.fromhex(hex_bytes), [_logprob_from_json(*entry) for entry in top] or ()
+    )
