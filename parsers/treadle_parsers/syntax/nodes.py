@@ -8,6 +8,7 @@ NOTHING = Series(())
 
 
 def series(*parts: Node) -> Node:
+    """The parts in order, with nested series flattened and neighbouring markers joined."""
     flat: list[Node] = []
     for part in parts:
         for node in part.parts if isinstance(part, Series) else (part,):

@@ -130,10 +130,12 @@ def as_mapping(value: Any) -> Mapping[str, Any]:
 
 
 def tuple_items(branch: Branch) -> list[Any]:
+    """The schemas of an array's first items, in either draft's keyword."""
     return as_list(branch.get("prefixItems")) or as_list(branch.get("items"))
 
 
 def other_items(branch: Branch) -> Any:
+    """The schema of the items after `tuple_items`."""
     return branch.get("additionalItems" if isinstance(branch.get("items"), list) else "items", True)
 
 

@@ -65,6 +65,7 @@ def with_status(flow: Flow[Item, Result], describe: Callable[[Item | None], str]
 
 
 def clock(seconds: float) -> str:
+    """Seconds as "1:05"."""
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes}:{rest:02}"
 

@@ -14,7 +14,8 @@ from treadle_types.load_options import LOAD_OPTIONS
 if TYPE_CHECKING:
     from treadle_engine import Checkpoint
 
-_UNUSED = {
+# These values ask for nothing, so every kind of model and every server takes them.
+_NEUTRAL = {
     "fallback": False,
     "tensor_parallel": 1,
     "pipeline_parallel": 1,
@@ -24,6 +25,7 @@ _UNUSED = {
 
 
 def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse an unknown keyword of `LLM`, or a key without a server, before anything loads."""
     for name in options:
         if name not in LoadOptions.__annotations__:
             raise TypeError(f"unexpected keyword argument {name!r}")
@@ -49,7 +51,7 @@ def open_core(model: str | os.PathLike[str] | Core, **options: Unpack[LoadOption
         if not hasattr(model, "submit"):
             raise TypeError(f"model must be a hub name, a folder or a Scripted, not {type(model).__name__}")
         return model
-    given: dict[str, Any] = {name: value for name, value in options.items() if (name, value) not in _UNUSED.items()}
+    given: dict[str, Any] = {name: value for name, value in options.items() if (name, value) not in _NEUTRAL.items()}
     base_url, api_key = given.pop("base_url", None), given.pop("api_key", None)
     if base_url is None:
         from treadle_engine import explain_memory_errors

@@ -22,6 +22,7 @@ PCM_RATE = 24000  # of OpenAI's "pcm16", which has no header
 
 
 def read_media(part: Mapping[str, Any], where: str) -> Media:
+    """The media item of a content part. `where` names the part in errors."""
     kind = part["type"]
     item, url_field, data_field = PARTS[kind]
     body, where = part.get(kind), f"{where}.{kind}"

@@ -19,6 +19,7 @@ ANY_OBJECT = {"type": "object"}
 def read_answer_format(
     *, schema: Any, regex: Any, choices: Any, grammar: Any, response_format: Any, show: bool
 ) -> AnswerFormat | None:
+    """The format that at most one of these keywords gives. `show` is whether the prompt describes it."""
     given = {"schema": schema, "regex": regex, "choices": choices, "grammar": grammar}
     given["response_format"] = None if response_format == {"type": "text"} else response_format
     names = [name for name, value in given.items() if value is not None]

@@ -12,6 +12,7 @@ from treadle_types.system.settings import max_tools
 
 
 def read_tools(tools: Any) -> tuple[Mapping[str, Any], ...]:
+    """Functions and tool dicts as OpenAI's function tools, with their schemas' spelling checked."""
     if tools is None:
         return ()
     if not isinstance(tools, list | tuple):

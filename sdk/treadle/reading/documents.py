@@ -56,6 +56,7 @@ def read(
 def as_document(
     source: Any, pages: int | str | Iterable[int] | None, password: str | None, encoding: str | None
 ) -> Document:
+    """The source as a `Document`. A keyword that is given overrides its own."""
     if isinstance(source, Audio | Video | Embedding):
         raise RequestError(f"read takes a document or a picture, not {type(source).__name__}(...)")
     given: dict[str, Any] = {"pages": pages, "password": password, "encoding": encoding}

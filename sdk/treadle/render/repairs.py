@@ -146,6 +146,7 @@ REPAIR_ORDER: tuple[Repair, ...] = (_content_as_text, *CALL_REPAIRS, *PLAIN_TEXT
 
 
 def apply_repairs(draft: PromptDraft, repairs: Repairs, format: Format) -> PromptDraft:
+    """Applies the repairs in `REPAIR_ORDER`."""
     if _write_calls in repairs:
         repairs -= {_arguments_as_json}  # the format's writer takes text for a malformed call
     for repair in REPAIR_ORDER:

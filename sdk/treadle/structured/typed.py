@@ -56,6 +56,7 @@ class TypeSchema:
 
 
 def typed(annotation: Any) -> TypeSchema:
+    """The schema of a type. Raises `SchemaError` if pydantic cannot describe it."""
     # Only classes are cached: Literal["a", "b"] equals Literal["b", "a"], and Annotated may not hash.
     return _cached(annotation) if isinstance(annotation, type) else TypeSchema(annotation)
 

@@ -15,6 +15,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # how Python's default `repr` end
 
 
 def result_parts(value: Any) -> list[str | Media]:
+    """A tool's result as one text or, if it has pictures or other media, as a part for each item."""
     items = list(value) if isinstance(value, list | tuple) else [value]
     items = [Image(item) if hasattr(item, "getbands") else item for item in items]  # PIL's
     if not any(isinstance(item, Media) for item in items):
@@ -23,6 +24,7 @@ def result_parts(value: Any) -> list[str | Media]:
 
 
 def result_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON."""
     data = _jsonable(value)
     text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
     return text.encode(errors="replace").decode()  # a file name can hold lone surrogates

@@ -105,6 +105,8 @@ class RunOptions(CallOptions, total=False):
 
 
 class PlainOptions(GenerateOptions, total=False):
+    """The keywords of `generate`."""
+
     prompt_logprobs: bool
     timeout: float | None  # seconds
 

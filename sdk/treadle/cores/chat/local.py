@@ -34,6 +34,8 @@ log = logging.getLogger("treadle")
 
 
 class ChatCore(Host[Engine]):
+    """Prepares each request on a pool of threads, so that neither its caller nor the engine waits for that."""
+
     _STAT_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
     def __init__(

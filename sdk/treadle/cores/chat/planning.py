@@ -22,6 +22,8 @@ _NOT_FOR_SAMPLING = ("adapter", "truncate_prompt_tokens", "input_processors", "o
 
 
 class Planner:
+    """Makes a request's prompt with `prompt`, and then what the engine takes with `plan`."""
+
     def __init__(self, engine: Engine, renderer: Renderer) -> None:
         self._engine, self._renderer, self._tokenizer = engine, renderer, engine.tokenizer
         greedy = {"do_sample": False} if engine.is_encoder_decoder else {}  # as in transformers, unless it says

@@ -23,7 +23,7 @@ class Ranked:
         score: Its relevance to the query. Higher is better.
     """
 
-    index: int  # in the documents as they were given
+    index: int
     score: float
 
 
@@ -61,12 +61,14 @@ def classify(core: Any, texts: Texts, **options: Any) -> Generator[Wait, None, A
 def rerank(
     core: Any, query: str, documents: Iterable[str], top_n: int | None = None, **options: Any
 ) -> Generator[Wait, None, list[Ranked]]:
+    """The documents, best first."""
     request = pooling_request("rerank", documents, query, **options)
     limit = None if top_n is None else check_int("top_n", top_n, 1)
     return ranking((yield from pooled(core, request)))[:limit]
 
 
 def split_rows(rows: Any, counts: Iterable[int]) -> list[Any]:
+    """Cut the rows of all inputs into those of each, which has `counts` of them."""
     return [rows[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
 

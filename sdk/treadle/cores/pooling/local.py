@@ -32,6 +32,8 @@ SCORES: dict[str, Callable[[Rows], Rows]] = {
 
 
 class PoolingCore(Host["PoolingEngine"]):
+    """Tokenizes a request's inputs, and turns the engine's rows into vectors, scores or spans."""
+
     def __init__(self, model: str, *, media_policy: MediaPolicy | None = None, **options: Any) -> None:
         from treadle_engine import PoolingEngine  # loads torch
 

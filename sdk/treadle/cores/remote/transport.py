@@ -27,6 +27,8 @@ _ERRORS_BY_STATUS = {404: errors.ModelError, 400: RequestError, 413: RequestErro
 
 
 class Transport:
+    """Posts to one server, and turns its refusals and lost connections into Treadle's errors."""
+
     def __init__(self, base_url: Any, api_key: Any) -> None:
         try:
             url = urlsplit(base_url if isinstance(base_url, str) else "")

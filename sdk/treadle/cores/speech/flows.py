@@ -19,6 +19,7 @@ def transcribe(core: Core, audio: Any, **options: Any) -> Flow[Segment, Transcri
 
 
 def segments(core: Core, request: SpeechRequest) -> Flow[Segment, Transcript]:
+    """As `transcribe`, for a request that is already checked."""
     found: list[Segment] = []
     with closing(transcript_updates(core, request)) as flow:
         for item in flow:

@@ -20,6 +20,8 @@ def is_speech(checkpoint: Checkpoint) -> bool:
 
 
 class SpeechCore(Host["SpeechEngine"]):
+    """Gives each recording a thread, which cuts it into windows for the engine."""
+
     def __init__(self, model: str, *, media_policy: MediaPolicy | None = None, **options: Any) -> None:
         from treadle_engine import SpeechEngine  # loads torch
 

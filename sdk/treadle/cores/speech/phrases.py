@@ -17,16 +17,15 @@ from treadle_engine import SpeechVocabulary, WindowText
 from treadle_multimodal.audio.voice import best_pause, runs
 from treadle_multimodal.audio.windows import Window
 
-NO_SPEECH, UNLIKELY = 0.6, -1.0  # Whisper's no_speech_threshold and logprob_threshold
-REPETITIVE = 2.4  # Whisper's compression_ratio_threshold
-DOUBTED = 0.2  # clear speech has a probability of silence well under this
-SHORTEST_HALVED, SHORTEST_PART = 200, 40  # frames
+NO_SPEECH_THRESHOLD, LOGPROB_THRESHOLD, COMPRESSION_RATIO_THRESHOLD = 0.6, -1.0, 2.4  # as in Whisper
+CLEAR_SPEECH_THRESHOLD = 0.2  # clear speech has a probability of silence well under this
+MIN_SPLIT_FRAMES, MIN_PART_FRAMES = 200, 40  # of a window that is split, and of each part
 WORD_FRAMES, TOKEN_FRAMES = 60, 10  # of voice that a word may take, and more for each of its tokens
-DRAWN_OUT, JITTER = 1.7, 5  # a repeated word may take so many times its usual length, and so many frames more
+REPEAT_RATIO, REPEAT_FRAMES = 1.7, 5  # a repeated word may take so many times its usual length, and so many frames more
 MAX_SPLITS = 3  # for voice that has no words, which may be music
-PAUSE = 12  # frames of silence that no word spans
-SLIP = 25  # frames by which alignment may miss the edge of a pause
-LONGEST_PAUSE, LONGEST_SEGMENT = 1.5, 15.0  # seconds
+PAUSE_FRAMES = 12  # frames of silence that no word spans
+SLACK_FRAMES = 25  # frames by which alignment may miss the edge of a pause
+MAX_PAUSE, MAX_SEGMENT = 1.5, 15.0  # seconds
 SENTENCE_END = re.compile(r"""(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.?!。？！؟।…]["'”»」)]*$""")
 
 
@@ -55,26 +54,26 @@ def interpret(
     `splits` is how often this sound has been split, and `in_repetition` whether the window it came from repeated.
     """
     spelled = _words(text.tokens, vocabulary)
-    wordless, loops = _wordless(window, text, spelled), text.ending == "loop"
-    unlikely = statistics.fmean(text.logprobs) < UNLIKELY
+    skipped, loops = _skipped_frames(window, text, spelled), text.ending == "loop"
+    unlikely = statistics.fmean(text.logprobs) < LOGPROB_THRESHOLD
     # The model takes a phrase that is said again and again for no speech, as it does music. Shorter parts tell the
     # two apart, and a loop from either: what was really said is found again in each.
     repeats = loops or (_repeats(spelled) and (in_repetition or not unlikely))
     if not repeats:
-        if text.no_speech > NO_SPEECH and (unlikely or (splits and not in_repetition)):
+        if text.no_speech > NO_SPEECH_THRESHOLD and (unlikely or (splits and not in_repetition)):
             return Outcome([], [])
-        if text.no_speech > DOUBTED and unlikely and wordless:  # a guess or two at music or noise
+        if text.no_speech > CLEAR_SPEECH_THRESHOLD and unlikely and skipped:  # a guess or two at music or noise
             return Outcome([], [])
     if repeats or in_repetition:
-        is_miscounted = text.ending != "stop" or wordless or _skips_a_repeat(window, text, spelled)
-        cut = _middle_pause(window) if is_miscounted and len(window) > 2 * SHORTEST_PART else 0
-        cut = cut or _cut(window, text, spelled, None)
+        is_miscounted = text.ending != "stop" or skipped or _skips_a_repeat(window, text, spelled)
+        cut = _middle_pause(window) if is_miscounted and len(window) > 2 * MIN_PART_FRAMES else 0
+        cut = cut or _split_frame(window, text, spelled, None)
     else:
-        cut = _cut(window, text, spelled, wordless if splits < MAX_SPLITS else None)
+        cut = _split_frame(window, text, spelled, skipped if splits < MAX_SPLITS else None)
     if cut:
         parts = [part for side in (window[:cut], window[cut:]) if len(part := side.trimmed())]
         return Outcome([], parts, repeats or in_repetition)
-    if text.no_speech > NO_SPEECH and loops and unlikely:
+    if text.no_speech > NO_SPEECH_THRESHOLD and loops and unlikely:
         return Outcome([], [])
     words = []
     for (word, places, _), (start, end) in zip(spelled, _spans(window, text, spelled), strict=True):
@@ -85,14 +84,14 @@ def interpret(
         places = range(spelled[some.start].places.start, spelled[some.stop - 1].places.stop)
         written = " ".join("".join(word.text for word in spelled[some]).split())
         start, end = text.starts[places.start], text.starts[places.stop]
-        if any(map(str.isalnum, written)) and window.voiced[max(0, start - PAUSE) : end + PAUSE].any():
+        if any(map(str.isalnum, written)) and window.voiced[max(0, start - PAUSE_FRAMES) : end + PAUSE_FRAMES].any():
             logprobs = [_logprob(text.tokens[at], text.logprobs[at], vocabulary) for at in places]
             times = words[some.start].start, words[some.stop - 1].end
             segments.append(Segment(written, *times, channel, words[some], text.language, logprobs, text.no_speech))
     return Outcome(segments, [])
 
 
-def _wordless(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> range | None:
+def _skipped_frames(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> range | None:
     """Return the frames of an overlong word, if any: alignment gives skipped speech to a neighbouring word."""
     for word in words:
         start = text.starts[word.places.start]
@@ -102,13 +101,13 @@ def _wordless(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> 
     return None
 
 
-def _bare(word: _TokenWord) -> str:
+def _letters(word: _TokenWord) -> str:
     return "".join(filter(str.isalnum, word.text)).casefold()
 
 
 def _repeats(words: Sequence[_TokenWord]) -> bool:
     """Whether the words are mostly the same few."""
-    return bool(words) and len(words) >= 2 * len(set(map(_bare, words)))
+    return bool(words) and len(words) >= 2 * len(set(map(_letters, words)))
 
 
 def _skips_a_repeat(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> bool:
@@ -116,41 +115,44 @@ def _skips_a_repeat(window: Window, text: WindowText, words: Sequence[_TokenWord
     starts = [text.starts[word.places.start] for word in words]
     lengths = defaultdict(list)
     for word, start, end in zip(words, starts, [*starts[1:], len(window)], strict=False):
-        lengths[_bare(word)].append(int(window.voiced[start:end].sum()))
-    return any(max(frames) > DRAWN_OUT * statistics.median_low(frames) + JITTER for frames in lengths.values())
+        lengths[_letters(word)].append(int(window.voiced[start:end].sum()))
+    return any(
+        max(frames) > REPEAT_RATIO * statistics.median_low(frames) + REPEAT_FRAMES for frames in lengths.values()
+    )
 
 
 def _middle_pause(window: Window) -> int:
     return best_pause(window.powers, len(window) // 3, 2 * len(window) // 3)
 
 
-def _cut(window: Window, text: WindowText, words: Sequence[_TokenWord], wordless: range | None) -> int:
+def _split_frame(window: Window, text: WindowText, words: Sequence[_TokenWord], skipped: range | None) -> int:
     """Return the frame at which to split the window for a retry, or 0. Shorter windows loop and skip less."""
     written, size = "".join(word.text for word in words).encode(), len(window)
-    if size < SHORTEST_HALVED:
+    if size < MIN_SPLIT_FRAMES:
         return 0
     unspoken = sum(text.starts[word.places.stop] - text.starts[word.places.start] < 2 for word in words)
-    if text.ending != "stop" or (unspoken > 2 and len(written) > REPETITIVE * len(zlib.compress(written))):
+    is_repetitive = unspoken > 2 and len(written) > COMPRESSION_RATIO_THRESHOLD * len(zlib.compress(written))
+    if text.ending != "stop" or is_repetitive:
         return _middle_pause(window)
-    if wordless is None:
+    if skipped is None:
         return 0
     # Before what was skipped, so that a window begins with it; or after, if this one did.
-    middle = wordless[len(wordless) // 2]
-    ends = (wordless.start, middle) if wordless.start else (middle, wordless.stop)
-    first, last = (min(max(frame, SHORTEST_PART), size - SHORTEST_PART) for frame in ends)
+    middle = skipped[len(skipped) // 2]
+    ends = (skipped.start, middle) if skipped.start else (middle, skipped.stop)
+    first, last = (min(max(frame, MIN_PART_FRAMES), size - MIN_PART_FRAMES) for frame in ends)
     return best_pause(window.powers, first, last)
 
 
 def _sentences(words: Sequence[Word]) -> Iterator[slice]:
     first = 0
     for stop, word in enumerate(words, 1):
-        if stop == len(words) or SENTENCE_END.search(word.text) or words[stop].start - word.end > LONGEST_PAUSE:
+        if stop == len(words) or SENTENCE_END.search(word.text) or words[stop].start - word.end > MAX_PAUSE:
             yield from _shortened(words, first, stop)
             first = stop
 
 
 def _shortened(words: Sequence[Word], first: int, stop: int) -> Iterator[slice]:
-    if stop - first < 4 or words[stop - 1].end - words[first].start <= LONGEST_SEGMENT:
+    if stop - first < 4 or words[stop - 1].end - words[first].start <= MAX_SEGMENT:
         yield slice(first, stop)
         return
     quarter = (stop - first) // 4
@@ -193,7 +195,7 @@ def _begins_word(before: str, piece: str) -> bool:
 
 def _spans(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> Iterator[tuple[int, int]]:
     """Yield each word's frames, kept within one stretch of voice, since alignment also assigns the pauses."""
-    stretches = np.array(runs(window.voiced, bridged=PAUSE) or [(0, len(window))])
+    stretches = np.array(runs(window.voiced, bridged=PAUSE_FRAMES) or [(0, len(window))])
     stretch_of = [-1]
     for word in words:
         shared = np.diff(stretches.clip(text.starts[word.places.start], text.starts[word.spoken]))[:, 0]
@@ -201,6 +203,6 @@ def _spans(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> Ite
         stretch_of.append(max(stretch_of[-1], int(shared.argmax() if shared.any() else following)))
     for word, before, own, after in zip(words, stretch_of, stretch_of[1:], [*stretch_of[2:], -1], strict=False):
         first, last = stretches[own].tolist()
-        start = text.starts[word.places.start] - SLIP * (own != before)
-        end = text.starts[word.places.stop] + SLIP * (own != after)
+        start = text.starts[word.places.start] - SLACK_FRAMES * (own != before)
+        end = text.starts[word.places.stop] + SLACK_FRAMES * (own != after)
         yield min(max(start, first), last - 1), min(max(end, first + 1), last)

@@ -52,6 +52,7 @@ class TranscriptUpdate:
 
 
 def speech_request(audio: Any, **options: Any) -> SpeechRequest:
+    """Check a call's arguments. Raises `RequestError`, or `TypeError` for an unknown keyword."""
     if unknown := options.keys() - SpeechOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}

@@ -26,9 +26,9 @@ class Word:
     """
 
     text: str
-    start: float  # seconds
+    start: float
     end: float
-    channel: str | None = None  # its name, if the channels were transcribed separately
+    channel: str | None = None
     probability: float = 1.0
 
 
@@ -53,8 +53,8 @@ class Segment:
     channel: str | None = None
     words: Sequence[Word] = field(default=(), repr=False)
     language: str | None = None
-    logprobs: Sequence[Logprob] = field(default=(), repr=False)  # one for each token
-    no_speech: float = field(default=0.0, repr=False)  # the model's probability that nothing was said around here
+    logprobs: Sequence[Logprob] = field(default=(), repr=False)
+    no_speech: float = field(default=0.0, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +68,10 @@ class Transcript:
         notices: What was not heard as it is in the file, such as a damaged part.
     """
 
-    segments: Sequence[Segment]  # by their starts
-    language: str | None  # a code such as "en"; None if none was given and nothing was said
+    segments: Sequence[Segment]
+    language: str | None
     duration: float
-    notices: Sequence[str] = ()  # problems with the recording, such as a damaged part
+    notices: Sequence[str] = ()
 
     @property
     def text(self) -> str:
@@ -154,6 +154,7 @@ def is_unspaced(character: str) -> bool:
 
 
 def separator(before: str, after: str) -> str:
+    """What goes between two texts: a space, unless their script has none."""
     return "" if not before or not after or (is_unspaced(before[-1]) and is_unspaced(after[0])) else " "
 
 

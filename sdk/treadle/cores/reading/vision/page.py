@@ -9,6 +9,8 @@ from treadle.cores.reading.vision.marks import Marks, find_marks
 
 
 class ShownPage:
+    """A straightened and cropped page with its marks, and the way back from its pixels to the whole page."""
+
     def __init__(self, picture: Image.Image, quarter_turns: int) -> None:
         self.quarter_turns = quarter_turns
         self._paper = tuple(ImageStat.Stat(picture).median)
