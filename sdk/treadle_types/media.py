@@ -1,7 +1,6 @@
 """The media items that callers put in a prompt. Nothing here does I/O."""
 
 import io
-import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -170,9 +169,9 @@ class Video(Media):
         super().__post_init__()
         _check_count("frames", self.frames)
         _check_audio_options(self)
-        fps: Any = self.fps
-        if fps is not None and (isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) < math.inf):
-            raise RequestError(f"fps must be a number above 0, not {fps!r:.60}")
+        is_number = isinstance(self.fps, Real) and not isinstance(self.fps, bool)
+        if self.fps is not None and not (is_number and 0 < self.fps < 2**31):
+            raise RequestError(f"fps must be a number above 0, not {self.fps!r:.60}")
         for name in ("distinct", "sound"):
             if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.60}")

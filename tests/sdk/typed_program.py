@@ -43,6 +43,9 @@ def blocking(parts: list[Part], history: list[Message], sampling: Sampling, sche
         for result in llm.map(([Image(path), "Read."] for path in Path().glob("*")), schema=Receipt):
             if not isinstance(result, TreadleError):
                 assert_type(result.parsed, Receipt)
+        assert_type(llm.classify("x", truncate=True, timeout=1), dict[str, float])
+        assert_type(llm.classify(["x"], per_token=True), list[list[treadle.TextSpan]])
+        llm.chat("x", reasoning_effort="max")
         llm.chat("x", temprature=0)  # type: ignore[call-overload]
         llm.chat("x", temperature="hot")  # type: ignore[call-overload]
         _ = treadle.Missing  # type: ignore[attr-defined]

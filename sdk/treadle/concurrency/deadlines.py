@@ -1,6 +1,6 @@
 """`timeout=`: ends a flow that takes too long."""
 
-import math
+import threading
 import time
 from numbers import Real
 from typing import Any
@@ -13,9 +13,10 @@ def check_timeout(timeout: Any) -> float | None:
     """Validate a `timeout` argument. Returns seconds, or None for no limit."""
     if timeout is None:
         return None
-    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
+    is_number = isinstance(timeout, Real) and not isinstance(timeout, bool)
+    if not (is_number and timeout > 0):
         raise RequestError(f"timeout must be a number of seconds above 0, not {timeout!r:.60}")
-    return None if math.isinf(timeout) else float(timeout)
+    return None if timeout > threading.TIMEOUT_MAX else float(timeout)
 
 
 def with_timeout(flow: Flow[Item, Result], seconds: float | None) -> Flow[Item, Result]:

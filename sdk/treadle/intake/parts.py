@@ -34,6 +34,8 @@ def read_media(part: Mapping[str, Any], where: str) -> Media:
     if "file_id" in options:
         raise RequestError(f"{where}.file_id names a file on a server; give file_data")
     url, data = options.pop(url_field, None), options.pop(data_field, None)
+    if url and data is not None:
+        raise RequestError(f"{where} has both {url_field} and {data_field}; give one")
     if not isinstance(source := url if data is None else data, str) and not (source is None and part.get("uuid")):
         raise RequestError(f"{where} is not well-formed: it needs {data_field or url_field}, as a string")
     if data is not None and not data.startswith("data:"):

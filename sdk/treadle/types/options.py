@@ -52,7 +52,7 @@ class ChatOptions(GenerateOptions, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     thinking: bool | int | None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
     chat_template_kwargs: Mapping[str, Any] | None
     mm_processor_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None

@@ -140,7 +140,7 @@ def test_a_bad_timeout_is_refused_at_once(timeout):
             call(["x"], timeout=timeout)
 
 
-@pytest.mark.parametrize("timeout", [None, 600, 1e300, float("inf")])
+@pytest.mark.parametrize("timeout", [None, 600, 9e9, 1e300, float("inf"), pytest.param(10**400, id="past a float")])
 def test_a_call_within_its_timeout_is_answered(timeout):
     assert LLM(Held(lambda job: threading.Timer(0.01, echo, [job]).start())).chat("x", timeout=timeout).text == "x"
 

@@ -62,6 +62,20 @@ def test_a_bad_option_is_refused_by_name(options):
         chat_request("x", **options)
 
 
+@pytest.mark.parametrize(
+    ("kind", "body", "complaint"),
+    [
+        ("file", {"file_url": "data:,a", "file_data": "Yg=="}, "has both file_url and file_data"),
+        ("input_audio", {"url": "data:,a", "data": "Yg=="}, "has both url and data"),
+        ("image_embeds", {"url": "data:,a", "data": "Yg=="}, "has both url and data"),
+        ("video_url", {"url": "data:,a", "fps": 10**400}, "fps must be a number"),
+    ],
+)
+def test_a_bad_media_part_is_refused_by_name(kind, body, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        chat_request([{"type": kind, kind: body}])
+
+
 def test_unknown_keywords_are_type_errors():
     llm = LLM(Scripted([]))
     for call in (llm.chat, llm.stream, llm.generate, llm.run, llm.run_stream, llm.map):
