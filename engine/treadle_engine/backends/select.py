@@ -33,7 +33,7 @@ def choose_platform(name: str = "auto", device: str = "auto") -> Platform:
     if wanted == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         if not find_spec("triton"):
             raise ModelError("backend 'triton' cannot run: Triton is not installed")
-        platform = replace(platform, fp8="e4m3fn", converts_e5m2=True, bfloat16=False)
+        platform = replace(platform, fp8="e4m3fn", converts_e5m2=True, bfloat16=False, fp4=False)
         return replace(platform, backend="triton", interpreted=True, graphs=False, processors=1)
     if wanted == platform.backend:
         return platform

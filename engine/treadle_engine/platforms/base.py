@@ -23,7 +23,10 @@ class Platform:
 
     fp8: Literal["e4m3fn", "e4m3fnuz"] | None = None  # the variant that its matrix units multiply
     converts_e5m2: bool = False  # Triton has that fp8 variant here, even if the matrix units do not
-    bfloat16: bool = False  # its matrix units multiply that
+    fp4: bool = False  # its matrix units multiply NVFP4 and MXFP4, with their scales
+    bfloat16: bool = False  # its matrix units multiply that, so a float32 checkpoint is narrowed to it
+    lacks_bfloat16: bool = False  # it cannot compute in that at all, so a bfloat16 checkpoint runs in float16
+    matrix_units: bool = True  # Triton uses them. If not, its products are float32 FMAs, and it has none of int8
     graphs: bool = False  # `runtime.CUDAGraph` works
     shared_memory: int = 64 * KIB  # bytes for one program of a kernel
     processors: int = 32  # multiprocessors, compute units or cores

@@ -3,6 +3,7 @@
 import importlib
 import os
 from dataclasses import replace
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,10 +12,15 @@ import torch
 from treadle_engine.platforms.base import KIB, Platform
 
 CPU = Platform(name="cpu", device="cpu", backend="native")
-OLDEST_CAPABILITY = 80  # that Triton compiles for
-NVIDIA_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227}  # all others have 99
+OLDEST_CAPABILITY = 70  # that has tensor cores
+NVIDIA_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163}  # those that are not listed have 99
+NVIDIA_SHARED_KIB |= dict.fromkeys((90, 100, 101, 103, 110), 227)
+FP4_CAPABILITIES, LATER_FP4_CAPABILITIES = (100, 103, 120), (110, 121)  # Triton 3.6 fails on the later ones' FP4
+LATER_FP4_TRITON = (3, 9)
 AMD_FAMILIES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # those with matrix units
 _GPU = Platform(name="", device="", backend="triton", bfloat16=True, step_tokens=2048, max_sequences=256)
+# The port allows a program 96 KiB for all of its tensors, and not only for those that it loads.
+ASCEND = replace(_GPU, name="ascend", processors=20, shared_memory=48 * KIB)
 LARGE_CARD_BYTES, LARGE_STEP_TOKENS = 64 << 30, 8192  # such a card has room for the buffers of longer steps
 
 
@@ -26,6 +32,7 @@ def nvidia(capability: int) -> Platform:
         name="cuda",
         architecture=f"sm_{capability}",
         fp8="e4m3fn" if capability >= 89 else None,
+        fp4=capability in FP4_CAPABILITIES or (capability in LATER_FP4_CAPABILITIES and _triton() >= LATER_FP4_TRITON),
         converts_e5m2=True,
         graphs=True,
         shared_memory=shared * KIB,
@@ -33,6 +40,9 @@ def nvidia(capability: int) -> Platform:
         subnormals=True,
         fast_integers=shared == 99,  # the desktop and workstation designs
     )
+    if capability < 80:  # Triton no longer uses their tensor cores, and they have no asynchronous loads
+        platform = replace(platform, matrix_units=False, converts_e5m2=False, stages=1)
+        platform = replace(platform, bfloat16=False, lacks_bfloat16=True)
     return platform if capability >= OLDEST_CAPABILITY else _too_old(platform)
 
 
@@ -82,9 +92,8 @@ def find_ascend(device: str) -> Platform | None:
         return None
     os.environ.setdefault("TRITON_ALL_BLOCKS_PARALLEL", "1")  # without it a grid has at most 65,535 programs
     card = vars(torch)["npu"].get_device_properties(index)
-    cores = getattr(card, "cube_core_num", 20)
-    # The port allows a program 96 KiB for all of its tensors, and not only for those that it loads.
-    return replace(_on_device(_GPU, "npu", index, card), name="ascend", processors=cores, shared_memory=48 * KIB)
+    cores = getattr(card, "cube_core_num", ASCEND.processors)
+    return replace(_on_device(ASCEND, "npu", index, card), processors=cores)
 
 
 def other(device: str) -> Platform:
@@ -114,6 +123,14 @@ def _on_device(platform: Platform, kind: str, index: int, card: Any) -> Platform
     if platform.backend == "triton" and not find_spec("triton"):
         return replace(platform, backend="reference", obstacle="Triton is not installed")
     return platform
+
+
+def _triton() -> tuple[int, ...]:
+    """Triton's major and minor version, without the time of importing it. Empty if no such package is installed."""
+    try:
+        return tuple(map(int, metadata.version("triton").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return ()
 
 
 def _too_old(platform: Platform) -> Platform:

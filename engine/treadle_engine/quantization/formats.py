@@ -45,6 +45,8 @@ class Coding:
     ordered: bool = False  # the inputs are permuted (GPTQ's act-order)
     # A scale or offset is its super-block's float16 factor times a signed byte, or with 2 bits times 0 to 15.
     superblocks: bool = False
+    # The checkpoint was made for inputs that are rounded to FP4 as well (W4A4). No pack depends on this.
+    fp4_inputs: bool = field(default=False, repr=False)
 
     @property
     def zero_point(self) -> int:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from treadle_engine.backends.base import Backend, Batch, Heads, Latent, Matrix, Norm, PackCache, Step
-from treadle_engine.backends.reference import ReferenceBackend
+from treadle_engine.backends.reference import PlainMatrix, ReferenceBackend
 from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.platforms import Platform
 from treadle_engine.quantization.formats import FLOAT_TYPES, MatrixFormat, Weight
+from treadle_engine.quantization.fp4 import round_to_fp4
 from treadle_engine.selfcheck import tolerances
 from treadle_engine.selfcheck.weights import random_weight
 
@@ -29,6 +30,14 @@ class MatrixPair(NamedTuple):
     form: MatrixFormat
     tested: Matrix
     reference: Matrix
+
+
+class Fp4InputMatrix(PlainMatrix):
+    """The reference's matrix where the tested one rounds inputs to FP4. A limit that allowed for that would be 20%."""
+
+    def product(self, x: Tensor, expert: int = 0) -> Tensor:
+        assert self.form.coding
+        return super().product(round_to_fp4(x, self.form.coding.group), expert)
 
 
 class ComparingBackend:
@@ -66,8 +75,10 @@ class ComparingBackend:
     ) -> MatrixPair:
         if (key := (form, bias is None)) not in self._matrices:
             weight, bias = random_weight(form, self.device), None if bias is None else torch.randn_like(bias) / 2
-            both = (ops.matrix(form, lambda: weight, bias) for ops in (self._tested, self._reference))
-            self._matrices[key] = MatrixPair(form, *both)
+            tested, reference = (ops.matrix(form, lambda: weight, bias) for ops in (self._tested, self._reference))
+            if tolerances.operand_dtype(form, tested) == torch.float4_e2m1fn_x2:
+                reference = Fp4InputMatrix(form, reference.weight, reference.bias)
+            self._matrices[key] = MatrixPair(form, tested, reference)
         return self._matrices[key]
 
     def kv_cache(self, pages: int, heads: Heads, dtype: str) -> Tensor:
@@ -197,6 +208,7 @@ class ComparingBackend:
                 number = f"{coding.bits}-bit {coding.levels} in groups of {coding.group}" if coding else form.number
                 flags = {"gated": form.gated, "bias": reference.bias is not None}
                 flags |= {"offsets": coding.offsets, "ordered": coding.ordered} if coding else {}
+                flags |= {"W4A4": isinstance(reference, Fp4InputMatrix)}
                 shape = [form.experts] * (form.experts > 1) + [form.rows, form.inputs]
                 return " ".join([f"{name}={number}{shape}", *(flag for flag, is_set in flags.items() if is_set)])
             case tuple() if hasattr(value, "_asdict"):

@@ -47,7 +47,8 @@ def _rowwise(ops: ComparingBackend, batch: Batch) -> None:
 def _products(ops: ComparingBackend, rows: int, dtype: str) -> None:
     out, x = ops.buffer(rows, WIDTH), ops.buffer(rows, WIDTH)
     plain = MatrixFormat(dtype, WIDTH, WIDTH, gated=True)
-    codings = Coding("fp8", 8, WIDTH), Coding("integer", 4, 128, offsets=True)
+    codings = [Coding("fp8", 8, WIDTH), Coding("integer", 4, 128, offsets=True)]
+    codings += [Coding("fp4", 4, group, fp4_inputs=True) for group in (16, 32) if ops.platform.fp4]
     quantized = [replace(plain, number="int8"), replace(plain, number="int4")]
     for form in (plain, *quantized, *(replace(plain, coding=coding) for coding in codings)):
         ops.linear(out, x, ops.matrix(form), "silu")

@@ -15,6 +15,7 @@ ELEMENTWISE = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 # The others also round what they multiply, which for float32 may be to TF32, and add in any order.
 PRODUCTS = {torch.float32: 3e-3, torch.float16: 4e-3, torch.bfloat16: 1.6e-2}
 INT8_INPUTS, FP8_INPUTS = 2.5e-2, 8e-2  # added for each matrix whose inputs are rounded to a byte
+# FP4 inputs get fp8's too. The reference rounds them alike, so it only allows for values that are near a midpoint.
 # A tiny difference before rounding can be a whole step after it.
 BYTE_CACHES = {"int8": 2e-2, "fp8": 8e-2, "fp8_e5m2": 0.16}
 TF32_BIAS = 1.5e-3  # TF32 truncates, so its products are all slightly too small

@@ -3,6 +3,7 @@
 import torch
 
 from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, MatrixFormat, Weight
+from treadle_engine.quantization.fp4 import MXFP4_GROUP
 from treadle_engine.quantization.quantize import quantize
 
 
@@ -18,5 +19,9 @@ def random_weight(form: MatrixFormat, device: torch.device) -> Weight:
     size = {"fp4": 3, "fp8": 100, "iq4": 64}.get(coding.levels, 1 << coding.bits - 2) * form.inputs**0.5
     groups = 2, shape[0], -(-form.inputs // coding.group)
     scales, offsets = (torch.empty(groups, device=device).uniform_(0.5, 1.5) / size).bfloat16().float()
+    if coding.fp4_inputs and coding.group == MXFP4_GROUP:  # the matrix units take only a real checkpoint's scales
+        scales = scales.log2().round().exp2()
+    elif coding.fp4_inputs:
+        scales = (scales * size).to(torch.float8_e4m3fn).float() / size
     orders = [torch.randperm(form.inputs, dtype=torch.int32, device=device) for _ in range(form.experts)]
     return Coded(codes, scales, offsets if coding.offsets else None, torch.stack(orders) if coding.ordered else None)

@@ -1,5 +1,7 @@
 """Chooses a model's dtype, and keeps the families whose activations do not fit in float16 from computing in it."""
 
+import logging
+
 import torch
 
 from treadle_engine.backends.base import Backend
@@ -8,6 +10,8 @@ from treadle_types.errors import ModelError
 
 # Prefixes of `model_type`. These add a scaled norm of each block's result to the residual, which grows past 65,504.
 OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "plamo2")
+
+log = logging.getLogger("treadle")
 
 
 def overflows_float16(checkpoint: Checkpoint) -> bool:
@@ -27,12 +31,22 @@ def choose_dtype(checkpoint: Checkpoint, backend: Backend, asked: str, stored: s
 
     A card narrows a float32 checkpoint to bfloat16, unless `keep_float32`. Pooling models ask for that, since their
     vectors are stored and compared with those of other devices, and their scores would tie in 8 bits.
+
+    A card without bfloat16 runs such a checkpoint in float16, or in float32 if its family overflows.
     """
     if keep_float32 and (asked, stored) == ("auto", "float32"):
         asked = stored
     dtype = backend.resolve_dtype(asked, stored)
-    if dtype != "float16" or not overflows_float16(checkpoint) or backend.buffer(1, 1).dtype != torch.float16:
+    if dtype != "float16" or backend.buffer(1, 1).dtype != torch.float16:
         return dtype
-    if asked != "auto":
-        raise refuse_float16(checkpoint)
-    return backend.resolve_dtype("auto", "bfloat16")
+    narrowed = (asked, stored) == ("auto", "bfloat16")
+    if overflows_float16(checkpoint) or (narrowed and checkpoint.config.get("model_type") == "t5"):
+        if asked != "auto":
+            raise refuse_float16(checkpoint)
+        wider = backend.resolve_dtype("auto", "bfloat16")
+        return wider if wider != "float16" else backend.resolve_dtype("float32", stored)
+    if narrowed:
+        log.warning(
+            "this card has no bfloat16, so %s runs in float16; if that overflows, use dtype='float32'", checkpoint.name
+        )
+    return dtype

@@ -111,12 +111,26 @@ def test_ascend(machine, monkeypatch):
     assert (found.processors, choose_platform(device="npu:1").device) == (24, "npu:1")
 
 
+@pytest.mark.parametrize(("capability", "kib"), [((7, 0), 96), ((7, 5), 64)])
+def test_volta_and_turing_run_the_kernels_in_float16(machine, capability, kib):
+    machine("cuda", **cuda(*capability))
+    found = choose_platform()
+    assert (found.backend, found.graphs, found.shared_memory) == ("triton", True, kib * 1024)
+    assert not any((found.matrix_units, found.bfloat16, found.fp8, found.converts_e5m2, found.fp4, found.fast_integers))
+
+
+@pytest.mark.parametrize(("triton", "expected"), [("3.6.0", [100, 103, 120]), ("3.10.1", [100, 103, 110, 120, 121])])
+def test_fp4_is_used_where_triton_compiles_it(monkeypatch, triton, expected):
+    monkeypatch.setattr(builtin.metadata, "version", lambda name: triton)
+    assert [capability for capability in range(70, 140) if builtin.nvidia(capability).fp4] == expected
+
+
 def test_an_old_card_runs_the_reference_backend_with_a_notice(machine, monkeypatch, caplog):
-    machine("cuda", **cuda(7, 5))
+    machine("cuda", **cuda(6, 1))
     monkeypatch.setattr(reference, "ReferenceBackend", lambda device: f"reference on {device}")
     assert select_backend() == "reference on cuda:0"
-    assert "sm_75 is too old for Triton" in caplog.text
-    with pytest.raises(ModelError, match="sm_75 is too old"):
+    assert "sm_61 is too old for Triton" in caplog.text
+    with pytest.raises(ModelError, match="sm_61 is too old"):
         choose_platform("triton")
     with pytest.raises(ModelError, match="'native' runs on the CPU"):
         choose_platform("native", "cuda")

@@ -59,6 +59,10 @@ class TritonBackend:
             if asked != "auto":
                 raise ModelError("Triton's interpreter cannot multiply in bfloat16; use dtype='float32' or 'float16'")
             dtype = "float32"
+        if dtype == "bfloat16" and self.platform.lacks_bfloat16:
+            if asked != "auto":
+                raise ModelError(f"{self.platform.card} has no bfloat16; use dtype='float16' or 'float32'")
+            dtype = "float16"
         self._dtype = FLOAT_TYPES[dtype]
         return dtype
 
@@ -100,7 +104,10 @@ class TritonBackend:
             return worklist.padded(worklist.check_range(tokens[:live_rows], -MAX_ROWS, entries, "id"), rows, 0)
 
         sources = *strided(table), self._queue.feed(("ids", address_key(ids)), rows, rows, fill), self._sampler.sampled
-        self._rowwise(rowwise.embed, out, *sources, rows, width, entries, float(scale), accumulate)
+        # At least two rows, as Ascend's port cannot compute an address from a tensor of one clamped id.
+        tile = tiles.flat(self.platform, min(width, tiles.elements(self.platform) // 2))
+        arguments = *strided(out), *sources, rows, width, entries, float(scale), accumulate
+        self._queue.launch(rowwise.embed, tile.grid(rows, width), *arguments, **tile.constants)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, accumulate: bool = False) -> None:
         (rows, width), group = out.shape, norm.group or out.shape[1]
@@ -121,7 +128,9 @@ class TritonBackend:
     ) -> None:
         check_shape(x, *out.shape)
         flags = gate is not None and gate.shape[1] == 1, activation, accumulate
-        self._rowwise(rowwise.blend, out, *strided(x), *strided(gate), *out.shape, float(scale), *flags)
+        tile = tiles.flat(self.platform, out.shape[1])
+        arguments = *strided(out), *strided(x), *strided(gate), *out.shape, float(scale), *flags
+        self._queue.launch(rowwise.blend, tile.grid(*out.shape), *arguments, **tile.constants)
 
     def linear(
         self,
@@ -288,7 +297,7 @@ class TritonBackend:
             (rule.value_heads, -(-rule.value_size // columns), min(len(out), self.platform.processors)),
             *(*strided(out), *strided(qkv), *strided(gates), rule.rates, rule.bias, rule.skip, *strided(state)),
             *(worklist.runs(self._queue, batch, len(state)), *rule[:4], power_of_two(rule.key_size, 16), columns),
-            PRECISION="ieee" if qkv.dtype == torch.float32 else None,  # the port's default is no worse than 16 bits
+            EXACT=qkv.dtype == torch.float32,
             num_warps=8,
             num_stages=1,
         )
@@ -318,7 +327,3 @@ class TritonBackend:
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
         return self._sampler(logits, draws)
-
-    def _rowwise(self, kernel: object, out: Tensor, *arguments: object) -> None:
-        tile = tiles.flat(self.platform, out.shape[1])
-        self._queue.launch(kernel, tile.grid(*out.shape), *strided(out), *arguments, **tile.constants)

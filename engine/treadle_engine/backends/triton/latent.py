@@ -68,6 +68,7 @@ def attend(
 def _gather(device: Device, dtype: torch.dtype, latent: Latent, cache: Tensor, slots: Tensor, capacity: int) -> Tensor:
     """[capacity, rank + rope_dim], whose first rows are the cached tokens in `slots`."""
     tokens, tile = device.empty(dtype, capacity, latent.size), tiles.whole_rows(device.platform, latent.size)
+    tile = tile._replace(rows=max(tile.rows, 2))  # Ascend's port cannot divide a tensor of one slot
     grid = (min(-(-capacity // tile.rows), attention.PROGRAMS_PER_PROCESSOR * device.platform.processors),)
     sources = cache, attention.scales_of(cache, latent.size), cache.stride(0), slots
     device.launch(kernels.gather, grid, tokens, *sources, latent.rank, latent.rope_dim, **tile.constants)

@@ -4,6 +4,9 @@ In a gated matrix, gates and ups alternate row by row. Floats are otherwise kept
 inputs into slabs, and stored [experts, slabs, rows, words], so that a tile is contiguous. A slab of bytes is
 one plane; a slab of 4-bit codes is four planes, one in each nibble of every 16 bits. No plane crosses a group, and each
 has its scale, and perhaps its offset, in the slab's header.
+
+FP4 that the matrix units read themselves is stored as they want it: neighbouring codes share a byte, and the headers
+are a byte for each group, [experts, slabs, rows, groups].
 """
 
 import math
@@ -15,10 +18,12 @@ from torch.nn.functional import pad
 
 from treadle_engine.platforms import Platform
 from treadle_engine.quantization.formats import Coded, Coding, MatrixFormat, Quantized, Weight, round_up
+from treadle_engine.quantization.fp4 import split_scales
 
 FP8_TYPES = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz, "e5m2": torch.float8_e5m2}
 # What the largest value is scaled to. E5M2 goes higher, but smaller scales would underflow float16 in attention.
 MAX_VALUES = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240, torch.float8_e5m2: 448}
+FP4, FP4_SLAB = torch.float4_e2m1fn_x2, 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,7 @@ class DeviceMatrix:
     param_dtype: torch.dtype = torch.float32
     input_scale: Tensor | None = None  # float32 [padded inputs], if the inputs are rotated
     order: Tensor | None = None  # int64 [experts, inputs], if the inputs are permuted
+    row_scales: Tensor | None = None  # float32 [experts * rows], NVFP4's second scales if the operand is FP4
 
     @property
     def depth(self) -> int:
@@ -57,6 +63,9 @@ def lay_out(
 
     coding = form.coding or Coding("integer", 4 if form.number == "int4" else 8, form.group)
     if isinstance(weight, Coded):
+        wants_fp4 = coding.fp4_inputs and platform.fp4 and dtype != torch.float32
+        if wants_fp4 and (matrix := _lay_out_fp4(form, weight, coding, bias)):
+            return matrix
         weight, coding = _as_integers(weight.multiplied_out(), coding)
     inputs, planes = weight.codes.shape[1], 4 if coding.bits == 4 else 1
     group = coding.group if coding.group < inputs else 0
@@ -92,6 +101,22 @@ def lay_out(
     )
 
 
+def _lay_out_fp4(form: MatrixFormat, weight: Coded, coding: Coding, bias: Tensor | None) -> DeviceMatrix | None:
+    """None if the weight is neither NVFP4 nor MXFP4, as with another size of group, or scales of more bits."""
+    if coding.ordered or not (split := split_scales(weight.scales, coding.group)):
+        return None
+    (scales, second), slabs = split, -(-form.inputs // FP4_SLAB)
+
+    def in_slabs(rows: Tensor, slab_bytes: int) -> Tensor:
+        padded = _interleave_gates(pad(rows, (0, slabs * slab_bytes - rows.shape[1])), form)
+        return torch.unflatten(padded, 2, (slabs, slab_bytes)).transpose(1, 2).contiguous()
+
+    words = in_slabs(weight.codes[:, ::2] | weight.codes[:, 1::2] << 4, FP4_SLAB // 2)
+    headers = in_slabs(scales.view(torch.uint8), FP4_SLAB // coding.group).view(scales.dtype)
+    row_scales = None if second is None else _interleave_gates(second[:, None], form).flatten()
+    return DeviceMatrix(form, words, bias, FP4, "fp4", 1, FP4_SLAB, headers, row_scales=row_scales)
+
+
 def _as_integers(weight: Coded, coding: Coding) -> tuple[Coded, Coding]:
     """The same values, with integer and natural codes as integer ones of at least 4 bits, which the kernels decode."""
     wanted = replace(coding, levels="integer", bits=max(coding.bits, 4))
@@ -105,6 +130,8 @@ def _as_integers(weight: Coded, coding: Coding) -> tuple[Coded, Coding]:
 
 def _operand(platform: Platform, dtype: torch.dtype, coding: Coding, group: int, rotated: bool) -> torch.dtype:
     """The dtype in which inputs are multiplied: 8 bits if they are rotated, or if the format was made for that."""
+    if not platform.matrix_units:
+        return dtype
     if rotated:
         return torch.int8 if coding.bits == 8 or platform.fast_integers else dtype
     if dtype != torch.float32 and coding.bits == 8 and not coding.offsets:

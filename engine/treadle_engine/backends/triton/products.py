@@ -11,12 +11,17 @@ from treadle_engine.backends.base import Activation, Experts
 from treadle_engine.backends.triton import tiles
 from treadle_engine.backends.triton.device import Device, check_shape, strided
 from treadle_engine.backends.triton.kernels import matmul, routing
-from treadle_engine.backends.triton.matrices import MAX_VALUES, DeviceMatrix
-from treadle_engine.backends.triton.tiles import power_of_two
+from treadle_engine.backends.triton.kernels.fp4.inputs import round_inputs
+from treadle_engine.backends.triton.kernels.fp4.matmul import multiply_scaled
+from treadle_engine.backends.triton.matrices import FP4, MAX_VALUES, DeviceMatrix
+from treadle_engine.backends.triton.tiles import Tile, power_of_two
 from treadle_engine.quantization.formats import BLOCK, round_up
 from treadle_engine.quantization.quantize import rotate
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+# Without matrix units, a product of more rows costs more than writing its weights out for torch, which has them.
+MAX_FMA_ROWS = 32
+DEQUANTIZED_WEIGHTS = 1 << 25  # at a time; a whole head would take gigabytes
 
 
 class Epilogue(NamedTuple):
@@ -39,6 +44,21 @@ class ExpertAssignment(NamedTuple):
     chosen: Tensor  # int32 [rows * top_k], each row's expert
     order: Tensor  # int32 [rows * top_k], the rows sorted by expert
     counts: Tensor  # int32 [experts], the number of rows of each
+
+
+class Product(NamedTuple):
+    """What a product's kernel is given, whatever its number format."""
+
+    out: Tensor
+    matrix: DeviceMatrix
+    epilogue: Epilogue
+    pairs: ExpertAssignment | None
+
+    @property
+    def expert_rows(self) -> int:
+        """The rows that a tile should hold: an expert's share, with room for routing that is uneven."""
+        share = -(-len(self.out) // self.matrix.form.experts)
+        return share + share // 2 if self.pairs else share
 
 
 class Matmuls:
@@ -105,49 +125,101 @@ class Matmuls:
     def _multiply(
         self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue, pairs: ExpertAssignment | None = None
     ) -> None:
-        device, form, rows = self._device, matrix.form, len(out)
+        platform, form, rows = self._device.platform, matrix.form, len(out)
         if matrix.order is not None:
-            expert = pairs.chosen if pairs else torch.arange(rows, device=device.place) % form.experts
+            expert = pairs.chosen if pairs else torch.arange(rows, device=out.device) % form.experts
             x = x.repeat_interleave(rows // len(x), 0).gather(1, matrix.order[expert])
+        product = Product(out, matrix, epilogue, pairs)
+        if matrix.operand == FP4:
+            self._multiply_fp4(product, x)
+            return
         x, x_scales, x_sums = self._prepare(x, matrix)
-        if 2 * rows <= form.experts + 1 and device.platform.subnormals and _suits_gemv(matrix, x):
+        if 2 * rows <= form.experts + 1 and platform.subnormals and _suits_gemv(matrix, x):
             self._gemv(out, x, matrix, epilogue, pairs)
             return
+        if not platform.matrix_units and rows > MAX_FMA_ROWS and form.experts == 1 and not pairs:
+            self._finish(out, self._dequantize_and_multiply(x, matrix)[None], matrix, epilogue)
+            return
 
-        expert_rows = -(-rows // form.experts)
-        plane = matrix.plane or (
-            32 if x.itemsize == 4 and not device.platform.interpreted else 128 if expert_rows <= 32 else 64
-        )
+        uses_fma = (x.itemsize == 4 or not platform.matrix_units) and not platform.interpreted
+        plane = matrix.plane or (32 if uses_fma else 128 if rows <= 32 * form.experts else 64)
         slab, weight_bytes = matrix.planes * plane, 0.5 if matrix.planes == 4 else matrix.words.itemsize
-        slabs = -(-matrix.depth // slab)
-        tile = tiles.product(
-            device.platform, expert_rows + expert_rows // 2 if pairs else expert_rows, slab, x.itemsize, weight_bytes
+        self._launch_tiles(
+            matmul.multiply,
+            product,
+            tiles.product(platform, product.expert_rows, slab, x.itemsize, weight_bytes),
+            -(-matrix.depth // slab),
+            *(*strided(x), x_scales, x_sums, matrix.words, matrix.headers),
+            top_k=rows // len(x),
+            header_stride=round_up(form.rows, 16),
+            inputs=x.shape[1],
+            **_decoding(matrix) | {"PLANE": plane},
         )
-        row_tiles, column_tiles = tile.grid(expert_rows, form.rows)
+
+    def _multiply_fp4(self, product: Product, x: Tensor) -> None:
+        """Rounds the inputs to the format of the weights, and multiplies on the matrix units."""
+        device, matrix, depth = self._device, product.matrix, product.matrix.depth
+        assert matrix.form.coding and matrix.headers is not None
+        group = matrix.form.coding.group
+        codes, scales = (device.empty(torch.uint8, len(x), depth // size) for size in (2, group))
+        row_scales = None if matrix.row_scales is None else device.empty(torch.float32, len(x))
+        tile = tiles.flat(device.platform, depth, 1 if row_scales is None else 4)
+        rounding = codes, scales, row_scales, *strided(x), *x.shape, depth, group
+        device.launch(round_inputs, tile.grid(len(x), depth), *rounding, **tile.constants)
+        self._launch_tiles(
+            multiply_scaled,
+            product,
+            tiles.fp4_product(device.platform, product.expert_rows),
+            depth // matrix.plane,
+            *(codes, scales.view(matrix.headers.dtype), row_scales, matrix.words, matrix.headers, matrix.row_scales),
+            top_k=len(product.out) // len(x),
+            SLAB=matrix.plane,
+            GROUP=group,
+        )
+
+    def _launch_tiles(
+        self, kernel: object, product: Product, tile: Tile, slabs: int, *operands: object, **named: object
+    ) -> None:
+        """Launches a kernel over the tiles of each expert's rows, and splits its slabs if those are too few."""
+        device, (out, matrix, epilogue, pairs) = self._device, product
+        form, rows = matrix.form, len(out)
+        row_tiles, column_tiles = tile.grid(-(-rows // form.experts), form.rows)
         # Each expert's last tile may be short, and the programs that find no tile end at once.
         row_tiles = min(rows, rows // tile.rows + form.experts) if pairs else row_tiles * form.experts
         splits = 1 if form.experts > 1 or pairs else tiles.splits(device.platform, row_tiles * column_tiles, slabs)
         target = out if splits == 1 else device.empty(torch.float32, splits * rows, form.rows)
         device.launch(
-            matmul.multiply,
+            kernel,
             (row_tiles, column_tiles, splits),
-            *(*strided(target), *strided(x), x_scales, x_sums, matrix.words, matrix.headers),
-            matrix.bias if splits == 1 else None,
+            *(*strided(target), *operands, matrix.bias if splits == 1 else None),
             *((pairs.counts, pairs.order) if pairs else (None, None)),
-            *(rows, rows // len(x), form.experts, form.rows, round_up(form.rows, 16), x.shape[1]),
-            *(slabs, -(-slabs // splits)),
-            CODE=matrix.code,
-            PLANES=matrix.planes,
-            PLANE=plane,
-            PARAMS=matrix.params,
-            STORED=TYPES[matrix.param_dtype],
+            rows=rows,
+            experts=form.experts,
+            width=form.rows,
+            slabs=slabs,
+            split_slabs=-(-slabs // splits),
             EXPERTS=power_of_two(form.experts) if pairs else 1,
             STAGES=tile.stages,
+            **named,
             **(epilogue if splits == 1 else Epilogue()).arguments,
             **tile.constants,
         )
         if splits > 1:
             self._finish(out, target.view(splits, rows, -1), matrix, epilogue)
+
+    def _dequantize_and_multiply(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        """The product [rows, the matrix's rows] by torch, with a part of the weights written out at a time."""
+        device, width, inputs = self._device, matrix.form.rows, x.shape[1]
+        step = round_up(-(-DEQUANTIZED_WEIGHTS // inputs), 16)
+        products, scratch = device.empty(x.dtype, len(x), width), device.empty(x.dtype, min(step, width), inputs)
+        tile_rows = tiles.elements(device.platform) // matrix.plane
+        for first in range(0, width, step):
+            weights = scratch[: width - first]
+            grid = -(-len(weights) // tile_rows), matrix.words.shape[1]
+            source = matrix.words, matrix.headers, first, len(weights), width, round_up(width, 16), inputs
+            device.launch(matmul.dequantize, grid, weights, *source, **_decoding(matrix), ROWS=tile_rows)
+            torch.mm(x, weights.T, out=products[:, first : first + step])
+        return products
 
     def _gemv(
         self, out: Tensor, x: Tensor, matrix: DeviceMatrix, epilogue: Epilogue, pairs: ExpertAssignment | None
@@ -191,6 +263,12 @@ class Matmuls:
         arguments = *strided(out), products, matrix.bias, rows, width
         constants = {"SPLITS": splits, **epilogue.arguments, **tile.constants}
         self._device.launch(matmul.finish, tile.grid(rows, width), *arguments, **constants)
+
+
+def _decoding(matrix: DeviceMatrix) -> dict[str, Any]:
+    """The constants with which a kernel reads a matrix's codes and headers."""
+    sizes = {"PLANES": matrix.planes, "PLANE": matrix.plane, "PARAMS": matrix.params}
+    return {"CODE": matrix.code, "STORED": TYPES[matrix.param_dtype], **sizes}
 
 
 def _suits_gemv(matrix: DeviceMatrix, x: Tensor) -> bool:

@@ -67,6 +67,8 @@ def attention(
     """
     if platform.interpreted:
         return Tile(rows, 128)
+    if not platform.matrix_units:  # Triton then widens both operands before it stages them
+        query_bytes = cache_bytes = 4
     converted = query_bytes if cache_bytes != query_bytes else 0
     if query_bytes == 4:  # multiplied without the matrix units, in code that grows with the tile
         rows, keys = min(rows, 32), 32
@@ -87,6 +89,8 @@ def attention(
             rows //= 2
         elif keys > 16:
             keys //= 2
+        elif rows > 8 and not platform.matrix_units:  # those need 16
+            rows //= 2
         elif stages > 1:
             stages -= 1
         else:
@@ -98,8 +102,8 @@ def product(platform: Platform, rows: int, slab: int, input_bytes: int, weight_b
     """The tile of a matrix product, tokens by outputs, for about `rows` tokens an expert and `slab` inputs a step."""
     if platform.interpreted:
         return Tile(min(power_of_two(rows, 16), 128), 128)
-    if input_bytes == 4:
-        return Tile(16 if rows <= 16 else 32, 32, 4, 1 if slab > 64 else 2)
+    if input_bytes == 4 or not platform.matrix_units:
+        return Tile(16 if rows <= 16 else 32, 32, 4, 1 if slab > 64 else min(platform.stages, 2))
     rows = min(power_of_two(rows, 16), 128)
     columns, stages = 64 if rows <= 32 else 128, platform.stages
     shared_bytes = 0.85 * platform.shared_memory  # scales and the epilogue take the rest
@@ -113,6 +117,12 @@ def product(platform: Platform, rows: int, slab: int, input_bytes: int, weight_b
         else:
             break
     return Tile(rows, columns, columns // 16, stages)
+
+
+def fp4_product(platform: Platform, rows: int) -> Tile:
+    """The tile of a product of FP4 by FP4. On sm_100, only tiles of 128 outputs get the block-scaled instruction."""
+    rows = min(power_of_two(rows, 16), 128)
+    return Tile(rows, 128, 8 if rows == 128 else 4, platform.stages)
 
 
 def gemv(platform: Platform, slabs: int, plane: int) -> Tile:

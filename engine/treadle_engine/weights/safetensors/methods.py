@@ -1,5 +1,7 @@
 """How a checkpoint says that it was quantized, and whether that can be read."""
 
+from collections.abc import Iterable
+
 from treadle_engine.weights.checkpoint import Checkpoint, JsonSection
 from treadle_types.errors import ModelError
 
@@ -27,6 +29,20 @@ def scheme_values(config: JsonSection, key: str) -> set[object]:
     groups = config.section("config_groups")
     values = (groups.section(name).section("weights").get(key) for name in groups.values)
     return {tuple(value) if isinstance(value, list) else value for value in values if isinstance(value, int | list)}
+
+
+def asks_for_fp4_inputs(config: JsonSection, names: Iterable[str]) -> bool:
+    """Whether all of the FP4 weights were made for FP4 inputs (W4A4)."""
+
+    def is_fp4(numbers: JsonSection) -> bool:
+        return (numbers.get("num_bits"), numbers.get("type")) == (4, "float")
+
+    groups = config.section("config_groups")
+    schemes = [scheme for scheme in map(groups.section, groups.values) if is_fp4(scheme.section("weights"))]
+    if schemes:
+        return all(is_fp4(scheme.section("input_activations")) for scheme in schemes)
+    # Model Optimizer calibrates no input scales where it quantizes only weights.
+    return _algorithm(config) == "NVFP4" and any(name.endswith(".input_scale") for name in names)
 
 
 def quantization_config(checkpoint: Checkpoint) -> JsonSection:

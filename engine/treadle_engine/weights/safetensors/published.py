@@ -39,6 +39,7 @@ class SafetensorsSource:
             self.method = "bitsandbytes"  # its codes may be stored as floats
         elif all(dtype in FLOATS for dtype, shape in tensors.stored.values() if len(shape) > 1):
             self.method = None  # the same goes for a stale description in config.json
+        self._fp4_inputs = methods.asks_for_fp4_inputs(self._config, tensors.stored)
         self.settings = repr([checkpoint.config, self._config.values])
         floats = [(math.prod(shape), dtype) for dtype, shape in tensors.stored.values() if dtype in FLOATS]
         self.dtype = FLOATS[max(floats, default=(0, "F32"))[1]]
@@ -212,7 +213,8 @@ class SafetensorsSource:
                 Coded(found, scale, offsets) if order is None else Coded(found[:, order], scale, offsets, order[None])
             )
 
-        coding = Coding(levels, bits, group, zeros is not None, order is not None)
+        fp4_inputs = levels == "fp4" and self._fp4_inputs
+        coding = Coding(levels, bits, group, zeros is not None, order is not None, fp4_inputs=fp4_inputs)
         return StoredMatrix(read, coding, b"" if order is None else order.numpy().tobytes())
 
     def _order(self, name: str, inputs: int, group: int) -> Tensor | None:

@@ -45,7 +45,7 @@ def teach(monkeypatch):
 
     def adopting(self, asked, stored):
         with monkeypatch.context() as patch:
-            patch.setattr(self, "platform", replace(self.platform, interpreted=False))
+            patch.setattr(self, "platform", replace(self.platform, interpreted=False, bfloat16=True))
             return resolve_dtype(self, asked, stored)
 
     monkeypatch.setattr(builder, "cast_impl", casting)

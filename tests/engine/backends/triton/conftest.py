@@ -3,6 +3,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from treadle_engine.backends.select import choose_platform
+
 collect_ignore_glob = [] if find_spec("triton") else ["test_[!p]*.py", "test_ports.py"]
 
 
@@ -18,3 +20,5 @@ def bfloat16(monkeypatch):
         from tests.engine.backends.triton.bfloat16 import teach
 
         teach(monkeypatch)
+    elif (card := choose_platform()).backend == "triton" and not card.bfloat16:
+        pytest.skip("this card has no bfloat16")

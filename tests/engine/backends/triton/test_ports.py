@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle_engine.backends.triton import kernels
+from treadle_engine.platforms import builtin
 
 SUPPORTED = set(
     """constexpr program_id num_programs arange cat full zeros zeros_like cast broadcast broadcast_to expand_dims
@@ -20,9 +21,10 @@ class Function(NamedTuple):
     called: list
 
 
-def kernel_functions():
+def kernel_functions(files="*.py"):
+    """By default without `fp4/`, which only platforms with `fp4` launch."""
     found = []
-    for file in Path(kernels.__file__).parent.glob("*.py"):
+    for file in Path(kernels.__file__).parent.glob(files):
         for function in ast.parse(file.read_text()).body:
             if isinstance(function, ast.FunctionDef):
                 nodes = list(ast.walk(function))
@@ -37,6 +39,7 @@ def test_only_supported_ops_and_types_are_used():
     used = {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id == "tl"}
     assert len(used) > 20
     assert not used - SUPPORTED
+    assert not builtin.ASCEND.fp4
 
 
 def test_no_syntax_that_the_ports_older_front_end_lacks():

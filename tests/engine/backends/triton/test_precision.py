@@ -1,10 +1,12 @@
-"""The dtype that a float32 checkpoint gets on a card. Tensors without memory stand for the card's."""
+"""The dtype that a checkpoint gets on a card. Tensors without memory stand for the card's."""
 
+import json
 from dataclasses import replace
 
 import pytest
 import torch
 
+from tests.engine.models.test_families import CASES
 from tests.sdk.cores.pooling.checkpoints import save_model
 from tests.tiny import tiny_checkpoint
 from treadle_engine.backends.select import substitute_backend
@@ -15,6 +17,8 @@ from treadle_engine.platforms import builtin
 from treadle_engine.pooling.model import PoolingModel
 from treadle_engine.pooling.recipe import read_recipe
 from treadle_engine.weights.checkpoint import Checkpoint
+from treadle_engine.weights.dtypes import choose_dtype
+from treadle_types.errors import ModelError
 
 
 def card(**capabilities):
@@ -28,6 +32,8 @@ def card(**capabilities):
         ("float32", "auto", False, "float32"),
         ("float32", "float32", True, "float32"),
         ("float16", "auto", True, "float16"),
+        ("bfloat16", "auto", False, "bfloat16"),  # as on a plug-in's platform that says nothing of it
+        ("bfloat16", "float32", False, "float32"),
     ],
 )
 def test_float32_is_narrowed_only_to_bfloat16(tmp_path, stored, asked, has_bfloat16, expected):
@@ -35,6 +41,26 @@ def test_float32_is_narrowed_only_to_bfloat16(tmp_path, stored, asked, has_bfloa
     with card(bfloat16=has_bfloat16):
         model = Model(Checkpoint.open(tmp_path), EngineOptions(dtype=asked))
     assert (model.dtype, model.backend.buffer(1, 1).dtype) == (expected, getattr(torch, expected))
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float16"])
+def test_without_bfloat16_a_family_that_overflows_runs_in_float32(tmp_path, stored):
+    family, config = CASES["gemma3"]
+    tiny_checkpoint(tmp_path, family, **config).to(getattr(torch, stored)).save_pretrained(tmp_path)
+    with card(bfloat16=False, lacks_bfloat16=True, card="T4"):
+        model = Model(Checkpoint.open(tmp_path), EngineOptions())
+        assert (model.dtype, model.backend.buffer(1, 1).dtype) == ("float32", torch.float32)
+        for asked, reason in (("float16", "overflow float16"), ("bfloat16", "T4 has no bfloat16")):
+            with pytest.raises(ModelError, match=reason):
+                Model(Checkpoint.open(tmp_path), EngineOptions(dtype=asked))
+
+
+@pytest.mark.parametrize(("family", "expected"), [("t5", "float32"), ("llama", "float16")])
+def test_bfloat16_becomes_float16_with_a_notice_but_not_for_t5(tmp_path, family, expected, caplog):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    backend = TritonBackend(replace(builtin.nvidia(75), device="meta"))
+    assert choose_dtype(Checkpoint(family, tmp_path), backend, "auto", "bfloat16") == expected
+    assert ("runs in float16" in caplog.text) == (expected == "float16")
 
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])

@@ -13,7 +13,7 @@ from tests.engine.backends.test_ops import agree, random_matrix
 from treadle_engine.backends.base import Batch, Experts, Heads
 from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.backends.select import choose_platform
-from treadle_engine.backends.triton import tiles
+from treadle_engine.backends.triton import products, tiles
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import Device
 from treadle_engine.platforms import builtin
@@ -88,6 +88,25 @@ def test_products_in_half_precision(name, dtype, launched):
     assert "finish" in launched  # the inputs were split, or torch multiplied
 
 
+@pytest.mark.parametrize("name", ["int8", "int4 alone", "w8a8", "fp8 in blocks", "gptq", "q5_k", "q2_k", "mxfp4"])
+def test_products_without_matrix_units(name, launched, monkeypatch):
+    """As on sm_75: inputs are never bytes, and torch multiplies many rows by weights that are written out in parts."""
+    monkeypatch.setattr(products, "DEQUANTIZED_WEIGHTS", 48 * 640)
+    backend, kind = triton_backend("float16", matrix_units=False), FORMATS[name][0]
+    number, coding = ("float16", kind) if isinstance(kind, Coding) else (kind, None)
+
+    def compute(ops):
+        matrix = random_matrix(ops, MatrixFormat(number, 37, 592, True, coding=coding), bias=True)
+        results = [torch.randn(rows, 37) for rows in (3, products.MAX_FMA_ROWS + 1)]
+        for out in results:
+            x = torch.randn(len(out), 592).half()
+            ops.linear(out, x if ops is backend else x.float(), matrix, "silu", 0.7, accumulate=True)
+        return torch.cat(results)
+
+    agree(backend, compute, 3e-3)
+    assert (launched.count("multiply"), launched.count("dequantize")) == (1, 2)
+
+
 @pytest.mark.usefixtures("bfloat16")
 @pytest.mark.parametrize(("dtype", "cache_dtype"), [("float16", "fp8"), ("float16", "int8"), ("bfloat16", "int8")])
 def test_faint_weights_on_small_values_survive_a_cache_of_bytes(dtype, cache_dtype):
@@ -112,6 +131,14 @@ def test_the_real_tiles_of_a_card_give_the_same(interpreter, monkeypatch):
     steps = [[(0, 70), (0, 1)], [(70, 1), (1, 9)]]
     agree(backend, lambda ops: shared.paged_steps(ops, Heads(3, 1, 16), "float32", 50, steps), 2e-5)
     shared.test_moe(backend, "int8", 30, 2, 2)
+
+
+def test_the_widest_heads_get_tiles_of_8_rows_on_turing(interpreter, monkeypatch):
+    choose_tile, turing = tiles.attention, builtin.nvidia(75)
+    assert choose_tile(turing, 128, 512, 64, 2, 2).rows == choose_tile(turing, 128, 512, 0, 2, 2).rows == 8
+    monkeypatch.setattr(tiles, "attention", lambda _, *sizes: choose_tile(turing, *sizes))
+    steps = [[(0, 18)], [(18, 1)]]
+    agree(triton_backend(), lambda ops: shared.paged_steps(ops, Heads(3, 1, 512), "float32", 0, steps), 2e-5)
 
 
 def test_heads_that_fill_more_than_one_tile():

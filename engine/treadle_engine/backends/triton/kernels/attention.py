@@ -216,7 +216,8 @@ def attend(
 
         valid = (lane // GROUP_TILE < count) & (in_group < GROUP)
         if out is None:
-            _store_split(partials, lse, (index + 0 * lane) * HEADS + head, acc, row_max, row_sum, valid, SIZE)
+            entry = (index + lane // GROUP_TILE) * HEADS + head  # Ascend's port refuses one address for all lanes
+            _store_split(partials, lse, entry, acc, row_max, row_sum, valid, SIZE)
         elif partials is None:  # noqa: SIM114, as this test is made while compiling and the next while running
             _store_whole(out + row.to(tl.int64) * out_stride, head, sinks, acc, row_max, row_sum, valid, SIZE)
         elif tl.load(item + 6) == 1:

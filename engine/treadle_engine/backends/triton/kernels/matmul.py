@@ -1,4 +1,5 @@
 # fmt: off
+# ruff: noqa: SIM300, since an upper-case name here is a parameter
 """Matrix products in every number format, for one expert or many. `matrices.py` describes the layout.
 
 The weights are the left operand of `tl.dot`, because matrix units take that one from registers, where it is
@@ -25,8 +26,8 @@ def _look_up(codes, LEVELS: tl.constexpr):
     """The float32 entries of a table of 16, chosen in registers."""
     is_odd, is_upper, levels = codes & 1 != 0, codes & 2 != 0, tl.full(codes.shape, 0, tl.float32)
     for first in tl.static_range(0, 16, 4):
-        lower = tl.where(is_odd, LEVELS[first + 1], LEVELS[first])
-        upper = tl.where(is_odd, LEVELS[first + 3], LEVELS[first + 2])
+        lower = tl.where(is_odd, LEVELS.value[first + 1], LEVELS.value[first])
+        upper = tl.where(is_odd, LEVELS.value[first + 3], LEVELS.value[first + 2])
         levels = tl.where(codes >= first, tl.where(is_upper, upper, lower), levels)
     return levels
 
@@ -37,9 +38,9 @@ def decode(words, plane: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr):
     if CODE == "int4":
         codes = (words >> 4 * plane) & 0x000F000F
         # Integer conversions are slow, so the code is placed in the mantissa of a power of two.
-        if TYPE.is_bf16():
+        if TYPE == tl.bfloat16:
             levels = _split_words(codes | 0x43004300).to(TYPE, bitcast=True) - 136
-        elif TYPE.is_fp16():
+        elif TYPE == tl.float16:
             levels = _split_words(codes | 0x64006400).to(TYPE, bitcast=True) - 1032
         else:
             levels = (_split_words(codes) - 8).to(TYPE)
@@ -66,7 +67,7 @@ def decode(words, plane: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr):
 @triton.jit
 def _unpack_float(words, HALF: tl.constexpr, STORED: tl.constexpr, TYPE: tl.constexpr):
     """The low (HALF = 0) or high 16-bit float of each int32, as TYPE."""
-    if STORED.is_bf16() and TYPE.is_fp32():
+    if STORED == tl.bfloat16 and TYPE == tl.float32:
         half = (words & -0x10000 if HALF == 1 else words << 16).to(TYPE, bitcast=True)
     else:
         half = (words >> 16 * HALF).to(tl.int16).to(STORED, bitcast=True).to(TYPE)
@@ -76,7 +77,7 @@ def _unpack_float(words, HALF: tl.constexpr, STORED: tl.constexpr, TYPE: tl.cons
 @triton.jit
 def _load_param(headers, stride, inside, INDEX: tl.constexpr, STORED: tl.constexpr, TYPE: tl.constexpr):
     """Loads the scale or offset INDEX of a slab's header. They are packed in int32, as Triton prefetches no less."""
-    if STORED.is_fp32():
+    if STORED == tl.float32:
         param = tl.load(headers + INDEX * stride, inside).to(STORED, bitcast=True).to(TYPE)
     else:
         param = _unpack_float(tl.load(headers + INDEX // 2 * stride, inside), INDEX % 2, STORED, TYPE)
@@ -84,7 +85,7 @@ def _load_param(headers, stride, inside, INDEX: tl.constexpr, STORED: tl.constex
 
 
 @triton.jit
-def _epilogue(
+def epilogue(
     out, y, bias, first, inside, width, scale,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
@@ -118,7 +119,7 @@ def finish(
     for split in tl.static_range(SPLITS):
         y += tl.load(products + (split * rows + row) * width + column, (row < rows) & (column < width), 0.0)
     out += row * out_stride
-    _epilogue(out, y, bias, first, row < rows, width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
+    epilogue(out, y, bias, first, row < rows, width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
 
 
 @triton.jit
@@ -170,6 +171,39 @@ def prepare(
     tl.store(out + row * padded_inputs + column, values, (row < rows) & (column < padded_inputs))
 
 
+@triton.jit
+def tile_expert(counts, experts, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """This program's expert, which of that expert's tiles it has, and with `counts` where the expert's rows are listed.
+
+    A program that is left without a tile gets an expert of `experts` or more.
+    """
+    tile = tl.program_id(0)
+    if counts is not None:
+        expert_ids = tl.arange(0, EXPERTS)
+        count = tl.load(counts + expert_ids, expert_ids < experts, 0)
+        tiles = (count + ROWS - 1) // ROWS
+        before = tl.cumsum(tiles, 0) <= tile
+        expert, listed_at = tl.sum(before.to(tl.int32), 0), tl.sum(tl.where(before, count, 0), 0)
+        tile -= tl.sum(tl.where(before, tiles, 0), 0)
+    else:
+        expert, listed_at = tile % experts, 0
+        tile //= experts
+    return expert, tile, listed_at
+
+
+@triton.jit
+def tile_rows(counts, order, expert, tile, listed_at, rows, experts, ROWS: tl.constexpr):
+    """The rows [ROWS] of the result that an expert's tile computes, and which of them exist."""
+    rank = tile * ROWS + tl.arange(0, ROWS)
+    if counts is not None:
+        inside = rank < tl.load(counts + expert)
+        row = tl.load(order + listed_at + rank, inside, 0)
+    else:
+        row = rank * experts + expert
+        inside = row < rows
+    return row, inside
+
+
 @triton.jit(do_not_specialize=["rows", "slabs", "split_slabs"])
 def multiply(
     out, out_stride, x, x_stride, x_scales, x_sums, words, headers, bias, counts, order,
@@ -183,27 +217,16 @@ def multiply(
     With `counts` [experts], `order` [rows] lists the rows by expert. Otherwise row r uses expert r % experts. The
     grid's third axis is split-K over the slabs, and each split writes its own `rows` rows of `out`.
     """
-    tile, lane = tl.program_id(0), tl.arange(0, ROWS)
-    if counts is not None:
-        expert_ids = tl.arange(0, EXPERTS)
-        count = tl.load(counts + expert_ids, expert_ids < experts, 0)
-        tiles = (count + ROWS - 1) // ROWS
-        before = tl.cumsum(tiles, 0) <= tile
-        expert = tl.sum(before.to(tl.int32), 0)
+    expert, tile, listed_at = tile_expert(counts, experts, EXPERTS, ROWS)
+    if counts is not None:  # noqa: SIM102, as this test is made while compiling and the next while running
         if expert >= experts:
             return
-        rank = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + lane
-        inside = rank < tl.load(counts + expert)
-        row = tl.load(order + tl.sum(tl.where(before, count, 0), 0) + rank, inside, 0)
-    else:
-        expert = tile % experts
-        row = (tile // experts * ROWS + lane) * experts + expert
-        inside = row < rows
+    row, inside = tile_rows(counts, order, expert, tile, listed_at, rows, experts, ROWS)
     source = (tl.where(inside, row, 0) // top_k).to(tl.int64)
     expert = expert.to(tl.int64)
     first = tl.program_id(1) * COLUMNS
     WORDS: tl.constexpr = PLANE // 2 if PLANES == 4 else PLANE
-    HEADER: tl.constexpr = PLANES * PARAMS * STORED.primitive_bitwidth // 32
+    HEADER: tl.constexpr = PLANES * PARAMS // (1 if STORED == tl.float32 else 2)
     column, in_plane, word = first + tl.arange(0, COLUMNS), tl.arange(0, PLANE)[:, None], tl.arange(0, WORDS)[None, :]
     has_header, weight_row = column < header_stride, tl.minimum(column, width - 1).to(tl.int64)[:, None]
     if CODE == "float":
@@ -215,7 +238,7 @@ def multiply(
     TYPE: tl.constexpr = x.dtype.element_ty
     BYTES: tl.constexpr = x_scales is not None
     SCALED: tl.constexpr = tl.float32 if BYTES else TYPE
-    SUM: tl.constexpr = tl.int32 if TYPE.is_int8() else tl.float32
+    SUM: tl.constexpr = tl.int32 if TYPE == tl.int8 else tl.float32
 
     y = tl.full((COLUMNS, ROWS), 0, SUM if PARAMS == 0 else tl.float32)
     start = tl.program_id(2) * split_slabs
@@ -253,7 +276,29 @@ def multiply(
     if bias is not None:
         bias += expert * width
     out += (tl.program_id(2) * rows + row[:, None]).to(tl.int64) * out_stride
-    _epilogue(out, products, bias, first, inside[:, None], width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
+    epilogue(out, products, bias, first, inside[:, None], width, scale, GATED, ACTIVATION, ACCUMULATE, ROWS, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def dequantize(
+    out, words, headers, first, count, width, header_stride, inputs,
+    CODE: tl.constexpr, PLANES: tl.constexpr, PLANE: tl.constexpr, PARAMS: tl.constexpr, STORED: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """Writes one matrix's rows from `first` on to `out` [count, inputs]. A program has ROWS rows of one slab."""
+    WORDS: tl.constexpr = PLANE // 2 if PLANES == 4 else PLANE
+    HEADER: tl.constexpr = PLANES * PARAMS // (1 if STORED == tl.float32 else 2)
+    row, slab = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1).to(tl.int64)
+    inside = row < count
+    tile_words = tl.load(words + (slab * width + first + row) * WORDS + tl.arange(0, WORDS)[None, :], inside, 0)
+    headers += slab * HEADER * header_stride + first + row
+    for plane in tl.static_range(PLANES):
+        values = decode(tile_words, plane, CODE, out.dtype.element_ty).to(tl.float32)
+        values *= _load_param(headers, header_stride, inside, plane * PARAMS, STORED, tl.float32)
+        if PARAMS == 2:
+            values += _load_param(headers, header_stride, inside, 2 * plane + 1, STORED, tl.float32)
+        column = (slab * PLANES + plane) * PLANE + tl.arange(0, PLANE)[None, :]
+        tl.store(out + row.to(tl.int64) * inputs + column, values, inside & (column < inputs))
 
 
 @triton.jit(do_not_specialize=["slabs"])
@@ -299,4 +344,4 @@ def gemv(
         bias += expert * width
     products, one = tl.sum(tl.sum(y, 2), 1)[None, :] * 2.0**49, tl.arange(0, 1)[:, None]
     out += row * out_stride + one
-    _epilogue(out, products, bias, first, one == 0, width, scale, GATED, ACTIVATION, ACCUMULATE, 1, COLUMNS)
+    epilogue(out, products, bias, first, one == 0, width, scale, GATED, ACTIVATION, ACCUMULATE, 1, COLUMNS)

@@ -1,4 +1,5 @@
 # fmt: off
+# ruff: noqa: SIM300, since an upper-case name here is a parameter
 """Elementwise helpers that several kernels share."""
 
 import triton
@@ -60,7 +61,7 @@ def magnitude(x):
 @triton.jit
 def to_byte(x, BYTE: tl.constexpr):
     """Rounds to int8 or fp8. `x` must be within that type's range."""
-    if BYTE.is_int8():
+    if BYTE == tl.int8:
         x = tl.floor(x + 0.5)
     else:  # rounds the mantissa by hand, since the interpreter's conversion drops the carry
         STEP: tl.constexpr = 1 << (23 - BYTE.fp_mantissa_width)

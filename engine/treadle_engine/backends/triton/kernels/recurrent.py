@@ -51,12 +51,18 @@ def convolve(
 
 
 @triton.jit
-def _invert_triangular(lower, t, s, PRECISION: tl.constexpr):
+def _dot(left, right, EXACT: tl.constexpr):
+    """A float32 product. Unless EXACT, it has the port's default precision, which is no worse than 16 bits."""
+    return tl.dot(left, right, input_precision="ieee") if EXACT else tl.dot(left, right)
+
+
+@triton.jit
+def _invert_triangular(lower, t, s, EXACT: tl.constexpr):
     """Inverts I + `lower` [16, 16] by blocks of 2, 4, 8 and 16, which is more stable than a power series."""
     inverse = tl.where(t == s, 1.0, tl.where(t >> 1 == s >> 1, -lower, 0.0))
     for level in tl.static_range(1, 4):
         corner = tl.where((t >> (level + 1) == s >> (level + 1)) & (t >> level != s >> level), lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corner, input_precision=PRECISION), inverse, input_precision=PRECISION)
+        inverse -= _dot(_dot(inverse, corner, EXACT), inverse, EXACT)
     return inverse
 
 
@@ -64,7 +70,7 @@ def _invert_triangular(lower, t, s, PRECISION: tl.constexpr):
 def scan(
     out, out_stride, qkv, stride, gates, gate_stride, rates, bias, skip, state, state_stride, runs,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, SIZE: tl.constexpr,
-    KEY_TILE: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr,
+    KEY_TILE: tl.constexpr, COLUMNS: tl.constexpr, EXACT: tl.constexpr,
 ):
     """Runs the gated delta rule or, with `skip`, Mamba 2's scan, in chunks of 16 tokens as matrix products.
 
@@ -105,19 +111,19 @@ def scan(
                 key *= tl.rsqrt(tl.sum(key * key, 1)[:, None] + 1e-6)
                 beta_logit = tl.load(gates + row * gate_stride + HEADS + head, valid, 0.0).to(tl.float32)
                 beta = 1 / (1 + tl.exp(-beta_logit))[:, None]
-                key_products = tl.dot(key, tl.trans(key), input_precision=PRECISION) * decay * beta
-                delta = beta * (value - start_decay * tl.dot(key, recurrent, input_precision=PRECISION))
-                inverse = _invert_triangular(tl.where(t > s, key_products, 0.0), t, s, PRECISION)
-                update = tl.dot(inverse, delta, input_precision=PRECISION)
+                key_products = _dot(key, tl.trans(key), EXACT) * decay * beta
+                delta = beta * (value - start_decay * _dot(key, recurrent, EXACT))
+                inverse = _invert_triangular(tl.where(t > s, key_products, 0.0), t, s, EXACT)
+                update = _dot(inverse, delta, EXACT)
             else:
                 update = dt[:, None] * value
-            scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * decay
-            y = start_decay * tl.dot(query, recurrent, input_precision=PRECISION)
-            y += tl.dot(scores, update, input_precision=PRECISION)
+            scores = _dot(query, tl.trans(key), EXACT) * decay
+            y = start_decay * _dot(query, recurrent, EXACT)
+            y += _dot(scores, update, EXACT)
             if skip is not None:
                 y += tl.load(skip + head) * value
             tl.store(out + row[:, None] * out_stride + head * SIZE + column, y, in_values)
             end_decay = tl.sum(tl.where(t == 15, decay, 0.0), 0)[:, None]
             recurrent *= tl.exp(tl.sum(log_decay, 0))
-            recurrent += tl.dot(tl.trans(key), update * end_decay, input_precision=PRECISION)
+            recurrent += _dot(tl.trans(key), update * end_decay, EXACT)
         tl.store(seq_state, recurrent, in_state)

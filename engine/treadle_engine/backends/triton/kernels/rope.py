@@ -31,13 +31,17 @@ def _rotate(x, partners, angles, column, inside, ROPE_DIM: tl.constexpr):
 
 @triton.jit
 def _write_cache(cache, scales, page_stride, slot, part, start, x, column, SIZE: tl.constexpr, MAX_VALUE: tl.constexpr):
-    """Stores `x` [rows, SIZE] in the part that begins at `start` in each slot's page. With `scales`, as 8 bits."""
+    """Stores `x` [rows, SIZE] in the part that begins at `start` in each slot's page. With `scales`, as 8 bits.
+
+    `part` is [rows, 1]. So is `slot`, or for one row it is a scalar: Ascend's port cannot divide a tensor of one slot.
+    """
     page, token = (slot // 16).to(tl.int64), slot % 16
+    is_live = tl.broadcast_to(slot, part.shape) >= 0
     if scales is not None:
         scale = tl.max(magnitude(x), 1)[:, None] / MAX_VALUE + 1e-30
-        tl.store(scales + page * (page_stride // 4) + 16 * part + token, scale, slot >= 0)
+        tl.store(scales + page * (page_stride // 4) + 16 * part + token, scale, is_live)
         x = to_byte(x / scale, cache.dtype.element_ty)
-    tl.store(cache + page * page_stride + start + token * SIZE + column, x, (slot >= 0) & (column < SIZE))
+    tl.store(cache + page * page_stride + start + token * SIZE + column, x, is_live & (column < SIZE))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -96,7 +100,7 @@ def latent(
     row = tl.program_id(0).to(tl.int64)
     compressed += row * stride
     angles = rotary + row * rotary_stride
-    slot = tl.load(slots + row + tl.arange(0, 1)[:, None])
+    slot, part = tl.load(slots + row), tl.arange(0, 1)[:, None]
     head, column = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, ROPE_TILE)[None, :]
     partner, inside = _partner(column, ROPE_DIM), (head < HEADS) & (column < ROPE_DIM)
 
@@ -109,9 +113,9 @@ def latent(
     key = tl.load(compressed + RANK + column, column < ROPE_DIM, 0.0).to(tl.float32)
     partners = tl.load(compressed + RANK + partner, column < ROPE_DIM, 0.0).to(tl.float32)
     key = _rotate(key, partners, angles, column, column < ROPE_DIM, ROPE_DIM)
-    _write_cache(cache, scales, page_stride, slot, 1, 16 * RANK, key, column, ROPE_DIM, MAX_VALUE)
+    _write_cache(cache, scales, page_stride, slot, part + 1, 16 * RANK, key, column, ROPE_DIM, MAX_VALUE)
 
     rank_column = tl.arange(0, RANK_TILE)[None, :]
     x = tl.load(compressed + rank_column, rank_column < RANK, 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / RANK + eps) * tl.load(weight + rank_column, rank_column < RANK, 0.0)
-    _write_cache(cache, scales, page_stride, slot, 0, 0, x, rank_column, RANK, MAX_VALUE)
+    _write_cache(cache, scales, page_stride, slot, part, 0, x, rank_column, RANK, MAX_VALUE)
