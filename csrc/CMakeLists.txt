@@ -45,6 +45,25 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon -march=armv8.2-a+dotprod -DTREADLE_NEON)
   add_isa(neon_i8mm -march=armv8.2-a+dotprod+i8mm+bf16 -DTREADLE_NEON -DTREADLE_NEON_I8MM)
+elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")  # ops.cpp asks Linux for these processors' features
+  set(no_spills $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)  # that pass pushes a tile's sums out of the registers
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "ppc64le|powerpc64le")
+    target_compile_definitions(kernels PRIVATE TREADLE_HAS_VSX)
+    add_isa(vsx -mcpu=power9 ${no_spills} -DTREADLE_VSX)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "s390x")
+    target_compile_definitions(kernels PRIVATE TREADLE_HAS_VXE)
+    add_isa(vxe -march=z14 ${no_spills} -DTREADLE_VXE)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "riscv64")
+    # Earlier compilers do not turn portable vectors into RISC-V's, or lack the intrinsics.
+    if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 17
+       OR (CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 14))
+      target_compile_definitions(kernels PRIVATE TREADLE_HAS_RVV)
+      add_isa(rvv -march=rv64gcv -DTREADLE_RVV)
+      add_isa(rvv256 -march=rv64gcv_zvl256b -DTREADLE_RVV -DTREADLE_RVV256)
+    else()
+      message(WARNING "Building without the kernels for RISC-V vectors, which need Clang 17 or GCC 14")
+    endif()
+  endif()
 endif()
 
 if(TREADLE_PYTHON)

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <string_view>
 #include <vector>
 
 #include "ops.h"
@@ -44,6 +45,39 @@ void check_sample(const Kernels& kernels, Index vocabulary, Index top_k, float t
   expect("sampled token", {float(draw.token)}, {float(token)}, 0);
   expect("certainty", {draw.certainty}, {float(weights[token] / std::accumulate(weights.begin(), weights.end(), 0.0))},
          1e-4);
+}
+
+// Every code is the lowest or the highest, and inputs round to their largest, so a sum with too few bits overflows.
+void check_largest_sums(const Kernels& kernels, Number number, Coding coding, bool highest, Index rows) {
+  constexpr Index kInputs = kMaxGroup;
+  constexpr float kPatterns[4][4] = {{1, 1, 1, 1}, {-1, -1, -1, -1}, {1, 1, 0, 0}, {0, 0, -1, -1}};  // of inputs
+  constexpr float kTotals[4] = {4, -4, 2, -2};
+  const bool is_rotated = number != Number::fine;
+  Matrix m = describe_matrix(number, false, 1, kPanel, kInputs, coding.group, is_rotated ? Coding{} : coding);
+  std::vector<uint8_t> data(m.panel_bytes, highest ? 255 : 0);
+  const Floats ones(kInputs, 1);
+  m.data = data.data(), m.input_scale = is_rotated ? ones.data() : nullptr;
+  const double level = level_of(highest ? (1 << coding.bits) - 1 : 0, coding);
+  Floats x(rows * kInputs), got(rows * kPanel), wanted = got;
+  for (Index o = 0; o < kPanel; o++) {
+    const Floats scales = is_rotated ? ones : fill_header(m, data.data(), o, 0);
+    for (Index at = 0; is_rotated && at < m.panel_bytes; at += m.panel_bytes / (kInputs / m.group)) {
+      put_float(&data[at + 2 * o], 1, Number::float16);
+      if (number == Number::int4) put_float(&data[at + 2 * (kPanel + o)], 0, Number::float16);
+    }
+    for (Index r = 0; r < rows; r++) {
+      for (Index k = 0; k < kInputs; k += 4)
+        wanted[r * kPanel + o] += kTotals[r % 4] * level * scales[k / coding.group];
+    }
+  }
+  for (Index i = 0; i < rows * kInputs; i++) {
+    const float* pattern = kPatterns[i / kInputs % 4];
+    if (!is_rotated) x[i] = pattern[i % 4];
+    for (Index j = 0; is_rotated && j < kBlock; j++)  // the rotation is its own inverse
+      x[i] += pattern[j % 4] * (__builtin_parity(i & j) ? -0.125f : 0.125f);
+  }
+  kernels.linear({got.data(), x.data(), m, Activation::none, 1, false}, rows);
+  expect("largest sums", got, wanted, 0.01);  // where pairs are bounded, an input of 63.5 steps rounds to 64
 }
 
 void check_all(const Kernels& kernels) {
@@ -102,22 +136,44 @@ void check_all(const Kernels& kernels) {
     for (Index top_k : {0, 1, 10})
       check_sample(kernels, vocabulary, top_k, 1), check_sample(kernels, vocabulary, top_k, 0.8f);
   }
+  for (Index rows : {4, 21}) {
+    for (bool highest : {false, true}) {
+      check_largest_sums(kernels, Number::int8, {Levels::integer, 8, kMaxGroup}, highest, rows);
+      check_largest_sums(kernels, Number::int4, {Levels::integer, 4, kBlock}, highest, rows);
+      for (Coding coding : {Coding{Levels::natural, 4, 32},
+                            {Levels::natural, 5, 16},
+                            {Levels::natural, 5, 32},
+                            {Levels::integer, 5, 32},
+                            {Levels::integer, 6, 16},
+                            {Levels::integer, 6, 32},
+                            {Levels::integer, 8, 32},
+                            {Levels::iq4, 4, 32}})
+        check_largest_sums(kernels, Number::fine, coding, highest, rows);
+    }
+  }
 }
 
 }  // namespace
 
-// Arguments name instruction sets that must run, so that an emulator cannot pass by skipping them.
-int main(int count, char** required) {
+// Arguments name instruction sets that must run, so that an emulator cannot pass by skipping them. With
+// `--best NAME`, only the set that this processor would be given is checked, and it must be that one.
+int main(int count, char** arguments) {
+  const bool only_best = count == 3 && !std::strcmp(arguments[1], "--best");
+  const std::vector<std::string_view> required(arguments + 1 + only_best, arguments + count);
+  const Isa* best = nullptr;
+  for (const Isa* isa = instruction_sets(); isa->name; isa++) best = isa->kernels ? isa : best;
+  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);  // so that a crash shows which set it was in
   set_thread_count(5);
-  int found = 0;
+  size_t found = 0;
   for (const Isa* isa = instruction_sets(); isa->name; isa++) {
+    if (only_best && isa < best) continue;
     std::printf("%s%s\n", isa->name, isa->kernels ? "" : ": not on this processor");
     if (!isa->kernels) continue;
     generator.seed(0);
     check_all(*isa->kernels);
-    found +=
-        std::any_of(required + 1, required + count, [&](const char* name) { return !std::strcmp(name, isa->name); });
+    found += std::count(required.begin(), required.end(), isa->name);
   }
   std::printf("%d checks held, %d did not\n", passed, failed);
-  return failed || found < count - 1;
+  if (found < required.size()) std::printf("an instruction set that was named did not run\n");
+  return failed || found < required.size();
 }

@@ -14,6 +14,8 @@
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(TREADLE_RVV)
+#include <riscv_vector.h>
 #endif
 
 #include "ops.h"

@@ -132,7 +132,7 @@ static bool has_feature(const char* name) {
   size_t size = sizeof value;
   return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
 }
-static bool has_dot() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+static bool has_dot() { return true; }  // every Mac has it, but macOS 11 has no name to ask for it by
 static bool has_i8mm() { return has_feature("hw.optional.arm.FEAT_I8MM") && has_feature("hw.optional.arm.FEAT_BF16"); }
 #else
 static bool has_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
@@ -143,6 +143,47 @@ const Isa* instruction_sets() {
   static const Isa sets[] = {TREADLE_ISA_ENTRY(generic, true),
                              TREADLE_ISA_ENTRY(neon, has_dot()),
                              TREADLE_ISA_ENTRY(neon_i8mm, has_dot() && has_i8mm()),
+                             {}};
+  return sets;
+}
+
+#elif defined(TREADLE_HAS_VSX)
+TREADLE_DECLARE(vsx)
+
+const Isa* instruction_sets() {
+  constexpr unsigned long kVsx = 0x80, kPower9 = 0x800000;
+  static const Isa sets[] = {TREADLE_ISA_ENTRY(generic, true),
+                             TREADLE_ISA_ENTRY(vsx, getauxval(AT_HWCAP) & kVsx && getauxval(AT_HWCAP2) & kPower9),
+                             {}};
+  return sets;
+}
+
+#elif defined(TREADLE_HAS_VXE)
+TREADLE_DECLARE(vxe)
+
+const Isa* instruction_sets() {
+  constexpr unsigned long kVxe = 1 << 13;
+  static const Isa sets[] = {TREADLE_ISA_ENTRY(generic, true), TREADLE_ISA_ENTRY(vxe, getauxval(AT_HWCAP) & kVxe), {}};
+  return sets;
+}
+
+#elif defined(TREADLE_HAS_RVV)
+TREADLE_DECLARE(rvv)
+TREADLE_DECLARE(rvv256)
+
+// The length of a vector register, or 0 without version 1.0 of the extension. Some boards report its draft 0.7.1 under
+// the same letter. The draft has no `ta` and `ma` settings, and answers a request for them with a length of 0.
+[[gnu::noinline]] static Index vector_bits() {
+  if (!(getauxval(AT_HWCAP) >> ('V' - 'A') & 1)) return 0;
+  Index bytes;
+  asm volatile(".option push\n.option arch, +v\nvsetvli %0, zero, e8, m1, ta, ma\n.option pop" : "=r"(bytes));
+  return bytes * 8;
+}
+
+const Isa* instruction_sets() {
+  static const Isa sets[] = {TREADLE_ISA_ENTRY(generic, true),
+                             TREADLE_ISA_ENTRY(rvv, vector_bits() >= 128),
+                             TREADLE_ISA_ENTRY(rvv256, vector_bits() >= 256),
                              {}};
   return sets;
 }

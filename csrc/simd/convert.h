@@ -10,6 +10,22 @@ INLINE void store(Bfloat* to, F32 value) {
   write(to, convert<U16>((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16));
 }
 
+// Loads 16 bits into the low half of each lane. On POWER and s390x, GCC would do it a lane at a time.
+INLINE U32 widen_bits(const Half* from) {
+#if defined(TREADLE_VSX) || defined(TREADLE_VXE)
+  typedef uint64_t Twice __attribute__((vector_size(sizeof(U32))));
+  U32 bits = U32(read<uint64_t>(from) + Twice{});
+#if defined(TREADLE_VSX)
+  asm("vupkhsh %0, %0" : "+v"(bits));
+#else
+  asm("vuphh %0, %0" : "+v"(bits));
+#endif
+  return bits;
+#else
+  return convert<U32>(read<U16>(from));
+#endif
+}
+
 INLINE F32 load(const Half* from) {
 #if defined(TREADLE_AVX512) && !defined(TREADLE_EMULATED)
   return F32(_mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)));
@@ -17,8 +33,12 @@ INLINE F32 load(const Half* from) {
   return F32(_mm256_cvtph_ps(read<__m128i>(from)));
 #elif defined(__aarch64__)
   return F32(vcvt_f32_f16(read<float16x4_t>(from)));
+#elif defined(TREADLE_VSX)
+  F32 value;
+  asm("xvcvhpsp %x0, %x1" : "=wa"(value) : "wa"(widen_bits(from)));
+  return value;
 #else
-  const U32 bits = convert<U32>(read<U16>(from));
+  const U32 bits = widen_bits(from);
   return F32(U32(F32((bits & 0x7fffu) << 13) * 0x1p112f) | (bits & 0x8000u) << 16);
 #endif
 }

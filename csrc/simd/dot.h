@@ -8,8 +8,7 @@
 // Integer ones, whose stored weights are unsigned, also have:
 //   put(x, values)         stores quantized inputs
 //   start(sums, zero)      the accumulator's initial value, which cancels the weights' zero point; `sums` adds up to
-//   the
-//                          group's inputs, with input i in lane i % kLanes
+//                          the group's inputs, with input i in lane i % kLanes
 //   total(sum)             the accumulator as floats
 //   kBoundsPairs           if present, inputs 2i and 2i + 1 must add up to at most 128 in magnitude
 #pragma once
@@ -17,6 +16,13 @@
 constexpr bool kLittleEndian = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
 
 INLINE I32 broadcast_word(const void* from) { return splat(read<int32_t>(from)); }
+
+// `start` for a lane of two 16-bit sums: one over the first two of every four inputs, and one over the others.
+INLINE int32_t start_in_halves(I32 sums, int zero) {
+  const I32 is_high = (lane_numbers() & 2) != (kLittleEndian ? 0 : 2);
+  const uint16_t low = -zero * sum_of(sums & ~is_high), high = -zero * sum_of(sums & is_high);
+  return uint32_t(high) << 16 | low;
+}
 
 struct ByteInputs {
   using Input = int8_t;
@@ -96,11 +102,7 @@ struct SmallByteDot : ByteInputs {
   using Weights = U32;
   static constexpr int kInputs = 4;
   INLINE static Weights unpack(U32 bytes) { return bytes; }
-  INLINE static int32_t start(I32 sums, int zero) {
-    const I32 is_high = (lane_numbers() & 2) != 0;
-    const uint16_t low = -zero * sum_of(sums & ~is_high), high = -zero * sum_of(sums & is_high);
-    return uint32_t(high) << 16 | low;
-  }
+  INLINE static int32_t start(I32 sums, int zero) { return start_in_halves(sums, zero); }
   INLINE static F32 total(Sum sum) { return convert<F32>(word_pairs(sum)); }
   INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
     typedef uint16_t Words __attribute__((vector_size(sizeof(Sum))));
@@ -120,6 +122,112 @@ struct ByteDot : ByteInputs {
   INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
   INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
     return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(broadcast_word(x))));
+  }
+};
+
+#elif defined(TREADLE_VSX)
+
+struct ByteDot : ByteInputs {
+  using Sum = I32;
+  using Weights = U32;
+  static constexpr int kInputs = 4;
+  INLINE static Weights unpack(U32 bytes) { return bytes; }
+  INLINE static int32_t start(I32 sums, int zero) { return -zero * sum_of(sums); }
+  INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    asm("vmsummbm %0, %1, %2, %0" : "+v"(sum) : "v"(broadcast_word(x)), "v"(weights));
+    return sum;
+  }
+};
+
+#elif defined(TREADLE_VXE)
+
+// Adds to each 16-bit half of a lane the products of its two signed bytes.
+INLINE I32 add_byte_products(I32 halves, U32 a, I32 b) {
+  asm("vmaeb %0, %1, %2, %3" : "=v"(halves) : "v"(a), "v"(b), "v"(halves));
+  asm("vmaob %0, %1, %2, %0" : "+v"(halves) : "v"(a), "v"(b));
+  return halves;
+}
+
+// Adds to each lane its two signed halves.
+INLINE I32 add_halves(I32 sum, I32 halves) {
+  const I32 ones = splat(0x00010001);
+  asm("vmaeh %0, %1, %2, %0" : "+v"(sum) : "v"(halves), "v"(ones));
+  asm("vmaoh %0, %1, %2, %0" : "+v"(sum) : "v"(halves), "v"(ones));
+  return sum;
+}
+
+// Both operands are signed, so 128 is subtracted from the weights. Two products then fit in 16 bits: 2 * 128 * 127.
+#define TREADLE_HAS_NARROW_DOTS
+struct PairDot : ByteInputs {
+  using Sum = I32;
+  using Weights = U32;
+  static constexpr int kInputs = 4;
+  INLINE static Weights unpack(U32 bytes) { return bytes ^ 0x80808080u; }
+  INLINE static int32_t start(I32 sums, int zero) { return (128 - zero) * sum_of(sums); }
+  INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    return add_halves(sum, add_byte_products(I32{}, weights, broadcast_word(x)));
+  }
+};
+
+// For weights of few bits, sums stay in 16 bits, as on x86.
+struct SmallByteDot : ByteInputs {
+  using Sum = I32;
+  using Weights = U32;
+  static constexpr int kInputs = 4;
+  INLINE static Weights unpack(U32 bytes) { return bytes; }
+  INLINE static int32_t start(I32 sums, int zero) { return start_in_halves(sums, zero); }
+  INLINE static F32 total(Sum sum) { return convert<F32>(add_halves(I32{}, sum)); }
+  INLINE static Sum add(Sum sum, Weights weights, const Input* x) {
+    return add_byte_products(sum, weights, broadcast_word(x));
+  }
+};
+
+#elif defined(TREADLE_RVV)
+
+// There is no instruction for a dot product, so each of a lane's four weights gets a vector, to be multiplied by one
+// input. These are portable vectors because the intrinsics' types have no size, and cannot be kept in arrays.
+#define TREADLE_HAS_NARROW_DOTS
+struct PairDot : ByteInputs {
+  using Sum = I32;
+  struct Weights {
+    I32 parts[4];
+  };
+  static constexpr int kInputs = 4;
+  INLINE static Weights unpack(U32 bytes) {
+    Weights weights;
+    UNROLL for (int i = 0; i < 4; i++) weights.parts[i] = I32(bytes >> 8 * i & 255u);
+    return weights;
+  }
+  INLINE static int32_t start(I32 sums, int zero) { return -zero * sum_of(sums); }
+  INLINE static F32 total(Sum sum) { return convert<F32>(sum); }
+  INLINE static Sum add(Sum sum, const Weights& weights, const Input* x) {
+    UNROLL for (int i = 0; i < 4; i++) sum += weights.parts[i] * int32_t(x[i]);
+    return sum;
+  }
+};
+
+// For weights of few bits, sums stay in 16 bits, as on x86, which halves the instructions. Four inputs are stored in
+// the order 0, 2, 1, 3, to match the even and the odd bytes of a lane.
+struct SmallByteDot {
+  using Input = int16_t;
+  using Sum = I32;
+  typedef uint16_t Words __attribute__((vector_size(sizeof(Sum))));
+  struct Weights {
+    Words even, odd;
+  };
+  static constexpr int kInputs = 4;
+  INLINE static void put(Input* x, I32 values) {
+    const I32 lanes = lane_numbers(), order = (lanes & ~3) | (lanes & 1) << 1 | (lanes & 2) >> 1;
+    write(x, convert<U16>(permute(values, order)));
+  }
+  INLINE static Weights unpack(U32 bytes) { return {Words(bytes) & 255, Words(bytes) >> 8}; }
+  INLINE static int32_t start(I32 sums, int zero) { return start_in_halves(sums, zero); }
+  INLINE static F32 total(Sum sum) { return convert<F32>((I32(U32(sum) << 16) >> 16) + (sum >> 16)); }
+  INLINE static Sum add(Sum sum, const Weights& weights, const Input* x) {
+    x = static_cast<const Input*>(__builtin_assume_aligned(x, 4));  // or each word would be read in parts
+    return Sum(Words(sum) + weights.even * Words(broadcast_word(x)) + weights.odd * Words(broadcast_word(x + 2)));
   }
 };
 

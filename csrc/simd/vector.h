@@ -5,6 +5,8 @@
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(TREADLE_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(TREADLE_RVV256)
+constexpr int kLanes = 8, kRegisters = 32;
 #elif defined(__x86_64__)
 constexpr int kLanes = 4, kRegisters = 16;
 #else
@@ -95,6 +97,15 @@ INLINE float max_of(F32 value) {
 // Adding this rounds a small float to the nearest integer, which is left in the low bits.
 constexpr float kRounder = 12582912.0f;
 INLINE I32 nearest(F32 value) { return I32(U32(value + kRounder) - U32(splat(kRounder))); }
+
+#if defined(TREADLE_VXE)
+// Before z15 there is no vector instruction for this. Each half of a lane is small enough to be added to `kRounder`.
+template <>
+INLINE F32 convert<F32>(I32 from) {
+  const auto exactly = [](I32 small) { return F32(small + I32(splat(kRounder))) - kRounder; };
+  return exactly(from >> 16) * 65536.0f + exactly(from & 0xffff);
+}
+#endif
 
 // Calls `function.operator()<count>()`, for a count from 1 to kMaximum.
 template <int kMaximum, class Function>

@@ -1,6 +1,7 @@
 """Reads weights into the process's own memory. A mapped checkpoint would change, or fault, when it is overwritten."""
 
 import os
+import sys
 import weakref
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class WeightFile:
     """One version of a file. Reading after it has changed is a `ModelError`."""
 
     def __init__(self, path: Path, owner: str) -> None:
+        if sys.byteorder == "big":
+            raise ModelError(f"{path.name} of {owner} is little-endian, and big-endian machines are not supported")
         self._path, self._owner = path, owner
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)

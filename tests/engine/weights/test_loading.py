@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,6 +123,11 @@ def test_files_left_over_from_other_weights_are_passed_by(folder):
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(folder, options):
     assert next(iter(options)) in refusal(folder, **options)
+
+
+def test_a_big_endian_machine_is_refused(folder, monkeypatch):
+    monkeypatch.setattr("treadle_engine.weights.reading.sys", SimpleNamespace(byteorder="big"))
+    assert "big-endian" in refusal(folder)
 
 
 def test_the_instruction_set_can_be_capped(monkeypatch):
