@@ -112,6 +112,7 @@ def test_rows_and_cells_need_no_numbers():
     [
         ('<c t="b"><v>true</v></c><c t="b"><v>false</v></c><c t="str"><v>true</v></c>', "TRUE | FALSE | true"),
         ("<c><v>NaN</v></c><c><v>-INF</v></c><c><v>Infinity</v></c>", "#NUM! | #NUM! | #NUM!"),
+        ('<c><v>-nan</v></c><c t="b"><v> </v></c><c><v>+inf</v></c><c><v>-2</v></c>', "#NUM! | | #NUM! | -2"),
         ('<c s=""><v>1</v></c><!-- a remark --><c><v>2</v></c><extLst/>', "1 | 2"),
         ('<c t="inlineStr"><is><r><rPr><family val="34"/></rPr><t>a</t></r></is></c>', "a"),
         ('<c t="inlineStr"><v>a</v></c><c t="inlineStr"/><c><v/></c><c><v>1e3</v></c>', "a | | | 1000"),
@@ -127,6 +128,12 @@ def test_cells_are_read_as_export_programs_write_them(cells, expected, namespace
 def test_styles_that_are_not_valid_refuse_no_workbook():
     data = workbook(lambda _, sheet: sheet.write("A1", "a"))
     assert text(edited(data, "xl/styles.xml", '<family val="2"/>', '<family val="34"/>')) == "a"
+
+
+def test_a_row_with_a_blank_number_and_an_inline_formula_with_no_value():
+    rows = '<sheetData><row r=""><c><v>1</v></c><c t="inlineStr"><f>A1</f><v/></c></row></sheetData>'
+    data = edited(workbook(lambda *_: None), SHEET, "<sheetData/>", rows)
+    assert text(data) == "1" and "without their values, in B1;" in read_office(data, "file").notices[0]
 
 
 def test_a_module_of_macros_is_no_sheet():

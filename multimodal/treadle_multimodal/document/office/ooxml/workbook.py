@@ -32,8 +32,8 @@ from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sh
 from treadle_multimodal.document.office.symbol_fonts import in_font
 
 TRUE = ("1", "true")
-# openpyxl reads these values only as digits. A number that is not finite is shown as an error.
-IN_DIGITS = {"true": "1", "false": "0"} | dict.fromkeys(["nan", "inf", "-inf", "infinity", "-infinity"], "1e999")
+# openpyxl reads these values only as digits. A number that is not finite, with either sign, is shown as an error.
+IN_DIGITS = {"true": "1", "false": "0", "": "", "nan": "1e999", "inf": "1e999", "infinity": "1e999"}
 READ_TAGS = ["row", "col", "mergeCell", "headerFooter", "oleObject", "control"]
 
 
@@ -130,13 +130,15 @@ def _normalized(row: Element) -> Element:
     if row.tag != ROW_TAG:  # its cells would seem to be empty
         for element in row.iter("*"):
             element.tag = f"{{{SHEET_MAIN_NS}}}{local_name(element)}"
+    if row.get("r") == "":
+        del row.attrib["r"]
     for cell in list(row):
         if cell.tag != CELL_TAG:
             row.remove(cell)
         elif (kind := cell.get("t", "n")) == "inlineStr":  # read by `_rich_text`, which sets a superscript apart
-            cell.set("t", "str")
+            cell.set("t", "str" if cell.findtext(VALUE_TAG) else "n")
         elif kind in ("n", "b") and (value := cell.find(VALUE_TAG)) is not None and value.text:
-            value.text = IN_DIGITS.get(value.text.lower(), value.text)
+            value.text = IN_DIGITS.get(value.text.strip().lstrip("+-").lower(), value.text)
     return row
 
 
