@@ -79,6 +79,10 @@ class _Surroundings:
         self.ends_range = bool(_RANGE_START.match(text, 0, start))
         self.before_word = bool(_WORD_AFTER.match(text, end))
 
+    def is_by_price(self) -> bool:
+        """Whether the number beside it is surely an amount, and no code or size such as SR-1042 or P30."""
+        return self.named or self.leads_in_cell or self.follows_price or (self.follows_number and self.ends_cell)
+
     def is_sign_of_amount(self) -> bool:
         return self.bracketed or self.named or (self.beside_number and not self.leads_count)
 
@@ -207,7 +211,9 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
         elif code := currency_names.OTHER_CODES.get(token.upper()):
             codes = frozenset([code])
             strength = _code_strength(code, _Surroundings(text, start, end), code in expected)
-        elif codes := currency_names.abbreviated(key, expected) or letter_symbols.get(key, frozenset()):
+        elif (codes := currency_names.abbreviated(key, expected)) and _Surroundings(text, start, end).is_by_price():
+            strength = "strong"
+        elif codes := letter_symbols.get(key, frozenset()):
             strength = _letter_symbol_strength(key, codes, _Surroundings(text, start, end), bool(codes & expected))
         if strength is None:
             name, end = _longest_name(text, match, language)
@@ -234,11 +240,21 @@ def _choose(codes: frozenset[str], printed: str, conventions: Conventions) -> li
     english = cldr.own_data("en")["currency_symbols"]
     ranked.sort(key=lambda code: (english.get(code) != printed, not cldr.is_international(code)))
     language = conventions.language or "en"
-    for evidence in (conventions.currencies, _currencies_of(conventions.territories)):
-        if codes & evidence:
-            return [code for code in ranked if code in evidence]
-    mentioned = [code for code in ranked if code in _currencies_of(conventions.mentioned_territories)]
-    if at_home := [code for code in ranked if code in _home_currencies(language)]:
+    named, local, mentioned, at_home = (
+        [code for code in ranked if code in evidence]
+        for evidence in (
+            conventions.currencies,
+            _currencies_of(conventions.territories),
+            _currencies_of(conventions.mentioned_territories),
+            _home_currencies(language),
+        )
+    )
+    if named:  # a word such as "kr" may still be the language's own, beside a sum that was converted
+        return list(dict.fromkeys(named + (at_home if printed.isalpha() and not conventions.locale else [])))
+    if local:  # a bill for export is often in the buyer's dollars
+        abroad = [] if conventions.locale else list(filter(cldr.is_international, mentioned))
+        return list(dict.fromkeys(local + abroad))
+    if at_home:
         return list(dict.fromkeys(at_home + mentioned))
     spoken = _currencies_of(territory for territory, _ in cldr.official_languages().get(language, ()))
     if printed.capitalize() == currency_names.FRANC_SYMBOL:

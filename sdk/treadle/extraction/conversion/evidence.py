@@ -130,8 +130,6 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
 def _proven_order(text: str, candidate: DateCandidate, known: set[object], language: str) -> cldr.Order | None:
     """Give the one order that a date can be in: by its digits, by the same day spelt elsewhere, or by its weekday."""
     readings = dict(candidate.by_order)
-    if all(map(is_far_ahead, readings.values())):  # another calendar's dates may have an order of their own
-        return None
     year_last = {order: date for order, date in readings.items() if order != "YMD"}
     weekday = printed_weekday(text, candidate, language)
     for orders in (
@@ -204,15 +202,18 @@ def _date_orders(simple: str, conventions: Conventions, origin: _Origin) -> dict
     candidates = find_candidates(simple, conventions)
     known: set[object] = {candidate.dates[0] for candidate in candidates if len(candidate.dates) == 1}
     proven = [(c, _proven_order(simple, c, known, conventions.language)) for c in candidates if c.by_order]
-    return {
-        separator: _date_order(
-            separator,
-            [(order, c.full_year) for c, order in proven if order and c.separator == separator],
-            _usual_order(separator, conventions, origin),
-            origin,
+    # A date far ahead may be of another calendar, with an order of its own, so it settles nothing by itself.
+    near = [(c, order) for c, order in proven if not all(is_far_ahead(date) for _, date in c.by_order)]
+    orders = {}
+    for separator in "./- ":
+        usual = _usual_order(separator, conventions, origin)
+        by_all, by_near = (
+            _date_order(separator, [(o, c.full_year) for c, o in some if o and c.separator == separator], usual, origin)
+            for some in (proven, near)
         )
-        for separator in "./- "
-    }
+        is_settled = by_all.settled and by_near.settled and by_all.likeliest == by_near.likeliest
+        orders[separator] = replace(by_all, settled=is_settled)
+    return orders
 
 
 def _currencies(simple: str, conventions: Conventions) -> tuple[frozenset[str], list[Printed[str]]]:

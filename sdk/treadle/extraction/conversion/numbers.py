@@ -35,8 +35,6 @@ _GROUPED = regex.compile(
 _UNGROUPED = regex.compile(rf"\d*(?:{_FRACTION})?")
 _THREE_DIGITS_AFTER_MARK = regex.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1.234, whose mark may be of either kind
 _NO_CENTS = regex.compile(r"[.,]-{1,2}(?!\d)")  # 12,- or 12.--
-# Japanese bills close a whole amount with a dash, so that no digit can be added: ¥1,200-
-_DASH_AFTER_YEN = regex.compile(r"(?<=¥ ?\d+(?:,\d{3})*)[−ー―-](?![\d¥])")
 _MINUS_BEFORE = before(r"(?P<minus>[−-])(?P<gap> {0,2})")
 _TRIANGLE_BEFORE = before(r"[▲△] ?")  # a minus in Japanese accounts
 _CREDIT_OR_DEBIT = regex.compile(r" ?(?:\| )?\(?(?:(?i:cr|dr)|DB)\b(?!\.? ?\p{L}{2})")  # 12.50 CR
@@ -224,7 +222,7 @@ class _NumberReader:
     def signed(self, number: _Unsigned) -> Printed[Decimal]:
         start, end, values = number.start, number.end, number.values
         is_amount = not self.text[start:end].isdigit() or self.has_currency(start, end)
-        if no_cents := _NO_CENTS.match(self.text, end) or _DASH_AFTER_YEN.match(self.text, end):
+        if no_cents := _NO_CENTS.match(self.text, end):
             end, is_amount = no_cents.end(), True
         outer_start, outer_end = self.with_currency_before(start), self.with_currency_after(end)
         opening, closing = _OPENING.match(self.text, 0, outer_start), _CLOSING.match(self.text, outer_end)
@@ -238,7 +236,10 @@ class _NumberReader:
             is_minus = self.conventions.language == "ja"  # in other languages it may mark a rise
             start, values = triangle.start(), negated if is_minus else negated + values
         elif _MINUS_AFTER.match(self.text, outer_end) and (is_amount or self.stands_alone(start, outer_end + 1)):
-            end, values = outer_end + 1, values + negated if self.conventions.language == "ja" else negated
+            # Japanese bills also close a whole amount with a dash, so that no digit can be added: ¥1,200-
+            in_yen = "JPY" in self.codes_by_edge.get(outer_start, ()) and "." not in self.text[start:end]
+            end = outer_end + 1
+            values = values + negated if self.conventions.language == "ja" else negated + (values if in_yen else ())
         elif _MINUS_AFTER.match(self.text, end) and is_amount:
             end, values = end + 1, negated
         elif is_amount and _DASH_AT_END.match(self.text, outer_end):

@@ -165,6 +165,8 @@ def test_not_dates(text):
         ("Due 04/25/2024", "03-04"),
         ("Due 04/25/2024, sent 25/03/2024", "04-03?"),
         ("Miti: 21/03/2081", "04-03?"),  # Nepal's calendar, whose order need not be that of the other date
+        ("Valid until 12/31/2099\nTotal £5.00", "03-04?"),
+        ("Valid until 31/12/2099\nTotal £5.00", "04-03"),
         ("Printed on 2024-03-04", "03-04"),
         ("Signed 3 April 2024, $5.00", "04-03"),
         ("Total RM 12.00", "04-03"),
