@@ -104,12 +104,12 @@ def _year(digits: str) -> int:
     year = int(digits.lstrip("'"))
     if year >= 100:
         return year - _BUDDHIST_ERA if year > 2500 else year
-    return 2000 + year if 2000 + year <= datetime.date.today().year + _YEARS_AHEAD else 1900 + year
+    return 2000 + year if 2000 + year <= eras.this_year() + _YEARS_AHEAD else 1900 + year
 
 
 def is_far_ahead(date: datetime.date) -> bool:
     """Whether it is more likely of another calendar, such as Vikram Samvat, than a day of this one."""
-    return date.year > datetime.date.today().year + _YEARS_AHEAD
+    return date.year > eras.this_year() + _YEARS_AHEAD
 
 
 def _date(year: int, month: int | str, day: int | str) -> datetime.date | None:
@@ -142,7 +142,7 @@ def _other_year(text: str, match: regex.Match) -> int | None:
     if len(year) == 4 and regex.match(r":[0-5]\d(?!:\d\d:)", text, pos=end) and int(year[2:]) < 24:
         return _year(year[:2])  # 14/03/2018:22 may be 14/03/20 at 18:22
     rest = _REST_OF_YEAR.match(text, end) if year == "20" else None
-    return _year(year + rest[1]) if rest and 2000 + int(rest[1]) <= datetime.date.today().year else None
+    return _year(year + rest[1]) if rest and 2000 + int(rest[1]) <= eras.this_year() else None
 
 
 def _year_last(text: str) -> Iterator[DateCandidate]:
@@ -179,7 +179,7 @@ def _short_year_first(text: str) -> Iterator[DateCandidate]:
 
 
 def _year_first(text: str) -> Iterator[DateCandidate]:
-    last_plausible = datetime.date.today().year + 5
+    last_plausible = eras.this_year() + 5
     for pattern in (_YEAR_FIRST, _COMPACT, *_WITH_UNITS):
         previous_end = _NO_DATE
         for match in pattern.finditer(text):

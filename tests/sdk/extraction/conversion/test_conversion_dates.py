@@ -5,6 +5,7 @@ import datetime
 import pytest
 
 from treadle.extraction.conversion import check_locale, conventions_of, find_dates, find_times
+from treadle.extraction.conversion.locales import eras
 from treadle_types.errors import RequestError
 
 
@@ -275,3 +276,10 @@ def test_known_locales(locale, expected):
 def test_unknown_locales(locale):
     with pytest.raises(RequestError, match="is not known"):
         check_locale(locale)
+
+
+def test_a_short_year_may_be_of_an_era_once_that_year_is_near(monkeypatch):
+    assert readings("14/03/18", "ja-JP") == "2014-03-18"
+    monkeypatch.setattr(eras, "this_year", lambda: 2032)
+    (date,) = dates("14/03/18", "ja-JP")
+    assert date.doubt == "14/03/18 may be 18 March 2014 or 18 March 2032"

@@ -9,13 +9,18 @@ import regex
 _YEARS_AHEAD = 5  # that a date in a running era may be
 
 
+def this_year() -> int:
+    """The only use of the clock in reading dates: it decides which years are plausible."""
+    return datetime.date.today().year
+
+
 class Era(NamedTuple):
     year_zero: int
     last_year: int | None = None
 
     def year(self, number: int) -> int | None:
         """Give the Gregorian year, if the era has one of that number."""
-        last = self.last_year or datetime.date.today().year + _YEARS_AHEAD
+        last = self.last_year or this_year() + _YEARS_AHEAD
         return self.year_zero + number if 0 < number <= last - self.year_zero else None
 
 
