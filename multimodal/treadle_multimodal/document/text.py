@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+from functools import partial
 
 from treadle_types.errors import MediaError
 
@@ -12,11 +13,17 @@ MAX_NUL_SHARE = 0.2  # some exports pad their fields with it
 
 
 def detect_encoding(data: bytes) -> str | None:
-    """The likeliest of Unicode's encodings and those that Windows saves in, or None for binary data."""
+    """The encoding that HTML or XML declares, or else the likeliest of Unicode's and Windows's. None for binary data.
+
+    A byte order mark, or valid UTF-8, overrules a declaration.
+    """
     import chardet
 
-    era = chardet.EncodingEra.MODERN_WEB  # rarer encodings would win on short texts
-    return chardet.detect(data, encoding_era=era, max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
+    detect = partial(chardet.detect, data, max_bytes=len(data) or 1, prefer_superset=True)
+    # chardet gives these types only where it follows a declaration.
+    if re.match(rb"\s*<", data) and (declared := detect())["mime_type"] in ("text/html", "text/xml"):
+        return declared["encoding"]
+    return detect(encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]  # rarer encodings would win on short texts
 
 
 def starts_as_text(head: bytes, encoding: str | None = None) -> bool:

@@ -133,6 +133,13 @@ def test_html_that_word_would_import_is_read():
     assert text(saved(append(document, f'<w:altChunk r:id="{key}"/>'))) == "Müller GmbH"
 
 
+@pytest.mark.parametrize(("head", "kind"), [("", "text/html"), ("Content-Type: text/html\n\n", "message/rfc822")])
+def test_imported_html_is_read_in_its_declared_charset(head, kind):
+    key = with_part(document := docx.Document(), "aFChunk", "", kind)
+    document.part.related_parts[key]._blob = f'{head}<meta charset="iso-8859-15"><p>5 €</p>'.encode("iso-8859-15")
+    assert text(saved(append(document, f'<w:altChunk r:id="{key}"/>'))) == "5 €"
+
+
 def test_an_embedded_object_is_a_notice():
     data = word(
         '<w:p><w:r><w:object><o:OLEObject xmlns:o="urn:schemas-microsoft-com:office:office"/></w:object></w:r></w:p>'

@@ -6,6 +6,7 @@ python-docx opens the file. Its paragraphs leave out insertions, content control
 import email
 import email.policy
 from itertools import islice
+from typing import cast
 
 from lxml import etree
 
@@ -25,6 +26,7 @@ from treadle_multimodal.document.office.ooxml.word_styles import Numbering, Word
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
 from treadle_multimodal.document.office.symbol_fonts import PRIVATE_CODES, in_font
 from treadle_multimodal.document.office.tables import table_blocks
+from treadle_multimodal.document.text import detect_encoding
 
 WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 REMOVED = "del moveFrom pPrChange rPrChange trPrChange tcPrChange sectPrChange sdtPr sdtEndPr rt".split()
@@ -126,11 +128,13 @@ class _DocumentReader:
         from treadle_multimodal.document.office.html.page import page_blocks
 
         if part and "html" in part.content_type:
-            return page_blocks(part.blob.decode(errors="replace"), self._context)
+            return page_blocks(part.blob.decode(detect_encoding(part.blob) or "utf-8", "replace"), self._context)
         if part and part.content_type == "message/rfc822":
             message = email.message_from_bytes(part.blob, policy=email.policy.default)
             if body := message.get_body(("html",)):
                 self._context.leave_out("picture{s}", sum(p.get_content_maintype() == "image" for p in message.walk()))
+                if not body.get_content_charset():
+                    body.set_param("charset", detect_encoding(cast(bytes, body.get_payload(decode=True))) or "utf-8")
                 return page_blocks(body.get_content(), self._context)
         self._context.leave_out("embedded object{s}")
         return []
