@@ -75,7 +75,12 @@ def plain(text: str) -> str:
 
 def raised(text: str) -> str:
     """Returns a superscript as a word of its own, so that it does not join a number."""
-    return text if text.strip() in ORDINAL_ENDINGS else f" {text} "
+    return f"{superscript_gap(text)}{text}{superscript_gap(text)}"
+
+
+def superscript_gap(text: str) -> str:
+    """Returns what goes on each side of a superscript."""
+    return "" if text.strip() in ORDINAL_ENDINGS else " "
 
 
 def row_text(cells: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from treadle_multimodal.document.office.blocks import Block, joined
+from treadle_multimodal.document.office.blocks import Block, joined, plain
 from treadle_multimodal.document.sections import Section, SectionedDocument
 from treadle_multimodal.image.picture import picture_format
 from treadle_multimodal.io.policy import MediaPolicy
@@ -43,6 +43,10 @@ class Context:
         """Counts something that is not read. `thing` has `{s}` where its plural does, as in "hidden row{s}"."""
         if count:
             self._left_out[thing] += count
+
+    def leave_out_value(self, value: object) -> None:
+        """Counts a cell's value that is shown as no text, unless it is blank or zero, which formats often hide."""
+        self.leave_out("value{s} hidden by a number format", bool(value and plain(str(value)).strip("0.")))
 
     def picture(self, data: bytes | None) -> list[Block]:
         """The blocks for a picture's file, which is None if the document only links to it."""

@@ -30,7 +30,8 @@ def unpack(data: bytes, context: Context) -> dict[str, bytes]:
             raise context.over_limit(f"{context.policy.max_bytes:,} bytes when unpacked")
         if sum(member.file_size for member in members if is_xml(member.filename)) > MAX_XML_BYTES:
             raise context.over_limit(f"{MAX_XML_BYTES:,} bytes of XML")
-        parts = {member.filename.replace("\\", "/"): _content(archive, member) for member in members}
+        # XlsxWriter starts the name of one part with a slash.
+        parts = {member.filename.replace("\\", "/").lstrip("/"): _content(archive, member) for member in members}
     markup = [content for name, content in parts.items() if is_xml(name) or content.startswith(b"<?xml")]
     _check_tags(markup, context)
     _refuse_entities([content for name, content in parts.items() if is_xml(name)], context)

@@ -93,14 +93,18 @@ def workbook(fill, **options):
     return file.getvalue()
 
 
-def opendocument(kind, body):
+def opendocument(kind, body, styles="", masters=""):
     namespaces = " ".join(f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in ODF_PREFIXES)
-    content = f"<office:body><office:{kind}>{body}</office:{kind}></office:body>"
+    namespaces += ' xmlns:number="urn:oasis:names:tc:opendocument:xmlns:datastyle:1.0"'
+    content = f"<office:automatic-styles>{styles}</office:automatic-styles>"
+    content += f"<office:body><office:{kind}>{body}</office:{kind}></office:body>"
+    masters = f"<office:master-styles>{masters}</office:master-styles>"
     return zipped(
         {
             "mimetype": f"application/vnd.oasis.opendocument.{kind}",
             "META-INF/manifest.xml": "<manifest/>",
             "content.xml": f"<office:document-content {namespaces}>{content}</office:document-content>",
+            "styles.xml": f"<office:document-styles {namespaces}>{masters}</office:document-styles>",
         }
     )
 

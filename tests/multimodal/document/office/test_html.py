@@ -2,6 +2,7 @@ import base64
 
 import pytest
 
+import treadle
 from tests.multimodal.document.office.samples import png, shown
 from treadle_multimodal.document.office import is_html, read_office
 from treadle_types.errors import MediaError
@@ -44,6 +45,15 @@ CASES = {
         "Name Ann [x] GBP note",
     ),
     "superscripts": ("4,250<sup>1</sup> on the 1<sup>st</sup>", "4,250 1 on the 1st"),
+    "superscripts made with CSS": ('4,250<span style="vertical-align:super">1</span>', "4,250 1"),
+    "an invisible cell keeps its place": (
+        '<table><tr><td>a<td style="visibility:hidden">x<td>c<tr><td style="opacity:0" colspan=2>x<td hidden>x<td>3',
+        "a | | c\n| | 3",
+    ),
+    "an invisible row keeps its place": (
+        '<table><tr><td rowspan=2>a<td>b<tr style="visibility:hidden"><td>x<tr><td>1<td>2',
+        "a | b\n1 | 2",
+    ),
     "tags that are never closed": ("<font>" * 3000 + "a", "a"),
 }
 
@@ -51,6 +61,27 @@ CASES = {
 @pytest.mark.parametrize(("page", "expected"), CASES.values(), ids=CASES)
 def test_a_page_is_read_as_a_browser_shows_it(page, expected):
     assert shown(read_office(page, "a")) == expected
+
+
+@pytest.mark.parametrize(
+    ("head", "encoding"),
+    [
+        ('<meta charset="iso-8859-15">', "iso-8859-15"),
+        ('<meta http-equiv="Content-Type" content="text/html; charset=macintosh">', "mac-roman"),
+        ('<?xml version="1.0" encoding="iso-8859-15"?>', "iso-8859-15"),
+        ('<meta charset="iso-8859-1">', "cp1252"),
+        *(('<meta charset="iso-8859-15">', encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
+        *((f'<meta charset="{wrong}">', "cp1252") for wrong in ("utf-8", "unknown")),
+    ],
+)
+def test_a_declared_charset_is_used_unless_the_bytes_rule_it_out(head, encoding):
+    page = f"{head}<html><p>Total 12,50 € für Müller</p></html>".encode(encoding)
+    assert treadle.read(page, reader="none").text == "Total 12,50 € für Müller"
+
+
+def test_a_given_encoding_overrules_the_declared_one():
+    page = '<meta charset="iso-8859-15"><p>5 €</p>'.encode("cp1252")
+    assert treadle.read(page, encoding="cp1252", reader="none").text == "5 €"
 
 
 def test_pictures_in_the_page_are_kept_in_order_and_linked_ones_are_a_notice():

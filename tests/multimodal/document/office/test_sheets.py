@@ -1,9 +1,10 @@
+import io
 from datetime import datetime
 
 import openpyxl
 import pytest
 
-from tests.multimodal.document.office.samples import edited, opendocument, saved, shown, text, workbook
+from tests.multimodal.document.office.samples import edited, opendocument, png, saved, shown, text, workbook
 from treadle_multimodal.document.office import read_office
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_value
 from treadle_types.errors import MediaError
@@ -84,6 +85,37 @@ def test_a_formula_that_excel_calculated_may_be_zero():
     assert (shown(document), document.notices) == ("0 | 0", [])
 
 
+def test_a_value_that_its_format_hides_is_a_notice():
+    def fill(book, sheet):
+        sheet.write("A1", "a")
+        sheet.write_row("B1", [12.5, "secret", 0], book.add_format({"num_format": ";;;"}))
+
+    document = read_office(workbook(fill), "a")
+    assert shown(document) == "a"
+    assert document.notices == ["a: in sheet Totals, not read: 2 values hidden by a number format"]
+
+
+def test_pictures_in_cells_headers_and_footers_are_read():
+    def fill(_, sheet):
+        sheet.set_header("&L&G", {"image_left": "a.png", "image_data_left": io.BytesIO(png("black"))})
+        sheet.set_footer("&R&G", {"image_right": "b.png", "image_data_right": io.BytesIO(png("white"))})
+        sheet.write_row("A2", ["Total", 5])
+        for place, colour in [("A3", "blue"), ("A1", "red"), ("A4", "green")]:
+            sheet.embed_image(place, f"{colour}.png", {"image_data": io.BytesIO(png(colour))})
+        sheet.set_row(3, None, None, {"hidden": True})
+
+    document = read_office(workbook(fill), "a")
+    assert shown(document) == "<(0, 0, 0)>\n<(255, 0, 0)>\nTotal | 5\n<(0, 0, 255)>\n<(255, 255, 255)>"
+    assert document.notices == ["a: in sheet Totals, not read: 1 hidden row"]
+
+
+def test_a_picture_in_a_cell_may_be_linked_or_lost():
+    data = workbook(lambda _, sheet: sheet.embed_image("A1", "a.png", {"image_data": io.BytesIO(png())}))
+    linked = edited(data, "xl/richData/rdrichvaluestructure.xml", "_localImage", "_webImage")
+    assert "1 linked picture" in read_office(linked, "a").notices[0]
+    assert text(edited(data, "xl/metadata.xml", 'i="0"', 'i="7"')) == "#VALUE!"
+
+
 def test_a_merged_range_shows_its_first_value_only():
     data = workbook(lambda _, sheet: sheet.write_row("A1", ["a", "covered", "c"]))
     merged = '</sheetData><mergeCells><mergeCell ref="A1:B1048576"/></mergeCells>'
@@ -113,6 +145,9 @@ def test_rows_and_cells_need_no_numbers():
         ('<c t="b"><v>true</v></c><c t="b"><v>false</v></c><c t="str"><v>true</v></c>', "TRUE | FALSE | true"),
         ("<c><v>NaN</v></c><c><v>-INF</v></c><c><v>Infinity</v></c>", "#NUM! | #NUM! | #NUM!"),
         ('<c><v>-nan</v></c><c t="b"><v> </v></c><c><v>+inf</v></c><c><v>-2</v></c>', "#NUM! | | #NUM! | -2"),
+        ('<c><v>12,5</v></c><c><v>N/A</v></c><c t="b"><v>y</v></c><c t="d"><v>soon</v></c>', "12,5 | N/A | y | soon"),
+        ('<c s="0"/><c r="B1"><v>1</v></c><c s="0"/><c r="D1"><v>2</v></c><c s="0"/>', "1 | | 2"),
+        ('<c r="A1"><v>1</v></c><c r="C1" s="0"/><c r=""><v>2</v></c>', "1 | | | 2"),
         ('<c s=""><v>1</v></c><!-- a remark --><c><v>2</v></c><extLst/>', "1 | 2"),
         ('<c t="inlineStr"><is><r><rPr><family val="34"/></rPr><t>a</t></r></is></c>', "a"),
         ('<c t="inlineStr"><v>a</v></c><c t="inlineStr"/><c><v/></c><c><v>1e3</v></c>', "a | | | 1000"),

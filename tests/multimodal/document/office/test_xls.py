@@ -57,6 +57,19 @@ def test_a_comment_may_be_padded():
     assert read(excel_97(in_sheet=comment)) == "Sheet A:\n12.5\n\nComment: (B1) Paid"
 
 
+def test_a_superscript_is_a_word_of_its_own():
+    fonts = [(0x31, struct.pack("<8xH4x", escapement) + b"\1\0A") for escapement in (0, 1)]
+    strings = 0xFC, struct.pack("<IIHBH", 1, 1, 8, 8, 2) + b"4,2501ab" + struct.pack("<4H", 5, 1, 6, 0)
+    assert read(excel_97([*fonts, strings], [(0xFD, bytes(10))])) == "Sheet A:\n4,250 1 ab | 12.5"
+
+
+def test_the_first_pages_header_is_read_and_its_picture_is_a_notice():
+    margins = struct.pack("<30x4H", 0, 0, 6, 3) + b"\6\0\1" + "Acme&G".encode("utf-16-le") + b"\3\0\0VAT"
+    contents = treadle.read(excel_97(in_sheet=[(0x89C, margins)]), reader="none")
+    assert contents.text == "Sheet A:\nAcme\n\n12.5\n\nVAT"
+    assert "1 picture in a header or footer" in contents.notices[0]
+
+
 def test_the_encryption_of_excel_95_is_named():
     with pytest.raises(MediaError, match="encrypted as by Excel 95"):
         read(excel_97(shared=[(0x2F, b"Y\xb3\n\x9a")], version=0x500))

@@ -25,6 +25,8 @@ SPACED_BLOCKS = {"p", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "hr", "p
 EMBEDDED = {"iframe", "frame", "object", "embed", "video", "audio", "canvas"}
 UNREAD_INPUTS = {"hidden", "password", "file", "image", "submit", "reset", "button"}
 NESTING_TAG = re.compile(r"<(/?)(?:div|ul|ol|dl|section|article|blockquote|center)\b", re.IGNORECASE)
+UNPARSED = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style|template|textarea)\b.*?(?:</\1|\Z)", re.IGNORECASE | re.DOTALL)
+FILLED_CELL = re.compile(r"<t[dh]\b[^<>]*>(?:[^\w<&]|<(?!/?t[adhr])[^<>]*>)*+\w", re.IGNORECASE)
 WHITE_SPACE = re.compile(r"\s+")
 
 
@@ -38,6 +40,8 @@ def page_blocks(text: str, context: Context) -> list[Block]:
     depths = accumulate(-1 if slash else 1 for slash in NESTING_TAG.findall(text))
     if max(depths, default=0) > MAX_DEPTH:  # the parser's time grows with the square of the depth
         raise context.over_limit(f"{MAX_DEPTH:,} blocks inside each other")
+    # Counted here too, before the parser takes many times the memory.
+    context.check_cells(sum(1 for _ in FILLED_CELL.finditer(UNPARSED.sub("", text))))
     page = LexborHTMLParser(text.removeprefix("\ufeff"))
     return _PageReader(StyleSheets(page, tags, context), context).read(page.root)
 
@@ -138,6 +142,7 @@ class _PageReader:
     def _open(self, node: LexborNode, style: dict[str, str]) -> None:
         """Starts an element, and schedules its children and then its end."""
         flow, tag, display = self._flows[-1], node.tag, style["display"]
+        is_raised = tag == "sup" or (style.get("vertical-align") == "super" and display.startswith("inline"))
         if tag in ("pre", "textarea") or "white-space" in style:
             self._preformatted.append(style.get("white-space", "pre").startswith(("pre", "break-spaces")))
             self._steps.append(self._preformatted.pop)
@@ -154,7 +159,7 @@ class _PageReader:
         elif display == "table-row" or (display == "flex" and "column" not in style.get("flex-direction", "")):
             self._open_styled_row(node)
             return
-        elif tag == "sup" and len(self._flows) < MAX_TABLE_DEPTH:
+        elif is_raised and len(self._flows) < MAX_TABLE_DEPTH:
             self._flows.append(Flow())
             self._steps.append(self._close_superscript)
         elif display == "inline" and style.get("float") in ("left", "right"):
@@ -165,7 +170,8 @@ class _PageReader:
             self._steps.append(partial(flow.write, " "))
         elif display not in ("inline", "contents", "initial", "unset", "inherit"):
             self._open_block(node)
-        self._visit_children(node)
+        if display != "blank":
+            self._visit_children(node)
 
     def _open_block(self, node: LexborNode) -> None:
         flow = self._flows[-1]

@@ -58,7 +58,10 @@ class StyleSheets:
                 self._matched[node.mem_id] += ranked
 
     def of(self, node: LexborNode) -> dict[str, str]:
-        """An element's values of `PROPERTIES`. Its display is "none" if it is hidden in any way."""
+        """An element's values of `PROPERTIES`.
+
+        Its display is "none" if it is hidden in any way, or "blank" for a hidden row or cell that keeps its place.
+        """
         attributes = node.attributes
         is_closed = "hidden" in attributes or (node.tag == "dialog" and "open" not in attributes)
         default = DEFAULT_DISPLAY.get(node.tag or "", "inline")
@@ -74,7 +77,7 @@ class StyleSheets:
             or (inline and "opacity" in inline and ZERO.fullmatch(style.get("opacity", "")))
             or (is_flat and style.get("overflow") == "hidden")
         ):
-            style["display"] = "none"
+            style["display"] = "blank" if node.tag in ("tr", "td", "th") and style["display"] != "none" else "none"
         if node.tag == "body":  # it is hidden only until a script has run
             style["display"] = "block"
         return style
@@ -91,11 +94,13 @@ def _style_rules(rules: list[Any]) -> Iterator[Any]:
 
 
 def _declarations(block: Any) -> tuple[tuple[bool, str, str], ...]:
-    return tuple(
+    declarations = (
         (found.important, found.lower_name, tinycss2.serialize(found.value).strip().lower())
         for found in tinycss2.parse_blocks_contents(block, True, True)
-        if found.type == "declaration" and found.lower_name in PROPERTIES
+        if found.type == "declaration" and found.lower_name in (*PROPERTIES, "vertical-align")
     )
+    # Rules for other alignments are many, and would only count toward the limits.
+    return tuple(found for found in declarations if found[1] in PROPERTIES or found[2] == "super")
 
 
 def _ranked(declarations: tuple[tuple[bool, str, str], ...], specificity: tuple[int, int, int]) -> list[Declaration]:

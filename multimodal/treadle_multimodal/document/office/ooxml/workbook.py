@@ -5,12 +5,13 @@ whose styles it finds invalid, and in read-only mode does not say what is hidden
 """
 
 import io
+from collections.abc import Callable
 from datetime import date, time, timedelta
-from typing import Any
+from typing import Any, cast
 
 from lxml import etree
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
-from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, to_excel
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_ISO8601, to_excel
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import CELL_TAG, ROW_TAG, VALUE_TAG, WorkSheetParser  # private, so a test pins them
 from openpyxl.xml.constants import SHEET_MAIN_NS
@@ -26,6 +27,7 @@ from treadle_multimodal.document.office.ooxml.parts import (
     related_parts,
     without_alternatives,
 )
+from treadle_multimodal.document.office.ooxml.sheet_pictures import cell_pictures, margin_pictures
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
 from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_text
@@ -33,8 +35,11 @@ from treadle_multimodal.document.office.symbol_fonts import in_font
 
 TRUE = ("1", "true")
 # openpyxl reads these values only as digits. A number that is not finite, with either sign, is shown as an error.
-IN_DIGITS = {"true": "1", "false": "0", "": "", "nan": "1e999", "inf": "1e999", "infinity": "1e999"}
-READ_TAGS = ["row", "col", "mergeCell", "headerFooter", "oleObject", "control"]
+IN_DIGITS = {"true": "1", "false": "0", "nan": "1e999", "inf": "1e999", "infinity": "1e999"}
+READ_TAGS = ["row", "col", "mergeCell", "headerFooter", "legacyDrawingHF", "oleObject", "control"]
+VALUE_PARSERS: dict[str, Callable[[str], object]] = {"n": float, "b": int, "d": from_ISO8601}
+FILLED_CELLS = etree.XPath("*[*]")
+HAS_UNNUMBERED_VALUE = etree.XPath("boolean(*[*][not(string(@r))])")
 
 
 def read(data: bytes, context: Context) -> None:
@@ -62,6 +67,7 @@ class _WorkbookReader:
         self._missing_values = (None, 0) if is_uncalculated else (None,)
         self._context = context
         self._strings = [_rich_text(string) for string in related_elements(workbook, "sharedStrings", "si")]
+        self._pictures = cell_pictures(workbook)
         custom = {
             int(found.get("numFmtId", "0")): found.get("formatCode", "")
             for formats in related_elements(workbook, "styles", "numFmts")
@@ -90,6 +96,9 @@ class _WorkbookReader:
             elif tag == "headerFooter":
                 sheet.headers = [margin_text(text.text or "") for text in element if "Header" in local_name(text)]
                 sheet.footers = [margin_text(text.text or "") for text in element if "Footer" in local_name(text)]
+            elif tag == "legacyDrawingHF" and (drawing := related(part, element)):
+                for is_footer, picture in margin_pictures(drawing):
+                    (sheet.footers if is_footer else sheet.headers).extend(self._context.picture(picture))
             elif tag in ("oleObject", "control") and next(element.iterancestors("{*}Fallback"), None) is None:
                 self._context.leave_out("embedded object{s}")
             element.clear()
@@ -104,10 +113,13 @@ class _WorkbookReader:
             sheet.hidden_rows.add(number)
         for element, cell in zip(row, cells, strict=True):
             value = "".join(map(_rich_text, element.iterchildren("{*}is"))) or cell["value"]
-            if value in self._missing_values and _lacks_result(element):
+            is_hidden = number in sheet.hidden_rows or cell["column"] in sheet.hidden_columns
+            if (metadata := element.get("vm", "")) in self._pictures and not is_hidden:
+                sheet.drawings.append((number, self._context.picture(self._pictures[metadata])))
+            elif value in self._missing_values and _lacks_result(element):
                 sheet.add_uncalculated(number, cell["column"])
             elif value is not None:
-                sheet.set(number, cell["column"], self._shown(value, cell["style_id"] or 0))
+                sheet.set(number, cell["column"], self._shown(value, cell["style_id"] or 0), value)
 
     def _shown(self, value: Any, style: int) -> str:
         code, font = self._styles.get(style, ("General", ""))
@@ -127,6 +139,8 @@ class _WorkbookReader:
 
 def _normalized(row: Element) -> Element:
     """Rewrites what openpyxl would refuse or misread in a row."""
+    if not HAS_UNNUMBERED_VALUE(row):  # no value needs the empty cells for its place, and they can be most of a sheet
+        row[:] = cast(list[Element], FILLED_CELLS(row))
     if row.tag != ROW_TAG:  # its cells would seem to be empty
         for element in row.iter("*"):
             element.tag = f"{{{SHEET_MAIN_NS}}}{local_name(element)}"
@@ -137,8 +151,13 @@ def _normalized(row: Element) -> Element:
             row.remove(cell)
         elif (kind := cell.get("t", "n")) == "inlineStr":  # read by `_rich_text`, which sets a superscript apart
             cell.set("t", "str" if cell.findtext(VALUE_TAG) else "n")
-        elif kind in ("n", "b") and (value := cell.find(VALUE_TAG)) is not None and value.text:
-            value.text = IN_DIGITS.get(value.text.strip().lstrip("+-").lower(), value.text)
+        elif kind in VALUE_PARSERS and (value := cell.find(VALUE_TAG)) is not None and value.text:
+            text = IN_DIGITS.get(value.text.strip().lstrip("+-").lower(), value.text)
+            try:
+                VALUE_PARSERS[kind](text)
+                value.text = text
+            except ValueError:  # exports give a column one type, also where a cell has words
+                cell.set("t", "str")
     return row
 
 

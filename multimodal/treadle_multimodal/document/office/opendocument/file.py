@@ -2,11 +2,17 @@
 
 import re
 
-from odfdo import Cell, Element, Row
+from odfdo import Element, Row
 
 from treadle_multimodal.document.office.blocks import Block, labelled, text_of
 from treadle_multimodal.document.office.context import Context
-from treadle_multimodal.document.office.opendocument.elements import attribute, local_name, numbered, odf_root
+from treadle_multimodal.document.office.opendocument.elements import (
+    attribute,
+    check_cell_count,
+    local_name,
+    numbered,
+    odf_root,
+)
 from treadle_multimodal.document.office.opendocument.styles import Styles
 from treadle_multimodal.document.office.opendocument.text import TextReader, is_shape
 from treadle_multimodal.document.office.package import parse, parse_file, unpack
@@ -15,13 +21,13 @@ from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sh
 from treadle_types.errors import MediaError
 
 POINTS = {"cm": 72 / 2.54, "mm": 72 / 25.4, "in": 72.0, "pt": 1.0, "pc": 12.0, "px": 0.75}
-VALUE_ATTRIBUTES = ("string-value", "date-value", "time-value", "boolean-value", "value")
 PRINT_FIELDS = "sheet-name", "page-number", "page-count", "date", "time", "title", "file-name"
 COLLAPSED = "collapse", "filter"  # the visibility of a row or column that is hidden
 
 
 def read(source: bytes | str, context: Context) -> None:
     if isinstance(source, str):  # a flat file, whose one root holds the content, the styles and the pictures
+        check_cell_count(source.encode(), context)
         root = odf_root(parse_file(source, context))
         _FileReader(root, root, {}, context).read()
         return
@@ -30,6 +36,7 @@ def read(source: bytes | str, context: Context) -> None:
         raise MediaError(
             f"{context.name} is an OpenDocument file with a password, which is not supported; save it without one"
         )
+    check_cell_count(parts["content.xml"], context)
     content, shared = parse(parts["content.xml"]), parse(parts.get("styles.xml") or b"<styles/>")
     _FileReader(odf_root(content), odf_root(shared), parts, context).read()
 
@@ -62,14 +69,17 @@ class _FileReader:
         names[:1] = [names[0] if names and names[0] else next(iter(self._masters), "")]
         names += [attribute(self._masters.get(name), "style:next-style-name") for name in dict.fromkeys(names)]
         masters = [self._masters[name] for name in dict.fromkeys(names) if name in self._masters]
-        headers, footers = self._margins(masters, "header"), self._margins(masters, "footer")
+        headers, footers = (
+            [block for blocks in self._margins(masters, kind) for block in (*blocks, "")]
+            for kind in ("header", "footer")
+        )
         self._context.add_section(None, [*headers, *blocks, "", *self._text.notes, "", *footers, *self._text.comments])
 
-    def _margins(self, masters: list[Element], kind: str) -> list[Block]:
-        """The headers or the footers that are in use, each once."""
+    def _margins(self, masters: list[Element], kind: str) -> list[tuple[Block, ...]]:
+        """The blocks of each header or footer that is in use, once."""
         found = [margin for master in masters for margin in master.children if local_name(margin).startswith(kind)]
-        shown = [tuple(self._master_text.blocks(margin.children)) for margin in filter(_is_shown, found)]
-        return [block for blocks in dict.fromkeys(shown) for block in (*blocks, "")]
+        shown = (tuple(self._master_text.blocks(margin.children)) for margin in filter(_is_shown, found))
+        return list(dict.fromkeys(shown))
 
     def _read_sheet(self, table: Element) -> None:
         sheet = Sheet(attribute(table, "table:name"), self._context)
@@ -89,9 +99,10 @@ class _FileReader:
             sheet.headers, sheet.footers = (self._sheet_margins(master, kind) for kind in ("header", "footer"))
         sheet.finish()
 
-    def _sheet_margins(self, master: Element, kind: str) -> list[str]:
-        shown = filter(_is_shown, master.get_elements(f"style:{kind}"))
-        return [margin_line(map(str, self._master_text.blocks(margin.children))) for margin in shown]
+    def _sheet_margins(self, master: Element, kind: str) -> list[Block]:
+        margins = self._margins([master], kind)
+        lines = [margin_line(block for block in blocks if isinstance(block, str)) for blocks in margins]
+        return [*lines, *(block for blocks in margins for block in blocks if isinstance(block, bytes))]
 
     def _read_row(self, row: Row, numbers: range, sheet: Sheet) -> None:
         filled: list[tuple[range, str]] = []
@@ -104,7 +115,7 @@ class _FileReader:
                     sheet.drawings.append((numbers[0], self._text.shape_blocks(child)))
                 else:
                     content.append(child)
-            if text := text_of(self._text.blocks(content)) if content else _stored_value(cell):
+            if text := text_of(self._text.cell_blocks(cell, content)):
                 filled.append((columns, text))
             elif not content and cell.formula and cell.type != "string":
                 sheet.add_uncalculated(numbers[0], columns[0])
@@ -152,8 +163,3 @@ def _is_shown(margin: Element) -> bool:
 def _points(length: str) -> float:
     found = re.fullmatch(r"(-?\d*\.?\d+)([a-z]+)", length)
     return float(found[1]) * POINTS.get(found[2], 1) if found else 0
-
-
-def _stored_value(cell: Cell) -> str:
-    """Some programs write a cell's value and not its text."""
-    return next(filter(None, (attribute(cell, f"office:{name}") for name in VALUE_ATTRIBUTES)), "")

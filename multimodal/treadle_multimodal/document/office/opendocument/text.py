@@ -15,7 +15,7 @@ from treadle_multimodal.document.office.blocks import (
     Flow,
     Table,
     labelled,
-    raised,
+    superscript_gap,
     text_of,
 )
 from treadle_multimodal.document.office.context import Context
@@ -27,6 +27,7 @@ from treadle_multimodal.image.picture import picture_format
 
 WHITE_SPACE = re.compile(r"\s+")
 CHARACTERS = {"s": " ", "tab": GAP}
+VALUE_ATTRIBUTES = ("string-value", "date-value", "time-value", "boolean-value", "value")
 # Deleted text is kept in "tracked-changes". The others hold settings, or what is not shown.
 UNSHOWN = {"tracked-changes", "forms", "title", "desc", "script", "ruby-text", "number", "notes", "binary-data"}
 
@@ -54,6 +55,16 @@ class TextReader:
         for element in elements:
             self._read_block(element, flow)
         return flow.finish()
+
+    def cell_blocks(self, cell: Element, content: list[Element]) -> list[Block]:
+        """Reads `content`, which is some or all of a cell's children."""
+        if not content:  # some programs write a cell's value and not its text
+            return [_stored_value(cell)]
+        if not (text := text_of(blocks := self.blocks(content))):
+            self._context.leave_out_value(_stored_value(cell))
+        elif self.styles.lacks_sign(cell, text):
+            return [f"-{text}", *(block for block in blocks if isinstance(block, bytes))]
+        return blocks
 
     def shape_blocks(self, shape: Element) -> list[Block]:
         tag = local_name(shape)
@@ -114,8 +125,10 @@ class TextReader:
             flow.anchor(self.shape_blocks(element))
         elif self.styles.is_hidden(element):
             self._context.leave_out("piece{s} of hidden text", _has_text(element))
-        elif self.styles.is_raised(element) and not element.children:
-            flow.write(raised(element.text))
+        elif self.styles.is_raised(element):
+            flow.write(gap := superscript_gap("".join(map(str, element.xpath("descendant::text()")))))
+            self._read_text(element, flow)
+            flow.write(gap)
         elif tag not in ("script", "ruby-text", "number"):
             self._read_text(element, flow)
 
@@ -152,8 +165,8 @@ class TextReader:
         rows: list[dict[int, list[Block]]] = []
         cell_count = length = 0
         for numbers, row in numbered(table, "row"):
-            cells = numbered(row, "cell")
-            filled = [(columns, blocks) for columns, cell in cells if any(blocks := self.blocks(cell.children))]
+            cells = ((columns, self.cell_blocks(cell, cell.children)) for columns, cell in numbered(row, "cell"))
+            filled = [(columns, blocks) for columns, blocks in cells if any(blocks)]
             cell_count += len(numbers) * sum(len(columns) * len(blocks) for columns, blocks in filled)
             length += len(numbers) * sum(len(columns) * len(text_of(blocks)) for columns, blocks in filled)
             self._context.check_cells(cell_count)
@@ -199,6 +212,10 @@ class TextReader:
 
 def is_shape(element: Element) -> bool:
     return element.tag.startswith("draw:")
+
+
+def _stored_value(cell: Element) -> str:
+    return next(filter(None, (attribute(cell, f"office:{name}") for name in VALUE_ATTRIBUTES)), "")
 
 
 def _has_text(element: Element) -> bool:

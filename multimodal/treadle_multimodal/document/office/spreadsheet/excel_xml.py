@@ -1,5 +1,6 @@
 """Reads the XML Spreadsheet 2003 format, which business programs often export under the name .xls."""
 
+import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
@@ -30,9 +31,14 @@ NAMED_FORMATS = {
     "True/False": '"True";"True";"False"',
     "On/Off": '"On";"On";"Off"',
 }
+SHEET_START = re.compile(r"<(?:ss:)?Worksheet\s")
+FILLED_CELL = re.compile(r'Type="\w+">-?\w')
 
 
 def read(text: str, context: Context) -> None:
+    for xml in SHEET_START.split(text):  # before the parser takes many times the memory
+        if "Hidden</" not in xml:
+            context.check_cells(sum(1 for _ in FILLED_CELL.finditer(xml)))
     workbook = parse_file(text, context)
     codes: dict[str, str] = {}
     for style in workbook.iterfind("{*}Styles/{*}Style"):  # a parent comes before the styles that are based on it
@@ -63,7 +69,8 @@ def _read_table(table: Element, sheet: Sheet, codes: dict[str, str]) -> None:
             place = rows.start, columns.start
             if (data := cell.find("{*}Data")) is not None:
                 style = attribute(cell, "StyleID") or attribute(row, "StyleID") or column_styles.get(columns.start)
-                sheet.set(*place, _shown(data, codes.get(style or attribute(table, "StyleID", "Default"), "General")))
+                code = codes.get(style or attribute(table, "StyleID", "Default"), "General")
+                sheet.set(*place, _shown(data, code), data.text)
             elif attribute(cell, "Formula"):
                 sheet.add_uncalculated(*place)
             for comment in cell.iterfind("{*}Comment"):

@@ -62,6 +62,8 @@ def format_value(value: float | str, code: str, is_1904: bool = False) -> str:
     sections = _sections(code if len(code) <= MAX_CODE_LENGTH else "General")
     if isinstance(value, str):
         tokens = sections[-1].tokens
+        if len(sections) == 4 and not tokens:  # as in ";;;"
+            return ""
         if tokens.count("@") != 1 or sections[-1].is_date:
             return value
         return "".join(value if token == "@" else _literal(token) for token in tokens)

@@ -27,8 +27,8 @@ class Sheet:
         self.name = name
         self.hidden_rows: set[int] = set()
         self.hidden_columns: set[int] = set()
-        self.headers: list[str] = []
-        self.footers: list[str] = []
+        self.headers: list[Block] = []
+        self.footers: list[Block] = []
         self.drawings: list[tuple[int, list[Block]]] = []
         self._context = context
         self._rows: defaultdict[int, dict[int, str]] = defaultdict(dict)
@@ -36,13 +36,16 @@ class Sheet:
         self._comments: list[Block] = []
         self._uncalculated: list[str] = []
 
-    def set(self, row: int, column: int, text: str) -> None:
+    def set(self, row: int, column: int, text: str, value: object = None) -> None:
+        """Sets a cell's text. `value` is what the cell stores, which its format may hide."""
         if text and not text.isspace():
             self._cell_count += 1
             self._length += len(text)
             self._context.check_cells(self._cell_count)
             self._context.check_characters(self._length)
             self._rows[row][column] = text
+        else:
+            self._context.leave_out_value(value)
 
     def merge(self, ranges: Iterable[tuple[range, range]]) -> None:
         """Empties all but the first cell of each merged range of rows and columns, as the others are not shown."""

@@ -5,12 +5,14 @@ from typing import Any
 
 import xlrd
 
+from treadle_multimodal.document.office.blocks import raised
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
 from treadle_multimodal.document.office.spreadsheet.sheet import Sheet
 from treadle_multimodal.document.office.spreadsheet.xls_records import Extras, without_unneeded_records, workbook_stream
 from treadle_multimodal.document.office.symbol_fonts import in_font
 
+SUPERSCRIPT = 1
 EXCEL_5 = 50  # earlier versions have no built-in formats
 REGIONAL_CURRENCY_FORMATS = {*range(5, 9), *range(41, 45)}  # built in, but the file stores its own region's
 
@@ -57,13 +59,23 @@ def _read_cells(source: Any, sheet: Sheet, styles: dict[int, tuple[str, str]], i
             value = source.cell_value(row, column)
             code, font = styles.get(source.cell_xf_index(row, column), ("", ""))
             if kind == xlrd.XL_CELL_TEXT:
-                value = in_font(value, font)
+                value = in_font(_rich_text(value, source.rich_text_runlist_map.get((row, column)), source.book), font)
             elif kind == xlrd.XL_CELL_ERROR:
                 value = xlrd.error_text_from_code.get(value, "#N/A")
             elif kind == xlrd.XL_CELL_BOOLEAN:
                 value = bool(value)
-            sheet.set(row + 1, column + 1, format_value(value, code, is_1904))
+            sheet.set(row + 1, column + 1, format_value(value, code, is_1904), value)
     merged = source.merged_cells
     sheet.merge((range(top + 1, bottom + 1), range(left + 1, right + 1)) for top, bottom, left, right in merged)
     for (row, column), note in sorted(source.cell_note_map.items()):
         sheet.add_comment(row + 1, column + 1, note.text)
+
+
+def _rich_text(text: str, runs: list[tuple[int, int]] | None, book: Any) -> str:
+    """Sets a string's superscripts apart. Each run is the offset at which it starts, and its font."""
+    end = len(text)
+    for start, font in reversed(runs or []):
+        if font < len(book.font_list) and book.font_list[font].escapement == SUPERSCRIPT:
+            text = text[:start] + raised(text[start:end]) + text[end:]
+        end = start
+    return text

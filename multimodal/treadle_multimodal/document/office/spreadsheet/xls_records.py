@@ -4,6 +4,7 @@ import io
 import re
 import struct
 from collections.abc import Iterator
+from itertools import compress
 
 import olefile
 
@@ -14,6 +15,7 @@ from treadle_types.errors import MediaError
 # The types of a workbook's records.
 BEGIN, END, CONTINUE, HEADER, FOOTER, OBJECT, TEXT = 0x809, 0x0A, 0x3C, 0x14, 0x15, 0x5D, 0x1B6
 DRAWING_GROUP, DRAWING, NAME, NOTE, PASSWORD, STRINGS = 0xEB, 0xEC, 0x18, 0x1C, 0x2F, 0xFC
+OTHER_MARGINS = 0x89C  # the header and footer of even pages, and of the first page
 EXCEL_97, WORKSHEET, CHART_SHEET = 0x600, 0x10, 0x20
 CHART_OBJECT, COMMENT_OBJECT = 5, 25
 # The types of the records inside a drawing.
@@ -67,7 +69,7 @@ class Extras:
                 raise MediaError(f"{context.name} is encrypted as by Excel 95, which is not supported; save it as xlsx")
             elif kind == DRAWING_GROUP:
                 group += pieces
-            elif depth == 1 and kind in (HEADER, FOOTER, OBJECT, TEXT, NOTE, DRAWING):
+            elif depth == 1 and kind in (HEADER, FOOTER, OTHER_MARGINS, OBJECT, TEXT, NOTE, DRAWING):
                 kept.append((kind, pieces))
             depth += (kind == BEGIN) - (kind == END)
         entries = [entry for kind, _, entry in _drawing_records(b"".join(group)) if kind == PICTURE_ENTRY]
@@ -92,9 +94,10 @@ class Extras:
             elif kind == NOTE:
                 row, column = struct.unpack_from("<HH", pieces[0])
                 sheet.add_comment(row + 1, column + 1, comments.pop(pieces[0][6:8], ""))
-            elif kind in (HEADER, FOOTER):
-                text = _text([pieces[0][2:]], int.from_bytes(pieces[0][:2], "little"))
-                (sheet.headers if kind == HEADER else sheet.footers).append(margin_text(text))
+            elif kind in (HEADER, FOOTER, OTHER_MARGINS):
+                for margin, text in _margins(kind, pieces[0]):
+                    (sheet.headers if margin == HEADER else sheet.footers).append(margin_text(text))
+                    self._context.leave_out("picture{s} in a header or footer", text.replace("&&", "").count("&G"))
         for kind, count, content in _drawing_records(b"".join(drawing)):
             if kind == PROPERTIES:
                 properties = dict(struct.iter_unpack("<HI", content[: 6 * min(count, len(content) // 6)]))
@@ -115,6 +118,18 @@ def _records(stream: bytes) -> Iterator[Record]:
         record[1].append(stream[position + 4 : position + 4 + size])
         position += 4 + size
     yield record
+
+
+def _margins(kind: int, record: bytes) -> Iterator[tuple[int, str]]:
+    """Yields `HEADER` or `FOOTER`, and its text, for each that a record holds."""
+    kinds = [kind]
+    if kind == OTHER_MARGINS:  # four lengths, and then the strings that are not empty
+        lengths = record[30:32], record[32:34], record[34:36], record[36:38]
+        kinds, record = list(compress([HEADER, FOOTER] * 2, map(any, lengths))), record[38:]
+    for margin in kinds:
+        length = int.from_bytes(record[:2], "little")
+        yield margin, _text([record[2:]], length)
+        record = record[3 + length * (2 if record[2:3] == b"\1" else 1) :]
 
 
 def _drawing_records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
