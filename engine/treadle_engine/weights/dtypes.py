@@ -17,9 +17,7 @@ log = logging.getLogger("treadle")
 def overflows_float16(checkpoint: Checkpoint) -> bool:
     text = checkpoint.config.get("text_config")
     kinds = [str(part.get("model_type")) for part in (checkpoint.config, text) if isinstance(part, dict)]
-    if checkpoint.gguf and "t5" in kinds:  # its file counts as float16, which its MLPs' results can exceed
-        return True
-    return any(kind == "glm4" or kind.startswith(OVERFLOW_FLOAT16) for kind in kinds)
+    return any(kind in ("glm4", "t5") or kind.startswith(OVERFLOW_FLOAT16) for kind in kinds)
 
 
 def refuse_float16(checkpoint: Checkpoint) -> ModelError:
@@ -39,13 +37,12 @@ def choose_dtype(checkpoint: Checkpoint, backend: Backend, asked: str, stored: s
     dtype = backend.resolve_dtype(asked, stored)
     if dtype != "float16" or backend.buffer(1, 1).dtype != torch.float16:
         return dtype
-    narrowed = (asked, stored) == ("auto", "bfloat16")
-    if overflows_float16(checkpoint) or (narrowed and checkpoint.config.get("model_type") == "t5"):
+    if overflows_float16(checkpoint):
         if asked != "auto":
             raise refuse_float16(checkpoint)
         wider = backend.resolve_dtype("auto", "bfloat16")
         return wider if wider != "float16" else backend.resolve_dtype("float32", stored)
-    if narrowed:
+    if (asked, stored) == ("auto", "bfloat16"):
         log.warning(
             "this card has no bfloat16, so %s runs in float16; if that overflows, use dtype='float32'", checkpoint.name
         )

@@ -18,7 +18,7 @@ from treadle_engine.platforms import builtin
 # Bytes that one program may have, from NVIDIA's programming guide and AMD's instruction set manuals.
 LIMITS = {"sm_70": 98_304, "sm_75": 65_536}
 LIMITS |= {"sm_80": 166_912, "sm_86": 101_376, "sm_87": 166_912, "sm_89": 101_376, "sm_90": 232_448}
-LIMITS |= {"sm_100": 232_448, "sm_110": 232_448, "sm_120": 101_376, "sm_121": 101_376}
+LIMITS |= {"sm_100": 232_448, "sm_103": 232_448, "sm_110": 232_448, "sm_120": 101_376, "sm_121": 101_376}
 LIMITS |= {"gfx90a": 65_536, "gfx942": 65_536, "gfx950": 163_840, "gfx1100": 65_536}
 TENSOR_MEMORY_COLUMNS = 512
 ASCEND = os.environ.get("TREADLE_TEST_ASCEND")  # a folder from `pip install --target`, as its package is `triton` too
@@ -71,7 +71,7 @@ def test_with_the_shapes_of_real_models(target, part):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [100, 110, 120, 121])
+@pytest.mark.parametrize("capability", [100, 103, 110, 120, 121])
 def test_fp4_gets_the_block_scaled_instruction(capability):
     if not builtin.nvidia(capability).fp4:
         pytest.skip("this Triton cannot compile FP4 products for that card")

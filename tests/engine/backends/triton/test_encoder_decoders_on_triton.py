@@ -20,9 +20,10 @@ def test_a_batch_matches_transformers(tmp_path, case):
             assert_like_transformers(model, prompt, call.wait())
 
 
+@pytest.mark.usefixtures("bfloat16")
 def test_right_kernels_pass_the_self_check(tmp_path, case):
     save(tmp_path, case)
     ops, errors = comparing("triton")
-    run_model(ops, Checkpoint.open(tmp_path), EngineOptions(dtype="float16"))
+    run_model(ops, Checkpoint.open(tmp_path), EngineOptions(dtype="bfloat16" if case == "t5" else "float16"))
     assert 0 < max(errors.values()) < 0.7
     assert any("distance_bias" in name for name in errors) == (case == "t5")

@@ -63,6 +63,16 @@ def test_bfloat16_becomes_float16_with_a_notice_but_not_for_t5(tmp_path, family,
     assert ("runs in float16" in caplog.text) == (expected == "float16")
 
 
+@pytest.mark.parametrize(("capability", "expected"), [(70, "float32"), (75, "float32"), (80, "bfloat16")])
+def test_t5_never_computes_in_float16(tmp_path, capability, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5"}))
+    checkpoint, backend = Checkpoint("t5", tmp_path), TritonBackend(replace(builtin.nvidia(capability), device="meta"))
+    assert choose_dtype(checkpoint, backend, "auto", "float16") == expected
+    assert backend.buffer(1, 1).dtype == getattr(torch, expected)
+    with pytest.raises(ModelError, match="overflow float16"):
+        choose_dtype(checkpoint, backend, "float16", "float32")
+
+
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
 def test_pooling_models_stay_in_float32_unless_asked(tmp_path, family):
     save_model(tmp_path, family)
