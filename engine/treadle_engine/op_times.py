@@ -12,6 +12,7 @@ from treadle_engine.backends.base import Heads, Step
 from treadle_engine.backends.cpu import native
 from treadle_engine.backends.native import NativeBackend, PackedMatrix
 from treadle_engine.generation.engine import Engine
+from treadle_engine.models.eagle.model import ModelWithEagle
 from treadle_engine.models.inputs import InputBuffers, first_rows
 from treadle_engine.models.layers.base import ForwardContext, Workspace
 from treadle_engine.models.model import Model
@@ -56,7 +57,7 @@ class OpRecorder(NativeBackend):
             forms = [argument.form for argument in arguments if isinstance(argument, PackedMatrix)]
             top_k = arguments[5] if op == "moe" else 1
             for form in forms:
-                operations.append((form.number, 2 * rows * min(form.experts, top_k) * form.rows * form.inputs))
+                operations.append((form.native_number, 2 * rows * min(form.experts, top_k) * form.rows * form.inputs))
                 size += min(form.experts, rows * top_k) * form.rows * form.row_bytes
             kind += f" {forms[0].inputs} to {forms[0].rows}" if op == "linear" else ""
         elif op == "attention":
@@ -71,6 +72,8 @@ def measure_ops(engine: Engine) -> dict[str, list[OpTime]]:
     The steps have buffers and caches of their own. Every layer gets every row, and the head gets the last.
     """
     model = engine.model
+    if isinstance(model, ModelWithEagle):
+        raise ModelError("ops are not timed with an EAGLE head; leave draft_model unset")
     if type(model) is not Model or not isinstance(model.backend, NativeBackend):
         raise ModelError(
             "ops are timed only for a decoder on Treadle's own layers, in one process, on the native backend"

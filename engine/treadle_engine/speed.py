@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -33,9 +33,10 @@ class Speeds:
     batch: float  # 16 streams, once their prompts are read
 
 
-def measure_limits(number: str) -> HardwareLimits:
-    """Measure this CPU's memory bandwidth and arithmetic rate. `number` is the weights' format, such as "int8"."""
-    return HardwareLimits(measure_read_limit(), measure_multiply_limit(number))
+def measure_limits(count_by_number: Mapping[str, int]) -> HardwareLimits:
+    """Measure this CPU's memory bandwidth, and its arithmetic rate over so many weights of each native number."""
+    seconds = sum(count / measure_multiply_limit(number) for number, count in count_by_number.items())
+    return HardwareLimits(measure_read_limit(), sum(count_by_number.values()) / seconds)
 
 
 def measure_read_limit() -> float:
@@ -43,6 +44,8 @@ def measure_read_limit() -> float:
 
 
 def measure_multiply_limit(number: str) -> float:
+    if number == "fine":  # the kernels have no probe for it, and it takes the same byte products
+        number = "int8"
     return _best_rate(partial(native.multiply_in_cache, choose_isa(), native.Number[number]))
 
 

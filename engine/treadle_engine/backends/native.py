@@ -76,9 +76,7 @@ class NativeBackend:
         )
         if bias is not None:
             bias = packing.in_panels(bias[:, None], form).flatten()
-        number, coding = form.number, form.packed_coding or Coding("integer", 0, 0)
-        if form.packed_coding and number != "float32":  # what each panel is expanded to
-            number = "bfloat16" if coding.levels == "fp8" else "fine"
+        number, coding = form.native_number, form.packed_coding or Coding("integer", 0, 0)
         sizes = (form.experts, form.outputs, form.inputs, form.group)
         stored = (native.Levels[coding.levels], coding.bits, coding.group, coding.offsets, coding.superblocks)
         packed = PackedMatrix(native.Number[number], form.gated, *sizes, panels, input_scale, bias, stored, order)

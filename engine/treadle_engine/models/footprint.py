@@ -1,5 +1,6 @@
 """How large a decoder's matrices are, and how much of them one token uses."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Footprint(NamedTuple):
     count_per_prompt_token: int  # a prompt's tokens skip the head
     count_per_token: int
     bytes_per_token: int
+    count_by_number: Counter[str]  # the layers' parameters that one token uses, by `native_number`
 
 
 def footprint(layers: Sequence[MatrixFormat], head: Sequence[MatrixFormat], experts_per_token: int) -> Footprint:
@@ -33,4 +35,5 @@ def footprint(layers: Sequence[MatrixFormat], head: Sequence[MatrixFormat], expe
         count(layers, experts_per_token),
         count(everything, experts_per_token),
         size(experts_per_token),
+        sum((Counter({form.native_number: count([form], experts_per_token)}) for form in layers), Counter()),
     )

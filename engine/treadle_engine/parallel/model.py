@@ -143,7 +143,7 @@ class ShardedModel(Model):
         self.shard_infos: list[ShardInfo] = self.ranks.call("load", self._checkpoint, options, spec, self.backend.name)
         self._check_collectives()
         weights, pages, window_pages, states, windows, contexts, _, unread = zip(*self.shard_infos, strict=True)
-        self.weights = Footprint(*map(sum, zip(*weights, strict=True)))
+        self.weights = Footprint(*(sum(rest, first) for first, *rest in zip(*weights, strict=True)))
         self.page_bytes, self.window_page_bytes, self.state_bytes = sum(pages), sum(window_pages), sum(states)
         self.window, self.short_context = max(windows), max(contexts)
         self.dtype, self.quantization = loader.dtype, loader.quantization

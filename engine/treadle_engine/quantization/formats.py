@@ -103,6 +103,13 @@ class MatrixFormat:
         return self.coding
 
     @property
+    def native_number(self) -> str:
+        """What the native kernels multiply. They expand each panel of packed codes to it."""
+        if (coding := self.packed_coding) and self.number != "float32":
+            return "bfloat16" if coding.levels == "fp8" else "fine"
+        return self.number
+
+    @property
     def row_bytes(self) -> int:
         """What a row's codes or floats take, with its scales and offsets."""
         inputs = self.padded_inputs

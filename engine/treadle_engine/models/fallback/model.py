@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
@@ -64,7 +65,7 @@ class FallbackModel:
         for name, choices in CHOICES.items():
             if (value := getattr(options, name)) not in choices:
                 raise ModelError(
-                    f"{name}={value!r} does not apply to {checkpoint.name}, which runs through transformers"
+                    f"{name}={value!r} does not apply to {checkpoint.name}, which runs through transformers: {reason}"
                 )
         self.max_context = _context_length(source.config.get_text_config(decoder=True), options.max_context)
         self.backend = SamplingBackend(options)
@@ -90,7 +91,7 @@ class FallbackModel:
     def weights(self) -> Footprint:
         parameters = list(self._module.parameters())
         count, size = sum(weight.numel() for weight in parameters), sum(weight.nbytes for weight in parameters)
-        return Footprint(count, size, count, count, size)
+        return Footprint(count, size, count, count, size, Counter())
 
     def allocate(self, pages: int, window_pages: int | None = None, slots: int = 0) -> None:
         pass

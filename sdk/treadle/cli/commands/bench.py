@@ -31,7 +31,7 @@ def run(args: Namespace) -> int:
         notice(f"measuring {name}; other work on this machine lowers the figures")
         model = core.engine.model
         report = {"model": name, "weights": model.quantization or model.dtype, "backend": model.backend.name}
-        report |= _measure_layers(core.engine) if args.layers else _measure(core.engine, report["weights"])
+        report |= _measure_layers(core.engine) if args.layers else _measure(core.engine)
     if args.json:
         print(json.dumps(report))
     else:
@@ -40,11 +40,11 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _measure(engine: Engine, weight_format: str) -> dict[str, Any]:
+def _measure(engine: Engine) -> dict[str, Any]:
     model, speeds = engine.model, measure_speeds(engine)
     report: dict[str, Any] = {"tokens_per_second": asdict(speeds)}
     if model.backend.name == "native":  # the limits are measured by its kernels
-        limits, weights = measure_limits(weight_format), model.weights
+        limits, weights = measure_limits(model.weights.count_by_number), model.weights
         report["limits"] = {"bytes_per_second": limits.read, "operations_per_second": limits.multiply}
         report["share_of_limit"] = {
             "decode": speeds.decode * weights.bytes_per_token / limits.read,

@@ -3,11 +3,13 @@ import json
 
 import pytest
 
+from tests.engine.generation.speculation.eagle_heads import Head
 from tests.engine.models.test_families import CASES
+from tests.engine.weights.gguf.converting import converted, write
 from tests.tiny import tiny_checkpoint
 from treadle.cli import main
 from treadle.cli.commands import bench
-from treadle_engine import op_times
+from treadle_engine import op_times, speed
 from treadle_engine.speed import HardwareLimits, Speeds
 
 
@@ -30,12 +32,33 @@ def test_it_measures_a_model(folder, capsys):
 def test_shares_follow_from_the_models_size(folder, capsys, monkeypatch):
     name, model = folder
     monkeypatch.setattr(bench, "measure_speeds", lambda engine: Speeds(decode=10, prefill=100, batch=50))
-    monkeypatch.setattr(bench, "measure_limits", lambda number: HardwareLimits(read=1e9, multiply=2e9))
+    monkeypatch.setattr(bench, "measure_limits", lambda counts: HardwareLimits(read=1e9, multiply=2e9))
     assert main(["bench", "-m", name, "--json"]) == 0
     layers = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
     everything = layers + model.lm_head.weight.numel()
     expected = {"decode": 10 * 4 * everything / 1e9, "prefill": 100 * layers / 1e9, "batch": 50 * everything / 1e9}
     assert json.loads(capsys.readouterr().out)["share_of_limit"] == pytest.approx(expected, rel=0.1)
+
+
+def test_the_limit_of_mixed_formats_is_that_of_their_total_time(monkeypatch):
+    monkeypatch.setattr(speed, "measure_read_limit", lambda: 1e9)
+    monkeypatch.setattr(speed, "measure_multiply_limit", {"int8": 6e9, "float32": 1e9}.get)
+    assert speed.measure_limits({"int8": 300, "float32": 50}).multiply == pytest.approx(3.5e9)
+
+
+@pytest.mark.parametrize("mode", [[], ["--layers"]], ids=str)
+@pytest.mark.parametrize(("weights", "number"), [("int4", "fine"), ("fp8", "bfloat16"), ("Q5_0", "fine")])
+def test_codes_get_the_limit_of_the_number_that_is_multiplied(tmp_path, monkeypatch, mode, weights, number):
+    tiny_checkpoint(tmp_path)
+    model = [str(tmp_path), "--quantization", weights]
+    if weights == "Q5_0":
+        model = [str(write(tmp_path / "model.gguf", "llama", *converted(tmp_path, "llama"), kind=weights))]
+    measured, measure = set(), speed.measure_multiply_limit
+    for module in (speed, op_times):
+        monkeypatch.setattr(module, "measure_read_limit", lambda: 1e9)
+        monkeypatch.setattr(module, "measure_multiply_limit", lambda one: measured.add(one) or measure(one))
+    assert main(["bench", "-m", *model, "--dtype", "float16", "--max-context", "16", *mode]) == 0
+    assert number in measured
 
 
 @pytest.fixture
@@ -75,3 +98,9 @@ def test_layers_prints_a_table_for_every_kind_of_layer(tmp_path, capsys, fixed_c
 def test_layers_refuses_another_backend(folder, capsys):
     assert main(["bench", "-m", folder[0], "--layers", "--backend", "reference"]) != 0
     assert "on the native backend" in capsys.readouterr().err
+
+
+def test_layers_refuses_an_eagle_head_by_name(tmp_path, capsys):
+    Head(tmp_path, "authors", tiny_checkpoint(tmp_path / "model"))
+    assert main(["bench", "-m", str(tmp_path / "model"), "--layers", "--draft-model", str(tmp_path)]) != 0
+    assert "EAGLE head; leave draft" in capsys.readouterr().err
