@@ -56,8 +56,8 @@ def with_platform_defaults(options: EngineOptions) -> EngineOptions:
     step_tokens, max_sequences = options.step_tokens, options.max_sequences
     return replace(
         options,
-        step_tokens=platform.step_tokens if isinstance(step_tokens, Default) else step_tokens,
-        max_sequences=platform.max_sequences if isinstance(max_sequences, Default) else max_sequences,
+        step_tokens=Default(platform.step_tokens) if isinstance(step_tokens, Default) else step_tokens,
+        max_sequences=Default(platform.max_sequences) if isinstance(max_sequences, Default) else max_sequences,
     )
 
 
@@ -152,7 +152,8 @@ def _load_fallback(
     from treadle_engine.models.fallback.model import MAX_SEQUENCES, FallbackModel
 
     if options.draft_model is not None or options.speculation not in ("auto", "off"):
-        raise ModelError(f"speculation does not apply to {checkpoint.name}, which runs through transformers")
+        name = "speculation" if options.draft_model is None else "draft_model"
+        raise ModelError(f"{name} does not apply to {checkpoint.name}, which runs through transformers: {reason}")
     model = FallbackModel(checkpoint, options, reason, busy_threads)
     context = model.max_context
     limits = RequestLimits(model.vocab_size, context, context, tokenizer is not None, model.has_encoder)

@@ -15,7 +15,7 @@ from treadle_engine.models.families import decoder_spec
 from treadle_engine.models.inputs import InputBuffers
 from treadle_engine.models.layers.feed_forward import Moe
 from treadle_engine.models.passes import Embeddings, RecordedPasses
-from treadle_engine.models.spec import DecoderSpec
+from treadle_engine.models.spec import DecoderSpec, StatefulSpec
 from treadle_engine.models.towers import Encoding, MediaTensors, load_tower
 from treadle_engine.options import EngineOptions
 from treadle_engine.scheduling.pages import pages_for
@@ -62,6 +62,10 @@ class Model:
         self.max_context = spec.max_context if options.max_context is None else options.max_context
         if not 2 <= self.max_context <= spec.max_context:
             raise ModelError(f"max_context must be from 2 to this model's {spec.max_context}, not {self.max_context!r}")
+        # A draft model shares the options, and either of the two may have a KV cache.
+        has_kv_cache = options.draft_model or not all(isinstance(layer.mixer, StatefulSpec) for layer in spec.layers)
+        if options.kv_dtype != "auto" and not has_kv_cache:
+            raise ModelError("kv_dtype does not apply to this model, whose layers are all recurrent, with no KV cache")
         self.vocab_size, self.width, self._options = spec.vocabulary, spec.width, options
         self.bidirectional_media = spec.bidirectional_media
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.models.test_families import CASES, TOKENS, load, our_logprobs, their_logprobs
 from tests.tiny import tiny_checkpoint
+from treadle import LLM, ModelError
 from treadle_engine.models.config import Config, Unsupported
 from treadle_engine.models.families import decoder_spec
 
@@ -40,3 +41,49 @@ def test_mpt_honours_alibi_bias_max(tmp_path):
 def test_a_variant_that_our_layers_lack_is_named(kind, changes, key):
     with pytest.raises(Unsupported, match=key):
         decoder_spec(Config({"model_type": kind, "d_model": 8} | changes))
+
+
+def change_config(folder, changes):
+    config = json.loads((file := folder / "config.json").read_text())
+    file.write_text(json.dumps(config | changes))
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"attn_config": {"sliding_window_size": 8}}, "sliding_window_size"),
+        ({"attn_config": {"rope": True}}, "rope"),
+        ({"attn_config": {"attn_logit_softcapping": 1.0}}, "attn_logit_softcapping"),
+        ({"attn_config": {"attn_temperature_tuning": {"attn_scale": 0.1}}}, "attn_temperature_tuning"),
+        ({"attn_config": {"alibi": False, "clip_qkv": 6}}, "alibi"),
+        ({"ffn_config": {"ffn_act_fn": {"name": "relu"}}}, "ffn_act_fn"),
+        ({"ffn_config": {"ffn_type": "mptglu"}}, "ffn_type"),
+        ({"final_logit_softcapping": 2.0}, "final_logit_softcapping"),
+        ({"block_overrides": {"order": [{"name": "default"}]}}, "block_overrides"),
+        ({"norm_eps": 1e-3}, "norm_eps"),
+    ],
+)
+def test_what_transformers_would_ignore_too_is_refused(tmp_path, changes, key, fallback):
+    tiny_checkpoint(tmp_path, "mpt")
+    change_config(tmp_path, changes)
+    with pytest.raises(ModelError, match=f"mpt with .*{key}"):
+        LLM(tmp_path, fallback=fallback)
+
+
+@pytest.mark.parametrize("clip_qkv", [None, 6.0])
+def test_mpt_loads_with_the_defaults_of_llm_foundry(tmp_path, clip_qkv):
+    tiny_checkpoint(tmp_path, "mpt")
+    attention = {"alibi": True, "clip_qkv": clip_qkv, "rope": False, "sliding_window_size": -1, "fused_qkv": True}
+    attention |= {"attn_temperature_tuning": {"floor_scale": 8192, "attn_scale": 0.0}}
+    ffn = {"ffn_type": "mptmlp", "fc_type": "torch", "ffn_act_fn": {"name": "gelu", "approximate": "none"}}
+    change_config(tmp_path, {"attn_config": attention, "ffn_config": ffn, "norm_eps": 1e-5, "attention_bias": None})
+    with LLM(tmp_path) as llm:
+        assert llm.info.fallback == bool(clip_qkv)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_mpt_honours_tie_word_embeddings_and_ffn_hidden_size(tmp_path, tied):
+    theirs = tiny_checkpoint(tmp_path, "mpt", tie_word_embeddings=tied)
+    change_config(tmp_path, {"expansion_ratio": 1, "ffn_config": {"ffn_hidden_size": 4 * theirs.config.d_model}})
+    assert (our_logprobs(load(tmp_path), TOKENS) - their_logprobs(theirs, TOKENS)).abs().max() < 1e-3

@@ -233,3 +233,11 @@ def test_int8_stays_close(tiny):
     with load(tiny[1]) as exact, load(tiny[1], quantization="int8", kv_dtype="int8") as rounded:
         expected, found = (ask(engine, prompts(30)[0], max_tokens=1, logprobs=1) for engine in (exact, rounded))
     assert found.logprobs[0].logprob == pytest.approx(expected.logprobs[0].logprob, abs=0.2)
+
+
+def test_step_tokens_grows_only_if_it_was_not_given(tmp_path):
+    save(tmp_path, "t5")
+    with LLM(tmp_path, max_context=1024) as llm:
+        assert llm.generate(prompts(700)[0], max_tokens=1, ignore_eos=True).token_ids
+    with pytest.raises(ModelError, match="step_tokens must be at least 1024"):
+        LLM(tmp_path, max_context=1024, step_tokens=512)

@@ -156,3 +156,11 @@ def test_the_defaults_are_the_published_model():
 def test_what_cannot_be_honoured_is_refused_by_name(change):
     with pytest.raises(ModelError, match=next(iter(change))):
         decoder_spec(Config(CONFIG | change))
+
+
+@pytest.mark.parametrize("options", [{}, {"speculation": "lookup"}], ids=str)
+@pytest.mark.parametrize("change", [{"gegelu_limit": 10}, {"blocksparse_block_size": 24}], ids=str)
+def test_the_name_reaches_the_user(tmp_path, change, options):
+    phi3_small_checkpoint(tmp_path, auto_map={"AutoConfig": "configuration_phi3_small.Phi3SmallConfig"}, **change)
+    with pytest.raises(ModelError, match=next(iter(change))):
+        LLM(tmp_path, **options)

@@ -35,6 +35,12 @@ def test_an_encoder_refuses_options_for_a_kv_cache(folders, name, value):
         LLM(folders["pooling"], **{name: value})
 
 
+def test_a_model_with_only_recurrent_layers_refuses_kv_dtype(tmp_path):
+    tiny_checkpoint(tmp_path, "mamba")
+    with pytest.raises(ModelError, match="kv_dtype does not apply"):
+        LLM(tmp_path, kv_dtype="int8")
+
+
 @pytest.mark.parametrize("described", [None, {"quant_method": "modelopt"}, {"quant_method": "unheard-of"}], ids=str)
 @pytest.mark.parametrize("suffix", ["_scale", "_scale_inv"])
 def test_the_fallback_does_not_take_codes_for_weights(tmp_path, described, suffix):

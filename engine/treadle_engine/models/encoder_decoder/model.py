@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle_engine.backends.select import choose_platform
 from treadle_engine.models.config import Config
 from treadle_engine.models.encoder_decoder.families import EncoderDecoderSpec
 from treadle_engine.models.encoder_decoder.passes import DecoderPass, EncoderPass
@@ -21,7 +20,7 @@ from treadle_engine.models.footprint import footprint
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.model import open_backend
 from treadle_engine.models.passes import Embeddings
-from treadle_engine.options import EngineOptions
+from treadle_engine.options import Default, EngineOptions
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
@@ -49,7 +48,7 @@ class EncoderDecoderModel:
         self.longest_prompt = pages_for(self.context) * PAGE_TOKENS  # with its padding
         self.max_context = self.longest_prompt + self.context  # of a whole sequence
         self.step_tokens = options.step_tokens
-        if options.step_tokens == choose_platform(options.backend, options.device).step_tokens:  # the default
+        if isinstance(options.step_tokens, Default):
             self.step_tokens = max(options.step_tokens, self.longest_prompt + options.max_sequences)
         elif options.step_tokens < self.longest_prompt:
             raise ModelError(

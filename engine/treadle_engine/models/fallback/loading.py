@@ -14,6 +14,7 @@ import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from treadle_engine.models.config import Config
+from treadle_engine.models.families.alibi import refuse_mpt_variants
 from treadle_engine.options import EngineOptions
 from treadle_engine.progress import ProgressBar
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -47,8 +48,12 @@ class FallbackSource:
             and str(checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING
         ):
             if remote:
-                raise ModelError(f"{checkpoint.name} runs only by its own code; allow that with trust_remote_code=True")
+                raise ModelError(
+                    f"{reason}, so {checkpoint.name} runs only by its own code; allow that with trust_remote_code=True"
+                )
             raise ModelError(f"{reason}, and transformers {transformers.__version__} does not know it either")
+        if checkpoint.config.get("model_type") == "mpt" and not (remote and self._trusted):
+            refuse_mpt_variants(Config(checkpoint.config))
         self.config = self.load(transformers.AutoConfig)
         known = {
             VISION_LANGUAGE: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,

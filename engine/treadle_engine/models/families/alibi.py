@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 
 from treadle_engine.backends.base import Heads
 from treadle_engine.models.config import Config, Unsupported
@@ -32,14 +33,27 @@ MPT_NAMES = {
     "mlp": "ffn",
     "norm": "norm_f",
 }
-# The only value that is supported for each of these keys of MPT's config, and of its `attn_config`.
-MPT_FIXED = {"no_bias": True, "logit_scale": None}
-MPT_ATTENTION_FIXED = {
-    "alibi": True,
-    "attn_type": "multihead_attention",
-    "clip_qkv": None,
-    "prefix_lm": False,
-    "qk_ln": False,
+# The only value that is supported for each of these keys of llm-foundry's. transformers ignores them all.
+MPT_FIXED = {
+    "attention_bias": False,
+    "block_overrides": None,
+    "final_logit_softcapping": None,
+    "logit_scale": None,
+    "no_bias": True,
+    "norm_eps": 1e-5,
+    "attn_config.alibi": True,
+    "attn_config.attn_logit_softcapping": None,
+    "attn_config.attn_temperature_tuning.attn_scale": 0,
+    "attn_config.attn_type": "multihead_attention",
+    "attn_config.fused_qkv": True,
+    "attn_config.prefix_lm": False,
+    "attn_config.qk_gn": False,
+    "attn_config.qk_ln": False,
+    "attn_config.rope": False,
+    "attn_config.sliding_window_size": -1,
+    "ffn_config.ffn_act_fn.approximate": "none",
+    "ffn_config.ffn_act_fn.name": "gelu",
+    "ffn_config.ffn_type": "mptmlp",
 }
 
 
@@ -57,15 +71,21 @@ def bloom(config: Config) -> DecoderSpec:
 def mpt(config: Config) -> DecoderSpec:
     """transformers ignores `alibi_bias_max`, but the checkpoints that set it were trained with it."""
     width, attention = config.size("d_model"), config.section("attn_config")
-    _require("mpt", config, MPT_FIXED)
-    _require("mpt", attention, MPT_ATTENTION_FIXED)
-    if "rms" in str(config.get("norm_type")):
-        raise Unsupported("norm_type in config.json must be a LayerNorm")
-    mlp = MlpSpec(int(config.number("expansion_ratio", 4) * width), "gelu", gated=False)
+    refuse_mpt_variants(config)
+    _require("mpt", config, {"attn_config.clip_qkv": None})
+    inner = config.section("ffn_config").size("ffn_hidden_size", int(config.number("expansion_ratio", 4) * width))
+    mlp = MlpSpec(inner, "gelu", gated=False)
     spec = _decoder(config, width, "n_heads", "n_layers", config.size("max_seq_len", 2048, most=1 << 30), mlp)
     if attention.get("softmax_scale") is not None:
         spec = with_mixers(spec, scale=attention.number("softmax_scale"))
     return replace(with_mixers(spec, alibi=attention.number("alibi_bias_max", 8)), names=MPT_NAMES)
+
+
+def refuse_mpt_variants(config: Config) -> None:
+    """Raises `Unsupported` for what only the checkpoint's own code computes, and neither we nor transformers."""
+    _require("mpt", config, MPT_FIXED)
+    if "rms" in str(config.get("norm_type")):
+        raise Unsupported("norm_type in config.json must be a LayerNorm")
 
 
 def _decoder(config: Config, width: int, heads_key: str, layers_key: str, context: int, mlp: MlpSpec) -> DecoderSpec:
@@ -85,6 +105,7 @@ def _decoder(config: Config, width: int, heads_key: str, layers_key: str, contex
 
 
 def _require(kind: str, config: Config, supported: Mapping[str, object]) -> None:
-    for key, value in supported.items():
-        if config.get(key, value) != value:
-            raise Unsupported(f"{kind} with {key}={config.get(key)!r:.40} is not supported")
+    for path, value in supported.items():
+        *sections, key = path.split(".")
+        if (found := reduce(Config.section, sections, config).get(key, value)) != value:
+            raise Unsupported(f"{kind} with {path}={found!r:.40} is not supported")
