@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +22,7 @@ from treadle_engine.weights.safetensors.published import SafetensorsSource
 from treadle_engine.weights.source import RawRows, StoredMatrix, WeightSource
 from treadle_engine.weights.store import PackStore
 from treadle_types.errors import ModelError
+from treadle_types.system.freed_memory import release_freed_memory
 
 LARGE_TABLE_BYTES = 32 << 20  # a smaller table is simply kept in memory
 
@@ -264,8 +264,7 @@ class WeightLoader:
         """Closes the files, and returns the names of the weights that were neither read nor skipped."""
         unread = [name for name in self._source.finish() if not name.startswith(self._skipped)]
         write_listing(self._listing, self._store.fetched)
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # or glibc keeps what packing used
-            trim(0)
+        release_freed_memory()  # what packing used
         return unread
 
     def _stored(self, rows: Rows) -> StoredMatrix:

@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import replace
 
 import PIL.Image
@@ -17,11 +19,13 @@ from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.io.memo import ContentCache
 from treadle_types.errors import MediaError
+from treadle_types.system.freed_memory import release_freed_memory
 
 WHOLE_PAGE = 0.0, 0.0, 1.0, 1.0
 RULE = re.compile(r"[-_=.·…—–~]{4,}")  # a line that is printed with characters
 MAX_BLANK_CONTRAST = 8  # levels of grey between the lightest and the darkest pixel
 MIN_REGION_SCORE = 0.5  # a reader finds doubtful letters in any logo or photo
+LARGE_PIXELS = 10_000_000  # 40 MB when decoded
 
 UNREAD_PAGE = "page {pages} of {name} is a scan or picture, which cannot be read without a reader"
 UNREAD_PICTURES = "{name} has pictures on page {pages}, which cannot be read without a reader"
@@ -30,6 +34,8 @@ OLD_OCR = "{name} is a scan on page {pages}; the OCR text that came with it is u
 NO_WORDS = "no words were found on page {pages} of {name}"
 DAMAGED_PICTURE = "{name} has a damaged picture on page {pages}"
 UNDECODED = "{name} has a font on page {pages} that does not name its letters, and its text could not be read"
+
+_large_picture_lock = threading.Lock()
 
 
 def read_pages(
@@ -70,7 +76,7 @@ class _DocumentReader:
         self._load_reader, self._cancelled = reader, cancelled
         self._reader: PageReader | None = None
         self._recognized = ContentCache(8 << 20)  # by pixels, since a letterhead is on every page
-        self._picture_texts: dict[tuple[str, int], str] = {}  # by file and frame, since a logo is on every slide
+        self._picture_texts: dict[tuple[str, int], str | None] = {}  # by file and frame, since logos repeat
         self.problems: defaultdict[str, list[int]] = defaultdict(list)  # the pages that each notice is about
         self.notices: list[str] = []  # the reader's own
 
@@ -95,15 +101,18 @@ class _DocumentReader:
             self.problems[UNREAD_PICTURES].append(number)
             return ""
         if (key := (picture.content.digest, picture.frame)) not in self._picture_texts:
-            try:
-                image = picture.decode()
-            except MediaError:
-                self.problems[DAMAGED_PICTURE].append(number)
-                return ""
-            self._picture_texts[key] = self._laid_out(image)
-        return self._picture_texts[key]
+            with self._memory_for(picture):
+                self._picture_texts[key] = self._laid_out(picture)
+        if (text := self._picture_texts[key]) is None:
+            self.problems[DAMAGED_PICTURE].append(number)
+        return text or ""
 
-    def _laid_out(self, image: PIL.Image.Image) -> str:
+    def _laid_out(self, picture: Picture) -> str | None:
+        """None if the picture is damaged."""
+        try:
+            image = picture.decode()
+        except MediaError:
+            return None
         if not (found := self._recognize(image)):
             return ""
         words = PageWords([word for word in _placed(found, WHOLE_PAGE) if not _is_doubtful(word)])
@@ -122,7 +131,8 @@ class _DocumentReader:
             return PageText(number, *words.laid_out(*size, skew))
 
         is_whole = page is None or page.needs_whole_reading
-        found = list(self._recognitions(picture))
+        with self._memory_for(picture):
+            found = list(self._recognitions(picture))
         written = BoxIndex((word.box, word.text) for word in words.words + words.lost)
         recognized = (word for box, recognition in found for word in _placed(recognition, box))
         new = [word for word in recognized if not _is_in_text_layer(word, written)]
@@ -165,6 +175,17 @@ class _DocumentReader:
                 self._recognized.put(key, recognition, 300 * len(recognition.words))
             self.notices += recognition.notices
         return recognition
+
+    @contextmanager
+    def _memory_for(self, picture: Picture) -> Iterator[None]:
+        """Lets threads decode and read one large picture at a time. Small ones do not wait for it to decode."""
+        if picture.width * picture.height < LARGE_PIXELS:
+            yield
+            return
+        with _large_picture_lock:
+            self._check_cancelled()
+            yield
+            release_freed_memory()
 
     def _check_cancelled(self) -> None:
         if self._cancelled():

@@ -41,6 +41,7 @@ SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag and its flags
 RESOLUTIONS = 282, 283  # TIFF tags
 FAST_DECODE_MIN_PIXELS = 4_000_000  # a smaller picture gains little, so it keeps transformers' exact values
 SIZE_TOLERANCE = 0.95  # of the requested size: half a phone's 4,032 pixels is just short of the usual 2,048
+STRIP_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,13 @@ class Picture:
         shrink = 1.0
         if at_least and self.width * self.height > FAST_DECODE_MIN_PIXELS:
             shrink = min(self.width / at_least[0], self.height / at_least[1]) / SIZE_TOLERANCE
-        (pixels,) = run_decoder(
+        pieces = run_decoder(
             self.policy, self.content.name, _decode_pixels, self.content, self.frame, max(int(shrink), 1)
         )
-        return PIL.Image.fromarray(pixels)
+        image = PIL.Image.new("RGB", next(pieces), None)
+        for index, strip in enumerate(pieces):
+            image.paste(PIL.Image.fromarray(strip), (0, index * STRIP_ROWS))
+        return image
 
 
 def picture_format(data: bytes) -> str | None:
@@ -94,7 +98,8 @@ def open_image(content: Content) -> Iterator[PIL.Image.Image]:
         raise MediaError(f"{content.name} is a damaged or truncated {kind} file: {one_line(error)}") from error
 
 
-def _decode_pixels(content: Content, frame: int, shrink: int) -> Iterator[NDArray[Any]]:
+def _decode_pixels(content: Content, frame: int, shrink: int) -> Iterator[Size | NDArray[Any]]:
+    """Yields the size, and then the rows in strips, since an array of them all would take two more copies."""
     with open_image(content) as image:
         if frame != image.tell():
             image.seek(frame)
@@ -109,7 +114,10 @@ def _decode_pixels(content: Content, frame: int, shrink: int) -> Iterator[NDArra
         if is_fax:
             upright = upright.resize((upright.width, 2 * upright.height), PIL.Image.Resampling.NEAREST)
         # Averaging is coarser than the resize that follows, so it leaves that a factor of two.
-        yield np.asarray(upright.reduce(shrink // 2) if shrink >= 4 else upright)
+        upright = upright.reduce(shrink // 2) if shrink >= 4 else upright
+        yield upright.size
+        for top in range(0, upright.height, STRIP_ROWS):
+            yield np.asarray(upright.crop((0, top, upright.width, min(top + STRIP_ROWS, upright.height))))
 
 
 def _read_sizes(content: Content, policy: MediaPolicy) -> Iterator[tuple[int, int, int]]:

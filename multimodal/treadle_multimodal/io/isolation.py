@@ -20,6 +20,7 @@ import numpy as np
 from treadle_multimodal.io.policy import MediaPolicy, one_line
 from treadle_types.errors import MediaError
 from treadle_types.system.children import Child, take_stdout
+from treadle_types.system.freed_memory import release_freed_memory
 
 MAX_IDLE_WORKERS = 4
 START_SECONDS = 60.0
@@ -129,3 +130,4 @@ def serve() -> None:
     with contextlib.suppress(EOFError):
         while True:
             _handle_call(answers, *pickle.load(sys.stdin.buffer))
+            release_freed_memory()  # it may now be idle for long

@@ -4,12 +4,11 @@ Everything here runs on the event loop, except loading and closing, which run on
 """
 
 import asyncio
-import ctypes
 import gc
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from treadle.server.http.errors import HttpError
@@ -20,6 +19,7 @@ from treadle.server.registry.served_model import ServedModel, served_model
 from treadle.server.settings import Settings
 from treadle.types.job import Core, ModelKind
 from treadle_types.errors import OverloadedError, ServerError, TreadleError
+from treadle_types.system.freed_memory import release_freed_memory
 
 EVICTION_WAIT_SECONDS = 120.0  # how long a load waits for the requests of the models that it evicts
 
@@ -195,5 +195,4 @@ class ModelRegistry:
 def _free(cores: list[Core]) -> None:
     cores.pop().close()
     gc.collect()
-    with suppress(AttributeError):  # glibc keeps freed memory unless it is asked
-        ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()

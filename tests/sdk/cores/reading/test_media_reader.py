@@ -1,5 +1,6 @@
 """Reading an item into words with no language model."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,8 @@ from treadle.cores.reading import MediaReader, media_reader
 from treadle.cores.reading.readers import LazyReader
 from treadle.cores.reading.transcripts import timed_lines
 from treadle.testing import Scripted
-from treadle_multimodal import MediaPolicy
+from treadle_multimodal import MediaPolicy, Picture
+from treadle_multimodal.document import reading
 
 PICTURE = saved(printed("A"))
 
@@ -76,6 +78,31 @@ def test_threads_share_their_work_and_read_one_page_at_a_time(reader, counting):
         counting.may_finish.set()
     assert len({result.result().contents.text for result in results}) == counting.pages == 3
     assert counting.most_at_work == 1
+
+
+def test_large_pictures_wait_undecoded_and_small_ones_do_not_wait_for_them(reader, counting, monkeypatch):
+    large = [saved(printed(text).resize((900, 900))) for text in "ABC"]
+    monkeypatch.setattr(reading, "LARGE_PIXELS", 900 * 900)
+    pages_read_before, decode = [], Picture.decode
+    small_is_decoded = threading.Event()
+
+    def noting(picture):
+        if picture.width == 900:
+            pages_read_before.append(counting.pages - counting.at_work)
+        else:
+            small_is_decoded.set()
+        return decode(picture)
+
+    monkeypatch.setattr(Picture, "decode", noting)
+    counting.may_finish.clear()
+    with ThreadPoolExecutor(4) as pool:
+        results = [pool.submit(reader.read, Image(data)) for data in large]
+        assert counting.started.wait(20)
+        results.append(pool.submit(reader.read, Image(saved(printed("D").resize((300, 300))))))
+        assert small_is_decoded.wait(20) and pages_read_before == [0]
+        counting.may_finish.set()
+    assert all(result.result().contents.text for result in results)
+    assert len(set(pages_read_before)) == 3
 
 
 def test_cancelling_stops_between_pages_and_remembers_nothing(reader, counting):

@@ -112,14 +112,14 @@ def test_scans_hold_up_no_other_request_and_count_as_waiting(model, counting):
     assert counting.pages == 1
 
 
-def test_only_a_chosen_reader_changes_the_identity(model, core, reader_folder, monkeypatch):
+def test_only_a_chosen_reader_changes_the_identity(model, reader_folder, monkeypatch):
     def identity(**options):
         with closing(open_core(model, **options)) as opened:
             return opened.identity
 
     monkeypatch.delenv("TREADLE_READER", raising=False)
     default = identity()
-    assert len({default, identity(reader="none"), core.identity}) == 3 and "reader" not in default
+    assert len({default, identity(reader="none"), identity(reader=str(reader_folder))}) == 3 and "reader" not in default
     monkeypatch.setenv("TREADLE_READER", str(reader_folder))
     assert identity(reader="auto") == identity(reader=str(reader_folder)) == default
 
