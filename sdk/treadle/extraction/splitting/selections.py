@@ -16,6 +16,9 @@ from treadle.extraction.splitting.boundaries import PageGroup, find_documents, s
 from treadle.types.request import Turn
 from treadle_types.media import Document, Media
 
+# The names that ZUGFeRD, Factur-X and Order-X give to the XML in which a PDF repeats its own pages.
+_HYBRID_XML_NAMES = {"factur-x.xml", "zugferd-invoice.xml", "xrechnung.xml", "order-x.xml"}
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -42,14 +45,19 @@ def split_input(whole: Selection, each: str, asker: Asker) -> Generator[Wait, No
         if text.contents is None or not text.contents.pages:
             selections.append(_with_file(whole, item, item, text))
             continue
+        repeats = _hybrid_xml_files(text.contents.pages)
+        own_pages = [page for page in text.contents.pages if page.attachment not in repeats.values()]
         if each == "page":
-            groups = [PageGroup([page], []) for page in text.contents.pages]
+            groups = [PageGroup([page], []) for page in own_pages]
         else:
-            groups = yield from find_documents(text.contents.pages, asker)
+            groups = yield from find_documents(own_pages, asker)
         holders = {page.attachment.rpartition("/")[0] for page in text.contents.pages if page.attachment}
         for pages, doubts in groups:
             is_alone = (pages[0].attachment or "") not in holders
             shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, pages, is_alone)
+            if xml := repeats.get(pages[0].attachment or ""):
+                notice = f"{xml} repeats the pages of its PDF, so it has no record of its own"
+                narrowed = replace(narrowed, notices=[*narrowed.notices, notice])
             place = {"pages": _page_ranges(pages), "attachment": pages[0].attachment, "doubts": doubts}
             selections.append(_with_file(whole, item, shown, narrowed, **place))
     return selections or [whole]
@@ -62,6 +70,13 @@ def flag_several_documents(record: Record, whole: Selection) -> None:
         if len(pages) > 1 and (page := second_document(pages, _labels_of_number(record, pages))):
             reason = f"{text.name} seems to hold several documents, as another begins at {page_name(page)}"
             record.flag("", f"{reason}; for a record of each, use --each document or extract_each")
+
+
+def _hybrid_xml_files(pages: Sequence[PageText]) -> dict[str, str]:
+    """Each e-invoice's XML by the path of its PDF. In a mail or an archive, such a file is a document of its own."""
+    pdfs = {page.attachment or "" for page in pages if page.words}  # only a PDF has both boxes and attachments
+    paths = ((path, *path.rpartition("/")) for page in pages if (path := page.attachment))
+    return {holder: path for path, holder, _, name in paths if holder in pdfs and name.lower() in _HYBRID_XML_NAMES}
 
 
 def _labels_of_number(record: Record, pages: Sequence[PageText]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import treadle
+from tests.multimodal.containers import with_attachments, zipped
 from tests.multimodal.samples import pdf
 from tests.sdk.extraction.scripts import Answering, prompt_of, record_of
 from treadle import LLM, AsyncLLM, Document, ModelError, OutputError, RequestError
@@ -92,3 +93,14 @@ def test_the_files_of_a_mail_and_an_archive(sees):
     assert [[page.attachment for page in treadle.read(item).pages] for item in shown] == [["invoice.pdf"]] * sees
     assert len(LLM(model).extract_each(AWKWARD / "two.zip", schema=SCHEMA)) == 2
     assert "--each document" in LLM(model).extract(AWKWARD / "two.zip", schema=SCHEMA).review[""]
+
+
+@pytest.mark.parametrize("each", ["document", "page"])
+def test_an_e_invoice_is_one_record_and_its_xml_alone_is_one_too(each):
+    xml = b"<Invoice><Total>10.00</Total></Invoice>"
+    hybrid = with_attachments(pdf("Total 10.00"), [("ZUGFeRD-invoice.xml", xml)])
+    llm = LLM(Answering(lambda document, _: {"total": "10.00"}))
+    (record,) = llm.extract_each(Document(hybrid), schema=SCHEMA, each=each)
+    assert record.attachment is None and "ZUGFeRD-invoice.xml repeats the pages of its PDF" in record.notices[0]
+    records = llm.extract_each(Document(zipped({"a.pdf": hybrid, "xrechnung.xml": xml})), schema=SCHEMA, each=each)
+    assert [(it.attachment, len(it.notices)) for it in records] == [("a.pdf", 1), ("xrechnung.xml", 0)]
