@@ -14,7 +14,7 @@ from treadle.extraction.grounding.grounder import Grounded, Grounder
 from treadle.extraction.prompting.prompts import field_line
 from treadle.extraction.schema.fields import Field, ListField, ObjectField, ScalarField, UnionField, UntypedField
 from treadle.extraction.schema.pointers import KeyPath
-from treadle.extraction.schema.roles import Role, is_buyers, role_of
+from treadle.extraction.schema.roles import Purpose, Role, is_buyers, purpose_of, role_of
 from treadle.extraction.sources import Span
 from treadle.structured.validation import json_reader, schema_text
 
@@ -53,6 +53,10 @@ class Leaf:
     @property
     def role(self) -> Role | None:
         return None if self.is_in_list else role_of(self.name, self.field.description)
+
+    @property
+    def purpose(self) -> Purpose | None:
+        return None if self.is_in_list else purpose_of(self.name, self.field.description, self.field.kind)
 
     @property
     def is_buyers(self) -> bool:

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.extraction.checks.payments import possible_payments
+from treadle.extraction.checks.purposes import PurposeChecker
 from treadle.extraction.grounding.grounder import Grounded, Grounder
 from treadle.extraction.grounding.parties import other_name
 from treadle.extraction.prompting import prompts
@@ -29,6 +30,7 @@ class Checker:
 
     def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
         self._asker, self._grounder, self._judged, self.can_ask = asker, grounder, judged, can_ask
+        self._purposes = PurposeChecker(asker, grounder)
 
     def settle(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """Asks the model again where that may help, and gives the leaf a value that its field allows."""
@@ -36,6 +38,8 @@ class Checker:
         if leaf.field.kind == "choice":
             if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
                 yield from self._ask_under_own_schema(leaf)  # no part of a long document made the choice
+        elif self.can_ask and (yield from self._purposes.settle(leaf)):
+            yield from self._settle_missing(leaf)
         else:
             if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
                 yield from self._ask_if_judged(leaf)

@@ -96,6 +96,14 @@ class Asker:
         reply = yield from self._choose(prompts.KIND_OF_AMOUNT.format(label), kinds)
         return not reply.error and reply.text == "change"
 
+    def meaning(self, kind: str, label: str) -> Generator[Wait, None, tuple[str, float]]:
+        """Which of `LABEL_MEANINGS` the label beside a "number" or a "date" has, and the probability of that."""
+        with suppress(ContextLengthError):
+            reply = yield from self._choose(prompts.label_question(kind, label), list(prompts.LABEL_MEANINGS[kind]))
+            if not reply.error:
+                return reply.text, reply.confidence[""]
+        return "other", 0.0
+
     def begins_document(self, first: str, previous: str, page: str) -> Generator[Wait, None, float]:
         """The probability that a page begins another document than that of the `first` and `previous` pages."""
         question = prompts.FIRST_OR_LATER_PAGE.format(first[:PAGE_EDGE], previous[-PAGE_EDGE:], page[: 2 * PAGE_EDGE])

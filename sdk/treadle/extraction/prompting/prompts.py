@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from treadle.extraction.schema.fields import Field, ListField, ObjectField, ScalarField, UnionField
+from treadle.extraction.schema.roles import purpose_of
 
 INSTRUCTIONS = (
     "You fill in a form from a document, as JSON.\n"
@@ -32,6 +33,30 @@ COPIED_FIELD = "surname"  # the first example above
 
 KIND_OF_AMOUNT = """A till receipt prints this label beside an amount, perhaps in another language or misspelt: "{}"
 Does it mean the change that the customer got back, a tax, a discount, a payment, or a total? Answer with one word."""
+
+# What the label beside an amount or a date may mean.
+LABEL_MEANINGS = {
+    "number": {
+        "tax": 'the tax itself ("VAT", "Total moms", "BTW 21%")',
+        "discount": 'a reduction or saving ("Sconto", "Korting")',
+        "shipping": 'postage, freight or delivery ("Spedizione")',
+        "tip": "a gratuity",
+        "fee": "a charge for something else",
+        "subtotal": 'the sum before tax ("Total excl. VAT", "Imponibile")',
+        "total": 'the final sum ("Total incl. VAT", "Totale")',
+        "payment": "cash or a card",
+        "change": "money handed back",
+        "other": "a product, or anything else",
+    },
+    "date": {
+        "issue": 'when the document was written ("Date", "Data fattura", "Fakturadatum")',
+        "due": 'a deadline, or by when to pay ("Pay by", "Payable within 14 days, until", "Scadenza", "Förfallodatum")',
+        "delivery": 'when goods were sent or delivered, or a service was done ("Dispatched", "Date of service")',
+        "order": "when it was ordered",
+        "period": "a span of time that is billed",
+        "other": "anything else",
+    },
+}
 
 PART_NOTE = "This is one part of a longer document. Give all that this part has, and null or [] for what it has not.\n"
 
@@ -67,9 +92,21 @@ def field_line(name: str, description: str) -> str:
 
 def form_question(root: Field) -> str:
     """The fields to fill in, a line for each."""
-    lines = _field_lines(root) or [f"- {field_line('the answer', root.description)}"]
+    lines = _field_lines(root, is_top=True) or [f"- {field_line('the answer', root.description)}"]
     opening = "Fields, for each element of a list:" if isinstance(root, ListField) else "Fields:"
     return "\n".join([opening, *lines])
+
+
+def label_question(kind: str, label: str) -> str:
+    """What comes before the label is cached. With the last sentence there too, a tenth more answers were wrong."""
+    return "\n".join(
+        [
+            f"Say which {'amount' if kind == 'number' else kind} of an invoice or receipt a label stands for. "
+            "It may be in any language, or abbreviated.",
+            *(f"{meaning}: {explanation}" for meaning, explanation in LABEL_MEANINGS[kind].items()),
+            f'\nThe label: "{label}"\nAnswer with one word.',
+        ]
+    )
 
 
 def quotation_question(field: str) -> str:
@@ -117,7 +154,7 @@ def _property_schema(field: Field, is_required: bool) -> Any:
     return working_schema(field, is_printed or not (is_required or isinstance(field, ListField)))
 
 
-def _field_lines(field: Field) -> list[str]:
+def _field_lines(field: Field, is_top: bool = False) -> list[str]:
     match field:
         case ListField():
             return _field_lines(field.item)
@@ -126,7 +163,9 @@ def _field_lines(field: Field) -> list[str]:
         case ObjectField():
             lines = []
             for name, child in field.properties.items():
-                lines.append(f"- {field_line(name + _hint(child), child.description)}")
+                is_money = is_top and isinstance(child, ScalarField) and child.kind == "number"
+                hint = " (amount of money)" if is_money and purpose_of(name, child.description, "number") else ""
+                lines.append(f"- {field_line(name + hint + _hint(child), child.description)}")
                 lines += [f"  {line}" for line in _field_lines(child)]
             return lines
     return []

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 Role = Literal["total", "party", "address", "code"]
+Purpose = Literal["tax", "discount", "shipping", "tip", "due", "delivery"]
 
 _BUYERS = {"buyer", "customer"}
 _PARTIES = set("company firm business seller vendor supplier merchant shop store issuer".split()) | _BUYERS
@@ -36,6 +37,20 @@ _END_OF_SUBJECT = re.compile(
     r"(?:the|this) (?:\w+ )?(?:receipt|invoice|bill))\b"
 )
 _NET = re.compile(r"\b(?:before|without|excluding|excl|ex|pre|not including)\W+(?:\w+ )?(?:tax|vat|gst|tip|discount)")
+_PURPOSES: dict[str, dict[Purpose, set[str]]] = {  # by the kind of field
+    "number": {
+        "tax": {"tax", "taxes", "vat", "gst"},
+        "discount": {"discount", "discounts"},
+        "shipping": {"shipping", "freight", "postage", "delivery"},
+        "tip": {"tip", "gratuity"},
+    },
+    "date": {"due": {"due"}, "delivery": {"delivery", "delivered"}},
+}
+_BESIDE_PURPOSE = set("amount total sum value cost costs fee charge charges sales date day on payment".split())
+# A description that asks for a rate, a count, or one of several.
+_NOT_WHOLE = re.compile(
+    r"%|\d|\b(?:rates?|percent\w*|number|id|code|days|per|each|only|first|last|reduced|state|city|local|early)\b"
+)
 
 
 def role_of(name: str, description: str) -> Role | None:
@@ -50,6 +65,14 @@ def role_of(name: str, description: str) -> Role | None:
     else:  # what the role would cut off may be asked for
         subject |= _words(" ".join(re.findall(f"{_ADDITION}[^.;]*", _NOT_ASKED_FOR.sub("", description.lower()))))
     return None if subject & _OTHER_MEANINGS[role] else role
+
+
+def purpose_of(name: str, description: str, kind: str) -> Purpose | None:
+    """What an amount or a date is for, among those that many documents lack. `name` is as for `role_of`."""
+    words = _words(name) - _BESIDE_PURPOSE
+    if not words or _NOT_WHOLE.search(_NOT_ASKED_FOR.sub("", description.lower())):
+        return None
+    return next((purpose for purpose, names in _PURPOSES.get(kind, {}).items() if words <= names), None)
 
 
 def is_line_total(key: str, description: str) -> bool:

@@ -112,7 +112,7 @@ def test_a_total_that_equals_the_payment_is_not_replaced_silently():
     assert (reply.data, reply.review) == ({"total": 100}, {"/total": 'it may be "Total 100.00" or "Balance 70.00"'})
 
 
-@pytest.mark.parametrize("key", ["due", "payable"])
+@pytest.mark.parametrize("key", ["amount", "payable"])
 def test_a_date_is_not_checked_against_the_payment(key):
     reply = measured("By 27/11/2024\nTotal 7.30\nCash 20.00\nChange 12.70", key, "27/11/2024", DATE)
     assert (reply.data, reply.review) == ({key: "2024-11-27"}, {})

@@ -1,0 +1,134 @@
+"""A tax, a discount, a due date and the like are chosen by their printed labels, and are absent where none fits."""
+
+import re
+
+import pytest
+
+from tests.sdk.extraction.scripts import Answering, Measured, prompt_of, record_of
+from treadle import LLM
+from treadle.extraction.schema.roles import purpose_of
+
+AMOUNT, DATE = {"type": ["number", "null"]}, {"type": ["string", "null"], "format": "date"}
+MEANINGS = {
+    "total with": "total",
+    "sales tax|vat|mwst|^tax$|消費税": "tax",
+    "cash": "payment",
+    "tip": "tip",
+    "rebate": "discount",
+    "postage": "shipping",
+    "net": "subtotal",
+    "total": "total",
+    "due|pay by|early": "due",
+    "issued|^date": "issue",
+    "shipped": "delivery",
+}
+
+
+class Labelling(Answering):
+    """Fills in the form with a fixed answer, and knows the labels in MEANINGS. It is unsure of those with a "?"."""
+
+    def __init__(self, form, meanings=MEANINGS):
+        super().__init__(lambda *_: form, probability=0.99)
+        self._meanings, self.labels = meanings, []
+
+    def submit(self, request):
+        if not (found := re.search('The label: "(.*)"', prompt_of(request))):
+            return super().submit(request)
+        self.labels.append(label := found[1])
+        meaning = next((name for words, name in self._meanings.items() if re.search(words, label.lower())), "other")
+        return Measured([meaning], 0.5 if "?" in label else 0.99).submit(request)
+
+
+def extracted(document, key, answer, schema=None):
+    schema = schema or (DATE if "date" in key else AMOUNT)
+    record = LLM(Labelling({key: answer})).extract(f"Mill Shop\n{document}", schema=record_of(**{key: schema}))
+    return record.parsed[key], record.review.get(f"/{key}", "")
+
+
+@pytest.mark.parametrize(
+    ("document", "key", "answer", "expected"),
+    [
+        ("Net | 10.00\nVAT 20% | 2.00", "tax", "2.00", 2.0),
+        ("Net | 10.00\nVAT 20% | 2.00", "tax", "20%", 2.0),
+        ("Net | 10.00\nVAT 20% | 2.00", "tax", "10.00", 2.0),
+        ("Net | 10.00\nVAT 20% | 2.00", "tax", None, 2.0),
+        ("Total with VAT 20% | 12.00\nVAT 20% | 10.00 | 2.00", "vat_amount", "10.00", 2.0),
+        ("Net | Tax\n10.00 | 2.00", "tax", "2.00", 2.0),
+        ("Net 10.00 VAT 2.00 Postage 3.00", "tax", "3.00", 2.0),
+        ("MwSt 7% | 0,70\nMwSt 19% | 1,90\nSumme MwSt | 2,60", "tax", "0,70", 2.6),
+        ("VAT | 1.50\nSales tax | 0.00", "tax", "0.00", 1.5),
+        ("小計 1000\n消費税 10% 100", "tax", "10%", 100),
+        ("Rebate | -3.00\nPaid 9.00 after a rebate of 3.00", "discount", "3.00", 3.0),
+        ("Total | 12.00\nCash | 20.00", "shipping", "12.00", None),
+        ("Total | 12.00\nCash | 20.00", "tip", None, None),
+        ("Date: 25/04/2024", "due_date", "25/04/2024", None),
+        ("25/04/2024 12:01", "delivery_date", "25/04/2024", None),
+        ("Date: 25/04/2024 | Pay by: 25/05/2024", "due_date", "25/04/2024", "2024-05-25"),
+        ("Issued | Due\n25/04/2024 | 25/05/2024", "due_date", "25/05/2024", "2024-05-25"),
+        ("Due 25/05/2024, or early by 30/04/2024", "due_date", "25/05/2024", "2024-05-25"),
+    ],
+)
+def test_the_label_decides(document, key, answer, expected):
+    assert extracted(document, key, answer) == (expected, "")
+
+
+@pytest.mark.parametrize(
+    ("document", "key", "answer", "expected", "reason"),
+    [
+        ("Tip: | 3.78\nTotal | 29.01", "tax", "3.78", None, '"Tip: 3.78", which seems to be something else'),
+        ("Rebate 10%\nTotal | 9.00\nCash | 9.00", "discount", "10%", None, "seems to be something else"),
+        ("Total? | 2.00\nCash | 20.00", "tax", "2.00", None, "seems to be something else"),
+        ("Shipped 25/04/2024\nDate 26/04/2024", "due_date", "25/04/2024", None, "seems to be something else"),
+        ("Do send it before 25/04/2024", "due_date", "25/04/2024", "2024-04-25", "seems to be something else"),
+        ("VAT 7% | 0.70\nVAT 19% | 1.90", "tax", "0.70", 0.7, 'it may be "VAT 7% 0.70" or "VAT 19% 1.90"'),
+        ("Net | 10.00\nVAT? | 2.00", "tax", None, 2.0, 'unsure whether "VAT? 2.00" gives this'),
+        ("VAT | 2.00\nRebate | 2.00", "discount", None, 2.0, "unsure whether"),
+        ("Net? | 10.00\nVAT | 2.00", "tax", "10.00", 2.0, "unsure whether"),
+        ("Total | 12.00\nCash | 20.00", "tax", "1.23", None, "was not found in the document"),
+        ("Date 03/04/2024\nDue 05/06/2024", "due_date", None, "2024-06-05", "may be 5 June or 6 May"),
+    ],
+)
+def test_what_the_labels_leave_open_is_flagged(document, key, answer, expected, reason):
+    value, reasons = extracted(document, key, answer)
+    assert value == expected and reason in reasons
+
+
+def test_a_required_value_that_is_absent_is_a_flagged_placeholder():
+    value, reasons = extracted("Total | 12.00\nCash | 20.00", "tax", "12.00", {"type": "number"})
+    assert value == 0 and "only a placeholder" in reasons
+
+
+def test_a_model_that_misreads_plain_labels_does_not_decide_by_them():
+    model = Labelling({"tax": "2.00"}, {"": "tax"})
+    record = LLM(model).extract("Shop\nVAT | 2.00\nCash | 20.00", schema=record_of(tax=AMOUNT))
+    assert (record.parsed, record.review, model.labels) == ({"tax": 2.0}, {}, ["Sales tax", "Cash"])
+
+
+def test_each_label_is_asked_about_once_and_only_so_many():
+    rows = "".join(f"Part {number} | {number}.50\n" for number in range(100))
+    model = Labelling({"tax": None, "tip": None})
+    record = LLM(model).extract(f"{rows}VAT | 2.00", schema=record_of(tax=AMOUNT, tip=AMOUNT))
+    assert record.parsed == {"tax": 2.0, "tip": None} and record.sources["/tax"][0].text == "2.00"
+    assert len(model.labels) == len(set(model.labels)) == 2 + 48
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "kind", "purpose"),
+    [
+        ("totalTax", "", "number", "tax"),
+        ("sales_tax", "The amount, not the rate", "number", "tax"),
+        ("delivery_fee", "", "number", "shipping"),
+        ("delivery_date", "", "date", "delivery"),
+        ("payment.due_date", "", "date", "due"),
+        ("tax_rate", "", "number", None),
+        ("tax", "In percent", "number", None),
+        ("tax", "VAT at 7%", "number", None),
+        ("state_tax", "", "number", None),
+        ("total_with_tax", "", "number", None),
+        ("total", "", "number", None),
+        ("amount_due", "", "number", None),
+        ("tax", "", "text", None),
+    ],
+)
+def test_which_fields_have_a_purpose(name, description, kind, purpose):
+    assert purpose_of(name, description, kind) == purpose
