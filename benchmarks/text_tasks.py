@@ -4,6 +4,7 @@ python benchmarks/text_tasks.py [--texts N] [--rounds N]
 
 Each side runs in a process of its own, with every core. transformers runs in float32, on texts sorted by length, and
 gets its best of four batch sizes. Decoding is greedy. The texts are made from templates, and none is repeated.
+The last column shows what 8 bits allow: it is transformers again, with only its weights rounded, in groups of 32.
 """
 
 from __future__ import annotations
@@ -70,7 +71,17 @@ def ours(task: str, quantization: str | None) -> Iterator[Call]:
         asyncio.run(writer.close())
 
 
-def theirs(task: str) -> Iterator[Call]:
+def round_weights(model: Any) -> None:
+    import torch
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and name not in ("lm_head", "classifier"):
+            groups = layer.weight.data.unflatten(1, (-1, 32))
+            scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+            layer.weight.data = ((groups / scales).round() * scales).flatten(1)
+
+
+def theirs(task: str, is_rounded: bool = False) -> Iterator[Call]:
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
 
     def tag(texts: list[str], size: int) -> list[Any]:
@@ -89,7 +100,10 @@ def theirs(task: str) -> Iterator[Call]:
         tagger = pipeline("token-classification", TAGGER, aggregation_strategy="first")
     else:
         model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(T5), AutoTokenizer.from_pretrained(T5)
-    return (partial(tag if task == "spans" else generate, size=size) for size in BATCH_SIZES)
+    if is_rounded:
+        round_weights(tagger.model if task == "spans" else model)
+    sizes = BATCH_SIZES[-1:] if is_rounded else BATCH_SIZES
+    return (partial(tag if task == "spans" else generate, size=size) for size in sizes)
 
 
 def measure(load: Callable[[str], Iterator[Call]], count: int, rounds: int) -> list[tuple[float, list[Any]]]:
@@ -112,9 +126,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        sides = (theirs, partial(ours, quantization=None), partial(ours, quantization="int8"))
+        sides = [theirs, partial(ours, quantization=None), partial(ours, quantization="int8")]
+        sides.append(partial(theirs, is_rounded=True))
         columns = list(pool.map(partial(measure, count=args.texts, rounds=args.rounds), sides))
-    print("| Texts a second | transformers | Treadle | Same | Treadle int8 | Same |\n|---|--:|--:|--:|--:|--:|")
+    print("| Texts a second | transformers | Treadle | Same | Treadle int8 | Same | transformers rounded | Same |")
+    print("|---|" + "--:|" * 7)
     for task, (base, expected), *own in zip(workloads(0), *columns, strict=True):
         cells = [task, f"{base:.0f}"]
         for rate, answers in own:
