@@ -69,6 +69,8 @@ class Checker:
             leaf.reasons.append("no time zone is printed and the schema demands one, so UTC stands in")
         elif leaf.is_rounded:
             leaf.reasons.append(f"{self._printed_text(leaf)} has more digits than a float holds, and was rounded")
+        elif leaf.role == "code" and self._is_date(leaf):
+            leaf.reasons.append(f"{self._printed_text(leaf)} looks like a date, and not a number or a code")
         elif self._is_hard_to_read(leaf):
             leaf.reasons.append(f"{self._printed_text(leaf)} is hard to make out, and may be misread")
         elif leaf.confidence < self._min_confidence(leaf) and not leaf.is_confirmed:
@@ -202,6 +204,10 @@ class Checker:
         if "\n" in self._grounder.source_text.text[leaf.spans[0].start : leaf.spans[-1].end]:
             return MIN_CONFIDENCE_LINES
         return MIN_CONFIDENCE if leaf.is_in_list else MIN_CONFIDENCE_ONE_LINE
+
+    def _is_date(self, leaf: Leaf) -> bool:
+        dates = self._grounder.printed("date") if leaf.field.kind == "text" else ()
+        return any([(it.start, it.end)] == list(leaf.spans) for it in dates)
 
     def _is_hard_to_read(self, leaf: Leaf) -> bool:
         """One misread character spoils a date, an amount or a code, while a long text stays usable."""

@@ -9,6 +9,7 @@ from treadle.extraction.sources import Span, one_line
 
 MAX_ROWS_TO_HEADING = 8
 _WORD = re.compile(r"[^\W\d_]{2}")
+_CODE = re.compile(r"\b[A-Z]*\d[A-Z\d]*\b")  # such as a till's number, or the 25PM of 08:25PM
 _PERCENT = re.compile(" ?[%％]")
 _CENTS = re.compile(r"\d?[.,]\d\d(?!\d)")
 
@@ -26,7 +27,7 @@ def labelled_values(grounder: Grounder, kind: str) -> list[Labelled]:
         line_start = max(source_text.text.rfind("\n", max(start - 4 * MAX_LABEL, 0), start) + 1, start - 4 * MAX_LABEL)
         previous_end = found[-1].grounded.spans[0].end if found else -1
         before = source_text.text[max(line_start, previous_end) : start]
-        label = _label(before)
+        label = _label(before) if kind == "number" or _WORD.search(_CODE.sub("", before)) else ""
         if previous_end > line_start and kind == "number" and (not label or re.search(r"\d", before)):
             found[-1], label = found[-1]._replace(label=""), found[-1].label
         found.append(Labelled(grounded, label))

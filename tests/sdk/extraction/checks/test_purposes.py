@@ -63,6 +63,7 @@ def extracted(document, key, answer, schema=None):
         ("Total | 12.00\nCash | 20.00", "tip", None, None),
         ("Date: 25/04/2024", "due_date", "25/04/2024", None),
         ("25/04/2024 12:01", "delivery_date", "25/04/2024", None),
+        ("08:25PM | TL04 | 25/04/2024", "due_date", "25/04/2024", None),
         ("Date: 25/04/2024 | Pay by: 25/05/2024", "due_date", "25/04/2024", "2024-05-25"),
         ("Issued | Due\n25/04/2024 | 25/05/2024", "due_date", "25/05/2024", "2024-05-25"),
         ("Due 25/05/2024, or early by 30/04/2024", "due_date", "25/05/2024", "2024-05-25"),

@@ -240,3 +240,10 @@ def test_a_currency_is_matched_to_its_abbreviation(printed, answer, code, is_fla
 def test_a_year_of_an_era_is_converted(printed, answer):
     reply = extracted(printed, record_of(date=DATE), {"date": answer.format(printed)})
     assert (reply.data, reply.review) == ({"date": "2024-11-27"}, {})
+
+
+@pytest.mark.parametrize(("answer", "is_flagged"), [("01.03.2018", True), ("A-01.03.2018", False), ("2018-17", False)])
+def test_a_date_is_flagged_as_a_code(answer, is_flagged):
+    schema = record_of(order_number={"type": "string"})
+    review = extracted(f"Bestellung {answer}", schema, {"order_number": answer}).review
+    assert ("looks like a date" in review.get("/order_number", "")) == is_flagged
