@@ -111,7 +111,8 @@ class Form:
         leaves = list(leaves_of(root))
         for leaf in leaves:
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
-            yield from checker.settle(leaf)
+            if not (yield from checker.settle_by_label(leaf)):
+                yield from checker.settle(leaf)
         checker.flag_doubts(leaves)
         record = yield from in_thread(self._fill_record, asker.core.info.model, root, grounder)
         if record is None and isinstance(tree, UntypedField):  # the answer was valid as the model wrote it

@@ -38,8 +38,6 @@ class Checker:
         if leaf.field.kind == "choice":
             if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
                 yield from self._ask_under_own_schema(leaf)  # no part of a long document made the choice
-        elif self.can_ask and (yield from self._purposes.settle(leaf)):
-            yield from self._settle_missing(leaf)
         else:
             if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
                 yield from self._ask_if_judged(leaf)
@@ -53,6 +51,13 @@ class Checker:
                 leaf.is_confirmed = is_settled or (yield from self._read_again(leaf))
             yield from self._check_against_longer_code(leaf)
             yield from self._settle_missing(leaf)
+
+    def settle_by_label(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+        """Settles a tax, a due date or the like by the labels of a whole document. False if they cannot decide."""
+        if not (self.can_ask and (yield from self._purposes.settle(leaf))):
+            return False
+        yield from self._settle_missing(leaf)
+        return True
 
     def flag_doubts(self, leaves: Sequence[Leaf]) -> None:
         """For all the settled leaves of a record. It asks the model nothing."""

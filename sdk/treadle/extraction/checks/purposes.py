@@ -5,25 +5,25 @@ at saying what one label means, in any language.
 """
 
 from collections.abc import Generator, Iterable, Sequence
+from datetime import date
 from decimal import Decimal
 from typing import NamedTuple
 
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.concurrency.gather import gather
 from treadle.extraction.grounding.grounder import Grounded, Grounder
-from treadle.extraction.grounding.printed_labels import Labelled, column_heading, labelled_values
+from treadle.extraction.grounding.printed_labels import Row, column_heading, labelled_rows, words_after
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.sources import one_line
 from treadle.extraction.values import Leaf
 
-MAX_LABELS = 48  # that the model is asked about, half from each end of a document
+MAX_LABELS = 48  # of rows that the model is asked about, half from each end of a document
+MAX_PLACES = 4  # of the model's own value that it is asked about, and of the values that a flag names
 LABELS_AT_ONCE = 16
-MAX_NAMED = 4  # values in a flag
 MIN_PROBABILITY = 0.7  # of a label's meaning, for it to decide with no flag
 KNOWN_LABELS = {"number": {"Sales tax": "tax", "Cash": "payment"}, "date": {"Due date": "due", "Issued": "issue"}}
 AMOUNT_PURPOSES = {"tax", "discount", "shipping", "tip"}
-# A value with such a label is surely not the field's, so it is dropped with no flag.
-UNRELATED_MEANINGS = {"subtotal", "total", "payment", "change", "issue"}
+UNRELATED_MEANINGS = {"subtotal", "total", "payment", "change", "issue"}  # a value with such a label has no purpose
 
 
 class Meaning(NamedTuple):
@@ -31,50 +31,73 @@ class Meaning(NamedTuple):
     is_sure: bool
 
 
+class Place(NamedTuple):
+    """Where the model's own value is printed."""
+
+    grounded: Grounded
+    row: Row
+    words_after: str
+    heading: str
+
+    @property
+    def labels(self) -> list[str]:
+        """Those that speak of this value, and not of another in its row."""
+        labels = [self.row.label if self.grounded == self.row.labelled else "", self.words_after, self.heading]
+        return list(filter(None, labels))
+
+
 class PurposeChecker:
-    """For one document, or one part of it."""
+    """For one document."""
 
     def __init__(self, asker: Asker, grounder: Grounder) -> None:
         self._asker, self._grounder = asker, grounder
         self._meanings: dict[tuple[str, str], Meaning] = {}  # by the kind of value and its label
 
     def settle(self, leaf: Leaf) -> Generator[Wait, None, bool]:
-        """Keeps, replaces or drops a leaf's value. False if it has no purpose, or the model misreads plain labels."""
+        """Keeps, replaces or drops a leaf's value. False, with no change, where labels cannot decide."""
         kind = leaf.field.kind
-        if not leaf.purpose:
+        if not (leaf.purpose and self._grounder.source_text.is_complete):
+            return False
+        if leaf.grounded and (isinstance(leaf.grounded.value, str) or not leaf.is_printed):  # a word, or a sum
             return False
         yield from self._ask(kind, KNOWN_LABELS[kind])
-        if any(self._meanings[kind, label].name != meaning for label, meaning in KNOWN_LABELS[kind].items()):
+        if any(self._meaning(leaf, label).name != meaning for label, meaning in KNOWN_LABELS[kind].items()):
             return False
-        values = yield from in_thread(labelled_values, self._grounder, kind)
-        own = self._places_of_answer(leaf, values)
-        labels = list(dict.fromkeys(it.label for it in values if it.label))
-        yield from self._ask(kind, [*(it.label for it in own), *labels[: MAX_LABELS // 2], *labels[-MAX_LABELS // 2 :]])
-        kept = [it.grounded for it in own if self._meaning(kind, it).name == leaf.purpose][:1]
-        fitting = [it for it in values if self._meaning(kind, it).name == leaf.purpose]
-        sure = self._sure_values(leaf, values)
-        meanings = [self._meaning(kind, it) for it in own if it.label]
+        is_rate = "%" in str(leaf.answer) and not self._grounder.ground(kind, str(leaf.answer).partition("%")[2])
+        answer = leaf.grounded.value if leaf.grounded and not is_rate else None
+        rows = yield from in_thread(labelled_rows, self._grounder, kind, answer)
+        places = self._places(answer, rows)
+        labels = list(dict.fromkeys(row.label for row in rows))
+        own_labels = (label for place in places for label in (place.row.label, *place.labels))
+        yield from self._ask(kind, [*own_labels, *labels[: MAX_LABELS // 2], *labels[-MAX_LABELS // 2 :]])
+
+        kept = [it.grounded for it in places if leaf.purpose in self._names(leaf, it.labels)][:1]
+        fitting = [row.labelled for row in rows if self._meaning(leaf, row.label).name == leaf.purpose]
+        sure = self._sure_values(leaf, rows)
+        is_unrelated = self._is_unrelated(leaf, places, rows)
         if kept or fitting:
-            is_in_doubt = not kept and not (sure and all(meaning.is_sure for meaning in meanings))
-            self._choose(leaf, kept, sure if kept or sure else [it.grounded for it in fitting], is_in_doubt)
-        elif leaf.is_printed:
-            # A bill's one date, with no words before it, is the day on which it was made.
-            is_bare_date = kind == "date" and all(it in own and not it.label for it in values)
-            self._doubt(leaf, meanings, is_bare_date)
+            self._choose(leaf, kept, sure if kept or sure else fitting, rows)
+            if not (kept or sure or leaf.reasons):
+                leaf.reasons.append(f"the model was unsure whether {self._quotation(leaf.grounded)} gives this")
+            elif places and not (kept or is_unrelated or leaf.reasons):
+                self._flag_rivals(leaf, [leaf.grounded, places[0].grounded])
+        elif leaf.grounded:
+            if not is_unrelated:
+                leaf.reasons.append(
+                    f"the model gave {self._quotation(leaf.grounded)}, which seems to be something else"
+                )
+            # Prose words a deadline freely, so a date with an unknown label stays.
+            if is_unrelated or kind != "date" or any(self._names(leaf, it.labels) - {"other"} for it in places):
+                leaf.answer = None
+                leaf.take(None)
         return True
 
-    def _places_of_answer(self, leaf: Leaf, values: Sequence[Labelled]) -> list[Labelled]:
-        """Where the model's value is printed, once with each place's label and once with its column's heading."""
-        value = leaf.grounded.value if leaf.grounded and leaf.is_printed else None
-        places = [it for it in values if it.grounded.value == value][:MAX_LABELS]
-        return places + [it._replace(label=column_heading(self._grounder, it.grounded.spans[0])) for it in places]
-
-    def _sure_values(self, leaf: Leaf, values: Sequence[Labelled]) -> list[Grounded]:
-        """Those whose label surely fits. One amount seldom has two purposes, unless it is zero."""
-        kind = leaf.field.kind
-        sure = [(it.grounded, meaning.name) for it in values if (meaning := self._meaning(kind, it)).is_sure]
-        taken = {it.value for it, name in sure if name != leaf.purpose and name in AMOUNT_PURPOSES and it.value}
-        return [it for it, name in sure if name == leaf.purpose and it.value not in taken]
+    def _places(self, answer: object, rows: Sequence[Row]) -> list[Place]:
+        found = [(it, row) for row in rows for it in row.values if it.value == answer][-MAX_PLACES:]
+        return [
+            Place(it, row, words_after(self._grounder, it.spans[0]), column_heading(self._grounder, it.spans[0]))
+            for it, row in found
+        ]
 
     def _ask(self, kind: str, labels: Iterable[str]) -> Generator[Wait, None, None]:
         new = [label for label in dict.fromkeys(labels) if label and (kind, label) not in self._meanings]
@@ -82,37 +105,61 @@ class PurposeChecker:
         for label, (name, probability) in zip(new, answers, strict=True):
             self._meanings[kind, label] = Meaning(name, probability >= MIN_PROBABILITY)
 
-    def _meaning(self, kind: str, value: Labelled) -> Meaning:
-        return self._meanings.get((kind, value.label), Meaning("other", False))
+    def _meaning(self, leaf: Leaf, label: str) -> Meaning:
+        return self._meanings.get((leaf.field.kind, label), Meaning("other", False))
 
-    def _choose(self, leaf: Leaf, kept: list[Grounded], others: list[Grounded], is_in_doubt: bool) -> None:
+    def _names(self, leaf: Leaf, labels: Iterable[str]) -> set[str]:
+        return {self._meaning(leaf, label).name for label in labels}
+
+    def _sure_values(self, leaf: Leaf, rows: Sequence[Row]) -> list[Grounded]:
+        """Those whose label surely fits. One amount seldom has two purposes, unless it is zero."""
+        sure = [(row.labelled, meaning.name) for row in rows if (meaning := self._meaning(leaf, row.label)).is_sure]
+        taken = {it.value for it, name in sure if name != leaf.purpose and name in AMOUNT_PURPOSES and it.value}
+        return [it for it, name in sure if name == leaf.purpose and it.value not in taken]
+
+    def _is_unrelated(self, leaf: Leaf, places: Sequence[Place], rows: Sequence[Row]) -> bool:
+        """Whether the model's value is surely a total, a payment or the document's own date."""
+        is_only_date = leaf.field.kind == "date" and len(places) == len(rows) > 0
+        if is_only_date and not any(it.row.label or it.words_after for it in places):  # as a till prints it
+            return True
+        meanings = [self._meaning(leaf, it.row.label) for it in places if len(it.row.values) == 1]
+        return any(it.is_sure and it.name in UNRELATED_MEANINGS for it in meanings)
+
+    def _choose(self, leaf: Leaf, kept: list[Grounded], others: list[Grounded], rows: Sequence[Row]) -> None:
         """Takes one of the values with a fitting label. `kept` has the model's own, if it is among them."""
         rivals = list({_size(it): it for it in [*others, *kept]}.values())
-        rivals = [it for it in rivals if it.value] or rivals  # a form prints 0.00 in the rows that do not apply
-        sizes = [size for it in rivals if isinstance(size := _size(it), Decimal)]
-        rivals = [it for it in rivals if len(sizes) > 2 and _size(it) == sum(sizes, Decimal()) / 2] or rivals  # a total
-        chosen = next((it for it in rivals if it in kept), rivals[-1] if sizes else rivals[0])
-        if len(rivals) > 1 and (sizes or chosen not in kept):  # terms of payment often have an earlier date too
-            leaf.reasons.append("it may be " + " or ".join(map(self._quotation, rivals[-MAX_NAMED:])))
-        elif is_in_doubt:
-            leaf.reasons.append(f"the model was unsure whether {self._quotation(chosen)} gives this")
+        if leaf.field.kind == "date":  # terms of payment often have an earlier date too
+            rivals = kept or rivals[::-1]
+        else:
+            rivals = [it for it in rivals if it.value or it in kept] or rivals  # a form prints 0.00 in unused rows
+            half = sum(map(_size, rivals), Decimal()) / 2
+            if leaf.purpose == "tax" and len(rivals) > 2:  # that of each rate, and their sum
+                rivals = [it for it in rivals if _size(it) == half] or rivals
+        chosen = next((it for it in rivals if it in kept), rivals[-1])
         leaf.take(chosen)
         leaf.answer, leaf.is_confirmed = leaf.answer or str(chosen.value), True
+        if len(rivals) > 1:
+            self._flag_rivals(leaf, rivals)
+        elif _is_added_twice(chosen, others, rows):
+            leaf.reasons.append(f"{self._quotation(chosen)} may be one of two equal parts")
 
-    def _doubt(self, leaf: Leaf, meanings: Sequence[Meaning], is_bare_date: bool) -> None:
-        """For a value whose labels do not fit. A date with an unknown label stays, as prose words a deadline freely."""
-        assert leaf.grounded
-        if not (is_bare_date or any(it.is_sure and it.name in UNRELATED_MEANINGS for it in meanings)):
-            leaf.reasons.append(f"the model gave {self._quotation(leaf.grounded)}, which seems to be something else")
-            if leaf.field.kind == "date" and all(it.name == "other" for it in meanings):
-                return
-        leaf.answer = None
-        leaf.take(None)
+    def _flag_rivals(self, leaf: Leaf, rivals: Sequence[Grounded | None]) -> None:
+        leaf.reasons.append("it may be " + " or ".join(map(self._quotation, rivals[-MAX_PLACES:])))
 
-    def _quotation(self, grounded: Grounded) -> str:
+    def _quotation(self, grounded: Grounded | None) -> str:
+        assert grounded
         return f'"{one_line(self._grounder.quotation(grounded))}"'
 
 
-def _size(grounded: Grounded) -> object:
-    """A discount is printed with a minus in one place and without it in another."""
-    return abs(grounded.value) if isinstance(grounded.value, Decimal) else grounded.value
+def _size(grounded: Grounded) -> Decimal:
+    """An amount without its sign, which a discount has in one place and not in another. For a date, its ordinal."""
+    value = grounded.value
+    return Decimal(value.toordinal()) if isinstance(value, date) else abs(Decimal(str(value)))
+
+
+def _is_added_twice(chosen: Grounded, fitting: Sequence[Grounded], rows: Sequence[Row]) -> bool:
+    """Whether two printed sums differ by twice an amount that is printed twice, as a tax in two halves is."""
+    if not (isinstance(chosen.value, Decimal) and chosen.value and sum(it.value == chosen.value for it in fitting) > 1):
+        return False
+    sizes = {_size(it) for row in rows for it in row.values}
+    return any(size and size + 2 * _size(chosen) in sizes for size in sizes)

@@ -87,7 +87,7 @@ class PartReader:
         yield from in_thread(check_line_items, root, self._grounder)
         leaves = list(leaves_of(root))
         for leaf in leaves:
-            if not leaf.is_settled:
+            if not ((yield from checker.settle_by_label(leaf)) or leaf.is_settled):
                 yield from checker.settle(leaf)
         yield from in_thread(checker.flag_doubts, leaves)
         return root

@@ -98,8 +98,12 @@ class Asker:
 
     def meaning(self, kind: str, label: str) -> Generator[Wait, None, tuple[str, float]]:
         """Which of `LABEL_MEANINGS` the label beside a "number" or a "date" has, and the probability of that."""
+        turns = [Turn("user", (prompts.label_question(kind, label),))]
+        can_stop_thinking = self.core.info.thinks is None  # there are dozens of labels, and each takes one word
+        request = self._settings.with_turns(turns, **({"thinking": False} if can_stop_thinking else {}))
+        shape, sampling = _shape(choices=list(prompts.LABEL_MEANINGS[kind])), {**request.sampling, "temperature": 0.0}
         with suppress(ContextLengthError):
-            reply = yield from self._choose(prompts.label_question(kind, label), list(prompts.LABEL_MEANINGS[kind]))
+            reply = yield from self._answer(replace(request, shape=shape, sampling=sampling), 0)
             if not reply.error:
                 return reply.text, reply.confidence[""]
         return "other", 0.0

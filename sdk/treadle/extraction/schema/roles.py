@@ -47,9 +47,10 @@ _PURPOSES: dict[str, dict[Purpose, set[str]]] = {  # by the kind of field
     "date": {"due": {"due"}, "delivery": {"delivery", "delivered"}},
 }
 _BESIDE_PURPOSE = set("amount total sum value cost costs fee charge charges sales date day on payment".split())
-# A description that asks for a rate, a count, or one of several.
+# In a key or a description that asks for a rate, a count, or one of several.
 _NOT_WHOLE = re.compile(
-    r"%|\d|\b(?:rates?|percent\w*|number|id|code|days|per|each|only|first|last|reduced|state|city|local|early)\b"
+    r"%|\d|\b(?:rates?|percent\w*|number|id|code|days|per|each|only|first|last|reduced|state|city|local|early|"
+    r"withh\w+|income|import)\b"
 )
 
 
@@ -70,7 +71,9 @@ def role_of(name: str, description: str) -> Role | None:
 def purpose_of(name: str, description: str, kind: str) -> Purpose | None:
     """What an amount or a date is for, among those that many documents lack. `name` is as for `role_of`."""
     words = _words(name) - _BESIDE_PURPOSE
-    if not words or _NOT_WHOLE.search(_NOT_ASKED_FOR.sub("", description.lower())):
+    if not words & _words(name.rpartition(".")[2]):  # several fields may lie under "shipping"
+        return None
+    if _NOT_WHOLE.search(_NOT_ASKED_FOR.sub("", f"{name} {description}".lower())):
         return None
     return next((purpose for purpose, names in _PURPOSES.get(kind, {}).items() if words <= names), None)
 

@@ -46,7 +46,7 @@ def split_input(whole: Selection, each: str, asker: Asker) -> Generator[Wait, No
             selections.append(_with_file(whole, item, item, text))
             continue
         repeats = _hybrid_xml_files(text.contents.pages)
-        own_pages = [page for page in text.contents.pages if page.attachment not in repeats.values()]
+        own_pages = [page for page in text.contents.pages if page.attachment not in repeats]
         if each == "page":
             groups = [PageGroup([page], []) for page in own_pages]
         else:
@@ -54,10 +54,13 @@ def split_input(whole: Selection, each: str, asker: Asker) -> Generator[Wait, No
         holders = {page.attachment.rpartition("/")[0] for page in text.contents.pages if page.attachment}
         for pages, doubts in groups:
             is_alone = (pages[0].attachment or "") not in holders
-            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, pages, is_alone)
-            if xml := repeats.get(pages[0].attachment or ""):
-                notice = f"{xml} repeats the pages of its PDF, so it has no record of its own"
-                narrowed = replace(narrowed, notices=[*narrowed.notices, notice])
+            xml = [path for path, pdf in repeats.items() if pdf == (pages[0].attachment or "")]
+            read = pages
+            if xml and len(pages) == sum(page.attachment == pages[0].attachment for page in own_pages):  # the whole PDF
+                read = [*pages, *(page for page in text.contents.pages if page.attachment in xml)]
+            shown, narrowed = (item, text) if len(groups) == 1 else _narrowed(item, text, read, is_alone)
+            notices = [f"{path} repeats the pages of its PDF, so it has no record of its own" for path in xml]
+            narrowed = replace(narrowed, notices=[*narrowed.notices, *notices])
             place = {"pages": _page_ranges(pages), "attachment": pages[0].attachment, "doubts": doubts}
             selections.append(_with_file(whole, item, shown, narrowed, **place))
     return selections or [whole]
@@ -73,10 +76,10 @@ def flag_several_documents(record: Record, whole: Selection) -> None:
 
 
 def _hybrid_xml_files(pages: Sequence[PageText]) -> dict[str, str]:
-    """Each e-invoice's XML by the path of its PDF. In a mail or an archive, such a file is a document of its own."""
+    """The path of each e-invoice's PDF by that of its XML. In a mail or an archive, XML is a document of its own."""
     pdfs = {page.attachment or "" for page in pages if page.words}  # only a PDF has both boxes and attachments
     paths = ((path, *path.rpartition("/")) for page in pages if (path := page.attachment))
-    return {holder: path for path, holder, _, name in paths if holder in pdfs and name.lower() in _HYBRID_XML_NAMES}
+    return {path: holder for path, holder, _, name in paths if holder in pdfs and name.lower() in _HYBRID_XML_NAMES}
 
 
 def _labels_of_number(record: Record, pages: Sequence[PageText]) -> list[str]:

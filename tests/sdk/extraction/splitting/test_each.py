@@ -1,6 +1,7 @@
 """A record for each page or document of a file."""
 
 import asyncio
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -104,3 +105,10 @@ def test_an_e_invoice_is_one_record_and_its_xml_alone_is_one_too(each):
     assert record.attachment is None and "ZUGFeRD-invoice.xml repeats the pages of its PDF" in record.notices[0]
     records = llm.extract_each(Document(zipped({"a.pdf": hybrid, "xrechnung.xml": xml})), schema=SCHEMA, each=each)
     assert [(it.attachment, len(it.notices)) for it in records] == [("a.pdf", 1), ("xrechnung.xml", 0)]
+
+
+def test_the_xml_of_an_e_invoice_is_read_with_its_pdf():
+    hybrid = with_attachments(pdf("See the XML"), [("xrechnung.xml", b"<Invoice><Total>10.00</Total></Invoice>")])
+    llm = LLM(Answering(lambda document, _: {"total": re.search(r"\d+\.00", document)[0]}))
+    records = llm.extract_each(Document(zipped({"a.pdf": hybrid, "b.pdf": pdf("Total 20.00")})), schema=SCHEMA)
+    assert [(it.attachment, it.pages, it.parsed["total"]) for it in records] == [("a.pdf", "1", 10), ("b.pdf", "1", 20)]

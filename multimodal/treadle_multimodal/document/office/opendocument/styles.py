@@ -13,7 +13,7 @@ MAX_LIST_DEPTH = 10
 MAX_AFFIX_LENGTH = 50
 OUTLINE = ""  # the name given here to the list style of headings
 FAMILIES = {"p": "paragraph", "h": "paragraph", "section": "section", "table": "table", "page": "drawing-page"}
-SIGN = re.compile(r"(?<!\dE)[-\u2212\u2013(]")
+SIGN = re.compile(r"(?<!\dE)[-\u2212\u2013(－（▲△]")
 
 
 class Styles:
