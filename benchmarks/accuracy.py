@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import unicodedata
+from collections.abc import Iterator
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,6 +91,17 @@ def extract(files: list[Path], schema: Path, flags: list[str]) -> tuple[list[Any
     if done.returncode not in (0, 1) or not results:  # 1 means that some files failed, and those are scored
         sys.exit(f"treadle extract ended with status {done.returncode}, and printed {len(results)} lines")
     return results, f"{seconds / len(results):.1f}"
+
+
+def extract_labelled(
+    folder: Path, labels_file: Path, schema: Any, flags: list[str]
+) -> Iterator[tuple[str, list[Any], list[Any]]]:
+    """Each set's name, labels and results, for a file of labels that names files of both sets."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (schema_file := Path(scratch, "schema.json")).write_text(json.dumps(schema))
+        for name in SETS:
+            labels = [label for label in json_lines(labels_file.read_bytes()) if label["file"].startswith(name)]
+            yield name, labels, extract([folder / label["file"] for label in labels], schema_file, flags)[0]
 
 
 def extract_with_examples(folder: Path, labels: list[Any], schema: Path, flags: list[str]) -> tuple[list[Any], str]:

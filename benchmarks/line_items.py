@@ -5,16 +5,14 @@ python benchmarks/line_items.py FOLDER [flags of treadle extract]
 FOLDER is as for accuracy.py. The labels in line_items.jsonl are model-labelled, and have the same halves.
 """
 
-import json
 import sys
-import tempfile
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.accuracy import PARTS, SETS, extract, json_lines, letters_and_digits, print_row
+from benchmarks.accuracy import PARTS, extract_labelled, letters_and_digits, print_row
 
 LABELS = Path(__file__).with_suffix(".jsonl")
 MIN_SIMILARITY = 0.8
@@ -64,14 +62,9 @@ def main() -> None:
     folder, flags = Path(sys.argv[1]), sys.argv[2:]
     print_row(["Set", "Part", "Labelled items found", "Given items right", "Files wholly right", "Other files flagged"])
     print("|---" * 6 + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        schema = Path(scratch, "schema.json")
-        schema.write_text(json.dumps(SCHEMA))
-        for name in SETS:
-            labels = [label for label in json_lines(LABELS.read_bytes()) if label["file"].startswith(name)]
-            results, _ = extract([folder / label["file"] for label in labels], schema, flags)
-            for part, lines in PARTS.items():
-                print_row([name, part, *cells(labels[lines], results)])
+    for name, labels, results in extract_labelled(folder, LABELS, SCHEMA, flags):
+        for part, lines in PARTS.items():
+            print_row([name, part, *cells(labels[lines], results)])
 
 
 if __name__ == "__main__":

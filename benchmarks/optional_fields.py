@@ -5,14 +5,12 @@ python benchmarks/optional_fields.py FOLDER [flags of treadle extract]
 FOLDER is as for accuracy.py. The labels in optional_fields.jsonl are model-labelled, for every second file of its sets.
 """
 
-import json
 import sys
-import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.accuracy import HEADER, PARTS, SETS, cells, extract, json_lines, print_row, score
+from benchmarks.accuracy import HEADER, PARTS, cells, extract_labelled, print_row, score
 
 LABELS = Path(__file__).with_suffix(".jsonl")
 DATE, AMOUNT = {"type": ["string", "null"], "format": "date"}, {"type": ["number", "null"]}
@@ -32,14 +30,9 @@ def main() -> None:
     folder, flags = Path(sys.argv[1]), sys.argv[2:]
     print_row(HEADER)
     print("|---" * len(HEADER) + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        schema = Path(scratch, "schema.json")
-        schema.write_text(json.dumps(SCHEMA))
-        for name in SETS:
-            labels = [label for label in json_lines(LABELS.read_bytes()) if label["file"].startswith(name)]
-            results, _ = extract([folder / label["file"] for label in labels], schema, flags)
-            for part, lines in PARTS.items():
-                print_row([name, part, *cells(score(labels[lines], results))])
+    for name, labels, results in extract_labelled(folder, LABELS, SCHEMA, flags):
+        for part, lines in PARTS.items():
+            print_row([name, part, *cells(score(labels[lines], results))])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ MAX_ROW = 4 * MAX_LABEL  # characters that are looked at on each side of a value
 _WORD = re.compile(r"[^\W\d_]{2}")
 _CODE = re.compile(r"\b[A-Z]*\d[A-Z\d]*\b(?!%)")  # such as a till's number, or the 25PM of 08:25PM
 _PERCENT = re.compile(" ?[%％]")
+_NUMBER = re.compile(r"\d++(?:[.,]\d++)*+(?! ?[%％])")
 _CENTS = re.compile(r"[.,]\d\d(?!\d)")
 _NO_AMOUNT = re.compile(r"0\d+|\d{7,}")
 
@@ -71,7 +72,7 @@ def _amounts(grounder: Grounder, answer: object) -> Iterator[Grounded]:
     for number in numbers:
         amount = grounder.amount(number)
         has_currency = amount.spans[0] != (number.start, number.end)
-        is_lone_answer = number.value == answer and not _CENTS.search(text, *_near(text, amount.spans[0]))
+        is_lone_answer = number.value == answer and len(_NUMBER.findall(text, *_near(text, amount.spans[0]))) == 1
         is_usual = _CENTS.search(number.text) or not (has_cents or _NO_AMOUNT.fullmatch(number.text))
         if is_usual or has_currency or is_lone_answer:
             yield amount

@@ -45,9 +45,9 @@ def test_a_number_that_only_a_colour_marks_as_negative_keeps_its_sign(kind):
     <number:number-style style:name="credit"><number:number/><number:text> EUR</number:text></number:number-style>
     <number:number-style style:name="debit"><number:number/><number:text> EUR DR</number:text>
      <style:map style:condition="value()&gt;=0" style:apply-style-name="credit"/></number:number-style>"""
-    cells = [cell(words, -5) for words in ("5.00", "5 EUR", "5 EUR DR", "(5)", "5-", "-5")]
+    cells = [cell(words, -5) for words in ("5.00", "5 EUR", "5 EUR DR", "(5)", "5-", "-5", "▲5")]
     data = opendocument(kind, table(*cells, cell("0.00", -0.001), cell("5", 5)), styles)
-    assert text(data) == "-5.00 | -5 EUR | 5 EUR DR | (5) | 5- | -5 | 0.00 | 5"
+    assert text(data) == "-5.00 | -5 EUR | 5 EUR DR | (5) | 5- | -5 | ▲5 | 0.00 | 5"
 
 
 @pytest.mark.parametrize("kind", ["spreadsheet", "text"])

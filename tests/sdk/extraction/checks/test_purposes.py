@@ -98,6 +98,7 @@ def test_the_label_decides(document, key, answer, expected):
         ("Net? | 10.00\nVAT | 2.00", "tax", "10.00", 2.0, 'it may be "VAT 2.00" or "Net? 10.00"'),
         ("VAT 20% | 10.00 | 2.00", "tax", "10.00", 2.0, "it may be"),
         ("Total | 150.00 | 30.00", "tax", "30.00", None, "seems to be something else"),
+        ("Net | 24.00\nVAT | 1 20\nTotal | 25.20", "tax", "20", None, "seems to be something else"),
         ("Tip 0.00\nSuggested tip 18.00", "tip", "0.00", 0.0, "it may be"),
         ("Rebate 1.00\nRebate 2.00\nRebate 3.00", "discount", "1.00", 1.0, "it may be"),
         ("Net 100.00\nState VAT 9.00\nCentral VAT 9.00\nTotal 118.00", "tax", "9.00", 9.0, "one of two equal parts"),
