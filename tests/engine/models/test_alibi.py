@@ -87,3 +87,10 @@ def test_mpt_honours_tie_word_embeddings_and_ffn_hidden_size(tmp_path, tied):
     theirs = tiny_checkpoint(tmp_path, "mpt", tie_word_embeddings=tied)
     change_config(tmp_path, {"expansion_ratio": 1, "ffn_config": {"ffn_hidden_size": 4 * theirs.config.d_model}})
     assert (our_logprobs(load(tmp_path), TOKENS) - their_logprobs(theirs, TOKENS)).abs().max() < 1e-3
+
+
+def test_the_fallback_refuses_an_alibi_bias_max_that_it_would_ignore(tmp_path):
+    tiny_checkpoint(tmp_path, "mpt")
+    change_config(tmp_path, {"attn_config": {"clip_qkv": 6, "alibi_bias_max": 16}})
+    with pytest.raises(ModelError, match="alibi_bias_max"):
+        LLM(tmp_path)

@@ -53,7 +53,9 @@ class FallbackSource:
                 )
             raise ModelError(f"{reason}, and transformers {transformers.__version__} does not know it either")
         if checkpoint.config.get("model_type") == "mpt" and not (remote and self._trusted):
-            refuse_mpt_variants(Config(checkpoint.config))
+            refuse_mpt_variants(config := Config(checkpoint.config))
+            if config.section("attn_config").number("alibi_bias_max", 8) != 8:
+                raise ModelError(f"{reason}, and transformers ignores its alibi_bias_max; pass trust_remote_code=True")
         self.config = self.load(transformers.AutoConfig)
         known = {
             VISION_LANGUAGE: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
