@@ -170,8 +170,7 @@ class Checker:
         return not leaf.reasons
 
     def _flag_rival(self, leaf: Leaf, *readings: Grounded) -> None:
-        quotations = (one_line(self._grounder.quotation(reading)) for reading in readings)
-        leaf.reasons.append("it may be " + " or ".join(f'"{quotation}"' for quotation in quotations))
+        leaf.reasons.append(f"it may be {self._grounder.quoted(*readings)}")
 
     def _settle_missing(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """For a value that is absent, is not printed, or does not fit its field."""

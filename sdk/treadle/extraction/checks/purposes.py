@@ -14,7 +14,7 @@ from treadle.concurrency.gather import gather
 from treadle.extraction.grounding.grounder import Grounded, Grounder
 from treadle.extraction.grounding.printed_labels import Row, column_heading, labelled_rows, words_after
 from treadle.extraction.prompting.asking import Asker
-from treadle.extraction.sources import one_line
+from treadle.extraction.schema.roles import PURPOSES
 from treadle.extraction.values import Leaf
 
 MAX_LABELS = 48  # of rows that the model is asked about, half from each end of a document
@@ -22,7 +22,6 @@ MAX_PLACES = 4  # of the model's own value that it is asked about, and of the va
 LABELS_AT_ONCE = 16
 MIN_PROBABILITY = 0.7  # of a label's meaning, for it to decide with no flag
 KNOWN_LABELS = {"number": {"Sales tax": "tax", "Cash": "payment"}, "date": {"Due date": "due", "Issued": "issue"}}
-AMOUNT_PURPOSES = {"tax", "discount", "shipping", "tip"}
 UNRELATED_MEANINGS = {"subtotal", "total", "payment", "change", "issue"}  # a value with such a label has no purpose
 
 
@@ -76,15 +75,15 @@ class PurposeChecker:
         sure = self._sure_values(leaf, rows)
         is_unrelated = self._is_unrelated(leaf, places, rows)
         if kept or fitting:
-            self._choose(leaf, kept, sure if kept or sure else fitting, rows)
+            chosen = self._choose(leaf, kept, sure if kept or sure else fitting, rows)
             if not (kept or sure or leaf.reasons):
-                leaf.reasons.append(f"the model was unsure whether {self._quotation(leaf.grounded)} gives this")
+                leaf.reasons.append(f"the model was unsure whether {self._grounder.quoted(chosen)} gives this")
             elif places and not (kept or is_unrelated or leaf.reasons):
-                self._flag_rivals(leaf, [leaf.grounded, places[0].grounded])
+                leaf.reasons.append(f"it may be {self._grounder.quoted(chosen, places[0].grounded)}")
         elif leaf.grounded:
             if not is_unrelated:
                 leaf.reasons.append(
-                    f"the model gave {self._quotation(leaf.grounded)}, which seems to be something else"
+                    f"the model gave {self._grounder.quoted(leaf.grounded)}, which seems to be something else"
                 )
             # Prose words a deadline freely, so a date with an unknown label stays.
             if is_unrelated or kind != "date" or any(self._names(leaf, it.labels) - {"other"} for it in places):
@@ -114,7 +113,7 @@ class PurposeChecker:
     def _sure_values(self, leaf: Leaf, rows: Sequence[Row]) -> list[Grounded]:
         """Those whose label surely fits. One amount seldom has two purposes, unless it is zero."""
         sure = [(row.labelled, meaning.name) for row in rows if (meaning := self._meaning(leaf, row.label)).is_sure]
-        taken = {it.value for it, name in sure if name != leaf.purpose and name in AMOUNT_PURPOSES and it.value}
+        taken = {it.value for it, name in sure if name != leaf.purpose and name in PURPOSES["number"] and it.value}
         return [it for it, name in sure if name == leaf.purpose and it.value not in taken]
 
     def _is_unrelated(self, leaf: Leaf, places: Sequence[Place], rows: Sequence[Row]) -> bool:
@@ -125,7 +124,7 @@ class PurposeChecker:
         meanings = [self._meaning(leaf, it.row.label) for it in places if len(it.row.values) == 1]
         return any(it.is_sure and it.name in UNRELATED_MEANINGS for it in meanings)
 
-    def _choose(self, leaf: Leaf, kept: list[Grounded], others: list[Grounded], rows: Sequence[Row]) -> None:
+    def _choose(self, leaf: Leaf, kept: list[Grounded], others: list[Grounded], rows: Sequence[Row]) -> Grounded:
         """Takes one of the values with a fitting label. `kept` has the model's own, if it is among them."""
         rivals = list({_size(it): it for it in [*others, *kept]}.values())
         if leaf.field.kind == "date":  # terms of payment often have an earlier date too
@@ -139,16 +138,10 @@ class PurposeChecker:
         leaf.take(chosen)
         leaf.answer, leaf.is_confirmed = leaf.answer or str(chosen.value), True
         if len(rivals) > 1:
-            self._flag_rivals(leaf, rivals)
+            leaf.reasons.append(f"it may be {self._grounder.quoted(*rivals[-MAX_PLACES:])}")
         elif _is_added_twice(chosen, others, rows):
-            leaf.reasons.append(f"{self._quotation(chosen)} may be one of two equal parts")
-
-    def _flag_rivals(self, leaf: Leaf, rivals: Sequence[Grounded | None]) -> None:
-        leaf.reasons.append("it may be " + " or ".join(map(self._quotation, rivals[-MAX_PLACES:])))
-
-    def _quotation(self, grounded: Grounded | None) -> str:
-        assert grounded
-        return f'"{one_line(self._grounder.quotation(grounded))}"'
+            leaf.reasons.append(f"{self._grounder.quoted(chosen)} may be one of two equal parts")
+        return chosen
 
 
 def _size(grounded: Grounded) -> Decimal:

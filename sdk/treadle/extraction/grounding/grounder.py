@@ -126,6 +126,10 @@ class Grounder:
             start = self._text.find(" ", span.start - MAX_LABEL, span.start) + 1 or span.start
         return self._text[start : span.end].strip(" |")
 
+    def quoted(self, *readings: Grounded) -> str:
+        """Their quotations as a flag shows them: `"Total 5.00" or "Cash 10.00"`."""
+        return " or ".join(f'"{one_line(self.quotation(reading))}"' for reading in readings)
+
     def longer_code(self, code: str) -> Grounded | None:
         """A code that is printed elsewhere, and of which this one is a part."""
         for span in self._search.exact(code):

@@ -37,7 +37,7 @@ _END_OF_SUBJECT = re.compile(
     r"(?:the|this) (?:\w+ )?(?:receipt|invoice|bill))\b"
 )
 _NET = re.compile(r"\b(?:before|without|excluding|excl|ex|pre|not including)\W+(?:\w+ )?(?:tax|vat|gst|tip|discount)")
-_PURPOSES: dict[str, dict[Purpose, set[str]]] = {  # by the kind of field
+PURPOSES: dict[str, dict[Purpose, set[str]]] = {  # by the kind of field
     "number": {
         "tax": {"tax", "taxes", "vat", "gst"},
         "discount": {"discount", "discounts"},
@@ -75,7 +75,7 @@ def purpose_of(name: str, description: str, kind: str) -> Purpose | None:
         return None
     if _NOT_WHOLE.search(_NOT_ASKED_FOR.sub("", f"{name} {description}".lower())):
         return None
-    return next((purpose for purpose, names in _PURPOSES.get(kind, {}).items() if words <= names), None)
+    return next((purpose for purpose, names in PURPOSES.get(kind, {}).items() if words <= names), None)
 
 
 def is_line_total(key: str, description: str) -> bool:
