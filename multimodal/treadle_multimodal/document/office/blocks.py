@@ -15,6 +15,7 @@ PLAIN_CHARACTERS = str.maketrans(
     {"☒": CHECKED, "☑": CHECKED, "☐": UNCHECKED, "\xa0": " ", "\xad": None, "\u200b": None, "\ufeff": None}
 )
 INVISIBLE_LINE = re.compile(r"[\s\u200c\u200d\u034f]*")
+MIN_RAISE = 4  # half-points above the baseline that make a superscript; converters shift plain text by less
 ORDINAL_ENDINGS = {"st", "nd", "rd", "th", "e", "er", "re", "ème", "o", "a"}
 
 
@@ -27,14 +28,14 @@ class Flow:
 
     def __init__(self) -> None:
         self._blocks: list[Block] = []
-        self._line: list[str] = []
+        self._line: list[tuple[str, int]] = []
         self._anchored: list[Block] = []
         self._label = ""
 
-    def write(self, text: str) -> None:
-        """Adds text to the current line."""
+    def write(self, text: str, rise: int = 0) -> None:
+        """Adds text to the current line. Neighbours with the same `rise` above 0 are one superscript."""
         if self._line or text.strip():
-            self._line.append(text)
+            self._line.append((text, rise))
 
     def set_label(self, label: str) -> None:
         """Sets the bullet or number that goes before the current line."""
@@ -51,7 +52,11 @@ class Flow:
 
     def break_line(self) -> None:
         """Ends the current line, which may be blank."""
-        line = GAP.join(filter(None, map(plain, "".join(self._line).split(GAP))))
+        line = ""
+        for rise, pieces in groupby(self._line, lambda piece: piece[1]):
+            text = "".join(text for text, _ in pieces)
+            line += raised(text) if rise else text
+        line = GAP.join(filter(None, map(plain, line.split(GAP))))
         line = "" if INVISIBLE_LINE.fullmatch(line) else line
         if self._label and (line or self._label != BULLET):  # a column of row numbers is a list with no text
             line = plain(self._label) + (line and f" {line}")

@@ -29,6 +29,10 @@ def control(content):
     return f'<w:sdt><w:sdtPr><w:alias w:val="Name"/></w:sdtPr><w:sdtContent>{content}</w:sdtContent></w:sdt>'
 
 
+def moved(words, position, properties=""):
+    return f'<w:r><w:rPr><w:position w:val="{position}"/>{properties}</w:rPr><w:t>{words}</w:t></w:r>'
+
+
 def item(words, list_id, level=0):
     numbering = f'<w:numPr><w:ilvl w:val="{level}"/><w:numId w:val="{list_id}"/></w:numPr>'
     return f"<w:p><w:pPr>{numbering}</w:pPr>{run(words)}</w:p>"
@@ -46,7 +50,12 @@ BOX = f"<w:pict><v:shape><v:textbox><w:txbxContent>{paragraph('Boxed')}</w:txbxC
 CHECK_BOX = '<w:ffData><w:checkBox><w:default w:val="0"/><w:checked/></w:checkBox></w:ffData>'
 ENTRIES = '<w:listEntry w:val="EUR"/><w:listEntry w:val="GBP"/>'
 CHOICE = f'<w:ffData><w:ddList><w:result w:val="1"/>{ENTRIES}</w:ddList></w:ffData>'
+SUPERSCRIPT = '<w:vertAlign w:val="superscript"/>'
 CASES = {
+    "raised text": (f"<w:p>{run('4,250')}{moved('1', 6)}{run('10')}{moved('6', '2.5pt')}</w:p>", "4,250 1 10 6"),
+    "a raised ending": (f"<w:p>{run('1')}{moved('s', 6)}{moved('t', 6)}</w:p>", "1st"),
+    "text off its line by a little": (f"<w:p>{run('4,')}{moved('25', 2)}{moved('0', -6)}</w:p>", "4,250"),
+    "a raised line": (f"<w:p>{moved('4,', 6)}{moved('250', 6)}{moved('1', 6, SUPERSCRIPT)}</w:p>", "4,250 1"),
     "moved text": (f"<w:p><w:moveFrom>{run('b')}</w:moveFrom>{run('a')}<w:moveTo>{run('b')}</w:moveTo></w:p>", "ab"),
     "a deleted paragraph mark": (f"<w:p><w:pPr><w:rPr><w:del/></w:rPr></w:pPr>{run('1')}</w:p>{paragraph('2')}", "12"),
     "deleted and inserted rows": (

@@ -10,7 +10,7 @@ from typing import cast
 
 from lxml import etree
 
-from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, labelled, raised
+from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, labelled
 from treadle_multimodal.document.office.context import Context
 from treadle_multimodal.document.office.list_numbers import list_number
 from treadle_multimodal.document.office.ooxml.drawings import drawing_blocks
@@ -168,9 +168,8 @@ class _DocumentReader:
             elif not all(self._fields):  # within a field's instruction
                 continue
             elif tag == "t":
-                is_raised = attribute(self._styles.find(run, "rPr/vertAlign"), "val") == "superscript"
                 text = in_font(child.text or "", attribute(self._styles.find(run, "rPr/rFonts"), "ascii"))
-                flow.write(raised(text) if is_raised else text)
+                flow.write(text, self._styles.rise(run))
             elif tag in CHARACTERS:
                 flow.write(CHARACTERS[tag])
             elif tag in ("br", "cr"):

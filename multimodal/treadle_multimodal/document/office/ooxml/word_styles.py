@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+from treadle_multimodal.document.office.blocks import MIN_RAISE
 from treadle_multimodal.document.office.list_numbers import BULLET, list_number
 from treadle_multimodal.document.office.ooxml.parts import Part, related_elements
 from treadle_multimodal.document.office.package import Element, attribute
@@ -31,6 +32,12 @@ class WordStyles:
         if (own := element.find(_in_any_namespace(path))) is not None:
             return own
         return self.inherited(value(element, "pPr/pStyle" if path.startswith("p") else "rPr/rStyle"), path)
+
+    def rise(self, run: Element) -> int:
+        """In how many ways a run is raised: as a superscript, and by its position, in half-points or as "3pt"."""
+        position = re.fullmatch(r"(\d*\.?\d+)(pt)?", attribute(self.find(run, "rPr/position"), "val"))
+        half_points = float(position[1]) * (2 if position[2] else 1) if position else 0
+        return (attribute(self.find(run, "rPr/vertAlign"), "val") == "superscript") + (half_points >= MIN_RAISE)
 
     def _find_inherited(self, name: str, path: str) -> Element | None:
         """A property of a style, or else of the nearest one that it is based on."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from striprtf.striprtf import rtf_to_text
 
-from treadle_multimodal.document.office.blocks import Block
+from treadle_multimodal.document.office.blocks import MIN_RAISE, Block, raised
 from treadle_multimodal.document.office.context import Context
 
 MAX_CONTROLS = 3_000_000  # control words and groups
@@ -18,9 +18,12 @@ MAX_MARKUP = 16_000_000  # characters, apart from pictures and embedded objects
 
 # What marks a table in the text. A row ends with its cells' right edges, as in "\x1d2880,5760\n".
 CELL_END, ROW_END = "\x1f", "\x1d"
+UP, DOWN = "\x1e", "\x1c"  # mark the ends of raised text. One without its partner counts as white space.
+RAISED_TEXT = re.compile(f"{UP}([^{UP}{DOWN}]*){DOWN}")
 
 TOKEN = re.compile(r"\\([a-zA-Z]+)(-?\d+)? ?|\\'..|\\.|[{}]|[^\\{}]+", re.DOTALL)
-ESCAPED_BYTES = {byte: f"\\'{byte:02x}" for byte in range(128, 256)} | dict.fromkeys(map(ord, CELL_END + ROW_END), "")
+ESCAPED_BYTES = {byte: f"\\'{byte:02x}" for byte in range(128, 256)}
+ESCAPED_BYTES |= dict.fromkeys(map(ord, CELL_END + ROW_END + UP + DOWN), "")
 CHARACTER_WORDS = set("u tab emdash endash bullet lquote rquote ldblquote rdblquote".split())
 MARGINS = [f"{margin}{pages}" for margin in ("header", "footer") for pages in ("", "l", "r", "f")]
 # The groups that striprtf would drop, and what goes before and after their text.
@@ -35,6 +38,7 @@ DROPPED_GROUPS = ("nonshppict", "shprslt", "objdata", "listpicture", "themedata"
 
 def as_text(markup: str) -> str:
     text: str = rtf_to_text(markup, errors="replace")
+    text = RAISED_TEXT.sub(lambda found: raised(found[1]), text.replace(DOWN + UP, ""))
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # RTF counts in UTF-16
 
 
@@ -43,12 +47,21 @@ class _Group:
     is_dropped: bool = False
     is_deleted: bool = False
     is_hidden: bool = False
-    is_raised: bool = False
+    is_superscript: bool = False
+    is_moved_up: bool = False
     is_in_table: bool = False
     is_note: bool = False
     is_list_label: bool = False
     ending: str = ""
     picture: bytearray | None = None  # only in the picture's own group
+
+    @property
+    def rise(self) -> int:
+        return self.is_superscript + self.is_moved_up
+
+
+def _rise_mark(before: int, after: int) -> str:
+    return UP if after > before else DOWN if after < before else ""
 
 
 class MarkupRewriter:
@@ -84,7 +97,7 @@ class MarkupRewriter:
                 self._groups.pop()
                 if group.picture is not None and not (group.is_deleted or group.is_hidden):
                     self.pictures += self._context.picture(bytes(group.picture))
-                yield group.ending + text
+                yield group.ending + _rise_mark(group.rise, self._groups[-1].rise) + text
                 if len(self._groups) == 1:
                     return
             elif word == "bin":
@@ -97,7 +110,9 @@ class MarkupRewriter:
                 star = "" if group.is_dropped else text
             elif not group.is_dropped:
                 if word and word not in CHARACTER_WORDS:
+                    rise = group.rise
                     yield ("" if word in KEPT_GROUPS else star) + self._control(word, number, group)
+                    yield _rise_mark(rise, group.rise)
                 else:
                     yield self._shown(f"{text.rstrip()} " if word else text, group)
                 star = ""
@@ -128,14 +143,12 @@ class MarkupRewriter:
                 group.is_deleted = number != "0"
             case "v":
                 group.is_hidden = number != "0"
-            case "super":  # a word of its own, so that it does not join a number
-                group.is_raised, group.ending = True, group.ending or " "
-                return " "
-            case "plain" | "nosupersub":
-                group.is_deleted &= word != "plain"
-                group.is_hidden &= word != "plain"
-                was_raised, group.is_raised = group.is_raised, False
-                return " " * was_raised
+            case "super" | "nosupersub":
+                group.is_superscript = word == "super"
+            case "up" | "dn":
+                group.is_moved_up = word == "up" and (number is None or int(number) >= MIN_RAISE)
+            case "plain":
+                group.is_deleted = group.is_hidden = group.is_superscript = group.is_moved_up = False
             case "intbl" | "pard":
                 group.is_in_table = word == "intbl"
             case "par" | "line" | "nestcell" | "nestrow" if group.is_in_table or group.is_note:
