@@ -5,10 +5,9 @@ import PIL.Image
 from treadle_multimodal.families.settings import (
     STANDARD_MEAN_STD,
     PixelNormalizer,
+    Settings,
     read_settings,
-    read_size,
     special_token,
-    without_nulls,
 )
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
@@ -16,9 +15,9 @@ from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 class Gemma3(Preprocessor):
     def __init__(self, read_json: ReadJson) -> None:
-        config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
-        self._side = read_size(config.get("vision_config", {}), "image_size", 224)
-        rows = read_size(config, "mm_tokens_per_image", 256, maximum=1 << 16)
+        config, settings = Settings(read_json("config.json")), read_settings(read_json, "image_processor")
+        self._side = Settings(config.get("vision_config")).size("image_size", 224)
+        rows = config.size("mm_tokens_per_image", 256, maximum=1 << 16)
         self._normalizer = PixelNormalizer(STANDARD_MEAN_STD | {"resample": PIL.Image.Resampling.BILINEAR} | settings)
         self.placeholder = special_token(read_json, "boi_token", "<start_of_image>")
         token = special_token(read_json, "image_token", "<image_soft_token>")

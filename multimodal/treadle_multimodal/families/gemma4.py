@@ -4,20 +4,11 @@ import math
 from itertools import pairwise
 
 import numpy as np
-import PIL.Image
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from treadle_multimodal.audio.sound import Sound
-from treadle_multimodal.families.settings import (
-    PixelNormalizer,
-    Settings,
-    read_settings,
-    read_size,
-    require_settings,
-    special_token,
-    without_nulls,
-)
+from treadle_multimodal.families.settings import PixelNormalizer, Settings, read_settings, special_token
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
@@ -50,12 +41,11 @@ class Gemma4(Preprocessor):
         self._sound_tokens = [special_token(read_json, *entry) for entry in AUDIO_TOKENS.items()]
         config = read_json("config.json")
         if config.get("vision_config") is not None:
-            self.placeholder, vision = self._picture_tokens[1], without_nulls(config["vision_config"])
+            self.placeholder, vision = self._picture_tokens[1], Settings(config["vision_config"])
             settings = read_settings(read_json, "image_processor")
-            self._cell = read_size(vision, "patch_size", 16) * read_size(vision, "pooling_kernel_size", 3)
-            self._most_tokens = read_size(settings, "max_soft_tokens", 280)
-            defaults = {"resample": PIL.Image.Resampling.BICUBIC, "do_normalize": False}
-            self._normalizer = PixelNormalizer(defaults | settings)
+            self._cell = vision.size("patch_size", 16) * vision.size("pooling_kernel_size", 3)
+            self._most_tokens = settings.size("max_soft_tokens", 280)
+            self._normalizer = PixelNormalizer({"do_normalize": False} | settings)
         if config.get("audio_config") is not None:
             self.audio_placeholder = self._sound_tokens[1]
             self._read_audio_settings(read_settings(read_json, "feature_extractor"))
@@ -84,8 +74,8 @@ class Gemma4(Preprocessor):
         return {"mel": np.concatenate(mel), "frames": np.array(frames, np.int32)}
 
     def _read_audio_settings(self, settings: Settings) -> None:
-        self._bands = read_size(settings, "feature_size", 128)
-        require_settings(settings, SPECTROGRAM, "as published")
+        self._bands = settings.size("feature_size", 128)
+        settings.require(SPECTROGRAM, "as published")
 
     def _token_count(self, samples: int) -> int:
         return -(-_frame_count(samples) // 4)
@@ -101,8 +91,8 @@ class Gemma4Unified(Gemma4):
         return {"samples": np.concatenate(padded).reshape(-1, self._token_samples)}
 
     def _read_audio_settings(self, settings: Settings) -> None:
-        self._token_samples = read_size(settings, "audio_samples_per_token", 640)
-        require_settings(settings, {"sampling_rate": RATE}, "as published")
+        self._token_samples = settings.size("audio_samples_per_token", 640)
+        settings.require({"sampling_rate": RATE}, "as published")
 
     def _token_count(self, samples: int) -> int:
         return -(-samples // self._token_samples)

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 
-import numpy as np
 import PIL.Image
 
 from treadle_multimodal import preprocess
@@ -11,9 +11,8 @@ from treadle_multimodal.families.settings import (
     LONGEST_EDGE,
     STANDARD_MEAN_STD,
     PixelNormalizer,
+    Settings,
     read_settings,
-    read_size,
-    without_nulls,
 )
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
@@ -31,12 +30,12 @@ class Idefics3(Preprocessor):
     placeholder = "<image>"
 
     def __init__(self, read_json: ReadJson) -> None:
-        config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
-        vision = config.get("vision_config", {})
-        self._tile = read_size(settings.get("max_image_size", {}), "longest_edge", vision.get("image_size", 364))
-        patches = (self._tile // read_size(vision, "patch_size", 32)) ** 2
-        self._tokens_per_tile = patches // read_size(config, "scale_factor", 2) ** 2
-        self._longest = read_size(settings.get("size", {}), "longest_edge", 4 * self._tile, maximum=1 << 20)
+        config, settings = Settings(read_json("config.json")), read_settings(read_json, "image_processor")
+        vision = Settings(config.get("vision_config"))
+        self._tile = Settings(settings.get("max_image_size")).size("longest_edge", vision.get("image_size", 364))
+        patches = (self._tile // vision.size("patch_size", 32)) ** 2
+        self._tokens_per_tile = patches // config.size("scale_factor", 2) ** 2
+        self._longest = Settings(settings.get("size")).size("longest_edge", 4 * self._tile, maximum=1 << 20)
         self._resizes = bool(settings.get("do_resize", True))
         self._splits = bool(settings.get("do_image_splitting", True))
         self._normalizer = PixelNormalizer(DEFAULTS | settings)
@@ -68,15 +67,13 @@ class Idefics3(Preprocessor):
         """`pixels` is float32 [tiles, 3, size, size], normalized."""
         assert isinstance(plan, TiledPlan)
         (rows, columns), side, normalizer = plan.grid, self._tile, self._normalizer
-        pixels = np.empty((rows * columns + 1, 3, side, side), np.float32)
         # The models were trained on pictures resized in these steps, so one resize would not do.
         image = picture.decode(at_least=plan.scaled).resize(plan.scaled, normalizer.filter)
         if rows:
             image = image.resize((columns * side, rows * side), normalizer.filter)
-            for out, (row, column) in zip(pixels, np.ndindex(rows, columns), strict=False):
-                normalizer.write(out, image.crop((column * side, row * side, (column + 1) * side, (row + 1) * side)))
-        normalizer.write(pixels[-1], image)
-        return {"pixels": pixels}
+        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
+        tiles = (image.crop((left, top, left + side, top + side)) for left, top in corners)
+        return {"pixels": normalizer.stack(chain(tiles, [image]), len(corners) + 1, side, side)}
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         whole_tiles = -(-max(width, height) // self._tile) * self._tile

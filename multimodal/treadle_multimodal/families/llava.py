@@ -8,10 +8,9 @@ from treadle_multimodal.families.settings import (
     LONGEST_EDGE,
     STANDARD_MEAN_STD,
     PixelNormalizer,
+    Settings,
     read_settings,
-    read_size,
     special_token,
-    without_nulls,
 )
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
@@ -22,23 +21,23 @@ MAX_ASPECT_RATIO = 64
 class Llava(Preprocessor):
     def __init__(self, read_json: ReadJson) -> None:
         self.placeholder = special_token(read_json, "image_token", "<image>")
-        config, settings = without_nulls(read_json("config.json")), read_settings(read_json, "image_processor")
-        vision = config.get("vision_config", {})
+        config, settings = Settings(read_json("config.json")), read_settings(read_json, "image_processor")
+        vision = Settings(config.get("vision_config"))
         clip = vision.get("model_type", "clip_vision_model") == "clip_vision_model"
-        self._side = side = read_size(vision, "image_size", 224)
-        rows = (side // read_size(vision, "patch_size", 32 if clip else 16)) ** 2 + clip
+        self._side = side = vision.size("image_size", 224)
+        rows = (side // vision.size("patch_size", 32 if clip else 16)) ** 2 + clip
         rows -= config.get("vision_feature_select_strategy", "default") == "default"
 
         kind = str(settings.get("image_processor_type", "CLIP" if clip else "Siglip"))
         colours = STANDARD_MEAN_STD if kind.startswith("Siglip") else CLIP_MEAN_STD
-        settings = colours | {"resample": PIL.Image.Resampling.BICUBIC} | settings
+        settings = Settings(colours | settings)
         self._normalizer = PixelNormalizer(settings)
         self._padding = tuple(int(mean * 255) for mean in np.broadcast_to(settings["image_mean"], 3))
         self._always_pads = bool(kind.startswith("Llava") and settings.get("do_pad"))
         edges = settings.get("size", {"shortest_edge": side})
-        edges = without_nulls(edges) if isinstance(edges, dict) else {"shortest_edge": edges}
-        self._shortest = read_size(edges, "shortest_edge") if "shortest_edge" in edges else 0
-        self._stretched = read_size(edges, "width", side), read_size(edges, "height", side)
+        edges = Settings(edges if isinstance(edges, dict) else {"shortest_edge": edges})
+        self._shortest = edges.size("shortest_edge") if "shortest_edge" in edges else 0
+        self._stretched = edges.size("width", side), edges.size("height", side)
         if min(self._resized(1, 1)) < side:
             raise ValueError("size is smaller than the tower's image_size")
         self._unpadded = Plan(self.placeholder * rows, (), "llava")
@@ -58,10 +57,8 @@ class Llava(Preprocessor):
         elif self._shortest and max(own) > MAX_ASPECT_RATIO * min(own):  # the whole of it, resized, would be huge
             image = _center_crop(image, *(min(edge, MAX_ASPECT_RATIO * min(image.size)) for edge in image.size))
             own = image.size
-        pixels = np.empty((1, 3, side, side), np.float32)
         image = image.resize(self._resized(*own), self._normalizer.filter)
-        self._normalizer.write(pixels[0], _center_crop(image, side, side))
-        return {"pixels": pixels}
+        return {"pixels": self._normalizer.stack([_center_crop(image, side, side)], 1, side, side)}
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         if not self._shortest:

@@ -4,11 +4,11 @@ A token has three positions: its time, its row and its column. A plan's grid is 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import PIL.Image
 from numpy.typing import NDArray
 
 from treadle_multimodal.families.settings import (
@@ -19,8 +19,6 @@ from treadle_multimodal.families.settings import (
     Settings,
     largest_grid,
     read_settings,
-    read_size,
-    without_nulls,
 )
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
@@ -43,11 +41,11 @@ class TimedPlan(Plan):
 class SmartResizer:
     """transformers' `smart_resize` under one set of settings: the checkpoint's for pictures, or for videos."""
 
-    def __init__(self, settings: Settings, cell: int, minimum: int, maximum: int) -> None:
-        self.cell, self.normalizer = cell, PixelNormalizer({"resample": PIL.Image.Resampling.BICUBIC} | settings)
-        edges = without_nulls(settings.get("size")) | settings
-        self.minimum = read_size(edges, "min_pixels", edges.get("shortest_edge", minimum), maximum=1 << 40)
-        self.maximum = read_size(edges, "max_pixels", edges.get("longest_edge", maximum), maximum=1 << 40)
+    def __init__(self, settings: dict[str, Any], cell: int, minimum: int, maximum: int) -> None:
+        self.cell, self.normalizer = cell, PixelNormalizer(settings)
+        edges = Settings(Settings(settings.get("size")) | settings)
+        self.minimum = edges.size("min_pixels", edges.get("shortest_edge", minimum), maximum=1 << 40)
+        self.maximum = edges.size("max_pixels", edges.get("longest_edge", maximum), maximum=1 << 40)
 
     def cells(self, width: int, height: int, limit: float, frames: int = 1) -> tuple[int, int]:
         """Returns the rows and columns of merged patches. The settings bound the pixels of all `frames` together."""
@@ -66,13 +64,6 @@ class SmartResizer:
     def pixels(self, plan: Plan) -> tuple[int, int]:
         return plan.grid[2] * self.cell, plan.grid[1] * self.cell
 
-    def tensors(self, frames: Iterable[PIL.Image.Image], count: int, plan: Plan) -> Tensors:
-        """`pixels` is float32 [frames, 3, height, width], normalized."""
-        pixels = np.empty((count, 3, *self.pixels(plan)[::-1]), np.float32)
-        for out, frame in zip(pixels, frames, strict=True):
-            self.normalizer.write(out, frame)
-        return {"pixels": pixels}
-
 
 class Qwen2Vl(Preprocessor):
     placeholder, video_placeholder = IMAGE, VIDEO
@@ -80,16 +71,16 @@ class Qwen2Vl(Preprocessor):
 
     def __init__(self, read_json: ReadJson) -> None:
         config = read_json("config.json")
-        vision = without_nulls(config.get("vision_config"))
-        cell = read_size(vision, "patch_size", self._patch) * read_size(vision, "spatial_merge_size", 2)
-        self._temporal_patch_size = read_size(vision, "temporal_patch_size", 2)
+        vision = Settings(config.get("vision_config"))
+        cell = vision.size("patch_size", self._patch) * vision.size("spatial_merge_size", 2)
+        self._temporal_patch_size = vision.size("temporal_patch_size", 2)
         timed = config.get("model_type") == "qwen2_5_vl"
         self._tokens_per_second = float(vision.get("tokens_per_second", 4)) if timed else None
         images, videos = (read_settings(read_json, part) for part in ("image_processor", "video_processor"))
         self._images = SmartResizer(CLIP_MEAN_STD | images, cell, 56**2, 1280 * 28**2)
         self._videos = SmartResizer(self._video_colours | videos, cell, *self._video_pixels)
         self.fps = float(videos.get("fps", 2))
-        self.most_frames = min(read_size(videos, "max_frames", MAX_FRAMES, maximum=1 << 20), MAX_FRAMES)
+        self.most_frames = min(videos.size("max_frames", MAX_FRAMES, maximum=1 << 20), MAX_FRAMES)
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         limit = min(PICTURE_TOKENS.get(detail, math.inf), budget or math.inf)
@@ -97,7 +88,8 @@ class Qwen2Vl(Preprocessor):
         return Plan(IMAGE * (rows * columns), (1, rows, columns), "qwen")
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
-        return self._images.tensors([picture.decode(at_least=self._images.pixels(plan))], 1, plan)
+        """`pixels` is float32 [1, 3, height, width], normalized."""
+        return {"pixels": self._images.normalizer.picture(picture, *self._images.pixels(plan))}
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
         pairs = -(-len(clip.times) // self._temporal_patch_size)
@@ -106,7 +98,9 @@ class Qwen2Vl(Preprocessor):
         return TimedPlan(text, (pairs, rows, columns), "qwen video", ticks=self._ticks(clip, pairs))
 
     def video_tensors(self, clip: Clip, plan: Plan) -> Tensors:
-        return self._videos.tensors(clip.frames(at_least=self._videos.pixels(plan)), len(clip.times), plan)
+        """`pixels` is float32 [frames, 3, height, width], normalized."""
+        size = self._videos.pixels(plan)
+        return {"pixels": self._videos.normalizer.stack(clip.frames(at_least=size), len(clip.times), *size)}
 
     def rope_positions(self, length: int, placed: Sequence[tuple[Plan, Sequence[int]]]) -> NDArray[np.int32] | None:
         """Returns [length, 3] positions. Text advances on all three axes, from past the highest position before it."""

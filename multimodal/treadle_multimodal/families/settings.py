@@ -1,6 +1,7 @@
 """Validates a checkpoint's preprocessor settings, and resizes and normalizes pictures by them."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,42 +11,40 @@ from numpy.typing import NDArray
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import ReadJson
 
-Settings = dict[str, Any]
-
 LONGEST_EDGE = 4096
 # The most tokens in a picture of any shape, at each detail. Published settings let a phone's photo take 15,000.
 PICTURE_TOKENS = {"low": 256, "auto": 2560}
-STANDARD_MEAN_STD: Settings = {"image_mean": 0.5, "image_std": 0.5}
-CLIP_MEAN_STD: Settings = {
+STANDARD_MEAN_STD: dict[str, Any] = {"image_mean": 0.5, "image_std": 0.5}
+CLIP_MEAN_STD: dict[str, Any] = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
 
 
+class Settings(dict[str, Any]):
+    """A JSON object from a checkpoint, without its nulls, so that their defaults apply."""
+
+    def __init__(self, given: Mapping[str, Any] | None) -> None:
+        super().__init__((key, value) for key, value in (given or {}).items() if value is not None)
+
+    def size(self, key: str, default: Any = None, maximum: int = LONGEST_EDGE) -> int:
+        """Reads a positive integer. Raises ValueError if it is missing or out of range."""
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value <= maximum:
+            raise ValueError(f"{key} must be from 1 to {maximum}, not {value!r:.40}")
+        return value
+
+    def require(self, required: Mapping[str, Any], reason: str) -> None:
+        """Raises ValueError if a setting has another value than the only one that is supported."""
+        for key, value in required.items():
+            if self.get(key, value) != value:
+                raise ValueError(f"{key} must be {value}, {reason}")
+
+
 def read_settings(read_json: ReadJson, part: str) -> Settings:
     """Reads one part's settings: from processor_config.json in transformers 5, or else from the part's own file."""
     own = read_json("video_preprocessor_config.json") if part == "video_processor" else {}
-    return without_nulls(read_json("processor_config.json").get(part) or own or read_json("preprocessor_config.json"))
-
-
-def without_nulls(settings: Settings | None) -> Settings:
-    """Drops null settings, so that their defaults apply."""
-    return {key: value for key, value in (settings or {}).items() if value is not None}
-
-
-def read_size(settings: Settings, key: str, default: Any = None, maximum: int = LONGEST_EDGE) -> int:
-    """Reads a positive integer setting. Raises ValueError if it is missing or out of range."""
-    value = settings.get(key, default)
-    if type(value) is not int or not 0 < value <= maximum:
-        raise ValueError(f"{key} must be from 1 to {maximum}, not {value!r:.40}")
-    return value
-
-
-def require_settings(settings: Settings, required: Settings, reason: str) -> None:
-    """Raises ValueError if a setting has another value than the only one that is supported."""
-    for key, value in required.items():
-        if settings.get(key, value) != value:
-            raise ValueError(f"{key} must be {value}, {reason}")
+    return Settings(read_json("processor_config.json").get(part) or own or read_json("preprocessor_config.json"))
 
 
 def special_token(read_json: ReadJson, name: str, default: str) -> str:
@@ -67,8 +66,8 @@ def largest_grid(width: int, height: int, tokens: float) -> tuple[int, int]:
 class PixelNormalizer:
     """Resizes with the checkpoint's filter, and rescales and normalizes pixels as in training."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.filter = PIL.Image.Resampling(settings["resample"])
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.filter = PIL.Image.Resampling(settings.get("resample", PIL.Image.Resampling.BICUBIC))
         levels = np.tile(np.arange(256.0), (3, 1))
         with np.errstate(all="ignore"):
             if settings.get("do_rescale", True):
@@ -82,12 +81,13 @@ class PixelNormalizer:
 
     def picture(self, picture: Picture, width: int, height: int) -> NDArray[np.float32]:
         """Decodes, resizes and normalizes a picture to [1, 3, height, width]."""
-        pixels = np.empty((1, 3, height, width), np.float32)
-        self.write(pixels[0], picture.decode(at_least=(width, height)))
-        return pixels
+        return self.stack([picture.decode(at_least=(width, height))], 1, width, height)
 
-    def write(self, out: NDArray[np.float32], image: PIL.Image.Image) -> None:
-        """Resizes and normalizes the image into `out`, which is [3, height, width]."""
-        pixels = np.asarray(image.resize((out.shape[2], out.shape[1]), self.filter))
-        for channel, levels in enumerate(self._levels):
-            levels.take(pixels[..., channel], out=out[channel], mode="clip")
+    def stack(self, images: Iterable[PIL.Image.Image], count: int, width: int, height: int) -> NDArray[np.float32]:
+        """Resizes and normalizes `count` images, one at a time, to [count, 3, height, width]."""
+        stacked = np.empty((count, 3, height, width), np.float32)
+        for out, image in zip(stacked, images, strict=True):
+            pixels = np.asarray(image.resize((width, height), self.filter))
+            for channel, levels in enumerate(self._levels):
+                levels.take(pixels[..., channel], out=out[channel], mode="clip")
+        return stacked

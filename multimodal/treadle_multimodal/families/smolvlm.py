@@ -3,15 +3,8 @@
 import os
 from datetime import timedelta
 
-import numpy as np
-
 from treadle_multimodal.families.idefics3 import DEFAULTS, Idefics3, fit_longest_edge
-from treadle_multimodal.families.settings import (
-    LONGEST_EDGE,
-    PixelNormalizer,
-    read_settings,
-    read_size,
-)
+from treadle_multimodal.families.settings import LONGEST_EDGE, PixelNormalizer, Settings, read_settings
 from treadle_multimodal.preprocess import Plan, ReadJson, Tensors
 from treadle_multimodal.video.frames import Clip
 
@@ -29,11 +22,11 @@ class SmolVlm(Idefics3):
     def __init__(self, read_json: ReadJson) -> None:
         super().__init__(read_json)
         settings = read_settings(read_json, "video_processor")
-        sampling = settings.get("video_sampling", {})
+        sampling = Settings(settings.get("video_sampling"))
         self.fps = float(sampling.get("fps", settings.get("fps", 1)))
-        self.most_frames = read_size(sampling, "max_frames", settings.get("num_frames", 64))
-        edges = settings.get("size") or sampling.get("video_size", {})
-        self._frame_edge = min(read_size(edges, "longest_edge", self._longest, maximum=1 << 20), LONGEST_EDGE)
+        self.most_frames = sampling.size("max_frames", settings.get("num_frames", 64))
+        edges = Settings(settings.get("size") or sampling.get("video_size"))
+        self._frame_edge = min(edges.size("longest_edge", self._longest, maximum=1 << 20), LONGEST_EDGE)
         self._frame_normalizer = PixelNormalizer(DEFAULTS | settings)
 
     def plan_video(self, clip: Clip, detail: str, budget: int | None = None) -> Plan:
@@ -46,10 +39,8 @@ class SmolVlm(Idefics3):
 
     def video_tensors(self, clip: Clip, plan: Plan) -> Tensors:
         (count, width, height), normalizer = plan.grid, self._frame_normalizer
-        pixels = np.empty((count, 3, self._tile, self._tile), np.float32)
-        for out, frame in zip(pixels, clip.frames(at_least=(width, height)), strict=True):
-            normalizer.write(out, frame.resize((width, height), normalizer.filter))
-        return {"pixels": pixels}
+        frames = (frame.resize((width, height), normalizer.filter) for frame in clip.frames(at_least=(width, height)))
+        return {"pixels": normalizer.stack(frames, count, self._tile, self._tile)}
 
 
 def in_words(number: int) -> str:
