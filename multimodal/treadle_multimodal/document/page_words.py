@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from treadle_multimodal.document.boxes import Box, turned_box
 from treadle_multimodal.document.contents import PageWord
-from treadle_multimodal.document.layout.page import TextBuilder, lay_out
+from treadle_multimodal.document.layout.page import lay_out
 
 
 class PlacedWord(NamedTuple):
@@ -53,23 +52,18 @@ class PageWords:
     def laid_out(self, width: float, height: float, skew: float = 0.0) -> tuple[str, list[PageWord]]:
         """The words of each direction as a block, the largest first, and then the notes."""
         directions: defaultdict[int, list[PageWord]] = defaultdict(list)
-        for text, box, turns, score in self.words + self.ocr_layer:
-            directions[turns].append(PageWord(text, turned_box(box, turns), score))
-        builder = TextBuilder()
+        for said, box, turns, score in self.words + self.ocr_layer:
+            directions[turns].append(PageWord(said, turned_box(box, turns), score))
+        text = ""
+        placed: list[PageWord] = []
         for turns, words in sorted(directions.items(), key=lambda item: -len(item[1])):
-            text, words = lay_out(words, *((height, width) if turns % 2 else (width, height)), skew)
-            builder.add_text("\n\n")
-            _copy(builder, text, [replace(word, box=turned_box(word.box, -turns)) for word in words])
+            block, words = lay_out(words, *((height, width) if turns % 2 else (width, height)), skew)
+            text += "\n\n" if text else ""
+            placed += [replace(word, box=turned_box(word.box, -turns), start=len(text) + word.start) for word in words]
+            text += block
         for note in self.notes:
-            builder.add_text("\n")
+            text += "\n" if text else ""
             found = re.finditer(r"\S+", note.text)
-            _copy(builder, note.text, [PageWord(word[0], list(note.box), start=word.start()) for word in found])
-        return builder.text, builder.words
-
-
-def _copy(builder: TextBuilder, text: str, words: Iterable[PageWord]) -> None:
-    end = 0
-    for word in words:
-        builder.add_text(text[end : word.start])
-        builder.add_word(word)
-        end = word.start + len(word.text)
+            placed += [PageWord(word[0], list(note.box), start=len(text) + word.start()) for word in found]
+            text += note.text.rstrip()
+        return text, placed

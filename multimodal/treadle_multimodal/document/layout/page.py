@@ -14,29 +14,6 @@ from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, UNSPACED, in_read
 PARAGRAPH_GAP = 0.9  # heights of the text, beyond the block's usual space between rows
 
 
-class TextBuilder:
-    """A page's text as it grows, and where each word is in it."""
-
-    def __init__(self) -> None:
-        self.words: list[PageWord] = []
-        self._pieces: list[str] = []
-        self._length = 0
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    def add_text(self, text: str) -> None:
-        """Line breaks before the first word are left out."""
-        text = text if self._length else text.lstrip("\n")
-        self._pieces.append(text)
-        self._length += len(text)
-
-    def add_word(self, word: PageWord) -> None:
-        self.words.append(PageWord(word.text, word.box, word.score, self._length))
-        self.add_text(word.text)
-
-
 def lay_out(words: Sequence[PageWord], width: float, height: float, skew: float = 0.0) -> tuple[str, list[PageWord]]:
     """The page's text, and its words in that order, each with its `start`.
 
@@ -45,13 +22,17 @@ def lay_out(words: Sequence[PageWord], width: float, height: float, skew: float 
     if not (words := [word for word in words if word.text.strip()]):
         return "", []
     right_to_left = is_right_to_left("".join(word.text for word in words))
-    builder = TextBuilder()
+    text = ""
+    placed: list[PageWord] = []
     for block in find_blocks(find_cells(words, width, height, skew), right_to_left):
         rows = with_wrapped_cells_joined([without_stretched_spaces(row) for row in block])
         for separator, line in _lines(rows, right_to_left):
-            builder.add_text(separator)
-            _write(builder, line, right_to_left)
-    return builder.text, builder.words
+            text += separator if text else ""
+            for piece in _pieces(line, right_to_left):
+                if isinstance(piece, PageWord):
+                    placed.append(PageWord(piece.text, piece.box, piece.score, len(text)))
+                text += piece if isinstance(piece, str) else piece.text
+    return text, placed
 
 
 def _lines(rows: list[Row], right_to_left: bool) -> Iterator[tuple[str, Line]]:
@@ -66,16 +47,17 @@ def _lines(rows: list[Row], right_to_left: bool) -> Iterator[tuple[str, Line]]:
         first += len(table)
 
 
-def _write(builder: TextBuilder, line: Line, right_to_left: bool) -> None:
+def _pieces(line: Line, right_to_left: bool) -> Iterator[PageWord | str]:
+    """A line's words, and what goes between them."""
     last = max(index for index, cell in enumerate(line) if cell)
     for index, cell in enumerate(line[: last + 1]):
         if index:
-            builder.add_text(" | " if line[index - 1] else "| ")
+            yield " | " if line[index - 1] else "| "
         words = _in_order(cell, right_to_left) if cell else []
         for before, word in zip([None, *words], words, strict=False):
             if before and _is_spaced(before, word):
-                builder.add_text(" ")
-            builder.add_word(word.word)
+                yield " "
+            yield word.word
 
 
 def _in_order(cell: Cell, page_is_right_to_left: bool) -> list[Placed]:
