@@ -5,20 +5,16 @@ brackets. Whatever the template then trims, joins, replaces or serializes, a con
 the template's own. Only these are encoded as tokens. The marks are dropped, and all else is encoded as plain text.
 """
 
-from __future__ import annotations
-
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tokenizers
 
+from treadle_engine import Tokenizer
 from treadle_types.errors import RequestError
-
-if TYPE_CHECKING:
-    from treadle_engine import Tokenizer
 
 BRACKETS = "<>[]|｜"
 # Added tokens that some vocabularies have only to shorten web pages.

@@ -1,13 +1,11 @@
 """Renders a conversation to token ids and media."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.render.draft import Message, Placeholder, PromptDraft
 from treadle.render.escaping import ESCAPE_MARK, ControlTokenEscaper, escape_word, random_word
@@ -21,12 +19,10 @@ from treadle.render.thinking import ThinkingChoice
 from treadle.render.turns import escape_turns, read_parts, results_in_call_order
 from treadle.render.writer import ConversationWriter
 from treadle.types.request import Conversation
+from treadle_engine import Checkpoint, Tokenizer
 from treadle_multimodal import MediaPolicy, Preprocessor, preprocessor_for
 from treadle_parsers import Format, detect, get_format
 from treadle_types.errors import ModelError, RequestError
-
-if TYPE_CHECKING:
-    from treadle_engine import Checkpoint, Tokenizer
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 CONTINUE_MARK = random_word()  # shows where a message that is to be continued ends

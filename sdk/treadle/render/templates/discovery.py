@@ -1,19 +1,15 @@
 """Finds a checkpoint's chat templates."""
 
-from __future__ import annotations
-
 import io
 import json
 import os
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.render.templates.jinja import JinjaTemplate, Template
+from treadle_engine import Checkpoint, Tokenizer
 from treadle_types.errors import ModelError
-
-if TYPE_CHECKING:
-    from treadle_engine import Checkpoint, Tokenizer
 
 
 def find_templates(checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | Path | None) -> list[Template]:
@@ -102,7 +98,7 @@ def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _without_jinja(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Template:
-    from treadle.render.templates import deepseek, encoder_decoder, grok, harmony, mistral, vicuna
+    from treadle.render.templates import builtin, deepseek, encoder_decoder, harmony, mistral
 
     model_type = checkpoint.config.get("model_type")
     if model_type == "deepseek_v32":
@@ -112,11 +108,12 @@ def _without_jinja(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Template:
     if model_type == "gpt_oss":
         return harmony.HarmonyTemplate(tokenizer)
     if model_type == "llava" and checkpoint.gguf:
-        return vicuna.template(_special_tokens(checkpoint), checkpoint.json("processor_config.json")["image_token"])
+        image_token = checkpoint.json("processor_config.json")["image_token"]
+        return JinjaTemplate(builtin.VICUNA, {"image_token": image_token, **_special_tokens(checkpoint)})
     if checkpoint.config.get("is_encoder_decoder"):
         return encoder_decoder.template(tokenizer)
-    if (checkpoint.folder / grok.TOKENIZER_FILE).is_file():
-        return JinjaTemplate(grok.SOURCE, {})
+    if (checkpoint.folder / "tokenizer.tok.json").is_file():  # Grok-2's own format
+        return JinjaTemplate(builtin.GROK_2, {})
     if file := mistral.tokenizer_file(checkpoint.folder):
         return mistral.template(file)
     raise ModelError(f"{checkpoint.name} has no chat template; use generate(), an instruct model, or chat_template=")

@@ -1,13 +1,7 @@
 """The chat template of an encoder-decoder that has none: its encoder reads the messages as plain paragraphs."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from treadle.render.templates.jinja import JinjaTemplate
-
-if TYPE_CHECKING:
-    from treadle_engine import Tokenizer
+from treadle_engine import Tokenizer
 
 SOURCE = (
     "{% if not add_generation_prompt %}"

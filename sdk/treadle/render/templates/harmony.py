@@ -1,7 +1,5 @@
 """gpt-oss checkpoints that have no Jinja template, through openai-harmony."""
 
-from __future__ import annotations
-
 import base64
 import json
 import os
@@ -10,13 +8,11 @@ import threading
 from collections.abc import Iterator, Mapping
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.render.templates.jinja import one_line
+from treadle_engine import Tokenizer
 from treadle_types.errors import ModelError, RequestError
-
-if TYPE_CHECKING:
-    from treadle_engine import Tokenizer
 
 ORDINARY_TOKENS = 199_998
 VOCABULARY_FOLDER = "TIKTOKEN_ENCODINGS_BASE"
