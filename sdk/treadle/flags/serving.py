@@ -33,7 +33,7 @@ def settings_of(args: Namespace) -> Settings:
         decode_timeout=args.decode_timeout,
     )
     return Settings(
-        api_key=[key.strip() for key in args.keys],
+        keys=[key.strip() for key in args.keys],
         host=args.host,
         origins=frozenset(origin.rstrip("/").lower() for origin in args.allow_origin),
         adapters={name: source or name for name, _, source in (given.partition("=") for given in args.adapter)},

@@ -12,5 +12,5 @@ It exposes one `router`, which `app.py` lists:
 
 The guard in front of every route checks the key and the body's size, turns any exception into the protocol's own error,
 and cancels the handler when its client goes. Work that outlives a request starts in the router's `lifespan`, and
-reaches models and settings through `Service.of(app)`.
+reaches models and settings through `app.state.service`.
 """

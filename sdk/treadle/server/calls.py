@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends
-from starlette.applications import Starlette
 from starlette.datastructures import FormData
 from starlette.requests import HTTPConnection, Request
 
@@ -20,7 +19,7 @@ from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
-from treadle.server.store import Database
+from treadle.server.store.database import Database
 from treadle.types.job import ModelKind
 from treadle_types.errors import OverloadedError
 
@@ -44,11 +43,6 @@ class Service:
     body_bytes: int = 0  # held in memory by those calls
     draining: bool = False
     started: int = field(default_factory=lambda: int(time.time()))
-
-    @staticmethod
-    def of(app: Starlette) -> Service:
-        service: Service = app.state.service
-        return service
 
 
 class Call:

@@ -19,7 +19,7 @@ from treadle.server.calls import Service
 from treadle.server.registry.catalog import ModelListing
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
-from treadle.server.store import Database
+from treadle.server.store.database import Database
 from treadle_types.system.garbage import freeze_objects
 
 MAX_SOCKET_MESSAGE = 16 << 20

@@ -13,7 +13,7 @@ from treadle_types.system.paths import cache_folder
 class Settings:
     """The settings of one server, which `flags.serving` builds from the flags of `treadle serve`."""
 
-    api_key: str | Sequence[str] | None = field(default=None, repr=False)  # each key has its own caches
+    keys: Sequence[str] = field(default=(), repr=False)  # the API keys; each has its own caches
     host: str = "127.0.0.1"  # the address or name that the server was told to listen on
     origins: frozenset[str] = frozenset()  # other sites whose web pages may call the server
     adapters: Mapping[str, str] = field(default_factory=dict)  # from the name that requests give to its source
@@ -28,10 +28,6 @@ class Settings:
     stuck_seconds: float = 120
     allow_profile: bool = False
     allow_sleep: bool = False
-
-    @property
-    def keys(self) -> Sequence[str]:
-        return [self.api_key] if isinstance(self.api_key, str) else self.api_key or ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -27,7 +27,8 @@ from treadle.cores.remote.wire import JOB_ROUTE, MODEL_ROUTE, READ_ROUTE, Failur
 from treadle.flags.arguments import parse
 from treadle.intake import chat_request
 from treadle.server.http.errors import HttpError
-from treadle.server.store import Database, responses
+from treadle.server.store import responses
+from treadle.server.store.database import Database
 from treadle_multimodal import MediaPolicy
 
 CHAT, LOST = "/v1/chat/completions", HttpError(503, "it has died", "replica_lost")

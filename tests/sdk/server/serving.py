@@ -50,9 +50,10 @@ class Served:
 
 
 @contextmanager
-def serving(core, others=None, **settings):
+def serving(core, others=None, api_key=(), **settings):
     """`core` answers to "m". A list is a script."""
     core = Scripted(core) if isinstance(core, list) else core
+    settings["keys"] = [api_key] if isinstance(api_key, str) else api_key
     with socket.socket(proto=socket.IPPROTO_TCP) as listener, TemporaryDirectory() as folder:
         server = Server({"m": core, **(others or {})}, Settings(**{"data_folder": Path(folder), **settings}))
         listener.bind(("127.0.0.1", 0))

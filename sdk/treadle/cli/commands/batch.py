@@ -23,7 +23,7 @@ from treadle.server.calls import Service
 from treadle.server.registry.catalog import catalog
 from treadle.server.registry.models import ModelRegistry
 from treadle.server.settings import Settings
-from treadle.server.store import Database
+from treadle.server.store.database import Database
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError
 

@@ -12,8 +12,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from treadle.server.http.errors import HttpError
-from treadle.server.store import Database
-from treadle.server.store.database import BUSY_SECONDS
+from treadle.server.store.database import BUSY_SECONDS, Database
 from treadle_types.errors import ServerError
 
 T = TypeVar("T")

@@ -8,13 +8,13 @@ import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import closing
 from functools import partial
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from treadle.concurrency.flow import AsyncStream, Flow, Wait
-from treadle.cores import Core, Info, Job, Update
+from treadle.cores import Core, Job, Update
 from treadle.server.http.errors import HttpError
 from treadle.structured.answer import updates
 from treadle.types.reply import Reply
@@ -190,20 +190,12 @@ class _JobRecorder:
     def __init__(self, core: Core) -> None:
         self._core = core
 
-    @property
-    def info(self) -> Info:
-        return self._core.info
-
-    @property
-    def identity(self) -> str:
-        return self._core.identity
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._core, name)
 
     def submit(self, request: Request) -> Job:
         self.job = self._core.submit(request)
         return self.job
-
-    def close(self) -> None:
-        """The core is shared, and stays open."""
 
 
 def wake_on_tick(job: Job, wake: Callable[[], None]) -> None:

@@ -34,8 +34,8 @@ _log = logging.getLogger("treadle.server")
 class ModelRegistry:
     """The models of one server, by the names that clients give."""
 
-    def __init__(self, models: Mapping[str, ModelListing | Core], settings: Settings | None = None) -> None:
-        self._settings = settings or Settings()
+    def __init__(self, models: Mapping[str, ModelListing | Core], settings: Settings) -> None:
+        self._settings = settings
         self.entries = {name: served_model(name, model) for name, model in models.items()}
         self.metrics = Metrics(self.entries.values())
         self._load_lock = asyncio.Lock()  # one load or unload at a time, in the order asked

@@ -2,7 +2,3 @@
 
 Every row has an `owner`, which stands for an API key. Another owner's rows do not exist as far as a client can tell.
 """
-
-from treadle.server.store.database import Database
-
-__all__ = ["Database"]

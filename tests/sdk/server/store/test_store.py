@@ -14,7 +14,8 @@ import pytest
 
 from tests.sdk.server.serving import eventually, serving
 from treadle.cli.output.batch import BatchOutput
-from treadle.server.store import Database, responses
+from treadle.server.store import responses
+from treadle.server.store.database import Database
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,8 @@ _log = logging.getLogger("treadle.server")
 
 class BatchWorker:
     def __init__(self, app: Starlette) -> None:
-        self._app, self._service = app, Service.of(app)
+        self._app = app
+        self._service: Service = app.state.service
         self._database = self._service.database
         self._name = new_id("worker_")
         self._running: dict[Claim, asyncio.Task[None]] = {}

@@ -1,24 +1,19 @@
 """Fetching a request's media, and tokenizing its text."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from treadle.server.calls import Call
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.store import files
 from treadle.types.request import Request
+from treadle_engine import Tokenizer
 from treadle_multimodal import Content, fetch
 from treadle_types.errors import MediaError
 from treadle_types.media import Media
-
-if TYPE_CHECKING:
-    from treadle_engine import Tokenizer
 
 MAX_TOKENIZED_CHARS = 4 << 20  # characters; a tokenizer takes some hundred times as much memory as its text
 
