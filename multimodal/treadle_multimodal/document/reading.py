@@ -36,6 +36,8 @@ DAMAGED_PICTURE = "{name} has a damaged picture on page {pages}"
 UNDECODED = "{name} has a font on page {pages} that does not name its letters, and its text could not be read"
 
 _large_picture_lock = threading.Lock()
+# A reader uses every core for one page, so pages read side by side would only take more memory.
+_recognition_lock = threading.Lock()
 
 
 def read_pages(
@@ -170,7 +172,9 @@ class _DocumentReader:
         if recognition is None:
             assert self._load_reader
             self._reader = self._reader or self._load_reader()
-            recognition = self._reader.recognize(image)
+            with _recognition_lock:
+                self._check_cancelled()
+                recognition = self._reader.recognize(image)
             if key:
                 self._recognized.put(key, recognition, 300 * len(recognition.words))
             self.notices += recognition.notices

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from treadle.cores.reading.media_text import MediaText
 from treadle.cores.reading.readers import open_reader
-from treadle.cores.reading.results import ResultCache, check_cancelled
+from treadle.cores.reading.results import ResultCache
 from treadle.cores.reading.transcripts import transcribed
 from treadle.cores.speech import Segment
 from treadle.types.job import Core, CoreOpener
@@ -32,23 +30,17 @@ from treadle_multimodal import (
     locate_item,
 )
 from treadle_multimodal.audio.sound import audio_notices
-from treadle_multimodal.document.contents import Contents, PageReader, Recognition
+from treadle_multimodal.document.contents import Contents
 from treadle_multimodal.document.reading import read_pages
 from treadle_multimodal.image.picture import read_pictures
 from treadle_multimodal.io.memo import ContentCache
 from treadle_types.errors import MediaError, ModelError, ServerError
 from treadle_types.media import Audio, Media
 
-if TYPE_CHECKING:
-    import PIL.Image
-
 # The budgets of what is remembered: items that have an id, documents, and transcripts.
 NAMED_BYTES, CONTENTS_BYTES, TRANSCRIPT_BYTES = 512 << 20, 256 << 20, 128 << 20
 MAX_KEPT_BYTES = 32 << 20  # a larger local file with an id is remembered by its path
 WORD_BYTES = 400  # about what Python takes for a word with its box or its times
-
-# A reader uses every core for one page, so pages read side by side would only take more memory.
-_recognition_lock = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +133,6 @@ class MediaReader:
     def contents(
         self, pages: list[Picture] | CompoundDocument, cache_scope: str, cancelled: Callable[[], bool]
     ) -> Contents:
-        load_reader = self._load_reader
         identity: Hashable
         if isinstance(pages, list):  # no password is in its key, since only the right one gives its pages
             name, identity = pages[0].content.name, (pages[0].content.digest, tuple(page.frame for page in pages))
@@ -149,9 +140,8 @@ class MediaReader:
             name, identity = pages.name, pages.identity
 
         def read() -> Contents:
-            reader = load_reader and (lambda: _SerialReader(load_reader(), cancelled))
             try:
-                return read_pages(name, pages, reader, cancelled)
+                return read_pages(name, pages, self._load_reader, cancelled)
             except CancelledError:
                 raise ServerError("the request was cancelled") from None
 
@@ -197,22 +187,6 @@ class MediaReader:
         content = locate_item(item, self.policy)
         is_small = content.size <= min(MAX_KEPT_BYTES, self.policy.max_bytes)
         return fetch(content, self.policy) if item.id is not None and is_small else content
-
-
-@dataclass(frozen=True, slots=True)
-class _SerialReader:
-    """Reads one page at a time across the whole process, so that requests take turns."""
-
-    reader: PageReader
-    cancelled: Callable[[], bool]
-
-    def recognize(self, picture: PIL.Image.Image) -> Recognition:
-        with _recognition_lock:
-            check_cancelled(self.cancelled)
-            return self.reader.recognize(picture)
-
-    def close(self) -> None:
-        """The `MediaReader` closes the reader itself."""
 
 
 def _has_text(loaded: list[Picture] | CompoundDocument) -> bool:
