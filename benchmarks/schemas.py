@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.structured.grammar import Grammar, validator
+from treadle.structured.grammar import Grammar
+from treadle_engine import GrammarLimits, schema_validator, spell_checked
 from treadle_engine.grammar.compiler import GrammarCompiler
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -30,7 +31,8 @@ VERDICTS = ("exact", "caught by validation", "blocks a valid instance", "refused
 def verdict(case: dict[str, Any]) -> str:
     """The worst thing that happens to any of a schema's instances."""
     try:
-        grammar, complain = Grammar.from_schema(case["schema"]), validator(case["schema"])
+        grammar = Grammar.from_schema(case["schema"])
+        complain = schema_validator(json.dumps(spell_checked(case["schema"])), GrammarLimits())
     except SchemaError:
         return "refused"
     found = ["exact"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from treadle_engine import GrammarLimits, spell_checked
@@ -59,13 +58,6 @@ class Grammar:
         mask = np.empty(vocabulary.words, np.int32)
         matcher.fill_mask(mask)
         return all(int(mask[token // 32]) >> token % 32 & 1 for token in vocabulary.eos_ids)
-
-
-def validator(schema: Any) -> Callable[[Any], str | None]:
-    """The final validation: a function that gives a one-line complaint about a value, or None if it is valid."""
-    from treadle_engine import schema_validator
-
-    return schema_validator(_schema_text(spell_checked(schema)), GrammarLimits())
 
 
 def _schema_text(schema: Any) -> str:

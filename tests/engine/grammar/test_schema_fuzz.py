@@ -7,8 +7,7 @@ import random
 import jsonschema
 import pytest
 
-from tests.engine.grammar.walking import program_of, takes, wander
-from treadle.structured.grammar import validator
+from tests.engine.grammar.walking import program_of, takes, validator, wander
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json
 

@@ -6,8 +6,8 @@ import pydantic
 import pytest
 
 from benchmarks.schemas import verdict
-from tests.engine.grammar.walking import program_of, takes, wander
-from treadle.structured.grammar import Grammar, validator
+from tests.engine.grammar.walking import program_of, takes, validator, wander
+from treadle.structured.grammar import Grammar
 from treadle_engine import spell_checked
 from treadle_types.errors import SchemaError
 from treadle_types.grammar import Json

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from treadle.structured.grammar import _schema_text
+from treadle_engine import schema_validator, spell_checked
 from treadle_engine.grammar.limits import GrammarLimits
 from treadle_engine.grammar.program import compile_grammar
 from treadle_engine.grammar.vocabulary import SPECIAL, byte_vocabulary
@@ -9,6 +11,11 @@ from treadle_engine.grammar.vocabulary import SPECIAL, byte_vocabulary
 
 def program_of(node, matcher=None, vocabulary=None):
     return compile_grammar(node, vocabulary or byte_vocabulary(), GrammarLimits(seconds=60), matcher)
+
+
+def validator(schema):
+    """The final validation: a function that gives a one-line complaint about a value, or None if it is valid."""
+    return schema_validator(_schema_text(spell_checked(schema)), GrammarLimits())
 
 
 def allowed(constraint, vocabulary):
