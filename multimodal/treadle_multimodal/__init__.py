@@ -7,8 +7,6 @@ From the bottom up: `io` (bytes, limits, isolated decoders), `image`, `sources` 
 from treadle_multimodal.arrays import EmbeddingRows
 from treadle_multimodal.audio.sound import Sound
 from treadle_multimodal.content import Loaded, data_url, load, locate_item
-from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
-from treadle_multimodal.document.layout.page import lay_out
 from treadle_multimodal.document.parts import CompoundDocument
 from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.document.reading import read_pages
@@ -24,22 +22,16 @@ __all__ = [
     "Clip",
     "CompoundDocument",
     "Content",
-    "Contents",
     "EmbeddingRows",
     "Loaded",
     "MediaPolicy",
     "Page",
-    "PageReader",
-    "PageText",
-    "PageWord",
     "Picture",
     "Plan",
     "Preprocessor",
-    "Recognition",
     "Sound",
     "data_url",
     "fetch",
-    "lay_out",
     "load",
     "locate",
     "locate_item",

@@ -13,8 +13,9 @@ import numpy as np
 from treadle_multimodal.document import office
 from treadle_multimodal.document.containers.archive import ZIP_SIGNATURE, count_office_size, is_archive, read_archive
 from treadle_multimodal.document.containers.mail import is_mail, read_mail
-from treadle_multimodal.document.containers.outlook import OLE_SIGNATURE, is_outlook, read_outlook
+from treadle_multimodal.document.containers.outlook import is_outlook, read_outlook
 from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking
+from treadle_multimodal.document.office.detection import BIFF_SIGNATURE, OLE_SIGNATURE
 from treadle_multimodal.document.sections import Section, SectionedDocument
 from treadle_multimodal.document.text import decode_text
 from treadle_multimodal.io.file_bytes import HEAD_BYTES, Content
@@ -25,7 +26,7 @@ from treadle_types.errors import MediaError
 Found: TypeAlias = Section | Attachment | str  # a page, a file inside, or a notice
 Reader: TypeAlias = Callable[[Content, Unpacking], Iterator[Found]]
 
-SIGNATURE = b"|".join([ZIP_SIGNATURE, OLE_SIGNATURE, office.BIFF_SIGNATURE, rb"\{\\rtf"])
+SIGNATURE = b"|".join([ZIP_SIGNATURE, OLE_SIGNATURE, BIFF_SIGNATURE, rb"\{\\rtf"])
 
 
 def has_document_signature(head: bytes) -> bool:

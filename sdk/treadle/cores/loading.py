@@ -38,8 +38,8 @@ def default_reader_name() -> str:
 
 
 def kind_of(checkpoint: Checkpoint) -> ModelKind:
-    from treadle.cores.pooling.local import is_pooling
     from treadle.cores.speech.local import is_speech
+    from treadle_engine import is_pooling
 
     return "speech" if is_speech(checkpoint) else "pooling" if is_pooling(checkpoint) else "chat"
 

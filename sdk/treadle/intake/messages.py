@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any
 
 from treadle.concurrency.pacing import pace
 from treadle.intake.parts import PARTS, read_media
@@ -11,13 +11,7 @@ from treadle.types.request import PastCall, Turn
 from treadle_types.errors import RequestError
 from treadle_types.media import Media
 
-_ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
+_ROLES = "system", "developer", "user", "assistant", "tool"
 
 
 def check_text(text: Any, where: str) -> str:
@@ -78,7 +72,7 @@ def _turn(message: Any, where: str) -> Turn:
     given = message.get("role")
     if not isinstance(given, str) or given not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {given!r:.60}")
-    role = _ROLES[given]
+    role: Any = "system" if given == "developer" else given
     for field in ("function_call", "audio"):
         if message.get(field):
             raise RequestError(f"{where}.{field} is not supported")

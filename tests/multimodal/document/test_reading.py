@@ -9,7 +9,8 @@ import PIL.ImageDraw
 import pytest
 
 from tests.multimodal.samples import mapped_font, pdf, photo, saved, seen, stream, with_resources
-from treadle_multimodal import MediaPolicy, PageWord, Recognition, load, read_pages
+from treadle_multimodal import MediaPolicy, load, read_pages
+from treadle_multimodal.document.contents import PageWord, Recognition
 from treadle_multimodal.document.ppocr import PPOCRReader
 from treadle_types.errors import MediaError, RequestError
 from treadle_types.media import Document

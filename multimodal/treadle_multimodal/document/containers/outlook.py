@@ -20,7 +20,6 @@ from treadle_multimodal.document.sections import Section
 from treadle_multimodal.document.text import detect_encoding
 from treadle_multimodal.io.file_bytes import Content
 
-OLE_SIGNATURE = rb"\xd0\xcf\x11\xe0"
 PROPERTIES = "__properties_version1.0"  # the stream of fixed-size values, after a header whose size varies
 MAIL_HEADER_BYTES, NESTED_MAIL_HEADER_BYTES, OTHER_HEADER_BYTES = 32, 24, 8
 UNICODE, STRING8, BINARY, OBJECT = 0x001F, 0x001E, 0x0102, 0x000D  # the types of properties

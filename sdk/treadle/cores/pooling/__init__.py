@@ -1,6 +1,6 @@
 """Embeddings, reranking and classification: one pass of a model over each input, and no generation.
 
-`is_pooling(checkpoint)` and `PoolingCore` are in `treadle.cores.pooling.local`, which loads the engine.
+`PoolingCore` is in `treadle.cores.pooling.local`, which loads the engine.
 """
 
 from treadle.cores.pooling.flows import Ranked, classify, embed, pooled, rerank

@@ -13,14 +13,13 @@ from treadle.cores.pooling.request import Pooled, PoolingRequest
 from treadle.cores.pooling.spans import Words, WordTokenizer, find_spans
 from treadle.cores.pooling.steps import StepTokenizer
 from treadle.types.job import Job
-from treadle_engine import EngineOptions, PoolingInput, PoolingTask, Rows, is_pooling
+from treadle_engine import EngineOptions, PoolingInput, PoolingTask, Rows
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
     from treadle_engine import PoolingEngine  # noqa: F401
 
-__all__ = ["PoolingCore", "is_pooling"]
 
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 SCORES: dict[str, Callable[[Rows], Rows]] = {

@@ -13,6 +13,7 @@ from urllib.parse import quote, urlsplit
 
 from treadle.cores.remote import ERROR_HEADER
 from treadle.cores.remote.wire import Failure, UpdateBatch, read_event
+from treadle_multimodal.io.policy import one_line
 from treadle_types import errors
 from treadle_types.errors import RequestError, ServerError, TreadleError
 from treadle_types.system.forks import OwningProcess
@@ -123,8 +124,7 @@ class Transport:
                 yield event
 
     def _network_error(self, what: str, error: Exception) -> ServerError:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:200] or type(error).__name__
-        return ServerError(f"{what} the server at {self.address}: {cause}")
+        return ServerError(f"{what} the server at {self.address}: {one_line(error)}")
 
     def _response_error(self, response: HTTPResponse) -> TreadleError:
         try:

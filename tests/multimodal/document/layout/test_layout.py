@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from treadle_multimodal import PageWord, lay_out
+from treadle_multimodal.document.contents import PageWord
+from treadle_multimodal.document.layout.page import lay_out
 
 WIDTH, HEIGHT, SIZE, PITCH = 600, 800, 10, 13
 PROSE = "the mill takes in old rags and turns them into paper that is sold by the ream to printers in the town"
