@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from threading import Event
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from treadle_types.errors import TreadleError
@@ -75,6 +76,7 @@ class EngineRequest:
     prompt_embeddings: NDArray[Any] | None = None  # [prompt, width]; the prompt's ids are then placeholders
     adapter: str | None = None
     priority: int = 0  # lower goes first
+    cache_until: Event | None = None  # once it is set, no request is expected to begin as this one does
 
 
 @dataclass(frozen=True, slots=True)

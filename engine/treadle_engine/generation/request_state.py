@@ -83,6 +83,7 @@ class RequestState:
         self.opens_text = request.grammar is None and not special.isdisjoint(self.prompt_ids[-1:])
 
         self.inputs = inputs = SequenceInputs(ascii((request.cache_scope, request.adapter, adapter)), adapter=adapter)
+        inputs.cache_until = request.cache_until
         if request.rope_positions is not None:
             inputs.rope_positions = request.rope_positions.tolist()
             inputs.rope_shift = int(request.rope_positions.max()) + 1 - len(self.prompt)

@@ -158,6 +158,7 @@ class CacheManager:
     def release(self, sequence: TokenSequence) -> None:
         """Free a sequence's pages and slots. What it computed stays in the prefix cache."""
         self._publish(sequence)
+        self.pool.keep_until(sequence.pages, sequence.inputs.cache_until)
         self.pool.release(sequence.pages if sequence.copy_source is None else [*sequence.pages, sequence.copy_source])
         if self.windows:
             self.windows.release(sequence)

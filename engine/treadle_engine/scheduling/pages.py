@@ -5,6 +5,7 @@ import marshal
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
+from threading import Event
 from typing import NamedTuple
 
 from treadle_engine.scheduling.plan import PAGE_TOKENS
@@ -36,7 +37,8 @@ def scope_digest(scope: str) -> bytes:
 class Pool:
     """Pages with reference counts. An unreferenced page is idle if it is in the prefix cache, and otherwise free.
 
-    Up to `idle_limit` idle pages are kept before one is evicted in preference to touching new memory.
+    Up to `idle_limit` idle pages are kept before one is evicted in preference to touching new memory. A page that has
+    expired (see `keep_until`) is evicted for that at once.
     """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
@@ -47,6 +49,8 @@ class Pool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._entries: dict[int, _PrefixEntry] = {}
         self._children: dict[bytes, list[tuple[Content, int]]] = {}
+        self._expiry: dict[int, Event | None] = {}  # by page; None if it never expires
+        self._expiring: dict[Event, dict[int, None]] = {}  # each event's pages, in order
 
     @property
     def touched(self) -> int:
@@ -64,7 +68,9 @@ class Pool:
         return self._ref_counts[page]
 
     def allocate(self) -> int:
-        """Take one of the `available` pages: a free one, else a new one or the least recently used idle one."""
+        """Take one of the `available` pages: a free or expired one, else a new one or the oldest idle one."""
+        if not self._free and (self._idle_limit < self.size or self.touched == self.size):
+            self._free_expired()
         if self._free:
             page = self._free.pop()
         elif len(self._idle) > self._idle_limit or self.touched == self.size:
@@ -74,7 +80,18 @@ class Pool:
             page = self.touched
             self._ref_counts.append(0)
         self._ref_counts[page] = 1
+        self._forget_expiry(page)
         return page
+
+    def keep_until(self, pages: Sequence[int], event: Event | None) -> None:
+        """Let pages expire once `event` is set, unless a sequence with another event, or none, has used them too."""
+        for page in pages:
+            if event and page not in self._expiry:
+                self._expiry[page] = event
+                self._expiring.setdefault(event, {})[page] = None
+            elif not event or self._expiry[page] is not event:
+                self._forget_expiry(page)
+                self._expiry[page] = None
 
     def hold(self, pages: Sequence[int]) -> None:
         for page in pages:
@@ -89,6 +106,20 @@ class Pool:
                     self._idle[page] = None
                 else:
                     self._free.append(page)
+
+    def _free_expired(self) -> None:
+        """Frees one page at most, the latest of its event, so that a prompt's start stays useful."""
+        expired = (page for event, pages in self._expiring.items() if event.is_set() for page in reversed(pages))
+        if (page := next(filter(self._idle.__contains__, expired), None)) is not None:
+            del self._idle[page]
+            self._unregister(page)
+            self._free.append(page)
+
+    def _forget_expiry(self, page: int) -> None:
+        if event := self._expiry.pop(page, None):
+            del self._expiring[event][page]
+            if not self._expiring[event]:
+                del self._expiring[event]
 
     def _unregister(self, page: int) -> None:
         if entry := self._entries.pop(page, None):

@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from threading import Event
 
 from treadle_engine.scheduling.pages import Content
 
@@ -22,6 +23,7 @@ class SequenceInputs:
     rope_positions: Sequence[Sequence[int]] = ()  # [prompt tokens, 3], if the model uses multimodal RoPE
     rope_shift: int = 0  # added to the positions after the prompt
     adapter: int = 0
+    cache_until: Event | None = None  # see `Pool.keep_until`
 
     def chunk_bounds(self, position: int) -> Span:
         """Return the nearest positions at or around `position` where a chunk may end without splitting a span."""

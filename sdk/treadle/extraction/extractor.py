@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, astuple, replace
 from os import PathLike
 from typing import Any
@@ -104,7 +105,8 @@ class Extractor:
     ) -> Generator[Wait, None, Extraction[Any]]:
         """One input's record. `untrusted` is as for `answer`: a server's client gave the schema."""
         request, whole, core, prefix = yield from self._read(models, request)
-        return (yield from self._extract(models, request, whole, Asker(core, prefix, (), untrusted)))
+        with closing(Asker(core, prefix, (), untrusted)) as asker:
+            return (yield from self._extract(models, request, whole, asker))
 
     def extract_each(
         self, models: ModelChoice, request: Request, untrusted: bool = False
@@ -124,6 +126,8 @@ class Extractor:
                 errors.append(error)
                 selection.mark(record := Record(core.info.model))
                 return failed_extraction(request, record, error, asker.usage)
+            finally:
+                asker.close()
 
         records = yield from gather(map(extract_one, selections), RECORDS_AT_ONCE, self.each)
         if len(errors) == len(records):

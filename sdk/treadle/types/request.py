@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from threading import Event
 from typing import Any, Literal
 
 from treadle.types.media import as_part
@@ -88,6 +89,7 @@ class Request:
     cache_scope: str = ""  # requests share cached work only within one scope
     priority: int = 0  # lower goes first
     prompt_embeddings: Any = None  # float32 [tokens, width]; `prompt` is then as many zeros
+    cache_until: Event | None = None  # once it is set, no request is expected to begin as this one does
 
     @property
     def turns(self) -> Sequence[Turn]:

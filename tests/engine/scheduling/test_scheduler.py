@@ -1,5 +1,7 @@
 """The scheduler and its cache, with no model: a page or a slot stores the whole context that was computed into it."""
 
+from threading import Event
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -140,7 +142,7 @@ class Machine(RuleBasedStateMachine):
     def build(self, **sizes):
         self.bench = Bench(**sizes)
         self.capacity = sizes["pages"] * PAGE_TOKENS
-        self.history = [[]]
+        self.history, self.events = [[]], [Event()]
 
     @property
     def live(self):
@@ -154,7 +156,7 @@ class Machine(RuleBasedStateMachine):
         for _ in range(copies):
             first, size = random.choice([(3, 1), (10, 16), (20, 3)])
             positions = range(first, first + min(size, self.bench.scheduler.step_tokens))
-            inputs = {"scope": random.choice("aaab")}
+            inputs = {"scope": random.choice("aaab"), "cache_until": random.choice([None, *self.events[-2:]])}
             if positions.stop <= len(tokens) and random.random() < 0.4:
                 inputs["media_hashes"] = dict.fromkeys(positions, random.choice([-1, -2]))
                 inputs["spans"] = [(first, positions.stop)]
@@ -186,6 +188,11 @@ class Machine(RuleBasedStateMachine):
                         self.bench.scheduler.remove(sequence)
                     elif random.random() < 0.3:
                         sequence.draft_tokens = random.choices([0, 1], k=random.randint(1, 18))
+
+    @rule()
+    def expire(self):
+        self.events[-1].set()
+        self.events.append(Event())
 
     @rule()
     def encode(self):
@@ -308,6 +315,34 @@ def test_idle_pages_are_evicted_before_fresh_memory_is_touched():
             bench.run([token] * 32)
     assert (roomy.pool.touched, thrifty.pool.touched) == (60, 10)
     assert (thrifty.run([29] * 32), thrifty.run([0] * 32)) == (31, 0)
+
+
+def test_expired_pages_are_reused_and_shared_ones_are_kept():
+    bench, instructions = Bench(idle_limit=100), [1] * 32
+    bench.run([2] * 32)
+    slow = Event()
+    bench.run([*instructions, *[3] * 32], cache_until=slow)
+    for token in range(10, 40):
+        event = Event()
+        assert bench.run([*instructions, *[token] * 32], cache_until=event) == 32
+        assert bench.run([*instructions, *[token] * 32, 5], cache_until=event) == 64
+        event.set()
+    assert bench.pool.touched == 9
+    bench.run([4] * 160)
+    assert bench.run([2] * 32) == 31
+    assert bench.run([*instructions, *[3] * 32, 5], cache_until=slow) == 64
+    assert bench.run([*instructions, *[39] * 32]) == 32
+
+
+def test_a_pool_with_no_idle_limit_keeps_expired_pages_until_it_is_full():
+    bench, event = Bench(pages=8), Event()
+    bench.run([1] * 32)
+    bench.run([2] * 32, cache_until=event)
+    event.set()
+    bench.run([3] * 32)
+    assert bench.pool.touched == 6
+    bench.run([4] * 64)
+    assert (bench.run([1] * 16), bench.run([2] * 16)) == (15, 0)
 
 
 def test_repeating_a_prompt_touches_no_more_memory():

@@ -134,6 +134,7 @@ def _engine_request(request: Request, prompt: Prompt, sampling: SamplingParams, 
         prompt_embeddings=request.prompt_embeddings,
         adapter=request.sampling.get("adapter"),
         priority=request.priority,
+        cache_until=request.cache_until,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from threading import Event
 from typing import Any
 
 from treadle.concurrency.flow import Wait
@@ -31,6 +32,11 @@ class Asker:
         self._usages: list[Usage] = []
         self.notices: list[str] = []
         self._form_limit: dict[str, Any] = {}
+        self._closed = Event()
+
+    def close(self) -> None:
+        """Says that no more will be asked about the document, so that its KV pages may go to the next."""
+        self._closed.set()
 
     @property
     def usage(self) -> Usage:
@@ -125,7 +131,8 @@ class Asker:
     def _about_document(self, question: str) -> Request:
         *parts, last = self._parts
         parts += [last + question] if isinstance(last, str) else [last, question]
-        return self._settings.with_turns([*self._settings.turns, Turn("user", tuple(parts))])
+        request = self._settings.with_turns([*self._settings.turns, Turn("user", tuple(parts))])
+        return replace(request, cache_until=self._closed)
 
     def _answer(self, request: Request, retries: int) -> Generator[Wait, None, Reply]:
         reply = yield from answer(self.core, request, retries, untrusted=self.untrusted)
