@@ -46,7 +46,7 @@ class _Rules:
         if name not in self.known:
             if name not in self._bodies:
                 raise SchemaError(f"the EBNF grammar has no rule {name[:60]!r}")
-            rule = self.known[name] = Rule(False, False, NOTHING, ebnf=True)
+            rule = self.known[name] = Rule(False, False, NOTHING)
             words = self._bodies[name][:]
             rule.body = self._options(words, name)
             if words:

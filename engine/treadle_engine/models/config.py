@@ -65,3 +65,10 @@ class Config(JsonSection):
         if name not in ACTIVATIONS:
             raise Unsupported(f"{key} in config.json must be one of {', '.join(ACTIVATIONS)}, not {name!r:.80}")
         return ACTIVATIONS[name]
+
+
+def checked_context(length: int, longest: int, shortest: int = 2) -> int:
+    """`length`, if the model can take it as `max_context`."""
+    if not shortest <= length <= longest:
+        raise ModelError(f"max_context must be from {shortest} to this model's {longest}, not {length}")
+    return length

@@ -23,6 +23,7 @@ from treadle_engine.models.spec import (
     LayerSpec,
     MambaSpec,
     MoeSpec,
+    RecurrentSpec,
     ShortConvSpec,
     StatefulSpec,
 )
@@ -42,6 +43,13 @@ PREFIXES = (
 )
 DUMMY_BIAS = -1e30  # finite, so that the log-probability of such a token in a prompt is a JSON number
 HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+MIXERS: dict[type, Callable[..., Attention | LatentAttention | Recurrent | Mamba | ShortConv]] = {
+    AttentionSpec: Attention,
+    LatentSpec: LatentAttention,
+    RecurrentSpec: Recurrent,
+    MambaSpec: Mamba,
+    ShortConvSpec: ShortConv,
+}
 
 
 class ResidualBlock(NamedTuple):
@@ -85,17 +93,7 @@ class Layer:
 
     def __init__(self, parts: WeightScope, spec: LayerSpec, index: int) -> None:
         self.index = index
-        self.mixer: Attention | LatentAttention | Recurrent | Mamba | ShortConv
-        if isinstance(spec.mixer, AttentionSpec):
-            self.mixer = Attention(parts, spec.mixer, index)
-        elif isinstance(spec.mixer, LatentSpec):
-            self.mixer = LatentAttention(parts, spec.mixer, index)
-        elif isinstance(spec.mixer, MambaSpec):
-            self.mixer = Mamba(parts, spec.mixer, index)
-        elif isinstance(spec.mixer, ShortConvSpec):
-            self.mixer = ShortConv(parts, spec.mixer, index)
-        else:
-            self.mixer = Recurrent(parts, spec.mixer, index)
+        self.mixer = MIXERS[type(spec.mixer)](parts, spec.mixer, index)
         self.window: int = getattr(spec.mixer, "window", 0)
         self.cache_kind = "state" if isinstance(spec.mixer, StatefulSpec) else "window" if self.window else "full"
         self.feed_forward: GatedMlp | PlainMlp | Moe | None = None
@@ -166,9 +164,8 @@ class Decoder:
         if spec.layer_inputs:
             vocabulary, size = spec.layer_inputs
             width = size * len(spec.layers)
-            self.layer_table = loader.table(f"{prefix}embed_tokens_per_layer.weight", vocabulary, width).to(
-                self.ops.device
-            )
+            table = loader.table(f"{prefix}embed_tokens_per_layer.weight", vocabulary, width)
+            self.layer_table = table.to(self.ops.device)
             self.layer_projection = parts.projection(parts.rows("per_layer_model_projection", width))
             weight = parts.norm("per_layer_projection_norm", size).weight.repeat(len(spec.layers))
             self.layer_norm = Norm(weight, spec.eps, group=size)

@@ -59,8 +59,7 @@ class InputBuffers:
             self.tables[:rows] = np.repeat(entries, counts)
         if self.unread is not None:
             self.unread[:rows] = [at < chunk.unread for chunk in chunks for at in range(len(chunk.tokens))]
-        if any(column is not None for column in (self.window_pages, self.reach, self.slots, self.axes)):
-            self._fill_extras(chunks, counts, rows)
+        self._fill_extras(chunks, counts, rows)
         return rows
 
     def keep(self, rows: NDArray[np.intp]) -> None:

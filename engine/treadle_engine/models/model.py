@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Backend
 from treadle_engine.backends.select import select_backend
 from treadle_engine.models.adapters import Adapters
-from treadle_engine.models.config import Config
+from treadle_engine.models.config import Config, checked_context
 from treadle_engine.models.decoder import Decoder, Layer
 from treadle_engine.models.draft import DraftHead
 from treadle_engine.models.families import decoder_spec
@@ -59,9 +59,7 @@ class Model:
         self.embedding_width = spec.width * (1 + (self._tower.added_layers if self._tower else 0))
 
     def _set_limits(self, spec: DecoderSpec, options: EngineOptions) -> None:
-        self.max_context = spec.max_context if options.max_context is None else options.max_context
-        if not 2 <= self.max_context <= spec.max_context:
-            raise ModelError(f"max_context must be from 2 to this model's {spec.max_context}, not {self.max_context!r}")
+        self.max_context = checked_context(options.max_context or spec.max_context, spec.max_context)
         # A draft model shares the options, and either of the two may have a KV cache.
         has_kv_cache = options.draft_model or not all(isinstance(layer.mixer, StatefulSpec) for layer in spec.layers)
         if options.kv_dtype != "auto" and not has_kv_cache:
@@ -70,7 +68,7 @@ class Model:
         self.bidirectional_media = spec.bidirectional_media
 
     def _load_decoder(self, loader: WeightLoader, spec: DecoderSpec, head: bool, split: ShardSpec = UNSHARDED) -> None:
-        self._decoder = decoder = Decoder(loader, spec, head, split)
+        self.decoder = decoder = Decoder(loader, spec, head, split)
         self._draft = DraftHead(decoder) if self._options.speculation == "head" and split.last_stage else None
         self._layers = [*decoder.layers, *([self._draft.layer] if self._draft else [])]
         self.weights, self.dtype, self.quantization = decoder.footprint, loader.dtype, loader.quantization
@@ -100,19 +98,15 @@ class Model:
         inputs = InputBuffers(
             options.step_tokens,
             options.max_sequences * min(pages, pages_for(self.max_context)),
-            axes=max((len(rope.frequencies) for rope in self._decoder.frequencies), default=1),
+            axes=max((len(rope.frequencies) for rope in self.decoder.frequencies), default=1),
             windows=self.window > 0 and window_pages is not None,
             spans=self.bidirectional_media,
             slots=self.state_bytes > 0,
             unread=self.backend.name == "native",
         )
         self._passes = RecordedPasses(
-            self._decoder, inputs, caches, options.max_sequences, self.embedding_width - self.width, self._draft
+            self.decoder, inputs, caches, options.max_sequences, self.embedding_width - self.width, self._draft
         )
-
-    @property
-    def decoder(self) -> Decoder:
-        return self._decoder
 
     def new_cache(self, layer: Layer, count: int) -> list[Tensor]:
         """A layer's caches, of `count` pages or recurrent states."""
@@ -172,7 +166,7 @@ class Model:
         return [(0, index, expert, count) for index, moe in layers for expert, count in enumerate(moe.counts.tolist())]
 
     def _sparse_layers(self) -> list[tuple[int, Moe]]:
-        return [(one.index, one.feed_forward) for one in self._decoder.layers if isinstance(one.feed_forward, Moe)]
+        return [(one.index, one.feed_forward) for one in self.decoder.layers if isinstance(one.feed_forward, Moe)]
 
     @property
     def _allocated(self) -> RecordedPasses:

@@ -10,13 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle_engine.backends.base import Norm, Step
+from treadle_engine.backends.base import Backend, Norm, Step
 from treadle_engine.models.adapters import AdapterStack
 from treadle_engine.models.decoder import Decoder
 from treadle_engine.models.draft import DraftHead
 from treadle_engine.models.inputs import InputBuffers, first_rows
 from treadle_engine.models.layers.base import ForwardContext, Workspace
 from treadle_engine.scheduling.plan import Chunk, StepPlan
+from treadle_engine.weights.loader import TokenTable
 
 Embeddings = Sequence[tuple[Sequence[int], Tensor]]  # rows of a step, and their embeddings [len(rows), width]
 MIN_UNREAD_ROWS = 8  # leaving out fewer does not repay reading the last attention's projection twice
@@ -57,7 +58,7 @@ class RecordedPasses:
         self._final_layers = [] if is_whole else decoder.final_layers()
         self._places: dict[int, int] | None = None  # where each row that is read lies, if the others were left out
 
-        self._embed = self._record_embed(self._residual, inputs.tokens)
+        self._embed = record_embed(self._ops, self._residual, decoder.embeddings, inputs.tokens, spec.embedding_scale)
         self._plain = self._record_layers(None)
         if decoder.output:
             self._logits = self._ops.buffer(max_sequences, spec.vocabulary, precise=True)
@@ -154,44 +155,23 @@ class RecordedPasses:
             len(output_rows),
         )
 
-    def _record_embed(self, out: Tensor, ids: NDArray[np.int32]) -> Step:
-        ops, table, scale, tokens = (
-            self._ops,
-            self._decoder.embeddings,
-            self._decoder.spec.embedding_scale,
-            torch.from_numpy(ids),
-        )
-        if isinstance(table, Tensor):
-            return ops.record(lambda n: ops.embed(out[:n], table, tokens[:n], scale), self._max_rows)
-
-        def look_up(rows: int) -> None:
-            torch.mul(table(ids[:rows].tolist()), scale, out=out[:rows])
-
-        return look_up
-
     def _record_head(self, residual: Tensor, norm: Norm) -> Step:
-        decoder, workspace, logits, output_rows = (
-            self._decoder,
-            self._workspace,
-            self._logits,
-            torch.from_numpy(self._output_rows),
-        )
+        decoder, workspace, logits = self._decoder, self._workspace, self._logits
+        output_rows = torch.from_numpy(self._output_rows)
         return self._ops.record(
             lambda n: decoder.head(workspace, logits[:n], residual, output_rows[:n], norm), len(logits)
         )
 
     def _record_draft(self, draft: DraftHead) -> tuple[Step, Step, Step]:
-        inputs, workspace, caches = self.inputs, self._workspace, self._caches
+        decoder, inputs, workspace, caches = self._decoder, self.inputs, self._workspace, self._caches
         residual = self._ops.buffer(*self._residual.shape)
 
         def transform(rows: int) -> None:
-            draft(
-                ForwardContext(workspace, inputs.batch(rows), inputs.batch(rows, windowed=True), caches),
-                residual[:rows],
-            )
+            ctx = ForwardContext(workspace, inputs.batch(rows), inputs.batch(rows, windowed=True), caches)
+            draft(ctx, residual[:rows])
 
         return (
-            self._record_embed(residual, self._next_tokens),
+            record_embed(self._ops, residual, decoder.embeddings, self._next_tokens, decoder.spec.embedding_scale),
             self._ops.record(transform, self._max_rows),
             self._record_head(residual, draft.norm),
         )
@@ -224,6 +204,18 @@ class RecordedPasses:
 
         steps = (run_first, write_cache, run_final) if final else (run_first,)
         return LayerSteps(*(self._ops.record(step, self._max_rows) for step in steps))
+
+
+def record_embed(ops: Backend, out: Tensor, table: TokenTable, ids: NDArray[np.int32], scale: float = 1.0) -> Step:
+    """The step that writes the embeddings of the first `ids` to `out` [rows, width]."""
+    if isinstance(table, Tensor):
+        tokens = torch.from_numpy(ids)
+        return ops.record(lambda n: ops.embed(out[:n], table, tokens[:n], scale), len(out))
+
+    def look_up(rows: int) -> None:
+        torch.mul(table(ids[:rows].tolist()), scale, out=out[:rows])
+
+    return look_up
 
 
 def _runs(row_indices: Sequence[int]) -> Iterator[tuple[slice, slice]]:

@@ -62,7 +62,7 @@ class Shard(Model):
         loader.progress.disable = loader.progress.disable or split.group.rank_info.rank > 0
         with loader.progress:
             self._load_decoder(loader, spec, True, split)
-        self.token_ranges = [ids for ids, _ in self._decoder.output]
+        self.token_ranges = [ids for ids, _ in self.decoder.output]
         self._split, self._group = split, split.group
         # [max_sequences, vocabulary], the sum of the ranks' logits. Not needed where each holds the whole head.
         self._joined = None

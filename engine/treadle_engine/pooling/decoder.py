@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treadle_engine.models.model import Model
 from treadle_engine.options import EngineOptions
+from treadle_engine.pooling.head import copy_rows
 from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import Chunk, StepPlan
@@ -38,10 +39,6 @@ class DecoderTrunk:
                 chunks.append(Chunk(tokens, start, pages, slot=slot, long=long))
             self._model.forward(StepPlan(chunks))
             part = states[start : start + self._step_tokens]
-            hidden = self._model.hidden(range(len(part)))
-            if part.is_cpu:  # torch would start its own threads, beside those of the kernels
-                part.numpy()[:] = hidden.numpy()
-            else:
-                part.copy_(hidden)
+            copy_rows(part, self._model.hidden(range(len(part))))
             yield
         return states

@@ -50,7 +50,7 @@ class Stages:
         blocks = []
         for rows in inputs.split(self._max_rows):
             for op, out, x in self._stages:
-                op(out[: len(rows)], _copy(x[: len(rows)], rows))
+                op(out[: len(rows)], copy_rows(x[: len(rows)], rows))
                 rows = out[: len(rows)]
             blocks.append(np.array(rows.float().cpu().numpy()))
         return np.concatenate(blocks)
@@ -67,8 +67,7 @@ class Stages:
             self.width = stage.outputs
             bias = loader.vector(f"{stage.name}.bias", self.width) if stage.bias else None
             # Never quantized: it is small, and nothing after it averages its errors away.
-            form = MatrixFormat(loader.dtype, self.width, inputs)
-            matrix = loader.matrix({f"{stage.name}.weight": (self.width, inputs)}, form, bias)
+            matrix = loader.float_linear(f"{stage.name}.weight", (self.width, inputs), bias)
             op = partial(ops.linear, matrix=matrix, activation=stage.activation)
         self._stages.append((op, ops.buffer(self._max_rows, self.width), ops.buffer(self._max_rows, inputs)))
 
@@ -117,7 +116,7 @@ class Head:
         return [REDUCTIONS[mode](states[first:end], first) for mode in self._recipe.modes]
 
 
-def _copy(out: Tensor, rows: Tensor) -> Tensor:
+def copy_rows(out: Tensor, rows: Tensor) -> Tensor:
     if out.is_cpu and out.dtype == rows.dtype == torch.float32:
         out.numpy()[:] = rows.numpy()  # torch would start its own threads, beside those of the kernels
         return out

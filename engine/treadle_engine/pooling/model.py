@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from treadle_engine.models.config import Config
+from treadle_engine.models.config import Config, checked_context
 from treadle_engine.models.encoder_decoder.encoder_only import T5Encoder
 from treadle_engine.models.encoder_decoder.families import t5
 from treadle_engine.models.families import FAMILIES, decoder_spec
@@ -101,6 +101,4 @@ def _length(positions: int, recipe: Recipe, options: EngineOptions) -> int:
     """The length that the checkpoint was tuned for, unless the caller chose one."""
     if options.max_context is None:
         return min(recipe.max_length or positions, positions)
-    if not 2 <= options.max_context <= positions:
-        raise ModelError(f"max_context must be from 2 to this model's {positions}, not {options.max_context!r}")
-    return options.max_context
+    return checked_context(options.max_context, positions)

@@ -22,9 +22,7 @@ class RankBackend(Backend, Protocol):
 class NativeRank(NativeBackend):
     """Records a pass as C++ programs with Python calls between them."""
 
-    def __init__(self, invariant: bool = False) -> None:
-        super().__init__(invariant=invariant)
-        self._steps: list[Step] = []
+    _steps: list[Step]  # of the pass that is being recorded
 
     def record(self, step: Step, max_rows: int) -> Step:
         steps = self._steps = []
@@ -66,7 +64,7 @@ class ReferenceRank(ReferenceBackend):
 def open_rank_backend(platform: Platform, options: EngineOptions) -> RankBackend:
     """Creates the rank's version of the platform's backend."""
     if platform.backend == "native":
-        return NativeRank(options.deterministic)
+        return NativeRank(invariant=options.deterministic)
     if platform.backend == "reference":
         return ReferenceRank(platform.device)
     from treadle_engine.sharding.triton_rank import TritonRank

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from treadle_types.errors import ModelError
 from treadle_types.system.freed_memory import release_freed_memory
 
 LARGE_TABLE_BYTES = 32 << 20  # a smaller table is simply kept in memory
+TokenTable = Tensor | Callable[[Sequence[int]], Tensor]
 
 
 class WeightLoader:
@@ -72,7 +74,7 @@ class WeightLoader:
                 return stored.raw.values(self._cached_rows(name, shape[0], stored.raw))
         return self._source.floats(name, shape)
 
-    def embeddings(self, name: str, rows: int, width: int) -> Tensor | Callable[[Sequence[int]], Tensor]:
+    def embeddings(self, name: str, rows: int, width: int) -> TokenTable:
         """A table for `embed`; or where it is quantized and the CPU computes, a function from ids to their rows."""
         stored = self._source.matrix(name, (rows, width), width)
         if stored.coding is None:
@@ -105,15 +107,13 @@ class WeightLoader:
         """The parts' biases, end to end. If `bias` names the layers that have one, the others get zeros."""
         if not bias:
             return None
-        zeros = partial(torch.zeros, device=self.backend.device)
-        return torch.cat(
-            [
-                part.select_rows(self.vector(f"{part.layer}.bias", part.shape[0]))
-                if bias is True or part.layer in bias
-                else zeros(part.count)
-                for part in parts
-            ]
-        )
+
+        def bias_of(part: Rows) -> Tensor:
+            if bias is True or part.layer in bias:
+                return part.select_rows(self.vector(f"{part.layer}.bias", part.shape[0]))
+            return torch.zeros(part.count, device=self.backend.device)
+
+        return torch.cat([bias_of(part) for part in parts])
 
     def coding(self, rows: Rows) -> Coding | None:
         """How these rows are quantized in the checkpoint, or None if they are floats."""
@@ -137,14 +137,17 @@ class WeightLoader:
 
         `sensitive` says that its rounding errors cost much, so an int4 model gives it 6 or 8 bits if its budget allows.
         """
-        parts = (
-            [Rows.of(name, size, inputs) for name, size in layers.items()] if isinstance(layers, Mapping) else layers
-        )
-        rows = sum(part.count for part in parts)
+        if isinstance(layers, Mapping):
+            layers = [Rows.of(name, size, inputs) for name, size in layers.items()]
+        rows = sum(part.count for part in layers)
         number = (sensitive and self._sensitive_number(rows * inputs)) or self.number
-        return self.matrix(
-            parts, MatrixFormat(number, rows // (2 if gated else 1), inputs, gated), self.biases(parts, bias)
-        )
+        form = MatrixFormat(number, rows // (2 if gated else 1), inputs, gated)
+        return self.matrix(layers, form, self.biases(layers, bias))
+
+    def float_linear(self, name: str, shape: tuple[int, ...], bias: Tensor | None = None) -> Matrix:
+        """The weight `name` [outputs, ...], in the model's dtype whatever quantization was asked for."""
+        form = MatrixFormat(self.dtype, shape[0], math.prod(shape[1:]))
+        return self.matrix([Rows(name, shape, inputs=form.inputs)], form, bias)
 
     def head(
         self,
@@ -168,33 +171,19 @@ class WeightLoader:
         better = self._sensitive_number(common * inputs) if common < vocabulary else None
         common = common if better else 0
         rest = self.mix.medium if self.number == "int4" else self.number
-        parts = [(better or rest, range(common)), (rest, range(common, vocabulary))]
-        parts = [(number, ids[rank * len(ids) // ranks : (rank + 1) * len(ids) // ranks]) for number, ids in parts]
-        return [
-            # No balancing: a head's large columns meet large inputs, so moving scale between them gains nothing.
-            (
-                slice(ids.start, ids.stop),
-                self.matrix(
-                    [Rows(name, (vocabulary, inputs), ids)],
-                    MatrixFormat(number, len(ids), inputs),
-                    None if bias is None else bias[ids.start : ids.stop],
-                    balance=False,
-                ),
-            )
-            for number, ids in parts
-            if ids
-        ]
+        matrices = []
+        for number, tokens in ((better or rest, range(common)), (rest, range(common, vocabulary))):
+            if ids := tokens[rank * len(tokens) // ranks : (rank + 1) * len(tokens) // ranks]:
+                rows, form = Rows(name, (vocabulary, inputs), ids), MatrixFormat(number, len(ids), inputs)
+                own = slice(ids.start, ids.stop)
+                # No balancing: a head's large columns meet large inputs, so moving scale between them gains nothing.
+                matrices.append((own, self.matrix([rows], form, None if bias is None else bias[own], balance=False)))
+        return matrices
 
     def matrix(
-        self,
-        parts: Mapping[str, tuple[int, ...]] | Sequence[Rows],
-        form: MatrixFormat,
-        bias: Tensor | None = None,
-        balance: bool = True,
+        self, parts: Sequence[Rows], form: MatrixFormat, bias: Tensor | None = None, balance: bool = True
     ) -> Matrix:
         """Packs the parts' rows, end to end. Quantized weights keep their codes, and floats become `form.number`."""
-        if isinstance(parts, Mapping):
-            parts = [Rows(name, shape, inputs=form.inputs) for name, shape in parts.items()]
         stored = [self._stored(part) for part in parts]
         key = repr([part.key for part in parts])
         codings = {one.coding and replace(one.coding, offsets=False, ordered=False) for one in stored}

@@ -27,13 +27,10 @@ class WeightFile:
         self._stamp = FileStamp.of(os.fstat(self._descriptor))
 
     def read(self, offset: int, size: int) -> Tensor:
-        # Whole huge pages fill about three times as fast as what malloc gives.
-        large = size >= HUGE_PAGE_BYTES // 2
-        data = (
-            allocate_zeroed(size + -size % HUGE_PAGE_BYTES)[:size]
-            if large
-            else torch.empty(size, dtype=torch.uint8, device="cpu")
-        )
+        if size >= HUGE_PAGE_BYTES // 2:  # whole huge pages fill about three times as fast as what malloc gives
+            data = allocate_zeroed(size + -size % HUGE_PAGE_BYTES)[:size]
+        else:
+            data = torch.empty(size, dtype=torch.uint8, device="cpu")
         rest = data.numpy().data
         while rest and (count := os.preadv(self._descriptor, [rest[: 1 << 30]], offset + size - len(rest))):
             rest = rest[count:]

@@ -22,7 +22,7 @@ def tiny(tmp_path_factory):
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_long_chunks_match_transformers(tiny, backend):
     model = load(tiny[0], backend=backend)
-    assert model._decoder.layers[0].mixer.up.expand_from == 38
+    assert model.decoder.layers[0].mixer.up.expand_from == 38
     assert (our_logprobs(model, TOKENS, prefill=PREFILL) - tiny[1]).abs().max() < 1e-3
 
 

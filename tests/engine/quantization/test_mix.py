@@ -44,7 +44,7 @@ def test_int4_takes_no_more_bytes_than_q4_k_m(weights, width, sizes, q4_k_m):
 
 def test_a_decoder_gets_more_bits_for_its_outputs_and_its_last_layer(tmp_path):
     tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=512, num_hidden_layers=2)
-    forms = load(tmp_path, quantization="int4")._decoder.parts.loader.forms
+    forms = load(tmp_path, quantization="int4").decoder.parts.loader.forms
     assert [form.number for form in forms if form.gated] == ["int4", "int6"]
     assert [form.number for form in forms if form.inputs == 512] == ["int5", "int6"]
 

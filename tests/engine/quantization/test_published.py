@@ -33,7 +33,7 @@ def check_size(folder):
         for name, tensor in load_file(folder / "model.safetensors").items()
         if "_proj" in name and "bias" not in name
     )
-    forms = [form for form in load(folder)._decoder.parts.loader.forms if form.coding]
+    forms = [form for form in load(folder).decoder.parts.loader.forms if form.coding]
     assert 0.4 * stored < sum(packed_size(form) - 4 * form.experts * form.rows for form in forms) < 1.15 * stored
 
 

@@ -93,7 +93,6 @@ class Rule(Expr):
 
     body: Expr
     unenforced: frozenset[str] = frozenset()
-    ebnf: bool = False  # may be empty or left-recursive, and is not divided into lexemes
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle_engine.backends.base import Backend, Step
+from treadle_engine.backends.base import Backend
 from treadle_engine.models.config import Config
 from treadle_engine.models.eagle.head import EagleHead
 from treadle_engine.models.eagle.spec import eagle_spec
@@ -15,6 +15,7 @@ from treadle_engine.models.footprint import footprint
 from treadle_engine.models.inputs import InputBuffers
 from treadle_engine.models.layers.base import ForwardContext, Workspace
 from treadle_engine.models.model import Model
+from treadle_engine.models.passes import record_embed
 from treadle_engine.options import EngineOptions
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import Chunk, StepPlan
@@ -78,7 +79,8 @@ class EaglePasses:
         def context(rows: int) -> ForwardContext:
             return ForwardContext(workspace, inputs.batch(rows), inputs.batch(rows), caches)
 
-        self._embed = _record_embed(head, ops, workspace.get("embedding", max_rows, width), inputs)
+        # A family's scale for its embeddings is left out, as a norm follows.
+        self._embed = record_embed(ops, workspace.get("embedding", max_rows, width), head.embeddings, inputs.tokens)
         self._read = ops.record(lambda n: head.read(context(n), fused[:n], states[:n]), max_rows)
         self._start = ops.record(lambda n: ops.embed(residual[:n], fused, start_rows[:n]), sequences)
         self._draft = ops.record(lambda n: head.draft(context(n), logits[:n]), sequences)
@@ -106,15 +108,3 @@ class EaglePasses:
         self._embed(rows)
         self._draft(rows)
         return self._logits[:rows]
-
-
-def _record_embed(head: EagleHead, ops: Backend, out: Tensor, inputs: InputBuffers) -> Step:
-    """A family's scale for its embeddings is left out, as a norm follows."""
-    table, tokens = head.embeddings, torch.from_numpy(inputs.tokens)
-    if isinstance(table, Tensor):
-        return ops.record(lambda n: ops.embed(out[:n], table, tokens[:n]), len(out))
-
-    def look_up(rows: int) -> None:
-        out[:rows] = table(tokens[:rows].tolist())
-
-    return look_up

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle_engine.models.config import Config
+from treadle_engine.models.config import Config, checked_context
 from treadle_engine.models.encoder_decoder.families import EncoderDecoderSpec
 from treadle_engine.models.encoder_decoder.passes import DecoderPass, EncoderPass
 from treadle_engine.models.encoder_decoder.stack import Stack
@@ -21,7 +21,6 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.model import open_backend
 from treadle_engine.models.passes import Embeddings
 from treadle_engine.options import Default, EngineOptions
-from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -41,10 +40,9 @@ class EncoderDecoderModel:
         refused = [name for name, unset in UNSUPPORTED_OPTIONS.items() if getattr(options, name) != unset]
         for name in refused + ["speculation='head'"] * (options.speculation == "head"):
             raise ModelError(f"{name} does not apply to {checkpoint.name}, an encoder-decoder")
-        self.context = spec.context if options.max_context is None else options.max_context
         self.start_tokens = _start_tokens(checkpoint, spec.vocabulary)
-        if not (least := len(self.start_tokens) + 1) <= self.context <= spec.max_context:
-            raise ModelError(f"max_context must be from {least} to this model's {spec.max_context}, not {self.context}")
+        shortest = len(self.start_tokens) + 1
+        self.context = checked_context(options.max_context or spec.context, spec.max_context, shortest)
         self.longest_prompt = pages_for(self.context) * PAGE_TOKENS  # with its padding
         self.max_context = self.longest_prompt + self.context  # of a whole sequence
         self.step_tokens = options.step_tokens
@@ -80,7 +78,7 @@ class EncoderDecoderModel:
         self._decoder = Stack(loader, f"{root}decoder", spec, spec.decoder, table(loader.first_of(tables[2], *tables)))
         head, shape = loader.first_of("lm_head.weight", *tables), (self.vocab_size, self.width)
         if loader.number == "int8":  # rounding T5's head changes more answers than rounding all of its layers
-            self._output = [(slice(0, shape[0]), loader.matrix({head: shape}, MatrixFormat(loader.dtype, *shape)))]
+            self._output = [(slice(0, shape[0]), loader.float_linear(head, shape))]
         else:
             self._output = loader.head(head, *shape)
         bias = loader.vector("final_logits_bias", 1, self.vocab_size) if "final_logits_bias" in loader else None
@@ -104,7 +102,8 @@ class EncoderDecoderModel:
         self._prompt_lengths: dict[int, int] = {}  # by each prompt's first page, which only its copies share
         space = Workspace(ops, self.step_tokens)
         stream = space.get("stream", self.step_tokens, self.width)
-        self._encode = EncoderPass(space, stream, self._encoder, self._decoder, caches, self.dtype)
+        cross = list(zip(self._decoder.layers, caches, strict=True))
+        self._encode = EncoderPass(space, stream, self._encoder, pages_for(self.step_tokens), self.dtype, cross)
         self._decode = DecoderPass(space, stream, self._decoder, caches, sequences * pages_for(self.context))
         self._stream_rows = np.zeros(self.step_tokens, np.int32)  # of each of the step's rows that the decoder had
         self._output_rows, self._logits = np.zeros(sequences, np.int32), ops.buffer(sequences, self.vocab_size, True)

@@ -6,21 +6,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle_engine.models.encoder_decoder.layers import CacheView
+from treadle_engine.models.encoder_decoder.layers import CacheView, StackLayer
 from treadle_engine.models.encoder_decoder.stack import Stack
 from treadle_engine.models.inputs import InputBuffers
 from treadle_engine.models.layers.base import Workspace
-from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk
+
+LayerCache = tuple[StackLayer, Tensor]
 
 
 class EncoderPass:
-    """Encodes whole prompts, and writes each decoder layer's cross-attention keys and values to their pages."""
+    """Leaves the final states of whole prompts in `stream`. Together they may take `pages` pages.
+
+    `cross` has a decoder's layers with their caches, to which it writes the cross-attention keys and values.
+    """
 
     def __init__(
-        self, space: Workspace, stream: Tensor, encoder: Stack, decoder: Stack, caches: Sequence[Tensor], dtype: str
+        self, space: Workspace, stream: Tensor, encoder: Stack, pages: int, dtype: str, cross: Sequence[LayerCache] = ()
     ) -> None:
-        ops, pages = space.backend, pages_for(len(stream))
+        ops = space.backend
         self._inputs = inputs = InputBuffers(len(stream), pages, axes=1, windows=False, spans=True, slots=False)
         # Nothing reads the encoder's own keys and values after their layer, so all layers write to the same pages.
         scratch, in_order = ops.kv_cache(pages, encoder.heads, dtype), torch.arange(pages, dtype=torch.int32)
@@ -28,7 +32,7 @@ class EncoderPass:
         def encode(rows: int) -> None:
             batch, tokens = inputs.batch(rows), torch.from_numpy(inputs.tokens[:rows])
             encoder(space, stream[:rows], tokens, [scratch] * len(encoder.layers), batch._replace(pages=in_order))
-            for layer, cache in zip(decoder.layers, caches, strict=True):
+            for layer, cache in cross:
                 layer.fill_cross_cache(space, stream[:rows], CacheView(cache, batch))
 
         self._replay = ops.record(encode, len(stream))

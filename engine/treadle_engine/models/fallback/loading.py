@@ -43,16 +43,14 @@ class FallbackSource:
         self._checkpoint, self._trusted = checkpoint, options.trust_remote_code is True
         remote = checkpoint.config.get("auto_map")
         remote = remote if isinstance(remote, dict) else {}
-        if (
-            not (remote and self._trusted)
-            and str(checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING
-        ):
+        runs_own_code = remote and self._trusted
+        if not runs_own_code and str(checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING:
             if remote:
                 raise ModelError(
                     f"{reason}, so {checkpoint.name} runs only by its own code; allow that with trust_remote_code=True"
                 )
             raise ModelError(f"{reason}, and transformers {transformers.__version__} does not know it either")
-        if checkpoint.config.get("model_type") == "mpt" and not (remote and self._trusted):
+        if checkpoint.config.get("model_type") == "mpt" and not runs_own_code:
             refuse_mpt_variants(config := Config(checkpoint.config))
             if config.section("attn_config").number("alibi_bias_max", 8) != 8:
                 raise ModelError(f"{reason}, and transformers ignores its alibi_bias_max; pass trust_remote_code=True")
@@ -88,23 +86,18 @@ class FallbackSource:
         """Calls `loader.from_pretrained`, and turns its errors into `ModelError`."""
         checkpoint = self._checkpoint
         # By name, transformers fetches a hub model's code too. Its folder is named after the commit.
-        by_name = checkpoint.on_hub and self._trusted
-        where, options = (
-            (checkpoint.name, options | {"revision": checkpoint.folder.name})
-            if by_name
-            else (checkpoint.folder, options)
-        )
+        where = str(checkpoint.folder)
+        if checkpoint.on_hub and self._trusted:
+            where, options["revision"] = checkpoint.name, checkpoint.folder.name
         try:
             with _quiet():
-                return loader.from_pretrained(str(where), trust_remote_code=self._trusted, **options)
+                return loader.from_pretrained(where, trust_remote_code=self._trusted, **options)
         except TreadleError:
             raise
         except Exception as error:  # transformers raises errors of every type
-            cause = (
-                "torchvision is needed: pip install 'treadle[fallback]'"
-                if "torchvision" in str(error).lower()
-                else one_line(error)
-            )
+            cause = one_line(error)
+            if "torchvision" in str(error).lower():
+                cause = "torchvision is needed: pip install 'treadle[fallback]'"
             raise ModelError(f"transformers cannot load {checkpoint.name}: {cause}") from error
 
     def module(self, dtype: str, device: torch.device) -> Any:
@@ -143,6 +136,7 @@ class FallbackSource:
     def _check_quantized_weights(self, module: Any, unused: set[str]) -> None:
         """Refuses FP8 or integer weights that transformers has cast to floats without their scales."""
         name = self._checkpoint.name
+        refusal = f"{name} is quantized in a way that transformers does not apply"
         stored = SafetensorsReader(name, self._checkpoint.weight_files()).stored
         # transformers renames tensors as it loads them, but keeps the last part. The rank tells a bias from a mask.
         floats = {(_leaf(key), value.ndim) for key, value in module.named_parameters() if value.is_floating_point()}
@@ -155,22 +149,20 @@ class FallbackSource:
         ]
         if coded and not self._has_quantizer:
             raise ModelError(
-                f"{name} is quantized in a way that transformers does not apply: {coded[0]} is stored as "
-                f"{stored[coded[0]][0]}, and config.json has no quantization_config that it knows"
+                f"{refusal}: {coded[0]} is stored as {stored[coded[0]][0]}, "
+                "and config.json has no quantization_config that it knows"
             )
         # transformers divides a matrix evenly among its scales, whatever the config says.
         for key in coded:
             sizes = zip(stored[key][1][-2:], self._fp8_block, strict=False)
             if any(size > block > 0 and size % block for size, block in sizes):
-                raise ModelError(
-                    f"{name} is quantized in a way that transformers does not apply: {key} ends in part of a block"
-                )
+                raise ModelError(f"{refusal}: {key} ends in part of a block")
         layers = {key.rpartition(".")[0] for key in coded}
         for key in sorted(unused):
             if _QUANTIZATION_PART.search(key) or (
                 key.rpartition(".")[0] in layers and not key.endswith(IGNORED_SUFFIXES)
             ):
-                raise ModelError(f"{name} is quantized in a way that transformers does not apply: it ignores {key}")
+                raise ModelError(f"{refusal}: it ignores {key}")
 
     @property
     def _has_quantizer(self) -> bool:

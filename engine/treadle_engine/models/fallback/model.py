@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.select import select_backend
+from treadle_engine.models.config import checked_context
 from treadle_engine.models.fallback.loading import FallbackSource
 from treadle_engine.models.fallback.session import FallbackSequence, ModuleState
 from treadle_engine.models.footprint import Footprint
@@ -146,8 +147,4 @@ class FallbackModel:
 def _context_length(config: Any, wanted: int | None) -> int:
     stated = (getattr(config, key, None) for key in CONTEXT_KEYS)
     stated_limit = next((size for size in stated if type(size) is int and size > 1), None)
-    if wanted is None:
-        return stated_limit or UNSTATED_CONTEXT
-    if type(wanted) is not int or not 2 <= wanted <= (stated_limit or 1 << 30):
-        raise ModelError(f"max_context must be from 2 to this model's {stated_limit or 1 << 30}, not {wanted!r}")
-    return wanted
+    return checked_context(wanted or stated_limit or UNSTATED_CONTEXT, stated_limit or 1 << 30)

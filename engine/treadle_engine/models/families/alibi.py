@@ -8,31 +8,10 @@ from treadle_engine.backends.base import Heads
 from treadle_engine.models.config import Config, Unsupported
 from treadle_engine.models.families.common import with_mixers
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
+from treadle_engine.weights.module_names import BLOOM_NAMES, MPT_NAMES
 from treadle_types.errors import ModelError
 
 BLOOM_CONTEXT = 8192  # most of its configs state none, as it has no positions to run out of
-BLOOM_NAMES = {
-    "embed_tokens": "word_embeddings",
-    "embedding_norm": "word_embeddings_layernorm",
-    "layers": "h",
-    "self_attn": "self_attention",
-    "qkv_proj": "query_key_value",
-    "o_proj": "dense",
-    "up_proj": "dense_h_to_4h",
-    "down_proj": "dense_4h_to_h",
-    "norm": "ln_f",
-}
-MPT_NAMES = {
-    "embed_tokens": "wte",
-    "layers": "blocks",
-    "input_layernorm": "norm_1",
-    "self_attn": "attn",
-    "qkv_proj": "Wqkv",
-    "o_proj": "out_proj",
-    "post_attention_layernorm": "norm_2",
-    "mlp": "ffn",
-    "norm": "norm_f",
-}
 # The only value that is supported for each of these keys of llm-foundry's. transformers ignores them all.
 MPT_FIXED = {
     "attention_bias": False,

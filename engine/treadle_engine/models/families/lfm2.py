@@ -9,21 +9,8 @@ from treadle_engine.models.families.dense import attention, stack
 from treadle_engine.models.families.sparse import moe
 from treadle_engine.models.spec import DecoderSpec, LayerSpec, MlpSpec, ShortConvSpec
 from treadle_engine.quantization.formats import round_up
+from treadle_engine.weights.module_names import LFM2_NAMES
 from treadle_types.errors import ModelError
-
-NAMES = {
-    "norm": "embedding_norm",
-    "input_layernorm": "operator_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "q_norm": "q_layernorm",
-    "k_norm": "k_layernorm",
-    "o_proj": "out_proj",
-    "mlp": "feed_forward",
-    "gate_proj": "w1",
-    "up_proj": "w3",
-    "down_proj": "w2",
-    "e_score_correction_bias": "expert_bias",
-}
 
 
 def lfm2(config: Config) -> DecoderSpec:
@@ -46,7 +33,9 @@ def lfm2_moe(config: Config) -> DecoderSpec:
 def _convolving(config: Config, mlp_width: int) -> DecoderSpec:
     layer = LayerSpec(replace(attention(config, 1e6), head_norms=True), MlpSpec(mlp_width, "silu"))
     spec = stack(config, layer, tied=True)
-    spec = replace(spec, eps=config.number("norm_eps", 1e-5), tied=config.flag("tie_embedding", spec.tied), names=NAMES)
+    spec = replace(
+        spec, eps=config.number("norm_eps", 1e-5), tied=config.flag("tie_embedding", spec.tied), names=LFM2_NAMES
+    )
     mixer = ShortConvSpec(config.size("conv_L_cache", 3, most=4096), config.flag("conv_bias"))
     if mixer.taps < 2:
         raise ModelError("conv_L_cache in config.json must be at least 2")

@@ -8,10 +8,8 @@ from treadle_engine.models.families.common import with_layers, with_mixers
 from treadle_engine.models.families.dense import llama, stack
 from treadle_engine.models.families.sparse import moe
 from treadle_engine.models.spec import DecoderSpec, LayerSpec, MambaSpec
+from treadle_engine.weights.module_names import JAMBA_NAMES, MAMBA_NAMES
 from treadle_types.errors import ModelError
-
-MAMBA_NAMES = {"embed_tokens": "embeddings", "norm": "norm_f", "input_layernorm": "norm", "mamba": "mixer"}
-JAMBA_NAMES = {"norm": "final_layernorm", "post_attention_layernorm": "pre_ff_layernorm", "mlp": "feed_forward"}
 
 
 def mamba(config: Config) -> DecoderSpec:

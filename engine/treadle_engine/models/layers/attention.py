@@ -140,16 +140,12 @@ class LatentAttention:
             )
 
         stride, number = spec.nope_dim + spec.value_size, "int8" if loader.number == "int4" else loader.number
+        # For each head in turn, `kv_b_proj` has the rows of its keys and then those of its values.
+        both = parts.rows("kv_b_proj", heads * stride, rank).only(scale_range(local_heads, stride))
         keys, values = (
-            parts.rows(
-                "kv_b_proj",
-                heads * stride,
-                rank,
-                strided_rows(len(local_heads), stride, local_heads.start * stride + at, count),
-            )
+            replace(both, picked=strided_rows(len(local_heads), stride, local_heads.start * stride + at, count))
             for at, count in ((0, spec.nope_dim), (spec.nope_dim, spec.value_size))
         )
-        both = parts.rows("kv_b_proj", heads * stride, rank).only(scale_range(local_heads, stride))
         expand = loader.matrix([both], MatrixFormat(number, both.count, rank))
         by_head = loader.matrix([values], MatrixFormat(number, spec.value_size, rank, experts=len(local_heads)))
         absorb = loader.computed(

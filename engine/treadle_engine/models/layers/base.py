@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from torch import Tensor
 
@@ -60,15 +59,13 @@ class Projection:
     ) -> None:
         self.parts, self.gated, self.inputs = parts, gated, parts[0].width
         whole = loader.can_fuse(parts)
-        groups = [parts] if whole else [[part] for part in parts]
-        *starts, self.rows = accumulate((sum(part.count for part in group) for group in groups), initial=0)
-        self.matrices = [
-            (
-                slice(start, end),
-                loader.linear(group, self.inputs, gated=gated and whole, bias=bias, sensitive=sensitive),
-            )
-            for group, start, end in zip(groups, starts, [*starts[1:], self.rows], strict=True)
-        ]
+        self.rows = 0
+        self.matrices: list[tuple[slice, Matrix]] = []  # each with the outputs that it gives
+        for group in [parts] if whole else [[part] for part in parts]:
+            columns = slice(self.rows, self.rows + sum(part.count for part in group))
+            matrix = loader.linear(group, self.inputs, gated=gated and whole, bias=bias, sensitive=sensitive)
+            self.matrices.append((columns, matrix))
+            self.rows = columns.stop
 
     def __call__(
         self,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Experts, Matrix, Norm
 from treadle_engine.models.layers.base import ForwardContext
-from treadle_engine.models.layers.parallel_experts import ExpertParallelMoe, TensorParallelMoe
+from treadle_engine.models.layers.parallel_experts import ExpertParallelMoe
 from treadle_engine.models.layers.parts import WeightScope
 from treadle_engine.models.spec import MlpSpec, MoeSpec
 from treadle_engine.quantization.formats import MatrixFormat
@@ -91,11 +91,10 @@ class Moe:
         self.experts = Experts(logits, up, down, spec.top_k, spec.activation, routing)
         # Tokens routed to each local expert.
         self.counts = torch.zeros(len(self.local_experts), dtype=torch.int64, device=loader.backend.device)
-        self.parallel: TensorParallelMoe | ExpertParallelMoe | None = None
+        self.group = layer.split.group if layer.split.ranks > 1 else None
+        self.parallel = None
         if layer.split.expert_parallel:
             self.parallel = ExpertParallelMoe(loader.backend, layer.split, self.experts, spec.experts, self.counts)
-        elif layer.split.ranks > 1 and layer.split.group:
-            self.parallel = TensorParallelMoe(layer.split.group, self.experts, self.counts)
         self.shared = GatedMlp(layer, spec.shared) if spec.shared else None
         self.shared_gate = (
             layer.projection(layer.rows("mlp.shared_expert_gate", 1), sensitive=True) if spec.shared_gate else None
@@ -116,6 +115,11 @@ class Moe:
         """Adds the routed experts' output to `out` [rows, width]."""
         if self.parallel:
             self.parallel(ctx, out, x, scale, router_input)
+        elif self.group:  # each rank holds a slice of every expert, and all route alike
+            partial = ctx.buffer("partial", x.shape[1])
+            ctx.ops.blend(partial, ctx.buffer("zeros", x.shape[1]))
+            ctx.ops.moe(partial, x, self.experts, scale, router_input, self.counts)
+            self.group.all_reduce(out, partial, accumulate=True)
         else:
             ctx.ops.moe(out, x, self.experts, scale, router_input, self.counts)
 
@@ -132,10 +136,8 @@ class SandwichedMoe(Moe):
 
     def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, accumulate: bool) -> None:
         assert self.shared and not accumulate
-        ops, (residual, routed, mixed) = (
-            ctx.ops,
-            (ctx.buffer(name, x.shape[1]) for name in ("stream", "routed", "mixture")),
-        )
+        ops = ctx.ops
+        residual, routed, mixed = (ctx.buffer(name, x.shape[1]) for name in ("stream", "routed", "mixture"))
         self.shared(ctx, out, x, scale, False)
         ops.norm(out, out, self.after_shared)
         ops.norm(routed, residual, self.router_norm)

@@ -1,9 +1,8 @@
-"""A mixture of experts over the ranks of a stage: each holds a slice of every expert, or some experts whole."""
+"""A mixture of experts of which each rank of a stage holds some experts whole."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,22 +12,6 @@ from treadle_engine.backends.reference import route
 from treadle_engine.models.layers.base import ForwardContext
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.sharding.split import ShardSpec
-
-if TYPE_CHECKING:
-    from treadle_engine.sharding.group import ParallelGroup
-
-
-class TensorParallelMoe:
-    """Each rank holds a slice of every expert. All route alike, so an all-reduce adds their results."""
-
-    def __init__(self, group: ParallelGroup, experts: Experts, counts: Tensor) -> None:
-        self._group, self._experts, self._counts = group, experts, counts
-
-    def __call__(self, ctx: ForwardContext, out: Tensor, x: Tensor, scale: float, router_input: Tensor | None) -> None:
-        partial = ctx.buffer("partial", x.shape[1])
-        ctx.ops.blend(partial, ctx.buffer("zeros", x.shape[1]))
-        ctx.ops.moe(partial, x, self._experts, scale, router_input, self._counts)
-        self._group.all_reduce(out, partial, accumulate=True)
 
 
 class ExpertParallelMoe:

@@ -12,6 +12,7 @@ from treadle_engine.models.layers.parallel_linear import ColumnParallelLinear, R
 from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.loader import WeightLoader
+from treadle_engine.weights.module_names import translated
 from treadle_engine.weights.rows import Rows
 
 
@@ -35,7 +36,7 @@ class WeightScope:
         return self.stored_name(name) in self.loader
 
     def stored_name(self, name: str) -> str:
-        return self.prefix + ".".join(self.spec.names.get(part, part) for part in name.split("."))
+        return self.prefix + translated(name, self.spec.names)
 
     def within(self, weight: str, *names: str) -> Self:
         """The first of the submodules `names` that has `weight`, since checkpoints name the same module differently."""

@@ -18,15 +18,15 @@ class Recurrent:
         keys, values = spec.key_heads * spec.key_size, heads * spec.value_size
         channels = list(range(2 * keys + values))
         if spec.delta:
-            qkv, output_gates, gates = _delta_rows(parts, spec)
+            qkv, output_gates, *gates = _delta_rows(parts, spec)
             weight, group = parts.vector("norm.weight", spec.value_size).repeat(heads), spec.value_size
         else:  # stored as the result's gates, then values, keys and queries, then the steps' gates
             channels = channels[values + keys :] + channels[values : values + keys] + channels[:values]
             total = values + len(channels) + heads
             picks = ([values + at for at in channels], range(values), range(total - heads, total))
-            qkv, output_gates, gates = ([parts.rows("in_proj", total, picked=picked)] for picked in picks)
+            qkv, output_gates, *gates = (parts.rows("in_proj", total, picked=picked) for picked in picks)
             weight, group = parts.vector("norm.weight", values), values // spec.key_heads
-        self.qkv, self.output_gates = (parts.column_parallel(rows, spec.bias) for (rows,) in (qkv, output_gates))
+        self.qkv, self.output_gates = (parts.column_parallel(rows, spec.bias) for rows in (qkv, output_gates))
         self.gates = parts.projection(*gates, bias=spec.bias, sensitive=True)
         # [kernel size, channels].
         self.taps = parts.vector("conv1d.weight", len(channels), 1, spec.taps)[channels, 0].T.contiguous()
@@ -61,29 +61,21 @@ class Recurrent:
         self.out(ctx, out, scanned, scale, accumulate)
 
 
-def _delta_rows(parts: WeightScope, spec: RecurrentSpec) -> tuple[list[Rows], list[Rows], list[Rows]]:
+def _delta_rows(parts: WeightScope, spec: RecurrentSpec) -> tuple[Rows, ...]:
     """The stored rows of the qkv projection, of the output gates, and of the decay and update gates."""
     groups, heads, key = spec.key_heads, spec.value_heads, spec.key_size
     values = heads * spec.value_size
     if "in_proj_qkv.weight" in parts:
         gates = [parts.rows("in_proj_a", heads), parts.rows("in_proj_b", heads)]
-        return [parts.rows("in_proj_qkv", 2 * groups * key + values)], [parts.rows("in_proj_z", values)], gates
+        return parts.rows("in_proj_qkv", 2 * groups * key + values), parts.rows("in_proj_z", values), *gates
     # Qwen3-Next stores everything of one key head together.
     value, each = values // groups, heads // groups
     stride = 2 * key + 2 * value
-    qkv = [
-        row
-        for start, size in ((0, key), (key, key), (2 * key, value))
-        for row in strided_rows(groups, stride, start, size)
-    ]
+    blocks = (0, key), (key, key), (2 * key, value)  # the start and size of its queries, keys and values
+    qkv = [row for start, size in blocks for row in strided_rows(groups, stride, start, size)]
+    decays, updates = (strided_rows(groups, 2 * each, start, each) for start in (each, 0))
     return (
-        [parts.rows("in_proj_qkvz", groups * stride, picked=qkv)],
-        [parts.rows("in_proj_qkvz", groups * stride, picked=strided_rows(groups, stride, stride - value, value))],
-        [
-            parts.rows(
-                "in_proj_ba",
-                2 * heads,
-                picked=strided_rows(groups, 2 * each, each, each) + strided_rows(groups, 2 * each, 0, each),
-            )
-        ],
+        parts.rows("in_proj_qkvz", groups * stride, picked=qkv),
+        parts.rows("in_proj_qkvz", groups * stride, picked=strided_rows(groups, stride, stride - value, value)),
+        parts.rows("in_proj_ba", 2 * heads, picked=decays + updates),
     )

@@ -116,10 +116,8 @@ class EncoderLayer:
 
     def __call__(self, workspace: Workspace, residual: Tensor, starts: Tensor, rotary: Tensor | None = None) -> None:
         """Updates `residual` [rows, width] in place, by ops alone so it can be recorded. See `sequence_starts`."""
-        attended, qkv = (
-            workspace.get("mixed", *residual.shape),
-            workspace.get("qkv", len(residual), self.heads.qkv_width),
-        )
+        attended = workspace.get("mixed", *residual.shape)
+        qkv = workspace.get("qkv", len(residual), self.heads.qkv_width)
         self._project(workspace, qkv, residual, rotary)
         workspace.backend.encoder_attention(attended, qkv, self.heads, self.heads.size**-0.5, starts)
         self._combine(workspace, residual, attended)

@@ -1,6 +1,5 @@
 """Helpers that several towers share."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +12,6 @@ from treadle_engine.backends.base import Matrix
 from treadle_engine.models.config import Config
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import MediaTensors
-from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
@@ -41,9 +39,8 @@ def layer_numbers(config: Config, key: str, default: list[int] | int) -> list[in
 
 def patch_matrix(loader: WeightLoader, name: str, width: int, kernel: tuple[int, ...], bias: bool) -> Matrix:
     """A convolution whose stride is its kernel. It is small and reads raw pixels, so it is never quantized."""
-    form = MatrixFormat(loader.dtype, width, math.prod(kernel))
     biases = loader.vector(f"{name}.bias", width) if bias else None
-    return loader.matrix({f"{name}.weight": (width, *kernel)}, form, biases)
+    return loader.float_linear(f"{name}.weight", (width, *kernel), biases)
 
 
 def one_picture(tensors: MediaTensors, multiple: int, least: int) -> NDArray[Any]:

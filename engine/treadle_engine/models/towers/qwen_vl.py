@@ -63,10 +63,8 @@ class QwenTower:
         self.ops, self.text_width, self.spec = loader.backend, text_width, _spec(kind, vision)
         width, is_qwen3 = self.spec.width, self.spec.names is NAMES_3
         self.patch, self.merge = vision.size("patch_size", 16 if is_qwen3 else 14), vision.size("spatial_merge_size", 2)
-        self.frames, depth = (
-            vision.size("temporal_patch_size", 2),
-            vision.size("depth", 27 if is_qwen3 else 32, most=4096),
-        )
+        self.frames = vision.size("temporal_patch_size", 2)
+        depth = vision.size("depth", 27 if is_qwen3 else 32, most=4096)
         size, theta = width // self.spec.heads, vision.section("rope_parameters").number("rope_theta", 10_000)
         if size % 4:
             raise ModelError("the heads in vision_config must be a multiple of four wide")
@@ -77,10 +75,8 @@ class QwenTower:
         self.position_embeddings = None
         if is_qwen3:
             side = math.isqrt(vision.size("num_position_embeddings", 2304))
-            position_embeddings = loader.table(f"{name}.pos_embed.weight", side**2, width).to(
-                self.ops.device, torch.float32
-            )
-            self.position_embeddings = position_embeddings.T.reshape(1, width, side, side).clone()
+            table = loader.table(f"{name}.pos_embed.weight", side**2, width).to(self.ops.device, torch.float32)
+            self.position_embeddings = table.T.reshape(1, width, side, side).clone()
         self.layers = [EncoderLayer(loader, f"{name}.blocks.{i}", self.spec) for i in range(depth)]
 
         self.window, self.unwindowed = 0, list(range(depth))
@@ -116,10 +112,8 @@ class QwenTower:
         whole, windowed = sequence_starts([len(rows)]), sequence_starts(windows)
         position_embeddings: Tensor | None = None
         if self.position_embeddings is not None:
-            position_embeddings = functional.interpolate(
-                self.position_embeddings, shape, mode="bilinear", align_corners=True
-            )[0]
-            position_embeddings = position_embeddings.permute(1, 2, 0)[rows, columns]
+            resized = functional.interpolate(self.position_embeddings, shape, mode="bilinear", align_corners=True)
+            position_embeddings = resized[0].permute(1, 2, 0)[rows, columns]
         corners = slice(None, None, self.merge**2)
         in_reading_order = torch.from_numpy(np.lexsort((columns[corners], rows[corners])))
 

@@ -6,10 +6,13 @@ from typing import Any
 
 from treadle_engine.weights.gguf.architectures import encoders, t5
 from treadle_engine.weights.gguf.transforms import GATED_DELTA, Layer, TensorMapping, restored_layer
+from treadle_engine.weights.module_names import BLOOM_NAMES, JAMBA_NAMES, LFM2_NAMES, MAMBA_NAMES, MPT_NAMES, translated
 
 MAX_EXPERTS = 4096
 NORMS_PLUS_ONE = ("gemma2", "gemma3_text", *GATED_DELTA)
-LAYER_LISTS = {"bloom": "h", "mpt": "blocks"}  # otherwise `layers`
+# The tables below give Llama's names, which these then translate.
+FAMILY_NAMES = {"bloom": BLOOM_NAMES, "mpt": MPT_NAMES, "mamba": MAMBA_NAMES, "jamba": JAMBA_NAMES}
+FAMILY_NAMES |= dict.fromkeys(("lfm2", "lfm2_moe"), LFM2_NAMES)
 MLP_PARTS = ("gate", "up", "down")
 MODEL_TENSORS = {
     "token_embd": "model.embed_tokens",
@@ -45,7 +48,6 @@ QWEN_DRAFT_HEAD = {
     "nextn.eh_proj": "mtp.fc",
     "nextn.shared_head_norm": "mtp.norm",
 }
-_LFM2_MLP = {"gate": "w1", "up": "w3", "down": "w2"}
 _RECURRENT = {"ssm_conv1d": "conv1d", "ssm_a": "A_log", "ssm_d": "D", "ssm_norm": "norm", "ssm_out": "out_proj"}
 _MAMBA2 = _RECURRENT | {"ssm_in": "in_proj", "ssm_dt.bias": "dt_bias"}
 _MAMBA = _RECURRENT | {
@@ -53,16 +55,9 @@ _MAMBA = _RECURRENT | {
     **{f"ssm_{part}_norm": f"{part}_layernorm" for part in ("dt", "b", "c")},
 }
 _LFM2 = {
-    **dict.fromkeys(("token_embd_norm", "output_norm"), "model.embedding_norm"),
-    "attn_norm": "operator_norm",
-    **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"},
-    "attn_output": "self_attn.out_proj",
+    "token_embd_norm": "model.norm",
     **{f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj", "out_proj")},
-    "ffn_norm": "ffn_norm",
-    **{f"ffn_{part}": f"feed_forward.{name}" for part, name in _LFM2_MLP.items()},
-    **{f"ffn_{part}_exps": f"feed_forward.experts.{{}}.{name}" for part, name in _LFM2_MLP.items()},
-    "ffn_gate_inp": "feed_forward.gate",
-    "exp_probs_b.bias": "feed_forward.expert_bias",
+    "exp_probs_b.bias": "mlp.e_score_correction_bias",
 }
 _DELTA = _RECURRENT | {
     "ssm_dt.bias": "dt_bias",
@@ -75,25 +70,7 @@ _DELTA = _RECURRENT | {
 }
 DIFFERENCES = {
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "bloom": {
-        "token_embd": "model.word_embeddings",
-        "token_embd_norm": "model.word_embeddings_layernorm",
-        "output_norm": "model.ln_f",
-        "attn_qkv": "self_attention.query_key_value",
-        "attn_output": "self_attention.dense",
-        "ffn_up": "mlp.dense_h_to_4h",
-        "ffn_down": "mlp.dense_4h_to_h",
-    },
-    "mpt": {
-        "token_embd": "model.wte",
-        "output_norm": "model.norm_f",
-        "attn_norm": "norm_1",
-        "attn_qkv": "attn.Wqkv",
-        "attn_output": "attn.out_proj",
-        "ffn_norm": "norm_2",
-        "ffn_up": "ffn.up_proj",
-        "ffn_down": "ffn.down_proj",
-    },
+    "bloom": {"token_embd_norm": "model.embedding_norm"},
     **{kind: {"ffn_norm": "pre_feedforward_layernorm"} for kind in ("gemma2", "gemma3_text")},
     "gemma4_text": {
         "ffn_norm": "pre_feedforward_layernorm",
@@ -110,20 +87,8 @@ DIFFERENCES = {
     },
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2,
-    "mamba": {
-        "token_embd": "model.embeddings",
-        "output_norm": "model.norm_f",
-        "attn_norm": "norm",
-        **{theirs: f"mixer.{ours}" for theirs, ours in _MAMBA.items()},
-    },
-    "jamba": {
-        "output_norm": "model.final_layernorm",
-        "ffn_norm": "pre_ff_layernorm",
-        **{f"ffn_{part}": f"feed_forward.{part}_proj" for part in MLP_PARTS},
-        **{f"ffn_{part}_exps": f"feed_forward.experts.{{}}.{part}_proj" for part in MLP_PARTS},
-        "ffn_gate_inp": "feed_forward.router",
-        **{theirs: f"mamba.{ours}" for theirs, ours in _MAMBA.items()},
-    },
+    "mamba": {theirs: f"mamba.{ours}" for theirs, ours in _MAMBA.items()},
+    "jamba": {"ffn_gate_inp": "mlp.router"} | {theirs: f"mamba.{ours}" for theirs, ours in _MAMBA.items()},
     "granitemoehybrid": {theirs: f"mamba.{ours}" for theirs, ours in _MAMBA2.items()},
     **{kind: {theirs: f"linear_attn.{ours}" for theirs, ours in _DELTA.items()} for kind in GATED_DELTA},
 }
@@ -153,12 +118,12 @@ def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]
             table[name] = entry
     for layer, own in layers.items():
         table |= _named(config, layer, restored_layer(config, own))
-    return table
+    return {translated(name, FAMILY_NAMES.get(kind, {})): entry for name, entry in table.items()}
 
 
 def _named(config: Mapping[str, Any], layer: int, tensors: Layer) -> Iterator[tuple[str, TensorMapping]]:
     kind = config["model_type"]
-    names, prefix = LAYER_TENSORS | DIFFERENCES.get(kind, {}), f"model.{LAYER_LISTS.get(kind, 'layers')}.{layer}."
+    names, prefix = LAYER_TENSORS | DIFFERENCES.get(kind, {}), f"model.layers.{layer}."
     if is_qwen_draft := kind in GATED_DELTA and layer >= config["num_hidden_layers"]:
         prefix = f"mtp.layers.{layer - config['num_hidden_layers']}."
     for name, entry in tensors.items():

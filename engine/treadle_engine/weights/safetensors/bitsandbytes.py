@@ -79,9 +79,7 @@ def _scales(tensors: SafetensorsReader, name: str, state: Mapping[str, Any], blo
     size, mean = _block_size(tensors, name, state, "nested_blocksize"), state.get("nested_offset")
     if not isinstance(mean, float):
         raise ModelError(f"{name} of {tensors.owner} has the nested_offset {mean!r:.40}")
-    codes, levels = (
-        tensors.claim(f"{name}.absmax", (blocks,), ["U8"]),
-        tensors.claim(f"{name}.nested_quant_map", (256,)),
-    )
+    codes = tensors.claim(f"{name}.absmax", (blocks,), ["U8"])
+    levels = tensors.claim(f"{name}.nested_quant_map", (256,))
     scales = tensors.claim(f"{name}.nested_absmax", (-(-blocks // size),))
     return lambda: levels().float()[codes().long()] * scales().float()[torch.arange(blocks) // size] + mean

@@ -13,33 +13,19 @@ from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.encoder import attend, row_blocks, sequence_starts
 from treadle_engine.models.towers.gemma4.layers import ClippedLinear, Embedder
-from treadle_engine.models.towers.parts import axial_rotary, one_picture, upload, with_defaults
-from treadle_engine.quantization.formats import MatrixFormat
+from treadle_engine.models.towers.parts import axial_rotary, one_picture, patch_matrix, upload
 from treadle_engine.weights.loader import WeightLoader
 from treadle_types.errors import MediaError, ModelError
 
 NAME = "model.vision_tower"
-DEFAULTS = {
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 12,
-    "head_dim": 64,
-    "rms_norm_eps": 1e-6,
-    "patch_size": 16,
-    "pooling_kernel_size": 3,
-    "position_embedding_size": 10240,
-}
 NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
 
 class VisionLayer:
     """Bidirectional attention and a gated MLP, each with a norm before and after it."""
 
-    def __init__(self, loader: WeightLoader, name: str, vision: Config, heads: Heads) -> None:
-        width, eps, size = vision.size("hidden_size"), vision.number("rms_norm_eps"), heads.size
-        self.heads, self.hidden = heads, vision.size("intermediate_size")
+    def __init__(self, loader: WeightLoader, name: str, vision: Config, heads: Heads, width: int, eps: float) -> None:
+        self.heads, self.hidden, size = heads, vision.size("intermediate_size", 3072), heads.size
         self.activation = vision.activation("hidden_activation", "gelu_pytorch_tanh")
 
         def linear(part: str, outputs: int, inputs: int, order: list[int] | None = None) -> ClippedLinear:
@@ -82,27 +68,27 @@ class VisionLayer:
 
 class VisionTower:
     def __init__(self, loader: WeightLoader, config: Config, text_width: int) -> None:
-        vision, self.ops = with_defaults(config.section("vision_config"), DEFAULTS), loader.backend
-        self.width, self.patch = width, patch = vision.size("hidden_size"), vision.size("patch_size")
-        self.pool, self.tokens = vision.size("pooling_kernel_size"), config.size("vision_soft_tokens_per_image", 280)
-        count, size = vision.size("num_attention_heads", most=4096), vision.size("head_dim", most=4096)
-        if size % 4 or vision.size("num_key_value_heads") != count:
+        vision, self.ops = config.section("vision_config"), loader.backend
+        self.width, self.patch = width, patch = vision.size("hidden_size", 768), vision.size("patch_size", 16)
+        self.pool, eps = vision.size("pooling_kernel_size", 3), vision.number("rms_norm_eps", 1e-6)
+        self.tokens = config.size("vision_soft_tokens_per_image", 280)
+        count, size = vision.size("num_attention_heads", 12, most=4096), vision.size("head_dim", 64, most=4096)
+        if size % 4 or vision.size("num_key_value_heads", 12) != count:
             raise ModelError("the heads in vision_config must be a multiple of four wide, with a key for each query")
         theta = vision.section("rope_parameters").number("rope_theta", 100)
         self.frequencies = 1 / theta ** (torch.arange(0, size // 2, 2) / (size // 2))
 
-        form = MatrixFormat(loader.dtype, width, 3 * patch**2)  # it reads raw pixels, so it is never quantized
-        self.patches = loader.matrix({f"{NAME}.patch_embedder.input_proj.weight": (width, form.inputs)}, form)
-        shape = 2, vision.size("position_embedding_size"), width  # of columns, and then of rows
+        self.patches = patch_matrix(loader, f"{NAME}.patch_embedder.input_proj", width, (3 * patch**2,), bias=False)
+        shape = 2, vision.size("position_embedding_size", 10240), width  # of columns, and then of rows
         table = loader.table(f"{NAME}.patch_embedder.position_embedding_table", *shape)
         self.position_embeddings = table.to(self.ops.device, copy=True)
         self.layers = [
-            VisionLayer(loader, f"{NAME}.encoder.layers.{i}", vision, Heads(count, count, size))
-            for i in range(vision.size("num_hidden_layers", most=4096))
+            VisionLayer(loader, f"{NAME}.encoder.layers.{i}", vision, Heads(count, count, size), width, eps)
+            for i in range(vision.size("num_hidden_layers", 16, most=4096))
         ]
         parts = ("bias", "scale") if vision.flag("standardize") else ()
         self.standard = [loader.vector(f"{NAME}.std_{part}", width) for part in parts]
-        self.embedder = Embedder(loader, "model.embed_vision", width, text_width, vision.number("rms_norm_eps"))
+        self.embedder = Embedder(loader, "model.embed_vision", width, text_width, eps)
 
     def largest(self) -> MediaTensors:
         cells = min(math.isqrt(self.tokens) + 1, self.position_embeddings.shape[1] // self.pool)

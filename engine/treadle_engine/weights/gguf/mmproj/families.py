@@ -41,7 +41,7 @@ class Family:
     decoders: Mapping[str, str]  # from the `model_type` of a decoder that it can serve, to that of the two together
     tensors: Mapping[str, str]
     describe: Callable[[Header], tuple[Settings, Settings]]  # what it adds to the config, and its picture settings
-    output: tuple[str, int]  # the tensor and axis that have the decoder's width
+    output: tuple[str, int] = ("mm.2.weight", 0)  # the tensor and axis that have the decoder's width
     paired_rope: bool = False  # the converter made rope's pairs neighbours
     changes: Mapping[str, str] = field(default_factory=dict)  # by the end of a stored name; see `source.UNDO`
     files: Mapping[str, Settings] = field(default_factory=dict)  # more of the checkpoint's JSON files
@@ -191,7 +191,6 @@ FAMILIES = {
         dict.fromkeys(("llama", "mixtral", "phi3", "qwen2", "qwen3", "gemma2", "granite"), "llava"),
         tensor_names.llava(),
         _describe_llava,
-        ("mm.2.weight", 0),
     ),
     "qwen2a": Family(
         {"qwen2": "qwen2_audio"},
@@ -204,24 +203,19 @@ FAMILIES = {
         dict.fromkeys(("llama", "mistral", "ministral3"), "mistral3"),
         tensor_names.pixtral(),
         _describe_pixtral,
-        ("mm.2.weight", 0),
         paired_rope=True,
     ),
-    "lightonocr": Family(
-        {"qwen3": "lighton_ocr"}, tensor_names.pixtral(), _describe_pixtral, ("mm.2.weight", 0), paired_rope=True
-    ),
+    "lightonocr": Family({"qwen3": "lighton_ocr"}, tensor_names.pixtral(), _describe_pixtral, paired_rope=True),
     "qwen2vl_merger": Family(
         dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), "qwen2_vl"),
         tensor_names.qwen({"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}, _MERGER_2),
         _describe_qwen2,
-        ("mm.2.weight", 0),
         changes=_FRAMES,
     ),
     "qwen2.5vl_merger": Family(
         dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), "qwen2_5_vl"),
         tensor_names.qwen(tensor_names.GATED, _MERGER_2),
         _describe_qwen2,
-        ("mm.2.weight", 0),
         changes=_FRAMES,
     ),
     "qwen3vl_merger": Family(
@@ -230,7 +224,6 @@ FAMILIES = {
             {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}, ("norm", "linear_fc1", "linear_fc2")
         ),
         _describe_qwen3,
-        ("mm.2.weight", 0),
         changes=_FRAMES,
         files={"video_preprocessor_config.json": {"min_pixels": 4096, "max_pixels": 25165824}},
     ),
