@@ -48,7 +48,8 @@ class PoolingModel:
                         raise ModelError(f"{name} does not apply to {checkpoint.name}, an encoder with no KV cache")
                 self.backend = open_backend(options)
                 self.trunk = _encoder(config, recipe, options, partial(loader_of, ""))
-                self.quantization = loader_of("").quantization
+                trunk_loader = loader_of("")
+                self.quantization = trunk_loader.quantization
             else:
                 decoder = decoder_spec(config)
                 length = _length(decoder.max_context, recipe, options)
@@ -56,11 +57,11 @@ class PoolingModel:
                     raise ModelError("LogitScore is not supported on a model that scales or caps its logits")
                 model = Model(checkpoint, options, head=False)
                 self.backend, self.trunk = model.backend, DecoderTrunk(model, length, options)
+                trunk_loader = model.decoder.parts.loader
                 self.quantization = model.quantization if checkpoint.gguf else options.quantization
             self.head = Head(recipe, loader_of, self.trunk.width, options.max_sequences)
-        files = (file for part in loaders for file in (checkpoint.folder / part).glob("*.safetensors"))
-        weights = checkpoint.weight_files() if checkpoint.gguf else files
-        self.memory_bytes = sum(file.stat().st_size for file in weights)
+        modules = [loader for folder, loader in loaders.items() if folder]  # sentence-transformers' later ones
+        self.memory_bytes = sum(loader.loaded_bytes for loader in (trunk_loader, *modules))
 
     def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[Tensor, list[Rows]]]:
         """Run a batch. Returns the trunk's states, which stay on the device, and each input's rows on the host."""

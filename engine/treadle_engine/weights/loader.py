@@ -48,11 +48,17 @@ class WeightLoader:
         self.unread_by_all_ranks: set[str] | None = None  # if other processes load some of the model
         self.mix = Int4Mix(source.count, any_bits=backend.device.type == "cpu" and backend.name != "triton")
         self.forms: list[MatrixFormat] = []  # of the matrices made so far
+        self._table_bytes = 0
         self.number = quantization or self.dtype  # the format of new matrices: a float type, "int8", "int4" or "fp8"
         self.progress = progress_bar("Loading weights", source.count)
 
     def __contains__(self, name: str) -> bool:
         return name in self._source
+
+    @property
+    def loaded_bytes(self) -> int:
+        """What the matrices and tables take, as they were loaded."""
+        return self._table_bytes + sum(form.experts * form.rows * form.row_bytes for form in self.forms)
 
     def first_of(self, *names: str) -> str:
         """The first of these names that the checkpoint has, or else the first."""
@@ -71,8 +77,8 @@ class WeightLoader:
         if len(shape) == 2 and self.backend.device.type == "cpu":
             stored = self._source.matrix(name, shape, shape[1])
             if stored.raw and not stored.coding:
-                return stored.raw.values(self._cached_rows(name, shape[0], stored.raw))
-        return self._source.floats(name, shape)
+                return self._counted(stored.raw.values(self._cached_rows(name, shape[0], stored.raw)))
+        return self._counted(self._source.floats(name, shape))
 
     def embeddings(self, name: str, rows: int, width: int) -> TokenTable:
         """A table for `embed`; or where it is quantized and the CPU computes, a function from ids to their rows."""
@@ -80,9 +86,9 @@ class WeightLoader:
         if stored.coding is None:
             return self.table(name, rows, width).to(self.backend.device)
         if (raw := stored.raw) and self.backend.device.type == "cpu":
-            kept, values = self._cached_rows(name, rows, raw), raw.values
+            kept, values = self._counted(self._cached_rows(name, rows, raw)), raw.values
             return lambda ids: values(kept[list(ids)])
-        return self.floats(Rows(name, (rows, width))).to(self.backend.device, FLOAT_TYPES[self.dtype])
+        return self._counted(self.floats(Rows(name, (rows, width))).to(self.backend.device, FLOAT_TYPES[self.dtype]))
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """A small tensor as float32 on the device."""
@@ -255,6 +261,10 @@ class WeightLoader:
         write_listing(self._listing, self._store.fetched)
         release_freed_memory()  # what packing used
         return unread
+
+    def _counted(self, table: Tensor) -> Tensor:
+        self._table_bytes += table.nbytes
+        return table
 
     def _stored(self, rows: Rows) -> StoredMatrix:
         if rows.transposed:
