@@ -30,6 +30,7 @@ AnyRequest = Request | SpeechRequest | PoolingRequest | ReadRequest
 _WIRE_TYPES = {
     "source": Content | None,
     "path": NoneType,
+    "cache_until": NoneType,  # an event of the client's process
     "pages": str | None,
     "shape": Mapping[str, Any] | None,  # the keyword that makes it
     "prompt_embeddings": bytes | None,  # little-endian float32
@@ -52,9 +53,8 @@ def write_request(request: AnyRequest, policy: MediaPolicy) -> tuple[dict[str, A
         _check_json(getattr(request.prompt, "template_kwargs", {}))
         keywords: Any = request.shape and _format_keywords(request.shape)
         rows: Any = None if request.prompt_embeddings is None else request.prompt_embeddings.astype("<f4").tobytes()
-        sent = replace(
-            _without_written_arguments(request).with_media(with_bytes), shape=keywords, prompt_embeddings=rows
-        )
+        sent = _without_written_arguments(request).with_media(with_bytes)
+        sent = replace(sent, shape=keywords, prompt_embeddings=rows, cache_until=None)
     files: dict[bytes, int] = {}
     written = codec.write(sent, lambda data: files.setdefault(data, len(files)))
     return {"request": written, "sizes": list(map(len, files))}, list(files)
