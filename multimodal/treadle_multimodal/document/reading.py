@@ -174,6 +174,7 @@ class _DocumentReader:
             self._reader = self._reader or self._load_reader()
             with _recognition_lock:
                 self._check_cancelled()
+                release_freed_memory()  # what decoding and the last picture used
                 recognition = self._reader.recognize(image)
             if key:
                 self._recognized.put(key, recognition, 300 * len(recognition.words))
@@ -188,6 +189,7 @@ class _DocumentReader:
             return
         with _large_picture_lock:
             self._check_cancelled()
+            release_freed_memory()
             yield
             release_freed_memory()
 
