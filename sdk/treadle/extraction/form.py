@@ -9,6 +9,7 @@ from typing import Any
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.extraction.checks.checker import Checker
 from treadle.extraction.checks.line_items import check_line_items
+from treadle.extraction.checks.row_by_row import RowCorrector
 from treadle.extraction.conversion import Conventions
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.inputs import ShownInput
@@ -108,9 +109,12 @@ class Form:
         yield from in_thread(ground_leaves, root, grounder)
         yield from in_thread(check_line_items, root, grounder)
         checker = Checker(asker, grounder, self._judged, can_ask=reply.has_probabilities)
+        for leaf in leaves_of(root):
+            leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
+        if checker.can_ask:
+            yield from RowCorrector(asker, grounder, self._prompt).correct(tree, root)
         leaves = list(leaves_of(root))
         for leaf in leaves:
-            leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
             if not (yield from checker.settle_by_label(leaf)):
                 yield from checker.settle(leaf)
         checker.flag_doubts(leaves)

@@ -1,20 +1,14 @@
 """Checks the totals of a bill's line items by the arithmetic that the bill itself prints."""
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from itertools import combinations, permutations
+from itertools import permutations
 from typing import Any
 
-from treadle.extraction.conversion import Printed
+from treadle.extraction.grounding.bill_table import CENT, Number, is_product, numbers_in_line, printed_sum
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.schema.roles import is_line_total
 from treadle.extraction.values import Branch, Leaf
-
-MAX_NUMBERS_IN_ROW = 12
-CENT = Decimal("0.01")
-
-Number = Printed[Decimal]
 
 
 def check_line_items(node: Any, grounder: Grounder) -> None:
@@ -25,22 +19,28 @@ def check_line_items(node: Any, grounder: Grounder) -> None:
         check_line_items(child, grounder)
     if not isinstance(node.children, list):
         return
-    totals = [leaf for element in node.children for leaf in _line_totals(element)]
-    rows = [_numbers_in_row(leaf, grounder) for leaf in totals]
+    totals = [leaf for element in node.children for leaf in line_totals(element)]
+    line_around = grounder.source_text.line_around
+    rows = [numbers_in_line(grounder, line_around(leaf.spans[0])) if leaf.spans else [] for leaf in totals]
     for leaf, row in zip(totals, rows, strict=True):
         if product := _product_after(leaf, row):
             leaf.take(grounder.amount(product))
-    is_bill = any(_is_product(row, index) for row in rows for index in range(len(row)))  # and no list of payments
+    is_bill = any(is_product(row, index) for row in rows for index in range(len(row)))  # and no list of payments
     if is_bill and len(totals) == len(node.children):
-        total = sum((_amount(leaf) for leaf in totals), Decimal(0))
-        end = max(leaf.spans[0].end for leaf in totals if leaf.spans)
-        if not any(it.start >= end for it in grounder.numbers_between(total - CENT, total + CENT)):
+        if not adds_up(totals, grounder):
+            total = sum(map(_amount, totals), Decimal(0))
             node.reasons.append(f"the rows add up to {total:f}, which is not printed; one may be wrong or missing")
         for leaf in totals:
             leaf.is_confirmed = not node.reasons
 
 
-def _line_totals(element: Any) -> Iterator[Leaf]:
+def adds_up(totals: Sequence[Leaf], grounder: Grounder) -> bool:
+    """Whether the sum of the lines' totals is printed after them."""
+    ends = [leaf.spans[0].end for leaf in totals if leaf.spans]
+    return bool(ends and printed_sum(grounder, sum(map(_amount, totals), Decimal(0)), max(ends)))
+
+
+def line_totals(element: Any) -> Iterator[Leaf]:
     if isinstance(element, Branch) and isinstance(element.children, dict):
         for key, leaf in element.children.items():
             if isinstance(leaf, Leaf) and leaf.field.kind == "number" and is_line_total(key, leaf.field.description):
@@ -51,26 +51,10 @@ def _amount(leaf: Leaf) -> Decimal:
     return leaf.grounded.value if leaf.grounded and isinstance(leaf.grounded.value, Decimal) else Decimal(0)
 
 
-def _numbers_in_row(leaf: Leaf, grounder: Grounder) -> Sequence[Number]:
-    if not leaf.spans:
-        return []
-    numbers = grounder.printed("number")
-    first, last = (
-        bisect_left(numbers, edge, key=lambda it: it.start) for edge in grounder.source_text.line_around(leaf.spans[0])
-    )
-    return numbers[max(first, last - MAX_NUMBERS_IN_ROW) : last]
-
-
-def _is_product(row: Sequence[Number], index: int) -> bool:
-    """Whether a number is that of two before it multiplied, as a line's total is of its quantity and price."""
-    value = row[index].value
-    return bool(value) and any(abs(a.value * b.value - value) <= CENT for a, b in combinations(row[:index], 2))
-
-
 def _product_after(leaf: Leaf, row: Sequence[Number]) -> Number | None:
     """The row's total, if the leaf is one of its factors and is no total itself."""
     value = _amount(leaf)
-    if any(it.value == value and _is_product(row, index) for index, it in enumerate(row)):
+    if any(it.value == value and is_product(row, index) for index, it in enumerate(row)):
         return None
     for index, product in enumerate(row):
         factors = (b.value for a, b in permutations(row[:index], 2) if a.value == value)

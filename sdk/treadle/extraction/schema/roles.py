@@ -14,6 +14,14 @@ _CODES = {"number", "no", "id", "reference", "code"}
 _BESIDE_TOTAL = set("grand final gross to pay price cost sum invoice receipt bill order purchase".split())
 _LINE_TOTALS = {"amount", "total", "subtotal", "sum"}
 _NO_LINE_TOTAL = set("unit each per single quantity count number many much pieces weight tax vat discount".split())
+_LINE_ITEMS = set(
+    "item items line lines row rows product products goods article articles position positions purchases service "
+    "services entry entries".split()
+)
+_BESIDE_LINE_ITEMS = set(
+    "a an the all each every one single individual per for of on in from and or list listed table bill invoice receipt "
+    "order document that was were purchased bought sold billed ordered".split()
+)
 _CONTACTS = set("phone telephone tel fax email web website url registration tax vat".split())
 _OTHER_MEANINGS: dict[Role, set[str]] = {  # words by which a description asks for something else
     "total": set(
@@ -83,6 +91,17 @@ def is_line_total(key: str, description: str) -> bool:
     words = _words(key)
     is_total = bool(words & _LINE_TOTALS) and words <= _LINE_TOTALS | {"line", "item", "net", "price"}
     return is_total and not _words(_subject(description)) & _NO_LINE_TOTAL
+
+
+def is_line_name(key: str, description: str) -> bool:
+    """Whether a field of a list's element names what was bought."""
+    is_name = bool(_words(key)) and _words(key) <= {"name", "description", "title", "item", "product", "service"}
+    return is_name and not _words(_subject(description)) & (_CODES | {"sku", "barcode", "identifier"})
+
+
+def is_every_line_item(*key_and_descriptions: str) -> bool:
+    """Whether a list is that of a bill's rows, with no word that could ask for some of them, or for more."""
+    return _words(" ".join(key_and_descriptions)) <= _LINE_ITEMS | _BESIDE_LINE_ITEMS
 
 
 def _subject(description: str) -> str:
