@@ -18,7 +18,7 @@ NO_PRICES = "Twine 6.40\nTrowel 11.25\nSeeds 4.50"
 class Clerk(Answering):
     """Gives a fixed list for the whole document, and the name that it is shown for a row."""
 
-    def __init__(self, items, sums="total|cash", name="Twine|Trowel|Seeds"):
+    def __init__(self, items, sums="total|cash|postage|payment", name="Twine|Trowel|Seeds"):
         def answer(document, question):
             if "Mill Shop" in document:
                 return {"items": [{"name": name, "amount": amount and f"{amount:.2f}"} for name, amount in items]}
@@ -33,7 +33,8 @@ class Clerk(Answering):
 
     def submit(self, request):
         if label := re.search('The label: "(.*)"', prompt_of(request)):
-            return Measured(["total" if re.search(self._sums, label[1].lower()) else "other"]).submit(request)
+            meaning = "payment" if re.match("Cash|Payment", label[1]) else "total"
+            return Measured([meaning if re.search(self._sums, label[1].lower()) else "other"]).submit(request)
         return super().submit(request)
 
 
@@ -94,12 +95,53 @@ def test_rows_that_do_not_add_up_themselves_replace_nothing():
 def test_the_sum_of_one_tax_rate_replaces_nothing():
     document = "Twine 2 x 3.20 6.40 A\nTrowel 11.25 B\nSeeds 4.50 B\nRake 9.10 B\nTotal 31.25\nA 20% 6.40"
     items, reply = extracted(document, Clerk(RIGHT))
-    assert items == RIGHT and "add up to" in reply.review["/items"]
+    assert items == RIGHT and "/items" in reply.review
 
 
-def test_an_amount_above_the_sum_is_left_out_with_a_flag():
-    items, reply = extracted("Deposit 9.99\n" + ONE_LINE + SUMS, Clerk([*RIGHT, ("Deposit", 9.99)]))
-    assert items == RIGHT and '"Deposit 9.99", which the printed sum leaves out' in reply.review["/items"]
+@pytest.mark.parametrize("document", ["Labour 80.00\n" + ONE_LINE + SUMS, ONE_LINE + SUMS + "\nLabour 80.00"])
+def test_an_item_from_outside_the_table_stays_with_a_flag(document):
+    items, reply = extracted(document, Clerk([*RIGHT[:2], ("Labour", 80)]))
+    assert sorted(items) == sorted([*RIGHT, ("Labour", 80)])
+    assert "'Labour' is no row of the printed sum" in reply.review["/items"]
+
+
+def test_a_list_of_something_else_is_not_made_the_table():
+    document, taxes = (
+        ONE_LINE + SUMS + "\nGST | 0.88\nPST | 1.24\nQST | 0.31",
+        [("GST", 0.88), ("PST", 1.24), ("QST", 0.31)],
+    )
+    assert extracted(document, Clerk(taxes), {"description": "The taxes"})[0] == taxes
+
+
+def test_amounts_from_a_later_column_stay():
+    document = "Twine | 2 | 3.20 | 6.40 | 7.68\nTrowel | 1 | 11.25 | 11.25 | 13.50\nNet | 17.65"
+    assert extracted(document, Clerk(gross := [("Twine", 7.68), ("Trowel", 13.5)]))[0] == gross
+
+
+@pytest.mark.parametrize("name", ["WD-40", "RTX 4090", "1664"])
+def test_a_name_like_a_code_is_not_replaced_by_its_own_line(name):
+    assert extracted(f"{name} | 2 | pcs | 3.20 | 6.40\nTotal | 6.40", Clerk([(name, 6.4)]))[0] == [(name, 6.4)]
+
+
+def test_a_value_from_above_the_table_stays_and_its_lack_is_flagged():
+    def answer(document, _):
+        rows = (
+            [("Twine", "6.40", "PO-77"), ("Trowel", "11.25", "PO-77")]
+            if "PO" in document
+            else [("Seeds", "4.50", None)]
+        )
+        return {"items": [dict(zip(["name", "amount", "order"], row, strict=True)) for row in rows]}
+
+    row = record_of(name={"type": "string"}, amount={"type": "number"}, order={"type": ["string", "null"]})
+    schema = record_of(items={"type": "array", "items": row})
+    reply = LLM(Answering(answer, probability=0.99)).extract(f"Order PO-77\n{ONE_LINE}{SUMS}", schema=schema)
+    assert [item["order"] for item in reply.data["items"]] == ["PO-77", "PO-77", None]
+    assert list(reply.review) == ["/items/2/order"]
+
+
+def test_a_statement_keeps_a_payment_that_equals_its_charges():
+    given = [("Hosting", 20), ("Payment received", 20)]
+    assert extracted("Hosting 20.00\nPayment received 20.00\nBalance 100.00", Clerk(given))[0] == given
 
 
 def test_the_list_stays_if_the_model_gives_nothing_for_a_row():
