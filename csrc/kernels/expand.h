@@ -3,8 +3,17 @@
 
 constexpr int kGemvRows = 4;
 
-// Prefetches weights eight pages at a time, a line of each in turn. The processor's own prefetcher follows each page,
-// so one core reads about 1.3 times as fast as from one page after another.
+// Whether memory delivers most when lines are prefetched in order. On a Zen 5, `PagePrefetch` is a fifth slower.
+INLINE bool prefetches_in_order() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+// Prefetches weights eight pages at a time, a line of each in turn. Intel's own prefetcher follows each page, so one
+// core reads about 1.3 times as fast as from one page after another.
 class PagePrefetch {
  public:
   static constexpr Index kPages = 8, kPageBytes = 4096;
@@ -43,6 +52,9 @@ template <class C, class Codes, int kRows>
   constexpr int kCalls = ceil_div(Codes::kFetches, PagePrefetch::kPages);  // for each 16 inputs
   PagePrefetch prefetch(uintptr_t(panel) + prefetch_lead<Codes>(m, codes.low - panel), m.panel_bytes,
                         inputs / 16 * kCalls);
+  const bool is_in_order = prefetches_in_order();
+  const Index stride = ceil_div(m.panel_bytes, inputs / 16);
+  uintptr_t ahead = uintptr_t(codes.low) + PagePrefetch::kPageBytes;
   F32 totals[kRows][kPanelVectors];
   UNROLL for (int r = 0; r < kRows; r++) {
     UNROLL for (int v = 0; v < kPanelVectors; v++) totals[r][v] = load(results[r] + v * kLanes);
@@ -55,7 +67,13 @@ template <class C, class Codes, int kRows>
       size_t at = first;
       do {
         const typename Dot::Input* x = tile.inputs(0, 0) + (at - at % kBlock) * kRows + at % kBlock;
-        UNROLL for (int i = 0; i < kCalls; i++) if (pair == 0) prefetch.advance();
+        if (pair == 0 && is_in_order) {
+          UNROLL for (int line = 0; line < Codes::kFetches - 1; line++)
+              __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line));
+          ahead += stride;
+        } else if (pair == 0) {
+          UNROLL for (int i = 0; i < kCalls; i++) prefetch.advance();
+        }
         UNROLL for (int step = 0; step < 4; step++) {
           UNROLL for (int v = 0; v < 2; v++) {
             const auto weights = Dot::unpack(codes.bytes(at, step, (pair + v) * kLanes));
