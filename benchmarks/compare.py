@@ -14,7 +14,7 @@ Rows:
   served        yardstick.py's workloads over HTTP, against llama.cpp; only if --rows names it
 
 The scripts in peer/ install each peer and convert each model into $PEER_DIR when it is first needed. They print
-nothing here, and take about an hour and 30 GB in all; llama.cpp and ik_llama.cpp need CMake. A program that will not
+nothing here, and take up to an hour and 40 GB in all; llama.cpp and ik_llama.cpp need CMake. A program that will not
 run is named with the reason, and the others go on. A ratio above 1 is in Treadle's favour.
 """
 
