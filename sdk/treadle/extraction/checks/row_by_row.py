@@ -21,6 +21,7 @@ from treadle.extraction.grounding.bill_table import (
     heading_above,
     row_spans,
 )
+from treadle.extraction.grounding.columns import CELL
 from treadle.extraction.grounding.grounder import MAX_LABEL, Grounded, Grounder
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker
@@ -37,7 +38,7 @@ MAX_SUMS = 12  # elements of a list whose names the model is asked about
 SUMS = {"subtotal", "tax", "total", "payment", "change"}  # of `prompts.LABEL_MEANINGS`
 BELOW_SUBTOTAL = SUMS | {"discount", "shipping", "tip"}
 KNOWN_PRODUCT = "Green apples"  # a model that calls this a sum cannot tell
-_CELL_WITH_LETTER = re.compile(r"(?=[^\n|]*[^\W\d_])[^\s|](?:[^\n|]*[^\s|])?")
+_LETTER = re.compile(r"[^\W\d_]")
 
 
 class RowCorrector:
@@ -84,7 +85,8 @@ class RowCorrector:
         """Gives the list an element for each row, and keeps those from elsewhere. False if it cannot."""
         texts = [it.spans[0] for it in leaves_of(items.elements[0]) if it.is_printed and it.field.kind == "text"]
         rows = row_spans(self._text, table, texts)
-        flows = (self._element(items, rows, row, total) for row, total in zip(rows, table.totals, strict=True))
+        heading = heading_above(self._text, rows[0])
+        flows = (self._element(items, heading, rows, row, total) for row, total in zip(rows, table.totals, strict=True))
         elements = yield from gather(flows, ROWS_AT_ONCE, "row")
         others = yield from self._other_elements(items, table, rows, elements)
         if not all(elements) or len(elements) + len(others) > items.field.limits.get("maxItems", len(self._text)):
@@ -115,9 +117,11 @@ class RowCorrector:
         sums = {place for place, meaning in zip(below, meanings, strict=True) if meaning in BELOW_SUBTOTAL}
         return {place: element for place, element in others.items() if place not in sums}
 
-    def _element(self, items: ItemList, rows: Sequence[Span], row: Span, number: Number) -> Generator[Wait, None, Any]:
+    def _element(
+        self, items: ItemList, heading: str, rows: Sequence[Span], row: Span, number: Number
+    ) -> Generator[Wait, None, Any]:
         """A row's element: the model's own if it has the row's total and no value of another row. Or None."""
-        total, heading = self._grounder.amount(number), heading_above(self._text, rows[0])
+        total = self._grounder.amount(number)
 
         def is_right(element: Any) -> bool:
             if not any(leaf.grounded and leaf.grounded.value == total.value for leaf in line_totals(element)):
@@ -156,7 +160,7 @@ class RowCorrector:
 
     def _choose_name(self, leaf: Leaf, heading: str, row: Span) -> Generator[Wait, None, None]:
         """Has the model choose among the cells on the row's other lines."""
-        found = (Span(*cell.span()) for cell in _CELL_WITH_LETTER.finditer(self._text, *row))
+        found = (Span(*cell.span()) for cell in CELL.finditer(self._text, *row) if _LETTER.search(cell[0]))
         cells = {self._text[slice(*it)]: it for it in found if not _is_in(it, [self._line_around(leaf.spans[0])])}
         names = [name for name in cells if is_valid(leaf.field, name)]
         question = prompts.single_field_question(leaf.described)

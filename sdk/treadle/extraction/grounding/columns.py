@@ -7,7 +7,7 @@ from itertools import accumulate
 from treadle.extraction.grounding.text_search import LABELLED_LINE, TextSearch, is_contact_line, is_postal_line, letters
 from treadle.extraction.sources import Span
 
-_CELL = re.compile(r"[^\s|](?:[^\n|]*[^\s|])?")
+CELL = re.compile(r"[^\s|](?:[^\n|]*[^\s|])?")
 _WORD = re.compile(r"[^\W\d]{2}")
 _PART_OF_ADDRESS = re.compile(r"\W*(?:address|street|city|town|district|county|state|province|country|pin)\b", re.I)
 _ANSWER_PIECE = re.compile(r"[A-Za-z\d]+|.", re.S)  # a line may end after any of these, and not inside one
@@ -101,4 +101,4 @@ def _row_below(text: str, row: Sequence[Span]) -> list[Span]:
 def _cells(text: str, offset: int) -> list[Span]:
     """The cells of the line that has the offset."""
     start, end = text.rfind("\n", 0, offset) + 1, text.find("\n", offset)
-    return [Span(*cell.span()) for cell in _CELL.finditer(text, start, len(text) if end < 0 else end)]
+    return [Span(*cell.span()) for cell in CELL.finditer(text, start, len(text) if end < 0 else end)]
