@@ -27,7 +27,7 @@ from treadle_types.errors import ContextLengthError, OutputError, TreadleError
 MAX_WHOLE_SIZE, PART_SIZE = 8192, 4096
 MAX_WHOLE_SIZE_WITH_LISTS, PART_SIZE_WITH_LISTS = 4096, 1536
 MIN_PART_SIZE = 48
-MAX_ANSWER_TOKENS = 4096  # for a part, beyond the form's own, so that a model that repeats itself is stopped
+MAX_ANSWER_TOKENS = 4096  # beyond the form's own, so that a model that repeats itself is stopped
 MAX_HALVINGS = 4  # of a part whose answer is cut off
 MAX_FAILURES = 16  # of parts before any is read; then the fault is not in the parts
 PARTS_AT_ONCE = 8
@@ -51,6 +51,7 @@ class PartReader:
         self._whole = whole_part(self._source_text, self._has_lists)
         form_size = estimate_tokens(question)
         self._asker = asker.limited_to(MAX_ANSWER_TOKENS + 2 * form_size)
+        self.max_whole_answer = MAX_ANSWER_TOKENS + 2 * (form_size + self._whole.size)  # tokens
         free_tokens = asker.core.info.max_context - estimate_tokens(asker.prefix_text) - form_size
         self._size = max(min(PART_SIZE_WITH_LISTS if self._has_lists else PART_SIZE, free_tokens // 2), MIN_PART_SIZE)
         self._can_cut = shown.can_be_cut and asker.core.info.max_context < UNLIMITED_CONTEXT

@@ -233,6 +233,22 @@ def test_a_part_whose_answer_is_cut_off_is_cut_again():
     assert raised.type is OutputError
 
 
+def test_a_model_that_repeats_itself_is_stopped_long_before_the_context_is_full():
+    def answer(document, question):
+        return {"city": "Leeds, " * 20_000 if "Mill" in document and "Leeds" in document else first("(Leeds)", document)}
+
+    reply, model = run(prose("Mill Shop", "Leeds", gap=4), record_of(city=TEXT), answer, 10**6)
+    assert (reply.data, reply.review) == ({"city": "Leeds"}, {})
+    assert max(request.sampling["max_tokens"] for request in model.requests) < 5000
+
+
+def test_the_answer_for_one_page_may_be_as_long_as_its_rows():
+    table = "\n".join(f"Lamp {n} | {n}.50" for n in range(40))
+    answer = {"rows": [{"name": "Lamp " * 100, "amount": "0.50"}] * 40}
+    _, model = run(table, ROWS, lambda *_: answer, 10**6)
+    assert len(model.requests) == 1
+
+
 def test_a_part_that_gives_no_answer_is_flagged_and_loses_no_other():
     def answer(document, question):
         return {"rows": [{"name": "x", "amount": "1"}] * 400} if "Lamp 3x9 " in document else table_rows(document)
