@@ -17,6 +17,8 @@ DATE, AMOUNT = {"type": ["string", "null"], "format": "date"}, {"type": ["number
 FIELDS = {
     "number": {"type": ["string", "null"], "description": "The invoice or receipt number"},
     "order_number": {"type": ["string", "null"], "description": "The buyer's purchase order"},
+    "customer_number": {"type": ["string", "null"]},
+    "vat_number": {"type": ["string", "null"], "description": "The seller's VAT or GST number"},
     **dict.fromkeys(["due_date", "delivery_date"], DATE),
     **dict.fromkeys(["discount", "shipping", "tax"], AMOUNT),
     "total": {"type": "number"},

@@ -90,12 +90,17 @@ class Leaf:
 
     def take(self, grounded: Grounded | None) -> None:
         """Set the value to the first spelling of `grounded` that the field's schema allows."""
-        self.grounded = grounded
+        self.grounded, self.value = grounded, self._spelt(grounded)
+
+    def allows(self, grounded: Grounded) -> bool:
+        return self._spelt(grounded) is not ABSENT
+
+    def _spelt(self, grounded: Grounded | None) -> Any:
         spellings = _spellings(grounded.value) if grounded else []
         is_code = any(form.keys() & {"pattern", "format"} for form in self.field.forms)
         if grounded and isinstance(grounded.value, str) and not is_code:  # prose is never squeezed to fit a length
             spellings = spellings[:1]
-        self.value = next((value for value in spellings if is_valid(self.field, value)), ABSENT)
+        return next((value for value in spellings if is_valid(self.field, value)), ABSENT)
 
     def restore(self, answer: Any) -> None:
         """Set the value to what the model wrote, with a flag if that is not what is printed."""

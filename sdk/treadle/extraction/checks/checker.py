@@ -4,6 +4,8 @@ from collections.abc import Generator, Mapping, Sequence
 from decimal import Decimal
 
 from treadle.concurrency.flow import Wait, in_thread
+from treadle.extraction.checks.codes import CodeChecker
+from treadle.extraction.checks.label_meanings import LabelMeanings
 from treadle.extraction.checks.payments import possible_payments
 from treadle.extraction.checks.purposes import PurposeChecker
 from treadle.extraction.grounding.grounder import Grounded, Grounder
@@ -30,7 +32,8 @@ class Checker:
 
     def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
         self._asker, self._grounder, self._judged, self.can_ask = asker, grounder, judged, can_ask
-        self._purposes = PurposeChecker(asker, grounder)
+        meanings = LabelMeanings(asker)
+        self._purposes, self._codes = PurposeChecker(grounder, meanings), CodeChecker(asker, grounder, meanings)
 
     def settle(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """Asks the model again where that may help, and gives the leaf a value that its field allows."""
@@ -53,8 +56,9 @@ class Checker:
             yield from self._settle_missing(leaf)
 
     def settle_by_label(self, leaf: Leaf) -> Generator[Wait, None, bool]:
-        """Settles a tax, a due date or the like by the labels of a whole document. False if they cannot decide."""
-        if not (self.can_ask and (yield from self._purposes.settle(leaf))):
+        """Settles a tax, a due date or the like by the labels of a whole document. False if it still needs `settle`."""
+        settle = self._codes.correct if leaf.field.kind == "text" else self._purposes.settle
+        if not (self.can_ask and (yield from settle(leaf))):
             return False
         yield from self._settle_missing(leaf)
         return True

@@ -10,24 +10,13 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from treadle.concurrency.flow import Wait, in_thread
-from treadle.concurrency.gather import gather
+from treadle.extraction.checks.label_meanings import MAX_PLACES, LabelMeanings, Meaning
 from treadle.extraction.grounding.grounder import Grounded, Grounder
 from treadle.extraction.grounding.printed_labels import Row, column_heading, labelled_rows, words_after
-from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.schema.roles import PURPOSES
 from treadle.extraction.values import Leaf
 
-MAX_LABELS = 48  # of rows that the model is asked about, half from each end of a document
-MAX_PLACES = 4  # of the model's own value that it is asked about, and of the values that a flag names
-LABELS_AT_ONCE = 16
-MIN_PROBABILITY = 0.7  # of a label's meaning, for it to decide with no flag
-KNOWN_LABELS = {"number": {"Sales tax": "tax", "Cash": "payment"}, "date": {"Due date": "due", "Issued": "issue"}}
 UNRELATED_MEANINGS = {"subtotal", "total", "payment", "change", "issue"}  # a value with such a label has no purpose
-
-
-class Meaning(NamedTuple):
-    name: str
-    is_sure: bool
 
 
 class Place(NamedTuple):
@@ -48,9 +37,8 @@ class Place(NamedTuple):
 class PurposeChecker:
     """For one document."""
 
-    def __init__(self, asker: Asker, grounder: Grounder) -> None:
-        self._asker, self._grounder = asker, grounder
-        self._meanings: dict[tuple[str, str], Meaning] = {}  # by the kind of value and its label
+    def __init__(self, grounder: Grounder, meanings: LabelMeanings) -> None:
+        self._grounder, self._meanings = grounder, meanings
 
     def settle(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         """Keeps, replaces or drops a leaf's value. False, with no change, where labels cannot decide."""
@@ -59,16 +47,14 @@ class PurposeChecker:
             return False
         if leaf.grounded and (isinstance(leaf.grounded.value, str) or not leaf.is_printed):  # a word, or a sum
             return False
-        yield from self._ask(kind, KNOWN_LABELS[kind])
-        if any(self._meaning(leaf, label).name != meaning for label, meaning in KNOWN_LABELS[kind].items()):
+        if not (yield from self._meanings.are_reliable(kind)):
             return False
         is_rate = "%" in str(leaf.answer) and not self._grounder.ground(kind, str(leaf.answer).partition("%")[2])
         answer = leaf.grounded.value if leaf.grounded and not is_rate else None
         rows = yield from in_thread(labelled_rows, self._grounder, kind, answer)
         places = self._places(answer, rows)
-        labels = list(dict.fromkeys(row.label for row in rows))
         own_labels = (label for place in places for label in (place.row.label, *place.labels))
-        yield from self._ask(kind, [*own_labels, *labels[: MAX_LABELS // 2], *labels[-MAX_LABELS // 2 :]])
+        yield from self._meanings.ask(kind, own_labels, [row.label for row in rows])
 
         kept = [it.grounded for it in places if leaf.purpose in self._names(leaf, it.labels)][:1]
         fitting = [row.labelled for row in rows if self._meaning(leaf, row.label).name == leaf.purpose]
@@ -98,14 +84,8 @@ class PurposeChecker:
             for it, row in found
         ]
 
-    def _ask(self, kind: str, labels: Iterable[str]) -> Generator[Wait, None, None]:
-        new = [label for label in dict.fromkeys(labels) if label and (kind, label) not in self._meanings]
-        answers = yield from gather((self._asker.meaning(kind, label) for label in new), LABELS_AT_ONCE, "label")
-        for label, (name, probability) in zip(new, answers, strict=True):
-            self._meanings[kind, label] = Meaning(name, probability >= MIN_PROBABILITY)
-
     def _meaning(self, leaf: Leaf, label: str) -> Meaning:
-        return self._meanings.get((leaf.field.kind, label), Meaning("other", False))
+        return self._meanings.of(leaf.field.kind, label)
 
     def _names(self, leaf: Leaf, labels: Iterable[str]) -> set[str]:
         return {self._meaning(leaf, label).name for label in labels}

@@ -11,8 +11,8 @@ from typing import Any
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.concurrency.gather import gather
 from treadle.extraction.checks.item_lists import ItemList, code_for_name, item_lists, name_of, place_of
+from treadle.extraction.checks.label_meanings import MIN_PROBABILITY
 from treadle.extraction.checks.line_items import adds_up, line_totals
-from treadle.extraction.checks.purposes import MIN_PROBABILITY
 from treadle.extraction.grounding.bill_table import (
     MAX_LINES_IN_ROW,
     BillTable,

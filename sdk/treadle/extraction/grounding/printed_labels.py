@@ -1,4 +1,4 @@
-"""Finds the words that say what a printed amount or date is: those beside it, or its column's heading."""
+"""Finds the words that say what a printed amount, date or code is: those beside it, or its column's heading."""
 
 import re
 from collections.abc import Iterator
@@ -6,9 +6,11 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from treadle.extraction.grounding.grounder import MAX_LABEL, Grounded, Grounder
+from treadle.extraction.grounding.text_search import letters
 from treadle.extraction.sources import Span, one_line
 
 MAX_ROWS_TO_HEADING = 8
+MIN_CODE_DIGITS = 3
 MAX_ROW = 4 * MAX_LABEL  # characters that are looked at on each side of a value
 _WORD = re.compile(r"[^\W\d_]{2}")
 _CODE = re.compile(r"\b[A-Z]*\d[A-Z\d]*\b(?!%)")  # such as a till's number, or the 25PM of 08:25PM
@@ -16,6 +18,10 @@ _PERCENT = re.compile(" ?[%％]")
 _NUMBER = re.compile(r"\d++(?:[.,]\d++)*+(?! ?[%％])")
 _CENTS = re.compile(r"[.,]\d\d(?!\d)")
 _NO_AMOUNT = re.compile(r"0\d+|\d{7,}")
+_WHOLE_CODE = re.compile(
+    r"(?<![^\W_])(?:(?!NO|NR|ID|PO)[A-Z]{2} )?"  # the country of a VAT number
+    r"(?=[A-Z/-]{0,8}\d)[A-Z\d]++(?:[./-][A-Z\d]++| \d++(?![^\W_]|[.,:/-]\d))*+(?![^\W_]|,\d)"
+)
 
 
 class Row(NamedTuple):
@@ -28,6 +34,41 @@ class Row(NamedTuple):
     def labelled(self) -> Grounded:
         """The value that the label names. A tax or a discount is less than the sums that stand beside it."""
         return min(self.values, key=lambda it: abs(it.value) if isinstance(it.value, Decimal) else 0)
+
+
+class Code(NamedTuple):
+    grounded: Grounded
+    label: str  # empty if there is none
+    is_beside_label: bool  # and not under it, where any line might stand
+
+
+def labelled_codes(grounder: Grounder, given: Grounded | None) -> tuple[list[Code], list[Code]]:
+    """Each place of the code that the model gave, and each place of another code."""
+    own, others = [_labelled_code(grounder, given)] if given else [], list[Code]()
+    for code in _codes(grounder):
+        start, end = code.spans[0]
+        if not (given and start < given.spans[0].end and given.spans[0].start < end):
+            is_own = given and letters(str(code.value)) == letters(str(given.value))
+            (own if is_own else others).append(_labelled_code(grounder, code))
+    return own, others
+
+
+def _codes(grounder: Grounder) -> Iterator[Grounded]:
+    """Runs of capitals and digits, other than dates and amounts."""
+    text = grounder.source_text.text
+    amounts = [it for it in grounder.printed("number") if _CENTS.search(it.text[-3:])]
+    taken = {offset for it in [*amounts, *grounder.printed("date")] for offset in range(it.start, it.end)}
+    for match in _WHOLE_CODE.finditer(text):
+        if sum(map(str.isdigit, match[0])) >= MIN_CODE_DIGITS and not taken.issuperset(range(*match.span())):
+            yield Grounded(match[0], [Span(*match.span())])
+
+
+def _labelled_code(grounder: Grounder, code: Grounded) -> Code:
+    """Its label is the nearest cell's words since the last long number, or else its column's heading."""
+    text, span = grounder.source_text.text, code.spans[0]
+    before = re.split(r"\d{4,}\S*", text[_near(text, span).start : span.start])[-1]
+    label = _label(before.rstrip(" |:#").rpartition("|")[2])
+    return Code(code, label or column_heading(grounder, span), bool(label))
 
 
 def labelled_rows(grounder: Grounder, kind: str, answer: object) -> list[Row]:

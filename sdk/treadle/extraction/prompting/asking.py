@@ -103,7 +103,7 @@ class Asker:
         return not reply.error and reply.text == "change"
 
     def meaning(self, kind: str, label: str) -> Generator[Wait, None, tuple[str, float]]:
-        """Which of `LABEL_MEANINGS` the label beside a "number" or a "date" has, and the probability of that."""
+        """Which of `LABEL_MEANINGS` the label beside a value of that kind has, and the probability of that."""
         turns = [Turn("user", (prompts.label_question(kind, label),))]
         can_stop_thinking = self.core.info.thinks is None  # there are dozens of labels, and each takes one word
         request = self._settings.with_turns(turns, **({"thinking": False} if can_stop_thinking else {}))

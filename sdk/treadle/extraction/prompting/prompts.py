@@ -34,7 +34,7 @@ COPIED_FIELD = "surname"  # the first example above
 KIND_OF_AMOUNT = """A till receipt prints this label beside an amount, perhaps in another language or misspelt: "{}"
 Does it mean the change that the customer got back, a tax, a discount, a payment, or a total? Answer with one word."""
 
-# What the label beside an amount or a date may mean.
+# What the label beside an amount, a date or a code may mean.
 LABEL_MEANINGS = {
     "number": {
         "tax": 'the tax itself ("VAT", "Total moms", "BTW 21%")',
@@ -55,6 +55,16 @@ LABEL_MEANINGS = {
         "order": "when it was ordered",
         "period": "a span of time that is billed",
         "other": "anything else",
+    },
+    "text": {
+        "vat": 'a VAT, GST or tax number ("Partita IVA", "BTW-nr", "NIF", "ABN", "UID")',
+        "company": 'a firm\'s number in a register ("Company No", "KvK", "Org.nr", "DUNS", "GLN")',
+        "customer": 'the customer\'s own number or account ("Client ID", "Klantnummer", "Member")',
+        "order": 'an order ("Your order", "P.O.", "Ordine", "Your reference")',
+        "invoice": 'this invoice or receipt ("Fattura n.", "Bill No")',
+        "bank": 'a bank account ("IBAN", "Sort code")',
+        "phone": "a telephone or fax",
+        "other": "a product, a delivery, a till, or anything else",
     },
 }
 
@@ -99,10 +109,10 @@ def form_question(root: Field) -> str:
 
 def label_question(kind: str, label: str) -> str:
     """What comes before the label is cached. With the last sentence there too, a tenth more answers were wrong."""
+    noun = {"number": "amount", "text": "code"}.get(kind, kind)
     return "\n".join(
         [
-            f"Say which {'amount' if kind == 'number' else kind} of an invoice or receipt a label stands for. "
-            "It may be in any language, or abbreviated.",
+            f"Say which {noun} of an invoice or receipt a label stands for. It may be in any language, or abbreviated.",
             *(f"{meaning}: {explanation}" for meaning, explanation in LABEL_MEANINGS[kind].items()),
             f'\nThe label: "{label}"\nAnswer with one word.',
         ]

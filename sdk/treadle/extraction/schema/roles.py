@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 Role = Literal["total", "party", "address", "code"]
-Purpose = Literal["tax", "discount", "shipping", "tip", "due", "delivery"]
+Purpose = Literal["tax", "discount", "shipping", "tip", "due", "delivery", "vat", "order", "customer"]
 
 _BUYERS = {"buyer", "customer"}
 _PARTIES = set("company firm business seller vendor supplier merchant shop store issuer".split()) | _BUYERS
@@ -54,6 +54,14 @@ PURPOSES: dict[str, dict[Purpose, set[str]]] = {  # by the kind of field
     },
     "date": {"due": {"due"}, "delivery": {"delivery", "delivered"}},
 }
+_CODE_PURPOSES: dict[
+    Purpose, tuple[set[str], set[str]]
+] = {  # words of which a key has one, and others that it may have
+    "vat": ({"vat", "gst", "tax"}, _PARTIES | {"client", "registration", "reg", "identification"}),
+    "order": ({"order", "po"}, _BUYERS | {"purchase"}),
+    "customer": ({"customer", "client"}, {"account"}),
+}
+_OTHER_CODES = set("invoice receipt bill phone telephone mobile email card rate category line item position".split())
 _BESIDE_PURPOSE = set("amount total sum value cost costs fee charge charges sales date day on payment".split())
 # In a key or a description that asks for a rate, a count, or one of several.
 _NOT_WHOLE = re.compile(
@@ -77,7 +85,9 @@ def role_of(name: str, description: str) -> Role | None:
 
 
 def purpose_of(name: str, description: str, kind: str) -> Purpose | None:
-    """What an amount or a date is for, among those that many documents lack. `name` is as for `role_of`."""
+    """What an amount, a date or a code is for, among those that many documents lack. `name` is as for `role_of`."""
+    if kind == "text":
+        return None if _words(_subject(description)) & _OTHER_CODES else _purpose_of_code(name)
     words = _words(name) - _BESIDE_PURPOSE
     if not words & _words(name.rpartition(".")[2]):  # several fields may lie under "shipping"
         return None
@@ -107,6 +117,14 @@ def is_every_line_item(*key_and_descriptions: str) -> bool:
 def _subject(description: str) -> str:
     """What a description asks for, without its qualifications: "the total" in "The total, with tax"."""
     return _END_OF_SUBJECT.split(_NOT_ASKED_FOR.sub("", description.lower()))[0]
+
+
+def _purpose_of_code(name: str) -> Purpose | None:
+    words, numbers = _words(name), {"number", "num", "no", "nr", "id"}
+    if not (_words(name.rpartition(".")[2]) & numbers or words in ({"purchase", "order"}, {"po"})):
+        return None
+    fitting = (it for it, (main, others) in _CODE_PURPOSES.items() if words & main and words <= main | others | numbers)
+    return next(fitting, None)
 
 
 def _role_of_key(name: str) -> Role | None:

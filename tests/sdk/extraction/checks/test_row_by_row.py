@@ -169,3 +169,10 @@ def test_sums_and_payments_at_the_end_are_removed_if_the_rest_adds_up():
 def test_they_stay_with_a_flag_if_it_does_not():
     items, reply = extracted(NO_PRICES + SUMS, Clerk(given := [*RIGHT[:2], ("Cash", 30)]))
     assert items == given and "from 'Cash' on seem to be sums or payments" in reply.review["/items"]
+
+
+def test_no_repeated_row_is_added_to_a_list_of_unique_items():
+    document = ONE_LINE + "\nSeeds | 3 | 1.50 | 4.50\nTotal | 26.65"
+    assert extracted(document, Clerk(RIGHT))[0] == [*RIGHT, RIGHT[2]]
+    items, reply = extracted(document, Clerk(RIGHT), {"uniqueItems": True})
+    assert items == RIGHT and "/items" in reply.review

@@ -235,7 +235,9 @@ def test_a_part_whose_answer_is_cut_off_is_cut_again():
 
 def test_a_model_that_repeats_itself_is_stopped_long_before_the_context_is_full():
     def answer(document, question):
-        return {"city": "Leeds, " * 20_000 if "Mill" in document and "Leeds" in document else first("(Leeds)", document)}
+        return {
+            "city": "Leeds, " * 20_000 if "Mill" in document and "Leeds" in document else first("(Leeds)", document)
+        }
 
     reply, model = run(prose("Mill Shop", "Leeds", gap=4), record_of(city=TEXT), answer, 10**6)
     assert (reply.data, reply.review) == ({"city": "Leeds"}, {})
