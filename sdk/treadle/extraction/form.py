@@ -56,7 +56,7 @@ class Form:
         if reader.is_long and (record := (yield from self._in_parts(reader, asker, shown, grounder))):
             return record
         try:
-            return (yield from self._whole(asker.about(shown.parts).limited_to(reader.max_whole_answer), grounder))
+            return (yield from self._whole(reader.limited(asker.about(shown.parts)), grounder))
         except (ContextLengthError, AnswerCutOff) as error:
             # With no list, a shorter text gives no shorter answer, and only leaves it more of the context.
             is_hopeless = isinstance(error, AnswerCutOff) and asker.has_token_limit and not has_lists(tree)

@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 from treadle.extraction.schema.pointers import KeyPath, join_pointer
 from treadle.extraction.sources import Source, SourceText
-from treadle.extraction.values import ABSENT, Branch, Leaf, leaves_of
+from treadle.extraction.values import ABSENT, ONLY_PLACEHOLDER, Branch, Leaf, leaves_of
 from treadle.types.job import End, Usage
 from treadle.types.reply import Reply, ReplyBuilder, T
 from treadle.types.request import Request
@@ -51,6 +51,8 @@ class Record:
         for reason in node.reasons:
             self.flag(join_pointer(path), reason)
         if path and (node.nullable or not node.is_required) and is_empty(node):
+            for reason in (it for leaf in leaves_of(node) for it in leaf.reasons if it != ONLY_PLACEHOLDER):
+                self.flag(join_pointer(path), reason)  # why its last value was dropped
             return None if node.nullable else ABSENT
         if isinstance(node.children, dict):
             members = {key: self._assembled(child, (*path, key), source_text) for key, child in node.children.items()}

@@ -19,6 +19,7 @@ from treadle.extraction.sources import Span
 from treadle.structured.validation import json_reader, schema_text
 
 ABSENT: Any = object()  # stands for a value that the document does not give
+ONLY_PLACEHOLDER = "no value was found in the document, so this is only a placeholder"
 _NOT_GIVEN = re.compile(r"\W*(n/?a|none|null|unknown|not (given|provided|specified|stated|available))?\W*", re.I)
 _ANY_TEXT = ScalarField("text", [{"type": "string"}])
 _ANY_NUMBER = ScalarField("number", [{"type": "number"}])

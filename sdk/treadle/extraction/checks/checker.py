@@ -13,7 +13,7 @@ from treadle.extraction.grounding.parties import other_name
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.sources import one_line
-from treadle.extraction.values import ABSENT, Leaf, ground_leaf, is_valid, placeholder
+from treadle.extraction.values import ABSENT, ONLY_PLACEHOLDER, Leaf, ground_leaf, is_valid, placeholder
 
 # These were chosen on the labelled sets; see docs/accuracy.md.
 MIN_CONFIDENCE = 0.55  # of the model in a value that had no second reading
@@ -24,8 +24,6 @@ MIN_READER_SCORE = 0.6  # of the least certain character in a date, an amount or
 MAX_QUOTATIONS = 400  # past this many printed values, no grammar of them is built
 MAX_PAYMENTS = 2  # that the model is asked about, since amounts in a long table add up by chance
 
-NOT_FOUND = "no value was found in the document"
-
 
 class Checker:
     """`can_ask` is false for a model that gives no probabilities, such as a scripted one: it is asked only once."""
@@ -33,7 +31,7 @@ class Checker:
     def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
         self._asker, self._grounder, self._judged, self.can_ask = asker, grounder, judged, can_ask
         meanings = LabelMeanings(asker)
-        self._purposes, self._codes = PurposeChecker(grounder, meanings), CodeChecker(asker, grounder, meanings)
+        self._purposes, self._codes = PurposeChecker(grounder, meanings), CodeChecker(grounder, meanings)
 
     def settle(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """Asks the model again where that may help, and gives the leaf a value that its field allows."""
@@ -56,7 +54,7 @@ class Checker:
             yield from self._settle_missing(leaf)
 
     def settle_by_label(self, leaf: Leaf) -> Generator[Wait, None, bool]:
-        """Settles a tax, a due date or the like by the labels of a whole document. False if it still needs `settle`."""
+        """Settles a tax, a due date or a code by the labels of a whole document. False if it still needs `settle`."""
         settle = self._codes.correct if leaf.field.kind == "text" else self._purposes.settle
         if not (self.can_ask and (yield from settle(leaf))):
             return False
@@ -195,7 +193,7 @@ class Checker:
             leaf.value = placeholder(leaf.field)
             if leaf.value is ABSENT and self.can_ask:
                 yield from self._ask_under_own_schema(leaf)
-            leaf.reasons.append(f"{NOT_FOUND}, so this is only a placeholder")
+            leaf.reasons.append(ONLY_PLACEHOLDER)
 
     def _ask_under_own_schema(self, leaf: Leaf) -> Generator[Wait, None, None]:
         described = leaf.described + (f" (you read {leaf.answer!r:.200})" if leaf.answer is not None else "")

@@ -51,7 +51,7 @@ class PartReader:
         self._whole = whole_part(self._source_text, self._has_lists)
         form_size = estimate_tokens(question)
         self._asker = asker.limited_to(MAX_ANSWER_TOKENS + 2 * form_size)
-        self.max_whole_answer = MAX_ANSWER_TOKENS + 2 * (form_size + self._whole.size)  # tokens
+        self._max_whole_answer = MAX_ANSWER_TOKENS + 2 * (form_size + self._whole.size)
         free_tokens = asker.core.info.max_context - estimate_tokens(asker.prefix_text) - form_size
         self._size = max(min(PART_SIZE_WITH_LISTS if self._has_lists else PART_SIZE, free_tokens // 2), MIN_PART_SIZE)
         self._can_cut = shown.can_be_cut and asker.core.info.max_context < UNLIMITED_CONTEXT
@@ -63,6 +63,10 @@ class PartReader:
         """Whether parts give a better answer than the whole does, even if it fits."""
         limit = MAX_WHOLE_SIZE_WITH_LISTS if self._has_lists else MAX_WHOLE_SIZE
         return self._can_cut and self._whole.size > limit and not self._source_text.is_one_page
+
+    def limited(self, asker: Asker) -> Asker:
+        """An asker for the whole input, whose answer is limited by the text's size where parts could take over."""
+        return asker.limited_to(self._max_whole_answer) if self._can_cut and self._source_text.is_complete else asker
 
     def may_mend(self, error: TreadleError) -> bool:
         """Whether parts may succeed where the whole failed."""

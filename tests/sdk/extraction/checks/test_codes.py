@@ -9,7 +9,7 @@ from treadle.extraction.schema.roles import purpose_of
 
 CODE = {"type": ["string", "null"]}
 MEANINGS = {
-    "vat|ust|nip": "vat",
+    r"vat|\bust|mwst": "vat",
     "order|^po|注文": "order",
     "customer": "customer",
     "gln": "company",
@@ -36,7 +36,12 @@ def extracted(document, key, answer, schema=CODE, probability=0.99, meanings=MEA
         ("Order: VERBAL", "order_number", "VERBAL"),
         ("Buyer\nNumber: | K2020", "customer_number", "K2020"),
         ("VAT DE123456789\nVAT DE234567890", "buyer_vat_id", "DE234567890"),
+        ("Invoice 7001\n\nPO-4455", "order_number", "PO-4455"),
+        ("CHE-123.456.789 MWST", "vat_number", "CHE-123.456.789"),
+        ("Invoice type | Order No\nTax invoice | 5500", "order_number", "5500"),
+        ("Ref: ab-4455\nOrder: ab-4455", "order_number", "ab-4455"),
         ("Invoice 7001", "order_number", None),
+        ("Order total ¥1,500\nOrder total 150.000", "order_number", None),
         ("Order date 25/04/2024\nOrder total 125.00\nOrder total 1.250,00", "order_number", None),
         ("VAT 20% | 1,250.00\nVAT 1 250,00\nVAT 125", "vat_number", None),
         ("VAT DE123456789", "buyer_vat_id", None),
@@ -53,7 +58,8 @@ def test_an_answer_that_the_labels_allow_stays(document, key, answer):
         "DE 123456789",
         "GB 123 4567 89",
         "CHE-123.456.789",
-        "NL123456789B01",
+        "NL 123456789 B01",
+        "123456789 RT0001",
         "29ABCDE1234F1Z5",
         "51 824 753 556",
     ],
@@ -66,12 +72,21 @@ def test_the_code_with_a_fitting_label_replaces_another(code):
 @pytest.mark.parametrize(
     ("document", "key", "answer", "expected", "reason"),
     [
-        ("Invoice 7001 | Order PO-445 of 25/04/2024", "purchase_order", None, "PO-445", "unsure whether"),
-        ("Invoice 7001 Order 5500 25/04/2024", "order_number", "7001", "5500", "it may be"),
-        ("注文番号：5500", "order_number", None, "5500", "unsure whether"),
+        ("Invoice 7001 | Order PO-445 of 25/04/2024", "purchase_order", "7001", "PO-445", "it may be"),
+        ("Invoice 7001 Order ord_5500 25/04/2024", "order_number", "7001", "ord_5500", "it may be"),
+        ("Order 5500\nInvoice 7001", "order_number", "7001", "5500", "it may be"),
+        ("注文番号：5500", "order_number", None, None, 'gave nothing, but it may be "注文番号：5500"'),
+        (
+            "GLN 4000\nVAT 201/113/409\nUSt DE222333",
+            "vat_id",
+            "4000",
+            "DE222333",
+            '"USt DE222333" or "VAT 201/113/409"',
+        ),
+        ("GLN 4000\nVAT DE111222\nVAT DE222333", "buyer_vat_id", "4000", "DE222333", "it may be"),
         ("Invoice 7001", "order_number", "7001", None, '"Invoice 7001", which seems to be something else'),
         ("Tel: 0113 496000", "customer_id", "0113 496000", None, "seems to be something else"),
-        ("(5583085-K)", "customer_number", "5583085-K", None, "seems to be something else"),
+        ("(5583085-K)", "customer_number", "5583085-K", "5583085-K", "seems to be something else"),
         ("VAT DE123456789", "customer_vat_number", "DE123456789", "DE123456789", "may be the seller's"),
         ("Order 5500", "order_number", "9999", None, "not found in the document"),
     ],
@@ -81,22 +96,21 @@ def test_what_is_changed_or_in_doubt_is_flagged(document, key, answer, expected,
     assert value == expected and reason in reasons
 
 
-def test_the_model_chooses_among_several_that_fit():
-    model = Labelling(None, MEANINGS)
-    model._answer = lambda _, question: {"line": "USt 222333"} if "Quote" in question else {"vat_id": "4000"}
-    record = LLM(model).extract("GLN 4000\nVAT 111222\nUSt 222333", schema=record_of(vat_id=CODE))
-    assert record.parsed == {"vat_id": "222333"} and record.sources["/vat_id"][0].text == "222333"
-    assert record.review == {"/vat_id": 'it may be "VAT 111222" or "USt 222333" or "GLN 4000"'}
+def test_a_value_with_no_label_is_dropped_if_the_model_is_unsure_too():
+    value, reason = extracted("(5583085-K)", "customer_number", "5583085-K", probability=0.6)
+    assert value is None and "seems to be something else" in reason
 
 
-@pytest.mark.parametrize(
-    ("document", "key", "is_flagged"),
-    [("Order 5500", "order_id", False), ("Order 5500\nOrder 6600", "order_id", True), ("VAT 550066", "vat_id", True)],
-)
-def test_the_only_fitting_label_outweighs_low_confidence(document, key, is_flagged):
-    answer = document.split()[1]
-    value, reason = extracted(document, key, answer, probability=0.6)
-    assert (value, bool(reason)) == (answer, is_flagged)
+def test_a_fitting_label_takes_no_flag_away():
+    value, reason = extracted("Customer: Acme Ltd", "customer_id", "Acme Ltd", probability=0.6)
+    assert value == "Acme Ltd" and "unsure" in reason
+
+
+def test_an_object_whose_only_value_is_dropped_gets_its_flag():
+    schema = record_of(order={"anyOf": [record_of(id={"type": "string"}), {"type": "null"}]})
+    record = LLM(Labelling({"order": {"id": "7001"}}, MEANINGS)).extract("Invoice 7001", schema=schema)
+    assert record.parsed == {"order": None}
+    assert record.review["/order"] == 'the model gave "Invoice 7001", which seems to be something else'
 
 
 def test_a_code_that_breaks_the_pattern_replaces_nothing():

@@ -1,0 +1,57 @@
+"""Finds the codes that a document prints, such as an order's number, each with the words that may say what it is."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from treadle.extraction.grounding.grounder import Grounded, Grounder
+from treadle.extraction.grounding.printed_labels import as_label, column_heading, line_near, words_after
+from treadle.extraction.grounding.text_search import letters
+from treadle.extraction.sources import Span
+
+MIN_DIGITS = 3
+_CODE = re.compile(
+    r"(?<![A-Za-z\d])(?:(?!NO|NR|ID|PO)[A-Z]{2} |[a-z]{1,8}[-_])?"  # a VAT number's country, or a prefix
+    r"(?=[A-Z/_-]{0,8}\d)[A-Z\d]++"
+    r"(?:[./_-][A-Za-z\d]++| [A-Z]{0,2}\d++(?![^\W_]|[.,:/-]\d))*+[a-z\d]*+"  # its further groups
+)
+_AMOUNT = re.compile(r".*[.,]\d\d|\d{1,3}(?:[.,]\d{3})+")
+
+
+class Code(NamedTuple):
+    grounded: Grounded
+    label: str  # the words before it on its line, or empty
+
+    def labels(self, grounder: Grounder) -> list[str]:
+        """All words that may name it: its label, its column's heading, those after it, and its own, as in "PO-17"."""
+        span, own = self.grounded.spans[0], as_label(re.split(r"\d", str(self.grounded.value))[0])
+        around = [column_heading(grounder, span), words_after(grounder, span)]
+        around = [words for words in around if not re.search(r"\d", words)]  # else they name a code of their own
+        return list(filter(None, [self.label, *around, own]))
+
+
+def labelled_codes(grounder: Grounder, given: Grounded | None) -> tuple[list[Code], list[Code]]:
+    """Each place of the code that the model gave, and each place of another code."""
+    own, others = [_labelled(grounder, given)] if given else [], list[Code]()
+    for code in _codes(grounder):
+        start, end = code.spans[0]
+        if not (given and start < given.spans[0].end and given.spans[0].start < end):
+            is_own = given and letters(str(code.value)) == letters(str(given.value))
+            (own if is_own else others).append(_labelled(grounder, code))
+    return own, others
+
+
+def _codes(grounder: Grounder) -> Iterator[Grounded]:
+    """Runs of capitals and digits, other than dates and amounts."""
+    amounts = [it for it in grounder.printed("number") if _AMOUNT.fullmatch(it.text)]
+    taken = {offset for it in [*amounts, *grounder.printed("date")] for offset in range(it.start, it.end)}
+    for match in _CODE.finditer(grounder.source_text.text):
+        if sum(map(str.isdigit, match[0])) >= MIN_DIGITS and not taken.issuperset(range(*match.span())):
+            yield Grounded(match[0], [Span(*match.span())])
+
+
+def _labelled(grounder: Grounder, code: Grounded) -> Code:
+    """The label is the nearest cell's words, since the last long number."""
+    text, span = grounder.source_text.text, code.spans[0]
+    before = re.split(r"\d{4,}\S*", text[line_near(text, span).start : span.start])[-1]
+    return Code(code, as_label(before.rstrip(" |:#").rpartition("|")[2]))
