@@ -42,7 +42,8 @@ class Result:
     def verdict(self) -> str:
         if self.target is None:
             return ""
-        near_limit = self.target_share is not None and self.share >= self.target_share
+        # A share over 1 shows only that the limit was measured too low.
+        near_limit = self.target_share is not None and self.target_share <= self.share <= 1
         if self.ratio is None and not near_limit:
             return "not measured"
         return "met" if (near_limit or self.ratio >= self.target) and not self.broken_condition else "MISSED"

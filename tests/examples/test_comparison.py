@@ -34,6 +34,7 @@ NEAR_LIMIT = {"limit": "read", "share": 0.9, "target_share": 0.9}
         ("MB", {"Treadle": 400, "peer": 200}, {}, 0.5, "MISSED"),
         ("tokens/s", {"Treadle": 30, "peer": 25}, NEAR_LIMIT, 1.2, "met"),
         ("tokens/s", {"Treadle": 30, "peer": 25}, NEAR_LIMIT | {"share": 0.89}, 1.2, "MISSED"),
+        ("tokens/s", {"Treadle": 30, "peer": 25}, NEAR_LIMIT | {"share": 1.11}, 1.2, "MISSED"),
         ("documents/min", {"Treadle": 30, "peer": 3}, {"broken_condition": "fewer fields right"}, 10, "MISSED"),
         ("tokens/s", {"Treadle": 30}, {}, None, "not measured"),
         ("tokens/s", {"peer": 30}, {}, None, "not measured"),
