@@ -1,3 +1,4 @@
+import io
 import json
 import os
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from treadle import ContextLengthError, Image, SchemaError
+from treadle.cli.commands.extract import records
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL
 from treadle.flags.arguments import parse
 from treadle.flags.loading import load_options
@@ -74,6 +76,15 @@ def test_each_kind_of_file_has_its_default_model_in_int8(treadle):
     assert treadle("extract --schema s.json --device cuda a.txt", {"shop": "A"}).loads == [
         (EXTRACTION_MODEL, {"device": "cuda"})
     ]
+
+
+def test_the_default_model_is_prefetched_and_files_share_their_instructions(treadle, monkeypatch):
+    prefetched = []
+    monkeypatch.setattr(records, "prefetch_packs", lambda *given: prefetched.append(given) or io.BytesIO())
+    ran = treadle("extract --schema s.json --device cpu a.txt b.txt", {"shop": "A"}, {"shop": "B"}, sees=False)
+    assert prefetched == ran.loads == [(EXTRACTION_MODEL, {"device": "cpu", "quantization": "int8"})]
+    first, second = ran.model.requests
+    assert first.turns[:-1] == second.turns[:-1] and len(first.turns) > 2
 
 
 @pytest.mark.parametrize("command", ["extract f --schema s", "chat", "bench", "serve m"])
