@@ -116,7 +116,7 @@ def test_modernbert_base():
     inputs = AutoTokenizer.from_pretrained(name)([*TEXTS, LONG]).input_ids
     with LLM(name, dtype="float32") as llm:
         found = errors(llm, AutoModel.from_pretrained(name).requires_grad_(False), inputs)
-    # A few tokens magnify rounding: there transformers' float32 is itself 0.003 from its float64.
+    # A few tokens magnify rounding: there transformers' float32 is itself over 0.001 from its float64.
     assert np.quantile(found, 0.99) < 1e-3 and found.max() < 0.03
 
 
