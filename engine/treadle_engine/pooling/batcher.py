@@ -53,6 +53,11 @@ class Batcher:
         self._pass: Iterator[None] = iter(())
         self.forward_passes = self.computed_tokens = 0
 
+    @property
+    def memory_bytes(self) -> int:
+        """Any thread may read it."""
+        return model.memory_bytes if (model := self._model) else 0
+
     def step(self) -> bool:
         if all(task.done for task in self._batch):
             self._batch, inputs = self._take()

@@ -26,6 +26,7 @@ class DecoderTrunk:
         if options.kv_cache_size != "auto" and parse_size("kv_cache_size", options.kv_cache_size) < needed:
             raise RequestError(f"this model needs a kv_cache_size of {needed:,} bytes; raise it, or lower max_context")
         model.allocate(pages, slots=options.max_sequences)
+        self.cache_bytes = 0  # the most that a batch has written
 
     def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Tensor]:
         rows = sum(len(one.ids) for one in batch)
@@ -37,6 +38,8 @@ class DecoderTrunk:
                 long = 0 < self._model.short_context < len(ids)
                 tokens = ids[start : start + self._step_tokens].tolist()
                 chunks.append(Chunk(tokens, start, pages, slot=slot, long=long))
+            written = page * self._model.page_bytes + len(batch) * self._model.state_bytes
+            self.cache_bytes = max(self.cache_bytes, written)
             self._model.forward(StepPlan(chunks))
             part = states[start : start + self._step_tokens]
             copy_rows(part, self._model.hidden(range(len(part))))

@@ -23,7 +23,7 @@ class PoolingEngine(BaseEngine):
         loaded = self._load_weights(partial(PoolingModel, self.checkpoint, self.recipe, options))
         if (tokenizer := Tokenizer.load(self.checkpoint, options.trust_remote_code)) is None:
             raise ModelError(f"{model} has no tokenizer")
-        self.tokenizer, self._memory_bytes = tokenizer, loaded.memory_bytes
+        self.tokenizer = tokenizer
         self.backend_name, self.device = loaded.backend.name, str(loaded.backend.device)
         self.max_context, self.vocab_size = loaded.trunk.max_context, loaded.trunk.vocabulary
         self.hidden_size, self.output_size = loaded.trunk.width, loaded.head.width
@@ -31,7 +31,7 @@ class PoolingEngine(BaseEngine):
 
     @property
     def memory_bytes(self) -> int:
-        return self._memory_bytes
+        return self.batcher.memory_bytes
 
     def submit(self, task: PoolingTask) -> None:
         """Queue a task, whose callbacks get its result or its error."""

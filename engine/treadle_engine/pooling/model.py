@@ -61,7 +61,12 @@ class PoolingModel:
                 self.quantization = model.quantization if checkpoint.gguf else options.quantization
             self.head = Head(recipe, loader_of, self.trunk.width, options.max_sequences)
         modules = [loader for folder, loader in loaders.items() if folder]  # sentence-transformers' later ones
-        self.memory_bytes = sum(loader.loaded_bytes for loader in (trunk_loader, *modules))
+        self._weight_bytes = sum(loader.loaded_bytes for loader in (trunk_loader, *modules))
+
+    @property
+    def memory_bytes(self) -> int:
+        """The weights, and as much of a decoder's caches as has been written."""
+        return self._weight_bytes + (self.trunk.cache_bytes if isinstance(self.trunk, DecoderTrunk) else 0)
 
     def run(self, batch: Sequence[PoolingInput]) -> Generator[None, None, tuple[Tensor, list[Rows]]]:
         """Run a batch. Returns the trunk's states, which stay on the device, and each input's rows on the host."""
