@@ -37,7 +37,9 @@ class CodeChecker:
         if not (yield from self._meanings.are_reliable("text")):
             return False
         own, others = yield from in_thread(labelled_codes, self._grounder, leaf.grounded)
-        own_labels = [label for code in own[:MAX_PLACES] for label in code.labels(self._grounder)]
+        # With no digit it is likely a name, which "Customer" labels too.
+        own = own[:MAX_PLACES] if any(map(str.isdigit, str(leaf.answer))) else []
+        own_labels = [label for code in own for label in code.labels(self._grounder)]
         yield from self._meanings.ask("text", own_labels)
         fits = any(self._meanings.of("text", label).name == leaf.purpose for label in own_labels)
         is_buyers_vat = leaf.purpose == "vat" and leaf.is_buyers
@@ -51,15 +53,15 @@ class CodeChecker:
                 )
             return False
         rivals = rivals[1:] if is_buyers_vat else rivals  # the seller's comes first, and is often alone
-        if not own:
+        if not leaf.grounded:
             if rivals:
                 leaf.reasons.append(f"the model gave nothing, but it may be {self._grounder.quoted(*rivals)}")
             return False
         if rivals:
-            leaf.reasons.append(f"it may be {self._grounder.quoted(*rivals, own[0].grounded)}")
+            leaf.reasons.append(f"it may be {self._grounder.quoted(*rivals, leaf.grounded)}")
             leaf.take(rivals[0])
             return True
-        return self._drop_if_unrelated(leaf, own)
+        return self._drop_if_unrelated(leaf, leaf.grounded, own)
 
     def _rivals(self, leaf: Leaf, codes: Sequence[Code]) -> Generator[Wait, None, list[Grounded]]:
         """The first few different codes whose label surely fits."""
@@ -71,15 +73,13 @@ class CodeChecker:
             keys = sorted((key for key in keys if len(key) >= MIN_VAT_LENGTH), key=lambda key: not key[:2].isalpha())
         return list(islice(filter(leaf.allows, map(distinct.__getitem__, keys)), MAX_PLACES))
 
-    def _drop_if_unrelated(self, leaf: Leaf, own: Sequence[Code]) -> bool:
+    def _drop_if_unrelated(self, leaf: Leaf, given: Grounded, own: Sequence[Code]) -> bool:
         """A value whose label is unknown stays as it is, and one with no label is flagged."""
         meanings = [self._meanings.of("text", code.label) for code in own if code.label]
         is_unrelated = any(it.is_sure and it.name in UNRELATED_MEANINGS[str(leaf.purpose)] for it in meanings)
         if meanings and not is_unrelated:
             return False
-        leaf.reasons.append(
-            f"the model gave {self._grounder.quoted(own[0].grounded)}, which seems to be something else"
-        )
+        leaf.reasons.append(f"the model gave {self._grounder.quoted(given)}, which seems to be something else")
         if not is_unrelated and leaf.confidence >= MIN_CONFIDENCE:
             return False
         leaf.answer = None

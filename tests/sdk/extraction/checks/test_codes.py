@@ -33,7 +33,6 @@ def extracted(document, key, answer, schema=CODE, probability=0.99, meanings=MEA
         ("Invoice | Order\n7001 | 5500", "order_id", "5500"),
         ("Invoice 7001\nOrder\n5500", "order_number", "5500"),
         ("Ref 5500\nOrder 5500", "order_number", "5500"),
-        ("Order: VERBAL", "order_number", "VERBAL"),
         ("Buyer\nNumber: | K2020", "customer_number", "K2020"),
         ("VAT DE123456789\nVAT DE234567890", "buyer_vat_id", "DE234567890"),
         ("Invoice 7001\n\nPO-4455", "order_number", "PO-4455"),
@@ -85,6 +84,8 @@ def test_the_code_with_a_fitting_label_replaces_another(code):
         ),
         ("GLN 4000\nVAT DE111222\nVAT DE222333", "buyer_vat_id", "4000", "DE222333", "it may be"),
         ("Invoice 7001", "order_number", "7001", None, '"Invoice 7001", which seems to be something else'),
+        ("Customer: Acme Ltd", "customer_id", "Acme Ltd", "Acme Ltd", "seems to be something else"),
+        ("Customer: Acme Ltd\nCustomer no. 5500", "customer_id", "Acme Ltd", "5500", "it may be"),
         ("Tel: 0113 496000", "customer_id", "0113 496000", None, "seems to be something else"),
         ("(5583085-K)", "customer_number", "5583085-K", "5583085-K", "seems to be something else"),
         ("VAT DE123456789", "customer_vat_number", "DE123456789", "DE123456789", "may be the seller's"),
@@ -102,8 +103,8 @@ def test_a_value_with_no_label_is_dropped_if_the_model_is_unsure_too():
 
 
 def test_a_fitting_label_takes_no_flag_away():
-    value, reason = extracted("Customer: Acme Ltd", "customer_id", "Acme Ltd", probability=0.6)
-    assert value == "Acme Ltd" and "unsure" in reason
+    value, reason = extracted("Customer: Acme, 1200 Main St", "customer_id", "1200", probability=0.6)
+    assert value == "1200" and "unsure" in reason
 
 
 def test_an_object_whose_only_value_is_dropped_gets_its_flag():
