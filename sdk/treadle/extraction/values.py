@@ -93,6 +93,11 @@ class Leaf:
         """Set the value to the first spelling of `grounded` that the field's schema allows."""
         self.grounded, self.value = grounded, self._spelt(grounded)
 
+    def drop(self) -> None:
+        """Treat the value as one that the model never gave."""
+        self.answer = None
+        self.take(None)
+
     def allows(self, grounded: Grounded) -> bool:
         return self._spelt(grounded) is not ABSENT
 
@@ -199,8 +204,7 @@ def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
         leaf.take(currency)
     if _NOT_GIVEN.fullmatch(answer) and not (leaf.is_printed and any(map(str.isalnum, answer))):
         if not (leaf.is_printed and leaf.value is not ABSENT and answer.strip() not in "-–—"):
-            leaf.answer = None
-            leaf.take(None)
+            leaf.drop()
     elif leaf.value is ABSENT and leaf.field is _ANY_NUMBER:
         leaf.value = leaf.answer
 

@@ -31,7 +31,8 @@ class Checker:
     def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
         self._asker, self._grounder, self._judged, self.can_ask = asker, grounder, judged, can_ask
         meanings = LabelMeanings(asker)
-        self._purposes, self._codes = PurposeChecker(grounder, meanings), CodeChecker(grounder, meanings)
+        self._purposes = PurposeChecker(grounder, meanings)
+        self._codes = CodeChecker(grounder, meanings, MIN_CONFIDENCE_ONE_LINE)
 
     def settle(self, leaf: Leaf) -> Generator[Wait, None, None]:
         """Asks the model again where that may help, and gives the leaf a value that its field allows."""

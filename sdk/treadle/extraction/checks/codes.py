@@ -5,17 +5,17 @@ too, so every change comes with a flag.
 """
 
 from collections.abc import Generator, Sequence
+from functools import cached_property
 from itertools import islice
 
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.extraction.checks.label_meanings import MAX_PLACES, LabelMeanings
 from treadle.extraction.grounding.grounder import Grounded, Grounder
-from treadle.extraction.grounding.printed_codes import Code, labelled_codes
+from treadle.extraction.grounding.printed_codes import Code, labelled_codes, own_and_others
 from treadle.extraction.grounding.text_search import letters
 from treadle.extraction.values import Leaf
 
 MIN_VAT_LENGTH = 6  # letters and digits; the tax's amount has the same label
-MIN_CONFIDENCE = 0.85  # of the model, to keep a value that has no label
 # For each purpose, the meanings that rule it out. A firm's number in a register is often its tax number too.
 UNRELATED_MEANINGS = {
     "vat": {"order", "invoice", "bank", "phone"},
@@ -25,10 +25,14 @@ UNRELATED_MEANINGS = {
 
 
 class CodeChecker:
-    """For one document."""
+    """For one document. A value that has no label is kept only if the model has `min_confidence` in it."""
 
-    def __init__(self, grounder: Grounder, meanings: LabelMeanings) -> None:
-        self._grounder, self._meanings = grounder, meanings
+    def __init__(self, grounder: Grounder, meanings: LabelMeanings, min_confidence: float) -> None:
+        self._grounder, self._meanings, self._min_confidence = grounder, meanings, min_confidence
+
+    @cached_property
+    def _codes(self) -> list[Code]:
+        return labelled_codes(self._grounder)
 
     def correct(self, leaf: Leaf) -> Generator[Wait, None, bool]:
         """Flags, replaces or drops a value that the labels do not bear out. True if the value changed."""
@@ -36,7 +40,7 @@ class CodeChecker:
             return False
         if not (yield from self._meanings.are_reliable("text")):
             return False
-        own, others = yield from in_thread(labelled_codes, self._grounder, leaf.grounded)
+        own, others = yield from in_thread(lambda: own_and_others(self._grounder, self._codes, leaf.grounded))
         # With no digit it is likely a name, which "Customer" labels too.
         own = own[:MAX_PLACES] if any(map(str.isdigit, str(leaf.answer))) else []
         own_labels = [label for code in own for label in code.labels(self._grounder)]
@@ -80,8 +84,7 @@ class CodeChecker:
         if meanings and not is_unrelated:
             return False
         leaf.reasons.append(f"the model gave {self._grounder.quoted(given)}, which seems to be something else")
-        if not is_unrelated and leaf.confidence >= MIN_CONFIDENCE:
+        if not is_unrelated and leaf.confidence >= self._min_confidence:
             return False
-        leaf.answer = None
-        leaf.take(None)
+        leaf.drop()
         return True

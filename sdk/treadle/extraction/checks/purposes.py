@@ -73,8 +73,7 @@ class PurposeChecker:
                 )
             # Prose words a deadline freely, so a date with an unknown label stays.
             if is_unrelated or kind != "date" or any(self._names(leaf, it.labels) - {"other"} for it in places):
-                leaf.answer = None
-                leaf.take(None)
+                leaf.drop()
         return True
 
     def _places(self, answer: object, rows: Sequence[Row]) -> list[Place]:

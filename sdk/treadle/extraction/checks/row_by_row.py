@@ -11,7 +11,7 @@ from typing import Any
 from treadle.concurrency.flow import Wait, in_thread
 from treadle.concurrency.gather import gather
 from treadle.extraction.checks.item_lists import ItemList, code_for_name, item_lists, name_of, place_of
-from treadle.extraction.checks.label_meanings import MIN_PROBABILITY
+from treadle.extraction.checks.label_meanings import LabelMeanings
 from treadle.extraction.checks.line_items import adds_up, line_totals
 from treadle.extraction.grounding.bill_table import (
     MAX_LINES_IN_ROW,
@@ -47,6 +47,7 @@ class RowCorrector:
     def __init__(self, asker: Asker, grounder: Grounder, prompt: str) -> None:
         self._asker, self._grounder, self._prompt = asker.limited_to(MAX_ROW_TOKENS), grounder, prompt
         self._text, self._line_around = grounder.source_text.text, grounder.source_text.line_around
+        self._meanings = LabelMeanings(asker)
 
     def correct(self, tree: Field, root: Any) -> Generator[Wait, None, None]:
         """For an answer that is grounded, and that `check_line_items` has seen."""
@@ -184,10 +185,11 @@ class RowCorrector:
         """What an element's name surely stands for, or "other"."""
         if not (name := name_of(element)[:MAX_LABEL]):
             return "other"
-        meaning, probability = yield from self._asker.meaning("number", name)
-        if meaning == "other" or probability < MIN_PROBABILITY:
+        yield from self._meanings.ask("number", [name])
+        if (meaning := self._meanings.of("number", name)).name == "other" or not meaning.is_sure:
             return "other"
-        return meaning if (yield from self._asker.meaning("number", KNOWN_PRODUCT))[0] == "other" else "other"
+        yield from self._meanings.ask("number", [KNOWN_PRODUCT])
+        return meaning.name if self._meanings.of("number", KNOWN_PRODUCT).name == "other" else "other"
 
 
 def _is_in(span: Span | None, ranges: Sequence[Span]) -> bool:

@@ -1,7 +1,6 @@
 """Finds the codes that a document prints, such as an order's number, each with the words that may say what it is."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle.extraction.grounding.grounder import Grounded, Grounder
@@ -30,24 +29,27 @@ class Code(NamedTuple):
         return list(filter(None, [self.label, *around, own]))
 
 
-def labelled_codes(grounder: Grounder, given: Grounded | None) -> tuple[list[Code], list[Code]]:
-    """Each place of the code that the model gave, and each place of another code."""
-    own, others = [_labelled(grounder, given)] if given else [], list[Code]()
-    for code in _codes(grounder):
-        start, end = code.spans[0]
-        if not (given and start < given.spans[0].end and given.spans[0].start < end):
-            is_own = given and letters(str(code.value)) == letters(str(given.value))
-            (own if is_own else others).append(_labelled(grounder, code))
-    return own, others
-
-
-def _codes(grounder: Grounder) -> Iterator[Grounded]:
+def labelled_codes(grounder: Grounder) -> list[Code]:
     """Runs of capitals and digits, other than dates and amounts."""
     amounts = [it for it in grounder.printed("number") if _AMOUNT.fullmatch(it.text)]
     taken = {offset for it in [*amounts, *grounder.printed("date")] for offset in range(it.start, it.end)}
-    for match in _CODE.finditer(grounder.source_text.text):
-        if sum(map(str.isdigit, match[0])) >= MIN_DIGITS and not taken.issuperset(range(*match.span())):
-            yield Grounded(match[0], [Span(*match.span())])
+    return [
+        _labelled(grounder, Grounded(match[0], [Span(*match.span())]))
+        for match in _CODE.finditer(grounder.source_text.text)
+        if sum(map(str.isdigit, match[0])) >= MIN_DIGITS and not taken.issuperset(range(*match.span()))
+    ]
+
+
+def own_and_others(grounder: Grounder, codes: list[Code], given: Grounded | None) -> tuple[list[Code], list[Code]]:
+    """Each place of the code that the model gave, and each place of another of the `codes`."""
+    if given is None:
+        return [], codes
+    own, others, place, key = [_labelled(grounder, given)], list[Code](), given.spans[0], letters(str(given.value))
+    for code in codes:
+        start, end = code.grounded.spans[0]
+        if end <= place.start or place.end <= start:
+            (own if letters(str(code.grounded.value)) == key else others).append(code)
+    return own, others
 
 
 def _labelled(grounder: Grounder, code: Grounded) -> Code:

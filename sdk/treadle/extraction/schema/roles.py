@@ -54,9 +54,8 @@ PURPOSES: dict[str, dict[Purpose, set[str]]] = {  # by the kind of field
     },
     "date": {"due": {"due"}, "delivery": {"delivery", "delivered"}},
 }
-_CODE_PURPOSES: dict[
-    Purpose, tuple[set[str], set[str]]
-] = {  # words of which a key has one, and others that it may have
+# The words of which a key has one, and the others that it may have.
+_CODE_PURPOSES: dict[Purpose, tuple[set[str], set[str]]] = {
     "vat": ({"vat", "gst", "tax"}, _PARTIES | {"client", "registration", "reg", "identification"}),
     "order": ({"order", "po"}, _BUYERS | {"purchase"}),
     "customer": ({"customer", "client"}, {"account"}),
