@@ -6,8 +6,7 @@ It exposes one `router`, which `app.py` lists:
 
     @router.post("/v1/things", openapi_extra=json_body(ThingBody))
     async def things(call: CurrentCall) -> Response:
-        body = await call.json()
-        name, core = await call.model(body.get("model"), "chat")
+        body, core = await read_body(call, ThingBody)  # a pydantic model; see `api/common/body.py`
         return json_response(...)  # or: await EventStream.open(core, request, writer)
 
 The guard in front of every route checks the key and the body's size, turns any exception into the protocol's own error,

@@ -116,12 +116,12 @@ class Call:
         await asyncio.to_thread(paced_work)
         return results.pop()
 
-    async def model(self, name: Any, kind: ModelKind | None = None) -> tuple[str, ServedCore]:
+    async def model(self, name: Any, kind: ModelKind | None = None) -> ServedCore:
         """Get the model that a client named, loading it if need be. With no name, take the only one of its kind."""
         name = self.service.models.resolve(name, kind)
         core = await self.exit_stack.enter_async_context(self.service.models.use(name, self.owner, self.priority))
         self.cores.append(core)
-        return name, core
+        return core
 
     def _release(self) -> None:
         self.service.body_bytes -= self._body_bytes

@@ -153,7 +153,7 @@ def _log_and_count(call: Call, scope: Scope, status: int, seconds: float) -> Non
     if _log.isEnabledFor(level):
         fields = {"method": method, "path": scope["path"][:200], "status": status, "error": code}
         if call.cores:
-            fields["model"] = call.cores[0].metrics.name
+            fields["model"] = call.cores[0].name
             fields["prompt_tokens"] = sum(core.prompt_tokens_used for core in call.cores)
             fields["completion_tokens"] = sum(core.completion_tokens_used for core in call.cores)
         _log.log(level, "request", extra={"fields": fields | {"seconds": round(seconds, 4)}})

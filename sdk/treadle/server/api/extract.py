@@ -54,7 +54,7 @@ async def extract(call: CurrentCall) -> Response:
     from treadle.extraction.models import GivenModel
     from treadle.extraction.record import Extraction
 
-    body, _, core = await read_body(call, ExtractBody)
+    body, core = await read_body(call, ExtractBody)
     names: dict[Media, str] = {}
 
     def read_request() -> tuple[Extractor, ChatRequest]:

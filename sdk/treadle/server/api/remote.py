@@ -72,7 +72,7 @@ async def run(call: CurrentCall) -> Response:
         kind = "speech"
 
     async def events() -> AsyncGenerator[str, None]:
-        _, core = await call.model(body.model, kind)
+        core = await call.model(body.model, kind)
         if body.transcriber:
             if not isinstance(request, SpeechRequest) or getattr(core.local, "transcriber", None) is None:
                 raise ModelError(f"{core.info.model} has no transcriber for this request")
@@ -92,7 +92,7 @@ async def read(call: CurrentCall) -> Response:
         raise RequestError(f"a {type(request).__name__} goes to {JOB_ROUTE}")
 
     async def events() -> AsyncGenerator[str, None]:
-        _, core = await call.model(body.model, "chat")
+        core = await call.model(body.model, "chat")
         text = await finish_async(reading_flow(core, request.item, cache_scope=request.cache_scope))
         yield await asyncio.to_thread(write_event, UpdateBatch([text], last=True))  # a long document has many words
 
@@ -105,7 +105,7 @@ async def _receive(call: Call) -> tuple[JobBody, AnyRequest]:
     body = await call.offload(lambda: JobBody.parse(parse_json(data[:end], call.settings)))
     match body.request:
         case {"prompt": {"turns": turns}} if await call.offload(exceeds_count, MIN_MESSAGE_LIMIT, turns):
-            _, core = await call.model(body.model, "chat")
+            core = await call.model(body.model, "chat")
             await call.offload(check_message_count, turns, core.info)
     request = await call.offload(read_request, body.request, body.sizes, memoryview(data)[end:])
     if isinstance(request, PoolingRequest):

@@ -38,7 +38,7 @@ async def tokenize(call: CurrentCall) -> Response:
     """The token ids of a text, or of the prompt that a chat completion with these fields would have."""
     data = await call.json()
     is_chat = data.get("messages") is not None
-    _, core = await call.model(data.get("model"), "chat" if is_chat else None)
+    core = await call.model(data.get("model"), "chat" if is_chat else None)
     body: TokenizeChatBody | TokenizeTextBody
     if is_chat:
         body = await call.offload(TokenizeChatBody.parse, data)
@@ -60,7 +60,7 @@ async def tokenize(call: CurrentCall) -> Response:
 async def detokenize(call: CurrentCall) -> Response:
     """The text of token ids."""
     data = await call.json()
-    _, core = await call.model(data.get("model"))
+    core = await call.model(data.get("model"))
     tokens, tokenizer = (await call.offload(DetokenizeBody.parse, data)).tokens, tokenizer_of(core)
 
     def text() -> str:

@@ -23,6 +23,7 @@ class ServedCore:
     def __init__(self, local: Any, metrics: ModelMetrics, settings: Settings, owner: str, priority: int) -> None:
         self.local = local  # the model's own core, for what `Core` does not offer; it must be given no request
         self.info: Info = local.info
+        self.name = metrics.name  # the name that clients give as `model`
         self.metrics, self._settings, self._owner, self._priority = metrics, settings, owner, priority
         self.prompt_tokens_used = self.completion_tokens_used = 0
 

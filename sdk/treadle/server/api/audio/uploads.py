@@ -30,7 +30,7 @@ async def transcribe(call: Call, translate: bool) -> Response:
         speakers = await asyncio.to_thread(_speakers, content, form.known_speaker_names, call)
         request = replace(request, audio=replace(request.audio, channels=speakers))
     request = replace(request, audio=replace(request.audio, source=content))
-    _, core = await call.model(form.model, "speech")
+    core = await call.model(form.model, "speech")
     if form.stream:
         return await EventStream(AsyncStream(replies.events(core, request, form)), error_event).wait_for_first()
     transcript = await finish_async(segments(core, request))

@@ -21,16 +21,16 @@ router = APIRouter(tags=["OpenAI"])
 @router.post("/v1/chat/completions", openapi_extra=json_body(ChatBody))
 async def create_chat_completion(call: CurrentCall) -> Response:
     """Answer a conversation."""
-    body, model, core = await read_body(call, ChatBody)
+    body, core = await read_body(call, ChatBody)
     request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()
     request = await with_media(request, call)
     if body.stream:
-        writer = ChunkWriter(model, request, tools, body.stream_options.include_usage)
+        writer = ChunkWriter(core.name, request, tools, body.stream_options.include_usage)
         return await EventStream.open(core, request, writer)
     reply = await complete_reply(core, request)
 
     def response() -> Response:
-        return json_response(completion(model, request, tools, reply))
+        return json_response(completion(core.name, request, tools, reply))
 
     return await asyncio.to_thread(response) if request.sampling.get("logprobs") else response()

@@ -121,11 +121,11 @@ class ConversationBody(GenerationBody):
     mm_processor_kwargs: SkipValidation[JsonObject | None] = None
 
 
-async def read_body(call: Call, kind: type[B]) -> tuple[B, str, ServedCore]:
-    """The call's body, with the name and the core of the chat model that it asks for."""
+async def read_body(call: Call, body_class: type[B]) -> tuple[B, ServedCore]:
+    """Read and validate the call's body, and get the chat model that it names. A wrong name is reported first."""
     data = await call.json()
-    name, core = await call.model(data.get("model"), "chat")
-    return await call.offload(kind.parse, data), name, core
+    core = await call.model(data.get("model"), "chat")
+    return await call.offload(body_class.parse, data), core
 
 
 def thinking_keywords(info: Info, thinking: bool | int | None, effort: str | None) -> dict[str, Any]:

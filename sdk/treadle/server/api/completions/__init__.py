@@ -29,13 +29,13 @@ router = APIRouter(tags=["OpenAI"])
 @router.post("/v1/completions", openapi_extra=json_body(CompletionBody))
 async def create_completion(call: CurrentCall) -> Response:
     """Continue or score prompts."""
-    body, model, core = await read_body(call, CompletionBody)
+    body, core = await read_body(call, CompletionBody)
     requests = await call.offload(read_completion, body, core)
     echoes = [Echo()] * len(requests)
     if body.echo:
         echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, body.with_logprobs) for each in requests])
         check_scores(requests[0], sum(len(echo.tokens) for echo in echoes))
-    envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": model}
+    envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": core.name}
     prompts = [PromptChoices(index, requests[index], body, echo, envelope) for index, echo in enumerate(echoes)]
     if body.stream:
         chunks = _chunks(core, prompts, envelope if body.stream_options.include_usage else None)

@@ -24,7 +24,7 @@ router = APIRouter(tags=["Anthropic"])
 async def create_message(call: CurrentCall) -> Response:
     """Answer a conversation."""
     data = await call.json()
-    model, core = await call.model(data.get("model"), "chat")
+    core = await call.model(data.get("model"), "chat")
     if data.get("thread") is not None:
         return json_response(threads_unsupported(call.id), 400)
     body = await call.offload(MessagesBody.parse, data)
@@ -32,10 +32,10 @@ async def create_message(call: CurrentCall) -> Response:
         raise FieldError("max_tokens", "must be at least 1 for a stream")
     request = await with_media(await call.offload(read_message, body, core.info), call)
     if body.stream:
-        return await EventStream.open(core, request, MessageEventWriter(model, body), ping)
+        return await EventStream.open(core, request, MessageEventWriter(core.name, body), ping)
     if body.max_tokens == 0:
-        return json_response(prefill_message(model, await prefill(core, request)))
-    text = message(model, body, await complete_reply(core, request))
+        return json_response(prefill_message(core.name, await prefill(core, request)))
+    text = message(core.name, body, await complete_reply(core, request))
     # A lone surrogate can only be inside a JSON string, where this writes its escape.
     return Response(text.encode(errors="backslashreplace"), media_type="application/json")
 
@@ -43,7 +43,7 @@ async def create_message(call: CurrentCall) -> Response:
 @router.post("/v1/messages/count_tokens", openapi_extra=json_body(CountTokensBody))
 async def count_tokens(call: CurrentCall) -> Response:
     """Count the tokens of the prompt that a message would have."""
-    body, _, core = await read_body(call, CountTokensBody)
+    body, core = await read_body(call, CountTokensBody)
     request = await with_media(await call.offload(read_message, body, core.info), call)
     tokens = await asyncio.to_thread(core.prompt_tokens, request)
     return json_response({"input_tokens": len(tokens)})

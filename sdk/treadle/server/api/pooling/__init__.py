@@ -43,7 +43,7 @@ async def classify(call: CurrentCall) -> Response:
 async def _respond(call: Call, kind: type[B], write: Callable[[replies.ParsedPooling[B], Pooled], bytes]) -> Response:
     body = await call.offload(kind.parse, await call.json())
     request = await call.offload(body.request, call.settings.max_inputs)
-    name, core = await call.model(body.model, "pooling")
+    core = await call.model(body.model, "pooling")
     if (
         isinstance(body, EmbeddingsBody)
         and not body.tokenizer
@@ -51,7 +51,7 @@ async def _respond(call: Call, kind: type[B], write: Callable[[replies.ParsedPoo
     ):
         check_token_ids(request, tokenizer_of(core))
     result = await finish_async(pooled(core, request))
-    parsed = replies.ParsedPooling(call.id, name, body, request)
+    parsed = replies.ParsedPooling(call.id, core.name, body, request)
     quick = len(result.values) + SPAN_BYTES * sum(map(len, result.spans)) < QUICK_BYTES
     content = write(parsed, result) if quick else await asyncio.to_thread(write, parsed, result)
     return Response(content, media_type="application/json")

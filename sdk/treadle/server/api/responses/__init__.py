@@ -33,9 +33,9 @@ router = APIRouter(tags=["OpenAI"])
 @router.post("/v1/responses", openapi_extra=json_body(ResponseBody))
 async def create_response(call: CurrentCall) -> Response:
     """Answer a conversation, and store the response unless `store` is false."""
-    body, model, core = await read_body(call, ResponseBody)
+    body, core = await read_body(call, ResponseBody)
     parsed, items = await _read(body, call, core)
-    builder = ResponseBuilder(model, parsed)
+    builder = ResponseBuilder(core.name, parsed)
     if body.stream:
         writer = ResponseEventWriter(builder)
         events = _events(call, core, builder, items, writer)
@@ -51,7 +51,7 @@ async def create_response(call: CurrentCall) -> Response:
 @router.post("/v1/responses/input_tokens", openapi_extra=json_body(InputTokensBody))
 async def count_input_tokens(call: CurrentCall) -> Response:
     """Count the tokens of the prompt that a response would have."""
-    body, _, core = await read_body(call, InputTokensBody)
+    body, core = await read_body(call, InputTokensBody)
     parsed, _ = await _read(body, call, core)
     count = len(await asyncio.to_thread(core.prompt_tokens, parsed.request))
     return json_response({"object": "response.input_tokens", "input_tokens": count})

@@ -36,7 +36,7 @@ async def page(call: CurrentCall) -> Response:
 @router.post("/playground/run")
 async def run(call: CurrentCall) -> Response:
     """Takes the body of a chat completion. Its events are the page's own, and may change with it."""
-    body, _, core = await read_body(call, ChatBody)
+    body, core = await read_body(call, ChatBody)
     request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()
     return await EventStream.open(core, await with_named_media(request, body.messages, call), PageWriter())
@@ -45,7 +45,7 @@ async def run(call: CurrentCall) -> Response:
 @router.post("/playground/page")
 async def picture(call: CurrentCall) -> Response:
     """One page of a picture or a PDF, for the boxes of its sources. Browsers cannot draw a PDF, TIFF or HEIC."""
-    body, _, core = await read_body(call, PageBody)
+    body, core = await read_body(call, PageBody)
     return Response(
         await page_picture(body, core, call), headers={"Cache-Control": "no-store"}, media_type="image/jpeg"
     )
