@@ -227,3 +227,15 @@ def test_a_file_as_people_save_it(form, encoding):
     with serving(["ok"] * 2) as server:
         batch = until(server, start(server, saved))
         assert [line["custom_id"] for line in results(server, batch.output_file_id)] == ["a", "é"]
+
+
+@pytest.mark.parametrize(
+    "repeated",
+    [("file", ("b.txt", b"second")), ("purpose", (None, "vision")), ("expires_after[seconds]", (None, "7200"))],
+)
+def test_an_upload_that_gives_a_field_twice_is_refused(repeated):
+    form = [("file", ("a.txt", b"first")), ("purpose", (None, "batch")), ("expires_after[seconds]", (None, "3600"))]
+    with serving([]) as server:
+        response = server.http.post("/v1/files", files=[*form, repeated])
+        assert response.status_code == 400 and response.json()["error"]["message"] == f"{repeated[0]} is given twice"
+        assert not list(server.client.files.list())

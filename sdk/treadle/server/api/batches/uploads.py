@@ -1,14 +1,14 @@
 """OpenAI's files."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import Field, WithJsonSchema
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import StreamingResponse
 
-from treadle.server.api.common.body import Body, PositiveInt
+from treadle.server.api.common.body import MISSING, Body, FieldError, PositiveInt
 from treadle.server.calls import CurrentCall
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import form_body
@@ -28,6 +28,21 @@ class FileForm(Body):
     purpose: Literal["batch", "user_data", "vision", "assistants"]
     expires_after: Expiry = Expiry()
 
+    @classmethod
+    def read(cls, form: FormData) -> Self:
+        """Validate a form, which spells an object's members `name[member]`, and numbers as text."""
+        if not isinstance(form.get("file"), UploadFile):
+            raise FieldError("file", "is required, as an uploaded file", MISSING)
+        members: dict[str, object] = {}
+        for name, value in form.multi_items():
+            if name in members:
+                raise FieldError(name[:100], "is given twice")
+            members[name] = value
+        expiry = {name: members.pop(f"expires_after[{name}]", None) for name in ("anchor", "seconds")}
+        if isinstance(seconds := expiry["seconds"], str) and seconds.isdecimal() and len(seconds) < 20:
+            expiry["seconds"] = int(seconds)
+        return cls.parse({"expires_after": expiry, **members})
+
 
 async def _refuse_anthropic_clients(http: Request) -> None:
     if "anthropic-version" in http.headers:  # its routes have the same paths, and other shapes
@@ -40,12 +55,9 @@ router = APIRouter(dependencies=[Depends(_refuse_anthropic_clients)])
 @router.post("/v1/files", openapi_extra=form_body(FileForm))
 async def create_file(call: CurrentCall) -> Response:
     """Upload a batch's input, or media for requests to name by its id."""
-    form, database = await call.form(), call.database
-    if not isinstance(upload := form.get("file"), UploadFile):
-        raise HttpError(400, "file is required, as an uploaded file", "missing_required_parameter", "file")
-    body = _read_form(form)
-    name = (upload.filename or "file").encode(errors="replace").decode()[:MAX_FILENAME]
-    draft = await files.create_draft(database, call.owner, name, body.purpose, _pieces(upload))
+    body, database = FileForm.read(await call.form()), call.database
+    name = (body.file.filename or "file").encode(errors="replace").decode()[:MAX_FILENAME]
+    draft = await files.create_draft(database, call.owner, name, body.purpose, _pieces(body.file))
     return json_response((await database.write(files.publish, draft, body.expires_after.seconds)).described())
 
 
@@ -81,15 +93,6 @@ async def delete_file(call: CurrentCall, file_id: str) -> Response:
     """Delete a file. A batch that is reading it still finishes."""
     await call.database.write(lambda db, owner: files.delete(db, files.find(db, owner, file_id)), call.owner)
     return json_response({"id": file_id, "object": "file", "deleted": True})
-
-
-def _read_form(form: FormData) -> FileForm:
-    """A form spells an object's members `name[member]`, and numbers as text."""
-    given: dict[str, object] = dict(form)
-    expiry = {name: given.pop(f"expires_after[{name}]", None) for name in ("anchor", "seconds")}
-    if isinstance(seconds := expiry["seconds"], str) and seconds.isdecimal() and len(seconds) < 20:
-        expiry["seconds"] = int(seconds)
-    return FileForm.parse({"expires_after": expiry, **given})
 
 
 async def _pieces(upload: UploadFile) -> AsyncIterator[bytes]:
