@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import Field, SkipValidation
+from pydantic import Field, SkipValidation, field_validator
 
 from treadle.concurrency.flow import finish_async
 from treadle.intake.parts import read_media
@@ -46,6 +46,13 @@ class ExtractBody(Body):
     chat_template_kwargs: SkipValidation[JsonObject | None] = None
     mm_processor_kwargs: SkipValidation[JsonObject | None] = None
 
+    @field_validator("examples")
+    @classmethod
+    def _check_pairs(cls, examples: list[Any]) -> list[Any]:
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in examples):
+            raise FieldError("", "must be a list of [input, answer] pairs")
+        return examples
+
 
 @router.post("/v1/extract", openapi_extra=json_body(ExtractBody))
 async def extract(call: CurrentCall) -> Response:
@@ -58,8 +65,6 @@ async def extract(call: CurrentCall) -> Response:
     names: dict[Media, str] = {}
 
     def read_request() -> tuple[Extractor, ChatRequest]:
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in body.examples):
-            raise FieldError("examples", "must be a list of [input, answer] pairs")
         inputs = (body.input, *(pair[0] for pair in body.examples))
         check_message_count([{"content": given} for given in inputs], core.info)
         examples = [(_parts(given, names), answer) for given, answer in body.examples]

@@ -1,14 +1,17 @@
-"""The form of an upload, and the hints that it shares with a realtime session."""
+"""The bodies of the audio routes: the form of an upload, hints about the speech, and realtime audio."""
 
+import base64
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, get_origin
 
-from pydantic import BeforeValidator, Field, SkipValidation, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation, WithJsonSchema
 from starlette.datastructures import FormData
 
 from treadle.cores.speech import SpeechRequest, speech_request
 from treadle.cores.speech.languages import language_code
 from treadle.server.api.common.body import Body, FieldError, ListOf, ModelName
+
+MAX_APPEND_BYTES = 15 << 20  # of audio in one realtime event
 
 AnyCase = BeforeValidator(str.lower)
 
@@ -75,3 +78,19 @@ class AudioForm(Hints):
             if is_used and body.response_format not in formats:
                 raise FieldError(name, f"needs a response_format of {' or '.join(formats)}")
         return body
+
+
+def _decode_audio(text: Any) -> bytes:
+    try:
+        data = base64.b64decode(text, validate=True)
+    except (TypeError, ValueError):
+        raise FieldError("", "must be base64 text", "invalid_value") from None
+    if len(data) > MAX_APPEND_BYTES:
+        raise FieldError("", f"is larger than the limit of {MAX_APPEND_BYTES:,} bytes", "invalid_value")
+    return data
+
+
+class AppendEvent(Body, extra="ignore"):
+    """The realtime event `input_audio_buffer.append`."""
+
+    audio: Annotated[Any, AfterValidator(_decode_audio)] = Field(None, validate_default=True)

@@ -1,7 +1,6 @@
 """/v1/realtime: PCM in over a websocket, and a transcript for each turn out."""
 
 import asyncio
-import base64
 import json
 from contextlib import suppress
 from typing import Any
@@ -12,6 +11,7 @@ from treadle.concurrency.flow import AsyncStream
 from treadle.cores.speech import Segment, SpeechRequest
 from treadle.cores.speech.live import LiveTranscriber
 from treadle.cores.speech.transcript import separator
+from treadle.server.api.audio.body import AppendEvent
 from treadle.server.api.audio.replies import languages, logprobs
 from treadle.server.api.audio.session import RealtimeSession, SessionPatch
 from treadle.server.calls import Call
@@ -22,7 +22,6 @@ from treadle_multimodal.audio.samples import PcmDecoder
 from treadle_multimodal.audio.turns import SpeechStarted, SpeechTurn, TurnDetector
 from treadle_multimodal.audio.voice import SPEECH_THRESHOLD_DB
 
-MAX_APPEND_BYTES = 15 << 20  # in one event
 MAX_BUFFER_SECONDS = 600.0
 MIN_COMMIT_SECONDS = 0.1
 MAX_QUEUED_TURNS = 4  # after which the socket is not read until the model catches up
@@ -84,7 +83,7 @@ class Connection:
     async def _handle(self, event: dict[str, Any]) -> None:
         match kind := event.get("type"):
             case "input_audio_buffer.append":
-                await self._append(event.get("audio"))
+                await self._append(AppendEvent.parse(event).audio)
             case "input_audio_buffer.commit":
                 if self._turns.held_seconds < MIN_COMMIT_SECONDS:
                     message = f"the buffer holds less than {1000 * MIN_COMMIT_SECONDS:g} ms of audio"
@@ -116,15 +115,7 @@ class Connection:
             self._turns.prefix = detection.prefix_padding_ms / 1000
             self._turns.rise = SPEECH_THRESHOLD_DB * 4 ** (detection.threshold - 0.5)
 
-    async def _append(self, text: Any) -> None:
-        try:
-            data = base64.b64decode(text, validate=True)
-        except (TypeError, ValueError):
-            raise HttpError(400, "audio must be base64 text", "invalid_value", "audio") from None
-        if len(data) > MAX_APPEND_BYTES:
-            raise HttpError(
-                400, f"audio is larger than the limit of {MAX_APPEND_BYTES:,} bytes", "invalid_value", "audio"
-            )
+    async def _append(self, data: bytes) -> None:
         maximum = min(MAX_BUFFER_SECONDS, self._call.settings.media.max_seconds)
         seconds = self._turns.held_seconds + len(data) / self._pcm.width / self._session.rate
         if self._session.detection is None and seconds > maximum:

@@ -20,6 +20,7 @@ from treadle.server.api.common.tools import TextInput, ToolGrammar, ToolList
 from treadle_types.options import MAX_INT
 
 
+# `ChatPart` and `ChatMessage` only describe messages in OpenAPI. `treadle.intake` checks them, as it does the SDK's.
 class ChatPart(Body, extra="ignore"):
     """Text or media. The member that is named after its `type` holds it."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, SkipValidation
 
-from treadle.server.api.common.body import NonNegativeInt, only
+from treadle.server.api.common.body import FieldError, NonNegativeInt, only
 from treadle.server.api.common.generation import (
     OPENAI_HINTS,
     GenerationBody,
@@ -37,3 +37,10 @@ class CompletionBody(GenerationBody):
     @property
     def with_logprobs(self) -> bool:
         return self.logprobs is not None
+
+    def prompts(self) -> list[Any]:
+        """`prompt` as a list of prompts, each of which `treadle.intake` checks."""
+        prompt = self.prompt
+        if not isinstance(prompt, str | list) or prompt == []:
+            raise FieldError("prompt", "must be text, a list of token ids, or a list of either")
+        return prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]

@@ -1,7 +1,6 @@
 """From the body of a completion to a request for each of its prompts."""
 
 from dataclasses import replace
-from typing import Any
 
 from treadle.intake import text_request
 from treadle.server.api.common.body import FieldError
@@ -19,7 +18,7 @@ def read_completion(body: CompletionBody, core: ServedCore) -> list[Request]:
     """A request for each prompt. This may tokenize, and so blocks."""
     options = body.keywords() | body.pick(["response_format"])
     options |= {"prompt_logprobs": body.echo and body.with_logprobs, "max_tokens": max(body.max_tokens, 1)}
-    prompts = _prompts(body.prompt)
+    prompts = body.prompts()
     if body.best_of not in (None, options.get("n", 1)):
         raise FieldError.unsupported("best_of")
 
@@ -37,12 +36,6 @@ def check_scores(request: Request, echoed_tokens: int) -> None:
     """Limit the reply's size: every choice repeats its prompt's logprobs, so a small request could ask for many."""
     if echoed_tokens * request.sampling.get("n", 1) * (request.sampling.get("logprobs", 0) + 1) > MAX_SCORES:
         raise RequestError(f"echo, logprobs and n ask for more scores than the limit of {MAX_SCORES:,}")
-
-
-def _prompts(prompt: Any) -> list[Any]:
-    if not isinstance(prompt, str | list) or prompt == []:
-        raise FieldError("prompt", "must be text, a list of token ids, or a list of either")
-    return prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
 
 
 def _tokenized(request: Request, core: ServedCore) -> Request:

@@ -68,7 +68,7 @@ class ClassifyBody(PoolingBody):
         return pooling_request("classify", inputs, **self._keywords() | self.pick(("per_token", "step_marker")))
 
 
-class RerankDocument(Body):
+class RerankDocument(Body):  # for OpenAPI only; `pooling_request` checks each document
     text: str
 
 

@@ -6,7 +6,7 @@ Clients send items back with members of their own added, so unknown members of a
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SkipValidation, model_validator
+from pydantic import Field, SkipValidation, field_validator, model_validator
 
 from treadle.server.api.common.body import (
     MISSING,
@@ -260,6 +260,13 @@ class InputTokensBody(ConversationBody):
 
     # `max_tool_calls` counts hosted tools' calls. `stream_options` only pads or times events.
     ignored = OPENAI_HINTS | {"client_metadata", "storage_routing", "max_tool_calls", "stream_options"}
+
+    @field_validator("include")
+    @classmethod
+    def _check_includable(cls, names: list[Any]) -> list[Any]:
+        if unknown := [name for name in names if name not in INCLUDABLE]:
+            raise FieldError("", f"cannot hold {unknown[0]!r:.60}", UNSUPPORTED_VALUE)
+        return names
 
 
 class ResponseBody(InputTokensBody):

@@ -9,11 +9,10 @@ from pydantic import TypeAdapter
 
 from treadle.cores import Info
 from treadle.intake import chat_request
-from treadle.server.api.common.body import MISSING, UNSUPPORTED_VALUE, FieldError, validate
+from treadle.server.api.common.body import MISSING, FieldError, validate
 from treadle.server.api.common.generation import thinking_keywords
 from treadle.server.api.common.tools import ClientToolInfo, Toolset
 from treadle.server.api.responses.body import (
-    INCLUDABLE,
     INCLUDE_LOGPROBS,
     INCLUDE_REASONING,
     InputItem,
@@ -54,8 +53,6 @@ def read_response(body: InputTokensBody, items: Sequence[InputItem], info: Info)
     for tool in chain(body.tools, *(item.tools for item in items if item.type == "additional_tools")):
         _add_tool(tools, tool)
         offered += [] if tool.type == "web_search" else [tool.given]
-    if unknown := [name for name in body.include if name not in INCLUDABLE]:
-        raise FieldError("include", f"cannot hold {unknown[0]!r:.60}", UNSUPPORTED_VALUE)
     thinking = thinking_keywords(info, None, body.reasoning.effort)
     summary = body.reasoning.summary or body.reasoning.generate_summary
     options: dict[str, Any] = body.keywords() | thinking | {"parallel_tool_calls": body.parallel_tool_calls}
