@@ -29,7 +29,7 @@ class OpTime:
     kind: str  # the op's name, and for a product its matrix's size
     layer: str  # a layer's index, "inputs" or "head"
     seconds: float
-    least_seconds: float  # by the multiply or the read limit, whichever allows less; 0 if the op's work is not counted
+    min_seconds: float  # by the multiply or the read limit, whichever allows less; 0 if the op's work is not counted
 
 
 class RecordedOp(NamedTuple):
@@ -103,7 +103,7 @@ def measure_ops(engine: Engine) -> dict[str, list[OpTime]]:
         return max(op.bytes_read / read, sum(count / multiply[number] for number, count in op.operations))
 
     return {
-        step: [OpTime(op.kind, op.layer, took, least(op)) for op, took in zip(ops, seconds, strict=True)]
+        step: [OpTime(op.kind, op.layer, measured, least(op)) for op, measured in zip(ops, seconds, strict=True)]
         for step, (ops, seconds) in timed.items()
     }
 

@@ -174,8 +174,8 @@ def _build(regular: list[tuple[bytes, int]], added: list[tuple[AddedToken, int]]
     merges = [
         (left, right)
         for word in words
-        for at in range(1, len(word))
-        if (left := word[:at]) in words and (right := word[at:]) in words
+        for cut in range(1, len(word))
+        if (left := word[:cut]) in words and (right := word[cut:]) in words
     ]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -99,8 +99,8 @@ class Tokenizer:
         """What a token adds at the start of a text, where SentencePiece drops the space that opens a word."""
         data = self.token_bytes(token)
         if data.startswith(b" ") and not self._byte_level:
-            alone: str = self.raw.decode([token], skip_special_tokens=False)
-            return alone.encode()
+            text: str = self.raw.decode([token], skip_special_tokens=False)
+            return text.encode()
         return data
 
     def _decode_token(self, token: int) -> bytes:

@@ -28,12 +28,12 @@ def usable_cpus() -> int:
 
 def share_cpus(module: torch.nn.Module, busy_threads: Callable[[], int]) -> None:
     """Makes each of a module's layers leave a CPU to each other thread that is busy when the layer starts."""
-    usual, cpus = torch.get_num_threads(), usable_cpus()
+    default_threads, cpus = torch.get_num_threads(), usable_cpus()
 
     def adjust(*_: object) -> None:
-        limit_threads(max(1, min(usual, cpus - busy_threads())))
+        limit_threads(max(1, min(default_threads, cpus - busy_threads())))
 
-    module.register_forward_hook(lambda *_: limit_threads(usual), always_call=True)
+    module.register_forward_hook(lambda *_: limit_threads(default_threads), always_call=True)
     for layers in module.modules():
         if isinstance(layers, torch.nn.ModuleList):
             for layer in layers.children():

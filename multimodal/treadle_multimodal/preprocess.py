@@ -42,7 +42,7 @@ class Preprocessor:
     audio_placeholder = ""
     video_as_text = False  # the template knows no video parts, and is given the placeholder as a text part
 
-    fps, most_frames = 1.0, 64  # how a video is sampled unless the caller says
+    fps, max_frames = 1.0, 64  # how a video is sampled unless the caller says
 
     def __init__(self, read_json: ReadJson) -> None:
         pass

@@ -126,12 +126,12 @@ def _decode_data_url(url: str) -> bytes:
         if end >= len(url):
             digits = digits.rstrip(b"=")
             digits += b"=" * (-len(digits) % 4)
-        whole, start = len(digits) if end >= len(url) else max(len(digits) // 4 * 4 - 4, 0), end
+        complete_digits, start = len(digits) if end >= len(url) else max(len(digits) // 4 * 4 - 4, 0), end
         try:
-            data.write(base64.b64decode(digits[:whole], validate=True))
+            data.write(base64.b64decode(digits[:complete_digits], validate=True))
         except ValueError:
             raise ValueError("it is not valid base64") from None
-        digits = digits[whole:]
+        digits = digits[complete_digits:]
     return data.getvalue()
 
 

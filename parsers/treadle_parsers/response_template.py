@@ -84,15 +84,16 @@ def _encoding(kind: str, options: Mapping[str, Any], closer: str) -> Encoding:
         return BareKeys(quotes[0][0]) if quotes else JsonObject()
     if kind != "xml-inline" or options.get("merge_duplicates") or not closer.strip():
         raise UnsupportedTemplate(f"arguments of content {kind!r}")
-    by = as_mapping(options.get("value_parser_by"))
-    groups = {"key": "{key}", "value": "{value}", by.get("group", ""): "{type}"}
+    value_parsers = as_mapping(options.get("value_parser_by"))
+    groups = {"key": "{key}", "value": "{value}", value_parsers.get("group", ""): "{type}"}
     before, value, after = _templates(options.get("tag_pattern", ""), groups)[0].partition("{value}")
     if not value or "{key}" not in before or not after.strip():
         raise UnsupportedTemplate("a tag_pattern that is not a key and then a closed value")
     tag = before.rstrip() + value + after.lstrip()
-    if not by:
+    if not value_parsers:
         return Tags(tag, framed=before != before.rstrip())
-    words = {as_mapping(parser).get("name", "text"): word for word, parser in as_mapping(by.get("parsers")).items()}
+    parsers = as_mapping(value_parsers.get("parsers"))
+    words = {as_mapping(parser).get("name", "text"): word for word, parser in parsers.items()}
     if "text" not in words:
         raise UnsupportedTemplate("a value_parser_by that names no word for strings")
     return Tags(tag, string_type=words["text"], json_type=words.get("json", ""))

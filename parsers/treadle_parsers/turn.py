@@ -40,14 +40,14 @@ def turn_grammar(
     """
     spec = get_format(format)
     offered = tool_schemas(tools)
-    chosen, must_call, once = _resolve_tool_choice(offered, tool_choice)
+    chosen, must_call, is_single_call = _resolve_tool_choice(offered, tool_choice)
     if chosen and not spec.calls:
         raise RequestError(f"format {spec.name!r} has no tool calls")
     if not offered and answer is None:
         return None
     chosen = {name: SchemaView({"type": "object"}) if name in loose else schema for name, schema in chosen.items()}
     try:
-        parallel = parallel_tool_calls and not once
+        parallel = parallel_tool_calls and not is_single_call
         runs = [_calls_grammar(style, chosen, parallel, answer is not None) for style in spec.calls if chosen]
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise SchemaError(f"a tool's parameters are not a usable JSON Schema: {error}") from None
@@ -168,13 +168,14 @@ def _answers(spec: Format, text: Node, calls: Node | None) -> list[Node]:
 
 
 def _any_ending(endings: list[Node]) -> Node:
-    some = [ending for ending in endings if ending != NOTHING]
-    if not some:
+    possible = [ending for ending in endings if ending != NOTHING]
+    if not possible:
         return NOTHING
-    return one_of(*some) if len(some) == len(endings) else optional(one_of(*some))
+    return one_of(*possible) if len(possible) == len(endings) else optional(one_of(*possible))
 
 
 def _only_calls(spec: Format, calls: Node) -> list[Node]:
     turns = [turn for turn in spec.turns if "{calls}" in turn]
-    alone = [turn for turn in turns if "{text}" not in turn] or [turn.replace("{text}", "") for turn in turns]
-    return [series(template.grammar(a), calls, template.grammar(b)) for a, b in (split_at(t, "calls") for t in alone)]
+    without_text = [turn for turn in turns if "{text}" not in turn] or [turn.replace("{text}", "") for turn in turns]
+    halves = (split_at(turn, "calls") for turn in without_text)
+    return [series(template.grammar(before), calls, template.grammar(after)) for before, after in halves]

@@ -75,11 +75,11 @@ class OneOf:
 
 @dataclass(frozen=True, slots=True)
 class Repeat:
-    """The part, from `least` to `most` times. None is no upper limit."""
+    """The part, from `minimum` to `maximum` times. None is no upper limit."""
 
     part: Node
-    least: int = 0
-    most: int | None = None
+    minimum: int = 0
+    maximum: int | None = None
 
 
 Node = Text | Marker | Regex | Json | Free | GrammarText | Series | OneOf | Repeat

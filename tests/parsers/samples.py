@@ -100,7 +100,7 @@ def walk(node, rng, text):
         case OneOf():
             return walk(rng.choice(node.options), rng, text)
         case Repeat():
-            times = rng.randint(node.least, node.least + 2 if node.most is None else node.most)
+            times = rng.randint(node.minimum, node.minimum + 2 if node.maximum is None else node.maximum)
             return "".join(walk(node.part, rng, text) for _ in range(times))
         case Regex():
             return rng.choice([word for word in ("7", "\n", "\n\n", "k3Xw9Qa7m") if re.fullmatch(node.pattern, word)])

@@ -189,7 +189,7 @@ class Backend(Protocol):
     device: torch.device
     overlaps: bool  # asynchronous: ops return before the device has run them, and `sample` waits only when read
 
-    def resolve_dtype(self, asked: str, stored: str) -> str:
+    def resolve_dtype(self, requested: str, stored: str) -> str:
         """The model's dtype, from the `dtype` option and the checkpoint's own."""
 
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:

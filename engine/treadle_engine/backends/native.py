@@ -55,8 +55,8 @@ class NativeBackend:
         self._recording: Any = None
         native.set_thread_count(thread_count())
 
-    def resolve_dtype(self, asked: str, stored: str) -> str:
-        return stored if asked == "auto" else asked
+    def resolve_dtype(self, requested: str, stored: str) -> str:
+        return stored if requested == "auto" else requested
 
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
         return _zeros(torch.float32, rows, width)

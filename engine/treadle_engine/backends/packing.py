@@ -87,8 +87,8 @@ def _row_header(weight: Coded, coding: Coding, inputs: int) -> list[Tensor]:
     header = _header(weight, coding, inputs).flatten(1)
     # A power of two keeps the scales within float16's range. A row's only scale stays exact.
     largest = header.abs().amax(1, keepdim=True).clamp_min(1e-30)
-    alone = weight.scales.shape[1] == 1 and weight.offsets is None
-    factors = largest if alone else torch.exp2(largest.log2().ceil() - 14)
+    has_row_scales = weight.scales.shape[1] == 1 and weight.offsets is None
+    factors = largest if has_row_scales else torch.exp2(largest.log2().ceil() - 14)
     return [factors, (header / factors).half()]
 
 

@@ -63,7 +63,8 @@ class PlainMatrix(NamedTuple):
         elif isinstance(self.weight, Coded) and self.weight.order is not None:
             x = x[:, self.weight.order[expert]]
         first, end, step = expert * self.form.rows, (expert + 1) * self.form.rows, -(-PIECE // self.form.inputs)
-        y = torch.cat([x @ self._values(slice(at, min(at + step, end))).T for at in range(first, end, step)], 1)
+        blocks = (slice(start, min(start + step, end)) for start in range(first, end, step))
+        y = torch.cat([x @ self._values(block).T for block in blocks], 1)
         return y if self.bias is None else y + self.bias[first:end]
 
     def _values(self, rows: slice) -> Tensor:
@@ -90,8 +91,8 @@ class ReferenceBackend:
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
 
-    def resolve_dtype(self, asked: str, stored: str) -> str:
-        return stored if asked == "auto" else asked
+    def resolve_dtype(self, requested: str, stored: str) -> str:
+        return stored if requested == "auto" else requested
 
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
         return torch.empty(rows, width, dtype=torch.float32, device=self.device)
@@ -144,8 +145,8 @@ class ReferenceBackend:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        apart = out.shape[1] != matrix.form.outputs
-        _store(out, scale * (matrix.product(x) if apart else matrix.apply(x, activation)), accumulate)
+        is_split = out.shape[1] != matrix.form.outputs
+        _store(out, scale * (matrix.product(x) if is_split else matrix.apply(x, activation)), accumulate)
 
     def linear_by_head(self, out: Tensor, x: Tensor, matrix: PlainMatrix) -> None:
         shares = x.split(matrix.form.inputs, 1)
@@ -214,8 +215,9 @@ class ReferenceBackend:
             first = max(0, int(positions.min()) + 1 - window) if window else 0
             known = torch.arange(first, first + len(keys))
             if distance_bias is not None:
-                far = distance_bias.shape[1] // 2
-                bias = distance_bias[:, ((known - positions).clamp(-far, far) + far).to(cache.device)]
+                max_distance = distance_bias.shape[1] // 2
+                distances = (known - positions).clamp(-max_distance, max_distance)
+                bias = distance_bias[:, (distances + max_distance).to(cache.device)]
             if sparsity:
                 mask = _block_mask(sparsity, heads.queries, positions, known).to(cache.device)
                 bias = mask if bias is None else bias + mask
@@ -379,9 +381,10 @@ def _states(state: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
 
 def _write(cache: Tensor, batch: Batch, parts: Sequence[Tensor]) -> None:
     if cache.itemsize == 1:
-        most = 448 if cache.is_floating_point() else 127
-        scales = [part.abs().amax(1, keepdim=True) / most + 1e-30 for part in parts]
-        levels = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], 1).clamp(-most, most)
+        max_code = 448 if cache.is_floating_point() else 127
+        scales = [part.abs().amax(1, keepdim=True) / max_code + 1e-30 for part in parts]
+        levels = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], 1)
+        levels = levels.clamp(-max_code, max_code)
         codes = (levels if cache.is_floating_point() else levels.round()).to(cache.dtype)
         tokens, cache = torch.cat([x.view(torch.uint8) for x in (codes, *scales)], 1), cache.view(torch.uint8)
     else:

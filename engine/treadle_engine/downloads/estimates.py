@@ -14,7 +14,8 @@ BITS = {"int8": 9, "fp8": 9, "float32": 32, "bfloat16": 16, "float16": 16}  # sc
 
 def engine_options(keywords: Mapping[str, Any]) -> EngineOptions:
     """Those of `LLM`'s keywords that are the engine's."""
-    return EngineOptions(**{one.name: keywords[one.name] for one in fields(EngineOptions) if one.name in keywords})
+    names = {field.name for field in fields(EngineOptions)}
+    return EngineOptions(**{name: value for name, value in keywords.items() if name in names})
 
 
 def estimate_weight_bytes(checkpoint: Checkpoint, keywords: Mapping[str, Any]) -> int:

@@ -56,14 +56,15 @@ def stored_models() -> list[StoredModel]:
     unclaimed = dict(packs)
     for name, folder in _repositories().items():
         files, ggufs = _files(folder), _gguf_models(folder)
-        own = [pack for pack, sources in packs.items() if _made_from(sources, files, folder)]
-        unclaimed = {pack: sources for pack, sources in unclaimed.items() if pack not in own}
+        own_packs = [pack for pack, sources in packs.items() if _made_from(sources, files, folder)]
+        unclaimed = {pack: sources for pack, sources in unclaimed.items() if pack not in own_packs}
         tags = list(dict.fromkeys(label(model, ggufs) for model in ggufs))
-        models.append(StoredModel(name, _size(files), _folder_size([*own, *_headers(files)]), tags))
+        models.append(StoredModel(name, _size(files), _folder_size([*own_packs, *_headers(files)]), tags))
     names = {pack: _local_name(pack, sources) for pack, sources in unclaimed.items()}
     for name in set(names.values()):
-        own = [pack for pack in names if names[pack] == name]
-        models.append(StoredModel(name, 0, _folder_size([*own, *_headers(one for pack in own for one in packs[pack])])))
+        own_packs = [pack for pack in names if names[pack] == name]
+        headers = _headers(file for pack in own_packs for file in packs[pack])
+        models.append(StoredModel(name, 0, _folder_size([*own_packs, *headers])))
     return sorted(models, key=lambda model: model.name.lower())
 
 
@@ -79,20 +80,20 @@ def plan_removal(name: str) -> Removal:
 def _download_removal(repository: str, tag: str | None, repositories: dict[str, Path]) -> Removal:
     from huggingface_hub import DeleteCacheStrategy  # it also frees files that repositories share, with the last one
 
-    folder, nothing = repositories[repository], frozenset[Path]()
+    folder, no_files = repositories[repository], frozenset[Path]()
     models, links = _gguf_models(folder), set(folder.glob("snapshots/*/**/*"))
     chosen = matching(models, tag) if tag else models
     if tag and not chosen:
-        here = ", ".join(label(model, models) for model in models) or "no GGUF model"
-        raise ModelError(f"{tag!r:.80} of {repository} is not on disk; it has {here}")
+        stored_labels = ", ".join(label(model, models) for model in models) or "no GGUF model"
+        raise ModelError(f"{tag!r:.80} of {repository} is not on disk; it has {stored_labels}")
     if chosen == models:
-        files, strategy = _files(folder), DeleteCacheStrategy(0, nothing, nothing, frozenset([folder]), nothing)
+        files, strategy = _files(folder), DeleteCacheStrategy(0, no_files, no_files, frozenset([folder]), no_files)
     else:
         snapshots, parts = list(folder.glob("snapshots/*/")), [part for model in chosen for part in model.parts]
-        gone = links & {snapshot / part for snapshot in snapshots for part in parts}
-        blobs = _blobs(folder, gone) - _blobs(folder, links - gone)
-        files = {link.resolve() for link in gone} - {link.resolve() for link in links - gone}
-        strategy = DeleteCacheStrategy(0, blobs, nothing, nothing, nothing, frozenset(gone))
+        removed_links = links & {snapshot / part for snapshot in snapshots for part in parts}
+        blobs = _blobs(folder, removed_links) - _blobs(folder, links - removed_links)
+        files = {link.resolve() for link in removed_links} - {link.resolve() for link in links - removed_links}
+        strategy = DeleteCacheStrategy(0, blobs, no_files, no_files, no_files, frozenset(removed_links))
     others = [_files(other) for other in repositories.values() if other != folder]
     packs = [
         pack
@@ -100,16 +101,16 @@ def _download_removal(repository: str, tag: str | None, repositories: dict[str, 
         if _made_from(sources, files, folder if chosen == models else None)
         and not any(_made_from(sources, other) for other in others)
     ]
-    made = [*packs, *_headers(files.difference(*others))]
+    folders = [*packs, *_headers(files.difference(*others))]
     if chosen == models and folder.is_symlink():  # to a folder that the user keeps elsewhere
-        return Removal(made, folder, 0, folder.unlink)
+        return Removal(folders, folder, 0, folder.unlink)
 
     def delete_download() -> None:
         replace(strategy, cache_dir=hub.hub_cache()).execute()
         if left := [path for path in (*strategy.repos, *strategy.blobs) if path.exists()]:
             raise ModelError(f"cannot delete {left[0]}")
 
-    return Removal(made, folder, _size(files), delete_download)
+    return Removal(folders, folder, _size(files), delete_download)
 
 
 def _local_removal(name: str, repositories: dict[str, Path]) -> Removal:
@@ -124,10 +125,10 @@ def _local_removal(name: str, repositories: dict[str, Path]) -> Removal:
         if not any(_made_from(sources, files) for files in downloads)
     }
     if not packs:
-        what = (
+        description = (
             "has no packed cache, and its own files are never deleted" if name and path.exists() else "is not on disk"
         )
-        raise ModelError(f"{name!r} {what}; `treadle models` lists what can be removed")
+        raise ModelError(f"{name!r} {description}; `treadle models` lists what can be removed")
     return Removal([*packs, *_headers(source for sources in packs.values() for source in sources)])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
+from itertools import takewhile
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
@@ -103,7 +104,7 @@ class Choice(TokenSequence):
             return draft_tokens
         trial = self._constraint.fork()
         try:
-            return draft_tokens[: next((at for at, token in enumerate(draft_tokens) if not trial.accept(token)), None)]
+            return list(takewhile(trial.accept, draft_tokens))
         except SchemaError:  # a grammar limit, reached on a path that the answer may never take
             return ()
 

@@ -121,22 +121,24 @@ def _allocate(model: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None,
 
 
 def _allocate_encoder_decoder(
-    own: EncoderDecoderModel, tokenizer: Tokenizer | None, options: EngineOptions
+    encoder_decoder: EncoderDecoderModel, tokenizer: Tokenizer | None, options: EngineOptions
 ) -> LoadedModel:
-    model, options = cast("Model", own), replace(options, step_tokens=own.step_tokens)
+    model, options = cast("Model", encoder_decoder), replace(options, step_tokens=encoder_decoder.step_tokens)
     layout, proposer = memory.fit(model, options), _proposer(model, tokenizer, options)
     limits = RequestLimits(
-        own.vocab_size,
-        own.context,
+        encoder_decoder.vocab_size,
+        encoder_decoder.context,
         layout.longest,
         tokenizer is not None,
         has_encoder=False,
-        decoder_start=own.start_tokens,
-        byte_tokens=spell_missing_characters(tokenizer, own.vocab_size) if tokenizer else None,
+        decoder_start=encoder_decoder.start_tokens,
+        byte_tokens=spell_missing_characters(tokenizer, encoder_decoder.vocab_size) if tokenizer else None,
     )
-    speculator = Speculator(proposer, model, min(options.max_sequences, own.step_tokens)) if proposer else None
+    speculator = (
+        Speculator(proposer, model, min(options.max_sequences, encoder_decoder.step_tokens)) if proposer else None
+    )
     return LoadedModel(
-        model, _cache(model, layout, options), limits, own.step_tokens, options.max_sequences, speculator
+        model, _cache(model, layout, options), limits, encoder_decoder.step_tokens, options.max_sequences, speculator
     )
 
 
@@ -193,8 +195,8 @@ def _draft_model(name: str, target: Model, tokenizer: Tokenizer | None, options:
     from treadle_engine.models.model import Model
 
     checkpoint = Checkpoint.open(name)
-    if tokenizer and (own := Tokenizer.load(checkpoint, options.trust_remote_code)):
-        words, own_words = (each.raw.get_vocab(with_added_tokens=False) for each in (tokenizer, own))
+    if tokenizer and (draft_tokenizer := Tokenizer.load(checkpoint, options.trust_remote_code)):
+        words, own_words = (source.raw.get_vocab(with_added_tokens=False) for source in (tokenizer, draft_tokenizer))
         if any(own_words.get(word) != token for word, token in words.items() if word not in tokenizer.added):
             raise ModelError(f"the draft model {name} has another tokenizer than the model")
     options = replace(options, max_context=None, kv_cache_size=DRAFT_CACHE_BYTES)

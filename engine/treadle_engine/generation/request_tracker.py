@@ -91,7 +91,7 @@ class RequestTracker:
 
     def _sample(self, state: RequestState, constraint: Constraint | None) -> None:
         forks = [None if constraint is None else constraint.fork() for _ in range(1, state.sampling.n)]
-        choices = [Choice(state, index, own) for index, own in enumerate([constraint, *forks])]
+        choices = [Choice(state, index, fork) for index, fork in enumerate([constraint, *forks])]
         for choice in choices:
             self._add(choice)
         for choice in choices:
@@ -114,7 +114,9 @@ class RequestTracker:
                 search.advance()
             self._search(search)
 
-    def after_grammar_work(self, state: RequestState, then: Callable[[], None], error: BaseException | None) -> None:
+    def after_grammar_work(
+        self, state: RequestState, callback: Callable[[], None], error: BaseException | None
+    ) -> None:
         """Resume a request after background grammar work, unless it has ended meanwhile."""
         if state not in self.requests:
             return
@@ -122,7 +124,7 @@ class RequestTracker:
             self.fail(state, error)
             return
         try:
-            then()
+            callback()
         except BaseException as failure:
             self.fail(state, failure)
         compute.compute_thread.wake(state.worker)

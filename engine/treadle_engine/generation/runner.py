@@ -131,7 +131,7 @@ class Runner:
 
     def _sample(self, rows: PassRows) -> None:
         draws = self._sampler.draws(rows.ready)
-        wanted = [*rows.ready.values(), *(row for each in rows.separate for row in each.rows)]
+        wanted = [*rows.ready.values(), *(row for group in rows.separate for row in group.rows)]
         logits = head_with_forced(wanted, rows.forced, self.model, self.tracker)
         if logits is not None:
             logits = self._settle_separately(rows.separate, logits)
@@ -140,10 +140,10 @@ class Runner:
 
     def _sample_split(self, rows: PassRows) -> None:
         """Leave the sampling to a split model's ranks, except where a logits processor needs its row here."""
-        here = {choice: row for choice, row in rows.ready.items() if choice.state.processors}
-        others = {choice: row for choice, row in rows.ready.items() if choice not in here}
+        processed = {choice: row for choice, row in rows.ready.items() if choice.state.processors}
+        others = {choice: row for choice, row in rows.ready.items() if choice not in processed}
         from_ranks = self._sampler.sample_on_ranks(others, rows.forced, cast("ShardedModel", self.model))
-        self._sample(PassRows(here, rows.separate))
+        self._sample(PassRows(processed, rows.separate))
         self._sampler.pending = from_ranks
         self._sampler.commit()
 
@@ -151,7 +151,7 @@ class Runner:
         """Extend beams and verify drafts from the last rows of `logits`, and return the other rows."""
         if not separate:
             return logits
-        row = others = len(logits) - sum(len(each.rows) for each in separate)
+        row = others = len(logits) - sum(len(group.rows) for group in separate)
         beams: dict[int, Beam] = {}
         drafts = []
         for choice, rows, draft_tokens in separate:

@@ -21,9 +21,9 @@ class GrammarLimits:
     depth: int = field(default_factory=lambda: setting("TREADLE_GRAMMAR_DEPTH", 64))
     seconds: float = field(default_factory=lambda: setting("TREADLE_GRAMMAR_SECONDS", 10.0))
 
-    def check_size(self, text: str, what: str) -> None:
+    def check_size(self, text: str, subject: str) -> None:
         if len(text) > self.size or len(text.encode(errors="replace")) > self.size:
-            raise SchemaError(f"the {what} is larger than the limit of {self.size:,} bytes")
+            raise SchemaError(f"the {subject} is larger than the limit of {self.size:,} bytes")
 
     def too_slow(self) -> SchemaError:
         return SchemaError(f"the grammar did not compile within the limit of {self.seconds:g} s")

@@ -32,12 +32,12 @@ class Lowering:
             self._known[id(node)] = node, self._lower_uncached(node)
         return self._known[id(node)][1]
 
-    def _checked(self, text: str, what: str) -> str:
-        self._limits.check_size(text, what)
+    def _checked(self, text: str, subject: str) -> str:
+        self._limits.check_size(text, subject)
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise SchemaError(f"the {what} holds a lone surrogate") from None
+            raise SchemaError(f"the {subject} holds a lone surrogate") from None
         return text
 
     def _lower_uncached(self, node: Node) -> Expr:
@@ -69,7 +69,7 @@ class Lowering:
                 texts = [option.text for option in options if isinstance(option, x.Literal)]
                 return x.literals(texts) if len(texts) == len(options) else x.alt(*options)
             case Repeat():
-                return x.rep(self._lower(node.part), max(node.least, 0), node.most)
+                return x.rep(self._lower(node.part), max(node.minimum, 0), node.maximum)
         raise SchemaError(f"a {type(node).__name__} is not a grammar")
 
     def _marker_part(self, part: str | int) -> Expr:

@@ -93,8 +93,8 @@ class _Fields:
                 return Series((Marker(begin), content, OneOf(tuple(map(Marker, closers)))))
             case "tags_with_separator":
                 tag = OneOf(tuple(self.inner(raw, ends) for raw in take("tags", list)))
-                more = Repeat(Series((Marker(take("separator", str)), tag)), 0, self._max_further_tags())
-                return Repeat(Series((tag, more)), int(take("at_least_one", bool, False)), 1)
+                further = Repeat(Series((Marker(take("separator", str)), tag)), 0, self._max_further_tags())
+                return Repeat(Series((tag, further)), int(take("at_least_one", bool, False)), 1)
             case "triggered_tags":
                 return self._triggered("triggers", "excludes", ends)
             case "token_triggered_tags":
@@ -112,8 +112,8 @@ class _Fields:
         if not all(self._text(raw.get("begin")).startswith(triggers) for raw in raws):
             raise SchemaError("each of a structural tag's tags must begin with one of its triggers")
         free = Free(triggers + self._texts(excludes_field, []) + ends)
-        once = self._max_further_tags() == 0
-        onward = tag if once else Series((tag, free, Repeat(Series((tag, free)))))
+        is_single = self._max_further_tags() == 0
+        onward = tag if is_single else Series((tag, free, Repeat(Series((tag, free)))))
         return onward if self.take("at_least_one", bool, False) else Series((free, Repeat(onward, 0, 1)))
 
     def _dispatch(self, excludes_field: str, ends: tuple[str, ...]) -> Node:

@@ -98,9 +98,9 @@ class Adapters:
                 self._adapters[number] = adapter
         except ModelError as error:
             raise RequestError(f"adapter {name!r} cannot be used: {error}") from error
-        held = AdapterId(number)
-        held.adapter = adapter
-        return held
+        adapter_id = AdapterId(number)
+        adapter_id.adapter = adapter
+        return adapter_id
 
     def stack(self, wanted: set[int]) -> AdapterStack:
         """A stack that holds at least the `wanted` adapters."""
@@ -143,7 +143,8 @@ class Adapters:
         if not tensors.claimed:
             raise ModelError("it has no weights")
         ranks = (
-            sum(len(layers[part.layer][0]) for part in one.parts if part.layer in layers) for one in self._projections
+            sum(len(layers[part.layer][0]) for part in projection.parts if part.layer in layers)
+            for projection in self._projections
         )
         return Adapter(layers, round_up(max(1, *ranks), 2))
 
@@ -187,7 +188,7 @@ def _setting(config: Config, key: str, exceptions: str, module: str) -> Config:
 
     patterns = config.section(exceptions).values
     try:
-        matching = (one for one in patterns if regex.fullmatch(rf"(.*\.)?({one})", module, timeout=0.1))
-        return Config({key: patterns[one]}) if (one := next(matching, None)) else config
+        matching = (pattern for pattern in patterns if regex.fullmatch(rf"(.*\.)?({pattern})", module, timeout=0.1))
+        return Config({key: patterns[pattern]}) if (pattern := next(matching, None)) else config
     except (regex.error, TimeoutError) as error:
         raise ModelError(f"{exceptions} cannot be matched: {error}") from error

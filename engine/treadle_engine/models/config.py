@@ -30,10 +30,10 @@ class Config(JsonSection):
     A key that is absent or null takes the default; with no default, that is an error.
     """
 
-    def size(self, key: str, default: int | None = None, most: int = 1 << 22) -> int:
+    def size(self, key: str, default: int | None = None, maximum: int = 1 << 22) -> int:
         """An integer from 1 to `most`."""
         value = self.get(key, default)
-        return int(self._checked(key, default, type(value) is int and 0 < value <= most, f"from 1 to {most}"))
+        return int(self._checked(key, default, type(value) is int and 0 < value <= maximum, f"from 1 to {maximum}"))
 
     def count(self, key: str, default: int) -> int:
         """A size that may be 0."""
@@ -41,7 +41,7 @@ class Config(JsonSection):
 
     def numbers(self, key: str, length: int | None = None, default: list[Any] | None = None) -> list[Any]:
         value = self.get(key, default)
-        valid = isinstance(value, list) and all(type(one) in (int, float) and 0 <= one < EXTREME for one in value)
+        valid = isinstance(value, list) and all(type(n) in (int, float) and 0 <= n < EXTREME for n in value)
         valid = valid and length in (None, len(value))
         return list(self._checked(key, default, valid, f"a list of {length or 'some'} numbers"))
 

@@ -138,7 +138,7 @@ class Decoder:
         self, loader: WeightLoader, spec: DecoderSpec, head: bool = True, split: ShardSpec = UNSHARDED
     ) -> None:
         self.spec, self.ops, self.group = spec, loader.backend, split.group
-        prefix = next((one for one in PREFIXES if "norm.weight" in WeightScope(loader, spec, one)), PREFIXES[0])
+        prefix = next((name for name in PREFIXES if "norm.weight" in WeightScope(loader, spec, name)), PREFIXES[0])
         self.parts = parts = WeightScope(loader, spec, prefix, split=split)
         loader.skip(*spec.unused, *(prefix + name for name in spec.unused))
         embeddings = loader.first_of(parts.stored_name("embed_tokens.weight"), *HEADS * spec.tied)
@@ -192,9 +192,9 @@ class Decoder:
         There are none after a recurrence, whose state is its output, or in a pipeline stage that feeds another.
         """
         owners = [
-            at
-            for at, one in enumerate(self.layers)
-            if getattr(self.spec.layers[one.index].mixer, "borrows", None) is None
+            index
+            for index, layer in enumerate(self.layers)
+            if getattr(self.spec.layers[layer.index].mixer, "borrows", None) is None
         ]
         if any(depth > owners[-1] for depth, _ in self.kept_states):  # every row's is needed
             return []

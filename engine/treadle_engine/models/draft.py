@@ -18,13 +18,13 @@ class DraftHead:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, spec, count = decoder, decoder.spec, len(decoder.spec.layers)
-        own = replace(decoder.parts, projections=[])  # adapters leave it alone
-        parts = layer = own / "layers" / count
+        draft_parts = replace(decoder.parts, projections=[])  # adapters leave it alone
+        parts = layer = draft_parts / "layers" / count
         names = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
         if "eh_proj.weight" not in parts:
-            parts = replace(own, prefix="mtp.")
+            parts = replace(draft_parts, prefix="mtp.")
             layer, names = parts / "layers.0", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
-        attending = [one for one in spec.layers if not isinstance(one.mixer, StatefulSpec)]
+        attending = [layer for layer in spec.layers if not isinstance(layer.mixer, StatefulSpec)]
         if f"{names[2]}.weight" not in parts or not attending:
             raise ModelError("speculation='head' needs a checkpoint with a draft head (MTP), and this one has none")
         self._norms = parts.norm(names[0]), parts.norm(names[1])

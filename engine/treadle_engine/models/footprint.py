@@ -25,15 +25,15 @@ def footprint(layers: Sequence[MatrixFormat], head: Sequence[MatrixFormat], expe
         return sum(min(form.experts, experts) * form.rows * form.inputs for form in forms)
 
     def size(experts: int) -> int:
-        return sum(min(f.experts, experts) * f.rows * f.row_bytes for f in everything)
+        return sum(min(f.experts, experts) * f.rows * f.row_bytes for f in all_matrices)
 
-    everything = [*layers, *head]
-    every_expert = max(form.experts for form in everything)
+    all_matrices = [*layers, *head]
+    every_expert = max(form.experts for form in all_matrices)
     return Footprint(
-        count(everything, every_expert),
+        count(all_matrices, every_expert),
         size(every_expert),
         count(layers, experts_per_token),
-        count(everything, experts_per_token),
+        count(all_matrices, experts_per_token),
         size(experts_per_token),
         sum((Counter({form.native_number: count([form], experts_per_token)}) for form in layers), Counter()),
     )

@@ -54,11 +54,11 @@ class InputBuffers:
             self.positions[:rows], self.tables[:rows] = [chunk.start for chunk in chunks], entries
         else:
             self.positions[:rows] = [
-                at for chunk in chunks for at in range(chunk.start, chunk.start + len(chunk.tokens))
+                position for chunk in chunks for position in range(chunk.start, chunk.start + len(chunk.tokens))
             ]
             self.tables[:rows] = np.repeat(entries, counts)
         if self.unread is not None:
-            self.unread[:rows] = [at < chunk.unread for chunk in chunks for at in range(len(chunk.tokens))]
+            self.unread[:rows] = [index < chunk.unread for chunk in chunks for index in range(len(chunk.tokens))]
         self._fill_extras(chunks, counts, rows)
         return rows
 
@@ -73,8 +73,8 @@ class InputBuffers:
         if self.window_pages is not None:
             pages = array("i")
             for chunk, count in zip(chunks, counts, strict=True):
-                own = chunk.pages if chunk.window_pages is None else chunk.window_pages
-                pages.extend(own[: -(-(chunk.start + count) // PAGE_TOKENS)])
+                window_pages = chunk.pages if chunk.window_pages is None else chunk.window_pages
+                pages.extend(window_pages[: -(-(chunk.start + count) // PAGE_TOKENS)])
             self.window_pages[: len(pages)] = pages
         if self.slots is not None:
             self.slots[:rows] = np.repeat([chunk.slot for chunk in chunks], counts)

@@ -166,7 +166,9 @@ class Model:
         return [(0, index, expert, count) for index, moe in layers for expert, count in enumerate(moe.counts.tolist())]
 
     def _sparse_layers(self) -> list[tuple[int, Moe]]:
-        return [(one.index, one.feed_forward) for one in self.decoder.layers if isinstance(one.feed_forward, Moe)]
+        return [
+            (layer.index, layer.feed_forward) for layer in self.decoder.layers if isinstance(layer.feed_forward, Moe)
+        ]
 
     @property
     def _allocated(self) -> RecordedPasses:

@@ -132,9 +132,9 @@ class RecordedPasses:
         """Moves the rows that will be read to the front of the final layers' inputs, and returns how many they are."""
         starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         read = [
-            start + at
+            start + index
             for start, chunk in zip(starts, chunks, strict=False)
-            for at in range(chunk.unread, len(chunk.tokens))
+            for index in range(chunk.unread, len(chunk.tokens))
         ]
         self._places, rows = {row: place for place, row in enumerate(read)}, np.array(read, np.intp)
         self.inputs.keep(rows)

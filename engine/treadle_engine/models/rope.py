@@ -109,8 +109,8 @@ def yarn_gain(factor: float, strength: float) -> float:
 
 def _contexts(config: Config) -> tuple[int, int]:
     """The context length that the model was trained at, and the one that the config states."""
-    context, key = config.size("max_position_embeddings", 2048, most=1 << 30), "original_max_position_embeddings"
-    return config.size(key, rope_section(config).size(key, context, most=1 << 30), most=1 << 30), context
+    context, key = config.size("max_position_embeddings", 2048, maximum=1 << 30), "original_max_position_embeddings"
+    return config.size(key, rope_section(config).size(key, context, maximum=1 << 30), maximum=1 << 30), context
 
 
 def _rope(frequencies: list[NDArray[np.float64]], scale: float = 1.0, short_context: int = 0) -> Rope:

@@ -67,8 +67,8 @@ class LocalRanks:
         self._connections: list[Connection] = []
         self._answers: dict[object, bytes] = {}
         if host_config is None:  # all ranks are on this machine
-            everyone, folder = range(world_config.world), new_folder()
-            host_config = HostConfig(everyone, list(everyone), folder, f"file://{folder}/store", {})
+            all_ranks, folder = range(world_config.world), new_folder()
+            host_config = HostConfig(all_ranks, list(all_ranks), folder, f"file://{folder}/store", {})
         self._folder = host_config.folder
         try:
             self._start_all(world_config, host_config)
@@ -108,8 +108,8 @@ class LocalRanks:
 
     def _start_all(self, world_config: WorldConfig, host_config: HostConfig) -> None:
         world, per_stage, first_device = world_config
-        here = len(host_config.local_ranks)
-        affinities = assign_cpus(here, min(here, per_stage), thread_count(), numa_nodes())
+        local_count = len(host_config.local_ranks)
+        affinities = assign_cpus(local_count, min(local_count, per_stage), thread_count(), numa_nodes())
         kind, _, first = first_device.partition(":")
         uses_shared_memory = kind == "cpu" and len(host_config.ranks) >= per_stage > 1
         shared = None

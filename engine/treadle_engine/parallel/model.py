@@ -97,14 +97,14 @@ class ShardedModel(Model):
             if isinstance(number, RequestError):
                 self._released.append(reference)  # another stage may have loaded its layers
                 raise number
-        held = RemoteAdapterId(self._numbers.setdefault(numbers, reference))
-        held.reference, held.released = reference, self._released
-        return held
+        adapter_id = RemoteAdapterId(self._numbers.setdefault(numbers, reference))
+        adapter_id.reference, adapter_id.released = reference, self._released
+        return adapter_id
 
     def forward(self, plan: StepPlan, embeddings: Embeddings = ()) -> None:
         """Returns before the ranks are done, so that each stage can be at another chunk of a prompt."""
         wanted = {chunk.adapter for chunk in plan.chunks}
-        adapters = {number: own for own, number in list(self._numbers.items()) if number in wanted}
+        adapters = {number: local_numbers for local_numbers, number in list(self._numbers.items()) if number in wanted}
         rows = [(places, values.float().numpy(force=True)) for places, values in embeddings]
         released = [self._released.popleft() for _ in range(len(self._released))]
         self.ranks.call("forward", plan, rows, adapters, released, max_pending=self._options.pipeline_parallel - 1)

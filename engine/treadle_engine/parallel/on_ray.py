@@ -79,10 +79,11 @@ class RayRanks:
         capacities = [min(node["Resources"].get(name, 0) for name in needs) for node in ray.nodes() if node["Alive"]]
         # A stage's ranks talk in every layer, so they stay together if they can. Stages go apart, for the memory.
         stages_that_fit = sum(capacity // per_stage for capacity in capacities)
-        together = stages_that_fit >= world // per_stage or sum(capacities) < world
-        size = per_stage if together else 1
+        keeps_stages_together = stages_that_fit >= world // per_stage or sum(capacities) < world
+        size = per_stage if keeps_stages_together else 1
         bundle = dict.fromkeys(needs, size)
-        self._group = ray.util.placement_group([bundle] * (world // size), "SPREAD" if together else "PACK")
+        strategy = "SPREAD" if keeps_stages_together else "PACK"
+        self._group = ray.util.placement_group([bundle] * (world // size), strategy)
         try:
             self._await_placement(f"{world // size} x {bundle}")
             self._start(world_config._replace(device=kind), size, bundle)
@@ -195,7 +196,8 @@ def _interfaces(address: str) -> dict[str, str]:
     """Variables that bind gloo and NCCL to this address's interface. By default gloo often picks loopback."""
     import psutil  # Ray brings it
 
-    names = [name for name, entries in psutil.net_if_addrs().items() if any(one.address == address for one in entries)]
+    interfaces = psutil.net_if_addrs().items()
+    names = [name for name, entries in interfaces if any(entry.address == address for entry in entries)]
     found = {}
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         if not (chosen := os.environ.get(variable) or next(iter(names), None)):

@@ -27,9 +27,9 @@ def assign_cpus(count: int, ranks_per_stage: int, threads: int, nodes: Sequence[
 
     A rank binds itself before it loads anything, and Linux gives it memory from the node that it runs on.
     """
-    each = max(1, threads // ranks_per_stage)
+    threads_per_rank = max(1, threads // ranks_per_stage)
     if len(nodes) < 2:
-        return [CpuAffinity(None, each)] * count
+        return [CpuAffinity(None, threads_per_rank)] * count
     bound = []
     for rank in range(count):
         first = rank * len(nodes) // count
@@ -37,6 +37,6 @@ def assign_cpus(count: int, ranks_per_stage: int, threads: int, nodes: Sequence[
     found = []
     for rank, cpus in enumerate(bound):
         start = rank - rank % ranks_per_stage
-        own = threads * len(cpus) // sum(map(len, nodes)) // bound[start : start + ranks_per_stage].count(cpus)
-        found.append(CpuAffinity(cpus, max(1, own)))
+        share = threads * len(cpus) // sum(map(len, nodes)) // bound[start : start + ranks_per_stage].count(cpus)
+        found.append(CpuAffinity(cpus, max(1, share)))
     return found

@@ -125,10 +125,10 @@ def _runs(code: str, architecture: str) -> bool:
     built, card = re.fullmatch(r"(sm|compute)_(\d+)([af]?)", code), re.fullmatch(r"sm_(\d+)", architecture)
     if not built or not card:
         return code == architecture
-    low, own = int(built[2]), int(card[1])
+    low, card_major = int(built[2]), int(card[1])
     if built[3] == "a":
-        return low == own
-    return low <= own and (low // 10 == own // 10 or (built[1], built[3]) == ("compute", ""))
+        return low == card_major
+    return low <= card_major and (low // 10 == card_major // 10 or (built[1], built[3]) == ("compute", ""))
 
 
 def _nvidia_driver(root: Path) -> str:

@@ -116,8 +116,8 @@ class Batcher:
         on_host = states.cpu().numpy() if any(task.per_token for task in self._batch) else rows[0]
         bounds = list(accumulate((len(tokens.ids) for tokens in inputs), initial=0))
         for index, task in enumerate(self._batch):
-            own = on_host[bounds[index] : bounds[index + 1]].copy() if task.per_token else rows[index]
-            task.results.append(own)
+            values = on_host[bounds[index] : bounds[index + 1]].copy() if task.per_token else rows[index]
+            task.results.append(values)
             if len(task.results) == len(task.inputs) and not task.done:
                 task.done = True
                 task.on_result(task.results)

@@ -58,15 +58,16 @@ class BertSpec:
 
 
 def bert_spec(config: Config) -> BertSpec:
-    for key, usual in (("position_embedding_type", "absolute"), ("is_decoder", False), ("quantization_config", None)):
-        if config.get(key, usual) != usual:
+    required = {"position_embedding_type": "absolute", "is_decoder": False, "quantization_config": None}
+    for key, supported in required.items():
+        if config.get(key, supported) != supported:
             raise ModelError(f"an encoder whose {key} is {config.get(key)!r:.60} is not supported")
     kind, vocabulary = config.get("model_type"), config.size("vocab_size", 30522)
     positions = config.size("max_position_embeddings", 512)
     if kind == "distilbert":
         sizes = config.size("dim", 768), config.size("n_heads", 12), config.size("hidden_dim", 3072)
         layer = EncoderSpec(DISTILBERT_NAMES, *sizes, config.activation("activation", "gelu"), 1e-12, post_norm=True)
-        return BertSpec(layer, config.size("n_layers", 6, most=4096), vocabulary, positions, 0, kind, "transformer")
+        return BertSpec(layer, config.size("n_layers", 6, maximum=4096), vocabulary, positions, 0, kind, "transformer")
     layer = EncoderSpec(
         BERT_NAMES,
         config.size("hidden_size", 768),
@@ -76,7 +77,7 @@ def bert_spec(config: Config) -> BertSpec:
         config.number("layer_norm_eps", 1e-12),
         post_norm=True,
     )
-    layers, types = config.size("num_hidden_layers", 12, most=4096), config.size("type_vocab_size", 2)
+    layers, types = config.size("num_hidden_layers", 12, maximum=4096), config.size("type_vocab_size", 2)
     if kind == "bert":
         return BertSpec(layer, layers, vocabulary, positions, types, "bert")
     if kind == "mpnet":
@@ -84,7 +85,7 @@ def bert_spec(config: Config) -> BertSpec:
             raise ModelError(f"MPNet needs a relative_attention_num_buckets of 32, not {buckets}")
         layer = replace(layer, names=MPNET_NAMES)
         return BertSpec(layer, layers, vocabulary, positions, 0, kind, padding=1, buckets=buckets)
-    padding = 0 if config.get("pad_token_id") == 0 else config.size("pad_token_id", 1, most=positions - 2)
+    padding = 0 if config.get("pad_token_id") == 0 else config.size("pad_token_id", 1, maximum=positions - 2)
     return BertSpec(layer, layers, vocabulary, positions, types, "roberta", padding=padding)
 
 
@@ -110,9 +111,9 @@ class Bert:
         if f"{root}{spec.stack}.layer.{spec.layers}.{spec.layer.names.down}.weight" in loader:
             raise ModelError(f"the weights have more layers than the {spec.layers} in config.json")
 
-        most_rows = max(step_tokens, max_context)
-        self._space, self._stream = Workspace(self._ops, most_rows), self._ops.buffer(most_rows, self.width)
-        self._host = [np.zeros(most_rows, np.int32) for _ in range(4)]
+        max_rows = max(step_tokens, max_context)
+        self._space, self._stream = Workspace(self._ops, max_rows), self._ops.buffer(max_rows, self.width)
+        self._host = [np.zeros(max_rows, np.int32) for _ in range(4)]
         *self._indices, self._starts = map(torch.from_numpy, self._host)
         self._passes = [
             None if spec.buckets else self._ops.record(partial(self._transform, layer), step_tokens)
@@ -122,8 +123,8 @@ class Bert:
     def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Tensor]:
         rows = self._fill(batch)
         stream = self._stream[:rows]
-        for which, (table, indices) in enumerate(zip(self._tables, self._indices, strict=False)):
-            self._ops.embed(stream, table, indices[:rows], accumulate=which > 0)
+        for index, (table, indices) in enumerate(zip(self._tables, self._indices, strict=False)):
+            self._ops.embed(stream, table, indices[:rows], accumulate=index > 0)
         self._ops.norm(stream, stream, self._norm)
         for layer, replay in zip(self._layers, self._passes, strict=True):
             if replay and rows <= self._step_tokens:

@@ -29,7 +29,7 @@ class DecoderTrunk:
         self.cache_bytes = 0  # the most that a batch has written
 
     def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Tensor]:
-        rows = sum(len(one.ids) for one in batch)
+        rows = sum(len(sequence.ids) for sequence in batch)
         states = torch.empty(rows, self.width, dtype=torch.float32, device=self._model.backend.device)
         for start in range(0, len(states), self._step_tokens):  # only a lone input takes several steps
             chunks, page = [], 0

@@ -47,7 +47,7 @@ class ModernBertSpec:
 
 
 def modernbert_spec(config: Config) -> ModernBertSpec:
-    width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12, most=4096)
+    width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12, maximum=4096)
     if width % heads:
         raise ModelError(f"an encoder of width {width} cannot have {heads} heads")
     context = config.size("max_position_embeddings", 8192)
@@ -65,8 +65,9 @@ def modernbert_spec(config: Config) -> ModernBertSpec:
     local_theta = config.number("local_rope_theta", theta if "local_rope_theta" in config.values else 10_000)
     full = AttentionKind(rope("full_attention", theta), 0)
     local = AttentionKind(rope("sliding_attention", local_theta), radius)
-    every, count = config.size("global_attn_every_n_layers", 3), config.size("num_hidden_layers", 22, most=4096)
-    slides = layers_of_type(config, [i % every > 0 for i in range(count)], "sliding_attention")
+    global_interval = config.size("global_attn_every_n_layers", 3)
+    count = config.size("num_hidden_layers", 22, maximum=4096)
+    slides = layers_of_type(config, [i % global_interval > 0 for i in range(count)], "sliding_attention")
     return ModernBertSpec(
         config.size("vocab_size", 50368),
         context,
@@ -111,13 +112,15 @@ class ModernBert:
             kind.rope: torch.tensor(kind.rope.frequencies[0], device=self._ops.device) for kind in spec.layers
         }
 
-        most_rows = max(options.step_tokens, max_context)
+        max_rows = max(options.step_tokens, max_context)
         pages = max(pages_for(max_context), pages_for(options.step_tokens) + options.max_sequences)
-        self._space, self._cache = Workspace(self._ops, most_rows), self._ops.kv_cache(pages, spec.heads, loader.dtype)
+        self._space, self._cache = Workspace(self._ops, max_rows), self._ops.kv_cache(pages, spec.heads, loader.dtype)
         self._pages = torch.arange(pages, dtype=torch.int32)
-        self._ids, self._positions, self._tables = (torch.zeros(most_rows, dtype=torch.int32) for _ in range(3))
-        self._reaches = {kind.radius: torch.zeros(most_rows, dtype=torch.int32) for kind in spec.layers}
-        self._passes = [self._ops.record(partial(self._transform, one), options.step_tokens) for one in self._layers]
+        self._ids, self._positions, self._tables = (torch.zeros(max_rows, dtype=torch.int32) for _ in range(3))
+        self._reaches = {kind.radius: torch.zeros(max_rows, dtype=torch.int32) for kind in spec.layers}
+        self._passes = [
+            self._ops.record(partial(self._transform, layer), options.step_tokens) for layer in self._layers
+        ]
 
     def states(self, batch: Sequence[PoolingInput]) -> Generator[None, None, Tensor]:
         ops, rows, width = self._ops, self._fill(batch), self.width

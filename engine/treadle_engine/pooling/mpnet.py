@@ -34,9 +34,9 @@ class BiasedLayer(EncoderLayer):
         self._project(workspace, qkv, residual, rotary)
         lengths = torch.unique_consecutive(starts, return_counts=True)[1].tolist()
         bias, middle = self._bias.to(qkv), self._bias.shape[1] // 2
-        for out, own in zip(mixed.split(lengths), qkv.split(lengths), strict=True):
-            length = len(own)
-            queries, keys, values = own.view(1, length, 3, self.heads.queries, -1).permute(2, 0, 3, 1, 4)
+        for out, sequence_qkv in zip(mixed.split(lengths), qkv.split(lengths), strict=True):
+            length = len(sequence_qkv)
+            queries, keys, values = sequence_qkv.view(1, length, 3, self.heads.queries, -1).permute(2, 0, 3, 1, 4)
             added = bias[None, :, middle - length + 1 : middle + length].unfold(2, length, 1).flip(2)
             out.copy_(scaled_dot_product_attention(queries, keys, values, added)[0].transpose(0, 1).flatten(1))
         self._combine(workspace, residual, mixed)

@@ -203,8 +203,8 @@ def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
 
 
 def _from_modules(checkpoint: Checkpoint, modules: list[tuple[str, str]]) -> Recipe:
-    def unsupported(what: str) -> ModelError:
-        return ModelError(f"{what} of {checkpoint.name} is not supported")
+    def unsupported(feature: str) -> ModelError:
+        return ModelError(f"{feature} of {checkpoint.name} is not supported")
 
     (first, folder), *rest = [module for module in modules if module[0] != "Dropout"] or modules
     if first == "LogitScore" and not rest:

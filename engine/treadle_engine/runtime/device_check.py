@@ -73,8 +73,8 @@ def _jobs(platform: Platform, job: CheckJob) -> list[tuple[Platform, CheckJob]]:
 
     jobs, options = [(platform, job)], job.options
     if job.kernels and options.draft_model is not None and not find_eagle_head(options):  # a head cannot run alone
-        whole = replace(options, tensor_parallel=1, pipeline_parallel=1, expert_parallel=False, placement="local")
-        jobs.append((platform, CheckJob(whole, Checkpoint.open(options.draft_model))))
+        unsplit = replace(options, tensor_parallel=1, pipeline_parallel=1, expert_parallel=False, placement="local")
+        jobs.append((platform, CheckJob(unsplit, Checkpoint.open(options.draft_model))))
     kind, _, first = platform.device.partition(":")
     ranks = options.tensor_parallel * options.pipeline_parallel
     if first and ranks > 1 and options.placement == "local":

@@ -92,8 +92,8 @@ def plan_pages(
             raise RequestError(f"kv_cache_size={options.kv_cache_size!r} is less than one page of {page_bytes:,} bytes")
         return pages, pages
     idle_limit = max(IDLE_BYTES // page_bytes, IDLE_TOKENS // PAGE_TOKENS)
-    usable = options.max_sequences * pages_for(max_context) + idle_limit
-    pages = min(budget // page_bytes, usable)
+    max_pages = options.max_sequences * pages_for(max_context) + idle_limit
+    pages = min(budget // page_bytes, max_pages)
     if pages < 1:
         raise ModelError("no memory is left for the KV cache; try quantization='int8', or set kv_cache_size")
     return pages, idle_limit if device == "cpu" else pages  # device memory is committed even if untouched
@@ -111,7 +111,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (isinstance(error, RuntimeError | ImportError | OSError) and any(each in str(error) for each in phrases))
+        or (isinstance(error, RuntimeError | ImportError | OSError) and any(phrase in str(error) for phrase in phrases))
     )
 
 
@@ -164,8 +164,8 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
             cache = "total_inactive_file"
         else:
             continue
-        own = Path(group.lstrip("/"))
-        for level in (own, *own.parents):  # in a container only the top level is visible
+        cgroup = Path(group.lstrip("/"))
+        for level in (cgroup, *cgroup.parents):  # in a container only the top level is visible
             folder = root / "sys/fs/cgroup" / mount / level
             limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
             if limit.isdigit() and usage.isdigit():

@@ -36,8 +36,8 @@ class ModelFiles:
         names = self.configs if checkpoint.on_hub else self.configs | configs  # a snapshot gains files as it is used
         changed = [name for name in sorted(names) if configs.get(name) != self.configs.get(name)]
         if changed or self.weights != checkpoint.fingerprints():
-            what = ", ".join(changed) or "the weights"
-            raise ModelError(f"{what} of {checkpoint.name} changed since it was loaded; load it anew")
+            changed_files = ", ".join(changed) or "the weights"
+            raise ModelError(f"{changed_files} of {checkpoint.name} changed since it was loaded; load it anew")
 
     def _hash_configs(self) -> dict[str, str]:
         folder = self._checkpoint.folder

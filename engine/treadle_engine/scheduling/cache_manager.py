@@ -66,23 +66,23 @@ class CacheManager:
 
     def place(self, sequence: TokenSequence, hit: PrefixHit) -> bool:
         """Allocate a waiting sequence's pages, sharing the hit's full ones. Returns False if they do not fit."""
-        windows, total, (whole, part) = self.windows, len(sequence.tokens), divmod(hit.length, PAGE_TOKENS)
-        fresh = pages_for(total) - whole
-        window_fresh = windows.pages_wanted(hit.length, total) - whole if windows else 0
+        windows, total, (full_pages, part) = self.windows, len(sequence.tokens), divmod(hit.length, PAGE_TOKENS)
+        fresh = pages_for(total) - full_pages
+        window_fresh = windows.pages_wanted(hit.length, total) - full_pages if windows else 0
         if self.states and not self.states.fits(hit.snapshot):
             return False
         if not _fits(self.pool, hit.pages, fresh) or (
             windows and not _fits(windows.pool, hit.window_pages, window_fresh)
         ):
             return bool(part) and self.place(sequence, self.find(sequence, hit.length - part))  # a copy needs a page
-        held, sequence.copy_source = _take(self.pool, hit.pages, part, fresh)
-        sequence.pages = array("i", held)
+        pages, sequence.copy_source = _take(self.pool, hit.pages, part, fresh)
+        sequence.pages = array("i", pages)
         sequence.computed = sequence.published = hit.length
         sequence.parent_hash, sequence.allocated_tokens, sequence.pages_only = hit.parent, 0, False
         if windows:
-            held, sequence.window_copy_source = _take(windows.pool, hit.window_pages, part, window_fresh)
+            pages, sequence.window_copy_source = _take(windows.pool, hit.window_pages, part, window_fresh)
             sequence.window_first = windows.first_seen(hit.length)
-            sequence.window_pages = array("i", held[:1] * sequence.window_first + held)
+            sequence.window_pages = array("i", pages[:1] * sequence.window_first + pages)
         if self.states:
             self.states.place(sequence, hit.snapshot, hit.known)
         if sequence.cached is None:

@@ -186,7 +186,7 @@ class SlotPool(Pool):
 
 def _common_length(first: Content, second: Content) -> int:
     if first != second:
-        for length, (one, other) in enumerate(zip(first, second, strict=False)):
-            if one != other:
+        for length, (token, other) in enumerate(zip(first, second, strict=False)):
+            if token != other:
                 return length
     return min(len(first), len(second))

@@ -35,7 +35,7 @@ class RecurrentStateCache:
         for wanted in (known_to_cache, len(sequence.tokens) - PROMPT_TAIL):
             stop = sequence.inputs.chunk_bounds(wanted)[0]
             if stop >= sequence.computed + PAGE_TOKENS and all(
-                abs(stop - at) >= PAGE_TOKENS for at in sequence.snapshot_at
+                abs(stop - position) >= PAGE_TOKENS for position in sequence.snapshot_at
             ):
                 insort(sequence.snapshot_at, stop)
 

@@ -108,28 +108,30 @@ class Scheduler(Generic[S]):
         # Keep those with the fewest computed tokens, so that a request's sequences take turns.
         kept = {
             sequence
-            for own in requests.values()
-            for sequence in nsmallest(self._limits[own[0].priority], own, key=attrgetter("paused", "computed"))
+            for sequences in requests.values()
+            for sequence in nsmallest(
+                self._limits[sequences[0].priority], sequences, key=attrgetter("paused", "computed")
+            )
         }
-        return [sequence for own in requests.values() for sequence in own if sequence not in kept]
+        return [sequence for sequences in requests.values() for sequence in sequences if sequence not in kept]
 
     def _preemption_victim(self, priority: int) -> S | None:
         """Return the running sequence to preempt for one of this priority, if any."""
         if self.running and self.running[-1].priority > priority:
             return self.running[-1]
-        return next((each for each in reversed(self._over_limit()) if each.priority == priority), None)
+        return next((running for running in reversed(self._over_limit()) if running.priority == priority), None)
 
     def _admission_candidates(self) -> list[S]:
         """Return the first waiting sequences, skipping those that would exceed their request's limit."""
         if not self._limits:
             return self.waiting[: self.max_sequences]
-        held = Counter(each.arrival for each in self.running)
+        running_counts = Counter(sequence.arrival for sequence in self.running)
         found: list[S] = []
         start = 0
         while start < len(self.waiting) and len(found) < self.max_sequences:
             first = self.waiting[start]
             end = bisect_right(self.waiting, _QUEUE_ORDER(first), start, key=_QUEUE_ORDER)
-            allowed = max(0, self._limits.get(first.priority, self.max_sequences) - held[first.arrival])
+            allowed = max(0, self._limits.get(first.priority, self.max_sequences) - running_counts[first.arrival])
             found += self.waiting[start : min(end, start + allowed)]
             start = end
         return found
@@ -137,9 +139,9 @@ class Scheduler(Generic[S]):
     def _grow(self) -> None:
         """Allocate pages for running sequences' new tokens, preempting the least urgent if the cache is full."""
         growing = [
-            each
-            for each in self.running
-            if len(each.tokens) + len(each.draft_tokens) > each.allocated_tokens and not each.paused
+            running
+            for running in self.running
+            if len(running.tokens) + len(running.draft_tokens) > running.allocated_tokens and not running.paused
         ]
         for sequence in growing:
             if sequence.pages and not sequence.long and len(sequence.tokens) > self.cache.short_context:
@@ -163,7 +165,9 @@ class Scheduler(Generic[S]):
                 continue
             if sequence.priority != priority:
                 priority, over_limit = sequence.priority, set(self._over_limit())
-                served_first = (each for each in self.running if each.priority <= priority and each not in over_limit)
+                served_first = (
+                    other for other in self.running if other.priority <= priority and other not in over_limit
+                )
                 budget = self.step_tokens - sum(map(self._tokens_wanted, served_first))
             if budget <= 0:
                 break
@@ -177,7 +181,7 @@ class Scheduler(Generic[S]):
                 self._preempt(victim)
                 full, hit = False, self.cache.find(sequence, limit)
             if not placed:
-                if sequence.width > 1 and any(each.arrival == sequence.arrival for each in self.running):
+                if sequence.width > 1 and any(running.arrival == sequence.arrival for running in self.running):
                     continue
                 return  # later, smaller ones must not starve it
             self.waiting.remove(sequence)

@@ -32,21 +32,22 @@ class TurnScheduler(Scheduler[S]):
 
     def _chunk_ends(self) -> dict[S, int]:
         usage = self._usage = {
-            each.arrival: self._usage.get(each.arrival) or _Usage(last_step=self._step) for each in self.running
+            sequence.arrival: self._usage.get(sequence.arrival) or _Usage(last_step=self._step)
+            for sequence in self.running
         }
-        ends = {each: end for each in self.running if (end := self._max_end(each)) > each.computed}
+        ends = {sequence: end for sequence in self.running if (end := self._max_end(sequence)) > sequence.computed}
         if not ends:
             return {}
-        urgent = min(each.priority for each in ends)
-        ready = [each for each in ends if each.priority == urgent]
-        longest_waiting = min(ready, key=lambda each: usage[each.arrival].last_step)
-        chosen = min(ready, key=lambda each: usage[each.arrival].steps)
+        urgent = min(sequence.priority for sequence in ends)
+        ready = [sequence for sequence in ends if sequence.priority == urgent]
+        longest_waiting = min(ready, key=lambda sequence: usage[sequence.arrival].last_step)
+        chosen = min(ready, key=lambda sequence: usage[sequence.arrival].steps)
         if self._steps_ahead == MAX_STEPS_AHEAD:
             chosen = longest_waiting
         self._steps_ahead = 0 if chosen is longest_waiting else self._steps_ahead + 1
         self._step += 1
         usage[chosen.arrival].last_step = self._step
-        for each in self.running:
-            if each is chosen or each.paused:  # a paused one's grammar takes a core from this step
-                usage[each.arrival].steps += each.width
+        for sequence in self.running:
+            if sequence is chosen or sequence.paused:  # a paused one's grammar takes a core from this step
+                usage[sequence.arrival].steps += sequence.width
         return {chosen: ends[chosen]}

@@ -77,5 +77,5 @@ def _run(job: CheckJob, send: Callable[..., None]) -> None:
 def _torch_error(platform: Platform) -> float:
     """The reference backend runs on the device too, so torch's ops there are first held to the CPU's."""
     x, weight = torch.randn(64, 256), torch.randn(256, 128) / 16
-    got = (x.to(platform.device) @ weight.to(platform.device)).softmax(-1).cpu()
-    return relative_error(got, (x @ weight).softmax(-1), PRODUCTS[torch.bfloat16])
+    actual = (x.to(platform.device) @ weight.to(platform.device)).softmax(-1).cpu()
+    return relative_error(actual, (x @ weight).softmax(-1), PRODUCTS[torch.bfloat16])

@@ -28,15 +28,15 @@ def check_collectives(group: ParallelGroup, width: int, expert_parallel: bool) -
         replay(rows)
         results = {}
         if ranks > 1:
-            expected = torch.stack([_numbers(one, run, width)[:rows] for one in stage]).sum(0)
+            expected = torch.stack([_numbers(member, run, width)[:rows] for member in stage]).sum(0)
             results["all_reduce"] = total[:rows], expected
         if rank >= ranks:
             results["send"] = received[:rows], _numbers(rank - ranks, run, width)[:rows]
         if expert_parallel:
-            expected = torch.stack([_numbers(one, run, width)[rank % ranks] for one in stage])
+            expected = torch.stack([_numbers(member, run, width)[rank % ranks] for member in stage])
             results["all_to_all"] = group.all_to_all(x[:ranks], [1] * ranks, [1] * ranks), expected
-        for name, (got, expected) in results.items():
-            if not torch.equal(got.float().cpu(), expected):
+        for name, (actual, expected) in results.items():
+            if not torch.equal(actual.float().cpu(), expected):
                 raise ModelError(f"rank {rank} got a wrong result from {name}")
 
 

@@ -60,8 +60,8 @@ class ComparingBackend:
         self._cache_operands: dict[int, list[torch.dtype]] = {}
         self._done: set[object] = set()
 
-    def resolve_dtype(self, asked: str, stored: str) -> str:
-        return self._tested.resolve_dtype(asked, stored)
+    def resolve_dtype(self, requested: str, stored: str) -> str:
+        return self._tested.resolve_dtype(requested, stored)
 
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
         return self._tested.buffer(rows, width, precise).normal_()
@@ -98,16 +98,17 @@ class ComparingBackend:
         """A token is right if the reference gives it for a `uniform` that differs by no more than rounding."""
         self._send("begin", case := f"sample(vocabulary={vocabulary})")
         logits = 4 * torch.randn(len(draws), vocabulary, device=self.device)
-        got = self._tested.sample(logits.clone(), draws)
+        actual = self._tested.sample(logits.clone(), draws)
         lows, highs = (
             self._reference.sample(logits.clone(), [draw._replace(uniform=draw.uniform + shift) for draw in draws])
             for shift in (-1e-3, 1e-3)
         )
         errors = [
-            abs(one.certainty - low.certainty) / 1e-3 if one.token == low.token else 0.0
-            for one, low in zip(got, lows, strict=True)
+            abs(drawn.certainty - low.certainty) / 1e-3 if drawn.token == low.token else 0.0
+            for drawn, low in zip(actual, lows, strict=True)
         ]
-        right = all(low.token <= one.token <= high.token for one, low, high in zip(got, lows, highs, strict=True))
+        bounded = zip(actual, lows, highs, strict=True)
+        right = all(low.token <= drawn.token <= high.token for drawn, low, high in bounded)
         self._send("error", case, max(errors) if right and sum(errors) < tolerances.WORST else tolerances.WORST)
 
     def _cache(self, op: str, pages: int, shape: Heads | Latent, dtype: str) -> Tensor:
@@ -176,8 +177,8 @@ class ComparingBackend:
 
     def _tolerance(self, op: str, arguments: dict[str, Any]) -> float:
         dtypes = [value.dtype for name, value in arguments.items() if isinstance(value, Tensor) and name not in KEPT]
-        parts = [one for value in arguments.values() for one in (value, *(value if isinstance(value, tuple) else ()))]
-        operands = [tolerances.operand_dtype(one.form, one.tested) for one in parts if isinstance(one, MatrixPair)]
+        parts = [part for value in arguments.values() for part in (value, *(value if isinstance(value, tuple) else ()))]
+        operands = [tolerances.operand_dtype(part.form, part.tested) for part in parts if isinstance(part, MatrixPair)]
         if op == "rope" or "cache" not in arguments:  # what rope writes to the cache is checked by attention
             return tolerances.tolerance(op, dtypes, operands)
         address = arguments["cache"].data_ptr()
@@ -212,7 +213,8 @@ class ComparingBackend:
                 shape = [form.experts] * (form.experts > 1) + [form.rows, form.inputs]
                 return " ".join([f"{name}={number}{shape}", *(flag for flag, is_set in flags.items() if is_set)])
             case tuple() if hasattr(value, "_asdict"):
-                return f"{name}=({', '.join(filter(None, (self._describe(*one) for one in value._asdict().items())))})"
+                members = (self._describe(*field) for field in value._asdict().items())
+                return f"{name}=({', '.join(filter(None, members))})"
             case tuple() | list():
                 return f"{name}={len(value)}"
         return f"{name}={value}" if value not in (0, "none") else ""

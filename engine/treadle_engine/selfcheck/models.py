@@ -61,7 +61,10 @@ class FirstRank(Model):
             form = MatrixFormat(self.dtype, outputs, inputs)
             return self.backend.matrix(form, lambda: random_weight(form, self.backend.device))
 
-        matrices = {one: (matrix(rank, one.inputs), matrix(one.rows, rank)) for one in self.decoder.parts.projections}
+        matrices = {
+            projection: (matrix(rank, projection.inputs), matrix(projection.rows, rank))
+            for projection in self.decoder.parts.projections
+        }
         masks = self.backend.buffer(2, rank, precise=True)
         self._allocated.inputs.adapters[:rows] = np.arange(rows) % 2
         self._allocated.transform(rows, (), AdapterStack({0: 0, 1: 1}, masks, matrices))

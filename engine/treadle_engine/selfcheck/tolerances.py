@@ -34,16 +34,16 @@ def operand_dtype(form: MatrixFormat, packed: Matrix) -> torch.dtype:
     return getattr(packed, "operand", torch.int8 if form.quantized or form.coding else FLOAT_TYPES[form.number])
 
 
-def relative_error(got: Tensor, expected: Tensor, allowed: float, spared_rows: int = 0) -> float:
+def relative_error(actual: Tensor, expected: Tensor, allowed: float, spared_rows: int = 0) -> float:
     """The error of `got` [rows, width] as a share of what is allowed, so that above 1 it is wrong.
 
     It is the worst of three: of a row, of one value, and of the overall scale. Rounding averages out of the last, so
     that finds a bias far below `allowed`. The `spared_rows` worst rows are left out.
     """
-    got, expected = got.float(), expected.float()
-    if not got.isfinite().all():
+    actual, expected = actual.float(), expected.float()
+    if not actual.isfinite().all():
         return WORST
-    difference = got - expected
+    difference = actual - expected
     if spared_rows:
         kept = difference.norm(dim=1).argsort()[:-spared_rows]
         difference, expected = difference[kept], expected[kept]

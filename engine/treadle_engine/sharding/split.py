@@ -32,10 +32,10 @@ class ShardSpec:
     def last_stage(self) -> bool:
         return self.stage == self.stages - 1
 
-    def share(self, count: int, what: str, rotation: int = 0) -> range:
+    def share(self, count: int, subject: str, rotation: int = 0) -> range:
         """This rank's range of `count` items. `rotation` varies which ranks get the larger of uneven shares."""
         if count < self.ranks:
-            raise ModelError(f"tensor_parallel={self.ranks} is more than this model's {count} {what}")
+            raise ModelError(f"tensor_parallel={self.ranks} is more than this model's {count} {subject}")
         position = (self.rank + rotation) % self.ranks
         return range(position * count // self.ranks, (position + 1) * count // self.ranks)
 
@@ -47,21 +47,21 @@ class ShardSpec:
             if count % (unit * self.ranks) == 0 or count >= unit * self.ranks * MIN_UNITS_PER_RANK
         )
         unit = next(even, UNITS[-1] if count >= UNITS[-1] * self.ranks else 1)
-        own = scale_range(self.share(-(-count // unit), "columns in one layer"), unit)
-        return range(own.start, min(own.stop, count))
+        local = scale_range(self.share(-(-count // unit), "columns in one layer"), unit)
+        return range(local.start, min(local.stop, count))
 
     def heads(self, heads: Heads, rotation: int) -> tuple[range, range]:
         """This rank's query heads and KV heads. With fewer KV heads than ranks, each is replicated."""
-        each = heads.queries // heads.keys
+        queries_per_key = heads.queries // heads.keys
         if heads.keys >= self.ranks:
             keys = self.share(heads.keys, "key heads", rotation)
-            return scale_range(keys, each), keys
+            return scale_range(keys, queries_per_key), keys
         self.share(heads.queries, "attention heads")
         position = (self.rank + rotation) % self.ranks
         key = position * heads.keys // self.ranks
         holders = [other for other in range(self.ranks) if other * heads.keys // self.ranks == key]
-        own = ShardSpec(holders.index(position), len(holders)).share(each, "query heads to a key head")
-        return range(key * each + own.start, key * each + own.stop), range(key, key + 1)
+        local = ShardSpec(holders.index(position), len(holders)).share(queries_per_key, "query heads to a key head")
+        return range(key * queries_per_key + local.start, key * queries_per_key + local.stop), range(key, key + 1)
 
     def experts(self, count: int, width: int) -> tuple[range, range]:
         """This rank's experts, and its intermediate columns of each."""

@@ -18,7 +18,7 @@ class TextDecoder:
         self.ops = loader.backend
         self.width = width = config.size("d_model")
         self.vocabulary = config.size("vocab_size")
-        self.positions = config.size("max_target_positions", 448, most=1 << 14)
+        self.positions = config.size("max_target_positions", 448, maximum=1 << 14)
         biased = ("q_proj", "v_proj", "out_proj", "fc1", "fc2")
         spec = replace(bart_layer(config, "decoder"), biased=biased, post_norm=False)
         self.heads = spec.heads
@@ -26,7 +26,7 @@ class TextDecoder:
         self._tokens = loader.table(tokens, self.vocabulary, width).to(self.ops.device)
         self._pos_table = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(self.ops.device)
         self._output = loader.head(loader.first_of("proj_out.weight", tokens), self.vocabulary, width)
-        count = config.size("decoder_layers", most=4096)
+        count = config.size("decoder_layers", maximum=4096)
         self.layers = [StackLayer(loader, f"{prefix}.layers.{i}", spec) for i in range(count)]
         self._norm = loader.norm(f"{prefix}.layer_norm", width, spec.eps, centred=True)
 

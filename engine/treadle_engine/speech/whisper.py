@@ -74,15 +74,17 @@ class Whisper:
         self._host, self._page_list = np.zeros((6, rows), np.int32), np.zeros(slots * self._text_pages, np.int32)
         tokens, positions, text_tables, ranks, audio_tables, picked = torch.from_numpy(self._host)
         self._in_order = torch.arange(slots * self._audio_pages, dtype=torch.int32)
-        own = self._caches, Batch(positions, text_tables, torch.from_numpy(self._page_list))
+        self_attention = self._caches, Batch(positions, text_tables, torch.from_numpy(self._page_list))
         # To cross-attention a slot's rows are one sequence that sees the whole window, so they read its pages once.
-        whole = torch.full((rows,), frames - 1, dtype=torch.int32)
-        cross = self._cross, Batch(ranks, audio_tables, self._in_order, whole)
+        last_frames = torch.full((rows,), frames - 1, dtype=torch.int32)
+        cross = self._cross, Batch(ranks, audio_tables, self._in_order, last_frames)
 
         space, self._encoder_space = Workspace(ops, rows), self.encoder.workspace()
         queries = ops.buffer(len(decoder.layers) * rows, heads.qkv_width).view(len(decoder.layers), rows, -1)
         self._logits = logits = ops.buffer(slots * MAX_BEAMS, decoder.vocabulary, precise=True)
-        self._transform = ops.record(lambda n: decoder.transform(space, tokens[:n], own, cross, queries), rows)
+        self._transform = ops.record(
+            lambda n: decoder.transform(space, tokens[:n], self_attention, cross, queries), rows
+        )
         self._head = ops.record(lambda n: decoder.head(space, logits[:n], picked[:n]), slots * MAX_BEAMS)
 
         # For timestamps, the alignment heads' keys [slots, heads, frames, head size], and their queries
@@ -163,7 +165,7 @@ class Whisper:
 def _alignment_heads(checkpoint: Checkpoint, layers: int, heads: int) -> list[tuple[int, int]]:
     """Return the (layer, head) pairs that the checkpoint names or, if it has none of them, some in later layers."""
     named = checkpoint.json("generation_config.json").get("alignment_heads")
-    every = [(layer, head) for layer in range(layers) for head in range(heads)]
-    chosen = [pair for pair in every if isinstance(named, list) and list(pair) in named]
-    chosen = chosen or every[layers // 2 * heads :]
+    all_heads = [(layer, head) for layer in range(layers) for head in range(heads)]
+    chosen = [pair for pair in all_heads if isinstance(named, list) and list(pair) in named]
+    chosen = chosen or all_heads[layers // 2 * heads :]
     return chosen[:: -(-len(chosen) // MAX_ALIGNMENT_HEADS)]

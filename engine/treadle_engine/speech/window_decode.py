@@ -99,7 +99,7 @@ class WindowDecode:
             self.pending = [(0, self._vocabulary.task(self._detect_language(logits[0]), self.task.translate))]
             self.first_position = self.computed + len(self.pending[0][1]) - 1
             return
-        kept = self._select([longer for at, row in enumerate(logits) for longer in self._extend(at, row)])
+        kept = self._select([longer for index, row in enumerate(logits) for longer in self._extend(index, row)])
         self._finished += [beam for beam in kept if beam.tokens[-1] == self._vocabulary.end]
         self._beams = [beam for beam in kept if beam.tokens[-1] != self._vocabulary.end]
         self.pending = [(beam.parents[-1], beam.tokens[-1:]) for beam in self._beams]
@@ -128,8 +128,8 @@ class WindowDecode:
             self._language = max(detected, key=scores.__getitem__)
         return self._language
 
-    def _extend(self, at: int, logits: NDArray[np.float32]) -> list[WindowHypothesis]:
-        beam, vocabulary = self._beams[at], self._vocabulary
+    def _extend(self, index: int, logits: NDArray[np.float32]) -> list[WindowHypothesis]:
+        beam, vocabulary = self._beams[index], self._vocabulary
         logits = logits[: vocabulary.end + bool(beam.tokens)]  # the first token is text
         logits[vocabulary.suppressed] = -np.inf
         logits -= logits.max()
@@ -143,7 +143,7 @@ class WindowDecode:
                 tokens = tokens[np.argpartition(logits[tokens], -self.task.beams)[-self.task.beams :]]
         return [
             WindowHypothesis(
-                beam.score + logprob, (*beam.tokens, token), (*beam.logprobs, logprob), (*beam.parents, at)
+                beam.score + logprob, (*beam.tokens, token), (*beam.logprobs, logprob), (*beam.parents, index)
             )
             for token, logprob in zip(tokens.tolist(), (logits[tokens] - total).tolist(), strict=True)
         ]

@@ -24,7 +24,9 @@ def refuse_float16(checkpoint: Checkpoint) -> ModelError:
     return ModelError(f"the activations of {checkpoint.name} overflow float16; use dtype='bfloat16' or 'float32'")
 
 
-def choose_dtype(checkpoint: Checkpoint, backend: Backend, asked: str, stored: str, keep_float32: bool = False) -> str:
+def choose_dtype(
+    checkpoint: Checkpoint, backend: Backend, requested: str, stored: str, keep_float32: bool = False
+) -> str:
     """The model's dtype. A backend whose activations are float32 can keep any family's weights in float16.
 
     A card narrows a float32 checkpoint to bfloat16, unless `keep_float32`. Pooling models ask for that, since their
@@ -32,17 +34,17 @@ def choose_dtype(checkpoint: Checkpoint, backend: Backend, asked: str, stored: s
 
     A card without bfloat16 runs such a checkpoint in float16, or in float32 if its family overflows.
     """
-    if keep_float32 and (asked, stored) == ("auto", "float32"):
-        asked = stored
-    dtype = backend.resolve_dtype(asked, stored)
+    if keep_float32 and (requested, stored) == ("auto", "float32"):
+        requested = stored
+    dtype = backend.resolve_dtype(requested, stored)
     if dtype != "float16" or backend.buffer(1, 1).dtype != torch.float16:
         return dtype
     if overflows_float16(checkpoint):
-        if asked != "auto":
+        if requested != "auto":
             raise refuse_float16(checkpoint)
         wider = backend.resolve_dtype("auto", "bfloat16")
         return wider if wider != "float16" else backend.resolve_dtype("float32", stored)
-    if (asked, stored) == ("auto", "bfloat16"):
+    if (requested, stored) == ("auto", "bfloat16"):
         log.warning(
             "this card has no bfloat16, so %s runs in float16; if that overflows, use dtype='float32'", checkpoint.name
         )

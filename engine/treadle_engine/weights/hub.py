@@ -108,9 +108,9 @@ def list_files(name: str, revision: str | None) -> dict[str, ListedFile]:
     blobs = repository_folder(name) / "blobs"
     with _listing(name, revision) as client:
         return {
-            one.path: ListedFile(one.size, (blobs / (one.lfs.sha256 if one.lfs else one.blob_id)).exists())
-            for one in client.HfApi().list_repo_tree(name, recursive=True, revision=revision)
-            if isinstance(one, client.RepoFile)
+            entry.path: ListedFile(entry.size, (blobs / (entry.lfs.sha256 if entry.lfs else entry.blob_id)).exists())
+            for entry in client.HfApi().list_repo_tree(name, recursive=True, revision=revision)
+            if isinstance(entry, client.RepoFile)
         }
 
 
@@ -160,8 +160,8 @@ def cached_snapshots(name: str, revision: str | None) -> list[Path]:
     root, commit = repository_folder(name), revision or "main"
     with suppress(OSError):
         commit = (root / "refs" / commit).read_text()
-    folders = sorted(root.glob("snapshots/*/"), key=lambda one: (one.name != commit, -one.stat().st_mtime))
-    return [one for one in folders if revision is None or one.name == commit]
+    folders = sorted(root.glob("snapshots/*/"), key=lambda folder: (folder.name != commit, -folder.stat().st_mtime))
+    return [folder for folder in folders if revision is None or folder.name == commit]
 
 
 def has_safetensors(name: str, revision: str | None) -> bool:

@@ -128,7 +128,7 @@ class WeightLoader:
     def can_fuse(self, parts: Sequence[Rows]) -> bool:
         """Whether the parts are quantized alike, so that they can be one matrix."""
         stored = [self._stored(part) for part in parts]
-        return len({(one.coding and replace(one.coding, offsets=False), one.order) for one in stored}) == 1
+        return len({(matrix.coding and replace(matrix.coding, offsets=False), matrix.order) for matrix in stored}) == 1
 
     def linear(
         self,
@@ -181,9 +181,11 @@ class WeightLoader:
         for number, tokens in ((better or rest, range(common)), (rest, range(common, vocabulary))):
             if ids := tokens[rank * len(tokens) // ranks : (rank + 1) * len(tokens) // ranks]:
                 rows, form = Rows(name, (vocabulary, inputs), ids), MatrixFormat(number, len(ids), inputs)
-                own = slice(ids.start, ids.stop)
+                experts = slice(ids.start, ids.stop)
                 # No balancing: a head's large columns meet large inputs, so moving scale between them gains nothing.
-                matrices.append((own, self.matrix([rows], form, None if bias is None else bias[own], balance=False)))
+                matrices.append(
+                    (experts, self.matrix([rows], form, None if bias is None else bias[experts], balance=False))
+                )
         return matrices
 
     def matrix(
@@ -192,18 +194,20 @@ class WeightLoader:
         """Packs the parts' rows, end to end. Quantized weights keep their codes, and floats become `form.number`."""
         stored = [self._stored(part) for part in parts]
         key = repr([part.key for part in parts])
-        codings = {one.coding and replace(one.coding, offsets=False, ordered=False) for one in stored}
-        each = len(parts) // form.experts or len(parts)
-        if len(codings) > 1 or any(one.order != stored[i - i % each].order for i, one in enumerate(stored)):
+        codings = {matrix.coding and replace(matrix.coding, offsets=False, ordered=False) for matrix in stored}
+        parts_per_expert = len(parts) // form.experts or len(parts)
+        if len(codings) > 1 or any(
+            matrix.order != stored[i - i % parts_per_expert].order for i, matrix in enumerate(stored)
+        ):
             raise ModelError(f"{parts[0].name} of {self._model} is not quantized as the weights beside it are")
 
         def read() -> Tensor | Coded:
-            picked = [part.pick(one.read(), one.coding) for part, one in zip(parts, stored, strict=True)]
+            picked = [part.pick(matrix.read(), matrix.coding) for part, matrix in zip(parts, stored, strict=True)]
             return join(picked, form.experts)
 
         if coding := codings.pop():
-            offsets = any(one.coding and one.coding.offsets for one in stored)
-            coding = replace(coding, offsets=offsets, ordered=any(one.order for one in stored))
+            offsets = any(matrix.coding and matrix.coding.offsets for matrix in stored)
+            coding = replace(coding, offsets=offsets, ordered=any(matrix.order for matrix in stored))
             if not (coding := parts[0].coding_of_columns(coding)):
                 raise ModelError(
                     f"tensor_parallel cannot cut {parts[0].name} of {self._model} as it is quantized; "

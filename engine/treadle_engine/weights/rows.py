@@ -108,10 +108,12 @@ def join(weights: Sequence[Tensor | Coded], experts: int) -> Tensor | Coded:
         floats = [weight for weight in weights if isinstance(weight, Tensor)]
         return torch.cat(floats) if len(floats) > 1 else floats[0]
     offsets = order = None
-    if any(one.offsets is not None for one in coded):
-        offsets = torch.cat([torch.zeros_like(one.scales) if one.offsets is None else one.offsets for one in coded])
-    if any(one.order is not None for one in coded):
+    if any(piece.offsets is not None for piece in coded):
+        given = [torch.zeros_like(piece.scales) if piece.offsets is None else piece.offsets for piece in coded]
+        offsets = torch.cat(given)
+    if any(piece.order is not None for piece in coded):
         plain = torch.arange(coded[0].codes.shape[1], dtype=torch.int32)[None]
         firsts = (coded[expert * len(coded) // experts] for expert in range(experts))
-        order = torch.cat([plain if one.order is None else one.order for one in firsts])
-    return Coded(torch.cat([one.codes for one in coded]), torch.cat([one.scales for one in coded]), offsets, order)
+        order = torch.cat([plain if piece.order is None else piece.order for piece in firsts])
+    codes, scales = torch.cat([piece.codes for piece in coded]), torch.cat([piece.scales for piece in coded])
+    return Coded(codes, scales, offsets, order)

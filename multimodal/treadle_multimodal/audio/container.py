@@ -85,7 +85,9 @@ def decode(content: Content, header: Header, policy: MediaPolicy) -> Iterator[Sa
                 gap = gap if gap > DURATION_TOLERANCE / 2 * header.rate else 0
                 end = yielded + buffered + gap + len(samples)
                 policy.check_seconds(end / header.rate - 2 * DURATION_TOLERANCE, name)
-                silence = (np.zeros((min(size, gap - at), header.channels), np.float32) for at in range(0, gap, size))
+                silence = (
+                    np.zeros((min(size, gap - start), header.channels), np.float32) for start in range(0, gap, size)
+                )
                 for piece in chain(silence, [samples]):
                     pending.append(piece)
                     if (buffered := buffered + len(piece)) >= size:
@@ -152,8 +154,8 @@ def _declared_duration(container: Any, stream: Any, content: Content) -> float:
         return 0
     if stream.duration:
         return float(stream.duration * stream.time_base)
-    alone = container.duration and len(container.streams) == 1
-    return float(container.duration - max(0, container.start_time or 0)) / 1e6 if alone else 0
+    has_one_stream = container.duration and len(container.streams) == 1
+    return float(container.duration - max(0, container.start_time or 0)) / 1e6 if has_one_stream else 0
 
 
 def _measured_duration(container: Any, stream: Any, name: str, policy: MediaPolicy) -> float:

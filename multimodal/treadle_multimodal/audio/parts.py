@@ -74,16 +74,16 @@ class _PartFinder:
 
     def _chunked_part(self, start: int, layout: _ChunkLayout) -> tuple[Pieces, int]:
         unchanged: tuple[Pieces, int] = [range(start, self._size)], self._size
-        at = start + layout.first
-        while (length := self._chunk_length(at, layout)) and self._read(at, 4) != layout.sound:
-            at += length + -length % layout.alignment
-        if self._read(at, 4) != layout.sound:
+        position = start + layout.first
+        while (length := self._chunk_length(position, layout)) and self._read(position, 4) != layout.sound:
+            position += length + -length % layout.alignment
+        if self._read(position, 4) != layout.sound:
             return unchanged
-        offset, form = at + layout.name_bytes, layout.size
+        offset, form = position + layout.name_bytes, layout.size
         if self._read(start, 4) == b"RF64":
             offset, form = start + _RF64_SIZE, "<Q"
         stated = self._number(offset, form)
-        end = at + stated + (0 if layout.size_includes_header else layout.head)
+        end = position + stated + (0 if layout.size_includes_header else layout.head)
         if end > self._size:
             if start and not any(stated in sizes for sizes in UNKNOWN_SIZES):
                 raise MediaError(f"{self._name} is truncated: it has {self._size:,} of its {end:,} bytes")
@@ -102,40 +102,41 @@ class _PartFinder:
 
     def _next_chunk(self, end: int, start: int, layout: _ChunkLayout) -> tuple[int, int] | None:
         """The place and length of the chunk after `end`, padded or not. Another recording has a length of 0."""
-        for at in (end + (start - end) % layout.alignment, end):
-            if _layout_of(self._read(at, 12)):
-                return at, 0
-            if length := self._chunk_length(at, layout):
-                return at, length
+        for offset in (end + (start - end) % layout.alignment, end):
+            if _layout_of(self._read(offset, 12)):
+                return offset, 0
+            if length := self._chunk_length(offset, layout):
+                return offset, length
         return None
 
-    def _chunk_length(self, at: int, layout: _ChunkLayout) -> int:
-        """Returns the length of the chunk at `at`, header included, or 0 if no valid chunk starts there."""
+    def _chunk_length(self, offset: int, layout: _ChunkLayout) -> int:
+        """Returns the length of the chunk at `position`, header included, or 0 if no valid chunk starts there."""
         self._chunks_left -= 1
-        if self._chunks_left < 0 or not _CHUNK_NAME.fullmatch(self._read(at, 4)):
+        if self._chunks_left < 0 or not _CHUNK_NAME.fullmatch(self._read(offset, 4)):
             return 0
-        length = self._number(at + layout.name_bytes, layout.size) + (0 if layout.size_includes_header else layout.head)
-        return length if layout.head <= length <= self._size - at else 0
+        length = self._number(offset + layout.name_bytes, layout.size)
+        length += 0 if layout.size_includes_header else layout.head
+        return length if layout.head <= length <= self._size - offset else 0
 
-    def _next_mp4(self, at: int) -> int:
+    def _next_mp4(self, offset: int) -> int:
         kinds: set[bytes] = set()
         while self._chunks_left > 0:
             self._chunks_left -= 1
-            size, kind = self._number(at, ">I"), self._read(at + 4, 4)
+            size, kind = self._number(offset, ">I"), self._read(offset + 4, 4)
             if kind == b"ftyp" and {b"moov", b"mdat"} <= kinds:
-                return at
-            if (size := self._number(at + 8, ">Q") if size == 1 else size) < 8 or not kind.isalnum():
+                return offset
+            if (size := self._number(offset + 8, ">Q") if size == 1 else size) < 8 or not kind.isalnum():
                 break
             kinds.add(kind)
-            at += size
+            offset += size
         return self._size
 
-    def _number(self, at: int, form: str) -> int:
+    def _number(self, offset: int, form: str) -> int:
         width = struct.calcsize(form)
-        return int(struct.unpack(form, self._read(at, width).ljust(width, b"\0"))[0])
+        return int(struct.unpack(form, self._read(offset, width).ljust(width, b"\0"))[0])
 
-    def _read(self, at: int, count: int) -> bytes:
-        self._file.seek(min(at, self._size))
+    def _read(self, offset: int, count: int) -> bytes:
+        self._file.seek(min(offset, self._size))
         return self._file.read(count)
 
 

@@ -33,7 +33,7 @@ def to_wav(source: Any, rate: int | None = None) -> bytes:
     if samples.nbytes > 0xFFFF0000:
         raise MediaError("the given samples are larger than the limit of 4 GiB")
     form = struct.pack("<IHHIIHH", 16, 3, channels, int(rate), 4 * channels * int(rate), 4 * channels, 32)
-    sizes = [struct.pack("<I", samples.nbytes + more) for more in (36, 0)]
+    sizes = [struct.pack("<I", samples.nbytes + header_bytes) for header_bytes in (36, 0)]
     return b"".join([b"RIFF", sizes[0], b"WAVEfmt ", form, b"data", sizes[1], samples.tobytes()])
 
 

@@ -45,8 +45,8 @@ class Window:
     def __len__(self) -> int:
         return len(self.frames)
 
-    def __getitem__(self, which: slice | Flags) -> Window:
-        return Window(self.frames[which], self.powers[which], self.voiced[which], self.places[which])
+    def __getitem__(self, selection: slice | Flags) -> Window:
+        return Window(self.frames[selection], self.powers[selection], self.voiced[selection], self.places[selection])
 
     def __add__(self, later: Window) -> Window:
         return Window(*(np.concatenate([getattr(self, name), getattr(later, name)]) for name in self.__slots__))
@@ -74,20 +74,20 @@ class WindowSplitter:
     def feed(self, samples: Samples, last: bool = False) -> Iterator[Window]:
         samples = np.concatenate([self._leftover, samples])
         samples = np.pad(samples, (0, -len(samples) % FRAME if last else 0))
-        whole, self._leftover = np.split(samples, [len(samples) // FRAME * FRAME])
-        self._recent += Window.of(whole, self._count)
-        self._count += len(whole) // FRAME
+        framed, self._leftover = np.split(samples, [len(samples) // FRAME * FRAME])
+        self._recent += Window.of(framed, self._count)
+        self._count += len(framed) // FRAME
         while len(self._recent) >= self._decided + STRIDE + CONTEXT:
             self._decide(self._decided + STRIDE)
         if last:
             self._decide(len(self._recent))
         # A few seconds are held back, so that no window is left with a lone word.
-        spare = self._size // 6
-        while len(self._speech) > (0 if last else self._size + spare):
+        margin = self._size // 6
+        while len(self._speech) > (0 if last else self._size + margin):
             speech, cut = self._speech, len(self._speech)
             if cut > self._size:
-                latest = min(self._size, cut - spare)
-                cut = best_pause(speech.powers[: self._size + spare], max(1, 2 * self._size // 3), latest, LATENESS)
+                latest = min(self._size, cut - margin)
+                cut = best_pause(speech.powers[: self._size + margin], max(1, 2 * self._size // 3), latest, LATENESS)
             self._speech = speech[cut:]
             if len(window := speech[:cut].trimmed()):
                 yield window

@@ -52,8 +52,8 @@ class PageWords:
     def laid_out(self, width: float, height: float, skew: float = 0.0) -> tuple[str, list[PageWord]]:
         """The words of each direction as a block, the largest first, and then the notes."""
         directions: defaultdict[int, list[PageWord]] = defaultdict(list)
-        for said, box, turns, score in self.words + self.ocr_layer:
-            directions[turns].append(PageWord(said, turned_box(box, turns), score))
+        for word_text, box, turns, score in self.words + self.ocr_layer:
+            directions[turns].append(PageWord(word_text, turned_box(box, turns), score))
         text = ""
         placed: list[PageWord] = []
         for turns, words in sorted(directions.items(), key=lambda item: -len(item[1])):

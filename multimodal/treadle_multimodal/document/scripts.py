@@ -24,11 +24,11 @@ def is_right_to_left(text: str) -> bool:
 
 def in_reading_order(items: Sequence[T], text_of: Callable[[T], str], right_to_left: bool) -> list[T]:
     """Words that are given from left to right. A run in the other direction keeps its own order."""
-    own, other = (RIGHT_TO_LEFT, LEFT_TO_RIGHT) if right_to_left else (LEFT_TO_RIGHT, RIGHT_TO_LEFT)
+    same, other = (RIGHT_TO_LEFT, LEFT_TO_RIGHT) if right_to_left else (LEFT_TO_RIGHT, RIGHT_TO_LEFT)
     ordered = list(reversed(items) if right_to_left else items)
     start = end = None
     for index, text in enumerate([*map(text_of, ordered), None]):
-        if text is None or own.search(text):
+        if text is None or same.search(text):
             if start is not None:
                 ordered[start:end] = ordered[start:end][::-1]
             start = None

@@ -44,16 +44,18 @@ class Gemma4(Preprocessor):
             self.placeholder, vision = self._picture_tokens[1], Settings(config["vision_config"])
             settings = read_settings(read_json, "image_processor")
             self._cell = vision.size("patch_size", 16) * vision.size("pooling_kernel_size", 3)
-            self._most_tokens = settings.size("max_soft_tokens", 280)
+            self._max_tokens = settings.size("max_soft_tokens", 280)
             self._normalizer = PixelNormalizer({"do_normalize": False} | settings)
         if config.get("audio_config") is not None:
             self.audio_placeholder = self._sound_tokens[1]
             self._read_audio_settings(read_settings(read_json, "feature_extractor"))
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
-        most = min(self._most_tokens, LOW_DETAIL_TOKENS if detail == "low" else math.inf, budget or math.inf)
-        scale = math.sqrt(most * self._cell**2 / (picture.width * picture.height))
-        columns, rows = (int(min(max(scale * edge / self._cell, 1), most)) for edge in (picture.width, picture.height))
+        max_tokens = min(self._max_tokens, LOW_DETAIL_TOKENS if detail == "low" else math.inf, budget or math.inf)
+        scale = math.sqrt(max_tokens * self._cell**2 / (picture.width * picture.height))
+        columns, rows = (
+            int(min(max(scale * edge / self._cell, 1), max_tokens)) for edge in (picture.width, picture.height)
+        )
         opener, token, closer = self._picture_tokens
         return Plan(opener + token * (rows * columns) + closer, (columns * self._cell, rows * self._cell), "gemma4")
 
@@ -108,6 +110,7 @@ def _log_mel(samples: NDArray[np.float32], frames: int, bands: int) -> NDArray[n
     windows = sliding_window_view(padded, FRAME)[::HOP][:frames]
     magnitudes = np.abs(np.fft.rfft(windows * np.hanning(FRAME + 1)[:-1], FFT))
     corners = 700 * (np.geomspace(1, 1 + RATE / 2 / 700, bands + 2) - 1)  # in hertz
-    filters = [np.interp(np.fft.rfftfreq(FFT, 1 / RATE), three, (0, 1, 0)) for three in sliding_window_view(corners, 3)]
+    frequencies = np.fft.rfftfreq(FFT, 1 / RATE)
+    filters = [np.interp(frequencies, triangle, (0, 1, 0)) for triangle in sliding_window_view(corners, 3)]
     # Not a matrix product, whose BLAS threads would go on spinning beside the kernels'.
     return np.asarray(np.log(np.einsum("tf,bf->tb", magnitudes, filters) + MEL_FLOOR), np.float32)

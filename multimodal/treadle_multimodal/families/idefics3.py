@@ -45,16 +45,16 @@ class Idefics3(Preprocessor):
         self._global_image_text = f"{IMAGE_BOUNDARY}<global-img>{self._tile_text}{IMAGE_BOUNDARY}"
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
-        own = picture.width, picture.height
-        scaled = fit_longest_edge(*own, self._longest) if self._resizes else own
+        original = picture.width, picture.height
+        scaled = fit_longest_edge(*original, self._longest) if self._resizes else original
         if detail == "auto":
-            enough = math.ceil(preprocess.AUTO_ENLARGEMENT * max(own) / self._tile) * self._tile
-            scaled = fit_longest_edge(*own, enough) if enough < max(scaled) else scaled
+            max_side = math.ceil(preprocess.AUTO_ENLARGEMENT * max(original) / self._tile) * self._tile
+            scaled = fit_longest_edge(*original, max_side) if max_side < max(scaled) else scaled
         rows, columns = self._grid(*scaled) if self._splits and detail != "low" else (0, 0)
         for across in range(max(rows, columns) - 1, 0, -1):
             if budget is None or (rows * columns + 1) * self._tokens_per_tile <= budget:
                 break
-            scaled = fit_longest_edge(*own, across * self._tile)
+            scaled = fit_longest_edge(*original, across * self._tile)
             rows, columns = self._grid(*scaled)
         lines = [
             "".join(f"{IMAGE_BOUNDARY}<row_{row + 1}_col_{column + 1}>{self._tile_text}" for column in range(columns))

@@ -49,15 +49,17 @@ class Llava(Preprocessor):
 
     def tensors(self, picture: Picture, plan: Plan) -> Tensors:
         """`pixels` is float32 [1, 3, size, size], normalized."""
-        side, own = self._side, (picture.width, picture.height)
-        image = picture.decode(at_least=self._resized(*own))
+        side, original = self._side, (picture.width, picture.height)
+        image = picture.decode(at_least=self._resized(*original))
         if plan == self._padded:
             image = _pad_to_square(image, self._padding)
-            own = image.size
-        elif self._shortest and max(own) > MAX_ASPECT_RATIO * min(own):  # the whole of it, resized, would be huge
+            original = image.size
+        elif self._shortest and max(original) > MAX_ASPECT_RATIO * min(
+            original
+        ):  # the whole of it, resized, would be huge
             image = _center_crop(image, *(min(edge, MAX_ASPECT_RATIO * min(image.size)) for edge in image.size))
-            own = image.size
-        image = image.resize(self._resized(*own), self._normalizer.filter)
+            original = image.size
+        image = image.resize(self._resized(*original), self._normalizer.filter)
         return {"pixels": self._normalizer.stack([_center_crop(image, side, side)], 1, side, side)}
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:

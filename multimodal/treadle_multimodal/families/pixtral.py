@@ -41,12 +41,14 @@ class Pixtral(Preprocessor):
         self._normalizer = PixelNormalizer(CLIP_MEAN_STD | settings)
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
-        own, cell = (picture.width, picture.height), self._cell
-        shrink = max(max(own) / self._longest, 1)
-        width, height = (max(math.ceil(int(edge / shrink) / self._multiple) * self._multiple, cell) for edge in own)
+        original, cell = (picture.width, picture.height), self._cell
+        shrink = max(max(original) / self._longest, 1)
+        width, height = (
+            max(math.ceil(int(edge / shrink) / self._multiple) * self._multiple, cell) for edge in original
+        )
         rows, columns = height // cell, width // cell
         if rows * columns > (limit := min(PICTURE_TOKENS.get(detail, math.inf), budget or math.inf)):
-            rows, columns = largest_grid(*own, limit)
+            rows, columns = largest_grid(*original, limit)
             width, height = columns * cell, rows * cell
         text = self._row_break.join([self.placeholder * columns] * rows) + self._closer
         return Plan(text, (width, height), "pixtral")

@@ -80,7 +80,7 @@ class Qwen2Vl(Preprocessor):
         self._images = SmartResizer(CLIP_MEAN_STD | images, cell, 56**2, 1280 * 28**2)
         self._videos = SmartResizer(self._video_colours | videos, cell, *self._video_pixels)
         self.fps = float(videos.get("fps", 2))
-        self.most_frames = min(videos.size("max_frames", MAX_FRAMES, maximum=1 << 20), MAX_FRAMES)
+        self.max_frames = min(videos.size("max_frames", MAX_FRAMES, maximum=1 << 20), MAX_FRAMES)
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:
         limit = min(PICTURE_TOKENS.get(detail, math.inf), budget or math.inf)
@@ -149,5 +149,5 @@ class Qwen3Vl(Qwen2Vl):
 
 
 def _frame_limit(detail: str, budget: int | None, pairs: int) -> float:
-    whole = min(VIDEO_TOKENS.get(detail, math.inf), budget or math.inf)
-    return min(FRAME_TOKENS.get(detail, math.inf), whole / pairs)
+    total_tokens = min(VIDEO_TOKENS.get(detail, math.inf), budget or math.inf)
+    return min(FRAME_TOKENS.get(detail, math.inf), total_tokens / pairs)

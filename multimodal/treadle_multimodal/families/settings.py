@@ -43,8 +43,9 @@ class Settings(dict[str, Any]):
 
 def read_settings(read_json: ReadJson, part: str) -> Settings:
     """Reads one part's settings: from processor_config.json in transformers 5, or else from the part's own file."""
-    own = read_json("video_preprocessor_config.json") if part == "video_processor" else {}
-    return Settings(read_json("processor_config.json").get(part) or own or read_json("preprocessor_config.json"))
+    video_config = read_json("video_preprocessor_config.json") if part == "video_processor" else {}
+    section = read_json("processor_config.json").get(part)
+    return Settings(section or video_config or read_json("preprocessor_config.json"))
 
 
 def special_token(read_json: ReadJson, name: str, default: str) -> str:

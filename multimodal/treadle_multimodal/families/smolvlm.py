@@ -24,7 +24,7 @@ class SmolVlm(Idefics3):
         settings = read_settings(read_json, "video_processor")
         sampling = Settings(settings.get("video_sampling"))
         self.fps = float(sampling.get("fps", settings.get("fps", 1)))
-        self.most_frames = sampling.size("max_frames", settings.get("num_frames", 64))
+        self.max_frames = sampling.size("max_frames", settings.get("num_frames", 64))
         edges = Settings(settings.get("size") or sampling.get("video_size"))
         self._frame_edge = min(edges.size("longest_edge", self._longest, maximum=1 << 20), LONGEST_EDGE)
         self._frame_normalizer = PixelNormalizer(DEFAULTS | settings)
@@ -49,5 +49,5 @@ def in_words(number: int) -> str:
     if number < 100:
         return TENS[number // 10 - 2] + (f"-{UNITS[number % 10]}" if number % 10 else "")
     unit, name = (100, "hundred") if number < 1000 else (1000, "thousand")
-    many, rest = divmod(number, unit)
-    return f"{in_words(many)} {name}" + (f"{' and' if rest < 100 else ','} {in_words(rest)}" if rest else "")
+    count, rest = divmod(number, unit)
+    return f"{in_words(count)} {name}" + (f"{' and' if rest < 100 else ','} {in_words(rest)}" if rest else "")

@@ -61,26 +61,26 @@ class _SplicedFile:
         self._file, self._pieces, self._at = file, pieces, 0
 
     def read(self, count: int) -> bytes:
-        at = self._at
+        position = self._at
         for piece in self._pieces:
-            if wanted := piece[at : at + count]:
+            if wanted := piece[position : position + count]:
                 if isinstance(wanted, range):
                     self._file.seek(wanted.start)
                     wanted = self._file.read(len(wanted))
                 self._at += len(wanted)
                 return wanted
-            at = max(at - len(piece), 0)
+            position = max(position - len(piece), 0)
         return b""
 
     def tell(self) -> int:
         return self._at
 
     def seek(self, offset: int, whence: int) -> int:
-        at = offset + (0, self._at, sum(map(len, self._pieces)))[whence]
-        if not 0 <= at < 1 << 62:  # a damaged offset; PyAV would print an exception
+        position = offset + (0, self._at, sum(map(len, self._pieces)))[whence]
+        if not 0 <= position < 1 << 62:  # a damaged offset; PyAV would print an exception
             return -1
-        self._at = at
-        return at
+        self._at = position
+        return position
 
 
 def _check_not_truncated(content: Content, file: BinaryIO) -> None:
@@ -106,18 +106,18 @@ def _check_not_truncated(content: Content, file: BinaryIO) -> None:
 def declared_size(head: bytes) -> int:
     """Returns the file size that the header declares, or 0."""
     if head[:4] + head[8:11] in (b"RIFFWAV", b"RIFFAVI", b"FORMAIF"):
-        layout, at = "<I" if head.startswith(b"RIFF") else ">I", 4
+        layout, size_offset = "<I" if head.startswith(b"RIFF") else ">I", 4
     elif head.startswith((b"RF64", b"riff")):  # the two kinds of WAV that can pass 4 GiB
-        layout, at = "<q", 20 if head.startswith(b"RF64") else 16
-    elif head.startswith(ASF_SIGNATURE) and (at := head[:-48].find(b"\xa1\xdc\xab\x8c")) > 0:
-        layout, at = "<q", at + 40
-    elif head.startswith(b"caff") and (at := head[:-12].find(b"data")) > 0:
-        layout, at = ">q", at + 4
+        layout, size_offset = "<q", 20 if head.startswith(b"RF64") else 16
+    elif head.startswith(ASF_SIGNATURE) and (size_offset := head[:-48].find(b"\xa1\xdc\xab\x8c")) > 0:
+        layout, size_offset = "<q", size_offset + 40
+    elif head.startswith(b"caff") and (size_offset := head[:-12].find(b"data")) > 0:
+        layout, size_offset = ">q", size_offset + 4
     elif head.startswith(b".snd"):
-        layout, at = ">I", 8
+        layout, size_offset = ">I", 8
     else:
         return 0
-    return int(struct.unpack_from(layout, head, at)[0])
+    return int(struct.unpack_from(layout, head, size_offset)[0])
 
 
 def _matroska_size(head: bytes) -> int:

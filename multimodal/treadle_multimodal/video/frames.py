@@ -85,8 +85,8 @@ class Clip:
         decoder = _SequentialDecoder(self)
         size = self.width, self.height
         return [
-            _Frame(self.content, round(time * 1e6), *size, decoder=decoder, position=at)
-            for at, time in enumerate(self.times)
+            _Frame(self.content, round(time * 1e6), *size, decoder=decoder, position=index)
+            for index, time in enumerate(self.times)
         ]
 
 

@@ -115,13 +115,13 @@ class _FrameCursor:
 
     def nearest(self, time: float) -> tuple[float, Any] | None:
         place = bisect.bisect(self._starts, time + TIME_EPSILON) - 1 - self._preroll
-        back = 0
-        while place > 0 and (back or not self._ahead or self._starts[place] > self._ahead[0] + TIME_EPSILON):
-            self._seek(self._starts[place - back] if back < place else -math.inf)
+        rewind = 0
+        while place > 0 and (rewind or not self._ahead or self._starts[place] > self._ahead[0] + TIME_EPSILON):
+            self._seek(self._starts[place - rewind] if rewind < place else -math.inf)
             # A seek can overshoot, and a key frame can be damaged.
-            if back >= place or (self._ahead and self._ahead[0] <= time + TIME_EPSILON):
+            if rewind >= place or (self._ahead and self._ahead[0] <= time + TIME_EPSILON):
                 break
-            back = 2 * back + 1
+            rewind = 2 * rewind + 1
         while self._ahead and self._ahead[0] < time - TIME_EPSILON:
             self._behind, self._ahead = self._ahead, next(self._frames, None)
         return min(filter(None, (self._behind, self._ahead)), key=lambda found: abs(found[0] - time), default=None)

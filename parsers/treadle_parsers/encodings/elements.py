@@ -65,7 +65,7 @@ class Elements(Encoding):
             if (yield from source.take(closer)):
                 # It ends the value only where another tag comes next, which at the top cannot be the same one.
                 space = yield from source.space()
-                is_repeated, _ = yield from source.look_ahead(lambda ahead: ahead.take(closer))
+                is_repeated, _ = yield from source.look_ahead(lambda scanner: scanner.take(closer))
                 at_tag = yield from source.match(template_set(self.prefix), consume=False)
                 if at_tag and (depth or not is_repeated):
                     value.close()

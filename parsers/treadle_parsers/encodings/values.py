@@ -150,11 +150,11 @@ class NestedGrammar(ABC):
         if other is not None:
             counts = max(minimum - len(bodies), 0), None if maximum is None else maximum - len(bodies)
             rest = separated(series(separator, wrap(other)), NOTHING, *counts)
-        for at in reversed(range(len(bodies))):
-            if (item := self.value(schema.at(bodies[at]))) is None:
+        for index in reversed(range(len(bodies))):
+            if (item := self.value(schema.at(bodies[index]))) is None:
                 return None
-            rest = series(separator if at else NOTHING, wrap(item), rest)
-            rest = rest if at < minimum else optional(rest)
+            rest = series(separator if index else NOTHING, wrap(item), rest)
+            rest = rest if index < minimum else optional(rest)
         return rest
 
 

@@ -62,10 +62,10 @@ class CallReader:
                 output.add_call(call.close(), is_certain=not _end_of_arguments(style))
                 output.content.interrupt()
                 yield from _skip(source, style.tail)
-                more = yield from self._next_call_follows(outer)
+                has_next_call = yield from self._next_call_follows(outer)
                 call = None
                 self._keep_recording()
-                if not more:
+                if not has_next_call:
                     break
             yield from _skip(source, outer.after)
         except Malformed:
@@ -96,7 +96,7 @@ class CallReader:
         if self._is_trial or not self._output.uncertain_calls:
             return None
         markers = template_set(*self._ends, *self.openers)
-        found, text = yield from self._source.look_ahead(lambda ahead: ahead.until(markers, lambda text: None))
+        found, text = yield from self._source.look_ahead(lambda scanner: scanner.until(markers, lambda text: None))
         if not found:
             self._output.confirm_calls()
         if not found or found.which >= len(self._ends):

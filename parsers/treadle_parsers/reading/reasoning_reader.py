@@ -21,7 +21,9 @@ class ReasoningReader:
             template.split_at(turn, "text")[0] for turn in format.turns if "{text}" in turn and "{calls}" in turn
         )
         headers = (
-            format.ignored if self._has_messages else tuple(each for each in wrappers if template.leading_literal(each))
+            format.ignored
+            if self._has_messages
+            else tuple(wrapper for wrapper in wrappers if template.leading_literal(wrapper))
         )
         self.cut_off = False  # the output was ended by a limit, so the block might yet have been closed
         openers = tuple(opener for opener in calls.openers if template.leading_literal(opener))
@@ -32,10 +34,10 @@ class ReasoningReader:
 
     def read(self) -> Reader[None]:
         source = self._source
-        held: list[str] = []  # from the first whole call on
+        withheld: list[str] = []  # from the first whole call on
 
         def write(text: str) -> None:
-            (held.append if held else self._out.write)(text)
+            (withheld.append if withheld else self._out.write)(text)
 
         yield from source.space()
         closed = None
@@ -47,13 +49,13 @@ class ReasoningReader:
                 break  # a message of its own is no draft
             closer = self._closers.at_end.search(text)
             if is_call and not (closer and self._has_call(text[closer.end() :])):
-                held.append(source.advance(len(text)))
+                withheld.append(source.advance(len(text)))
             else:
                 write(source.advance(max(1, min(len(text) - _REREAD, closer.start() if closer else len(text)))))
         if closed or self.cut_off:
-            self._out.write("".join(held))
-        elif held:
-            source.put_back("".join(held))
+            self._out.write("".join(withheld))
+        elif withheld:
+            source.put_back("".join(withheld))
         self._out.interrupt()
 
     def _try_calls(self, source: Scanner) -> Reader[bool]:

@@ -31,9 +31,9 @@ def separated(part: Node, separator: Node, minimum: int = 1, maximum: int | None
     """Between `minimum` and `maximum` of `part`, with `separator` between them."""
     if maximum == 0:
         return NOTHING
-    more = Repeat(series(separator, part), max(minimum - 1, 0), None if maximum is None else maximum - 1)
-    some = part if maximum == 1 else series(part, more)
-    return some if minimum else optional(some)
+    further = Repeat(series(separator, part), max(minimum - 1, 0), None if maximum is None else maximum - 1)
+    at_least_one = part if maximum == 1 else series(part, further)
+    return at_least_one if minimum else optional(at_least_one)
 
 
 def in_order(members: list[tuple[Node, bool]], separator: Node) -> Node:
@@ -41,11 +41,11 @@ def in_order(members: list[tuple[Node, bool]], separator: Node) -> Node:
     if separator == NOTHING:
         return series(*(node if required else optional(node) for node, required in members))
     later = [series(separator, node) if required else optional(series(separator, node)) for node, required in members]
-    for at, (node, required) in enumerate(members):
+    for index, (node, required) in enumerate(members):
         if required:
-            earlier = [optional(series(member, separator)) for member, _ in members[:at]]
-            return series(*earlier, node, *later[at + 1 :])
-    starts = [series(node, *later[at + 1 :]) for at, (node, _) in enumerate(members)]
+            earlier = [optional(series(member, separator)) for member, _ in members[:index]]
+            return series(*earlier, node, *later[index + 1 :])
+    starts = [series(node, *later[index + 1 :]) for index, (node, _) in enumerate(members)]
     return optional(one_of(*starts)) if members else NOTHING
 
 

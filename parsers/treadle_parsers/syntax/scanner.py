@@ -36,14 +36,14 @@ class TemplateSet:
     """Templates to look for. Where several match at one place, the first wins."""
 
     def __init__(self, templates: tuple[str, ...]) -> None:
-        whole, open_ended = [], []
+        complete, open_ended = [], []
         groups = (f"f{number}" for number in count())
         for which, text in enumerate(templates):
-            whole.append(f"(?P<t{which}>{template.regex(text, groups, unfinished=False)})")
-            open_ended += [template.regex(text, groups, unfinished=True), whole[-1]]
+            complete.append(f"(?P<t{which}>{template.regex(text, groups, unfinished=False)})")
+            open_ended += [template.regex(text, groups, unfinished=True), complete[-1]]
         starts = {template.leading_literal(text)[:1] for text in templates}
         first_character = "(?=[" + re.escape("".join(sorted(starts))) + "])" if starts and "" not in starts else ""
-        self.at_end = re.compile(f"{first_character}(?:{'|'.join(whole) or '(?!)'})")
+        self.at_end = re.compile(f"{first_character}(?:{'|'.join(complete) or '(?!)'})")
         self.so_far = re.compile(f"{first_character}(?:{'|'.join(open_ended) or '(?!)'})")
 
 
@@ -151,18 +151,18 @@ class Scanner:
         if not (yield from self.take(literal)):
             raise Malformed
 
-    def expect_match(self, among: TemplateSet, *, consume: bool = True) -> Reader[TemplateMatch]:
+    def expect_match(self, templates: TemplateSet, *, consume: bool = True) -> Reader[TemplateMatch]:
         """Move past whitespace and one of the templates. Raises `Malformed` if none is next."""
         yield from self.after_space()
-        if found := (yield from self.match(among, consume=consume)):
+        if found := (yield from self.match(templates, consume=consume)):
             return found
         raise Malformed
 
-    def match(self, among: TemplateSet, *, consume: bool = True) -> Reader[TemplateMatch | None]:
+    def match(self, templates: TemplateSet, *, consume: bool = True) -> Reader[TemplateMatch | None]:
         """Move past one of the templates, if one is next."""
         while True:
             if self.at < len(self.text) or self.ended:
-                found = (among.at_end if self.ended else among.so_far).match(self.text, self.at)
+                found = (templates.at_end if self.ended else templates.so_far).match(self.text, self.at)
                 if found is None:
                     return None
                 if found.lastgroup:
@@ -170,10 +170,10 @@ class Scanner:
                     return _describe(found)
             yield
 
-    def until(self, among: TemplateSet, sink: Sink, *, consume: bool = True) -> Reader[TemplateMatch | None]:
+    def until(self, templates: TemplateSet, sink: Sink, *, consume: bool = True) -> Reader[TemplateMatch | None]:
         """Send text to `sink` up to one of the templates, and move past it. None if the text ends first."""
         while True:
-            found = (among.at_end if self.ended else among.so_far).search(self.text, self.at)
+            found = (templates.at_end if self.ended else templates.so_far).search(self.text, self.at)
             stop = found.start() if found else len(self.text)
             if stop > self.at:
                 sink(self.text[self.at : stop])

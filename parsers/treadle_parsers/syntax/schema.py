@@ -97,14 +97,16 @@ class SchemaView:
         steps[0] -= 1
         if not isinstance(body, Mapping) or steps[0] < 0 or depth > 32:
             return [] if body is False else [{}]
-        own = {key: value for key, value in body.items() if key not in ("$ref", "allOf", "anyOf", "oneOf", "const")}
+        keywords = {
+            key: value for key, value in body.items() if key not in ("$ref", "allOf", "anyOf", "oneOf", "const")
+        }
         if "const" in body:
-            own["enum"] = [body["const"]]
+            keywords["enum"] = [body["const"]]
         demands = [[part] for part in as_list(body.get("allOf"))]
         demands += [options for key in ("anyOf", "oneOf") if (options := as_list(body.get(key)))]
         if "$ref" in body:
             demands.append([self._follow(body["$ref"])])
-        branches = [own]
+        branches = [keywords]
         for options in demands:
             choices = [branch for option in options for branch in self._expand(option, steps, depth + 1)]
             branches = [_merge(branch, other) for branch in branches for other in choices][:_MAX_BRANCHES]
@@ -166,13 +168,15 @@ def _kinds(branch: Branch) -> list[str]:
     return [kind for kind in JSON_TYPES if kind in names]
 
 
-def _merge(one: Branch, other: Branch) -> Branch:
+def _merge(first: Branch, second: Branch) -> Branch:
     """Returns the intersection of two branches."""
-    merged = {**one, **other}
-    for key in one.keys() & other.keys():
-        a, b = one[key], other[key]
+    merged = {**first, **second}
+    for key in first.keys() & second.keys():
+        a, b = first[key], second[key]
         if key == "type":
-            both = [{*kinds, "integer"} if "number" in kinds else set(kinds) for kinds in (_kinds(one), _kinds(other))]
+            both = [
+                {*kinds, "integer"} if "number" in kinds else set(kinds) for kinds in (_kinds(first), _kinds(second))
+            ]
             merged[key] = sorted(both[0] & both[1])
         elif key == "required":
             merged[key] = as_list(a) + as_list(b)

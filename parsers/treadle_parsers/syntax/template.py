@@ -51,13 +51,13 @@ class _Optional:
 @cache
 def _parts(template: str) -> tuple[str | _Field | _Word | _Optional, ...]:
     parts: list[str | _Field | _Word | _Optional] = []
-    at = 0
+    position = 0
     for found in _SYNTAX.finditer(template):
         inner, field, word = found.groups()
-        parts.append(template[at : found.start()])
+        parts.append(template[position : found.start()])
         parts.append(_Field(field) if field else _Word(word) if word is not None else _Optional(inner))
-        at = found.end()
-    return tuple(part for part in (*parts, template[at:]) if part != "")
+        position = found.end()
+    return tuple(part for part in (*parts, template[position:]) if part != "")
 
 
 def split_at(template: str, hole: str) -> tuple[str, str]:
@@ -99,8 +99,8 @@ def write(template: str, **fields: object) -> list[Segment]:
 def fill(text: str, holes: Mapping[str, list[Segment]], **fields: object) -> list[Segment]:
     """Writes a template, with the given segments in place of each `{hole}`."""
     segments = []
-    for at, part in enumerate(re.split(r"\{(" + "|".join(holes) + r")\}", text)):
-        segments += holes[part] if at % 2 else write(part, **fields)
+    for index, part in enumerate(re.split(r"\{(" + "|".join(holes) + r")\}", text)):
+        segments += holes[part] if index % 2 else write(part, **fields)
     return merge_segments(segments)
 
 

@@ -32,15 +32,16 @@ def connected(feature: str) -> Iterator[bool]:
     os.environ.update((_NO_STATISTICS | _OWN_CLUSTER if is_local else _NO_STATISTICS) | dict(os.environ))
     import ray
 
-    own = {}
+    local_options = {}
     if is_local:
         from treadle_engine import thread_count
 
-        own = {"include_dashboard": False, "num_cpus": thread_count()}  # Ray would count hyperthreads as cores
+        # Ray would count hyperthreads as cores.
+        local_options = {"include_dashboard": False, "num_cpus": thread_count()}
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            ray.init(address, logging_level=logging.ERROR, **own)
+            ray.init(address, logging_level=logging.ERROR, **local_options)
         except (ConnectionError, ValueError) as error:
             raise ServerError(f"cannot use Ray at {address}: {error}") from None
         yield is_local

@@ -97,4 +97,4 @@ class FileWorker:
         except TreadleError as error:  # Ray would wrap it in a traceback
             return {"outcomes": pickle.dumps(error)}
         with contextlib.closing(self._extractor(readable)) as results:
-            return {"outcomes": pickle.dumps([next(results) if isinstance(it, Media) else it for it in files])}
+            return {"outcomes": pickle.dumps([next(results) if isinstance(file, Media) else file for file in files])}

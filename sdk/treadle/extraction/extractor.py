@@ -86,10 +86,12 @@ class Extractor:
 
     def described(self, request: Request) -> Request:
         """A request that differs whenever the record would, for a checkpoint's key."""
-        settings = ["extract", PIPELINE_VERSION, self._prompt, self._locale, [it.answer for it in self.examples]]
+        answers = [example.answer for example in self.examples]
+        settings = ["extract", PIPELINE_VERSION, self._prompt, self._locale, answers]
         settings.append([_file_name(item) for item in request.media])  # the sources name their files
         settings += [] if self.each == "file" else [self.each]
-        turns = [Turn("system", (json.dumps(settings),)), *(turn for it in self.examples for turn in it.turns)]
+        turns = [Turn("system", (json.dumps(settings),))]
+        turns += [turn for example in self.examples for turn in example.turns]
         return replace(request.with_turns([*turns, *request.turns]), shape=self._shape)
 
     def stored(self, reply: Extraction[Any]) -> dict[str, Any]:

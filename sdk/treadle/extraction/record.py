@@ -51,7 +51,12 @@ class Record:
         for reason in node.reasons:
             self.flag(join_pointer(path), reason)
         if path and (node.nullable or not node.is_required) and is_empty(node):
-            for reason in (it for leaf in leaves_of(node) for it in leaf.reasons if it != ONLY_PLACEHOLDER):
+            for reason in (
+                leaf_reason
+                for leaf in leaves_of(node)
+                for leaf_reason in leaf.reasons
+                if leaf_reason != ONLY_PLACEHOLDER
+            ):
                 self.flag(join_pointer(path), reason)  # why its last value was dropped
             return None if node.nullable else ABSENT
         if isinstance(node.children, dict):

@@ -42,7 +42,9 @@ def _ground_element(element: Any, grounder: Grounder, near: int) -> int:
             anchor = leaf
     end = near
     if anchor:
-        others = [it for it in members if isinstance(it, Leaf) and it is not anchor and it.is_printed]
+        others = [
+            member for member in members if isinstance(member, Leaf) and member is not anchor and member.is_printed
+        ]
         end = _ground_best_row(anchor, others, grounder, near)
     for member in members:
         if isinstance(member, Branch):

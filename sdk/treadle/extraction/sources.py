@@ -84,7 +84,8 @@ class SourceText:
     @property
     def is_one_page(self) -> bool:
         """Whether it is one printed page, and no text that could have any length."""
-        return bool(self._pieces) and all(it.box and it.origin == self._pieces[0].origin for it in self._pieces)
+        pieces = self._pieces
+        return bool(pieces) and all(piece.box and piece.origin == pieces[0].origin for piece in pieces)
 
     def add_text(self, text: str, speaker: str = "") -> str:
         self.section_starts.append(self._length)
@@ -114,7 +115,7 @@ class SourceText:
         self.section_starts.append(self._length)
         for segment in segments:
             found = [(word, segment.text.find(word.text.strip())) for word in segment.words]
-            if not found or any(at < 0 for _, at in found):
+            if not found or any(offset < 0 for _, offset in found):
                 span = Span(self._length, self._length + len(segment.text))
                 self._pieces.append(_Piece(span, origin, seconds=(segment.start, segment.end)))
             else:
@@ -139,7 +140,9 @@ class SourceText:
         """Some of the text as a model is shown it: with its headings, and first the one that it stands under."""
         passages, current = [], -1
         for start, end in spans:
-            first, last = (bisect_right(self._headings, at, key=lambda it: it[0]) for at in (start, end - 1))
+            first, last = (
+                bisect_right(self._headings, offset, key=lambda heading: heading[0]) for offset in (start, end - 1)
+            )
             passage = [self._headings[first - 1][1] if first != current else ""]
             for offset, heading in self._headings[first:last]:
                 passage += [self.text[start:offset], heading]
@@ -161,7 +164,8 @@ class SourceText:
         """One for each span, or for each page of a span that runs over several."""
         sources = []
         for span in spans:
-            for (file, page, attachment, section), group in itertools.groupby(self._within(span), lambda it: it.origin):
+            by_origin = itertools.groupby(self._within(span), lambda piece: piece.origin)
+            for (file, page, attachment, section), group in by_origin:
                 pieces = list(group)
                 start, end = max(span.start, pieces[0].span.start), min(span.end, pieces[-1].span.end)
                 box = _enclosing([_cropped(piece, span) for piece in pieces if piece.box])

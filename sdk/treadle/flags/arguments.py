@@ -185,7 +185,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--allow-sleep", action="store_true", help="turn on /sleep and /wake_up")
 
     limits = parser.add_argument_group("limits")
-    for flag, kind, default, about in (
+    for flag, kind, default, purpose in (
         ("--max-body-mib", _integer(1), 384, "largest request"),
         ("--max-nesting", _integer(8, 512), 256, "deepest JSON"),
         ("--max-inputs", _integer(1), 2048, "texts in a request to embed, rerank or classify"),
@@ -197,7 +197,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
         ("--download-timeout", _positive, 30, "seconds to fetch a URL"),
         ("--decode-timeout", _positive, 60, "seconds to decode a page, a frame or a stretch of sound"),
     ):
-        limits.add_argument(flag, type=kind, default=default, metavar="N", help=f"{about} ({default or 'no limit'})")
+        limits.add_argument(flag, type=kind, default=default, metavar="N", help=f"{purpose} ({default or 'no limit'})")
     _model_flags(parser, remote=False)
     add = parser.add_argument_group("on Ray Serve").add_argument
     add(
@@ -241,8 +241,8 @@ def _models(parser: argparse.ArgumentParser) -> None:
     add("names", nargs="+", metavar="NAME", help="a model or an adapter on the hub, or `reader` for the one for scans")
     add("--revision", help="a branch, a tag or a commit")
     add("--trust-remote-code", action="store_true", help="also fetch the model's own code, and run its config's")
-    about = "deletes a model's packed cache, and its download in the Hugging Face cache, which other programs share"
-    add = actions.add_parser("remove", help=f"`remove NAME` {about}", description=f"This {about}.").add_argument
+    purpose = "deletes a model's packed cache, and its download in the Hugging Face cache, which other programs share"
+    add = actions.add_parser("remove", help=f"`remove NAME` {purpose}", description=f"This {purpose}.").add_argument
     add("names", nargs="+", metavar="NAME", help="as listed, or REPOSITORY:TAG; a folder of your own is kept")
     add("-y", "--yes", action="store_true", help="do not ask first, as it otherwise does on a terminal")
     add("--dry-run", action="store_true", help="only say what would be deleted, with sizes")

@@ -152,7 +152,7 @@ def _thinking(thinking: Any, effort: Any, template_kwargs: Mapping[str, Any]) ->
         "reasoning_effort": None if effort is None else effort != "none",
         "chat_template_kwargs.enable_thinking": switch if isinstance(switch, bool) else None,
     }
-    stated = {name: on for name, on in switches.items() if on is not None}
+    stated = {name: is_on for name, is_on in switches.items() if is_on is not None}
     if len(set(stated.values())) > 1:
         raise RequestError(f"{' and '.join(stated)} disagree on whether to think")
     counted = thinking is not None and not isinstance(thinking, bool)

@@ -25,7 +25,9 @@ def strings_in(value: object) -> list[str]:
 def count_up_to(maximum: int, texts: Sequence[str], encode: Callable[[str], Sequence[int]]) -> int:
     """Counts the texts' tokens, stopping once the count passes `maximum`."""
     tokens = 0
-    pieces = (text[at : at + CHUNK_CHARACTERS] for text in texts for at in range(0, len(text), CHUNK_CHARACTERS))
+    pieces = (
+        text[start : start + CHUNK_CHARACTERS] for text in texts for start in range(0, len(text), CHUNK_CHARACTERS)
+    )
     for piece in pieces:
         if (tokens := tokens + len(encode(piece))) > maximum:
             break

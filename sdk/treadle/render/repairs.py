@@ -57,8 +57,8 @@ def _one_call_per_turn(draft: PromptDraft, format: Format) -> PromptDraft:
 def _text_before_calls(draft: PromptDraft, format: Format) -> PromptDraft:
     messages: list[Message] = []
     for message in draft.messages:
-        apart = message.calls and message.parts
-        messages += [Message("assistant", message.parts), replace(message, parts=())] if apart else [message]
+        has_both = message.calls and message.parts
+        messages += [Message("assistant", message.parts), replace(message, parts=())] if has_both else [message]
     return draft.with_messages(messages)
 
 
@@ -166,17 +166,17 @@ def fallback_drafts(draft: PromptDraft, format: Format) -> Iterator[PromptDraft]
 
 def fewest_repairs(suffice: Callable[[Repairs], bool]) -> Repairs | None:
     """Finds a small set of repairs that `suffice` accepts, or None. The template's own style is preferred."""
-    for few in _subsets(REPAIR_ORDER, max_size=1):
-        if suffice(few):
-            return few
+    for single in _subsets(REPAIR_ORDER, max_size=1):
+        if suffice(single):
+            return single
     # One failure can hide another, so start from plain text and remove each repair that proves unnecessary.
     repairs = next(filter(suffice, (spelling.union(PLAIN_TEXT_REPAIRS) for spelling in _subsets(FIELD_REPAIRS))), None)
     if repairs is None:
         return None
     repairs = next(filter(suffice, [repairs - {_alternate_roles}]), repairs)
     without_calls = repairs - {_write_calls, _write_results}, repairs - {_write_calls}
-    helped = (fewer | helps for fewer in without_calls for helps in _subsets(CALL_REPAIRS))
-    repairs = next(filter(suffice, helped), repairs)
+    combinations = (fewer | call_repairs for fewer in without_calls for call_repairs in _subsets(CALL_REPAIRS))
+    repairs = next(filter(suffice, combinations), repairs)
     for repair in (_write_results, _write_tools, _no_system_turn, _one_system_turn, _alternate_roles, *FIELD_REPAIRS):
         repairs = next(filter(suffice, [repairs - {repair}]), repairs)
     return repairs

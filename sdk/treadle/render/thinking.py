@@ -45,20 +45,20 @@ class ThinkingControl:
         self._switch = next((switch for switch in SWITCHES if self._switch_works(*switch)), None)
         self.switched_on = {self._switch[0]: self._switch[1]} if self._switch else {}
         self.effort_variable = next((name for name in EFFORT_VARIABLES if name in template.variables), None)
-        usual, opener, closer = render_probe({}), format.reasoning_opener, format.reasoning_closer
-        self._opened = format.opens_reasoning(usual)
+        default_prompt, opener, closer = render_probe({}), format.reasoning_opener, format.reasoning_closer
+        self._opened = format.opens_reasoning(default_prompt)
         # Some templates write the closer alone. It says nothing where it ends any message, as gpt-oss's does.
-        telling = re.escape(opener) + r"\s*" + re.escape(closer) if format.after_reasoning else re.escape(closer)
-        self._closed = re.compile(rf"{telling}(\s*)\Z" if opener else "(?!)")
+        pattern = re.escape(opener) + r"\s*" + re.escape(closer) if format.after_reasoning else re.escape(closer)
+        self._closed = re.compile(rf"{pattern}(\s*)\Z" if opener else "(?!)")
         opening, _, closing = segments_text(format.write_reasoning("\0")).partition("\0")
         if self._switch:
             switched_off = render_probe({self._switch[0]: self._switch[2]})
-            self._by_default = usual != switched_off
+            self._by_default = default_prompt != switched_off
             if empty := self._closed.search(switched_off):  # it shows what the model puts after its reasoning
                 closing = closing.rstrip() + empty[1]
         else:
             # A template that only cuts past reasoning off at the closer leaves it to the model to open a block.
-            cuts = opener and re.search(telling, template.source) and not self._closed.search(usual)
+            cuts = opener and re.search(pattern, template.source) and not self._closed.search(default_prompt)
             opens = self._opened or (opener and opener in template.source)
             self._by_default = bool(opens or cuts or self.effort_variable)
         self.block = opening, closing  # what the model writes around its reasoning
@@ -101,7 +101,7 @@ class ThinkingControl:
         if effort not in EFFORTS:
             return effort
         wanted = EFFORTS.index(effort)
-        return min(reversed(self._known_efforts), key=lambda own: abs(EFFORTS.index(own) - wanted), default=effort)
+        return min(reversed(self._known_efforts), key=lambda known: abs(EFFORTS.index(known) - wanted), default=effort)
 
     def choose(self, conversation: Conversation, variables: Mapping[str, Any]) -> ThinkingChoice:
         """Resolves a request's thinking options. Raises `RequestError` if they conflict or cannot be honoured."""

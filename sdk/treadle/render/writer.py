@@ -73,10 +73,10 @@ class ConversationWriter:
 
     def _shows_reasoning(self) -> bool:
         """Whether the template reads a message's reasoning, at least in the turn under way."""
-        asked, call = Message("user", ("?",)), PastCall("call00001", "tool", {})
-        answered = (asked, Message("assistant", ("!",), "zq0qz"))
-        called = (asked, Message("assistant", (), "zq0qz", (call,)), Message("tool", ("!",), call_id=call.id))
-        for messages in (answered, called):
+        question, call = Message("user", ("?",)), PastCall("call00001", "tool", {})
+        answer = (question, Message("assistant", ("!",), "zq0qz"))
+        called = (question, Message("assistant", (), "zq0qz", (call,)), Message("tool", ("!",), call_id=call.id))
+        for messages in (answer, called):
             with contextlib.suppress(RequestError):
                 if "zq0qz" in self._render(PromptDraft(messages), self.thinking.switched_on, False):
                     return True
@@ -84,9 +84,10 @@ class ConversationWriter:
 
     def _cuts_reasoning(self) -> bool:
         """Whether the template cuts a reasoning block off the text of an earlier turn, as DeepSeek-R1's does."""
-        asked, answered = Message("user", ("?",)), Message("assistant", ("zq1qz",), "zq0qz")
+        question, answer = Message("user", ("?",)), Message("assistant", ("zq1qz",), "zq0qz")
         with contextlib.suppress(RequestError):
-            text = self._render(PromptDraft((asked, answered, asked), reasoning_block=self.thinking.block), {}, True)
+            draft = PromptDraft((question, answer, question), reasoning_block=self.thinking.block)
+            text = self._render(draft, {}, True)
             return TRACER.findall(text) == ["zq1qz"]
         return False
 

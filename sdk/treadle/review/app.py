@@ -104,17 +104,17 @@ def _failure(http: Request, error: Exception) -> Response:
 def _playable(http: Request, content: Content) -> Response:
     """A recording, from the byte that the browser asks for. Its player tells the format from the bytes."""
     start, end, headers = 0, content.size, {"Accept-Ranges": "bytes"}
-    if asked := re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", http.headers.get("range", "")):
-        start, end = int(asked[1]), min(int(asked[2] or end) + 1, end)
+    if byte_range := re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", http.headers.get("range", "")):
+        start, end = int(byte_range[1]), min(int(byte_range[2] or end) + 1, end)
         if start >= end:
             raise HTTPException(416, headers={"Content-Range": f"bytes */{content.size}"})
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{content.size}"
 
-    def read(at: int) -> bytes:
+    def read(offset: int) -> bytes:
         with content.open() as file:
-            file.seek(at)
-            return file.read(min(CHUNK_BYTES, end - at))
+            file.seek(offset)
+            return file.read(min(CHUNK_BYTES, end - offset))
 
     headers["Content-Length"] = str(end - start)
     chunks = map(read, range(start, end, CHUNK_BYTES))
-    return StreamingResponse(chunks, 206 if asked else 200, headers, "application/octet-stream")
+    return StreamingResponse(chunks, 206 if byte_range else 200, headers, "application/octet-stream")

@@ -95,29 +95,29 @@ class LeafValue:
         return not (is_empty or other.allowed or token.start > self._start) and bool(_WRAPPER.fullmatch(other.text))
 
     def _agrees(self, token: Token, other: Alternative) -> bool:
-        at = max(token.start, self._start)
+        offset = max(token.start, self._start)
         wanted = other.text.lstrip() if token.start <= self._start else other.text
         if self._is_number:
-            return self._agrees_on_number(at, token.end, wanted)
-        if self._text[at : token.end] == '"' and at == self._start and wanted.isdigit() and not other.allowed:
-            return self._text.startswith(wanted, at + 1)  # it would have written the same digits, without quotes
-        if self._text[self._start : at] == '"' and self._text[at] != " ":
+            return self._agrees_on_number(offset, token.end, wanted)
+        if self._text[offset : token.end] == '"' and offset == self._start and wanted.isdigit() and not other.allowed:
+            return self._text.startswith(wanted, offset + 1)  # it would have written the same digits, without quotes
+        if self._text[self._start : offset] == '"' and self._text[offset] != " ":
             wanted = wanted.lstrip(" ")  # a word's usual token has a space before it
-        rest = self._text[at : min(self._end, at + len(wanted))]
+        rest = self._text[offset : min(self._end, offset + len(wanted))]
         if other.allowed:  # a shorter token might have gone on differently
-            return wanted.startswith(rest) and at + len(rest) >= min(token.end, self._end)
+            return wanted.startswith(rest) and offset + len(rest) >= min(token.end, self._end)
         return bool(wanted) and wanted.lower().startswith(rest.lower())  # "USD" for "usd" is the same choice
 
-    def _agrees_on_number(self, at: int, token_end: int, wanted: str) -> bool:
-        written, number = self._text[self._start : at], self._text[self._start : self._end]
+    def _agrees_on_number(self, offset: int, token_end: int, wanted: str) -> bool:
+        written, number = self._text[self._start : offset], self._text[self._start : self._end]
         after = _NUMBER_PART.sub("", wanted, count=1)
         digits = wanted.removesuffix(after)
         is_equal = _without_trailing_zeros(written + digits) == _without_trailing_zeros(number)
         if after or not wanted:
             return is_equal and (not wanted or _AFTER_NUMBER.match(after) is not None)
-        if "." in written and at >= self._end and is_equal:
+        if "." in written and offset >= self._end and is_equal:
             return True
-        return at + len(digits) >= token_end and number.startswith(written + digits)
+        return offset + len(digits) >= token_end and number.startswith(written + digits)
 
 
 def _without_trailing_zeros(number: str) -> str:

@@ -130,12 +130,12 @@ def paged(
     check_shape(out, len(batch.positions), heads.queries * heads.size)
     if not rows:
         return
-    far = None
+    max_distance = None
     if distance_bias is not None:
         check_shape(distance_bias, heads.queries, distance_bias.shape[1] | 1)
-        distance_bias, far = distance_bias.contiguous(), distance_bias.shape[1] // 2
-    positions = worklist.row_positions(device, batch) if sparsity or far is not None else None
-    scoring = scale * math.log2(math.e), cap / scale if cap else None, slopes, distance_bias, positions, far
+        distance_bias, max_distance = distance_bias.contiguous(), distance_bias.shape[1] // 2
+    positions = worklist.row_positions(device, batch) if sparsity or max_distance is not None else None
+    scoring = scale * math.log2(math.e), cap / scale if cap else None, slopes, distance_bias, positions, max_distance
     # Where heads see different blocks, a prompt's tile of one head skips the most.
     prompt = shape._replace(by_head=bool(sparsity and sparsity.step % sparsity.stride))
     wide = shape.tile(device, 128, queries, cache)

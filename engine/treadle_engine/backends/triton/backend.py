@@ -51,16 +51,16 @@ class TritonBackend:
         self._products, self._sampler = Matmuls(self._queue), TritonSampler(self._queue)
         self._steps: WeakKeyDictionary[Replay, None] = WeakKeyDictionary()  # in order, as ranks warm up together
 
-    def resolve_dtype(self, asked: str, stored: str) -> str:
-        dtype = stored if asked == "auto" else asked
-        if (asked, stored) == ("auto", "float32") and self.platform.bfloat16:
+    def resolve_dtype(self, requested: str, stored: str) -> str:
+        dtype = stored if requested == "auto" else requested
+        if (requested, stored) == ("auto", "float32") and self.platform.bfloat16:
             dtype = "bfloat16"  # never float16, whose range the model may exceed
         if dtype == "bfloat16" and self.platform.interpreted:
-            if asked != "auto":
+            if requested != "auto":
                 raise ModelError("Triton's interpreter cannot multiply in bfloat16; use dtype='float32' or 'float16'")
             dtype = "float32"
         if dtype == "bfloat16" and self.platform.lacks_bfloat16:
-            if asked != "auto":
+            if requested != "auto":
                 raise ModelError(f"{self.platform.card} has no bfloat16; use dtype='float16' or 'float32'")
             dtype = "float16"
         self._dtype = FLOAT_TYPES[dtype]

@@ -77,9 +77,9 @@ def attention(
         keys = 128 if rows == 128 and not converted and platform.shared_memory > 192 << 10 else 64
 
     def shared_bytes(buffers: int) -> int:
-        spare = {1: 0, 2: 8192}.get(buffers, 2048)  # for barriers, and for padding against bank conflicts
+        reserved_bytes = {1: 0, 2: 8192}.get(buffers, 2048)  # for barriers, and for padding against bank conflicts
         key_bytes = (size + rope_dim + (value_size or (0 if rope_dim else size))) * (buffers * cache_bytes + converted)
-        return rows * (size + rope_dim) * query_bytes + keys * key_bytes + spare
+        return rows * (size + rope_dim) * query_bytes + keys * key_bytes + reserved_bytes
 
     stages = min(platform.stages, 3)
     while shared_bytes(_buffers(platform, stages)) > platform.shared_memory:

@@ -133,8 +133,8 @@ def paged(
             firsts, counts = _runs(tables[:live_rows])
             long = counts > SHORT_RUN
             tiled = long & ~expansion.chooses(counts, positions[firsts] + counts) if expansion else long
-            whole = _tiles(firsts[tiled], counts[tiled], tile_rows, tables, first_key, reach)
-            tiles, merged = _split_tiles(whole, tile_splits, rows + extra_splits)
+            work_tiles = _tiles(firsts[tiled], counts[tiled], tile_rows, tables, first_key, reach)
+            tiles, merged = _split_tiles(work_tiles, tile_splits, rows + extra_splits)
             merges.append(merged)
             untiled = untiled[np.repeat(~long, counts)]
 
@@ -172,8 +172,8 @@ def expanded(device: Device, batch: Batch, cache_pages: int, expansion: Expansio
         owner, offset, _ = _cut(counts, tile_rows)
         first, count = firsts[owner] + offset, np.minimum(counts[owner] - offset, tile_rows)
         start = (lengths.cumsum() - lengths)[owner]
-        own = start + positions[firsts[owner]] + offset
-        tiles = _longest_first(first, count, own, start, own + count)
+        row_positions = start + positions[firsts[owner]] + offset
+        tiles = _longest_first(first, count, row_positions, start, row_positions + count)
         return _concatenate_padded([sizes[0], 1 + len(found)], tiles, _count_and_items(found))
 
     key = "expanded", address_key(*batch[:3]), expansion, tile_rows

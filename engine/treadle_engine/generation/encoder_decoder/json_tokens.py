@@ -25,8 +25,8 @@ def spell_missing_characters(tokenizer: Tokenizer, vocab_size: int) -> dict[int,
     spellings = ((tokenizer.token_bytes(token), token) for token in reversed(range(vocab_size)))
     tokens = {spelled[0]: token for spelled, token in spellings if len(spelled) == 1}
     missing = [byte for byte in dict.fromkeys(ASCII) if byte not in tokens]
-    spare = range(tokenizer.raw.get_vocab_size(), vocab_size)
-    for byte, token in zip(missing, (token for token in spare if not tokenizer.token_bytes(token)), strict=False):
+    unused_ids = range(tokenizer.raw.get_vocab_size(), vocab_size)
+    for byte, token in zip(missing, (token for token in unused_ids if not tokenizer.token_bytes(token)), strict=False):
         tokenizer.spell(token, bytes([byte]))
         tokens[byte] = token
     return tokens

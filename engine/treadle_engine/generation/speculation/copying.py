@@ -44,7 +44,7 @@ class CopyMatcher:
         if not (ends := self._matches(value.translate(None, _PUNCTUATION))):
             return None
         punctuation = value[len(value.rstrip(_PUNCTUATION)) :]
-        return _most_common([self._encoded(self._rest(end, punctuation)) for end in ends])
+        return _max_common([self._encoded(self._rest(end, punctuation)) for end in ends])
 
     def _encoded(self, text: bytes) -> list[int]:
         encode = self._tokenizer.encode
@@ -59,12 +59,12 @@ class CopyMatcher:
 
     def _matches(self, letters: bytes) -> list[int]:
         """Where the prompt's copies of these letters end. A value begins where a word does."""
-        wanted, ends, at = letters[-MAX_MATCH:], list[int](), len(self._letters)
+        wanted, ends, offset = letters[-MAX_MATCH:], list[int](), len(self._letters)
         for _ in range(MAX_SEARCHES if wanted else 0):
-            if len(ends) == MAX_PLACES or (at := self._letters.rfind(wanted, 0, at + len(wanted) - 1)) < 0:
+            if len(ends) == MAX_PLACES or (offset := self._letters.rfind(wanted, 0, offset + len(wanted) - 1)) < 0:
                 break
-            if wanted != letters or not at or self._offsets[at] - self._offsets[at - 1] > 1:
-                ends.append(int(self._offsets[at + len(wanted) - 1]) + 1)
+            if wanted != letters or not offset or self._offsets[offset] - self._offsets[offset - 1] > 1:
+                ends.append(int(self._offsets[offset + len(wanted) - 1]) + 1)
         return ends
 
     def _rest(self, end: int, written: bytes) -> bytes:
@@ -78,7 +78,7 @@ class CopyMatcher:
         return match[0].rstrip() if match else b""
 
 
-def _most_common(rests: list[list[int]]) -> list[tuple[int, float]]:
+def _max_common(rests: list[list[int]]) -> list[tuple[int, float]]:
     path: list[tuple[int, float]] = []
     while votes := Counter(rest[len(path)] for rest in rests if len(rest) > len(path)):
         [(token, count)] = votes.most_common(1)

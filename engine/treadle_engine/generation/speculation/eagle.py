@@ -45,8 +45,10 @@ class EagleProposer:
         """What the head caches for draft tokens lies past the computed ones, where the next `read` overwrites it."""
         model = self._model
         # Longest first, so that those that go on are always the first rows.
-        drafts: dict[Choice, list[int]] = {choice: [] for choice in sorted(lengths, key=lambda one: -lengths[one])}
-        pages = {choice: [*choice.pages, spare] for choice, spare in zip(drafts, model.spare_pages, strict=False)}
+        drafts: dict[Choice, list[int]] = {
+            choice: [] for choice in sorted(lengths, key=lambda choice: -lengths[choice])
+        }
+        pages = {choice: [*choice.pages, page] for choice, page in zip(drafts, model.spare_pages, strict=False)}
         model.head_passes.start([rows[choice] for choice in drafts])
         for step in range(max(lengths.values())):
             chunks = [

@@ -48,8 +48,8 @@ class NgramMatcher:
     def _search(self) -> None:
         text, wanted = self._text, 1
         end = len(text) - 1
-        while wanted <= MAX_NGRAM and (at := text.rfind(text[-wanted:], 0, end)) >= 0:
-            self.source, self.length = at + wanted, wanted
+        while wanted <= MAX_NGRAM and (offset := text.rfind(text[-wanted:], 0, end)) >= 0:
+            self.source, self.length = offset + wanted, wanted
             end, wanted = self.source, wanted + 1
 
 

@@ -96,14 +96,14 @@ class Speculator:
         count = len(running) or 1
         share = self._max_rows // count  # of the rows, for each sequence
         choices = [
-            each
-            for each in (running if count <= self._max_sequences else ())
-            if type(each) is Choice
-            and not (each.paused or each.state.has_slow_grammar)
-            and each.generated
-            and not each.finish_reason
-            and len(each.tokens) - each.computed < share
-            and not each.state.reads_logits
+            sequence
+            for sequence in (running if count <= self._max_sequences else ())
+            if type(sequence) is Choice
+            and not (sequence.paused or sequence.state.has_slow_grammar)
+            and sequence.generated
+            and not sequence.finish_reason
+            and len(sequence.tokens) - sequence.computed < share
+            and not sequence.state.reads_logits
         ]
         for choice, draft_tokens in self.proposer.draft(choices, _draft_budget(share, count, self.row_cost), last):
             with choice.state.grammar_work or nullcontext():

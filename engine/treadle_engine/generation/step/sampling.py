@@ -88,12 +88,12 @@ class BatchSampler:
         results = model.sample([*requests, *(RowRequest(row, True) for _, row in forced)])
         tops = [result.top_tokens.copy for result in results[len(ready) :] if result.top_tokens is not None]
         record_forced(forced, tops, self._tracker)
-        own = dict(zip(ready, results, strict=False))
+        by_choice = dict(zip(ready, results, strict=False))
         return PendingSample(
             list(ready),
             [result.sampled for result in results if result.sampled],
-            {choice: partial(_known, result.logprob) for choice, result in own.items() if result.logprob},
-            {choice: result.top_tokens.copy for choice, result in own.items() if result.top_tokens is not None},
+            {choice: partial(_known, result.logprob) for choice, result in by_choice.items() if result.logprob},
+            {choice: result.top_tokens.copy for choice, result in by_choice.items() if result.top_tokens is not None},
         )
 
     def commit(self, in_pass: Sequence[PrefillSequence | Choice] = ()) -> bool:

@@ -42,11 +42,11 @@ def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decode
     config = checkpoint.json("generation_config.json") or checkpoint.config
     if is_encoder_decoder:  # its decoder starts with that token
         config = {**config, "forced_bos_token_id": None}
-    if unused := [name for name, off in _NOT_APPLIED.items() if config.get(name) not in (None, off, [])]:
+    if unused := [name for name, neutral in _NOT_APPLIED.items() if config.get(name) not in (None, neutral, [])]:
         log.warning("%s of the generation config of %s will not be applied", ", ".join(unused), checkpoint.name)
 
     def listed(name: str, value: Any, kind: type) -> list[Any]:
-        if value is not None and (not isinstance(value, list) or any(type(each) is not kind for each in value)):
+        if value is not None and (not isinstance(value, list) or any(type(element) is not kind for element in value)):
             raise ModelError(f"{name} in the generation config of {checkpoint.name} must list token ids")
         return value or []
 

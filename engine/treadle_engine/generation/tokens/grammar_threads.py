@@ -50,9 +50,9 @@ class GrammarWork:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._record(thread_time() - self._began)
 
-    def add(self, work: Work, then: Then) -> None:
-        """`work` runs on another thread, and `then` on the compute thread, with the error if there was one."""
-        self._queued.append((work, then))
+    def add(self, work: Work, callback: Then) -> None:
+        """`work` runs on another thread, and `callback` on the compute thread, with the error if there was one."""
+        self._queued.append((work, callback))
 
     def start(self) -> list[Future[None]]:
         """Start the queued work. Returns its future if it should be quick enough to wait for."""
@@ -72,14 +72,14 @@ class GrammarWork:
     def _run(self, tasks: deque[tuple[Work, Then]]) -> None:
         _working.add(self)
         while tasks and not self._closed:
-            (work, then), began, failure = tasks.popleft(), thread_time(), None
+            (work, callback), began, failure = tasks.popleft(), thread_time(), None
             try:
                 with compiling(GrammarLimits()):  # with a deadline set, the grammar code releases the GIL often
                     work()
             except BaseException as error:  # a panic in a matcher's Rust is no Exception
                 failure = error
             self._record(thread_time() - began)
-            compute.compute_thread.post(partial(then, failure))
+            compute.compute_thread.post(partial(callback, failure))
         _working.discard(self)
         compute.compute_thread.post(self._start_next)
 

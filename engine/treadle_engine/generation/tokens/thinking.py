@@ -37,14 +37,14 @@ class ThinkingTracker:
 
     def forced_tokens(self, generated: int, mid_character: bool, constraint: Constraint | None) -> Sequence[int]:
         """Return the tokens that close the block, once the budget is spent and the grammar allows them."""
-        due = self._budget.tokens + (MAX_CONTINUATION_BYTES if mid_character else 0)
-        if len(self._awaited) != 1 or self._forced or generated < due:
+        limit = self._budget.tokens + (MAX_CONTINUATION_BYTES if mid_character else 0)
+        if len(self._awaited) != 1 or self._forced or generated < limit:
             return ()
         closing = list(self._budget.closing_ids)
         if constraint is not None:
             # The grammar may not allow the whitespace that usually follows the closer, or a closer just here.
             trial = constraint.fork()
-            closing = closing[: next((at for at, token in enumerate(closing) if not trial.accept(token)), None)]
+            closing = closing[: next((index for index, token in enumerate(closing) if not trial.accept(token)), None)]
             if self._budget.closer not in self._tokenizer.decode(closing):
                 return ()
         self._forced = True

@@ -42,8 +42,8 @@ class Derivatives:
             case x.Alt():
                 return x.alt(*[self.after(option, symbol) for option in expr.options])
             case x.Rep():
-                again = x.rep(expr.part, max(expr.minimum - 1, 0), None if expr.maximum is None else expr.maximum - 1)
-                return x.seq(self.after(expr.part, symbol), again)
+                further = x.rep(expr.part, max(expr.minimum - 1, 0), None if expr.maximum is None else expr.maximum - 1)
+                return x.seq(self.after(expr.part, symbol), further)
             case x.Both():
                 wanted = [self.after(part, symbol) for part in expr.wanted]
                 return x.both(wanted, [self.after(part, symbol) for part in expr.unwanted])

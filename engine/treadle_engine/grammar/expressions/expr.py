@@ -244,23 +244,23 @@ ANY_TEXT = rep(ANY_CHAR)
 
 def both(wanted: Iterable[Expr], unwanted: Iterable[Expr] = ()) -> Expr:
     """The texts that match all of `wanted` and none of `unwanted`."""
-    yes: dict[Expr, None] = {}
-    no = {part: None for part in unwanted if part is not NOTHING}
+    required: dict[Expr, None] = {}
+    excluded = {part: None for part in unwanted if part is not NOTHING}
     for part in wanted:
         if type(part) is Both:
-            no.update(dict.fromkeys(part.unwanted))
-        yes.update(dict.fromkeys(part.wanted if type(part) is Both else (part,)))
-    yes.pop(ANY_TEXT, None)
-    yes = yes or {ANY_TEXT: None}
-    if NOTHING in yes or ANY_TEXT in no or not no.keys().isdisjoint(yes):
+            excluded.update(dict.fromkeys(part.unwanted))
+        required.update(dict.fromkeys(part.wanted if type(part) is Both else (part,)))
+    required.pop(ANY_TEXT, None)
+    required = required or {ANY_TEXT: None}
+    if NOTHING in required or ANY_TEXT in excluded or not excluded.keys().isdisjoint(required):
         return NOTHING
-    nullable = all(part.nullable for part in yes) and not any(part.nullable for part in no)
-    if EMPTY in yes:
+    nullable = all(part.nullable for part in required) and not any(part.nullable for part in excluded)
+    if EMPTY in required:
         return EMPTY if nullable else NOTHING
-    if len(yes) == 1 and not no:
-        return next(iter(yes))
-    key = "both", frozenset(map(id, yes)), frozenset(map(id, no))
-    return _share(key, Both(nullable, True, tuple(yes), tuple(no)))
+    if len(required) == 1 and not excluded:
+        return next(iter(required))
+    key = "both", frozenset(map(id, required)), frozenset(map(id, excluded))
+    return _share(key, Both(nullable, True, tuple(required), tuple(excluded)))
 
 
 def lexeme(*parts: Expr) -> Expr:

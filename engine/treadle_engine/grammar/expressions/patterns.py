@@ -83,9 +83,9 @@ def _property_ranges(name: str) -> Ranges:
     import numpy as np
     import regex
 
-    every = np.arange(x.LAST_CHAR + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    all_characters = np.arange(x.LAST_CHAR + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     try:
-        return tuple((run.start(), run.end() - 1) for run in regex.finditer(rf"\p{{{name}}}+", every))
+        return tuple((run.start(), run.end() - 1) for run in regex.finditer(rf"\p{{{name}}}+", all_characters))
     except regex.error:
         raise SchemaError(f"unknown Unicode property {name!r} in a pattern") from None
 
@@ -105,8 +105,8 @@ class _Parser:
     def _error(self, cause: str, kind: type[SchemaError] = SchemaError) -> SchemaError:
         return kind(f"the pattern {self.pattern[:80]!r} has {cause} at character {self.at}")
 
-    def _unsupported(self, what: str) -> SchemaError:
-        return self._error(f"{what}, which no grammar can enforce,", NotRegularError)
+    def _unsupported(self, feature: str) -> SchemaError:
+        return self._error(f"{feature}, which no grammar can enforce,", NotRegularError)
 
     def _take(self, text: str) -> bool:
         found = self.pattern.startswith(text, self.at)
@@ -172,14 +172,14 @@ class _Parser:
         return "$" if self._take("Z") or self._take("z") else x.chars(self._cased(self._escape()))
 
     def _group(self) -> _Item:
-        outer, look = self.flags, ""
+        outer, lookahead = self.flags, ""
         if opener := self._match(_OPENER):
-            look, self.flags = opener[1] or "", outer + (opener[2] or "")
+            lookahead, self.flags = opener[1] or "", outer + (opener[2] or "")
             if opener[3] == ")":
                 return EMPTY
         elif self._take("?"):
             raise self._unsupported("a lookbehind, flag or special group")
-        item = self._options(look)
+        item = self._options(lookahead)
         if not self._take(")"):
             raise self._error("an unclosed (")
         self.flags = outer

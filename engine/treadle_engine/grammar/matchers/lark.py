@@ -116,8 +116,8 @@ class _Writer:
             if stage < len(required):
                 alternatives.append(f"{required[stage]} {name}b{stage + 1}::_")
             else:
-                again = self._refer(x.rep(x.seq(record.punctuation[0], record.extra))) if record.extra else ""
-                after = f"{again} {closer} | {again} {after} %if bit_count_le(_, {len(run) - 1})"
+                further_members = self._refer(x.rep(x.seq(record.punctuation[0], record.extra))) if record.extra else ""
+                after = f"{further_members} {closer} | {further_members} {after} %if bit_count_le(_, {len(run) - 1})"
             self._lines += [f"{name}a{stage}::_ : {' | '.join(alternatives)}", f"{name}b{stage}::_ : {after}"]
         if required:
             return f"{name}a0::0"

@@ -152,9 +152,9 @@ class Container:
         if still_open:
             unenforced += [] if maximum is None else ["max" + counted]
             return x.rule(x.seq(COMMA if count else EMPTY, self._ending(still_open)), unenforced)
-        more = x.rep(x.seq(COMMA, self._extra), max(minimum - 1, 0), None if maximum is None else maximum - 1)
-        some = x.seq(COMMA if count else EMPTY, self._extra, more, self._closer)
-        return x.rule(some if minimum else x.alt(some, self._closer), unenforced)
+        further = x.rep(x.seq(COMMA, self._extra), max(minimum - 1, 0), None if maximum is None else maximum - 1)
+        at_least_one = x.seq(COMMA if count else EMPTY, self._extra, further, self._closer)
+        return x.rule(at_least_one if minimum else x.alt(at_least_one, self._closer), unenforced)
 
     def _ending(self, still_open: Open) -> Expr:
         """One or more of the rest, which close these clauses."""
@@ -166,8 +166,8 @@ class Container:
                 for all_terms, left in self._value_options(slot, still_open):
                     if left != still_open:
                         member = x.seq(slot.key, self._value(all_terms))
-                        more = x.seq(x.rep(x.seq(COMMA, self._extra)), self._closer)
-                        alternative = x.seq(member, x.seq(COMMA, self._ending(left)) if left else more)
+                        further = x.seq(x.rep(x.seq(COMMA, self._extra)), self._closer)
+                        alternative = x.seq(member, x.seq(COMMA, self._ending(left)) if left else further)
                         # The same key could come again, and replace the value that closed the clause.
                         overridable = still_open - left if self._is_object and all_terms != slot.value else ()
                         alternatives.append(

@@ -17,7 +17,7 @@ _ONE = {"items", "contains", "additionalProperties", "propertyNames", "not", "if
 _ONE |= {"unevaluatedItems", "unevaluatedProperties"}
 _LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _MAPS = {"properties", "patternProperties", "dependentSchemas"}
-_COUNTS = {edge + what for edge in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
+_COUNTS = {edge + subject for edge in ("min", "max") for subject in ("Length", "Items", "Properties", "Contains")}
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _REFS = ("$ref", "$dynamicRef", "$recursiveRef")
 _DATA = {"enum", "const", "default", "examples"}
@@ -37,23 +37,23 @@ ANY = Schema()
 NONE = Schema({"not": ANY})
 
 
-def load_json(text: str, what: str, limits: GrammarLimits) -> Any:
-    """Parses JSON within the size limit, or raises a `SchemaError` that names `what`."""
+def load_json(text: str, subject: str, limits: GrammarLimits) -> Any:
+    """Parses JSON within the size limit, or raises a `SchemaError` that names `subject`."""
 
     def finite(number: str) -> float:
         if not math.isfinite(value := float(number)):
             raise ValueError(f"{number[:20]} is not a finite number")
         return value
 
-    limits.check_size(text, what)
+    limits.check_size(text, subject)
     try:
         value = json.loads(text, parse_float=finite, parse_constant=finite)
         if _SURROGATE.search(text):
             json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
-        raise SchemaError(f"the {what} is nested deeper than the limit of {limits.depth} levels") from None
+        raise SchemaError(f"the {subject} is nested deeper than the limit of {limits.depth} levels") from None
     except ValueError as error:
-        raise SchemaError(f"the {what} is not valid JSON: {error}") from None
+        raise SchemaError(f"the {subject} is not valid JSON: {error}") from None
     return value
 
 
@@ -90,27 +90,27 @@ class SchemaDocument:
         if depth > self._limits.depth:
             raise SchemaError(f"the schema is nested deeper than the limit of {self._limits.depth} levels")
         schema = Schema()
-        alone = self._ref_hides_siblings and "$ref" in raw
-        for written in ["$ref"] if alone else list(raw):
+        is_only_ref = self._ref_hides_siblings and "$ref" in raw
+        for written in ["$ref"] if is_only_ref else list(raw):
             self._read_keyword(raw, written, schema, where, depth)
         return self._shared.setdefault(_signature(schema.items()), schema)
 
     def _read_keyword(self, raw: dict[str, Any], written: str, schema: Schema, where: str, depth: int) -> None:
         for keyword, value in _as_draft_2020(raw, written, where):
-            at = f"{where}/{keyword}"
+            location = f"{where}/{keyword}"
             if keyword in _ONE:
-                value = self._read(value, at, depth + 1)
+                value = self._read(value, location, depth + 1)
             elif keyword in _LISTS:
                 if not isinstance(value, list) or not (value or keyword == "prefixItems"):
-                    _refuse(at, "must be a list of schemas", value)
-                value = [self._read(item, f"{at}/{i}", depth + 1) for i, item in enumerate(value)]
+                    _refuse(location, "must be a list of schemas", value)
+                value = [self._read(item, f"{location}/{i}", depth + 1) for i, item in enumerate(value)]
             elif keyword in _MAPS:
-                value = {key: self._read(item, f"{at}/{key}", depth + 1) for key, item in _items(value, at)}
+                value = {key: self._read(item, f"{location}/{key}", depth + 1) for key, item in _items(value, location)}
                 for pattern in value if keyword == "patternProperties" else ():
-                    _check_pattern(pattern, at)
+                    _check_pattern(pattern, location)
             elif keyword in _REFS:
-                keyword, value = "$ref", self._refer(raw, keyword, at)
-            elif (value := _plain(keyword, value, at)) is None:
+                keyword, value = "$ref", self._refer(raw, keyword, location)
+            elif (value := _plain(keyword, value, location)) is None:
                 continue
             if keyword in schema:  # two old spellings of one keyword
                 keyword, value = "allOf", [*schema.get("allOf", ()), *_conjuncts(keyword, value)]
@@ -153,10 +153,12 @@ class SchemaDocument:
                 self._index(item, base)
         elif isinstance(raw, dict):
             if not is_map:
-                own = raw.get(self._id_keyword, raw.get("$id", raw.get("id") if raw is self._source else None))
+                identifier = raw.get(self._id_keyword, raw.get("$id", raw.get("id") if raw is self._source else None))
                 anchors = [raw.get("$anchor"), raw.get("$dynamicAnchor")]
-                if isinstance(own, str):
-                    address, anchor = (base, own[1:]) if own.startswith("#") else urldefrag(urljoin(base, own))
+                if isinstance(identifier, str):
+                    address, anchor = (
+                        (base, identifier[1:]) if identifier.startswith("#") else urldefrag(urljoin(base, identifier))
+                    )
                     anchors.append(anchor or None)
                     if address != base:
                         self._named.setdefault(base := address, []).append(raw)
@@ -197,35 +199,37 @@ def _as_draft_2020(raw: dict[str, Any], keyword: str, where: str) -> Iterator[tu
         yield keyword, value
 
 
-def _plain(keyword: str, value: Any, at: str) -> Any:
+def _plain(keyword: str, value: Any, location: str) -> Any:
     """The checked value of a keyword that holds no schema, or None if it asserts nothing."""
     is_number = type(value) in (int, float) and abs(value) < 1.8e308
     if keyword == "type":
         names = value if isinstance(value, list) else [value]
-        return names if names and all(n in _TYPES for n in names) else _refuse(at, "must name JSON types", value)
+        return names if names and all(n in _TYPES for n in names) else _refuse(location, "must name JSON types", value)
     if keyword == "required":
-        return _names(value, at)
+        return _names(value, location)
     if keyword == "dependentRequired":
-        return {key: _names(names, f"{at}/{key}") for key, names in _items(value, at)}
+        return {key: _names(names, f"{location}/{key}") for key, names in _items(value, location)}
     if keyword == "enum":
-        return value if isinstance(value, list) else _refuse(at, "must be a list", value)
+        return value if isinstance(value, list) else _refuse(location, "must be a list", value)
     if keyword in _COUNTS:
-        return int(value) if is_number and value >= 0 and value % 1 == 0 else _refuse(at, "must be a count", value)
+        return (
+            int(value) if is_number and value >= 0 and value % 1 == 0 else _refuse(location, "must be a count", value)
+        )
     if keyword in _NUMBERS:
         if keyword == "multipleOf" and is_number and value <= 0:
-            _refuse(at, "must be above 0", value)
-        return value if is_number else _refuse(at, "must be a number", value)
+            _refuse(location, "must be above 0", value)
+        return value if is_number else _refuse(location, "must be a number", value)
     if keyword == "uniqueItems":
-        return (value or None) if isinstance(value, bool) else _refuse(at, "must be true or false", value)
+        return (value or None) if isinstance(value, bool) else _refuse(location, "must be true or false", value)
     if keyword in ("pattern", "format") and not isinstance(value, str):
-        _refuse(at, "must be a string", value)
+        _refuse(location, "must be a string", value)
     if keyword == "pattern":
-        _check_pattern(value, at)
+        _check_pattern(value, location)
         return value
     return value if keyword == "format" and (value in FORMATS or value in VALIDATED_FORMATS) else None
 
 
-def _check_pattern(pattern: str, at: str) -> None:
+def _check_pattern(pattern: str, location: str) -> None:
     try:
         patterns.anywhere(pattern)
     except patterns.NotRegularError:
@@ -235,17 +239,17 @@ def _check_pattern(pattern: str, at: str) -> None:
         try:
             regex.compile(re.sub(r"\{\d*,?\d+,?\}", "{1}", pattern))
         except regex.error as error:
-            _refuse(at, f"must be a regular expression ({error})", pattern)
+            _refuse(location, f"must be a regular expression ({error})", pattern)
 
 
-def _names(value: Any, at: str) -> list[str]:
+def _names(value: Any, location: str) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-        _refuse(at, "must be a list of property names", value)
+        _refuse(location, "must be a list of property names", value)
     return value
 
 
-def _items(value: Any, at: str) -> list[tuple[str, Any]]:
-    return list(value.items()) if isinstance(value, dict) else _refuse(at, "must be an object", value)
+def _items(value: Any, location: str) -> list[tuple[str, Any]]:
+    return list(value.items()) if isinstance(value, dict) else _refuse(location, "must be an object", value)
 
 
 def _refuse(where: str, rule: str, value: Any) -> NoReturn:

@@ -30,21 +30,21 @@ def _ipv6() -> str:
     return "(" + "|".join([f"({_H}:){{6}}{last_two}", *shortened, before(6) + _H, before(7)]) + ")"
 
 
-def _hostname(more: str = "", length: str = "{0,61}") -> str:
-    label = f"[A-Za-z0-9{more}]([A-Za-z0-9{more}-]{length}[A-Za-z0-9{more}])?"
+def _hostname(extra_characters: str = "", length: str = "{0,61}") -> str:
+    label = f"[A-Za-z0-9{extra_characters}]([A-Za-z0-9{extra_characters}-]{length}[A-Za-z0-9{extra_characters}])?"
     return rf"{label}(\.{label})*"
 
 
-def _email(more: str = "") -> str:
-    word = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{more}-]+"
-    return rf"{word}(\.{word})*@({_hostname(more, '*')}|\[{_IPV4}\])"
+def _email(extra_characters: str = "") -> str:
+    word = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{extra_characters}-]+"
+    return rf"{word}(\.{word})*@({_hostname(extra_characters, '*')}|\[{_IPV4}\])"
 
 
-def _uri(more: str = "", relative: bool = False) -> str:
+def _uri(extra_characters: str = "", relative: bool = False) -> str:
     """RFC 3986."""
 
     def char(extra: str) -> str:
-        return f"([A-Za-z0-9._~!$&'()*+,;={extra}{more}-]|%{_HEX}{_HEX})"
+        return f"([A-Za-z0-9._~!$&'()*+,;={extra}{extra_characters}-]|%{_HEX}{_HEX})"
 
     path = f"(/{char(':@/')}*)?"
     rooted = rf"//({char(':')}*@)?(\[{_ipv6()}\]|{char('')}*)(:\d{{0,5}})?{path}|/({char(':@')}{char(':@/')}*)?"

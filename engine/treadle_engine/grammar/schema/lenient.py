@@ -110,10 +110,10 @@ class _LenientDocument(SchemaDocument):
         self._leave_out(raw, keyword, where)
 
     def _leave_out(self, raw: dict[str, Any], keyword: str, where: str) -> None:
-        for each in (keyword, *_DEPENDENT_KEYWORDS.get(keyword, ())):
-            if each in raw:
-                del raw[each]
-                self.left_out.append(f"{where}/{each}")
+        for dependent in (keyword, *_DEPENDENT_KEYWORDS.get(keyword, ())):
+            if dependent in raw:
+                del raw[dependent]
+                self.left_out.append(f"{where}/{dependent}")
 
 
 def _translate(raw: dict[str, Any]) -> None:

@@ -167,8 +167,8 @@ def _multiples(step: Fraction, width: int, integer: bool) -> Expr | None:
         for digit in range(10):
             after = rest(left - 1, (remainder + digit * 10 ** (left - 1)) % modulus)
             digits[after] = digits.get(after, "") + str(digit)
-        more = x.alt(*(x.seq(x.one_of(group), after) for after, group in digits.items()))
-        more = x.seq(_POINT, more) if left == places else more
-        return x.optional(more) if left <= places and remainder == 0 else more
+        next_digits = x.alt(*(x.seq(x.one_of(group), after) for after, group in digits.items()))
+        next_digits = x.seq(_POINT, next_digits) if left == places else next_digits
+        return x.optional(next_digits) if left <= places and remainder == 0 else next_digits
 
     return x.alt(*(rest(length + places, 0) for length in range(1, width + 1)))

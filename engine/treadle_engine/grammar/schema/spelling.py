@@ -28,7 +28,7 @@ _ONE |= {"unevaluatedItems", "unevaluatedProperties"}
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _DEFINITIONS = ("$defs", "definitions")
-_NUMBERS = [edge + what for edge in ("min", "max") for what in ("imum", "Length", "Items", "Properties", "Contains")]
+_NUMBERS = [edge + of for edge in ("min", "max") for of in ("imum", "Length", "Items", "Properties", "Contains")]
 _NUMBERS += ["exclusiveMinimum", "exclusiveMaximum", "multipleOf"]
 # The keywords that assert something, each with the kinds of value that it takes.
 _RULES: dict[str, tuple[type, ...]] = {
@@ -99,8 +99,8 @@ def _mistakes(
     # Among definitions, a map of names that no `$ref` points at is a group of them.
     if (where in refs or not is_definition) and (names := _field_names(schema, is_root=where == "#")):
         fields = {names[0][:60]: _outline(schema[names[0]])}
-        meant = json.dumps({"type": "object", "properties": fields}, ensure_ascii=False)
-        yield schema, names, f"{place} is a map of names, not a JSON Schema; did you mean {meant}?"
+        suggestion = json.dumps({"type": "object", "properties": fields}, ensure_ascii=False)
+        yield schema, names, f"{place} is a map of names, not a JSON Schema; did you mean {suggestion}?"
     for key, value in schema.items():
         if key in _ONE or key in _LISTS:
             yield from _mistakes(value, f"{where}/{key}", refs)
@@ -194,14 +194,14 @@ def _likely_keyword(key: Any, schema: dict[str, Any]) -> str | None:
     candidates = [_OTHER_NAMES[letters]] if letters in _OTHER_NAMES else []
     if bound := _BOUND.fullmatch(letters):
         kinds = kind if isinstance(kind := schema.get("type"), list) else [kind]
-        usual = "Length" if bound[2] in ("len", "length", "chars") else "imum"
-        candidates.append(bound[1] + next((_BOUNDED[kind] for kind in _BOUNDED if kind in kinds), usual))
+        suffix = "Length" if bound[2] in ("len", "length", "chars") else "imum"
+        candidates.append(bound[1] + next((_BOUNDED[kind] for kind in _BOUNDED if kind in kinds), suffix))
     for spelling in (letters, *_with_a_letter_less(letters)) if len(key) > 3 else ():
         candidates += _keywords_by_spelling().get(spelling, ())
     for keyword in candidates:
-        suits = _suits(keyword, value) and (keyword != "type" or type(value) is not str or _suggests_type(value))
-        suits = suits or (keyword == "required" and isinstance(value, str) and not _suggests_type(value))
-        if suits and (keyword != "const" or letters.startswith("con")):
+        is_suitable = _suits(keyword, value) and (keyword != "type" or type(value) is not str or _suggests_type(value))
+        is_suitable = is_suitable or (keyword == "required" and isinstance(value, str) and not _suggests_type(value))
+        if is_suitable and (keyword != "const" or letters.startswith("con")):
             return keyword
     return None
 
@@ -221,4 +221,4 @@ def _keywords_by_spelling() -> dict[str, list[str]]:
 
 
 def _with_a_letter_less(word: str) -> list[str]:
-    return [word[:at] + word[at + 1 :] for at in range(len(word))]
+    return [word[:index] + word[index + 1 :] for index in range(len(word))]

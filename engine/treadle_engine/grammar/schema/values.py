@@ -225,8 +225,8 @@ class _Values:
 
 
 def _scalars(values: Sequence[Any]) -> Expr:
-    whole = [int(value) for value in values if isinstance(value, float) and value.is_integer()]
-    return x.lexeme(x.literals(json.dumps(value, ensure_ascii=False) for value in [*values, *whole]))
+    integers = [int(value) for value in values if isinstance(value, float) and value.is_integer()]
+    return x.lexeme(x.literals(json.dumps(value, ensure_ascii=False) for value in [*values, *integers]))
 
 
 def _distinct(values: list[Any], minimum: int, maximum: int | None) -> Expr:

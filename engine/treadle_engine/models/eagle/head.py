@@ -68,26 +68,30 @@ class EagleHead:
     """The head. Where its checkpoint has no embeddings or output matrix, it shares the model's."""
 
     def __init__(self, checkpoint: Checkpoint, loader: WeightLoader, spec: EagleSpec, target: Decoder) -> None:
-        self.spec, own, count = spec, spec.decoder, len(spec.depths)
-        parts = WeightScope(loader, own, "model." if "model.fc.weight" in loader else "")
+        self.spec, decoder, count = spec, spec.decoder, len(spec.depths)
+        parts = WeightScope(loader, decoder, "model." if "model.fc.weight" in loader else "")
         loader.skip("d2t", "t2d", "verifier_")  # the last two serve only in training
-        can_share = own.width == target.spec.width
+        can_share = decoder.width == target.spec.width
 
         self.embeddings, self.output = target.embeddings, target.output
         if "embed_tokens.weight" in parts or not can_share:
-            self.embeddings = loader.embeddings(parts.stored_name("embed_tokens.weight"), own.vocabulary, own.width)
-        if "lm_head.weight" in loader or not can_share or spec.draft_vocabulary < own.vocabulary:
-            self.output = loader.head("lm_head.weight", spec.draft_vocabulary, own.width)
+            self.embeddings = loader.embeddings(
+                parts.stored_name("embed_tokens.weight"), decoder.vocabulary, decoder.width
+            )
+        if "lm_head.weight" in loader or not can_share or spec.draft_vocabulary < decoder.vocabulary:
+            self.output = loader.head("lm_head.weight", spec.draft_vocabulary, decoder.width)
         self.token_ids = _token_ids(checkpoint, spec)
 
         self._state_norms = [parts.norm("input_norm", count * target.spec.width)] if spec.norm_before_fc else []
         if spec.fc_norm:
-            weights = [parts.norm(f"fc_norm.{at}", target.spec.width).weight for at in range(count)]
-            self._state_norms.append(Norm(torch.cat(weights), own.eps, group=target.spec.width))
-        self._fuse = parts.projection(parts.rows("fc", own.width, count * target.spec.width), bias="fc.bias" in parts)
+            weights = [parts.norm(f"fc_norm.{index}", target.spec.width).weight for index in range(count)]
+            self._state_norms.append(Norm(torch.cat(weights), decoder.eps, group=target.spec.width))
+        self._fuse = parts.projection(
+            parts.rows("fc", decoder.width, count * target.spec.width), bias="fc.bias" in parts
+        )
 
         first = parts.within("hidden_norm.weight", "midlayer", "layers.0")
-        mixer = own.layers[0].mixer
+        mixer = decoder.layers[0].mixer
         assert isinstance(mixer, AttentionSpec) and mixer.rope
         self._rope = mixer.rope
         # Configs name a Llama whatever the layer is, so its weights say what it has.
@@ -97,10 +101,10 @@ class EagleHead:
             qkv_bias="self_attn.q_proj.bias" in first,
             out_bias="self_attn.o_proj.bias" in first,
         )
-        layer = replace(own.layers[0], mixer=mixer)
+        layer = replace(decoder.layers[0], mixer=mixer)
         self.layers: list[FirstLayer | Layer] = [FirstLayer(first, layer, spec.norm_before_residual)]
         if not first.prefix.endswith("midlayer."):
-            self.layers += [Layer(parts / "layers" / index, layer, index) for index in range(1, len(own.layers))]
+            self.layers += [Layer(parts / "layers" / index, layer, index) for index in range(1, len(decoder.layers))]
         self._norm = parts.norm("norm")
         self._frequencies = torch.tensor(self._rope.frequencies[0], dtype=torch.float32, device=loader.backend.device)
 
@@ -136,7 +140,8 @@ def _token_ids(checkpoint: Checkpoint, spec: EagleSpec) -> Sequence[int]:
     tensors, count = SafetensorsReader(checkpoint.name, checkpoint.weight_files()), spec.draft_vocabulary
     if "d2t" not in tensors and count == spec.decoder.vocabulary:
         return range(count)
-    ids = [own + offset for own, offset in enumerate(tensors.claim("d2t", (count,), ("I64", "I32"))().tolist())]
+    offsets = tensors.claim("d2t", (count,), ("I64", "I32"))().tolist()
+    ids = [draft_id + offset for draft_id, offset in enumerate(offsets)]
     if not 0 <= min(ids) <= max(ids) < spec.decoder.vocabulary:
         raise ModelError(f"d2t of {checkpoint.name} names tokens that are not in the model's vocabulary")
     return ids

@@ -87,7 +87,7 @@ def _spec(stored: Config, target: DecoderSpec) -> EagleSpec:
     return EagleSpec(
         decoder,
         _depths(stored, settings, len(target.layers)),
-        config.size("draft_vocab_size", target.vocabulary, most=target.vocabulary),
+        config.size("draft_vocab_size", target.vocabulary, maximum=target.vocabulary),
         *map(config.flag, ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")),
     )
 

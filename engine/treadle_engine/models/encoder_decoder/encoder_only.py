@@ -21,14 +21,14 @@ class T5Encoder:
         self, loader: WeightLoader, spec: EncoderDecoderSpec, max_context: int, options: EngineOptions
     ) -> None:
         self.width, self.vocabulary, self.max_context = spec.encoder.layer.width, spec.vocabulary, max_context
-        ops, most_rows = loader.backend, max(options.step_tokens, max_context)
+        ops, max_rows = loader.backend, max(options.step_tokens, max_context)
         name = loader.first_of("shared.weight", "encoder.embed_tokens.weight")
         table = loader.table(name, spec.vocabulary, self.width)
         stack = Stack(loader, "encoder", spec, spec.encoder, table.to(ops.device))
         if f"encoder.block.{spec.encoder.layers}.layer.0.layer_norm.weight" in loader:
             raise ModelError(f"the weights have more layers than the {spec.encoder.layers} in config.json")
-        space, pages = Workspace(ops, most_rows), pages_for(most_rows) + options.max_sequences
-        self._stream = space.get("stream", most_rows, self.width)
+        space, pages = Workspace(ops, max_rows), pages_for(max_rows) + options.max_sequences
+        self._stream = space.get("stream", max_rows, self.width)
         self._encode = EncoderPass(space, self._stream, stack, pages, loader.dtype)
 
     def states(self, batch: Sequence[tuple[Any, ...]]) -> Generator[None, None, Tensor]:

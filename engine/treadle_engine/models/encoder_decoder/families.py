@@ -48,13 +48,17 @@ def t5(config: Config) -> EncoderDecoderSpec:
         return BlockNames(f"layer.{index}.layer_norm", ups, f"layer.{index}.DenseReluDense.wo")
 
     kind = str(config.get("feed_forward_proj", "relu"))
-    gated, width, heads = kind.startswith("gated-"), config.size("d_model", 512), config.size("num_heads", 8, most=4096)
+    gated, width, heads = (
+        kind.startswith("gated-"),
+        config.size("d_model", 512),
+        config.size("num_heads", 8, maximum=4096),
+    )
     layer = StackLayerSpec(
         attention(0, "SelfAttention"),
         None,
         mlp(1),
         width,
-        Heads(heads, heads, config.size("d_kv", 64, most=4096)),
+        Heads(heads, heads, config.size("d_kv", 64, maximum=4096)),
         config.size("d_ff", 2048),
         config.activation("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")),
         config.number("layer_norm_epsilon", 1e-6),
@@ -62,19 +66,19 @@ def t5(config: Config) -> EncoderDecoderSpec:
         centred=False,
     )
     bias = "block.0.layer.0.SelfAttention.relative_attention_bias"
-    layers = config.size("num_layers", 6, most=4096)
+    layers = config.size("num_layers", 6, maximum=4096)
     encoder = StackSpec(layer, layers, "block", bias_table=bias, final_norm="final_layer_norm")
     layer = replace(layer, cross_attention=attention(1, "EncDecAttention"), mlp=mlp(2))
-    buckets = config.size("relative_attention_num_buckets", 32, most=4096)
-    distance = config.size("relative_attention_max_distance", 128, most=MAX_RELATIVE_CONTEXT)
+    buckets = config.size("relative_attention_num_buckets", 32, maximum=4096)
+    distance = config.size("relative_attention_max_distance", 128, maximum=MAX_RELATIVE_CONTEXT)
     if not 2 <= buckets // 2 < distance:
         raise ModelError(f"{buckets} relative attention buckets cannot cover a distance of {distance}")
     scaled = config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
     return EncoderDecoderSpec(
         encoder,
-        replace(encoder, layer=layer, layers=config.size("num_decoder_layers", layers, most=4096)),
+        replace(encoder, layer=layer, layers=config.size("num_decoder_layers", layers, maximum=4096)),
         config.size("vocab_size", 32128),
-        config.size("n_positions", 512, most=MAX_RELATIVE_CONTEXT),
+        config.size("n_positions", 512, maximum=MAX_RELATIVE_CONTEXT),
         MAX_RELATIVE_CONTEXT,
         buckets=buckets,
         max_distance=distance,
@@ -88,7 +92,7 @@ def bart_layer(config: Config, stack: str) -> StackLayerSpec:
     def attention(name: str) -> BlockNames:
         return BlockNames(f"{name}_layer_norm", tuple(f"{name}.{part}_proj" for part in "qkv"), f"{name}.out_proj")
 
-    width, heads = config.size("d_model", 1024), config.size(f"{stack}_attention_heads", 16, most=4096)
+    width, heads = config.size("d_model", 1024), config.size(f"{stack}_attention_heads", 16, maximum=4096)
     if width % heads:
         raise ModelError(f"the {stack}, of width {width}, cannot have {heads} heads")
     return StackLayerSpec(
@@ -108,10 +112,10 @@ def bart_layer(config: Config, stack: str) -> StackLayerSpec:
 
 def bart(config: Config) -> EncoderDecoderSpec:
     def stack(name: str) -> StackSpec:
-        layers = config.size(f"{name}_layers", 12, most=4096)
+        layers = config.size(f"{name}_layers", 12, maximum=4096)
         return StackSpec(bart_layer(config, name), layers, "layers", "embed_positions", "layernorm_embedding")
 
-    encoder, positions = stack("encoder"), config.size("max_position_embeddings", 1024, most=1 << 16)
+    encoder, positions = stack("encoder"), config.size("max_position_embeddings", 1024, maximum=1 << 16)
     return EncoderDecoderSpec(
         encoder,
         stack("decoder"),

@@ -84,7 +84,7 @@ class StackLayer:
         self,
         space: Workspace,
         stream: Tensor,
-        own: CacheView,
+        self_cache: CacheView,
         cross: CacheView | None = None,
         *,
         distance_bias: Tensor | None = None,
@@ -95,9 +95,9 @@ class StackLayer:
         qkv, mixed = space.get("qkv", rows, spec.heads.qkv_width), space.get("mixed", rows, self._inner)
         with self._block(space, stream, self._self_norm) as x:
             _project(space, qkv, x, self._qkv)
-            ops.rope(qkv, spec.heads, *own, None)
+            ops.rope(qkv, spec.heads, *self_cache, None)
             attend = ops.attention if distance_bias is None else partial(ops.attention, distance_bias=distance_bias)
-            attend(mixed, qkv, spec.heads, *own, spec.scale)
+            attend(mixed, qkv, spec.heads, *self_cache, spec.scale)
             ops.linear(stream, mixed, self._self_out, accumulate=True)
         if cross:
             queries = qkv if queries is None else queries

@@ -61,7 +61,7 @@ class EncoderDecoderModel:
             self._load(loader, spec)
         loader.check_all_read()
         self.dtype, self.quantization = loader.dtype, loader.quantization
-        self.page_bytes = sum(one.nbytes for one in self._new_caches(1))
+        self.page_bytes = sum(cache.nbytes for cache in self._new_caches(1))
 
     def _load(self, loader: WeightLoader, spec: EncoderDecoderSpec) -> None:
         root = "" if f"decoder.{spec.decoder.embedding_norm or spec.decoder.final_norm}.weight" in loader else "model."
@@ -121,8 +121,8 @@ class EncoderDecoderModel:
     def forward(self, plan: StepPlan, embeddings: Embeddings = ()) -> None:
         """Encodes the plan's new prompts together, and then runs its other rows through the decoder."""
         for source, target in plan.copies:
-            for one in self._caches:
-                one[target] = one[source]
+            for layer_cache in self._caches:
+                layer_cache[target] = layer_cache[source]
         new_prompts, chunks, prompts, end = [], [], [], 0
         rows: list[int] = []
         for chunk in plan.chunks:
@@ -165,10 +165,10 @@ class EncoderDecoderModel:
 
 def _start_tokens(checkpoint: Checkpoint, vocabulary: int) -> tuple[int, ...]:
     """The tokens that the decoder reads before it writes: the start token, and any that must follow it."""
-    own, generation = checkpoint.config, checkpoint.json("generation_config.json")
-    usual = own.get("pad_token_id", 0) if own.get("model_type") == "t5" else 2
-    start = Config(generation).get("decoder_start_token_id", Config(own).get("decoder_start_token_id", usual))
-    forced = (generation or own).get("forced_bos_token_id")
+    config, generation = checkpoint.config, checkpoint.json("generation_config.json")
+    default = config.get("pad_token_id", 0) if config.get("model_type") == "t5" else 2
+    start = Config(generation).get("decoder_start_token_id", Config(config).get("decoder_start_token_id", default))
+    forced = (generation or config).get("forced_bos_token_id")
     tokens = (start,) if forced is None else (start, forced)
     if not all(type(token) is int and 0 <= token < vocabulary for token in tokens):
         raise ModelError(f"decoder_start_token_id and forced_bos_token_id of {checkpoint.name} must be token ids")

@@ -47,14 +47,14 @@ class DecoderPass:
     def __init__(
         self, space: Workspace, stream: Tensor, decoder: Stack, caches: Sequence[Tensor], entries: int
     ) -> None:
-        self._own, self._cross = own, cross = [
+        self._own, self._cross = self_cache, cross = [
             InputBuffers(len(stream), entries, axes=1, windows=False, spans=spans, slots=False)
             for spans in (False, True)
         ]
 
         def decode(rows: int) -> None:
-            batches = own.batch(rows), cross.batch(rows)
-            decoder(space, stream[:rows], torch.from_numpy(own.tokens[:rows]), caches, *batches)
+            batches = self_cache.batch(rows), cross.batch(rows)
+            decoder(space, stream[:rows], torch.from_numpy(self_cache.tokens[:rows]), caches, *batches)
 
         self._replay = space.backend.record(decode, len(stream))
 
@@ -63,7 +63,7 @@ class DecoderPass:
         rows, cross = self._own.fill(chunks), self._cross
         assert cross.reach is not None
         counts, lengths = [len(chunk.tokens) for chunk in chunks], np.array([length for length, _ in prompts])
-        pages, sizes = [page for _, own in prompts for page in own], -(-lengths // PAGE_TOKENS)
+        pages, sizes = [page for _, prompt_pages in prompts for page in prompt_pages], -(-lengths // PAGE_TOKENS)
         cross.pages[: len(pages)] = pages
         cross.tables[:rows] = np.repeat(sizes.cumsum() - sizes, counts)
         cross.reach[:rows] = np.repeat(lengths - 1, counts)

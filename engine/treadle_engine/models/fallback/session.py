@@ -14,18 +14,19 @@ class ModuleState:
     """The tensors, caches and counts that a module holds at one time. Some keep a sequence's state in themselves."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._copies = [(held, dict(held)) for part in module.modules() for held in (vars(part), part._buffers)]
+        states = [state for part in module.modules() for state in (vars(part), part._buffers)]
+        self._copies = [(state, dict(state)) for state in states]
 
     def restore(self) -> None:
-        for held, copy in self._copies:
-            for name in [name for name, value in held.items() if value is not copy.get(name)]:
-                if not (_is_state(held[name]) or _is_state(copy.get(name))):
+        for attributes, copy in self._copies:
+            for name in [name for name, value in attributes.items() if value is not copy.get(name)]:
+                if not (_is_state(attributes[name]) or _is_state(copy.get(name))):
                     continue  # such as a flag that says that hooks are installed
                 if name in copy:
-                    held[name] = copy[name]
+                    attributes[name] = copy[name]
                 else:
-                    del held[name]
-            held.update({name: copy[name] for name in copy.keys() - held.keys()})
+                    del attributes[name]
+            attributes.update({name: copy[name] for name in copy.keys() - attributes.keys()})
 
 
 def _is_state(value: object) -> bool:

@@ -41,7 +41,7 @@ def bloom(config: Config) -> DecoderSpec:
     width = config.size("n_embed" if config.get("n_embed") else "hidden_size")
     heads = "num_attention_heads" if config.get("num_attention_heads") else "n_head"
     layers = "num_hidden_layers" if config.get("num_hidden_layers") else "n_layer"
-    context = config.size("seq_length", BLOOM_CONTEXT, most=1 << 30)
+    context = config.size("seq_length", BLOOM_CONTEXT, maximum=1 << 30)
     spec = _decoder(config, width, heads, layers, context, MlpSpec(4 * width, "gelu_tanh", bias=True, gated=False))
     spec = with_mixers(spec, qkv_bias=True, out_bias=True, qkv_by_head=True)
     return replace(spec, norm_bias=True, embedding_norm=True, names=BLOOM_NAMES)
@@ -54,7 +54,7 @@ def mpt(config: Config) -> DecoderSpec:
     _require("mpt", config, {"attn_config.clip_qkv": None})
     inner = config.section("ffn_config").size("ffn_hidden_size", int(config.number("expansion_ratio", 4) * width))
     mlp = MlpSpec(inner, "gelu", gated=False)
-    spec = _decoder(config, width, "n_heads", "n_layers", config.size("max_seq_len", 2048, most=1 << 30), mlp)
+    spec = _decoder(config, width, "n_heads", "n_layers", config.size("max_seq_len", 2048, maximum=1 << 30), mlp)
     if attention.get("softmax_scale") is not None:
         spec = with_mixers(spec, scale=attention.number("softmax_scale"))
     return replace(with_mixers(spec, alibi=attention.number("alibi_bias_max", 8)), names=MPT_NAMES)
@@ -68,14 +68,14 @@ def refuse_mpt_variants(config: Config) -> None:
 
 
 def _decoder(config: Config, width: int, heads_key: str, layers_key: str, context: int, mlp: MlpSpec) -> DecoderSpec:
-    count = config.size(heads_key, most=4096)
+    count = config.size(heads_key, maximum=4096)
     if width % count:
         raise ModelError(f"{heads_key} in config.json must divide the hidden size")
     mixer = AttentionSpec(Heads(count, count, width // count), (width // count) ** -0.5, rope=None, alibi=8)
     return DecoderSpec(
         vocabulary=config.size("vocab_size"),
         width=width,
-        layers=(LayerSpec(mixer, mlp),) * config.size(layers_key, most=4096),
+        layers=(LayerSpec(mixer, mlp),) * config.size(layers_key, maximum=4096),
         max_context=context,
         eps=config.number("layer_norm_epsilon", 1e-5),
         tied=config.flag("tie_word_embeddings", True),

@@ -29,7 +29,7 @@ def with_layers(spec: DecoderSpec, where: Sequence[bool] | None = None, **change
 
 def layers_of_type(config: Config, by_default: Sequence[bool], *kinds: str) -> list[bool]:
     """For each layer, whether `layer_types` gives it one of `kinds`. `by_default` applies if the key is absent."""
-    named = config.per_layer("layer_types", [kinds[0] if one else FULL[0] for one in by_default])
+    named = config.per_layer("layer_types", [kinds[0] if is_first_kind else FULL[0] for is_first_kind in by_default])
     if others := [kind for kind in named if kind not in kinds + FULL]:
         raise Unsupported(f"layers of the type {others[0]!r:.40} are not supported in this family")
     return [kind in kinds for kind in named]
@@ -40,5 +40,5 @@ def windowed(spec: DecoderSpec, config: Config, window: Any, by_default: Sequenc
     slides = layers_of_type(config, by_default or [True] * len(spec.layers), "sliding_attention")
     if not window:
         return spec
-    size = config.size("sliding_window", window, most=1 << 30)
+    size = config.size("sliding_window", window, maximum=1 << 30)
     return with_mixers(spec, slides, window=size) if size < spec.max_context else spec

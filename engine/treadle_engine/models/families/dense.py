@@ -15,8 +15,8 @@ def attention(
     config: Config, theta: float = 10_000, head_size: int | None = None, rotary_fraction: float = 1
 ) -> AttentionSpec:
     """Llama's attention. The arguments are defaults for keys that the config lacks."""
-    queries = config.size("num_attention_heads", most=4096)
-    size = config.size("head_dim", head_size or config.size("hidden_size") // queries, most=4096)
+    queries = config.size("num_attention_heads", maximum=4096)
+    size = config.size("head_dim", head_size or config.size("hidden_size") // queries, maximum=4096)
     heads = Heads(queries, config.size("num_key_value_heads", queries), size)
     if heads.queries % heads.keys:
         raise ModelError("num_attention_heads in config.json must be a multiple of num_key_value_heads")
@@ -36,7 +36,7 @@ def stack(config: Config, layer: LayerSpec, tied: bool = False) -> DecoderSpec:
     return DecoderSpec(
         vocabulary=config.size("vocab_size"),
         width=config.size("hidden_size"),
-        layers=(layer,) * config.size("num_hidden_layers", most=4096),
+        layers=(layer,) * config.size("num_hidden_layers", maximum=4096),
         max_context=longest_context(config),
         eps=config.number("rms_norm_eps", 1e-6),
         tied=config.flag("tie_word_embeddings", tied),
@@ -61,7 +61,7 @@ def ministral3(config: Config) -> DecoderSpec:
         return spec
     if spec.max_context > 1 << 24:  # the decoder keeps a scale for each position
         raise ModelError(f"the context in config.json must be at most {1 << 24} tokens, not {spec.max_context}")
-    growth = rope.number("llama_4_scaling_beta"), rope.size("original_max_position_embeddings", most=1 << 30)
+    growth = rope.number("llama_4_scaling_beta"), rope.size("original_max_position_embeddings", maximum=1 << 30)
     return replace(spec, query_growth=growth)
 
 
@@ -76,10 +76,10 @@ def olmo3(config: Config) -> DecoderSpec:
     theta = rope.number("rope_theta", config.number("rope_theta", 5e5))
     local = {"rope_theta": theta, **rope.section("sliding_attention").values}
     spec = olmo2(Config({**config.values, "rope_scaling": full}), theta)
-    usual = [(i + 1) % 4 > 0 for i in range(len(spec.layers))]
+    default_rotation = [(i + 1) % 4 > 0 for i in range(len(spec.layers))]
     local_rope = attention(Config({**config.values, "rope_scaling": local})).rope
-    spec = with_mixers(spec, layers_of_type(config, usual, "sliding_attention"), rope=local_rope)
-    return windowed(spec, config, config.values.get("sliding_window", 4096), usual)
+    spec = with_mixers(spec, layers_of_type(config, default_rotation, "sliding_attention"), rope=local_rope)
+    return windowed(spec, config, config.values.get("sliding_window", 4096), default_rotation)
 
 
 def phi3(config: Config) -> DecoderSpec:

@@ -15,7 +15,7 @@ def gemma2(config: Config) -> DecoderSpec:
     cap = config.number("attn_logit_softcapping") if config.get("attn_logit_softcapping") else 0.0
     config = _checked_config(Config({**config.values, "attn_logit_softcapping": None}))
     mixer = replace(attention(config), scale=config.number("query_pre_attn_scalar", 256) ** -0.5, score_cap=cap)
-    count = config.size("num_hidden_layers", most=4096)
+    count = config.size("num_hidden_layers", maximum=4096)
     spec = replace(_gemma(config, [LayerSpec(mixer, mlp(config))] * count), norm_offset=1.0)
     return windowed(spec, config, config.get("sliding_window"), [i % 2 == 0 for i in range(count)])
 
@@ -74,15 +74,15 @@ def _checked_config(config: Config) -> Config:
 
 
 def _sliding(config: Config) -> list[bool]:
-    every, count = config.size("sliding_window_pattern", 6), config.size("num_hidden_layers", most=4096)
-    return layers_of_type(config, [(i + 1) % every > 0 for i in range(count)], "sliding_attention")
+    interval, count = config.size("sliding_window_pattern", 6), config.size("num_hidden_layers", maximum=4096)
+    return layers_of_type(config, [(i + 1) % interval > 0 for i in range(count)], "sliding_attention")
 
 
 def _attention(config: Config, slides: bool, default_rope: dict[str, Any]) -> AttentionSpec:
     named = config.section("rope_parameters").section("sliding_attention" if slides else "full_attention").values
     rope = {"rope_theta": default_rope["rope_theta"], **(named or default_rope)}
     mixer = attention(Config({**config.values, "rope_scaling": rope}))
-    return replace(mixer, head_norms=True, window=config.size("sliding_window", most=1 << 30) if slides else 0)
+    return replace(mixer, head_norms=True, window=config.size("sliding_window", maximum=1 << 30) if slides else 0)
 
 
 def _layer_sizes(config: Config, index: int, slides: bool) -> dict[str, Any]:

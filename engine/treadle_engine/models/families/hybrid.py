@@ -21,9 +21,11 @@ def qwen3_5(config: Config, feed_forward: MlpSpec | MoeSpec | None = None) -> De
         "value_head_dim": 128,
         "conv_kernel_dim": 4,
     }
-    groups, heads, key, value, taps = (config.size(f"linear_{name}", size, most=4096) for name, size in sizes.items())
-    every = config.size("full_attention_interval", 4)
-    recurrent = layers_of_type(config, [(i + 1) % every > 0 for i in range(len(spec.layers))], "linear_attention")
+    groups, heads, key, value, taps = (
+        config.size(f"linear_{name}", size, maximum=4096) for name, size in sizes.items()
+    )
+    interval = config.size("full_attention_interval", 4)
+    recurrent = layers_of_type(config, [(i + 1) % interval > 0 for i in range(len(spec.layers))], "linear_attention")
     return with_layers(spec, recurrent, mixer=_checked(RecurrentSpec(True, groups, heads, key, value, taps), config))
 
 
@@ -44,9 +46,9 @@ def granite_hybrid(config: Config) -> DecoderSpec:
         spec = with_mixers(spec, rope=None)
     if config.get("time_step_limit") not in (None, [0, math.inf], [0, {"__float__": "Infinity"}]):
         raise Unsupported("a time_step_limit is not supported")
-    heads, width = config.size("mamba_n_heads", 128, most=4096), spec.width * config.size("mamba_expand", 2)
+    heads, width = config.size("mamba_n_heads", 128, maximum=4096), spec.width * config.size("mamba_expand", 2)
     groups, size, taps = (
-        config.size(f"mamba_{key}", default, most=4096)
+        config.size(f"mamba_{key}", default, maximum=4096)
         for key, default in (("n_groups", 1), ("d_state", 256), ("d_conv", 4))
     )
     biases = config.flag("mamba_conv_bias", True), config.flag("mamba_proj_bias")

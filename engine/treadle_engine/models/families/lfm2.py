@@ -36,7 +36,7 @@ def _convolving(config: Config, mlp_width: int) -> DecoderSpec:
     spec = replace(
         spec, eps=config.number("norm_eps", 1e-5), tied=config.flag("tie_embedding", spec.tied), names=LFM2_NAMES
     )
-    mixer = ShortConvSpec(config.size("conv_L_cache", 3, most=4096), config.flag("conv_bias"))
+    mixer = ShortConvSpec(config.size("conv_L_cache", 3, maximum=4096), config.flag("conv_bias"))
     if mixer.taps < 2:
         raise ModelError("conv_L_cache in config.json must be at least 2")
     layers = list(range(len(spec.layers)))

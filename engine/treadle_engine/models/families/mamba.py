@@ -39,7 +39,7 @@ def _sizes(config: Config, state_key: str, rank_key: str, taps_key: str) -> tupl
     """The state's size, the steps' rank and the convolution's kernel size, which the two families name differently."""
     if config.activation("hidden_act", "silu") != "silu":
         raise Unsupported("recurrent layers with a hidden_act other than silu are not supported")
-    if (taps := config.size(taps_key, 4, most=4096)) < 2:
+    if (taps := config.size(taps_key, 4, maximum=4096)) < 2:
         raise ModelError(f"{taps_key} in config.json must be at least 2")
     rank = -(-config.size("hidden_size") // 16) if config.get(rank_key, "auto") == "auto" else config.size(rank_key)
-    return config.size(state_key, 16, most=4096), rank, taps
+    return config.size(state_key, 16, maximum=4096), rank, taps

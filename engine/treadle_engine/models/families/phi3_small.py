@@ -23,8 +23,8 @@ DUMMY_TOKENS = [token for token in range(100256, 100352) if token not in (100257
 def phi3_small(config: Config) -> DecoderSpec:
     mixer = _attention(config)
     spec = stack(config, LayerSpec(mixer, _mlp(config)), tied=True)
-    every = config.count("dense_attention_every_n_layers", 0)
-    is_sparse = [not every or (i + 1) % every > 0 for i in range(len(spec.layers))]
+    dense_interval = config.count("dense_attention_every_n_layers", 0)
+    is_sparse = [not dense_interval or (i + 1) % dense_interval > 0 for i in range(len(spec.layers))]
     return replace(
         with_mixers(spec, is_sparse, sparsity=_pattern(config, mixer.heads.queries)),
         eps=config.number("layer_norm_epsilon", 1e-5),
@@ -55,10 +55,10 @@ def _attention(config: Config) -> AttentionSpec:
 
 
 def _pattern(config: Config, heads: int) -> BlockSparsity:
-    block = config.size("blocksparse_block_size", 64, most=4096)
+    block = config.size("blocksparse_block_size", 64, maximum=4096)
     if block % PAGE_TOKENS:
         raise Unsupported(f"blocksparse_block_size in config.json must be a multiple of {PAGE_TOKENS}, not {block}")
-    stride = config.size("blocksparse_vert_stride", 8, most=4096)
+    stride = config.size("blocksparse_vert_stride", 8, maximum=4096)
     step = 0 if config.flag("blocksparse_homo_head_pattern") else max(1, stride // heads)
     return BlockSparsity(block, config.size("blocksparse_num_local_blocks", 16), stride, 1 % stride, step % stride)
 
@@ -70,7 +70,7 @@ def _mlp(config: Config) -> MlpSpec:
     if config.get("ff_intermediate_size") is not None:
         width = config.size("ff_intermediate_size")
     else:
-        width = config.size("ff_dim_multiplier", most=64) * (config.size("hidden_size") // 3) * 2
+        width = config.size("ff_dim_multiplier", maximum=64) * (config.size("hidden_size") // 3) * 2
         width = round_up(width, 256) if config.flag("gegelu_pad_to_256", True) else width
     return MlpSpec(width, "gegelu", bias=True, interleaved=True)
 

@@ -15,8 +15,8 @@ from treadle_types.errors import ModelError
 def moe(config: Config, width: str = "intermediate_size", **changes: Any) -> MoeSpec:
     """A mixture of gated MLPs, whose intermediate size is under the key `width`. `changes` are `MoeSpec` fields."""
     count_key = next((key for key in ("n_routed_experts", "num_experts") if config.get(key)), "num_local_experts")
-    experts, expert = config.size(count_key, 8, most=4096), mlp(config, width)
-    top_k = config.size("top_k_experts" if config.get("top_k_experts") else "num_experts_per_tok", 2, most=experts)
+    experts, expert = config.size(count_key, 8, maximum=4096), mlp(config, width)
+    top_k = config.size("top_k_experts" if config.get("top_k_experts") else "num_experts_per_tok", 2, maximum=experts)
     return MoeSpec(expert.width, expert.activation, experts, top_k, **changes)
 
 
@@ -37,9 +37,9 @@ def qwen_moe(config: Config, normalize: bool, shared: bool = False) -> MoeSpec:
 
 def with_qwen_experts(spec: DecoderSpec, config: Config, experts: MoeSpec) -> DecoderSpec:
     """Puts `experts` in the layers that `decoder_sparse_step` and `mlp_only_layers` make sparse."""
-    every, dense = config.size("decoder_sparse_step", 1), config.numbers("mlp_only_layers", default=[])
+    sparse_interval, dense = config.size("decoder_sparse_step", 1), config.numbers("mlp_only_layers", default=[])
     return with_layers(
-        spec, [i not in dense and (i + 1) % every == 0 for i in range(len(spec.layers))], feed_forward=experts
+        spec, [i not in dense and (i + 1) % sparse_interval == 0 for i in range(len(spec.layers))], feed_forward=experts
     )
 
 
@@ -106,7 +106,7 @@ def _latent(config: Config, interleaved: bool) -> DecoderSpec:
         "v_head_dim": 128,
     }
     heads, rank, rope_dim, nope_dim, value_size = (
-        config.size(key, default, most=4096) for key, default in sizes.items()
+        config.size(key, default, maximum=4096) for key, default in sizes.items()
     )
     scale, scaling = (nope_dim + rope_dim) ** -0.5, rope_section(config)
     if scaling.get("mscale_all_dim") and scaling.get("factor"):
@@ -123,9 +123,9 @@ def _with_grouped_experts(spec: DecoderSpec, config: Config, routing: Routing, g
     """Gives all but the first few layers DeepSeek's experts: routed by group, beside a shared one."""
     experts = moe(config, "moe_intermediate_size", scale=config.number("routed_scaling_factor", 1))
     groups = config.size("n_group", 1) if grouped else 1
-    top_groups = config.size("topk_group", groups, most=groups) if grouped else 1
-    each = experts.experts // groups
-    if experts.experts % groups or experts.top_k > top_groups * each or each < 1 + routing.sigmoid:
+    top_groups = config.size("topk_group", groups, maximum=groups) if grouped else 1
+    group_size = experts.experts // groups
+    if experts.experts % groups or experts.top_k > top_groups * group_size or group_size < 1 + routing.sigmoid:
         raise ModelError("n_group and topk_group in config.json do not fit the number of experts")
     shared = mlp(config, "moe_intermediate_size")
     shared = replace(shared, width=shared.width * config.count("n_shared_experts", 1))

@@ -84,10 +84,10 @@ class Attention:
         rotary = ctx.buffer(spec.rope, spec.rope.width) if spec.rope else None
         self.qkv(ctx, qkv[:, : self.qkv.rows], x)
         for columns, norm in self.joint_norms:
-            whole = ctx.buffer("joint norm", len(norm.weight))  # `norm` takes no range of a buffer's columns
-            ops.blend(whole, qkv[:, columns])
-            ops.norm(whole, whole, norm)
-            ops.blend(qkv[:, columns], whole)
+            joint = ctx.buffer("joint norm", len(norm.weight))  # `norm` takes no range of a buffer's columns
+            ops.blend(joint, qkv[:, columns])
+            ops.norm(joint, joint, norm)
+            ops.blend(qkv[:, columns], joint)
         if self.scales_queries:
             queries = qkv[:, : heads.queries * heads.size]
             ops.blend(queries, queries, ctx.buffer("query scales", 1))
@@ -118,8 +118,10 @@ class LatentAttention:
         pairs = [*range(0, rope_dim, 2), *range(1, rope_dim, 2)] if spec.interleaved else list(range(rope_dim))
         size = spec.nope_dim + rope_dim
         order = strided_rows(len(local_heads), size, local_heads.start * size, spec.nope_dim)
-        order += [head * size + spec.nope_dim + at for head in local_heads for at in pairs]
-        latent = parts.rows("kv_a_proj_with_mqa", rank + rope_dim, picked=[*range(rank), *(rank + at for at in pairs)])
+        order += [head * size + spec.nope_dim + index for head in local_heads for index in pairs]
+        latent = parts.rows(
+            "kv_a_proj_with_mqa", rank + rope_dim, picked=[*range(rank), *(rank + index for index in pairs)]
+        )
         query_norm = query_up = None
         if spec.query_rank:
             query = parts.rows("q_a_proj", spec.query_rank)
@@ -143,8 +145,8 @@ class LatentAttention:
         # For each head in turn, `kv_b_proj` has the rows of its keys and then those of its values.
         both = parts.rows("kv_b_proj", heads * stride, rank).only(scale_range(local_heads, stride))
         keys, values = (
-            replace(both, picked=strided_rows(len(local_heads), stride, local_heads.start * stride + at, count))
-            for at, count in ((0, spec.nope_dim), (spec.nope_dim, spec.value_size))
+            replace(both, picked=strided_rows(len(local_heads), stride, local_heads.start * stride + start, count))
+            for start, count in ((0, spec.nope_dim), (spec.nope_dim, spec.value_size))
         )
         expand = loader.matrix([both], MatrixFormat(number, both.count, rank))
         by_head = loader.matrix([values], MatrixFormat(number, spec.value_size, rank, experts=len(local_heads)))

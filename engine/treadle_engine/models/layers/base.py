@@ -58,12 +58,12 @@ class Projection:
         sensitive: bool = False,
     ) -> None:
         self.parts, self.gated, self.inputs = parts, gated, parts[0].width
-        whole = loader.can_fuse(parts)
+        is_fused = loader.can_fuse(parts)
         self.rows = 0
         self.matrices: list[tuple[slice, Matrix]] = []  # each with the outputs that it gives
-        for group in [parts] if whole else [[part] for part in parts]:
+        for group in [parts] if is_fused else [[part] for part in parts]:
             columns = slice(self.rows, self.rows + sum(part.count for part in group))
-            matrix = loader.linear(group, self.inputs, gated=gated and whole, bias=bias, sensitive=sensitive)
+            matrix = loader.linear(group, self.inputs, gated=gated and is_fused, bias=bias, sensitive=sensitive)
             self.matrices.append((columns, matrix))
             self.rows = columns.stop
 

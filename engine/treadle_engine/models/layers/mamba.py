@@ -14,8 +14,8 @@ class Mamba:
     def __init__(self, layer: WeightScope, spec: MambaSpec, index: int) -> None:
         parts, channels, self.index = layer / "mamba", spec.channels, index
         self.values, self.output_gates = (
-            parts.column_parallel(parts.rows("in_proj", 2 * channels, picked=range(at, at + channels)), spec.bias)
-            for at in (0, channels)
+            parts.column_parallel(parts.rows("in_proj", 2 * channels, picked=range(start, start + channels)), spec.bias)
+            for start in (0, channels)
         )
         self.taps = parts.vector("conv1d.weight", channels, 1, spec.taps)[:, 0].T.contiguous()  # [taps, channels]
         self.conv_bias = parts.vector("conv1d.bias", channels) if spec.conv_bias else None

@@ -77,9 +77,9 @@ class WeightScope:
         """A projection whose outputs are divided among the ranks, and then gathered by all of them."""
         if self.split.ranks == 1 or not self.split.group:
             return self.projection(rows, bias=bias)
-        own = self.split.columns(rows.count)
+        local_columns = self.split.columns(rows.count)
         return ColumnParallelLinear(
-            self.split.group, self.projection(rows.only(own), bias=bias), rows.count, own, columns
+            self.split.group, self.projection(rows.only(local_columns), bias=bias), rows.count, local_columns, columns
         )
 
 

@@ -23,7 +23,7 @@ class Recurrent:
         else:  # stored as the result's gates, then values, keys and queries, then the steps' gates
             channels = channels[values + keys :] + channels[values : values + keys] + channels[:values]
             total = values + len(channels) + heads
-            picks = ([values + at for at in channels], range(values), range(total - heads, total))
+            picks = ([values + channel for channel in channels], range(values), range(total - heads, total))
             qkv, output_gates, *gates = (parts.rows("in_proj", total, picked=picked) for picked in picks)
             weight, group = parts.vector("norm.weight", values), values // spec.key_heads
         self.qkv, self.output_gates = (parts.column_parallel(rows, spec.bias) for rows in (qkv, output_gates))
@@ -69,11 +69,11 @@ def _delta_rows(parts: WeightScope, spec: RecurrentSpec) -> tuple[Rows, ...]:
         gates = [parts.rows("in_proj_a", heads), parts.rows("in_proj_b", heads)]
         return parts.rows("in_proj_qkv", 2 * groups * key + values), parts.rows("in_proj_z", values), *gates
     # Qwen3-Next stores everything of one key head together.
-    value, each = values // groups, heads // groups
+    value, repeats = values // groups, heads // groups
     stride = 2 * key + 2 * value
     blocks = (0, key), (key, key), (2 * key, value)  # the start and size of its queries, keys and values
     qkv = [row for start, size in blocks for row in strided_rows(groups, stride, start, size)]
-    decays, updates = (strided_rows(groups, 2 * each, start, each) for start in (each, 0))
+    decays, updates = (strided_rows(groups, 2 * repeats, start, repeats) for start in (repeats, 0))
     return (
         parts.rows("in_proj_qkvz", groups * stride, picked=qkv),
         parts.rows("in_proj_qkvz", groups * stride, picked=strided_rows(groups, stride, stride - value, value)),

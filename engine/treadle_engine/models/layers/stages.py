@@ -12,7 +12,11 @@ def stage_layers(spec: DecoderSpec, split: ShardSpec) -> range:
     count = len(spec.layers)
     borrowed = [(getattr(layer.mixer, "borrows", None), index) for index, layer in enumerate(spec.layers)]
     # A layer must be in the same stage as the one whose KV cache it shares.
-    cuts = [at for at in range(1, count) if not any(one is not None and one < at <= by for one, by in borrowed)]
+    cuts = [
+        cut
+        for cut in range(1, count)
+        if not any(lender is not None and lender < cut <= borrower for lender, borrower in borrowed)
+    ]
     if split.stages > len(cuts) + 1:
         raise ModelError(
             f"pipeline_parallel={split.stages} is more than the {len(cuts) + 1} stages that this model allows"
@@ -22,6 +26,6 @@ def stage_layers(spec: DecoderSpec, split: ShardSpec) -> range:
     edges = [0]
     for stage in range(1, split.stages):
         wanted = (cost_before[-1] + spec.vocabulary) * stage / split.stages
-        free = [at for at in cuts[: len(cuts) - (split.stages - 1 - stage)] if at > edges[-1]]
-        edges.append(min((abs(cost_before[at] - wanted), at) for at in free)[1])
+        free = [cut for cut in cuts[: len(cuts) - (split.stages - 1 - stage)] if cut > edges[-1]]
+        edges.append(min((abs(cost_before[cut] - wanted), cut) for cut in free)[1])
     return range(*list(pairwise([*edges, count]))[split.stage])

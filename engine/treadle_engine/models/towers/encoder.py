@@ -82,11 +82,11 @@ def attend(
         return
     max_heads = max(1, slice_work(workspace) // (2 * pairs * size))
     step = next(divisor for divisor in range(max_heads, 0, -1) if count % divisor == 0)
-    some, out = workspace.get("some qkv", rows, 3 * step * size), workspace.get("some mixed", rows, step * size)
+    step_qkv, out = workspace.get("some qkv", rows, 3 * step * size), workspace.get("some mixed", rows, step * size)
     for first in range(0, count * size, step * size):
         columns = slice(first, first + step * size)
-        some.view(rows, 3, -1).copy_(qkv.view(rows, 3, -1)[..., columns])
-        ops.encoder_attention(out, some, Heads(step, step, size), scale, starts, rounded)
+        step_qkv.view(rows, 3, -1).copy_(qkv.view(rows, 3, -1)[..., columns])
+        ops.encoder_attention(out, step_qkv, Heads(step, step, size), scale, starts, rounded)
         attended[:, columns] = out
         yield
 

@@ -43,13 +43,13 @@ def patch_matrix(loader: WeightLoader, name: str, width: int, kernel: tuple[int,
     return loader.float_linear(f"{name}.weight", (width, *kernel), biases)
 
 
-def one_picture(tensors: MediaTensors, multiple: int, least: int) -> NDArray[Any]:
-    """The [3, height, width] of `pixels`, whose edges must be a multiple of `multiple`, and `least` or more."""
+def one_picture(tensors: MediaTensors, multiple: int, minimum: int) -> NDArray[Any]:
+    """The [3, height, width] of `pixels`, whose edges must be a multiple of `multiple`, and `minimum` or more."""
     pixels = tensors.get("pixels")
     if pixels is None or pixels.ndim != 4 or pixels.shape[:2] != (1, 3):
         raise MediaError("this model's pictures are `pixels` of shape [1, 3, height, width]")
-    if any(edge % multiple or edge < least for edge in pixels.shape[2:]):
-        raise MediaError(f"the height and width of `pixels` must be multiples of {multiple}, from {least}")
+    if any(edge % multiple or edge < minimum for edge in pixels.shape[2:]):
+        raise MediaError(f"the height and width of `pixels` must be multiples of {multiple}, from {minimum}")
     return np.asarray(pixels[0])
 
 

@@ -39,7 +39,7 @@ class PixtralTower:
         self.ops, self.text_width = loader.backend, text_width
         self.width = width = vision.size("hidden_size", 1024)
         self.patch, self.merge = vision.size("patch_size", 16), config.size("spatial_merge_size", 2)
-        heads, hidden = vision.size("num_attention_heads", 16, most=4096), vision.size("intermediate_size", 4096)
+        heads, hidden = vision.size("num_attention_heads", 16, maximum=4096), vision.size("intermediate_size", 4096)
         if width % (4 * heads):
             raise ModelError("the heads in vision_config must be a multiple of four wide")
         theta = vision.section("rope_parameters").number("rope_theta", vision.number("rope_theta", 10_000))
@@ -50,7 +50,7 @@ class PixtralTower:
         self.patches = patch_matrix(loader, f"{name}.patch_conv", width, (3, self.patch, self.patch), bias=False)
         self.first_norm = loader.norm(f"{name}.ln_pre", width, EPS)
         spec = EncoderSpec(NAMES, width, heads, hidden, vision.activation("hidden_act", "gelu"), EPS, centred=False)
-        depth = vision.size("num_hidden_layers", 24, most=4096)
+        depth = vision.size("num_hidden_layers", 24, maximum=4096)
         self.layers = [EncoderLayer(loader, f"{name}.transformer.layers.{i}", spec) for i in range(depth)]
 
         name, bias = find_prefix(loader, "linear_1.weight", *PROJECTORS), config.flag("multimodal_projector_bias")
@@ -70,7 +70,7 @@ class PixtralTower:
     def __call__(self, tensors: MediaTensors) -> Encoding:
         """`pixels` is [1, 3, height, width], normalized. Patches beyond the last whole square give no token."""
         ops, patch, merge, width = self.ops, self.patch, self.merge, self.width
-        pixels = one_picture(tensors, multiple=patch, least=patch * merge)
+        pixels = one_picture(tensors, multiple=patch, minimum=patch * merge)
         rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
         workspace, starts = Workspace(ops, rows * columns), sequence_starts([rows * columns])
         rotary = axial_rotary(np.indices((rows, columns)).reshape(2, -1), self.frequencies).to(ops.device)

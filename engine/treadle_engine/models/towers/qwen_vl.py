@@ -64,7 +64,7 @@ class QwenTower:
         width, is_qwen3 = self.spec.width, self.spec.names is NAMES_3
         self.patch, self.merge = vision.size("patch_size", 16 if is_qwen3 else 14), vision.size("spatial_merge_size", 2)
         self.frames = vision.size("temporal_patch_size", 2)
-        depth = vision.size("depth", 27 if is_qwen3 else 32, most=4096)
+        depth = vision.size("depth", 27 if is_qwen3 else 32, maximum=4096)
         size, theta = width // self.spec.heads, vision.section("rope_parameters").number("rope_theta", 10_000)
         if size % 4:
             raise ModelError("the heads in vision_config must be a multiple of four wide")
@@ -109,7 +109,7 @@ class QwenTower:
         rows, columns, windows = _patch_order(*shape, self.merge, self.window)
         workspace = Workspace(self.ops, len(rows))
         rotary = axial_rotary((rows, columns), [self.frequencies] * 2).to(self.ops.device)
-        whole, windowed = sequence_starts([len(rows)]), sequence_starts(windows)
+        unwindowed, windowed = sequence_starts([len(rows)]), sequence_starts(windows)
         position_embeddings: Tensor | None = None
         if self.position_embeddings is not None:
             resized = functional.interpolate(self.position_embeddings, shape, mode="bilinear", align_corners=True)
@@ -127,7 +127,9 @@ class QwenTower:
                 residual += position_embeddings
             last, *added = result.tensor_split(1 + self.added_layers, 1)
             for number, layer in enumerate(self.layers):
-                yield from layer.slices(workspace, residual, whole if number in self.unwindowed else windowed, rotary)
+                yield from layer.slices(
+                    workspace, residual, unwindowed if number in self.unwindowed else windowed, rotary
+                )
                 if number in self.taps:
                     yield from self.taps[number](workspace, added.pop(0), residual)
             yield from self.merger(workspace, last, residual)
@@ -149,7 +151,7 @@ class QwenTower:
 
 
 def _spec(kind: str, vision: Config) -> EncoderSpec:
-    heads = vision.size("num_heads", 16, most=4096)
+    heads = vision.size("num_heads", 16, maximum=4096)
     if kind == "qwen2_vl":
         width = vision.size("embed_dim", 1280)
         hidden = int(width * vision.number("mlp_ratio", 4))

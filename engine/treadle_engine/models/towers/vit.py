@@ -52,10 +52,10 @@ class Vit:
         if clip:
             self._position_embeddings[0] += loader.vector(f"{name}.embeddings.class_embedding", width)
 
-        heads, hidden = vision.size("num_attention_heads", most=4096), vision.size("intermediate_size")
+        heads, hidden = vision.size("num_attention_heads", maximum=4096), vision.size("intermediate_size")
         activation, is_quantized = vision.activation("hidden_act", ""), loader.number in ZERO_POINTS
         spec = EncoderSpec(LayerNames(), width, heads, hidden, activation, self.eps, rounded=is_quantized)
-        stored = vision.size("num_hidden_layers", most=4096)
+        stored = vision.size("num_hidden_layers", maximum=4096)
         used = range(stored if depth is None else depth)
         self.layers = [EncoderLayer(loader, f"{name}.encoder.layers.{i}", spec) for i in used]
         if depth is None:

@@ -33,16 +33,16 @@ class AudioEncoder:
     def __init__(self, loader: WeightLoader, prefix: str, config: Config) -> None:
         self.ops = loader.backend
         self.width = width = config.size("d_model")
-        self.bands = config.size("num_mel_bins", 80, most=512)
-        self.positions = config.size("max_source_positions", 1500, most=1 << 14)
-        heads, hidden = config.size("encoder_attention_heads", most=4096), config.size("encoder_ffn_dim")
+        self.bands = config.size("num_mel_bins", 80, maximum=512)
+        self.positions = config.size("max_source_positions", 1500, maximum=1 << 14)
+        heads, hidden = config.size("encoder_attention_heads", maximum=4096), config.size("encoder_ffn_dim")
         spec = EncoderSpec(NAMES, width, heads, hidden, config.activation("activation_function", "gelu"), EPS)
         self._conv1 = _convolution(loader, f"{prefix}.conv1", width, self.bands)
         self._conv2 = _convolution(loader, f"{prefix}.conv2", width, width)
         self._position_embeddings = loader.table(f"{prefix}.embed_positions.weight", self.positions, width).to(
             self.ops.device
         )
-        count = config.size("encoder_layers", most=4096)
+        count = config.size("encoder_layers", maximum=4096)
         self.layers = [EncoderLayer(loader, f"{prefix}.layers.{i}", spec) for i in range(count)]
         self.norm = loader.norm(f"{prefix}.layer_norm", width, EPS, centred=True)
         self._rows = torch.arange(self.positions, dtype=torch.int32)

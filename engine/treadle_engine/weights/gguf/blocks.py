@@ -25,8 +25,8 @@ class BlockFormat(NamedTuple):
         return Coded(by_row(codes), by_row(scales), None if offsets is None else by_row(offsets))
 
 
-def _half(blocks: Tensor, at: int) -> Tensor:
-    return blocks[:, at : at + 2].flatten().clone().view(torch.float16)[:, None]
+def _half(blocks: Tensor, offset: int) -> Tensor:
+    return blocks[:, offset : offset + 2].flatten().clone().view(torch.float16)[:, None]
 
 
 def _times(factors: Tensor, multiples: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ def _read_parts(first: Path) -> tuple[dict[str, Any], dict[str, TensorMapping], 
                 f"{file.name} is part {place[0] + 1} of {place[1]}, and its name says otherwise; "
                 "parts must keep names that end as -00001-of-00002.gguf does"
             )
-        tensors |= {name: one._replace(offset=start + one.offset) for name, one in part.tensors.items()}
+        tensors |= {name: tensor._replace(offset=start + tensor.offset) for name, tensor in part.tensors.items()}
         start += file.stat().st_size
     return parts[0].fields, tensors, {name: values for part in parts for name, values in part.factors.items()}
 

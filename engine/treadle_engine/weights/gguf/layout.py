@@ -116,8 +116,8 @@ def tensor_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]
             table[f"{names[module]}.{suffix}"] = entry._replace(as_floats=module == "per_layer_token_embd")
         elif not name.startswith("rope_"):
             table[name] = entry
-    for layer, own in layers.items():
-        table |= _named(config, layer, restored_layer(config, own))
+    for layer, layer_tensors in layers.items():
+        table |= _named(config, layer, restored_layer(config, layer_tensors))
     return {translated(name, FAMILY_NAMES.get(kind, {})): entry for name, entry in table.items()}
 
 
@@ -145,6 +145,6 @@ def _experts(names: list[str], stack: TensorMapping) -> Iterator[tuple[str, Tens
     """Each expert's share of a stacked tensor, which holds a part for each of `names`."""
     count, *shape = stack.shape
     for expert in range(min(count, MAX_EXPERTS + 1)):
-        own = stack._replace(shape=shape, skipped_rows=expert * shape[0])
-        for name, entry in zip(names, own.split(*[shape[0] // len(names)] * len(names)), strict=True):
+        tensor = stack._replace(shape=shape, skipped_rows=expert * shape[0])
+        for name, entry in zip(names, tensor.split(*[shape[0] // len(names)] * len(names)), strict=True):
             yield name.format(expert), entry

@@ -50,7 +50,7 @@ def local_file(name: str) -> Path | None:
         models = models_among(gguf_files(path))
         if not tag and not models:
             return None
-        if not tag and len({one.title for one in models}) > 1:  # unlike a repository, a folder may hold anything
+        if not tag and len({model.title for model in models}) > 1:  # unlike a repository, a folder may hold anything
             raise ambiguous(models, models, name)
         path /= choose(models, tag or None, name).file
     elif tag or not (path.suffix == ".gguf" and path.is_file()):
@@ -124,7 +124,7 @@ def _download(repository: str, revision: str | None, parts: list[str]) -> Path:
 def _cached(repository: str, revision: str | None, tag: str | None) -> Iterator[Path]:
     """The models in the hub's cache that the name could stand for."""
     for folder in hub.cached_snapshots(repository, revision):
-        models = [one for one in models_among(gguf_files(folder)) if _is_intact(folder / one.file)]
+        models = [model for model in models_among(gguf_files(folder)) if _is_intact(folder / model.file)]
         if models and (tag is None or matching(models, tag)):
             with suppress(ModelError):
                 yield folder / choose(models, tag, repository).file

@@ -67,7 +67,7 @@ def models_among(files: Iterable[str]) -> list[GgufModel]:
 
 def _preference(model: GgufModel) -> tuple[int, int, str]:
     """Types of 3 and then 2 bits come after the floats, since they change a model's answers."""
-    missing_bits = 4 - int(few[1]) if (few := re.search(r"Q([1-3])", model.tag)) else 0
+    missing_bits = 4 - int(low_bits[1]) if (low_bits := re.search(r"Q([1-3])", model.tag)) else 0
     return missing_bits, PREFERRED.index(model.tag if model.tag in PREFERRED else None), model.file
 
 
@@ -75,9 +75,9 @@ def matching(models: Sequence[GgufModel], tag: str) -> list[GgufModel]:
     """The models that a tag or a file's name stands for."""
     wanted = _spelled(tag.upper())
     return (
-        [one for one in models if tag in one.parts]
-        or [one for one in models if one.tag == wanted]
-        or [one for one in models if one.tag == f"UD-{wanted}"]
+        [model for model in models if tag in model.parts]
+        or [model for model in models if model.tag == wanted]
+        or [model for model in models if model.tag == f"UD-{wanted}"]
     )
 
 
@@ -85,14 +85,14 @@ def choose(models: Sequence[GgufModel], tag: str | None, owner: str) -> GgufMode
     """The one model that `tag` names, or the default. `owner` is the repository or folder."""
     if not models:
         raise ModelError(f"{owner} has no GGUF model, and a tag such as :{tag} chooses among those")
-    found = [one for one in models if one.is_supported] if tag is None else matching(models, tag)
+    found = [model for model in models if model.is_supported] if tag is None else matching(models, tag)
     if not found:
         problem = "no GGUF model of a supported type" if tag is None else f"no {tag!r:.80}"
         raise ModelError(f"{owner} has {problem}; it has {labels(models, models)}")
-    found = [one for one in found if one.tag == found[0].tag]
-    if len({one.title for one in found}) > 1:
+    found = [model for model in found if model.tag == found[0].tag]
+    if len({model.title for model in found}) > 1:
         raise ambiguous(found, models, owner)
-    return min(found, key=lambda one: len(one.parts))  # some repositories have it both whole and in parts
+    return min(found, key=lambda model: len(model.parts))  # some repositories have it both whole and in parts
 
 
 def ambiguous(found: Sequence[GgufModel], models: Sequence[GgufModel], owner: str) -> ModelError:
@@ -101,11 +101,12 @@ def ambiguous(found: Sequence[GgufModel], models: Sequence[GgufModel], owner: st
 
 def label(model: GgufModel, models: Sequence[GgufModel]) -> str:
     """What to write after the colon for `model`: its tag, or its file's name where the tag would not do."""
-    return model.tag if model.tag and len({one.title for one in matching(models, model.tag)}) == 1 else model.file
+    tag_is_enough = model.tag and len({other.title for other in matching(models, model.tag)}) == 1
+    return model.tag if tag_is_enough else model.file
 
 
 def labels(shown: Sequence[GgufModel], models: Sequence[GgufModel]) -> str:
-    names = (label(one, models) + ("" if one.is_supported else " (not supported)") for one in shown)
+    names = (label(model, models) + ("" if model.is_supported else " (not supported)") for model in shown)
     return ", ".join(dict.fromkeys(names))
 
 

@@ -29,10 +29,10 @@ def read_gguf(file: Path, max_list: float = math.inf) -> GgufContents:
         name: [] if len(field.data) > max_list else field.contents() for name, field in reader.fields.items()
     }
     tensors = {
-        one.name: TensorMapping(one.tensor_type.name, one.shape[::-1].tolist(), int(one.data_offset))
-        for one in reader.tensors
+        tensor.name: TensorMapping(tensor.tensor_type.name, tensor.shape[::-1].tolist(), int(tensor.data_offset))
+        for tensor in reader.tensors
     }
-    factors = {one.name: one.data.tolist() for one in reader.tensors if one.name.startswith("rope_")}
+    factors = {tensor.name: tensor.data.tolist() for tensor in reader.tensors if tensor.name.startswith("rope_")}
     return GgufContents(fields, tensors, factors, reader.data_offset, reader.byte_order != "I")
 
 

@@ -71,7 +71,7 @@ def check_before_download(
     from treadle_engine.weights.gguf.blocks import BLOCKS
 
     headers = [_read_header(repository, revision, part, files[part].size) for part in parts]
-    tensors = {key: tensor for _, own in headers for key, tensor in own.items()}
+    tensors = {key: tensor for _, part_tensors in headers for key, tensor in part_tensors.items()}
     if first := headers[0][0]:
         _check_header(first, tensors if all(fields for fields, _ in headers) else {})
     kinds = {tensor.kind for tensor in tensors.values()}
@@ -81,8 +81,8 @@ def check_before_download(
     if plan.options.quantization and kinds & BLOCKS.keys():
         raise ModelError(f"{name} is already quantized (gguf); leave quantization unset")
     bits = {kind: 8 * BLOCKS[kind].size / BLOCKS[kind].weights if kind in BLOCKS else plan.float_bits for kind in kinds}
-    layers = (one for key, one in tensors.items() if "blk." in key)  # tables of embeddings may stay on disk
-    plan.check_memory(name, int(sum(math.prod(one.shape) * bits[one.kind] // 8 for one in layers)), other)
+    layers = (tensor for key, tensor in tensors.items() if "blk." in key)  # tables of embeddings may stay on disk
+    plan.check_memory(name, int(sum(math.prod(tensor.shape) * bits[tensor.kind] // 8 for tensor in layers)), other)
 
 
 def _check_header(fields: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> None:

@@ -100,7 +100,7 @@ def _restore_delta(config: Mapping[str, Any], layer: Layer) -> None:
     groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     if [heads] != layer["ssm_a"].shape or not 0 < groups <= heads:
         raise ValueError("the numbers of recurrent heads do not fit the tensors")
-    keys, size, each = 2 * groups * config["linear_key_head_dim"], config["linear_value_head_dim"], heads // groups
+    keys, size, repeats = (2 * groups * config["linear_key_head_dim"], config["linear_value_head_dim"], heads // groups)
     if fused := layer.pop("attn_qkv_gate.weight", None):
         layer["attn_qkv.weight"], layer["attn_gate.weight"] = fused.split(keys + heads * size, heads * size)
     if fused := layer.pop("ssm_beta_alpha.weight", None):
@@ -108,17 +108,17 @@ def _restore_delta(config: Mapping[str, Any], layer: Layer) -> None:
     if config["model_type"] == "qwen3_next":
         if "attn_qkv.weight" in layer:  # it is then laid out as Qwen3.5's checkpoints are, but for these gates
             both = layer.pop("ssm_ba.weight").split(heads, heads)[0]
-            for name, first in (("ssm_beta.weight", 0), ("ssm_alpha.weight", each)):
-                layer[name] = both._replace(rows=[(2 * each * group + first, each) for group in range(groups)])
-    elif each > 1:
-        _group_value_heads(layer, groups, each, keys, size)
+            for name, first in (("ssm_beta.weight", 0), ("ssm_alpha.weight", repeats)):
+                layer[name] = both._replace(rows=[(2 * repeats * group + first, repeats) for group in range(groups)])
+    elif repeats > 1:
+        _group_value_heads(layer, groups, repeats, keys, size)
 
 
-def _group_value_heads(layer: Layer, groups: int, each: int, keys: int, size: int) -> None:
+def _group_value_heads(layer: Layer, groups: int, repeats: int, keys: int, size: int) -> None:
     """Qwen3.5's file has the first value head of every key head, then the second of each, and so on."""
 
     def runs(first: int, size: int) -> Runs:
-        return [(first + (head * groups + group) * size, size) for group in range(groups) for head in range(each)]
+        return [(first + (head * groups + group) * size, size) for group in range(groups) for head in range(repeats)]
 
     orders = {
         **dict.fromkeys(("attn_qkv.weight", "ssm_conv1d.weight"), ((0, keys), *runs(keys, size))),

@@ -86,19 +86,19 @@ SAMPLING = {
 
 def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The contents of the tokenizer's JSON files, by file name."""
-    own = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
-    if "tokens" not in own:
+    vocab = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
+    if "tokens" not in vocab:
         return {}
     check_tokenizer(fields)
     if fields.get("general.architecture") in ("t5", "t5encoder"):
-        own = t5_vocabulary(own)
-    tokens, model = own["tokens"], own["model"]
+        vocab = t5_vocabulary(vocab)
+    tokens, model = vocab["tokens"], vocab["model"]
     ids = {token: number for number, token in enumerate(tokens)}
     try:
-        tokenizer = BUILDERS[model](ids, own)
+        tokenizer = BUILDERS[model](ids, vocab)
     except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(error) from error
-    added = ((token, kind) for token, kind in zip(tokens, own.get("token_type", ()), strict=False) if token)
+    added = ((token, kind) for token, kind in zip(tokens, vocab.get("token_type", ()), strict=False) if token)
     is_phi3 = model == "llama" and fields.get("general.architecture") == "phi3"
     tokenizer.add_tokens(
         [
@@ -110,18 +110,23 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
         ]
     )
     roles = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
-    settings = {f"{ours}_token": tokens[own[key]] for role, ours in roles.items() if (key := f"{role}_token_id") in own}
-    adds = {"bos": model != "gpt2" or own.get("pre") in STARTS_WITH_BOS, "eos": False}
+    settings = {
+        f"{ours}_token": tokens[vocab[key]] for role, ours in roles.items() if (key := f"{role}_token_id") in vocab
+    }
+    adds = {"bos": model != "gpt2" or vocab.get("pre") in STARTS_WITH_BOS, "eos": False}
     around = [
-        role for role, usual in adds.items() if f"{role}_token" in settings and own.get(f"add_{role}_token", usual)
+        role
+        for role, default in adds.items()
+        if f"{role}_token" in settings and vocab.get(f"add_{role}_token", default)
     ]
     if fields.get("general.architecture") in ("bert", "modern-bert"):
-        tokenizer.post_processor = _encoder_template(own)
+        tokenizer.post_processor = _encoder_template(vocab)
     elif around:
         tokenizer.post_processor = processors.TemplateProcessing(
             [part for part in ("bos", "$A", "eos") if part in ("$A", *around)],
             special_tokens=[
-                {"id": role, "ids": [own[f"{role}_token_id"]], "tokens": [settings[f"{role}_token"]]} for role in around
+                {"id": role, "ids": [vocab[f"{role}_token_id"]], "tokens": [settings[f"{role}_token"]]}
+                for role in around
             ],
         )
     if templates := _chat_templates(fields):
@@ -129,18 +134,18 @@ def tokenizer_files(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "tokenizer.json": json.loads(tokenizer.to_str()),
         "tokenizer_config.json": settings,
-        "generation_config.json": _generation_config(fields, own, ids),
+        "generation_config.json": _generation_config(fields, vocab, ids),
     }
 
 
-def _generation_config(fields: Mapping[str, Any], own: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
-    usual = HARMONY_ENDS if ids.keys() >= set(HARMONY_ENDS) else TURN_ENDS
-    ends = [own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")] + [ids.get(token) for token in usual]
+def _generation_config(fields: Mapping[str, Any], vocab: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
+    known_ends = HARMONY_ENDS if ids.keys() >= set(HARMONY_ENDS) else TURN_ENDS
+    ends = [vocab.get(f"{role}_token_id") for role in ("eos", "eot", "eom")] + [ids.get(token) for token in known_ends]
     generation = {ours: fields[key] for name, ours in SAMPLING.items() if (key := f"general.sampling.{name}") in fields}
     if generation:
         generation["do_sample"] = True
-    if "suppress_tokens" in own:
-        generation["suppress_tokens"] = own["suppress_tokens"]
+    if "suppress_tokens" in vocab:
+        generation["suppress_tokens"] = vocab["suppress_tokens"]
     generation["eos_token_id"] = [end for end in dict.fromkeys(ends) if end is not None]
     return generation
 
@@ -154,21 +159,21 @@ def placeholder_token(fields: Mapping[str, Any]) -> str | None:
 
 def check_tokenizer(fields: Mapping[str, Any]) -> None:
     """Raises `ModelError` if the header names a kind of tokenizer that cannot be built."""
-    own = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
-    if "tokens" in own and own.get("model") not in BUILDERS:
-        problem = f"GGUF files with a {own.get('model')!r:.40} tokenizer are not supported"
-    elif own.get("model") == "gpt2" and own.get("pre") not in (*PATTERNS, *AS_GPT2):
-        problem = f"the GGUF pre-tokenizer {own.get('pre')!r:.40} is not supported"
+    vocab = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
+    if "tokens" in vocab and vocab.get("model") not in BUILDERS:
+        problem = f"GGUF files with a {vocab.get('model')!r:.40} tokenizer are not supported"
+    elif vocab.get("model") == "gpt2" and vocab.get("pre") not in (*PATTERNS, *AS_GPT2):
+        problem = f"the GGUF pre-tokenizer {vocab.get('pre')!r:.40} is not supported"
     else:
         return
     raise ModelError(f"{problem}; use the safetensors checkpoint")
 
 
-def _encoder_template(own: Mapping[str, Any]) -> Any:
+def _encoder_template(vocab: Mapping[str, Any]) -> Any:
     """The tokens around a text or a pair. RoBERTa's kind has two separators between a pair's texts."""
-    first = own.get("cls_token_id", own.get("bos_token_id", 101))  # llama.cpp's defaults are BERT's ids
-    last = own.get("seperator_token_id", own.get("eos_token_id", 102))
-    is_roberta = own["tokens"][first] == "<s>"
+    first = vocab.get("cls_token_id", vocab.get("bos_token_id", 101))  # llama.cpp's defaults are BERT's ids
+    last = vocab.get("seperator_token_id", vocab.get("eos_token_id", 102))
+    is_roberta = vocab["tokens"][first] == "<s>"
     pair = "first $A last last $B last" if is_roberta else "first $A last $B:1 last:1"
     return processors.TemplateProcessing("first $A last", pair, [("first", first), ("last", last)])
 
@@ -179,40 +184,40 @@ def _chat_templates(fields: Mapping[str, Any]) -> list[dict[str, str]]:
     return [{"name": key[1] or "default", "template": fields[key[0]]} for key in keys if key and fields[key[0]]]
 
 
-def _byte_level(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
-    split = own.get("pre")
-    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(own), ignore_merges=split in WHOLE_WORDS_FIRST))
+def _byte_level(ids: dict[str, int], vocab: Mapping[str, Any]) -> Any:
+    split = vocab.get("pre")
+    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(vocab), ignore_merges=split in WHOLE_WORDS_FIRST))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split not in PATTERNS)
     splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS.get(str(split), ()))
     stages: list[pre_tokenizers.PreTokenizer] = [*splits, as_bytes]
     if split in DIGITS_FIRST:
         stages.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    if own.get("normalizer.nfc", "qwen" in str(split) or split in ("olmo", "mpt", "modern-bert")):
+    if vocab.get("normalizer.nfc", "qwen" in str(split) or split in ("olmo", "mpt", "modern-bert")):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(stages), decoders.ByteLevel()
     return tokenizer
 
 
-def _listed_merges(own: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [(left, right) for left, right in (merge.split(" ", 1) for merge in own["merges"])]
+def _listed_merges(vocab: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(left, right) for left, right in (merge.split(" ", 1) for merge in vocab["merges"])]
 
 
-def _scored_merges(ids: dict[str, int], own: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _scored_merges(ids: dict[str, int], vocab: Mapping[str, Any]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the token with the best score, and of equals the leftmost."""
-    scores = own.get("scores", ())
+    scores = vocab.get("scores", ())
     if len(set(scores)) < 2:  # converted from a tokenizer.json, which has none; its tokens are in the merges' order
-        scores = range(0, -len(own["tokens"]), -1)
-    cuts = ((token[:at], token[at:]) for token in ids for at in range(1, min(len(token), 256)))
+        scores = range(0, -len(vocab["tokens"]), -1)
+    cuts = ((token[:cut], token[cut:]) for token in ids for cut in range(1, min(len(token), 256)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
     # Runs of spaces have equal scores. With the longer left part first, a run grows from its start.
     return sorted(merges, key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
 
 
-def _sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
-    merges = _listed_merges(own) if own["model"] == "gemma4" else _scored_merges(ids, own)
-    unknown = own["tokens"][own.get("unknown_token_id", 0)]
+def _sentencepiece(ids: dict[str, int], vocab: Mapping[str, Any]) -> Any:
+    merges = _listed_merges(vocab) if vocab["model"] == "gemma4" else _scored_merges(ids, vocab)
+    unknown = vocab["tokens"][vocab.get("unknown_token_id", 0)]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaced = own.get("add_space_prefix", own["model"] == "llama")
+    spaced = vocab.get("add_space_prefix", vocab["model"] == "llama")
     # As in llama.cpp, the prefix goes before each stretch between added tokens, even one that starts with a space.
     prefix = [normalizers.Prepend("▁")] if spaced else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
@@ -221,29 +226,29 @@ def _sentencepiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
     return tokenizer
 
 
-def _wordpiece(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
+def _wordpiece(ids: dict[str, int], vocab: Mapping[str, Any]) -> Any:
     """The file marks the pieces that start a word, whereas WordPiece marks the others. Older files mark no [NAME]."""
 
     def piece(token: str) -> str:
         return token[1:] if token.startswith("▁") else token if re.fullmatch(r"\[.+\]", token) else f"##{token}"
 
-    kinds = dict(enumerate(own.get("token_type", ())))
+    kinds = dict(enumerate(vocab.get("token_type", ())))
     pieces = {token if kinds.get(number) == CONTROL else piece(token): number for token, number in ids.items()}
-    tokenizer = Tokenizer(models.WordPiece(pieces, unk_token=own["tokens"][own.get("unknown_token_id", 100)]))
-    lowercase, strip_accents = own.get("normalizer.lowercase", True), own.get("normalizer.strip_accents")
+    tokenizer = Tokenizer(models.WordPiece(pieces, unk_token=vocab["tokens"][vocab.get("unknown_token_id", 100)]))
+    lowercase, strip_accents = (vocab.get("normalizer.lowercase", True), vocab.get("normalizer.strip_accents"))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     return tokenizer
 
 
-def _unigram(ids: dict[str, int], own: Mapping[str, Any]) -> Any:
-    scored = list(zip(own["tokens"], own["scores"], strict=True))
-    tokenizer = Tokenizer(models.Unigram(scored, own.get("unknown_token_id", 2)))
-    if charsmap := own.get("precompiled_charsmap"):
+def _unigram(ids: dict[str, int], vocab: Mapping[str, Any]) -> Any:
+    scored = list(zip(vocab["tokens"], vocab["scores"], strict=True))
+    tokenizer = Tokenizer(models.Unigram(scored, vocab.get("unknown_token_id", 2)))
+    if charsmap := vocab.get("precompiled_charsmap"):
         tokenizer.normalizer = normalizers.Precompiled(bytes(byte % 256 for byte in charsmap))
-    prefix = "always" if own.get("add_space_prefix") else "never"
+    prefix = "always" if vocab.get("add_space_prefix") else "never"
     stages: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Metaspace(prepend_scheme=prefix)]
-    if own.get("remove_extra_whitespaces") and prefix == "always":
+    if vocab.get("remove_extra_whitespaces") and prefix == "always":
         stages.insert(0, pre_tokenizers.WhitespaceSplit())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(stages)
     tokenizer.decoder = decoders.Metaspace(prepend_scheme=prefix)

@@ -46,10 +46,10 @@ def asks_for_fp4_inputs(config: JsonSection, names: Iterable[str]) -> bool:
 
 
 def quantization_config(checkpoint: Checkpoint) -> JsonSection:
-    whole = JsonSection(checkpoint.config)
-    if isinstance(mlx := whole.get("quantization"), dict) and "bits" in mlx:  # MLX names no method
+    root = JsonSection(checkpoint.config)
+    if isinstance(mlx := root.get("quantization"), dict) and "bits" in mlx:  # MLX names no method
         return JsonSection({"quant_method": "mlx"})
-    for config in (whole, whole.section("text_config")):
+    for config in (root, root.section("text_config")):
         for key in ("quantization_config", "compression_config"):
             if values := config.section(key).values:
                 if values.get("quant_method") == "auto-round":  # it writes others' formats

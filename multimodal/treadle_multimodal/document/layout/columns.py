@@ -53,8 +53,8 @@ def _splits(rows: list[Row], is_right_to_left: bool) -> list[Gutter]:
         parts = list(_paragraphs(rows, gutter))
         # A running head or a page number is no part of the columns.
         body = parts[parts[0].end - parts[0].first == 1 : len(parts) - (parts[-1].end - parts[-1].first == 1)]
-        if body and _is_prose(*_sides(rows, whole := gutter._replace(first=body[0].first, end=body[-1].end))):
-            found.append(whole)
+        if body and _is_prose(*_sides(rows, merged := gutter._replace(first=body[0].first, end=body[-1].end))):
+            found.append(merged)
         else:
             for stretch in _outside_tables(rows, gutter, tables):
                 found += _between_blocks(rows, stretch, is_right_to_left)
@@ -90,8 +90,8 @@ def _is_upper_heading(row: Row, heading: Row) -> bool:
     return not has_data and heading.gap_below(row) < (0.4 if len(row.cells) > 1 else 0)
 
 
-def _is_same_size(one: Cell, other: Cell) -> bool:
-    return not one.words[0].is_exact or 0.88 < one.height / other.height < 1.14
+def _is_same_size(cell: Cell, other: Cell) -> bool:
+    return not cell.words[0].is_exact or 0.88 < cell.height / other.height < 1.14
 
 
 def _outside_tables(rows: list[Row], gutter: Gutter, tables: list[int | None]) -> Iterator[Gutter]:
@@ -112,10 +112,10 @@ def _outside_tables(rows: list[Row], gutter: Gutter, tables: list[int | None]) -
             yield gutter._replace(first=run[0], end=run[-1] + 1)
 
 
-def _is_level(one: Cell, other: Cell) -> bool:
-    slack = 0.12 if one.words[0].is_exact and other.words[0].is_exact else 0.4
+def _is_level(cell: Cell, other: Cell) -> bool:
+    slack = 0.12 if cell.words[0].is_exact and other.words[0].is_exact else 0.4
     # Text of two sizes is level if it stands on one baseline.
-    return abs(one.middle - other.middle) <= slack * other.height + 0.3 * abs(one.height - other.height)
+    return abs(cell.middle - other.middle) <= slack * other.height + 0.3 * abs(cell.height - other.height)
 
 
 def _between_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> Iterator[Gutter]:
@@ -136,8 +136,8 @@ def _between_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> 
         if not all(map(any, _sides(rows, last))):
             runs[-1].pop()  # the first lines of whatever closes the gutter
     for run in runs:
-        if len(run) > 1 and _separates_blocks(rows, whole := run[0]._replace(end=run[-1].end), is_right_to_left):
-            yield whole
+        if len(run) > 1 and _separates_blocks(rows, merged := run[0]._replace(end=run[-1].end), is_right_to_left):
+            yield merged
         else:
             yield from (part for part in run if part in passing)
 
@@ -158,9 +158,9 @@ def _gutters(rows: list[Row]) -> Iterator[Gutter]:
     gaps = [_gaps(row) for row in rows]
 
     def narrowed(gutter: Gutter, index: int) -> Gutter | None:
-        at = bisect.bisect(gaps[index], gutter.left, key=lambda gap: gap[1])
-        to = bisect.bisect(gaps[index], gutter.right, key=lambda gap: gap[0])
-        shared = [(max(left, gutter.left), min(right, gutter.right)) for left, right in gaps[index][at:to]]
+        start = bisect.bisect(gaps[index], gutter.left, key=lambda gap: gap[1])
+        end = bisect.bisect(gaps[index], gutter.right, key=lambda gap: gap[0])
+        shared = [(max(left, gutter.left), min(right, gutter.right)) for left, right in gaps[index][start:end]]
         left, right = max(shared, key=lambda gap: gap[1] - gap[0], default=(0, 0))
         span = min(gutter.first, index), max(gutter.end, index + 1)
         return Gutter(left, right, *span) if right - left >= narrowest else None
@@ -212,7 +212,7 @@ def _paragraphs(rows: list[Row], gutter: Gutter) -> Iterator[Gutter]:
 def _sides(rows: list[Row], gutter: Gutter) -> tuple[Lines, Lines]:
     middle, crossed = (gutter.left + gutter.right) / 2, rows[gutter.first : gutter.end]
     cuts = [(row.cells, bisect.bisect(row.cells, middle, key=lambda cell: cell.left)) for row in crossed]
-    return [cells[:at] for cells, at in cuts], [cells[at:] for cells, at in cuts]
+    return [cells[:cut] for cells, cut in cuts], [cells[cut:] for cells, cut in cuts]
 
 
 def _share(facts: Iterable[object]) -> float:
@@ -226,13 +226,14 @@ def _separates_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -
         return True
     if is_right_to_left:
         before, after = [line[::-1] for line in after], [line[::-1] for line in before]
-    shared = [(one, other) for one, other in zip(before, after, strict=True) if one and other]
+    shared = [sides for sides in zip(before, after, strict=True) if all(sides)]
     before, after = [line for line in before if line], [line for line in after if line]
     if min(len(before), len(after)) < 2:
         return False
     if _share(line[0].is_number for line in after) >= 0.5:
         return False  # values
-    if _share(one[-1].is_label and not LABEL.search(other[0].text) for one, other in shared) >= 0.5:
+    is_label_and_value = (labels[-1].is_label and not LABEL.search(values[0].text) for labels, values in shared)
+    if _share(is_label_and_value) >= 0.5:
         return False  # labels
     if _share(line[-1].is_label for line in before) > 0.6 and not all(line[0].is_label for line in after):
         return False
@@ -241,7 +242,7 @@ def _separates_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -
         return not (_is_label_column(before) and all(len(line) == 1 for line in after) and len(shared) == len(before))
     if has_amounts and _share(len(line) == 2 and not line[0].is_number for line in after) < 1:
         return False  # a table
-    level = sum(_is_level(one[-1], other[0]) for one, other in shared)
+    level = sum(_is_level(left_cells[-1], right_cells[0]) for left_cells, right_cells in shared)
     if level <= min(len(before), len(after)) / 2 and min(len(before), len(after)) > 2:
         return not _is_label_column(before) or _share(len(line) > 1 for line in after) > 0.5
     if has_amounts or not _is_address(before):
@@ -259,7 +260,8 @@ def _is_prose(left: Lines, right: Lines) -> bool:
         full = 0.7 * widths[len(widths) * 9 // 10]
         if _share(cell.right - cell.left >= full and _is_sentence(cell) for cell in cells) < 0.5:
             return False
-    return _share(any(cell.is_amount for cell in one + other) for one, other in zip(left, right, strict=True)) < 0.2
+    rows_of_cells = (left_cells + right_cells for left_cells, right_cells in zip(left, right, strict=True))
+    return _share(any(cell.is_amount for cell in cells) for cells in rows_of_cells) < 0.2
 
 
 def _is_sentence(cell: Cell) -> bool:

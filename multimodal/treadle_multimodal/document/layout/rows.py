@@ -159,8 +159,8 @@ def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
         for (left, right), gap in zip(pairwise(cell.words), gaps, strict=True):
             slack = 0.1 * cell.height
             aligned = bisect.bisect(edges, right.left + slack) - bisect.bisect(edges, right.left - slack)
-            least = max((NARROW_GAP if left.is_exact else WIDE_GAP) * cell.height, 1.3 * narrowest)
-            is_edge = aligned >= 2 and gap > least
+            min_gap = max((NARROW_GAP if left.is_exact else WIDE_GAP) * cell.height, 1.3 * narrowest)
+            is_edge = aligned >= 2 and gap > min_gap
             if (is_edge and right.word.text[0] not in COLONS) or _are_two_numbers(left, right):
                 pieces.append([])
             pieces[-1].append(right)
@@ -169,15 +169,15 @@ def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
 
 def _are_two_numbers(left: Placed, right: Placed) -> bool:
     """And not the groups of one, as in 1 234,56."""
-    one, other = left.word.text, right.word.text
-    if not (one[-1].isdigit() and other[0].isdigit()):
+    left_text, right_text = left.word.text, right.word.text
+    if not (left_text[-1].isdigit() and right_text[0].isdigit()):
         return False
-    if AMOUNT.fullmatch(one) and AMOUNT.fullmatch(other):
+    if AMOUNT.fullmatch(left_text) and AMOUNT.fullmatch(right_text):
         return True
-    gap, character = right.left - left.right, (left.right - left.left) / len(one)
+    gap, character = right.left - left.right, (left.right - left.left) / len(left_text)
     is_fixed_width_space = abs(gap - character) < 0.03 * left.height
     if not left.is_exact:
-        return gap > WIDE_GAP * left.height and bool(AMOUNT.fullmatch(one) or AMOUNT.fullmatch(other))
+        return gap > WIDE_GAP * left.height and bool(AMOUNT.fullmatch(left_text) or AMOUNT.fullmatch(right_text))
     return gap > NARROW_GAP * left.height and not is_fixed_width_space
 
 
@@ -218,8 +218,8 @@ def _flatten(chains: list[list[Placed]]) -> None:
         return
     centre = (min(chain[0].left for chain in chains) + max(chain[-1].right for chain in chains)) / 2
     for chain in chains:
-        at = bisect.bisect(slopes, (chain[0].middle,))
-        near = slopes[max(at - 3, 0) : at + 3]
+        index = bisect.bisect(slopes, (chain[0].middle,))
+        near = slopes[max(index - 3, 0) : index + 3]
         slope = _weighted_median([(slope, length) for _, slope, length in near])
         for word in chain:
             word.middle -= slope * ((word.left + word.right) / 2 - centre)
@@ -271,11 +271,11 @@ def _neighbours(cells: Sequence[Cell]) -> list[tuple[Cell, Cell]]:
 
 
 def _is_stacked(cell: Cell, row: list[Cell]) -> bool:
-    at = bisect.bisect(row, cell.left, key=lambda cell: cell.left)
+    index = bisect.bisect(row, cell.left, key=lambda cell: cell.left)
     return any(
         min(cell.right, other.right) - max(cell.left, other.left) > 0.3 * min(cell.height, other.height)
         and abs(cell.middle - other.middle) > 0.2 * cell.height
-        for other in row[max(at - 1, 0) : at + 1]
+        for other in row[max(index - 1, 0) : index + 1]
     )
 
 

@@ -54,8 +54,9 @@ def _may_start(rows: list[Row], first: int) -> bool:
     cells, below = rows[first].cells, rows[first + 1].cells if first + 1 < len(rows) else []
     if len(cells) != 2:
         return len(cells) > 2
-    under = [cell for cell in below if cell.right > cells[0].left]
-    return bool(under) and all(cell.is_number for cell in under) and not any(c.is_number or c.is_label for c in cells)
+    overlapping = [cell for cell in below if cell.right > cells[0].left]
+    has_numbers_below = bool(overlapping) and all(cell.is_number for cell in overlapping)
+    return has_numbers_below and not any(cell.is_number or cell.is_label for cell in cells)
 
 
 def _ends(top: Row, above: Row, row: Row) -> bool:
@@ -75,15 +76,15 @@ def _add(columns: list[Column], number: int, row: Row) -> bool:
     places: list[tuple[int, int]] = []
     for cell in row.cells:
         slack = min(0.2 * cell.height, (cell.right - cell.left) / 4)
-        at = bisect.bisect(columns, cell.left + slack, key=lambda column: column.right)
-        to = bisect.bisect(columns, cell.right - slack, key=lambda column: column.left)
-        if to - at > 1 or (places and at < max(places[-1])):
+        start = bisect.bisect(columns, cell.left + slack, key=lambda column: column.right)
+        end = bisect.bisect(columns, cell.right - slack, key=lambda column: column.left)
+        if end - start > 1 or (places and start < max(places[-1])):
             return False
-        places.append((at, to))
-    for cell, (at, to) in reversed(list(zip(row.cells, places, strict=True))):
-        if to <= at:
-            columns.insert(at, Column(cell.left, cell.right))
-        column = columns[at]
+        places.append((start, end))
+    for cell, (start, end) in reversed(list(zip(row.cells, places, strict=True))):
+        if end <= start:
+            columns.insert(start, Column(cell.left, cell.right))
+        column = columns[start]
         column.left, column.right = min(column.left, cell.left), max(column.right, cell.right)
         column.cells[number] = cell
     return True
@@ -131,8 +132,8 @@ def _is_aligned(column: Column) -> bool:
     cells = [cell for number, cell in column.cells.items() if number]
     edges = [(cell.left, cell.right, (cell.left + cell.right) / 2) for cell in cells]
     for places in zip(*edges, strict=True):
-        usual = statistics.median_low(places)
-        aligned = sum(abs(x - usual) <= ALIGNED * cell.height for x, cell in zip(places, cells, strict=True))
+        median = statistics.median_low(places)
+        aligned = sum(abs(x - median) <= ALIGNED * cell.height for x, cell in zip(places, cells, strict=True))
         if 2 * aligned >= len(cells):
             return True
     return not cells

@@ -26,22 +26,22 @@ def with_wrapped_cells_joined(rows: list[Row]) -> list[Row]:
 
 def _under(row: Row, cell: Cell) -> list[Cell]:
     """The cells of a row that a cell of another row overlaps from side to side."""
-    at = bisect.bisect(row.cells, cell.left, key=lambda other: other.right)
-    return row.cells[at : bisect.bisect_left(row.cells, cell.right, key=lambda other: other.left)]
+    index = bisect.bisect(row.cells, cell.left, key=lambda other: other.right)
+    return row.cells[index : bisect.bisect_left(row.cells, cell.right, key=lambda other: other.left)]
 
 
 def _stacked(above: Row, below: Row) -> Row | None:
     """The two as one, unless a cell spans two of the other's, or amounts would share a cell."""
     cells = dict.fromkeys(above.cells)
     for cell in below.cells:
-        over = _under(above, cell)
-        if len(over) > 1 or any(len(_under(below, other)) > 1 or other not in cells for other in over):
+        upper = _under(above, cell)
+        if len(upper) > 1 or any(len(_under(below, other)) > 1 or other not in cells for other in upper):
             return None
-        if over:
-            if (cell.is_amount and over[0].is_number) or over[0].is_amount or len(over[0].lines) >= MAX_LINES:
+        if upper:
+            if (cell.is_amount and upper[0].is_number) or upper[0].is_amount or len(upper[0].lines) >= MAX_LINES:
                 return None
-            del cells[over[0]]
-        cells[Cell(over[0].lines + cell.lines) if over else cell] = None
+            del cells[upper[0]]
+        cells[Cell(upper[0].lines + cell.lines) if upper else cell] = None
     return Row(sorted(cells, key=lambda cell: cell.left))
 
 
@@ -146,15 +146,17 @@ def _continues(item: Row, row: Row, after: Row | None) -> bool:
         return False
     if after and after.is_item and not row.cells[0].is_amount and _has_no_words(after, row):
         return False  # it names the next item, as on a receipt that gives each two lines
-    over = [_under(item, cell) for cell in row.cells]
+    cells_above = [_under(item, cell) for cell in row.cells]
     if len(row.cells) == 1 and row.cells[0].is_amount:
         return item.is_item and row.cells[0].left > item.cells[-1].right  # its total, set a little lower
     if any(cell.is_number for cell in row.cells):
         # An article's number under its name, and a total that stands beside the middle of their lines.
-        codes = [(above[0], cell) for cell, above in zip(row.cells, over, strict=True) if above and cell.is_number]
+        codes = [
+            (above[0], cell) for cell, above in zip(row.cells, cells_above, strict=True) if above and cell.is_number
+        ]
         is_code = [cell.text.isdigit() and len(cell.text) > 5 and not above.is_plain_number for above, cell in codes]
         return item.is_item and bool(codes) and all(is_code)
-    return all(above and _is_wrapped(item, above[0], cell) for cell, above in zip(row.cells, over, strict=True))
+    return all(above and _is_wrapped(item, above[0], cell) for cell, above in zip(row.cells, cells_above, strict=True))
 
 
 def _has_no_words(row: Row, above: Row) -> bool:
@@ -169,7 +171,7 @@ def _is_wrapped(item: Row, above: Cell, cell: Cell) -> bool:
     if cell.left < above.left - height / 2 and cell.right < above.right - height / 2:
         return False
     edge = next((other.left for other in item.cells if other.left > above.left), above.right)
-    room = edge - last[-1].right - (cell.words[0].right - cell.left)
+    free_width = edge - last[-1].right - (cell.words[0].right - cell.left)
     is_mid_sentence = cell.text[0].islower() or last[-1].word.text[-1] in ",-"
     # The next cell's text begins some way into its column, and far into it if that is a number.
-    return room < (6 if len(last) > 2 else 3) * height or (is_mid_sentence and len(last) > 2)
+    return free_width < (6 if len(last) > 2 else 3) * height or (is_mid_sentence and len(last) > 2)

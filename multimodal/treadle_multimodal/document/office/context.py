@@ -32,17 +32,19 @@ class Context:
         self.count_characters(sum(len(block) for block in blocks if isinstance(block, str)))
         self._sections.append(Section(name, joined(blocks)))
         if self._left_out:
-            counted = ", ".join(f"{n:,} {thing.format(s='s' * (n > 1))}" for thing, n in self._left_out.items())
+            counted = ", ".join(
+                f"{n:,} {description.format(s='s' * (n > 1))}" for description, n in self._left_out.items()
+            )
             self.notice(f"{f'in {name}, ' if name else ''}not read: {counted}")
             self._left_out.clear()
 
     def notice(self, text: str) -> None:
         self._notices.append(f"{self.name}: {text}")
 
-    def leave_out(self, thing: str, count: int = 1) -> None:
-        """Counts something that is not read. `thing` has `{s}` where its plural does, as in "hidden row{s}"."""
+    def leave_out(self, description: str, count: int = 1) -> None:
+        """Counts something that is not read. `description` has `{s}` where its plural does, as in "hidden row{s}"."""
         if count:
-            self._left_out[thing] += count
+            self._left_out[description] += count
 
     def leave_out_value(self, value: object) -> None:
         """Counts a cell's value that is shown as no text, unless it is blank or zero, which formats often hide."""

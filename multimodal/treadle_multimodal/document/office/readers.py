@@ -60,8 +60,8 @@ def _read(source: bytes | str, context: Context, password: str | None) -> None:
         source = _decrypted(source, context.name, password)
         kind = detect_format(source)
     if kind in UNSUPPORTED:
-        called, instead = UNSUPPORTED[kind]
-        raise MediaError(f"{context.name} is {called}, which is not supported; save it as {instead} or as a PDF")
+        kind_name, advice = UNSUPPORTED[kind]
+        raise MediaError(f"{context.name} is {kind_name}, which is not supported; save it as {advice} or as a PDF")
     if kind not in READERS:
         raise MediaError(f"{context.name} is not an office file of a known format; save it as a PDF")
     importlib.import_module(f"{__package__}.{READERS[kind]}").read(source, context)

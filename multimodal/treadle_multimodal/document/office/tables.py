@@ -61,12 +61,12 @@ def _with_inner_tables(rows: list[Row], context: Context) -> list[Block]:
         below.append([])
         for column, cell in row.items():
             lines = _lines(cell)
-            own = list(takewhile(lambda line: not isinstance(line, Table), lines))
-            if len(row) == 1 and (len(own) < len(lines) or (len(own) > 1 and not column)):
-                own = []  # a cell that has its row to itself keeps its lines
-            if own:
-                grid[-1][column] = text_of(own)
-            below[-1] += lines[len(own) :]
+            cell_lines = list(takewhile(lambda line: not isinstance(line, Table), lines))
+            if len(row) == 1 and (len(cell_lines) < len(lines) or (len(cell_lines) > 1 and not column)):
+                cell_lines = []  # a cell that has its row to itself keeps its lines
+            if cell_lines:
+                grid[-1][column] = text_of(cell_lines)
+            below[-1] += lines[len(cell_lines) :]
     marked: list[tuple[bool, Block]] = []
     for line, blocks in zip(grid_lines(grid, context), below, strict=True):
         marked += [(True, line)] * bool(line) + [(False, block) for block in blocks]

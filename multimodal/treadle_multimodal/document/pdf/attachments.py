@@ -68,7 +68,7 @@ def _shortened(data: bytes, unpacking: Unpacking) -> bytes:
 
 def _lines(element: Element, path: list[str]) -> Iterator[str]:
     """A line for each run of values, such as `Seller.Address: City=Bonn, Country=DE`."""
-    path, values = [*path[-1:], _tag(element)], [own] if (own := _value(element)) else []
+    path, values = [*path[-1:], _tag(element)], [own_value] if (own_value := _value(element)) else []
     for child in element:
         if len(child):
             yield from [f"{'.'.join(path)}: {', '.join(values)}"] if values else ()

@@ -63,21 +63,21 @@ def own_matrix(handle: Any) -> Any:
     return pypdfium2.PdfMatrix.from_raw(matrix)
 
 
-def bounds(thing: PageObject, size: tuple[float, float]) -> Box:
+def bounds(page_object: PageObject, size: tuple[float, float]) -> Box:
     edges = [ctypes.c_float() for _ in range(4)]
-    raw.FPDFPageObj_GetBounds(thing.handle, *edges)
-    return in_fractions(thing.to_page.on_rect(*(edge.value for edge in edges)), size)
+    raw.FPDFPageObj_GetBounds(page_object.handle, *edges)
+    return in_fractions(page_object.to_page.on_rect(*(edge.value for edge in edges)), size)
 
 
 @contextlib.contextmanager
-def left_out(things: list[PageObject]) -> Iterator[None]:
-    for thing in things:
-        raw.FPDFPageObj_SetIsActive(thing.handle, False)
+def left_out(page_objects: list[PageObject]) -> Iterator[None]:
+    for page_object in page_objects:
+        raw.FPDFPageObj_SetIsActive(page_object.handle, False)
     try:
         yield
     finally:
-        for thing in things:
-            raw.FPDFPageObj_SetIsActive(thing.handle, True)
+        for page_object in page_objects:
+            raw.FPDFPageObj_SetIsActive(page_object.handle, True)
 
 
 def render(page: Any, size: tuple[int, int], region: Box | None = None) -> NDArray[np.uint8]:

@@ -42,7 +42,7 @@ def describe(page: Any, name: str, policy: MediaPolicy) -> dict[str, Any]:
     objects = drawn_objects(page)
     covered, scale = _measure_pictures(objects, size, name, policy)
     annotations, marks = read_annotations(page), raw.FPDFPage_GetAnnotCount(page)
-    pictures = [bounds(thing, size) for thing in objects if thing.kind == raw.FPDF_PAGEOBJ_IMAGE]
+    pictures = [bounds(page_object, size) for page_object in objects if page_object.kind == raw.FPDF_PAGEOBJ_IMAGE]
     visibility = Visibility(page, objects)
     shown, invisible = visibility.glyphs()
     text = find_words(shown, size)
@@ -91,11 +91,11 @@ def _measure_pictures(
     """The share of the page under pictures, and the pixels per point of one that fills it."""
     page_area, covered, scale = max(size[0] * size[1], 1), 0.0, None
     across, down = ctypes.c_uint(), ctypes.c_uint()
-    for thing in objects:
-        if thing.kind == raw.FPDF_PAGEOBJ_IMAGE:
-            raw.FPDFImageObj_GetImagePixelSize(thing.handle, across, down)
+    for page_object in objects:
+        if page_object.kind == raw.FPDF_PAGEOBJ_IMAGE:
+            raw.FPDFImageObj_GetImagePixelSize(page_object.handle, across, down)
             policy.check_pixels(max(across.value, 1), max(down.value, 1), f"a picture on {name}")
-            a, b, c, d, _, _ = own_matrix(thing.handle).multiply(thing.to_page).get()
+            a, b, c, d, _, _ = own_matrix(page_object.handle).multiply(page_object.to_page).get()
             covered += (points := abs(a * d - b * c)) / page_area
             if points > 0.9 * page_area:
                 scale = math.sqrt(across.value * down.value / points)
@@ -106,13 +106,14 @@ def _outlines(objects: list[PageObject], size: Size) -> list[Box]:
     """Where filled curves stand close together, as letters do that were turned into shapes."""
     fill, stroke = ctypes.c_int(), ctypes.c_int()
     shapes = []
-    for thing in objects:
-        if thing.kind == raw.FPDF_PAGEOBJ_PATH and (count := raw.FPDFPath_CountSegments(thing.handle)) >= 4:
-            raw.FPDFPath_GetDrawMode(thing.handle, fill, stroke)
-            box = bounds(thing, size)
+    for page_object in objects:
+        if page_object.kind == raw.FPDF_PAGEOBJ_PATH and (count := raw.FPDFPath_CountSegments(page_object.handle)) >= 4:
+            raw.FPDFPath_GetDrawMode(page_object.handle, fill, stroke)
+            box = bounds(page_object, size)
             longest = max((box[2] - box[0]) * size[0], (box[3] - box[1]) * size[1])
             # A rounded frame has few segments for its size. Bar codes and rules are rectangles.
-            if fill.value and (count >= OUTLINE_SEGMENTS or longest < 2 * ICON) and not _is_rectangles(thing, count):
+            is_intricate = count >= OUTLINE_SEGMENTS or longest < 2 * ICON
+            if fill.value and is_intricate and not _is_rectangles(page_object, count):
                 shapes.append((box, count))
     return [_grown(box, NEAR, size) for box, count in _clusters(shapes, size) if count >= OUTLINE_SEGMENTS]
 

@@ -42,29 +42,29 @@ def find_words(glyphs: list[Glyph], size: Size) -> TextLayer:
         if abs(math.remainder(line[0].angle, math.pi / 2)) <= SLANT:
             words = list(_words(line))
             found += words
-            if RIGHT_TO_LEFT.search(said := "".join(glyph.text for glyph in line)):
+            if RIGHT_TO_LEFT.search(spelling := "".join(glyph.text for glyph in line)):
                 for word in words:
-                    _spell(word, is_right_to_left(said))
+                    _spell(word, is_right_to_left(spelling))
         elif any(glyph.is_noise for glyph in line):
             (text.lost if any(glyph.is_lost for glyph in line) else text.noise).append(_box(line, size))
-        elif said := " ".join("".join(" " * glyph.follows_gap + glyph.text for glyph in line).split()):
-            text.slanted.append(PlacedWord(said, _box(line, size)))
+        elif spelling := " ".join("".join(" " * glyph.follows_gap + glyph.text for glyph in line).split()):
+            text.slanted.append(PlacedWord(spelling, _box(line, size)))
     for word in _with_raised_endings_joined(found):
         if len(word) == 1 and unicodedata.category(word[0].text[0]) == "Co":
             continue  # an icon or a bullet
         if any(glyph.is_noise for glyph in word):
             (text.lost if any(glyph.is_lost for glyph in word) else text.noise).append(_box(word, size))
         else:
-            said = unicodedata.normalize("NFC", "".join(glyph.text for glyph in word))
-            text.words.append(PlacedWord(said, _box(word, size), round(word[0].angle / (math.pi / 2)) % 4))
+            spelling = unicodedata.normalize("NFC", "".join(glyph.text for glyph in word))
+            text.words.append(PlacedWord(spelling, _box(word, size), round(word[0].angle / (math.pi / 2)) % 4))
     return text._replace(words=_without_repeats(text.words), slanted=_without_repeats(text.slanted))
 
 
 def _spell(word: list[Glyph], line_is_right_to_left: bool) -> None:
     """Puts the word's letters, in the order of reading, into its first glyph."""
-    said = spell_word([glyph.text for glyph in word], line_is_right_to_left)
+    text = spell_word([glyph.text for glyph in word], line_is_right_to_left)
     for glyph in word:
-        glyph.text, said = said, ""
+        glyph.text, text = text, ""
 
 
 def _box(glyphs: list[Glyph], size: Size) -> Box:
@@ -86,8 +86,8 @@ def _with_accents_joined(glyphs: list[Glyph], size: Size) -> list[Glyph]:
             x, y = (glyph.ink[0] + glyph.ink[2]) / 2, (glyph.ink[1] + glyph.ink[3]) / 2
             along, reach = x * math.cos(glyph.angle) + y * math.sin(glyph.angle), glyph.size / 2
             near = letters.overlapping(in_fractions((x - reach, y - reach, x + reach, y + reach), size))
-            under = [g for _, g in near if g.start < along < g.end and abs(g.baseline - glyph.baseline) < reach]
-            base = min(under, key=lambda letter: abs(letter.start + letter.end - 2 * along), default=None)
+            bases = [g for _, g in near if g.start < along < g.end and abs(g.baseline - glyph.baseline) < reach]
+            base = min(bases, key=lambda letter: abs(letter.start + letter.end - 2 * along), default=None)
             if not base and glyph.text not in ACCENTS and kept and kept[-1].text != " ":
                 base = kept[-1]
         if base:
@@ -176,16 +176,16 @@ def _is_overprint(last: Glyph, glyph: Glyph) -> bool:
 def _tracking(glyphs: list[Glyph], gaps: list[float], spaced: list[bool]) -> float:
     """The gap between the letters of a word, if the line is letter-spaced."""
     inside = [gap for gap, is_spaced in zip(gaps, spaced, strict=True) if not is_spaced]
-    if len(inside) < 3 or not 0.04 < (usual := sorted(inside)[len(inside) // 4]) <= WIDEST_TRACKING:
+    if len(inside) < 3 or not 0.04 < (usual_gap := sorted(inside)[len(inside) // 4]) <= WIDEST_TRACKING:
         return 0.0
     is_words = 2 * sum(glyph.text[0].isalpha() for glyph in glyphs) >= len(glyphs)
-    is_one_number = usual < 0.4 and glyphs[0].source is glyphs[-1].source  # and not a row of one-digit cells
-    return usual if is_words or is_one_number else 0.0
+    is_one_number = usual_gap < 0.4 and glyphs[0].source is glyphs[-1].source  # and not a row of one-digit cells
+    return usual_gap if is_words or is_one_number else 0.0
 
 
 def _is_word_break(left: Glyph, right: Glyph, gap: float, is_spaced: bool) -> bool:
-    least = -0.1 if left.text[-1] == "f" or right.text[0] in "fj" else 0.04  # in italics, these reach over a space
-    if is_spaced or gap > SPACE or (right.follows_gap and gap > least and left.source.angle == left.angle):
+    min_gap = -0.1 if left.text[-1] == "f" or right.text[0] in "fj" else 0.04  # in italics, these reach over a space
+    if is_spaced or gap > SPACE or (right.follows_gap and gap > min_gap and left.source.angle == left.angle):
         return True
     if gap > 0.1 and RIGHT_TO_LEFT.match(max(left.text, right.text)):
         return True  # these scripts' spaces are narrow
@@ -203,8 +203,8 @@ def _with_spaced_letters_joined(words: list[list[Glyph]]) -> Iterator[list[Glyph
         gaps = [(right.start - left.end) / left.size for left, right in pairwise(letters)]
         is_alphabet = all(ord(right.text[0]) - ord(left.text[0]) == 1 for left, right in pairwise(letters))
         if is_letter and len(run) >= 5 and not is_alphabet and len({letter.source.font for letter in letters}) == 1:
-            usual = statistics.median_low(gaps)
-            yield from _cut(letters, [gap > usual + SPACE for gap in gaps])
+            usual_gap = statistics.median_low(gaps)
+            yield from _cut(letters, [gap > usual_gap + SPACE for gap in gaps])
         else:
             yield from run
 

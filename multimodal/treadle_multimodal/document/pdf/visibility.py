@@ -31,7 +31,7 @@ class Visibility:
 
     def __init__(self, page: Any, objects: list[PageObject]) -> None:
         self._page, self._size = page, page.get_size()
-        self._texts = {address(thing.handle): thing for thing in objects if thing.kind == raw.FPDF_PAGEOBJ_TEXT}
+        self._texts = {address(text.handle): text for text in objects if text.kind == raw.FPDF_PAGEOBJ_TEXT}
         self._scale = min(PIXELS_PER_POINT, LONGEST_EDGE / max(self._size))
         self._passes = _passes(self._texts, self._size)
         self._changed: dict[int, NDArray[np.bool_]] = {}
@@ -72,13 +72,13 @@ class Visibility:
     def _grey_background(self) -> NDArray[np.uint8]:
         return np.asarray(self._background.convert("L"))
 
-    def _without(self, things: list[PageObject]) -> PIL.Image.Image:
+    def _without(self, page_objects: list[PageObject]) -> PIL.Image.Image:
         width, height = (max(round(length * self._scale), 1) for length in self._size)
-        with left_out(things):
+        with left_out(page_objects):
             return PIL.Image.fromarray(render(self._page, (width, height), (0, 0, 1, 1)))
 
     def _others(self, number: int) -> list[PageObject]:
-        return [thing for key, thing in self._texts.items() if self._passes[key] != number]
+        return [text for key, text in self._texts.items() if self._passes[key] != number]
 
     def _changes(self, number: int) -> NDArray[np.bool_]:
         """The pixels that the text of one pass changes."""
@@ -105,8 +105,8 @@ def _passes(texts: dict[int, PageObject], size: tuple[float, float]) -> dict[int
     """The drawing in which to test each object. Objects that overlap are apart, so that neither shows for the other."""
     index: BoxIndex[int] = BoxIndex()
     passes = {}
-    for key, thing in texts.items():
-        box = bounds(thing, size)
+    for key, text in texts.items():
+        box = bounds(text, size)
         taken = {
             number
             for other, number in index.overlapping(box)

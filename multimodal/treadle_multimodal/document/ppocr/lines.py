@@ -76,5 +76,5 @@ def page_angle(lines: Sequence[TextLine]) -> float:
     long = [line for line in lines if line.length >= 2 * line.height]
     vertical = [line for line in long if line.is_vertical]
     horizontal = [line for line in long if not line.is_vertical]
-    most = max(horizontal, vertical, key=lambda group: sum(line.length for line in group))
-    return weighted_median([line.angle for line in most], [line.length for line in most]) if most else 0.0
+    longest = max(horizontal, vertical, key=lambda group: sum(line.length for line in group))
+    return weighted_median([line.angle for line in longest], [line.length for line in longest]) if longest else 0.0

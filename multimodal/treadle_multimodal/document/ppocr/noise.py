@@ -23,7 +23,8 @@ def without_noise(readings: list[LineReading]) -> tuple[list[LineReading], int]:
         return is_long or (bool(clear) and reading.confidence >= MIN_CONFIDENCE and _scripts(reading) <= scripts)
 
     text = [reading for reading in readings if is_text(reading)]
-    illegible = [one.line.length for one in readings if not is_text(one) and one.line.length >= 4 * one.line.height]
+    unread = [reading.line for reading in readings if not is_text(reading)]
+    illegible = [line.length for line in unread if line.length >= 4 * line.height]
     is_much = sum(illegible) > MIN_ILLEGIBLE_SHARE * sum(reading.line.length for reading in readings)
     return text, len(illegible) if is_much else 0
 

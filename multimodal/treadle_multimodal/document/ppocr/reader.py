@@ -53,7 +53,7 @@ class PPOCRReader:
                 return [known.get(line) or self._recognizer.read(picture, line)]
 
             limit = self._detector.settings.max_candidates
-            readings = [reading for some in pool.map(read, lines[:limit]) for reading in some]
+            readings = [reading for line_readings in pool.map(read, lines[:limit]) for reading in line_readings]
         legible, illegible_count = without_noise(readings)
         notices = []
         if len(lines) > limit:
@@ -74,12 +74,12 @@ class PPOCRReader:
         The lines' shapes tell sideways from level, and the recognizer tells which end they start at.
         """
         is_sideways = page_angle(lines) > math.pi / 4
-        alike = [line for line in lines if line.is_vertical == is_sideways]
-        trial = sorted(alike, key=lambda line: -line.length / line.height)[:TRIAL_LINES]
+        parallel_lines = [line for line in lines if line.is_vertical == is_sideways]
+        trial = sorted(parallel_lines, key=lambda line: -line.length / line.height)[:TRIAL_LINES]
         read = partial(self._recognizer.read, picture)
         forwards = list(pool.map(read, trial))
         is_reversed = False
-        clear_count = sum(one.confidence >= UPRIGHT_CONFIDENCE and len(one.characters) > 3 for one in forwards)
+        clear_count = sum(line.confidence >= UPRIGHT_CONFIDENCE and len(line.characters) > 3 for line in forwards)
         if 2 * clear_count <= len(trial):
             backwards = list(pool.map(read, [line.reversed() for line in trial]))
             is_reversed = _evidence(backwards) > 1.2 * _evidence(forwards) + 1

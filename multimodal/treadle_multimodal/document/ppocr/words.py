@@ -85,9 +85,9 @@ def _word_gaps(characters: list[Character], gaps: list[tuple[float, float]], hei
     """The characters that a space follows: the network's own spaces, and those that it left out of a clear gap."""
     widths = [(end - start) / height for start, end in gaps]
     unspaced = [width for width, after in zip(widths, characters[1:], strict=True) if after.space_probability < 1]
-    usual = median(unspaced or [0])
+    usual_gap = median(unspaced or [0])
     for index, (before, after) in enumerate(pairwise(characters)):
-        extra = widths[index] - usual
+        extra = widths[index] - usual_gap
         # A narrow digit or a point leaves a wide gap in a number, and a number cut in two is the worse mistake.
         in_number = all(text.isdigit() or text in ".,'" for text in (before.text, after.text))
         is_suspected = after.space_probability >= MIN_SPACE_PROBABILITY and extra >= (2 if in_number else 1) * WORD_GAP

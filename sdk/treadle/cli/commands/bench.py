@@ -69,7 +69,7 @@ def _table(report: dict[str, Any]) -> str:
 def _measure_layers(engine: Engine) -> dict[str, Any]:
     def total(ops: list[OpTime]) -> dict[str, float | None]:
         seconds = sum(op.seconds for op in ops)
-        return {"seconds": seconds, "share_of_limit": sum(op.least_seconds for op in ops) / seconds or None}
+        return {"seconds": seconds, "share_of_limit": sum(op.min_seconds for op in ops) / seconds or None}
 
     def totals_by(field: str, ops: list[OpTime]) -> dict[str, Any]:
         key = attrgetter(field)

@@ -35,13 +35,14 @@ def run(args: Namespace) -> int:
         notice(f"labels with no record count as wrong: {len(missing)}, such as {missing[0]}{hint}")
     if unlabelled > 0:
         notice(f"records with no label are not scored: {unlabelled}")
-    if unknown := [name for name, it in fields.items() if not (it.right or it.given)]:
+    if unknown := [name for name, score in fields.items() if not (score.right or score.given)]:
         notice(f"no record has a value for {', '.join(unknown)}; if the schema has no such field, mend the labels")
     if shown := sum(results.was_example(record) for _, record in pairs if record):
         notice(f"labelled records that were also among the job's --examples, so the accuracy is too high: {shown}")
     if args.json:
         files = {"labelled": len(pairs), "missing": missing, "unlabelled": unlabelled}
-        print(json.dumps(_as_json(overall) | files | {"fields": {name: _as_json(it) for name, it in fields.items()}}))
+        by_field = {name: _as_json(field_score) for name, field_score in fields.items()}
+        print(json.dumps(_as_json(overall) | files | {"fields": by_field}))
     else:
         print(printable(_as_text(overall, fields)))
     if args.min_accuracy is not None and overall.accuracy < args.min_accuracy:
@@ -56,9 +57,10 @@ def _as_json(score: Score) -> dict[str, Any]:
 
 def _as_text(overall: Score, fields: dict[str, Score]) -> str:
     rows = [("field", "right", "accuracy", "errors flagged")]
-    for name, it in [*fields.items(), ("all", overall)]:
-        caught = f"{it.caught}/{it.total - it.right}" if it.right < it.total else "-"
-        rows.append((name or "(record)", f"{it.right}/{it.total}", f"{it.accuracy:.1%}", caught))
+    for name, field_score in [*fields.items(), ("all", overall)]:
+        right, total = field_score.right, field_score.total
+        caught = f"{field_score.caught}/{total - right}" if right < total else "-"
+        rows.append((name or "(record)", f"{right}/{total}", f"{field_score.accuracy:.1%}", caught))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     wrong = overall.total - overall.right
@@ -66,9 +68,9 @@ def _as_text(overall: Score, fields: dict[str, Score]) -> str:
         "",
         f"Flags caught {overall.caught} of {wrong} errors, and marked {overall.flagged - overall.caught} right values.",
     ]
-    for name, it in fields.items():
-        if it.examples:
-            lines += ["", name or "(record)", *map(_example_line, it.examples)]
+    for name, field_score in fields.items():
+        if field_score.examples:
+            lines += ["", name or "(record)", *map(_example_line, field_score.examples)]
     return "\n".join(lines)
 
 

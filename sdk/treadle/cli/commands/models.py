@@ -78,9 +78,10 @@ def _print_table() -> None:
         notice("no models are on disk; `treadle models pull NAME` downloads one")
         return
     rows = [
-        (one.name + (f" ({', '.join(one.tags)})" if one.tags else ""), one.bytes, one.packed_bytes) for one in models
+        (model.name + (f" ({', '.join(model.tags)})" if model.tags else ""), model.bytes, model.packed_bytes)
+        for model in models
     ]
-    rows.append(("total", sum(one.bytes for one in models), sum(one.packed_bytes for one in models)))
+    rows.append(("total", sum(model.bytes for model in models), sum(model.packed_bytes for model in models)))
     print(f"{'SIZE':>8}  {'PACKED':>8}  NAME")
     for name, size, packed in rows:
         print(f"{format_size(size):>8}  {format_size(packed) if packed else '-':>8}  {printable(name)}")

@@ -108,9 +108,10 @@ class Table:
         notices = "; ".join(result.get("notices", [UNCHECKED] if "data" in result else []))
         for paths, flags in zip(self._paths(data), self._flags(result), strict=False):
             row = [Cell(result.get(name)) for name in self.key_columns]
-            row[0] = Cell(result["file"], flag=_listed(it for it in flags if not any(map(it.covers, paths))))
+            row[0] = Cell(result["file"], flag=_listed(flag for flag in flags if not any(map(flag.covers, paths))))
             for column, path in zip(self.columns, paths, strict=True):
-                flag = "; ".join(it.reason if it.keys == path else _listed([it]) for it in flags if it.covers(path))
+                covering = (found for found in flags if found.covers(path))
+                flag = "; ".join(found.reason if found.keys == path else _listed([found]) for found in covering)
                 row.append(Cell(value_at(data, path), column.types, flag))
             if self._confidence:
                 row += [Cell(confidence.get(path)) for path in paths]
@@ -124,7 +125,9 @@ class Table:
     def _paths(self, data: Any) -> Iterator[list[KeyPath]]:
         """Yield for each row the paths of its values."""
         for index in range(max(len(self.elements(data)), 1)):
-            yield [(*self.array, str(index), *it.keys) if it.in_element else it.keys for it in self.columns]
+            yield [
+                (*self.array, str(index), *column.keys) if column.in_element else column.keys for column in self.columns
+            ]
 
     def _flags(self, result: FileResult) -> Iterator[list["_Flag"]]:
         """Yield each row's flags: all but those of the array's other elements."""

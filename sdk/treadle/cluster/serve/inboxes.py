@@ -9,8 +9,8 @@ from starlette.types import Message
 
 def start_inboxes() -> Any:
     """Start the queues as an actor on this machine, which ends with this process."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=1 << 20, label_selector=here)(Inboxes).remote()
+    this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=1 << 20, label_selector=this_node)(Inboxes).remote()
 
 
 class Inboxes:

@@ -167,15 +167,16 @@ class ChatCore(Host[Engine]):
                 return
             tensors = {key: item.tensors() for key, item in missing.items() if not pinned(key)}
             inputs = [
-                MediaInput(key, one.positions, tensors.get(key), one.embedding, one.is_sound) for key, one in keyed
+                MediaInput(key, item.positions, tensors.get(key), item.embedding, item.is_sound) for key, item in keyed
             ]
             for notice in prompt.notices():
                 log.warning("%s", notice)
-            held = slot.pop_all()  # until the first output, by when the engine has let go of the tensors
+            slot_release = slot.pop_all()  # until the first output, by when the engine has let go of the tensors
             try:
-                handle = self.engine.submit(replace(planned, media=inputs), _relay(job, planned.sampling.n, held.close))
+                relay = _relay(job, planned.sampling.n, slot_release.close)
+                handle = self.engine.submit(replace(planned, media=inputs), relay)
             except BaseException:
-                held.close()
+                slot_release.close()
                 raise
             job.on_cancel(handle.cancel)
             job.put(OutputDecoder.ADMITTED)

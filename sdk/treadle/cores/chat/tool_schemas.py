@@ -28,15 +28,15 @@ def enforceable_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, A
             name, text = function["name"], schema_text(function["parameters"])
             for only_cheap in (False, True):
                 seconds = max(start + limits.seconds - time.monotonic(), limits.seconds / len(tools))
-                usable = None
+                enforced = None
                 with suppress(TimeoutError), compiling(replace(limits, seconds=seconds)):
-                    usable = _usable_schema(name, text, only_cheap)
-                if usable:
+                    enforced = _usable_schema(name, text, only_cheap)
+                if enforced:
                     break
             else:
                 log.warning("tool %r takes any object: no grammar can hold its schema", name)
-            if usable != text:
-                tool = {**tool, "function": {**function, "parameters": json.loads(usable or _ANY_OBJECT)}}
+            if enforced != text:
+                tool = {**tool, "function": {**function, "parameters": json.loads(enforced or _ANY_OBJECT)}}
         enforceable.append(tool)
     return enforceable
 
@@ -49,12 +49,12 @@ def _usable_schema(name: str, text: str, only_cheap: bool) -> str | None:
                 json_reader(text)
                 return text
         try:
-            usable, left_out = enforceable_schema(text, limits, only_cheap=only_cheap)
-            json_reader(usable)
+            enforceable, left_out = enforceable_schema(text, limits, only_cheap=only_cheap)
+            json_reader(enforceable)
         except (SchemaError, RecursionError):
             if clock.left() < 0 and clock.limits.seconds < limits.seconds / 2:
                 raise TimeoutError from None  # other tools used up the time, so cache no result
             return None
     if left_out:
         log.warning("tool %r is held to its schema less what is unusable: %.400s", name, ", ".join(left_out))
-    return usable
+    return enforceable

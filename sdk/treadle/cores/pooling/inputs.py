@@ -34,9 +34,9 @@ class InputTokenizer:
         self._template = None if recipe.template is None else find_templates(checkpoint, tokenizer, None)[0]
 
     def read(
-        self, inputs: Sequence[Text], prompt: str, truncate: bool | int, what: str, query: str | None = None
+        self, inputs: Sequence[Text], prompt: str, truncate: bool | int, subject: str, query: str | None = None
     ) -> Iterator[PoolingInput]:
-        """Tokenize the inputs, each paired with `query` if there is one. `what` names an input in errors."""
+        """Tokenize the inputs, each paired with `query` if there is one. `subject` names an input in errors."""
         limit = self._max_context if isinstance(truncate, bool) else min(truncate, self._max_context)
         (lead,) = self._texts.encode([("", prompt)]) if prompt else [Encoded("", [])]
         if not lead.whole:
@@ -48,7 +48,7 @@ class InputTokenizer:
         shared = [] if query is None else list(self._texts.encode([(prefix, query)]))
         encoded = self._texts.encode([part for item in inputs for part in _texts(item, "" if shared else prefix)])
         for index, item in enumerate(inputs):
-            name = f"{what} {index}{' with the query' if shared else ''}" if what else "the query"
+            name = f"{subject} {index}{' with the query' if shared else ''}" if subject else "the query"
             parts = [*shared, *(next(encoded) for _ in _texts(item, ""))]
             if not parts and prompt not in ("", self._recipe.default_prompt):
                 raise RequestError(f"{name} is token ids, which are read as they are and take no prompt")

@@ -63,7 +63,8 @@ class PoolingCore(Host["PoolingEngine"]):
             if self._is_stopped(job):
                 return None
             inputs.append(tokens)
-        return self._submit(request, job, inputs, partial(self._finish, request, job, [len(one.ids) for one in inputs]))
+        lengths = [len(encoded.ids) for encoded in inputs]
+        return self._submit(request, job, inputs, partial(self._finish, request, job, lengths))
 
     def _start_labelling(self, request: PoolingRequest, job: HostedJob) -> None:
         texts = []
@@ -89,8 +90,8 @@ class PoolingCore(Host["PoolingEngine"]):
     def _check(self, request: Any) -> None:
         name = self.info.model
         if not isinstance(request, PoolingRequest) or request.task not in self.tasks:
-            asked = request.task if isinstance(request, PoolingRequest) else "generate"
-            raise ModelError(f"{name} cannot {asked}; it can {' and '.join(self.tasks)}")
+            requested = request.task if isinstance(request, PoolingRequest) else "generate"
+            raise ModelError(f"{name} cannot {requested}; it can {' and '.join(self.tasks)}")
         if request.task == "classify":
             self._check_classifier(request)
         width = self.engine.hidden_size if request.per_token else self.engine.output_size
@@ -117,21 +118,21 @@ class PoolingCore(Host["PoolingEngine"]):
             yield from (self._steps.read(item, marker, f"input {i}") for i, item in enumerate(request.inputs))
         elif request.query is None:
             named = default if request.prompt_name is None else prompts[request.prompt_name]
-            yield from read(request.inputs, named if request.prompt is None else request.prompt, what="input")
+            yield from read(request.inputs, named if request.prompt is None else request.prompt, subject="input")
         elif self._recipe.labels:
-            yield from read(request.inputs, default, what="document", query=request.query)
+            yield from read(request.inputs, default, subject="document", query=request.query)
         else:  # an embedding model ranks by cosine
-            yield from read([request.query], prompts["query"] or default, what="")
+            yield from read([request.query], prompts["query"] or default, subject="")
             prompt = next((prompts[name] for name in DOCUMENT_PROMPTS if prompts.get(name)), default)
-            yield from read(request.inputs, prompt, what="document")
+            yield from read(request.inputs, prompt, subject="document")
 
     def _finish(self, request: PoolingRequest, job: Job, tokens: list[int], results: list[Rows]) -> None:
         try:
             steps: tuple[int, ...] = ()
             if request.step_marker is None:
                 rows, labels = self._joined(results, self.engine.output_size), self._recipe.labels
-                own = self._recipe.rank_activation if request.task == "rerank" else self._recipe.label_activation
-                rows = _scores(request, rows, own) if labels else self._vectors(request, rows)
+                default = self._recipe.rank_activation if request.task == "rerank" else self._recipe.label_activation
+                rows = _scores(request, rows, default) if labels else self._vectors(request, rows)
             else:
                 (rows, labels), steps = self._token_scores(request, results), tuple(map(len, results))
             if request.task == "rerank" and not self._recipe.labels:
@@ -144,7 +145,7 @@ class PoolingCore(Host["PoolingEngine"]):
     def _finish_labelling(self, request: PoolingRequest, texts: list[Words], results: list[Rows], job: Job) -> None:
         rows, labels = self._token_scores(request, results)
         scores = split_rows(rows, (len(words.bounds) for words in texts))
-        spans = [find_spans(words, own, labels) for words, own in zip(texts, scores, strict=True)]
+        spans = [find_spans(words, text_scores, labels) for words, text_scores in zip(texts, scores, strict=True)]
         tokens = [sum(len(window.ids) for window in words.windows) for words in texts]
         job.put(Pooled(b"", len(labels), tokens, labels, spans=spans), last=True)
 
@@ -160,13 +161,15 @@ class PoolingCore(Host["PoolingEngine"]):
         return rows
 
     def _vectors(self, request: PoolingRequest, vectors: Rows) -> Rows:
-        dimensions, usual = (None, False) if request.per_token else (self._recipe.dimensions, self._recipe.normalize)
+        dimensions, is_unit_length = (
+            (None, False) if request.per_token else (self._recipe.dimensions, self._recipe.normalize)
+        )
         vectors = vectors[:, : request.dimensions or dimensions]
-        if (usual or request.task == "rerank") if request.normalize is None else request.normalize:
+        if (is_unit_length or request.task == "rerank") if request.normalize is None else request.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
 
 
 def _scores(request: PoolingRequest, logits: Rows, activation: str) -> Rows:
-    asked = {None: activation, True: "softmax" if activation == "softmax" else "sigmoid", False: "none"}
-    return SCORES[asked[request.normalize]](logits)
+    requested = {None: activation, True: "softmax" if activation == "softmax" else "sigmoid", False: "none"}
+    return SCORES[requested[request.normalize]](logits)

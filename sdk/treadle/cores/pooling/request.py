@@ -90,9 +90,9 @@ def pooling_request(task: Task, inputs: Any, query: Any = None, **options: Any) 
     given = {name: _option(name, value) for name, value in options.items() if _is_set(task, name, value)}
     if "prompt" in given and "prompt_name" in given:
         raise RequestError("prompt and prompt_name cannot be combined; give one")
-    what = "documents" if task == "rerank" else "texts"
+    subject = "documents" if task == "rerank" else "texts"
     if isinstance(inputs, str | bytes | Mapping | Set) or not isinstance(inputs, Iterable):
-        raise RequestError(f"{what} must be a list of strings, not {type(inputs).__name__}")
+        raise RequestError(f"{subject} must be a list of strings, not {type(inputs).__name__}")
     if task == "rerank":
         documents = tuple(check_text(text, f"document {i}") for i, text in enumerate(inputs))
         return PoolingRequest(task, documents, check_text(query, "query"), **given)

@@ -103,9 +103,9 @@ def _separates(text: str, token: _Token, following: _Token) -> bool:
 
 def _windows(tokens: int, size: int) -> Iterator[tuple[slice, tuple[int, int]]]:
     """Yield the tokens that each window reads, and those that it labels: the ones nearer its middle than another's."""
-    spare = max(0, tokens - size)
-    strides = -(-spare // (size - size // OVERLAP_SHARE))
-    starts = [spare * index // max(strides, 1) for index in range(strides + 1)]
+    excess = max(0, tokens - size)
+    strides = -(-excess // (size - size // OVERLAP_SHARE))
+    starts = [excess * index // max(strides, 1) for index in range(strides + 1)]
     cuts = [0, *((start + size + following) // 2 for start, following in pairwise(starts)), tokens]
     return zip((slice(start, start + size) for start in starts), pairwise(cuts), strict=True)
 

@@ -64,9 +64,9 @@ class WireReader:
         elif origin in (Union, UnionType):
             return self._read_union(data, arguments, where)
         elif origin in (Sequence, tuple, list) and isinstance(data, list):
-            each = arguments if origin is tuple and ... not in arguments else arguments[:1] * len(data)
-            if len(each) == len(data):
-                return tuple(self.read(item, kind, where) for item, kind in zip(data, each, strict=True))
+            item_types = arguments if origin is tuple and ... not in arguments else arguments[:1] * len(data)
+            if len(item_types) == len(data):
+                return tuple(self.read(item, kind, where) for item, kind in zip(data, item_types, strict=True))
         elif origin in (Mapping, dict) and isinstance(data, dict):
             return {key: self.read(item, arguments[1], where) for key, item in data.items()}
         elif (
@@ -124,7 +124,8 @@ def _hint(kind: Any, name: str) -> Any:
 @cache
 def _defaults(kind: Any) -> dict[str, Any]:
     return {
-        each.name: each.default if each.default_factory is MISSING else each.default_factory() for each in fields(kind)
+        field.name: field.default if field.default_factory is MISSING else field.default_factory()
+        for field in fields(kind)
     }
 
 

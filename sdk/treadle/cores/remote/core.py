@@ -126,5 +126,7 @@ def _check_options(card: ModelCard, options: Mapping[str, Any]) -> None:
         actual = [getattr(card.info, name)] if hasattr(card.info, name) else []
         actual += [card.options[name]] if name in card.options else []
         if wanted not in (None, "auto") and wanted is not False and str(wanted) not in map(str, actual):
-            has = f"{name}={actual[0]!r:.60}" if actual else f"no {name}"
-            raise ModelError(f"{name}={wanted!r:.60} was asked for, but the server loaded {card.info.model} with {has}")
+            actual_text = f"{name}={actual[0]!r:.60}" if actual else f"no {name}"
+            raise ModelError(
+                f"{name}={wanted!r:.60} was asked for, but the server loaded {card.info.model} with {actual_text}"
+            )

@@ -75,7 +75,7 @@ def read_request(written: Mapping[str, Any], sizes: Sequence[int], data: memoryv
             return _validate_chat(request)
         if isinstance(request, ReadRequest):
             return request
-        given = {each.name: getattr(request, each.name) for each in fields(request)}
+        given = {field.name: getattr(request, field.name) for field in fields(request)}
         if isinstance(request, PoolingRequest):
             return pooling_request(**given)
         options = {name: value for name, value in given.items() if name in SpeechOptions.__annotations__}

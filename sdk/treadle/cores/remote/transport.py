@@ -123,8 +123,8 @@ class Transport:
                     raise _error_class(event.raised, ServerError)(event.message)
                 yield event
 
-    def _network_error(self, what: str, error: Exception) -> ServerError:
-        return ServerError(f"{what} the server at {self.address}: {one_line(error)}")
+    def _network_error(self, problem: str, error: Exception) -> ServerError:
+        return ServerError(f"{problem} the server at {self.address}: {one_line(error)}")
 
     def _response_error(self, response: HTTPResponse) -> TreadleError:
         try:

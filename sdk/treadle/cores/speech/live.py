@@ -72,7 +72,7 @@ def _transcribe_live(
                     if isinstance(item, Segment):
                         segments.append(item)
                     yield item
-    language = transcriber.language or next((each.language for each in segments), None)
+    language = transcriber.language or next((segment.language for segment in segments), None)
     return Transcript(segments, language, turn, tuple(transcriber.notices))
 
 

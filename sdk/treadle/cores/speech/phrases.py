@@ -80,14 +80,14 @@ def interpret(
         probability = math.exp(statistics.fmean(text.logprobs[places.start : places.stop]))
         words.append(Word(word.strip(), *window.seconds(start, end), channel, round(probability, 4)))
     segments = []
-    for some in _sentences(words):
-        places = range(spelled[some.start].places.start, spelled[some.stop - 1].places.stop)
-        written = " ".join("".join(word.text for word in spelled[some]).split())
+    for sentence in _sentences(words):
+        places = range(spelled[sentence.start].places.start, spelled[sentence.stop - 1].places.stop)
+        written = " ".join("".join(word.text for word in spelled[sentence]).split())
         start, end = text.starts[places.start], text.starts[places.stop]
         if any(map(str.isalnum, written)) and window.voiced[max(0, start - PAUSE_FRAMES) : end + PAUSE_FRAMES].any():
-            logprobs = [_logprob(text.tokens[at], text.logprobs[at], vocabulary) for at in places]
-            times = words[some.start].start, words[some.stop - 1].end
-            segments.append(Segment(written, *times, channel, words[some], text.language, logprobs, text.no_speech))
+            logprobs = [_logprob(text.tokens[index], text.logprobs[index], vocabulary) for index in places]
+            times = words[sentence.start].start, words[sentence.stop - 1].end
+            segments.append(Segment(written, *times, channel, words[sentence], text.language, logprobs, text.no_speech))
     return Outcome(segments, [])
 
 
@@ -156,7 +156,7 @@ def _shortened(words: Sequence[Word], first: int, stop: int) -> Iterator[slice]:
         yield slice(first, stop)
         return
     quarter = (stop - first) // 4
-    cut = max(range(first + quarter, stop - quarter), key=lambda at: words[at].start - words[at - 1].end)
+    cut = max(range(first + quarter, stop - quarter), key=lambda index: words[index].start - words[index - 1].end)
     yield from _shortened(words, first, cut)
     yield from _shortened(words, cut, stop)
 
@@ -169,19 +169,19 @@ def _logprob(token: int, logprob: float, vocabulary: SpeechVocabulary) -> Logpro
 def _words(tokens: Sequence[int], vocabulary: SpeechVocabulary) -> list[_TokenWord]:
     """A word begins at a space or, where a script has none, at each whole character. Punctuation joins a word."""
     words: list[_TokenWord] = []
-    first, held = 0, b""
-    for at, token in enumerate(tokens):
-        held += vocabulary.tokenizer.token_bytes(token)
-        if held.decode(errors="replace").endswith("\ufffd") and at + 1 < len(tokens):
+    first, pending = 0, b""
+    for index, token in enumerate(tokens):
+        pending += vocabulary.tokenizer.token_bytes(token)
+        if pending.decode(errors="replace").endswith("\ufffd") and index + 1 < len(tokens):
             continue
-        piece = held.decode(errors="ignore")
-        spoken = at + 1
+        piece = pending.decode(errors="ignore")
+        spoken = index + 1
         if words and not _begins_word(words[-1].text, piece):
             before = words.pop()
             spoken = spoken if any(map(str.isalnum, piece)) else before.spoken
             piece, first = before.text + piece, before.places.start
-        words.append(_TokenWord(piece, range(first, at + 1), spoken))
-        first, held = at + 1, b""
+        words.append(_TokenWord(piece, range(first, index + 1), spoken))
+        first, pending = index + 1, b""
     return words
 
 

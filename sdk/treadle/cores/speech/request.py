@@ -57,7 +57,7 @@ def speech_request(audio: Any, **options: Any) -> SpeechRequest:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
     if not isinstance(audio, Audio):
-        shared = [each.name for each in fields(Audio) if isinstance(audio, Media) and hasattr(audio, each.name)]
+        shared = [field.name for field in fields(Audio) if isinstance(audio, Media) and hasattr(audio, field.name)]
         audio = Audio(**{name: getattr(audio, name) for name in shared}) if shared else Audio(audio)
     if "rate" in given:
         audio = replace(audio, rate=given.pop("rate"))

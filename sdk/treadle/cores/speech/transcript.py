@@ -170,8 +170,8 @@ def _cut(segment: Segment) -> Iterator[Segment]:
         yield segment
         return
     for part in range(count):
-        some = words[len(words) * part // count : len(words) * (part + 1) // count]
-        yield Segment(join([word.text for word in some]), some[0].start, some[-1].end, segment.channel)
+        cue_words = words[len(words) * part // count : len(words) * (part + 1) // count]
+        yield Segment(join([word.text for word in cue_words]), cue_words[0].start, cue_words[-1].end, segment.channel)
 
 
 def _label(channel: str | None) -> str:

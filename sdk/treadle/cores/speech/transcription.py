@@ -75,8 +75,8 @@ class Transcription:
         audio = self._request.audio
         recording = open_audio(audio.source, policy, audio.rate)
         if audio.channels and len(audio.channels) != recording.channels:
-            has = "one channel" if recording.channels == 1 else f"{recording.channels} channels"
-            raise MediaError(f"{recording.name} has {has}, but channels names {len(audio.channels)}")
+            channel_count = "one channel" if recording.channels == 1 else f"{recording.channels} channels"
+            raise MediaError(f"{recording.name} has {channel_count}, but channels names {len(audio.channels)}")
         self._duration = round(recording.duration, 3)
         self._job.put(TranscriptUpdate(self._duration))
         names = recording.speakers(audio.channels) if audio.channels else {0: None}
@@ -118,8 +118,8 @@ class Transcription:
             segments, retry_parts, repeats = interpret(
                 window, text, channel, self._engine.vocabulary, splits, in_repetition
             )
-            again = [self._submit(part, channel, text.language, splits + 1, repeats) for part in retry_parts]
-            self._pending.extendleft(reversed(again))
+            retries = [self._submit(part, channel, text.language, splits + 1, repeats) for part in retry_parts]
+            self._pending.extendleft(reversed(retries))
             if segments:
                 self._spoken[text.language] += len(window)
                 segments = [moved(segment, 0, self._duration) for segment in segments]

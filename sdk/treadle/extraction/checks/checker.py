@@ -214,7 +214,7 @@ class Checker:
 
     def _is_date(self, leaf: Leaf) -> bool:
         dates = self._grounder.printed("date") if leaf.field.kind == "text" else ()
-        return any([(it.start, it.end)] == list(leaf.spans) for it in dates)
+        return any([(date.start, date.end)] == list(leaf.spans) for date in dates)
 
     def _is_hard_to_read(self, leaf: Leaf) -> bool:
         """One misread character spoils a date, an amount or a code, while a long text stays usable."""

@@ -70,8 +70,8 @@ class CodeChecker:
     def _rivals(self, leaf: Leaf, codes: Sequence[Code]) -> Generator[Wait, None, list[Grounded]]:
         """The first few different codes whose label surely fits."""
         yield from self._meanings.ask("text", (), [code.label for code in codes])
-        fitting = (it.grounded for it in codes if self._meanings.of("text", it.label) == (leaf.purpose, True))
-        distinct = {letters(str(it.value)): it for it in fitting}
+        fitting = (code.grounded for code in codes if self._meanings.of("text", code.label) == (leaf.purpose, True))
+        distinct = {letters(str(grounded.value)): grounded for grounded in fitting}
         keys = list(distinct)
         if leaf.purpose == "vat":  # beside another tax number, it is the one that begins with its country
             keys = sorted((key for key in keys if len(key) >= MIN_VAT_LENGTH), key=lambda key: not key[:2].isalpha())
@@ -80,7 +80,8 @@ class CodeChecker:
     def _drop_if_unrelated(self, leaf: Leaf, given: Grounded, own: Sequence[Code]) -> bool:
         """A value whose label is unknown stays as it is, and one with no label is flagged."""
         meanings = [self._meanings.of("text", code.label) for code in own if code.label]
-        is_unrelated = any(it.is_sure and it.name in UNRELATED_MEANINGS[str(leaf.purpose)] for it in meanings)
+        unrelated = UNRELATED_MEANINGS[str(leaf.purpose)]
+        is_unrelated = any(meaning.is_sure and meaning.name in unrelated for meaning in meanings)
         if meanings and not is_unrelated:
             return False
         leaf.reasons.append(f"the model gave {self._grounder.quoted(given)}, which seems to be something else")

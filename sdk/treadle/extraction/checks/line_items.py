@@ -54,7 +54,7 @@ def _amount(leaf: Leaf) -> Decimal:
 def _product_after(leaf: Leaf, row: Sequence[Number]) -> Number | None:
     """The row's total, if the leaf is one of its factors and is no total itself."""
     value = _amount(leaf)
-    if any(it.value == value and is_product(row, index) for index, it in enumerate(row)):
+    if any(number.value == value and is_product(row, index) for index, number in enumerate(row)):
         return None
     for index, product in enumerate(row):
         factors = (b.value for a, b in permutations(row[:index], 2) if a.value == value)

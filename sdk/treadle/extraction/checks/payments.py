@@ -32,12 +32,12 @@ def possible_payments(grounder: Grounder) -> list[Payment]:
     amounts, found = list(by_line.values()), []
     for index, (paid, change) in enumerate(pairwise(amounts)):
         difference = abs(paid.value) - abs(change.value)
-        if _is_split(difference, [it.value for it in amounts[max(index - MAX_PARTS, 0) : index]]):
+        if _is_split(difference, [amount.value for amount in amounts[max(index - MAX_PARTS, 0) : index]]):
             continue
-        above = [it for it in reversed(amounts[max(index - MAX_LINES_ABOVE, 0) : index]) if it.value > 0]
-        due = min(above, key=lambda it: abs(it.value - difference), default=None)
+        above = [amount for amount in reversed(amounts[max(index - MAX_LINES_ABOVE, 0) : index]) if amount.value > 0]
+        due = min(above, key=lambda amount: abs(amount.value - difference), default=None)
         if due and abs(due.value - difference) <= MAX_ROUNDING and (label := _label(change, grounder)):
-            is_above = any(it.value == abs(paid.value) and it.start < due.start for it in above)
+            is_above = any(amount.value == abs(paid.value) and amount.start < due.start for amount in above)
             found.append(Payment(grounder.amount(due), abs(paid.value), abs(change.value), label, is_above))
     # A total that is repeated around a discount of zero adds up too, and comes before the payment.
     found.reverse()

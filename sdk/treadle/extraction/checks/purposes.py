@@ -56,7 +56,7 @@ class PurposeChecker:
         own_labels = (label for place in places for label in (place.row.label, *place.labels))
         yield from self._meanings.ask(kind, own_labels, [row.label for row in rows])
 
-        kept = [it.grounded for it in places if leaf.purpose in self._names(leaf, it.labels)][:1]
+        kept = [place.grounded for place in places if leaf.purpose in self._names(leaf, place.labels)][:1]
         fitting = [row.labelled for row in rows if self._meaning(leaf, row.label).name == leaf.purpose]
         sure = self._sure_values(leaf, rows)
         is_unrelated = self._is_unrelated(leaf, places, rows)
@@ -72,15 +72,17 @@ class PurposeChecker:
                     f"the model gave {self._grounder.quoted(leaf.grounded)}, which seems to be something else"
                 )
             # Prose words a deadline freely, so a date with an unknown label stays.
-            if is_unrelated or kind != "date" or any(self._names(leaf, it.labels) - {"other"} for it in places):
+            if is_unrelated or kind != "date" or any(self._names(leaf, place.labels) - {"other"} for place in places):
                 leaf.drop()
         return True
 
     def _places(self, answer: object, rows: Sequence[Row]) -> list[Place]:
-        found = [(it, row) for row in rows for it in row.values if it.value == answer][-MAX_PLACES:]
+        found = [(number, row) for row in rows for number in row.values if number.value == answer][-MAX_PLACES:]
         return [
-            Place(it, row, words_after(self._grounder, it.spans[0]), column_heading(self._grounder, it.spans[0]))
-            for it, row in found
+            Place(
+                value, row, words_after(self._grounder, value.spans[0]), column_heading(self._grounder, value.spans[0])
+            )
+            for value, row in found
         ]
 
     def _meaning(self, leaf: Leaf, label: str) -> Meaning:
@@ -92,28 +94,31 @@ class PurposeChecker:
     def _sure_values(self, leaf: Leaf, rows: Sequence[Row]) -> list[Grounded]:
         """Those whose label surely fits. One amount seldom has two purposes, unless it is zero."""
         sure = [(row.labelled, meaning.name) for row in rows if (meaning := self._meaning(leaf, row.label)).is_sure]
-        taken = {it.value for it, name in sure if name != leaf.purpose and name in PURPOSES["number"] and it.value}
-        return [it for it, name in sure if name == leaf.purpose and it.value not in taken]
+        taken = {
+            value.value for value, name in sure if name != leaf.purpose and name in PURPOSES["number"] and value.value
+        }
+        return [value for value, name in sure if name == leaf.purpose and value.value not in taken]
 
     def _is_unrelated(self, leaf: Leaf, places: Sequence[Place], rows: Sequence[Row]) -> bool:
         """Whether the model's value is surely a total, a payment or the document's own date."""
         is_only_date = leaf.field.kind == "date" and len(places) == len(rows) > 0
-        if is_only_date and not any(it.row.label or it.words_after for it in places):  # as a till prints it
+        if is_only_date and not any(place.row.label or place.words_after for place in places):  # as a till prints it
             return True
-        meanings = [self._meaning(leaf, it.row.label) for it in places if len(it.row.values) == 1]
-        return any(it.is_sure and it.name in UNRELATED_MEANINGS for it in meanings)
+        meanings = [self._meaning(leaf, place.row.label) for place in places if len(place.row.values) == 1]
+        return any(meaning.is_sure and meaning.name in UNRELATED_MEANINGS for meaning in meanings)
 
     def _choose(self, leaf: Leaf, kept: list[Grounded], others: list[Grounded], rows: Sequence[Row]) -> Grounded:
         """Takes one of the values with a fitting label. `kept` has the model's own, if it is among them."""
-        rivals = list({_size(it): it for it in [*others, *kept]}.values())
+        rivals = list({_size(rival): rival for rival in [*others, *kept]}.values())
         if leaf.field.kind == "date":  # terms of payment often have an earlier date too
             rivals = kept or rivals[::-1]
         else:
-            rivals = [it for it in rivals if it.value or it in kept] or rivals  # a form prints 0.00 in unused rows
+            # A form prints 0.00 in unused rows.
+            rivals = [rival for rival in rivals if rival.value or rival in kept] or rivals
             half = sum(map(_size, rivals), Decimal()) / 2
             if leaf.purpose == "tax" and len(rivals) > 2:  # that of each rate, and their sum
-                rivals = [it for it in rivals if _size(it) == half] or rivals
-        chosen = next((it for it in rivals if it in kept), rivals[-1])
+                rivals = [rival for rival in rivals if _size(rival) == half] or rivals
+        chosen = next((rival for rival in rivals if rival in kept), rivals[-1])
         leaf.take(chosen)
         leaf.answer, leaf.is_confirmed = leaf.answer or str(chosen.value), True
         if len(rivals) > 1:
@@ -131,7 +136,8 @@ def _size(grounded: Grounded) -> Decimal:
 
 def _is_added_twice(chosen: Grounded, fitting: Sequence[Grounded], rows: Sequence[Row]) -> bool:
     """Whether two printed sums differ by twice an amount that is printed twice, as a tax in two halves is."""
-    if not (isinstance(chosen.value, Decimal) and chosen.value and sum(it.value == chosen.value for it in fitting) > 1):
+    is_repeated = sum(candidate.value == chosen.value for candidate in fitting) > 1
+    if not (isinstance(chosen.value, Decimal) and chosen.value and is_repeated):
         return False
-    sizes = {_size(it) for row in rows for it in row.values}
+    sizes = {_size(number) for row in rows for number in row.values}
     return any(size and size + 2 * _size(chosen) in sizes for size in sizes)

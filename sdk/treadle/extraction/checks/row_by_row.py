@@ -52,7 +52,7 @@ class RowCorrector:
     def correct(self, tree: Field, root: Any) -> Generator[Wait, None, None]:
         """For an answer that is grounded, and that `check_line_items` has seen."""
         for items in item_lists(tree, root):
-            is_whole = all(it.is_printed or it.may_be_absent for it in items.totals)
+            is_whole = all(total.is_printed or total.may_be_absent for total in items.totals)
             is_whole = is_whole and adds_up(items.totals, self._grounder)
             if is_whole and not any(map(code_for_name, items.elements)):
                 continue
@@ -68,23 +68,25 @@ class RowCorrector:
         return not self._prompt and is_every_line_item(items.key, items.field.description, items.field.item.description)
 
     def _is_list_of(self, table: BillTable, items: ItemList, is_whole: bool) -> bool:
-        amounts, limits = [it.value for it in table.totals], items.field.limits
+        amounts, limits = [total.value for total in table.totals], items.field.limits
         if is_whole:
-            return amounts == [it.grounded and it.grounded.value for it in items.totals]
+            return amounts == [total.grounded and total.grounded.value for total in items.totals]
         if len(amounts) < limits.get("minItems", 0) or (items.field.is_unique and len(set(amounts)) < len(amounts)):
             return False
-        given = [it.spans[0] for it in items.totals if it.is_printed]
-        ends = [Span(it.end, self._line_around(Span(it.start, it.end)).end) for it in table.totals]
+        given = [total.spans[0] for total in items.totals if total.is_printed]
+        ends = [Span(total.end, self._line_around(Span(total.start, total.end)).end) for total in table.totals]
         if 2 * sum(_is_in(span, ends) for span in given) > len(given):  # a later column, such as that with tax
             return False
         if self._wants_every_row(items):
             return True
-        whole = self._line_around(Span(table.totals[0].start, table.totals[-1].end))
-        return len(amounts) == len(items.elements) and all(_is_in(span, [whole]) for span in given)
+        table_span = self._line_around(Span(table.totals[0].start, table.totals[-1].end))
+        return len(amounts) == len(items.elements) and all(_is_in(span, [table_span]) for span in given)
 
     def _read_rows(self, items: ItemList, table: BillTable) -> Generator[Wait, None, bool]:
         """Gives the list an element for each row, and keeps those from elsewhere. False if it cannot."""
-        texts = [it.spans[0] for it in leaves_of(items.elements[0]) if it.is_printed and it.field.kind == "text"]
+        texts = [
+            leaf.spans[0] for leaf in leaves_of(items.elements[0]) if leaf.is_printed and leaf.field.kind == "text"
+        ]
         rows = row_spans(self._text, table, texts)
         heading = heading_above(self._text, rows[0])
         flows = (self._element(items, heading, rows, row, total) for row, total in zip(rows, table.totals, strict=True))
@@ -93,7 +95,8 @@ class RowCorrector:
         if not all(elements) or len(elements) + len(others) > items.field.limits.get("maxItems", len(self._text)):
             return False
         ordered = [*zip(rows, elements, strict=True), *others.items()]
-        items.node.children, items.node.reasons = [it for _, it in sorted(ordered, key=lambda it: it[0])], []
+        items.node.children = [element for _, element in sorted(ordered, key=lambda entry: entry[0])]
+        items.node.reasons = []
         if others and not adds_up(items.totals, self._grounder):
             first = min(others)
             items.node.reasons.append(f"{self._text[first.start : first.end]!r:.80} is no row of the printed sum")
@@ -104,7 +107,7 @@ class RowCorrector:
     ) -> Generator[Wait, None, dict[Span, Any]]:
         """Those with a total of their own that are no row of the table, and no sum or charge below it, by place."""
         others, taken = {}, set(map(place_of, elements))
-        lines = [self._line_around(Span(it.start, it.end)) for it in table.totals]
+        lines = [self._line_around(Span(total.start, total.end)) for total in table.totals]
         for element, total in zip(items.elements, items.totals, strict=True):
             if not (place := place_of(element)) or place in taken or _is_in(place, lines):
                 continue
@@ -144,8 +147,8 @@ class RowCorrector:
         return self._asker.about([prompts.tagged_document("\n".join(filter(None, lines)))])
 
     def _ask(self, items: ItemList, heading: str, row: Span) -> Generator[Wait, None, Any]:
-        one = replace(items.field, limits={"minItems": 1, "maxItems": 1}, nullable=False)
-        form = ObjectField({items.key: one}, frozenset({items.key}))
+        single_row = replace(items.field, limits={"minItems": 1, "maxItems": 1}, nullable=False)
+        form = ObjectField({items.key: single_row}, frozenset({items.key}))
         question = "\n\n".join(filter(None, [self._prompt, prompts.form_question(form)]))
         reply = yield from self._about(heading, row).fill_form(question, prompts.working_schema(form))
         if reply.error or not (answer := next(iter(reply.parsed[items.key]), None)):
@@ -155,14 +158,17 @@ class RowCorrector:
         absent = {leaf.name for leaf in leaves_of(items.node) if leaf.answer is None}
         for leaf in leaves_of(element):
             leaf.confidence = reply.confidence.get(join_pointer((items.key, *leaf.answer_path[len(items.path) :])), 1.0)
-            if leaf.answer is None and leaf.name not in absent and all(leaf is not it for it in line_totals(element)):
+            is_total = any(leaf is total for total in line_totals(element))
+            if leaf.answer is None and leaf.name not in absent and not is_total:
                 leaf.reasons.append("its row does not give this, though the other items have it")
         return element
 
     def _choose_name(self, leaf: Leaf, heading: str, row: Span) -> Generator[Wait, None, None]:
         """Has the model choose among the cells on the row's other lines."""
         found = (Span(*cell.span()) for cell in CELL.finditer(self._text, *row) if _LETTER.search(cell[0]))
-        cells = {self._text[slice(*it)]: it for it in found if not _is_in(it, [self._line_around(leaf.spans[0])])}
+        cells = {
+            self._text[slice(*span)]: span for span in found if not _is_in(span, [self._line_around(leaf.spans[0])])
+        }
         names = [name for name in cells if is_valid(leaf.field, name)]
         question = prompts.single_field_question(leaf.described)
         if names and (chosen := (yield from self._about(heading, row).one_field(question, leaf.name, {"enum": names}))):
@@ -172,8 +178,8 @@ class RowCorrector:
     def _drop_sums(self, items: ItemList) -> Generator[Wait, None, None]:
         """Removes the totals and payments that end a list if the rest adds up, and otherwise flags them."""
         elements, first_meaning = items.elements, ""
-        count, least = len(elements), max(items.field.limits.get("minItems", 0), len(elements) - MAX_SUMS, 1)
-        while count > least and (meaning := (yield from self._meaning(elements[count - 1]))) in SUMS:
+        count, min_rows = len(elements), max(items.field.limits.get("minItems", 0), len(elements) - MAX_SUMS, 1)
+        while count > min_rows and (meaning := (yield from self._meaning(elements[count - 1]))) in SUMS:
             count, first_meaning = count - 1, meaning
         # A statement of account lists its payments, and one may equal the charges before it.
         if first_meaning not in ("", "payment") and adds_up(items.totals[:count], self._grounder):
@@ -193,4 +199,4 @@ class RowCorrector:
 
 
 def _is_in(span: Span | None, ranges: Sequence[Span]) -> bool:
-    return span is not None and any(it.start <= span.start <= it.end for it in ranges)
+    return span is not None and any(covered.start <= span.start <= covered.end for covered in ranges)

@@ -20,15 +20,15 @@ def complaints(error: ValidationError, data: Any) -> list[tuple[str, str]]:
     """Each of pydantic's complaints, with the JSON Pointer of the value that it is about."""
     errors = error.errors(include_url=False)
     # The data has the schema's shape, so a complaint about its shape is from a union's member that was not meant.
-    meant = [each for each in errors if not _SHAPE_ERROR.fullmatch(each["type"])]
+    value_errors = [detail for detail in errors if not _SHAPE_ERROR.fullmatch(detail["type"])]
     found = []
-    for each in meant or errors:
+    for detail in value_errors or errors:
         path, value = [], data
-        for step in each["loc"]:  # it also has the names of a union's members, which are no part of the data
+        for step in detail["loc"]:  # it also has the names of a union's members, which are no part of the data
             if (isinstance(value, dict) and step in value) or (isinstance(value, list) and step in range(len(value))):
                 path.append(str(step))
                 value = value[step]  # type: ignore[index]
-        found.append((join_pointer(path), each["msg"].removeprefix("Value error, ")))
+        found.append((join_pointer(path), detail["msg"].removeprefix("Value error, ")))
     return found
 
 
@@ -86,6 +86,6 @@ def _likeness(option: Any, data: Any) -> tuple[bool, int]:
         TypeAdapter(option).validate_json(json.dumps(data))
         has_shape = True
     except ValidationError as error:
-        has_shape = all(each["type"] in ("value_error", "assertion_error") for each in error.errors())
+        has_shape = all(detail["type"] in ("value_error", "assertion_error") for detail in error.errors())
     known = len(_fields(option).keys() & data.keys()) if isinstance(data, dict) else 0
     return has_shape, -1 if option is type(None) else known

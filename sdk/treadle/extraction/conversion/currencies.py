@@ -185,8 +185,11 @@ def _longest_name(text: str, match: regex.Match, language: str) -> tuple[str, in
     names, first = currency_names.names(language), fold(match[0])
     if first not in _first_words(language):
         return "", 0
-    more = _MORE_WORDS.match(text, match.end())
-    words, ends = [first, *map(fold, more.captures(1) if more else ())], [match.end(), *(more.ends(1) if more else ())]
+    rest = _MORE_WORDS.match(text, match.end())
+    words, ends = (
+        [first, *map(fold, rest.captures(1) if rest else ())],
+        [match.end(), *(rest.ends(1) if rest else ())],
+    )
     phrases = [(" ".join(words[: count + 1]), end) for count, end in enumerate(ends)]
     return next(((phrase, end) for phrase, end in reversed(phrases) if phrase in names), ("", 0))
 
@@ -219,8 +222,8 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
             name, end = _longest_name(text, match, language)
             if name:
                 codes = currency_names.names(language)[name]
-                usual = bool(codes & expected) or any(map(cldr.is_international, codes))
-                strength = _name_strength(name if " " in name else token, _Surroundings(text, start, end), usual)
+                is_expected = bool(codes & expected) or any(map(cldr.is_international, codes))
+                strength = _name_strength(name if " " in name else token, _Surroundings(text, start, end), is_expected)
         if strength is not None:
             position = end
             yield Mention(start, end, codes, strength == "strong")
@@ -261,8 +264,8 @@ def _choose(codes: frozenset[str], printed: str, conventions: Conventions) -> li
         rivals = [code for code in ranked if code in spoken and language != "en"]
         return list(dict.fromkeys([currency_names.USUAL_FRANC, *mentioned, *rivals]))
     if cldr.is_international(ranked[0]):  # it is that one, unless the language has dollars of its own
-        own = [code for code in mentioned + ranked if code in spoken and code != ranked[0]]
-        return list(dict.fromkeys(own + ranked[:1] + mentioned))
+        local_rivals = [code for code in mentioned + ranked if code in spoken and code != ranked[0]]
+        return list(dict.fromkeys(local_rivals + ranked[:1] + mentioned))
     if english.get(ranked[0]) == printed:  # the pounds of small territories do not put "£" in doubt
         return ranked[:1] + [code for code in ranked[1:] if code in currency_names.home_currencies()]
     return ranked

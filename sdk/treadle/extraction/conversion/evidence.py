@@ -76,9 +76,9 @@ def _identify_language(text: str) -> tuple[str, bool]:
         code = languages[0][1].replace("-", "_")
         code = code if localedata.exists(code) else get_global("language_aliases").get(code, "")
         if code in cldr.official_languages():
-            enough = len(words) >= _MIN_LANGUAGE_SAMPLE or not regex.search(r"\p{Latin}", words)
+            has_enough_text = len(words) >= _MIN_LANGUAGE_SAMPLE or not regex.search(r"\p{Latin}", words)
             mixed = code != "en" and len({label.lower() for label in _ENGLISH_LABELS.findall(words)}) > 1
-            return code, reliable and enough and not best_effort and not mixed and languages[0][2] >= 60
+            return code, reliable and has_enough_text and not best_effort and not mixed and languages[0][2] >= 60
     return "", False
 
 
@@ -95,13 +95,13 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
     three_decimals = has_three_decimals(conventions.currencies, conventions.territories)
     shown = [shown_marks(amount, three_decimals) for amount in amounts]
     marks = Counter(mark for mark, _ in shown if mark).most_common()
-    usual = origin.of_territories(cldr.decimal_mark)
-    if not usual and (of_language := origin.of_language(cldr.decimal_mark_unless_apostrophes)):
-        usual = {of_language}
-    usual = usual or origin.of_possible_currencies(cldr.decimal_mark)
+    usual_marks = origin.of_territories(cldr.decimal_mark)
+    if not usual_marks and (of_language := origin.of_language(cldr.decimal_mark_unless_apostrophes)):
+        usual_marks = {of_language}
+    usual_marks = usual_marks or origin.of_possible_currencies(cldr.decimal_mark)
     if origin.language in ("", "en") and not origin.possible_currencies and not origin.territories:
-        usual |= origin.of_currencies(cldr.decimal_mark)
-        usual = set() if usual == {","} else usual  # the euro is written in both ways
+        usual_marks |= origin.of_currencies(cldr.decimal_mark)
+        usual_marks = set() if usual_marks == {","} else usual_marks  # the euro is written in both ways
 
     usually_by_space = origin.given_convention(cldr.groups_by_space) or origin.of_language(cldr.groups_by_space)
     by_space: bool | None = usually_by_space or None
@@ -118,13 +118,15 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
         if count < 3 * others:
             return conventions
         # One "14.05" may be a time, or a clause's number.
-        weak = count == 1 and bool(usual) and mark not in usual
+        weak = count == 1 and bool(usual_marks) and mark not in usual_marks
         return replace(conventions, decimal_mark=mark, decimal_mark_assumed=weak)
     # Several of 25.000 and 7.500, and no cents anywhere, are prices in a currency of large numbers.
     round_marks = Counter(a[-4] for a in set(amounts) if regex.fullmatch(r"[1-9]\d{0,2}[.,]\d00", a)).most_common()
     if len(round_marks) == 1 and round_marks[0][1] >= 3 and not three_decimals:
-        usual = {"," if round_marks[0][0] == "." else "."}
-    return replace(conventions, decimal_mark=usual.pop() if len(usual) == 1 else "", decimal_mark_assumed=True)
+        usual_marks = {"," if round_marks[0][0] == "." else "."}
+    return replace(
+        conventions, decimal_mark=usual_marks.pop() if len(usual_marks) == 1 else "", decimal_mark_assumed=True
+    )
 
 
 def _proven_order(text: str, candidate: DateCandidate, known: set[object], language: str) -> cldr.Order | None:
@@ -174,7 +176,7 @@ def _usual_order(separator: str, conventions: Conventions, origin: _Origin) -> D
 
 
 def _date_order(
-    separator: str, proofs: Iterable[tuple[cldr.Order, bool]], usual: DateOrder, origin: _Origin
+    separator: str, proofs: Iterable[tuple[cldr.Order, bool]], default: DateOrder, origin: _Origin
 ) -> DateOrder:
     """Give the order of dates with a separator. Each proof is an order, and whether its date has a full year."""
     given = origin.given_convention(cldr.date_order)
@@ -187,14 +189,14 @@ def _date_order(
     year_first = bool(proven.pop("YMD", 0)) or origin.of_language(cldr.date_order) == "YMD"
     if given:
         year_first = year_first or cldr.date_separator(origin.given or origin.language) == separator
-        usual = replace(usual, maybe_year_first=True)
-    if year_first or usual.maybe_year_first:  # 24/03/05 then proves nothing
+        default = replace(default, maybe_year_first=True)
+    if year_first or default.maybe_year_first:  # 24/03/05 then proves nothing
         proven = Counter(order for order, full_year in proofs if full_year)
     if not proven:
-        return replace(usual, year_first=year_first)
-    order = max(proven, key=lambda name: (proven[name], name == usual.likeliest))
+        return replace(default, year_first=year_first)
+    order = max(proven, key=lambda name: (proven[name], name == default.likeliest))
     # Three pairs of digits may be a code, and do not outweigh the territory.
-    outweighed = usual.settled and usual.likeliest != order and not any(full_year for _, full_year in proofs)
+    outweighed = default.settled and default.likeliest != order and not any(full_year for _, full_year in proofs)
     return DateOrder(order, settled=len(proven) == 1 and not outweighed, year_first=year_first)
 
 
@@ -206,10 +208,12 @@ def _date_orders(simple: str, conventions: Conventions, origin: _Origin) -> dict
     near = [(c, order) for c, order in proven if not all(is_far_ahead(date) for _, date in c.by_order)]
     orders = {}
     for separator in "./- ":
-        usual = _usual_order(separator, conventions, origin)
+        default = _usual_order(separator, conventions, origin)
         by_all, by_near = (
-            _date_order(separator, [(o, c.full_year) for c, o in some if o and c.separator == separator], usual, origin)
-            for some in (proven, near)
+            _date_order(
+                separator, [(o, c.full_year) for c, o in orders if o and c.separator == separator], default, origin
+            )
+            for orders in (proven, near)
         )
         is_settled = by_all.settled and by_near.settled and by_all.likeliest == by_near.likeliest
         orders[separator] = replace(by_all, settled=is_settled)

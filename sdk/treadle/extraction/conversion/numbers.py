@@ -160,13 +160,13 @@ class _NumberReader:
     def joined_or_apart(self, match: regex.Match, value: Decimal, joined_first: bool) -> Iterator[_Unsigned]:
         """Give both readings of digits with a space among them. The less likely one carries a doubt."""
         tail_start = self.text.index(" ", match.end("head")) + 1
-        apart = [*self.unspaced(*match.span("head")), *self.between(tail_start, match.end())]
+        separate_spans = [*self.unspaced(*match.span("head")), *self.between(tail_start, match.end())]
         doubt = f"{self.original[match.start() : match.end()]} may be one number or two"
         if joined_first:
             yield _Unsigned(match.start(), match.end(), (value,))
-            yield from (_Unsigned(piece.start, piece.end, piece.values, doubt) for piece in apart)
+            yield from (_Unsigned(piece.start, piece.end, piece.values, doubt) for piece in separate_spans)
         else:
-            yield from apart
+            yield from separate_spans
             yield _Unsigned(match.start(), match.end(), (value,), doubt)
 
     def between(self, start: int, end: int) -> Iterator[_Unsigned]:
@@ -182,8 +182,8 @@ class _NumberReader:
                 by_space = self.conventions.groups_by_space
                 if by_space is None:
                     by_space = "." not in digits or self.with_currency_after(match.end()) > match.end()
-                alone = len(digits) == len(self.text) and "." not in digits
-                yield from self.joined_or_apart(match, _ungrouped(digits), by_space or after_currency or alone)
+                is_bare = len(digits) == len(self.text) and "." not in digits
+                yield from self.joined_or_apart(match, _ungrouped(digits), by_space or after_currency or is_bare)
             elif match["sign_as_mark"]:
                 yield _Unsigned(start, match.end(), (_decimal(match["head"], match["tail"]),))
             elif match["stray"]:

@@ -92,7 +92,9 @@ def as_printed(answer: Any, root: Field | None, source_text: SourceText, locale:
         is_copied &= bool(grounded and grounded.spans)
         if field.kind == "choice":  # a table has every value as text
             options = [option for form in field.forms for option in form.get("enum", (True, False))]
-            return next((it for it in options if value not in options and normalized(it) == normalized(value)), value)
+            if value in options:
+                return value
+            return next((option for option in options if normalized(option) == normalized(value)), value)
         if field.kind == "text" or not (grounded and grounded.spans):
             return str(value)
         return one_line(" ".join(source_text.text[start:end] for start, end in grounded.spans))

@@ -66,7 +66,7 @@ class KnownParties:
         """The document's conventions, with the order of day and month that its issuer's labelled dates show."""
         orders: dict[str, set[Order]] = defaultdict(set)
         dates = [path for path, field in self._fields.items() if field.kind == "date"]
-        for example in (it.example for matches in self._matches.values() for it in matches if it.is_issuers):
+        for example in (match.example for matches in self._matches.values() for match in matches if match.is_issuers):
             for path in dates:
                 for separator, order in _printed_orders(value_at(example.label, path), example.text):
                     orders[separator].add(order)
@@ -74,14 +74,14 @@ class KnownParties:
             return locale
         conventions = conventions_of(self._source_text.text, locale)
         learnt = {mark: DateOrder(found.pop(), settled=True) for mark, found in orders.items() if len(found) == 1}
-        own = {mark: order for mark, order in conventions.date_orders.items() if order.settled or order.year_first}
-        return replace(conventions, date_orders={**conventions.date_orders, **learnt, **own})
+        proven = {mark: order for mark, order in conventions.date_orders.items() if order.settled or order.year_first}
+        return replace(conventions, date_orders={**conventions.date_orders, **learnt, **proven})
 
     def correct(self, record: Record, is_allowed: Callable[[Any], bool]) -> None:
         """Give each known name and address its label, which needs no review, if the schema then allows the data."""
         for path, (match, *others) in self._matches.items():
             parent = value_at(record.data, path[:-1])
-            if not isinstance(parent, dict) or any(letters(it.label) != letters(match.label) for it in others):
+            if not isinstance(parent, dict) or any(letters(other.label) != letters(match.label) for other in others):
                 continue
             # A value that the example does not print is one that its label was not chosen against.
             given = parent.get(path[-1])
@@ -117,10 +117,11 @@ def _same_place(label: str, example_text: str, search: TextSearch, text: str) ->
     in_example = TextSearch(example_text)
     if not (places := in_example.exact(label) or list(filter(None, [in_example.similar(label)]))):
         return None
-    expected, found = [_surroundings(example_text, there) for there in places], dict[_Surroundings, Span]()
+    expected, found = [_surroundings(example_text, place) for place in places], dict[_Surroundings, Span]()
     for here in search.exact(label) or search.exact(example_text[places[0].start : places[0].end]):
         found.setdefault(_surroundings(text, here), here)
-    span = next((here for one in expected for other, here in found.items() if all(map(_is_alike, one, other))), None)
+    alike = (span for wanted in expected for other, span in found.items() if all(map(_is_alike, wanted, other)))
+    span = next(alike, None)
     return None if span is None or _has_moved(expected, found, text) else span
 
 
@@ -131,8 +132,10 @@ def _has_moved(expected: Collection[_Surroundings], found: Collection[_Surroundi
     """
     words = cache(partial(_words_only, text))
     for side, nearest in enumerate((slice(-ADJOINING_LETTERS, None), slice(ADJOINING_LETTERS))):
-        for adjoining in {it[side][nearest] for it in expected if len(it[side]) >= FEW_LETTERS}:
-            beside_value = max(fuzz.ratio(adjoining, it[side][nearest]) for it in found)
+        for adjoining in {
+            surroundings[side][nearest] for surroundings in expected if len(surroundings[side]) >= FEW_LETTERS
+        }:
+            beside_value = max(fuzz.ratio(adjoining, surroundings[side][nearest]) for surroundings in found)
             needed = max(beside_value + MIN_GAIN, MIN_SIMILARITY_ELSEWHERE)
             if needed <= 100 and fuzz.partial_ratio(adjoining, words(), score_cutoff=needed):
                 return True

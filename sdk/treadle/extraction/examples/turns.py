@@ -34,7 +34,9 @@ class ExampleTurns:
         return chosen, notices
 
     def turns(self, examples: Sequence[ShownExample]) -> list[Turn]:
-        return [turn for it in examples for turn in example_turns(it.parts, self._form.question, it.answer)]
+        return [
+            turn for example in examples for turn in example_turns(example.parts, self._form.question, example.answer)
+        ]
 
     def _read(self, models: ModelChoice, sees: bool) -> Generator[Wait, None, tuple[ExampleIndex, list[str]]]:
         examples, errors = [], []
@@ -49,4 +51,4 @@ class ExampleTurns:
             examples.append(ShownExample(shown.parts, shown.source_text.text, example.answer, *spelt))
         if not examples:
             raise MediaError(f"no example can be read: {errors[0]}")
-        return (yield from in_thread(ExampleIndex, examples)), [f"an example was left out: {it}" for it in errors]
+        return (yield from in_thread(ExampleIndex, examples)), [f"an example was left out: {error}" for error in errors]

@@ -33,12 +33,12 @@ class _Line(NamedTuple):
     product: Number | None
 
     def in_cell(self, cell: int) -> Number | None:
-        return next((it for it, at in zip(self.numbers[::-1], self.cells[::-1], strict=True) if at == cell), None)
+        return dict(zip(self.cells, self.numbers, strict=True)).get(cell)
 
 
 def find_bill_table(grounder: Grounder) -> BillTable | None:
     for totals in _possible_totals(list(_lines(grounder))):
-        if printed := printed_sum(grounder, sum((it.value for it in totals), Decimal(0)), totals[-1].end):
+        if printed := printed_sum(grounder, sum((total.value for total in totals), Decimal(0)), totals[-1].end):
             return BillTable(totals, printed)
     return None
 
@@ -70,13 +70,13 @@ def heading_above(text: str, first_row: Span) -> str:
 
 def printed_sum(grounder: Grounder, total: Decimal, start: int) -> Number | None:
     """The first number from `start` on that is within a cent of the total."""
-    after = [it for it in grounder.numbers_between(total - CENT, total + CENT) if it.start >= start]
-    return min(after, key=lambda it: it.start, default=None)
+    after = [number for number in grounder.numbers_between(total - CENT, total + CENT) if number.start >= start]
+    return min(after, key=lambda number: number.start, default=None)
 
 
 def numbers_in_line(grounder: Grounder, line: Span) -> Sequence[Number]:
     numbers = grounder.printed("number")
-    first, last = (bisect_left(numbers, edge, key=lambda it: it.start) for edge in line)
+    first, last = (bisect_left(numbers, edge, key=lambda number: number.start) for edge in line)
     return numbers[max(first, last - MAX_NUMBERS_IN_ROW) : last]
 
 
@@ -91,7 +91,7 @@ def _lines(grounder: Grounder) -> Iterator[_Line]:
     start = 0
     for text in grounder.source_text.text.split("\n"):
         if len(row := numbers_in_line(grounder, Span(start, start + len(text)))) > 1:
-            cells = [text.count("|", it.end - start) for it in row]
+            cells = [text.count("|", number.end - start) for number in row]
             last = next((row[index] for index in reversed(range(len(row))) if is_product(row, index)), None)
             yield _Line(row, cells, text.count("|") + 1, last)
         start += len(text) + 1
@@ -104,14 +104,14 @@ def _possible_totals(lines: Sequence[_Line]) -> Iterator[list[Number]]:
         return
     shapes = Counter((line.width, line.cells[line.numbers.index(total)]) for line, total in products)
     (width, cell), _ = shapes.most_common(1)[0]
-    alike = [(line, total) for line in lines if line.width == width and (total := line.in_cell(cell))]
-    places = [index for index, (line, _) in enumerate(alike) if line.product]
+    same_width = [(line, total) for line in lines if line.width == width and (total := line.in_cell(cell))]
+    places = [index for index, (line, _) in enumerate(same_width) if line.product]
     others = [total for line, total in products if line.width != width]
     # The sums below a table have two cells too.
     edges = sorted(product(range(MAX_ROWS_AT_EDGE + 1), repeat=2), key=sum) if width > 2 else [(0, 0)]
     for before, after in edges:
-        totals = [total for _, total in alike[max(places[0] - before, 0) : places[-1] + after + 1]]
-        yield sorted(totals + others, key=lambda it: it.start)
+        totals = [total for _, total in same_width[max(places[0] - before, 0) : places[-1] + after + 1]]
+        yield sorted(totals + others, key=lambda number: number.start)
         yield totals
         if not before + after:
             yield [total for _, total in products]

@@ -57,8 +57,8 @@ def _down_from(text: str, start: int, wanted: str, breaks: set[int]) -> list[Spa
         if len(below) == 1 < width and _is_labelled(text, below[0]) and not _beginning(text, below[0], rest):
             below = _row_below(text, below)  # the other column has a line more
         # Empty cells are not printed, so a row of another width is counted from either side.
-        columns = [at for at in (column, column + len(below) - width) if 0 <= at < len(below)]
-        if not (going_on := [(at, part) for at in columns if (part := _beginning(text, below[at], rest))]):
+        columns = [index for index in (column, column + len(below) - width) if 0 <= index < len(below)]
+        if not (going_on := [(index, part) for index in columns if (part := _beginning(text, below[index], rest))]):
             return []
         row, (column, part) = below, going_on[0]
         parts.append(part)
@@ -90,7 +90,7 @@ def _is_labelled(text: str, cell: Span) -> bool:
 
 
 def _line_starts(text: str, span: Span) -> list[int]:
-    return [span.start, *(span.start + it.end() for it in re.finditer("\n", text[span.start : span.end]))]
+    return [span.start, *(span.start + newline.end() for newline in re.finditer("\n", text[span.start : span.end]))]
 
 
 def _row_below(text: str, row: Sequence[Span]) -> list[Span]:

@@ -75,16 +75,18 @@ class Grounder:
     def currency(self, answer: str) -> Grounded | None:
         """The ISO code, if the whole answer is a currency's code, symbol or name."""
         beside_amount = f"{answer.strip()} 1.00"  # short symbols count only there
-        found = [it for it in conversion.find_currencies(beside_amount, self._conventions) if it.start == 0]
+        found = [
+            currency for currency in conversion.find_currencies(beside_amount, self._conventions) if currency.start == 0
+        ]
         if not found or found[0].end < len(answer.strip().rstrip(".")):
             return None
         printed = self.printed("currency")
-        same = [it for it in printed if it.value == found[0].value] or [
-            it for it in printed if found[0].value in it.alternatives
+        same = [currency for currency in printed if currency.value == found[0].value] or [
+            currency for currency in printed if found[0].value in currency.alternatives
         ]
         if not same:
             return Grounded(found[0].value)
-        grounded = _from_printed(min(same, key=lambda it: bool(it.doubt)))
+        grounded = _from_printed(min(same, key=lambda currency: bool(currency.doubt)))
         # The model may choose among a shared symbol's readings, though it says "USD" for any dollar.
         return grounded if is_international(found[0].value) else replace(grounded, value=found[0].value)
 
@@ -186,16 +188,22 @@ class Grounder:
         else:
             grounded = _from_printed(found)
         # The parts of a number with spaces are readings too, and they overlap it.
-        if kind != "time" and any(it.start >= readings[0].end and it.value != values[0] for it in readings):
+        if kind != "time" and any(
+            reading.start >= readings[0].end and reading.value != values[0] for reading in readings
+        ):
             return replace(grounded, doubt=f"the model read {answer!r:.80}, which has more than one {kind}")
         return grounded
 
     def _indexed(self, kind: str) -> dict[tuple[str, Any], list[Printed[Any]]]:
         """The printed values of a kind in order, by their text, their value and their other readings."""
         index = defaultdict(list)
-        for it in sorted(self.printed(kind), key=lambda it: it.start):
-            for key in [("text", it.text), ("value", it.value), *(("alternative", other) for other in it.alternatives)]:
-                index[key].append(it)
+        for value in sorted(self.printed(kind), key=lambda value: value.start):
+            for key in [
+                ("text", value.text),
+                ("value", value.value),
+                *(("alternative", other) for other in value.alternatives),
+            ]:
+                index[key].append(value)
         return index
 
     def _on_nearest_row(self, number: Printed[Any], near: int) -> Printed[Any]:
@@ -237,7 +245,7 @@ class Grounder:
     def _currency_edges(self) -> tuple[dict[int, Printed[Any]], dict[int, Printed[Any]]]:
         """The printed currencies by where they end, and by where they start."""
         printed = self.printed("currency")
-        return {it.end: it for it in printed}, {it.start: it for it in printed}
+        return {value.end: value for value in printed}, {value.start: value for value in printed}
 
 
 def _from_printed(printed: Printed[Any]) -> Grounded:

@@ -23,16 +23,16 @@ class Code(NamedTuple):
 
     def labels(self, grounder: Grounder) -> list[str]:
         """All words that may name it: its label, its column's heading, those after it, and its own, as in "PO-17"."""
-        span, own = self.grounded.spans[0], as_label(re.split(r"\d", str(self.grounded.value))[0])
+        span, prefix = self.grounded.spans[0], as_label(re.split(r"\d", str(self.grounded.value))[0])
         around = [column_heading(grounder, span), words_after(grounder, span)]
         around = [words for words in around if not re.search(r"\d", words)]  # else they name a code of their own
-        return list(filter(None, [self.label, *around, own]))
+        return list(filter(None, [self.label, *around, prefix]))
 
 
 def labelled_codes(grounder: Grounder) -> list[Code]:
     """Runs of capitals and digits, other than dates and amounts."""
-    amounts = [it for it in grounder.printed("number") if _AMOUNT.fullmatch(it.text)]
-    taken = {offset for it in [*amounts, *grounder.printed("date")] for offset in range(it.start, it.end)}
+    amounts = [number for number in grounder.printed("number") if _AMOUNT.fullmatch(number.text)]
+    taken = {offset for value in [*amounts, *grounder.printed("date")] for offset in range(value.start, value.end)}
     return [
         _labelled(grounder, Grounded(match[0], [Span(*match.span())]))
         for match in _CODE.finditer(grounder.source_text.text)

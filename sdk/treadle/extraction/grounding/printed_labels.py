@@ -27,7 +27,7 @@ class Row(NamedTuple):
     @property
     def labelled(self) -> Grounded:
         """The value that the label names. A tax or a discount is less than the sums that stand beside it."""
-        return min(self.values, key=lambda it: abs(it.value) if isinstance(it.value, Decimal) else 0)
+        return min(self.values, key=lambda value: abs(value.value) if isinstance(value.value, Decimal) else 0)
 
 
 def labelled_rows(grounder: Grounder, kind: str, answer: object) -> list[Row]:
@@ -56,7 +56,7 @@ def column_heading(grounder: Grounder, span: Span) -> str:
     text = grounder.source_text.text
     line = line_near(text, span)
     cells_after = text.count("|", span.end, line.end)
-    above = [it for it in text[max(line.start - MAX_ROWS_TO_HEADING * MAX_ROW, 0) : line.start].split("\n") if it]
+    above = [row for row in text[max(line.start - MAX_ROWS_TO_HEADING * MAX_ROW, 0) : line.start].split("\n") if row]
     for row in reversed(above[-MAX_ROWS_TO_HEADING if "|" in text[line.start : line.end] else -1 :]):
         if not _CENTS.search(row):
             cells = row.split("|")
@@ -67,8 +67,8 @@ def column_heading(grounder: Grounder, span: Span) -> str:
 def _amounts(grounder: Grounder, answer: object) -> Iterator[Grounded]:
     """Numbers other than rates and codes. Where amounts have cents, a whole number is seldom one."""
     text = grounder.source_text.text
-    numbers = [it for it in grounder.printed("number") if not _PERCENT.match(text, it.end)]
-    has_cents = sum(bool(_CENTS.search(it.text)) for it in numbers) > 1
+    numbers = [number for number in grounder.printed("number") if not _PERCENT.match(text, number.end)]
+    has_cents = sum(bool(_CENTS.search(number.text)) for number in numbers) > 1
     for number in numbers:
         amount = grounder.amount(number)
         has_currency = amount.spans[0] != (number.start, number.end)

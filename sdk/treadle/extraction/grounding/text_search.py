@@ -67,12 +67,12 @@ class TextSearch:
         """Each place that has the answer's letters as whole words."""
         haystack, offsets = self._index
         needle, spans = letters(answer), []
-        at = haystack.find(needle) if needle else -1
-        while at >= 0:
-            start, end = offsets[at], offsets[at + len(needle) - 1] + 1
+        offset = haystack.find(needle) if needle else -1
+        while offset >= 0:
+            start, end = offsets[offset], offsets[offset + len(needle) - 1] + 1
             if not (self._splits_word(start) or self._splits_word(end)):
                 spans.append(self._with_punctuation(Span(start, end), answer))
-            at = haystack.find(needle, at + 1)
+            offset = haystack.find(needle, offset + 1)
         return spans
 
     def similar(self, answer: str) -> Span | None:
@@ -106,8 +106,9 @@ class TextSearch:
             return []
         anchor = min(places, key=len)[0]
         nearest = [min(spans, key=lambda span: abs(span.start - anchor.start)) for spans in places]
-        whole = Span(min(span.start for span in nearest), max(span.end for span in nearest))
-        return [whole] if sorted(letters(self._text[whole.start : whole.end])) == sorted(letters(answer)) else []
+        covering = Span(min(span.start for span in nearest), max(span.end for span in nearest))
+        has_same_letters = sorted(letters(self._text[covering.start : covering.end])) == sorted(letters(answer))
+        return [covering] if has_same_letters else []
 
     def is_other_number(self, span: Span, answer: str) -> bool:
         """Whether the answer's characters are there only by chance, as those of 123 and of 23 are in 1.23."""
@@ -121,7 +122,7 @@ class TextSearch:
         if digits and answer.isascii() and answer.isalnum() and re.search(r"[|\n]", printed):
             return True
         gaps = zip(_DIGIT_GAP.findall(printed), _DIGIT_GAP.findall(answer), strict=False)
-        marks = "".join(here + there for here, there in gaps if bool(here) != bool(there))
+        marks = "".join(in_answer + in_text for in_answer, in_text in gaps if bool(in_answer) != bool(in_text))
         if not marks:
             return False
         if re.search("[.,:/]", marks) and (digits < MIN_DOTTED_DIGITS or _AMOUNT.fullmatch(printed)):
@@ -132,7 +133,7 @@ class TextSearch:
         """The offset of each word that begins as the answer does."""
         haystack, offsets = self._index
         found = re.finditer(f"(?={re.escape(letters(answer)[:2])}).", haystack)
-        return (offsets[it.start()] for it in found if not self._splits_word(offsets[it.start()]))
+        return (offsets[match.start()] for match in found if not self._splits_word(offsets[match.start()]))
 
     def whole_code(self, span: Span) -> Span:
         """A code with the further parts that a slash or a hyphen joins to it, unless they are a date."""

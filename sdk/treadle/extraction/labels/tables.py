@@ -33,13 +33,13 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     header, rows = read_rows(path)
     keys = header[header.index("file") :][: len(KEY_COLUMNS)]
     # A schema may have its own "pages". Ours come with "attachment", straight after "file".
-    own = set(OWN_COLUMNS) - (set() if set(keys) == set(KEY_COLUMNS) else {"attachment", "pages"})
+    reserved = set(OWN_COLUMNS) - (set() if set(keys) == set(KEY_COLUMNS) else {"attachment", "pages"})
     columns = {
-        name: _key_path(name) for name in header if name and name not in own and not _is_confidence(name, header)
+        name: _key_path(name) for name in header if name and name not in reserved and not _is_confidence(name, header)
     }
     groups: defaultdict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in rows:
-        groups[tuple(str(row[name] or "") for name in KEY_COLUMNS if name in own)].append(row)
+        groups[tuple(str(row[name] or "") for name in KEY_COLUMNS if name in reserved)].append(row)
     array = _array_path(groups.values(), columns)
     return [_record(key, group, columns, array) for key, group in groups.items()]
 
@@ -122,11 +122,13 @@ def _key_path(name: str) -> KeyPath:
 
 def _array_path(groups: Iterable[list[Row]], columns: dict[str, KeyPath]) -> KeyPath | None:
     """The list whose elements the rows are, or None if no file's rows differ."""
-    paths = {path for rows in groups for name, path in columns.items() if any(it[name] != rows[0][name] for it in rows)}
+    paths = {
+        path for rows in groups for name, path in columns.items() if any(row[name] != rows[0][name] for row in rows)
+    }
     if not paths:
         return None
-    if len(paths) == 1 and len(only := next(iter(paths))) == 1:
-        return only  # a list of plain values
+    if len(paths) == 1 and len(only_path := next(iter(paths))) == 1:
+        return only_path  # a list of plain values
     return tuple(commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (these are tuples of keys)
 
 

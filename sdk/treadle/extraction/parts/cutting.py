@@ -123,7 +123,7 @@ def _pieces(text: str, line: Line, size: int) -> Iterator[Line]:
 
 def _are_labels(cells: Sequence[str]) -> bool:
     filled = [cell for cell in cells if cell.strip()]
-    return len(filled) > 1 and not any(re.search(r"\d\d|^\W*\d\W*$", re.sub(r"\d+ ?%", "%", it)) for it in filled)
+    return len(filled) > 1 and not any(re.search(r"\d\d|^\W*\d\W*$", re.sub(r"\d+ ?%", "%", cell)) for cell in filled)
 
 
 def _has_values(line: str) -> bool:

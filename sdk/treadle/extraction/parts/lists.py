@@ -23,7 +23,7 @@ class Found(NamedTuple):
 def merge_lists(field: ListField | None, found: Sequence[Found], source_text: SourceText, notices: list[str]) -> Branch:
     """The elements of all the parts in the document's order, with those at the cuts once."""
     lists = [
-        [it for it in node.children if not (_is_invented(it, source_text) or _is_header(it, body))]
+        [element for element in node.children if not (_is_invented(element, source_text) or _is_header(element, body))]
         for node, body in found
     ]
     names_things = not any(map(_has_repeats, lists))
@@ -38,11 +38,11 @@ def merge_lists(field: ListField | None, found: Sequence[Found], source_text: So
         if not (is_unique and _values(element) in seen):
             elements.append(element)
             seen.add(_values(element))
-    merged = Branch(elements, all(it.node.nullable for it in found), any(it.node.is_required for it in found))
-    if invented := [it for part in found for it in part.node.children if _is_invented(it, source_text)]:
+    merged = Branch(elements, all(part.node.nullable for part in found), any(part.node.is_required for part in found))
+    if invented := [element for part in found for element in part.node.children if _is_invented(element, source_text)]:
         example = next((leaf.answer for leaf in leaves_of(invented[0]) if leaf.answer is not None), None)
-        said = f"{len(invented)} of the model's elements, such as {example!r:.60}, are not printed and were left out"
-        (notices if elements else merged.reasons).append(said)
+        reason = f"{len(invented)} of the model's elements, such as {example!r:.60}, are not printed and were left out"
+        (notices if elements else merged.reasons).append(reason)
     if field and len(elements) > (limit := field.limits.get("maxItems", len(elements))):
         merged.reasons.append(f"{len(elements)} were found, and the schema allows only the first {limit}")
         del elements[int(limit) :]
@@ -108,7 +108,8 @@ def _combined(first: Any, second: Any, overlap: Span, prefers_first: bool | None
 def _better_leaf(best: Leaf, other: Leaf) -> Leaf:
     if not (best.is_printed and other.is_printed):
         return other if other.is_printed or best.answer is None else best
-    if any(_intersect(span, its) for span in best.spans for its in other.spans):  # the cut may have shortened one
+    # The cut may have shortened one.
+    if any(_intersect(span, other_span) for span in best.spans for other_span in other.spans):
         return max(best, other, key=lambda leaf: sum(end - start for start, end in leaf.spans))
     if best.value != other.value and other.value is not ABSENT:
         best.reasons.append(f"it may be {best.value!r:.80} or {other.value!r:.80}")
@@ -124,13 +125,13 @@ def _in_order(lists: Sequence[Sequence[Any]], starts: Sequence[int]) -> list[Any
             if offsets := [leaf.spans[0].start for leaf in leaves if leaf.field.kind != "choice"]:
                 position = sorted(offsets)[len(offsets) // 2]  # the first may be in a heading or a header
             placed.append((position, element))
-    return [element for _, element in sorted(placed, key=lambda it: it[0])]
+    return [element for _, element in sorted(placed, key=lambda element: element[0])]
 
 
 def _is_invented(element: Any, source_text: SourceText) -> bool:
     """Whether it has values and none is printed. Models write such a row for a part that has no rows."""
     leaves = [leaf for leaf in leaves_of(element) if leaf.field.kind != "choice" and leaf.answer is not None]
-    return source_text.is_complete and bool(leaves) and not any(it.is_printed or it.is_judged for it in leaves)
+    return source_text.is_complete and bool(leaves) and not any(leaf.is_printed or leaf.is_judged for leaf in leaves)
 
 
 def _is_header(element: Any, body: Span) -> bool:

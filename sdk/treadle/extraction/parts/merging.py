@@ -37,12 +37,12 @@ class PartMerger:
     def merge(self, field: Field | None, found: Sequence[Found]) -> Generator[Wait, None, Any]:
         """One node from each part's. `field` is None where the schema does not say what the node is."""
         is_union = isinstance(field, UnionField)
-        shapes = Counter(_shape(it.node, is_union) for it in found if not is_empty(it.node))
+        shapes = Counter(_shape(part.node, is_union) for part in found if not is_empty(part.node))
         shape = max(shapes, key=shapes.__getitem__, default=_shape(found[0].node, is_union))
-        found = [it for it in found if _shape(it.node, is_union) == shape]
+        found = [part for part in found if _shape(part.node, is_union) == shape]
         node = found[0].node
         if isinstance(node, Leaf):
-            node = yield from self._scalar([it.node for it in found])
+            node = yield from self._scalar([part.node for part in found])
         elif isinstance(node, Branch) and isinstance(node.children, list):
             listed = field if isinstance(field, ListField) else None
             node = yield from in_thread(merge_lists, listed, found, self._source_text, self._asker.notices)
@@ -76,7 +76,7 @@ class PartMerger:
         if valid[0].field.kind == "number" and valid[0].role != "total":  # a count may be printed by chance
             may_be_judged = len(rivals) > 1 or len(printed) < len(valid)
         else:  # a summary may quote a sentence, but a short printed value was copied, whatever other parts gave
-            may_be_judged = len(printed) < len(valid) and all(len(str(it.value)) > MAX_COPIED for it in printed)
+            may_be_judged = len(printed) < len(valid) and all(len(str(leaf.value)) > MAX_COPIED for leaf in printed)
         if may_be_judged and (yield from self._checker.is_judged(valid[0])):
             return (yield from self._judged(valid))
         return (yield from self._printed(rivals)) if printed else valid[0]
@@ -92,8 +92,8 @@ class PartMerger:
         named = rivals[:MAX_RIVALS]
         chosen = (yield from self._choose(named)) or named[0]
         places = [f'"{self._quotation(leaf)}"{self._source_text.place(leaf.spans[0])}' for leaf in named]
-        more = f", and {len(rivals) - len(named)} more" if len(rivals) > len(named) else ""
-        chosen.reasons.append(f"{DIFFERENT_VALUES}: {', '.join(places)}{more}")
+        rest = f", and {len(rivals) - len(named)} more" if len(rivals) > len(named) else ""
+        chosen.reasons.append(f"{DIFFERENT_VALUES}: {', '.join(places)}{rest}")
         return chosen
 
     def _choose(self, rivals: Sequence[Leaf]) -> Generator[Wait, None, Leaf | None]:
@@ -116,7 +116,7 @@ class PartMerger:
     def _judged(self, leaves: Sequence[Leaf]) -> Generator[Wait, None, Leaf]:
         """A summary or a count of the whole, which the model makes from those of the parts."""
         leaf = replace(leaves[0], grounded=None, is_judged=True, reasons=[])
-        values = [it.value for it in leaves]
+        values = [leaf.value for leaf in leaves]
         if leaf.field.kind == "number" and len(values) > 1:
             leaf.reasons.append(f"it was worked out from what the parts of the document gave: {_listed(values)}")
         else:

@@ -85,7 +85,7 @@ class PartReader:
         """The checked answer for the whole document. `ask` puts the form to the asker of a part."""
         parts = yield from in_thread(cut, self._source_text.text, self._whole, min(self._size, _half(self._whole)))
         answers = yield from gather((self._read(part, ask) for part in parts), PARTS_AT_ONCE, "part")
-        if not (found := [it for answer in answers for it in answer]):
+        if not (found := [part_answer for answer in answers for part_answer in answer]):
             raise self._failures[0][1]
         checker = Checker(self._about(parts[0]), self._grounder, self._judged, self._can_ask)
         root = yield from PartMerger(self._asker, self._grounder, checker, self._size).merge(self._tree, found)
@@ -136,7 +136,7 @@ class PartReader:
         yield from in_thread(ground_leaves, root, grounder)
         self._can_ask |= reply.has_probabilities
         checker = Checker(asker, grounder, self._judged, reply.has_probabilities)
-        printed = {_element_path(it) for it in leaves_of(root) if it.is_printed and it.field.kind != "choice"}
+        printed = {_element_path(leaf) for leaf in leaves_of(root) if leaf.is_printed and leaf.field.kind != "choice"}
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
             if (leaf.is_in_list and _element_path(leaf) in printed) or (yield from _belongs_to_part(leaf, checker)):

@@ -122,7 +122,8 @@ def _purpose_of_code(name: str) -> Purpose | None:
     words, numbers = _words(name), {"number", "num", "no", "nr", "id"}
     if not (_words(name.rpartition(".")[2]) & numbers or words in ({"purchase", "order"}, {"po"})):
         return None
-    fitting = (it for it, (main, others) in _CODE_PURPOSES.items() if words & main and words <= main | others | numbers)
+    purposes = _CODE_PURPOSES.items()
+    fitting = (name for name, (main, others) in purposes if words & main and words <= main | others | numbers)
     return next(fitting, None)
 
 

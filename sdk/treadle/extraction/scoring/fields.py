@@ -49,13 +49,13 @@ def _compare_lists(
     for position, label in enumerate(labels):
         if (index := paired.get(position)) is None:
             missing = compare(matcher, None, label, field)
-            yield from (it._replace(path=path) for it in missing if not it.is_right)
+            yield from (compared._replace(path=path) for compared in missing if not compared.is_right)
         else:
             yield from compare(matcher, values[index], label, field, (*path, str(index)))
     labelled_keys = {key: None for label in labels if isinstance(label, dict) for key in label}
     for index in sorted(set(range(len(values))) - set(paired.values())):
         extra = compare(matcher, values[index], labelled_keys or None, field, (*path, str(index)))
-        yield from (it for it in extra if not it.is_right)
+        yield from (compared for compared in extra if not compared.is_right)
 
 
 def _pairs(matcher: ValueMatcher, values: Sequence[Any], labels: Sequence[Any]) -> dict[int, int]:
@@ -71,7 +71,7 @@ def _pairs(matcher: ValueMatcher, values: Sequence[Any], labels: Sequence[Any]) 
     indices, positions = list(free), [position for position in range(len(labels)) if position not in paired]
     candidates = [
         (
-            -sum(it.is_right for it in compare(matcher, values[index], labels[position])),
+            -sum(compared.is_right for compared in compare(matcher, values[index], labels[position])),
             abs(index - position),
             position,
             index,

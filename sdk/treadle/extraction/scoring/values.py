@@ -83,11 +83,11 @@ def normalized(value: Any) -> str:
     return "".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
 
 
-def _is_same_number(one: Any, other: Any) -> bool:
-    if isinstance(one, int):
-        return bool(one == other)
+def _is_same_number(first: Any, second: Any) -> bool:
+    if isinstance(first, int):
+        return bool(first == second)
     # A spreadsheet keeps 15 digits of a fraction. Whole numbers may be codes, and must be exact.
-    return abs(other) <= sys.float_info.max and math.isclose(one, other, rel_tol=1e-14)
+    return abs(second) <= sys.float_info.max and math.isclose(first, second, rel_tol=1e-14)
 
 
 def _is_among_readings(printed: Printed[Any], is_same: Callable[[Any], bool]) -> bool:

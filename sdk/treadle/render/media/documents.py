@@ -63,10 +63,10 @@ class DocumentLayout:
         return self._text_layer(pages)
 
     def _pictures(self, pictures: Sequence[Picture], detail: str, budget: int | None) -> list[PromptSlot]:
-        family, each = self._preprocessor, budget and max(budget // len(pictures), 1)
+        family, page_budget = self._preprocessor, budget and max(budget // len(pictures), 1)
         slots = []
         for picture in map(self._options.capped, pictures):
-            plan = family.plan(picture, detail, each)
+            plan = family.plan(picture, detail, page_budget)
             identity = f"{picture.content.digest} {picture.frame} {picture.width}x{picture.height}"
             slots.append(
                 PromptSlot(Placeholder(family.placeholder), plan, identity, partial(family.tensors, picture, plan))
@@ -107,9 +107,9 @@ class DocumentLayout:
             if page.text and (page.is_recognized or (isinstance(picture, Page) and picture.is_illustrated))
         ]
         if pictured:
-            what = f"has pictures on page {short_list(pictured)}" if is_pdf else "is a picture"
+            problem = f"has pictures on page {short_list(pictured)}" if is_pdf else "is a picture"
             hint = "; load it with fallback=True for pictures" if self._has_fallback_vision else ""
-            self._notices.append(f"{name} {what}, and {self.model} gets only the text{hint}")
+            self._notices.append(f"{name} {problem}, and {self.model} gets only the text{hint}")
         return [contents.text]
 
     def _compound(

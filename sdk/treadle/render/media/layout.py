@@ -94,7 +94,7 @@ class MediaLayout(DocumentLayout):
     def _frames(self, item: Media, whole: Clip, budget: int | None, available_tokens: int) -> Pieces:
         fps, frames = self._options.sampling(item)
         clip = sample_frames(
-            self._options.capped(whole), fps, frames, self._preprocessor.fps, self._preprocessor.most_frames
+            self._options.capped(whole), fps, frames, self._preprocessor.fps, self._preprocessor.max_frames
         )
         if isinstance(item, Video) and item.distinct:
             clip = clip.distinct()

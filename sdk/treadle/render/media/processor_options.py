@@ -20,8 +20,12 @@ class ProcessorOptions:
     do_image_splitting: bool | None = None
 
     def detail(self, item: Media) -> str:
-        own: str = getattr(item, "detail", "auto")
-        return own if own != "auto" else {None: "auto", True: "high", False: "low"}[self.do_image_splitting]
+        item_detail: str = getattr(item, "detail", "auto")
+        return (
+            item_detail
+            if item_detail != "auto"
+            else {None: "auto", True: "high", False: "low"}[self.do_image_splitting]
+        )
 
     def sampling(self, item: Media) -> tuple[float | None, int | None]:
         if isinstance(item, Video) and (item.fps or item.frames):

@@ -41,9 +41,9 @@ def _vertical_keys(
 
 @triton.jit
 def _attend_blocks(
-    acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
-    keys, values, key_scales, value_scales, stride, table, start, stop, skip_at, skip, end, scale,
-    SIZE: tl.constexpr, ROPE_DIM: tl.constexpr, SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
+    acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position,
+    max_distance, keys, values, key_scales, value_scales, stride, table, start, stop, skip_at, skip, end,
+    scale, SIZE: tl.constexpr, ROPE_DIM: tl.constexpr, SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
     first_local=None, row_phase=None, tile_phase=None, lowest=None,
     BLOCK: tl.constexpr = 0, STRIDE: tl.constexpr = 0, STEP: tl.constexpr = 0, VERTICALS: tl.constexpr = 0,
@@ -99,7 +99,7 @@ def _attend_blocks(
         if slope is not None:
             scores += slope[:, None] * (key[None, :] - reach[:, None]).to(tl.float32)
         if bias is not None:
-            offset = tl.minimum(tl.maximum(key[None, :] - position[:, None], -far), far)
+            offset = tl.minimum(tl.maximum(key[None, :] - position[:, None], -max_distance), max_distance)
             scores += tl.load(bias[:, None] + offset) * (1.4426950408889634 / scale)
         if MASKED:
             visible = (key[None, :] >= first_key[:, None]) & (key[None, :] <= last_key[:, None])
@@ -141,7 +141,7 @@ def _store_split(partials, lse, entry, acc, row_max, row_sum, valid, SIZE: tl.co
 @triton.jit
 def attend(
     out, out_stride, queries, query_stride, keys, values, key_scales, value_scales, stride, pages,
-    items, bounds, sinks, partials, lse, scale, cap, slopes, distance_bias, positions, far,
+    items, bounds, sinks, partials, lse, scale, cap, slopes, distance_bias, positions, max_distance,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, ROPE_DIM: tl.constexpr,
     SIZE_TILE: tl.constexpr, ROPE_TILE: tl.constexpr, GROUP_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     local=None, block_offset=None,
@@ -169,7 +169,7 @@ def attend(
         key_scales += 16 * key_head
         value_scales += 16 * key_head
     slope = None if slopes is None else tl.load(slopes + head) * (1.4426950408889634 / scale)
-    bias = None if distance_bias is None else distance_bias + head * (2 * far + 1) + far
+    bias = None if distance_bias is None else distance_bias + head * (2 * max_distance + 1) + max_distance
 
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
         item = items + 1 + FIELDS * index
@@ -194,8 +194,8 @@ def attend(
             stop = tl.where(near > start, tl.cdiv(near, STRIDE * BLOCK) * (VERTICALS * BLOCK), begin)
             acc, row_max, row_sum = _attend_blocks(
                 acc, row_max, row_sum, query, rope_query, first_key, tl.minimum(last_key, near - 1), cap, slope, reach,
-                bias, position, far, keys, values, key_scales, value_scales, stride, table, begin, stop, stop, 0, near,
-                scale, SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True,
+                bias, position, max_distance, keys, values, key_scales, value_scales, stride, table, begin, stop, stop,
+                0, near, scale, SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True,
                 first_local, row_phase, tile_phase, start, BLOCK, STRIDE, STEP, VERTICALS,
             )
             start = near
@@ -204,14 +204,14 @@ def attend(
             skip_at = start + (hidden + KEYS - 1) // KEYS * KEYS
             skip = tl.maximum(tl.minimum(tl.load(bounds + 2 * first + 1) + 1, end) - skip_at, 0) // KEYS * KEYS
             acc, row_max, row_sum = _attend_blocks(
-                acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
-                keys, values, key_scales, value_scales, stride, table, skip_at, skip_at + skip, end, 0, end, scale,
-                SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, False,
+                acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position,
+                max_distance, keys, values, key_scales, value_scales, stride, table, skip_at, skip_at + skip, end, 0,
+                end, scale, SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, False,
             )
         acc, row_max, row_sum = _attend_blocks(
-            acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position, far,
-            keys, values, key_scales, value_scales, stride, table, start, end - skip, skip_at, skip, end, scale,
-            SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True, first_local, row_phase, None, None, BLOCK, STRIDE,
+            acc, row_max, row_sum, query, rope_query, first_key, last_key, cap, slope, reach, bias, position,
+            max_distance, keys, values, key_scales, value_scales, stride, table, start, end - skip, skip_at, skip, end,
+            scale, SIZE, ROPE_DIM, SIZE_TILE, ROPE_TILE, KEYS, True, first_local, row_phase, None, None, BLOCK, STRIDE,
         )
 
         valid = (lane // GROUP_TILE < count) & (in_group < GROUP)

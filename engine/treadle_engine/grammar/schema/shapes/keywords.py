@@ -102,26 +102,26 @@ def denied(schema: Schema, keyword: str) -> Iterator[Shape]:
     kinds = _kinds(schema)
     yield from (ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind not in kinds)
     for kind in kinds:
-        own = _own(schema, kind)
-        if own.unenforced or own.step or own.unique or own.keys:
+        shape = _own(schema, kind)
+        if shape.unenforced or shape.step or shape.unique or shape.keys:
             yield Shape(kind, unenforced=frozenset({keyword}))
             continue
-        if own.minimum:
-            yield Shape(kind, maximum=own.minimum - 1)
-        if own.maximum is not None:
-            yield Shape(kind, minimum=own.maximum + 1)
-        if own.language is not ANY_TEXT:
-            yield Shape(kind, language=x.both([], [own.language]))
-        if own.integer:
+        if shape.minimum:
+            yield Shape(kind, maximum=shape.minimum - 1)
+        if shape.maximum is not None:
+            yield Shape(kind, minimum=shape.maximum + 1)
+        if shape.language is not ANY_TEXT:
+            yield Shape(kind, language=x.both([], [shape.language]))
+        if shape.integer:
             yield Shape(kind, fractional=True)
-        if own.low[0] > -math.inf:
-            yield Shape(kind, high=(own.low[0], not own.low[1]))
-        if own.high[0] < math.inf:
-            yield Shape(kind, low=(own.high[0], not own.high[1]))
+        if shape.low[0] > -math.inf:
+            yield Shape(kind, high=(shape.low[0], not shape.low[1]))
+        if shape.high[0] < math.inf:
+            yield Shape(kind, low=(shape.high[0], not shape.high[1]))
         if kind == "array":
             yield from _denied_array(schema, keyword)
         if kind == "object":
-            yield from _denied_object(schema, own, keyword)
+            yield from _denied_object(schema, shape, keyword)
 
 
 def _denied_array(schema: Schema, keyword: str) -> Iterator[Shape]:
@@ -136,9 +136,9 @@ def _denied_array(schema: Schema, keyword: str) -> Iterator[Shape]:
         yield Shape("array", items=(Term(schema["contains"], keyword),))
 
 
-def _denied_object(schema: Schema, own: Shape, keyword: str) -> Iterator[Shape]:
-    alternatives: list[Has | Lacks] = [Lacks(key) for key in own.required]
-    for members in own.members:
+def _denied_object(schema: Schema, shape: Shape, keyword: str) -> Iterator[Shape]:
+    alternatives: list[Has | Lacks] = [Lacks(key) for key in shape.required]
+    for members in shape.members:
         all_terms: list[tuple[str | Expr, Schema]] = [*members.named.items(), *members.patterns]
         if members.other is not ANY:
             covered = x.alt(*map(x.literal, members.named), *(pattern for pattern, _ in members.patterns))
@@ -168,14 +168,14 @@ def split_enum(values: list[Any]) -> tuple[dict[str, tuple[Any, ...]], list[Sche
 
 def other_scalars(scalars: dict[str, tuple[Any, ...]]) -> Iterator[Shape]:
     """Every value but these."""
-    for kind, whole in ANY_OF_KIND.items():
+    for kind, any_value in ANY_OF_KIND.items():
         values = scalars.get(kind)
         if not values:
-            yield whole
+            yield any_value
         elif kind == "string":
             yield Shape(kind, language=x.both([], [x.literals(values)]))
         elif kind == "number":
-            edges = [whole.low, *((value, True) for value in sorted(values)), whole.high]
+            edges = [any_value.low, *((value, True) for value in sorted(values)), any_value.high]
             yield from (Shape(kind, low=edges[i], high=edges[i + 1]) for i in range(len(values) + 1))
-        elif rest := tuple(value for value in whole.values or () if value not in values):
+        elif rest := tuple(value for value in any_value.values or () if value not in values):
             yield Shape(kind, rest)

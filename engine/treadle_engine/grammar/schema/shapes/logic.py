@@ -59,22 +59,22 @@ class Logic:
         shapes = EVERYTHING
         for keyword, part in parts:
             maximum = _MAX_SHAPES + len(shapes) + len(part)
-            met = intersect(shapes, part, self._derivatives) if len(shapes) * len(part) < 64 * maximum else None
-            if met is not None and len(met) > max(len(shapes), len(part), 8):
-                met = [shape for shape in met if not self._is_empty(shape)]
-            if met is None or len(met) > max(maximum - len(shapes), len(shapes)):
-                met = with_unenforced(shapes, keyword)
-            shapes = met
+            common = intersect(shapes, part, self._derivatives) if len(shapes) * len(part) < 64 * maximum else None
+            if common is not None and len(common) > max(len(shapes), len(part), 8):
+                common = [shape for shape in common if not self._is_empty(shape)]
+            if common is None or len(common) > max(maximum - len(shapes), len(shapes)):
+                common = with_unenforced(shapes, keyword)
+            shapes = common
         return shapes
 
     def _allowed_shapes(self, schema: Schema) -> list[Shape]:
         parts = []
-        own = keywords.allowed(schema)
+        allowed = keywords.allowed(schema)
         if "properties" not in schema:
-            parts.append(("type", own))
+            parts.append(("type", allowed))
         for keyword, value in schema.items():  # in the author's order, which becomes that of the properties
             if keyword == "properties":
-                parts.append((keyword, own))
+                parts.append((keyword, allowed))
             elif keyword == "$ref":
                 parts.append((keyword, self._expand(Term(self._targets[value]))))
             elif keyword == "allOf":
@@ -82,7 +82,7 @@ class Logic:
             elif keyword == "anyOf":
                 parts.append((keyword, union((s for part in value for s in self._expand(Term(part))), keyword)))
             elif keyword == "oneOf":
-                parts.append((keyword, self._exactly_one(value, own)))
+                parts.append((keyword, self._exactly_one(value, allowed)))
             elif keyword == "enum":
                 scalars, compound = keywords.split_enum(value)
                 listed = [Shape(kind, values) for kind, values in scalars.items()]
@@ -121,8 +121,10 @@ class Logic:
 
     def _choose(self, keyword: str, condition: Schema, then: Term, otherwise: Term) -> list[Shape]:
         # A condition only looks at properties: it has no say in their order.
-        met = [_unordered(shape) for shape in self.shapes((Term(condition), then))]
-        return union(met + [_unordered(shape) for shape in self.shapes((Term(condition, keyword), otherwise))], keyword)
+        if_true = [_unordered(shape) for shape in self.shapes((Term(condition), then))]
+        return union(
+            if_true + [_unordered(shape) for shape in self.shapes((Term(condition, keyword), otherwise))], keyword
+        )
 
     def _exactly_one(self, branches: list[Schema], context: list[Shape]) -> list[Shape]:
         """Each branch, less whichever others it may overlap."""

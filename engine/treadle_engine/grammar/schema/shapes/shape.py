@@ -177,11 +177,11 @@ def _holds(shape: Shape, value: Any, derivatives: Derivatives) -> bool:
 def union(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
     """The same values in fewer shapes. Objects that each ask for one thing become one object that asks for any."""
     listed = list(shapes)
-    whole = {shape.kind for shape in listed if shape == ANY_OF_KIND[shape.kind]}
-    kept = [ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind in whole]
+    unconstrained = {shape.kind for shape in listed if shape == ANY_OF_KIND[shape.kind]}
+    kept = [ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind in unconstrained]
     alternatives: list[Has | Lacks] = []
     for shape in listed:
-        if shape.kind in whole:
+        if shape.kind in unconstrained:
             continue
         if len(shape.clauses) == 1 and shape == Shape("object", clauses=shape.clauses):
             alternatives += shape.clauses[0].alternatives

@@ -62,7 +62,7 @@ class LocalAttention:
         self.before, self.after = (loader.norm(f"{layer}.norm_{part}_attn", width, EPS) for part in ("pre", "post"))
         size = width // self.heads
         self.query_scale = functional.softplus(loader.vector(f"{name}.per_dim_scale", size)) / size**0.5 / math.log(2)
-        distances = torch.arange(audio.size("attention_chunk_size", most=4096))
+        distances = torch.arange(audio.size("attention_chunk_size", maximum=4096))
         angles = distances[:, None] * 10_000 ** -torch.linspace(0, 1, width // 2)
         projection = loader.floats(Rows.of(f"{name}.relative_k_proj", width, width))
         keys = torch.cat([angles.sin(), angles.cos()], 1) @ projection.T
@@ -78,12 +78,12 @@ class LocalAttention:
         queries, keys = queries * self.query_scale, keys * math.log2(1 + math.e)
         distances = range(min(len(self.distance_keys), rows))
         scores = queries.new_full((len(distances), rows, self.heads), -math.inf)
-        for back in distances:
-            products = (queries[back:] * (keys[: rows - back] + self.distance_keys[back])).sum(-1)
-            scores[back, back:] = (products / self.cap).tanh() * self.cap
+        for distance in distances:
+            products = (queries[distance:] * (keys[: rows - distance] + self.distance_keys[distance])).sum(-1)
+            scores[distance, distance:] = (products / self.cap).tanh() * self.cap
         weights, attended = scores.softmax(0)[..., None], torch.zeros_like(values)
-        for back in distances:
-            attended[back:].addcmul_(weights[back, back:], values[: rows - back])
+        for distance in distances:
+            attended[distance:].addcmul_(weights[distance, distance:], values[: rows - distance])
         mixed = workspace.get("mixed", *x.shape).copy_(attended.flatten(1))
         workspace.backend.norm(residual, self.out(workspace, x, mixed), self.after, accumulate=True)
 
@@ -103,8 +103,8 @@ class Convolution:
         workspace.backend.norm(x, residual, self.before)
         gated = functional.glu(self.up(workspace, workspace.get("hidden", len(x), 2 * x.shape[1]), x).float())
         convolved = torch.zeros_like(gated)
-        for back, tap in enumerate(self.taps[: len(x)]):
-            convolved[back:].addcmul_(gated[: len(x) - back], tap)
+        for distance, tap in enumerate(self.taps[: len(x)]):
+            convolved[distance:].addcmul_(gated[: len(x) - distance], tap)
         workspace.backend.norm(x, convolved, self.norm)
         residual += self.down(workspace, workspace.get("mixed", *x.shape), functional.silu(x, inplace=True))
 
@@ -151,7 +151,7 @@ class AudioTower:
             for i, (channels, inputs) in enumerate([(first, 1), (second, first)])
         ]
         self.projection = loader.linear({f"{name}.input_proj_linear": width}, self.bands // 4 * second)
-        depth = audio.size("num_hidden_layers", most=4096)
+        depth = audio.size("num_hidden_layers", maximum=4096)
         self.layers = [ConformerLayer(loader, f"{NAME}.layers.{i}", audio) for i in range(depth)]
         self.out = loader.linear({f"{NAME}.output_proj": outputs}, width, bias=True)
         self.embedder = Embedder(loader, "model.embed_audio", outputs, text_width, self.eps)

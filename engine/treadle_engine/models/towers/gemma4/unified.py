@@ -37,7 +37,7 @@ class PixelEmbedder:
     def __call__(self, tensors: MediaTensors) -> Encoding:
         """`pixels` is [1, 3, height, width], from 0 to 1."""
         ops, cell, (across, down) = self.ops, self.cell, self.position_embeddings
-        pixels = one_picture(tensors, multiple=cell, least=cell)
+        pixels = one_picture(tensors, multiple=cell, minimum=cell)
         rows, columns = pixels.shape[1] // cell, pixels.shape[2] // cell
         if max(rows, columns) > len(across):
             raise MediaError(f"this model's pictures have at most {len(across) * cell} pixels along an edge")

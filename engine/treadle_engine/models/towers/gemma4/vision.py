@@ -72,7 +72,7 @@ class VisionTower:
         self.width, self.patch = width, patch = vision.size("hidden_size", 768), vision.size("patch_size", 16)
         self.pool, eps = vision.size("pooling_kernel_size", 3), vision.number("rms_norm_eps", 1e-6)
         self.tokens = config.size("vision_soft_tokens_per_image", 280)
-        count, size = vision.size("num_attention_heads", 12, most=4096), vision.size("head_dim", 64, most=4096)
+        count, size = vision.size("num_attention_heads", 12, maximum=4096), vision.size("head_dim", 64, maximum=4096)
         if size % 4 or vision.size("num_key_value_heads", 12) != count:
             raise ModelError("the heads in vision_config must be a multiple of four wide, with a key for each query")
         theta = vision.section("rope_parameters").number("rope_theta", 100)
@@ -84,7 +84,7 @@ class VisionTower:
         self.position_embeddings = table.to(self.ops.device, copy=True)
         self.layers = [
             VisionLayer(loader, f"{NAME}.encoder.layers.{i}", vision, Heads(count, count, size), width, eps)
-            for i in range(vision.size("num_hidden_layers", 16, most=4096))
+            for i in range(vision.size("num_hidden_layers", 16, maximum=4096))
         ]
         parts = ("bias", "scale") if vision.flag("standardize") else ()
         self.standard = [loader.vector(f"{NAME}.std_{part}", width) for part in parts]
@@ -97,7 +97,7 @@ class VisionTower:
     def __call__(self, tensors: MediaTensors) -> Encoding:
         """`pixels` is [1, 3, height, width], from 0 to 1."""
         patch, pool, (across, down) = self.patch, self.pool, self.position_embeddings
-        pixels = one_picture(tensors, multiple=patch * pool, least=patch * pool)
+        pixels = one_picture(tensors, multiple=patch * pool, minimum=patch * pool)
         rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
         if max(rows, columns) > len(across):
             raise MediaError(f"this model's pictures have at most {len(across) * patch} pixels along an edge")

@@ -61,12 +61,12 @@ def model_config(
             f"GGUF files of {architecture!r:.40} are not supported; those of {', '.join(ARCHITECTURES)} are. "
             "Use the safetensors checkpoint that it was converted from"
         )
-    own = {name.removeprefix(f"{architecture}."): value for name, value in fields.items()}
-    header, is_decoder = Header(own, tensors, factors), architecture not in pooling.ENCODERS
-    if is_decoder and not own.get("attention.causal", True):
+    model_fields = {name.removeprefix(f"{architecture}."): value for name, value in fields.items()}
+    header, is_decoder = Header(model_fields, tensors, factors), architecture not in pooling.ENCODERS
+    if is_decoder and not model_fields.get("attention.causal", True):
         raise ModelError("GGUF decoders with bidirectional attention are not supported")
     config = ARCHITECTURES[architecture](header)
-    if is_decoder and own.get("pooling_type") == pooling.RANK:
+    if is_decoder and model_fields.get("pooling_type") == pooling.RANK:
         pooling.check_decoder_reranker(header)
         config["reranks"] = True
     return config

@@ -119,7 +119,7 @@ def _rope_scaling(header: Header) -> Config:
         rope = {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}
     elif "rope_factors_long.weight" in factors:
         rope["rope_type"] = "longrope"
-        rope |= {f"{one}_factor": factors[f"rope_factors_{one}.weight"] for one in ("short", "long")}
+        rope |= {f"{length}_factor": factors[f"rope_factors_{length}.weight"] for length in ("short", "long")}
     elif rope.get("rope_type", "none") == "none":
         rope = {}
     if sections := header.fields.get("rope.dimension_sections"):

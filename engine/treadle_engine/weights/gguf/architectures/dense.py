@@ -93,4 +93,4 @@ def _sliding_layer_types(header: Header, default: int = 4) -> list[str]:
     """The pattern is a flag for each layer, or how often a layer has full attention."""
     pattern = header.fields.get("attention.sliding_window_pattern", default)
     slides = [pattern[layer] if isinstance(pattern, list) else (layer + 1) % pattern for layer in header.layers]
-    return ["sliding_attention" if one else "full_attention" for one in slides]
+    return ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides]

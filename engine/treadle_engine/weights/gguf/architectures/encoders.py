@@ -127,5 +127,5 @@ def encoder_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping
             entry = entry._replace(shape=[1, *entry.shape])  # a file may drop an axis of length 1
         parts = names[pattern].split()
         entries = entry.split(*[entry.shape[0] // len(parts)] * len(parts)) if parts[1:] else [entry]
-        table |= {f"{part.format(number)}.{suffix}": one for part, one in zip(parts, entries, strict=True)}
+        table |= {f"{part.format(number)}.{suffix}": entry for part, entry in zip(parts, entries, strict=True)}
     return table

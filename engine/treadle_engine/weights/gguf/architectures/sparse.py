@@ -60,6 +60,7 @@ def deepseek2(header: Header) -> Config:
 
 def _grouped(header: Header, model_type: str) -> Config:
     """With DeepSeek's experts. What a file leaves out is off, whatever transformers' default is."""
-    off = {"first_k_dense_replace": 0, "n_shared_experts": 0, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1}
+    neutral = dict.fromkeys(("first_k_dense_replace", "n_shared_experts"), 0)
+    neutral |= dict.fromkeys(("n_group", "topk_group", "routed_scaling_factor"), 1)
     normalizes = header.fields.get("expert_weights_norm", False)
-    return off | common(header, model_type) | header.renamed(GROUPED) | {"norm_topk_prob": normalizes}
+    return neutral | common(header, model_type) | header.renamed(GROUPED) | {"norm_topk_prob": normalizes}

@@ -52,8 +52,11 @@ def t5_encoder(header: Header) -> Config:
 def t5_table(config: Mapping[str, Any], tensors: Mapping[str, TensorMapping]) -> dict[str, TensorMapping]:
     """The tensors by transformers' names. An encoder may leave weights unread, so an unknown one is refused here."""
     up = "wi" if config["feed_forward_proj"] == "relu" else "wi_1"
-    own = _attention("attn", 0, "SelfAttention")
-    layers = {"enc": own | _mlp(1, up), "dec": own | _attention("cross_attn", 1, "EncDecAttention") | _mlp(2, up)}
+    self_attention = _attention("attn", 0, "SelfAttention")
+    layers = {
+        "enc": self_attention | _mlp(1, up),
+        "dec": self_attention | _attention("cross_attn", 1, "EncDecAttention") | _mlp(2, up),
+    }
     table = {}
     for stored, entry in tensors.items():
         match = re.fullmatch(r"(enc|dec)\.blk\.(\d+)\.(\w+)\.weight", stored)
@@ -78,13 +81,13 @@ def _mlp(index: int, up: str) -> dict[str, str]:
     return names | {"ffn_norm": f"layer.{index}.layer_norm"}
 
 
-def t5_vocabulary(own: Mapping[str, Any]) -> dict[str, Any]:
+def t5_vocabulary(vocab: Mapping[str, Any]) -> dict[str, Any]:
     """The tokenizer's fields as the checkpoint has them: the converter writes sentinels and spare ids as [PAD32000]."""
-    kinds = own.get("token_type", ())
-    count = next((end for end in range(len(kinds), 0, -1) if kinds[end - 1] != UNUSED), len(own["tokens"]))
-    has_room = len(kinds) - count >= SENTINELS and "<extra_id_0>" not in own["tokens"]
+    kinds = vocab.get("token_type", ())
+    count = next((end for end in range(len(kinds), 0, -1) if kinds[end - 1] != UNUSED), len(vocab["tokens"]))
+    has_room = len(kinds) - count >= SENTINELS and "<extra_id_0>" not in vocab["tokens"]
     sentinels = [f"<extra_id_{number}>" for number in reversed(range(SENTINELS * has_room))]
     added: dict[str, list[Any]] = {"tokens": sentinels, "scores": [0.0] * len(sentinels)}
     added["token_type"] = [CONTROL] * len(sentinels)
-    lists = {name: [*own[name][:count], *more] for name, more in added.items() if name in own}
-    return {"add_bos_token": False, "add_eos_token": True, "eos_token_id": 1, **own, **lists}
+    lists = {name: [*vocab[name][:count], *additions] for name, additions in added.items() if name in vocab}
+    return {"add_bos_token": False, "add_eos_token": True, "eos_token_id": 1, **vocab, **lists}

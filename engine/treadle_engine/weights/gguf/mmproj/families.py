@@ -135,8 +135,8 @@ def _describe_qwen2(header: Header) -> tuple[Settings, Settings]:
     """The header lacks the bounds on pixels and the tokens a second, so those are as Qwen publishes them."""
     vision = _qwen_sizes(header)
     vision |= {"embed_dim": vision["hidden_size"], "mlp_ratio": vision["intermediate_size"] / vision["hidden_size"]}
-    if every := header.fields.get("n_wa_pattern"):
-        vision["fullatt_block_indexes"] = list(range(every - 1, min(vision["depth"], 4096), every))
+    if interval := header.fields.get("n_wa_pattern"):
+        vision["fullatt_block_indexes"] = list(range(interval - 1, min(vision["depth"], 4096), interval))
         vision |= {"window_size": header.fields.get("window_size"), "tokens_per_second": 2}
     return {"vision_config": vision}, {"min_pixels": 3136, "max_pixels": 12845056}
 

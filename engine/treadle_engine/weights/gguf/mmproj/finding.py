@@ -28,12 +28,14 @@ def choose_mmproj(model: str, files: Collection[str], in_repository: bool) -> st
         if re.fullmatch(r"(?!\.).*mmproj.*\.gguf", name := PurePosixPath(file).name, re.IGNORECASE)
     }
     found, title = {file: named[0] for file, named in candidates.items() if named}, GgufModel(model, "").title
-    own = [file for file, one in found.items() if one.title == title]
-    if not own and (in_repository or len({one.title for one in models_among(files)}) == 1):
-        own = [file for file, one in found.items() if in_repository or one.title in title or one.title in UNNAMED]
-    if len({found[file].title for file in own}) == 1:
-        return min(own, key=lambda file: (*PREFERRED, found[file].tag).index(found[file].tag))
-    if unsure := own or [file for file, one in found.items() if one.title in UNNAMED]:
+    matching = [file for file, mmproj in found.items() if mmproj.title == title]
+    if not matching and (in_repository or len({model.title for model in models_among(files)}) == 1):
+        matching = [
+            file for file, mmproj in found.items() if in_repository or mmproj.title in title or mmproj.title in UNNAMED
+        ]
+    if len({found[file].title for file in matching}) == 1:
+        return min(matching, key=lambda file: (*PREFERRED, found[file].tag).index(found[file].tag))
+    if unsure := matching or [file for file, mmproj in found.items() if mmproj.title in UNNAMED]:
         _text_only(model, f"{unsure[0]} may be another model's; if it is this one's, name it mmproj-{Path(model).name}")
     return None
 
@@ -44,7 +46,8 @@ def find_projector(model: Path, text_config: Mapping[str, Any], in_repository: b
     if (named := models_among([f"{model.parent.name}.gguf"])) and named[0].tag:  # a subfolder for one quantization
         folders.append(model.absolute().parent.parent)
     for folder in folders:
-        if file := choose_mmproj(model.name, {model.name, *(one.name for one in folder.glob("*.gguf"))}, in_repository):
+        files = {model.name, *(path.name for path in folder.glob("*.gguf"))}
+        if file := choose_mmproj(model.name, files, in_repository):
             try:
                 return read_projector((folder / file).absolute(), text_config)
             except ModelError as error:

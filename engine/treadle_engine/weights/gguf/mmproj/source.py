@@ -67,8 +67,8 @@ class SourceWithProjector:
         parts, change = self._origins[name]
         if not change and len(shape) == 2:
             stored = [self._tower.matrix(part, (shape[0] // len(parts), inputs), inputs) for part in parts]
-            if len({one.coding for one in stored}) == 1:
-                return StoredMatrix(lambda: join([one.read() for one in stored], 1), stored[0].coding)
+            if len({matrix.coding for matrix in stored}) == 1:
+                return StoredMatrix(lambda: join([matrix.read() for matrix in stored], 1), stored[0].coding)
         return StoredMatrix(lambda: self.floats(name, shape).reshape(-1, inputs))
 
     def transposed_matrix(self, name: str, shape: Shape) -> StoredMatrix:

@@ -29,8 +29,8 @@ class WordStyles:
 
     def find(self, element: Element, path: str) -> Element | None:
         """A property of a paragraph or a run, such as "rPr/vanish": its own, or else that of its style."""
-        if (own := element.find(_in_any_namespace(path))) is not None:
-            return own
+        if (found := element.find(_in_any_namespace(path))) is not None:
+            return found
         return self.inherited(value(element, "pPr/pStyle" if path.startswith("p") else "rPr/rStyle"), path)
 
     def rise(self, run: Element) -> int:

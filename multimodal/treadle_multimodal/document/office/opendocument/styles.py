@@ -67,7 +67,9 @@ class Styles:
         if not attribute(level, "style:num-format"):
             return ""
         shown = range(max(depth + 1 - int(attribute(level, "text:display-levels", "1")), 1), depth + 1)
-        numbers = (list_number(counts.get(at, 1), attribute(levels.get(at), "style:num-format")) for at in shown)
+        numbers = (
+            list_number(counts.get(level, 1), attribute(levels.get(level), "style:num-format")) for level in shown
+        )
         prefix, suffix = (attribute(level, f"style:num-{name}")[:MAX_AFFIX_LENGTH] for name in ("prefix", "suffix"))
         return prefix + ".".join(numbers) + suffix
 

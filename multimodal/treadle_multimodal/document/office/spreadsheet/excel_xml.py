@@ -43,7 +43,8 @@ def read(text: str, context: Context) -> None:
     codes: dict[str, str] = {}
     for style in workbook.iterfind("{*}Styles/{*}Style"):  # a parent comes before the styles that are based on it
         inherited = codes.get(attribute(style, "Parent", "Default"), "General")
-        code = inherited if (own := style.find("{*}NumberFormat")) is None else attribute(own, "Format", "General")
+        number_format = style.find("{*}NumberFormat")
+        code = inherited if number_format is None else attribute(number_format, "Format", "General")
         codes[attribute(style, "ID")] = NAMED_FORMATS.get(code, code)
     for source in workbook.iterfind("{*}Worksheet"):
         sheet = Sheet(attribute(source, "Name"), context)

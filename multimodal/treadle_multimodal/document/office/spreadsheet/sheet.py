@@ -73,10 +73,10 @@ class Sheet:
     def finish(self) -> None:
         """Adds the sheet to the document."""
         if cells := self._uncalculated:
-            more = f" and {len(cells) - MAX_NAMED_CELLS:,} more" if len(cells) > MAX_NAMED_CELLS else ""
+            rest = f" and {len(cells) - MAX_NAMED_CELLS:,} more" if len(cells) > MAX_NAMED_CELLS else ""
             self._context.notice(
                 f"in sheet {self.name}, formulas were saved without their values, in "
-                f"{', '.join(cells[:MAX_NAMED_CELLS])}{more}; open the file in a spreadsheet program and save it again"
+                f"{', '.join(cells[:MAX_NAMED_CELLS])}{rest}; open the file in a spreadsheet program and save it again"
             )
         rows = self._shown_rows()
         lines: list[Block] = []

@@ -163,27 +163,27 @@ def _examples_digests(labels: Path) -> list[str]:
 
 def _unique_inputs(names: list[str], path: Path, output: OutputFile) -> list[str]:
     """Drop repeated names, and the output's own files, which `*` matches on a second run."""
-    own = {output.job.key(str(path)), output.job.key(str(journal_path(path)))}
+    output_keys = {output.job.key(str(path)), output.job.key(str(journal_path(path)))}
     first: dict[str, str] = {}
     for name in names:
         first.setdefault(output.job.key(name), name)
-    return [name for key, name in first.items() if key not in own]
+    return [name for key, name in first.items() if key not in output_keys]
 
 
 def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
     """Build a test for the command's own files, such as the schema and the outputs, which a folder may hold too."""
-    own = []
+    output_keys = []
     outputs: tuple[Path, ...] = ()
     if args.output:  # with the labels that `treadle review` saves beside it
         outputs = args.output, journal_path(args.output), labels_path(args.output)
     for file in (args.schema, args.examples or args.schema, 1, 2, *outputs):
         with suppress(OSError):
-            own.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
+            output_keys.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
 
     def is_own(name: str) -> bool:
         with suppress(OSError, ValueError):
             found = Path(name).stat()
-            return any(os.path.samestat(found, status) for status in own) or is_of_a_job(Path(name))
+            return any(os.path.samestat(found, status) for status in output_keys) or is_of_a_job(Path(name))
         return False
 
     return is_own

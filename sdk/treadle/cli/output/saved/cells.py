@@ -103,7 +103,7 @@ class ColumnReader:
         if _SHORT_DATE.fullmatch(str(cell)):
             return {day for form in self._date_formats if (day := _date(cell, form))}
         found = find_dates(str(cell), self._conventions)
-        return {day.isoformat() for it in found for day in (it.value, *(it.alternatives if it.doubt else ()))}
+        return {day.isoformat() for date in found for day in (date.value, *(date.alternatives if date.doubt else ()))}
 
 
 def _is_same_text(cell: Any, value: Any) -> bool:
@@ -111,7 +111,7 @@ def _is_same_text(cell: Any, value: Any) -> bool:
     if isinstance(cell, dict | list) and isinstance(value, str):  # text that looks like JSON is read as JSON
         with suppress(ValueError, RecursionError):
             return bool(cell == json.loads(value))
-    shown, text = (it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for it in (cell, value))
+    shown, text = (side if isinstance(side, str) else json.dumps(side, ensure_ascii=False) for side in (cell, value))
     unescaped = re.sub(r"_x([0-9A-F]{4})_", lambda match: chr(int(match[1], 16)), shown)  # as a workbook escapes
     if len(shown) > _SHORTEST_CUT and shown.endswith("…"):
         return text.strip().startswith(unescaped[: -len("_x0000…")])  # the cut may fall inside an escape

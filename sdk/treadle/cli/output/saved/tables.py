@@ -45,34 +45,36 @@ class SavedTable:
             for group, origin in zip(self._groups, self.origins, strict=True)
         ]
         self._readers = {
-            it: ColumnReader(it, self._samples(it, pairs)) for it in self._table.columns if it.name in self._header
+            column: ColumnReader(column, self._samples(column, pairs))
+            for column in self._table.columns
+            if column.name in self._header
         }
         self.records = [self._record(rows, record) for rows, record in pairs]
 
     def replace(self, index: int, record: FileResult) -> None:
         sheet, (columns, places) = self._sheet, self._places
-        old, new = (list(self._table.rows(it)) for it in (self.records[index], record))
-        own = places[index]
-        elements = [self._table.elements(it.get("data")) or [None] for it in (self.records[index], record)]
-        origins = aligned(*elements) if len(own) == len(old) != len(new) else range(len(new))
-        origins = [None if origin is None or origin >= len(own) else origin for origin in origins]
-        if len(new) != len(own) or None in origins:
+        old, new = (list(self._table.rows(version)) for version in (self.records[index], record))
+        record_places = places[index]
+        elements = [self._table.elements(version.get("data")) or [None] for version in (self.records[index], record)]
+        origins = aligned(*elements) if len(record_places) == len(old) != len(new) else range(len(new))
+        origins = [None if origin is None or origin >= len(record_places) else origin for origin in origins]
+        if len(new) != len(record_places) or None in origins:
             sheet.check_rows_can_move()
         kept: list[int] = []
         for cells, origin in zip(new, origins, strict=True):
             if origin is None:
-                sheet.insert(row := kept[-1] + 1 if kept else own[0])
+                sheet.insert(row := kept[-1] + 1 if kept else record_places[0])
                 _shift(places, row, 1)
             else:
-                sheet.clear_flags(row := own[origin])
-            before = old[origin] if origin is not None and len(own) == len(old) else [Cell(...)] * len(cells)
+                sheet.clear_flags(row := record_places[origin])
+            before = old[origin] if origin is not None and len(record_places) == len(old) else [Cell(...)] * len(cells)
             for name, cell, earlier in zip(self._table.names, cells, before, strict=True):
                 is_stale = name == "review" or cell.value != earlier.value
                 if name in columns and is_stale:
                     sheet.write(row, columns[name], cell)
             kept.append(row)
         places[index] = kept
-        for row in sorted(set(own) - set(kept), reverse=True):
+        for row in sorted(set(record_places) - set(kept), reverse=True):
             sheet.delete(row)
             _shift(places, row, -1)
         self.records[index] = record
@@ -92,7 +94,7 @@ class SavedTable:
         rows = [
             number
             for number, cells in numbered
-            if cells != header and any(str(it).strip() for it in cells if it is not None)
+            if cells != header and any(str(cell).strip() for cell in cells if cell is not None)
         ]
         columns = {name: number for number, name in enumerate(self._header)}
         places = [[rows[index] for index in group] for group in self._groups]
@@ -163,7 +165,9 @@ class SavedTable:
         free, origins = list(range(len(elements))), list[int | None]()
 
         def is_same(row: Row, element: Any) -> bool:
-            return all(it.is_same(row[column.name], value_at(element, column.keys)) for column, it in inner.items())
+            return all(
+                reader.is_same(row[column.name], value_at(element, column.keys)) for column, reader in inner.items()
+            )
 
         for row in rows:  # the unchanged ones first, since rows may have been sorted or deleted
             origins.append(origin := next((index for index in free if is_same(row, elements[index])), None))

@@ -64,7 +64,7 @@ def read_elements(written: ScoredText, size: tuple[int, int]) -> list[Element]:
     text = re.sub(r"(?:<\w+>(?:<loc_\d+>){1,3})?(?:</?\w*)?\Z", "", written.text, count=1)  # an unfinished opening
     openings = list(_OPENING.finditer(text))
     elements = []
-    for opening, end in zip(openings, [*(one.start() for one in openings[1:]), len(text)], strict=False):
+    for opening, end in zip(openings, [*(match.start() for match in openings[1:]), len(text)], strict=False):
         x0, y0, x1, y1 = (min(int(value), GRID) for value in opening.groups()[1:])
         across, down = size[0] / GRID, size[1] / GRID
         box = (min(x0, x1) * across, min(y0, y1) * down, max(x0 + 1, x1) * across, max(y0 + 1, y1) * down)

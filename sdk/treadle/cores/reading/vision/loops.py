@@ -19,18 +19,18 @@ NARROWEST_CHARACTER = 0.15  # in heights of the print
 def text_loop(text: str, marks: Marks, box: Box) -> int | None:
     """If the text, which is said to be printed in `box`, has run into a loop: how much of it to keep."""
     rows = [row.end() for row in re.finditer(rf"{ROW_END}|\n\s*", text)]
-    room = int((box[3] - box[1]) / marks.height) + 2
+    max_lines = int((box[3] - box[1]) / marks.height) + 2
     period, start = _repeated_tail(text)
     piece = text[start : start + period]
     if period and rows and rows[-1] > start + period:
         # One copy stays, to the end of its row. Nothing shows how many more are real.
-        if len(rows) > room:
+        if len(rows) > max_lines:
             return next(end for end in rows if end >= start + period)
     elif period:
         has_words = "<" not in piece and any(map(str.isalpha, piece))
         if len(text) - start > (MAX_RUN_OF_WORDS if has_words else MAX_RUN_IN_LINE):
             return start + period
-    return rows[room - 1] if len(rows) > 2 * room else None  # rows that count upwards
+    return rows[max_lines - 1] if len(rows) > 2 * max_lines else None  # rows that count upwards
 
 
 def real_elements(elements: Sequence[Element], marks: Marks) -> tuple[list[Element], bool]:
@@ -55,17 +55,17 @@ def _repeated_tail(text: str) -> tuple[int, int]:
     """The length of the shortest piece that the text ends with four times or more, and where its copies start."""
     periods = range(1, min(MAX_PERIOD, len(text) // 4) + 1)
     # At least 40 characters must repeat, so that the zeros of 1.0000 do not hide a repeated row.
-    period = next((one for one in periods if text.endswith(text[-one:] * max(4, 40 // one))), 0)
+    period = next((length for length in periods if text.endswith(text[-length:] * max(4, 40 // length))), 0)
     start = len(text) - period
     while period and start > 0 and text[start - 1] == text[start - 1 + period]:
         start -= 1
     return period, start
 
 
-def _overlap(one: Box, other: Box) -> bool:
+def _overlap(box: Box, other: Box) -> bool:
     """Whether they share more than half of the smaller, both across and down."""
     return all(
-        min(one[end], other[end]) - max(one[start], other[start])
-        > min(one[end] - one[start], other[end] - other[start]) / 2
+        min(box[end], other[end]) - max(box[start], other[start])
+        > min(box[end] - box[start], other[end] - other[start]) / 2
         for start, end in ((0, 2), (1, 3))
     )

@@ -78,7 +78,7 @@ def _html_rows(table: ScoredText) -> list[Row]:
     rows: list[Row] = [[]]
     covered_until: dict[int, int] = {}  # by column, the last row that a merged cell covers
     tags = list(_TABLE_TAG.finditer(table.text))
-    for tag, end in zip(tags, [*(one.start() for one in tags[1:]), len(table.text)], strict=False):
+    for tag, end in zip(tags, [*(match.start() for match in tags[1:]), len(table.text)], strict=False):
         words = _words(table[tag.end() : end])
         if tag[0].startswith("<tr"):
             rows.append([])

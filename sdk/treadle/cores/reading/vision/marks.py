@@ -122,6 +122,7 @@ def find_marks(picture: Image.Image) -> Marks:
     sides = np.sort(boxes[:, 2:] - boxes[:, :2], 1)
     is_mark = sides[:, 1] >= MIN_MARK
     if is_mark.any():
-        usual = np.median(sides[is_mark, 1])
-        is_mark &= (sides[:, 1] >= usual / 2) & (sides[:, 1] <= 8 * usual)  # not specks, rules or frames
+        median_height = np.median(sides[is_mark, 1])
+        heights = sides[:, 1]
+        is_mark &= (heights >= median_height / 2) & (heights <= 8 * median_height)  # not specks, rules or frames
     return Marks(boxes[is_mark])

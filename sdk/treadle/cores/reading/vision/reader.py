@@ -187,11 +187,11 @@ def _scored(text: str, tokens: Sequence[Logprob]) -> ScoredText:
     """The tokens may spell more than the text has, such as reasoning, so each character is looked up among them."""
     all_bytes = b"".join(token.token_bytes for token in tokens)
     by_byte = [math.exp(token.logprob) for token in tokens for _ in token.token_bytes]
-    at = max(all_bytes.rfind(text.strip().encode()), 0)
+    offset = max(all_bytes.rfind(text.strip().encode()), 0)
     probabilities = []
     for character in text:
-        found = -1 if character.isspace() else all_bytes.find(character.encode(), at)
+        found = -1 if character.isspace() else all_bytes.find(character.encode(), offset)
         if found >= 0:
-            at = found + len(character.encode())
-        probabilities.append(min(by_byte[found:at]) if found >= 0 else 0.0)
+            offset = found + len(character.encode())
+        probabilities.append(min(by_byte[found:offset]) if found >= 0 else 0.0)
     return ScoredText(text, probabilities)

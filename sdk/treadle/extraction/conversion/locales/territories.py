@@ -51,9 +51,9 @@ def _as_national(number: str, territory: str) -> Iterator[str | None]:
     """Give a number's territory, if it is valid when dialled in this one and is written as is usual there."""
     phone = _parse_phone(number, territory)
     if phone and phonenumbers.is_valid_number(phone):
-        usual = phonenumbers.format_number(phone, phonenumbers.PhoneNumberFormat.NATIONAL)
-        groups = _digit_groups(usual)
-        spellings = [usual, usual.replace(") ", ")"), "-".join(groups), ".".join(groups)]
+        standard = phonenumbers.format_number(phone, phonenumbers.PhoneNumberFormat.NATIONAL)
+        groups = _digit_groups(standard)
+        spellings = [standard, standard.replace(") ", ")"), "-".join(groups), ".".join(groups)]
         if len(groups) >= 3 and number.strip().removeprefix(f"{phone.country_code}-") in spellings:
             yield phonenumbers.region_code_for_number(phone)
 
@@ -62,8 +62,8 @@ def _as_international(number: str) -> Iterator[str | None]:
     """Give the territory of a number whose plus was left out, if it is valid and its area code stands apart."""
     phone = _parse_phone(f"+{number}", None)
     if phone and phonenumbers.is_valid_number(phone):
-        usual = _digit_groups(phonenumbers.format_number(phone, phonenumbers.PhoneNumberFormat.INTERNATIONAL))
-        if _digit_groups(number)[0] in (usual[0], usual[0] + usual[1]) and len(usual) > 2:
+        standard = _digit_groups(phonenumbers.format_number(phone, phonenumbers.PhoneNumberFormat.INTERNATIONAL))
+        if _digit_groups(number)[0] in (standard[0], standard[0] + standard[1]) and len(standard) > 2:
             yield phonenumbers.region_code_for_number(phone)
 
 
@@ -104,7 +104,7 @@ def _key(name: str) -> str:
 @cache
 def _territory_names(language: str) -> dict[str, str]:
     """Give the territory of each name: in a language, in English, and in the territory's own languages."""
-    tables = [cldr.own_data(own)["own_territories"] for own in cldr.official_languages()]
+    tables = [cldr.own_data(language)["own_territories"] for language in cldr.official_languages()]
     tables += [cldr.names(language, "territories"), cldr.names("en", "territories")]
     return {_key(name): code for table in tables for code, name in table.items() if cldr.is_territory(code)}
 

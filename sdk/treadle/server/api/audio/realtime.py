@@ -169,14 +169,14 @@ class Connection:
                 found.append(segment)
                 await self._send(f"{TRANSCRIPTION}.delta", **part, delta=delta, **logprobs([segment], session.logprobs))
         usage = {"type": "duration", "seconds": round(turn.end - turn.start, 3)}
-        more = languages(found) | logprobs(found, session.logprobs)
-        await self._send(f"{TRANSCRIPTION}.completed", **part, transcript=text, usage=usage, **more)
+        details = languages(found) | logprobs(found, session.logprobs)
+        await self._send(f"{TRANSCRIPTION}.completed", **part, transcript=text, usage=usage, **details)
 
     async def _send_session(self, kind: str, beta: bool) -> None:
         await self._send(kind, session=self._session.to_json(beta))
 
-    async def _send_buffer_event(self, what: str, **fields: Any) -> None:
-        await self._send(f"input_audio_buffer.{what}", item_id=self._item, **fields)
+    async def _send_buffer_event(self, kind: str, **fields: Any) -> None:
+        await self._send(f"input_audio_buffer.{kind}", item_id=self._item, **fields)
 
     async def _send(self, kind: str, **fields: Any) -> None:
         try:

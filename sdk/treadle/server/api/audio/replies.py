@@ -22,7 +22,7 @@ from treadle.server.http.errors import json_response
 
 def logprobs(segments: Sequence[Segment], wanted: bool) -> dict[str, Any]:
     tokens = (token for segment in segments for token in segment.logprobs)
-    listed = ({"token": each.token, "logprob": each.logprob, "bytes": list(each.token_bytes)} for each in tokens)
+    listed = ({"token": token.token, "logprob": token.logprob, "bytes": list(token.token_bytes)} for token in tokens)
     return {"logprobs": list(listed)} if wanted else {}
 
 

@@ -55,8 +55,8 @@ class ChunkWriter:
         if logprobs != "null":  # of tokens that have no text, or whose text is held back
             text += self._chunk(index, "{}", logprobs)
         if end := update.end:
-            more = f',"notices":{compact(list(end.notices))}' if end.notices else ""
-            text += self._chunk(index, "{}", finish_reason=quoted(end.finish_reason), more=more)
+            members = f',"notices":{compact(list(end.notices))}' if end.notices else ""
+            text += self._chunk(index, "{}", finish_reason=quoted(end.finish_reason), members=members)
         return text
 
     def end(self, reply: Reply) -> str:
@@ -67,9 +67,9 @@ class ChunkWriter:
         return error_event(refusal)
 
     def _chunk(
-        self, index: int, delta: str, logprobs: str = "null", finish_reason: str = "null", more: str = ""
+        self, index: int, delta: str, logprobs: str = "null", finish_reason: str = "null", members: str = ""
     ) -> str:
-        return f'{self._openings[index]}{delta},"logprobs":{logprobs},"finish_reason":{finish_reason}}}]{more}}}\n\n'
+        return f'{self._openings[index]}{delta},"logprobs":{logprobs},"finish_reason":{finish_reason}}}]{members}}}\n\n'
 
     def _delta(self, event: Event, index: int) -> str | None:
         if event.type == "text":

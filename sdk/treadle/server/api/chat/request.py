@@ -55,7 +55,7 @@ def _tool_choice(choice: Any, tools: Toolset) -> Any:
         case {"type": "allowed_tools"}:
             allowed = AllowedToolsChoice.parse(choice, "tool_choice").allowed_tools
             tools.restrict_to(
-                (it.function if isinstance(it, FunctionChoice) else it.custom).name for it in allowed.tools
+                (tool.function if isinstance(tool, FunctionChoice) else tool.custom).name for tool in allowed.tools
             )
             return allowed.mode
     return choice

@@ -114,8 +114,8 @@ class Toolset:
 
     def resolve_name(self, name: str, namespace: str | None) -> str:
         """The model's name for a tool that `tool_choice` names, perhaps without its namespace."""
-        alike = [known for known, info in self._infos.items() if info.name == name]
-        return alike[0] if len(alike) == 1 and not namespace else qualified_name(name, namespace)
+        same_name = [known for known, info in self._infos.items() if info.name == name]
+        return same_name[0] if len(same_name) == 1 and not namespace else qualified_name(name, namespace)
 
     def info(self, name: str) -> ClientToolInfo:
         return self._infos.get(name) or ClientToolInfo(name)

@@ -33,7 +33,7 @@ async def create_completion(call: CurrentCall) -> Response:
     requests = await call.offload(read_completion, body, core)
     echoes = [Echo()] * len(requests)
     if body.echo:
-        echoes = await asyncio.to_thread(lambda: [Echo.of(each, core, body.with_logprobs) for each in requests])
+        echoes = await asyncio.to_thread(lambda: [Echo.of(request, core, body.with_logprobs) for request in requests])
         check_scores(requests[0], sum(len(echo.tokens) for echo in echoes))
     envelope = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": core.name}
     prompts = [PromptChoices(index, requests[index], body, echo, envelope) for index, echo in enumerate(echoes)]

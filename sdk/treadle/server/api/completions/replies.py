@@ -104,7 +104,7 @@ class PromptChoices:
 
     def complete(self, reply: Reply) -> list[Any]:
         self.end(reply)
-        updates = [Update(0, [TextEvent(each.text)], (), each.logprobs, each._end) for each in reply.choices]
+        updates = [Update(0, [TextEvent(choice.text)], (), choice.logprobs, choice._end) for choice in reply.choices]
         return [choice.add(update) for choice, update in zip(self._choices, updates, strict=True)]
 
     def update(self, update: Update) -> str:

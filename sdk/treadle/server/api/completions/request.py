@@ -26,7 +26,8 @@ def read_completion(body: CompletionBody, core: ServedCore) -> list[Request]:
     if len(prompts) * first.sampling.get("n", 1) > MAX_CHOICES:
         raise FieldError("prompt", f"and n ask for more choices than the limit of {MAX_CHOICES:,}")
     others = map(text_request, prompts[1:])
-    requests = [first, *(replace(first, prompt=it.prompt, prompt_embeddings=it.prompt_embeddings) for it in others)]
+    requests = [first]
+    requests += [replace(first, prompt=other.prompt, prompt_embeddings=other.prompt_embeddings) for other in others]
     if body.echo and any(request.prompt_embeddings is not None for request in requests):
         raise FieldError("echo", "needs prompts of text or token ids, not of embeddings")
     return requests if body.add_special_tokens else [_tokenized(request, core) for request in requests]

@@ -23,7 +23,9 @@ def read_message(body: CountTokensBody, info: Info) -> Request:
     check_message_count(body.messages, info)
     if not isinstance(body.messages, list) or not body.messages:
         raise FieldError("messages", "must be a list with at least one message")
-    given = [validate(_MESSAGE.validate_python, it, f"messages[{index}]") for index, it in enumerate(body.messages)]
+    given = [
+        validate(_MESSAGE.validate_python, message, f"messages[{index}]") for index, message in enumerate(body.messages)
+    ]
     messages = to_messages(body.system, given)
     options = body.keywords() | _tool_choice(body) | _thinking(body, given, info)
     options |= {"max_tokens": 1 if body.max_tokens == 0 else body.max_tokens, "stop": body.stop_sequences}
@@ -38,7 +40,8 @@ def _thinking(body: CountTokensBody, messages: list[AnthropicMessage], info: Inf
         return {}
     if not body.thinking or body.thinking.type == "disabled":
         return thinking_keywords(info, False, None)
-    efforts = [body.output_config.effort, *(it.output_config.effort for it in messages if it.role == "system")]
+    efforts = [body.output_config.effort]
+    efforts += [message.output_config.effort for message in messages if message.role == "system"]
     return thinking_keywords(info, body.thinking.budget_tokens or True, next(filter(None, reversed(efforts)), None))
 
 

@@ -47,7 +47,7 @@ async def _respond(call: Call, kind: type[B], write: Callable[[replies.ParsedPoo
     if (
         isinstance(body, EmbeddingsBody)
         and not body.tokenizer
-        and not all(isinstance(it, str) for it in request.inputs)
+        and not all(isinstance(item, str) for item in request.inputs)
     ):
         check_token_ids(request, tokenizer_of(core))
     result = await finish_async(pooled(core, request))

@@ -54,14 +54,15 @@ def classes(parsed: ParsedPooling[ClassifyBody], result: Pooled) -> bytes:
 def ranking(parsed: ParsedPooling[RerankBody], result: Pooled) -> bytes:
     texts = parsed.request.inputs if parsed.body.return_documents else None
     items = (
-        {"index": one.index, "relevance_score": one.score} | ({"document": {"text": texts[one.index]}} if texts else {})
-        for one in ranked(result)[: parsed.body.top_n or None]
+        {"index": document.index, "relevance_score": document.score}
+        | ({"document": {"text": texts[document.index]}} if texts else {})
+        for document in ranked(result)[: parsed.body.top_n or None]
     )
     return _body(parsed, result, "results", items)
 
 
-def _body(parsed: ParsedPooling[B], result: Pooled, key: str, items: Iterable[object], **more: object) -> bytes:
+def _body(parsed: ParsedPooling[B], result: Pooled, key: str, items: Iterable[object], **members: object) -> bytes:
     """Items are written one by one: a single call would keep the interpreter from every other stream for seconds."""
     usage = {"prompt_tokens": sum(result.tokens), "total_tokens": sum(result.tokens)}
     head = {"id": parsed.id, "object": "list", "created": int(time.time()), "model": parsed.model, "usage": usage}
-    return b'%s,"%s":[%s]}' % (to_json(head | more)[:-1], key.encode(), b",".join(map(to_json, items)))
+    return b'%s,"%s":[%s]}' % (to_json(head | members)[:-1], key.encode(), b",".join(map(to_json, items)))

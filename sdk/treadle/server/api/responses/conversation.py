@@ -36,22 +36,26 @@ async def read_items(body: InputTokensBody, call: Call) -> tuple[list[Item], lis
         parsed[index] = read_item(item, f"input[{index}]")
         return Item(stored_form(item, parsed[index]))
 
-    own = await call.offload(lambda: [own_item(index, item) for index, item in enumerate(given)])
-    items = [item for item in own if isinstance(item, Item)]
-    if previous is not None or len(items) < len(own):
-        items = await call.database.read(_with_stored, call.owner, previous, own, call.settings.max_body)
+    added = await call.offload(lambda: [own_item(index, item) for index, item in enumerate(given)])
+    items = [item for item in added if isinstance(item, Item)]
+    if previous is not None or len(items) < len(added):
+        items = await call.database.read(_with_stored, call.owner, previous, added, call.settings.max_body)
         call.hold(sum(item.size for item in items))
-    indexed = enumerate(items, len(own) - len(items))  # those of earlier responses have negative indexes
-    return items, await call.offload(lambda: [parsed.get(n) or read_item(it.body, f"input[{n}]") for n, it in indexed])
+    indexed = enumerate(items, len(added) - len(items))  # those of earlier responses have negative indexes
+    return items, await call.offload(
+        lambda: [parsed.get(n) or read_item(item.body, f"input[{n}]") for n, item in indexed]
+    )
 
 
-def _with_stored(db: Connection, owner: str, previous: str | None, own: list[Item | str], limit: int) -> list[Item]:
+def _with_stored(db: Connection, owner: str, previous: str | None, added: list[Item | str], limit: int) -> list[Item]:
     try:
         earlier = [] if previous is None else responses.items(db, owner, previous, with_output=True)
     except HttpError as missing:
         raise HttpError(404, str(missing), "previous_response_not_found", "previous_response_id") from None
     found, size, values = [], 0, 0
-    for item in chain(earlier, (responses.item(db, owner, it) if isinstance(it, str) else it for it in own)):
+    for item in chain(
+        earlier, (responses.item(db, owner, entry) if isinstance(entry, str) else entry for entry in added)
+    ):
         size, values = size + item.size, values + item.values
         if size > limit or values > MAX_PUNCTUATION:
             exceeded = f"{limit:,} bytes" if size > limit else f"{MAX_PUNCTUATION:,} values"

@@ -183,8 +183,8 @@ class ResponseEventWriter(BlockWriter):
     def _item_event(self, kind: str, **members: Any) -> str:
         return self._event(f"response.{kind}", f"{self._item_members},{_members(**members)}")
 
-    def _delta(self, kind: str, piece: str, more: str = "") -> str:
-        return self._event(f"response.{kind}.delta", f'{self._item_members},"delta":{quoted(piece)}{more}')
+    def _delta(self, kind: str, piece: str, extra_members: str = "") -> str:
+        return self._event(f"response.{kind}.delta", f'{self._item_members},"delta":{quoted(piece)}{extra_members}')
 
     def _event(self, kind: str, members: str) -> str:
         self._sequence_number += 1

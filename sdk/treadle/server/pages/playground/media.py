@@ -44,7 +44,8 @@ async def page_picture(body: PageBody, core: Core, call: Call) -> bytes:
     (item,) = (await with_media(Request(Conversation([Turn("user", (given,))])), call, {given: name})).media
     contents = (await finish_async(reading_flow(core, item))).contents  # the core remembers it from the extraction
     read, policy = contents.pages if contents else (), call.settings.media
-    turns = next((it.quarter_turns for it in read if (it.attachment, it.number) == (body.attachment, body.page)), 0)
+    wanted = (body.attachment, body.page)
+    turns = next((page.quarter_turns for page in read if (page.attachment, page.number) == wanted), 0)
 
     def draw() -> bytes:
         password = getattr(item, "password", None)
