@@ -17,6 +17,7 @@ from treadle.types.options import (
     AsyncInputs,
     CallOptions,
     ClassifyOptions,
+    CompletionOptions,
     Decisions,
     Each,
     EmbedOptions,
@@ -27,7 +28,6 @@ from treadle.types.options import (
     LoadOptions,
     MapOptions,
     Pauses,
-    PlainOptions,
     Progress,
     Prompt,
     RunOptions,
@@ -157,10 +157,12 @@ class AsyncLLM:
 
     @overload
     async def generate(
-        self, prompt: Prompt, *, schema: JsonSchema = None, **options: Unpack[PlainOptions]
+        self, prompt: Prompt, *, schema: JsonSchema = None, **options: Unpack[CompletionOptions]
     ) -> Reply: ...
     @overload
-    async def generate(self, prompt: Prompt, *, schema: TypeForm[T], **options: Unpack[PlainOptions]) -> Reply[T]: ...
+    async def generate(
+        self, prompt: Prompt, *, schema: TypeForm[T], **options: Unpack[CompletionOptions]
+    ) -> Reply[T]: ...
     async def generate(
         self, prompt: Prompt, *, schema: Any = None, prompt_logprobs: bool = False, **options: Any
     ) -> Reply:

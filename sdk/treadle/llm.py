@@ -15,6 +15,7 @@ from treadle.types.job import Core, Info
 from treadle.types.options import (
     CallOptions,
     ClassifyOptions,
+    CompletionOptions,
     Decisions,
     Each,
     EmbedOptions,
@@ -25,7 +26,6 @@ from treadle.types.options import (
     LoadOptions,
     MapOptions,
     Pauses,
-    PlainOptions,
     Progress,
     Prompt,
     RunOptions,
@@ -284,9 +284,9 @@ class LLM:
         return Stream(self._session.extract_many(inputs, schema=schema, **options))
 
     @overload
-    def generate(self, prompt: Prompt, *, schema: JsonSchema = None, **options: Unpack[PlainOptions]) -> Reply: ...
+    def generate(self, prompt: Prompt, *, schema: JsonSchema = None, **options: Unpack[CompletionOptions]) -> Reply: ...
     @overload
-    def generate(self, prompt: Prompt, *, schema: TypeForm[T], **options: Unpack[PlainOptions]) -> Reply[T]: ...
+    def generate(self, prompt: Prompt, *, schema: TypeForm[T], **options: Unpack[CompletionOptions]) -> Reply[T]: ...
     def generate(self, prompt: Prompt, *, schema: Any = None, prompt_logprobs: bool = False, **options: Any) -> Reply:
         """Continue a prompt, with no chat template, schema instructions or retries.
 

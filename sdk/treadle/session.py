@@ -1,6 +1,6 @@
 """The logic behind `LLM` and `AsyncLLM`, written once as flows."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from os import PathLike
@@ -10,7 +10,7 @@ from treadle.agent.loop import Agent
 from treadle.bulk.mapping import Mapper
 from treadle.bulk.work import BulkWork, ChatWork
 from treadle.concurrency.deadlines import check_timeout, with_timeout
-from treadle.concurrency.flow import Flow, Wait, finish, until
+from treadle.concurrency.flow import Flow, Task, finish, until
 from treadle.concurrency.progress import with_progress, with_status
 from treadle.concurrency.threads import on_thread
 from treadle.cores import speech
@@ -53,7 +53,7 @@ class Session:
     def info(self) -> Info:
         return self._core_future().result().info
 
-    def core(self) -> Generator[Wait, None, Core]:
+    def core(self) -> Task[Core]:
         """Wait for the model to load, and return its core."""
         core = yield from until(self._core_future(), "loading the model")
         if self._closed:
@@ -179,7 +179,7 @@ class Session:
 
     def _policy(self, core: Core, reads_media: bool = False) -> "MediaPolicy | None":
         """The model's media policy. A scripted model has none, unless the call reads media itself."""
-        policy = self._media_policy or getattr(core, "_policy", None)
+        policy = self._media_policy or getattr(core, "media_policy", None)
         if policy is None and reads_media:
             from treadle_multimodal import MediaPolicy
 

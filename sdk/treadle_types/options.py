@@ -7,7 +7,7 @@ it. A new option needs a line in `Sampling`, a default in the engine's `Sampling
 
 import re
 import reprlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, NoReturn, TypeAlias, TypedDict, get_type_hints
@@ -165,3 +165,10 @@ def _check_list(name: str, value: Any) -> Any:
 
 def _refuse(name: str, expected: str, value: Any) -> NoReturn:
     raise RequestError(f"{name} must be {expected}, not {reprlib.repr(value):.200}")
+
+
+def check_keywords(given: Iterable[str], known: Container[str]) -> None:
+    """Raises `TypeError` for a keyword that is not known, as Python does for a function with fixed parameters."""
+    for name in given:
+        if name not in known:
+            raise TypeError(f"unexpected keyword argument {name!r}")

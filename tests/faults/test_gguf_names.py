@@ -10,7 +10,7 @@ from tests.engine.weights.test_loading import logits
 from tests.faults.hub import NAME
 from treadle import LLM, ModelError
 from treadle.server.registry.catalog import catalog
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle_engine import local_model_hashes
 from treadle_engine.weights import hub as fetching
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -60,7 +60,7 @@ def test_a_repositorys_name_downloads_one_file_and_asks_once(hub, ggufs):
         replies = [one.generate([5, 6, 7], max_tokens=4, temperature=0).token_ids for one in (llm, local)]
     assert replies[0] == replies[1] and hub.sent == ["tiny-Q4_K_M.gguf"]
     hub.asked.clear()
-    assert catalog([NAME], {}, Settings())[NAME].kind == "chat" and not hub.asked
+    assert catalog([NAME], {}, ServerSettings())[NAME].kind == "chat" and not hub.asked
 
 
 @pytest.mark.parametrize("suffix", [":q8_0", f"/{PARTS[0]}", f"/{PARTS[1]}"])

@@ -16,7 +16,7 @@ from tests.tiny import tiny_checkpoint
 from treadle import LLM, ModelError
 from treadle.cli import main
 from treadle.server.registry.catalog import catalog
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle_engine import EngineOptions
 from treadle_engine.downloads import preflight
 from treadle_engine.models.model import Model
@@ -60,7 +60,7 @@ def refusal(hub, name=NAME, **options):
 def test_an_unsupported_config(empty_hub, publish, changes, complaint):
     publish(**changes)
     with pytest.raises(ModelError, match=complaint):
-        catalog([NAME], {}, Settings(memory_budget=1 << 30))
+        catalog([NAME], {}, ServerSettings(memory_budget=1 << 30))
     assert main(["models", "pull", NAME]) == 2 and re.search(complaint, refusal(empty_hub))
 
 

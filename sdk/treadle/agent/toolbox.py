@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
-from treadle.concurrency.flow import Wait, in_thread, until
+from treadle.concurrency.flow import Task, Wait, in_thread, until
 from treadle.concurrency.threads import background_loop, on_thread
 from treadle.tools.mcp import ToolFailed
 from treadle.tools.results import result_parts, result_text
@@ -101,9 +101,7 @@ class Toolbox:
         loop = asyncio.get_running_loop() if self._asynchronous else background_loop()
         return asyncio.run_coroutine_threadsafe(wait(), loop)
 
-    def _result(
-        self, call: PastCall, future: Future[Any]
-    ) -> Generator[Wait, None, tuple[ToolResultEvent, Sequence[str | Media]]]:
+    def _result(self, call: PastCall, future: Future[Any]) -> Task[tuple[ToolResultEvent, Sequence[str | Media]]]:
         status = f"running {call.name}"
         try:
             value = yield from until(future, status, shares_terminal=True)

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from treadle.bulk.checkpoint import MapCheckpoint, ReplyKey
 from treadle.bulk.work import BulkWork
 from treadle.concurrency.deadlines import check_timeout, with_timeout
-from treadle.concurrency.flow import Flow, in_thread
-from treadle.concurrency.gather import Task, TaskGroup
+from treadle.concurrency.flow import Flow, Task, in_thread
+from treadle.concurrency.gather import TaskGroup
 from treadle.types.reply import Reply
 from treadle.types.request import Request
-from treadle.types.snapshots import Snapshots
+from treadle.types.snapshots import RequestSnapshots
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.media import Media
 from treadle_types.options import check_int
@@ -110,11 +110,11 @@ class Mapper:
             elif item is _NOT_READY:
                 yield from self._running.wait()
             else:
-                yield from self._admit(work, Snapshots(policy), item)
+                yield from self._admit(work, RequestSnapshots(policy), item)
         if input_error:
             raise input_error
 
-    def _admit(self, work: BulkWork, snapshots: Snapshots, item: Any) -> Flow[Any, None]:
+    def _admit(self, work: BulkWork, snapshots: RequestSnapshots, item: Any) -> Flow[Any, None]:
         """Answer an input from the checkpoint, or start its request."""
         self._window.append(entry := _Entry())
         try:
@@ -122,26 +122,24 @@ class Mapper:
             taking = snapshots.take(work.request(item), download=self._checkpoint is not None)  # a key needs the bytes
             request = yield from with_timeout(taking, self._timeout)
             if checkpoint := self._checkpoint:
-                described = work.described(request)
-                key = (
-                    (yield from in_thread(checkpoint.key, described)) if described.media else checkpoint.key(described)
-                )
+                keyed = work.for_key(request)
+                key = (yield from in_thread(checkpoint.key, keyed)) if keyed.media else checkpoint.key(keyed)
                 entry.reply_key = checkpoint.next_reply_key(key) if key else None
                 for stored in checkpoint.find(entry.reply_key) if entry.reply_key else ():
-                    if reply := work.restored(request, stored):
+                    if reply := work.from_checkpoint(request, stored):
                         return self._finish(entry, snapshots.attach(reply))
         except Exception as error:
             return self._finish(entry, _as_result(error))
         return self._running.step(self._run(work, snapshots, request, entry))
 
-    def _run(self, work: BulkWork, snapshots: Snapshots, request: Request, entry: _Entry) -> Task:
+    def _run(self, work: BulkWork, snapshots: RequestSnapshots, request: Request, entry: _Entry) -> Task[None]:
         """Answer one request, and store a success in the checkpoint."""
         try:
             reply = yield from with_timeout(snapshots.run(work.run, request), self._timeout)
         except Exception as error:
             return self._finish(entry, _as_result(error))
         if self._checkpoint and entry.reply_key:
-            self._checkpoint.store(entry.reply_key, work.stored(reply))
+            self._checkpoint.store(entry.reply_key, work.to_checkpoint(reply))
         return self._finish(entry, snapshots.attach(reply))
 
     def _finish(self, entry: _Entry, result: Reply | TreadleError) -> None:

@@ -1,10 +1,10 @@
 """What a bulk job does with each input."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from typing import Any, Protocol
 
-from treadle.concurrency.flow import Wait
+from treadle.concurrency.flow import Task
 from treadle.intake import with_input
 from treadle.structured.answer import answer
 from treadle.types.job import Core, End, Logprob, Usage
@@ -27,16 +27,16 @@ class BulkWork(Protocol):
     def request(self, input: Any, /) -> Request:
         """Check one input, and build its request."""
 
-    def described(self, request: Request, /) -> Request:
+    def for_key(self, request: Request, /) -> Request:
         """Add to a request everything else that decides its reply, for a checkpoint's key."""
 
-    def run(self, request: Request) -> Generator[Wait, None, Reply]:
+    def run(self, request: Request) -> Task[Reply]:
         """Answer one request."""
 
-    def stored(self, reply: Reply) -> dict[str, Any]:
+    def to_checkpoint(self, reply: Reply) -> dict[str, Any]:
         """Convert a reply to JSON data for a checkpoint."""
 
-    def restored(self, request: Request, stored: Mapping[str, Any]) -> Reply | None:
+    def from_checkpoint(self, request: Request, stored: Mapping[str, Any]) -> Reply | None:
         """Rebuild a reply from a checkpoint's data. None means that the input must run again."""
 
 
@@ -54,19 +54,19 @@ class ChatWork:
     def request(self, input: Any) -> Request:
         return with_input(self._settings, input)
 
-    def described(self, request: Request) -> Request:
+    def for_key(self, request: Request) -> Request:
         return request
 
-    def run(self, request: Request) -> Generator[Wait, None, Reply]:
+    def run(self, request: Request) -> Task[Reply]:
         reply = yield from answer(self._core, request, self._retries)
         if reply.error and request.shape:
             raise reply.error
         return reply
 
-    def stored(self, reply: Reply) -> dict[str, Any]:
+    def to_checkpoint(self, reply: Reply) -> dict[str, Any]:
         return {"usage": astuple(reply.usage), "choices": [_choice_to_json(choice) for choice in reply.choices]}
 
-    def restored(self, request: Request, stored: Mapping[str, Any]) -> Reply | None:
+    def from_checkpoint(self, request: Request, stored: Mapping[str, Any]) -> Reply | None:
         """Returns None if the request's validators no longer accept the reply."""
         usage = Usage(*stored["usage"])
         choices: list[Reply] = [Reply(request, _choice_from_json(choice, usage)) for choice in stored["choices"]]

@@ -34,7 +34,7 @@ class InputFile:
     has_sound: bool = False
 
 
-def expand(names: Iterable[str], is_own: Callable[[str], bool], password: str | None = None) -> list[str]:
+def expand_inputs(names: Iterable[str], is_own: Callable[[str], bool], password: str | None = None) -> list[str]:
     """Replace folders, patterns and zip archives with their files, in order. Skips those that match `is_own`."""
     return [member for name in _expand_folders(names, is_own) for member in _expand_archive(name, password)]
 
@@ -79,7 +79,7 @@ def _walk(name: str, ancestors: set[str]) -> Iterator[str]:
                 yield from _walk(entry.path, ancestors | {real})
 
 
-def find(name: str, password: str | None = None) -> Content:
+def find_input(name: str, password: str | None = None) -> Content:
     """Locate a file's content. Raises `MediaError` for an empty folder or a pattern with no match."""
     if os.path.isdir(name) and os.access(name, os.R_OK):  # noqa: PTH112
         raise MediaError(f"the folder {name} has no files to read")
@@ -106,7 +106,7 @@ def check_flags(args: Namespace) -> None:
         speech_request(b"", language=args.language)
 
 
-def inspect(name: str, content: Content, args: Namespace) -> InputFile:
+def inspect_input(name: str, content: Content, args: Namespace) -> InputFile:
     """Open a file, and make it a media item with the flags for its kind. Raises `MediaError` if it is unusable."""
     # A pipe can be read only once, and only a `Document` has a password for a path through an archive.
     is_read_again = content.path or not (os.path.exists(name) or args.password)  # noqa: PTH110

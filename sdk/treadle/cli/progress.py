@@ -12,7 +12,7 @@ from treadle.cli.console import notice, printable
 from treadle.concurrency import progress
 
 
-class Progress:
+class FileProgress:
     """Shows progress from a thread of its own, so that it keeps updating during a slow file."""
 
     def __init__(self, total: int, unit: str = "file") -> None:

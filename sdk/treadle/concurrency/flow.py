@@ -47,6 +47,7 @@ class Wait:
 
 
 Flow = Generator[Item | Wait, None, Result]
+Task = Generator[Wait, None, Result]  # a flow with no items; `yield from` it as you would `await` a coroutine
 
 _thread_pool = ThreadPool(8, "treadle-io")
 
@@ -65,7 +66,7 @@ def flat_map(
             yield from convert(item)
 
 
-def until(future: Future[Result], status: str = "", shares_terminal: bool = False) -> Generator[Wait, None, Result]:
+def until(future: Future[Result], status: str = "", shares_terminal: bool = False) -> Task[Result]:
     """Wait for a future, and return its result."""
     if not future.done():
         done: Mailbox[None] = Mailbox()
@@ -79,7 +80,7 @@ def until(future: Future[Result], status: str = "", shares_terminal: bool = Fals
 
 def in_thread(
     work: Callable[..., Result], *arguments: Any, pool: ThreadPool = _thread_pool, status: str = ""
-) -> Generator[Wait, None, Result]:
+) -> Task[Result]:
     """Do blocking work on another thread."""
     future = pool.submit(work, *arguments)
     try:

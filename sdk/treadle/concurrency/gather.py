@@ -1,27 +1,25 @@
 """Runs several flows at once, as one flow."""
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
 
-from treadle.concurrency.flow import Result, Wait
+from treadle.concurrency.flow import Result, Task, Wait
 from treadle.concurrency.mailbox import Mailbox
-
-Task = Generator[Wait, None, None]  # a flow that only waits, and stores its own result
 
 
 class TaskGroup:
     """Steps tasks side by side. A task's error is raised by the method that stepped it."""
 
     def __init__(self) -> None:
-        self._waits: dict[Task, Wait] = {}  # of the running tasks, oldest first
-        self._ready: Mailbox[Task | None] = Mailbox()
+        self._waits: dict[Task[None], Wait] = {}  # of the running tasks, oldest first
+        self._ready: Mailbox[Task[None] | None] = Mailbox()
 
     def __len__(self) -> int:
         return len(self._waits)
 
-    def step(self, task: Task) -> None:
+    def step(self, task: Task[None]) -> None:
         """Run a new or waiting task until its next wait or its end."""
         if wait := next(task, None):
             self._waits[task] = wait
@@ -33,7 +31,7 @@ class TaskGroup:
         for task in filter(None, self._ready.drain()):
             self.step(task)
 
-    def wait(self, status: str = "") -> Generator[Wait, None, None]:
+    def wait(self, status: str = "") -> Task[None]:
         """Wait until a task is ready or due, and step it. By default the status is that of the oldest task."""
         waits = list(self._waits.items())
         deadlines = [wait.wake_at for _, wait in waits if wait.wake_at is not None]
@@ -54,13 +52,11 @@ class TaskGroup:
             task.close()
 
 
-def gather(
-    flows: Iterable[Generator[Wait, None, Result]], concurrency: int, unit: str
-) -> Generator[Wait, None, list[Result]]:
+def gather(flows: Iterable[Task[Result]], concurrency: int, unit: str) -> Task[list[Result]]:
     """The flows' results in order. The first error cancels the rest. `unit` names a flow in the status."""
     results: dict[int, Result] = {}
 
-    def store(index: int, flow: Generator[Wait, None, Result]) -> Task:
+    def store(index: int, flow: Task[Result]) -> Task[None]:
         results[index] = yield from flow
 
     with closing(TaskGroup()) as running:

@@ -63,7 +63,7 @@ class Host(ABC, Generic[EngineT]):
     _STAT_FILES: tuple[str, ...] = ()  # those in the second line of `identity`, besides the weights
 
     def __init__(self, engine: EngineT, kind: ModelKind, media_policy: MediaPolicy | None, threads: int = 4) -> None:
-        self.engine, self._policy = engine, media_policy or MediaPolicy()
+        self.engine, self.media_policy = engine, media_policy or MediaPolicy()
         name, device = engine.checkpoint.name, engine.device
         self.info = Info(
             engine.backend_name, device, engine.quantization, engine.fallback, name, engine.max_context, None, kind
@@ -124,6 +124,7 @@ class Host(ABC, Generic[EngineT]):
         return pool
 
     def _admit(self, pool: ThreadPoolExecutor, work: Callable[[HostedJob], None]) -> Job:
+        """A job that runs `work` on the pool, or that has already failed if the core is closed or full."""
         self.engine.process.check()
         job, options = HostedJob(self._in_flight), self.engine.options
         with self._admission_lock:

@@ -10,6 +10,7 @@ from treadle.types.job import Core, ModelKind
 from treadle.types.options import LoadOptions
 from treadle_types.errors import ModelError, RequestError
 from treadle_types.load_options import LOAD_OPTIONS
+from treadle_types.options import check_keywords
 
 if TYPE_CHECKING:
     from treadle_engine import Checkpoint
@@ -26,9 +27,7 @@ _NEUTRAL = {
 
 def check_options(options: Mapping[str, Any]) -> None:
     """Refuse an unknown keyword of `LLM`, or a key without a server, before anything loads."""
-    for name in options:
-        if name not in LoadOptions.__annotations__:
-            raise TypeError(f"unexpected keyword argument {name!r}")
+    check_keywords(options, LoadOptions.__annotations__)
     if options.get("api_key") is not None and options.get("base_url") is None:
         raise RequestError("api_key is for a server; give its base_url too")
 

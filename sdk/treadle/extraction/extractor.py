@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, astuple, replace
 from os import PathLike
 from typing import Any
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.concurrency.gather import gather
 from treadle.extraction.conversion import check_locale
 from treadle.extraction.examples.known_parties import KnownParties
@@ -32,6 +32,7 @@ from treadle.types.request import Request, Turn
 from treadle_types.errors import RequestError, TreadleError
 from treadle_types.grammar import Json
 from treadle_types.media import Media
+from treadle_types.options import check_keywords
 
 PIPELINE_VERSION = 1  # part of each checkpoint key; raise it when the same input would give another record
 RECORDS_AT_ONCE = 4  # of one input's pages or documents
@@ -51,8 +52,7 @@ class Extractor:
         cache_scope: str = "",
         **options: Any,
     ) -> None:
-        if unknown := [name for name in options if name not in ExtractOptions.__annotations__]:
-            raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+        check_keywords(options, ExtractOptions.__annotations__)
         if schema is None:
             raise RequestError("extract needs a schema")
         if each not in ("file", "page", "document"):
@@ -84,7 +84,7 @@ class Extractor:
         """The input as a request, from which the reply's history is made."""
         return self._settings.with_turns(read_turns(input))
 
-    def described(self, request: Request) -> Request:
+    def for_key(self, request: Request) -> Request:
         """A request that differs whenever the record would, for a checkpoint's key."""
         answers = [example.answer for example in self.examples]
         settings = ["extract", PIPELINE_VERSION, self._prompt, self._locale, answers]
@@ -94,25 +94,21 @@ class Extractor:
         turns += [turn for example in self.examples for turn in example.turns]
         return replace(request.with_turns([*turns, *request.turns]), shape=self._shape)
 
-    def stored(self, reply: Extraction[Any]) -> dict[str, Any]:
+    def to_checkpoint(self, reply: Extraction[Any]) -> dict[str, Any]:
         return {"usage": astuple(reply.usage), "extraction": asdict(reply.record), "checks": reply.checks}
 
-    def restored(self, request: Request, stored: Mapping[str, Any]) -> Extraction[Any]:
+    def from_checkpoint(self, request: Request, stored: Mapping[str, Any]) -> Extraction[Any]:
         """Rebuild a reply from a checkpoint, under validators that may have changed since it was stored."""
         record = replace(Record.from_json(stored["extraction"]), review=dict(stored["checks"]))
         return self._validated(request, record, Usage(*stored["usage"]))
 
-    def extract(
-        self, models: ModelChoice, request: Request, untrusted: bool = False
-    ) -> Generator[Wait, None, Extraction[Any]]:
+    def extract(self, models: ModelChoice, request: Request, untrusted: bool = False) -> Task[Extraction[Any]]:
         """One input's record. `untrusted` is as for `answer`: a server's client gave the schema."""
         request, whole, core, prefix = yield from self._read(models, request)
         with closing(Asker(core, prefix, (), untrusted)) as asker:
             return (yield from self._extract(models, request, whole, asker))
 
-    def extract_each(
-        self, models: ModelChoice, request: Request, untrusted: bool = False
-    ) -> Generator[Wait, None, Extractions]:
+    def extract_each(self, models: ModelChoice, request: Request, untrusted: bool = False) -> Task[Extractions]:
         """A record for each page or document of one input. It raises only if all of them fail."""
         request, whole, core, prefix = yield from self._read(models, request)
         splitter, selections = Asker(core, prefix, (), untrusted), [whole]
@@ -120,7 +116,7 @@ class Extractor:
             selections = yield from split_input(whole, self.each, splitter)
         errors: list[TreadleError] = []
 
-        def extract_one(selection: Selection) -> Generator[Wait, None, Extraction[Any]]:
+        def extract_one(selection: Selection) -> Task[Extraction[Any]]:
             asker = Asker(core, prefix, (), untrusted)
             try:
                 return (yield from self._extract(models, request, selection, asker))
@@ -137,9 +133,7 @@ class Extractor:
         records[0].usage += splitter.usage
         return Extractions(request, records)
 
-    def _read(
-        self, models: ModelChoice, request: Request
-    ) -> Generator[Wait, None, tuple[Request, Selection, Core, Request]]:
+    def _read(self, models: ModelChoice, request: Request) -> Task[tuple[Request, Selection, Core, Request]]:
         """The request with its open files read, their words, the model for them, and the prompt's prefix."""
         if self._form is None:
             yield from in_thread(self.check_schema)
@@ -152,7 +146,7 @@ class Extractor:
 
     def _extract(
         self, models: ModelChoice, request: Request, selection: Selection, asker: Asker
-    ) -> Generator[Wait, None, Extraction[Any]]:
+    ) -> Task[Extraction[Any]]:
         assert self._form
         shown = yield from in_thread(show_input, selection.turns, selection.texts, asker.core.info.sees)
         if self._example_turns:

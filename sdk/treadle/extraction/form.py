@@ -1,13 +1,12 @@
 """Has the model fill in a schema from one input, whole or in parts, and makes a checked record of the answer."""
 
 import json
-from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from treadle.concurrency.flow import Wait, in_thread
-from treadle.extraction.checks.checker import Checker
+from treadle.concurrency.flow import Task, in_thread
+from treadle.extraction.checks.checker import ValueChecker
 from treadle.extraction.checks.line_items import check_line_items
 from treadle.extraction.checks.row_by_row import RowCorrector
 from treadle.extraction.conversion import Conventions
@@ -30,7 +29,7 @@ MAX_CHARACTERS = 10_000_000  # of one record's text, which is about 4,000 pages
 
 
 class Form:
-    """A schema and the caller's prompt, for any number of inputs."""
+    """A schema and the caller's prompt, as the questions that the model answers about any number of inputs."""
 
     def __init__(self, shape: AnswerFormat, schema_text: str, prompt: str) -> None:
         self._shape, self._schema_text, self._prompt = shape, schema_text, prompt
@@ -39,7 +38,7 @@ class Form:
         self.question = f"{prompt}\n\n{fields}" if prompt else fields
         self._judged: dict[str, bool] = {}
 
-    def fill(self, asker: Asker, shown: ShownInput, locale: str | Conventions | None) -> Generator[Wait, None, Record]:
+    def fill(self, asker: Asker, shown: ShownInput, locale: str | Conventions | None) -> Task[Record]:
         """A record that is valid under the JSON Schema."""
         if (length := len(shown.source_text.text)) > MAX_CHARACTERS:
             raise ContextLengthError(f"the input has {length:,} characters, and the limit is {MAX_CHARACTERS:,}")
@@ -50,7 +49,7 @@ class Form:
             context = "" if asker.has_token_limit else f" (the context has {asker.core.info.max_context:,} tokens)"
             raise OutputError(f"{error}{context}", error.text) from None
 
-    def _whole_or_in_parts(self, asker: Asker, shown: ShownInput, grounder: Grounder) -> Generator[Wait, None, Record]:
+    def _whole_or_in_parts(self, asker: Asker, shown: ShownInput, grounder: Grounder) -> Task[Record]:
         tree = self.tree or UntypedField()
         reader = yield from in_thread(PartReader, shown, grounder, asker, tree, self.question, self._judged)
         if reader.is_long and (record := (yield from self._in_parts(reader, asker, shown, grounder))):
@@ -60,13 +59,14 @@ class Form:
         except (ContextLengthError, AnswerCutOff) as error:
             # With no list, a shorter text gives no shorter answer, and only leaves it more of the context.
             is_hopeless = isinstance(error, AnswerCutOff) and asker.has_token_limit and not has_lists(tree)
-            if not reader.is_long and (is_hopeless or not reader.may_mend(error)):
+            if not reader.is_long and (is_hopeless or not reader.may_help(error)):
                 raise
         if not reader.is_long and (record := (yield from self._in_parts(reader, asker, shown, grounder))):
             return record
         raise OutputError("the values of the document's parts break the schema, and it is too long to read whole", "")
 
-    def _whole(self, asker: Asker, grounder: Grounder) -> Generator[Wait, None, Record]:
+    def _whole(self, asker: Asker, grounder: Grounder) -> Task[Record]:
+        """Reads the input in one request."""
         record = None
         if self.tree is not None:
             reply = yield from asker.fill_form(self.question, prompts.working_schema(self.tree))
@@ -78,9 +78,7 @@ class Form:
             raise OutputError("the answer is invalid: it breaks the schema once its values are copied", reply.text)
         return record
 
-    def _in_parts(
-        self, reader: PartReader, asker: Asker, shown: ShownInput, grounder: Grounder
-    ) -> Generator[Wait, None, Record | None]:
+    def _in_parts(self, reader: PartReader, asker: Asker, shown: ShownInput, grounder: Grounder) -> Task[Record | None]:
         """None if the merged record is not valid under the JSON Schema."""
         root = yield from reader.read(self._ask_about_part)
         if record := (yield from in_thread(self._fill_record, asker.core.info.model, root, grounder)):
@@ -89,18 +87,16 @@ class Form:
             record.notices += shown.notices_if_cut
         return record
 
-    def _ask_about_part(self, asker: Asker) -> Generator[Wait, None, Reply]:
+    def _ask_about_part(self, asker: Asker) -> Task[Reply]:
         if self.tree is None:
             return self._ask_under_own_schema(asker)
         return asker.fill_form(prompts.PART_NOTE + self.question, prompts.working_schema(part_tree(self.tree)))
 
-    def _ask_under_own_schema(self, asker: Asker) -> Generator[Wait, None, Reply]:
+    def _ask_under_own_schema(self, asker: Asker) -> Task[Reply]:
         shape = replace(self._shape, reader=partial(json_reader, self._schema_text), show=True)
         return asker.ask(self._prompt or "Extract the values from the document.", shape, retries=1)
 
-    def _record(
-        self, reply: Reply, tree: Field, asker: Asker, grounder: Grounder
-    ) -> Generator[Wait, None, Record | None]:
+    def _record(self, reply: Reply, tree: Field, asker: Asker, grounder: Grounder) -> Task[Record | None]:
         """Ground and check an answer. None if the record is not valid under the JSON Schema."""
         try:
             root = parse_answer(tree, parsed(reply))
@@ -108,15 +104,15 @@ class Form:
             return None
         yield from in_thread(ground_leaves, root, grounder)
         yield from in_thread(check_line_items, root, grounder)
-        checker = Checker(asker, grounder, self._judged, can_ask=reply.has_probabilities)
+        checker = ValueChecker(asker, grounder, self._judged, can_ask=reply.has_probabilities)
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
         if checker.can_ask:
             yield from RowCorrector(asker, grounder, self._prompt).correct(tree, root)
         leaves = list(leaves_of(root))
         for leaf in leaves:
-            if not (yield from checker.settle_by_label(leaf)):
-                yield from checker.settle(leaf)
+            if not (yield from checker.check_by_label(leaf)):
+                yield from checker.check(leaf)
         checker.flag_doubts(leaves)
         record = yield from in_thread(self._fill_record, asker.core.info.model, root, grounder)
         if record is None and isinstance(tree, UntypedField):  # the answer was valid as the model wrote it

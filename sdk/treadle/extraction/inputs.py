@@ -1,9 +1,9 @@
 """An input as one model is shown it, and as the text that its values are looked up in."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from treadle.concurrency.flow import Wait
+from treadle.concurrency.flow import Task
 from treadle.cores.reading import MediaText
 from treadle.extraction.models import ModelChoice
 from treadle.extraction.prompting.prompts import tagged_document
@@ -15,6 +15,8 @@ from treadle_types.media import Embedding, Media, Video
 
 @dataclass
 class ShownInput:
+    """The parts of the prompt for one input, and the text in which its values are looked up."""
+
     parts: list[str | Media] = field(default_factory=list)
     source_text: SourceText = field(default_factory=SourceText)
     notices: list[str] = field(default_factory=list)
@@ -24,7 +26,8 @@ class ShownInput:
     can_be_cut: bool = True  # false if the caller gave an item a budget, which shortens it instead
 
 
-def read_input(models: ModelChoice, turns: Sequence[Turn]) -> Generator[Wait, None, dict[Media, MediaText]]:
+def read_input(models: ModelChoice, turns: Sequence[Turn]) -> Task[dict[Media, MediaText]]:
+    """The words of each file in the turns."""
     texts = {}
     for part in (part for turn in turns for part in turn.parts):
         if isinstance(part, Media) and not isinstance(part, Embedding):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.cores.default_models import EXTRACTION_MODEL, PICTURE_MODEL, SPEECH_MODEL, VIDEO_MODEL
 from treadle.cores.loading import open_core
 from treadle.cores.reading import MediaReader, MediaText
@@ -21,13 +21,17 @@ MIN_DOCUMENT_WORDS = 8  # a picture with fewer is a photo, which a model must lo
 
 
 class ModelChoice(Protocol):
+    """Gives extraction its reader and its model."""
+
     @property
     def identity(self) -> str:
         """Equal for two choices only if they give the same records."""
 
-    def read(self, item: Media) -> Generator[Wait, None, MediaText]: ...
+    def read(self, item: Media) -> Task[MediaText]:
+        """The words of a file."""
 
-    def core_for(self, texts: Sequence[MediaText]) -> Generator[Wait, None, Core]: ...
+    def core_for(self, texts: Sequence[MediaText]) -> Task[Core]:
+        """The model for an input whose files have these words."""
 
     def close(self) -> None: ...
 
@@ -44,10 +48,10 @@ class GivenModel:
     def identity(self) -> str:
         return json.dumps([self._core.identity, getattr(self._core, "reader_name", None)])
 
-    def read(self, item: Media) -> Generator[Wait, None, MediaText]:
+    def read(self, item: Media) -> Task[MediaText]:
         return reading_flow(self._core, item, cache_scope=self._cache_scope)
 
-    def core_for(self, texts: Sequence[MediaText]) -> Generator[Wait, None, Core]:
+    def core_for(self, texts: Sequence[MediaText]) -> Task[Core]:
         yield from ()
         return self._core
 
@@ -68,10 +72,10 @@ class DefaultModels:
         )
         self.identity = json.dumps([EXTRACTION_MODEL, PICTURE_MODEL, VIDEO_MODEL, self._reader.reader_name])
 
-    def read(self, item: Media) -> Generator[Wait, None, MediaText]:
+    def read(self, item: Media) -> Task[MediaText]:
         return reader_flow(self._reader, item)
 
-    def core_for(self, texts: Sequence[MediaText]) -> Generator[Wait, None, Core]:
+    def core_for(self, texts: Sequence[MediaText]) -> Task[Core]:
         is_video = any(text.kind == "video" for text in texts)
         is_photo = bool(texts) and all(map(_is_photo, texts))
         return in_thread(self._core, VIDEO_MODEL if is_video else PICTURE_MODEL if is_photo else EXTRACTION_MODEL)

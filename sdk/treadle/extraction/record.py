@@ -44,6 +44,7 @@ class Record:
         return cls(**{**stored, "sources": sources})
 
     def _assembled(self, node: Any, path: KeyPath, source_text: SourceText) -> Any:
+        """A node's JSON data, or `ABSENT`. It records the node's flags, sources and confidence on the way."""
         if isinstance(node, Leaf):
             return self._scalar(node, join_pointer(path), source_text)
         if not isinstance(node, Branch):
@@ -51,12 +52,7 @@ class Record:
         for reason in node.reasons:
             self.flag(join_pointer(path), reason)
         if path and (node.nullable or not node.is_required) and is_empty(node):
-            for reason in (
-                leaf_reason
-                for leaf in leaves_of(node)
-                for leaf_reason in leaf.reasons
-                if leaf_reason != ONLY_PLACEHOLDER
-            ):
+            for reason in (why for leaf in leaves_of(node) for why in leaf.reasons if why != ONLY_PLACEHOLDER):
                 self.flag(join_pointer(path), reason)  # why its last value was dropped
             return None if node.nullable else ABSENT
         if isinstance(node.children, dict):

@@ -42,9 +42,7 @@ def _ground_element(element: Any, grounder: Grounder, near: int) -> int:
             anchor = leaf
     end = near
     if anchor:
-        others = [
-            member for member in members if isinstance(member, Leaf) and member is not anchor and member.is_printed
-        ]
+        others = [leaf for leaf in members if isinstance(leaf, Leaf) and leaf is not anchor and leaf.is_printed]
         end = _ground_best_row(anchor, others, grounder, near)
     for member in members:
         if isinstance(member, Branch):

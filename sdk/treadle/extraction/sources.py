@@ -7,6 +7,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -140,9 +141,7 @@ class SourceText:
         """Some of the text as a model is shown it: with its headings, and first the one that it stands under."""
         passages, current = [], -1
         for start, end in spans:
-            first, last = (
-                bisect_right(self._headings, offset, key=lambda heading: heading[0]) for offset in (start, end - 1)
-            )
+            first, last = (bisect_right(self._headings, edge, key=itemgetter(0)) for edge in (start, end - 1))
             passage = [self._headings[first - 1][1] if first != current else ""]
             for offset, heading in self._headings[first:last]:
                 passage += [self.text[start:offset], heading]

@@ -39,16 +39,18 @@ class Leaf:
     grounded: Grounded | None = None
     confidence: float = 1.0
     is_confirmed: bool = False  # by arithmetic or a second reading, so that low confidence needs no flag
-    is_settled: bool = False  # once the model has been asked all that it will be about it
+    is_checked: bool = False  # once the model has been asked all that it will be about it
     is_judged: bool = False  # the model worked it out, as a summary, so it need not be printed
     reasons: list[str] = dataclasses.field(default_factory=list)  # why a person should check it
 
     @property
     def name(self) -> str:
+        """The keys that lead to it, joined by dots, without the indices of lists."""
         return ".".join(key for key in self.answer_path if not key.isdecimal()) or "answer"
 
     @property
-    def described(self) -> str:
+    def prompt_line(self) -> str:
+        """The field's name and description, as a question to the model gives them."""
         return field_line(self.name, self.field.description)
 
     @property
@@ -65,7 +67,7 @@ class Leaf:
 
     @property
     def names_currency(self) -> bool:
-        return bool(re.search("currenc|4217", self.described, re.I)) and "symbol" not in self.described
+        return bool(re.search("currenc|4217", self.prompt_line, re.I)) and "symbol" not in self.prompt_line
 
     @property
     def spans(self) -> Sequence[Span]:
@@ -155,9 +157,7 @@ def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: boo
         field = replace(fitting[0], nullable=field.nullable) if fitting else UntypedField()
     if isinstance(field, UntypedField):
         return _parse_untyped(answer, path, in_list)
-    if isinstance(field, ScalarField) and not isinstance(answer, dict | list):
-        return Leaf(path, field, is_required, in_list, answer)
-    if isinstance(field, ScalarField) and field.kind == "choice":
+    if isinstance(field, ScalarField) and (field.kind == "choice" or not isinstance(answer, dict | list)):
         return Leaf(path, field, is_required, in_list, answer)
     if isinstance(field, ListField) and isinstance(answer, list | None):
         items = [parse_answer(field.item, item, (*path, str(i)), True, True) for i, item in enumerate(answer or ())]
@@ -181,6 +181,7 @@ def parse_answer(field: Field, answer: Any, path: KeyPath = (), is_required: boo
 
 
 def ground_leaf(leaf: Leaf, grounder: Grounder, near: int = 0) -> None:
+    """Looks the leaf's answer up in the document, and gives the leaf the value that is printed there."""
     if leaf.answer is None:
         return
     kind, answer = leaf.field.kind, leaf.answer if isinstance(leaf.answer, str) else json.dumps(leaf.answer)

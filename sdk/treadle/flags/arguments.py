@@ -120,13 +120,16 @@ def _review(parser: argparse.ArgumentParser) -> None:
     add("results", type=Path, metavar="RESULTS", help="what `treadle extract` wrote")
     add("--labels", type=Path, help="save corrections here; default: NAME.labels.jsonl beside RESULTS")
     add("--port", type=_integer(0, 65535), default=0, help="default: a free one")
-    add("--password", help="of locked documents")
-    add("--encoding", metavar="NAME", help="of text files, such as cp1252; default: detected")
+    _opening_flags(add)
     add("--no-browser", action="store_true", help="only print the page's address")
 
 
 def _document_flags(add: Callable[..., object]) -> None:
     add("--pages", metavar="RANGE", help="of documents, such as 1-3,7")
+    _opening_flags(add)
+
+
+def _opening_flags(add: Callable[..., object]) -> None:
     add("--password", help="of locked documents")
     add("--encoding", metavar="NAME", help="of text files, such as cp1252; default: detected")
 

@@ -5,12 +5,12 @@ from argparse import Namespace
 
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
-from treadle.server.settings import ReplicaSettings, Settings
+from treadle.server.settings import ReplicaSettings, ServerSettings
 from treadle_multimodal import MediaPolicy
 from treadle_types.load_options import parse_size
 
 
-def settings_of(args: Namespace) -> Settings:
+def settings_of(args: Namespace) -> ServerSettings:
     """Check the flags, and build the settings of one server."""
     if not all(key.strip() for key in args.keys):
         raise UsageError("the API key is empty")  # an unset shell variable must not open the server
@@ -32,7 +32,7 @@ def settings_of(args: Namespace) -> Settings:
         timeout=args.download_timeout,
         decode_timeout=args.decode_timeout,
     )
-    return Settings(
+    return ServerSettings(
         keys=[key.strip() for key in args.keys],
         host=args.host,
         origins=frozenset(origin.rstrip("/").lower() for origin in args.allow_origin),
@@ -40,9 +40,9 @@ def settings_of(args: Namespace) -> Settings:
         max_body=media.max_bytes,
         max_nesting=args.max_nesting,
         max_inputs=args.max_inputs,
-        max_waiting=getattr(args, "max_waiting", Settings().max_waiting),
+        max_waiting=getattr(args, "max_waiting", ServerSettings().max_waiting),
         media=media,
-        data_folder=args.data_folder or Settings().data_folder,
+        data_folder=args.data_folder or ServerSettings().data_folder,
         memory_budget=args.memory_budget and parse_size("--memory-budget", args.memory_budget),
         drain_seconds=args.drain_timeout,
         stuck_seconds=args.stuck_timeout,

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.intake.messages import check_text, read_turns
 from treadle.intake.sampling import read_sampling
-from treadle.intake.shapes import read_answer_format
+from treadle.intake.shapes import FORMAT_READERS, read_answer_format
 from treadle.intake.tools import read_tool_choice, read_tools
 from treadle.types.request import Conversation, Request, Turn
 from treadle_types.errors import RequestError
@@ -20,7 +20,6 @@ __all__ = ["chat_request", "chat_settings", "text_request", "with_input"]
 
 # The thinking budget that each `reasoning_effort` stands for. Templates that know the word get it too.
 EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": None, "max": None}
-_FORMAT_OPTIONS = ("schema", "regex", "choices", "grammar", "response_format")
 
 
 def chat_request(input: Any, **options: Any) -> Request:
@@ -45,7 +44,7 @@ def chat_settings(
     **options: Any,
 ) -> Request:
     """A request that lacks only its input, for `with_input`."""
-    formats = {name: options.pop(name, None) for name in _FORMAT_OPTIONS}
+    formats = {name: options.pop(name, None) for name in FORMAT_READERS}
     sampling = read_sampling(options)
     answer_format = read_answer_format(**formats, show=_flag("show_schema", show_schema, True))
     functions = read_tools(tools)
@@ -85,7 +84,7 @@ def text_request(
     prompt: Any, *, prompt_logprobs: Any = False, priority: Any = None, cache_scope: str = "", **options: Any
 ) -> Request:
     """Text, token ids or embeddings, with no chat template. `options` are `schema` and those of `GenerateOptions`."""
-    formats = {name: options.pop(name, None) for name in _FORMAT_OPTIONS}
+    formats = {name: options.pop(name, None) for name in FORMAT_READERS}
     scoring = _flag("prompt_logprobs", prompt_logprobs, False)
     sampling = read_sampling(options, scoring)
     embeddings = _embeddings(prompt)
@@ -100,7 +99,7 @@ def text_request(
         if not all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids):
             raise RequestError("the prompt must be text or a list of token ids")
         prompt = tuple(map(int, ids))
-    answer_format = read_answer_format(**formats, show=False)
+    answer_format = read_answer_format(**formats)
     return Request(
         prompt,
         sampling,

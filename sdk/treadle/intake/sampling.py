@@ -8,16 +8,14 @@ from os import PathLike, fspath
 from typing import Any
 
 from treadle_types.errors import RequestError
-from treadle_types.options import SAMPLING_OPTIONS, Option
+from treadle_types.options import SAMPLING_OPTIONS, Option, check_keywords
 
 _GREEDY_VALUES = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
 def read_sampling(options: Mapping[str, Any], prompt_logprobs: bool = False) -> dict[str, Any]:
     """The options that are set, checked alone and against each other, with their aliases resolved."""
-    for name in options:
-        if name not in SAMPLING_OPTIONS:
-            raise TypeError(f"unexpected keyword argument {name!r}")
+    check_keywords(options, SAMPLING_OPTIONS)
     checked = {name: _read(SAMPLING_OPTIONS[name], value) for name, value in options.items() if value is not None}
 
     limit = checked.pop("max_completion_tokens", None)

@@ -16,19 +16,14 @@ from treadle_types.errors import RequestError, SchemaError
 ANY_OBJECT = {"type": "object"}
 
 
-def read_answer_format(
-    *, schema: Any, regex: Any, choices: Any, grammar: Any, response_format: Any, show: bool
-) -> AnswerFormat | None:
-    """The format that at most one of these keywords gives. `show` is whether the prompt describes it."""
-    given = {"schema": schema, "regex": regex, "choices": choices, "grammar": grammar}
-    given["response_format"] = None if response_format == {"type": "text"} else response_format
-    names = [name for name, value in given.items() if value is not None]
+def read_answer_format(*, show: bool = False, **given: Any) -> AnswerFormat | None:
+    """The format that at most one of the keywords in `FORMAT_READERS` gives. `show` puts it in the prompt."""
+    if given.get("response_format") == {"type": "text"}:
+        del given["response_format"]
+    names = [name for name in FORMAT_READERS if given.get(name) is not None]
     if len(names) > 1:
         raise RequestError(f"{' and '.join(names)} cannot be combined; give one")
-    if not names:
-        return None
-    readers = {"schema": _schema, "regex": _regex, "choices": _choices, "grammar": _grammar}
-    return readers.get(names[0], _response_format)(given[names[0]], show)
+    return FORMAT_READERS[names[0]](given[names[0]], show) if names else None
 
 
 def _schema(schema: Any, show: bool) -> AnswerFormat:
@@ -125,3 +120,12 @@ def _text(node: nodes.Node, requirement: str, show: bool) -> AnswerFormat:
         return read
 
     return AnswerFormat(node, reader, show)
+
+
+FORMAT_READERS: dict[str, Callable[[Any, bool], AnswerFormat]] = {
+    "schema": _schema,
+    "regex": _regex,
+    "choices": _choices,
+    "grammar": _grammar,
+    "response_format": _response_format,
+}

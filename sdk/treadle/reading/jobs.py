@@ -1,10 +1,10 @@
 """Reading a media item through any chat core: local, served, remote, or one that has no reader of its own."""
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import lru_cache, partial
 
-from treadle.concurrency.flow import Wait
+from treadle.concurrency.flow import Task, Wait
 from treadle.cores.loading import default_reader_name, open_core
 from treadle.cores.reading.media_reader import MediaReader
 from treadle.cores.reading.media_text import MediaText, ReadRequest
@@ -13,7 +13,7 @@ from treadle_multimodal import MediaPolicy
 from treadle_types.media import Media
 
 
-def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Generator[Wait, None, MediaText]:
+def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Task[MediaText]:
     """The words in an item, by the core's reader and transcriber and under its media policy.
 
     The core remembers the result within `cache_scope`, so a later request that holds the item does not read it again.
@@ -21,12 +21,12 @@ def reading_flow(core: Core, item: Media, *, cache_scope: str = "") -> Generator
     return (yield from _result(submit_read(core, ReadRequest(item, cache_scope))))
 
 
-def reader_flow(reader: MediaReader, item: Media) -> Generator[Wait, None, MediaText]:
+def reader_flow(reader: MediaReader, item: Media) -> Task[MediaText]:
     """As `reading_flow`, with a reader that belongs to no core."""
     return (yield from _result(_start_reading(lambda: reader, ReadRequest(item))))
 
 
-def _result(job: Job) -> Generator[Wait, None, MediaText]:
+def _result(job: Job) -> Task[MediaText]:
     with job:
         while True:
             yield Wait(partial(job.when_ready, each=False))

@@ -29,7 +29,7 @@ class Placeholder(str):
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class DraftMessage:
     """One message, with its text already escaped by `ControlTokenEscaper`."""
 
     role: str
@@ -48,20 +48,20 @@ class Message:
 class PromptDraft:
     """Messages and tools, with the options that decide how a template receives them."""
 
-    messages: tuple[Message, ...]
+    messages: tuple[DraftMessage, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     content_as: type | None = None  # str or list; by default, a list only for pictures and several parts
     always_reasoning: bool = False  # assistant messages have the field even when it is empty
     always_tools: bool = False  # no tools are an empty list, and not None
     reasoning_block: tuple[str, str] | None = None  # reasoning goes between these, at the start of the text
 
-    def with_messages(self, messages: Iterable[Message]) -> PromptDraft:
+    def with_messages(self, messages: Iterable[DraftMessage]) -> PromptDraft:
         return replace(self, messages=tuple(messages))
 
     def message_dicts(self) -> list[dict[str, Any]]:
         return [self._message_dict(message) for message in self.messages]
 
-    def _message_dict(self, message: Message) -> dict[str, Any]:
+    def _message_dict(self, message: DraftMessage) -> dict[str, Any]:
         if message.reasoning and self.reasoning_block:
             block = message.reasoning.join(self.reasoning_block)
             message = replace(message, parts=join_parts([block], message.parts, between=""), reasoning="")

@@ -1,6 +1,6 @@
 """Refuses a prompt that is too long, at a cost bounded by the context and not by the prompt."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from treadle_types.errors import ContextLengthError
 
@@ -22,13 +22,14 @@ def strings_in(value: object) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
+def _chunks(texts: Sequence[str]) -> Iterator[str]:
+    return (text[start : start + CHUNK_CHARACTERS] for text in texts for start in range(0, len(text), CHUNK_CHARACTERS))
+
+
 def count_up_to(maximum: int, texts: Sequence[str], encode: Callable[[str], Sequence[int]]) -> int:
     """Counts the texts' tokens, stopping once the count passes `maximum`."""
     tokens = 0
-    pieces = (
-        text[start : start + CHUNK_CHARACTERS] for text in texts for start in range(0, len(text), CHUNK_CHARACTERS)
-    )
-    for piece in pieces:
+    for piece in _chunks(texts):
         if (tokens := tokens + len(encode(piece))) > maximum:
             break
     return tokens

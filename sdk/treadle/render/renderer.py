@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from treadle.render.draft import Message, Placeholder, PromptDraft
+from treadle.render.draft import DraftMessage, Placeholder, PromptDraft
 from treadle.render.escaping import ESCAPE_MARK, ControlTokenEscaper, escape_word, random_word
 from treadle.render.length import check_length_early, context_length_error, strings_in
 from treadle.render.media.layout import MediaLayout
@@ -161,7 +161,7 @@ class Renderer:
         # A template that trims messages taught its model that none ends in a space.
         return text if after.startswith(" ") else text.rstrip(), False
 
-    def _unfinished_reasoning(self, final: Message) -> str | None:
+    def _unfinished_reasoning(self, final: DraftMessage) -> str | None:
         opener, closer = self.format.reasoning_opener, self.format.reasoning_closer
         if final.role != "assistant" or not opener:
             return None
@@ -171,6 +171,6 @@ class Renderer:
         return text.removeprefix(opener) if text.startswith(opener) and closer not in text else None
 
 
-def _without_flag(message: Message, flag: str) -> Message:
+def _without_flag(message: DraftMessage, flag: str) -> DraftMessage:
     parts = (part.replace(flag, escape_word(flag)) if flag in part else part for part in message.parts)
     return replace(message, parts=tuple(parts))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import combinations, groupby
 from typing import Any
 
-from treadle.render.draft import Message, Placeholder, PromptDraft, join_parts, segments_text
+from treadle.render.draft import DraftMessage, Placeholder, PromptDraft, join_parts, segments_text
 from treadle.types.request import PastCall
 from treadle_parsers import Format
 
@@ -14,15 +14,15 @@ Repair = Callable[[PromptDraft, Format], PromptDraft]
 Repairs = frozenset[Repair]
 
 
-def _merge_runs(messages: Iterable[Message], role: str) -> list[Message]:
+def _merge_runs(messages: Iterable[DraftMessage], role: str) -> list[DraftMessage]:
     """Each run of turns in `role` as one turn."""
-    merged: list[Message] = []
+    merged: list[DraftMessage] = []
     for mergeable, group in groupby(messages, key=lambda message: message.role == role):
         run = list(group)
         if mergeable and len(run) > 1:
             reasoning = "\n\n".join(filter(None, (message.reasoning for message in run)))
             calls = tuple(call for message in run for call in message.calls)
-            run = [Message(role, join_parts(*(message.parts for message in run)), reasoning, calls)]
+            run = [DraftMessage(role, join_parts(*(message.parts for message in run)), reasoning, calls)]
         merged += run
     return merged
 
@@ -44,25 +44,25 @@ def _complete_tools(draft: PromptDraft) -> PromptDraft:
 
 def _one_call_per_turn(draft: PromptDraft, format: Format) -> PromptDraft:
     """Parallel calls in a row, each followed by its result."""
-    messages: list[Message] = []
+    messages: list[DraftMessage] = []
     waiting: list[PastCall] = []
     for message in draft.messages:
         while waiting and not (message.role == "tool" and messages[-1].calls):
-            messages.append(Message("assistant", calls=(waiting.pop(0),)))
+            messages.append(DraftMessage("assistant", calls=(waiting.pop(0),)))
         messages.append(replace(message, calls=message.calls[:1]))
         waiting += message.calls[1:]
-    return draft.with_messages([*messages, *(Message("assistant", calls=(call,)) for call in waiting)])
+    return draft.with_messages([*messages, *(DraftMessage("assistant", calls=(call,)) for call in waiting)])
 
 
 def _text_before_calls(draft: PromptDraft, format: Format) -> PromptDraft:
-    messages: list[Message] = []
+    messages: list[DraftMessage] = []
     for message in draft.messages:
         has_both = message.calls and message.parts
-        messages += [Message("assistant", message.parts), replace(message, parts=())] if has_both else [message]
+        messages += [DraftMessage("assistant", message.parts), replace(message, parts=())] if has_both else [message]
     return draft.with_messages(messages)
 
 
-def _calls_in_text(message: Message, format: Format) -> Message:
+def _calls_in_text(message: DraftMessage, format: Format) -> DraftMessage:
     if not message.calls:
         return message
     *earlier, last = message.parts or ("",)
@@ -94,10 +94,12 @@ def _arguments_as_json(draft: PromptDraft, format: Format) -> PromptDraft:
 
 
 def _write_results(draft: PromptDraft, format: Format) -> PromptDraft:
-    def result(message: Message) -> Message:
+    def result(message: DraftMessage) -> DraftMessage:
         pictures = [part for part in message.parts if isinstance(part, Placeholder)]
         text = "\n".join(part for part in message.parts if not isinstance(part, Placeholder))
-        return Message("user", (segments_text(format.write_result(text, message.name, message.call_id)), *pictures))
+        return DraftMessage(
+            "user", (segments_text(format.write_result(text, message.name, message.call_id)), *pictures)
+        )
 
     if not any(message.role == "tool" for message in draft.messages):
         return draft
@@ -109,11 +111,11 @@ def _write_tools(draft: PromptDraft, format: Format) -> PromptDraft:
         return draft
     listing, (first, *rest) = [segments_text(format.write_tools(draft.tools))], draft.messages
     if first.role != "system":
-        first, rest = Message("system"), [first, *rest]
+        first, rest = DraftMessage("system"), [first, *rest]
     return replace(draft, messages=(replace(first, parts=join_parts(first.parts, listing)), *rest), tools=())
 
 
-def _system_as_user(messages: Sequence[Message]) -> Sequence[Message]:
+def _system_as_user(messages: Sequence[DraftMessage]) -> Sequence[DraftMessage]:
     if not any(message.role == "system" for message in messages):
         return messages
     return _merge_runs((replace(m, role="user") if m.role == "system" else m for m in messages), "user")
@@ -133,7 +135,7 @@ def _alternate_roles(draft: PromptDraft, format: Format) -> PromptDraft:
     messages = _merge_runs(_merge_runs(draft.messages, "user"), "assistant")
     start = int(messages[0].role == "system")
     if start == len(messages) or messages[start].role != "user":
-        messages.insert(start, Message("user"))
+        messages.insert(start, DraftMessage("user"))
     return draft.with_messages(messages)
 
 
@@ -175,8 +177,8 @@ def fewest_repairs(suffice: Callable[[Repairs], bool]) -> Repairs | None:
         return None
     repairs = next(filter(suffice, [repairs - {_alternate_roles}]), repairs)
     without_calls = repairs - {_write_calls, _write_results}, repairs - {_write_calls}
-    combinations = (fewer | call_repairs for fewer in without_calls for call_repairs in _subsets(CALL_REPAIRS))
-    repairs = next(filter(suffice, combinations), repairs)
+    candidates = (fewer | call_repairs for fewer in without_calls for call_repairs in _subsets(CALL_REPAIRS))
+    repairs = next(filter(suffice, candidates), repairs)
     for repair in (_write_results, _write_tools, _no_system_turn, _one_system_turn, _alternate_roles, *FIELD_REPAIRS):
         repairs = next(filter(suffice, [repairs - {repair}]), repairs)
     return repairs

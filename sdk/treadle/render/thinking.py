@@ -48,8 +48,8 @@ class ThinkingControl:
         default_prompt, opener, closer = render_probe({}), format.reasoning_opener, format.reasoning_closer
         self._opened = format.opens_reasoning(default_prompt)
         # Some templates write the closer alone. It says nothing where it ends any message, as gpt-oss's does.
-        pattern = re.escape(opener) + r"\s*" + re.escape(closer) if format.after_reasoning else re.escape(closer)
-        self._closed = re.compile(rf"{pattern}(\s*)\Z" if opener else "(?!)")
+        empty_block = re.escape(opener) + r"\s*" + re.escape(closer) if format.after_reasoning else re.escape(closer)
+        self._closed = re.compile(rf"{empty_block}(\s*)\Z" if opener else "(?!)")
         opening, _, closing = segments_text(format.write_reasoning("\0")).partition("\0")
         if self._switch:
             switched_off = render_probe({self._switch[0]: self._switch[2]})
@@ -58,7 +58,7 @@ class ThinkingControl:
                 closing = closing.rstrip() + empty[1]
         else:
             # A template that only cuts past reasoning off at the closer leaves it to the model to open a block.
-            cuts = opener and re.search(pattern, template.source) and not self._closed.search(default_prompt)
+            cuts = opener and re.search(empty_block, template.source) and not self._closed.search(default_prompt)
             opens = self._opened or (opener and opener in template.source)
             self._by_default = bool(opens or cuts or self.effort_variable)
         self.block = opening, closing  # what the model writes around its reasoning

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from treadle.render.draft import Message, Placeholder
+from treadle.render.draft import DraftMessage, Placeholder
 from treadle.render.escaping import ControlTokenEscaper
 from treadle.render.media.placing import MediaPlacer
 from treadle.types.request import PastCall, Turn
@@ -38,9 +38,9 @@ def read_parts(turn: Turn, placer: MediaPlacer) -> list[str]:
 
 def escape_turns(
     turns: Sequence[Turn], parts: Sequence[Sequence[str]], escaper: ControlTokenEscaper, format: Format
-) -> list[Message]:
+) -> list[DraftMessage]:
     """Builds a message from each turn and its `parts`, with escaped text and call ids in the format's shape."""
-    messages: list[Message] = []
+    messages: list[DraftMessage] = []
     latest: dict[str | None, PastCall] = {}  # by the id that the caller knows; some clients reuse them
     count = 0
     for turn, texts in zip(turns, parts, strict=True):
@@ -53,7 +53,7 @@ def escape_turns(
         if turn.role == "assistant" and texts and not turn.reasoning:
             safe[0] = _with_reasoning_block(texts[0], escaper, format) or safe[0]
         name = escaper.text(turn.name or "")
-        message = Message(turn.role, tuple(safe), escaper.text(turn.reasoning), tuple(calls), name=name)
+        message = DraftMessage(turn.role, tuple(safe), escaper.text(turn.reasoning), tuple(calls), name=name)
         if turn.role == "tool" and (answered := latest.get(turn.call_id)):
             message = replace(message, call_id=answered.id, name=answered.name)
         elif turn.role == "tool":

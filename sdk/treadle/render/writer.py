@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from treadle.render.draft import Message, Placeholder, PromptDraft
+from treadle.render.draft import DraftMessage, Placeholder, PromptDraft
 from treadle.render.repairs import Repairs, apply_repairs, fallback_drafts, fewest_repairs
 from treadle.render.templates.jinja import Template
 from treadle.render.thinking import ThinkingControl
@@ -68,14 +68,18 @@ class ConversationWriter:
         """Renders the shortest prompt. Returns "" if the template rejects these variables."""
         for tools in ((), (_tool("A tool."),)):
             with contextlib.suppress(RequestError):
-                return self._render(PromptDraft((Message("user", ("Hello",)),), tools), variables, True)
+                return self._render(PromptDraft((DraftMessage("user", ("Hello",)),), tools), variables, True)
         return ""
 
     def _shows_reasoning(self) -> bool:
         """Whether the template reads a message's reasoning, at least in the turn under way."""
-        question, call = Message("user", ("?",)), PastCall("call00001", "tool", {})
-        answer = (question, Message("assistant", ("!",), "zq0qz"))
-        called = (question, Message("assistant", (), "zq0qz", (call,)), Message("tool", ("!",), call_id=call.id))
+        question, call = DraftMessage("user", ("?",)), PastCall("call00001", "tool", {})
+        answer = (question, DraftMessage("assistant", ("!",), "zq0qz"))
+        called = (
+            question,
+            DraftMessage("assistant", (), "zq0qz", (call,)),
+            DraftMessage("tool", ("!",), call_id=call.id),
+        )
         for messages in (answer, called):
             with contextlib.suppress(RequestError):
                 if "zq0qz" in self._render(PromptDraft(messages), self.thinking.switched_on, False):
@@ -84,7 +88,7 @@ class ConversationWriter:
 
     def _cuts_reasoning(self) -> bool:
         """Whether the template cuts a reasoning block off the text of an earlier turn, as DeepSeek-R1's does."""
-        question, answer = Message("user", ("?",)), Message("assistant", ("zq1qz",), "zq0qz")
+        question, answer = DraftMessage("user", ("?",)), DraftMessage("assistant", ("zq1qz",), "zq0qz")
         with contextlib.suppress(RequestError):
             draft = PromptDraft((question, answer, question), reasoning_block=self.thinking.block)
             text = self._render(draft, {}, True)
@@ -101,6 +105,7 @@ class ConversationWriter:
         return repairs
 
     def _search(self, probe: _Probe, variables: Mapping[str, Any], to_generate: bool) -> Repairs:
+        """The fewest repairs with which every tracer of the probe appears. Raises `RequestError` if none do."""
         outcomes: list[tuple[PromptDraft, str]] = []  # most repairs leave a given draft as it is
 
         def find_problem(draft: PromptDraft) -> str:
@@ -140,14 +145,14 @@ class _Probe:
         self._places: dict[str, str] = {}
         self._media = Counter(p for message in draft.messages for p in message.parts if isinstance(p, Placeholder))
         ids = (format.fit_call_id(f"call{index:05}", "tool", index) for index in itertools.count())
-        messages: list[Message] = []
+        messages: list[DraftMessage] = []
         unanswered: list[str] = []
         for index, message in enumerate(draft.messages):
             place = f"messages[{index}]"
             parts = tuple(part if isinstance(part, Placeholder) else self._tracer(place) for part in message.parts)
             calls = tuple(PastCall(next(ids), "tool", self._arguments(call, place)) for call in message.calls)
             thought = message.reasoning and ("thought" if may_drop_reasoning else self._tracer(place))
-            traced = Message(message.role, parts, thought, calls)
+            traced = DraftMessage(message.role, parts, thought, calls)
             if message.role == "tool":
                 traced = replace(traced, name="tool", call_id=unanswered.pop(0) if unanswered else next(ids))
             else:

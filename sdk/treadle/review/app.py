@@ -13,7 +13,7 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 
 from treadle.review.access import AccessCheck
-from treadle.review.documents import Documents, ReviewPage, to_jpeg
+from treadle.review.documents import DocumentOpener, ReviewPage, to_jpeg
 from treadle.review.job import ReviewJob
 from treadle.server.http.errors import json_response
 from treadle_multimodal import Content
@@ -24,7 +24,7 @@ MAX_RECORD_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
 
 
-def create_app(job: ReviewJob, documents: Documents, secret: str) -> ASGIApp:
+def create_app(job: ReviewJob, documents: DocumentOpener, secret: str) -> ASGIApp:
     """The page is at /SECRET/."""
     page_folder = files("treadle.review.page")
     page_files = {file.name: file for file in page_folder.iterdir() if file.name.partition(".")[2] in PAGE_TYPES}

@@ -38,7 +38,7 @@ class ReviewPage:
     recording: Content | None = None
 
 
-class Documents:
+class DocumentOpener:
     """Opens the job's files, and remembers the last few. Thread-safe. Its methods raise `MediaError`."""
 
     def __init__(self, policy: MediaPolicy, password: str | None = None, encoding: str | None = None) -> None:

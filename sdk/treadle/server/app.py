@@ -21,7 +21,7 @@ from treadle.server.api import (
     tokenize,
 )
 from treadle.server.calls import Service
-from treadle.server.guard import Guard
+from treadle.server.guard import RequestGuard
 from treadle.server.http.errors import HttpError
 from treadle.server.pages import docs, playground
 
@@ -34,15 +34,15 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Treadle", version="1", docs_url=None, redoc_url=None)
     app.state.service = service
     app.openapi = cache(partial(docs.specification, app, keyed=bool(service.settings.keys)))  # type: ignore[method-assign]
-    app.add_middleware(Guard, service=service)
+    app.add_middleware(RequestGuard, service=service)
     if origins := service.settings.origins:  # outside the guard, as a preflight request carries no key
-        anything = ["*"]
+        wildcard = ["*"]
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=anything,
-            allow_headers=anything,
-            expose_headers=anything,
+            allow_methods=wildcard,
+            allow_headers=wildcard,
+            expose_headers=wildcard,
         )
     app.add_exception_handler(HTTPException, _raise_http_error)
     app.add_exception_handler(RequestValidationError, _raise_http_error)

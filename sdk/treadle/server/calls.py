@@ -18,7 +18,7 @@ from treadle.server.http.bodies import QUICK_VALUES, count_punctuation, parse_js
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.models import ModelRegistry
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.server.store.database import Database
 from treadle.types.job import ModelKind
 from treadle_types.errors import OverloadedError
@@ -36,16 +36,16 @@ LARGEST_BODIES_AT_ONCE = 4  # the memory for all bodies, in multiples of `max_bo
 class Service:
     """The state that all requests to one server share."""
 
-    settings: Settings
+    settings: ServerSettings
     models: ModelRegistry
     database: Database
-    calls: set[Call] = field(default_factory=set)  # in progress
+    calls: set[HttpCall] = field(default_factory=set)  # in progress
     body_bytes: int = 0  # held in memory by those calls
     draining: bool = False
     started: int = field(default_factory=lambda: int(time.time()))
 
 
-class Call:
+class HttpCall:
     """The state of one request or websocket. Its models and memory are held until it ends."""
 
     http: HTTPConnection  # set when a route asks for the call
@@ -128,10 +128,12 @@ class Call:
         self.__dict__.pop("http", None)  # its scope refers back to this call
 
 
-async def _call_of(http: HTTPConnection) -> Call:
-    call: Call = http.scope["treadle.call"]
+async def _call_of(http: HTTPConnection) -> HttpCall:
+    call: HttpCall = http.scope["treadle.call"]
     call.http = http
     return call
 
 
-CurrentCall = Annotated[Call, Depends(_call_of)]  # a route's parameter of this type gets the call that the guard made
+CurrentCall = Annotated[
+    HttpCall, Depends(_call_of)
+]  # a route's parameter of this type gets the call that the guard made

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
-from treadle.server.calls import Call, Service
+from treadle.server.calls import HttpCall, Service
 from treadle.server.encoding import new_id
 from treadle.server.http import access, logs
 from treadle.server.http.errors import HttpError, anthropic_error, is_anthropic, json_response, openai_error
@@ -23,8 +23,8 @@ _REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 _log = logging.getLogger("treadle.server")
 
 
-class Guard:
-    """ASGI middleware that gives each request a `Call`, and cleans up after it."""
+class RequestGuard:
+    """ASGI middleware that gives each request a `HttpCall`, and cleans up after it."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
@@ -35,7 +35,7 @@ class Guard:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, started = Headers(scope=scope), time.perf_counter()
         given = headers.get("x-request-id", "")
-        call = Call(self._service, given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
+        call = HttpCall(self._service, given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
         scope["treadle.call"] = call
         connection, request_id_token = _Connection(call, receive, send), logs.request_id.set(call.id)
         self._service.calls.add(call)
@@ -61,7 +61,7 @@ class Guard:
             _log_and_count(call, scope, status, time.perf_counter() - started)
             logs.request_id.reset(request_id_token)
 
-    def _admit(self, call: Call, scope: Scope, headers: Headers, connection: "_Connection") -> None:
+    def _admit(self, call: HttpCall, scope: Scope, headers: Headers, connection: "_Connection") -> None:
         """Check the host, origin, key and size, and set the call's owner and priority. Raises `HttpError`."""
         if "treadle.inner" in scope:  # a row of a batch, whose sender was admitted with the batch
             call.owner, call.priority = scope["treadle.inner"]
@@ -79,7 +79,7 @@ class Guard:
 class _Connection:
     """Wraps `receive` and `send`, to limit the body and to cancel the handler when the client disconnects."""
 
-    def __init__(self, call: Call, receive: Receive, send: Send) -> None:
+    def __init__(self, call: HttpCall, receive: Receive, send: Send) -> None:
         task = asyncio.current_task()
         assert task
         self.task, self._call, self._receive, self._send = task, call, receive, send
@@ -135,12 +135,12 @@ def _priority(headers: Headers) -> int:
     return int(text)
 
 
-def _error_response(call: Call, error: HttpError, scope: Scope) -> ASGIApp:
+def _error_response(call: HttpCall, error: HttpError, scope: Scope) -> ASGIApp:
     body = anthropic_error(error) | {"request_id": call.id} if is_anthropic(scope) else openai_error(error)
     return json_response(body, error.status, error.headers)
 
 
-def _log_and_count(call: Call, scope: Scope, status: int, seconds: float) -> None:
+def _log_and_count(call: HttpCall, scope: Scope, status: int, seconds: float) -> None:
     metrics = call.service.models.metrics
     method = scope.get("method", "GET")
     method = method if method in HTTPMethod.__members__ else "other"

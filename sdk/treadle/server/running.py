@@ -18,7 +18,7 @@ from treadle.server.app import create_app
 from treadle.server.calls import Service
 from treadle.server.registry.catalog import ModelListing
 from treadle.server.registry.models import ModelRegistry
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.server.store.database import Database
 from treadle_types.system.garbage import freeze_objects
 
@@ -31,7 +31,7 @@ OPEN_FILES = 65536  # each waiting request holds a socket
 class Server(uvicorn.Server):
     """A uvicorn server that finishes its requests after SIGTERM."""
 
-    def __init__(self, models: Mapping[str, ModelListing | Core], settings: Settings) -> None:
+    def __init__(self, models: Mapping[str, ModelListing | Core], settings: ServerSettings) -> None:
         self.service = Service(settings, ModelRegistry(models, settings), Database(settings.data_folder))
         self.app = create_app(self.service)
         self.should_drain = False  # whether stopping waits for the requests under way

@@ -10,7 +10,7 @@ from treadle_types.system.paths import cache_folder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
+class ServerSettings:
     """The settings of one server, which `flags.serving` builds from the flags of `treadle serve`."""
 
     keys: Sequence[str] = field(default=(), repr=False)  # the API keys; each has its own caches
@@ -34,7 +34,7 @@ class Settings:
 class ReplicaSettings:
     """What each replica on Ray Serve runs, and how many there are."""
 
-    server: Settings
+    server: ServerSettings
     models: Sequence[str]
     load_options: Mapping[str, Any]
     log_level: str

@@ -3,13 +3,13 @@
 import json
 import re
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from treadle.concurrency.flow import Flow, Wait, flat_map, in_thread
+from treadle.concurrency.flow import Flow, Task, Wait, flat_map, in_thread
 from treadle.structured.instructions import retry_turns, with_format_instructions
 from treadle.structured.validation import json_reader, schema_text
 from treadle.types.job import Core, Update, Usage
@@ -26,7 +26,7 @@ _SLOW_KEYWORDS = re.compile(r'[rR]ef"|"pattern|"format"|"unique|"unevaluated')  
 
 def answer(
     core: Core, request: Request, retries: int = 1, *, check_calls: bool = True, untrusted: bool = False
-) -> Generator[Wait, None, Reply]:
+) -> Task[Reply]:
     """Run a request to its complete, validated reply.
 
     Args:
@@ -93,7 +93,7 @@ def events(core: Core, request: Request, *, check_calls: bool = True) -> Flow[Ev
     return flat_map(updates(core, request, check_calls=check_calls), first_choice)
 
 
-def _prepare(request: Request, untrusted: bool) -> Generator[Wait, None, Request]:
+def _prepare(request: Request, untrusted: bool) -> Task[Request]:
     """Compile the schemas, and return the request with its format instructions."""
     schemas = _schemas(request)
 
@@ -121,7 +121,7 @@ def _compiled(schema: str) -> threading.Event:
     return threading.Event()
 
 
-def _generate(core: Core, request: Request) -> Generator[Wait, None, list[ReplyBuilder]]:
+def _generate(core: Core, request: Request) -> Task[list[ReplyBuilder]]:
     """Submit a request, and wait until every choice has finished."""
     builders = [ReplyBuilder() for _ in range(request.sampling.get("n", 1))]
     with core.submit(request) as job:
@@ -144,9 +144,7 @@ def _total_usage(builders: list[ReplyBuilder]) -> Usage:
     return replace(total, prompt_tokens=first.prompt_tokens, cached_tokens=first.cached_tokens)
 
 
-def _validated_reply(
-    request: Request, builder: ReplyBuilder, check_calls: bool, untrusted: bool
-) -> Generator[Wait, None, Reply]:
+def _validated_reply(request: Request, builder: ReplyBuilder, check_calls: bool, untrusted: bool) -> Task[Reply]:
     """Build the reply, on a worker thread if validating an untrusted schema may be slow."""
     if untrusted and (request.shape or builder.calls):
         assert builder.end

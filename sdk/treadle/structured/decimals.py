@@ -101,7 +101,7 @@ class DecimalFields:
             )
             return "{" + ", ".join(members) + "}"
         if isinstance(value, list):
-            items = (self._write(item, [_element(each, index) for each in options]) for index, item in enumerate(value))
+            items = (self._write(item, [_element(option, i) for option in options]) for i, item in enumerate(value))
             return "[" + ", ".join(items) + "]"
         return value if isinstance(value, _Number) and not _is_decimal(value, options) else json.dumps(value)
 

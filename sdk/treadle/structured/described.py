@@ -8,6 +8,8 @@ _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,19})$"
 
 
 class PromptSchemaGenerator(GenerateJsonSchema):
+    """Makes the JSON Schema of a type that the model is shown, and that its grammar is compiled from."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         """A title that repeats its field's name costs prompt tokens and tells the model nothing."""
         return False

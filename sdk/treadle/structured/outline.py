@@ -25,6 +25,8 @@ def outline(schema: Any) -> str | None:
 
 
 class _Outliner:
+    """Describes a schema's values in words, within a budget."""
+
     def __init__(self, root: Any) -> None:
         self._root = root
         self._budget = len(json.dumps(root))  # references can multiply a schema's size without bound

@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
-from treadle.types.overrides import LeafValue, Parent, Token
+from treadle.types.overrides import AnswerToken, LeafValue, Parent
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|\[\s*+\]|\{\s*+\}|[\[\]{},]|[^\s\[\]{},:"]++')
 
@@ -26,7 +26,7 @@ def confidence(text: str, certainty: Sequence[tuple[int, int, float]], is_json: 
     }
 
 
-def leaf_certainty(text: str, tokens: Sequence[Token]) -> list[tuple[int, int, float]]:
+def leaf_certainty(text: str, tokens: Sequence[AnswerToken]) -> list[tuple[int, int, float]]:
     """The span and probability of each leaf of a JSON text, allowing for tokens that the grammar masked."""
     starts, ends = [token.start for token in tokens], [token.end for token in tokens]
     certainty = []

@@ -115,8 +115,8 @@ CoreOpener = Callable[..., Core]  # takes a model's name and the keywords of `LL
 class Observer(Protocol):
     """Watches a job, for metrics. It is called on the thread that reads the job."""
 
-    def took(self, updates: Sequence[Any]) -> None: ...
-    def ended(self, error: BaseException | None, finished: bool) -> None: ...
+    def on_updates(self, updates: Sequence[Any]) -> None: ...
+    def on_end(self, error: BaseException | None, finished: bool) -> None: ...
 
 
 class Job(Mailbox[Any]):
@@ -146,7 +146,7 @@ class Job(Mailbox[Any]):
         items = self.drain()
         updates = self.translate(items)
         if self.observer:
-            self.observer.took(updates)
+            self.observer.on_updates(updates)
         return updates
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
@@ -169,7 +169,7 @@ class Job(Mailbox[Any]):
         if stop:
             stop()
         if observer:
-            observer.ended(error, finished)
+            observer.on_end(error, finished)
 
     def __enter__(self) -> Self:
         return self

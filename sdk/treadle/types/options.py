@@ -38,6 +38,8 @@ Progress: TypeAlias = bool | Callable[[int, int | None], object] | None
 
 
 class GenerateOptions(Sampling, total=False):
+    """The keywords that `chat` and `generate` share."""
+
     regex: str | None
     choices: Sequence[str] | None
     grammar: str | Mapping[str, Any] | None  # EBNF or Lark text, or a structural tag
@@ -46,6 +48,8 @@ class GenerateOptions(Sampling, total=False):
 
 
 class ChatOptions(GenerateOptions, total=False):
+    """The keywords that decide a conversation's `Request`."""
+
     system: str | None
     show_schema: bool
     tools: Sequence[Tool] | None
@@ -59,11 +63,15 @@ class ChatOptions(GenerateOptions, total=False):
 
 
 class CallOptions(ChatOptions, total=False):
+    """The keywords of `chat` and `stream`."""
+
     retries: int
     timeout: float | None  # seconds; in `map`, for each input
 
 
 class BulkOptions(TypedDict, total=False):
+    """The keywords that `map` and `extract_many` share."""
+
     checkpoint: str | PathLike[str] | None
     progress: Progress
     concurrency: int
@@ -77,6 +85,8 @@ Each: TypeAlias = Literal["file", "page", "document"]  # what a record is for
 
 
 class ExtractOptions(TypedDict, total=False):
+    """The keywords that decide an extraction's record."""
+
     prompt: str | None  # what the model should know beside the fields' descriptions
     examples: Iterable[tuple[Input, Any]] | str | PathLike[str]  # inputs with their answers, or a labels file
     locale: str | None  # how the documents write dates and numbers, such as "de-DE"
@@ -91,6 +101,8 @@ class ExtractOptions(TypedDict, total=False):
 
 
 class ExtractCallOptions(ExtractOptions, total=False):
+    """The keywords of `extract` and `extract_each`."""
+
     timeout: float | None  # seconds; in `extract_many`, for each input
 
 
@@ -99,12 +111,14 @@ class ExtractManyOptions(ExtractCallOptions, BulkOptions):
 
 
 class RunOptions(CallOptions, total=False):
+    """The keywords of `run` and `run_stream`."""
+
     max_steps: int
     pause_before: Pauses
     decisions: Decisions
 
 
-class PlainOptions(GenerateOptions, total=False):
+class CompletionOptions(GenerateOptions, total=False):
     """The keywords of `generate`."""
 
     prompt_logprobs: bool
@@ -112,20 +126,28 @@ class PlainOptions(GenerateOptions, total=False):
 
 
 class ScoreOptions(TypedDict, total=False):
+    """The keywords that `embed`, `classify` and `rerank` share."""
+
     truncate: bool | int | None  # cut inputs to the model's length, or to this many tokens; otherwise they are refused
     normalize: bool | None  # unit vectors or probabilities; False gives raw values; None follows the checkpoint
     priority: int
 
 
 class ClassifyOptions(ScoreOptions, total=False):
+    """The keywords of `classify` and `rerank`."""
+
     timeout: float | None  # seconds
 
 
 class EmbedOptions(ClassifyOptions, total=False):
+    """The keywords of `embed`."""
+
     dimensions: int | None
     prompt_name: str | None  # one of the checkpoint's prompts, such as "query"
     prompt: str | None
 
 
 class LoadOptions(Loading, total=False):
+    """The keywords of `LLM`."""
+
     media_policy: "MediaPolicy"  # where media may come from, and how large it may be

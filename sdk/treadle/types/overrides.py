@@ -30,7 +30,7 @@ class Alternative(NamedTuple):
     allowed: bool
 
 
-class Token(NamedTuple):
+class AnswerToken(NamedTuple):
     """A token of the answer, from character `start` to before `end`."""
 
     start: int
@@ -51,12 +51,12 @@ class LeafValue:
         after = 0 if not self._is_number else 2 if parent == "object" and text.startswith(",", end) else 1
         self.span = start - (text[start - 1 : start] == " "), end + after
 
-    def probability(self, tokens: Sequence[Token]) -> float:
+    def probability(self, tokens: Sequence[AnswerToken]) -> float:
         """The chance that the model, left alone, would have written this value. `tokens` are those in `span`."""
         unwrapped = math.prod(self._token_probability(token, 1.0) for token in tokens)
         return max(0.0, math.prod((self._token_probability(token, unwrapped) for token in tokens), start=1.0))
 
-    def _token_probability(self, token: Token, same_if_wrapped: float) -> float:
+    def _token_probability(self, token: AnswerToken, same_if_wrapped: float) -> float:
         if token.start > self._end:
             return 1 - sum(other.probability for other in token.alternatives if other.text[:1].isdigit())
         if self._text[max(token.start, 0) : self._start].strip():  # it began as punctuation, as `["` does
@@ -73,7 +73,7 @@ class LeafValue:
                 layout += other.probability * same_if_wrapped
         return min(1.0, agreed + layout * token.among_allowed)
 
-    def _opening_probability(self, token: Token) -> float:
+    def _opening_probability(self, token: AnswerToken) -> float:
         """Where the value is the whole answer, any preface is layout: only another scalar overrides it."""
         overriding = [
             other.probability
@@ -82,7 +82,7 @@ class LeafValue:
         ]
         return token.among_allowed * (1 - sum(overriding))
 
-    def _is_layout(self, token: Token, other: Alternative) -> bool:
+    def _is_layout(self, token: AnswerToken, other: Alternative) -> bool:
         if token.start > self._start or not other.text or other.text.strip(_LAYOUT_CHARACTERS):
             return False
         # Many tokenizers begin a number with a lone space. It is no override if a string then holds the digits.
@@ -90,11 +90,11 @@ class LeafValue:
         is_string = self._text[self._start] == '"'
         return not begins_number or (is_string and (not other.allowed or self._text[self._start + 1].isdigit()))
 
-    def _is_wrapper(self, token: Token, other: Alternative) -> bool:
+    def _is_wrapper(self, token: AnswerToken, other: Alternative) -> bool:
         is_empty = self._text[self._start] in "n[{"  # null, [] or {}
         return not (is_empty or other.allowed or token.start > self._start) and bool(_WRAPPER.fullmatch(other.text))
 
-    def _agrees(self, token: Token, other: Alternative) -> bool:
+    def _agrees(self, token: AnswerToken, other: Alternative) -> bool:
         offset = max(token.start, self._start)
         wanted = other.text.lstrip() if token.start <= self._start else other.text
         if self._is_number:

@@ -7,7 +7,7 @@ a digest, against which the source is checked if it is read again.
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
-from treadle.concurrency.flow import Flow, Item, Wait, in_thread
+from treadle.concurrency.flow import Flow, Item, Task, in_thread
 from treadle.types.media import Snapshot, fetched, is_url, is_volatile
 from treadle.types.request import Request, Turn
 from treadle_types.errors import MediaError
@@ -61,7 +61,7 @@ class _Budget:
 _budget = _Budget()
 
 
-class Snapshots:
+class RequestSnapshots:
     """The snapshots of one request.
 
     `policy` is the model's. It is None for a model that reads no media, such as a scripted one: URLs are then left
@@ -72,7 +72,7 @@ class Snapshots:
         self._policy = policy
         self._snapshots: dict[Media, Snapshot] = {}  # by the item that the model gets
 
-    def take(self, request: Request, download: bool = True) -> Generator[Wait, None, Request]:
+    def take(self, request: Request, download: bool = True) -> Task[Request]:
         """The request with the content of every source that could change. Without `download`, URLs are left."""
         if any(_is_local_file(item) or _is_mutable(item) for item in request.media):
             request = yield from in_thread(self._read_all, request, self._read_local)
@@ -88,7 +88,7 @@ class Snapshots:
             choice._turns = self._with_snapshots(choice._turns)
         return reply
 
-    def _download_all(self, request: Request) -> Generator[Wait, None, Request]:
+    def _download_all(self, request: Request) -> Task[Request]:
         if self._policy is None or not any(map(is_url, request.media)):
             return request
         return (
@@ -146,7 +146,7 @@ def with_snapshots(
     request: Request, policy: "MediaPolicy | None", work: Callable[[Request], Flow[Item, AnyReply]]
 ) -> Flow[Item, AnyReply]:
     """Read the request's files and URLs now, and do `work` on those bytes."""
-    snapshots = Snapshots(policy)
+    snapshots = RequestSnapshots(policy)
     return snapshots.attach((yield from work((yield from snapshots.take(request)))))
 
 

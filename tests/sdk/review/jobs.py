@@ -10,9 +10,9 @@ from pathlib import Path
 import httpx
 import uvicorn
 
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 from treadle.review.app import create_app
-from treadle.review.documents import Documents
+from treadle.review.documents import DocumentOpener
 from treadle.review.job import ReviewJob
 from treadle_multimodal import MediaPolicy
 
@@ -73,9 +73,11 @@ class Served:
 def serving(folder, lines=None, schema=None, **options):
     """Reviews `lines`, or else the out.jsonl that is in the folder."""
     path = folder / "out.jsonl"
-    results = Results(write_lines(path, lines) if lines else path)
+    results = ExtractOutput(write_lines(path, lines) if lines else path)
     results.schema = schema
-    app = create_app(ReviewJob(results, path, folder / "labels.jsonl"), Documents(MediaPolicy(), **options), "secret")
+    app = create_app(
+        ReviewJob(results, path, folder / "labels.jsonl"), DocumentOpener(MediaPolicy(), **options), "secret"
+    )
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

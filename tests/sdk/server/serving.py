@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from treadle.cores import Job, Update
 from treadle.server.running import Server
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.testing import Scripted
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -55,7 +55,7 @@ def serving(core, others=None, api_key=(), **settings):
     core = Scripted(core) if isinstance(core, list) else core
     settings["keys"] = [api_key] if isinstance(api_key, str) else api_key
     with socket.socket(proto=socket.IPPROTO_TCP) as listener, TemporaryDirectory() as folder:
-        server = Server({"m": core, **(others or {})}, Settings(**{"data_folder": Path(folder), **settings}))
+        server = Server({"m": core, **(others or {})}, ServerSettings(**{"data_folder": Path(folder), **settings}))
         listener.bind(("127.0.0.1", 0))
         listener.listen()
         served = Served(f"http://127.0.0.1:{listener.getsockname()[1]}", core)

@@ -4,7 +4,7 @@ import pytest
 
 from treadle import LLM
 from treadle.types.confidence import confidence, leaf_certainty
-from treadle.types.overrides import Alternative, Token
+from treadle.types.overrides import Alternative, AnswerToken
 
 
 def confidence_if(answer, wanted, allowed=False):
@@ -13,7 +13,7 @@ def confidence_if(answer, wanted, allowed=False):
     for piece in answer.split("|"):
         start, text = len(text), text + piece.removeprefix("*")
         doubt = (0.1 if allowed else 1.0, 0.1, [Alternative(wanted, 0.9, allowed)]) if "*" in piece else (1.0, 1.0)
-        tokens.append(Token(start, len(text), *doubt))
+        tokens.append(AnswerToken(start, len(text), *doubt))
     return list(confidence(text, leaf_certainty(text, tokens), is_json=True).values())
 
 
@@ -102,7 +102,7 @@ def test_among_allowed_tokens_only_another_value_is_doubt(answer, wanted, expect
 @pytest.mark.parametrize("wrapper", [' "', '{"', " ["])
 @pytest.mark.parametrize(("sure", "expected"), [(1, 1), (0.5, 0.25)])
 def test_a_wrapper_counts_against_a_value_as_far_as_the_value_is_in_doubt(wrapper, sure, expected):
-    tokens = [Token(5, 6, 1, 0, [Alternative(wrapper, 1, False)]), Token(6, 7, sure, sure)]
+    tokens = [AnswerToken(5, 6, 1, 0, [Alternative(wrapper, 1, False)]), AnswerToken(6, 7, sure, sure)]
     assert leaf_certainty('{"a": 7}', tokens) == [(6, 7, pytest.approx(expected))]
 
 

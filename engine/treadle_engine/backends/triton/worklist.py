@@ -172,8 +172,8 @@ def expanded(device: Device, batch: Batch, cache_pages: int, expansion: Expansio
         owner, offset, _ = _cut(counts, tile_rows)
         first, count = firsts[owner] + offset, np.minimum(counts[owner] - offset, tile_rows)
         start = (lengths.cumsum() - lengths)[owner]
-        row_positions = start + positions[firsts[owner]] + offset
-        tiles = _longest_first(first, count, row_positions, start, row_positions + count)
+        query_positions = start + positions[firsts[owner]] + offset
+        tiles = _longest_first(first, count, query_positions, start, query_positions + count)
         return _concatenate_padded([sizes[0], 1 + len(found)], tiles, _count_and_items(found))
 
     key = "expanded", address_key(*batch[:3]), expansion, tile_rows

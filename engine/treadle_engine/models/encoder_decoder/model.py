@@ -61,7 +61,7 @@ class EncoderDecoderModel:
             self._load(loader, spec)
         loader.check_all_read()
         self.dtype, self.quantization = loader.dtype, loader.quantization
-        self.page_bytes = sum(cache.nbytes for cache in self._new_caches(1))
+        self.page_bytes = sum(layer_cache.nbytes for layer_cache in self._new_caches(1))
 
     def _load(self, loader: WeightLoader, spec: EncoderDecoderSpec) -> None:
         root = "" if f"decoder.{spec.decoder.embedding_norm or spec.decoder.final_norm}.weight" in loader else "model."

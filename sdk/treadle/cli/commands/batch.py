@@ -12,7 +12,7 @@ from typing import BinaryIO
 from treadle.cli.console import SOME_FAILED, notice
 from treadle.cli.output.batch import ID_PREFIX, BatchOutput, ResultIds
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
-from treadle.cli.progress import Progress
+from treadle.cli.progress import FileProgress
 from treadle.cores.default_models import TEXT_MODEL
 from treadle.flags.errors import UsageError
 from treadle.flags.loading import load_options
@@ -22,12 +22,12 @@ from treadle.server.app import create_app
 from treadle.server.calls import Service
 from treadle.server.registry.catalog import catalog
 from treadle.server.registry.models import ModelRegistry
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.server.store.database import Database
 from treadle_multimodal import MediaPolicy
 from treadle_types.errors import ModelError
 
-SETTINGS = Settings(media=MediaPolicy())  # the rows are the user's own, and may name local files
+SETTINGS = ServerSettings(media=MediaPolicy())  # the rows are the user's own, and may name local files
 
 
 def run(args: Namespace) -> int:
@@ -60,7 +60,7 @@ async def _run_rows(
     app = create_app(Service(SETTINGS, models, Database(SETTINGS.data_folder)))
     waiting, failures = iter(pending.items()), []
 
-    async def work(progress: Progress) -> None:
+    async def work(progress: FileProgress) -> None:
         for index, line in waiting:
             if line.fault:
                 result = rows.failure(line.custom_id, line.fault.code, _describe_fault(line))
@@ -73,7 +73,7 @@ async def _run_rows(
                     notice(error["message"] if line.fault else f"{line.custom_id}: {error['message']}")
 
     try:
-        with closing(Progress(len(pending), "row")) as progress:
+        with closing(FileProgress(len(pending), "row")) as progress:
             await asyncio.gather(*(work(progress) for _ in range(min(args.concurrency, len(pending)))))
     finally:
         await models.close()

@@ -41,6 +41,7 @@ def run(args: Namespace) -> int:
 
 
 def _measure(engine: Engine) -> dict[str, Any]:
+    """Tokens a second for each kind of step, and on a CPU their share of the machine's limits."""
     model, speeds = engine.model, measure_speeds(engine)
     report: dict[str, Any] = {"tokens_per_second": asdict(speeds)}
     if model.backend.name == "native":  # the limits are measured by its kernels

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from treadle.cli import models
 from treadle.cli.console import SOME_FAILED, notice, printable
-from treadle.cli.inputs import check_flags, find, inspect
+from treadle.cli.inputs import check_flags, find_input, inspect_input
 from treadle.cores.default_models import PICTURE_MODEL, TEXT_MODEL, VIDEO_MODEL
 from treadle.intake import chat_request
 from treadle.llm import LLM
@@ -25,7 +25,7 @@ def run(args: Namespace) -> int:
     options = {name: getattr(args, name) for name in ("system", "thinking", *sampling)}
     chat_request(args.prompt or "", **options)  # checks the options before the model loads
     check_flags(args)
-    files = [inspect(name, find(name, args.password), args) for name in args.attach]
+    files = [inspect_input(name, find_input(name, args.password), args) for name in args.attach]
     attached = [_snapshot(file.media) for file in files]
     kinds = {file.kind for file in files}
     default = VIDEO_MODEL if "video" in kinds else PICTURE_MODEL if "picture" in kinds else TEXT_MODEL

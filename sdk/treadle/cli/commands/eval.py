@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from treadle.cli.console import SOME_FAILED, notice, printable
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 from treadle.extraction.conversion import check_locale
 from treadle.extraction.labels.files import read_every_label
 from treadle.extraction.scoring.matching import pair_labels
@@ -18,7 +18,7 @@ MAX_SHOWN = 80  # characters of a value in an example
 
 def run(args: Namespace) -> int:
     locale = args.locale and check_locale(args.locale)
-    results, labels = Results(args.results), read_every_label(args.labels)
+    results, labels = ExtractOutput(args.results), read_every_label(args.labels)
     if not labels:
         raise UsageError(f"{args.labels} has no labels")
     pairs = pair_labels(labels, [(results.locate(record), record) for record in results.records])
@@ -35,7 +35,7 @@ def run(args: Namespace) -> int:
         notice(f"labels with no record count as wrong: {len(missing)}, such as {missing[0]}{hint}")
     if unlabelled > 0:
         notice(f"records with no label are not scored: {unlabelled}")
-    if unknown := [name for name, score in fields.items() if not (score.right or score.given)]:
+    if unknown := [name for name, counts in fields.items() if not (counts.right or counts.given)]:
         notice(f"no record has a value for {', '.join(unknown)}; if the schema has no such field, mend the labels")
     if shown := sum(results.was_example(record) for _, record in pairs if record):
         notice(f"labelled records that were also among the job's --examples, so the accuracy is too high: {shown}")

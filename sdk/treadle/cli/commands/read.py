@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from treadle.cli.console import SOME_FAILED, notice, printable
-from treadle.cli.inputs import POLICY, check_flags, find
+from treadle.cli.inputs import POLICY, check_flags, find_input
 from treadle.cores.loading import open_core
 from treadle.cores.reading import Contents, MediaReader
 from treadle.reading.documents import as_document, read_document
@@ -17,7 +17,7 @@ BOX_DIGITS = 4  # a ten-thousandth of a page is less than a pixel
 def run(args: Namespace) -> int:
     check_flags(args)
     try:
-        document = as_document(find(args.file, args.password), args.pages, args.password, args.encoding)
+        document = as_document(find_input(args.file, args.password), args.pages, args.password, args.encoding)
         contents = read_document(MediaReader(args.reader, POLICY, open_core), document)
     except MediaError as error:
         notice(error)

@@ -17,24 +17,24 @@ import uvicorn
 from treadle.cli.console import notice
 from treadle.cli.inputs import POLICY, check_flags
 from treadle.cli.output.job import labels_path
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 from treadle.cli.ports import bind
 from treadle.extraction.labels.files import TABLE_SUFFIXES
 from treadle.flags.errors import UsageError
 from treadle.review.access import LOOPBACK
 from treadle.review.app import create_app
-from treadle.review.documents import Documents
+from treadle.review.documents import DocumentOpener
 from treadle.review.job import ReviewJob
 
 
 def run(args: Namespace) -> int:
     check_flags(args)
-    results = Results(args.results)
+    results = ExtractOutput(args.results)
     if not results.records:
         raise UsageError(f"{args.results} has no records")
     labels, secret = _labels_path(args), secrets.token_urlsafe(16)
     job = ReviewJob(results, args.results, labels)
-    app = create_app(job, Documents(POLICY, args.password, args.encoding), secret)
+    app = create_app(job, DocumentOpener(POLICY, args.password, args.encoding), secret)
     config = uvicorn.Config(
         app,
         log_config=None,

@@ -14,7 +14,7 @@ from treadle.cli import models
 from treadle.cli.console import SOME_FAILED, notice, printable
 from treadle.cli.inputs import channel_names
 from treadle.cli.output.suffixes import check_suffix
-from treadle.cli.progress import Progress
+from treadle.cli.progress import FileProgress
 from treadle.concurrency.flow import finish
 from treadle.concurrency.progress import with_listener, with_status
 from treadle.cores.default_models import SPEECH_MODEL
@@ -43,7 +43,7 @@ def run(args: Namespace) -> int:
     with (
         ThreadPoolExecutor(FILES_AT_ONCE) as workers,
         closing(models.load(args, SPEECH_MODEL if args.model is None else args.model)) as core,
-        closing(Progress(len(recordings))) as progress,
+        closing(FileProgress(len(recordings))) as progress,
     ):
         results = _results(workers, core, recordings, options, progress)
         for name, target, result in zip(args.files, targets, results, strict=True):
@@ -91,7 +91,7 @@ def _targets(names: Sequence[str], output: Path | None, layout: str) -> list[Pat
 
 
 def _results(
-    workers: ThreadPoolExecutor, core: Core, recordings: Sequence[Audio], options: SpeechOptions, progress: Progress
+    workers: ThreadPoolExecutor, core: Core, recordings: Sequence[Audio], options: SpeechOptions, progress: FileProgress
 ) -> Iterator[Transcript | TreadleError]:
     """Yield each recording's transcript or error in order, with up to `FILES_AT_ONCE` running."""
     yielded = 0  # also the index of the recording whose status is shown

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.cli.console import notice
-from treadle.cli.output.job import READER_VARIABLE, START_AGAIN, Entry, JobJournal, journal_path
-from treadle.cli.output.layouts import FileResult, OutputLayout, identity
+from treadle.cli.output.job import READER_VARIABLE, START_AGAIN, FileEntry, JobJournal, journal_path
+from treadle.cli.output.layouts import FileResult, OutputLayout, record_identity
 from treadle.cli.output.views import open_view
 from treadle.flags.errors import UsageError
 
@@ -86,20 +86,20 @@ class OutputFile:
         """
         name = results[0]["file"]
         key = self.job.key(name)
-        earlier = self.job.entries.get(key, Entry(sha256, []))
-        succeeded = {identity(result)[1:]: result for result in earlier.results if "data" in result}
+        earlier = self.job.entries.get(key, FileEntry(sha256, []))
+        succeeded = {record_identity(result)[1:]: result for result in earlier.results if "data" in result}
         if sha256 in ("", earlier.sha256):
             if succeeded and not any("data" in result for result in results):
                 return results  # a file that can no longer be read keeps its earlier results
             # The file was read again for the pages that failed. The others stand, with any corrections.
-            results = [succeeded.pop(identity(result)[1:], result) for result in results]
+            results = [succeeded.pop(record_identity(result)[1:], result) for result in results]
         if any(result.get("reviewed") for result in succeeded.values()):
             notice(f"{name} has changed since it was reviewed, so its corrected record was replaced")
         for parent in map(str, Path(key).parents):  # an archive that failed whole, and whose files can now be read
             if (entry := self.job.entries.get(parent)) and any("error" in result for result in entry.results):
-                self.job.add(parent, Entry("", []))
+                self.job.add(parent, FileEntry("", []))
         with self._view.adding(key):
-            self.job.add(key, Entry(sha256, results))
+            self.job.add(key, FileEntry(sha256, results))
         return results
 
     def close(self) -> None:

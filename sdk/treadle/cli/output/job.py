@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.bulk.journal import Journal
-from treadle.cli.output.layouts import FileResult, JsonLines, OutputLayout, Table
+from treadle.cli.output.layouts import FileResult, JsonLinesLayout, OutputLayout, TableLayout
 from treadle.flags.errors import UsageError
 
 FORMAT, VERSION = "treadle-extract", 2
@@ -29,7 +29,7 @@ LABELS_SUFFIX = ".labels.jsonl"
 HEADER_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """One finished file."""
 
     sha256: str  # empty if it could not be read
@@ -37,6 +37,7 @@ class Entry(NamedTuple):
 
 
 def journal_path(output: Path) -> Path:
+    """The journal that belongs to an output."""
     return output.with_name(output.name + ".resume")
 
 
@@ -59,8 +60,10 @@ def is_of_a_job(path: Path) -> bool:
 def layout_for(output: Path | None, schema: Any, settings: Mapping[str, Any]) -> OutputLayout:
     """The layout that the output's name and the job's flags ask for."""
     if settings.get("--rows") is None and not (output and output.suffix.lower() in (".csv", ".xlsx")):
-        return JsonLines()
-    return Table(schema, settings.get("--rows") or "", bool(settings.get("--confidence")), bool(settings.get("--each")))
+        return JsonLinesLayout()
+    return TableLayout(
+        schema, settings.get("--rows") or "", bool(settings.get("--confidence")), bool(settings.get("--each"))
+    )
 
 
 class JobJournal:
@@ -70,7 +73,7 @@ class JobJournal:
         self.output = output.resolve()
         self.file = Journal(journal_path(self.output))
         self.header: dict[str, Any] = {}  # empty until a job has begun
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, FileEntry] = {}
         self.earlier = defaultdict[str, list[list[FileResult]]](list)  # replaced results, which OUT may still hold
         self.unsaved: set[tuple[str, int]] = set()  # the key and index of each correction that OUT may lack
         self.workbooks: set[str] = set()
@@ -86,6 +89,7 @@ class JobJournal:
         return os.path.relpath(path.parent.resolve() / path.name, self.output.parent)
 
     def results(self) -> Iterator[FileResult]:
+        """Every record, in the order of the files."""
         return chain.from_iterable(entry.results for entry in self.entries.values())
 
     def read(self) -> None:
@@ -112,7 +116,7 @@ class JobJournal:
             self.file.rewrite(chain([_line(header)], kept))
             self.header, self._valid_bytes = header, self.file.path.stat().st_size
 
-    def add(self, key: str, entry: Entry) -> None:
+    def add(self, key: str, entry: FileEntry) -> None:
         self._append({"key": key, **entry._asdict()})
 
     def add_correction(self, key: str, index: int, result: FileResult) -> None:
@@ -135,6 +139,7 @@ class JobJournal:
         self._apply(line)
 
     def _apply(self, line: Mapping[str, Any]) -> None:
+        """Take in one line of the file. The module's docstring lists their kinds."""
         if "workbook" in line:
             self.workbooks.add(line["workbook"])
             return
@@ -145,14 +150,14 @@ class JobJournal:
         if (key := line["key"]) in self.entries:
             self.earlier[key].append(self.entries[key].results)
         if "corrected" in line:
-            self.entries[key] = Entry(self.entries[key].sha256, list(self.entries[key].results))
+            self.entries[key] = FileEntry(self.entries[key].sha256, list(self.entries[key].results))
             self.entries[key].results[line["index"]] = line["corrected"]
             self.unsaved.add((key, line["index"]))
             return
         results = [line["result"]] if "result" in line else line["results"]
         if not all(isinstance(result["file"], str) for result in results):
             raise ValueError("a result names no file")
-        self.entries[key], self.last_key = Entry(line["sha256"], results), key
+        self.entries[key], self.last_key = FileEntry(line["sha256"], results), key
 
 
 def _line(value: Mapping[str, Any]) -> bytes:

@@ -36,12 +36,12 @@ class FileResult(TypedDict):
     error: NotRequired[str]
 
 
-def identity(result: FileResult) -> tuple[str, str, str]:
+def record_identity(result: FileResult) -> tuple[str, str, str]:
     """What tells a record from the others of its job."""
     return result["file"], str(result.get("attachment")), str(result.get("pages"))
 
 
-class JsonLines:
+class JsonLinesLayout:
     """A line of JSON for each record."""
 
     header = ""
@@ -50,7 +50,7 @@ class JsonLines:
         return json.dumps(result, ensure_ascii=False) + "\n"
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     """The column of one of the schema's fields."""
 
     name: str
@@ -59,13 +59,15 @@ class Column(NamedTuple):
     types: frozenset[str]  # the schema's types and formats, such as "string" and "date"
 
 
-class Cell(NamedTuple):
+class TableCell(NamedTuple):
+    """One value of a row, with its column's types."""
+
     value: Any
     types: frozenset[str] = frozenset()
     flag: str = ""  # why a person should check it
 
 
-class Table:
+class TableLayout:
     """A row for each element of one array, beside the fields that lie outside it.
 
     Columns come from the schema, so they are the same whatever the files hold. A file that failed or has
@@ -90,9 +92,9 @@ class Table:
         self.names = [*self.key_columns, *names, *self._last_columns]
         self.header = _csv([self.names])
 
-    def without_review(self) -> "Table":
+    def without_review(self) -> "TableLayout":
         """The table as it was written before records had flags, so that such an output can be resumed."""
-        return Table(self._schema, join_pointer(self.array), self._confidence, with_review=False)
+        return TableLayout(self._schema, join_pointer(self.array), self._confidence, with_review=False)
 
     def lines(self, result: FileResult) -> str:
         return _csv([cell.value for cell in row] for row in self.rows(result))
@@ -102,21 +104,21 @@ class Table:
         found = value_at(data, self.array)
         return found if self.has_elements and isinstance(found, list) else []
 
-    def rows(self, result: FileResult) -> Iterator[list[Cell]]:
+    def rows(self, result: FileResult) -> Iterator[list[TableCell]]:
         """Yield a record's rows, with a cell for each of `names`."""
         data, confidence = result.get("data"), _lowest_confidences(result.get("confidence", {}))
         notices = "; ".join(result.get("notices", [UNCHECKED] if "data" in result else []))
         for paths, flags in zip(self._paths(data), self._flags(result), strict=False):
-            row = [Cell(result.get(name)) for name in self.key_columns]
-            row[0] = Cell(result["file"], flag=_listed(flag for flag in flags if not any(map(flag.covers, paths))))
+            row = [TableCell(result.get(name)) for name in self.key_columns]
+            row[0] = TableCell(result["file"], flag=_listed(flag for flag in flags if not any(map(flag.covers, paths))))
             for column, path in zip(self.columns, paths, strict=True):
                 covering = (found for found in flags if found.covers(path))
                 flag = "; ".join(found.reason if found.keys == path else _listed([found]) for found in covering)
-                row.append(Cell(value_at(data, path), column.types, flag))
+                row.append(TableCell(value_at(data, path), column.types, flag))
             if self._confidence:
-                row += [Cell(confidence.get(path)) for path in paths]
+                row += [TableCell(confidence.get(path)) for path in paths]
             last = {"error": result.get("error"), "review": _listed(flags), "notices": notices}
-            yield row + [Cell(last[name]) for name in self._last_columns]
+            yield row + [TableCell(last[name]) for name in self._last_columns]
 
     def left_out(self, data: Any) -> list[str]:
         """Describe the values that have no column, since the schema does not name them."""
@@ -125,9 +127,8 @@ class Table:
     def _paths(self, data: Any) -> Iterator[list[KeyPath]]:
         """Yield for each row the paths of its values."""
         for index in range(max(len(self.elements(data)), 1)):
-            yield [
-                (*self.array, str(index), *column.keys) if column.in_element else column.keys for column in self.columns
-            ]
+            element = (*self.array, str(index))
+            yield [element + column.keys if column.in_element else column.keys for column in self.columns]
 
     def _flags(self, result: FileResult) -> Iterator[list["_Flag"]]:
         """Yield each row's flags: all but those of the array's other elements."""
@@ -148,7 +149,7 @@ class Table:
             raise UsageError(f"--rows {pointer} does not point at an array in the schema")
         return dict(self._fields({"anyOf": [subschema.get("items") for subschema in arrays]})) if arrays else {}
 
-    def _column(self, keys: KeyPath, node: Any, in_element: bool) -> Column:
+    def _column(self, keys: KeyPath, node: Any, in_element: bool) -> TableColumn:
         name = ".".join(self.array + keys) or "value" if in_element else ".".join(keys)
         types: set[str] = set()
         for subschema in self._subschemas(node):
@@ -157,10 +158,10 @@ class Table:
             if isinstance(format_name := subschema.get("format"), str):
                 types.add(format_name.removesuffix("-local"))
         is_taken = name in (*self.key_columns, *self._last_columns)
-        return Column(f"data.{name}" if is_taken else name, keys, in_element, frozenset(types))
+        return TableColumn(f"data.{name}" if is_taken else name, keys, in_element, frozenset(types))
 
     def _subschemas(self, node: Any, followed: frozenset[str] = frozenset()) -> Iterator[Mapping[str, Any]]:
-        """A schema, and every schema that it refers to or combines."""
+        """Yield a schema, and every schema that it refers to or combines."""
         if not isinstance(node, Mapping):
             return
         yield node
@@ -190,7 +191,7 @@ class Table:
             yield from self._fields(child, (*keys, name), ancestors | subschemas)
 
 
-OutputLayout = JsonLines | Table  # each has a `header`, and `lines` for a result
+OutputLayout = JsonLinesLayout | TableLayout  # each has a `header`, and `lines` for a result
 
 
 class _Flag(NamedTuple):
@@ -229,6 +230,7 @@ def _values_without_column(value: Any, keys: KeyPath, shown: set[KeyPath]) -> It
 
 
 def csv_cell(value: Any) -> str:
+    """A value as a CSV file holds it: text as it is, and anything else as JSON."""
     if isinstance(value, str):
         # A spreadsheet would run such text as a formula; the apostrophe is its own mark for "this is text".
         return "'" + value if value.lstrip(" ").startswith(FORMULA_STARTS) else value

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.cli.output.job import JobJournal, layout_for
-from treadle.cli.output.layouts import FileResult, Table, identity
+from treadle.cli.output.layouts import FileResult, TableLayout, record_identity
 from treadle.cli.output.saved.lines import SavedLines
 from treadle.cli.output.saved.revisions import revised
 from treadle.cli.output.saved.tables import SavedTable
@@ -24,7 +24,7 @@ ORIGINAL_KEYS = ("data", "review", "error")  # kept beside a correction, so that
 MAX_RECORDS_WRITTEN_AT_ONCE = 500  # in a workbook, which takes seconds to write if it has thousands
 
 
-class Results:
+class ExtractOutput:
     """JSON lines, a CSV file or a workbook, with or without its journal. Not for use by two threads at once.
 
     Opening changes nothing. Methods raise a `TreadleError` whose message is for the user.
@@ -111,13 +111,13 @@ class Results:
         if job.header and layout and (view := open_view(job, layout)).is_unedited():
             self._view, self._current, origins = view, written, list[int | None](range(len(written)))
         else:
-            if isinstance(layout, Table) or self._is_table():
+            if isinstance(layout, TableLayout) or self._is_table():
                 self._saved = SavedTable(job.output, written if job.header else None, schema, settings)
                 origins = self._saved.origins if job.header else [None] * len(self._saved.records)
             else:
                 self._saved = SavedLines(job.output)
-                indexes = {identity(record): index for index, record in enumerate(written)}
-                origins = [indexes.get(identity(record)) for record in self._saved.records]
+                indexes = {record_identity(record): index for index, record in enumerate(written)}
+                origins = [indexes.get(record_identity(record)) for record in self._saved.records]
             self._current = [
                 written[origin] if origin is not None and places[origin] in job.unsaved else record
                 for record, origin in zip(self._saved.records, origins, strict=True)
@@ -143,7 +143,7 @@ class Results:
         if index < len(self._current) and self._current[index] is record:
             return index
         for position, current in enumerate(self._current):
-            if identity(current) == identity(record) and current.get("data") == record.get("data"):
+            if record_identity(current) == record_identity(record) and current.get("data") == record.get("data"):
                 return position
         raise UsageError(
             f"the record of {record['file']} in {self.path} was changed since it was opened; open it again"

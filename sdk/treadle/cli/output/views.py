@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from treadle.cli.output.job import JobJournal
-from treadle.cli.output.layouts import FileResult, OutputLayout, Table
+from treadle.cli.output.layouts import FileResult, OutputLayout, TableLayout
 from treadle_types.system.atomic import atomic_write, sync
 from treadle_types.system.file_modes import OWNER_ONLY
 
@@ -39,14 +39,14 @@ class TextView:
                 return False
             # The first release left no marker, but an unfinished JSON line shows a crash too. A short CSV row does not.
             is_torn = not text or (position < len(text) and not written.endswith(b"\n"))
-            is_unmarked_crash = self._job.from_first_release and is_torn and not isinstance(self._layout, Table)
+            is_unmarked_crash = self._job.from_first_release and is_torn and not isinstance(self._layout, TableLayout)
             return key == self._job.last_key and (self._pending.exists() or is_unmarked_crash)
         return position == len(text)
 
     def rewrite(self) -> None:
         content = encode(self._layout.header) + self._rows(self._job.results())
         with atomic_write(self._path) as output:
-            output.write(with_byte_order_mark(content) if isinstance(self._layout, Table) else content)
+            output.write(with_byte_order_mark(content) if isinstance(self._layout, TableLayout) else content)
         self._pending.unlink(missing_ok=True)
         self._job.mark_saved()
 
@@ -68,7 +68,7 @@ class TextView:
 
     def _versions(self) -> Iterator[tuple[str | None, list[bytes]]]:
         """Yield the header, and then each file's rows, in every form in which OUT may hold them."""
-        old_layout = self._layout.without_review() if isinstance(self._layout, Table) else self._layout
+        old_layout = self._layout.without_review() if isinstance(self._layout, TableLayout) else self._layout
         yield None, [encode(layout.header) for layout in (old_layout, self._layout)]
         for key, entry in self._job.entries.items():
             versions = [*self._job.earlier.get(key, ()), entry.results]
@@ -91,7 +91,7 @@ class WorkbookView:
 
     GROWTH = 1.5  # between two writes, so that all of a job's writes cost a few times the last
 
-    def __init__(self, job: JobJournal, table: Table) -> None:
+    def __init__(self, job: JobJournal, table: TableLayout) -> None:
         self._job, self._table, self._path = job, table, job.output
         self._files_written = 0
 
@@ -120,7 +120,8 @@ class WorkbookView:
 
 
 def open_view(job: JobJournal, layout: OutputLayout) -> TextView | WorkbookView:
-    if isinstance(layout, Table) and job.output.suffix.lower() == ".xlsx":
+    """The kind of view that the output's name asks for."""
+    if isinstance(layout, TableLayout) and job.output.suffix.lower() == ".xlsx":
         return WorkbookView(job, layout)
     return TextView(job, layout)
 

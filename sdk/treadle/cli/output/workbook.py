@@ -16,7 +16,7 @@ from openpyxl.comments import Comment
 from openpyxl.styles import Font, PatternFill
 from openpyxl.utils import get_column_letter
 
-from treadle.cli.output.layouts import FORMULA_STARTS, Cell, FileResult, Table
+from treadle.cli.output.layouts import FORMULA_STARTS, FileResult, TableCell, TableLayout
 from treadle.flags.errors import UsageError
 
 # Excel's limits
@@ -32,9 +32,9 @@ TEXT_FORMAT = "@"  # so that 007 stays text when a person edits the cell
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def build_workbook(table: Table, results: Iterable[FileResult], path: Path) -> bytes:
+def build_workbook(table: TableLayout, results: Iterable[FileResult], path: Path) -> bytes:
     """The file's content. Raises `UsageError` if a sheet cannot hold it."""
-    rows = [[Cell(name) for name in table.names], *(row for result in results for row in table.rows(result))]
+    rows = [[TableCell(name) for name in table.names], *(row for result in results for row in table.rows(result))]
     if len(rows) > MAX_ROWS or len(table.names) > MAX_COLUMNS:
         raise UsageError(
             f"cannot write {path}: a sheet holds {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns; to go on as CSV, "
@@ -59,7 +59,7 @@ def build_workbook(table: Table, results: Iterable[FileResult], path: Path) -> b
     return content.getvalue()
 
 
-def write_value(target: SheetCell, cell: Cell) -> None:
+def write_value(target: SheetCell, cell: TableCell) -> None:
     """Give a sheet's cell its value, its format and its flag. Text is never taken for a formula."""
     value, number_format = _typed(cell)
     flag = cell.flag
@@ -86,7 +86,7 @@ def clear_flag(target: SheetCell) -> None:
         target.fill, target.comment = PatternFill(), None
 
 
-def _typed(cell: Cell) -> tuple[Any, str | None]:
+def _typed(cell: TableCell) -> tuple[Any, str | None]:
     """The value as a sheet holds it, and its number format."""
     value = cell.value
     if value is None or value == "":

@@ -25,6 +25,8 @@ def merge_responses(path: str, responses: Sequence[tuple[Message, bytes]]) -> tu
 
 
 class _ByReplica(Collector):
+    """The metrics of all replicas, with a `replica` label on each sample."""
+
     def __init__(self, responses: Sequence[tuple[Message, bytes]]) -> None:
         self._responses = responses
 

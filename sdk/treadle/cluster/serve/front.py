@@ -29,7 +29,7 @@ from treadle.server.encoding import new_id
 from treadle.server.http import access
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.server.store import responses
 from treadle_types.errors import OverloadedError, ServerError, TreadleError
 
@@ -40,7 +40,7 @@ _log = logging.getLogger("treadle.server")
 class Ingress:
     """The Ray Serve deployment that runs a `Front`."""
 
-    def __init__(self, settings: Settings, replicas: DeploymentHandle, store: DeploymentHandle) -> None:
+    def __init__(self, settings: ServerSettings, replicas: DeploymentHandle, store: DeploymentHandle) -> None:
         self._front = Front(settings, replicas, store)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -53,7 +53,7 @@ class Ingress:
 class Front:
     """The ASGI app that chooses a replica for each request, and relays its response."""
 
-    def __init__(self, settings: Settings, replicas: DeploymentHandle, store: DeploymentHandle) -> None:
+    def __init__(self, settings: ServerSettings, replicas: DeploymentHandle, store: DeploymentHandle) -> None:
         self._settings, self._replicas = settings, replicas
         self._database = RemoteDatabase(settings.data_folder, store)
         self._inboxes = start_inboxes()

@@ -14,6 +14,8 @@ def start_inboxes() -> Any:
 
 
 class Inboxes:
+    """A queue of ASGI messages for each open websocket."""
+
     def __init__(self) -> None:
         self._queues: dict[str, asyncio.Queue[Message]] = {}
 

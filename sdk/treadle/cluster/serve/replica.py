@@ -22,6 +22,8 @@ from treadle_types.errors import ServerError
 
 
 class Replica:
+    """The Ray Serve deployment that loads the models and runs the server's app."""
+
     async def __init__(  # type: ignore[misc]  # Ray Serve awaits it
         self, config: ReplicaSettings, sizing: ReplicaSizing, store: DeploymentHandle
     ) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from treadle.structured.validation import is_json
 from treadle.types.confidence import leaf_certainty
 from treadle.types.job import End, Logprob, Update
-from treadle.types.overrides import Alternative, Token
+from treadle.types.overrides import Alternative, AnswerToken
 from treadle_engine import Candidate, EngineOutput, EngineRequest, Tokenizer
 from treadle_parsers import Parser
 from treadle_types.errors import OutputError
@@ -23,6 +23,8 @@ OutputProcessorFactory = Callable[[], Sequence[OutputProcessor]]  # makes them f
 
 @dataclass(slots=True)
 class _ChoiceState:
+    """What one of a request's `n` choices has written so far."""
+
     parser: Parser | None
     processors: Sequence[OutputProcessor]
     text: list[str] = field(default_factory=list)  # as the model wrote it, markers and all
@@ -90,6 +92,7 @@ class OutputDecoder:
         return Update(index, events, token_ids, logprobs, self._end(choice, last) if ends else None)
 
     def _end(self, choice: _ChoiceState, last: EngineOutput) -> End:
+        """What is known of a choice only when it has finished."""
         written = "".join(choice.text)
         result = choice.parser.result if choice.parser else None
         called, cut = bool(result and result.tool_calls), last.finish_reason == "length"
@@ -126,7 +129,8 @@ class OutputDecoder:
 
     def _token(
         self, start: int, end: int, among_allowed: float | None, token_id: int, candidates: Sequence[Candidate]
-    ) -> Token:
+    ) -> AnswerToken:
+        """A written token, with the candidates that the model found likely in its place."""
         assert self._tokenizer is not None
         among_allowed = 1.0 if among_allowed is None else among_allowed
         # A token outside the candidates is no likelier than the last of them, or than the probability they leave.
@@ -139,7 +143,7 @@ class OutputDecoder:
             else:
                 data = b"" if other in self._tokenizer.special_ids else self._tokenizer.token_bytes(other)
                 alternatives.append(Alternative(data.decode(errors="replace"), probability, allowed))
-        return Token(start, end, among_allowed, unmasked, alternatives)
+        return AnswerToken(start, end, among_allowed, unmasked, alternatives)
 
     def _logprob(self, token: int, logprob: float, top: Sequence[Logprob] = ()) -> Logprob:
         data = self._tokenizer.token_bytes(token) if self._tokenizer else b""

@@ -111,7 +111,7 @@ class ChatCore(Host[Engine]):
     def _identity_settings(self, line: int) -> list[Any]:
         options = self.engine.options
         precision = [self.info.quantization, options.dtype, options.kv_dtype]
-        media = [self.transcriber and self.transcriber.identity.split("\n")[line], self._policy.max_item_tokens]
+        media = [self.transcriber and self.transcriber.identity.split("\n")[line], self.media_policy.max_item_tokens]
         reader = [{"reader": self._chosen_reader}] if self._chosen_reader else []
         return [precision, self._template, self.info.format, *(media if any(media) else ()), *reader]
 
@@ -120,6 +120,7 @@ class ChatCore(Host[Engine]):
         return self.transcriber
 
     def _pool_for(self, request: Request | ReadRequest) -> ThreadPoolExecutor:
+        """The pool for the slowest kind of work that the request needs."""
         media, tools = ([request.item], ()) if isinstance(request, ReadRequest) else (request.media, request.tools)
         if self.transcriber and not all(isinstance(item, Image | Document | Embedding) for item in media):
             return self._audio_pool
@@ -144,6 +145,7 @@ class ChatCore(Host[Engine]):
         job.put(self._media_reader.read_loaded(file, cache_scope, partial(self._is_stopped, job)), last=True)
 
     def _generate(self, request: Request, files: Mapping[Media, LoadedItem], job: Job) -> None:
+        """Render the prompt, and submit it to the engine."""
         request = self._media_loader.opened(request, files, partial(self._is_stopped, job))
         prompt = self._planner.prompt(request)
         planned, decoder = self._planner.plan(request, prompt)

@@ -66,6 +66,7 @@ class Planner:
     def _chat(
         self, request: Request, prompt: Prompt, processors: OutputProcessorFactory
     ) -> tuple[EngineRequest, OutputDecoder]:
+        """As `plan`, for a conversation: its turn gets a grammar, a thinking budget and a parser."""
         format = self._renderer.format
         must_call = request.tool_choice not in ("auto", "none")
         tools = enforceable_tools(request.tools)
@@ -105,6 +106,7 @@ class Planner:
         return self._tokenizer.encode(text, add_special_tokens=True)
 
     def _sampling(self, request: Request, greedy: bool) -> SamplingParams:
+        """The caller's options, over those that the request implies, over the checkpoint's defaults."""
         implied: dict[str, Any] = {"temperature": 0.0} if greedy else {}
         if request.shape and isinstance(request.shape.node, GrammarText):  # a grammar may name special tokens
             implied["skip_special_tokens"] = False
@@ -112,6 +114,7 @@ class Planner:
         return SamplingParams(**{**self._defaults, **implied, **given})
 
     def _budget(self, request: Request, prompt: Prompt) -> ThinkingBudget | None:
+        """How long the model may think, so that the answer still fits. None if it does not think."""
         format = self._renderer.format
         if not (prompt.thinking and format.reasoning_closer and self._tokenizer):
             return None
@@ -155,6 +158,7 @@ def _processed(request: Request) -> Request:
 
 
 def _truncated(count: int, prompt: Prompt) -> Prompt:
+    """The prompt's last `count` tokens, with the media items that lie among them."""
     cut = len(prompt.token_ids) - count
     if cut <= 0:
         return prompt

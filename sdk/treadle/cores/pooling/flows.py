@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from treadle.concurrency.flow import Wait
+from treadle.concurrency.flow import Task, Wait
 from treadle.cores.pooling.request import Pooled, PoolingRequest, pooling_request
 from treadle.types.options import Texts
 from treadle_types.options import check_int
@@ -27,7 +27,7 @@ class Ranked:
     score: float
 
 
-def pooled(core: Any, request: PoolingRequest) -> Generator[Wait, None, Pooled]:
+def pooled(core: Any, request: PoolingRequest) -> Task[Pooled]:
     """Submit a request, and wait for its one result."""
     with core.submit(request) as job:
         while not (results := job.take()):
@@ -36,7 +36,7 @@ def pooled(core: Any, request: PoolingRequest) -> Generator[Wait, None, Pooled]:
     return result
 
 
-def embed(core: Any, texts: Texts, **options: Any) -> Generator[Wait, None, Any]:
+def embed(core: Any, texts: Texts, **options: Any) -> Task[Any]:
     """A float32 row for each text or, with `per_token`, a list of arrays. A lone string gives its own result."""
     request = pooling_request("embed", [texts] if isinstance(texts, str) else texts, **options)
     result = yield from pooled(core, request)
@@ -46,7 +46,7 @@ def embed(core: Any, texts: Texts, **options: Any) -> Generator[Wait, None, Any]
     return rows[0] if isinstance(texts, str) else rows
 
 
-def classify(core: Any, texts: Texts, **options: Any) -> Generator[Wait, None, Any]:
+def classify(core: Any, texts: Texts, **options: Any) -> Task[Any]:
     """For each text a dict from label to score, a list of them by step, or its spans. A lone string gives its own."""
     request = pooling_request("classify", [texts] if isinstance(texts, str) else texts, **options)
     result = yield from pooled(core, request)
@@ -60,7 +60,7 @@ def classify(core: Any, texts: Texts, **options: Any) -> Generator[Wait, None, A
 
 def rerank(
     core: Any, query: str, documents: Iterable[str], top_n: int | None = None, **options: Any
-) -> Generator[Wait, None, list[Ranked]]:
+) -> Task[list[Ranked]]:
     """The documents, best first."""
     request = pooling_request("rerank", documents, query, **options)
     limit = None if top_n is None else check_int("top_n", top_n, 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from treadle.cores.pooling.texts import CUT_MARGIN, Encoded, TextEncoder
+from treadle.cores.pooling.texts import CUT_MARGIN, EncodedText, TextEncoder
 from treadle.render.templates.discovery import find_templates
 from treadle.types.options import Text
 from treadle_engine import Checkpoint, PoolingInput, Recipe, Tokenizer
@@ -25,6 +25,8 @@ class SpecialTokens(NamedTuple):
 
 
 class InputTokenizer:
+    """Tokenizes texts and pairs for `embed`, `rerank` and `classify`, as the checkpoint's recipe says."""
+
     def __init__(
         self, checkpoint: Checkpoint, tokenizer: Tokenizer, recipe: Recipe, max_context: int, vocabulary: int
     ) -> None:
@@ -38,7 +40,7 @@ class InputTokenizer:
     ) -> Iterator[PoolingInput]:
         """Tokenize the inputs, each paired with `query` if there is one. `subject` names an input in errors."""
         limit = self._max_context if isinstance(truncate, bool) else min(truncate, self._max_context)
-        (lead,) = self._texts.encode([("", prompt)]) if prompt else [Encoded("", [])]
+        (lead,) = self._texts.encode([("", prompt)]) if prompt else [EncodedText("", [])]
         if not lead.whole:
             raise ContextLengthError(f"the prompt alone has more tokens than the model's context of {limit}")
         prefix = "" if self._template else prompt
@@ -53,7 +55,7 @@ class InputTokenizer:
             if not parts and prompt not in ("", self._recipe.default_prompt):
                 raise RequestError(f"{name} is token ids, which are read as they are and take no prompt")
             if not parts:
-                parts, around = [Encoded("", list(cast(Sequence[int], item)))], SpecialTokens()
+                parts, around = [EncodedText("", list(cast(Sequence[int], item)))], SpecialTokens()
             elif self._template:
                 parts, around = self._templated(parts, prompt)
             else:
@@ -61,7 +63,7 @@ class InputTokenizer:
             tokens = self._fit(parts, around, limit, bool(truncate), name)
             yield tokens._replace(prompt=unpooled) if isinstance(item, str) else tokens
 
-    def _templated(self, parts: list[Encoded], prompt: str) -> tuple[list[Encoded], SpecialTokens]:
+    def _templated(self, parts: list[EncodedText], prompt: str) -> tuple[list[EncodedText], SpecialTokens]:
         """Render the chat template. Its ending is returned separately, because truncation must keep it."""
         ids = self._render([part.text for part in parts], prompt)
         probes = [self._render([word] * len(parts), prompt)[::-1] for word in ("one", "2")]
@@ -69,7 +71,7 @@ class InputTokenizer:
             raise RequestError(f"the model's chat template leaves out the roles {' and '.join(ROLES[len(parts)])}")
         ending = takewhile(lambda tokens: len(set(tokens)) == 1, zip(reversed(ids), *probes, strict=False))
         end = len(ids) - len(list(ending))
-        return [Encoded("", ids[:end], all(part.whole for part in parts))], SpecialTokens(after=ids[end:])
+        return [EncodedText("", ids[:end], all(part.whole for part in parts))], SpecialTokens(after=ids[end:])
 
     def _render(self, texts: list[str], prompt: str) -> list[int]:
         assert self._template and self._recipe.template is not None
@@ -82,7 +84,10 @@ class InputTokenizer:
         context = {"add_generation_prompt": False, **self._recipe.template, "messages": messages}
         return escaper.encode(self._template.render(context))
 
-    def _fit(self, parts: list[Encoded], around: SpecialTokens, limit: int, truncate: bool, name: str) -> PoolingInput:
+    def _fit(
+        self, parts: list[EncodedText], around: SpecialTokens, limit: int, truncate: bool, name: str
+    ) -> PoolingInput:
+        """Join the parts and their special tokens, within `limit` tokens."""
         first, second = parts[0].ids, parts[1].ids if parts[1:] else []
         special = len(around.before) + len(around.between) + len(around.after)
         if (count := special + len(first) + len(second)) > limit:
@@ -101,11 +106,15 @@ class InputTokenizer:
         ids = [*around.before, *first, *around.between, *second, *around.after]
         if not ids:
             raise RequestError(f"{name} is empty")
-        if min(ids) < 0 or max(ids) >= self._vocabulary:
-            raise RequestError(f"{name} has a token id outside the model's range of 0 to {self._vocabulary - 1}")
-        return PoolingInput(
-            np.array(ids, np.int32), len(ids) - len(second) - len(around.after) if around.typed else None
-        )
+        check_token_range(ids, self._vocabulary, name)
+        second_start = len(ids) - len(second) - len(around.after)
+        return PoolingInput(np.array(ids, np.int32), second_start if around.typed else None)
+
+
+def check_token_range(ids: Sequence[int], vocabulary: int, name: str) -> None:
+    """Raises `RequestError` if the input called `name` has a token id that the model lacks."""
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        raise RequestError(f"{name} has a token id outside the model's range of 0 to {vocabulary - 1}")
 
 
 def _texts(item: Text, prompt: str) -> list[tuple[str, str]]:

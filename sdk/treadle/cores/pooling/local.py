@@ -10,7 +10,7 @@ from treadle.cores.host import Host, HostedJob
 from treadle.cores.pooling.flows import split_rows
 from treadle.cores.pooling.inputs import InputTokenizer
 from treadle.cores.pooling.request import Pooled, PoolingRequest
-from treadle.cores.pooling.spans import Words, WordTokenizer, find_spans
+from treadle.cores.pooling.spans import WordTokenizer, WordWindows, find_spans
 from treadle.cores.pooling.steps import StepTokenizer
 from treadle.types.job import Job
 from treadle_engine import EngineOptions, PoolingInput, PoolingTask, Rows
@@ -142,7 +142,9 @@ class PoolingCore(Host["PoolingEngine"]):
             return job.fail(error)
         return job.put(result, last=True)
 
-    def _finish_labelling(self, request: PoolingRequest, texts: list[Words], results: list[Rows], job: Job) -> None:
+    def _finish_labelling(
+        self, request: PoolingRequest, texts: list[WordWindows], results: list[Rows], job: Job
+    ) -> None:
         rows, labels = self._token_scores(request, results)
         scores = split_rows(rows, (len(words.bounds) for words in texts))
         spans = [find_spans(words, text_scores, labels) for words, text_scores in zip(texts, scores, strict=True)]
@@ -161,9 +163,8 @@ class PoolingCore(Host["PoolingEngine"]):
         return rows
 
     def _vectors(self, request: PoolingRequest, vectors: Rows) -> Rows:
-        dimensions, is_unit_length = (
-            (None, False) if request.per_token else (self._recipe.dimensions, self._recipe.normalize)
-        )
+        dimensions = None if request.per_token else self._recipe.dimensions
+        is_unit_length = self._recipe.normalize and not request.per_token
         vectors = vectors[:, : request.dimensions or dimensions]
         if (is_unit_length or request.task == "rerank") if request.normalize is None else request.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

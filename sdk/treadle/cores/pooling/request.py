@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Task: TypeAlias = Literal["embed", "classify", "rerank"]
+TaskName: TypeAlias = Literal["embed", "classify", "rerank"]
 
 TASKS = ("embed", "classify", "rerank")
 MAX_LABELLED_CHARACTERS = 1_000_000  # in one text, whose tokens and offsets are all held at once
@@ -33,7 +33,7 @@ _TASKS_OF_OPTION = {
 class PoolingRequest:
     """`pooling_request(**asdict(request))` makes it again, checked, even after a trip through JSON."""
 
-    task: Task
+    task: TaskName
     inputs: Sequence[Text]
     query: str | None = None
     truncate: bool | int = False
@@ -83,7 +83,7 @@ class Pooled:
         return np.frombuffer(self.values, "<f4").astype(np.float32).reshape(-1, self.width)
 
 
-def pooling_request(task: Task, inputs: Any, query: Any = None, **options: Any) -> PoolingRequest:
+def pooling_request(task: TaskName, inputs: Any, query: Any = None, **options: Any) -> PoolingRequest:
     """Check a call's arguments. Raises `RequestError`, or `TypeError` for a keyword that the task does not take."""
     if task not in TASKS:
         raise RequestError(f"task must be 'embed', 'classify' or 'rerank', not {task!r:.60}")
@@ -103,7 +103,7 @@ def pooling_request(task: Task, inputs: Any, query: Any = None, **options: Any) 
     return PoolingRequest(task, tuple(check(item, f"input {i}") for i, item in enumerate(inputs)), **given)
 
 
-def _is_set(task: Task, name: str, value: Any) -> bool:
+def _is_set(task: TaskName, name: str, value: Any) -> bool:
     unset = value is None or (value is False and name in ("truncate", "per_token"))
     if name not in _TASKS_OF_OPTION or not (unset or task in _TASKS_OF_OPTION[name]):
         raise TypeError(f"unexpected keyword argument {name!r}")
@@ -128,7 +128,7 @@ def _labelled_input(item: Any, name: str) -> Text:
     return check_text(item, name)
 
 
-def _input(task: Task, item: Any, name: str) -> Text:
+def _input(task: TaskName, item: Any, name: str) -> Text:
     if isinstance(item, str):
         return check_text(item, name)
     item = item.tolist() if hasattr(item, "tolist") else item

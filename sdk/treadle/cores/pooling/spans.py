@@ -24,7 +24,7 @@ _BEGINS, _ENDS = frozenset("BSU"), frozenset("ELSU")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
-class Words(NamedTuple):
+class WordWindows(NamedTuple):
     """A text as a token classifier reads it. Such models are trained to label only each word's first token."""
 
     text: str
@@ -40,13 +40,15 @@ class _Token(NamedTuple):
 
 
 class WordTokenizer:
+    """Splits a text into words, and into windows that fit a token classifier's context."""
+
     def __init__(self, tokenizer: Tokenizer, max_context: int, vocabulary: int) -> None:
         self._tokenizer, self._max_context, self._vocabulary = tokenizer, max_context, vocabulary
         self._around = special_tokens_around(tokenizer, 1)
         special = (text for text, token in tokenizer.added.items() if token in tokenizer.special_ids)
         self._special = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})")
 
-    def read(self, text: str, truncate: bool | int) -> Words:
+    def read(self, text: str, truncate: bool | int) -> WordWindows:
         """With `truncate`, only the words that begin within that many tokens, or within the first window."""
         before, _, after, _ = self._around
         special, tokens = len(before) + len(after), list(self._tokens(text))
@@ -63,7 +65,7 @@ class WordTokenizer:
             if low < high:
                 window = np.array([*before, *ids[read], *after], np.int32)
                 windows.append(PoolingInput(window, scored=firsts[low:high] - read.start + len(before)))
-        return Words(text, words[:, 1:], windows)
+        return WordWindows(text, words[:, 1:], windows)
 
     def _tokens(self, text: str) -> Iterator[_Token]:
         # The text of a special token stays text, since it is cut after its first character.
@@ -110,7 +112,7 @@ def _windows(tokens: int, size: int) -> Iterator[tuple[slice, tuple[int, int]]]:
     return zip((slice(start, start + size) for start in starts), pairwise(cuts), strict=True)
 
 
-def find_spans(words: Words, scores: Rows, labels: Sequence[str]) -> list[TextSpan]:
+def find_spans(words: WordWindows, scores: Rows, labels: Sequence[str]) -> list[TextSpan]:
     """Join neighbouring words of one label, from [words, labels] scores."""
     tags = [(found[1], found[2]) if (found := _TAGGED.fullmatch(label)) else ("I", label) for label in labels]
     groups: list[tuple[str, list[int]]] = []

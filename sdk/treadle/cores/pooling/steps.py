@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from treadle.cores.pooling.inputs import special_tokens_around
+from treadle.cores.pooling.inputs import check_token_range, special_tokens_around
 from treadle.render.escaping import ControlTokenEscaper, random_word
 from treadle.render.length import check_length_early
 from treadle.render.templates.discovery import find_templates
@@ -20,6 +20,8 @@ PLACEHOLDER = random_word()  # stands for the marker while a template, which may
 
 
 class StepTokenizer:
+    """Tokenizes an answer for a reward model that scores each of its steps."""
+
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_context: int, vocabulary: int) -> None:
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
         self._max_context, self._vocabulary = max_context, vocabulary
@@ -40,8 +42,7 @@ class StepTokenizer:
         self._check_length(len(ids), name)
         if not scored:
             raise RequestError(f"{name} has no step_marker {marker!r:.60}; put one after each step")
-        if min(ids) < 0 or max(ids) >= self._vocabulary:
-            raise RequestError(f"{name} has a token id outside the model's range of 0 to {self._vocabulary - 1}")
+        check_token_range(ids, self._vocabulary, name)
         return PoolingInput(np.array(ids, np.int32), scored=np.array(scored, np.int32))
 
     def _check_length(self, tokens: int, name: str, qualifier: str = "") -> None:

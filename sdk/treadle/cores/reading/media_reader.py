@@ -133,6 +133,7 @@ class MediaReader:
     def contents(
         self, pages: list[Picture] | CompoundDocument, cache_scope: str, cancelled: Callable[[], bool]
     ) -> Contents:
+        """The words of a document's pages, from the cache if the same pages were read before."""
         identity: Hashable
         if isinstance(pages, list):  # no password is in its key, since only the right one gives its pages
             name, identity = pages[0].content.name, (pages[0].content.digest, tuple(page.frame for page in pages))
@@ -155,6 +156,7 @@ class MediaReader:
             return replace(layer, notices=(*layer.notices, str(error)))
 
     def segments(self, file: LoadedItem, cache_scope: str, cancelled: Callable[[], bool]) -> Sequence[Segment] | None:
+        """The transcript of a file's sound. None if it has none, or if there is no transcriber."""
         if not ((transcriber := self._transcriber) and file.has_sound):
             return None
         item = file.item

@@ -19,6 +19,8 @@ def check_cancelled(cancelled: Callable[[], bool]) -> None:
 
 
 class ResultCache(Generic[Result]):
+    """Keeps results up to `budget` bytes, as `size_of` counts them."""
+
     def __init__(self, budget: int, size_of: Callable[[Result], int]) -> None:
         self._memo, self._size_of = ContentCache(budget), size_of
         self._making: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()

@@ -43,7 +43,7 @@ class RemoteCore:
 
     def __init__(self, transport: Transport, target: Mapping[str, Any], card: ModelCard, policy: MediaPolicy) -> None:
         self.info, self.identity = card.info, card.identity
-        self._transport, self._target, self._policy = transport, target, policy
+        self._transport, self._target, self.media_policy = transport, target, policy
         transcriber = card.transcriber
         self.transcriber = transcriber and RemoteCore(transport, {**target, "transcriber": True}, transcriber, policy)
         self._lock = threading.Lock()
@@ -104,7 +104,7 @@ class RemoteCore:
                 self._in_flight.remove(job)
 
     def _run(self, request: AnyRequest, job: Job) -> None:
-        body, files = write_request(request, self._policy)
+        body, files = write_request(request, self.media_policy)
         route = READ_ROUTE if isinstance(request, ReadRequest) else JOB_ROUTE
         with closing(self._transport.post(route, {**self._target, **body}, files, job.on_cancel)) as batches:
             for batch in batches:
@@ -126,7 +126,7 @@ def _check_options(card: ModelCard, options: Mapping[str, Any]) -> None:
         actual = [getattr(card.info, name)] if hasattr(card.info, name) else []
         actual += [card.options[name]] if name in card.options else []
         if wanted not in (None, "auto") and wanted is not False and str(wanted) not in map(str, actual):
-            actual_text = f"{name}={actual[0]!r:.60}" if actual else f"no {name}"
+            loaded = f"{name}={actual[0]!r:.60}" if actual else f"no {name}"
             raise ModelError(
-                f"{name}={wanted!r:.60} was asked for, but the server loaded {card.info.model} with {actual_text}"
+                f"{name}={wanted!r:.60} was asked for, but the server loaded {card.info.model} with {loaded}"
             )

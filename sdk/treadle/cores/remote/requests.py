@@ -135,9 +135,7 @@ def _answer_format(
 ) -> AnswerFormat | None:
     if not isinstance(schema, dict | bool | None):
         raise RequestError("schema must be a JSON Schema")
-    return read_answer_format(
-        schema=schema, regex=regex, choices=choices, grammar=grammar, response_format=None, show=False
-    )
+    return read_answer_format(schema=schema, regex=regex, choices=choices, grammar=grammar)
 
 
 def _check_json(template_kwargs: Mapping[str, Any]) -> None:

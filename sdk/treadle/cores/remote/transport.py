@@ -85,6 +85,7 @@ class Transport:
                 active.pop().close()
 
     def command(self, route: str, model: str) -> None:
+        """Post to a route that takes only a model's name, such as /sleep."""
         try:
             with closing(self._connect()) as connection:
                 connection.sock.settimeout(None)  # it waits for other clients' requests, with no heartbeat

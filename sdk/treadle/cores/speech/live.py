@@ -2,14 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterable, Generator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from treadle.concurrency.flow import Flow, Wait
+from treadle.concurrency.flow import Flow, Task, Wait
 from treadle.concurrency.mailbox import Mailbox
 from treadle.cores.speech.flows import check_is_speech, transcribe, transcript_updates
 from treadle.cores.speech.request import SpeechRequest, speech_request
@@ -65,7 +65,7 @@ def _transcribe_live(
         raise RequestError(f"rate must be from 1,000 to 768,000, not {rate}")
     transcriber = LiveTranscriber(settings)
     segments: list[Segment] = []
-    with closing(_Source(pieces, rate)) as source:
+    with closing(_TurnSource(pieces, rate)) as source:
         while not isinstance(turn := (yield from source.next()), float):
             with closing(transcriber.transcribe(core, turn)) as items:
                 for item in items:
@@ -76,7 +76,7 @@ def _transcribe_live(
     return Transcript(segments, language, turn, tuple(transcriber.notices))
 
 
-class _Source:
+class _TurnSource:
     """Splits live sound into turns on its own thread, so that a microphone never waits for the model."""
 
     def __init__(self, pieces: Iterable[Any] | AsyncIterable[Any], rate: int) -> None:
@@ -92,7 +92,7 @@ class _Source:
                 raise RequestError("an async iterable of samples needs AsyncLLM") from None
         threading.Thread(target=self._read, args=(pieces, rate), name="treadle-live-audio", daemon=True).start()
 
-    def next(self) -> Generator[Wait, None, SpeechTurn | float]:
+    def next(self) -> Task[SpeechTurn | float]:
         """A turn or, at the end, the seconds that were read."""
         while not self._ready:
             self._ready = self._turns.drain()

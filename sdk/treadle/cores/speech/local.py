@@ -37,4 +37,4 @@ class SpeechCore(Host["SpeechEngine"]):
 
         if not isinstance(request, SpeechRequest):
             raise ModelError(f"{self.info.model} is a speech model: it can only transcribe")
-        Transcription(self.engine, request, job).run(self._policy)
+        Transcription(self.engine, request, job).run(self.media_policy)

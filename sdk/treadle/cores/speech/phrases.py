@@ -35,7 +35,9 @@ class _TokenWord(NamedTuple):
     spoken: int  # where its tokens stop, but for the punctuation after it
 
 
-class Outcome(NamedTuple):
+class WindowOutcome(NamedTuple):
+    """What came of one window: its segments, or else parts to try again."""
+
     segments: list[Segment]
     retry_parts: list[Window]  # parts to transcribe again, if the model looped or skipped speech
     repeats: bool = False  # whether it seems to hold one phrase again and again
@@ -48,7 +50,7 @@ def interpret(
     vocabulary: SpeechVocabulary,
     splits: int,
     in_repetition: bool = False,
-) -> Outcome:
+) -> WindowOutcome:
     """Return a window's segments, or the parts to retry.
 
     `splits` is how often this sound has been split, and `in_repetition` whether the window it came from repeated.
@@ -61,9 +63,9 @@ def interpret(
     repeats = loops or (_repeats(spelled) and (in_repetition or not unlikely))
     if not repeats:
         if text.no_speech > NO_SPEECH_THRESHOLD and (unlikely or (splits and not in_repetition)):
-            return Outcome([], [])
+            return WindowOutcome([], [])
         if text.no_speech > CLEAR_SPEECH_THRESHOLD and unlikely and skipped:  # a guess or two at music or noise
-            return Outcome([], [])
+            return WindowOutcome([], [])
     if repeats or in_repetition:
         is_miscounted = text.ending != "stop" or skipped or _skips_a_repeat(window, text, spelled)
         cut = _middle_pause(window) if is_miscounted and len(window) > 2 * MIN_PART_FRAMES else 0
@@ -72,9 +74,9 @@ def interpret(
         cut = _split_frame(window, text, spelled, skipped if splits < MAX_SPLITS else None)
     if cut:
         parts = [part for side in (window[:cut], window[cut:]) if len(part := side.trimmed())]
-        return Outcome([], parts, repeats or in_repetition)
+        return WindowOutcome([], parts, repeats or in_repetition)
     if text.no_speech > NO_SPEECH_THRESHOLD and loops and unlikely:
-        return Outcome([], [])
+        return WindowOutcome([], [])
     words = []
     for (word, places, _), (start, end) in zip(spelled, _spans(window, text, spelled), strict=True):
         probability = math.exp(statistics.fmean(text.logprobs[places.start : places.stop]))
@@ -88,7 +90,7 @@ def interpret(
             logprobs = [_logprob(text.tokens[index], text.logprobs[index], vocabulary) for index in places]
             times = words[sentence.start].start, words[sentence.stop - 1].end
             segments.append(Segment(written, *times, channel, words[sentence], text.language, logprobs, text.no_speech))
-    return Outcome(segments, [])
+    return WindowOutcome(segments, [])
 
 
 def _skipped_frames(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> range | None:
@@ -201,8 +203,8 @@ def _spans(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> Ite
         shared = np.diff(stretches.clip(text.starts[word.places.start], text.starts[word.spoken]))[:, 0]
         following = min(int(np.searchsorted(stretches[:, 1], text.starts[word.places.start])), len(stretches) - 1)
         stretch_of.append(max(stretch_of[-1], int(shared.argmax() if shared.any() else following)))
-    for word, before, own, after in zip(words, stretch_of, stretch_of[1:], [*stretch_of[2:], -1], strict=False):
-        first, last = stretches[own].tolist()
-        start = text.starts[word.places.start] - SLACK_FRAMES * (own != before)
-        end = text.starts[word.places.stop] + SLACK_FRAMES * (own != after)
+    for word, before, stretch, after in zip(words, stretch_of, stretch_of[1:], [*stretch_of[2:], -1], strict=False):
+        first, last = stretches[stretch].tolist()
+        start = text.starts[word.places.start] - SLACK_FRAMES * (stretch != before)
+        end = text.starts[word.places.stop] + SLACK_FRAMES * (stretch != after)
         yield min(max(start, first), last - 1), min(max(end, first + 1), last)

@@ -9,13 +9,15 @@ from treadle.cores.speech.transcript import Segment
 from treadle.intake.messages import check_text
 from treadle_types.errors import RequestError
 from treadle_types.media import Audio, Media
-from treadle_types.options import check_bool, check_int
+from treadle_types.options import check_bool, check_int, check_keywords
 
 PROMPT_CHARACTERS = 1 << 16
 MAX_BEAMS = 5
 
 
 class SpeechOptions(TypedDict, total=False):
+    """The keywords of `transcribe`."""
+
     language: str | None  # a code or a name; None detects it
     translate: bool  # into English
     prompt: str | None  # names, terms and spellings to expect
@@ -28,6 +30,8 @@ class SpeechOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class SpeechRequest:
+    """A validated request to a speech model. `speech_request` builds it."""
+
     audio: Audio
     language: str | None = None
     translate: bool = False
@@ -37,7 +41,7 @@ class SpeechRequest:
     voice_detection: bool = True
     priority: int = 0
     languages: Sequence[str] = ()  # the only ones that detection may choose
-    likely_language: str | None = None  # that of a conversation's earlier turns, which settles a doubt
+    likely_language: str | None = None  # that of a conversation's earlier turns, which decides a doubtful case
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +57,7 @@ class TranscriptUpdate:
 
 def speech_request(audio: Any, **options: Any) -> SpeechRequest:
     """Check a call's arguments. Raises `RequestError`, or `TypeError` for an unknown keyword."""
-    if unknown := options.keys() - SpeechOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    check_keywords(options, SpeechOptions.__annotations__)
     given = {name: value for name, value in options.items() if value is not None}
     if not isinstance(audio, Audio):
         shared = [field.name for field in fields(Audio) if isinstance(audio, Media) and hasattr(audio, field.name)]

@@ -33,7 +33,9 @@ def _noise(frames: int) -> Samples:
     return np.random.default_rng(0).standard_normal(frames * FRAME, np.float32)
 
 
-class _Pending(NamedTuple):
+class _PendingWindow(NamedTuple):
+    """A window that the engine has been given."""
+
     window: Window
     channel: str | None
     text: Future[WindowText]
@@ -42,6 +44,8 @@ class _Pending(NamedTuple):
 
 
 class Transcription:
+    """One request's work. It runs on a thread of its own, and puts `TranscriptUpdate`s in the job."""
+
     def __init__(self, engine: SpeechEngine, request: SpeechRequest, job: Job) -> None:
         for language in (request.language, *request.languages):
             engine.vocabulary.check(language, request.translate)
@@ -56,7 +60,7 @@ class Transcription:
             self._notices.append(f"only the last {shown} tokens of the prompt fit")
         settings = request.translate, request.temperature, request.beams, request.priority, request.languages
         self._task = SpeechTask(prompt_ids, *settings, votes)
-        self._pending: deque[_Pending] = deque()
+        self._pending: deque[_PendingWindow] = deque()
         self._spoken: Counter[str | None] = Counter({request.language: 0})  # frames of each language
         self._duration = 0.0
 
@@ -100,7 +104,7 @@ class Transcription:
 
     def _submit(
         self, window: Window, channel: str | None, language: str | None, splits: int = 0, repeats: bool = False
-    ) -> _Pending:
+    ) -> _PendingWindow:
         samples = window.frames.ravel()
         if 0 < (peak := float(np.abs(samples).max())) < MIN_PEAK:
             samples = samples * np.float32(MIN_PEAK / peak)
@@ -108,7 +112,9 @@ class Transcription:
             samples = samples / np.float32(peak)
         samples = samples + NOISE_LEVEL * samples.std() * _noise(self._engine.frames)[: len(samples)]
         mel = log_mel(samples, self._engine.bands, 2 * self._engine.frames)
-        return _Pending(window, channel, self._engine.submit(self._task, mel, len(window), language), splits, repeats)
+        return _PendingWindow(
+            window, channel, self._engine.submit(self._task, mel, len(window), language), splits, repeats
+        )
 
     def _collect(self, max_pending: int) -> None:
         """Emit finished windows in order, retrying doubtful parts, until at most `max_pending` are left."""

@@ -1,9 +1,9 @@
 """Checks each value: reads doubtful ones again, fills what the schema demands, and says why a person should look."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.extraction.checks.codes import CodeChecker
 from treadle.extraction.checks.label_meanings import LabelMeanings
 from treadle.extraction.checks.payments import possible_payments
@@ -25,8 +25,12 @@ MAX_QUOTATIONS = 400  # past this many printed values, no grammar of them is bui
 MAX_PAYMENTS = 2  # that the model is asked about, since amounts in a long table add up by chance
 
 
-class Checker:
-    """`can_ask` is false for a model that gives no probabilities, such as a scripted one: it is asked only once."""
+class ValueChecker:
+    """Checks the values of one document.
+
+    `judged` remembers which fields take judgement, across documents. `can_ask` is false for a model that gives no
+    probabilities, such as a scripted one: it is asked only once.
+    """
 
     def __init__(self, asker: Asker, grounder: Grounder, judged: dict[str, bool], can_ask: bool) -> None:
         self._asker, self._grounder, self._judged, self.can_ask = asker, grounder, judged, can_ask
@@ -34,36 +38,35 @@ class Checker:
         self._purposes = PurposeChecker(grounder, meanings)
         self._codes = CodeChecker(grounder, meanings, MIN_CONFIDENCE_ONE_LINE)
 
-    def settle(self, leaf: Leaf) -> Generator[Wait, None, None]:
+    def check(self, leaf: Leaf) -> Task[None]:
         """Asks the model again where that may help, and gives the leaf a value that its field allows."""
-        leaf.is_settled = True
+        leaf.is_checked = True
+        needs_answer = leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask
+        # No part of a long document may have made a choice, and a model that is told to copy writes no summary.
+        if needs_answer and (leaf.field.kind == "choice" or (yield from self.is_judged(leaf))):
+            yield from self._ask_under_own_schema(leaf)
         if leaf.field.kind == "choice":
-            if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
-                yield from self._ask_under_own_schema(leaf)  # no part of a long document made the choice
-        else:
-            if leaf.answer is None and not leaf.may_be_absent and not leaf.is_in_list and self.can_ask:
-                yield from self._ask_if_judged(leaf)
-            if leaf.answer is not None and not leaf.is_printed and (yield from self.is_judged(leaf)):
-                leaf.is_judged = True
-                if leaf.value is ABSENT:
-                    yield from self._ask_under_own_schema(leaf)
-                return
-            if leaf.answer is not None and leaf.field.kind in ("number", "date") and not leaf.is_in_list:
-                is_settled = yield from self._check_against_payment(leaf)
-                leaf.is_confirmed = is_settled or (yield from self._read_again(leaf))
-            yield from self._check_against_longer_code(leaf)
-            yield from self._settle_missing(leaf)
+            return
+        if leaf.answer is not None and not leaf.is_printed and (yield from self.is_judged(leaf)):
+            leaf.is_judged = True
+            if leaf.value is ABSENT:
+                yield from self._ask_under_own_schema(leaf)
+            return
+        if leaf.answer is not None and leaf.field.kind in ("number", "date") and not leaf.is_in_list:
+            leaf.is_confirmed = (yield from self._check_against_payment(leaf)) or (yield from self._read_again(leaf))
+        yield from self._check_against_longer_code(leaf)
+        yield from self._handle_missing(leaf)
 
-    def settle_by_label(self, leaf: Leaf) -> Generator[Wait, None, bool]:
-        """Settles a tax, a due date or a code by the labels of a whole document. False if it still needs `settle`."""
-        settle = self._codes.correct if leaf.field.kind == "text" else self._purposes.settle
-        if not (self.can_ask and (yield from settle(leaf))):
+    def check_by_label(self, leaf: Leaf) -> Task[bool]:
+        """Decides a tax, a due date or a code by the labels of a whole document. False if it still needs `check`."""
+        correct = self._codes.correct if leaf.field.kind == "text" else self._purposes.correct
+        if not (self.can_ask and (yield from correct(leaf))):
             return False
-        yield from self._settle_missing(leaf)
+        yield from self._handle_missing(leaf)
         return True
 
     def flag_doubts(self, leaves: Sequence[Leaf]) -> None:
-        """For all the settled leaves of a record. It asks the model nothing."""
+        """Adds the review flags that need no model, once all the leaves of a record have been checked."""
         for leaf in leaves:
             self._flag_doubt(leaf)
         self._check_party(leaves)
@@ -100,20 +103,16 @@ class Checker:
         if name.spans[0].start > span.end and is_valid(name.field, other.value):  # a letterhead before small print
             name.take(other)
 
-    def is_judged(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+    def is_judged(self, leaf: Leaf) -> Task[bool]:
+        """Whether the model must work the value out, as it does a summary, and cannot copy it."""
         if not self.can_ask or leaf.field.kind not in ("text", "number"):
             return False
-        if leaf.described not in self._judged:
-            self._judged[leaf.described] = yield from self._asker.is_judged(leaf.described)
-        return self._judged[leaf.described]
+        if leaf.prompt_line not in self._judged:
+            self._judged[leaf.prompt_line] = yield from self._asker.is_judged(leaf.prompt_line)
+        return self._judged[leaf.prompt_line]
 
-    def _ask_if_judged(self, leaf: Leaf) -> Generator[Wait, None, None]:
-        """A model that is told to copy may write null for a summary, which no document prints."""
-        if (yield from self.is_judged(leaf)):
-            yield from self._ask_under_own_schema(leaf)
-
-    def _check_against_payment(self, leaf: Leaf) -> Generator[Wait, None, bool]:
-        """Models take the cash that was handed over for the total. True if the payment and change settle the value."""
+    def _check_against_payment(self, leaf: Leaf) -> Task[bool]:
+        """Models take the cash that was handed over for the total. True if the payment and change decide the value."""
         if not (self.can_ask and leaf.role == "total" and leaf.grounded and leaf.is_printed):
             return False
         first = leaf.grounded
@@ -130,7 +129,7 @@ class Checker:
                 return True
         return False
 
-    def _check_against_longer_code(self, leaf: Leaf) -> Generator[Wait, None, None]:
+    def _check_against_longer_code(self, leaf: Leaf) -> Task[None]:
         """The model may have stopped early in a longer code. It chooses again, with the label of each."""
         first = leaf.grounded
         if not (leaf.role == "code" and first and first.spans and isinstance(first.value, str)):
@@ -143,12 +142,13 @@ class Checker:
             quotations = {self._grounder.quotation(code): code for code in (first, longer)}
             leaf.take((yield from self._quoted(leaf, quotations)) or first)
 
-    def _quoted(self, leaf: Leaf, quotations: Mapping[str, Grounded]) -> Generator[Wait, None, Grounded | None]:
-        question = prompts.quotation_question(leaf.described)
+    def _quoted(self, leaf: Leaf, quotations: Mapping[str, Grounded]) -> Task[Grounded | None]:
+        """The value whose quotation the model chooses for the leaf's field."""
+        question = prompts.quotation_question(leaf.prompt_line)
         quoted = yield from self._asker.one_field(question, "line", {"enum": list(quotations)})
         return quotations[quoted[0]] if quoted else None
 
-    def _read_again(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+    def _read_again(self, leaf: Leaf) -> Task[bool]:
         """Has the model quote the value with its label, which it must choose first. True if both readings agree."""
         if not self.can_ask or not (leaf.is_printed or leaf.field.kind == "date"):
             return False
@@ -175,8 +175,8 @@ class Checker:
     def _flag_rival(self, leaf: Leaf, *readings: Grounded) -> None:
         leaf.reasons.append(f"it may be {self._grounder.quoted(*readings)}")
 
-    def _settle_missing(self, leaf: Leaf) -> Generator[Wait, None, None]:
-        """For a value that is absent, is not printed, or does not fit its field."""
+    def _handle_missing(self, leaf: Leaf) -> Task[None]:
+        """Flags a value that is absent, not printed or invalid, and gives a required field a valid one."""
         if leaf.is_printed and leaf.value is not ABSENT:
             return
         if leaf.answer is not None and leaf.is_printed:
@@ -196,8 +196,9 @@ class Checker:
                 yield from self._ask_under_own_schema(leaf)
             leaf.reasons.append(ONLY_PLACEHOLDER)
 
-    def _ask_under_own_schema(self, leaf: Leaf) -> Generator[Wait, None, None]:
-        described = leaf.described + (f" (you read {leaf.answer!r:.200})" if leaf.answer is not None else "")
+    def _ask_under_own_schema(self, leaf: Leaf) -> Task[None]:
+        """Asks for one field again, under the user's schema for it, so that the answer is valid."""
+        described = leaf.prompt_line + (f" (you read {leaf.answer!r:.200})" if leaf.answer is not None else "")
         schema = {"anyOf": list(leaf.field.forms)}
         if given := (yield from self._asker.one_field(prompts.single_field_question(described), leaf.name, schema)):
             leaf.answer, leaf.confidence = given

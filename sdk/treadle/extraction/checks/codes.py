@@ -4,14 +4,14 @@ Documents are full of codes, and a small model that is asked for one of them oft
 too, so every change comes with a flag.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.extraction.checks.label_meanings import MAX_PLACES, LabelMeanings
 from treadle.extraction.grounding.grounder import Grounded, Grounder
-from treadle.extraction.grounding.printed_codes import Code, labelled_codes, own_and_others
+from treadle.extraction.grounding.printed_codes import LabelledCode, labelled_codes, own_and_others
 from treadle.extraction.grounding.text_search import letters
 from treadle.extraction.values import Leaf
 
@@ -25,16 +25,16 @@ UNRELATED_MEANINGS = {
 
 
 class CodeChecker:
-    """For one document. A value that has no label is kept only if the model has `min_confidence` in it."""
+    """Checks one document's codes. One with no label is kept only if the model has `min_confidence` in it."""
 
     def __init__(self, grounder: Grounder, meanings: LabelMeanings, min_confidence: float) -> None:
         self._grounder, self._meanings, self._min_confidence = grounder, meanings, min_confidence
 
     @cached_property
-    def _codes(self) -> list[Code]:
+    def _codes(self) -> list[LabelledCode]:
         return labelled_codes(self._grounder)
 
-    def correct(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+    def correct(self, leaf: Leaf) -> Task[bool]:
         """Flags, replaces or drops a value that the labels do not bear out. True if the value changed."""
         if not (leaf.purpose and self._grounder.source_text.is_complete) or (leaf.grounded and not leaf.is_printed):
             return False
@@ -67,7 +67,7 @@ class CodeChecker:
             return True
         return self._drop_if_unrelated(leaf, leaf.grounded, own)
 
-    def _rivals(self, leaf: Leaf, codes: Sequence[Code]) -> Generator[Wait, None, list[Grounded]]:
+    def _rivals(self, leaf: Leaf, codes: Sequence[LabelledCode]) -> Task[list[Grounded]]:
         """The first few different codes whose label surely fits."""
         yield from self._meanings.ask("text", (), [code.label for code in codes])
         fitting = (code.grounded for code in codes if self._meanings.of("text", code.label) == (leaf.purpose, True))
@@ -77,7 +77,7 @@ class CodeChecker:
             keys = sorted((key for key in keys if len(key) >= MIN_VAT_LENGTH), key=lambda key: not key[:2].isalpha())
         return list(islice(filter(leaf.allows, map(distinct.__getitem__, keys)), MAX_PLACES))
 
-    def _drop_if_unrelated(self, leaf: Leaf, given: Grounded, own: Sequence[Code]) -> bool:
+    def _drop_if_unrelated(self, leaf: Leaf, given: Grounded, own: Sequence[LabelledCode]) -> bool:
         """A value whose label is unknown stays as it is, and one with no label is flagged."""
         meanings = [self._meanings.of("text", code.label) for code in own if code.label]
         unrelated = UNRELATED_MEANINGS[str(leaf.purpose)]

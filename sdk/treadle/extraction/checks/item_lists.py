@@ -35,6 +35,7 @@ class ItemList(NamedTuple):
 
 
 def item_lists(field: Field, node: Any, path: KeyPath = ()) -> Iterator[ItemList]:
+    """The lists of line items in an answer, other than those inside another list."""
     if isinstance(field, ListField) and isinstance(field.item, ObjectField):
         if len((items := ItemList(path, field, node)).totals) == len(node.children) > 0:
             yield items
@@ -44,6 +45,7 @@ def item_lists(field: Field, node: Any, path: KeyPath = ()) -> Iterator[ItemList
 
 
 def name_of(element: Any) -> str:
+    """What a line item is called: the longest of its printed names."""
     return max((leaf.answer for leaf in _names(element)), key=len, default="")
 
 

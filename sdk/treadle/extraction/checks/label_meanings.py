@@ -1,9 +1,9 @@
 """What the labels beside a document's values mean. The model is asked about each alone, and once."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from treadle.concurrency.flow import Wait
+from treadle.concurrency.flow import Task
 from treadle.concurrency.gather import gather
 from treadle.extraction.prompting.asking import Asker
 
@@ -18,31 +18,34 @@ KNOWN_LABELS = {
 }
 
 
-class Meaning(NamedTuple):
+class LabelMeaning(NamedTuple):
+    """A key of `prompts.LABEL_MEANINGS`, and whether the model gave it `MIN_PROBABILITY`."""
+
     name: str
     is_sure: bool
 
 
 class LabelMeanings:
-    """For one document. `kind` is that of the labelled value: "number", "date", or "text" for a code."""
+    """Remembers what one document's labels mean. `kind` is "number", "date", or "text" for a code."""
 
     def __init__(self, asker: Asker) -> None:
         self._asker = asker
-        self._meanings: dict[tuple[str, str], Meaning] = {}
+        self._meanings: dict[tuple[str, str], LabelMeaning] = {}
 
-    def are_reliable(self, kind: str) -> Generator[Wait, None, bool]:
+    def are_reliable(self, kind: str) -> Task[bool]:
         """Whether the model knows the plainest labels."""
         yield from self.ask(kind, KNOWN_LABELS[kind])
         return all(self.of(kind, label).name == meaning for label, meaning in KNOWN_LABELS[kind].items())
 
-    def ask(self, kind: str, labels: Iterable[str], others: Sequence[str] = ()) -> Generator[Wait, None, None]:
+    def ask(self, kind: str, labels: Iterable[str], others: Sequence[str] = ()) -> Task[None]:
         """Asks about all of `labels`, and up to `MAX_LABELS` of the `others`."""
         others = list(dict.fromkeys(others))
         wanted = dict.fromkeys([*labels, *others[: MAX_LABELS // 2], *others[-MAX_LABELS // 2 :]])
         new = [label for label in wanted if label and (kind, label) not in self._meanings]
         answers = yield from gather((self._asker.meaning(kind, label) for label in new), LABELS_AT_ONCE, "label")
         for label, (name, probability) in zip(new, answers, strict=True):
-            self._meanings[kind, label] = Meaning(name, probability >= MIN_PROBABILITY)
+            self._meanings[kind, label] = LabelMeaning(name, probability >= MIN_PROBABILITY)
 
-    def of(self, kind: str, label: str) -> Meaning:
-        return self._meanings.get((kind, label), Meaning("other", False))
+    def of(self, kind: str, label: str) -> LabelMeaning:
+        """The meaning of a label that `ask` was given, or "other"."""
+        return self._meanings.get((kind, label), LabelMeaning("other", False))

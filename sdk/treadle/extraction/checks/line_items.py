@@ -41,6 +41,7 @@ def adds_up(totals: Sequence[Leaf], grounder: Grounder) -> bool:
 
 
 def line_totals(element: Any) -> Iterator[Leaf]:
+    """The leaves of a list's element that hold its line's total."""
     if isinstance(element, Branch) and isinstance(element.children, dict):
         for key, leaf in element.children.items():
             if isinstance(leaf, Leaf) and leaf.field.kind == "number" and is_line_total(key, leaf.field.description):

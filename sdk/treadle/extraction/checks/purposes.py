@@ -4,28 +4,32 @@ Asked for one that a document lacks, a small model takes some other amount or da
 at saying what one label means, in any language.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
 from decimal import Decimal
 from typing import NamedTuple
 
-from treadle.concurrency.flow import Wait, in_thread
-from treadle.extraction.checks.label_meanings import MAX_PLACES, LabelMeanings, Meaning
+from treadle.concurrency.flow import Task, in_thread
+from treadle.extraction.checks.label_meanings import MAX_PLACES, LabelMeaning, LabelMeanings
 from treadle.extraction.grounding.grounder import Grounded, Grounder
-from treadle.extraction.grounding.printed_labels import Row, column_heading, labelled_rows, words_after
+from treadle.extraction.grounding.printed_labels import LabelledRow, column_heading, labelled_rows, words_after
 from treadle.extraction.schema.roles import PURPOSES
 from treadle.extraction.values import Leaf
 
 UNRELATED_MEANINGS = {"subtotal", "total", "payment", "change", "issue"}  # a value with such a label has no purpose
 
 
-class Place(NamedTuple):
+class AnswerPlace(NamedTuple):
     """Where the model's own value is printed."""
 
     grounded: Grounded
-    row: Row
+    row: LabelledRow
     words_after: str
     heading: str
+
+    @classmethod
+    def of(cls, value: Grounded, row: LabelledRow, grounder: Grounder) -> "AnswerPlace":
+        return cls(value, row, words_after(grounder, value.spans[0]), column_heading(grounder, value.spans[0]))
 
     @property
     def labels(self) -> list[str]:
@@ -35,12 +39,12 @@ class Place(NamedTuple):
 
 
 class PurposeChecker:
-    """For one document."""
+    """Checks one document's amounts and dates whose field has a `Purpose`."""
 
     def __init__(self, grounder: Grounder, meanings: LabelMeanings) -> None:
         self._grounder, self._meanings = grounder, meanings
 
-    def settle(self, leaf: Leaf) -> Generator[Wait, None, bool]:
+    def correct(self, leaf: Leaf) -> Task[bool]:
         """Keeps, replaces or drops a leaf's value. False, with no change, where labels cannot decide."""
         kind = leaf.field.kind
         if not (leaf.purpose and self._grounder.source_text.is_complete):
@@ -76,30 +80,24 @@ class PurposeChecker:
                 leaf.drop()
         return True
 
-    def _places(self, answer: object, rows: Sequence[Row]) -> list[Place]:
-        found = [(number, row) for row in rows for number in row.values if number.value == answer][-MAX_PLACES:]
-        return [
-            Place(
-                value, row, words_after(self._grounder, value.spans[0]), column_heading(self._grounder, value.spans[0])
-            )
-            for value, row in found
-        ]
+    def _places(self, answer: object, rows: Sequence[LabelledRow]) -> list[AnswerPlace]:
+        found = [(value, row) for row in rows for value in row.values if value.value == answer][-MAX_PLACES:]
+        return [AnswerPlace.of(value, row, self._grounder) for value, row in found]
 
-    def _meaning(self, leaf: Leaf, label: str) -> Meaning:
+    def _meaning(self, leaf: Leaf, label: str) -> LabelMeaning:
         return self._meanings.of(leaf.field.kind, label)
 
     def _names(self, leaf: Leaf, labels: Iterable[str]) -> set[str]:
         return {self._meaning(leaf, label).name for label in labels}
 
-    def _sure_values(self, leaf: Leaf, rows: Sequence[Row]) -> list[Grounded]:
+    def _sure_values(self, leaf: Leaf, rows: Sequence[LabelledRow]) -> list[Grounded]:
         """Those whose label surely fits. One amount seldom has two purposes, unless it is zero."""
         sure = [(row.labelled, meaning.name) for row in rows if (meaning := self._meaning(leaf, row.label)).is_sure]
-        taken = {
-            value.value for value, name in sure if name != leaf.purpose and name in PURPOSES["number"] and value.value
-        }
-        return [value for value, name in sure if name == leaf.purpose and value.value not in taken]
+        other_purposes = PURPOSES["number"].keys() - {leaf.purpose}
+        taken = {amount.value for amount, name in sure if name in other_purposes and amount.value}
+        return [amount for amount, name in sure if name == leaf.purpose and amount.value not in taken]
 
-    def _is_unrelated(self, leaf: Leaf, places: Sequence[Place], rows: Sequence[Row]) -> bool:
+    def _is_unrelated(self, leaf: Leaf, places: Sequence[AnswerPlace], rows: Sequence[LabelledRow]) -> bool:
         """Whether the model's value is surely a total, a payment or the document's own date."""
         is_only_date = leaf.field.kind == "date" and len(places) == len(rows) > 0
         if is_only_date and not any(place.row.label or place.words_after for place in places):  # as a till prints it
@@ -107,7 +105,9 @@ class PurposeChecker:
         meanings = [self._meaning(leaf, place.row.label) for place in places if len(place.row.values) == 1]
         return any(meaning.is_sure and meaning.name in UNRELATED_MEANINGS for meaning in meanings)
 
-    def _choose(self, leaf: Leaf, kept: list[Grounded], others: list[Grounded], rows: Sequence[Row]) -> Grounded:
+    def _choose(
+        self, leaf: Leaf, kept: list[Grounded], others: list[Grounded], rows: Sequence[LabelledRow]
+    ) -> Grounded:
         """Takes one of the values with a fitting label. `kept` has the model's own, if it is among them."""
         rivals = list({_size(rival): rival for rival in [*others, *kept]}.values())
         if leaf.field.kind == "date":  # terms of payment often have an earlier date too
@@ -134,7 +134,7 @@ def _size(grounded: Grounded) -> Decimal:
     return Decimal(value.toordinal()) if isinstance(value, date) else abs(Decimal(str(value)))
 
 
-def _is_added_twice(chosen: Grounded, fitting: Sequence[Grounded], rows: Sequence[Row]) -> bool:
+def _is_added_twice(chosen: Grounded, fitting: Sequence[Grounded], rows: Sequence[LabelledRow]) -> bool:
     """Whether two printed sums differ by twice an amount that is printed twice, as a tax in two halves is."""
     is_repeated = sum(candidate.value == chosen.value for candidate in fitting) > 1
     if not (isinstance(chosen.value, Decimal) and chosen.value and is_repeated):

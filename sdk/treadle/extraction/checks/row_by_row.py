@@ -4,11 +4,11 @@ In a whole table a small model skips rows, adds the sums below it, and pairs a n
 """
 
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.concurrency.gather import gather
 from treadle.extraction.checks.item_lists import ItemList, code_for_name, item_lists, name_of, place_of
 from treadle.extraction.checks.label_meanings import LabelMeanings
@@ -42,14 +42,14 @@ _LETTER = re.compile(r"[^\W\d_]")
 
 
 class RowCorrector:
-    """For one document. `prompt` is the caller's."""
+    """Corrects the line items of one document. `prompt` is the caller's."""
 
     def __init__(self, asker: Asker, grounder: Grounder, prompt: str) -> None:
         self._asker, self._grounder, self._prompt = asker.limited_to(MAX_ROW_TOKENS), grounder, prompt
         self._text, self._line_around = grounder.source_text.text, grounder.source_text.line_around
         self._meanings = LabelMeanings(asker)
 
-    def correct(self, tree: Field, root: Any) -> Generator[Wait, None, None]:
+    def correct(self, tree: Field, root: Any) -> Task[None]:
         """For an answer that is grounded, and that `check_line_items` has seen."""
         for items in item_lists(tree, root):
             is_whole = all(total.is_printed or total.may_be_absent for total in items.totals)
@@ -68,6 +68,7 @@ class RowCorrector:
         return not self._prompt and is_every_line_item(items.key, items.field.description, items.field.item.description)
 
     def _is_list_of(self, table: BillTable, items: ItemList, is_whole: bool) -> bool:
+        """Whether the table's rows are what the list is meant to hold. `is_whole` says that it adds up."""
         amounts, limits = [total.value for total in table.totals], items.field.limits
         if is_whole:
             return amounts == [total.grounded and total.grounded.value for total in items.totals]
@@ -82,7 +83,7 @@ class RowCorrector:
         table_span = self._line_around(Span(table.totals[0].start, table.totals[-1].end))
         return len(amounts) == len(items.elements) and all(_is_in(span, [table_span]) for span in given)
 
-    def _read_rows(self, items: ItemList, table: BillTable) -> Generator[Wait, None, bool]:
+    def _read_rows(self, items: ItemList, table: BillTable) -> Task[bool]:
         """Gives the list an element for each row, and keeps those from elsewhere. False if it cannot."""
         texts = [
             leaf.spans[0] for leaf in leaves_of(items.elements[0]) if leaf.is_printed and leaf.field.kind == "text"
@@ -104,7 +105,7 @@ class RowCorrector:
 
     def _other_elements(
         self, items: ItemList, table: BillTable, rows: Sequence[Span], elements: Sequence[Any]
-    ) -> Generator[Wait, None, dict[Span, Any]]:
+    ) -> Task[dict[Span, Any]]:
         """Those with a total of their own that are no row of the table, and no sum or charge below it, by place."""
         others, taken = {}, set(map(place_of, elements))
         lines = [self._line_around(Span(total.start, total.end)) for total in table.totals]
@@ -121,9 +122,7 @@ class RowCorrector:
         sums = {place for place, meaning in zip(below, meanings, strict=True) if meaning in BELOW_SUBTOTAL}
         return {place: element for place, element in others.items() if place not in sums}
 
-    def _element(
-        self, items: ItemList, heading: str, rows: Sequence[Span], row: Span, number: Number
-    ) -> Generator[Wait, None, Any]:
+    def _element(self, items: ItemList, heading: str, rows: Sequence[Span], row: Span, number: Number) -> Task[Any]:
         """A row's element: the model's own if it has the row's total and no value of another row. Or None."""
         total = self._grounder.amount(number)
 
@@ -143,10 +142,12 @@ class RowCorrector:
         return None
 
     def _about(self, heading: str, row: Span) -> Asker:
+        """An asker whose document is one row, under the table's heading."""
         lines = [heading, self._text[row.start : row.end].replace("\n", " | ")]
         return self._asker.about([prompts.tagged_document("\n".join(filter(None, lines)))])
 
-    def _ask(self, items: ItemList, heading: str, row: Span) -> Generator[Wait, None, Any]:
+    def _ask(self, items: ItemList, heading: str, row: Span) -> Task[Any]:
+        """Has the model fill in one element from one row. None if it gives none."""
         single_row = replace(items.field, limits={"minItems": 1, "maxItems": 1}, nullable=False)
         form = ObjectField({items.key: single_row}, frozenset({items.key}))
         question = "\n\n".join(filter(None, [self._prompt, prompts.form_question(form)]))
@@ -163,19 +164,19 @@ class RowCorrector:
                 leaf.reasons.append("its row does not give this, though the other items have it")
         return element
 
-    def _choose_name(self, leaf: Leaf, heading: str, row: Span) -> Generator[Wait, None, None]:
+    def _choose_name(self, leaf: Leaf, heading: str, row: Span) -> Task[None]:
         """Has the model choose among the cells on the row's other lines."""
         found = (Span(*cell.span()) for cell in CELL.finditer(self._text, *row) if _LETTER.search(cell[0]))
         cells = {
             self._text[slice(*span)]: span for span in found if not _is_in(span, [self._line_around(leaf.spans[0])])
         }
         names = [name for name in cells if is_valid(leaf.field, name)]
-        question = prompts.single_field_question(leaf.described)
+        question = prompts.single_field_question(leaf.prompt_line)
         if names and (chosen := (yield from self._about(heading, row).one_field(question, leaf.name, {"enum": names}))):
             leaf.answer, leaf.confidence = chosen
             leaf.take(Grounded(leaf.answer, [cells[leaf.answer]]))
 
-    def _drop_sums(self, items: ItemList) -> Generator[Wait, None, None]:
+    def _drop_sums(self, items: ItemList) -> Task[None]:
         """Removes the totals and payments that end a list if the rest adds up, and otherwise flags them."""
         elements, first_meaning = items.elements, ""
         count, min_rows = len(elements), max(items.field.limits.get("minItems", 0), len(elements) - MAX_SUMS, 1)
@@ -187,7 +188,7 @@ class RowCorrector:
         elif first_meaning:
             items.node.reasons.append(f"the rows from {name_of(elements[count])!r:.80} on seem to be sums or payments")
 
-    def _meaning(self, element: Any) -> Generator[Wait, None, str]:
+    def _meaning(self, element: Any) -> Task[str]:
         """What an element's name surely stands for, or "other"."""
         if not (name := name_of(element)[:MAX_LABEL]):
             return "other"

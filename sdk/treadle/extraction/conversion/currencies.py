@@ -13,7 +13,7 @@ from treadle.extraction.conversion.locales.characters import before, fold, simpl
 from treadle.extraction.conversion.locales.conventions import Conventions
 from treadle.extraction.conversion.printed import Printed
 
-Strength = Literal["strong", "weak"]  # of the signs that a word stands for a currency; see `Mention.strong`
+Strength = Literal["strong", "weak"]  # of the signs that a word stands for a currency; see `CurrencyMention.strong`
 
 # Codes and symbols that are more often a word or a unit of measure, even beside a number.
 _COMMON_WORDS = frozenset("ALL BAM BOB CUP GEL KGS MAD MOP PEN RON RUB SOS TOP TRY KM FT DEN".split())
@@ -45,7 +45,7 @@ _PRICE_MARK = regex.compile(r"[.,']\d\d")  # a price has such a mark, and a coun
 
 
 @dataclass(frozen=True, slots=True)
-class Mention:
+class CurrencyMention:
     """A span that stands for a currency, before one of those that it may mean is chosen."""
 
     start: int
@@ -186,15 +186,13 @@ def _longest_name(text: str, match: regex.Match, language: str) -> tuple[str, in
     if first not in _first_words(language):
         return "", 0
     rest = _MORE_WORDS.match(text, match.end())
-    words, ends = (
-        [first, *map(fold, rest.captures(1) if rest else ())],
-        [match.end(), *(rest.ends(1) if rest else ())],
-    )
+    words = [first, *map(fold, rest.captures(1) if rest else ())]
+    ends = [match.end(), *(rest.ends(1) if rest else ())]
     phrases = [(" ".join(words[: count + 1]), end) for count, end in enumerate(ends)]
     return next(((phrase, end) for phrase, end in reversed(phrases) if phrase in names), ("", 0))
 
 
-def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
+def _scan(text: str, language: str, expected: set[str]) -> Iterator[CurrencyMention]:
     iso_codes, letter_symbols, position = cldr.currency_territories(), _letter_symbols(), 0
     for match in _TOKEN.finditer(text):
         token, (start, end) = match[0], match.span()
@@ -226,10 +224,10 @@ def _scan(text: str, language: str, expected: set[str]) -> Iterator[Mention]:
                 strength = _name_strength(name if " " in name else token, _Surroundings(text, start, end), is_expected)
         if strength is not None:
             position = end
-            yield Mention(start, end, codes, strength == "strong")
+            yield CurrencyMention(start, end, codes, strength == "strong")
 
 
-def find_mentions(simple_text: str, conventions: Conventions) -> list[Mention]:
+def find_mentions(simple_text: str, conventions: Conventions) -> list[CurrencyMention]:
     """Give the spans of a simplified text that stand for currencies, in order."""
     expected = _currencies_of(conventions.territories) | _home_currencies(conventions.language) | conventions.currencies
     return list(_scan(simple_text, conventions.language, expected))

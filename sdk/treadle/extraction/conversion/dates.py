@@ -199,6 +199,7 @@ def _short_year_stands_apart(text: str, match: regex.Match) -> bool:
 
 
 def _with_month_name(text: str, conventions: Conventions) -> Iterator[DateCandidate]:
+    """Give dates such as 5 March 2023."""
     for pattern in _WITH_NAME:
         for match in pattern.finditer(text, overlapped=True):
             name, year = match.group("name", "year")
@@ -251,7 +252,7 @@ def _readings(candidate: DateCandidate, order: DateOrder, weekday: int | None) -
         return [by_order["YMD"]]
     orders: list[Order] = ["DMY", "MDY"] if order.likeliest == "DMY" else ["MDY", "DMY"]
     dates = [by_order[name] for name in orders if name in by_order]
-    if order.settled:
+    if order.is_certain:
         dates = dates[:1]
     if order.maybe_year_first and "YMD" in by_order:
         dates.append(by_order["YMD"])

@@ -124,9 +124,8 @@ def _decimal_mark(text: str, conventions: Conventions, origin: _Origin) -> Conve
     round_marks = Counter(a[-4] for a in set(amounts) if regex.fullmatch(r"[1-9]\d{0,2}[.,]\d00", a)).most_common()
     if len(round_marks) == 1 and round_marks[0][1] >= 3 and not three_decimals:
         usual_marks = {"," if round_marks[0][0] == "." else "."}
-    return replace(
-        conventions, decimal_mark=usual_marks.pop() if len(usual_marks) == 1 else "", decimal_mark_assumed=True
-    )
+    mark = usual_marks.pop() if len(usual_marks) == 1 else ""
+    return replace(conventions, decimal_mark=mark, decimal_mark_assumed=True)
 
 
 def _proven_order(text: str, candidate: DateCandidate, known: set[object], language: str) -> cldr.Order | None:
@@ -158,7 +157,7 @@ def _usual_order(separator: str, conventions: Conventions, origin: _Origin) -> D
     if not of_territories and origin.language and cldr.date_order(origin.language) == "YMD":
         of_territories = {"YMD"}
     if of_language and of_language != "YMD" and (of_language in of_territories or not of_territories):
-        return DateOrder(of_language, settled=True)
+        return DateOrder(of_language, is_certain=True)
     hints = of_territories | origin.of_currencies(cldr.date_order)
     if not of_territories:
         hints |= origin.of_possible_currencies(cldr.date_order) & {"YMD"}
@@ -167,9 +166,9 @@ def _usual_order(separator: str, conventions: Conventions, origin: _Origin) -> D
         of_notation = of_notation or _order_where(cldr.decimal_mark, ",")
     if of_notation:
         agrees = of_notation in of_territories or hints <= {of_notation}
-        return DateOrder(of_notation, settled=agrees, maybe_year_first=not agrees and "YMD" in hints)
+        return DateOrder(of_notation, is_certain=agrees, maybe_year_first=not agrees and "YMD" in hints)
     if len(hints) == 1 and of_territories and "YMD" not in hints and of_language in (None, *hints):
-        return DateOrder(hints.pop(), settled=True)
+        return DateOrder(hints.pop(), is_certain=True)
     leaning = (of_territories - {"YMD"}) or hints
     month_first = "MDY" in leaning and ("DMY" not in leaning or "MDY" in origin.of_currencies(cldr.date_order))
     return DateOrder("MDY" if month_first or of_language == "YMD" else "DMY", maybe_year_first="YMD" in hints)
@@ -183,7 +182,7 @@ def _date_order(
     if not given and origin.language_given:  # a few small territories do not outweigh the caller; most of them do
         given = cldr.language_convention(origin.language, cldr.date_order, share=1 / 3)
     if given and given != "YMD":
-        return DateOrder(given, settled=True, given=True)
+        return DateOrder(given, is_certain=True, given=True)
     proofs = list(proofs)
     proven = Counter(order for order, _ in proofs)
     year_first = bool(proven.pop("YMD", 0)) or origin.of_language(cldr.date_order) == "YMD"
@@ -196,8 +195,8 @@ def _date_order(
         return replace(default, year_first=year_first)
     order = max(proven, key=lambda name: (proven[name], name == default.likeliest))
     # Three pairs of digits may be a code, and do not outweigh the territory.
-    outweighed = default.settled and default.likeliest != order and not any(full_year for _, full_year in proofs)
-    return DateOrder(order, settled=len(proven) == 1 and not outweighed, year_first=year_first)
+    outweighed = default.is_certain and default.likeliest != order and not any(full_year for _, full_year in proofs)
+    return DateOrder(order, is_certain=len(proven) == 1 and not outweighed, year_first=year_first)
 
 
 def _date_orders(simple: str, conventions: Conventions, origin: _Origin) -> dict[str, DateOrder]:
@@ -211,12 +210,12 @@ def _date_orders(simple: str, conventions: Conventions, origin: _Origin) -> dict
         default = _usual_order(separator, conventions, origin)
         by_all, by_near = (
             _date_order(
-                separator, [(o, c.full_year) for c, o in orders if o and c.separator == separator], default, origin
+                separator, [(o, c.full_year) for c, o in dates if o and c.separator == separator], default, origin
             )
-            for orders in (proven, near)
+            for dates in (proven, near)
         )
-        is_settled = by_all.settled and by_near.settled and by_all.likeliest == by_near.likeliest
-        orders[separator] = replace(by_all, settled=is_settled)
+        is_certain = by_all.is_certain and by_near.is_certain and by_all.likeliest == by_near.likeliest
+        orders[separator] = replace(by_all, is_certain=is_certain)
     return orders
 
 

@@ -73,8 +73,10 @@ class KnownParties:
         if not orders:
             return locale
         conventions = conventions_of(self._source_text.text, locale)
-        learnt = {mark: DateOrder(found.pop(), settled=True) for mark, found in orders.items() if len(found) == 1}
-        proven = {mark: order for mark, order in conventions.date_orders.items() if order.settled or order.year_first}
+        learnt = {mark: DateOrder(found.pop(), is_certain=True) for mark, found in orders.items() if len(found) == 1}
+        proven = {
+            mark: order for mark, order in conventions.date_orders.items() if order.is_certain or order.year_first
+        }
         return replace(conventions, date_orders={**conventions.date_orders, **learnt, **proven})
 
     def correct(self, record: Record, is_allowed: Callable[[Any], bool]) -> None:
@@ -118,8 +120,8 @@ def _same_place(label: str, example_text: str, search: TextSearch, text: str) ->
     if not (places := in_example.exact(label) or list(filter(None, [in_example.similar(label)]))):
         return None
     expected, found = [_surroundings(example_text, place) for place in places], dict[_Surroundings, Span]()
-    for here in search.exact(label) or search.exact(example_text[places[0].start : places[0].end]):
-        found.setdefault(_surroundings(text, here), here)
+    for place in search.exact(label) or search.exact(example_text[places[0].start : places[0].end]):
+        found.setdefault(_surroundings(text, place), place)
     alike = (span for wanted in expected for other, span in found.items() if all(map(_is_alike, wanted, other)))
     span = next(alike, None)
     return None if span is None or _has_moved(expected, found, text) else span
@@ -132,10 +134,8 @@ def _has_moved(expected: Collection[_Surroundings], found: Collection[_Surroundi
     """
     words = cache(partial(_words_only, text))
     for side, nearest in enumerate((slice(-ADJOINING_LETTERS, None), slice(ADJOINING_LETTERS))):
-        for adjoining in {
-            surroundings[side][nearest] for surroundings in expected if len(surroundings[side]) >= FEW_LETTERS
-        }:
-            beside_value = max(fuzz.ratio(adjoining, surroundings[side][nearest]) for surroundings in found)
+        for adjoining in {sides[side][nearest] for sides in expected if len(sides[side]) >= FEW_LETTERS}:
+            beside_value = max(fuzz.ratio(adjoining, sides[side][nearest]) for sides in found)
             needed = max(beside_value + MIN_GAIN, MIN_SIMILARITY_ELSEWHERE)
             if needed <= 100 and fuzz.partial_ratio(adjoining, words(), score_cutoff=needed):
                 return True

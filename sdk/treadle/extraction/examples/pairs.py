@@ -16,11 +16,14 @@ from treadle_types.media import Document, Media
 
 
 class Example(NamedTuple):
+    """An input and its right answer."""
+
     turns: tuple[Turn, ...]
     answer: Any  # JSON data
 
 
 def read_examples(examples: Any) -> list[Example]:
+    """Validates the `examples` argument. Raises `RequestError`."""
     if isinstance(examples, str | os.PathLike):
         examples = [(labelled_item(label), label.data) for label in example_labels(Path(examples))]
     pairs = list(examples or ()) if isinstance(examples or (), Iterable) else [examples]

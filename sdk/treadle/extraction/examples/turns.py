@@ -1,8 +1,8 @@
 """The turns by which examples are shown to the model."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.extraction.examples.choice import ExampleIndex, ShownExample, as_printed
 from treadle.extraction.examples.pairs import Example
 from treadle.extraction.form import Form
@@ -21,9 +21,7 @@ class ExampleTurns:
         self._examples, self._form, self._locale = examples, form, locale
         self._indexes: dict[bool, tuple[ExampleIndex, list[str]]] = {}  # by whether the model sees
 
-    def choose(
-        self, text: str, models: ModelChoice, info: Info
-    ) -> Generator[Wait, None, tuple[list[ShownExample], list[str]]]:
+    def choose(self, text: str, models: ModelChoice, info: Info) -> Task[tuple[list[ShownExample], list[str]]]:
         """The examples for a document with this text, and notices about those that could not be shown."""
         if info.sees not in self._indexes:
             self._indexes[info.sees] = yield from self._read(models, info.sees)
@@ -34,11 +32,9 @@ class ExampleTurns:
         return chosen, notices
 
     def turns(self, examples: Sequence[ShownExample]) -> list[Turn]:
-        return [
-            turn for example in examples for turn in example_turns(example.parts, self._form.question, example.answer)
-        ]
+        return [turn for shown in examples for turn in example_turns(shown.parts, self._form.question, shown.answer)]
 
-    def _read(self, models: ModelChoice, sees: bool) -> Generator[Wait, None, tuple[ExampleIndex, list[str]]]:
+    def _read(self, models: ModelChoice, sees: bool) -> Task[tuple[ExampleIndex, list[str]]]:
         examples, errors = [], []
         for example in self._examples:
             try:

@@ -22,6 +22,8 @@ Number = Printed[Decimal]
 
 
 class BillTable(NamedTuple):
+    """The total of each row of a bill, and their printed sum."""
+
     totals: list[Number]  # of each row, in order
     sum: Number
 
@@ -37,6 +39,7 @@ class _Line(NamedTuple):
 
 
 def find_bill_table(grounder: Grounder) -> BillTable | None:
+    """The first set of rows whose totals add up to a number that is printed after them."""
     for totals in _possible_totals(list(_lines(grounder))):
         if printed := printed_sum(grounder, sum((total.value for total in totals), Decimal(0)), totals[-1].end):
             return BillTable(totals, printed)
@@ -75,6 +78,7 @@ def printed_sum(grounder: Grounder, total: Decimal, start: int) -> Number | None
 
 
 def numbers_in_line(grounder: Grounder, line: Span) -> Sequence[Number]:
+    """The last `MAX_NUMBERS_IN_ROW` numbers of a line."""
     numbers = grounder.printed("number")
     first, last = (bisect_left(numbers, edge, key=lambda number: number.start) for edge in line)
     return numbers[max(first, last - MAX_NUMBERS_IN_ROW) : last]

@@ -48,7 +48,11 @@ class Grounded:
 
 
 class Grounder:
-    """For one input. `near` is an offset: of several equal values, the one that is nearest after it is the source."""
+    """Finds answers in one input's text.
+
+    `printed(kind)` gives all of its dates, times, numbers or currencies. `near` is an offset: of several equal values,
+    the one that is nearest after it is the source.
+    """
 
     def __init__(self, source_text: SourceText, locale: str | Conventions | None) -> None:
         self.source_text, self._text = source_text, source_text.text
@@ -75,15 +79,12 @@ class Grounder:
     def currency(self, answer: str) -> Grounded | None:
         """The ISO code, if the whole answer is a currency's code, symbol or name."""
         beside_amount = f"{answer.strip()} 1.00"  # short symbols count only there
-        found = [
-            currency for currency in conversion.find_currencies(beside_amount, self._conventions) if currency.start == 0
-        ]
+        found = [sign for sign in conversion.find_currencies(beside_amount, self._conventions) if sign.start == 0]
         if not found or found[0].end < len(answer.strip().rstrip(".")):
             return None
         printed = self.printed("currency")
-        same = [currency for currency in printed if currency.value == found[0].value] or [
-            currency for currency in printed if found[0].value in currency.alternatives
-        ]
+        same = [currency for currency in printed if currency.value == found[0].value]
+        same = same or [currency for currency in printed if found[0].value in currency.alternatives]
         if not same:
             return Grounded(found[0].value)
         grounded = _from_printed(min(same, key=lambda currency: bool(currency.doubt)))
@@ -91,6 +92,7 @@ class Grounder:
         return grounded if is_international(found[0].value) else replace(grounded, value=found[0].value)
 
     def amount(self, printed: Printed[Any]) -> Grounded:
+        """A printed number with the currency beside it, and with a doubt if a word such as "million" follows."""
         number = _from_printed(printed)
         if multiplier := _MULTIPLIER.match(self._text, printed.end):
             doubt = f'{printed.text} is followed by "{multiplier[0].strip()}", and was not multiplied'
@@ -122,6 +124,7 @@ class Grounder:
         return replace(text, value=one_line(self._text[span.start : span.end]), spans=[span])
 
     def quotation(self, grounded: Grounded) -> str:
+        """A value with the words that lead up to it on its line."""
         span = grounded.spans[0]
         start = self.source_text.line_around(span).start
         if span.start - start > MAX_LABEL:
@@ -188,22 +191,17 @@ class Grounder:
         else:
             grounded = _from_printed(found)
         # The parts of a number with spaces are readings too, and they overlap it.
-        if kind != "time" and any(
-            reading.start >= readings[0].end and reading.value != values[0] for reading in readings
-        ):
+        if kind != "time" and any(later.start >= readings[0].end and later.value != values[0] for later in readings):
             return replace(grounded, doubt=f"the model read {answer!r:.80}, which has more than one {kind}")
         return grounded
 
     def _indexed(self, kind: str) -> dict[tuple[str, Any], list[Printed[Any]]]:
         """The printed values of a kind in order, by their text, their value and their other readings."""
         index = defaultdict(list)
-        for value in sorted(self.printed(kind), key=lambda value: value.start):
-            for key in [
-                ("text", value.text),
-                ("value", value.value),
-                *(("alternative", other) for other in value.alternatives),
-            ]:
-                index[key].append(value)
+        for printed in sorted(self.printed(kind), key=attrgetter("start")):
+            alternatives = (("alternative", other) for other in printed.alternatives)
+            for key in [("text", printed.text), ("value", printed.value), *alternatives]:
+                index[key].append(printed)
         return index
 
     def _on_nearest_row(self, number: Printed[Any], near: int) -> Printed[Any]:

@@ -17,7 +17,9 @@ _CODE = re.compile(
 _AMOUNT = re.compile(r".*[.,]\d\d|\d{1,3}(?:[.,]\d{3})+")
 
 
-class Code(NamedTuple):
+class LabelledCode(NamedTuple):
+    """A printed code, with its label."""
+
     grounded: Grounded
     label: str  # the words before it on its line, or empty
 
@@ -29,7 +31,7 @@ class Code(NamedTuple):
         return list(filter(None, [self.label, *around, prefix]))
 
 
-def labelled_codes(grounder: Grounder) -> list[Code]:
+def labelled_codes(grounder: Grounder) -> list[LabelledCode]:
     """Runs of capitals and digits, other than dates and amounts."""
     amounts = [number for number in grounder.printed("number") if _AMOUNT.fullmatch(number.text)]
     taken = {offset for value in [*amounts, *grounder.printed("date")] for offset in range(value.start, value.end)}
@@ -40,11 +42,18 @@ def labelled_codes(grounder: Grounder) -> list[Code]:
     ]
 
 
-def own_and_others(grounder: Grounder, codes: list[Code], given: Grounded | None) -> tuple[list[Code], list[Code]]:
+def own_and_others(
+    grounder: Grounder, codes: list[LabelledCode], given: Grounded | None
+) -> tuple[list[LabelledCode], list[LabelledCode]]:
     """Each place of the code that the model gave, and each place of another of the `codes`."""
     if given is None:
         return [], codes
-    own, others, place, key = [_labelled(grounder, given)], list[Code](), given.spans[0], letters(str(given.value))
+    own, others, place, key = (
+        [_labelled(grounder, given)],
+        list[LabelledCode](),
+        given.spans[0],
+        letters(str(given.value)),
+    )
     for code in codes:
         start, end = code.grounded.spans[0]
         if end <= place.start or place.end <= start:
@@ -52,8 +61,8 @@ def own_and_others(grounder: Grounder, codes: list[Code], given: Grounded | None
     return own, others
 
 
-def _labelled(grounder: Grounder, code: Grounded) -> Code:
+def _labelled(grounder: Grounder, code: Grounded) -> LabelledCode:
     """The label is the nearest cell's words, since the last long number."""
     text, span = grounder.source_text.text, code.spans[0]
     before = re.split(r"\d{4,}\S*", text[line_near(text, span).start : span.start])[-1]
-    return Code(code, as_label(before.rstrip(" |:#").rpartition("|")[2]))
+    return LabelledCode(code, as_label(before.rstrip(" |:#").rpartition("|")[2]))

@@ -18,7 +18,7 @@ _CENTS = re.compile(r"[.,]\d\d(?!\d)")
 _NO_AMOUNT = re.compile(r"0\d+|\d{7,}")
 
 
-class Row(NamedTuple):
+class LabelledRow(NamedTuple):
     """A date, or amounts that stand side by side, with the words before them."""
 
     label: str  # empty if there is none
@@ -30,16 +30,16 @@ class Row(NamedTuple):
         return min(self.values, key=lambda value: abs(value.value) if isinstance(value.value, Decimal) else 0)
 
 
-def labelled_rows(grounder: Grounder, kind: str, answer: object) -> list[Row]:
+def labelled_rows(grounder: Grounder, kind: str, answer: object) -> list[LabelledRow]:
     """The rows of a "number" or a "date", in order. `answer` is the model's value, which may be a bare whole number."""
-    text, rows, previous_end = grounder.source_text.text, list[Row](), -1
+    text, rows, previous_end = grounder.source_text.text, list[LabelledRow](), -1
     for grounded in _amounts(grounder, answer) if kind == "number" else map(grounder.amount, grounder.printed(kind)):
         start, line_start = grounded.spans[0].start, line_near(text, grounded.spans[0]).start
         before = text[max(line_start, previous_end) : start]
         if previous_end > line_start and kind == "number" and (not as_label(before) or re.search(r"\d", before)):
             rows[-1].values.append(grounded)
         else:
-            rows.append(Row(as_label(before), [grounded]))
+            rows.append(LabelledRow(as_label(before), [grounded]))
         previous_end = grounded.spans[0].end
     return rows
 

@@ -45,6 +45,8 @@ def is_postal_line(line: str) -> bool:
 
 
 class TextSearch:
+    """Searches one text by its letters and digits alone, and gives spans of the text as it is printed."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self.best_places = cache(self._best_places)  # the rows of a list repeat their values
@@ -122,7 +124,7 @@ class TextSearch:
         if digits and answer.isascii() and answer.isalnum() and re.search(r"[|\n]", printed):
             return True
         gaps = zip(_DIGIT_GAP.findall(printed), _DIGIT_GAP.findall(answer), strict=False)
-        marks = "".join(in_answer + in_text for in_answer, in_text in gaps if bool(in_answer) != bool(in_text))
+        marks = "".join(in_text + in_answer for in_text, in_answer in gaps if bool(in_text) != bool(in_answer))
         if not marks:
             return False
         if re.search("[.,:/]", marks) and (digits < MIN_DOTTED_DIGITS or _AMOUNT.fullmatch(printed)):

@@ -13,14 +13,16 @@ from treadle.extraction.values import ABSENT, Branch, Leaf, leaves_of
 MAX_OVERLAPPING = 16  # earlier parts that one may overlap, once they have been cut again
 
 
-class Found(NamedTuple):
+class PartAnswer(NamedTuple):
     """What one part gave for a field. Its spans are those of the whole text."""
 
     node: Any
     body: Span
 
 
-def merge_lists(field: ListField | None, found: Sequence[Found], source_text: SourceText, notices: list[str]) -> Branch:
+def merge_lists(
+    field: ListField | None, found: Sequence[PartAnswer], source_text: SourceText, notices: list[str]
+) -> Branch:
     """The elements of all the parts in the document's order, with those at the cuts once."""
     lists = [
         [element for element in node.children if not (_is_invented(element, source_text) or _is_header(element, body))]
@@ -125,7 +127,7 @@ def _in_order(lists: Sequence[Sequence[Any]], starts: Sequence[int]) -> list[Any
             if offsets := [leaf.spans[0].start for leaf in leaves if leaf.field.kind != "choice"]:
                 position = sorted(offsets)[len(offsets) // 2]  # the first may be in a heading or a header
             placed.append((position, element))
-    return [element for _, element in sorted(placed, key=lambda element: element[0])]
+    return [element for _, element in sorted(placed, key=lambda entry: entry[0])]
 
 
 def _is_invented(element: Any, source_text: SourceText) -> bool:

@@ -2,17 +2,17 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from treadle.concurrency.flow import Wait, in_thread
-from treadle.extraction.checks.checker import MIN_CONFIDENCE, Checker
+from treadle.concurrency.flow import Task, in_thread
+from treadle.extraction.checks.checker import MIN_CONFIDENCE, ValueChecker
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.grounding.text_search import letters
 from treadle.extraction.parts.cutting import estimate_tokens
-from treadle.extraction.parts.lists import Found, merge_lists
+from treadle.extraction.parts.lists import PartAnswer, merge_lists
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.record import is_empty
@@ -28,13 +28,13 @@ DIFFERENT_VALUES = "the document gives different values"
 
 
 class PartMerger:
-    """`grounder` is for the whole text. `size` is the most tokens to show the model at once."""
+    """Merges parts' answers. `grounder` is for the whole text; the model is shown at most `size` tokens."""
 
-    def __init__(self, asker: Asker, grounder: Grounder, checker: Checker, size: int) -> None:
+    def __init__(self, asker: Asker, grounder: Grounder, checker: ValueChecker, size: int) -> None:
         self._asker, self._grounder, self._checker, self._size = asker, grounder, checker, size
         self._source_text = grounder.source_text
 
-    def merge(self, field: Field | None, found: Sequence[Found]) -> Generator[Wait, None, Any]:
+    def merge(self, field: Field | None, found: Sequence[PartAnswer]) -> Task[Any]:
         """One node from each part's. `field` is None where the schema does not say what the node is."""
         is_union = isinstance(field, UnionField)
         shapes = Counter(_shape(part.node, is_union) for part in found if not is_empty(part.node))
@@ -52,20 +52,20 @@ class PartMerger:
             node.reasons.append("parts of the document gave values of another kind, which were left out")
         return node
 
-    def _members(self, field: Field | None, found: Sequence[Found]) -> Generator[Wait, None, dict[str, Any]]:
+    def _members(self, field: Field | None, found: Sequence[PartAnswer]) -> Task[dict[str, Any]]:
         by_key = defaultdict(list)
         for node, body in found:
             for key, child in node.children.items():
-                by_key[key].append(Found(child, body))
+                by_key[key].append(PartAnswer(child, body))
         members = {}
         for key, children in by_key.items():
             child = field.properties.get(key, field.values) if isinstance(field, ObjectField) else None
             members[key] = yield from self.merge(child, children)
         return members
 
-    def _scalar(self, leaves: Sequence[Leaf]) -> Generator[Wait, None, Leaf]:
-        """The value of the parts that have one. If none has, a leaf that is still to be settled."""
-        given = [leaf for leaf in leaves if leaf.is_settled and leaf.answer is not None]
+    def _scalar(self, leaves: Sequence[Leaf]) -> Task[Leaf]:
+        """The value of the parts that have one. If none has, a leaf that is still to be checked."""
+        given = [leaf for leaf in leaves if leaf.is_checked and leaf.answer is not None]
         valid = [leaf for leaf in given if leaf.value is not ABSENT]
         if not valid:
             return (given or [leaf for leaf in leaves if leaf.answer is not None] or leaves)[0]
@@ -81,7 +81,7 @@ class PartMerger:
             return (yield from self._judged(valid))
         return (yield from self._printed(rivals)) if printed else valid[0]
 
-    def _printed(self, rivals: list[Leaf]) -> Generator[Wait, None, Leaf]:
+    def _printed(self, rivals: list[Leaf]) -> Task[Leaf]:
         """One of the different values that are printed, with a flag that names the others."""
         # A model that is asked for what a part does not have may offer something else, and is then unsure.
         rivals = [leaf for leaf in rivals if leaf.confidence >= MIN_CONFIDENCE or leaf.is_confirmed] or rivals
@@ -96,7 +96,7 @@ class PartMerger:
         chosen.reasons.append(f"{DIFFERENT_VALUES}: {', '.join(places)}{rest}")
         return chosen
 
-    def _choose(self, rivals: Sequence[Leaf]) -> Generator[Wait, None, Leaf | None]:
+    def _choose(self, rivals: Sequence[Leaf]) -> Task[Leaf | None]:
         """Shows the model the values side by side, which no part did."""
         if self._checker.can_ask:
             spans = sorted(leaf.spans[0] for leaf in rivals)
@@ -104,7 +104,7 @@ class PartMerger:
             asker = self._asker.about([prompts.tagged_document(self._source_text.shown(around, "\n…\n"))])
             quotations = {self._quotation(leaf): leaf for leaf in rivals}
             with suppress(ContextLengthError):
-                question = prompts.quotation_question(rivals[0].described)
+                question = prompts.quotation_question(rivals[0].prompt_line)
                 if quoted := (yield from asker.one_field(question, "line", {"enum": list(quotations)})):
                     return quotations[quoted[0]]
         return None
@@ -113,10 +113,10 @@ class PartMerger:
         assert leaf.grounded
         return one_line(self._grounder.quotation(leaf.grounded))[:140]
 
-    def _judged(self, leaves: Sequence[Leaf]) -> Generator[Wait, None, Leaf]:
+    def _judged(self, leaves: Sequence[Leaf]) -> Task[Leaf]:
         """A summary or a count of the whole, which the model makes from those of the parts."""
         leaf = replace(leaves[0], grounded=None, is_judged=True, reasons=[])
-        values = [leaf.value for leaf in leaves]
+        values = [of_part.value for of_part in leaves]
         if leaf.field.kind == "number" and len(values) > 1:
             leaf.reasons.append(f"it was worked out from what the parts of the document gave: {_listed(values)}")
         else:
@@ -128,11 +128,11 @@ class PartMerger:
         leaf.answer = leaf.value = values[0]
         return leaf
 
-    def _combine(self, leaf: Leaf, values: Sequence[Any]) -> Generator[Wait, None, Any]:
+    def _combine(self, leaf: Leaf, values: Sequence[Any]) -> Task[Any]:
         notes = "\n".join(f"Part {number}: {value}" for number, value in enumerate(values, 1))
         asker, schema = self._asker.about([prompts.tagged_document(notes)]), {"anyOf": list(leaf.field.forms)}
         with suppress(ContextLengthError):
-            if given := (yield from asker.one_field(prompts.whole_question(leaf.described), leaf.name, schema)):
+            if given := (yield from asker.one_field(prompts.whole_question(leaf.prompt_line), leaf.name, schema)):
                 return given[0]
         leaf.reasons[:] = ["it covers only some of the document, as the answers for its parts could not be combined"]
         return values[0]

@@ -1,17 +1,17 @@
 """Decides whether a document is read in parts, asks about each, and checks the merged answer."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.concurrency.gather import gather
-from treadle.extraction.checks.checker import Checker
+from treadle.extraction.checks.checker import ValueChecker
 from treadle.extraction.checks.line_items import check_line_items
 from treadle.extraction.grounding.grounder import Grounder
 from treadle.extraction.inputs import ShownInput
 from treadle.extraction.parts.cutting import Part, cut, estimate_tokens, whole_part
-from treadle.extraction.parts.lists import Found
+from treadle.extraction.parts.lists import PartAnswer
 from treadle.extraction.parts.merging import PartMerger
 from treadle.extraction.prompting import prompts
 from treadle.extraction.prompting.asking import Asker
@@ -35,7 +35,7 @@ UNLIMITED_CONTEXT = 2**31 - 1  # a scripted model's, whose script has one answer
 
 
 class PartReader:
-    """For one input. `grounder` is for its whole text, and `question` lists the fields of `tree`."""
+    """Reads one input in parts. `grounder` is for its whole text, and `question` lists the fields of `tree`."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class PartReader:
         """An asker for the whole input, whose answer is limited by the text's size where parts could take over."""
         return asker.limited_to(self._max_whole_answer) if self._can_cut and self._source_text.is_complete else asker
 
-    def may_mend(self, error: TreadleError) -> bool:
+    def may_help(self, error: TreadleError) -> bool:
         """Whether parts may succeed where the whole failed."""
         return self._can_cut and self._should_halve(self._whole, error, 0)
 
@@ -81,29 +81,27 @@ class PartReader:
         )
         return list(dict.fromkeys(reasons))
 
-    def read(self, ask: Callable[[Asker], Generator[Wait, None, Reply]]) -> Generator[Wait, None, Any]:
+    def read(self, ask: Callable[[Asker], Task[Reply]]) -> Task[Any]:
         """The checked answer for the whole document. `ask` puts the form to the asker of a part."""
         parts = yield from in_thread(cut, self._source_text.text, self._whole, min(self._size, _half(self._whole)))
         answers = yield from gather((self._read(part, ask) for part in parts), PARTS_AT_ONCE, "part")
         if not (found := [part_answer for answer in answers for part_answer in answer]):
             raise self._failures[0][1]
-        checker = Checker(self._about(parts[0]), self._grounder, self._judged, self._can_ask)
+        checker = ValueChecker(self._about(parts[0]), self._grounder, self._judged, self._can_ask)
         root = yield from PartMerger(self._asker, self._grounder, checker, self._size).merge(self._tree, found)
         yield from in_thread(check_line_items, root, self._grounder)
         leaves = list(leaves_of(root))
         for leaf in leaves:
-            if not ((yield from checker.settle_by_label(leaf)) or leaf.is_settled):
-                yield from checker.settle(leaf)
+            if not ((yield from checker.check_by_label(leaf)) or leaf.is_checked):
+                yield from checker.check(leaf)
         yield from in_thread(checker.flag_doubts, leaves)
         return root
 
-    def _read(
-        self, part: Part, ask: Callable[[Asker], Generator[Wait, None, Reply]], halvings: int = 0
-    ) -> Generator[Wait, None, list[Found]]:
+    def _read(self, part: Part, ask: Callable[[Asker], Task[Reply]], halvings: int = 0) -> Task[list[PartAnswer]]:
         """The part's answer or, if there is no room for that, those of its halves."""
         try:
             asker = self._about(part)
-            return [Found((yield from self._settled(part, asker, (yield from ask(asker)))), part.body)]
+            return [PartAnswer((yield from self._checked(part, asker, (yield from ask(asker)))), part.body)]
         except (ContextLengthError, OutputError) as error:
             halves = cut(self._source_text.text, part, _half(part)) if self._should_halve(part, error, halvings) else []
             if len(halves) < 2:
@@ -126,8 +124,8 @@ class PartReader:
         text = prompts.tagged_document(self._source_text.shown(part.spans))
         return self._asker.about([*(self._shown.wordless if is_first else ()), text])
 
-    def _settled(self, part: Part, asker: Asker, reply: Reply) -> Generator[Wait, None, Any]:
-        """Grounds and settles an answer in its own part, which the prefix cache still holds."""
+    def _checked(self, part: Part, asker: Asker, reply: Reply) -> Task[Any]:
+        """Grounds and checks an answer in its own part, which the prefix cache still holds."""
         try:
             root = parse_answer(self._tree, parsed(reply))
         except ValueError as error:
@@ -135,12 +133,12 @@ class PartReader:
         grounder = yield from in_thread(self._grounder.for_excerpt, part.spans)
         yield from in_thread(ground_leaves, root, grounder)
         self._can_ask |= reply.has_probabilities
-        checker = Checker(asker, grounder, self._judged, reply.has_probabilities)
+        checker = ValueChecker(asker, grounder, self._judged, reply.has_probabilities)
         printed = {_element_path(leaf) for leaf in leaves_of(root) if leaf.is_printed and leaf.field.kind != "choice"}
         for leaf in leaves_of(root):
             leaf.confidence = reply.confidence.get(join_pointer(leaf.answer_path), 1.0)
             if (leaf.is_in_list and _element_path(leaf) in printed) or (yield from _belongs_to_part(leaf, checker)):
-                yield from checker.settle(leaf)
+                yield from checker.check(leaf)
             if leaf.grounded:
                 leaf.grounded = replace(leaf.grounded, spans=[_in_whole(span, part.spans) for span in leaf.spans])
         self._has_read_any = True
@@ -158,8 +156,8 @@ def parsed(reply: Reply) -> Any:
     return reply.parsed
 
 
-def _belongs_to_part(leaf: Leaf, checker: Checker) -> Generator[Wait, None, bool]:
-    """Whether a leaf can be settled in its part. A value that is missing there may be in another."""
+def _belongs_to_part(leaf: Leaf, checker: ValueChecker) -> Task[bool]:
+    """Whether a leaf can be checked in its part. A value that is missing there may be in another."""
     if leaf.is_printed:
         return True
     if leaf.field.kind == "choice":

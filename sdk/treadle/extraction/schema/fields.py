@@ -31,12 +31,16 @@ class _Described:
 
 @dataclass(frozen=True)
 class ScalarField(_Described):
+    """A string, a number, a boolean or an enum."""
+
     kind: ScalarKind
     forms: Sequence[Mapping[str, Any]]  # the value is valid under at least one of these schemas
 
 
 @dataclass(frozen=True)
 class ObjectField(_Described):
+    """An object with named properties, or a map."""
+
     properties: Mapping[str, Field]
     required: frozenset[str]
     values: Field | None = None  # of a map, whose keys the schema does not name
@@ -45,6 +49,8 @@ class ObjectField(_Described):
 
 @dataclass(frozen=True)
 class ListField(_Described):
+    """An array. `limits` has its `minItems` and `maxItems`."""
+
     item: Field
     limits: Mapping[str, Any] = field(default_factory=dict)
     is_unique: bool = False
@@ -52,6 +58,8 @@ class ListField(_Described):
 
 @dataclass(frozen=True)
 class UnionField(_Described):
+    """A value of one of several shapes."""
+
     options: Sequence[Field]
 
 
@@ -95,6 +103,8 @@ def part_tree(field: Field) -> Field:
 
 
 class _TreeBuilder:
+    """Follows a schema's references and combinations. `followed` has the references on the way to a subschema."""
+
     def __init__(self, root: Any) -> None:
         self._root = root
         self._count = 0
@@ -133,8 +143,8 @@ class _TreeBuilder:
         merged: dict[str, Any] = {}
         seen = followed
         for part in parts:
-            flat, its_references = self._flattened(part, followed)
-            merged, seen = _combined(merged, flat), seen | its_references
+            flat, references = self._flattened(part, followed)
+            merged, seen = _combined(merged, flat), seen | references
         return _combined(merged, {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}), seen
 
     def _forms(self, schema: dict[str, Any], followed: frozenset[str]) -> list[tuple[dict[str, Any], frozenset[str]]]:

@@ -123,7 +123,7 @@ def _purpose_of_code(name: str) -> Purpose | None:
     if not (_words(name.rpartition(".")[2]) & numbers or words in ({"purchase", "order"}, {"po"})):
         return None
     purposes = _CODE_PURPOSES.items()
-    fitting = (name for name, (main, others) in purposes if words & main and words <= main | others | numbers)
+    fitting = (purpose for purpose, (main, others) in purposes if words & main and words <= main | others | numbers)
     return next(fitting, None)
 
 

@@ -13,6 +13,8 @@ MAX_DRIFT = 50  # places by which an imperfect element may be away from its labe
 
 
 class ComparedValue(NamedTuple):
+    """One value of a record beside its label."""
+
     field: KeyPath  # with ANY_INDEX
     path: KeyPath  # in the record; the list's own, for an element that is missing
     value: Any
@@ -58,6 +60,10 @@ def _compare_lists(
         yield from (compared for compared in extra if not compared.is_right)
 
 
+def _count_right(matcher: ValueMatcher, value: Any, label: Any) -> int:
+    return sum(compared.is_right for compared in compare(matcher, value, label))
+
+
 def _pairs(matcher: ValueMatcher, values: Sequence[Any], labels: Sequence[Any]) -> dict[int, int]:
     """The index of each label's element, so that one missing element does not make all later ones wrong."""
     by_content: defaultdict[str, deque[int]] = defaultdict(deque)
@@ -70,12 +76,7 @@ def _pairs(matcher: ValueMatcher, values: Sequence[Any], labels: Sequence[Any]) 
     free = dict.fromkeys(sorted(index for indices in by_content.values() for index in indices))
     indices, positions = list(free), [position for position in range(len(labels)) if position not in paired]
     candidates = [
-        (
-            -sum(compared.is_right for compared in compare(matcher, values[index], labels[position])),
-            abs(index - position),
-            position,
-            index,
-        )
+        (-_count_right(matcher, values[index], labels[position]), abs(index - position), position, index)
         for rank, position in enumerate(positions)
         for index in indices[max(rank - MAX_DRIFT, 0) : rank + MAX_DRIFT + 1]
     ]

@@ -53,6 +53,6 @@ def _name(path: Path) -> str:
     return path.name.rpartition("\\")[2]  # a path may have been written on Windows
 
 
-def _are_other_files(name: str, other: Path) -> bool:
+def _are_other_files(path: str, other: Path) -> bool:
     """Whether both exist, and so are no single file that has moved."""
-    return os.path.exists(name) and os.path.exists(other)  # noqa: PTH110 (it takes any name without raising)
+    return os.path.exists(path) and os.path.exists(other)  # noqa: PTH110 (it takes any name without raising)

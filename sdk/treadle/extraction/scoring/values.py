@@ -13,7 +13,7 @@ from typing import Any
 from treadle.extraction.conversion import Conventions, Printed, conventions_of, find_dates, find_numbers
 from treadle_types.errors import RequestError
 
-SPREADSHEET_EPOCH = date(1899, 12, 30)
+SPREADSHEET_EPOCH = date(1899, 12, 30)  # a date in a cell with no format shows as the days since then
 
 _DAY_NUMBER = re.compile(r"\d{5}")  # a date in a cell that lost its format
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")

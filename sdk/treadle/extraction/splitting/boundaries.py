@@ -1,15 +1,15 @@
 """Finds where one document of a file ends and the next begins."""
 
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from treadle.concurrency.flow import Wait, in_thread
+from treadle.concurrency.flow import Task, in_thread
 from treadle.cores.reading import PageText
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.sources import page_name
-from treadle.extraction.splitting.signs import Signs, is_printed, number_pattern, signs_of
+from treadle.extraction.splitting.signs import PageSigns, is_printed, number_pattern, signs_of
 
 # Of a new document, by the model. Small models lean a little towards "new" where a letterhead is repeated.
 MIN_PROBABILITY, UNSURE = 0.6, (0.35, 0.7)
@@ -24,22 +24,22 @@ class PageGroup(NamedTuple):
     doubts: list[str]
 
 
-def find_documents(pages: Sequence[PageText], asker: Asker) -> Generator[Wait, None, list[PageGroup]]:
+def find_documents(pages: Sequence[PageText], asker: Asker) -> Task[list[PageGroup]]:
     """The pages of each document. The model is asked only about those whose own text does not decide."""
-    reader = yield from in_thread(_Pages, pages, ())
+    finder = yield from in_thread(_BoundaryFinder, pages, ())
     documents: list[PageGroup] = []
     for index, page in enumerate(pages):
         doubts = []
         if not documents or page.attachment != pages[index - 1].attachment:
             begins: bool | None = True
-        elif (begins := reader.begins_document(index)) is None:
-            first, previous = reader.first_and_last
+        elif (begins := finder.begins_document(index)) is None:
+            first, previous = finder.first_and_last
             probability = yield from asker.begins_document(first.text, previous.text, page.text)
             begins = probability >= MIN_PROBABILITY
             if UNSURE[0] < probability < UNSURE[1]:
                 doubts.append(f"the model was unsure whether another document begins at {page_name(page)}")
                 documents[-1].doubts.extend(doubts)
-        reader.advance(index, bool(begins))
+        finder.advance(index, bool(begins))
         if begins:
             documents.append(PageGroup([], doubts))
         documents[-1].pages.append(page)
@@ -48,16 +48,16 @@ def find_documents(pages: Sequence[PageText], asker: Asker) -> Generator[Wait, N
 
 def second_document(pages: Sequence[PageText], labels: Sequence[str]) -> PageText | None:
     """The first page whose own text shows that another document begins. `labels` may stand before its number."""
-    reader = _Pages(pages, labels)
+    finder = _BoundaryFinder(pages, labels)
     for index, page in enumerate(pages):
-        if reader.begins_document(index):
+        if finder.begins_document(index):
             return page
         # A mail's body may name all the invoices that are attached, so it is not compared with the later ones.
-        reader.advance(index, bool(index and page.attachment and not pages[index - 1].attachment))
+        finder.advance(index, bool(index and page.attachment and not pages[index - 1].attachment))
     return None
 
 
-class _Pages:
+class _BoundaryFinder:
     """Goes through a file's pages in order, and keeps what is known of the current document."""
 
     def __init__(self, pages: Sequence[PageText], labels: Sequence[str]) -> None:
@@ -97,12 +97,12 @@ class _Pages:
         return False if has_same_number or _runs_on(previous.text, text) else None
 
 
-def _restarts(before: Signs, after: Signs) -> bool:
+def _restarts(before: PageSigns, after: PageSigns) -> bool:
     ended = {counter.words for counter in before.counters if counter.number == counter.total}
     return any(counter.number == 1 and counter.words in ended for counter in after.counters)
 
 
-def _follows(before: Signs, after: Signs) -> bool:
+def _follows(before: PageSigns, after: PageSigns) -> bool:
     return any(counter._replace(number=counter.number + 1) in after.counters for counter in before.counters)
 
 

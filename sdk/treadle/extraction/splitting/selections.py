@@ -1,11 +1,11 @@
 """The share of an input that one record is for."""
 
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.concurrency.flow import Wait
+from treadle.concurrency.flow import Task
 from treadle.cores.reading import MediaText, PageText
 from treadle.extraction.prompting.asking import Asker
 from treadle.extraction.record import Record
@@ -38,7 +38,7 @@ class Selection:
             record.flag("", doubt)
 
 
-def split_input(whole: Selection, each: str, asker: Asker) -> Generator[Wait, None, list[Selection]]:
+def split_input(whole: Selection, each: str, asker: Asker) -> Task[list[Selection]]:
     """A selection for each page or document of each file. Text that was given beside the files is in all of them."""
     selections = []
     for item, text in whole.texts.items():

@@ -27,7 +27,7 @@ _COUNTER = re.compile(
 )
 
 
-class Counter(NamedTuple):
+class PageCounter(NamedTuple):
     """Such as "Page 2 of 3"."""
 
     words: str
@@ -35,8 +35,10 @@ class Counter(NamedTuple):
     total: int
 
 
-class Signs(NamedTuple):
-    counters: frozenset[Counter]  # all that look like one; only the neighbouring pages show which is
+class PageSigns(NamedTuple):
+    """What one page prints about the document that it belongs to."""
+
+    counters: frozenset[PageCounter]  # all that look like one; only the neighbouring pages show which is
     number: str | None  # the code after a title such as "Invoice no.", unless the page lists several
 
 
@@ -46,10 +48,11 @@ def number_pattern(labels: Sequence[str] = ()) -> re.Pattern[str]:
     return re.compile(rf"(?i:{titles})(?i:s?-?n[ru]\w*)?(?: \(\w+\))?\W{{0,3}}(?:{_NUMBER_SIGN}\W{{0,3}})?({_CODE})")
 
 
-def signs_of(text: str, pattern: re.Pattern[str]) -> Signs:
+def signs_of(text: str, pattern: re.Pattern[str]) -> PageSigns:
+    """The counters and the document's number on a page. `pattern` is from `number_pattern`."""
     lines = [line for line in text.split("\n") if line.strip()]
     counters = frozenset(
-        Counter(f"{(found[1] or '').strip()} {found[3].strip()}".casefold(), int(found[2]), int(found[4]))
+        PageCounter(f"{(found[1] or '').strip()} {found[3].strip()}".casefold(), int(found[2]), int(found[4]))
         for line in [*lines[:EDGE_LINES], *lines[-EDGE_LINES:]]
         for found in _COUNTER.finditer(_plain(line[-MAX_LINE:]))
         if 0 < int(found[2]) <= int(found[4])
@@ -63,7 +66,7 @@ def signs_of(text: str, pattern: re.Pattern[str]) -> Signs:
         if not (_DATE_OR_AMOUNT.fullmatch(found[1]) or _is_sentence(line[: found.start()]))
     ]
     # A credit note also names the invoice that it corrects, and a statement lists many.
-    return Signs(counters, codes[0] if 0 < len(set(codes)) <= 2 else None)
+    return PageSigns(counters, codes[0] if 0 < len(set(codes)) <= 2 else None)
 
 
 def is_printed(code: str, text: str) -> bool:

@@ -30,12 +30,14 @@ class DocumentLayout:
     _notices: list[str] = field(default_factory=list, init=False)
 
     def _budget(self, item: Media) -> int | None:
+        """The most tokens that an item may take, by its own `max_tokens` and the policy. None is no limit."""
         return min(filter(None, (item.max_tokens, self.policy.max_item_tokens)), default=None)
 
     def _count_tokens(self, pieces: Sequence[str | PromptSlot], budget: int) -> int:
         return count_rows(pieces) + count_up_to(budget, [p for p in pieces if isinstance(p, str)], self._encode)
 
     def _pages(self, item: Media, pages: list[Picture], available_tokens: int) -> Pieces:
+        """For a model that sees: each page's picture, followed by its text layer."""
         name, detail, budget = pages[0].content.name, self._options.detail(item), self._budget(item)
         texts = [f"Text of page {p.frame + 1}:\n{p.text}\n" if isinstance(p, Page) and p.text else "" for p in pages]
         has_text_layer = all(isinstance(page, Page) and (page.text or page.is_blank) for page in pages) and any(texts)
@@ -74,6 +76,7 @@ class DocumentLayout:
         return slots
 
     def _text_layer(self, pictures: Sequence[Picture]) -> Pieces:
+        """For a model that cannot see and has no reader: the text that a PDF holds."""
         name, pages = pictures[0].content.name, [page for page in pictures if isinstance(page, Page)]
         if not pages:
             raise MediaError(f"{name} is a picture, and {self.model} {self._supported_inputs}")

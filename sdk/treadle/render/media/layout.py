@@ -71,6 +71,7 @@ class MediaLayout(DocumentLayout):
         return self._channels(item, loaded)
 
     def _video(self, item: Media, clip: Clip, transcript: str | None, available_tokens: int) -> Pieces:
+        """A video's frames, followed by its soundtrack or the transcript of that."""
         name, family = clip.content.name, self._preprocessor
         soundtrack: Pieces = [] if transcript is None else [f"Transcript of the soundtrack:\n{transcript}"]
         if transcript is None and wants_soundtrack(item, clip):
@@ -92,6 +93,7 @@ class MediaLayout(DocumentLayout):
         return soundtrack
 
     def _frames(self, item: Media, whole: Clip, budget: int | None, available_tokens: int) -> Pieces:
+        """Chooses frames, and drops some evenly until they fit."""
         fps, frames = self._options.sampling(item)
         clip = sample_frames(
             self._options.capped(whole), fps, frames, self._preprocessor.fps, self._preprocessor.max_frames
@@ -124,6 +126,7 @@ class MediaLayout(DocumentLayout):
         return [PromptSlot(placeholder, plan, identity, partial(family.video_tensors, clip, plan))]
 
     def _channels(self, item: Media, sound: Sound) -> Pieces:
+        """A recording as one slot, or as a labelled slot for each named channel."""
         names = getattr(item, "channels", None)
         if getattr(item, "language", None):
             self._notices.append(f"{self.model} hears {sound.content.name} itself, and takes no language for it")

@@ -14,18 +14,16 @@ Visual = TypeVar("Visual", Picture, Clip)
 
 @dataclass(frozen=True, slots=True)
 class ProcessorOptions:
+    """The checked `mm_processor_kwargs` of one request."""
+
     fps: float | None = None
     num_frames: int | None = None
     max_pixels: int | None = None  # of a picture or frame, before the model's own resizing
     do_image_splitting: bool | None = None
 
     def detail(self, item: Media) -> str:
-        item_detail: str = getattr(item, "detail", "auto")
-        return (
-            item_detail
-            if item_detail != "auto"
-            else {None: "auto", True: "high", False: "low"}[self.do_image_splitting]
-        )
+        detail: str = getattr(item, "detail", "auto")
+        return detail if detail != "auto" else {None: "auto", True: "high", False: "low"}[self.do_image_splitting]
 
     def sampling(self, item: Media) -> tuple[float | None, int | None]:
         if isinstance(item, Video) and (item.fps or item.frames):

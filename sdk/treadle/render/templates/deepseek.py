@@ -67,6 +67,8 @@ NEAREST_EFFORT = {"minimal": "low", "medium": "low", "xhigh": "max"}
 
 
 class DeepSeekV32Template:
+    """A `Template` for DeepSeek V3.2."""
+
     source = V32_TOOLS
     variables = frozenset({"messages", "tools", "thinking"})
 
@@ -91,6 +93,8 @@ class DeepSeekV32Template:
 
 
 class DeepSeekV4Template:
+    """A `Template` for DeepSeek V4."""
+
     source = V4_TOOLS
     variables = DeepSeekV32Template.variables | {"reasoning_effort", "drop_thinking"}
 

@@ -22,6 +22,8 @@ _environment_lock = threading.Lock()
 
 
 class HarmonyTemplate:
+    """A `Template` that has openai-harmony write the prompt."""
+
     source = "<|start|>assistant<|channel|>analysis<|message|><|end|>"
     variables = frozenset({"messages", "tools", "reasoning_effort", "model_identity"})
 

@@ -26,6 +26,8 @@ class Template(Protocol):
 
 
 class JinjaTemplate:
+    """A `Template` in Jinja. Raises `ModelError` if the source does not compile."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         try:
             tree = _environment.parse(source)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from treadle.server.api import profiling
-from treadle.server.calls import Call, CurrentCall, Service
+from treadle.server.calls import CurrentCall, HttpCall, Service
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.registry.served_model import ServedModel
 from treadle_engine import compute_thread, device_fault
@@ -81,7 +81,7 @@ async def is_sleeping(call: CurrentCall, model: str | None = None) -> Response:
     return json_response({"is_sleeping": any(entry.asleep for entry in _sleepable_models(call, model))})
 
 
-def _sleepable_models(call: Call, name: str | None) -> list[ServedModel]:
+def _sleepable_models(call: HttpCall, name: str | None) -> list[ServedModel]:
     service = call.service
     _require(service.settings.allow_sleep, "--allow-sleep")
     names = service.models.names if name is None else [service.models.resolve(name, "chat")]

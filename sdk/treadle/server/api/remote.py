@@ -22,7 +22,7 @@ from treadle.reading.jobs import reading_flow
 from treadle.server.api.common.body import Body, JsonObject, ListOf, ModelName
 from treadle.server.api.common.length import MIN_MESSAGE_LIMIT, check_message_count, exceeds_count
 from treadle.server.api.pooling.body import check_size
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall, HttpCall
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
 from treadle.server.http.openapi import json_body
@@ -99,7 +99,7 @@ async def read(call: CurrentCall) -> Response:
     return await EventStream(events(), _failure).wait_for_first()
 
 
-async def _receive(call: Call) -> tuple[JobBody, AnyRequest]:
+async def _receive(call: HttpCall) -> tuple[JobBody, AnyRequest]:
     data = await call.body()
     end = data.find(b"\n") + 1 or len(data)
     body = await call.offload(lambda: JobBody.parse(parse_json(data[:end], call.settings)))

@@ -12,13 +12,13 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from treadle.server.http.errors import HttpError
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 
 KEY_SUBPROTOCOL = "openai-insecure-api-key."  # a browser's websocket can send no header of its own
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 
 
-def check_host(headers: Headers, settings: Settings) -> None:
+def check_host(headers: Headers, settings: ServerSettings) -> None:
     """Stops DNS rebinding: a site can point its own name at this machine, and its pages then count as same-origin.
 
     A server with a key answers to any name, since such a page does not have the key.
@@ -34,14 +34,14 @@ def check_host(headers: Headers, settings: Settings) -> None:
         raise HttpError(403, f"a server with no key does not answer to this host name; {advice}", "host_not_allowed")
 
 
-def check_origin(headers: Headers, settings: Settings) -> None:
+def check_origin(headers: Headers, settings: ServerSettings) -> None:
     """Refuse other sites' web pages. CORS alone hides the answer, but a form or a websocket would still run."""
     origin = headers.get("origin")
     if origin is not None and origin not in settings.origins and origin.partition("://")[2] != headers.get("host"):
         raise HttpError(403, "requests from other sites' web pages are not allowed; --allow-origin names exceptions")
 
 
-def owner(scope: Scope, headers: Headers, settings: Settings) -> str:
+def owner(scope: Scope, headers: Headers, settings: ServerSettings) -> str:
     """Check the caller's API key, and return a hash that identifies it. Raises `HttpError` for a wrong key."""
     if not settings.keys:
         return ""

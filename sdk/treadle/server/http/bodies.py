@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.concurrency.pacing import pace
 from treadle.server.http.errors import HttpError
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 
 # A parsed value costs some 30 times its text, so a body of `[],[],...` under the size limit could fill the memory.
 MAX_PUNCTUATION = 4_000_000
@@ -53,7 +53,7 @@ def _resume_full_collections() -> None:
         gc.set_threshold(*usual)
 
 
-def parse_json(data: bytearray, settings: Settings, punctuation: int | None = None) -> dict[str, Any]:
+def parse_json(data: bytearray, settings: ServerSettings, punctuation: int | None = None) -> dict[str, Any]:
     """Parse a body as a JSON object, or raise `HttpError`. Empties `data`, so that a large body is not held twice."""
     punctuation = count_punctuation(data) if punctuation is None else punctuation
     if punctuation > MAX_PUNCTUATION:

@@ -63,8 +63,8 @@ def _section(path: str, method: str, operation: Mapping[str, Any]) -> str:
         rows += [
             _row(name, item, name in body.get("required", ())) for name, item in body.get("properties", {}).items()
         ]
-    about = escape(operation.get("description", "").partition("\n")[0])
-    title = f"<b>{method.upper()}</b><code>{escape(path)}</code> <span>{about}</span>"
+    summary = escape(operation.get("description", "").partition("\n")[0])
+    title = f"<b>{method.upper()}</b><code>{escape(path)}</code> <span>{summary}</span>"
     return f"<details><summary>{title}</summary><table>{''.join(rows)}</table></details>"
 
 

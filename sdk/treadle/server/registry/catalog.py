@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from treadle.cores.loading import check_options, kind_of, open_core
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.types.job import Core, ModelKind
 from treadle_engine import estimate_weight_bytes, open_checked
 from treadle_types.errors import ModelError
@@ -27,7 +27,7 @@ class ModelListing:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def catalog(names: Iterable[str], options: Mapping[str, Any], settings: Settings) -> dict[str, ModelListing]:
+def catalog(names: Iterable[str], options: Mapping[str, Any], settings: ServerSettings) -> dict[str, ModelListing]:
     """Find each model's checkpoint. Raises `ModelError` for a wrong name, or a model over the memory budget."""
     check_options(options)
     checkpoints = {name: open_checked(name, options) for name in names}

@@ -10,7 +10,7 @@ from treadle.cores.pooling import Pooled
 from treadle.cores.reading.media_text import ReadRequest
 from treadle.reading.jobs import submit_read
 from treadle.server.registry.metrics import ModelMetrics
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.structured.instructions import with_format_instructions
 from treadle.types.job import End, Info, Job, Update
 from treadle.types.request import Request
@@ -20,7 +20,7 @@ from treadle_types.errors import OverloadedError, RequestError, SchemaError
 class ServedCore:
     """Gives each request the client's cache scope and priority, and measures it."""
 
-    def __init__(self, local: Any, metrics: ModelMetrics, settings: Settings, owner: str, priority: int) -> None:
+    def __init__(self, local: Any, metrics: ModelMetrics, settings: ServerSettings, owner: str, priority: int) -> None:
         self.local = local  # the model's own core, for what `Core` does not offer; it must be given no request
         self.info: Info = local.info
         self.name = metrics.name  # the name that clients give as `model`
@@ -78,7 +78,7 @@ class _Meter:
         self._ends: list[End] = []
         self._open_calls: set[str] = set()
 
-    def took(self, updates: Sequence[Any]) -> None:
+    def on_updates(self, updates: Sequence[Any]) -> None:
         if self._chat is None:
             self._count_prompt(sum(sum(item.tokens) for item in updates if isinstance(item, Pooled)))
             return
@@ -97,7 +97,7 @@ class _Meter:
         self._core.completion_tokens_used += tokens
         self._metrics.completion_tokens.inc(tokens)
 
-    def ended(self, error: BaseException | None, finished: bool) -> None:
+    def on_end(self, error: BaseException | None, finished: bool) -> None:
         metrics = self._metrics
         if error:
             outcome = "overloaded" if isinstance(error, OverloadedError) else "error"

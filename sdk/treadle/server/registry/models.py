@@ -16,7 +16,7 @@ from treadle.server.registry.catalog import ModelListing
 from treadle.server.registry.metering import ServedCore
 from treadle.server.registry.metrics import Metrics
 from treadle.server.registry.served_model import ServedModel, served_model
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.types.job import Core, ModelKind
 from treadle_types.errors import OverloadedError, ServerError, TreadleError
 from treadle_types.system.freed_memory import release_freed_memory
@@ -34,7 +34,7 @@ _log = logging.getLogger("treadle.server")
 class ModelRegistry:
     """The models of one server, by the names that clients give."""
 
-    def __init__(self, models: Mapping[str, ModelListing | Core], settings: Settings) -> None:
+    def __init__(self, models: Mapping[str, ModelListing | Core], settings: ServerSettings) -> None:
         self._settings = settings
         self.entries = {name: served_model(name, model) for name, model in models.items()}
         self.metrics = Metrics(self.entries.values())

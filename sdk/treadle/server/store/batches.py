@@ -13,7 +13,7 @@ from typing import Any
 from treadle.server.encoding import compact
 from treadle.server.http.errors import HttpError
 from treadle.server.store import files
-from treadle.server.store.files import File
+from treadle.server.store.files import StoredFile
 from treadle.server.store.pagination import PageQuery
 
 
@@ -28,7 +28,7 @@ class PendingRow:
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class RowClaim:
     """A row that one worker is running."""
 
     key: int
@@ -82,13 +82,13 @@ def workers(db: Connection) -> list[str]:
     return [row["worker"] for row in db.execute(query)]
 
 
-def release(db: Connection, worker: str, but: Collection[int] = ()) -> None:
-    """Give up a worker's claims, except the rows whose keys are in `but`."""
+def release(db: Connection, worker: str, keep: Collection[int] = ()) -> None:
+    """Give up a worker's claims, except the rows whose keys are in `keep`."""
     query = "UPDATE batch_rows SET worker = NULL WHERE succeeded IS NULL AND worker = ?"
-    db.execute(f"{query} AND key NOT IN (SELECT value FROM json_each(?))", (worker, compact(list(but))))
+    db.execute(f"{query} AND key NOT IN (SELECT value FROM json_each(?))", (worker, compact(list(keep))))
 
 
-def claim(db: Connection, worker: str, models: Sequence[str], limit: int) -> list[Claim]:
+def claim(db: Connection, worker: str, models: Sequence[str], limit: int) -> list[RowClaim]:
     """Claim the oldest unclaimed rows that these models can answer."""
     query = """
         SELECT r.key, batch, owner, input, custom_id, start, size, model
@@ -96,12 +96,12 @@ def claim(db: Connection, worker: str, models: Sequence[str], limit: int) -> lis
         WHERE succeeded IS NULL AND worker IS NULL AND status = 'in_progress'
         AND (model IS NULL OR model IN (SELECT value FROM json_each(?))) ORDER BY r.key LIMIT ?
     """
-    claims = [Claim(*row) for row in db.execute(query, (json.dumps(models), limit))]
+    claims = [RowClaim(*row) for row in db.execute(query, (json.dumps(models), limit))]
     db.executemany("UPDATE batch_rows SET worker = ? WHERE key = ?", [(worker, row.key) for row in claims])
     return claims
 
 
-def record(db: Connection, worker: str, row: Claim, succeeded: bool, result: str, usage: Mapping[str, Any]) -> None:
+def record(db: Connection, worker: str, row: RowClaim, succeeded: bool, result: str, usage: Mapping[str, Any]) -> None:
     """Store a row's result and update its batch's counts, if the worker still holds the claim."""
     batch = db.execute("SELECT * FROM batches WHERE key = ? AND status = 'in_progress'", (row.batch,)).fetchone()
     query = "UPDATE batch_rows SET succeeded = ?, result = ? WHERE key = ? AND worker = ? AND succeeded IS NULL"
@@ -121,7 +121,7 @@ def results(db: Connection, batch: int, succeeded: bool, after: int, limit: int)
     return list(map(dict, db.execute(f"{query} ORDER BY key LIMIT ?", (batch, after, succeeded, limit))))
 
 
-def close(db: Connection, key: int, drafts: Iterable[tuple[str, File]]) -> None:
+def close(db: Connection, key: int, drafts: Iterable[tuple[str, StoredFile]]) -> None:
     """End a batch, and publish its files under the given fields. If several workers try, only the first does."""
     batch = db.execute("SELECT * FROM batches WHERE key = ? AND input NOT NULL", (key,)).fetchone()
     file_ids = {}

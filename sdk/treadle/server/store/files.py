@@ -24,7 +24,7 @@ _VISIBLE = "whole AND (expires_at IS NULL OR expires_at > :now)"
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class StoredFile:
     key: int
     id: str
     name: str
@@ -34,16 +34,18 @@ class File:
     expires_at: int | None
 
     @classmethod
-    def of(cls, row: Row) -> "File":
+    def of(cls, row: Row) -> "StoredFile":
         return cls(*(row[name] for name in cls.__dataclass_fields__))
 
-    def described(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """The file as OpenAI's API describes it."""
         fields = {"id": self.id, "object": "file", "filename": self.name, "purpose": self.purpose, "bytes": self.size}
         return fields | {"created_at": self.created_at, "expires_at": self.expires_at, "status": "processed"}
 
 
-async def create_draft(database: Database, owner: str, name: str, purpose: str, content: AsyncIterable[bytes]) -> File:
+async def create_draft(
+    database: Database, owner: str, name: str, purpose: str, content: AsyncIterable[bytes]
+) -> StoredFile:
     """Store a file that stays hidden until `publish`. If that never comes, `sweep` removes it."""
     file = await database.write(_begin, owner, name, purpose)
     buffer, size = bytearray(), 0
@@ -62,36 +64,38 @@ async def create_draft(database: Database, owner: str, name: str, purpose: str, 
     return replace(file, size=size + len(buffer))
 
 
-def _begin(db: Connection, owner: str, name: str, purpose: str) -> File:
+def _begin(db: Connection, owner: str, name: str, purpose: str) -> StoredFile:
     now = int(time.time())
     values = (new_id("file-"), owner, name, purpose, now, now + DAY)
-    return File.of(db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, 0, ?, ?, 0) RETURNING *", values).fetchone())
+    return StoredFile.of(
+        db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, 0, ?, ?, 0) RETURNING *", values).fetchone()
+    )
 
 
-def _append(db: Connection, file: File, chunk_index: int, data: bytearray) -> None:
+def _append(db: Connection, file: StoredFile, chunk_index: int, data: bytearray) -> None:
     if shutil.disk_usage(db.execute("PRAGMA database_list").fetchone()["file"]).free < KEPT_FREE:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     db.execute("INSERT INTO chunks VALUES (?, ?, ?)", (file.key, chunk_index, data))
 
 
-def publish(db: Connection, file: File, seconds: int | None) -> File:
+def publish(db: Connection, file: StoredFile, seconds: int | None) -> StoredFile:
     """Make a draft visible. It expires after `seconds`, or never if that is None."""
     expires_at = seconds and file.created_at + seconds
     db.execute("UPDATE files SET whole = 1, size = ?, expires_at = ? WHERE key = ?", (file.size, expires_at, file.key))
     return replace(file, expires_at=expires_at)
 
 
-def find(db: Connection, owner: str, file_id: str) -> File:
+def find(db: Connection, owner: str, file_id: str) -> StoredFile:
     query = f"SELECT * FROM files WHERE id = :id AND owner = :owner AND {_VISIBLE}"
     if not (row := db.execute(query, {"id": file_id, "owner": owner, "now": time.time()}).fetchone()):
         raise HttpError(404, f"there is no file {file_id!r:.100}", "file_not_found", "file_id")
-    return File.of(row)
+    return StoredFile.of(row)
 
 
 def list_files(db: Connection, owner: str, purpose: str | None, page: PageQuery) -> dict[str, Any]:
     values = {"owner": owner, "purpose": purpose, "now": time.time()}
     rows = page.select(db, "files", f"{_VISIBLE} AND (:purpose IS NULL OR purpose = :purpose)", values)
-    return page.listing([File.of(row).described() for row in rows])
+    return page.listing([StoredFile.of(row).to_json() for row in rows])
 
 
 def read(db: Connection, key: int, start: int, size: int) -> bytes:
@@ -103,12 +107,12 @@ def read(db: Connection, key: int, start: int, size: int) -> bytes:
     return data
 
 
-async def chunks(database: Database, file: File) -> AsyncIterator[bytes]:
+async def chunks(database: Database, file: StoredFile) -> AsyncIterator[bytes]:
     for start in range(0, file.size, CHUNK):
         yield await database.read(read, file.key, start, min(CHUNK, file.size - start))
 
 
-def delete(db: Connection, file: File) -> None:
+def delete(db: Connection, file: StoredFile) -> None:
     """Delete a file's content. Its row stays for a day, so that a client can still page through a list past it."""
     db.execute("UPDATE files SET expires_at = ?, name = '' WHERE key = ?", (int(time.time()), file.key))
     sweep(db)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 
 
 def write(name, lines):
@@ -166,7 +166,7 @@ def test_bad_labels_are_refused_with_the_cause(job, name, text, cause):
 @pytest.mark.parametrize("name", ["r.jsonl", "r.csv", "r.xlsx"])
 def test_a_reviewed_record_is_scored_as_the_model_gave_it(treadle, name):
     treadle(f"extract a.txt b.txt --schema s.json -o {name} --overwrite", *[{"shop": "Receipt", "items": []}] * 2)
-    with closing(Results(Path(name))) as results:
+    with closing(ExtractOutput(Path(name))) as results:
         for shop in ("Receipt Z", "Receipt A"):
             results.correct(0, {"shop": shop})
     write("l.jsonl", [{"file": "a.txt", "data": {"shop": "Receipt A"}}, {"file": "b.txt", "data": {"shop": "Receipt"}}])

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 
 RIGHT = {"shop": "007", "items": [{"name": "Tea", "price": 2.5}]}
 
@@ -39,7 +39,7 @@ def test_a_correction_survives_a_kill_and_reaches_the_results(treadle, output):
             assert "libtorch" not in maps.read_text()
     labels = Path("out.labels.jsonl")
     assert json.loads(labels.read_text()) == {"file": "b.txt", "data": RIGHT} and labels.stat().st_mode & 0o77 == 0
-    assert [record["data"] for record in Results(Path(output)).records] == [{"shop": "A"}, RIGHT]
+    assert [record["data"] for record in ExtractOutput(Path(output)).records] == [{"shop": "A"}, RIGHT]
 
 
 def test_the_browser_is_opened_through_a_private_file(treadle, tmp_path):

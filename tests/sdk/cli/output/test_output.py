@@ -11,7 +11,7 @@ import pytest
 from treadle import ServerError
 from treadle.cli.output.files import OutputFile
 from treadle.cli.output.job import JobJournal
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 
 JOB = "extract --schema s.json -m any -o out.jsonl"
 OUT, JOURNAL, PENDING = Path("out.jsonl"), Path("out.jsonl.resume"), Path(".out.jsonl.pending")
@@ -71,7 +71,7 @@ def test_ctrl_c_while_the_journal_is_synced_leaves_a_job_that_resumes(treadle, m
         patched.setattr("treadle.bulk.journal.sync", sync)
         assert treadle(job, A, A, A).status == 130
     assert treadle(job, A, A, A).status == 0
-    assert [(record["file"], record["data"]) for record in Results(Path(output)).records] == [
+    assert [(record["file"], record["data"]) for record in ExtractOutput(Path(output)).records] == [
         (name, A) for name in ("a.txt", "b.txt", "c.txt")
     ]
 

@@ -12,7 +12,7 @@ import pytest
 from treadle import ServerError, TreadleError
 from treadle.cli.output import results as results_module
 from treadle.cli.output import views
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 
 ITEM = {"properties": {"name": {"type": "string"}, "price": {"type": "number"}}, "required": ["price"]}
 FIELDS = {"code": {"type": "string"}, "date": {"type": "string", "format": "date"}}
@@ -43,7 +43,7 @@ def extract(treadle):
 
 
 def opened(output):
-    return Results(Path(output.split()[0]))
+    return ExtractOutput(Path(output.split()[0]))
 
 
 def data(results):
@@ -197,10 +197,10 @@ def test_rows_are_not_moved_under_formulas(extract):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_redirected_output_needs_no_journal(extract, encoding):
     Path("saved.txt").write_text(extract("").out + '{"file": "c.t', encoding)
-    results = Results(Path("saved.txt"))
+    results = ExtractOutput(Path("saved.txt"))
     assert (data(results), results.schema) == ([A, B], None)
     results.correct(0, FIXED)
-    assert data(Results(Path("saved.txt"))) == [FIXED, B] and not Path("saved.txt.resume").exists()
+    assert data(ExtractOutput(Path("saved.txt"))) == [FIXED, B] and not Path("saved.txt.resume").exists()
 
 
 def test_a_table_with_no_journal_gives_its_text(extract):
@@ -219,7 +219,7 @@ def test_inputs_are_found_from_another_folder(extract, has_journal, tmp_path, mo
     if not has_journal:
         Path("below/out.jsonl.resume").unlink()
     monkeypatch.chdir("/")
-    results = Results(tmp_path / "below/out.jsonl")
+    results = ExtractOutput(tmp_path / "below/out.jsonl")
     assert [results.locate(record) for record in results.records] == [tmp_path / "a.txt", tmp_path / "b.txt"]
 
 

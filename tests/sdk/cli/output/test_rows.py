@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from treadle.cli.output.layouts import Table
+from treadle.cli.output.layouts import TableLayout
 
 ROWS = "extract --schema s.json -m any --rows /items"
 LAST = ["error", "review", "notices"]
@@ -19,7 +19,7 @@ def read(text):
 
 
 def table(schema, pointer, data, confidence=None):
-    layout = Table(schema, pointer, confidence is not None)
+    layout = TableLayout(schema, pointer, confidence is not None)
     return read(
         layout.header + layout.lines({"file": "f", "data": data, "notices": [], "confidence": confidence or {}})
     )
@@ -55,7 +55,7 @@ def test_a_row_has_its_own_flags_and_those_of_its_file(treadle):
 
 @pytest.mark.parametrize("text", ["=1+1", "+44 20", "-x", "@SUM(A1)", "\t=1", "\r=1", " =1"])
 def test_text_is_never_a_formula(text):
-    layout = Table({"properties": {text: {}}}, "", confidence=False)
+    layout = TableLayout({"properties": {text: {}}}, "", confidence=False)
     header, row = read(layout.header + layout.lines({"file": text, "data": {text: text}}))
     assert header[1] == row[0] == row[1] == "'" + text
 

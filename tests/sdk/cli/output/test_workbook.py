@@ -12,8 +12,8 @@ from openpyxl.utils.escape import unescape
 from treadle import TreadleError
 from treadle.cli.output import workbook
 from treadle.cli.output.files import OutputFile
-from treadle.cli.output.layouts import Table
-from treadle.cli.output.results import Results
+from treadle.cli.output.layouts import TableLayout
+from treadle.cli.output.results import ExtractOutput
 
 JOB = "extract --schema s.json -m any -o out.xlsx"
 OUT = Path("out.xlsx")
@@ -26,7 +26,7 @@ def rows():
 
 def write(schema, *records):
     """Writes each record's data as a file's result, and gives the sheet."""
-    output = OutputFile(OUT, {}, schema, Table(schema, "", confidence=False), overwrite=True)
+    output = OutputFile(OUT, {}, schema, TableLayout(schema, "", confidence=False), overwrite=True)
     with output.writing():
         for number, data in enumerate(records):
             output.write([{"file": str(number), "data": data, "review": {}, "notices": []}], "digest")
@@ -68,7 +68,7 @@ def test_each_value_has_its_type_and_reads_back_the_same(treadle):
     assert {cell.data_type for row in sheet.rows for cell in row}.isdisjoint("fe")
     assert b"<f>" not in zipfile.ZipFile(OUT).read("xl/worksheets/sheet1.xml")
     sheet.parent.save(OUT)
-    assert Results(OUT).records[0]["data"] == data
+    assert ExtractOutput(OUT).records[0]["data"] == data
 
 
 def test_flagged_cells_are_marked_under_a_frozen_header(treadle):
@@ -138,4 +138,4 @@ def test_a_job_that_outgrows_a_sheet_goes_on_as_csv(treadle, monkeypatch):
 def test_a_damaged_workbook_is_refused_by_name(treadle):
     OUT.write_bytes(b"PK\x03\x04 cut")
     with pytest.raises(TreadleError, match=r"cannot read .*out\.xlsx"):
-        Results(OUT)
+        ExtractOutput(OUT)

@@ -14,7 +14,7 @@ from tests.sdk.cores.pooling.checkpoints import TEXTS, save_model, write
 from tests.sdk.server.serving import serving
 from treadle import LLM, AsyncLLM, ContextLengthError, ModelError, RequestError
 from treadle.cores import open_core
-from treadle.cores.pooling.spans import Words, WordTokenizer, find_spans
+from treadle.cores.pooling.spans import WordTokenizer, WordWindows, find_spans
 from treadle_engine import Checkpoint, Tokenizer
 
 TAGS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
@@ -126,7 +126,7 @@ def test_a_long_text_is_scored_window_by_window(tmp_path):
 def test_tagging_schemes(tags, expected):
     labels = sorted(set(tags.split()))
     scores = np.eye(len(labels), dtype=np.float32)[[labels.index(tag) for tag in tags.split()]]
-    spans = find_spans(Words("abcdef", np.arange(6)[:, None] + [0, 1], []), scores, labels)
+    spans = find_spans(WordWindows("abcdef", np.arange(6)[:, None] + [0, 1], []), scores, labels)
     assert [f"{span.label} {span.text}" for span in spans] == expected
 
 

@@ -22,7 +22,7 @@ from treadle.cores.remote.wire import JOB_ROUTE, READ_ROUTE
 from treadle.intake import chat_request
 from treadle.reading.jobs import submit_read
 from treadle.server.registry.catalog import catalog
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.types.media import as_part
 from treadle_multimodal import MediaPolicy
 
@@ -136,7 +136,7 @@ def test_a_reader_is_for_chat_models_alone(model, monkeypatch):
     whisper = "openai/whisper-tiny"
     with pytest.raises(ModelError, match="reader is for chat models"):
         LLM(whisper, reader="none")
-    listings = catalog([str(model), whisper], {"reader": "none"}, Settings())
+    listings = catalog([str(model), whisper], {"reader": "none"}, ServerSettings())
     assert [listing.options for listing in listings.values()] == [{"reader": "none"}, {}]
     monkeypatch.setenv("TREADLE_READER", "none")
     LLM(whisper, reader="none").close()  # as `treadle serve` passes the variable on

@@ -15,7 +15,7 @@ from tests.sdk.server.serving import PATIENCE, Replay, Steered, serving
 from treadle.cores import End, Update
 from treadle.server.api import batches
 from treadle.server.api.batches import rows, worker
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.server.store import files
 from treadle.testing import Scripted
 from treadle_types.errors import OverloadedError
@@ -209,7 +209,7 @@ def test_a_store_of_another_version_is_left_alone(tmp_path):
 
 def test_a_model_that_is_no_name_is_not_kept_and_fails_alone():
     lines = [row("odd", model=[[]] * 9), row("good")]
-    assert [line.model for line in rows.scan(io.BytesIO("\n".join(lines).encode()), Settings())] == ["", "m"]
+    assert [line.model for line in rows.scan(io.BytesIO("\n".join(lines).encode()), ServerSettings())] == ["", "m"]
     with serving(["ok"]) as server:
         counts = until(server, start(server, lines)).request_counts
         assert (counts.completed, counts.failed) == (1, 1)

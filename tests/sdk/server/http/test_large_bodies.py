@@ -21,7 +21,7 @@ from treadle.concurrency import pacing
 from treadle.server.api.common.length import MIN_MESSAGE_LIMIT
 from treadle.server.http import bodies as intake
 from treadle.server.http.errors import HttpError
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.testing import Scripted
 
 TOO_MANY = MIN_MESSAGE_LIMIT + 1
@@ -131,9 +131,9 @@ def test_parsing_by_windows_gives_the_same_values(value, window, indent):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(intake, "QUICK_VALUES", 0)
         patch.setattr(intake, "WINDOW", window)
-        assert intake.parse_json(bytearray(text), Settings()) == {"value": value}
+        assert intake.parse_json(bytearray(text), ServerSettings()) == {"value": value}
         with pytest.raises(HttpError, match="not JSON"):
-            intake.parse_json(bytearray(text[: len(text) // 2]), Settings())
+            intake.parse_json(bytearray(text[: len(text) // 2]), ServerSettings())
 
 
 @pytest.mark.parametrize(
@@ -142,10 +142,10 @@ def test_parsing_by_windows_gives_the_same_values(value, window, indent):
 def test_parsing_by_windows_is_as_strict(text, monkeypatch):
     monkeypatch.setattr(intake, "QUICK_VALUES", 0)
     with pytest.raises(HttpError, match="not JSON"):
-        intake.parse_json(bytearray(f'{{"value": {text}}}'.encode()), Settings())
+        intake.parse_json(bytearray(f'{{"value": {text}}}'.encode()), ServerSettings())
 
 
 def test_the_deepest_body_that_is_allowed_is_parsed_by_windows(monkeypatch):
     monkeypatch.setattr(intake, "QUICK_VALUES", 0)
     text = '{"a":' * 256 + json.dumps("x" * intake.WINDOW) + "}" * 256
-    assert intake.parse_json(bytearray(text.encode()), Settings()) == json.loads(text)
+    assert intake.parse_json(bytearray(text.encode()), ServerSettings()) == json.loads(text)

@@ -13,7 +13,7 @@ from treadle.server.http.errors import HttpError
 from treadle.server.registry import models as module
 from treadle.server.registry.catalog import ModelListing, catalog
 from treadle.server.registry.models import ModelRegistry
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.testing import Scripted
 from treadle_types.errors import OverloadedError
 
@@ -25,7 +25,7 @@ class Shelf:
         self.loaded, self.loads, self.most, self.gate, self.broken = {}, [], 0, threading.Event(), False
         self.gate.set()
         listings = {name: ModelListing("chat", lambda name=name: self.load(name), 10) for name in names}
-        self.models = ModelRegistry(listings, Settings(memory_budget=budget, **settings))
+        self.models = ModelRegistry(listings, ServerSettings(memory_budget=budget, **settings))
 
     def load(self, name):
         assert self.gate.wait(PATIENCE)
@@ -143,9 +143,9 @@ def test_real_models_take_turns(tmp_path):
     for layers, name in enumerate(names, 1):
         tiny_checkpoint(name, num_hidden_layers=layers, vocab_size=8000)
     with pytest.raises(ModelError, match="--memory-budget"):
-        catalog(names, {}, Settings(memory_budget=1 << 20))
+        catalog(names, {}, ServerSettings(memory_budget=1 << 20))
     budget = 9 << 20
-    with serving([], catalog(names, {}, Settings(memory_budget=budget)), memory_budget=budget) as server:
+    with serving([], catalog(names, {}, ServerSettings(memory_budget=budget)), memory_budget=budget) as server:
         answers = []
         for name in names * 2:
             with LLM(name, base_url=server.url) as llm:

@@ -14,14 +14,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias, cast
 
-from treadle.cli.commands.extract.records import FILES_AT_ONCE, FileExtractor, Outcome
+from treadle.cli.commands.extract.records import FILES_AT_ONCE, FileExtractor, FileOutcome
 from treadle.cli.console import SOME_FAILED, notice
-from treadle.cli.inputs import InputFile, check_flags, example_item, expand, find, inspect
+from treadle.cli.inputs import InputFile, check_flags, example_item, expand_inputs, find_input, inspect_input
 from treadle.cli.output.files import MODEL_FILES, OutputFile
 from treadle.cli.output.job import READER_VARIABLE, is_of_a_job, journal_path, labels_path, layout_for
-from treadle.cli.output.layouts import FileResult, OutputLayout, Table
+from treadle.cli.output.layouts import FileResult, OutputLayout, TableLayout
 from treadle.cli.output.suffixes import check_json_suffix, check_suffix
-from treadle.cli.progress import Progress
+from treadle.cli.progress import FileProgress
 from treadle.cli.schemas import json_schema_of, load_schema
 from treadle.cluster.connection import connected, require_ray
 from treadle.cluster.sizing import size_replicas
@@ -35,7 +35,7 @@ from treadle_engine import local_model_hashes
 from treadle_types.errors import MediaError, SchemaError, TreadleError
 
 # Takes a checkpoint's path and a callback for the current file's status, and yields each file's outcome.
-RunFiles: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator[Outcome, None, None]]
+RunFiles: TypeAlias = Callable[[Path | None, Callable[[str], object]], Generator[FileOutcome, None, None]]
 
 
 def run(args: Namespace) -> int:
@@ -54,11 +54,11 @@ def run(args: Namespace) -> int:
     layout, stdout = layout_for(args.output, schema, _layout_flags(args)), sys.stdout
     with ExitStack() as stack:
         output = stack.enter_context(closing(_open_output(args, schema, layout))) if args.output else None
-        names = expand(args.files, _own_file_filter(args), args.password)
+        names = expand_inputs(args.files, _own_file_filter(args), args.password)
         names = _unique_inputs(names, args.output, output) if output else names
         if output and not output.job.from_first_release:  # which took any name
             is_several = output.count_with(names) > 1 or args.each != "file"
-            check_json_suffix(args.output, is_several, is_csv=isinstance(layout, Table))
+            check_json_suffix(args.output, is_several, is_csv=isinstance(layout, TableLayout))
         files = [(name, file) for name in names if (file := _inspect(name, args, output))]
         readable = [file for _, file in files if isinstance(file, InputFile)]
         run_files = stack.enter_context((_on_ray if args.ray and readable else _in_process)(args, readable, options))
@@ -67,7 +67,7 @@ def run(args: Namespace) -> int:
         if not output:
             stack.enter_context(_marked_in_use(stdout))
             stdout.write(layout.header)
-        progress = stack.enter_context(closing(Progress(len(files))))
+        progress = stack.enter_context(closing(FileProgress(len(files))))
         outcomes = stack.enter_context(closing(run_files(checkpoint, progress.set_status)))
         counts = Counter[str]()
         for name, file in files:
@@ -100,7 +100,7 @@ def _report(results: list[FileResult], layout: OutputLayout, counts: Counter[str
         name = ", ".join(filter(None, (result["file"], result.get("attachment"), pages and f"page {pages}")))
         if error := result.get("error"):
             notice(error if name in error else f"{name}: {error}")
-        elif isinstance(layout, Table) and (left_out := ", ".join(layout.left_out(result.get("data")))):
+        elif isinstance(layout, TableLayout) and (left_out := ", ".join(layout.left_out(result.get("data")))):
             notice(f"{name}: the schema does not name {left_out}, so the table has no column for it")
         counts["records"] += "data" in result
         counts["flagged"] += bool(result.get("review"))
@@ -172,18 +172,18 @@ def _unique_inputs(names: list[str], path: Path, output: OutputFile) -> list[str
 
 def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
     """Build a test for the command's own files, such as the schema and the outputs, which a folder may hold too."""
-    output_keys = []
+    own_files = []
     outputs: tuple[Path, ...] = ()
     if args.output:  # with the labels that `treadle review` saves beside it
         outputs = args.output, journal_path(args.output), labels_path(args.output)
     for file in (args.schema, args.examples or args.schema, 1, 2, *outputs):
         with suppress(OSError):
-            output_keys.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
+            own_files.append(os.stat(file))  # noqa: PTH116 (it takes descriptors too)
 
     def is_own(name: str) -> bool:
         with suppress(OSError, ValueError):
             found = Path(name).stat()
-            return any(os.path.samestat(found, status) for status in output_keys) or is_of_a_job(Path(name))
+            return any(os.path.samestat(found, status) for status in own_files) or is_of_a_job(Path(name))
         return False
 
     return is_own
@@ -192,8 +192,8 @@ def _own_file_filter(args: Namespace) -> Callable[[str], bool]:
 def _inspect(name: str, args: Namespace, output: OutputFile | None) -> InputFile | MediaError | None:
     """Open and check one input. Returns None if the output already has its result."""
     try:
-        content = find(name, args.password)
-        return None if output and output.has(name, lambda: content.digest) else inspect(name, content, args)
+        content = find_input(name, args.password)
+        return None if output and output.has(name, lambda: content.digest) else inspect_input(name, content, args)
     except MediaError as error:
         return MediaError(str(error))  # without the traceback, which holds the file's bytes
 
@@ -201,7 +201,7 @@ def _inspect(name: str, args: Namespace, output: OutputFile | None) -> InputFile
 @contextmanager
 def _in_process(args: Namespace, files: list[InputFile], options: Mapping[str, Any]) -> Iterator[RunFiles]:
     if not files:
-        yield lambda checkpoint, on_status: (outcome for outcome in list[Outcome]())
+        yield lambda checkpoint, on_status: (outcome for outcome in list[FileOutcome]())
         return
     with closing(FileExtractor(args, files[0].media, any(file.has_sound for file in files), options)) as extractor:
         yield partial(extractor, [file.media for file in files])
@@ -221,7 +221,7 @@ def _on_ray(args: Namespace, files: list[InputFile], options: Mapping[str, Any])
             yield lambda checkpoint, on_status: (outcome for outcome in chain([first], outcomes))
 
 
-def _file_results(name: str, outcome: Outcome) -> list[FileResult]:
+def _file_results(name: str, outcome: FileOutcome) -> list[FileResult]:
     if isinstance(outcome, TreadleError):
         return [FileResult(file=name, error=str(outcome))]
     return [cast(FileResult, {"file": name, **line}) for line in outcome]

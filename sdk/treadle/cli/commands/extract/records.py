@@ -24,7 +24,7 @@ from treadle_types.media import Media
 # Enough to share the cost of reading the weights, and few enough that results come steadily and a crash loses little.
 FILES_AT_ONCE = 8
 
-Outcome: TypeAlias = list[dict[str, Any]] | TreadleError  # a file's JSON lines, each without `file`, or its error
+FileOutcome: TypeAlias = list[dict[str, Any]] | TreadleError  # a file's JSON lines, each without `file`, or its error
 
 
 class FileExtractor:
@@ -51,7 +51,7 @@ class FileExtractor:
         files: Sequence[Media],
         checkpoint: Path | None = None,
         on_status: Callable[[str], object] = lambda status: None,
-    ) -> Generator[Outcome, None, None]:
+    ) -> Generator[FileOutcome, None, None]:
         """Yield each file's records or error, in order."""
         mapper = Mapper(files, concurrency=FILES_AT_ONCE, checkpoint=checkpoint, progress=False, asynchronous=False)
         flow = mapper.results(ExtractionWork(self._extractor, self._models), POLICY)

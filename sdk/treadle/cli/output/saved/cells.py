@@ -9,12 +9,12 @@ from datetime import date, datetime, time, timedelta
 from functools import cached_property
 from typing import Any
 
-from treadle.cli.output.layouts import Column
+from treadle.cli.output.layouts import TableColumn
 from treadle.extraction.conversion import Conventions, conventions_of, find_dates, find_numbers
+from treadle.extraction.scoring.values import SPREADSHEET_EPOCH
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-_DAY_ZERO = date(1899, 12, 30)  # of a spreadsheet's dates, which show as numbers in a cell with no format
 _SHORT_DATE = re.compile(r"(\d+)[-./](\d+)[-./](\d+)")
 _SHORTEST_CUT = 16_000  # characters left of text that was too long for a workbook's cell
 _CELLS_SAMPLED = 200  # to learn how a column writes numbers and dates
@@ -28,7 +28,7 @@ class ColumnReader:
     written there, show which.
     """
 
-    def __init__(self, column: Column, pairs: Iterable[tuple[Any, Any]]) -> None:
+    def __init__(self, column: TableColumn, pairs: Iterable[tuple[Any, Any]]) -> None:
         self._types, self._pairs = column.types, list(pairs)
         samples = self._pairs if "date" in self._types else []
         scores = {}  # how many cells each format can read, and how many of those are then unchanged
@@ -97,13 +97,14 @@ class ColumnReader:
     def _dates(self, cell: Any) -> set[str]:
         """Each way to read a cell as a date."""
         if re.fullmatch(r"\d{5}", str(cell)):
-            return {(_DAY_ZERO + timedelta(int(cell))).isoformat()}
+            return {(SPREADSHEET_EPOCH + timedelta(int(cell))).isoformat()}
         with suppress(ValueError):
             return {date.fromisoformat(str(cell)).isoformat()}
         if _SHORT_DATE.fullmatch(str(cell)):
             return {day for form in self._date_formats if (day := _date(cell, form))}
         found = find_dates(str(cell), self._conventions)
-        return {day.isoformat() for date in found for day in (date.value, *(date.alternatives if date.doubt else ()))}
+        readings = ((printed.value, *(printed.alternatives if printed.doubt else ())) for printed in found)
+        return {day.isoformat() for days in readings for day in days}
 
 
 def _is_same_text(cell: Any, value: Any) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.cli.console import notice
-from treadle.cli.output.layouts import FileResult, JsonLines
+from treadle.cli.output.layouts import FileResult, JsonLinesLayout
 from treadle.cli.output.views import encode
 from treadle.extraction.labels.text import read_text
 from treadle.flags.errors import UsageError
@@ -42,7 +42,7 @@ class SavedLines:
 
     def replace(self, index: int, record: FileResult) -> None:
         self.records[index] = record
-        self._pieces[2 * index + 1] = JsonLines().lines(record).removesuffix("\n")
+        self._pieces[2 * index + 1] = JsonLinesLayout().lines(record).removesuffix("\n")
 
     def save(self) -> None:
         with atomic_write(self._path) as file:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.cli.output.layouts import Cell, csv_cell
+from treadle.cli.output.layouts import TableCell, csv_cell
 from treadle.cli.output.views import encode, with_byte_order_mark
 from treadle.extraction.labels.text import read_text
 from treadle.flags.errors import UsageError
@@ -14,7 +14,7 @@ from treadle_types.system.atomic import atomic_write
 
 
 class CsvSheet:
-    """Rows and columns count from 0."""
+    """The cells of a CSV file. Rows and columns count from 0."""
 
     def __init__(self, path: Path) -> None:
         self._path, text = path, read_text(path)
@@ -26,7 +26,7 @@ class CsvSheet:
     def rows(self) -> Iterator[Sequence[Any]]:
         return iter(self._cells)
 
-    def write(self, row: int, column: int, cell: Cell) -> None:
+    def write(self, row: int, column: int, cell: TableCell) -> None:
         text, cells = csv_cell(cell.value), self._cells[row]
         cells += [""] * (column + 1 - len(cells))
         # Spreadsheets put semicolons between cells where the comma is the decimal mark.
@@ -69,7 +69,7 @@ class WorkbookSheet:
     def rows(self) -> Iterator[Sequence[Any]]:
         yield from self._sheet.iter_rows(min_row=1, min_col=1, values_only=True)
 
-    def write(self, row: int, column: int, cell: Cell) -> None:
+    def write(self, row: int, column: int, cell: TableCell) -> None:
         from treadle.cli.output.workbook import write_value
 
         write_value(self._sheet.cell(row + 1, column + 1), cell)

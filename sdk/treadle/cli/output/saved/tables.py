@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from treadle.cli.console import notice
-from treadle.cli.output.layouts import Cell, Column, FileResult, Table
+from treadle.cli.output.layouts import FileResult, TableCell, TableColumn, TableLayout
 from treadle.cli.output.saved.cells import ColumnReader
 from treadle.cli.output.saved.revisions import aligned, revised
 from treadle.cli.output.saved.sheets import CsvSheet, WorkbookSheet, is_header
@@ -33,7 +33,7 @@ class SavedTable:
         if written is None:
             pointer = self._guess_array(schema)
             has_parts = set(self._header[self._header.index("file") :][: len(KEY_COLUMNS)]) == set(KEY_COLUMNS)
-        self._table = Table(schema, pointer, confidence=True, with_parts=has_parts)
+        self._table = TableLayout(schema, pointer, confidence=True, with_parts=has_parts)
         # Each record's rows, as indexes into `_rows`.
         self._groups = self._group_rows(written)
         self.origins = self._match(records)  # for each record, the index of the one in `written` that it came from
@@ -52,6 +52,7 @@ class SavedTable:
         self.records = [self._record(rows, record) for rows, record in pairs]
 
     def replace(self, index: int, record: FileResult) -> None:
+        """Write a record's changed cells, and add or delete rows as its list has grown or shrunk."""
         sheet, (columns, places) = self._sheet, self._places
         old, new = (list(self._table.rows(version)) for version in (self.records[index], record))
         record_places = places[index]
@@ -67,7 +68,9 @@ class SavedTable:
                 _shift(places, row, 1)
             else:
                 sheet.clear_flags(row := record_places[origin])
-            before = old[origin] if origin is not None and len(record_places) == len(old) else [Cell(...)] * len(cells)
+            before = (
+                old[origin] if origin is not None and len(record_places) == len(old) else [TableCell(...)] * len(cells)
+            )
             for name, cell, earlier in zip(self._table.names, cells, before, strict=True):
                 is_stale = name == "review" or cell.value != earlier.value
                 if name in columns and is_stale:
@@ -106,6 +109,7 @@ class SavedTable:
         return tuple(str(row.get(name) or "").strip() for name in self._table.key_columns)
 
     def _group_rows(self, written: Sequence[FileResult] | None) -> list[list[int]]:
+        """The rows of each record, as indexes into `_rows`."""
         groups, files = defaultdict[object, list[int]](list), {self._key(record)[0] for record in written or ()}
         for index, row in enumerate(self._rows):
             key = self._key(row)
@@ -129,13 +133,13 @@ class SavedTable:
 
     def _guess_array(self, schema: Any) -> str:
         """The pointer of the list that `read_table` made of several rows."""
-        for column in Table(schema, "", confidence=False).columns:
+        for column in TableLayout(schema, "", confidence=False).columns:
             if "array" in column.types and not any(isinstance(row.get(column.name), list) for row in self._rows):
                 return join_pointer(column.keys)
         return ""
 
     def _samples(
-        self, column: Column, pairs: Iterable[tuple[list[Row], FileResult | None]]
+        self, column: TableColumn, pairs: Iterable[tuple[list[Row], FileResult | None]]
     ) -> Iterable[tuple[Any, Any]]:
         for rows, record in pairs:
             data = record.get("data") if record else None
@@ -160,14 +164,13 @@ class SavedTable:
         return record | {"review": record.get("review", {}) | flags} if flags else record
 
     def _edited_elements(self, elements: list[Any], rows: list[Row], flags: dict[str, str]) -> list[Any]:
+        """A record's list as its rows now have it."""
         inner = {column: reader for column, reader in self._readers.items() if column.in_element}
         rows = [row for row in rows if any(row[column.name] is not None for column in inner)]
         free, origins = list(range(len(elements))), list[int | None]()
 
         def is_same(row: Row, element: Any) -> bool:
-            return all(
-                reader.is_same(row[column.name], value_at(element, column.keys)) for column, reader in inner.items()
-            )
+            return all(inner[column].is_same(row[column.name], value_at(element, column.keys)) for column in inner)
 
         for row in rows:  # the unchanged ones first, since rows may have been sorted or deleted
             origins.append(origin := next((index for index in free if is_same(row, elements[index])), None))

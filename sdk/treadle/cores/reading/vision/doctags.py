@@ -7,7 +7,7 @@
 import re
 from dataclasses import dataclass
 
-from treadle.cores.reading.vision.marks import Box, Marks
+from treadle.cores.reading.vision.marks import Box, InkMarks
 from treadle.cores.reading.vision.text import ScoredText, ScoredWord, place_in_paragraph, place_in_table
 from treadle_multimodal.document.contents import PageWord
 
@@ -26,7 +26,7 @@ _FIGURES = ("picture", "chart")  # what they hold describes them, and is not pri
 
 
 @dataclass(frozen=True, slots=True)
-class Element:
+class DocTagsElement:
     """Something with a location. It ends where the next begins, so a caption follows the table that holds it."""
 
     tag: str
@@ -39,7 +39,7 @@ class Element:
         """The number of characters that would leave ink."""
         return len("".join(_TAG.sub("", self.content.text).split()))
 
-    def words(self, marks: Marks) -> list[PageWord]:
+    def words(self, marks: InkMarks) -> list[PageWord]:
         """The element's words, with boxes in pixels."""
         if self.tag in _FIGURES:
             return []
@@ -59,7 +59,7 @@ class Element:
         return place_in_table(table, self.box, 1.5 * marks.height)
 
 
-def read_elements(written: ScoredText, size: tuple[int, int]) -> list[Element]:
+def read_elements(written: ScoredText, size: tuple[int, int]) -> list[DocTagsElement]:
     """The elements of a picture of this size. The text may stop anywhere."""
     text = re.sub(r"(?:<\w+>(?:<loc_\d+>){1,3})?(?:</?\w*)?\Z", "", written.text, count=1)  # an unfinished opening
     openings = list(_OPENING.finditer(text))
@@ -68,5 +68,5 @@ def read_elements(written: ScoredText, size: tuple[int, int]) -> list[Element]:
         x0, y0, x1, y1 = (min(int(value), GRID) for value in opening.groups()[1:])
         across, down = size[0] / GRID, size[1] / GRID
         box = (min(x0, x1) * across, min(y0, y1) * down, max(x0 + 1, x1) * across, max(y0 + 1, y1) * down)
-        elements.append(Element(opening[1], box, written[opening.end() : end], end))
+        elements.append(DocTagsElement(opening[1], box, written[opening.end() : end], end))
     return elements

@@ -1,13 +1,13 @@
 """Finds where a vision model began to repeat itself.
 
-Pages do repeat: a receipt may list one item twenty times. So a repeat is a loop only when the page has no room for it.
+Pages do repeat: a receipt may list one item twenty times. So a repeat is a loop only when it cannot fit on the page.
 """
 
 import re
 from collections.abc import Sequence
 
-from treadle.cores.reading.vision.doctags import ROW_END, Element
-from treadle.cores.reading.vision.marks import Box, Marks
+from treadle.cores.reading.vision.doctags import ROW_END, DocTagsElement
+from treadle.cores.reading.vision.marks import Box, InkMarks
 
 MAX_PERIOD = 400  # characters
 MAX_RUN_IN_LINE = 300  # characters of one repeated piece; a rule of dashes or a row of dots is shorter
@@ -16,7 +16,7 @@ MAX_FALSE_ELEMENTS = 4  # in a row
 NARROWEST_CHARACTER = 0.15  # in heights of the print
 
 
-def text_loop(text: str, marks: Marks, box: Box) -> int | None:
+def text_loop(text: str, marks: InkMarks, box: Box) -> int | None:
     """If the text, which is said to be printed in `box`, has run into a loop: how much of it to keep."""
     rows = [row.end() for row in re.finditer(rf"{ROW_END}|\n\s*", text)]
     max_lines = int((box[3] - box[1]) / marks.height) + 2
@@ -33,9 +33,9 @@ def text_loop(text: str, marks: Marks, box: Box) -> int | None:
     return rows[max_lines - 1] if len(rows) > 2 * max_lines else None  # rows that count upwards
 
 
-def real_elements(elements: Sequence[Element], marks: Marks) -> tuple[list[Element], bool]:
+def real_elements(elements: Sequence[DocTagsElement], marks: InkMarks) -> tuple[list[DocTagsElement], bool]:
     """Those that have print enough under them and repeat no earlier one there, and whether the rest are a loop."""
-    real: list[Element] = []
+    real: list[DocTagsElement] = []
     boxes: dict[str, list[Box]] = {}
     false_count = 0
     for element in elements:

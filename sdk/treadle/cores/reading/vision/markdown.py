@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from treadle.cores.reading.vision.doctags import ROW_END
-from treadle.cores.reading.vision.marks import Marks
+from treadle.cores.reading.vision.marks import InkMarks
 from treadle.cores.reading.vision.text import ScoredText, ScoredWord, place_in_table
 from treadle_multimodal.document.contents import PageWord
 
@@ -37,7 +37,7 @@ def with_printed_rows(text: str) -> str:
     return _TABLE.sub(lambda table: table[0].replace("\n", " ").replace("</tr>", f" {ROW_END}"), text)
 
 
-def place_markdown(written: ScoredText, marks: Marks) -> list[PageWord]:
+def place_markdown(written: ScoredText, marks: InkMarks) -> list[PageWord]:
     """Boxes for the words. Markdown has no places, so its lines and rows go evenly down the printed part."""
     text = _SPACING.sub(lambda found: " " * len(found[0]), written.text)
     text = _INLINE.sub(lambda found: _REMOVED * len(found[0]), text)

@@ -17,13 +17,13 @@ MAX_SKEW = 20  # degrees
 
 
 @dataclass(frozen=True)
-class Marks:
+class InkMarks:
     """Connected pieces of ink of about a character's size."""
 
     boxes: NDArray[np.float64]  # [count, 4]
 
     @classmethod
-    def joined(cls, groups: list["Marks"]) -> "Marks":
+    def joined(cls, groups: list["InkMarks"]) -> "InkMarks":
         return cls(np.concatenate([group.boxes for group in groups]))
 
     def __len__(self) -> int:
@@ -48,29 +48,29 @@ class Marks:
         """The width of all the marks together."""
         return float((self.boxes[:, 2] - self.boxes[:, 0]).sum())
 
-    def moved(self, x: float, y: float) -> "Marks":
-        return Marks(np.add(self.boxes, (x, y, x, y)))
+    def moved(self, x: float, y: float) -> "InkMarks":
+        return InkMarks(np.add(self.boxes, (x, y, x, y)))
 
-    def within(self, box: Box, x_margin: float = 0.0, y_margin: float = 0.0) -> "Marks":
-        return Marks(self.boxes[self._is_within(box, x_margin, y_margin)])
+    def within(self, box: Box, x_margin: float = 0.0, y_margin: float = 0.0) -> "InkMarks":
+        return InkMarks(self.boxes[self._is_within(box, x_margin, y_margin)])
 
-    def rows(self) -> list["Marks"]:
+    def rows(self) -> list["InkMarks"]:
         """The printed lines, from the top, without the dashes and dots that rules are made of."""
         order = np.argsort(self.centres[:, 1])
         order = order[self.boxes[order, 3] - self.boxes[order, 1] >= self.height / 2]
         breaks = np.flatnonzero(np.diff(self.centres[order, 1]) > 0.7 * self.height) + 1
-        return [Marks(self.boxes[row]) for row in np.split(order, breaks) if len(row)]
+        return [InkMarks(self.boxes[row]) for row in np.split(order, breaks) if len(row)]
 
-    def phrases(self) -> list["Marks"]:
+    def phrases(self) -> list["InkMarks"]:
         """The runs of marks in a line that no wide gap parts."""
         phrases = []
         for row in self.rows():
             boxes = row.boxes[np.argsort(row.boxes[:, 0])]
             gaps = boxes[1:, 0] - np.maximum.accumulate(boxes[:-1, 2])
-            phrases += [Marks(run) for run in np.split(boxes, np.flatnonzero(gaps > 2 * self.height) + 1)]
+            phrases += [InkMarks(run) for run in np.split(boxes, np.flatnonzero(gaps > 2 * self.height) + 1)]
         return phrases
 
-    def uncovered(self, covers: list[tuple[Box, int]]) -> list["Marks"]:
+    def uncovered(self, covers: list[tuple[Box, int]]) -> list["InkMarks"]:
         """The print that is missed by these boxes, each of which comes with the number of characters read in it."""
         missed = []
         for phrase in self.phrases():
@@ -81,7 +81,7 @@ class Marks:
                 characters += count * bool(is_inside.any())
             # The boxes are not exact, so one on a part of a phrase stands for it all if it has enough characters.
             if characters < 0.6 * len(phrase) or is_covered.mean() < 0.2:
-                missed.append(Marks(phrase.boxes[~is_covered]))
+                missed.append(InkMarks(phrase.boxes[~is_covered]))
         return [phrase for phrase in missed if len(phrase) >= 3]
 
     def is_sideways(self) -> bool:
@@ -111,7 +111,7 @@ class Marks:
         return np.asarray(((self.centres >= low) & (self.centres <= high)).all(1))
 
 
-def find_marks(picture: Image.Image) -> Marks:
+def find_marks(picture: Image.Image) -> InkMarks:
     """Find the pieces of ink in a picture. The print may be dark or light."""
     gray = np.asarray(picture.convert("L"), np.float32)
     contrast = gray - ndimage.uniform_filter(gray, max(min(picture.size) // 12, 31))
@@ -122,7 +122,7 @@ def find_marks(picture: Image.Image) -> Marks:
     sides = np.sort(boxes[:, 2:] - boxes[:, :2], 1)
     is_mark = sides[:, 1] >= MIN_MARK
     if is_mark.any():
-        median_height = np.median(sides[is_mark, 1])
-        heights = sides[:, 1]
-        is_mark &= (heights >= median_height / 2) & (heights <= 8 * median_height)  # not specks, rules or frames
-    return Marks(boxes[is_mark])
+        lengths = sides[:, 1]
+        usual_length = np.median(lengths[is_mark])
+        is_mark &= (lengths >= usual_length / 2) & (lengths <= 8 * usual_length)  # not specks, rules or frames
+    return InkMarks(boxes[is_mark])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageStat
 
-from treadle.cores.reading.vision.marks import Marks, find_marks
+from treadle.cores.reading.vision.marks import InkMarks, find_marks
 
 
 class ShownPage:
@@ -23,20 +23,20 @@ class ShownPage:
         left, top = 0, 0
         centre = (picture.width / 2, picture.height / 2)
         if phrases := marks.uncovered([]):
-            box = _padded(Marks.joined(phrases), 4 * marks.height, picture)
+            box = _padded(InkMarks.joined(phrases), 4 * marks.height, picture)
             if (box[2] - box[0]) * (box[3] - box[1]) < picture.width * picture.height / 3:
                 left, top = box[:2]
                 picture, marks = picture.crop(box), marks.within(box).moved(-left, -top)
         self._centre = (centre[0] - left, centre[1] - top)  # of the whole page
         self.picture, self.marks = picture, marks
 
-    def only(self, phrases: list[Marks]) -> tuple[Image.Image, tuple[int, int]]:
+    def only(self, phrases: list[InkMarks]) -> tuple[Image.Image, tuple[int, int]]:
         """The part of the picture that has these phrases, with all else blanked, and where its corner lies."""
         picture = Image.new("RGB", self.picture.size, self._paper)
         for phrase in phrases:
             box = _padded(phrase, self.marks.height / 3, picture)
             picture.paste(self.picture.crop(box), box)
-        box = _padded(Marks.joined(phrases), 5 * self.marks.height, picture)
+        box = _padded(InkMarks.joined(phrases), 5 * self.marks.height, picture)
         return picture.crop(box), box[:2]
 
     def fractions(self, box: Sequence[float]) -> list[float]:
@@ -48,7 +48,7 @@ class ShownPage:
         return [min(max(value, 0.0), 1.0) for value in (min(xs), min(ys), max(xs), max(ys))]
 
 
-def _padded(marks: Marks, margin: float, picture: Image.Image) -> tuple[int, int, int, int]:
+def _padded(marks: InkMarks, margin: float, picture: Image.Image) -> tuple[int, int, int, int]:
     left, top, right, bottom = marks.bounds
     right, bottom = min(int(right + margin), picture.width), min(int(bottom + margin), picture.height)
     return max(int(left - margin), 0), max(int(top - margin), 0), right, bottom

@@ -10,10 +10,10 @@ import PIL.Image
 
 from treadle.concurrency.flow import Stream
 from treadle.cores.default_models import default_quantization
-from treadle.cores.reading.vision.doctags import Element, read_elements
+from treadle.cores.reading.vision.doctags import DocTagsElement, read_elements
 from treadle.cores.reading.vision.loops import real_elements, text_loop
 from treadle.cores.reading.vision.markdown import place_markdown, with_printed_rows
-from treadle.cores.reading.vision.marks import Box, Marks, find_marks
+from treadle.cores.reading.vision.marks import Box, InkMarks, find_marks
 from treadle.cores.reading.vision.page import ShownPage
 from treadle.cores.reading.vision.text import ScoredText, place_transcript
 from treadle.intake import chat_request
@@ -46,7 +46,7 @@ class _Attempt:
     covered: list[tuple[Box, int]] = field(default_factory=list)  # each with its number of characters
     notices: list[str] = field(default_factory=list)
 
-    def add(self, elements: list[Element], marks: Marks) -> None:
+    def add(self, elements: list[DocTagsElement], marks: InkMarks) -> None:
         for element in elements:
             if words := element.words(marks):
                 self.words += words
@@ -105,7 +105,7 @@ class VisionReader:
     def close(self) -> None:
         self._core.close()
 
-    def _read(self, picture: PIL.Image.Image, marks: Marks) -> _Attempt:
+    def _read(self, picture: PIL.Image.Image, marks: InkMarks) -> _Attempt:
         if not len(marks):
             return _Attempt()
         if not self._writes_doctags:
@@ -119,7 +119,7 @@ class VisionReader:
         attempt.add(elements, marks)
         return attempt
 
-    def _elements(self, picture: PIL.Image.Image, marks: Marks) -> tuple[list[Element], list[str]]:
+    def _elements(self, picture: PIL.Image.Image, marks: InkMarks) -> tuple[list[DocTagsElement], list[str]]:
         def find_loop(text: str) -> int | None:
             elements = read_elements(ScoredText(text, ()), picture.size)
             if not elements:
@@ -139,7 +139,7 @@ class VisionReader:
         missed = page.marks.uncovered(attempt.covered)
         if missed and attempt.covered:
             picture, (left, top) = page.only(missed)
-            marks = Marks.joined(missed)
+            marks = InkMarks.joined(missed)
             shown_marks = marks.moved(-left, -top)
             elements, notices = self._elements(picture, shown_marks)
             attempt.notices += notices
@@ -149,14 +149,14 @@ class VisionReader:
                     attempt.add([replace(element, box=inside.moved(left, top).bounds)], marks)
             missed = page.marks.uncovered(attempt.covered)
         if missed:
-            first, last = page.fractions(Marks.joined(missed).bounds)[1::2]
+            first, last = page.fractions(InkMarks.joined(missed).bounds)[1::2]
             attempt.notices.append(
                 f"the reader gave no text for {len(missed)} marked area{'s' * (len(missed) > 1)}, "
                 f"between {first:.0%} and {last:.0%} of the way down"
             )
 
     def _generate(
-        self, picture: PIL.Image.Image, marks: Marks, find_loop: Callable[[str], int | None]
+        self, picture: PIL.Image.Image, marks: InkMarks, find_loop: Callable[[str], int | None]
     ) -> tuple[ScoredText, list[str]]:
         """The model's answer and notices. `find_loop` gives how much of a text to keep, once the text is a loop."""
         request = chat_request(

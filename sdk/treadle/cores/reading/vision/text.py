@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from treadle.cores.reading.vision.marks import Box, Marks
+from treadle.cores.reading.vision.marks import Box, InkMarks
 from treadle_multimodal.document.contents import PageWord
 
 CHARACTER_WIDTH = 0.9  # at most, in heights of its line, so that a wide box does not pull words apart
@@ -44,7 +44,7 @@ def place_in_line(words: Sequence[ScoredWord], box: Box) -> list[PageWord]:
     ]
 
 
-def place_in_paragraph(words: Sequence[ScoredWord], box: Box, marks: Marks) -> list[PageWord]:
+def place_in_paragraph(words: Sequence[ScoredWord], box: Box, marks: InkMarks) -> list[PageWord]:
     """Shares the words among the lines that are printed in a box, by how much print each has."""
     rows = marks.within(box).rows()
     longest = max(map(len, rows), default=0)
@@ -84,7 +84,7 @@ def place_in_table(rows: Sequence[Sequence[Sequence[ScoredWord]]], box: Box, lin
     return words
 
 
-def place_transcript(written: ScoredText, marks: Marks) -> list[PageWord]:
+def place_transcript(written: ScoredText, marks: InkMarks) -> list[PageWord]:
     """Boxes for plain text, which has no places: its lines go evenly down the printed part of the page."""
     lines = [written.words(*line.span()) for line in re.finditer(r"(?m)^(?!```).*\S.*", written.text)]
     if not lines:

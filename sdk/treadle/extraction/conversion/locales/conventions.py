@@ -16,7 +16,7 @@ class DateOrder:
 
     likeliest: cldr.Order = "DMY"
     """Day or month first."""
-    settled: bool = False
+    is_certain: bool = False
     given: bool = False
     """The caller's locale settled it."""
     year_first: bool = False

@@ -104,7 +104,7 @@ def _key(name: str) -> str:
 @cache
 def _territory_names(language: str) -> dict[str, str]:
     """Give the territory of each name: in a language, in English, and in the territory's own languages."""
-    tables = [cldr.own_data(language)["own_territories"] for language in cldr.official_languages()]
+    tables = [cldr.own_data(official)["own_territories"] for official in cldr.official_languages()]
     tables += [cldr.names(language, "territories"), cldr.names("en", "territories")]
     return {_key(name): code for table in tables for code, name in table.items() if cldr.is_territory(code)}
 
@@ -163,9 +163,8 @@ def _addresses(text: str, language: str) -> Iterator[str | None]:
             has_postcode = bool(_POSTCODE.search(cell))
             *_, last = parts = _ADDRESS_PARTS.split(cell)
             last_word = last.strip().rpartition(" ")[2].replace(".", "")
-            if (
-                has_postcode and (len(last_word) == 3 or last.strip() == last_word)
-            ) or line.strip() == last.strip() == last_word:
+            ends_address = has_postcode and (len(last_word) == 3 or last.strip() == last_word)
+            if ends_address or line.strip() == last.strip() == last_word:
                 yield _abbreviations().get(last_word)
             for part in parts:
                 words = _key(part).split()

@@ -24,6 +24,6 @@ async def translations(call: CurrentCall) -> Response:
 
 @router.websocket("/v1/realtime")
 async def realtime(socket: WebSocket, call: CurrentCall) -> None:
-    from treadle.server.api.audio.realtime import Connection
+    from treadle.server.api.audio.realtime import RealtimeConnection
 
-    await Connection(socket, call).serve()
+    await RealtimeConnection(socket, call).serve()

@@ -16,7 +16,7 @@ MAX_APPEND_BYTES = 15 << 20  # of audio in one realtime event
 AnyCase = BeforeValidator(str.lower)
 
 
-class Hints(Body):
+class SpeechHints(Body):
     """What a client tells the model about the speech."""
 
     model: ModelName = None
@@ -35,7 +35,7 @@ class Hints(Body):
         return replace(request, languages=tuple(filter(None, map(language_code, self.languages))))
 
 
-class AudioForm(Hints):
+class AudioForm(SpeechHints):
     """A recording, and how to write its transcript."""
 
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]

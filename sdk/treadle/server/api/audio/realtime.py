@@ -14,7 +14,7 @@ from treadle.cores.speech.transcript import separator
 from treadle.server.api.audio.body import AppendEvent
 from treadle.server.api.audio.replies import languages, logprobs
 from treadle.server.api.audio.session import RealtimeSession, SessionPatch
-from treadle.server.calls import Call
+from treadle.server.calls import HttpCall
 from treadle.server.encoding import new_id
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError, openai_error
@@ -30,10 +30,10 @@ CHUNK_BYTES = 1 << 16  # anything larger is processed on another thread, in such
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
-class Connection:
+class RealtimeConnection:
     """One websocket. One task receives audio and splits it into turns, and another transcribes them."""
 
-    def __init__(self, socket: WebSocket, call: Call) -> None:
+    def __init__(self, socket: WebSocket, call: HttpCall) -> None:
         self._socket, self._call = socket, call
         self._models = self._call.service.models
         self._offered = socket.scope.get("subprotocols") or ()

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from treadle.server.api.audio.body import Hints
+from treadle.server.api.audio.body import SpeechHints
 from treadle.server.api.common.body import Body, ListOf, ModelName
 from treadle_multimodal.audio.samples import Encoding
 
@@ -17,7 +17,7 @@ MEDIA_TYPES: dict[str, str] = {encoding: media_type for media_type, encoding in 
 Milliseconds = Annotated[float, Field(ge=0, le=10_000), AfterValidator(round)]
 
 
-class Patch(Body):
+class PatchBody(Body):
     """Changes to settings. Unlike in other bodies, a null is not absent: it restores the field's default."""
 
     def changes(self) -> dict[str, Any]:
@@ -33,11 +33,15 @@ class Patch(Body):
 
 
 class PcmFormat(Body):
+    """The encoding and the rate of a session's audio."""
+
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma", Encoding] = "audio/pcm"
     rate: int | None = Field(None, ge=8000, le=192_000)
 
 
 class TurnDetection(Body):
+    """How silence ends a turn."""
+
     type: Literal["server_vad"] = "server_vad"
     threshold: float = Field(default=0.5, ge=0, le=1)
     prefix_padding_ms: Milliseconds = 300
@@ -46,14 +50,14 @@ class TurnDetection(Body):
     ignored = ("create_response", "interrupt_response")
 
 
-class HintsPatch(Hints, Patch):
+class HintsPatch(SpeechHints, PatchBody):
     """Changes to a session's hints."""
 
 
 NamedFormat = Annotated[PcmFormat, BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)]
 
 
-class InputPatch(Patch):
+class InputPatch(PatchBody):
     format: NamedFormat | None = None
     transcription: HintsPatch | None = None
     turn_detection: TurnDetection | None = None
@@ -63,7 +67,7 @@ class AudioPatch(Body):
     input: InputPatch = InputPatch()
 
 
-class SessionPatch(Patch):
+class SessionPatch(PatchBody):
     """The `session` of a `session.update` event. The last three fields are the beta's names for `audio.input`."""
 
     type: Literal["transcription", "realtime"] | None = None
@@ -85,7 +89,7 @@ class RealtimeSession:
     model: str | None
     encoding: Encoding = "pcm16"
     rate: int = 24000
-    hints: Hints = Hints()  # noqa: RUF009 (it is frozen)
+    hints: SpeechHints = SpeechHints()  # noqa: RUF009 (it is frozen)
     detection: TurnDetection | None = TurnDetection()  # noqa: RUF009
     logprobs: bool = False
 

@@ -14,14 +14,14 @@ from treadle.cores.speech import segments
 from treadle.server.api.audio import replies
 from treadle.server.api.audio.body import AudioForm
 from treadle.server.api.common.replies import error_event
-from treadle.server.calls import Call
+from treadle.server.calls import HttpCall
 from treadle.server.http.errors import HttpError
 from treadle.server.http.streaming import EventStream
 from treadle_multimodal import Content, locate
 from treadle_types.errors import MediaError
 
 
-async def transcribe(call: Call, translate: bool) -> Response:
+async def transcribe(call: HttpCall, translate: bool) -> Response:
     form = AudioForm.read(await call.form())
     request = form.request(translate=translate, temperature=form.temperature)
     call.service.models.resolve(form.model, "speech")
@@ -37,7 +37,7 @@ async def transcribe(call: Call, translate: bool) -> Response:
     return await asyncio.to_thread(replies.complete_response, transcript, request, form)
 
 
-async def _spool(call: Call, upload: UploadFile) -> Content:
+async def _spool(call: HttpCall, upload: UploadFile) -> Content:
     """The upload as a file with a path, which a decoding process can open."""
     name = upload.filename if upload.filename and upload.filename.isprintable() else "the upload"
     if not upload.size:
@@ -49,7 +49,7 @@ async def _spool(call: Call, upload: UploadFile) -> Content:
     return replace(locate(spooled.name), name=name[:200])
 
 
-def _speakers(content: Content, names: list[str], call: Call) -> list[str]:
+def _speakers(content: Content, names: list[str], call: HttpCall) -> list[str]:
     """A name for each channel. Every segment must have a speaker, so a file that cannot tell them apart is refused."""
     from treadle_multimodal.audio import open_audio
 

@@ -13,7 +13,7 @@ from treadle.server.api.batches import uploads
 from treadle.server.api.batches.rows import ENDPOINTS, Endpoint, RowLocation, scan
 from treadle.server.api.batches.worker import BatchWorker, usage_of
 from treadle.server.api.common.body import Body, FieldError, Metadata
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall, HttpCall
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
@@ -28,6 +28,8 @@ _TIMESTAMPS = ("in_progress", "finalizing", "completed", "failed", "cancelling",
 
 
 class BatchBody(Body):
+    """The body of a request to start a batch."""
+
     input_file_id: str
     endpoint: Endpoint
     completion_window: Literal["24h"] = "24h"
@@ -117,7 +119,7 @@ def _faults(lines: list[RowLocation], endpoint: str) -> list[dict[str, Any]]:
     return [{"code": fault.code, "message": str(fault), "line": line, "param": fault.param} for line, fault in listed]
 
 
-def _pending_row(line: RowLocation, call: Call) -> PendingRow:
+def _pending_row(line: RowLocation, call: HttpCall) -> PendingRow:
     assert line.custom_id
     model = None
     with suppress(HttpError):  # the row then fails alone, when it is sent

@@ -14,7 +14,7 @@ from treadle.server.api.common.body import Body, JsonObject
 from treadle.server.encoding import compact, new_id
 from treadle.server.http.bodies import parse_json
 from treadle.server.http.errors import HttpError
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle.types.job import ModelKind
 from treadle_types.errors import RequestError
 
@@ -36,6 +36,8 @@ class RowId(Body, extra="ignore"):
 
 
 class BatchRow(RowId, extra="forbid"):
+    """One line of a batch's input."""
+
     method: Literal["POST"] = "POST"
     url: Endpoint
     body: JsonObject
@@ -54,7 +56,7 @@ class RowLocation:
     fault: HttpError | None = None
 
 
-def scan(file: BinaryIO, settings: Settings) -> Iterator[RowLocation]:
+def scan(file: BinaryIO, settings: ServerSettings) -> Iterator[RowLocation]:
     """Each row, however the file was saved. This blocks."""
     seen: dict[str, int] = {}
     for number, start, data in row_spans(file):
@@ -77,11 +79,11 @@ def scan(file: BinaryIO, settings: Settings) -> Iterator[RowLocation]:
             yield RowLocation(number, start, len(data), custom_id, fault=HttpError(400, str(fault), code, fault.param))
 
 
-def read_row(data: bytes, settings: Settings) -> BatchRow:
+def read_row(data: bytes, settings: ServerSettings) -> BatchRow:
     return BatchRow.parse(_parse_line(data, settings))
 
 
-def _parse_line(data: bytes, settings: Settings) -> dict[str, Any]:
+def _parse_line(data: bytes, settings: ServerSettings) -> dict[str, Any]:
     try:
         return parse_json(bytearray(data), settings)
     except HttpError as refusal:

@@ -14,6 +14,8 @@ _BETWEEN_ROWS = re.compile(r"[ \t\r\n,\[\]]*")
 
 
 class RowSpan(NamedTuple):
+    """The bytes of one row, and where they are in the file."""
+
     line: int  # on which it starts
     start: int
     data: bytes

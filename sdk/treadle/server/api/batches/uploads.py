@@ -24,6 +24,8 @@ class Expiry(Body):
 
 
 class FileForm(Body):
+    """The form of an upload."""
+
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
     purpose: Literal["batch", "user_data", "vision", "assistants"]
     expires_after: Expiry = Expiry()
@@ -58,7 +60,7 @@ async def create_file(call: CurrentCall) -> Response:
     body, database = FileForm.read(await call.form()), call.database
     name = (body.file.filename or "file").encode(errors="replace").decode()[:MAX_FILENAME]
     draft = await files.create_draft(database, call.owner, name, body.purpose, _pieces(body.file))
-    return json_response((await database.write(files.publish, draft, body.expires_after.seconds)).described())
+    return json_response((await database.write(files.publish, draft, body.expires_after.seconds)).to_json())
 
 
 @router.get("/v1/files")
@@ -77,7 +79,7 @@ async def list_files(
 @router.get("/v1/files/{file_id}")
 async def get_file(call: CurrentCall, file_id: str) -> Response:
     """A file's name, size and purpose."""
-    return json_response((await call.database.read(files.find, call.owner, file_id)).described())
+    return json_response((await call.database.read(files.find, call.owner, file_id)).to_json())
 
 
 @router.get("/v1/files/{file_id}/content")

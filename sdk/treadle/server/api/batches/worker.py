@@ -20,7 +20,7 @@ from treadle.server.calls import Service
 from treadle.server.encoding import new_id
 from treadle.server.http.errors import HttpError
 from treadle.server.store import batches, files, responses, workers
-from treadle.server.store.batches import Claim
+from treadle.server.store.batches import RowClaim
 
 ROWS_AT_ONCE = 32
 BYTES_AT_ONCE = 64 << 20  # of rows under way, past which no more are read
@@ -33,12 +33,14 @@ _log = logging.getLogger("treadle.server")
 
 
 class BatchWorker:
+    """Claims rows of the open batches, sends them through the app, and writes each finished batch's files."""
+
     def __init__(self, app: Starlette) -> None:
         self._app = app
         self._service: Service = app.state.service
         self._database = self._service.database
         self._name = new_id("worker_")
-        self._running: dict[Claim, asyncio.Task[None]] = {}
+        self._running: dict[RowClaim, asyncio.Task[None]] = {}
         self._closing: dict[int, asyncio.Task[None]] = {}
         self._bytes, self._bytes_freed = 0, asyncio.Event()
         self._sweep_at = 0.0
@@ -68,6 +70,7 @@ class BatchWorker:
             self._database.workers.unregister(self._name)
 
     async def _step(self) -> None:
+        """Forget finished tasks, close the batches that have ended, and claim more rows."""
         _reap(self._running)
         _reap(self._closing)
         if time.monotonic() >= self._sweep_at:
@@ -95,7 +98,8 @@ class BatchWorker:
         task.add_done_callback(lambda _: self.wake())
         return task
 
-    async def _answer(self, claim: Claim) -> None:
+    async def _answer(self, claim: RowClaim) -> None:
+        """Run one row and store its result, once the rows under way leave enough memory for it."""
         while self._bytes and self._bytes + claim.size > BYTES_AT_ONCE:
             self._bytes_freed.clear()
             await self._bytes_freed.wait()
@@ -113,6 +117,7 @@ class BatchWorker:
         await self._database.write(batches.record, self._name, claim, *outcome)
 
     async def _close(self, batch: dict[str, Any]) -> None:
+        """Write a batch's output and error files, and end it."""
         drafts = []
         for kind in ("output", "error"):
             name, lines = f"{batch['id']}_{kind}.jsonl", self._lines(batch["key"], kind == "output")
@@ -127,10 +132,11 @@ class BatchWorker:
             yield "".join(row["result"] or _never_ran(row["custom_id"]) for row in found).encode()
 
 
-def _claim(db: Connection, lock_folder: Path, name: str, models: list[str], running: list[int]) -> list[Claim]:
+def _claim(db: Connection, lock_folder: Path, name: str, models: list[str], running: list[int]) -> list[RowClaim]:
+    """In one transaction, release the claims of dead workers and claim rows for this one."""
     for worker in batches.workers(db):
         if worker == name:
-            batches.release(db, worker, but=running)
+            batches.release(db, worker, keep=running)
         elif not workers.is_alive(lock_folder, worker):
             batches.release(db, worker)
     return batches.claim(db, name, models, ROWS_AT_ONCE - len(running))

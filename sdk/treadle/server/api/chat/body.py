@@ -102,6 +102,8 @@ class AllowedToolsChoice(Body, extra="ignore"):
 
 
 class ChatBody(ConversationBody):
+    """The body of a chat completion."""
+
     messages: SkipValidation[list[ChatMessage]]
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

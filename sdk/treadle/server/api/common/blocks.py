@@ -15,6 +15,8 @@ _REASONING_PREFIX = "treadle1"  # ends in its version; with it the string is sti
 
 @dataclass(slots=True)
 class ContentBlock:
+    """Reasoning, text or one tool call, as far as it has been written."""
+
     kind: Literal["reasoning", "text", "call"]
     pieces: list[str] = field(default_factory=list)  # of the text, or of a call's arguments as JSON
     id: str = ""
@@ -48,13 +50,16 @@ class BlockWriter(ABC):
         self._calls: set[str] = set()
 
     @abstractmethod
-    def on_open(self, block: ContentBlock) -> str: ...
+    def on_open(self, block: ContentBlock) -> str:
+        """The protocol's events for a block's start."""
 
     @abstractmethod
-    def on_delta(self, block: ContentBlock, piece: str) -> str: ...
+    def on_delta(self, block: ContentBlock, piece: str) -> str:
+        """The protocol's events for a further piece of a block."""
 
     @abstractmethod
-    def on_close(self, block: ContentBlock) -> str: ...
+    def on_close(self, block: ContentBlock) -> str:
+        """The protocol's events for a block's end."""
 
     def update(self, update: Update) -> str:
         return "".join([self._write_event(event) for event in update.events])

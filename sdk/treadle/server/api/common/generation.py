@@ -6,7 +6,7 @@ from pydantic import Field, SkipValidation, create_model
 
 from treadle.cores import Info
 from treadle.server.api.common.body import Body, FieldError, JsonObject, ModelName, only
-from treadle.server.calls import Call
+from treadle.server.calls import HttpCall
 from treadle.server.registry.metering import ServedCore
 from treadle.structured.validation import read_json
 from treadle_types.errors import SchemaError
@@ -121,7 +121,7 @@ class ConversationBody(GenerationBody):
     mm_processor_kwargs: SkipValidation[JsonObject | None] = None
 
 
-async def read_body(call: Call, body_class: type[B]) -> tuple[B, ServedCore]:
+async def read_body(call: HttpCall, body_class: type[B]) -> tuple[B, ServedCore]:
     """Read and validate the call's body, and get the chat model that it names. A wrong name is reported first."""
     data = await call.json()
     core = await call.model(data.get("model"), "chat")

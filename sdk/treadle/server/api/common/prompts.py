@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from treadle.server.calls import Call
+from treadle.server.calls import HttpCall
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
 from treadle.server.store import files
@@ -32,7 +32,7 @@ def data_url(data: str) -> str:
     return data if data.startswith("data:") else f"data:application/octet-stream;base64,{data}"
 
 
-async def with_media(request: Request, call: Call, names: Mapping[Media, str] | None = None) -> Request:
+async def with_media(request: Request, call: HttpCall, names: Mapping[Media, str] | None = None) -> Request:
     """The request with its media fetched under the server's policy. The items share one size limit.
 
     A core trusts its caller, so it must get bytes, and never a client's URL or path. `names` are what errors, notices

@@ -27,6 +27,7 @@ def error_event(refusal: HttpError) -> str:
 
 
 async def complete_reply(core: Core, request: Request) -> Reply:
+    """A client's whole reply. Raises `OutputError` if any choice is invalid."""
     reply = await finish_async(answer(core, request, untrusted=True))
     for choice in reply.choices:
         if choice.error and choice.finish_reason != "length":  # a cut answer says so itself

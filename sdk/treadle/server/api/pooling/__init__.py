@@ -11,7 +11,7 @@ from treadle.cores.pooling import Pooled, pooled
 from treadle.server.api.common.prompts import tokenizer_of
 from treadle.server.api.pooling import replies
 from treadle.server.api.pooling.body import ClassifyBody, EmbeddingsBody, PoolingBody, RerankBody, check_token_ids
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall, HttpCall
 from treadle.server.http.openapi import json_body
 
 B = TypeVar("B", bound=PoolingBody)
@@ -40,7 +40,9 @@ async def classify(call: CurrentCall) -> Response:
     return await _respond(call, ClassifyBody, replies.classes)
 
 
-async def _respond(call: Call, kind: type[B], write: Callable[[replies.ParsedPooling[B], Pooled], bytes]) -> Response:
+async def _respond(
+    call: HttpCall, kind: type[B], write: Callable[[replies.ParsedPooling[B], Pooled], bytes]
+) -> Response:
     body = await call.offload(kind.parse, await call.json())
     request = await call.offload(body.request, call.settings.max_inputs)
     core = await call.model(body.model, "pooling")

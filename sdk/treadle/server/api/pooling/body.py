@@ -10,7 +10,7 @@ from treadle.cores.pooling import PoolingRequest, pooling_request
 from treadle.cores.pooling.inputs import special_tokens_around
 from treadle.server.api.common.body import Body, FieldError, ModelName, NonNegativeInt, PositiveInt
 from treadle.server.http.errors import HttpError
-from treadle.server.settings import Settings
+from treadle.server.settings import ServerSettings
 from treadle_engine import Tokenizer
 from treadle_types.options import check_int
 
@@ -107,7 +107,7 @@ def check_token_ids(request: PoolingRequest, tokenizer: Tokenizer) -> None:
             )
 
 
-def check_size(request: PoolingRequest, settings: Settings) -> None:
+def check_size(request: PoolingRequest, settings: ServerSettings) -> None:
     _check_count(request.inputs, settings.max_inputs, request.per_token and request.task == "embed")
 
 

@@ -18,7 +18,7 @@ from treadle.server.api.responses.body import InputTokensBody, ResponseBody
 from treadle.server.api.responses.conversation import read_items, truncate_to_fit
 from treadle.server.api.responses.replies import ResponseBuilder, ResponseEventWriter
 from treadle.server.api.responses.request import ParsedResponse, read_response
-from treadle.server.calls import Call, CurrentCall
+from treadle.server.calls import CurrentCall, HttpCall
 from treadle.server.http.errors import HttpError, json_response
 from treadle.server.http.openapi import json_body
 from treadle.server.http.streaming import EventStream, stream_texts
@@ -92,7 +92,7 @@ async def list_input_items(
     return json_response(page.listing(bodies))
 
 
-async def _read(body: InputTokensBody, call: Call, core: ServedCore) -> tuple[ParsedResponse, list[Item]]:
+async def _read(body: InputTokensBody, call: HttpCall, core: ServedCore) -> tuple[ParsedResponse, list[Item]]:
     await call.offload(check_message_count, body.input, core.info)
     items, conversation = await read_items(body, call)
     parsed = await call.offload(read_response, body, conversation, core.info)
@@ -104,7 +104,7 @@ async def _read(body: InputTokensBody, call: Call, core: ServedCore) -> tuple[Pa
 
 
 async def _events(
-    call: Call, core: Core, builder: ResponseBuilder, items: list[Item], writer: ResponseEventWriter
+    call: HttpCall, core: Core, builder: ResponseBuilder, items: list[Item], writer: ResponseEventWriter
 ) -> AsyncGenerator[str]:
     if builder.parsed.prewarms:
         builder.finished(await prefill(core, builder.parsed.request))
@@ -117,6 +117,6 @@ async def _events(
         yield writer.last()
 
 
-async def _store(call: Call, builder: ResponseBuilder, items: list[Item]) -> None:
+async def _store(call: HttpCall, builder: ResponseBuilder, items: list[Item]) -> None:
     if builder.response["store"]:
         await call.database.write(responses.save, call.owner, builder.response, items)

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.server.api.common.body import FieldError
 from treadle.server.api.responses.body import InputItem, InputTokensBody, ItemReference
 from treadle.server.api.responses.items import is_reference, read_item, stored_form
-from treadle.server.calls import Call
+from treadle.server.calls import HttpCall
 from treadle.server.http.bodies import MAX_PUNCTUATION
 from treadle.server.http.errors import HttpError
 from treadle.server.registry.metering import ServedCore
@@ -21,7 +21,7 @@ from treadle_types.errors import ContextLengthError
 ANSWER_SHARE = 4  # truncation reserves `max_tokens` for the answer, but at most the context divided by this
 
 
-async def read_items(body: InputTokensBody, call: Call) -> tuple[list[Item], list[InputItem]]:
+async def read_items(body: InputTokensBody, call: HttpCall) -> tuple[list[Item], list[InputItem]]:
     """The whole conversation, as it is stored and as it is read."""
     previous = body.previous_response_id
     given: Any = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input

@@ -12,8 +12,8 @@ from treadle.server.api.chat.request import read_request
 from treadle.server.api.common.generation import read_body
 from treadle.server.calls import CurrentCall
 from treadle.server.http.streaming import EventStream
-from treadle.server.pages.playground.events import PageWriter
-from treadle.server.pages.playground.media import PageBody, page_picture, with_named_media
+from treadle.server.pages.playground.events import PlaygroundWriter
+from treadle.server.pages.playground.media import PagePictureBody, page_picture, with_named_media
 
 # They share one scope, and run in this order.
 SCRIPTS = (
@@ -39,13 +39,13 @@ async def run(call: CurrentCall) -> Response:
     body, core = await read_body(call, ChatBody)
     request, tools = await call.offload(read_request, body, core.info)
     await tools.compile_grammars()
-    return await EventStream.open(core, await with_named_media(request, body.messages, call), PageWriter())
+    return await EventStream.open(core, await with_named_media(request, body.messages, call), PlaygroundWriter())
 
 
 @router.post("/playground/page")
 async def picture(call: CurrentCall) -> Response:
     """One page of a picture or a PDF, for the boxes of its sources. Browsers cannot draw a PDF, TIFF or HEIC."""
-    body, core = await read_body(call, PageBody)
+    body, core = await read_body(call, PagePictureBody)
     return Response(
         await page_picture(body, core, call), headers={"Cache-Control": "no-store"}, media_type="image/jpeg"
     )

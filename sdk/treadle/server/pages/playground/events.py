@@ -9,7 +9,9 @@ from treadle.server.http.errors import HttpError
 from treadle.types.reply import Reply
 
 
-class PageWriter:
+class PlaygroundWriter:
+    """An `EventWriter` for the playground's page."""
+
     def begin(self) -> str:
         return ""
 
@@ -19,8 +21,8 @@ class PageWriter:
         return _event("update", events=list(map(asdict, update.events)), tokens=len(update.token_ids))
 
     def end(self, reply: Reply) -> str:
-        about = {"usage": asdict(reply.usage), "confidence": reply.confidence, "notices": reply.notices}
-        return _event("end", finish_reason=reply.finish_reason, **about)
+        summary = {"usage": asdict(reply.usage), "confidence": reply.confidence, "notices": reply.notices}
+        return _event("end", finish_reason=reply.finish_reason, **summary)
 
     def fail(self, error: HttpError) -> str:
         return _event("error", message=str(error))

@@ -12,7 +12,7 @@ from treadle.intake.parts import read_media
 from treadle.reading.jobs import reading_flow
 from treadle.server.api.common.body import Body, FieldError, JsonObject, ModelName
 from treadle.server.api.common.prompts import with_media
-from treadle.server.calls import Call
+from treadle.server.calls import HttpCall
 from treadle.types.request import Conversation, Request, Turn
 from treadle_multimodal import CompoundDocument, Picture, load
 from treadle_types.errors import MediaError
@@ -21,14 +21,16 @@ from treadle_types.media import Document
 PICTURE_EDGE = 1600  # pixels; enough to read a page that fills the panel
 
 
-class PageBody(Body):
+class PagePictureBody(Body):
+    """Names one page of a file part."""
+
     model: ModelName = None
     part: JsonObject
     attachment: str | None = None
     page: int = Field(ge=1)
 
 
-async def with_named_media(request: Request, messages: Any, call: Call) -> Request:
+async def with_named_media(request: Request, messages: Any, call: HttpCall) -> Request:
     """As `with_media`, and errors and notices then give each file's `filename`. The page sends only file parts."""
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     names = [name for part in parts if (name := _filename(part))]
@@ -36,7 +38,7 @@ async def with_named_media(request: Request, messages: Any, call: Call) -> Reque
     return await with_media(request, call, named)
 
 
-async def page_picture(body: PageBody, core: Core, call: Call) -> bytes:
+async def page_picture(body: PagePictureBody, core: Core, call: HttpCall) -> bytes:
     """The page as a JPEG, upright as its boxes are."""
     if body.part.get("type") != "file" or not (name := _filename(body.part)):
         raise FieldError("part", "must be a file part with a filename")

@@ -9,7 +9,7 @@ import pyzipper
 
 from tests.multimodal.samples import pdf
 from treadle import ServerError
-from treadle.cli.output.results import Results
+from treadle.cli.output.results import ExtractOutput
 from treadle.extraction import extractor
 
 AWKWARD = Path(__file__).parents[4] / "multimodal/awkward"
@@ -45,18 +45,18 @@ def test_a_table_says_which_pages_a_row_is_for(treadle):
     assert treadle(f"{JOB} -o out.csv --each file").refused("different --each")
     assert treadle("extract scan.pdf --schema s.json --each page -o out.json").refused("end its name in .jsonl")
     Path("out.csv").write_text(Path("out.csv").read_text().replace("scan.pdf,,1,B,,,,\n", ""))
-    assert [(it["pages"], it["data"]) for it in Results(Path("out.csv")).records] == [("2", C), ("1", A)]
+    assert [(it["pages"], it["data"]) for it in ExtractOutput(Path("out.csv")).records] == [("2", C), ("1", A)]
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.xlsx"])
 def test_a_retry_replaces_only_the_pages_that_failed(treadle, output):
     job, failure = f"{JOB} -o {output}", ServerError("a step failed")
     treadle(job, B, failure, A, sees=False)
-    Results(Path(output)).correct(0, {"shop": "Corrected"})
+    ExtractOutput(Path(output)).correct(0, {"shop": "Corrected"})
     assert treadle(job, failure, failure, sees=False).status == 1
     ran = treadle(job, failure, C, sees=False)
     assert ran.status == 0 and "1 done, 0 failed, 1 already" in ran.err
-    assert [record["data"]["shop"] for record in Results(Path(output)).records] == ["Corrected", "C", "A"]
+    assert [record["data"]["shop"] for record in ExtractOutput(Path(output)).records] == ["Corrected", "C", "A"]
     assert treadle(job).loads == []
 
 
@@ -78,7 +78,7 @@ def test_an_archive_that_failed_whole_gives_way_to_its_files(treadle):
     assert treadle(job).status == 1
     Path("in.zip").write_bytes(whole)
     assert (treadle(job, B).status, treadle(job).status) == (0, 0)
-    assert [record["file"] for record in Results(Path("out.jsonl")).records] == ["in.zip/b.txt"]
+    assert [record["file"] for record in ExtractOutput(Path("out.jsonl")).records] == ["in.zip/b.txt"]
 
 
 def test_a_folder_of_mixed_files_becomes_a_workbook(treadle, tmp_path):
@@ -97,7 +97,7 @@ def test_a_folder_of_mixed_files_becomes_a_workbook(treadle, tmp_path):
     assert bad[:2] == ("in/bad.docx", None) and "bad.docx" in bad[3]
     assert [row[:2] for row in rows] == [(f"in/{name}", shop) for name, shop in shops.items()]
     assert "0 done, 1 failed, 6 already" in treadle(job).err
-    results = Results(Path("in/out.xlsx"))
+    results = ExtractOutput(Path("in/out.xlsx"))
     assert all(record["sources"]["/shop"] for record in results.records[1:])
     assert results.locate(results.records[-1]) == tmp_path / "in/two.zip/two.pdf"
 
