@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking, as_media_error
-from treadle_multimodal.document.formats import Found, unpack
+from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, UnpackState, as_media_error
+from treadle_multimodal.document.formats import ReaderOutput, unpack
 from treadle_multimodal.document.pages import chosen_pages
-from treadle_multimodal.document.parts import CompoundDocument, FlowPage, Part
+from treadle_multimodal.document.parts import CompoundDocument, DocumentPart, FlowPage
 from treadle_multimodal.document.pdf.attachments import read_attachments
 from treadle_multimodal.document.pdf.file import Page, read_pdf
 from treadle_multimodal.document.sections import Section
@@ -24,7 +24,7 @@ MAX_CAUSES = 3  # named in the error for a file of which nothing can be read
 def load_document(content: Content, item: Document, policy: MediaPolicy) -> str | list[Picture] | CompoundDocument:
     """Loads content that is in memory, in the simplest of these forms that holds all of it."""
     ranges = str(item.pages) if item.pages else None
-    loader = _Loader(Unpacking(content.name, policy, item.password, item.encoding), ranges)
+    loader = _Loader(UnpackState(content.name, policy, item.password, item.encoding), ranges)
     content, depth = loader.select(content, item.attachment)
     loader.add(content, None, depth)
     parts, notices = loader.parts, list(dict.fromkeys(loader.notices))
@@ -41,11 +41,11 @@ def load_document(content: Content, item: Document, policy: MediaPolicy) -> str 
 
 
 class _Loader:
-    def __init__(self, unpacking: Unpacking, ranges: str | None) -> None:
+    def __init__(self, unpacking: UnpackState, ranges: str | None) -> None:
         self._unpacking, self._policy, self._ranges = unpacking, unpacking.policy, ranges
         self._pages = 0  # so far, with the pictures among text
         self._known_pictures: dict[bytes, list[Picture]] = {}
-        self.parts: list[Part] = []
+        self.parts: list[DocumentPart] = []
         self.notices: list[str] = []
 
     def select(self, content: Content, path: str | None) -> tuple[Content, int]:
@@ -69,7 +69,7 @@ class _Loader:
         """Adds a file's own pages, and then its attachments. One that cannot be read becomes a notice."""
         pages, found = self._open(content)
         if pages:
-            self.parts.append(Part(content.name, attachment, pages))
+            self.parts.append(DocumentPart(content.name, attachment, pages))
             self._count_pages(len(pages))
         self.notices += [notice for notice in found if isinstance(notice, str)]
         for name, data in (file for file in found if isinstance(file, Attachment)):
@@ -92,7 +92,7 @@ class _Loader:
             raise MediaError(f"{content.name} is a recording, which is read only as a file of its own")
         return kind
 
-    def _open(self, content: Content) -> tuple[list[Picture] | list[FlowPage], list[Found]]:
+    def _open(self, content: Content) -> tuple[list[Picture] | list[FlowPage], list[ReaderOutput]]:
         """A file's own pages, and what else was found in it."""
         kind = self._kind(content)
         if kind == "a PDF":
@@ -109,7 +109,7 @@ class _Loader:
         pages = [self._flow_page(sections[index], index + 1, content.name) for index in indices]
         return pages if any(page.blocks for page in pages) else [], found
 
-    def _open_pdf(self, content: Content) -> tuple[list[Picture], list[Found]]:
+    def _open_pdf(self, content: Content) -> tuple[list[Picture], list[ReaderOutput]]:
         pages = read_pdf(content, self._policy, self._ranges, self._unpacking.password)
         if self._ranges or not (isinstance(pages[0], Page) and pages[0].notices):
             return pages, []

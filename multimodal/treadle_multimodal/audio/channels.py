@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle_multimodal.audio.container import Header, decode
+from treadle_multimodal.audio.container import AudioHeader, decode
 from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import MediaPolicy
 
@@ -16,7 +16,7 @@ AUDIBLE_POWER = 1e-5  # mean square: -50 dBFS
 CROSSTALK = 0.1  # a copy with less than this share of the energy has only leaked from the other channel
 
 
-def compare_channels(content: Content, policy: MediaPolicy, header: Header) -> Iterator[list[int]]:
+def compare_channels(content: Content, policy: MediaPolicy, header: AudioHeader) -> Iterator[list[int]]:
     """Yields, for each distinct sound, the channels that hold it. A channel with only crosstalk is in no list.
 
     Channels are copies if they agree over the file and in every audible second, since minutes of shared hold music
@@ -42,7 +42,7 @@ def compare_channels(content: Content, policy: MediaPolicy, header: Header) -> I
         yield [channel for channel in copies if energies[channel] >= CROSSTALK * energies[copies].max()]
 
 
-def _window_products(content: Content, policy: MediaPolicy, header: Header) -> Iterator[NDArray[np.float64]]:
+def _window_products(content: Content, policy: MediaPolicy, header: AudioHeader) -> Iterator[NDArray[np.float64]]:
     """Yields the [channels, channels] inner products of each window of about a second, with DC offsets removed."""
     zeros, step = np.zeros((header.channels, header.channels)), header.rate // 4
     products, count = zeros, 0

@@ -21,7 +21,7 @@ AAC_RATES = 96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000
 EXACT_DURATION_FORMATS = ("flac", "mov", "matroska", "wv", "tta", "ape")  # other formats' lengths are estimates
 
 
-class Header(NamedTuple):
+class AudioHeader(NamedTuple):
     """A recording's duration in seconds, its sample rate and its number of channels."""
 
     duration: float
@@ -29,7 +29,7 @@ class Header(NamedTuple):
     channels: int
 
 
-def read_header(content: Content, policy: MediaPolicy) -> Iterator[Header]:
+def read_header(content: Content, policy: MediaPolicy) -> Iterator[AudioHeader]:
     """Yields the header, or nothing if there is no audio. Packets are counted but not decoded, which is quick."""
     parts = split_parts(content)
     if (header := _part_header(content, parts[0], policy)) is None:
@@ -41,7 +41,7 @@ def read_header(content: Content, policy: MediaPolicy) -> Iterator[Header]:
     yield header
 
 
-def _part_header(content: Content, part: Pieces | None, policy: MediaPolicy) -> Header | None:
+def _part_header(content: Content, part: Pieces | None, policy: MediaPolicy) -> AudioHeader | None:
     name = content.name
     with _open_audio_stream(content, part) as (container, stream):
         if stream is None:
@@ -58,17 +58,17 @@ def _part_header(content: Content, part: Pieces | None, policy: MediaPolicy) -> 
         duration = duration or _measured_duration(container, stream, name, policy)
         is_joined_flac = container.format.name == "flac" and 0 < stated < duration - DURATION_TOLERANCE
     if is_joined_flac:  # the packets at a join have no true length
-        blocks = decode(content, Header(0, rate, channels), policy)
+        blocks = decode(content, AudioHeader(0, rate, channels), policy)
         duration = sum(len(block) for block in blocks if not isinstance(block, str)) / rate
     policy.check_seconds(duration - DURATION_TOLERANCE, name)
     if duration < stated - DURATION_TOLERANCE:
         raise MediaError(f"{name} is truncated: it holds {duration:.1f} of its {stated:.1f} seconds")
     if duration <= 0:
         raise MediaError(f"{name} is empty or truncated: it holds no sound")
-    return Header(duration, rate, channels)
+    return AudioHeader(duration, rate, channels)
 
 
-def decode(content: Content, header: Header, policy: MediaPolicy) -> Iterator[Samples | str]:
+def decode(content: Content, header: AudioHeader, policy: MediaPolicy) -> Iterator[Samples | str]:
     """Yields float32 [samples, channels] blocks, and then notices, each worded to follow the file's name.
 
     Gaps and damaged packets become silence, so that timestamps stay correct.
@@ -85,9 +85,7 @@ def decode(content: Content, header: Header, policy: MediaPolicy) -> Iterator[Sa
                 gap = gap if gap > DURATION_TOLERANCE / 2 * header.rate else 0
                 end = yielded + buffered + gap + len(samples)
                 policy.check_seconds(end / header.rate - 2 * DURATION_TOLERANCE, name)
-                silence = (
-                    np.zeros((min(size, gap - start), header.channels), np.float32) for start in range(0, gap, size)
-                )
+                silence = (np.zeros((min(size, gap - i), header.channels), np.float32) for i in range(0, gap, size))
                 for piece in chain(silence, [samples]):
                     pending.append(piece)
                     if (buffered := buffered + len(piece)) >= size:
@@ -103,7 +101,7 @@ def _concatenate(pieces: list[Samples]) -> Samples:
 
 
 def _frames(
-    container: Any, stream: Any, name: str, header: Header, notices: list[str]
+    container: Any, stream: Any, name: str, header: AudioHeader, notices: list[str]
 ) -> Iterator[tuple[float, Samples]]:
     """Yields each frame's time and its [samples, channels] values, and appends to `notices`."""
     import av

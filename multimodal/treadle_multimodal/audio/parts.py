@@ -57,6 +57,8 @@ def split_parts(content: Content) -> list[Pieces | None]:
 
 
 class _PartFinder:
+    """Walks a file's chunks or boxes, to find where each recording in it ends."""
+
     def __init__(self, file: BinaryIO, content: Content) -> None:
         self._file, self._size, self._name = file, content.size, content.name
         self._chunks_left = MAX_MP4_BOXES
@@ -110,7 +112,7 @@ class _PartFinder:
         return None
 
     def _chunk_length(self, offset: int, layout: _ChunkLayout) -> int:
-        """Returns the length of the chunk at `position`, header included, or 0 if no valid chunk starts there."""
+        """Returns the length of the chunk at `offset`, header included, or 0 if no valid chunk starts there."""
         self._chunks_left -= 1
         if self._chunks_left < 0 or not _CHUNK_NAME.fullmatch(self._read(offset, 4)):
             return 0

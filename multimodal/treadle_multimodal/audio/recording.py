@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle_multimodal.audio import container
 from treadle_multimodal.audio.channels import compare_channels
-from treadle_multimodal.audio.container import Header
+from treadle_multimodal.audio.container import AudioHeader
 from treadle_multimodal.audio.samples import Resampler, Samples, downmix, to_wav
 from treadle_multimodal.io.ffmpeg import AUDIO_SIGNATURE, VIDEO_SIGNATURE
 from treadle_multimodal.io.file_bytes import Content
@@ -33,7 +33,7 @@ class Recording:
     """An audio file whose header has been read. Its samples are decoded on demand."""
 
     content: Content
-    header: Header
+    header: AudioHeader
     policy: MediaPolicy = field(repr=False)
     notices: list[str] = field(default_factory=list, compare=False)  # problems met in decoding so far
 
@@ -49,9 +49,9 @@ class Recording:
     def channels(self) -> int:
         return self.header.channels
 
-    def blocks(self, rate: int, apart: bool = False) -> Generator[Samples, None, None]:
-        """Yields a few seconds at a time, at `rate`: [samples, channels] if `apart`, or else a [samples, 1] mix."""
-        channels = self.channels if apart else 1
+    def blocks(self, rate: int, split_channels: bool = False) -> Generator[Samples, None, None]:
+        """Yields a few seconds at a time, at `rate`: [samples, channels] if split, or a [samples, 1] mix."""
+        channels = self.channels if split_channels else 1
         resample = Resampler(self.header.rate, rate, channels)
         items = run_decoder(self.policy, self.name, container.decode, self.content, self.header, self.policy)
         with closing(cast(Generator[Any, None, None], items)):
@@ -59,7 +59,7 @@ class Recording:
                 if isinstance(item, str):
                     self._add_notice(item)
                 else:
-                    yield resample(item if apart else downmix(item)[:, None])
+                    yield resample(item if split_channels else downmix(item)[:, None])
         yield resample(np.zeros((0, channels), np.float32), last=True)
 
     def samples(self, rate: int) -> Samples:
@@ -110,4 +110,4 @@ def open_audio(source: Any, policy: MediaPolicy = DEFAULT_POLICY, rate: int | No
     content = locate_audio(source, policy, Audio(source, rate=rate).rate)  # Audio validates the rate
     if not (headers := cached_probe(container.read_header, content, policy)):
         raise MediaError(f"{content.name} has no sound")
-    return Recording(content, Header(*headers[0]), policy)
+    return Recording(content, AudioHeader(*headers[0]), policy)

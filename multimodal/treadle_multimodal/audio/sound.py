@@ -33,7 +33,7 @@ class Sound:
     def samples(self, rate: int) -> NDArray[np.float32]:
         """Decodes exactly `length(rate)` mono samples."""
         samples, filled = np.zeros(self.length(rate), np.float32), 0
-        for block in open_audio(self.content, self.policy).blocks(rate, apart=self.channel is not None):
+        for block in open_audio(self.content, self.policy).blocks(rate, split_channels=self.channel is not None):
             piece = block[: len(samples) - filled, self.channel or 0]
             samples[filled : filled + len(piece)] = piece
             filled += len(piece)

@@ -68,6 +68,7 @@ class TurnDetector:
         self._rate, self._resample = rate, Resampler(rate, SAMPLE_RATE)
 
     def feed(self, samples: Samples) -> Iterator[SpeechStarted | SpeechTurn]:
+        """Takes more samples, and yields the starts and the finished turns that they show."""
         self._buffer += self._resample(samples).tobytes()
         while self._measured + STEP_FRAMES <= self._first + len(self._buffer) // FRAME_BYTES:
             new = band_powers(self._samples(self._measured, self._measured + STEP_FRAMES).reshape(-1, FRAME))
@@ -110,6 +111,7 @@ class TurnDetector:
         return np.frombuffer(stored, np.float32)
 
     def _cut(self, end: int) -> SpeechTurn:
+        """Removes the buffered audio before frame `end`, and returns it."""
         end = max(end, self._first)
         turn = SpeechTurn(self._first / FRAMES_PER_SECOND, self._samples(self._first, end))
         del self._buffer[: FRAME_BYTES * (end - self._first)]

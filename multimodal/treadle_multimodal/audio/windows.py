@@ -29,7 +29,7 @@ LATENESS = 0.1  # prefers late cuts, since a full window costs no more than a sh
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class AudioWindow:
     """Frames of a recording, not all of them consecutive."""
 
     frames: Samples  # [frames, FRAME]
@@ -38,18 +38,20 @@ class Window:
     places: NDArray[np.int64]  # [frames]: each one's index in the recording
 
     @classmethod
-    def of(cls, samples: Samples, first: int = 0) -> Window:
+    def of(cls, samples: Samples, first: int = 0) -> AudioWindow:
         frames = samples.reshape(-1, FRAME)
         return cls(frames, band_powers(frames), np.ones(len(frames), bool), np.arange(first, first + len(frames)))
 
     def __len__(self) -> int:
         return len(self.frames)
 
-    def __getitem__(self, selection: slice | Flags) -> Window:
-        return Window(self.frames[selection], self.powers[selection], self.voiced[selection], self.places[selection])
+    def __getitem__(self, selection: slice | Flags) -> AudioWindow:
+        return AudioWindow(
+            self.frames[selection], self.powers[selection], self.voiced[selection], self.places[selection]
+        )
 
-    def __add__(self, later: Window) -> Window:
-        return Window(*(np.concatenate([getattr(self, name), getattr(later, name)]) for name in self.__slots__))
+    def __add__(self, later: AudioWindow) -> AudioWindow:
+        return AudioWindow(*(np.concatenate([getattr(self, name), getattr(later, name)]) for name in self.__slots__))
 
     def seconds(self, start: int, end: int) -> tuple[float, float]:
         """Where in the recording the frames from `start` up to `end` lie."""
@@ -57,7 +59,7 @@ class Window:
         last = min(max(end - 1, start), len(self) - 1)
         return int(self.places[start]) / FRAMES_PER_SECOND, (int(self.places[last]) + 1) / FRAMES_PER_SECOND
 
-    def trimmed(self) -> Window:
+    def trimmed(self) -> AudioWindow:
         """Drops the frames up to shortly before the first speech. The result is empty if there is no speech."""
         return self[max(0, int(self.voiced.argmax()) - LEAD) :] if self.voiced.any() else self[:0]
 
@@ -68,14 +70,15 @@ class WindowSplitter:
     def __init__(self, frames: int, detect_voice: bool = True) -> None:
         self._size, self._detect = frames, detect_voice
         self._leftover = np.zeros(0, np.float32)  # less than a frame
-        self._recent = self._speech = Window.of(self._leftover)
+        self._recent = self._speech = AudioWindow.of(self._leftover)
         self._decided = self._count = 0  # frames of `_recent` that are only context; frames in all
 
-    def feed(self, samples: Samples, last: bool = False) -> Iterator[Window]:
+    def feed(self, samples: Samples, last: bool = False) -> Iterator[AudioWindow]:
+        """Takes more samples, and yields the windows that are complete. `last` ends the stream."""
         samples = np.concatenate([self._leftover, samples])
         samples = np.pad(samples, (0, -len(samples) % FRAME if last else 0))
         framed, self._leftover = np.split(samples, [len(samples) // FRAME * FRAME])
-        self._recent += Window.of(framed, self._count)
+        self._recent += AudioWindow.of(framed, self._count)
         self._count += len(framed) // FRAME
         while len(self._recent) >= self._decided + STRIDE + CONTEXT:
             self._decide(self._decided + STRIDE)
@@ -93,12 +96,13 @@ class WindowSplitter:
                 yield window
 
     def _decide(self, end: int) -> None:
+        """Moves the recent frames up to `end` into the speech, without their long silences."""
         recent, new = self._recent[: end + CONTEXT], slice(self._decided, end)
         if self._detect:
             voice = voiced(recent.powers)
             near = dilate(np.pad(voice, LONG_SILENCE), LONG_SILENCE // 2)
             kept = ~dilate(~near, LONG_SILENCE // 2 - MARGIN)[LONG_SILENCE:-LONG_SILENCE]
-            self._speech += Window(recent.frames, recent.powers, voice, recent.places)[new][kept[new]]
+            self._speech += AudioWindow(recent.frames, recent.powers, voice, recent.places)[new][kept[new]]
         else:
             self._speech += recent[new]
         self._decided = min(end, CONTEXT)

@@ -14,7 +14,7 @@ from treadle_multimodal.document import office
 from treadle_multimodal.document.containers.archive import ZIP_SIGNATURE, count_office_size, is_archive, read_archive
 from treadle_multimodal.document.containers.mail import is_mail, read_mail
 from treadle_multimodal.document.containers.outlook import is_outlook, read_outlook
-from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, Unpacking
+from treadle_multimodal.document.containers.unpacking import Attachment, LimitError, UnpackState
 from treadle_multimodal.document.office.detection import BIFF_SIGNATURE, OLE_SIGNATURE
 from treadle_multimodal.document.sections import Section, SectionedDocument
 from treadle_multimodal.document.text import decode_text
@@ -23,8 +23,8 @@ from treadle_multimodal.io.memo import cached_probe
 from treadle_multimodal.io.policy import MediaPolicy, one_line
 from treadle_types.errors import MediaError
 
-Found: TypeAlias = Section | Attachment | str  # a page, a file inside, or a notice
-Reader: TypeAlias = Callable[[Content, Unpacking], Iterator[Found]]
+ReaderOutput: TypeAlias = Section | Attachment | str  # a page, a file inside, or a notice
+Reader: TypeAlias = Callable[[Content, UnpackState], Iterator[ReaderOutput]]
 
 SIGNATURE = b"|".join([ZIP_SIGNATURE, OLE_SIGNATURE, BIFF_SIGNATURE, rb"\{\\rtf"])
 
@@ -33,7 +33,8 @@ def has_document_signature(head: bytes) -> bool:
     return bool(re.match(SIGNATURE, head)) or is_mail(head)
 
 
-def _read(content: Content, unpacking: Unpacking) -> Iterator[Found]:
+def _read(content: Content, unpacking: UnpackState) -> Iterator[ReaderOutput]:
+    """The `Reader` for any document: it chooses the format's own by the file's content."""
     if is_mail(content.head):
         yield from read_mail(content, unpacking)
     elif is_archive(content, unpacking):
@@ -50,7 +51,7 @@ def _read(content: Content, unpacking: Unpacking) -> Iterator[Found]:
         yield from _read_text(content, unpacking)
 
 
-def _read_text(content: Content, unpacking: Unpacking) -> Iterator[Found]:
+def _read_text(content: Content, unpacking: UnpackState) -> Iterator[ReaderOutput]:
     notices: list[str] = []
     if not (text := decode_text(content.data, content.name, unpacking.encoding, notices)).strip():
         raise MediaError(f"{content.name} is empty")
@@ -63,15 +64,15 @@ def _read_text(content: Content, unpacking: Unpacking) -> Iterator[Found]:
         yield Section(None, [office.read_delimited(text) or text])
 
 
-def _found_in(document: SectionedDocument) -> list[Found]:
+def _found_in(document: SectionedDocument) -> list[ReaderOutput]:
     return [*document.sections, *document.notices]
 
 
-def unpack(content: Content, unpacking: Unpacking, reader: Reader = _read) -> list[Found]:
+def unpack(content: Content, unpacking: UnpackState, reader: Reader = _read) -> list[ReaderOutput]:
     """Reads one file, and none of those inside it. What it unpacks is added to the counts in `unpacking`."""
     state = unpacking.password, unpacking.encoding, unpacking.files, unpacking.size
     items = iter(cached_probe(_as_items, content, unpacking.policy, reader, content.name, unpacking.name, *state))
-    found: list[Found] = []
+    found: list[ReaderOutput] = []
     pictures: list[bytes] = []
     for kind, value in items:
         if kind == "limit":
@@ -92,7 +93,7 @@ def _as_items(
     content: Content, policy: MediaPolicy, reader: Reader, name: str, outermost: str, *state: Any
 ) -> Iterator[Any]:
     """What a reader finds, in the forms that may leave a decoder: JSON data, followed by any bytes as arrays."""
-    unpacking = Unpacking(outermost, policy, *state)
+    unpacking = UnpackState(outermost, policy, *state)
     pictures: dict[bytes, int] = {}  # one may be shown on every slide
     try:
         for found in reader(content, unpacking):

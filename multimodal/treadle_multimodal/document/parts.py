@@ -16,7 +16,7 @@ class FlowPage:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class DocumentPart:
     """The pages of one file."""
 
     name: str  # how notices refer to it
@@ -30,7 +30,7 @@ class CompoundDocument:
 
     name: str
     identity: Hashable = field(repr=False)  # of the file's content and the options that it was opened with
-    parts: Sequence[Part]
+    parts: Sequence[DocumentPart]
     notices: Sequence[str] = ()
 
     @property

@@ -14,7 +14,7 @@ import PIL.Image
 from treadle_multimodal.document.boxes import Box, BoxIndex, turned_box
 from treadle_multimodal.document.contents import Contents, PageReader, PageText, PageWord, Recognition
 from treadle_multimodal.document.page_words import PageWords, PlacedWord
-from treadle_multimodal.document.parts import CompoundDocument, FlowPage, Part
+from treadle_multimodal.document.parts import CompoundDocument, DocumentPart, FlowPage
 from treadle_multimodal.document.pdf.file import Page
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.io.memo import ContentCache
@@ -55,7 +55,7 @@ def read_pages(
         return Contents(name, [PageText(1, loaded)])
     reading = _DocumentReader(reader, cancelled)
     if isinstance(loaded, list):
-        return reading.part(Part(name, None, loaded))
+        return reading.part(DocumentPart(name, None, loaded))
     pages: list[PageText] = []
     notices = list(loaded.notices)
     for part in loaded.parts:
@@ -82,7 +82,7 @@ class _DocumentReader:
         self.problems: defaultdict[str, list[int]] = defaultdict(list)  # the pages that each notice is about
         self.notices: list[str] = []  # the reader's own
 
-    def part(self, part: Part) -> Contents:
+    def part(self, part: DocumentPart) -> Contents:
         self.problems.clear()
         name = part.name
         pages = [self._flow_page(page) if isinstance(page, FlowPage) else self._page(page) for page in part.pages]

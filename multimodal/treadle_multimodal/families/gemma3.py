@@ -5,7 +5,7 @@ import PIL.Image
 from treadle_multimodal.families.settings import (
     STANDARD_MEAN_STD,
     PixelNormalizer,
-    Settings,
+    ProcessorConfig,
     read_settings,
     special_token,
 )
@@ -15,8 +15,8 @@ from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 class Gemma3(Preprocessor):
     def __init__(self, read_json: ReadJson) -> None:
-        config, settings = Settings(read_json("config.json")), read_settings(read_json, "image_processor")
-        self._side = Settings(config.get("vision_config")).size("image_size", 224)
+        config, settings = ProcessorConfig(read_json("config.json")), read_settings(read_json, "image_processor")
+        self._side = ProcessorConfig(config.get("vision_config")).size("image_size", 224)
         rows = config.size("mm_tokens_per_image", 256, maximum=1 << 16)
         self._normalizer = PixelNormalizer(STANDARD_MEAN_STD | {"resample": PIL.Image.Resampling.BILINEAR} | settings)
         self.placeholder = special_token(read_json, "boi_token", "<start_of_image>")

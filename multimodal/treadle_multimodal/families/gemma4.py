@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from treadle_multimodal.audio.sound import Sound
-from treadle_multimodal.families.settings import PixelNormalizer, Settings, read_settings, special_token
+from treadle_multimodal.families.settings import PixelNormalizer, ProcessorConfig, read_settings, special_token
 from treadle_multimodal.image.picture import Picture
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
@@ -41,7 +41,7 @@ class Gemma4(Preprocessor):
         self._sound_tokens = [special_token(read_json, *entry) for entry in AUDIO_TOKENS.items()]
         config = read_json("config.json")
         if config.get("vision_config") is not None:
-            self.placeholder, vision = self._picture_tokens[1], Settings(config["vision_config"])
+            self.placeholder, vision = self._picture_tokens[1], ProcessorConfig(config["vision_config"])
             settings = read_settings(read_json, "image_processor")
             self._cell = vision.size("patch_size", 16) * vision.size("pooling_kernel_size", 3)
             self._max_tokens = settings.size("max_soft_tokens", 280)
@@ -75,7 +75,7 @@ class Gemma4(Preprocessor):
         mel = [_log_mel(samples[start:end], count, self._bands) for (start, end), count in windows]
         return {"mel": np.concatenate(mel), "frames": np.array(frames, np.int32)}
 
-    def _read_audio_settings(self, settings: Settings) -> None:
+    def _read_audio_settings(self, settings: ProcessorConfig) -> None:
         self._bands = settings.size("feature_size", 128)
         settings.require(SPECTROGRAM, "as published")
 
@@ -92,7 +92,7 @@ class Gemma4Unified(Gemma4):
         padded = [np.pad(window, (0, -len(window) % self._token_samples)) for window in windows]
         return {"samples": np.concatenate(padded).reshape(-1, self._token_samples)}
 
-    def _read_audio_settings(self, settings: Settings) -> None:
+    def _read_audio_settings(self, settings: ProcessorConfig) -> None:
         self._token_samples = settings.size("audio_samples_per_token", 640)
         settings.require({"sampling_rate": RATE}, "as published")
 

@@ -11,7 +11,7 @@ from treadle_multimodal.families.settings import (
     LONGEST_EDGE,
     STANDARD_MEAN_STD,
     PixelNormalizer,
-    Settings,
+    ProcessorConfig,
     read_settings,
 )
 from treadle_multimodal.image.picture import Picture
@@ -30,12 +30,12 @@ class Idefics3(Preprocessor):
     placeholder = "<image>"
 
     def __init__(self, read_json: ReadJson) -> None:
-        config, settings = Settings(read_json("config.json")), read_settings(read_json, "image_processor")
-        vision = Settings(config.get("vision_config"))
-        self._tile = Settings(settings.get("max_image_size")).size("longest_edge", vision.get("image_size", 364))
+        config, settings = ProcessorConfig(read_json("config.json")), read_settings(read_json, "image_processor")
+        vision = ProcessorConfig(config.get("vision_config"))
+        self._tile = ProcessorConfig(settings.get("max_image_size")).size("longest_edge", vision.get("image_size", 364))
         patches = (self._tile // vision.size("patch_size", 32)) ** 2
         self._tokens_per_tile = patches // config.size("scale_factor", 2) ** 2
-        self._longest = Settings(settings.get("size")).size("longest_edge", 4 * self._tile, maximum=1 << 20)
+        self._longest = ProcessorConfig(settings.get("size")).size("longest_edge", 4 * self._tile, maximum=1 << 20)
         self._resizes = bool(settings.get("do_resize", True))
         self._splits = bool(settings.get("do_image_splitting", True))
         self._normalizer = PixelNormalizer(DEFAULTS | settings)

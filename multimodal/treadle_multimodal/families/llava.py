@@ -8,7 +8,7 @@ from treadle_multimodal.families.settings import (
     LONGEST_EDGE,
     STANDARD_MEAN_STD,
     PixelNormalizer,
-    Settings,
+    ProcessorConfig,
     read_settings,
     special_token,
 )
@@ -21,8 +21,8 @@ MAX_ASPECT_RATIO = 64
 class Llava(Preprocessor):
     def __init__(self, read_json: ReadJson) -> None:
         self.placeholder = special_token(read_json, "image_token", "<image>")
-        config, settings = Settings(read_json("config.json")), read_settings(read_json, "image_processor")
-        vision = Settings(config.get("vision_config"))
+        config, settings = ProcessorConfig(read_json("config.json")), read_settings(read_json, "image_processor")
+        vision = ProcessorConfig(config.get("vision_config"))
         clip = vision.get("model_type", "clip_vision_model") == "clip_vision_model"
         self._side = side = vision.size("image_size", 224)
         rows = (side // vision.size("patch_size", 32 if clip else 16)) ** 2 + clip
@@ -30,12 +30,12 @@ class Llava(Preprocessor):
 
         kind = str(settings.get("image_processor_type", "CLIP" if clip else "Siglip"))
         colours = STANDARD_MEAN_STD if kind.startswith("Siglip") else CLIP_MEAN_STD
-        settings = Settings(colours | settings)
+        settings = ProcessorConfig(colours | settings)
         self._normalizer = PixelNormalizer(settings)
         self._padding = tuple(int(mean * 255) for mean in np.broadcast_to(settings["image_mean"], 3))
         self._always_pads = bool(kind.startswith("Llava") and settings.get("do_pad"))
         edges = settings.get("size", {"shortest_edge": side})
-        edges = Settings(edges if isinstance(edges, dict) else {"shortest_edge": edges})
+        edges = ProcessorConfig(edges if isinstance(edges, dict) else {"shortest_edge": edges})
         self._shortest = edges.size("shortest_edge") if "shortest_edge" in edges else 0
         self._stretched = edges.size("width", side), edges.size("height", side)
         if min(self._resized(1, 1)) < side:

@@ -6,7 +6,7 @@ from treadle_multimodal.families.settings import (
     CLIP_MEAN_STD,
     PICTURE_TOKENS,
     PixelNormalizer,
-    Settings,
+    ProcessorConfig,
     largest_grid,
     read_settings,
     special_token,
@@ -29,15 +29,15 @@ class Pixtral(Preprocessor):
         self.placeholder = special_token(read_json, "image_token", "<|image_pad|>" if is_ocr else "[IMG]")
         self._row_break = "" if is_ocr else special_token(read_json, "image_break_token", "[IMG_BREAK]")
         self._closer = "" if is_ocr else special_token(read_json, "image_end_token", "[IMG_END]")
-        config, settings = Settings(read_json("config.json")), read_settings(read_json, "image_processor")
-        patch = Settings(config.get("vision_config")).size("patch_size", 16)
+        config, settings = ProcessorConfig(read_json("config.json")), read_settings(read_json, "image_processor")
+        patch = ProcessorConfig(config.get("vision_config")).size("patch_size", 16)
         self._cell = self._multiple = patch * config.size("spatial_merge_size", 2)
         if is_ocr:  # its processor rounds the edges to its own patch size, which may be less than a token's
             size = settings.get("patch_size", patch)
-            self._multiple = Settings(size if isinstance(size, dict) else {"height": size}).size("height")
+            self._multiple = ProcessorConfig(size if isinstance(size, dict) else {"height": size}).size("height")
             if self._multiple % patch:
                 raise ValueError("patch_size is not a multiple of the tower's")
-        self._longest = Settings(settings.get("size")).size("longest_edge", 1024)
+        self._longest = ProcessorConfig(settings.get("size")).size("longest_edge", 1024)
         self._normalizer = PixelNormalizer(CLIP_MEAN_STD | settings)
 
     def plan(self, picture: Picture, detail: str, budget: int | None = None) -> Plan:

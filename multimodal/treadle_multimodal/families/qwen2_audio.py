@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle_multimodal.audio.mel import HOP_LENGTH, N_FFT, SAMPLE_RATE, log_mel
 from treadle_multimodal.audio.sound import Sound
-from treadle_multimodal.families.settings import Settings, read_settings
+from treadle_multimodal.families.settings import ProcessorConfig, read_settings
 from treadle_multimodal.preprocess import Plan, Preprocessor, ReadJson, Tensors
 
 WINDOW_SEPARATOR = "<|audio_eos|><|audio_bos|>"
@@ -19,7 +19,7 @@ class Qwen2Audio(Preprocessor):
     audio_placeholder = "<|AUDIO|>"
 
     def __init__(self, read_json: ReadJson) -> None:
-        audio = Settings(read_json("config.json").get("audio_config"))
+        audio = ProcessorConfig(read_json("config.json").get("audio_config"))
         self._bands = audio.size("num_mel_bins", 128)
         self._frames = 2 * audio.size("max_source_positions", 1500, maximum=1 << 16)
         spectrogram = {"sampling_rate": SAMPLE_RATE, "hop_length": HOP_LENGTH, "n_fft": N_FFT}

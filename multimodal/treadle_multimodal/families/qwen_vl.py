@@ -16,7 +16,7 @@ from treadle_multimodal.families.settings import (
     PICTURE_TOKENS,
     STANDARD_MEAN_STD,
     PixelNormalizer,
-    Settings,
+    ProcessorConfig,
     largest_grid,
     read_settings,
 )
@@ -43,7 +43,7 @@ class SmartResizer:
 
     def __init__(self, settings: dict[str, Any], cell: int, minimum: int, maximum: int) -> None:
         self.cell, self.normalizer = cell, PixelNormalizer(settings)
-        edges = Settings(Settings(settings.get("size")) | settings)
+        edges = ProcessorConfig(ProcessorConfig(settings.get("size")) | settings)
         self.minimum = edges.size("min_pixels", edges.get("shortest_edge", minimum), maximum=1 << 40)
         self.maximum = edges.size("max_pixels", edges.get("longest_edge", maximum), maximum=1 << 40)
 
@@ -71,7 +71,7 @@ class Qwen2Vl(Preprocessor):
 
     def __init__(self, read_json: ReadJson) -> None:
         config = read_json("config.json")
-        vision = Settings(config.get("vision_config"))
+        vision = ProcessorConfig(config.get("vision_config"))
         cell = vision.size("patch_size", self._patch) * vision.size("spatial_merge_size", 2)
         self._temporal_patch_size = vision.size("temporal_patch_size", 2)
         timed = config.get("model_type") == "qwen2_5_vl"

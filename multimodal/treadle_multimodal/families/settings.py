@@ -21,7 +21,7 @@ CLIP_MEAN_STD: dict[str, Any] = {
 }
 
 
-class Settings(dict[str, Any]):
+class ProcessorConfig(dict[str, Any]):
     """A JSON object from a checkpoint, without its nulls, so that their defaults apply."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
@@ -41,11 +41,11 @@ class Settings(dict[str, Any]):
                 raise ValueError(f"{key} must be {value}, {reason}")
 
 
-def read_settings(read_json: ReadJson, part: str) -> Settings:
+def read_settings(read_json: ReadJson, part: str) -> ProcessorConfig:
     """Reads one part's settings: from processor_config.json in transformers 5, or else from the part's own file."""
     video_config = read_json("video_preprocessor_config.json") if part == "video_processor" else {}
     section = read_json("processor_config.json").get(part)
-    return Settings(section or video_config or read_json("preprocessor_config.json"))
+    return ProcessorConfig(section or video_config or read_json("preprocessor_config.json"))
 
 
 def special_token(read_json: ReadJson, name: str, default: str) -> str:

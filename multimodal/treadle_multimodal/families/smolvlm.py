@@ -4,7 +4,7 @@ import os
 from datetime import timedelta
 
 from treadle_multimodal.families.idefics3 import DEFAULTS, Idefics3, fit_longest_edge
-from treadle_multimodal.families.settings import LONGEST_EDGE, PixelNormalizer, Settings, read_settings
+from treadle_multimodal.families.settings import LONGEST_EDGE, PixelNormalizer, ProcessorConfig, read_settings
 from treadle_multimodal.preprocess import Plan, ReadJson, Tensors
 from treadle_multimodal.video.frames import Clip
 
@@ -22,10 +22,10 @@ class SmolVlm(Idefics3):
     def __init__(self, read_json: ReadJson) -> None:
         super().__init__(read_json)
         settings = read_settings(read_json, "video_processor")
-        sampling = Settings(settings.get("video_sampling"))
+        sampling = ProcessorConfig(settings.get("video_sampling"))
         self.fps = float(sampling.get("fps", settings.get("fps", 1)))
         self.max_frames = sampling.size("max_frames", settings.get("num_frames", 64))
-        edges = Settings(settings.get("size") or sampling.get("video_size"))
+        edges = ProcessorConfig(settings.get("size") or sampling.get("video_size"))
         self._frame_edge = min(edges.size("longest_edge", self._longest, maximum=1 << 20), LONGEST_EDGE)
         self._frame_normalizer = PixelNormalizer(DEFAULTS | settings)
 

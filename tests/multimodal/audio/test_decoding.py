@@ -161,7 +161,7 @@ def test_channels_with_the_same_sound_are_one_speaker(kind):
 def test_channels_come_apart_and_do_not_cancel():
     six = np.zeros((len(MARKED), 6), np.float32)
     six[:, 4] = MARKED
-    apart = np.concatenate(list(open_audio(encoded(six)).blocks(RATE, apart=True)))
+    apart = np.concatenate(list(open_audio(encoded(six)).blocks(RATE, split_channels=True)))
     assert np.abs(apart - six).max() < 1e-3
     assert np.abs(open_audio(encoded(np.c_[MARKED, -MARKED])).samples(RATE)).max() > 0.29
 

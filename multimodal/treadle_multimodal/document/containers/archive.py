@@ -11,7 +11,7 @@ from treadle_multimodal.document.containers.unpacking import (
     Attachment,
     LimitError,
     UniqueNames,
-    Unpacking,
+    UnpackState,
     as_media_error,
 )
 from treadle_multimodal.io.file_bytes import Content
@@ -28,7 +28,7 @@ NAME_ENCODINGS = "utf-8", "cp850", "cp866", "cp932", "gb18030", "cp949", "big5" 
 ENTRY_BYTES, MIN_DIRECTORY_BYTES = 1 << 10, 2 << 20  # what the directory may take: for each file, and in any case
 
 
-def read_archive(content: Content, unpacking: Unpacking) -> Iterator[Attachment | str]:
+def read_archive(content: Content, unpacking: UnpackState) -> Iterator[Attachment | str]:
     """Yields each file, or a notice in place of one that cannot be unpacked."""
     with content.open() as file:
         archive = _Archive(file, content.name, unpacking)
@@ -39,13 +39,13 @@ def read_archive(content: Content, unpacking: Unpacking) -> Iterator[Attachment 
                 yield str(error)
 
 
-def count_office_size(content: Content, unpacking: Unpacking) -> None:
+def count_office_size(content: Content, unpacking: UnpackState) -> None:
     """Counts an office file's parts against the limit on size."""
     with content.open() as file, _open_zip(file, content.name, unpacking) as archive:
         unpacking.count(size=sum(entry.file_size for entry in archive.infolist()))
 
 
-def is_archive(content: Content, unpacking: Unpacking) -> bool:
+def is_archive(content: Content, unpacking: UnpackState) -> bool:
     """Whether it is a zip archive, and not an office file, which is built as one."""
     from treadle_multimodal.document.office import detect_format
 
@@ -67,7 +67,7 @@ def member_names(content: Content, policy: MediaPolicy, password: str | None = N
     """
     if not re.match(ZIP_SIGNATURE, content.head):
         return []
-    return list(run_decoder(policy, content.name, _names, content, Unpacking(content.name, policy, password)))
+    return list(run_decoder(policy, content.name, _names, content, UnpackState(content.name, policy, password)))
 
 
 @as_media_error()
@@ -75,11 +75,11 @@ def read_member(content: Content, path: str, policy: MediaPolicy, password: str 
     """The bytes of the file at one of `member_names`, or None if there is no such file."""
     if not re.match(ZIP_SIGNATURE, content.head):
         return None
-    found = list(run_decoder(policy, content.name, _member, content, path, Unpacking(content.name, policy, password)))
+    found = list(run_decoder(policy, content.name, _member, content, path, UnpackState(content.name, policy, password)))
     return found[0].tobytes() if found else None
 
 
-def _names(content: Content, unpacking: Unpacking, depth: int = 1) -> Iterator[str]:
+def _names(content: Content, unpacking: UnpackState, depth: int = 1) -> Iterator[str]:
     if not is_archive(content, unpacking):
         return
     unpacking.check_depth(depth)
@@ -97,7 +97,7 @@ def _names(content: Content, unpacking: Unpacking, depth: int = 1) -> Iterator[s
             yield from [f"{name}/{path}" for path in inner] or [name]
 
 
-def _member(content: Content, path: str, unpacking: Unpacking, depth: int = 1) -> Iterator[Any]:
+def _member(content: Content, path: str, unpacking: UnpackState, depth: int = 1) -> Iterator[Any]:
     unpacking.check_depth(depth)
     with content.open() as file:
         archive = _Archive(file, content.name, unpacking)
@@ -111,7 +111,7 @@ def _member(content: Content, path: str, unpacking: Unpacking, depth: int = 1) -
 class _Archive:
     """An open archive whose files, apart from hidden ones, have been counted against the limits."""
 
-    def __init__(self, file: BinaryIO, name: str, unpacking: Unpacking) -> None:
+    def __init__(self, file: BinaryIO, name: str, unpacking: UnpackState) -> None:
         self._zip, self._name, self._password = _open_zip(file, name, unpacking), name, unpacking.password
         entries, unique = self._zip.infolist(), UniqueNames()
         files = [
@@ -151,7 +151,7 @@ class _Archive:
 class _LimitedReads:
     """A file that refuses a large read. A zip's directory is read in one, and takes ten times its size once parsed."""
 
-    def __init__(self, file: BinaryIO, unpacking: Unpacking) -> None:
+    def __init__(self, file: BinaryIO, unpacking: UnpackState) -> None:
         self._file, self._unpacking = file, unpacking
         self._limit = max(ENTRY_BYTES * unpacking.policy.max_attachments, MIN_DIRECTORY_BYTES)
         self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
@@ -162,7 +162,7 @@ class _LimitedReads:
         return self._file.read(size)
 
 
-def _open_zip(file: BinaryIO, name: str, unpacking: Unpacking) -> Any:
+def _open_zip(file: BinaryIO, name: str, unpacking: UnpackState) -> Any:
     import pyzipper
 
     try:

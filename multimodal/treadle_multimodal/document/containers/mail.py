@@ -11,7 +11,7 @@ from email.message import Message
 from email.parser import BytesParser
 from typing import Any
 
-from treadle_multimodal.document.containers.unpacking import Attachment, UniqueNames, Unpacking
+from treadle_multimodal.document.containers.unpacking import Attachment, UniqueNames, UnpackState
 from treadle_multimodal.document.office import read_office
 from treadle_multimodal.document.sections import Section
 from treadle_multimodal.document.text import decode_text, detect_encoding, starts_as_text
@@ -39,7 +39,7 @@ def is_mail(head: bytes) -> bool:
     return bool(block and PROGRAM_HEADER.search(block[1]))
 
 
-def read_mail(content: Content, unpacking: Unpacking) -> Iterator[Section | Attachment | str]:
+def read_mail(content: Content, unpacking: UnpackState) -> Iterator[Section | Attachment | str]:
     """Yields the headers and body, the attachments, and notices. Each mail of a mailbox is an attachment."""
     if len(content.data) * 0.7 > unpacking.bytes_left:  # base64 holds a little more than this share
         raise unpacking.too_large()
@@ -88,7 +88,7 @@ class _TextHeaders(email.policy.Compat32):
         return data.decode("ascii" if data.isascii() else detect_encoding(data) or "latin-1", "replace")
 
 
-def _parse(data: bytes, unpacking: Unpacking) -> Message:
+def _parse(data: bytes, unpacking: UnpackState) -> Message:
     parts = itertools.count(unpacking.files - BODY_PARTS)
 
     def new_part(policy: Any = None) -> Message:
@@ -111,7 +111,7 @@ def _shortened(header: str) -> str:
 class _MailReader:
     """Sorts a mail's parts into its body and its attachments."""
 
-    def __init__(self, name: str, unpacking: Unpacking) -> None:
+    def __init__(self, name: str, unpacking: UnpackState) -> None:
         self._name, self._unpacking, self._names = name, unpacking, UniqueNames()
         self.body: list[str | bytes] = []
         self.attachments: list[Attachment] = []

@@ -15,7 +15,7 @@ from typing import Any
 from uuid import uuid4
 
 from treadle_multimodal.document.containers.mail import read_mail
-from treadle_multimodal.document.containers.unpacking import Attachment, Unpacking
+from treadle_multimodal.document.containers.unpacking import Attachment, UnpackState
 from treadle_multimodal.document.sections import Section
 from treadle_multimodal.document.text import detect_encoding
 from treadle_multimodal.io.file_bytes import Content
@@ -39,7 +39,9 @@ CODE_PAGES = {20127: "ascii", 20866: "koi8-r", 50220: "iso2022_jp", 51932: "euc_
 }  # those that Python does not know by their number
 
 
-class Property(IntEnum):
+class MapiProperty(IntEnum):
+    """The ids of the properties that are read."""
+
     MESSAGE_CLASS = 0x001A
     SUBJECT = 0x0037
     SUBMIT_TIME = 0x0039
@@ -72,7 +74,8 @@ def is_outlook(content: Content) -> bool:
         return bool(file.exists(PROPERTIES))
 
 
-def read_outlook(content: Content, unpacking: Unpacking) -> Iterator[Section | Attachment | str]:
+def read_outlook(content: Content, unpacking: UnpackState) -> Iterator[Section | Attachment | str]:
+    """Yields what `read_mail` does for the same mail."""
     import olefile
 
     notices: list[str] = []
@@ -87,7 +90,7 @@ class _Storage:
     """The properties of a mail, a recipient or an attachment."""
 
     def __init__(
-        self, file: Any, entry: Any, path: list[str], header_bytes: int, unpacking: Unpacking, encoding: str = ""
+        self, file: Any, entry: Any, path: list[str], header_bytes: int, unpacking: UnpackState, encoding: str = ""
     ) -> None:
         self._file, self._entry, self._path, self.unpacking = file, entry, path, unpacking
         table = self._stream(PROPERTIES)[header_bytes:]
@@ -95,19 +98,19 @@ class _Storage:
             key: value if kind == 0x0040 else value & 0xFFFFFFFF  # only a time fills its eight bytes
             for kind, key, value in struct.iter_unpack("<HH4xQ", table[: len(table) // 16 * 16])
         }
-        self._encoding = self.charset(Property.CODE_PAGE) or encoding or unpacking.encoding or ""
+        self._encoding = self.charset(MapiProperty.CODE_PAGE) or encoding or unpacking.encoding or ""
 
-    def charset(self, key: Property) -> str:
+    def charset(self, key: MapiProperty) -> str:
         number = self.numbers.get(key, 0)
         try:
             return codecs.lookup(CODE_PAGES.get(number, f"cp{number}")).name
         except LookupError:
             return ""
 
-    def data(self, key: Property, kind: int = BINARY) -> bytes:
+    def data(self, key: MapiProperty, kind: int = BINARY) -> bytes:
         return self._stream(_stream_name(key, kind))
 
-    def text(self, *keys: Property) -> str:
+    def text(self, *keys: MapiProperty) -> str:
         """The first of these that has a value."""
         for key in keys:
             if data := self.data(key, UNICODE):
@@ -130,46 +133,59 @@ class _Storage:
         return data
 
 
-def _stream_name(key: Property, kind: int) -> str:
+def _stream_name(key: MapiProperty, kind: int) -> str:
     return f"__substg1.0_{key:04X}{kind:04X}"
 
 
 def _as_mime(mail: _Storage, depth: int, notices: list[str]) -> bytes:
     mail.unpacking.check_depth(depth)
-    item = mail.text(Property.MESSAGE_CLASS)
-    if called := next((called for prefix, called in OTHER_ITEMS.items() if item.startswith(prefix)), None):
-        notices.append(f'"{mail.text(Property.SUBJECT)}" is {called}; its fields that a mail lacks were not read')
+    item = mail.text(MapiProperty.MESSAGE_CLASS)
+    if kind := next((kind for prefix, kind in OTHER_ITEMS.items() if item.startswith(prefix)), None):
+        notices.append(f'"{mail.text(MapiProperty.SUBJECT)}" is {kind}; its fields that a mail lacks were not read')
     signed = b""
     inline: list[bytes] = []
     attached: list[bytes] = []
     for attachment in mail.children("__attach_version1.0_"):
         mail.unpacking.count(files=1)
-        name = attachment.text(Property.FILENAME, Property.SHORT_FILENAME, Property.DISPLAY_NAME) or "attachment"
-        nested = next(attachment.children(_stream_name(Property.ATTACHED_DATA, OBJECT), NESTED_MAIL_HEADER_BYTES), None)
+        name = (
+            attachment.text(MapiProperty.FILENAME, MapiProperty.SHORT_FILENAME, MapiProperty.DISPLAY_NAME)
+            or "attachment"
+        )
+        nested = next(
+            attachment.children(_stream_name(MapiProperty.ATTACHED_DATA, OBJECT), NESTED_MAIL_HEADER_BYTES), None
+        )
         if nested and nested.numbers:
             attached.append(_file_part(f"{name.removesuffix('.msg')}.msg", _as_mime(nested, depth + 1, notices)))
-        elif item.endswith("MultipartSigned") and attachment.text(Property.MIME_TYPE) == "multipart/signed":
-            signed = attachment.data(Property.ATTACHED_DATA)  # the body and the real attachments, as they were signed
+        elif item.endswith("MultipartSigned") and attachment.text(MapiProperty.MIME_TYPE) == "multipart/signed":
+            signed = attachment.data(
+                MapiProperty.ATTACHED_DATA
+            )  # the body and the real attachments, as they were signed
         else:
-            part = _file_part(name, attachment.data(Property.ATTACHED_DATA))
-            (inline if attachment.text(Property.CONTENT_ID) else attached).append(part)
+            part = _file_part(name, attachment.data(MapiProperty.ATTACHED_DATA))
+            (inline if attachment.text(MapiProperty.CONTENT_ID) else attached).append(part)
     headers = "".join(f"{name}: {' '.join(value.split())}\n" for name, value in _headers(mail) if value)
     body = _multipart("related", [signed or _body(mail), *inline])
     return headers.encode() + _multipart("mixed", [body, *attached])
 
 
 def _headers(mail: _Storage) -> Iterator[tuple[str, str]]:
-    sender = mail.text(Property.SENDER_NAME), mail.text(Property.SENDER_SMTP_ADDRESS, Property.SENDER_ADDRESS)
+    sender = (
+        mail.text(MapiProperty.SENDER_NAME),
+        mail.text(MapiProperty.SENDER_SMTP_ADDRESS, MapiProperty.SENDER_ADDRESS),
+    )
     yield "From", _mailbox(*sender)
     recipients: dict[str, list[str]] = {}
     for recipient in mail.children("__recip_version1.0_"):
-        header = RECIPIENT_HEADERS.get(recipient.numbers.get(Property.RECIPIENT_TYPE, 1), "To")
-        name, address = recipient.text(Property.DISPLAY_NAME), recipient.text(Property.SMTP_ADDRESS, Property.ADDRESS)
+        header = RECIPIENT_HEADERS.get(recipient.numbers.get(MapiProperty.RECIPIENT_TYPE, 1), "To")
+        name, address = (
+            recipient.text(MapiProperty.DISPLAY_NAME),
+            recipient.text(MapiProperty.SMTP_ADDRESS, MapiProperty.ADDRESS),
+        )
         recipients.setdefault(header, []).append(_mailbox(name, address))
     yield from ((header, ", ".join(mailboxes)) for header, mailboxes in recipients.items())
-    if ticks := mail.numbers.get(Property.SUBMIT_TIME) or mail.numbers.get(Property.DELIVERY_TIME):
+    if ticks := mail.numbers.get(MapiProperty.SUBMIT_TIME) or mail.numbers.get(MapiProperty.DELIVERY_TIME):
         yield "Date", format_datetime(EPOCH + timedelta(microseconds=ticks // 10))
-    yield "Subject", mail.text(Property.SUBJECT)
+    yield "Subject", mail.text(MapiProperty.SUBJECT)
 
 
 def _mailbox(name: str, address: str) -> str:
@@ -179,11 +195,11 @@ def _mailbox(name: str, address: str) -> str:
 
 
 def _body(mail: _Storage) -> bytes:
-    plain = mail.text(Property.BODY).strip()
+    plain = mail.text(MapiProperty.BODY).strip()
     forms = [_part("Content-Type: text/plain; charset=utf-8", plain.encode(errors="replace"))]
-    if html := mail.data(Property.HTML).rstrip(b"\0"):
-        forms.append(_part(f'Content-Type: text/html; charset="{mail.charset(Property.HTML_CODE_PAGE)}"', html))
-    elif html := mail.text(Property.HTML).encode():
+    if html := mail.data(MapiProperty.HTML).rstrip(b"\0"):
+        forms.append(_part(f'Content-Type: text/html; charset="{mail.charset(MapiProperty.HTML_CODE_PAGE)}"', html))
+    elif html := mail.text(MapiProperty.HTML).encode():
         forms.append(_part("Content-Type: text/html; charset=utf-8", html))
     elif (rtf := _rtf(mail, is_needed=not plain)) and not (plain and b"\\fromtext" in rtf[:RTF_HEADER_BYTES]):
         forms.append(_rtf_part(rtf))
@@ -193,7 +209,7 @@ def _body(mail: _Storage) -> bytes:
 def _rtf(mail: _Storage, is_needed: bool) -> bytes:
     from compressed_rtf import decompress
 
-    compressed = mail.data(Property.COMPRESSED_RTF)
+    compressed = mail.data(MapiProperty.COMPRESSED_RTF)
     if len(compressed) > MAX_RTF_BYTES and not is_needed:
         return b""
     mail.unpacking.count(size=8 * len(compressed))  # the most that its compression achieves

@@ -34,7 +34,7 @@ class Attachment(NamedTuple):
 
 
 @dataclass
-class Unpacking:
+class UnpackState:
     """The options for a file, and how much has been unpacked from it so far."""
 
     name: str  # of the outermost file

@@ -143,12 +143,12 @@ def _between_blocks(rows: list[Row], gutter: Gutter, is_right_to_left: bool) -> 
 
 
 def _may_have_values(before: Lines, after: Lines) -> bool:
+    pairs = ((left[-1], right[0]) for left, right in zip(before, after, strict=True) if left and right)
     return any(
-        _is_level(one[-1], other[0])
-        and not LABEL.search(other[0].text)
-        and (one[-1].is_label or other[0].is_number or not re.search(r"[\d:：]", one[-1].text))
-        for one, other in zip(before, after, strict=True)
-        if one and other
+        _is_level(label, value)
+        and not LABEL.search(value.text)
+        and (label.is_label or value.is_number or not re.search(r"[\d:：]", label.text))
+        for label, value in pairs
     )
 
 
@@ -184,8 +184,8 @@ def _gutters(rows: list[Row]) -> Iterator[Gutter]:
             if number not in used and right - left >= narrowest:
                 running.append(Gutter(left, right, index, index + 1))
         if index and rows[index].gap_below(rows[index - 1]) < 0:  # two blocks whose lines are out of step
-            one, other = sorted((gaps[index - 1], gaps[index]), key=lambda gaps: gaps[0][1])
-            left, right = one[-1][0], other[0][1]
+            left_gaps, right_gaps = sorted((gaps[index - 1], gaps[index]), key=lambda gaps: gaps[0][1])
+            left, right = left_gaps[-1][0], right_gaps[0][1]
             if right - left >= narrowest and not any(left < gutter.right <= right for gutter in running):
                 running.append(Gutter(left, right, index - 1, index + 1))
     yield from map(extended_up, running)
@@ -260,8 +260,7 @@ def _is_prose(left: Lines, right: Lines) -> bool:
         full = 0.7 * widths[len(widths) * 9 // 10]
         if _share(cell.right - cell.left >= full and _is_sentence(cell) for cell in cells) < 0.5:
             return False
-    rows_of_cells = (left_cells + right_cells for left_cells, right_cells in zip(left, right, strict=True))
-    return _share(any(cell.is_amount for cell in cells) for cells in rows_of_cells) < 0.2
+    return _share(any(cell.is_amount for cell in a + b) for a, b in zip(left, right, strict=True)) < 0.2
 
 
 def _is_sentence(cell: Cell) -> bool:

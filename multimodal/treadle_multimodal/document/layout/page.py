@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from treadle_multimodal.document.contents import PageWord
 from treadle_multimodal.document.layout.columns import find_blocks
-from treadle_multimodal.document.layout.rows import Cell, Placed, Row, find_cells, without_stretched_spaces
+from treadle_multimodal.document.layout.rows import Cell, DeskewedWord, Row, find_cells, without_stretched_spaces
 from treadle_multimodal.document.layout.tables import Line, find_table
 from treadle_multimodal.document.layout.wrapping import with_wrapped_cells_joined
 from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, UNSPACED, in_reading_order, is_right_to_left
@@ -60,14 +60,14 @@ def _pieces(line: Line, right_to_left: bool) -> Iterator[PageWord | str]:
             yield word.word
 
 
-def _in_order(cell: Cell, page_is_right_to_left: bool) -> list[Placed]:
+def _in_order(cell: Cell, page_is_right_to_left: bool) -> list[DeskewedWord]:
     if not RIGHT_TO_LEFT.search(cell.text):
         return cell.words
     right_to_left = page_is_right_to_left or is_right_to_left(cell.text)
     return [word for line in cell.lines for word in in_reading_order(line, lambda w: w.word.text, right_to_left)]
 
 
-def _is_spaced(before: Placed, word: Placed) -> bool:
+def _is_spaced(before: DeskewedWord, word: DeskewedWord) -> bool:
     """Chinese and Japanese have a space only where the page shows one."""
     unspaced = [bool(UNSPACED.match(character)) for character in (before.word.text[-1], word.word.text[0])]
     return not any(unspaced) or word.left - before.right > (0.45 if all(unspaced) else 0.2) * word.height

@@ -30,7 +30,7 @@ AMOUNT = re.compile(r"(?<![\d.,])\d+(?:[.,' ]\d{3}|,\d\d(?=,))*[.,]\d\d(?:\d\d)?
 
 
 @dataclass(slots=True)
-class Placed:
+class DeskewedWord:
     """A word in the page's own units, with the page's skew taken out."""
 
     word: PageWord
@@ -49,7 +49,7 @@ class Placed:
 class Cell:
     """Words from left to right, on one line unless it wraps."""
 
-    lines: list[list[Placed]]
+    lines: list[list[DeskewedWord]]
 
     def __post_init__(self) -> None:
         self.words = [word for line in self.lines for word in line]
@@ -121,7 +121,7 @@ def find_cells(words: Sequence[PageWord], width: float, height: float, skew: flo
     """Each word joins its left neighbour, so a line is followed even where the paper curls."""
     placed = sorted((_placed(word, width, height, skew) for word in words), key=lambda word: word.left)
     band = statistics.median(word.height for word in placed)
-    chains: list[list[Placed]] = []
+    chains: list[list[DeskewedWord]] = []
     ends: defaultdict[int, dict[int, None]] = defaultdict(dict)  # the chains whose last word is in each band
     for word in placed:
         near = {index for level in _bands(word, band) for index in islice(reversed(ends[level]), MAX_CHAINS)}
@@ -148,7 +148,7 @@ def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
     """A row's cells, parted where a narrow gap is a column's edge, and with each colon joined to its label."""
     near = (row for row in rows[max(index - 3, 0) : index + 4] if row is not rows[index])
     edges = sorted(cell.left for row in near for cell in row.cells[1:])
-    pieces: list[list[Placed]] = []
+    pieces: list[list[DeskewedWord]] = []
     for cell in rows[index].cells:
         gaps = [right.left - left.right for left, right in pairwise(cell.words)]
         is_inside = bool(pieces) and cell.left < pieces[-1][-1].right and len(cell.words[0].word.text) < 3  # an index
@@ -167,7 +167,7 @@ def _recut(rows: list[Row], index: int) -> Iterator[Cell]:
     return (Cell([sorted(piece, key=lambda word: word.left)]) for piece in pieces)
 
 
-def _are_two_numbers(left: Placed, right: Placed) -> bool:
+def _are_two_numbers(left: DeskewedWord, right: DeskewedWord) -> bool:
     """And not the groups of one, as in 1 234,56."""
     left_text, right_text = left.word.text, right.word.text
     if not (left_text[-1].isdigit() and right_text[0].isdigit()):
@@ -181,7 +181,8 @@ def _are_two_numbers(left: Placed, right: Placed) -> bool:
     return gap > NARROW_GAP * left.height and not is_fixed_width_space
 
 
-def _placed(word: PageWord, width: float, height: float, skew: float) -> Placed:
+def _placed(word: PageWord, width: float, height: float, skew: float) -> DeskewedWord:
+    """Moves a word's box from fractions of the page to its units, and turns it by the skew."""
     left, top, right, bottom = word.box
     x, y = (left + right) / 2 * width, (top + bottom) / 2 * height
     across, down = (right - left) * width, (bottom - top) * height
@@ -190,14 +191,15 @@ def _placed(word: PageWord, width: float, height: float, skew: float) -> Placed:
     # The box of a sloping word is larger than the word.
     down = max(down - across * abs(sin), down / 3, height / 5000)
     across = max(across - down * abs(sin), across / 3)
-    return Placed(word, x - across / 2, x + across / 2, y, down)
+    return DeskewedWord(word, x - across / 2, x + across / 2, y, down)
 
 
-def _bands(word: Placed | Cell, band: float) -> range:
+def _bands(word: DeskewedWord | Cell, band: float) -> range:
     return range(int((word.middle - word.height / 2) // band), int((word.middle + word.height / 2) // band) + 1)
 
 
-def _continues(chain: list[Placed], word: Placed) -> bool:
+def _continues(chain: list[DeskewedWord], word: DeskewedWord) -> bool:
+    """Whether a word follows the chain's last on its line, with no more than a space between them."""
     last = chain[-1]
     small, large = sorted((last.height, word.height))
     if abs(last.middle - word.middle) > large / 2 or large > 2.5 * small:
@@ -207,7 +209,7 @@ def _continues(chain: list[Placed], word: Placed) -> bool:
     return -small <= word.left - last.right <= widest * (1 if last.is_exact else READER_SLACK)
 
 
-def _flatten(chains: list[list[Placed]]) -> None:
+def _flatten(chains: list[list[DeskewedWord]]) -> None:
     """Takes out the slope that the lines near each height still have, as on paper that is not flat."""
     slopes = sorted(
         (statistics.fmean(word.middle for word in chain), slope, chain[-1].right - chain[0].left)
@@ -225,7 +227,7 @@ def _flatten(chains: list[list[Placed]]) -> None:
             word.middle -= slope * ((word.left + word.right) / 2 - centre)
 
 
-def _slope(chain: list[Placed]) -> float | None:
+def _slope(chain: list[DeskewedWord]) -> float | None:
     first, last = chain[0], chain[-1]
     run = (last.left + last.right - first.left - first.right) / 2
     if run < 4 * first.height or not 0.8 < first.height / last.height < 1.25:

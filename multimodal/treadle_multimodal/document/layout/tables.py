@@ -18,6 +18,8 @@ Line = list[Cell | None]  # a line of the text; None is an empty cell
 
 @dataclass(eq=False)
 class Column:
+    """The cells of one column, and the width that they cover together."""
+
     left: float
     right: float
     cells: dict[int, Cell] = field(default_factory=dict)  # by row

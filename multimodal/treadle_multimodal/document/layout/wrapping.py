@@ -12,6 +12,7 @@ MAX_LINES = 12
 
 
 def with_wrapped_cells_joined(rows: list[Row]) -> list[Row]:
+    """The rows, with the lines of each wrapped cell in one cell."""
     rows = _with_headings_joined(_with_centred_cells_joined(rows))
     rows = _with_first_lines_joined(rows)
     joined: list[Row] = []
@@ -151,9 +152,7 @@ def _continues(item: Row, row: Row, after: Row | None) -> bool:
         return item.is_item and row.cells[0].left > item.cells[-1].right  # its total, set a little lower
     if any(cell.is_number for cell in row.cells):
         # An article's number under its name, and a total that stands beside the middle of their lines.
-        codes = [
-            (above[0], cell) for cell, above in zip(row.cells, cells_above, strict=True) if above and cell.is_number
-        ]
+        codes = [(over[0], cell) for cell, over in zip(row.cells, cells_above, strict=True) if over and cell.is_number]
         is_code = [cell.text.isdigit() and len(cell.text) > 5 and not above.is_plain_number for above, cell in codes]
         return item.is_item and bool(codes) and all(is_code)
     return all(above and _is_wrapped(item, above[0], cell) for cell, above in zip(row.cells, cells_above, strict=True))

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from treadle_multimodal.document.office.list_numbers import BULLET
 
-Block: TypeAlias = str | bytes  # a line, which may be blank; a `Table`; or a picture's file
+Block: TypeAlias = str | bytes  # a line, which may be blank; a `TableText`; or a picture's file
 
 CHECKED, UNCHECKED = "[x]", "[ ]"
 GAP = "\t"  # a wide gap on a line, which is only a space inside a cell
@@ -19,11 +19,11 @@ MIN_RAISE = 4  # half-points above the baseline that make a superscript; convert
 ORDINAL_ENDINGS = {"st", "nd", "rd", "th", "e", "er", "re", "ème", "o", "a"}
 
 
-class Table(str):
+class TableText(str):
     """The lines of a table that has several columns."""
 
 
-class Flow:
+class BlockBuilder:
     """Blocks in reading order, as they are written."""
 
     def __init__(self) -> None:
@@ -113,6 +113,8 @@ def joined(blocks: Iterable[Block]) -> list[str | bytes]:
     for is_text, group in groupby(blocks, lambda block: isinstance(block, str)):
         if not is_text:
             result.extend(group)
-        elif text := "\n".join(f"\n{line}\n" if isinstance(line, Table) else str(line) for line in group).strip("\n"):
+        elif text := "\n".join(f"\n{line}\n" if isinstance(line, TableText) else str(line) for line in group).strip(
+            "\n"
+        ):
             result.append(re.sub(r"\n{3,}", "\n\n", text).replace(GAP, " | "))
     return result

@@ -12,7 +12,7 @@ MAX_CELLS = 1_000_000  # in all of a file's tables, with the empty ones that com
 MAX_CHARACTERS = 64_000_000  # a small file can show one long string many times
 
 
-class Context:
+class ReadContext:
     """Collects one file's sections and notices, and refuses the file once it passes a limit."""
 
     def __init__(self, name: str, policy: MediaPolicy) -> None:
@@ -32,9 +32,7 @@ class Context:
         self.count_characters(sum(len(block) for block in blocks if isinstance(block, str)))
         self._sections.append(Section(name, joined(blocks)))
         if self._left_out:
-            counted = ", ".join(
-                f"{n:,} {description.format(s='s' * (n > 1))}" for description, n in self._left_out.items()
-            )
+            counted = ", ".join(f"{n:,} {kind.format(s='s' * (n > 1))}" for kind, n in self._left_out.items())
             self.notice(f"{f'in {name}, ' if name else ''}not read: {counted}")
             self._left_out.clear()
 

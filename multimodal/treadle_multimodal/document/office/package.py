@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from lxml import etree
 
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_types.errors import MediaError
 
 Element: TypeAlias = etree._Element
@@ -20,7 +20,7 @@ XML_SUFFIXES = (".xml", ".rels", ".vml")
 DOCTYPE = re.compile(rb"(?:[^<]+|<\?.*?\?>|<!--.*?-->)*+<!DOCTYPE[^>\[]*\[", re.DOTALL)
 
 
-def unpack(data: bytes, context: Context) -> dict[str, bytes]:
+def unpack(data: bytes, context: ReadContext) -> dict[str, bytes]:
     """Returns the content of each part by its name. Sizes are checked before anything is unpacked."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
@@ -38,7 +38,7 @@ def unpack(data: bytes, context: Context) -> dict[str, bytes]:
     return parts
 
 
-def parse_file(text: str, context: Context) -> Element:
+def parse_file(text: str, context: ReadContext) -> Element:
     """Parses an office file that is one XML document and no archive, within the same limits."""
     if len(xml := text.lstrip().encode()) > MAX_XML_BYTES:
         raise context.over_limit(f"{MAX_XML_BYTES:,} bytes of XML")
@@ -70,12 +70,12 @@ def attribute(element: Element | None, name: str, default: str = "") -> str:
     return default
 
 
-def _check_tags(documents: list[bytes], context: Context) -> None:
+def _check_tags(documents: list[bytes], context: ReadContext) -> None:
     if sum(xml.count(b"<") for xml in documents) > MAX_XML_TAGS:
         raise context.over_limit(f"{MAX_XML_TAGS:,} XML tags")
 
 
-def _refuse_entities(documents: list[bytes], context: Context) -> None:
+def _refuse_entities(documents: list[bytes], context: ReadContext) -> None:
     if any(DOCTYPE.match(xml.replace(b"\0", b"")) for xml in documents):
         raise MediaError(f"{context.name} declares XML entities, which are not allowed; open it and save it again")
 

@@ -3,7 +3,7 @@
 import importlib
 import io
 
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.detection import ENCRYPTED, detect_format, detect_xml_format
 from treadle_multimodal.document.sections import SectionedDocument
 from treadle_multimodal.io.policy import DEFAULT_POLICY, MediaPolicy, one_line
@@ -44,7 +44,7 @@ def read_office(
 
     Raises `MediaError` if it is damaged, locked, of an unsupported format or over a limit.
     """
-    context = Context(name, policy)
+    context = ReadContext(name, policy)
     try:
         _read(source, context, password)
     except (MediaError, MemoryError):
@@ -54,7 +54,7 @@ def read_office(
     return context.document
 
 
-def _read(source: bytes | str, context: Context, password: str | None) -> None:
+def _read(source: bytes | str, context: ReadContext, password: str | None) -> None:
     kind = (detect_xml_format(source) or "html") if isinstance(source, str) else detect_format(source)
     if isinstance(source, bytes) and kind in (ENCRYPTED, "xls"):
         source = _decrypted(source, context.name, password)

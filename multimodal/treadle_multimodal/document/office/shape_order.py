@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treadle_multimodal.document.office.blocks import Block, Table, row_text
+from treadle_multimodal.document.office.blocks import Block, TableText, row_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ def in_reading_order(shapes: Iterable[PlacedShape]) -> list[Block]:
     for row in rows:
         row.sort(key=lambda shape: shape.left)
         filled = [block for shape in row for block in shape.blocks if block]
-        lines = [block for block in filled if isinstance(block, str) and not isinstance(block, Table)]
+        lines = [block for block in filled if isinstance(block, str) and not isinstance(block, TableText)]
         if 1 < len(row) == len(filled) == len(lines):
             blocks.append(row_text(lines))
         else:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, takewhile
 from typing import TypeAlias
 
-from treadle_multimodal.document.office.blocks import Block, Table, row_text, text_of
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.blocks import Block, TableText, row_text, text_of
+from treadle_multimodal.document.office.context import ReadContext
 
 Row: TypeAlias = Mapping[int, list[Block]]  # a merged cell is in the first of its columns and rows
 
@@ -14,7 +14,7 @@ MAX_UNUSED_COLUMNS = 2  # a longer run of columns that are empty in every row sh
 AMOUNT = re.compile(r"\W{0,3}(?:[A-Z]{3} )?\d[\d.,' ]*(?:[A-Z]{3})?\W{0,3}")
 
 
-def grid_lines(rows: Sequence[Mapping[int, str]], context: Context) -> list[str]:
+def grid_lines(rows: Sequence[Mapping[int, str]], context: ReadContext) -> list[str]:
     """Returns a line for each row, which is given as the text in each column that has any."""
     places: dict[int, int] = {}
     last_column = place = 0
@@ -33,7 +33,7 @@ def grid_lines(rows: Sequence[Mapping[int, str]], context: Context) -> list[str]
     return lines
 
 
-def table_blocks(rows: Iterable[Row], context: Context) -> list[Block]:
+def table_blocks(rows: Iterable[Row], context: ReadContext) -> list[Block]:
     """Returns a table's text, and then its pictures.
 
     A table inside a cell comes below that cell's row. The cells of a table with one column, or with one row of
@@ -53,7 +53,7 @@ def table_blocks(rows: Iterable[Row], context: Context) -> list[Block]:
     return [*_with_inner_tables(filled, context), *pictures]
 
 
-def _with_inner_tables(rows: list[Row], context: Context) -> list[Block]:
+def _with_inner_tables(rows: list[Row], context: ReadContext) -> list[Block]:
     grid: list[dict[int, str]] = []
     below: list[list[Block]] = []
     for row in rows:
@@ -61,7 +61,7 @@ def _with_inner_tables(rows: list[Row], context: Context) -> list[Block]:
         below.append([])
         for column, cell in row.items():
             lines = _lines(cell)
-            cell_lines = list(takewhile(lambda line: not isinstance(line, Table), lines))
+            cell_lines = list(takewhile(lambda line: not isinstance(line, TableText), lines))
             if len(row) == 1 and (len(cell_lines) < len(lines) or (len(cell_lines) > 1 and not column)):
                 cell_lines = []  # a cell that has its row to itself keeps its lines
             if cell_lines:
@@ -71,9 +71,9 @@ def _with_inner_tables(rows: list[Row], context: Context) -> list[Block]:
     for line, blocks in zip(grid_lines(grid, context), below, strict=True):
         marked += [(True, line)] * bool(line) + [(False, block) for block in blocks]
     result: list[Block] = []
-    for is_row, group in groupby(marked, lambda pair: pair[0] or not isinstance(pair[1], Table)):
+    for is_row, group in groupby(marked, lambda pair: pair[0] or not isinstance(pair[1], TableText)):
         texts = [block for _, block in group]
-        result += [Table("\n".join(map(str, texts)))] if is_row else texts
+        result += [TableText("\n".join(map(str, texts)))] if is_row else texts
     return result
 
 

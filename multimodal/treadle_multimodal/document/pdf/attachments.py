@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
-from treadle_multimodal.document.containers.unpacking import Attachment, UniqueNames, Unpacking
+from treadle_multimodal.document.containers.unpacking import Attachment, UniqueNames, UnpackState
 from treadle_multimodal.io.file_bytes import Content
 from treadle_multimodal.io.policy import one_line
 
@@ -18,7 +18,7 @@ BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]{1000,}")
 logging.getLogger("pypdf").addHandler(logging.NullHandler())  # it warns of each flaw that it repairs
 
 
-def read_attachments(content: Content, unpacking: Unpacking) -> Iterator[Attachment | str]:
+def read_attachments(content: Content, unpacking: UnpackState) -> Iterator[Attachment | str]:
     """Yields each attached file once, or a notice in place of one that cannot be unpacked."""
     import pypdf
 
@@ -52,7 +52,7 @@ def _specifications(reader: Any) -> Iterator[Any]:
                 yield annotation["/FS"]
 
 
-def _shortened(data: bytes, unpacking: Unpacking) -> bytes:
+def _shortened(data: bytes, unpacking: UnpackState) -> bytes:
     """XML as lines of names and values. An e-invoice repeats its pages in XML that is mostly tags."""
     from defusedxml.ElementTree import fromstring
 

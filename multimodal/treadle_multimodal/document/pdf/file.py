@@ -25,7 +25,7 @@ _pdfium = threading.RLock()  # it is not thread-safe, even between documents
 logging.getLogger("pypdfium2._helpers.document").addFilter(lambda record: "XFA" not in record.getMessage())
 
 
-class Region(NamedTuple):
+class PageRegion(NamedTuple):
     """A part of a page that may say more than the text layer does."""
 
     box: Box
@@ -40,7 +40,7 @@ class Page(Picture):
     is_scan: bool = False  # it is one picture, whose own pixels are the page's
     has_noise: bool = False  # it shows text whose letters its fonts do not name
     needs_whole_reading: bool = False  # it shows something, and has no text layer to trust
-    regions: tuple[Region, ...] = ()
+    regions: tuple[PageRegion, ...] = ()
     quarter_turns: int = 0  # anticlockwise, which make a page upright whose text is drawn sideways
     skew: float = 0.0  # radians by which the lines of its text layer then fall to the right
     notices: tuple[str, ...] = ()  # that the file has attachments, which its pages do not show
@@ -62,12 +62,12 @@ class Page(Picture):
             size = math.ceil(self.width * scale), math.ceil(self.height * scale)
         return self._rendered(size, None)
 
-    def decode_region(self, region: Region) -> PIL.Image.Image:
+    def decode_region(self, region: PageRegion) -> PIL.Image.Image:
         left, top, right, bottom = region.box
         size = max(round((right - left) * self.width), 1), max(round((bottom - top) * self.height), 1)
         return self._rendered(size, region)
 
-    def _rendered(self, size: Size, region: Region | None) -> PIL.Image.Image:
+    def _rendered(self, size: Size, region: PageRegion | None) -> PIL.Image.Image:
         page = self.content, self.password, self.frame, self.quarter_turns
         (pixels,) = run_decoder(self.policy, self.content.name, _pixels, *page, size, region)
         return PIL.Image.fromarray(pixels)
@@ -85,8 +85,8 @@ def read_pdf(content: Content, policy: MediaPolicy, pages: str | None, password:
     ]
 
 
-def _regions(page: dict[str, Any]) -> tuple[Region, ...]:
-    return tuple(Region(tuple(box), keeps_text) for box, keeps_text in page["regions"])
+def _regions(page: dict[str, Any]) -> tuple[PageRegion, ...]:
+    return tuple(PageRegion(tuple(box), keeps_text) for box, keeps_text in page["regions"])
 
 
 def _pages(content: Content, policy: MediaPolicy, pages: str | None, password: str | None) -> Iterator[Any]:
@@ -133,7 +133,7 @@ def _with_xfa_data(described: dict[str, Any], document: Any, name: str, policy: 
 
 
 def _pixels(
-    content: Content, password: str | None, number: int, quarter_turns: int, size: Size, region: Region | None
+    content: Content, password: str | None, number: int, quarter_turns: int, size: Size, region: PageRegion | None
 ) -> Iterator[Any]:
     import pypdfium2.raw as raw
 

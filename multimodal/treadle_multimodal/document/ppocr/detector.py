@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 from treadle_multimodal.document.ppocr.lines import TextLine, page_angle
-from treadle_multimodal.document.ppocr.onnx.network import Network
+from treadle_multimodal.document.ppocr.onnx.network import OnnxNetwork
 from treadle_multimodal.document.ppocr.settings import DetectorSettings, read_settings
 from treadle_types.errors import ModelError
 
@@ -25,7 +25,7 @@ Region = tuple[int, int, int, int]  # left, top, right, bottom
 class Detector:
     def __init__(self, folder: Path, threads: int) -> None:
         self.settings = read_settings(folder, DetectorSettings)
-        self.network = Network(folder, threads)
+        self.network = OnnxNetwork(folder, threads)
         if self.network(np.zeros((1, 3, STRIDE, STRIDE), np.float32)).shape != (1, 1, STRIDE, STRIDE):
             raise ModelError(f"{self.network.path} is not a PP-OCR text detector")
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from treadle_multimodal.document.ppocr.lines import TextLine
-from treadle_multimodal.document.ppocr.onnx.network import Network
+from treadle_multimodal.document.ppocr.onnx.network import OnnxNetwork
 from treadle_multimodal.document.ppocr.settings import RecognizerSettings, read_settings
 from treadle_types.errors import ModelError
 
@@ -16,7 +16,7 @@ MIN_WIDTH = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Character:
+class RecognizedCharacter:
     text: str
     probability: float
     x: float  # where the network gave it, in the pixels of the line's crop
@@ -28,7 +28,7 @@ class Character:
 class LineReading:
     line: TextLine
     crop: Image.Image
-    characters: list[Character]  # without the spaces
+    characters: list[RecognizedCharacter]  # without the spaces
 
     @property
     def confidence(self) -> float:
@@ -38,7 +38,7 @@ class LineReading:
 class Recognizer:
     def __init__(self, folder: Path) -> None:
         self.settings = read_settings(folder, RecognizerSettings)
-        self.network = Network(folder, threads=1)  # lines are small, so each has a thread to itself
+        self.network = OnnxNetwork(folder, threads=1)  # lines are small, so each has a thread to itself
         self.height = self.settings.line.image_shape[1]
         shape = self.network(np.zeros((1, 3, self.height, MIN_WIDTH), np.float32)).shape
         if len(shape) != 3:
@@ -70,6 +70,6 @@ class Recognizer:
                 peak[0] = peak[best[start]] = 0
                 second = peak.argmax()
                 runner_up = self._classes[second], float(peak[second])
-                characters.append(Character(text, probability, x, space, runner_up))
+                characters.append(RecognizedCharacter(text, probability, x, space, runner_up))
                 previous_end = end
         return LineReading(line, crop, characters)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from treadle_multimodal.document.contents import PageWord
 from treadle_multimodal.document.ppocr.ink import ink_mask, runs
-from treadle_multimodal.document.ppocr.recognizer import Character, LineReading
+from treadle_multimodal.document.ppocr.recognizer import LineReading, RecognizedCharacter
 
 # Gaps are measured in heights of the print, beyond the line's usual gap between characters.
 WORD_GAP = 0.22  # a space, if the network gave one at least MIN_SPACE_PROBABILITY there
@@ -50,7 +50,7 @@ def split_words(reading: LineReading, size: tuple[int, int]) -> list[PageWord]:
     return words
 
 
-def _with_likelier_kind(word: list[Character]) -> list[Character]:
+def _with_likelier_kind(word: list[RecognizedCharacter]) -> list[RecognizedCharacter]:
     """Takes the runner-up for the one letter in a number, or the one digit in a word, if it is of the others' kind.
 
     Its probability is low, so the word stays in doubt.
@@ -81,7 +81,7 @@ def _widest_blank(blanks: list[tuple[int, int]], left: float, right: float) -> t
     return max(between, key=lambda blank: blank[1] - blank[0], default=(place, place))
 
 
-def _word_gaps(characters: list[Character], gaps: list[tuple[float, float]], height: int) -> Iterator[int]:
+def _word_gaps(characters: list[RecognizedCharacter], gaps: list[tuple[float, float]], height: int) -> Iterator[int]:
     """The characters that a space follows: the network's own spaces, and those that it left out of a clear gap."""
     widths = [(end - start) / height for start, end in gaps]
     unspaced = [width for width, after in zip(widths, characters[1:], strict=True) if after.space_probability < 1]

@@ -15,7 +15,7 @@ from treadle.cores.speech.transcript import Segment, Word, is_unspaced
 from treadle.types.job import Logprob
 from treadle_engine import SpeechVocabulary, WindowText
 from treadle_multimodal.audio.voice import best_pause, runs
-from treadle_multimodal.audio.windows import Window
+from treadle_multimodal.audio.windows import AudioWindow
 
 NO_SPEECH_THRESHOLD, LOGPROB_THRESHOLD, COMPRESSION_RATIO_THRESHOLD = 0.6, -1.0, 2.4  # as in Whisper
 CLEAR_SPEECH_THRESHOLD = 0.2  # clear speech has a probability of silence well under this
@@ -39,12 +39,12 @@ class WindowOutcome(NamedTuple):
     """What came of one window: its segments, or else parts to try again."""
 
     segments: list[Segment]
-    retry_parts: list[Window]  # parts to transcribe again, if the model looped or skipped speech
+    retry_parts: list[AudioWindow]  # parts to transcribe again, if the model looped or skipped speech
     repeats: bool = False  # whether it seems to hold one phrase again and again
 
 
 def interpret(
-    window: Window,
+    window: AudioWindow,
     text: WindowText,
     channel: str | None,
     vocabulary: SpeechVocabulary,
@@ -93,7 +93,7 @@ def interpret(
     return WindowOutcome(segments, [])
 
 
-def _skipped_frames(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> range | None:
+def _skipped_frames(window: AudioWindow, text: WindowText, words: Sequence[_TokenWord]) -> range | None:
     """Return the frames of an overlong word, if any: alignment gives skipped speech to a neighbouring word."""
     for word in words:
         start = text.starts[word.places.start]
@@ -112,7 +112,7 @@ def _repeats(words: Sequence[_TokenWord]) -> bool:
     return bool(words) and len(words) >= 2 * len(set(map(_letters, words)))
 
 
-def _skips_a_repeat(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> bool:
+def _skips_a_repeat(window: AudioWindow, text: WindowText, words: Sequence[_TokenWord]) -> bool:
     """Whether a word lasts far longer than its other occurrences, which means that a repeat was skipped."""
     starts = [text.starts[word.places.start] for word in words]
     lengths = defaultdict(list)
@@ -123,11 +123,11 @@ def _skips_a_repeat(window: Window, text: WindowText, words: Sequence[_TokenWord
     )
 
 
-def _middle_pause(window: Window) -> int:
+def _middle_pause(window: AudioWindow) -> int:
     return best_pause(window.powers, len(window) // 3, 2 * len(window) // 3)
 
 
-def _split_frame(window: Window, text: WindowText, words: Sequence[_TokenWord], skipped: range | None) -> int:
+def _split_frame(window: AudioWindow, text: WindowText, words: Sequence[_TokenWord], skipped: range | None) -> int:
     """Return the frame at which to split the window for a retry, or 0. Shorter windows loop and skip less."""
     written, size = "".join(word.text for word in words).encode(), len(window)
     if size < MIN_SPLIT_FRAMES:
@@ -195,7 +195,7 @@ def _begins_word(before: str, piece: str) -> bool:
     return unicodedata.category(piece[0])[0] in "LN" and (is_unspaced(piece[0]) or is_unspaced(before[-1]))
 
 
-def _spans(window: Window, text: WindowText, words: Sequence[_TokenWord]) -> Iterator[tuple[int, int]]:
+def _spans(window: AudioWindow, text: WindowText, words: Sequence[_TokenWord]) -> Iterator[tuple[int, int]]:
     """Yield each word's frames, kept within one stretch of voice, since alignment also assigns the pauses."""
     stretches = np.array(runs(window.voiced, bridged=PAUSE_FRAMES) or [(0, len(window))])
     stretch_of = [-1]

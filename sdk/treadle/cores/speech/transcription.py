@@ -17,7 +17,7 @@ from treadle_multimodal import MediaPolicy
 from treadle_multimodal.audio import SAMPLE_RATE, Samples, log_mel, open_audio
 from treadle_multimodal.audio.samples import MAX_FLOAT_PEAK
 from treadle_multimodal.audio.voice import FRAME
-from treadle_multimodal.audio.windows import Window, WindowSplitter
+from treadle_multimodal.audio.windows import AudioWindow, WindowSplitter
 from treadle_types.errors import MediaError, RequestError
 
 MAX_PENDING_WINDOWS = 8  # enough for a full batch; it bounds a request's memory
@@ -36,7 +36,7 @@ def _noise(frames: int) -> Samples:
 class _PendingWindow(NamedTuple):
     """A window that the engine has been given."""
 
-    window: Window
+    window: AudioWindow
     channel: str | None
     text: Future[WindowText]
     splits: int  # how many times its sound has been split and retried
@@ -92,7 +92,7 @@ class Transcription:
                     self._collect(MAX_PENDING_WINDOWS - 1)
                     self._pending.append(self._submit(window, name, self._request.language))
 
-        with closing(recording.blocks(SAMPLE_RATE, apart=bool(audio.channels))) as blocks:
+        with closing(recording.blocks(SAMPLE_RATE, split_channels=bool(audio.channels))) as blocks:
             for block in blocks:
                 if self._task.cancelled:
                     return
@@ -103,7 +103,7 @@ class Transcription:
         self._job.put(TranscriptUpdate(self._duration, (), language, last=True, notices=notices), last=True)
 
     def _submit(
-        self, window: Window, channel: str | None, language: str | None, splits: int = 0, repeats: bool = False
+        self, window: AudioWindow, channel: str | None, language: str | None, splits: int = 0, repeats: bool = False
     ) -> _PendingWindow:
         samples = window.frames.ravel()
         if 0 < (peak := float(np.abs(samples).max())) < MIN_PEAK:

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from treadle_multimodal.document.ppocr.onnx.network import Network
+from treadle_multimodal.document.ppocr.onnx.network import OnnxNetwork
 from treadle_multimodal.document.ppocr.onnx.weights import float_tensors, parse, without_negligible_weights
 
 
@@ -26,4 +26,4 @@ def test_a_network_gives_what_its_file_does(reader_folder, part, height):
     tensor = np.asarray(line, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
     [expected] = onnxruntime.InferenceSession(reader_folder / part / "inference.onnx").run(None, {"x": tensor})
     assert expected.max() > 0.9
-    assert abs(Network(reader_folder / part, 1)(tensor) - expected).max() < 1e-5
+    assert abs(OnnxNetwork(reader_folder / part, 1)(tensor) - expected).max() < 1e-5

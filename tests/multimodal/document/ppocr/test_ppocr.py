@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 from treadle_multimodal.document.ppocr import PPOCRReader
 from treadle_multimodal.document.ppocr.lines import TextLine
 from treadle_multimodal.document.ppocr.noise import without_noise
-from treadle_multimodal.document.ppocr.recognizer import Character, LineReading
+from treadle_multimodal.document.ppocr.recognizer import LineReading, RecognizedCharacter
 from treadle_multimodal.document.ppocr.scale import _printed_region
 from treadle_multimodal.document.ppocr.words import split_words
 
@@ -194,7 +194,7 @@ def reading(text, probability=1.0, gaps=None, spaces=None, runners_up=None):
         x += (gaps or {}).get(index, 4)
         ImageDraw.Draw(crop).rectangle((x, 9, x + 9, 38), "black")
         runner_up = (runners_up or {}).get(index, ("", 0.0))
-        characters.append(Character(letter, probability, x + 5, (spaces or {}).get(index, 0.0), runner_up))
+        characters.append(RecognizedCharacter(letter, probability, x + 5, (spaces or {}).get(index, 0.0), runner_up))
         x += 10
     return LineReading(TextLine(200, 24, 400, 48, 0), crop, characters)
 

@@ -32,7 +32,7 @@ from treadle.cores.speech.phrases import interpret
 from treadle.testing import Scripted
 from treadle_engine.speech.window_decode import WindowText
 from treadle_multimodal.audio import open_audio
-from treadle_multimodal.audio.windows import Window
+from treadle_multimodal.audio.windows import AudioWindow
 
 
 def within(parts, span):
@@ -200,7 +200,7 @@ def test_live_under_asyncio(core):
 
 
 def test_what_the_model_skips_or_loops_on_is_heard_again(core):
-    vocabulary, window = core.engine.vocabulary, Window.of(noise(8, 0.1))
+    vocabulary, window = core.engine.vocabulary, AudioWindow.of(noise(8, 0.1))
     tokens = vocabulary.tokenizer.encode(" Hello there, Mr. Li. Yes, I said 世界人!")
     even = np.linspace(0, 400, len(tokens) + 1).astype(int).tolist()
 

@@ -11,8 +11,8 @@ from urllib.parse import unquote_to_bytes
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
-from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, raised, text_of
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, BlockBuilder, raised, text_of
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.html.styles import StyleSheets
 from treadle_multimodal.document.office.list_numbers import BULLET, list_number
 from treadle_multimodal.document.office.tables import table_blocks
@@ -30,11 +30,11 @@ FILLED_CELL = re.compile(r"<t[dh]\b[^<>]*>(?:[^\w<&]|<(?!/?t[adhr])[^<>]*>)*+\w"
 WHITE_SPACE = re.compile(r"\s+")
 
 
-def read(text: str, context: Context) -> None:
+def read(text: str, context: ReadContext) -> None:
     context.add_section(None, page_blocks(text, context))
 
 
-def page_blocks(text: str, context: Context) -> list[Block]:
+def page_blocks(text: str, context: ReadContext) -> list[Block]:
     if (tags := text.count("<")) > MAX_TAGS:
         raise context.over_limit(f"{MAX_TAGS:,} tags")
     depths = accumulate(-1 if slash else 1 for slash in NESTING_TAG.findall(text))
@@ -71,10 +71,10 @@ class _Grid:
 class _PageReader:
     """Walks the page with a stack of its own, since tags that are never closed nest deeper than Python may recurse."""
 
-    def __init__(self, styles: StyleSheets, context: Context) -> None:
+    def __init__(self, styles: StyleSheets, context: ReadContext) -> None:
         self._styles = styles
         self._context = context
-        self._flows = [Flow()]
+        self._flows = [BlockBuilder()]
         self._grids: list[_Grid] = []
         self._list_labels: list[Callable[[LexborNode], str]] = []
         self._preformatted: list[bool] = [False]
@@ -160,7 +160,7 @@ class _PageReader:
             self._open_styled_row(node)
             return
         elif is_raised and len(self._flows) < MAX_TABLE_DEPTH:
-            self._flows.append(Flow())
+            self._flows.append(BlockBuilder())
             self._steps.append(self._close_superscript)
         elif display == "inline" and style.get("float") in ("left", "right"):
             flow.write(GAP)
@@ -203,7 +203,7 @@ class _PageReader:
         if len(self._grids) > MAX_TABLE_DEPTH:
             raise self._context.over_limit(f"{MAX_TABLE_DEPTH} tables inside each other")
         self._context.check_cells(len(grid.rows) * (len(grid.covered_until) + columns * (rows != 1)))
-        self._flows.append(Flow())
+        self._flows.append(BlockBuilder())
         self._steps.append(lambda: grid.add_cell(self._flows.pop().finish(), columns, rows or float("inf")))
 
     def _close_table(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import tinycss2
 from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 
 PROPERTIES = set("display visibility opacity max-height height overflow flex-direction float white-space".split())
 ZERO = re.compile(r"0*\.?0+(?:[a-z]+|%)?")
@@ -32,7 +32,7 @@ Declaration = tuple[bool, tuple[int, int, int], str, str]  # importance, specifi
 class StyleSheets:
     """The style sheets inside a page. Linked ones are not fetched, and rules for some screen sizes only are unused."""
 
-    def __init__(self, page: LexborHTMLParser, tag_count: int, context: Context) -> None:
+    def __init__(self, page: LexborHTMLParser, tag_count: int, context: ReadContext) -> None:
         rules = [
             (selector, declarations)
             for sheet in page.css("style")

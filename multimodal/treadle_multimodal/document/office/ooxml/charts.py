@@ -2,14 +2,14 @@
 
 import contextlib
 
-from treadle_multimodal.document.office.blocks import Block, Table, plain
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.blocks import Block, TableText, plain
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.package import Element
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_value
 from treadle_multimodal.document.office.tables import grid_lines
 
 
-def chart_blocks(chart: Element, context: Context) -> list[Block]:
+def chart_blocks(chart: Element, context: ReadContext) -> list[Block]:
     """Returns a chart's title, and a table with a row for each category and a column for each series."""
     header: dict[int, str] = {}
     rows: dict[tuple[int, str], dict[int, str]] = {}
@@ -24,7 +24,7 @@ def chart_blocks(chart: Element, context: Context) -> list[Block]:
         return []
     title = "".join(text.text or "" for text in chart.iterfind("{*}chart/{*}title//{*}t"))
     lines = grid_lines([header, *(rows[key] for key in sorted(rows))], context)
-    return [Table("\n".join(filter(None, [plain(f"Chart: {title}"), *lines])))]
+    return [TableText("\n".join(filter(None, [plain(f"Chart: {title}"), *lines])))]
 
 
 def _points(series: Element, tag: str) -> dict[int, str]:

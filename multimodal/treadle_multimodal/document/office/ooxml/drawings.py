@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from treadle_multimodal.document.office.blocks import Block, Flow, raised
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.blocks import Block, BlockBuilder, raised
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.list_numbers import BULLET, list_number
 from treadle_multimodal.document.office.ooxml.charts import chart_blocks
 from treadle_multimodal.document.office.ooxml.parts import Part, related
@@ -18,7 +18,7 @@ PICTURE_REFERENCES = {"blip": "embed", "imagedata": "id"}
 
 
 def drawing_blocks(
-    element: Element, part: Part, context: Context, read_text_box: Callable[[Element], list[Block]] | None = None
+    element: Element, part: Part, context: ReadContext, read_text_box: Callable[[Element], list[Block]] | None = None
 ) -> list[Block]:
     """Reads a shape or a group of shapes. `read_text_box` reads the paragraphs that only Word puts in shapes."""
     tag = local_name(element)
@@ -54,7 +54,7 @@ def is_hidden(shape: Element) -> bool:
 
 def text_blocks(body: Element) -> list[Block]:
     """Reads the paragraphs of a shape or a table's cell."""
-    flow = Flow()
+    flow = BlockBuilder()
     numbers: dict[int, int] = {}  # the last one at each level of a list
     for paragraph in body.iterfind("{*}p"):
         if any(text.text for text in paragraph.iter("{*}t")):
@@ -78,7 +78,7 @@ def _run_text(run: Element) -> str:
     return "".join(in_font(letter, (ord(letter) in PRIVATE_CODES and symbols) or letters) for letter in text)
 
 
-def _parse_again(part: Part, context: Context) -> Element:
+def _parse_again(part: Part, context: ReadContext) -> Element:
     """Any number of shapes can refer to one part, so each use counts toward the limit."""
     context.count_characters(len(part.blob))
     return parse(part.blob)

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from docx.opc.package import OpcPackage
 from lxml import etree
 
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.package import Element, is_xml, parse, unpack
 
 Part: TypeAlias = Any  # of python-docx or python-pptx, which both give a part `blob` and `rels`
@@ -21,7 +21,7 @@ COMPATIBILITY = "{http://schemas.openxmlformats.org/markup-compatibility/2006}"
 STRICT_NAMESPACE = re.compile(rb'(?<=")http://purl\.oclc\.org/ooxml/(\w+)/')
 
 
-def repacked(data: bytes, context: Context) -> io.BytesIO:
+def repacked(data: bytes, context: ReadContext) -> io.BytesIO:
     """Returns the file, checked against the limits, in the form that the libraries expect.
 
     Office also opens files that use the namespaces of Strict Open XML, or name a part that is absent or in other case.
@@ -42,7 +42,7 @@ def repacked(data: bytes, context: Context) -> io.BytesIO:
     return file
 
 
-def main_part(data: bytes, context: Context) -> Part:
+def main_part(data: bytes, context: ReadContext) -> Part:
     return OpcPackage.open(repacked(data, context)).main_document_part
 
 

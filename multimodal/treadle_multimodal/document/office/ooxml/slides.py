@@ -6,7 +6,7 @@ from typing import Any
 from pptx.package import Package
 
 from treadle_multimodal.document.office.blocks import Block, labelled
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.ooxml.drawings import drawing_blocks, is_hidden
 from treadle_multimodal.document.office.ooxml.parts import related_elements, repacked, without_alternatives
 from treadle_multimodal.document.office.package import attribute, local_name
@@ -15,7 +15,7 @@ from treadle_multimodal.document.office.shape_order import PlacedShape, in_readi
 OFF = ("0", "false")
 
 
-def read(data: bytes, context: Context) -> None:
+def read(data: bytes, context: ReadContext) -> None:
     # `pptx.Presentation` would refuse slide shows and templates.
     package: Any = Package.open(repacked(data, context))
     read_layouts: set[Any] = set()
@@ -33,7 +33,7 @@ def read(data: bytes, context: Context) -> None:
         context.add_section(f"slide {number}", [*blocks, "", *_notes(slide, context), *_comments(slide)])
 
 
-def _slide_blocks(slide: Any, context: Context) -> list[Block]:
+def _slide_blocks(slide: Any, context: ReadContext) -> list[Block]:
     backgrounds = without_alternatives(slide.element).iterfind("{*}cSld/{*}bg")
     pictures = [block for background in backgrounds for block in drawing_blocks(background, slide.part, context)]
     return [*_shape_blocks(slide.shapes, context), *pictures]
@@ -47,7 +47,7 @@ def _layouts(slide: Any) -> list[Any]:
     return [layout] if layout.element.get("showMasterSp") in OFF else [layout, layout.slide_master]
 
 
-def _shape_blocks(shapes: Iterable[Any], context: Context) -> list[Block]:
+def _shape_blocks(shapes: Iterable[Any], context: ReadContext) -> list[Block]:
     placed = []
     for shape in shapes:
         if local_name(shape.element) == "contentPart":
@@ -66,7 +66,7 @@ def _placeholder_type(shape: Any) -> str:
     return attribute(shape.element.find("*/{*}nvPr/{*}ph"), "type")
 
 
-def _notes(slide: Any, context: Context) -> list[Block]:
+def _notes(slide: Any, context: ReadContext) -> list[Block]:
     if not slide.has_notes_slide:
         return []
     shapes = slide.notes_slide.shapes

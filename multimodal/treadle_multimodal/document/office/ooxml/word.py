@@ -10,8 +10,8 @@ from typing import cast
 
 from lxml import etree
 
-from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, Flow, labelled
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.blocks import CHECKED, GAP, UNCHECKED, Block, BlockBuilder, labelled
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.list_numbers import list_number
 from treadle_multimodal.document.office.ooxml.drawings import drawing_blocks
 from treadle_multimodal.document.office.ooxml.parts import (
@@ -35,7 +35,7 @@ CHARACTERS = {"tab": GAP, "ptab": GAP, "noBreakHyphen": "-"}
 NOTE_STYLES = {"footnote": "1", "endnote": "i"}
 
 
-def read(data: bytes, context: Context) -> None:
+def read(data: bytes, context: ReadContext) -> None:
     context.add_section(None, _DocumentReader(main_part(data, context), context).read())
 
 
@@ -55,7 +55,7 @@ def _accepted(part: Part) -> Element:
 
 
 class _DocumentReader:
-    def __init__(self, document: Part, context: Context) -> None:
+    def __init__(self, document: Part, context: ReadContext) -> None:
         self._document = document
         self._context = context
         self._styles = WordStyles(document)
@@ -103,7 +103,7 @@ class _DocumentReader:
         ]
 
     def _blocks(self, container: Element, part: Part) -> list[Block]:
-        flow = Flow()
+        flow = BlockBuilder()
         for child in container:
             if (tag := local_name(child)) == "p":
                 self._read_paragraph(child, part, flow)
@@ -139,7 +139,7 @@ class _DocumentReader:
         self._context.leave_out("embedded object{s}")
         return []
 
-    def _read_paragraph(self, paragraph: Element, part: Part, flow: Flow) -> None:
+    def _read_paragraph(self, paragraph: Element, part: Part, flow: BlockBuilder) -> None:
         joins_next = paragraph.find(f"{WORD}pPr/{WORD}rPr/{WORD}deletedMark") is not None
         if not joins_next:
             flow.set_label(self._numbering.next_label(paragraph))
@@ -152,7 +152,7 @@ class _DocumentReader:
                     continue
                 self._context.leave_out("piece{s} of hidden text", child.find(f"{WORD}t") is not None)
                 for mark in child.iterfind(f"{WORD}fldChar"):
-                    self._read_field_mark(mark, Flow())
+                    self._read_field_mark(mark, BlockBuilder())
             elif tag in ("oMath", "oMathPara"):
                 flow.write(" ".join(text.text or "" for text in child.iter("{*}t")))
             elif tag == "commentRangeStart":
@@ -161,7 +161,7 @@ class _DocumentReader:
         if not joins_next:
             flow.break_line()
 
-    def _read_run(self, run: Element, part: Part, flow: Flow) -> None:
+    def _read_run(self, run: Element, part: Part, flow: BlockBuilder) -> None:
         for child in run:
             if (tag := local_name(child)) == "fldChar":
                 self._read_field_mark(child, flow)
@@ -187,7 +187,7 @@ class _DocumentReader:
             elif tag in ("drawing", "pict", "object"):
                 flow.anchor(drawing_blocks(child, part, self._context, lambda box: self._blocks(box, part)))
 
-    def _read_field_mark(self, mark: Element, flow: Flow) -> None:
+    def _read_field_mark(self, mark: Element, flow: BlockBuilder) -> None:
         if (kind := attribute(mark, "fldCharType")) == "begin":
             self._fields.append(False)
             flow.write(_form_value(mark))

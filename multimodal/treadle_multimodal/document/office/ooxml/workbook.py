@@ -17,7 +17,7 @@ from openpyxl.worksheet._reader import CELL_TAG, ROW_TAG, VALUE_TAG, WorkSheetPa
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from treadle_multimodal.document.office.blocks import raised
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.ooxml.drawings import drawing_blocks
 from treadle_multimodal.document.office.ooxml.parts import (
     Part,
@@ -42,7 +42,7 @@ FILLED_CELLS = etree.XPath("*[*]")
 HAS_UNNUMBERED_VALUE = etree.XPath("boolean(*[*][not(string(@r))])")
 
 
-def read(data: bytes, context: Context) -> None:
+def read(data: bytes, context: ReadContext) -> None:
     workbook = main_part(data, context)
     root = parse(workbook.blob)
     reader = _WorkbookReader(workbook, root, context)
@@ -60,7 +60,7 @@ def read(data: bytes, context: Context) -> None:
 
 
 class _WorkbookReader:
-    def __init__(self, workbook: Part, root: Element, context: Context) -> None:
+    def __init__(self, workbook: Part, root: Element, context: ReadContext) -> None:
         self._is_1904 = attribute(root.find("{*}workbookPr"), "date1904") in TRUE
         # Programs that cannot calculate store 0 or nothing for each formula, and ask for a calculation on opening.
         is_uncalculated = attribute(root.find("{*}calcPr"), "fullCalcOnLoad") in TRUE

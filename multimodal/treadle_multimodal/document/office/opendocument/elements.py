@@ -9,7 +9,7 @@ from odfdo import Element
 from odfdo.element import ODF_NAMESPACES
 
 from treadle_multimodal.document.office import package
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.opendocument.changes import accept_deletions
 
 KNOWN_NAMESPACES = tuple(f"{{{uri}}}" for uri in ODF_NAMESPACES.values())
@@ -22,7 +22,7 @@ HIDING_STYLE = re.compile(rb'<style:style(?>[^<>]*:name="([^"<]*)")[^<>]*>\s*<st
 FILLED_CELL = re.compile(rb"<table:table-cell[^<>]*>\s*<text:p>[^\w<&]*+\w")
 
 
-def check_cell_count(xml: bytes, context: Context) -> None:
+def check_cell_count(xml: bytes, context: ReadContext) -> None:
     """Refuses a part that plainly has too many cells, before the parser takes many times its memory."""
     head, *tables = TABLE_START.split(xml)
     hiding_styles, earlier = set(HIDING_STYLE.findall(head)), 0

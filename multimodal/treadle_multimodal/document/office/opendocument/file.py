@@ -5,7 +5,7 @@ import re
 from odfdo import Element, Row
 
 from treadle_multimodal.document.office.blocks import Block, labelled, text_of
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.opendocument.elements import (
     attribute,
     check_cell_count,
@@ -13,7 +13,7 @@ from treadle_multimodal.document.office.opendocument.elements import (
     numbered,
     odf_root,
 )
-from treadle_multimodal.document.office.opendocument.styles import Styles
+from treadle_multimodal.document.office.opendocument.styles import OpenDocumentStyles
 from treadle_multimodal.document.office.opendocument.text import TextReader, is_shape
 from treadle_multimodal.document.office.package import parse, parse_file, unpack
 from treadle_multimodal.document.office.shape_order import PlacedShape, in_reading_order
@@ -25,7 +25,7 @@ PRINT_FIELDS = "sheet-name", "page-number", "page-count", "date", "time", "title
 COLLAPSED = "collapse", "filter"  # the visibility of a row or column that is hidden
 
 
-def read(source: bytes | str, context: Context) -> None:
+def read(source: bytes | str, context: ReadContext) -> None:
     if isinstance(source, str):  # a flat file, whose one root holds the content, the styles and the pictures
         check_cell_count(source.encode(), context)
         root = odf_root(parse_file(source, context))
@@ -42,14 +42,14 @@ def read(source: bytes | str, context: Context) -> None:
 
 
 class _FileReader:
-    def __init__(self, content: Element, shared: Element, parts: dict[str, bytes], context: Context) -> None:
+    def __init__(self, content: Element, shared: Element, parts: dict[str, bytes], context: ReadContext) -> None:
         self._context = context
         self._content = content
         masters = shared.get_elements("office:master-styles/style:master-page")
         self._masters = {attribute(page, "style:name"): page for page in masters}
-        self._text = TextReader(parts, content, Styles(shared, content), context)
+        self._text = TextReader(parts, content, OpenDocumentStyles(shared, content), context)
         # The two parts number their automatic styles separately.
-        self._master_text = TextReader(parts, shared, Styles(shared), context)
+        self._master_text = TextReader(parts, shared, OpenDocumentStyles(shared), context)
 
     def read(self) -> None:
         for body in self._content.get_elements("office:body/*"):

@@ -16,7 +16,7 @@ FAMILIES = {"p": "paragraph", "h": "paragraph", "section": "section", "table": "
 SIGN = re.compile(r"(?<!\dE)[-\u2212\u2013(－（▲△]")
 
 
-class Styles:
+class OpenDocumentStyles:
     """Looks up styles in the roots of a file's parts. Of two with one family and name, the later root's is used."""
 
     def __init__(self, *roots: Element) -> None:

@@ -12,15 +12,15 @@ from treadle_multimodal.document.office.blocks import (
     GAP,
     UNCHECKED,
     Block,
-    Flow,
-    Table,
+    BlockBuilder,
+    TableText,
     labelled,
     superscript_gap,
     text_of,
 )
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.opendocument.elements import attribute, local_name, numbered, odf_root
-from treadle_multimodal.document.office.opendocument.styles import OUTLINE, Styles
+from treadle_multimodal.document.office.opendocument.styles import OUTLINE, OpenDocumentStyles
 from treadle_multimodal.document.office.package import parse
 from treadle_multimodal.document.office.tables import table_blocks
 from treadle_multimodal.image.picture import picture_format
@@ -40,7 +40,9 @@ class TextReader:
         comments: The comments that have been met.
     """
 
-    def __init__(self, parts: dict[str, bytes], content: Element, styles: Styles, context: Context) -> None:
+    def __init__(
+        self, parts: dict[str, bytes], content: Element, styles: OpenDocumentStyles, context: ReadContext
+    ) -> None:
         self.styles = styles
         self.notes: list[Block] = []
         self.comments: list[Block] = []
@@ -51,7 +53,7 @@ class TextReader:
         self._counts: dict[str, dict[int, int]] = {}  # by a list's id, and by its style for the last list to use it
 
     def blocks(self, elements: Iterable[Element]) -> list[Block]:
-        flow = Flow()
+        flow = BlockBuilder()
         for element in elements:
             self._read_block(element, flow)
         return flow.finish()
@@ -77,7 +79,7 @@ class TextReader:
             return [_control_value(self._controls.get(attribute(shape, "draw:control")))]
         return ["", *self.blocks(shape.children), ""]
 
-    def _read_block(self, element: Element, flow: Flow) -> None:
+    def _read_block(self, element: Element, flow: BlockBuilder) -> None:
         tag = local_name(element)
         if tag in UNSHOWN or tag.endswith("-source"):
             return
@@ -100,13 +102,13 @@ class TextReader:
             for child in element.children:
                 self._read_block(child, flow)
 
-    def _read_text(self, element: Element, flow: Flow) -> None:
+    def _read_text(self, element: Element, flow: BlockBuilder) -> None:
         flow.write(WHITE_SPACE.sub(" ", element.text))
         for child in element.children:
             self._read_inline(child, flow)
             flow.write(WHITE_SPACE.sub(" ", child.tail or ""))
 
-    def _read_inline(self, element: Element, flow: Flow) -> None:
+    def _read_inline(self, element: Element, flow: BlockBuilder) -> None:
         if (tag := local_name(element)) in CHARACTERS:
             flow.write(CHARACTERS[tag])
         elif tag == "line-break":
@@ -150,7 +152,7 @@ class TextReader:
             self._counts[f"id {list_id}"] = counts
         return counts
 
-    def _read_list(self, element: Element, flow: Flow, style: str, counts: dict[int, int], depth: int) -> None:
+    def _read_list(self, element: Element, flow: BlockBuilder, style: str, counts: dict[int, int], depth: int) -> None:
         for item in element.children:
             if local_name(item) == "list-item" and item.get_elements("*[1][not(self::text:list)]"):
                 flow.set_label(self.styles.next_label(style, counts, depth, attribute(item, "text:start-value")))
@@ -207,7 +209,7 @@ class TextReader:
             return []
         title = text_of(self.blocks(chart.get_elements("chart:title/*")))
         lines = [block for block in self._table_blocks(table) if isinstance(block, str)]
-        return [Table("\n".join([f"Chart: {title}".strip(), *lines]))]
+        return [TableText("\n".join([f"Chart: {title}".strip(), *lines]))]
 
 
 def is_shape(element: Element) -> bool:

@@ -3,8 +3,8 @@
 import re
 from itertools import groupby
 
-from treadle_multimodal.document.office.blocks import GAP, Flow, plain
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.blocks import GAP, BlockBuilder, plain
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.list_numbers import BULLET
 from treadle_multimodal.document.office.rtf.markup import CELL_END, ROW_END, MarkupRewriter, as_text
 from treadle_multimodal.document.office.tables import Row, table_blocks
@@ -13,8 +13,8 @@ SYMBOL_BULLET = re.compile(r"^ *[·•\uf000-\uf0ff] ")  # symbol fonts use priv
 EDGE_TOLERANCE = 60  # in twentieths of a point; the rows of one table may differ by rounding
 
 
-def read(data: bytes, context: Context) -> None:
-    rewriter, flow = MarkupRewriter(context), Flow()
+def read(data: bytes, context: ReadContext) -> None:
+    rewriter, flow = MarkupRewriter(context), BlockBuilder()
     text = as_text(rewriter.rewrite(data))
     for is_table, lines in groupby(text.split("\n"), lambda line: ROW_END in line):
         if is_table:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from striprtf.striprtf import rtf_to_text
 
 from treadle_multimodal.document.office.blocks import MIN_RAISE, Block, raised
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 
 MAX_CONTROLS = 3_000_000  # control words and groups
 MAX_DEPTH = 1000
@@ -67,7 +67,7 @@ def _rise_mark(before: int, after: int) -> str:
 class MarkupRewriter:
     """Rewrites one file, and collects its pictures."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ReadContext) -> None:
         self._context = context
         self._groups = [_Group()]
         self._edges: list[str] = []

@@ -7,7 +7,7 @@ from datetime import datetime
 from openpyxl.utils.datetime import to_excel
 
 from treadle_multimodal.document.office.blocks import raised
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.package import Element, attribute, local_name, parse_file
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
 from treadle_multimodal.document.office.spreadsheet.sheet import MAX_COLUMNS, Sheet, margin_text
@@ -35,7 +35,7 @@ SHEET_START = re.compile(r"<(?:ss:)?Worksheet\s")
 FILLED_CELL = re.compile(r'Type="\w+">-?\w')
 
 
-def read(text: str, context: Context) -> None:
+def read(text: str, context: ReadContext) -> None:
     for xml in SHEET_START.split(text):  # before the parser takes many times the memory
         if "Hidden</" not in xml:
             context.check_cells(sum(1 for _ in FILLED_CELL.finditer(xml)))

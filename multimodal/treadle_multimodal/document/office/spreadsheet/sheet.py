@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from openpyxl.utils.cell import get_column_letter
 
 from treadle_multimodal.document.office.blocks import Block, labelled, row_text
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.tables import grid_lines
 
 MAX_COLUMNS = 16384
@@ -23,7 +23,7 @@ class Sheet:
         drawings: The blocks of each picture, chart and text box, with the row in which it starts.
     """
 
-    def __init__(self, name: str, context: Context) -> None:
+    def __init__(self, name: str, context: ReadContext) -> None:
         self.name = name
         self.hidden_rows: set[int] = set()
         self.hidden_columns: set[int] = set()

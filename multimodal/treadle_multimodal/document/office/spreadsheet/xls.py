@@ -6,10 +6,14 @@ from typing import Any
 import xlrd
 
 from treadle_multimodal.document.office.blocks import raised
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.spreadsheet.number_formats import format_code, format_value
 from treadle_multimodal.document.office.spreadsheet.sheet import Sheet
-from treadle_multimodal.document.office.spreadsheet.xls_records import Extras, without_unneeded_records, workbook_stream
+from treadle_multimodal.document.office.spreadsheet.xls_records import (
+    XlsExtras,
+    without_unneeded_records,
+    workbook_stream,
+)
 from treadle_multimodal.document.office.symbol_fonts import in_font
 
 SUPERSCRIPT = 1
@@ -17,8 +21,8 @@ EXCEL_5 = 50  # earlier versions have no built-in formats
 REGIONAL_CURRENCY_FORMATS = {*range(5, 9), *range(41, 45)}  # built in, but the file stores its own region's
 
 
-def read(data: bytes, context: Context) -> None:
-    extras = Extras(stream := workbook_stream(data), context)
+def read(data: bytes, context: ReadContext) -> None:
+    extras = XlsExtras(stream := workbook_stream(data), context)
     book = xlrd.open_workbook(
         file_contents=without_unneeded_records(stream),
         formatting_info=True,

@@ -8,7 +8,7 @@ from itertools import compress
 
 import olefile
 
-from treadle_multimodal.document.office.context import Context
+from treadle_multimodal.document.office.context import ReadContext
 from treadle_multimodal.document.office.spreadsheet.sheet import Sheet, margin_text
 from treadle_types.errors import MediaError
 
@@ -49,10 +49,10 @@ def without_unneeded_records(stream: bytes) -> bytes:
     return bytes(changed)
 
 
-class Extras:
+class XlsExtras:
     """A workbook's records, sorted by sheet."""
 
-    def __init__(self, stream: bytes, context: Context) -> None:
+    def __init__(self, stream: bytes, context: ReadContext) -> None:
         self._context = context
         self._sheets: list[list[Record]] = []
         self.chart_sheets = 0

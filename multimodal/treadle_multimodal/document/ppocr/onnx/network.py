@@ -22,7 +22,7 @@ def thread_count() -> int:
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MAX_THREADS)
 
 
-class Network:
+class OnnxNetwork:
     """A network with one input and one output. It may be run from several threads at once."""
 
     def __init__(self, folder: Path, threads: int) -> None:
