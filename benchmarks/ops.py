@@ -18,7 +18,7 @@ from treadle_engine.backends.cpu import thread_count
 from treadle_engine.backends.host_memory import allocate_zeroed
 from treadle_engine.backends.native import NativeBackend
 from treadle_engine.backends.packing import pack, packed_size
-from treadle_engine.quantization.formats import Coded, MatrixFormat
+from treadle_engine.quantization.formats import CodedMatrix, MatrixFormat
 from treadle_engine.quantization.quantize import quantize
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 from treadle_engine.weights.gguf.blocks import BLOCKS
@@ -43,7 +43,7 @@ def copies(backend: NativeBackend, form: MatrixFormat) -> list[Matrix]:
         if coding.superblocks:
             scales = torch.stack([scales, torch.ones_like(scales)], 2).half()
         codes = torch.randint(1 << coding.bits, (WIDTH, WIDTH), dtype=torch.uint8)
-        packed = pack(Coded(codes, scales, scales if coding.offsets else None), form)
+        packed = pack(CodedMatrix(codes, scales, scales if coding.offsets else None), form)
     else:
         packed = pack(quantize(torch.randn(WIDTH, WIDTH), form, False), form)
     return [

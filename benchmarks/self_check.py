@@ -15,7 +15,7 @@ from unittest.mock import patch
 from treadle_engine.backends.select import choose_platform
 from treadle_engine.options import EngineOptions
 from treadle_engine.runtime.device_check import checked_options
-from treadle_engine.runtime.verdicts import CheckJob, Verdict, verdict_file, write_verdict
+from treadle_engine.runtime.verdicts import CheckJob, SelfCheckResult, verdict_file, write_verdict
 from treadle_engine.weights.checkpoint import Checkpoint
 
 
@@ -25,7 +25,7 @@ def main() -> None:
     checkpoint, options = Checkpoint.open(parser.parse_args().model), EngineOptions(backend="triton")
     platform, seconds = choose_platform(options.backend, options.device), []
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TREADLE_CACHE=folder, TREADLE_SELF_CHECK="1"):
-        write_verdict(verdict_file(platform, CheckJob(options, checkpoint)), Verdict())
+        write_verdict(verdict_file(platform, CheckJob(options, checkpoint)), SelfCheckResult())
         for _ in range(21):
             start = time.perf_counter()
             checked_options(checkpoint, options)

@@ -26,6 +26,8 @@ REPEATS = {"prefill": 3, "decode": 16}
 
 @dataclass(frozen=True, slots=True)
 class OpTime:
+    """How long one op took, and how long it had to take."""
+
     kind: str  # the op's name, and for a product its matrix's size
     layer: str  # a layer's index, "inputs" or "head"
     seconds: float
@@ -33,6 +35,8 @@ class OpTime:
 
 
 class RecordedOp(NamedTuple):
+    """One op of a step, which can be run again alone, with the work that it does."""
+
     kind: str
     layer: str
     run: Step

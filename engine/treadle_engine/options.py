@@ -6,7 +6,7 @@ from treadle_types.errors import RequestError
 from treadle_types.load_options import LOAD_OPTIONS
 
 
-class Default(int):
+class DefaultCount(int):
     """A count that the user did not give, which an accelerator replaces with its own."""
 
 
@@ -24,8 +24,8 @@ class EngineOptions:
     revision: str | None = None
     trust_remote_code: bool = False
     fallback: bool = False
-    step_tokens: int = Default(512)
-    max_sequences: int = Default(128)
+    step_tokens: int = DefaultCount(512)
+    max_sequences: int = DefaultCount(128)
     max_waiting: int = 4096
     encoder_cache_size: str | int = "256MiB"
     speculation: str = "auto"

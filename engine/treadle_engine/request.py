@@ -65,6 +65,8 @@ class ThinkingBudget:
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
+    """A prompt's tokens and media, with how to sample and constrain what follows them."""
+
     prompt: Sequence[int]
     sampling: SamplingParams = field(default_factory=SamplingParams)
     media: Sequence[MediaInput] = ()
@@ -81,6 +83,8 @@ class EngineRequest:
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprob:
+    """A token's log probability, with the likeliest tokens at its position."""
+
     token_id: int
     logprob: float  # of the model's own distribution: before the mask, penalties and temperature
     top: Sequence[tuple[int, float]] = ()

@@ -20,6 +20,8 @@ PREFILL_TOKENS = 512
 
 @dataclass(frozen=True, slots=True)
 class HardwareLimits:
+    """How fast this CPU reads memory and multiplies."""
+
     read: float  # bytes a second
     multiply: float  # operations a second, with weights and inputs in the first-level cache
 

@@ -7,7 +7,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from treadle_engine.backends.host_memory import allocate_zeroed
-from treadle_engine.quantization.formats import SUPERBLOCK, Coded, Coding, MatrixFormat, Quantized, Weight, round_up
+from treadle_engine.quantization.formats import (
+    SUPERBLOCK,
+    CodedMatrix,
+    Coding,
+    MatrixFormat,
+    QuantizedMatrix,
+    Weight,
+    round_up,
+)
 
 PANEL = 32  # output rows that a kernel computes together
 
@@ -35,10 +43,10 @@ def in_panels(rows: Tensor, form: MatrixFormat) -> Tensor:
 def pack(weight: Weight, form: MatrixFormat) -> Tensor:
     """The weight in the kernels' layout, as uint8 [packed_size]."""
     data = allocate_zeroed(packed_size(form))
-    if isinstance(weight, Quantized):
+    if isinstance(weight, QuantizedMatrix):
         _pack_quantized(data, weight, form)
         return data
-    if isinstance(weight, Coded):
+    if isinstance(weight, CodedMatrix):
         _pack_coded(data, weight, form)
         return data
     if form.padded_inputs > form.inputs:
@@ -57,7 +65,7 @@ def split(data: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None, Tens
     return panels, rest.view(torch.float32) if form.quantized else None, None
 
 
-def _pack_coded(data: Tensor, weight: Coded, form: MatrixFormat) -> None:
+def _pack_coded(data: Tensor, weight: CodedMatrix, form: MatrixFormat) -> None:
     panels, _, order = split(data, form)
     coding = form.packed_coding
     assert coding
@@ -76,13 +84,13 @@ def _pack_coded(data: Tensor, weight: Coded, form: MatrixFormat) -> None:
         start = end
 
 
-def _header(weight: Coded, coding: Coding, inputs: int) -> Tensor:
+def _header(weight: CodedMatrix, coding: Coding, inputs: int) -> Tensor:
     """The scales beside the offsets, [rows, groups, 1 or 2, ...], with zeros for the groups of the padding."""
     header = torch.stack([part for part in (weight.scales, weight.offsets) if part is not None], 2)
     return pad(header, (0, 0) * (header.ndim - 2) + (0, -(-inputs // coding.group) - header.shape[1]))
 
 
-def _row_header(weight: Coded, coding: Coding, inputs: int) -> list[Tensor]:
+def _row_header(weight: CodedMatrix, coding: Coding, inputs: int) -> list[Tensor]:
     """A factor for each row, and the float16 multiples of it."""
     header = _header(weight, coding, inputs).flatten(1)
     # A power of two keeps the scales within float16's range. A row's only scale stays exact.
@@ -92,7 +100,7 @@ def _row_header(weight: Coded, coding: Coding, inputs: int) -> list[Tensor]:
     return [factors, (header / factors).half()]
 
 
-def _superblock_header(weight: Coded, coding: Coding, inputs: int) -> list[Tensor]:
+def _superblock_header(weight: CodedMatrix, coding: Coding, inputs: int) -> list[Tensor]:
     """The float16 factors of each super-block, and the bytes that are their multiples."""
     factors, multiples = _header(weight, coding, inputs).unbind(3)
     multiples = multiples.to(torch.int8)
@@ -115,12 +123,12 @@ def _code_words(codes: Tensor, bits: int) -> list[Tensor]:
     return [lanes if bits == 8 else gather(0, low_bits), *([torch.stack(planes, 2).flatten(1)] if planes else [])]
 
 
-def _pack_quantized(data: Tensor, weight: Quantized, form: MatrixFormat) -> None:
+def _pack_quantized(data: Tensor, weight: QuantizedMatrix, form: MatrixFormat) -> None:
     panels, input_scale, _ = split(data, form)
     assert input_scale is not None
     input_scale.copy_(weight.input_scale)
     if form.packed_coding:
-        _pack_coded(data, Coded(weight.codes, weight.scales.float()), form)
+        _pack_coded(data, CodedMatrix(weight.codes, weight.scales.float()), form)
         return
     lanes = weight.codes.view(torch.int32)
     if form.number == "int4":

@@ -26,7 +26,14 @@ from treadle_engine.backends.base import (
     UpProjections,
 )
 from treadle_engine.backends.sampling import SampleInput, SampleOutput
-from treadle_engine.quantization.formats import BYTE_TYPES, FLOAT_TYPES, Coded, MatrixFormat, Quantized, Weight
+from treadle_engine.quantization.formats import (
+    BYTE_TYPES,
+    FLOAT_TYPES,
+    CodedMatrix,
+    MatrixFormat,
+    QuantizedMatrix,
+    Weight,
+)
 from treadle_engine.quantization.quantize import rotate, rotated_values
 from treadle_engine.scheduling.plan import PAGE_TOKENS
 
@@ -58,9 +65,9 @@ class PlainMatrix(NamedTuple):
     bias: Tensor | None
 
     def product(self, x: Tensor, expert: int = 0) -> Tensor:
-        if isinstance(self.weight, Quantized):
+        if isinstance(self.weight, QuantizedMatrix):
             x = rotate(x * self.weight.input_scale[: self.form.inputs])
-        elif isinstance(self.weight, Coded) and self.weight.order is not None:
+        elif isinstance(self.weight, CodedMatrix) and self.weight.order is not None:
             x = x[:, self.weight.order[expert]]
         first, end, step = expert * self.form.rows, (expert + 1) * self.form.rows, -(-PIECE // self.form.inputs)
         blocks = (slice(start, min(start + step, end)) for start in range(first, end, step))
@@ -68,9 +75,9 @@ class PlainMatrix(NamedTuple):
         return y if self.bias is None else y + self.bias[first:end]
 
     def _values(self, rows: slice) -> Tensor:
-        if isinstance(self.weight, Quantized):
+        if isinstance(self.weight, QuantizedMatrix):
             return rotated_values(self.weight, self.form, rows)
-        if isinstance(self.weight, Coded):
+        if isinstance(self.weight, CodedMatrix):
             assert self.form.coding
             return self.weight.values(self.form.coding, rows)
         return self.weight[rows].float()

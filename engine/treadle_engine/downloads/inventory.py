@@ -31,7 +31,7 @@ class StoredModel:
 
 
 @dataclass(frozen=True)
-class Removal:
+class RemovalPlan:
     """What removing a model would delete. Nothing is deleted until `execute`."""
 
     made: list[Path]  # Treadle's own folders: packed weights and unpacked GGUF headers
@@ -68,7 +68,7 @@ def stored_models() -> list[StoredModel]:
     return sorted(models, key=lambda model: model.name.lower())
 
 
-def plan_removal(name: str) -> Removal:
+def plan_removal(name: str) -> RemovalPlan:
     """Finds a model's downloads and packed caches, or raises `ModelError`. A user's own files are never among them."""
     repository, tag = split_name(name)
     repositories = _repositories()
@@ -77,7 +77,7 @@ def plan_removal(name: str) -> Removal:
     return _local_removal(name, repositories)
 
 
-def _download_removal(repository: str, tag: str | None, repositories: dict[str, Path]) -> Removal:
+def _download_removal(repository: str, tag: str | None, repositories: dict[str, Path]) -> RemovalPlan:
     from huggingface_hub import DeleteCacheStrategy  # it also frees files that repositories share, with the last one
 
     folder, no_files = repositories[repository], frozenset[Path]()
@@ -103,17 +103,17 @@ def _download_removal(repository: str, tag: str | None, repositories: dict[str, 
     ]
     folders = [*packs, *_headers(files.difference(*others))]
     if chosen == models and folder.is_symlink():  # to a folder that the user keeps elsewhere
-        return Removal(folders, folder, 0, folder.unlink)
+        return RemovalPlan(folders, folder, 0, folder.unlink)
 
     def delete_download() -> None:
         replace(strategy, cache_dir=hub.hub_cache()).execute()
         if left := [path for path in (*strategy.repos, *strategy.blobs) if path.exists()]:
             raise ModelError(f"cannot delete {left[0]}")
 
-    return Removal(folders, folder, _size(files), delete_download)
+    return RemovalPlan(folders, folder, _size(files), delete_download)
 
 
-def _local_removal(name: str, repositories: dict[str, Path]) -> Removal:
+def _local_removal(name: str, repositories: dict[str, Path]) -> RemovalPlan:
     path = Path(name).expanduser()
     with suppress(ModelError):
         path = path if path.is_dir() else local_file(name) or path
@@ -129,7 +129,7 @@ def _local_removal(name: str, repositories: dict[str, Path]) -> Removal:
             "has no packed cache, and its own files are never deleted" if name and path.exists() else "is not on disk"
         )
         raise ModelError(f"{name!r} {description}; `treadle models` lists what can be removed")
-    return Removal([*packs, *_headers(source for sources in packs.values() for source in sources)])
+    return RemovalPlan([*packs, *_headers(source for sources in packs.values() for source in sources)])
 
 
 def _repositories() -> dict[str, Path]:

@@ -21,7 +21,7 @@ class _Work(NamedTuple):
     slices: Generator[None, None, Tensor]
 
 
-class Encoder:
+class MediaEncoder:
     """Encodes media as a separate `Steppable`, so that decoding keeps its share of the compute thread.
 
     It encodes one item at a time, and only those that a running sequence did not find in the prefix cache.

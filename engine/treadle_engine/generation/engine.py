@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 from treadle_engine import plugins
 from treadle_engine.generation.encoder_decoder.requests import EncoderDecoderState, checked_request
 from treadle_engine.generation.loading import load, with_platform_defaults
-from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
+from treadle_engine.generation.media.encoder_cache import EncoderCache, EncoderCachePin
 from treadle_engine.generation.request_state import RequestState
-from treadle_engine.generation.runner import Runner
+from treadle_engine.generation.runner import ModelRunner
 from treadle_engine.generation.stats import Stats, Totals
 from treadle_engine.generation.tokens.generation_config import find_eos_ids, suppressed_tokens
 from treadle_engine.generation.validation import check_request
@@ -134,7 +134,7 @@ class Engine(BaseEngine):
             raise
         return RequestHandle(partial(runner.tracker.cancel, state))
 
-    def pin(self, key: str) -> Pin | None:
+    def pin(self, key: str) -> EncoderCachePin | None:
         """Keep a media item's embedding until `release()`. Returns None if it is neither cached nor being encoded.
 
         A submitted request holds its own pins, so the caller's may be released as soon as `submit` returns.
@@ -173,7 +173,7 @@ class Engine(BaseEngine):
         self.backend_name, self.device = loaded.model.backend.name, str(loaded.model.backend.device)
         self.quantization = loaded.model.quantization
         self.fallback, self._limits = loaded.fallback, loaded.limits
-        self._runner = Runner(loaded, self._embeddings, self._totals)
+        self._runner = ModelRunner(loaded, self._embeddings, self._totals)
 
     def _reload(self) -> None:
         old_scheduler = self._runner.scheduler

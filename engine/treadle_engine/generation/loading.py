@@ -17,7 +17,7 @@ from treadle_engine.generation.speculation.lookup import NgramProposer
 from treadle_engine.generation.speculation.speculator import Proposer, Speculator
 from treadle_engine.generation.tokens.grammar_threads import busy_threads
 from treadle_engine.generation.validation import RequestLimits
-from treadle_engine.options import Default, EngineOptions
+from treadle_engine.options import DefaultCount, EngineOptions
 from treadle_engine.runtime import memory
 from treadle_engine.runtime.cache_layout import IDLE_SLOTS, CacheLayout
 from treadle_engine.scheduling.cache_manager import CacheManager
@@ -41,6 +41,8 @@ DRAFT_CACHE_BYTES = 512 << 20
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    """A model that is ready to run, with its cache and the limits that its memory sets."""
+
     model: Model
     cache: CacheManager
     limits: RequestLimits
@@ -56,8 +58,10 @@ def with_platform_defaults(options: EngineOptions) -> EngineOptions:
     step_tokens, max_sequences = options.step_tokens, options.max_sequences
     return replace(
         options,
-        step_tokens=Default(platform.step_tokens) if isinstance(step_tokens, Default) else step_tokens,
-        max_sequences=Default(platform.max_sequences) if isinstance(max_sequences, Default) else max_sequences,
+        step_tokens=DefaultCount(platform.step_tokens) if isinstance(step_tokens, DefaultCount) else step_tokens,
+        max_sequences=DefaultCount(platform.max_sequences)
+        if isinstance(max_sequences, DefaultCount)
+        else max_sequences,
     )
 
 

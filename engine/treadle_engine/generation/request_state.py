@@ -9,7 +9,7 @@ from time import monotonic
 
 from treadle_engine import plugins
 from treadle_engine.generation.media.rows import MediaRows
-from treadle_engine.generation.tokens.generation_config import Suppressed
+from treadle_engine.generation.tokens.generation_config import SuppressedTokens
 from treadle_engine.generation.tokens.grammar_threads import GrammarWork
 from treadle_engine.generation.tokens.sampler import BadWords, word_splits
 from treadle_engine.generation.validation import RequestLimits
@@ -46,7 +46,7 @@ class RequestState:
         eos_ids: Sequence[int],
         limits: RequestLimits,
         adapter: int,
-        suppressed: Suppressed,
+        suppressed: SuppressedTokens,
     ) -> None:
         self.arrival, self.priority = next(_arrivals), request.priority
         self.queued_since: float | None = monotonic()  # until its first step

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from treadle_engine.backends.probabilities import host_logprobs
 from treadle_engine.generation.beams import Beam
 from treadle_engine.generation.choice import Choice, PrefillSequence
-from treadle_engine.generation.encoder import Encoder
+from treadle_engine.generation.encoder import MediaEncoder
 from treadle_engine.generation.loading import LoadedModel, unload
 from treadle_engine.generation.media.encoder_cache import EncoderCache
 from treadle_engine.generation.request_tracker import RequestTracker
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 COUNT_SECONDS = 1.0  # between reads of an accelerator's expert counts, each of which waits for it
 
 
-class Runner:
+class ModelRunner:
     """Steps one model. A request that fails in a stage frees its pages and drops out; the others go on."""
 
     def __init__(self, loaded: LoadedModel, embeddings: EncoderCache, totals: Totals) -> None:
@@ -49,7 +49,7 @@ class Runner:
         self._sampler = BatchSampler(self.tracker, overlaps)
         self._totals = totals
         self._model: Model | None = loaded.model
-        self._encoder = Encoder(self.tracker, embeddings) if loaded.model.has_encoder else None
+        self._encoder = MediaEncoder(self.tracker, embeddings) if loaded.model.has_encoder else None
         self._expert_tokens = None if on_cpu or loaded.fallback or self.ranks else loaded.model.expert_tokens()
         self._counted_at = monotonic()
 

@@ -30,7 +30,7 @@ class GrammarLimits:
 
 
 @dataclass(slots=True)
-class Clock:
+class CompileClock:
     """The deadline of one compilation, and when it must next release the GIL."""
 
     limits: GrammarLimits
@@ -41,14 +41,14 @@ class Clock:
         return self.deadline - time.monotonic()
 
 
-_clock: ContextVar[Clock | None] = ContextVar("clock", default=None)
+_clock: ContextVar[CompileClock | None] = ContextVar("clock", default=None)
 
 
 @contextmanager
-def compiling(limits: GrammarLimits) -> Iterator[Clock]:
+def compiling(limits: GrammarLimits) -> Iterator[CompileClock]:
     """Run under the time limit. An inner use shares the outer one's clock."""
     now = time.monotonic()
-    clock = _clock.get() or Clock(limits, now + limits.seconds, now + 4 * _TIME_SLICE_S)
+    clock = _clock.get() or CompileClock(limits, now + limits.seconds, now + 4 * _TIME_SLICE_S)
     token = _clock.set(clock)
     try:
         yield clock

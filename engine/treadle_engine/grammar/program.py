@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from treadle_engine.grammar.constraint import Constraint, Matcher
-from treadle_engine.grammar.limits import Clock, GrammarLimits, compiling
+from treadle_engine.grammar.limits import CompileClock, GrammarLimits, compiling
 from treadle_engine.grammar.lower import Lowering
 from treadle_engine.grammar.matchers import lark, lexing
 from treadle_engine.grammar.matchers.memo import CachedConstraint, MaskCache
@@ -59,7 +59,7 @@ def compile_grammar(
                 raise refusal from None
 
 
-def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, clock: Clock) -> Program:
+def _build(matcher: MatcherName, lowered: Lowering, vocabulary: Vocabulary, clock: CompileClock) -> Program:
     written = lark.write(lexing.with_lexemes(lowered.expr), lexer=matcher == "llguidance")
     if matcher == "xgrammar" or lowered.has_lark or written.intersects or len(written.text) > _TRUSTED_SIZE:
         WORKERS[matcher].trial_compile(written, vocabulary, clock)

@@ -72,7 +72,7 @@ class AdapterStack:
     matrices: Mapping[Projection, tuple[Matrix, Matrix]]  # A [total rank, inputs] and B [outputs, total rank]
 
 
-class Adapters:
+class AdapterManager:
     """Loads a model's adapters, and keeps the recently used ones stacked. The others go once no request needs them."""
 
     def __init__(self, backend: Backend, dtype: str, parts: WeightScope) -> None:

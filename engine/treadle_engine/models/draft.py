@@ -24,7 +24,7 @@ class DraftHead:
         if "eh_proj.weight" not in parts:
             parts = replace(draft_parts, prefix="mtp.")
             layer, names = parts / "layers.0", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
-        attending = [layer for layer in spec.layers if not isinstance(layer.mixer, StatefulSpec)]
+        attending = [other for other in spec.layers if not isinstance(other.mixer, StatefulSpec)]
         if f"{names[2]}.weight" not in parts or not attending:
             raise ModelError("speculation='head' needs a checkpoint with a draft head (MTP), and this one has none")
         self._norms = parts.norm(names[0]), parts.norm(names[1])

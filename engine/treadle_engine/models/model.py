@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Backend
 from treadle_engine.backends.select import select_backend
-from treadle_engine.models.adapters import Adapters
+from treadle_engine.models.adapters import AdapterManager
 from treadle_engine.models.config import Config, checked_context
 from treadle_engine.models.decoder import Decoder, Layer
 from treadle_engine.models.draft import DraftHead
@@ -74,7 +74,7 @@ class Model:
         self.weights, self.dtype, self.quantization = decoder.footprint, loader.dtype, loader.quantization
         self.window = max(layer.window for layer in decoder.layers)
         self.short_context = max((rope.short_context for rope in decoder.frequencies), default=0)
-        self._adapters = Adapters(self.backend, self.dtype, decoder.parts)
+        self._adapters = AdapterManager(self.backend, self.dtype, decoder.parts)
         self._passes: RecordedPasses | None = None
 
         sizes = dict.fromkeys(("full", "window", "state"), 0)

@@ -104,7 +104,7 @@ class ShardedModel(Model):
     def forward(self, plan: StepPlan, embeddings: Embeddings = ()) -> None:
         """Returns before the ranks are done, so that each stage can be at another chunk of a prompt."""
         wanted = {chunk.adapter for chunk in plan.chunks}
-        adapters = {number: local_numbers for local_numbers, number in list(self._numbers.items()) if number in wanted}
+        adapters = {number: numbers for numbers, number in list(self._numbers.items()) if number in wanted}
         rows = [(places, values.float().numpy(force=True)) for places, values in embeddings]
         released = [self._released.popleft() for _ in range(len(self._released))]
         self.ranks.call("forward", plan, rows, adapters, released, max_pending=self._options.pipeline_parallel - 1)

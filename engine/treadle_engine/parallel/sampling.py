@@ -25,6 +25,8 @@ class RowRequest(NamedTuple):
 
 
 class RowResult(NamedTuple):
+    """What a rank sends back in place of one row of logits."""
+
     top_tokens: TopTokens | None
     sampled: SampleOutput | None
     logprob: TokenLogprob | None

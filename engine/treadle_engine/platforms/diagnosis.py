@@ -18,7 +18,7 @@ HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Facts:
+class DeviceFacts:
     """What the machine, its driver and torch report about GPUs."""
 
     vendors: frozenset[str] = frozenset()  # of the cards on the bus
@@ -30,7 +30,7 @@ class Facts:
     can_compile: bool = True  # see `compiler_problem`
 
 
-def gather_device_facts(root: Path = Path("/")) -> Facts:
+def gather_device_facts(root: Path = Path("/")) -> DeviceFacts:
     """Collects the facts from the system's files under `root`, and from torch."""
     import torch
 
@@ -41,7 +41,7 @@ def gather_device_facts(root: Path = Path("/")) -> Facts:
     ]
     with warnings.catch_warnings(action="ignore"):  # torch's own words for what is explained below
         architectures = tuple(torch.cuda.get_arch_list())
-    return Facts(
+    return DeviceFacts(
         vendors=frozenset(VENDORS.get((card / "vendor").read_text().strip(), "") for card in cards) - {""},
         driver=_nvidia_driver(root),
         cuda=torch.version.cuda or "",
@@ -76,12 +76,12 @@ def driver_version(platform: Platform) -> str:
     return " ".join([os.uname().release, *(file.read_text() for file in modules if os.access(file, os.R_OK))])
 
 
-def device_problems(facts: Facts, chosen: Platform) -> list[str]:
+def device_problems(facts: DeviceFacts, chosen: Platform) -> list[str]:
     """A sentence for each problem found, with its remedy."""
     return list(_unused(facts) if chosen.device == "cpu" else _unfit(facts, chosen))
 
 
-def _unused(facts: Facts) -> Iterator[str]:
+def _unused(facts: DeviceFacts) -> Iterator[str]:
     if facts.hidden_by and (facts.vendors or facts.driver):
         yield f"{facts.hidden_by} hides every card; unset it to use one."
     elif "NVIDIA" in facts.vendors or facts.driver:
@@ -108,7 +108,7 @@ def _unused(facts: Facts) -> Iterator[str]:
         yield "There is an Ascend card, but torch does not see it; install CANN, torch_npu and triton-ascend."
 
 
-def _unfit(facts: Facts, chosen: Platform) -> Iterator[str]:
+def _unfit(facts: DeviceFacts, chosen: Platform) -> Iterator[str]:
     if facts.architectures and not any(_runs(code, chosen.architecture) for code in facts.architectures):
         yield (
             f"{chosen.card} is {chosen.architecture}, and this torch has code only for "
@@ -125,10 +125,10 @@ def _runs(code: str, architecture: str) -> bool:
     built, card = re.fullmatch(r"(sm|compute)_(\d+)([af]?)", code), re.fullmatch(r"sm_(\d+)", architecture)
     if not built or not card:
         return code == architecture
-    low, card_major = int(built[2]), int(card[1])
+    low, capability = int(built[2]), int(card[1])
     if built[3] == "a":
-        return low == card_major
-    return low <= card_major and (low // 10 == card_major // 10 or (built[1], built[3]) == ("compute", ""))
+        return low == capability
+    return low <= capability and (low // 10 == capability // 10 or (built[1], built[3]) == ("compute", ""))
 
 
 def _nvidia_driver(root: Path) -> str:

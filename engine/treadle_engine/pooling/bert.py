@@ -42,6 +42,8 @@ MPNET_NAMES = replace(
 
 @dataclass(frozen=True)
 class BertSpec:
+    """The architecture of a BERT-like encoder."""
+
     layer: EncoderSpec
     layers: int
     vocabulary: int

@@ -35,7 +35,7 @@ REDUCTIONS: dict[str, Callable[[Any, int], Any]] = {
 }
 
 
-class Stages:
+class HeadLayers:
     """Dense layers and norms, run on at most `max_rows` rows at a time."""
 
     def __init__(
@@ -72,13 +72,13 @@ class Stages:
         self._stages.append((op, ops.buffer(self._max_rows, self.width), ops.buffer(self._max_rows, inputs)))
 
 
-class Head:
+class PoolingHead:
     """Gives a pooled row for an input, or a row for each of its `scored` tokens."""
 
     def __init__(self, recipe: Recipe, loader_of: Callable[[str], WeightLoader], width: int, max_inputs: int) -> None:
         self._recipe = recipe
-        self._pooled = Stages(recipe.stages, loader_of, width * len(recipe.modes), max_inputs)
-        self._scored = Stages(recipe.token_head.stages if recipe.token_head else (), loader_of, width, SCORED_ROWS)
+        self._pooled = HeadLayers(recipe.stages, loader_of, width * len(recipe.modes), max_inputs)
+        self._scored = HeadLayers(recipe.token_head.stages if recipe.token_head else (), loader_of, width, SCORED_ROWS)
         self.width = self._pooled.width
 
     def __call__(self, batch: Sequence[PoolingInput], states: Tensor) -> list[Rows]:

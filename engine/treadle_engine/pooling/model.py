@@ -14,7 +14,7 @@ from treadle_engine.models.model import Model, open_backend
 from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.bert import Bert, BertSpec, bert_spec
 from treadle_engine.pooling.decoder import DecoderTrunk
-from treadle_engine.pooling.head import Head
+from treadle_engine.pooling.head import PoolingHead
 from treadle_engine.pooling.modernbert import ModernBert, modernbert_spec
 from treadle_engine.pooling.recipe import ENCODERS, LogitScore, Recipe
 from treadle_engine.pooling.trunk import PoolingInput, Rows, Trunk
@@ -59,7 +59,7 @@ class PoolingModel:
                 self.backend, self.trunk = model.backend, DecoderTrunk(model, length, options)
                 trunk_loader = model.decoder.parts.loader
                 self.quantization = model.quantization if checkpoint.gguf else options.quantization
-            self.head = Head(recipe, loader_of, self.trunk.width, options.max_sequences)
+            self.head = PoolingHead(recipe, loader_of, self.trunk.width, options.max_sequences)
         modules = [loader for folder, loader in loaders.items() if folder]  # sentence-transformers' later ones
         self._weight_bytes = sum(loader.loaded_bytes for loader in (trunk_loader, *modules))
 

@@ -21,18 +21,22 @@ from treadle_engine.options import EngineOptions
 from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 from treadle_types.errors import ModelError
 
 
 @dataclass(frozen=True)
 class AttentionKind:
+    """How a layer attends: to nearby tokens or to all, each kind with its own rope."""
+
     rope: Rope
     radius: int  # how many tokens a token sees on each side of it, or 0 for all
 
 
 @dataclass(frozen=True)
 class ModernBertSpec:
+    """The architecture of a ModernBERT encoder."""
+
     vocabulary: int
     max_context: int
     width: int
@@ -90,7 +94,9 @@ class ModernBertLayer:
         self.qkv = loader.linear({f"{name}.attn.Wqkv": 3 * width}, width, bias=spec.attention_bias)
         self.out = loader.linear({f"{name}.attn.Wo": width}, width, bias=spec.attention_bias)
         self.mlp_norm = _norm(loader, f"{name}.mlp_norm", spec)
-        up = loader.linear([Rows.of(f"{name}.mlp.Wi", 2 * spec.hidden, width)], width, gated=True, bias=spec.mlp_bias)
+        up = loader.linear(
+            [WeightRows.of(f"{name}.mlp.Wi", 2 * spec.hidden, width)], width, gated=True, bias=spec.mlp_bias
+        )
         down = loader.linear({f"{name}.mlp.Wo": width}, spec.hidden, bias=spec.mlp_bias)
         self.mlp = Mlp(up, down, spec.hidden, spec.activation)
 

@@ -50,6 +50,8 @@ class Dense:
 
 @dataclass(frozen=True, slots=True)
 class LayerNorm:
+    """A layer norm among the modules that follow the trunk."""
+
     folder: str
     name: str = "norm"  # of its weights
     eps: float = 1e-5

@@ -35,7 +35,7 @@ def round_up(value: int, multiple: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Coding:
-    """The format of a matrix that was already quantized in its checkpoint. `Coded` holds the data."""
+    """The format of a matrix that was already quantized in its checkpoint. `CodedMatrix` holds the data."""
 
     # A code stands for code - 2 ** (bits - 1), for itself, for an E4M3 number, or for an entry of one of LEVEL_TABLES.
     levels: Literal["integer", "natural", "fp4", "fp8", "iq4", "nf4", "bnb_fp4"]
@@ -120,7 +120,7 @@ class MatrixFormat:
         return inputs + 2 * inputs // self.group if self.quantized else inputs * FLOAT_TYPES[self.number].itemsize
 
 
-class Quantized(NamedTuple):
+class QuantizedMatrix(NamedTuple):
     """A matrix that was quantized on load.
 
     x W' = rotate(x * input_scale) V', where V = scales * (codes - zero point) + offsets, group by group.
@@ -131,12 +131,12 @@ class Quantized(NamedTuple):
     offsets: Tensor | None  # float16 [rows, groups]
     input_scale: Tensor  # float32 [padded inputs]
 
-    def to(self, device: torch.device) -> "Quantized":
+    def to(self, device: torch.device) -> "QuantizedMatrix":
         offsets = None if self.offsets is None else self.offsets.to(device)
-        return Quantized(self.codes.to(device), self.scales.to(device), offsets, self.input_scale.to(device))
+        return QuantizedMatrix(self.codes.to(device), self.scales.to(device), offsets, self.input_scale.to(device))
 
 
-class Coded(NamedTuple):
+class CodedMatrix(NamedTuple):
     """A matrix that keeps the codes of its checkpoint.
 
     x W' = x[:, order] V', where V = scales * the codes' levels + offsets, group by group. Nothing is rotated.
@@ -147,11 +147,11 @@ class Coded(NamedTuple):
     offsets: Tensor | None = None  # likewise
     order: Tensor | None = None  # int32 [experts, inputs]
 
-    def to(self, device: torch.device) -> "Coded":
+    def to(self, device: torch.device) -> "CodedMatrix":
         offsets, order = (None if part is None else part.to(device) for part in (self.offsets, self.order))
-        return Coded(self.codes.to(device), self.scales.to(device), offsets, order)
+        return CodedMatrix(self.codes.to(device), self.scales.to(device), offsets, order)
 
-    def multiplied_out(self) -> "Coded":
+    def multiplied_out(self) -> "CodedMatrix":
         """The same matrix, with one number for each scale and offset."""
         if self.scales.ndim == 2:
             return self
@@ -160,7 +160,7 @@ class Coded(NamedTuple):
 
     def values(self, coding: Coding, rows: slice = slice(None)) -> Tensor:
         """Dequantizes rows of V, as float32 [rows, inputs]."""
-        picked = Coded(self.codes[rows], self.scales[rows], None if self.offsets is None else self.offsets[rows])
+        picked = CodedMatrix(self.codes[rows], self.scales[rows], None if self.offsets is None else self.offsets[rows])
         codes, scales, offsets, _ = picked.multiplied_out()
         if coding.levels in LEVEL_TABLES:
             levels = scales.new_tensor(LEVEL_TABLES[coding.levels])[codes.long()]
@@ -174,4 +174,4 @@ class Coded(NamedTuple):
         return values
 
 
-Weight = Tensor | Quantized | Coded
+Weight = Tensor | QuantizedMatrix | CodedMatrix

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from treadle_engine.quantization.formats import BLOCK, ZERO_POINTS, Coded, MatrixFormat, Quantized
+from treadle_engine.quantization.formats import BLOCK, ZERO_POINTS, CodedMatrix, MatrixFormat, QuantizedMatrix
 from treadle_engine.torch_threads import limit_threads
 from treadle_types.system.threads import ThreadPool
 
@@ -43,7 +43,7 @@ def rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, BLOCK) @ _hadamard().to(x.device)).view(x.shape)
 
 
-def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quantized:
+def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> QuantizedMatrix:
     """Quantizes `weight` [rows, inputs] to integers. `balance` evens out the columns first, except for int8."""
     # Random signs keep inputs of one sign, as after a ReLU, from piling up in one rotated channel.
     input_scale = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], form.inputs)).float().to(weight.device)
@@ -67,10 +67,10 @@ def quantize(weight: Tensor, form: MatrixFormat, balance: bool = True) -> Quanti
         codes[rows] = levels.add_(ZERO_POINTS[form.number]).flatten(1).to(torch.int16)
 
     _map_pieces(round_piece, weight)
-    return Quantized(codes, scales, offsets, pad(input_scale, (0, form.padded_inputs - form.inputs)))
+    return QuantizedMatrix(codes, scales, offsets, pad(input_scale, (0, form.padded_inputs - form.inputs)))
 
 
-def quantize_fp8(weight: Tensor) -> Coded:
+def quantize_fp8(weight: Tensor) -> CodedMatrix:
     """One scale a row. An E4M3 number keeps its precision beside an outlier, so nothing is rotated."""
     codes = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
     scales = weight.new_empty(len(weight), 1, dtype=torch.float32)
@@ -80,7 +80,7 @@ def quantize_fp8(weight: Tensor) -> Coded:
         codes[rows].copy_((weight[rows] / scales[rows]).clamp_(-448, 448))
 
     _map_pieces(round_piece, weight)
-    return Coded(codes.view(torch.uint8), scales)
+    return CodedMatrix(codes.view(torch.uint8), scales)
 
 
 def _map_pieces(work: Callable[[slice], T], weight: Tensor) -> list[T]:
@@ -90,8 +90,8 @@ def _map_pieces(work: Callable[[slice], T], weight: Tensor) -> list[T]:
     return list(_pool.map(work, pieces) if weight.is_cpu else map(work, pieces))
 
 
-def rotated_values(weight: Quantized, form: MatrixFormat, rows: slice = slice(None)) -> Tensor:
-    """Dequantizes rows of the matrix that `Quantized` calls V, as float32 [rows, padded inputs]."""
+def rotated_values(weight: QuantizedMatrix, form: MatrixFormat, rows: slice = slice(None)) -> Tensor:
+    """Dequantizes rows of the matrix that `QuantizedMatrix` calls V, as float32 [rows, padded inputs]."""
     levels = weight.codes[rows].float().unflatten(1, (-1, form.group)) - ZERO_POINTS[form.number]
     values: Tensor = levels * weight.scales[rows, :, None]
     return (values if weight.offsets is None else values + weight.offsets[rows, :, None]).flatten(1)

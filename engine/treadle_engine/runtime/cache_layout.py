@@ -16,6 +16,8 @@ IDLE_SLOTS = 8
 
 
 class CacheLayout(NamedTuple):
+    """How many pages and recurrent-state slots the cache has."""
+
     pages: int
     window_pages: int | None  # None when windowed layers share `pages`
     slots: int

@@ -12,7 +12,7 @@ from treadle_engine.backends.select import choose_platform
 from treadle_engine.options import EngineOptions
 from treadle_engine.platforms import Platform
 from treadle_engine.runtime import faults
-from treadle_engine.runtime.verdicts import CheckJob, Verdict, read_verdict, verdict_file, write_verdict
+from treadle_engine.runtime.verdicts import CheckJob, SelfCheckResult, read_verdict, verdict_file, write_verdict
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types import errors
 from treadle_types.errors import ModelError
@@ -46,7 +46,7 @@ def checked_options(checkpoint: Checkpoint, options: EngineOptions, generates: b
     return options
 
 
-def check_device(options: EngineOptions, model: str | None = None) -> Verdict:
+def check_device(options: EngineOptions, model: str | None = None) -> SelfCheckResult:
     """Runs every case now, for a model or else a standard set, on any device. The verdict replaces the cached one."""
     platform = choose_platform(options.backend, options.device)
     checkpoint = None if model is None else Checkpoint.open(model, revision=options.revision)
@@ -85,7 +85,9 @@ def _jobs(platform: Platform, job: CheckJob) -> list[tuple[Platform, CheckJob]]:
     return jobs
 
 
-def _fall_back(platform: Platform, verdict: Verdict, checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
+def _fall_back(
+    platform: Platform, verdict: SelfCheckResult, checkpoint: Checkpoint, options: EngineOptions
+) -> EngineOptions:
     failure = f"{_name(platform)} failed its self-check: {verdict.reason}"
     advice = f"`treadle doctor --check -m {checkpoint.name}`, with the same options, checks again and prints a report"
     if options.device != "auto":
@@ -97,14 +99,14 @@ def _fall_back(platform: Platform, verdict: Verdict, checkpoint: Checkpoint, opt
     return replace(options, backend="auto", device="cpu")
 
 
-def _cached_check(platform: Platform, job: CheckJob) -> Verdict:
+def _cached_check(platform: Platform, job: CheckJob) -> SelfCheckResult:
     if verdict := read_verdict(verdict_file(platform, job)):
         return verdict
     log.warning("checking %s against the reference, before its first use with this model", _name(platform))
     return _check(platform, job, stop_at_failure=True)
 
 
-def _check(platform: Platform, job: CheckJob, stop_at_failure: bool) -> Verdict:
+def _check(platform: Platform, job: CheckJob, stop_at_failure: bool) -> SelfCheckResult:
     file = verdict_file(platform, job)  # this also downloads the weights, which has no time limit
     if platform.device != "cpu":  # the child's current device may be another
         job = job._replace(options=replace(job.options, device=platform.device))
@@ -121,11 +123,11 @@ def _check(platform: Platform, job: CheckJob, stop_at_failure: bool) -> Verdict:
     return verdict
 
 
-def _read_messages(child: Child, stop_at_failure: bool) -> Verdict:
+def _read_messages(child: Child, stop_at_failure: bool) -> SelfCheckResult:
     """Builds the verdict from the child's messages, which `selfcheck/child.py` lists."""
     assert child.process.stdout
     case_seconds = setting("TREADLE_SELF_CHECK_SECONDS", CASE_SECONDS)
-    verdict, case = Verdict(), ""
+    verdict, case = SelfCheckResult(), ""
     while verdict.passed or not stop_at_failure:
         seconds, where = (case_seconds, case) if case else (max(case_seconds, START_SECONDS), "preparing the cases")
         with child.killed_after(seconds) as timed_out:

@@ -43,7 +43,7 @@ class CheckJob(NamedTuple):
 
 
 @dataclass(slots=True)
-class Verdict:
+class SelfCheckResult:
     """The result of one self-check."""
 
     outcome: Outcome = "passed"
@@ -83,16 +83,16 @@ def verdict_file(platform: Platform, job: CheckJob) -> Path:
     return cache_folder() / "self-check" / f"v{VERSION}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
 
 
-def read_verdict(file: Path) -> Verdict | None:
+def read_verdict(file: Path) -> SelfCheckResult | None:
     """The stored verdict, unless it is absent, damaged or too old."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         stored = json.loads(file.read_bytes())
         if abs(time.time() - file.stat().st_mtime) < KEPT_SECONDS[stored["outcome"]]:
-            return Verdict(**stored)
+            return SelfCheckResult(**stored)
     return None
 
 
-def write_verdict(file: Path, verdict: Verdict) -> None:
+def write_verdict(file: Path, verdict: SelfCheckResult) -> None:
     """Stores a verdict. If the cache cannot be written, the next start checks again."""
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)

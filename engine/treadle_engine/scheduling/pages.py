@@ -19,7 +19,9 @@ class _PrefixEntry(NamedTuple):
     digest: bytes  # of the scope and all content up to this page's end: the next page's parent
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
+    """A cached page that begins with the same tokens as the next page of a prompt."""
+
     page: int
     length: int  # tokens in common
     digest: bytes
@@ -140,7 +142,7 @@ class PagePool(Pool):
     The entries under one hash are sorted and none is a prefix of another, so bisection finds the longest match.
     """
 
-    def find(self, parent: bytes, content: Content) -> Match | None:
+    def find(self, parent: bytes, content: Content) -> PrefixMatch | None:
         """Return the cached page after `parent` that shares the longest prefix with `content`."""
         siblings = self._children.get(parent, ())
         place = bisect_left(siblings, (content,))
@@ -148,7 +150,7 @@ class PagePool(Pool):
         for listed, page in siblings[max(place - 1, 0) : place + 1]:
             if (common := _common_length(listed, content)) > length:
                 best, length = page, common
-        return Match(best, length, self._entries[best].digest) if length else None
+        return PrefixMatch(best, length, self._entries[best].digest) if length else None
 
     def publish(self, page: int, parent: bytes, content: Content) -> bytes:
         """Register a held page's computed tokens in the prefix cache, and return the page's hash."""
@@ -170,11 +172,11 @@ class PagePool(Pool):
 class SlotPool(Pool):
     """Slots of recurrent state. A state can be reused only by a sequence that starts with all of its tokens."""
 
-    def find(self, parent: bytes, content: Content) -> Match | None:
+    def find(self, parent: bytes, content: Content) -> PrefixMatch | None:
         """Return the cached state whose tokens after `parent` are the longest prefix of `content`."""
         for listed, slot in reversed(self._children.get(parent, ())):
             if listed == content[: len(listed)]:
-                return Match(slot, len(listed), parent)
+                return PrefixMatch(slot, len(listed), parent)
         return None
 
     def publish(self, slot: int, parent: bytes, content: Content) -> None:

@@ -24,6 +24,8 @@ class Chunk:
 
 @dataclass(slots=True)
 class StepPlan:
+    """The chunks of tokens that one forward pass computes, and the cache copies that come before it."""
+
     chunks: Sequence[Chunk]
     copies: Sequence[tuple[int, int]] = ()  # (source, target) pages, copied before the forward pass
     window_copies: Sequence[tuple[int, int]] = ()  # the same, for windowed layers' pages

@@ -16,7 +16,7 @@ from treadle_engine.models.encoder_decoder.families import EncoderDecoderSpec, e
 from treadle_engine.models.encoder_decoder.model import EncoderDecoderModel
 from treadle_engine.models.model import Model
 from treadle_engine.models.spec import DecoderSpec
-from treadle_engine.options import Default, EngineOptions
+from treadle_engine.options import DefaultCount, EngineOptions
 from treadle_engine.pooling.model import PoolingModel
 from treadle_engine.pooling.recipe import is_pooling, read_recipe
 from treadle_engine.pooling.trunk import PoolingInput
@@ -71,8 +71,8 @@ class FirstRank(Model):
 
 
 def run_model(ops: ComparingBackend, checkpoint: Checkpoint, options: EngineOptions) -> None:
-    step_tokens = ops.platform.step_tokens if isinstance(options.step_tokens, Default) else options.step_tokens
-    sequences = ops.platform.max_sequences if isinstance(options.max_sequences, Default) else options.max_sequences
+    step_tokens = ops.platform.step_tokens if isinstance(options.step_tokens, DefaultCount) else options.step_tokens
+    sequences = ops.platform.max_sequences if isinstance(options.max_sequences, DefaultCount) else options.max_sequences
     rows = min(step_tokens, ops.max_rows)
     options = replace(
         options,

@@ -2,7 +2,7 @@
 
 import torch
 
-from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, MatrixFormat, Weight
+from treadle_engine.quantization.formats import FLOAT_TYPES, CodedMatrix, MatrixFormat, Weight
 from treadle_engine.quantization.fp4 import MXFP4_GROUP
 from treadle_engine.quantization.quantize import quantize
 
@@ -24,4 +24,6 @@ def random_weight(form: MatrixFormat, device: torch.device) -> Weight:
     elif coding.fp4_inputs:
         scales = (scales * size).to(torch.float8_e4m3fn).float() / size
     orders = [torch.randperm(form.inputs, dtype=torch.int32, device=device) for _ in range(form.experts)]
-    return Coded(codes, scales, offsets if coding.offsets else None, torch.stack(orders) if coding.ordered else None)
+    return CodedMatrix(
+        codes, scales, offsets if coding.offsets else None, torch.stack(orders) if coding.ordered else None
+    )

@@ -54,6 +54,8 @@ class NativeRank(NativeBackend):
 
 
 class ReferenceRank(ReferenceBackend):
+    """The reference backend as a rank uses it."""
+
     def buffer(self, rows: int, width: int, precise: bool = False) -> Tensor:
         return super().buffer(rows, width, precise).zero_()
 

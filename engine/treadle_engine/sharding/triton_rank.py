@@ -6,7 +6,7 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Step
 from treadle_engine.backends.triton.backend import TritonBackend
-from treadle_engine.backends.triton.device import Replay
+from treadle_engine.backends.triton.device import GraphReplay
 from treadle_engine.platforms import Platform
 
 
@@ -22,4 +22,4 @@ class TritonRank(TritonBackend):
         if self.platform.graphs:
             call(rows)
         else:  # as a step of its own: the ops of one step share a count of rows, and those of `call` have another
-            Replay(self._queue, call, rows)(rows)
+            GraphReplay(self._queue, call, rows)(rows)

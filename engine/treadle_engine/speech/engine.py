@@ -85,7 +85,7 @@ class SpeechRunner:
         self._fail([window for window in self._all() if window.task.cancelled], ServerError("it was cancelled"))
         if self._encoding is None and self._waiting and self._free:
             self._admit(model)
-        if self._encoding and self._max_urgent() <= min([r.task.priority for r in self._decoding], default=2**31):
+        if self._encoding and self._most_urgent() <= min([r.task.priority for r in self._decoding], default=2**31):
             work, affected = self._encode, [self._encoding[0]]
         else:
             work, affected = partial(self._decode, model), list(self._decoding)
@@ -105,7 +105,7 @@ class SpeechRunner:
         encoding = [self._encoding[0]] if self._encoding else []
         return [*self._decoding, *encoding, *(window for queue in self._waiting.values() for window in queue)]
 
-    def _max_urgent(self) -> int:
+    def _most_urgent(self) -> int:
         assert self._encoding
         return min(task.priority for task in (self._encoding[0].task, *self._waiting))
 

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Backend, Matrix, Norm
 from treadle_engine.progress import progress_bar
-from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Weight, round_up
+from treadle_engine.quantization.formats import FLOAT_TYPES, CodedMatrix, Coding, MatrixFormat, Weight, round_up
 from treadle_engine.quantization.mix import Int4Mix
 from treadle_engine.quantization.quantize import quantize, quantize_fp8
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.dtypes import choose_dtype
 from treadle_engine.weights.packs.prefetch import listing_path, write_listing
-from treadle_engine.weights.rows import Rows, join
+from treadle_engine.weights.rows import WeightRows, join
 from treadle_engine.weights.safetensors.published import SafetensorsSource
 from treadle_engine.weights.source import RawRows, StoredMatrix, WeightSource
 from treadle_engine.weights.store import PackStore
@@ -88,7 +88,9 @@ class WeightLoader:
         if (raw := stored.raw) and self.backend.device.type == "cpu":
             kept, values = self._counted(self._cached_rows(name, rows, raw)), raw.values
             return lambda ids: values(kept[list(ids)])
-        return self._counted(self.floats(Rows(name, (rows, width))).to(self.backend.device, FLOAT_TYPES[self.dtype]))
+        return self._counted(
+            self.floats(WeightRows(name, (rows, width))).to(self.backend.device, FLOAT_TYPES[self.dtype])
+        )
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """A small tensor as float32 on the device."""
@@ -99,40 +101,40 @@ class WeightLoader:
         shift = self.vector(self.first_of(f"{name}.bias", f"{name}.beta"), size) if centred and bias else None
         return Norm(self.vector(self.first_of(f"{name}.weight", f"{name}.gamma"), size), eps, shift, centred)
 
-    def floats(self, rows: Rows) -> Tensor:
+    def floats(self, rows: WeightRows) -> Tensor:
         """A matrix as float32 [rows, inputs], dequantized if need be."""
         stored = self._stored(rows)
         weight = rows.pick(stored.read())
-        if not isinstance(weight, Coded):
+        if not isinstance(weight, CodedMatrix):
             return weight.float()
         assert stored.coding
         values = weight.values(stored.coding)
         return values if weight.order is None else values[:, weight.order[0].argsort()]
 
-    def biases(self, parts: Sequence[Rows], bias: bool | Collection[str]) -> Tensor | None:
+    def biases(self, parts: Sequence[WeightRows], bias: bool | Collection[str]) -> Tensor | None:
         """The parts' biases, end to end. If `bias` names the layers that have one, the others get zeros."""
         if not bias:
             return None
 
-        def bias_of(part: Rows) -> Tensor:
+        def bias_of(part: WeightRows) -> Tensor:
             if bias is True or part.layer in bias:
                 return part.select_rows(self.vector(f"{part.layer}.bias", part.shape[0]))
             return torch.zeros(part.count, device=self.backend.device)
 
         return torch.cat([bias_of(part) for part in parts])
 
-    def coding(self, rows: Rows) -> Coding | None:
+    def coding(self, rows: WeightRows) -> Coding | None:
         """How these rows are quantized in the checkpoint, or None if they are floats."""
         return self._stored(rows).coding
 
-    def can_fuse(self, parts: Sequence[Rows]) -> bool:
+    def can_fuse(self, parts: Sequence[WeightRows]) -> bool:
         """Whether the parts are quantized alike, so that they can be one matrix."""
         stored = [self._stored(part) for part in parts]
         return len({(matrix.coding and replace(matrix.coding, offsets=False), matrix.order) for matrix in stored}) == 1
 
     def linear(
         self,
-        layers: Mapping[str, int] | Sequence[Rows],
+        layers: Mapping[str, int] | Sequence[WeightRows],
         inputs: int,
         *,
         gated: bool = False,
@@ -144,7 +146,7 @@ class WeightLoader:
         `sensitive` says that its rounding errors cost much, so an int4 model gives it 6 or 8 bits if its budget allows.
         """
         if isinstance(layers, Mapping):
-            layers = [Rows.of(name, size, inputs) for name, size in layers.items()]
+            layers = [WeightRows.of(name, size, inputs) for name, size in layers.items()]
         rows = sum(part.count for part in layers)
         number = (sensitive and self._sensitive_number(rows * inputs)) or self.number
         form = MatrixFormat(number, rows // (2 if gated else 1), inputs, gated)
@@ -153,7 +155,7 @@ class WeightLoader:
     def float_linear(self, name: str, shape: tuple[int, ...], bias: Tensor | None = None) -> Matrix:
         """The weight `name` [outputs, ...], in the model's dtype whatever quantization was asked for."""
         form = MatrixFormat(self.dtype, shape[0], math.prod(shape[1:]))
-        return self.matrix([Rows(name, shape, inputs=form.inputs)], form, bias)
+        return self.matrix([WeightRows(name, shape, inputs=form.inputs)], form, bias)
 
     def head(
         self,
@@ -180,7 +182,7 @@ class WeightLoader:
         matrices = []
         for number, tokens in ((better or rest, range(common)), (rest, range(common, vocabulary))):
             if ids := tokens[rank * len(tokens) // ranks : (rank + 1) * len(tokens) // ranks]:
-                rows, form = Rows(name, (vocabulary, inputs), ids), MatrixFormat(number, len(ids), inputs)
+                rows, form = WeightRows(name, (vocabulary, inputs), ids), MatrixFormat(number, len(ids), inputs)
                 experts = slice(ids.start, ids.stop)
                 # No balancing: a head's large columns meet large inputs, so moving scale between them gains nothing.
                 matrices.append(
@@ -189,7 +191,7 @@ class WeightLoader:
         return matrices
 
     def matrix(
-        self, parts: Sequence[Rows], form: MatrixFormat, bias: Tensor | None = None, balance: bool = True
+        self, parts: Sequence[WeightRows], form: MatrixFormat, bias: Tensor | None = None, balance: bool = True
     ) -> Matrix:
         """Packs the parts' rows, end to end. Quantized weights keep their codes, and floats become `form.number`."""
         stored = [self._stored(part) for part in parts]
@@ -201,7 +203,7 @@ class WeightLoader:
         ):
             raise ModelError(f"{parts[0].name} of {self._model} is not quantized as the weights beside it are")
 
-        def read() -> Tensor | Coded:
+        def read() -> Tensor | CodedMatrix:
             picked = [part.pick(matrix.read(), matrix.coding) for part, matrix in zip(parts, stored, strict=True)]
             return join(picked, form.experts)
 
@@ -222,7 +224,7 @@ class WeightLoader:
         self,
         key: str,
         form: MatrixFormat,
-        make: Callable[[], Tensor | Coded],
+        make: Callable[[], Tensor | CodedMatrix],
         bias: Tensor | None = None,
         balance: bool = True,
     ) -> Matrix:
@@ -270,7 +272,7 @@ class WeightLoader:
         self._table_bytes += table.nbytes
         return table
 
-    def _stored(self, rows: Rows) -> StoredMatrix:
+    def _stored(self, rows: WeightRows) -> StoredMatrix:
         if rows.transposed:
             return self._source.transposed_matrix(rows.name, rows.shape)
         return self._source.matrix(rows.name, rows.shape, rows.inputs or rows.shape[-1])
@@ -298,7 +300,7 @@ def open_source(checkpoint: Checkpoint) -> WeightSource:
     return SourceWithProjector(source, checkpoint.projector) if checkpoint.projector else source
 
 
-def _before_splitting(form: MatrixFormat, parts: Sequence[Rows]) -> MatrixFormat:
+def _before_splitting(form: MatrixFormat, parts: Sequence[WeightRows]) -> MatrixFormat:
     """The format with the sizes of the stored tensors, of which a rank may hold only some rows or columns."""
     outputs = {part.name: part.shape[-1 if part.transposed else 0] for part in parts}
     inputs = parts[0].shape[-2 if parts[0].transposed else -1] if parts[0].columns else form.inputs

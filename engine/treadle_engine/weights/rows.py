@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from treadle_engine.quantization.formats import BLOCK, SUPERBLOCK, Coded, Coding, round_up
+from treadle_engine.quantization.formats import BLOCK, SUPERBLOCK, CodedMatrix, Coding, round_up
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class WeightRows:
     """The rows `picked`, or all, of a tensor; of each expert's matrix, if it holds a stack of them."""
 
     name: str
@@ -25,7 +25,7 @@ class Rows:
     experts: range | None = None  # only these of a stack
 
     @classmethod
-    def of(cls, layer: str, outputs: int, inputs: int, picked: Sequence[int] | None = None) -> Rows:
+    def of(cls, layer: str, outputs: int, inputs: int, picked: Sequence[int] | None = None) -> WeightRows:
         return cls(f"{layer}.weight", (outputs, inputs), picked)
 
     @property
@@ -45,7 +45,7 @@ class Rows:
         """Identifies this selection in the pack cache."""
         return self.name, self.picked, *((self.columns, self.experts) if self.columns or self.experts else ())
 
-    def only(self, *runs: range) -> Rows:
+    def only(self, *runs: range) -> WeightRows:
         """Narrows the selection to these ranges of it, which are in order."""
         picked = range(self.shape[-1 if self.transposed else -2]) if self.picked is None else self.picked
         if sum(map(len, runs)) == len(picked):
@@ -53,10 +53,10 @@ class Rows:
         parts = [picked[run.start : run.stop] for run in runs]
         return replace(self, picked=parts[0] if len(parts) == 1 else [row for part in parts for row in part])
 
-    def with_columns(self, columns: range) -> Rows:
+    def with_columns(self, columns: range) -> WeightRows:
         return self if len(columns) == self.width else replace(self, columns=columns)
 
-    def with_experts(self, experts: range) -> Rows:
+    def with_experts(self, experts: range) -> WeightRows:
         return self if len(experts) == self.shape[0] else replace(self, experts=experts)
 
     def coding_of_columns(self, stored: Coding) -> Coding | None:
@@ -72,10 +72,10 @@ class Rows:
         superblocks = stored.superblocks and columns.start % SUPERBLOCK == 0
         return None if stored.ordered or group % 16 else replace(stored, group=group, superblocks=superblocks)
 
-    def pick(self, weight: Tensor | Coded, coding: Coding | None = None) -> Tensor | Coded:
+    def pick(self, weight: Tensor | CodedMatrix, coding: Coding | None = None) -> Tensor | CodedMatrix:
         """Cuts the selection from the whole weight [rows, inputs]. Cutting codes by column needs their `coding`."""
         columns = slice(self.columns.start, self.columns.stop) if self.columns else slice(None)
-        if not isinstance(weight, Coded):
+        if not isinstance(weight, CodedMatrix):
             weight = self.select_rows(weight.view(self.shape).mT.flatten(0, -2) if self.transposed else weight)
             return weight[:, columns].contiguous() if self.columns else weight
         groups: slice | list[int] = slice(None)
@@ -85,7 +85,7 @@ class Rows:
             groups = [column // coding.group for column in self.columns[:: cut.group]]
         offsets = None if weight.offsets is None else self.select_rows(weight.offsets)[:, groups]
         codes, scales = self.select_rows(weight.codes)[:, columns], self.select_rows(weight.scales)[:, groups]
-        return Coded(codes, scales, offsets, weight.order)
+        return CodedMatrix(codes, scales, offsets, weight.order)
 
     def select_rows(self, values: Tensor) -> Tensor:
         """Applies the selection to anything with an entry for each row, such as a bias or scales."""
@@ -101,9 +101,9 @@ class Rows:
         return stack.flatten(0, 1)
 
 
-def join(weights: Sequence[Tensor | Coded], experts: int) -> Tensor | Coded:
+def join(weights: Sequence[Tensor | CodedMatrix], experts: int) -> Tensor | CodedMatrix:
     """Concatenates weights by row. All are floats, or share a coding but for offsets and order."""
-    coded = [weight for weight in weights if isinstance(weight, Coded)]
+    coded = [weight for weight in weights if isinstance(weight, CodedMatrix)]
     if not coded:
         floats = [weight for weight in weights if isinstance(weight, Tensor)]
         return torch.cat(floats) if len(floats) > 1 else floats[0]
@@ -116,4 +116,4 @@ def join(weights: Sequence[Tensor | Coded], experts: int) -> Tensor | Coded:
         firsts = (coded[expert * len(coded) // experts] for expert in range(experts))
         order = torch.cat([plain if piece.order is None else piece.order for piece in firsts])
     codes, scales = torch.cat([piece.codes for piece in coded]), torch.cat([piece.scales for piece in coded])
-    return Coded(codes, scales, offsets, order)
+    return CodedMatrix(codes, scales, offsets, order)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from treadle_engine.quantization.formats import Coded, Coding
+from treadle_engine.quantization.formats import CodedMatrix, Coding
 
 Shape = tuple[int, ...]
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # torch's names for the files' types
@@ -23,7 +23,7 @@ class RawRows(NamedTuple):
 class StoredMatrix(NamedTuple):
     """A matrix whose shape has been checked, and which is read only if need be."""
 
-    read: Callable[[], Tensor | Coded]  # [rows, inputs], with all leading axes flattened into rows
+    read: Callable[[], Tensor | CodedMatrix]  # [rows, inputs], with all leading axes flattened into rows
     coding: Coding | None = None
     order: bytes = b""  # differs between matrices that order their inputs differently
     raw: RawRows | None = None

@@ -14,6 +14,8 @@ from treadle_multimodal.document.layout.page import lay_out
 
 
 class PlacedWord(NamedTuple):
+    """A word with its place and direction on the page."""
+
     text: str
     box: Box  # in fractions of the page
     quarter_turns: int = 0  # anticlockwise, to make it run from left to right

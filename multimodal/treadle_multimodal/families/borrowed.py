@@ -14,6 +14,8 @@ SMALLEST_EDGE = 56
 
 
 class Processor(Protocol):
+    """What preprocessing must know of the model's own processor."""
+
     placeholder: str  # empty if pictures cannot be read; then `expansion` raises with the cause
 
     @property

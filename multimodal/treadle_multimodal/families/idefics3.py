@@ -23,6 +23,8 @@ DEFAULTS = STANDARD_MEAN_STD | {"resample": PIL.Image.Resampling.LANCZOS}
 
 @dataclass(frozen=True, slots=True)
 class TiledPlan(Plan):
+    """The plan for a picture that is cut into tiles."""
+
     scaled: tuple[int, int] = (0, 0)  # the size that the picture is given before it is stretched over the grid
 
 

@@ -28,6 +28,8 @@ class Malformed(Exception):
 
 @dataclass(frozen=True, slots=True)
 class TemplateMatch:
+    """A template that matched, with the text of each of its fields."""
+
     which: int  # the position of the template that matched
     fields: dict[str, str]
 

@@ -8,7 +8,7 @@ import torch
 from tests.engine.backends.test_ops import CODINGS, ISAS, TOLERANCE, agree, random_matrix
 from treadle_engine.backends.base import Experts
 from treadle_engine.backends.native import NativeBackend
-from treadle_engine.quantization.formats import NARROW_BITS, Coded, Coding, MatrixFormat
+from treadle_engine.quantization.formats import NARROW_BITS, CodedMatrix, Coding, MatrixFormat
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 INTEGER_CODINGS = [coding for coding in CODINGS if coding.levels != "fp8"]
@@ -29,7 +29,7 @@ def test_sums_of_published_codes_do_not_saturate(isa, coding):
     def compute(ops):
         form = MatrixFormat("float16", 32, 256, coding=replace(coding, offsets=False, ordered=False, superblocks=False))
         codes = torch.tensor([0, 7, 11, 255], dtype=torch.uint8).repeat(256, 8).T & (1 << coding.bits) - 1
-        matrix = ops.matrix(form, lambda: Coded(codes, torch.ones(32, -(-256 // coding.group))))
+        matrix = ops.matrix(form, lambda: CodedMatrix(codes, torch.ones(32, -(-256 // coding.group))))
         ops.linear(out := torch.empty(6, 32), torch.tensor([1.0, -1.0]).repeat(256, 3).T.contiguous(), matrix)
         return out
 

@@ -23,7 +23,14 @@ from treadle_engine.backends.base import (
 )
 from treadle_engine.backends.reference import ACTIVATIONS, ReferenceBackend
 from treadle_engine.backends.sampling import SampleInput
-from treadle_engine.quantization.formats import FLOAT_TYPES, SUPERBLOCK, Coded, Coding, MatrixFormat, Quantized
+from treadle_engine.quantization.formats import (
+    FLOAT_TYPES,
+    SUPERBLOCK,
+    CodedMatrix,
+    Coding,
+    MatrixFormat,
+    QuantizedMatrix,
+)
 from treadle_engine.quantization.quantize import quantize
 
 ISAS = []
@@ -69,7 +76,7 @@ def random_matrix(ops, form, bias=False):
             factors = scales[..., torch.arange(scales.shape[2]) * coding.group // SUPERBLOCK] / 8
             scales = torch.stack([factors, torch.randint(16, scales.shape)], 3).half()
         order = torch.stack([torch.randperm(form.inputs, dtype=torch.int32) for _ in range(form.experts)])
-        stored = Coded(codes, scales[0], scales[1] if coding.offsets else None, order if coding.ordered else None)
+        stored = CodedMatrix(codes, scales[0], scales[1] if coding.offsets else None, order if coding.ordered else None)
     return ops.matrix(form, lambda: stored, torch.randn(len(weight)) if bias else None)
 
 
@@ -179,7 +186,7 @@ def test_integer_sums_do_not_saturate(backend, number, code):
     def compute(ops):
         form, scales = MatrixFormat(number, 32, 256), torch.ones(32, 1 if number == "int8" else 4).half()
         codes = torch.full((32, 256), code, dtype=torch.uint8)
-        weight = Quantized(codes, scales, None if number == "int8" else scales * 0, torch.ones(256))
+        weight = QuantizedMatrix(codes, scales, None if number == "int8" else scales * 0, torch.ones(256))
         x, out = torch.zeros(4, 256), torch.empty(4, 32)
         x[0, ::64], x[1, ::64] = 1, -1  # rotates to the largest input in every channel
         x[2, ::64], x[2, 1::64] = 1, 1  # in every other channel

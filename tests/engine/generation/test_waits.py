@@ -11,7 +11,7 @@ import torch
 from tests.engine.driving import Call, ask, load, random_prompt, together
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation import engine as engine_module
-from treadle_engine.pooling.head import REDUCTIONS, Head
+from treadle_engine.pooling.head import REDUCTIONS, PoolingHead
 from treadle_engine.pooling.trunk import PoolingInput
 from treadle_engine.runtime import compute
 
@@ -94,14 +94,14 @@ def test_drafts_are_verified_together(folder):
 
 
 def test_expert_counts_are_read_only_by_the_compute_thread(folder, monkeypatch):
-    runner, readers = engine_module.Runner, set()
+    runner, readers = engine_module.ModelRunner, set()
 
     def on_device(loaded, *others):
         with monkeypatch.context() as patch:
             patch.setattr(loaded.model.backend, "device", torch.device("meta"))
             return runner(replace(loaded, speculator=None), *others)
 
-    monkeypatch.setattr(engine_module, "Runner", on_device)
+    monkeypatch.setattr(engine_module, "ModelRunner", on_device)
     with load(folder) as engine:
         read, idle = engine.model.expert_tokens, threading.Event()
 
@@ -119,7 +119,7 @@ def test_expert_counts_are_read_only_by_the_compute_thread(folder, monkeypatch):
 
 
 def test_states_are_pooled_on_the_device():
-    head = Head(SimpleNamespace(modes=list(REDUCTIONS), stages=[], padding=0, token_head=None), None, 8, 4)
+    head = PoolingHead(SimpleNamespace(modes=list(REDUCTIONS), stages=[], padding=0, token_head=None), None, 8, 4)
     batch = [PoolingInput(np.array(ids), prompt=prompt) for ids, prompt in (([4, 5, 6, 0], 1), ([7], 0), ([8, 9], 0))]
     states = torch.randn(7, 8, generator=torch.Generator().manual_seed(0))
     OnDevice.waits = 0

@@ -39,8 +39,10 @@ def test_one_graph_expands_the_sequences_that_fit_and_absorbs_the_rest(tiny, mon
     from treadle_engine.backends.triton.backend import TritonBackend
 
     monkeypatch.setattr(latent, "MAX_TOKENS_PER_ROW", 1)
-    chosen, chooses = [], worklist.Expansion.chooses
-    monkeypatch.setattr(worklist.Expansion, "chooses", lambda *given: chosen.append(chooses(*given)) or chosen[-1])
+    chosen, chooses = [], worklist.ExpandedSequences.chooses
+    monkeypatch.setattr(
+        worklist.ExpandedSequences, "chooses", lambda *given: chosen.append(chooses(*given)) or chosen[-1]
+    )
     with substitute_backend(TritonBackend(with_graphs(monkeypatch))):
         model = load(tiny[0], step_tokens=80)
     model.allocate(10)

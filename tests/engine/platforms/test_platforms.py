@@ -15,7 +15,7 @@ from treadle_engine import platforms
 from treadle_engine.backends import reference
 from treadle_engine.backends.select import choose_platform, describe_platform, select_backend
 from treadle_engine.platforms import builtin, diagnosis
-from treadle_engine.platforms.diagnosis import Facts
+from treadle_engine.platforms.diagnosis import DeviceFacts
 from treadle_engine.runtime import memory
 from treadle_types.errors import MediaError, ModelError, ServerError
 
@@ -190,25 +190,25 @@ def test_running_out_of_memory_names_the_setting():
     assert memory.explain(other := RuntimeError("shapes differ"), "step") is other
 
 
-NVIDIA = Facts(vendors=frozenset({"NVIDIA"}), driver="580.65.06", cuda="13.0")
+NVIDIA = DeviceFacts(vendors=frozenset({"NVIDIA"}), driver="580.65.06", cuda="13.0")
 BLACKWELL = replace(builtin.nvidia(120), device="cuda:0", card="RTX")
 
 
 @pytest.mark.parametrize(
     ("facts", "chosen", "words"),
     [
-        (Facts(cuda="13.0"), builtin.CPU, None),
+        (DeviceFacts(cuda="13.0"), builtin.CPU, None),
         (replace(NVIDIA, cuda=""), builtin.CPU, "built without CUDA"),
         (replace(NVIDIA, driver=""), builtin.CPU, "no driver"),
         (replace(NVIDIA, driver="550.54"), builtin.CPU, "needs driver 580 or newer, and the driver is 550.54"),
         (replace(NVIDIA, hidden_by="CUDA_VISIBLE_DEVICES"), builtin.CPU, "CUDA_VISIBLE_DEVICES hides"),
         (NVIDIA, builtin.CPU, "--gpus all"),
-        (Facts(vendors=frozenset({"AMD"}), cuda="13.0"), builtin.CPU, "ROCm build"),
+        (DeviceFacts(vendors=frozenset({"AMD"}), cuda="13.0"), builtin.CPU, "ROCm build"),
         (replace(NVIDIA, architectures=("sm_80", "sm_90", "sm_100")), BLACKWELL, "RTX is sm_120"),
         (replace(NVIDIA, architectures=("sm_90", "compute_90")), BLACKWELL, None),
         (replace(NVIDIA, architectures=("sm_120",)), replace(BLACKWELL, architecture="sm_121"), None),
         (replace(NVIDIA, can_compile=False), BLACKWELL, "C compiler"),
-        (Facts(rocm="7.0", architectures=("gfx942",)), builtin.amd("gfx1100"), "lists gfx1100"),
+        (DeviceFacts(rocm="7.0", architectures=("gfx942",)), builtin.amd("gfx1100"), "lists gfx1100"),
     ],
 )
 def test_a_mismatch_is_explained(facts, chosen, words):

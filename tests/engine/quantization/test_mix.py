@@ -11,7 +11,7 @@ from treadle_engine.quantization.mix import Int4Mix
 from treadle_engine.quantization.quantize import quantize, rotate, rotated_values
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 
 
 def bits_a_weight(mix, vocabulary, inner, keys, layers, experts=1):
@@ -61,7 +61,7 @@ def test_a_sensitive_matrix_gets_six_or_eight_bits(tmp_path, width, number):
 def test_a_rank_gives_its_share_of_a_matrix_the_bits_of_the_whole(tmp_path):
     tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=512, num_hidden_layers=2)
     loader = WeightLoader(Checkpoint.open(str(tmp_path)), ReferenceBackend(), "auto", "int4")
-    down = Rows("model.layers.0.mlp.down_proj.weight", (256, 512), columns=range(128))
+    down = WeightRows("model.layers.0.mlp.down_proj.weight", (256, 512), columns=range(128))
     loader.matrix([down], MatrixFormat("int4", 256, 128))
     assert loader.forms[-1].number == "int5"
 

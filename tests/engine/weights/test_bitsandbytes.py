@@ -17,7 +17,7 @@ from treadle_engine.backends.select import select_backend
 from treadle_engine.quantization.formats import LEVEL_TABLES
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 from treadle_types.errors import ModelError
 
 WRITTEN = load_file(Path(__file__).with_name("bitsandbytes.safetensors"))
@@ -35,7 +35,9 @@ def multiplied_out(folder, tensors, name):
     ops, (outputs, inputs) = select_backend("native", "cpu"), WRITTEN[f"{name}.expected"].shape
     loader = WeightLoader(Checkpoint.open(folder), ops, "float32", None)
     ops.linear(
-        out := torch.empty(inputs, outputs), torch.eye(inputs), loader.linear([Rows(name, (outputs, inputs))], inputs)
+        out := torch.empty(inputs, outputs),
+        torch.eye(inputs),
+        loader.linear([WeightRows(name, (outputs, inputs))], inputs),
     )
     return out.T, loader.forms[0].coding is not None
 

@@ -119,7 +119,7 @@ def paged(
     cap: float = 0.0,
     slopes: Tensor | None = None,
     distance_bias: Tensor | None = None,
-    expansion: worklist.Expansion | None = None,
+    expansion: worklist.ExpandedSequences | None = None,
     sparsity: BlockSparsity | None = None,
 ) -> None:
     """Launches paged attention: prompts in tiles of rows, single rows, and then the merge of keys that were split.

@@ -25,7 +25,7 @@ from treadle_engine.backends.sampling import SampleInput, SampleOutput
 from treadle_engine.backends.triton import attention, tiles, worklist
 from treadle_engine.backends.triton import latent as latent_attention
 from treadle_engine.backends.triton.assembler import avoid_wgmma_race
-from treadle_engine.backends.triton.device import Device, Ints, Replay, address_key, check_shape, host, strided
+from treadle_engine.backends.triton.device import Device, GraphReplay, Ints, address_key, check_shape, host, strided
 from treadle_engine.backends.triton.kernels import channel_scan, recurrent, rope, rowwise
 from treadle_engine.backends.triton.matrices import DeviceMatrix, lay_out
 from treadle_engine.backends.triton.products import Epilogue, Matmuls
@@ -49,7 +49,7 @@ class TritonBackend:
         self.device = self._queue.place
         self._dtype = torch.float32
         self._products, self._sampler = Matmuls(self._queue), TritonSampler(self._queue)
-        self._steps: WeakKeyDictionary[Replay, None] = WeakKeyDictionary()  # in order, as ranks warm up together
+        self._steps: WeakKeyDictionary[GraphReplay, None] = WeakKeyDictionary()  # in order, as ranks warm up together
 
     def resolve_dtype(self, requested: str, stored: str) -> str:
         dtype = stored if requested == "auto" else requested
@@ -86,7 +86,7 @@ class TritonBackend:
         return attention.new_cache(self._queue, pages, latent.size, 2, dtype)
 
     def record(self, step: Step, max_rows: int) -> Step:
-        self._steps[replay := Replay(self._queue, step, max_rows)] = None
+        self._steps[replay := GraphReplay(self._queue, step, max_rows)] = None
         return replay
 
     def warm_up(self, vocabulary: int) -> None:

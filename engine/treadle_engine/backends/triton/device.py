@@ -164,7 +164,7 @@ class Device:
         return graph
 
 
-class Replay:
+class GraphReplay:
     """A recorded step. With graphs, each bucket's first run is eager, to compile its kernels, and is then captured."""
 
     def __init__(self, device: Device, step: Step, max_rows: int) -> None:

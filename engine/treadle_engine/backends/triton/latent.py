@@ -35,7 +35,7 @@ def attend(
     expansion = None
     if 0 < up.expand_from <= rows:
         capacity = min(MAX_TOKENS_PER_ROW * rows, MAX_EXPANDED_BYTES // (up.expand.form.outputs * out.itemsize))
-        expansion = worklist.Expansion(up.expand_from, capacity)
+        expansion = worklist.ExpandedSequences(up.expand_from, capacity)
 
     by_head = queries[:rows].view(-1, nope_dim + latent.rope_dim)
     absorbed = device.empty(out.dtype, rows * latent.heads, latent.size)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from treadle_engine.platforms import Platform
-from treadle_engine.quantization.formats import Coded, Coding, MatrixFormat, Quantized, Weight, round_up
+from treadle_engine.quantization.formats import CodedMatrix, Coding, MatrixFormat, QuantizedMatrix, Weight, round_up
 from treadle_engine.quantization.fp4 import split_scales
 
 FP8_TYPES = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz, "e5m2": torch.float8_e5m2}
@@ -62,7 +62,7 @@ def lay_out(
         return DeviceMatrix(form, _interleave_gates(weight, form).flatten(0, 1).contiguous(), bias, operand)
 
     coding = form.coding or Coding("integer", 4 if form.number == "int4" else 8, form.group)
-    if isinstance(weight, Coded):
+    if isinstance(weight, CodedMatrix):
         wants_fp4 = coding.fp4_inputs and platform.fp4 and dtype != torch.float32
         if wants_fp4 and (matrix := _lay_out_fp4(form, weight, coding, bias)):
             return matrix
@@ -72,7 +72,7 @@ def lay_out(
     params = [weight.scales] if weight.offsets is None else [weight.scales, weight.offsets]
     plane = math.gcd(group, 128 if planes == 1 else 64 if -inputs % 256 < 128 else 32)
     depth = round_up(inputs, planes * plane)
-    operand = _operand(platform, dtype, coding, group, isinstance(weight, Quantized))
+    operand = _operand(platform, dtype, coding, group, isinstance(weight, QuantizedMatrix))
     code, words = _words(pad(weight.codes, (0, depth - inputs)), coding, operand, plane)
 
     headers, param_dtype, count = torch.stack(params, 2), torch.float32, len(params) if group or len(params) > 1 else 0
@@ -96,12 +96,12 @@ def lay_out(
         pad(headers, (0, -form.rows % 16)).contiguous(),
         count,
         param_dtype,
-        weight.input_scale if isinstance(weight, Quantized) else None,
-        weight.order.long() if isinstance(weight, Coded) and weight.order is not None else None,
+        weight.input_scale if isinstance(weight, QuantizedMatrix) else None,
+        weight.order.long() if isinstance(weight, CodedMatrix) and weight.order is not None else None,
     )
 
 
-def _lay_out_fp4(form: MatrixFormat, weight: Coded, coding: Coding, bias: Tensor | None) -> DeviceMatrix | None:
+def _lay_out_fp4(form: MatrixFormat, weight: CodedMatrix, coding: Coding, bias: Tensor | None) -> DeviceMatrix | None:
     """None if the weight is neither NVFP4 nor MXFP4, as with another size of group, or scales of more bits."""
     if coding.ordered or not (split := split_scales(weight.scales, coding.group)):
         return None
@@ -117,7 +117,7 @@ def _lay_out_fp4(form: MatrixFormat, weight: Coded, coding: Coding, bias: Tensor
     return DeviceMatrix(form, words, bias, FP4, "fp4", 1, FP4_SLAB, headers, row_scales=row_scales)
 
 
-def _as_integers(weight: Coded, coding: Coding) -> tuple[Coded, Coding]:
+def _as_integers(weight: CodedMatrix, coding: Coding) -> tuple[CodedMatrix, Coding]:
     """The same values, with integer and natural codes as integer ones of at least 4 bits, which the kernels decode."""
     wanted = replace(coding, levels="integer", bits=max(coding.bits, 4))
     if coding.levels not in ("integer", "natural") or coding == wanted:

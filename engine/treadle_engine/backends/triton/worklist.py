@@ -31,7 +31,7 @@ class AttentionWork(NamedTuple):
     merges: Tensor  # 3 entries an item: a row whose keys are split, its first split and its count of splits
 
 
-class Expansion(NamedTuple):
+class ExpandedSequences(NamedTuple):
     """Which sequences of a step get the expanded form of latent attention."""
 
     min_rows: int
@@ -111,7 +111,7 @@ def paged(
     tile_rows: int,
     extra_splits: int,
     tile_splits: int,
-    expansion: Expansion | None = None,
+    expansion: ExpandedSequences | None = None,
 ) -> AttentionWork:
     """Plans paged attention: long runs of rows become tiles, and keys are split so that all processors have work.
 
@@ -157,7 +157,9 @@ def paged(
     return AttentionWork(*device.feed(key, rows, sum(sizes), fill).split(sizes))
 
 
-def expanded(device: Device, batch: Batch, cache_pages: int, expansion: Expansion, tile_rows: int) -> list[Tensor]:
+def expanded(
+    device: Device, batch: Batch, cache_pages: int, expansion: ExpandedSequences, tile_rows: int
+) -> list[Tensor]:
     """The cache slots of the tokens to expand, end to end, and the tiles of their sequences' rows. Each is counted."""
     (positions, tables, pages), rows = map(host, batch[:3]), len(batch.positions)
     sizes = [round_up(1 + 5 * (rows // tile_rows + rows // expansion.min_rows), 4), 1 + expansion.capacity]

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle_engine.generation.encoder_decoder.json_tokens import ValueEnds
 from treadle_engine.generation.request_state import RequestState
-from treadle_engine.generation.tokens.generation_config import Suppressed
+from treadle_engine.generation.tokens.generation_config import SuppressedTokens
 from treadle_engine.generation.validation import RequestLimits, check_request
 from treadle_engine.grammar.json_values import has_json
 from treadle_engine.grammar.nodes import nodes
@@ -78,7 +78,7 @@ class EncoderDecoderState(RequestState):
         eos_ids: Sequence[int],
         limits: RequestLimits,
         adapter: int,
-        suppressed: Suppressed,
+        suppressed: SuppressedTokens,
     ) -> None:
         self._prompt_length = len(request.prompt)
         encoded = [limits.vocab_size] * (-len(request.prompt) % PAGE_TOKENS) + list(map(int, request.prompt))

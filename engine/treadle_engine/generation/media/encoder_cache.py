@@ -28,7 +28,7 @@ class CachedEmbedding:
     pins: int = 0
 
 
-class Pin:
+class EncoderCachePin:
     """Keeps an item's embedding, or the tensors that make it, from being dropped."""
 
     def __init__(self, cache: EncoderCache, entry: CachedEmbedding) -> None:
@@ -62,12 +62,12 @@ class EncoderCache:
         self._unpinned: OrderedDict[str, int] = OrderedDict()  # the bytes of each
         self._lock = threading.RLock()
 
-    def pin(self, key: str) -> Pin | None:
+    def pin(self, key: str) -> EncoderCachePin | None:
         with self._lock:
             self._unpinned.pop(key, None)
-            return Pin(self, self._entries[key]) if key in self._entries else None
+            return EncoderCachePin(self, self._entries[key]) if key in self._entries else None
 
-    def hold(self, item: MediaInput) -> Pin:
+    def hold(self, item: MediaInput) -> EncoderCachePin:
         """Pin a request's item, keeping its tensors unless an equal item came first."""
         with self._lock:
             if pin := self.pin(item.key):
@@ -76,7 +76,7 @@ class EncoderCache:
             if item.tensors is None:
                 raise RequestError("a media item has no tensors, and its embedding is not pinned")
             self._entries[item.key] = entry = CachedEmbedding(item.key, item.tensors)
-            return Pin(self, entry)
+            return EncoderCachePin(self, entry)
 
     def store(self, entry: CachedEmbedding, embedding: Tensor) -> None:
         with self._lock:

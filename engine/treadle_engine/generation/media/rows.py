@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle_engine.generation.media.encoder_cache import EncoderCache, Pin
+from treadle_engine.generation.media.encoder_cache import EncoderCache, EncoderCachePin
 from treadle_engine.request import EngineRequest, MediaInput
 from treadle_engine.scheduling.sequence import SequenceInputs, Span
 from treadle_types.errors import MediaError
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass(slots=True)
 class _Item:
     positions: list[int]
-    pin: Pin | None = None
+    pin: EncoderCachePin | None = None
     rows: Tensor | None = None  # [len(positions), width]
 
 
@@ -73,7 +73,7 @@ class MediaRows:
         self._inputs.unencoded = [item.positions for item in self._items if item.rows is None]
         return len(self._inputs.unencoded) < before
 
-    def wanted(self, start: int) -> Pin | None:
+    def wanted(self, start: int) -> EncoderCachePin | None:
         """The first item that must be encoded for the prompt to be computed from `start` on."""
         return next((item.pin for item in self._items if item.rows is None and item.positions[-1] >= start), None)
 

@@ -44,7 +44,7 @@ class CopyMatcher:
         if not (ends := self._matches(value.translate(None, _PUNCTUATION))):
             return None
         punctuation = value[len(value.rstrip(_PUNCTUATION)) :]
-        return _max_common([self._encoded(self._rest(end, punctuation)) for end in ends])
+        return _most_common([self._encoded(self._rest(end, punctuation)) for end in ends])
 
     def _encoded(self, text: bytes) -> list[int]:
         encode = self._tokenizer.encode
@@ -78,7 +78,7 @@ class CopyMatcher:
         return match[0].rstrip() if match else b""
 
 
-def _max_common(rests: list[list[int]]) -> list[tuple[int, float]]:
+def _most_common(rests: list[list[int]]) -> list[tuple[int, float]]:
     path: list[tuple[int, float]] = []
     while votes := Counter(rest[len(path)] for rest in rests if len(rest) > len(path)):
         [(token, count)] = votes.most_common(1)

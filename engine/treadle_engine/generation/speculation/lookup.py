@@ -53,7 +53,7 @@ class NgramMatcher:
             end, wanted = self.source, wanted + 1
 
 
-class Lookup:
+class PromptLookup:
     """Drafts for one answer. With `copies`, a value that the prompt has is drafted from there, and not by n-grams."""
 
     def __init__(self, copies: CopyMatcher | None) -> None:
@@ -73,15 +73,15 @@ class Lookup:
 
 
 class NgramProposer:
-    """The `Proposer` for prompt lookup, with a `Lookup` for each choice."""
+    """The `Proposer` for prompt lookup, with a `PromptLookup` for each choice."""
 
     def __init__(self) -> None:
-        self._lookups: WeakKeyDictionary[Choice, Lookup] = WeakKeyDictionary()
+        self._lookups: WeakKeyDictionary[Choice, PromptLookup] = WeakKeyDictionary()
 
     def draft(self, choices: Sequence[Choice], budget: DraftBudget, last: LastStep) -> Drafts:
         for choice in choices:
             if choice not in self._lookups:
-                self._lookups[choice] = Lookup(_copy_matcher(choice.state))
+                self._lookups[choice] = PromptLookup(_copy_matcher(choice.state))
             if draft_tokens := self._lookups[choice].draft(choice.tokens, budget):
                 yield choice, draft_tokens
 

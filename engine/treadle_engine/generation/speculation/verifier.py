@@ -27,6 +27,8 @@ Verification = Generator[tuple[int, SampleInput | None], Answer, None]
 
 
 class Draft(NamedTuple):
+    """The tokens proposed for one choice in this step."""
+
     choice: Choice
     tokens: Sequence[int]
     first_row: int  # of the logits, that of its last known token; those of its draft tokens follow

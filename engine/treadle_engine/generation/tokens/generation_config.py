@@ -30,14 +30,14 @@ _NOT_APPLIED: dict[str, object] = {
 log = logging.getLogger("treadle")
 
 
-class Suppressed(NamedTuple):
+class SuppressedTokens(NamedTuple):
     """The tokens that a checkpoint bans in every answer."""
 
     sequences: tuple[tuple[int, ...], ...] = ()  # the last token of each is banned after the others
     at_start: tuple[int, ...] = ()  # banned as an answer's first token
 
 
-def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decoder: bool = False) -> Suppressed:
+def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decoder: bool = False) -> SuppressedTokens:
     """As in transformers, config.json stands in for a generation config that is missing."""
     config = checkpoint.json("generation_config.json") or checkpoint.config
     if is_encoder_decoder:  # its decoder starts with that token
@@ -57,7 +57,7 @@ def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decode
     words = [word for word in words if word not in ([end] for end in (ends if isinstance(ends, list) else [ends]))]
     sequences = [*((token,) for token in always), *map(tuple, words)]
     known = range(vocab_size)
-    return Suppressed(
+    return SuppressedTokens(
         tuple(ids for ids in sequences if ids and ids[-1] in known), tuple(token for token in first if token in known)
     )
 

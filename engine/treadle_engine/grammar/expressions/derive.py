@@ -44,7 +44,7 @@ class Derivatives:
             case x.Rep():
                 further = x.rep(expr.part, max(expr.minimum - 1, 0), None if expr.maximum is None else expr.maximum - 1)
                 return x.seq(self.after(expr.part, symbol), further)
-            case x.Both():
+            case x.Intersection():
                 wanted = [self.after(part, symbol) for part in expr.wanted]
                 return x.both(wanted, [self.after(part, symbol) for part in expr.unwanted])
             case x.Lexeme():

@@ -66,7 +66,7 @@ class Rep(Expr):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Both(Expr):
+class Intersection(Expr):
     """Texts that match all of `wanted` and none of `unwanted`, which are regular."""
 
     wanted: tuple[Expr, ...]
@@ -247,9 +247,9 @@ def both(wanted: Iterable[Expr], unwanted: Iterable[Expr] = ()) -> Expr:
     required: dict[Expr, None] = {}
     excluded = {part: None for part in unwanted if part is not NOTHING}
     for part in wanted:
-        if type(part) is Both:
+        if type(part) is Intersection:
             excluded.update(dict.fromkeys(part.unwanted))
-        required.update(dict.fromkeys(part.wanted if type(part) is Both else (part,)))
+        required.update(dict.fromkeys(part.wanted if type(part) is Intersection else (part,)))
     required.pop(ANY_TEXT, None)
     required = required or {ANY_TEXT: None}
     if NOTHING in required or ANY_TEXT in excluded or not excluded.keys().isdisjoint(required):
@@ -260,7 +260,7 @@ def both(wanted: Iterable[Expr], unwanted: Iterable[Expr] = ()) -> Expr:
     if len(required) == 1 and not excluded:
         return next(iter(required))
     key = "both", frozenset(map(id, required)), frozenset(map(id, excluded))
-    return _share(key, Both(nullable, True, tuple(required), tuple(excluded)))
+    return _share(key, Intersection(nullable, True, tuple(required), tuple(excluded)))
 
 
 def lexeme(*parts: Expr) -> Expr:
@@ -300,7 +300,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
             return expr.options
         case Rep() | Lexeme():
             return (expr.part,)
-        case Both():
+        case Intersection():
             return expr.wanted + expr.unwanted
         case Rule():
             return (expr.body,)

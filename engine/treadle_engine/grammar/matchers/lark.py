@@ -84,10 +84,10 @@ class _Writer:
                 counts = expr.minimum, expr.maximum
                 sign = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get(counts)
                 return self._refer(expr.part) + (sign or f"{{{expr.minimum},{expr.maximum or ''}}}")
-            case x.Both() if self._lexer:
+            case x.Intersection() if self._lexer:
                 self._intersects |= len(expr.wanted) > 1 or not all(map(_is_plain, expr.unwanted))
                 return " & ".join([*map(self._refer, expr.wanted), *("~" + self._refer(e) for e in expr.unwanted)])
-            case x.Both():
+            case x.Intersection():
                 if (rules := automaton(expr, self._derivatives, _MAX_STATES)) is None:
                     raise SchemaError("a pattern, with its length limits, is too complex for a grammar")
                 return self._refer(rules)

@@ -13,7 +13,7 @@ from types import ModuleType
 
 import numpy as np
 
-from treadle_engine.grammar.limits import Clock
+from treadle_engine.grammar.limits import CompileClock
 from treadle_engine.grammar.matchers.lark import LarkGrammar
 from treadle_engine.grammar.vocabulary import SPECIAL, Vocabulary
 from treadle_types.errors import SchemaError
@@ -41,7 +41,7 @@ class CompileProcess:
         self._vocabulary: Vocabulary | None = None
         self._idle: Timer | None = None
 
-    def trial_compile(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: Clock) -> None:
+    def trial_compile(self, grammar: LarkGrammar, vocabulary: Vocabulary, clock: CompileClock) -> None:
         """Compiles the grammar in the subprocess. If this returns, it is safe to compile in this process too."""
         seconds = clock.left()
         with self._lock:

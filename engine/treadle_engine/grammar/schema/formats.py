@@ -30,21 +30,21 @@ def _ipv6() -> str:
     return "(" + "|".join([f"({_H}:){{6}}{last_two}", *shortened, before(6) + _H, before(7)]) + ")"
 
 
-def _hostname(extra_characters: str = "", length: str = "{0,61}") -> str:
-    label = f"[A-Za-z0-9{extra_characters}]([A-Za-z0-9{extra_characters}-]{length}[A-Za-z0-9{extra_characters}])?"
+def _hostname(also_allowed: str = "", length: str = "{0,61}") -> str:
+    label = f"[A-Za-z0-9{also_allowed}]([A-Za-z0-9{also_allowed}-]{length}[A-Za-z0-9{also_allowed}])?"
     return rf"{label}(\.{label})*"
 
 
-def _email(extra_characters: str = "") -> str:
-    word = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{extra_characters}-]+"
-    return rf"{word}(\.{word})*@({_hostname(extra_characters, '*')}|\[{_IPV4}\])"
+def _email(also_allowed: str = "") -> str:
+    word = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{also_allowed}-]+"
+    return rf"{word}(\.{word})*@({_hostname(also_allowed, '*')}|\[{_IPV4}\])"
 
 
-def _uri(extra_characters: str = "", relative: bool = False) -> str:
+def _uri(also_allowed: str = "", relative: bool = False) -> str:
     """RFC 3986."""
 
     def char(extra: str) -> str:
-        return f"([A-Za-z0-9._~!$&'()*+,;={extra}{extra_characters}-]|%{_HEX}{_HEX})"
+        return f"([A-Za-z0-9._~!$&'()*+,;={extra}{also_allowed}-]|%{_HEX}{_HEX})"
 
     path = f"(/{char(':@/')}*)?"
     rooted = rf"//({char(':')}*@)?(\[{_ipv6()}\]|{char('')}*)(:\d{{0,5}})?{path}|/({char(':@')}{char(':@/')}*)?"

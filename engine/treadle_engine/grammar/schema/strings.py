@@ -44,7 +44,7 @@ def _spelled(expr: Expr, known: dict[Expr, Expr]) -> Expr:
                 known[expr] = x.alt(*parts)
             case x.Rep():
                 known[expr] = x.rep(parts[0], expr.minimum, expr.maximum)
-            case x.Both():
+            case x.Intersection():
                 known[expr] = x.both(parts[: len(expr.wanted)], parts[len(expr.wanted) :])
     return known[expr]
 

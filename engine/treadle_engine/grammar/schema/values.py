@@ -15,10 +15,10 @@ from treadle_engine.grammar.schema import strings
 from treadle_engine.grammar.schema.containers import COMMA, Container, Slot, TooManyAlternativesError
 from treadle_engine.grammar.schema.document import SchemaDocument
 from treadle_engine.grammar.schema.numbers import number_texts
-from treadle_engine.grammar.schema.shapes.logic import Logic
+from treadle_engine.grammar.schema.shapes.logic import ShapeBuilder
 from treadle_engine.grammar.schema.shapes.shape import (
-    Has,
-    Lacks,
+    HasMember,
+    LacksMember,
     Shape,
     Terms,
     item_terms,
@@ -35,7 +35,7 @@ _MAX_UNROLLED = 32
 _COLON = x.literal(": ")
 
 
-class Analysis(NamedTuple):
+class SchemaAnalysis(NamedTuple):
     """A checked schema, its expression, and the keywords that the expression does not enforce."""
 
     document: SchemaDocument
@@ -44,7 +44,7 @@ class Analysis(NamedTuple):
 
 
 @lru_cache(32)
-def analyse(text: str, limits: GrammarLimits) -> Analysis:
+def analyse(text: str, limits: GrammarLimits) -> SchemaAnalysis:
     """A schema's expression and unenforced keywords. It needs no tokenizer, so all models share the result."""
     with compiling(limits):
         document = SchemaDocument(text, limits)
@@ -61,7 +61,7 @@ def analyse(text: str, limits: GrammarLimits) -> Analysis:
         unenforced = {keyword for rule in x.find(expr, Rule) for keyword in rule.unenforced}
         if '"dependencies"' in text:  # as the author spelled it
             unenforced = {"dependencies" if keyword.startswith("dependent") else keyword for keyword in unenforced}
-        return Analysis(document, expr, tuple(sorted(unenforced)))
+        return SchemaAnalysis(document, expr, tuple(sorted(unenforced)))
 
 
 class _Values:
@@ -69,7 +69,7 @@ class _Values:
 
     def __init__(self, document: SchemaDocument, endless: set[Terms]) -> None:
         self._derivatives = Derivatives()
-        self._logic = Logic(document, self._derivatives)
+        self._logic = ShapeBuilder(document, self._derivatives)
         self._endless = endless
         self._unfinished: set[Expr] = set()
         self._narrowings = 0
@@ -157,7 +157,7 @@ class _Values:
                 (number, alternative.value)
                 for number, clause in enumerate(shape.clauses)
                 for alternative in clause.alternatives
-                if isinstance(alternative, Has) and isinstance(alternative.key, int) and alternative.key <= index
+                if isinstance(alternative, HasMember) and isinstance(alternative.key, int) and alternative.key <= index
             ]
             return Slot(EMPTY, item_terms(shape, index), index < shape.minimum, closes)
 
@@ -167,7 +167,7 @@ class _Values:
         return x.rule(array, ["uniqueItems"]) if unique else array
 
     def _object(self, shape: Shape) -> Expr:
-        by_key: dict[object, list[tuple[int, Has | Lacks]]] = {}
+        by_key: dict[object, list[tuple[int, HasMember | LacksMember]]] = {}
         for number, clause in enumerate(shape.clauses):
             for alternative in clause.alternatives:
                 by_key.setdefault(alternative.key, []).append((number, alternative))
@@ -181,8 +181,8 @@ class _Values:
 
         def slot(key: Expr, value: Terms, required: bool, matched: list[Any]) -> Slot:
             found = [pair for name in matched for pair in by_key.get(name, ())]
-            closes = [(c, alternative.value) for c, alternative in found if isinstance(alternative, Has)]
-            absence_closes = frozenset(c for c, alternative in found if isinstance(alternative, Lacks))
+            closes = [(c, alternative.value) for c, alternative in found if isinstance(alternative, HasMember)]
+            absence_closes = frozenset(c for c, alternative in found if isinstance(alternative, LacksMember))
             return Slot(x.lexeme(key), value, required, closes, absence_closes)
 
         slots, required = [], set(shape.required)

@@ -20,7 +20,7 @@ from treadle_engine.models.layers.parts import WeightScope
 from treadle_engine.models.spec import AttentionSpec, LayerSpec, MlpSpec
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 from treadle_engine.weights.safetensors.tensors import SafetensorsReader
 from treadle_types.errors import ModelError
 
@@ -28,7 +28,9 @@ from treadle_types.errors import ModelError
 class DoubleWidthScope(WeightScope):
     """Weights whose input is by default an embedding and a hidden state, side by side."""
 
-    def rows(self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None) -> Rows:
+    def rows(
+        self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None
+    ) -> WeightRows:
         return super().rows(layer, outputs, inputs or 2 * self.spec.width, picked)
 
 

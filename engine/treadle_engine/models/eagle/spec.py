@@ -28,6 +28,8 @@ FIXED = {
 
 @dataclass(frozen=True, slots=True)
 class EagleSpec:
+    """The architecture of an EAGLE-3 head."""
+
     decoder: DecoderSpec  # the head's own layers
     depths: tuple[int, ...]  # it reads the model's hidden state after so many layers, in this order
     draft_vocabulary: int  # how many of the model's tokens it can draft

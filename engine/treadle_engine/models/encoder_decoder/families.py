@@ -26,6 +26,8 @@ class StackSpec:
 
 @dataclass(frozen=True)
 class EncoderDecoderSpec:
+    """The architecture of an encoder-decoder model, in terms that both families share."""
+
     encoder: StackSpec
     decoder: StackSpec
     vocabulary: int

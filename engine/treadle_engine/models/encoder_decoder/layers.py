@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Activation, Batch, Heads, Matrix, Norm
 from treadle_engine.models.layers.base import Mlp, Workspace
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 
 
 class BlockNames(NamedTuple):
@@ -24,6 +24,8 @@ class BlockNames(NamedTuple):
 
 @dataclass(frozen=True)
 class StackLayerSpec:
+    """One layer's sizes and arrangement, and the names of its weights."""
+
     attention: BlockNames
     cross_attention: BlockNames | None  # None in an encoder
     mlp: BlockNames
@@ -55,7 +57,7 @@ class StackLayer:
 
         def projections(parts: Sequence[str]) -> list[Matrix]:
             """One matrix, unless the parts are quantized differently, as values are in GGUF's mixes."""
-            is_fused = loader.can_fuse([Rows.of(f"{name}.{part}", inner, width) for part in parts])
+            is_fused = loader.can_fuse([WeightRows.of(f"{name}.{part}", inner, width) for part in parts])
             return [linear(group, inner, width) for group in ([parts] if is_fused else zip(parts))]
 
         def norm(block: BlockNames) -> Norm:

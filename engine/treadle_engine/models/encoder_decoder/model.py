@@ -20,7 +20,7 @@ from treadle_engine.models.footprint import footprint
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.models.model import open_backend
 from treadle_engine.models.passes import Embeddings
-from treadle_engine.options import Default, EngineOptions
+from treadle_engine.options import DefaultCount, EngineOptions
 from treadle_engine.scheduling.pages import pages_for
 from treadle_engine.scheduling.plan import PAGE_TOKENS, Chunk, StepPlan
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class EncoderDecoderModel:
         self.longest_prompt = pages_for(self.context) * PAGE_TOKENS  # with its padding
         self.max_context = self.longest_prompt + self.context  # of a whole sequence
         self.step_tokens = options.step_tokens
-        if isinstance(options.step_tokens, Default):
+        if isinstance(options.step_tokens, DefaultCount):
             self.step_tokens = max(options.step_tokens, self.longest_prompt + options.max_sequences)
         elif options.step_tokens < self.longest_prompt:
             raise ModelError(

@@ -75,9 +75,9 @@ class FallbackModel:
         self.dtype = str(self._module.dtype).removeprefix("torch.")
         self.has_encoder, self.pictures = source.has_vision, None
         if source.has_vision:
-            from treadle_engine.models.fallback.pictures import Pictures
+            from treadle_engine.models.fallback.pictures import PictureProcessor
 
-            self.pictures = Pictures(source)
+            self.pictures = PictureProcessor(source)
         self._unused_state = ModuleState(self._module)
         self.vocab_size = FallbackSequence(self._module, [0], {}).logits.shape[-1]  # configs and heads often disagree
         self.pool = PagePool(pages_for(self.max_context))

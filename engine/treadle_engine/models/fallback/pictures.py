@@ -24,7 +24,7 @@ from treadle_types.errors import MediaError, ModelError
 FILLER = " and "  # stands for the text around pictures
 
 
-class Pictures:
+class PictureProcessor:
     """Wraps a model's processor. Safe on any thread. If it cannot be loaded, the model still reads text."""
 
     def __init__(self, source: FallbackSource) -> None:

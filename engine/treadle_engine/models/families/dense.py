@@ -76,10 +76,10 @@ def olmo3(config: Config) -> DecoderSpec:
     theta = rope.number("rope_theta", config.number("rope_theta", 5e5))
     local = {"rope_theta": theta, **rope.section("sliding_attention").values}
     spec = olmo2(Config({**config.values, "rope_scaling": full}), theta)
-    default_rotation = [(i + 1) % 4 > 0 for i in range(len(spec.layers))]
+    slides = [(i + 1) % 4 > 0 for i in range(len(spec.layers))]
     local_rope = attention(Config({**config.values, "rope_scaling": local})).rope
-    spec = with_mixers(spec, layers_of_type(config, default_rotation, "sliding_attention"), rope=local_rope)
-    return windowed(spec, config, config.values.get("sliding_window", 4096), default_rotation)
+    spec = with_mixers(spec, layers_of_type(config, slides, "sliding_attention"), rope=local_rope)
+    return windowed(spec, config, config.values.get("sliding_window", 4096), slides)
 
 
 def phi3(config: Config) -> DecoderSpec:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Activation, Backend, Batch, Matrix
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 
 
 class Workspace:
@@ -51,7 +51,7 @@ class Projection:
     def __init__(
         self,
         loader: WeightLoader,
-        parts: Sequence[Rows],
+        parts: Sequence[WeightRows],
         *,
         gated: bool = False,
         bias: bool | Collection[str] = False,

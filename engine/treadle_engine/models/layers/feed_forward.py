@@ -10,7 +10,7 @@ from treadle_engine.models.layers.parts import WeightScope
 from treadle_engine.models.spec import MlpSpec, MoeSpec
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.sharding.split import scale_range
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 
 
 class GatedMlp:
@@ -82,7 +82,7 @@ class Moe:
         logits = loader.computed(
             router.prefix,
             MatrixFormat("float32", spec.experts, width),
-            lambda: loader.floats(Rows(f"{router.prefix}weight", (spec.experts, width))),
+            lambda: loader.floats(WeightRows(f"{router.prefix}weight", (spec.experts, width))),
             router.vector("bias", spec.experts) if spec.bias else None,
         )
         module = router.prefix.removeprefix(layer.prefix).partition(".")[0]
@@ -159,7 +159,7 @@ def _experts(parts: WeightScope, spec: MoeSpec, local_experts: range, columns: r
         transposed = all(loader.shape(name) == shape for name, shape in flipped.items())
         order = [*range(0, 2 * inner, 2), *range(1, 2 * inner, 2)] if spec.interleaved else None
         up, down = (
-            Rows(name, (flipped if transposed else shapes)[name], picked, transposed).with_experts(local_experts)
+            WeightRows(name, (flipped if transposed else shapes)[name], picked, transposed).with_experts(local_experts)
             for name, picked in ((up_name, order), (down_name, None))
         )
         ups, downs = [up.only(columns, scale_range(columns, 1, inner))], [down.with_columns(columns)]

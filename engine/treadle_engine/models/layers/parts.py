@@ -13,7 +13,7 @@ from treadle_engine.models.spec import DecoderSpec
 from treadle_engine.sharding.split import UNSHARDED, ShardSpec
 from treadle_engine.weights.loader import WeightLoader
 from treadle_engine.weights.module_names import translated
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,20 @@ class WeightScope:
         bias = self.vector(f"{name}.bias", size) if spec.norm_bias else None
         return Norm(self.vector(f"{name}.weight", size) + spec.norm_offset, spec.eps, bias, spec.layer_norms)
 
-    def rows(self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None) -> Rows:
+    def rows(
+        self, layer: str, outputs: int, inputs: int | None = None, picked: Sequence[int] | None = None
+    ) -> WeightRows:
         """Names a linear layer's weight [outputs, inputs]. By default `inputs` is the hidden size."""
-        return Rows.of(self.stored_name(layer), outputs, inputs or self.spec.width, picked)
+        return WeightRows.of(self.stored_name(layer), outputs, inputs or self.spec.width, picked)
 
-    def projection(self, *rows: Rows, gated: bool = False, bias: bool = False, sensitive: bool = False) -> Projection:
+    def projection(
+        self, *rows: WeightRows, gated: bool = False, bias: bool = False, sensitive: bool = False
+    ) -> Projection:
         self.projections.append(Projection(self.loader, rows, gated=gated, bias=bias, sensitive=sensitive))
         return self.projections[-1]
 
     def row_parallel(
-        self, rows: Rows, columns: range, bias: bool = False, unit: int = 16
+        self, rows: WeightRows, columns: range, bias: bool = False, unit: int = 16
     ) -> Projection | RowParallelLinear | ColumnParallelLinear:
         """A projection of which this rank has the inputs `columns`, starting at a multiple of `unit`."""
         if self.split.ranks == 1 or not self.split.group:
@@ -72,7 +76,7 @@ class WeightScope:
         )
 
     def column_parallel(
-        self, rows: Rows, bias: bool = False, columns: range | None = None
+        self, rows: WeightRows, bias: bool = False, columns: range | None = None
     ) -> Projection | ColumnParallelLinear:
         """A projection whose outputs are divided among the ranks, and then gathered by all of them."""
         if self.split.ranks == 1 or not self.split.group:

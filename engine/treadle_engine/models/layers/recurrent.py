@@ -6,7 +6,7 @@ from treadle_engine.backends.base import Backend, Norm, Recurrence
 from treadle_engine.models.layers.base import ForwardContext
 from treadle_engine.models.layers.parts import WeightScope, strided_rows
 from treadle_engine.models.spec import RecurrentSpec
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 
 
 class Recurrent:
@@ -61,7 +61,7 @@ class Recurrent:
         self.out(ctx, out, scanned, scale, accumulate)
 
 
-def _delta_rows(parts: WeightScope, spec: RecurrentSpec) -> tuple[Rows, ...]:
+def _delta_rows(parts: WeightScope, spec: RecurrentSpec) -> tuple[WeightRows, ...]:
     """The stored rows of the qkv projection, of the output gates, and of the decay and update gates."""
     groups, heads, key = spec.key_heads, spec.value_heads, spec.key_size
     values = heads * spec.value_size

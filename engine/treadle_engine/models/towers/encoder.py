@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Activation, Heads, Matrix
 from treadle_engine.models.layers.base import Mlp, Workspace
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 from treadle_types.errors import ModelError
 
 SLICE_WORK = 8 << 30  # multiply-adds between pauses: tens of milliseconds on a CPU
@@ -107,7 +107,7 @@ class EncoderLayer:
         self.attention_norm = loader.norm(f"{name}.{names.attention_norm}", width, spec.eps, centred=spec.centred)
         rows = 3 * width // len(names.qkv)
         # GGUF's mixes keep the values in a more precise type than the queries and keys.
-        is_fused = loader.can_fuse([Rows.of(f"{name}.{part}", rows, width) for part in names.qkv])
+        is_fused = loader.can_fuse([WeightRows.of(f"{name}.{part}", rows, width) for part in names.qkv])
         self.qkv = [linear(parts, rows, width) for parts in ([names.qkv] if is_fused else zip(names.qkv))]
         self.out = linear([names.out], width, width)
         self.mlp_norm = loader.norm(f"{name}.{names.mlp_norm}", width, spec.eps, centred=spec.centred)

@@ -36,7 +36,7 @@ NAMES_2_5 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.gate_
 NAMES_3 = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.linear_fc1",), "mlp.linear_fc2")
 
 
-class Merger:
+class PatchMerger:
     """Turns each cell's patches into one token. Its norm is of a patch, or of a whole cell."""
 
     def __init__(self, loader: WeightLoader, name: str, spec: EncoderSpec, cell: int, norm: int, outputs: int) -> None:
@@ -85,10 +85,10 @@ class QwenTower:
             self.unwindowed = layer_numbers(vision, "fullatt_block_indexes", [7, 15, 23, 31])
 
         cell = width * self.merge**2
-        self.merger = Merger(loader, f"{name}.merger", self.spec, cell, width, text_width)
+        self.merger = PatchMerger(loader, f"{name}.merger", self.spec, cell, width, text_width)
         taps = layer_numbers(vision, "deepstack_visual_indexes", [8, 16, 24]) if kind.startswith("qwen3_vl") else []
         mergers = [
-            Merger(loader, f"{name}.deepstack_merger_list.{i}", self.spec, cell, cell, text_width)
+            PatchMerger(loader, f"{name}.deepstack_merger_list.{i}", self.spec, cell, cell, text_width)
             for i in range(len(taps))
         ]
         self.taps = {layer: mergers[taps.index(layer)] for layer in range(depth) if layer in taps}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treadle_engine.quantization.formats import Coded, Coding
+from treadle_engine.quantization.formats import CodedMatrix, Coding
 
 
 class BlockFormat(NamedTuple):
@@ -15,14 +15,14 @@ class BlockFormat(NamedTuple):
     weights: int
     size: int
     coding: Coding
-    take_apart: Callable[[Tensor], Coded]  # with a block for a row
+    take_apart: Callable[[Tensor], CodedMatrix]  # with a block for a row
 
-    def read(self, rows: Tensor) -> Coded:
+    def read(self, rows: Tensor) -> CodedMatrix:
         def by_row(part: Tensor) -> Tensor:
             return part.reshape(len(rows), -1, *part.shape[2:])
 
         codes, scales, offsets, _ = self.take_apart(rows.reshape(-1, self.size))
-        return Coded(by_row(codes), by_row(scales), None if offsets is None else by_row(offsets))
+        return CodedMatrix(by_row(codes), by_row(scales), None if offsets is None else by_row(offsets))
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:
@@ -30,7 +30,7 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
 
 
 def _times(factors: Tensor, multiples: Tensor) -> Tensor:
-    """A super-block's scales or offsets, as `Coded` holds them."""
+    """A super-block's scales or offsets, as `CodedMatrix` holds them."""
     return torch.stack([factors.expand(multiples.shape), multiples.half()], 2)
 
 
@@ -40,35 +40,35 @@ def _fields(data: Tensor, run: int, bits: int) -> Tensor:
     return (torch.unflatten(data, 1, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(1)
 
 
-def _small(blocks: Tensor, bits: int, has_minimum: bool) -> Coded:
+def _small(blocks: Tensor, bits: int, has_minimum: bool) -> CodedMatrix:
     codes, scales = _fields(blocks[:, -16:], 16, 4), _half(blocks, 0).float()
     if bits == 5:
         codes |= _fields(blocks[:, -20:-16], 1, 1) << 4
-    return Coded(codes, scales, _half(blocks, 2) + scales * (1 << bits - 1) if has_minimum else None)
+    return CodedMatrix(codes, scales, _half(blocks, 2) + scales * (1 << bits - 1) if has_minimum else None)
 
 
-def _q8_0(blocks: Tensor) -> Coded:
-    return Coded(blocks[:, 2:] ^ 128, _half(blocks, 0).float())
+def _q8_0(blocks: Tensor) -> CodedMatrix:
+    return CodedMatrix(blocks[:, 2:] ^ 128, _half(blocks, 0).float())
 
 
-def _mxfp4(blocks: Tensor) -> Coded:
-    return Coded(_fields(blocks[:, 1:], 16, 4), torch.exp2(blocks[:, :1].float() - 127))
+def _mxfp4(blocks: Tensor) -> CodedMatrix:
+    return CodedMatrix(_fields(blocks[:, 1:], 16, 4), torch.exp2(blocks[:, :1].float() - 127))
 
 
-def _q2_k(blocks: Tensor) -> Coded:
+def _q2_k(blocks: Tensor) -> CodedMatrix:
     """Sixteen groups have a 4-bit scale and a 4-bit minimum each."""
     scales, offsets = _times(_half(blocks, 80), blocks[:, :16] & 15), _times(-_half(blocks, 82), blocks[:, :16] >> 4)
-    return Coded(_fields(blocks[:, 16:80], 32, 2), scales, offsets)
+    return CodedMatrix(_fields(blocks[:, 16:80], 32, 2), scales, offsets)
 
 
-def _q3_k(blocks: Tensor) -> Coded:
+def _q3_k(blocks: Tensor) -> CodedMatrix:
     """Sixteen groups have a 6-bit scale each, with 32 for zero."""
     codes = _fields(blocks[:, 32:96], 32, 2) | _fields(blocks[:, :32], 32, 1) << 2
     scales = _fields(blocks[:, 96:104], 8, 4) | _fields(blocks[:, 104:108], 4, 2) << 4
-    return Coded(codes, _times(_half(blocks, 108), scales.view(torch.int8) - 32))
+    return CodedMatrix(codes, _times(_half(blocks, 108), scales.view(torch.int8) - 32))
 
 
-def _k(blocks: Tensor, bits: int) -> Coded:
+def _k(blocks: Tensor, bits: int) -> CodedMatrix:
     """Eight groups have a 6-bit scale and a 6-bit minimum each, in twelve bytes."""
     first, second, shared = blocks[:, 4:16].chunk(3, 1)
     scales = torch.cat([first & 63, shared & 15 | first >> 6 << 4], 1)
@@ -76,18 +76,18 @@ def _k(blocks: Tensor, bits: int) -> Coded:
     codes = _fields(blocks[:, -128:], 32, 4)
     if bits == 5:
         codes |= _fields(blocks[:, 16:48], 32, 1) << 4
-    return Coded(codes, _times(_half(blocks, 0), scales), _times(-_half(blocks, 2), minimum))
+    return CodedMatrix(codes, _times(_half(blocks, 0), scales), _times(-_half(blocks, 2), minimum))
 
 
-def _q6_k(blocks: Tensor) -> Coded:
+def _q6_k(blocks: Tensor) -> CodedMatrix:
     codes = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
-    return Coded(codes, _times(_half(blocks, 208), blocks[:, 192:208].view(torch.int8)))
+    return CodedMatrix(codes, _times(_half(blocks, 208), blocks[:, 192:208].view(torch.int8)))
 
 
-def _iq4_xs(blocks: Tensor) -> Coded:
+def _iq4_xs(blocks: Tensor) -> CodedMatrix:
     """Eight groups have a 6-bit scale each, with 32 for zero."""
     scales = _fields(blocks[:, 4:8], 1, 4) | _fields(blocks[:, 2:4], 1, 2) << 4
-    return Coded(_fields(blocks[:, 8:], 16, 4), _times(_half(blocks, 0), scales.view(torch.int8) - 32))
+    return CodedMatrix(_fields(blocks[:, 8:], 16, 4), _times(_half(blocks, 0), scales.view(torch.int8) - 32))
 
 
 BLOCKS = {

@@ -13,6 +13,8 @@ UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, OSError, Memo
 
 
 class GgufContents(NamedTuple):
+    """What a GGUF file's header holds."""
+
     fields: dict[str, Any]
     tensors: dict[str, TensorMapping]
     factors: dict[str, list[float]]  # the values of the tensors that scale rope

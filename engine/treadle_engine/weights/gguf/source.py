@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle_engine.quantization.formats import FLOAT_TYPES, Coded
+from treadle_engine.quantization.formats import FLOAT_TYPES, CodedMatrix
 from treadle_engine.weights.gguf.blocks import BLOCKS
 from treadle_engine.weights.gguf.names import part_paths
 from treadle_engine.weights.gguf.transforms import Runs, TensorMapping
@@ -106,7 +106,7 @@ class GgufSource:
             return rows.view(entry.paired_heads, -1, 2, size).transpose(1, 2).reshape(rows.shape)
         return rows[_indices(entry.rows)] if entry.rows else rows
 
-    def _read(self, entry: TensorMapping) -> Tensor | Coded:
+    def _read(self, entry: TensorMapping) -> Tensor | CodedMatrix:
         rows = self._raw_rows(entry)
         if entry.kind in FLOATS:
             floats = rows.view(FLOAT_TYPES[FLOATS[entry.kind]])

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from treadle_engine.quantization.formats import Coded, Coding
+from treadle_engine.quantization.formats import CodedMatrix, Coding
 from treadle_engine.weights.safetensors.tensors import SafetensorsReader
 from treadle_engine.weights.source import FLOATS, Shape, StoredMatrix
 from treadle_types.errors import ModelError
@@ -44,10 +44,10 @@ def read_matrix(tensors: SafetensorsReader, name: str, shape: Shape, inputs: int
     # Blocks run on from one row into the next, so a row's groups may have to be smaller than a block.
     coding = Coding(LEVELS[suffix], 4, math.gcd(block, inputs))
 
-    def read() -> Coded:
+    def read() -> CodedMatrix:
         pairs = packed().view(torch.uint8).flatten()
         codes = torch.stack([pairs >> 4, pairs & 15], 1).flatten()[:count].view(-1, inputs)
-        return Coded(codes, block_scales()[torch.arange(0, count, coding.group) // block].view(len(codes), -1))
+        return CodedMatrix(codes, block_scales()[torch.arange(0, count, coding.group) // block].view(len(codes), -1))
 
     if coding.group % 16:  # too small for the kernels, as in a few towers' MLPs
         return StoredMatrix(lambda: read().values(coding))

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, Coded, Coding, round_up
+from treadle_engine.quantization.formats import BLOCK, FLOAT_TYPES, CodedMatrix, Coding, round_up
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.safetensors import bitsandbytes, methods
 from treadle_engine.weights.safetensors.tensors import SafetensorsReader
@@ -204,13 +204,15 @@ class SafetensorsSource:
                 f"{name} of {self._tensors.owner} has groups of {group} or zero points that are not supported"
             )
 
-        def read() -> Coded:
+        def read() -> CodedMatrix:
             found, scale = codes(), scales()
             if bits < 8 and found.max() >= 1 << bits:
                 raise ModelError(f"{name} of {self._tensors.owner} holds codes of more than {bits} bits")
             offsets = None if zeros is None else scale * (centre - zeros.float())
             return (
-                Coded(found, scale, offsets) if order is None else Coded(found[:, order], scale, offsets, order[None])
+                CodedMatrix(found, scale, offsets)
+                if order is None
+                else CodedMatrix(found[:, order], scale, offsets, order[None])
             )
 
         fp4_inputs = levels == "fp4" and self._fp4_inputs

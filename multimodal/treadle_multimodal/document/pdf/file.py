@@ -34,6 +34,8 @@ class PageRegion(NamedTuple):
 
 @dataclass(frozen=True)
 class Page(Picture):
+    """One page of a PDF: its text layer, whether it needs OCR, and its pixels on demand."""
+
     text: str = ""  # its text layer, laid out, without what is noise
     is_blank: bool = False
     is_illustrated: bool = False

@@ -21,6 +21,8 @@ LINE_HEIGHT = 11.0  # points, where the box has room
 
 @dataclass
 class Annotations:
+    """What one page's form fields and annotations show."""
+
     words: list[PlacedWord] = field(default_factory=list)
     comments: list[PlacedWord] = field(default_factory=list)
     stamps: list[Box] = field(default_factory=list)  # pictures or drawings, which may have words in them

@@ -30,6 +30,8 @@ Size = tuple[float, float]
 
 
 class TextLayer(NamedTuple):
+    """The words that a page draws as text, and where it draws text that cannot be decoded."""
+
     words: list[PlacedWord]
     slanted: list[PlacedWord]  # whole lines
     noise: list[Box]  # words that are shown, but whose letters are not known

@@ -76,5 +76,5 @@ def page_angle(lines: Sequence[TextLine]) -> float:
     long = [line for line in lines if line.length >= 2 * line.height]
     vertical = [line for line in long if line.is_vertical]
     horizontal = [line for line in long if not line.is_vertical]
-    longest = max(horizontal, vertical, key=lambda group: sum(line.length for line in group))
-    return weighted_median([line.angle for line in longest], [line.length for line in longest]) if longest else 0.0
+    dominant = max(horizontal, vertical, key=lambda group: sum(line.length for line in group))
+    return weighted_median([line.angle for line in dominant], [line.length for line in dominant]) if dominant else 0.0

@@ -17,6 +17,8 @@ MIN_WIDTH = 64
 
 @dataclass(frozen=True, slots=True)
 class RecognizedCharacter:
+    """One character of a line, with how sure the network is of it."""
+
     text: str
     probability: float
     x: float  # where the network gave it, in the pixels of the line's crop
@@ -26,6 +28,8 @@ class RecognizedCharacter:
 
 @dataclass(frozen=True, slots=True)
 class LineReading:
+    """A line that was found, with the characters that were read in it."""
+
     line: TextLine
     crop: Image.Image
     characters: list[RecognizedCharacter]  # without the spaces

@@ -29,16 +29,22 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Decoding(pydantic.BaseModel):
+    """The order of colours that the network expects."""
+
     img_mode: Literal["BGR", "RGB"] = "BGR"
 
 
 class Normalization(pydantic.BaseModel):
+    """How pixel values are scaled for the network."""
+
     scale: Annotated[Positive, BeforeValidator(_divided)] = 1 / 255
     mean: tuple[pydantic.FiniteFloat, pydantic.FiniteFloat, pydantic.FiniteFloat] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
 
 
 class LineShape(pydantic.BaseModel):
+    """The channels, height and width of the recognizer's input."""
+
     image_shape: tuple[Annotated[int, Field(ge=3, le=3)], Annotated[int, Field(ge=16, le=256)], int] = (3, 48, 320)
 
 

@@ -39,7 +39,7 @@ from treadle_engine.backends.sampling import SampleInput
 from treadle_engine.backends.triton.backend import TritonBackend
 from treadle_engine.backends.triton.device import OPTIONS, Device
 from treadle_engine.platforms import builtin
-from treadle_engine.quantization.formats import FLOAT_TYPES, Coded, Coding, MatrixFormat, Quantized
+from treadle_engine.quantization.formats import FLOAT_TYPES, CodedMatrix, Coding, MatrixFormat, QuantizedMatrix
 
 DENSE = Heads(32, 8, 128)
 FP8, W8A8, FP8_BLOCKS = Coding("fp8", 8, 4096), Coding("integer", 8, 4096), Coding("fp8", 8, 128)
@@ -125,10 +125,10 @@ def matrix(ops, number, outputs, inputs, gated=False, experts=1, coding=None):
     if coding:
         scales = blank(rows, -(-inputs // coding.group))
         order = blank(experts, inputs, dtype=torch.int32) if coding.ordered else None
-        weight = Coded(codes, scales, scales if coding.offsets else None, order)
+        weight = CodedMatrix(codes, scales, scales if coding.offsets else None, order)
     elif form.quantized:
         scales = blank(rows, inputs // form.group, dtype=torch.float16)
-        weight = Quantized(codes, scales, scales if number == "int4" else None, blank(inputs))
+        weight = QuantizedMatrix(codes, scales, scales if number == "int4" else None, blank(inputs))
     else:
         weight = blank(rows, inputs, dtype=FLOAT_TYPES[number])
     return ops.matrix(form, lambda: weight)

@@ -17,7 +17,7 @@ from treadle_engine.backends.reference import ReferenceBackend
 from treadle_engine.backends.select import choose_platform
 from treadle_engine.backends.triton import matrices
 from treadle_engine.backends.triton.matrices import FP4
-from treadle_engine.quantization.formats import FP4_LEVELS, Coded, Coding, MatrixFormat
+from treadle_engine.quantization.formats import FP4_LEVELS, CodedMatrix, Coding, MatrixFormat
 from treadle_engine.quantization.fp4 import round_to_fp4
 from treadle_engine.selfcheck.comparing import Fp4InputMatrix
 from treadle_engine.selfcheck.weights import random_weight
@@ -78,7 +78,9 @@ def test_experts(coding):
 @BOTH
 def test_ties_go_to_the_even_level_and_what_is_not_finite_shows(coding):
     ops, form = triton_backend("float16", fp4=True), MatrixFormat("float16", 32, 32, coding=coding)
-    identity = ops.matrix(form, lambda: Coded(2 * torch.eye(32, dtype=torch.uint8), torch.ones(32, 32 // coding.group)))
+    identity = ops.matrix(
+        form, lambda: CodedMatrix(2 * torch.eye(32, dtype=torch.uint8), torch.ones(32, 32 // coding.group))
+    )
     ties, even = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6], [0.0, 1, 1, 2, 2, 4, 4, 6]
     x, expected = (448 * torch.tensor([[*one, *(-value for value in one)] * 2] * 3) for one in (ties, even))
     if coding == MXFP4:

@@ -30,7 +30,7 @@ from treadle_engine.platforms import builtin, diagnosis
 from treadle_engine.pooling.engine import PoolingEngine
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.runtime import device_check, faults, verdicts
-from treadle_engine.runtime.verdicts import CheckJob, Verdict
+from treadle_engine.runtime.verdicts import CheckJob, SelfCheckResult
 from treadle_engine.selfcheck import steps, tolerances
 from treadle_engine.selfcheck.comparing import ComparingBackend
 from treadle_engine.selfcheck.models import run_model
@@ -153,11 +153,11 @@ def test_the_cpus_own_kernels_are_not_checked_at_a_start(llama, monkeypatch):
 @pytest.mark.parametrize(
     ("verdict", "expected"),
     [
-        (Verdict(), ("auto", "auto")),
-        (Verdict("wrong", "why", torch_works=True), ("reference", "auto")),
-        (Verdict("no compiler", "why", torch_works=True), ("reference", "auto")),
-        (Verdict("out of memory", "why", torch_works=True), ("auto", "cpu")),
-        (Verdict("crashed", "why"), ("auto", "cpu")),
+        (SelfCheckResult(), ("auto", "auto")),
+        (SelfCheckResult("wrong", "why", torch_works=True), ("reference", "auto")),
+        (SelfCheckResult("no compiler", "why", torch_works=True), ("reference", "auto")),
+        (SelfCheckResult("out of memory", "why", torch_works=True), ("auto", "cpu")),
+        (SelfCheckResult("crashed", "why"), ("auto", "cpu")),
     ],
 )
 def test_a_card_keeps_the_model_if_torch_works_there(verdict, expected, llama, monkeypatch, caplog):
@@ -174,7 +174,7 @@ def test_a_card_keeps_the_model_if_torch_works_there(verdict, expected, llama, m
     [("passed", 2), ("wrong", 2), ("crashed", 1), ("timed out", 1), ("out of memory", 0), ("no compiler", 0)],
 )
 def test_a_failure_that_may_pass_is_not_kept(outcome, kept, tmp_path):
-    verdicts.write_verdict(file := tmp_path / "verdict", verdict := Verdict(outcome))
+    verdicts.write_verdict(file := tmp_path / "verdict", verdict := SelfCheckResult(outcome))
     now = verdicts.read_verdict(file)
     os.utime(file, (0, file.stat().st_mtime - 86400))
     assert [now, verdicts.read_verdict(file)] == [verdict] * kept + [None] * (2 - kept)

@@ -6,7 +6,7 @@ import tokenizers
 from tests.engine.driving import ask, load
 from tests.tiny import TOKENIZER_SOURCE, tiny_checkpoint
 from treadle_engine.generation.speculation.copying import CopyMatcher
-from treadle_engine.generation.speculation.lookup import Lookup
+from treadle_engine.generation.speculation.lookup import PromptLookup
 from treadle_engine.generation.speculation.speculator import ROW_COST, DraftBudget
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
@@ -71,7 +71,7 @@ def test_a_tokenizer_that_cannot_spell_a_draft_gives_none():
 def test_fewer_tokens_are_drafted_where_the_prompt_has_rival_values(tokenizer):
     def count(page):
         prompt = tokenizer.encode(page)
-        lookup = Lookup(CopyMatcher(prompt, tokenizer, 10**6))
+        lookup = PromptLookup(CopyMatcher(prompt, tokenizer, 10**6))
         return len(lookup.draft(prompt + tokenizer.encode('{"total": "4'), DraftBudget(15, ROW_COST)))
 
     assert count("".join(f"TOTAL | 4{digit}.90.16.65.20\n" for digit in "01234568")) == 0

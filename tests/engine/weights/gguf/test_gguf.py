@@ -16,7 +16,7 @@ from treadle_engine.backends.packing import packed_size
 from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_engine.weights.gguf.blocks import BLOCKS
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 from treadle_types.errors import ModelError
 
 SIZES = {
@@ -129,7 +129,7 @@ def test_the_kernels_multiply_by_the_values_that_the_package_reads(kind, isa):
 @pytest.mark.parametrize("columns", [range(256, 512), range(128, 512), range(48, 304)], ids=str)
 def test_superblocks_can_be_cut_between_any_groups(columns):
     data, _, values = quantized(np.zeros((5, 512), np.float32), "Q2_K")
-    rows, block, ops = Rows("w", (5, 512), columns=columns), BLOCKS["Q2_K"], NativeBackend()
+    rows, block, ops = WeightRows("w", (5, 512), columns=columns), BLOCKS["Q2_K"], NativeBackend()
     form = MatrixFormat("float32", 5, len(columns), coding=rows.coding_of_columns(block.coding))
     matrix = ops.matrix(form, lambda: rows.pick(block.read(torch.from_numpy(data)), block.coding))
     ops.linear(out := torch.empty(len(columns), 5), torch.eye(len(columns)), matrix)

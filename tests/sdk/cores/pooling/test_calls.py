@@ -14,7 +14,7 @@ from treadle import LLM, AsyncLLM
 from treadle.cores.pooling import pooling_request
 from treadle.cores.pooling.local import PoolingCore
 from treadle.testing import Scripted
-from treadle_engine.pooling.head import Head
+from treadle_engine.pooling.head import PoolingHead
 from treadle_engine.runtime import compute
 from treadle_types.errors import ContextLengthError, ModelError, OverloadedError, RequestError, ServerError
 
@@ -219,7 +219,7 @@ def test_a_cancelled_request_costs_nothing_and_frees_its_place(embedder_folder):
 
 def test_a_failed_step_fails_only_its_requests(embedder, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ServerError, match="the model failed"):
-        patch.setattr(Head, "__call__", lambda *_: 1 / 0)
+        patch.setattr(PoolingHead, "__call__", lambda *_: 1 / 0)
         embedder.embed(["one"])
     assert embedder.embed(["one"]).shape == (1, 48)
 
@@ -228,10 +228,10 @@ def test_running_out_of_memory_names_a_setting(embedder, embedder_folder, monkey
     def exhausted(*_):
         raise RuntimeError("CUDA out of memory")
 
-    monkeypatch.setattr(Head, "__call__", exhausted)
+    monkeypatch.setattr(PoolingHead, "__call__", exhausted)
     with pytest.raises(ServerError, match="step_tokens"):
         embedder.embed(["one"])
-    monkeypatch.setattr(Head, "__init__", exhausted)
+    monkeypatch.setattr(PoolingHead, "__init__", exhausted)
     with pytest.raises(ModelError, match="quantization"):
         LLM(embedder_folder)
 

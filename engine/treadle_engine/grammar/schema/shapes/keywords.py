@@ -12,9 +12,9 @@ from treadle_engine.grammar.schema.formats import FORMATS
 from treadle_engine.grammar.schema.shapes.shape import (
     ANY_OF_KIND,
     Clause,
-    Has,
-    Lacks,
-    Members,
+    HasMember,
+    LacksMember,
+    MemberRules,
     Shape,
     Term,
     exact,
@@ -71,7 +71,7 @@ def _language(keyword: str, value: Any) -> Expr | None:
 def _array(schema: Schema, shape: Shape) -> Shape:
     if "contains" in schema:
         wanted = schema.get("minContains", 1)
-        clause = Clause((Has(0, Term(schema["contains"])),), "contains")
+        clause = Clause((HasMember(0, Term(schema["contains"])),), "contains")
         unenforced = {"minContains"} if wanted > 1 else set()
         unenforced |= schema.keys() & {"maxContains"}
         shape = shape._replace(clauses=(clause,) if wanted else (), unenforced=frozenset(unenforced))
@@ -82,17 +82,17 @@ def _array(schema: Schema, shape: Shape) -> Shape:
 def _object(schema: Schema, shape: Shape) -> Shape:
     found = [(_language("pattern", pattern), value) for pattern, value in schema.get("patternProperties", {}).items()]
     known = tuple((language, value) for language, value in found if language is not None)
-    members = Members(schema.get("properties", {}), known, schema.get("additionalProperties", ANY))
+    members = MemberRules(schema.get("properties", {}), known, schema.get("additionalProperties", ANY))
     unenforced: frozenset[str] = frozenset()
     if len(known) < len(found):  # no telling which keys are additional
         members = members._replace(other=ANY)
         unenforced = frozenset(schema.keys() & {"patternProperties", "additionalProperties"})
     needs = [(key, name) for key, names in schema.get("dependentRequired", {}).items() for name in names]
     return shape._replace(
-        members=() if members == Members({}) else (members,),
+        members=() if members == MemberRules({}) else (members,),
         required=tuple(dict.fromkeys(schema.get("required", ()))),
         keys=terms(schema.get("propertyNames", ANY)),
-        clauses=tuple(Clause((Lacks(key), Has(name)), "dependentRequired") for key, name in needs),
+        clauses=tuple(Clause((LacksMember(key), HasMember(name)), "dependentRequired") for key, name in needs),
         unenforced=unenforced,
     )
 
@@ -130,25 +130,27 @@ def _denied_array(schema: Schema, keyword: str) -> Iterator[Shape]:
         if item is not ANY:
             yield Shape("array", minimum=index + 1, prefix=((),) * index + ((Term(item, keyword),),))
     if schema.get("items", ANY) is not ANY:
-        clause = Clause((Has(len(prefix), Term(schema["items"], keyword)),), keyword)
+        clause = Clause((HasMember(len(prefix), Term(schema["items"], keyword)),), keyword)
         yield Shape("array", prefix=((),) * len(prefix), clauses=(clause,))
     if "contains" in schema and schema.get("minContains", 1):
         yield Shape("array", items=(Term(schema["contains"], keyword),))
 
 
 def _denied_object(schema: Schema, shape: Shape, keyword: str) -> Iterator[Shape]:
-    alternatives: list[Has | Lacks] = [Lacks(key) for key in shape.required]
+    alternatives: list[HasMember | LacksMember] = [LacksMember(key) for key in shape.required]
     for members in shape.members:
         all_terms: list[tuple[str | Expr, Schema]] = [*members.named.items(), *members.patterns]
         if members.other is not ANY:
             covered = x.alt(*map(x.literal, members.named), *(pattern for pattern, _ in members.patterns))
             all_terms.append((x.both([], [covered]), members.other))
-        alternatives += [Has(key, Term(ANY) if v is NONE else Term(v, keyword)) for key, v in all_terms if v is not ANY]
+        alternatives += [
+            HasMember(key, Term(ANY) if v is NONE else Term(v, keyword)) for key, v in all_terms if v is not ANY
+        ]
     if alternatives:
         yield Shape("object", clauses=(Clause(tuple(alternatives), keyword),))
     for key, names in schema.get("dependentRequired", {}).items():
         if names:
-            yield Shape("object", required=(key,), clauses=(Clause(tuple(map(Lacks, names)), keyword),))
+            yield Shape("object", required=(key,), clauses=(Clause(tuple(map(LacksMember, names)), keyword),))
 
 
 def split_enum(values: list[Any]) -> tuple[dict[str, tuple[Any, ...]], list[Schema]]:

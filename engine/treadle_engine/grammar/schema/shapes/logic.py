@@ -11,7 +11,7 @@ from treadle_engine.grammar.schema.document import ANY, NONE, Schema, SchemaDocu
 from treadle_engine.grammar.schema.shapes import keywords
 from treadle_engine.grammar.schema.shapes.shape import (
     EVERYTHING,
-    Members,
+    MemberRules,
     Shape,
     Term,
     Terms,
@@ -31,7 +31,7 @@ class _InProgressError(Exception):
     """A look inside a property came back to the schema being expanded."""
 
 
-class Logic:
+class ShapeBuilder:
     """Expands the schemas of one document into shapes."""
 
     def __init__(self, document: SchemaDocument, derivatives: Derivatives) -> None:
@@ -168,7 +168,7 @@ class Logic:
             return with_unenforced([shape], keyword)[0]
         named = {key: ANY for members in shape.members for key in members.named}
         patterns = tuple((pattern, ANY) for members in shape.members for pattern, _ in members.patterns)
-        return shape._replace(members=(*shape.members, Members(named, patterns, schema[keyword], False)))
+        return shape._replace(members=(*shape.members, MemberRules(named, patterns, schema[keyword], False)))
 
 
 def _conditionals(schema: Schema) -> Iterator[tuple[str, Schema, Schema, Schema]]:

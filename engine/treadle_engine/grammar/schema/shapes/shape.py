@@ -39,7 +39,7 @@ def joined(first: Terms, second: Terms) -> Terms:
     return tuple(dict.fromkeys(first + second)) if first and second else first or second
 
 
-class Members(NamedTuple):
+class MemberRules(NamedTuple):
     """One schema's `properties`, `patternProperties` and `additionalProperties`."""
 
     named: dict[str, Schema]
@@ -48,14 +48,14 @@ class Members(NamedTuple):
     sets_order: bool = True
 
 
-class Has(NamedTuple):
+class HasMember(NamedTuple):
     """There is a member with this key or a key in this language (or an item from this index on), under `value`."""
 
     key: str | Expr | int
     value: Term = Term(ANY)
 
 
-class Lacks(NamedTuple):
+class LacksMember(NamedTuple):
     """There is no member with this key."""
 
     key: str
@@ -64,7 +64,7 @@ class Lacks(NamedTuple):
 class Clause(NamedTuple):
     """At least one of `alternatives` holds. `keyword` is what goes unenforced if the clause is given up."""
 
-    alternatives: tuple[Has | Lacks, ...]
+    alternatives: tuple[HasMember | LacksMember, ...]
     keyword: str
 
 
@@ -87,7 +87,7 @@ class Shape(NamedTuple):
     prefix: tuple[Terms, ...] = ()  # arrays
     items: Terms = ()
     unique: bool = False
-    members: tuple[Members, ...] = ()  # objects
+    members: tuple[MemberRules, ...] = ()  # objects
     required: tuple[str, ...] = ()
     keys: Terms = ()
     clauses: tuple[Clause, ...] = ()  # arrays and objects
@@ -179,14 +179,14 @@ def union(shapes: Iterable[Shape], keyword: str) -> list[Shape]:
     listed = list(shapes)
     unconstrained = {shape.kind for shape in listed if shape == ANY_OF_KIND[shape.kind]}
     kept = [ANY_OF_KIND[kind] for kind in ANY_OF_KIND if kind in unconstrained]
-    alternatives: list[Has | Lacks] = []
+    alternatives: list[HasMember | LacksMember] = []
     for shape in listed:
         if shape.kind in unconstrained:
             continue
         if len(shape.clauses) == 1 and shape == Shape("object", clauses=shape.clauses):
             alternatives += shape.clauses[0].alternatives
         elif len(shape.required) == 1 and shape == Shape("object", required=shape.required):
-            alternatives.append(Has(shape.required[0]))
+            alternatives.append(HasMember(shape.required[0]))
         else:
             kept.append(shape)
     if alternatives:

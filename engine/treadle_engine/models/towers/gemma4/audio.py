@@ -16,7 +16,7 @@ from treadle_engine.models.towers import Encoding, MediaTensors
 from treadle_engine.models.towers.gemma4.layers import ClippedLinear, Embedder
 from treadle_engine.models.towers.parts import with_defaults
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 from treadle_types.errors import MediaError, ModelError
 
 NAME = "model.audio_tower"
@@ -38,6 +38,8 @@ MAX_FRAMES = 3000  # in a window of 30 seconds
 
 
 class FeedForward:
+    """A Conformer's MLP, whose output is scaled and added to the residual."""
+
     def __init__(self, loader: WeightLoader, name: str, audio: Config) -> None:
         width, clipped = audio.size("hidden_size"), audio.flag("use_clipped_linears")
         self.up = ClippedLinear(loader, f"{name}.ffw_layer_1", 4 * width, width, clipped)
@@ -64,7 +66,7 @@ class LocalAttention:
         self.query_scale = functional.softplus(loader.vector(f"{name}.per_dim_scale", size)) / size**0.5 / math.log(2)
         distances = torch.arange(audio.size("attention_chunk_size", maximum=4096))
         angles = distances[:, None] * 10_000 ** -torch.linspace(0, 1, width // 2)
-        projection = loader.floats(Rows.of(f"{name}.relative_k_proj", width, width))
+        projection = loader.floats(WeightRows.of(f"{name}.relative_k_proj", width, width))
         keys = torch.cat([angles.sin(), angles.cos()], 1) @ projection.T
         self.distance_keys = keys.view(-1, self.heads, size).to(loader.backend.device)  # [distances, heads, size]
 

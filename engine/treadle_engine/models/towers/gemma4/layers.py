@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle_engine.backends.base import Norm
 from treadle_engine.models.layers.base import Workspace
 from treadle_engine.weights.loader import WeightLoader
-from treadle_engine.weights.rows import Rows
+from treadle_engine.weights.rows import WeightRows
 
 
 class ClippedLinear:
@@ -24,7 +24,7 @@ class ClippedLinear:
         order: Sequence[int] | None = None,
     ) -> None:
         """`order` rearranges the outputs."""
-        self.matrix = loader.linear([Rows.of(f"{name}.linear", outputs, inputs, order)], inputs)
+        self.matrix = loader.linear([WeightRows.of(f"{name}.linear", outputs, inputs, order)], inputs)
         names = ("input_min", "input_max", "output_min", "output_max") if clipped else ()
         self.bounds = [float(loader.vector(f"{name}.{bound}")) for bound in names]
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from treadle_engine.weights.gguf.architectures import dense, encoders, hybrid, pooling, sparse, t5
-from treadle_engine.weights.gguf.architectures.common import Architecture, Config, Header, common
+from treadle_engine.weights.gguf.architectures.common import Architecture, Config, ModelHeader, common
 from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
 
@@ -62,7 +62,7 @@ def model_config(
             "Use the safetensors checkpoint that it was converted from"
         )
     model_fields = {name.removeprefix(f"{architecture}."): value for name, value in fields.items()}
-    header, is_decoder = Header(model_fields, tensors, factors), architecture not in pooling.ENCODERS
+    header, is_decoder = ModelHeader(model_fields, tensors, factors), architecture not in pooling.ENCODERS
     if is_decoder and not model_fields.get("attention.causal", True):
         raise ModelError("GGUF decoders with bidirectional attention are not supported")
     config = ARCHITECTURES[architecture](header)

@@ -42,7 +42,7 @@ SCALING = {
 
 
 @dataclass(frozen=True)
-class Header:
+class ModelHeader:
     """A file's header, from which an architecture's function makes a config."""
 
     fields: Mapping[str, Any]  # by their names after the architecture's
@@ -79,10 +79,10 @@ class Header:
         return [kind if present else "full_attention" for present in self.layers_with(tensor)]
 
 
-Architecture = Callable[[Header], Config]
+Architecture = Callable[[ModelHeader], Config]
 
 
-def common(header: Header, model_type: str) -> Config:
+def common(header: ModelHeader, model_type: str) -> Config:
     """The config of a model that differs from Llama only as its `model_type` says."""
     config, tensors = sizes(header, model_type), header.tensors
     heads = config["num_attention_heads"]
@@ -102,7 +102,7 @@ def common(header: Header, model_type: str) -> Config:
     }
 
 
-def sizes(header: Header, model_type: str) -> Config:
+def sizes(header: ModelHeader, model_type: str) -> Config:
     """The part of a config that needs no key heads or rope."""
     return header.renamed(SIZES) | {
         "model_type": model_type,
@@ -112,7 +112,7 @@ def sizes(header: Header, model_type: str) -> Config:
     }
 
 
-def _rope_scaling(header: Header) -> Config:
+def _rope_scaling(header: ModelHeader) -> Config:
     rope, factors = header.renamed(SCALING), header.factors
     if "rope_freqs.weight" in factors:  # Llama 3's scaling, as what each frequency is divided by
         divisors = factors["rope_freqs.weight"]

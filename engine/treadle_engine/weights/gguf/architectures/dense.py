@@ -1,15 +1,15 @@
 """The configs of architectures with attention and an MLP in every layer."""
 
-from treadle_engine.weights.gguf.architectures.common import Config, Header, common, sizes
+from treadle_engine.weights.gguf.architectures.common import Config, ModelHeader, common, sizes
 
 UNROTATED = 1e29  # the converter stops a frequency by dividing it by more than this
 
 
-def llama(header: Header) -> Config:
+def llama(header: ModelHeader) -> Config:
     return common(header, "mixtral" if header.fields.get("expert_count") else "llama")
 
 
-def mistral3(header: Header) -> Config:
+def mistral3(header: ModelHeader) -> Config:
     """Ministral 3 has YaRN. Mistral Small 3 does not, and is then a Llama."""
     config = common(header, "llama")
     if (rope := config["rope_scaling"]).get("rope_type") != "yarn":
@@ -21,7 +21,7 @@ def mistral3(header: Header) -> Config:
     return config | {"model_type": "ministral3", "rope_scaling": rope | {"mscale": 1.0} | header.renamed(names)}
 
 
-def olmo2(header: Header) -> Config:
+def olmo2(header: ModelHeader) -> Config:
     """OLMo 3 is the one with a sliding window."""
     config = common(header, "olmo3" if header.fields.get("attention.sliding_window") else "olmo2")
     config["rope_scaling"] |= header.renamed({"rope.scaling.yarn_attn_factor": "attention_factor"})
@@ -31,12 +31,12 @@ def olmo2(header: Header) -> Config:
     return config
 
 
-def bloom(header: Header) -> Config:
+def bloom(header: ModelHeader) -> Config:
     names = {"context_length": "seq_length", "attention.layer_norm_epsilon": "layer_norm_epsilon"}
     return sizes(header, "bloom") | header.renamed(names)
 
 
-def mpt(header: Header) -> Config:
+def mpt(header: ModelHeader) -> Config:
     names = {"context_length": "max_seq_len", "embedding_length": "d_model", "attention.head_count": "n_heads"}
     names |= {"block_count": "n_layers", "attention.layer_norm_epsilon": "layer_norm_epsilon"}
     attention = header.renamed({"attention.max_alibi_bias": "alibi_bias_max", "attention.clamp_kqv": "clip_qkv"})
@@ -48,7 +48,7 @@ def mpt(header: Header) -> Config:
     }
 
 
-def gemma(header: Header, model_type: str) -> Config:
+def gemma(header: ModelHeader, model_type: str) -> Config:
     """Gemma 2 and 3."""
     config = common(header, model_type) | header.renamed({"attn_logit_softcapping": "attn_logit_softcapping"})
     # The 27B models alone scale by other than their head size, and their files do not say so.
@@ -59,7 +59,7 @@ def gemma(header: Header, model_type: str) -> Config:
     return config | {"query_pre_attn_scalar": scalar}
 
 
-def gemma4(header: Header) -> Config:
+def gemma4(header: ModelHeader) -> Config:
     config, kinds = common(header, "gemma4_text"), _sliding_layer_types(header)
     head_sizes = {"full_attention": config["head_dim"], "sliding_attention": header.fields["attention.key_length_swa"]}
     key_heads, widths = header.per_layer("attention.head_count_kv"), header.per_layer("feed_forward_length")
@@ -89,7 +89,7 @@ def gemma4(header: Header) -> Config:
     }
 
 
-def _sliding_layer_types(header: Header, default: int = 4) -> list[str]:
+def _sliding_layer_types(header: ModelHeader, default: int = 4) -> list[str]:
     """The pattern is a flag for each layer, or how often a layer has full attention."""
     pattern = header.fields.get("attention.sliding_window_pattern", default)
     slides = [pattern[layer] if isinstance(pattern, list) else (layer + 1) % pattern for layer in header.layers]

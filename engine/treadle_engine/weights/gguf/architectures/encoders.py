@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from treadle_engine.weights.gguf.architectures.common import Config, Header, sizes
+from treadle_engine.weights.gguf.architectures.common import Config, ModelHeader, sizes
 from treadle_engine.weights.gguf.architectures.pooling import POOLING_MODES, RANK
 from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
@@ -57,7 +57,7 @@ TENSORS = {
 }
 
 
-def bert(header: Header) -> Config:
+def bert(header: ModelHeader) -> Config:
     """Also RoBERTa and XLM-RoBERTa, whose positions the converter makes start at 0, and DistilBERT."""
     if header.fields.get("attention.causal", False):
         raise ModelError("GGUF files of BERT with causal attention are not supported")
@@ -69,7 +69,7 @@ def bert(header: Header) -> Config:
     return sizes(header, "distilbert") | config | header.renamed(names | {"block_count": "n_layers"})
 
 
-def modernbert(header: Header) -> Config:
+def modernbert(header: ModelHeader) -> Config:
     names = {
         "attention.layer_norm_epsilon": "norm_eps",
         "attention.sliding_window": "local_attention",
@@ -91,7 +91,7 @@ def modernbert(header: Header) -> Config:
     }
 
 
-def _classifier(header: Header, family: str) -> Config:
+def _classifier(header: ModelHeader, family: str) -> Config:
     """Nothing for an embedding model."""
     if not (output := header.tensors.get("cls.output.weight")):
         if header.fields.get("pooling_type") == RANK:

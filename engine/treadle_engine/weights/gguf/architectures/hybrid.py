@@ -1,6 +1,6 @@
 """The configs of architectures with recurrent layers."""
 
-from treadle_engine.weights.gguf.architectures.common import Config, Header, common, sizes
+from treadle_engine.weights.gguf.architectures.common import Config, ModelHeader, common, sizes
 from treadle_engine.weights.gguf.architectures.sparse import qwen_moe
 from treadle_types.errors import ModelError
 
@@ -25,7 +25,7 @@ LFM2 = {
 }
 
 
-def gated_delta(header: Header, model_type: str) -> Config:
+def gated_delta(header: ModelHeader, model_type: str) -> Config:
     """Qwen3-Next and Qwen3.5."""
     config = qwen_moe(header, model_type) | header.renamed(DELTA)
     return config | {
@@ -34,12 +34,12 @@ def gated_delta(header: Header, model_type: str) -> Config:
     }
 
 
-def granite(header: Header, model_type: str) -> Config:
+def granite(header: ModelHeader, model_type: str) -> Config:
     """Granite 4 without Mamba layers is filed under the older architectures."""
     return granite4(header) if header.fields.get("expert_shared_feed_forward_length") else common(header, model_type)
 
 
-def granite4(header: Header) -> Config:
+def granite4(header: ModelHeader) -> Config:
     config = common(header, "granitemoehybrid")
     return {
         "num_local_experts": 0,
@@ -54,7 +54,7 @@ def granite4(header: Header) -> Config:
     }
 
 
-def lfm2(header: Header, model_type: str) -> Config:
+def lfm2(header: ModelHeader, model_type: str) -> Config:
     return {
         **common(header, model_type),
         **header.renamed(LFM2),
@@ -65,14 +65,14 @@ def lfm2(header: Header, model_type: str) -> Config:
     }
 
 
-def mamba(header: Header) -> Config:
+def mamba(header: ModelHeader) -> Config:
     if header.fields.get("ssm.dt_b_c_rms"):
         raise ModelError("GGUF files of FalconMamba are not supported; use its safetensors checkpoint")
     biases = {"use_conv_bias": bool(header.shape("ssm_conv1d.bias")), "use_bias": bool(header.shape("ssm_in.bias"))}
     return sizes(header, "mamba") | header.renamed(MAMBA) | biases
 
 
-def jamba(header: Header) -> Config:
+def jamba(header: ModelHeader) -> Config:
     config = common(header, "jamba") | _mamba_layers(header) | header.renamed({"ssm.time_step_rank": "mamba_dt_rank"})
     for kind, tensor in (("attn", "attn_output.weight"), ("expert", "ffn_gate_inp.weight")):
         chosen = [layer for layer, present in enumerate(header.layers_with(tensor)) if present] or [header.layer_count]
@@ -81,7 +81,7 @@ def jamba(header: Header) -> Config:
     return config | {"num_experts": header.fields.get("expert_count") or 1}
 
 
-def _mamba_layers(header: Header) -> Config:
+def _mamba_layers(header: ModelHeader) -> Config:
     return {
         **header.renamed({"ssm.conv_kernel": "mamba_d_conv", "ssm.state_size": "mamba_d_state"}),
         "mamba_expand": header.fields.get("ssm.inner_size", 0) // header.fields["embedding_length"] or None,

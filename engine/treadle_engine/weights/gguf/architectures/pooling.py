@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from treadle_engine.weights.gguf.architectures.common import Config, Header
+from treadle_engine.weights.gguf.architectures.common import Config, ModelHeader
 from treadle_types.errors import ModelError
 
 POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by llama.cpp's numbers
@@ -19,7 +19,7 @@ FILL_PIECES = (
 )
 
 
-def check_decoder_reranker(header: Header) -> None:
+def check_decoder_reranker(header: ModelHeader) -> None:
     """Its `cls.output` must be the rows of its language model's head for "yes" and "no", as Qwen3-Reranker's is."""
     head = header.tensors.get("cls.output.weight")
     if not head or head.shape[:-1] != [2] or header.fields.get("classifier.output_labels") != ["yes", "no"]:

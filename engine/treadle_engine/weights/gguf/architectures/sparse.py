@@ -1,6 +1,6 @@
 """The configs of mixtures of experts."""
 
-from treadle_engine.weights.gguf.architectures.common import Config, Header, common
+from treadle_engine.weights.gguf.architectures.common import Config, ModelHeader, common
 from treadle_types.errors import ModelError
 
 GROUPED = {
@@ -11,7 +11,7 @@ GROUPED = {
 }
 
 
-def qwen_moe(header: Header, model_type: str) -> Config:
+def qwen_moe(header: ModelHeader, model_type: str) -> Config:
     config = common(header, model_type)
     if shared := header.shape("ffn_down_shexp.weight"):
         config["shared_expert_intermediate_size"] = shared[-1]
@@ -19,22 +19,22 @@ def qwen_moe(header: Header, model_type: str) -> Config:
     return config | {"mlp_only_layers": [layer for layer in header.layers if not sparse[layer]]}
 
 
-def qwen2_moe(header: Header) -> Config:
+def qwen2_moe(header: ModelHeader) -> Config:
     config = qwen_moe(header, "qwen2_moe")
     return config | {"norm_topk_prob": False, "qkv_bias": config["attention_bias"]}
 
 
-def gpt_oss(header: Header) -> Config:
+def gpt_oss(header: ModelHeader) -> Config:
     config = common(header, "gpt_oss")
     rope = {"rope_type": "default", "truncate": False} | config["rope_scaling"]
     return config | {"intermediate_size": config["moe_intermediate_size"], "rope_scaling": rope}
 
 
-def glm4_moe(header: Header) -> Config:
+def glm4_moe(header: ModelHeader) -> Config:
     return _grouped(header, "glm4_moe") | {"use_qk_norm": bool(header.shape("attn_q_norm.weight"))}
 
 
-def deepseek2(header: Header) -> Config:
+def deepseek2(header: ModelHeader) -> Config:
     """DeepSeek V2, or with a bias in the router V3, Kimi K2 and GLM-4.7-Flash."""
     fields, has_bias = header.fields, bool(header.shape("exp_probs_b.bias"))
     config = _grouped(header, "deepseek_v3" if has_bias else "deepseek_v2")
@@ -58,7 +58,7 @@ def deepseek2(header: Header) -> Config:
     }
 
 
-def _grouped(header: Header, model_type: str) -> Config:
+def _grouped(header: ModelHeader, model_type: str) -> Config:
     """With DeepSeek's experts. What a file leaves out is off, whatever transformers' default is."""
     neutral = dict.fromkeys(("first_k_dense_replace", "n_shared_experts"), 0)
     neutral |= dict.fromkeys(("n_group", "topk_group", "routed_scaling_factor"), 1)

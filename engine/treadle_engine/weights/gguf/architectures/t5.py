@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from treadle_engine.weights.gguf.architectures.common import Config, Header
+from treadle_engine.weights.gguf.architectures.common import Config, ModelHeader
 from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
 
@@ -31,7 +31,7 @@ SENTINELS = 100  # <extra_id_99> down to <extra_id_0>, which follow SentencePiec
 CONTROL, UNUSED = 3, 5
 
 
-def t5(header: Header) -> Config:
+def t5(header: ModelHeader) -> Config:
     """The header leaves out the version. T5 has ReLU and a tied, scaled head; T5 1.1 a gated GELU and its own head."""
     config = header.renamed(SIZES) | {"model_type": "t5", "vocab_size": header.tensors["token_embd.weight"].shape[0]}
     if "enc.blk.1.attn_rel_b.weight" in header.tensors:
@@ -45,7 +45,7 @@ def t5(header: Header) -> Config:
     }
 
 
-def t5_encoder(header: Header) -> Config:
+def t5_encoder(header: ModelHeader) -> Config:
     return t5(header) | {"is_encoder_decoder": False, "architectures": ["T5EncoderModel"]}
 
 

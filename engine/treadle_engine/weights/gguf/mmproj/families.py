@@ -12,7 +12,7 @@ from treadle_types.errors import ModelError
 Settings = dict[str, Any]
 
 
-class Header(NamedTuple):
+class MmprojHeader(NamedTuple):
     """An mmproj file's header. The keys of `fields` have lost their "clip." or "clip.vision."."""
 
     fields: Mapping[str, Any]
@@ -35,19 +35,21 @@ class Header(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family:
+class MmprojFamily:
     """`tensors` maps stored names to transformers', without their endings, and with {} for a layer's number."""
 
     decoders: Mapping[str, str]  # from the `model_type` of a decoder that it can serve, to that of the two together
     tensors: Mapping[str, str]
-    describe: Callable[[Header], tuple[Settings, Settings]]  # what it adds to the config, and its picture settings
+    describe: Callable[
+        [MmprojHeader], tuple[Settings, Settings]
+    ]  # what it adds to the config, and its picture settings
     output: tuple[str, int] = ("mm.2.weight", 0)  # the tensor and axis that have the decoder's width
     paired_rope: bool = False  # the converter made rope's pairs neighbours
     changes: Mapping[str, str] = field(default_factory=dict)  # by the end of a stored name; see `source.UNDO`
     files: Mapping[str, Settings] = field(default_factory=dict)  # more of the checkpoint's JSON files
 
 
-def _describe_gemma4(header: Header) -> tuple[Settings, Settings]:
+def _describe_gemma4(header: MmprojHeader) -> tuple[Settings, Settings]:
     fields, shapes, heads = header.fields, header.shapes, header.fields["attention.head_count"]
     vision = header.sizes | {"num_key_value_heads": heads, "head_dim": fields["embedding_length"] // heads}
     vision |= {"standardize": "v.std_bias" in shapes, "use_clipped_linears": "v.blk.0.attn_q.input_min" in shapes}
@@ -67,7 +69,7 @@ def _describe_gemma4(header: Header) -> tuple[Settings, Settings]:
     return {"vision_config": vision, "audio_config": audio}, {}
 
 
-def _describe_gemma4_unified(header: Header) -> tuple[Settings, Settings]:
+def _describe_gemma4_unified(header: MmprojHeader) -> tuple[Settings, Settings]:
     shapes, patch = header.shapes, header.fields["patch_size"]
     width, values = shapes["v.patch_embd.weight"]
     vision = {"patch_size": patch, "pooling_kernel_size": math.isqrt(values // 3) // patch, "mm_embed_dim": width}
@@ -78,7 +80,7 @@ def _describe_gemma4_unified(header: Header) -> tuple[Settings, Settings]:
     return config, {"audio_samples_per_token": audio[1]}
 
 
-def _describe_llava(header: Header) -> tuple[Settings, Settings]:
+def _describe_llava(header: MmprojHeader) -> tuple[Settings, Settings]:
     """The converter drops the layers after the last whose rows are used."""
     if "model.image_newline" in header.shapes:
         raise ModelError("it is LLaVA-NeXT's (1.6), which cuts a picture into tiles and is not supported")
@@ -93,7 +95,7 @@ def _describe_llava(header: Header) -> tuple[Settings, Settings]:
     return config, {"size": {"shortest_edge": side} if is_clip else {"height": side, "width": side}}
 
 
-def _describe_qwen2_audio(header: Header) -> tuple[Settings, Settings]:
+def _describe_qwen2_audio(header: MmprojHeader) -> tuple[Settings, Settings]:
     audio = {
         "d_model": header.fields["audio.embedding_length"],
         "encoder_layers": header.fields["audio.block_count"],
@@ -105,18 +107,18 @@ def _describe_qwen2_audio(header: Header) -> tuple[Settings, Settings]:
     return {"audio_config": audio}, {}
 
 
-def _describe_idefics3(header: Header) -> tuple[Settings, Settings]:
+def _describe_idefics3(header: MmprojHeader) -> tuple[Settings, Settings]:
     config = {"vision_config": header.sizes, "scale_factor": header.fields["projector.scale_factor"]}
     longest = header.fields.get("preproc_image_size", 4 * header.fields["image_size"])
     return config, {"size": {"longest_edge": longest}}
 
 
-def _describe_gemma3(header: Header) -> tuple[Settings, Settings]:
+def _describe_gemma3(header: MmprojHeader) -> tuple[Settings, Settings]:
     side = header.fields["image_size"] // header.fields["patch_size"] // header.fields.get("projector.scale_factor", 4)
     return {"vision_config": header.sizes, "mm_tokens_per_image": side**2}, {}
 
 
-def _describe_pixtral(header: Header) -> tuple[Settings, Settings]:
+def _describe_pixtral(header: MmprojHeader) -> tuple[Settings, Settings]:
     """Pixtral 12B is Mistral 3 without the patch merger."""
     merge = header.fields.get("spatial_merge_size", 2) if "mm.patch_merger.weight" in header.shapes else 1
     vision = header.sizes | {"hidden_act": "silu" if header.fields.get("use_silu") else "gelu"}
@@ -125,13 +127,13 @@ def _describe_pixtral(header: Header) -> tuple[Settings, Settings]:
     return config, {"size": {"longest_edge": vision["image_size"]}, "patch_size": merge * vision["patch_size"]}
 
 
-def _qwen_sizes(header: Header) -> Settings:
+def _qwen_sizes(header: MmprojHeader) -> Settings:
     sizes, merge = header.sizes, header.fields.get("spatial_merge_size", 2)
     names = {"depth": sizes["num_hidden_layers"], "num_heads": sizes["num_attention_heads"]}
     return sizes | names | {"spatial_merge_size": merge}
 
 
-def _describe_qwen2(header: Header) -> tuple[Settings, Settings]:
+def _describe_qwen2(header: MmprojHeader) -> tuple[Settings, Settings]:
     """The header lacks the bounds on pixels and the tokens a second, so those are as Qwen publishes them."""
     vision = _qwen_sizes(header)
     vision |= {"embed_dim": vision["hidden_size"], "mlp_ratio": vision["intermediate_size"] / vision["hidden_size"]}
@@ -141,13 +143,13 @@ def _describe_qwen2(header: Header) -> tuple[Settings, Settings]:
     return {"vision_config": vision}, {"min_pixels": 3136, "max_pixels": 12845056}
 
 
-def _describe_qwen3(header: Header) -> tuple[Settings, Settings]:
+def _describe_qwen3(header: MmprojHeader) -> tuple[Settings, Settings]:
     vision = _qwen_sizes(header) | {"num_position_embeddings": header.shapes["v.position_embd.weight"][0]}
     vision["deepstack_visual_indexes"] = deepstack_layers(header)
     return {"vision_config": vision}, {"min_pixels": 65536, "max_pixels": 16777216}
 
 
-def deepstack_layers(header: Header) -> list[int]:
+def deepstack_layers(header: MmprojHeader) -> list[int]:
     return sorted({int(name.split(".")[2]) for name in header.shapes if name.startswith("v.deepstack.")})
 
 
@@ -156,13 +158,13 @@ _GEMMA3 = {"input_projection.weight": "mm_input_projection_weight", "soft_emb_no
 
 # By `clip.projector_type`.
 FAMILIES = {
-    "idefics3": Family(
+    "idefics3": MmprojFamily(
         {"llama": "idefics3"},
         tensor_names.siglip("model.vision_model") | {"mm.model.fc": "model.connector.modality_projection.proj"},
         _describe_idefics3,
         ("mm.model.fc.weight", 0),
     ),
-    "gemma3": Family(
+    "gemma3": MmprojFamily(
         {"gemma3_text": "gemma3"},
         tensor_names.siglip("vision_tower") | tensor_names.under("mm", "multi_modal_projector", _GEMMA3),
         _describe_gemma3,
@@ -171,7 +173,7 @@ FAMILIES = {
         # The converter drops <image_soft_token>. Any special token can hold a picture's places.
         files={"processor_config.json": {"image_token": "<pad>"}},
     ),
-    "gemma4v": Family(
+    "gemma4v": MmprojFamily(
         {"gemma4_text": "gemma4"},
         tensor_names.gemma4_vision() | tensor_names.gemma4_audio(),
         _describe_gemma4,
@@ -179,7 +181,7 @@ FAMILIES = {
         changes={"patch_embd.weight": "channels first", "conv_dw.weight": "squeezed", "dim_scale.weight": "softplus"}
         | dict.fromkeys(("put_min", "put_max"), "a scalar as a vector"),
     ),
-    "gemma4uv": Family(
+    "gemma4uv": MmprojFamily(
         {"gemma4_text": "gemma4_unified"},
         tensor_names.gemma4_unified(),
         _describe_gemma4_unified,
@@ -187,38 +189,38 @@ FAMILIES = {
         changes=dict.fromkeys(("patch_embd.weight", "norm.1.weight", "norm.1.bias"), "flat, channels first")
         | {"position_embd.weight": "axes first"},
     ),
-    "mlp": Family(
+    "mlp": MmprojFamily(
         dict.fromkeys(("llama", "mixtral", "phi3", "qwen2", "qwen3", "gemma2", "granite"), "llava"),
         tensor_names.llava(),
         _describe_llava,
     ),
-    "qwen2a": Family(
+    "qwen2a": MmprojFamily(
         {"qwen2": "qwen2_audio"},
         tensor_names.qwen2_audio(),
         _describe_qwen2_audio,
         ("mm.a.fc.weight", 0),
         changes=dict.fromkeys(("conv1d.1.bias", "conv1d.2.bias"), "a vector as a column"),
     ),
-    "pixtral": Family(
+    "pixtral": MmprojFamily(
         dict.fromkeys(("llama", "mistral", "ministral3"), "mistral3"),
         tensor_names.pixtral(),
         _describe_pixtral,
         paired_rope=True,
     ),
-    "lightonocr": Family({"qwen3": "lighton_ocr"}, tensor_names.pixtral(), _describe_pixtral, paired_rope=True),
-    "qwen2vl_merger": Family(
+    "lightonocr": MmprojFamily({"qwen3": "lighton_ocr"}, tensor_names.pixtral(), _describe_pixtral, paired_rope=True),
+    "qwen2vl_merger": MmprojFamily(
         dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), "qwen2_vl"),
         tensor_names.qwen({"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}, _MERGER_2),
         _describe_qwen2,
         changes=_FRAMES,
     ),
-    "qwen2.5vl_merger": Family(
+    "qwen2.5vl_merger": MmprojFamily(
         dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), "qwen2_5_vl"),
         tensor_names.qwen(tensor_names.GATED, _MERGER_2),
         _describe_qwen2,
         changes=_FRAMES,
     ),
-    "qwen3vl_merger": Family(
+    "qwen3vl_merger": MmprojFamily(
         {f"{kind}_text": kind for kind in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")},
         tensor_names.qwen(
             {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}, ("norm", "linear_fc1", "linear_fc2")

@@ -29,7 +29,7 @@ def choose_mmproj(model: str, files: Collection[str], in_repository: bool) -> st
     }
     found, title = {file: named[0] for file, named in candidates.items() if named}, GgufModel(model, "").title
     matching = [file for file, mmproj in found.items() if mmproj.title == title]
-    if not matching and (in_repository or len({model.title for model in models_among(files)}) == 1):
+    if not matching and (in_repository or len({other.title for other in models_among(files)}) == 1):
         matching = [
             file for file, mmproj in found.items() if in_repository or mmproj.title in title or mmproj.title in UNNAMED
         ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle_engine.weights.gguf.mmproj.families import FAMILIES, Family, Header, Settings, deepstack_layers
+from treadle_engine.weights.gguf.mmproj.families import FAMILIES, MmprojFamily, MmprojHeader, Settings, deepstack_layers
 from treadle_engine.weights.gguf.reader import UNREADABLE, read_gguf
 from treadle_engine.weights.gguf.transforms import TensorMapping
 from treadle_types.errors import ModelError
@@ -15,7 +15,7 @@ from treadle_types.errors import ModelError
 UNUSED = "v.token_embd.img_break"  # a copy of one of the decoder's embeddings
 
 
-class Origin(NamedTuple):
+class TensorOrigin(NamedTuple):
     """The stored tensors that make up one of transformers', and how the converter changed them."""
 
     parts: list[str]
@@ -29,19 +29,19 @@ class Projector:
     file: Path
     json_files: Mapping[str, Settings]  # these take the place of the model's own, config.json among them
     stored: Mapping[str, TensorMapping]  # by the file's names
-    origins: Mapping[str, Origin]  # by transformers' names
+    origins: Mapping[str, TensorOrigin]  # by transformers' names
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: Path) -> MmprojHeader:
     with _header_errors():
         contents = read_gguf(file)
     if contents.is_big_endian:
         raise ModelError("it is big-endian")
     fields = {re.sub(r"^clip\.(vision\.)?", "", name): value for name, value in contents.fields.items()}
-    return Header(fields, contents.tensors, {name: tensor.shape for name, tensor in contents.tensors.items()})
+    return MmprojHeader(fields, contents.tensors, {name: tensor.shape for name, tensor in contents.tensors.items()})
 
 
-def family_of(header: Header) -> Family:
+def family_of(header: MmprojHeader) -> MmprojFamily:
     """Raises `ModelError` for a kind of projector that we do not run. LLaVA's first files name none, for "mlp"."""
     kind = str(header.fields.get("projector_type", header.fields.get("audio.projector_type", "mlp")))
     if kind not in FAMILIES:
@@ -74,12 +74,12 @@ def read_projector(file: Path, text_config: Mapping[str, Any]) -> Projector:
         return Projector(file, files, stored, _origins(header, family))
 
 
-def _origins(header: Header, family: Family) -> dict[str, Origin]:
+def _origins(header: MmprojHeader, family: MmprojFamily) -> dict[str, TensorOrigin]:
     names, first_up = dict(family.tensors), header.shapes.get("v.blk.0.ffn_up.weight")
     if first_up and first_up[1] != header.fields["embedding_length"]:  # older converters had these two names swapped
         up, down = "v.blk.{}.ffn_up", "v.blk.{}.ffn_down"
         names[up], names[down] = names[down], names[up]
-    origins: dict[str, Origin] = {}
+    origins: dict[str, TensorOrigin] = {}
     taps = deepstack_layers(header)
     for stored in sorted(header.shapes.keys() - {UNUSED}, key=_join_order):
         pattern = re.sub(r"(?<=blk\.)\d+|(?<=deepstack\.)\d+", "{}", stored.removesuffix(".1"))
@@ -91,7 +91,7 @@ def _origins(header: Header, family: Family) -> dict[str, Origin]:
             number = int(stored.split(".")[2])
             name = name.replace("{}", str(taps.index(number) if "deepstack" in stored else number))
         change = next((change for end, change in family.changes.items() if pattern.endswith(end)), "")
-        origins.setdefault(name, Origin([], change)).parts.append(stored)
+        origins.setdefault(name, TensorOrigin([], change)).parts.append(stored)
     return origins
 
 

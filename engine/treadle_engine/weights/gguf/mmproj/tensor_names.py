@@ -1,4 +1,4 @@
-"""From the names of each tower's tensors in an mmproj file to transformers'. See `Family.tensors`."""
+"""From the names of each tower's tensors in an mmproj file to transformers'. See `MmprojFamily.tensors`."""
 
 from collections.abc import Mapping
 

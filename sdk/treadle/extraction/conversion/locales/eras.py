@@ -15,6 +15,8 @@ def this_year() -> int:
 
 
 class Era(NamedTuple):
+    """An era, by the Gregorian year before its first and, if it has ended, its last."""
+
     year_zero: int
     last_year: int | None = None
 
@@ -44,6 +46,8 @@ _DATE = regex.compile(
 
 
 class EraDate(NamedTuple):
+    """A date that was found, with its span in the text."""
+
     start: int
     end: int
     date: datetime.date

@@ -16,6 +16,8 @@ B = TypeVar("B")
 
 
 class ParsedPooling(NamedTuple, Generic[B]):
+    """A pooling route's body, with the request that it gives."""
+
     id: str
     model: str
     body: B

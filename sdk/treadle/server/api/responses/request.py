@@ -39,6 +39,8 @@ _CHOICE_OBJECT: TypeAdapter[ToolChoiceObject] = TypeAdapter(ToolChoiceObject)
 
 @dataclass(frozen=True, slots=True)
 class ParsedResponse:
+    """A response's `Request`, with what else is needed to write its reply."""
+
     request: Request
     tools: Toolset
     echoed: dict[str, Any]  # the settings that the response repeats
