@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treadle_engine.backends.base import Norm
 from treadle_engine.models.layers.base import Workspace
+from treadle_engine.quantization.formats import MatrixFormat
 from treadle_engine.weights.loader import WeightLoader
 from treadle_engine.weights.rows import WeightRows
 
@@ -22,9 +23,11 @@ class ClippedLinear:
         inputs: int,
         clipped: bool,
         order: Sequence[int] | None = None,
+        keep_floats: bool = False,
     ) -> None:
-        """`order` rearranges the outputs."""
-        self.matrix = loader.linear([WeightRows.of(f"{name}.linear", outputs, inputs, order)], inputs)
+        """`order` rearranges the outputs. With `keep_floats`, the weights are not quantized as they load."""
+        form = MatrixFormat(loader.dtype if keep_floats else loader.number, outputs, inputs)
+        self.matrix = loader.matrix([WeightRows.of(f"{name}.linear", outputs, inputs, order)], form)
         names = ("input_min", "input_max", "output_min", "output_max") if clipped else ()
         self.bounds = [float(loader.vector(f"{name}.{bound}")) for bound in names]
 

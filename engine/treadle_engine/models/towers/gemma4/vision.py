@@ -27,14 +27,19 @@ class VisionLayer:
     def __init__(self, loader: WeightLoader, name: str, vision: Config, heads: Heads, width: int, eps: float) -> None:
         self.heads, self.hidden, size = heads, vision.size("intermediate_size", 3072), heads.size
         self.activation = vision.activation("hidden_activation", "gelu_pytorch_tanh")
+        clipped = vision.flag("use_clipped_linears")
 
-        def linear(part: str, outputs: int, inputs: int, order: list[int] | None = None) -> ClippedLinear:
-            return ClippedLinear(loader, f"{name}.{part}", outputs, inputs, vision.flag("use_clipped_linears"), order)
+        def linear(part: str, outputs: int, inputs: int) -> ClippedLinear:
+            return ClippedLinear(loader, f"{name}.{part}", outputs, inputs, clipped)
 
         # Each half of a stored head is rotated by one axis. With its middle quarters swapped, `rope` does both at once.
         mixed = heads.queries * size
         order = np.arange(mixed).reshape(-1, 2, 2, size // 4).swapaxes(1, 2).ravel().tolist()
-        self.qkv = [linear(f"self_attn.{part}_proj", mixed, width, None if part == "v" else order) for part in "qkv"]
+        # Scores are not divided by the root of the head size, which makes rounding errors in queries and keys costly.
+        self.qkv = [
+            ClippedLinear(loader, f"{name}.self_attn.{part}_proj", mixed, width, clipped, order, keep_floats=True)
+            for part in "qk"
+        ] + [linear("self_attn.v_proj", mixed, width)]
         weights = [loader.vector(f"{name}.self_attn.{part}_norm.weight", size)[order[:size]] for part in "qk"]
         self.head_norms = [Norm(weight, eps) for weight in (*weights, torch.ones_like(weights[0]))]
         self.out = linear("self_attn.o_proj", width, mixed)
