@@ -288,7 +288,8 @@ class Backend(Protocol):
     ) -> None:
         """Normalizes and rotates each query and key head in place, and writes keys and values to the cache, if any.
 
-        `qkv` is [rows, qkv_width]. `rotary` is [rows, rope_dim], and a head's first rope_dim columns are rotated.
+        `qkv` is [rows, qkv_width]. `rotary` is [rows, rope_dim], and a head's first rope_dim columns are rotated:
+        column i with column i + rope_dim / 2.
         `norms` are the queries', the keys' and perhaps the values', with one `eps`.
         """
 

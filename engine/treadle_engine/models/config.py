@@ -31,7 +31,7 @@ class Config(JsonSection):
     """
 
     def size(self, key: str, default: int | None = None, maximum: int = 1 << 22) -> int:
-        """An integer from 1 to `most`."""
+        """An integer from 1 to `maximum`."""
         value = self.get(key, default)
         return int(self._checked(key, default, type(value) is int and 0 < value <= maximum, f"from 1 to {maximum}"))
 

@@ -40,7 +40,7 @@ class LatentSpec:
     query_rank: int  # 0: queries come straight from the hidden state
     nope_dim: int  # a head's query and key columns without rope
     value_size: int
-    interleaved: bool  # the stored rope columns pair up as neighbours, not as halves
+    neighbour_pairs: bool  # the stored rope columns pair up as neighbours, not as halves
     bias: bool = False
 
 
@@ -87,7 +87,7 @@ class MlpSpec:
     activation: Activation
     bias: bool = False
     gated: bool = True
-    interleaved: bool = False  # the stored gates and ups alternate
+    alternating: bool = False  # the stored gates and ups alternate
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ class MoeSpec:
     choice_bias: bool = False  # the checkpoint has the bias of `routing`
     scale: float = 1.0
     bias: bool = False
-    interleaved: bool = False  # the stored gates and ups alternate
+    alternating: bool = False  # the stored gates and ups alternate
     shared: MlpSpec | None = None  # the shared expert, which every token goes through
     shared_gate: bool = False
 

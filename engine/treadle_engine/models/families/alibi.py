@@ -7,6 +7,7 @@ from functools import reduce
 from treadle_engine.backends.base import Heads
 from treadle_engine.models.config import Config, Unsupported
 from treadle_engine.models.families.common import with_mixers
+from treadle_engine.models.families.registry import family
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from treadle_engine.weights.module_names import BLOOM_NAMES, MPT_NAMES
 from treadle_types.errors import ModelError
@@ -36,6 +37,7 @@ MPT_FIXED = {
 }
 
 
+@family("bloom")
 def bloom(config: Config) -> DecoderSpec:
     _require("bloom", config, {"apply_residual_connection_post_layernorm": False})
     width = config.size("n_embed" if config.get("n_embed") else "hidden_size")
@@ -47,6 +49,7 @@ def bloom(config: Config) -> DecoderSpec:
     return replace(spec, norm_bias=True, embedding_norm=True, names=BLOOM_NAMES)
 
 
+@family("mpt")
 def mpt(config: Config) -> DecoderSpec:
     """transformers ignores `alibi_bias_max`, but the checkpoints that set it were trained with it."""
     width, attention = config.size("d_model"), config.section("attn_config")

@@ -5,10 +5,27 @@ from dataclasses import replace
 from treadle_engine.backends.base import Heads
 from treadle_engine.models.config import Config
 from treadle_engine.models.families.common import layers_of_type, windowed, with_mixers
-from treadle_engine.models.families.defaults import MINISTRAL3_ROPE
+from treadle_engine.models.families.registry import family
 from treadle_engine.models.rope import longest_context, read_rope, rope_kind, rope_section
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from treadle_types.errors import ModelError
+
+# Defaults that several families have.
+SEVEN_BILLION = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
+MISTRAL = SEVEN_BILLION | {"max_position_embeddings": 131072, "intermediate_size": 14336, "num_key_value_heads": 8}
+QWEN = {"max_position_embeddings": 32768}
+_DENSE_QWEN = SEVEN_BILLION | QWEN | {"intermediate_size": 22016, "vocab_size": 151936}
+_OLMO = SEVEN_BILLION | {"intermediate_size": 11008, "vocab_size": 50304, "rms_norm_eps": 1e-5}
+
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 
 
 def attention(
@@ -43,18 +60,23 @@ def stack(config: Config, layer: LayerSpec, tied: bool = False) -> DecoderSpec:
     )
 
 
+@family("llama", SEVEN_BILLION, intermediate_size=11008)
 def llama(config: Config, *, theta: float = 10_000, head_size: int | None = None, tied: bool = False) -> DecoderSpec:
     """Llama's decoder, from which most families start. The keywords are defaults for keys that the config lacks."""
     return stack(config, LayerSpec(attention(config, theta, head_size), mlp(config)), tied)
 
 
+@family("mistral", MISTRAL)
 def mistral(config: Config) -> DecoderSpec:
     return windowed(llama(config), config, config.values.get("sliding_window", 4096))
 
 
+@family(
+    "ministral3", MISTRAL, vocab_size=131072, num_hidden_layers=34, max_position_embeddings=262144, rms_norm_eps=1e-5
+)
 def ministral3(config: Config) -> DecoderSpec:
     if not rope_section(config).values:
-        config = Config({**config.values, "rope_parameters": MINISTRAL3_ROPE})
+        config = Config({**config.values, "rope_parameters": _MINISTRAL3_ROPE})
     spec = windowed(llama(config, head_size=128), config, config.get("sliding_window"))
     rope = rope_section(config)
     if not rope.get("llama_4_scaling_beta"):
@@ -65,10 +87,12 @@ def ministral3(config: Config) -> DecoderSpec:
     return replace(spec, query_growth=growth)
 
 
+@family("olmo2", _OLMO)
 def olmo2(config: Config, theta: float = 10_000) -> DecoderSpec:
     return replace(with_mixers(llama(config, theta=theta), joint_norms=True), post_norm=True)
 
 
+@family("olmo3", _OLMO)
 def olmo3(config: Config) -> DecoderSpec:
     """Rope's scaling is for the full-attention layers alone, also where the config has one rope for all."""
     rope = rope_section(config)
@@ -82,6 +106,7 @@ def olmo3(config: Config) -> DecoderSpec:
     return windowed(spec, config, config.values.get("sliding_window", 4096), slides)
 
 
+@family("phi3", max_position_embeddings=4096)
 def phi3(config: Config) -> DecoderSpec:
     if rope_kind(config) in ("su", "yarn"):  # what the first checkpoints called LongRoPE
         config = Config({**config.values, "rope_scaling": {**rope_section(config).values, "rope_type": "longrope"}})
@@ -89,14 +114,17 @@ def phi3(config: Config) -> DecoderSpec:
     return windowed(replace(spec, eps=config.number("rms_norm_eps", 1e-5)), config, config.get("sliding_window"))
 
 
+@family("qwen2", _DENSE_QWEN)
 def qwen2(config: Config) -> DecoderSpec:
     return _qwen_windows(with_mixers(llama(config), qkv_bias=True, out_bias=False), config)
 
 
+@family("qwen3", _DENSE_QWEN)
 def qwen3(config: Config) -> DecoderSpec:
     return _qwen_windows(with_mixers(llama(config, head_size=128), head_norms=True), config)
 
 
+@family("smollm3", max_position_embeddings=32768)
 def smollm3(config: Config) -> DecoderSpec:
     spec = llama(config, theta=2_000_000, tied=True)
     interval = config.size("no_rope_layer_interval", 4)
@@ -107,6 +135,7 @@ def smollm3(config: Config) -> DecoderSpec:
     return windowed(spec, config, window, [not has_rope for has_rope in rotates])
 
 
+@family("granite")
 def granite(config: Config) -> DecoderSpec:
     return replace(
         with_mixers(llama(config), scale=config.number("attention_multiplier", 1)),

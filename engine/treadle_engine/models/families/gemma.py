@@ -6,11 +6,24 @@ from typing import Any
 from treadle_engine.models.config import Config, Unsupported
 from treadle_engine.models.families.common import layers_of_type, windowed
 from treadle_engine.models.families.dense import attention, mlp, stack
+from treadle_engine.models.families.registry import family
 from treadle_engine.models.families.sparse import moe
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, MoeSpec
 from treadle_types.errors import ModelError
 
+_GEMMA = {
+    "max_position_embeddings": 131072,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+}
+_GEMMA2 = _GEMMA | {"vocab_size": 256000, "num_hidden_layers": 26, "max_position_embeddings": 8192}
+_GEMMA4 = _GEMMA | {"vocab_size": 262144, "num_hidden_layers": 30}
 
+
+@family("gemma2", _GEMMA2, sliding_window=4096, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
 def gemma2(config: Config) -> DecoderSpec:
     cap = config.number("attn_logit_softcapping") if config.get("attn_logit_softcapping") else 0.0
     config = _checked_config(Config({**config.values, "attn_logit_softcapping": None}))
@@ -20,6 +33,7 @@ def gemma2(config: Config) -> DecoderSpec:
     return windowed(spec, config, config.get("sliding_window"), [i % 2 == 0 for i in range(count)])
 
 
+@family("gemma3_text", _GEMMA, vocab_size=262208, num_hidden_layers=26, sliding_window=4096)
 def gemma3(config: Config) -> DecoderSpec:
     config = _checked_config(config)
     local = {"rope_theta": config.number("rope_local_base_freq", 1e4)}
@@ -34,6 +48,10 @@ def gemma3(config: Config) -> DecoderSpec:
     )
 
 
+@family("gemma4_text", _GEMMA4, sliding_window=512)
+@family(
+    "gemma4_unified_text", _GEMMA4, sliding_window=1024, max_position_embeddings=262144, hidden_size_per_layer_input=0
+)
 def gemma4(config: Config) -> DecoderSpec:
     config = _checked_config(config)
     sliding, keys_are_values = [*_sliding(config)[:-1], False], config.flag("attention_k_eq_v")

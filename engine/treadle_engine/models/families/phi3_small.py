@@ -8,7 +8,8 @@ from dataclasses import replace
 from treadle_engine.backends.base import CLAMP_LIMITS, BlockSparsity
 from treadle_engine.models.config import Config, Unsupported
 from treadle_engine.models.families.common import with_mixers
-from treadle_engine.models.families.dense import attention, stack
+from treadle_engine.models.families.dense import SEVEN_BILLION, attention, stack
+from treadle_engine.models.families.registry import family
 from treadle_engine.models.rope import rope_kind, rope_section
 from treadle_engine.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec
 from treadle_engine.quantization.formats import round_up
@@ -18,8 +19,20 @@ from treadle_types.errors import ModelError
 NAMES = {"qkv_proj": "query_key_value", "o_proj": "dense", "gate_up_proj": "up_proj", "norm": "final_layernorm"}
 # The ids after cl100k_base's, but for the end of text, the three roles and the end of a turn.
 DUMMY_TOKENS = [token for token in range(100256, 100352) if token not in (100257, 100261, 100262, 100263, 100266)]
+_DEFAULTS = SEVEN_BILLION | {  # from its own configuration class
+    "vocab_size": 100352,
+    "max_position_embeddings": 8192,
+    "num_key_value_heads": 8,
+    "ff_intermediate_size": 14336,
+    "gegelu_limit": 20.0,
+    "dense_attention_every_n_layers": 2,
+    "mup_use_scaling": True,
+    "mup_embedding_multiplier": 10.0,
+    "mup_width_multiplier": 8.0,
+}
 
 
+@family("phi3small", _DEFAULTS)
 def phi3_small(config: Config) -> DecoderSpec:
     mixer = _attention(config)
     spec = stack(config, LayerSpec(mixer, _mlp(config)), tied=True)
@@ -72,7 +85,7 @@ def _mlp(config: Config) -> MlpSpec:
     else:
         width = config.size("ff_dim_multiplier", maximum=64) * (config.size("hidden_size") // 3) * 2
         width = round_up(width, 256) if config.flag("gegelu_pad_to_256", True) else width
-    return MlpSpec(width, "gegelu", bias=True, interleaved=True)
+    return MlpSpec(width, "gegelu", bias=True, alternating=True)
 
 
 def _multiplier(config: Config, key: str) -> float:

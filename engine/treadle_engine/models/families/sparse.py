@@ -6,7 +6,8 @@ from typing import Any
 from treadle_engine.backends.base import Latent, Routing
 from treadle_engine.models.config import Config, Unsupported
 from treadle_engine.models.families.common import windowed, with_layers, with_mixers
-from treadle_engine.models.families.dense import attention, granite, llama, mlp, qwen_window, stack
+from treadle_engine.models.families.dense import MISTRAL, QWEN, attention, granite, llama, mlp, qwen_window, stack
+from treadle_engine.models.families.registry import family
 from treadle_engine.models.rope import read_rope, rope_section, yarn_gain
 from treadle_engine.models.spec import DecoderSpec, LatentSpec, LayerSpec, MoeSpec
 from treadle_types.errors import ModelError
@@ -20,10 +21,12 @@ def moe(config: Config, width: str = "intermediate_size", **changes: Any) -> Moe
     return MoeSpec(expert.width, expert.activation, experts, top_k, **changes)
 
 
+@family("granitemoe")
 def granite_moe(config: Config) -> DecoderSpec:
     return with_layers(granite(config), feed_forward=moe(config))
 
 
+@family("mixtral", MISTRAL)
 def mixtral(config: Config) -> DecoderSpec:
     spec = with_layers(llama(config, theta=1e6), feed_forward=moe(config))
     return windowed(replace(spec, eps=config.number("rms_norm_eps", 1e-5)), config, config.get("sliding_window"))
@@ -43,6 +46,7 @@ def with_qwen_experts(spec: DecoderSpec, config: Config, experts: MoeSpec) -> De
     )
 
 
+@family("qwen2_moe", QWEN, num_experts_per_tok=4)
 def qwen2_moe(config: Config) -> DecoderSpec:
     spec = with_mixers(llama(config), qkv_bias=config.flag("qkv_bias", True), out_bias=False)
     last = config.count("max_window_layers", 28)
@@ -50,6 +54,7 @@ def qwen2_moe(config: Config) -> DecoderSpec:
     return with_qwen_experts(spec, config, qwen_moe(config, normalize=False, shared=True))
 
 
+@family("qwen3_moe", QWEN, num_experts_per_tok=8)
 def qwen3_moe(config: Config, normalize: bool = False) -> DecoderSpec:
     spec = windowed(with_mixers(llama(config), head_norms=True), config, qwen_window(config))
     return with_qwen_experts(spec, config, qwen_moe(config, normalize))
@@ -59,6 +64,7 @@ def qwen3_vl_moe(config: Config) -> DecoderSpec:
     return qwen3_moe(config, normalize=True)
 
 
+@family("gpt_oss", max_position_embeddings=131072, num_experts_per_tok=4)
 def gpt_oss(config: Config) -> DecoderSpec:
     if (config.number("swiglu_limit", 7), config.number("swiglu_alpha", 1.702)) != (7, 1.702):
         raise Unsupported("a swiglu_limit other than 7, or a swiglu_alpha other than 1.702, is not supported")
@@ -67,17 +73,19 @@ def gpt_oss(config: Config) -> DecoderSpec:
         config = Config({**config.values, "rope_scaling": rope})
     bias = config.flag("attention_bias", True)
     mixer = replace(attention(config, 150_000, 64), sinks=True, qkv_bias=bias, out_bias=bias)
-    experts = replace(moe(config, bias=True, interleaved=True), activation="clamped_silu")
+    experts = replace(moe(config, bias=True, alternating=True), activation="clamped_silu")
     spec = replace(stack(config, LayerSpec(mixer, experts)), eps=config.number("rms_norm_eps", 1e-5))
     return windowed(spec, config, config.get("sliding_window", 128), [i % 2 == 0 for i in range(len(spec.layers))])
 
 
+@family("glm4_moe", max_position_embeddings=131072, num_experts_per_tok=8, first_k_dense_replace=1)
 def glm4_moe(config: Config) -> DecoderSpec:
     mixer = replace(attention(config, rotary_fraction=0.5), head_norms=config.flag("use_qk_norm"), out_bias=False)
     spec = replace(stack(config, LayerSpec(mixer, mlp(config))), eps=config.number("rms_norm_eps", 1e-5))
     return _with_grouped_experts(spec, config, Routing(sigmoid=True, normalize=config.flag("norm_topk_prob", True)))
 
 
+@family("deepseek_v2", n_shared_experts=2)
 def deepseek_v2(config: Config) -> DecoderSpec:
     method = config.get("topk_method", "greedy")
     if method not in ("greedy", "group_limited_greedy"):
@@ -85,18 +93,38 @@ def deepseek_v2(config: Config) -> DecoderSpec:
     return _with_grouped_experts(_latent(config, True), config, Routing(normalize=False), grouped=method != "greedy")
 
 
+@family("kimi_k2")
+@family(
+    "deepseek_v3",
+    max_position_embeddings=4096,
+    num_experts_per_tok=8,
+    first_k_dense_replace=3,
+    routed_scaling_factor=2.5,
+    n_group=8,
+    topk_group=4,
+)
 def deepseek_v3(config: Config) -> DecoderSpec:
     routing = Routing(sigmoid=True, normalize=config.flag("norm_topk_prob", True))
     return _with_grouped_experts(_latent(config, config.flag("rope_interleave", True)), config, routing)
 
 
+@family(
+    "glm4_moe_lite",
+    max_position_embeddings=202752,
+    rms_norm_eps=1e-5,
+    num_experts_per_tok=4,
+    routed_scaling_factor=1.8,
+    q_lora_rank=768,
+    qk_nope_head_dim=192,
+    v_head_dim=256,
+)
 def glm4_moe_lite(config: Config) -> DecoderSpec:
     spec = deepseek_v3(Config({**config.values, "first_k_dense_replace": 0}))
     kinds = config.per_layer("mlp_layer_types", ["dense"] + ["sparse"] * (len(spec.layers) - 1))
     return with_layers(spec, [kind == "dense" for kind in kinds], feed_forward=mlp(config))
 
 
-def _latent(config: Config, interleaved: bool) -> DecoderSpec:
+def _latent(config: Config, neighbour_pairs: bool) -> DecoderSpec:
     """A dense decoder with latent attention."""
     sizes = {
         "num_attention_heads": None,
@@ -115,7 +143,9 @@ def _latent(config: Config, interleaved: bool) -> DecoderSpec:
     rope, bias = read_rope(config, rope_dim, 10_000), config.flag("attention_bias")
     if rope.width != rope_dim:
         raise ModelError("partial_rotary_factor in config.json does not apply to latent attention")
-    mixer = LatentSpec(Latent(heads, rank, rope_dim), scale, rope, query_rank, nope_dim, value_size, interleaved, bias)
+    mixer = LatentSpec(
+        Latent(heads, rank, rope_dim), scale, rope, query_rank, nope_dim, value_size, neighbour_pairs, bias
+    )
     return stack(config, LayerSpec(mixer, mlp(config)))
 
 

@@ -115,7 +115,7 @@ class LatentAttention:
         local_heads = layer.split.share(heads, "attention heads", index)
         self.spec, self.index = replace(spec, latent=spec.latent._replace(heads=len(local_heads))), index
         shard = "" if len(local_heads) == heads else f" {local_heads}"
-        pairs = [*range(0, rope_dim, 2), *range(1, rope_dim, 2)] if spec.interleaved else list(range(rope_dim))
+        pairs = [*range(0, rope_dim, 2), *range(1, rope_dim, 2)] if spec.neighbour_pairs else list(range(rope_dim))
         size = spec.nope_dim + rope_dim
         order = strided_rows(len(local_heads), size, local_heads.start * size, spec.nope_dim)
         order += [head * size + spec.nope_dim + index for head in local_heads for index in pairs]

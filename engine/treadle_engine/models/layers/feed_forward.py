@@ -26,7 +26,7 @@ class GatedMlp:
         local_columns = layer.split.columns(spec.width)
         halves = [parts.rows(half, spec.width).only(local_columns) for half in ("gate_proj", "up_proj")]
         if f"{fused}.weight" in parts:
-            order = [*range(0, 2 * spec.width, 2), *range(1, 2 * spec.width, 2)] if spec.interleaved else None
+            order = [*range(0, 2 * spec.width, 2), *range(1, 2 * spec.width, 2)] if spec.alternating else None
             both = parts.rows(fused, 2 * spec.width, picked=order)
             halves = [both.only(local_columns, scale_range(local_columns, 1, spec.width))]
         self.up = parts.projection(*halves, gated=True, bias=spec.bias)
@@ -157,7 +157,7 @@ def _experts(parts: WeightScope, spec: MoeSpec, local_experts: range, columns: r
         shapes = {up_name: (count, 2 * inner, width), down_name: (count, width, inner)}
         flipped = {name: (count, inputs, outputs) for name, (_, outputs, inputs) in shapes.items()}
         transposed = all(loader.shape(name) == shape for name, shape in flipped.items())
-        order = [*range(0, 2 * inner, 2), *range(1, 2 * inner, 2)] if spec.interleaved else None
+        order = [*range(0, 2 * inner, 2), *range(1, 2 * inner, 2)] if spec.alternating else None
         up, down = (
             WeightRows(name, (flipped if transposed else shapes)[name], picked, transposed).with_experts(local_experts)
             for name, picked in ((up_name, order), (down_name, None))
