@@ -1,6 +1,7 @@
-"""The formats of documents other than PDFs and pictures, each with its reader. They run as decoders.
+"""The formats of documents other than PDFs and pictures, each with its reader. Readers run in a subprocess.
 
-To add a format, write a `Reader` and call it in `_read`. Unless the format is text, add its first bytes to `SIGNATURE`.
+To add a format, write a module in this folder that yields `ReaderOutput`s. If the format is text, call it in
+`_read_text`, with the decoded text. Otherwise call it in `_read`, and add its first bytes to `SIGNATURE`.
 """
 
 import re
@@ -92,7 +93,7 @@ def unpack(content: Content, unpacking: UnpackState, reader: Reader = _read) -> 
 def _as_items(
     content: Content, policy: MediaPolicy, reader: Reader, name: str, outermost: str, *state: Any
 ) -> Iterator[Any]:
-    """What a reader finds, in the forms that may leave a decoder: JSON data, followed by any bytes as arrays."""
+    """What a reader finds, in the forms that may leave its subprocess: JSON data, followed by any bytes as arrays."""
     unpacking = UnpackState(outermost, policy, *state)
     pictures: dict[bytes, int] = {}  # one may be shown on every slide
     try:

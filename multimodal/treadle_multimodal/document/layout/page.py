@@ -7,9 +7,9 @@ from itertools import pairwise
 from treadle_multimodal.document.contents import PageWord
 from treadle_multimodal.document.layout.columns import find_blocks
 from treadle_multimodal.document.layout.rows import Cell, DeskewedWord, Row, find_cells, without_stretched_spaces
+from treadle_multimodal.document.layout.scripts import RIGHT_TO_LEFT, UNSPACED, in_reading_order, is_right_to_left
 from treadle_multimodal.document.layout.tables import Line, find_table
 from treadle_multimodal.document.layout.wrapping import with_wrapped_cells_joined
-from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, UNSPACED, in_reading_order, is_right_to_left
 
 PARAGRAPH_GAP = 0.9  # heights of the text, beyond the block's usual space between rows
 

@@ -10,9 +10,9 @@ from typing import Any
 import pypdfium2.raw as raw
 
 from treadle_multimodal.document.boxes import Box, area, in_fractions
+from treadle_multimodal.document.layout.scripts import is_right_to_left
 from treadle_multimodal.document.page_words import PlacedWord
 from treadle_multimodal.document.pdf.objects import display_matrix
-from treadle_multimodal.document.scripts import is_right_to_left
 
 NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\uffff]")
 HIDDEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW

@@ -10,9 +10,9 @@ from itertools import groupby, pairwise
 from typing import NamedTuple, TypeVar
 
 from treadle_multimodal.document.boxes import Box, BoxIndex, in_fractions, share_inside, union
+from treadle_multimodal.document.layout.scripts import RIGHT_TO_LEFT, is_right_to_left, spell_word
 from treadle_multimodal.document.page_words import PlacedWord
 from treadle_multimodal.document.pdf.glyphs import Glyph
-from treadle_multimodal.document.scripts import RIGHT_TO_LEFT, is_right_to_left, spell_word
 
 # Distances are in ems.
 SPACE = 0.16  # the least gap between words, beyond that between their letters
