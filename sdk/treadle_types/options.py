@@ -1,14 +1,19 @@
 """The one table of sampling options. Those for loading a model are in `load_options.py`.
 
 The checks of the SDK and the engine, the command's flags, the server's fields, OpenAPI and the reference all come from
-it. A new option needs a line in `Sampling`, a default in the engine's `SamplingParams`, and its use: in
-`generation/choice.py` if it bans tokens or ends the answer, and otherwise in `generation/tokens/sampler.py`.
+it. A new option needs a line in `Sampling`, a default in the engine's `SamplingParams`, and its use in one file
+of the engine's `generation/`:
+
+- `tokens/filters.py`, if it drops tokens by their probabilities;
+- `tokens/sampler.py`, if it adds to logits, as a penalty does;
+- `choice.py`, if it bans tokens or ends the answer.
 """
 
 import re
 import reprlib
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, NoReturn, TypeAlias, TypedDict, get_type_hints
 
@@ -32,6 +37,8 @@ class Option:
     minimum: float = 0
     maximum: float | Callable[[], int] = MAX_INT  # a function, where the environment may change the limit
     flag: bool = False  # whether `treadle chat` has a flag for it; for numbers only
+    off: float | None = None  # of a random draw's option: the value that turns it off; beam search allows no other
+    from_checkpoint: bool = False  # whether the key of this name in generation_config.json gives its default
     name: str = ""  # filled in from its key in `Sampling`
 
     @property
@@ -69,6 +76,9 @@ class Option:
                 return value
 
 
+_inherited = partial(Option, from_checkpoint=True)  # an option whose default the checkpoint may set
+
+
 class Sampling(TypedDict, total=False):
     """The options that decide how tokens are chosen. None leaves an option unset."""
 
@@ -79,11 +89,21 @@ class Sampling(TypedDict, total=False):
     min_tokens: Annotated[int | None, Option("integer", "Tokens to generate before the answer may end.")]
     n: Annotated[int | None, Option("integer", "How many answers to generate.", 1, max_choices)]
     temperature: Annotated[
-        float | None, Option("number", "Higher is more random; 0 always takes the likeliest token.", 0, 100, flag=True)
+        float | None,
+        _inherited("number", "Higher is more random; 0 always takes the likeliest token.", 0, 100, flag=True, off=0),
     ]
-    top_k: Annotated[int | None, Option("integer", "Sample among this many likeliest tokens; 0 and -1 are off.", -1)]
-    top_p: Annotated[float | None, Option("number", "Sample among the likeliest tokens that add up to this.", 0, 1)]
-    min_p: Annotated[float | None, Option("number", "Drop tokens below this share of the top probability.", 0, 1)]
+    top_k: Annotated[
+        int | None, _inherited("integer", "Sample among this many likeliest tokens; 0 and -1 are off.", -1, off=0)
+    ]
+    top_p: Annotated[
+        float | None, _inherited("number", "Sample among the likeliest tokens that add up to this.", 0, 1, off=1)
+    ]
+    min_p: Annotated[
+        float | None, _inherited("number", "Drop tokens below this share of the top probability.", 0, 1, off=0)
+    ]
+    typical_p: Annotated[
+        float | None, _inherited("number", "Sample among the most typical tokens that add up to this.", 0, 1, off=1)
+    ]
     presence_penalty: Annotated[
         float | None, Option("number", "Subtracted from the logit of each token that the answer already has.", -2, 2)
     ]
@@ -91,7 +111,8 @@ class Sampling(TypedDict, total=False):
         float | None, Option("number", "Subtracted from a token's logit for each time that the answer has it.", -2, 2)
     ]
     repetition_penalty: Annotated[
-        float | None, Option("number", "Above 1, discourages tokens that are in the prompt or the answer.", 0.01, 100)
+        float | None,
+        _inherited("number", "Above 1, discourages tokens that are in the prompt or the answer.", 0.01, 100),
     ]
     logit_bias: Annotated[
         Mapping[int, float] | Mapping[str, float] | None,
@@ -131,6 +152,7 @@ SAMPLING_OPTIONS: Mapping[str, Option] = {
     name: replace(hint.__metadata__[0], name=name)
     for name, hint in get_type_hints(Sampling, include_extras=True).items()
 }
+CHECKPOINT_OPTIONS = tuple(name for name, option in SAMPLING_OPTIONS.items() if option.from_checkpoint)
 
 
 def check_int(name: str, value: Any, minimum: int, maximum: int = MAX_INT) -> int:

@@ -335,7 +335,7 @@ class ReferenceBackend:
                 out[row] = queries[row] @ memory + rule.skip * values[row]
 
     def sample(self, logits: Tensor, draws: Sequence[SampleInput]) -> Sequence[SampleOutput]:
-        return [_draw(apply_penalties_and_mask(row, draw), draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
+        return [sample_row(row, draw) for row, draw in zip(logits.cpu(), draws, strict=True)]
 
     def _cache(self, pages: int, parts: Sequence[int], dtype: str) -> Tensor:
         """A token is its parts, end to end. In bytes, the float32 scale of each part follows them."""
@@ -463,7 +463,9 @@ def apply_penalties_and_mask(logits: Tensor, draw: SampleInput) -> Tensor:
     return logits.double()
 
 
-def _draw(logits: Tensor, draw: SampleInput) -> SampleOutput:
+def sample_row(logits: Tensor, draw: SampleInput, narrow: Callable[[Tensor], None] | None = None) -> SampleOutput:
+    """Draws from one row [vocabulary]. `narrow` may zero more of the tokens' weights, after the draw's own filters."""
+    logits = apply_penalties_and_mask(logits, draw)
     if not logits.max().isfinite():
         return SampleOutput(-1, 0.0)
     if draw.temperature == 0:
@@ -476,6 +478,8 @@ def _draw(logits: Tensor, draw: SampleInput) -> SampleOutput:
             ranked = weights.sort(descending=True).values
             weights[weights < ranked[(ranked.cumsum(0) < draw.top_p * ranked.sum()).sum()]] = 0
         weights[weights < draw.min_p] = 0
+        if narrow:
+            narrow(weights)
         reached = weights.cumsum(0)
         token = int((reached <= draw.uniform * reached[-1]).sum())
     return SampleOutput(token, 0.0 if draw.mask is None else float(logits.softmax(0)[token]))

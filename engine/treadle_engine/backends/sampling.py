@@ -13,6 +13,9 @@ class SampleInput(NamedTuple):
     In order: the logits of `repeated` are divided by `repetition_penalty` (multiplied, if negative); `bias` is added
     at `bias_ids`; `mask` removes tokens; temperature, top-k, top-p and min-p narrow the rest, keeping ties at each
     edge. The token is the first, by id, whose cumulative probability exceeds `uniform`.
+
+    The C++ and Triton kernels take these fields by position. A filter that needs no kernel of its own goes in
+    `generation/tokens/filters.py` instead.
     """
 
     temperature: float = 0.0  # 0 is greedy

@@ -9,6 +9,7 @@ from time import monotonic
 
 from treadle_engine import plugins
 from treadle_engine.generation.media.rows import MediaRows
+from treadle_engine.generation.tokens.filters import active_filters
 from treadle_engine.generation.tokens.generation_config import SuppressedTokens
 from treadle_engine.generation.tokens.grammar_threads import GrammarWork
 from treadle_engine.generation.tokens.sampler import BadWords, word_splits
@@ -30,11 +31,11 @@ class RequestState:
 
     # As for `TokenSequence`: every step reads these for each row.
     __slots__ = (
-        "__weakref__", "arrival", "bad_words", "bans_until", "cached_tokens", "eos_ids", "grammar", "grammar_work",
-        "hidden_ids", "inputs", "keep_special", "max_tokens", "media", "min_tokens", "on_output", "opens_text",
-        "prefill_length", "priority", "processors", "prompt", "prompt_ids", "prompt_logprobs", "prompt_top",
-        "queued_since", "reads_logits", "reports_candidates", "sampling", "started", "stop_ids", "suppressed",
-        "thinking_budget", "tokenizer", "unfinished", "vocab_size", "width", "worker",
+        "__weakref__", "arrival", "bad_words", "bans_until", "cached_tokens", "eos_ids", "filters", "grammar",
+        "grammar_work", "hidden_ids", "inputs", "keep_special", "max_tokens", "media", "min_tokens", "on_output",
+        "opens_text", "prefill_length", "priority", "processors", "prompt", "prompt_ids", "prompt_logprobs",
+        "prompt_top", "queued_since", "reads_logits", "reports_candidates", "sampling", "started", "stop_ids",
+        "suppressed", "thinking_budget", "tokenizer", "unfinished", "vocab_size", "width", "worker",
     )  # fmt: skip
 
     def __init__(
@@ -76,7 +77,8 @@ class RequestState:
         self.processors = plugins.build_processors(
             "logits_processors", sampling.logits_processors, tokenizer and tokenizer.raw
         )
-        self.reads_logits = bool(self.processors) or sampling.logprobs is not None
+        self.filters = active_filters(sampling)
+        self.reads_logits = bool(self.processors or self.filters) or sampling.logprobs is not None
         self.reports_candidates = has_json(request.grammar)
         special = tokenizer.special_ids if tokenizer else frozenset()
         self.hidden_ids = special - request.keep_special if sampling.skip_special_tokens else frozenset()

@@ -139,8 +139,10 @@ class ModelRunner:
                 self._sampler.sample(list(rows.ready), logits, draws, self.model.backend)
 
     def _sample_split(self, rows: PassRows) -> None:
-        """Leave the sampling to a split model's ranks, except where a logits processor needs its row here."""
-        processed = {choice: row for choice, row in rows.ready.items() if choice.state.processors}
+        """Leave the sampling to a split model's ranks, except where a logits processor or a filter needs the row."""
+        processed = {
+            choice: row for choice, row in rows.ready.items() if choice.state.processors or choice.state.filters
+        }
         others = {choice: row for choice, row in rows.ready.items() if choice not in processed}
         from_ranks = self._sampler.sample_on_ranks(others, rows.forced, cast("ShardedModel", self.model))
         self._sample(PassRows(processed, rows.separate))

@@ -10,8 +10,6 @@ from typing import Any
 from treadle_types.errors import RequestError
 from treadle_types.options import SAMPLING_OPTIONS, Option, check_keywords
 
-_GREEDY_VALUES = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
-
 
 def read_sampling(options: Mapping[str, Any], prompt_logprobs: bool = False) -> dict[str, Any]:
     """The options that are set, checked alone and against each other, with their aliases resolved."""
@@ -49,8 +47,8 @@ def _check_beams(checked: Mapping[str, Any]) -> None:
         return
     if checked.get("n", 1) > width:
         raise RequestError(f"n ({checked['n']}) is more than beam_width ({width})")
-    for name, neutral in _GREEDY_VALUES.items():
-        if checked.get(name, neutral) != neutral:
+    for name, option in SAMPLING_OPTIONS.items():
+        if option.off is not None and checked.get(name, option.off) != option.off:
             raise RequestError(f"{name} cannot be combined with beam_width, which draws nothing at random")
 
 

@@ -135,6 +135,13 @@ def test_greedy_options_match_transformers(tiny, engine, ours, theirs):
         ({"top_k": 4}, transformers.TopKLogitsWarper(4)),
         ({"top_p": 0.5}, transformers.TopPLogitsWarper(0.5)),
         ({"min_p": 0.3}, transformers.MinPLogitsWarper(0.3)),
+        ({"typical_p": 0.4}, transformers.TypicalLogitsWarper(0.4)),
+        (
+            {"typical_p": 0.5, "top_k": 12},
+            transformers.LogitsProcessorList(
+                [transformers.TopKLogitsWarper(12), transformers.TypicalLogitsWarper(0.5)]
+            ),
+        ),
     ],
 )
 def test_sampled_options_match_transformers(tiny, engine, options, warper):

@@ -42,5 +42,5 @@ def test_a_malformed_list_is_refused_by_name(model):
 
 
 def test_a_setting_that_is_not_applied_is_named(model, caplog):
-    written(model[0], {"no_repeat_ngram_size": 3, "typical_p": 1.0})
-    assert "no_repeat_ngram_size" in caplog.text and "typical_p" not in caplog.text
+    written(model[0], {"no_repeat_ngram_size": 3, "num_beams": 1, "typical_p": 0.5})
+    assert "no_repeat_ngram_size" in caplog.text and "num_beams" not in caplog.text and "typical_p" not in caplog.text

@@ -17,6 +17,7 @@ BAD_SAMPLING = {
     "temperature": [-0.1, math.nan, math.inf, "1", None, True],
     "top_p": [1.1, -1, math.nan],
     "min_p": [2, math.nan],
+    "typical_p": [-0.1, 2, math.nan],
     "top_k": [-2, 1.5],
     "presence_penalty": [2.1, math.nan],
     "frequency_penalty": [-3, math.nan],

@@ -69,6 +69,7 @@ def mixed_answers(engine):
         {"thinking_budget": budget(engine, 5), "logprobs": 0, **seeded},
         {"stop": ["e"], "min_tokens": 4, **seeded},
         {"beam_width": 3},
+        {"top_k": 8, "typical_p": 0.5, **seeded},
     ]
     with together():
         calls = [Call(engine, f"{number}. {PROMPT}", **options) for number, options in enumerate(requests)]

@@ -12,6 +12,7 @@ from treadle_engine.generation.choice import Choice, PrefillSequence
 from treadle_engine.generation.request_tracker import RequestTracker
 from treadle_engine.generation.step.known_tokens import record_forced
 from treadle_engine.generation.step.rows import ChoiceRows, ForcedRows
+from treadle_engine.generation.tokens.filters import sample_filtered
 from treadle_engine.generation.tokens.grammar_threads import GrammarWork, start_all
 from treadle_engine.parallel.sampling import RowRequest
 from treadle_engine.request import TokenLogprob
@@ -30,6 +31,7 @@ class PendingSample(NamedTuple):
     sampled: Sequence[SampleOutput]
     logprobs: dict[Choice, PendingLogprob]
     top_tokens: dict[Choice, PendingTopTokens]
+    filtered: Sequence[tuple[int, SampleOutput]] = ()  # the rows that were sampled on the host
 
 
 class BatchSampler:
@@ -64,12 +66,16 @@ class BatchSampler:
             rows = {choice: row for choice, row in reading.items() if choice.state.sampling.logprobs is not None}
             pending = pending_logprobs(logits, list(rows.values()), [choice.alternatives for choice in rows])
             logprobs = dict(zip(rows, pending, strict=True))
+        filtered = []
         for choice, row in reading.items():
             try:
                 choice.process(logits[row])
+                if choice.state.filters:
+                    filtered.append((row, sample_filtered(logits[row], draws[row], choice.state.filters)))
+                    draws[row] = SampleInput()  # greedy, which takes the one token that is left
             except Exception as error:
                 self._tracker.fail(choice.state, error)
-        self.pending = PendingSample(choices, backend.sample(logits, draws), logprobs, found)
+        self.pending = PendingSample(choices, backend.sample(logits, draws), logprobs, found, filtered)
         if not self._overlaps:
             self.commit()
             return
@@ -103,14 +109,16 @@ class BatchSampler:
         """
         if self.pending is None:
             return False
-        (choices, sampled, logprobs, found), self.pending = self.pending, None
+        (choices, sampled, logprobs, found, filtered), self.pending = self.pending, None
         tracker = self._tracker
         try:
-            outputs = sampled[:]
+            outputs = list(sampled[:])
         except BaseException as error:  # the device has failed
             for choice in choices:
                 tracker.fail(choice.state, error)
             return True
+        for row, output in filtered:
+            outputs[row] = output
         in_background: set[GrammarWork] = set()
         for choice, output in zip(choices, outputs, strict=True):
             if choice.retired:

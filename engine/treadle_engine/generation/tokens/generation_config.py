@@ -7,11 +7,12 @@ from treadle_engine.tiktoken_files import end_tokens
 from treadle_engine.tokenizer import Tokenizer
 from treadle_engine.weights.checkpoint import Checkpoint
 from treadle_types.errors import ModelError
+from treadle_types.options import CHECKPOINT_OPTIONS
 
-# Settings that change what transformers writes, and that we have nothing for, each with the value that turns it off.
-_NOT_APPLIED: dict[str, object] = {
+# Settings that change what transformers writes, each with the value that turns it off. Using one gets a warning, unless
+# it is a sampling option that takes its default from the checkpoint.
+_OTHER_SETTINGS: dict[str, object] = {
     "no_repeat_ngram_size": 0,
-    "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "top_h": None,
@@ -42,7 +43,8 @@ def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decode
     config = checkpoint.json("generation_config.json") or checkpoint.config
     if is_encoder_decoder:  # its decoder starts with that token
         config = {**config, "forced_bos_token_id": None}
-    if unused := [name for name, neutral in _NOT_APPLIED.items() if config.get(name) not in (None, neutral, [])]:
+    used = [name for name, off in _OTHER_SETTINGS.items() if config.get(name) not in (None, off, [])]
+    if unused := [name for name in used if name not in CHECKPOINT_OPTIONS]:
         log.warning("%s of the generation config of %s will not be applied", ", ".join(unused), checkpoint.name)
 
     def listed(name: str, value: Any, kind: type) -> list[Any]:

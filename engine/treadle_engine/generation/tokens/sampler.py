@@ -23,6 +23,10 @@ MIN_TEMPERATURE = 1e-5  # dividing by less overflows float32, and is greedy in a
 _BAN = array("d", [-math.inf])
 
 
+def is_greedy(params: SamplingParams) -> bool:
+    return params.temperature < MIN_TEMPERATURE or params.top_p == 0
+
+
 def word_splits(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> set[tuple[int, ...]]:
     """The words' tokens, as the tokenizer splits them with or without a space before."""
     splits = [tokenizer.encode(text) for word in words for text in (word, f" {word}")]
@@ -57,11 +61,10 @@ class Sampler:
     )  # fmt: skip
 
     def __init__(self, params: SamplingParams, index: int, prompt: Sequence[int], vocab_size: int) -> None:
-        greedy = params.temperature < MIN_TEMPERATURE or params.top_p == 0
         top_k = int(params.top_k) if 0 < params.top_k < vocab_size else 0
         self._filters = (
             (0.0, 0, 1.0, 0.0)
-            if greedy
+            if is_greedy(params)
             else (float(params.temperature), top_k, float(params.top_p), float(params.min_p))
         )
         self._uniform = random.Random(None if params.seed is None else f"{params.seed} {index}").random

@@ -14,6 +14,7 @@ from treadle_engine import Engine, EngineRequest, SamplingParams, ThinkingBudget
 from treadle_parsers import Parser, turn_grammar
 from treadle_types.errors import ContextLengthError, ModelError, RequestError
 from treadle_types.grammar import GrammarText, Node
+from treadle_types.options import CHECKPOINT_OPTIONS
 
 ANSWER_TOKENS = 2048  # tokens that thinking leaves for the answer, or half the limit if that is less
 MAX_TOKEN_CHARACTERS = 256  # characters; with it, a text too long for the context is refused without tokenizing it
@@ -172,8 +173,7 @@ def _truncated(count: int, prompt: Prompt) -> Prompt:
 
 def checkpoint_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """The sampling options that a generation_config.json sets."""
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    defaults = {name: config[name] for name in CHECKPOINT_OPTIONS if config.get(name) is not None}
     if defaults.get("top_k") == -1:
         defaults["top_k"] = 0
     return defaults | ({"temperature": 0.0} if config.get("do_sample") is False else {})

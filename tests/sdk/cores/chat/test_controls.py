@@ -81,6 +81,7 @@ def test_a_sleeping_model_refuses_until_it_is_woken(llm):
         {"beam_width": 0},
         {"beam_width": 2, "n": 3},
         {"beam_width": 2, "temperature": 0.7},
+        {"beam_width": 2, "typical_p": 0.7},
         {"length_penalty": 2},
         {"priority": 1.5},
         {"adapter": ""},

@@ -162,6 +162,9 @@ def test_defaults_come_from_the_checkpoint_then_openai_and_constrained_output_is
         assert not varies(narrow) and varies(narrow, top_k=0)
         usage = narrow.chat("Go.", ignore_eos=True).usage
         assert usage.prompt_tokens + usage.completion_tokens == 64
+    (tmp_path / "model" / "generation_config.json").write_text(json.dumps({"typical_p": 1e-9}))
+    with LLM(tmp_path / "model", max_context=64) as narrow:
+        assert not varies(narrow) and varies(narrow, typical_p=1)
 
 
 def test_logprobs_agree_with_scoring_the_same_tokens(llm):

@@ -174,7 +174,7 @@ def test_a_grammar_that_fails_to_compile_has_a_status_even_when_streamed():
 def test_options_reach_the_core():
     sampling = {
         **{"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "seed": 3, "max_tokens": 9, "min_tokens": 1},
-        **{"presence_penalty": 0.1, "frequency_penalty": 0.2, "repetition_penalty": 1.1},
+        **{"presence_penalty": 0.1, "frequency_penalty": 0.2, "repetition_penalty": 1.1, "typical_p": 0.8},
         **{"ignore_eos": True, "skip_special_tokens": False},
     }
     lists = {"stop": "END", "bad_words": ["no"], "stop_token_ids": [5], "logit_bias": {"11": -2}}
