@@ -76,7 +76,7 @@ class Option:
                 return value
 
 
-_inherited = partial(Option, from_checkpoint=True)  # an option whose default the checkpoint may set
+_from_checkpoint = partial(Option, from_checkpoint=True)
 
 
 class Sampling(TypedDict, total=False):
@@ -90,19 +90,22 @@ class Sampling(TypedDict, total=False):
     n: Annotated[int | None, Option("integer", "How many answers to generate.", 1, max_choices)]
     temperature: Annotated[
         float | None,
-        _inherited("number", "Higher is more random; 0 always takes the likeliest token.", 0, 100, flag=True, off=0),
+        _from_checkpoint(
+            "number", "Higher is more random; 0 always takes the likeliest token.", 0, 100, flag=True, off=0
+        ),
     ]
     top_k: Annotated[
-        int | None, _inherited("integer", "Sample among this many likeliest tokens; 0 and -1 are off.", -1, off=0)
+        int | None, _from_checkpoint("integer", "Sample among this many likeliest tokens; 0 and -1 are off.", -1, off=0)
     ]
     top_p: Annotated[
-        float | None, _inherited("number", "Sample among the likeliest tokens that add up to this.", 0, 1, off=1)
+        float | None, _from_checkpoint("number", "Sample among the likeliest tokens that add up to this.", 0, 1, off=1)
     ]
     min_p: Annotated[
-        float | None, _inherited("number", "Drop tokens below this share of the top probability.", 0, 1, off=0)
+        float | None, _from_checkpoint("number", "Drop tokens below this share of the top probability.", 0, 1, off=0)
     ]
     typical_p: Annotated[
-        float | None, _inherited("number", "Sample among the most typical tokens that add up to this.", 0, 1, off=1)
+        float | None,
+        _from_checkpoint("number", "Sample among the most typical tokens that add up to this.", 0, 1, off=1),
     ]
     presence_penalty: Annotated[
         float | None, Option("number", "Subtracted from the logit of each token that the answer already has.", -2, 2)
@@ -112,7 +115,7 @@ class Sampling(TypedDict, total=False):
     ]
     repetition_penalty: Annotated[
         float | None,
-        _inherited("number", "Above 1, discourages tokens that are in the prompt or the answer.", 0.01, 100),
+        _from_checkpoint("number", "Above 1, discourages tokens that are in the prompt or the answer.", 0.01, 100),
     ]
     logit_bias: Annotated[
         Mapping[int, float] | Mapping[str, float] | None,

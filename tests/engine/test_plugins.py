@@ -11,6 +11,7 @@ import torch
 from tests.tiny import tiny_checkpoint
 from treadle import LLM
 from treadle_engine import plugins
+from treadle_engine.models.families.registry import family
 from treadle_engine.models.model import Model
 from treadle_types.errors import OutputError, RequestError, ServerError
 
@@ -106,3 +107,8 @@ def test_a_plug_in_that_is_misused_fails_its_request_alone(llm, options, error, 
     with pytest.raises(error, match=message):
         llm.generate("Hi", **options, **GREEDY)
     assert len(llm.generate("Hi", **GREEDY).token_ids) == 10
+
+
+def test_a_built_in_family_cannot_be_replaced():
+    with pytest.raises(ValueError, match="'llama' is already registered"):
+        family("llama")

@@ -1,7 +1,8 @@
 """The formats of documents other than PDFs and pictures, each with its reader. Readers run in a subprocess.
 
-To add a format, write a module in this folder that yields `ReaderOutput`s. If the format is text, call it in
-`_read_text`, with the decoded text. Otherwise call it in `_read`, and add its first bytes to `SIGNATURE`.
+To add a format, write a module in this folder that yields a `Section` for each page, and a string for each notice. If
+the format is text, call it in `_read_text`, with the decoded text. Otherwise call it in `_read`, and add its first
+bytes to `SIGNATURE`.
 """
 
 import re

@@ -44,3 +44,12 @@ def test_a_malformed_list_is_refused_by_name(model):
 def test_a_setting_that_is_not_applied_is_named(model, caplog):
     written(model[0], {"no_repeat_ngram_size": 3, "num_beams": 1, "typical_p": 0.5})
     assert "no_repeat_ngram_size" in caplog.text and "num_beams" not in caplog.text and "typical_p" not in caplog.text
+
+
+def test_a_sampling_option_in_the_models_config_is_named(tmp_path, caplog):
+    tiny_checkpoint(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"typical_p": 0.5}))
+    with load(tmp_path):
+        assert "typical_p" in caplog.text

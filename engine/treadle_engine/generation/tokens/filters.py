@@ -1,7 +1,8 @@
 """Sampling filters that no kernel has. They run in torch on the host, a row at a time, after top-k, top-p and min-p.
 
 To add one, write a function from the probabilities [vocabulary] and the option's value to the tokens to drop, and list
-it in `FILTERS` under the option's name. It must keep a token whose probability is above 0.
+it in `FILTERS` under the option's name. It must keep a token whose probability is above 0. The option's row in the
+table needs `off`, the value at which the filter is skipped.
 """
 
 from __future__ import annotations

@@ -10,9 +10,10 @@ from treadle_types.errors import ModelError
 from treadle_types.options import CHECKPOINT_OPTIONS
 
 # Settings that change what transformers writes, each with the value that turns it off. Using one gets a warning, unless
-# it is a sampling option that takes its default from the checkpoint.
+# it is a sampling option and stands in generation_config.json, from where the SDK applies it.
 _OTHER_SETTINGS: dict[str, object] = {
     "no_repeat_ngram_size": 0,
+    "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "top_h": None,
@@ -40,11 +41,12 @@ class SuppressedTokens(NamedTuple):
 
 def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int, is_encoder_decoder: bool = False) -> SuppressedTokens:
     """As in transformers, config.json stands in for a generation config that is missing."""
-    config = checkpoint.json("generation_config.json") or checkpoint.config
+    own_file = checkpoint.json("generation_config.json")
+    config, applied = (own_file, CHECKPOINT_OPTIONS) if own_file else (checkpoint.config, ())
     if is_encoder_decoder:  # its decoder starts with that token
         config = {**config, "forced_bos_token_id": None}
     used = [name for name, off in _OTHER_SETTINGS.items() if config.get(name) not in (None, off, [])]
-    if unused := [name for name in used if name not in CHECKPOINT_OPTIONS]:
+    if unused := [name for name in used if name not in applied]:
         log.warning("%s of the generation config of %s will not be applied", ", ".join(unused), checkpoint.name)
 
     def listed(name: str, value: Any, kind: type) -> list[Any]:

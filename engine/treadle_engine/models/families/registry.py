@@ -19,6 +19,8 @@ def family(model_type: str, *defaults: Mapping[str, Any], **more_defaults: Any) 
     The defaults are transformers' for keys that a config may leave out, as a `text_config` often does. They are for
     this `model_type` alone: those that families built on it share belong in the function.
     """
+    if model_type in FAMILIES:
+        raise ValueError(f"the family {model_type!r} is already registered")
     values = {key: value for group in (*defaults, more_defaults) for key, value in group.items()}
 
     def register(function: F) -> F:

@@ -7,7 +7,9 @@ import transformers
 from tests.engine.driving import ask, load
 from tests.tiny import tiny_checkpoint
 from treadle_engine.generation.tokens.filters import FILTERS
+from treadle_engine.request import SamplingParams
 from treadle_types.grammar import Regex
+from treadle_types.options import SAMPLING_OPTIONS
 
 WORDS = {"grammar": Regex("[a-z ]{40}"), "max_tokens": 40, "temperature": 1}
 
@@ -44,3 +46,8 @@ def test_a_filter_leaves_certainty_and_logprobs_as_they_are(engine):
 
 def test_greedy_decoding_has_no_filter(engine):
     assert ask(engine, "Hi", typical_p=0.05).token_ids == ask(engine, "Hi").token_ids
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_filter_is_off_by_default(name):
+    assert getattr(SamplingParams(), name) == SAMPLING_OPTIONS[name].off
