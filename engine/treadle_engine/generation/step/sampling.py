@@ -31,7 +31,7 @@ class PendingSample(NamedTuple):
     sampled: Sequence[SampleOutput]
     logprobs: dict[Choice, PendingLogprob]
     top_tokens: dict[Choice, PendingTopTokens]
-    filtered: Sequence[tuple[int, SampleOutput]] = ()  # the rows that were sampled on the host
+    filtered: dict[int, SampleOutput] | None = None  # by row: those that were sampled on the host
 
 
 class BatchSampler:
@@ -66,12 +66,12 @@ class BatchSampler:
             rows = {choice: row for choice, row in reading.items() if choice.state.sampling.logprobs is not None}
             pending = pending_logprobs(logits, list(rows.values()), [choice.alternatives for choice in rows])
             logprobs = dict(zip(rows, pending, strict=True))
-        filtered = []
+        filtered = {}
         for choice, row in reading.items():
             try:
                 choice.process(logits[row])
                 if choice.state.filters:
-                    filtered.append((row, sample_filtered(logits[row], draws[row], choice.state.filters)))
+                    filtered[row] = sample_filtered(logits[row], draws[row], choice.state.filters)
                     draws[row] = SampleInput()  # greedy, which takes the one token that is left
             except Exception as error:
                 self._tracker.fail(choice.state, error)
@@ -112,13 +112,13 @@ class BatchSampler:
         (choices, sampled, logprobs, found, filtered), self.pending = self.pending, None
         tracker = self._tracker
         try:
-            outputs = list(sampled[:])
+            outputs = sampled[:]
         except BaseException as error:  # the device has failed
             for choice in choices:
                 tracker.fail(choice.state, error)
             return True
-        for row, output in filtered:
-            outputs[row] = output
+        if filtered:
+            outputs = [filtered.get(row, output) for row, output in enumerate(outputs)]
         in_background: set[GrammarWork] = set()
         for choice, output in zip(choices, outputs, strict=True):
             if choice.retired:

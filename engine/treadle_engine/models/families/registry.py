@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Family)
 FAMILIES: dict[str, Family] = {}
 
 
-def family(model_type: str, *defaults: Mapping[str, Any], **more_defaults: Any) -> Callable[[F], F]:
+def family(model_type: str, defaults: Mapping[str, Any] | None = None, **more_defaults: Any) -> Callable[[F], F]:
     """A decorator that registers a family under its `model_type`.
 
     The defaults are transformers' for keys that a config may leave out, as a `text_config` often does. They are for
@@ -21,7 +21,7 @@ def family(model_type: str, *defaults: Mapping[str, Any], **more_defaults: Any) 
     """
     if model_type in FAMILIES:
         raise ValueError(f"the family {model_type!r} is already registered")
-    values = {key: value for group in (*defaults, more_defaults) for key, value in group.items()}
+    values = {**(defaults or {}), **more_defaults}
 
     def register(function: F) -> F:
         FAMILIES[model_type] = lambda config: function(Config({**values, **config.values}))
